@@ -1,0 +1,117 @@
+"""Opening a bundle, or a plain IR or ONNX file in its place."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+
+from ovdeploy.bundle.graph import describe_graph
+from ovdeploy.bundle.manifest import MANIFEST_FILE, Manifest
+from ovdeploy.bundle.signature import Signature
+from ovdeploy.errors import InputError, gist
+
+XML_FILE, BIN_FILE, ONNX_FILE = "model.xml", "model.bin", "model.onnx"
+StrPath = str | os.PathLike[str]
+
+
+class Bundle:
+    """An exported model on disk. It can be passed wherever a path is taken."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path)
+        if not self.path.exists():
+            raise InputError(f"{self.path} does not exist. Make a bundle with: ovdeploy export MODEL")
+        # Absolute, so that a later change of directory does not lose the files.
+        self._location = self.path.absolute()
+        self.is_folder = self.path.is_dir()
+        if self.is_folder:
+            if not (self.path / MANIFEST_FILE).is_file():
+                raise InputError(
+                    f"{self.path} is not a bundle: it has no {MANIFEST_FILE}. "
+                    "Name a folder written by 'ovdeploy export', or an .xml or .onnx file."
+                )
+            self.manifest = Manifest.read(self.path / MANIFEST_FILE)
+        elif self.path.suffix.lower() in (".xml", ".onnx"):
+            self.manifest = describe_graph(self.read_model())
+        else:
+            raise InputError(
+                f"{self.path} is not a bundle, an IR (.xml) or an ONNX file. "
+                f"If it is a checkpoint, run: ovdeploy export {self.path}"
+            )
+
+    @property
+    def signature(self) -> Signature:
+        return self.manifest.signature
+
+    @property
+    def size_bytes(self) -> int:
+        """The size of the files that are needed to run the model."""
+        return sum(path.stat().st_size for path in self.model_files() if path.exists())
+
+    def model_files(self) -> list[Path]:
+        """The graph, then its weights where they are in a file of their own."""
+        graph = self._location
+        if self.is_folder:
+            graph /= ONNX_FILE if self.manifest.hashes.keys() & {XML_FILE, ONNX_FILE} == {ONNX_FILE} else XML_FILE
+        return [graph, graph.with_suffix(".bin")] if graph.suffix.lower() == ".xml" else [graph]
+
+    def read_file(self, name: str) -> bytes:
+        """A file's content, checked against the manifest: OpenVINO loads any .bin of the right size."""
+        path = (self._location if self.is_folder else self._location.parent) / name
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}. Copy or export it again.") from error
+        if self.is_folder and hashlib.sha256(content).hexdigest() != self.manifest.hashes.get(name):
+            raise InputError(
+                f"{self.path / name} is not the file that this bundle was made with: its SHA-256 differs "
+                "from the manifest's. It was damaged or swapped; copy or export the bundle again."
+            )
+        return content
+
+    def read_model(self) -> ov.Model:
+        """A new copy of the graph, held in memory so that later changes on disk cannot reach it."""
+        graph, *weights = self.model_files()
+        try:
+            if not weights:
+                if self.is_folder:
+                    self.read_file(graph.name)
+                return _read_onnx(graph)
+            text = self.read_file(graph.name)
+            needed = self.is_folder or b'type="Const"' in text
+            data = np.frombuffer(self.read_file(weights[0].name) if needed else b"", np.uint8)
+            tensor = ov.Tensor(ov.Type.u8, [data.size])
+            tensor.data[:] = data
+            return ov.Core().read_model(text, tensor)
+        except RuntimeError as error:
+            raise InputError(
+                f"OpenVINO cannot read {self.path}: it is damaged, or is not a model ({gist(error)})."
+            ) from error
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Bundle({str(self.path)!r})"
+
+
+def _read_onnx(path: Path) -> ov.Model:
+    core = ov.Core()
+    core.set_property({"ENABLE_MMAP": False})
+    return core.read_model(path)
+
+
+def is_bundle(path: StrPath) -> bool:
+    return (Path(path) / MANIFEST_FILE).is_file()
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

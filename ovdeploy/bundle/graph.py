@@ -1,0 +1,94 @@
+"""Facts that can be read off an OpenVINO graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import openvino as ov
+
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.signature import Signature
+
+CONVOLUTIONS = frozenset({"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData"})
+RECURRENT = frozenset({"LSTMSequence", "GRUSequence", "RNNSequence"})
+LOW_BIT_TYPES = frozenset({"i8", "u8", "i4", "u4"})
+
+
+def constant_nodes(model: ov.Model) -> set[str]:
+    """The unique names of the nodes whose value does not depend on an input."""
+    constant: set[str] = set()
+    for node in model.get_ordered_ops():
+        if node.get_type_name() not in ("Parameter", "ReadValue") and all(
+            source.get_node().get_name() in constant for source in node.input_values()
+        ):
+            constant.add(node.get_name())
+    return constant
+
+
+def weighted_layers(model: ov.Model) -> list[ov.Node]:
+    """The convolutions, linear and recurrent layers, in the order they run."""
+    constant = constant_nodes(model)
+
+    def is_layer(node: ov.Node) -> bool:
+        if node.get_type_name() == "MatMul":
+            return any(source.get_node().get_name() in constant for source in node.input_values())
+        return node.get_type_name() in CONVOLUTIONS | RECURRENT
+
+    return [node for node in model.get_ordered_ops() if node.get_name() not in constant and is_layer(node)]
+
+
+def weight_source(layer: ov.Node) -> ov.Node:
+    """The constant that holds a layer's weights, behind any decompression."""
+    node = layer.input_value(4 if layer.get_type_name() == "LSTMSequence" else 1).get_node()
+    while node.get_input_size() and node.get_type_name() != "Constant":
+        node = node.input_value(0).get_node()
+    return node
+
+
+def graph_precision(model: ov.Model) -> str:
+    if any(node.get_type_name() == "FakeQuantize" for node in model.get_ops()):
+        return "int8"
+    stored = {weight_source(layer).get_element_type().get_type_name() for layer in weighted_layers(model)}
+    if stored & LOW_BIT_TYPES:
+        return "int4-weights" if stored & {"i4", "u4"} else "int8-weights"
+    return "fp16" if "f16" in stored else "fp32"
+
+
+def module_of(node_name: str, modules: Mapping[str, str]) -> str | None:
+    """The torch module behind a node. OpenVINO and NNCF name the nodes they add `original/suffix`."""
+    while node_name:
+        if node_name in modules:
+            return modules[node_name]
+        node_name = node_name.rpartition("/")[0]
+    return None
+
+
+def guess_task(signature: Signature) -> str:
+    if {"boxes", "scores", "labels"} <= (names := {spec.name for spec in signature.outputs}):
+        return "detection"
+    if {"logits", "pred_boxes"} <= names:
+        return "detection"
+    first = signature.outputs[0]
+    if not first.dtype.startswith("float") or len(first.shape) < 2:
+        return "other"
+    if all(size == 1 for size in first.shape[2:]):
+        return "classification"
+    return "segmentation" if len(first.shape) == 4 else "other"
+
+
+def ends_in_probabilities(model: ov.Model) -> bool:
+    node = model.get_results()[0].input_value(0).get_node()
+    while node.get_type_name() in ("Reshape", "Squeeze", "Unsqueeze", "Convert"):
+        node = node.input_value(0).get_node()
+    return node.get_type_name() in ("Softmax", "Sigmoid")
+
+
+def describe_graph(model: ov.Model) -> Manifest:
+    """The manifest of a model that came without one."""
+    signature = Signature.of(model)
+    return Manifest(
+        signature,
+        task=guess_task(signature),
+        precision=graph_precision(model),
+        probabilities=ends_in_probabilities(model),
+    )

@@ -1,0 +1,96 @@
+"""The names, shapes and types of what a model takes and gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from numpy.typing import NDArray
+
+from ovdeploy.results import with_tuples
+
+Array = NDArray[Any]
+Tensors = dict[str, Array]
+Shape = tuple[int | None, ...]
+
+
+def format_shape(shape: Sequence[int | None]) -> str:
+    return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output. `None` in `shape` is a free axis, whose size at export is in `example_shape`."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    batch_axis: int | None = None
+    example_shape: tuple[int, ...] | None = None
+    # The least and greatest value seen in an integer input, so that valid ones can be made up.
+    value_range: tuple[int, int] | None = None
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            wanted in (None, size) for wanted, size in zip(self.shape, shape, strict=True)
+        )
+
+    def __str__(self) -> str:
+        return f"{self.name} {format_shape(self.shape)} {self.dtype}"
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> TensorSpec:
+        spec = cls(**with_tuples(stored))
+        np.dtype(spec.dtype)
+        return spec
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    @property
+    def batched(self) -> bool:
+        """Whether samples can be stacked into one call, and each one's outputs taken apart again."""
+        return all(spec.batch_axis == 0 for spec in self.inputs) and all(
+            spec.batch_axis is not None for spec in self.outputs
+        )
+
+    @property
+    def fixed_batch(self) -> int | None:
+        return self.inputs[0].shape[0] if self.batched else None
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Signature:
+        inputs, outputs = (tuple(map(TensorSpec.from_json, stored[side])) for side in ("inputs", "outputs"))
+        return cls(inputs, outputs)
+
+    @classmethod
+    def of(cls, model: ov.Model) -> Signature:
+        """What the graph alone tells: a leading axis that matches the first input's is the batch."""
+        leading = _shape(model.inputs[0])[:1] if model.inputs else ()
+
+        def describe(port: ov.Output, fallback: str) -> TensorSpec:
+            shape = _shape(port)
+            return TensorSpec(
+                name=port.any_name if port.names else fallback,
+                shape=shape,
+                dtype=str(port.element_type.to_dtype()),
+                batch_axis=0 if leading and shape[:1] == leading else None,
+            )
+
+        return cls(
+            tuple(describe(port, f"input_{index}") for index, port in enumerate(model.inputs)),
+            tuple(describe(port, f"output_{index}") for index, port in enumerate(model.outputs)),
+        )
+
+
+def _shape(port: ov.Output) -> Shape:
+    shape = port.get_partial_shape()
+    if shape.rank.is_dynamic:
+        return ()
+    return tuple(size.get_length() if size.is_static else None for size in shape)

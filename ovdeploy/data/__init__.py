@@ -1,0 +1,1 @@
+"""Files, folders and loaders as one lazy, re-iterable dataset."""

@@ -1,0 +1,117 @@
+""".npz and .npy files, read a row at a time so that their size does not matter."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import struct
+import tempfile
+import weakref
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.data.dataset import Indexed, Sample
+from ovdeploy.data.folders import choose_split
+from ovdeploy.data.items import find_keys, make_sample
+from ovdeploy.data.labels import match_classes
+from ovdeploy.errors import InputError, gist
+from ovdeploy.runtime.encoding import Encoder
+
+
+class _Rows:
+    """The rows of the .npy array that starts at the file's position."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        weakref.finalize(self, file.close)
+        version = np.lib.format.read_magic(file)
+        read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+        self.shape, fortran_order, self.dtype = read_header(file)
+        if self.dtype.hasobject:
+            raise ValueError("it holds pickled Python objects, which are never loaded; save plain arrays")
+        if not self.shape:
+            raise ValueError("it holds a single number, not a row for each sample")
+        self._file, self._start = file, file.tell()
+        self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        if file.seek(0, 2) < self._start + len(self) * self._row_bytes:
+            raise ValueError("it is shorter than its header says")
+        self._mapped = np.memmap(file, self.dtype, "r", self._start, self.shape, "F") if fortran_order else None
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __getitem__(self, index: int) -> Any:
+        if self._mapped is not None:
+            return np.array(self._mapped[index])[()]
+        self._file.seek(self._start + index * self._row_bytes)
+        return np.frombuffer(self._file.read(self._row_bytes), self.dtype).reshape(self.shape[1:])[()]
+
+
+def open_arrays(path: Path, encoder: Encoder, *, splits: Sequence[str], labelled: bool) -> Indexed:
+    try:
+        columns, targets = _columns(path, encoder, splits)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, struct.error) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"{path} cannot be read as NumPy arrays: {gist(error)}.") from error
+    targets = targets if labelled else None
+    lengths = [len(rows) for rows in (*columns, targets) if rows is not None]
+    if len(set(lengths)) > 1 or not lengths[0]:
+        raise InputError(f"The arrays in {path} have {lengths} rows; each needs one row for every sample.")
+    match = None
+    if targets is not None and targets.dtype.kind in "SU":
+        match = match_classes((_text(targets[row]) for row in range(lengths[0])), encoder.manifest, str(path))
+
+    def load(index: int) -> Sample:
+        target = None if targets is None else targets[index]
+        target = match.indices[_text(target)] if match else target
+        return make_sample([rows[index] for rows in columns], target, encoder, f"{path}, row {index}")
+
+    return Indexed(lengths[0], load, match.learned_names if match else None)
+
+
+def _text(label: Any) -> str:
+    return label.decode() if isinstance(label, bytes) else str(label)
+
+
+def _columns(path: Path, encoder: Encoder, splits: Sequence[str]) -> tuple[list[_Rows], _Rows | None]:
+    if not zipfile.is_zipfile(path):
+        if len(encoder.manifest.signature.inputs) > 1:
+            raise InputError(f"{path} is one array, and the model has several inputs. Use an .npz with their names.")
+        return [_Rows(path.open("rb"))], None
+    with zipfile.ZipFile(path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        # np.savez(path, x, y) numbers its arrays, and Keras names them x_test and y_test.
+        if members.keys() == {"arr_0", "arr_1"}:
+            members = {"x": members["arr_0"], "y": members["arr_1"]}
+        split = choose_split([part for name in members for part in name.split("_") if part != name], splits)
+        if split:
+            journal.note(f"Using the '{split}' arrays of {path}")
+            members = {
+                "_".join(part for part in name.split("_") if part != split): member
+                for name, member in members.items()
+                if split in name.split("_")
+            }
+        inputs, target = find_keys(list(members), encoder.manifest, str(path))
+        columns = [_member_rows(path, archive, members[name]) for name in inputs]
+        return columns, _member_rows(path, archive, members[target]) if target else None
+
+
+def _member_rows(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> _Rows:
+    file: IO[bytes]
+    if member.compress_type == zipfile.ZIP_STORED:
+        # The array follows the member's 30-byte header, its name and its extra field.
+        file = path.open("rb")
+        file.seek(member.header_offset + 26)
+        file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+    else:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        with archive.open(member) as packed:
+            shutil.copyfileobj(packed, file)
+        file.seek(0)
+    return _Rows(file)

@@ -1,0 +1,131 @@
+"""Samples, and the two kinds of dataset that hold them: one read in order, one read by index."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.bundle.signature import Array, Tensors
+from ovdeploy.runtime.images import Geometry
+
+# Decoded samples stay in memory up to the first size, then in a temporary file up to the second.
+CACHE_MEMORY_BYTES = 64 << 20
+CACHE_DISK_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class Objects:
+    """An image's annotated objects; boxes are (left, top, right, bottom) in its own pixels."""
+
+    boxes: Array
+    classes: Array
+    crowd: Array | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One item as the model takes it, with a batch axis of one where the model has a batch."""
+
+    inputs: Tensors
+    target: Any = None
+    geometry: Geometry | None = None
+    name: str = ""
+
+
+class Dataset:
+    """Samples in order. `class_names` is set where the data itself named every class of the model."""
+
+    class_names: tuple[str, ...] | None = None
+
+    def __iter__(self) -> Iterator[Sample]:
+        raise NotImplementedError
+
+    def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
+        """The samples, or `limit` of them, by index and decoded only once, until `scope` closes."""
+        raise NotImplementedError
+
+
+class Indexed(Dataset):
+    def __init__(self, count: int, load: Callable[[int], Sample], class_names: tuple[str, ...] | None = None) -> None:
+        self._count, self._load, self.class_names = count, load, class_names
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._load(index)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self._load, range(self._count))
+
+    def subset(self, indices: Sequence[int]) -> Indexed:
+        return Indexed(len(indices), lambda position: self._load(indices[position]), self.class_names)
+
+    def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
+        store = _Store(scope)
+
+        def load(index: int) -> Sample:
+            if index in store:
+                return store.get(index)
+            sample = self._load(index)
+            # A full disk only costs another decode.
+            with contextlib.suppress(OSError):
+                if store.size < CACHE_DISK_BYTES:
+                    store.put(index, sample)
+            return sample
+
+        cached = Indexed(self._count, load, self.class_names)
+        return cached if limit is None else cached.subset(shuffled(self._count)[:limit])
+
+
+class Stream(Dataset):
+    """A source that may be readable only once."""
+
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        self._samples = samples
+
+    def __iter__(self) -> Iterator[Sample]:
+        return iter(self._samples)
+
+    def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
+        store, count = _Store(scope), 0
+        for count, sample in enumerate(journal.track(itertools.islice(self, limit), "Reading the data"), 1):
+            store.put(count - 1, sample)
+        return Indexed(count, store.get)
+
+
+class _Store:
+    """Samples in a private temporary file. Only what this process pickled is ever unpickled."""
+
+    def __init__(self, scope: contextlib.ExitStack) -> None:
+        self._file: IO[bytes] = scope.enter_context(tempfile.SpooledTemporaryFile(CACHE_MEMORY_BYTES))  # noqa: SIM115
+        self._offsets: dict[int, int] = {}
+        self.size = 0
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._offsets
+
+    def put(self, index: int, sample: Sample) -> None:
+        self._file.seek(self.size)
+        pickle.dump(sample, self._file, protocol=5)
+        self._file.flush()
+        self._offsets[index], self.size = self.size, self._file.tell()
+
+    def get(self, index: int) -> Sample:
+        self._file.seek(self._offsets[index])
+        sample: Sample = pickle.load(self._file)
+        return sample
+
+
+def shuffled(count: int) -> list[int]:
+    """The same order in every run, so that a result can be repeated."""
+    order: list[int] = np.random.default_rng(0).permutation(count).tolist()
+    return order

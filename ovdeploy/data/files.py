@@ -1,0 +1,43 @@
+"""Finding image files among the other things that folders collect."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ovdeploy.errors import InputError
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+)
+_LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"})
+
+
+def is_image(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
+def children(folder: Path) -> tuple[list[Path], list[Path]]:
+    """A folder's subfolders and files, sorted by name, without hidden files and desktop litter."""
+    try:
+        with os.scandir(folder) as listing:
+            entries = [e for e in listing if not e.name.startswith(".") and e.name.lower() not in _LITTER]
+    except OSError as error:
+        raise InputError(f"{folder} cannot be listed: {error.strerror}.") from error
+    entries.sort(key=lambda entry: entry.name)
+    return [folder / e.name for e in entries if e.is_dir()], [folder / e.name for e in entries if not e.is_dir()]
+
+
+def files_below(folder: Path, _ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in _ancestors:
+        return
+    folders, files = children(folder)
+    yield from files
+    for subfolder in folders:
+        yield from files_below(subfolder, (*_ancestors, real))
+
+
+def images_below(folder: Path) -> list[Path]:
+    return [path for path in files_below(folder) if is_image(path.name)]

@@ -1,0 +1,80 @@
+"""Datasets of image files: class folders, a flat folder, or any list of files with targets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ovdeploy import journal
+from ovdeploy.bundle.preprocessing import ImagePreprocessing
+from ovdeploy.data.dataset import Indexed, Sample
+from ovdeploy.data.files import IMAGE_SUFFIXES, children, files_below, is_image
+from ovdeploy.data.labels import match_classes
+from ovdeploy.errors import InputError, first_few
+from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.runtime.images import load_image
+
+# A file, and its target or a function that makes the target once the image's size is known.
+Entry = tuple[Path, Any]
+
+
+def image_dataset(entries: Sequence[Entry], encoder: Encoder, *, skip_bad: bool) -> Indexed:
+    if not isinstance(encoder.require_preprocessing(), ImagePreprocessing):
+        raise InputError("The data holds images, but the model takes text. Give it a CSV, TSV or JSON Lines file.")
+    if skip_bad:
+        entries = _readable(entries)
+
+    def load(index: int) -> Sample:
+        path, target = entries[index]
+        try:
+            encoded = encoder(path)
+        except InputError as error:
+            raise InputError(f"{error} Repair or remove it, or pass --skip-bad.") from error
+        target = target(encoded.geometry) if callable(target) else target
+        return Sample(encoded.inputs, target, encoded.geometry, str(path))
+
+    return Indexed(len(entries), load)
+
+
+def _readable(entries: Sequence[Entry]) -> list[Entry]:
+    good, bad = [], []
+    for entry in journal.track(entries, "Checking the images"):
+        try:
+            load_image(entry[0])
+            good.append(entry)
+        except InputError as error:
+            journal.log.info("Skipped: %s", error)
+            bad.append(entry[0].name)
+    if not good:
+        raise InputError(f"None of the {len(bad)} images can be read ({first_few(bad)}).")
+    if bad:
+        journal.warn(f"Skipped {len(bad)} unreadable image(s): {first_few(bad)}.")
+    return good
+
+
+def open_image_folder(root: Path, encoder: Encoder, *, labelled: bool, skip_bad: bool) -> Indexed:
+    """Subfolders are classes, as for torchvision's ImageFolder; a folder without any has no labels."""
+    folders, loose = children(root)
+    by_class = {folder.name: list(files_below(folder)) for folder in folders}
+    classed = [(path, name) for name, paths in by_class.items() for path in paths if is_image(path.name)]
+    unclassed = [path for path in loose if is_image(path.name)]
+    if not classed and not unclassed:
+        raise InputError(
+            f"{root} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}). "
+            "Put them in one subfolder for each class, or directly in it if they have no labels."
+        )
+    others = [path.name for paths in by_class.values() for path in paths if not is_image(path.name)]
+    if others:
+        journal.note(f"Ignoring {len(others)} file(s) that are not images: {first_few(others, 3)}")
+    if not classed or not labelled or encoder.manifest.task != "classification":
+        paths = unclassed + [path for path, _ in classed]
+        return image_dataset([(path, None) for path in paths], encoder, skip_bad=skip_bad)
+    if unclassed:
+        journal.warn(f"Left out {len(unclassed)} image(s) in no class folder: {first_few(p.name for p in unclassed)}.")
+    # An empty folder keeps its place in the order only if it is one of the model's classes.
+    complete = len(by_class) == encoder.manifest.class_count
+    match = match_classes(by_class if complete else (name for _, name in classed), encoder.manifest, str(root))
+    dataset = image_dataset([(path, match.indices[name]) for path, name in classed], encoder, skip_bad=skip_bad)
+    dataset.class_names = match.learned_names
+    return dataset

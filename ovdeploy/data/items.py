@@ -1,0 +1,105 @@
+"""Turns the values of one item of an array file or a loader into a sample."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.preprocessing import ImagePreprocessing
+from ovdeploy.bundle.signature import Array, TensorSpec
+from ovdeploy.data.dataset import Objects, Sample
+from ovdeploy.data.labels import indices_by_name
+from ovdeploy.errors import InputError, first_few
+from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.runtime.images import Geometry
+from ovdeploy.runtime.inputs import checked, to_array
+
+INPUT_NAMES = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data", "features", "text")
+TARGET_NAMES = ("y", "label", "labels", "target", "targets", "class", "classes", "mask", "masks")
+
+
+def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list[str], str | None]:
+    """Which keys hold the model's inputs, in its order, and which the target."""
+    wanted = [spec.name for spec in manifest.signature.inputs]
+    lowered = {str(key).lower(): key for key in keys}
+    inputs = [name for name in wanted if name in keys]
+    if len(inputs) < len(wanted):
+        usual = [lowered[name] for name in INPUT_NAMES if name in lowered]
+        others = [key for key in keys if str(key).lower() not in TARGET_NAMES]
+        inputs = usual if len(usual) == 1 else others
+        if len(inputs) != 1 or (len(wanted) > 1 and str(inputs[0]).lower() != "text"):
+            raise InputError(
+                f"{where} has the keys {first_few(keys, 8)}, and the model's inputs are {', '.join(wanted)}. "
+                "Use those names for the inputs, and 'labels' for the labels."
+            )
+    targets = [lowered[name] for name in TARGET_NAMES if name in lowered and lowered[name] not in inputs]
+    return inputs, targets[0] if targets else None
+
+
+def is_raw(value: Any) -> bool:
+    """Whether `value` is an image or a text, rather than a tensor."""
+    return isinstance(value, Image.Image | str | bytes | os.PathLike)
+
+
+def is_pixels(value: Any, manifest: Manifest) -> bool:
+    is_bytes = str(getattr(value, "dtype", "")).endswith("uint8")
+    return is_bytes and isinstance(manifest.preprocessing, ImagePreprocessing)
+
+
+def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str) -> Sample:
+    """`values` have no batch axis. Images and texts are preprocessed; tensors are taken as ready."""
+    manifest = encoder.manifest
+    try:
+        if len(values) == 1 and (is_raw(values[0]) or is_pixels(values[0], manifest)):
+            encoded = encoder(values[0] if is_raw(values[0]) else _channels_last(to_array(values[0])))
+            inputs, geometry = encoded.inputs, encoded.geometry
+        else:
+            specs = manifest.signature.inputs
+            inputs = {spec.name: _tensor(spec, value) for spec, value in zip(specs, values, strict=True)}
+            geometry = _unchanged_geometry(inputs[specs[0].name]) if manifest.task == "detection" else None
+        return Sample(inputs, _target(target, manifest), geometry, name)
+    except InputError as error:
+        raise InputError(f"In {name}: {error}") from error
+
+
+def _channels_last(pixels: Array) -> Array:
+    channels_first = pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] not in (1, 3, 4)
+    return pixels.transpose(1, 2, 0) if channels_first else pixels
+
+
+def _tensor(spec: TensorSpec, value: Any) -> Array:
+    array = to_array(value)
+    # NumPy makes float64 unasked, so stored data is often that.
+    if array.dtype.kind == "f" and spec.dtype.startswith("float"):
+        array = array.astype(spec.dtype)
+    if spec.batch_axis == 0:
+        lacks_channel = array.ndim == len(spec.shape) - 2 and spec.shape[1] == 1
+        array = array[None, None] if lacks_channel else array[None]
+    # A copy, because loaders may write the next batch into the same buffer.
+    return checked(spec, array, any_batch=spec.batch_axis == 0).copy()
+
+
+def _unchanged_geometry(image: Array) -> Geometry:
+    size = (image.shape[-2], image.shape[-1])
+    return Geometry(size, size, 0, 0, size)
+
+
+def _target(target: Any, manifest: Manifest) -> Any:
+    if target is None or isinstance(target, Objects):
+        return target
+    if isinstance(target, Mapping):
+        if not {"boxes", "labels"} <= target.keys():
+            return {key: to_array(value).copy() for key, value in target.items()}
+        crowd = to_array(target["iscrowd"]).copy() if "iscrowd" in target else None
+        return Objects(to_array(target["boxes"]).reshape(-1, 4).copy(), to_array(target["labels"]).copy(), crowd)
+    if isinstance(target, str):
+        index = indices_by_name([target], manifest).get(target)
+        if index is None:
+            raise InputError(f"the label '{target}' is not one of the model's. Give class indices instead.")
+        return index
+    return np.array(to_array(target))

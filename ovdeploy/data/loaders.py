@@ -1,0 +1,108 @@
+"""Datasets, loaders and iterables that are already in Python. torch is never imported for them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.preprocessing import ImagePreprocessing
+from ovdeploy.data.dataset import Dataset, Indexed, Sample, Stream
+from ovdeploy.data.items import find_keys, is_pixels, is_raw, make_sample
+from ovdeploy.errors import InputError
+from ovdeploy.runtime.encoding import Encoder
+
+
+def open_loader(source: Any, encoder: Encoder, *, labelled: bool) -> Dataset:
+    def samples_of(item: Any, number: int) -> Iterator[Sample]:
+        name = f"item {number} of the data"
+        values, target = _parts(item, encoder.manifest, name)
+        target = target if labelled else None
+        if not _is_batch(values[0], encoder.manifest):
+            yield make_sample(values, target, encoder, name)
+            return
+        sized = [*values, *(target.values() if isinstance(target, Mapping) else [target])]
+        if len({_length(part) for part in sized if part is not None}) > 1:
+            raise InputError(f"In {name}, the inputs and labels do not all have {len(values[0])} rows.")
+        for row in range(len(values[0])):
+            yield make_sample([value[row] for value in values], _row(target, row), encoder, name)
+
+    def stream(items: Iterable[Any]) -> Iterator[Sample]:
+        empty = True
+        for number, item in enumerate(items):
+            for sample in samples_of(item, number):
+                empty = False
+                yield sample
+        if empty:
+            raise InputError("The data yields no samples. A generator can be read only once; make a new one.")
+
+    if _is_whole_data(source):
+        return Stream(stream([source]))
+    by_index = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if isinstance(source, list) or (by_index and not isinstance(source, Iterable)):
+        count = len(source)
+        if count and not _is_batch(_parts(source[0], encoder.manifest, "item 0")[0][0], encoder.manifest):
+            return Indexed(count, lambda index: next(samples_of(source[index], index)))
+        return Stream(stream(source[index] for index in range(count)))
+    if not isinstance(source, Iterable):
+        raise InputError(f"The data must be a path, a dataset or an iterable, not {type(source).__name__}.")
+    return Stream(stream(source))
+
+
+def _is_whole_data(source: Any) -> bool:
+    """Whether `source` is all the data as one batch: an array, `(inputs, labels)` or a dict of arrays."""
+    if isinstance(source, tuple) and source and all(getattr(part, "shape", None) for part in source):
+        return len({len(part) for part in source}) == 1 and len({len(part.shape) for part in source}) > 1
+    return isinstance(source, Mapping) or hasattr(source, "dtype")
+
+
+def _as_mapping(item: Any) -> Mapping[str, Any] | None:
+    if dataclasses.is_dataclass(item):
+        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    return item if isinstance(item, Mapping) else None
+
+
+def _parts(item: Any, manifest: Manifest, name: str) -> tuple[list[Any], Any]:
+    """An item's values for the model's inputs, in order, and its target."""
+    if (mapping := _as_mapping(item)) is not None:
+        inputs, target = find_keys(list(mapping), manifest, name.capitalize())
+        return [mapping[key] for key in inputs], mapping[target] if target else None
+    parts = list(item) if isinstance(item, tuple | list) else [item]
+    count = len(manifest.signature.inputs)
+    first = parts[0] if parts else None
+    if _as_mapping(first) is not None:
+        values, rest = _parts(first, manifest, name)[0], parts[1:]
+    elif is_raw(first) or (isinstance(first, tuple | list) and first and is_raw(first[0])):
+        values, rest = [first], parts[1:]
+    elif count > 1 and isinstance(first, tuple | list) and len(first) == count and len(parts) <= 2:
+        values, rest = list(first), parts[1:]
+    elif len(parts) >= count:
+        values, rest = parts[:count], parts[count:]
+    else:
+        raise InputError(f"{name.capitalize()} has {len(parts)} part(s), and the model takes {count} input(s).")
+    return values, rest[0] if rest else None
+
+
+def _is_batch(value: Any, manifest: Manifest) -> bool:
+    if is_raw(value):
+        return False
+    if isinstance(value, tuple | list):
+        return bool(value) and not isinstance(value[0], int | float)
+    shape = tuple(getattr(value, "shape", ()))
+    spec = manifest.signature.inputs[0]
+    if is_pixels(value, manifest):
+        # Three axes are one colour image, or a batch of greyscale ones.
+        grey = isinstance(manifest.preprocessing, ImagePreprocessing) and manifest.preprocessing.color == "L"
+        return len(shape) == 4 or (len(shape) == 3 and grey and 1 not in shape and shape[2] != 3)
+    return len(shape) >= len(spec.shape) + (spec.batch_axis != 0)
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if getattr(value, "shape", True) and hasattr(value, "__len__") else None
+
+
+def _row(target: Any, row: int) -> Any:
+    if isinstance(target, Mapping):
+        return {key: value[row] for key, value in target.items()}
+    return None if target is None else target[row]

@@ -1,0 +1,54 @@
+"""Divides the data so that a verdict never rests on samples that shaped the model."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+
+from ovdeploy import journal
+from ovdeploy.data.dataset import Indexed, Sample, shuffled
+from ovdeploy.errors import InputError
+
+CALIBRATION_SAMPLES = 300
+MIN_SAMPLES = 4
+_SEARCH_SHARE = 0.4
+_MAX_SEARCH_SAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Split:
+    """`search` and `held_out` index the judged data, in random order, and neither overlaps calibration."""
+
+    calibration: Indexed
+    search: list[int]
+    held_out: list[int]
+
+    @property
+    def outside_calibration(self) -> list[int]:
+        return self.search + self.held_out
+
+
+def split_data(data: Indexed, calibration: Indexed | None = None) -> Split:
+    order = shuffled(len(data))
+    if calibration is not None:
+        used = {_fingerprint(sample) for sample in calibration}
+        order = [i for i in journal.track(order, "Reading the data") if _fingerprint(data[i]) not in used]
+        if len(order) < len(data):
+            journal.warn(f"{len(data) - len(order)} samples are in the calibration data too, and are not judged.")
+    if len(order) < MIN_SAMPLES:
+        raise InputError(
+            f"There are {len(order)} sample(s) to judge on, and at least {MIN_SAMPLES} are needed. "
+            "A few hundred make a useful verdict."
+        )
+    if calibration is None:
+        count = min(CALIBRATION_SAMPLES, len(order) // 4)
+        calibration, order = data.subset(order[:count]), order[count:]
+    searched = min(round(len(order) * _SEARCH_SHARE), _MAX_SEARCH_SAMPLES)
+    return Split(calibration, order[:searched], order[searched:])
+
+
+def _fingerprint(sample: Sample) -> bytes:
+    digest = hashlib.sha256()
+    for array in sample.inputs.values():
+        digest.update(array.tobytes())
+    return digest.digest()

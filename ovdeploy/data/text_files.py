@@ -1,0 +1,21 @@
+"""Reads a text file as editors and spreadsheets save it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from charset_normalizer import from_bytes
+
+from ovdeploy.errors import InputError, reject_lfs_pointer
+
+
+def read_text(path: Path) -> str:
+    try:
+        reject_lfs_pointer(path)
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    text = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    if text is None or "\0" in str(text):
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return str(text).lstrip("\ufeff")

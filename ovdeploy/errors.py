@@ -1,0 +1,90 @@
+"""The errors that callers may want to tell apart. Anything else that escapes is a bug."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ovdeploy.evaluation.parity import Parity
+    from ovdeploy.workflows.quantize_result import QuantizeResult
+
+
+class OvdeployError(Exception):
+    """A failure that the user can act on: the message says what was seen and what to do."""
+
+
+class InputError(OvdeployError, ValueError):
+    """A file, argument or tensor is missing or is not what was needed."""
+
+
+class ExportError(OvdeployError):
+    """No route could convert the model."""
+
+
+class ParityError(OvdeployError):
+    """The converted model answers differently from the original."""
+
+    def __init__(self, message: str, parity: Parity) -> None:
+        super().__init__(message)
+        self.parity = parity
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.parity)
+
+
+class BudgetError(OvdeployError):
+    """No candidate kept the accuracy asked for. `result` holds the best numbers reached."""
+
+    def __init__(self, message: str, result: QuantizeResult) -> None:
+        super().__init__(message)
+        self.result = result
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.result)
+
+
+def first_few(items: Iterable[object], limit: int = 5) -> str:
+    """List the first items, and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the closest choice, or nothing."""
+    matches = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{matches[0]}'?" if matches else ""
+
+
+def choose(what: str, value: str, choices: Iterable[str]) -> str:
+    """Return `value` as spelled in `choices`, in whatever letter case it was typed."""
+    spellings = {choice.lower(): choice for choice in choices}
+    typed = str(value).strip().lower()
+    if typed not in spellings:
+        raise InputError(
+            f"Unknown {what} '{value}'; choose from {', '.join(spellings.values())}." + nearest(typed, spellings)
+        )
+    return spellings[typed]
+
+
+_BOILERPLATE = re.compile(r"^(Exception from |Check '.*' failed at |Traceback|File \")|^\W*$")
+_ANSI = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def gist(error: BaseException, limit: int = 300) -> str:
+    """The telling lines of another library's exception, without its source locations."""
+    lines = (line.strip() for line in _ANSI.sub("", str(error)).splitlines())
+    text = " ".join([line for line in lines if not _BOILERPLATE.match(line)][:3]) or type(error).__name__
+    return (text if len(text) <= limit else text[: limit - 1] + "…").rstrip(".")
+
+
+def reject_lfs_pointer(path: str | os.PathLike[str]) -> None:
+    """A clone made without Git LFS holds these in place of weights and data."""
+    with Path(path).open("rb") as file:
+        if file.read(64).lstrip(b"\xef\xbb\xbf").startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer, not the file itself. Fetch it with: git lfs pull")

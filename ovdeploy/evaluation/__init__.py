@@ -1,0 +1,1 @@
+"""Metrics, scoring, parity, and the budget with its verdict."""

@@ -1,0 +1,87 @@
+"""Whether two models give the same outputs, up to rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovdeploy.bundle.signature import Array, Tensors, format_shape
+
+# The error allowed, as a share of the output's largest value. FP32 conversions land near 1e-6.
+TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 1e-1}
+_NOISE_FLOOR = 1e-7
+
+
+@dataclass(frozen=True)
+class OutputParity:
+    """One output on the input where it came closest to failing."""
+
+    name: str
+    case: str
+    max_abs_error: float
+    tolerance: float
+    problem: str | None = None
+
+    @property
+    def excess(self) -> float:
+        if self.tolerance:
+            return self.max_abs_error / self.tolerance
+        return math.inf if self.max_abs_error else 0.0
+
+    def __str__(self) -> str:
+        problem = self.problem or f"differs by {self.max_abs_error:.3g}, where {self.tolerance:.3g} is allowed"
+        return f"on {self.case}, output '{self.name}' {problem}"
+
+
+@dataclass(frozen=True)
+class Parity:
+    passed: bool
+    max_abs_error: float
+    inputs_checked: int
+    outputs: tuple[OutputParity, ...]
+
+    @property
+    def worst(self) -> OutputParity:
+        return max(self.outputs, key=lambda output: output.excess)
+
+    @classmethod
+    def of(cls, cases: Sequence[Sequence[OutputParity]]) -> Parity:
+        everything = [output for case in cases for output in case]
+        worst = {output.name: output for output in sorted(everything, key=lambda output: output.excess)}
+        return cls(
+            passed=all(output.excess <= 1 for output in everything),
+            max_abs_error=max(output.max_abs_error for output in everything),
+            inputs_checked=len(cases),
+            outputs=tuple(worst[name] for name in dict.fromkeys(output.name for output in everything)),
+        )
+
+
+def compare_outputs(expected: Tensors, actual: Tensors, case: str, tolerance: float) -> list[OutputParity]:
+    """Outputs are paired by position, and named as in `expected`."""
+    if len(actual) != len(expected):
+        return failed(expected, case, f"is one of {len(expected)} outputs, but there are {len(actual)}")
+    return [
+        _compare(name, wanted, got, case, tolerance)
+        for (name, wanted), got in zip(expected.items(), actual.values(), strict=True)
+    ]
+
+
+def failed(expected: Tensors, case: str, problem: str) -> list[OutputParity]:
+    return [OutputParity(name, case, math.inf, 0.0, problem) for name in expected]
+
+
+def _compare(name: str, wanted: Array, got: Array, case: str, tolerance: float) -> OutputParity:
+    if wanted.shape != got.shape:
+        problem = f"has shape {format_shape(got.shape)} instead of {format_shape(wanted.shape)}"
+        return OutputParity(name, case, math.inf, 0.0, problem)
+    is_float = wanted.dtype.kind == "f"
+    wanted, got = wanted.astype(np.float64), got.astype(np.float64)
+    finite = np.isfinite(wanted)
+    if not np.isfinite(got[finite]).all() or not np.array_equal(wanted[~finite], got[~finite], equal_nan=True):
+        return OutputParity(name, case, math.inf, 0.0, "has NaN or infinity in other places")
+    error = float(np.abs(wanted[finite] - got[finite]).max(initial=0))
+    allowed = tolerance * float(np.abs(wanted[finite]).max(initial=0)) + _NOISE_FLOOR if is_float else 0.0
+    return OutputParity(name, case, error, allowed)

@@ -1,0 +1,75 @@
+"""The two ways that ovdeploy imports on request: an optional extra, and code that the user names."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ovdeploy.errors import InputError, gist, nearest
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").split(".")[0] != module.split(".")[0]:
+            raise
+        raise InputError(
+            f'{purpose} needs the {extra} extra: run pip install ".[{extra}]" in the ovdeploy checkout.'
+        ) from error
+
+
+def names_code(text: str) -> bool:
+    """Whether `text` has the form `path/file.py:name`."""
+    return text.rpartition(":")[0].endswith(".py")
+
+
+def import_named(spec: str) -> Any:
+    """The object named by `path/file.py:name` or `package.module:name`."""
+    where, _, name = spec.rpartition(":")
+    if not where or not name:
+        raise InputError(f"'{spec}' names no code: write path/file.py:name or package.module:name.")
+    if where.endswith(".py") and not Path(where).is_file():
+        raise InputError(f"{where} does not exist; '{spec}' needs it.")
+    try:
+        found: Any = _import_file(Path(where).resolve()) if where.endswith(".py") else _import_module(where)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Importing {where} failed with {type(error).__name__}: {gist(error)}.") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise InputError(f"{where} defines no '{name}'.{nearest(part, dir(found))}")
+        found = getattr(found, part)
+    return found
+
+
+@contextlib.contextmanager
+def searching(folder: Path) -> Iterator[None]:
+    """Let imports find the modules in `folder`, as they would for a script run there."""
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _import_module(name: str) -> ModuleType:
+    with searching(Path.cwd()):
+        return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Two files called model.py must not take each other's place in sys.modules.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    with searching(Path.cwd()), searching(path.parent):
+        spec.loader.exec_module(module)
+    return module

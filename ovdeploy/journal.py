@@ -1,0 +1,133 @@
+"""How the SDK reports guesses, warnings and progress without printing.
+
+Messages go to the `ovdeploy` logger. Progress goes to the display that the command line installs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import operator
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TextIO, TypeVar
+
+T = TypeVar("T")
+
+NOTICE = 25
+log = logging.getLogger("ovdeploy")
+log.addHandler(logging.NullHandler())
+
+# Called with the number of steps done since the last call.
+Advance = Callable[[int], None]
+Display = Callable[[str, int | None], contextlib.AbstractContextManager[Advance]]
+
+
+@dataclass
+class Remarks:
+    """What a verb guessed and warned of. These are stored in bundles, so they name no absolute path."""
+
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+_remarks: ContextVar[tuple[Remarks, ...]] = ContextVar("remarks", default=())
+_display: ContextVar[Display | None] = ContextVar("display", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Remarks]:
+    remarks = Remarks()
+    token = _remarks.set((*_remarks.get(), remarks))
+    try:
+        yield remarks
+    finally:
+        _remarks.reset(token)
+
+
+@contextlib.contextmanager
+def displaying(display: Display) -> Iterator[None]:
+    token = _display.set(display)
+    try:
+        yield
+    finally:
+        _display.reset(token)
+
+
+def note(message: str) -> None:
+    """Tell the user of a choice or a step; not recorded."""
+    log.log(NOTICE, "%s", message)
+
+
+def assume(guess: str) -> None:
+    """Tell the user of a guess, and record it. `guess` continues the word "Assuming"."""
+    for remarks in _remarks.get():
+        remarks.assumptions.append(guess)
+    note(f"Assuming {guess}")
+
+
+def warn(message: str) -> None:
+    for remarks in _remarks.get():
+        remarks.warnings.append(message)
+    log.warning("%s", message)
+
+
+@contextlib.contextmanager
+def task(title: str, total: int | None = None) -> Iterator[Advance]:
+    """A stretch of long work, shown as a bar where there is a display."""
+    display, started = _display.get(), time.perf_counter()
+    with display(title, total) if display else contextlib.nullcontext(lambda *_: None) as advance:
+        yield advance
+    log.info("%s: %.2f s", title, time.perf_counter() - started)
+
+
+def track(items: Iterable[T], title: str) -> Iterator[T]:
+    with task(title, operator.length_hint(items) or None) as advance:
+        for item in items:
+            yield item
+            advance(1)
+
+
+class _Diverted(io.TextIOBase):
+    """Logs what one thread prints, and lets the application's other threads through."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._thread = stream, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        if threading.get_ident() != self._thread:
+            return self._stream.write(text)
+        if text.strip():
+            log.debug("%s", text.rstrip())
+        return len(text)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Send a dependency's prints, bars, log records and warnings to our log."""
+    chatty = [logging.getLogger(name) for name in _CHATTY_LOGGERS if name in logging.root.manager.loggerDict]
+    saved = [(logger, logger.handlers, logger.propagate) for logger in chatty]
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        contextlib.redirect_stdout(_Diverted(sys.stdout)),
+        contextlib.redirect_stderr(_Diverted(sys.stderr)),
+    ):
+        warnings.simplefilter("default")
+        for logger in chatty:
+            logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
+        try:
+            yield
+        finally:
+            for logger, handlers, propagate in saved:
+                logger.handlers, logger.propagate = handlers, propagate
+            for warning in caught:
+                log.debug("%s: %s", warning.category.__name__, warning.message)
+
+
+_CHATTY_LOGGERS = ("nncf", "torch", "torch.onnx", "torch.export", "transformers", "huggingface_hub")

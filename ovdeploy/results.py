@@ -1,0 +1,40 @@
+"""Results are frozen dataclasses; this is how they become JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+
+class Result:
+    """Base of what the verbs return."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain JSON data, as `--json` prints it."""
+        plain: dict[str, Any] = jsonable(self)
+        return plain
+
+
+def jsonable(value: Any) -> Any:
+    """Turn dataclasses, paths and NumPy values into strict JSON, where NaN and infinity are null."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if hasattr(value, "tolist"):
+        return jsonable(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A JSON object as the fields of a frozen dataclass."""
+    return {key: tuple(item) if isinstance(item, list) else item for key, item in stored.items()}

@@ -1,0 +1,135 @@
+"""From a file, bytes, a Pillow image or pixels to the model's tensor."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ovdeploy.bundle.preprocessing import ImagePreprocessing
+from ovdeploy.bundle.signature import Array, format_shape
+from ovdeploy.errors import InputError, gist, reject_lfs_pointer
+from ovdeploy.runtime.inputs import to_array
+
+MAX_PIXELS = 120_000_000
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Where the model's input lies in the original image. Sizes are (height, width)."""
+
+    original: tuple[int, int]
+    resized: tuple[int, int]
+    top: int
+    left: int
+    size: tuple[int, int]
+
+
+def load_image(source: Any, *, bgr: bool = False) -> Image.Image:
+    """An upright 8-bit image, in RGB or greyscale."""
+    if isinstance(source, Image.Image):
+        return _eight_bit(ImageOps.exif_transpose(source))
+    if isinstance(source, str | os.PathLike):
+        return _decode(source, os.fspath(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _decode(io.BytesIO(source), "The data")
+    pixels = to_array(source)
+    if pixels.ndim == 3 and pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
+    is_image = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (3, 4))
+    if pixels.dtype != np.uint8 or not is_image or not pixels.size:
+        raise InputError(
+            f"An image must be a file, bytes, a Pillow image or uint8 pixels of shape [height, width, 3]; "
+            f"got {pixels.dtype} {format_shape(pixels.shape)}. Call the predictor itself with ready tensors."
+        )
+    return _eight_bit(Image.fromarray(pixels[..., 2::-1] if bgr and pixels.ndim == 3 else pixels))
+
+
+def _decode(file: Any, name: str) -> Image.Image:
+    try:
+        with Image.open(file) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"{image.width}×{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+            # Pillow hands this format to Ghostscript, which would run the file as a program.
+            if image.format == "EPS":
+                raise ValueError("PostScript is not accepted")
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return _eight_bit(image)
+    except FileNotFoundError as error:
+        raise InputError(f"{name} does not exist.") from error
+    except UnidentifiedImageError as error:
+        if not isinstance(file, io.BytesIO):
+            reject_lfs_pointer(file)
+        raise InputError(f"{name} is not an image that Pillow can read.") from error
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise InputError(f"{name} cannot be read as an image: {gist(error)}.") from error
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    if image.mode in ("RGB", "L"):
+        return image
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips 16-bit values at 255 instead of scaling them.
+        return Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+    return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+
+
+def geometry_for(spec: ImagePreprocessing, height: int, width: int) -> Geometry:
+    resized = _resized(spec, height, width)
+    size = spec.crop or resized
+    margins = [(whole - part) / 2 for whole, part in zip(resized, size, strict=True)]
+    top, left = (round(m) if spec.rounding == "torchvision" and m > 0 else int(m) for m in margins)
+    return Geometry((height, width), resized, top, left, size)
+
+
+def _resized(spec: ImagePreprocessing, height: int, width: int) -> tuple[int, int]:
+    if not isinstance(spec.resize, int):
+        return spec.resize or (height, width)
+    short, long = sorted((height, width))
+    new_short, new_long = spec.resize, int(spec.resize * long / short)
+    if spec.longest_side and spec.resize * long / short > spec.longest_side:
+        new_short, new_long = max(round(spec.longest_side * short / long), 1), spec.longest_side
+    if new_short * new_long > MAX_PIXELS:
+        raise InputError(f"A {width}×{height} image would be over {MAX_PIXELS:,} pixels when resized.")
+    return (new_short, new_long) if height <= width else (new_long, new_short)
+
+
+def place(image: Image.Image, geometry: Geometry, resampling: Image.Resampling, fill: int = 0) -> Image.Image:
+    """Resize and crop; where the crop is larger than the image, the rest is `fill`."""
+    image = image.resize(geometry.resized[::-1], resampling)
+    if geometry.size == geometry.resized:
+        return image
+    canvas = Image.new(image.mode, geometry.size[::-1], fill)
+    canvas.paste(image, (-geometry.left, -geometry.top))
+    return canvas
+
+
+def preprocess_image(image: Image.Image, spec: ImagePreprocessing) -> tuple[Array, Geometry]:
+    """The tensor of one image, without a batch axis."""
+    mode = "L" if spec.color == "L" else "RGB"
+    geometry = geometry_for(spec, image.height, image.width)
+    resampling = Image.Resampling[spec.interpolation.upper()]
+    placed = place(image if image.mode == mode else image.convert(mode), geometry, resampling)
+    pixels = np.asarray(placed).reshape(*geometry.size, spec.channels)
+    if spec.color == "BGR":
+        pixels = pixels[..., ::-1]
+    if spec.embedded:
+        return pixels, geometry
+    planes = np.empty((spec.channels, *geometry.size), np.float32)
+    for channel, table in enumerate(_normalised_levels(spec)):
+        table.take(pixels[..., channel], out=planes[channel], mode="wrap")
+    return (planes.transpose(1, 2, 0) if spec.layout == "NHWC" else planes), geometry
+
+
+@functools.lru_cache(maxsize=16)
+def _normalised_levels(spec: ImagePreprocessing) -> Array:
+    """Each channel's 256 possible values, computed in float32 in torchvision's order."""
+    mean, std = (np.broadcast_to(np.array(v, np.float32), spec.channels)[:, None] for v in (spec.mean, spec.std))
+    levels: Array = (np.arange(256, dtype=np.float32) / np.float32(255) - mean) / std
+    return levels

@@ -1,0 +1,86 @@
+"""Checks on what a caller passes. OpenVINO itself casts silently, and reuses an input that is left out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ovdeploy.bundle.signature import Array, Signature, TensorSpec, format_shape
+from ovdeploy.errors import InputError, gist
+
+
+def by_position(signature: Signature, inputs: Any) -> Sequence[Any]:
+    """One value for each model input, from a tensor, a tuple of tensors or a mapping by name."""
+    names = [spec.name for spec in signature.inputs]
+    if isinstance(inputs, Mapping):
+        missing = [f"'{name}' is missing" for name in names if name not in inputs]
+        unknown = [f"'{name}' is not one of them" for name in inputs if name not in names]
+        if missing or unknown:
+            raise InputError(f"The model's inputs are {', '.join(names)}: {', '.join(missing + unknown)}.")
+        return [inputs[name] for name in names]
+    several = isinstance(inputs, tuple | list) and all(hasattr(item, "shape") for item in inputs)
+    values = inputs if several else [inputs]
+    if len(values) != len(names):
+        raise InputError(f"The model takes {len(names)} input(s) ({', '.join(names)}), not {len(values)}.")
+    return list(values)
+
+
+def to_array(value: Any) -> Array:
+    """NumPy's view of an array, a torch tensor or nested lists."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+        return np.asarray(value.numpy())
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"A tensor was expected, but {gist(error)}.") from error
+
+
+def checked(spec: TensorSpec, value: Any, *, any_batch: bool = False) -> Array:
+    """`value` as the model's type, if its shape fits and no number changes on the way."""
+    array = to_array(value)
+    wanted = np.dtype(spec.dtype)
+    if array.dtype != wanted:
+        # Python's own numbers have no type of the caller's choosing.
+        plain_numbers = not hasattr(value, "dtype") and array.dtype.kind in "iuf" and wanted.kind == "f"
+        array = array.astype(wanted) if plain_numbers else _cast(spec, array)
+    shape = (spec.shape[0] or 1, *array.shape[1:]) if any_batch and array.ndim else array.shape
+    if not spec.fits(shape) or (array.size == 0 and spec.batch_axis == 0 and len(array) == 0):
+        raise InputError(
+            f"Input '{spec.name}' has shape {format_shape(array.shape)}, but the model wants "
+            f"{format_shape(spec.shape)}{_shape_hint(spec, shape)}."
+        )
+    return array
+
+
+def _cast(spec: TensorSpec, array: Array) -> Array:
+    wanted = np.dtype(spec.dtype)
+    if array.dtype.kind == wanted.kind == "f" and array.dtype.itemsize <= wanted.itemsize:
+        return array.astype(wanted)
+    if array.dtype.kind in "iu" and wanted.kind in "iu":
+        limits = np.iinfo(wanted)
+        if array.size and not limits.min <= int(array.min()) <= int(array.max()) <= limits.max:
+            raise InputError(
+                f"Input '{spec.name}' has values from {array.min()} to {array.max()}, which do not fit "
+                f"the model's {wanted}."
+            )
+        return array.astype(wanted)
+    advice = f"Convert it with .astype('{wanted}') if that is meant"
+    if array.dtype.kind in "OSU" or (array.dtype == np.uint8 and array.ndim >= 3):
+        advice = "For images, files and texts use predict(), which does the preprocessing"
+    raise InputError(f"Input '{spec.name}' is {array.dtype}, but the model wants {wanted}. {advice}.")
+
+
+def _shape_hint(spec: TensorSpec, shape: tuple[int, ...]) -> str:
+    if spec.fits((1, *shape)):
+        return ": it lacks the batch axis; pass x[None]"
+    if len(shape) == 4 and shape[0]:
+        batch, first, second, third = shape
+        if spec.fits((batch, third, first, second)):
+            return ": it looks like NHWC; the model wants NCHW. Pass x.transpose(0, 3, 1, 2)"
+        if spec.fits((batch, second, third, first)):
+            return ": it looks like NCHW; the model wants NHWC. Pass x.transpose(0, 2, 3, 1)"
+    return ""

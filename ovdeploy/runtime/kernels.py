@@ -1,0 +1,81 @@
+"""What each layer really runs in, according to the compiled graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import openvino as ov
+
+from ovdeploy.bundle.graph import module_of, weighted_layers
+
+_PRECISIONS = {"i8": "int8", "u8": "int8", "f32": "fp32", "f16": "fp16"}
+_COMPUTES = re.compile("convolution|fullyconnected|matmul|gemm|rnn|lstm|gru", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A convolution, linear or recurrent layer, under its torch name where that is known."""
+
+    name: str
+    kind: str
+    precision: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A node of the compiled graph. `sources` are the nodes that were fused into it."""
+
+    name: str
+    kind: str
+    precision: str
+    sources: tuple[str, ...]
+
+    @property
+    def computes(self) -> bool:
+        return bool(_COMPUTES.search(self.kind))
+
+
+def kernels_of(compiled: ov.CompiledModel) -> list[Kernel]:
+    kernels = []
+    for node in compiled.get_runtime_model().get_ordered_ops():
+        facts = node.get_rt_info()
+        kind, precision, sources = (
+            str(facts[key].astype(str)) if key in facts else ""
+            for key in ("layerType", "runtimePrecision", "originalLayersNames")
+        )
+        precision = _PRECISIONS.get(precision.lower(), precision.lower())
+        # Where a layer's dequantization takes over its name, the layer itself gets this suffix.
+        names = tuple(name.removesuffix("_original") for name in sources.split(",") if name)
+        kernels.append(Kernel(node.get_friendly_name(), kind, precision, names))
+    return kernels
+
+
+def layer_precisions(model: ov.Model, compiled: ov.CompiledModel, modules: Mapping[str, str]) -> list[Layer]:
+    nodes = weighted_layers(model)
+    own_names = {node.get_friendly_name(): node.get_friendly_name() for node in nodes}
+    # A neighbour can carry a layer's name too, so the kernels that compute have the last word.
+    precisions = {
+        module_of(source, own_names): kernel.precision
+        for kernel in sorted(kernels_of(compiled), key=lambda kernel: kernel.computes)
+        for source in kernel.sources
+    }
+    return [
+        Layer(
+            name=module_of(node.get_friendly_name(), modules) or node.get_friendly_name(),
+            kind=_kind(node.get_type_name()),
+            precision=precisions.get(node.get_friendly_name(), "unknown"),
+        )
+        for node in nodes
+    ]
+
+
+def float_layer_names(layers: list[Layer]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(layer.name for layer in layers if layer.precision != "int8"))
+
+
+def _kind(operator: str) -> str:
+    if "Convolution" in operator:
+        return "convolution"
+    return "linear" if operator == "MatMul" else "recurrent"
