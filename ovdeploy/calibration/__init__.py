@@ -1,0 +1,1 @@
+"""Post-training quantization: NNCF calibrates, and the search here decides what stays in INT8."""

@@ -1,0 +1,132 @@
+"""The quantizers of a calibrated graph, and that graph with some of them taken out again."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+from openvino import opset13
+
+from ovdeploy.bundle.graph import constant_nodes, weighted_layers
+from ovdeploy.bundle.openvino_internals import store_weights_as_integers
+from ovdeploy.bundle.signature import Array
+
+# NNCF moves a quantizer up through operators that only select or rearrange values.
+_REARRANGING = frozenset(
+    {
+        *("Broadcast", "Concat", "DepthToSpace", "Gather", "MaxPool", "Pad", "ReduceMax", "Relu", "Reshape", "Roll"),
+        *("ShuffleChannels", "Slice", "SpaceToDepth", "Split", "Squeeze", "StridedSlice", "Tile", "Transpose"),
+        *("Unsqueeze", "VariadicSplit"),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """An activation quantizer with the layers it feeds: the smallest part that can go back to float.
+
+    A table, such as an embedding, has only its weight quantizer, and is a site of its own.
+    """
+
+    name: str
+    layers: tuple[str, ...]
+    is_table: bool = False
+
+
+class Calibrated:
+    def __init__(self, source: ov.Model, quantized: ov.Model) -> None:
+        self.source, self.quantized = source, quantized
+        constant = constant_nodes(quantized)
+        quantizers = [node for node in quantized.get_ordered_ops() if node.get_type_name() == "FakeQuantize"]
+        fed: dict[str, list[str]] = {q.get_friendly_name(): [] for q in quantizers if q.get_name() not in constant}
+        for layer in weighted_layers(quantized):
+            for quantizer in _feeding_quantizers(layer, constant):
+                fed[quantizer.get_friendly_name()].append(layer.get_friendly_name())
+        self.sites = [Site(name, tuple(dict.fromkeys(layers))) for name, layers in fed.items()]
+        self.sites += [
+            Site(q.get_friendly_name(), (), is_table=True)
+            for q in quantizers
+            if q.get_name() in constant and any(node.get_type_name() == "Gather" for node in consumers(q))
+        ]
+        self._float_biases = {
+            layer.get_friendly_name(): bias.get_source_output().get_node()
+            for layer in weighted_layers(source)
+            if (bias := _bias_input(layer)) is not None
+        }
+
+    def int8_layers(self, reverted: Collection[str]) -> set[str]:
+        in_float = {layer for site in self.sites if site.name in reverted for layer in site.layers}
+        return {layer for site in self.sites for layer in site.layers} - in_float
+
+    def build(self, reverted: Collection[str] = ()) -> ov.Model:
+        model = self.editable(reverted)
+        store_weights_as_integers(model)
+        return model
+
+    def editable(self, reverted: Collection[str]) -> ov.Model:
+        """A copy with these sites in float, and with float weights throughout."""
+        model = self.quantized.clone()
+        nodes = {node.get_friendly_name(): node for node in model.get_ops()}
+        sites = [site for site in self.sites if site.name in reverted]
+        for site in sites:
+            for target in nodes[site.name].output(0).get_target_inputs():
+                target.replace_source_output(nodes[site.name].input_value(0))
+        constant = constant_nodes(model)
+        for name in {layer for site in sites for layer in site.layers}:
+            self._restore(nodes[name], constant)
+        model.validate_nodes_and_infer_types()
+        return model
+
+    def _restore(self, layer: ov.Node, constant: set[str]) -> None:
+        for port in layer.inputs():
+            source = port.get_source_output().get_node()
+            if source.get_type_name() == "FakeQuantize" and source.get_name() in constant:
+                port.replace_source_output(source.input_value(0))
+        # Bias correction made up for an error that is now gone.
+        bias, original = _bias_input(layer), self._float_biases.get(layer.get_friendly_name())
+        if bias is not None and original is not None:
+            values = constant_values(original).astype(bias.get_element_type().to_dtype())
+            bias.replace_source_output(opset13.constant(values).output(0))
+
+
+def consumers(node: ov.Node) -> list[ov.Node]:
+    """The nodes that use a node's values; those that only ask for its shape do not count."""
+    targets = (target.get_node() for output in node.outputs() for target in output.get_target_inputs())
+    return [target for target in targets if target.get_type_name() != "ShapeOf"]
+
+
+def stored_constant(node: ov.Node) -> ov.Node | None:
+    """The constant that `node` is, or that it widens from FP16."""
+    node = node.input_value(0).get_node() if node.get_type_name() == "Convert" else node
+    return node if node.get_type_name() == "Constant" else None
+
+
+def constant_values(node: ov.Node) -> Array:
+    stored = stored_constant(node)
+    assert stored is not None
+    values: Array = stored.get_data(dtype=np.float32, copy=True)
+    return values
+
+
+def _bias_input(layer: ov.Node) -> ov.Input | None:
+    following = consumers(layer)
+    if len(following) != 1 or following[0].get_type_name() != "Add":
+        return None
+    ports = following[0].inputs()
+    return next((port for port in ports if stored_constant(port.get_source_output().get_node())), None)
+
+
+def _feeding_quantizers(layer: ov.Node, constant: set[str]) -> Iterator[ov.Node]:
+    waiting, seen = [source.get_node() for source in layer.input_values()], set(constant)
+    while waiting:
+        node = waiting.pop()
+        if node.get_name() in seen:
+            continue
+        seen.add(node.get_name())
+        if node.get_type_name() == "FakeQuantize":
+            yield node
+        elif node.get_type_name() in _REARRANGING:
+            sources = node.input_values() if node.get_type_name() == "Concat" else [node.input_value(0)]
+            waiting += [source.get_node() for source in sources]

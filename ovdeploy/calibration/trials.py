@@ -1,0 +1,144 @@
+"""Tries candidates on the search samples, as cheaply as their case allows."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from ovdeploy import journal
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.calibration.sites import Calibrated
+from ovdeploy.data.batching import stack
+from ovdeploy.data.splits import Split
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.budget import Budget, format_drop
+from ovdeploy.evaluation.drops import PairedScores
+from ovdeploy.evaluation.metrics import relative_error
+from ovdeploy.evaluation.referee import Referee
+from ovdeploy.evaluation.scoring import run_over
+from ovdeploy.runtime.engine import Engine, Settings
+
+_PROBE_SAMPLES = 16
+_FIRST_SCREEN = 64
+# A candidate is dropped early only if chance would make it look so bad once in a thousand times.
+_HOPELESS_TAIL = 0.001
+# Another candidate as far from the float outputs as one that failed would only be a second roll of the dice.
+_AFTER_A_MISS = 0.85
+
+
+class OutOfTrials(Exception):
+    """The limit on trials or on time is reached."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float | None = None
+    max_trials: int | None = None
+    started: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        for name, limit in (("timeout", self.timeout), ("max-trials", self.max_trials)):
+            if limit is not None and not limit > 0:
+                raise InputError(f"--{name} is {limit}; it must be above zero.")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    title: str
+    calibrated: Calibrated
+    reverted: frozenset[str] = frozenset()
+
+    def build(self) -> ov.Model:
+        return self.calibrated.build(self.reverted)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate's record. `drop` is on search samples, and is None if it was not worth scoring."""
+
+    title: str
+    divergence: float
+    drop: float | None
+    samples: int
+    accepted: bool
+
+
+class Trials:
+    def __init__(self, referee: Referee, split: Split, budget: Budget, limits: Limits, settings: Settings) -> None:
+        self.referee, self.split, self.budget, self.limits, self.settings = (referee, split, budget, limits, settings)
+        self.signature = referee.reference.signature
+        self.history: list[Trial] = []
+        self.closest: tuple[float, Candidate] | None = None
+        # Only a candidate whose outputs are closer than this to the float model's is scored.
+        self.ceiling = math.inf
+        self._probe = [referee.data[index] for index in split.search[:_PROBE_SAMPLES]]
+        self._float_outputs = self._outputs(referee.reference)
+
+    @property
+    def probe_feeds(self) -> list[Tensors]:
+        return [stack([sample], self.signature.fixed_batch) for sample in self._probe]
+
+    def check_limits(self) -> None:
+        if self.limits.max_trials and len(self.history) >= self.limits.max_trials:
+            raise OutOfTrials(f"--max-trials {self.limits.max_trials} was reached")
+        if self.limits.timeout and time.monotonic() - self.limits.started >= self.limits.timeout:
+            raise OutOfTrials(f"--timeout {self.limits.timeout:g} was reached")
+
+    def compile(self, calibrated: Calibrated, reverted: Collection[str]) -> Engine:
+        return Engine(calibrated.build(reverted), self.signature, self.settings)
+
+    def divergence(self, engine: Engine) -> float:
+        """The error in the outputs on a few samples: far less noisy than a metric on many."""
+        pairs = zip(self._float_outputs, self._outputs(engine), strict=True)
+        return float(np.mean([relative_error(reference, outputs) for reference, outputs in pairs]))
+
+    def run(self, candidate: Candidate) -> Trial:
+        self.check_limits()
+        engine = self.compile(candidate.calibrated, candidate.reverted)
+        divergence = self.divergence(engine)
+        if divergence > self.ceiling:
+            return self.record(candidate, divergence, None, accepted=False)
+        scores = self.screen(engine, {}, candidate.title)
+        accepted = len(scores) == len(self.split.search) and scores.drop <= self.budget.aim(scores)
+        return self.record(candidate, divergence, scores, accepted=accepted)
+
+    def screen(self, engine: Engine, records: dict[int, Any], title: str) -> PairedScores:
+        """Score on more and more of the search samples, and stop once the candidate is hopeless."""
+        indices, count = self.split.search, _FIRST_SCREEN
+        while True:
+            scores = self.referee.compare(engine, indices[:count], records, f"Trying {title}")
+            if count >= len(indices) or self.is_hopeless(scores):
+                return scores
+            count *= 3
+
+    def is_hopeless(self, scores: PairedScores) -> bool:
+        # A few samples may have a baseline of zero where the whole data has not.
+        if self.budget.relative and scores.baseline == 0:
+            return False
+        return not scores.interval(_HOPELESS_TAIL)[0] <= self.budget.allowed(scores.baseline)
+
+    def record(self, candidate: Candidate, divergence: float, scores: PairedScores | None, *, accepted: bool) -> Trial:
+        trial = Trial(candidate.title, divergence, scores.drop if scores else None, len(scores or ()), accepted)
+        self.history.append(trial)
+        if self.closest is None or divergence < self.closest[0]:
+            self.closest = divergence, candidate
+        if scores is None:
+            outcome = "outputs no closer than a candidate that missed"
+        else:
+            share = scores.metric.is_share
+            allowed = self.budget.drop * (abs(scores.baseline) if self.budget.relative else 1)
+            drop, budget = format_drop(scores.drop, share), format_drop(allowed, share)
+            outcome = f"drop {drop} on {len(scores):,} samples, budget {budget}"
+            if not accepted:
+                self.ceiling = min(self.ceiling, divergence * _AFTER_A_MISS)
+        journal.note(f"Trial {len(self.history)}, {candidate.title}: {outcome}")
+        return trial
+
+    def _outputs(self, runner: Any) -> Sequence[Tensors]:
+        return [outputs for _, _, outputs in sorted(run_over(runner, self._probe), key=lambda row: row[0])]

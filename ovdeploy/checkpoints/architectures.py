@@ -1,0 +1,51 @@
+"""Builds the architecture that the user names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ovdeploy import journal
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.errors import InputError, OvdeployError, gist
+from ovdeploy.imports import import_named
+
+ARCH_FORMS = "torchvision:NAME, timm:NAME, package.module:factory or path/file.py:factory"
+
+
+def build_architecture(spec: str, arguments: Mapping[str, Any], weights: Weights | None) -> TorchModel:
+    """`weights` only tell sizes, such as the class count; they are not loaded here."""
+    library, colon, name = spec.partition(":")
+    if not colon or not name:
+        raise InputError(f"--arch '{spec}' must be {ARCH_FORMS}.")
+    try:
+        with journal.quiet():
+            if library == "torchvision":
+                from ovdeploy.checkpoints import torchvision_models
+
+                return torchvision_models.build(name, arguments, weights)
+            if library == "timm":
+                from ovdeploy.checkpoints import timm_models
+
+                return timm_models.build(name, arguments, weights)
+            return _from_code(spec, arguments)
+    except OvdeployError:
+        raise
+    except Exception as error:
+        advice = " Pass its arguments with --arch-arg KEY=VALUE." if isinstance(error, TypeError) else ""
+        action = "Building" if weights is not None else "Building or downloading"
+        raise InputError(f"{action} {spec} failed with {type(error).__name__}: {gist(error)}.{advice}") from error
+
+
+def _from_code(spec: str, arguments: Mapping[str, Any]) -> TorchModel:
+    factory = import_named(spec)
+    module = factory if isinstance(factory, torch.nn.Module) else factory(**arguments)
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"{spec} gave {type(module).__name__}; it must return a torch.nn.Module.")
+    where, _, name = spec.rpartition(":")
+    # The name goes into the bundle, which holds no absolute path.
+    return TorchModel(module, f"{Path(where).name}:{name}")

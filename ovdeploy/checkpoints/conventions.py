@@ -1,0 +1,38 @@
+"""What a model's origin says about how to use it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any
+
+from ovdeploy.bundle.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class Conventions:
+    preprocessing: Preprocessing | None = None
+    # Whether the preprocessing is only the architecture's usual one, not read from the model's own config.
+    guessed: bool = True
+    labels: tuple[str, ...] | None = None
+    label_ids: tuple[str, ...] | None = None
+    task: str | None = None
+    tokenizer_json: str | None = field(default=None, repr=False)
+    example: Any = field(default=None, repr=False)
+    # By input position. A program that lists its free axes allows no others, not even the batch.
+    free_axes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    shapes_are_final: bool = False
+    # The outputs worth keeping, where the model gives more.
+    outputs: tuple[str, ...] | None = None
+
+
+def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names and WordNet ids of ImageNet's 1,000 classes."""
+    from torchvision.models import ResNet18_Weights
+
+    return tuple(ResNet18_Weights.DEFAULT.meta["categories"]), imagenet_ids()
+
+
+def imagenet_ids() -> tuple[str, ...]:
+    return tuple((resources.files(__package__) / "imagenet_ids.txt").read_text(encoding="ascii").split())

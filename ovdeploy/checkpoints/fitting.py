@@ -1,0 +1,110 @@
+"""Fits a checkpoint's weights to a module strictly, looking past the prefixes that wrappers add."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ovdeploy import journal
+from ovdeploy.bundle.signature import format_shape
+from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.errors import InputError, first_few, gist
+
+# What a training wrapper keeps beside the model. Any other leftover may be part of the model itself.
+_TRAINING_ONLY = re.compile(r"criterion|loss|metric|acc(uracy)?\b|teacher|(\b|_)ema(\b|_)|n_averaged")
+_COUNTER = "num_batches_tracked"
+
+
+@dataclass(frozen=True)
+class View:
+    """The weights under one prefix, without it."""
+
+    prefix: str
+    weights: Weights
+    left_out: tuple[str, ...] = ()
+
+
+def views(weights: Weights) -> Iterator[View]:
+    """Each way to read the names: as they are, then with more and more of the wrapping taken off."""
+    yield View("", weights)
+    cleaned = {_clean(name): tensor for name, tensor in weights.items()}
+    if cleaned.keys() != weights.keys():
+        yield View("", cleaned)
+    prefix = ""
+    while True:
+        heads = {n.removeprefix(prefix).partition(".")[:2] for n in cleaned if n.startswith(prefix)}
+        kept = [head for head, dot in heads if not _TRAINING_ONLY.search(head)]
+        if len(kept) != 1 or (kept[0], ".") not in heads:
+            return
+        prefix += kept[0] + "."
+        inner = {name.removeprefix(prefix): t for name, t in cleaned.items() if name.startswith(prefix)}
+        yield View(prefix, inner, tuple(name for name in cleaned if not name.startswith(prefix)))
+
+
+def innermost(weights: Weights) -> Weights:
+    """The names as a library's classifier would have them, whose layers never share one prefix."""
+    return [*views(weights)][-1].weights
+
+
+def _clean(name: str) -> str:
+    """Drop the marks of torch.compile and DataParallel, and modernise old DenseNet names."""
+    name = re.sub(r"(?<![^.])(_orig_mod|module)\.", "", name)
+    return re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])\.", r"\1\2.", name)
+
+
+def differences(wanted: Weights, given: Weights) -> dict[str, list[str]]:
+    found = {
+        "missing from the checkpoint": [n for n in wanted if n not in given and not n.endswith(_COUNTER)],
+        "not in the architecture": [n for n in given if n not in wanted and not n.endswith(_COUNTER)],
+        "of another shape": [
+            f"{name} is {format_shape(given[name].shape)}, not {format_shape(tensor.shape)}"
+            for name, tensor in wanted.items()
+            if name in given and not torch.nn.parameter.is_lazy(tensor) and given[name].shape != tensor.shape
+        ],
+    }
+    return {kind: names for kind, names in found.items() if names}
+
+
+def tensors_of(module: torch.nn.Module) -> Weights:
+    return {n: t for n, t in module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
+
+
+def fits(module: torch.nn.Module, weights: Weights) -> bool:
+    return not differences(tensors_of(module), weights)
+
+
+def load_strictly(module: torch.nn.Module, weights: Weights, architecture: str) -> None:
+    wanted = tensors_of(module)
+    options = [(view, differences(wanted, _with_tied(wanted, view.weights))) for view in views(weights)]
+    view, problems = min(options, key=lambda option: sum(map(len, option[1].values())))
+    if problems:
+        details = "; ".join(f"{len(names)} {kind} ({first_few(names, 3)})" for kind, names in problems.items())
+        raise InputError(
+            f"The weights do not fit {architecture}. Tensors: {details}. Check --arch, pass its arguments "
+            "with --arch-arg, or choose other weights in the file with --key."
+        )
+    if view.prefix:
+        journal.note(f"Removed the prefix '{view.prefix}' from the weights' names")
+    if view.left_out:
+        journal.assume(f"{first_few(view.left_out, 3)} served training only, and left them out")
+    broken = [n for n, t in view.weights.items() if t.is_floating_point() and bool(t.isnan().any())]
+    if broken:
+        raise InputError(
+            f"The weights hold NaN in {first_few(broken, 3)}: training diverged. Use an earlier checkpoint."
+        )
+    # The module's own state dict carries the layer versions that some modules ask for when loading.
+    state = module.state_dict()
+    state.update({name: tensor for name, tensor in _with_tied(wanted, view.weights).items() if name in wanted})
+    try:
+        module.load_state_dict(state, strict=True)
+    except RuntimeError as error:
+        raise InputError(f"The weights cannot be loaded into {architecture}: {gist(error)}.") from error
+
+
+def _with_tied(wanted: Weights, given: Weights) -> Weights:
+    """safetensors stores a tensor that has several names only once."""
+    stored = {id(tensor): given[name] for name, tensor in wanted.items() if name in given}
+    return {name: stored[id(tensor)] for name, tensor in wanted.items() if id(tensor) in stored} | given

@@ -1,0 +1,140 @@
+"""Finds the weights, and what was saved beside them, in a checkpoint file."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ovdeploy import journal
+from ovdeploy.checkpoints.formats import detect_format
+from ovdeploy.checkpoints.torch_internals import is_module_state, module_tensors
+from ovdeploy.checkpoints.unpickling import StandIn, plain_array, read_pickle
+from ovdeploy.errors import InputError, first_few, gist, nearest
+
+Weights = dict[str, torch.Tensor]
+
+_USUAL_KEYS = ("", "state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
+_NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|random|callbacks|loops", re.IGNORECASE)
+_MAX_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    format: str
+    # Every state dict in the file, under its dotted key; "" is the file itself.
+    state_dicts: dict[str, Weights] = field(repr=False)
+    # Everything else, as plain data with stand-ins for objects.
+    extras: Mapping[Any, Any] = field(repr=False)
+
+    def choose(self, key: str | None = None) -> tuple[str, Weights]:
+        """The weights under `key`, which may go on into a prefix of their names, or the usual ones."""
+        if key is not None:
+            return key, self._under(key)
+        keys = list(self.state_dicts)
+        usual = [k for name in _USUAL_KEYS for k in keys if k.split(".")[0] == name]
+        candidates = usual[:1] or [k for k in keys if "ema" not in k.lower()] or keys
+        if len(candidates) > 1:
+            raise InputError(f"{self.path} holds several sets of weights: {first_few(keys)}. Choose with --key.")
+        return candidates[0], self.state_dicts[candidates[0]]
+
+    def _under(self, key: str) -> Weights:
+        if key in self.state_dicts:
+            return self.state_dicts[key]
+        for outer, weights in self.state_dicts.items():
+            prefix = key.removeprefix(f"{outer}.").rstrip(".") + "."
+            if inner := {n.removeprefix(prefix): t for n, t in weights.items() if n.startswith(prefix)}:
+                return inner
+        keys = [name for name in self.state_dicts if name]
+        present = f"it has {first_few(keys)}" if keys else "it is a bare state dict"
+        raise InputError(f"{self.path} has no weights under '{key}'; {present}.{nearest(key, keys)}")
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The numbers and texts beside the weights, under dotted keys."""
+        return dict(_scalars(self.extras, "", _MAX_DEPTH))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    kind = detect_format(path)
+    content = read_content(path)
+    state_dicts = dict(_state_dicts(content, "", _MAX_DEPTH))
+    if not state_dicts:
+        held = f"the keys {first_few(content)}" if isinstance(content, Mapping) and content else "no named tensors"
+        raise InputError(f"{path} holds no model weights; it has {held}. Save model.state_dict() with torch.save.")
+    extras: Mapping[Any, Any] = {}
+    if kind == "safetensors":
+        from safetensors import safe_open
+
+        with safe_open(path, "pt") as file:
+            extras = file.metadata() or {}
+    elif is_module_state(content):
+        extras = {"pickled_class": content.class_name}
+    elif "" not in state_dicts:
+        extras = content
+    name = kind if kind == "safetensors" else f"torch ({'zip' if zipfile.is_zipfile(path) else 'legacy'})"
+    return Checkpoint(path, name, state_dicts, extras)
+
+
+def read_content(path: Path) -> Any:
+    kind = detect_format(path)
+    try:
+        with journal.quiet():
+            if kind == "safetensors":
+                from safetensors.torch import load_file
+
+                return load_file(path)
+            if kind != "pickle":
+                raise ValueError(f"it is a {kind} program")
+            with path.open("rb") as file:
+                return read_pickle(file)
+    # A damaged pickle can fail in any way at all.
+    except Exception as error:
+        raise InputError(
+            f"{path} cannot be read as a PyTorch checkpoint: it is cut short, damaged or another kind of "
+            f"file ({gist(error, 100)}). Check that it was copied whole."
+        ) from error
+
+
+def _state_dicts(value: Any, key: str, depth: int) -> Iterator[tuple[str, Weights]]:
+    if is_module_state(value):
+        yield key, dict(module_tensors(value))
+        return
+    if not isinstance(value, Mapping) or not depth:
+        return
+    nested = [
+        found
+        for name, item in value.items()
+        if isinstance(name, str) and not _NOT_WEIGHTS.search(name)
+        for found in _state_dicts(item, f"{key}.{name}".lstrip("."), depth - 1)
+    ]
+    items = {name: plain_array(item) for name, item in value.items() if isinstance(name, str)}
+    tensors = {name: item for name, item in items.items() if isinstance(item, torch.Tensor | np.ndarray)}
+    # A best accuracy or a loss is often a tensor too; a layer's tensors have dotted names.
+    if tensors and (any("." in name for name in tensors) or (not nested and len(tensors) == len(value))):
+        yield key, {n: t if isinstance(t, torch.Tensor) else torch.tensor(t) for n, t in tensors.items()}
+    yield from nested
+
+
+def _scalars(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.Tensor):
+        if value.ndim == 0:
+            yield key, value.item()
+    elif isinstance(value, str | int | float):
+        yield key, value
+    elif isinstance(value, list | tuple):
+        if all(isinstance(item, str | int | float) for item in value):
+            yield key, list(value)
+    elif isinstance(value, StandIn) and not value:
+        yield key, repr(value)
+    elif isinstance(value, Mapping) and depth and not is_module_state(value):
+        for name, item in value.items():
+            if isinstance(name, str) and "." not in name and not _NOT_WEIGHTS.search(key):
+                yield from _scalars(item, f"{key}.{name}".lstrip("."), depth - 1)

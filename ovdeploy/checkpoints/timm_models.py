@@ -1,0 +1,97 @@
+"""timm's architectures, with the preprocessing of their own configs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ovdeploy import journal
+from ovdeploy.bundle.preprocessing import ImagePreprocessing
+from ovdeploy.checkpoints.conventions import Conventions, imagenet_classes
+from ovdeploy.checkpoints.fitting import fits, innermost
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.checkpoints.skeletons import skeleton
+from ovdeploy.errors import InputError, nearest
+from ovdeploy.imports import import_extra
+
+
+def _timm() -> Any:
+    return import_extra("timm", "timm", "A timm model")
+
+
+def recognise(weights: Weights) -> list[str]:
+    weights = innermost(weights)
+    return [name for name in _timm().list_models() if fitting_arguments(name, weights) is not None]
+
+
+def fitting_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
+    arguments = _implied_arguments(name, weights) if _timm().is_model(name) else None
+    if arguments is None:
+        return None
+    candidate = skeleton(functools.partial(_timm().create_model, name, **arguments), weights)
+    return arguments if candidate is not None and fits(candidate, weights) else None
+
+
+def _implied_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
+    """The channel and class counts in the weights; None if they lack this architecture's first layer."""
+    config = _timm().models.get_pretrained_cfg(name.partition(".")[0])
+    if config is None:
+        return {}
+
+    def weight_of(layers: Any) -> Any:
+        layer = layers[0] if isinstance(layers, tuple | list) else layers
+        return weights.get(f"{layer}.weight")
+
+    first, last = weight_of(config.first_conv), weight_of(config.classifier)
+    if first is None:
+        return None if config.first_conv else {}
+    grey = {"in_chans": 1} if first.ndim == 4 and first.shape[1] == 1 else {}
+    return {"num_classes": 0 if last is None else last.shape[0], **grey}
+
+
+def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> TorchModel:
+    """The architecture, ready for `weights`; without any, with timm's pretrained ones."""
+    timm = _timm()
+    if not timm.is_model(name) and ":" not in name:
+        raise InputError(f"timm has no model '{name}'.{nearest(name, timm.list_models())}")
+    implied = {"pretrained": True} if weights is None else _implied_arguments(name, innermost(weights)) or {}
+    arguments = implied | dict(arguments)
+    module = timm.create_model(name, **arguments)
+    config = dict(module.pretrained_cfg)
+    if size := arguments.get("img_size"):
+        config["input_size"] = (3, *((size, size) if isinstance(size, int) else size))
+    if arguments.get("in_chans") == 1:
+        config["input_size"] = (1, *config["input_size"][1:])
+    guessed = weights is not None and "pretrained_cfg_overlay" not in arguments
+    return TorchModel(module, f"timm:{name}", conventions(config, module.num_classes, guessed=guessed))
+
+
+def conventions(config: Mapping[str, Any], class_count: int, *, guessed: bool) -> Conventions:
+    channels, height, width = config["input_size"]
+    share = config.get("crop_pct") or 0.875
+    scaled = (math.floor(height / share), math.floor(width / share))
+    mode = config.get("crop_mode", "center")
+    keeps_aspect = mode != "squash" and height == width
+    if mode == "border" or (mode == "center" and height != width):
+        journal.warn(f"timm's '{mode}' crop at {height}×{width} is only approximated by this bundle's resize.")
+    mean, std = (
+        tuple(values) if len(values) == channels else (sum(values) / len(values),)
+        for values in (config["mean"], config["std"])
+    )
+    preprocessing = ImagePreprocessing(
+        resize=scaled[0] if keeps_aspect else scaled,
+        crop=(height, width),
+        interpolation=config["interpolation"],
+        color="L" if channels == 1 else "RGB",
+        mean=mean,
+        std=std,
+    )
+    names = config.get("label_names")
+    labels, ids = imagenet_classes() if class_count == 1000 and not names else (None, None)
+    if isinstance(names, list | tuple) and len(names) == class_count:
+        labels = tuple(map(str, names))
+    task = "classification" if class_count else "other"
+    return Conventions(preprocessing, guessed=guessed, labels=labels, label_ids=ids, task=task)

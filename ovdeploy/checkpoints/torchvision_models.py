@@ -1,0 +1,126 @@
+"""torchvision's architectures: the arguments that given weights imply, and their usual preprocessing."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torchvision import models
+
+from ovdeploy import journal
+from ovdeploy.bundle.preprocessing import ImagePreprocessing
+from ovdeploy.checkpoints.conventions import Conventions, imagenet_ids
+from ovdeploy.checkpoints.fitting import fits, innermost
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.checkpoints.skeletons import skeleton
+from ovdeploy.errors import InputError, nearest
+
+_DETECTOR_SIZES = {"ssd300": 300, "ssdlite320": 320, "320_fpn": 320}
+
+
+def recognise(weights: Weights) -> list[str]:
+    weights = innermost(weights)
+    names = models.list_models(models) + models.list_models(models.segmentation)
+    return [name for name in names if fitting_arguments(name, weights) is not None]
+
+
+def fitting_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
+    if name not in models.list_models():
+        return None
+    arguments = _implied_arguments(name, weights)
+    candidate = skeleton(functools.partial(_build, name, arguments), weights)
+    return arguments if candidate is not None and fits(candidate, weights) else None
+
+
+def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> TorchModel:
+    """The architecture, ready for `weights`; without any, with torchvision's pretrained ones."""
+    if name not in models.list_models():
+        raise InputError(f"torchvision has no model '{name}'.{nearest(name, models.list_models())}")
+    implied = {"weights": "DEFAULT"} if weights is None else _implied_arguments(name, innermost(weights))
+    arguments = implied | dict(arguments)
+    if weights is not None and name in ("googlenet", "inception_v3") and "transform_input" not in arguments:
+        journal.warn(
+            f"{name} was built with transform_input=False, which the weights cannot confirm. If they come "
+            "from torchvision's pretrained ones, pass --arch-arg transform_input=true."
+        )
+    return TorchModel(_build(name, arguments), f"torchvision:{name}", _conventions(name, arguments))
+
+
+def _build(name: str, arguments: Mapping[str, Any]) -> torch.nn.Module:
+    builder = models.get_model_builder(name)
+    # Detectors and segmenters download a backbone unless told not to.
+    offline = {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
+    module: torch.nn.Module = builder(**{**offline, **arguments})
+    return module
+
+
+def _task(name: str) -> str:
+    package = models.get_model_builder(name).__module__.split(".")[2]
+    return package if package in ("detection", "segmentation") else "classification"
+
+
+def _implied_arguments(name: str, tensors: Weights) -> dict[str, Any]:
+    task = _task(name)
+    if task == "detection":
+        return _detector_arguments(name, tensors)
+    arguments: dict[str, Any] = {}
+    heads = [n for n in tensors if n.split(".")[0] in ("fc", "classifier", "head", "heads") and tensors[n].ndim > 1]
+    if heads:
+        # Files may be sorted by name, where classifier.10 would come before classifier.2.
+        last = max(heads, key=lambda n: [part.zfill(4) for part in n.split(".")])
+        arguments["num_classes"] = tensors[last].shape[0]
+    has_auxiliary = any(n.lower().startswith("aux") for n in tensors)
+    if task == "segmentation" and has_auxiliary:
+        arguments["aux_loss"] = True
+    if name in ("googlenet", "inception_v3"):
+        arguments |= {"aux_logits": has_auxiliary, "init_weights": False}
+    if name.startswith("vit_") and (positions := tensors.get("encoder.pos_embedding")) is not None:
+        arguments["image_size"] = math.isqrt(positions.shape[1] - 1) * int(name.rpartition("_")[2])
+    return arguments
+
+
+def _detector_arguments(name: str, tensors: Weights) -> dict[str, Any]:
+    """A detector's class count is the factor by which its class layer differs from one for two classes."""
+    with torch.device("meta"):
+        two, three = (_build(name, {"num_classes": count}).state_dict() for count in (2, 3))
+    layer = next((n for n in two if two[n].shape != three[n].shape and n in tensors), None)
+    return {"num_classes": 2 * tensors[layer].shape[0] // two[layer].shape[0]} if layer else {}
+
+
+def _conventions(name: str, arguments: Mapping[str, Any]) -> Conventions:
+    published = models.get_model_weights(name)
+    pretrained = published.verify(arguments.get("weights"))
+    # The first weights have the architecture's classic sizes; later ones came with other training recipes.
+    usual = pretrained or next(iter(published))
+    task, transform = _task(name), usual.transforms()
+    if task == "detection":
+        side = next((size for mark, size in _DETECTOR_SIZES.items() if mark in name), 800)
+        preprocessing = ImagePreprocessing(resize=(side, side))
+    else:
+        side = transform.resize_size[0]
+        crop = transform.crop_size[0] if task == "classification" else None
+        if crop and arguments.get("image_size", crop) != crop:
+            side = crop = arguments["image_size"]
+        preprocessing = ImagePreprocessing(
+            resize=side if crop else (side, side),
+            crop=(crop, crop) if crop else None,
+            interpolation=transform.interpolation.value,
+            mean=tuple(transform.mean),
+            std=tuple(transform.std),
+        )
+    labels = tuple(usual.meta.get("categories") or ())
+    if arguments.get("num_classes", len(labels)) != len(labels):
+        labels = ()
+    return Conventions(
+        preprocessing,
+        guessed=pretrained is None,
+        labels=labels or None,
+        label_ids=imagenet_ids() if len(labels) == 1000 else None,
+        task=task,
+        outputs=("out",) if task == "segmentation" else None,
+    )

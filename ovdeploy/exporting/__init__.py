@@ -1,0 +1,1 @@
+"""torch to ONNX to IR, with parity checked on the saved result."""

@@ -1,0 +1,137 @@
+"""Tries each route until one gives a saved IR that answers as torch does."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import ONNX_FILE
+from ovdeploy.bundle.signature import Signature, Tensors
+from ovdeploy.errors import gist
+from ovdeploy.evaluation.parity import Parity
+from ovdeploy.exporting.attempts import Attempt, root_cause, summarise, without_paths
+from ovdeploy.exporting.cases import Case
+from ovdeploy.exporting.flattening import FlatModule
+from ovdeploy.exporting.job import Conversion
+from ovdeploy.exporting.onnx_files import onnx_runner
+from ovdeploy.exporting.probing import with_free_batch
+from ovdeploy.exporting.routes import ROUTES, StageFailure, stage
+from ovdeploy.exporting.verification import Finish, check, conform, save_and_check
+from ovdeploy.exporting.watching import Watcher
+
+
+@dataclass
+class Converter:
+    flat: FlatModule
+    example: Tensors
+    cases: Sequence[Case]
+    watcher: Watcher
+    finish: Finish
+    new_folder: Callable[[], Path]
+    _attempts: list[Attempt] = dataclasses.field(default_factory=list)
+    _mismatch: Parity | None = None
+    _frozen_lines: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+
+    def convert(self, signature: Signature, routes: Sequence[str], *, free_batch: bool) -> Conversion:
+        """`free_batch` frees the batch axis where a route can, and settles for `signature` where none can."""
+        freed = with_free_batch(signature) if free_batch else signature
+        hopeless: set[str] = set()
+        for route, wanted in _order(routes, freed, signature):
+            if route in hopeless:
+                continue
+            cases = [c for c in self.cases if all(s.fits(c.inputs[s.name].shape) for s in wanted.inputs)]
+            with journal.task(f"Converting by the {route} route"):
+                conversion = self._try(route, wanted, cases)
+            if conversion:
+                self._remark(conversion, frozen_batch=wanted != freed)
+                return conversion
+            last = self._attempts[-1]
+            journal.note(f"Did not work: {last}")
+            if last.operator or last.stage == "FP16 weights":
+                hopeless.update([route] if last.operator else routes)
+        raise summarise(self._attempts, self._mismatch, self._advice())
+
+    def _try(self, route: str, signature: Signature, cases: Sequence[Case]) -> Conversion | None:
+        folder, started = self.new_folder(), time.perf_counter()
+
+        def record(**failure: str | None) -> None:
+            is_free = signature.inputs[0].shape[:1] == (None,)
+            self._attempts.append(Attempt(route, round(time.perf_counter() - started, 2), is_free, **failure))
+
+        try:
+            with journal.quiet(), warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                model, modules = ROUTES[route](self.flat, signature, self.example, folder)
+            self._frozen_lines = {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
+            with stage("loading the IR"):
+                model = conform(model, signature)
+                shipped, parity = save_and_check(model.clone(), signature, cases, self.finish, folder)
+            if parity.passed:
+                record()
+                return Conversion(folder, shipped, parity, modules, tuple(self._attempts))
+            self._mismatch = parity
+            at_fault = self._stage_at_fault(folder, [case for case in cases if case.name == parity.worst.case])
+            exact = dataclasses.replace(self.finish, fp16=False)
+            if self.finish.fp16 and save_and_check(model, signature, cases, exact, folder)[1].passed:
+                at_fault = "FP16 weights"
+            record(stage=at_fault, problem=without_paths(str(parity.worst)))
+        except StageFailure as failure:
+            journal.log.info("The %s route failed", route, exc_info=failure.cause)
+            problem, operator = root_cause(failure.cause)
+            module = self.watcher.caller_of(operator) if operator else None
+            record(stage=failure.stage, problem=problem, operator=operator, module=module)
+        shutil.rmtree(folder, ignore_errors=True)
+        return None
+
+    def _stage_at_fault(self, folder: Path, cases: Sequence[Case]) -> str:
+        if not (folder / ONNX_FILE).exists():
+            return "torch to IR"
+        try:
+            run = onnx_runner(folder / ONNX_FILE)
+        except Exception as error:
+            journal.log.info("The ONNX model cannot be run on its own: %s", gist(error))
+            return "torch to ONNX, or ONNX to IR"
+        return "ONNX to IR" if check(run, cases, self.finish.tolerance).passed else "torch to ONNX"
+
+    def _remark(self, conversion: Conversion, *, frozen_batch: bool) -> None:
+        if frozen_batch:
+            journal.warn(
+                f"The batch size is fixed at {conversion.signature.inputs[0].shape[0]}, because no route kept it "
+                "free. Predictor splits larger batches."
+            )
+        frozen = [read for read in self.watcher.reads if (read.file, read.line) in self._frozen_lines]
+        if frozen:
+            journal.warn(
+                f"Python reads a tensor's value in {frozen[0]}, and the export keeps what it read from the example. "
+                f"All {len(self.cases)} check inputs agreed, but one that goes another way there would not."
+            )
+
+    def _advice(self) -> str:
+        if self._attempts[-1].stage == "FP16 weights":
+            return "The weights overflow or lose too much in FP16. Export with --weights-dtype fp32."
+        if self._mismatch is None:
+            return "Replace that operator, or export a wrapper that stops before it and finish outside the model."
+        if not check(self.flat.run, self.cases[:1], self.finish.tolerance).passed:
+            return (
+                "The torch model itself answers differently each time. Look for F.dropout without "
+                "training=self.training, or random numbers or state in forward."
+            )
+        if self.watcher.reads:
+            return (
+                f"Python reads a tensor's value in {self.watcher.reads[0]}, and tracing keeps only what it read "
+                "from the example. Use torch.where or torch.cond there."
+            )
+        return "A size may be frozen into the graph: look for int() or len() on a shape, or fix that axis."
+
+
+def _order(routes: Sequence[str], freed: Signature, fixed: Signature) -> Iterator[tuple[str, Signature]]:
+    """Through ONNX with a free batch, then with a fixed one; direct conversion is the last resort."""
+    signatures = [freed] if freed == fixed else [freed, fixed]
+    yield from ((route, signature) for signature in signatures for route in routes if route != "direct")
+    yield from (("direct", signature) for signature in signatures if "direct" in routes)

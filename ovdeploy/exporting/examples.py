@@ -1,0 +1,120 @@
+"""The example call that a torch model is traced with, and the axes that must stay free."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ovdeploy.bundle.preprocessing import ImagePreprocessing
+from ovdeploy.bundle.signature import Array, Tensors, TensorSpec, format_shape
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.reading import read_content
+from ovdeploy.errors import InputError, gist
+from ovdeploy.exporting.flattening import Call, parameter_names
+from ovdeploy.exporting.image_input import wanted_size
+from ovdeploy.exporting.options import ConversionOptions
+from ovdeploy.exporting.shapes import WantedShape, pair_with_inputs, parse_shapes, sized
+from ovdeploy.imports import import_named, names_code
+from ovdeploy.runtime.examples import made_up
+
+
+@dataclass(frozen=True)
+class Example:
+    call: Call
+    tensors: Tensors
+    free_axes: dict[str, tuple[int, ...]]
+
+
+def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> Example:
+    shapes = parse_shapes(options.get("input_shape"))
+    module, conventions = model.module, model.conventions
+    if isinstance(given, str | os.PathLike):
+        given = read_example(given)
+    known = conventions.example if conventions.example is not None else getattr(module, "example_input_array", None)
+    if given is not None or known is not None:
+        call = Call.of(known if given is None else given, module)
+    else:
+        call = _call_from_shapes(shapes or [_image_shape(model, options)], model, options)
+    tensors = call.tensors(module)
+    free = {name: conventions.free_axes.get(position, ()) for position, name in enumerate(tensors)}
+    names = {name: name for name in tensors}
+    for name, wanted in pair_with_inputs(shapes, list(tensors)).items():
+        names[name] = wanted.name or name
+        asked = tuple(axis for axis, size in enumerate(wanted.shape) if size is None)
+        if not TensorSpec(name, wanted.shape, "").fits(tensors[name].shape):
+            if given is not None or len(wanted.shape) != tensors[name].ndim:
+                raise InputError(
+                    f"--input-shape {format_shape(wanted.shape)} does not fit the example's '{name}', "
+                    f"which is {format_shape(tensors[name].shape)}."
+                )
+            sizes = [size or own for size, own in zip(wanted.shape, tensors[name].shape, strict=True)]
+            tensors[name] = np.resize(tensors[name], sizes)
+        if conventions.shapes_are_final and not set(asked) <= set(free[name]):
+            raise InputError(
+                f"The program was saved with those axes of '{name}' fixed, so they cannot be freed. "
+                "Export it again with torch.export's dynamic_shapes."
+            )
+        free[name] = asked
+    if len(set(names.values())) < len(names):
+        raise InputError("--input-shape gives two inputs the same name.")
+    return Example(call, {names[n]: t for n, t in tensors.items()}, {names[n]: a for n, a in free.items()})
+
+
+def read_example(source: str | os.PathLike[str]) -> Any:
+    """An example from a .npy, an .npz, a file saved by torch, or the user's own function."""
+    if names_code(str(source)):
+        return import_named(str(source))()
+    path = Path(source)
+    if path.suffix.lower() not in (".npy", ".npz"):
+        return read_content(path)
+    try:
+        stored = np.load(path, allow_pickle=False)
+        if isinstance(stored, np.ndarray):
+            return stored
+        with stored:
+            arrays = dict(stored)
+    except Exception as error:
+        raise InputError(f"The example {path} cannot be read: {gist(error)}.") from error
+    is_positional = len(arrays) == 1 or all(name.startswith("arr_") for name in arrays)
+    return tuple(arrays.values()) if is_positional else arrays
+
+
+def _image_shape(model: TorchModel, options: ConversionOptions) -> WantedShape:
+    known = model.conventions.preprocessing
+    images = known if isinstance(known, ImagePreprocessing) else None
+    first = next((part for part in model.module.modules() if isinstance(part, torch.nn.Conv2d)), None)
+    channels = images.channels if images else first.in_channels if first else None
+    size = wanted_size(options) or (images.size if images else None)
+    resize = options.get("resize")
+    if images and images.crop and not options.get("crop") and isinstance(resize, int) and resize >= max(images.crop):
+        size = images.crop
+    if images and images.size is None and not options.get("crop") and np.size(resize or 1) == 1:
+        return WantedShape(None, (1, channels, None, None))
+    if not channels or not size:
+        raise InputError(
+            f"The input shape of {model.architecture} is not known. Give it, such as --input-shape 1,3,224,224, "
+            "or an --example."
+        )
+    return WantedShape(None, (1, channels, *size))
+
+
+def _call_from_shapes(shapes: list[WantedShape], model: TorchModel, options: ConversionOptions) -> Call:
+    rng = np.random.default_rng(0)
+    images = model.conventions.preprocessing
+    usual = (images.size or images.resize) if isinstance(images, ImagePreprocessing) else None
+    side = wanted_size(options) or ((usual, usual) if isinstance(usual, int) else usual)
+
+    def make(wanted: WantedShape) -> Array:
+        return made_up(TensorSpec("", wanted.shape, wanted.dtype or "float32"), sized(wanted.shape, side), rng)
+
+    parameters = parameter_names(model.module)
+    if all(wanted.name in parameters for wanted in shapes):
+        return Call((), {str(wanted.name): make(wanted) for wanted in shapes})
+    if len(parameters) == 1 and len(shapes) > 1 and all(wanted.name for wanted in shapes):
+        return Call.of({wanted.name: make(wanted) for wanted in shapes}, model.module)
+    return Call(tuple(make(wanted) for wanted in shapes), {})

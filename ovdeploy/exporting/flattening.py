@@ -1,0 +1,136 @@
+"""Gives any module the one form that exporters handle: tensors in by position, a tuple of tensors out."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.errors import InputError
+from ovdeploy.runtime.inputs import to_array
+
+# The attribute under which FlatModule holds the user's module; it is taken off module names again.
+INNER = "inner"
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of one forward call. Whatever is not a tensor becomes a constant of the export."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, example: Any, module: torch.nn.Module) -> Call:
+        """A tuple is positional arguments, a dict of parameter names is keywords, the rest one argument."""
+        if isinstance(example, Call):
+            return example
+        names = parameter_names(module)
+        if isinstance(example, tuple) and not hasattr(example, "_fields"):
+            last = example[-1] if example else None
+            if len(example) > 1 and isinstance(last, Mapping) and last.keys() <= set(names):
+                return cls(example[:-1], last)
+            return cls(example, {})
+        if isinstance(example, Mapping) and (len(names) != 1 or names[0] in example):
+            return cls((), dict(example))
+        return cls((example,), {})
+
+    def tensors(self, module: torch.nn.Module) -> Tensors:
+        names = parameter_names(module)
+        named = {names[i] if i < len(names) else f"input_{i}": value for i, value in enumerate(self.args)}
+        arrays = {name: to_array(leaf) for name, leaf in _leaves({**named, **self.kwargs}, "")}
+        if not arrays:
+            raise InputError("The example holds no tensor. Pass what the model's forward takes.")
+        return {n: a.astype(np.float32) if a.dtype.kind == "f" else a.copy() for n, a in arrays.items()}
+
+
+def parameter_names(module: torch.nn.Module) -> list[str]:
+    if schema := getattr(module.forward, "schema", None):
+        return [re.sub(r"\.\d+$", "", argument.name) for argument in schema.arguments[1:]]
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+class FlatModule(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, call: Call, keep: Sequence[str] | None, softmax: bool) -> None:
+        super().__init__()
+        self.inner = module
+        self.call, self.keep, self.softmax = call, keep, softmax
+        self.training = False
+
+    def train(self, mode: bool = True) -> FlatModule:
+        # Exporters set and restore the mode, which a loaded .pt2 program refuses.
+        return self
+
+    def named_outputs(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        feed = iter(tensors)
+        args, kwargs = _rebuild((self.call.args, self.call.kwargs), lambda: next(feed))
+        result = self.inner(*args, **kwargs)
+        while isinstance(result, list | tuple) and len(result) == 1:
+            result = result[0]
+        root = "output" if isinstance(result, torch.Tensor | list) or type(result) is tuple else ""
+        outputs = {n: t for n, t in _leaves(result, root) if not self.keep or n in self.keep}
+        if not outputs:
+            raise InputError(f"The model returns {type(result).__name__}, with no tensor in it.")
+        if self.softmax:
+            name, scores = next(iter(outputs.items()))
+            outputs[name] = scores.softmax(1 if scores.ndim == 4 else -1)
+        return outputs
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.named_outputs(*tensors).values())
+
+    def run(self, inputs: Tensors) -> Tensors:
+        with torch.no_grad():
+            outputs = self.named_outputs(*as_torch(inputs))
+        return {f"{name}_out" if name in inputs else name: to_array(t).copy() for name, t in outputs.items()}
+
+    def with_inner(self, module: torch.nn.Module) -> FlatModule:
+        return FlatModule(module, self.call, self.keep, self.softmax)
+
+
+def as_torch(inputs: Tensors) -> tuple[torch.Tensor, ...]:
+    # Copies, because a forward may write into its inputs.
+    return tuple(torch.tensor(array) for array in inputs.values())
+
+
+def _children(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, list | tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    return {}
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        yield name, value
+    for key, child in _children(value).items():
+        yield from _leaves(child, f"{name}_{key}" if name else str(key))
+
+
+def _rebuild(value: Any, next_tensor: Callable[[], torch.Tensor]) -> Any:
+    """`value` with each tensor replaced, in the order of `_leaves`."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return next_tensor()
+    children = {key: _rebuild(child, next_tensor) for key, child in _children(value).items()}
+    if not children:
+        return value
+    if isinstance(value, Mapping):
+        return children
+    if isinstance(value, list | tuple):
+        return type(value)(**children) if hasattr(value, "_fields") else type(value)(children.values())
+    rebuilt = copy.copy(value)
+    for key, child in children.items():
+        object.__setattr__(rebuilt, key, child)
+    return rebuilt

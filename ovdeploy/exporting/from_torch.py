@@ -1,0 +1,52 @@
+"""Exports a torch model into a work folder."""
+
+from __future__ import annotations
+
+import torch
+
+from ovdeploy import journal
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.errors import choose
+from ovdeploy.exporting.cases import CaseMaker
+from ovdeploy.exporting.conversion import Converter
+from ovdeploy.exporting.describing import check_samples, draft_manifest
+from ovdeploy.exporting.examples import make_example
+from ovdeploy.exporting.flattening import FlatModule
+from ovdeploy.exporting.job import Exported, Job
+from ovdeploy.exporting.probing import probe_signature, run_example, with_free_batch
+from ovdeploy.exporting.routes import ROUTES
+from ovdeploy.exporting.watching import Watcher
+from ovdeploy.runtime.encoding import Encoder
+
+
+def export_torch(model: TorchModel, job: Job) -> Exported:
+    with torch.random.fork_rng(devices=[]):
+        return _export(model, job)
+
+
+def _export(model: TorchModel, job: Job) -> Exported:
+    options, conventions = job.options, model.conventions
+    with journal.task("Running the torch model"), journal.quiet():
+        example = make_example(model, job.example, options)
+        flat = FlatModule(model.module, example.call, conventions.outputs, options.get("softmax", False))
+        outputs = run_example(flat.run, example.tensors)
+        watcher = Watcher.watch(flat, example.tensors)
+        signature, is_flexible = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
+    free_batch = is_flexible and not options.get("fixed_batch") and not conventions.shapes_are_final
+    widest = with_free_batch(signature) if free_batch else signature
+    manifest = draft_manifest(widest, conventions, options)
+    samples, manifest = check_samples(job.data, Encoder(manifest, conventions.tokenizer_json), options)
+    finish = job.finish(manifest)
+    with journal.task("Making inputs to check on"), journal.quiet():
+        maker = CaseMaker(flat.run, widest, example.tensors, finish.embedded)
+        cases = maker.make(samples, stress=bool(watcher.reads), outputs=outputs)
+    converter = Converter(flat, example.tensors, cases, watcher, finish, job.new_folder)
+    conversion = converter.convert(signature, _routes(job, watcher), free_batch=free_batch)
+    return Exported(conversion, manifest, conventions.tokenizer_json)
+
+
+def _routes(job: Job, watcher: Watcher) -> list[str]:
+    if forced := job.options.get("route"):
+        return [choose("route", forced, ROUTES)]
+    # Scripting only helps where Python branches on a tensor's value.
+    return [route for route in ROUTES if route != "script" or watcher.reads]

@@ -1,0 +1,145 @@
+"""Settles a model's image preprocessing from its conventions, the user's options and its input shape."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from ovdeploy import journal
+from ovdeploy.bundle.preprocessing import INTERPOLATIONS, ImagePreprocessing, Preprocessing
+from ovdeploy.bundle.signature import Array, TensorSpec, format_shape
+from ovdeploy.errors import InputError, choose
+from ovdeploy.exporting.options import ImageOptions
+
+_OPTIONS = tuple(ImageOptions.__annotations__)
+
+
+def wanted_size(options: ImageOptions) -> tuple[int, int] | None:
+    """The image size that `crop` or `resize` imply."""
+    size = options.get("crop") or options.get("resize")
+    return None if size is None else _pair(size, "--crop or --resize")
+
+
+def settle_preprocessing(
+    inputs: Sequence[TensorSpec], known: Preprocessing | None, options: ImageOptions, *, guessed: bool
+) -> Preprocessing | None:
+    given: dict[str, Any] = {k: v for k, v in options.items() if k in _OPTIONS and v is not None and v is not False}
+    layout = _image_layout(inputs)
+    if layout is None or not isinstance(known, ImagePreprocessing | None):
+        if given:
+            flag = "--" + next(iter(given)).replace("_", "-")
+            raise InputError(
+                f"{flag} is for a model with one image input of 1 or 3 channels; this one takes "
+                f"{', '.join(map(str, inputs))}."
+            )
+        return None if isinstance(known, ImagePreprocessing) else known
+    sizes = dict(zip(layout[-len(inputs[0].shape) :], inputs[0].shape, strict=True))
+    color = "L" if sizes["C"] == 1 else choose("channel order", given.get("channel_order", "RGB"), ("RGB", "BGR"))
+    base = known if known and known.channels == sizes["C"] else ImagePreprocessing(color=color)
+    resize, crop = _geometry(base, given, (sizes["H"], sizes["W"]))
+    spec = dataclasses.replace(
+        base,
+        resize=resize,
+        crop=crop,
+        longest_side=_longest_side(base, resize),
+        interpolation=choose("interpolation", given.get("interpolation", base.interpolation), INTERPOLATIONS),
+        color=color if "channel_order" in given else base.color,
+        mean=_numbers(given.get("mean", base.mean)),
+        std=_numbers(given.get("std", base.std)),
+        layout=layout,
+    )
+    if None not in (sizes["H"], sizes["W"]) and spec.size != (sizes["H"], sizes["W"]):
+        raise InputError(
+            f"The preprocessing ({spec}) does not give the model's input shape, {format_shape(inputs[0].shape)}. "
+            "Change --resize, --crop or --input-shape."
+        )
+    if max(spec.mean) > 1 and max(spec.std) > 1:
+        raise InputError(f"--mean and --std are on a 0–1 scale, and these look like 0–255 ({spec}). Divide by 255.")
+    if base is not known and not {"mean", "std"} & given.keys():
+        journal.assume(f"images are read as: {spec} (set --mean and --std if the model was trained with them)")
+    elif base is known and guessed and not {"mean", "std", "resize"} <= given.keys():
+        journal.assume(f"the architecture's usual preprocessing: {spec}")
+    return spec
+
+
+def _image_layout(inputs: Sequence[TensorSpec]) -> str | None:
+    shape = inputs[0].shape
+    if len(inputs) != 1 or inputs[0].dtype != "float32":
+        return None
+    # A detector takes a list of images, each without a batch axis.
+    if len(shape) == 3 and inputs[0].batch_axis is None and shape[0] == 3:
+        return "NCHW"
+    if len(shape) != 4:
+        return None
+    return "NCHW" if shape[1] in (1, 3) else "NHWC" if shape[3] in (1, 3) else None
+
+
+def _geometry(
+    base: ImagePreprocessing, given: dict[str, Any], size: tuple[int | None, int | None]
+) -> tuple[int | tuple[int, int] | None, tuple[int, int] | None]:
+    fixed = (size[0], size[1]) if size[0] and size[1] else None
+    crop = _pair(given["crop"], "--crop") if "crop" in given else None
+    if "resize" in given:
+        pair = _pair(given["resize"], "--resize")
+        if np.size(given["resize"]) == 2:
+            return pair, crop
+        if crop is None and fixed and base.crop is None and isinstance(base.resize, tuple) and pair == fixed:
+            return pair, None
+        return pair[0], crop or fixed
+    if crop:
+        keeps_margin = base.crop == crop
+        return (base.resize if keeps_margin else max(crop)), crop
+    if fixed and base.size != fixed:
+        return fixed, None
+    return base.resize, base.crop
+
+
+def _longest_side(base: ImagePreprocessing, resize: int | tuple[int, int] | None) -> int | None:
+    if base.longest_side and isinstance(resize, int) and isinstance(base.resize, int):
+        return round(base.longest_side * resize / base.resize)
+    return None
+
+
+def _pair(size: int | Sequence[int], flag: str) -> tuple[int, int]:
+    sizes = np.atleast_1d(size)
+    if sizes.dtype.kind != "i" or sizes.shape not in ((1,), (2,)) or not 0 < sizes.min() <= sizes.max() <= 10_000:
+        raise InputError(f"{flag} takes a size, or a height and a width, from 1 to 10,000 pixels; got {size}.")
+    return int(sizes[0]), int(sizes[-1])
+
+
+def _numbers(values: float | Sequence[float]) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, np.atleast_1d(values)))
+    except ValueError as error:
+        raise InputError(f"mean and std must be numbers; got {values!r}.") from error
+
+
+def _per_channel(values: tuple[float, ...], spec: ImagePreprocessing) -> Array:
+    return np.broadcast_to(np.array(values, np.float32), spec.channels)
+
+
+def to_pixels(tensor: Array, spec: ImagePreprocessing) -> Array:
+    """The uint8 NHWC pixels nearest to a normalised tensor."""
+    values = tensor if spec.layout == "NHWC" else np.moveaxis(tensor, -3, -1)
+    pixels = np.rint((values * _per_channel(spec.std, spec) + _per_channel(spec.mean, spec)) * 255)
+    return np.ascontiguousarray(pixels.clip(0, 255), np.uint8)
+
+
+def from_pixels(pixels: Array, spec: ImagePreprocessing) -> Array:
+    values = (pixels / np.float32(255) - _per_channel(spec.mean, spec)) / _per_channel(spec.std, spec)
+    return np.ascontiguousarray(values if spec.layout == "NHWC" else np.moveaxis(values, -1, -3))
+
+
+def embed(model: ov.Model, spec: ImagePreprocessing) -> ov.Model:
+    """Make the graph take uint8 NHWC pixels. Resizing stays outside, where it can keep the aspect ratio."""
+    rank = len(model.inputs[0].get_partial_shape())
+    steps = ov.preprocess.PrePostProcessor(model)
+    steps.input().tensor().set_element_type(ov.Type.u8).set_layout(ov.Layout("NHWC"[-rank:]))
+    steps.input().model().set_layout(ov.Layout(spec.layout[-rank:]))
+    mean, std = ((_per_channel(values, spec) * 255).tolist() for values in (spec.mean, spec.std))
+    steps.input().preprocess().convert_element_type(ov.Type.f32).mean(mean).scale(std)
+    return steps.build()

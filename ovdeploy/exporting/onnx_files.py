@@ -1,0 +1,63 @@
+"""Keeps an ONNX model in a bundle, and runs one without OpenVINO as a second opinion."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from ovdeploy.bundle.folder import ONNX_FILE
+from ovdeploy.bundle.signature import Tensors
+
+_DATA_FILE = f"{ONNX_FILE}.data"
+
+
+def tidy_onnx(model: onnx.ModelProto, source_folder: Path, folder: Path) -> None:
+    """Save `model` in `folder` with at most one data file, and without the paths that exporters record."""
+    changed = _strip(model.graph) | any([_strip(function) for function in model.functions])  # noqa: C419
+    external = any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer))
+    if not changed and not external and source_folder == folder:
+        return
+    onnx.load_external_data_for_model(model, str(source_folder))
+    for stale in folder.iterdir():
+        stale.unlink()
+    onnx.save(model, folder / ONNX_FILE, save_as_external_data=external, location=_DATA_FILE)
+
+
+def _strip(graph: onnx.GraphProto | onnx.FunctionProto) -> bool:
+    changed = False
+    for node in graph.node:
+        changed |= bool(node.doc_string or node.metadata_props)
+        node.ClearField("doc_string")
+        node.ClearField("metadata_props")
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                changed |= _strip(attribute.g)
+    return changed
+
+
+def onnx_runner(path: Path) -> Callable[[Tensors], Tensors]:
+    """ONNX Runtime where it is installed, else the slower evaluator that comes with onnx."""
+    if importlib.util.find_spec("onnxruntime"):
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        # Its fused INT8 kernels saturate on some CPUs; the plain graph is the reference.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        inputs, outputs = ([port.name for port in side] for side in (session.get_inputs(), session.get_outputs()))
+    else:
+        from onnx.reference import ReferenceEvaluator
+
+        session = ReferenceEvaluator(onnx.load(path))
+        inputs, outputs = session.input_names, session.output_names
+
+    def run(feed: Tensors) -> Tensors:
+        results = session.run(None, {name: array for name, array in feed.items() if name in inputs})
+        return dict(zip(outputs, map(np.asarray, results), strict=True))
+
+    return run

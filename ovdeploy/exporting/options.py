@@ -1,0 +1,34 @@
+"""The options of `export`, which every verb that exports first takes too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.checkpoints.options import LoadOptions
+from ovdeploy.data.options import DataOptions
+
+
+class ImageOptions(TypedDict, total=False):
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    resize: int | Sequence[int] | None
+    crop: int | Sequence[int] | None
+    interpolation: str | None
+    channel_order: str | None
+    embed_preprocessing: bool
+
+
+class ConversionOptions(ImageOptions, total=False):
+    input_shape: Any
+    fixed_batch: bool
+    labels: StrPath | Sequence[str] | None
+    softmax: bool
+    postprocess: bool
+    weights_dtype: str
+    route: str | None
+
+
+class ExportOptions(LoadOptions, ConversionOptions, DataOptions, total=False):
+    pass

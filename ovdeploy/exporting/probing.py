@@ -1,0 +1,113 @@
+"""Runs the torch model to learn its signature: its outputs, and whether it has a batch axis to free."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from ovdeploy.bundle.signature import Array, Signature, Tensors, TensorSpec, format_shape
+from ovdeploy.errors import InputError, OvdeployError, gist
+from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+
+Run = Callable[[Tensors], Tensors]
+
+
+def run_example(run: Run, example: Tensors) -> Tensors:
+    try:
+        return run(example)
+    except OvdeployError:
+        raise
+    except Exception as error:
+        given = ", ".join(f"{name} {format_shape(array.shape)} {array.dtype}" for name, array in example.items())
+        raise InputError(
+            f"The model does not run on {given}: {gist(error)}. Check --input-shape, or give an --example."
+        ) from error
+
+
+def attempt(run: Run, inputs: Tensors) -> Tensors | None:
+    """The outputs, or None where the model refuses these inputs."""
+    try:
+        return run(inputs)
+    except Exception:
+        return None
+
+
+def describe_input(name: str, array: Array, free: tuple[int, ...], batch_axis: int | None) -> TensorSpec:
+    is_integer = array.dtype.kind in "iu" and array.size > 0
+    return TensorSpec(
+        name=name,
+        shape=tuple(None if axis in free else size for axis, size in enumerate(array.shape)),
+        dtype=str(array.dtype),
+        batch_axis=batch_axis,
+        example_shape=array.shape,
+        value_range=(int(array.min()), int(array.max())) if is_integer else None,
+    )
+
+
+def probe_signature(
+    run: Run, example: Tensors, outputs: Tensors, free: dict[str, tuple[int, ...]]
+) -> tuple[Signature, bool]:
+    """The signature with only the axes in `free` free, and whether the model takes another batch size."""
+    size = next((len(array) for array in example.values() if array.ndim), 0)
+    batched = [name for name, array in example.items() if array.ndim and len(array) == size]
+    # One more row, in front: a sequence axis would let it change the rows behind it.
+    extra = {name: _other_row(example[name]) for name in batched}
+    larger = attempt(run, example | {name: np.concatenate([extra[name], example[name]]) for name in batched})
+    axes = _grown_axes(outputs, larger, size)
+    is_flexible = any(axis is not None for axis in axes.values())
+    if is_flexible and larger:
+        has_batch = _same_rows(outputs, larger, axes, size)
+    else:
+        axes = {name: 0 if array.shape[:1] == (size,) else None for name, array in outputs.items()}
+        has_batch = size == 1
+        if size > 1:
+            swapped = {name: np.concatenate([extra[name], example[name][1:]]) for name in batched}
+            changed = attempt(run, example | swapped)
+            has_batch = changed is not None and 0 in axes.values() and _same_rows(outputs, changed, axes, size - 1)
+    if {"boxes", "scores", "labels"} <= outputs.keys():
+        axes = dict.fromkeys(outputs) if outputs["scores"].ndim == 1 else axes
+    inputs = tuple(
+        describe_input(name, array, free.get(name, ()), 0 if has_batch and name in batched else None)
+        for name, array in example.items()
+    )
+    results = tuple(
+        TensorSpec(name, array.shape, str(array.dtype), axes[name] if has_batch else None)
+        for name, array in outputs.items()
+    )
+    return Signature(inputs, results), is_flexible and has_batch
+
+
+def with_free_batch(signature: Signature) -> Signature:
+    inputs = tuple(
+        dataclasses.replace(spec, shape=(None, *spec.shape[1:])) if spec.batch_axis == 0 else spec
+        for spec in signature.inputs
+    )
+    return dataclasses.replace(signature, inputs=inputs)
+
+
+def _other_row(array: Array) -> Array:
+    row = array[:1]
+    return np.roll(row, 1) * np.float32(0.5) if array.dtype.kind == "f" else row
+
+
+def _grown_axes(before: Tensors, after: Tensors | None, size: int) -> dict[str, int | None]:
+    axes: dict[str, int | None] = dict.fromkeys(before)
+    if after is not None and after.keys() == before.keys():
+        for name, array in before.items():
+            grown = [
+                a for a, pair in enumerate(zip(array.shape, after[name].shape, strict=False)) if len(set(pair)) > 1
+            ]
+            if len(grown) == 1 and (array.shape[grown[0]], after[name].shape[grown[0]]) == (size, size + 1):
+                axes[name] = grown[0]
+    return axes
+
+
+def _same_rows(first: Tensors, second: Tensors, axes: dict[str, int | None], count: int) -> bool:
+    """Whether the last `count` samples got the same outputs, whatever came before them in the batch."""
+    ends = [
+        {name: side[name].take(np.arange(-count, 0), axis) for name, axis in axes.items() if axis is not None}
+        for side in (first, second)
+    ]
+    return Parity.of([compare_outputs(ends[0], ends[1], "", TOLERANCES["int8"])]).passed

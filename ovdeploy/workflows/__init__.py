@@ -1,0 +1,1 @@
+"""The public verbs, which chain the stages below."""

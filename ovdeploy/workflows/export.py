@@ -1,0 +1,96 @@
+"""`export`: a model in, a verified bundle out."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import time
+from pathlib import Path
+from typing import Any, Unpack
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath, file_hash
+from ovdeploy.bundle.manifest import Manifest, library_versions
+from ovdeploy.bundle.preprocessing import TOKENIZER_FILE, ImagePreprocessing
+from ovdeploy.bundle.publishing import Staging, seal, staging
+from ovdeploy.errors import InputError
+from ovdeploy.exporting.job import Exported, Job
+from ovdeploy.exporting.options import ExportOptions
+from ovdeploy.results import jsonable
+from ovdeploy.workflows.defaults import output_for
+from ovdeploy.workflows.models import check_options
+
+
+def export(
+    model: Any,
+    example: Any = None,
+    *,
+    output: StrPath | None = None,
+    data: Any = None,
+    **options: Unpack[ExportOptions],
+) -> Bundle:
+    """Convert a module, a checkpoint or a hub model to a bundle, and check it against the original.
+
+    `example` is what `forward` takes: a tensor, a tuple of arguments or a dict of keywords. `data` adds
+    real samples to the check; a path is also recorded for later verbs. The options are the flags of
+    `ovdeploy export`, described in docs/export.md.
+
+    Raises ParityError if the saved model answers differently. Nothing is written unless it succeeds.
+    """
+    check_options(options, ExportOptions.__annotations__)
+    started = time.perf_counter()
+    destination = output_for(model, ".ov") if output is None else Path(output)
+    if isinstance(data, str | os.PathLike) and not Path(data).exists():
+        raise InputError(f"The data {data} does not exist.")
+    with staging(destination) as stage, journal.recording() as remarks:
+        exported, architecture = _convert(model, Job(example, data, options, stage.new_folder))
+        conversion = exported.conversion
+        step = {
+            "name": "export",
+            "route": conversion.attempts[-1].route,
+            "parity": conversion.parity,
+            "attempts": conversion.attempts,
+            "seconds": round(time.perf_counter() - started, 2),
+            **dataclasses.asdict(remarks),
+        }
+        manifest = dataclasses.replace(
+            _as_saved(exported, options),
+            source={"architecture": architecture, **_source_file(model, stage)},
+            data=stage.relative(data) if isinstance(data, str | os.PathLike) else None,
+            versions=library_versions(["openvino", "torch", "onnx"]),
+            steps=(jsonable(step),),
+        )
+        if exported.tokenizer_json:
+            (conversion.folder / TOKENIZER_FILE).write_bytes(exported.tokenizer_json.encode())
+        seal(conversion.folder, manifest)
+        return stage.publish(conversion.folder)
+
+
+def _convert(model: Any, job: Job) -> tuple[Exported, str | None]:
+    with journal.task("Loading PyTorch"), journal.quiet():
+        from ovdeploy.checkpoints.loading import load_model
+        from ovdeploy.exporting.from_torch import export_torch
+    loaded = load_model(model, job.options)
+    return export_torch(loaded, job), loaded.architecture
+
+
+def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:
+    graph = Bundle(exported.conversion.folder / XML_FILE).manifest
+    preprocessing = exported.manifest.preprocessing
+    if options.get("embed_preprocessing") and isinstance(preprocessing, ImagePreprocessing):
+        preprocessing = dataclasses.replace(preprocessing, embedded=True, layout="NHWC")
+    return dataclasses.replace(
+        exported.manifest,
+        signature=exported.conversion.signature,
+        precision=graph.precision,
+        probabilities=graph.probabilities,
+        preprocessing=preprocessing,
+        modules=exported.conversion.modules,
+    )
+
+
+def _source_file(model: Any, stage: Staging) -> dict[str, str | None]:
+    if not isinstance(model, str | os.PathLike) or not Path(model).exists():
+        return {}
+    path = Path(model)
+    return {"path": stage.relative(path), "sha256": file_hash(path) if path.is_file() else None}

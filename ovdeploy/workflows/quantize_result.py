@@ -1,0 +1,104 @@
+"""What `quantize` reports: the verdict, the measured speed, and what to try after a miss."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.calibration.trials import Trial
+from ovdeploy.evaluation.budget import Budget, Verdict, format_drop, format_value
+from ovdeploy.results import Result
+from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.kernels import Layer
+from ovdeploy.runtime.profiling import profile
+from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
+
+_TIMING_SECONDS = 0.4
+_WORTHWHILE_SPEEDUP = 1.05
+_CONVERSIONS = ("Reorder", "FakeQuantize", "Convert")
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Median latency on one real sample, against the float IR in the same run."""
+
+    speedup: float
+    latency_ms: float
+    float_latency_ms: float
+
+
+@dataclass(frozen=True)
+class QuantizeResult(Speed, Verdict, Result):
+    bundle: Bundle | None
+    method: str
+    float_layers: tuple[str, ...]
+    layers: tuple[Layer, ...] = dataclasses.field(repr=False)
+    size_bytes: int
+    float_size_bytes: int
+    device: str
+    budget: Budget
+    calibration_samples: int
+    trials: tuple[Trial, ...] = dataclasses.field(repr=False)
+    seconds: float
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def measure_speed(source: Bundle, result: Bundle, feed: Tensors, settings: Settings) -> Speed:
+    engines = [
+        Engine(bundle.read_model(), bundle.signature, Settings(settings.device, "latency", precision))
+        for bundle, precision in ((source, "f32"), (result, settings.inference_precision))
+    ]
+    turns = [one_at_a_time(lambda engine=engine: engine(feed)) for engine in engines]  # type: ignore[misc]
+    before, after = (timing.latency_ms.p50 for timing in time_in_turns(turns, _TIMING_SECONDS, rounds=5))
+    if before / after < _WORTHWHILE_SPEEDUP:
+        journal.warn(
+            f"The result is not faster here ({before / after:.2f}×): {_why_slow(result, feed, settings, after)}."
+        )
+    return Speed(before / after, after, before)
+
+
+def _why_slow(result: Bundle, feed: Tensors, settings: Settings, latency_ms: float) -> str:
+    times = profile(result.read_model(), result.signature, feed, settings, runs=20)
+    total = sum(time.seconds for time in times) or 1.0
+    int8 = sum(time.seconds for time in times if time.kernel.computes and time.kernel.precision == "int8")
+    in_float = sum(time.seconds for time in times if time.kernel.computes) - int8
+    converting = sum(time.seconds for time in times if time.kernel.kind in _CONVERSIONS)
+    other = total - int8 - in_float - converting
+    shares = (
+        f"of its kernels' time, {int8 / total:.0%} is in INT8 layers, {in_float / total:.0%} in float layers, "
+        f"{converting / total:.0%} in conversions and {other / total:.0%} in other operators"
+    )
+    return (
+        f"a call takes only {latency_ms:.2f} ms, so the model is too small to gain; {shares}"
+        if latency_ms < 0.5
+        else shares
+    )
+
+
+def explain_miss(result: QuantizeResult, stopped: str | None) -> str:
+    if not any(layer.precision == "int8" for layer in result.layers):
+        return (
+            "No layer of the model runs in INT8, so there is no quantized model to publish. It needs a convolution "
+            "or a linear layer that --ignore does not cover."
+        )
+    drop, allowed, high = (
+        format_drop(v, result.is_share) for v in (result.drop, result.allowed_drop, result.drop_interval[1])
+    )
+    baseline, achieved = (format_value(value, result.is_share) for value in (result.baseline, result.achieved))
+    lines = [
+        f"No candidate met the budget of {allowed}, so nothing was written. The best, {result.method}, scores "
+        f"{achieved} against {baseline}: a drop of {drop}, and up to {high} at 95%."
+    ]
+    if stopped:
+        lines.append(f"The search stopped because {stopped}.")
+    advice = ["a larger --drop", "more data, or --calibration-data that is closer to real use"]
+    if result.drop <= result.allowed_drop:
+        needed = f"about {result.samples_needed:,} held-out samples" if result.samples_needed else "more data"
+        advice = [f"{needed}, so that the upper bound can fit", "a lower --confidence", advice[0]]
+    if stopped and stopped.startswith("--"):
+        advice.insert(0, f"a higher {stopped.split()[0]}")
+    return "\n".join([*lines, f"Try {'; '.join(advice)}."])

@@ -1,0 +1,85 @@
+"""Reads ovdeploy.toml, or another settings file in TOML or YAML. Its keys are the commands' flags."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ovdeploy.data.text_files import read_text
+from ovdeploy.errors import InputError, gist, nearest
+
+DEFAULT_FILE = "ovdeploy.toml"
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 8
+MAX_VALUES = 100_000
+# One value for every command would make them overwrite each other's work.
+_PER_COMMAND = ("output",)
+
+
+def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]) -> dict[str, Any]:
+    """The values for `command`: those at the top that it has a flag for, overridden by its own table."""
+    stored = _normalised(_parse(path), path)
+    version = stored.pop("format-version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}; this ovdeploy reads {FORMAT_VERSION}. Upgrade it.")
+    tables = {name: _normalised(stored.pop(name) or {}, path) for name in flags if name in stored}
+    for name, table in tables.items():
+        _check_keys(table, flags[name], f"the [{name}] table of {path}")
+    for key in stored.keys() & set(_PER_COMMAND):
+        raise InputError(f"In {path}, '{key}' belongs in a command's own table, such as [export].")
+    _check_keys(stored, {*flags, *(flag for names in flags.values() for flag in names)}, str(path))
+    values = {key: value for key, value in stored.items() if key in flags[command]} | tables.get(command, {})
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _check_keys(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
+    for key in table:
+        if key not in known:
+            raise InputError(f"Unknown key '{key}' in {where}.{nearest(key, known)}")
+
+
+def _normalised(table: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise InputError(f"{path} must hold keys with values, and a table of them under each command's name.")
+    keys = [str(key).strip().lower().replace("_", "-") for key in table]
+    if len(set(keys)) < len(keys):
+        raise InputError(f"{path} sets '{max(keys, key=keys.count)}' twice.")
+    return dict(zip(keys, table.values(), strict=True))
+
+
+def _parse(path: Path) -> Any:
+    import yaml
+
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a settings file.")
+    text = read_text(path)
+    try:
+        if path.suffix.lower() in (".yaml", ".yml", ".json"):
+            stored = yaml.safe_load(text) or {}
+        else:
+            stored = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        _check_size(stored)
+    except RecursionError as error:
+        raise InputError(f"{path} is nested more than {MAX_DEPTH} deep.") from error
+    except (ValueError, yaml.YAMLError) as error:
+        hint = " Put Windows paths in 'single quotes'." if "\\" in text else ""
+        raise InputError(f"{path} cannot be read: {gist(error)}.{hint}") from error
+    return stored
+
+
+def _check_size(stored: Any) -> None:
+    """YAML aliases can make a small file enormous, so values are counted level by level."""
+    level = [stored]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        ]
+        if sum(map(len, containers)) > MAX_VALUES:
+            raise ValueError(f"it holds more than {MAX_VALUES:,} values")
+        level = [item for container in containers for item in container]
+    if level:
+        raise RecursionError
