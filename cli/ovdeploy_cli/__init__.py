@@ -1,0 +1,1 @@
+"""The ovdeploy command: parse, call one SDK function, render."""

@@ -1,0 +1,3 @@
+from ovdeploy_cli.main import main
+
+main()

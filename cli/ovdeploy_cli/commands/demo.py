@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Group
+
+import ovdeploy
+from ovdeploy_cli import reports
+from ovdeploy_cli.rendering import Report, plain
+from ovdeploy_cli.running import command
+
+
+@command()
+def demo(
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="DIR", help="Where to leave the files.")
+    ] = "ovdeploy-demo",
+) -> Report:
+    """Train a small CNN on handwritten digits, then export, quantize, time and run it. Needs no download."""
+    from ovdeploy.workflows.demo import prepare_demo
+
+    folder = Path(output)
+    files = prepare_demo(folder)
+    bundle = ovdeploy.export(
+        files.checkpoint, arch=files.arch, input_shape=files.input_shape, data=files.data, output=folder / "model.ov"
+    )
+    result = ovdeploy.quantize(bundle, files.data, drop=0.01)
+    images = [min((files.data / digit).iterdir()) for digit in "379"]
+    steps = {
+        "export": reports.exported(bundle),
+        "quantize": reports.quantized(result),
+        "benchmark": reports.benchmarked(ovdeploy.benchmark(bundle, result.bundle, seconds=1.5)),
+        "predict": reports.predicted(ovdeploy.predict(result.bundle, images, top_k=2)),
+    }
+    views = [part for report in steps.values() for part in (report.view, plain(""))]
+    closing = plain(f"The files are in {folder}; its README.txt has the commands that repeat these steps.")
+    return Report({"folder": str(folder), **{name: step.data for name, step in steps.items()}}, Group(*views, closing))

@@ -1,0 +1,62 @@
+"""The entry point. Nothing heavy is imported here, so that --help answers at once."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import ovdeploy
+from ovdeploy_cli.commands import benchmark, demo, evaluate, export, inspect, predict, quantize
+from ovdeploy_cli.running import BAD_INPUT, INTERRUPTED, as_json
+
+app = typer.Typer(
+    help=f"{ovdeploy.__doc__}\n\nExit status: 0 done, 2 bad input, 3 budget or parity missed, 130 interrupted.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    export.export,
+    quantize.quantize,
+    evaluate.evaluate,
+    predict.predict,
+    benchmark.benchmark,
+    inspect.inspect,
+    demo.demo,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"ovdeploy {ovdeploy.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        return int(app(list(arguments) or ["--help"], prog_name="ovdeploy", standalone_mode=False) or 0)
+    except (typer.TyperException, ovdeploy.OvdeployError) as error:
+        message = f"{error.format_message()} See --help." if isinstance(error, typer.TyperException) else str(error)
+        typer.echo(f"Error: {message}", err=True)
+        if "--json" in arguments:
+            typer.echo(as_json({"error": message}))
+        return BAD_INPUT
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,170 @@
+"""How each result is shown."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Group
+
+from ovdeploy.errors import ParityError, first_few
+from ovdeploy.results import jsonable
+from ovdeploy_cli.rendering import Report, facts, file_size, milliseconds, plain, table
+
+if TYPE_CHECKING:
+    from ovdeploy import Bundle
+    from ovdeploy.bundle.signature import Signature
+    from ovdeploy.runtime.kernels import Layer
+    from ovdeploy.workflows.benchmark import BenchmarkResult
+    from ovdeploy.workflows.evaluate import EvaluateResult
+    from ovdeploy.workflows.inspect import BundleSummary
+    from ovdeploy.workflows.predict import PredictResult
+    from ovdeploy.workflows.quantize_result import QuantizeResult
+
+
+def exported(bundle: Bundle) -> Report:
+    manifest, step = bundle.manifest, dict(bundle.manifest.steps[-1])
+    del step["name"]
+    data = {
+        "bundle": str(bundle),
+        **step,
+        "architecture": manifest.source.get("architecture"),
+        "signature": manifest.signature,
+        "preprocessing": manifest.preprocessing,
+        "precision": manifest.precision,
+        "size_bytes": bundle.size_bytes,
+    }
+    rows = [
+        ("architecture", data["architecture"]),
+        *_tensors(manifest.signature),
+        ("preprocessing", manifest.preprocessing),
+        ("parity", _parity(step)),
+        ("size", f"{file_size(bundle.size_bytes)}, {manifest.precision.upper()}"),
+    ]
+    return Report(jsonable(data), facts(f"Exported {bundle}", rows, "bold green"))
+
+
+def mismatch(error: ParityError) -> Report:
+    rows = [(o.name, o.case, f"{o.max_abs_error:.3g}", f"{o.tolerance:.3g}") for o in error.parity.outputs]
+    data = {"bundle": None, "route": None, "parity": jsonable(error.parity)}
+    return Report(data, table(("output", "worst input", "error", "allowed"), rows, text_columns=2))
+
+
+def _tensors(signature: Signature) -> Sequence[tuple[str, object]]:
+    return [("input", spec) for spec in signature.inputs] + [("output", spec) for spec in signature.outputs]
+
+
+def _parity(step: Mapping[str, Any]) -> str:
+    parity = step["parity"]
+    return f"largest error {parity['max_abs_error']:.2g} on {parity['inputs_checked']} inputs (route: {step['route']})"
+
+
+def quantized(result: QuantizeResult) -> Report:
+    from ovdeploy.evaluation.budget import format_drop, format_value
+
+    share = result.is_share
+    low, high = (format_drop(bound, share).removesuffix(" points") for bound in result.drop_interval)
+    widened = f", widened for {result.looks} looks" if result.looks > 1 else ""
+    metric = "agreement with the float model" if result.metric == "agreement" else result.metric
+    deciding = f", for the upper bound at {result.budget.confidence:.1%}" if result.budget.confidence else ""
+    rows = [
+        ("metric", f"{metric}, on {result.samples:,} samples that chose nothing"),
+        ("baseline", format_value(result.baseline, share)),
+        ("result", f"{format_value(result.achieved, share)} ({result.method})"),
+        ("drop", f"{format_drop(result.drop, share)} (95% interval {low} to {high}{widened})"),
+        ("budget", format_drop(result.allowed_drop, share) + deciding),
+        ("certainty", None if result.certain else _doubt(result)),
+        ("size", f"{file_size(result.size_bytes)}, from {file_size(result.float_size_bytes)}"),
+        (
+            "speed-up",
+            f"{result.speedup:.2f}× ({milliseconds(result.latency_ms)} ms, from "
+            f"{milliseconds(result.float_latency_ms)} ms, on {result.device})",
+        ),
+        ("layers", _precisions(result.layers)),
+        ("in float", first_few(result.float_layers, 30) or "none"),
+    ]
+    title = f"Quantized {result.bundle}: the budget is met" if result.met else "The budget is missed; the best reached:"
+    return Report(result.to_dict(), facts(title, rows, "bold green" if result.met else "bold red"))
+
+
+def _doubt(result: QuantizeResult) -> str:
+    enough = f"; about {result.samples_needed:,} would tell" if result.samples_needed else ""
+    return f"too few samples to be sure, as the interval spans the budget{enough}"
+
+
+def _precisions(layers: Sequence[Layer]) -> str:
+    counts = Counter(layer.precision for layer in layers).most_common()
+    return ", ".join(f"{count} in {precision.upper()}" for precision, count in counts) or "none with weights"
+
+
+def evaluated(result: EvaluateResult) -> Report:
+    from ovdeploy.evaluation.budget import format_value
+
+    value = format_value(result.value, result.is_share)
+    return Report(result.to_dict(), plain(f"{result.model}: {result.metric} {value} on {result.samples:,} samples"))
+
+
+def predicted(result: PredictResult) -> Report:
+    rows = []
+    for name, prediction in zip(result.inputs, result.predictions, strict=True):
+        entries = [f"{label} {score:.1%}" for label, score in zip(prediction.labels, prediction.scores, strict=True)]
+        if prediction.boxes is not None:
+            places = (",".join(f"{edge:.0f}" for edge in box) for box in prediction.boxes)
+            entries = [f"{entry} at {place}" for entry, place in zip(entries, places, strict=True)]
+        rows.append(plain(f"{name}: ", "bold") + plain("; ".join(entries) or "nothing found", "not bold"))
+    return Report(result.to_dict(), Group(*rows))
+
+
+def benchmarked(result: BenchmarkResult) -> Report:
+    headers = ("model", "device", "p50 ms", "p90 ms", "p99 ms", "samples/s", "speed-up", "size")
+    rows = [
+        (
+            row.model,
+            row.device,
+            *(milliseconds(value) for value in (row.latency_ms.p50, row.latency_ms.p90, row.latency_ms.p99)),
+            f"{row.throughput:,.1f}",
+            f"{row.speedup:.2f}×",
+            file_size(row.size_bytes),
+        )
+        for row in result.results
+    ]
+    hardware = ", ".join(dict.fromkeys(row.device_name for row in result.results))
+    footer = plain(f"{result.results[0].mode} mode, on {hardware}", "dim")
+    return Report(result.to_dict(), Group(table(headers, rows, text_columns=2), footer))
+
+
+def inspected(summary: BundleSummary, *, layers: bool) -> Report:
+    from ovdeploy.runtime.kernels import float_layer_names
+
+    is_mixed = any(layer.precision == "int8" for layer in summary.layers)
+    rows = [
+        ("architecture", summary.source.get("architecture")),
+        ("source", summary.source.get("path")),
+        ("task", summary.task),
+        *_tensors(summary.signature),
+        ("preprocessing", summary.preprocessing),
+        ("labels", summary.labels and first_few(summary.labels)),
+        ("size", f"{file_size(summary.size_bytes)}, {summary.precision.upper()}"),
+        ("layers", f"{_precisions(summary.layers)}, as compiled for {summary.device}"),
+        ("in float", first_few(float_layer_names(list(summary.layers)), 30) or "none" if is_mixed else None),
+        *(row for step in summary.steps for row in _step(step)),
+        ("versions", ", ".join(f"{name} {version}" for name, version in summary.versions.items()) or None),
+    ]
+    parts = [facts(f"{summary.model} ({summary.kind})", rows)]
+    if layers:
+        listed = [(layer.name, layer.kind, layer.precision.upper()) for layer in summary.layers]
+        parts += [plain(""), table(("layer", "kind", "runs in"), listed, text_columns=3)]
+    return Report(summary.to_dict(), Group(*parts))
+
+
+def _step(step: Mapping[str, Any]) -> list[tuple[str, object]]:
+    from ovdeploy.evaluation.budget import format_value
+
+    if step["name"] == "export":
+        outcome = _parity(step)
+    else:
+        before, after = (format_value(step[key], step["is_share"]) for key in ("baseline", "achieved"))
+        outcome = f"{step['metric']} {before} to {after} on {step['samples']:,} samples, {step['speedup']:.2f}× as fast"
+    remarks = [("assumed", guess) for guess in step["assumptions"]] + [("warning", text) for text in step["warnings"]]
+    return [(step["name"], outcome), *remarks]

@@ -1,0 +1,121 @@
+"""Turns a function that returns a report into a command: shared options, the log, errors and exit status."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ovdeploy.errors import BudgetError, OvdeployError, ParityError
+from ovdeploy_cli import settings
+
+if TYPE_CHECKING:
+    from ovdeploy_cli.rendering import Report
+    from ovdeploy_cli.session import Session
+
+SCHEMA_VERSION = 1
+BUG, BAD_INPUT, MISSED, INTERRUPTED = 1, 2, 3, 130
+_PANEL = "Output and settings"
+
+
+def _every_command(
+    context: typer.Context,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=_PANEL)] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Show the log live.", rich_help_panel=_PANEL)
+    ] = False,
+    config: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE",
+            help="Flags in a TOML or YAML file; by default ovdeploy.toml.",
+            rich_help_panel=_PANEL,
+            is_eager=True,
+            callback=settings.load,
+        ),
+    ] = None,
+) -> None: ...
+
+
+def command(*groups: Callable[..., None]) -> Callable[[Callable[..., Report]], Callable[..., None]]:
+    """Each group is a function whose parameters are shared options. Those that were set reach `**options`."""
+
+    def decorate(function: Callable[..., Report]) -> Callable[..., None]:
+        own = [p for p in _parameters(function) if p.kind != p.VAR_KEYWORD]
+        shared = [parameter for group in groups for parameter in _parameters(group)]
+
+        @functools.wraps(function)
+        def wrapper(context: typer.Context, as_json: bool, verbose: bool, config: str | None, **values: Any) -> None:
+            from ovdeploy_cli.session import open_session
+
+            for parameter in shared:
+                if values[parameter.name] in (parameter.default, [], ()):
+                    del values[parameter.name]
+            with open_session(function.__name__, verbose=verbose) as session:
+                status = _run(lambda: function(**settings.applicable(context, values)), session, as_json)
+            raise typer.Exit(status)
+
+        everything = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared, *_parameters(_every_command))]
+        wrapper.__signature__ = inspect.Signature(everything)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in everything}
+        del wrapper.__wrapped__
+        return wrapper
+
+    return decorate
+
+
+def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
+    return list(inspect.signature(function, eval_str=True).parameters.values())
+
+
+def as_json(data: dict[str, Any]) -> str:
+    return json.dumps({"schema_version": SCHEMA_VERSION, **data}, indent=2, allow_nan=False)
+
+
+def _run(work: Callable[[], Report], session: Session, wants_json: bool) -> int:
+    from ovdeploy import journal
+    from ovdeploy_cli.rendering import plain
+
+    status, message, report = 0, None, None
+    try:
+        report = work()
+    except KeyboardInterrupt:
+        status, message = INTERRUPTED, "Interrupted; earlier results are untouched."
+    except Exception as error:
+        journal.log.info("The command failed", exc_info=True, extra={"log_only": True})
+        status, message, report = _explain(error)
+    if wants_json:
+        data = (report.data if report else {}) | ({"error": message} if message else {})
+        session.out.out(as_json(data | {"log": str(session.log)}))
+    elif report:
+        with session.out.capture() as captured:
+            session.out.print(report.view)
+        # Tables pad every cell, the last one too.
+        session.out.file.writelines(line.rstrip() + "\n" for line in captured.get().splitlines())
+        session.out.file.flush()
+    if message:
+        prefix = "" if status == INTERRUPTED else "Error: "
+        session.err.print(plain(prefix + message, "red"), soft_wrap=True)
+    session.err.print(plain(f"Log: {session.log}", "dim"), soft_wrap=True)
+    return status
+
+
+def _explain(error: Exception) -> tuple[int, str, Report | None]:
+    from ovdeploy_cli import reports
+
+    if isinstance(error, BudgetError):
+        return MISSED, str(error), reports.quantized(error.result)
+    if isinstance(error, ParityError):
+        return MISSED, str(error), reports.mismatch(error)
+    if isinstance(error, OvdeployError):
+        return BAD_INPUT, str(error), None
+    if isinstance(error, OSError) and error.strerror:
+        where = f" ({error.filename})" if error.filename else ""
+        return (BAD_INPUT, f"{error.strerror}{where}. Check the path, its permissions and the free disk space.", None)
+    trace = "".join(traceback.format_exception(error))
+    return BUG, f"This is a bug in ovdeploy; please report it with the log.\n{trace}", None

@@ -1,0 +1,86 @@
+"""Makes a settings file the defaults of a command's flags, so that a flag still wins."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from ovdeploy.errors import InputError
+
+_FILE = "ovdeploy.settings"
+_PATHS = ("model", "data", "calibration-data", "example", "labels", "output", "arch", "metric")
+_NOT_SETTINGS = ("config", "help", "inputs")
+
+
+def load(context: typer.Context, named: str | None) -> str | None:
+    path = Path(named or "ovdeploy.toml")
+    if named is None and not path.is_file():
+        return named
+    from ovdeploy.workflows.recipes import read_settings
+
+    commands = context.find_root().command.commands  # type: ignore[attr-defined]
+    flags = {name: _flags(command) for name, command in commands.items()}
+    own = flags[str(context.info_name)]
+    values = read_settings(path, str(context.info_name), flags)
+    context.default_map = {own[key].name: _as_typed(key, value, own[key], path) for key, value in values.items()}
+    context.meta[_FILE] = path
+    return named
+
+
+def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
+    """Report what the file set. Its export options are for checkpoints, and are passed over for a bundle."""
+    if _FILE not in context.meta:
+        return values
+    from ovdeploy import journal
+    from ovdeploy.bundle.folder import is_bundle
+    from ovdeploy_cli.options import export_option_names
+
+    sources = {name: context.get_parameter_source(name) for name in values}
+    from_file = [name for name, source in sources.items() if source and source.name == "DEFAULT_MAP"]
+    models = values.get("model") or values.get("models") or []
+    if all(map(is_bundle, [models] if isinstance(models, str) else models)):
+        unused = set(from_file) & export_option_names()
+        values = {name: value for name, value in values.items() if name not in unused}
+    if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:
+        journal.note(f"From {context.meta[_FILE]}: {', '.join(used)}")
+    return values
+
+
+def _flags(command: Any) -> dict[str, Any]:
+    flags = {}
+    for parameter in command.params:
+        name = next((flag[2:] for flag in parameter.opts if flag.startswith("--")), parameter.name)
+        flags["model" if name == "models" else name] = parameter
+    return {name: parameter for name, parameter in flags.items() if name not in _NOT_SETTINGS}
+
+
+def _as_typed(key: str, value: Any, parameter: Any, file: Path) -> Any:
+    """The value as it would be typed after its flag."""
+    if isinstance(value, dict):
+        if key not in ("arch-arg", "input-shape"):
+            raise InputError(f"In {file}, '{key}' takes a value, not a table.")
+        spell = _joined if key == "input-shape" else lambda item: json.dumps(item, default=str)
+        return [f"{name}={spell(item)}" for name, item in value.items()]
+    if parameter.multiple or parameter.nargs == -1:
+        is_one_shape = key == "input-shape" and isinstance(value, list) and any(isinstance(v, int) for v in value)
+        items = value if isinstance(value, list) and not is_one_shape else [value]
+        return [_located(key, _joined(item), file) for item in items]
+    return _located(key, _joined(value), file)
+
+
+def _joined(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _located(key: str, text: str, file: Path) -> str:
+    """Paths are relative to the settings file, and may use Windows separators."""
+    where, colon, name = text.rpartition(":")
+    is_code = where.endswith(".py")
+    is_hub = text.startswith(("timm:", "torchvision:", "hf:"))
+    if key not in _PATHS or is_hub or (key in ("arch", "metric") and not is_code):
+        return text
+    path = file.parent / Path((where if is_code else text).replace("\\", "/")).expanduser()
+    return f"{path}{colon}{name}" if is_code else str(path)

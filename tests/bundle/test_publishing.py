@@ -1,0 +1,93 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ovdeploy
+from ovdeploy.bundle import publishing
+from ovdeploy.bundle.publishing import seal, staging
+
+
+def publish(source, destination, note):
+    with staging(destination) as stage:
+        folder = stage.new_folder()
+        shutil.copytree(source.path, folder, dirs_exist_ok=True)
+        (folder / "note.txt").write_text(note)
+        seal(folder, source.manifest)
+        return stage.publish(folder)
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_bundle_replaces_an_earlier_one_and_leaves_nothing_else(bundle, monkeypatch, can_exchange):
+    if not can_exchange:
+        monkeypatch.setattr(publishing, "_exchange", lambda *_: False)
+    publish(bundle, "out.ov", "first")
+    assert publish(bundle, "out.ov", "second").read_file("note.txt") == b"second"
+    assert [path.name for path in Path().iterdir()] == ["out.ov"]
+
+
+@pytest.mark.parametrize("manifest", [None, '{"name": "a web app"}'])
+def test_a_foreign_folder_is_never_replaced(bundle, manifest):
+    Path("out").mkdir()
+    Path("out/thesis.txt").write_text("mine")
+    if manifest:
+        Path("out/manifest.json").write_text(manifest)
+    with pytest.raises(ovdeploy.InputError, match=r"did not write .*thesis\.txt"):
+        publish(bundle, "out", "x")
+    assert Path("out/thesis.txt").read_text() == "mine"
+
+
+def test_a_file_added_to_a_bundle_is_not_lost(bundle, bundle_copy):
+    (bundle_copy / "results.csv").write_text("mine")
+    with pytest.raises(ovdeploy.InputError, match=r"results\.csv"):
+        publish(bundle, bundle_copy, "x")
+    assert (bundle_copy / "results.csv").exists()
+
+
+def test_a_failure_makes_no_parent_folders():
+    with pytest.raises(KeyboardInterrupt), staging("deep/er/out.ov"):
+        raise KeyboardInterrupt
+    assert not list(Path().iterdir())
+
+
+KILLED = """
+import os, sys
+from pathlib import Path
+from ovdeploy.bundle.publishing import staging
+with staging("copy.ov") as stage:
+    (stage.new_folder() / "model.bin").write_text("half")
+    if sys.argv[1] == "between renames":
+        Path("copy.ov").rename(stage.root / "previous")
+    os._exit(9)
+"""
+
+
+@pytest.mark.parametrize("moment", ["while writing", "between renames"])
+def test_the_next_run_clears_up_after_a_kill_and_the_earlier_bundle_is_whole(bundle_copy, moment):
+    assert subprocess.run([sys.executable, "-c", KILLED, moment]).returncode == 9
+    assert len(list(Path().glob(".copy.ov*"))) == 1
+    with staging("copy.ov"):
+        pass
+    assert [path.name for path in Path().iterdir()] == ["copy.ov"]
+    assert ovdeploy.Bundle(bundle_copy).read_model().inputs
+
+
+def test_a_run_leaves_a_live_runs_work_alone(bundle):
+    with staging("out.ov") as slow:
+        draft = slow.new_folder()
+        publish(bundle, "out.ov", "quick")
+        assert draft.exists()
+
+
+def test_a_bundle_holds_no_absolute_path_and_works_after_a_move(quantized, bundle, store):
+    for source in (bundle, quantized.bundle):
+        for file in source.path.iterdir():
+            content = file.read_bytes()
+            assert str(store).encode() not in content
+            assert str(Path(__file__).parents[2]).encode() not in content
+    moved = shutil.copytree(quantized.bundle.path, "else where/é.ov")
+    assert ovdeploy.Predictor(moved).labels == ("blue", "green", "red")
+    assert json.loads(Path(moved, "manifest.json").read_text())["source"]["path"] == "../tiny.pth"

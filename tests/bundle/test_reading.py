@@ -1,0 +1,63 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ovdeploy
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def change_manifest(folder, **changes):
+    path = folder / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_a_stored_version_1_bundle_opens_whole():
+    bundle = ovdeploy.Bundle(FIXTURES / "bundle-v1.ov")
+    stored = json.loads((bundle.path / "manifest.json").read_text())
+    assert json.loads(bundle.manifest.to_text()) == stored
+    red = np.zeros((20, 30, 3), np.uint8)
+    red[..., 0] = 255
+    prediction = ovdeploy.Predictor(bundle).predict(red)
+    assert prediction.labels[0] == "red"
+    assert prediction.score == pytest.approx(0.965, abs=0.01)
+    assert [step["name"] for step in ovdeploy.inspect(bundle).steps] == ["export", "quantize"]
+
+
+@pytest.mark.parametrize("name", ["model.bin", "model.xml"])
+def test_a_swapped_file_of_the_same_size_is_refused_by_name(bundle_copy, name):
+    content = bytearray((bundle_copy / name).read_bytes())
+    content[len(content) // 2] ^= 1
+    (bundle_copy / name).write_bytes(content)
+    with pytest.raises(ovdeploy.InputError, match=f"{name} is not the file"):
+        ovdeploy.Predictor(bundle_copy)
+
+
+def test_a_newer_format_asks_for_an_upgrade(bundle_copy):
+    change_manifest(bundle_copy, format_version=99)
+    with pytest.raises(ovdeploy.InputError, match=r"format version 99.*Upgrade"):
+        ovdeploy.Bundle(bundle_copy)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"signature": 3},
+        {"hashes": {"../secret": "0"}},
+        {"format": "other"},
+        {"preprocessing": {"kind": "image", "std": [0]}},
+    ],
+)
+def test_a_damaged_manifest_is_named(bundle_copy, change):
+    change_manifest(bundle_copy, **change)
+    with pytest.raises(ovdeploy.InputError, match=r"manifest\.json cannot be read"):
+        ovdeploy.Bundle(bundle_copy)
+
+
+@pytest.mark.parametrize("name", ["model.xml", "model.onnx"])
+def test_a_file_that_is_no_model_is_named(name):
+    Path(name).write_text("hello")
+    with pytest.raises(ovdeploy.InputError, match=f"cannot read {name}"):
+        ovdeploy.Bundle(name)

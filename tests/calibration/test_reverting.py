@@ -1,0 +1,77 @@
+import contextlib
+
+import numpy as np
+import pytest
+
+import tiny
+from ovdeploy.bundle.graph import module_of
+from ovdeploy.calibration import ranking
+from ovdeploy.calibration.noise import measure_noise
+from ovdeploy.calibration.quantizer import Recipe, calibrate
+from ovdeploy.calibration.reverting import Reverter
+from ovdeploy.calibration.sites import Calibrated
+from ovdeploy.calibration.trials import Candidate, Limits, Trials
+from ovdeploy.data.sources import open_data
+from ovdeploy.data.splits import split_data
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.evaluation.metrics import resolve_metric
+from ovdeploy.evaluation.referee import Referee
+from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
+
+
+@pytest.fixture
+def trials(outlier_bundle, images):
+    with contextlib.ExitStack() as scope:
+        data = open_data(images, Encoder.of(outlier_bundle), {}).stored(scope)
+        engine = Engine(outlier_bundle.read_model(), outlier_bundle.signature, Settings())
+        referee = Referee(engine, data, resolve_metric(None, outlier_bundle.manifest, data[0]))
+        yield Trials(referee, split_data(data), Budget(0.01), Limits(), Settings())
+
+
+@pytest.fixture
+def calibrated(outlier_bundle, trials):
+    graph = outlier_bundle.read_model()
+    return Calibrated(graph, calibrate(graph, trials.signature, trials.split.calibration, Recipe()))
+
+
+def modules(calibrated, bundle, site_name):
+    site = next(site for site in calibrated.sites if site.name == site_name)
+    return [module_of(layer, bundle.manifest.modules) for layer in site.layers]
+
+
+def test_local_noise_and_output_damage_both_find_the_planted_layer(calibrated, trials, outlier_bundle):
+    noise = {name: n.score for name, n in measure_noise(calibrated, trials.signature, trials.probe_feeds).items()}
+    (standout,) = ranking.standouts(noise)
+    assert modules(calibrated, outlier_bundle, standout) == ["blocks.1.conv2"]
+    damage = ranking.measure_damage(calibrated, calibrated.sites, dict.fromkeys(noise, 0.01), trials)
+    assert max(damage, key=damage.get) == standout
+
+
+def test_reverting_every_site_gives_back_the_float_model(calibrated, trials, model):
+    batch = tiny.tensors(tiny.pictures(6, seed=4)[0])
+    engine = trials.compile(calibrated, [site.name for site in calibrated.sites])
+    np.testing.assert_allclose(engine(batch)["output"], tiny.run_torch(model, batch), atol=1e-4)
+
+
+@pytest.mark.parametrize("misled", [False, True])
+def test_only_the_layer_that_is_needed_ends_in_float(calibrated, trials, outlier_bundle, misled):
+    noise = {name: n.score for name, n in measure_noise(calibrated, trials.signature, trials.probe_feeds).items()}
+    if misled:
+        noise = dict.fromkeys(noise, 0.01) | {calibrated.sites[0].name: 0.9}
+    pick = next(Reverter(Candidate("plain", calibrated), noise, trials).picks())
+    graph = pick.build()
+    compiled = Engine(graph, trials.signature, Settings()).compiled
+    assert float_layer_names(layer_precisions(graph, compiled, outlier_bundle.manifest.modules)) == ("blocks.1.conv2",)
+
+
+def test_of_two_equally_harmful_sites_the_cheaper_goes_first():
+    assert ranking.by_benefit({"a": 1.0, "b": 1.0, "c": 0.1}, {"a": 5.0, "b": 1.0, "c": 1.0}) == ["b", "a", "c"]
+
+
+def test_the_three_parts_of_the_data_share_no_sample(trials):
+    data, split = trials.referee.data, trials.split
+    parts = [list(split.calibration), data.subset(split.search), data.subset(split.held_out)]
+    names = [sample.name for part in parts for sample in part]
+    assert len(set(names)) == len(names) == 240

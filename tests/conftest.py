@@ -1,0 +1,128 @@
+import json
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+import ovdeploy
+import tiny
+from cases import with_outliers
+from ovdeploy_cli.main import run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OVDEPLOY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """Holds what several tests read and none changes."""
+    return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="session")
+def model():
+    return tiny.trained()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(store, model):
+    torch.save(model.state_dict(), store / "tiny.pth")
+    return store / "tiny.pth"
+
+
+@pytest.fixture(scope="session")
+def images(store):
+    return tiny.write_folder(store / "images", *tiny.pictures(240, seed=1))
+
+
+@pytest.fixture(scope="session")
+def bundle(store, checkpoint):
+    return ovdeploy.export(
+        checkpoint, arch=tiny.ARCH, input_shape=tiny.SHAPE, labels=tiny.CLASSES, output=store / "tiny.ov"
+    )
+
+
+@pytest.fixture(scope="session")
+def outlier_bundle(store, model):
+    """The same function as `bundle`, with a channel in blocks.1 that ruins plain INT8."""
+    planted = tiny.TinyNet().eval()
+    planted.load_state_dict(with_outliers(model.state_dict(), 4096, ("blocks.1",)))
+    return ovdeploy.export(planted, input_shape=tiny.SHAPE, labels=tiny.CLASSES, output=store / "outlier.ov")
+
+
+@pytest.fixture(scope="session")
+def quantized(store, bundle, images):
+    return ovdeploy.quantize(bundle, images, output=store / "tiny.int8.ov")
+
+
+@pytest.fixture
+def bundle_copy(bundle):
+    return Path(shutil.copytree(bundle.path, "copy.ov"))
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs the command line in this process, which saves importing torch each time."""
+
+    def call(*arguments):
+        capfd.readouterr()
+        status = run([str(argument) for argument in arguments])
+        return Outcome(status, *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def command():
+    """The installed command."""
+    return shutil.which("ovdeploy", path=Path(sys.executable).parent)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("OVDEPLOY_DATA"):
+        pytest.skip("needs real data: set OVDEPLOY_DATA, as CONTRIBUTING.md describes")
+    return REAL_DATA
+
+
+REAL_DATA = Path(os.environ.get("OVDEPLOY_DATA", "")).resolve()
+
+
+@pytest.fixture(scope="session")
+def hub(real_data):
+    """Skips unless a model can be had from the hub. Without real data, tests do not touch the network."""
+    from huggingface_hub import hf_hub_download
+
+    def require(name):
+        try:
+            hf_hub_download(name, "model.safetensors")
+        except Exception as error:
+            pytest.skip(f"needs the hub model {name}: {type(error).__name__}")
+        return name
+
+    return require

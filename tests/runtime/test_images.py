@@ -1,0 +1,66 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from torchvision import transforms
+
+import ovdeploy
+from ovdeploy.bundle.preprocessing import ImagePreprocessing
+from ovdeploy.runtime import images
+from ovdeploy.runtime.images import load_image, preprocess_image
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def noise(height, width):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+@pytest.mark.parametrize("size", [(50, 83), (83, 50), (41, 41), (20, 61), (64, 67)])
+@pytest.mark.parametrize(("resize", "crop"), [(36, (32, 32)), ((30, 44), (21, 33)), (24, (33, 33))])
+def test_tensors_equal_torchvisions(size, resize, crop):
+    steps = [transforms.Resize(resize), transforms.CenterCrop(crop), transforms.ToTensor()]
+    wanted = transforms.Normalize(MEAN, STD)(transforms.Compose(steps)(noise(*size))).numpy()
+    got, _ = preprocess_image(noise(*size), ImagePreprocessing(resize=resize, crop=crop, mean=MEAN, std=STD))
+    np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "convert"),
+    [
+        ("grey.png", lambda image: image),
+        ("alpha.png", lambda image: image.convert("RGBA")),
+        ("grey alpha.png", lambda image: image.convert("LA")),
+        ("palette.gif", lambda image: image.convert("P")),
+        ("cmyk.tiff", lambda image: image.convert("RGB").convert("CMYK")),
+        ("deep.png", lambda image: Image.fromarray(np.asarray(image).astype(np.uint16) * 257)),
+    ],
+)
+def test_other_pixel_formats_give_the_clean_tensor(name, convert):
+    grey, spec = noise(9, 12).convert("L"), ImagePreprocessing()
+    convert(grey).save(name)
+    np.testing.assert_array_equal(*(preprocess_image(image, spec)[0] for image in (load_image(name), grey)))
+
+
+def test_exif_rotation_is_applied():
+    upright, exif = noise(9, 12), Image.Exif()
+    exif[0x0112] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save("turned.png", exif=exif)
+    with Image.open("turned.png") as opened:
+        for source in ("turned.png", Path("turned.png").read_bytes(), opened):
+            np.testing.assert_array_equal(load_image(source), upright)
+
+
+def test_unreadable_images_are_named(monkeypatch):
+    noise(64, 64).save("whole.jpg")
+    Path("cut.jpg").write_bytes(Path("whole.jpg").read_bytes()[:900])
+    Path("text.jpg").write_text("hello")
+    Path("lfs.jpg").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
+    problems = {"cut.jpg": "truncated", "text.jpg": "not an image", "lfs.jpg": "Git LFS", "no.jpg": "does not exist"}
+    for name, problem in problems.items():
+        with pytest.raises(ovdeploy.InputError, match=f"{name} .*{problem}"):
+            load_image(name)
+    monkeypatch.setattr(images, "MAX_PIXELS", 4000)
+    with pytest.raises(ovdeploy.InputError, match="over the limit"):
+        load_image("whole.jpg")

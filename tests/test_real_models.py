@@ -1,0 +1,36 @@
+"""Published checkpoints on real data, through the command line."""
+
+import pytest
+import torch
+
+from cases import OUTLIER_BLOCKS, RESNET20, resnet20_weights, unpacked, with_outliers
+
+
+@pytest.fixture(scope="module")
+def cifar(real_data):
+    return unpacked(real_data, "cifar10-test") / "cifar10" / "test"
+
+
+def test_resnet20_scores_as_published_and_int8_stays_within_a_point(cli, real_data, cifar):
+    assert cli("export", real_data / "resnet20-cifar10.th", *RESNET20, "--data", cifar).status == 0
+    assert cli("evaluate", "--json").json["value"] == pytest.approx(0.9148)
+    result = cli("quantize", "--drop", "0.01", "--json").json
+    assert (result["met"], result["float_layers"]) == (True, [])
+    assert cli("evaluate", result["bundle"], "--json").json["value"] >= 0.9048
+
+
+def test_the_severe_outlier_case_ends_within_a_point(cli, real_data, cifar):
+    torch.save(with_outliers(resnet20_weights(real_data), 512), "severe.pth")
+    result = cli("quantize", "severe.pth", *RESNET20, "--data", cifar, "--json").json
+    assert result["trials"][0]["drop"] > 0.2
+    assert set(result["float_layers"]) <= {f"{block}.conv2" for block in OUTLIER_BLOCKS}
+    assert cli("evaluate", result["bundle"], "--json").json["value"] >= 0.9048
+
+
+def test_timms_resnet18_runs_wholly_in_int8(cli, real_data, hub):
+    hub("timm/resnet18.a1_in1k")
+    images = unpacked(real_data, "imagenet-1000") / "imagenet-1000"
+    result = cli("quantize", "timm:resnet18.a1_in1k", "--data", images, "--json").json
+    assert result["met"]
+    assert result["baseline"] == pytest.approx(0.796, abs=0.02)
+    assert [layer["precision"] for layer in result["layers"]] == ["int8"] * 21
