@@ -19,6 +19,7 @@ __all__ = [
     "Prediction",
     "Predictor",
     "benchmark",
+    "compare",
     "evaluate",
     "export",
     "inspect",
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from ovdeploy.errors import BudgetError, ExportError, InputError, OvdeployError, ParityError
     from ovdeploy.runtime import Prediction, Predictor
     from ovdeploy.workflows.benchmark import benchmark
+    from ovdeploy.workflows.compare import compare
     from ovdeploy.workflows.evaluate import evaluate
     from ovdeploy.workflows.export import export
     from ovdeploy.workflows.inspect import inspect

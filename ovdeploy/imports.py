@@ -49,6 +49,15 @@ def import_named(spec: str) -> Any:
     return found
 
 
+def call_named(spec: str) -> Any:
+    """What the user's function returns when called without arguments."""
+    function = import_named(spec)
+    try:
+        return function()
+    except Exception as error:
+        raise InputError(f"Calling {spec}() failed with {type(error).__name__}: {gist(error)}.") from error
+
+
 @contextlib.contextmanager
 def searching(folder: Path) -> Iterator[None]:
     """Let imports find the modules in `folder`, as they would for a script run there."""

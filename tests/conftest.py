@@ -10,6 +10,7 @@ import torch
 
 import ovdeploy
 import tiny
+import tiny_text
 from cases import with_outliers
 from ovdeploy_cli.main import run
 
@@ -126,3 +127,25 @@ def hub(real_data):
         return name
 
     return require
+
+
+@pytest.fixture(scope="session")
+def text_folder(store):
+    return tiny_text.save(store / "text")
+
+
+@pytest.fixture(scope="session")
+def text_bundle(store, text_folder):
+    return ovdeploy.export(text_folder, output=store / "text.ov")
+
+
+@pytest.fixture(scope="session")
+def detector(store):
+    options = {"input_shape": (1, 3, 32, 32), "interpolation": "nearest", "labels": ["none", "red", "green"]}
+    return ovdeploy.export(tiny.PatchDetector(), output=store / "detector.ov", **options)
+
+
+@pytest.fixture(scope="session")
+def segmenter(store):
+    options = {"input_shape": (1, 3, 32, 32), "interpolation": "nearest", "labels": ["red", "green", "blue"]}
+    return ovdeploy.export(tiny.colour_segmenter(), output=store / "segmenter.ov", **options)

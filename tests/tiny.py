@@ -70,3 +70,39 @@ def trained():
 def run_torch(model, *arrays):
     with torch.no_grad():
         return model(*map(torch.tensor, arrays)).numpy()
+
+
+class PatchDetector(nn.Module):
+    """Finds the box around the red pixels, as class 1, and around the green ones, as class 2."""
+
+    def __init__(self):
+        super().__init__()
+        self.colours = nn.Conv2d(3, 2, 1, bias=False)
+        with torch.no_grad():
+            self.colours.weight.copy_(torch.tensor([[1.0, -1, -1], [-1, 1, -1]])[:, :, None, None])
+
+    def forward(self, x):
+        found = (self.colours(x)[0] > 0.5).float()
+        spans = []
+        for present in (found.amax(1), found.amax(2)):
+            places = torch.arange(present.shape[1]).float()
+            spans.append(((places + (1 - present) * 1000).amin(1), ((places + 1) * present).amax(1)))
+        boxes = torch.stack([spans[0][0], spans[1][0], spans[0][1], spans[1][1]], 1)
+        return [
+            {"boxes": boxes, "scores": found.amax((1, 2)) * torch.tensor([0.9, 0.8]), "labels": torch.tensor([1, 2])}
+        ]
+
+
+def patches(box, colour, size=(64, 128)):
+    """A black image with one rectangle (left, top, right, bottom) in one colour channel."""
+    pixels = np.zeros((*size, 3), np.uint8)
+    pixels[box[1] : box[3], box[0] : box[2], colour] = 255
+    return pixels
+
+
+def colour_segmenter():
+    """A pixel's class is its brightest channel."""
+    model = nn.Conv2d(3, 3, 1, bias=False)
+    with torch.no_grad():
+        model.weight.copy_(torch.eye(3)[:, :, None, None])
+    return model

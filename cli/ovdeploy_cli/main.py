@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import ovdeploy
-from ovdeploy_cli.commands import benchmark, demo, evaluate, export, inspect, predict, quantize
+from ovdeploy_cli.commands import benchmark, compare, demo, evaluate, export, inspect, predict, quantize
 from ovdeploy_cli.running import BAD_INPUT, INTERRUPTED, as_json
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for command in (
     predict.predict,
     benchmark.benchmark,
     inspect.inspect,
+    compare.compare,
     demo.demo,
 ):
     app.command()(command)

@@ -43,6 +43,8 @@ def loading(
         list[str] | None, _in(_MODEL, "An argument for the factory; repeatable.", "--arch-arg", metavar="KEY=VALUE")
     ] = None,
     key: Annotated[str | None, _in(_MODEL, "Which weights in the checkpoint to take.", metavar="NAME")] = None,
+    trust_pickle: Annotated[bool, _in(_MODEL, "Unpickle a whole module, running its code.", "--trust-pickle")] = False,
+    float_weights: Annotated[bool, _in(_MODEL, "Leave out a checkpoint's NNCF quantizers.", "--float-weights")] = False,
 ) -> None: ...
 
 
@@ -70,6 +72,9 @@ def converting(
     ] = False,
     labels: Annotated[str | None, _in(_CONVERSION, "Class names, one a line or as JSON.", metavar="FILE")] = None,
     softmax: Annotated[bool, _in(_CONVERSION, "Make the first output probabilities.", "--softmax")] = False,
+    postprocess: Annotated[
+        bool, _in(_CONVERSION, "Keep a torchvision detector's box decoding and NMS.", "--postprocess/--no-postprocess")
+    ] = True,
     weights_dtype: Annotated[str, _in(_CONVERSION, "How weights are stored: fp32 or fp16.", metavar="TYPE")] = "fp32",
     route: Annotated[str | None, _in(_CONVERSION, "Force legacy, dynamo, script or direct.", metavar="NAME")] = None,
 ) -> None: ...
@@ -77,6 +82,8 @@ def converting(
 
 def reading(
     skip_bad: Annotated[bool, _in(_DATA, "Leave out unreadable images instead of stopping.", "--skip-bad")] = False,
+    input_column: Annotated[str | None, _in(_DATA, "A table's column of paths or texts.", metavar="NAME")] = None,
+    label_column: Annotated[str | None, _in(_DATA, "A table's column of labels.", metavar="NAME")] = None,
 ) -> None: ...
 
 

@@ -18,6 +18,7 @@ class Report:
 
     data: dict[str, Any]
     view: RenderableType
+    missed: bool = False
 
 
 def plain(value: object, style: str = "") -> Text:

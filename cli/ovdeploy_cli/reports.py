@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 
 from ovdeploy.errors import ParityError, first_few
 from ovdeploy.results import jsonable
@@ -15,10 +15,11 @@ from ovdeploy_cli.rendering import Report, facts, file_size, milliseconds, plain
 if TYPE_CHECKING:
     from ovdeploy import Bundle
     from ovdeploy.bundle.signature import Signature
+    from ovdeploy.evaluation.parity import Parity
     from ovdeploy.runtime.kernels import Layer
     from ovdeploy.workflows.benchmark import BenchmarkResult
+    from ovdeploy.workflows.compare import CompareResult
     from ovdeploy.workflows.evaluate import EvaluateResult
-    from ovdeploy.workflows.inspect import BundleSummary
     from ovdeploy.workflows.predict import PredictResult
     from ovdeploy.workflows.quantize_result import QuantizeResult
 
@@ -37,25 +38,42 @@ def exported(bundle: Bundle) -> Report:
     }
     rows = [
         ("architecture", data["architecture"]),
-        *_tensors(manifest.signature),
+        *tensor_rows(manifest.signature),
         ("preprocessing", manifest.preprocessing),
-        ("parity", _parity(step)),
+        ("parity", parity_line(step)),
         ("size", f"{file_size(bundle.size_bytes)}, {manifest.precision.upper()}"),
     ]
     return Report(jsonable(data), facts(f"Exported {bundle}", rows, "bold green"))
 
 
 def mismatch(error: ParityError) -> Report:
-    rows = [(o.name, o.case, f"{o.max_abs_error:.3g}", f"{o.tolerance:.3g}") for o in error.parity.outputs]
-    data = {"bundle": None, "route": None, "parity": jsonable(error.parity)}
-    return Report(data, table(("output", "worst input", "error", "allowed"), rows, text_columns=2))
+    return Report({"bundle": None, "route": None, "parity": jsonable(error.parity)}, _parity_table(error.parity))
 
 
-def _tensors(signature: Signature) -> Sequence[tuple[str, object]]:
+def compared(result: CompareResult) -> Report:
+    verb = "agree" if result.match else "differ"
+    title = f"{result.first} and {result.second} {verb}, on {result.parity.inputs_checked} inputs"
+    parts = [plain(title, "bold green" if result.match else "bold red"), _parity_table(result.parity)]
+    parts += [plain(output) for output in result.parity.outputs if output.problem]
+    if result.layers:
+        rows = [(layer.module, f"{layer.error:.1e}", "" if layer.match else "differs") for layer in result.layers]
+        parts += [plain(""), table(("module", "relative error", ""), rows)]
+        if not result.match:
+            place = f"in {result.first_divergence}" if result.first_divergence else "after the last shared module"
+            parts.append(plain(f"They first diverge {place}.", "bold"))
+    return Report(result.to_dict(), Group(*parts), missed=not result.match)
+
+
+def _parity_table(parity: Parity) -> RenderableType:
+    rows = [(o.name, o.case, f"{o.max_abs_error:.3g}", f"{o.tolerance:.3g}") for o in parity.outputs]
+    return table(("output", "worst input", "error", "allowed"), rows, text_columns=2)
+
+
+def tensor_rows(signature: Signature) -> Sequence[tuple[str, object]]:
     return [("input", spec) for spec in signature.inputs] + [("output", spec) for spec in signature.outputs]
 
 
-def _parity(step: Mapping[str, Any]) -> str:
+def parity_line(step: Mapping[str, Any]) -> str:
     parity = step["parity"]
     return f"largest error {parity['max_abs_error']:.2g} on {parity['inputs_checked']} inputs (route: {step['route']})"
 
@@ -81,7 +99,7 @@ def quantized(result: QuantizeResult) -> Report:
             f"{result.speedup:.2f}× ({milliseconds(result.latency_ms)} ms, from "
             f"{milliseconds(result.float_latency_ms)} ms, on {result.device})",
         ),
-        ("layers", _precisions(result.layers)),
+        ("layers", precision_counts(result.layers)),
         ("in float", first_few(result.float_layers, 30) or "none"),
     ]
     title = f"Quantized {result.bundle}: the budget is met" if result.met else "The budget is missed; the best reached:"
@@ -93,7 +111,7 @@ def _doubt(result: QuantizeResult) -> str:
     return f"too few samples to be sure, as the interval spans the budget{enough}"
 
 
-def _precisions(layers: Sequence[Layer]) -> str:
+def precision_counts(layers: Sequence[Layer]) -> str:
     counts = Counter(layer.precision for layer in layers).most_common()
     return ", ".join(f"{count} in {precision.upper()}" for precision, count in counts) or "none with weights"
 
@@ -132,39 +150,3 @@ def benchmarked(result: BenchmarkResult) -> Report:
     hardware = ", ".join(dict.fromkeys(row.device_name for row in result.results))
     footer = plain(f"{result.results[0].mode} mode, on {hardware}", "dim")
     return Report(result.to_dict(), Group(table(headers, rows, text_columns=2), footer))
-
-
-def inspected(summary: BundleSummary, *, layers: bool) -> Report:
-    from ovdeploy.runtime.kernels import float_layer_names
-
-    is_mixed = any(layer.precision == "int8" for layer in summary.layers)
-    rows = [
-        ("architecture", summary.source.get("architecture")),
-        ("source", summary.source.get("path")),
-        ("task", summary.task),
-        *_tensors(summary.signature),
-        ("preprocessing", summary.preprocessing),
-        ("labels", summary.labels and first_few(summary.labels)),
-        ("size", f"{file_size(summary.size_bytes)}, {summary.precision.upper()}"),
-        ("layers", f"{_precisions(summary.layers)}, as compiled for {summary.device}"),
-        ("in float", first_few(float_layer_names(list(summary.layers)), 30) or "none" if is_mixed else None),
-        *(row for step in summary.steps for row in _step(step)),
-        ("versions", ", ".join(f"{name} {version}" for name, version in summary.versions.items()) or None),
-    ]
-    parts = [facts(f"{summary.model} ({summary.kind})", rows)]
-    if layers:
-        listed = [(layer.name, layer.kind, layer.precision.upper()) for layer in summary.layers]
-        parts += [plain(""), table(("layer", "kind", "runs in"), listed, text_columns=3)]
-    return Report(summary.to_dict(), Group(*parts))
-
-
-def _step(step: Mapping[str, Any]) -> list[tuple[str, object]]:
-    from ovdeploy.evaluation.budget import format_value
-
-    if step["name"] == "export":
-        outcome = _parity(step)
-    else:
-        before, after = (format_value(step[key], step["is_share"]) for key in ("baseline", "achieved"))
-        outcome = f"{step['metric']} {before} to {after} on {step['samples']:,} samples, {step['speedup']:.2f}× as fast"
-    remarks = [("assumed", guess) for guess in step["assumptions"]] + [("warning", text) for text in step["warnings"]]
-    return [(step["name"], outcome), *remarks]

@@ -84,6 +84,7 @@ def _run(work: Callable[[], Report], session: Session, wants_json: bool) -> int:
     status, message, report = 0, None, None
     try:
         report = work()
+        status = MISSED if report.missed else 0
     except KeyboardInterrupt:
         status, message = INTERRUPTED, "Interrupted; earlier results are untouched."
     except Exception as error:

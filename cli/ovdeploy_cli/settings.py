@@ -12,7 +12,7 @@ from ovdeploy.errors import InputError
 
 _FILE = "ovdeploy.settings"
 _PATHS = ("model", "data", "calibration-data", "example", "labels", "output", "arch", "metric")
-_NOT_SETTINGS = ("config", "help", "inputs")
+_NOT_SETTINGS = ("config", "help", "inputs", "first", "second")
 
 
 def load(context: typer.Context, named: str | None) -> str | None:
@@ -41,7 +41,7 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
     sources = {name: context.get_parameter_source(name) for name in values}
     from_file = [name for name, source in sources.items() if source and source.name == "DEFAULT_MAP"]
     models = values.get("model") or values.get("models") or []
-    if all(map(is_bundle, [models] if isinstance(models, str) else models)):
+    if "first" not in values and all(map(is_bundle, [models] if isinstance(models, str) else models)):
         unused = set(from_file) & export_option_names()
         values = {name: value for name, value in values.items() if name not in unused}
     if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:

@@ -27,6 +27,8 @@ class Bundle:
             raise InputError(f"{self.path} does not exist. Make a bundle with: ovdeploy export MODEL")
         # Absolute, so that a later change of directory does not lose the files.
         self._location = self.path.absolute()
+        # A plain file is read to describe it; the first caller then gets that copy.
+        self._graph: ov.Model | None = None
         self.is_folder = self.path.is_dir()
         if self.is_folder:
             if not (self.path / MANIFEST_FILE).is_file():
@@ -36,7 +38,8 @@ class Bundle:
                 )
             self.manifest = Manifest.read(self.path / MANIFEST_FILE)
         elif self.path.suffix.lower() in (".xml", ".onnx"):
-            self.manifest = describe_graph(self.read_model())
+            self._graph = self.read_model()
+            self.manifest = describe_graph(self._graph)
         else:
             raise InputError(
                 f"{self.path} is not a bundle, an IR (.xml) or an ONNX file. "
@@ -75,6 +78,9 @@ class Bundle:
 
     def read_model(self) -> ov.Model:
         """A new copy of the graph, held in memory so that later changes on disk cannot reach it."""
+        if self._graph is not None:
+            model, self._graph = self._graph, None
+            return model
         graph, *weights = self.model_files()
         try:
             if not weights:

@@ -37,6 +37,25 @@ def weighted_layers(model: ov.Model) -> list[ov.Node]:
     return [node for node in model.get_ordered_ops() if node.get_name() not in constant and is_layer(node)]
 
 
+def consumers(node: ov.Node) -> list[ov.Node]:
+    """The nodes that use a node's values; those that only ask for its shape do not count."""
+    targets = (target.get_node() for output in node.outputs() for target in output.get_target_inputs())
+    return [target for target in targets if target.get_type_name() != "ShapeOf"]
+
+
+def folded_followers(layer: ov.Node) -> list[ov.Node]:
+    """The scale and bias after a layer, which a compiler folds into it."""
+    followers: list[ov.Node] = []
+    while len(after := consumers(followers[-1] if followers else layer)) == 1:
+        is_constant = [
+            source.get_node().get_type_name() in ("Constant", "Convert") for source in after[0].input_values()
+        ]
+        if after[0].get_type_name() not in ("Add", "Multiply", "BatchNormInference") or not any(is_constant):
+            break
+        followers += after
+    return followers
+
+
 def weight_source(layer: ov.Node) -> ov.Node:
     """The constant that holds a layer's weights, behind any decompression."""
     node = layer.input_value(4 if layer.get_type_name() == "LSTMSequence" else 1).get_node()

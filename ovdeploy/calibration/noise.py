@@ -14,9 +14,9 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import CONVOLUTIONS
-from ovdeploy.bundle.signature import Array, Signature, Tensors, TensorSpec
-from ovdeploy.calibration.sites import Calibrated, consumers
+from ovdeploy.bundle.graph import CONVOLUTIONS, consumers
+from ovdeploy.bundle.signature import Array, Signature, Tensors
+from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.runtime.engine import Engine, Settings
 
 
@@ -43,17 +43,13 @@ def measure_noise(calibrated: Calibrated, signature: Signature, feeds: Sequence[
     quantizers = {node.get_friendly_name(): node for node in calibrated.quantized.get_ops()}
     probes = [_probe(quantizers[name], nodes) for name in names]
     graph = ov.Model(probes, model.get_parameters(), "noise")
-    engine = Engine(graph, Signature(signature.inputs, _unbatched(graph)), Settings())
+    engine = Engine.of_any_outputs(graph, signature, Settings())
     runs = [list(engine(feed).values()) for feed in journal.track(feeds, "Measuring each quantizer's noise")]
     stacked = (np.nan_to_num(np.stack(site_runs).astype(np.float64)) for site_runs in zip(*runs, strict=True))
     return {
         name: ChannelNoise(rows[:, 0].sum(0), rows[:, 1].sum(0), rows[:, 2].max(0))
         for name, rows in zip(names, stacked, strict=True)
     }
-
-
-def _unbatched(graph: ov.Model) -> tuple[TensorSpec, ...]:
-    return tuple(TensorSpec(str(index), (3, None), "float32") for index in range(len(graph.outputs)))
 
 
 def _probe(quantizer: ov.Node, nodes: dict[str, ov.Node]) -> ov.Node:

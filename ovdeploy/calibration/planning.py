@@ -8,10 +8,9 @@ from collections.abc import Iterable
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import constant_nodes, module_of
+from ovdeploy.bundle.graph import constant_nodes, consumers, module_of
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.calibration.quantizer import Recipe
-from ovdeploy.calibration.sites import consumers
 from ovdeploy.errors import InputError, nearest
 
 # The names by which torch and ONNX users know OpenVINO's operators.

@@ -9,7 +9,7 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import constant_nodes, weighted_layers
+from ovdeploy.bundle.graph import constant_nodes, consumers, weighted_layers
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.bundle.signature import Array
 
@@ -89,12 +89,6 @@ class Calibrated:
         if bias is not None and original is not None:
             values = constant_values(original).astype(bias.get_element_type().to_dtype())
             bias.replace_source_output(opset13.constant(values).output(0))
-
-
-def consumers(node: ov.Node) -> list[ov.Node]:
-    """The nodes that use a node's values; those that only ask for its shape do not count."""
-    targets = (target.get_node() for output in node.outputs() for target in output.get_target_inputs())
-    return [target for target in targets if target.get_type_name() != "ShapeOf"]
 
 
 def stored_constant(node: ov.Node) -> ov.Node | None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import dataclasses
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -10,44 +13,69 @@ from typing import Any
 import torch
 
 from ovdeploy import journal
+from ovdeploy.checkpoints import hugging_face, programs
 from ovdeploy.checkpoints.architectures import build_architecture
-from ovdeploy.checkpoints.fitting import load_strictly
+from ovdeploy.checkpoints.compression import find_compression, float_weights, require_restorable, restore
+from ovdeploy.checkpoints.fitting import load_strictly, views
+from ovdeploy.checkpoints.formats import detect_format
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.options import LoadOptions
-from ovdeploy.checkpoints.reading import read_checkpoint
+from ovdeploy.checkpoints.reading import Checkpoint, Weights, read_checkpoint
+from ovdeploy.checkpoints.torch_internals import uncompiled
 from ovdeploy.errors import InputError, gist
+
+_HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 def load_model(source: Any, options: LoadOptions) -> TorchModel:
     # Building a model draws random numbers; the caller's sequence must not notice.
     with torch.random.fork_rng(devices=[]), journal.task("Loading the model"):
         model = _load(source, options)
-    model.module.eval().to("cpu").float().requires_grad_(False)
-    return model
+    module = uncompiled(model.module)
+    while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        module = uncompiled(module.module)
+    # A .pt2 program has its mode built in.
+    with contextlib.suppress(NotImplementedError):
+        module.eval()
+    for parameter in module.to("cpu").float().parameters():
+        parameter.requires_grad_(False)
+    return dataclasses.replace(model, module=module)
 
 
 def _load(source: Any, options: LoadOptions) -> TorchModel:
+    arguments = options.get("arch_args") or {}
     if isinstance(source, torch.nn.Module):
         return _copy_of(source)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"The model must be a torch.nn.Module, a path or a hub name, not {type(source).__name__}.")
-    if str(source).startswith(("timm:", "torchvision:")):
-        return build_architecture(str(source), options.get("arch_args") or {}, None)
-    return _from_checkpoint(Path(source), options)
+    name, path = os.fspath(source), Path(source)
+    if name.startswith(("timm:", "torchvision:", "hf:timm/")):
+        return build_architecture(name.replace("hf:", "timm:hf-hub:"), arguments, None)
+    if name.startswith("hf:"):
+        return hugging_face.load(name.removeprefix("hf:"), arguments)
+    if path.is_dir() and (path / "config.json").is_file():
+        stored = [path / file for file in _HUB_WEIGHTS if (path / file).is_file()]
+        if not stored or not (options.get("arch") or "pretrained_cfg" in _config_in(path)):
+            return hugging_face.load(name, arguments)
+        path = stored[0]
+    kind = detect_format(path)
+    if kind == "torchscript":
+        return programs.load_torchscript(path)
+    if kind == "pt2":
+        return programs.load_pt2(path, trusted=options.get("trust_pickle", False))
+    return _from_checkpoint(read_checkpoint(path), options)
 
 
 def _copy_of(module: torch.nn.Module) -> TorchModel:
-    while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        module = module.module
     # weight_norm and pruning keep computed tensors as attributes, which deepcopy refuses.
-    computed = {
+    replaced: dict[int, Any] = {
         id(value): value.detach().clone()
         for part in module.modules()
         for value in vars(part).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
     try:
-        own = copy.deepcopy(module, computed)
+        own = copy.deepcopy(module, replaced)
     except Exception as error:
         raise InputError(
             f"The module cannot be copied ({gist(error)}), and export never changes the original. "
@@ -58,19 +86,70 @@ def _copy_of(module: torch.nn.Module) -> TorchModel:
     return TorchModel(own, type(module).__name__)
 
 
-def _from_checkpoint(path: Path, options: LoadOptions) -> TorchModel:
-    checkpoint = read_checkpoint(path)
+def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel:
     key, weights = checkpoint.choose(options.get("key"))
     others = [name for name in checkpoint.state_dicts if name != key]
     if others and options.get("key") is None:
-        journal.assume(f"the weights under '{key}' are wanted, not '{others[0]}' (--key chooses)")
+        journal.assume(f"the weights under '{key}' are wanted, not those under '{others[0]}' (--key chooses)")
     elif key:
         journal.note(f"Taking the weights under '{key}'")
-    spec = options.get("arch")
+    if options.get("trust_pickle") and key in checkpoint.pickled_classes and not options.get("arch"):
+        return programs.unpickle_module(checkpoint.path, key)
+    compression, plain = find_compression(checkpoint, weights), weights
+    if compression:
+        plain = float_weights(weights)
+        if options.get("float_weights"):
+            journal.note("Taking the float weights, without NNCF's quantizers and masks")
+            compression, weights = None, plain
+        else:
+            require_restorable(compression, checkpoint)
+    spec, arguments = options.get("arch"), dict(options.get("arch_args") or {})
+    if spec is None and not compression and (model := _from_config_beside(checkpoint.path, plain, arguments)):
+        return model
     if spec is None:
         from ovdeploy.checkpoints.recognition import recognise
 
-        spec = recognise(checkpoint, weights)
-    model = build_architecture(spec, options.get("arch_args") or {}, weights)
+        spec = recognise(checkpoint, plain, checkpoint.pickled_classes.get(key))
+    model = build_architecture(spec, arguments, plain)
+    if compression:
+        restore(model.module, compression)
     load_strictly(model.module, weights, spec)
     return model
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if isinstance(config := json.loads((folder / "config.json").read_bytes()), dict):
+            return config
+    return {}
+
+
+def _from_config_beside(path: Path, weights: Weights, arguments: dict[str, Any]) -> TorchModel | None:
+    """The model that timm's or transformers' config.json describes, if these are its weights."""
+    config = _config_in(path.parent)
+    try:
+        if isinstance(config.get("pretrained_cfg"), dict) and str(config.get("architecture")).isidentifier():
+            from ovdeploy.checkpoints.timm_models import arguments_from_config
+
+            spec = f"timm:{config['architecture']}"
+            model = build_architecture(spec, arguments_from_config(config) | arguments, weights)
+            load_strictly(model.module, weights, spec)
+        elif "model_type" in config:
+            model = _from_transformers_config(path, weights, arguments)
+        else:
+            return None
+    except InputError as error:
+        if path.name in _HUB_WEIGHTS:
+            raise
+        journal.note(f"Passing over the config.json beside the checkpoint: {error}")
+        return None
+    journal.assume(f"the architecture is {model.architecture}, as the config.json beside the weights says")
+    return model
+
+
+def _from_transformers_config(path: Path, weights: Weights, arguments: dict[str, Any]) -> TorchModel:
+    *outer, innermost = views(weights)
+    for view in outer:
+        with contextlib.suppress(InputError):
+            return hugging_face.load(str(path.parent), arguments, view.weights)
+    return hugging_face.load(str(path.parent), arguments, innermost.weights)

@@ -33,14 +33,21 @@ class Checkpoint:
     state_dicts: dict[str, Weights] = field(repr=False)
     # Everything else, as plain data with stand-ins for objects.
     extras: Mapping[Any, Any] = field(repr=False)
+    # The class of each state dict that was pickled as a whole module.
+    pickled_classes: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def usual_keys(self) -> list[str]:
+        """The key to take by default, or several where none stands out."""
+        keys = list(self.state_dicts)
+        usual = [key for name in _USUAL_KEYS for key in keys if key == name]
+        return usual[:1] or [key for key in keys if "ema" not in key.lower()] or keys
 
     def choose(self, key: str | None = None) -> tuple[str, Weights]:
         """The weights under `key`, which may go on into a prefix of their names, or the usual ones."""
         if key is not None:
             return key, self._under(key)
-        keys = list(self.state_dicts)
-        usual = [k for name in _USUAL_KEYS for k in keys if k.split(".")[0] == name]
-        candidates = usual[:1] or [k for k in keys if "ema" not in k.lower()] or keys
+        keys, candidates = list(self.state_dicts), self.usual_keys
         if len(candidates) > 1:
             raise InputError(f"{self.path} holds several sets of weights: {first_few(keys)}. Choose with --key.")
         return candidates[0], self.state_dicts[candidates[0]]
@@ -65,7 +72,9 @@ class Checkpoint:
 def read_checkpoint(path: Path) -> Checkpoint:
     kind = detect_format(path)
     content = read_content(path)
-    state_dicts = dict(_state_dicts(content, "", _MAX_DEPTH))
+    found = dict(_state_dicts(content, "", _MAX_DEPTH))
+    modules = {key: item for key, item in found.items() if is_module_state(item)}
+    state_dicts = found | {key: dict(module_tensors(item)) for key, item in modules.items()}
     if not state_dicts:
         held = f"the keys {first_few(content)}" if isinstance(content, Mapping) and content else "no named tensors"
         raise InputError(f"{path} holds no model weights; it has {held}. Save model.state_dict() with torch.save.")
@@ -75,12 +84,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
         with safe_open(path, "pt") as file:
             extras = file.metadata() or {}
-    elif is_module_state(content):
-        extras = {"pickled_class": content.class_name}
-    elif "" not in state_dicts:
-        extras = content
+    elif not is_module_state(content):
+        extras = {key: item for key, item in content.items() if key not in state_dicts.get("", ())}
+    classes = {key: getattr(item, "class_name", "") for key, item in modules.items()}
     name = kind if kind == "safetensors" else f"torch ({'zip' if zipfile.is_zipfile(path) else 'legacy'})"
-    return Checkpoint(path, name, state_dicts, extras)
+    return Checkpoint(path, name, state_dicts, extras, classes)
 
 
 def read_content(path: Path) -> Any:
@@ -103,9 +111,10 @@ def read_content(path: Path) -> Any:
         ) from error
 
 
-def _state_dicts(value: Any, key: str, depth: int) -> Iterator[tuple[str, Weights]]:
+def _state_dicts(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
+    """Each state dict, and each pickled module, with its key."""
     if is_module_state(value):
-        yield key, dict(module_tensors(value))
+        yield key, value
         return
     if not isinstance(value, Mapping) or not depth:
         return

@@ -19,7 +19,7 @@ from ovdeploy.errors import InputError, first_few
 _NAMING_KEY = re.compile(r"(^|\.)(arch|architecture|model|model_name|backbone|net)$")
 
 
-def recognise(checkpoint: Checkpoint, weights: Weights) -> str:
+def recognise(checkpoint: Checkpoint, weights: Weights, pickled: str | None) -> str:
     libraries: dict[str, ModuleType] = {"torchvision": torchvision_models}
     if importlib.util.find_spec("timm"):
         libraries["timm"] = timm_models
@@ -44,7 +44,6 @@ def recognise(checkpoint: Checkpoint, weights: Weights) -> str:
             if specs:
                 journal.assume(f"the architecture is {specs[0]}, from the names and shapes of the weights")
                 return specs[0]
-    pickled = checkpoint.metadata.get("pickled_class")
     trust = f" If you trust the file, --trust-pickle loads the {pickled} pickled in it." if pickled else ""
     raise InputError(
         f"The weights in {checkpoint.path} ({first_few(weights, 3)}) fit no model of "

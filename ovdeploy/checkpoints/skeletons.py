@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from ovdeploy.checkpoints.reading import Weights
 
-# Some models make a layer and then replace it.
-_STRAY_PARAMETERS = 2
+# Some models make a head and then drop it.
+_STRAY_PARAMETERS = 4
 
 
 class _Misfit(Exception):

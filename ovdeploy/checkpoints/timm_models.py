@@ -42,7 +42,7 @@ def _implied_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
         return {}
 
     def weight_of(layers: Any) -> Any:
-        layer = layers[0] if isinstance(layers, tuple | list) else layers
+        layer = layers[0] if layers and isinstance(layers, tuple | list) else layers
         return weights.get(f"{layer}.weight")
 
     first, last = weight_of(config.first_conv), weight_of(config.classifier)
@@ -95,3 +95,13 @@ def conventions(config: Mapping[str, Any], class_count: int, *, guessed: bool) -
         labels = tuple(map(str, names))
     task = "classification" if class_count else "other"
     return Conventions(preprocessing, guessed=guessed, labels=labels, label_ids=ids, task=task)
+
+
+def arguments_from_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The factory arguments in a config.json that timm wrote. Nothing that names another file is taken."""
+    preprocessing = ("input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
+    overlay = {key: value for key, value in config["pretrained_cfg"].items() if key in preprocessing}
+    overlay["label_names"] = config.get("label_names")
+    sizes = {k: v for k, v in config.get("model_args", {}).items() if isinstance(v, int | float | list)}
+    pooling = {"global_pool": config["global_pool"]} if "global_pool" in config else {}
+    return {**sizes, **pooling, "pretrained_cfg_overlay": overlay}

@@ -27,3 +27,8 @@ def module_tensors(attributes: Mapping[str, Any], prefix: str = "") -> Iterator[
     for name, child in attributes["_modules"].items():
         if is_module_state(child):
             yield from module_tensors(child, f"{prefix}{name}.")
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that torch.compile wrapped; any other as it is."""
+    return dict(module.named_children()).get("_orig_mod", module)

@@ -71,8 +71,8 @@ def _implied_arguments(name: str, tensors: Weights) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     heads = [n for n in tensors if n.split(".")[0] in ("fc", "classifier", "head", "heads") and tensors[n].ndim > 1]
     if heads:
-        # Files may be sorted by name, where classifier.10 would come before classifier.2.
-        last = max(heads, key=lambda n: [part.zfill(4) for part in n.split(".")])
+        # The class layer is the last by number, except LR-ASPP's low_classifier.
+        last = max(heads, key=lambda n: ("_classifier" in n, [part.zfill(4) for part in n.split(".")]))
         arguments["num_classes"] = tensors[last].shape[0]
     has_auxiliary = any(n.lower().startswith("aux") for n in tensors)
     if task == "segmentation" and has_auxiliary:

@@ -24,6 +24,8 @@ class StandIn(dict[Any, Any]):
     """An object of a class that was not imported. Its attributes and items are this dict's items."""
 
     class_name = ""
+    # torch's legacy loader asks this of every pickled module class.
+    dump_patches = False
     arguments: tuple[Any, ...]
     elements: list[Any]
 

@@ -19,6 +19,8 @@ from ovdeploy.runtime.images import Geometry
 # Decoded samples stay in memory up to the first size, then in a temporary file up to the second.
 CACHE_MEMORY_BYTES = 64 << 20
 CACHE_DISK_BYTES = 4 << 30
+# In a mask: pixels that count for nothing, as in Pascal VOC.
+UNLABELLED = 255
 
 
 @dataclass(frozen=True)

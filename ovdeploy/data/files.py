@@ -41,3 +41,10 @@ def files_below(folder: Path, _ancestors: tuple[Path, ...] = ()) -> Iterator[Pat
 
 def images_below(folder: Path) -> list[Path]:
     return [path for path in files_below(folder) if is_image(path.name)]
+
+
+def locate(written: str, folder: Path) -> Path:
+    """The file that a table or an annotation in `folder` names, with Windows separators too."""
+    name = written.replace("\\", "/")
+    places = (folder / written, folder / name, folder / "images" / name, Path(name))
+    return next((path for path in places if os.path.isfile(path)), folder / name)  # noqa: PTH113

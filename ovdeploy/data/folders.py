@@ -38,8 +38,15 @@ def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
             if split.lower() in _TRAINING and preferred == FOR_JUDGING:
                 journal.warn("The data has only a training split; accuracy on it is likely to be flattering.")
             folder /= split
-        elif len(names) == 1 and not names[0].isdecimal() and not indices_by_name(names, manifest):
+        elif _only_wraps(names, files, manifest):
             folder = folders[0]
     if folder != start:
         journal.note(f"Using {folder}")
     return folder
+
+
+def _only_wraps(names: list[str], files: list[Path], manifest: Manifest) -> bool:
+    """Whether a folder has nothing to offer but one subfolder that is not a class."""
+    listings = (".json",) if manifest.task == "detection" else (".csv", ".tsv", ".jsonl")
+    has_listing = any(file.suffix.lower() in listings for file in files)
+    return len(names) == 1 and not (has_listing or names[0].isdecimal() or indices_by_name(names, manifest))

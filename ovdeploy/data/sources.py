@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.data.annotations import coco_entries, mask_entries, yolo_entries
 from ovdeploy.data.arrays import open_arrays
 from ovdeploy.data.dataset import Dataset
-from ovdeploy.data.files import children, images_below, is_image
-from ovdeploy.data.folders import FOR_CALIBRATING, FOR_JUDGING, descend
-from ovdeploy.data.image_files import image_dataset, open_image_folder
+from ovdeploy.data.files import children, files_below, is_image
+from ovdeploy.data.folders import FOR_CALIBRATING, FOR_JUDGING, choose_split, descend
+from ovdeploy.data.image_files import Entry, image_dataset, open_image_folder
 from ovdeploy.data.loaders import open_loader
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.tables import TABLE_SUFFIXES, open_table
 from ovdeploy.errors import InputError, first_few, reject_lfs_pointer
+from ovdeploy.imports import call_named, names_code
 from ovdeploy.runtime.encoding import Encoder
 
 _ARRAYS = (".npz", ".npy")
+_KINDS = "an image folder, a CSV, TSV or JSON Lines table, .npz, .npy, COCO JSON or file.py:factory"
 
 
 def open_data(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool = True) -> Dataset:
     """`labelled=False` is for calibration and checks: it reads no labels, and prefers a training split."""
+    if isinstance(source, str) and names_code(source):
+        source = call_named(source)
     if not isinstance(source, str | os.PathLike):
         return open_loader(source, encoder, labelled=labelled)
     path = Path(source)
@@ -31,24 +38,62 @@ def open_data(source: Any, encoder: Encoder, options: DataOptions, *, labelled: 
         raise InputError(f"The data {path} does not exist.")
     if path.is_dir():
         folder = descend(path, encoder.manifest, splits)
-        file = _data_file(folder)
+        file = _data_file(folder, encoder.manifest.task, splits)
         if file is None:
+            if entries := _annotated(folder, encoder, splits):
+                return image_dataset(entries, encoder, skip_bad=skip_bad)
             return open_image_folder(folder, encoder, labelled=labelled, skip_bad=skip_bad)
         journal.note(f"Using {file}")
         path = file
     reject_lfs_pointer(path)
-    if path.suffix.lower() in _ARRAYS:
+    suffix = path.suffix.lower()
+    if suffix in _ARRAYS:
         return open_arrays(path, encoder, splits=splits, labelled=labelled)
+    if suffix in TABLE_SUFFIXES:
+        return open_table(path, encoder, options, labelled=labelled)
+    if suffix == ".json":
+        return image_dataset(coco_entries(path, encoder.manifest), encoder, skip_bad=skip_bad)
     if is_image(path.name):
         return image_dataset([(path, None)], encoder, skip_bad=skip_bad)
-    raise InputError(f"{path} is not a kind of data that ovdeploy reads: an image folder, .npz or .npy.")
+    raise InputError(f"{path} is not a kind of data that ovdeploy reads: {_KINDS}.")
 
 
-def _data_file(folder: Path) -> Path | None:
-    """The one data file in a folder without images."""
-    files = [path for path in children(folder)[1] if path.suffix.lower() in _ARRAYS]
-    if not files or images_below(folder):
-        return None
-    if len(files) > 1:
-        raise InputError(f"{folder} holds several data files ({first_few(p.name for p in files)}); name one.")
-    return files[0]
+def _data_file(folder: Path, task: str, splits: Sequence[str]) -> Path | None:
+    """The file that stands for a folder: COCO annotations, a table of its images, or all the data."""
+    folders, files = children(folder)
+    if task == "detection":
+        nested = [file for sub in folders if sub.name.lower() == "annotations" for file in children(sub)[1]]
+        found = [file for file in files + nested if file.suffix.lower() == ".json"]
+        found = [file for file in found if file.name.startswith("instances")] or found
+    else:
+        tables = [file for file in files if file.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
+        with_images = [sub for sub in folders if any(is_image(path.name) for path in files_below(sub))]
+        has_images = bool(with_images) or any(is_image(file.name) for file in files)
+        # Beside class folders, a table is somebody's notes.
+        found = [] if len(with_images) > 1 else tables
+        found += [] if has_images else [file for file in files if file.suffix.lower() in _ARRAYS]
+    if len(found) <= 1:
+        return found[0] if found else None
+    words = {word.rstrip("0123456789"): f for f in found for word in f.stem.replace("-", "_").split("_")}
+    if split := choose_split(words, splits):
+        return words[split]
+    raise InputError(f"{folder} holds several data files ({first_few(file.name for file in found)}); name one.")
+
+
+def _annotated(folder: Path, encoder: Encoder, splits: Sequence[str]) -> list[Entry]:
+    """The images under images/, with YOLO's labels/ or with masks/ beside them."""
+    task = encoder.manifest.task
+    beside = {"detection": "labels", "segmentation": "masks"}.get(task)
+    # The folder named may be the one that holds images/, or lie inside images/.
+    lineage = [folder, *folder.absolute().parents[:2]]
+    root = next((top for top in lineage if beside and (top / "images").is_dir() and (top / beside).is_dir()), None)
+    if root is None or beside is None:
+        return []
+    images = root / "images"
+    if root is not folder and not folder.absolute().is_relative_to(images):
+        return []
+    inside = descend(images, encoder.manifest, splits) if root is folder else folder.absolute()
+    targets = root / beside / inside.relative_to(images)
+    return (
+        yolo_entries(inside, targets, root, encoder.manifest) if task == "detection" else mask_entries(inside, targets)
+    )

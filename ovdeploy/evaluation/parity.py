@@ -13,6 +13,7 @@ from ovdeploy.bundle.signature import Array, Tensors, format_shape
 # The error allowed, as a share of the output's largest value. FP32 conversions land near 1e-6.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 1e-1}
 _NOISE_FLOOR = 1e-7
+_UNPAIRED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,33 @@ def compare_outputs(expected: Tensors, actual: Tensors, case: str, tolerance: fl
     """Outputs are paired by position, and named as in `expected`."""
     if len(actual) != len(expected):
         return failed(expected, case, f"is one of {len(expected)} outputs, but there are {len(actual)}")
+    if expected.keys() >= {"boxes", "scores", "labels"} and expected["scores"].ndim == 1:
+        expected, actual = _paired_detections(expected, dict(zip(expected, actual.values(), strict=True)), tolerance)
     return [
         _compare(name, wanted, got, case, tolerance)
         for (name, wanted), got in zip(expected.items(), actual.values(), strict=True)
     ]
+
+
+def _paired_detections(expected: Tensors, actual: Tensors, tolerance: float) -> tuple[Tensors, Tensors]:
+    """The same objects in the same order, where only rounding has reordered or replaced some.
+
+    Rounding swaps objects with nearly equal scores, decides which of them make the cut, and tips an
+    overlap past the NMS threshold. So a few may lack a partner, as may those tied for last place.
+    """
+    sides = (expected, actual)
+    if any(len(array) != len(side["scores"]) or not len(array) for side in sides for array in side.values()):
+        return expected, actual
+    distance = np.abs(expected["boxes"][:, None] - actual["boxes"]).max(-1)
+    distance[expected["labels"][:, None] != actual["labels"]] = np.inf
+    close = distance <= tolerance * np.abs(expected["boxes"]).max()
+    last_place = min(side["scores"].min() for side in sides) + tolerance * expected["scores"].max()
+    for side, paired in zip(sides, (close.any(1), close.any(0)), strict=True):
+        if paired.mean() < 0.5 or np.mean(~paired & (side["scores"] > last_place)) > _UNPAIRED_SHARE:
+            return expected, actual
+    rows = np.flatnonzero(close.any(1))
+    partners = (np.where(close, 0, np.inf) + np.abs(expected["scores"][:, None] - actual["scores"]))[rows].argmin(1)
+    return {name: a[rows] for name, a in expected.items()}, {name: a[partners] for name, a in actual.items()}
 
 
 def failed(expected: Tensors, case: str, problem: str) -> list[OutputParity]:

@@ -10,8 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
+import openvino as ov
+
 from ovdeploy import journal
 from ovdeploy.bundle.folder import ONNX_FILE
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.signature import Signature, Tensors
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.parity import Parity
@@ -19,9 +23,10 @@ from ovdeploy.exporting.attempts import Attempt, root_cause, summarise, without_
 from ovdeploy.exporting.cases import Case
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Conversion
-from ovdeploy.exporting.onnx_files import onnx_runner
+from ovdeploy.exporting.module_names import graph_modules, onnx_modules, with_folded_layers
+from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.probing import with_free_batch
-from ovdeploy.exporting.routes import ROUTES, StageFailure, stage
+from ovdeploy.exporting.routes import TO_ONNX, StageFailure, convert_directly, stage
 from ovdeploy.exporting.verification import Finish, check, conform, save_and_check
 from ovdeploy.exporting.watching import Watcher
 
@@ -67,11 +72,15 @@ class Converter:
         try:
             with journal.quiet(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                model, modules = ROUTES[route](self.flat, signature, self.example, folder)
+                model, modules = self._by_route(route, signature, folder)
             self._frozen_lines = {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
-            with stage("loading the IR"):
-                model = conform(model, signature)
-                shipped, parity = save_and_check(model.clone(), signature, cases, self.finish, folder)
+            with stage("running the result"):
+                if model is None:
+                    outputs = (dataclasses.replace(s, shape=(None,) * len(s.shape)) for s in signature.outputs)
+                    shipped = Manifest(Signature(signature.inputs, tuple(outputs)))
+                    parity = check(onnx_runner(folder / ONNX_FILE), cases, self.finish.tolerance)
+                else:
+                    shipped, parity = save_and_check(model.clone(), signature, cases, self.finish, folder)
             if parity.passed:
                 record()
                 return Conversion(folder, shipped, parity, modules, tuple(self._attempts))
@@ -89,6 +98,30 @@ class Converter:
         shutil.rmtree(folder, ignore_errors=True)
         return None
 
+    def _by_route(self, route: str, signature: Signature, folder: Path) -> tuple[ov.Model | None, dict[str, str]]:
+        """The graph and its module names; no graph where only ONNX is wanted and OpenVINO cannot read it."""
+        if route not in TO_ONNX:
+            with stage("torch to IR"):
+                model = conform(convert_directly(self.flat, self.example), signature)
+                return model, self._named(model, {})
+        path = folder / ONNX_FILE
+        with stage("torch to ONNX"):
+            TO_ONNX[route](self.flat, signature, self.example, path)
+            proto = onnx.load(path, load_external_data=False)
+            names = onnx_modules(proto, (name for name, _ in self.flat.inner.named_modules(remove_duplicate=False)))
+            tidy_onnx(proto, folder, folder)
+        try:
+            with stage("ONNX to IR"):
+                model = conform(onnx_to_ir(path, proto), signature)
+        except StageFailure:
+            if self.finish.onnx_only:
+                return None, {}
+            raise
+        return model, self._named(model, names)
+
+    def _named(self, model: ov.Model, from_onnx: dict[str, str]) -> dict[str, str]:
+        return with_folded_layers(model, graph_modules(model, from_onnx), self.watcher.normalised_layers)
+
     def _stage_at_fault(self, folder: Path, cases: Sequence[Case]) -> str:
         if not (folder / ONNX_FILE).exists():
             return "torch to IR"
@@ -102,7 +135,7 @@ class Converter:
     def _remark(self, conversion: Conversion, *, frozen_batch: bool) -> None:
         if frozen_batch:
             journal.warn(
-                f"The batch size is fixed at {conversion.signature.inputs[0].shape[0]}, because no route kept it "
+                f"The batch size is fixed at {conversion.saved.signature.inputs[0].shape[0]}, because no route kept it "
                 "free. Predictor splits larger batches."
             )
         frozen = [read for read in self.watcher.reads if (read.file, read.line) in self._frozen_lines]
@@ -115,12 +148,14 @@ class Converter:
     def _advice(self) -> str:
         if self._attempts[-1].stage == "FP16 weights":
             return "The weights overflow or lose too much in FP16. Export with --weights-dtype fp32."
-        if self._mismatch is None:
-            return "Replace that operator, or export a wrapper that stops before it and finish outside the model."
         if not check(self.flat.run, self.cases[:1], self.finish.tolerance).passed:
             return (
                 "The torch model itself answers differently each time. Look for F.dropout without "
                 "training=self.training, or random numbers or state in forward."
+            )
+        if self._mismatch is None:
+            return (
+                "Rewrite that part of forward, or export a wrapper that stops before it and finish outside the model."
             )
         if self.watcher.reads:
             return (

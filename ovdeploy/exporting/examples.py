@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +11,12 @@ import torch
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.bundle.signature import Array, Tensors, TensorSpec, format_shape
 from ovdeploy.checkpoints.model import TorchModel
-from ovdeploy.checkpoints.reading import read_content
-from ovdeploy.errors import InputError, gist
+from ovdeploy.errors import InputError
+from ovdeploy.exporting.example_files import read_example
 from ovdeploy.exporting.flattening import Call, parameter_names
 from ovdeploy.exporting.image_input import wanted_size
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.shapes import WantedShape, pair_with_inputs, parse_shapes, sized
-from ovdeploy.imports import import_named, names_code
 from ovdeploy.runtime.examples import made_up
 
 
@@ -33,8 +30,7 @@ class Example:
 def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> Example:
     shapes = parse_shapes(options.get("input_shape"))
     module, conventions = model.module, model.conventions
-    if isinstance(given, str | os.PathLike):
-        given = read_example(given)
+    given = read_example(given)
     known = conventions.example if conventions.example is not None else getattr(module, "example_input_array", None)
     if given is not None or known is not None:
         call = Call.of(known if given is None else given, module)
@@ -63,25 +59,6 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
     if len(set(names.values())) < len(names):
         raise InputError("--input-shape gives two inputs the same name.")
     return Example(call, {names[n]: t for n, t in tensors.items()}, {names[n]: a for n, a in free.items()})
-
-
-def read_example(source: str | os.PathLike[str]) -> Any:
-    """An example from a .npy, an .npz, a file saved by torch, or the user's own function."""
-    if names_code(str(source)):
-        return import_named(str(source))()
-    path = Path(source)
-    if path.suffix.lower() not in (".npy", ".npz"):
-        return read_content(path)
-    try:
-        stored = np.load(path, allow_pickle=False)
-        if isinstance(stored, np.ndarray):
-            return stored
-        with stored:
-            arrays = dict(stored)
-    except Exception as error:
-        raise InputError(f"The example {path} cannot be read: {gist(error)}.") from error
-    is_positional = len(arrays) == 1 or all(name.startswith("arr_") for name in arrays)
-    return tuple(arrays.values()) if is_positional else arrays
 
 
 def _image_shape(model: TorchModel, options: ConversionOptions) -> WantedShape:

@@ -17,9 +17,6 @@ from ovdeploy.bundle.signature import Tensors
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.inputs import to_array
 
-# The attribute under which FlatModule holds the user's module; it is taken off module names again.
-INNER = "inner"
-
 
 @dataclass(frozen=True)
 class Call:
@@ -46,7 +43,7 @@ class Call:
     def tensors(self, module: torch.nn.Module) -> Tensors:
         names = parameter_names(module)
         named = {names[i] if i < len(names) else f"input_{i}": value for i, value in enumerate(self.args)}
-        arrays = {name: to_array(leaf) for name, leaf in _leaves({**named, **self.kwargs}, "")}
+        arrays = {name: to_array(leaf) for name, leaf in leaves({**named, **self.kwargs}, "")}
         if not arrays:
             raise InputError("The example holds no tensor. Pass what the model's forward takes.")
         return {n: a.astype(np.float32) if a.dtype.kind == "f" else a.copy() for n, a in arrays.items()}
@@ -77,7 +74,7 @@ class FlatModule(torch.nn.Module):
         while isinstance(result, list | tuple) and len(result) == 1:
             result = result[0]
         root = "output" if isinstance(result, torch.Tensor | list) or type(result) is tuple else ""
-        outputs = {n: t for n, t in _leaves(result, root) if not self.keep or n in self.keep}
+        outputs = {n: t for n, t in leaves(result, root) if not self.keep or n in self.keep}
         if not outputs:
             raise InputError(f"The model returns {type(result).__name__}, with no tensor in it.")
         if self.softmax:
@@ -112,15 +109,15 @@ def _children(value: Any) -> Mapping[Any, Any]:
     return {}
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Tensor | np.ndarray):
         yield name, value
     for key, child in _children(value).items():
-        yield from _leaves(child, f"{name}_{key}" if name else str(key))
+        yield from leaves(child, f"{name}_{key}" if name else str(key))
 
 
 def _rebuild(value: Any, next_tensor: Callable[[], torch.Tensor]) -> Any:
-    """`value` with each tensor replaced, in the order of `_leaves`."""
+    """`value` with each tensor replaced, in the order of `leaves`."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return next_tensor()
     children = {key: _rebuild(child, next_tensor) for key, child in _children(value).items()}

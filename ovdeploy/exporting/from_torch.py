@@ -6,25 +6,30 @@ import torch
 
 from ovdeploy import journal
 from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
 from ovdeploy.errors import choose
 from ovdeploy.exporting.cases import CaseMaker
 from ovdeploy.exporting.conversion import Converter
 from ovdeploy.exporting.describing import check_samples, draft_manifest
+from ovdeploy.exporting.detectors import without_postprocessing
 from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Exported, Job
 from ovdeploy.exporting.probing import probe_signature, run_example, with_free_batch
-from ovdeploy.exporting.routes import ROUTES
+from ovdeploy.exporting.quantized import with_qdq_pairs
+from ovdeploy.exporting.routes import ROUTES, TO_ONNX, plain_attention
 from ovdeploy.exporting.watching import Watcher
 from ovdeploy.runtime.encoding import Encoder
 
 
 def export_torch(model: TorchModel, job: Job) -> Exported:
-    with torch.random.fork_rng(devices=[]):
-        return _export(model, job)
+    if not job.options.get("postprocess", True):
+        model = without_postprocessing(model)
+    with torch.random.fork_rng(devices=[]), runnable(model.module), plain_attention():
+        return _export(model, job, is_quantized=bool(quantizers(model.module)))
 
 
-def _export(model: TorchModel, job: Job) -> Exported:
+def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     options, conventions = job.options, model.conventions
     with journal.task("Running the torch model"), journal.quiet():
         example = make_example(model, job.example, options)
@@ -36,17 +41,26 @@ def _export(model: TorchModel, job: Job) -> Exported:
     widest = with_free_batch(signature) if free_batch else signature
     manifest = draft_manifest(widest, conventions, options)
     samples, manifest = check_samples(job.data, Encoder(manifest, conventions.tokenizer_json), options)
-    finish = job.finish(manifest)
+    finish = job.finish(manifest, "int8" if is_quantized else "fp32")
     with journal.task("Making inputs to check on"), journal.quiet():
         maker = CaseMaker(flat.run, widest, example.tensors, finish.embedded)
         cases = maker.make(samples, stress=bool(watcher.reads), outputs=outputs)
-    converter = Converter(flat, example.tensors, cases, watcher, finish, job.new_folder)
-    conversion = converter.convert(signature, _routes(job, watcher), free_batch=free_batch)
+    exportable = with_qdq_pairs(flat, example.tensors) if is_quantized else flat
+    converter = Converter(exportable, example.tensors, cases, watcher, finish, job.new_folder)
+    conversion = converter.convert(
+        signature, _routes(job, watcher, is_program=conventions.shapes_are_final), free_batch=free_batch
+    )
+    if manifest.task == "detection" and not any(len(case.expected.get("scores", [0])) for case in cases):
+        journal.warn("The detector found no object on any check input, so little was compared. Export with --data.")
     return Exported(conversion, manifest, conventions.tokenizer_json)
 
 
-def _routes(job: Job, watcher: Watcher) -> list[str]:
+def _routes(job: Job, watcher: Watcher, *, is_program: bool) -> list[str]:
+    possible = list(TO_ONNX if job.onnx_only else ROUTES)
     if forced := job.options.get("route"):
-        return [choose("route", forced, ROUTES)]
+        return [choose("route", forced, possible)]
+    if is_program:
+        # A .pt2 program was made for the newer exporter.
+        possible.sort(key=lambda route: route != "dynamo")
     # Scripting only helps where Python branches on a tensor's value.
-    return [route for route in ROUTES if route != "script" or watcher.reads]
+    return [route for route in possible if route != "script" or watcher.reads]

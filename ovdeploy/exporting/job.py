@@ -9,8 +9,7 @@ from typing import Any
 
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.bundle.signature import Signature
-from ovdeploy.errors import choose
+from ovdeploy.errors import InputError, choose
 from ovdeploy.evaluation.parity import TOLERANCES, Parity
 from ovdeploy.exporting.attempts import Attempt
 from ovdeploy.exporting.options import ExportOptions
@@ -23,19 +22,27 @@ class Job:
     data: Any
     options: ExportOptions
     new_folder: Callable[[], Path]
+    onnx_only: bool = False
 
-    def finish(self, manifest: Manifest) -> Finish:
+    def finish(self, manifest: Manifest, precision: str) -> Finish:
+        """`precision` is that of the model being exported."""
         dtype = choose("weights type", self.options.get("weights_dtype", "fp32"), ("fp32", "fp16"))
         images = manifest.preprocessing
         embeds = self.options.get("embed_preprocessing")
         embedded = images if embeds and isinstance(images, ImagePreprocessing) else None
-        return Finish(dtype == "fp16", TOLERANCES[dtype], embedded)
+        if self.onnx_only and (embedded or dtype == "fp16"):
+            raise InputError("--embed-preprocessing and --weights-dtype change the IR, so they need --format ir.")
+        is_quantized = precision == "int8"
+        return Finish(
+            dtype == "fp16", TOLERANCES["int8" if is_quantized else dtype], embedded, is_quantized, self.onnx_only
+        )
 
 
 @dataclass(frozen=True)
 class Conversion:
     folder: Path
-    signature: Signature
+    # What the file itself shows: its signature, its precision and whether it gives probabilities.
+    saved: Manifest
     parity: Parity
     modules: dict[str, str]
     attempts: tuple[Attempt, ...]

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import onnx
 import openvino as ov
 
-from ovdeploy.bundle.graph import constant_nodes, module_of
-from ovdeploy.exporting.flattening import INNER
+from ovdeploy.bundle.graph import constant_nodes, folded_followers, module_of, weighted_layers
+
+# The attribute under which FlatModule holds the user's module.
+INNER = "inner"
 
 
 class _Scopes:
@@ -35,25 +36,57 @@ class _Scopes:
         return path
 
 
-def onnx_modules(model: onnx.ModelProto, module_names: Iterable[str]) -> dict[str, str]:
+def _guessed_module(node_name: str) -> str:
+    """Without the module tree: a step that repeats the one before it adds only an index."""
+    path = ""
+    for step in node_name.split("/")[1:-1] if node_name.startswith("/") else ():
+        head, dot, _ = step.partition(".")
+        repeated = re.search(rf"(^|\.){re.escape(head)}(\.\d+)*$", path) if dot else None
+        path = f"{path[: repeated.start()] if repeated else path}.{step}".lstrip(".")
+    return path
+
+
+def onnx_modules(model: onnx.ModelProto, module_names: Iterable[str] | None) -> dict[str, str]:
     """The module behind each node name and each tensor name."""
-    scopes, found = _Scopes(module_names), dict[str, str]()
+    from_name = _guessed_module if module_names is None else _Scopes(module_names).module
+    found: dict[str, str] = {}
     for node in model.graph.node:
         recorded = next((p.value for p in node.metadata_props if p.key == "pkg.torch.onnx.name_scopes"), None)
-        path = ["", *ast.literal_eval(recorded)][-2] if recorded else scopes.module(node.name)
-        if module := path.removeprefix(INNER).lstrip("."):
+        path = ["", "", *re.findall(r"'([^']*)'", recorded)][-2] if recorded else from_name(node.name)
+        if module := _without_wrapper(path):
             found |= dict.fromkeys((node.name, *node.output), module)
     return found
 
 
-def graph_modules(model: ov.Model, from_onnx: dict[str, str]) -> dict[str, str]:
+def graph_modules(model: ov.Model, from_onnx: dict[str, str] | None) -> dict[str, str]:
+    """`from_onnx` is None for a graph of unknown origin."""
     constant, found = constant_nodes(model), {}
     for node in model.get_ordered_ops():
         name = node.get_friendly_name()
         if node.get_name() in constant or node.get_type_name() in ("Parameter", "Result"):
             continue
         # Direct conversion names a node __module.layer1.0.conv1/aten::_convolution/Convolution.
-        traced = re.match(rf"__module\.{INNER}\.([^/]+)/", name)
-        if module := traced[1] if traced else module_of(name, from_onnx):
+        if traced := re.match(r"__module\.([^/]+)/", name):
+            module: str | None = _without_wrapper(traced[1])
+        elif from_onnx is None:
+            module = _without_wrapper(_guessed_module(name.removesuffix("/WithoutBiases")))
+        else:
+            module = module_of(name, from_onnx)
+        if module:
             found[name] = module
     return found
+
+
+def with_folded_layers(model: ov.Model, modules: dict[str, str], layer_before: Mapping[str, str]) -> dict[str, str]:
+    """Folding a BatchNorm can give the layer before it the BatchNorm's name, or none; give it back its own."""
+    restored = dict(modules)
+    for layer in weighted_layers(model):
+        names = [node.get_friendly_name() for node in (layer, *folded_followers(layer))]
+        known = next((modules[name] for name in names if name in modules), "")
+        if known in layer_before:
+            restored |= dict.fromkeys(names, layer_before[known])
+    return restored
+
+
+def _without_wrapper(path: str) -> str:
+    return re.sub(rf"^{INNER}(\.|$)", "", path)

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import openvino as ov
 
-from ovdeploy.bundle.folder import ONNX_FILE
+from ovdeploy.bundle.folder import ONNX_FILE, Bundle
+from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.bundle.signature import Tensors
 
 _DATA_FILE = f"{ONNX_FILE}.data"
@@ -39,9 +41,22 @@ def _strip(graph: onnx.GraphProto | onnx.FunctionProto) -> bool:
     return changed
 
 
+def onnx_to_ir(path: Path, model: onnx.ModelProto) -> ov.Model:
+    if not any(node.op_type == "QuantizeLinear" for node in model.graph.node):
+        return ov.convert_model(path)
+    # convert_model would rename nearly every layer of a quantized graph.
+    graph = Bundle(path).read_model()
+    store_weights_as_integers(graph)
+    return graph
+
+
+def has_onnx_runtime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
 def onnx_runner(path: Path) -> Callable[[Tensors], Tensors]:
     """ONNX Runtime where it is installed, else the slower evaluator that comes with onnx."""
-    if importlib.util.find_spec("onnxruntime"):
+    if has_onnx_runtime():
         import onnxruntime
 
         options = onnxruntime.SessionOptions()

@@ -1,4 +1,4 @@
-"""The ways from a torch module to an OpenVINO graph, in the order they are tried."""
+"""The ways from a torch module to ONNX or OpenVINO."""
 
 from __future__ import annotations
 
@@ -7,18 +7,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import onnx
 import openvino as ov
 import torch
 
-from ovdeploy.bundle.folder import ONNX_FILE
 from ovdeploy.bundle.signature import Signature, Tensors
 from ovdeploy.exporting.flattening import FlatModule, as_torch
-from ovdeploy.exporting.module_names import graph_modules, onnx_modules
-from ovdeploy.exporting.onnx_files import tidy_onnx
 
 OPSET = 18
-Converted = tuple[ov.Model, dict[str, str]]
 
 
 class StageFailure(Exception):
@@ -31,13 +26,22 @@ class StageFailure(Exception):
 def stage(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, MemoryError) as error:
-        # A full disk is no reason to try another route; a missing source file for scripting is.
-        if getattr(error, "errno", True):
+    except Exception as error:
+        # A full disk or memory is no reason to try another route.
+        if isinstance(error, StageFailure | MemoryError) or getattr(error, "errno", None):
             raise
         raise StageFailure(name, error) from error
-    except Exception as error:
-        raise StageFailure(name, error) from error
+
+
+@contextlib.contextmanager
+def plain_attention() -> Iterator[None]:
+    """Keep nn.MultiheadAttention off its fused kernel, which has no ONNX form."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _names(signature: Signature) -> dict[str, Any]:
@@ -48,7 +52,7 @@ def _names(signature: Signature) -> dict[str, Any]:
     }
 
 
-def _legacy(flat: FlatModule, signature: Signature, example: Tensors, folder: Path) -> Converted:
+def _legacy(flat: FlatModule, signature: Signature, example: Tensors, path: Path) -> None:
     axes = {
         spec.name: {
             axis: "batch" if axis == spec.batch_axis else f"{spec.name}_{axis}"
@@ -57,20 +61,19 @@ def _legacy(flat: FlatModule, signature: Signature, example: Tensors, folder: Pa
         }
         for spec in signature.inputs
     }
-    with stage("torch to ONNX"), torch.no_grad():
-        path = str(folder / ONNX_FILE)
-        torch.onnx.export(flat, as_torch(example), path, dynamo=False, dynamic_axes=axes, **_names(signature))
-    return _from_onnx(flat, folder)
+    with torch.no_grad():
+        # The exporter's own tracer cannot call into TorchScript.
+        has_script = any(isinstance(part, torch.jit.ScriptModule) for part in flat.modules())
+        module = torch.jit.trace(flat, as_torch(example), check_trace=False) if has_script else flat
+        torch.onnx.export(module, as_torch(example), str(path), dynamo=False, dynamic_axes=axes, **_names(signature))
 
 
-def _script(flat: FlatModule, signature: Signature, example: Tensors, folder: Path) -> Converted:
+def _script(flat: FlatModule, signature: Signature, example: Tensors, path: Path) -> None:
     """Compiling the source keeps the branches that tracing would freeze."""
-    with stage("torch to TorchScript"):
-        scripted = flat.with_inner(torch.jit.script(flat.inner))
-    return _legacy(scripted, signature, example, folder)
+    _legacy(flat.with_inner(torch.jit.script(flat.inner)), signature, example, path)
 
 
-def _dynamo(flat: FlatModule, signature: Signature, example: Tensors, folder: Path) -> Converted:
+def _dynamo(flat: FlatModule, signature: Signature, example: Tensors, path: Path) -> None:
     axes, roomy = [], dict(example)
     for spec in signature.inputs:
         free = [axis for axis, size in enumerate(spec.shape) if size is None]
@@ -78,35 +81,23 @@ def _dynamo(flat: FlatModule, signature: Signature, example: Tensors, folder: Pa
         # torch.export treats a size of one as fixed.
         for axis in (axis for axis in free if roomy[spec.name].shape[axis] == 1):
             roomy[spec.name] = roomy[spec.name].repeat(2, axis)
-    with stage("torch to ONNX"):
-        shapes = (tuple(axes),) if any(axes) else None
-        program = torch.onnx.export(
-            flat, as_torch(roomy), dynamo=True, dynamic_shapes=shapes, verbose=False, **_names(signature)
-        )
-        assert program is not None
-        program.save(folder / ONNX_FILE)
-    return _from_onnx(flat, folder)
+    shapes = (tuple(axes),) if any(axes) else None
+    program = torch.onnx.export(
+        flat, as_torch(roomy), dynamo=True, dynamic_shapes=shapes, verbose=False, **_names(signature)
+    )
+    assert program is not None
+    program.save(path)
 
 
-def _direct(flat: FlatModule, signature: Signature, example: Tensors, folder: Path) -> Converted:
-    with stage("torch to IR"), torch.no_grad():
-        model = ov.convert_model(flat, example_input=as_torch(example))
-    return model, graph_modules(model, {})
+def convert_directly(flat: FlatModule, example: Tensors) -> ov.Model:
+    with torch.no_grad():
+        return ov.convert_model(flat, example_input=as_torch(example))
 
 
-def _from_onnx(flat: FlatModule, folder: Path) -> Converted:
-    with stage("ONNX to IR"):
-        proto = onnx.load(folder / ONNX_FILE, load_external_data=False)
-        names = onnx_modules(proto, (name for name, _ in flat.inner.named_modules(remove_duplicate=False)))
-        tidy_onnx(proto, folder, folder)
-        model = ov.convert_model(folder / ONNX_FILE)
-    return model, graph_modules(model, names)
-
-
-# The legacy exporter is several times quicker than the one that replaces it, and handles more models.
-ROUTES: dict[str, Callable[[FlatModule, Signature, Tensors, Path], Converted]] = {
+# In the order they are tried: the legacy exporter is several times quicker, and handles more models.
+TO_ONNX: dict[str, Callable[[FlatModule, Signature, Tensors, Path], None]] = {
     "legacy": _legacy,
     "dynamo": _dynamo,
     "script": _script,
-    "direct": _direct,
 }
+ROUTES = (*TO_ONNX, "direct")

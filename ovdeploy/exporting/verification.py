@@ -12,13 +12,15 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.bundle.folder import XML_FILE, Bundle
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.bundle.signature import Signature, Tensors, TensorSpec
-from ovdeploy.errors import gist
+from ovdeploy.errors import ExportError, gist
 from ovdeploy.evaluation.parity import Parity, compare_outputs, failed
 from ovdeploy.exporting.cases import Case
 from ovdeploy.exporting.image_input import embed, to_pixels
 from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.kernels import layer_precisions
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Finish:
     fp16: bool
     tolerance: float
     embedded: ImagePreprocessing | None = None
+    int8: bool = False
+    onnx_only: bool = False
 
 
 def conform(model: ov.Model, signature: Signature) -> ov.Model:
@@ -49,19 +53,22 @@ def conform(model: ov.Model, signature: Signature) -> ov.Model:
 
 def save_and_check(
     model: ov.Model, signature: Signature, cases: Sequence[Case], finish: Finish, folder: Path
-) -> tuple[Signature, Parity]:
-    """The signature of the file as saved, and its parity."""
+) -> tuple[Manifest, Parity]:
+    """A description of the file as saved, and its parity."""
     model = embed(model, finish.embedded) if finish.embedded else model
     ov.save_model(model, folder / XML_FILE, compress_to_fp16=finish.fp16)
     saved = Bundle(folder / XML_FILE)
     shipped = _as_shipped(signature, saved.signature, finish.embedded)
-    engine = Engine(saved.read_model(), shipped, Settings())
+    graph = saved.read_model()
+    engine = Engine(graph, shipped, Settings())
+    if finish.int8 and not any(layer.precision == "int8" for layer in layer_precisions(graph, engine.compiled, {})):
+        raise ExportError("The model has quantizers, but no layer of the compiled graph runs in INT8.")
     images = finish.embedded
 
     def run(inputs: Tensors) -> Tensors:
         return engine({name: to_pixels(array, images) for name, array in inputs.items()} if images else inputs)
 
-    return shipped, check(run, cases, finish.tolerance)
+    return dataclasses.replace(saved.manifest, signature=shipped), check(run, cases, finish.tolerance)
 
 
 def check(run: Callable[[Tensors], Tensors], cases: Sequence[Case], tolerance: float) -> Parity:

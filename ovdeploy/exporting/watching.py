@@ -40,6 +40,9 @@ class Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.reads: list[ValueRead] = []
+        # For each BatchNorm, the module that made its input.
+        self.normalised_layers: dict[str, str] = {}
+        self._makers: dict[int, str] = {}
         self._callers: dict[str, str] = {}
         self._running = [""]
         self._from_inputs: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -66,10 +69,17 @@ class Watcher(TorchFunctionMode):
         return called.get(stem, next((m for key, m in called.items() if len(key) > 3 and key in stem), None))
 
     def _entering(self, name: str) -> Any:
-        return lambda *_: self._running.append(name)
+        def enter(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+            self._running.append(name)
+            if hasattr(module, "running_var") and args and id(args[0]) in self._makers:
+                self.normalised_layers[name] = self._makers[id(args[0])]
 
-    def _leave(self, *_: Any) -> None:
-        self._running.pop()
+        return enter
+
+    def _leave(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        name = self._running.pop()
+        if getattr(getattr(module, "weight", None), "ndim", 0) > 1:
+            self._makers = {id(output): name}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from ovdeploy.bundle.signature import Array, Signature, Tensors, format_shape
+from ovdeploy.bundle.signature import Array, Signature, Tensors, TensorSpec, format_shape
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
 from ovdeploy.runtime.devices import core, resolve_device
 from ovdeploy.runtime.inputs import by_position, checked
@@ -78,6 +78,12 @@ class Engine:
         # A request serves one call at a time. deque's pop and append are atomic, so no lock is needed.
         self._idle: deque[_Request] = deque()
         self._process = os.getpid()
+
+    @classmethod
+    def of_any_outputs(cls, model: ov.Model, signature: Signature, settings: Settings) -> Engine:
+        """For a graph with the inputs of `signature` and other outputs, which are then named by position."""
+        outputs = tuple(TensorSpec(str(index), (), "float32") for index in range(len(model.outputs)))
+        return cls(model, Signature(signature.inputs, outputs), settings)
 
     def __call__(self, inputs: Any) -> Tensors:
         arrays = self._check(inputs)

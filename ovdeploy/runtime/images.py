@@ -94,7 +94,9 @@ def _resized(spec: ImagePreprocessing, height: int, width: int) -> tuple[int, in
     short, long = sorted((height, width))
     new_short, new_long = spec.resize, int(spec.resize * long / short)
     if spec.longest_side and spec.resize * long / short > spec.longest_side:
-        new_short, new_long = max(round(spec.longest_side * short / long), 1), spec.longest_side
+        exact = spec.longest_side * short / long
+        new_short = max(round(exact), 1)
+        new_long = long if new_short == short else int(exact * long / short)
     if new_short * new_long > MAX_PIXELS:
         raise InputError(f"A {width}×{height} image would be over {MAX_PIXELS:,} pixels when resized.")
     return (new_short, new_long) if height <= width else (new_long, new_short)

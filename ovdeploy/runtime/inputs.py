@@ -15,8 +15,10 @@ def by_position(signature: Signature, inputs: Any) -> Sequence[Any]:
     """One value for each model input, from a tensor, a tuple of tensors or a mapping by name."""
     names = [spec.name for spec in signature.inputs]
     if isinstance(inputs, Mapping):
+        # Tokenizers give these even to models that have no use for them.
+        spare = ("token_type_ids",) if "input_ids" in names else ()
         missing = [f"'{name}' is missing" for name in names if name not in inputs]
-        unknown = [f"'{name}' is not one of them" for name in inputs if name not in names]
+        unknown = [f"'{name}' is not one of them" for name in inputs if name not in (*names, *spare)]
         if missing or unknown:
             raise InputError(f"The model's inputs are {', '.join(names)}: {', '.join(missing + unknown)}.")
         return [inputs[name] for name in names]

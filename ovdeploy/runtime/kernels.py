@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from ovdeploy.bundle.graph import module_of, weighted_layers
+from ovdeploy.bundle.graph import folded_followers, module_of, weighted_layers
 
 _PRECISIONS = {"i8": "int8", "u8": "int8", "f32": "fp32", "f16": "fp16"}
 _COMPUTES = re.compile("convolution|fullyconnected|matmul|gemm|rnn|lstm|gru", re.IGNORECASE)
@@ -54,7 +54,10 @@ def kernels_of(compiled: ov.CompiledModel) -> list[Kernel]:
 
 def layer_precisions(model: ov.Model, compiled: ov.CompiledModel, modules: Mapping[str, str]) -> list[Layer]:
     nodes = weighted_layers(model)
-    own_names = {node.get_friendly_name(): node.get_friendly_name() for node in nodes}
+    # A kernel may go by the name of a scale or bias that was folded into the layer.
+    own_names = {
+        part.get_friendly_name(): node.get_friendly_name() for node in nodes for part in (*folded_followers(node), node)
+    }
     # A neighbour can carry a layer's name too, so the kernels that compute have the last word.
     precisions = {
         module_of(source, own_names): kernel.precision

@@ -11,6 +11,7 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.imports import names_code
 
 FLOAT_PRECISIONS = ("fp32", "fp16")
 _HUBS = ("timm:", "torchvision:", "hf:")
@@ -34,6 +35,11 @@ def only_float_bundle() -> Bundle:
 def is_compressed(bundle: Bundle) -> bool:
     quantized = any(step["name"] == "quantize" for step in bundle.manifest.steps)
     return quantized or bundle.manifest.precision not in FLOAT_PRECISIONS
+
+
+def is_data_path(data: Any) -> bool:
+    """Only paths are recorded in a bundle: code is run only where the user names it."""
+    return isinstance(data, str | os.PathLike) and not names_code(os.fspath(data))
 
 
 def find_data(bundle: Bundle | None) -> Path | None:

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath, file_hash
+from ovdeploy.bundle.folder import BIN_FILE, XML_FILE, Bundle, StrPath, file_hash
 from ovdeploy.bundle.manifest import Manifest, library_versions
 from ovdeploy.bundle.preprocessing import TOKENIZER_FILE, ImagePreprocessing
 from ovdeploy.bundle.publishing import Staging, seal, staging
-from ovdeploy.errors import InputError
+from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.job import Exported, Job
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.results import jsonable
-from ovdeploy.workflows.defaults import output_for
-from ovdeploy.workflows.models import check_options
+from ovdeploy.workflows.defaults import is_data_path, output_for
+from ovdeploy.workflows.models import check_options, is_graph
 
 
 def export(
@@ -27,6 +27,7 @@ def export(
     *,
     output: StrPath | None = None,
     data: Any = None,
+    format: str = "ir",
     **options: Unpack[ExportOptions],
 ) -> Bundle:
     """Convert a module, a checkpoint or a hub model to a bundle, and check it against the original.
@@ -39,11 +40,16 @@ def export(
     """
     check_options(options, ExportOptions.__annotations__)
     started = time.perf_counter()
+    onnx_only = choose("format", format, ("ir", "onnx")) == "onnx"
     destination = output_for(model, ".ov") if output is None else Path(output)
-    if isinstance(data, str | os.PathLike) and not Path(data).exists():
+    if destination.suffix.lower() in (".onnx", ".xml"):
+        raise InputError(
+            f"The output is a folder that holds model{destination.suffix}; name it otherwise than {destination}."
+        )
+    if is_data_path(data) and not Path(data).exists():
         raise InputError(f"The data {data} does not exist.")
     with staging(destination) as stage, journal.recording() as remarks:
-        exported, architecture = _convert(model, Job(example, data, options, stage.new_folder))
+        exported, architecture = _convert(model, Job(example, data, options, stage.new_folder, onnx_only))
         conversion = exported.conversion
         step = {
             "name": "export",
@@ -56,17 +62,23 @@ def export(
         manifest = dataclasses.replace(
             _as_saved(exported, options),
             source={"architecture": architecture, **_source_file(model, stage)},
-            data=stage.relative(data) if isinstance(data, str | os.PathLike) else None,
+            data=stage.relative(data) if is_data_path(data) else None,
             versions=library_versions(["openvino", "torch", "onnx"]),
             steps=(jsonable(step),),
         )
         if exported.tokenizer_json:
             (conversion.folder / TOKENIZER_FILE).write_bytes(exported.tokenizer_json.encode())
+        for name in (XML_FILE, BIN_FILE) if onnx_only else ():
+            (conversion.folder / name).unlink(missing_ok=True)
         seal(conversion.folder, manifest)
         return stage.publish(conversion.folder)
 
 
 def _convert(model: Any, job: Job) -> tuple[Exported, str | None]:
+    if is_graph(model):
+        from ovdeploy.exporting.from_graph import export_graph
+
+        return export_graph(Path(model), job), None
     with journal.task("Loading PyTorch"), journal.quiet():
         from ovdeploy.checkpoints.loading import load_model
         from ovdeploy.exporting.from_torch import export_torch
@@ -75,13 +87,13 @@ def _convert(model: Any, job: Job) -> tuple[Exported, str | None]:
 
 
 def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:
-    graph = Bundle(exported.conversion.folder / XML_FILE).manifest
+    graph = exported.conversion.saved
     preprocessing = exported.manifest.preprocessing
     if options.get("embed_preprocessing") and isinstance(preprocessing, ImagePreprocessing):
         preprocessing = dataclasses.replace(preprocessing, embedded=True, layout="NHWC")
     return dataclasses.replace(
         exported.manifest,
-        signature=exported.conversion.signature,
+        signature=graph.signature,
         precision=graph.precision,
         probabilities=graph.probabilities,
         preprocessing=preprocessing,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.bundle.preprocessing import Preprocessing
@@ -13,6 +14,10 @@ from ovdeploy.results import Result
 from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.workflows.defaults import only_float_bundle
+from ovdeploy.workflows.models import is_graph
+
+if TYPE_CHECKING:
+    from ovdeploy.checkpoints.summary import CheckpointSummary
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,17 @@ class BundleSummary(Result):
     steps: tuple[Mapping[str, Any], ...]
 
 
-def inspect(model: StrPath | None = None, *, device: str = "CPU") -> BundleSummary:
-    """Describe a bundle, an IR or an ONNX file, with the precision that each layer really runs in."""
+def inspect(
+    model: StrPath | None = None, *, device: str = "CPU", key: str | None = None
+) -> BundleSummary | CheckpointSummary:
+    """Describe a bundle, an IR or an ONNX file, with the precision that each layer really runs in.
+
+    For a checkpoint, describe its tensors and metadata; no architecture is needed.
+    """
+    if model is not None and not is_graph(model):
+        from ovdeploy.checkpoints.summary import summarise
+
+        return summarise(Path(model), key)
     bundle = only_float_bundle() if model is None else Bundle(model)
     manifest, graph = bundle.manifest, bundle.read_model()
     engine = Engine(graph, bundle.signature, Settings(device, inference_precision=manifest.inference_precision))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
 import time
 from pathlib import Path
 from typing import Any, Unpack
@@ -35,7 +34,7 @@ from ovdeploy.runtime.devices import resolve_device
 from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.runtime.kernels import float_layer_names
-from ovdeploy.workflows.defaults import find_data, is_compressed, only_float_bundle, output_for
+from ovdeploy.workflows.defaults import find_data, is_compressed, is_data_path, only_float_bundle, output_for
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name, is_graph
 from ovdeploy.workflows.quantize_result import QuantizeResult, explain_miss, measure_speed
 
@@ -111,7 +110,7 @@ def quantize(
             judged.bundle.manifest,
             labels=source.manifest.labels or samples.class_names,
             source=_rebased_source(source, stage),
-            data=stage.relative(data) if isinstance(data, str | os.PathLike) else None,
+            data=stage.relative(data) if is_data_path(data) else None,
             versions={**source.manifest.versions, **library_versions(["openvino", "nncf"])},
             steps=(*source.manifest.steps, step),
         )

@@ -1,0 +1,90 @@
+"""Checkpoints of NNCF-compressed models: telling them, restoring them, or taking their float weights."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ovdeploy import journal
+from ovdeploy.checkpoints.reading import Checkpoint, Weights
+from ovdeploy.checkpoints.unpickling import StandIn
+from ovdeploy.errors import InputError, gist
+
+_HOOKS = "__nncf_hooks."
+_NNCF_2_STATE = re.compile(r"(^|\.)(pre_ops|post_ops|external_quantizers|activation_quantizers|_nncf)\.")
+_SHOWN_CHARACTERS = 1500
+
+
+@dataclass(frozen=True)
+class Compression:
+    """`api` is 3 for what NNCF restores today, and 2 for its removed create_compressed_model."""
+
+    api: int
+    config: Any = field(repr=False)
+
+    @property
+    def text(self) -> str | None:
+        if self.config is None or isinstance(self.config, str):
+            return self.config
+        return json.dumps(self.config, default=str)
+
+
+def find_compression(checkpoint: Checkpoint, weights: Weights) -> Compression | None:
+    meta = checkpoint.extras.get("meta")
+    meta = meta if isinstance(meta, Mapping) else {}
+    if meta.get("nncf_enable_compression") or any(map(_NNCF_2_STATE.search, weights)):
+        return Compression(2, _plain(meta.get("nncf_config", meta.get("config"))))
+    places = [checkpoint.extras, *checkpoint.extras.values()]
+    config = next((p for p in places if isinstance(p, Mapping) and isinstance(p.get("compression_state"), list)), None)
+    if config is None:
+        return Compression(3, None) if any(_HOOKS in name for name in weights) else None
+    return Compression(3, {"compression_state": _plain(config["compression_state"])})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, StandIn) and len(value.arguments) == 1 and not value:
+        # An enum: NNCF takes its value as well.
+        return value.arguments[0]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return type(value)(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def float_weights(weights: Weights) -> Weights:
+    return {
+        re.sub(r"(?<![^.])nncf_module\.", "", name): tensor
+        for name, tensor in weights.items()
+        if _HOOKS not in name and not _NNCF_2_STATE.search(name)
+    }
+
+
+def require_restorable(compression: Compression, checkpoint: Checkpoint) -> None:
+    way_out = "Pass --float-weights to export its float weights, then quantize those with 'ovdeploy quantize'."
+    if compression.api == 2:
+        text = compression.text
+        shown = f"\nIts config, as text:\n{text[:_SHOWN_CHARACTERS]}" if text else ""
+        raise InputError(
+            f"{checkpoint.path} was compressed with NNCF 2's create_compressed_model, which NNCF 3 removed, so "
+            f"its quantizers cannot be restored. {way_out}{shown}"
+        )
+    if compression.config is None:
+        raise InputError(
+            f"{checkpoint.path} holds NNCF's quantizers or masks, but not the config that places them. Save "
+            f"nncf.torch.get_config(model) beside the state dict. {way_out}"
+        )
+
+
+def restore(module: torch.nn.Module, compression: Compression) -> None:
+    """Add the quantizers and masks to `module`; their values come with its weights."""
+    with journal.quiet():
+        import nncf.torch
+
+        try:
+            nncf.torch.load_from_config(module, compression.config)
+        except Exception as error:
+            raise InputError(f"NNCF cannot restore the checkpoint's config: {gist(error)}.") from error

@@ -1,0 +1,143 @@
+"""transformers models, with the preprocessing and labels of their own configs. Remote code is never run."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ovdeploy import journal
+from ovdeploy.bundle.preprocessing import ImagePreprocessing, TextPreprocessing
+from ovdeploy.checkpoints.conventions import Conventions, imagenet_ids
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.errors import InputError, OvdeployError, first_few, gist
+from ovdeploy.imports import import_extra
+from ovdeploy.runtime.encoding import TOKEN_FIELDS
+from ovdeploy.runtime.images import preprocess_image
+
+# Two lengths, so that the traced call has padding to mask.
+_EXAMPLE_TEXTS = ["A short sentence.", "A longer sentence, which makes the tokenizer pad the first one to match."]
+_NO_LIMIT = 1_000_000
+
+
+def load(name: str, arguments: Mapping[str, Any], weights: Weights | None = None) -> TorchModel:
+    """`name` is a hub id or a folder; `weights` take the place of its own."""
+    with journal.quiet():
+        transformers = import_extra("transformers", "transformers", "A Hugging Face model")
+        try:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **arguments)
+            kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
+            if not (isinstance(kind, type) and hasattr(kind, "from_pretrained")):
+                raise InputError(f"transformers has no class {config.architectures[0]}; name your code with --arch.")
+            given = {} if weights is None else {"state_dict": dict(weights)}
+            module, report = kind.from_pretrained(
+                None if given else name, config=config, dtype="float32", output_loading_info=True, **given
+            )
+        except OvdeployError:
+            raise
+        except Exception as error:
+            raise InputError(f"transformers cannot load {name}: {gist(error)}.") from error
+        if report["missing_keys"]:
+            raise InputError(
+                f"The weights of {name} lack {first_few(sorted(report['missing_keys']), 3)}, which "
+                f"{type(module).__name__} would fill with random numbers."
+            )
+        if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")):
+            journal.warn(f"{type(module).__name__} does not use the stored weights {first_few(unused, 3)}.")
+        module.config.use_cache = False
+        conventions = _conventions(transformers, name, module)
+    return TorchModel(module, type(module).__name__ if Path(name).is_dir() else f"hf:{name}", conventions)
+
+
+def _conventions(transformers: Any, name: str, module: Any) -> Conventions:
+    kind, config = type(module).__name__, module.config
+    task = "other"
+    outputs: tuple[str, ...] | None = None
+    if kind.endswith(("ForImageClassification", "ForSequenceClassification")):
+        task, outputs = "classification", ("logits",)
+    elif kind.endswith("ForSemanticSegmentation"):
+        task, outputs = "segmentation", ("logits",)
+    elif kind.endswith("ForObjectDetection"):
+        task, outputs = "detection", ("logits", "pred_boxes")
+    names = {int(index): str(label) for index, label in config.id2label.items()} if task != "other" else {}
+    labels = tuple(names.get(index, str(index)) for index in range(max(names, default=-1) + 1))
+    if all(label == f"LABEL_{index}" for index, label in enumerate(labels)):
+        labels = ()
+    is_imagenet = len(labels) == 1000 and labels[0].startswith("tench")
+    conventions = Conventions(
+        guessed=False,
+        labels=labels or None,
+        label_ids=imagenet_ids() if is_imagenet else None,
+        task=task,
+        outputs=outputs,
+    )
+    try:
+        if module.main_input_name == "pixel_values":
+            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            return dataclasses.replace(conventions, preprocessing=_image_preprocessing(processor))
+        if module.main_input_name == "input_ids":
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            return _with_tokenizer(conventions, tokenizer, module)
+    except (OSError, ValueError) as error:
+        journal.log.info("No preprocessing: %s", gist(error))
+        journal.warn("The model comes without a usable tokenizer or image processor.")
+    return conventions
+
+
+def _with_tokenizer(conventions: Conventions, tokenizer: Any, module: Any) -> Conventions:
+    # From a folder without a vocabulary, transformers makes a tokenizer that knows no word.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) or not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError("there is no vocabulary that the tokenizers library can read")
+    stored = tokenizer.backend_tokenizer.to_str()
+    can_pad = tokenizer.pad_token_id is not None and getattr(module.config, "pad_token_id", None) is not None
+    encoded = tokenizer(_EXAMPLE_TEXTS if can_pad else _EXAMPLE_TEXTS[1:], padding=can_pad, return_tensors="pt")
+    accepted = inspect.signature(module.forward).parameters
+    example = {name: encoded[name] for name in TOKEN_FIELDS if name in encoded and name in accepted}
+    limit = min(tokenizer.model_max_length, getattr(module.config, "max_position_embeddings", _NO_LIMIT))
+    return dataclasses.replace(
+        conventions,
+        preprocessing=TextPreprocessing(int(limit), tokenizer.pad_token_id or 0, tokenizer.padding_side),
+        tokenizer_json=stored,
+        example=example,
+        free_axes=dict.fromkeys(range(len(example)), (1,)),
+    )
+
+
+def _image_preprocessing(processor: Any) -> ImagePreprocessing:
+    config = processor.to_dict()
+    size, crop_size = config.get("size") or {}, config.get("crop_size") or {}
+    crop = (crop_size["height"], crop_size["width"]) if config.get("do_center_crop") else None
+    resize = size.get("shortest_edge") or ((size["height"], size["width"]) if "height" in size else None)
+    if config.get("crop_pct") and isinstance(resize, int):
+        # ConvNeXt's rule, which ResNet shares: crop below 384 pixels, and squash from there on.
+        resize, crop = (
+            (int(resize / config["crop_pct"]), (resize, resize)) if resize < 384 else ((resize, resize), None)
+        )
+    mean, std = (config["image_mean"], config["image_std"]) if config.get("do_normalize") else (0, 1)
+    spec = ImagePreprocessing(
+        resize=resize if config.get("do_resize", True) else None,
+        longest_side=size.get("longest_edge"),
+        crop=crop,
+        interpolation=Image.Resampling(config.get("resample", 2)).name.lower(),
+        color="BGR" if config.get("do_flip_channel_order") else "RGB",
+        mean=tuple(np.atleast_1d(mean).astype(float).tolist()),
+        std=tuple(np.atleast_1d(std).astype(float).tolist()),
+        rounding="transformers",
+    )
+    if not _agrees(spec, processor):
+        journal.warn(f"{type(processor).__name__} does more than the bundle can ({spec}); compare their tensors.")
+    return spec
+
+
+def _agrees(spec: ImagePreprocessing, processor: Any) -> bool:
+    """transformers resizes with torchvision or Pillow, which round a pixel differently by a level or two."""
+    coarse = np.random.default_rng(0).integers(0, 256, (30, 41, 3), np.uint8)
+    image = Image.fromarray(coarse).resize((411, 300), Image.Resampling.BILINEAR)
+    ours, theirs = preprocess_image(image, spec)[0], processor(image, return_tensors="pt")["pixel_values"][0].numpy()
+    return bool(ours.shape == theirs.shape and np.abs(ours - theirs).max() <= 2.5 / 255 / min(spec.std))

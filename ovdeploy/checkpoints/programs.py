@@ -1,0 +1,63 @@
+"""Models that were saved with their own graph: TorchScript, .pt2, and whole pickled modules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ovdeploy import journal
+from ovdeploy.checkpoints.conventions import Conventions
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.pt2_screening import find_code
+from ovdeploy.errors import InputError, gist
+from ovdeploy.imports import searching
+
+
+def load_torchscript(path: Path) -> TorchModel:
+    try:
+        with journal.quiet(), path.open("rb") as file:
+            return TorchModel(torch.jit.load(file, map_location="cpu"), "TorchScript")
+    except RuntimeError as error:
+        raise InputError(f"{path} cannot be loaded as TorchScript: {gist(error)}.") from error
+
+
+def load_pt2(path: Path, *, trusted: bool) -> TorchModel:
+    if not trusted and (found := find_code(path)):
+        raise InputError(
+            f"{path} holds {found}, which loading could run as code. If you trust it, pass --trust-pickle."
+        )
+    try:
+        with journal.quiet(), path.open("rb") as file:
+            program = torch.export.load(file)
+            # The guards are Python source from the file; the free axes below say the same.
+            module = program.module(check_guards=False)
+    except Exception as error:
+        raise InputError(f"{path} cannot be loaded by torch.export: {gist(error)}.") from error
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
+    inputs = [values.get(name) for name in program.graph_signature.user_inputs if isinstance(name, str)]
+    free_axes = {
+        position: tuple(axis for axis, size in enumerate(tensor.shape) if not isinstance(size, int))
+        for position, tensor in enumerate(value for value in inputs if isinstance(value, torch.Tensor))
+    }
+    args, kwargs = program.example_inputs or ((), {})
+    example: Any = ((*args, kwargs) if args else kwargs) if kwargs else args
+    conventions = Conventions(example=example or None, free_axes=free_axes, shapes_are_final=True)
+    return TorchModel(module, "torch.export", conventions)
+
+
+def unpickle_module(path: Path, key: str) -> TorchModel:
+    """Runs whatever code the file names, so it is only for files that the user has called trusted."""
+    try:
+        with journal.quiet(), searching(Path.cwd()), searching(path.parent), path.open("rb") as file:
+            found: Any = torch.load(file, map_location="cpu", weights_only=False)
+    except Exception as error:
+        raise InputError(
+            f"Unpickling {path} failed: {gist(error)}. Its classes must be importable; or leave out "
+            "--trust-pickle, and name the architecture with --arch."
+        ) from error
+    for part in key.split(".") if key else ():
+        found = found[part] if isinstance(found, Mapping) else getattr(found, part)
+    return TorchModel(found, type(found).__name__)

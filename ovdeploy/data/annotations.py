@@ -1,0 +1,154 @@
+"""Images with boxes, in COCO's JSON or YOLO's label files, and images with masks."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ovdeploy import journal
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.signature import Array
+from ovdeploy.data.dataset import UNLABELLED, Objects
+from ovdeploy.data.files import images_below, locate
+from ovdeploy.data.image_files import Entry
+from ovdeploy.data.labels import indices_by_name
+from ovdeploy.data.text_files import read_text
+from ovdeploy.errors import InputError, first_few, gist
+from ovdeploy.runtime.images import Geometry, place
+
+# COCO numbers its 80 classes from 1 to 90, with gaps; YOLO numbers the same classes from 0 to 79.
+_COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+
+
+def coco_entries(path: Path, manifest: Manifest) -> list[Entry]:
+    try:
+        stored = json.loads(read_text(path))
+        names = {category["id"]: str(category.get("name", "")) for category in stored.get("categories", ())}
+        by_image: dict[Any, list[Any]] = defaultdict(list)
+        for annotation in stored["annotations"]:
+            by_image[annotation["image_id"]].append(annotation)
+        used = {annotation["category_id"] for annotation in stored["annotations"]}
+        classes = _classes({number: names.get(number, "") for number in used}, manifest, path)
+        folder = _image_folder(path, stored["images"][0]["file_name"])
+        return [(locate(i["file_name"], folder), _coco_objects(by_image[i["id"]], classes)) for i in stored["images"]]
+    except InputError:
+        raise
+    except (ValueError, KeyError, IndexError, TypeError, AttributeError, RecursionError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else gist(error)
+        raise InputError(f"{path} is not COCO annotations with images and boxes: {problem}.") from error
+
+
+def _image_folder(path: Path, first_image: str) -> Path:
+    """COCO itself keeps annotations/instances_val2017.json beside val2017/."""
+    split, above = path.stem.rpartition("_")[2], path.parent / ".."
+    places = (path.parent, path.parent / split, above / split, above / "images" / split, above)
+    return next((folder for folder in places if locate(first_image, folder).is_file()), path.parent)
+
+
+def _coco_objects(annotations: list[Any], classes: Mapping[int, int]) -> Objects:
+    boxes = np.array([annotation["bbox"] for annotation in annotations], np.float64).reshape(len(annotations), 4)
+    return Objects(
+        np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]),
+        np.array([classes[annotation["category_id"]] for annotation in annotations], np.int64),
+        np.array([bool(annotation.get("iscrowd")) for annotation in annotations], bool),
+    )
+
+
+def _classes(names: Mapping[int, str], manifest: Manifest, where: Path) -> dict[int, int]:
+    """The model's class for each number in the data: by name where both have names."""
+    by_name = indices_by_name(names.values(), manifest)
+    if all(name in by_name for name in names.values()):
+        return {number: by_name[name] for number, name in names.items()}
+    count = manifest.class_count
+    contradicted = any(by_name.get(name, number) != number for number, name in names.items())
+    if contradicted or (count and max(names) >= count):
+        unknown = first_few(name or number for number, name in names.items() if name not in by_name)
+        raise InputError(f"The classes {unknown} in {where} match no label of the model. Export it with --labels.")
+    journal.assume("the class numbers in the annotations are the model's own")
+    return {number: number for number in names}
+
+
+def yolo_entries(images: Path, labels: Path, root: Path, manifest: Manifest) -> list[Entry]:
+    """An image without a label file has no objects."""
+    files = [(image, (labels / image.relative_to(images)).with_suffix(".txt")) for image in images_below(images)]
+    if not any(file.is_file() for _, file in files):
+        raise InputError(f"{labels} holds no .txt file for any image in {images}.")
+    rows = [_yolo_rows(file) if file.is_file() else np.empty((0, 5)) for _, file in files]
+    used = {int(number) for table in rows for number in table[:, 0]}
+    names = _yolo_names([root, labels])
+    if not names and manifest.class_count == _COCO_IDS[-1] + 1 and max(used, default=0) < len(_COCO_IDS):
+        journal.assume("the YOLO labels number COCO's 80 classes, and the model uses COCO's own ids")
+        classes = dict(enumerate(_COCO_IDS))
+    else:
+        classes = _classes({number: names.get(number, "") for number in used}, manifest, labels)
+    return [(image, functools.partial(_yolo_objects, t, classes)) for (image, _), t in zip(files, rows, strict=True)]
+
+
+def _yolo_rows(file: Path) -> Array:
+    """Class, centre and size, as shares of the image. A polygon gives its bounding box."""
+    rows = []
+    for number, line in enumerate(read_text(file).splitlines(), 1):
+        try:
+            values = np.array(line.split(), np.float64)
+        except ValueError:
+            values = np.array([np.nan])
+        if not values.size:
+            continue
+        is_shape = values.size == 5 or (values.size > 6 and values.size % 2 == 1)
+        if not (is_shape and values[0] >= 0 and values[0].is_integer() and np.abs(values[1:] - 0.5).max() <= 1):
+            raise InputError(f"Line {number} of {file} must be a class, then centre x, y, width and height in 0–1.")
+        points = values[1:].reshape(-1, 2)
+        box = values[1:] if values.size == 5 else [*(points.min(0) + points.max(0)) / 2, *np.ptp(points, axis=0)]
+        rows.append([values[0], *box])
+    return np.array(rows).reshape(-1, 5)
+
+
+def _yolo_objects(rows: Array, classes: Mapping[int, int], geometry: Geometry) -> Objects:
+    centres, sizes = rows[:, 1:3], rows[:, 3:5]
+    boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]) * np.tile(geometry.original[::-1], 2)
+    return Objects(boxes, np.array([classes[int(number)] for number in rows[:, 0]], np.int64))
+
+
+def _yolo_names(folders: list[Path]) -> dict[int, str]:
+    import yaml
+
+    for folder in folders:
+        for file in (*sorted(folder.glob("*.names")), *folder.glob("classes.txt")):
+            return dict(enumerate(line.strip() for line in read_text(file).splitlines() if line.strip()))
+        for file in sorted(folder.glob("*.y*ml")):
+            try:
+                names = yaml.safe_load(read_text(file))["names"]
+                pairs = names.items() if isinstance(names, dict) else enumerate(names)
+                return {int(number): name if isinstance(name, str) else "" for number, name in pairs}
+            except (yaml.YAMLError, KeyError, TypeError, ValueError, RecursionError) as error:
+                raise InputError(f"{file} has no list of class names under 'names' ({gist(error)}).") from error
+    return {}
+
+
+def mask_entries(images: Path, masks: Path) -> list[Entry]:
+    by_stem = {mask.relative_to(masks).with_suffix(""): mask for mask in images_below(masks)}
+    entries: list[Entry] = []
+    for image in images_below(images):
+        mask = by_stem.get(image.relative_to(images).with_suffix(""))
+        if mask is None:
+            raise InputError(f"{image} has no mask of the same name in {masks}.")
+        entries.append((image, functools.partial(_mask, mask)))
+    return entries
+
+
+def _mask(path: Path, geometry: Geometry) -> Array:
+    try:
+        with Image.open(path) as image:
+            classes = np.asarray(image) if image.size[::-1] == geometry.original else None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(f"{path} cannot be read as a mask: {gist(error)}.") from error
+    if classes is None or classes.ndim != 2:
+        raise InputError(f"{path} must have its image's size, and one class index for each pixel, not colours.")
+    return np.asarray(place(Image.fromarray(classes.astype(np.int32)), geometry, Image.Resampling.NEAREST, UNLABELLED))

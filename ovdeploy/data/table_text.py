@@ -1,0 +1,106 @@
+"""Splits CSV, TSV and JSON Lines text into a header and rows, as spreadsheets and scripts write them."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ovdeploy.errors import InputError, gist
+
+_DELIMITERS = "\t;,|"
+_TITLE_ROWS = 20
+
+# A line number, and its cells.
+Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row]
+    # Whether the first row is known to be the header.
+    has_header: bool
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def parse_delimited(text: str, known_columns: Collection[str], where: str) -> Table:
+    """The header is the first row that names a known column; what is above it is a title."""
+    hint = re.match(r'"?sep=(.)"?(?=[\r\n])', text)
+    text = text[hint.end() :] if hint else text
+    options, problem = [], ""
+    for delimiter in hint[1] if hint else _DELIMITERS:
+        try:
+            options.append(_rows(text, delimiter))
+        except csv.Error as error:
+            problem = f"{where} has a broken quotation: {error}."
+    headed = [rows[start:] for rows in options if (start := _header_index(rows, known_columns)) is not None]
+    if headed:
+        return Table(max(headed, key=lambda rows: len(rows[0][1])), has_header=True)
+    regular = [rows for rows in options if _usual_width(rows) > 1]
+    if not regular and problem:
+        raise InputError(problem)
+    rows = regular[0] if regular else options[0]
+    width = _usual_width(rows)
+    return Table(rows[next((n for n, (_, cells) in enumerate(rows) if _filled(cells) >= width), 0) :], has_header=False)
+
+
+def _header_index(rows: list[Row], known_columns: Collection[str]) -> int | None:
+    named = [n for n, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if any(plain_name(c) in known_columns for c in cells)]
+    # A title may itself be a word such as "Images", or hold one between commas.
+    return max(named, key=lambda n: min(_filled(rows[n][1]), _usual_width(rows[n + 1 :][:50])), default=None)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
+
+
+def _usual_width(rows: list[Row]) -> int:
+    return Counter(_filled(cells) for _, cells in rows).most_common(1)[0][0] if rows else 0
+
+
+def _rows(text: str, delimiter: str) -> list[Row]:
+    rows: list[Row] = []
+    lines = [line.split("\t") for line in re.split(r"\r\n|\r|\n", text)] if delimiter == "\t" else []
+    widths = [len(cells) for cells in lines if any(cells)]
+    if widths and (max(widths) == 1 or min(widths[widths.index(max(widths)) :]) == max(widths)):
+        # Each line is a whole row. Such files seldom escape quotes, and a stray one must not swallow lines.
+        rows = [(number, list(map(_unquoted, cells))) for number, cells in enumerate(lines, 1)]
+    else:
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            rows.extend((reader.line_num, cells) for cells in reader)
+        except csv.Error as error:
+            raise csv.Error(f"{error}, in the row from line {rows[-1][0] + 1 if rows else 1}") from error
+    stripped = ((number, [cell.strip() for cell in cells]) for number, cells in rows)
+    return [(number, cells) for number, cells in stripped if any(cells)]
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
+
+
+def parse_json_lines(text: str, where: str) -> Table:
+    records = []
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+        if line.strip():
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"Line {number} of {where} is not JSON: {gist(error)}.") from error
+            if not isinstance(record, dict):
+                raise InputError(f'Line {number} of {where} must be an object, such as {{"text": ..., "label": ...}}.')
+            records.append((number, record))
+    header = list(dict.fromkeys(key for _, record in records for key in record))
+    rows = [(number, [_cell(record.get(key)) for key in header]) for number, record in records]
+    return Table([(0, header), *rows] if rows else [], has_header=True)
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else str(int(value) if isinstance(value, bool) else value).strip()

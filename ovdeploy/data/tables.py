@@ -1,0 +1,159 @@
+"""Tables of image paths or texts, with or without labels."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ovdeploy import journal
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.preprocessing import TextPreprocessing
+from ovdeploy.data.dataset import Indexed, Sample
+from ovdeploy.data.files import is_image, locate
+from ovdeploy.data.image_files import image_dataset
+from ovdeploy.data.labels import match_classes
+from ovdeploy.data.options import DataOptions
+from ovdeploy.data.table_text import Row, Table, parse_delimited, parse_json_lines, plain_name
+from ovdeploy.data.text_files import read_text
+from ovdeploy.errors import InputError, first_few, nearest
+from ovdeploy.runtime.encoding import Encoder
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
+_PATH_COLUMNS = ("path", "filepath", "imagepath", "imgpath", "image", "img", "file", "filename", "imagename")
+_TEXT_COLUMNS = ("text", "sentence", "review", "content", "comment", "tweet", "message", "body")
+_TEXT_PAIRS = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+)
+_LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "y")
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?")
+
+
+def open_table(path: Path, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Indexed:
+    is_text = isinstance(encoder.require_preprocessing(), TextPreprocessing)
+    rows, inputs, label = _read(path, options, is_text=is_text)
+    targets: Sequence[Any] = [None] * len(rows)
+    names = None
+    if labelled and label is not None:
+        targets, names = _targets([(number, cells[label]) for number, cells in rows], encoder.manifest, path)
+    if not is_text:
+        files = [locate(cells[inputs[0]], path.parent) for _, cells in rows]
+        dataset = image_dataset(
+            list(zip(files, targets, strict=True)), encoder, skip_bad=options.get("skip_bad", False)
+        )
+        dataset.class_names = names
+        return dataset
+
+    def load(index: int) -> Sample:
+        number, cells = rows[index]
+        text = tuple(cells[column] for column in inputs) if len(inputs) == 2 else cells[inputs[0]]
+        return Sample(encoder(text).inputs, targets[index], name=f"line {number} of {path}")
+
+    return Indexed(len(rows), load, names)
+
+
+def _read(path: Path, options: DataOptions, *, is_text: bool) -> tuple[list[Row], list[int], int | None]:
+    """The rows, the columns that hold the input, and the one that holds the label."""
+    named = [*(options.get("input_column") or "").split(","), options.get("label_column") or ""]
+    usual = (*_TEXT_COLUMNS, *(name for pair in _TEXT_PAIRS for name in pair)) if is_text else _PATH_COLUMNS
+    known = {*usual, *_LABEL_COLUMNS, *map(plain_name, filter(None, named))}
+    text = read_text(path)
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson")
+    table = parse_json_lines(text, str(path)) if is_json else parse_delimited(text, known, str(path))
+    has_header = table.has_header or (bool(table.rows) and _starts_with_header(table, is_text=is_text))
+    rows = table.rows[has_header:]
+    if not rows:
+        raise InputError(f"{path} has no rows of data.")
+    header = table.rows[0][1] if has_header else [f"column {n + 1}" for n in range(len(rows[0][1]))]
+    for number, cells in rows:
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"Line {number} of {path} has {len(cells)} cells, and the first row has {len(header)}. "
+                "Put quotes around a cell that holds the separator."
+            )
+        cells += [""] * (len(header) - len(cells))
+    rows = [(number, cells) for number, cells in rows if not has_header or cells != header]
+    inputs = _input_columns(header, rows, options.get("input_column"), path, is_text=is_text)
+    label = _label_column(header, inputs, options.get("label_column"), path)
+    for number, cells in rows:
+        if not cells[inputs[0]]:
+            raise InputError(f"Line {number} of {path} has nothing in '{header[inputs[0]]}'. Fill it in or remove it.")
+    labels = "no labels" if label is None else f"labels in '{header[label]}'"
+    journal.note(f"Reading {path}: {'texts' if is_text else 'images'} in '{header[inputs[0]]}', {labels}")
+    return rows, inputs, label
+
+
+def _starts_with_header(table: Table, *, is_text: bool) -> bool:
+    """For a first row that has no familiar name in it."""
+    first, *rest = (cells for _, cells in table.rows)
+    if not is_text:
+        return not any(map(is_image, first))
+    recurs = any(cell == other[n] for other in rest for n, cell in enumerate(first[: len(other)]) if cell)
+    return len(first) > 1 and not recurs and not any(map(_NUMBER.fullmatch, first))
+
+
+def _named(header: list[str], name: str, path: Path) -> int:
+    matches = [index for index, column in enumerate(header) if plain_name(column) == plain_name(name)]
+    if len(matches) != 1:
+        count = "several columns" if matches else "no column"
+        raise InputError(
+            f"{path} has {count} '{name}'; its columns are {first_few(header, 12)}.{nearest(name, header)}"
+        )
+    return matches[0]
+
+
+def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path: Path, *, is_text: bool) -> list[int]:
+    if wanted:
+        names = wanted.split(",", 1) if is_text and wanted not in header else [wanted]
+        return [_named(header, name, path) for name in names]
+    plain = [plain_name(column) for column in header]
+    columns = [[cells[index] for _, cells in rows[:200]] for index in range(len(header))]
+    if is_text:
+        if pair := next((pair for pair in _TEXT_PAIRS if set(pair) <= set(plain)), None):
+            return [plain.index(name) for name in pair]
+        by_content = [n for n, cells in enumerate(columns) if sum(" " in c for c in cells) > len(cells) / 2]
+    else:
+        by_content = [n for n, cells in enumerate(columns) if any(map(is_image, cells))]
+    by_name = [n for n, name in enumerate(plain) if name in (_TEXT_COLUMNS if is_text else _PATH_COLUMNS)]
+    others = [n for n in by_content if plain[n] not in _LABEL_COLUMNS]
+    for found in ([n for n in by_name if n in by_content], by_name or others):
+        if len(found) == 1:
+            return found
+    raise InputError(
+        f"Which column of {path} holds the {'text' if is_text else 'image path'}? Its columns are "
+        f"{first_few(header, 12)}; name one with --input-column."
+    )
+
+
+def _label_column(header: list[str], inputs: list[int], wanted: str | None, path: Path) -> int | None:
+    if wanted:
+        return _named(header, wanted, path)
+    others = [
+        n for n, name in enumerate(header) if n not in inputs and plain_name(name) not in ("", "id", "idx", "index")
+    ]
+    by_name = [n for n in others if plain_name(header[n]) in _LABEL_COLUMNS]
+    found = [n for n in by_name if plain_name(header[n]) == "label"] or by_name or others
+    if len(found) > 1:
+        names = first_few(header[n] for n in found)
+        raise InputError(f"Which column of {path} holds the label: {names}? Name it with --label-column.")
+    return found[0] if found else None
+
+
+def _targets(cells: list[tuple[int, str]], manifest: Manifest, path: Path) -> tuple[list[Any], tuple[str, ...] | None]:
+    """Whole numbers are class indices, other numbers are values to regress, and the rest are class names."""
+    if not any(cell for _, cell in cells):
+        return [None] * len(cells), None
+    for number in (number for number, cell in cells if not cell):
+        raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")
+    words = [(number, cell) for number, cell in cells if not _NUMBER.fullmatch(cell)]
+    if not words:
+        values = [float(cell.replace(",", ".")) for _, cell in cells]
+        return [int(value) for value in values] if all(value.is_integer() for value in values) else values, None
+    if len(words) < len(cells) / 2 and not all(cell in (manifest.labels or ()) for _, cell in words):
+        raise InputError(f"Line {words[0][0]} of {path} has the label '{words[0][1]}', where the others are numbers.")
+    match = match_classes((cell for _, cell in cells), manifest, str(path))
+    return [match.indices[cell] for _, cell in cells], match.learned_names

@@ -1,0 +1,54 @@
+"""Compares two models module by module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovdeploy.bundle.signature import Array, Tensors
+from ovdeploy.errors import InputError
+from ovdeploy.exporting.probing import run_example
+from ovdeploy.exporting.subjects import Activations, Subject
+
+
+@dataclass(frozen=True)
+class LayerDifference:
+    module: str
+    # As a share of the module's largest output.
+    error: float
+    match: bool
+
+
+def compare_layers(first: Subject, second: Subject, inputs: Tensors, tolerance: float) -> tuple[LayerDifference, ...]:
+    run_example(second.run, inputs)
+    ours, theirs = first.activations(inputs), second.activations(inputs)
+    differences = []
+    for module in (name for name in ours if name in theirs):
+        errors = list(_errors(ours[module], theirs[module]))
+        if errors:
+            # An export folds a normalisation into the layer before it, which then gives the former's output.
+            errors += _errors(_folded_into(module, ours, theirs), theirs[module])
+            errors += _errors(ours[module], _folded_into(module, theirs, ours))
+            differences.append(LayerDifference(module, min(errors), min(errors) <= tolerance))
+    if not differences:
+        raise InputError("The two models share no module names, so --layers has nothing to compare.")
+    return tuple(differences)
+
+
+def _folded_into(module: str, side: Activations, other: Activations) -> list[Array]:
+    """The outputs of the modules straight after `module` that the other side does not have."""
+    names, outputs = list(side), []
+    for name in names[names.index(module) + 1 :]:
+        if name in other and not module.startswith(f"{name}."):
+            break
+        outputs += side[name]
+    return outputs
+
+
+def _errors(expected: list[Array], actual: list[Array]) -> Iterable[float]:
+    for wanted in expected:
+        for got in (got for got in actual if got.shape == wanted.shape and got.size):
+            wanted, got = np.nan_to_num(wanted).astype(np.float64), np.nan_to_num(got)
+            yield float(np.abs(wanted - got).max() / max(np.abs(wanted).max(), 1e-7))

@@ -1,0 +1,138 @@
+"""Makes a bundle of a model that is ONNX or IR already."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import openvino as ov
+from openvino import opset13
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import ONNX_FILE, Bundle
+from ovdeploy.bundle.preprocessing import TOKENIZER_FILE, ImagePreprocessing
+from ovdeploy.bundle.signature import Signature, Tensors, format_shape
+from ovdeploy.checkpoints.conventions import Conventions
+from ovdeploy.errors import InputError, gist, reject_lfs_pointer
+from ovdeploy.exporting.attempts import Attempt, summarise
+from ovdeploy.exporting.cases import CaseMaker
+from ovdeploy.exporting.describing import check_samples, draft_manifest
+from ovdeploy.exporting.example_files import read_example
+from ovdeploy.exporting.image_input import wanted_size
+from ovdeploy.exporting.job import Conversion, Exported, Job
+from ovdeploy.exporting.module_names import graph_modules, onnx_modules
+from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
+from ovdeploy.exporting.options import ConversionOptions
+from ovdeploy.exporting.probing import Run, probe_signature, run_example
+from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes, sized
+from ovdeploy.exporting.verification import conform, save_and_check
+from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.examples import made_up
+from ovdeploy.runtime.inputs import by_position, to_array
+from ovdeploy.runtime.predictions import softmax
+
+_TORCH_ONLY = ("arch", "arch_args", "key", "route", "float_weights")
+
+
+def export_graph(path: Path, job: Job) -> Exported:
+    options, started, folder = job.options, time.perf_counter(), job.new_folder()
+    for name in (name for name in _TORCH_ONLY if options.get(name)):
+        raise InputError(f"--{name.replace('_', '-')} is for torch models, and {path} is a graph already.")
+    if job.onnx_only:
+        raise InputError(f"--format onnx is for torch models, and {path} is a graph already.")
+    if path.is_file():
+        reject_lfs_pointer(path)
+    source = Bundle(path)
+    model, reference, modules = _open(source, folder)
+    if options.get("softmax"):
+        model, reference = _with_softmax(model, reference)
+        for stale in folder.iterdir():
+            stale.unlink()
+    example, free = graph_example(source.signature, job.example, options)
+    with journal.task("Running the original"):
+        outputs = run_example(reference, example)
+        signature, _ = probe_signature(reference, example, outputs, free)
+        conventions = _conventions(source)
+        manifest = draft_manifest(signature, conventions, options)
+        samples, manifest = check_samples(job.data, Encoder(manifest, conventions.tokenizer_json), options)
+        finish = job.finish(manifest, source.manifest.precision)
+        cases = CaseMaker(reference, signature, example, finish.embedded).make(samples, stress=False, outputs=outputs)
+    shipped, parity = save_and_check(conform(model, signature), signature, cases, finish, folder)
+    route = "onnx" if source.model_files()[0].suffix.lower() == ".onnx" else "ir"
+    attempt = Attempt(route, round(time.perf_counter() - started, 2), signature.inputs[0].shape[:1] == (None,))
+    if not parity.passed:
+        failure = dataclasses.replace(attempt, stage=f"{route.upper()} to IR", problem=str(parity.worst))
+        advice = "Export with --weights-dtype fp32." if finish.fp16 else "Export from the torch model, if you have it."
+        raise summarise([failure], parity, advice)
+    return Exported(Conversion(folder, shipped, parity, modules, (attempt,)), manifest, conventions.tokenizer_json)
+
+
+def _open(source: Bundle, folder: Path) -> tuple[ov.Model, Run, dict[str, str]]:
+    """The graph to save, the original to compare it with, and its module names."""
+    file = source.model_files()[0]
+    if file.suffix.lower() != ".onnx":
+        model = source.read_model()
+        engine = Engine(source.read_model(), source.signature, Settings())
+        return model, engine, dict(source.manifest.modules) or graph_modules(model, None)
+    try:
+        proto = onnx.load(file, load_external_data=False)
+        names = onnx_modules(proto, None)
+        tidy_onnx(proto, file.parent, folder)
+        model = onnx_to_ir(folder / ONNX_FILE, proto)
+        return model, onnx_runner(folder / ONNX_FILE), dict(source.manifest.modules) or graph_modules(model, names)
+    except OSError:
+        raise
+    except Exception as error:
+        raise InputError(f"{source} cannot be converted from ONNX: {gist(error)}.") from error
+
+
+def _conventions(source: Bundle) -> Conventions:
+    known = source.manifest
+    if isinstance(known.preprocessing, ImagePreprocessing) and known.preprocessing.embedded:
+        raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
+    tokenizer = source.read_file(TOKENIZER_FILE).decode() if TOKENIZER_FILE in known.hashes else None
+    return Conventions(known.preprocessing, False, known.labels, known.label_ids, known.task, tokenizer)
+
+
+def graph_example(
+    signature: Signature, given: object, options: ConversionOptions
+) -> tuple[Tensors, dict[str, tuple[int, ...]]]:
+    """Inputs for a graph, and the axes of each that stay free."""
+    names, rng = [spec.name for spec in signature.inputs], np.random.default_rng(0)
+    wanted = pair_with_inputs(parse_shapes(options.get("input_shape")), names)
+    values = None if given is None else by_position(signature, read_example(given))
+    example, free = {}, {}
+    for position, spec in enumerate(signature.inputs):
+        shape = wanted[spec.name].shape if spec.name in wanted else spec.shape
+        if spec.shape and not spec.fits([-1 if size is None else size for size in shape]):
+            raise InputError(
+                f"Input '{spec.name}' is {format_shape(spec.shape)} in the graph, so it cannot be "
+                f"{format_shape(shape)}. Export from the torch model to change a fixed axis."
+            )
+        sizes = (
+            spec.example_shape if spec.name not in wanted and spec.example_shape else sized(shape, wanted_size(options))
+        )
+        example[spec.name] = (
+            made_up(spec, sizes, rng) if values is None else to_array(values[position]).astype(spec.dtype)
+        )
+        stays_free = spec.shape[:1] == (None,)
+        axes = {axis for axis, size in enumerate(shape) if size is None} | ({0} if stays_free else set())
+        free[spec.name] = tuple(sorted(axes - {0} if options.get("fixed_batch") else axes))
+    return example, free
+
+
+def _with_softmax(model: ov.Model, reference: Run) -> tuple[ov.Model, Run]:
+    port = model.get_results()[0].input(0)
+    axis = 1 if len(port.get_partial_shape()) == 4 else -1
+    port.replace_source_output(opset13.softmax(port.get_source_output(), axis).output(0))
+
+    def run(inputs: Tensors) -> Tensors:
+        outputs = reference(inputs)
+        name = next(iter(outputs))
+        return outputs | {name: softmax(outputs[name].swapaxes(axis, -1)).swapaxes(axis, -1)}
+
+    return model, run

@@ -1,0 +1,177 @@
+"""Exports that would be silently wrong are caught, or handled."""
+
+import copy
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import ovdeploy
+import tiny
+from ovdeploy.exporting import conversion
+from ovdeploy.exporting.shapes import parse_shape
+
+X = torch.rand(1, 4)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_a_batch_size_written_into_a_view_gives_a_fixed_batch():
+    linear = nn.Linear(4, 2)
+    bundle = ovdeploy.export(nn.Sequential(Function(lambda x: x.view(1, -1)), linear), X)
+    assert bundle.signature.inputs[0].shape == (1, 4)
+    rows = torch.rand(3, 4)
+    np.testing.assert_allclose(ovdeploy.Predictor(bundle)(rows), linear(rows).detach(), atol=1e-6)
+
+
+def test_a_batch_size_that_one_route_freezes_is_freed_by_the_next():
+    frozen = Function(lambda x: x.view(x.shape[0] if torch.compiler.is_exporting() else len(x), -1) * 2)
+    bundle = ovdeploy.export(frozen, X)
+    assert (bundle.manifest.steps[0]["route"], bundle.signature.inputs[0].shape) == ("dynamo", (None, 4))
+
+
+def test_a_batch_size_that_every_route_freezes_is_fixed_with_a_warning():
+    bundle = ovdeploy.export(Function(lambda x: x.view(int(x.shape[0]), -1) * 2), X, route="legacy")
+    assert "batch size is fixed at 1" in bundle.manifest.steps[0]["warnings"][0]
+    np.testing.assert_array_equal(ovdeploy.Predictor(bundle)(np.ones((3, 4), np.float32)), np.full((3, 4), 2))
+
+
+def test_a_frozen_length_on_an_axis_asked_to_be_free_is_a_mismatch():
+    with pytest.raises(ovdeploy.ParityError, match=r"torch to ONNX: on an input of shape \[1, 19\]"):
+        ovdeploy.export(Function(lambda x: x / int(x.shape[1])), input_shape="1,?", route="legacy")
+
+
+def test_an_axis_that_the_model_cannot_vary_is_refused():
+    with pytest.raises(ovdeploy.InputError, match="Axis 1 of 'input' should be free"):
+        ovdeploy.export(nn.Linear(4, 2), X, input_shape="?,?")
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        if x.sum() > 0:
+            return x * 2
+        return x - 1
+
+
+def test_a_branch_on_a_value_is_kept_by_scripting():
+    predictor = ovdeploy.Predictor(ovdeploy.export(nn.Sequential(Branching()), X))
+    np.testing.assert_allclose(predictor(-X), -X - 1)
+    np.testing.assert_allclose(predictor(X), X * 2)
+
+
+def test_a_traced_in_branch_is_exit_3_and_names_the_module(cli):
+    Path("net.py").write_text(
+        "import torch\n"
+        "class Gate(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x * 2 if x.numpy().max() > -3 else x\n"
+        "def net(): return torch.nn.Sequential(torch.nn.BatchNorm1d(4), Gate())\n"
+    )
+    torch.save(nn.Sequential(nn.BatchNorm1d(4)).state_dict(), "net.pth")
+    outcome = cli("export", "net.pth", "--arch", "net.py:net", "--input-shape", "1,4", "--json")
+    assert (outcome.status, outcome.json["bundle"]) == (3, None)
+    assert outcome.json["parity"]["max_abs_error"] > 1
+    assert "module '1' (net.py, line 4)" in outcome.err
+    assert not Path("net.ov").exists()
+
+
+def test_a_branch_that_no_check_input_takes_is_a_warning():
+    bundle = ovdeploy.export(Function(lambda x: x * 2 if x.max() < 1e9 else x), X)
+    assert "test_proof.py, line" in bundle.manifest.steps[0]["warnings"][0]
+
+
+def test_dropout_that_ignores_eval_is_named():
+    with pytest.raises(ovdeploy.OvdeployError, match="answers differently each time"):
+        ovdeploy.export(Function(nn.functional.dropout), torch.rand(2, 50), route="legacy")
+
+
+def test_fp16_halves_the_weights_and_its_overflow_is_caught(model, bundle):
+    half = ovdeploy.export(model, input_shape=tiny.SHAPE, weights_dtype="fp16")
+    assert half.manifest.precision == "fp16"
+    assert (half.path / "model.bin").stat().st_size < 0.55 * (bundle.path / "model.bin").stat().st_size
+    huge = nn.Linear(4, 4)
+    huge.weight.data[0, 0] = 1e6
+    with pytest.raises(ovdeploy.ParityError, match=r"(?s)FP16 weights.*--weights-dtype fp32"):
+        ovdeploy.export(huge, X, weights_dtype="fp16")
+
+
+def test_a_fault_after_onnx_is_laid_at_that_stage(monkeypatch):
+    def faulty(path, _):
+        graph = ov.convert_model(path)
+        port = graph.get_results()[0].input(0)
+        port.replace_source_output(ov.opset13.negative(port.get_source_output()).output(0))
+        return graph
+
+    monkeypatch.setattr(conversion, "onnx_to_ir", faulty)
+    with pytest.raises(ovdeploy.ParityError, match="legacy: ONNX to IR: on "):
+        ovdeploy.export(nn.Linear(4, 2), X, route="legacy")
+
+
+def test_when_all_routes_fail_stage_operator_and_module_are_named():
+    module = nn.Sequential(nn.Linear(4, 4), nn.Sequential(Function(torch.special.bessel_j0)))
+    with pytest.raises(ovdeploy.ExportError) as caught:
+        ovdeploy.export(module, X)
+    assert "legacy: torch to ONNX, operator aten::special_bessel_j0 in module '1.0'" in str(caught.value)
+    assert "direct: torch to IR, operator aten::special_bessel_j0 in module '1.0'" in str(caught.value)
+    assert not list(Path().iterdir())
+
+
+def test_compare_takes_any_two_forms(checkpoint, bundle, quantized, images):
+    forms = [checkpoint, bundle.path / "model.onnx", bundle.path / "model.xml", bundle]
+    for first, second in zip(forms, forms[1:] + forms[:1], strict=True):
+        result = ovdeploy.compare(first, second, arch=tiny.ARCH, layers=True)
+        assert (result.match, result.first_divergence) == (True, None)
+        assert [layer.module for layer in result.layers if not layer.match] == []
+    assert not ovdeploy.compare(bundle, quantized.bundle, data=images, tolerance=1e-4).match
+
+
+@pytest.mark.parametrize("changed", ["stem", "blocks.0.conv2", "blocks.1.conv1", "head"])
+@pytest.mark.parametrize("form", ["", "model.onnx"])
+def test_compare_names_the_first_module_that_diverges(cli, model, bundle, changed, form):
+    other = copy.deepcopy(model)
+    other.get_submodule(changed).weight.data *= 1.5
+    torch.save(other.state_dict(), "other.pth")
+    outcome = cli("compare", "other.pth", bundle.path / form, "--arch", tiny.ARCH, "--layers")
+    assert outcome.status == 3
+    assert f"They first diverge in {changed}." in outcome.out
+
+
+SEEDED = settings(derandomize=True, max_examples=200, database=None, deadline=None)
+
+
+@SEEDED
+@given(
+    st.lists(st.none() | st.integers(1, 60), min_size=1, max_size=5),
+    st.sampled_from([",", ", ", "x", "X", "×", " x ", " "]),
+    st.sampled_from(["{}", "[{}]", "({})", " {} ", "in={}", "in=[{}]:int64"]),
+    st.sampled_from(["?", "-1"]),
+)
+def test_a_shape_reads_the_same_however_it_is_typed(sizes, separator, form, free):
+    assert parse_shape(form.format(separator.join(str(size or free) for size in sizes))).shape == tuple(sizes)
+
+
+@SEEDED
+@given(st.text("0123456789,x?-[]=: ²a", max_size=30))
+def test_any_text_is_a_usable_shape_or_a_clear_error(text):
+    try:
+        shape = parse_shape(text).shape
+    except ovdeploy.InputError:
+        return
+    assert all(size is None or size > 0 for size in shape)
+
+
+def test_an_enormous_shape_is_refused_at_once():
+    with pytest.raises(ovdeploy.InputError, match="more than 1,073,741,824 elements"):
+        parse_shape("1,3,100000,100000")
