@@ -87,8 +87,8 @@ def task(title: str, total: int | None = None) -> Iterator[Advance]:
     log.info("%s: %.2f s", title, time.perf_counter() - started)
 
 
-def track(items: Iterable[T], title: str) -> Iterator[T]:
-    with task(title, operator.length_hint(items) or None) as advance:
+def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
+    with task(title, total or operator.length_hint(items) or None) as advance:
         for item in items:
             yield item
             advance(1)
@@ -97,15 +97,20 @@ def track(items: Iterable[T], title: str) -> Iterator[T]:
 class _Diverted(io.TextIOBase):
     """Logs what one thread prints, and lets the application's other threads through."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self._thread = stream, threading.get_ident()
+    def __init__(self, stream: TextIO, *, logged: bool = True) -> None:
+        self._stream, self._thread, self._logged = stream, threading.get_ident(), logged
 
     def write(self, text: str) -> int:
         if threading.get_ident() != self._thread:
             return self._stream.write(text)
-        if text.strip():
+        if self._logged and text.strip():
             log.debug("%s", text.rstrip())
         return len(text)
+
+
+def silenced() -> contextlib.AbstractContextManager[object]:
+    """Drop what a dependency prints in this thread, where it is too much even for the log."""
+    return contextlib.redirect_stdout(_Diverted(sys.stdout, logged=False))
 
 
 @contextlib.contextmanager

@@ -69,8 +69,8 @@ def _bundle(summary: BundleSummary, *, layers: bool) -> Report:
     ]
     parts = [facts(f"{summary.model} ({summary.kind})", rows)]
     if layers:
-        listed = [(layer.name, layer.kind, layer.precision.upper()) for layer in summary.layers]
-        parts += [plain(""), table(("layer", "kind", "runs in"), listed, text_columns=3)]
+        listed = [(layer.name, layer.kind, layer.precision.upper(), layer.weights.upper()) for layer in summary.layers]
+        parts += [plain(""), table(("layer", "kind", "runs in", "weights"), listed, text_columns=4)]
     return Report(summary.to_dict(), Group(*parts))
 
 
@@ -79,6 +79,8 @@ def _step(step: Mapping[str, Any]) -> list[tuple[str, object]]:
 
     if step["name"] == "export":
         outcome = parity_line(step)
+    elif step["met"] is None:
+        outcome = f"{step['method']}, accuracy not measured"
     else:
         before, after = (format_value(step[key], step["is_share"]) for key in ("baseline", "achieved"))
         outcome = f"{step['metric']} {before} to {after} on {step['samples']:,} samples, {step['speedup']:.2f}× as fast"

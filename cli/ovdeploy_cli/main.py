@@ -46,9 +46,24 @@ def _options(
     pass
 
 
+def _respelled(arguments: Sequence[str]) -> list[str]:
+    """`--weights-only int4` is short for `--weights-only --precision int4`; typer has no optional values."""
+    words: list[str] = []
+    for word in arguments:
+        if word.startswith("--weights-only="):
+            words += ["--weights-only", "--precision", word.partition("=")[2]]
+        else:
+            words += (
+                ["--precision", word]
+                if words[-1:] == ["--weights-only"] and word.lower() in ("int8", "int4")
+                else [word]
+            )
+    return words
+
+
 def run(arguments: Sequence[str]) -> int:
     try:
-        return int(app(list(arguments) or ["--help"], prog_name="ovdeploy", standalone_mode=False) or 0)
+        return int(app(_respelled(arguments) or ["--help"], prog_name="ovdeploy", standalone_mode=False) or 0)
     except (typer.TyperException, ovdeploy.OvdeployError) as error:
         message = f"{error.format_message()} See --help." if isinstance(error, typer.TyperException) else str(error)
         typer.echo(f"Error: {message}", err=True)

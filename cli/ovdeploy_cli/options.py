@@ -21,7 +21,10 @@ Data = Annotated[
 Device = Annotated[str, typer.Option(metavar="NAME", help="The OpenVINO device.")]
 MetricName = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="top1, top5, mse, mae or agreement. By default, the usual one for the data."),
+    typer.Option(
+        metavar="NAME",
+        help="top1, top5, f1, miou, map, mse, mae, agreement or file.py:function. By default, the usual one.",
+    ),
 ]
 Output = Annotated[str | None, typer.Option("--output", "-o", metavar="DIR", help="Where to write the result.")]
 

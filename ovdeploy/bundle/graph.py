@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
 import openvino as ov
 
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Signature
+from ovdeploy.bundle.signature import Array, Signature
 
 CONVOLUTIONS = frozenset({"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData"})
 RECURRENT = frozenset({"LSTMSequence", "GRUSequence", "RNNSequence"})
+# Ends the name of a linear layer that runs as a 1×1 convolution.
+AS_CONVOLUTION = "as_convolution"
 LOW_BIT_TYPES = frozenset({"i8", "u8", "i4", "u4"})
 
 
@@ -41,6 +44,27 @@ def consumers(node: ov.Node) -> list[ov.Node]:
     """The nodes that use a node's values; those that only ask for its shape do not count."""
     targets = (target.get_node() for output in node.outputs() for target in output.get_target_inputs())
     return [target for target in targets if target.get_type_name() != "ShapeOf"]
+
+
+def stored_constant(node: ov.Node) -> ov.Node | None:
+    """The constant that `node` is, or that it widens from FP16."""
+    node = node.input_value(0).get_node() if node.get_type_name() == "Convert" else node
+    return node if node.get_type_name() == "Constant" else None
+
+
+def constant_values(node: ov.Node) -> Array:
+    stored = stored_constant(node)
+    assert stored is not None
+    values: Array = stored.get_data(dtype=np.float32, copy=True)
+    return values
+
+
+def bias_input(layer: ov.Node) -> ov.Input | None:
+    following = consumers(layer)
+    if len(following) != 1 or following[0].get_type_name() != "Add":
+        return None
+    ports = following[0].inputs()
+    return next((port for port in ports if stored_constant(port.get_source_output().get_node())), None)
 
 
 def folded_followers(layer: ov.Node) -> list[ov.Node]:

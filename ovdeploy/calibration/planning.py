@@ -8,10 +8,12 @@ from collections.abc import Iterable
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import constant_nodes, consumers, module_of
+from ovdeploy.bundle.graph import constant_nodes, consumers, folded_followers, module_of, weighted_layers
 from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.calibration.pointwise import convolutions_are_faster, token_wise_layers
 from ovdeploy.calibration.quantizer import Recipe
-from ovdeploy.errors import InputError, nearest
+from ovdeploy.errors import InputError, choose, nearest
+from ovdeploy.runtime.saturation import saturates
 
 # The names by which torch and ONNX users know OpenVINO's operators.
 _OPERATOR_ALIASES = {
@@ -20,13 +22,64 @@ _OPERATOR_ALIASES = {
     "linear": ("matmul",),
     "gemm": ("matmul",),
 }
+# Whether each target's INT8 sums can saturate, and the name of its rules in NNCF.
+_TARGETS = {
+    "any": (True, "ANY"),
+    "cpu": (True, "CPU"),
+    "avx2": (True, "CPU"),
+    "vnni": (False, "CPU"),
+    "gpu": (False, "GPU"),
+    "npu": (False, "NPU"),
+}
+_SKEWED_ACTIVATIONS = frozenset({"Swish", "HSwish", "Gelu", "Erf", "Mish", "Elu", "Selu", "PRelu"})
 
 
-def first_recipe(model: ov.Model, manifest: Manifest, ignore: Iterable[str]) -> Recipe:
+def first_recipe(model: ov.Model, ignored: frozenset[str], device: str, target: str | None) -> Recipe:
+    target_saturates, rules = _TARGETS[choose("target device", target, _TARGETS)] if target else (False, "ANY")
     transformer = has_attention(model)
-    if transformer:
-        journal.note("The graph has attention, so it is calibrated as a transformer")
-    return Recipe(transformer=transformer, ignored=frozenset(ignored_nodes(model, manifest, ignore)))
+    recipe = Recipe(
+        transformer=transformer,
+        asymmetric=transformer or any(node.get_type_name() in _SKEWED_ACTIVATIONS for node in model.get_ops()),
+        half_range=target_saturates or saturates(device),
+        # What is faster here says nothing of another kind of device.
+        pointwise=(target_saturates or not target)
+        and bool(token_wise_layers(model))
+        and convolutions_are_faster(device),
+        target=rules,
+        ignored=ignored,
+    )
+    choices = [
+        *["transformer mode, for its attention"] * recipe.transformer,
+        f"{'asymmetric' if recipe.asymmetric else 'symmetric'} activations",
+        *[f"7-bit weights, as INT8 sums saturate on {target if target_saturates else f'this {device}'}"]
+        * recipe.half_range,
+        *["linear layers as 1×1 convolutions, which are faster here"] * recipe.pointwise,
+    ]
+    journal.note(f"Calibrating with {'; '.join(choices)}")
+    return recipe
+
+
+def postprocessing_nodes(model: ov.Model, manifest: Manifest) -> set[str]:
+    """Box decoding and NMS: what follows the last layers of a detector, and what leads up to any NMS."""
+    constant = constant_nodes(model)
+    layers = {node.get_name() for layer in weighted_layers(model) for node in (layer, *folded_followers(layer))}
+    # For each node, whether a layer comes after it, and whether an NMS comes before any layer does.
+    feeds_layer: dict[str, bool] = {}
+    feeds_nms: dict[str, bool] = {}
+    nodes = model.get_ordered_ops()
+    for node in reversed(nodes):
+        name, after = node.get_name(), [user.get_name() for user in consumers(node)]
+        feeds_layer[name] = name in layers or any(feeds_layer[user] for user in after)
+        is_nms = node.get_type_name().startswith("NonMaxSuppression")
+        feeds_nms[name] = name not in layers and (is_nms or any(feeds_nms[user] for user in after))
+    tail = [
+        n for n in nodes if n.get_name() not in constant and (feeds_nms[n.get_name()] or not feeds_layer[n.get_name()])
+    ]
+    kinds = {node.get_type_name() for node in tail}
+    decodes_boxes = bool(kinds & {"Sigmoid", "Exp"}) and {"Multiply", "Concat"} <= kinds
+    if manifest.task != "detection" and not any(feeds_nms.values()) and not decodes_boxes:
+        return set()
+    return {node.get_friendly_name() for node in tail if node.get_type_name() not in ("Parameter", "Result")}
 
 
 def has_attention(model: ov.Model) -> bool:

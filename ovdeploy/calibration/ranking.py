@@ -41,7 +41,7 @@ def measure_damage(
     everything, damage = {site.name for site in calibrated.sites}, dict[str, float]()
     for group in journal.track(groups, "Measuring each layer's effect on the outputs"):
         trials.check_limits()
-        error = trials.divergence(trials.compile(calibrated, everything - set(group)))
+        error = trials.probe(trials.compile(calibrated, everything - set(group))).divergence
         weights = np.array([noise.get(name, 1.0) for name in group]) + 1e-12
         damage |= dict(zip(group, (error * weights / weights.sum()).tolist(), strict=True))
     return damage

@@ -69,5 +69,7 @@ class Reverter:
 
     def _candidate(self, sites: Collection[str]) -> Candidate:
         layers = len(self._calibrated.int8_layers(())) - len(self._calibrated.int8_layers(sites))
-        title = f"{layers} layer(s) in float" if layers else f"{len(sites)} activation(s) in float"
-        return Candidate(title, self._calibrated, frozenset(sites))
+        left = f"{layers} layer{'s' * (layers > 1)}" if layers else f"{len(sites)} activation{'s' * (len(sites) > 1)}"
+        return Candidate(
+            f"{self._base.title.removeprefix('plain ')}, {left} in float", self._calibrated, frozenset(sites)
+        )

@@ -2,39 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.calibration.judging import Judged, Shipped
 from ovdeploy.calibration.noise import measure_noise
 from ovdeploy.calibration.quantizer import Recipe, calibrate
+from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
 from ovdeploy.calibration.reverting import Reverter
 from ovdeploy.calibration.sites import Calibrated
-from ovdeploy.calibration.trials import Candidate, OutOfTrials, Trials
+from ovdeploy.calibration.trials import Candidate, OutOfTrials, Trial, Trials
+from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import LOOK_SHARES, Verdict, format_drop
-from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.kernels import Layer, layer_precisions
 
 # After the held-out samples reject a pick, the next must be this much closer to the float outputs.
 _AFTER_A_REJECTION = (0.7, 0.5, 0.25, 0.25)
-
-
-@dataclass(frozen=True)
-class Judged:
-    """A candidate as saved and reloaded, with its verdict."""
-
-    title: str
-    bundle: Bundle
-    layers: list[Layer]
-    verdict: Verdict
-
-    @property
-    def has_int8(self) -> bool:
-        return any(layer.precision == "int8" for layer in self.layers)
+# A repair is built upon only if it brings the outputs this much closer.
+_WORTH_KEEPING = 0.9
 
 
 class Search:
@@ -46,15 +35,14 @@ class Search:
     def run(self, model: ov.Model, recipe: Recipe) -> Judged:
         """The first candidate that meets the budget, or else the one that came closest."""
         trials = self._trials
-        quantized = calibrate(model, trials.signature, trials.split.calibration, recipe)
-        first = Candidate("plain INT8", Calibrated(model, quantized))
+        first = self._calibrated("plain INT8", model, recipe)
         judged = self._judge_first(first)
-        if judged and (judged.verdict.met or not judged.has_int8):
+        if judged and (judged.verdict.met or not judged.is_compressed):
             return judged
         try:
-            for pick in self._picks(first):
-                judged = self._judge(pick)
-                if judged.verdict.met and judged.has_int8:
+            for pick in self._picks(first, recipe):
+                judged = self._judge(pick, trials.split.held_out)
+                if judged.verdict.met and judged.is_compressed:
                     return judged
                 if len(self._judged) == len(LOOK_SHARES):
                     self.stopped = f"the held-out samples rejected {len(LOOK_SHARES)} candidates"
@@ -64,50 +52,72 @@ class Search:
         assert trials.closest is not None
         closest = trials.closest[1]
         if closest not in self._judged and len(self._judged) < len(LOOK_SHARES):
-            self._judge(closest, unchosen=closest is first and len(trials.history) == 1)
+            is_unchosen = len(trials.history) == 1
+            self._judge(closest, trials.split.outside_calibration if is_unchosen else trials.split.held_out)
         return min(self._judged.values(), key=_rank)
 
-    def _picks(self, first: Candidate) -> Iterator[Candidate]:
+    def _calibrated(self, title: str, model: ov.Model, recipe: Recipe) -> Candidate:
+        quantized = calibrate(model, self._trials.signature, self._trials.split.calibration, recipe)
+        return Candidate(title, Calibrated(model, quantized, pointwise=recipe.pointwise))
+
+    def _picks(self, first: Candidate, recipe: Recipe) -> Iterator[Candidate]:
+        """Candidates that the search samples accept: repairs first, since they cost no speed."""
         trials = self._trials
-        trials.check_limits()
-        noise = measure_noise(first.calibrated, trials.signature, trials.probe_feeds)
-        yield from Reverter(first, {name: channels.score for name, channels in noise.items()}, trials).picks()
+        best, best_trial = first, trials.history[0]
+        diagnosis = self._diagnose(best, recipe, best_trial)
+        for propose in REPAIRS:
+            if (repair := propose(diagnosis)) is None:
+                continue
+            trials.check_limits()
+            try:
+                candidate = self._calibrated(
+                    f"{best.title.removeprefix('plain ')}, {repair.title}", repair.model, repair.recipe
+                )
+            except InputError as error:
+                journal.note(f"Passing over {repair.title}: {error}")
+                continue
+            trial = trials.run(candidate, is_paid_for=True)
+            if trial.accepted:
+                yield candidate
+            if trial.divergence < _WORTH_KEEPING * best_trial.divergence:
+                best, best_trial = candidate, trial
+                diagnosis = self._diagnose(best, repair.recipe, trial)
+        yield from Reverter(best, diagnosis.scores, trials).picks()
+
+    def _diagnose(self, candidate: Candidate, recipe: Recipe, trial: Trial) -> Diagnosis:
+        self._trials.check_limits()
+        noise = measure_noise(candidate.calibrated, self._trials.signature, self._trials.probe_feeds)
+        return Diagnosis(candidate.calibrated, recipe, noise, trial.offset_share)
 
     def _judge_first(self, first: Candidate) -> Judged | None:
         """No search chose this one, so all samples outside calibration may judge it."""
         trials, records = self._trials, dict[int, Any]()
-        bundle, engine = self._ship(first)
-        divergence = trials.divergence(engine)
-        scores = trials.screen(engine, records, first.title)
-        judged = None
+        shipped = Shipped.of(first.build(), self._save, trials.settings)
+        scores, judged = trials.screen(shipped.engine, records, first.title), None
         if not trials.is_hopeless(scores):
-            scores = trials.referee.compare(engine, trials.split.outside_calibration, records, "Judging plain INT8")
-            judged = self._record(first, bundle, engine, trials.budget.judge(scores))
-        trials.record(first, divergence, scores, accepted=bool(judged and judged.verdict.met))
+            everything = trials.split.outside_calibration
+            scores = trials.referee.compare(shipped.engine, everything, records, f"Judging {first.title}")
+            judged = self._record(first, shipped, trials.budget.judge(scores))
+        trials.record(first, trials.probe(shipped.engine), scores, accepted=bool(judged and judged.verdict.met))
         return judged
 
-    def _judge(self, candidate: Candidate, *, unchosen: bool = False) -> Judged:
+    def _judge(self, candidate: Candidate, indices: list[int]) -> Judged:
         trials, look = self._trials, len(self._judged)
-        indices: Sequence[int] = trials.split.outside_calibration if unchosen else trials.split.held_out
-        bundle, engine = self._ship(candidate)
-        scores = trials.referee.compare(engine, indices, {}, "Judging on held-out samples")
-        verdict = trials.budget.judge(scores, look)
+        shipped = Shipped.of(candidate.build(), self._save, trials.settings)
+        verdict = trials.budget.judge(
+            trials.referee.compare(shipped.engine, indices, {}, "Judging on held-out samples"), look
+        )
         if not verdict.met:
-            trials.ceiling = min(trials.ceiling, trials.divergence(engine) * _AFTER_A_REJECTION[look])
+            trials.ceiling = min(trials.ceiling, trials.probe(shipped.engine).divergence * _AFTER_A_REJECTION[look])
             drop = format_drop(verdict.drop, verdict.is_share)
-            journal.note(f"The held-out samples reject {candidate.title}: drop {drop} on {verdict.samples:,}")
-        return self._record(candidate, bundle, engine, verdict)
+            journal.note(f"The held-out samples reject it: drop {drop} on {verdict.samples:,}")
+        return self._record(candidate, shipped, verdict)
 
-    def _ship(self, candidate: Candidate) -> tuple[Bundle, Engine]:
-        bundle = self._save(candidate.build())
-        return bundle, Engine(bundle.read_model(), bundle.signature, self._trials.settings)
-
-    def _record(self, candidate: Candidate, bundle: Bundle, engine: Engine, verdict: Verdict) -> Judged:
-        layers = layer_precisions(bundle.read_model(), engine.compiled, bundle.manifest.modules)
-        self._judged[candidate] = Judged(candidate.title, bundle, layers, verdict)
+    def _record(self, candidate: Candidate, shipped: Shipped, verdict: Verdict) -> Judged:
+        self._judged[candidate] = Judged(candidate.title, shipped.bundle, shipped.layers, verdict)
         return self._judged[candidate]
 
 
 def _rank(judged: Judged) -> tuple[bool, bool, float]:
     drop = judged.verdict.drop
-    return not judged.has_int8, not judged.verdict.met, drop if drop == drop else float("inf")
+    return not judged.is_compressed, not judged.verdict.met, math.inf if math.isnan(drop) else drop

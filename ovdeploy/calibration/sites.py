@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import constant_nodes, consumers, weighted_layers
+from ovdeploy.bundle.graph import bias_input, constant_nodes, constant_values, consumers, weighted_layers
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
-from ovdeploy.bundle.signature import Array
+from ovdeploy.calibration.pointwise import rewrite_as_convolutions
 
 # NNCF moves a quantizer up through operators that only select or rearrange values.
 _REARRANGING = frozenset(
@@ -36,8 +35,8 @@ class Site:
 
 
 class Calibrated:
-    def __init__(self, source: ov.Model, quantized: ov.Model) -> None:
-        self.source, self.quantized = source, quantized
+    def __init__(self, source: ov.Model, quantized: ov.Model, *, pointwise: bool = False) -> None:
+        self.source, self.quantized, self._pointwise = source, quantized, pointwise
         constant = constant_nodes(quantized)
         quantizers = [node for node in quantized.get_ordered_ops() if node.get_type_name() == "FakeQuantize"]
         fed: dict[str, list[str]] = {q.get_friendly_name(): [] for q in quantizers if q.get_name() not in constant}
@@ -53,7 +52,7 @@ class Calibrated:
         self._float_biases = {
             layer.get_friendly_name(): bias.get_source_output().get_node()
             for layer in weighted_layers(source)
-            if (bias := _bias_input(layer)) is not None
+            if (bias := bias_input(layer)) is not None
         }
 
     def int8_layers(self, reverted: Collection[str]) -> set[str]:
@@ -62,6 +61,8 @@ class Calibrated:
 
     def build(self, reverted: Collection[str] = ()) -> ov.Model:
         model = self.editable(reverted)
+        if self._pointwise:
+            rewrite_as_convolutions(model)
         store_weights_as_integers(model)
         return model
 
@@ -85,31 +86,10 @@ class Calibrated:
             if source.get_type_name() == "FakeQuantize" and source.get_name() in constant:
                 port.replace_source_output(source.input_value(0))
         # Bias correction made up for an error that is now gone.
-        bias, original = _bias_input(layer), self._float_biases.get(layer.get_friendly_name())
+        bias, original = bias_input(layer), self._float_biases.get(layer.get_friendly_name())
         if bias is not None and original is not None:
             values = constant_values(original).astype(bias.get_element_type().to_dtype())
             bias.replace_source_output(opset13.constant(values).output(0))
-
-
-def stored_constant(node: ov.Node) -> ov.Node | None:
-    """The constant that `node` is, or that it widens from FP16."""
-    node = node.input_value(0).get_node() if node.get_type_name() == "Convert" else node
-    return node if node.get_type_name() == "Constant" else None
-
-
-def constant_values(node: ov.Node) -> Array:
-    stored = stored_constant(node)
-    assert stored is not None
-    values: Array = stored.get_data(dtype=np.float32, copy=True)
-    return values
-
-
-def _bias_input(layer: ov.Node) -> ov.Input | None:
-    following = consumers(layer)
-    if len(following) != 1 or following[0].get_type_name() != "Add":
-        return None
-    ports = following[0].inputs()
-    return next((port for port in ports if stored_constant(port.get_source_output().get_node())), None)
 
 
 def _feeding_quantizers(layer: ov.Node, constant: set[str]) -> Iterator[ov.Node]:

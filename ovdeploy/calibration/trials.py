@@ -23,6 +23,7 @@ from ovdeploy.evaluation.metrics import relative_error
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.evaluation.scoring import run_over
 from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.predictions import first_output
 
 _PROBE_SAMPLES = 16
 _FIRST_SCREEN = 64
@@ -59,11 +60,20 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """The error in the outputs on a few samples: far less noisy than a metric on many."""
+
+    divergence: float
+    offset_share: float
+
+
+@dataclass(frozen=True)
 class Trial:
     """One candidate's record. `drop` is on search samples, and is None if it was not worth scoring."""
 
     title: str
     divergence: float
+    offset_share: float
     drop: float | None
     samples: int
     accepted: bool
@@ -93,20 +103,26 @@ class Trials:
     def compile(self, calibrated: Calibrated, reverted: Collection[str]) -> Engine:
         return Engine(calibrated.build(reverted), self.signature, self.settings)
 
-    def divergence(self, engine: Engine) -> float:
-        """The error in the outputs on a few samples: far less noisy than a metric on many."""
-        pairs = zip(self._float_outputs, self._outputs(engine), strict=True)
-        return float(np.mean([relative_error(reference, outputs) for reference, outputs in pairs]))
+    def probe(self, engine: Engine) -> Probe:
+        pairs = list(zip(self._float_outputs, self._outputs(engine), strict=True))
+        divergence = float(np.mean([relative_error(reference, outputs) for reference, outputs in pairs]))
+        firsts = [(first_output(reference), first_output(outputs)) for reference, outputs in pairs]
+        if len({array.shape for pair in firsts for array in pair}) > 1:
+            return Probe(divergence, 0.0)
+        errors = np.nan_to_num([got.astype(np.float64) - wanted for wanted, got in firsts])
+        return Probe(divergence, float(np.square(errors.mean(0)).sum() / max(np.square(errors).mean(0).sum(), 1e-30)))
 
-    def run(self, candidate: Candidate) -> Trial:
-        self.check_limits()
+    def run(self, candidate: Candidate, *, is_paid_for: bool = False) -> Trial:
+        """`is_paid_for` lets a candidate through whose calibration has just used up the time."""
+        if not is_paid_for:
+            self.check_limits()
         engine = self.compile(candidate.calibrated, candidate.reverted)
-        divergence = self.divergence(engine)
-        if divergence > self.ceiling:
-            return self.record(candidate, divergence, None, accepted=False)
+        probe = self.probe(engine)
+        if probe.divergence > self.ceiling:
+            return self.record(candidate, probe, None, accepted=False)
         scores = self.screen(engine, {}, candidate.title)
         accepted = len(scores) == len(self.split.search) and scores.drop <= self.budget.aim(scores)
-        return self.record(candidate, divergence, scores, accepted=accepted)
+        return self.record(candidate, probe, scores, accepted=accepted)
 
     def screen(self, engine: Engine, records: dict[int, Any], title: str) -> PairedScores:
         """Score on more and more of the search samples, and stop once the candidate is hopeless."""
@@ -123,8 +139,16 @@ class Trials:
             return False
         return not scores.interval(_HOPELESS_TAIL)[0] <= self.budget.allowed(scores.baseline)
 
-    def record(self, candidate: Candidate, divergence: float, scores: PairedScores | None, *, accepted: bool) -> Trial:
-        trial = Trial(candidate.title, divergence, scores.drop if scores else None, len(scores or ()), accepted)
+    def record(self, candidate: Candidate, probe: Probe, scores: PairedScores | None, *, accepted: bool) -> Trial:
+        divergence = probe.divergence
+        trial = Trial(
+            candidate.title,
+            divergence,
+            probe.offset_share,
+            scores.drop if scores else None,
+            len(scores or ()),
+            accepted,
+        )
         self.history.append(trial)
         if self.closest is None or divergence < self.closest[0]:
             self.closest = divergence, candidate

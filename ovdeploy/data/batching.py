@@ -15,6 +15,12 @@ _MAX_BATCH = 32
 _WAITING_ELEMENTS = 4_000_000
 
 
+def batch_size(sample: Sample, signature: Signature) -> int:
+    elements = sum(array.size for array in sample.inputs.values())
+    roomy = min(max(_BATCH_ELEMENTS // max(elements, 1), 1), _MAX_BATCH)
+    return (signature.fixed_batch or roomy) if signature.batched else 1
+
+
 def batches(samples: Iterable[Sample], signature: Signature) -> Iterator[list[tuple[int, Sample]]]:
     """Groups of samples of one shape, each with its position in `samples`."""
     waiting: dict[object, list[tuple[int, Sample]]] = {}
@@ -22,11 +28,10 @@ def batches(samples: Iterable[Sample], signature: Signature) -> Iterator[list[tu
     for position, sample in enumerate(samples):
         shapes = tuple(array.shape for array in sample.inputs.values())
         elements = sum(array.size for array in sample.inputs.values())
-        full = signature.fixed_batch or min(max(_BATCH_ELEMENTS // max(elements, 1), 1), _MAX_BATCH)
         group = waiting.setdefault(shapes, [])
         group.append((position, sample))
         held += elements
-        if not signature.batched or len(group) >= full:
+        if len(group) >= batch_size(sample, signature):
             held -= elements * len(group)
             yield waiting.pop(shapes)
         elif held > _WAITING_ELEMENTS and len(waiting) > 1:

@@ -71,6 +71,9 @@ class Indexed(Dataset):
     def subset(self, indices: Sequence[int]) -> Indexed:
         return Indexed(len(indices), lambda position: self._load(indices[position]), self.class_names)
 
+    def mapped(self, function: Callable[[Sample], Sample]) -> Indexed:
+        return Indexed(self._count, lambda index: function(self._load(index)), self.class_names)
+
     def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
         store = _Store(scope)
 

@@ -9,7 +9,8 @@ from ovdeploy import journal
 from ovdeploy.data.dataset import Indexed, Sample, shuffled
 from ovdeploy.errors import InputError
 
-CALIBRATION_SAMPLES = 300
+# Ranges are means over samples, and settle well before this.
+CALIBRATION_SAMPLES = 128
 MIN_SAMPLES = 4
 _SEARCH_SHARE = 0.4
 _MAX_SEARCH_SAMPLES = 2000
@@ -30,7 +31,7 @@ class Split:
 
 def split_data(data: Indexed, calibration: Indexed | None = None) -> Split:
     order = shuffled(len(data))
-    if calibration is not None:
+    if calibration:
         used = {_fingerprint(sample) for sample in calibration}
         order = [i for i in journal.track(order, "Reading the data") if _fingerprint(data[i]) not in used]
         if len(order) < len(data):

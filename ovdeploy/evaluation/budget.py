@@ -16,8 +16,8 @@ _ROUNDING = 1e-12
 
 @dataclass(frozen=True)
 class Verdict:
-    met: bool
-    metric: str
+    met: bool | None
+    metric: str | None
     baseline: float
     achieved: float
     drop: float
@@ -29,6 +29,11 @@ class Verdict:
     certain: bool
     samples_needed: int | None
     is_share: bool
+
+    @classmethod
+    def unjudged(cls) -> Verdict:
+        """For a result that needed no data, and had none."""
+        return cls(None, None, math.nan, math.nan, math.nan, (math.nan, math.nan), math.nan, 0, 0, False, None, False)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Referee:
         missing = [index for index in indices if index not in records]
         if not missing:
             return
-        for position, sample, outputs in run_over(model, journal.track(self.data.subset(missing), title)):
+        for position, sample, outputs in journal.track(run_over(model, self.data.subset(missing)), title, len(missing)):
             index = missing[position]
             if self.metric.imitate:
                 if model is self.reference:

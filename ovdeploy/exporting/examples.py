@@ -16,8 +16,8 @@ from ovdeploy.exporting.example_files import read_example
 from ovdeploy.exporting.flattening import Call, parameter_names
 from ovdeploy.exporting.image_input import wanted_size
 from ovdeploy.exporting.options import ConversionOptions
-from ovdeploy.exporting.shapes import WantedShape, pair_with_inputs, parse_shapes, sized
-from ovdeploy.runtime.examples import made_up
+from ovdeploy.exporting.shapes import WantedShape, pair_with_inputs, parse_shapes
+from ovdeploy.runtime.examples import made_up, sized
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
     if given is not None or known is not None:
         call = Call.of(known if given is None else given, module)
     else:
-        call = _call_from_shapes(shapes or [_image_shape(model, options)], model, options)
+        shapes = shapes or [_image_shape(model, options)]
+        call = _call_from_shapes(shapes, model, options)
     tensors = call.tensors(module)
     free = {name: conventions.free_axes.get(position, ()) for position, name in enumerate(tensors)}
     names = {name: name for name in tensors}

@@ -27,11 +27,11 @@ from ovdeploy.exporting.module_names import graph_modules, onnx_modules
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.probing import Run, probe_signature, run_example
-from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes, sized
+from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.verification import conform, save_and_check
 from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine, Settings
-from ovdeploy.runtime.examples import made_up
+from ovdeploy.runtime.examples import made_up, sized
 from ovdeploy.runtime.inputs import by_position, to_array
 from ovdeploy.runtime.predictions import softmax
 

@@ -63,12 +63,6 @@ def parse_shape(given: Any) -> WantedShape:
     return WantedShape(name.strip() or None, shape, kind)
 
 
-def sized(shape: Shape, image_size: tuple[int, int] | None = None) -> tuple[int, ...]:
-    """A shape with a modest size for each free axis."""
-    usual = (1, 3, *(image_size or (224, 224))) if len(shape) == 4 else (1, *[16] * len(shape))
-    return tuple(size or usual[axis] for axis, size in enumerate(shape))
-
-
 def pair_with_inputs(shapes: Sequence[WantedShape], names: Sequence[str]) -> dict[str, WantedShape]:
     """Shapes by input name. A full list may also be given by position, under names of the user's own."""
     if all(wanted.name in names for wanted in shapes):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ovdeploy.bundle.signature import Array, Signature, Tensors, TensorSpec, format_shape
-from ovdeploy.errors import InputError
+from ovdeploy import journal
+from ovdeploy.bundle.signature import Array, Shape, Signature, Tensors, TensorSpec, format_shape
 
 
 def made_up(spec: TensorSpec, shape: Sequence[int], rng: np.random.Generator) -> Array:
@@ -19,18 +19,20 @@ def made_up(spec: TensorSpec, shape: Sequence[int], rng: np.random.Generator) ->
     return rng.integers(low, high, shape, endpoint=True).astype(dtype)
 
 
-def example_shape(spec: TensorSpec, batch: int = 1) -> tuple[int, ...]:
-    sizes = list(spec.example_shape or spec.shape)
-    if spec.batch_axis is not None and spec.shape[spec.batch_axis] is None:
-        sizes[spec.batch_axis] = batch
-    if None in sizes:
-        raise InputError(
-            f"Input '{spec.name}' has free axes, {format_shape(spec.shape)}, and no example. "
-            "Give their sizes with --input-shape."
-        )
-    return tuple(size or 1 for size in sizes)
+def sized(shape: Shape, image_size: tuple[int, int] | None = None) -> tuple[int, ...]:
+    """A shape with a modest size for each free axis."""
+    usual = (1, 3, *(image_size or (224, 224))) if len(shape) == 4 else (1, *[16] * len(shape))
+    return tuple(size or usual[axis] for axis, size in enumerate(shape))
 
 
 def example_inputs(signature: Signature, batch: int = 1) -> Tensors:
-    rng = np.random.default_rng(0)
-    return {spec.name: made_up(spec, example_shape(spec, batch), rng) for spec in signature.inputs}
+    """Inputs in the shapes of the exported example, with `batch` rows where the batch is free."""
+    rng, inputs = np.random.default_rng(0), {}
+    for spec in signature.inputs:
+        sizes = list(spec.example_shape or sized(spec.shape))
+        if spec.example_shape is None and None in spec.shape[1:]:
+            journal.assume(f"the shape {format_shape(sizes)} for '{spec.name}' (--input-shape gives another)")
+        if spec.batch_axis is not None and spec.shape[spec.batch_axis] is None:
+            sizes[spec.batch_axis] = batch
+        inputs[spec.name] = made_up(spec, sizes, rng)
+    return inputs

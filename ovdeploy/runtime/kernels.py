@@ -8,9 +8,16 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from ovdeploy.bundle.graph import folded_followers, module_of, weighted_layers
+from ovdeploy.bundle.graph import (
+    AS_CONVOLUTION,
+    CONVOLUTIONS,
+    folded_followers,
+    module_of,
+    weight_source,
+    weighted_layers,
+)
 
-_PRECISIONS = {"i8": "int8", "u8": "int8", "f32": "fp32", "f16": "fp16"}
+_PRECISIONS = {"i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4", "f32": "fp32", "f16": "fp16"}
 _COMPUTES = re.compile("convolution|fullyconnected|matmul|gemm|rnn|lstm|gru", re.IGNORECASE)
 
 
@@ -20,7 +27,9 @@ class Layer:
 
     name: str
     kind: str
+    # What it computes in, and what its weights are stored in.
     precision: str
+    weights: str
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,7 @@ def kernels_of(compiled: ov.CompiledModel) -> list[Kernel]:
             str(facts[key].astype(str)) if key in facts else ""
             for key in ("layerType", "runtimePrecision", "originalLayersNames")
         )
-        precision = _PRECISIONS.get(precision.lower(), precision.lower())
+        precision = _named(precision)
         # Where a layer's dequantization takes over its name, the layer itself gets this suffix.
         names = tuple(name.removesuffix("_original") for name in sources.split(",") if name)
         kernels.append(Kernel(node.get_friendly_name(), kind, precision, names))
@@ -67,8 +76,9 @@ def layer_precisions(model: ov.Model, compiled: ov.CompiledModel, modules: Mappi
     return [
         Layer(
             name=module_of(node.get_friendly_name(), modules) or node.get_friendly_name(),
-            kind=_kind(node.get_type_name()),
+            kind=_kind(node),
             precision=precisions.get(node.get_friendly_name(), "unknown"),
+            weights=_named(weight_source(node).get_element_type().get_type_name()),
         )
         for node in nodes
     ]
@@ -78,7 +88,11 @@ def float_layer_names(layers: list[Layer]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(layer.name for layer in layers if layer.precision != "int8"))
 
 
-def _kind(operator: str) -> str:
-    if "Convolution" in operator:
-        return "convolution"
-    return "linear" if operator == "MatMul" else "recurrent"
+def _named(element_type: str) -> str:
+    return _PRECISIONS.get(element_type.lower(), element_type.lower())
+
+
+def _kind(layer: ov.Node) -> str:
+    if layer.get_type_name() == "MatMul" or layer.get_friendly_name().endswith(AS_CONVOLUTION):
+        return "linear"
+    return "convolution" if layer.get_type_name() in CONVOLUTIONS else "recurrent"

@@ -52,11 +52,9 @@ def evaluate(
             )
         settings = Settings(device, "throughput", bundle.manifest.inference_precision)
         engine = Engine(bundle.read_model(), bundle.signature, settings)
-        records = []
-        with journal.task("Scoring", operator.length_hint(dataset) or None) as advance:
-            for _, sample, outputs in run_over(engine, itertools.chain([first], samples)):
-                records.append(chosen.record(outputs, with_target(sample)))
-                advance(1)
+        scored = run_over(engine, itertools.chain([first], samples))
+        tracked = journal.track(scored, "Scoring", operator.length_hint(dataset))
+        records = [chosen.record(outputs, with_target(sample)) for _, sample, outputs in tracked]
         if doubt := doubt_about(chosen, records):
             journal.warn(doubt)
     return EvaluateResult(

@@ -33,6 +33,7 @@ class Speed:
 @dataclass(frozen=True)
 class QuantizeResult(Speed, Verdict, Result):
     bundle: Bundle | None
+    precision: str
     method: str
     float_layers: tuple[str, ...]
     layers: tuple[Layer, ...] = dataclasses.field(repr=False)
@@ -80,7 +81,7 @@ def _why_slow(result: Bundle, feed: Tensors, settings: Settings, latency_ms: flo
 
 
 def explain_miss(result: QuantizeResult, stopped: str | None) -> str:
-    if not any(layer.precision == "int8" for layer in result.layers):
+    if len(result.float_layers) == len({layer.name for layer in result.layers}):
         return (
             "No layer of the model runs in INT8, so there is no quantized model to publish. It needs a convolution "
             "or a linear layer that --ignore does not cover."
@@ -96,6 +97,8 @@ def explain_miss(result: QuantizeResult, stopped: str | None) -> str:
     if stopped:
         lines.append(f"The search stopped because {stopped}.")
     advice = ["a larger --drop", "more data, or --calibration-data that is closer to real use"]
+    if result.precision != "int8":
+        advice = [advice[0], "--ignore for the layers that matter most", "a wider --precision"]
     if result.drop <= result.allowed_drop:
         needed = f"about {result.samples_needed:,} held-out samples" if result.samples_needed else "more data"
         advice = [f"{needed}, so that the upper bound can fit", "a lower --confidence", advice[0]]

@@ -47,7 +47,7 @@ def test_samples_that_calibrated_never_judge(bundle):
 def test_an_outlier_channel_is_dealt_with_and_the_verdict_is_on_held_out_samples(outlier_bundle, images):
     result = ovdeploy.quantize(outlier_bundle, images, output="out.ov")
     assert result.trials[0].drop > 0.2
-    assert set(result.float_layers) <= {"blocks.1.conv2"}
+    assert set(result.float_layers) == set()
     assert result.samples == 108
     assert ovdeploy.evaluate("out.ov", images).value >= 0.99
 

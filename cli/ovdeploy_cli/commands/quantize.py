@@ -22,6 +22,20 @@ def quantize(
         str | None, typer.Option(metavar="PATH", help="Calibrate on these, and keep all of --data for judging.")
     ] = None,
     metric: MetricName = None,
+    lower_is_better: Annotated[bool, typer.Option("--lower-is-better", help="For your own metric.")] = False,
+    precision: Annotated[
+        str, typer.Option(metavar="TYPE", help="int8, fp16 or bf16; int4 with --weights-only.")
+    ] = "int8",
+    weights_only: Annotated[
+        bool, typer.Option("--weights-only", help="Compress only the weights, which needs no data.")
+    ] = False,
+    target_device: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Where it will run, if not here: any, cpu, avx2, vnni, gpu or npu."),
+    ] = None,
+    quantize_postprocessing: Annotated[
+        bool, typer.Option("--quantize-postprocessing", help="Quantize box decoding and NMS too.")
+    ] = False,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Keep a module, glob or operator type in float.")
     ] = None,
@@ -32,6 +46,9 @@ def quantize(
     **options: Any,
 ) -> Report:
     """Quantize to INT8 within an accuracy budget, or refuse."""
+    from ovdeploy.calibration.nncf_loading import skip_other_frameworks
+
+    skip_other_frameworks()
     result = ovdeploy.quantize(
         model,
         data,
@@ -40,6 +57,11 @@ def quantize(
         confidence=None if confidence is None else share("confidence", confidence),
         calibration_data=calibration_data,
         metric=metric,
+        lower_is_better=lower_is_better,
+        precision=precision,
+        weights_only=weights_only,
+        target_device=target_device,
+        quantize_postprocessing=quantize_postprocessing,
         ignore=ignore or (),
         timeout=timeout,
         max_trials=max_trials,

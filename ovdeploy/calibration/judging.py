@@ -1,0 +1,51 @@
+"""Saves a candidate, reloads it, and gives the verdict on that file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import openvino as ov
+
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.kernels import Layer, layer_precisions
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """A candidate as saved and reloaded."""
+
+    bundle: Bundle
+    engine: Engine
+    layers: list[Layer]
+
+    @classmethod
+    def of(cls, model: ov.Model, save: Callable[[ov.Model], Bundle], settings: Settings) -> Shipped:
+        bundle = save(model)
+        graph = bundle.read_model()
+        engine = Engine(graph, bundle.signature, settings)
+        return cls(bundle, engine, layer_precisions(graph, engine.compiled, bundle.manifest.modules))
+
+
+@dataclass(frozen=True)
+class Judged:
+    title: str
+    bundle: Bundle
+    layers: list[Layer]
+    verdict: Verdict
+
+    @property
+    def float_layers(self) -> tuple[str, ...]:
+        """The layers that did not get the precision asked for."""
+        precision = self.bundle.manifest.precision
+        if precision.endswith("-weights"):
+            missed = (layer for layer in self.layers if not layer.weights.startswith("int"))
+        else:
+            missed = (layer for layer in self.layers if layer.precision != precision)
+        return tuple(dict.fromkeys(layer.name for layer in missed))
+
+    @property
+    def is_compressed(self) -> bool:
+        return len(self.float_layers) < len({layer.name for layer in self.layers})

@@ -1,0 +1,83 @@
+"""Runs quantized linear layers as 1×1 convolutions, on devices where that is faster.
+
+On AVX2 without VNNI, OpenVINO's INT8 matrix product can be no quicker than the float one, while its INT8
+convolution is twice as quick. The arithmetic is the same.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import openvino as ov
+from openvino import opset13
+
+from ovdeploy.bundle.graph import AS_CONVOLUTION, bias_input, constant_values, stored_constant, weighted_layers
+from ovdeploy.runtime.devices import core
+from ovdeploy.runtime.saturation import quantized
+from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
+
+_WORTHWHILE = 1.25
+
+
+def token_wise_layers(model: ov.Model) -> list[ov.Node]:
+    """The linear layers that see many rows for each sample, as in a transformer."""
+    return [
+        layer
+        for layer in weighted_layers(model)
+        if layer.get_type_name() == "MatMul"
+        and [len(source.get_partial_shape()) for source in layer.input_values()] in ([3, 2], [4, 2])
+        and layer.input_value(1).get_partial_shape().is_static
+        and not layer.get_attributes()["transpose_a"]
+    ]
+
+
+def rewrite_as_convolutions(model: ov.Model) -> None:
+    for layer in token_wise_layers(model):
+        quantizer = layer.input_value(1).get_node()
+        parts = [source.get_node() for source in quantizer.input_values()]
+        if quantizer.get_type_name() == "FakeQuantize" and all(map(stored_constant, parts)):
+            _rewrite(layer, [constant_values(part) for part in parts], quantizer.get_attributes()["levels"])
+    model.validate_nodes_and_infer_types()
+
+
+def _rewrite(layer: ov.Node, weights_and_limits: list[np.ndarray], levels: int) -> None:
+    rows_first = layer.get_attributes()["transpose_b"]
+    weights, *limits = (np.atleast_2d(part) if rows_first else np.atleast_2d(part).T for part in weights_and_limits)
+    kernel = opset13.fake_quantize(*(np.ascontiguousarray(p[..., None, None]) for p in (weights, *limits)), levels)
+    width, depth = weights.shape
+    values = layer.input_value(0)
+    is_sequence = len(values.get_partial_shape()) == 3
+    if is_sequence:
+        values = opset13.reshape(values, np.array([0, 1, -1, depth]), special_zero=True)
+    result = opset13.convolution(
+        opset13.transpose(values, np.array([0, 3, 1, 2])), kernel, [1, 1], [0, 0], [0, 0], [1, 1]
+    )
+    result.set_friendly_name(f"{layer.get_friendly_name()}/{AS_CONVOLUTION}")
+    last, bias = layer, bias_input(layer)
+    offsets = None if bias is None else constant_values(bias.get_source_output().get_node())
+    if bias is not None and offsets is not None and offsets.size == offsets.shape[-1:][0] == width:
+        last, result = bias.get_node(), opset13.add(result, offsets.reshape(1, width, 1, 1))
+        result.set_friendly_name(f"{last.get_friendly_name()}/bias")
+    result = opset13.transpose(result, np.array([0, 2, 3, 1]))
+    if is_sequence:
+        result = opset13.reshape(result, np.array([0, -1, width]), special_zero=True)
+    result.set_friendly_name(last.get_friendly_name())
+    last.output(0).replace(result.output(0))
+
+
+@functools.cache
+def convolutions_are_faster(device: str) -> bool:
+    rng, width = np.random.default_rng(0), 512
+    node = tokens = opset13.parameter([-1, -1, width], np.float32)
+    for _ in range(2):
+        weights = opset13.constant(rng.uniform(-1, 1, (width, width)).astype(np.float32))
+        node = opset13.matmul(quantized(node, -128, 127), quantized(weights, -127, 127), False, True)
+    plain = ov.Model([node], [tokens])
+    rewritten = plain.clone()
+    rewrite_as_convolutions(rewritten)
+    feed = [rng.standard_normal((1, 64, width), np.float32)]
+    settings = {"INFERENCE_PRECISION_HINT": "f32"}
+    requests = [core().compile_model(model, device, settings).create_infer_request() for model in (plain, rewritten)]
+    before, after = time_in_turns([one_at_a_time(functools.partial(r.infer, feed)) for r in requests], 0.1)
+    return before.latency_ms.p50 > _WORTHWHILE * after.latency_ms.p50

@@ -1,0 +1,97 @@
+"""The user's own metric: a function of all predictions and targets, or a torchmetrics object.
+
+Either may pool over samples, so each sample's outputs are kept as its record.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.data.dataset import Objects, Sample
+from ovdeploy.errors import InputError, gist
+from ovdeploy.evaluation.metric import Metric
+from ovdeploy.runtime.predictions import detections, first_output
+
+_TRUTH_FIRST = ("y_true", "targets", "target", "labels", "references")
+
+
+def own_metric(measure: Any, manifest: Manifest) -> Metric:
+    is_object = all(hasattr(measure, method) for method in ("update", "compute", "clone"))
+    if isinstance(measure, type) or not callable(measure):
+        raise InputError(f"The metric must be a name, a function or a torchmetrics object, not {measure!r}.")
+    name = getattr(measure, "__name__", type(measure).__name__)
+
+    def value(records: Sequence[tuple[Any, Any]]) -> float:
+        try:
+            if is_object:
+                return _torchmetrics_value(measure, records)
+            arguments = [_stacked(side) for side in zip(*records, strict=True)]
+            return float(measure(*(arguments[::-1] if _takes_truth_first(measure) else arguments)))
+        except Exception as error:
+            raise InputError(
+                f"The metric {name} failed with {type(error).__name__}: {gist(error)}. It gets the model's outputs "
+                "and the targets of all samples, and must give one number."
+            ) from error
+
+    higher = getattr(measure, "higher_is_better", None) is not False
+    return Metric(name, lambda outputs, sample: _pair(outputs, sample, manifest), value, higher, is_share=False)
+
+
+def _pair(outputs: Tensors, sample: Sample, manifest: Manifest) -> tuple[Any, Any]:
+    if isinstance(sample.target, Objects):
+        found = detections(outputs, sample.geometry)
+        prediction = {"boxes": found.boxes, "scores": found.scores, "labels": found.classes}
+        return _Unstacked(prediction), _Unstacked(boxes=sample.target.boxes, labels=sample.target.classes)
+    own = {
+        spec.name: outputs[spec.name] if spec.batch_axis is None else outputs[spec.name].take(0, spec.batch_axis)
+        for spec in manifest.signature.outputs
+    }
+    return first_output(own) if len(own) == 1 else own, sample.target
+
+
+class _Unstacked(dict[str, Any]):
+    """One image's objects. Detection metrics take a list of these."""
+
+
+def _stacked(values: Sequence[Any]) -> Any:
+    if isinstance(values[0], _Unstacked):
+        return list(values)
+    if isinstance(values[0], dict):
+        return {key: _stacked([value[key] for value in values]) for key in values[0]}
+    return np.stack(values) if len({np.shape(value) for value in values}) == 1 else list(values)
+
+
+def _takes_truth_first(function: Any) -> bool:
+    with contextlib.suppress(ValueError):
+        return next(iter(inspect.signature(function).parameters), "") in _TRUTH_FIRST
+    return False
+
+
+def _torchmetrics_value(original: Any, records: Sequence[tuple[Any, Any]]) -> float:
+    # Whoever made the object has loaded torch.
+    torch = sys.modules["torch"]
+
+    def tensors(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: tensors(item) for key, item in value.items()}
+        return [tensors(item) for item in value] if isinstance(value, list) else torch.tensor(value)
+
+    metric = original.clone()
+    metric.reset()
+    predictions, targets = (_stacked(side) for side in zip(*records, strict=True))
+    if isinstance(predictions, list) and not isinstance(predictions[0], dict):
+        for prediction, target in records:
+            metric.update(tensors(prediction)[None], tensors(target)[None])
+    else:
+        is_column = getattr(predictions, "shape", ())[1:] == (1,) and np.ndim(targets) == 1
+        metric.update(tensors(predictions[:, 0] if is_column else predictions), tensors(targets))
+    result = metric.compute()
+    return float(result["map"] if isinstance(result, dict) and "map" in result else result)
