@@ -19,6 +19,7 @@ from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.calibration.trials import Candidate, OutOfTrials, Trial, Trials
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import LOOK_SHARES, Verdict, format_drop
+from ovdeploy.evaluation.drops import PairedScores
 
 # After the held-out samples reject a pick, the next must be this much closer to the float outputs.
 _AFTER_A_REJECTION = (0.7, 0.5, 0.25, 0.25)
@@ -37,7 +38,7 @@ class Search:
         trials = self._trials
         first = self._calibrated("plain INT8", model, recipe)
         judged = self._judge_first(first)
-        if judged and (judged.verdict.met or not judged.is_compressed):
+        if judged and (judged.verdict.met or not judged.is_compressed or self._lacks_samples(judged.verdict)):
             return judged
         try:
             for pick in self._picks(first, recipe):
@@ -55,6 +56,17 @@ class Search:
             is_unchosen = len(trials.history) == 1
             self._judge(closest, trials.split.outside_calibration if is_unchosen else trials.split.held_out)
         return min(self._judged.values(), key=_rank)
+
+    def _lacks_samples(self, verdict: Verdict) -> bool:
+        """Whether --confidence would turn down even the float model itself on the held-out samples."""
+        trials = self._trials
+        if not trials.budget.confidence or verdict.drop > verdict.allowed_drop:
+            return False
+        records = trials.referee.baseline(trials.split.held_out)
+        if trials.budget.judge(PairedScores(trials.referee.metric, records, records), look=1).met:
+            return False
+        self.stopped = "no model could pass on so few samples"
+        return True
 
     def _calibrated(self, title: str, model: ov.Model, recipe: Recipe) -> Candidate:
         quantized = calibrate(model, self._trials.signature, self._trials.split.calibration, recipe)

@@ -1,0 +1,246 @@
+"""What the search reads off the graph and the data, its repairs, and the other precisions."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ovdeploy
+import tiny
+import tiny_text
+from ovdeploy.bundle.graph import module_of
+from ovdeploy.calibration import judging, planning, search
+from ovdeploy.calibration.equalising import equalise
+from ovdeploy.calibration.noise import measure_noise
+from ovdeploy.calibration.quantizer import Recipe, calibrate
+from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
+from ovdeploy.calibration.sites import Calibrated
+from ovdeploy.data.sources import open_data
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.kernels import layer_precisions
+from ovdeploy.runtime.saturation import saturates
+
+PIXELS, LABELS = tiny.pictures(80, seed=6)
+TENSORS = tiny.tensors(PIXELS)
+SENTENCES = list(zip(tiny_text.TEXTS, tiny_text.LABELS, strict=True))
+
+
+def recipe_for(bundle, target=None):
+    return planning.first_recipe(bundle.read_model(), frozenset(), "CPU", target)
+
+
+def diagnosed(bundle, samples, recipe, offset_share=0.0):
+    data, graph = open_data(list(samples), Encoder.of(bundle), {}), bundle.read_model()
+    calibrated = Calibrated(graph, calibrate(graph, bundle.signature, data, recipe))
+    noise = measure_noise(calibrated, bundle.signature, [sample.inputs for sample in data][:16])
+    return Diagnosis(calibrated, recipe, noise, offset_share)
+
+
+def proposals(diagnosis):
+    return [repair.title for propose in REPAIRS if (repair := propose(diagnosis))]
+
+
+def test_the_graph_decides_transformer_mode_and_the_preset(bundle, text_bundle):
+    swish = ovdeploy.export(nn.Sequential(nn.Conv2d(3, 4, 1), nn.SiLU(), nn.Conv2d(4, 2, 1)), TENSORS[:1], softmax=True)
+    recipes = [recipe_for(each) for each in (bundle, swish, text_bundle)]
+    assert [(r.transformer, r.asymmetric) for r in recipes] == [(False, False), (False, True), (True, True)]
+
+
+@pytest.mark.parametrize(
+    ("here", "target", "protected"),
+    [(True, None, True), (False, None, False), (False, "AVX2", True), (False, "vnni", False)],
+)
+def test_overflow_protection_follows_this_cpu_and_the_target(bundle, monkeypatch, here, target, protected):
+    monkeypatch.setattr(planning, "saturates", lambda _: here)
+    assert recipe_for(bundle, target).half_range == protected
+
+
+def test_the_saturation_probe_agrees_with_the_cpus_flags():
+    flags = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    if "avx2" not in flags:
+        pytest.skip("needs Linux on x86")
+    assert saturates("CPU") == ("vnni" not in flags)
+
+
+def test_a_text_model_is_quantized_with_no_flag(text_bundle):
+    result = ovdeploy.quantize(text_bundle, SENTENCES, output="out.ov")
+    assert (result.achieved, result.float_layers) == (1, ())
+    assert ovdeploy.Predictor("out.ov").predict("a very dull film").label == "negative"
+
+
+def test_linear_layers_as_convolutions_compute_the_same(text_bundle):
+    diagnosis = diagnosed(text_bundle, tiny_text.TEXTS[:24], Recipe(transformer=True, asymmetric=True, half_range=True))
+    plain = diagnosis.calibrated
+    graphs = [plain.build(), Calibrated(plain.source, plain.quantized, pointwise=True).build()]
+    assert [sum(n.get_type_name() == "Convolution" for n in graph.get_ops()) for graph in graphs] == [0, 6]
+    engines = [Engine(graph, text_bundle.signature, Settings()) for graph in graphs]
+    feed = {
+        "input_ids": np.array([[2, 11, 6, 3], [2, 13, 3, 0]]),
+        "attention_mask": np.array([[1, 1, 1, 1], [1, 1, 1, 0]]),
+    }
+    np.testing.assert_allclose(engines[1](feed)["logits"], engines[0](feed)["logits"], atol=0.05)
+    layers = [
+        layer_precisions(g, e.compiled, text_bundle.manifest.modules) for g, e in zip(graphs, engines, strict=True)
+    ]
+    assert set(layers[0]) == set(layers[1])
+    assert "SmoothQuant at 0.5" in proposals(diagnosis)
+
+
+def test_equalising_keeps_the_float_function_and_only_touches_the_uneven_site(outlier_bundle, bundle, model):
+    diagnosis = diagnosed(outlier_bundle, TENSORS, Recipe())
+    graph, added = equalise(diagnosis.calibrated, diagnosis.noise, {"Convolution", "MatMul"})
+    assert [module_of(name, outlier_bundle.manifest.modules) for name in added] == ["blocks.1.conv2"]
+    answers = Engine(graph, bundle.signature, Settings())(TENSORS)["output"]
+    np.testing.assert_allclose(answers, tiny.run_torch(model, TENSORS), atol=1e-3)
+
+
+def test_each_symptom_brings_its_own_repair(bundle):
+    healthy = diagnosed(bundle, TENSORS, Recipe())
+    assert "equalised channels" not in proposals(healthy)
+    assert "full bias correction" not in proposals(healthy)
+    assert "full bias correction" in proposals(dataclasses.replace(healthy, offset_share=0.9))
+    some_are_loud = TENSORS * np.where(np.arange(80) % 8 == 0, 10, 1).astype(np.float32)[:, None, None, None]
+    assert "wider ranges" in proposals(diagnosed(bundle, some_are_loud, Recipe()))
+    linear = ovdeploy.export(nn.Conv2d(3, 4, 1), input_shape="1,3,128,128")
+    spiky = np.random.default_rng(0).random((8, 3, 128, 128), np.float32)
+    spiky[:, :, 0, 0] = 300
+    assert "tighter ranges" in proposals(diagnosed(linear, spiky, Recipe()))
+
+
+@pytest.mark.parametrize("change", [{"ranges": "MINMAX"}, {"ranges": "MEAN_QUANTILE"}, {"full_bias_correction": True}])
+def test_each_repair_gives_another_sound_model(bundle, change):
+    answers = [
+        Engine(diagnosed(bundle, TENSORS, recipe).calibrated.build(), bundle.signature, Settings())(TENSORS)["output"]
+        for recipe in (Recipe(), Recipe(**change))
+    ]
+    assert not np.array_equal(*answers)
+    np.testing.assert_array_equal(answers[1].argmax(1), LABELS)
+
+
+def test_layers_go_back_to_float_where_no_repair_helps(outlier_bundle, images, monkeypatch):
+    monkeypatch.setattr(search, "REPAIRS", ())
+    result = ovdeploy.quantize(outlier_bundle, images, output="out.ov")
+    assert (result.met, result.float_layers) == (True, ("blocks.1.conv2",))
+
+
+def test_when_the_held_out_samples_reject_a_pick_the_search_goes_on_and_the_interval_widens(
+    outlier_bundle, images, monkeypatch
+):
+    judge, seen = Budget.judge, []
+
+    def unlucky_at_first(self, scores, look=0):
+        seen.append(judge(self, scores, look))
+        return dataclasses.replace(seen[-1], met=seen[-1].met and look > 0)
+
+    monkeypatch.setattr(Budget, "judge", unlucky_at_first)
+    result = ovdeploy.quantize(outlier_bundle, images, output="out.ov")
+    assert (result.met, result.looks) == (True, 2)
+    assert result.float_layers
+    assert seen[1].drop_interval[1] > seen[0].drop_interval[1]
+
+
+def test_confidence_on_too_few_samples_is_a_miss_that_says_how_many_would_do(bundle, images):
+    with pytest.raises(ovdeploy.BudgetError, match=r"about [\d,]+ held-out samples") as caught:
+        ovdeploy.quantize(bundle, images, confidence=0.95, output="out.ov")
+    assert caught.value.result.drop == 0
+    assert len(caught.value.result.trials) == 1
+
+
+def spoiled(row, value):
+    tensors = TENSORS.copy()
+    tensors[row, 0, 0, 0] = value
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        (spoiled(5, np.nan), "NaN or infinity"),
+        (np.zeros_like(TENSORS), "constant"),
+        (TENSORS[[0] * 20] + 1, "constant"),
+        (TENSORS * 255, "scale does not fit"),
+        (TENSORS / 255, "scale does not fit"),
+    ],
+)
+def test_calibration_data_that_would_ruin_the_model_is_refused(bundle, images, tensors, message):
+    with pytest.raises(ovdeploy.InputError, match=message):
+        ovdeploy.quantize(bundle, images, calibration_data=tensors, output="out.ov")
+
+
+def test_one_wild_pixel_is_left_out_of_calibration(bundle, images):
+    result = ovdeploy.quantize(bundle, images, calibration_data=spoiled(5, 1e6), output="out.ov")
+    assert (result.method, result.calibration_samples, result.achieved) == ("plain INT8", 79, 1)
+    assert "wild outliers" in result.warnings[0]
+
+
+class Decoding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 5, 1)
+
+    def forward(self, x):
+        raw = self.head(self.body(x).relu()).flatten(2)
+        return torch.cat(
+            [(raw[:, :2].sigmoid() + raw[:, 2:4].exp()) * raw[:, 4:].sigmoid() * 640, raw[:, 4:].sigmoid()], 1
+        )
+
+
+def test_box_decoding_stays_in_float_unless_asked(bundle):
+    source = ovdeploy.export(Decoding(), TENSORS[:1])
+
+    def quantizers(**options):
+        result = ovdeploy.quantize(source, TENSORS, drop=0.5, **options)
+        assert result.float_layers == ()
+        return sum(node.get_type_name() == "FakeQuantize" for node in result.bundle.read_model().get_ops())
+
+    assert quantizers() == 2
+    assert quantizers(quantize_postprocessing=True) > 2
+    assert planning.postprocessing_nodes(bundle.read_model(), bundle.manifest) == set()
+
+
+def test_weights_only_needs_no_data_and_says_that_nothing_was_judged(cli, bundle_copy):
+    outcome = cli("quantize", bundle_copy, "--weights-only", "--json")
+    assert (outcome.status, outcome.json["met"], outcome.json["drop"]) == (0, None, None)
+    assert "accuracy is not measured" in outcome.err
+    assert {layer.weights for layer in ovdeploy.inspect("copy.int8-weights.ov").layers} == {"int8"}
+    assert "accuracy not measured" in cli("inspect", "copy.int8-weights.ov").out
+    assert "quantized already" in cli("quantize", "copy.int8-weights.ov", "--weights-only").err
+
+
+def test_int4_weights_are_smaller_and_held_to_the_budget(cli, bundle):
+    source = ovdeploy.export(nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 8)), input_shape="1,128")
+    np.save("x.npy", np.random.default_rng(0).standard_normal((30, 128), np.float32))
+    arguments = ("quantize", source, "--data", "x.npy", "--metric", "agreement", "--json", "--weights-only")
+    results = [cli(*arguments, kind, "--drop", "0.5").json for kind in ("int8", "int4")]
+    assert [(r["met"], r["samples"], r["precision"]) for r in results] == [
+        (True, 30, f"int{n}-weights") for n in (8, 4)
+    ]
+    assert results[1]["size_bytes"] < 0.8 * results[0]["size_bytes"]
+    assert "can take INT4" in cli("quantize", bundle, "--weights-only", "int4", "-o", "out.ov").err
+
+
+def test_weights_only_can_miss(bundle, model):
+    with pytest.raises(ovdeploy.BudgetError):
+        data = (TENSORS, tiny.run_torch(model, TENSORS))
+        ovdeploy.quantize(bundle, data, weights_only=True, metric="mae", drop=1e-6, output="out.ov")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("runs_in_it", [True, False])
+def test_half_precision_is_reported_only_where_it_really_runs(bundle, images, monkeypatch, precision, runs_in_it):
+    def as_on_that_device(*arguments):
+        reported = precision if runs_in_it else "fp32"
+        return [dataclasses.replace(layer, precision=reported) for layer in layer_precisions(*arguments)]
+
+    monkeypatch.setattr(judging, "layer_precisions", as_on_that_device)
+    if runs_in_it:
+        result = ovdeploy.quantize(bundle, images, precision=precision, output="out.ov")
+        assert (result.samples, result.bundle.manifest.inference_precision) == (240, precision.replace("fp", "f"))
+    else:
+        with pytest.raises(ovdeploy.InputError, match=f"has no {precision.upper()} arithmetic"):
+            ovdeploy.quantize(bundle, images, precision=precision, output="out.ov")
