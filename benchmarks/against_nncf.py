@@ -10,10 +10,8 @@ import contextlib
 import json
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,8 +29,8 @@ from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
+from running import COMMAND, timed
 
-COMMAND = str(shutil.which("ovdeploy", path=Path(sys.executable).parent))
 DROP = "0.01"
 GIVEN_SHARE = 0.7
 
@@ -103,18 +101,6 @@ CASES = {
     "distilbert": distilbert,
     "detr": detr,
 }
-
-
-def timed(arguments: list[Any], limit: float | None = None) -> tuple[float, str | None]:
-    """The wall time from start to exit, and what was printed; None if it was stopped at `limit`."""
-    started = time.perf_counter()
-    try:
-        finished = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, timeout=limit)
-    except subprocess.TimeoutExpired:
-        return time.perf_counter() - started, None
-    if finished.returncode not in (0, 3):
-        raise SystemExit(finished.stderr)
-    return time.perf_counter() - started, finished.stdout
 
 
 def on_third_set(bundle: ovdeploy.Bundle, third: Path, results: list[Path]) -> list[tuple[float, float, int]]:

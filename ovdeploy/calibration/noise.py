@@ -6,20 +6,19 @@ that all the others round to zero.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
-from openvino import opset13
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import CONVOLUTIONS, consumers
+from ovdeploy.bundle.graph import CONVOLUTIONS, constant_values, consumers
 from ovdeploy.bundle.signature import Array, Signature, Tensors
 from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.runtime.engine import Engine, Settings
 
-_SPIKE = 20
+_SPIKE = 10
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,9 @@ class ChannelNoise:
     peak: Array
     # The part of the noise that comes from values outside the range.
     clipped: Array
-    # The count of values that are not zero.
+    # The count of values that are not zero, before and after rounding.
     active: Array
+    surviving: Array
 
     @property
     def lost_share(self) -> float:
@@ -42,9 +42,11 @@ class ChannelNoise:
 
     @property
     def is_heavy_tailed(self) -> bool:
-        """Whether values far above the usual size occur within channels, where no equalising reaches them."""
+        """Whether spikes within the channels, which no equalising reaches, make most values round to zero."""
         live = self.signal > 0
-        return bool(live.any() and np.median(self.peak[live] / np.sqrt(self.signal[live] / self.active[live])) > _SPIKE)
+        if not live.any() or self.surviving.sum() > self.active.sum() / 2:
+            return False
+        return bool(np.median(self.peak[live] / np.sqrt(self.signal[live] / self.active[live])) > _SPIKE)
 
     @property
     def score(self) -> float:
@@ -57,46 +59,57 @@ def measure_noise(calibrated: Calibrated, signature: Signature, feeds: Sequence[
     names = [site.name for site in calibrated.sites if not site.is_table]
     if not names:
         return {}
-    # Each quantizer sees the float model's own values, on a side branch.
+    # Each quantizer is tried on the float model's own values. NumPy does that sooner than a graph compiles.
     model = calibrated.editable([site.name for site in calibrated.sites])
     nodes = {node.get_friendly_name(): node for node in model.get_ops()}
-    quantizers = {node.get_friendly_name(): node for node in calibrated.quantized.get_ops()}
-    probes = [_probe(quantizers[name], nodes) for name in names]
-    graph = ov.Model(probes, model.get_parameters(), "noise")
+    by_name = {node.get_friendly_name(): node for node in calibrated.quantized.get_ops()}
+    quantizers = [by_name[name] for name in names]
+    graph = ov.Model([_float_input(quantizer, nodes) for quantizer in quantizers], model.get_parameters(), "noise")
     engine = Engine.of_any_outputs(graph, signature, Settings())
-    runs = [list(engine(feed).values()) for feed in journal.track(feeds, "Measuring each quantizer's noise")]
-    stacked = (np.nan_to_num(np.stack(site_runs).astype(np.float64)) for site_runs in zip(*runs, strict=True))
+    measures = [_measure_for(quantizer) for quantizer in quantizers]
+    runs = [
+        [measure(values) for measure, values in zip(measures, engine(feed).values(), strict=True)]
+        for feed in journal.track(feeds, "Measuring each quantizer's noise")
+    ]
+    stacked = (np.nan_to_num(np.array(site_runs, np.float64)) for site_runs in zip(*runs, strict=True))
     return {
-        name: ChannelNoise(
-            rows[:, 0].sum(0), rows[:, 1].sum(0), rows[:, 2].max(0), rows[:, 3].sum(0), rows[:, 4].sum(0)
-        )
+        name: ChannelNoise(*rows[:, :2].sum(0), rows[:, 2].max(0), *rows[:, 3:].sum(0))
         for name, rows in zip(names, stacked, strict=True)
     }
 
 
-def _probe(quantizer: ov.Node, nodes: dict[str, ov.Node]) -> ov.Node:
-    """A node that gives the fields of ChannelNoise as rows."""
+def _float_input(quantizer: ov.Node, nodes: dict[str, ov.Node]) -> ov.Output:
     source = quantizer.input_value(0)
     while source.get_node().get_type_name() == "FakeQuantize":
         source = source.get_node().input_value(0)
-    values = nodes[source.get_node().get_friendly_name()].output(source.get_index())
-    limits = [opset13.constant(quantizer.input_value(port).get_node().get_data()) for port in range(1, 5)]
-    rounded = opset13.fake_quantize(values, *limits, quantizer.get_attributes()["levels"])
-    error = opset13.subtract(rounded, values)
-    excess = opset13.subtract(opset13.minimum(opset13.maximum(values, limits[0]), limits[1]), values)
-    rank, channel = len(values.get_partial_shape()), channel_axis(quantizer)
-    others = np.array([axis for axis in range(rank) if axis != channel], np.int64)
-    rows = (
-        opset13.reduce_sum(opset13.multiply(values, values), others),
-        opset13.reduce_sum(opset13.multiply(error, error), others),
-        opset13.reduce_max(opset13.absolute(values), others),
-        opset13.reduce_sum(opset13.multiply(excess, excess), others),
-        opset13.reduce_sum(opset13.sign(opset13.absolute(values)), others),
-    )
-    return opset13.concat([opset13.reshape(row, np.array([1, -1]), False) for row in rows], 0)
+    return nodes[source.get_node().get_friendly_name()].output(source.get_index())
 
 
-def channel_axis(quantizer: ov.Node) -> int | None:
+def _measure_for(quantizer: ov.Node) -> Callable[[Array], list[Array]]:
+    """A function from one input's values to the fields of ChannelNoise."""
+    low, high = (constant_values(quantizer.input_value(port).get_node()) for port in (1, 2))
+    step = np.maximum((high - low) / np.float32(quantizer.get_attributes()["levels"] - 1), np.float32(1e-30))
+    axis = _channel_axis(quantizer)
+
+    def by_channel(array: Array) -> Array:
+        return array.reshape(1, -1) if axis is None else np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
+
+    def energy(rows: Array) -> Array:
+        return np.asarray(np.einsum("ij,ij->i", rows, rows))
+
+    def measure(values: Array) -> list[Array]:
+        inside = values.clip(low, high)
+        error = np.rint((inside - low) / step) * step + low - values
+        sizes = by_channel(np.abs(values))
+        survives = by_channel(np.abs(values) > step / 2)
+        counts = (np.count_nonzero(rows, axis=1) for rows in (sizes, survives))
+        clipped = energy(by_channel(inside - values))
+        return [energy(sizes), energy(by_channel(error)), sizes.max(1, initial=0), clipped, *counts]
+
+    return measure
+
+
+def _channel_axis(quantizer: ov.Node) -> int | None:
     shape = quantizer.get_output_partial_shape(0)
     kinds = {node.get_type_name() for node in consumers(quantizer)}
     axis = len(shape) - 1 if "MatMul" in kinds or (len(shape) == 3 and not kinds & CONVOLUTIONS) else 1

@@ -13,7 +13,6 @@ from ovdeploy.calibration.noise import ChannelNoise
 from ovdeploy.calibration.quantizer import Recipe
 from ovdeploy.calibration.sites import Calibrated
 
-_NOISY = 0.05
 _SYSTEMATIC = 0.5
 
 
@@ -56,7 +55,7 @@ def _wrong_ranges(diagnosis: Diagnosis) -> Repair | None:
     if clipping > rounding:
         return _with(diagnosis, "wider ranges", ranges="MINMAX")
     # A range that is set by a few extreme values leaves the usual ones only a step or two.
-    if any(site.score > _NOISY and site.is_heavy_tailed for site in sites):
+    if any(site.is_heavy_tailed for site in sites):
         return _with(diagnosis, "tighter ranges", ranges="MEAN_QUANTILE")
     return None
 

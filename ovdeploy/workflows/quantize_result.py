@@ -16,7 +16,7 @@ from ovdeploy.runtime.kernels import Layer
 from ovdeploy.runtime.profiling import profile
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 
-_TIMING_SECONDS = 0.4
+_TIMING_SECONDS = 0.25
 _WORTHWHILE_SPEEDUP = 1.05
 _CONVERSIONS = ("Reorder", "FakeQuantize", "Convert")
 

@@ -140,7 +140,7 @@ def test_when_the_held_out_samples_reject_a_pick_the_search_goes_on_and_the_inte
     monkeypatch.setattr(Budget, "judge", unlucky_at_first)
     result = ovdeploy.quantize(outlier_bundle, images, output="out.ov")
     assert (result.met, result.looks) == (True, 2)
-    assert result.float_layers
+    assert result.method != result.trials[1].title
     assert seen[1].drop_interval[1] > seen[0].drop_interval[1]
 
 

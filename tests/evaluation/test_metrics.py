@@ -88,10 +88,8 @@ def test_miou_pools_pixels_and_skips_unlabelled_ones(segmenter):
     result = ovdeploy.evaluate(segmenter, "data")
     expected = reference.jaccard_score(truth[truth < 255], predicted[truth < 255], average="macro")
     assert (result.metric, result.value) == ("miou", pytest.approx(expected))
-    assert (
-        ovdeploy.quantize(segmenter, "data/images", calibration_data=tiny.pictures(8, 0)[0], output="o.ov").metric
-        == "agreement"
-    )
+    unlabelled = ovdeploy.quantize(segmenter, np.eye(3, dtype=np.uint8)[predicted] * 255, output="o.ov")
+    assert (unlabelled.metric, unlabelled.achieved) == ("agreement", 1)
 
 
 def test_map_equals_a_whole_coco_evaluation():

@@ -1,0 +1,53 @@
+"""What outside programs are written against. A name may be added here, and never removed."""
+
+import inspect
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+import ovdeploy
+from ovdeploy.workflows.models import ModelOptions
+from ovdeploy_cli.main import app
+from ovdeploy_cli.options import export_option_names
+
+ROOT = Path(__file__).parents[1]
+COMMANDS = typer.main.get_command(app).commands
+
+
+def test_the_public_names():
+    assert sorted(ovdeploy.__all__) == [
+        *("BudgetError", "Bundle", "ExportError", "InputError", "OvdeployError", "ParityError", "Prediction"),
+        *("Predictor", "benchmark", "compare", "evaluate", "export", "inspect", "predict", "quantize"),
+    ]
+    assert all(callable(getattr(ovdeploy, name)) for name in ovdeploy.__all__)
+
+
+def test_every_export_flag_is_a_keyword_of_the_functions():
+    assert export_option_names() <= ModelOptions.__annotations__.keys()
+
+
+@pytest.mark.parametrize("verb", sorted(COMMANDS.keys() - {"demo"}))
+def test_each_verb_is_a_function_whose_options_are_keywords(verb):
+    parameters = inspect.signature(getattr(ovdeploy, verb)).parameters.values()
+    assert sum(parameter.kind == parameter.POSITIONAL_OR_KEYWORD for parameter in parameters) <= 2
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_the_docs_name_only_real_commands_flags_and_files(page):
+    text = page.read_text(encoding="utf-8")
+    for line in re.findall(r"^(?:\$ )?ovdeploy ([a-z]+ [^#\n]*)", "\n".join(text.split("```")[1::2]), re.MULTILINE):
+        verb, *words = shlex.split(line)
+        flags = {flag for parameter in COMMANDS[verb].params for flag in parameter.opts}
+        assert {word for word in words if word.startswith("--")} <= flags
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+
+
+def test_the_python_sample_runs():
+    printed = subprocess.check_output([sys.executable, ROOT / "samples" / "from_python.py"], text=True)
+    assert re.search(r"top1 9\d\.\d+% to 9\d\.\d+%", printed)
+    assert "digit 7" in printed
