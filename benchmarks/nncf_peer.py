@@ -15,7 +15,7 @@ import ovdeploy
 from ovdeploy.calibration.planning import has_attention
 from ovdeploy.data.dataset import Sample, shuffled
 from ovdeploy.data.sources import open_data
-from ovdeploy.evaluation.metrics import resolve_metric
+from ovdeploy.evaluation.choosing import resolve_metric
 from ovdeploy.runtime.encoding import Encoder
 
 
@@ -26,7 +26,7 @@ def main(bundle_path: str, data: str, drop: str, output: str) -> None:
     bundle = ovdeploy.Bundle(bundle_path)
     in_order = list(open_data(data, Encoder.of(bundle), {}))
     samples = [in_order[index] for index in shuffled(len(in_order))]
-    metric = resolve_metric(None, bundle.manifest, samples[0])
+    metric = resolve_metric(None, bundle.manifest, samples)
     names = [spec.name for spec in bundle.signature.outputs]
 
     def validate(compiled: Any, items: Iterable[Sample]) -> tuple[float, list[float]]:

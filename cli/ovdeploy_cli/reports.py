@@ -144,11 +144,12 @@ def predicted(result: PredictResult) -> Report:
 
 
 def benchmarked(result: BenchmarkResult) -> Report:
-    headers = ("model", "device", "p50 ms", "p90 ms", "p99 ms", "samples/s", "speed-up", "size")
+    headers = ("model", "device", "batch", "p50 ms", "p90 ms", "p99 ms", "samples/s", "speed-up", "size")
     rows = [
         (
             row.model,
             row.device,
+            row.batch,
             *(milliseconds(value) for value in (row.latency_ms.p50, row.latency_ms.p90, row.latency_ms.p99)),
             f"{row.throughput:,.1f}",
             f"{row.speedup:.2f}×",

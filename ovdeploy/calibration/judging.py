@@ -39,13 +39,12 @@ class Judged:
     @property
     def float_layers(self) -> tuple[str, ...]:
         """The layers that did not get the precision asked for."""
-        precision = self.bundle.manifest.precision
-        if precision.endswith("-weights"):
-            missed = (layer for layer in self.layers if not layer.weights.startswith("int"))
-        else:
-            missed = (layer for layer in self.layers if layer.precision != precision)
-        return tuple(dict.fromkeys(layer.name for layer in missed))
+        return tuple(dict.fromkeys(layer.name for layer in self.layers if not self._has_precision(layer)))
 
     @property
     def is_compressed(self) -> bool:
-        return len(self.float_layers) < len({layer.name for layer in self.layers})
+        return any(map(self._has_precision, self.layers))
+
+    def _has_precision(self, layer: Layer) -> bool:
+        wanted = self.bundle.manifest.precision
+        return layer.weights.startswith("int") if wanted.endswith("-weights") else layer.precision == wanted

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import constant_nodes, consumers, folded_followers, module_of, weighted_layers
+from ovdeploy.bundle.graph import RECURRENT, constant_nodes, consumers, folded_followers, module_of, weighted_layers
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.calibration.pointwise import convolutions_are_faster, token_wise_layers
 from ovdeploy.calibration.quantizer import Recipe
@@ -45,6 +45,7 @@ def first_recipe(model: ov.Model, ignored: frozenset[str], device: str, target: 
         pointwise=(target_saturates or not target)
         and bool(token_wise_layers(model))
         and convolutions_are_faster(device),
+        batch_leads=all(map(_keeps_batch_first, model.get_ops())),
         target=rules,
         ignored=ignored,
     )
@@ -57,6 +58,14 @@ def first_recipe(model: ov.Model, ignored: frozenset[str], device: str, target: 
     ]
     journal.note(f"Calibrating with {'; '.join(choices)}")
     return recipe
+
+
+def _keeps_batch_first(node: ov.Node) -> bool:
+    kind = node.get_type_name()
+    if kind in RECURRENT or kind in ("Transpose", "Einsum", "Loop", "TensorIterator", "If"):
+        return False
+    values = (port.get_partial_shape() for port in node.outputs() if port.get_element_type().is_real())
+    return kind == "Constant" or all(shape.rank.is_static and len(shape) > 1 for shape in values)
 
 
 def postprocessing_nodes(model: ov.Model, manifest: Manifest) -> set[str]:

@@ -15,6 +15,7 @@ from ovdeploy.data.dataset import shuffled
 from ovdeploy.errors import InputError, choose
 from ovdeploy.evaluation.budget import Budget, Verdict
 from ovdeploy.evaluation.referee import Referee
+from ovdeploy.runtime.devices import capabilities
 from ovdeploy.runtime.engine import Settings
 
 
@@ -45,6 +46,15 @@ class Precision:
         """OpenVINO's name for what the float layers compute in."""
         return {"fp16": "f16", "bf16": "bf16"}.get(self.type, "f32")
 
+    def require_support(self, device: str) -> None:
+        """A device that lacks a precision ignores the request, and runs in f32."""
+        if self.arithmetic != "f32" and self.type.upper() not in capabilities(device):
+            raise InputError(
+                f"This {device} has no {self.type.upper()} arithmetic: the model would run in FP32, so nothing could "
+                "be judged. Use --precision int8 or another --device; for a smaller file, export with "
+                "--weights-dtype fp16."
+            )
+
 
 def convert_without_calibration(
     model: ov.Model,
@@ -61,13 +71,6 @@ def convert_without_calibration(
     shipped = Shipped.of(
         compress_weights(model, wanted.type, ignored) if wanted.weights_only else model, save, settings
     )
-    # A device that lacks a precision ignores the request, and runs in f32.
-    if not wanted.weights_only and not any(layer.precision == wanted.type for layer in shipped.layers):
-        raise InputError(
-            f"This {settings.device} has no {wanted.type.upper()} arithmetic: the model would run in FP32, so nothing "
-            "could be judged. Use --precision int8 or another --device; for a smaller file, export with "
-            "--weights-dtype fp16."
-        )
     if referee:
         verdict = budget.judge(referee.compare(shipped.engine, shuffled(len(referee.data)), {}, "Judging"))
     else:

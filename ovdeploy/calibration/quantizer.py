@@ -35,6 +35,12 @@ class Recipe:
     ranges: str = "MEAN_MINMAX"
     full_bias_correction: bool = False
     smoothing: float = 0.95
+    # Whether NNCF may take a batch's statistics apart by sample, which needs the batch first in every tensor.
+    batch_leads: bool = True
+
+    @property
+    def by_sample(self) -> bool:
+        return self.batch_leads and not self.transformer and not self.full_bias_correction
 
 
 class _Feeds:
@@ -43,7 +49,7 @@ class _Feeds:
     def __init__(self, data: Indexed, signature: Signature, recipe: Recipe) -> None:
         self._data, self.size = data, signature.fixed_batch or 1
         has_one_shape = all(None not in spec.shape[1:] for spec in signature.inputs)
-        if has_one_shape and not recipe.transformer and not recipe.full_bias_correction:
+        if has_one_shape and recipe.by_sample:
             self.size = batch_size(data[0], signature)
 
     def __len__(self) -> int:
@@ -74,7 +80,7 @@ def calibrate(model: ov.Model, signature: Signature, data: Indexed, recipe: Reci
             advanced_parameters=nncf.AdvancedQuantizationParameters(
                 overflow_fix=nncf.OverflowFix.ENABLE if recipe.half_range else nncf.OverflowFix.DISABLE,
                 # Ranges are means over samples, so a batch must not count as one sample.
-                batchwise_statistics=feeds.size > 1 and not recipe.transformer,
+                batchwise_statistics=feeds.size > 1 and recipe.by_sample,
                 activations_range_estimator_params=ranges,
                 smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=recipe.smoothing),
                 backend_params={"compress_weights": False},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -126,6 +127,9 @@ class Search:
         return self._record(candidate, shipped, verdict)
 
     def _record(self, candidate: Candidate, shipped: Shipped, verdict: Verdict) -> Judged:
+        if verdict.met and not self._trials.batches_soundly(shipped.engine):
+            journal.warn(f"Turned down {candidate.title}: a sample's outputs change with the batch that it is in.")
+            verdict = dataclasses.replace(verdict, met=False)
         self._judged[candidate] = Judged(candidate.title, shipped.bundle, shipped.layers, verdict)
         return self._judged[candidate]
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,14 +15,15 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.sites import Calibrated
-from ovdeploy.data.batching import stack
+from ovdeploy.data.batching import stack, unstack
 from ovdeploy.data.splits import Split
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import Budget, format_drop
-from ovdeploy.evaluation.drops import PairedScores
-from ovdeploy.evaluation.metrics import relative_error
+from ovdeploy.evaluation.closeness import gaps, unexplained
+from ovdeploy.evaluation.drops import PairedScores, value_on_part
+from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
 from ovdeploy.evaluation.referee import Referee
-from ovdeploy.evaluation.scoring import run_over
+from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.runtime.predictions import first_output
 
@@ -88,7 +90,7 @@ class Trials:
         # Only a candidate whose outputs are closer than this to the float model's is scored.
         self.ceiling = math.inf
         self._probe = [referee.data[index] for index in split.search[:_PROBE_SAMPLES]]
-        self._float_outputs = self._outputs(referee.reference)
+        self._float_outputs = outputs_in_order(referee.reference, self._probe)
 
     @property
     def probe_feeds(self) -> list[Tensors]:
@@ -104,13 +106,26 @@ class Trials:
         return Engine(calibrated.build(reverted), self.signature, self.settings)
 
     def probe(self, engine: Engine) -> Probe:
-        pairs = list(zip(self._float_outputs, self._outputs(engine), strict=True))
-        divergence = float(np.mean([relative_error(reference, outputs) for reference, outputs in pairs]))
+        pairs = list(zip(self._float_outputs, outputs_in_order(engine, self._probe), strict=True))
+        divergence = unexplained([gaps(reference, outputs) for reference, outputs in pairs])
         firsts = [(first_output(reference), first_output(outputs)) for reference, outputs in pairs]
         if len({array.shape for pair in firsts for array in pair}) > 1:
             return Probe(divergence, 0.0)
         errors = np.nan_to_num([got.astype(np.float64) - wanted for wanted, got in firsts])
         return Probe(divergence, float(np.square(errors.mean(0)).sum() / max(np.square(errors).mean(0).sum(), 1e-30)))
+
+    def batches_soundly(self, engine: Engine) -> bool:
+        """OpenVINO has compiled partly quantized graphs that were right only for a batch's first sample."""
+        if not self.signature.batched or self.signature.fixed_batch:
+            return True
+        shapes = [[array.shape for array in sample.inputs.values()] for sample in self._probe]
+        alike = [sample for sample, own in zip(self._probe, shapes, strict=True) if own == shapes[0]][:3]
+        samples = alike if len(alike) > 1 else alike * 2
+        together = unstack(engine(stack(samples)), self.signature, len(samples))
+        apart = [engine(sample.inputs) for sample in samples]
+        cases = [compare_outputs(*pair, "", TOLERANCES["int8"]) for pair in zip(apart, together, strict=True)]
+        floats = [spec.dtype.startswith("float") for spec in self.signature.outputs]
+        return Parity.of([list(itertools.compress(case, floats)) or case for case in cases]).passed
 
     def run(self, candidate: Candidate, *, is_paid_for: bool = False) -> Trial:
         """`is_paid_for` lets a candidate through whose calibration has just used up the time."""
@@ -134,8 +149,9 @@ class Trials:
             count *= 3
 
     def is_hopeless(self, scores: PairedScores) -> bool:
-        # A few samples may have a baseline of zero where the whole data has not.
-        if self.budget.relative and scores.baseline == 0:
+        # A few samples may have no baseline, or one of zero, where the whole data has.
+        baseline = value_on_part(scores.metric, scores.before)
+        if math.isnan(baseline) or (self.budget.relative and baseline == 0):
             return False
         return not scores.interval(_HOPELESS_TAIL)[0] <= self.budget.allowed(scores.baseline)
 
@@ -163,6 +179,3 @@ class Trials:
                 self.ceiling = min(self.ceiling, divergence * _AFTER_A_MISS)
         journal.note(f"Trial {len(self.history)}, {candidate.title}: {outcome}")
         return trial
-
-    def _outputs(self, runner: Any) -> Sequence[Tensors]:
-        return [outputs for _, _, outputs in sorted(run_over(runner, self._probe), key=lambda row: row[0])]

@@ -31,19 +31,20 @@ class Split:
 
 def split_data(data: Indexed, calibration: Indexed | None = None) -> Split:
     order = shuffled(len(data))
-    if calibration:
-        used = {_fingerprint(sample) for sample in calibration}
-        order = [i for i in journal.track(order, "Reading the data") if _fingerprint(data[i]) not in used]
-        if len(order) < len(data):
-            journal.warn(f"{len(data) - len(order)} samples are in the calibration data too, and are not judged.")
-    if len(order) < MIN_SAMPLES:
-        raise InputError(
-            f"There are {len(order)} sample(s) to judge on, and at least {MIN_SAMPLES} are needed. "
-            "A few hundred make a useful verdict."
-        )
     if calibration is None:
         count = min(CALIBRATION_SAMPLES, len(order) // 4)
         calibration, order = data.subset(order[:count]), order[count:]
+    used, offered = {_fingerprint(sample) for sample in calibration}, len(order)
+    if used:
+        order = [index for index in journal.track(order, "Reading the data") if _fingerprint(data[index]) not in used]
+    twins = f"{offered - len(order)} sample(s) are the same as calibration samples, and are not judged."
+    if len(data) < MIN_SAMPLES or len(order) < MIN_SAMPLES - 1:
+        raise InputError(
+            f"There are only {len(order)} sample(s) to judge on; a few hundred make a useful verdict."
+            + f" {twins}" * (len(order) < offered)
+        )
+    if len(order) < offered:
+        journal.warn(twins)
     searched = min(round(len(order) * _SEARCH_SHARE), _MAX_SEARCH_SAMPLES)
     return Split(calibration, order[:searched], order[searched:])
 

@@ -52,7 +52,7 @@ class Budget:
         if not math.isfinite(baseline):
             raise InputError(
                 f"The float model's metric is {baseline}, so no drop can be measured. "
-                "Look for NaN in the data, the labels and the model's outputs."
+                "Look for NaN in the labels and the model's outputs, or for too few samples of some class."
             )
         if self.relative and baseline == 0:
             raise InputError("The float model's metric is 0, so a relative budget means nothing. Leave out --relative.")
@@ -97,4 +97,6 @@ def format_value(value: float, is_share: bool) -> str:
 
 
 def format_drop(drop: float, is_share: bool) -> str:
-    return f"{drop * 100:.2f} points" if is_share else f"{drop:.3g}"
+    if not is_share:
+        return f"{drop:.3g}"
+    return f"{drop * 100:.2g} points" if 0 < abs(drop) < 1e-4 else f"{drop * 100:.2f} points"

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ovdeploy.bundle.signature import Array
+from ovdeploy.errors import InputError
 from ovdeploy.evaluation.metric import Metric, mean
 
 _JACKKNIFE_GROUPS = 20
@@ -54,10 +56,27 @@ class PairedScores:
 
         error, freedom = self._spread
         margin = error * float(stdtrit(freedom, 1 - tail)) if freedom else math.inf
-        if self.metric.is_share:
-            # Models that happen to agree on every sample have no spread, yet are not known to be equal.
-            margin = max(margin, z * z / (len(self) + z * z))
+        # Damage that is rare has little spread in a sample, or none, yet may be there. As in Wilson's
+        # interval, leave room for a few more of the worst samples.
+        room = z * z * self._step / 2
+        margin = room + math.hypot(room, margin)
         return self.drop - margin, self.drop + margin
+
+    @property
+    def _step(self) -> float:
+        """The most that one sample can be expected to move the drop."""
+        if self.metric.step:
+            return self.metric.step(self.before)
+        if self.metric.is_share:
+            return 1 / len(self)
+        if self.metric.value is not mean:
+            return abs(self.baseline) / len(self)
+        return float(np.abs(self._differences - self._differences.mean()).max()) / len(self)
+
+    @functools.cached_property
+    def _differences(self) -> Array:
+        with np.errstate(invalid="ignore"):
+            return np.array(self.before, float) - np.array(self.after, float)
 
     @property
     def _sign(self) -> int:
@@ -70,17 +89,26 @@ class PairedScores:
         if count < 2:
             return math.inf, 0
         if self.metric.value is mean:
-            with np.errstate(invalid="ignore"):
-                differences = np.array(self.before, float) - np.array(self.after, float)
-                return float(differences.std(ddof=1) / math.sqrt(count)), count - 1
+            return float(self._differences.std(ddof=1) / math.sqrt(count)), count - 1
         # Pooled metrics such as mAP have no value for one sample: leave out one group at a time.
         groups = min(_JACKKNIFE_GROUPS, count)
         drops = []
         for group in range(groups):
             kept = [index for index in range(count) if index % groups != group]
-            before, after = (self.metric.value([side[i] for i in kept]) for side in (self.before, self.after))
+            before, after = (value_on_part(self.metric, [side[i] for i in kept]) for side in (self.before, self.after))
             drops.append(before - after)
+        if not np.isfinite(drops).all():
+            # The value hangs on a single group of samples, so nothing can be said of its spread.
+            return math.inf, 0
         return math.sqrt((groups - 1) * float(np.var(drops))), groups - 1
+
+
+def value_on_part(metric: Metric, records: Sequence[Any]) -> float:
+    """NaN where a part of the data is too little for the metric, as when it lacks a class."""
+    try:
+        return metric.value(records)
+    except InputError:
+        return math.nan
 
 
 def _tango(lost: int, gained: int, count: int, z: float) -> tuple[float, float]:

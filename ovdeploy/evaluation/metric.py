@@ -28,5 +28,7 @@ class Metric:
     is_share: bool = True
     # Set for agreement: makes a sample's target from the float model's outputs.
     imitate: Callable[[Tensors, Sample], Any] | None = None
+    # The most that one of these samples can move the value, where that is not its even share.
+    step: Callable[[Sequence[Any]], float] | None = None
     # What guessing would score, where that is known.
     chance: float | None = None

@@ -1,10 +1,10 @@
-"""The built-in metrics, and the choice among them."""
+"""The built-in metrics."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,55 +12,26 @@ import numpy as np
 
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.signature import Array, Tensors, format_shape
-from ovdeploy.data.dataset import UNLABELLED, Objects, Sample
-from ovdeploy.errors import InputError, choose
+from ovdeploy.data.dataset import UNLABELLED, Sample
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.closeness import gaps, unexplained
 from ovdeploy.evaluation.coco import detection_agreement, mean_average_precision
 from ovdeploy.evaluation.metric import Metric
-from ovdeploy.evaluation.own_metrics import own_metric
-from ovdeploy.imports import import_named
 from ovdeploy.runtime.predictions import class_map, class_scores, first_output
 
 
-def resolve_metric(wanted: Any, manifest: Manifest, first: Sample, *, lower_is_better: bool = False) -> Metric:
-    """The metric named, or the usual one for this model and for data like `first`."""
-    if isinstance(wanted, str) and ":" in wanted:
-        wanted = import_named(wanted)
-    if wanted is None or isinstance(wanted, str):
-        name = _usual(manifest, first) if wanted is None else wanted.replace("-", "").replace("_", "")
-        metric = _BUILDERS[choose("metric", "top1" if name.lower() == "accuracy" else name, _BUILDERS)](manifest)
-        if lower_is_better and metric.higher_is_better:
-            raise InputError(f"--lower-is-better is for your own metric; for {metric.name}, higher is better.")
-    else:
-        metric = own_metric(wanted, manifest)
-        metric = dataclasses.replace(metric, higher_is_better=metric.higher_is_better and not lower_is_better)
-    if first.target is None and not metric.imitate:
-        raise InputError(f"The metric {metric.name} needs labels, and the data has none.")
-    return metric
-
-
-def _usual(manifest: Manifest, sample: Sample) -> str:
-    if sample.target is None:
-        return "agreement"
-    if isinstance(sample.target, Objects):
-        return "map"
-    target = np.asarray(sample.target)
-    if manifest.task == "segmentation" and target.dtype.kind in "iub":
-        return "miou"
-    width = manifest.signature.outputs[0].shape[1:2]
-    is_index = target.size == 1 and (target.dtype.kind in "iub" or width != (1,))
-    return "top1" if manifest.task == "classification" and (is_index or _is_one_hot(target)) else "mse"
-
-
-def _is_one_hot(target: Any) -> bool:
+def is_one_hot(target: Any) -> bool:
     return bool(target.size > 1 and np.count_nonzero(target) == 1 and target.sum() == 1)
 
 
 def true_class(sample: Sample, count: int) -> int:
     target = np.asarray(sample.target)
-    label = target.argmax() if target.size == count and _is_one_hot(target) else target
+    label = target.argmax() if target.size == count and is_one_hot(target) else target
     if label.size != 1 or label.dtype.kind not in "iubf" or label.item() not in range(count):
         seen = label.item() if label.size == 1 else f"an array of shape {format_shape(target.shape)}"
-        raise InputError(f"The label of {sample.name} is {seen}; the model's classes are 0 to {count - 1}.")
+        raise InputError(
+            f"The label of {sample.name} is {seen}; the model's classes are 0 to {count - 1}. For regression, pass --metric mse."
+        )
     return int(label.item())
 
 
@@ -94,8 +65,12 @@ def _f1(manifest: Manifest) -> Metric:
         )
         return _mean_ratio(2 * hits, wanted + given)
 
+    def step(records: Sequence[tuple[int, int]]) -> float:
+        counts = Counter(truth for truth, _ in records)
+        return 1 / (len(counts) * min(counts.values()))
+
     _require_task("f1", "classification", manifest)
-    return Metric("f1", classes, value)
+    return Metric("f1", classes, value, step=step)
 
 
 def _miou(manifest: Manifest) -> Metric:
@@ -159,23 +134,16 @@ def _agreement(manifest: Manifest) -> Metric:
     if manifest.task == "classification" and manifest.signature.outputs[0].shape[1:2] != (1,):
         same_class = _top(1, manifest).record
         return Metric("agreement", same_class, imitate=lambda outputs, _: class_scores(outputs, manifest).argmax())
-    return Metric("agreement", lambda outputs, s: 1 - relative_error(s.target, outputs), imitate=lambda out, _: out)
+    return Metric(
+        "agreement",
+        lambda outputs, sample: gaps(sample.target, outputs),
+        lambda records: 1 - unexplained(records),
+        imitate=lambda outputs, _: outputs,
+        step=lambda _: 0.0,
+    )
 
 
-def relative_error(reference: Tensors, outputs: Tensors) -> float:
-    """Squared error over the reference's energy, averaged over the float outputs; at most 1."""
-    errors = []
-    for name, wanted in reference.items():
-        if wanted.dtype.kind == "f":
-            same_shape = outputs[name].shape == wanted.shape
-            noise = np.square(outputs[name] - wanted, dtype=np.float64).sum() if same_shape else np.inf
-            errors.append(noise / max(np.square(wanted, dtype=np.float64).sum(), 1e-30))
-        else:
-            errors.append(np.mean(outputs[name] != wanted) if outputs[name].shape == wanted.shape else 1.0)
-    return float(np.nan_to_num(errors, nan=1.0).clip(max=1).mean())
-
-
-_BUILDERS: dict[str, Callable[[Manifest], Metric]] = {
+BUILT_IN: dict[str, Callable[[Manifest], Metric]] = {
     "top1": functools.partial(_top, 1),
     "top5": functools.partial(_top, 5),
     "f1": _f1,

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.signature import Tensors
 from ovdeploy.data.dataset import Objects, Sample
@@ -20,10 +22,13 @@ from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.metric import Metric
 from ovdeploy.runtime.predictions import detections, first_output
 
+_SOUNDS_LIKE_A_COST = re.compile(
+    r"(\b|_)(errors?|loss|r?mse|mae|mape|distance|deviance|perplexity)(\b|_)", re.IGNORECASE
+)
 _TRUTH_FIRST = ("y_true", "targets", "target", "labels", "references")
 
 
-def own_metric(measure: Any, manifest: Manifest) -> Metric:
+def own_metric(measure: Any, manifest: Manifest, *, lower_is_better: bool) -> Metric:
     is_object = all(hasattr(measure, method) for method in ("update", "compute", "clone"))
     if isinstance(measure, type) or not callable(measure):
         raise InputError(f"The metric must be a name, a function or a torchmetrics object, not {measure!r}.")
@@ -41,7 +46,15 @@ def own_metric(measure: Any, manifest: Manifest) -> Metric:
                 "and the targets of all samples, and must give one number."
             ) from error
 
-    higher = getattr(measure, "higher_is_better", None) is not False
+    higher = False if lower_is_better else getattr(measure, "higher_is_better", None)
+    if higher is None:
+        higher = not _SOUNDS_LIKE_A_COST.search(name)
+        way = (
+            "higher is better for {} (--lower-is-better says otherwise)"
+            if higher
+            else "lower is better for {}, by its name"
+        )
+        journal.assume(way.format(name))
     return Metric(name, lambda outputs, sample: _pair(outputs, sample, manifest), value, higher, is_share=False)
 
 

@@ -30,3 +30,7 @@ def run_over(model: Runner, samples: Iterable[Sample]) -> Iterator[tuple[int, Sa
         group = waiting.popleft()
         for (position, sample), own in zip(group, unstack(outputs, model.signature, len(group)), strict=True):
             yield position, sample, own
+
+
+def outputs_in_order(model: Runner, samples: Iterable[Sample]) -> list[Tensors]:
+    return [outputs for _, _, outputs in sorted(run_over(model, samples), key=lambda row: row[0])]

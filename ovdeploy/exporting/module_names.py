@@ -9,10 +9,11 @@ from collections.abc import Iterable, Mapping
 import onnx
 import openvino as ov
 
-from ovdeploy.bundle.graph import constant_nodes, folded_followers, module_of, weighted_layers
+from ovdeploy.bundle.graph import constant_nodes, consumers, folded_followers, module_of, weighted_layers
 
 # The attribute under which FlatModule holds the user's module.
 INNER = "inner"
+_UNNAMED_RUN = 5
 
 
 class _Scopes:
@@ -71,21 +72,36 @@ def graph_modules(model: ov.Model, from_onnx: dict[str, str] | None) -> dict[str
         elif from_onnx is None:
             module = _without_wrapper(_guessed_module(name.removesuffix("/WithoutBiases")))
         else:
-            module = module_of(name, from_onnx)
+            # The outputs of an operator that has several are numbered.
+            module = module_of(name, from_onnx) or from_onnx.get(re.sub(r"\.\d+$", "", name))
         if module:
             found[name] = module
     return found
 
 
 def with_folded_layers(model: ov.Model, modules: dict[str, str], layer_before: Mapping[str, str]) -> dict[str, str]:
-    """Folding a BatchNorm can give the layer before it the BatchNorm's name, or none; give it back its own."""
+    """Conversion can leave a layer without a name, or with that of a BatchNorm folded into it; restore its own."""
     restored = dict(modules)
     for layer in weighted_layers(model):
         names = [node.get_friendly_name() for node in (layer, *folded_followers(layer))]
-        known = next((modules[name] for name in names if name in modules), "")
-        if known in layer_before:
-            restored |= dict.fromkeys(names, layer_before[known])
+        if known := _nearest_module(layer, modules):
+            restored |= dict.fromkeys(names if known in layer_before else names[:1], layer_before.get(known, known))
     return restored
+
+
+def _nearest_module(layer: ov.Node, modules: Mapping[str, str]) -> str | None:
+    """An operator that becomes several nodes leaves its name on the last of them."""
+    nodes = [layer]
+    for _ in range(_UNNAMED_RUN):
+        if known := next((modules[name] for node in nodes if (name := node.get_friendly_name()) in modules), None):
+            return known
+        # A node that kept a name, but has no module, belongs to the model's own forward.
+        nodes = [after for node in nodes if not _is_own_forward(node) for after in consumers(node)]
+    return None
+
+
+def _is_own_forward(node: ov.Node) -> bool:
+    return node.get_friendly_name().startswith(("/", "node_", "aten::", "__module"))
 
 
 def _without_wrapper(path: str) -> str:

@@ -33,3 +33,8 @@ def resolve_device(name: str) -> str:
 
 def device_name(device: str) -> str:
     return device if device == "AUTO" else str(core().get_property(device, "FULL_DEVICE_NAME")).strip()
+
+
+def capabilities(device: str) -> list[str]:
+    """The precisions that a device computes in, such as FP32, BF16 and INT8."""
+    return list(core().get_property(device, "OPTIMIZATION_CAPABILITIES"))

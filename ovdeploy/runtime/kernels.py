@@ -50,11 +50,11 @@ def kernels_of(compiled: ov.CompiledModel) -> list[Kernel]:
     kernels = []
     for node in compiled.get_runtime_model().get_ordered_ops():
         facts = node.get_rt_info()
-        kind, precision, sources = (
-            str(facts[key].astype(str)) if key in facts else ""
-            for key in ("layerType", "runtimePrecision", "originalLayersNames")
+        kind, sources = (
+            str(facts[key].astype(str)) if key in facts else "" for key in ("layerType", "originalLayersNames")
         )
-        precision = _named(precision)
+        # Not runtimePrecision, which is that of the weights where they are stored narrower than they are used.
+        precision = _named(node.get_input_element_type(0).get_type_name()) if node.get_input_size() else ""
         # Where a layer's dequantization takes over its name, the layer itself gets this suffix.
         names = tuple(name.removesuffix("_original") for name in sources.split(",") if name)
         kernels.append(Kernel(node.get_friendly_name(), kind, precision, names))

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from ovdeploy import journal
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.metrics import resolve_metric
+from ovdeploy.evaluation.choosing import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.referee import with_target
 from ovdeploy.evaluation.sanity import doubt_about
 from ovdeploy.evaluation.scoring import run_over
@@ -43,8 +43,10 @@ def evaluate(
             raise InputError("There is no data to evaluate on. Name it with --data, or put it in ./data.")
         dataset = open_data(data, Encoder.of(bundle), options)
         samples = iter(dataset)
-        first = next(samples)
-        chosen = resolve_metric(metric, bundle.manifest, first)
+        some = list(itertools.islice(samples, SAMPLES_TO_SEE))
+        chosen = resolve_metric(metric, bundle.manifest, some)
+        if chosen.imitate and metric is not None:
+            raise InputError("Agreement is between two models: see 'ovdeploy quantize' and 'ovdeploy compare'.")
         if chosen.imitate:
             raise InputError(
                 "evaluate needs labels, and the data has none. Put images in a subfolder for each class, or "
@@ -52,7 +54,7 @@ def evaluate(
             )
         settings = Settings(device, "throughput", bundle.manifest.inference_precision)
         engine = Engine(bundle.read_model(), bundle.signature, settings)
-        scored = run_over(engine, itertools.chain([first], samples))
+        scored = run_over(engine, itertools.chain(some, samples))
         tracked = journal.track(scored, "Scoring", operator.length_hint(dataset))
         records = [chosen.record(outputs, with_target(sample)) for _, sample, outputs in tracked]
         if doubt := doubt_about(chosen, records):

@@ -11,19 +11,23 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.data_checks import checked_calibration, require_finite
+from ovdeploy.calibration.judging import Judged
 from ovdeploy.data.batching import stack
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import CALIBRATION_SAMPLES, Split, split_data
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.metrics import resolve_metric
+from ovdeploy.evaluation.choosing import SAMPLES_TO_SEE, resolve_metric
+from ovdeploy.evaluation.closeness import gaps, unexplained_by_output
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.evaluation.sanity import doubt_about
+from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.engine import Engine, Settings
 
 _SANITY_SAMPLES = 64
+_NOTABLE_ERROR = 0.02
 
 
 def open_evidence(
@@ -55,7 +59,8 @@ class Evidence:
     def of(
         cls, reference: Engine, source: Bundle, samples: Indexed, split: Split, metric: Any, *, lower_is_better: bool
     ) -> Evidence:
-        chosen = resolve_metric(metric, source.manifest, samples[split.search[0]], lower_is_better=lower_is_better)
+        some = list(samples.subset(split.outside_calibration[:SAMPLES_TO_SEE]))
+        chosen = resolve_metric(metric, source.manifest, some, lower_is_better=lower_is_better)
         if chosen.imitate and metric is None:
             journal.note("The data has no labels, so the metric is agreement with the float model")
         referee, indices = Referee(reference, samples, chosen), split.outside_calibration
@@ -64,6 +69,25 @@ class Evidence:
         if is_suspect and (doubt := doubt_about(chosen, referee.baseline(indices))):
             raise InputError(f"{doubt} A budget on such a score means nothing; --metric agreement needs no labels.")
         return cls(referee, split)
+
+    def remark_on(self, judged: Judged, settings: Settings) -> None:
+        """Warn of what a verdict that was met does not show."""
+        verdict, signature = judged.verdict, judged.bundle.signature
+        if verdict.drop_interval[1] < -verdict.allowed_drop:
+            journal.warn(
+                f"The result scores clearly better than the float model, which quantization rarely does. Check that "
+                f"{verdict.metric} fits the labels, and which way it runs."
+            )
+        if len(signature.outputs) > 1 and judged.bundle.manifest.task != "detection":
+            some = list(self.referee.data.subset(self.split.held_out[:_SANITY_SAMPLES]))
+            engine = Engine(judged.bundle.read_model(), signature, settings)
+            sides = (outputs_in_order(runner, some) for runner in (self.referee.reference, engine))
+            shares = unexplained_by_output(list(map(gaps, *sides)))
+            for name in (spec.name for spec in signature.outputs[1:] if shares[spec.name] > _NOTABLE_ERROR):
+                journal.warn(
+                    f"The error in output '{name}' is {shares[name]:.0%} of its variance. To hold every output to "
+                    "the budget, use --metric agreement or your own metric."
+                )
 
     def typical_feed(self) -> Tensors:
         """A real sample of middling size, to time on."""

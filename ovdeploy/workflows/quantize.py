@@ -29,7 +29,7 @@ from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.workflows.defaults import find_data, is_compressed, is_data_path, only_float_bundle, output_for
 from ovdeploy.workflows.evidence import Evidence, open_evidence
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name, is_graph
-from ovdeploy.workflows.quantize_result import QuantizeResult, explain_miss, measure_speed
+from ovdeploy.workflows.quantize_result import NOTHING_QUANTIZED, QuantizeResult, explain_miss, measure_speed
 
 
 def quantize(
@@ -62,6 +62,7 @@ def quantize(
     budget, limits = Budget(drop, relative, confidence), Limits(timeout, max_trials)
     wanted = Precision.of(precision, weights_only=weights_only)
     settings = Settings(resolve_device(device), "throughput", wanted.arithmetic)
+    wanted.require_support(settings.device)
     model = only_float_bundle() if model is None else model
     destination = _destination(model, output, wanted)
     data = _found_data(model, wanted) if data is None else data
@@ -89,6 +90,8 @@ def quantize(
         else:
             referee = evidence.referee if evidence else None
             judged = convert_without_calibration(graph, wanted, frozenset(ignored), save, settings, referee, budget)
+        if evidence and judged.verdict.met:
+            evidence.remark_on(judged, settings)
         feed = evidence.typical_feed() if evidence else example_inputs(source.signature)
         speed = measure_speed(source, judged.bundle, feed, settings)
         result = QuantizeResult(
@@ -110,7 +113,7 @@ def quantize(
             warnings=tuple(remarks.warnings),
         )
         if result.met is False:
-            raise BudgetError(explain_miss(result, stopped), result)
+            raise BudgetError(explain_miss(result, stopped) if judged.is_compressed else NOTHING_QUANTIZED, result)
         class_names = evidence.referee.data.class_names if evidence else None
         return dataclasses.replace(result, bundle=_publish(judged.bundle, source, stage, result, data, class_names))
 

@@ -16,6 +16,10 @@ from ovdeploy.runtime.kernels import Layer
 from ovdeploy.runtime.profiling import profile
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 
+NOTHING_QUANTIZED = (
+    "No layer of the model runs in INT8, so there is no quantized model to publish. It needs a convolution, a linear "
+    "or a recurrent layer that is not ignored."
+)
 _TIMING_SECONDS = 0.25
 _WORTHWHILE_SPEEDUP = 1.05
 _CONVERSIONS = ("Reorder", "FakeQuantize", "Convert")
@@ -68,7 +72,7 @@ def _why_slow(result: Bundle, feed: Tensors, settings: Settings, latency_ms: flo
     int8 = sum(time.seconds for time in times if time.kernel.computes and time.kernel.precision == "int8")
     in_float = sum(time.seconds for time in times if time.kernel.computes) - int8
     converting = sum(time.seconds for time in times if time.kernel.kind in _CONVERSIONS)
-    other = total - int8 - in_float - converting
+    other = max(total - int8 - in_float - converting, 0.0)
     shares = (
         f"of its kernels' time, {int8 / total:.0%} is in INT8 layers, {in_float / total:.0%} in float layers, "
         f"{converting / total:.0%} in conversions and {other / total:.0%} in other operators"
@@ -81,11 +85,6 @@ def _why_slow(result: Bundle, feed: Tensors, settings: Settings, latency_ms: flo
 
 
 def explain_miss(result: QuantizeResult, stopped: str | None) -> str:
-    if len(result.float_layers) == len({layer.name for layer in result.layers}):
-        return (
-            "No layer of the model runs in INT8, so there is no quantized model to publish. It needs a convolution "
-            "or a linear layer that --ignore does not cover."
-        )
     drop, allowed, high = (
         format_drop(v, result.is_share) for v in (result.drop, result.allowed_drop, result.drop_interval[1])
     )

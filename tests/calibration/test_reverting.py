@@ -14,7 +14,7 @@ from ovdeploy.calibration.trials import Candidate, Limits, Trials
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import split_data
 from ovdeploy.evaluation.budget import Budget
-from ovdeploy.evaluation.metrics import resolve_metric
+from ovdeploy.evaluation.choosing import resolve_metric
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine, Settings
@@ -26,7 +26,7 @@ def trials(outlier_bundle, images):
     with contextlib.ExitStack() as scope:
         data = open_data(images, Encoder.of(outlier_bundle), {}).stored(scope)
         engine = Engine(outlier_bundle.read_model(), outlier_bundle.signature, Settings())
-        referee = Referee(engine, data, resolve_metric(None, outlier_bundle.manifest, data[0]))
+        referee = Referee(engine, data, resolve_metric(None, outlier_bundle.manifest, [data[0]]))
         yield Trials(referee, split_data(data), Budget(0.01), Limits(), Settings())
 
 

@@ -12,7 +12,7 @@ import ovdeploy
 import tiny
 import tiny_text
 from ovdeploy.bundle.graph import module_of
-from ovdeploy.calibration import judging, planning, search
+from ovdeploy.calibration import judging, planning, precisions, search
 from ovdeploy.calibration.equalising import equalise
 from ovdeploy.calibration.noise import measure_noise
 from ovdeploy.calibration.quantizer import Recipe, calibrate
@@ -231,16 +231,65 @@ def test_weights_only_can_miss(bundle, model):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-@pytest.mark.parametrize("runs_in_it", [True, False])
-def test_half_precision_is_reported_only_where_it_really_runs(bundle, images, monkeypatch, precision, runs_in_it):
+def test_half_precision_is_refused_where_the_cpu_lacks_it(bundle, images, precision):
+    if precision.upper() in precisions.capabilities("CPU"):
+        pytest.skip(f"needs a CPU without {precision}")
+    with pytest.raises(ovdeploy.InputError, match=f"has no {precision.upper()} arithmetic"):
+        ovdeploy.quantize(bundle, images, precision=precision, output="out.ov")
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_half_precision_is_judged_and_kept_where_the_device_has_it(bundle, images, monkeypatch, precision):
     def as_on_that_device(*arguments):
-        reported = precision if runs_in_it else "fp32"
-        return [dataclasses.replace(layer, precision=reported) for layer in layer_precisions(*arguments)]
+        return [dataclasses.replace(layer, precision=precision) for layer in layer_precisions(*arguments)]
 
     monkeypatch.setattr(judging, "layer_precisions", as_on_that_device)
-    if runs_in_it:
-        result = ovdeploy.quantize(bundle, images, precision=precision, output="out.ov")
-        assert (result.samples, result.bundle.manifest.inference_precision) == (240, precision.replace("fp", "f"))
-    else:
-        with pytest.raises(ovdeploy.InputError, match=f"has no {precision.upper()} arithmetic"):
-            ovdeploy.quantize(bundle, images, precision=precision, output="out.ov")
+    monkeypatch.setattr(precisions, "capabilities", lambda _: ["FP16", "BF16"])
+    result = ovdeploy.quantize(bundle, images, precision=precision, output="out.ov")
+    assert (result.samples, result.bundle.manifest.inference_precision) == (240, precision.replace("fp", "f"))
+
+
+def test_narrow_weights_are_not_mistaken_for_narrow_arithmetic(model):
+    half = ovdeploy.export(model, input_shape=tiny.SHAPE, weights_dtype="fp16")
+    compressed = ovdeploy.quantize(half, weights_only=True).bundle
+    for source, weights in ((half, "fp16"), (compressed, "int8")):
+        assert {(layer.precision, layer.weights) for layer in ovdeploy.inspect(source).layers} == {("fp32", weights)}
+
+
+class Sequence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.memory = nn.ConvTranspose1d(4, 8, 2), nn.LSTM(8, 16, batch_first=True)
+        self.twice = nn.Linear(16, 16)
+
+    def forward(self, x):
+        last = self.memory(self.up(x).transpose(1, 2))[0][:, -1]
+        return self.twice(self.twice(last).relu()), last
+
+
+def test_recurrent_transposed_and_shared_layers_have_their_names_and_can_be_ignored():
+    source = ovdeploy.export(Sequence(), input_shape="1,4,5")
+    assert [layer.name for layer in ovdeploy.inspect(source).layers] == ["up", "memory", "twice", "twice"]
+    inputs = np.random.default_rng(0).standard_normal((40, 4, 5), np.float32)
+    assert "up" not in ovdeploy.quantize(source, inputs, drop=0.9).float_layers
+    assert ovdeploy.quantize(source, inputs, drop=0.9, ignore=["up", "memory"]).float_layers == ("up", "memory")
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.faint = model, nn.Conv2d(3, 1, 1)
+
+    def forward(self, x):
+        return {"classes": self.model(x), "value": self.faint(x * 0.001 + x.flip(1) * 0 + 50).mean((1, 2, 3))}
+
+
+def test_damage_to_an_output_that_is_not_judged_is_a_warning(model, images):
+    result = ovdeploy.quantize(TwoHeads(model), images, input_shape=tiny.SHAPE)
+    assert any("first output, 'classes'" in guess for guess in result.assumptions)
+    assert any("error in output 'value'" in warning for warning in result.warnings)
+
+
+def test_copies_of_calibration_samples_do_not_judge(bundle):
+    with pytest.raises(ovdeploy.InputError, match="same as calibration samples"):
+        ovdeploy.quantize(bundle, (PIXELS[np.arange(400) % 6], LABELS[np.arange(400) % 6]), output="out.ov")

@@ -5,9 +5,11 @@ import pytest
 from scipy import stats
 
 import ovdeploy
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.evaluation.budget import LOOK_SHARES, Budget
 from ovdeploy.evaluation.drops import PairedScores
 from ovdeploy.evaluation.metric import Metric
+from ovdeploy.evaluation.metrics import BUILT_IN
 
 HITS = Metric("top1", record=None)
 ERROR = Metric("mse", record=None, higher_is_better=False, is_share=False)
@@ -46,13 +48,14 @@ def test_the_interval_covers_the_true_drop_95_times_in_100():
     assert 0.935 <= np.mean((bounds[:, 0] <= 0.01) & (bounds[:, 1] >= 0.01)) <= 0.97
 
 
-def test_lower_is_better_makes_a_rise_the_drop_and_the_interval_is_students():
+def test_lower_is_better_makes_a_rise_the_drop_and_the_interval_holds_students():
     rng = np.random.default_rng(0)
     before = rng.random(40)
     after = before + rng.normal(0.1, 0.05, 40)
     verdict = Budget(0.05).judge(PairedScores(ERROR, before.tolist(), after.tolist()))
     assert not verdict.met
-    assert verdict.drop_interval == pytest.approx(tuple(stats.ttest_rel(after, before).confidence_interval()))
+    student, (low, high) = stats.ttest_rel(after, before).confidence_interval(), verdict.drop_interval
+    assert low < student.low < student.high < high < low + 1.5 * (student.high - student.low)
 
 
 def test_a_pooled_metrics_interval_comes_close_to_the_exact_one():
@@ -105,3 +108,17 @@ def test_nan_and_zero_get_a_clear_answer():
 def test_a_senseless_budget_is_refused(arguments):
     with pytest.raises(ovdeploy.InputError, match="it must be"):
         Budget(**arguments)
+
+
+def test_confidence_holds_for_pooled_metrics_where_damage_is_rare():
+    manifest = Manifest(None, task="classification", labels=("a", "b"))
+    f1, own = BUILT_IN["f1"](manifest), Metric("own", None, lambda hits: sum(hits) / len(hits), is_share=False)
+    rng, budget, passes = np.random.default_rng(0), Budget(0.01, confidence=0.95), []
+    for _ in range(150):
+        truth = (rng.random(500) < 0.02).astype(int)
+        # Missing 4.5% of the rare class costs 1.2 points of macro F1.
+        predicted = truth * (rng.random(500) > 0.045)
+        pairs = [list(zip(truth.tolist(), side.tolist(), strict=True)) for side in (truth, predicted)]
+        hits = [1.0] * 150, (rng.random(150) > 0.011).tolist()
+        passes.append([budget.judge(PairedScores(f1, *pairs)).met, budget.judge(PairedScores(own, *hits)).met])
+    assert np.mean(passes, 0).max() <= 0.05

@@ -11,7 +11,8 @@ from sklearn import metrics as reference
 
 import ovdeploy
 import tiny
-from ovdeploy.data.dataset import Objects, Sample
+from ovdeploy.data.dataset import Objects, Sample, shuffled
+from ovdeploy.evaluation.closeness import gaps, unexplained
 from ovdeploy.evaluation.coco import mean_average_precision
 
 RNG = np.random.default_rng(0)
@@ -125,3 +126,50 @@ def test_a_mask_comes_back_at_the_original_size(segmenter):
     prediction = ovdeploy.Predictor(segmenter).predict(pixels)
     np.testing.assert_array_equal(prediction.mask, pixels.argmax(2))
     assert (prediction.labels, prediction.scores) == (("red", "blue"), (0.75, 0.25))
+
+
+@pytest.fixture(scope="module")
+def first_column(store):
+    layer = torch.nn.Linear(8, 1, bias=False)
+    layer.weight.data = torch.eye(8)[:1]
+    return ovdeploy.export(layer, input_shape="1,8", output=store / "column.ov")
+
+
+@pytest.mark.parametrize(
+    ("targets", "metric"),
+    [
+        ((SCORES[:, 0] > 0).astype(np.float32), "top1"),
+        (SCORES[:, :1] > 0, "top1"),
+        (LABELS, "mse"),
+        (SCORES[:, 0], "mse"),
+    ],
+)
+def test_one_output_is_a_classifier_only_if_the_labels_are_0_or_1(first_column, targets, metric):
+    result = ovdeploy.evaluate(first_column, {"x": SCORES, "y": targets})
+    assert result.metric == metric
+    assert result.value == (1 if metric == "top1" else pytest.approx(np.mean((SCORES[:, 0] - targets) ** 2), abs=1e-6))
+
+
+def test_multi_label_targets_ask_for_a_metric(identity):
+    with pytest.raises(ovdeploy.InputError, match="several zeros and ones"):
+        ovdeploy.evaluate(identity, {"x": SCORES, "y": (SCORES > 0).astype(np.float32)})
+
+
+def test_a_function_called_error_is_taken_as_lower_is_better(identity):
+    with pytest.raises(ovdeploy.BudgetError) as caught:
+        ovdeploy.quantize(identity, {"x": SCORES, "y": SCORES}, metric=reference.mean_squared_error, drop=0, output="o")
+    assert "lower is better for mean_squared_error, by its name" in caught.value.result.assumptions
+
+
+def test_agreement_is_not_flattered_by_an_offset():
+    wanted, got = 20 + SCORES[:, :1], 20 + VALUES[:, :1]
+    records = [gaps({"y": a}, {"y": b}) for a, b in zip(wanted, got, strict=True)]
+    assert 1 - unexplained(records) == pytest.approx(reference.r2_score(wanted, got), abs=1e-4)
+
+
+def test_a_class_too_rare_for_the_first_samples_does_not_stop_the_search(first_column):
+    inputs, labels = RNG.standard_normal((1200, 8), np.float32), np.zeros(1200, int)
+    labels[shuffled(1200)[400::40]] = 1
+    inputs[:, 0] += 8 * labels
+    result = ovdeploy.quantize(first_column, (inputs, labels), metric=reference.roc_auc_score, drop=0.05, output="o")
+    assert (result.baseline, len(result.trials)) == (1, 1)
