@@ -28,7 +28,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 def names_code(text: str) -> bool:
     """Whether `text` has the form `path/file.py:name`."""
-    return text.rpartition(":")[0].endswith(".py")
+    return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
 
 
 def import_named(spec: str) -> Any:
@@ -40,7 +40,9 @@ def import_named(spec: str) -> Any:
         raise InputError(f"{where} does not exist; '{spec}' needs it.")
     try:
         found: Any = _import_file(Path(where).resolve()) if where.endswith(".py") else _import_module(where)
-    except (Exception, SystemExit) as error:
+    except SystemExit as error:
+        raise InputError(f"Importing {where} made it exit. Put its script under: if __name__ == '__main__'.") from error
+    except Exception as error:
         raise InputError(f"Importing {where} failed with {type(error).__name__}: {gist(error)}.") from error
     for part in name.split("."):
         if not hasattr(found, part):

@@ -104,7 +104,12 @@ class _Diverted(io.TextIOBase):
         if threading.get_ident() != self._thread:
             return self._stream.write(text)
         if self._logged and text.strip():
-            log.debug("%s", text.rstrip())
+            # A root handler that was made meanwhile writes here, and would hand the record back for ever.
+            self._logged = False
+            try:
+                log.debug("%s", text.rstrip())
+            finally:
+                self._logged = True
         return len(text)
 
 
@@ -117,6 +122,7 @@ def silenced() -> contextlib.AbstractContextManager[object]:
 def quiet() -> Iterator[None]:
     """Send a dependency's prints, bars, log records and warnings to our log."""
     chatty = [logging.getLogger(name) for name in _CHATTY_LOGGERS if name in logging.root.manager.loggerDict]
+    root_handlers = set(logging.root.handlers)
     saved = [(logger, logger.handlers, logger.propagate) for logger in chatty]
     with (
         warnings.catch_warnings(record=True) as caught,
@@ -131,6 +137,10 @@ def quiet() -> Iterator[None]:
         finally:
             for logger, handlers, propagate in saved:
                 logger.handlers, logger.propagate = handlers, propagate
+            # logging.info() and its kin make such a handler by themselves.
+            for handler in set(logging.root.handlers) - root_handlers:
+                if getattr(handler, "stream", None) is sys.stderr:
+                    logging.root.removeHandler(handler)
             for warning in caught:
                 log.debug("%s: %s", warning.category.__name__, warning.message)
 

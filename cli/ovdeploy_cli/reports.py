@@ -65,7 +65,7 @@ def compared(result: CompareResult) -> Report:
 
 
 def _parity_table(parity: Parity) -> RenderableType:
-    rows = [(o.name, o.case, f"{o.max_abs_error:.3g}", f"{o.tolerance:.3g}") for o in parity.outputs]
+    rows = [(o.name, o.case, f"{o.error:.3g}", f"{o.tolerance:.3g}") for o in parity.outputs]
     return table(("output", "worst input", "error", "allowed"), rows, text_columns=2)
 
 

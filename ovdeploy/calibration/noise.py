@@ -23,9 +23,9 @@ _SPIKE = 10
 
 @dataclass(frozen=True)
 class ChannelNoise:
+    peak: Array
     signal: Array
     noise: Array
-    peak: Array
     # The part of the noise that comes from values outside the range.
     clipped: Array
     # The count of values that are not zero, before and after rounding.
@@ -73,8 +73,7 @@ def measure_noise(calibrated: Calibrated, signature: Signature, feeds: Sequence[
     ]
     stacked = (np.nan_to_num(np.array(site_runs, np.float64)) for site_runs in zip(*runs, strict=True))
     return {
-        name: ChannelNoise(*rows[:, :2].sum(0), rows[:, 2].max(0), *rows[:, 3:].sum(0))
-        for name, rows in zip(names, stacked, strict=True)
+        name: ChannelNoise(rows[:, 0].max(0), *rows[:, 1:].sum(0)) for name, rows in zip(names, stacked, strict=True)
     }
 
 
@@ -104,7 +103,7 @@ def _measure_for(quantizer: ov.Node) -> Callable[[Array], list[Array]]:
         survives = by_channel(np.abs(values) > step / 2)
         counts = (np.count_nonzero(rows, axis=1) for rows in (sizes, survives))
         clipped = energy(by_channel(inside - values))
-        return [energy(sizes), energy(by_channel(error)), sizes.max(1, initial=0), clipped, *counts]
+        return [sizes.max(1, initial=0), energy(sizes), energy(by_channel(error)), clipped, *counts]
 
     return measure
 

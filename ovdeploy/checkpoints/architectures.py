@@ -35,7 +35,7 @@ def build_architecture(spec: str, arguments: Mapping[str, Any], weights: Weights
             return _from_code(spec, arguments)
     except OvdeployError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         advice = " Pass its arguments with --arch-arg KEY=VALUE." if isinstance(error, TypeError) else ""
         action = "Building" if weights is not None else "Building or downloading"
         raise InputError(f"{action} {spec} failed with {type(error).__name__}: {gist(error)}.{advice}") from error

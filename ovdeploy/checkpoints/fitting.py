@@ -31,6 +31,10 @@ def views(weights: Weights) -> Iterator[View]:
     """Each way to read the names: as they are, then with more and more of the wrapping taken off."""
     yield View("", weights)
     cleaned = {_clean(name): tensor for name, tensor in weights.items()}
+    # torch.nn.utils.prune keeps a weight as its original values and a mask.
+    for stem in [name.removesuffix("_orig") for name in cleaned if name.endswith("_orig")]:
+        if f"{stem}_mask" in cleaned:
+            cleaned[stem] = cleaned.pop(f"{stem}_orig") * cleaned.pop(f"{stem}_mask")
     if cleaned.keys() != weights.keys():
         yield View("", cleaned)
     prefix = ""
@@ -81,6 +85,7 @@ def load_strictly(module: torch.nn.Module, weights: Weights, architecture: str) 
     options = [(view, differences(wanted, _with_tied(wanted, view.weights))) for view in views(weights)]
     view, problems = min(options, key=lambda option: sum(map(len, option[1].values())))
     if problems:
+        _suggest_prefix(wanted, view.weights, architecture)
         details = "; ".join(f"{len(names)} {kind} ({first_few(names, 3)})" for kind, names in problems.items())
         raise InputError(
             f"The weights do not fit {architecture}. Tensors: {details}. Check --arch, pass its arguments "
@@ -102,6 +107,18 @@ def load_strictly(module: torch.nn.Module, weights: Weights, architecture: str) 
         module.load_state_dict(state, strict=True)
     except RuntimeError as error:
         raise InputError(f"The weights cannot be loaded into {architecture}: {gist(error)}.") from error
+
+
+def _suggest_prefix(wanted: Weights, given: Weights, architecture: str) -> None:
+    """Where a part of the weights fits, the rest may or may not matter; only the user can say."""
+    for prefix in dict.fromkeys(name.partition(".")[0] for name in given):
+        part = {name.removeprefix(f"{prefix}."): t for name, t in given.items() if name.startswith(f"{prefix}.")}
+        if part and not differences(wanted, part):
+            others = first_few((name for name in given if not name.startswith(f"{prefix}.")), 3)
+            raise InputError(
+                f"The weights as a whole do not fit {architecture}: those under '{prefix}' do, but {others} would "
+                f"be left over. If they are not needed, pass --key {prefix}."
+            )
 
 
 def _with_tied(wanted: Weights, given: Weights) -> Weights:

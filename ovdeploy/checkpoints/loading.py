@@ -37,6 +37,10 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
     # A .pt2 program has its mode built in.
     with contextlib.suppress(NotImplementedError):
         module.eval()
+    if any(parameter.is_meta or torch.nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
+        raise InputError(
+            "The module has parameters without values (lazy, or on the meta device). Load its weights first."
+        )
     for parameter in module.to("cpu").float().parameters():
         parameter.requires_grad_(False)
     return dataclasses.replace(model, module=module)

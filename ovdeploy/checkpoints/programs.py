@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,23 @@ from ovdeploy.imports import searching
 def load_torchscript(path: Path) -> TorchModel:
     try:
         with journal.quiet(), path.open("rb") as file:
-            return TorchModel(torch.jit.load(file, map_location="cpu"), "TorchScript")
+            module = torch.jit.load(file, map_location="cpu")
     except RuntimeError as error:
         raise InputError(f"{path} cannot be loaded as TorchScript: {gist(error)}.") from error
+    for node in module.inlined_graph.nodes():
+        # A constant's value; any other input stands for itself.
+        arguments = [v.toIValue() if v.node().kind() == "prim::Constant" else v for v in node.inputs()]
+        _refuse_training_mode(path, node.kind().partition("::")[2], arguments)
+    return TorchModel(module, "TorchScript")
+
+
+def _refuse_training_mode(path: Path, operator: str, arguments: Sequence[Any]) -> None:
+    """Tracing writes the mode into the graph, where eval() no longer reaches it."""
+    drops = operator.rstrip("_").endswith("dropout") and arguments[2] is True and arguments[1] != 0
+    if drops or (operator == "batch_norm" and arguments[5] is True and arguments[3] is not None):
+        raise InputError(
+            f"{path} was saved in training mode, which its {operator} keeps. Call eval() before saving it."
+        )
 
 
 def load_pt2(path: Path, *, trusted: bool) -> TorchModel:
@@ -36,6 +50,9 @@ def load_pt2(path: Path, *, trusted: bool) -> TorchModel:
             module = program.module(check_guards=False)
     except Exception as error:
         raise InputError(f"{path} cannot be loaded by torch.export: {gist(error)}.") from error
+    for node in program.graph.nodes:
+        if node.op == "call_function":
+            _refuse_training_mode(path, str(node.target).removeprefix("aten.").partition(".")[0], node.args)
     values = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
     inputs = [values.get(name) for name in program.graph_signature.user_inputs if isinstance(name, str)]
     free_axes = {

@@ -21,7 +21,7 @@ from ovdeploy.errors import InputError, first_few, gist, nearest
 Weights = dict[str, torch.Tensor]
 
 _USUAL_KEYS = ("", "state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
-_NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|random|callbacks|loops", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|random_state|callbacks|loops", re.IGNORECASE)
 _MAX_DEPTH = 3
 
 
@@ -84,7 +84,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
         with safe_open(path, "pt") as file:
             extras = file.metadata() or {}
-    elif not is_module_state(content):
+    elif isinstance(content, Mapping) and not is_module_state(content):
         extras = {key: item for key, item in content.items() if key not in state_dicts.get("", ())}
     classes = {key: getattr(item, "class_name", "") for key, item in modules.items()}
     name = kind if kind == "safetensors" else f"torch ({'zip' if zipfile.is_zipfile(path) else 'legacy'})"
@@ -116,6 +116,8 @@ def _state_dicts(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
     if is_module_state(value):
         yield key, value
         return
+    if isinstance(value, list | tuple) and not key:
+        value = {str(position): item for position, item in enumerate(value)}
     if not isinstance(value, Mapping) or not depth:
         return
     nested = [
@@ -125,11 +127,16 @@ def _state_dicts(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
         for found in _state_dicts(item, f"{key}.{name}".lstrip("."), depth - 1)
     ]
     items = {name: plain_array(item) for name, item in value.items() if isinstance(name, str)}
-    tensors = {name: item for name, item in items.items() if isinstance(item, torch.Tensor | np.ndarray)}
-    # A best accuracy or a loss is often a tensor too; a layer's tensors have dotted names.
-    if tensors and (any("." in name for name in tensors) or (not nested and len(tensors) == len(value))):
+    tensors = {name: item for name, item in items.items() if _is_numbers(item)}
+    # A best accuracy or a loss history is often a tensor too; a layer's tensors have other names.
+    is_all_of_it = not nested and len(tensors) == len(value) and key in _USUAL_KEYS
+    if tensors and (is_all_of_it or any("." in name or name == "weight" for name in tensors)):
         yield key, {n: t if isinstance(t, torch.Tensor) else torch.tensor(t) for n, t in tensors.items()}
     yield from nested
+
+
+def _is_numbers(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) or (isinstance(item, np.ndarray) and item.dtype.kind in "biuf")
 
 
 def _scalars(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:

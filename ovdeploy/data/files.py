@@ -46,5 +46,7 @@ def images_below(folder: Path) -> list[Path]:
 def locate(written: str, folder: Path) -> Path:
     """The file that a table or an annotation in `folder` names, with Windows separators too."""
     name = written.replace("\\", "/")
-    places = (folder / written, folder / name, folder / "images" / name, Path(name))
+    places = [folder / written, folder / name, folder / "images" / name, Path(name)]
+    if not is_image(name):
+        places += [Path(f"{place}{suffix}") for place in places[1:3] for suffix in (".jpg", ".png", ".jpeg")]
     return next((path for path in places if os.path.isfile(path)), folder / name)  # noqa: PTH113

@@ -32,16 +32,18 @@ def match_classes(found: Iterable[str], manifest: Manifest, where: str) -> Class
         return ClassMatch({name: int(name) for name in names})
     in_order = {name: index for index, name in enumerate(names)}
     if count in (None, len(names)) and all(in_order[name] == index for name, index in known.items()):
-        journal.assume(f"the {len(names)} class names in the data, sorted, are the model's classes in order")
+        journal.assume(f"the data's class names, sorted, are the model's classes in order: {first_few(names, 3)}")
         return ClassMatch(in_order, None if manifest.labels else tuple(names))
     if manifest.labels:
         problem = (
             f"{first_few(name for name in names if name not in known)} match no single label of the model "
-            f"({first_few(manifest.labels)}). Rename them to its labels"
+            f"({first_few(manifest.labels)}). Name them by its labels or by class index"
         )
     else:
-        problem = "the model has no label names to match them by. Export it with --labels FILE, or name them"
-    raise InputError(f"{where} has {len(names)} classes and the model has {count}, and {problem} or by class index.")
+        problem = (
+            "the model has no label names to match them by. Export it with --labels FILE, or name them by class index"
+        )
+    raise InputError(f"{where} has {len(names)} classes and the model has {count}, and {problem}.")
 
 
 def indices_by_name(names: Iterable[str], manifest: Manifest) -> dict[str, int]:

@@ -10,23 +10,29 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.data.dataset import Dataset, Indexed, Sample, Stream
 from ovdeploy.data.items import find_keys, is_pixels, is_raw, make_sample
+from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.encoding import Encoder
 
 
 def open_loader(source: Any, encoder: Encoder, *, labelled: bool) -> Dataset:
+    own_classes = _class_indices(source, encoder.manifest) if labelled else None
+
+    def sample_of(values: list[Any], target: Any, name: str) -> Sample:
+        return make_sample(values, own_classes[int(target)] if own_classes else target, encoder, name)
+
     def samples_of(item: Any, number: int) -> Iterator[Sample]:
         name = f"item {number} of the data"
         values, target = _parts(item, encoder.manifest, name)
         target = target if labelled else None
         if not _is_batch(values[0], encoder.manifest):
-            yield make_sample(values, target, encoder, name)
+            yield sample_of(values, target, name)
             return
         sized = [*values, *(target.values() if isinstance(target, Mapping) else [target])]
         if len({_length(part) for part in sized if part is not None}) > 1:
             raise InputError(f"In {name}, the inputs and labels do not all have {len(values[0])} rows.")
         for row in range(len(values[0])):
-            yield make_sample([value[row] for value in values], _row(target, row), encoder, name)
+            yield sample_of([value[row] for value in values], _row(target, row), name)
 
     def stream(items: Iterable[Any]) -> Iterator[Sample]:
         empty = True
@@ -48,6 +54,22 @@ def open_loader(source: Any, encoder: Encoder, *, labelled: bool) -> Dataset:
     if not isinstance(source, Iterable):
         raise InputError(f"The data must be a path, a dataset or an iterable, not {type(source).__name__}.")
     return Stream(stream(source))
+
+
+def _class_indices(source: Any, manifest: Manifest) -> list[int] | None:
+    """The model's class for each of a torchvision dataset's, which numbers only those that it has."""
+    while not hasattr(source, "class_to_idx") and hasattr(source, "dataset"):
+        source = source.dataset
+    numbers = getattr(source, "class_to_idx", None)
+    if not numbers or getattr(source, "target_transform", None) or manifest.task != "classification":
+        return None
+    if sorted(numbers.values()) != list(range(len(numbers))):
+        return None
+    names = sorted(numbers, key=numbers.get)
+    if len(names) == manifest.class_count and len(indices_by_name(names, manifest)) < len(names):
+        return None
+    indices = match_classes(names, manifest, "The dataset").indices
+    return [indices[name] for name in names]
 
 
 def _is_whole_data(source: Any) -> bool:

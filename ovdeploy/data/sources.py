@@ -74,9 +74,8 @@ def _data_file(folder: Path, task: str, splits: Sequence[str]) -> Path | None:
         found += [] if has_images else [file for file in files if file.suffix.lower() in _ARRAYS]
     if len(found) <= 1:
         return found[0] if found else None
-    words = {word.rstrip("0123456789"): f for f in found for word in f.stem.replace("-", "_").split("_")}
-    if split := choose_split(words, splits):
-        return words[split]
+    if split := choose_split((file.name for file in found), splits):
+        return next(file for file in found if file.name == split)
     raise InputError(f"{folder} holds several data files ({first_few(file.name for file in found)}); name one.")
 
 

@@ -62,6 +62,9 @@ def _read(path: Path, options: DataOptions, *, is_text: bool) -> tuple[list[Row]
     usual = (*_TEXT_COLUMNS, *(name for pair in _TEXT_PAIRS for name in pair)) if is_text else _PATH_COLUMNS
     known = {*usual, *_LABEL_COLUMNS, *map(plain_name, filter(None, named))}
     text = read_text(path)
+    if not is_text and path.suffix.lower() == ".txt":
+        # ImageNet's lists put a space between the path and the class.
+        text = re.sub(r"(?m)^([^\t,;\n]+\.\w{3,4}) +(\d+)[ \r]*$", "\\1\t\\2", text)
     is_json = path.suffix.lower() in (".jsonl", ".ndjson")
     table = parse_json_lines(text, str(path)) if is_json else parse_delimited(text, known, str(path))
     has_header = table.has_header or (bool(table.rows) and _starts_with_header(table, is_text=is_text))
@@ -82,6 +85,9 @@ def _read(path: Path, options: DataOptions, *, is_text: bool) -> tuple[list[Row]
     for number, cells in rows:
         if not cells[inputs[0]]:
             raise InputError(f"Line {number} of {path} has nothing in '{header[inputs[0]]}'. Fill it in or remove it.")
+    for index in (index for index, name in enumerate(header) if plain_name(name) in ("split", "set", "subset")):
+        if len(parts := sorted({cells[index] for _, cells in rows})) > 1:
+            journal.warn(f"Every row is used, whatever its '{header[index]}' ({first_few(parts)}).")
     labels = "no labels" if label is None else f"labels in '{header[label]}'"
     journal.note(f"Reading {path}: {'texts' if is_text else 'images'} in '{header[inputs[0]]}', {labels}")
     return rows, inputs, label

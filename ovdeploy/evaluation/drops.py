@@ -76,7 +76,7 @@ class PairedScores:
     @functools.cached_property
     def _differences(self) -> Array:
         with np.errstate(invalid="ignore"):
-            return np.array(self.before, float) - np.array(self.after, float)
+            return np.asarray(np.array(self.before, float) - np.array(self.after, float))
 
     @property
     def _sign(self) -> int:

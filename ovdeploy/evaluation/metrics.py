@@ -30,7 +30,8 @@ def true_class(sample: Sample, count: int) -> int:
     if label.size != 1 or label.dtype.kind not in "iubf" or label.item() not in range(count):
         seen = label.item() if label.size == 1 else f"an array of shape {format_shape(target.shape)}"
         raise InputError(
-            f"The label of {sample.name} is {seen}; the model's classes are 0 to {count - 1}. For regression, pass --metric mse."
+            f"The label of {sample.name} is {seen}; the model's classes are 0 to {count - 1}. "
+            "For regression, pass --metric mse."
         )
     return int(label.item())
 

@@ -23,17 +23,19 @@ class OutputParity:
     name: str
     case: str
     max_abs_error: float
+    # The error, and the error allowed, at the element where the two came closest.
+    error: float
     tolerance: float
     problem: str | None = None
 
     @property
     def excess(self) -> float:
         if self.tolerance:
-            return self.max_abs_error / self.tolerance
-        return math.inf if self.max_abs_error else 0.0
+            return self.error / self.tolerance
+        return math.inf if self.error else 0.0
 
     def __str__(self) -> str:
-        problem = self.problem or f"differs by {self.max_abs_error:.3g}, where {self.tolerance:.3g} is allowed"
+        problem = self.problem or f"differs by {self.error:.3g}, where {self.tolerance:.3g} is allowed"
         return f"on {self.case}, output '{self.name}' {problem}"
 
 
@@ -94,18 +96,25 @@ def _paired_detections(expected: Tensors, actual: Tensors, tolerance: float) -> 
 
 
 def failed(expected: Tensors, case: str, problem: str) -> list[OutputParity]:
-    return [OutputParity(name, case, math.inf, 0.0, problem) for name in expected]
+    return [OutputParity(name, case, math.inf, math.inf, 0.0, problem) for name in expected]
 
 
 def _compare(name: str, wanted: Array, got: Array, case: str, tolerance: float) -> OutputParity:
     if wanted.shape != got.shape:
         problem = f"has shape {format_shape(got.shape)} instead of {format_shape(wanted.shape)}"
-        return OutputParity(name, case, math.inf, 0.0, problem)
+        return OutputParity(name, case, math.inf, math.inf, 0.0, problem)
     is_float = wanted.dtype.kind == "f"
     wanted, got = wanted.astype(np.float64), got.astype(np.float64)
     finite = np.isfinite(wanted)
     if not np.isfinite(got[finite]).all() or not np.array_equal(wanted[~finite], got[~finite], equal_nan=True):
-        return OutputParity(name, case, math.inf, 0.0, "has NaN or infinity in other places")
-    error = float(np.abs(wanted[finite] - got[finite]).max(initial=0))
-    allowed = tolerance * float(np.abs(wanted[finite]).max(initial=0)) + _NOISE_FLOOR if is_float else 0.0
-    return OutputParity(name, case, error, allowed)
+        return OutputParity(name, case, math.inf, math.inf, 0.0, "has NaN or infinity in other places")
+    if not finite.any():
+        return OutputParity(name, case, 0.0, 0.0, 0.0)
+    errors, sizes = np.abs(wanted[finite] - got[finite]), np.abs(wanted[finite])
+    scales = np.full_like(sizes, sizes.max())
+    if tolerance < TOLERANCES["int8"] and sizes.any():
+        # Pixel boxes beside scores, or a mask of -1e9, must not excuse every error in the small values.
+        scales = np.minimum(scales, 10 * (sizes + np.quantile(sizes[sizes > 0], 0.25)))
+    allowed = tolerance * scales + _NOISE_FLOOR
+    worst = (errors / allowed).argmax() if is_float else errors.argmax()
+    return OutputParity(name, case, float(errors.max()), float(errors[worst]), float(allowed[worst]) * is_float)

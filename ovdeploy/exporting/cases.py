@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ovdeploy import journal
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.bundle.signature import Array, Signature, Tensors, format_shape
 from ovdeploy.data.batching import stack
@@ -95,6 +94,11 @@ class CaseMaker:
                 groups[axis, self._example[spec.name].shape[axis]].append(spec.name)
         alone = {key: self._resized({key: names}) for key, names in groups.items()}
         yield from alone.values()
+        # A branch on a size may lie further off, as where a long text is cut.
+        for (axis, size), names in groups.items():
+            is_image = self._example[names[0]].ndim > 3
+            far = [1] if axis == 0 else [size // 2] if is_image else [384, 96]
+            yield self._resized({(axis, size): names}, [other for other in far if other not in (0, size)])
         stuck = [key for key, case in alone.items() if case is None]
         if stuck:
             case = self._resized(groups)
@@ -106,16 +110,17 @@ class CaseMaker:
                 )
             yield case
 
-    def _resized(self, groups: dict[tuple[int, int], list[str]]) -> Case | None:
-        for step in range(4):
+    def _resized(self, groups: dict[tuple[int, int], list[str]], sizes: Sequence[int] | None = None) -> Case | None:
+        """The first of some other sizes at which the model runs."""
+        for step in range(4 if sizes is None else len(sizes)):
             inputs = dict(self._example)
             for (axis, size), names in groups.items():
                 other = (size + (1 if axis == 0 else 3 if size < 32 else 32), size * 2, size // 2, size - 1)[step] or 2
+                other = other if sizes is None else sizes[step]
                 inputs |= {name: inputs[name].take(np.arange(other), axis, mode="wrap") for name in names}
             shapes = ", ".join(format_shape(array.shape) for array in inputs.values())
             if case := self._varied(f"an input of shape {shapes}", inputs):
                 return case
-        journal.log.info("No second size runs for %s", groups)
         return None
 
 

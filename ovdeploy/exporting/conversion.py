@@ -120,7 +120,9 @@ class Converter:
         return model, self._named(model, names)
 
     def _named(self, model: ov.Model, from_onnx: dict[str, str]) -> dict[str, str]:
-        return with_folded_layers(model, graph_modules(model, from_onnx), self.watcher.normalised_layers)
+        return with_folded_layers(
+            model, graph_modules(model, from_onnx), self.watcher.normalised_layers, self.watcher.recurrent_layers
+        )
 
     def _stage_at_fault(self, folder: Path, cases: Sequence[Case]) -> str:
         if not (folder / ONNX_FILE).exists():

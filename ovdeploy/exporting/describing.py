@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,9 @@ def _read_labels(path: Path) -> tuple[str, ...]:
     """One name a line, a JSON list, or a JSON object from index to name or from name to index."""
     text = read_text(path)
     if path.suffix.lower() != ".json":
-        return tuple(line.strip() for line in text.splitlines() if line.strip())
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        numbered = [re.fullmatch(rf"{index}[\s:,]+(.+)", line) for index, line in enumerate(lines)]
+        return tuple(match[1] for match in numbered if match) if all(numbered) else tuple(lines)
     try:
         stored = json.loads(text)
         if isinstance(stored, dict):
@@ -79,4 +82,6 @@ def _read_labels(path: Path) -> tuple[str, ...]:
             stored = [by_index[index] for index in range(len(stored))]
         return tuple(str(label[-1] if isinstance(label, list) else label) for label in stored)
     except (ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
-        raise InputError(f"{path} is not a list of labels, or a map of them by index ({gist(error)}).") from error
+        raise InputError(
+            f"{path} is not a list of labels, or a map of them by index from 0 ({gist(error)})."
+        ) from error

@@ -15,6 +15,7 @@ import torch
 
 from ovdeploy.bundle.signature import Tensors
 from ovdeploy.errors import InputError
+from ovdeploy.exporting.probabilities import class_axis
 from ovdeploy.runtime.inputs import to_array
 
 
@@ -79,7 +80,8 @@ class FlatModule(torch.nn.Module):
             raise InputError(f"The model returns {type(result).__name__}, with no tensor in it.")
         if self.softmax:
             name, scores = next(iter(outputs.items()))
-            outputs[name] = scores.softmax(1 if scores.ndim == 4 else -1)
+            axis = class_axis(scores.ndim)
+            outputs[name] = scores.sigmoid() if scores.shape[axis] == 1 else scores.softmax(axis)
         return outputs
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import openvino as ov
-from openvino import opset13
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import ONNX_FILE, Bundle
+from ovdeploy.bundle.folder import ONNX_FILE, Bundle, is_bundle
 from ovdeploy.bundle.preprocessing import TOKENIZER_FILE, ImagePreprocessing
 from ovdeploy.bundle.signature import Signature, Tensors, format_shape
 from ovdeploy.checkpoints.conventions import Conventions
@@ -26,6 +25,7 @@ from ovdeploy.exporting.job import Conversion, Exported, Job
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.options import ConversionOptions
+from ovdeploy.exporting.probabilities import append_to_graph
 from ovdeploy.exporting.probing import Run, probe_signature, run_example
 from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.verification import conform, save_and_check
@@ -33,7 +33,6 @@ from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.runtime.examples import made_up, sized
 from ovdeploy.runtime.inputs import by_position, to_array
-from ovdeploy.runtime.predictions import softmax
 
 _TORCH_ONLY = ("arch", "arch_args", "key", "route", "float_weights")
 
@@ -48,11 +47,13 @@ def export_graph(path: Path, job: Job) -> Exported:
         reject_lfs_pointer(path)
     source = Bundle(path)
     model, reference, modules = _open(source, folder)
+    example, free = graph_example(source.signature, job.example, options)
     if options.get("softmax"):
-        model, reference = _with_softmax(model, reference)
+        run_example(reference, example)
+        reference = append_to_graph(model, reference, example)
+        # The ONNX file would answer differently.
         for stale in folder.iterdir():
             stale.unlink()
-    example, free = graph_example(source.signature, job.example, options)
     with journal.task("Running the original"):
         outputs = run_example(reference, example)
         signature, _ = probe_signature(reference, example, outputs, free)
@@ -91,6 +92,9 @@ def _open(source: Bundle, folder: Path) -> tuple[ov.Model, Run, dict[str, str]]:
 
 
 def _conventions(source: Bundle) -> Conventions:
+    folder = source.path.parent
+    if not source.is_folder and is_bundle(folder) and Bundle(folder).model_files() == source.model_files():
+        source = Bundle(folder)
     known = source.manifest
     if isinstance(known.preprocessing, ImagePreprocessing) and known.preprocessing.embedded:
         raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
@@ -123,16 +127,3 @@ def graph_example(
         axes = {axis for axis, size in enumerate(shape) if size is None} | ({0} if stays_free else set())
         free[spec.name] = tuple(sorted(axes - {0} if options.get("fixed_batch") else axes))
     return example, free
-
-
-def _with_softmax(model: ov.Model, reference: Run) -> tuple[ov.Model, Run]:
-    port = model.get_results()[0].input(0)
-    axis = 1 if len(port.get_partial_shape()) == 4 else -1
-    port.replace_source_output(opset13.softmax(port.get_source_output(), axis).output(0))
-
-    def run(inputs: Tensors) -> Tensors:
-        outputs = reference(inputs)
-        name = next(iter(outputs))
-        return outputs | {name: softmax(outputs[name].swapaxes(axis, -1)).swapaxes(axis, -1)}
-
-    return model, run

@@ -15,6 +15,7 @@ from ovdeploy.exporting.detectors import without_postprocessing
 from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Exported, Job
+from ovdeploy.exporting.probabilities import require_logits
 from ovdeploy.exporting.probing import probe_signature, run_example, with_free_batch
 from ovdeploy.exporting.quantized import with_qdq_pairs
 from ovdeploy.exporting.routes import ROUTES, TO_ONNX, plain_attention
@@ -34,6 +35,10 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     with journal.task("Running the torch model"), journal.quiet():
         example = make_example(model, job.example, options)
         flat = FlatModule(model.module, example.call, conventions.outputs, options.get("softmax", False))
+        if flat.softmax:
+            require_logits(
+                run_example(FlatModule(model.module, example.call, conventions.outputs, False).run, example.tensors)
+            )
         outputs = run_example(flat.run, example.tensors)
         watcher = Watcher.watch(flat, example.tensors)
         signature, is_flexible = probe_signature(flat.run, example.tensors, outputs, example.free_axes)

@@ -57,6 +57,8 @@ def settle_preprocessing(
             f"The preprocessing ({spec}) does not give the model's input shape, {format_shape(inputs[0].shape)}. "
             "Change --resize, --crop or --input-shape."
         )
+    if "resize" in given and spec.crop and np.any(np.less(spec.resize or 0, spec.crop)):
+        raise InputError(f"--resize is smaller than the crop, so part of each image would be black ({spec}).")
     if max(spec.mean) > 1 and max(spec.std) > 1:
         raise InputError(f"--mean and --std are on a 0–1 scale, and these look like 0–255 ({spec}). Divide by 255.")
     if base is not known and not {"mean", "std"} & given.keys():

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 import openvino as ov
 
-from ovdeploy.bundle.graph import constant_nodes, consumers, folded_followers, module_of, weighted_layers
+from ovdeploy.bundle.graph import RECURRENT, constant_nodes, consumers, folded_followers, module_of, weighted_layers
 
 # The attribute under which FlatModule holds the user's module.
 INNER = "inner"
@@ -79,14 +79,18 @@ def graph_modules(model: ov.Model, from_onnx: dict[str, str] | None) -> dict[str
     return found
 
 
-def with_folded_layers(model: ov.Model, modules: dict[str, str], layer_before: Mapping[str, str]) -> dict[str, str]:
+def with_folded_layers(
+    model: ov.Model, modules: dict[str, str], layer_before: Mapping[str, str], recurrent: Sequence[str]
+) -> dict[str, str]:
     """Conversion can leave a layer without a name, or with that of a BatchNorm folded into it; restore its own."""
     restored = dict(modules)
     for layer in weighted_layers(model):
         names = [node.get_friendly_name() for node in (layer, *folded_followers(layer))]
-        if known := _nearest_module(layer, modules):
+        if layer.get_type_name() not in RECURRENT and (known := _nearest_module(layer, modules)):
             restored |= dict.fromkeys(names if known in layer_before else names[:1], layer_before.get(known, known))
-    return restored
+    # Nothing near a recurrent layer keeps its name, so those go by their order.
+    nodes = [layer.get_friendly_name() for layer in weighted_layers(model) if layer.get_type_name() in RECURRENT]
+    return restored | (dict(zip(nodes, recurrent, strict=True)) if len(nodes) == len(recurrent) else {})
 
 
 def _nearest_module(layer: ov.Node, modules: Mapping[str, str]) -> str | None:
@@ -101,7 +105,7 @@ def _nearest_module(layer: ov.Node, modules: Mapping[str, str]) -> str | None:
 
 
 def _is_own_forward(node: ov.Node) -> bool:
-    return node.get_friendly_name().startswith(("/", "node_", "aten::", "__module"))
+    return str(node.get_friendly_name()).startswith(("/", "node_", "aten::", "__module"))
 
 
 def _without_wrapper(path: str) -> str:

@@ -42,6 +42,8 @@ class Watcher(TorchFunctionMode):
         self.reads: list[ValueRead] = []
         # For each BatchNorm, the module that made its input.
         self.normalised_layers: dict[str, str] = {}
+        # A recurrent module's name, once for each of its layers, in the order they ran.
+        self.recurrent_layers: list[str] = []
         self._makers: dict[int, str] = {}
         self._callers: dict[str, str] = {}
         self._running = [""]
@@ -71,6 +73,8 @@ class Watcher(TorchFunctionMode):
     def _entering(self, name: str) -> Any:
         def enter(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
             self._running.append(name)
+            if isinstance(module, torch.nn.RNNBase):
+                self.recurrent_layers += [name] * module.num_layers
             if hasattr(module, "running_var") and args and id(args[0]) in self._makers:
                 self.normalised_layers[name] = self._makers[id(args[0])]
 

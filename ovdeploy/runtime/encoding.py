@@ -48,8 +48,8 @@ class Encoder:
         if self.manifest.preprocessing is None:
             inputs = ", ".join(map(str, self.manifest.signature.inputs))
             raise InputError(
-                f"This model has no image or text preprocessing; it takes tensors ({inputs}). Call a Predictor with those, "
-                "or export it as a bundle with --mean, --std and --resize."
+                f"This model has no image or text preprocessing; it takes tensors ({inputs}). Call a Predictor "
+                "with those, or export it as a bundle with --mean, --std and --resize."
             )
         return self.manifest.preprocessing
 

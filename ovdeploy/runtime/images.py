@@ -74,6 +74,8 @@ def _decode(file: Any, name: str) -> Image.Image:
 def _eight_bit(image: Image.Image) -> Image.Image:
     if image.mode in ("RGB", "L"):
         return image
+    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+        raise InputError("32-bit pixels have no fixed range; convert the image to 8 or 16 bits")
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit values at 255 instead of scaling them.
         return Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))

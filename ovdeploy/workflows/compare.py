@@ -61,6 +61,12 @@ def compare(
             raise InputError(
                 f"One model takes {', '.join(reference.example)}, and the other {', '.join(other.example)}."
             )
+        if reference.has_manifest and other.has_manifest:
+            steps = [side.encoder().manifest.preprocessing for side in (reference, other)]
+            if steps[0] != steps[1]:
+                journal.warn(
+                    f"Tensors are compared, and the bundles prepare them differently: {steps[0]}, and {steps[1]}."
+                )
         allowed = max(TOLERANCES.get(side.precision, TOLERANCES["int8"]) for side in (reference, other))
         allowed = allowed if tolerance is None else tolerance
         samples = check_samples(data, guide.encoder(), options)[0] if data is not None else ()

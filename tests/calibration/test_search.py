@@ -271,7 +271,7 @@ def test_recurrent_transposed_and_shared_layers_have_their_names_and_can_be_igno
     source = ovdeploy.export(Sequence(), input_shape="1,4,5")
     assert [layer.name for layer in ovdeploy.inspect(source).layers] == ["up", "memory", "twice", "twice"]
     inputs = np.random.default_rng(0).standard_normal((40, 4, 5), np.float32)
-    assert "up" not in ovdeploy.quantize(source, inputs, drop=0.9).float_layers
+    assert "memory" not in ovdeploy.quantize(source, inputs, drop=0.9).float_layers
     assert ovdeploy.quantize(source, inputs, drop=0.9, ignore=["up", "memory"]).float_layers == ("up", "memory")
 
 

@@ -70,6 +70,13 @@ def save_as_cuda(weights, path):
 SAVERS = {
     "bare": torch.save,
     "cuda": save_as_cuda,
+    "in a tuple": lambda weights, path: torch.save((weights, 3), path),
+    "beside arrays": lambda w, path: torch.save({"w": w, "log": {"loss": np.ones(3), "names": np.array(["a"])}}, path),
+    "masked": lambda w, path: torch.save(
+        {n.replace("head.weight", "head.weight_orig"): t for n, t in w.items()}
+        | {"head.weight_mask": torch.ones(3, 16)},
+        path,
+    ),
     "safetensors": save_file,
     "plain pickle": lambda weights, path: Path(path).write_bytes(pickle.dumps(weights)),
     **{
@@ -144,7 +151,7 @@ def test_what_is_ambiguous_or_left_over_is_an_error(model):
     Path("lfs.pth").write_text("version https://git-lfs.github.com/spec/v1\n")
     for name, message in {
         "two": "left, right.*--key",
-        "part": "do not fit",
+        "part": "projection.weight would be left over.*--key backbone",
         "nan": "NaN in head.bias",
         "lfs": "LFS",
     }.items():

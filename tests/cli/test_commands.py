@@ -107,6 +107,7 @@ def bad_files(checkpoint):
         (["export", "tiny.pth", *TINY, "--mean", "0.5,0.5"], "one for each channel"),
         (["export", "tiny.pth", *TINY, "--mean", "124,116,104", "--std", "58,57,57"], "Divide by 255"),
         (["export", "tiny.pth", *TINY, "--crop", "12"], "does not give the model's input shape"),
+        (["export", "tiny.pth", *TINY, "--resize", "8"], "would be black"),
         (["export", "tiny.pth", *TINY, "--data", "nothing"], "holds no images"),
         (["export", "tiny.pth", *TINY, "-o", "notes.pth"], "is a file"),
         (["quantize"], "no float bundle"),

@@ -10,6 +10,8 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
 import ovdeploy
 import tiny
@@ -211,3 +213,22 @@ def test_yolo_folders(detector):
     Path("yolo/labels/val/1.txt").write_text("1 64 16 120 60")
     with pytest.raises(ovdeploy.InputError, match=r"Line 1 of .*1\.txt"):
         read("yolo", detector)
+
+
+def test_an_image_folder_object_with_some_of_the_classes_is_matched_by_name(bundle):
+    rows = np.flatnonzero(LABELS != 1)
+    folder = ImageFolder(tiny.write_folder(Path("data"), PIXELS[rows], LABELS[rows]), ToTensor())
+    assert_is_the_data(read(DataLoader(folder, batch_size=3), bundle), rows)
+
+
+def test_splits_under_other_names_and_beside_a_stray_image_are_not_classes(bundle):
+    for split, count in (("seg_train", 3), ("seg_test", 11), ("seg_pred", 2)):
+        tiny.write_folder(Path("data", split), PIXELS[:count], LABELS[:count])
+    Image.fromarray(PIXELS[0]).save("data/preview.png")
+    assert_is_the_data(read("data", bundle))
+
+
+def test_a_list_of_paths_and_classes_with_spaces_between(bundle):
+    tiny.write_folder(Path("my data"), PIXELS, LABELS)
+    Path("val.txt").write_text("".join(f"my data/{tiny.CLASSES[c]}/{n:03}.png {c}\n" for n, c in enumerate(LABELS)))
+    assert_is_the_data(read("val.txt", bundle))

@@ -1,6 +1,8 @@
 """Exports that would be silently wrong are caught, or handled."""
 
 import copy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +51,7 @@ def test_a_batch_size_that_every_route_freezes_is_fixed_with_a_warning():
 
 
 def test_a_frozen_length_on_an_axis_asked_to_be_free_is_a_mismatch():
-    with pytest.raises(ovdeploy.ParityError, match=r"torch to ONNX: on an input of shape \[1, 19\]"):
+    with pytest.raises(ovdeploy.ParityError, match=r"torch to ONNX: on an input of shape \[1, 384\]"):
         ovdeploy.export(Function(lambda x: x / int(x.shape[1])), input_shape="1,?", route="legacy")
 
 
@@ -175,3 +177,40 @@ def test_any_text_is_a_usable_shape_or_a_clear_error(text):
 def test_an_enormous_shape_is_refused_at_once():
     with pytest.raises(ovdeploy.InputError, match="more than 1,073,741,824 elements"):
         parse_shape("1,3,100000,100000")
+
+
+def test_a_dependency_that_logs_to_the_root_logger_does_no_harm():
+    # In a process of its own, because pytest gives the root logger handlers.
+    program = (
+        "import logging\nfrom ovdeploy import journal\njournal.log.setLevel(logging.DEBUG)\n"
+        "with journal.quiet(): logging.warning('hello')\nprint(logging.root.handlers)"
+    )
+    finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (finished.stdout, finished.stderr) == ("[]\n", "")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(4), nn.Dropout()])
+def test_a_program_saved_in_training_mode_is_refused(layer):
+    torch.jit.trace(layer.train(), torch.rand(2, 4)).save("traced.pt")
+    torch.export.save(torch.export.export(layer, (torch.rand(2, 4),)), "program.pt2")
+    torch.jit.script(layer).save("scripted.pt")
+    for name in ("traced.pt", "program.pt2"):
+        with pytest.raises(ovdeploy.InputError, match="saved in training mode"):
+            ovdeploy.export(name, input_shape="2,4")
+    assert ovdeploy.export("scripted.pt", input_shape="2,4").signature.batched
+
+
+def test_a_branch_on_a_far_off_size_is_caught():
+    with pytest.raises(ovdeploy.ParityError, match="384"):
+        cut = Function(lambda x: (x[:, :128] if x.shape[1] > 128 else x).sum(1))
+        ovdeploy.export(cut, input_shape="1,?", route="legacy")
+
+
+def test_softmax_suits_the_output():
+    single = nn.Linear(4, 1)
+    for source in (single, ovdeploy.export(single, X, output="plain.ov")):
+        answer = ovdeploy.Predictor(ovdeploy.export(source, X, softmax=True, output="out.ov"))(X)
+        np.testing.assert_allclose(answer, single(X).sigmoid().detach(), atol=1e-6)
+    with pytest.raises(ovdeploy.InputError, match="probabilities already"):
+        ovdeploy.export(nn.Softmax(1), X, softmax=True)

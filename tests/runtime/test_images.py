@@ -55,10 +55,11 @@ def test_exif_rotation_is_applied():
 def test_unreadable_images_are_named(monkeypatch):
     noise(64, 64).save("whole.jpg")
     Path("cut.jpg").write_bytes(Path("whole.jpg").read_bytes()[:900])
+    Image.fromarray(np.full((4, 4), 0.5, np.float32)).save("float.tiff")
     Path("text.jpg").write_text("hello")
     Path("lfs.jpg").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
     problems = {"cut.jpg": "truncated", "text.jpg": "not an image", "lfs.jpg": "Git LFS", "no.jpg": "does not exist"}
-    for name, problem in problems.items():
+    for name, problem in (problems | {"float.tiff": "no fixed range"}).items():
         with pytest.raises(ovdeploy.InputError, match=f"{name} .*{problem}"):
             load_image(name)
     monkeypatch.setattr(images, "MAX_PIXELS", 4000)
