@@ -1,51 +1,103 @@
 """Evens out an activation's channels by moving the scale of outsized ones into the weights that read them.
 
-The float model computes the same function. At run time the division merges into the quantizer.
+The float model computes the same function.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import constant_values, stored_constant
+from ovdeploy.bundle.graph import bias_input, constant_values, consumers, stored_constant
 from ovdeploy.bundle.signature import Array
 from ovdeploy.calibration.noise import ChannelNoise
 from ovdeploy.calibration.sites import Calibrated
 
 _NOISY = 0.02
 _OUTSIZED = 6
+_GROSS = 8
+_SUFFIX = "/equalise"
 
 
 def equalise(calibrated: Calibrated, noise: Mapping[str, ChannelNoise], kinds: set[str]) -> tuple[ov.Model, set[str]]:
-    """The float model with its uneven sites evened out, and the names of the nodes that this added."""
-    model, added = calibrated.source.clone(), set[str]()
+    """The float model with its uneven sites evened out, and the layers that read them."""
+    model, changed = calibrated.source.clone(), set[str]()
     nodes = {node.get_friendly_name(): node for node in model.get_ops()}
     for site in calibrated.sites:
         channels = noise.get(site.name)
-        if channels is None or channels.score < _NOISY:
+        if channels is None:
             continue
         layers = [nodes[name] for name in site.layers if nodes[name].get_type_name() in kinds]
         layers = [layer for layer in layers if _input_view(layer, len(channels.peak)) is not None]
         scales = _scales(channels.peak, layers) if layers else None
-        if scales is None:
+        # With a large imbalance the harm may be in the weights instead, whose small ones round to zero.
+        if scales is None or (channels.score < _NOISY and scales.max() < _GROSS):
             continue
-        divided: dict[ov.Output, ov.Node] = {}
+        readers: dict[ov.Output, list[ov.Node]] = defaultdict(list)
         for layer in layers:
-            source = layer.input_value(0)
-            if source not in divided:
-                trailing = 0 if layer.get_type_name() == "MatMul" else len(source.get_partial_shape()) - 2
-                divided[source] = opset13.multiply(source, (1 / scales).reshape(-1, *[1] * trailing))
-                divided[source].set_friendly_name(f"{layer.get_friendly_name()}/equalise")
-                added.add(divided[source].get_friendly_name())
-            weights = _weights(layer) * scales.reshape(_input_view(layer, len(scales)) or ())
-            layer.input(0).replace_source_output(divided[source].output(0))
-            layer.input(1).replace_source_output(opset13.constant(weights).output(0))
+            readers[layer.input_value(0)].append(layer)
+            _scale(layer.input(1), scales.reshape(_input_view(layer, len(scales)) or ()))
+            changed.add(layer.get_friendly_name())
+        for source, sharing in readers.items():
+            if not _divide_at_the_source(source, sharing, scales):
+                _divide_on_the_way(source, sharing, scales)
     model.validate_nodes_and_infer_types()
-    return model, added
+    return model, changed
+
+
+def added_nodes(model: ov.Model) -> set[str]:
+    """The divisions that equalising put in. They must get no quantizer of their own."""
+    return {node.get_friendly_name() for node in model.get_ops() if node.get_friendly_name().endswith(_SUFFIX)}
+
+
+def _divide_at_the_source(source: ov.Output, readers: list[ov.Node], scales: Array) -> bool:
+    """Scale down the layer that makes the channels, where only operators that keep a scale lie between.
+
+    That mends the maker too: NNCF gives no filter a range below 1% of the largest filter's.
+    """
+    node, bias = source.get_node(), None
+    if len(consumers(node)) != len(readers):
+        return False
+    while node.get_type_name() in ("Relu", "PRelu", "MaxPool"):
+        node = node.input_value(0).get_node()
+        if len(consumers(node)) != 1:
+            return False
+    if node.get_type_name() == "Add":
+        parts = (part.get_node() for part in node.input_values())
+        node = next((part for part in parts if stored_constant(part) is None), node)
+        if (bias := bias_input(node)) is None:
+            return False
+    is_linear = node.get_type_name() == "MatMul"
+    if node.get_type_name() not in ("Convolution", "MatMul") or any(
+        (r.get_type_name() == "MatMul") != is_linear for r in readers
+    ):
+        return False
+    if stored_constant(node.input_value(1).get_node()) is None:
+        return False
+    rank = len(node.get_input_shape(1))
+    columns_first = is_linear and not node.get_attributes()["transpose_b"]
+    _scale(node.input(1), 1 / scales.reshape(-1, *[1] * (0 if columns_first else rank - 1)))
+    if bias is not None:
+        _scale(bias, 1 / scales.reshape(-1, *[1] * (0 if is_linear else rank - 2)))
+    return True
+
+
+def _divide_on_the_way(source: ov.Output, readers: list[ov.Node], scales: Array) -> None:
+    """At run time this division merges into the quantizer."""
+    trailing = 0 if readers[0].get_type_name() == "MatMul" else len(source.get_partial_shape()) - 2
+    divided = opset13.multiply(source, (1 / scales).reshape(-1, *[1] * trailing))
+    divided.set_friendly_name(readers[0].get_friendly_name() + _SUFFIX)
+    for layer in readers:
+        layer.input(0).replace_source_output(divided.output(0))
+
+
+def _scale(port: ov.Input, factors: Array) -> None:
+    scaled = constant_values(port.get_source_output().get_node()) * factors
+    port.replace_source_output(opset13.constant(scaled).output(0))
 
 
 def _weights(layer: ov.Node) -> Array:

@@ -33,14 +33,6 @@ class ChannelNoise:
     surviving: Array
 
     @property
-    def lost_share(self) -> float:
-        return float(self.noise.sum() / max(self.signal.sum(), 1e-30))
-
-    @property
-    def clipped_share(self) -> float:
-        return float(self.clipped.sum() / max(self.signal.sum(), 1e-30))
-
-    @property
     def is_heavy_tailed(self) -> bool:
         """Whether spikes within the channels, which no equalising reaches, make most values round to zero."""
         live = self.signal > 0
@@ -51,8 +43,15 @@ class ChannelNoise:
     @property
     def score(self) -> float:
         """From 0, harmless, to 1, where every channel is lost."""
+        return self._mean_share(self.noise)
+
+    @property
+    def clipping_score(self) -> float:
+        return self._mean_share(self.clipped)
+
+    def _mean_share(self, energy: Array) -> float:
         live = self.signal > 0
-        return float(np.minimum(self.noise[live] / self.signal[live], 1).mean()) if live.any() else 0.0
+        return float(np.minimum(energy[live] / self.signal[live], 1).mean()) if live.any() else 0.0
 
 
 def measure_noise(calibrated: Calibrated, signature: Signature, feeds: Sequence[Tensors]) -> dict[str, ChannelNoise]:

@@ -11,16 +11,16 @@ from ovdeploy.calibration.sites import Calibrated, Site
 from ovdeploy.calibration.trials import Trials
 from ovdeploy.runtime.profiling import profile, seconds_by_layer
 
-_STANDOUT_NOISE = 0.2
+_STANDOUT_NOISE = 0.01
 _STANDOUT_GAP = 3
 _MEASURED_ALONE = 12
 _MEASURED_GROUPS = 6
 
 
 def standouts(noise: Mapping[str, float]) -> list[str]:
-    """The sites whose noise is high, and several times that of all the rest."""
+    """The sites whose noise is several times that of all the rest, and enough to matter."""
     ranked = sorted(noise, key=noise.__getitem__, reverse=True)
-    for count in range(1, len(ranked) // 2 + 1):
+    for count in range(max(len(ranked) // 4, 1) if len(ranked) > 1 else 0, 0, -1):
         last, following = noise[ranked[count - 1]], noise[ranked[count]]
         if last >= _STANDOUT_NOISE and last >= _STANDOUT_GAP * following:
             return ranked[:count]

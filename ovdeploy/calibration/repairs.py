@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from ovdeploy.calibration.equalising import equalise
+from ovdeploy.calibration.equalising import added_nodes, equalise
 from ovdeploy.calibration.noise import ChannelNoise
 from ovdeploy.calibration.quantizer import Recipe
+from ovdeploy.calibration.ranking import standouts
 from ovdeploy.calibration.sites import Calibrated
 
 _SYSTEMATIC = 0.5
@@ -43,15 +44,15 @@ def _with(diagnosis: Diagnosis, title: str, **changes: object) -> Repair:
 def _uneven_channels(diagnosis: Diagnosis) -> Repair | None:
     # In a transformer, SmoothQuant has done this for the linear layers.
     kinds = {"Convolution", "GroupConvolution"} | (set() if diagnosis.recipe.transformer else {"MatMul"})
-    model, added = equalise(diagnosis.calibrated, diagnosis.noise, kinds)
-    recipe = dataclasses.replace(diagnosis.recipe, ignored=diagnosis.recipe.ignored | added)
-    return Repair("equalised channels", model, recipe) if added else None
+    model, changed = equalise(diagnosis.calibrated, diagnosis.noise, kinds)
+    recipe = dataclasses.replace(diagnosis.recipe, ignored=diagnosis.recipe.ignored | added_nodes(model))
+    return Repair("equalised channels", model, recipe) if changed else None
 
 
 def _wrong_ranges(diagnosis: Diagnosis) -> Repair | None:
     sites = diagnosis.noise.values()
-    clipping = sum(site.clipped_share for site in sites)
-    rounding = sum(site.lost_share for site in sites) - clipping
+    clipping = sum(site.clipping_score for site in sites)
+    rounding = sum(site.score for site in sites) - clipping
     if clipping > rounding:
         return _with(diagnosis, "wider ranges", ranges="MINMAX")
     # A range that is set by a few extreme values leaves the usual ones only a step or two.
@@ -67,7 +68,7 @@ def _over_smoothing(diagnosis: Diagnosis) -> Repair | None:
 
 def _shifted_outputs(diagnosis: Diagnosis) -> Repair | None:
     # Where a quantizer wipes out channels, outputs shift too, but no bias brings the signal back.
-    is_intact = max(diagnosis.scores.values(), default=0) < 0.5
+    is_intact = not standouts(diagnosis.scores)
     if diagnosis.offset_share > _SYSTEMATIC and is_intact and not diagnosis.recipe.transformer:
         return _with(diagnosis, "full bias correction", full_bias_correction=True)
     return None

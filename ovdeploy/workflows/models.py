@@ -37,7 +37,9 @@ def is_graph(model: Any) -> bool:
 def as_bundle(model: Any, options: ModelOptions) -> Iterator[Bundle]:
     check_options(options)
     model = only_float_bundle() if model is None else model
-    for_export = [name for name, v in options.items() if name not in DataOptions.__annotations__ and v is not None]
+    switches = {"postprocess": True}
+    given = (name for name, value in options.items() if value is not None and value is not switches.get(name, False))
+    for_export = [name for name in given if name not in DataOptions.__annotations__]
     if is_graph(model) and not for_export:
         yield Bundle(model)
         return

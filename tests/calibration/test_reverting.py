@@ -66,6 +66,12 @@ def test_only_the_layer_that_is_needed_ends_in_float(calibrated, trials, outlier
     assert float_layer_names(layer_precisions(graph, compiled, outlier_bundle.manifest.modules)) == ("blocks.1.conv2",)
 
 
+def test_standouts_reach_down_to_the_last_gap():
+    usual = {f"usual {number}": 0.002 for number in range(20)}
+    assert ranking.standouts({"a": 0.33, "b": 0.09, "c": 0.016} | usual) == ["a", "b", "c"]
+    assert ranking.standouts({"a": 0.008} | usual) == []
+
+
 def test_of_two_equally_harmful_sites_the_cheaper_goes_first():
     assert ranking.by_benefit({"a": 1.0, "b": 1.0, "c": 0.1}, {"a": 5.0, "b": 1.0, "c": 1.0}) == ["b", "a", "c"]
 

@@ -13,7 +13,7 @@ import tiny
 import tiny_text
 from ovdeploy.bundle.graph import module_of
 from ovdeploy.calibration import judging, planning, precisions, search
-from ovdeploy.calibration.equalising import equalise
+from ovdeploy.calibration.equalising import added_nodes, equalise
 from ovdeploy.calibration.noise import measure_noise
 from ovdeploy.calibration.quantizer import Recipe, calibrate
 from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
@@ -97,6 +97,12 @@ def test_equalising_keeps_the_float_function_and_only_touches_the_uneven_site(ou
     assert [module_of(name, outlier_bundle.manifest.modules) for name in added] == ["blocks.1.conv2"]
     answers = Engine(graph, bundle.signature, Settings())(TENSORS)["output"]
     np.testing.assert_allclose(answers, tiny.run_torch(model, TENSORS), atol=1e-3)
+
+
+def test_a_gross_imbalance_is_equalised_even_where_the_activations_noise_is_low(outlier_bundle):
+    diagnosis = diagnosed(outlier_bundle, TENSORS, Recipe())
+    quiet = {name: dataclasses.replace(site, noise=site.signal * 0.001) for name, site in diagnosis.noise.items()}
+    assert len(equalise(diagnosis.calibrated, quiet, {"Convolution"})[1]) == 1
 
 
 def test_each_symptom_brings_its_own_repair(bundle):
@@ -293,3 +299,19 @@ def test_damage_to_an_output_that_is_not_judged_is_a_warning(model, images):
 def test_copies_of_calibration_samples_do_not_judge(bundle):
     with pytest.raises(ovdeploy.InputError, match="same as calibration samples"):
         ovdeploy.quantize(bundle, (PIXELS[np.arange(400) % 6], LABELS[np.arange(400) % 6]), output="out.ov")
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
+@pytest.mark.parametrize("is_linear", [True, False])
+def test_equalising_folds_into_the_layer_before_where_the_activation_allows(activation, is_linear):
+    first, second = (nn.Linear(16, 16) if is_linear else nn.Conv1d(16, 16, 3) for _ in range(2))
+    with torch.no_grad():
+        first.weight[3] *= 500
+        second.weight[:, 3] /= 500
+    module, inputs = nn.Sequential(first, activation(), second), torch.randn(24, 16, 16).numpy()
+    source = ovdeploy.export(module, inputs[:1])
+    diagnosis = diagnosed(source, inputs, Recipe())
+    graph, _ = equalise(diagnosis.calibrated, diagnosis.noise, {"Convolution", "MatMul"})
+    assert len(added_nodes(graph)) == (activation is nn.SiLU)
+    answers = Engine(graph, source.signature, Settings())(inputs)["output"]
+    np.testing.assert_allclose(answers, tiny.run_torch(module, inputs), atol=1e-4)
