@@ -107,12 +107,13 @@ def _run(work: Callable[[], Report], session: Session, wants_json: bool) -> int:
 
 
 def _explain(error: Exception) -> tuple[int, str, Report | None]:
-    from ovdeploy_cli import reports
+    from ovdeploy_cli.views.export import mismatch
+    from ovdeploy_cli.views.quantize import quantized
 
     if isinstance(error, BudgetError):
-        return MISSED, str(error), reports.quantized(error.result)
+        return MISSED, str(error), quantized(error.result)
     if isinstance(error, ParityError):
-        return MISSED, str(error), reports.mismatch(error)
+        return MISSED, str(error), mismatch(error)
     if isinstance(error, OvdeployError):
         return BAD_INPUT, str(error), None
     if isinstance(error, OSError) and error.strerror:

@@ -3,10 +3,10 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli import reports
 from ovdeploy_cli.options import EXPORTING, MODEL_HELP, parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
+from ovdeploy_cli.views.benchmark import benchmarked
 
 
 @command(*EXPORTING)
@@ -19,4 +19,4 @@ def benchmark(
 ) -> Report:
     """Time models side by side, in alternating rounds."""
     result = ovdeploy.benchmark(*models or (), device=device, mode=mode, seconds=seconds, **parsed(options))
-    return reports.benchmarked(result)
+    return benchmarked(result)

@@ -3,10 +3,10 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli import reports
 from ovdeploy_cli.options import EXPORTING, parsed, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
+from ovdeploy_cli.views.compare import compared
 
 
 @command(reading, *EXPORTING)
@@ -22,4 +22,4 @@ def compare(
 ) -> Report:
     """Check that two forms of a model give the same outputs."""
     result = ovdeploy.compare(first, second, data=data, layers=layers, tolerance=tolerance, **parsed(options))
-    return reports.compared(result)
+    return compared(result)

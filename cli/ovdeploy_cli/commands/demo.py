@@ -5,9 +5,12 @@ import typer
 from rich.console import Group
 
 import ovdeploy
-from ovdeploy_cli import reports
 from ovdeploy_cli.rendering import Report, plain
 from ovdeploy_cli.running import command
+from ovdeploy_cli.views.benchmark import benchmarked
+from ovdeploy_cli.views.export import exported
+from ovdeploy_cli.views.predict import predicted
+from ovdeploy_cli.views.quantize import quantized
 
 
 @command()
@@ -27,10 +30,10 @@ def demo(
     result = ovdeploy.quantize(bundle, files.data, drop=0.01)
     images = [min((files.data / digit).iterdir()) for digit in "379"]
     steps = {
-        "export": reports.exported(bundle),
-        "quantize": reports.quantized(result),
-        "benchmark": reports.benchmarked(ovdeploy.benchmark(bundle, result.bundle, seconds=1.5)),
-        "predict": reports.predicted(ovdeploy.predict(result.bundle, images, top_k=2)),
+        "export": exported(bundle),
+        "quantize": quantized(result),
+        "benchmark": benchmarked(ovdeploy.benchmark(bundle, result.bundle, seconds=1.5)),
+        "predict": predicted(ovdeploy.predict(result.bundle, images, top_k=2)),
     }
     views = [part for report in steps.values() for part in (report.view, plain(""))]
     closing = plain(f"The files are in {folder}; its README.txt has the commands that repeat these steps.")

@@ -3,10 +3,10 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli import reports
 from ovdeploy_cli.options import EXPORTING, Output, parsed, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
+from ovdeploy_cli.views.export import exported
 
 
 @command(*EXPORTING, reading)
@@ -26,4 +26,4 @@ def export(
     **options: Any,
 ) -> Report:
     """Convert a model to an OpenVINO bundle, and check it against the original."""
-    return reports.exported(ovdeploy.export(model, data=data, format=format, output=output, **parsed(options)))
+    return exported(ovdeploy.export(model, data=data, format=format, output=output, **parsed(options)))

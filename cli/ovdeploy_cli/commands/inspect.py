@@ -3,10 +3,10 @@ from typing import Annotated
 import typer
 
 import ovdeploy
-from ovdeploy_cli import descriptions
 from ovdeploy_cli.options import Device
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
+from ovdeploy_cli.views.inspect import describe
 
 
 @command()
@@ -19,4 +19,4 @@ def inspect(
     device: Device = "CPU",
 ) -> Report:
     """Show what a model is, how it was made, and what its layers run in."""
-    return descriptions.describe(ovdeploy.inspect(model, device=device, key=key), layers=layers)
+    return describe(ovdeploy.inspect(model, device=device, key=key), layers=layers)

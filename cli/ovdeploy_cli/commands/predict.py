@@ -3,10 +3,10 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli import reports
 from ovdeploy_cli.options import EXPORTING, Device, parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
+from ovdeploy_cli.views.predict import predicted
 
 
 @command(*EXPORTING)
@@ -20,4 +20,4 @@ def predict(
 ) -> Report:
     """Give a model's labels for images or texts."""
     result = ovdeploy.predict(model, inputs, top_k=top_k, threshold=threshold, device=device, **parsed(options))
-    return reports.predicted(result)
+    return predicted(result)

@@ -3,10 +3,10 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli import reports
 from ovdeploy_cli.options import EXPORTING, Data, Device, MetricName, Model, Output, parsed, reading, share
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
+from ovdeploy_cli.views.quantize import quantized
 
 
 @command(reading, *EXPORTING)
@@ -69,4 +69,4 @@ def quantize(
         output=output,
         **parsed(options),
     )
-    return reports.quantized(result)
+    return quantized(result)

@@ -9,7 +9,8 @@ from rich.console import Group
 
 from ovdeploy.errors import first_few
 from ovdeploy_cli.rendering import Report, facts, file_size, plain, table
-from ovdeploy_cli.reports import parity_line, precision_counts, tensor_rows
+from ovdeploy_cli.views.export import parity_line, tensor_rows
+from ovdeploy_cli.views.quantize import precision_counts
 
 if TYPE_CHECKING:
     from ovdeploy.checkpoints.summary import CheckpointSummary

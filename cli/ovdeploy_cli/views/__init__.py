@@ -1,0 +1,1 @@
+"""How each result is shown in the terminal."""
