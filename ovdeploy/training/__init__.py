@@ -1,0 +1,1 @@
+"""Training a model towards its compressed form."""

@@ -1,0 +1,189 @@
+"""Runs any module with fixed-point weights.
+
+Nothing is written to the module. While its forward runs, each operator that is handed one of its
+tensors gets a rounded copy instead. That reaches weights that a parent slices or uses without calling
+their layer, as weight-sharing supernets do, and leaves alone whatever the step's path does not use.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from ovdeploy.errors import InputError
+from ovdeploy.training.fixed_point_formats import Formats
+
+_STATISTICS = ("running_mean", "running_var")
+# A frozen BatchNorm keeps its scale and shift as buffers.
+_BUFFERS = (*_STATISTICS, "weight", "bias")
+# The position and keyword of the argument that makes each of these update its statistics.
+_UPDATES_STATISTICS: dict[Any, tuple[int, str]] = {
+    nn.functional.batch_norm: (5, "training"),
+    nn.functional.instance_norm: (5, "use_input_stats"),
+    torch.batch_norm: (5, "training"),
+}
+_SLICING = frozenset({"__getitem__", "narrow"})
+_TRANSPOSING = frozenset({"T", "mT", "H", "mH"})
+_READING_NO_VALUES = frozenset(
+    {"size", "dim", "numel", "stride", "data_ptr", "is_contiguous", "is_floating_point", "__len__", "__hash__"}
+)
+_ASSIGNING = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"})
+
+
+@contextlib.contextmanager
+def fixed_point(
+    module: nn.Module,
+    bits: int | Mapping[str, int | None] = 8,
+    *,
+    scale: float | Mapping[str, float | None] | None = None,
+) -> Iterator[Simulation]:
+    """Inside the block, `module` computes with its parameters and BatchNorm statistics in fixed point.
+
+    The float values stay in the module: gradients pass straight through to them, and statistics go on
+    updating. `bits` and `scale` are one value, or a mapping from tensor names, module names or globs,
+    where the last match wins. A tensor whose width is None, or that no key matches, stays in float.
+    `scale` is the power of two that one integer step is worth; by default, the finest that fits the tensor.
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"fixed_point takes a torch.nn.Module, not {type(module).__name__}.")
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise InputError("TorchScript runs its layers out of Python's reach. Pass the module that it was made from.")
+    names = [held.name for held in _tensors_of(module, "")]
+    if not names:
+        raise InputError(f"This {type(module).__name__} has no float parameters to run in fixed point.")
+    formats = Formats(bits, scale)
+    formats.require_matches(names)
+    simulation = Simulation(module, formats)
+    switch = _Switch(simulation)
+    # Hooks on the module itself would live on in a copy or a pickle made inside the block.
+    with (
+        register_module_forward_pre_hook(switch.enter),
+        register_module_forward_hook(switch.leave, always_call=True),
+        # Ctrl-C skips even the hooks that are always called.
+        switch.rounding,
+    ):
+        yield simulation
+
+
+@dataclass(frozen=True)
+class _Held:
+    name: str
+    tensor: torch.Tensor
+    owner: nn.Module
+
+    @property
+    def is_statistic(self) -> bool:
+        return self.name.endswith(_STATISTICS)
+
+
+def _tensors_of(module: nn.Module, prefix: str) -> Iterator[_Held]:
+    for path, part in module.named_modules(prefix=prefix):
+        buffers = [(name, tensor) for name, tensor in part.named_buffers(recurse=False) if name in _BUFFERS]
+        for name, tensor in (*part.named_parameters(recurse=False), *buffers):
+            if tensor.is_floating_point():
+                yield _Held(f"{path}.{name}".lstrip("."), tensor, part)
+
+
+class Simulation:
+    """What `fixed_point` yields. It stays usable after the block."""
+
+    def __init__(self, module: nn.Module, formats: Formats) -> None:
+        self._module, self._formats = module, formats
+        self._paths = {part: name for name, part in module.named_modules()}
+        self._kinds: dict[str, str] = {}
+
+    @property
+    def layers(self) -> dict[str, tuple[str, ...]]:
+        """The layers that have run in fixed point so far, under their class names."""
+        kinds = self._kinds
+        return {kind: tuple(name for name in kinds if kinds[name] == kind) for kind in dict.fromkeys(kinds.values())}
+
+    def rounded_copy(self) -> nn.Module:
+        """A plain copy of the module that holds the fixed-point values, to export."""
+        # Pruning and weight_norm keep computed tensors as attributes, which deepcopy refuses.
+        attributes = (value for part in self._module.modules() for value in vars(part).values())
+        computed = {id(v): v.detach().clone() for v in attributes if isinstance(v, torch.Tensor) and not v.is_leaf}
+        rounded = copy.deepcopy(self._module, computed)
+        with torch.no_grad():
+            for held in _by_identity(rounded, "").values():
+                if form := self._formats.of(held.name):
+                    held.tensor.copy_(form.rounded(held.tensor))
+        return rounded
+
+    def _round(self, held: _Held, tensor: torch.Tensor) -> torch.Tensor:
+        form = self._formats.of(held.name)
+        if form is None:
+            return tensor
+        self._kinds[held.name.rpartition(".")[0]] = type(held.owner).__name__
+        return form.rounded(tensor, held.tensor)
+
+
+def _by_identity(module: nn.Module, prefix: str) -> dict[int, _Held]:
+    """A tensor that two layers share goes by its first name."""
+    return {id(held.tensor): held for held in reversed(list(_tensors_of(module, prefix)))}
+
+
+class _Switch(threading.local):
+    """Turns rounding on for the outermost call into the module, so that an optimizer sees the floats."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+        self._running: list[nn.Module] = []
+        self.rounding = contextlib.ExitStack()
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        paths = self._simulation._paths
+        if module in paths:
+            if not self._running:
+                self.rounding.enter_context(_Rounding(self._simulation, _by_identity(module, paths[module])))
+            self._running.append(module)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._running and self._running[-1] is module:
+            self._running.pop()
+            if not self._running:
+                self.rounding.close()
+
+
+class _Rounding(TorchFunctionMode):
+    def __init__(self, simulation: Simulation, held: dict[int, _Held]) -> None:
+        super().__init__()
+        self._simulation, self._held = simulation, held
+        # Kept alive, so that no other tensor takes over their identities.
+        self._slices: list[torch.Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in _READING_NO_VALUES or (name == "__get__" and func.__self__.__name__ not in _TRANSPOSING):
+            return func(*args, **kwargs)
+        first = self._held.get(id(args[0])) if args else None
+        if first and first.is_statistic and name in _SLICING:
+            # An update must reach the real statistics, so their slices are rounded only where they are used.
+            self._slices.append(part := func(*args, **kwargs))
+            self._held[id(part)] = first
+            return part
+        position, keyword = _UPDATES_STATISTICS.get(func, (len(args), ""))
+        updates = bool(args[position] if position < len(args) else kwargs.get(keyword))
+        written = int(name in _ASSIGNING or (name.endswith("_") and not name.endswith("__")))
+        return func(
+            *args[:written],
+            *(self._rounded(value, updates) for value in args[written:]),
+            **{key: self._rounded(value, updates) for key, value in kwargs.items()},
+        )
+
+    def _rounded(self, value: Any, updates_statistics: bool) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(self._rounded(item, updates_statistics) for item in value)
+        held = self._held.get(id(value))
+        if held is None or (held.is_statistic and updates_statistics):
+            return value
+        return self._simulation._round(held, value)
