@@ -22,6 +22,7 @@ __all__ = [
     "compare",
     "evaluate",
     "export",
+    "finetune",
     "inspect",
     "predict",
     "quantize",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from ovdeploy.workflows.compare import compare
     from ovdeploy.workflows.evaluate import evaluate
     from ovdeploy.workflows.export import export
+    from ovdeploy.workflows.finetune import finetune
     from ovdeploy.workflows.inspect import inspect
     from ovdeploy.workflows.predict import predict
     from ovdeploy.workflows.quantize import quantize

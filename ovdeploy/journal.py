@@ -38,6 +38,7 @@ class Remarks:
 
 
 _remarks: ContextVar[tuple[Remarks, ...]] = ContextVar("remarks", default=())
+_is_muted = ContextVar("is_muted", default=False)
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 
@@ -60,22 +61,35 @@ def displaying(display: Display) -> Iterator[None]:
         _display.reset(token)
 
 
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For work that repeats what has been said, or will be: it reaches only the log."""
+    tokens = _remarks.set(()), _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _remarks.reset(tokens[0])
+        _is_muted.reset(tokens[1])
+
+
 def note(message: str) -> None:
     """Tell the user of a choice or a step; not recorded."""
-    log.log(NOTICE, "%s", message)
+    log.log(logging.INFO if _is_muted.get() else NOTICE, "%s", message)
 
 
 def assume(guess: str) -> None:
     """Tell the user of a guess, and record it. `guess` continues the word "Assuming"."""
+    is_new = not any(guess in remarks.assumptions for remarks in _remarks.get())
     for remarks in _remarks.get():
-        remarks.assumptions.append(guess)
-    note(f"Assuming {guess}")
+        remarks.assumptions += [guess] * (guess not in remarks.assumptions)
+    if is_new:
+        note(f"Assuming {guess}")
 
 
 def warn(message: str) -> None:
     for remarks in _remarks.get():
         remarks.warnings.append(message)
-    log.warning("%s", message)
+    log.log(logging.INFO if _is_muted.get() else logging.WARNING, "%s", message)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ COMMANDS = typer.main.get_command(app).commands
 def test_the_public_names():
     assert sorted(ovdeploy.__all__) == [
         *("BudgetError", "Bundle", "ExportError", "InputError", "OvdeployError", "ParityError", "Prediction"),
-        *("Predictor", "benchmark", "compare", "evaluate", "export", "inspect", "predict", "quantize"),
+        *("Predictor", "benchmark", "compare", "evaluate", "export", "finetune", "inspect", "predict", "quantize"),
     ]
     assert all(callable(getattr(ovdeploy, name)) for name in ovdeploy.__all__)
 

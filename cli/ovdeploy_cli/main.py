@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import ovdeploy
-from ovdeploy_cli.commands import benchmark, compare, demo, evaluate, export, inspect, predict, quantize
+from ovdeploy_cli.commands import benchmark, compare, demo, evaluate, export, finetune, inspect, predict, quantize
 from ovdeploy_cli.running import BAD_INPUT, INTERRUPTED, as_json
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (
     export.export,
     quantize.quantize,
+    finetune.finetune,
     evaluate.evaluate,
     predict.predict,
     benchmark.benchmark,
@@ -47,10 +48,13 @@ def _options(
 
 
 def _respelled(arguments: Sequence[str]) -> list[str]:
-    """`--weights-only int4` is short for `--weights-only --precision int4`; typer has no optional values."""
+    """`--weights-only int4` is short for `--weights-only --precision int4`, and finetune's `--resume` may go
+    without a path; typer has no optional values."""
     words: list[str] = []
-    for word in arguments:
-        if word.startswith("--weights-only="):
+    for word, following in zip(arguments, [*arguments[1:], "-"], strict=False):
+        if word == "--resume" and arguments[0] == "finetune" and following.startswith("-"):
+            words.append("--resume=true")
+        elif word.startswith("--weights-only="):
             words += ["--weights-only", "--precision", word.partition("=")[2]]
         else:
             words += (

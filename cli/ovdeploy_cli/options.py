@@ -29,7 +29,7 @@ MetricName = Annotated[
 Output = Annotated[str | None, typer.Option("--output", "-o", metavar="DIR", help="Where to write the result.")]
 
 
-def _in(panel: str, text: str, *flags: str, metavar: str | None = None) -> Any:
+def in_panel(panel: str, text: str, *flags: str, metavar: str | None = None) -> Any:
     return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
@@ -40,61 +40,79 @@ _DATA = "Reading data"
 def loading(
     arch: Annotated[
         str | None,
-        _in(_MODEL, "torchvision:NAME, timm:NAME, package.module:factory or file.py:factory.", metavar="SPEC"),
+        in_panel(_MODEL, "torchvision:NAME, timm:NAME, package.module:factory or file.py:factory.", metavar="SPEC"),
     ] = None,
     arch_args: Annotated[
-        list[str] | None, _in(_MODEL, "An argument for the factory; repeatable.", "--arch-arg", metavar="KEY=VALUE")
+        list[str] | None,
+        in_panel(_MODEL, "An argument for the factory; repeatable.", "--arch-arg", metavar="KEY=VALUE"),
     ] = None,
-    key: Annotated[str | None, _in(_MODEL, "Which weights in the checkpoint to take.", metavar="NAME")] = None,
-    trust_pickle: Annotated[bool, _in(_MODEL, "Unpickle a whole module, running its code.", "--trust-pickle")] = False,
-    float_weights: Annotated[bool, _in(_MODEL, "Leave out a checkpoint's NNCF quantizers.", "--float-weights")] = False,
+    key: Annotated[str | None, in_panel(_MODEL, "Which weights in the checkpoint to take.", metavar="NAME")] = None,
+    trust_pickle: Annotated[
+        bool, in_panel(_MODEL, "Unpickle a whole module, running its code.", "--trust-pickle")
+    ] = False,
+    float_weights: Annotated[
+        bool, in_panel(_MODEL, "Leave out a checkpoint's NNCF quantizers.", "--float-weights")
+    ] = False,
 ) -> None: ...
 
 
 def converting(
     input_shape: Annotated[
         list[str] | None,
-        _in(
+        in_panel(
             _INPUTS,
             "Such as 1,3,224,224 or ids=?,?:int64, where ? is a free axis; one for each input.",
             metavar="SHAPE",
         ),
     ] = None,
     example: Annotated[
-        str | None, _in(_INPUTS, "The arguments of forward: .npy, .npz, .pt or file.py:function.", metavar="FILE")
+        str | None, in_panel(_INPUTS, "The arguments of forward: .npy, .npz, .pt or file.py:function.", metavar="FILE")
     ] = None,
-    fixed_batch: Annotated[bool, _in(_INPUTS, "Keep the example's batch size.", "--fixed-batch")] = False,
-    mean: Annotated[str | None, _in(_IMAGES, "For each channel, on a 0–1 scale.", metavar="R,G,B")] = None,
-    std: Annotated[str | None, _in(_IMAGES, "For each channel, on a 0–1 scale.", metavar="R,G,B")] = None,
-    resize: Annotated[str | None, _in(_IMAGES, "The shorter side, or an exact HxW.", metavar="N")] = None,
-    crop: Annotated[str | None, _in(_IMAGES, "A centre crop after resizing: N or HxW.", metavar="N")] = None,
-    interpolation: Annotated[str | None, _in(_IMAGES, "bilinear, bicubic, nearest or lanczos.", metavar="NAME")] = None,
-    channel_order: Annotated[str | None, _in(_IMAGES, "RGB or BGR, as in training.", metavar="ORDER")] = None,
+    fixed_batch: Annotated[bool, in_panel(_INPUTS, "Keep the example's batch size.", "--fixed-batch")] = False,
+    mean: Annotated[str | None, in_panel(_IMAGES, "For each channel, on a 0–1 scale.", metavar="R,G,B")] = None,
+    std: Annotated[str | None, in_panel(_IMAGES, "For each channel, on a 0–1 scale.", metavar="R,G,B")] = None,
+    resize: Annotated[str | None, in_panel(_IMAGES, "The shorter side, or an exact HxW.", metavar="N")] = None,
+    crop: Annotated[str | None, in_panel(_IMAGES, "A centre crop after resizing: N or HxW.", metavar="N")] = None,
+    interpolation: Annotated[
+        str | None, in_panel(_IMAGES, "bilinear, bicubic, nearest or lanczos.", metavar="NAME")
+    ] = None,
+    channel_order: Annotated[str | None, in_panel(_IMAGES, "RGB or BGR, as in training.", metavar="ORDER")] = None,
     embed_preprocessing: Annotated[
-        bool, _in(_IMAGES, "Take uint8 NHWC pixels, and normalise in the graph.", "--embed-preprocessing")
+        bool, in_panel(_IMAGES, "Take uint8 NHWC pixels, and normalise in the graph.", "--embed-preprocessing")
     ] = False,
-    labels: Annotated[str | None, _in(_CONVERSION, "Class names, one a line or as JSON.", metavar="FILE")] = None,
-    softmax: Annotated[bool, _in(_CONVERSION, "Make the first output probabilities.", "--softmax")] = False,
+    labels: Annotated[str | None, in_panel(_CONVERSION, "Class names, one a line or as JSON.", metavar="FILE")] = None,
+    softmax: Annotated[bool, in_panel(_CONVERSION, "Make the first output probabilities.", "--softmax")] = False,
     postprocess: Annotated[
-        bool, _in(_CONVERSION, "Keep a torchvision detector's box decoding and NMS.", "--postprocess/--no-postprocess")
+        bool,
+        in_panel(_CONVERSION, "Keep a torchvision detector's box decoding and NMS.", "--postprocess/--no-postprocess"),
     ] = True,
-    weights_dtype: Annotated[str, _in(_CONVERSION, "How weights are stored: fp32 or fp16.", metavar="TYPE")] = "fp32",
-    route: Annotated[str | None, _in(_CONVERSION, "Force legacy, dynamo, script or direct.", metavar="NAME")] = None,
+    weights_dtype: Annotated[
+        str, in_panel(_CONVERSION, "How weights are stored: fp32 or fp16.", metavar="TYPE")
+    ] = "fp32",
+    route: Annotated[
+        str | None, in_panel(_CONVERSION, "Force legacy, dynamo, script or direct.", metavar="NAME")
+    ] = None,
 ) -> None: ...
 
 
 def reading(
-    skip_bad: Annotated[bool, _in(_DATA, "Leave out unreadable images instead of stopping.", "--skip-bad")] = False,
-    input_column: Annotated[str | None, _in(_DATA, "A table's column of paths or texts.", metavar="NAME")] = None,
-    label_column: Annotated[str | None, _in(_DATA, "A table's column of labels.", metavar="NAME")] = None,
+    skip_bad: Annotated[
+        bool, in_panel(_DATA, "Leave out unreadable images instead of stopping.", "--skip-bad")
+    ] = False,
+    input_column: Annotated[str | None, in_panel(_DATA, "A table's column of paths or texts.", metavar="NAME")] = None,
+    label_column: Annotated[str | None, in_panel(_DATA, "A table's column of labels.", metavar="NAME")] = None,
 ) -> None: ...
 
 
 EXPORTING = (loading, converting)
 
 
+def option_names(*groups: Callable[..., None]) -> set[str]:
+    return {name for group in groups for name in inspect.signature(group).parameters}
+
+
 def export_option_names() -> set[str]:
-    return {name for group in EXPORTING for name in inspect.signature(group).parameters}
+    return option_names(*EXPORTING)
 
 
 def parsed(options: dict[str, Any]) -> Any:
@@ -115,7 +133,7 @@ def _numbers(flag: str, text: str) -> tuple[float, ...]:
         return tuple(map(float, re.split(r"\s*[,;]\s*|\s+", text.strip().strip("[]()").strip())))
     except ValueError:
         raise InputError(
-            f"--{flag} takes numbers with commas between them, such as 0.5,0.5,0.5; got '{text}'."
+            f"--{flag.replace('_', '-')} takes numbers with commas between them, such as 0.5,0.5,0.5; got '{text}'."
         ) from None
 
 
@@ -145,10 +163,24 @@ def _literal(text: str) -> Any:
     return text
 
 
+def _policies(_: str, specs: list[str]) -> list[dict[str, Any]]:
+    """NAME,KEY=VALUE,... as typed, or JSON as a settings file's tables arrive."""
+    policies = []
+    for spec in specs:
+        name, *pairs = re.split(r",\s*(?=[\w-]+\s*=)", spec)
+        typed = {key.strip(): _literal(text.strip()) for key, _, text in (pair.partition("=") for pair in pairs)}
+        policies.append(_literal(spec) if spec.startswith("{") else {"name": name.strip(), **typed})
+    return policies
+
+
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "mean": _numbers,
     "std": _numbers,
     "resize": _size,
     "crop": _size,
     "arch_args": _arguments,
+    "drop": share,
+    "confidence": share,
+    "exit_weights": _numbers,
+    "policies": _policies,
 }

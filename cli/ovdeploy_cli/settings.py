@@ -11,7 +11,11 @@ import typer
 from ovdeploy.errors import InputError
 
 _FILE = "ovdeploy.settings"
-_PATHS = ("model", "data", "calibration-data", "example", "labels", "output", "arch", "metric")
+_PATHS = (
+    *("model", "data", "calibration-data", "train-data", "example", "labels", "output"),
+    *("teacher", "checkpoints", "save-initial", "rewind", "study", "report", "csv", "plot"),
+)
+_CODE = ("arch", "teacher-arch", "metric", "loss", "optimizer", "scheduler", "policy")
 _NOT_SETTINGS = ("config", "help", "inputs", "first", "second")
 
 
@@ -36,14 +40,18 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
         return values
     from ovdeploy import journal
     from ovdeploy.bundle.folder import is_bundle
-    from ovdeploy_cli.options import export_option_names
+    from ovdeploy_cli.options import export_option_names, loading, option_names
+    from ovdeploy_cli.training_options import training
 
     sources = {name: context.get_parameter_source(name) for name in values}
     from_file = [name for name, source in sources.items() if source and source.name == "DEFAULT_MAP"]
     models = values.get("model") or values.get("models") or []
+    trains = values.get("finetune", "train_data" in context.params)
+    unused = set() if trains or "finetune" not in values else {"train_data", *option_names(training)}
     if "first" not in values and all(map(is_bundle, [models] if isinstance(models, str) else models)):
-        unused = set(from_file) & export_option_names()
-        values = {name: value for name, value in values.items() if name not in unused}
+        # Training needs the torch model again.
+        unused |= export_option_names() - ({"example", *option_names(loading)} if trains else set())
+    values = {name: value for name, value in values.items() if name not in unused or name not in from_file}
     if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:
         journal.note(f"From {context.meta[_FILE]}: {', '.join(used)}")
     return values
@@ -59,6 +67,8 @@ def _flags(command: Any) -> dict[str, Any]:
 
 def _as_typed(key: str, value: Any, parameter: Any, file: Path) -> Any:
     """The value as it would be typed after its flag."""
+    if key == "policy":
+        return [_policy(item, file) for item in (value if isinstance(value, list) else [value])]
     if isinstance(value, dict):
         if key not in ("arch-arg", "input-shape"):
             raise InputError(f"In {file}, '{key}' takes a value, not a table.")
@@ -71,6 +81,13 @@ def _as_typed(key: str, value: Any, parameter: Any, file: Path) -> Any:
     return _located(key, _joined(value), file)
 
 
+def _policy(value: Any, file: Path) -> str:
+    if not isinstance(value, dict):
+        return _located("policy", str(value), file)
+    named = {"name": _located("policy", str(value["name"]), file)} if "name" in value else {}
+    return json.dumps(value | named, default=str)
+
+
 def _joined(value: Any) -> str:
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
@@ -80,7 +97,7 @@ def _located(key: str, text: str, file: Path) -> str:
     where, colon, name = text.rpartition(":")
     is_code = where.endswith(".py")
     is_hub = text.startswith(("timm:", "torchvision:", "hf:"))
-    if key not in _PATHS or is_hub or (key in ("arch", "metric") and not is_code):
+    if is_hub or not (key in _PATHS or (key in _CODE and is_code)):
         return text
     path = file.parent / Path((where if is_code else text).replace("\\", "/")).expanduser()
     return f"{path}{colon}{name}" if is_code else str(path)

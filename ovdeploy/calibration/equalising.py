@@ -119,12 +119,16 @@ def _input_view(layer: ov.Node, channels: int) -> tuple[int, ...] | None:
 
 
 def _scales(peaks: Array, layers: list[ov.Node]) -> Array | None:
-    """The factors that leave each channel's activations and weights equally hard to quantize."""
     reach = np.zeros(len(peaks))
     for layer in layers:
         view = _input_view(layer, len(peaks)) or ()
         others = tuple(axis for axis, size in enumerate(view) if size == 1)
         reach = np.maximum(reach, np.abs(_weights(layer)).max(others).ravel())
+    return balancing_scales(peaks, reach)
+
+
+def balancing_scales(peaks: Array, reach: Array) -> Array | None:
+    """The factors that leave each channel's activations (`peaks`) and weights (`reach`) equally hard to quantize."""
     live = peaks > 0
     if not live.any() or peaks.max() < _OUTSIZED * np.median(peaks[live]):
         return None

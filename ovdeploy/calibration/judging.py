@@ -23,10 +23,27 @@ class Shipped:
 
     @classmethod
     def of(cls, model: ov.Model, save: Callable[[ov.Model], Bundle], settings: Settings) -> Shipped:
-        bundle = save(model)
+        return cls.load(save(model), settings)
+
+    @classmethod
+    def load(cls, bundle: Bundle, settings: Settings) -> Shipped:
         graph = bundle.read_model()
         engine = Engine(graph, bundle.signature, settings)
         return cls(bundle, engine, layer_precisions(graph, engine.compiled, bundle.manifest.modules))
+
+
+@dataclass(frozen=True)
+class Screening:
+    """A model's score on the search samples, and the drop that a search should stay within."""
+
+    achieved: float
+    drop: float
+    aim: float
+    divergence: float
+
+    @property
+    def is_safe(self) -> bool:
+        return self.drop <= self.aim
 
 
 @dataclass(frozen=True)

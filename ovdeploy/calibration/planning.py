@@ -34,13 +34,23 @@ _TARGETS = {
 _SKEWED_ACTIVATIONS = frozenset({"Swish", "HSwish", "Gelu", "Erf", "Mish", "Elu", "Selu", "PRelu"})
 
 
+def _target(name: str | None) -> tuple[bool, str]:
+    return _TARGETS[choose("target device", name, _TARGETS)] if name else (False, "ANY")
+
+
+def target_rules(target: str | None, device: str) -> tuple[bool, str]:
+    """Whether weights must have seven bits, and the name of the target's rules in NNCF."""
+    target_saturates, rules = _target(target)
+    return target_saturates or saturates(device), rules
+
+
 def first_recipe(model: ov.Model, ignored: frozenset[str], device: str, target: str | None) -> Recipe:
-    target_saturates, rules = _TARGETS[choose("target device", target, _TARGETS)] if target else (False, "ANY")
+    target_saturates, (half_range, rules) = _target(target)[0], target_rules(target, device)
     transformer = has_attention(model)
     recipe = Recipe(
         transformer=transformer,
         asymmetric=transformer or any(node.get_type_name() in _SKEWED_ACTIVATIONS for node in model.get_ops()),
-        half_range=target_saturates or saturates(device),
+        half_range=half_range,
         # What is faster here says nothing of another kind of device.
         pointwise=(target_saturates or not target)
         and bool(token_wise_layers(model))

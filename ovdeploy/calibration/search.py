@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +18,7 @@ from ovdeploy.calibration.reverting import Reverter
 from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.calibration.trials import Candidate, OutOfTrials, Trial, Trials
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import LOOK_SHARES, Verdict, format_drop
+from ovdeploy.evaluation.budget import LOOK_SHARES, Verdict
 from ovdeploy.evaluation.drops import PairedScores
 
 # After the held-out samples reject a pick, the next must be this much closer to the float outputs.
@@ -29,8 +28,10 @@ _WORTH_KEEPING = 0.9
 
 
 class Search:
-    def __init__(self, trials: Trials, save: Callable[[ov.Model], Bundle]) -> None:
-        self._trials, self._save = trials, save
+    def __init__(self, trials: Trials, save: Callable[[ov.Model], Bundle], looks: int = len(LOOK_SHARES)) -> None:
+        """`looks` is fewer than all where a later stage needs some."""
+        self._trials, self._save, self._looks = trials, save, looks
+        self.plain: Shipped | None = None
         self._judged: dict[Candidate, Judged] = {}
         self.stopped: str | None = None
 
@@ -46,14 +47,14 @@ class Search:
                 judged = self._judge(pick, trials.split.held_out)
                 if judged.verdict.met and judged.is_compressed:
                     return judged
-                if len(self._judged) == len(LOOK_SHARES):
-                    self.stopped = f"the held-out samples rejected {len(LOOK_SHARES)} candidates"
+                if len(self._judged) == self._looks:
+                    self.stopped = f"the held-out samples rejected {self._looks} candidates"
                     break
         except OutOfTrials as limit:
             self.stopped = str(limit)
         assert trials.closest is not None
         closest = trials.closest[1]
-        if closest not in self._judged and len(self._judged) < len(LOOK_SHARES):
+        if closest not in self._judged and len(self._judged) < self._looks:
             is_unchosen = len(trials.history) == 1
             self._judge(closest, trials.split.outside_calibration if is_unchosen else trials.split.held_out)
         return min(self._judged.values(), key=_rank)
@@ -105,33 +106,23 @@ class Search:
     def _judge_first(self, first: Candidate) -> Judged | None:
         """No search chose this one, so all samples outside calibration may judge it."""
         trials, records = self._trials, dict[int, Any]()
-        shipped = Shipped.of(first.build(), self._save, trials.settings)
+        shipped = self.plain = Shipped.of(first.build(), self._save, trials.settings)
         scores, judged = trials.screen(shipped.engine, records, first.title), None
         if not trials.is_hopeless(scores):
             everything = trials.split.outside_calibration
             scores = trials.referee.compare(shipped.engine, everything, records, f"Judging {first.title}")
-            judged = self._record(first, shipped, trials.budget.judge(scores))
+            judged = self._judged[first] = trials.verdict(first.title, shipped, scores)
         trials.record(first, trials.probe(shipped.engine), scores, accepted=bool(judged and judged.verdict.met))
         return judged
 
     def _judge(self, candidate: Candidate, indices: list[int]) -> Judged:
         trials, look = self._trials, len(self._judged)
         shipped = Shipped.of(candidate.build(), self._save, trials.settings)
-        verdict = trials.budget.judge(
-            trials.referee.compare(shipped.engine, indices, {}, "Judging on held-out samples"), look
-        )
-        if not verdict.met:
+        scores = trials.referee.compare(shipped.engine, indices, {}, "Judging on held-out samples")
+        judged = self._judged[candidate] = trials.verdict(candidate.title, shipped, scores)
+        if not judged.verdict.met:
             trials.ceiling = min(trials.ceiling, trials.probe(shipped.engine).divergence * _AFTER_A_REJECTION[look])
-            drop = format_drop(verdict.drop, verdict.is_share)
-            journal.note(f"The held-out samples reject it: drop {drop} on {verdict.samples:,}")
-        return self._record(candidate, shipped, verdict)
-
-    def _record(self, candidate: Candidate, shipped: Shipped, verdict: Verdict) -> Judged:
-        if verdict.met and not self._trials.batches_soundly(shipped.engine):
-            journal.warn(f"Turned down {candidate.title}: a sample's outputs change with the batch that it is in.")
-            verdict = dataclasses.replace(verdict, met=False)
-        self._judged[candidate] = Judged(candidate.title, shipped.bundle, shipped.layers, verdict)
-        return self._judged[candidate]
+        return judged
 
 
 def _rank(judged: Judged) -> tuple[bool, bool, float]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import time
@@ -13,12 +14,14 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.signature import Tensors
+from ovdeploy.calibration.judging import Judged, Screening, Shipped
 from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.data.batching import stack, unstack
 from ovdeploy.data.splits import Split
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import Budget, format_drop
+from ovdeploy.evaluation.budget import LOOK_SHARES, Budget, format_drop
 from ovdeploy.evaluation.closeness import gaps, unexplained
 from ovdeploy.evaluation.drops import PairedScores, value_on_part
 from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
@@ -49,6 +52,10 @@ class Limits:
         for name, limit in (("timeout", self.timeout), ("max-trials", self.max_trials)):
             if limit is not None and not limit > 0:
                 raise InputError(f"--{name} is {limit}; it must be above zero.")
+
+    @property
+    def deadline(self) -> float:
+        return self.started + (self.timeout or math.inf)
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,9 @@ class Trials:
         self.referee, self.split, self.budget, self.limits, self.settings = (referee, split, budget, limits, settings)
         self.signature = referee.reference.signature
         self.history: list[Trial] = []
+        # How often the held-out samples have been looked at, whichever stage did it.
+        self.looks = 0
+        self._judged: list[Bundle] = []
         self.closest: tuple[float, Candidate] | None = None
         # Only a candidate whose outputs are closer than this to the float model's is scored.
         self.ceiling = math.inf
@@ -96,10 +106,36 @@ class Trials:
     def probe_feeds(self) -> list[Tensors]:
         return [stack([sample], self.signature.fixed_batch) for sample in self._probe]
 
+    @property
+    def looks_left(self) -> int:
+        return len(LOOK_SHARES) - self.looks
+
+    def has_judged(self, bundle: Bundle) -> bool:
+        return bundle in self._judged
+
+    def screening(self, engine: Engine) -> Screening:
+        scores = self.referee.compare(engine, self.split.search, {}, "Scoring on the search samples")
+        return Screening(scores.achieved, scores.drop, self.budget.aim(scores), self.probe(engine).divergence)
+
+    def verdict(self, title: str, shipped: Shipped, scores: PairedScores | None = None) -> Judged:
+        """One look at the held-out samples. `scores` is for a candidate that no search chose, so more may judge."""
+        if scores is None:
+            scores = self.referee.compare(shipped.engine, self.split.held_out, {}, "Judging on held-out samples")
+        verdict = self.budget.judge(scores, self.looks)
+        self.looks += 1
+        self._judged.append(shipped.bundle)
+        if not verdict.met and len(scores) == len(self.split.held_out):
+            drop = format_drop(verdict.drop, verdict.is_share)
+            journal.note(f"The held-out samples reject it: drop {drop} on {verdict.samples:,}")
+        if verdict.met and not self.batches_soundly(shipped.engine):
+            journal.warn(f"Turned down {title}: a sample's outputs change with the batch that it is in.")
+            verdict = dataclasses.replace(verdict, met=False)
+        return Judged(title, shipped.bundle, shipped.layers, verdict)
+
     def check_limits(self) -> None:
         if self.limits.max_trials and len(self.history) >= self.limits.max_trials:
             raise OutOfTrials(f"--max-trials {self.limits.max_trials} was reached")
-        if self.limits.timeout and time.monotonic() - self.limits.started >= self.limits.timeout:
+        if time.monotonic() >= self.limits.deadline:
             raise OutOfTrials(f"--timeout {self.limits.timeout:g} was reached")
 
     def compile(self, calibrated: Calibrated, reverted: Collection[str]) -> Engine:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ovdeploy import journal
+from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.errors import InputError, OvdeployError, gist
@@ -48,4 +49,4 @@ def _from_code(spec: str, arguments: Mapping[str, Any]) -> TorchModel:
         raise InputError(f"{spec} gave {type(module).__name__}; it must return a torch.nn.Module.")
     where, _, name = spec.rpartition(":")
     # The name goes into the bundle, which holds no absolute path.
-    return TorchModel(module, f"{Path(where).name}:{name}")
+    return TorchModel(module, f"{Path(where).name}:{name}", arguments=storable(arguments))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import json
 import re
 from collections.abc import Mapping
@@ -50,6 +51,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, StandIn) and len(value.arguments) == 1 and not value:
         # An enum: NNCF takes its value as well.
         return value.arguments[0]
+    if isinstance(value, enum.Enum):
+        return value.value
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     return type(value)(map(_plain, value)) if isinstance(value, list | tuple) else value

@@ -5,9 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovdeploy.bundle.preprocessing import Preprocessing
+
+# The attribute in which a wrapped module keeps a call that it was calibrated on.
+EXAMPLE = "ovdeploy_example"
+
+
+class Arguments(NamedTuple):
+    """An example that says beyond doubt how forward is called."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,7 @@ class Conventions:
     shapes_are_final: bool = False
     # The outputs worth keeping, where the model gives more.
     outputs: tuple[str, ...] | None = None
+    input_names: tuple[str, ...] | None = None
 
 
 def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from ovdeploy.runtime.images import preprocess_image
 
 # Two lengths, so that the traced call has padding to mask.
 _EXAMPLE_TEXTS = ["A short sentence.", "A longer sentence, which makes the tokenizer pad the first one to match."]
+CONFIG = "transformers_config"
 _NO_LIMIT = 1_000_000
 
 
@@ -52,7 +54,30 @@ def load(name: str, arguments: Mapping[str, Any], weights: Weights | None = None
             journal.warn(f"{type(module).__name__} does not use the stored weights {first_few(unused, 3)}.")
         module.config.use_cache = False
         conventions = _conventions(transformers, name, module)
-    return TorchModel(module, type(module).__name__ if Path(name).is_dir() else f"hf:{name}", conventions)
+    rebuilding = {CONFIG: json.loads(config.to_json_string()) | {"architectures": [type(module).__name__]}}
+    return TorchModel(module, type(module).__name__ if Path(name).is_dir() else f"hf:{name}", conventions, rebuilding)
+
+
+def build_empty(name: str, arguments: Mapping[str, Any]) -> TorchModel:
+    """The architecture that `load` described, without weights and without the hub."""
+    with journal.quiet():
+        transformers = import_extra("transformers", "transformers", "A Hugging Face model")
+        try:
+            # Such keys can name a kernel to download.
+            stored = json.loads(json.dumps(arguments[CONFIG]), object_hook=_without_implementations)
+            config = transformers.AutoConfig.for_model(**stored)
+            kind = getattr(transformers, config.architectures[0])
+            if not issubclass(kind, transformers.PreTrainedModel):
+                raise TypeError(f"{kind.__name__} is not a model")
+            module = kind(config)
+        except Exception as error:
+            raise InputError(f"transformers cannot build {name}: {gist(error)}. Name it with --arch.") from error
+    module.config.use_cache = False
+    return TorchModel(module, name, arguments=arguments)
+
+
+def _without_implementations(table: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if not key.startswith("_") and "implementation" not in key}
 
 
 def _conventions(transformers: Any, name: str, module: Any) -> Conventions:

@@ -21,6 +21,7 @@ from ovdeploy.checkpoints.formats import detect_format
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.checkpoints.reading import Checkpoint, Weights, read_checkpoint
+from ovdeploy.checkpoints.restoring import restore_own
 from ovdeploy.checkpoints.torch_internals import uncompiled
 from ovdeploy.errors import InputError, gist
 
@@ -28,6 +29,8 @@ _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 def load_model(source: Any, options: LoadOptions) -> TorchModel:
+    if isinstance(source, TorchModel):
+        return source
     # Building a model draws random numbers; the caller's sequence must not notice.
     with torch.random.fork_rng(devices=[]), journal.task("Loading the model"):
         model = _load(source, options)
@@ -43,7 +46,8 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
         )
     for parameter in module.to("cpu").float().parameters():
         parameter.requires_grad_(False)
-    return dataclasses.replace(model, module=module)
+    is_file = isinstance(source, str | os.PathLike) and Path(source).exists()
+    return dataclasses.replace(model, module=module, path=Path(source) if is_file else None)
 
 
 def _load(source: Any, options: LoadOptions) -> TorchModel:
@@ -71,6 +75,12 @@ def _load(source: Any, options: LoadOptions) -> TorchModel:
 
 
 def _copy_of(module: torch.nn.Module) -> TorchModel:
+    if module.training:
+        journal.note("The module is in training mode; a copy in evaluation mode is exported")
+    return TorchModel(copy_module(module), type(module).__name__)
+
+
+def copy_module(module: torch.nn.Module) -> torch.nn.Module:
     # weight_norm and pruning keep computed tensors as attributes, which deepcopy refuses.
     replaced: dict[int, Any] = {
         id(value): value.detach().clone()
@@ -79,19 +89,18 @@ def _copy_of(module: torch.nn.Module) -> TorchModel:
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
     try:
-        own = copy.deepcopy(module, replaced)
+        return copy.deepcopy(module, replaced)
     except Exception as error:
         raise InputError(
-            f"The module cannot be copied ({gist(error)}), and export never changes the original. "
-            "Save its state dict and export that, naming the architecture."
+            f"The module cannot be copied ({gist(error)}), and ovdeploy never changes the original. "
+            "Save its state dict and pass that file, naming the architecture."
         ) from error
-    if module.training:
-        journal.note("The module is in training mode; a copy in evaluation mode is exported")
-    return TorchModel(own, type(module).__name__)
 
 
 def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel:
     key, weights = checkpoint.choose(options.get("key"))
+    if checkpoint.own:
+        return restore_own(checkpoint.path, checkpoint.own, weights, options)
     others = [name for name in checkpoint.state_dicts if name != key]
     if others and options.get("key") is None:
         journal.assume(f"the weights under '{key}' are wanted, not those under '{others[0]}' (--key chooses)")

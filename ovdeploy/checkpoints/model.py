@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,3 +17,6 @@ class TorchModel:
     module: torch.nn.Module = field(repr=False)
     architecture: str
     conventions: Conventions = field(default_factory=Conventions)
+    # What builds the same architecture again; None where that is not plain data.
+    arguments: Mapping[str, Any] | None = field(default=None, repr=False)
+    path: Path | None = None

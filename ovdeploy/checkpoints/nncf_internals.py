@@ -3,27 +3,42 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from ovdeploy import journal
+from ovdeploy.checkpoints import quantizer_kernels
+
+HOOKS = "__nncf_hooks"
+
+
+def _extensions() -> tuple[Any, ...]:
+    from nncf.torch.quantization.extensions import QuantizedFunctionsCPU, QuantizedFunctionsCUDA
+
+    return (QuantizedFunctionsCPU, QuantizedFunctionsCUDA) if torch.cuda.is_available() else (QuantizedFunctionsCPU,)
+
+
+def use_plain_kernels() -> None:
+    """Run quantizers on plain torch from now on. NNCF would otherwise build a C++ extension."""
+    kernels = SimpleNamespace(Quantize_forward=quantizer_kernels.forward, Quantize_backward=quantizer_kernels.backward)
+    for extension in _extensions():
+        extension._loaded_namespace = extension._loaded_namespace or kernels
+
 
 @contextlib.contextmanager
 def reference_kernels() -> Iterator[None]:
-    """Run quantizers on plain torch. NNCF would otherwise build a C++ extension, or call torch.compile."""
-    from nncf.torch.quantization.extensions import QuantizedFunctionsCPU
-    from nncf.torch.quantization.reference import torch_executor
-
-    loaded = QuantizedFunctionsCPU._loaded_namespace
-    QuantizedFunctionsCPU._loaded_namespace = loaded or SimpleNamespace(
-        Quantize_forward=torch_executor.forward, Quantize_backward=torch_executor.backward
-    )
+    """The same, for a while."""
+    before = [(extension, extension._loaded_namespace) for extension in _extensions()]
+    use_plain_kernels()
     try:
         yield
     finally:
-        QuantizedFunctionsCPU._loaded_namespace = loaded
+        for extension, loaded in before:
+            extension._loaded_namespace = loaded
 
 
 def runnable(module: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -31,7 +46,48 @@ def runnable(module: torch.nn.Module) -> contextlib.AbstractContextManager[None]
     return reference_kernels() if quantizers(module) else contextlib.nullcontext()
 
 
-def quantizers(module: torch.nn.Module) -> dict[str, Any]:
+def is_wrapped(module: torch.nn.Module) -> bool:
+    return HOOKS in dict(module.named_children())
+
+
+def nncf_config_of(module: torch.nn.Module) -> dict[str, Any] | None:
+    """What places the quantizers, as JSON data; NNCF's own form holds enums."""
+    if not is_wrapped(module):
+        return None
+    with journal.quiet():
+        import nncf.torch
+
+        config: dict[str, Any] = json.loads(json.dumps(nncf.torch.get_config(module), default=lambda enum: enum.value))
+    return config
+
+
+def hooks_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Everything that NNCF has put into a wrapped module."""
+    return dict(getattr(module, HOOKS).named_hooks(remove_duplicate=False))
+
+
+def remove_hooks(module: torch.nn.Module) -> None:
+    delattr(module, HOOKS)
+    for replaced in ("forward", "_replicate_for_data_parallel"):
+        vars(module).pop(replaced, None)
+
+
+def remove_quantizer(module: torch.nn.Module, name: str) -> None:
+    place, _, slot = name.rpartition(".")
+    delattr(module.get_submodule(place), slot)
+
+
+def switch_quantizer(quantizer: Any, *, on: bool) -> None:
+    """Unlike NNCF's own switch, this leaves requires_grad alone, which DDP reads only once."""
+    quantizer.enabled.fill_(int(on))
+
+
+def range_parameters(quantizer: Any) -> list[torch.nn.Parameter]:
+    """What sets a quantizer's range. Scaling them all scales the range."""
+    return [parameter for parameter in quantizer.parameters() if parameter.is_floating_point()]
+
+
+def quantizers(module: torch.nn.Module, *, disabled_too: bool = False) -> dict[str, Any]:
     """The enabled quantizers of an NNCF-wrapped module, by every name they have."""
     if not any(type(part).__module__.startswith("nncf.") for part in module.modules()):
         return {}
@@ -40,7 +96,7 @@ def quantizers(module: torch.nn.Module) -> dict[str, Any]:
     return {
         name: part
         for name, part in module.named_modules(remove_duplicate=False)
-        if isinstance(part, BaseQuantizer) and part.is_enabled_quantization()
+        if isinstance(part, BaseQuantizer) and (disabled_too or part.is_enabled_quantization())
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ import torch
 
 from ovdeploy import journal
 from ovdeploy.checkpoints.formats import detect_format
+from ovdeploy.checkpoints.own_format import HEADER_KEY, Stored, parse_checkpoint
 from ovdeploy.checkpoints.torch_internals import is_module_state, module_tensors
 from ovdeploy.checkpoints.unpickling import StandIn, plain_array, read_pickle
 from ovdeploy.errors import InputError, first_few, gist, nearest
@@ -35,6 +37,8 @@ class Checkpoint:
     extras: Mapping[Any, Any] = field(repr=False)
     # The class of each state dict that was pickled as a whole module.
     pickled_classes: Mapping[str, str] = field(default_factory=dict)
+    # Set for a checkpoint that ovdeploy wrote.
+    own: Stored | None = None
 
     @property
     def usual_keys(self) -> list[str]:
@@ -72,6 +76,17 @@ class Checkpoint:
 def read_checkpoint(path: Path) -> Checkpoint:
     kind = detect_format(path)
     content = read_content(path)
+    header = _safetensors_header(path) if kind == "safetensors" else {}
+    if HEADER_KEY in header:
+        return _own(path, header[HEADER_KEY], content)
+    checkpoint = checkpoint_of(content, path)
+    if kind == "safetensors":
+        return dataclasses.replace(checkpoint, format=kind, extras=header)
+    return dataclasses.replace(checkpoint, format=f"torch ({'zip' if zipfile.is_zipfile(path) else 'legacy'})")
+
+
+def checkpoint_of(content: Any, path: Path) -> Checkpoint:
+    """From what torch.load would return."""
     found = dict(_state_dicts(content, "", _MAX_DEPTH))
     modules = {key: item for key, item in found.items() if is_module_state(item)}
     state_dicts = found | {key: dict(module_tensors(item)) for key, item in modules.items()}
@@ -79,16 +94,32 @@ def read_checkpoint(path: Path) -> Checkpoint:
         held = f"the keys {first_few(content)}" if isinstance(content, Mapping) and content else "no named tensors"
         raise InputError(f"{path} holds no model weights; it has {held}. Save model.state_dict() with torch.save.")
     extras: Mapping[Any, Any] = {}
-    if kind == "safetensors":
-        from safetensors import safe_open
-
-        with safe_open(path, "pt") as file:
-            extras = file.metadata() or {}
-    elif isinstance(content, Mapping) and not is_module_state(content):
+    if isinstance(content, Mapping) and not is_module_state(content):
         extras = {key: item for key, item in content.items() if key not in state_dicts.get("", ())}
     classes = {key: getattr(item, "class_name", "") for key, item in modules.items()}
-    name = kind if kind == "safetensors" else f"torch ({'zip' if zipfile.is_zipfile(path) else 'legacy'})"
-    return Checkpoint(path, name, state_dicts, extras, classes)
+    return Checkpoint(path, "torch", state_dicts, extras, classes)
+
+
+def is_own_checkpoint(path: Path) -> bool:
+    try:
+        return HEADER_KEY in _safetensors_header(path)
+    # safetensors has an error type of its own.
+    except Exception:
+        return False
+
+
+def _safetensors_header(path: Path) -> dict[str, str]:
+    from safetensors import safe_open
+
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def _own(path: Path, header: str, tensors: Weights) -> Checkpoint:
+    weights, stored = parse_checkpoint(path, header, tensors)
+    shown = {"architecture": stored.architecture, "resumable": stored.training is not None}
+    extras = shown | {"recipe": stored.recipe, "versions": stored.versions} | dict(stored.nncf_config or {})
+    return Checkpoint(path, "ovdeploy", {"": weights}, extras, own=stored)
 
 
 def read_content(path: Path) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.checkpoints.conventions import Conventions, imagenet_classes
+from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import fits, innermost
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
@@ -66,7 +67,9 @@ def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> T
     if arguments.get("in_chans") == 1:
         config["input_size"] = (1, *config["input_size"][1:])
     guessed = weights is not None and "pretrained_cfg_overlay" not in arguments
-    return TorchModel(module, f"timm:{name}", conventions(config, module.num_classes, guessed=guessed))
+    return TorchModel(
+        module, f"timm:{name}", conventions(config, module.num_classes, guessed=guessed), storable(arguments)
+    )
 
 
 def conventions(config: Mapping[str, Any], class_count: int, *, guessed: bool) -> Conventions:

@@ -14,6 +14,7 @@ from torchvision import models
 from ovdeploy import journal
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.checkpoints.conventions import Conventions, imagenet_ids
+from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import fits, innermost
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
@@ -48,7 +49,10 @@ def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> T
             f"{name} was built with transform_input=False, which the weights cannot confirm. If they come "
             "from torchvision's pretrained ones, pass --arch-arg transform_input=true."
         )
-    return TorchModel(_build(name, arguments), f"torchvision:{name}", _conventions(name, arguments))
+    module = _build(name, arguments)
+    # Pretrained weights switch this on by themselves.
+    implicit = {"transform_input": module.transform_input} if hasattr(module, "transform_input") else {}
+    return TorchModel(module, f"torchvision:{name}", _conventions(name, arguments), storable(arguments | implicit))
 
 
 def _build(name: str, arguments: Mapping[str, Any]) -> torch.nn.Module:

@@ -14,6 +14,7 @@ from ovdeploy.data.labels import indices_by_name
 _HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")
 _TRAINING = ("train", "training")
 FOR_JUDGING = _HELD_OUT + _TRAINING
+FOR_TRAINING = _TRAINING + _HELD_OUT
 FOR_CALIBRATING = ("calibration", "calib", *_TRAINING, *_HELD_OUT)
 
 

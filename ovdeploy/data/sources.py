@@ -25,14 +25,18 @@ _ARRAYS = (".npz", ".npy")
 _KINDS = "an image folder, a CSV, TSV or JSON Lines table, .npz, .npy, COCO JSON or file.py:factory"
 
 
-def open_data(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool = True) -> Dataset:
+def open_data(
+    source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool = True, splits: Sequence[str] = ()
+) -> Dataset:
     """`labelled=False` is for calibration and checks: it reads no labels, and prefers a training split."""
+    if isinstance(source, Dataset):
+        return source
     if isinstance(source, str) and names_code(source):
         source = call_named(source)
     if not isinstance(source, str | os.PathLike):
         return open_loader(source, encoder, labelled=labelled)
     path = Path(source)
-    splits = FOR_JUDGING if labelled else FOR_CALIBRATING
+    splits = splits or (FOR_JUDGING if labelled else FOR_CALIBRATING)
     skip_bad = options.get("skip_bad", False)
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")

@@ -34,9 +34,9 @@ def split_data(data: Indexed, calibration: Indexed | None = None) -> Split:
     if calibration is None:
         count = min(CALIBRATION_SAMPLES, len(order) // 4)
         calibration, order = data.subset(order[:count]), order[count:]
-    used, offered = {_fingerprint(sample) for sample in calibration}, len(order)
+    used, offered = {fingerprint(sample) for sample in calibration}, len(order)
     if used:
-        order = [index for index in journal.track(order, "Reading the data") if _fingerprint(data[index]) not in used]
+        order = [index for index in journal.track(order, "Reading the data") if fingerprint(data[index]) not in used]
     twins = f"{offered - len(order)} sample(s) are the same as calibration samples, and are not judged."
     if len(data) < MIN_SAMPLES or len(order) < MIN_SAMPLES - 1:
         raise InputError(
@@ -49,7 +49,7 @@ def split_data(data: Indexed, calibration: Indexed | None = None) -> Split:
     return Split(calibration, order[:searched], order[searched:])
 
 
-def _fingerprint(sample: Sample) -> bytes:
+def fingerprint(sample: Sample) -> bytes:
     digest = hashlib.sha256()
     for array in sample.inputs.values():
         digest.update(array.tobytes())

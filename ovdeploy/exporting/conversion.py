@@ -10,9 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-import openvino as ov
-
 from ovdeploy import journal
 from ovdeploy.bundle.folder import ONNX_FILE
 from ovdeploy.bundle.manifest import Manifest
@@ -23,11 +20,11 @@ from ovdeploy.exporting.attempts import Attempt, root_cause, summarise, without_
 from ovdeploy.exporting.cases import Case
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Conversion
-from ovdeploy.exporting.module_names import graph_modules, onnx_modules, with_folded_layers
-from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
+from ovdeploy.exporting.onnx_files import onnx_runner
 from ovdeploy.exporting.probing import with_free_batch
-from ovdeploy.exporting.routes import TO_ONNX, StageFailure, convert_directly, stage
-from ovdeploy.exporting.verification import Finish, check, conform, save_and_check
+from ovdeploy.exporting.routes import StageFailure, stage
+from ovdeploy.exporting.tracing import Tracer
+from ovdeploy.exporting.verification import Finish, check, save_and_check
 from ovdeploy.exporting.watching import Watcher
 
 
@@ -72,7 +69,9 @@ class Converter:
         try:
             with journal.quiet(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                model, modules = self._by_route(route, signature, folder)
+                model, modules = Tracer(self.flat, self.example, self.watcher).by_route(
+                    route, signature, folder, onnx_only=self.finish.onnx_only
+                )
             self._frozen_lines = {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
             with stage("running the result"):
                 if model is None:
@@ -97,32 +96,6 @@ class Converter:
             record(stage=failure.stage, problem=problem, operator=operator, module=module)
         shutil.rmtree(folder, ignore_errors=True)
         return None
-
-    def _by_route(self, route: str, signature: Signature, folder: Path) -> tuple[ov.Model | None, dict[str, str]]:
-        """The graph and its module names; no graph where only ONNX is wanted and OpenVINO cannot read it."""
-        if route not in TO_ONNX:
-            with stage("torch to IR"):
-                model = conform(convert_directly(self.flat, self.example), signature)
-                return model, self._named(model, {})
-        path = folder / ONNX_FILE
-        with stage("torch to ONNX"):
-            TO_ONNX[route](self.flat, signature, self.example, path)
-            proto = onnx.load(path, load_external_data=False)
-            names = onnx_modules(proto, (name for name, _ in self.flat.inner.named_modules(remove_duplicate=False)))
-            tidy_onnx(proto, folder, folder)
-        try:
-            with stage("ONNX to IR"):
-                model = conform(onnx_to_ir(path, proto), signature)
-        except StageFailure:
-            if self.finish.onnx_only:
-                return None, {}
-            raise
-        return model, self._named(model, names)
-
-    def _named(self, model: ov.Model, from_onnx: dict[str, str]) -> dict[str, str]:
-        return with_folded_layers(
-            model, graph_modules(model, from_onnx), self.watcher.normalised_layers, self.watcher.recurrent_layers
-        )
 
     def _stage_at_fault(self, folder: Path, cases: Sequence[Case]) -> str:
         if not (folder / ONNX_FILE).exists():

@@ -10,6 +10,7 @@ import torch
 
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.bundle.signature import Array, Tensors, TensorSpec, format_shape
+from ovdeploy.checkpoints.conventions import EXAMPLE
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.example_files import read_example
@@ -31,7 +32,8 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
     shapes = parse_shapes(options.get("input_shape"))
     module, conventions = model.module, model.conventions
     given = read_example(given)
-    known = conventions.example if conventions.example is not None else getattr(module, "example_input_array", None)
+    remembered = (conventions.example, getattr(module, "example_input_array", None), getattr(module, EXAMPLE, None))
+    known = next((example for example in remembered if example is not None), None)
     if given is not None or known is not None:
         call = Call.of(known if given is None else given, module)
     else:
@@ -39,9 +41,10 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
         call = _call_from_shapes(shapes, model, options)
     tensors = call.tensors(module)
     free = {name: conventions.free_axes.get(position, ()) for position, name in enumerate(tensors)}
-    names = {name: name for name in tensors}
+    is_named = len(conventions.input_names or ()) == len(tensors)
+    names = dict(zip(tensors, conventions.input_names or () if is_named else tensors, strict=True))
     for name, wanted in pair_with_inputs(shapes, list(tensors)).items():
-        names[name] = wanted.name or name
+        names[name] = wanted.name or names[name]
         asked = tuple(axis for axis, size in enumerate(wanted.shape) if size is None)
         if not TensorSpec(name, wanted.shape, "").fits(tensors[name].shape):
             if given is not None or len(wanted.shape) != tensors[name].ndim:

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ovdeploy.bundle.signature import Tensors
+from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.probabilities import class_axis
 from ovdeploy.runtime.inputs import to_array
@@ -31,6 +32,8 @@ class Call:
         """A tuple is positional arguments, a dict of parameter names is keywords, the rest one argument."""
         if isinstance(example, Call):
             return example
+        if isinstance(example, Arguments):
+            return cls(*example)
         names = parameter_names(module)
         if isinstance(example, tuple) and not hasattr(example, "_fields"):
             last = example[-1] if example else None
@@ -40,6 +43,11 @@ class Call:
         if isinstance(example, Mapping) and (len(names) != 1 or names[0] in example):
             return cls((), dict(example))
         return cls((example,), {})
+
+    def filled(self, tensors: Iterable[torch.Tensor]) -> Arguments:
+        """The same call with other tensors."""
+        feed = iter(tensors)
+        return Arguments(*_rebuild((self.args, self.kwargs), lambda: next(feed)))
 
     def tensors(self, module: torch.nn.Module) -> Tensors:
         names = parameter_names(module)
@@ -69,15 +77,8 @@ class FlatModule(torch.nn.Module):
         return self
 
     def named_outputs(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        feed = iter(tensors)
-        args, kwargs = _rebuild((self.call.args, self.call.kwargs), lambda: next(feed))
-        result = self.inner(*args, **kwargs)
-        while isinstance(result, list | tuple) and len(result) == 1:
-            result = result[0]
-        root = "output" if isinstance(result, torch.Tensor | list) or type(result) is tuple else ""
-        outputs = {n: t for n, t in leaves(result, root) if not self.keep or n in self.keep}
-        if not outputs:
-            raise InputError(f"The model returns {type(result).__name__}, with no tensor in it.")
+        args, kwargs = self.call.filled(tensors)
+        outputs = output_tensors(self.inner(*args, **kwargs), self.keep)
         if self.softmax:
             name, scores = next(iter(outputs.items()))
             axis = class_axis(scores.ndim)
@@ -94,6 +95,17 @@ class FlatModule(torch.nn.Module):
 
     def with_inner(self, module: torch.nn.Module) -> FlatModule:
         return FlatModule(module, self.call, self.keep, self.softmax)
+
+
+def output_tensors(result: Any, keep: Sequence[str] | None = None) -> dict[str, torch.Tensor]:
+    """The tensors in whatever forward returned, under the names that an export gives them."""
+    while isinstance(result, list | tuple) and len(result) == 1:
+        result = result[0]
+    root = "output" if isinstance(result, torch.Tensor | list) or type(result) is tuple else ""
+    outputs = {name: tensor for name, tensor in leaves(result, root) if not keep or name in keep}
+    if not outputs:
+        raise InputError(f"The model returns {type(result).__name__}, with no tensor in it.")
+    return outputs
 
 
 def as_torch(inputs: Tensors) -> tuple[torch.Tensor, ...]:

@@ -13,6 +13,7 @@ from ovdeploy.bundle.folder import BIN_FILE, XML_FILE, Bundle, StrPath, file_has
 from ovdeploy.bundle.manifest import Manifest, library_versions
 from ovdeploy.bundle.preprocessing import TOKENIZER_FILE, ImagePreprocessing
 from ovdeploy.bundle.publishing import Staging, seal, staging
+from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.job import Exported, Job
 from ovdeploy.exporting.options import ExportOptions
@@ -61,7 +62,7 @@ def export(
         }
         manifest = dataclasses.replace(
             _as_saved(exported, options),
-            source={"architecture": architecture, **_source_file(model, stage)},
+            source={"architecture": architecture, **_source_file(model, stage), **_loading(options)},
             data=stage.relative(data) if is_data_path(data) else None,
             versions=library_versions(["openvino", "torch", "onnx"]),
             steps=(jsonable(step),),
@@ -101,8 +102,14 @@ def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:
     )
 
 
+def _loading(options: ExportOptions) -> dict[str, Any]:
+    """What the training verbs need in order to load the same model again."""
+    known = {"key": options.get("key"), "arguments": storable(options.get("arch_args") or {})}
+    return {name: value for name, value in known.items() if value}
+
+
 def _source_file(model: Any, stage: Staging) -> dict[str, str | None]:
-    if not isinstance(model, str | os.PathLike) or not Path(model).exists():
+    path = Path(model) if isinstance(model, str | os.PathLike) else getattr(model, "path", None)
+    if not isinstance(path, Path) or not path.exists():
         return {}
-    path = Path(model)
     return {"path": stage.relative(path), "sha256": file_hash(path) if path.is_file() else None}

@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import openvino as ov
 
-from ovdeploy import journal
-from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath
-from ovdeploy.bundle.manifest import library_versions
-from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
-from ovdeploy.bundle.publishing import Staging, seal, staging
+from ovdeploy.bundle.folder import Bundle, StrPath
+from ovdeploy.calibration.judging import Judged, Shipped
 from ovdeploy.calibration.planning import first_recipe, ignored_nodes, postprocessing_nodes
 from ovdeploy.calibration.precisions import Precision, convert_without_calibration
 from ovdeploy.calibration.search import Search
-from ovdeploy.calibration.trials import Limits, Trials
+from ovdeploy.calibration.trials import Limits
 from ovdeploy.errors import BudgetError, InputError
-from ovdeploy.evaluation.budget import Budget
-from ovdeploy.runtime.devices import resolve_device
-from ovdeploy.runtime.engine import Engine, Settings
-from ovdeploy.runtime.examples import example_inputs
-from ovdeploy.workflows.defaults import find_data, is_compressed, is_data_path, only_float_bundle, output_for
-from ovdeploy.workflows.evidence import Evidence, open_evidence
+from ovdeploy.evaluation.budget import LOOK_SHARES, Budget
+from ovdeploy.workflows.assignment import Assignment, Terms, destination_for
+from ovdeploy.workflows.defaults import find_data, is_compressed, only_float_bundle
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name, is_graph
-from ovdeploy.workflows.quantize_result import NOTHING_QUANTIZED, QuantizeResult, explain_miss, measure_speed
+from ovdeploy.workflows.options import Placement, TrainingModelOptions, TrainingOptions
+from ovdeploy.workflows.quantize_result import NOTHING_QUANTIZED, QuantizeResult, explain_miss
 
 
 def quantize(
@@ -49,80 +42,87 @@ def quantize(
     target_device: str | None = None,
     timeout: float | None = None,
     max_trials: int | None = None,
+    finetune: bool = False,
+    train_data: Any = None,
     device: str = "CPU",
     output: StrPath | None = None,
-    **options: Unpack[ModelOptions],
+    **options: Unpack[TrainingModelOptions],
 ) -> QuantizeResult:
     """Quantize, losing at most `drop` of the metric: 0.01 is one point.
 
     The verdict is measured on the saved file, on samples that neither calibration nor the search used.
+    With `finetune`, it trains on `train_data` where calibration misses, or leaves costly layers in float.
     On a miss this raises BudgetError, whose `result` has the best numbers reached, and writes nothing.
     The arguments are the flags of `ovdeploy quantize`, described in docs/quantization.md.
     """
-    budget, limits = Budget(drop, relative, confidence), Limits(timeout, max_trials)
+    terms = Terms(Budget(drop, relative, confidence), Limits(timeout, max_trials), metric, lower_is_better, device)
     wanted = Precision.of(precision, weights_only=weights_only)
-    settings = Settings(resolve_device(device), "throughput", wanted.arithmetic)
-    wanted.require_support(settings.device)
-    model = only_float_bundle() if model is None else model
-    destination = _destination(model, output, wanted)
-    data = _found_data(model, wanted) if data is None else data
-    with contextlib.ExitStack() as scope:
-        remarks = scope.enter_context(journal.recording())
-        stage = scope.enter_context(staging(destination))
-        source = scope.enter_context(as_bundle(model, options))
-        if is_compressed(source):
-            raise InputError(f"{display_name(model)} is quantized already. Start from its float model.")
-        graph, save = source.read_model(), functools.partial(_save, source, stage, wanted)
-        ignored = ignored_nodes(graph, source.manifest, [ignore] if isinstance(ignore, str) else ignore)
-        if wanted.calibrates and not quantize_postprocessing:
-            ignored |= postprocessing_nodes(graph, source.manifest)
-        evidence = None
-        if data is not None:
-            reference = Engine(graph, source.signature, Settings(settings.device, "throughput"))
-            samples, split = open_evidence(data, calibration_data, source, options, scope, calibrates=wanted.calibrates)
-            evidence = Evidence.of(reference, source, samples, split, metric, lower_is_better=lower_is_better)
-        history, stopped = [], None
-        if evidence and wanted.calibrates:
-            trials = Trials(evidence.referee, evidence.split, budget, limits, settings)
-            search = Search(trials, save)
-            judged = search.run(graph, first_recipe(graph, frozenset(ignored), settings.device, target_device))
-            history, stopped = trials.history, search.stopped
-        else:
-            referee = evidence.referee if evidence else None
-            judged = convert_without_calibration(graph, wanted, frozenset(ignored), save, settings, referee, budget)
-        if evidence and judged.verdict.met:
-            evidence.remark_on(judged, settings)
-        feed = evidence.typical_feed() if evidence else example_inputs(source.signature)
-        speed = measure_speed(source, judged.bundle, feed, settings)
-        result = QuantizeResult(
-            **vars(judged.verdict if judged.is_compressed else dataclasses.replace(judged.verdict, met=False)),
-            **vars(speed),
-            bundle=None,
-            precision=wanted.name,
-            method=judged.title,
-            float_layers=judged.float_layers,
-            layers=tuple(judged.layers),
-            size_bytes=judged.bundle.size_bytes,
-            float_size_bytes=source.size_bytes,
-            device=settings.device,
-            budget=budget,
-            calibration_samples=len(evidence.split.calibration) if evidence else 0,
-            trials=tuple(history),
-            seconds=round(time.monotonic() - limits.started, 2),
-            assumptions=tuple(remarks.assumptions),
-            warnings=tuple(remarks.warnings),
+    placement = Placement(ignore, quantize_postprocessing, target_device)
+    for name in (
+        ()
+        if finetune
+        else [*["train_data"] * (train_data is not None), *options.keys() & TrainingOptions.__annotations__]
+    ):
+        raise InputError(f"--{name.replace('_', '-')} is for training; add --finetune.")
+    if finetune and not wanted.calibrates:
+        raise InputError(
+            "--finetune trains for INT8 weights and activations. Leave out --precision and --weights-only."
         )
+    model = only_float_bundle() if model is None else model
+    with Assignment(terms, destination_for(model, output, wanted.name)) as assignment:
+        wanted.require_support(assignment.settings.device)
+        assignment.settings = dataclasses.replace(assignment.settings, inference_precision=wanted.arithmetic)
+        trained = None
+        if finetune:
+            from ovdeploy.workflows.rescuing import open_school, rescue
+            from ovdeploy.workflows.schooling import Material
+
+            school = open_school(assignment, model, Material(data, train_data, calibration_data), dict(options))
+            judged, stopped, plain = _calibrate(assignment, wanted, placement, looks=len(LOOK_SHARES) // 2)
+            trained = rescue(school, placement, judged, plain)
+        else:
+            data = _found_data(model, wanted) if data is None else data
+            assignment.source = assignment.enter_context(as_bundle(model, cast(ModelOptions, options)))
+            if is_compressed(assignment.source):
+                raise InputError(f"{display_name(model)} is quantized already. Start from its float model.")
+            # A mistyped pattern is reported before the data is read.
+            ignored_in(assignment.source, placement)
+            if data is not None:
+                assignment.take_evidence(data, calibration_data, options, calibrates=wanted.calibrates)
+            judged, stopped, _ = _calibrate(assignment, wanted, placement, looks=len(LOOK_SHARES))
+        result, stopped = trained or (assignment.conclude(judged, QuantizeResult), stopped)
         if result.met is False:
-            raise BudgetError(explain_miss(result, stopped) if judged.is_compressed else NOTHING_QUANTIZED, result)
-        class_names = evidence.referee.data.class_names if evidence else None
-        return dataclasses.replace(result, bundle=_publish(judged.bundle, source, stage, result, data, class_names))
+            raise BudgetError(
+                explain_miss(result, stopped) if trained or judged.is_compressed else NOTHING_QUANTIZED, result
+            )
+        return result if trained else assignment.publish(judged, result, "quantize")
 
 
-def _destination(model: Any, output: StrPath | None, wanted: Precision) -> Path:
-    destination = output_for(model, f".{wanted.name}.ov") if output is None else Path(output)
-    if is_graph(model) and destination.resolve() in (Path(model).resolve(), Path(model).resolve().parent):
-        raise InputError(f"The output would replace the float model, {model}. Choose another with -o.")
-    return destination
+def ignored_in(source: Bundle, placement: Placement, graph: ov.Model | None = None) -> frozenset[str]:
+    if not placement.patterns:
+        return frozenset()
+    return frozenset(ignored_nodes(graph or source.read_model(), source.manifest, placement.patterns))
+
+
+def _calibrate(
+    assignment: Assignment, wanted: Precision, placement: Placement, *, looks: int
+) -> tuple[Judged, str | None, Shipped | None]:
+    """The best candidate, why the search stopped short if it did, and plain INT8."""
+    source, settings, evidence = assignment.source, assignment.settings, assignment.evidence
+    graph, save = source.read_model(), functools.partial(assignment.save, precision=wanted)
+    ignored = ignored_in(source, placement, graph)
+    if not wanted.calibrates:
+        referee = evidence.referee if evidence else None
+        return (
+            convert_without_calibration(graph, wanted, ignored, save, settings, referee, assignment.terms.budget),
+            None,
+            None,
+        )
+    if not placement.quantize_postprocessing:
+        ignored |= postprocessing_nodes(graph, source.manifest)
+    search = Search(assignment.trials, save, looks)
+    judged = search.run(graph, first_recipe(graph, ignored, settings.device, placement.target_device))
+    return judged, search.stopped, search.plain
 
 
 def _found_data(model: Any, wanted: Precision) -> Path | None:
@@ -133,36 +133,3 @@ def _found_data(model: Any, wanted: Precision) -> Path | None:
             "with a folder of images, a table or an .npz, or put them in ./data. --weights-only needs none."
         )
     return found
-
-
-def _save(source: Bundle, stage: Staging, wanted: Precision, model: ov.Model) -> Bundle:
-    folder = stage.new_folder()
-    ov.save_model(model, folder / XML_FILE, compress_to_fp16=wanted.name == "fp16")
-    if TOKENIZER_FILE in source.manifest.hashes:
-        (folder / TOKENIZER_FILE).write_bytes(source.read_file(TOKENIZER_FILE))
-    manifest = dataclasses.replace(source.manifest, precision=wanted.name, inference_precision=wanted.arithmetic)
-    return seal(folder, manifest)
-
-
-def _publish(
-    draft: Bundle,
-    source: Bundle,
-    stage: Staging,
-    result: QuantizeResult,
-    data: Any,
-    class_names: tuple[str, ...] | None,
-) -> Bundle:
-    origin = dict(source.manifest.source)
-    if origin.get("path"):
-        origin["path"] = stage.relative(source.path.resolve() / origin["path"])
-    step = {"name": "quantize", **{k: v for k, v in result.to_dict().items() if k not in ("bundle", "layers")}}
-    manifest = dataclasses.replace(
-        draft.manifest,
-        labels=source.manifest.labels or class_names,
-        source=origin,
-        data=stage.relative(data) if is_data_path(data) else None,
-        versions={**source.manifest.versions, **library_versions(["openvino", "nncf"])},
-        steps=(*source.manifest.steps, step),
-    )
-    seal(draft.path, manifest)
-    return stage.publish(draft.path)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
@@ -15,6 +17,9 @@ from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.runtime.kernels import Layer
 from ovdeploy.runtime.profiling import profile
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
+
+if TYPE_CHECKING:
+    from ovdeploy.training.run_folder import Epoch
 
 NOTHING_QUANTIZED = (
     "No layer of the model runs in INT8, so there is no quantized model to publish. It needs a convolution, a linear "
@@ -51,6 +56,16 @@ class QuantizeResult(Speed, Verdict, Result):
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
 
+    # What a bundle's manifest leaves out: paths, and what its graph tells anyway.
+    not_stored: ClassVar = ("bundle", "layers", "checkpoint", "study", "recipe", "report")
+
+
+@dataclass(frozen=True)
+class TrainedResult(QuantizeResult):
+    # The torch weights that the bundle was exported from.
+    checkpoint: Path | None
+    history: tuple[Epoch, ...] = dataclasses.field(repr=False)
+
 
 def measure_speed(source: Bundle, result: Bundle, feed: Tensors, settings: Settings) -> Speed:
     engines = [
@@ -59,7 +74,7 @@ def measure_speed(source: Bundle, result: Bundle, feed: Tensors, settings: Setti
     ]
     turns = [one_at_a_time(lambda engine=engine: engine(feed)) for engine in engines]  # type: ignore[misc]
     before, after = (timing.latency_ms.p50 for timing in time_in_turns(turns, _TIMING_SECONDS, rounds=5))
-    if before / after < _WORTHWHILE_SPEEDUP:
+    if before / after < _WORTHWHILE_SPEEDUP and result.manifest.precision != "fp32":
         journal.warn(
             f"The result is not faster here ({before / after:.2f}×): {_why_slow(result, feed, settings, after)}."
         )
@@ -94,9 +109,13 @@ def explain_miss(result: QuantizeResult, stopped: str | None) -> str:
         f"{achieved} against {baseline}: a drop of {drop}, and up to {high} at 95%."
     ]
     if stopped:
-        lines.append(f"The search stopped because {stopped}.")
+        lines.append(f"It stopped because {stopped}.")
     advice = ["a larger --drop", "more data, or --calibration-data that is closer to real use"]
-    if result.precision != "int8":
+    if isinstance(result, TrainedResult):
+        advice = [advice[0], "more --train-data", "another --lr", "--ignore for the layers that matter most"]
+    elif result.precision == "int8":
+        advice.append("training, with --finetune --train-data PATH")
+    else:
         advice = [advice[0], "--ignore for the layers that matter most", "a wider --precision"]
     if result.drop <= result.allowed_drop:
         needed = f"about {result.samples_needed:,} held-out samples" if result.samples_needed else "more data"

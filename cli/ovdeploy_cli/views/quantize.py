@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ovdeploy.workflows.quantize_result import QuantizeResult
 
 
-def quantized(result: QuantizeResult) -> Report:
+def quantized(result: QuantizeResult, done: str = "Quantized") -> Report:
     timing = f"{milliseconds(result.latency_ms)} ms, from {milliseconds(result.float_latency_ms)} ms"
     stored = Counter(layer.weights for layer in result.layers).most_common()
     weights = ", ".join(f"{count} with {kind.upper()} weights" for kind, count in stored)
@@ -24,10 +24,11 @@ def quantized(result: QuantizeResult) -> Report:
         ("speed-up", f"{result.speedup:.2f}× ({timing}, on {result.device})"),
         ("layers", weights if result.precision.endswith("-weights") else precision_counts(result.layers)),
         ("in float", first_few(result.float_layers, 30) or "none"),
+        ("checkpoint", getattr(result, "checkpoint", None)),
     ]
     title, style = {
-        True: (f"Quantized {result.bundle}: the budget is met", "bold green"),
-        None: (f"Quantized {result.bundle}: its accuracy is not measured", "bold yellow"),
+        True: (f"{done} {result.bundle}: the budget is met", "bold green"),
+        None: (f"{done} {result.bundle}: its accuracy is not measured", "bold yellow"),
         False: ("The budget is missed; the best reached:", "bold red"),
     }[result.met]
     return Report(result.to_dict(), facts(title, rows, style))

@@ -1,0 +1,116 @@
+"""ovdeploy's own checkpoint: one safetensors file with JSON in its header. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ovdeploy
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.manifest import library_versions
+from ovdeploy.bundle.preprocessing import preprocessing_from_json
+from ovdeploy.bundle.publishing import write_file
+from ovdeploy.checkpoints.conventions import Arguments, Conventions
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.nncf_internals import nncf_config_of
+from ovdeploy.checkpoints.sizes import layer_sizes
+from ovdeploy.checkpoints.trees import flatten, unflatten
+from ovdeploy.errors import InputError, gist
+from ovdeploy.results import jsonable, with_tuples
+
+FORMAT_VERSION = 1
+HEADER_KEY = "ovdeploy"
+SUFFIX = ".safetensors"
+# No name in a state dict begins with a dot.
+_NOT_WEIGHTS = ".ovdeploy/"
+_INPUT_FIELDS = ("labels", "label_ids", "task", "tokenizer_json", "outputs", "input_names")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What one of our checkpoints holds beside the weights."""
+
+    architecture: str
+    arguments: Mapping[str, Any] | None
+    sizes: Mapping[str, Mapping[str, Any]] = field(repr=False)
+    nncf_config: Mapping[str, Any] | None = field(repr=False)
+    conventions: Conventions = field(repr=False)
+    recipe: Mapping[str, Any]
+    versions: Mapping[str, str]
+    training: Any = field(repr=False)
+
+
+def write_checkpoint(
+    path: StrPath, model: TorchModel, recipe: Mapping[str, Any] | None = None, training: Any = None
+) -> Path:
+    from safetensors.torch import save
+
+    tensors = {name: item for name, item in model.module.state_dict().items() if isinstance(item, torch.Tensor)}
+    conventions, example = model.conventions, None
+    if conventions.example is not None:
+        # Where the call holds objects, export asks for an example again.
+        with contextlib.suppress(InputError):
+            example = flatten(tuple(conventions.example), tensors, _NOT_WEIGHTS)
+    header = {
+        "format_version": FORMAT_VERSION,
+        "architecture": model.architecture,
+        "arguments": model.arguments,
+        "sizes": layer_sizes(model.module),
+        "nncf_config": nncf_config_of(model.module),
+        "inputs": {
+            **{name: getattr(conventions, name) for name in (*_INPUT_FIELDS, "preprocessing")},
+            "free_axes": list(conventions.free_axes.items()),
+            "example": example,
+        },
+        "recipe": recipe or {},
+        "versions": library_versions(["torch", "nncf", "openvino"]),
+        "training": flatten(training, tensors, _NOT_WEIGHTS),
+    }
+    # Copies, because safetensors refuses tensors that share memory.
+    apart = {n: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for n, t in tensors.items()}
+    write_file(path, save(apart, {HEADER_KEY: json.dumps(jsonable(header))}))
+    return Path(path)
+
+
+def parse_checkpoint(
+    path: Path, header: str, tensors: Mapping[str, torch.Tensor]
+) -> tuple[dict[str, torch.Tensor], Stored]:
+    """The weights, and the rest."""
+    try:
+        stored = json.loads(header)
+        if (version := stored["format_version"]) <= FORMAT_VERSION:
+            weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(_NOT_WEIGHTS)}
+            return weights, Stored(
+                architecture=str(stored["architecture"]),
+                arguments=None if stored["arguments"] is None else dict(stored["arguments"]),
+                sizes={name: dict(sizes) for name, sizes in stored["sizes"].items()},
+                nncf_config=stored["nncf_config"],
+                conventions=_conventions(stored["inputs"], tensors),
+                recipe=dict(stored["recipe"]),
+                versions=dict(stored["versions"]),
+                training=unflatten(stored["training"], tensors),
+            )
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else gist(error)
+        raise InputError(f"The header of {path} is damaged: {problem}. Copy the file again.") from error
+    raise InputError(
+        f"{path} has format version {version}, and ovdeploy {ovdeploy.__version__} reads up to {FORMAT_VERSION}. "
+        "Upgrade ovdeploy to open it."
+    )
+
+
+def _conventions(stored: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> Conventions:
+    example = unflatten(stored["example"], tensors)
+    return Conventions(
+        preprocessing=stored["preprocessing"] and preprocessing_from_json(stored["preprocessing"]),
+        guessed=False,
+        example=example and Arguments(*example),
+        free_axes={position: tuple(axes) for position, axes in stored["free_axes"]},
+        **with_tuples({name: stored[name] for name in _INPUT_FIELDS}),
+    )

@@ -1,0 +1,56 @@
+"""Rebuilds the model in one of our own checkpoints: build, resize, add the quantizers, load strictly."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+import torch
+
+from ovdeploy.checkpoints import hugging_face
+from ovdeploy.checkpoints.architectures import build_architecture
+from ovdeploy.checkpoints.compression import Compression, float_weights, restore
+from ovdeploy.checkpoints.factory_arguments import storable
+from ovdeploy.checkpoints.fitting import load_strictly
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.options import LoadOptions
+from ovdeploy.checkpoints.own_format import Stored
+from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.checkpoints.sizes import resize
+from ovdeploy.errors import InputError
+
+
+def restore_own(path: Path, stored: Stored, weights: Weights, options: LoadOptions) -> TorchModel:
+    model = _build(path, stored, float_weights(weights), options)
+    fill(model.module, stored, weights, model.architecture, float_only=options.get("float_weights", False))
+    if stored.conventions.task is None:
+        # Saved from the user's own loop, which knows the example and no more.
+        usual = dataclasses.replace(model.conventions, example=stored.conventions.example)
+        return dataclasses.replace(model, conventions=usual)
+    return dataclasses.replace(model, conventions=stored.conventions)
+
+
+def fill(module: torch.nn.Module, stored: Stored, weights: Weights, name: str, *, float_only: bool = False) -> None:
+    """Turn a freshly built module into the stored one."""
+    resize(module, stored.sizes, weights)
+    if stored.nncf_config and not float_only:
+        restore(module, Compression(3, stored.nncf_config))
+    load_strictly(module, float_weights(weights) if float_only else weights, name)
+
+
+def _build(path: Path, stored: Stored, weights: Weights, options: LoadOptions) -> TorchModel:
+    spec, given = options.get("arch"), dict(options.get("arch_args") or {})
+    if spec is None and stored.arguments and hugging_face.CONFIG in stored.arguments:
+        return hugging_face.build_empty(stored.architecture, stored.arguments)
+    arguments = storable(stored.arguments or {})
+    library, _, name = stored.architecture.partition(":")
+    if spec is None:
+        # A file is never a reason to import code, or to let a library fetch any.
+        if library not in ("torchvision", "timm") or ":" in name or stored.arguments is None or arguments is None:
+            raise InputError(
+                f"{path} was made from {stored.architecture}, and a checkpoint holds no code. Name it again with "
+                "--arch, or in ovdeploy.toml."
+            )
+        spec = stored.architecture
+    is_same = Path(spec).name == stored.architecture
+    return build_architecture(spec, (arguments or {}) | given if is_same else given, weights)

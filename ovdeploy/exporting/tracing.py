@@ -1,0 +1,53 @@
+"""One conversion by one route: the graph, and the torch module behind each of its nodes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import openvino as ov
+
+from ovdeploy.bundle.folder import ONNX_FILE
+from ovdeploy.bundle.signature import Signature, Tensors
+from ovdeploy.exporting.flattening import FlatModule
+from ovdeploy.exporting.module_names import graph_modules, onnx_modules, with_folded_layers
+from ovdeploy.exporting.onnx_files import onnx_to_ir, tidy_onnx
+from ovdeploy.exporting.routes import TO_ONNX, StageFailure, convert_directly, stage
+from ovdeploy.exporting.verification import conform
+from ovdeploy.exporting.watching import Watcher
+
+
+@dataclass(frozen=True)
+class Tracer:
+    flat: FlatModule
+    example: Tensors
+    watcher: Watcher
+
+    def by_route(
+        self, route: str, signature: Signature, folder: Path, *, onnx_only: bool = False
+    ) -> tuple[ov.Model | None, dict[str, str]]:
+        """There is no graph where only ONNX is wanted and OpenVINO cannot read it."""
+        if route not in TO_ONNX:
+            with stage("torch to IR"):
+                model = conform(convert_directly(self.flat, self.example), signature)
+                return model, self._named(model, {})
+        path = folder / ONNX_FILE
+        with stage("torch to ONNX"):
+            TO_ONNX[route](self.flat, signature, self.example, path)
+            proto = onnx.load(path, load_external_data=False)
+            names = onnx_modules(proto, (name for name, _ in self.flat.inner.named_modules(remove_duplicate=False)))
+            tidy_onnx(proto, folder, folder)
+        try:
+            with stage("ONNX to IR"):
+                model = conform(onnx_to_ir(path, proto), signature)
+        except StageFailure:
+            if onnx_only:
+                return None, {}
+            raise
+        return model, self._named(model, names)
+
+    def _named(self, model: ov.Model, from_onnx: dict[str, str]) -> dict[str, str]:
+        return with_folded_layers(
+            model, graph_modules(model, from_onnx), self.watcher.normalised_layers, self.watcher.recurrent_layers
+        )

@@ -1,0 +1,82 @@
+"""Magnitude pruning as a policy: the smallest weights are zeroed, more of them each time, and held at zero."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ovdeploy.errors import InputError, choose, nearest
+from ovdeploy.pruning.magnitude import GRANULARITIES, magnitude_mask
+from ovdeploy.training.layers import layers_of
+from ovdeploy.training.policies import Policy, Step
+
+
+class MagnitudePruning(Policy):
+    """Reaches `sparsity` in its last scheduled epoch, quickly at first; without an `end_epoch`, at once.
+
+    `layers` are module names or globs. By default it is every convolution and linear layer, but for the last
+    one's filters and the first one's channels, which are the model's outputs and inputs.
+    """
+
+    def __init__(
+        self, sparsity: float, *, granularity: str = "element", layers: str | Sequence[str] = (), **schedule: Any
+    ) -> None:
+        super().__init__(**schedule)
+        if not 0 < sparsity < 1:
+            raise InputError(f"The sparsity is {sparsity}; it must be between 0 and 1, such as 0.8.")
+        self.sparsity, self.granularity = sparsity, choose("granularity", granularity, GRANULARITIES)
+        self.layers = [layers] if isinstance(layers, str) else list(layers)
+        self._epochs = range(self.start_epoch, self.end_epoch or self.start_epoch + 1, self.frequency)
+        self.masks: dict[str, Tensor] = {}
+
+    def runs_in(self, epoch: int) -> bool:
+        return epoch >= self.start_epoch
+
+    @property
+    def epochs_needed(self) -> int:
+        return self._epochs[-1] + 1
+
+    def epoch_begin(self, step: Step) -> None:
+        if step.epoch in self._epochs:
+            # The cubic schedule of Zhu and Gupta (2017).
+            left = 1 - (self._epochs.index(step.epoch) + 1) / len(self._epochs)
+            self.mask(step.model, self.sparsity * (1 - left**3))
+        self.apply(step.model)
+
+    def batch_end(self, step: Step) -> None:
+        self.apply(step.model)
+
+    def mask(self, model: nn.Module, sparsity: float) -> None:
+        weights = {name: layers_of(model)[name].weight.detach() for name in self._chosen(model)}
+        self.masks = {name: magnitude_mask(w, sparsity, self.granularity).bool() for name, w in weights.items()}
+
+    @torch.no_grad()
+    def apply(self, model: nn.Module) -> None:
+        for name, mask in self.masks.items():
+            weight = model.get_parameter(f"{name}.weight".lstrip("."))
+            self.masks[name] = mask.to(weight.device)
+            weight.mul_(self.masks[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"masks": self.masks}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.masks = dict(state["masks"])
+
+    def _chosen(self, model: nn.Module) -> list[str]:
+        names = list(layers_of(model))
+        for pattern in self.layers:
+            if not any(is_named(name, [pattern]) for name in names):
+                raise InputError(f"'{pattern}' matches no convolution or linear layer.{nearest(pattern, names)}")
+        if self.layers:
+            return [name for name in names if is_named(name, self.layers)]
+        return {"element": names, "filter": names[:-1], "channel": names[1:]}[self.granularity]
+
+
+def is_named(name: str, patterns: Sequence[str]) -> bool:
+    """A pattern is a glob, and covers all inside the modules that it matches."""
+    return any(fnmatch.fnmatchcase(name, glob) for pattern in patterns for glob in (pattern, f"{pattern}.*"))

@@ -1,0 +1,101 @@
+"""Gives quantization-aware training a start that it could not find by itself.
+
+One outsized channel sets the range of a whole activation, and leaves the others a step or two. Its scale is
+moved from the layer that makes it into the weights that read it, which leaves the function as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ovdeploy.calibration.equalising import balancing_scales
+from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.exporting.flattening import output_tensors
+from ovdeploy.training.layers import Layer, by_channel, layers_of, watching
+
+_MAKERS_TRIED = 3
+
+
+@torch.no_grad()
+def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
+    """Change `module` in place, and return the layers whose inputs were evened out."""
+    layers, peaks = layers_of(module), _peaks(module, calls)
+    expected, changed = _outputs(module, calls[0]), []
+    for names, makers in _sites(module, calls[0]):
+        readers = [layers[name] for name in names]
+        reach = torch.stack([_by_input(reader).abs().amax((1, 3)).flatten() for reader in readers]).amax(0)
+        factors = balancing_scales(peaks[names[0]].cpu().numpy(), reach.cpu().numpy())
+        if factors is None:
+            continue
+        # Powers of two change no bit of the outputs, and can be taken back exactly.
+        scales = torch.tensor(2 ** np.rint(np.log2(factors))).to(reach)
+        # The proof that only operators which keep a scale lie between is that nothing changes.
+        for maker in [maker for maker in makers if len(maker.get_parameter("weight")) == len(scales)][:_MAKERS_TRIED]:
+            _move(scales, maker, readers)
+            if all(map(_same, expected, _outputs(module, calls[0]))):
+                changed += names
+                break
+            _move(1 / scales, maker, readers)
+    return changed
+
+
+def _peaks(module: nn.Module, calls: Sequence[Arguments]) -> dict[str, Tensor]:
+    layers, peaks = layers_of(module), dict[str, Tensor]()
+
+    def see(name: str, values: Tensor, _: object) -> None:
+        if values.numel():
+            peak = by_channel(layers[name], values).abs().amax(0)
+            peaks[name] = torch.maximum(peak, peaks.get(name, peak))
+
+    with watching(layers, see):
+        for call in calls:
+            module(*call.args, **call.kwargs)
+    return peaks
+
+
+def _sites(module: nn.Module, call: Arguments) -> list[tuple[list[str], list[nn.Module]]]:
+    """The layers that share an input, with the modules that ran before them, latest first."""
+    parts = {n: part for n, part in module.named_modules() if "weight" in dict(part.named_parameters(recurse=False))}
+    order: list[nn.Module] = []
+    # The tensors are kept, so that no two have the same id.
+    sites: dict[int, tuple[Tensor, list[str], list[nn.Module]]] = {}
+
+    def see(name: str, values: Tensor, _: object) -> None:
+        if isinstance(parts[name], Layer) and values.numel():
+            sites.setdefault(id(values), (values, [], order[::-1]))[1].append(name)
+        order.append(parts[name])
+
+    with watching(parts, see):
+        module(*call.args, **call.kwargs)
+    return [(names, makers) for _, names, makers in sites.values()]
+
+
+def _by_input(layer: Layer) -> Tensor:
+    """The weights as (group, output, input, kernel)."""
+    weight, groups = layer.weight, getattr(layer, "groups", 1)
+    return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+
+
+def _move(scales: Tensor, maker: nn.Module, readers: Sequence[Layer]) -> None:
+    for name, parameter in maker.named_parameters(recurse=False):
+        if name in ("weight", "bias"):
+            parameter /= scales.reshape(-1, *[1] * (parameter.ndim - 1))
+    for reader in readers:
+        grouped = _by_input(reader)
+        reader.weight.copy_((grouped * scales.reshape(len(grouped), 1, -1, 1)).reshape(reader.weight.shape))
+
+
+def _outputs(module: nn.Module, call: Arguments) -> list[Tensor]:
+    """With what the last layer gives, since a detector's own outputs may be empty."""
+    last: list[Tensor] = []
+    with watching(layers_of(module), lambda name, _, output: last.append(output.clone())):
+        outputs = output_tensors(module(*call.args, **call.kwargs))
+    return [*last[-1:], *outputs.values()]
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)

@@ -1,0 +1,104 @@
+"""Training batches. Each epoch's order and augmentation follow from the seed alone, so a run resumes exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.preprocessing import TextPreprocessing
+from ovdeploy.bundle.signature import Array
+from ovdeploy.data.dataset import UNLABELLED, Indexed, Sample
+from ovdeploy.data.splits import fingerprint
+from ovdeploy.errors import InputError
+from ovdeploy.training.team import Team
+
+# As in the usual CIFAR recipe: four pixels of 32.
+_SHIFT = 1 / 8
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: tuple[Tensor, ...]
+    # One tensor where the labels are arrays, else a list of them; None without labels.
+    targets: Any
+
+
+@dataclass
+class Batches:
+    data: Indexed
+    manifest: Manifest
+    size: int
+    epoch_size: int
+    augment: str = "none"
+    # Fingerprints of the samples that judge the model, which must never teach it.
+    forbidden: frozenset[bytes] = field(default=frozenset(), repr=False)
+    twins: set[int] = field(default_factory=set, repr=False)
+
+    def __len__(self) -> int:
+        return max(self.epoch_size // self.size, 1)
+
+    def epoch(self, seed: int, epoch: int, team: Team) -> Iterator[Batch]:
+        """This process's share of each batch."""
+        shared, own = np.random.default_rng([seed, epoch]), np.random.default_rng([seed, epoch, team.rank + 1])
+        size = max(self.size, team.size)
+        order = np.resize(shared.permutation(len(self.data)), (len(self), size))
+        for indices in order:
+            samples = [self._sample(index) for index in indices[team.rank :: team.size].tolist()]
+            inputs = [self._joined(name, samples) for name in samples[0].inputs]
+            if self.augment != "none":
+                inputs[0] = self._augmented(inputs[0], own)
+            yield Batch(tuple(map(torch.from_numpy, inputs)), _targets(samples))
+
+    def _sample(self, index: int) -> Sample:
+        for candidate in (row % len(self.data) for row in range(index, index + len(self.data))):
+            if candidate not in self.twins:
+                sample = self.data[candidate]
+                if fingerprint(sample) not in self.forbidden:
+                    return sample
+                self.twins.add(candidate)
+        raise InputError("Every training sample is also among those that judge the model. Give other --train-data.")
+
+    def _joined(self, name: str, samples: Sequence[Sample]) -> Array:
+        text = self.manifest.preprocessing if isinstance(self.manifest.preprocessing, TextPreprocessing) else None
+        fill = text.pad_id if text and name == "input_ids" else 0
+        return _padded([sample.inputs[name] for sample in samples], fill, before=bool(text and text.pad_side == "left"))
+
+    def _augmented(self, images: Array, rng: np.random.Generator) -> Array:
+        is_planar = getattr(self.manifest.preprocessing, "layout", "NCHW") == "NCHW"
+        planes = images if is_planar else images.transpose(0, 3, 1, 2)
+        height, width = planes.shape[-2:]
+        down, across = int(height * _SHIFT), int(width * _SHIFT)
+        padded = np.pad(planes, ((0, 0), (0, 0), (down, down), (across, across)), "reflect")
+        for row, image in enumerate(padded):
+            top, left = rng.integers(2 * down + 1), rng.integers(2 * across + 1)
+            direction = -1 if self.augment == "shift-flip" and rng.integers(2) else 1
+            planes[row] = image[:, top : top + height, left : left + width][:, :, ::direction]
+        return images
+
+
+def _padded(arrays: Sequence[Array], fill: int, *, before: bool = False) -> Array:
+    """The arrays as one new batch, filled up to the largest where their sizes differ."""
+    largest = np.max([array.shape for array in arrays], 0)
+
+    def filled(array: Array) -> Array:
+        gaps = [0, *(largest - array.shape)[1:]]
+        return np.pad(array, [(gap, 0) if before else (0, gap) for gap in gaps], constant_values=fill)
+
+    is_even = all(array.shape == arrays[0].shape for array in arrays)
+    return np.concatenate(arrays if is_even else list(map(filled, arrays))) if arrays[0].ndim else arrays[0].copy()
+
+
+def _targets(samples: Sequence[Sample]) -> Any:
+    targets = [sample.target for sample in samples]
+    if any(target is None for target in targets):
+        return None
+    if not all(isinstance(target, int | float | np.ndarray | np.generic) for target in targets):
+        return targets
+    joined = _padded([np.asarray(target)[None] for target in targets], UNLABELLED)
+    return torch.from_numpy(joined.astype(np.float32 if joined.dtype.kind == "f" else np.int64))

@@ -1,0 +1,95 @@
+"""A torch model's convolutions and linear layers, and where each stands in its forward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ovdeploy.checkpoints.conventions import Arguments
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+Layer = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
+
+
+def layers_of(module: nn.Module) -> dict[str, Layer]:
+    return {name: part for name, part in module.named_modules() if isinstance(part, Layer)}
+
+
+def channel_axis(layer: nn.Module) -> int:
+    """Where a layer's input and output have their channels, with a batch axis or without."""
+    return -1 - len(getattr(layer, "kernel_size", ()))
+
+
+def by_channel(layer: nn.Module, values: Tensor) -> Tensor:
+    """A layer's input or output with one column for each channel."""
+    return values.movedim(channel_axis(layer), -1).flatten(0, -2) if values.ndim > 1 else values[None]
+
+
+@contextlib.contextmanager
+def watching(parts: Mapping[str, nn.Module], see: Callable[[str, Tensor, Any], None]) -> Iterator[None]:
+    """Call `see` with the name, the input and the output of each part that runs."""
+
+    def hook(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if isinstance(first := next(iter((*args, *kwargs.values())), None), Tensor):
+            see(name, first, output)
+
+    with contextlib.ExitStack() as hooks:
+        for name, part in parts.items():
+            hooks.enter_context(part.register_forward_hook(functools.partial(hook, name), with_kwargs=True))
+        yield
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, was_training in modes:
+            part.training = was_training
+
+
+@contextlib.contextmanager
+def with_gradients(module: nn.Module) -> Iterator[None]:
+    frozen = [p for p in module.parameters() if p.is_floating_point() and not p.requires_grad]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        with torch.enable_grad():
+            yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+def feeding_no_layer(module: nn.Module, parts: Mapping[str, nn.Module], call: Arguments) -> list[str]:
+    """The `parts` that run, but whose output reaches no layer: the heads, and all that follows them."""
+    made: dict[str, list[Any]] = {}
+    read: list[Any] = []
+    readers = {name: part for name, part in module.named_modules() if isinstance(part, (Layer, *TRANSPOSED))}
+    with (
+        watching(parts, lambda name, _, output: made.setdefault(name, []).append(getattr(output, "grad_fn", None))),
+        watching(readers, lambda name, values, _: read.append(values.grad_fn)),
+        with_gradients(module),
+    ):
+        module(*call.args, **call.kwargs)
+    upstream = _ancestors(read)
+    return [name for name, nodes in made.items() if None not in nodes and upstream.isdisjoint(nodes)]
+
+
+def _ancestors(nodes: Iterable[Any]) -> set[Any]:
+    seen: set[Any] = set()
+    waiting = list(nodes)
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return seen

@@ -1,0 +1,190 @@
+"""The training loop: one epoch at a time, with all that is needed to continue it exactly."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ovdeploy import journal
+from ovdeploy.errors import InputError, gist
+from ovdeploy.exporting.flattening import as_torch
+from ovdeploy.runtime.devices import capabilities
+from ovdeploy.training.batches import Batch, Batches
+from ovdeploy.training.layers import BATCH_NORMS
+from ovdeploy.training.losses import Loss
+from ovdeploy.training.lr_updater import AccuracyAwareLrUpdater
+from ovdeploy.training.optimizers import make_optimizer, make_scheduler
+from ovdeploy.training.plan import Plan
+from ovdeploy.training.policies import Compression, Policy
+from ovdeploy.training.team import Team
+from ovdeploy.training.trainee import Trainee
+
+
+@dataclass(frozen=True)
+class Course:
+    """What a model is to be taught, and how."""
+
+    plan: Plan
+    batches: Batches
+    loss: Loss | None
+    policies: Sequence[Policy]
+    # The default learning rate, as a share of the weights' size.
+    pace: float
+    team: Team
+
+
+class Loop:
+    def __init__(self, trainee: Trainee, course: Course) -> None:
+        plan, self.trainee, self.course = course.plan, trainee, course
+        self._device = train_device(plan.train_device, course.team)
+        self._bf16 = _uses_bf16(plan.bf16, self._device)
+        self._channels_last = _runs_channels_last(trainee)
+        module = trainee.module.to(self._device)
+        for parameter in module.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
+        self.optimizer = make_optimizer(module, plan, course.pace)
+        self.scheduler = make_scheduler(self.optimizer, plan, max(plan.epochs * len(course.batches), 1))
+        self.updater = AccuracyAwareLrUpdater(self.scheduler, host_steps=isinstance(self.scheduler, ReduceLROnPlateau))
+        self.compression = Compression(module, course.policies, optimizer=self.optimizer)
+        self._forward: nn.Module = trainee.flat()
+        if course.team.size > 1:
+            # The quantizers are in place by now; NNCF cannot wrap a DDP module.
+            self._forward = nn.parallel.DistributedDataParallel(self._forward, find_unused_parameters=True)
+
+    @property
+    def learning_rate(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def run_epoch(self, epoch: int, deadline: float) -> tuple[float, bool]:
+        """The mean loss, and whether the epoch was finished before the deadline."""
+        course, losses = self.course, []
+        title = f"Epoch {epoch + 1} of {course.plan.epochs}"
+        with _seeded(course.plan.seed, epoch, course.team.rank), _learning(self.trainee.module):
+            self.compression.epoch_begin(epoch)
+            for batch in journal.track(
+                course.batches.epoch(course.plan.seed, epoch, course.team), title, len(course.batches)
+            ):
+                losses.append(self._step(batch))
+                if deadline < math.inf and course.team.agree(time.monotonic() > deadline):
+                    break
+            self.compression.epoch_end()
+        self.optimizer.zero_grad()
+        finite = [loss for loss in losses if math.isfinite(loss)]
+        if not finite:
+            raise InputError(
+                f"The loss or its gradient is not finite in epoch {epoch + 1}. Check the labels, or lower --lr."
+            )
+        loss = course.team.mean(sum(finite) / len(finite))
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(loss)
+        return loss, len(losses) == len(course.batches)
+
+    def _step(self, batch: Batch) -> float:
+        compression, label_loss = self.compression, self.course.loss
+        self.optimizer.zero_grad()
+        compression.batch_begin()
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
+            self._forward(*(_laid_out(tensor.to(self._device), self._channels_last) for tensor in batch.inputs))
+            targets = batch.targets.to(self._device) if isinstance(batch.targets, Tensor) else batch.targets
+            loss = compression.before_backward(label_loss(compression.step.outputs, targets) if label_loss else None)
+        if not loss.requires_grad:
+            raise InputError(
+                f"Nothing teaches the model in epoch {compression.step.epoch + 1}: there are no labels that a loss "
+                "reads, and distillation is off. Leave it on from the start, or name a --loss."
+            )
+        loss.backward()
+        compression.before_step()
+        gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        # One bad batch would otherwise ruin the optimizer's state for good.
+        is_sound = bool(nn.utils.get_total_norm(gradients).isfinite())
+        if is_sound:
+            self.optimizer.step()
+            self.updater.step()
+        compression.batch_end()
+        return loss.item() if is_sound else math.nan
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name).state_dict() for name in ("optimizer", "scheduler", "compression")}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in ("optimizer", "scheduler", "compression"):
+            getattr(self, name).load_state_dict(state[name])
+
+
+def train_device(name: str, team: Team) -> torch.device:
+    try:
+        device = torch.device(name.strip().lower())
+        if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+            device = torch.device("cuda", team.local_rank % torch.cuda.device_count())
+        torch.zeros(1, device=device).item()
+    # torch fails in several ways for a device that it lacks.
+    except Exception as error:
+        raise InputError(
+            f"torch cannot train on '{name}' here: {gist(error, 120)}. Use --train-device cpu, or a device such as "
+            "cuda:0 that this machine and this build of torch have."
+        ) from error
+    return device
+
+
+def _uses_bf16(wanted: bool | None, device: torch.device) -> bool:
+    if device.type == "cuda":
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_native = device.type == "cpu" and "BF16" in capabilities("CPU")
+    if wanted and not is_native:
+        journal.warn(f"This {device.type.upper()} has no BF16 arithmetic, so --bf16 is emulated, and slow.")
+    return is_native if wanted is None else wanted
+
+
+def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
+    is_image = channels_last and tensor.ndim == 4 and tensor.is_floating_point()
+    return tensor.contiguous(memory_format=torch.channels_last) if is_image else tensor
+
+
+def _runs_channels_last(trainee: Trainee) -> bool:
+    """Convolutions train faster on pixels that keep their channels together, but a `view` may refuse them."""
+    try:
+        with torch.no_grad():
+            trainee.flat()(*(_laid_out(tensor, True) for tensor in as_torch(trainee.example)))
+    except Exception:
+        return False
+    return any(isinstance(part, nn.Conv2d) for part in trainee.module.modules())
+
+
+@contextlib.contextmanager
+def _learning(module: nn.Module) -> Iterator[None]:
+    """The model trains as it will ship, without dropout or auxiliary heads: only BatchNorm may adapt."""
+    for part in module.modules():
+        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
+        part.training = isinstance(part, (*BATCH_NORMS, nn.RNNBase))
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        module.eval()
+
+
+@contextlib.contextmanager
+def _seeded(*keys: int) -> Iterator[None]:
+    """Random numbers that depend on `keys` alone, and leave the caller's sequences as they were."""
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -1,0 +1,99 @@
+"""What the labels teach, and what the model's outputs are taken to be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ovdeploy import journal
+from ovdeploy.bundle.signature import format_shape
+from ovdeploy.data.dataset import UNLABELLED, Sample
+from ovdeploy.errors import InputError, OvdeployError, gist
+from ovdeploy.evaluation.metric import Metric
+from ovdeploy.exporting.flattening import output_tensors
+from ovdeploy.imports import import_named
+from ovdeploy.training.distillation import class_logits
+from ovdeploy.training.plan import Plan
+from ovdeploy.training.trainee import Trainee
+
+# From what forward returned, and a batch's labels.
+Loss = Callable[[Any, Any], Tensor]
+
+
+def output_kind(trainee: Trainee, metric: Metric, first: Sample) -> str:
+    """Whether the first output scores classes, as logits or probabilities, or holds other values."""
+    manifest = trainee.source.manifest
+    are_classes = manifest.task in ("classification", "segmentation") and metric.name not in ("mse", "mae")
+    if metric.imitate:
+        # Agreement compares classes only where its metric does.
+        are_classes = are_classes and (manifest.task == "classification" or bool(manifest.labels))
+        are_classes = are_classes and manifest.signature.outputs[0].shape[1:] != (1,)
+    elif isinstance(first.target, np.ndarray) and first.target.ndim and manifest.task == "classification":
+        are_classes = are_classes and (
+            first.target.size == 1 or np.count_nonzero(first.target) == 1 == first.target.sum()
+        )
+    return "values" if not are_classes else "probabilities" if trainee.gives_probabilities else "logits"
+
+
+def label_loss(trainee: Trainee, plan: Plan, kind: str, first: Sample) -> Loss | None:
+    if plan.loss is not None:
+        return _own(import_named(plan.loss) if isinstance(plan.loss, str) else plan.loss)
+    outputs, weights = trainee.source.signature.outputs, plan.exit_weights or (1.0,)
+    if plan.exit_weights and (len(weights) != len(outputs) or min(weights) < 0 or first.target is None):
+        raise InputError(
+            f"--exit-weights needs labelled training data, and a weight of zero or more for each of the model's "
+            f"{len(outputs)} output(s); got {list(weights)}."
+        )
+    if first.target is None:
+        return None
+    if not isinstance(first.target, int | float | np.ndarray | np.generic):
+        journal.note("No built-in loss reads such labels, so only the teacher is followed (--loss names yours)")
+        return None
+
+    def loss(result: Any, targets: Tensor) -> Tensor:
+        exits = output_tensors(result, trainee.model.conventions.outputs).values()
+        parts = [weight * _usual(scores.float(), targets, kind) for weight, scores in zip(weights, exits, strict=False)]
+        return torch.stack(parts).sum()
+
+    return loss
+
+
+def _usual(scores: Tensor, targets: Tensor, kind: str) -> Tensor:
+    if kind == "values":
+        if scores.numel() != targets.numel():
+            shapes = f"{format_shape(scores.shape)} and the labels {format_shape(targets.shape)}"
+            raise InputError(f"The outputs have shape {shapes}. Name your own --loss, or pass --label-weight 0.")
+        return functional.mse_loss(scores, targets.float().reshape(scores.shape))
+    is_mask = scores.ndim == 4 and targets.ndim > 2
+    if is_mask and scores.shape[2:] != targets.shape[-2:]:
+        scores = functional.interpolate(scores, targets.shape[-2:], mode="bilinear")
+    logits = class_logits(scores, kind == "probabilities")
+    classes = targets.argmax(1) if targets.shape == logits.shape else targets.flatten().long()
+    if is_mask and logits.shape[1] <= UNLABELLED:
+        known = (classes != UNLABELLED) & (classes >= 0)
+        logits, classes = logits[known], classes[known]
+    if len(classes) != len(logits) or ((classes < 0) | (classes >= logits.shape[1])).any():
+        raise InputError(f"A training label is not one of the model's classes, 0 to {logits.shape[1] - 1}.")
+    return functional.cross_entropy(logits, classes, reduction="sum") / max(len(classes), 1)
+
+
+def _own(function: Any) -> Loss:
+    function = function() if isinstance(function, type) else function
+
+    def loss(result: Any, targets: Any) -> Tensor:
+        try:
+            value = function(result, targets)
+        except OvdeployError:
+            raise
+        except Exception as error:
+            raise InputError(f"The loss failed with {type(error).__name__}: {gist(error)}.") from error
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise InputError("The loss must take (outputs, labels), and return a tensor of one number.")
+        return value.reshape(())
+
+    return loss

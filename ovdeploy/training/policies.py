@@ -1,0 +1,183 @@
+"""Compression as a list of policies, each with a schedule and six hooks into a training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ovdeploy.checkpoints import nncf_internals
+from ovdeploy.errors import InputError
+from ovdeploy.training.layers import BATCH_NORMS
+
+
+@dataclass
+class Step:
+    """Where training stands. The model's arguments and outputs are there from its forward pass to the batch's end."""
+
+    model: nn.Module = field(repr=False)
+    optimizer: torch.optim.Optimizer | None = field(default=None, repr=False)
+    epoch: int = -1
+    batch: int = -1
+    args: tuple[Any, ...] = field(default=(), repr=False)
+    kwargs: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    outputs: Any = field(default=None, repr=False)
+
+
+class Policy:
+    """Override the hooks that you need. They run in every `frequency`-th epoch from `start_epoch`, counted from
+    zero, up to but not including `end_epoch`."""
+
+    def __init__(self, *, start_epoch: int = 0, end_epoch: int | None = None, frequency: int = 1) -> None:
+        if start_epoch < 0 or frequency < 1 or (end_epoch is not None and end_epoch <= start_epoch):
+            raise InputError(
+                f"{type(self).__name__} has start epoch {start_epoch}, end epoch {end_epoch} and frequency "
+                f"{frequency}. It must start at 0 or later, end after it starts, and have a frequency of 1 or more."
+            )
+        self.start_epoch, self.end_epoch, self.frequency = start_epoch, end_epoch, frequency
+
+    def is_scheduled(self, epoch: int) -> bool:
+        has_ended = self.end_epoch is not None and epoch >= self.end_epoch
+        return epoch >= self.start_epoch and not has_ended and (epoch - self.start_epoch) % self.frequency == 0
+
+    def runs_in(self, epoch: int) -> bool:
+        """Whether the hooks are called. A policy that must keep something up outside its schedule overrides this."""
+        return self.is_scheduled(epoch)
+
+    @property
+    def epochs_needed(self) -> int:
+        """How many epochs must pass before the model is what was asked for, so that training may stop."""
+        return 0
+
+    def epoch_begin(self, step: Step) -> None: ...
+
+    def batch_begin(self, step: Step) -> None: ...
+
+    def before_backward(self, step: Step, loss: Tensor) -> Tensor:
+        return loss
+
+    def before_step(self, step: Step) -> None: ...
+
+    def batch_end(self, step: Step) -> None: ...
+
+    def epoch_end(self, step: Step) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class Compression:
+    """The policies of one model. Call the six hooks from your loop, or hand it to the Lightning callback."""
+
+    def __init__(
+        self, model: nn.Module, policies: Iterable[Policy], *, optimizer: torch.optim.Optimizer | None = None
+    ) -> None:
+        self.policies = list(policies)
+        inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        self.step = Step(inner, optimizer)
+        self._running: list[Policy] = []
+        self._listener: Any = None
+
+    def epoch_begin(self, epoch: int | None = None) -> None:
+        self.step.epoch, self.step.batch = self.step.epoch + 1 if epoch is None else epoch, -1
+        self._running = [policy for policy in self.policies if policy.runs_in(self.step.epoch)]
+        for policy in self._running:
+            policy.epoch_begin(self.step)
+
+    def batch_begin(self) -> None:
+        if self.step.epoch < 0:
+            raise InputError("Call epoch_begin() before the first batch_begin().")
+        self._forget()
+        self.step.batch += 1
+        self._listener = self.step.model.register_forward_hook(self._remember, with_kwargs=True)
+        for policy in self._running:
+            policy.batch_begin(self.step)
+
+    def before_backward(self, loss: Tensor | None = None) -> Tensor:
+        """The loss to run backward on. Without labels, pass none."""
+        total = torch.zeros(()) if loss is None else loss
+        for policy in self._running:
+            total = policy.before_backward(self.step, total)
+        return total
+
+    def before_step(self) -> None:
+        for policy in self._running:
+            policy.before_step(self.step)
+
+    def batch_end(self) -> None:
+        for policy in self._running:
+            policy.batch_end(self.step)
+        self._forget()
+
+    def epoch_end(self) -> None:
+        self._forget()
+        for policy in self._running:
+            policy.epoch_end(self.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.step.epoch, "policies": [policy.state_dict() for policy in self.policies]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if len(state["policies"]) != len(self.policies):
+            raise InputError(f"The state is of {len(state['policies'])} policies, and there are {len(self.policies)}.")
+        self.step.epoch = state["epoch"]
+        for policy, own in zip(self.policies, state["policies"], strict=True):
+            policy.load_state_dict(own)
+
+    def _remember(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
+        self.step.args, self.step.kwargs, self.step.outputs = args, kwargs, outputs
+
+    def _forget(self) -> None:
+        if self._listener:
+            self._listener.remove()
+        self._listener, self.step.args, self.step.kwargs, self.step.outputs = None, (), {}, None
+
+
+class Quantization(Policy):
+    """Trains a wrapped model in float before `start_epoch`, and learns its ranges only in the scheduled epochs."""
+
+    _quantizers: tuple[Any, ...] = ()
+
+    def runs_in(self, epoch: int) -> bool:
+        return True
+
+    @property
+    def epochs_needed(self) -> int:
+        return self.start_epoch and self.start_epoch + 1
+
+    def epoch_begin(self, step: Step) -> None:
+        self._quantizers = self._quantizers or tuple(nncf_internals.quantizers(step.model).values())
+        if not self._quantizers:
+            raise InputError("The Quantization policy needs a model with quantizers: see ovdeploy.training.wrap.")
+        for quantizer in self._quantizers:
+            nncf_internals.switch_quantizer(quantizer, on=step.epoch >= self.start_epoch)
+
+    def before_step(self, step: Step) -> None:
+        for quantizer in () if self.is_scheduled(step.epoch) else self._quantizers:
+            quantizer.zero_grad(set_to_none=True)
+
+    def epoch_end(self, step: Step) -> None:
+        # Whatever is judged or saved between epochs is the quantized model.
+        for quantizer in self._quantizers:
+            nncf_internals.switch_quantizer(quantizer, on=True)
+
+
+class FrozenBatchNorm(Policy):
+    """Keeps BatchNorm's statistics as they are, so that training sees the model that will ship."""
+
+    _frozen: tuple[nn.Module, ...] = ()
+
+    def batch_begin(self, step: Step) -> None:
+        # Each batch, because a host may set the training mode again after validating.
+        adapting = [part for part in step.model.modules() if isinstance(part, BATCH_NORMS) and part.training]
+        self._frozen = tuple({*self._frozen, *(part.eval() for part in adapting)})
+
+    def epoch_end(self, step: Step) -> None:
+        for part in self._frozen:
+            part.train()
+        self._frozen = ()

@@ -1,0 +1,87 @@
+"""What a training run leaves as it goes: the last checkpoint, the best one, and its history."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import dataclasses
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ovdeploy import journal
+from ovdeploy.bundle.publishing import write_file
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
+from ovdeploy.errors import InputError, first_few
+
+LAST, BEST, HISTORY = f"last{SUFFIX}", f"best{SUFFIX}", "history.csv"
+_MARKER, _EARLIER = ".ovdeploy-run", "earlier"
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The state after `epoch` epochs. The metric and its drop are those of the IR on the search samples."""
+
+    epoch: int
+    loss: float
+    learning_rate: float
+    metric: float
+    drop: float
+    best: bool
+    seconds: float
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    recipe: Mapping[str, Any]
+
+    def write(self, model: TorchModel, history: Sequence[Epoch], state: Any, *, is_best: bool) -> None:
+        """Each file is replaced whole. The last checkpoint holds the best weights too, so it stands alone."""
+        if is_best:
+            write_checkpoint(self.path / BEST, model, self.recipe)
+        if state is not None:
+            write_checkpoint(self.path / LAST, model, self.recipe, state)
+        text = io.StringIO()
+        rows = ([value if value == value else "" for value in vars(epoch).values()] for epoch in history)
+        csv.writer(text).writerows([[field.name for field in dataclasses.fields(Epoch)], *rows])
+        write_file(self.path / HISTORY, text.getvalue().encode())
+
+
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Hold `path` for one run. It must be new, empty, or an earlier run's."""
+    from filelock import FileLock, Timeout
+
+    if path.is_file() or (path.exists() and any(path.iterdir()) and not (path / _MARKER).exists()):
+        held = first_few(child.name for child in path.iterdir()) if path.is_dir() else "a file"
+        raise InputError(f"{path} holds what ovdeploy did not write ({held}). Move it, or choose another folder.")
+    path.mkdir(parents=True, exist_ok=True)
+    (path / _MARKER).touch()
+    lock = FileLock(path / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another run is using {path}. Wait for it, or choose another output with -o.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+        if {child.name for child in path.iterdir()} <= {_MARKER, ".lock"}:
+            with contextlib.suppress(OSError):
+                for name in (_MARKER, ".lock"):
+                    (path / name).unlink(missing_ok=True)
+                path.rmdir()
+
+
+def set_aside(path: Path) -> None:
+    """A forgotten --resume must not cost the earlier run."""
+    present = [path / name for name in (LAST, BEST, HISTORY) if (path / name).exists()]
+    if present:
+        (path / _EARLIER).mkdir(exist_ok=True)
+        for file in present:
+            file.replace(path / _EARLIER / file.name)
+        journal.note(f"Starting afresh; the earlier run's checkpoints are now in {path / _EARLIER}")

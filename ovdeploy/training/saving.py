@@ -1,0 +1,78 @@
+"""Checkpoints for your own training loop, and questions about anyone's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from torch import nn
+
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.checkpoints import nncf_internals
+from ovdeploy.checkpoints.compression import Compression, find_compression, require_restorable, restore
+from ovdeploy.checkpoints.conventions import EXAMPLE, Arguments, Conventions
+from ovdeploy.checkpoints.fitting import load_strictly
+from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.own_format import write_checkpoint
+from ovdeploy.checkpoints.reading import checkpoint_of, read_checkpoint
+from ovdeploy.checkpoints.restoring import fill
+from ovdeploy.errors import InputError
+from ovdeploy.exporting.flattening import Call
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def save_checkpoint(model: nn.Module, path: StrPath, *, example: Any = None, training_state: Any = None) -> Path:
+    """Write a float, pruned or wrapped model, whole or not at all, for `ovdeploy export` or `load_checkpoint`.
+
+    `example` is what forward takes; a wrapped model remembers one. `training_state` is any nest of dicts,
+    lists, numbers and tensors, such as the state dicts of an optimizer and a scheduler.
+    """
+    module = model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
+    example = getattr(module, EXAMPLE, None) if example is None else example
+    call = None if example is None else Call.of(example, module)
+    conventions = Conventions(example=call and Arguments(call.args, call.kwargs))
+    return write_checkpoint(path, TorchModel(module, type(module).__name__, conventions), training=training_state)
+
+
+def load_checkpoint(model: M, path: StrPath) -> tuple[M, Any]:
+    """A copy of the freshly built `model` with the file's shapes, quantizers and weights; and its training state."""
+    if nncf_internals.is_wrapped(model):
+        raise InputError("The model has NNCF's quantizers already. Pass the float architecture.")
+    checkpoint, module, name = read_checkpoint(Path(path)), copy_module(model), type(model).__name__
+    weights = checkpoint.choose()[1]
+    if checkpoint.own:
+        fill(module, checkpoint.own, weights, name)
+        setattr(module, EXAMPLE, checkpoint.own.conventions.example)
+    else:
+        if compression := find_compression(checkpoint, weights):
+            require_restorable(compression, checkpoint)
+            restore(module, compression)
+        load_strictly(module, weights, name)
+    if nncf_internals.is_wrapped(module):
+        nncf_internals.use_plain_kernels()
+        module.to(next(model.parameters()).device)
+    return cast(M, module), checkpoint.own.training if checkpoint.own else None
+
+
+def is_compressed(source: StrPath | Mapping[str, Any] | nn.Module) -> bool:
+    """Whether a checkpoint file, a loaded one, a state dict or a module has been compressed by NNCF."""
+    return _compression(source) is not None
+
+
+def nncf_config(source: StrPath | Mapping[str, Any] | nn.Module) -> Any:
+    """The config that places NNCF's quantizers, as plain data; None if there is none, as in a bare state dict."""
+    compression = _compression(source)
+    return compression and compression.config
+
+
+def _compression(source: StrPath | Mapping[str, Any] | nn.Module) -> Compression | None:
+    if isinstance(source, nn.Module):
+        configs = (nncf_internals.nncf_config_of(part) for part in source.modules())
+        return next((Compression(3, config) for config in configs if config), None)
+    is_path = isinstance(source, str | os.PathLike)
+    checkpoint = read_checkpoint(Path(cast(StrPath, source))) if is_path else checkpoint_of(source, Path("The state"))
+    return find_compression(checkpoint, checkpoint.state_dicts[checkpoint.usual_keys[0]])

@@ -1,0 +1,132 @@
+"""Settles what a plan leaves open, from the model and its data, and makes the course that a loop follows."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import nn
+
+from ovdeploy import journal
+from ovdeploy.checkpoints.loading import load_model
+from ovdeploy.checkpoints.nncf_internals import quantizers
+from ovdeploy.data.dataset import Indexed, Sample, shuffled
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.referee import Referee
+from ovdeploy.evaluation.scoring import outputs_in_order
+from ovdeploy.runtime.predictions import first_output
+from ovdeploy.training.batches import Batches
+from ovdeploy.training.distillation import Distillation
+from ovdeploy.training.layers import feeding_no_layer, layers_of
+from ovdeploy.training.loop import Course, train_device
+from ovdeploy.training.losses import Loss, label_loss, output_kind
+from ovdeploy.training.optimizers import GENTLE, RECOVERING
+from ovdeploy.training.plan import Plan
+from ovdeploy.training.policies import FrozenBatchNorm, Policy, Quantization
+from ovdeploy.training.team import Team
+from ovdeploy.training.trainee import Trainee
+from ovdeploy.training.wrapping import unwrap
+
+_MIRROR_SAMPLES, _MIRROR_AGREEMENT = 96, 0.8
+# Statistics of fewer samples are too noisy to adapt to.
+_LEAST_ADAPTING_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Syllabus:
+    """What stays the same over every stretch of training on one model."""
+
+    batches: Batches
+    loss: Loss | None
+    teacher: nn.Module | None
+    kind: str
+    heads: tuple[str, ...]
+    team: Team
+
+    @classmethod
+    def of(cls, trainee: Trainee, plan: Plan, data: Indexed, referee: Referee, team: Team) -> Syllabus:
+        """`trainee` is the model before compression."""
+        train_device(plan.train_device, team)
+        manifest, first = trainee.source.manifest, data[0]
+        kind = output_kind(trainee, referee.metric, first if first.target is not None else referee.data[0])
+        size = min(plan.batch_size, len(data))
+        if not trainee.takes_batches():
+            size = (trainee.source.signature.fixed_batch or 1) * team.size
+            journal.note(f"The model takes no other batch size, so it trains on {size} sample(s) at a time")
+        loss = label_loss(trainee, plan, kind, first) if plan.label_weight or not plan.distill else None
+        batches = Batches(data, manifest, size, plan.epoch_size or len(data), _augmentation(plan, kind, data, referee))
+        # Which boxes come out of NMS has no gradient, and differs between the two models.
+        is_decoded = {"boxes", "scores"} <= {spec.name for spec in manifest.signature.outputs}
+        heads = feeding_no_layer(trainee.module, layers_of(trainee.module), trainee.example_call) if is_decoded else []
+        return cls(batches, loss, _teacher(trainee, plan), kind, tuple(heads), team)
+
+    def course(self, trainee: Trainee, plan: Plan, given: Sequence[Policy] = (), *, recovering: bool = False) -> Course:
+        """`recovering` is for a model that has lost weights, and has far to go."""
+        policies = list(given)
+
+        def lacks(kind: type) -> bool:
+            return not any(isinstance(policy, kind) for policy in policies)
+
+        if quantizers(trainee.module) and lacks(Quantization):
+            policies.insert(0, Quantization())
+        if plan.distill and lacks(Distillation):
+            policies.insert(0, self.distillation(trainee, plan))
+        may_adapt = recovering and self.batches.size // self.team.size >= _LEAST_ADAPTING_BATCH
+        if plan.batch_norm == "frozen" or (plan.batch_norm is None and not may_adapt and lacks(FrozenBatchNorm)):
+            policies.append(FrozenBatchNorm())
+        return Course(plan, self.batches, self.loss, policies, RECOVERING if recovering else GENTLE, self.team)
+
+    def distillation(self, trainee: Trainee, plan: Plan, **changes: object) -> Distillation:
+        if self.teacher is None:
+            raise InputError("The recipe has a distillation policy, and --no-distill turns it off. Drop one of them.")
+        settings = {
+            "temperature": plan.temperature,
+            "weight": plan.distill_weight,
+            "label_weight": plan.label_weight,
+            "start_epoch": plan.distill_start,
+            "kind": self.kind,
+            "outputs": trainee.model.conventions.outputs,
+            "layers": self.heads,
+        }
+        return Distillation(self.teacher, **settings | changes)  # type: ignore[arg-type]
+
+
+def _teacher(trainee: Trainee, plan: Plan) -> nn.Module | None:
+    if not plan.distill:
+        return None
+    if plan.teacher is None:
+        return unwrap(trainee.module).requires_grad_(False)
+    return load_model(plan.teacher, {"arch": plan.teacher_arch}).module
+
+
+def _augmentation(plan: Plan, kind: str, data: Indexed, referee: Referee) -> str:
+    signature, first = referee.reference.signature, data[0]
+    is_image = first.geometry is not None and len(signature.inputs[0].shape) == 4
+    # Labels with a place in the image, and values measured from it, would have to move with it.
+    is_safe = first.target is None or (kind != "values" and np.ndim(first.target) < 2)
+    if plan.augment not in ("auto", "none") and not (len(signature.inputs[0].shape) == 4 and is_safe):
+        raise InputError("--augment is for images whose labels are classes, or that have none. Use --augment none.")
+    if plan.augment != "auto" or not (is_image and is_safe):
+        return "none" if plan.augment == "auto" else plan.augment
+    if kind == "values" or len(signature.outputs[0].shape) != 2:
+        return "shift"
+    some = list(data.subset(shuffled(len(data))[:_MIRROR_SAMPLES]))
+    answers = (outputs_in_order(referee.reference, side) for side in (some, list(map(_mirrored, some))))
+    same = np.mean([_decision(a) == _decision(b) for a, b in zip(*answers, strict=True)])
+    # Digits and text mean something else in a mirror, which the model shows by changing its answers.
+    augment = "shift-flip" if same >= _MIRROR_AGREEMENT else "shift"
+    journal.assume(f"--augment {augment}, as the model keeps {same:.0%} of its answers on mirrored images")
+    return augment
+
+
+def _mirrored(sample: Sample) -> Sample:
+    ((name, image),) = sample.inputs.items()
+    across = 3 if sample.geometry and image.shape[2:] == sample.geometry.size else 2
+    return dataclasses.replace(sample, inputs={name: np.flip(image, across).copy()})
+
+
+def _decision(outputs: dict[str, np.ndarray]) -> int:
+    scores = first_output(outputs).ravel()
+    return int(scores.argmax() if scores.size > 1 else scores[0] > (0.5 if 0 <= scores[0] <= 1 else 0))

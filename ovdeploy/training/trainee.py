@@ -1,0 +1,111 @@
+"""A torch model under training, with the float bundle that it is measured against and must stand in for."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import openvino as ov
+import torch
+from torch import Tensor, nn
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import XML_FILE, Bundle
+from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
+from ovdeploy.bundle.publishing import seal
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
+from ovdeploy.data.batching import stack
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.errors import ExportError, gist
+from ovdeploy.exporting.flattening import Call, FlatModule, as_torch
+from ovdeploy.exporting.quantized import with_qdq_pairs
+from ovdeploy.exporting.routes import ROUTES, StageFailure, plain_attention
+from ovdeploy.exporting.tracing import Tracer
+from ovdeploy.exporting.watching import Watcher
+
+
+@dataclass(frozen=True)
+class Trainee:
+    model: TorchModel
+    call: Call
+    example: Tensors = dataclasses.field(repr=False)
+    source: Bundle
+    # Whether the export adds a softmax that the module lacks.
+    softmax: bool
+
+    @property
+    def module(self) -> nn.Module:
+        return self.model.module
+
+    @property
+    def gives_probabilities(self) -> bool:
+        return self.source.manifest.probabilities and not self.softmax
+
+    @property
+    def example_call(self) -> Arguments:
+        return self.call.filled(as_torch(self.example))
+
+    def with_module(self, module: nn.Module) -> Trainee:
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, module=module))
+
+    def copy(self) -> Trainee:
+        return self.with_module(copy_module(self.module))
+
+    def flat(self) -> FlatModule:
+        return FlatModule(self.module, self.call, self.model.conventions.outputs, softmax=False)
+
+    def calls(self, data: Indexed, size: int) -> Iterator[Arguments]:
+        """The samples in batches of up to `size`, without padding; full ones, where the batch is fixed."""
+        fixed = self.source.signature.fixed_batch if not self.takes_batches() else None
+        for _, alike in itertools.groupby(data, lambda sample: [array.shape for array in sample.inputs.values()]):
+            while samples := list(itertools.islice(alike, fixed or (size if self.source.signature.batched else 1))):
+                yield self.call.filled(as_torch(stack(samples, fixed)))
+
+    def takes_batches(self) -> bool:
+        """Whether the module itself runs on several samples at once, whatever its export does."""
+        if not self.source.signature.batched:
+            return False
+        rows = [tensor[:1].expand(3, *tensor.shape[1:]).contiguous() for tensor in as_torch(self.example)]
+        try:
+            with torch.no_grad():
+                first: Tensor = self.flat()(*rows)[0]
+        except Exception:
+            return False
+        return first.shape[:1] == (3,)
+
+    def export(self, folder: Path) -> Bundle:
+        """The present weights as a bundle like the source, by the route that was proven on that."""
+        module = copy_module(self.module).to("cpu").eval().requires_grad_(False)
+        is_quantized = bool(quantizers(module))
+        flat = FlatModule(module, self.call, self.model.conventions.outputs, self.softmax)
+        with journal.task("Exporting"), journal.quiet(), runnable(module), plain_attention():
+            watcher = Watcher.watch(flat, self.example)
+            tracer = Tracer(with_qdq_pairs(flat, self.example) if is_quantized else flat, self.example, watcher)
+            graph, modules = self._convert(tracer, folder)
+        ov.save_model(graph, folder / XML_FILE, compress_to_fp16=False)
+        if TOKENIZER_FILE in self.source.manifest.hashes:
+            (folder / TOKENIZER_FILE).write_bytes(self.source.read_file(TOKENIZER_FILE))
+        precision = "int8" if is_quantized else "fp32"
+        return seal(folder, dataclasses.replace(self.source.manifest, precision=precision, modules=modules))
+
+    def _convert(self, tracer: Tracer, folder: Path) -> tuple[ov.Model, dict[str, str]]:
+        proven, failures = self.source.manifest.steps[0]["route"], []
+        for route in sorted(set(ROUTES) - {"script"} | {proven}, key=lambda r: (r != proven, ROUTES.index(r))):
+            try:
+                graph, modules = tracer.by_route(route, self.source.signature, folder)
+            except StageFailure as failure:
+                journal.log.info("The %s route failed", route, exc_info=failure.cause)
+                failures.append(f"\n  {route}: {failure.stage}: {gist(failure.cause, 200)}")
+                for stale in folder.iterdir():
+                    stale.unlink()
+            else:
+                assert graph is not None
+                return graph, modules
+        raise ExportError(f"No route could convert the compressed model.{''.join(failures)}")

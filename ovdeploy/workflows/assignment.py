@@ -1,0 +1,146 @@
+"""What every verb with a budget shares: its terms, its work folder, its evidence, and how its result is published."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import openvino as ov
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath
+from ovdeploy.bundle.manifest import library_versions
+from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
+from ovdeploy.bundle.publishing import Staging, seal, staging
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.calibration.judging import Judged
+from ovdeploy.calibration.precisions import Precision
+from ovdeploy.calibration.trials import Limits, Trials
+from ovdeploy.data.options import DataOptions
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.runtime.devices import resolve_device
+from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.examples import example_inputs
+from ovdeploy.workflows.defaults import is_data_path, output_for
+from ovdeploy.workflows.evidence import Evidence, open_evidence
+from ovdeploy.workflows.models import is_graph
+from ovdeploy.workflows.quantize_result import QuantizeResult, measure_speed
+
+R = TypeVar("R", bound=QuantizeResult)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a result is held to."""
+
+    budget: Budget
+    limits: Limits
+    metric: Any
+    lower_is_better: bool
+    device: str
+
+
+def destination_for(model: Any, output: StrPath | None, kind: str) -> Path:
+    destination = output_for(model, f".{kind}.ov") if output is None else Path(output)
+    if is_graph(model) and destination.resolve() in (Path(model).resolve(), Path(model).resolve().parent):
+        raise InputError(f"The output would replace the float model, {model}. Choose another with -o.")
+    return destination
+
+
+class Assignment(contextlib.ExitStack):
+    """A context that holds the work folder and the opened data."""
+
+    stage: Staging
+    source: Bundle
+
+    def __init__(self, terms: Terms, destination: Path) -> None:
+        super().__init__()
+        self.terms, self.destination = terms, destination
+        self.settings = Settings(resolve_device(terms.device), "throughput")
+        self.evidence: Evidence | None = None
+        self._data: Any = None
+
+    def __enter__(self) -> Assignment:
+        with contextlib.ExitStack() as entering:
+            self.remarks = entering.enter_context(journal.recording())
+            self.stage = entering.enter_context(staging(self.destination))
+            self.push(entering.pop_all())
+        return self
+
+    def take_evidence(self, data: Any, calibration_data: Any, options: DataOptions, *, calibrates: bool = True) -> None:
+        source, terms, self._data = self.source, self.terms, data
+        samples, split = open_evidence(data, calibration_data, source, options, self, calibrates=calibrates)
+        reference = Engine(source.read_model(), source.signature, Settings(self.settings.device, "throughput"))
+        self.evidence = Evidence.of(
+            reference, source, samples, split, terms.metric, lower_is_better=terms.lower_is_better
+        )
+
+    @functools.cached_property
+    def trials(self) -> Trials:
+        assert self.evidence is not None
+        return Trials(self.evidence.referee, self.evidence.split, self.terms.budget, self.terms.limits, self.settings)
+
+    @functools.cached_property
+    def feed(self) -> Tensors:
+        """What models are timed on."""
+        return self.evidence.typical_feed() if self.evidence else example_inputs(self.source.signature)
+
+    def save(self, model: ov.Model, precision: Precision, like: Bundle | None = None) -> Bundle:
+        """A graph made from the source, or from `like`, as a bundle in the work folder."""
+        folder, like = self.stage.new_folder(), like or self.source
+        ov.save_model(model, folder / XML_FILE, compress_to_fp16=precision.name == "fp16")
+        if TOKENIZER_FILE in like.manifest.hashes:
+            (folder / TOKENIZER_FILE).write_bytes(like.read_file(TOKENIZER_FILE))
+        made = {"precision": precision.name, "inference_precision": precision.arithmetic}
+        return seal(folder, dataclasses.replace(like.manifest, **made))  # type: ignore[arg-type]
+
+    def conclude(self, judged: Judged, kind: type[R], **more: Any) -> R:
+        """Time the judged model, and put together all that is known of it. `more` adds fields, or replaces them."""
+        evidence, manifest = self.evidence, judged.bundle.manifest
+        settings = dataclasses.replace(self.settings, inference_precision=manifest.inference_precision)
+        if evidence and judged.verdict.met:
+            evidence.remark_on(judged, settings)
+        speed = measure_speed(self.source, judged.bundle, self.feed, settings)
+        fields = {
+            **vars(judged.verdict if judged.is_compressed else dataclasses.replace(judged.verdict, met=False)),
+            **vars(speed),
+            "bundle": None,
+            "precision": manifest.precision,
+            "method": judged.title,
+            "float_layers": judged.float_layers,
+            "layers": tuple(judged.layers),
+            "size_bytes": judged.bundle.size_bytes,
+            "float_size_bytes": self.source.size_bytes,
+            "device": settings.device,
+            "budget": self.terms.budget,
+            "calibration_samples": len(evidence.split.calibration) if evidence else 0,
+            "trials": tuple(self.trials.history) if "trials" in vars(self) else (),
+            "seconds": round(time.monotonic() - self.terms.limits.started, 2),
+            "assumptions": tuple(dict.fromkeys(self.remarks.assumptions)),
+            "warnings": tuple(dict.fromkeys(self.remarks.warnings)),
+        }
+        return kind(**fields | more)
+
+    def publish(self, judged: Judged, result: R, verb: str, weights: dict[str, Any] | None = None) -> R:
+        """`weights` describes the checkpoint behind the result, where that is no longer the source's."""
+        source, stage, evidence = self.source, self.stage, self.evidence
+        origin = dict(source.manifest.source)
+        if origin.get("path"):
+            origin["path"] = stage.relative(source.path.resolve() / origin["path"])
+        measured = {key: value for key, value in result.to_dict().items() if key not in result.not_stored}
+        manifest = dataclasses.replace(
+            judged.bundle.manifest,
+            labels=source.manifest.labels or (evidence.referee.data.class_names if evidence else None),
+            source=weights or origin,
+            data=stage.relative(self._data) if is_data_path(self._data) else None,
+            versions={**source.manifest.versions, **library_versions(["openvino", "nncf"])},
+            steps=(*source.manifest.steps, {"name": verb, **measured}),
+        )
+        seal(judged.bundle.path, manifest)
+        return dataclasses.replace(result, bundle=stage.publish(judged.bundle.path))

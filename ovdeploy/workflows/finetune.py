@@ -1,0 +1,191 @@
+"""`finetune`: train with quantizers in place until the exported model meets the budget."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack, cast
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import BIN_FILE, StrPath
+from ovdeploy.calibration.judging import Judged
+from ovdeploy.calibration.trials import Limits
+from ovdeploy.checkpoints.nncf_internals import is_wrapped, use_plain_kernels
+from ovdeploy.checkpoints.own_format import write_checkpoint
+from ovdeploy.checkpoints.reading import Checkpoint
+from ovdeploy.checkpoints.restoring import fill
+from ovdeploy.data.splits import fingerprint
+from ovdeploy.errors import BudgetError, InputError, choose
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.pruning.gradual import MagnitudePruning
+from ovdeploy.results import jsonable
+from ovdeploy.training.plan import Plan
+from ovdeploy.training.run import Run
+from ovdeploy.training.run_folder import RunFolder, claimed, set_aside
+from ovdeploy.training.team import Team
+from ovdeploy.training.trainee import Trainee
+from ovdeploy.training.wrapping import unwrap, wrap
+from ovdeploy.workflows.assignment import Assignment, Terms, destination_for
+from ovdeploy.workflows.crews import Crew, Join
+from ovdeploy.workflows.defaults import only_float_bundle
+from ovdeploy.workflows.models import ModelOptions
+from ovdeploy.workflows.options import Placement, TrainingModelOptions
+from ovdeploy.workflows.quantize_result import TrainedResult, explain_miss
+from ovdeploy.workflows.resuming import find_resumed, require_same_run
+from ovdeploy.workflows.schooling import Material, School, checkpoint_path, publish_trained, run_path
+from ovdeploy.workflows.sources import open_trainee
+
+# A range is the mean of each batch's extremes.
+_CALIBRATION_BATCH = 8
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: Any
+    material: Material
+    terms: Terms
+    plan: Plan
+    # None for training in float.
+    placement: Placement | None
+    resume: bool | StrPath
+    destination: Path
+    options: ModelOptions
+
+
+def finetune(
+    model: Any = None,
+    data: Any = None,
+    *,
+    train_data: Any = None,
+    drop: float = 0.01,
+    relative: bool = False,
+    confidence: float | None = None,
+    metric: Any = None,
+    lower_is_better: bool = False,
+    calibration_data: Any = None,
+    precision: str = "int8",
+    ignore: str | Sequence[str] = (),
+    quantize_postprocessing: bool = False,
+    target_device: str | None = None,
+    timeout: float | None = None,
+    resume: bool | StrPath = False,
+    processes: int = 1,
+    cores: str | Sequence[str | Sequence[int]] | None = None,
+    backend: str = "local",
+    device: str = "CPU",
+    output: StrPath | None = None,
+    **options: Unpack[TrainingModelOptions],
+) -> TrainedResult:
+    """Train on `train_data` until the compiled IR loses at most `drop` on `data`. Labels are not needed.
+
+    On a miss this raises BudgetError and publishes nothing; the run's checkpoints stay for `resume`.
+    The arguments are the flags of `ovdeploy finetune`, described in docs/fine-tuning.md.
+    """
+    terms = Terms(Budget(drop, relative, confidence), Limits(timeout), metric, lower_is_better, device)
+    rest = dict(options)
+    plan, is_int8 = Plan.take_from(rest), choose("precision", precision, ("int8", "fp32")) == "int8"
+    model = only_float_bundle() if model is None else model
+    destination = destination_for(model, output, "int8" if is_int8 else "finetuned")
+    checkpoint_path(destination)
+    placement = Placement(ignore, quantize_postprocessing, target_device) if is_int8 else None
+    material = Material(data, train_data, calibration_data)
+    job = _Job(model, material, terms, plan, placement, resume, destination, cast(ModelOptions, rest))
+    near = next(folder for folder in destination.resolve().parents if folder.exists())
+    result, stopped = Crew(processes, cores, backend).run(_work, job, near)
+    if not result.met:
+        raise BudgetError(explain_miss(result, stopped), result)
+    return cast(TrainedResult, result)
+
+
+def _work(job: _Job, team: Team, join: Join) -> tuple[TrainedResult, str] | None:
+    """What each process does. Only the leader has a result."""
+    with Assignment(job.terms, job.destination) as assignment:
+        folder = run_path(job.destination, job.plan)
+        if team.leads:
+            assignment.enter_context(claimed(folder))
+        resumed = find_resumed(job.resume, folder, job.model) if job.resume else None
+        trainee = open_trainee(job.model, job.options, assignment)
+        school = School.open(assignment, trainee, job.plan, job.material, job.options, team)
+        lesson = Lesson(school, job.placement, resumed)
+        with join():
+            run, judged = lesson.learn()
+        if judged is None:
+            return None
+        result = assignment.conclude(judged, TrainedResult, checkpoint=None, history=tuple(run.history))
+        if result.met:
+            result = publish_trained(assignment, judged, result, run.best_trainee(), lesson.recipe)
+        return result, run.stopped
+
+
+class Lesson:
+    """One run of training, up to its verdict."""
+
+    def __init__(self, school: School, placement: Placement | None, resumed: Checkpoint | None = None) -> None:
+        self._school, self._placement, self._resumed = school, placement, resumed
+        self.recipe = _recipe(school, placement)
+        if resumed:
+            require_same_run(resumed, self.recipe)
+        self._student = _restored(school.trainee, resumed) if resumed else student_of(school, school.trainee, placement)
+
+    def learn(self) -> tuple[Run, Judged | None]:
+        school, student, resumed = self._school, self._student, self._resumed
+        policies = school.policies(student)
+        is_pruned = any(isinstance(policy, MagnitudePruning) for policy in policies)
+        run = school.start(student, policies, RunFolder(school.run_path, self.recipe), recovering=is_pruned)
+        if resumed and resumed.own:
+            run.load_state_dict(resumed.own.training)
+            journal.note(f"Resuming after epoch {run.history[-1].epoch}, from {resumed.path}")
+        if school.syllabus.team.leads:
+            if not resumed or resumed.path.parent.resolve() != school.run_path.resolve():
+                set_aside(school.run_path)
+            if school.plan.save_initial and not resumed:
+                write_checkpoint(school.plan.save_initial, school.trainee.model, self.recipe)
+            journal.note(f"Checkpoints and history go to {school.run_path}")
+        judged = run.until_met("INT8" if self._placement else "FP32")
+        school.remark()
+        return run, judged
+
+
+def student_of(school: School, trainee: Trainee, placement: Placement | None) -> Trainee:
+    """A copy to train, with quantizers where they are wanted."""
+    if placement is None:
+        return trainee.with_module(unwrap(trainee.module))
+    if not is_wrapped(trainee.module):
+        calls = trainee.calls(school.assignment.trials.split.calibration, _CALIBRATION_BATCH)
+        return trainee.with_module(wrap(trainee.module, calls, **vars(placement)))
+    if placement.patterns or placement.quantize_postprocessing or placement.target_device:
+        raise InputError("The model has its quantizers already, so --ignore and the like cannot move them.")
+    return trainee.copy()
+
+
+def _restored(trainee: Trainee, resumed: Checkpoint) -> Trainee:
+    assert resumed.own is not None
+    module = unwrap(trainee.module)
+    fill(module, resumed.own, resumed.choose()[1], trainee.model.architecture)
+    if is_wrapped(module):
+        use_plain_kernels()
+    return trainee.with_module(module.eval())
+
+
+def _recipe(school: School, placement: Placement | None) -> dict[str, Any]:
+    """All that makes this run the one it is."""
+    trials, lessons = school.assignment.trials, school.syllabus.batches.data
+    digests = {
+        name: hashlib.sha256(b"%d " % len(data) + fingerprint(data[0]) + fingerprint(data[len(data) - 1])).hexdigest()
+        for name, data in (("data", trials.referee.data), ("train_data", lessons))
+    }
+    recipe: dict[str, Any] = jsonable(
+        {
+            "verb": "finetune",
+            "model": school.trainee.source.manifest.hashes[BIN_FILE],
+            **digests,
+            "metric": trials.referee.metric.name,
+            "precision": "int8" if placement else "fp32",
+            **vars(placement or Placement()),
+            "processes": school.syllabus.team.size,
+            **school.plan.described(),
+        }
+    )
+    return recipe

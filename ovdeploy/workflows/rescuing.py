@@ -1,0 +1,82 @@
+"""`quantize --finetune`: training, for where calibration misses the budget or pays for it in speed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, cast
+
+from ovdeploy import journal
+from ovdeploy.calibration.judging import Judged, Shipped
+from ovdeploy.checkpoints.nncf_internals import is_wrapped
+from ovdeploy.errors import InputError
+from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
+from ovdeploy.training.plan import Plan
+from ovdeploy.training.run_folder import claimed
+from ovdeploy.training.team import Team
+from ovdeploy.workflows.assignment import Assignment
+from ovdeploy.workflows.finetune import Lesson
+from ovdeploy.workflows.models import ModelOptions
+from ovdeploy.workflows.options import Placement
+from ovdeploy.workflows.quantize_result import QuantizeResult, TrainedResult
+from ovdeploy.workflows.schooling import Material, School, checkpoint_path, publish_trained
+from ovdeploy.workflows.sources import open_trainee
+
+# Layers in float are worth training for if they make the model this much slower.
+_COSTLY = 1.03
+
+
+def open_school(assignment: Assignment, model: Any, material: Material, options: dict[str, Any]) -> School:
+    """All that training needs is checked before calibration takes its time."""
+    plan = Plan.take_from(options)
+    checkpoint_path(assignment.destination)
+    trainee = open_trainee(model, cast(ModelOptions, options), assignment)
+    if is_wrapped(trainee.module):
+        raise InputError("The model is quantized already. Start from its float model, or train it with finetune.")
+    return School.open(assignment, trainee, plan, material, cast(ModelOptions, options), Team())
+
+
+def rescue(
+    school: School, placement: Placement, calibrated: Judged, plain: Shipped | None
+) -> tuple[QuantizeResult, str] | None:
+    """The trained result, published if it passes; None where the calibrated one is to be preferred."""
+    assignment = school.assignment
+    if calibrated.verdict.met and calibrated.is_compressed:
+        if plain is None or _int8_layers(calibrated) >= _int8_layers(plain):
+            return None
+        with_floats, without = _latencies(assignment, (calibrated, plain))
+        cost = f"Its layers in float make the calibrated model {with_floats / without - 1:.0%} slower"
+        if with_floats < _COSTLY * without:
+            journal.note(f"{cost}, which is not worth training for")
+            return None
+        journal.note(f"{cost}, so it is trained with all of them in INT8")
+    else:
+        journal.note("Calibration missed the budget, so the model is trained")
+    assignment.enter_context(claimed(school.run_path))
+    lesson = Lesson(school, placement)
+    run, trained = lesson.learn()
+    assert trained is not None
+    if calibrated.verdict.met and calibrated.is_compressed:
+        if not trained.verdict.met:
+            journal.note("Training missed the budget, so the calibrated model is kept")
+            return None
+        before, after = _latencies(assignment, (calibrated, trained))
+        if after >= before:
+            journal.note("The trained model is no faster, so the calibrated one is kept")
+            return None
+    result = assignment.conclude(trained, TrainedResult, checkpoint=None, history=tuple(run.history))
+    if result.met:
+        result = publish_trained(assignment, trained, result, run.best_trainee(), lesson.recipe | {"verb": "quantize"})
+    return result, run.stopped
+
+
+def _int8_layers(model: Judged | Shipped) -> int:
+    return sum(layer.precision == "int8" for layer in model.layers)
+
+
+def _latencies(assignment: Assignment, models: Sequence[Judged | Shipped]) -> list[float]:
+    settings = Settings(assignment.settings.device)
+    engines = [Engine(model.bundle.read_model(), model.bundle.signature, settings) for model in models]
+    turns = [one_at_a_time(functools.partial(engine, assignment.feed)) for engine in engines]
+    return [timing.latency_ms.p50 for timing in time_in_turns(turns, 0.5)]

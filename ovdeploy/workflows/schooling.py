@@ -1,0 +1,189 @@
+"""What the verbs that train share: the data to learn from, the policies by name, and the checkpoints they leave."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import file_hash
+from ovdeploy.calibration.data_checks import require_finite
+from ovdeploy.calibration.judging import Judged
+from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
+from ovdeploy.checkpoints.reading import is_own_checkpoint
+from ovdeploy.data.dataset import Indexed, shuffled
+from ovdeploy.data.folders import FOR_TRAINING
+from ovdeploy.data.options import DataOptions
+from ovdeploy.data.sources import open_data
+from ovdeploy.data.splits import fingerprint
+from ovdeploy.errors import InputError, OvdeployError, choose, gist
+from ovdeploy.imports import import_named
+from ovdeploy.pruning.gradual import MagnitudePruning
+from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.training.loop import Loop
+from ovdeploy.training.plan import Plan
+from ovdeploy.training.policies import FrozenBatchNorm, Policy, Quantization
+from ovdeploy.training.run import Examiner, Run
+from ovdeploy.training.run_folder import RunFolder
+from ovdeploy.training.syllabus import Syllabus
+from ovdeploy.training.team import Team
+from ovdeploy.training.trainee import Trainee
+from ovdeploy.workflows.assignment import Assignment
+from ovdeploy.workflows.defaults import find_data, is_data_path
+from ovdeploy.workflows.quantize_result import TrainedResult
+
+R = TypeVar("R", bound=TrainedResult)
+
+_BUILT_IN = {"quantization": Quantization, "frozen-batch-norm": FrozenBatchNorm, "magnitude": MagnitudePruning}
+_SET_ASIDE_SHARE, _MOST_SET_ASIDE = 0.2, 5000
+_TWIN_PROBES = 16
+
+
+@dataclass(frozen=True)
+class Material:
+    """The data as the user named it."""
+
+    data: Any
+    train_data: Any
+    calibration_data: Any = None
+
+
+@dataclass(frozen=True)
+class School:
+    assignment: Assignment
+    # The model as it came, which is never trained itself.
+    trainee: Trainee
+    plan: Plan
+    syllabus: Syllabus
+
+    @classmethod
+    def open(
+        cls, assignment: Assignment, trainee: Trainee, plan: Plan, material: Material, options: DataOptions, team: Team
+    ) -> School:
+        """Opens the assignment's evidence too. Calibration draws on the training data, unless it has its own."""
+        assignment.source = trainee.source
+        data, lessons = _divided(assignment, material, options)
+        calibration_data = lessons if material.calibration_data is None else material.calibration_data
+        assignment.take_evidence(data, calibration_data, options)
+        referee = assignment.trials.referee
+        syllabus = Syllabus.of(trainee, plan, lessons, referee, team)
+        syllabus.batches.forbidden = frozenset(
+            map(fingerprint, referee.data.subset(assignment.trials.split.outside_calibration))
+        )
+        return cls(assignment, trainee, plan, syllabus)
+
+    @property
+    def run_path(self) -> Path:
+        return run_path(self.assignment.destination, self.plan)
+
+    def policies(self, trainee: Trainee) -> list[Policy]:
+        return [self._policy(given, trainee) for given in self.plan.policies]
+
+    def start(self, trainee: Trainee, policies: list[Policy], folder: RunFolder | None, *, recovering: bool) -> Run:
+        course = self.syllabus.course(trainee, self.plan, policies, recovering=recovering)
+        for policy in course.policies:
+            if policy.epochs_needed > self.plan.epochs:
+                raise InputError(
+                    f"{type(policy).__name__} needs {policy.epochs_needed} epochs, and --epochs is {self.plan.epochs}."
+                )
+        return Run(Loop(trainee, course), Examiner(self.assignment.trials, self.assignment.stage.new_folder), folder)
+
+    def remark(self) -> None:
+        if twins := len(self.syllabus.batches.twins):
+            journal.warn(f"{twins} training sample(s) are also among those that judge the model, and were left out.")
+
+    def _policy(self, given: Any, trainee: Trainee) -> Policy:
+        if isinstance(given, Policy):
+            return given
+        given = {"name": given} if isinstance(given, str) else given
+        if not isinstance(given, Mapping) or not isinstance(given.get("name"), str):
+            raise InputError(f"A policy is a Policy object, or a table with its name and settings; got {given!r}.")
+        settings = {str(key).replace("-", "_"): value for key, value in given.items()}
+        name = settings.pop("name")
+        name = name if ":" in name else choose("policy", name.replace("_", "-"), (*_BUILT_IN, "distillation"))
+        try:
+            if name == "distillation":
+                return self.syllabus.distillation(trainee, self.plan, **settings)
+            policy = (_BUILT_IN.get(name) or import_named(name))(**settings)
+        except OvdeployError:
+            raise
+        except Exception as error:
+            raise InputError(f"The policy {name} cannot be made from {settings}: {gist(error)}.") from error
+        if not isinstance(policy, Policy):
+            raise InputError(f"{name} must give a subclass of ovdeploy.training.Policy.")
+        return policy
+
+
+def run_path(destination: Path, plan: Plan) -> Path:
+    return Path(plan.checkpoints) if plan.checkpoints else _beside(destination, ".training")
+
+
+def checkpoint_path(destination: Path) -> Path:
+    """Where the result's torch weights go. It is checked before any long work."""
+    path = _beside(destination, SUFFIX)
+    if path.exists() and not is_own_checkpoint(path):
+        raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another output with -o.")
+    return path
+
+
+def publish_trained(
+    assignment: Assignment, judged: Judged, result: R, trainee: Trainee, recipe: Mapping[str, Any]
+) -> R:
+    """The bundle, and beside it the checkpoint that it was exported from."""
+    path, draft = checkpoint_path(assignment.destination), assignment.stage.root / f"weights{SUFFIX}"
+    write_checkpoint(draft, trainee.model, recipe)
+    weights = {
+        "architecture": trainee.model.architecture,
+        "path": assignment.stage.relative(path),
+        "sha256": file_hash(draft),
+    }
+    result = assignment.publish(judged, dataclasses.replace(result, checkpoint=path), recipe["verb"], weights)
+    draft.replace(path)
+    return result
+
+
+def _beside(destination: Path, suffix: str) -> Path:
+    destination = destination.resolve() if destination.name in ("", "..") else destination
+    return destination.with_name(destination.name.removesuffix(".ov") + suffix)
+
+
+def _divided(assignment: Assignment, material: Material, options: DataOptions) -> tuple[Any, Indexed]:
+    """The data to judge on, and the samples to learn from. One folder with both splits can give both."""
+    source, data, train_data = assignment.source, material.data, material.train_data
+    data = find_data(source) if data is None else data
+    if train_data is None and not is_data_path(data):
+        raise _no_training_data()
+    encoder = Encoder.of(source)
+    lessons = open_data(data if train_data is None else train_data, encoder, options, splits=FOR_TRAINING)
+    lessons = lessons.stored(assignment).mapped(require_finite)
+    judged = train_data if data is None else data
+    if data is not None and not is_data_path(data):
+        return data, lessons
+    if is_data_path(judged) and not _are_same(judged, lessons, encoder, options, assignment):
+        return judged, lessons
+    if train_data is None:
+        raise _no_training_data()
+    order = shuffled(len(lessons))
+    count = min(round(len(order) * _SET_ASIDE_SHARE), _MOST_SET_ASIDE)
+    journal.warn(
+        f"There is no other data to judge on, so {count} training samples are set aside for that. If the float model "
+        "was trained on them, its baseline is flattered; --data names better ones."
+    )
+    return lessons.subset(order[:count]), lessons.subset(order[count:])
+
+
+def _are_same(data: Any, lessons: Indexed, encoder: Encoder, options: DataOptions, scope: Assignment) -> bool:
+    with journal.muted():
+        judged = open_data(data, encoder, options).stored(scope)
+    probes = shuffled(len(lessons))[:_TWIN_PROBES]
+    return len(judged) == len(lessons) and all(fingerprint(judged[i]) == fingerprint(lessons[i]) for i in probes)
+
+
+def _no_training_data() -> InputError:
+    return InputError(
+        "Training needs samples other than those that judge it. Pass --train-data, which needs no labels, or give "
+        "--data a folder with train and val in it."
+    )

@@ -1,0 +1,150 @@
+"""Finds the torch model that a training verb needs, and the float bundle that its result is measured against."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle
+from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
+from ovdeploy.checkpoints.conventions import Conventions
+from ovdeploy.checkpoints.loading import load_model
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.nncf_internals import is_wrapped, use_plain_kernels
+from ovdeploy.checkpoints.options import LoadOptions
+from ovdeploy.data.options import DataOptions
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+from ovdeploy.exporting.examples import make_example
+from ovdeploy.exporting.flattening import FlatModule, as_torch
+from ovdeploy.exporting.probing import run_example
+from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.training.trainee import Trainee
+from ovdeploy.training.wrapping import unwrap
+from ovdeploy.workflows.defaults import is_compressed
+from ovdeploy.workflows.export import export
+from ovdeploy.workflows.models import ModelOptions, as_bundle, check_options, display_name, is_graph
+
+_LIBRARIES = ("timm:", "torchvision:", "hf:")
+_FOR_THE_MODULE = {*LoadOptions.__annotations__, "example"}
+
+
+def open_trainee(model: Any, options: ModelOptions, scope: contextlib.ExitStack) -> Trainee:
+    """A model of our own to train. One that has quantizers keeps them; its float weights are the baseline."""
+    check_options(options)
+    if is_graph(model) and not is_bundle(model):
+        raise InputError(f"Training needs the torch model, and {model} is only a graph. Name its checkpoint.")
+    if options.get("embed_preprocessing") or not options.get("postprocess", True):
+        raise _export_afterwards()
+    if is_graph(model):
+        others = cast(ModelOptions, {name: value for name, value in options.items() if name not in _FOR_THE_MODULE})
+        return _behind(scope.enter_context(as_bundle(model, others)), options)
+    loaded = plain = _trainable(load_model(model, options), model)
+    if is_wrapped(loaded.module):
+        use_plain_kernels()
+        journal.assume("the baseline is this model without its quantizers")
+        plain = dataclasses.replace(loaded, module=unwrap(loaded.module))
+    folder = Path(scope.enter_context(tempfile.TemporaryDirectory(prefix="ovdeploy-")))
+    journal.note(f"Exporting {display_name(model)} first")
+    source = export(plain, output=folder / "model.ov", **options)
+    return _described(loaded, source, options, softmax=options.get("softmax", False))
+
+
+def _export_afterwards() -> InputError:
+    return InputError(
+        "Training needs the model's own inputs and outputs. Leave out --embed-preprocessing and --no-postprocess, "
+        "and export the trained checkpoint with them afterwards."
+    )
+
+
+def _trainable(loaded: TorchModel, name: Any) -> TorchModel:
+    if isinstance(loaded.module, torch.jit.ScriptModule | torch.fx.GraphModule):
+        raise InputError(f"{display_name(name)} is a traced program. Training needs its weights and --arch.")
+    return loaded
+
+
+def _behind(bundle: Bundle, options: ModelOptions) -> Trainee:
+    manifest = bundle.manifest
+    if is_compressed(bundle):
+        raise InputError(f"{bundle} is quantized already. Start from its float bundle, or from a checkpoint.")
+    if getattr(manifest.preprocessing, "embedded", False):
+        raise _export_afterwards()
+    recorded, architecture = manifest.source, manifest.source.get("architecture")
+    own = cast(
+        ModelOptions, {name: value for name, value in options.items() if name not in DataOptions.__annotations__}
+    )
+    known: ModelOptions = {"key": recorded.get("key"), "arch_args": recorded.get("arguments")}
+    if not architecture or not (recorded.get("path") or architecture.startswith(_LIBRARIES)):
+        raise InputError(f"Training needs the torch model, and {bundle} was not exported from a checkpoint. Pass that.")
+    origin = _checkpoint_of(bundle) if recorded.get("path") else architecture
+    if architecture.startswith(_LIBRARIES[:2]) and architecture.count(":") == 1 and recorded.get("path"):
+        known["arch"] = architecture
+    elif ":" in architecture and not architecture.startswith(_LIBRARIES) and not own.get("arch"):
+        raise InputError(
+            f"{bundle} was made from {architecture}, and a bundle holds no code. Name it again with --arch, or in "
+            "ovdeploy.toml."
+        )
+    loaded = _trainable(load_model(origin, known | own), origin)
+    shapes = {
+        spec.name: f"{','.join(map(str, spec.example_shape or ()))}:{spec.dtype}" for spec in manifest.signature.inputs
+    }
+    tracing: ModelOptions = (
+        own if loaded.conventions.example is not None or "example" in own else {"input_shape": shapes}
+    )
+    engine = Engine(bundle.read_model(), bundle.signature, Settings())
+    for softmax in (False, True)[: 1 + manifest.probabilities]:
+        trainee = _described(loaded, bundle, tracing, softmax=softmax)
+        flat = FlatModule(loaded.module, trainee.call, loaded.conventions.outputs, softmax)
+        outputs = run_example(flat.run, trainee.example)
+        parity = Parity.of([compare_outputs(outputs, engine(trainee.example), "an example", TOLERANCES["fp16"])])
+        if parity.passed:
+            return trainee
+    raise InputError(
+        f"The torch model is not the one in {bundle}: {parity.worst}. Pass the --arch, --arch-arg, --key and "
+        "--example that it was exported with."
+    )
+
+
+def _checkpoint_of(bundle: Bundle) -> Path:
+    recorded = bundle.manifest.source
+    path = Path(os.path.normpath(bundle.path.resolve() / recorded["path"]))
+    if not path.exists():
+        raise InputError(f"Training needs the checkpoint of {bundle}, which is no longer at {path}. Name it as MODEL.")
+    if path.is_file() and file_hash(path) != recorded.get("sha256"):
+        raise InputError(
+            f"{path} has changed since {bundle} was exported from it. Export it again, or name it as MODEL."
+        )
+    journal.note(f"Using the checkpoint that {bundle} recorded: {path}")
+    return path
+
+
+def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, softmax: bool) -> Trainee:
+    """The model with all that the bundle knows of its use, so that its checkpoints export as the bundle did."""
+    manifest, inputs = source.manifest, source.signature.inputs
+    example = make_example(loaded, options.get("example"), options)
+    if len(example.tensors) != len(inputs):
+        raise InputError(f"{source} takes {len(inputs)} input(s). Pass the --example that it was exported with.")
+    tensors = dict(zip((spec.name for spec in inputs), example.tensors.values(), strict=True))
+    conventions = Conventions(
+        preprocessing=manifest.preprocessing,
+        guessed=False,
+        labels=manifest.labels,
+        label_ids=manifest.label_ids,
+        task=manifest.task,
+        tokenizer_json=source.read_file(TOKENIZER_FILE).decode() if TOKENIZER_FILE in manifest.hashes else None,
+        example=example.call.filled(as_torch(tensors)),
+        free_axes={
+            position: tuple(axis for axis, size in enumerate(spec.shape) if size is None and axis != spec.batch_axis)
+            for position, spec in enumerate(inputs)
+        },
+        outputs=loaded.conventions.outputs,
+        input_names=tuple(tensors),
+    )
+    return Trainee(dataclasses.replace(loaded, conventions=conventions), example.call, tensors, source, softmax)
