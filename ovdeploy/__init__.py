@@ -26,6 +26,7 @@ __all__ = [
     "inspect",
     "predict",
     "quantize",
+    "sensitivity",
 ]
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from ovdeploy.workflows.inspect import inspect
     from ovdeploy.workflows.predict import predict
     from ovdeploy.workflows.quantize import quantize
+    from ovdeploy.workflows.sensitivity import sensitivity
 else:
 
     def __getattr__(name: str) -> Any:

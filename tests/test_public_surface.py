@@ -20,10 +20,11 @@ COMMANDS = typer.main.get_command(app).commands
 
 
 def test_the_public_names():
-    assert sorted(ovdeploy.__all__) == [
+    assert set(ovdeploy.__all__) == {
         *("BudgetError", "Bundle", "ExportError", "InputError", "OvdeployError", "ParityError", "Prediction"),
         *("Predictor", "benchmark", "compare", "evaluate", "export", "finetune", "inspect", "predict", "quantize"),
-    ]
+        "sensitivity",
+    }
     assert all(callable(getattr(ovdeploy, name)) for name in ovdeploy.__all__)
 
 

@@ -9,7 +9,18 @@ from typing import Annotated
 import typer
 
 import ovdeploy
-from ovdeploy_cli.commands import benchmark, compare, demo, evaluate, export, finetune, inspect, predict, quantize
+from ovdeploy_cli.commands import (
+    benchmark,
+    compare,
+    demo,
+    evaluate,
+    export,
+    finetune,
+    inspect,
+    predict,
+    quantize,
+    sensitivity,
+)
 from ovdeploy_cli.running import BAD_INPUT, INTERRUPTED, as_json
 
 app = typer.Typer(
@@ -26,6 +37,7 @@ for command in (
     predict.predict,
     benchmark.benchmark,
     inspect.inspect,
+    sensitivity.sensitivity,
     compare.compare,
     demo.demo,
 ):
