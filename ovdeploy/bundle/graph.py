@@ -11,7 +11,9 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.signature import Array, Signature
 
 CONVOLUTIONS = frozenset({"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData"})
-RECURRENT = frozenset({"LSTMSequence", "GRUSequence", "RNNSequence"})
+# The inputs that hold a recurrent layer's input weights and hidden weights.
+RECURRENT_WEIGHTS = {"LSTMSequence": (4, 5), "GRUSequence": (3, 4), "RNNSequence": (3, 4)}
+RECURRENT = frozenset(RECURRENT_WEIGHTS)
 # Ends the name of a linear layer that runs as a 1×1 convolution.
 AS_CONVOLUTION = "as_convolution"
 LOW_BIT_TYPES = frozenset({"i8", "u8", "i4", "u4"})
@@ -82,7 +84,11 @@ def folded_followers(layer: ov.Node) -> list[ov.Node]:
 
 def weight_source(layer: ov.Node) -> ov.Node:
     """The constant that holds a layer's weights, behind any decompression."""
-    node = layer.input_value(4 if layer.get_type_name() == "LSTMSequence" else 1).get_node()
+    return origin(layer.input_value(RECURRENT_WEIGHTS.get(layer.get_type_name(), (1,))[0]).get_node())
+
+
+def origin(node: ov.Node) -> ov.Node:
+    """The constant or input at the start of a node's first operands."""
     while node.get_input_size() and node.get_type_name() != "Constant":
         node = node.input_value(0).get_node()
     return node
@@ -119,8 +125,8 @@ def guess_task(signature: Signature) -> str:
     return "segmentation" if len(first.shape) == 4 else "other"
 
 
-def ends_in_probabilities(model: ov.Model) -> bool:
-    node = model.get_results()[0].input_value(0).get_node()
+def ends_in_probabilities(model: ov.Model, output: int = 0) -> bool:
+    node = model.get_results()[output].input_value(0).get_node()
     while node.get_type_name() in ("Reshape", "Squeeze", "Unsqueeze", "Convert"):
         node = node.input_value(0).get_node()
     return node.get_type_name() in ("Softmax", "Sigmoid")

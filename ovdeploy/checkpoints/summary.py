@@ -9,7 +9,7 @@ from typing import Any
 from ovdeploy.checkpoints.compression import find_compression
 from ovdeploy.checkpoints.formats import detect_format
 from ovdeploy.checkpoints.loading import load_model
-from ovdeploy.checkpoints.reading import Checkpoint, read_checkpoint
+from ovdeploy.checkpoints.reading import Checkpoint, Weights, read_checkpoint
 from ovdeploy.results import Result
 
 
@@ -38,7 +38,8 @@ class CheckpointSummary(Result):
     nncf_config: str | None = field(repr=False)
 
 
-def summarise(path: Path, key: str | None) -> CheckpointSummary:
+def summarise(path: Path, key: str | None) -> tuple[CheckpointSummary, Weights]:
+    """The description, and the weights that it describes."""
     kind = detect_format(path)
     if kind in ("torchscript", "pt2"):
         checkpoint = Checkpoint(path, kind, {"": dict(load_model(path, {}).module.state_dict())}, {})
@@ -46,7 +47,7 @@ def summarise(path: Path, key: str | None) -> CheckpointSummary:
         checkpoint = read_checkpoint(path)
     key, weights = checkpoint.choose(checkpoint.usual_keys[0] if key is None else key)
     compression = find_compression(checkpoint, weights)
-    return CheckpointSummary(
+    summary = CheckpointSummary(
         model=str(path),
         kind="checkpoint",
         format=checkpoint.format,
@@ -61,3 +62,4 @@ def summarise(path: Path, key: str | None) -> CheckpointSummary:
         nncf_api=compression.api if compression else None,
         nncf_config=compression.text if compression else None,
     )
+    return summary, weights

@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
 from ovdeploy import journal
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.data.dataset import Sample
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.choosing import SAMPLES_TO_SEE, resolve_metric
+from ovdeploy.evaluation.confusion import Confusion, ConfusionCounter
+from ovdeploy.evaluation.exits import Exits, ExitScore
+from ovdeploy.evaluation.metric import Metric
 from ovdeploy.evaluation.referee import with_target
 from ovdeploy.evaluation.sanity import doubt_about
 from ovdeploy.evaluation.scoring import run_over
+from ovdeploy.reports.destinations import check_destinations
+from ovdeploy.reports.tables import confusion_table, write_csv
 from ovdeploy.results import Result
 from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.workflows.defaults import find_data
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name
+from ovdeploy.workflows.sampling import some_of
 
 
 @dataclass(frozen=True)
@@ -31,36 +42,56 @@ class EvaluateResult(Result):
     is_share: bool
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+    confusion: Confusion | None = None
+    exits: tuple[ExitScore, ...] | None = None
 
 
 def evaluate(
-    model: Any = None, data: Any = None, *, metric: Any = None, device: str = "CPU", **options: Unpack[ModelOptions]
+    model: Any = None,
+    data: Any = None,
+    *,
+    metric: Any = None,
+    device: str = "CPU",
+    samples: int | None = None,
+    exit_thresholds: float | Sequence[float] | None = None,
+    confusion: bool = False,
+    csv: StrPath | None = None,
+    plot: StrPath | None = None,
+    **options: Unpack[ModelOptions],
 ) -> EvaluateResult:
-    """Score a model on all of `data`, at the precision that it runs in. Other than a bundle is exported first."""
-    with journal.recording() as remarks, as_bundle(model, options) as bundle:
+    """Score a model on all of `data`, at the precision that it runs in. Other than a bundle is exported first.
+
+    With `exit_thresholds`, each sample is judged at the first output whose top probability reaches its
+    threshold. `confusion` adds the confusion matrix, which `csv` and `plot` also write to files.
+    """
+    with journal.recording() as remarks, as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
         data = find_data(bundle) if data is None else data
         if data is None:
             raise InputError("There is no data to evaluate on. Name it with --data, or put it in ./data.")
+        check_destinations(csv, plot, data)
+        graph = bundle.read_model()
+        exits = None if exit_thresholds is None else Exits(graph, bundle.manifest, exit_thresholds)
+        counter = ConfusionCounter(bundle.manifest) if confusion or csv or plot else None
         dataset = open_data(data, Encoder.of(bundle), options)
-        samples = iter(dataset)
-        some = list(itertools.islice(samples, SAMPLES_TO_SEE))
-        chosen = resolve_metric(metric, bundle.manifest, some)
-        if chosen.imitate and metric is not None:
-            raise InputError("Agreement is between two models: see 'ovdeploy quantize' and 'ovdeploy compare'.")
-        if chosen.imitate:
-            raise InputError(
-                "evaluate needs labels, and the data has none. Put images in a subfolder for each class, or "
-                "add a 'labels' array or column."
-            )
-        settings = Settings(device, "throughput", bundle.manifest.inference_precision)
-        engine = Engine(bundle.read_model(), bundle.signature, settings)
-        scored = run_over(engine, itertools.chain(some, samples))
-        tracked = journal.track(scored, "Scoring", operator.length_hint(dataset))
-        records = [chosen.record(outputs, with_target(sample)) for _, sample, outputs in tracked]
+        dataset = dataset if samples is None else some_of(dataset, samples, scope)
+        remaining = iter(dataset)
+        some = list(itertools.islice(remaining, SAMPLES_TO_SEE))
+        chosen = _metric(metric, exits.manifest if exits else bundle.manifest, some)
+        engine = Engine(graph, bundle.signature, Settings(device, "throughput", bundle.manifest.inference_precision))
+        scored, records = run_over(engine, itertools.chain(some, remaining)), []
+        for _, sample, outputs in journal.track(scored, "Scoring", operator.length_hint(dataset)):
+            answer = exits.take(outputs, with_target(sample), chosen) if exits else outputs
+            records.append(chosen.record(answer, with_target(sample)))
+            if counter:
+                counter.add(answer, sample)
         if doubt := doubt_about(chosen, records):
             journal.warn(doubt)
+        matrix = counter.matrix(dataset.class_names) if counter else None
+    name = display_name(bundle if model is None else model)
+    if matrix:
+        _write(matrix, name, csv, plot)
     return EvaluateResult(
-        model=display_name(bundle if model is None else model),
+        model=name,
         metric=chosen.name,
         value=chosen.value(records),
         samples=len(records),
@@ -68,4 +99,28 @@ def evaluate(
         is_share=chosen.is_share,
         assumptions=tuple(remarks.assumptions),
         warnings=tuple(remarks.warnings),
+        confusion=matrix,
+        exits=exits.scores(chosen) if exits else None,
     )
+
+
+def _metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> Metric:
+    chosen = resolve_metric(wanted, manifest, some)
+    if chosen.imitate and wanted is not None:
+        raise InputError("Agreement is between two models: see 'ovdeploy quantize' and 'ovdeploy compare'.")
+    if chosen.imitate:
+        raise InputError(
+            "evaluate needs labels, and the data has none. Put images in a subfolder for each class, or "
+            "add a 'labels' array or column."
+        )
+    return chosen
+
+
+def _write(matrix: Confusion, model: str, csv: StrPath | None, plot: StrPath | None) -> None:
+    if csv is not None:
+        write_csv(csv, confusion_table(matrix))
+    if plot is not None:
+        from ovdeploy.reports.confusion_figure import confusion_figure
+        from ovdeploy.reports.figures import write_png
+
+        write_png(plot, confusion_figure(matrix, model))

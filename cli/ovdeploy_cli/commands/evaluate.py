@@ -1,6 +1,9 @@
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 import ovdeploy
+from ovdeploy_cli.number_lists import shares
 from ovdeploy_cli.options import EXPORTING, Data, Device, MetricName, Model, parsed, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
@@ -9,7 +12,30 @@ from ovdeploy_cli.views.evaluate import evaluated
 
 @command(reading, *EXPORTING)
 def evaluate(
-    model: Model = None, data: Data = None, metric: MetricName = None, device: Device = "CPU", **options: Any
+    model: Model = None,
+    data: Data = None,
+    metric: MetricName = None,
+    samples: Annotated[int | None, typer.Option(metavar="N", help="Score on this many samples, not on all.")] = None,
+    exit_thresholds: Annotated[
+        str | None, typer.Option(metavar="P,P", help="The top probability at which a sample leaves each early exit.")
+    ] = None,
+    confusion: Annotated[bool, typer.Option("--confusion", help="Show the confusion matrix.")] = False,
+    csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write the confusion matrix as CSV.")] = None,
+    plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw the confusion matrix as PNG.")] = None,
+    device: Device = "CPU",
+    **options: Any,
 ) -> Report:
     """Score a model on labelled data."""
-    return evaluated(ovdeploy.evaluate(model, data, metric=metric, device=device, **parsed(options)))
+    result = ovdeploy.evaluate(
+        model,
+        data,
+        metric=metric,
+        samples=samples,
+        exit_thresholds=shares("exit-thresholds", exit_thresholds),
+        confusion=confusion,
+        csv=csv,
+        plot=plot,
+        device=device,
+        **parsed(options),
+    )
+    return evaluated(result)

@@ -1,22 +1,27 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import ovdeploy
-from ovdeploy_cli.options import Device
+from ovdeploy_cli.options import EXPORTING, Device, parsed, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.views.inspect import describe
 
 
-@command()
+@command(reading, *EXPORTING)
 def inspect(
     model: Annotated[
         str | None, typer.Argument(help="A bundle, an IR, an ONNX file or a checkpoint.", show_default=False)
     ] = None,
-    layers: Annotated[bool, typer.Option("--layers", help="List every layer or tensor.")] = False,
-    key: Annotated[str | None, typer.Option(metavar="NAME", help="Which weights in a checkpoint to show.")] = None,
+    layers: Annotated[bool, typer.Option("--layers", help="List every module, layer or tensor.")] = False,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="Measure activations on these samples.")] = None,
+    samples: Annotated[int, typer.Option(metavar="N", help="How many of them to run.")] = 100,
+    csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write the table by module as CSV.")] = None,
+    plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw the activations' histograms as PNG.")] = None,
     device: Device = "CPU",
+    **options: Any,
 ) -> Report:
-    """Show what a model is, how it was made, and what its layers run in."""
-    return describe(ovdeploy.inspect(model, device=device, key=key), layers=layers)
+    """Show what a model is, how it was made, and what its modules hold, cost and run in."""
+    summary = ovdeploy.inspect(model, data, device=device, samples=samples, csv=csv, plot=plot, **parsed(options))
+    return describe(summary, layers=layers)

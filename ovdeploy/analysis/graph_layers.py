@@ -1,0 +1,103 @@
+"""The layers of a graph under their modules' names, and their weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+from openvino import opset13
+
+from ovdeploy.bundle.graph import (
+    AS_CONVOLUTION,
+    CONVOLUTIONS,
+    RECURRENT_WEIGHTS,
+    constant_nodes,
+    constant_values,
+    module_of,
+    stored_constant,
+    weighted_layers,
+)
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.signature import Array
+from ovdeploy.runtime.devices import core
+
+# The axes of each kind of weight that count its outputs, and those that count its inputs.
+_AXES = {
+    "Convolution": ((0,), (1,)),
+    "GroupConvolution": ((0, 1), (0, 2)),
+    "ConvolutionBackpropData": ((1,), (0,)),
+    "GroupConvolutionBackpropData": ((0, 2), (0, 1)),
+    **dict.fromkeys(RECURRENT_WEIGHTS, ((0, 1), (2,))),
+}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """The input of a node that takes a weight tensor."""
+
+    node: str
+    port: int
+    output_axes: tuple[int, ...]
+    input_axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class GraphLayer:
+    """A module with weights. It has several nodes where it is called twice, or is stacked."""
+
+    name: str
+    kind: str
+    nodes: tuple[ov.Node, ...]
+    weights: tuple[Weight, ...]
+
+
+def module_names(model: ov.Model, manifest: Manifest) -> Mapping[str, str]:
+    """The module behind each node. A plain file has only its nodes' names to go by."""
+    if manifest.modules:
+        return manifest.modules
+    from ovdeploy.exporting.module_names import graph_modules, with_folded_layers
+
+    return with_folded_layers(model, graph_modules(model, None), {}, ())
+
+
+def layers_by_module(model: ov.Model, modules: Mapping[str, str]) -> list[GraphLayer]:
+    constant = constant_nodes(model)
+    grouped: dict[str, list[ov.Node]] = {}
+    for node in weighted_layers(model):
+        grouped.setdefault(module_of(node.get_friendly_name(), modules) or node.get_friendly_name(), []).append(node)
+    return [
+        GraphLayer(name, _kind(nodes[0]), tuple(nodes), tuple(w for node in nodes for w in _weights(node, constant)))
+        for name, nodes in grouped.items()
+    ]
+
+
+def _kind(node: ov.Node) -> str:
+    if node.get_type_name() in RECURRENT_WEIGHTS:
+        return "recurrent"
+    is_convolution = node.get_type_name() in CONVOLUTIONS and not node.get_friendly_name().endswith(AS_CONVOLUTION)
+    return "convolution" if is_convolution else "linear"
+
+
+def _weights(node: ov.Node, constant: set[str]) -> list[Weight]:
+    """A convolution whose kernel is computed from the input has none."""
+    kind, name = node.get_type_name(), node.get_friendly_name()
+    candidates = (0, 1) if kind == "MatMul" else RECURRENT_WEIGHTS.get(kind, (1,))
+    ports = [port for port in candidates if node.input_value(port).get_node().get_name() in constant]
+    if kind != "MatMul":
+        return [Weight(name, port, *_AXES[kind]) for port in ports]
+    port = ports[0]
+    if len(node.get_input_partial_shape(port)) == 1:
+        return [Weight(name, port, (), (0,))]
+    rows_are_outputs = node.get_attributes()["transpose_b"] if port else not node.get_attributes()["transpose_a"]
+    return [Weight(name, port, (-2,), (-1,)) if rows_are_outputs else Weight(name, port, (-1,), (-2,))]
+
+
+def computed_constant(source: ov.Output) -> Array:
+    """The values that a layer gets, after any dequantizing or rearranging of what is stored."""
+    if stored_constant(source.get_node()) is not None:
+        return constant_values(source.get_node())
+    alone = ov.Model([opset13.convert(source, np.float32)], [], "constant")
+    values: Array = core().compile_model(alone, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})({})[0]
+    return values

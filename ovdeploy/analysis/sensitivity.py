@@ -1,0 +1,139 @@
+"""Scores each variant of a model beside the untouched one."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.analysis.variants import Level, Variant
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.data.dataset import Indexed, Sample, shuffled
+from ovdeploy.evaluation.closeness import Gap, gaps, unexplained
+from ovdeploy.evaluation.metric import Metric
+from ovdeploy.evaluation.referee import Referee
+from ovdeploy.results import Result
+from ovdeploy.runtime.engine import Engine, Settings
+
+# How much of the untouched model's outputs is kept, to measure the others' error against.
+_KEPT_SAMPLES, _KEPT_VALUES = 1000, 32_000_000
+_WORTH_A_NOTE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class LayerSensitivity:
+    """One entry for each level, the untouched model first."""
+
+    name: str
+    kind: str
+    # Its place among the layers, in the order they run.
+    position: int
+    values: tuple[float, ...]
+    # Positive is worse.
+    drops: tuple[float, ...]
+    # The squared error of the model's outputs, over their variance.
+    output_errors: tuple[float, ...]
+    # The layers that had to be compressed with it.
+    together_with: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SensitivityResult(Result):
+    model: str
+    metric: str
+    baseline: float
+    samples: int
+    device: str
+    is_share: bool
+    by: str
+    levels: tuple[Level, ...]
+    # The most sensitive first.
+    layers: tuple[LayerSensitivity, ...]
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def level_names(self) -> list[str]:
+        spelling = "{:g} bits" if self.by == "bits" else "{:g}%"
+        factor = 1 if self.by == "bits" else 100
+        return [level if isinstance(level, str) else spelling.format(level * factor) for level in self.levels]
+
+
+class _Listener:
+    """Sets each model's outputs against the first model's while the metric is scored, which saves a second run.
+
+    Every run over the same data meets its samples in the same order.
+    """
+
+    def __init__(self, metric: Metric) -> None:
+        self._record = metric.record
+        self._expected: list[Tensors] = []
+        self._room = _KEPT_VALUES
+        self._gaps: list[dict[str, Gap]] | None = None
+
+    def record(self, outputs: Tensors, sample: Sample) -> Any:
+        if self._gaps is None:
+            if self._room > 0 and len(self._expected) < _KEPT_SAMPLES:
+                self._expected.append({name: array.copy() for name, array in outputs.items()})
+                self._room -= sum(array.size for array in outputs.values())
+        elif len(self._gaps) < len(self._expected):
+            self._gaps.append(gaps(self._expected[len(self._gaps)], outputs))
+        return self._record(outputs, sample)
+
+    def next_model(self) -> list[dict[str, Gap]]:
+        """The list that the next run fills."""
+        self._gaps = []
+        return self._gaps
+
+
+class Scorer:
+    def __init__(self, reference: Engine, data: Indexed, metric: Metric, settings: Settings) -> None:
+        self._listener, self._settings, self._indices = _Listener(metric), settings, shuffled(len(data))
+        self._referee = Referee(reference, data, replace(metric, record=self._listener.record))
+        # Run in random order, so that the outputs kept are of every class; summed in the data's own.
+        self._referee.baseline(self._indices)
+        self.records = self._referee.baseline(range(len(data)))
+        self.baseline = metric.value(self.records)
+
+    def score(
+        self, variants: Sequence[Variant], levels: Sequence[Level], order: Sequence[str]
+    ) -> list[LayerSensitivity]:
+        """`order` names the layers as they run."""
+        found, started = [], time.perf_counter()
+        for number, variant in enumerate(journal.track(variants, "Trying each layer")):
+            columns = [(self.baseline, 0.0, 0.0), *(self._measure(variant, level) for level in levels)]
+            values, drops, errors = zip(*columns, strict=True)
+            for layer in variant.layers:
+                others = tuple(other.name for other in variant.layers if other is not layer)
+                position = order.index(layer.name)
+                found.append(LayerSensitivity(layer.name, layer.kind, position, values, drops, errors, others))
+            remaining = (time.perf_counter() - started) * (len(variants) - 1)
+            if number == 0 and remaining > _WORTH_A_NOTE_SECONDS:
+                journal.note(
+                    f"This will take about {math.ceil(remaining / 60)} more minutes on {len(self._indices):,} "
+                    "samples; --samples, --levels and --only shorten it"
+                )
+        return found
+
+    def _measure(self, variant: Variant, level: Level) -> tuple[float, float, float]:
+        engine = Engine(variant.build(level), self._referee.reference.signature, self._settings)
+        differences = self._listener.next_model()
+        scores = self._referee.compare(engine, self._indices, {}, "Scoring")
+        return scores.achieved, scores.drop, unexplained(differences)
+
+
+def most_sensitive_first(layers: Sequence[LayerSensitivity], task: str) -> tuple[LayerSensitivity, ...]:
+    """By the error in the outputs, which shows on a few samples what the metric needs thousands for.
+
+    A detector's outputs are lists whose order changes, so there the metric decides.
+    """
+
+    def harm(layer: LayerSensitivity) -> float:
+        return float(np.nan_to_num(np.mean(layer.drops if task == "detection" else layer.output_errors), nan=np.inf))
+
+    return tuple(sorted(layers, key=harm, reverse=True))

@@ -1,0 +1,97 @@
+"""The ways in which sensitivity compresses one layer at a time."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import openvino as ov
+
+from ovdeploy.analysis.graph_layers import GraphLayer
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.calibration.data_checks import checked_calibration
+from ovdeploy.calibration.planning import first_recipe, postprocessing_nodes
+from ovdeploy.calibration.quantizer import calibrate
+from ovdeploy.calibration.sites import Calibrated
+from ovdeploy.data.dataset import Indexed, shuffled
+from ovdeploy.data.splits import CALIBRATION_SAMPLES
+from ovdeploy.errors import InputError, choose
+
+Level = float | str
+
+_SPARSITIES = (0.25, 0.5, 0.75, 0.9)
+_USUAL_LEVELS: dict[str, tuple[Level, ...]] = {
+    "element": _SPARSITIES,
+    "filter": _SPARSITIES,
+    "channel": _SPARSITIES,
+    "bits": (8, 6, 4, 3, 2),
+    "int8": ("int8",),
+}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What is done to each layer. `levels` run from mild to harsh, and leave out the untouched model."""
+
+    by: str
+    levels: tuple[Level, ...]
+
+    @classmethod
+    def of(cls, by: str, levels: Sequence[float] | None) -> Sweep:
+        by = choose("kind of sensitivity", by, _USUAL_LEVELS)
+        if levels is None:
+            return cls(by, _USUAL_LEVELS[by])
+        if by == "int8":
+            raise InputError("--by int8 has one level, so it takes no --levels. For other widths, use --by bits.")
+        given: list[Any] = list(levels) if hasattr(levels, "__iter__") else [levels]
+        wanted = "whole bit widths from 2 to 32, such as 8,4" if by == "bits" else "sparsities up to 1, such as 0.5,0.9"
+        fits = all(
+            isinstance(n, numbers.Real) and (n in range(2, 33) if by == "bits" else 0 <= float(n) <= 1) for n in given
+        )
+        if not fits or not any(given):
+            raise InputError(f"With --by {by}, --levels takes {wanted}; got {levels!r}.")
+        values = {float(level) for level in given if level}
+        return cls(by, tuple(sorted(map(int, values), reverse=True) if by == "bits" else sorted(values)))
+
+    @property
+    def untouched(self) -> Level:
+        return "float" if self.by in ("bits", "int8") else 0.0
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Layers that can only be compressed together, and how to make the graph in which they are."""
+
+    layers: tuple[GraphLayer, ...]
+    build: Callable[[Level], ov.Model]
+
+
+def weight_variants(model: ov.Model, layers: Sequence[GraphLayer], by: str) -> list[Variant]:
+    from ovdeploy.analysis.weight_edits import with_edited_weights
+
+    def variant(layer: GraphLayer) -> Variant:
+        return Variant((layer,), lambda level: with_edited_weights(model, layer, by, float(level)))
+
+    return [variant(layer) for layer in layers if layer.weights]
+
+
+def int8_variants(
+    model: ov.Model, layers: Sequence[GraphLayer], manifest: Manifest, data: Indexed, device: str
+) -> list[Variant]:
+    """One calibration, the one that `quantize` starts from. Layers that read the same tensor share a quantizer."""
+    calibration = checked_calibration(data.subset(shuffled(len(data))[:CALIBRATION_SAMPLES]), manifest)
+    recipe = first_recipe(model, frozenset(postprocessing_nodes(model, manifest)), device, None)
+    calibrated = Calibrated(model, calibrate(model, manifest.signature, calibration, recipe))
+    everything = {site.name for site in calibrated.sites}
+    grouped: dict[frozenset[str], list[GraphLayer]] = {}
+    for layer in layers:
+        nodes = {node.get_friendly_name() for node in layer.nodes}
+        if sites := frozenset(site.name for site in calibrated.sites if nodes & set(site.layers)):
+            grouped.setdefault(sites, []).append(layer)
+
+    def variant(sites: frozenset[str]) -> Variant:
+        return Variant(tuple(grouped[sites]), lambda _: calibrated.build(everything - sites))
+
+    return list(map(variant, grouped))

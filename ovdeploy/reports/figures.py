@@ -1,0 +1,44 @@
+"""What all figures share. Importing this loads matplotlib."""
+
+from __future__ import annotations
+
+import io
+import re
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.publishing import write_file
+
+BLUE, RED = "#3b6ea8", "#c23b32"
+_DOTS_PER_INCH = 110
+# The renderer refuses a side of 65,536 pixels or more.
+_MAX_PIXELS = 30_000
+
+
+def literal(text: str, limit: int = 48) -> str:
+    """A user's text on one line, shortened in the middle, and safe from being parsed as mathtext."""
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", " ", text)
+    if len(text) > limit:
+        text = f"{text[: limit // 3]}…{text[limit // 3 + 1 - limit :]}"
+    return text.replace("$", r"\$")
+
+
+def write_in_cell(axes: Axes, row: int, column: int, text: str, *, is_dark: bool) -> None:
+    colour = "white" if is_dark else "black"
+    axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour, in_layout=False)
+
+
+def png_bytes(figure: Figure) -> bytes:
+    content = io.BytesIO()
+    # A glyph that the font lacks is a warning.
+    with journal.task("Drawing"), journal.quiet():
+        resolution = min(_DOTS_PER_INCH, _MAX_PIXELS / max(figure.get_size_inches()))
+        figure.savefig(content, format="png", dpi=resolution)
+    return content.getvalue()
+
+
+def write_png(destination: StrPath, figure: Figure) -> None:
+    write_file(destination, png_bytes(figure))

@@ -1,0 +1,64 @@
+"""Results as CSV that a spreadsheet opens safely."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.publishing import write_file
+
+if TYPE_CHECKING:
+    from ovdeploy.analysis.modules import ModuleRow
+    from ovdeploy.analysis.sensitivity import SensitivityResult
+    from ovdeploy.evaluation.confusion import Confusion
+
+Rows = list[Sequence[object]]
+
+_STARTS_A_FORMULA = ("=", "+", "-", "@")
+_MODULE_COLUMNS = (
+    *("kind", "input_shape", "output_shape", "weight_shape", "parameters", "multiply_adds", "sparsity"),
+    *("precision", "weights"),
+)
+
+
+def write_csv(destination: StrPath, rows: Iterable[Sequence[object]]) -> None:
+    """The first row is the header. None and NaN are empty cells, and text is never taken for a formula."""
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    content = text.getvalue()
+    # Excel reads UTF-8 only after a byte order mark, which trips up scripts: so only where it is needed.
+    write_file(destination, content.encode("utf-8" if content.isascii() else "utf-8-sig", "backslashreplace"))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str) and (value.lstrip().startswith(_STARTS_A_FORMULA) or value.startswith(("\t", "\r"))):
+        return f"'{value}"
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def module_table(modules: Sequence[ModuleRow]) -> Rows:
+    def cell(value: object) -> object:
+        return "x".join("?" if size is None else str(size) for size in value) if isinstance(value, tuple) else value
+
+    rows = [(row.name, *(cell(getattr(row, column)) for column in _MODULE_COLUMNS)) for row in modules]
+    return [("module", *_MODULE_COLUMNS), *rows]
+
+
+def confusion_table(confusion: Confusion) -> Rows:
+    rows = [(label, *counts) for label, counts in zip(confusion.labels, confusion.counts, strict=True)]
+    return [("true \\ predicted", *confusion.labels), *rows]
+
+
+def sensitivity_table(result: SensitivityResult) -> Rows:
+    names = result.level_names
+    header = (
+        "layer",
+        "kind",
+        *(f"{result.metric} {name}" for name in names),
+        *(f"output error {n}" for n in names[1:]),
+    )
+    return [header, *((layer.name, layer.kind, *layer.values, *layer.output_errors[1:]) for layer in result.layers)]

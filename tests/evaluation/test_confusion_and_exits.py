@@ -1,0 +1,97 @@
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.metrics import confusion_matrix
+from torch import nn
+
+import ovdeploy
+import tiny
+
+
+def test_the_confusion_matrix_as_json_csv_and_png_keeps_labels_as_text(model, cli):
+    names = ["=1+1", r"$\bad{$", "[red]é"]
+    bundle = ovdeploy.export(model, input_shape=tiny.SHAPE, labels=names)
+    pixels, labels = tiny.pictures(60, seed=5)
+    labels[:20] = 1
+    np.savez("data.npz", inputs=tiny.tensors(pixels), labels=labels)
+    wanted = confusion_matrix(labels, tiny.run_torch(model, tiny.tensors(pixels)).argmax(1)).tolist()
+    shown = cli("evaluate", bundle, "--data", "data.npz", "--csv", "c.csv", "--plot", "c.png", "--json").json
+    assert shown["confusion"] == {"labels": names, "counts": wanted, "unit": "samples"}
+    assert shown["value"] == np.trace(wanted) / 60 < 1
+    header, *rows = csv.reader(Path("c.csv").read_text("utf-8-sig").splitlines())
+    assert header[1:] == [row[0] for row in rows] == ["'=1+1", *names[1:]]
+    assert [list(map(int, row[1:])) for row in rows] == wanted
+    with Image.open("c.png") as picture:
+        assert picture.format == "PNG"
+    assert "2 [red]é" in cli("evaluate", bundle, "--data", "data.npz", "--confusion").out
+
+
+def test_a_segmenter_is_counted_by_pixel(segmenter):
+    for folder in ("data/images", "data/masks"):
+        Path(folder).mkdir(parents=True)
+    mask = np.zeros((32, 32), np.uint8)
+    mask[:8], mask[8:12] = 1, 255
+    Image.fromarray(tiny.patches((0, 0, 32, 32), 1, (32, 32))).save("data/images/green.png")
+    Image.fromarray(mask).save("data/masks/green.png")
+    found = ovdeploy.evaluate(segmenter, "data", confusion=True).confusion
+    assert (found.counts, found.unit) == (((0, 20 * 32, 0), (0, 8 * 32, 0), (0, 0, 0)), "pixels")
+
+
+def test_a_report_never_replaces_the_data(bundle):
+    Path("labels.csv").write_text("path,label\n")
+    with pytest.raises(ovdeploy.InputError, match="part of the data"):
+        ovdeploy.evaluate(bundle, "labels.csv", csv="./labels.csv")
+    assert Path("labels.csv").read_text() == "path,label\n"
+
+
+class ThreeExits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleList(nn.Linear(6, 6) for _ in range(3))
+        self.head = nn.Linear(6, 4)
+
+    def forward(self, x):
+        scores = []
+        for stage in self.stages:
+            x = x + stage(x).tanh()
+            scores.append(3 * self.head(x))
+        return scores
+
+
+@pytest.mark.parametrize("softmax", [False, True])
+def test_all_exits_export_and_each_sample_leaves_at_the_first_that_is_sure(cli, softmax):
+    model, inputs = ThreeExits().eval(), torch.randn(200, 6)
+    logits = torch.stack(model(inputs)).detach()
+    labels = logits[-1].argmax(1)
+    np.savez("data.npz", inputs=inputs.numpy(), labels=labels.numpy())
+    bundle = ovdeploy.export(model, inputs[:2], softmax=softmax)
+    outputs = list(ovdeploy.Predictor(bundle).run(inputs.numpy()).values())
+    np.testing.assert_allclose(outputs, [logits[0].softmax(1) if softmax else logits[0], *logits[1:]], atol=1e-4)
+
+    sureness, hits = logits.softmax(2).amax(2).numpy(), (logits.argmax(2) == labels).numpy()
+    taken = np.where(sureness[0] >= 0.8, 0, np.where(sureness[1] >= 0.65, 1, 2))
+    flags = ("--data", "data.npz", "--exit-thresholds", "0.8,65%")
+    shown = cli("evaluate", bundle, *flags, "--confusion", "--json").json
+    assert len(shown["exits"]) == len(set(taken)) == 3
+    for index, found in enumerate(shown["exits"]):
+        wanted = (np.mean(taken == index), hits[index, taken == index].mean(), hits[index].mean())
+        assert (found["share"], found["value"], found["value_on_all"]) == pytest.approx(wanted)
+    assert shown["value"] == pytest.approx(hits[taken, np.arange(200)].mean())
+    assert np.trace(shown["confusion"]["counts"]) / 200 == shown["value"]
+    assert "output_2" in cli("evaluate", bundle, *flags).out
+
+    all_at_once = ovdeploy.evaluate(bundle, "data.npz", exit_thresholds=0).exits
+    assert [(score.samples, score.value is None) for score in all_at_once] == [(200, False), (0, True), (0, True)]
+    assert "3 exits" in cli("evaluate", bundle, *flags[:3], "0.5,0.5,0.5").err
+    assert "from 0 to 1" in cli("evaluate", bundle, *flags[:3], "90").err
+
+
+def test_models_without_exits_or_classes_are_refused(bundle, detector, images):
+    with pytest.raises(ovdeploy.InputError, match="class scores for each exit"):
+        ovdeploy.evaluate(bundle, images, exit_thresholds=[0.9])
+    with pytest.raises(ovdeploy.InputError, match="classification or segmentation"):
+        ovdeploy.evaluate(detector, images, confusion=True)
