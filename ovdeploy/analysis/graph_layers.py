@@ -17,6 +17,7 @@ from ovdeploy.bundle.graph import (
     constant_values,
     module_of,
     stored_constant,
+    weight_source,
     weighted_layers,
 )
 from ovdeploy.bundle.manifest import Manifest
@@ -63,10 +64,16 @@ def module_names(model: ov.Model, manifest: Manifest) -> Mapping[str, str]:
 
 
 def layers_by_module(model: ov.Model, modules: Mapping[str, str]) -> list[GraphLayer]:
+    """A module's second weight, such as an attention's output projection, is a layer named `module#2`."""
     constant = constant_nodes(model)
     grouped: dict[str, list[ov.Node]] = {}
+    numbers: dict[str, dict[str, int]] = {}
     for node in weighted_layers(model):
-        grouped.setdefault(module_of(node.get_friendly_name(), modules) or node.get_friendly_name(), []).append(node)
+        module = module_of(node.get_friendly_name(), modules) or node.get_friendly_name()
+        stored = "" if node.get_type_name() in RECURRENT_WEIGHTS else weight_source(node).get_name()
+        known = numbers.setdefault(module, {})
+        number = known.setdefault(stored, len(known) + 1)
+        grouped.setdefault(module if number == 1 else f"{module}#{number}", []).append(node)
     return [
         GraphLayer(name, _kind(nodes[0]), tuple(nodes), tuple(w for node in nodes for w in _weights(node, constant)))
         for name, nodes in grouped.items()

@@ -52,9 +52,9 @@ def graph_rows(bundle: Bundle, model: ov.Model, compiled: ov.CompiledModel) -> l
 def _with_example_shapes(model: ov.Model, signature: Signature) -> ov.Model:
     if not model.is_dynamic() or any(port.get_partial_shape().rank.is_dynamic for port in model.inputs):
         return model
-    sized = model.clone()
+    sized, example = model.clone(), example_inputs(signature).values()
     try:
-        sized.reshape({index: list(array.shape) for index, array in enumerate(example_inputs(signature).values())})
+        sized.reshape({index: ov.PartialShape(list(array.shape)) for index, array in enumerate(example)})
     except RuntimeError as error:
         journal.warn(f"Multiply-adds need input sizes that the model takes ({gist(error)}). Give --input-shape.")
         return model

@@ -28,8 +28,11 @@ from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.routes import plain_attention
 
 _NOT_PARAMETERS = re.compile(r"running_mean|running_var|num_batches_tracked|.*_mask")
-# NNCF keeps the quantizer of layer1.conv.weight under layer1:conv:weight__0.
-_WEIGHT_QUANTIZER = re.compile(r"__nncf_hooks\.post_hooks\.(?:([^.]+):)?\w*weight\w*__\d+\.\d+\._num_bits$")
+# NNCF keeps a weight's quantizer under the operator that takes it, a/b/conv2d/0__1, or the weight, a:b:weight__0.
+_WEIGHT_QUANTIZER = re.compile(
+    r"__nncf_hooks\.(?:pre|post)_hooks\.(?:([^.]+)[/:])?"
+    r"(?:(?:conv|linear|embedding)\w*/\d+__1|\w*weight\w*__\d+)\.\d+\._num_bits$"
+)
 _STORAGE = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64", "qint8": "int8"}
 _KINDS: dict[str, tuple[type[nn.Module], ...]] = {
     "convolution": (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -108,7 +111,7 @@ def _row(name: str, kind: str, own: Weights, beside: Weights, bits: int | None) 
 
 def _quantized_bits(weights: Mapping[str, Any]) -> dict[str, int]:
     found = ((_WEIGHT_QUANTIZER.search(name), tensor) for name, tensor in weights.items())
-    return {(match[1] or "").replace(":", "."): int(tensor) for match, tensor in found if match}
+    return {re.sub("[/:]", ".", match[1] or ""): int(tensor) for match, tensor in found if match}
 
 
 def _kind(module: nn.Module) -> str:

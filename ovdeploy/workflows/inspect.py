@@ -19,7 +19,7 @@ from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.bundle.preprocessing import Preprocessing
 from ovdeploy.bundle.signature import Signature
 from ovdeploy.data.sources import open_data
-from ovdeploy.errors import InputError, OvdeployError
+from ovdeploy.errors import InputError
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import module_table, write_csv
 from ovdeploy.results import Result
@@ -108,15 +108,11 @@ def _checkpoint(path: Path, options: ModelOptions) -> CheckpointFindings:
     from ovdeploy.analysis.checkpoint_findings import checkpoint_findings, is_program
 
     found = checkpoint_findings(path, options.get("example"), options)
-    if is_program(found) and (found.format == "pt2" or options.get("input_shape") or "example" in options):
-        # A program calls no modules that could be watched; its graph still names them.
-        try:
-            with as_bundle(path, options) as bundle:
-                rows = _graph(path, bundle, "CPU").modules
-        except OvdeployError as error:
-            journal.warn(f"Shapes and multiply-adds are left out: {error}")
-        else:
-            return dataclasses.replace(found, modules=rows, totals=Totals.of(rows))
+    if is_program(found) and (options.get("input_shape") or options.get("example") is not None):
+        # A program calls no modules that could be watched; its graph has the shapes.
+        with as_bundle(path, options) as bundle:
+            rows = _graph(path, bundle, "CPU").modules
+        return dataclasses.replace(found, modules=rows, totals=Totals.of(rows))
     return found
 
 

@@ -102,7 +102,8 @@ def _chosen(layers: Sequence[GraphLayer], patterns: Sequence[str]) -> list[Graph
         raise InputError("The model has no convolution, linear or recurrent layer to try.")
     names, wanted = [layer.name for layer in layers], set[str]()
     for pattern in patterns:
-        matched = [n for n in names if n == pattern or any(fnmatch.fnmatchcase(n, pattern + end) for end in ("", ".*"))]
+        globs = (pattern, f"{pattern}[.#]*")
+        matched = [name for name in names if name == pattern or any(fnmatch.fnmatchcase(name, glob) for glob in globs)]
         if not matched:
             raise InputError(
                 f"--only '{pattern}' matches no layer.{nearest(pattern, names)} 'ovdeploy inspect --layers' lists them."

@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 import ovdeploy
 import tiny
 from ovdeploy.analysis.tally import Tally
+from ovdeploy.checkpoints.nncf_internals import reference_kernels
 
 MULTIPLY_ADDS = {
     "stem": 8 * 8 * 16 * 3 * 9,
@@ -56,6 +57,19 @@ def test_an_architecture_without_a_shape_still_gives_the_table(checkpoint):
     assert (summary.modules[0].name, summary.totals.multiply_adds) == ("stem", None)
 
 
+def test_an_nncf_checkpoint_counts_its_quantized_layers(model):
+    import nncf.torch
+
+    with reference_kernels():
+        samples = nncf.Dataset([torch.rand(tiny.SHAPE)])
+        wrapped = nncf.quantize(copy.deepcopy(model), samples, ignored_scope=nncf.IgnoredScope(patterns=["stem.*"]))
+    torch.save({"state_dict": wrapped.state_dict(), "nncf_config": nncf.torch.get_config(wrapped)}, "qat.pth")
+    for options in ({}, {"arch": tiny.ARCH, "input_shape": tiny.SHAPE}):
+        summary = ovdeploy.inspect("qat.pth", **options)
+        assert [row.name for row in summary.modules if row.precision == "int8"] == list(MULTIPLY_ADDS)[1:]
+        assert summary.totals.parameters == sum(parameter.numel() for parameter in model.parameters())
+
+
 class Assorted(nn.Module):
     def __init__(self):
         super().__init__()
@@ -71,6 +85,15 @@ def test_grouped_transposed_recurrent_and_repeated_layers_are_counted():
     torch.save(Assorted().state_dict(), "assorted.pth")
     assert costs(ovdeploy.inspect("assorted.pth", arch=f"{__file__}:Assorted", input_shape="1,4,7")) == wanted
     assert costs(ovdeploy.inspect(Assorted(), input_shape="1,4,7")) == wanted
+
+
+def test_a_module_with_two_weights_is_two_layers():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    rows = ovdeploy.inspect(layer, input_shape="1,5,8").modules
+    assert {row.name: row.weight_count for row in rows if row.name.startswith("self_attn")} == {
+        "self_attn": 3 * 8 * 8,
+        "self_attn#2": 8 * 8,
+    }
 
 
 def test_a_transformer_shows_its_embeddings_and_attention(text_bundle):

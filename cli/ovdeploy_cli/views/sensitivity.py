@@ -22,7 +22,7 @@ def ranked(result: SensitivityResult) -> Report:
         (
             layer.name + " *" * bool(layer.together_with),
             *(format_value(value, result.is_share) for value in layer.values),
-            f"{sum(layer.output_errors) / (len(result.levels) - 1):.3%}",
+            _percent(sum(layer.output_errors) / (len(result.levels) - 1)),
         )
         for layer in result.layers
     ]
@@ -38,3 +38,7 @@ def ranked(result: SensitivityResult) -> Report:
         plain("\n".join(notes), "dim"),
     )
     return Report(result.to_dict(), view)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.3%}" if share < 0.1 else f"{share:,.0%}"
