@@ -127,13 +127,14 @@ class Scorer:
         return scores.achieved, scores.drop, unexplained(differences)
 
 
-def most_sensitive_first(layers: Sequence[LayerSensitivity], task: str) -> tuple[LayerSensitivity, ...]:
-    """By the error in the outputs, which shows on a few samples what the metric needs thousands for.
+def most_sensitive_first(layers: Sequence[LayerSensitivity], by: str, task: str) -> tuple[LayerSensitivity, ...]:
+    """By the metric lost. One layer's INT8 loss drowns in the metric's noise, so there the output error decides.
 
-    A detector's outputs are lists whose order changes, so there the metric decides.
+    Not for a detector, whose outputs are lists that change their order.
     """
 
-    def harm(layer: LayerSensitivity) -> float:
-        return float(np.nan_to_num(np.mean(layer.drops if task == "detection" else layer.output_errors), nan=np.inf))
+    def harm(layer: LayerSensitivity) -> list[float]:
+        drop, error = np.nan_to_num([np.mean(layer.drops), np.mean(layer.output_errors)], nan=np.inf)
+        return [error, drop] if by == "int8" and task != "detection" else [drop, error]
 
     return tuple(sorted(layers, key=harm, reverse=True))

@@ -88,7 +88,7 @@ def sensitivity(
         is_share=chosen.is_share,
         by=sweep.by,
         levels=(sweep.untouched, *sweep.levels),
-        layers=most_sensitive_first(found, bundle.manifest.task),
+        layers=most_sensitive_first(found, sweep.by, bundle.manifest.task),
         assumptions=tuple(remarks.assumptions),
         warnings=tuple(remarks.warnings),
     )

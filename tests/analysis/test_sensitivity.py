@@ -39,6 +39,8 @@ def test_each_value_is_that_of_the_torch_model_with_that_layer_changed(regressio
     levels = [3 if by == "bits" else 0.5]
     result = ovdeploy.sensitivity(bundle, store / "regression.npz", by=by, levels=levels, metric="mse")
     assert {layer.name for layer in result.layers} == {"conv", "up", "tokens", "head"}
+    drops = [layer.drops[1] for layer in result.layers]
+    assert drops == sorted(drops, reverse=True)
     for layer in result.layers:
         if by == "bits":
             with fixed_point(model, {f"{layer.name}.weight": 3}):
