@@ -25,6 +25,7 @@ __all__ = [
     "finetune",
     "inspect",
     "predict",
+    "prune",
     "quantize",
     "sensitivity",
 ]
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from ovdeploy.workflows.finetune import finetune
     from ovdeploy.workflows.inspect import inspect
     from ovdeploy.workflows.predict import predict
+    from ovdeploy.workflows.prune import prune
     from ovdeploy.workflows.quantize import quantize
     from ovdeploy.workflows.sensitivity import sensitivity
 else:

@@ -24,6 +24,7 @@ def test_the_public_names():
         *("BudgetError", "Bundle", "ExportError", "InputError", "OvdeployError", "ParityError", "Prediction"),
         *("Predictor", "benchmark", "compare", "evaluate", "export", "finetune", "inspect", "predict", "quantize"),
         "sensitivity",
+        "prune",
     }
     assert all(callable(getattr(ovdeploy, name)) for name in ovdeploy.__all__)
 

@@ -18,6 +18,7 @@ from ovdeploy_cli.commands import (
     finetune,
     inspect,
     predict,
+    prune,
     quantize,
     sensitivity,
 )
@@ -33,6 +34,7 @@ for command in (
     export.export,
     quantize.quantize,
     finetune.finetune,
+    prune.prune,
     evaluate.evaluate,
     predict.predict,
     benchmark.benchmark,

@@ -179,8 +179,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "resize": _size,
     "crop": _size,
     "arch_args": _arguments,
-    "drop": share,
-    "confidence": share,
+    **dict.fromkeys(("drop", "confidence", "ratio", "macs", "sparsity", "step"), share),
     "exit_weights": _numbers,
     "policies": _policies,
 }

@@ -108,10 +108,12 @@ def _run(work: Callable[[], Report], session: Session, wants_json: bool) -> int:
 
 def _explain(error: Exception) -> tuple[int, str, Report | None]:
     from ovdeploy_cli.views.export import mismatch
+    from ovdeploy_cli.views.prune import pruned
     from ovdeploy_cli.views.quantize import quantized
 
     if isinstance(error, BudgetError):
-        return MISSED, str(error), quantized(error.result)
+        result: Any = error.result
+        return MISSED, str(error), pruned(result) if hasattr(result, "widths") else quantized(result)
     if isinstance(error, ParityError):
         return MISSED, str(error), mismatch(error)
     if isinstance(error, OvdeployError):

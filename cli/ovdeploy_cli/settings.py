@@ -96,7 +96,7 @@ def _located(key: str, text: str, file: Path) -> str:
     """Paths are relative to the settings file, and may use Windows separators."""
     where, colon, name = text.rpartition(":")
     is_code = where.endswith(".py")
-    is_hub = text.startswith(("timm:", "torchvision:", "hf:"))
+    is_hub = text.startswith(("timm:", "torchvision:", "hf:")) or (key, text) == ("rewind", "untrained")
     if is_hub or not (key in _PATHS or (key in _CODE and is_code)):
         return text
     path = file.parent / Path((where if is_code else text).replace("\\", "/")).expanduser()

@@ -124,7 +124,7 @@ class Trials:
         verdict = self.budget.judge(scores, self.looks)
         self.looks += 1
         self._judged.append(shipped.bundle)
-        if not verdict.met and len(scores) == len(self.split.held_out):
+        if verdict.met is False and len(scores) == len(self.split.held_out):
             drop = format_drop(verdict.drop, verdict.is_share)
             journal.note(f"The held-out samples reject it: drop {drop} on {verdict.samples:,}")
         if verdict.met and not self.batches_soundly(shipped.engine):

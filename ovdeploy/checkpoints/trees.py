@@ -43,4 +43,4 @@ def unflatten(stored: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
     ((kind, content),) = stored.items()
     if kind == "tensor":
         return tensors[content]
-    return {"float": float, "dict": dict, "tuple": tuple}[kind](unflatten(content, tensors))  # type: ignore[operator]
+    return {"float": float, "dict": dict, "tuple": tuple}[kind](unflatten(content, tensors))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -85,6 +86,22 @@ class Budget:
             samples_needed=_round_up(needed) if math.isfinite(needed) else None,
             is_share=scores.metric.is_share,
         )
+
+
+@dataclass(frozen=True)
+class NoBudget(Budget):
+    """The drop is measured, and decides nothing."""
+
+    drop: float = math.inf
+
+    def __post_init__(self) -> None:
+        pass
+
+    def aim(self, scores: PairedScores) -> float:
+        return math.inf
+
+    def judge(self, scores: PairedScores, look: int = 0) -> Verdict:
+        return dataclasses.replace(super().judge(scores, look), met=None, certain=True, samples_needed=None)
 
 
 def _round_up(count: float) -> int:

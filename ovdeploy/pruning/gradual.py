@@ -38,19 +38,24 @@ class MagnitudePruning(Policy):
 
     @property
     def epochs_needed(self) -> int:
-        return self._epochs[-1] + 1
+        return self._epochs[-1] + 1 if self._epochs else 0
 
     def epoch_begin(self, step: Step) -> None:
         if step.epoch in self._epochs:
             # The cubic schedule of Zhu and Gupta (2017).
             left = 1 - (self._epochs.index(step.epoch) + 1) / len(self._epochs)
-            self.mask(step.model, self.sparsity * (1 - left**3))
+            self._mask(step.model, self.sparsity * (1 - left**3))
         self.apply(step.model)
 
     def batch_end(self, step: Step) -> None:
         self.apply(step.model)
 
-    def mask(self, model: nn.Module, sparsity: float) -> None:
+    def hold_masks_of(self, model: nn.Module) -> None:
+        """Take the final masks from these weights, and never change them: for training a lottery ticket."""
+        self._mask(model, self.sparsity)
+        self._epochs = range(0)
+
+    def _mask(self, model: nn.Module, sparsity: float) -> None:
         weights = {name: layers_of(model)[name].weight.detach() for name in self._chosen(model)}
         self.masks = {name: magnitude_mask(w, sparsity, self.granularity).bool() for name, w in weights.items()}
 

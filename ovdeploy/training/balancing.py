@@ -83,7 +83,7 @@ def _by_input(layer: Layer) -> Tensor:
 def _move(scales: Tensor, maker: nn.Module, readers: Sequence[Layer]) -> None:
     for name, parameter in maker.named_parameters(recurse=False):
         if name in ("weight", "bias"):
-            parameter /= scales.reshape(-1, *[1] * (parameter.ndim - 1))
+            parameter.div_(scales.reshape(-1, *[1] * (parameter.ndim - 1)))
     for reader in readers:
         grouped = _by_input(reader)
         reader.weight.copy_((grouped * scales.reshape(len(grouped), 1, -1, 1)).reshape(reader.weight.shape))

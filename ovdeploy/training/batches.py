@@ -55,6 +55,9 @@ class Batches:
                 inputs[0] = self._augmented(inputs[0], own)
             yield Batch(tuple(map(torch.from_numpy, inputs)), _targets(samples))
 
+    def allowed(self, indices: Sequence[int]) -> Indexed:
+        return Indexed(len(indices), lambda position: self._sample(indices[position]))
+
     def _sample(self, index: int) -> Sample:
         for candidate in (row % len(self.data) for row in range(index, index + len(self.data))):
             if candidate not in self.twins:

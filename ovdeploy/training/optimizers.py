@@ -19,7 +19,7 @@ from ovdeploy.imports import import_named
 from ovdeploy.training.plan import Plan
 
 # Adam moves every weight by about its rate, so the right rate goes with the weights' size. These are shares of it.
-GENTLE, RECOVERING = 1e-3, 2e-2
+GENTLE, RECOVERING = 1e-3, 1e-2
 # A range is stretched by this share of itself in a step, since ranges differ by orders of magnitude.
 _RANGE_RATE = 1e-2
 _SGD_RATE = {GENTLE: 1e-3, RECOVERING: 1e-2}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,9 @@ class Examiner:
 
 
 class Run:
-    def __init__(self, loop: Loop, examiner: Examiner, folder: RunFolder | None) -> None:
+    def __init__(self, loop: Loop, examiner: Examiner, folder: RunFolder | None, earlier: Sequence[Epoch] = ()) -> None:
+        """`earlier` is the history of the steps that led here."""
+        self._earlier = earlier
         self.loop, self._examiner, self._folder = loop, examiner, folder
         self._team, self._plan = loop.course.team, loop.course.plan
         self._controller = AccuracyAwareController(loop.trainee.module, loop.updater, patience=self._plan.patience)
@@ -59,6 +62,11 @@ class Run:
                 return
 
     @property
+    def whole_history(self) -> list[Epoch]:
+        before = self._earlier[-1].epoch if self._earlier else 0
+        return [*self._earlier, *(dataclasses.replace(row, epoch=before + row.epoch) for row in self.history)]
+
+    @property
     def may_stop(self) -> bool:
         """Whether the best weights are safely inside the budget on the search samples."""
         return self.best is not None and self.best.is_safe and self.history[-1].epoch >= self._plan.min_epochs
@@ -70,7 +78,7 @@ class Run:
             # The last look is kept for the end.
             if self._team.agree(self.may_stop and self.best_epoch != self._judged_epoch and trials.looks_left > 1):
                 judged = self._judge(method)
-                if self._team.agree(bool(judged and judged.verdict.met)):
+                if self._team.agree(bool(judged and judged.verdict.met is not False)):
                     return judged
         if judged is None and self.best_epoch == self._judged_epoch >= 0:
             # A resumed run repeats a look that was counted already.
@@ -115,7 +123,7 @@ class Run:
         if self._folder and self._team.leads:
             # An epoch that was cut short could not be continued exactly.
             state = self.state_dict() if is_whole else None
-            self._folder.write(self.loop.trainee.model, self.history, state, is_best=is_best)
+            self._folder.write(self.loop.trainee.model, self.whole_history, state, is_best=is_best)
         return self.history[-1]
 
     def state_dict(self) -> dict[str, Any]:

@@ -57,10 +57,7 @@ class Syllabus:
             journal.note(f"The model takes no other batch size, so it trains on {size} sample(s) at a time")
         loss = label_loss(trainee, plan, kind, first) if plan.label_weight or not plan.distill else None
         batches = Batches(data, manifest, size, plan.epoch_size or len(data), _augmentation(plan, kind, data, referee))
-        # Which boxes come out of NMS has no gradient, and differs between the two models.
-        is_decoded = {"boxes", "scores"} <= {spec.name for spec in manifest.signature.outputs}
-        heads = feeding_no_layer(trainee.module, layers_of(trainee.module), trainee.example_call) if is_decoded else []
-        return cls(batches, loss, _teacher(trainee, plan), kind, tuple(heads), team)
+        return cls(batches, loss, _teacher(trainee, plan), kind, decoded_heads(trainee), team)
 
     def course(self, trainee: Trainee, plan: Plan, given: Sequence[Policy] = (), *, recovering: bool = False) -> Course:
         """`recovering` is for a model that has lost weights, and has far to go."""
@@ -91,6 +88,13 @@ class Syllabus:
             "layers": self.heads,
         }
         return Distillation(self.teacher, **settings | changes)  # type: ignore[arg-type]
+
+
+def decoded_heads(trainee: Trainee) -> tuple[str, ...]:
+    """The last layers of a detector. Which boxes come out of NMS has no gradient, and differs from model to model."""
+    if not {"boxes", "scores"} <= {spec.name for spec in trainee.source.signature.outputs}:
+        return ()
+    return tuple(feeding_no_layer(trainee.module, layers_of(trainee.module), trainee.example_call))
 
 
 def _teacher(trainee: Trainee, plan: Plan) -> nn.Module | None:

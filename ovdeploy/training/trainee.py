@@ -24,11 +24,14 @@ from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
 from ovdeploy.data.batching import stack
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import ExportError, gist
+from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
 from ovdeploy.exporting.flattening import Call, FlatModule, as_torch
+from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.quantized import with_qdq_pairs
 from ovdeploy.exporting.routes import ROUTES, StageFailure, plain_attention
 from ovdeploy.exporting.tracing import Tracer
 from ovdeploy.exporting.watching import Watcher
+from ovdeploy.runtime.engine import Engine, Settings
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,12 @@ class Trainee:
             (folder / TOKENIZER_FILE).write_bytes(self.source.read_file(TOKENIZER_FILE))
         precision = "int8" if is_quantized else "fp32"
         return seal(folder, dataclasses.replace(self.source.manifest, precision=precision, modules=modules))
+
+    def parity_with(self, bundle: Bundle) -> Parity:
+        flat = FlatModule(self.module, self.call, self.model.conventions.outputs, self.softmax)
+        outputs = Engine(bundle.read_model(), bundle.signature, Settings())(self.example)
+        tolerance = TOLERANCES[bundle.manifest.precision]
+        return Parity.of([compare_outputs(run_example(flat.run, self.example), outputs, "an example", tolerance)])
 
     def _convert(self, tracer: Tracer, folder: Path) -> tuple[ov.Model, dict[str, str]]:
         proven, failures = self.source.manifest.steps[0]["route"], []

@@ -108,7 +108,7 @@ def _calls(model: nn.Module, data: Iterable[Any]) -> list[Arguments]:
     if isinstance(data, str | os.PathLike):
         raise InputError("wrap takes batches of tensors, such as a DataLoader. For a path, use ovdeploy.finetune.")
     device = next((parameter.device for parameter in model.parameters()), None)
-    calls, samples = [], 0
+    calls, samples = list[Arguments](), 0
     for batch in data.split(16) if isinstance(data, torch.Tensor) else data:
         call = _without_labels(batch, model)
         tensors = [torch.as_tensor(leaf, device=device) for _, leaf in leaves((call.args, call.kwargs), "")]

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +28,8 @@ from ovdeploy.evaluation.budget import Budget
 from ovdeploy.runtime.devices import resolve_device
 from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.runtime.examples import example_inputs
+from ovdeploy.runtime.kernels import float_layer_names
+from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 from ovdeploy.workflows.defaults import is_data_path, output_for
 from ovdeploy.workflows.evidence import Evidence, open_evidence
 from ovdeploy.workflows.models import is_graph
@@ -75,6 +78,8 @@ class Assignment(contextlib.ExitStack):
 
     def take_evidence(self, data: Any, calibration_data: Any, options: DataOptions, *, calibrates: bool = True) -> None:
         source, terms, self._data = self.source, self.terms, data
+        if earlier := [step["name"] for step in source.manifest.steps if step["name"] != "export"]:
+            journal.note(f"The baseline is this model as {earlier[-1]} left it; what that lost comes on top")
         samples, split = open_evidence(data, calibration_data, source, options, self, calibrates=calibrates)
         reference = Engine(source.read_model(), source.signature, Settings(self.settings.device, "throughput"))
         self.evidence = Evidence.of(
@@ -90,6 +95,16 @@ class Assignment(contextlib.ExitStack):
     def feed(self) -> Tensors:
         """What models are timed on."""
         return self.evidence.typical_feed() if self.evidence else example_inputs(self.source.signature)
+
+    def latencies(self, bundles: Sequence[Bundle], seconds: float = 0.5) -> list[float]:
+        """In milliseconds, measured in turns."""
+        turns = []
+        for bundle in bundles:
+            settings = Settings(self.settings.device, "latency", bundle.manifest.inference_precision)
+            turns.append(
+                one_at_a_time(functools.partial(Engine(bundle.read_model(), bundle.signature, settings), self.feed))
+            )
+        return [timing.latency_ms.p50 for timing in time_in_turns(turns, seconds)]
 
     def save(self, model: ov.Model, precision: Precision, like: Bundle | None = None) -> Bundle:
         """A graph made from the source, or from `like`, as a bundle in the work folder."""
@@ -113,7 +128,7 @@ class Assignment(contextlib.ExitStack):
             "bundle": None,
             "precision": manifest.precision,
             "method": judged.title,
-            "float_layers": judged.float_layers,
+            "float_layers": float_layer_names(judged.layers) if manifest.precision == "fp32" else judged.float_layers,
             "layers": tuple(judged.layers),
             "size_bytes": judged.bundle.size_bytes,
             "float_size_bytes": self.source.size_bytes,

@@ -75,7 +75,7 @@ class Crew:
 
 
 def _cores(given: str | Sequence[int], usable: list[int]) -> list[int]:
-    cores = [] if isinstance(given, str) else [given] if isinstance(given, int) else list(given)
+    cores = [] if isinstance(given, str) else list(given)
     for span in given.split("+") if isinstance(given, str) else ():
         if not (match := re.fullmatch(r"\s*([0-9]{1,5})(?:-([0-9]{1,5}))?\s*", span)):
             raise InputError(f"--cores takes a range for each process, such as 0-3,4-7; got '{given}'.")

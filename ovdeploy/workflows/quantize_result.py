@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -99,7 +100,7 @@ def _why_slow(result: Bundle, feed: Tensors, settings: Settings, latency_ms: flo
     )
 
 
-def explain_miss(result: QuantizeResult, stopped: str | None) -> str:
+def explain_miss(result: QuantizeResult, stopped: str | None, remedies: Sequence[str] = ()) -> str:
     drop, allowed, high = (
         format_drop(v, result.is_share) for v in (result.drop, result.allowed_drop, result.drop_interval[1])
     )
@@ -111,7 +112,9 @@ def explain_miss(result: QuantizeResult, stopped: str | None) -> str:
     if stopped:
         lines.append(f"It stopped because {stopped}.")
     advice = ["a larger --drop", "more data, or --calibration-data that is closer to real use"]
-    if isinstance(result, TrainedResult):
+    if remedies:
+        advice = [advice[0], *remedies]
+    elif isinstance(result, TrainedResult):
         advice = [advice[0], "more --train-data", "another --lr", "--ignore for the layers that matter most"]
     elif result.precision == "int8":
         advice.append("training, with --finetune --train-data PATH")

@@ -17,7 +17,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
 MAX_VALUES = 100_000
 # One value for every command would make them overwrite each other's work.
-_PER_COMMAND = ("output",)
+_PER_COMMAND = ("output", "csv", "plot", "report", "checkpoints", "study", "resume")
 
 
 def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]) -> dict[str, Any]:
@@ -32,6 +32,9 @@ def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]
     for key in stored.keys() & set(_PER_COMMAND):
         raise InputError(f"In {path}, '{key}' belongs in a command's own table, such as [export].")
     _check_keys(stored, {*flags, *(flag for names in flags.values() for flag in names)}, str(path))
+    if command == "inspect":
+        # Activations are measured only where they are asked for.
+        stored.pop("data", None)
     values = {key: value for key, value in stored.items() if key in flags[command]} | tables.get(command, {})
     return {key: value for key, value in values.items() if value is not None}
 

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
 from typing import Any, cast
 
 from ovdeploy import journal
 from ovdeploy.calibration.judging import Judged, Shipped
 from ovdeploy.checkpoints.nncf_internals import is_wrapped
 from ovdeploy.errors import InputError
-from ovdeploy.runtime.engine import Engine, Settings
-from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 from ovdeploy.training.plan import Plan
 from ovdeploy.training.run_folder import claimed
 from ovdeploy.training.team import Team
@@ -45,7 +41,7 @@ def rescue(
     if calibrated.verdict.met and calibrated.is_compressed:
         if plain is None or _int8_layers(calibrated) >= _int8_layers(plain):
             return None
-        with_floats, without = _latencies(assignment, (calibrated, plain))
+        with_floats, without = assignment.latencies([calibrated.bundle, plain.bundle])
         cost = f"Its layers in float make the calibrated model {with_floats / without - 1:.0%} slower"
         if with_floats < _COSTLY * without:
             journal.note(f"{cost}, which is not worth training for")
@@ -61,7 +57,7 @@ def rescue(
         if not trained.verdict.met:
             journal.note("Training missed the budget, so the calibrated model is kept")
             return None
-        before, after = _latencies(assignment, (calibrated, trained))
+        before, after = assignment.latencies([calibrated.bundle, trained.bundle])
         if after >= before:
             journal.note("The trained model is no faster, so the calibrated one is kept")
             return None
@@ -73,10 +69,3 @@ def rescue(
 
 def _int8_layers(model: Judged | Shipped) -> int:
     return sum(layer.precision == "int8" for layer in model.layers)
-
-
-def _latencies(assignment: Assignment, models: Sequence[Judged | Shipped]) -> list[float]:
-    settings = Settings(assignment.settings.device)
-    engines = [Engine(model.bundle.read_model(), model.bundle.signature, settings) for model in models]
-    turns = [one_at_a_time(functools.partial(engine, assignment.feed)) for engine in engines]
-    return [timing.latency_ms.p50 for timing in time_in_turns(turns, 0.5)]

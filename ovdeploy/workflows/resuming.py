@@ -26,7 +26,7 @@ def find_resumed(resume: bool | StrPath, folder: Path, model: Any) -> Checkpoint
             f"{display_name(model)} instead, or name a run's last checkpoint with --resume PATH."
         )
     checkpoint = read_checkpoint(path)
-    if checkpoint.own is None or checkpoint.own.training is None or "verb" not in checkpoint.own.recipe:
+    if checkpoint.own is None or checkpoint.own.training is None or checkpoint.own.recipe.get("verb") != "finetune":
         kind = "a checkpoint" if checkpoint.own and checkpoint.own.nncf_config else "a float checkpoint"
         raise InputError(
             f"{path} is {kind} without the state of a finetune run, so there is nothing to resume. Start from it "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ from ovdeploy.training.loop import Loop
 from ovdeploy.training.plan import Plan
 from ovdeploy.training.policies import FrozenBatchNorm, Policy, Quantization
 from ovdeploy.training.run import Examiner, Run
-from ovdeploy.training.run_folder import RunFolder
+from ovdeploy.training.run_folder import Epoch, RunFolder
 from ovdeploy.training.syllabus import Syllabus
 from ovdeploy.training.team import Team
 from ovdeploy.training.trainee import Trainee
@@ -82,14 +82,24 @@ class School:
     def policies(self, trainee: Trainee) -> list[Policy]:
         return [self._policy(given, trainee) for given in self.plan.policies]
 
-    def start(self, trainee: Trainee, policies: list[Policy], folder: RunFolder | None, *, recovering: bool) -> Run:
+    def start(
+        self,
+        trainee: Trainee,
+        policies: list[Policy],
+        folder: RunFolder | None,
+        *,
+        recovering: bool,
+        earlier: Sequence[Epoch] = (),
+    ) -> Run:
         course = self.syllabus.course(trainee, self.plan, policies, recovering=recovering)
         for policy in course.policies:
             if policy.epochs_needed > self.plan.epochs:
                 raise InputError(
                     f"{type(policy).__name__} needs {policy.epochs_needed} epochs, and --epochs is {self.plan.epochs}."
                 )
-        return Run(Loop(trainee, course), Examiner(self.assignment.trials, self.assignment.stage.new_folder), folder)
+        return Run(
+            Loop(trainee, course), Examiner(self.assignment.trials, self.assignment.stage.new_folder), folder, earlier
+        )
 
     def remark(self) -> None:
         if twins := len(self.syllabus.batches.twins):

@@ -21,11 +21,8 @@ from ovdeploy.checkpoints.nncf_internals import is_wrapped, use_plain_kernels
 from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
 from ovdeploy.exporting.examples import make_example
-from ovdeploy.exporting.flattening import FlatModule, as_torch
-from ovdeploy.exporting.probing import run_example
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.exporting.flattening import as_torch
 from ovdeploy.training.trainee import Trainee
 from ovdeploy.training.wrapping import unwrap
 from ovdeploy.workflows.defaults import is_compressed
@@ -98,13 +95,9 @@ def _behind(bundle: Bundle, options: ModelOptions) -> Trainee:
     tracing: ModelOptions = (
         own if loaded.conventions.example is not None or "example" in own else {"input_shape": shapes}
     )
-    engine = Engine(bundle.read_model(), bundle.signature, Settings())
     for softmax in (False, True)[: 1 + manifest.probabilities]:
         trainee = _described(loaded, bundle, tracing, softmax=softmax)
-        flat = FlatModule(loaded.module, trainee.call, loaded.conventions.outputs, softmax)
-        outputs = run_example(flat.run, trainee.example)
-        parity = Parity.of([compare_outputs(outputs, engine(trainee.example), "an example", TOLERANCES["fp16"])])
-        if parity.passed:
+        if (parity := trainee.parity_with(bundle)).passed:
             return trainee
     raise InputError(
         f"The torch model is not the one in {bundle}: {parity.worst}. Pass the --arch, --arch-arg, --key and "

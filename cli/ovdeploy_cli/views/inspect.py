@@ -89,7 +89,7 @@ def _step(step: Mapping[str, Any]) -> list[tuple[str, object]]:
 
     if step["name"] == "export":
         outcome = parity_line(step)
-    elif step["met"] is None:
+    elif step["metric"] is None:
         outcome = f"{step['method']}, accuracy not measured"
     else:
         before, after = (format_value(step[key], step["is_share"]) for key in ("baseline", "achieved"))

@@ -14,21 +14,25 @@ if TYPE_CHECKING:
     from ovdeploy.workflows.quantize_result import QuantizeResult
 
 
-def quantized(result: QuantizeResult, done: str = "Quantized") -> Report:
+def quantized(result: QuantizeResult, done: str = "Quantized", more: Sequence[tuple[str, object]] = ()) -> Report:
     timing = f"{milliseconds(result.latency_ms)} ms, from {milliseconds(result.float_latency_ms)} ms"
     stored = Counter(layer.weights for layer in result.layers).most_common()
     weights = ", ".join(f"{count} with {kind.upper()} weights" for kind, count in stored)
     rows = [
-        *(_verdict_rows(result) if result.met is not None else []),
+        *(_verdict_rows(result) if result.metric else []),
+        *more,
         ("size", f"{file_size(result.size_bytes)}, from {file_size(result.float_size_bytes)}"),
         ("speed-up", f"{result.speedup:.2f}× ({timing}, on {result.device})"),
         ("layers", weights if result.precision.endswith("-weights") else precision_counts(result.layers)),
-        ("in float", first_few(result.float_layers, 30) or "none"),
+        ("in float", None if result.precision == "fp32" else first_few(result.float_layers, 30) or "none"),
         ("checkpoint", getattr(result, "checkpoint", None)),
     ]
     title, style = {
         True: (f"{done} {result.bundle}: the budget is met", "bold green"),
-        None: (f"{done} {result.bundle}: its accuracy is not measured", "bold yellow"),
+        None: (
+            f"{done} {result.bundle}: {'no budget was set' if result.metric else 'its accuracy is not measured'}",
+            "bold yellow",
+        ),
         False: ("The budget is missed; the best reached:", "bold red"),
     }[result.met]
     return Report(result.to_dict(), facts(title, rows, style))
@@ -47,7 +51,7 @@ def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
         ("baseline", format_value(result.baseline, share)),
         ("result", f"{format_value(result.achieved, share)} ({result.method})"),
         ("drop", f"{format_drop(result.drop, share)} (95% interval {low} to {high}{widened})"),
-        ("budget", format_drop(result.allowed_drop, share) + deciding),
+        ("budget", None if result.met is None else format_drop(result.allowed_drop, share) + deciding),
         ("certainty", None if result.certain else _doubt(result)),
     ]
 

@@ -1,0 +1,102 @@
+"""Chooses the channels to remove: block by block, wherever the harm is least for what it saves."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.pruning.groups import WEIGHTED, Group, input_axis
+from ovdeploy.training.layers import TRANSPOSED, watching
+
+# AVX2 works on 8 channels at a time, and AVX-512 on 16, which is too coarse a step for narrow layers.
+_NARROW, _NARROW_BLOCK, _WIDE_BLOCK = 64, 8, 16
+
+
+def multiply_adds(module: nn.Module, call: Arguments) -> Counter[str]:
+    """Of each convolution and linear layer, in this call."""
+    layers, counts = {name: part for name, part in module.named_modules() if isinstance(part, WEIGHTED)}, Counter[str]()
+
+    def see(name: str, values: Tensor, output: Tensor) -> None:
+        per_value = layers[name].get_parameter("weight")[0].numel()
+        counts[name] += (values if isinstance(layers[name], TRANSPOSED) else output).numel() * per_value
+
+    with torch.no_grad(), watching(layers, see):
+        module(*call.args, **call.kwargs)
+    return counts
+
+
+def next_block(width: int, align: int | None) -> int:
+    """How many channels to take from `width` to reach the next aligned one; 0 if it is the last."""
+    unit = align or (_NARROW_BLOCK if width <= _NARROW else _WIDE_BLOCK)
+    return 0 if width <= unit else width % unit or unit
+
+
+class Chooser:
+    """Keeps count of what the channels taken so far have saved."""
+
+    def __init__(self, module: nn.Module, groups: Sequence[Group], call: Arguments, align: int | None) -> None:
+        self._groups, self._align = groups, align
+        self._costs = multiply_adds(module, call)
+        self._sizes: dict[tuple[str, bool], int] = {}
+        for name in self._costs:
+            layer = module.get_submodule(name)
+            shape, axis = layer.get_parameter("weight").shape, input_axis(layer)
+            is_depthwise = getattr(layer, "groups", 1) > 1
+            self._sizes |= {(name, True): shape[axis], (name, False): shape[0 if is_depthwise else 1 - axis]}
+        self._left: dict[tuple[str, bool], float] = dict(self._sizes)
+        self.taken = Counter[str]()
+        self.saved = 0.0
+
+    def choose(self, scores: Mapping[str, Tensor], wanted: float, *, in_channels: bool) -> dict[str, list[int]]:
+        """Take blocks until `wanted` multiply-adds, or channels, are gone.
+
+        No group loses more than half, since the scores hold only near the model that they were measured on.
+        """
+        ordered = {name: score.sort(stable=True) for name, score in scores.items()}
+        harm = {name: [0.0, *order.values.cumsum(0).tolist()] for name, order in ordered.items()}
+
+        def price(group: Group) -> float:
+            taken, block = self.taken[group.name], self._block(group)
+            gain = block if in_channels else self._saving(group, block)
+            return (harm[group.name][taken + block] - harm[group.name][taken]) / max(gain, 1e-9)
+
+        while (self.taken.total() if in_channels else self.saved) < wanted:
+            options = [g for g in self._groups if self._block(g) and 2 * self.taken[g.name] + self._block(g) < g.width]
+            if not options:
+                break
+            self._take(min(options, key=price))
+        return {name: ordered[name].indices[:count].tolist() for name, count in self.taken.items()}
+
+    def take_all(self) -> None:
+        for group in self._groups:
+            while self._block(group):
+                self._take(group)
+
+    def _block(self, group: Group) -> int:
+        return next_block(group.width - self.taken[group.name], self._align)
+
+    def _losses(self, group: Group, count: int) -> dict[tuple[str, bool], float]:
+        places = (place for place in group.places if place.module in self._costs)
+        return {(place.module, place.reads): count * len(place.positions) / group.width for place in places}
+
+    def _saving(self, group: Group, count: int) -> float:
+        losses, saving = self._losses(group, count), 0.0
+        for name in {name for name, _ in losses}:
+            sides = [(name, True), (name, False)]
+            before, after = 1.0, 1.0
+            for side in sides:
+                before *= self._left[side] / self._sizes[side]
+                after *= (self._left[side] - losses.get(side, 0)) / self._sizes[side]
+            saving += self._costs[name] * (before - after)
+        return saving
+
+    def _take(self, group: Group) -> None:
+        block = self._block(group)
+        self.saved += self._saving(group, block)
+        for side, loss in self._losses(group, block).items():
+            self._left[side] -= loss
+        self.taken[group.name] += block

@@ -1,0 +1,132 @@
+"""The sets of channels that must go together, as torch-pruning traces them, and the cutting of them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ovdeploy import journal
+from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.errors import InputError, gist
+from ovdeploy.exporting.flattening import output_tensors
+from ovdeploy.exporting.routes import plain_attention
+from ovdeploy.training.layers import BATCH_NORMS, TRANSPOSED, Layer, with_gradients
+
+# The channels to remove, by the name of their group.
+Removal = Mapping[str, Sequence[int]]
+WEIGHTED = (Layer, *TRANSPOSED)
+_BY_CHANNEL = (*BATCH_NORMS, nn.PReLU, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a group's channels are in one module: `channels[i]` lies at `positions[i]`."""
+
+    module: str
+    # Whether the module mixes them into its own outputs, rather than making them or passing them on.
+    reads: bool
+    positions: Tensor = field(repr=False)
+    channels: Tensor = field(repr=False)
+    cut: Callable[[nn.Module, list[int]], object] = field(repr=False)
+
+    def positions_of(self, channels: Sequence[int]) -> list[int]:
+        return self.positions[torch.isin(self.channels, torch.tensor(list(channels)))].tolist()
+
+
+@dataclass(frozen=True)
+class Group:
+    """Named after the first layer that makes its channels."""
+
+    name: str
+    width: int
+    places: tuple[Place, ...]
+    # Why it must be left alone, if that shows without trying.
+    obstacle: str | None
+
+    @property
+    def readers(self) -> list[Place]:
+        return [place for place in self.places if place.reads]
+
+
+def trace_groups(module: nn.Module, call: Arguments) -> list[Group]:
+    def forward(model: nn.Module, _: object) -> list[Tensor]:
+        return [t for t in output_tensors(model(*call.args, **call.kwargs)).values() if t.grad_fn is not None]
+
+    names = {part: name for name, part in module.named_modules()}
+    with journal.quiet(), with_gradients(module), plain_attention():
+        import torch_pruning
+
+        try:
+            graph = torch_pruning.DependencyGraph().build_dependency(module, (), forward_fn=forward, verbose=False)
+        except Exception as error:
+            raise InputError(
+                f"The model's connections cannot be traced, so it cannot be pruned: {gist(error)}."
+            ) from error
+        groups, seen = [], set[str]()
+        for layer, name in names.items():
+            if (
+                isinstance(layer, WEIGHTED)
+                and layer in graph.module2node
+                and name not in seen
+                and not _is_depthwise(layer)
+            ):
+                groups.append(_group(graph, layer, names))
+                seen |= {place.module for place in groups[-1].places if not place.reads}
+    return groups
+
+
+def _group(graph: Any, layer: nn.Module, names: Mapping[nn.Module, str]) -> Group:
+    width, places, obstacle = graph.get_out_channels(layer), [], None
+    try:
+        items = graph.get_pruning_group(layer, graph.get_pruner_of_module(layer).prune_out_channels, list(range(width)))
+    # torch-pruning fails in any way at all on a connection that it does not know.
+    except Exception:
+        return Group(names[layer], width, (), "its connections cannot be followed")
+    for item in items.items:
+        part = item.dep.target.module
+        if isinstance(part, nn.Parameter):
+            obstacle = "a parameter outside any layer has its width"
+        elif part in names:
+            if not isinstance(part, (*WEIGHTED, *_BY_CHANNEL)):
+                obstacle = f"it passes through {type(part).__name__}"
+            elif getattr(part, "groups", 1) > 1 and not _is_depthwise(part):
+                obstacle = "it passes through a grouped convolution"
+            reads = not graph.is_out_channel_pruning_fn(item.dep.handler)
+            positions, channels = (torch.tensor(side, dtype=torch.long) for side in (item.idxs, item.root_idxs))
+            places.append(Place(names[part], reads, positions, channels, item.dep.handler))
+    if not any(place.reads for place in places):
+        obstacle = "it makes the model's outputs"
+    return Group(names[layer], width, tuple(places), obstacle)
+
+
+def _is_depthwise(layer: nn.Module) -> bool:
+    return bool(1 < getattr(layer, "groups", 1) == layer.in_channels == layer.out_channels)
+
+
+def positions_by_module(groups: Sequence[Group], removal: Removal, *, reads: bool) -> dict[str, list[int]]:
+    """The inputs, or else the outputs, that each module loses."""
+    lost: dict[str, set[int]] = defaultdict(set)
+    for group in groups:
+        for place in group.places if removal.get(group.name) else ():
+            if place.reads == reads:
+                lost[place.module].update(place.positions_of(removal[group.name]))
+    return {name: sorted(positions) for name, positions in lost.items()}
+
+
+def cut(module: nn.Module, groups: Sequence[Group], removal: Removal) -> None:
+    """Remove the channels from `module` itself, which is the traced one or a copy of it."""
+    cutters = {(place.module, place.reads): place.cut for group in groups for place in group.places}
+    for reads in (False, True):
+        for name, positions in positions_by_module(groups, removal, reads=reads).items():
+            cutters[name, reads](module.get_submodule(name), positions)
+    module.requires_grad_(False)
+
+
+def input_axis(layer: nn.Module) -> int:
+    """Where a layer's weight has its input channels."""
+    return 0 if isinstance(layer, TRANSPOSED) else 1

@@ -1,0 +1,100 @@
+"""Removes a model's channels, one greedy step at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from ovdeploy import journal
+from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.errors import InputError, nearest
+from ovdeploy.pruning.choosing import Chooser, multiply_adds
+from ovdeploy.pruning.gradual import is_named
+from ovdeploy.pruning.groups import Group, Removal, cut, trace_groups
+from ovdeploy.pruning.importance import Importance
+from ovdeploy.pruning.proving import unsound_groups
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Batches to measure importance on, what the first output is, and the layers to go by instead of the outputs."""
+
+    calls: Iterable[Arguments]
+    kind: str
+    heads: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Pruned:
+    module: nn.Module
+    # Each step's groups and what it took from them, by which other weights can be cut alike.
+    steps: tuple[tuple[Sequence[Group], Removal], ...] = ()
+
+    def applied_to(self, module: nn.Module) -> Pruned:
+        other = copy_module(module)
+        for groups, removal in self.steps:
+            cut(other, groups, removal)
+        return Pruned(other, self.steps)
+
+    @property
+    def channels_removed(self) -> int:
+        return sum(len(channels) for _, removal in self.steps for channels in removal.values())
+
+
+class Pruner:
+    def __init__(
+        self, module: nn.Module, call: Arguments, ignore: Sequence[str] = (), align: int | None = None
+    ) -> None:
+        if align is not None and align < 1:
+            raise InputError(f"--align is {align}; it must be 1 or more.")
+        self._call, self._align = call, align
+        with journal.task("Finding what can be pruned"):
+            traced = trace_groups(module, call)
+            self.left_alone = {group.name: group.obstacle for group in traced if group.obstacle}
+            self.left_alone |= dict.fromkeys(_ignored(module, traced, ignore), "--ignore names it")
+            self.left_alone |= {group.name: "it has one channel" for group in traced if group.width < 2}
+            for group in unsound_groups(module, self._free(traced), call):
+                self.left_alone[group.name] = "the model's code fixes its width or its order"
+        self.groups = self._free(traced)
+        self.channels = sum(group.width for group in self.groups)
+        self.cost = multiply_adds(module, call).total()
+        limit = Chooser(module, self.groups, call, align)
+        limit.take_all()
+        # The most that can go: multiply-adds in this call, and channels.
+        self.most_saved, self.most_channels = limit.saved, limit.taken.total()
+
+    def saved(self, pruned: Pruned) -> int:
+        return self.cost - multiply_adds(pruned.module, self._call).total()
+
+    def step(self, pruned: Pruned, wanted: float, probes: Probes | None, *, in_channels: bool = False) -> Pruned | None:
+        """A copy with `wanted` fewer multiply-adds, or channels; None where nothing more can go."""
+        module = copy_module(pruned.module).eval()
+        groups = self._free(trace_groups(module, self._call)) if pruned.steps else self.groups
+        with journal.task("Weighing the channels"):
+            if probes:
+                importance = Importance.from_data(module, groups, probes.calls, probes.kind, probes.heads)
+            else:
+                importance = Importance.from_weights(module, groups)
+        removal = Chooser(module, groups, self._call, self._align).choose(
+            importance.scores, wanted, in_channels=in_channels
+        )
+        if not removal:
+            return None
+        importance.refit(module, groups, removal)
+        cut(module, groups, removal)
+        return Pruned(module, (*pruned.steps, (groups, removal)))
+
+    def _free(self, groups: Iterable[Group]) -> list[Group]:
+        return [group for group in groups if group.name not in self.left_alone and not group.obstacle]
+
+
+def _ignored(module: nn.Module, groups: Sequence[Group], patterns: Sequence[str]) -> list[str]:
+    """The groups that would change the output width of a module that is named."""
+    names = [name for name, _ in module.named_modules()]
+    for pattern in patterns:
+        if not any(is_named(name, [pattern]) for name in names):
+            raise InputError(f"--ignore '{pattern}' matches no module.{nearest(pattern, names)}")
+    return [g.name for g in groups if any(is_named(p.module, patterns) for p in g.places if not p.reads)]

@@ -1,0 +1,110 @@
+"""Turns masked channels into removed ones, without changing the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ovdeploy import journal
+from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.exporting.flattening import output_tensors
+from ovdeploy.pruning.groups import WEIGHTED, Group, cut, input_axis
+from ovdeploy.pruning.proving import agree
+from ovdeploy.pruning.pruner import Pruned
+from ovdeploy.training.layers import TRANSPOSED, by_channel, watching
+
+# For each input channel of a layer: whether it is one constant everywhere, and its value.
+Constants = Mapping[str, tuple[Tensor, Tensor]]
+
+
+@torch.no_grad()
+def thin(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments]) -> Pruned:
+    """A channel can go if no weight reads it, or if its filters are zero, which leaves it a constant."""
+    constants, expected = _constants(module, groups, calls), _outputs(module, calls)
+
+    def attempt(chosen: Sequence[Group]) -> Pruned | None:
+        trial = copy_module(module)
+        removal = {group.name: gone for group in chosen if (gone := _absorb(trial, group, constants))}
+        cut(trial, groups, removal)
+        found = _outputs(trial, calls)
+        return (
+            Pruned(trial, ((groups, removal),))
+            if len(found) == len(expected) and all(map(agree, expected, found))
+            else None
+        )
+
+    thinned = attempt(groups)
+    if thinned is None:
+        sound: list[Group] = []
+        for group in groups:
+            if trial := attempt([*sound, group]):
+                thinned, sound = trial, [*sound, group]
+            else:
+                journal.note(f"Left {group.name} as it is: its masked channels still shape the outputs")
+    return thinned or Pruned(copy_module(module))
+
+
+def _outputs(module: nn.Module, calls: Sequence[Arguments]) -> list[Tensor]:
+    return [tensor for call in calls for tensor in output_tensors(module(*call.args, **call.kwargs)).values()]
+
+
+def _constants(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments]) -> Constants:
+    readers = {place.module: module.get_submodule(place.module) for group in groups for place in group.readers}
+    extremes: dict[str, list[Tensor]] = {name: [] for name in readers}
+
+    def see(name: str, values: Tensor, _: object) -> None:
+        extremes[name] += by_channel(readers[name], values).aminmax(dim=0) if values.numel() else ()
+
+    with watching(readers, see):
+        _outputs(module, calls)
+    bounds = {name: torch.stack(seen).aminmax(dim=0) for name, seen in extremes.items() if seen}
+    return {name: (high - low <= 1e-6 * high.abs(), high) for name, (low, high) in bounds.items()}
+
+
+def _absorb(module: nn.Module, group: Group, constants: Constants) -> list[int]:
+    """Move what the group's constant channels add into biases, or into one of them; return those that can go."""
+    if any(place.module not in constants for place in group.readers):
+        return []
+    is_silent, is_needed, is_dead = (torch.full((group.width,), start) for start in (True, False, True))
+    for place in group.places:
+        layer = module.get_submodule(place.module)
+        if place.reads:
+            is_read = _by_input(layer).flatten(1).any(1)[place.positions]
+            is_silent[place.channels[is_read]] = False
+            is_needed[place.channels[is_read & ~constants[place.module][0][place.positions]]] = True
+        elif isinstance(layer, WEIGHTED) and getattr(layer, "groups", 1) == 1:
+            has_filter = layer.get_parameter("weight").movedim(1 - input_axis(layer), 0).flatten(1).any(1)
+            is_dead[place.channels[has_filter[place.positions]]] = False
+    gone = is_silent | (is_dead & ~is_needed)
+    gone[0] &= not gone.all()
+    # Beside zero padding a constant is no bias, so one channel stays to carry all of them.
+    carriers: dict[str, int] = {}
+    for place in (place for place in group.readers if not _takes_bias(module.get_submodule(place.module))):
+        is_constant, values = (side[place.positions] for side in constants[place.module])
+        sizes = values.abs() * (is_constant & is_dead[place.channels])
+        if (sizes * (gone & ~is_silent)[place.channels]).any():
+            stays = sizes * ~gone[place.channels]
+            best = int((stays if stays.any() else sizes).argmax())
+            carriers[place.module], gone[place.channels[best]] = int(place.positions[best]), False
+    for place in group.readers:
+        layer, lost = module.get_submodule(place.module), place.positions[gone[place.channels]]
+        (is_constant, values), weight = constants[place.module], _by_input(layer)
+        added = torch.tensordot((values * is_constant)[lost], weight[lost], 1)
+        if place.module in carriers:
+            weight[carriers[place.module]] += added / values[carriers[place.module]]
+        elif _takes_bias(layer):
+            layer.get_parameter("bias").add_(added.reshape(len(added), -1).sum(1))
+    return gone.nonzero().flatten().tolist()
+
+
+def _by_input(layer: nn.Module) -> Tensor:
+    return layer.get_parameter("weight").movedim(input_axis(layer), 0)
+
+
+def _takes_bias(layer: nn.Module) -> bool:
+    padding = getattr(layer, "padding", ())
+    is_padded = padding != "valid" and any(padding) and getattr(layer, "padding_mode", None) == "zeros"
+    return layer.bias is not None and not is_padded and not isinstance(layer, TRANSPOSED)
