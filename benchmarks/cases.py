@@ -46,3 +46,19 @@ def with_outliers(
         changed[f"{block}.bn1.bias"][channel] *= factor
         changed[f"{block}.conv2.weight"][:, channel] /= factor
     return changed
+
+
+def with_dead_weights(
+    weights: dict[str, torch.Tensor], factor: float, blocks: tuple[str, ...] = OUTLIER_BLOCKS
+) -> dict[str, torch.Tensor]:
+    """In each block the weakest channel is silenced, and the weights that read it become `factor` times the largest.
+
+    They multiply only zeros, yet set every filter's range. No change of scale mends that; training does.
+    """
+    changed = {name: tensor.clone() for name, tensor in weights.items()}
+    for block in blocks:
+        filters = changed[f"{block}.conv2.weight"]
+        channel = (changed[f"{block}.bn1.weight"].abs() * filters.abs().sum((0, 2, 3))).argmin()
+        changed[f"{block}.bn1.weight"][channel], changed[f"{block}.bn1.bias"][channel] = 0, -1
+        filters[:, channel, 1, 1] = factor * filters.abs().amax((1, 2, 3))
+    return changed

@@ -51,6 +51,11 @@ def images(store):
 
 
 @pytest.fixture(scope="session")
+def train_images(store):
+    return tiny.write_folder(store / "train", *tiny.pictures(96, seed=2))
+
+
+@pytest.fixture(scope="session")
 def bundle(store, checkpoint):
     return ovdeploy.export(
         checkpoint, arch=tiny.ARCH, input_shape=tiny.SHAPE, labels=tiny.CLASSES, output=store / "tiny.ov"

@@ -24,6 +24,10 @@ def _extensions() -> tuple[Any, ...]:
 
 def use_plain_kernels() -> None:
     """Run quantizers on plain torch from now on. NNCF would otherwise build a C++ extension."""
+    from nncf.torch.function_hook.hook_storage import HookStorage
+
+    # NNCF adds this as a child of the model, which an nn.Sequential then calls.
+    HookStorage.forward = torch.nn.Identity.forward
     kernels = SimpleNamespace(Quantize_forward=quantizer_kernels.forward, Quantize_backward=quantizer_kernels.backward)
     for extension in _extensions():
         extension._loaded_namespace = extension._loaded_namespace or kernels

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from ovdeploy.errors import InputError, choose, nearest
 from ovdeploy.pruning.magnitude import GRANULARITIES, magnitude_mask
-from ovdeploy.training.layers import layers_of
+from ovdeploy.training.layers import is_named, layers_of
 from ovdeploy.training.policies import Policy, Step
 
 
@@ -80,8 +79,3 @@ class MagnitudePruning(Policy):
         if self.layers:
             return [name for name in names if is_named(name, self.layers)]
         return {"element": names, "filter": names[:-1], "channel": names[1:]}[self.granularity]
-
-
-def is_named(name: str, patterns: Sequence[str]) -> bool:
-    """A pattern is a glob, and covers all inside the modules that it matches."""
-    return any(fnmatch.fnmatchcase(name, glob) for pattern in patterns for glob in (pattern, f"{pattern}.*"))

@@ -12,10 +12,10 @@ from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.pruning.choosing import Chooser, multiply_adds
-from ovdeploy.pruning.gradual import is_named
 from ovdeploy.pruning.groups import Group, Removal, cut, trace_groups
 from ovdeploy.pruning.importance import Importance
 from ovdeploy.pruning.proving import unsound_groups
+from ovdeploy.training.layers import is_named
 
 
 @dataclass(frozen=True)

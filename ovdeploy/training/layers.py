@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ Layer = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
 
 def layers_of(module: nn.Module) -> dict[str, Layer]:
     return {name: part for name, part in module.named_modules() if isinstance(part, Layer)}
+
+
+def is_named(name: str, patterns: Sequence[str]) -> bool:
+    """A pattern is a glob, and covers all inside the modules that it matches."""
+    return any(fnmatch.fnmatchcase(name, glob) for pattern in patterns for glob in (pattern, f"{pattern}.*"))
 
 
 def channel_axis(layer: nn.Module) -> int:
@@ -75,8 +81,13 @@ def feeding_no_layer(module: nn.Module, parts: Mapping[str, nn.Module], call: Ar
     made: dict[str, list[Any]] = {}
     read: list[Any] = []
     readers = {name: part for name, part in module.named_modules() if isinstance(part, (Layer, *TRANSPOSED))}
+
+    def see(name: str, values: Tensor, output: Any) -> None:
+        # What works on a weight serves the layer that it belongs to.
+        made.setdefault(name, []).append(None if isinstance(values, nn.Parameter) else getattr(output, "grad_fn", None))
+
     with (
-        watching(parts, lambda name, _, output: made.setdefault(name, []).append(getattr(output, "grad_fn", None))),
+        watching(parts, see),
         watching(readers, lambda name, values, _: read.append(values.grad_fn)),
         with_gradients(module),
     ):

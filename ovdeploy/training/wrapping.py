@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import inspect
 import os
 import re
@@ -25,7 +24,7 @@ from ovdeploy.errors import InputError, OvdeployError, first_few, gist, nearest
 from ovdeploy.exporting.flattening import Call, leaves, parameter_names
 from ovdeploy.exporting.routes import plain_attention
 from ovdeploy.training.balancing import balance
-from ovdeploy.training.layers import evaluating, feeding_no_layer
+from ovdeploy.training.layers import evaluating, feeding_no_layer, is_named
 from ovdeploy.training.saving import load_checkpoint
 
 M = TypeVar("M", bound=nn.Module)
@@ -71,13 +70,12 @@ def wrap(
     was_training = {name: part.training for name, part in module.named_modules()}
     with torch.random.fork_rng(devices=[]), evaluating(module), plain_attention():
         operators = _operators(module, calls[0])
-        ignored = _ignored(module, [ignore] if isinstance(ignore, str) else ignore, operators)
+        ignored = _ignored(module, [ignore] if isinstance(ignore, str) else ignore, operators, calls[0])
         if evened := balance(module, calls):
             journal.note(f"Evened out the channels that {first_few(evened, 3)} read")
         wrapped = _quantize(module, calls, operators, ignored, target_device)
         if not quantize_postprocessing:
-            activations = {n: q for n, q in nncf_internals.quantizers(wrapped).items() if not q.per_channel}
-            for name in feeding_no_layer(wrapped, _on_activations(wrapped, activations), calls[0]):
+            for name in feeding_no_layer(wrapped, nncf_internals.quantizers(wrapped), calls[0]):
                 nncf_internals.remove_quantizer(wrapped, name)
     if not nncf_internals.quantizers(wrapped):
         raise InputError("Nothing in the model can be quantized: it needs a convolution or a linear layer not ignored.")
@@ -96,12 +94,6 @@ def unwrap(model: M) -> M:
             raise InputError(f"Beside quantizers, NNCF put {first_few(others)} into the model, which its weights need.")
         nncf_internals.remove_hooks(module)
     return cast(M, module)
-
-
-def _on_activations(module: nn.Module, quantizers: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """NNCF names the place of a weight's quantizer after the weight."""
-    weights = {name.replace(".", ":") for name, _ in module.named_parameters()}
-    return {n: q for n, q in quantizers.items() if n.split(".")[-2].rpartition("__")[0] not in weights}
 
 
 def _calls(model: nn.Module, data: Iterable[Any]) -> list[Arguments]:
@@ -164,18 +156,32 @@ def _operators(module: nn.Module, call: Arguments) -> set[str]:
     return recorder.operators
 
 
-def _ignored(module: nn.Module, patterns: Iterable[str], operators: set[str]) -> list[str]:
+def _ignored(module: nn.Module, patterns: Iterable[str], operators: set[str], call: Arguments) -> list[str]:
     """Regular expressions over NNCF's node names, which read module/operator/count."""
-    names, expressions = [name for name, _ in module.named_modules() if name], []
+    names, modules, expressions = [name for name, _ in module.named_modules() if name], list[str](), []
     for pattern in patterns:
         operator = _OPERATOR_ALIASES.get(pattern.lower(), re.escape(pattern.lower()))
-        if matched := [n for n in names if fnmatch.fnmatchcase(n, pattern) or fnmatch.fnmatchcase(n, f"{pattern}.*")]:
-            expressions += [f"^{re.escape(name)}/" for name in matched]
+        if matched := [name for name in names if is_named(name, [pattern])]:
+            modules += matched
         elif any(re.fullmatch(operator, known) for known in operators):
             expressions.append(f".*/_*({operator})_*/\\d+$")
         else:
             raise InputError(f"--ignore '{pattern}' matches no module or operator.{nearest(pattern, names)}")
-    return [f"{expression}.*" for expression in expressions]
+    inside = [f"^{re.escape(name.replace('.', '/'))}/.*" for name in modules]
+    return [*expressions, *inside, *(f"^{re.escape(name)}$" for name in _weighted_nodes(module, modules, call))]
+
+
+def _weighted_nodes(module: nn.Module, names: list[str], call: Arguments) -> list[str]:
+    """The operators that use these modules' weights. NNCF's own names leave out containers such as ModuleList."""
+    if not names:
+        return []
+    with journal.quiet():
+        import nncf
+
+        nncf_internals.use_plain_kernels()
+        graph = nncf.build_graph(copy_module(module), example_input=_as_nncf_takes_it(module, call))
+    weights = [node for node in graph.get_all_nodes() if node.node_name.rpartition(".")[0] in names]
+    return [user.node_name for node in weights for user in graph.get_next_nodes(node)]
 
 
 def _quantize(

@@ -24,11 +24,11 @@ from ovdeploy.errors import BudgetError, InputError, ParityError, choose
 from ovdeploy.evaluation.budget import Budget, NoBudget, Verdict
 from ovdeploy.exporting.flattening import as_torch
 from ovdeploy.pruning import thinning
-from ovdeploy.pruning.gradual import MagnitudePruning, is_named
+from ovdeploy.pruning.gradual import MagnitudePruning
 from ovdeploy.pruning.magnitude import GRANULARITIES
 from ovdeploy.pruning.pruner import Pruned, Pruner
 from ovdeploy.runtime.examples import made_up
-from ovdeploy.training.layers import feeding_no_layer, layers_of
+from ovdeploy.training.layers import feeding_no_layer, is_named, layers_of
 from ovdeploy.training.plan import Plan
 from ovdeploy.training.run_folder import RunFolder, claimed, set_aside
 from ovdeploy.training.saving import load_checkpoint
