@@ -1,9 +1,12 @@
-"""Where ovdeploy keeps what may be deleted at any time, such as logs."""
+"""Where ovdeploy keeps what may be deleted at any time, such as logs and compiled models."""
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 
@@ -13,3 +16,20 @@ def cache_folder() -> Path:
     usual = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME") or usual
     return Path(base).expanduser() / "ovdeploy"
+
+
+def entry_name(*facts: object) -> str:
+    """A file name that stands for `facts`."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:40]
+
+
+def write_entry(path: Path, *pieces: bytes | memoryview) -> None:
+    """Other processes see the whole file, or the one before it."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, draft = tempfile.mkstemp(f"{path.suffix}.draft", f"{path.stem}.", path.parent)
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.writelines(pieces)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +31,7 @@ class Bundle:
         self._location = self.path.absolute()
         # A plain file is read to describe it; the first caller then gets that copy.
         self._graph: ov.Model | None = None
+        self._hashes_as_read: dict[str, str] = {}
         self.is_folder = self.path.is_dir()
         if self.is_folder:
             if not (self.path / MANIFEST_FILE).is_file():
@@ -62,19 +65,47 @@ class Bundle:
             graph /= ONNX_FILE if self.manifest.hashes.keys() & {XML_FILE, ONNX_FILE} == {ONNX_FILE} else XML_FILE
         return [graph, graph.with_suffix(".bin")] if graph.suffix.lower() == ".xml" else [graph]
 
+    @property
+    def fingerprint(self) -> str | None:
+        """Stands for the graph and its weights. None for an ONNX file whose weights are in other files."""
+        hashes = self.manifest.hashes if self.is_folder else self._hashes_as_read
+        return " ".join(hashes.get(name, "") for name in self._model_names()) if hashes else None
+
+    def verify(self) -> None:
+        """Check a bundle's graph and weights against the manifest, without holding them in memory."""
+        for name in self._model_names() if self.is_folder else ():
+            with self._reading(name) as path:
+                self._require_hash(name, file_hash(path))
+
     def read_file(self, name: str) -> bytes:
         """A file's content, checked against the manifest: OpenVINO loads any .bin of the right size."""
+        with self._reading(name) as path:
+            content = path.read_bytes()
+        self._require_hash(name, hashlib.sha256(content).hexdigest())
+        return content
+
+    def _model_names(self) -> list[str]:
+        names = [path.name for path in self.model_files()]
+        if self.is_folder and names == [ONNX_FILE]:
+            return sorted(name for name in self.manifest.hashes if name.startswith(ONNX_FILE))
+        return names
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
         path = (self._location if self.is_folder else self._location.parent) / name
         try:
-            content = path.read_bytes()
+            yield path
         except OSError as error:
             raise InputError(f"{path} cannot be read: {error.strerror}. Copy or export it again.") from error
-        if self.is_folder and hashlib.sha256(content).hexdigest() != self.manifest.hashes.get(name):
+
+    def _require_hash(self, name: str, found: str) -> None:
+        if not self.is_folder:
+            self._hashes_as_read[name] = found
+        elif found != self.manifest.hashes.get(name):
             raise InputError(
                 f"{self.path / name} is not the file that this bundle was made with: its SHA-256 differs "
                 "from the manifest's. It was damaged or swapped; copy or export the bundle again."
             )
-        return content
 
     def read_model(self) -> ov.Model:
         """A new copy of the graph, held in memory so that later changes on disk cannot reach it."""
@@ -83,11 +114,14 @@ class Bundle:
             return model
         graph, *weights = self.model_files()
         try:
-            if not weights:
-                if self.is_folder:
-                    self.read_file(graph.name)
-                return _read_onnx(graph)
             text = self.read_file(graph.name)
+            if not weights:
+                # The key with which ONNX names a file of weights; those are found only from a path.
+                if b"\x0a\x08location\x12" not in text:
+                    return ov.Core().read_model(text)
+                self.verify()
+                self._hashes_as_read.clear()
+                return _read_onnx(graph)
             needed = self.is_folder or b'type="Const"' in text
             data = np.frombuffer(self.read_file(weights[0].name) if needed else b"", np.uint8)
             tensor = ov.Tensor(ov.Type.u8, [data.size])

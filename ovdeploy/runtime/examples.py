@@ -34,5 +34,6 @@ def example_inputs(signature: Signature, batch: int = 1) -> Tensors:
             journal.assume(f"the shape {format_shape(sizes)} for '{spec.name}' (--input-shape gives another)")
         if spec.batch_axis is not None and spec.shape[spec.batch_axis] is None:
             sizes[spec.batch_axis] = batch
-        inputs[spec.name] = made_up(spec, sizes, rng)
+        is_mask = spec.name == "attention_mask"
+        inputs[spec.name] = np.ones(sizes, spec.dtype) if is_mask else made_up(spec, sizes, rng)
     return inputs

@@ -10,6 +10,52 @@ import numpy as np
 from ovdeploy.bundle.signature import Array, Signature, TensorSpec, format_shape
 from ovdeploy.errors import InputError, gist
 
+_INT32 = np.iinfo(np.int32)
+_WIDE_INTEGERS = ("int64", "uint64", "uint32")
+
+
+class InputChecker:
+    """Gives a caller's inputs as arrays in the model's order and types, or says what is wrong with them.
+
+    `narrow_integers` is for OpenVINO, which computes 64-bit integers in 32 bits.
+    """
+
+    def __init__(self, signature: Signature, *, any_batch: bool, narrow_integers: bool) -> None:
+        self._signature, self._any_batch = signature, any_batch
+        specs = signature.inputs
+        self._wide = [i for i, spec in enumerate(specs) if narrow_integers and spec.dtype in _WIDE_INTEGERS]
+        self._shares_batch = len(specs) > 1 and signature.batched
+        # The shapes and types that last passed, which most calls repeat.
+        self._passed: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+
+    def __call__(self, inputs: Any) -> list[Array]:
+        if type(inputs) is np.ndarray and self._passed == [(inputs.shape, inputs.dtype)]:
+            arrays = [inputs]
+        else:
+            arrays = list(by_position(self._signature, inputs))
+            if self._passed != [type(value) is np.ndarray and (value.shape, value.dtype) for value in arrays]:
+                arrays = self._in_full(arrays)
+        for index in self._wide:
+            _require_32_bits(self._signature.inputs[index], arrays[index])
+        return arrays
+
+    def _in_full(self, values: Sequence[Any]) -> list[Array]:
+        specs = self._signature.inputs
+        arrays = [checked(spec, value, any_batch=self._any_batch) for spec, value in zip(specs, values, strict=True)]
+        if (self._shares_batch or self._any_batch) and len({len(array) for array in arrays}) > 1:
+            sizes = ", ".join(f"{spec.name} {len(array)}" for spec, array in zip(specs, arrays, strict=True))
+            raise InputError(f"The inputs have different batch sizes: {sizes}.")
+        self._passed = [(array.shape, array.dtype) for array in arrays]
+        return arrays
+
+
+def _require_32_bits(spec: TensorSpec, array: Array) -> None:
+    if array.size and not _INT32.min <= int(array.min()) <= int(array.max()) <= _INT32.max:
+        raise InputError(
+            f"Input '{spec.name}' has values from {array.min()} to {array.max()}, but OpenVINO computes {spec.dtype} "
+            f"in 32 bits, up to {_INT32.max:,}. Renumber or scale the values before the model."
+        )
+
 
 def by_position(signature: Signature, inputs: Any) -> Sequence[Any]:
     """One value for each model input, from a tensor, a tuple of tensors or a mapping by name."""

@@ -2,18 +2,57 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from ovdeploy.bundle.folder import Bundle, StrPath
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.bundle.signature import Signature, Tensors
-from ovdeploy.errors import InputError, OvdeployError
+from ovdeploy.errors import InputError, OvdeployError, choose
+from ovdeploy.runtime import compile_cache, lifecycle
+from ovdeploy.runtime.devices import or_cpu, usable_cpus
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.images import Geometry
+from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.predictions import Prediction, first_output, interpret
+from ovdeploy.runtime.read_ahead import read_ahead
+from ovdeploy.runtime.settings import MODES, Settings, precision_named, require_count
+
+if TYPE_CHECKING:
+    import torch
+
+_MOST_DECODERS = 8
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """All that is needed to make the Predictor again in another process."""
+
+    path: Path
+    settings: Settings
+    # None is the precision that the bundle was judged at.
+    inference_precision: str | None
+    batch: int | None
+    cache: Path | bool
+
+    def load(self, bundle: Bundle) -> tuple[Engine, Encoder]:
+        precision = self.inference_precision or bundle.manifest.inference_precision
+        loader = Loader(bundle, self.batch, compile_cache.chosen_folder(self.cache))
+        try:
+            return loader.engine(dataclasses.replace(self.settings, inference_precision=precision)), Encoder.of(bundle)
+        except InputError:
+            # A new version may have been published between reading the manifest and reading the weights.
+            if bundle.is_folder and (newer := Bundle(self.path)).manifest != bundle.manifest:
+                return self.load(newer)
+            raise
 
 
 class Predictor:
@@ -21,17 +60,44 @@ class Predictor:
 
     `mode` is "latency" for the quickest single answer, or "throughput" for the most answers a second
     from `map`, `predict_many` or several threads. Results are the caller's own arrays.
+
+    `fallback` allows the CPU where `device` is missing or refuses the model. `threads`, `streams` and `pinning`
+    default to what `benchmark --tune` found on this hardware, else to OpenVINO's choice; `properties` are any
+    others of OpenVINO's. `inference_precision` defaults to the one that the bundle was judged at. `batch` is the
+    batch size to be fastest at; others work too. `cache` is a folder for compiled models, or False.
     """
 
+    _engine: Engine | None
+    _encoder: Encoder
+
     def __init__(
-        self, model: StrPath, *, device: str = "CPU", mode: str = "latency", threads: int | None = None
+        self,
+        model: StrPath,
+        *,
+        device: str = "CPU",
+        fallback: bool = False,
+        mode: str = "latency",
+        threads: int | None = None,
+        streams: int | None = None,
+        pinning: bool | None = None,
+        inference_precision: str | None = None,
+        properties: Mapping[str, Any] | None = None,
+        batch: int | None = 1,
+        cache: StrPath | bool = True,
     ) -> None:
-        bundle = Bundle(model)
-        self._manifest = bundle.manifest
-        settings = Settings(device, mode, bundle.manifest.inference_precision, threads)
-        self._engine: Engine | None = Engine(bundle.read_model(), bundle.signature, settings)
-        self._encoder = Encoder.of(bundle)
-        self._description = f"Predictor({str(bundle)!r}, device={self.device!r}, mode={mode!r})"
+        require_count("batch", batch)
+        settings = Settings(
+            or_cpu(device) if fallback else device,
+            choose("mode", mode, MODES),
+            threads=threads,
+            streams=streams,
+            pinning=pinning,
+            extra={str(name): value for name, value in (properties or {}).items()},
+        )
+        precision = None if inference_precision is None else precision_named(inference_precision)
+        folder = Path(cache).absolute() if isinstance(cache, str | os.PathLike) else bool(cache)
+        self.__setstate__(_Recipe(Path(model).absolute(), settings, precision, batch, folder))
+        self._load(model)
 
     @property
     def signature(self) -> Signature:
@@ -43,11 +109,29 @@ class Predictor:
 
     @property
     def device(self) -> str:
-        """The device that the model runs on."""
+        """The device that the model really runs on, such as "GPU.1"; never "AUTO"."""
         return self._open().device
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """How the model really runs, as the device reports it, and whether a tuning or the cache was used."""
+        build = self._open().build
+        return {
+            "device": build.device,
+            "mode": self._recipe.settings.mode,
+            "inference_precision": build.inference_precision,
+            "streams": build.streams,
+            "threads": build.threads,
+            "pinning": build.pinning,
+            "tuned": build.tuned,
+            "cached": build.cached,
+        }
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """The model's tensors in; an array out where the model has one output, else a dict."""
+        engine = self._engine or self._open()
+        if len(inputs) == 1 == len(engine.signature.outputs) and not named:
+            return engine.in_order(inputs[0])[0]
         return _unwrapped(self.run(*inputs, **named))
 
     def run(self, *inputs: Any, **named: Any) -> Tensors:
@@ -76,9 +160,17 @@ class Predictor:
         pixels are in OpenCV's order.
         """
         _check_top_k(top_k)
+        engine = self._open()
         encoded = self._encoder(item, bgr=bgr)
-        outputs = self._open()(encoded.inputs)
-        return interpret(outputs, self._manifest, encoded.geometry, top_k=top_k, threshold=threshold)
+        return interpret(engine(encoded.inputs), self._manifest, encoded.geometry, top_k=top_k, threshold=threshold)
+
+    async def predict_async(
+        self, item: Any, *, top_k: int = 5, threshold: float = 0.5, bgr: bool = False
+    ) -> Prediction:
+        """`predict`, without blocking the event loop."""
+        import asyncio
+
+        return await asyncio.to_thread(self.predict, item, top_k=top_k, threshold=threshold, bgr=bgr)
 
     def predict_many(
         self, items: Iterable[Any], *, top_k: int = 5, threshold: float = 0.5, bgr: bool = False
@@ -87,21 +179,31 @@ class Predictor:
         _check_top_k(top_k)
         if isinstance(items, str | bytes | os.PathLike):
             raise InputError("predict_many takes several items; for one, use predict.")
-        geometries: deque[Geometry | None] = deque()
+        engine, manifest, geometries = self._open(), self._manifest, deque[Geometry | None]()
+        # The other half of the processors is left to the model.
+        workers = (
+            min(usable_cpus() // 2, _MOST_DECODERS) if isinstance(manifest.preprocessing, ImagePreprocessing) else 1
+        )
 
-        def encode(item: Any) -> Tensors:
-            encoded = self._encoder(item, bgr=bgr)
-            geometries.append(encoded.geometry)
-            return encoded.inputs
+        def inputs() -> Iterator[Tensors]:
+            for encoded in read_ahead(lambda item: self._encoder(item, bgr=bgr), items, workers, _is_file):
+                geometries.append(encoded.geometry)
+                yield encoded.inputs
 
         return (
-            interpret(outputs, self._manifest, geometries.popleft(), top_k=top_k, threshold=threshold)
-            for outputs in self._open().map(map(encode, items))
+            interpret(outputs, manifest, geometries.popleft(), top_k=top_k, threshold=threshold)
+            for outputs in engine.map(inputs())
         )
+
+    def as_module(self) -> torch.nn.Module:
+        """A stand-in for the torch model in evaluation code: torch tensors in and out, and no gradients."""
+        from ovdeploy.runtime.torch_module import PredictorModule
+
+        return PredictorModule(self, from_torch=bool(self._manifest.source.get("architecture")))
 
     def close(self) -> None:
         """Free the compiled model. Calls that are under way finish first."""
-        self._engine = None
+        self._closed, self._engine = True, None
 
     def __enter__(self) -> Self:
         return self
@@ -110,13 +212,41 @@ class Predictor:
         self.close()
 
     def __repr__(self) -> str:
-        return self._description
+        recipe, engine = self._recipe, self._engine
+        device = engine.device if engine else recipe.settings.device
+        return f"Predictor({str(recipe.path)!r}, device={device!r}, mode={recipe.settings.mode!r})"
+
+    def __getstate__(self) -> _Recipe:
+        return self._recipe
+
+    def __setstate__(self, recipe: _Recipe) -> None:
+        # Loading waits for the first use: an error while unpickling would hang a multiprocessing.Pool.
+        self._recipe, self._closed, self._loading = recipe, False, threading.Lock()
+        self._engine = None
+
+    @property
+    def _manifest(self) -> Manifest:
+        if not hasattr(self, "_encoder"):
+            self._open()
+        return self._encoder.manifest
+
+    def _load(self, model: StrPath) -> Engine:
+        engine, self._encoder = self._recipe.load(Bundle(model))
+        self._engine = engine
+        return engine
 
     def _open(self) -> Engine:
-        engine = self._engine
-        if engine is None:
-            raise OvdeployError("This Predictor is closed; make a new one.")
-        return engine
+        if engine := self._engine:
+            return engine
+        lifecycle.require_safe()
+        with self._loading:
+            if self._closed:
+                raise OvdeployError("This Predictor is closed; make a new one.")
+            return self._engine or self._load(self._recipe.path)
+
+
+def _is_file(item: Any) -> bool:
+    return isinstance(item, str | bytes | os.PathLike)
 
 
 def _unwrapped(outputs: Tensors) -> Any:

@@ -1,0 +1,105 @@
+"""Compiled models on disk, found by content and checked before use.
+
+OpenVINO's own cache goes by a file's path and trusts what it reads, so it can give stale answers or garbage.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import openvino as ov
+
+from ovdeploy import journal
+from ovdeploy.errors import gist
+from ovdeploy.runtime import devices, lifecycle
+from ovdeploy.runtime.building import Build
+from ovdeploy.runtime.settings import Settings
+from ovdeploy.user_cache import cache_folder, entry_name, write_entry
+
+# An entry is this line, the SHA-256 of the rest, and the model as OpenVINO exports it.
+HEADER = b"ovdeploy-compiled 1\n"
+MAX_BYTES = 4 << 30
+_OWN_FILE = re.compile(r"[0-9a-f]{40}(\.compiled|\.\w+\.compiled\.draft)")
+
+
+def chosen_folder(cache: Path | bool = True) -> Path | None:
+    if isinstance(cache, Path):
+        return cache
+    try:
+        return cache_folder() / "compiled" if cache else None
+    except RuntimeError:
+        # A service's user may have no home folder.
+        return None
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    path: Path
+    device: str
+    settings: Settings
+
+    @classmethod
+    def of(cls, folder: Path, graph: object, device: str, settings: Settings) -> CacheEntry:
+        """`graph` is whatever tells one graph from another."""
+        facts = (HEADER, graph, ov.get_version(), device, devices.hardware_of(device), settings.properties(device))
+        return cls(folder / f"{entry_name(*facts)}.compiled", device, settings)
+
+    def load(self) -> Build | None:
+        """None if the entry is absent, damaged, or refused by a newer driver; the caller then compiles."""
+        try:
+            blob = self._read()
+            with lifecycle.in_openvino():
+                compiled = devices.core().import_model(blob, self.device, self.settings.properties(self.device))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, RuntimeError) as error:
+            journal.log.info("Compiling again, as %s is of no use: %s", self.path, gist(error))
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self.path)
+        return Build(lifecycle.kept_after_fork(compiled), self.device, cached=True)
+
+    def store(self, build: Build) -> None:
+        """A cache that cannot be written costs time, and nothing else."""
+        try:
+            with lifecycle.in_openvino():
+                blob = build.compiled.export_model().getbuffer()
+            write_entry(self.path, HEADER, hashlib.sha256(blob).digest(), blob)
+            _trim(self.path.parent)
+        except (OSError, RuntimeError) as error:
+            journal.log.info("The compiled model is not cached in %s: %s", self.path.parent, gist(error))
+
+    def _read(self) -> ov.Tensor:
+        with self.path.open("rb") as file:
+            header, digest = file.read(len(HEADER)), file.read(32)
+            if header != HEADER:
+                raise ValueError("it has another format")
+            # Read, not mapped: the model goes on using these bytes, whatever becomes of the file.
+            blob = ov.Tensor(ov.Type.u8, [os.fstat(file.fileno()).st_size - file.tell()])
+            file.readinto(blob.data)
+        if hashlib.sha256(blob.data).digest() != digest:
+            raise ValueError("it is damaged")
+        return blob
+
+
+def entries_in(folder: Path) -> list[tuple[Path, int]]:
+    """Each entry with its size, the most recently used first."""
+    found = []
+    for path in folder.glob("*.compiled*"):
+        with contextlib.suppress(FileNotFoundError):
+            if _OWN_FILE.fullmatch(path.name):
+                found.append((path, path.stat()))
+    return [(path, facts.st_size) for path, facts in sorted(found, key=lambda entry: -entry[1].st_mtime_ns)]
+
+
+def _trim(folder: Path) -> None:
+    total = 0
+    for position, (path, size) in enumerate(entries_in(folder)):
+        total += size
+        if position and total > MAX_BYTES:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,76 @@
+"""Keeps OpenVINO out of the two moments at which it hangs or aborts: after a fork, and at exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from ovdeploy.errors import OvdeployError
+
+T = TypeVar("T")
+_EXIT_WAIT_SECONDS = 30
+
+# One entry for each thread that is inside OpenVINO. A list's append and pop are atomic.
+inside: list[None] = []
+# Read on every call, so that the usual case costs one look-up.
+is_unsafe = False
+_has_threads = _is_forked = False
+_native: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def require_safe() -> None:
+    if _is_forked:
+        raise OvdeployError(
+            "This process is a fork of one that had loaded a model, and OpenVINO's threads do not survive a fork. "
+            "Use the 'spawn' start method (a Predictor can be pickled), or load models only after the fork."
+        )
+    if is_unsafe and threading.current_thread().daemon:
+        # Python is about to stop this thread. Stopping it inside OpenVINO would abort the process.
+        raise SystemExit
+
+
+@contextlib.contextmanager
+def in_openvino() -> Iterator[None]:
+    global _has_threads
+    inside.append(None)
+    try:
+        require_safe()
+        _has_threads = True
+        yield
+    finally:
+        inside.pop()
+
+
+def kept_after_fork(native: T) -> T:
+    """Mark an object that a forked child must never free: its destructor waits for threads that are gone."""
+    _native[id(native)] = native
+    return native
+
+
+def _after_fork() -> None:
+    global is_unsafe, _is_forked
+    if _has_threads:
+        import ctypes
+
+        is_unsafe = _is_forked = True
+        for native in list(_native.values()):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
+
+
+@atexit.register
+def _let_calls_finish() -> None:
+    global is_unsafe
+    is_unsafe = True
+    deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+    while inside and not _is_forked and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,114 @@
+"""From a bundle to the Engine that a Predictor runs: tuned, compiled for its batch size, and cached."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import openvino as ov
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.errors import InputError
+from ovdeploy.runtime import devices, lifecycle
+from ovdeploy.runtime.building import Build, compile_graph, on_first_device
+from ovdeploy.runtime.compile_cache import CacheEntry
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.parts import may_be_squeezed, squeezed_outputs
+from ovdeploy.runtime.settings import Settings
+from ovdeploy.runtime.tuned import TuningFile
+
+_CAPABILITY = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
+
+
+@dataclass(frozen=True)
+class Loader:
+    bundle: Bundle
+    # The batch size to compile for; fixed shapes run faster than free ones.
+    batch: int | None = 1
+    cache: Path | None = None
+    use_tuning: bool = True
+
+    def engine(self, settings: Settings) -> Engine:
+        lifecycle.require_safe()
+        signature, squeezed = self.bundle.signature, frozenset[str]()
+        if may_be_squeezed(signature):
+            squeezed = squeezed_outputs(self.bundle.read_model(), signature)
+        build = on_first_device(settings.device, functools.partial(self._on_device, settings))
+        return Engine(dataclasses.replace(build, squeezed=squeezed), signature, settings)
+
+    def tuning_file(self, device: str, settings: Settings) -> TuningFile | None:
+        fingerprint = self.bundle.fingerprint
+        return TuningFile.of(fingerprint, device, settings, self.batch) if fingerprint else None
+
+    def graph(self) -> ov.Model:
+        """The graph as it is compiled."""
+        model = self.bundle.read_model()
+        if self._fixed_batch:
+            specs = self.bundle.signature.inputs
+            model.reshape({index: [self._fixed_batch, *spec.shape[1:]] for index, spec in enumerate(specs)})
+        return model
+
+    @property
+    def _fixed_batch(self) -> int | None:
+        """Only export has shown that a model's rows are independent, so a plain file stays as it is."""
+        signature = self.bundle.signature
+        only_batch_is_free = signature.batched and all(
+            spec.shape[0] is None and None not in spec.shape[1:] for spec in signature.inputs
+        )
+        return self.batch if self.bundle.is_folder and only_batch_is_free else None
+
+    def _on_device(self, asked: Settings, device: str) -> Build:
+        settings = self._with_available_precision(asked, device)
+        tuning = self.tuning_file(device, asked) if self.use_tuning and not asked.is_adjusted else None
+        settings = tuning.applied_to(settings) if tuning else settings
+        build = dataclasses.replace(self._build(device, settings), tuned=settings.is_adjusted and bool(tuning))
+        if not self._fixed_batch:
+            return build
+        general = functools.partial(dataclasses.replace(self, batch=None)._if_unchanged, device, settings)
+        return dataclasses.replace(build, batch=self._fixed_batch, for_any_batch=general)
+
+    def _with_available_precision(self, settings: Settings, device: str) -> Settings:
+        """OpenVINO ignores a precision that the device lacks."""
+        wanted, available = settings.inference_precision, devices.capabilities(device)
+        if wanted not in _CAPABILITY or _CAPABILITY[wanted] in available:
+            return settings
+        was_judged = wanted == self.bundle.manifest.inference_precision
+        if was_judged and "FP32" in available:
+            journal.warn(f"{self.bundle} was judged at {wanted}, which this {device} lacks; it runs at f32.")
+            return dataclasses.replace(settings, inference_precision="f32")
+        offered = " or ".join(name for name, capability in _CAPABILITY.items() if capability in available) or "auto"
+        reason = f", at which {self.bundle} was judged" if was_judged else ""
+        raise InputError(f"This {device} has no {wanted} arithmetic{reason}. Set the inference precision to {offered}.")
+
+    def _build(self, device: str, settings: Settings) -> Build:
+        if entry := self._entry(device, settings):
+            # Hashing frees the interpreter, so the bundle is checked while the cached model loads.
+            with ThreadPoolExecutor(1) as helper:
+                verified = helper.submit(self.bundle.verify) if entry.path.is_file() else None
+                build = entry.load()
+            if build:
+                verified.result() if verified else self.bundle.verify()
+                return build
+        build = compile_graph(self.graph(), device, settings)
+        # Named anew, as a plain file may have changed since it was first read.
+        if entry := self._entry(device, settings):
+            entry.store(build)
+        return build
+
+    def _entry(self, device: str, settings: Settings) -> CacheEntry | None:
+        fingerprint = self.bundle.fingerprint
+        if self.cache is None or fingerprint is None or "EXPORT_IMPORT" not in devices.capabilities(device):
+            return None
+        return CacheEntry.of(self.cache, (fingerprint, self._fixed_batch), device, settings)
+
+    def _if_unchanged(self, device: str, settings: Settings) -> Build | None:
+        """None where the bundle has been replaced since, or the device needs fixed shapes."""
+        try:
+            return self._build(device, settings)
+        except InputError as error:
+            journal.log.info("Other batch sizes run in parts: %s", error)
+            return None
