@@ -1,0 +1,29 @@
+"""How the doctor's findings are shown."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rich.console import Group
+from rich.table import Table
+
+from ovdeploy_cli.rendering import Report, facts, plain
+
+if TYPE_CHECKING:
+    from ovdeploy.workflows.doctor import DoctorResult
+
+_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
+
+
+def diagnosed(result: DoctorResult) -> Report:
+    grid = Table.grid(padding=(0, 2))
+    for overflow in ("ellipsis", "ellipsis", "fold"):
+        grid.add_column(no_wrap=overflow != "fold", overflow=overflow)
+    for finding in result.findings:
+        grid.add_row(plain(f"  {finding.status}", _STYLES[finding.status]), plain(finding.topic), plain(finding.detail))
+        if finding.advice:
+            grid.add_row("", "", plain(finding.advice, "dim"))
+    problems = sum(finding.status == "problem" for finding in result.findings)
+    verdict = plain(f"{problems} problem(s) to fix.", "bold red") if problems else plain("No problems found.", "bold")
+    versions = facts(f"Versions, on {result.system}", result.versions.items())
+    return Report(result.to_dict(), Group(versions, plain("Checks", "bold"), grid, verdict), missed=not result.ok)

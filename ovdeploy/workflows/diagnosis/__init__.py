@@ -1,0 +1,1 @@
+"""The checks behind `doctor`: of the installed packages, and of the machine."""
