@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.runtime.engine import Engine
 
 # A turn runs for about the given seconds, and returns each call's duration and the turn's own.
 Turn = Callable[[float], tuple[list[float], float]]
@@ -32,8 +36,18 @@ class Timing:
         return Latency(*(np.percentile(durations, [50, 90, 99]) * 1000).tolist())
 
     @property
+    def rates(self) -> list[float]:
+        """Each round's calls a second."""
+        return [len(calls) / elapsed for calls, elapsed in self.rounds]
+
+    @property
     def calls_per_second(self) -> float:
-        return statistics.median(len(calls) / elapsed for calls, elapsed in self.rounds)
+        return statistics.median(self.rates)
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation of the rounds' speeds, as a share of their mean."""
+        return statistics.stdev(self.rates) / statistics.mean(self.rates)
 
 
 def one_at_a_time(call: Callable[[], object]) -> Turn:
@@ -48,6 +62,43 @@ def one_at_a_time(call: Callable[[], object]) -> Turn:
         return durations, last - started
 
     return turn
+
+
+def pipelined(engine: Engine, feeds: Iterator[Tensors]) -> Turn:
+    """Keeps every stream of the device busy. A call's duration includes its wait for a free stream."""
+
+    def turn(seconds: float) -> tuple[list[float], float]:
+        sent: deque[float] = deque()
+        started = time.perf_counter()
+
+        def sending() -> Iterator[Tensors]:
+            # In whole waves, so that no stream idles through the last call.
+            while True:
+                for feed in itertools.islice(feeds, engine.parallel_requests):
+                    sent.append(time.perf_counter())
+                    yield feed
+                if time.perf_counter() - started > seconds:
+                    return
+
+        durations = [time.perf_counter() - sent.popleft() for _ in engine.map(sending())]
+        return durations, time.perf_counter() - started
+
+    return turn
+
+
+def turn_for(engine: Engine, feeds: Sequence[Tensors], mode: str) -> Turn:
+    endless = itertools.cycle(feeds)
+    return one_at_a_time(lambda: engine(next(endless))) if mode == "latency" else pipelined(engine, endless)
+
+
+def settled(turn: Turn) -> Turn:
+    """Leaves out a turn's first moments, when the last one's threads still spin and its weights fill the caches."""
+
+    def after_settling(seconds: float) -> tuple[list[float], float]:
+        turn(min(seconds / 8, 0.05))
+        return turn(seconds)
+
+    return after_settling
 
 
 def time_in_turns(turns: Sequence[Turn], seconds: float, rounds: int = 8) -> list[Timing]:

@@ -3,41 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
-import time
-from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Unpack
 
-from ovdeploy.bundle.signature import Tensors
+from ovdeploy import journal
+from ovdeploy.bundle.folder import StrPath
 from ovdeploy.errors import InputError, choose
-from ovdeploy.results import Result
-from ovdeploy.runtime.devices import device_name
-from ovdeploy.runtime.engine import MODES, Engine, Settings
-from ovdeploy.runtime.examples import example_inputs
-from ovdeploy.runtime.timing import Latency, Turn, one_at_a_time, time_in_turns
-from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name
+from ovdeploy.runtime.devices import device_choices
+from ovdeploy.runtime.settings import MODES, precision_named
+from ovdeploy.runtime.startup import Startup
+from ovdeploy.runtime.timing import settled, time_in_turns
+from ovdeploy.workflows.benchmarking.contenders import Contender, batches_for, on_onnxruntime, on_openvino
+from ovdeploy.workflows.benchmarking.entrants import Entrant, Entrants
+from ovdeploy.workflows.benchmarking.plan import Plan, device_list, peer_list, require_positive, sweep
+from ovdeploy.workflows.benchmarking.results import Accuracy, BenchmarkResult, Measurement, Tuning, speedup_of
+from ovdeploy.workflows.benchmarking.tuning import tune as tune_model
+from ovdeploy.workflows.models import ModelOptions, check_options
+from ovdeploy.workflows.result_files import check_result_file, write_result_file
 
+__all__ = ["BenchmarkResult", "Measurement", "benchmark"]
 
-@dataclass(frozen=True)
-class Measurement:
-    model: str
-    device: str
-    device_name: str
-    mode: str
-    precision: str
-    batch: int
-    latency_ms: Latency
-    # Samples a second, and how many times the first row's speed that is.
-    throughput: float
-    speedup: float
-    size_bytes: int
-
-
-@dataclass(frozen=True)
-class BenchmarkResult(Result):
-    results: tuple[Measurement, ...]
+_NOISY_SPREAD = 0.15
+Sweep = int | str | Sequence[int] | None
 
 
 def benchmark(
@@ -45,54 +34,121 @@ def benchmark(
     device: str | Sequence[str] = "CPU",
     mode: str = "latency",
     seconds: float = 3.0,
+    batch: Sweep = None,
+    streams: Sweep = None,
+    threads: Sweep = None,
+    inference_precision: str | None = None,
+    data: Any = None,
+    metric: Any = None,
+    baseline: str | Sequence[str] = (),
+    profile: bool = False,
+    tune: bool = False,
+    max_latency: float | None = None,
+    min_throughput: float | None = None,
+    output: StrPath | None = None,
     **options: Unpack[ModelOptions],
 ) -> BenchmarkResult:
-    """Time each model on each device for `seconds`, through the code that a Predictor runs."""
-    mode = choose("mode", mode, MODES)
-    if not 0 < seconds < float("inf"):
-        raise InputError(f"--seconds is {seconds}; it must be above zero.")
-    named = [one for model in models for one in (model if isinstance(model, list | tuple) else [model])]
-    devices = device.split(",") if isinstance(device, str) else device
-    rows, turns = [], []
-    with contextlib.ExitStack() as scope:
-        for model in named or [None]:
-            bundle = scope.enter_context(as_bundle(model, options))
-            feed = example_inputs(bundle.signature)
-            for name in devices:
-                settings = Settings(name, mode, bundle.manifest.inference_precision)
-                engine = Engine(bundle.read_model(), bundle.signature, settings)
-                turns.append(turn_for(engine, feed, mode))
-                batch = len(next(iter(feed.values()))) if bundle.signature.batched else 1
-                title = display_name(bundle if model is None else model)
-                rows.append((title, engine.device, bundle.manifest.precision, batch, bundle.size_bytes))
-    timings = time_in_turns(turns, seconds)
-    rates = [timing.calls_per_second * row[3] for timing, row in zip(timings, rows, strict=True)]
-    return BenchmarkResult(
-        tuple(
-            Measurement(
-                title, on, device_name(on), mode, precision, batch, timing.latency_ms, rate, rate / rates[0], size
-            )
-            for (title, on, precision, batch, size), timing, rate in zip(rows, timings, rates, strict=True)
-        )
+    """Time each model on each device for `seconds`, through the code that a Predictor runs.
+
+    `batch`, `streams` and `threads` take several values for a sweep. `max_latency` (the median, in milliseconds)
+    and `min_throughput` (samples a second) decide the result's `met`. docs/benchmarking.md has the rest.
+    """
+    check_options(options)
+    plan = Plan(
+        devices=device_list(device),
+        mode=choose("mode", mode, MODES),
+        seconds=seconds,
+        batches=sweep("--batch", batch),
+        streams=sweep("--streams", streams),
+        threads=sweep("--threads", threads),
+        inference_precision=None if inference_precision is None else precision_named(inference_precision),
+        peers=peer_list(baseline),
+        tune=tune,
     )
+    require_positive("--max-latency", max_latency)
+    require_positive("--min-throughput", min_throughput)
+    if metric is not None and data is None:
+        raise InputError("--metric needs labelled samples; name them with --data.")
+    check_result_file(output)
+    for name in plan.devices:
+        device_choices(name)
+    named = [one for model in models for one in (model if isinstance(model, list | tuple) else [model])]
+    with journal.recording() as remarks, contextlib.ExitStack() as scope:
+        opener = Entrants(scope, options, loads_torch="torch" in plan.peers)
+        entrants = [opener.open(model, data, metric) for model in named or [None]]
+        # Before the long work, since a peer's model may be missing.
+        peers = list(_peers(entrants, plan, options, scope))
+        tunings = tuple(_tunings(entrants, plan))
+        rows = _measure([*_own(entrants, plan), *peers], plan, profile=profile)
+    failures = tuple(_failures(rows, max_latency, min_throughput))
+    assumptions, warnings = (tuple(dict.fromkeys(said)) for said in (remarks.assumptions, remarks.warnings))
+    result = BenchmarkResult(rows, not failures, failures, tunings, assumptions, warnings)
+    if output is not None:
+        write_result_file(output, result)
+    return result
 
 
-def turn_for(engine: Engine, feed: Tensors, mode: str) -> Turn:
-    if mode == "latency":
-        return one_at_a_time(lambda: engine(feed))
+def _own(entrants: list[Entrant], plan: Plan) -> Iterator[Contender]:
+    for entrant in journal.track(entrants, "Compiling"):
+        variants = plan.variants(entrant.bundle.manifest.inference_precision)
+        for settings, batch in itertools.product(variants, batches_for(entrant, plan)):
+            yield on_openvino(entrant, settings, batch)
 
-    def pipelined(seconds: float) -> tuple[list[float], float]:
-        sent: deque[float] = deque()
-        started = time.perf_counter()
 
-        def feeds() -> Iterator[Tensors]:
-            for count in itertools.count():
-                if count > engine.parallel_requests and time.perf_counter() - started > seconds:
-                    return
-                sent.append(time.perf_counter())
-                yield feed
+def _peers(
+    entrants: list[Entrant], plan: Plan, options: ModelOptions, scope: contextlib.ExitStack
+) -> Iterator[Contender]:
+    for peer in plan.peers:
+        if peer == "torch":
+            from ovdeploy.workflows.benchmarking.torch_peer import on_torch
 
-        durations = [time.perf_counter() - sent.popleft() for _ in engine.map(feeds())]
-        return durations, time.perf_counter() - started
+            yield from on_torch(entrants, plan, options, scope)
+        else:
+            yield from on_onnxruntime(entrants, plan)
 
-    return pipelined
+
+def _tunings(entrants: list[Entrant], plan: Plan) -> Iterator[Tuning]:
+    for entrant in entrants if plan.tune else ():
+        variants = plan.variants(entrant.bundle.manifest.inference_precision)
+        for settings, batch in itertools.product(variants, batches_for(entrant, plan)):
+            tuning = tune_model(entrant.bundle, settings, entrant.inputs.feeds(batch), seconds=plan.seconds)
+            yield dataclasses.replace(tuning, model=entrant.title)
+
+
+def _measure(contenders: list[Contender], plan: Plan, *, profile: bool) -> tuple[Measurement, ...]:
+    timings = time_in_turns([settled(contender.turn) for contender in contenders], plan.seconds)
+    if (spread := max(timing.spread for timing in timings)) > _NOISY_SPREAD:
+        journal.warn(f"Speed varied by {spread:.0%} between rounds. Close other programs, or raise --seconds.")
+    accuracies: dict[object, Accuracy | None] = {}
+    rows = []
+    for contender, timing in zip(journal.track(contenders, "Load time and memory"), timings, strict=True):
+        setup, entrant = contender.setup, contender.entrant
+        # Batch, streams and threads do not change the answers.
+        arithmetic = (id(entrant), setup.backend, setup.device)
+        if arithmetic not in accuracies:
+            accuracies[arithmetic] = entrant.inputs.accuracy(contender.runner, entrant.title)
+        speedup, interval = speedup_of(timing, timings[0], setup.batch / contenders[0].setup.batch)
+        rows.append(
+            Measurement(
+                **dataclasses.asdict(setup),
+                **dataclasses.asdict(contender.startup.in_new_process() if contender.startup else Startup()),
+                input_shapes={name: array.shape for name, array in contender.feed.items()},
+                latency_ms=timing.latency_ms,
+                spread=timing.spread,
+                throughput=timing.calls_per_second * setup.batch,
+                speedup=speedup,
+                speedup_interval=interval,
+                accuracy=accuracies[arithmetic],
+                profile=contender.profile() if profile else (),
+            )
+        )
+    return tuple(rows)
+
+
+def _failures(rows: Sequence[Measurement], max_latency: float | None, min_throughput: float | None) -> Iterator[str]:
+    for row in (row for row in rows if row.backend == "openvino"):
+        subject = f"{row.model} on {row.device} at batch {row.batch}"
+        if max_latency is not None and row.latency_ms.p50 > max_latency:
+            yield f"{subject} takes {row.latency_ms.p50:.4g} ms; --max-latency is {max_latency:g} ms."
+        if min_throughput is not None and row.throughput < min_throughput:
+            yield f"{subject} does {row.throughput:,.1f} samples a second; --min-throughput is {min_throughput:,g}."

@@ -11,22 +11,44 @@ from typing import Any, Unpack
 from PIL import Image
 
 from ovdeploy import journal
+from ovdeploy.bundle.folder import StrPath
 from ovdeploy.bundle.preprocessing import TextPreprocessing
 from ovdeploy.data.files import images_below
 from ovdeploy.errors import InputError
 from ovdeploy.results import Result
 from ovdeploy.runtime import Prediction, Predictor
+from ovdeploy.runtime.devices import device_choices
+from ovdeploy.workflows.drawing import drawing_paths, is_drawing, save_drawing
 from ovdeploy.workflows.models import ModelOptions, as_bundle
+from ovdeploy.workflows.result_files import check_result_file, write_result_file
+
+_EDGES = ("left", "top", "right", "bottom")
 
 
 @dataclass(frozen=True)
 class PredictResult(Result):
     inputs: tuple[str, ...]
     predictions: tuple[Prediction, ...]
+    device: str = "CPU"
+    # One for each input, where they were asked for.
+    drawings: tuple[Path, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        rows = zip(self.inputs, self.predictions, strict=True)
-        return {"predictions": [{"input": name, **prediction.to_dict()} for name, prediction in rows]}
+        rows = [{"input": name, **one.to_dict()} for name, one in zip(self.inputs, self.predictions, strict=True)]
+        for row, drawing in zip(rows, self.drawings, strict=False):
+            row["drawing"] = str(drawing)
+        return {"predictions": rows, "device": self.device}
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        """One flat row for each class or object, as in the CSV file; an empty one where nothing was found."""
+        rows: list[dict[str, Any]] = []
+        for name, one in zip(self.inputs, self.predictions, strict=True):
+            blank = dict.fromkeys(("rank", "label", "index", "score", *(() if one.boxes is None else _EDGES)))
+            for at, (label, index, score) in enumerate(zip(one.labels, one.indices, one.scores, strict=True)):
+                box = dict(zip(_EDGES, one.boxes[at], strict=True)) if one.boxes else {}
+                rows.append({"input": name, "rank": at + 1, "label": label, "index": index, "score": score, **box})
+            rows += [] if one.labels else [{"input": name, **blank}]
+        return rows
 
 
 def predict(
@@ -36,26 +58,53 @@ def predict(
     top_k: int = 5,
     threshold: float = 0.5,
     device: str = "CPU",
+    fallback: bool = False,
+    inference_precision: str | None = None,
+    output: StrPath | None = None,
+    draw: StrPath | None = None,
     **options: Unpack[ModelOptions],
 ) -> PredictResult:
-    """Predict for one input or several; a folder stands for the images in it. Apps should keep a Predictor."""
+    """Predict for one input or several; a folder stands for the images in it. Apps should keep a Predictor.
+
+    `output` is a .json or .csv file for the predictions, and `draw` a folder for the images with them drawn in.
+    """
     is_one = isinstance(inputs, str | bytes | os.PathLike | Image.Image) or hasattr(inputs, "shape")
+    check_result_file(output)
+    if not fallback:
+        device_choices(device)
     with as_bundle(model, options) as bundle:
         items = [inputs] if is_one else list(inputs)
         if not isinstance(bundle.manifest.preprocessing, TextPreprocessing):
-            items = list(_with_folders_opened(items))
-        with Predictor(bundle, device=device, mode="throughput" if len(items) > 1 else "latency") as predictor:
+            items = list(_with_folders_opened(items, None if draw is None else Path(draw)))
+        elif draw is not None:
+            raise InputError("--draw is for images, and this model takes text.")
+        drawings = [] if draw is None else drawing_paths(items, Path(draw))
+        mode = "throughput" if len(items) > 1 else "latency"
+        with Predictor(
+            bundle, device=device, fallback=fallback, mode=mode, inference_precision=inference_precision
+        ) as predictor:
+            used = predictor.device
+            if fallback or device.strip().upper() != used:
+                journal.note(f"Running on {used}")
             tracked = journal.track(items, "Predicting")
             predictions = tuple(predictor.predict_many(tracked, top_k=top_k, threshold=threshold))
+    for path, item, prediction in zip(journal.track(drawings, "Drawing"), items, predictions, strict=False):
+        save_drawing(item, prediction, path)
     names = (str(item) if isinstance(item, str | os.PathLike) else f"input {n}" for n, item in enumerate(items))
-    return PredictResult(tuple(names), predictions)
+    result = PredictResult(tuple(names), predictions, used, tuple(drawings))
+    if output is not None:
+        write_result_file(output, result)
+    return result
 
 
-def _with_folders_opened(items: Iterable[Any]) -> Iterator[Any]:
+def _with_folders_opened(items: Iterable[Any], drawn_in: Path | None) -> Iterator[Any]:
+    def is_earlier_drawing(path: Path) -> bool:
+        return drawn_in is not None and path.resolve().is_relative_to(drawn_in.resolve()) and is_drawing(path)
+
     for item in items:
         if not isinstance(item, str | os.PathLike) or not Path(item).is_dir():
             yield item
-        elif images := images_below(Path(item)):
+        elif images := [path for path in images_below(Path(item)) if not is_earlier_drawing(path)]:
             yield from images
         else:
             raise InputError(f"{item} holds no images.")

@@ -3,20 +3,57 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli.options import EXPORTING, MODEL_HELP, parsed
+from ovdeploy_cli.options import EXPORTING, MODEL_HELP, MetricName, parsed, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
+from ovdeploy_cli.runtime_options import InferencePrecision, ResultFile
 from ovdeploy_cli.views.benchmark import benchmarked
 
 
-@command(*EXPORTING)
+def _sweep(what: str) -> Any:
+    return typer.Option(metavar="N,N", help=f"{what}; several make a sweep.")
+
+
+@command(reading, *EXPORTING)
 def benchmark(
     models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None,
-    device: Annotated[str, typer.Option(metavar="NAMES", help="OpenVINO devices, such as CPU,GPU.")] = "CPU",
+    device: Annotated[str, typer.Option(metavar="NAMES", help="OpenVINO devices, such as CPU,iGPU.")] = "CPU",
     mode: Annotated[str, typer.Option(metavar="NAME", help="latency or throughput.")] = "latency",
-    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each model.")] = 3.0,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each row.")] = 3.0,
+    batch: Annotated[str | None, _sweep("Samples in a call")] = None,
+    streams: Annotated[str | None, _sweep("Calls that the device runs at once")] = None,
+    threads: Annotated[str | None, _sweep("CPU threads")] = None,
+    inference_precision: InferencePrecision = None,
+    data: Annotated[str | None, typer.Option(metavar="PATH", help="Time on real samples, and add accuracy.")] = None,
+    metric: MetricName = None,
+    baseline: Annotated[str | None, typer.Option(metavar="NAMES", help="Add peers: torch, onnxruntime.")] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Give the time of each torch module.")] = False,
+    tune: Annotated[bool, typer.Option("--tune", help="Find the best settings here, for Predictor to use.")] = False,
+    max_latency: Annotated[float | None, typer.Option(metavar="MS", help="Exit 3 if a p50 is above this.")] = None,
+    min_throughput: Annotated[
+        float | None, typer.Option(metavar="N", help="Exit 3 if a row does fewer samples a second.")
+    ] = None,
+    output: ResultFile = None,
     **options: Any,
 ) -> Report:
     """Time models side by side, in alternating rounds."""
-    result = ovdeploy.benchmark(*models or (), device=device, mode=mode, seconds=seconds, **parsed(options))
+    result = ovdeploy.benchmark(
+        *models or (),
+        device=device,
+        mode=mode,
+        seconds=seconds,
+        batch=batch,
+        streams=streams,
+        threads=threads,
+        inference_precision=inference_precision,
+        data=data,
+        metric=metric,
+        baseline=baseline or (),
+        profile=profile,
+        tune=tune,
+        max_latency=max_latency,
+        min_throughput=min_throughput,
+        output=output,
+        **parsed(options),
+    )
     return benchmarked(result)

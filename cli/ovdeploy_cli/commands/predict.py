@@ -6,7 +6,8 @@ import ovdeploy
 from ovdeploy_cli.options import EXPORTING, Device, parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
-from ovdeploy_cli.views.predict import predicted
+from ovdeploy_cli.runtime_options import InferencePrecision, ResultFile
+from ovdeploy_cli.views.predict import predicted, saved
 
 
 @command(*EXPORTING)
@@ -15,9 +16,28 @@ def predict(
     inputs: Annotated[list[str], typer.Argument(help="Images, folders of images, or texts.", show_default=False)],
     top_k: Annotated[int, typer.Option(metavar="N", help="How many classes to give.")] = 5,
     threshold: Annotated[float, typer.Option(metavar="SCORE", help="The least score of a detected box.")] = 0.5,
+    output: ResultFile = None,
+    draw: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Save the images there, with boxes, masks or labels drawn in.")
+    ] = None,
     device: Device = "CPU",
+    fallback: Annotated[
+        bool, typer.Option("--fallback", help="Use the CPU if the device is missing or fails.")
+    ] = False,
+    inference_precision: InferencePrecision = None,
     **options: Any,
 ) -> Report:
-    """Give a model's labels for images or texts."""
-    result = ovdeploy.predict(model, inputs, top_k=top_k, threshold=threshold, device=device, **parsed(options))
-    return predicted(result)
+    """Give a model's labels, boxes or masks for images or texts."""
+    result = ovdeploy.predict(
+        model,
+        inputs,
+        top_k=top_k,
+        threshold=threshold,
+        device=device,
+        fallback=fallback,
+        inference_precision=inference_precision,
+        output=output,
+        draw=draw,
+        **parsed(options),
+    )
+    return saved(result, output, draw) if output else predicted(result, draw)

@@ -1,31 +1,114 @@
-"""How timings are shown."""
+"""How timings are shown: a table of speeds, and one of costs, each narrow enough for a terminal."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 
 from ovdeploy_cli.rendering import Report, file_size, milliseconds, plain, table
 
 if TYPE_CHECKING:
-    from ovdeploy.workflows.benchmark import BenchmarkResult
+    from ovdeploy.workflows.benchmarking.results import BenchmarkResult, Measurement, Tuning
+
+    Columns = dict[str, Callable[[Measurement], object]]
+
+_MODULES_SHOWN = 15
+_UNKNOWN = "-"
+_SETTINGS: Columns = {
+    "on": lambda row: row.device if row.backend == "openvino" else row.backend,
+    "batch": lambda row: row.batch,
+    "streams": lambda row: row.streams or _UNKNOWN,
+    "threads": lambda row: row.threads or _UNKNOWN,
+}
 
 
 def benchmarked(result: BenchmarkResult) -> Report:
-    headers = ("model", "device", "batch", "p50 ms", "p90 ms", "p99 ms", "samples/s", "speed-up", "size")
-    rows = [
-        (
-            row.model,
-            row.device,
-            row.batch,
-            *(milliseconds(value) for value in (row.latency_ms.p50, row.latency_ms.p90, row.latency_ms.p99)),
-            f"{row.throughput:,.1f}",
-            f"{row.speedup:.2f}×",
-            file_size(row.size_bytes),
-        )
-        for row in result.results
+    rows = result.results
+    own = [row for row in rows if row.backend == "openvino"]
+    # A setting gets a column only where it tells rows apart; the footer has the others.
+    varied = {name: cell for name, cell in _SETTINGS.items() if name == "on" or len(set(map(cell, own))) > 1}
+    names: Columns = {"model": lambda row: row.model, **varied}
+    speeds: Columns = {
+        "p50 ms": lambda row: milliseconds(row.latency_ms.p50),
+        "p90": lambda row: milliseconds(row.latency_ms.p90),
+        "p99": lambda row: milliseconds(row.latency_ms.p99),
+        "spread": lambda row: f"±{row.spread:.0%}",
+        "samples/s": lambda row: f"{row.throughput:,.1f}",
+        "speed-up": lambda row: "1×" if row is rows[0] else _speedup(row),
+    }
+    costs: Columns = {
+        "ran in": lambda row: row.kernel_precision or row.inference_precision or row.precision,
+        "load ms": lambda row: _whole(row.load_cold_ms),
+        "cached": lambda row: _whole(row.load_cached_ms),
+        "1st call": lambda row: milliseconds(row.first_inference_ms) if row.first_inference_ms else _UNKNOWN,
+        "memory": lambda row: f"{row.peak_memory_bytes / 1e6:,.0f} MB" if row.peak_memory_bytes else _UNKNOWN,
+        "size": lambda row: file_size(row.size_bytes),
+    }
+    if metrics := dict.fromkeys(row.accuracy.metric for row in rows if row.accuracy):
+        costs["/".join(metrics)] = _accuracy
+    parts = [_table(rows, names | speeds), plain(""), _table(rows, names | costs), plain("")]
+    parts += [plain(line, "dim") for line in _footer(rows, own[0], varied)]
+    parts += [part for row in rows if row.profile for part in _profile(row, names)]
+    parts += [part for tuning in result.tunings for part in _tuning(tuning)]
+    parts += [plain(f"Missed: {failure}", "bold red") for failure in result.failures]
+    return Report(result.to_dict(), Group(*parts), missed=not result.met)
+
+
+def _table(rows: Sequence[Measurement], columns: Columns) -> RenderableType:
+    return table(list(columns), ([cell(row) for cell in columns.values()] for row in rows), text_columns=2)
+
+
+def _speedup(row: Measurement) -> str:
+    low, high = row.speedup_interval
+    return f"{row.speedup:.2f}× ({low:.2f}–{high:.2f})"
+
+
+def _whole(value: float | None) -> str:
+    return _UNKNOWN if value is None else f"{value:,.0f}"
+
+
+def _accuracy(row: Measurement) -> str:
+    return format(row.accuracy.value, ".2%" if row.accuracy.is_share else ".4g") if row.accuracy else _UNKNOWN
+
+
+def _footer(rows: Sequence[Measurement], first: Measurement, varied: Columns) -> Iterator[str]:
+    shared = [f"{name} {cell(first)}" for name, cell in _SETTINGS.items() if name not in varied]
+    tuned = dict.fromkeys(row.model for row in rows if row.tuned)
+    hardware = ", ".join(dict.fromkeys(row.device_name for row in rows))
+    yield f"{', '.join([f'{first.mode} mode', *shared])}, on {hardware}"
+    if tuned:
+        yield f"With tuned settings: {', '.join(tuned)}"
+    for row in {row.backend: row for row in rows if row.backend != "openvino"}.values():
+        threads = f", with {row.threads} thread(s)" if row.threads and "threads" not in varied else ""
+        yield f"{row.backend} runs one call at a time on the CPU{threads}"
+    if len(rows) > 1:
+        yield "The speed-up is against the first row, with its 95% interval"
+
+
+def _profile(row: Measurement, names: Columns) -> Iterator[RenderableType]:
+    shown, rest = row.profile[:_MODULES_SHOWN], row.profile[_MODULES_SHOWN:]
+    lines = [
+        (m.module, "+".join(m.kernels), m.precision, milliseconds(m.milliseconds), f"{m.share:.1%}") for m in shown
     ]
-    hardware = ", ".join(dict.fromkeys(row.device_name for row in result.results))
-    footer = plain(f"{result.results[0].mode} mode, on {hardware}", "dim")
-    return Report(result.to_dict(), Group(table(headers, rows, text_columns=2), footer))
+    if rest:
+        time, share = sum(m.milliseconds for m in rest), sum(m.share for m in rest)
+        lines.append((f"{len(rest)} more, in --json", "", "", milliseconds(time), f"{share:.1%}"))
+    settings = ", ".join(f"{name} {cell(row)}" for name, cell in names.items() if name != "model")
+    yield plain(f"\nTime by module: {row.model}, {settings}", "bold")
+    yield table(("module", "kernels", "precision", "ms", "share"), lines, text_columns=3)
+
+
+def _tuning(tuning: Tuning) -> Iterator[RenderableType]:
+    lines = []
+    for one in tuning.candidates:
+        role = "chosen" if one is tuning.chosen else "default" if one is tuning.candidates[0] else ""
+        pinning = {True: "on", False: "off", None: _UNKNOWN}[one.pinning]
+        lines.append((role, one.streams or _UNKNOWN, one.threads or _UNKNOWN, pinning, f"{one.throughput:,.1f}"))
+    yield plain(f"\nTuning: {tuning.model} on {tuning.device}, {tuning.mode} mode, batch {tuning.batch}", "bold")
+    yield table(("", "streams", "threads", "pinning", "samples/s"), lines)
+    if tuning.chosen:
+        yield plain(f"{tuning.speedup:.2f}× the default on a second timing. Predictor now uses it on this hardware.")
+    else:
+        yield plain("Nothing was clearly faster than the default, so Predictor keeps it.")

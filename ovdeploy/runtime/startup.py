@@ -1,0 +1,113 @@
+"""What starting a model costs, measured in a new process: in this one, memory and caches are everyone's."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.runtime import devices
+from ovdeploy.runtime.loading import Loader
+from ovdeploy.runtime.settings import Settings
+
+_CHILD = "import sys; from ovdeploy.runtime.startup import serve; serve(sys.argv[1])"
+_CALLS_FOR_MEMORY = 4
+
+
+@dataclass(frozen=True)
+class Startup:
+    """None is what could not be measured. Load times leave out Python's imports."""
+
+    load_cold_ms: float | None = None
+    load_cached_ms: float | None = None
+    first_inference_ms: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class StartupJob:
+    model: Path
+    settings: Settings
+    batch: int
+    feed: Tensors
+    backend: str = "openvino"
+
+    def in_new_process(self) -> Startup:
+        with tempfile.TemporaryDirectory(prefix="ovdeploy-") as folder:
+            exchange = Path(folder, "exchange")
+            exchange.write_bytes(pickle.dumps(self))
+            # Not multiprocessing, which would run the caller's script again.
+            paths = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)])
+            command = [sys.executable, "-P", "-c", _CHILD, str(exchange)]
+            child = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True)
+            if child.returncode:
+                journal.log.info("%s", child.stderr.decode(errors="replace"))
+                journal.warn(f"Load time and memory are left out: their process ended with status {child.returncode}.")
+                return Startup()
+            startup: Startup = pickle.loads(exchange.read_bytes())
+        return startup
+
+    def here(self, cache: Path) -> Startup:
+        load = self._loading()
+        cold, runner = _timed(lambda: load(None))
+        first, _ = _timed(lambda: runner(self.feed))
+        for _ in runner.map([self.feed] * max(_CALLS_FOR_MEMORY, 2 * getattr(runner, "parallel_requests", 1))):
+            pass
+        startup = Startup(cold, None, first, peak_memory())
+        if self.backend != "openvino":
+            return startup
+        runner = None
+        load(cache)
+        cached, engine = _timed(lambda: load(cache))
+        return dataclasses.replace(startup, load_cached_ms=cached if engine.build.cached else None)
+
+    def _loading(self) -> Callable[[Path | None], Any]:
+        """Loads the libraries, and gives the function that loads the model with a cache folder."""
+        if self.backend == "openvino":
+            devices.device_name(devices.resolve_device(self.settings.device))
+            return lambda cache: Loader(Bundle(self.model), self.batch, cache).engine(self.settings)
+        import onnxruntime  # noqa: F401
+
+        from ovdeploy.runtime.onnx_session import OnnxSession
+
+        bundle = Bundle(self.model)
+        return lambda _: OnnxSession.of(bundle, threads=self.settings.threads)
+
+
+def serve(exchange: str) -> None:
+    file = Path(exchange)
+    file.write_bytes(pickle.dumps(pickle.loads(file.read_bytes()).here(file.parent)))
+
+
+def peak_memory() -> int | None:
+    """The most memory that this process has had resident."""
+    if sys.platform == "linux":
+        # Not ru_maxrss, which a child inherits from its parent.
+        found = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
+        return int(found[1]) * 1024 if found else None
+    elif sys.platform == "win32":  # noqa: RET505
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    else:
+        import resource
+
+        return int(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = call()
+    return (time.perf_counter() - started) * 1000, result

@@ -1,0 +1,129 @@
+"""The torch model behind a benchmarked one, run eagerly as its peer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import file_hash
+from ovdeploy.bundle.preprocessing import ImagePreprocessing
+from ovdeploy.bundle.signature import Array
+from ovdeploy.checkpoints.loading import load_model
+from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
+from ovdeploy.errors import InputError
+from ovdeploy.exporting.detectors import without_postprocessing
+from ovdeploy.exporting.examples import make_example
+from ovdeploy.exporting.flattening import FlatModule
+from ovdeploy.exporting.image_input import from_pixels
+from ovdeploy.exporting.probing import run_example
+from ovdeploy.runtime.other_runtime import OtherRuntime
+from ovdeploy.workflows.benchmarking.contenders import Contender, batches_for, on_peer, peer_setup
+from ovdeploy.workflows.benchmarking.entrants import Entrant
+from ovdeploy.workflows.benchmarking.plan import Plan
+from ovdeploy.workflows.models import ModelOptions, is_graph
+
+# Only these are taken from a manifest. Any other architecture is the user's code, which they must name again.
+_HUBS = ("timm:", "torchvision:", "hf:")
+
+
+class TorchRunner(OtherRuntime):
+    def __init__(self, flat: FlatModule, entrant: Entrant, threads: int) -> None:
+        super().__init__(entrant.bundle.signature)
+        self._flat, self._entrant, self._threads = flat, entrant, threads
+
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        before = torch.get_num_threads()
+        if before != self._threads:
+            torch.set_num_threads(self._threads)
+        try:
+            return list(run_example(self._flat.run, _as_torch_takes(self._entrant, arrays)).values())
+        finally:
+            if before != self._threads:
+                torch.set_num_threads(before)
+
+
+def on_torch(
+    entrants: list[Entrant], plan: Plan, options: ModelOptions, scope: contextlib.ExitStack
+) -> Iterator[Contender]:
+    """A float bundle and its INT8 form have one source, and so one peer."""
+    sources: dict[object, tuple[Entrant, Any, ModelOptions]] = {}
+    for entrant in entrants:
+        if found := _source_of(entrant, options):
+            sources.setdefault(entrant.bundle.manifest.source.get("sha256") or found[0], (entrant, *found))
+    if not sources:
+        raise InputError(
+            "--baseline torch needs the torch model, and no model here records a checkpoint or a hub name. "
+            "Name the checkpoint as a model; in Python, pass the module."
+        )
+    for entrant, source, own_options in sources.values():
+        flat = _load(entrant, source, own_options, scope)
+        precision = "int8" if quantizers(flat.inner) else "fp32"
+        size = sum(tensor.nbytes for tensor in flat.inner.state_dict().values() if isinstance(tensor, torch.Tensor))
+        for wanted, batch in itertools.product(plan.threads, batches_for(entrant, plan)):
+            threads = wanted or torch.get_num_threads()
+            setup = peer_setup(entrant, "torch", precision, batch=batch, threads=threads, size_bytes=size)
+            yield on_peer(entrant, setup, TorchRunner(flat, entrant, threads))
+
+
+def _source_of(entrant: Entrant, options: ModelOptions) -> tuple[Any, ModelOptions] | None:
+    if not is_graph(entrant.source):
+        return entrant.source, options
+    bundle = entrant.bundle
+    recorded = bundle.manifest.source
+    architecture = str(recorded.get("architecture"))
+    if not recorded.get("architecture"):
+        return None
+    if not recorded.get("path"):
+        return (architecture, options) if architecture.startswith(_HUBS) else None
+    path = Path(os.path.normpath(bundle.path.resolve() / recorded["path"]))
+    if not path.exists() or (path.is_file() and file_hash(path) != recorded.get("sha256")):
+        raise InputError(
+            f"--baseline torch needs the checkpoint that {bundle} was made from, and {path} is gone or has changed. "
+            "Name the checkpoint as a model."
+        )
+    if not options.get("arch") and architecture.startswith(_HUBS[:2]):
+        return path, options | {"arch": architecture}
+    return path, options
+
+
+def _load(entrant: Entrant, source: Any, options: ModelOptions, scope: contextlib.ExitStack) -> FlatModule:
+    manifest = entrant.bundle.manifest
+    with journal.quiet():
+        model = load_model(source, options)
+    if not options.get("postprocess", True):
+        model = without_postprocessing(model)
+    scope.enter_context(runnable(model.module))
+    given = options.get("example")
+    if given is None and model.conventions.example is None:
+        feed = entrant.inputs.feeds(manifest.signature.fixed_batch or 1)[0]
+        given = tuple(_as_torch_takes(entrant, list(feed.values())).values())
+    shapeless = cast(ModelOptions, {name: value for name, value in options.items() if name != "input_shape"})
+    example = make_example(model, given, shapeless)
+    flat = FlatModule(model.module, example.call, model.conventions.outputs, softmax=False)
+    outputs = run_example(flat.run, example.tensors)
+    if (len(example.tensors), len(outputs)) != (len(manifest.signature.inputs), len(manifest.signature.outputs)):
+        raise InputError(
+            f"The torch model's inputs and outputs are not those of {entrant.title}. Name the checkpoint as a model, "
+            "with the options that it was exported with."
+        )
+    # A softmax that export added is part of the work, and of what the metric reads.
+    scores = next(iter(outputs.values()))
+    flat.softmax = manifest.probabilities and not (scores.size and scores.min() >= 0 and scores.max() <= 1)
+    return flat
+
+
+def _as_torch_takes(entrant: Entrant, arrays: Sequence[Array]) -> dict[str, Array]:
+    """A bundle with embedded preprocessing takes pixels, which its torch model never did."""
+    manifest = entrant.bundle.manifest
+    steps = manifest.preprocessing
+    if isinstance(steps, ImagePreprocessing) and steps.embedded:
+        arrays = [from_pixels(arrays[0], dataclasses.replace(steps, embedded=False, layout="NCHW"))]
+    return {spec.name: array for spec, array in zip(manifest.signature.inputs, arrays, strict=True)}
