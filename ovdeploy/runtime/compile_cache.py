@@ -55,8 +55,6 @@ class CacheEntry:
             blob = self._read()
             with lifecycle.in_openvino():
                 compiled = devices.core().import_model(blob, self.device, self.settings.properties(self.device))
-        except FileNotFoundError:
-            return None
         except (OSError, ValueError, RuntimeError) as error:
             journal.log.info("Compiling again, as %s is of no use: %s", self.path, gist(error))
             return None

@@ -60,12 +60,15 @@ class Engine:
         pool.idle.append(request)
         return outputs
 
-    def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
-        """Results in order, with the next inputs being made while earlier ones run."""
-        for outputs in self._pipelined(map(self._check, stream)):
+    def map(self, stream: Iterable[Any], *, spare: int = 0) -> Iterator[Tensors]:
+        """Results in order, with the next inputs being made while earlier ones run.
+
+        `spare` queues that many more, so that no stream waits while an input that is slow to make is made.
+        """
+        for outputs in self._pipelined(map(self._check, stream), spare):
             yield dict(zip(self._output_names, outputs, strict=True))
 
-    def _pipelined(self, source: Iterator[list[Array]]) -> Iterator[list[Array]]:
+    def _pipelined(self, source: Iterator[list[Array]], spare: int = 0) -> Iterator[list[Array]]:
         running: _Running = deque()
         try:
             while True:
@@ -86,7 +89,7 @@ class Engine:
                     yield list(self._in_parts(arrays).values())
                 else:
                     running.append((pool, request))
-                    yield from _finished(running, keep=self.parallel_requests)
+                    yield from _finished(running, keep=self.parallel_requests + spare)
         finally:
             for _, request in running:
                 request.cancel()

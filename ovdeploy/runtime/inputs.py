@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -95,11 +96,11 @@ def checked(spec: TensorSpec, value: Any, *, any_batch: bool = False) -> Array:
         # Python's own numbers have no type of the caller's choosing.
         plain_numbers = not hasattr(value, "dtype") and array.dtype.kind in "iuf" and wanted.kind == "f"
         array = array.astype(wanted) if plain_numbers else _cast(spec, array)
-    shape = (spec.shape[0] or 1, *array.shape[1:]) if any_batch and array.ndim else array.shape
-    if not spec.fits(shape) or (array.size == 0 and spec.batch_axis == 0 and len(array) == 0):
+    allowed = dataclasses.replace(spec, shape=(None, *spec.shape[1:])) if any_batch else spec
+    if not allowed.fits(array.shape) or (array.size == 0 and spec.batch_axis == 0 and len(array) == 0):
         raise InputError(
             f"Input '{spec.name}' has shape {format_shape(array.shape)}, but the model wants "
-            f"{format_shape(spec.shape)}{_shape_hint(spec, shape)}."
+            f"{format_shape(spec.shape)}{_shape_hint(allowed, array.shape)}."
         )
     return array
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from ovdeploy.runtime.building import Build, compile_graph, on_first_device
 from ovdeploy.runtime.compile_cache import CacheEntry
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.parts import may_be_squeezed, squeezed_outputs
+from ovdeploy.runtime.read_ahead import submitted
 from ovdeploy.runtime.settings import Settings
 from ovdeploy.runtime.tuned import TuningFile
 
@@ -85,13 +87,13 @@ class Loader:
         raise InputError(f"This {device} has no {wanted} arithmetic{reason}. Set the inference precision to {offered}.")
 
     def _build(self, device: str, settings: Settings) -> Build:
-        if entry := self._entry(device, settings):
+        if (entry := self._entry(device, settings)) and os.path.isfile(entry.path):  # noqa: PTH113
             # Hashing frees the interpreter, so the bundle is checked while the cached model loads.
             with ThreadPoolExecutor(1) as helper:
-                verified = helper.submit(self.bundle.verify) if entry.path.is_file() else None
+                verified = submitted(helper, self.bundle.verify)
                 build = entry.load()
+            verified.result()
             if build:
-                verified.result() if verified else self.bundle.verify()
                 return build
         build = compile_graph(self.graph(), device, settings)
         # Named anew, as a plain file may have changed since it was first read.

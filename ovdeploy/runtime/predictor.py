@@ -184,6 +184,7 @@ class Predictor:
         workers = (
             min(usable_cpus() // 2, _MOST_DECODERS) if isinstance(manifest.preprocessing, ImagePreprocessing) else 1
         )
+        spare = engine.parallel_requests if self._recipe.settings.mode == "throughput" else 0
 
         def inputs() -> Iterator[Tensors]:
             for encoded in read_ahead(lambda item: self._encoder(item, bgr=bgr), items, workers, _is_file):
@@ -192,7 +193,7 @@ class Predictor:
 
         return (
             interpret(outputs, manifest, geometries.popleft(), top_k=top_k, threshold=threshold)
-            for outputs in engine.map(inputs())
+            for outputs in engine.map(inputs(), spare=spare)
         )
 
     def as_module(self) -> torch.nn.Module:

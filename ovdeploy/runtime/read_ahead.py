@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +10,19 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
+
+
+def submitted(pool: ThreadPoolExecutor, work: Callable[[], Made]) -> Future[Made]:
+    """Does the work in this thread once the main one has ended, when Python's pools take no more."""
+    try:
+        return pool.submit(work)
+    except RuntimeError:
+        done: Future[Made] = Future()
+    try:
+        done.set_result(work())
+    except Exception as error:
+        done.set_exception(error)
+    return done
 
 
 def read_ahead(
@@ -38,7 +52,7 @@ def read_ahead(
                     return
                 raise
             if can_wait(item):
-                pending.append(pool.submit(make, item))
+                pending.append(submitted(pool, functools.partial(make, item)))
                 yield from made(keep=2 * workers - 1)
             else:
                 yield from made(keep=0)

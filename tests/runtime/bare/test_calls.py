@@ -1,0 +1,150 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from openvino import opset13
+from PIL import Image
+
+import graphs
+from fake_devices import FakeCore
+from graphs import ROWS, answers
+from ovdeploy import InputError, Predictor
+from ovdeploy.bundle.openvino_internals import native_infer
+from ovdeploy.runtime import predictor as predictor_module
+from ovdeploy.runtime.devices import core
+from ovdeploy.runtime.read_ahead import read_ahead
+
+
+@pytest.mark.parametrize("mode", ["latency", "throughput"])
+def test_threads_with_mixed_batch_sizes_and_streams_get_their_own_answers(mode):
+    predictor = Predictor(graphs.save_bundle(graphs.linear()), mode=mode)
+
+    def work(seed):
+        rng = np.random.default_rng(seed)
+        inputs = [rng.standard_normal((1 + number % 3, 8), np.float32) for number in range(200)]
+        outputs = predictor.map(inputs) if seed % 2 else map(predictor, inputs)
+        assert_allclose(np.concatenate(list(outputs)), answers(np.concatenate(inputs)), atol=1e-4)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_a_free_batch_is_compiled_at_one_size_and_once_more_for_all_others(monkeypatch):
+    fake = FakeCore(monkeypatch, {})
+    predictor = Predictor(graphs.save_bundle(graphs.linear()), batch=4)
+    counts = []
+    for size in (4, 4, 1, 12, 4):
+        assert_allclose(predictor(ROWS[:size]), answers(ROWS[:size]), atol=1e-4)
+        counts.append(len(fake.compiled))
+    assert counts == [1, 1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_a_fixed_batch_takes_any_other(size):
+    predictor = Predictor(graphs.save_ir(graphs.linear(batch=size)), mode="throughput")
+    assert_allclose(predictor(ROWS), answers(ROWS), atol=1e-4)
+    assert_allclose(np.concatenate(list(predictor.map([ROWS[:5], ROWS[5:6], ROWS[6:]]))), answers(ROWS), atol=1e-4)
+
+
+def test_a_batch_that_cannot_be_put_together_again_is_refused():
+    total = graphs.graph(lambda x: opset13.reduce_sum(opset13.squeeze(x, 0), 0), (1, 8))
+    with pytest.raises(InputError, match=r"\[12, 8\], but the model wants \[1, 8\]"):
+        Predictor(graphs.save_ir(total))(ROWS)
+
+
+def test_an_input_that_passed_does_not_let_a_wrong_one_through():
+    predictor = Predictor(graphs.save_ir(graphs.linear()))
+    predictor(ROWS)
+    for wrong in (ROWS.astype(np.float64), ROWS.astype(bool), ROWS.astype(np.complex64), ROWS[:, :4], {}, (ROWS, ROWS)):
+        with pytest.raises(InputError):
+            predictor(wrong)
+    assert_allclose(predictor(ROWS), answers(ROWS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "message"),
+    [(np.int64, 2**31, "in 32 bits"), (np.int64, -(2**40), "in 32 bits"), (np.uint8, 300, "do not fit")],
+)
+def test_integers_that_would_wrap_around_are_refused(dtype, value, message):
+    predictor = Predictor(graphs.save_ir(graphs.graph(lambda x: opset13.add(x, dtype(1)), (-1,), dtype)))
+    assert predictor(np.array([41])) == [42]
+    with pytest.raises(InputError, match=message):
+        predictor(np.array([value]))
+
+
+def test_outputs_keep_their_order_even_when_repeated_or_scalar_and_are_the_callers():
+    def outputs(x):
+        twice = graphs.product(x)
+        return [twice, opset13.reduce_sum(x, [0, 1]), twice, x]
+
+    model = graphs.graph(outputs)
+    for number, port in enumerate(model.outputs):
+        port.set_names({f"out{number}"})
+    predictor, rows = Predictor(graphs.save_ir(model)), ROWS.copy()
+    results = [predictor(rows), next(predictor.map([rows]))]
+    predictor(ROWS * 0)
+    assert_array_equal(rows, ROWS)
+    for result in results:
+        for got, wanted in zip(result.values(), [answers(ROWS), ROWS.sum(), answers(ROWS), ROWS], strict=True):
+            assert_allclose(got, wanted, atol=1e-4)
+            assert got.flags.owndata
+
+
+def test_openvinos_native_call_still_answers_as_the_public_one():
+    request = core().compile_model(graphs.linear(), "CPU").create_infer_request()
+    wanted = request.infer(ROWS)[0]
+    (got,) = native_infer(request, {}, True, False).values()
+    assert_array_equal(got, wanted)
+
+
+def test_a_failure_inside_a_pipelined_call_is_an_error_and_the_next_call_works():
+    pairs = graphs.graph(lambda x: opset13.reshape(x, [-1, 2], False), (-1,))
+    predictor = Predictor(graphs.save_ir(pairs), mode="throughput")
+    results = predictor.map(np.ones(size, np.float32) for size in (2, 3, 4))
+    assert next(results).shape == (1, 2)
+    with pytest.raises(InputError, match=r"cannot run on inputs of shape \[3\]"):
+        next(results)
+    assert predictor(np.ones(6, np.float32)).shape == (3, 2)
+
+
+def test_asyncio_calls_overlap_and_keep_their_answers():
+    predictor = Predictor(graphs.COLOURS, mode="throughput")
+
+    async def together():
+        return await asyncio.gather(*(predictor.predict_async(graphs.plain_colour(n % 3)) for n in range(30)))
+
+    assert [prediction.indices[0] for prediction in asyncio.run(together())] == [0, 1, 2] * 10
+
+
+def test_files_and_a_reused_frame_keep_their_order_with_several_decoders(monkeypatch):
+    monkeypatch.setattr(predictor_module, "usable_cpus", lambda: 8)
+    frame, taken = graphs.plain_colour(0), []
+    for index in range(3):
+        Image.fromarray(graphs.plain_colour(index)).save(f"{index}.png")
+
+    def items():
+        for number in range(60):
+            taken.append(number)
+            frame[...] = graphs.plain_colour(number % 3)
+            yield frame if number >= 40 and number % 4 else f"{number % 3}.png"
+        yield "absent.png"
+
+    results = Predictor(graphs.COLOURS).predict_many(items())
+    for number in range(60):
+        assert next(results).indices[0] == number % 3
+        assert len(taken) <= number + 12
+    with pytest.raises(InputError, match=r"absent\.png does not exist"):
+        next(results)
+
+
+def test_reading_ahead_really_overlaps():
+    all_three = threading.Barrier(3, timeout=30)
+
+    def make(number):
+        all_three.wait()
+        return number
+
+    assert list(read_ahead(make, range(6), 3, lambda _: True)) == list(range(6))
