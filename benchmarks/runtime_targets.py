@@ -118,13 +118,13 @@ def files(models: Models, rounds: int) -> Iterator[Row]:
     import torch
 
     torch.set_num_threads(usable_cpus())
-    bundle, paths = models.int8("ResNet-18"), models.images[::10]
+    bundle, paths = models.int8("ResNet-18"), models.images[:960:8]
     module = timm.create_model(HUB_NAMES["ResNet-18"], pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model=module))
     graph = core().read_model(bundle / "model.xml")
     graph.reshape(list(IMAGE.shape))
     compiled = core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    predictor = ovdeploy.Predictor(bundle, mode="throughput", cache=False)
+    single, batched = (ovdeploy.Predictor(bundle, mode="throughput", batch=size, cache=False) for size in (1, 4))
 
     def loop(run: Callable[[torch.Tensor], object], some: list[Path], threads: int) -> list[int]:
         # Beside OpenVINO, torch only transforms; its idle threads would spin and slow the peer down.
@@ -133,18 +133,22 @@ def files(models: Models, rounds: int) -> Iterator[Row]:
             return [int(run(transform(Image.open(path).convert("RGB"))[None]).argmax()) for path in some]
 
     sides = [
-        lambda: [prediction.indices[0] for prediction in predictor.predict_many(paths)],
+        lambda: [prediction.indices[0] for prediction in single.predict_many(paths)],
+        lambda: [prediction.indices[0] for prediction in batched.predict_many(paths)],
         lambda: loop(lambda x: compiled(x.numpy())[0], paths, 1),
         lambda: loop(module, paths[:30], usable_cpus()),
     ]
     labels = [side() for side in sides]
-    if labels[0] != labels[1]:
+    if not labels[0] == labels[1] == labels[2]:
         raise SystemExit("predict_many and the plain loop give different labels, so their speeds mean nothing.")
     rates = [lambda side=side, own=own: len(own) / seconds_of(side) for side, own in zip(sides, labels, strict=True)]
-    ours, plain, eager = in_turns(rates, rounds)
-    for peer, theirs, target in (("a plain OpenVINO INT8 loop", plain, 1.4), ("a torch loop", eager, 3.5)):
+    by_one, by_four, plain, eager = in_turns(rates, rounds)
+    peers = (("a plain OpenVINO INT8 loop", plain, 1.4), ("a torch loop", eager, 3.5))
+    for (peer, theirs, target), (batch, ours) in itertools.product(peers, ((1, by_one), (4, by_four))):
         ratio, figures = compared(ours, theirs, "a second")
-        yield Row(f"JPEG files to labels, against {peer}", figures, f"at least {target}×", ratio >= target)
+        yield Row(
+            f"JPEG files to labels at batch {batch}, against {peer}", figures, f"at least {target}×", ratio >= target
+        )
 
 
 def cache(models: Models, rounds: int) -> Iterator[Row]:

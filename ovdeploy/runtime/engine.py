@@ -7,13 +7,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import openvino as ov
 
 from ovdeploy.bundle.signature import Array, Signature, Tensors, TensorSpec
 from ovdeploy.runtime import lifecycle
 from ovdeploy.runtime.building import Build, compile_graph, on_first_device
 from ovdeploy.runtime.inputs import InputChecker
-from ovdeploy.runtime.parts import joined, split
+from ovdeploy.runtime.parts import groups, joined, split
 from ovdeploy.runtime.requests import Pool, Request
 from ovdeploy.runtime.settings import MODES, Settings
 
@@ -46,7 +47,7 @@ class Engine:
         return cls(model, Signature(signature.inputs, outputs), settings)
 
     def __call__(self, inputs: Any) -> Tensors:
-        return dict(zip(self._output_names, self.in_order(inputs), strict=True))
+        return self._named(self.in_order(inputs))
 
     def in_order(self, inputs: Any) -> list[Array]:
         """The outputs, in the signature's order."""
@@ -60,13 +61,31 @@ class Engine:
         pool.idle.append(request)
         return outputs
 
-    def map(self, stream: Iterable[Any], *, spare: int = 0) -> Iterator[Tensors]:
-        """Results in order, with the next inputs being made while earlier ones run.
+    def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
+        """Results in order, with the next inputs being made while earlier ones run."""
+        yield from map(self._named, self._pipelined(map(self._check, stream)))
 
-        `spare` queues that many more, so that no stream waits while an input that is slow to make is made.
-        """
-        for outputs in self._pipelined(map(self._check, stream), spare):
-            yield dict(zip(self._output_names, outputs, strict=True))
+    def map_samples(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
+        """`map` for single samples that are slow to make. They run in the batches that the model was compiled for."""
+        checked, size = map(self._check, samples), self._batch or 1
+        # A deeper queue, so that no stream waits while a sample is made.
+        spare = self.parallel_requests if self.parallel_requests > 1 else 0
+        if size == 1:
+            yield from map(self._named, self._pipelined(checked, spare))
+            return
+        counts: deque[int] = deque()
+
+        def batches() -> Iterator[list[Array]]:
+            for group in groups(checked, size):
+                counts.append(len(group))
+                yield from split([np.concatenate(rows) for rows in zip(*group, strict=True)], size)
+
+        for outputs in map(self._named, self._pipelined(batches(), spare)):
+            for row in range(counts.popleft()):
+                yield {spec.name: outputs[spec.name].take([row], spec.batch_axis) for spec in self.signature.outputs}
+
+    def _named(self, outputs: Sequence[Array]) -> Tensors:
+        return dict(zip(self._output_names, outputs, strict=True))
 
     def _pipelined(self, source: Iterator[list[Array]], spare: int = 0) -> Iterator[list[Array]]:
         running: _Running = deque()

@@ -13,7 +13,7 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.errors import InputError
+from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime import devices, lifecycle
 from ovdeploy.runtime.building import Build, compile_graph, on_first_device
 from ovdeploy.runtime.compile_cache import CacheEntry
@@ -24,6 +24,10 @@ from ovdeploy.runtime.settings import Settings
 from ovdeploy.runtime.tuned import TuningFile
 
 _CAPABILITY = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
+
+
+class _NotAtThisBatch(InputError):
+    """The graph has a free batch axis, yet cannot take this size."""
 
 
 @dataclass(frozen=True)
@@ -43,15 +47,18 @@ class Loader:
         return Engine(dataclasses.replace(build, squeezed=squeezed), signature, settings)
 
     def tuning_file(self, device: str, settings: Settings) -> TuningFile | None:
-        fingerprint = self.bundle.fingerprint
-        return TuningFile.of(fingerprint, device, settings, self.batch) if fingerprint else None
+        fingerprint, batch = self.bundle.fingerprint, self.bundle.signature.fixed_batch or self.batch or 1
+        return TuningFile.of(fingerprint, device, settings, batch) if fingerprint else None
 
     def graph(self) -> ov.Model:
         """The graph as it is compiled."""
         model = self.bundle.read_model()
         if self._fixed_batch:
             specs = self.bundle.signature.inputs
-            model.reshape({index: [self._fixed_batch, *spec.shape[1:]] for index, spec in enumerate(specs)})
+            try:
+                model.reshape({index: [self._fixed_batch, *spec.shape[1:]] for index, spec in enumerate(specs)})
+            except RuntimeError as error:
+                raise _NotAtThisBatch(f"{self.bundle} cannot run at batch {self.batch}: {gist(error)}.") from error
         return model
 
     @property
@@ -67,10 +74,14 @@ class Loader:
         settings = self._with_available_precision(asked, device)
         tuning = self.tuning_file(device, asked) if self.use_tuning and not asked.is_adjusted else None
         settings = tuning.applied_to(settings) if tuning else settings
-        build = dataclasses.replace(self._build(device, settings), tuned=settings.is_adjusted and bool(tuning))
+        free = dataclasses.replace(self, batch=None)
+        try:
+            build = dataclasses.replace(self._build(device, settings), tuned=settings.is_adjusted and bool(tuning))
+        except _NotAtThisBatch:
+            return free._on_device(asked, device)
         if not self._fixed_batch:
             return build
-        general = functools.partial(dataclasses.replace(self, batch=None)._if_unchanged, device, settings)
+        general = functools.partial(free._if_unchanged, device, settings)
         return dataclasses.replace(build, batch=self._fixed_batch, for_any_batch=general)
 
     def _with_available_precision(self, settings: Settings, device: str) -> Settings:

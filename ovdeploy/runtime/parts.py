@@ -18,6 +18,24 @@ def split(arrays: Sequence[Array], size: int) -> Iterator[list[Array]]:
         yield [array[rows] for array in arrays]
 
 
+def groups(samples: Iterable[list[Array]], size: int) -> Iterator[list[list[Array]]]:
+    """Runs of up to `size` samples of one shape. Those before a failure come before its error."""
+    group: list[list[Array]] = []
+    try:
+        for sample in samples:
+            if group and [array.shape for array in sample] != [array.shape for array in group[0]]:
+                yield group
+                group = []
+            group.append(sample)
+            if len(group) == size:
+                yield group
+                group = []
+    except Exception:
+        yield from filter(None, [group])
+        raise
+    yield from filter(None, [group])
+
+
 def joined(
     parts: Iterable[Sequence[Array]], signature: Signature, total: int, squeezed: Collection[str] = ()
 ) -> Tensors:

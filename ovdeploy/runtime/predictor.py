@@ -64,7 +64,8 @@ class Predictor:
     `fallback` allows the CPU where `device` is missing or refuses the model. `threads`, `streams` and `pinning`
     default to what `benchmark --tune` found on this hardware, else to OpenVINO's choice; `properties` are any
     others of OpenVINO's. `inference_precision` defaults to the one that the bundle was judged at. `batch` is the
-    batch size to be fastest at; others work too. `cache` is a folder for compiled models, or False.
+    batch size to be fastest at, which `predict_many` fills; others work too. `cache` is a folder for compiled
+    models, or False.
     """
 
     _engine: Engine | None
@@ -184,7 +185,6 @@ class Predictor:
         workers = (
             min(usable_cpus() // 2, _MOST_DECODERS) if isinstance(manifest.preprocessing, ImagePreprocessing) else 1
         )
-        spare = engine.parallel_requests if self._recipe.settings.mode == "throughput" else 0
 
         def inputs() -> Iterator[Tensors]:
             for encoded in read_ahead(lambda item: self._encoder(item, bgr=bgr), items, workers, _is_file):
@@ -193,7 +193,7 @@ class Predictor:
 
         return (
             interpret(outputs, manifest, geometries.popleft(), top_k=top_k, threshold=threshold)
-            for outputs in engine.map(inputs(), spare=spare)
+            for outputs in engine.map_samples(inputs())
         )
 
     def as_module(self) -> torch.nn.Module:

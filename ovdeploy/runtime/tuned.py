@@ -25,7 +25,7 @@ class TuningFile:
     scope: dict[str, Any]
 
     @classmethod
-    def of(cls, fingerprint: str, device: str, settings: Settings, batch: int | None) -> TuningFile:
+    def of(cls, fingerprint: str, device: str, settings: Settings, batch: int) -> TuningFile:
         how = {"mode": settings.mode, "inference_precision": settings.inference_precision, "batch": batch}
         return cls({"model": fingerprint, "hardware": devices.hardware_of(device), **how})
 

@@ -11,11 +11,13 @@ from PIL import Image
 import graphs
 from fake_devices import FakeCore
 from graphs import ROWS, answers
-from ovdeploy import InputError, Predictor
+from ovdeploy import Bundle, InputError, Predictor
 from ovdeploy.bundle.openvino_internals import native_infer
 from ovdeploy.runtime import predictor as predictor_module
 from ovdeploy.runtime.devices import core
+from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.read_ahead import read_ahead
+from ovdeploy.runtime.settings import Settings
 
 
 @pytest.mark.parametrize("mode", ["latency", "throughput"])
@@ -40,6 +42,11 @@ def test_a_free_batch_is_compiled_at_one_size_and_once_more_for_all_others(monke
         assert_allclose(predictor(ROWS[:size]), answers(ROWS[:size]), atol=1e-4)
         counts.append(len(fake.compiled))
     assert counts == [1, 1, 2, 2, 2]
+
+
+def test_a_free_batch_that_cannot_be_one_still_loads():
+    in_pairs = graphs.graph(lambda x: opset13.reshape(opset13.reshape(x, [-1, 16], False), [-1, 8], False))
+    assert_array_equal(Predictor(graphs.save_bundle(in_pairs))(ROWS), ROWS)
 
 
 @pytest.mark.parametrize("size", [1, 5])
@@ -138,6 +145,22 @@ def test_files_and_a_reused_frame_keep_their_order_with_several_decoders(monkeyp
         assert len(taken) <= number + 12
     with pytest.raises(InputError, match=r"absent\.png does not exist"):
         next(results)
+
+
+def test_predict_many_fills_the_batch_that_was_compiled(monkeypatch):
+    fake = FakeCore(monkeypatch, {})
+    results = Predictor(graphs.COLOURS, batch=4).predict_many([*(graphs.plain_colour(n % 3) for n in range(9)), b"?"])
+    assert [next(results).indices[0] for _ in range(9)] == [0, 1, 2] * 3
+    with pytest.raises(InputError, match="not an image"):
+        next(results)
+    assert len(fake.compiled) == 1
+
+
+def test_samples_of_different_lengths_never_share_a_fixed_batch():
+    path = graphs.save_ir(graphs.graph(lambda x: opset13.reduce_sum(x, 1, True), (2, -1)))
+    engine = Loader(Bundle(path)).engine(Settings())
+    samples = [{"x": np.ones((1, length), np.float32)} for length in (3, 3, 3, 5, 2, 2)]
+    assert [next(iter(one.values())).item() for one in engine.map_samples(samples)] == [3, 3, 3, 5, 2, 2]
 
 
 def test_reading_ahead_really_overlaps():
