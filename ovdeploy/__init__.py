@@ -20,10 +20,12 @@ __all__ = [
     "Predictor",
     "benchmark",
     "compare",
+    "doctor",
     "evaluate",
     "export",
     "finetune",
     "inspect",
+    "optimize",
     "predict",
     "prune",
     "quantize",
@@ -36,10 +38,12 @@ if TYPE_CHECKING:
     from ovdeploy.runtime import Prediction, Predictor
     from ovdeploy.workflows.benchmark import benchmark
     from ovdeploy.workflows.compare import compare
+    from ovdeploy.workflows.doctor import doctor
     from ovdeploy.workflows.evaluate import evaluate
     from ovdeploy.workflows.export import export
     from ovdeploy.workflows.finetune import finetune
     from ovdeploy.workflows.inspect import inspect
+    from ovdeploy.workflows.optimize import optimize
     from ovdeploy.workflows.predict import predict
     from ovdeploy.workflows.prune import prune
     from ovdeploy.workflows.quantize import quantize
@@ -55,7 +59,14 @@ else:
         else:
             classes = {"Bundle": "bundle.folder", "Prediction": "runtime", "Predictor": "runtime"}
             home = classes.get(name, f"workflows.{name}")
-        return getattr(importlib.import_module(f"ovdeploy.{home}"), name)
+        try:
+            return getattr(importlib.import_module(f"ovdeploy.{home}"), name)
+        except ModuleNotFoundError as error:
+            if error.name != "ovdeploy.workflows":
+                raise
+            raise AttributeError(
+                f"ovdeploy.{name} needs the full ovdeploy package; this is ovdeploy-runtime."
+            ) from None
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -21,8 +21,9 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if (error.name or "").split(".")[0] != module.split(".")[0]:
             raise
+        project = "." if importlib.util.find_spec("ovdeploy.workflows") else "./slim"
         raise InputError(
-            f'{purpose} needs the {extra} extra: run pip install ".[{extra}]" in the ovdeploy checkout.'
+            f'{purpose} needs the {extra} extra: run pip install "{project}[{extra}]" in the ovdeploy checkout.'
         ) from error
 
 

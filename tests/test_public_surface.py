@@ -25,6 +25,8 @@ def test_the_public_names():
         *("Predictor", "benchmark", "compare", "evaluate", "export", "finetune", "inspect", "predict", "quantize"),
         "sensitivity",
         "prune",
+        "doctor",
+        "optimize",
     }
     assert all(callable(getattr(ovdeploy, name)) for name in ovdeploy.__all__)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import json
 import re
@@ -144,13 +145,13 @@ def _size(flag: str, text: str) -> int | tuple[int, int]:
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
 
 
-def _arguments(_: str, pairs: list[str]) -> dict[str, Any]:
+def _pairs(flag: str, example: str, parse: Callable[[str], Any], _: str, pairs: list[str]) -> dict[str, Any]:
     arguments = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")
         if not equals or not name.strip():
-            raise InputError(f"--arch-arg takes KEY=VALUE, such as num_classes=10; got '{pair}'.")
-        arguments[name.strip()] = _literal(text.strip())
+            raise InputError(f"{flag} takes KEY=VALUE, such as {example}; got '{pair}'.")
+        arguments[name.strip()] = parse(text.strip())
     return arguments
 
 
@@ -161,6 +162,11 @@ def _literal(text: str) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError):
             continue
     return text
+
+
+def _range(text: str) -> Any:
+    """As typed, or JSON as it arrives from a settings file."""
+    return _literal(text) if text.startswith(("{", "[", '"')) else text
 
 
 def _policies(_: str, specs: list[str]) -> list[dict[str, Any]]:
@@ -178,7 +184,8 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "std": _numbers,
     "resize": _size,
     "crop": _size,
-    "arch_args": _arguments,
+    "arch_args": functools.partial(_pairs, "--arch-arg", "num_classes=10", _literal),
+    "search": functools.partial(_pairs, "--search", "macs=0.2..0.5", _range),
     **dict.fromkeys(("drop", "confidence", "ratio", "macs", "sparsity", "step"), share),
     "exit_weights": _numbers,
     "policies": _policies,

@@ -11,11 +11,6 @@ import typer
 from ovdeploy.errors import InputError
 
 _FILE = "ovdeploy.settings"
-_PATHS = (
-    *("model", "data", "calibration-data", "train-data", "example", "labels", "output"),
-    *("teacher", "checkpoints", "save-initial", "rewind", "study", "report", "csv", "plot"),
-)
-_CODE = ("arch", "teacher-arch", "metric", "loss", "optimizer", "scheduler", "policy")
 _NOT_SETTINGS = ("config", "help", "inputs", "first", "second")
 
 
@@ -47,10 +42,12 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
     from_file = [name for name, source in sources.items() if source and source.name == "DEFAULT_MAP"]
     models = values.get("model") or values.get("models") or []
     trains = values.get("finetune", "train_data" in context.params)
-    unused = set() if trains or "finetune" not in values else {"train_data", *option_names(training)}
+    needs_module = trains or "torch" in str(values.get("baseline"))
+    is_untrained = not values.get("train_data") if context.info_name == "optimize" else values.get("finetune") is False
+    unused = option_names(training) if is_untrained else set()
     if "first" not in values and all(map(is_bundle, [models] if isinstance(models, str) else models)):
         # Training needs the torch model again.
-        unused |= export_option_names() - ({"example", *option_names(loading)} if trains else set())
+        unused |= export_option_names() - ({"example", *option_names(loading)} if needs_module else set())
     values = {name: value for name, value in values.items() if name not in unused or name not in from_file}
     if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:
         journal.note(f"From {context.meta[_FILE]}: {', '.join(used)}")
@@ -69,6 +66,8 @@ def _as_typed(key: str, value: Any, parameter: Any, file: Path) -> Any:
     """The value as it would be typed after its flag."""
     if key == "policy":
         return [_policy(item, file) for item in (value if isinstance(value, list) else [value])]
+    if key == "search" and isinstance(value, dict):
+        return [f"{name}={json.dumps(item, default=str)}" for name, item in value.items()]
     if isinstance(value, dict):
         if key not in ("arch-arg", "input-shape"):
             raise InputError(f"In {file}, '{key}' takes a value, not a table.")
@@ -94,10 +93,6 @@ def _joined(value: Any) -> str:
 
 def _located(key: str, text: str, file: Path) -> str:
     """Paths are relative to the settings file, and may use Windows separators."""
-    where, colon, name = text.rpartition(":")
-    is_code = where.endswith(".py")
-    is_hub = text.startswith(("timm:", "torchvision:", "hf:")) or (key, text) == ("rewind", "untrained")
-    if is_hub or not (key in _PATHS or (key in _CODE and is_code)):
-        return text
-    path = file.parent / Path((where if is_code else text).replace("\\", "/")).expanduser()
-    return f"{path}{colon}{name}" if is_code else str(path)
+    from ovdeploy.workflows.recipes import relocated
+
+    return relocated(key, text, lambda path: str(file.parent / Path(path.replace("\\", "/")).expanduser()))

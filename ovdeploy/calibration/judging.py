@@ -36,6 +36,7 @@ class Shipped:
 class Screening:
     """A model's score on the search samples, and the drop that a search should stay within."""
 
+    baseline: float
     achieved: float
     drop: float
     aim: float

@@ -38,7 +38,7 @@ class Search:
     def run(self, model: ov.Model, recipe: Recipe) -> Judged:
         """The first candidate that meets the budget, or else the one that came closest."""
         trials = self._trials
-        first = self._calibrated("plain INT8", model, recipe)
+        first = self.begin(model, recipe)
         judged = self._judge_first(first)
         if judged and (judged.verdict.met or not judged.is_compressed or self._lacks_samples(judged.verdict)):
             return judged
@@ -58,6 +58,18 @@ class Search:
             is_unchosen = len(trials.history) == 1
             self._judge(closest, trials.split.outside_calibration if is_unchosen else trials.split.held_out)
         return min(self._judged.values(), key=_rank)
+
+    def begin(self, model: ov.Model, recipe: Recipe) -> Candidate:
+        return self._calibrated("plain INT8", model, recipe)
+
+    def propose(self, first: Candidate, recipe: Recipe) -> Candidate | None:
+        """The first repair of `first` that the search samples accept, without any verdict."""
+        self._trials.run(first, is_paid_for=True)
+        try:
+            return next(self._picks(first, recipe), None)
+        except OutOfTrials:
+            self.stopped = "the time ran out"
+            return None
 
     def _lacks_samples(self, verdict: Verdict) -> bool:
         """Whether --confidence would turn down even the float model itself on the held-out samples."""

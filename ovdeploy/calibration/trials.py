@@ -115,7 +115,9 @@ class Trials:
 
     def screening(self, engine: Engine) -> Screening:
         scores = self.referee.compare(engine, self.split.search, {}, "Scoring on the search samples")
-        return Screening(scores.achieved, scores.drop, self.budget.aim(scores), self.probe(engine).divergence)
+        return Screening(
+            scores.baseline, scores.achieved, scores.drop, self.budget.aim(scores), self.probe(engine).divergence
+        )
 
     def verdict(self, title: str, shipped: Shipped, scores: PairedScores | None = None) -> Judged:
         """One look at the held-out samples. `scores` is for a candidate that no search chose, so more may judge."""

@@ -13,16 +13,16 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from ovdeploy.checkpoints.nncf_internals import quantizers, range_parameters
+from ovdeploy.checkpoints.nncf_internals import HOOKS, quantizers, range_parameters
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_named
 from ovdeploy.training.plan import Plan
 
 # Adam moves every weight by about its rate, so the right rate goes with the weights' size. These are shares of it.
+# For SGD they are the rates themselves.
 GENTLE, RECOVERING = 1e-3, 1e-2
 # A range is stretched by this share of itself in a step, since ranges differ by orders of magnitude.
 _RANGE_RATE = 1e-2
-_SGD_RATE = {GENTLE: 1e-3, RECOVERING: 1e-2}
 _WARMUP_SHARE, _LONGEST_WARMUP = 0.05, 100
 
 
@@ -39,13 +39,19 @@ def make_optimizer(module: nn.Module, plan: Plan, pace: float) -> Optimizer:
             raise InputError("The optimizer must be a function from parameter groups to a torch optimizer.")
         return optimizer
     if choose("optimizer", plan.optimizer, ("adam", "sgd")) == "sgd":
-        return torch.optim.SGD(groups, plan.lr or _SGD_RATE[pace], momentum=0.9, nesterov=True)
-    sizes = [float(weight.detach().square().mean().sqrt()) for weight in weights if weight.ndim > 1]
+        return torch.optim.SGD(groups, plan.lr or usual_rate(module, plan, pace), momentum=0.9, nesterov=True)
     for group in groups[1:]:
         group["lr"] = _RANGE_RATE
-    optimizer = torch.optim.Adam(groups, plan.lr or pace * (statistics.median(sizes or [0]) or 0.1), fused=True)
+    optimizer = torch.optim.Adam(groups, plan.lr or usual_rate(module, plan, pace), fused=True)
     _step_by_shares(optimizer, ranges)
     return optimizer
+
+
+def usual_rate(module: nn.Module, plan: Plan, pace: float) -> float:
+    if str(plan.optimizer).lower() == "sgd":
+        return pace
+    weights = (p.detach() for name, p in module.named_parameters() if p.ndim > 1 and HOOKS not in name)
+    return pace * (statistics.median([float(weight.square().mean().sqrt()) for weight in weights] or [0]) or 0.1)
 
 
 def _step_by_shares(optimizer: Optimizer, ranges: list[nn.Parameter]) -> None:

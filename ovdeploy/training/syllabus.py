@@ -59,6 +59,19 @@ class Syllabus:
         batches = Batches(data, manifest, size, plan.epoch_size or len(data), _augmentation(plan, kind, data, referee))
         return cls(batches, loss, _teacher(trainee, plan), kind, decoded_heads(trainee), team)
 
+    def following(self, trainee: Trainee, before: Plan, plan: Plan) -> Syllabus:
+        batches, loss = self.batches, self.loss
+        is_free = plan.batch_size != before.batch_size and trainee.takes_batches()
+        batches = dataclasses.replace(
+            batches,
+            size=min(plan.batch_size, len(batches.data)) if is_free else batches.size,
+            epoch_size=plan.epoch_size or len(batches.data),
+            augment=batches.augment if plan.augment == "auto" else plan.augment,
+        )
+        if loss is None and plan.label_weight and not before.label_weight:
+            loss = label_loss(trainee, plan, self.kind, batches.data[0])
+        return dataclasses.replace(self, batches=batches, loss=loss)
+
     def course(self, trainee: Trainee, plan: Plan, given: Sequence[Policy] = (), *, recovering: bool = False) -> Course:
         """`recovering` is for a model that has lost weights, and has far to go."""
         policies = list(given)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,13 +29,16 @@ from ovdeploy.runtime.devices import resolve_device
 from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.kernels import float_layer_names
-from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
+from ovdeploy.runtime.loading import Loader
+from ovdeploy.runtime.timing import Timing, settled, time_in_turns, turn_for
 from ovdeploy.workflows.defaults import is_data_path, output_for
 from ovdeploy.workflows.evidence import Evidence, open_evidence
 from ovdeploy.workflows.models import is_graph
-from ovdeploy.workflows.quantize_result import QuantizeResult, measure_speed
+from ovdeploy.workflows.quantize_result import QuantizeResult, Speed, remark_on_speed
+from ovdeploy.workflows.reproducing import as_recipe
 
 R = TypeVar("R", bound=QuantizeResult)
+_TIMING_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Terms:
     metric: Any
     lower_is_better: bool
     device: str
+    # The verb's arguments, for the result's recipe.
+    asked: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
 
 def destination_for(model: Any, output: StrPath | None, kind: str) -> Path:
@@ -96,15 +101,21 @@ class Assignment(contextlib.ExitStack):
         """What models are timed on."""
         return self.evidence.typical_feed() if self.evidence else example_inputs(self.source.signature)
 
-    def latencies(self, bundles: Sequence[Bundle], seconds: float = 0.5) -> list[float]:
-        """In milliseconds, measured in turns."""
+    def timings(self, bundles: Sequence[Bundle], seconds: float, mode: str = "latency") -> list[Timing]:
+        """Measured in turns, each compiled as a Predictor would."""
         turns = []
         for bundle in bundles:
-            settings = Settings(self.settings.device, "latency", bundle.manifest.inference_precision)
-            turns.append(
-                one_at_a_time(functools.partial(Engine(bundle.read_model(), bundle.signature, settings), self.feed))
-            )
-        return [timing.latency_ms.p50 for timing in time_in_turns(turns, seconds)]
+            settings = Settings(self.settings.device, mode, bundle.manifest.inference_precision)
+            turns.append(settled(turn_for(Loader(bundle, use_tuning=False).engine(settings), [self.feed], mode)))
+        return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
+
+    def latencies(self, bundles: Sequence[Bundle], seconds: float = 0.5) -> list[float]:
+        return [timing.latency_ms.p50 for timing in self.timings(bundles, seconds)]
+
+    def recipe(self, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """With paths as the published bundle sees them."""
+        found = {"data": self._data} if is_data_path(self._data) else {}
+        return as_recipe({**self.terms.asked, **found, **(changes or {})}, self.stage.relative)
 
     def save(self, model: ov.Model, precision: Precision, like: Bundle | None = None) -> Bundle:
         """A graph made from the source, or from `like`, as a bundle in the work folder."""
@@ -121,10 +132,11 @@ class Assignment(contextlib.ExitStack):
         settings = dataclasses.replace(self.settings, inference_precision=manifest.inference_precision)
         if evidence and judged.verdict.met:
             evidence.remark_on(judged, settings)
-        speed = measure_speed(self.source, judged.bundle, self.feed, settings)
+        before, after = self.latencies([self.source, judged.bundle], _TIMING_SECONDS)
+        remark_on_speed(before / after, after, judged.bundle, self.feed, settings)
         fields = {
             **vars(judged.verdict if judged.is_compressed else dataclasses.replace(judged.verdict, met=False)),
-            **vars(speed),
+            **vars(Speed(before / after, after, before)),
             "bundle": None,
             "precision": manifest.precision,
             "method": judged.title,
@@ -137,6 +149,7 @@ class Assignment(contextlib.ExitStack):
             "calibration_samples": len(evidence.split.calibration) if evidence else 0,
             "trials": tuple(self.trials.history) if "trials" in vars(self) else (),
             "seconds": round(time.monotonic() - self.terms.limits.started, 2),
+            "recipe": self.recipe(),
             "assumptions": tuple(dict.fromkeys(self.remarks.assumptions)),
             "warnings": tuple(dict.fromkeys(self.remarks.warnings)),
         }

@@ -21,7 +21,7 @@ import torch
 from ovdeploy import journal
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
 from ovdeploy.training.team import Team
-from ovdeploy.workflows.workers import BACKENDS, open_workers, packed
+from ovdeploy.workflows.workers import LAUNCHERS, open_workers, packed
 
 # Within this context the team's processes are connected.
 Join = Callable[[], contextlib.AbstractContextManager[object]]
@@ -33,11 +33,11 @@ class Crew:
     processes: int = 1
     # For each process, its cores: "0-3", "0-3+8-11", or their numbers.
     cores: Sequence[str | Sequence[int]] | str | None = None
-    backend: str = "local"
+    launcher: str = "local"
 
     def run(self, work: Work, job: Any, near: Path) -> Any:
         """The leader's result. `near` is a folder that every process can reach."""
-        shares, backend = self._shares(), choose("backend", self.backend, BACKENDS)
+        shares, launcher = self._shares(), choose("launcher", self.launcher, LAUNCHERS)
         if team := Team.from_torchrun():
             if len(shares) > 1:
                 raise InputError("torchrun has started the processes already; leave out --processes and --cores.")
@@ -49,7 +49,7 @@ class Crew:
         content = packed((work, job))
         with (
             tempfile.TemporaryDirectory(prefix=".ovdeploy-", dir=near, ignore_cleanup_errors=True) as folder,
-            open_workers(backend, len(shares) - 1) as workers,
+            open_workers(launcher, len(shares) - 1) as workers,
         ):
             seats = [
                 _Seat(Team(rank, len(shares), rank), Path(folder).absolute(), cores if workers.are_local else None)

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack, cast
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import BIN_FILE, StrPath
+from ovdeploy.bundle.folder import StrPath
 from ovdeploy.calibration.judging import Judged
 from ovdeploy.calibration.trials import Limits
 from ovdeploy.checkpoints.nncf_internals import is_wrapped, use_plain_kernels
 from ovdeploy.checkpoints.own_format import write_checkpoint
 from ovdeploy.checkpoints.reading import Checkpoint
 from ovdeploy.checkpoints.restoring import fill
-from ovdeploy.data.splits import fingerprint
 from ovdeploy.errors import BudgetError, InputError, choose
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.pruning.gradual import MagnitudePruning
-from ovdeploy.results import jsonable
 from ovdeploy.training.plan import Plan
 from ovdeploy.training.run import Run
 from ovdeploy.training.run_folder import RunFolder, claimed, set_aside
@@ -33,7 +30,8 @@ from ovdeploy.workflows.defaults import only_float_bundle
 from ovdeploy.workflows.models import ModelOptions
 from ovdeploy.workflows.options import Placement, TrainingModelOptions
 from ovdeploy.workflows.quantize_result import TrainedResult, explain_miss
-from ovdeploy.workflows.resuming import find_resumed, require_same_run
+from ovdeploy.workflows.reproducing import arguments_of
+from ovdeploy.workflows.resuming import find_resumed, identity_of, require_same
 from ovdeploy.workflows.schooling import Material, School, checkpoint_path, publish_trained, run_path
 from ovdeploy.workflows.sources import open_trainee
 
@@ -73,7 +71,7 @@ def finetune(
     resume: bool | StrPath = False,
     processes: int = 1,
     cores: str | Sequence[str | Sequence[int]] | None = None,
-    backend: str = "local",
+    launcher: str = "local",
     device: str = "CPU",
     output: StrPath | None = None,
     **options: Unpack[TrainingModelOptions],
@@ -83,17 +81,18 @@ def finetune(
     On a miss this raises BudgetError and publishes nothing; the run's checkpoints stay for `resume`.
     The arguments are the flags of `ovdeploy finetune`, described in docs/fine-tuning.md.
     """
-    terms = Terms(Budget(drop, relative, confidence), Limits(timeout), metric, lower_is_better, device)
+    model = only_float_bundle() if model is None else model
+    asked = arguments_of(finetune, locals())
+    terms = Terms(Budget(drop, relative, confidence), Limits(timeout), metric, lower_is_better, device, asked)
     rest = dict(options)
     plan, is_int8 = Plan.take_from(rest), choose("precision", precision, ("int8", "fp32")) == "int8"
-    model = only_float_bundle() if model is None else model
     destination = destination_for(model, output, "int8" if is_int8 else "finetuned")
     checkpoint_path(destination)
     placement = Placement(ignore, quantize_postprocessing, target_device) if is_int8 else None
     material = Material(data, train_data, calibration_data)
     job = _Job(model, material, terms, plan, placement, resume, destination, cast(ModelOptions, rest))
     near = next(folder for folder in destination.resolve().parents if folder.exists())
-    result, stopped = Crew(processes, cores, backend).run(_work, job, near)
+    result, stopped = Crew(processes, cores, launcher).run(_work, job, near)
     if not result.met:
         raise BudgetError(explain_miss(result, stopped), result)
     return cast(TrainedResult, result)
@@ -124,9 +123,10 @@ class Lesson:
 
     def __init__(self, school: School, placement: Placement | None, resumed: Checkpoint | None = None) -> None:
         self._school, self._placement, self._resumed = school, placement, resumed
-        self.recipe = _recipe(school, placement)
-        if resumed:
-            require_same_run(resumed, self.recipe)
+        how = {"verb": "finetune", "precision": "int8" if placement else "fp32", "processes": school.syllabus.team.size}
+        self.recipe = identity_of(school.assignment, school, **how, **vars(placement or Placement()))
+        if resumed and resumed.own:
+            require_same(resumed.path, resumed.own.recipe, self.recipe)
         self._student = _restored(school.trainee, resumed) if resumed else student_of(school, school.trainee, placement)
 
     def learn(self) -> tuple[Run, Judged | None]:
@@ -167,25 +167,3 @@ def _restored(trainee: Trainee, resumed: Checkpoint) -> Trainee:
     if is_wrapped(module):
         use_plain_kernels()
     return trainee.with_module(module.eval())
-
-
-def _recipe(school: School, placement: Placement | None) -> dict[str, Any]:
-    """All that makes this run the one it is."""
-    trials, lessons = school.assignment.trials, school.syllabus.batches.data
-    digests = {
-        name: hashlib.sha256(b"%d " % len(data) + fingerprint(data[0]) + fingerprint(data[len(data) - 1])).hexdigest()
-        for name, data in (("data", trials.referee.data), ("train_data", lessons))
-    }
-    recipe: dict[str, Any] = jsonable(
-        {
-            "verb": "finetune",
-            "model": school.trainee.source.manifest.hashes[BIN_FILE],
-            **digests,
-            "metric": trials.referee.metric.name,
-            "precision": "int8" if placement else "fp32",
-            **vars(placement or Placement()),
-            "processes": school.syllabus.team.size,
-            **school.plan.described(),
-        }
-    )
-    return recipe

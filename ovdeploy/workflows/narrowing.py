@@ -135,9 +135,7 @@ class Narrowing:
         assert school is not None
         student = self._trainee.with_module(pruned.module).copy()
         if epochs is not None:
-            school = dataclasses.replace(
-                school, plan=dataclasses.replace(school.plan, epochs=epochs, min_epochs=0, policies=())
-            )
+            school = school.following(dataclasses.replace(school.plan, epochs=epochs, min_epochs=0, policies=()))
         return school.start(
             student, [*school.policies(student), *more], self.folder, recovering=True, earlier=self.history
         )

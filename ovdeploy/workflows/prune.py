@@ -41,6 +41,7 @@ from ovdeploy.workflows.narrowing import Narrowing, Pace
 from ovdeploy.workflows.options import TrainingModelOptions
 from ovdeploy.workflows.prune_result import PruneResult, differences
 from ovdeploy.workflows.quantize_result import explain_miss
+from ovdeploy.workflows.reproducing import arguments_of
 from ovdeploy.workflows.schooling import Material, School, checkpoint_path, publish_trained
 from ovdeploy.workflows.sources import open_trainee
 
@@ -109,15 +110,16 @@ def prune(
     With no such target, remove as much as `drop` allows, which is then one point by default. With a target, `drop`
     is optional, and a miss raises BudgetError. The arguments are the flags of `ovdeploy prune`: see docs/pruning.md.
     """
+    model = only_float_bundle() if model is None else model
+    asked = arguments_of(prune, locals())
     target = _Target(ratio, macs, speedup, sparsity, choose("granularity", granularity, GRANULARITIES), thin, rewind)
     has_budget, rest = drop is not None or not target.is_fixed, dict(options)
     budget = Budget(0.01 if drop is None else drop, relative, confidence) if has_budget else NoBudget()
     plan, pace = Plan.take_from(rest), Pace(step, step_epochs)
     plan = plan if has_budget else dataclasses.replace(plan, min_epochs=plan.epochs)
-    model = only_float_bundle() if model is None else model
     destination, patterns = destination_for(model, output, "pruned"), [ignore] if isinstance(ignore, str) else ignore
     checkpoint_path(destination)
-    with Assignment(Terms(budget, Limits(timeout), metric, lower_is_better, device), destination) as assignment:
+    with Assignment(Terms(budget, Limits(timeout), metric, lower_is_better, device, asked), destination) as assignment:
         trainee = _plain(open_trainee(model, cast(ModelOptions, rest), assignment))
         school = _open_data(assignment, trainee, plan, Material(data, train_data), cast(ModelOptions, rest), target)
         pruning = _Pruning(assignment, trainee, school, target, patterns)

@@ -23,6 +23,7 @@ from ovdeploy.workflows.defaults import find_data, is_compressed, only_float_bun
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name, is_graph
 from ovdeploy.workflows.options import Placement, TrainingModelOptions, TrainingOptions
 from ovdeploy.workflows.quantize_result import NOTHING_QUANTIZED, QuantizeResult, explain_miss
+from ovdeploy.workflows.reproducing import arguments_of
 
 
 def quantize(
@@ -55,7 +56,11 @@ def quantize(
     On a miss this raises BudgetError, whose `result` has the best numbers reached, and writes nothing.
     The arguments are the flags of `ovdeploy quantize`, described in docs/quantization.md.
     """
-    terms = Terms(Budget(drop, relative, confidence), Limits(timeout, max_trials), metric, lower_is_better, device)
+    model = only_float_bundle() if model is None else model
+    asked = arguments_of(quantize, locals())
+    terms = Terms(
+        Budget(drop, relative, confidence), Limits(timeout, max_trials), metric, lower_is_better, device, asked
+    )
     wanted = Precision.of(precision, weights_only=weights_only)
     placement = Placement(ignore, quantize_postprocessing, target_device)
     for name in (
@@ -68,7 +73,6 @@ def quantize(
         raise InputError(
             "--finetune trains for INT8 weights and activations. Leave out --precision and --weights-only."
         )
-    model = only_float_bundle() if model is None else model
     with Assignment(terms, destination_for(model, output, wanted.name)) as assignment:
         wanted.require_support(assignment.settings.device)
         assignment.settings = dataclasses.replace(assignment.settings, inference_precision=wanted.arithmetic)
@@ -85,8 +89,9 @@ def quantize(
             assignment.source = assignment.enter_context(as_bundle(model, cast(ModelOptions, options)))
             if is_compressed(assignment.source):
                 raise InputError(f"{display_name(model)} is quantized already. Start from its float model.")
-            # A mistyped pattern is reported before the data is read.
-            ignored_in(assignment.source, placement)
+            if placement.patterns:
+                # A mistyped pattern is reported before the data is read.
+                left_in_float(assignment.source.read_model(), assignment.source, placement, calibrates=False)
             if data is not None:
                 assignment.take_evidence(data, calibration_data, options, calibrates=wanted.calibrates)
             judged, stopped, _ = _calibrate(assignment, wanted, placement, looks=len(LOOK_SHARES))
@@ -98,10 +103,10 @@ def quantize(
         return result if trained else assignment.publish(judged, result, "quantize")
 
 
-def ignored_in(source: Bundle, placement: Placement, graph: ov.Model | None = None) -> frozenset[str]:
-    if not placement.patterns:
-        return frozenset()
-    return frozenset(ignored_nodes(graph or source.read_model(), source.manifest, placement.patterns))
+def left_in_float(graph: ov.Model, source: Bundle, placement: Placement, *, calibrates: bool) -> frozenset[str]:
+    spares_tail = calibrates and not placement.quantize_postprocessing
+    tail = postprocessing_nodes(graph, source.manifest) if spares_tail else set()
+    return frozenset(ignored_nodes(graph, source.manifest, placement.patterns) | tail)
 
 
 def _calibrate(
@@ -110,7 +115,7 @@ def _calibrate(
     """The best candidate, why the search stopped short if it did, and plain INT8."""
     source, settings, evidence = assignment.source, assignment.settings, assignment.evidence
     graph, save = source.read_model(), functools.partial(assignment.save, precision=wanted)
-    ignored = ignored_in(source, placement, graph)
+    ignored = left_in_float(graph, source, placement, calibrates=wanted.calibrates)
     if not wanted.calibrates:
         referee = evidence.referee if evidence else None
         return (
@@ -118,8 +123,6 @@ def _calibrate(
             None,
             None,
         )
-    if not placement.quantize_postprocessing:
-        ignored |= postprocessing_nodes(graph, source.manifest)
     search = Search(assignment.trials, save, looks)
     judged = search.run(graph, first_recipe(graph, ignored, settings.device, placement.target_device))
     return judged, search.stopped, search.plain

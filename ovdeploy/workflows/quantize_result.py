@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
@@ -14,10 +14,9 @@ from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.trials import Trial
 from ovdeploy.evaluation.budget import Budget, Verdict, format_drop, format_value
 from ovdeploy.results import Result
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Settings
 from ovdeploy.runtime.kernels import Layer
 from ovdeploy.runtime.profiling import profile
-from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 
 if TYPE_CHECKING:
     from ovdeploy.training.run_folder import Epoch
@@ -26,7 +25,6 @@ NOTHING_QUANTIZED = (
     "No layer of the model runs in INT8, so there is no quantized model to publish. It needs a convolution, a linear "
     "or a recurrent layer that is not ignored."
 )
-_TIMING_SECONDS = 0.25
 _WORTHWHILE_SPEEDUP = 1.05
 _CONVERSIONS = ("Reorder", "FakeQuantize", "Convert")
 
@@ -54,11 +52,13 @@ class QuantizeResult(Speed, Verdict, Result):
     calibration_samples: int
     trials: tuple[Trial, ...] = dataclasses.field(repr=False)
     seconds: float
+    # The settings that make it again, under the flags' names.
+    recipe: Mapping[str, Any] = dataclasses.field(repr=False)
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
 
     # What a bundle's manifest leaves out: paths, and what its graph tells anyway.
-    not_stored: ClassVar = ("bundle", "layers", "checkpoint", "study", "recipe", "report")
+    not_stored: ClassVar = ("bundle", "layers", "checkpoint", "study", "recipe_file", "tuning", "report")
 
 
 @dataclass(frozen=True)
@@ -68,18 +68,11 @@ class TrainedResult(QuantizeResult):
     history: tuple[Epoch, ...] = dataclasses.field(repr=False)
 
 
-def measure_speed(source: Bundle, result: Bundle, feed: Tensors, settings: Settings) -> Speed:
-    engines = [
-        Engine(bundle.read_model(), bundle.signature, Settings(settings.device, "latency", precision))
-        for bundle, precision in ((source, "f32"), (result, settings.inference_precision))
-    ]
-    turns = [one_at_a_time(lambda engine=engine: engine(feed)) for engine in engines]  # type: ignore[misc]
-    before, after = (timing.latency_ms.p50 for timing in time_in_turns(turns, _TIMING_SECONDS, rounds=5))
-    if before / after < _WORTHWHILE_SPEEDUP and result.manifest.precision != "fp32":
+def remark_on_speed(speedup: float, latency_ms: float, result: Bundle, feed: Tensors, settings: Settings) -> None:
+    if speedup < _WORTHWHILE_SPEEDUP and result.manifest.precision != "fp32":
         journal.warn(
-            f"The result is not faster here ({before / after:.2f}×): {_why_slow(result, feed, settings, after)}."
+            f"The result is not faster here ({speedup:.2f}×): {_why_slow(result, feed, settings, latency_ms)}."
         )
-    return Speed(before / after, after, before)
 
 
 def _why_slow(result: Bundle, feed: Tensors, settings: Settings, latency_ms: float) -> str:

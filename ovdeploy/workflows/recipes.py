@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,11 @@ MAX_DEPTH = 8
 MAX_VALUES = 100_000
 # One value for every command would make them overwrite each other's work.
 _PER_COMMAND = ("output", "csv", "plot", "report", "checkpoints", "study", "resume")
+_PATHS = (
+    *("model", "data", "calibration-data", "train-data", "example", "labels", "output"),
+    *("teacher", "checkpoints", "save-initial", "rewind", "study", "report", "csv", "plot", "draw"),
+)
+_CODE = ("arch", "teacher-arch", "metric", "loss", "optimizer", "scheduler", "policy")
 
 
 def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]) -> dict[str, Any]:
@@ -32,11 +37,20 @@ def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]
     for key in stored.keys() & set(_PER_COMMAND):
         raise InputError(f"In {path}, '{key}' belongs in a command's own table, such as [export].")
     _check_keys(stored, {*flags, *(flag for names in flags.values() for flag in names)}, str(path))
-    if command == "inspect":
-        # Activations are measured only where they are asked for.
-        stored.pop("data", None)
+    if command in ("inspect", "benchmark"):
+        # These measure on data only where their own table or flag asks for it.
+        stored = {key: value for key, value in stored.items() if key not in ("data", "metric")}
     values = {key: value for key, value in stored.items() if key in flags[command]} | tables.get(command, {})
     return {key: value for key, value in values.items() if value is not None}
+
+
+def relocated(key: str, text: str, move: Callable[[str], str]) -> str:
+    """A setting's value, with the path in it moved if it has one."""
+    where, colon, name = text.rpartition(":")
+    if where.endswith(".py") and key in (*_PATHS, *_CODE):
+        return f"{move(where)}{colon}{name}"
+    is_name = text.startswith(("timm:", "torchvision:", "hf:")) or (key, text) == ("rewind", "untrained")
+    return move(text) if key in _PATHS and not is_name else text
 
 
 def _check_keys(table: Mapping[str, Any], known: Collection[str], where: str) -> None:

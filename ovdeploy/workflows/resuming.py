@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.folder import StrPath, file_hash
 from ovdeploy.checkpoints.reading import Checkpoint, read_checkpoint
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.splits import fingerprint
 from ovdeploy.errors import InputError
+from ovdeploy.results import jsonable
 from ovdeploy.training.run_folder import LAST
+from ovdeploy.workflows.assignment import Assignment
 from ovdeploy.workflows.models import display_name
+from ovdeploy.workflows.schooling import School
 
 # These change how long a run goes on, or where, and not what it is.
 _MAY_CHANGE = ("epochs", "min_epochs", "train_device", "bf16")
@@ -35,16 +41,31 @@ def find_resumed(resume: bool | StrPath, folder: Path, model: Any) -> Checkpoint
     return checkpoint
 
 
-def require_same_run(resumed: Checkpoint, recipe: Mapping[str, Any]) -> None:
-    assert resumed.own is not None
-    stored = resumed.own.recipe
+def identity_of(assignment: Assignment, school: School | None, **more: Any) -> dict[str, Any]:
+    """All that makes a run the one it is."""
+    referee = assignment.trials.referee
+    known = {
+        "model": file_hash(assignment.source.model_files()[-1]),
+        "data": _digest(referee.data),
+        "train_data": school and _digest(school.syllabus.batches.data),
+        "metric": referee.metric.name,
+    }
+    identity: dict[str, Any] = jsonable(known | more | (school.plan.described() if school else {}))
+    return identity
+
+
+def _digest(data: Indexed) -> str:
+    return hashlib.sha256(b"%d " % len(data) + fingerprint(data[0]) + fingerprint(data[len(data) - 1])).hexdigest()
+
+
+def require_same(where: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
     changes = [
         f"{_NOT_FLAGS[name]} is another" if name in _NOT_FLAGS else f"--{name.replace('_', '-')} was {stored[name]}"
-        for name, value in recipe.items()
+        for name, value in identity.items()
         if name in stored and name not in _MAY_CHANGE and stored[name] != value
     ]
     if changes:
         raise InputError(
-            f"{resumed.path} is from another run: {'; '.join(changes)}. Repeat that run's command with --resume, or "
-            "leave --resume out to start afresh."
+            f"{where} is from another run: {'; '.join(changes)}. Repeat that run's command with --resume, or leave "
+            "--resume out to start afresh."
         )

@@ -79,6 +79,10 @@ class School:
     def run_path(self) -> Path:
         return run_path(self.assignment.destination, self.plan)
 
+    def following(self, plan: Plan) -> School:
+        """The same data and teacher, under another plan."""
+        return dataclasses.replace(self, plan=plan, syllabus=self.syllabus.following(self.trainee, self.plan, plan))
+
     def policies(self, trainee: Trainee) -> list[Policy]:
         return [self._policy(given, trainee) for given in self.plan.policies]
 
@@ -128,12 +132,12 @@ class School:
 
 
 def run_path(destination: Path, plan: Plan) -> Path:
-    return Path(plan.checkpoints) if plan.checkpoints else _beside(destination, ".training")
+    return Path(plan.checkpoints) if plan.checkpoints else beside(destination, ".training")
 
 
 def checkpoint_path(destination: Path) -> Path:
     """Where the result's torch weights go. It is checked before any long work."""
-    path = _beside(destination, SUFFIX)
+    path = beside(destination, SUFFIX)
     if path.exists() and not is_own_checkpoint(path):
         raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another output with -o.")
     return path
@@ -143,19 +147,19 @@ def publish_trained(
     assignment: Assignment, judged: Judged, result: R, trainee: Trainee, recipe: Mapping[str, Any]
 ) -> R:
     """The bundle, and beside it the checkpoint that it was exported from."""
-    path, draft = checkpoint_path(assignment.destination), assignment.stage.root / f"weights{SUFFIX}"
-    write_checkpoint(draft, trainee.model, recipe)
-    weights = {
-        "architecture": trainee.model.architecture,
-        "path": assignment.stage.relative(path),
-        "sha256": file_hash(draft),
-    }
-    result = assignment.publish(judged, dataclasses.replace(result, checkpoint=path), recipe["verb"], weights)
+    draft = write_checkpoint(assignment.stage.root / f"weights{SUFFIX}", trainee.model, recipe)
+    return publish_with_weights(assignment, judged, result, draft, recipe["verb"])
+
+
+def publish_with_weights(assignment: Assignment, judged: Judged, result: R, draft: Path, verb: str) -> R:
+    path, architecture = checkpoint_path(assignment.destination), assignment.source.manifest.source.get("architecture")
+    weights = {"architecture": architecture, "path": assignment.stage.relative(path), "sha256": file_hash(draft)}
+    result = assignment.publish(judged, dataclasses.replace(result, checkpoint=path), verb, weights)
     draft.replace(path)
     return result
 
 
-def _beside(destination: Path, suffix: str) -> Path:
+def beside(destination: Path, suffix: str) -> Path:
     destination = destination.resolve() if destination.name in ("", "..") else destination
     return destination.with_name(destination.name.removesuffix(".ov") + suffix)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import threading
@@ -19,7 +18,7 @@ from ovdeploy import journal
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_extra
 
-BACKENDS = ("local", "ray")
+LAUNCHERS = ("local", "ray")
 
 
 class Workers(Protocol):
@@ -29,12 +28,15 @@ class Workers(Protocol):
     def submit(self, slot: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
         """Work in one slot runs after the work before it, and a crash there leaves the other slots alone."""
 
+    def stop(self, slot: int) -> None:
+        """Kill what runs there."""
+
 
 @contextlib.contextmanager
-def open_workers(backend: str, count: int) -> Iterator[Workers]:
+def open_workers(launcher: str, count: int) -> Iterator[Workers]:
     """Whatever still runs at the end is killed."""
     with contextlib.ExitStack() as scope:
-        yield _Ray(count, scope) if choose("backend", backend, BACKENDS) == "ray" else _Local(scope)
+        yield _Ray(count, scope) if choose("launcher", launcher, LAUNCHERS) == "ray" else _Local(scope)
 
 
 def packed(job: Any) -> bytes:
@@ -68,6 +70,9 @@ class _Local:
         self._scope.callback(pool.shutdown, kill_workers=True)
         return pool.submit(function, *args)  # type: ignore[no-any-return]
 
+    def stop(self, slot: int) -> None:
+        self._pools.pop(slot).shutdown(kill_workers=True)
+
 
 def _die_with(parent: int) -> None:
     def watch(process: psutil.Process) -> None:
@@ -88,18 +93,23 @@ class _Ray:
         if is_private and "ray" not in sys.modules:
             # Ray's own switch for staying on this machine; it is read at import.
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        self._ray, self._scope = import_extra("ray", "ray", "The Ray backend"), scope
+        self._ray, self._scope = import_extra("ray", "ray", "The Ray launcher"), scope
         if not self._ray.is_initialized():
             private = {"address": "local", "num_cpus": max(count, 1), "include_dashboard": False}
             with journal.task("Starting Ray"), journal.quiet():
                 self._ray.init(log_to_driver=False, **private if is_private else {})
             scope.callback(self._ray.shutdown)
+        self._tasks: dict[int, Any] = {}
         self.are_local = len(self._ray.nodes()) == 1
 
     def submit(self, slot: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
         task = self._ray.remote(max_retries=0)(_as_here).remote(str(Path.cwd()), sys.path, function, *args)
-        self._scope.callback(functools.partial(self._ray.cancel, task, force=True))
+        self._tasks[slot] = task
+        self._scope.callback(self._ray.cancel, task, force=True)
         return task.future()  # type: ignore[no-any-return]
+
+    def stop(self, slot: int) -> None:
+        self._ray.cancel(self._tasks[slot], force=True)
 
 
 def _as_here(folder: str, search_path: list[str], function: Callable[..., Any], *args: Any) -> Any:

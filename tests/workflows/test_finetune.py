@@ -265,7 +265,7 @@ def test_two_processes_stay_in_step_with_unused_parameters(cli, command, job, mo
         assert done.returncode == 0 and done.stdout.count("the budget is met") == 1, done.stderr
     else:
         threads = torch.get_num_threads()
-        outcome = cli(*run, "--processes", 2, "--backend", launcher)
+        outcome = cli(*run, "--processes", 2, "--launcher", launcher)
         assert outcome.status == 0 and torch.get_num_threads() == threads, outcome.err
     (first, threads), (second, _) = torch.load("rank0.pt"), torch.load("rank1.pt")
     assert torch.equal(first, second) and not torch.equal(first, model.stem.weight)

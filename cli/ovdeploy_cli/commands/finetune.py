@@ -24,13 +24,13 @@ def finetune(
         str | None,
         typer.Option(metavar="RANGES", help="Each process's cores, such as 0-3,4-7; by default even shares."),
     ] = None,
-    backend: Annotated[str, typer.Option(metavar="NAME", help="What starts the processes: local or ray.")] = "local",
+    launcher: Annotated[str, typer.Option(metavar="NAME", help="What starts the processes: local or ray.")] = "local",
     output: Output = None,
     **options: Any,
 ) -> Report:
     """Train with quantizers in place until the exported model meets the budget."""
     resumed = {"true": True, "false": False}.get(str(resume or False).lower(), resume)
-    own = {"precision": precision, "resume": resumed, "processes": processes, "cores": cores, "backend": backend}
+    own = {"precision": precision, "resume": resumed, "processes": processes, "cores": cores, "launcher": launcher}
     report = quantized(ovdeploy.finetune(model, data, output=output, **own | parsed(options)), "Fine-tuned")
     # Under torchrun, one process speaks for all.
     return report if os.environ.get("RANK", "0") == "0" else Report(report.data, "")

@@ -1,0 +1,62 @@
+"""What a search knows of each model that it made, and what `optimize` reports."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ovdeploy.workflows.benchmarking.results import Tuning
+from ovdeploy.workflows.quantize_result import TrainedResult
+
+OBJECTIVES = ("speed", "size", "accuracy")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The metric and its drop are on the search samples, and the speed-up is against the float IR."""
+
+    number: int
+    title: str
+    # "fixed" for a cheap candidate that is always tried, "searched" for one of Optuna's trials.
+    kind: str
+    # complete, stopped (early, as a poor trial), failed, or interrupted (by a kill; it is tried again).
+    state: str
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    achieved: float = math.nan
+    drop: float = math.nan
+    # Whether its drop is far enough inside the budget for it to win.
+    accepted: bool = False
+    speedup: float = math.nan
+    latency_ms: float = math.nan
+    throughput: float = math.nan
+    size_bytes: int = 0
+    float_layers: Sequence[str] = ()
+    seconds: float = 0.0
+    error: str | None = None
+    history: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Candidate:
+        numbers = [name for name, spec in cls.__dataclass_fields__.items() if spec.type == "float"]
+        known = {name: value for name, value in stored.items() if name in cls.__dataclass_fields__}
+        return cls(**known | {name: math.nan for name in numbers if known.get(name, 0) is None})
+
+    def merit(self, objective: str) -> float:
+        """Higher is better."""
+        return {"speed": self.speedup, "size": -self.size_bytes / 1e6, "accuracy": -self.drop}[objective]
+
+
+@dataclass(frozen=True)
+class OptimizeResult(TrainedResult):
+    mode: str
+    objective: str
+    # The number of the candidate that was published.
+    winner: int
+    candidates: tuple[Candidate, ...] = field(repr=False)
+    throughput: float
+    tuning: Tuning | None = field(repr=False)
+    study: Path
+    recipe_file: Path | None

@@ -1,0 +1,142 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ovdeploy
+import tiny
+from ovdeploy import InputError
+from ovdeploy.workflows.optimizing.pacing import next_guess
+from ovdeploy.workflows.optimizing.records import Candidate
+from ovdeploy.workflows.optimizing.study import Study
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "study-v1.jsonl"
+PLUGINS = """
+import os, pathlib, signal
+from ovdeploy.training import Policy
+
+class Diary(Policy):
+    '''Writes down each trial's start, and dies in the one that a file names.'''
+    def epoch_begin(self, step):
+        diary = pathlib.Path("diary")
+        with diary.open("a") as file:
+            file.write(f"{os.getpid()}\\n")
+        count = len(diary.read_text().split())
+        if pathlib.Path(f"raise{count}").exists():
+            raise ZeroDivisionError("planted")
+        if pathlib.Path(f"kill{count}").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.fixture
+def small(bundle, images, train_images):
+    """A study whose winner does not hang on timings."""
+    Path("plugins.py").write_text(PLUGINS)
+    given = [bundle.path, "--arch", tiny.ARCH, "--data", images, "--train-data", train_images, "-o", "out.ov"]
+    searched = ["--search", "macs=0.1..0.5", "--search", "quantization=none", "--policy", "plugins.py:Diary"]
+    return ["optimize", *given, *searched, "--objective", "size", "--epochs", 1, "--epoch-size", 640, "--json"]
+
+
+def trials(result):
+    return [candidate for candidate in result["candidates"] if candidate["kind"] == "searched"]
+
+
+def test_without_training_data_it_repairs_int8_and_judges_on_unused_samples(cli, outlier_bundle, images):
+    outcome = cli(
+        "optimize", outlier_bundle, "--data", images, "--max-trials", 1, "--objective", "size", "-o", "out.ov"
+    )
+    assert outcome.status == 0, outcome.err
+    assert "too lossy" in outcome.out and "winner" in outcome.out and "the best so far" in outcome.err
+    step = ovdeploy.Bundle("out.ov").manifest.steps[-1]
+    by_title = {candidate["title"]: candidate for candidate in step["candidates"]}
+    assert not by_title["plain INT8"]["accepted"] and by_title["INT8, equalised channels"]["accepted"]
+    assert step["met"] and step["samples"] == 108 and step["name"] == "optimize"
+    assert step["size_bytes"] == min(c["size_bytes"] for c in step["candidates"] if c["accepted"])
+    assert str(Path.cwd()) not in Path("out.ov/manifest.json").read_text()
+
+
+def test_the_winners_recipe_makes_it_again(cli, small):
+    small[small.index("quantization=none")] = "quantization=calibrate"
+    first = cli(*small, "--max-trials", 1).json
+    assert first["met"] and "pruned" in first["method"] and first["precision"] == "int8"
+    assert ovdeploy.inspect(first["checkpoint"]).values < 0.8 * sum(p.numel() for p in tiny.TinyNet().parameters())
+    again = cli("optimize", "--config", first["recipe_file"], "-o", "again.ov", "--json")
+    assert again.json["met"] and trials(again.json)[0]["parameters"] == trials(first)[0]["parameters"], again.err
+    assert Path("again.ov/model.bin").read_bytes() == Path("out.ov/model.bin").read_bytes()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_killed_search_repeats_no_finished_trial_and_a_crash_is_recorded(cli, command, small):
+    for name in ("raise2", "kill3"):
+        Path(name).touch()
+    run = [*small, "--max-trials", 4]
+    assert subprocess.run([command, *map(str, run)], capture_output=True).returncode == -9
+    with Path("out.study/study.jsonl").open("a") as journal:
+        journal.write('{"op_code": 8, "cut sh')
+    assert "--drop was 0.01" in cli(*run, "--resume", "--drop", 0.5).err
+    outcome = cli(*run, "--resume")
+    assert outcome.status == 0, outcome.err
+    done = trials(outcome.json)
+    assert [trial["state"] for trial in done] == ["complete", "failed", "interrupted", "complete", "complete"]
+    assert "ZeroDivisionError: planted" in done[1]["error"] and done[2]["parameters"] == done[3]["parameters"]
+    assert len(Path("diary").read_text().split()) == 5
+    assert [c["title"] for c in outcome.json["candidates"]].count("plain INT8") == 1
+
+
+@pytest.mark.parametrize("launcher", ["local", "ray"])
+def test_trials_run_in_other_processes_and_outlive_a_dead_one(cli, small, launcher):
+    Path("kill2").touch()
+    outcome = cli(*small, "--max-trials", 2, "--parallel", 2, "--launcher", launcher)
+    assert outcome.status == 0, outcome.err
+    assert sorted(trial["state"] for trial in trials(outcome.json)) == ["complete", "failed"]
+    assert len(set(Path("diary").read_text().split())) == 2
+    assert not list(Path().glob(".*ovdeploy*"))
+
+
+def test_with_no_time_it_still_publishes_a_valid_model(bundle, images):
+    result = ovdeploy.optimize(bundle, images, timeout=0.01, mode="throughput", output="out.ov")
+    assert (result.met, result.method, len(result.candidates)) == (True, "FP32", 1)
+    assert any("Nothing better" in warning for warning in result.warnings)
+
+
+def test_bad_searches_are_refused_before_any_work(bundle, images, train_images):
+    for options, message in [
+        ({"search": {"lr": "1e-3"}}, "needs --train-data"),
+        ({"search": {"lrr": 1}, "train_data": train_images}, "Did you mean 'lr'"),
+        ({"search": {"lr": "0.1..0.01"}, "train_data": train_images}, "search range of 'lr'"),
+        ({"search": {"macs": [0.5, 30]}, "train_data": train_images}, "share below 1"),
+        ({"sampler": "grid"}, "Unknown sampler"),
+        ({"resume": True}, "no search to resume"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            ovdeploy.optimize(bundle, images, output="out.ov", **options)
+    assert not list(Path().iterdir())
+
+
+def test_the_first_trials_close_in_on_the_most_that_can_be_pruned():
+    def guess(*outcomes, pending=()):
+        done = [Candidate(0, "", "searched", "complete", {"macs": macs}, accepted=ok) for macs, ok in outcomes]
+        return next_guess(done, pending, 0.8, calibrates=True)["macs"]
+
+    assert [guess(), guess((0.33, True)), guess((0.33, False)), guess((0.3, True), (0.5, False))] == [
+        0.33,
+        0.44,
+        0.25,
+        0.4,
+    ]
+    assert guess(pending=[0.33]) == 0.44
+
+
+def test_a_version_1_study_opens_whole():
+    Path("old").mkdir()
+    shutil.copy(FIXTURE, "old/study.jsonl")
+    study = Study(Path("old"))
+    assert [c.title for c in study.candidates] == ["FP32", "plain INT8", "INT8 weights", "33% pruned, INT8"]
+    assert study.candidates[-1].parameters["macs"] == 0.33 and len(study.candidates[-1].history) == 2
+    assert study.identity["drop"] == 0.01
+    Path("old/study.jsonl").write_text(FIXTURE.read_text().replace('"format_version":1', '"format_version":2'))
+    with pytest.raises(InputError, match="format version 2"):
+        Study(Path("old"))
