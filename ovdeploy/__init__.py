@@ -29,6 +29,7 @@ __all__ = [
     "predict",
     "prune",
     "quantize",
+    "report",
     "sensitivity",
 ]
 
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from ovdeploy.workflows.predict import predict
     from ovdeploy.workflows.prune import prune
     from ovdeploy.workflows.quantize import quantize
+    from ovdeploy.workflows.report import report
     from ovdeploy.workflows.sensitivity import sensitivity
 else:
 

@@ -27,6 +27,7 @@ def test_the_public_names():
         "prune",
         "doctor",
         "optimize",
+        "report",
     }
     assert all(callable(getattr(ovdeploy, name)) for name in ovdeploy.__all__)
 
@@ -35,7 +36,7 @@ def test_every_export_flag_is_a_keyword_of_the_functions():
     assert export_option_names() <= ModelOptions.__annotations__.keys()
 
 
-@pytest.mark.parametrize("verb", sorted(COMMANDS.keys() - {"demo"}))
+@pytest.mark.parametrize("verb", sorted(COMMANDS.keys() - {"demo", "init"}))
 def test_each_verb_is_a_function_whose_options_are_keywords(verb):
     parameters = inspect.signature(getattr(ovdeploy, verb)).parameters.values()
     assert sum(parameter.kind == parameter.POSITIONAL_OR_KEYWORD for parameter in parameters) <= 2

@@ -17,11 +17,13 @@ from ovdeploy_cli.commands import (
     evaluate,
     export,
     finetune,
+    init,
     inspect,
     optimize,
     predict,
     prune,
     quantize,
+    report,
     sensitivity,
 )
 from ovdeploy_cli.running import BAD_INPUT, INTERRUPTED, as_json
@@ -44,6 +46,8 @@ for command in (
     inspect.inspect,
     sensitivity.sensitivity,
     compare.compare,
+    report.report,
+    init.init,
     doctor.doctor,
     demo.demo,
 ):
