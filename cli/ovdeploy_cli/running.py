@@ -20,21 +20,31 @@ if TYPE_CHECKING:
 
 SCHEMA_VERSION = 1
 BUG, BAD_INPUT, MISSED, INTERRUPTED = 1, 2, 3, 130
-_PANEL = "Output and settings"
+OUTPUT_PANEL = "Output and settings"
+
+
+class Missed(Exception):
+    """A budget that was missed, with the best result as it is to be shown."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
 
 
 def _every_command(
     context: typer.Context,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=_PANEL)] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=OUTPUT_PANEL)
+    ] = False,
     verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Show the log live.", rich_help_panel=_PANEL)
+        bool, typer.Option("--verbose", "-v", help="Show the log live.", rich_help_panel=OUTPUT_PANEL)
     ] = False,
     config: Annotated[
         str | None,
         typer.Option(
             metavar="FILE",
             help="Flags in a TOML or YAML file; by default ovdeploy.toml.",
-            rich_help_panel=_PANEL,
+            rich_help_panel=OUTPUT_PANEL,
             is_eager=True,
             callback=settings.load,
         ),
@@ -56,6 +66,7 @@ def command(*groups: Callable[..., None]) -> Callable[[Callable[..., Report]], C
             for parameter in shared:
                 if values[parameter.name] in (parameter.default, [], ()):
                     del values[parameter.name]
+            _let_the_typed_flag_win(context, values, "report", "no_report")
             with open_session(function.__name__, verbose=verbose) as session:
                 status = _run(lambda: function(**settings.applicable(context, values)), session, as_json)
             raise typer.Exit(status)
@@ -67,6 +78,14 @@ def command(*groups: Callable[..., None]) -> Callable[[Callable[..., Report]], C
         return wrapper
 
     return decorate
+
+
+def _let_the_typed_flag_win(context: typer.Context, values: dict[str, Any], *opposites: str) -> None:
+    if all(name in values for name in opposites):
+        for name in opposites:
+            if (source := context.get_parameter_source(name)) and source.name == "DEFAULT_MAP":
+                del values[name]
+                return
 
 
 def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
@@ -108,12 +127,12 @@ def _run(work: Callable[[], Report], session: Session, wants_json: bool) -> int:
 
 def _explain(error: Exception) -> tuple[int, str, Report | None]:
     from ovdeploy_cli.views.export import mismatch
-    from ovdeploy_cli.views.prune import pruned
     from ovdeploy_cli.views.quantize import quantized
 
+    if isinstance(error, Missed):
+        return MISSED, str(error), error.report
     if isinstance(error, BudgetError):
-        result: Any = error.result
-        return MISSED, str(error), pruned(result) if hasattr(result, "widths") else quantized(result)
+        return MISSED, str(error), quantized(error.result)
     if isinstance(error, ParityError):
         return MISSED, str(error), mismatch(error)
     if isinstance(error, OvdeployError):

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import openvino as ov
 
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.calibration import onnx_layers
 from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.evaluation.drops import PairedScores
 from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.runtime.kernels import Layer, layer_precisions
+from ovdeploy.runtime.onnx_session import OnnxSession, backend_of
+from ovdeploy.runtime.profiling import KernelTime, profile
+
+Compiled = Engine | OnnxSession
+_PROFILED_RUNS = 20
 
 
 @dataclass(frozen=True)
 class Shipped:
-    """A candidate as saved and reloaded."""
+    """A candidate as saved and reloaded, under the runtime that it is made for."""
 
     bundle: Bundle
-    engine: Engine
+    engine: Compiled
     layers: list[Layer]
 
     @classmethod
@@ -27,6 +35,9 @@ class Shipped:
 
     @classmethod
     def load(cls, bundle: Bundle, settings: Settings) -> Shipped:
+        if backend_of(bundle) == "onnxruntime":
+            session = OnnxSession.of(bundle)
+            return cls(bundle, session, onnx_layers.layers_under(session, bundle))
         graph = bundle.read_model()
         engine = Engine(graph, bundle.signature, settings)
         return cls(bundle, engine, layer_precisions(graph, engine.compiled, bundle.manifest.modules))
@@ -53,6 +64,8 @@ class Judged:
     bundle: Bundle
     layers: list[Layer]
     verdict: Verdict
+    # What the verdict rests on.
+    scores: PairedScores | None = field(default=None, repr=False, compare=False)
 
     @property
     def float_layers(self) -> tuple[str, ...]:
@@ -62,6 +75,12 @@ class Judged:
     @property
     def is_compressed(self) -> bool:
         return any(map(self._has_precision, self.layers))
+
+    def kernel_times(self, feed: Tensors, settings: Settings) -> list[KernelTime]:
+        bundle = self.bundle
+        if backend_of(bundle) == "onnxruntime":
+            return onnx_layers.kernel_times(OnnxSession.of(bundle), onnx_layers.wiring_of(bundle), feed, _PROFILED_RUNS)
+        return profile(bundle.read_model(), bundle.signature, feed, settings, _PROFILED_RUNS)
 
     def _has_precision(self, layer: Layer) -> bool:
         wanted = self.bundle.manifest.precision

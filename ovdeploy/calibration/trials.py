@@ -16,7 +16,7 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.signature import Tensors
-from ovdeploy.calibration.judging import Judged, Screening, Shipped
+from ovdeploy.calibration.judging import Compiled, Judged, Screening, Shipped
 from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.data.batching import stack, unstack
 from ovdeploy.data.splits import Split
@@ -28,6 +28,7 @@ from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.predictions import first_output
 
 _PROBE_SAMPLES = 16
@@ -113,7 +114,7 @@ class Trials:
     def has_judged(self, bundle: Bundle) -> bool:
         return bundle in self._judged
 
-    def screening(self, engine: Engine) -> Screening:
+    def screening(self, engine: Compiled) -> Screening:
         scores = self.referee.compare(engine, self.split.search, {}, "Scoring on the search samples")
         return Screening(
             scores.baseline, scores.achieved, scores.drop, self.budget.aim(scores), self.probe(engine).divergence
@@ -132,7 +133,7 @@ class Trials:
         if verdict.met and not self.batches_soundly(shipped.engine):
             journal.warn(f"Turned down {title}: a sample's outputs change with the batch that it is in.")
             verdict = dataclasses.replace(verdict, met=False)
-        return Judged(title, shipped.bundle, shipped.layers, verdict)
+        return Judged(title, shipped.bundle, shipped.layers, verdict, scores)
 
     def check_limits(self) -> None:
         if self.limits.max_trials and len(self.history) >= self.limits.max_trials:
@@ -140,10 +141,14 @@ class Trials:
         if time.monotonic() >= self.limits.deadline:
             raise OutOfTrials(f"--timeout {self.limits.timeout:g} was reached")
 
-    def compile(self, calibrated: Calibrated, reverted: Collection[str]) -> Engine:
-        return Engine(calibrated.build(reverted), self.signature, self.settings)
+    def compile(self, calibrated: Calibrated, reverted: Collection[str]) -> Compiled:
+        graph = calibrated.build(reverted)
+        # A QDQ graph is built as the content of its ONNX file.
+        if isinstance(graph, bytes):
+            return OnnxSession(graph, self.signature)
+        return Engine(graph, self.signature, self.settings)
 
-    def probe(self, engine: Engine) -> Probe:
+    def probe(self, engine: Compiled) -> Probe:
         pairs = list(zip(self._float_outputs, outputs_in_order(engine, self._probe), strict=True))
         divergence = unexplained([gaps(reference, outputs) for reference, outputs in pairs])
         firsts = [(first_output(reference), first_output(outputs)) for reference, outputs in pairs]
@@ -152,7 +157,7 @@ class Trials:
         errors = np.nan_to_num([got.astype(np.float64) - wanted for wanted, got in firsts])
         return Probe(divergence, float(np.square(errors.mean(0)).sum() / max(np.square(errors).mean(0).sum(), 1e-30)))
 
-    def batches_soundly(self, engine: Engine) -> bool:
+    def batches_soundly(self, engine: Compiled) -> bool:
         """OpenVINO has compiled partly quantized graphs that were right only for a batch's first sample."""
         if not self.signature.batched or self.signature.fixed_batch:
             return True
@@ -177,7 +182,7 @@ class Trials:
         accepted = len(scores) == len(self.split.search) and scores.drop <= self.budget.aim(scores)
         return self.record(candidate, probe, scores, accepted=accepted)
 
-    def screen(self, engine: Engine, records: dict[int, Any], title: str) -> PairedScores:
+    def screen(self, engine: Compiled, records: dict[int, Any], title: str) -> PairedScores:
         """Score on more and more of the search samples, and stop once the candidate is hopeless."""
         indices, count = self.split.search, _FIRST_SCREEN
         while True:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ovdeploy.bundle.signature import Array
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.answers import Answer
 from ovdeploy.evaluation.metric import Metric, mean
 
 _JACKKNIFE_GROUPS = 20
@@ -25,6 +26,8 @@ class PairedScores:
     metric: Metric
     before: Sequence[Any]
     after: Sequence[Any]
+    # What the two answered, where the referee kept that.
+    answers: Sequence[tuple[Answer, Answer]] = ()
 
     def __len__(self) -> int:
         return len(self.before)

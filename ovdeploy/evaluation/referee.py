@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed, Sample
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.answers import Answer, answer_of
 from ovdeploy.evaluation.drops import PairedScores
 from ovdeploy.evaluation.metric import Metric
 from ovdeploy.evaluation.scoring import Runner, run_over
 
 
 class Referee:
-    def __init__(self, reference: Runner, data: Indexed, metric: Metric) -> None:
+    def __init__(self, reference: Runner, data: Indexed, metric: Metric, manifest: Manifest | None = None) -> None:
+        """With a `manifest` to read outputs by, it also notes each answer, for as long as the model lives."""
         self.reference, self.data, self.metric = reference, data, metric
+        self._manifest = manifest
+        self._answers = weakref.WeakKeyDictionary[Runner, dict[int, Answer]]()
+        self.latest: PairedScores | None = None
         self._baseline: dict[int, Any] = {}
         self._imitated: dict[int, Any] = {}
 
@@ -28,7 +35,12 @@ class Referee:
         """`known` holds the candidate's records by index; it is read, and added to."""
         before = self.baseline(indices)
         self._score(candidate, indices, known, title)
-        return PairedScores(self.metric, before, [known[index] for index in indices])
+        answers = []
+        if self._manifest:
+            old, new = (self._answers.get(model, {}) for model in (self.reference, candidate))
+            answers = [(old[index], new[index]) for index in indices if index in new]
+        self.latest = PairedScores(self.metric, before, [known[index] for index in indices], answers)
+        return self.latest
 
     def _score(self, model: Runner, indices: Sequence[int], records: dict[int, Any], title: str) -> None:
         missing = [index for index in indices if index not in records]
@@ -36,6 +48,8 @@ class Referee:
             return
         for position, sample, outputs in journal.track(run_over(model, self.data.subset(missing)), title, len(missing)):
             index = missing[position]
+            if self._manifest:
+                self._answers.setdefault(model, {})[index] = answer_of(self._manifest, self.metric, outputs, sample)
             if self.metric.imitate:
                 if model is self.reference:
                     self._imitated[index] = self.metric.imitate(outputs, sample)

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 import openvino as ov
 
+from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle
 from ovdeploy.bundle.graph import module_of
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
@@ -26,6 +27,7 @@ from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir
 from ovdeploy.exporting.probing import Run, describe_input
 from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, onnx_file
 
 # What each module gave, in the order the modules finished.
 Activations = dict[str, list[Array]]
@@ -44,6 +46,8 @@ class Subject:
     embedded: ImagePreprocessing | None = None
     has_manifest: bool = False
     is_graph: bool = True
+    # Whether it runs under ONNX Runtime because that was asked for.
+    in_session: bool = False
 
     def run(self, inputs: Tensors) -> Tensors:
         return self.forward(self._own(inputs))
@@ -80,23 +84,29 @@ class Subject:
         return named
 
 
-def graph_subject(path: StrPath, options: Any) -> Subject:
+def graph_subject(
+    path: StrPath, options: Any, session: OnnxSettings | None = None, threads: int | None = None
+) -> Subject:
     bundle = Bundle(path)
     file = bundle.model_files()[0]
     # A file inside a bundle still has that bundle's module names.
     modules: Mapping[str, str] = Bundle(file.parent).manifest.modules if is_bundle(file.parent) else {}
+    forward: Run | None = None
+    if in_session := bool(session and onnx_file(bundle)):
+        journal.note(f"Running {bundle} under ONNX Runtime")
+        forward = OnnxSession.of(bundle, threads=threads, settings=session)
     if file.suffix.lower() == ".onnx":
         proto = onnx.load(file, load_external_data=False)
         model = onnx_to_ir(file, proto)
         modules = modules or graph_modules(model, onnx_modules(proto, None))
         try:
-            forward = onnx_runner(file)
+            forward = forward or onnx_runner(file)
         except Exception as error:
             raise InputError(f"{file} cannot be run as ONNX: {gist(error)}.") from error
     else:
         model = bundle.read_model()
         modules = modules or graph_modules(model, None)
-        forward = Engine(model, bundle.signature, Settings())
+        forward = forward or Engine(model, bundle.signature, Settings(threads=threads))
     manifest, embedded = bundle.manifest, None
     if isinstance(manifest.preprocessing, ImagePreprocessing) and manifest.preprocessing.embedded:
         embedded = dataclasses.replace(manifest.preprocessing, embedded=False, layout="NCHW")
@@ -119,6 +129,7 @@ def graph_subject(path: StrPath, options: Any) -> Subject:
         lambda feed: _graph_activations(model.clone(), modules, bundle.signature, feed),
         embedded,
         bundle.is_folder,
+        in_session=in_session,
     )
 
 

@@ -1,1 +1,1 @@
-"""Results as files: tables and figures."""
+"""Results as files: tables, figures and HTML pages."""

@@ -35,7 +35,9 @@ def write_csv(destination: StrPath, rows: Iterable[Sequence[object]]) -> None:
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, str) and (value.lstrip().startswith(_STARTS_A_FORMULA) or value.startswith(("\t", "\r"))):
+    if isinstance(value, str) and (
+        value.lstrip().startswith(_STARTS_A_FORMULA) or value.startswith(("\t", "\r", "\n"))
+    ):
         return f"'{value}"
     return None if isinstance(value, float) and math.isnan(value) else value
 

@@ -1,15 +1,81 @@
-"""An ONNX file under ONNX Runtime, called like an Engine. Nothing imports this file until it is asked for."""
+"""An ONNX file under ONNX Runtime, called like an Engine. ONNX Runtime is imported only once a session is made."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
+from typing import Any
 
-from ovdeploy.bundle.folder import ONNX_FILE, Bundle, file_hash
-from ovdeploy.bundle.signature import Array, Signature
-from ovdeploy.errors import InputError, gist
+from ovdeploy.bundle.folder import ONNX_FILE, XML_FILE, Bundle, file_hash
+from ovdeploy.bundle.signature import Array, Signature, Tensors
+from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_extra
 from ovdeploy.runtime.other_runtime import OtherRuntime
+from ovdeploy.runtime.settings import require_count
+
+BACKENDS = ("openvino", "onnxruntime")
+_LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
+_SESSION_KEYS = ("session.", "optimization.", "mlas.", "ep.")
+_PROVIDER = "ExecutionProvider"
+
+
+@dataclass(frozen=True)
+class OnnxSettings:
+    providers: tuple[str, ...] = (f"CPU{_PROVIDER}",)
+    graph_optimization: str = "all"
+    # Entries of the session's configuration, and options of the first provider.
+    options: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def for_backend(cls, backend: str, providers: Any, graph_optimization: Any, options: Any) -> OnnxSettings | None:
+        """A verb's arguments, checked. None stands for OpenVINO."""
+        if choose("backend", backend, BACKENDS) == "openvino":
+            flags = {"providers": providers, "graph-optimization": graph_optimization, "backend-option": options}
+            for flag in filter(flags.get, flags):
+                raise InputError(f"--{flag} is an option of ONNX Runtime; add --backend onnxruntime.")
+            return None
+        present = [name.removesuffix(_PROVIDER) for name in onnxruntime().get_available_providers()]
+        names = providers.split(",") if isinstance(providers, str) else providers
+        short = (name.strip().lower().removesuffix(_PROVIDER.lower()) for name in names or ["CPU"])
+        return cls(
+            tuple(dict.fromkeys(choose("provider", name, present) + _PROVIDER for name in short)),
+            choose("graph optimization", graph_optimization or "all", _LEVELS),
+            {str(key): str(int(v) if isinstance(v, bool) else v) for key, v in (options or {}).items()},
+        )
+
+    def __post_init__(self) -> None:
+        # The CPU provider has no options, and would pass over a mistyped one in silence.
+        for key in self.provider_options if self.device == "CPU" else ():
+            raise InputError(
+                f"The CPU provider has no option '{key}'. A session's keys start with {', '.join(_SESSION_KEYS)}"
+            )
+
+    def refuse_device(self, device: str) -> None:
+        if device.strip().upper() != "CPU":
+            raise InputError(f"--device {device} is OpenVINO's. Under ONNX Runtime, choose with --providers.")
+
+    @property
+    def device(self) -> str:
+        return self.providers[0].removesuffix(_PROVIDER)
+
+    @property
+    def provider_options(self) -> dict[str, str]:
+        return {key: value for key, value in self.options.items() if not key.startswith(_SESSION_KEYS)}
+
+
+def onnxruntime() -> Any:
+    return import_extra("onnxruntime", "onnxruntime", "ONNX Runtime")
+
+
+def backend_of(bundle: Bundle) -> str:
+    """The runtime that a bundle is made for: ONNX Runtime where it is QDQ ONNX and nothing else."""
+    is_onnx_only = bundle.manifest.hashes.keys() & {XML_FILE, ONNX_FILE} == {ONNX_FILE}
+    return "onnxruntime" if is_onnx_only and bundle.manifest.precision == "int8" else "openvino"
 
 
 def onnx_file(bundle: Bundle) -> Path | None:
@@ -20,36 +86,87 @@ def onnx_file(bundle: Bundle) -> Path | None:
     return graph if graph.suffix.lower() == ".onnx" else None
 
 
+def checked_onnx_file(bundle: Bundle) -> Path:
+    file = onnx_file(bundle)
+    if file is None:
+        raise InputError(
+            f"{bundle} has no ONNX form. A float bundle from 'ovdeploy export' usually does, and so does what "
+            "'ovdeploy quantize --format onnx' makes."
+        )
+    if getattr(bundle.manifest.preprocessing, "embedded", False):
+        raise InputError(f"{bundle} has its preprocessing in the IR alone. Export it without --embed-preprocessing.")
+    for name in (name for name in bundle.manifest.hashes if name.startswith(ONNX_FILE)):
+        part = file.with_name(name)
+        if not part.is_file() or file_hash(part) != bundle.manifest.hashes[name]:
+            raise InputError(f"{part} is not the file that this bundle was made with. Copy or export it again.")
+    return file
+
+
 class OnnxSession(OtherRuntime):
-    def __init__(self, file: Path, signature: Signature, *, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        file: Path | bytes,
+        signature: Signature,
+        *,
+        threads: int | None = None,
+        settings: OnnxSettings | None = None,
+    ) -> None:
         super().__init__(signature)
-        onnxruntime = import_extra("onnxruntime", "onnxruntime", "ONNX Runtime")
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
-        options.intra_op_num_threads = threads or 0
-        # Its threads would otherwise go on spinning after a call, at the cost of whatever runs next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        try:
-            self._session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-        # Its errors derive from Exception alone.
-        except Exception as error:
-            raise InputError(f"ONNX Runtime cannot open {file}: {gist(error)}.") from error
+        require_count("threads", threads)
+        self._file, self._threads, self._settings = file, threads, settings or OnnxSettings()
+        self.device, self._session = self._settings.device, self._open()
         # Exporters drop the inputs that a model does not use.
         used = {port.name for port in self._session.get_inputs()}
         self._positions = {spec.name: index for index, spec in enumerate(signature.inputs) if spec.name in used}
 
     @classmethod
-    def of(cls, bundle: Bundle, *, threads: int | None = None) -> OnnxSession:
-        file = onnx_file(bundle)
-        if file is None:
-            raise InputError(f"{bundle} has no ONNX form. A float bundle from 'ovdeploy export' usually does.")
-        if bundle.is_folder and (not file.is_file() or file_hash(file) != bundle.manifest.hashes[ONNX_FILE]):
-            raise InputError(f"{file} is not the file that this bundle was made with. Copy or export it again.")
-        return cls(file, bundle.signature, threads=threads)
+    def of(cls, bundle: Bundle, *, threads: int | None = None, settings: OnnxSettings | None = None) -> OnnxSession:
+        return cls(checked_onnx_file(bundle), bundle.signature, threads=threads, settings=settings)
 
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        return self._run(self._session, arrays)
+
+    def profile(self, feed: Tensors, runs: int = 8) -> list[tuple[str, str, float]]:
+        """The name, operator and median seconds of each node of the optimised graph."""
+        with tempfile.TemporaryDirectory(prefix="ovdeploy-") as folder:
+            session = self._open(profile_to=Path(folder, "profile"))
+            for _ in range(runs):
+                self._run(session, self._check(feed))
+            events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
+        seconds = defaultdict(list)
+        for event in (event for event in events if event["name"].endswith("_kernel_time")):
+            seconds[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]].append(event["dur"] / 1e6)
+        return [(name, operator, median(times)) for (name, operator), times in seconds.items()]
+
+    def _open(self, profile_to: Path | None = None) -> Any:
+        runtime, settings = onnxruntime(), self._settings
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = self._threads or 0
+        level = f"ORT_{_LEVELS[settings.graph_optimization]}"
+        options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, level)
+        if profile_to:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
+        # Its threads would otherwise go on spinning after a call, at the cost of whatever runs next.
+        entries = {"session.force_spinning_stop": "1", **settings.options}
+        providers = [(settings.providers[0], settings.provider_options), *settings.providers[1:]]
         try:
-            outputs: list[Array] = self._session.run(None, {name: arrays[at] for name, at in self._positions.items()})
+            for key in entries.keys() - settings.provider_options.keys():
+                options.add_session_config_entry(key, entries[key])
+            session = runtime.InferenceSession(self._file, options, providers=providers)
+        # Its errors derive from Exception alone.
+        except Exception as error:
+            name = self._file if isinstance(self._file, Path) else "the quantized graph"
+            raise InputError(f"ONNX Runtime cannot open {name}: {gist(error)}.") from error
+        # It takes the CPU in place of a provider that fails to start, or to run.
+        session.disable_fallback()
+        for missing in set(settings.providers) - set(session.get_providers()):
+            raise InputError(f"ONNX Runtime could not start {missing}. Check its libraries, or name other --providers.")
+        return session
+
+    def _run(self, session: Any, arrays: Sequence[Array]) -> Sequence[Array]:
+        try:
+            outputs: list[Array] = session.run(None, {name: arrays[at] for name, at in self._positions.items()})
         except Exception as error:
             raise InputError(f"ONNX Runtime cannot run the model: {gist(error)}.") from error
         return outputs

@@ -30,10 +30,12 @@ from ovdeploy.runtime.engine import Engine, Settings
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.kernels import float_layer_names
 from ovdeploy.runtime.loading import Loader
-from ovdeploy.runtime.timing import Timing, settled, time_in_turns, turn_for
+from ovdeploy.runtime.onnx_session import OnnxSession, backend_of
+from ovdeploy.runtime.timing import Timing, one_at_a_time, settled, time_in_turns, turn_for
 from ovdeploy.workflows.defaults import is_data_path, output_for
 from ovdeploy.workflows.evidence import Evidence, open_evidence
 from ovdeploy.workflows.models import is_graph
+from ovdeploy.workflows.particulars import changes_of, float_costs, this_machine
 from ovdeploy.workflows.quantize_result import QuantizeResult, Speed, remark_on_speed
 from ovdeploy.workflows.reproducing import as_recipe
 
@@ -101,10 +103,17 @@ class Assignment(contextlib.ExitStack):
         """What models are timed on."""
         return self.evidence.typical_feed() if self.evidence else example_inputs(self.source.signature)
 
+    @property
+    def _labels(self) -> tuple[str, ...] | None:
+        return self.source.manifest.labels or (self.evidence.referee.data.class_names if self.evidence else None)
+
     def timings(self, bundles: Sequence[Bundle], seconds: float, mode: str = "latency") -> list[Timing]:
-        """Measured in turns, each compiled as a Predictor would."""
+        """Measured in turns, each compiled as a Predictor would. ONNX Runtime takes one call at a time."""
         turns = []
         for bundle in bundles:
+            if backend_of(bundle) == "onnxruntime":
+                turns.append(settled(one_at_a_time(functools.partial(OnnxSession.of(bundle), self.feed))))
+                continue
             settings = Settings(self.settings.device, mode, bundle.manifest.inference_precision)
             turns.append(settled(turn_for(Loader(bundle, use_tuning=False).engine(settings), [self.feed], mode)))
         return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
@@ -121,10 +130,13 @@ class Assignment(contextlib.ExitStack):
         """A graph made from the source, or from `like`, as a bundle in the work folder."""
         folder, like = self.stage.new_folder(), like or self.source
         ov.save_model(model, folder / XML_FILE, compress_to_fp16=precision.name == "fp16")
+        return self.sealed(folder, like, precision=precision.name, inference_precision=precision.arithmetic)
+
+    def sealed(self, folder: Path, like: Bundle, **changes: Any) -> Bundle:
+        """The graph in `folder` as a bundle, with the tokenizer of `like` and these changes to its manifest."""
         if TOKENIZER_FILE in like.manifest.hashes:
             (folder / TOKENIZER_FILE).write_bytes(like.read_file(TOKENIZER_FILE))
-        made = {"precision": precision.name, "inference_precision": precision.arithmetic}
-        return seal(folder, dataclasses.replace(like.manifest, **made))  # type: ignore[arg-type]
+        return seal(folder, dataclasses.replace(like.manifest, **changes))
 
     def conclude(self, judged: Judged, kind: type[R], **more: Any) -> R:
         """Time the judged model, and put together all that is known of it. `more` adds fields, or replaces them."""
@@ -133,7 +145,9 @@ class Assignment(contextlib.ExitStack):
         if evidence and judged.verdict.met:
             evidence.remark_on(judged, settings)
         before, after = self.latencies([self.source, judged.bundle], _TIMING_SECONDS)
-        remark_on_speed(before / after, after, judged.bundle, self.feed, settings)
+        kernel_times = functools.cache(lambda: judged.kernel_times(self.feed, settings))
+        remark_on_speed(before / after, after, judged.bundle, kernel_times)
+        has_costs = manifest.precision == "int8" and judged.float_layers
         fields = {
             **vars(judged.verdict if judged.is_compressed else dataclasses.replace(judged.verdict, met=False)),
             **vars(Speed(before / after, after, before)),
@@ -152,22 +166,31 @@ class Assignment(contextlib.ExitStack):
             "recipe": self.recipe(),
             "assumptions": tuple(dict.fromkeys(self.remarks.assumptions)),
             "warnings": tuple(dict.fromkeys(self.remarks.warnings)),
+            "backend": backend_of(judged.bundle),
+            "higher_is_better": evidence.referee.metric.higher_is_better if evidence else True,
+            "destination": self.destination,
+            "changes": changes_of(judged, dataclasses.replace(manifest, labels=self._labels), self.stage.relative),
+            "float_costs": float_costs(judged, kernel_times()) if has_costs else (),
+            "machine": this_machine(settings.device),
         }
         return kind(**fields | more)
 
     def publish(self, judged: Judged, result: R, verb: str, weights: dict[str, Any] | None = None) -> R:
         """`weights` describes the checkpoint behind the result, where that is no longer the source's."""
-        source, stage, evidence = self.source, self.stage, self.evidence
+        source, stage = self.source, self.stage
         origin = dict(source.manifest.source)
         if origin.get("path"):
             origin["path"] = stage.relative(source.path.resolve() / origin["path"])
         measured = {key: value for key, value in result.to_dict().items() if key not in result.not_stored}
         manifest = dataclasses.replace(
             judged.bundle.manifest,
-            labels=source.manifest.labels or (evidence.referee.data.class_names if evidence else None),
+            labels=self._labels,
             source=weights or origin,
             data=stage.relative(self._data) if is_data_path(self._data) else None,
-            versions={**source.manifest.versions, **library_versions(["openvino", "nncf"])},
+            versions={
+                **source.manifest.versions,
+                **library_versions(["openvino", "nncf" if result.backend == "openvino" else result.backend]),
+            },
             steps=(*source.manifest.steps, {"name": verb, **measured}),
         )
         seal(judged.bundle.path, manifest)

@@ -5,22 +5,31 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.errors import InputError, choose
 from ovdeploy.runtime.devices import device_choices
+from ovdeploy.runtime.onnx_session import OnnxSettings
 from ovdeploy.runtime.settings import MODES, precision_named
 from ovdeploy.runtime.startup import Startup
 from ovdeploy.runtime.timing import settled, time_in_turns
-from ovdeploy.workflows.benchmarking.contenders import Contender, batches_for, on_onnxruntime, on_openvino
+from ovdeploy.workflows.benchmarking.contenders import (
+    Contender,
+    batches_for,
+    on_onnxruntime,
+    on_openvino,
+    onnxruntime_peers,
+)
 from ovdeploy.workflows.benchmarking.entrants import Entrant, Entrants
 from ovdeploy.workflows.benchmarking.plan import Plan, device_list, peer_list, require_positive, sweep
 from ovdeploy.workflows.benchmarking.results import Accuracy, BenchmarkResult, Measurement, Tuning, speedup_of
 from ovdeploy.workflows.benchmarking.tuning import tune as tune_model
 from ovdeploy.workflows.models import ModelOptions, check_options
+from ovdeploy.workflows.particulars import this_machine
+from ovdeploy.workflows.reproducing import arguments_of, as_recipe
 from ovdeploy.workflows.result_files import check_result_file, write_result_file
 
 __all__ = ["BenchmarkResult", "Measurement", "benchmark"]
@@ -45,6 +54,10 @@ def benchmark(
     tune: bool = False,
     max_latency: float | None = None,
     min_throughput: float | None = None,
+    backend: str = "openvino",
+    providers: str | Sequence[str] | None = None,
+    graph_optimization: str | None = None,
+    backend_options: Mapping[str, Any] | None = None,
     output: StrPath | None = None,
     **options: Unpack[ModelOptions],
 ) -> BenchmarkResult:
@@ -53,6 +66,7 @@ def benchmark(
     `batch`, `streams` and `threads` take several values for a sweep. `max_latency` (the median, in milliseconds)
     and `min_throughput` (samples a second) decide the result's `met`. docs/benchmarking.md has the rest.
     """
+    asked = arguments_of(benchmark, locals())
     check_options(options)
     plan = Plan(
         devices=device_list(device),
@@ -64,6 +78,7 @@ def benchmark(
         inference_precision=None if inference_precision is None else precision_named(inference_precision),
         peers=peer_list(baseline),
         tune=tune,
+        session=OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options),
     )
     require_positive("--max-latency", max_latency)
     require_positive("--min-throughput", min_throughput)
@@ -82,7 +97,10 @@ def benchmark(
         rows = _measure([*_own(entrants, plan), *peers], plan, profile=profile)
     failures = tuple(_failures(rows, max_latency, min_throughput))
     assumptions, warnings = (tuple(dict.fromkeys(said)) for said in (remarks.assumptions, remarks.warnings))
-    result = BenchmarkResult(rows, not failures, failures, tunings, assumptions, warnings)
+    asked.pop("models", None)
+    asked["backend_option"] = [f"{key}={value}" for key, value in asked.pop("backend_options", {}).items()] or None
+    recipe = as_recipe({"model": [entrant.source for entrant in entrants], **asked}, str)
+    result = BenchmarkResult(rows, not failures, failures, tunings, assumptions, warnings, this_machine(), recipe)
     if output is not None:
         write_result_file(output, result)
     return result
@@ -90,6 +108,9 @@ def benchmark(
 
 def _own(entrants: list[Entrant], plan: Plan) -> Iterator[Contender]:
     for entrant in journal.track(entrants, "Compiling"):
+        if plan.session:
+            yield from on_onnxruntime(entrant, plan)
+            continue
         variants = plan.variants(entrant.bundle.manifest.inference_precision)
         for settings, batch in itertools.product(variants, batches_for(entrant, plan)):
             yield on_openvino(entrant, settings, batch)
@@ -104,7 +125,7 @@ def _peers(
 
             yield from on_torch(entrants, plan, options, scope)
         else:
-            yield from on_onnxruntime(entrants, plan)
+            yield from onnxruntime_peers(entrants, plan)
 
 
 def _tunings(entrants: list[Entrant], plan: Plan) -> Iterator[Tuning]:
@@ -146,7 +167,7 @@ def _measure(contenders: list[Contender], plan: Plan, *, profile: bool) -> tuple
 
 
 def _failures(rows: Sequence[Measurement], max_latency: float | None, min_throughput: float | None) -> Iterator[str]:
-    for row in (row for row in rows if row.backend == "openvino"):
+    for row in (row for row in rows if row.backend == rows[0].backend):
         subject = f"{row.model} on {row.device} at batch {row.batch}"
         if max_latency is not None and row.latency_ms.p50 > max_latency:
             yield f"{subject} takes {row.latency_ms.p50:.4g} ms; --max-latency is {max_latency:g} ms."

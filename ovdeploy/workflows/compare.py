@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -17,6 +18,7 @@ from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.subjects import Subject, graph_subject
 from ovdeploy.exporting.verification import check
 from ovdeploy.results import Result
+from ovdeploy.runtime.onnx_session import OnnxSettings
 from ovdeploy.workflows.models import ModelOptions, check_options, display_name, is_graph
 
 
@@ -30,6 +32,7 @@ class CompareResult(Result):
     parity: Parity
     layers: tuple[LayerDifference, ...]
     first_divergence: str | None
+    backend: str = "openvino"
 
 
 def compare(
@@ -39,17 +42,28 @@ def compare(
     data: Any = None,
     layers: bool = False,
     tolerance: float | None = None,
+    backend: str = "openvino",
+    providers: str | Sequence[str] | None = None,
+    graph_optimization: str | None = None,
+    backend_options: Mapping[str, Any] | None = None,
+    threads: int | None = None,
     **options: Unpack[ModelOptions],
 ) -> CompareResult:
     """Run any two of a module, a checkpoint, ONNX, IR and a bundle on the same inputs.
 
     `layers` also compares them module by module. The options say how to load a checkpoint.
+    With `backend="onnxruntime"`, each side that has an ONNX form runs under ONNX Runtime, with its options.
     """
     check_options(options)
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance is {tolerance}; it must be zero or more.")
+    session = OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options)
     with contextlib.ExitStack() as scope:
-        graphs = [graph_subject(model, options) if is_graph(model) else None for model in (first, second)]
+        graphs = [
+            graph_subject(model, options, session, threads) if is_graph(model) else None for model in (first, second)
+        ]
+        if session and not any(graph and graph.in_session for graph in graphs):
+            raise InputError("--backend onnxruntime needs an ONNX file, or a bundle that holds one; neither side is.")
         # A bundle knows its preprocessing, so it is the better guide to what the inputs are.
         guide = max(filter(None, graphs), key=lambda graph: graph.has_manifest, default=None)
         reference, other = (
@@ -89,6 +103,7 @@ def compare(
         parity,
         differences,
         None if parity.passed else next(diverging, None),
+        "onnxruntime" if session else "openvino",
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -27,6 +27,7 @@ from ovdeploy.reports.tables import confusion_table, write_csv
 from ovdeploy.results import Result
 from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, backend_of
 from ovdeploy.workflows.defaults import find_data
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name
 from ovdeploy.workflows.sampling import some_of
@@ -44,6 +45,7 @@ class EvaluateResult(Result):
     warnings: tuple[str, ...]
     confusion: Confusion | None = None
     exits: tuple[ExitScore, ...] | None = None
+    backend: str = "openvino"
 
 
 def evaluate(
@@ -57,13 +59,22 @@ def evaluate(
     confusion: bool = False,
     csv: StrPath | None = None,
     plot: StrPath | None = None,
+    backend: str = "openvino",
+    providers: str | Sequence[str] | None = None,
+    graph_optimization: str | None = None,
+    backend_options: Mapping[str, Any] | None = None,
+    threads: int | None = None,
     **options: Unpack[ModelOptions],
 ) -> EvaluateResult:
     """Score a model on all of `data`, at the precision that it runs in. Other than a bundle is exported first.
 
     With `exit_thresholds`, each sample is judged at the first output whose top probability reaches its
     threshold. `confusion` adds the confusion matrix, which `csv` and `plot` also write to files.
+    `backend="onnxruntime"` runs the model's ONNX form; docs/onnx-runtime.md has its options.
     """
+    session = OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options)
+    if session:
+        session.refuse_device(device)
     with journal.recording() as remarks, as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
         data = find_data(bundle) if data is None else data
         if data is None:
@@ -77,7 +88,15 @@ def evaluate(
         remaining = iter(dataset)
         some = list(itertools.islice(remaining, SAMPLES_TO_SEE))
         chosen = _metric(metric, exits.manifest if exits else bundle.manifest, some)
-        engine = Engine(graph, bundle.signature, Settings(device, "throughput", bundle.manifest.inference_precision))
+        engine = (
+            OnnxSession.of(bundle, threads=threads, settings=session)
+            if session
+            else Engine(
+                graph, bundle.signature, Settings(device, "throughput", bundle.manifest.inference_precision, threads)
+            )
+        )
+        if not session and backend_of(bundle) == "onnxruntime":
+            journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime is the other way")
         scored, records = run_over(engine, itertools.chain(some, remaining)), []
         for _, sample, outputs in journal.track(scored, "Scoring", operator.length_hint(dataset)):
             answer = exits.take(outputs, with_target(sample), chosen) if exits else outputs
@@ -101,6 +120,7 @@ def evaluate(
         warnings=tuple(remarks.warnings),
         confusion=matrix,
         exits=exits.scores(chosen) if exits else None,
+        backend="onnxruntime" if session else "openvino",
     )
 
 

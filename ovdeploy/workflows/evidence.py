@@ -11,7 +11,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.data_checks import checked_calibration, require_finite
-from ovdeploy.calibration.judging import Judged
+from ovdeploy.calibration.judging import Judged, Shipped
 from ovdeploy.data.batching import stack
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions
@@ -63,7 +63,7 @@ class Evidence:
         chosen = resolve_metric(metric, source.manifest, some, lower_is_better=lower_is_better)
         if chosen.imitate and metric is None:
             journal.note("The data has no labels, so the metric is agreement with the float model")
-        referee, indices = Referee(reference, samples, chosen), split.outside_calibration
+        referee, indices = Referee(reference, samples, chosen, source.manifest), split.outside_calibration
         # The first samples are enough to clear a sound model; an accusation rests on all of them.
         is_suspect = chosen.chance is not None and doubt_about(chosen, referee.baseline(indices[:_SANITY_SAMPLES]))
         if is_suspect and (doubt := doubt_about(chosen, referee.baseline(indices))):
@@ -80,7 +80,7 @@ class Evidence:
             )
         if len(signature.outputs) > 1 and judged.bundle.manifest.task != "detection":
             some = list(self.referee.data.subset(self.split.held_out[:_SANITY_SAMPLES]))
-            engine = Engine(judged.bundle.read_model(), signature, settings)
+            engine = Shipped.load(judged.bundle, settings).engine
             sides = (outputs_in_order(runner, some) for runner in (self.referee.reference, engine))
             shares = unexplained_by_output(list(map(gaps, *sides)))
             for name in (spec.name for spec in signature.outputs[1:] if shares[spec.name] > _NOTABLE_ERROR):

@@ -16,8 +16,9 @@ from ovdeploy.calibration.planning import first_recipe, ignored_nodes, postproce
 from ovdeploy.calibration.precisions import Precision, convert_without_calibration
 from ovdeploy.calibration.search import Search
 from ovdeploy.calibration.trials import Limits
-from ovdeploy.errors import BudgetError, InputError
+from ovdeploy.errors import BudgetError, InputError, choose
 from ovdeploy.evaluation.budget import LOOK_SHARES, Budget
+from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
 from ovdeploy.workflows.assignment import Assignment, Terms, destination_for
 from ovdeploy.workflows.defaults import find_data, is_compressed, only_float_bundle
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name, is_graph
@@ -38,6 +39,7 @@ def quantize(
     calibration_data: Any = None,
     precision: str = "int8",
     weights_only: bool = False,
+    format: str = "ir",
     ignore: str | Sequence[str] = (),
     quantize_postprocessing: bool = False,
     target_device: str | None = None,
@@ -53,6 +55,7 @@ def quantize(
 
     The verdict is measured on the saved file, on samples that neither calibration nor the search used.
     With `finetune`, it trains on `train_data` where calibration misses, or leaves costly layers in float.
+    With `format="onnx"` the result is QDQ ONNX, judged and timed under ONNX Runtime.
     On a miss this raises BudgetError, whose `result` has the best numbers reached, and writes nothing.
     The arguments are the flags of `ovdeploy quantize`, described in docs/quantization.md.
     """
@@ -73,7 +76,10 @@ def quantize(
         raise InputError(
             "--finetune trains for INT8 weights and activations. Leave out --precision and --weights-only."
         )
-    with Assignment(terms, destination_for(model, output, wanted.name)) as assignment:
+    as_onnx = choose("format", format, ("ir", "onnx")) == "onnx"
+    if as_onnx:
+        _check_for_onnx(wanted, device, finetune=finetune)
+    with Assignment(terms, destination_for(model, output, "int8-onnx" if as_onnx else wanted.name)) as assignment:
         wanted.require_support(assignment.settings.device)
         assignment.settings = dataclasses.replace(assignment.settings, inference_precision=wanted.arithmetic)
         trained = None
@@ -89,18 +95,34 @@ def quantize(
             assignment.source = assignment.enter_context(as_bundle(model, cast(ModelOptions, options)))
             if is_compressed(assignment.source):
                 raise InputError(f"{display_name(model)} is quantized already. Start from its float model.")
+            if as_onnx:
+                checked_onnx_file(assignment.source)
             if placement.patterns:
                 # A mistyped pattern is reported before the data is read.
                 left_in_float(assignment.source.read_model(), assignment.source, placement, calibrates=False)
             if data is not None:
                 assignment.take_evidence(data, calibration_data, options, calibrates=wanted.calibrates)
-            judged, stopped, _ = _calibrate(assignment, wanted, placement, looks=len(LOOK_SHARES))
+            if as_onnx:
+                from ovdeploy.workflows.onnx_target import search_onnx
+
+                judged, stopped = search_onnx(assignment, placement)
+            else:
+                judged, stopped, _ = _calibrate(assignment, wanted, placement, looks=len(LOOK_SHARES))
         result, stopped = trained or (assignment.conclude(judged, QuantizeResult), stopped)
         if result.met is False:
             raise BudgetError(
                 explain_miss(result, stopped) if trained or judged.is_compressed else NOTHING_QUANTIZED, result
             )
         return result if trained else assignment.publish(judged, result, "quantize")
+
+
+def _check_for_onnx(wanted: Precision, device: str, *, finetune: bool) -> None:
+    if finetune or not wanted.calibrates or device.strip().upper() != "CPU":
+        raise InputError(
+            "--format onnx calibrates INT8 weights and activations for ONNX Runtime on the CPU. "
+            "Leave out --finetune, --precision, --weights-only and --device."
+        )
+    onnxruntime()
 
 
 def left_in_float(graph: ov.Model, source: Bundle, placement: Placement, *, calibrates: bool) -> frozenset[str]:
@@ -118,11 +140,8 @@ def _calibrate(
     ignored = left_in_float(graph, source, placement, calibrates=wanted.calibrates)
     if not wanted.calibrates:
         referee = evidence.referee if evidence else None
-        return (
-            convert_without_calibration(graph, wanted, ignored, save, settings, referee, assignment.terms.budget),
-            None,
-            None,
-        )
+        judged = convert_without_calibration(graph, wanted, ignored, save, settings, referee, assignment.terms.budget)
+        return dataclasses.replace(judged, scores=referee.latest if referee else None), None, None
     search = Search(assignment.trials, save, looks)
     judged = search.run(graph, first_recipe(graph, ignored, settings.device, placement.target_device))
     return judged, search.stopped, search.plain

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.trials import Trial
 from ovdeploy.evaluation.budget import Budget, Verdict, format_drop, format_value
+from ovdeploy.evaluation.changes import Changes
 from ovdeploy.results import Result
-from ovdeploy.runtime.engine import Settings
 from ovdeploy.runtime.kernels import Layer
-from ovdeploy.runtime.profiling import profile
+from ovdeploy.runtime.profiling import KernelTime, ModuleTime
 
 if TYPE_CHECKING:
     from ovdeploy.training.run_folder import Epoch
@@ -26,7 +25,7 @@ NOTHING_QUANTIZED = (
     "or a recurrent layer that is not ignored."
 )
 _WORTHWHILE_SPEEDUP = 1.05
-_CONVERSIONS = ("Reorder", "FakeQuantize", "Convert")
+_CONVERSIONS = ("Reorder", "FakeQuantize", "Convert", "QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,17 @@ class QuantizeResult(Speed, Verdict, Result):
     recipe: Mapping[str, Any] = dataclasses.field(repr=False)
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+    # The runtime that judged and timed it: openvino or onnxruntime.
+    backend: str
+    higher_is_better: bool
+    # Where the bundle went, or would have gone. The paths in `recipe` and `changes` start from there.
+    destination: Path
+    changes: Changes | None = dataclasses.field(repr=False)
+    float_costs: tuple[ModuleTime, ...] = dataclasses.field(repr=False)
+    machine: Mapping[str, str] = dataclasses.field(repr=False)
 
     # What a bundle's manifest leaves out: paths, and what its graph tells anyway.
-    not_stored: ClassVar = ("bundle", "layers", "checkpoint", "study", "recipe_file", "tuning", "report")
+    not_stored: ClassVar = ("bundle", "layers", "checkpoint", "study", "recipe_file", "tuning", "destination")
 
 
 @dataclass(frozen=True)
@@ -68,15 +75,14 @@ class TrainedResult(QuantizeResult):
     history: tuple[Epoch, ...] = dataclasses.field(repr=False)
 
 
-def remark_on_speed(speedup: float, latency_ms: float, result: Bundle, feed: Tensors, settings: Settings) -> None:
+def remark_on_speed(
+    speedup: float, latency_ms: float, result: Bundle, kernel_times: Callable[[], list[KernelTime]]
+) -> None:
     if speedup < _WORTHWHILE_SPEEDUP and result.manifest.precision != "fp32":
-        journal.warn(
-            f"The result is not faster here ({speedup:.2f}×): {_why_slow(result, feed, settings, latency_ms)}."
-        )
+        journal.warn(f"The result is not faster here ({speedup:.2f}×): {_why_slow(kernel_times(), latency_ms)}.")
 
 
-def _why_slow(result: Bundle, feed: Tensors, settings: Settings, latency_ms: float) -> str:
-    times = profile(result.read_model(), result.signature, feed, settings, runs=20)
+def _why_slow(times: list[KernelTime], latency_ms: float) -> str:
     total = sum(time.seconds for time in times) or 1.0
     int8 = sum(time.seconds for time in times if time.kernel.computes and time.kernel.precision == "int8")
     in_float = sum(time.seconds for time in times if time.kernel.computes) - int8
@@ -109,6 +115,8 @@ def explain_miss(result: QuantizeResult, stopped: str | None, remedies: Sequence
         advice = [advice[0], *remedies]
     elif isinstance(result, TrainedResult):
         advice = [advice[0], "more --train-data", "another --lr", "--ignore for the layers that matter most"]
+    elif result.backend == "onnxruntime":
+        advice.append("--format ir, whose search can also repair outliers and train")
     elif result.precision == "int8":
         advice.append("training, with --finetune --train-data PATH")
     else:

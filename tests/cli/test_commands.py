@@ -42,7 +42,14 @@ def test_the_two_commands_work_as_typed_on_a_torchvision_checkpoint(cli, images)
     assert "./data" in result.err
     for word in ("baseline", "result", "95% interval", "size", "speed-up", "in float"):
         assert word in result.out
-    assert sorted(path.name for path in Path().iterdir()) == ["data", "model.int8.ov", "model.ov", "model.pth"]
+    assert sorted(path.name for path in Path().iterdir()) == [
+        "data",
+        "model.int8.html",
+        "model.int8.ov",
+        "model.ov",
+        "model.pth",
+    ]
+    assert result.out.endswith("Report: model.int8.html\n")
 
 
 def test_each_verb_prints_one_json_object_with_the_promised_keys(cli, checkpoint, images):
@@ -204,6 +211,7 @@ def test_an_interrupt_leaves_the_earlier_bundle_whole(command, bundle, images, b
 def test_the_demo_runs_and_leaves_its_files(cli):
     outcome = cli("demo", "--json")
     assert outcome.status == 0
+    assert "The budget is met" in Path(outcome.json["report"]).read_text(encoding="utf-8")
     result = outcome.json["quantize"]
     assert result["met"]
     assert result["achieved"] > 0.95

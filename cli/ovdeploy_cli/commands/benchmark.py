@@ -3,7 +3,9 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli.options import EXPORTING, MODEL_HELP, MetricName, parsed, reading
+from ovdeploy_cli.backend_options import backends, parsed_with_backend
+from ovdeploy_cli.html_report import Page
+from ovdeploy_cli.options import EXPORTING, MODEL_HELP, MetricName, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.runtime_options import InferencePrecision, ResultFile
@@ -14,7 +16,7 @@ def _sweep(what: str) -> Any:
     return typer.Option(metavar="N,N", help=f"{what}; several make a sweep.")
 
 
-@command(reading, *EXPORTING)
+@command(backends, reading, *EXPORTING)
 def benchmark(
     models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None,
     device: Annotated[str, typer.Option(metavar="NAMES", help="OpenVINO devices, such as CPU,iGPU.")] = "CPU",
@@ -34,9 +36,11 @@ def benchmark(
         float | None, typer.Option(metavar="N", help="Exit 3 if a row does fewer samples a second.")
     ] = None,
     output: ResultFile = None,
+    report: Annotated[str | None, typer.Option(metavar="FILE", help="Write an HTML report.")] = None,
     **options: Any,
 ) -> Report:
     """Time models side by side, in alternating rounds."""
+    page = Page.take_from({"report": report}, by_default=False)
     result = ovdeploy.benchmark(
         *models or (),
         device=device,
@@ -54,6 +58,6 @@ def benchmark(
         max_latency=max_latency,
         min_throughput=min_throughput,
         output=output,
-        **parsed(options),
+        **parsed_with_backend(options),
     )
-    return benchmarked(result)
+    return page.added_to(benchmarked(result), result)

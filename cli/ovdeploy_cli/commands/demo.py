@@ -5,6 +5,7 @@ import typer
 from rich.console import Group
 
 import ovdeploy
+from ovdeploy_cli.html_report import Page
 from ovdeploy_cli.rendering import Report, plain
 from ovdeploy_cli.running import command
 from ovdeploy_cli.views.benchmark import benchmarked
@@ -37,4 +38,5 @@ def demo(
     }
     views = [part for report in steps.values() for part in (report.view, plain(""))]
     closing = plain(f"The files are in {folder}; its README.txt has the commands that repeat these steps.")
-    return Report({"folder": str(folder), **{name: step.data for name, step in steps.items()}}, Group(*views, closing))
+    data = {"folder": str(folder), **{name: step.data for name, step in steps.items()}}
+    return Page().added_to(Report(data, Group(*views, closing)), result)

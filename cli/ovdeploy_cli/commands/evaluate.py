@@ -3,14 +3,15 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
+from ovdeploy_cli.backend_options import Threads, backends, parsed_with_backend
 from ovdeploy_cli.number_lists import shares
-from ovdeploy_cli.options import EXPORTING, Data, Device, MetricName, Model, parsed, reading
+from ovdeploy_cli.options import EXPORTING, Data, Device, MetricName, Model, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.views.evaluate import evaluated
 
 
-@command(reading, *EXPORTING)
+@command(backends, reading, *EXPORTING)
 def evaluate(
     model: Model = None,
     data: Data = None,
@@ -23,6 +24,7 @@ def evaluate(
     csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write the confusion matrix as CSV.")] = None,
     plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw the confusion matrix as PNG.")] = None,
     device: Device = "CPU",
+    threads: Threads = None,
     **options: Any,
 ) -> Report:
     """Score a model on labelled data."""
@@ -36,6 +38,7 @@ def evaluate(
         csv=csv,
         plot=plot,
         device=device,
-        **parsed(options),
+        threads=threads,
+        **parsed_with_backend(options),
     )
     return evaluated(result)

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
+from ovdeploy_cli.html_report import Page, reporting
 from ovdeploy_cli.options import EXPORTING, Data, Model, Output, parsed, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
@@ -11,7 +12,7 @@ from ovdeploy_cli.training_options import judging, placing, training
 from ovdeploy_cli.views.quantize import quantized
 
 
-@command(judging, training, placing, reading, *EXPORTING)
+@command(judging, training, placing, reading, *EXPORTING, reporting)
 def finetune(
     model: Model = None,
     data: Data = None,
@@ -31,6 +32,9 @@ def finetune(
     """Train with quantizers in place until the exported model meets the budget."""
     resumed = {"true": True, "false": False}.get(str(resume or False).lower(), resume)
     own = {"precision": precision, "resume": resumed, "processes": processes, "cores": cores, "launcher": launcher}
-    report = quantized(ovdeploy.finetune(model, data, output=output, **own | parsed(options)), "Fine-tuned")
+    report = Page.take_from(options, output).around(
+        lambda: ovdeploy.finetune(model, data, output=output, **own | parsed(options)),
+        lambda result: quantized(result, "Fine-tuned"),
+    )
     # Under torchrun, one process speaks for all.
     return report if os.environ.get("RANK", "0") == "0" else Report(report.data, "")

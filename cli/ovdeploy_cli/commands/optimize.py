@@ -1,6 +1,7 @@
 from typing import Annotated, Any
 
 import ovdeploy
+from ovdeploy_cli.html_report import Page, reporting
 from ovdeploy_cli.options import EXPORTING, Data, Model, Output, in_panel, parsed, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
@@ -32,7 +33,8 @@ def _searching(
 ) -> None: ...
 
 
-@command(judging, _searching, training, placing, reading, *EXPORTING)
+@command(judging, _searching, training, placing, reading, *EXPORTING, reporting)
 def optimize(model: Model = None, data: Data = None, output: Output = None, **options: Any) -> Report:
     """Search for the fastest model within the budget: precision, pruning and training."""
-    return optimized(ovdeploy.optimize(model, data, output=output, **parsed(options)))
+    page = Page.take_from(options, output)
+    return page.around(lambda: ovdeploy.optimize(model, data, output=output, **parsed(options)), optimized)

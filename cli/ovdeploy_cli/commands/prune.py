@@ -1,6 +1,7 @@
 from typing import Annotated, Any
 
 import ovdeploy
+from ovdeploy_cli.html_report import Page, reporting
 from ovdeploy_cli.options import EXPORTING, Data, Model, Output, in_panel, parsed, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
@@ -39,7 +40,8 @@ def _pruning(
 ) -> None: ...
 
 
-@command(_pruning, judging, training, reading, *EXPORTING)
+@command(_pruning, judging, training, reading, *EXPORTING, reporting)
 def prune(model: Model = None, data: Data = None, output: Output = None, **options: Any) -> Report:
     """Remove channels for real, and train what is left. With a target, --drop is optional."""
-    return pruned(ovdeploy.prune(model, data, output=output, **parsed(options)))
+    page = Page.take_from(options, output)
+    return page.around(lambda: ovdeploy.prune(model, data, output=output, **parsed(options)), pruned)

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
+from ovdeploy_cli.html_report import Page, reporting
 from ovdeploy_cli.options import EXPORTING, Data, Model, Output, parsed, reading
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
@@ -10,7 +11,7 @@ from ovdeploy_cli.training_options import judging, placing, training
 from ovdeploy_cli.views.quantize import quantized
 
 
-@command(judging, placing, training, reading, *EXPORTING)
+@command(judging, placing, training, reading, *EXPORTING, reporting)
 def quantize(
     model: Model = None,
     data: Data = None,
@@ -20,6 +21,9 @@ def quantize(
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Compress only the weights, which needs no data.")
     ] = False,
+    format: Annotated[
+        str, typer.Option(metavar="NAME", help="ir, or onnx for QDQ ONNX judged under ONNX Runtime.")
+    ] = "ir",
     max_trials: Annotated[int | None, typer.Option(metavar="N", help="Try at most this many candidates.")] = None,
     finetune: Annotated[
         bool, typer.Option("--finetune", help="Train where calibration misses, or leaves costly layers in float.")
@@ -33,4 +37,7 @@ def quantize(
     if not finetune:
         skip_other_frameworks()
     own = {"precision": precision, "weights_only": weights_only, "max_trials": max_trials, "finetune": finetune}
-    return quantized(ovdeploy.quantize(model, data, output=output, **own | parsed(options)))
+    page = Page.take_from(options, output)
+    return page.around(
+        lambda: ovdeploy.quantize(model, data, format=format, output=output, **own | parsed(options)), quantized
+    )

@@ -26,7 +26,7 @@ _SETTINGS: Columns = {
 
 def benchmarked(result: BenchmarkResult) -> Report:
     rows = result.results
-    own = [row for row in rows if row.backend == "openvino"]
+    own = [row for row in rows if row.backend == rows[0].backend]
     # A setting gets a column only where it tells rows apart; the footer has the others.
     varied = {name: cell for name, cell in _SETTINGS.items() if name == "on" or len(set(map(cell, own))) > 1}
     names: Columns = {"model": lambda row: row.model, **varied}
@@ -82,7 +82,7 @@ def _footer(rows: Sequence[Measurement], first: Measurement, varied: Columns) ->
         yield f"With tuned settings: {', '.join(tuned)}"
     for row in {row.backend: row for row in rows if row.backend != "openvino"}.values():
         threads = f", with {row.threads} thread(s)" if row.threads and "threads" not in varied else ""
-        yield f"{row.backend} runs one call at a time on the CPU{threads}"
+        yield f"{row.backend} runs one call at a time on the {row.device}{threads}"
     if len(rows) > 1:
         yield "The speed-up is against the first row, with its 95% interval"
 

@@ -16,13 +16,14 @@ if TYPE_CHECKING:
 
 def quantized(result: QuantizeResult, done: str = "Quantized", more: Sequence[tuple[str, object]] = ()) -> Report:
     timing = f"{milliseconds(result.latency_ms)} ms, from {milliseconds(result.float_latency_ms)} ms"
+    where = f"on {result.device}" if result.backend == "openvino" else "under ONNX Runtime, against the float IR"
     stored = Counter(layer.weights for layer in result.layers).most_common()
     weights = ", ".join(f"{count} with {kind.upper()} weights" for kind, count in stored)
     rows = [
         *(_verdict_rows(result) if result.metric else []),
         *more,
         ("size", f"{file_size(result.size_bytes)}, from {file_size(result.float_size_bytes)}"),
-        ("speed-up", f"{result.speedup:.2f}× ({timing}, on {result.device})"),
+        ("speed-up", f"{result.speedup:.2f}× ({timing}, {where})"),
         ("layers", weights if result.precision.endswith("-weights") else precision_counts(result.layers)),
         ("in float", None if result.precision == "fp32" else first_few(result.float_layers, 30) or "none"),
         ("checkpoint", getattr(result, "checkpoint", None)),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,12 +17,14 @@ from ovdeploy.runtime.devices import device_name
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import kernels_of
 from ovdeploy.runtime.loading import Loader
+from ovdeploy.runtime.onnx_session import OnnxSession, checked_onnx_file, onnx_file
 from ovdeploy.runtime.profiling import ModuleTime, profile, time_by_module
 from ovdeploy.runtime.settings import Settings
 from ovdeploy.runtime.startup import StartupJob
 from ovdeploy.runtime.timing import Turn, one_at_a_time, turn_for
 from ovdeploy.workflows.benchmarking.entrants import Entrant
 from ovdeploy.workflows.benchmarking.inputs import typical
+from ovdeploy.workflows.benchmarking.onnx_startup import OnnxStartupJob
 from ovdeploy.workflows.benchmarking.plan import Plan
 from ovdeploy.workflows.benchmarking.results import Setup
 
@@ -75,24 +79,44 @@ def on_openvino(entrant: Entrant, settings: Settings, batch: int) -> Contender:
     return Contender(entrant, setup, engine, feed, turn_for(engine, feeds, settings.mode), startup, by_module)
 
 
-def on_onnxruntime(entrants: list[Entrant], plan: Plan) -> Iterator[Contender]:
-    from ovdeploy.runtime.onnx_session import OnnxSession, onnx_file
-
-    files = [(entrant, file) for entrant in entrants if (file := onnx_file(entrant.bundle))]
-    if not files:
+def onnxruntime_peers(entrants: list[Entrant], plan: Plan) -> Iterator[Contender]:
+    able = [entrant for entrant in entrants if onnx_file(entrant.bundle)]
+    if not able:
         raise InputError(
             "--baseline onnxruntime needs a model in ONNX form, and a quantized bundle or an IR has none. "
             "Name the float bundle, or an .onnx file, as well."
         )
-    for (entrant, file), threads in itertools.product(files, plan.threads):
-        session = OnnxSession.of(entrant.bundle, threads=threads)
-        size = sum(part.stat().st_size for part in (file, file.with_name(f"{file.name}.data")) if part.exists())
-        # FP16 weights are made after the ONNX file.
-        precision = entrant.bundle.manifest.precision
-        precision = "fp32" if precision == "fp16" and entrant.bundle.is_folder else precision
+    for entrant in able:
+        yield from on_onnxruntime(entrant, plan)
+
+
+def on_onnxruntime(entrant: Entrant, plan: Plan) -> Iterator[Contender]:
+    bundle, file = entrant.bundle, checked_onnx_file(entrant.bundle)
+    size = sum(part.stat().st_size for part in (file, file.with_name(f"{file.name}.data")) if part.exists())
+    # FP16 weights are made after the ONNX file.
+    precision = "fp32" if bundle.manifest.precision == "fp16" and bundle.is_folder else bundle.manifest.precision
+    for threads in plan.threads:
+        session = OnnxSession.of(bundle, threads=threads, settings=plan.session)
         for batch in batches_for(entrant, plan):
             setup = peer_setup(entrant, "onnxruntime", precision, batch=batch, threads=threads, size_bytes=size)
-            yield on_peer(entrant, setup, session)
+            if session.device != "CPU":
+                setup = dataclasses.replace(setup, device=session.device, device_name=session.device)
+            row = on_peer(entrant, setup, session)
+            startup = OnnxStartupJob(
+                bundle.path.absolute(), Settings(threads=threads), 1, row.feed, session=plan.session
+            )
+            # As a peer it is only a yardstick, and has no profile.
+            by_module = functools.partial(_onnx_profile, session, entrant, batch) if plan.session else tuple
+            yield dataclasses.replace(row, startup=startup, profile=by_module)
+
+
+def _onnx_profile(session: OnnxSession, entrant: Entrant, batch: int) -> tuple[ModuleTime, ...]:
+    from ovdeploy.calibration.onnx_layers import kernel_times, module_behind, wiring_of
+
+    bundle, wiring = entrant.bundle, wiring_of(entrant.bundle)
+    feed = typical(entrant.inputs.feeds(bundle.signature.fixed_batch or batch))
+    modules = {node.name: name for node in wiring.nodes if (name := module_behind(node, bundle.manifest.modules))}
+    return time_by_module(kernel_times(session, wiring, feed, _PROFILED_RUNS), modules)
 
 
 def peer_setup(
@@ -114,10 +138,8 @@ def peer_setup(
 
 def on_peer(entrant: Entrant, setup: Setup, runner: OtherRuntime) -> Contender:
     feeds = entrant.inputs.feeds(setup.batch)
-    endless, feed, startup = itertools.cycle(feeds), typical(feeds), None
-    if setup.backend == "onnxruntime":
-        startup = StartupJob(entrant.bundle.path.absolute(), Settings(threads=setup.threads), 1, feed, setup.backend)
-    return Contender(entrant, setup, runner, feed, one_at_a_time(lambda: runner(next(endless))), startup)
+    endless = itertools.cycle(feeds)
+    return Contender(entrant, setup, runner, typical(feeds), one_at_a_time(lambda: runner(next(endless))))
 
 
 def _kernel_precision(engine: Engine) -> str | None:

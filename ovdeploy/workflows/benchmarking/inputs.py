@@ -75,7 +75,7 @@ class Inputs:
         records = [metric.record(outputs, with_target(sample)) for _, sample, outputs in scored]
         if doubt := doubt_about(metric, records):
             journal.warn(doubt)
-        return Accuracy(metric.name, metric.value(records), len(records), metric.is_share)
+        return Accuracy(metric.name, metric.value(records), len(records), metric.is_share, metric.higher_is_better)
 
 
 def typical(feeds: list[Tensors]) -> Tensors:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ovdeploy.errors import InputError, choose
+from ovdeploy.runtime.onnx_session import OnnxSettings
 from ovdeploy.runtime.settings import Settings, require_count
 
 PEERS = ("torch", "onnxruntime")
@@ -30,11 +31,24 @@ class Plan:
     inference_precision: str | None
     peers: tuple[str, ...]
     tune: bool
+    # Set where the models run under ONNX Runtime instead of OpenVINO.
+    session: OnnxSettings | None = None
 
     def __post_init__(self) -> None:
         require_positive("--seconds", self.seconds)
         if self.tune and (self.streams, self.threads) != ((None,), (None,)):
             raise InputError("--tune chooses the streams and threads, so leave out --streams and --threads.")
+        if self.session:
+            self.session.refuse_device(",".join(self.devices))
+            unfit = {
+                "--mode throughput": self.mode != "latency",
+                "--streams": self.streams != (None,),
+                "--tune": self.tune,
+                "--inference-precision": self.inference_precision,
+                "--baseline onnxruntime": "onnxruntime" in self.peers,
+            }
+            for flag in filter(unfit.get, unfit):
+                raise InputError(f"{flag} is for --backend openvino. Under ONNX Runtime, vary --batch and --threads.")
         count = math.prod(map(len, (self.devices, self.batches, self.streams, self.threads)))
         if count > MAX_VARIANTS:
             raise InputError(f"The sweep has {count} combinations, and the limit is {MAX_VARIANTS}. Run it in parts.")

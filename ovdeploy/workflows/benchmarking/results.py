@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import statistics
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,7 @@ class Accuracy:
     value: float
     samples: int
     is_share: bool
+    higher_is_better: bool = True
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,9 @@ class BenchmarkResult(Result):
     tunings: tuple[Tuning, ...] = ()
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    machine: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # The settings that run it again, with paths from the folder that it ran in.
+    recipe: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def to_rows(self) -> list[dict[str, Any]]:
         """One flat row for each measurement, as in the CSV file."""

@@ -1,0 +1,184 @@
+"""A float ONNX graph with its ranges, from which QDQ graphs are built with any of the layers left in float."""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.graph import module_of
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.calibration.onnx_layers import ACTIVATIONS, Wiring, module_behind, names_in_openvino
+from ovdeploy.calibration.onnx_ranges import Watcher
+from ovdeploy.calibration.quantizer import Recipe
+from ovdeploy.calibration.sites import Calibrated, Site
+from ovdeploy.data.batching import stack
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.errors import InputError, gist
+from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
+
+_LAYERS = ("Conv", "Gemm", "MatMul")
+# Between convolutions these run in INT8 too, which saves converting back and forth.
+_BETWEEN = ("Add", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool")
+_PER_CHANNEL_OPSET = 13
+_MAX_BYTES = 2**31 - 2**24
+
+
+class QdqGraph(Calibrated):
+    """Each layer is a site, since ONNX Runtime's INT8 convolution needs both its input and its output quantized."""
+
+    def __init__(self, bundle: Bundle, data: Indexed, recipe: Recipe) -> None:
+        original = _load(bundle)
+        ignored = {n.name: n.name for n in original.graph.node if recipe.ignored.intersection(names_in_openvino(n))}
+        self.modules = {
+            n.name: name for n in original.graph.node if (name := module_behind(n, bundle.manifest.modules))
+        }
+        self.source, self._half_range = _folded(original), recipe.half_range
+        graph, self.wiring = self.source.graph, Wiring(self.source.graph)
+        self._ignored = {node.name for node in graph.node if module_of(node.name, ignored)}
+        floats = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
+        able = (node for node in self.wiring.layers if node.op_type in _LAYERS and node.input[1] in floats)
+        self._layers = [node for node in able if node.name not in self._ignored]
+        self.sites = [Site(node.name, (node.name,)) for node in self._layers]
+        tensors = {name for node in self._in_int8((), any_subset=True) for name in (*node.input, *node.output)}
+        self._watcher = Watcher(self.source, bundle.signature, tensors - self.wiring.constants) if tensors else None
+        feeds = (stack([sample], bundle.signature.fixed_batch) for sample in data)
+        self._ranges, self._extremes = self._watcher.ranges(feeds, len(data)) if self._watcher else ({}, {})
+
+    def unclipped(self) -> QdqGraph:
+        """With ranges from the least and greatest values seen."""
+        other = copy.copy(self)
+        other._ranges = self._extremes
+        return other
+
+    def noise(self, feeds: Sequence[Tensors]) -> dict[str, float]:
+        """For each layer, that of the worse of its quantizers."""
+        own = {
+            node.name: {node.input[0]: 1, self.wiring.activated(node): 1}
+            if node.op_type == "Conv"
+            else {node.input[0]: -1}
+            for node in self._layers
+        }
+        axes = {name: axis for tensors in own.values() for name, axis in tensors.items()}
+        shares = self._watcher.noise(feeds, self._ranges, axes) if self._watcher else {}
+        return {layer: max(shares.get(name, 0.0) for name in tensors) for layer, tensors in own.items()}
+
+    def build(self, reverted: Collection[str] = ()) -> bytes:
+        from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
+        from onnxruntime.quantization.calibrate import TensorsData
+
+        nodes, model = self._in_int8(reverted), copy.deepcopy(self.source)
+        if not nodes:
+            return bytes(model.SerializeToString())
+        ranges = {name: tuple(np.array(end, np.float32) for end in pair) for name, pair in self._ranges.items()}
+        try:
+            with journal.quiet():
+                model = QDQQuantizer(
+                    model,
+                    per_channel=True,
+                    reduce_range=self._half_range,
+                    weight_qType=QuantType.QInt8,
+                    activation_qType=QuantType.QUInt8,
+                    tensors_range=TensorsData(CalibrationMethod.MinMax, ranges),
+                    nodes_to_quantize=[node.name for node in nodes],
+                    nodes_to_exclude=[],
+                    op_types_to_quantize=[*_LAYERS, *_BETWEEN, *ACTIVATIONS],
+                    # Its linear kernels can give floats, which keeps scores and attention exact.
+                    extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
+                ).quantize_model()
+        except Exception as error:
+            journal.log.info("ONNX Runtime's quantizer failed", exc_info=True)
+            raise InputError(
+                f"ONNX Runtime cannot quantize this model: {gist(error)}. Leave the layer at fault out with --ignore."
+            ) from error
+        _fence_float_layers(model.graph)
+        return bytes(_tidied(model).SerializeToString())
+
+    def _in_int8(self, reverted: Collection[str], *, any_subset: bool = False) -> list[Any]:
+        """The layers, and what lies between them, where that quantizes no input of a layer in float."""
+        wiring, chosen, made = self.wiring, [], set[str]()
+        layers = {node.name for node in self._layers} - set(reverted)
+        exact = set() if any_subset else {node.input[0] for node in wiring.layers if node.name not in layers}
+        for node in wiring.nodes:
+            if node.op_type in _BETWEEN:
+                is_fed = (any if node.op_type == "Add" else all)(name in made for name in node.input)
+                is_barred = (exact | wiring.constants).intersection([*node.input, wiring.activated(node)])
+                is_wanted = is_fed and not is_barred and len(node.output) == 1 and node.name not in self._ignored
+            else:
+                is_wanted = node.name in layers or (node.op_type in ACTIVATIONS and node.input[0] in made)
+            if is_wanted:
+                chosen.append(node)
+                made.update(node.output if node.op_type not in ("Gemm", "MatMul") else ())
+        return chosen
+
+
+def _load(bundle: Bundle) -> onnx.ModelProto:
+    file = checked_onnx_file(bundle)
+    if sum(part.stat().st_size for part in (file, Path(f"{file}.data")) if part.exists()) > _MAX_BYTES:
+        raise InputError(f"{bundle} is over 2 GB, the limit for --format onnx. Leave that out to make an IR.")
+    model = onnx.load(file)
+    if max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")) < _PER_CHANNEL_OPSET:
+        try:
+            model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
+        except (RuntimeError, onnx.version_converter.ConvertError) as error:
+            raise InputError(f"{file} must have opset 13 or later; export it again ({gist(error)}).") from error
+    _name_each(model.graph)
+    return model
+
+
+def _name_each(graph: onnx.GraphProto) -> None:
+    """ONNX lets nodes go without names; OpenVINO then takes their outputs', and so do we."""
+    seen = {""}
+    for node in graph.node:
+        node.name = node.output[0] if node.name in seen else node.name
+        seen.add(node.name)
+
+
+def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With constants and batch norms folded, in standard operators."""
+    runtime = onnxruntime()
+    with tempfile.TemporaryDirectory(prefix="ovdeploy-") as folder:
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
+        try:
+            runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise InputError(f"ONNX Runtime cannot open the float model: {gist(error)}.") from error
+        folded = onnx.load(options.optimized_model_filepath)
+    _name_each(folded.graph)
+    return onnx.shape_inference.infer_shapes(_tidied(folded))
+
+
+def _fence_float_layers(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime quantizes, as it loads, a float layer that lies between quantizers. A no-op before it stops that."""
+    wiring, floor = Wiring(graph), "ovdeploy/lowest"
+    exposed = [
+        layer
+        for layer in wiring.layers
+        if layer.input[1] not in wiring.maker
+        and getattr(wiring.maker.get(layer.input[0]), "op_type", "") == "DequantizeLinear"
+        and any(node.op_type == "QuantizeLinear" for node in wiring.readers[wiring.activated(layer)])
+    ]
+    if exposed:
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array(np.finfo(np.float32).min), floor))
+    for layer in exposed:
+        name, place = f"{layer.name}_in_float", [node.name for node in graph.node].index(layer.name)
+        fence, layer.input[0] = onnx.helper.make_node("Max", [layer.input[0], floor], [name], name), name
+        graph.node.insert(place, fence)
+
+
+def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Without the operator sets that ONNX Runtime lists and no node uses, which other tools stumble on."""
+    used = {"", *(node.domain for node in model.graph.node), *(function.domain for function in model.functions)}
+    for entry in [entry for entry in model.opset_import if entry.domain not in used]:
+        model.opset_import.remove(entry)
+    return model

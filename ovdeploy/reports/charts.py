@@ -1,0 +1,86 @@
+"""The geometry of a chart. charts.html draws it as inline SVG, so that all text passes through the escaping."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    # Its CSS class.
+    role: str = "tried"
+    label: str = ""
+    tip: str = ""
+    interval: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    step: float
+    is_share: bool
+
+    @classmethod
+    def over(cls, title: str, values: Sequence[float], *, is_share: bool = False, whole: bool = False) -> Axis:
+        low, high = min(values), max(values)
+        span = high - low or abs(high) / 50 or 1.0
+        power = 10.0 ** math.floor(math.log10(span / 5))
+        step = max(next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 6), float(whole))
+        return cls(title, low if low == 0 else low - span * 0.1, high + span * 0.12, step, is_share)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        scale, unit = (100, "%") if self.is_share else (1, "")
+        digits = max(-math.floor(math.log10(self.step * scale) + 1e-9), 0)
+        values = [n * self.step for n in range(math.ceil(self.low / self.step), math.floor(self.high / self.step) + 1)]
+        style = f",.{digits}f" if digits <= 5 else ".3g"
+        return [(v, format(v * scale, style) + unit) for v in values if not self.is_share or -1e-9 < v < 1 + 1e-9]
+
+    def share(self, value: float) -> float:
+        return min(max((value - self.low) / (self.high - self.low), 0), 1)
+
+
+@dataclass(frozen=True)
+class Chart:
+    across: Axis
+    up: Axis
+    points: Sequence[Point]
+    line: Sequence[Point] = ()
+    # The budget's edge, and whether what misses it lies below.
+    limit: float | None = None
+    misses_below: bool = True
+    width: int = 880
+    height: int = 340
+
+    left: ClassVar = 68
+    top: ClassVar = 12
+
+    @property
+    def right(self) -> int:
+        return self.width - 16
+
+    @property
+    def bottom(self) -> int:
+        return self.height - 46
+
+    def x(self, value: float) -> float:
+        return round(self.left + self.across.share(value) * (self.right - self.left), 1)
+
+    def y(self, value: float) -> float:
+        return round(self.bottom - self.up.share(value) * (self.bottom - self.top), 1)
+
+
+def pareto_front(points: Sequence[Point], *, higher_is_better: bool = True) -> list[Point]:
+    """The points that no other beats in both time and metric, fastest first."""
+    sign, front = 1 if higher_is_better else -1, list[Point]()
+    for point in sorted(points, key=lambda point: (point.x, -sign * point.y)):
+        if not front or sign * point.y > sign * front[-1].y:
+            front.append(point)
+    return front
