@@ -80,7 +80,7 @@ class QdqGraph(Calibrated):
         ranges = {name: tuple(np.array(end, np.float32) for end in pair) for name, pair in self._ranges.items()}
         try:
             with journal.quiet():
-                model = QDQQuantizer(
+                quantizer = QDQQuantizer(
                     model,
                     per_channel=True,
                     reduce_range=self._half_range,
@@ -92,7 +92,9 @@ class QdqGraph(Calibrated):
                     op_types_to_quantize=[*_LAYERS, *_BETWEEN, *ACTIVATIONS],
                     # Its linear kernels can give floats, which keeps scores and attention exact.
                     extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
-                ).quantize_model()
+                )
+                model = quantizer.quantize_model()
+                quantizer.model.topological_sort()
         except Exception as error:
             journal.log.info("ONNX Runtime's quantizer failed", exc_info=True)
             raise InputError(

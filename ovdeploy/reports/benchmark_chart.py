@@ -23,4 +23,5 @@ def benchmark_chart(rows: Sequence[Mapping[str, Any]]) -> Chart | None:
         Axis.over(accuracy["metric"], [point.y for point in points], is_share=accuracy["is_share"]),
         points,
         pareto_front(points, higher_is_better=accuracy["higher_is_better"]),
+        higher_is_better=accuracy["higher_is_better"],
     )

@@ -17,6 +17,7 @@ class Point:
     label: str = ""
     tip: str = ""
     interval: tuple[float, float] | None = None
+    label_on_left: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Axis:
         span = high - low or abs(high) / 50 or 1.0
         power = 10.0 ** math.floor(math.log10(span / 5))
         step = max(next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 6), float(whole))
-        return cls(title, low if low == 0 else low - span * 0.1, high + span * 0.12, step, is_share)
+        return cls(title, low if low == 0 else low - span * 0.1, high + span * 0.15, step, is_share)
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
@@ -52,14 +53,15 @@ class Chart:
     across: Axis
     up: Axis
     points: Sequence[Point]
-    line: Sequence[Point] = ()
-    # The budget's edge, and whether what misses it lies below.
+    # Without a front, the points are one curve.
+    front: Sequence[Point] = ()
+    # The budget's edge.
     limit: float | None = None
-    misses_below: bool = True
+    higher_is_better: bool = True
     width: int = 880
     height: int = 340
 
-    left: ClassVar = 68
+    left: ClassVar = 80
     top: ClassVar = 12
 
     @property
@@ -75,6 +77,16 @@ class Chart:
 
     def y(self, value: float) -> float:
         return round(self.bottom - self.up.share(value) * (self.bottom - self.top), 1)
+
+    @property
+    def path(self) -> str:
+        """The curve, or else the front as stairs: the best that can be had in each time."""
+        if not self.front:
+            return "M" + "L".join(f"{self.x(point.x)} {self.y(point.y)}" for point in self.points)
+        first, *rest = self.front
+        stairs = "".join(f"H{self.x(point.x)}V{self.y(point.y)}" for point in rest)
+        start = self.bottom if self.higher_is_better else self.top
+        return f"M{self.x(first.x)} {start}V{self.y(first.y)}{stairs}H{self.right}"
 
 
 def pareto_front(points: Sequence[Point], *, higher_is_better: bool = True) -> list[Point]:

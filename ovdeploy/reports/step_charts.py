@@ -25,14 +25,16 @@ def trade_off(step: Step) -> Chart | None:
     def level(drop: float) -> float:
         return float(baseline - sign * drop)
 
-    low, high = step["drop_interval"]
-    interval = None if None in (low, high) else (level(low), level(high))
-    role = "missed" if step["met"] is False else "result"
+    low, high = (None if bound is None else level(bound) for bound in step["drop_interval"])
+    if low is None or high is None:
+        interval = None
+    else:
+        interval = (min(max(low, 0), 1), min(max(high, 0), 1)) if share else (low, high)
+    role, is_faster = "missed" if step["met"] is False else "result", time <= float_time
+    before, after = (format_value(value, share) for value in (baseline, step["achieved"]))
     ends = [
-        Point(float_time, baseline, "float", f"float {format_value(baseline, share)}", "The float model"),
-        Point(
-            time, step["achieved"], role, f"result {format_value(step['achieved'], share)}", step["method"], interval
-        ),
+        Point(float_time, baseline, "float", f"float {before}", "The float model", label_on_left=not is_faster),
+        Point(time, step["achieved"], role, f"result {after}", step["method"], interval, label_on_left=is_faster),
     ]
     scored = [c for c in step.get("candidates", ()) if None not in (c["drop"], c["speedup"])]
     # Each was timed beside the float model, so its speed-up holds even where the machine's load changed.
@@ -58,12 +60,12 @@ def trade_off(step: Step) -> Chart | None:
         # Candidates share their samples, and the verdict has others: a front across both would mislead.
         pareto_front(tried or ends, higher_is_better=sign > 0),
         limit,
-        misses_below=sign > 0,
+        higher_is_better=sign > 0,
     )
 
 
 def training_curves(step: Step) -> list[Chart]:
-    history, charts = step.get("history") or (), []
+    history, charts = list(step.get("history") or ()), []
     for key, title in (("loss", "training loss"), ("metric", f"{step['metric']} on the search samples")):
         rows = [row for row in history if row[key] is not None]
         share = key == "metric" and step["is_share"]
@@ -71,7 +73,7 @@ def training_curves(step: Step) -> list[Chart]:
         if points and history[-1]["epoch"]:
             across = Axis.over("epoch", [0, history[-1]["epoch"]], whole=True)
             up = Axis.over(title, [point.y for point in points], is_share=share)
-            charts.append(Chart(across, up, points, points, width=430, height=260))
+            charts.append(Chart(across, up, points, width=430, height=260))
     return charts
 
 

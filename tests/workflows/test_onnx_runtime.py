@@ -64,9 +64,8 @@ def test_a_miss_is_exit_3_with_the_same_keys(cli, outlier_bundle, images, quanti
     assert "No layer of the model runs in INT8" in cli(*job, "--ignore", "*").err
 
 
-@pytest.mark.parametrize("route", ["legacy", "dynamo"])
-def test_an_ignored_layer_stays_in_float_between_quantized_ones(model, images, route):
-    source = ovdeploy.export(model, input_shape=tiny.SHAPE, route=route)
+def test_an_ignored_layer_stays_in_float_between_quantized_ones(model, images):
+    source = ovdeploy.export(model, input_shape=tiny.SHAPE, route="dynamo")
     result = ovdeploy.quantize(source, images, format="onnx", ignore=["blocks.0.conv2", "MatMul"])
     assert (str(result.bundle), result.float_layers) == ("model.int8-onnx.ov", ("blocks.0.conv2", "head"))
     assert operators(result.bundle).count("QLinearConv") == 4

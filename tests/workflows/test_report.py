@@ -171,7 +171,7 @@ def test_prune_shows_its_training_and_optimize_its_candidates(cli, read, browser
     pruned = cli("prune", bundle, "--data", images, *training, "--macs", 0.3, "-o", "p.ov", "--json").json
     page = read(pruned["report"])
     assert f"{pruned['macs']:,}" in page["sizes"] and count(browser, "#training svg") == 2
-    found = cli("optimize", "p.ov", "--data", images, "--max-trials", 0, "--timeout", 12, "-o", "o.ov", "--json").json
+    found = cli("optimize", "p.ov", "--data", images, "--max-trials", 0, "--timeout", 10, "-o", "o.ov", "--json").json
     page = read(found["report"])
     complete = [candidate for candidate in found["candidates"] if candidate["state"] == "complete"]
     assert count(browser, ".point") == len(complete) + 2
