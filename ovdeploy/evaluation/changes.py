@@ -79,7 +79,7 @@ def _in_classes(pairs: Pairs, label: Callable[[int], str]) -> Changes:
         after[wanted] += now == wanted
         if was != now:
             outcome = {was: "lost", now: "gained"}.get(wanted, "changed") if is_labelled else "changed"
-            told = f"{label(was)} {old.confidence:.0%}", f"{label(now)} {new.confidence:.0%}"
+            told = f"{label(was)} ({old.confidence:.0%})", f"{label(now)} ({new.confidence:.0%})"
             truth = label(wanted) if is_labelled else None
             flips.append((old.confidence + new.confidence, SampleChange(old.sample, *told, truth, outcome)))
     counted = "samples answered correctly" if is_labelled else "samples that keep the float model's class"

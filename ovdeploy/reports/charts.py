@@ -85,8 +85,7 @@ class Chart:
             return "M" + "L".join(f"{self.x(point.x)} {self.y(point.y)}" for point in self.points)
         first, *rest = self.front
         stairs = "".join(f"H{self.x(point.x)}V{self.y(point.y)}" for point in rest)
-        start = self.bottom if self.higher_is_better else self.top
-        return f"M{self.x(first.x)} {start}V{self.y(first.y)}{stairs}H{self.right}"
+        return f"M{self.x(first.x)} {self.y(first.y)}{stairs}H{self.right}"
 
 
 def pareto_front(points: Sequence[Point], *, higher_is_better: bool = True) -> list[Point]:

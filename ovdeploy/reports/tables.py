@@ -25,13 +25,14 @@ _MODULE_COLUMNS = (
 )
 
 
-def write_csv(destination: StrPath, rows: Iterable[Sequence[object]]) -> None:
+def write_csv(destination: StrPath, rows: Iterable[Sequence[object]], *, marks_encoding: bool = True) -> None:
     """The first row is the header. None and NaN are empty cells, and text is never taken for a formula."""
     text = io.StringIO()
     csv.writer(text).writerows(map(_cell, row) for row in rows)
     content = text.getvalue()
     # Excel reads UTF-8 only after a byte order mark, which trips up scripts: so only where it is needed.
-    write_file(destination, content.encode("utf-8" if content.isascii() else "utf-8-sig", "backslashreplace"))
+    encoding = "utf-8-sig" if marks_encoding and not content.isascii() else "utf-8"
+    write_file(destination, content.encode(encoding, "backslashreplace"))
 
 
 def _cell(value: object) -> object:

@@ -34,7 +34,7 @@ def write_result_file(path: StrPath, result: Tabular) -> None:
     if Path(path).suffix.lower() == ".csv":
         rows = result.to_rows()
         columns = list(dict.fromkeys(column for row in rows for column in row))
-        write_csv(path, [columns, *([row.get(column) for column in columns] for row in rows)])
+        write_csv(path, [columns, *([row.get(column) for column in columns] for row in rows)], marks_encoding=False)
     else:
         text = json.dumps({"schema_version": SCHEMA_VERSION, **result.to_dict()}, indent=2, allow_nan=False) + "\n"
         write_file(path, text.encode())

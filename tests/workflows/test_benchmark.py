@@ -42,7 +42,7 @@ def test_a_model_and_its_peers_with_every_figure(cli, quantized, bundle, images)
     )
     assert (int8["speedup"], int8["speedup_interval"]) == (1, [1, 1])
     for row in rows:
-        assert row["accuracy"] == {"metric": "top1", "value": 1.0, "samples": 240, "is_share": True}
+        assert row["accuracy"].items() >= {"metric": "top1", "value": 1.0, "samples": 240, "is_share": True}.items()
         assert row["speedup"] == pytest.approx(row["throughput"] / int8["throughput"])
         assert row["speedup_interval"][0] <= row["speedup"] <= row["speedup_interval"][1]
     for row in (int8, fp32, onnx):

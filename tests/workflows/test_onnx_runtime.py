@@ -113,3 +113,11 @@ def test_refusals(cli, bundle, quantized, model, images):
     for message, arguments in refusals.items():
         outcome = cli(*arguments, "--data", images)
         assert outcome.status == 2 and message in outcome.err, message
+
+
+@pytest.mark.parametrize(("kind", "counted"), [("detector", "objects"), ("segmenter", "pixels")])
+def test_other_tasks_are_quantized_and_their_answers_compared(request, kind, counted):
+    pictures = np.stack([tiny.patches((n, n, n + 12, n + 9), n % 2, (32, 32)) for n in range(16)])
+    result = ovdeploy.quantize(request.getfixturevalue(kind), pictures, format="onnx", drop=0.1, output="out.ov")
+    assert (result.float_layers, result.changes.compared) == ((), result.samples)
+    assert counted in result.changes.counted
