@@ -3,8 +3,6 @@
 import inspect
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -49,9 +47,3 @@ def test_the_docs_name_only_real_commands_flags_and_files(page):
         flags = {flag for parameter in COMMANDS[verb].params for flag in parameter.opts}
         assert {word for word in words if word.startswith("--")} <= flags
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
-
-
-def test_the_python_sample_runs():
-    printed = subprocess.check_output([sys.executable, ROOT / "samples" / "from_python.py"], text=True)
-    assert re.search(r"top1 9\d\.\d+% to 9\d\.\d+%", printed)
-    assert "digit 7" in printed

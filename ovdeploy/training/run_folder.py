@@ -6,6 +6,7 @@ import contextlib
 import csv
 import dataclasses
 import io
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,11 @@ class Epoch:
     best: bool
     seconds: float
 
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Epoch:
+        fields: dict[str, Any] = {name: math.nan if value is None else value for name, value in stored.items()}
+        return cls(**fields)
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -46,7 +52,7 @@ class RunFolder:
         if state is not None:
             write_checkpoint(self.path / LAST, model, self.recipe, state)
         text = io.StringIO()
-        rows = ([value if value == value else "" for value in vars(epoch).values()] for epoch in history)
+        rows = (["" if math.isnan(value) else value for value in vars(epoch).values()] for epoch in history)
         csv.writer(text).writerows([[field.name for field in dataclasses.fields(Epoch)], *rows])
         write_file(self.path / HISTORY, text.getvalue().encode())
 

@@ -84,8 +84,12 @@ class Syllabus:
         if plan.distill and lacks(Distillation):
             policies.insert(0, self.distillation(trainee, plan))
         may_adapt = recovering and self.batches.size // self.team.size >= _LEAST_ADAPTING_BATCH
-        if plan.batch_norm == "frozen" or (plan.batch_norm is None and not may_adapt and lacks(FrozenBatchNorm)):
+        if plan.batch_norm == "frozen":
             policies.append(FrozenBatchNorm())
+        elif plan.batch_norm is None and lacks(FrozenBatchNorm):
+            # Adapting keeps large steps stable; the last, small ones are better taken without its noise.
+            needed = (policy.epochs_needed for policy in policies)
+            policies.append(FrozenBatchNorm(start_epoch=max([-(-plan.epochs * 2 // 3), *needed]) if may_adapt else 0))
         return Course(plan, self.batches, self.loss, policies, RECOVERING if recovering else GENTLE, self.team)
 
     def distillation(self, trainee: Trainee, plan: Plan, **changes: object) -> Distillation:

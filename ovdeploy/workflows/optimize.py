@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -168,7 +167,7 @@ def _publish(campaign: Campaign, winner: Candidate, judged: Judged) -> OptimizeR
         float_latency_ms=before.latency_ms.p50,
         recipe=assignment.recipe(dict.fromkeys(searching) | pinned),
         checkpoint=None,
-        history=tuple(Epoch(**{k: math.nan if v is None else v for k, v in row.items()}) for row in winner.history),
+        history=tuple(map(Epoch.from_json, winner.history)),
         mode=goals.mode,
         objective=goals.objective,
         winner=winner.number,

@@ -1,6 +1,4 @@
 import copy
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -147,10 +145,3 @@ def test_lightning_trains_as_the_own_loop_does_and_lowers_its_real_rate(model):
     task = Task([0.05, 0.06, 0.04, 0.005, 0.0])
     fit(task, 9, [], monitor="drop", aim=0.01, patience=1)
     assert task.rates == pytest.approx([1e-3, 1e-3, 5e-4, 5e-5])
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("sample", ["own_loop.py", "with_lightning.py"])
-def test_the_samples_run(sample, capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "samples" / sample), run_name="__main__")
-    assert "int8, top1 9" in capsys.readouterr().out

@@ -42,7 +42,8 @@ class Candidate:
     def from_json(cls, stored: Mapping[str, Any]) -> Candidate:
         numbers = [name for name, spec in cls.__dataclass_fields__.items() if spec.type == "float"]
         known = {name: value for name, value in stored.items() if name in cls.__dataclass_fields__}
-        return cls(**known | {name: math.nan for name in numbers if known.get(name, 0) is None})
+        known.update({name: math.nan for name in numbers if known.get(name, 0) is None})
+        return cls(**known)
 
     def merit(self, objective: str) -> float:
         """Higher is better."""

@@ -110,8 +110,10 @@ class Workshop:
             return None
 
     def narrowing(self, school: School) -> Narrowing | None:
+        if self.pruner is None:
+            return None
         # A trial's time is best spent in one long run at the end.
-        return self.pruner and Narrowing(self.assignment, school.trainee, school, self.pruner, Pace(step_epochs=0))
+        return Narrowing(self.assignment, school.trainee, school, self.pruner, Pace(step_epochs=0))
 
     def attempt(self, trial: optuna.Trial, folder: Path, make: Callable[[], Made]) -> Candidate:
         """Whatever goes wrong becomes the candidate's record. Its files end up in `folder`."""

@@ -1,0 +1,103 @@
+"""The manual's commands and the samples, run as a reader would."""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from PIL import Image
+
+import tiny
+import tiny_text
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+def commands(page):
+    lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
+    return [words for words in lines if words[:1] in (["ovdeploy"], ["cd"])]
+
+
+def run_sample(name, *arguments, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(str(ROOT / "samples" / name), run_name="__main__")
+
+
+def test_getting_started(cli, monkeypatch):
+    steps = commands("docs/getting-started.md")
+    assert len(steps) > 6
+    for program, *arguments in steps:
+        if program == "cd":
+            monkeypatch.chdir(*arguments)
+        else:
+            outcome = cli(*arguments)
+            assert outcome.status == 0, outcome.err
+    assert Path("model.int8.html").exists()
+
+
+def test_the_readme(cli, capfd):
+    pixels, labels = tiny.pictures(48, seed=0)
+    tiny.write_folder(Path("data"), pixels, labels)
+    model = torchvision.models.squeezenet1_0(num_classes=3).eval()
+    # Enough of a classifier to be judged: each class's filter follows its images' features.
+    preprocess = torchvision.models.SqueezeNet1_0_Weights.DEFAULT.transforms()
+    with torch.no_grad():
+        features = model.features(torch.stack([preprocess(Image.fromarray(p)) for p in pixels[:9]])).mean((2, 3))
+        centres = features.reshape(3, 3, -1).mean(0)
+        model.classifier[1].weight.copy_((centres - centres.mean(0))[:, :, None, None])
+        model.classifier[1].bias.copy_(((centres - centres.mean(0)) * (centres + centres.mean(0))).sum(1) / -2)
+        model.classifier[1].bias += features.square().sum(1).mean()
+    torch.save(model.state_dict(), "model.pth")
+    steps = [words for words in commands("README.md") if words[1] != "demo"]
+    assert [words[1] for words in steps] == ["export", "quantize"]
+    for _, *arguments in steps:
+        outcome = cli(*arguments)
+        assert outcome.status == 0, outcome.err
+    Image.fromarray(pixels[2]).save("cat.jpg", quality=100, subsampling=0)
+    exec(blocks("README.md", "python")[0], {})
+    assert capfd.readouterr().out.strip() == "red"
+
+
+def test_the_image_sample(capsys, monkeypatch):
+    run_sample("from_python.py", monkeypatch=monkeypatch)
+    assert re.search(r"top1 9\d\.\d+% to 9\d\.\d+%\ndigit 7", capsys.readouterr().out)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["own_loop.py", "with_lightning.py"])
+def test_the_training_samples(name, capsys, monkeypatch):
+    run_sample(name, monkeypatch=monkeypatch)
+    assert "int8, top1 9" in capsys.readouterr().out
+
+
+def test_the_text_sample(text_bundle, capsys, monkeypatch):
+    rows = (f'"{text}";{label}' for text, label in zip(tiny_text.TEXTS, tiny_text.LABELS, strict=True))
+    Path("reviews.csv").write_text("\r\n".join(["text;label", *rows]), encoding="utf-8-sig")
+    run_sample("text.py", text_bundle, "reviews.csv", "a great film", "the plot was dull", monkeypatch=monkeypatch)
+    assert re.search("a great film: positive.*\nthe plot was dull: negative", capsys.readouterr().out)
+
+
+def test_the_detection_sample(detector, capsys, monkeypatch):
+    boxes = [(4 * n, 2 * n, 4 * n + 40, 2 * n + 24) for n in range(12)]
+    for number, box in enumerate(boxes):
+        Image.fromarray(tiny.patches(box, number % 2)).save(f"{number}.png")
+    stored = {
+        "images": [{"id": n, "file_name": f"{n}.png"} for n in range(12)],
+        "categories": [{"id": 1, "name": "red"}, {"id": 2, "name": "green"}],
+        "annotations": [{"image_id": n, "category_id": 1 + n % 2, "bbox": [4 * n, 2 * n, 40, 24]} for n in range(12)],
+    }
+    Path("instances.json").write_text(json.dumps(stored))
+    run_sample("detection.py", detector, "instances.json", shutil.copy("3.png", "street.png"), monkeypatch=monkeypatch)
+    assert "green (80%) at [12.0, 6.0, 52.0, 30.0]" in capsys.readouterr().out
