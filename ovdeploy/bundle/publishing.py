@@ -5,16 +5,20 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
+import errno
 import glob
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ovdeploy.bundle.folder import Bundle, StrPath, file_hash
+import openvino as ov
+
+from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath, file_hash
 from ovdeploy.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
 from ovdeploy.errors import InputError, first_few
 
@@ -60,6 +64,17 @@ class Staging:
         _flush(file)
         self.destination.parent.mkdir(parents=True, exist_ok=True)
         file.replace(self.destination.resolve())
+
+
+def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False) -> Path:
+    try:
+        ov.save_model(model, folder / XML_FILE, compress_to_fp16=fp16)
+    except RuntimeError as error:
+        # OpenVINO does not say why a write failed, and callers must not take it for a fault of the model.
+        if not re.search("iostream|basic_ios|ios_base|Can't open", str(error)):
+            raise
+        raise OSError(errno.EIO, "The model could not be written; the disk may be full") from error
+    return folder / XML_FILE
 
 
 def seal(folder: Path, manifest: Manifest) -> Bundle:

@@ -11,9 +11,10 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.folder import XML_FILE, Bundle
+from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
+from ovdeploy.bundle.publishing import save_ir
 from ovdeploy.bundle.signature import Signature, Tensors, TensorSpec
 from ovdeploy.errors import ExportError, gist
 from ovdeploy.evaluation.parity import Parity, compare_outputs, failed
@@ -56,8 +57,7 @@ def save_and_check(
 ) -> tuple[Manifest, Parity]:
     """A description of the file as saved, and its parity."""
     model = embed(model, finish.embedded) if finish.embedded else model
-    ov.save_model(model, folder / XML_FILE, compress_to_fp16=finish.fp16)
-    saved = Bundle(folder / XML_FILE)
+    saved = Bundle(save_ir(model, folder, fp16=finish.fp16))
     shipped = _as_shipped(signature, saved.signature, finish.embedded)
     graph = saved.read_model()
     engine = Engine(graph, shipped, Settings())

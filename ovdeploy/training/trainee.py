@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import XML_FILE, Bundle
+from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
-from ovdeploy.bundle.publishing import seal
+from ovdeploy.bundle.publishing import save_ir, seal
 from ovdeploy.bundle.signature import Tensors
 from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.checkpoints.loading import copy_module
@@ -92,7 +92,7 @@ class Trainee:
             watcher = Watcher.watch(flat, self.example)
             tracer = Tracer(with_qdq_pairs(flat, self.example) if is_quantized else flat, self.example, watcher)
             graph, modules = self._convert(tracer, folder)
-        ov.save_model(graph, folder / XML_FILE, compress_to_fp16=False)
+        save_ir(graph, folder)
         if TOKENIZER_FILE in self.source.manifest.hashes:
             (folder / TOKENIZER_FILE).write_bytes(self.source.read_file(TOKENIZER_FILE))
         precision = "int8" if is_quantized else "fp32"
