@@ -11,10 +11,10 @@ float_model = digits.trained()
 loader = torch.utils.data.DataLoader(digits.training_set, 64, shuffle=True)
 
 model = training.wrap(float_model, loader)
-compression = training.Compression(model, [training.Distillation(float_model), MagnitudePruning(0.5)])
+compression = training.Compression(model, [training.Distillation(float_model), MagnitudePruning(0.5, end_epoch=2)])
 optimizer = torch.optim.Adam(model.parameters(), 5e-4)
 updater = training.AccuracyAwareLrUpdater(torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5))
-controller = training.AccuracyAwareController(model, updater, aim=0.005)
+controller = training.AccuracyAwareController(model, updater, compression=compression, aim=0.005)
 
 for epoch in range(5):
     compression.epoch_begin(epoch)

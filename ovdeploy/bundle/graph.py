@@ -73,13 +73,17 @@ def folded_followers(layer: ov.Node) -> list[ov.Node]:
     """The scale and bias after a layer, which a compiler folds into it."""
     followers: list[ov.Node] = []
     while len(after := consumers(followers[-1] if followers else layer)) == 1:
-        is_constant = [
-            source.get_node().get_type_name() in ("Constant", "Convert") for source in after[0].input_values()
-        ]
+        is_constant = [_is_stored(source.get_node()) for source in after[0].input_values()]
         if after[0].get_type_name() not in ("Add", "Multiply", "BatchNormInference") or not any(is_constant):
             break
         followers += after
     return followers
+
+
+def _is_stored(node: ov.Node) -> bool:
+    """A quantized ONNX graph is not folded, so its biases still pass through a reshape."""
+    node = node.input_value(0).get_node() if node.get_type_name() == "Reshape" else node
+    return node.get_type_name() in ("Constant", "Convert")
 
 
 def weight_source(layer: ov.Node) -> ov.Node:

@@ -44,6 +44,11 @@ def target_rules(target: str | None, device: str) -> tuple[bool, str]:
     return target_saturates or saturates(device), rules
 
 
+def wants_convolutions(model: ov.Model, device: str, target: str | None) -> bool:
+    """In place of linear layers. What is faster here says nothing of another kind of device."""
+    return (_target(target)[0] or not target) and bool(token_wise_layers(model)) and convolutions_are_faster(device)
+
+
 def first_recipe(model: ov.Model, ignored: frozenset[str], device: str, target: str | None) -> Recipe:
     target_saturates, (half_range, rules) = _target(target)[0], target_rules(target, device)
     transformer = has_attention(model)
@@ -51,10 +56,7 @@ def first_recipe(model: ov.Model, ignored: frozenset[str], device: str, target: 
         transformer=transformer,
         asymmetric=transformer or any(node.get_type_name() in _SKEWED_ACTIVATIONS for node in model.get_ops()),
         half_range=half_range,
-        # What is faster here says nothing of another kind of device.
-        pointwise=(target_saturates or not target)
-        and bool(token_wise_layers(model))
-        and convolutions_are_faster(device),
+        pointwise=wants_convolutions(model, device, target),
         batch_leads=all(map(_keeps_batch_first, model.get_ops())),
         target=rules,
         ignored=ignored,

@@ -38,7 +38,23 @@ def rewrite_as_convolutions(model: ov.Model) -> None:
         parts = [source.get_node() for source in quantizer.input_values()]
         if quantizer.get_type_name() == "FakeQuantize" and all(map(stored_constant, parts)):
             _rewrite(layer, [constant_values(part) for part in parts], quantizer.get_attributes()["levels"])
+        elif trained := _dequantized(quantizer):
+            _rewrite(layer, trained, 256)
     model.validate_nodes_and_infer_types()
+
+
+def _dequantized(node: ov.Node) -> list[np.ndarray] | None:
+    """The weights and limits behind what training exports: integers, times a scale for each row, transposed."""
+    product = node.input_value(0).get_node() if node.get_type_name() == "Transpose" else None
+    if product is None or product.get_type_name() != "Multiply":
+        return None
+    integers, scales = (source.get_node() for source in product.input_values())
+    scales = scales.input_value(0).get_node() if scales.get_type_name() == "Reshape" else scales
+    stored = stored_constant(integers)
+    if stored is None or stored.get_element_type() != ov.Type.i8 or stored_constant(scales) is None:
+        return None
+    steps = constant_values(scales).reshape(1, -1)
+    return [constant_values(integers).T * steps, *[-128 * steps, 127 * steps] * 2]
 
 
 def _rewrite(layer: ov.Node, weights_and_limits: list[np.ndarray], levels: int) -> None:

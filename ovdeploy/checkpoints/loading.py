@@ -44,10 +44,13 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
         raise InputError(
             "The module has parameters without values (lazy, or on the meta device). Load its weights first."
         )
+    learns = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
+    # A model that is frozen as a whole was only made ready for inference.
+    frozen = frozenset(name for name in learns if not learns[name]) if any(learns.values()) else frozenset()
     for parameter in module.to("cpu").float().parameters():
         parameter.requires_grad_(False)
     is_file = isinstance(source, str | os.PathLike) and Path(source).exists()
-    return dataclasses.replace(model, module=module, path=Path(source) if is_file else None)
+    return dataclasses.replace(model, module=module, frozen=frozen, path=Path(source) if is_file else None)
 
 
 def _load(source: Any, options: LoadOptions) -> TorchModel:

@@ -20,3 +20,5 @@ class TorchModel:
     # What builds the same architecture again; None where that is not plain data.
     arguments: Mapping[str, Any] | None = field(default=None, repr=False)
     path: Path | None = None
+    # The parameters that its author excluded from training.
+    frozen: frozenset[str] = field(default=frozenset(), repr=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -100,9 +101,10 @@ def checkpoint_of(content: Any, path: Path) -> Checkpoint:
     return Checkpoint(path, "torch", state_dicts, extras, classes)
 
 
-def is_own_checkpoint(path: Path) -> bool:
+def was_written_by_a_verb(path: Path) -> bool:
+    """Only such a file may be replaced; one from save_checkpoint is the user's."""
     try:
-        return HEADER_KEY in _safetensors_header(path)
+        return "verb" in json.loads(_safetensors_header(path)[HEADER_KEY])["recipe"]
     # safetensors has an error type of its own.
     except Exception:
         return False

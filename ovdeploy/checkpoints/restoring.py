@@ -9,6 +9,7 @@ import torch
 
 from ovdeploy.checkpoints import hugging_face
 from ovdeploy.checkpoints.architectures import build_architecture
+from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.compression import Compression, float_weights, restore
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import load_strictly
@@ -32,6 +33,8 @@ def restore_own(path: Path, stored: Stored, weights: Weights, options: LoadOptio
 
 def fill(module: torch.nn.Module, stored: Stored, weights: Weights, name: str, *, float_only: bool = False) -> None:
     """Turn a freshly built module into the stored one."""
+    if not module.state_dict().keys() <= weights.keys():
+        bake(module)
     resize(module, stored.sizes, weights)
     if stored.nncf_config and not float_only:
         restore(module, Compression(3, stored.nncf_config))

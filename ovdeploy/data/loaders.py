@@ -43,7 +43,7 @@ def open_loader(source: Any, encoder: Encoder, *, labelled: bool) -> Dataset:
         if empty:
             raise InputError("The data yields no samples. A generator can be read only once; make a new one.")
 
-    if _is_whole_data(source):
+    if _is_whole_data(source, encoder.manifest):
         return Stream(stream([source]))
     by_index = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     if isinstance(source, list) or (by_index and not isinstance(source, Iterable)):
@@ -72,10 +72,15 @@ def _class_indices(source: Any, manifest: Manifest) -> list[int] | None:
     return [indices[name] for name in names]
 
 
-def _is_whole_data(source: Any) -> bool:
+def _is_whole_data(source: Any, manifest: Manifest) -> bool:
     """Whether `source` is all the data as one batch: an array, `(inputs, labels)` or a dict of arrays."""
     if isinstance(source, tuple) and source and all(getattr(part, "shape", None) for part in source):
-        return len({len(part) for part in source}) == 1 and len({len(part.shape) for part in source}) > 1
+        # Otherwise they are several batches, each of which the model can take.
+        sizes = zip(manifest.signature.inputs[0].shape[1:], source[-1].shape[1:], strict=False)
+        has_labels = len({len(part.shape) for part in source}) > 1 or (
+            not is_pixels(source[-1], manifest) and any(wanted not in (None, size) for wanted, size in sizes)
+        )
+        return len({len(part) for part in source}) == 1 and has_labels
     return isinstance(source, Mapping) or hasattr(source, "dtype")
 
 

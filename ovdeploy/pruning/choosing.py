@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.pruning.groups import WEIGHTED, Group, input_axis
-from ovdeploy.training.layers import TRANSPOSED, watching
+from ovdeploy.training.layers import TRANSPOSED, forward, watching
 
 # AVX2 works on 8 channels at a time, and AVX-512 on 16, which is too coarse a step for narrow layers.
 _NARROW, _NARROW_BLOCK, _WIDE_BLOCK = 64, 8, 16
@@ -25,7 +25,7 @@ def multiply_adds(module: nn.Module, call: Arguments) -> Counter[str]:
         counts[name] += (values if isinstance(layers[name], TRANSPOSED) else output).numel() * per_value
 
     with torch.no_grad(), watching(layers, see):
-        module(*call.args, **call.kwargs)
+        forward(module, call)
     return counts
 
 

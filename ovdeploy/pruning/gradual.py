@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ovdeploy.errors import InputError, choose, nearest
 from ovdeploy.pruning.magnitude import GRANULARITIES, magnitude_mask
 from ovdeploy.training.layers import is_named, layers_of
-from ovdeploy.training.policies import Policy, Step
+from ovdeploy.training.policies import HeldZeros, Step
 
 
-class MagnitudePruning(Policy):
+class MagnitudePruning(HeldZeros):
     """Reaches `sparsity` in its last scheduled epoch, quickly at first; without an `end_epoch`, at once.
 
     `layers` are module names or globs. By default it is every convolution and linear layer, but for the last
@@ -30,7 +29,6 @@ class MagnitudePruning(Policy):
         self.sparsity, self.granularity = sparsity, choose("granularity", granularity, GRANULARITIES)
         self.layers = [layers] if isinstance(layers, str) else list(layers)
         self._epochs = range(self.start_epoch, self.end_epoch or self.start_epoch + 1, self.frequency)
-        self.masks: dict[str, Tensor] = {}
 
     def runs_in(self, epoch: int) -> bool:
         return epoch >= self.start_epoch
@@ -46,9 +44,6 @@ class MagnitudePruning(Policy):
             self._mask(step.model, self.sparsity * (1 - left**3))
         self.apply(step.model)
 
-    def batch_end(self, step: Step) -> None:
-        self.apply(step.model)
-
     def hold_masks_of(self, model: nn.Module) -> None:
         """Take the final masks from these weights, and never change them: for training a lottery ticket."""
         self._mask(model, self.sparsity)
@@ -57,19 +52,6 @@ class MagnitudePruning(Policy):
     def _mask(self, model: nn.Module, sparsity: float) -> None:
         weights = {name: layers_of(model)[name].weight.detach() for name in self._chosen(model)}
         self.masks = {name: magnitude_mask(w, sparsity, self.granularity).bool() for name, w in weights.items()}
-
-    @torch.no_grad()
-    def apply(self, model: nn.Module) -> None:
-        for name, mask in self.masks.items():
-            weight = model.get_parameter(f"{name}.weight".lstrip("."))
-            self.masks[name] = mask.to(weight.device)
-            weight.mul_(self.masks[name])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"masks": self.masks}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.masks = dict(state["masks"])
 
     def _chosen(self, model: nn.Module) -> list[str]:
         names = list(layers_of(model))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +15,7 @@ from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.errors import InputError, gist
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.exporting.routes import plain_attention
-from ovdeploy.training.layers import BATCH_NORMS, TRANSPOSED, Layer, with_gradients
+from ovdeploy.training.layers import BATCH_NORMS, TRANSPOSED, Layer, forward, with_gradients
 
 # The channels to remove, by the name of their group.
 Removal = Mapping[str, Sequence[int]]
@@ -54,15 +54,17 @@ class Group:
 
 
 def trace_groups(module: nn.Module, call: Arguments) -> list[Group]:
-    def forward(model: nn.Module, _: object) -> list[Tensor]:
-        return [t for t in output_tensors(model(*call.args, **call.kwargs)).values() if t.grad_fn is not None]
+    def outputs(model: nn.Module, _: object) -> list[Tensor]:
+        return [t for t in output_tensors(forward(model, call)).values() if t.grad_fn is not None]
 
     names = {part: name for name, part in module.named_modules()}
+    owners = Counter(parameter for part in names for parameter in part.parameters(recurse=False))
+    shared = {parameter for parameter, count in owners.items() if count > 1}
     with journal.quiet(), with_gradients(module), plain_attention():
         import torch_pruning
 
         try:
-            graph = torch_pruning.DependencyGraph().build_dependency(module, (), forward_fn=forward, verbose=False)
+            graph = torch_pruning.DependencyGraph().build_dependency(module, (), forward_fn=outputs, verbose=False)
         except Exception as error:
             raise InputError(
                 f"The model's connections cannot be traced, so it cannot be pruned: {gist(error)}."
@@ -75,12 +77,12 @@ def trace_groups(module: nn.Module, call: Arguments) -> list[Group]:
                 and name not in seen
                 and not _is_depthwise(layer)
             ):
-                groups.append(_group(graph, layer, names))
+                groups.append(_group(graph, layer, names, shared))
                 seen |= {place.module for place in groups[-1].places if not place.reads}
     return groups
 
 
-def _group(graph: Any, layer: nn.Module, names: Mapping[nn.Module, str]) -> Group:
+def _group(graph: Any, layer: nn.Module, names: Mapping[nn.Module, str], shared: set[nn.Parameter]) -> Group:
     width, places, obstacle = graph.get_out_channels(layer), [], None
     try:
         items = graph.get_pruning_group(layer, graph.get_pruner_of_module(layer).prune_out_channels, list(range(width)))
@@ -96,6 +98,8 @@ def _group(graph: Any, layer: nn.Module, names: Mapping[nn.Module, str]) -> Grou
                 obstacle = f"it passes through {type(part).__name__}"
             elif getattr(part, "groups", 1) > 1 and not _is_depthwise(part):
                 obstacle = "it passes through a grouped convolution"
+            elif not shared.isdisjoint(part.parameters(recurse=False)):
+                obstacle = "its weights are tied to another layer's"
             reads = not graph.is_out_channel_pruning_fn(item.dep.handler)
             positions, channels = (torch.tensor(side, dtype=torch.long) for side in (item.idxs, item.root_idxs))
             places.append(Place(names[part], reads, positions, channels, item.dep.handler))

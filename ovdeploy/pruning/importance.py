@@ -12,7 +12,7 @@ from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.pruning.groups import Group, Removal, input_axis, positions_by_module
 from ovdeploy.training.distillation import class_logits
-from ovdeploy.training.layers import by_channel, watching, with_gradients
+from ovdeploy.training.layers import by_channel, forward, watching, with_gradients
 
 _WIDEST_REFIT, _ROWS_A_BATCH = 4096, 2048
 
@@ -58,7 +58,7 @@ class Importance:
         with with_gradients(module), watching(readers, see), watching(head_modules, lambda n, _, out: ends.append(out)):
             for call in calls:
                 ends.clear()
-                outputs = list(output_tensors(module(*call.args, **call.kwargs)).values())
+                outputs = list(output_tensors(forward(module, call)).values())
                 probe = _probe([t for t in ends or outputs if t.requires_grad], "values" if ends else kind, random)
                 weights = [_weight(module, name) for name in readers]
                 gradients = torch.autograd.grad(probe, weights, materialize_grads=True)

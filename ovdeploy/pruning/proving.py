@@ -16,7 +16,7 @@ from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.exporting.routes import plain_attention
 from ovdeploy.pruning.groups import WEIGHTED, Group, cut, input_axis, positions_by_module
-from ovdeploy.training.layers import by_channel, watching
+from ovdeploy.training.layers import by_channel, forward, watching
 
 _TOLERANCE = 1e-3
 
@@ -59,7 +59,7 @@ def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]
         seen.append(columns[:, kept])
 
     with watching(layers, see), plain_attention():
-        outputs = output_tensors(module(*call.args, **call.kwargs))
+        outputs = output_tensors(forward(module, call))
     # Rounding can tip NMS another way, so a detector is judged by its heads.
     return seen + ([] if {"boxes", "scores"} <= outputs.keys() else list(outputs.values()))
 

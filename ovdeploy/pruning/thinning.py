@@ -14,7 +14,7 @@ from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.pruning.groups import WEIGHTED, Group, cut, input_axis
 from ovdeploy.pruning.proving import agree
 from ovdeploy.pruning.pruner import Pruned
-from ovdeploy.training.layers import TRANSPOSED, by_channel, watching
+from ovdeploy.training.layers import TRANSPOSED, by_channel, forward, watching
 
 # For each input channel of a layer: whether it is one constant everywhere, and its value.
 Constants = Mapping[str, tuple[Tensor, Tensor]]
@@ -48,7 +48,7 @@ def thin(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments])
 
 
 def _outputs(module: nn.Module, calls: Sequence[Arguments]) -> list[Tensor]:
-    return [tensor for call in calls for tensor in output_tensors(module(*call.args, **call.kwargs)).values()]
+    return [tensor for call in calls for tensor in output_tensors(forward(module, call)).values()]
 
 
 def _constants(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments]) -> Constants:

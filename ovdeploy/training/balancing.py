@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ovdeploy.calibration.equalising import balancing_scales
 from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.exporting.flattening import output_tensors
-from ovdeploy.training.layers import Layer, by_channel, layers_of, watching
+from ovdeploy.training.layers import Layer, by_channel, forward, layers_of, watching
 
 _MAKERS_TRIED = 3
 
@@ -53,7 +53,7 @@ def _peaks(module: nn.Module, calls: Sequence[Arguments]) -> dict[str, Tensor]:
 
     with watching(layers, see):
         for call in calls:
-            module(*call.args, **call.kwargs)
+            forward(module, call)
     return peaks
 
 
@@ -70,7 +70,7 @@ def _sites(module: nn.Module, call: Arguments) -> list[tuple[list[str], list[nn.
         order.append(parts[name])
 
     with watching(parts, see):
-        module(*call.args, **call.kwargs)
+        forward(module, call)
     return [(names, makers) for _, names, makers in sites.values()]
 
 
@@ -93,7 +93,7 @@ def _outputs(module: nn.Module, call: Arguments) -> list[Tensor]:
     """With what the last layer gives, since a detector's own outputs may be empty."""
     last: list[Tensor] = []
     with watching(layers_of(module), lambda name, _, output: last.append(output.clone())):
-        outputs = output_tensors(module(*call.args, **call.kwargs))
+        outputs = output_tensors(forward(module, call))
     return [*last[-1:], *outputs.values()]
 
 

@@ -11,19 +11,24 @@ from torch import Tensor, nn
 from ovdeploy import journal
 from ovdeploy.errors import InputError
 from ovdeploy.training.lr_updater import AccuracyAwareLrUpdater
+from ovdeploy.training.policies import Compression
 
 _PROGRESS = 0.98
 _STORED = ("best_drop", "best_error", "least_error", "stale", "lowerings", "best_weights")
 
 
 class AccuracyAwareController:
-    """Tell it the accuracy lost after each epoch. It is `done` once that is at most `aim`."""
+    """Tell it the accuracy lost after each epoch. It is `done` once that is at most `aim`.
+
+    Given the `compression`, it passes over the epochs before that has reached its final sparsity and precision.
+    """
 
     def __init__(
         self,
         model: nn.Module,
         updater: AccuracyAwareLrUpdater,
         *,
+        compression: Compression | None = None,
         aim: float = -math.inf,
         patience: int = 3,
         factor: float = 0.5,
@@ -31,6 +36,7 @@ class AccuracyAwareController:
         if patience < 1 or not 0 < factor < 1:
             raise InputError(f"The patience is {patience} and the factor {factor}; use 1 or more, and 0 to 1.")
         self.model, self.updater, self.aim, self.patience, self.factor = model, updater, aim, patience, factor
+        self._compression = compression
         self.best_drop = self.best_error = self.least_error = math.inf
         self.stale = self.lowerings = 0
         self.best_weights: dict[str, Tensor] = {}
@@ -45,6 +51,8 @@ class AccuracyAwareController:
         `error` is any smoother measure, such as a loss. It breaks ties, and while it falls there is no plateau:
         accuracy on a few thousand samples can stand still by chance.
         """
+        if self._compression and not self._compression.is_settled:
+            return False
         drop, error = (math.inf if math.isnan(value) else value for value in (drop, error))
         is_best = not self.best_weights or (drop, error) < (self.best_drop, self.best_error)
         self.stale = 0 if is_best or error < _PROGRESS * self.least_error else self.stale + 1

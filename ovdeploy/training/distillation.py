@@ -22,8 +22,8 @@ KINDS = ("logits", "probabilities", "values")
 class Distillation(Policy):
     """Makes the loss `label_weight` times your own, plus `weight` times the distance from the teacher's outputs.
 
-    `kind` says what the first output is. Logits and probabilities are compared as distributions, softened by
-    `temperature`; values, and outputs of another shape, by their squared error over the teacher's variance.
+    `kind` says what the first output is, and `teacher_kind` the teacher's if that differs. Logits and probabilities
+    are compared as distributions, softened by `temperature`; values and further outputs by their squared error.
     `outputs` picks some by name. `layers` compares those modules' outputs instead, as for a detector's heads.
     """
 
@@ -35,6 +35,7 @@ class Distillation(Policy):
         weight: float = 1.0,
         label_weight: float = 0.1,
         kind: str = "logits",
+        teacher_kind: str | None = None,
         outputs: Sequence[str] | None = None,
         layers: Sequence[str] = (),
         **schedule: Any,
@@ -47,6 +48,7 @@ class Distillation(Policy):
             )
         self.teacher, self.temperature, self.weight, self.label_weight = teacher, temperature, weight, label_weight
         self.kind, self.outputs, self.layers = choose("kind of output", kind, KINDS), outputs, layers
+        self.teacher_kind = choose("kind of output", teacher_kind or kind, KINDS)
         self._scope = contextlib.ExitStack()
         self._heads: list[Tensor] = []
 
@@ -61,17 +63,20 @@ class Distillation(Policy):
                 "Distillation saw no forward pass. Call the model between batch_begin and before_backward."
             )
         ours = self._heads or _floats(step.outputs, self.outputs)
+        if not ours:
+            raise InputError("The model gives no floating-point output, so there is nothing to learn by.")
         theirs = self._teach(step, ours[0].device)
         if not theirs or theirs[0].shape != ours[0].shape:
             given = format_shape(theirs[0].shape) if theirs else "nothing"
             raise InputError(f"The teacher gives {given} where the model gives {format_shape(ours[0].shape)}.")
         # A teacher with one output teaches every exit.
+        scored = len(ours) if len(theirs) == 1 else 1
         theirs = theirs * len(ours) if len(theirs) == 1 else theirs
         pairs = [(a.float(), b.float()) for a, b in zip(ours, theirs, strict=False) if a.shape == b.shape and a.numel()]
         are_classes = self.kind != "values" and not self.layers
         distances = [
-            self._divergence(*pair) if are_classes and pair[0].shape == ours[0].shape else _squared_error(*pair)
-            for pair in pairs
+            self._divergence(*pair) if are_classes and position < scored else _squared_error(*pair)
+            for position, pair in enumerate(pairs)
         ]
         return self.label_weight * loss + self.weight * torch.stack(distances).mean()
 
@@ -99,8 +104,11 @@ class Distillation(Policy):
         return seen
 
     def _divergence(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        is_given = self.kind == "probabilities"
-        ours, theirs = ((class_logits(side, is_given) / self.temperature).log_softmax(-1) for side in (ours, theirs))
+        sides = (
+            class_logits(ours, self.kind == "probabilities"),
+            class_logits(theirs, self.teacher_kind == "probabilities"),
+        )
+        ours, theirs = ((logits / self.temperature).log_softmax(-1) for logits in sides)
         # The gradient would otherwise shrink with the square of the temperature.
         return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) * self.temperature**2
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.exporting.flattening import Call, leaves
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -21,6 +22,16 @@ Layer = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
 
 def layers_of(module: nn.Module) -> dict[str, Layer]:
     return {name: part for name, part in module.named_modules() if isinstance(part, Layer)}
+
+
+def copied(call: Arguments) -> Arguments:
+    """A forward may write into its inputs."""
+    return Call(*call).filled(torch.as_tensor(leaf).detach().clone() for _, leaf in leaves(tuple(call), ""))
+
+
+def forward(module: nn.Module, call: Arguments) -> Any:
+    args, kwargs = copied(call)
+    return module(*args, **kwargs)
 
 
 def is_named(name: str, patterns: Sequence[str]) -> bool:
@@ -91,7 +102,7 @@ def feeding_no_layer(module: nn.Module, parts: Mapping[str, nn.Module], call: Ar
         watching(readers, lambda name, values, _: read.append(values.grad_fn)),
         with_gradients(module),
     ):
-        module(*call.args, **call.kwargs)
+        forward(module, call)
     upstream = _ancestors(read)
     return [name for name, nodes in made.items() if None not in nodes and upstream.isdisjoint(nodes)]
 

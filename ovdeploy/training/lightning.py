@@ -67,8 +67,7 @@ class CompressionCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_epoch()
-        needed = max((policy.epochs_needed for policy in self.compression.policies), default=0)
-        if self.controller is None or trainer.current_epoch + 1 < needed:
+        if self.controller is None or not self.compression.is_settled:
             return
         if self.monitor not in trainer.callback_metrics:
             logged = first_few(trainer.callback_metrics) or "nothing"

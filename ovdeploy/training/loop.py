@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -26,6 +24,7 @@ from ovdeploy.training.lr_updater import AccuracyAwareLrUpdater
 from ovdeploy.training.optimizers import make_optimizer, make_scheduler
 from ovdeploy.training.plan import Plan
 from ovdeploy.training.policies import Compression, Policy
+from ovdeploy.training.seeding import seeded
 from ovdeploy.training.team import Team
 from ovdeploy.training.trainee import Trainee
 
@@ -50,8 +49,8 @@ class Loop:
         self._bf16 = _uses_bf16(plan.bf16, self._device)
         self._channels_last = _runs_channels_last(trainee)
         module = trainee.module.to(self._device)
-        for parameter in module.parameters():
-            parameter.requires_grad_(parameter.is_floating_point())
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(parameter.is_floating_point() and name not in trainee.model.frozen)
         self.optimizer = make_optimizer(module, plan, course.pace)
         self.scheduler = make_scheduler(self.optimizer, plan, max(plan.epochs * len(course.batches), 1))
         self.updater = AccuracyAwareLrUpdater(self.scheduler, host_steps=isinstance(self.scheduler, ReduceLROnPlateau))
@@ -69,7 +68,7 @@ class Loop:
         """The mean loss, and whether the epoch was finished before the deadline."""
         course, losses = self.course, []
         title = f"Epoch {epoch + 1} of {course.plan.epochs}"
-        with _seeded(course.plan.seed, epoch, course.team.rank), _learning(self.trainee.module):
+        with seeded(course.plan.seed, epoch, course.team.rank), _learning(self.trainee.module):
             self.compression.epoch_begin(epoch)
             for batch in journal.track(
                 course.batches.epoch(course.plan.seed, epoch, course.team), title, len(course.batches)
@@ -153,9 +152,10 @@ def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
 
 def _runs_channels_last(trainee: Trainee) -> bool:
     """Convolutions train faster on pixels that keep their channels together, but a `view` may refuse them."""
+    inputs = trainee.small_batch() if trainee.takes_batches() else as_torch(trainee.example)
     try:
         with torch.no_grad():
-            trainee.flat()(*(_laid_out(tensor, True) for tensor in as_torch(trainee.example)))
+            trainee.flat()(*(_laid_out(tensor, True) for tensor in inputs))
     except Exception:
         return False
     return any(isinstance(part, nn.Conv2d) for part in trainee.module.modules())
@@ -166,25 +166,10 @@ def _learning(module: nn.Module) -> Iterator[None]:
     """The model trains as it will ship, without dropout or auxiliary heads: only BatchNorm may adapt."""
     for part in module.modules():
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
-        part.training = isinstance(part, (*BATCH_NORMS, nn.RNNBase))
+        needs_cudnn = isinstance(part, nn.RNNBase) and next(part.parameters()).is_cuda
+        part.training = needs_cudnn or isinstance(part, BATCH_NORMS)
     try:
         with torch.enable_grad():
             yield
     finally:
         module.eval()
-
-
-@contextlib.contextmanager
-def _seeded(*keys: int) -> Iterator[None]:
-    """Random numbers that depend on `keys` alone, and leave the caller's sequences as they were."""
-    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)

@@ -12,9 +12,10 @@ from torch.nn import functional
 
 from ovdeploy import journal
 from ovdeploy.bundle.signature import format_shape
-from ovdeploy.data.dataset import UNLABELLED, Sample
+from ovdeploy.data.dataset import UNLABELLED, Indexed, shuffled
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.evaluation.metric import Metric
+from ovdeploy.evaluation.metrics import is_one_hot
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.imports import import_named
 from ovdeploy.training.distillation import class_logits
@@ -23,24 +24,32 @@ from ovdeploy.training.trainee import Trainee
 
 # From what forward returned, and a batch's labels.
 Loss = Callable[[Any, Any], Tensor]
+_LABELS_SEEN = 64
 
 
-def output_kind(trainee: Trainee, metric: Metric, first: Sample) -> str:
+def output_kind(trainee: Trainee, metric: Metric, data: Indexed) -> str:
     """Whether the first output scores classes, as logits or probabilities, or holds other values."""
-    manifest = trainee.source.manifest
+    manifest, labels = trainee.source.manifest, _some_labels(data)
+    is_single = manifest.signature.outputs[0].shape[1:] == (1,)
     are_classes = manifest.task in ("classification", "segmentation") and metric.name not in ("mse", "mae")
     if metric.imitate:
         # Agreement compares classes only where its metric does.
-        are_classes = are_classes and (manifest.task == "classification" or bool(manifest.labels))
-        are_classes = are_classes and manifest.signature.outputs[0].shape[1:] != (1,)
-    elif isinstance(first.target, np.ndarray) and first.target.ndim and manifest.task == "classification":
-        are_classes = are_classes and (
-            first.target.size == 1 or np.count_nonzero(first.target) == 1 == first.target.sum()
-        )
+        are_classes = are_classes and not is_single and (manifest.task == "classification" or bool(manifest.labels))
+    elif manifest.task == "classification":
+        classes = range(manifest.class_count or 2)
+        are_classes = are_classes and all(y.item() in classes if y.size == 1 else is_one_hot(y) for y in labels)
+    else:
+        are_classes = are_classes and not any((y % 1).any() for y in labels)
     return "values" if not are_classes else "probabilities" if trainee.gives_probabilities else "logits"
 
 
-def label_loss(trainee: Trainee, plan: Plan, kind: str, first: Sample) -> Loss | None:
+def _some_labels(data: Indexed) -> list[np.ndarray]:
+    targets = (np.asarray(sample.target) for sample in data.subset(shuffled(len(data))[:_LABELS_SEEN]))
+    return [target.astype(float) for target in targets if target.dtype.kind in "iubf"]
+
+
+def label_loss(trainee: Trainee, plan: Plan, kind: str, data: Indexed) -> Loss | None:
+    first = data[0]
     if plan.loss is not None:
         return _own(import_named(plan.loss) if isinstance(plan.loss, str) else plan.loss)
     outputs, weights = trainee.source.signature.outputs, plan.exit_weights or (1.0,)
@@ -55,6 +64,10 @@ def label_loss(trainee: Trainee, plan: Plan, kind: str, first: Sample) -> Loss |
         journal.note("No built-in loss reads such labels, so only the teacher is followed (--loss names yours)")
         return None
 
+    labels = _some_labels(data)
+    if kind == "values" and all(y.size > 1 and np.isin(y, (0, 1)).all() for y in labels):
+        kind = "tags as probabilities" if trainee.gives_probabilities else "tags"
+
     def loss(result: Any, targets: Tensor) -> Tensor:
         exits = output_tensors(result, trainee.model.conventions.outputs).values()
         parts = [weight * _usual(scores.float(), targets, kind) for weight, scores in zip(weights, exits, strict=False)]
@@ -64,11 +77,14 @@ def label_loss(trainee: Trainee, plan: Plan, kind: str, first: Sample) -> Loss |
 
 
 def _usual(scores: Tensor, targets: Tensor, kind: str) -> Tensor:
-    if kind == "values":
+    if kind not in ("logits", "probabilities"):
         if scores.numel() != targets.numel():
             shapes = f"{format_shape(scores.shape)} and the labels {format_shape(targets.shape)}"
             raise InputError(f"The outputs have shape {shapes}. Name your own --loss, or pass --label-weight 0.")
-        return functional.mse_loss(scores, targets.float().reshape(scores.shape))
+        wanted = targets.float().reshape(scores.shape)
+        if kind == "values":
+            return functional.mse_loss(scores, wanted)
+        return functional.binary_cross_entropy_with_logits(scores if kind == "tags" else scores.logit(1e-6), wanted)
     is_mask = scores.ndim == 4 and targets.ndim > 2
     if is_mask and scores.shape[2:] != targets.shape[-2:]:
         scores = functional.interpolate(scores, targets.shape[-2:], mode="bilinear")

@@ -54,6 +54,8 @@ class Plan:
             raise InputError(f"--lr is {self.lr}; it must be above zero.")
         if self.min_epochs > self.epochs:
             raise InputError(f"--min-epochs {self.min_epochs} is more than --epochs {self.epochs}.")
+        if self.distill and not self.label_weight and (self.loss is not None or self.exit_weights):
+            raise InputError("--label-weight 0 leaves --loss and --exit-weights nothing to do. Drop one of them.")
         if self.teacher_arch and self.teacher is None:
             raise InputError("--teacher-arch needs the teacher's weights as well: pass --teacher.")
         object.__setattr__(self, "augment", choose("augmentation", self.augment, AUGMENTATIONS))
@@ -68,7 +70,9 @@ class Plan:
     def described(self) -> dict[str, Any]:
         """What shapes the weights, as plain data without paths."""
         fields = (field.name for field in dataclasses.fields(self) if field.name not in ("checkpoints", "save_initial"))
-        return {name: describe(getattr(self, name)) for name in fields}
+        # Our own schedules can be stretched when a run is resumed; the user's was made for its length.
+        length = {} if self.scheduler in ("cosine", "constant") else {"epochs_of_the_scheduler": self.epochs}
+        return {name: describe(getattr(self, name)) for name in fields} | length
 
 
 def describe(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ovdeploy.checkpoints import nncf_internals
+from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.errors import InputError
-from ovdeploy.training.layers import BATCH_NORMS
+from ovdeploy.training.layers import BATCH_NORMS, copied, layers_of
 
 
 @dataclass
@@ -81,7 +83,12 @@ class Compression:
         inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
         self.step = Step(inner, optimizer)
         self._running: list[Policy] = []
-        self._listener: Any = None
+        self._listeners = contextlib.ExitStack()
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every policy has made the model what was asked for, by the end of this epoch."""
+        return all(policy.epochs_needed <= self.step.epoch + 1 for policy in self.policies)
 
     def epoch_begin(self, epoch: int | None = None) -> None:
         self.step.epoch, self.step.batch = self.step.epoch + 1 if epoch is None else epoch, -1
@@ -94,7 +101,9 @@ class Compression:
             raise InputError("Call epoch_begin() before the first batch_begin().")
         self._forget()
         self.step.batch += 1
-        self._listener = self.step.model.register_forward_hook(self._remember, with_kwargs=True)
+        model = self.step.model
+        self._listeners.enter_context(model.register_forward_pre_hook(self._remember_call, with_kwargs=True))
+        self._listeners.enter_context(model.register_forward_hook(self._remember_outputs))
         for policy in self._running:
             policy.batch_begin(self.step)
 
@@ -129,13 +138,15 @@ class Compression:
         for policy, own in zip(self.policies, state["policies"], strict=True):
             policy.load_state_dict(own)
 
-    def _remember(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], outputs: Any) -> None:
-        self.step.args, self.step.kwargs, self.step.outputs = args, kwargs, outputs
+    def _remember_call(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.step.args, self.step.kwargs = copied(Arguments(args, kwargs))
+
+    def _remember_outputs(self, _: nn.Module, args: Any, outputs: Any) -> None:
+        self.step.outputs = outputs
 
     def _forget(self) -> None:
-        if self._listener:
-            self._listener.remove()
-        self._listener, self.step.args, self.step.kwargs, self.step.outputs = None, (), {}, None
+        self._listeners.close()
+        self.step.args, self.step.kwargs, self.step.outputs = (), {}, None
 
 
 class Quantization(Policy):
@@ -173,11 +184,40 @@ class FrozenBatchNorm(Policy):
     _frozen: tuple[nn.Module, ...] = ()
 
     def batch_begin(self, step: Step) -> None:
-        # Each batch, because a host may set the training mode again after validating.
-        adapting = [part for part in step.model.modules() if isinstance(part, BATCH_NORMS) and part.training]
-        self._frozen = tuple({*self._frozen, *(part.eval() for part in adapting)})
+        # For one batch at a time, since a host changes the modes in between to validate.
+        self._frozen = tuple(p.eval() for p in step.model.modules() if isinstance(p, BATCH_NORMS) and p.training)
 
-    def epoch_end(self, step: Step) -> None:
+    def batch_end(self, step: Step) -> None:
         for part in self._frozen:
             part.train()
-        self._frozen = ()
+
+
+class HeldZeros(Policy):
+    """Holds masked weights at zero. Training would otherwise grow them back."""
+
+    def __init__(self, **schedule: Any) -> None:
+        super().__init__(**schedule)
+        self.masks: dict[str, Tensor] = {}
+
+    @classmethod
+    def of(cls, model: nn.Module) -> HeldZeros:
+        """For the layers with more zeros than training leaves by chance."""
+        policy, masks = cls(), {name: layer.weight != 0 for name, layer in layers_of(model).items()}
+        policy.masks = {name: mask for name, mask in masks.items() if 0 < mask.float().mean() < 0.9}
+        return policy
+
+    def batch_end(self, step: Step) -> None:
+        self.apply(step.model)
+
+    @torch.no_grad()
+    def apply(self, model: nn.Module) -> None:
+        for name, mask in self.masks.items():
+            weight = model.get_parameter(f"{name}.weight".lstrip("."))
+            self.masks[name] = mask.to(weight.device)
+            weight.mul_(self.masks[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"masks": self.masks}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.masks = dict(state["masks"])

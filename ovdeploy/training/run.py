@@ -39,7 +39,6 @@ class Run:
         self.loop, self._examiner, self._folder = loop, examiner, folder
         self._team, self._plan = loop.course.team, loop.course.plan
         self._controller = AccuracyAwareController(loop.trainee.module, loop.updater, patience=self._plan.patience)
-        self._needed = max((policy.epochs_needed for policy in loop.course.policies), default=0)
         self.history: list[Epoch] = []
         self.stopped = f"--epochs {self._plan.epochs} was reached"
         self.best: Screening | None = None
@@ -101,7 +100,13 @@ class Run:
         if not self._team.leads:
             return None
         epochs = f"{self.best_epoch} epoch{'s' * (self.best_epoch != 1)}" if self.best_epoch > 0 else "no epoch"
-        return self._examiner.trials.verdict(f"{method}, {epochs} of training", self.best_shipped())
+        judged = self._examiner.trials.verdict(f"{method}, {epochs} of training", self.best_shipped())
+        if self.best_epoch >= 0:
+            return judged
+        self.stopped += " before the policies had made the model what was asked for"
+        return dataclasses.replace(
+            judged, title="an unfinished model", verdict=dataclasses.replace(judged.verdict, met=False)
+        )
 
     def _assess(self, epoch: int, loss: float, started: float, *, is_whole: bool) -> Epoch:
         trials, trained = self._examiner.trials, time.monotonic()
@@ -109,7 +114,7 @@ class Run:
         screening = self._team.agree(trials.screening(shipped.engine) if shipped else None)
         assert screening is not None
         rate, self._screening_seconds = self.loop.learning_rate, time.monotonic() - trained
-        is_best = epoch >= self._needed and self._controller.observe(screening.drop, screening.divergence)
+        is_best = self.loop.compression.is_settled and self._controller.observe(screening.drop, screening.divergence)
         if is_best:
             self.best, self.best_epoch, (self._shipped, shipped) = screening, epoch, (shipped, self._shipped)
         # A file that has had its verdict may yet be published.

@@ -6,6 +6,7 @@ import contextlib
 import csv
 import dataclasses
 import io
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
 from ovdeploy.errors import InputError, first_few
 
 LAST, BEST, HISTORY = f"last{SUFFIX}", f"best{SUFFIX}", "history.csv"
-_MARKER, _EARLIER = ".ovdeploy-run", "earlier"
+_MARKER = ".ovdeploy-run"
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,12 @@ def claimed(path: Path) -> Iterator[None]:
                 path.rmdir()
 
 
-def set_aside(path: Path) -> None:
+def set_aside(path: Path, names: Sequence[str] = (LAST, BEST, HISTORY)) -> None:
     """A forgotten --resume must not cost the earlier run."""
-    present = [path / name for name in (LAST, BEST, HISTORY) if (path / name).exists()]
+    present = [path / name for name in names if (path / name).exists()]
     if present:
-        (path / _EARLIER).mkdir(exist_ok=True)
+        attic = next(folder for n in itertools.count(1) if not (folder := path / f"earlier-{n}").exists())
+        attic.mkdir()
         for file in present:
-            file.replace(path / _EARLIER / file.name)
-        journal.note(f"Starting afresh; the earlier run's checkpoints are now in {path / _EARLIER}")
+            file.replace(attic / file.name)
+        journal.note(f"Starting afresh; what the earlier run left is now in {attic}")

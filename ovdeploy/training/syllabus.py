@@ -13,18 +13,19 @@ from ovdeploy import journal
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.nncf_internals import quantizers
 from ovdeploy.data.dataset import Indexed, Sample, shuffled
-from ovdeploy.errors import InputError
+from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.evaluation.scoring import outputs_in_order
+from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.runtime.predictions import first_output
 from ovdeploy.training.batches import Batches
 from ovdeploy.training.distillation import Distillation
-from ovdeploy.training.layers import feeding_no_layer, layers_of
+from ovdeploy.training.layers import feeding_no_layer, forward, layers_of
 from ovdeploy.training.loop import Course, train_device
 from ovdeploy.training.losses import Loss, label_loss, output_kind
 from ovdeploy.training.optimizers import GENTLE, RECOVERING
 from ovdeploy.training.plan import Plan
-from ovdeploy.training.policies import FrozenBatchNorm, Policy, Quantization
+from ovdeploy.training.policies import FrozenBatchNorm, HeldZeros, Policy, Quantization
 from ovdeploy.training.team import Team
 from ovdeploy.training.trainee import Trainee
 from ovdeploy.training.wrapping import unwrap
@@ -42,6 +43,7 @@ class Syllabus:
     loss: Loss | None
     teacher: nn.Module | None
     kind: str
+    teacher_kind: str
     heads: tuple[str, ...]
     team: Team
 
@@ -50,14 +52,15 @@ class Syllabus:
         """`trainee` is the model before compression."""
         train_device(plan.train_device, team)
         manifest, first = trainee.source.manifest, data[0]
-        kind = output_kind(trainee, referee.metric, first if first.target is not None else referee.data[0])
+        kind = output_kind(trainee, referee.metric, data if first.target is not None else referee.data)
         size = min(plan.batch_size, len(data))
         if not trainee.takes_batches():
             size = (trainee.source.signature.fixed_batch or 1) * team.size
             journal.note(f"The model takes no other batch size, so it trains on {size} sample(s) at a time")
-        loss = label_loss(trainee, plan, kind, first) if plan.label_weight or not plan.distill else None
+        loss = label_loss(trainee, plan, kind, data) if plan.label_weight or not plan.distill else None
         batches = Batches(data, manifest, size, plan.epoch_size or len(data), _augmentation(plan, kind, data, referee))
-        return cls(batches, loss, _teacher(trainee, plan), kind, decoded_heads(trainee), team)
+        teacher, teacher_kind = _teacher(trainee, plan, kind)
+        return cls(batches, loss, teacher, kind, teacher_kind, decoded_heads(trainee), team)
 
     def following(self, trainee: Trainee, before: Plan, plan: Plan) -> Syllabus:
         batches, loss = self.batches, self.loss
@@ -69,7 +72,7 @@ class Syllabus:
             augment=batches.augment if plan.augment == "auto" else plan.augment,
         )
         if loss is None and plan.label_weight and not before.label_weight:
-            loss = label_loss(trainee, plan, self.kind, batches.data[0])
+            loss = label_loss(trainee, plan, self.kind, batches.data)
         return dataclasses.replace(self, batches=batches, loss=loss)
 
     def course(self, trainee: Trainee, plan: Plan, given: Sequence[Policy] = (), *, recovering: bool = False) -> Course:
@@ -83,6 +86,9 @@ class Syllabus:
             policies.insert(0, Quantization())
         if plan.distill and lacks(Distillation):
             policies.insert(0, self.distillation(trainee, plan))
+        if lacks(HeldZeros) and (held := HeldZeros.of(trainee.module)).masks:
+            journal.assume("the weights that are zero were masked, and stay zero")
+            policies.append(held)
         may_adapt = recovering and self.batches.size // self.team.size >= _LEAST_ADAPTING_BATCH
         if plan.batch_norm == "frozen":
             policies.append(FrozenBatchNorm())
@@ -101,6 +107,7 @@ class Syllabus:
             "label_weight": plan.label_weight,
             "start_epoch": plan.distill_start,
             "kind": self.kind,
+            "teacher_kind": self.teacher_kind,
             "outputs": trainee.model.conventions.outputs,
             "layers": self.heads,
         }
@@ -114,12 +121,19 @@ def decoded_heads(trainee: Trainee) -> tuple[str, ...]:
     return tuple(feeding_no_layer(trainee.module, layers_of(trainee.module), trainee.example_call))
 
 
-def _teacher(trainee: Trainee, plan: Plan) -> nn.Module | None:
-    if not plan.distill:
-        return None
-    if plan.teacher is None:
-        return unwrap(trainee.module).requires_grad_(False)
-    return load_model(plan.teacher, {"arch": plan.teacher_arch}).module
+def _teacher(trainee: Trainee, plan: Plan, kind: str) -> tuple[nn.Module | None, str]:
+    """With what its first output is."""
+    if not plan.distill or plan.teacher is None:
+        return unwrap(trainee.module).requires_grad_(False) if plan.distill else None, kind
+    teacher = load_model(plan.teacher, {"arch": plan.teacher_arch}).module
+    try:
+        scores = next(iter(output_tensors(forward(teacher, trainee.example_call)).values()))
+    except Exception as error:
+        raise InputError(f"The teacher cannot run on the model's inputs: {gist(error)}.") from error
+    if kind == "values" or scores.ndim < 2 or scores.shape[1] == 1:
+        return teacher, kind
+    adds_up = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all())
+    return teacher, "probabilities" if adds_up else "logits"
 
 
 def _augmentation(plan: Plan, kind: str, data: Indexed, referee: Referee) -> str:

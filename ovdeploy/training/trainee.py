@@ -14,9 +14,12 @@ from torch import Tensor, nn
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
 from ovdeploy.bundle.publishing import save_ir, seal
 from ovdeploy.bundle.signature import Tensors
+from ovdeploy.calibration.planning import wants_convolutions
+from ovdeploy.calibration.pointwise import rewrite_as_convolutions
 from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.model import TorchModel
@@ -42,6 +45,8 @@ class Trainee:
     source: Bundle
     # Whether the export adds a softmax that the module lacks.
     softmax: bool
+    # The device that judges it, and the kind that it is meant for if that is another.
+    aimed_at: tuple[str, str | None] = ("CPU", None)
 
     @property
     def module(self) -> nn.Module:
@@ -71,14 +76,16 @@ class Trainee:
             while samples := list(itertools.islice(alike, fixed or (size if self.source.signature.batched else 1))):
                 yield self.call.filled(as_torch(stack(samples, fixed)))
 
+    def small_batch(self) -> tuple[Tensor, ...]:
+        return tuple(torch.cat([tensor[:1]] * 3) for tensor in as_torch(self.example))
+
     def takes_batches(self) -> bool:
         """Whether the module itself runs on several samples at once, whatever its export does."""
         if not self.source.signature.batched:
             return False
-        rows = [tensor[:1].expand(3, *tensor.shape[1:]).contiguous() for tensor in as_torch(self.example)]
         try:
             with torch.no_grad():
-                first: Tensor = self.flat()(*rows)[0]
+                first: Tensor = self.flat()(*self.small_batch())[0]
         except Exception:
             return False
         return first.shape[:1] == (3,)
@@ -92,6 +99,9 @@ class Trainee:
             watcher = Watcher.watch(flat, self.example)
             tracer = Tracer(with_qdq_pairs(flat, self.example) if is_quantized else flat, self.example, watcher)
             graph, modules = self._convert(tracer, folder)
+        if is_quantized and wants_convolutions(graph, *self.aimed_at):
+            rewrite_as_convolutions(graph)
+            store_weights_as_integers(graph)
         save_ir(graph, folder)
         if TOKENIZER_FILE in self.source.manifest.hashes:
             (folder / TOKENIZER_FILE).write_bytes(self.source.read_file(TOKENIZER_FILE))

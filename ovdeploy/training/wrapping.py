@@ -16,6 +16,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.calibration.planning import target_rules
 from ovdeploy.checkpoints import nncf_internals
+from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.conventions import EXAMPLE, Arguments
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.data.items import TARGET_NAMES
@@ -24,7 +25,7 @@ from ovdeploy.errors import InputError, OvdeployError, first_few, gist, nearest
 from ovdeploy.exporting.flattening import Call, leaves, parameter_names
 from ovdeploy.exporting.routes import plain_attention
 from ovdeploy.training.balancing import balance
-from ovdeploy.training.layers import evaluating, feeding_no_layer, is_named
+from ovdeploy.training.layers import copied, evaluating, feeding_no_layer, forward, is_named
 from ovdeploy.training.saving import load_checkpoint
 
 M = TypeVar("M", bound=nn.Module)
@@ -67,6 +68,7 @@ def wrap(
             raise InputError(f"{checkpoint} is a float checkpoint. Load its weights, and pass calibration_data.")
         return restored
     module, calls = copy_module(model), _calls(model, calibration_data)
+    bake(module)
     was_training = {name: part.training for name, part in module.named_modules()}
     with torch.random.fork_rng(devices=[]), evaluating(module), plain_attention():
         operators = _operators(module, calls[0])
@@ -74,14 +76,15 @@ def wrap(
         if evened := balance(module, calls):
             journal.note(f"Evened out the channels that {first_few(evened, 3)} read")
         wrapped = _quantize(module, calls, operators, ignored, target_device)
-        if not quantize_postprocessing:
+        decodes_boxes = bool(operators & {"sigmoid", "exp"} and operators & {"cat", "stack"}) or "nms" in operators
+        if decodes_boxes and not quantize_postprocessing:
             for name in feeding_no_layer(wrapped, nncf_internals.quantizers(wrapped), calls[0]):
                 nncf_internals.remove_quantizer(wrapped, name)
     if not nncf_internals.quantizers(wrapped):
         raise InputError("Nothing in the model can be quantized: it needs a convolution or a linear layer not ignored.")
     for name, part in wrapped.named_modules():
         part.training = was_training.get(name, model.training)
-    setattr(wrapped, EXAMPLE, calls[0])
+    setattr(wrapped, EXAMPLE, copied(calls[0]))
     return cast(M, wrapped)
 
 
@@ -139,7 +142,7 @@ class _Recorder(TorchFunctionMode):
         self.operators: set[str] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.operators.add(getattr(func, "__name__", "").strip("_"))
+        self.operators.add(getattr(func, "__name__", "").partition(".")[0].strip("_"))
         return func(*args, **(kwargs or {}))
 
 
@@ -147,7 +150,7 @@ def _operators(module: nn.Module, call: Arguments) -> set[str]:
     recorder = _Recorder()
     try:
         with torch.no_grad(), recorder:
-            module(*call.args, **call.kwargs)
+            forward(module, call)
     except Exception as error:
         raise InputError(
             f"The model does not run on the first calibration batch: {gist(error)}. Each batch must hold what "
@@ -197,7 +200,7 @@ def _quantize(
         try:
             wrapped: nn.Module = nncf.quantize(
                 module,
-                nncf.Dataset([_as_nncf_takes_it(module, call) for call in calls]),
+                nncf.Dataset(calls, lambda call: _as_nncf_takes_it(module, call)),
                 subset_size=len(calls),
                 preset=nncf.QuantizationPreset.MIXED if is_skewed else nncf.QuantizationPreset.PERFORMANCE,
                 target_device=nncf.TargetDevice[rules],
@@ -223,4 +226,5 @@ def _quantize(
 
 def _as_nncf_takes_it(module: nn.Module, call: Arguments) -> Any:
     """A tuple of arguments or a dict of keywords, never both."""
+    call = copied(call)
     return dict(zip(parameter_names(module), call.args, strict=False)) | dict(call.kwargs) if call.kwargs else call.args

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -127,7 +128,8 @@ class Lesson:
         self.recipe = identity_of(school.assignment, school, **how, **vars(placement or Placement()))
         if resumed and resumed.own:
             require_same(resumed.path, resumed.own.recipe, self.recipe)
-        self._student = _restored(school.trainee, resumed) if resumed else student_of(school, school.trainee, placement)
+        trainee = _aimed(school, school.trainee, placement)
+        self._student = _restored(trainee, resumed) if resumed else student_of(school, trainee, placement)
 
     def learn(self) -> tuple[Run, Judged | None]:
         school, student, resumed = self._school, self._student, self._resumed
@@ -152,12 +154,18 @@ def student_of(school: School, trainee: Trainee, placement: Placement | None) ->
     """A copy to train, with quantizers where they are wanted."""
     if placement is None:
         return trainee.with_module(unwrap(trainee.module))
+    trainee = _aimed(school, trainee, placement)
     if not is_wrapped(trainee.module):
         calls = trainee.calls(school.assignment.trials.split.calibration, _CALIBRATION_BATCH)
         return trainee.with_module(wrap(trainee.module, calls, **vars(placement)))
     if placement.patterns or placement.quantize_postprocessing or placement.target_device:
         raise InputError("The model has its quantizers already, so --ignore and the like cannot move them.")
     return trainee.copy()
+
+
+def _aimed(school: School, trainee: Trainee, placement: Placement | None) -> Trainee:
+    target = placement.target_device if placement else None
+    return dataclasses.replace(trainee, aimed_at=(school.assignment.settings.device, target))
 
 
 def _restored(trainee: Trainee, resumed: Checkpoint) -> Trainee:

@@ -187,7 +187,7 @@ class Narrowing:
         if self._assignment.evidence is None:
             return None
         referee = self._assignment.trials.referee
-        return Probes((), output_kind(self._trainee, referee.metric, referee.data[0]), decoded_heads(self._trainee))
+        return Probes((), output_kind(self._trainee, referee.metric, referee.data), decoded_heads(self._trainee))
 
     def _calls(self) -> Iterator[Arguments]:
         """From the training data, or else the search samples: never from those of the verdict."""

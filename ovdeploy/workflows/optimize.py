@@ -18,7 +18,7 @@ from ovdeploy.errors import BudgetError, InputError, choose
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.runtime.settings import MODES, Settings
 from ovdeploy.training.plan import Plan
-from ovdeploy.training.run_folder import Epoch, claimed
+from ovdeploy.training.run_folder import Epoch, claimed, set_aside
 from ovdeploy.workflows.assignment import Assignment, Terms, destination_for
 from ovdeploy.workflows.benchmarking.results import Tuning
 from ovdeploy.workflows.benchmarking.tuning import tune
@@ -28,7 +28,7 @@ from ovdeploy.workflows.optimizing import space
 from ovdeploy.workflows.optimizing.campaign import Campaign, Goals, speed_of
 from ovdeploy.workflows.optimizing.fixed import FLOAT
 from ovdeploy.workflows.optimizing.records import OBJECTIVES, Candidate, OptimizeResult
-from ovdeploy.workflows.optimizing.study import FILE, SAMPLERS, Study, quiet_optuna, set_aside
+from ovdeploy.workflows.optimizing.study import FILE, MODELS, SAMPLERS, Study, quiet_optuna
 from ovdeploy.workflows.optimizing.workshop import WEIGHTS, Job, Workshop
 from ovdeploy.workflows.options import Placement, TrainingModelOptions
 from ovdeploy.workflows.quantize_result import explain_miss
@@ -100,7 +100,7 @@ def optimize(
         job = Job(model, material, terms, plan, placement, cast(ModelOptions, rest), assignment.stage.root / "trial.ov")
         shop = Workshop(job, assignment)
         if not resume:
-            set_aside(folder)
+            set_aside(folder, (FILE, MODELS))
         memory = Study(folder, sampler, plan.seed)
         identity = identity_of(
             assignment, shop.school, **vars(terms.budget), **vars(placement), mode=mode, objective=objective

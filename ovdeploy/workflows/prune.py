@@ -11,7 +11,6 @@ from typing import Any, Unpack, cast
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.utils import prune as torch_prune
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
@@ -39,10 +38,17 @@ from ovdeploy.workflows.defaults import find_data, only_float_bundle
 from ovdeploy.workflows.models import ModelOptions
 from ovdeploy.workflows.narrowing import Narrowing, Pace
 from ovdeploy.workflows.options import TrainingModelOptions
-from ovdeploy.workflows.prune_result import PruneResult, differences
+from ovdeploy.workflows.prune_result import PruneResult, differences, unmasked
 from ovdeploy.workflows.quantize_result import explain_miss
 from ovdeploy.workflows.reproducing import arguments_of
-from ovdeploy.workflows.schooling import Material, School, checkpoint_path, publish_trained
+from ovdeploy.workflows.schooling import (
+    Material,
+    School,
+    check_outputs,
+    checkpoint_path,
+    has_training_split,
+    publish_trained,
+)
 from ovdeploy.workflows.sources import open_trainee
 
 UNTRAINED = "untrained"
@@ -140,21 +146,18 @@ def prune(
 def _plain(trainee: Trainee) -> Trainee:
     if is_wrapped(trainee.module):
         raise InputError("The model is quantized already. Prune its float weights (--float-weights), then quantize.")
-    for part in trainee.module.modules():
-        for name in [name.removesuffix("_mask") for name, _ in part.named_buffers(recurse=False)]:
-            if hasattr(part, f"{name}_orig") and hasattr(part, f"{name}_mask"):
-                torch_prune.remove(part, name)
     return trainee
 
 
 def _open_data(
     assignment: Assignment, trainee: Trainee, plan: Plan, material: Material, options: ModelOptions, target: _Target
 ) -> School | None:
-    if material.train_data is not None:
-        return School.open(assignment, trainee, plan, material, options, Team())
-    assignment.source = trainee.source
-    data = find_data(trainee.source) if material.data is None else material.data
+    check_outputs(assignment.destination, plan, trainee.model.path, target.rewind)
     is_lossless = target.thin and not target.sparsity
+    data = find_data(trainee.source) if material.data is None else material.data
+    if material.train_data is not None or (not is_lossless and has_training_split(data, trainee.source)):
+        return School.open(assignment, trainee, plan, Material(data, material.train_data), options, Team())
+    assignment.source = trainee.source
     if data is None and not isinstance(assignment.terms.budget, NoBudget):
         raise InputError(
             "A budget needs samples to judge by. Pass --data, or a target without --drop, such as --macs 0.3."
@@ -184,7 +187,9 @@ class _Pruning:
     def run(self, narrowing: Narrowing, plan: Plan) -> tuple[Pruned, Judged]:
         target, rewound = self.target, self._rewound(plan.seed)
         if plan.save_initial:
-            write_checkpoint(plan.save_initial, self.trainee.with_module(rewound or self.trainee.module).model)
+            write_checkpoint(
+                plan.save_initial, self.trainee.with_module(rewound or self.trainee.module).model, {"verb": "prune"}
+            )
         if not target.is_fixed:
             return self._smallest_that_passes(narrowing)
         pruned, policy = Pruned(self.trainee.module), None
@@ -269,6 +274,11 @@ class _Pruning:
             torch.manual_seed(seed)
             for part in module.modules():
                 getattr(part, "reset_parameters", lambda: None)()
+            pairs = zip(module.named_parameters(), self.trainee.module.parameters(), strict=True)
+            # Attention's own projections, tokens and positions have no such method.
+            for (_, weight), trained in pairs:
+                if weight.ndim > 1 and torch.equal(weight, trained):
+                    nn.init.trunc_normal_(weight, std=0.02)
         return module
 
     def publish(self, narrowing: Narrowing, pruned: Pruned, judged: Judged, recipe: dict[str, Any]) -> PruneResult:
@@ -288,7 +298,7 @@ class _Pruning:
             checkpoint=None,
             history=tuple(narrowing.history),
             ratio=narrowing.share_of(pruned, in_channels=True),
-            left_alone=narrowing.pruner.left_alone,
+            left_alone=narrowing.pruner.left_alone | (unmasked(final) if self.target.sparsity else {}),
             **facts,
         )
         if wanted and not narrowing.speedup_reached:

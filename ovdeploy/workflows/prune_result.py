@@ -36,10 +36,16 @@ def total_multiply_adds(trainee: Trainee) -> int:
     return sum(row.multiply_adds or 0 for row in rows)
 
 
+def unmasked(trainee: Trainee) -> dict[str, str]:
+    owners = (name.rpartition(".")[0] for name, weight in trainee.module.named_parameters() if weight.ndim > 1)
+    layers = layers_of(trainee.module)
+    return {name: "only convolutions and linear layers are masked" for name in owners if name and name not in layers}
+
+
 def differences(before: Trainee, after: Trainee) -> dict[str, Any]:
     old, new = (layers_of(side.module) for side in (before, after))
     macs, float_macs = total_multiply_adds(after), total_multiply_adds(before)
-    weights = [layer.weight for layer in new.values()]
+    weights = [parameter for parameter in after.module.parameters() if parameter.ndim > 1]
     widths = {name: (len(old[name].weight), len(layer.weight)) for name, layer in new.items()}
     return {
         "macs_removed": 1 - macs / max(float_macs, 1),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, cast
 
 from ovdeploy import journal
@@ -30,7 +31,11 @@ def open_school(assignment: Assignment, model: Any, material: Material, options:
     trainee = open_trainee(model, cast(ModelOptions, options), assignment)
     if is_wrapped(trainee.module):
         raise InputError("The model is quantized already. Start from its float model, or train it with finetune.")
-    return School.open(assignment, trainee, plan, material, cast(ModelOptions, options), Team())
+    school = School.open(assignment, trainee, plan, material, cast(ModelOptions, options), Team())
+    limits = assignment.terms.limits
+    # Calibration must leave time to train.
+    assignment.trials.limits = dataclasses.replace(limits, timeout=limits.timeout and limits.timeout / 3)
+    return school
 
 
 def rescue(
@@ -38,6 +43,7 @@ def rescue(
 ) -> tuple[QuantizeResult, str] | None:
     """The trained result, published if it passes; None where the calibrated one is to be preferred."""
     assignment = school.assignment
+    assignment.trials.limits = assignment.terms.limits
     if calibrated.verdict.met and calibrated.is_compressed:
         if plain is None or _int8_layers(calibrated) >= _int8_layers(plain):
             return None

@@ -14,13 +14,19 @@ from ovdeploy.data.splits import fingerprint
 from ovdeploy.errors import InputError
 from ovdeploy.results import jsonable
 from ovdeploy.training.run_folder import LAST
+from ovdeploy.training.seeding import seeded
 from ovdeploy.workflows.assignment import Assignment
 from ovdeploy.workflows.models import display_name
 from ovdeploy.workflows.schooling import School
 
 # These change how long a run goes on, or where, and not what it is.
 _MAY_CHANGE = ("epochs", "min_epochs", "train_device", "bf16")
-_NOT_FLAGS = {"model": "the float model", "data": "--data", "train_data": "--train-data"}
+_NOT_FLAGS = {
+    "model": "the float model",
+    "data": "--data",
+    "train_data": "--train-data",
+    "epochs_of_the_scheduler": "the --epochs that your scheduler was made for",
+}
 
 
 def find_resumed(resume: bool | StrPath, folder: Path, model: Any) -> Checkpoint:
@@ -55,7 +61,8 @@ def identity_of(assignment: Assignment, school: School | None, **more: Any) -> d
 
 
 def _digest(data: Indexed) -> str:
-    return hashlib.sha256(b"%d " % len(data) + fingerprint(data[0]) + fingerprint(data[len(data) - 1])).hexdigest()
+    with seeded(0):
+        return hashlib.sha256(b"%d " % len(data) + fingerprint(data[0]) + fingerprint(data[len(data) - 1])).hexdigest()
 
 
 def require_same(where: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:

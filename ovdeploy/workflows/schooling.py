@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import file_hash
+from ovdeploy.bundle.folder import Bundle, file_hash
 from ovdeploy.calibration.data_checks import require_finite
 from ovdeploy.calibration.judging import Judged
 from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
-from ovdeploy.checkpoints.reading import is_own_checkpoint
+from ovdeploy.checkpoints.reading import was_written_by_a_verb
 from ovdeploy.data.dataset import Indexed, shuffled
-from ovdeploy.data.folders import FOR_TRAINING
+from ovdeploy.data.folders import FOR_JUDGING, FOR_TRAINING, descend
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import fingerprint
@@ -28,6 +29,7 @@ from ovdeploy.training.plan import Plan
 from ovdeploy.training.policies import FrozenBatchNorm, Policy, Quantization
 from ovdeploy.training.run import Examiner, Run
 from ovdeploy.training.run_folder import Epoch, RunFolder
+from ovdeploy.training.seeding import seeded
 from ovdeploy.training.syllabus import Syllabus
 from ovdeploy.training.team import Team
 from ovdeploy.training.trainee import Trainee
@@ -65,9 +67,12 @@ class School:
     ) -> School:
         """Opens the assignment's evidence too. Calibration draws on the training data, unless it has its own."""
         assignment.source = trainee.source
-        data, lessons = _divided(assignment, material, options)
-        calibration_data = lessons if material.calibration_data is None else material.calibration_data
-        assignment.take_evidence(data, calibration_data, options)
+        check_outputs(assignment.destination, plan, trainee.model.path)
+        # A loader that shuffles must give every process, and a resumed run, the same order.
+        with seeded(plan.seed):
+            data, lessons = _divided(assignment, material, plan, options)
+            calibration_data = lessons if material.calibration_data is None else material.calibration_data
+            assignment.take_evidence(data, calibration_data, options)
         referee = assignment.trials.referee
         syllabus = Syllabus.of(trainee, plan, lessons, referee, team)
         syllabus.batches.forbidden = frozenset(
@@ -138,9 +143,22 @@ def run_path(destination: Path, plan: Plan) -> Path:
 def checkpoint_path(destination: Path) -> Path:
     """Where the result's torch weights go. It is checked before any long work."""
     path = beside(destination, SUFFIX)
-    if path.exists() and not is_own_checkpoint(path):
-        raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another output with -o.")
+    _require_replaceable(path)
     return path
+
+
+def check_outputs(destination: Path, plan: Plan, *inputs: Any) -> None:
+    """No checkpoint that is written may take the place of one that is read."""
+    read = {Path(given).resolve() for given in (*inputs, plan.teacher) if isinstance(given, str | os.PathLike)}
+    for path in (checkpoint_path(destination), *([Path(plan.save_initial)] if plan.save_initial else [])):
+        _require_replaceable(path)
+        if path.resolve() in read:
+            raise InputError(f"This run reads {path}, and would replace it. Choose another output.")
+
+
+def _require_replaceable(path: Path) -> None:
+    if path.exists() and not was_written_by_a_verb(path):
+        raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another output.")
 
 
 def publish_trained(
@@ -164,15 +182,23 @@ def beside(destination: Path, suffix: str) -> Path:
     return destination.with_name(destination.name.removesuffix(".ov") + suffix)
 
 
-def _divided(assignment: Assignment, material: Material, options: DataOptions) -> tuple[Any, Indexed]:
+def _divided(assignment: Assignment, material: Material, plan: Plan, options: DataOptions) -> tuple[Any, Indexed]:
     """The data to judge on, and the samples to learn from. One folder with both splits can give both."""
     source, data, train_data = assignment.source, material.data, material.train_data
     data = find_data(source) if data is None else data
     if train_data is None and not is_data_path(data):
         raise _no_training_data()
     encoder = Encoder.of(source)
-    lessons = open_data(data if train_data is None else train_data, encoder, options, splits=FOR_TRAINING)
-    lessons = lessons.stored(assignment).mapped(require_finite)
+    given = data if train_data is None else train_data
+    opened = open_data(given, encoder, options, splits=FOR_TRAINING)
+    if not isinstance(opened, Indexed):
+        # A generator may never end.
+        is_bounded = is_data_path(given) or hasattr(given, "__len__") or not plan.epoch_size
+        opened = opened.stored(assignment, None if is_bounded else max(plan.epochs, 1) * (plan.epoch_size or 0))
+    elif is_data_path(given):
+        # The user's own dataset is not kept, as it may augment.
+        opened = opened.stored(assignment)
+    lessons = opened.mapped(require_finite)
     judged = train_data if data is None else data
     if data is not None and not is_data_path(data):
         return data, lessons
@@ -187,6 +213,13 @@ def _divided(assignment: Assignment, material: Material, options: DataOptions) -
         "was trained on them, its baseline is flattered; --data names better ones."
     )
     return lessons.subset(order[:count]), lessons.subset(order[count:])
+
+
+def has_training_split(data: Any, source: Bundle) -> bool:
+    if not (is_data_path(data) and Path(data).is_dir()):
+        return False
+    with journal.muted():
+        return len({descend(Path(data), source.manifest, splits) for splits in (FOR_TRAINING, FOR_JUDGING)}) == 2
 
 
 def _are_same(data: Any, lessons: Indexed, encoder: Encoder, options: DataOptions, scope: Assignment) -> bool:

@@ -14,6 +14,7 @@ import torch
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle
 from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
+from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.conventions import Conventions
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.model import TorchModel
@@ -64,6 +65,7 @@ def _export_afterwards() -> InputError:
 def _trainable(loaded: TorchModel, name: Any) -> TorchModel:
     if isinstance(loaded.module, torch.jit.ScriptModule | torch.fx.GraphModule):
         raise InputError(f"{display_name(name)} is a traced program. Training needs its weights and --arch.")
+    bake(loaded.module)
     return loaded
 
 

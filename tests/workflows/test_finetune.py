@@ -134,7 +134,7 @@ def test_ctrl_c_keeps_the_last_and_the_best_and_a_new_run_sets_them_aside(cli, j
     assert training.is_compressed("out.training/best.safetensors")
     last = Path("out.training/last.safetensors").read_bytes()
     assert cli("finetune", *job, "-o", "out.ov").status == 0
-    assert Path("out.training/earlier/last.safetensors").read_bytes() == last
+    assert Path("out.training/earlier-1/last.safetensors").read_bytes() == last
 
 
 def test_bad_requests_are_explained(cli, job, checkpoint, bundle, images):
@@ -272,7 +272,9 @@ def test_two_processes_stay_in_step_with_unused_parameters(cli, command, job, mo
     assert threads <= max(os.cpu_count() // 2, 1)
 
 
-def test_a_text_model_trains_and_its_checkpoint_stands_alone(text_folder):
+def test_a_text_model_trains_and_its_checkpoint_stands_alone(text_folder, monkeypatch):
+    # As on a CPU whose INT8 convolutions are faster than its matrix products.
+    monkeypatch.setattr("ovdeploy.calibration.planning.convolutions_are_faster", lambda device: True)
     rows = list(zip(tiny_text.TEXTS, tiny_text.LABELS, strict=True))
     shutil.copytree(text_folder, "text")
     result = ovdeploy.finetune("text", rows[::2], train_data=rows[1::2], min_epochs=1, batch_size=8)
@@ -280,6 +282,9 @@ def test_a_text_model_trains_and_its_checkpoint_stands_alone(text_folder):
     shutil.rmtree("text")
     bundle = ovdeploy.export(result.checkpoint, output="again.ov")
     assert ovdeploy.Predictor(bundle).predict("the plot was very dull").label == "negative"
+    assert "as_convolution" in (result.bundle.path / "model.xml").read_text()
+    scores = [ovdeploy.Predictor(side).predict("the film was good").scores for side in (bundle, result.bundle)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
 def test_the_sdk_raises_on_a_miss(spoiled, images, train_images):

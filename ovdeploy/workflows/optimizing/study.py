@@ -15,14 +15,13 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 from optuna.trial import TrialState
 
 import ovdeploy
-from ovdeploy import journal
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.results import jsonable
 from ovdeploy.workflows.optimizing.records import Candidate
 from ovdeploy.workflows.optimizing.space import Space
 
 FORMAT_VERSION = 1
-FILE, _MODELS, _EARLIER, _NAME, _RECORD = "study.jsonl", "candidates", "earlier", "ovdeploy", "candidate"
+FILE, MODELS, _NAME, _RECORD = "study.jsonl", "candidates", "ovdeploy", "candidate"
 SAMPLERS = {"tpe": "TPESampler", "random": "RandomSampler", "gp": "GPSampler", "qmc": "QMCSampler"}
 # So many trials are placed by reasoning before a sampler has anything to learn from.
 GUIDED_TRIALS = 3
@@ -79,7 +78,7 @@ class Study:
         return [Candidate.from_json(t.user_attrs.get(_RECORD, blank | {"number": t.number})) for t in running]
 
     def models_of(self, number: int) -> Path:
-        return self.folder / _MODELS / str(number)
+        return self.folder / MODELS / str(number)
 
     def ask(self, title: str, space: Space | None = None, guess: Mapping[str, Any] | None = None) -> optuna.Trial:
         """Without a space, a fixed candidate. Its record says "interrupted" until something better is known."""
@@ -107,16 +106,6 @@ def note(trial: optuna.Trial, candidate: Candidate) -> Candidate:
 
 def noted(trial: optuna.Trial, **changes: Any) -> Candidate:
     return dataclasses.replace(Candidate.from_json(trial.user_attrs[_RECORD]), **changes)
-
-
-def set_aside(folder: Path) -> None:
-    """A forgotten --resume must not cost the earlier search."""
-    if (folder / FILE).exists():
-        shutil.rmtree(folder / _EARLIER, ignore_errors=True)
-        (folder / _EARLIER).mkdir()
-        for name in (name for name in (FILE, _MODELS) if (folder / name).exists()):
-            (folder / name).rename(folder / _EARLIER / name)
-        journal.note(f"Starting afresh; the earlier study is now in {folder / _EARLIER}")
 
 
 @contextlib.contextmanager
