@@ -63,7 +63,7 @@ class _Feeds:
 def calibrate(model: ov.Model, signature: Signature, data: Indexed, recipe: Recipe) -> ov.Model:
     """A quantized copy whose weights are still floats, so that any layer can go back to float."""
     feeds = _Feeds(data, signature, recipe)
-    with _nncf(f"Calibrating on {len(data)} samples") as nncf:
+    with calling_nncf(f"Calibrating on {len(data)} samples") as nncf:
         from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEstimatorParametersSet
 
         is_default = recipe.ranges == Recipe.ranges
@@ -90,7 +90,7 @@ def calibrate(model: ov.Model, signature: Signature, data: Indexed, recipe: Reci
 
 def compress_weights(model: ov.Model, precision: str, ignored: frozenset[str]) -> ov.Model:
     """A copy with INT8 or INT4 weights and float activations."""
-    with _nncf("Compressing the weights") as nncf:
+    with calling_nncf("Compressing the weights") as nncf:
         scope = nncf.IgnoredScope(names=sorted(ignored), validate=False)
         if precision == "int8":
             return nncf.compress_weights(model.clone(), mode=nncf.CompressWeightsMode.INT8_ASYM, ignored_scope=scope)
@@ -111,7 +111,7 @@ def compress_weights(model: ov.Model, precision: str, ignored: frozenset[str]) -
 
 
 @contextlib.contextmanager
-def _nncf(title: str) -> Iterator[Any]:
+def calling_nncf(title: str) -> Iterator[Any]:
     with journal.task(title), using_nncf() as nncf:
         try:
             yield nncf

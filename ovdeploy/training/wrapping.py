@@ -15,13 +15,14 @@ from torch.overrides import TorchFunctionMode
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.calibration.planning import target_rules
+from ovdeploy.calibration.quantizer import calling_nncf
 from ovdeploy.checkpoints import nncf_internals
 from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.conventions import EXAMPLE, Arguments
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.data.items import TARGET_NAMES
 from ovdeploy.data.splits import CALIBRATION_SAMPLES
-from ovdeploy.errors import InputError, OvdeployError, first_few, gist, nearest
+from ovdeploy.errors import InputError, first_few, gist, nearest
 from ovdeploy.exporting.flattening import Call, leaves, parameter_names
 from ovdeploy.exporting.routes import plain_attention
 from ovdeploy.training.balancing import balance
@@ -178,9 +179,7 @@ def _weighted_nodes(module: nn.Module, names: list[str], call: Arguments) -> lis
     """The operators that use these modules' weights. NNCF's own names leave out containers such as ModuleList."""
     if not names:
         return []
-    with journal.quiet():
-        import nncf
-
+    with calling_nncf("Finding the ignored layers") as nncf:
         nncf_internals.use_plain_kernels()
         graph = nncf.build_graph(copy_module(module), example_input=_as_nncf_takes_it(module, call))
     weights = [node for node in graph.get_all_nodes() if node.node_name.rpartition(".")[0] in names]
@@ -193,34 +192,24 @@ def _quantize(
     half_range, rules = target_rules(target, "CPU")
     transformer = any(needed <= operators for needed in _ATTENTION)
     is_skewed = transformer or bool(operators & _SKEWED_ACTIVATIONS)
-    with journal.task("Placing the quantizers"), journal.quiet():
-        import nncf
-
+    with calling_nncf("Placing the quantizers") as nncf:
         nncf_internals.use_plain_kernels()
-        try:
-            wrapped: nn.Module = nncf.quantize(
-                module,
-                nncf.Dataset(calls, lambda call: _as_nncf_takes_it(module, call)),
-                subset_size=len(calls),
-                preset=nncf.QuantizationPreset.MIXED if is_skewed else nncf.QuantizationPreset.PERFORMANCE,
-                target_device=nncf.TargetDevice[rules],
-                model_type=nncf.ModelType.TRANSFORMER if transformer else None,
-                ignored_scope=nncf.IgnoredScope(patterns=ignored, validate=False),
-                # The weights stay those of the float model, so that it can be had back.
-                advanced_parameters=nncf.AdvancedQuantizationParameters(
-                    overflow_fix=nncf.OverflowFix.ENABLE if half_range else nncf.OverflowFix.DISABLE,
-                    disable_bias_correction=True,
-                    batchwise_statistics=False,
-                    smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
-                ),
-            )
-        except (OvdeployError, OSError):
-            raise
-        except Exception as error:
-            journal.log.info("NNCF failed", exc_info=True)
-            raise InputError(
-                f"NNCF cannot wrap this model: {gist(error)}. Leave the layer at fault out with --ignore."
-            ) from error
+        wrapped: nn.Module = nncf.quantize(
+            module,
+            nncf.Dataset(calls, lambda call: _as_nncf_takes_it(module, call)),
+            subset_size=len(calls),
+            preset=nncf.QuantizationPreset.MIXED if is_skewed else nncf.QuantizationPreset.PERFORMANCE,
+            target_device=nncf.TargetDevice[rules],
+            model_type=nncf.ModelType.TRANSFORMER if transformer else None,
+            ignored_scope=nncf.IgnoredScope(patterns=ignored, validate=False),
+            # The weights stay those of the float model, so that it can be had back.
+            advanced_parameters=nncf.AdvancedQuantizationParameters(
+                overflow_fix=nncf.OverflowFix.ENABLE if half_range else nncf.OverflowFix.DISABLE,
+                disable_bias_correction=True,
+                batchwise_statistics=False,
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
+            ),
+        )
     return wrapped
 
 

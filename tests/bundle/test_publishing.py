@@ -8,7 +8,7 @@ import pytest
 
 import ovdeploy
 from ovdeploy.bundle import publishing
-from ovdeploy.bundle.publishing import seal, staging
+from ovdeploy.bundle.publishing import save_ir, seal, staging
 
 
 def publish(source, destination, note):
@@ -56,7 +56,7 @@ def test_a_failure_makes_no_parent_folders():
 KILLED = """
 import os, sys
 from pathlib import Path
-from ovdeploy.bundle.publishing import staging
+from ovdeploy.bundle.publishing import save_ir, staging
 with staging("copy.ov") as stage:
     (stage.new_folder() / "model.bin").write_text("half")
     if sys.argv[1] == "between renames":
@@ -91,3 +91,10 @@ def test_a_bundle_holds_no_absolute_path_and_works_after_a_move(quantized, bundl
     moved = shutil.copytree(quantized.bundle.path, "else where/é.ov")
     assert ovdeploy.Predictor(moved).labels == ("blue", "green", "red")
     assert json.loads(Path(moved, "manifest.json").read_text())["source"]["path"] == "../tiny.pth"
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_an_os_error_and_no_bug(bundle):
+    Path("model.bin").symlink_to("/dev/full")
+    with pytest.raises(OSError, match="disk may be full"):
+        save_ir(bundle.read_model(), Path())

@@ -19,6 +19,7 @@ import tiny_text
 from cases import with_dead_weights
 from ovdeploy import BudgetError, InputError, training
 from ovdeploy.checkpoints.reading import read_checkpoint
+from ovdeploy.training.run_folder import claimed
 
 PLUGINS = """
 import os, pathlib, signal, torch
@@ -291,3 +292,8 @@ def test_the_sdk_raises_on_a_miss(spoiled, images, train_images):
     with pytest.raises(BudgetError) as miss:
         ovdeploy.finetune(spoiled, images, train_data=train_images, arch=tiny.ARCH, epochs=0, output="out.ov")
     assert miss.value.result.drop > 0.2 and len(miss.value.result.history) == 1
+
+
+def test_two_runs_cannot_share_an_output(cli, job):
+    with claimed(Path("out.training")):
+        assert "Another run is using" in cli("finetune", *job, "-o", "out.ov").err
