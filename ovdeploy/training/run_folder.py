@@ -6,6 +6,8 @@ import contextlib
 import csv
 import dataclasses
 import io
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +20,7 @@ from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
 from ovdeploy.errors import InputError, first_few
 
 LAST, BEST, HISTORY = f"last{SUFFIX}", f"best{SUFFIX}", "history.csv"
-_MARKER, _EARLIER = ".ovdeploy-run", "earlier"
+_MARKER = ".ovdeploy-run"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Epoch:
     best: bool
     seconds: float
 
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Epoch:
+        fields: dict[str, Any] = {name: math.nan if value is None else value for name, value in stored.items()}
+        return cls(**fields)
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -46,7 +53,7 @@ class RunFolder:
         if state is not None:
             write_checkpoint(self.path / LAST, model, self.recipe, state)
         text = io.StringIO()
-        rows = ([value if value == value else "" for value in vars(epoch).values()] for epoch in history)
+        rows = (["" if math.isnan(value) else value for value in vars(epoch).values()] for epoch in history)
         csv.writer(text).writerows([[field.name for field in dataclasses.fields(Epoch)], *rows])
         write_file(self.path / HISTORY, text.getvalue().encode())
 
@@ -77,11 +84,12 @@ def claimed(path: Path) -> Iterator[None]:
                 path.rmdir()
 
 
-def set_aside(path: Path) -> None:
+def set_aside(path: Path, names: Sequence[str] = (LAST, BEST, HISTORY)) -> None:
     """A forgotten --resume must not cost the earlier run."""
-    present = [path / name for name in (LAST, BEST, HISTORY) if (path / name).exists()]
+    present = [path / name for name in names if (path / name).exists()]
     if present:
-        (path / _EARLIER).mkdir(exist_ok=True)
+        attic = next(folder for n in itertools.count(1) if not (folder := path / f"earlier-{n}").exists())
+        attic.mkdir()
         for file in present:
-            file.replace(path / _EARLIER / file.name)
-        journal.note(f"Starting afresh; the earlier run's checkpoints are now in {path / _EARLIER}")
+            file.replace(attic / file.name)
+        journal.note(f"Starting afresh; what the earlier run left is now in {attic}")

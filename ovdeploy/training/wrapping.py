@@ -15,16 +15,18 @@ from torch.overrides import TorchFunctionMode
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.calibration.planning import target_rules
+from ovdeploy.calibration.quantizer import calling_nncf
 from ovdeploy.checkpoints import nncf_internals
+from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.conventions import EXAMPLE, Arguments
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.data.items import TARGET_NAMES
 from ovdeploy.data.splits import CALIBRATION_SAMPLES
-from ovdeploy.errors import InputError, OvdeployError, first_few, gist, nearest
+from ovdeploy.errors import InputError, first_few, gist, nearest
 from ovdeploy.exporting.flattening import Call, leaves, parameter_names
 from ovdeploy.exporting.routes import plain_attention
 from ovdeploy.training.balancing import balance
-from ovdeploy.training.layers import evaluating, feeding_no_layer, is_named
+from ovdeploy.training.layers import copied, evaluating, feeding_no_layer, forward, is_named
 from ovdeploy.training.saving import load_checkpoint
 
 M = TypeVar("M", bound=nn.Module)
@@ -67,6 +69,7 @@ def wrap(
             raise InputError(f"{checkpoint} is a float checkpoint. Load its weights, and pass calibration_data.")
         return restored
     module, calls = copy_module(model), _calls(model, calibration_data)
+    bake(module)
     was_training = {name: part.training for name, part in module.named_modules()}
     with torch.random.fork_rng(devices=[]), evaluating(module), plain_attention():
         operators = _operators(module, calls[0])
@@ -74,14 +77,15 @@ def wrap(
         if evened := balance(module, calls):
             journal.note(f"Evened out the channels that {first_few(evened, 3)} read")
         wrapped = _quantize(module, calls, operators, ignored, target_device)
-        if not quantize_postprocessing:
+        decodes_boxes = bool(operators & {"sigmoid", "exp"} and operators & {"cat", "stack"}) or "nms" in operators
+        if decodes_boxes and not quantize_postprocessing:
             for name in feeding_no_layer(wrapped, nncf_internals.quantizers(wrapped), calls[0]):
                 nncf_internals.remove_quantizer(wrapped, name)
     if not nncf_internals.quantizers(wrapped):
         raise InputError("Nothing in the model can be quantized: it needs a convolution or a linear layer not ignored.")
     for name, part in wrapped.named_modules():
         part.training = was_training.get(name, model.training)
-    setattr(wrapped, EXAMPLE, calls[0])
+    setattr(wrapped, EXAMPLE, copied(calls[0]))
     return cast(M, wrapped)
 
 
@@ -139,7 +143,7 @@ class _Recorder(TorchFunctionMode):
         self.operators: set[str] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.operators.add(getattr(func, "__name__", "").strip("_"))
+        self.operators.add(getattr(func, "__name__", "").partition(".")[0].strip("_"))
         return func(*args, **(kwargs or {}))
 
 
@@ -147,7 +151,7 @@ def _operators(module: nn.Module, call: Arguments) -> set[str]:
     recorder = _Recorder()
     try:
         with torch.no_grad(), recorder:
-            module(*call.args, **call.kwargs)
+            forward(module, call)
     except Exception as error:
         raise InputError(
             f"The model does not run on the first calibration batch: {gist(error)}. Each batch must hold what "
@@ -175,9 +179,7 @@ def _weighted_nodes(module: nn.Module, names: list[str], call: Arguments) -> lis
     """The operators that use these modules' weights. NNCF's own names leave out containers such as ModuleList."""
     if not names:
         return []
-    with journal.quiet():
-        import nncf
-
+    with calling_nncf("Finding the ignored layers") as nncf:
         nncf_internals.use_plain_kernels()
         graph = nncf.build_graph(copy_module(module), example_input=_as_nncf_takes_it(module, call))
     weights = [node for node in graph.get_all_nodes() if node.node_name.rpartition(".")[0] in names]
@@ -190,37 +192,28 @@ def _quantize(
     half_range, rules = target_rules(target, "CPU")
     transformer = any(needed <= operators for needed in _ATTENTION)
     is_skewed = transformer or bool(operators & _SKEWED_ACTIVATIONS)
-    with journal.task("Placing the quantizers"), journal.quiet():
-        import nncf
-
+    with calling_nncf("Placing the quantizers") as nncf:
         nncf_internals.use_plain_kernels()
-        try:
-            wrapped: nn.Module = nncf.quantize(
-                module,
-                nncf.Dataset([_as_nncf_takes_it(module, call) for call in calls]),
-                subset_size=len(calls),
-                preset=nncf.QuantizationPreset.MIXED if is_skewed else nncf.QuantizationPreset.PERFORMANCE,
-                target_device=nncf.TargetDevice[rules],
-                model_type=nncf.ModelType.TRANSFORMER if transformer else None,
-                ignored_scope=nncf.IgnoredScope(patterns=ignored, validate=False),
-                # The weights stay those of the float model, so that it can be had back.
-                advanced_parameters=nncf.AdvancedQuantizationParameters(
-                    overflow_fix=nncf.OverflowFix.ENABLE if half_range else nncf.OverflowFix.DISABLE,
-                    disable_bias_correction=True,
-                    batchwise_statistics=False,
-                    smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
-                ),
-            )
-        except (OvdeployError, OSError):
-            raise
-        except Exception as error:
-            journal.log.info("NNCF failed", exc_info=True)
-            raise InputError(
-                f"NNCF cannot wrap this model: {gist(error)}. Leave the layer at fault out with --ignore."
-            ) from error
+        wrapped: nn.Module = nncf.quantize(
+            module,
+            nncf.Dataset(calls, lambda call: _as_nncf_takes_it(module, call)),
+            subset_size=len(calls),
+            preset=nncf.QuantizationPreset.MIXED if is_skewed else nncf.QuantizationPreset.PERFORMANCE,
+            target_device=nncf.TargetDevice[rules],
+            model_type=nncf.ModelType.TRANSFORMER if transformer else None,
+            ignored_scope=nncf.IgnoredScope(patterns=ignored, validate=False),
+            # The weights stay those of the float model, so that it can be had back.
+            advanced_parameters=nncf.AdvancedQuantizationParameters(
+                overflow_fix=nncf.OverflowFix.ENABLE if half_range else nncf.OverflowFix.DISABLE,
+                disable_bias_correction=True,
+                batchwise_statistics=False,
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
+            ),
+        )
     return wrapped
 
 
 def _as_nncf_takes_it(module: nn.Module, call: Arguments) -> Any:
     """A tuple of arguments or a dict of keywords, never both."""
+    call = copied(call)
     return dict(zip(parameter_names(module), call.args, strict=False)) | dict(call.kwargs) if call.kwargs else call.args

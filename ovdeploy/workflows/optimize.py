@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -19,7 +18,7 @@ from ovdeploy.errors import BudgetError, InputError, choose
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.runtime.settings import MODES, Settings
 from ovdeploy.training.plan import Plan
-from ovdeploy.training.run_folder import Epoch, claimed
+from ovdeploy.training.run_folder import Epoch, claimed, set_aside
 from ovdeploy.workflows.assignment import Assignment, Terms, destination_for
 from ovdeploy.workflows.benchmarking.results import Tuning
 from ovdeploy.workflows.benchmarking.tuning import tune
@@ -29,7 +28,7 @@ from ovdeploy.workflows.optimizing import space
 from ovdeploy.workflows.optimizing.campaign import Campaign, Goals, speed_of
 from ovdeploy.workflows.optimizing.fixed import FLOAT
 from ovdeploy.workflows.optimizing.records import OBJECTIVES, Candidate, OptimizeResult
-from ovdeploy.workflows.optimizing.study import FILE, SAMPLERS, Study, quiet_optuna, set_aside
+from ovdeploy.workflows.optimizing.study import FILE, MODELS, SAMPLERS, Study, quiet_optuna
 from ovdeploy.workflows.optimizing.workshop import WEIGHTS, Job, Workshop
 from ovdeploy.workflows.options import Placement, TrainingModelOptions
 from ovdeploy.workflows.quantize_result import explain_miss
@@ -101,7 +100,7 @@ def optimize(
         job = Job(model, material, terms, plan, placement, cast(ModelOptions, rest), assignment.stage.root / "trial.ov")
         shop = Workshop(job, assignment)
         if not resume:
-            set_aside(folder)
+            set_aside(folder, (FILE, MODELS))
         memory = Study(folder, sampler, plan.seed)
         identity = identity_of(
             assignment, shop.school, **vars(terms.budget), **vars(placement), mode=mode, objective=objective
@@ -168,7 +167,7 @@ def _publish(campaign: Campaign, winner: Candidate, judged: Judged) -> OptimizeR
         float_latency_ms=before.latency_ms.p50,
         recipe=assignment.recipe(dict.fromkeys(searching) | pinned),
         checkpoint=None,
-        history=tuple(Epoch(**{k: math.nan if v is None else v for k, v in row.items()}) for row in winner.history),
+        history=tuple(map(Epoch.from_json, winner.history)),
         mode=goals.mode,
         objective=goals.objective,
         winner=winner.number,
