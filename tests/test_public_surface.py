@@ -9,6 +9,7 @@ import pytest
 import typer
 
 import ovdeploy
+from ovdeploy import pruning, training
 from ovdeploy.workflows.models import ModelOptions
 from ovdeploy_cli.main import app
 from ovdeploy_cli.options import export_option_names
@@ -28,6 +29,25 @@ def test_the_public_names():
         "report",
     }
     assert all(callable(getattr(ovdeploy, name)) for name in ovdeploy.__all__)
+
+
+def test_the_names_for_a_training_loop():
+    assert set(training.__all__) == {
+        *("AccuracyAwareController", "AccuracyAwareLrUpdater", "Compression", "Distillation", "FrozenBatchNorm"),
+        *("Policy", "Quantization", "Step", "fixed_point", "is_compressed", "load_checkpoint", "nncf_config"),
+        *("save_checkpoint", "unwrap", "wrap"),
+    }
+    assert pruning.__all__ == ["MagnitudePruning"]
+
+
+def test_the_flags():
+    """To add one, add it to flags.txt."""
+    lines = (line.split() for line in (ROOT / "tests" / "flags.txt").read_text(encoding="utf-8").splitlines())
+    found = {
+        verb: {flag for p in command.params for flag in (*p.opts, *p.secondary_opts) if flag.startswith("-")}
+        for verb, command in COMMANDS.items()
+    }
+    assert found == {verb: set(flags) for verb, *flags in lines}
 
 
 def test_every_export_flag_is_a_keyword_of_the_functions():

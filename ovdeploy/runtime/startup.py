@@ -75,15 +75,8 @@ class StartupJob:
 
     def _loading(self) -> Callable[[Path | None], Any]:
         """Loads the libraries, and gives the function that loads the model with a cache folder."""
-        if self.backend == "openvino":
-            devices.device_name(devices.resolve_device(self.settings.device))
-            return lambda cache: Loader(Bundle(self.model), self.batch, cache).engine(self.settings)
-        import onnxruntime  # noqa: F401
-
-        from ovdeploy.runtime.onnx_session import OnnxSession
-
-        bundle = Bundle(self.model)
-        return lambda _: OnnxSession.of(bundle, threads=self.settings.threads)
+        devices.device_name(devices.resolve_device(self.settings.device))
+        return lambda cache: Loader(Bundle(self.model), self.batch, cache).engine(self.settings)
 
 
 def serve(exchange: str) -> None:

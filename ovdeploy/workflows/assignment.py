@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath
+from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.bundle.manifest import library_versions
 from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
-from ovdeploy.bundle.publishing import Staging, seal, staging
+from ovdeploy.bundle.publishing import Staging, save_ir, seal, staging
 from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.judging import Judged
 from ovdeploy.calibration.precisions import Precision
@@ -129,7 +129,7 @@ class Assignment(contextlib.ExitStack):
     def save(self, model: ov.Model, precision: Precision, like: Bundle | None = None) -> Bundle:
         """A graph made from the source, or from `like`, as a bundle in the work folder."""
         folder, like = self.stage.new_folder(), like or self.source
-        ov.save_model(model, folder / XML_FILE, compress_to_fp16=precision.name == "fp16")
+        save_ir(model, folder, fp16=precision.name == "fp16")
         return self.sealed(folder, like, precision=precision.name, inference_precision=precision.arithmetic)
 
     def sealed(self, folder: Path, like: Bundle, **changes: Any) -> Bundle:
@@ -138,19 +138,21 @@ class Assignment(contextlib.ExitStack):
             (folder / TOKENIZER_FILE).write_bytes(like.read_file(TOKENIZER_FILE))
         return seal(folder, dataclasses.replace(like.manifest, **changes))
 
-    def conclude(self, judged: Judged, kind: type[R], **more: Any) -> R:
+    def conclude(self, judged: Judged, kind: type[R], speed: Speed | None = None, **more: Any) -> R:
         """Time the judged model, and put together all that is known of it. `more` adds fields, or replaces them."""
         evidence, manifest = self.evidence, judged.bundle.manifest
         settings = dataclasses.replace(self.settings, inference_precision=manifest.inference_precision)
         if evidence and judged.verdict.met:
             evidence.remark_on(judged, settings)
-        before, after = self.latencies([self.source, judged.bundle], _TIMING_SECONDS)
+        if speed is None:
+            before, after = self.latencies([self.source, judged.bundle], _TIMING_SECONDS)
+            speed = Speed(before / after, after, before)
         kernel_times = functools.cache(lambda: judged.kernel_times(self.feed, settings))
-        remark_on_speed(before / after, after, judged.bundle, kernel_times)
+        remark_on_speed(speed.speedup, speed.latency_ms, judged.bundle, kernel_times)
         has_costs = manifest.precision == "int8" and judged.float_layers
         fields = {
             **vars(judged.verdict if judged.is_compressed else dataclasses.replace(judged.verdict, met=False)),
-            **vars(Speed(before / after, after, before)),
+            **vars(speed),
             "bundle": None,
             "precision": manifest.precision,
             "method": judged.title,

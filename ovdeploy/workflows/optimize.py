@@ -31,7 +31,7 @@ from ovdeploy.workflows.optimizing.records import OBJECTIVES, Candidate, Optimiz
 from ovdeploy.workflows.optimizing.study import FILE, MODELS, SAMPLERS, Study, quiet_optuna
 from ovdeploy.workflows.optimizing.workshop import WEIGHTS, Job, Workshop
 from ovdeploy.workflows.options import Placement, TrainingModelOptions
-from ovdeploy.workflows.quantize_result import explain_miss
+from ovdeploy.workflows.quantize_result import Speed, explain_miss
 from ovdeploy.workflows.reproducing import arguments_of, check_recipe_file, write_recipe_file
 from ovdeploy.workflows.resuming import identity_of, require_same
 from ovdeploy.workflows.schooling import Material, beside, checkpoint_path, publish_with_weights
@@ -62,6 +62,7 @@ def optimize(
     resume: bool = False,
     parallel: int = 1,
     launcher: str = "local",
+    baseline: str | None = None,
     calibration_data: Any = None,
     ignore: str | Sequence[str] = (),
     quantize_postprocessing: bool = False,
@@ -80,8 +81,9 @@ def optimize(
     terms = Terms(Budget(drop, relative, confidence), Limits(timeout), metric, lower_is_better, device, asked)
     plan, own = Plan.take_from(rest), space.checked(search, trains=train_data is not None)
     mode, objective = choose("mode", mode, MODES), choose("objective", objective, OBJECTIVES)
+    peer = baseline is not None and bool(choose("baseline", baseline, ["onnxruntime"]))
     given = sorted(options.keys() - rest.keys())
-    goals = Goals(mode, objective, max_trials, parallel, choose("launcher", launcher, LAUNCHERS), own, given)
+    goals = Goals(mode, objective, max_trials, parallel, choose("launcher", launcher, LAUNCHERS), own, given, peer)
     choose("sampler", sampler, SAMPLERS)
     _check(goals, trains=train_data is not None)
     destination = destination_for(model, output, "optimized")
@@ -125,7 +127,7 @@ def _winner(campaign: Campaign) -> tuple[Candidate, Judged]:
     """The best candidate that the held-out samples pass. The float model is always among them, and comes last."""
     assignment, goals = campaign.shop.assignment, campaign.goals
     ranked, trials = campaign.ranked(), assignment.trials
-    fallback = next((c for c in ranked if c.title == FLOAT), None)
+    fallback = next((c for c in ranked if c.title == FLOAT and c.kind == "fixed"), None)
     if fallback is None:
         problem = next((c.error for c in campaign.study.candidates if c.title == FLOAT), None)
         raise InputError(f"Even the float model could not be scored: {problem or 'its metric is not a number'}.")
@@ -159,12 +161,12 @@ def _publish(campaign: Campaign, winner: Candidate, judged: Judged) -> OptimizeR
     before, after = assignment.timings([assignment.source, judged.bundle], _FINAL_SECONDS, goals.mode)
     # One trial with nothing left to choose, or none at all.
     pinned = {"search": dict(winner.parameters), "max_trials": 1} if winner.kind == "searched" else {"max_trials": 0}
-    searching = ("timeout", "search", "sampler", "parallel", "launcher", "study")
+    searching = ("timeout", "search", "sampler", "parallel", "launcher", "study", "baseline")
     result = assignment.conclude(
         judged,
         OptimizeResult,
-        **speed_of(after, before, goals.mode),
-        float_latency_ms=before.latency_ms.p50,
+        Speed(speed_of(after, before, goals.mode)["speedup"], after.latency_ms.p50, before.latency_ms.p50),
+        throughput=after.calls_per_second,
         recipe=assignment.recipe(dict.fromkeys(searching) | pinned),
         checkpoint=None,
         history=tuple(map(Epoch.from_json, winner.history)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,8 +105,11 @@ def explain_miss(result: QuantizeResult, stopped: str | None, remedies: Sequence
         format_drop(v, result.is_share) for v in (result.drop, result.allowed_drop, result.drop_interval[1])
     )
     baseline, achieved = (format_value(value, result.is_share) for value in (result.baseline, result.achieved))
+    missed = (
+        f"No candidate met the budget of {allowed}" if math.isfinite(result.allowed_drop) else "No model was finished"
+    )
     lines = [
-        f"No candidate met the budget of {allowed}, so nothing was written. The best, {result.method}, scores "
+        f"{missed}, so nothing was written. The best, {result.method}, scores "
         f"{achieved} against {baseline}: a drop of {drop}, and up to {high} at 95%."
     ]
     if stopped:
@@ -121,7 +125,7 @@ def explain_miss(result: QuantizeResult, stopped: str | None, remedies: Sequence
         advice.append("training, with --finetune --train-data PATH")
     else:
         advice = [advice[0], "--ignore for the layers that matter most", "a wider --precision"]
-    if result.drop <= result.allowed_drop:
+    if result.budget.confidence and result.drop <= result.allowed_drop:
         needed = f"about {result.samples_needed:,} held-out samples" if result.samples_needed else "more data"
         advice = [f"{needed}, so that the upper bound can fit", "a lower --confidence", advice[0]]
     if stopped and stopped.startswith("--"):

@@ -46,7 +46,18 @@ def trials(result):
 
 def test_without_training_data_it_repairs_int8_and_judges_on_unused_samples(cli, outlier_bundle, images):
     outcome = cli(
-        "optimize", outlier_bundle, "--data", images, "--max-trials", 1, "--objective", "size", "-o", "out.ov"
+        "optimize",
+        outlier_bundle,
+        "--data",
+        images,
+        "--max-trials",
+        1,
+        "--baseline",
+        "onnxruntime",
+        "--objective",
+        "size",
+        "-o",
+        "out.ov",
     )
     assert outcome.status == 0, outcome.err
     assert "too lossy" in outcome.out and "winner" in outcome.out and "the best so far" in outcome.err
@@ -54,7 +65,10 @@ def test_without_training_data_it_repairs_int8_and_judges_on_unused_samples(cli,
     by_title = {candidate["title"]: candidate for candidate in step["candidates"]}
     assert not by_title["plain INT8"]["accepted"] and by_title["INT8, equalised channels"]["accepted"]
     assert step["met"] and step["samples"] == 108 and step["name"] == "optimize"
-    assert step["size_bytes"] == min(c["size_bytes"] for c in step["candidates"] if c["accepted"])
+    assert step["size_bytes"] == min(
+        c["size_bytes"] for c in step["candidates"] if c["accepted"] and "ONNX" not in c["title"]
+    )
+    assert by_title["INT8 under ONNX Runtime, for comparison only"]["speedup"] > 0
     assert str(Path.cwd()) not in Path("out.ov/manifest.json").read_text()
 
 
@@ -121,13 +135,19 @@ def test_the_first_trials_close_in_on_the_most_that_can_be_pruned():
         done = [Candidate(0, "", "searched", "complete", {"macs": macs}, accepted=ok) for macs, ok in outcomes]
         return next_guess(done, pending, 0.8, calibrates=True)["macs"]
 
-    assert [guess(), guess((0.33, True)), guess((0.33, False)), guess((0.3, True), (0.5, False))] == [
-        0.33,
-        0.44,
-        0.25,
-        0.4,
-    ]
-    assert guess(pending=[0.33]) == 0.44
+    assert [guess(), guess((0.25, True)), guess((0.3, False))] == [0.25, 0.35, 0.15]
+    assert (guess((0.3, True), (0.5, False)), guess(pending=[0.25])) == (0.4, 0.35)
+
+
+def test_a_version_1_recipe_runs(cli, checkpoint, images, train_images):
+    for source, name in ((images, "val"), (train_images, "train")):
+        shutil.copytree(source, name)
+    for source in (checkpoint, tiny.__file__, FIXTURE.with_name("recipe-v1.toml")):
+        shutil.copy(source, ".")
+    outcome = cli("optimize", "--config", "recipe-v1.toml", "--json")
+    assert outcome.status == 0, outcome.err
+    ((title, parameters, history),) = [(t["title"], t["parameters"], t["history"]) for t in trials(outcome.json)]
+    assert (title, parameters["lr"], len(history)) == ("33% pruned, INT8", 0.000667, 2)
 
 
 def test_a_version_1_study_opens_whole():

@@ -30,6 +30,7 @@ def _searching(
     resume: Annotated[bool, in_panel(_SEARCH, "Continue the study; no finished trial runs again.", "--resume")] = False,
     parallel: Annotated[int | None, in_panel(_SEARCH, "Run this many trials at a time.", metavar="N")] = None,
     launcher: Annotated[str | None, in_panel(_SEARCH, "Where trials run: local or ray.", metavar="NAME")] = None,
+    baseline: Annotated[str | None, in_panel(_SEARCH, "onnxruntime: show its INT8 too.", metavar="NAME")] = None,
 ) -> None: ...
 
 

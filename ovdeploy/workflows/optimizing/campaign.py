@@ -24,7 +24,7 @@ from ovdeploy.runtime.devices import usable_cpus
 from ovdeploy.runtime.timing import Timing
 from ovdeploy.training.optimizers import RECOVERING, usual_rate
 from ovdeploy.workflows.assignment import Assignment
-from ovdeploy.workflows.optimizing.fixed import FLOAT, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
+from ovdeploy.workflows.optimizing.fixed import FLOAT, PEER, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
 from ovdeploy.workflows.optimizing.pacing import Pacer, next_guess, step_seconds
 from ovdeploy.workflows.optimizing.records import Candidate
 from ovdeploy.workflows.optimizing.space import Space, Training
@@ -51,6 +51,7 @@ class Goals:
     # The user's ranges, and the training options that they set.
     search: Mapping[str, Any]
     given: Sequence[str]
+    shows_onnx_runtime: bool
 
 
 class Campaign:
@@ -79,14 +80,16 @@ class Campaign:
         return Bundle(self.study.models_of(candidate.number) / BUNDLE)
 
     def ranked(self) -> list[Candidate]:
-        accepted = (candidate for candidate in self.study.candidates if candidate.accepted)
+        accepted = (candidate for candidate in self.study.candidates if candidate.accepted and candidate.title != PEER)
         return sorted(accepted, key=lambda candidate: -candidate.merit(self.goals.objective))
 
     def _fixed(self) -> None:
         def named(name: str) -> list[Candidate]:
             return [c for c in self.study.candidates if c.parameters.get("name") == name and c.state != "interrupted"]
 
-        for name, make in fixed_candidates(self.shop, lambda name: any(c.accepted for c in named(name))):
+        for name, make in fixed_candidates(
+            self.shop, lambda name: any(c.accepted for c in named(name)), peer=self.goals.shows_onnx_runtime
+        ):
             longest = max((c.seconds for c in self.study.candidates if c.kind == "fixed"), default=0)
             if named(name):
                 continue
@@ -148,9 +151,7 @@ class Campaign:
             guess = dict(last[-1].parameters)
         elif school and len(done) + len(pending) < GUIDED_TRIALS:
             whole = min((len(c.float_layers) for c in self.study.candidates if c.title == PLAIN_INT8), default=0)
-            calibrates = any(
-                c.accepted and "INT8" in c.title and len(c.float_layers) <= whole for c in self.study.candidates
-            )
+            calibrates = any("INT8" in c.title and len(c.float_layers) <= whole for c in self.ranked())
             guess = next_guess(done, [noted(t).parameters["macs"] for t in pending], most_macs, calibrates=calibrates)
         if self.seconds_left < pacer.candidate:
             return None
@@ -208,6 +209,8 @@ class Campaign:
             before, after = assignment.timings(
                 [assignment.source, self.bundle_of(candidate)], _TIMING_SECONDS, self.goals.mode
             )
+            # The float model is the yardstick itself.
+            before = after if candidate.title == FLOAT and candidate.kind == "fixed" else before
             candidate = dataclasses.replace(candidate, **speed_of(after, before, self.goals.mode))
             drop = math.inf if math.isnan(candidate.drop) else candidate.drop
             value = candidate.merit(self.goals.objective) if candidate.accepted else _OUTSIDE - min(drop, -_OUTSIDE)

@@ -11,13 +11,17 @@ from ovdeploy.calibration.search import Search
 from ovdeploy.calibration.trials import Candidate
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.devices import capabilities
+from ovdeploy.workflows.onnx_target import onnx_candidate
 from ovdeploy.workflows.optimizing.workshop import INT8, Made, Workshop
 from ovdeploy.workflows.quantize import left_in_float
 
 FLOAT, PLAIN_INT8, REPAIRED_INT8 = "FP32", "plain INT8", "repaired INT8"
+PEER = "INT8 under ONNX Runtime, for comparison only"
 
 
-def fixed_candidates(shop: Workshop, is_accepted: Callable[[str], bool]) -> Iterator[tuple[str, Callable[[], Made]]]:
+def fixed_candidates(
+    shop: Workshop, is_accepted: Callable[[str], bool], *, peer: bool
+) -> Iterator[tuple[str, Callable[[], Made]]]:
     """Each one's name and its maker. `is_accepted` tells of those that came before."""
     assignment, source = shop.assignment, shop.assignment.source
     search = Search(assignment.trials, functools.partial(assignment.save, precision=INT8))
@@ -45,3 +49,5 @@ def fixed_candidates(shop: Workshop, is_accepted: Callable[[str], bool]) -> Iter
         if name.upper() in capabilities(assignment.settings.device):
             yield name.upper(), functools.partial(converted, Precision(name, weights_only=False), name.upper())
     yield "INT8 weights", lambda: converted(Precision("int8", weights_only=True), "INT8 weights")
+    if peer:
+        yield PEER, lambda: Made(onnx_candidate(assignment, shop.job.placement)[0], PEER)

@@ -21,7 +21,7 @@ _TIMED_STEPS = 4
 _QUANTIZED_COST = 1.7
 # Fewer steps than this are not worth a trial.
 _LEAST_STEPS = 20
-_FIRST_MACS = 1 / 3
+_FIRST_MACS, _FURTHER_MACS = 0.25, 0.1
 
 
 @dataclass(frozen=True)
@@ -70,21 +70,19 @@ def step_seconds(school: School) -> float:
 def next_guess(
     done: Sequence[Candidate], pending: Sequence[float], most_macs: float, *, calibrates: bool
 ) -> dict[str, Any]:
-    """Halve the gap between the most pruning that passed and the least that did not."""
-    tried = [
-        (c.parameters["macs"], c.accepted)
-        for c in done
-        if c.state in ("complete", "stopped") and "macs" in c.parameters
-    ]
+    """Halve the gap between the most pruning that passed and the least that did not.
+
+    Training with quantizers comes last in each, since it ends at once where it is not needed.
+    """
+    tried = [(c.parameters["macs"], c.accepted) for c in done if c.state in ("complete", "stopped")]
     if not calibrates and not tried and not pending:
         return {"macs": 0.0, "quantization": "train"}
     low = max((share for share, accepted in tried if accepted), default=0.0)
     high = min((share for share, accepted in tried if not accepted and share > low), default=None)
     edges = sorted({low, *(share for share in pending if low < share < (high or 1)), high or most_macs})
     below, above = max(itertools.pairwise(edges), key=lambda gap: gap[1] - gap[0], default=(low, low))
+    share = (below + above) / 2
     if high is None and above == most_macs:
         # Damage grows quickly, so steps into the unknown are short.
-        share = min(below + (_FIRST_MACS / 3 if below else _FIRST_MACS), (below + above) / 2 if below else above)
-    else:
-        share = (below + above) / 2 if below else above * 3 / 4
-    return {"macs": round(share, 2), "quantization": "calibrate" if calibrates else "train"}
+        share = min(below + _FURTHER_MACS, share) if below else min(_FIRST_MACS, above)
+    return {"macs": round(share, 2), "quantization": "train"}
