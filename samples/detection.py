@@ -17,4 +17,4 @@ print(f"{result.metric} {result.baseline:.2%} to {result.achieved:.2%}; in float
 with ovdeploy.Predictor(result.bundle) as predictor:
     found = predictor.predict(image)
 for label, score, box in zip(found.labels, found.scores, found.boxes, strict=True):
-    print(f"{label} ({score:.0%}) at {box.round().tolist()}")
+    print(f"{label} ({score:.0%}) at {[round(edge) for edge in box]}")

@@ -100,4 +100,4 @@ def test_the_detection_sample(detector, capsys, monkeypatch):
     }
     Path("instances.json").write_text(json.dumps(stored))
     run_sample("detection.py", detector, "instances.json", shutil.copy("3.png", "street.png"), monkeypatch=monkeypatch)
-    assert "green (80%) at [12.0, 6.0, 52.0, 30.0]" in capsys.readouterr().out
+    assert "green (80%) at [12, 6, 52, 30]" in capsys.readouterr().out

@@ -86,7 +86,7 @@ def training(
     ] = None,
     augment: Annotated[str | None, in_panel(_TRAINING, "auto, none, shift or shift-flip.", metavar="NAME")] = None,
     batch_norm: Annotated[
-        str | None, in_panel(_TRAINING, "frozen or adapt; by default it adapts only after pruning.", metavar="MODE")
+        str | None, in_panel(_TRAINING, "frozen or adapt; frozen by default, unless masks grow.", metavar="MODE")
     ] = None,
     seed: Annotated[int | None, in_panel(_TRAINING, "Sets the order and the augmentation.", metavar="N")] = None,
     bf16: Annotated[

@@ -93,9 +93,9 @@ class Syllabus:
         if plan.batch_norm == "frozen":
             policies.append(FrozenBatchNorm())
         elif plan.batch_norm is None and lacks(FrozenBatchNorm):
-            # Adapting keeps large steps stable; the last, small ones are better taken without its noise.
-            needed = (policy.epochs_needed for policy in policies)
-            policies.append(FrozenBatchNorm(start_epoch=max([-(-plan.epochs * 2 // 3), *needed]) if may_adapt else 0))
+            # Each batch's own statistics are noise that the teacher lacks, so they adapt only while masks move.
+            needed = max(policy.epochs_needed for policy in [Policy(), *policies])
+            policies.append(FrozenBatchNorm(start_epoch=needed if may_adapt else 0))
         return Course(plan, self.batches, self.loss, policies, RECOVERING if recovering else GENTLE, self.team)
 
     def distillation(self, trainee: Trainee, plan: Plan, **changes: object) -> Distillation:

@@ -122,6 +122,9 @@ def prune(
     has_budget, rest = drop is not None or not target.is_fixed, dict(options)
     budget = Budget(0.01 if drop is None else drop, relative, confidence) if has_budget else NoBudget()
     plan, pace = Plan.take_from(rest), Pace(step, step_epochs)
+    if rewind is not None and plan.batch_norm is None:
+        # The trained model's statistics say nothing of earlier weights.
+        plan = dataclasses.replace(plan, batch_norm="adapt")
     plan = plan if has_budget else dataclasses.replace(plan, min_epochs=plan.epochs)
     destination, patterns = destination_for(model, output, "pruned"), [ignore] if isinstance(ignore, str) else ignore
     checkpoint_path(destination)
