@@ -43,7 +43,8 @@ def side_by_side(first: str, second: str) -> None:
 
 
 class Jobs:
-    def __init__(self, data: Path) -> None:
+    def __init__(self, data: Path, timeout: float) -> None:
+        self.timeout = timeout
         self.data, self.weights = data, resnet20_weights(data)
         self.test, self.train = (unpacked(data, f"cifar10-{name}") / "cifar10" / name for name in ("test", "train"))
         self.judged, self.taught = ("--data", self.test), ("--data", self.test, "--train-data", self.train)
@@ -87,7 +88,7 @@ class Jobs:
 
     def optimize(self) -> None:
         model = self.exported("plain", self.weights)
-        result = run("optimize", *model, *self.taught, "--timeout", 1800)
+        result = run("optimize", *model, *self.taught, "--timeout", self.timeout)
         for row in result["candidates"]:
             print(f"    {row['title']}: {row['state']}, drop {row['drop']}, {row['speedup']}×, {row['seconds']} s")
         side_by_side(run("quantize", model[0], *self.judged)["bundle"], result["bundle"])
@@ -107,8 +108,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
+    parser.add_argument("--timeout", type=float, default=1800, help="of the optimize row")
     arguments = parser.parse_args()
-    jobs, folder = Jobs(arguments.data.resolve()), ROOT / ".cache" / "training-jobs"
+    jobs, folder = Jobs(arguments.data.resolve(), arguments.timeout), ROOT / ".cache" / "training-jobs"
     folder.mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
     for row in arguments.rows:
