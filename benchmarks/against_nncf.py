@@ -26,8 +26,9 @@ from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.choosing import resolve_metric
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
+from ovdeploy.runtime.settings import Settings
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 from running import COMMAND, timed
 

@@ -14,6 +14,9 @@ from typing import Any
 
 from ovdeploy.errors import InputError, gist, nearest
 
+# How the name of a library's model begins.
+HUBS = ("timm:", "torchvision:", "hf:")
+
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 import os
 from collections.abc import Mapping
 from typing import Any
+
+SCHEMA_VERSION = 1
 
 
 class Result:
@@ -16,6 +19,10 @@ class Result:
         """The result as plain JSON data, as `--json` prints it."""
         plain: dict[str, Any] = jsonable(self)
         return plain
+
+
+def as_json(data: Mapping[str, Any]) -> str:
+    return json.dumps({"schema_version": SCHEMA_VERSION, **data}, indent=2, allow_nan=False)
 
 
 def jsonable(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import ovdeploy
+from ovdeploy.results import as_json
 from ovdeploy_cli.commands import (
     benchmark,
     compare,
@@ -26,7 +27,7 @@ from ovdeploy_cli.commands import (
     report,
     sensitivity,
 )
-from ovdeploy_cli.running import BAD_INPUT, INTERRUPTED, as_json
+from ovdeploy_cli.running import BAD_INPUT, INTERRUPTED
 
 app = typer.Typer(
     help=f"{ovdeploy.__doc__}\n\nExit status: 0 done, 2 bad input, 3 budget or parity missed, 130 interrupted.",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import json
 import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,13 +11,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ovdeploy.errors import BudgetError, OvdeployError, ParityError
+from ovdeploy.results import as_json
 from ovdeploy_cli import settings
 
 if TYPE_CHECKING:
     from ovdeploy_cli.rendering import Report
     from ovdeploy_cli.session import Session
 
-SCHEMA_VERSION = 1
 BUG, BAD_INPUT, MISSED, INTERRUPTED = 1, 2, 3, 130
 OUTPUT_PANEL = "Output and settings"
 
@@ -90,10 +89,6 @@ def _let_the_typed_flag_win(context: typer.Context, values: dict[str, Any], *opp
 
 def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
     return list(inspect.signature(function, eval_str=True).parameters.values())
-
-
-def as_json(data: dict[str, Any]) -> str:
-    return json.dumps({"schema_version": SCHEMA_VERSION, **data}, indent=2, allow_nan=False)
 
 
 def _run(work: Callable[[], Report], session: Session, wants_json: bool) -> int:

@@ -10,7 +10,7 @@ import typer
 
 from ovdeploy.errors import InputError
 
-_FILE = "ovdeploy.settings"
+_FILE, _FOR_BUNDLES = "ovdeploy.settings", "ovdeploy.for_bundles"
 _NOT_SETTINGS = ("config", "help", "inputs", "first", "second")
 
 
@@ -26,6 +26,10 @@ def load(context: typer.Context, named: str | None) -> str | None:
     values = read_settings(path, str(context.info_name), flags)
     context.default_map = {own[key].name: _as_typed(key, value, own[key], path) for key, value in values.items()}
     context.meta[_FILE] = path
+    # For benchmark, its own input-shape is the size to time a bundle at.
+    context.meta[_FOR_BUNDLES] = (
+        {"input_shape"} if context.info_name == "benchmark" and "input-shape" in values.maps[0] else set()
+    )
     return named
 
 
@@ -48,6 +52,7 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
     if "first" not in values and all(map(is_bundle, [models] if isinstance(models, str) else models)):
         # Training needs the torch model again.
         unused |= export_option_names() - ({"example", *option_names(loading)} if needs_module else set())
+        unused -= context.meta[_FOR_BUNDLES]
     values = {name: value for name, value in values.items() if name not in unused or name not in from_file}
     if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:
         journal.note(f"From {context.meta[_FILE]}: {', '.join(used)}")
@@ -67,7 +72,8 @@ def _as_typed(key: str, value: Any, parameter: Any, file: Path) -> Any:
     if key == "policy":
         return [_policy(item, file) for item in (value if isinstance(value, list) else [value])]
     if key == "search" and isinstance(value, dict):
-        return [f"{name}={json.dumps(item, default=str)}" for name, item in value.items()]
+        located = {n: _located(str(n), item, file) if isinstance(item, str) else item for n, item in value.items()}
+        return [f"{name}={json.dumps(item, default=str)}" for name, item in located.items()]
     if isinstance(value, dict):
         if key not in ("arch-arg", "input-shape"):
             raise InputError(f"In {file}, '{key}' takes a value, not a table.")

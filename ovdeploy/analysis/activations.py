@@ -16,7 +16,8 @@ from ovdeploy.bundle.signature import Signature
 from ovdeploy.data.batching import batches, stack
 from ovdeploy.data.dataset import Indexed, Sample
 from ovdeploy.errors import InputError
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from ovdeploy.evaluation.closeness import Gap, gaps, unexplained
 from ovdeploy.evaluation.metric import Metric
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.results import Result
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.settings import Settings
 
 # How much of the untouched model's outputs is kept, to measure the others' error against.
 _KEPT_SAMPLES, _KEPT_VALUES = 1000, 32_000_000

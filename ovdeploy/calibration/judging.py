@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,10 +13,11 @@ from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration import onnx_layers
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.evaluation.drops import PairedScores
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.runtime.onnx_session import OnnxSession, backend_of
 from ovdeploy.runtime.profiling import KernelTime, profile
+from ovdeploy.runtime.settings import Settings
 
 Compiled = Engine | OnnxSession
 _PROFILED_RUNS = 20
@@ -39,7 +41,8 @@ class Shipped:
             session = OnnxSession.of(bundle)
             return cls(bundle, session, onnx_layers.layers_under(session, bundle))
         graph = bundle.read_model()
-        engine = Engine(graph, bundle.signature, settings)
+        arithmetic = bundle.manifest.inference_precision
+        engine = Engine(graph, bundle.signature, dataclasses.replace(settings, inference_precision=arithmetic))
         return cls(bundle, engine, layer_precisions(graph, engine.compiled, bundle.manifest.modules))
 
 

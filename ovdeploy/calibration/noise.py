@@ -16,7 +16,8 @@ from ovdeploy import journal
 from ovdeploy.bundle.graph import CONVOLUTIONS, constant_values, consumers
 from ovdeploy.bundle.signature import Array, Signature, Tensors
 from ovdeploy.calibration.sites import Calibrated
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.settings import Settings
 
 _SPIKE = 10
 

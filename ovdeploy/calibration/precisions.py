@@ -16,7 +16,7 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.evaluation.budget import Budget, Verdict
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.runtime.devices import capabilities
-from ovdeploy.runtime.engine import Settings
+from ovdeploy.runtime.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,10 @@ from ovdeploy.evaluation.drops import PairedScores, value_on_part
 from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.evaluation.scoring import outputs_in_order
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.predictions import first_output
+from ovdeploy.runtime.settings import Settings
 
 _PROBE_SAMPLES = 16
 _FIRST_SCREEN = 64

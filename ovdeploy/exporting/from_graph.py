@@ -30,9 +30,10 @@ from ovdeploy.exporting.probing import Run, probe_signature, run_example
 from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.verification import conform, save_and_check
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import made_up, sized
 from ovdeploy.runtime.inputs import by_position, to_array
+from ovdeploy.runtime.settings import Settings
 
 _TORCH_ONLY = ("arch", "arch_args", "key", "route", "float_weights")
 

@@ -26,8 +26,9 @@ from ovdeploy.exporting.module_names import graph_modules, onnx_modules
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir
 from ovdeploy.exporting.probing import Run, describe_input
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, onnx_file
+from ovdeploy.runtime.settings import Settings
 
 # What each module gave, in the order the modules finished.
 Activations = dict[str, list[Array]]

@@ -20,8 +20,9 @@ from ovdeploy.errors import ExportError, gist
 from ovdeploy.evaluation.parity import Parity, compare_outputs, failed
 from ovdeploy.exporting.cases import Case
 from ovdeploy.exporting.image_input import embed, to_pixels
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import layer_precisions
+from ovdeploy.runtime.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def device_choices(name: str) -> list[str]:
         return [wanted]
     present = present_devices()
     if wanted == "AUTO":
-        return [*sorted(_of_kind("GPU", present), key=is_integrated), "CPU"]
+        return [*sorted(filter(_is_intel, _of_kind("GPU", present)), key=is_integrated), "CPU"]
     parts = [part.strip() for part in wanted.removeprefix("AUTO:").split(",")] if "AUTO:" in wanted else [wanted]
     known = all(_NAME.fullmatch(part) or part in present for part in parts)
     if known and (found := [device for part in parts if (device := _find(part, present))]):
@@ -75,6 +75,11 @@ def _find(wanted: str, present: list[str]) -> str | None:
 
 def _of_kind(kind: str, present: list[str]) -> list[str]:
     return [device for device in present if device.partition(".")[0] == kind]
+
+
+def _is_intel(device: str) -> bool:
+    """OpenVINO lists any card that has an OpenCL driver, but is made for these."""
+    return "intel" in device_name(device).lower()
 
 
 def is_integrated(device: str) -> bool:

@@ -16,9 +16,7 @@ from ovdeploy.runtime.building import Build, compile_graph, on_first_device
 from ovdeploy.runtime.inputs import InputChecker
 from ovdeploy.runtime.parts import groups, joined, split
 from ovdeploy.runtime.requests import Pool, Request
-from ovdeploy.runtime.settings import MODES, Settings
-
-__all__ = ["MODES", "Engine", "Settings"]
+from ovdeploy.runtime.settings import Settings
 
 _Running = deque[tuple[Pool, Request]]
 

@@ -10,8 +10,9 @@ import openvino as ov
 
 from ovdeploy.bundle.graph import module_of
 from ovdeploy.bundle.signature import Signature, Tensors
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import Kernel, kernels_of
+from ovdeploy.runtime.settings import Settings
 
 
 @dataclass(frozen=True)

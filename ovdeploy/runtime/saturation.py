@@ -11,6 +11,7 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
+from ovdeploy.runtime import lifecycle
 from ovdeploy.runtime.devices import core
 
 _CHANNELS = 32
@@ -29,6 +30,7 @@ def saturates(device: str) -> bool:
     layer = opset13.convolution(
         quantized(pixels, 0, 255), quantized(weights, -127, 127), [1, 1], [0, 0], [0, 0], [1, 1]
     )
-    compiled = core().compile_model(ov.Model([layer], [pixels]), device, {"INFERENCE_PRECISION_HINT": "f32"})
-    total = compiled(np.full((1, _CHANNELS, 4, 4), 255, np.float32))[0].min()
+    with lifecycle.in_openvino():
+        compiled = core().compile_model(ov.Model([layer], [pixels]), device, {"INFERENCE_PRECISION_HINT": "f32"})
+        total = compiled(np.full((1, _CHANNELS, 4, 4), 255, np.float32))[0].min()
     return bool(total < 0.99 * 255 * 127 * _CHANNELS)

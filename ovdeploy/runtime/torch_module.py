@@ -48,6 +48,9 @@ class PredictorModule(torch.nn.Module):
         names = [spec.name for spec in self.predictor.signature.outputs]
         if {"boxes", "scores", "labels"} <= set(names) and len(inputs) == 1 and not self.predictor.signature.batched:
             return list(self._each_image(inputs[0]))
+        # A transformers evaluation loop passes these with every batch.
+        unused = {"labels", "return_dict"} - {spec.name for spec in self.predictor.signature.inputs}
+        named = {name: value for name, value in named.items() if name not in unused}
         outputs = self._as_torch(self.predictor.run(*inputs, **named))
         # Export calls a bare tensor "output", and those of a tuple "output_0", "output_1" and so on.
         if len(names) == 1 and (names[0] == "output" or not self._from_torch):

@@ -34,7 +34,8 @@ from ovdeploy.exporting.quantized import with_qdq_pairs
 from ovdeploy.exporting.routes import ROUTES, StageFailure, plain_attention
 from ovdeploy.exporting.tracing import Tracer
 from ovdeploy.exporting.watching import Watcher
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.settings import Settings
 
 
 @dataclass(frozen=True)

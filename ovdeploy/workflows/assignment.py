@@ -26,11 +26,12 @@ from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.runtime.devices import resolve_device
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.kernels import float_layer_names
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession, backend_of
+from ovdeploy.runtime.settings import Settings
 from ovdeploy.runtime.timing import Timing, one_at_a_time, settled, time_in_turns, turn_for
 from ovdeploy.workflows.defaults import is_data_path, output_for
 from ovdeploy.workflows.evidence import Evidence, open_evidence

@@ -84,7 +84,7 @@ def benchmark(
     require_positive("--min-throughput", min_throughput)
     if metric is not None and data is None:
         raise InputError("--metric needs labelled samples; name them with --data.")
-    check_result_file(output)
+    check_result_file(output, data)
     for name in plan.devices:
         device_choices(name)
     named = [one for model in models for one in (model if isinstance(model, list | tuple) else [model])]

@@ -11,10 +11,9 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.imports import names_code
+from ovdeploy.imports import HUBS, names_code
 
 FLOAT_PRECISIONS = ("fp32", "fp16")
-_HUBS = ("timm:", "torchvision:", "hf:")
 _SUFFIXES = re.compile(r"(\.(pth|pt|pt2|th|ckpt|tar|bin|pkl|safetensors|jit|ts|onnx|xml|ov))+$", re.IGNORECASE)
 
 
@@ -61,7 +60,7 @@ def output_for(model: Any, suffix: str) -> Path:
     """model.pth becomes model.ov in this folder; what is made from a bundle goes beside it."""
     if not isinstance(model, str | os.PathLike):
         return Path(f"model{suffix}")
-    if str(model).startswith(_HUBS):
+    if str(model).startswith(HUBS):
         return Path(re.sub(r"[^\w.-]", "_", re.split("[:/]", str(model))[-1]) + suffix)
     path = Path(model)
     if path.name in ("", ".."):

@@ -26,8 +26,9 @@ from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import confusion_table, write_csv
 from ovdeploy.results import Result
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, backend_of
+from ovdeploy.runtime.settings import Settings
 from ovdeploy.workflows.defaults import find_data
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name
 from ovdeploy.workflows.sampling import some_of

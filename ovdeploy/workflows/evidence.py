@@ -24,7 +24,8 @@ from ovdeploy.evaluation.referee import Referee
 from ovdeploy.evaluation.sanity import doubt_about
 from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.settings import Settings
 
 _SANITY_SAMPLES = 64
 _NOTABLE_ERROR = 0.02

@@ -20,12 +20,14 @@ from ovdeploy.bundle.preprocessing import Preprocessing
 from ovdeploy.bundle.signature import Signature
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError
+from ovdeploy.imports import HUBS
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import module_table, write_csv
 from ovdeploy.results import Result
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import Layer, layer_precisions
+from ovdeploy.runtime.settings import Settings
 from ovdeploy.workflows.defaults import only_float_bundle
 from ovdeploy.workflows.models import ModelOptions, as_bundle, check_options, display_name, is_graph
 from ovdeploy.workflows.sampling import some_of
@@ -101,7 +103,7 @@ def _is_checkpoint(model: Any) -> bool:
     """A module, a hub's model or its folder is not one: those are exported, and described as graphs."""
     if not isinstance(model, str | os.PathLike) or is_graph(model):
         return False
-    return not str(model).startswith(("timm:", "torchvision:", "hf:")) and not (Path(model) / "config.json").is_file()
+    return not str(model).startswith(HUBS) and not (Path(model) / "config.json").is_file()
 
 
 def _checkpoint(path: Path, options: ModelOptions) -> CheckpointFindings:

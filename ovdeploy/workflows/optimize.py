@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.util
 import itertools
+import math
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -16,6 +18,7 @@ from ovdeploy.calibration.judging import Judged, Shipped
 from ovdeploy.calibration.trials import Limits
 from ovdeploy.errors import BudgetError, InputError, choose
 from ovdeploy.evaluation.budget import Budget
+from ovdeploy.imports import import_extra
 from ovdeploy.runtime.settings import MODES, Settings
 from ovdeploy.training.plan import Plan
 from ovdeploy.training.run_folder import Epoch, claimed, set_aside
@@ -83,9 +86,9 @@ def optimize(
     mode, objective = choose("mode", mode, MODES), choose("objective", objective, OBJECTIVES)
     peer = baseline is not None and bool(choose("baseline", baseline, ["onnxruntime"]))
     given = sorted(options.keys() - rest.keys())
-    goals = Goals(mode, objective, max_trials, parallel, choose("launcher", launcher, LAUNCHERS), own, given, peer)
+    goals = Goals(mode, objective, max_trials, parallel, choose("launcher", launcher, LAUNCHERS), peer)
     choose("sampler", sampler, SAMPLERS)
-    _check(goals, trains=train_data is not None)
+    _check(goals, given, trains=train_data is not None)
     destination = destination_for(model, output, "optimized")
     folder = beside(destination, ".study") if study is None else Path(study)
     checkpoint_path(destination)
@@ -99,14 +102,23 @@ def optimize(
         if resume and not (folder / FILE).exists():
             raise InputError(f"There is no search to resume: {folder / FILE} does not exist. Leave out --resume.")
         # The other processes work inside this one's folder, which goes when it ends.
-        job = Job(model, material, terms, plan, placement, cast(ModelOptions, rest), assignment.stage.root / "trial.ov")
+        job = Job(
+            model,
+            material,
+            terms,
+            plan,
+            placement,
+            cast(ModelOptions, rest),
+            assignment.stage.root / "trial.ov",
+            own,
+            given,
+        )
         shop = Workshop(job, assignment)
         if not resume:
             set_aside(folder, (FILE, MODELS))
         memory = Study(folder, sampler, plan.seed)
-        identity = identity_of(
-            assignment, shop.school, **vars(terms.budget), **vars(placement), mode=mode, objective=objective
-        )
+        aims = {"mode": mode, "objective": objective, "device": assignment.settings.device}
+        identity = identity_of(assignment, shop.school, **vars(terms.budget), **vars(placement), **aims)
         require_same(folder, memory.identity, identity)
         memory.begin(identity)
         campaign = Campaign(shop, memory, goals)
@@ -114,12 +126,16 @@ def optimize(
         return _publish(campaign, *_winner(campaign))
 
 
-def _check(goals: Goals, *, trains: bool) -> None:
+def _check(goals: Goals, given: Sequence[str], *, trains: bool) -> None:
     if goals.parallel < 1 or (goals.max_trials or 0) < 0:
         raise InputError(
             f"--parallel is {goals.parallel} and --max-trials {goals.max_trials}; use 1 or more, and 0 or more."
         )
-    for name in set(goals.given) - {"seed"} if not trains else ():
+    if goals.launcher == "ray" and importlib.util.find_spec("ray") is None:
+        import_extra("ray", "ray", "The Ray launcher")
+    for name in set(given) & {"min_epochs", "checkpoints", "save_initial"}:
+        raise InputError(f"--{name.replace('_', '-')} is for one run of training, and has no part in a search.")
+    for name in set(given) - {"seed"} if not trains else ():
         raise InputError(f"--{name.replace('_', '-')} is for training; add --train-data.")
 
 
@@ -131,7 +147,8 @@ def _winner(campaign: Campaign) -> tuple[Candidate, Judged]:
     if fallback is None:
         problem = next((c.error for c in campaign.study.candidates if c.title == FLOAT), None)
         raise InputError(f"Even the float model could not be scored: {problem or 'its metric is not a number'}.")
-    finalists = ranked[:_FINALISTS]
+    cheap = [candidate for candidate in ranked if candidate.kind == "fixed"][:2]
+    finalists = [candidate for rank, candidate in enumerate(ranked) if rank < _FINALISTS or candidate in cheap]
     if goals.objective == "speed" and len(finalists) > 1:
         # Their first timings were taken minutes apart.
         bundles = [assignment.source, *map(campaign.bundle_of, finalists)]
@@ -142,7 +159,13 @@ def _winner(campaign: Campaign) -> tuple[Candidate, Judged]:
         ]
         finalists = sorted(timed, key=lambda c: -c.speedup * (_CLEARLY if c.kind == "fixed" else 1))
     better = list(itertools.takewhile(lambda c: c.number != fallback.number, finalists))
-    for candidate in [*better[: trials.looks_left - 1], fallback]:
+    rejected = math.inf
+    for candidate in [*better, fallback]:
+        # Trials like one that was rejected would only be more rolls of the dice, and use up the cheap ones' looks.
+        is_spare = trials.looks_left > 2 and candidate.drop < rejected
+        if candidate is not fallback and not (trials.looks_left > 1 if candidate.kind == "fixed" else is_spare):
+            continue
+        rejected = candidate.drop
         folder = assignment.stage.new_folder() / "winner"
         bundle = Bundle(shutil.copytree(campaign.bundle_of(candidate).path, folder))
         judged = trials.verdict(candidate.title, Shipped.load(bundle, assignment.settings))
@@ -193,6 +216,7 @@ def _publish(campaign: Campaign, winner: Candidate, judged: Judged) -> OptimizeR
 def _tuned(campaign: Campaign, bundle: Bundle) -> Tuning | None:
     assignment = campaign.shop.assignment
     if assignment.terms.limits.deadline - time.monotonic() < 12 * _FINAL_SECONDS:
+        journal.note("No time is left to tune the runtime settings; 'ovdeploy benchmark --tune' does it")
         return None
     settings = Settings(assignment.settings.device, campaign.goals.mode, bundle.manifest.inference_precision)
     try:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 import tomllib
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, gist, nearest
+from ovdeploy.imports import HUBS
 
 DEFAULT_FILE = "ovdeploy.toml"
 FORMAT_VERSION = 1
@@ -22,26 +24,33 @@ _PATHS = (
     *("model", "data", "calibration-data", "train-data", "example", "labels", "output"),
     *("teacher", "checkpoints", "save-initial", "rewind", "study", "report", "csv", "plot", "draw"),
 )
+# These commands have the flag in another sense than a key at the top has, so they take it only from their own table.
+_NOT_INHERITED = {"benchmark": ("data", "metric"), "quantize": ("format",)}
+_INHERITED_BY_INSPECT = ("model", "device", "key", "layers", "json", "verbose")
 _CODE = ("arch", "teacher-arch", "metric", "loss", "optimizer", "scheduler", "policy")
 
 
-def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]) -> dict[str, Any]:
-    """The values for `command`: those at the top that it has a flag for, overridden by its own table."""
+def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]) -> ChainMap[str, Any]:
+    """The values for `command`: those in its own table, then those at the top that it has a flag for."""
     stored = _normalised(_parse(path), path)
     version = stored.pop("format-version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}; this ovdeploy reads {FORMAT_VERSION}. Upgrade it.")
-    tables = {name: _normalised(stored.pop(name) or {}, path) for name in flags if name in stored}
+    every_flag = {flag for names in flags.values() for flag in names}
+    # Some words, such as finetune, are both a command and a flag.
+    commands = [n for n in flags if n in stored and (n not in every_flag or isinstance(stored[n], dict | None))]
+    tables = {name: _normalised(stored.pop(name) or {}, path) for name in commands}
     for name, table in tables.items():
         _check_keys(table, flags[name], f"the [{name}] table of {path}")
     for key in stored.keys() & set(_PER_COMMAND):
         raise InputError(f"In {path}, '{key}' belongs in a command's own table, such as [export].")
-    _check_keys(stored, {*flags, *(flag for names in flags.values() for flag in names)}, str(path))
-    if command in ("inspect", "benchmark"):
-        # These measure on data only where their own table or flag asks for it.
-        stored = {key: value for key, value in stored.items() if key not in ("data", "metric")}
-    values = {key: value for key, value in stored.items() if key in flags[command]} | tables.get(command, {})
-    return {key: value for key, value in values.items() if value is not None}
+    _check_keys(stored, {*flags, *every_flag}, str(path))
+    inherited = (
+        _INHERITED_BY_INSPECT if command == "inspect" else set(flags[command]) - set(_NOT_INHERITED.get(command, ()))
+    )
+    own = tables.get(command, {})
+    top = {key: value for key, value in stored.items() if key in inherited and key not in own}
+    return ChainMap(*({key: value for key, value in part.items() if value is not None} for part in (own, top)))
 
 
 def relocated(key: str, text: str, move: Callable[[str], str]) -> str:
@@ -49,7 +58,7 @@ def relocated(key: str, text: str, move: Callable[[str], str]) -> str:
     where, colon, name = text.rpartition(":")
     if where.endswith(".py") and key in (*_PATHS, *_CODE):
         return f"{move(where)}{colon}{name}"
-    is_name = text.startswith(("timm:", "torchvision:", "hf:")) or (key, text) == ("rewind", "untrained")
+    is_name = text.startswith(HUBS) or (key, text) == ("rewind", "untrained")
     return move(text) if key in _PATHS and not is_name else text
 
 

@@ -54,7 +54,15 @@ def as_recipe(arguments: Mapping[str, Any], relative: Callable[[str], str | None
 
 def recipe_text(verb: str, recipe: Mapping[str, Any], bundle: Path, folder: Path) -> str:
     """A settings file for `folder`. The recipe's own paths are relative to `bundle`."""
-    moved = as_recipe(recipe, lambda path: Path(os.path.relpath(bundle.resolve() / path, folder.resolve())).as_posix())
+
+    def from_folder(path: str) -> str:
+        try:
+            return Path(os.path.relpath(bundle.resolve() / path, folder.resolve())).as_posix()
+        except ValueError:
+            # On another drive.
+            return (bundle / path).resolve().as_posix()
+
+    moved = as_recipe(recipe, from_folder)
     lines = [
         f"# {key} was given in Python, and must be named here."
         if IN_PYTHON in (value, recipe.get(key))

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any, Protocol
 
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.bundle.publishing import staging, write_file
-from ovdeploy.errors import InputError
+from ovdeploy.bundle.publishing import write_file
+from ovdeploy.reports.destinations import check_destination
 from ovdeploy.reports.tables import write_csv
-
-SCHEMA_VERSION = 1
+from ovdeploy.results import as_json
 
 
 class Tabular(Protocol):
@@ -20,14 +18,8 @@ class Tabular(Protocol):
     def to_rows(self) -> list[dict[str, Any]]: ...
 
 
-def check_result_file(path: StrPath | None) -> None:
-    """Refuse an output that cannot be written before the work, and not after it."""
-    if path is None:
-        return
-    if Path(path).suffix.lower() not in (".json", ".csv"):
-        raise InputError(f"The output {path} must end in .json or .csv.")
-    with staging(path, single_file=True):
-        pass
+def check_result_file(path: StrPath | None, data: Any = None) -> None:
+    check_destination("--output", path, (".json", ".csv"), data)
 
 
 def write_result_file(path: StrPath, result: Tabular) -> None:
@@ -36,5 +28,4 @@ def write_result_file(path: StrPath, result: Tabular) -> None:
         columns = list(dict.fromkeys(column for row in rows for column in row))
         write_csv(path, [columns, *([row.get(column) for column in columns] for row in rows)], marks_encoding=False)
     else:
-        text = json.dumps({"schema_version": SCHEMA_VERSION, **result.to_dict()}, indent=2, allow_nan=False) + "\n"
-        write_file(path, text.encode())
+        write_file(path, f"{as_json(result.to_dict())}\n".encode())

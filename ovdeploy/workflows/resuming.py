@@ -25,6 +25,7 @@ _NOT_FLAGS = {
     "model": "the float model",
     "data": "--data",
     "train_data": "--train-data",
+    "calibration_data": "the calibration data",
     "epochs_of_the_scheduler": "the --epochs that your scheduler was made for",
 }
 
@@ -54,7 +55,9 @@ def identity_of(assignment: Assignment, school: School | None, **more: Any) -> d
         "model": file_hash(assignment.source.model_files()[-1]),
         "data": _digest(referee.data),
         "train_data": school and _digest(school.syllabus.batches.data),
+        "calibration_data": _digest(calibration) if len(calibration := assignment.trials.split.calibration) else None,
         "metric": referee.metric.name,
+        "lower_is_better": not referee.metric.higher_is_better,
     }
     identity: dict[str, Any] = jsonable(known | more | (school.plan.described() if school else {}))
     return identity

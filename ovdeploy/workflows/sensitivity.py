@@ -22,7 +22,8 @@ from ovdeploy.evaluation.sanity import doubt_about
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import sensitivity_table, write_csv
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.settings import Settings
 from ovdeploy.workflows.defaults import FLOAT_PRECISIONS, find_data
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name
 from ovdeploy.workflows.sampling import some_of

@@ -24,13 +24,13 @@ from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import as_torch
+from ovdeploy.imports import HUBS
 from ovdeploy.training.trainee import Trainee
 from ovdeploy.training.wrapping import unwrap
 from ovdeploy.workflows.defaults import is_compressed
 from ovdeploy.workflows.export import export
 from ovdeploy.workflows.models import ModelOptions, as_bundle, check_options, display_name, is_graph
 
-_LIBRARIES = ("timm:", "torchvision:", "hf:")
 _FOR_THE_MODULE = {*LoadOptions.__annotations__, "example"}
 
 
@@ -80,12 +80,12 @@ def _behind(bundle: Bundle, options: ModelOptions) -> Trainee:
         ModelOptions, {name: value for name, value in options.items() if name not in DataOptions.__annotations__}
     )
     known: ModelOptions = {"key": recorded.get("key"), "arch_args": recorded.get("arguments")}
-    if not architecture or not (recorded.get("path") or architecture.startswith(_LIBRARIES)):
+    if not architecture or not (recorded.get("path") or architecture.startswith(HUBS)):
         raise InputError(f"Training needs the torch model, and {bundle} was not exported from a checkpoint. Pass that.")
     origin = _checkpoint_of(bundle) if recorded.get("path") else architecture
-    if architecture.startswith(_LIBRARIES[:2]) and architecture.count(":") == 1 and recorded.get("path"):
+    if architecture.startswith(HUBS[:2]) and architecture.count(":") == 1 and recorded.get("path"):
         known["arch"] = architecture
-    elif ":" in architecture and not architecture.startswith(_LIBRARIES) and not own.get("arch"):
+    elif ":" in architecture and not architecture.startswith(HUBS) and not own.get("arch"):
         raise InputError(
             f"{bundle} was made from {architecture}, and a bundle holds no code. Name it again with --arch, or in "
             "ovdeploy.toml."

@@ -17,8 +17,9 @@ from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.choosing import resolve_metric
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
+from ovdeploy.runtime.settings import Settings
 
 
 @pytest.fixture

@@ -21,9 +21,10 @@ from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import layer_precisions
 from ovdeploy.runtime.saturation import saturates
+from ovdeploy.runtime.settings import Settings
 
 PIXELS, LABELS = tiny.pictures(80, seed=6)
 TENSORS = tiny.tensors(PIXELS)

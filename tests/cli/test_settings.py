@@ -82,3 +82,20 @@ def test_yaml_runs_no_code_and_cannot_explode():
 def test_any_text_gives_known_keys_or_a_clear_error(pieces, suffix):
     with contextlib.suppress(ovdeploy.InputError):
         assert read("".join(pieces), f"a.{suffix}").keys() <= FLAGS["quantize"]
+
+
+def test_a_key_at_the_top_does_not_change_a_command_that_gained_its_flag(cli, bundle, images):
+    Path("ovdeploy.toml").write_text('arch = "missing.py:build"\ndata = "gone"\nformat = "onnx"\nfinetune = false\n')
+    assert cli("inspect", bundle.path / "model.onnx").status == 0
+    assert cli("quantize", bundle, "--data", images, "-o", "out.ov", "--json").json["backend"] == "openvino"
+
+
+def test_benchmark_times_a_bundle_at_the_shape_in_its_own_table(cli, text_bundle):
+    Path("ovdeploy.toml").write_text('[benchmark]\ninput-shape = "1,40"\nseconds = 0.1\n')
+    assert cli("benchmark", text_bundle, "--json").json["results"][0]["input_shapes"]["input_ids"] == [1, 40]
+
+
+def test_an_output_never_replaces_the_data_or_a_bundles_file(cli, bundle_copy):
+    Path("table.csv").write_text("mine")
+    assert "part of the data" in cli("benchmark", bundle_copy, "--data", "table.csv", "-o", "table.csv").err
+    assert "inside the bundle" in cli("predict", bundle_copy, "a.png", "-o", bundle_copy / "manifest.json").err

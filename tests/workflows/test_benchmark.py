@@ -119,7 +119,7 @@ def test_limits_make_it_a_gate(cli, no_startup, limits, status):
         (("--max-latency", "nan"), "must be above zero"),
         (("--metric", "top1"), "name them with --data"),
         (("--device", "CPU,GPU.9"), "no device 'GPU.9'"),
-        (("-o", "b.txt"), "must end in .json or .csv"),
+        (("-o", "b.txt"), "writes a .json or .csv file"),
     ],
 )
 def test_a_wrong_flag_is_explained(cli, flags, message):

@@ -83,7 +83,7 @@ def onnxruntime_peers(entrants: list[Entrant], plan: Plan) -> Iterator[Contender
     able = [entrant for entrant in entrants if onnx_file(entrant.bundle)]
     if not able:
         raise InputError(
-            "--baseline onnxruntime needs a model in ONNX form, and a quantized bundle or an IR has none. "
+            "--baseline onnxruntime needs a model in ONNX form, and an IR, or a bundle with only that, has none. "
             "Name the float bundle, or an .onnx file, as well."
         )
     for entrant in able:

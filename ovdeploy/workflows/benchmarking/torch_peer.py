@@ -24,6 +24,7 @@ from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.image_input import from_pixels
 from ovdeploy.exporting.probing import run_example
+from ovdeploy.imports import HUBS
 from ovdeploy.runtime.other_runtime import OtherRuntime
 from ovdeploy.workflows.benchmarking.contenders import Contender, batches_for, on_peer, peer_setup
 from ovdeploy.workflows.benchmarking.entrants import Entrant
@@ -31,7 +32,6 @@ from ovdeploy.workflows.benchmarking.plan import Plan
 from ovdeploy.workflows.models import ModelOptions, is_graph
 
 # Only these are taken from a manifest. Any other architecture is the user's code, which they must name again.
-_HUBS = ("timm:", "torchvision:", "hf:")
 
 
 class TorchRunner(OtherRuntime):
@@ -82,14 +82,14 @@ def _source_of(entrant: Entrant, options: ModelOptions) -> tuple[Any, ModelOptio
     if not recorded.get("architecture"):
         return None
     if not recorded.get("path"):
-        return (architecture, options) if architecture.startswith(_HUBS) else None
+        return (architecture, options) if architecture.startswith(HUBS) else None
     path = Path(os.path.normpath(bundle.path.resolve() / recorded["path"]))
     if not path.exists() or (path.is_file() and file_hash(path) != recorded.get("sha256")):
         raise InputError(
             f"--baseline torch needs the checkpoint that {bundle} was made from, and {path} is gone or has changed. "
             "Name the checkpoint as a model."
         )
-    if not options.get("arch") and architecture.startswith(_HUBS[:2]):
+    if not options.get("arch") and architecture.startswith(HUBS[:2]):
         return path, options | {"arch": architecture}
     return path, options
 

@@ -16,6 +16,8 @@ OPTIONAL = {
     "transformers": ("transformers", "hf: models"),
     "tokenizers": ("text", "predicting on text"),
     "onnxruntime": ("onnxruntime", "--baseline onnxruntime"),
+    "lightning": ("lightning", "the Lightning callback"),
+    "ray": ("ray", "--launcher ray"),
     "pycocotools": ("detection", "the mAP metric"),
 }
 _CLASHING = {

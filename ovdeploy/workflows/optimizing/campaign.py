@@ -7,8 +7,8 @@ import dataclasses
 import functools
 import math
 import pickle
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,21 +22,18 @@ from ovdeploy.errors import gist
 from ovdeploy.evaluation.budget import format_drop
 from ovdeploy.runtime.devices import usable_cpus
 from ovdeploy.runtime.timing import Timing
-from ovdeploy.training.optimizers import RECOVERING, usual_rate
 from ovdeploy.workflows.assignment import Assignment
 from ovdeploy.workflows.optimizing.fixed import FLOAT, PEER, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
-from ovdeploy.workflows.optimizing.pacing import Pacer, next_guess, step_seconds
+from ovdeploy.workflows.optimizing.pacing import Pacer, step_seconds
+from ovdeploy.workflows.optimizing.planner import Planner
 from ovdeploy.workflows.optimizing.records import Candidate
-from ovdeploy.workflows.optimizing.space import Space, Training
-from ovdeploy.workflows.optimizing.study import GUIDED_TRIALS, Study, note, noted, quiet_optuna
-from ovdeploy.workflows.optimizing.workshop import BUNDLE, LEAST_MACS, Job, Workshop, title_of
+from ovdeploy.workflows.optimizing.study import Study, note, noted, quiet_optuna
+from ovdeploy.workflows.optimizing.workshop import BUNDLE, Job, Workshop
 from ovdeploy.workflows.workers import Workers, open_workers, packed
 
 _TIMING_SECONDS = 0.5
-_MOST_MACS = 0.8
 # Without a limit on trials or time.
 _USUAL_TRIALS, _CALIBRATION_TRIALS = 8, 4
-_MOST_FAILURES_IN_A_ROW = 5
 # Any candidate outside the budget is worth less than any inside it.
 _OUTSIDE = -1e4
 
@@ -48,9 +45,6 @@ class Goals:
     max_trials: int | None
     parallel: int
     launcher: str
-    # The user's ranges, and the training options that they set.
-    search: Mapping[str, Any]
-    given: Sequence[str]
     shows_onnx_runtime: bool
 
 
@@ -59,18 +53,19 @@ class Campaign:
         self.shop, self.study, self.goals = shop, study, goals
         self._assignment, self._limits = shop.assignment, shop.assignment.terms.limits
         self._reserve = 0.0
+        # Now, so that what cannot travel is refused before any search.
+        self._packed = packed(shop.job) if goals.parallel > 1 or goals.launcher != "local" else None
 
     def run(self) -> None:
         trials, started = self._assignment.trials, time.monotonic()
         trials.referee.baseline(trials.split.outside_calibration)
         scoring = time.monotonic() - started
         # For a verdict or two, the last timings, tuning and the report.
-        self._reserve = min(scoring + 15, (self._limits.timeout or 0) / 2)
+        self._reserve = min(scoring + 25, (self._limits.timeout or 0) / 2)
         for candidate in self.study.unfinished():
             self._record(candidate)
         self._fixed()
-        seconds = [c.seconds for c in self.study.candidates if c.kind == "fixed"]
-        self._searched(Pacer(max(seconds) + 2 * _TIMING_SECONDS, scoring * 0.4 + 1))
+        self._searched(Pacer(self._usual_seconds + 2 * _TIMING_SECONDS, scoring * 0.4 + 1))
 
     @property
     def seconds_left(self) -> float:
@@ -84,105 +79,61 @@ class Campaign:
         return sorted(accepted, key=lambda candidate: -candidate.merit(self.goals.objective))
 
     def _fixed(self) -> None:
-        def named(name: str) -> list[Candidate]:
-            return [c for c in self.study.candidates if c.parameters.get("name") == name and c.state != "interrupted"]
+        budget, trains = self._assignment.terms.budget, self.shop.school is not None
 
-        for name, make in fixed_candidates(
-            self.shop, lambda name: any(c.accepted for c in named(name)), peer=self.goals.shows_onnx_runtime
-        ):
-            longest = max((c.seconds for c in self.study.candidates if c.kind == "fixed"), default=0)
-            if named(name):
+        def named(name: str) -> list[Candidate]:
+            return [c for c in self.study.candidates if c.parameters.get("name") == name]
+
+        def is_comfortable(name: str) -> bool:
+            return any(c.accepted and c.drop <= budget.allowed(c.achieved + c.drop) / 2 for c in named(name))
+
+        for name, make in fixed_candidates(self.shop, is_comfortable, peer=self.goals.shows_onnx_runtime):
+            # One that was interrupted twice may be what kills the process.
+            if len(named(name)) > (name == FLOAT) + 1 or any(c.state != "interrupted" for c in named(name)):
                 continue
-            if name != FLOAT and self.seconds_left < longest * (1 if name == REPAIRED_INT8 else 0.5):
+            if name != FLOAT and self.seconds_left < self._usual_seconds * (1 if name == REPAIRED_INT8 else 0.5):
                 journal.note(f"No time is left for {name}")
                 continue
-            self._assignment.trials.limits = Limits(max(self.seconds_left - longest, 1e-3))
+            # Repairs must leave most of the time to training, which mends more.
+            seconds = (self.seconds_left - self._usual_seconds) / (4 if trains else 1)
+            self._assignment.trials.limits = Limits(max(seconds, 1e-3))
             trial = self.study.ask(name)
             note(trial, noted(trial, parameters={"name": name}))
             self._record(self.shop.attempt(trial, self.study.models_of(trial.number), make))
+
+    @property
+    def _usual_seconds(self) -> float:
+        """What one calibration and its scoring take."""
+        fixed = (c for c in self.study.candidates if c.parameters.get("name") in (FLOAT, PLAIN_INT8))
+        return max((candidate.seconds for candidate in fixed), default=0.0)
 
     def _searched(self, pacer: Pacer) -> None:
         goals, school = self.goals, self.shop.school
         usual = _CALIBRATION_TRIALS if school is None else math.inf if self._limits.timeout else _USUAL_TRIALS
         most = usual if goals.max_trials is None else goals.max_trials
-        if len(self._trials()) >= most or self.seconds_left < pacer.candidate:
+        if len(self.study.trials) >= most or self.seconds_left < pacer.candidate:
             return
-        space, most_macs = self._space()
         if school and self._limits.timeout:
-            pacer = dataclasses.replace(
-                pacer, step=step_seconds(school) * (goals.parallel if goals.launcher == "local" else 1)
-            )
-        is_alone = goals.parallel == 1 and goals.launcher == "local"
-        workers = None if is_alone else self._assignment.enter_context(open_workers(goals.launcher, goals.parallel))
-        while (room := most - len(self._trials())) > 0 and not self._keeps_failing():
+            pacer = dataclasses.replace(pacer, step=step_seconds(school) * goals.parallel)
+        planner = Planner(self.shop, self.study, pacer)
+        workers = self._assignment.enter_context(open_workers(goals.launcher, goals.parallel)) if self._packed else None
+        while (room := most - len(self.study.trials)) > 0:
             trials: list[optuna.Trial] = []
-            while len(trials) < min(room, goals.parallel) and (trial := self._ask(space, most_macs, pacer, trials)):
+            while len(trials) < min(room, goals.parallel) and (trial := planner.ask(trials, self.seconds_left)):
                 trials.append(trial)
             if not trials:
                 break
             for candidate in self._run(trials, workers, self.seconds_left - pacer.candidate):
                 self._record(candidate)
 
-    def _trials(self) -> list[Candidate]:
-        return [c for c in self.study.candidates if c.kind == "searched" and c.state != "interrupted"]
-
-    def _keeps_failing(self) -> bool:
-        last = self._trials()[-_MOST_FAILURES_IN_A_ROW:]
-        if is_stuck := len(last) == _MOST_FAILURES_IN_A_ROW and all(c.state == "failed" for c in last):
-            journal.warn(f"The search ended early, as {len(last)} trials in a row failed: {last[-1].error}.")
-        return is_stuck
-
-    def _space(self) -> tuple[Space, float]:
-        shop, school, training, most_macs = self.shop, self.shop.school, None, 0.0
-        if school:
-            narrowing = shop.narrowing(school)
-            most_macs = round(min(0.9 * narrowing.most_macs, _MOST_MACS), 2) if narrowing else 0.0
-            most_macs *= most_macs > LEAST_MACS
-            rate = school.plan.lr or usual_rate(school.trainee.module, school.plan, RECOVERING)
-            training = Training(school.plan, self.goals.given, float(f"{rate:.3g}"), most_macs)
-        return Space.of(self.goals.search, is_transformer=shop.recipe.transformer, training=training), most_macs
-
-    def _ask(self, space: Space, most_macs: float, pacer: Pacer, pending: list[optuna.Trial]) -> optuna.Trial | None:
-        """None where no further trial fits in the time, or none is new."""
-        school, done, guess = self.shop.school, self._trials(), None
-        last = self.study.candidates[-2:]
-        if last[-1].state == "interrupted" and last[-1].parameters != last[0].parameters and not pending:
-            # Once only, since it may be what killed the process.
-            guess = dict(last[-1].parameters)
-        elif school and len(done) + len(pending) < GUIDED_TRIALS:
-            whole = min((len(c.float_layers) for c in self.study.candidates if c.title == PLAIN_INT8), default=0)
-            calibrates = any("INT8" in c.title and len(c.float_layers) <= whole for c in self.ranked())
-            guess = next_guess(done, [noted(t).parameters["macs"] for t in pending], most_macs, calibrates=calibrates)
-        if self.seconds_left < pacer.candidate:
-            return None
-        # The cheapest trial that trains decides, so that the study is not left with one that never ran.
-        cheapest = {"macs": _MOST_MACS, "quantization": "calibrate"} | dict(space.fixed) | space.within(guess or {})
-        if school and pacer.length(school, cheapest, self.seconds_left) is None:
-            return None
-        known = [dict(c.parameters) for c in (*done, *map(noted, pending))]
-        if not space.ranges and any(dict(space.fixed).items() <= parameters.items() for parameters in known):
-            return None
-        trial = self.study.ask("trial", space, guess)
-        parameters = dict(noted(trial).parameters)
-        if school and "epochs" not in self.goals.given:
-            parameters |= pacer.length(school, parameters, self.seconds_left) or {}
-        note(trial, noted(trial, title=title_of(parameters), parameters=parameters))
-        return trial
-
     def _run(self, trials: list[optuna.Trial], workers: Workers | None, seconds: float) -> list[Candidate]:
-        known, results, futures = [c.parameters for c in self._trials() if c.state == "complete"], [], {}
+        results, futures = [], {}
         for slot, trial in enumerate(trials):
-            candidate, folder = noted(trial), self.study.models_of(trial.number).absolute()
-            if candidate.parameters in known:
-                results.append(dataclasses.replace(candidate, state="stopped", error="the same as an earlier trial"))
-                continue
-            known.append(candidate.parameters)
-            journal.note(f"Trying candidate {trial.number}: {candidate.title}")
+            folder = self.study.models_of(trial.number).absolute()
+            journal.note(f"Trying candidate {trial.number}: {noted(trial).title}")
             if workers:
-                threads = self.goals.parallel if workers.are_local else 1
-                futures[trial] = workers.submit(
-                    slot, _elsewhere, self._packed, trial, folder, time.time() + seconds, threads
-                )
+                order = (self._packed, trial, folder, time.time() + seconds, self.goals.parallel)
+                futures[trial] = workers.submit(slot, _elsewhere, *order)
             else:
                 results.append(self.shop.attempt(trial, folder, functools.partial(self.shop.searched, trial, seconds)))
         for trial, future in journal.track(futures.items(), "Waiting for the trials"):
@@ -198,10 +149,6 @@ class Campaign:
                 assert workers is not None
                 workers.stop(trials.index(trial))
         return results
-
-    @functools.cached_property
-    def _packed(self) -> bytes:
-        return packed(self.shop.job)
 
     def _record(self, candidate: Candidate) -> None:
         value, trials, assignment = math.nan, self._assignment.trials, self._assignment
@@ -235,6 +182,8 @@ def _workshop(content: bytes) -> Workshop:
     """Kept for the process's next trial. Its work folder is cleared by the process that publishes."""
     # Only what the leader of this very search pickled is ever unpickled.
     job: Job = pickle.loads(content)
+    # This process ends by being killed, so its temporary files go there too.
+    tempfile.tempdir = str(job.destination.parent)
     return Workshop(job, Assignment(job.terms, job.destination).__enter__())
 
 

@@ -20,9 +20,9 @@ PEER = "INT8 under ONNX Runtime, for comparison only"
 
 
 def fixed_candidates(
-    shop: Workshop, is_accepted: Callable[[str], bool], *, peer: bool
+    shop: Workshop, is_comfortable: Callable[[str], bool], *, peer: bool
 ) -> Iterator[tuple[str, Callable[[], Made]]]:
-    """Each one's name and its maker. `is_accepted` tells of those that came before."""
+    """Each one's name and its maker. `is_comfortable` tells whether an earlier one is well inside the budget."""
     assignment, source = shop.assignment, shop.assignment.source
     search = Search(assignment.trials, functools.partial(assignment.save, precision=INT8))
 
@@ -43,7 +43,7 @@ def fixed_candidates(
 
     yield FLOAT, lambda: converted(Precision("fp32", weights_only=False), FLOAT)
     yield PLAIN_INT8, lambda: Made(assignment.save(plain().build(), INT8), PLAIN_INT8)
-    if not is_accepted(PLAIN_INT8):
+    if not is_comfortable(PLAIN_INT8):
         yield REPAIRED_INT8, repaired
     for name in ("bf16", "fp16"):
         if name.upper() in capabilities(assignment.settings.device):

@@ -69,13 +69,23 @@ class Study:
     @property
     def candidates(self) -> list[Candidate]:
         finished = (trial for trial in self._study.trials if trial.state.is_finished())
-        return [Candidate.from_json(trial.user_attrs[_RECORD]) for trial in finished if _RECORD in trial.user_attrs]
+        return [Candidate.from_json(trial.user_attrs[_RECORD]) for trial in finished if trial.user_attrs.get(_RECORD)]
+
+    @property
+    def trials(self) -> list[Candidate]:
+        """The searched candidates that ran to some end."""
+        return [c for c in self.candidates if c.kind == "searched" and c.state != "interrupted"]
+
+    def discard(self, trial: optuna.Trial) -> None:
+        """For one that was drawn, and is not worth running."""
+        trial.set_user_attr(_RECORD, None)
+        self._study.tell(trial, state=TrialState.FAIL)
 
     def unfinished(self) -> list[Candidate]:
         """Those that a kill left open. One that is complete only waits for its timing."""
         running = self._study.get_trials(states=(TrialState.RUNNING,))
         blank = {"title": "unknown", "kind": "searched", "state": "interrupted"}
-        return [Candidate.from_json(t.user_attrs.get(_RECORD, blank | {"number": t.number})) for t in running]
+        return [Candidate.from_json(t.user_attrs.get(_RECORD) or blank | {"number": t.number}) for t in running]
 
     def models_of(self, number: int) -> Path:
         return self.folder / MODELS / str(number)

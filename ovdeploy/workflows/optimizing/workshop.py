@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import functools
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,9 @@ class Job:
     placement: Placement
     options: ModelOptions
     destination: Path
+    # The user's ranges, and the training options that they set.
+    search: Mapping[str, Any]
+    given: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -123,9 +127,9 @@ class Workshop:
             made = make()
             shipped = Shipped.load(made.bundle, self.assignment.settings)
             screening = trials.screening(shipped.engine)
-            # No search tuned a fixed candidate, so it needs no margin, as in quantize.
-            is_fixed = noted(trial).kind == "fixed"
-            is_inside = screening.drop <= (trials.budget.allowed(screening.baseline) if is_fixed else screening.aim)
+            # No search tuned a fixed candidate, so its margin lies on the other side: the verdict may yet pass it.
+            lenient = 2 * trials.budget.allowed(screening.baseline) - screening.aim
+            is_inside = screening.drop <= (lenient if noted(trial).kind == "fixed" else screening.aim)
             outcome = {
                 "title": made.title,
                 "state": "complete",
@@ -144,7 +148,7 @@ class Workshop:
             outcome = {"state": "stopped", "error": str(reason)}
         except Exception as error:
             # A full disk would fail every trial alike.
-            if getattr(error, "errno", None):
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EIO):
                 raise
             journal.log.info("Candidate %d failed", trial.number, exc_info=True)
             told = gist(error) if isinstance(error, OvdeployError) else f"{type(error).__name__}: {gist(error)}"
@@ -180,18 +184,18 @@ class Workshop:
             assert narrowing is not None
             run = narrowing.start(narrowing.to_share(parameters["macs"]))
             trainee, history = self._train(run, trial, plan.epochs), run.whole_history
+            title += _cut(run)
         if how == "train":
-            # The searched rate is for recovering from pruning, and far too high for this.
-            gentle = dataclasses.replace(
-                plan, epochs=quantized_epochs(plan.epochs, is_pruned=is_pruned), lr=self.job.plan.lr
-            )
+            # The usual range of rates is for recovering from pruning, and far too high for this.
+            rate = plan.lr if "lr" in self.job.search and not is_pruned else self.job.plan.lr
+            gentle = dataclasses.replace(plan, epochs=quantized_epochs(plan.epochs, is_pruned=is_pruned), lr=rate)
             school = self.school.following(gentle)
             student = student_of(school, trainee, self.job.placement)
             run = school.start(
                 student, [] if is_pruned else school.policies(student), None, recovering=False, earlier=history
             )
             any(run.may_stop for _ in run.epochs())
-            return Made(run.best_shipped().bundle, title, run.best_trainee(), tuple(run.whole_history))
+            return Made(run.best_shipped().bundle, title + _cut(run), run.best_trainee(), tuple(run.whole_history))
         if how == "calibrate":
             balance(trainee.module, list(trainee.calls(trials.split.calibration, 8)))
         bundle = trainee.export(self.assignment.stage.new_folder())
@@ -208,6 +212,11 @@ class Workshop:
             if run.best and not run.best.is_safe and 0 < reported < _REPORTS and trial.should_prune():
                 raise optuna.TrialPruned(f"behind the earlier trials after {epoch.epoch} of {epochs} epochs")
         return run.best_trainee()
+
+
+def _cut(run: Run) -> str:
+    """Its recipe, run again, would train for longer."""
+    return ", cut short" * run.stopped.startswith("--timeout")
 
 
 def quantized_epochs(epochs: int, *, is_pruned: bool) -> int:

@@ -2,10 +2,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import graphs
-from fake_devices import ARC, BROKEN, IRIS, NPU, FakeCore
+from fake_devices import ARC, BROKEN, IRIS, NPU, Device, FakeCore, Type
 from graphs import ROWS, answers
 from ovdeploy import InputError, Predictor
-from ovdeploy.runtime.devices import present_devices
+from ovdeploy.runtime.devices import device_choices, present_devices
 
 LAPTOP = {"GPU": IRIS, "NPU": NPU}
 DESKTOP = {"GPU.0": ARC, "GPU.1": IRIS}
@@ -110,3 +110,8 @@ def test_a_real_gpu_runs_an_int8_bundle(gpu, precision):
     predictor = Predictor(graphs.COLOURS, device=gpu, inference_precision=precision)
     assert predictor.settings["inference_precision"] == precision
     assert [p.label for p in predictor.predict_many(map(graphs.plain_colour, range(3)))] == ["red", "green", "blue"]
+
+
+def test_auto_passes_over_another_makers_card(monkeypatch):
+    FakeCore(monkeypatch, {"GPU.0": IRIS, "GPU.1": Device("NVIDIA GeForce RTX 4060 (dGPU)", Type.DISCRETE)})
+    assert device_choices("auto") == ["GPU.0", "CPU"]

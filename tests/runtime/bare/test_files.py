@@ -11,7 +11,8 @@ import graphs
 from graphs import ROWS, answers
 from ovdeploy import Bundle, InputError, Predictor
 from ovdeploy.runtime import compile_cache
-from ovdeploy.runtime.engine import Engine, Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.settings import Settings
 
 
 @pytest.fixture
