@@ -169,8 +169,10 @@ def _winner(campaign: Campaign) -> tuple[Candidate, Judged]:
         folder = assignment.stage.new_folder() / "winner"
         bundle = Bundle(shutil.copytree(campaign.bundle_of(candidate).path, folder))
         judged = trials.verdict(candidate.title, Shipped.load(bundle, assignment.settings))
-        if judged.verdict.met:
+        if judged.verdict.met and candidate.has_margin(judged.verdict, len(trials.split.search)):
             break
+        if judged.verdict.met:
+            journal.note(f"Passing over candidate {candidate.number}: it is too near the budget's edge")
     if candidate is fallback and goals.objective != "accuracy":
         journal.warn(
             "Nothing better than the float model came safely inside the budget. Try --train-data, or a larger --drop."

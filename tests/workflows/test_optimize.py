@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 import ovdeploy
 import tiny
 from ovdeploy import InputError
+from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.workflows.optimizing.pacing import next_guess
 from ovdeploy.workflows.optimizing.records import Candidate
 from ovdeploy.workflows.optimizing.study import Study
@@ -137,6 +139,16 @@ def test_the_first_trials_close_in_on_the_most_that_can_be_pruned():
 
     assert [guess(), guess((0.25, True)), guess((0.3, False))] == [0.25, 0.35, 0.15]
     assert (guess((0.3, True), (0.5, False)), guess(pending=[0.25])) == (0.4, 0.35)
+
+
+@pytest.mark.parametrize(("held_out", "wins"), [(0.004, True), (0.007, False)])
+def test_a_borderline_trial_needs_its_margin_over_all_samples(held_out, wins):
+    interval = (held_out - 0.008, held_out + 0.008)
+    verdict = dataclasses.replace(
+        Verdict.unjudged(), drop=held_out, drop_interval=interval, allowed_drop=0.01, samples=3000
+    )
+    assert Candidate(0, "", "searched", "complete", drop=0.009, borderline=True).has_margin(verdict, 2000) == wins
+    assert Candidate(0, "", "searched", "complete", drop=0.004, accepted=True).has_margin(verdict, 2000)
 
 
 def test_a_version_1_recipe_runs(cli, checkpoint, images, train_images):

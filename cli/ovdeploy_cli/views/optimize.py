@@ -34,7 +34,8 @@ def _row(candidate: Candidate, result: OptimizeResult) -> tuple[object, ...]:
     figures: tuple[object, ...] = ("",) * 4
     outcome = candidate.state
     if candidate.state == "complete":
-        outcome = "winner" if candidate.number == result.winner else "inside" if candidate.accepted else "too lossy"
+        outcome = "inside" if candidate.accepted else "borderline" if candidate.borderline else "too lossy"
+        outcome = "winner" if candidate.number == result.winner else outcome
         speed = (milliseconds(candidate.latency_ms), f"{candidate.speedup:.2f}×")
         figures = (format_drop(candidate.drop, result.is_share), *speed, file_size(candidate.size_bytes))
     return candidate.number, candidate.title, outcome, *figures, f"{candidate.seconds:.0f}"

@@ -75,7 +75,7 @@ class Campaign:
         return Bundle(self.study.models_of(candidate.number) / BUNDLE)
 
     def ranked(self) -> list[Candidate]:
-        accepted = (candidate for candidate in self.study.candidates if candidate.accepted and candidate.title != PEER)
+        accepted = (c for c in self.study.candidates if (c.accepted or c.borderline) and c.title != PEER)
         return sorted(accepted, key=lambda candidate: -candidate.merit(self.goals.objective))
 
     def _fixed(self) -> None:
@@ -167,7 +167,7 @@ class Campaign:
         else:
             told = f"{candidate.state}{f' ({candidate.error})' if candidate.error else ''}"
         self.study.tell(candidate, value)
-        is_best = [c.number for c in self.ranked()[:1]] == [candidate.number]
+        is_best = [c.number for c in self.ranked() if c.accepted][:1] == [candidate.number]
         journal.note(f"Candidate {candidate.number}, {candidate.title}: {told}{', the best so far' * is_best}")
 
 

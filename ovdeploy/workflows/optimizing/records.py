@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.workflows.benchmarking.results import Tuning
 from ovdeploy.workflows.quantize_result import TrainedResult
 
@@ -29,6 +30,8 @@ class Candidate:
     drop: float = math.nan
     # Whether its drop is far enough inside the budget for it to win.
     accepted: bool = False
+    # Inside the budget, but not by enough: it wins only if the held-out samples make up the margin.
+    borderline: bool = False
     speedup: float = math.nan
     latency_ms: float = math.nan
     throughput: float = math.nan
@@ -44,6 +47,13 @@ class Candidate:
         known = {name: value for name, value in stored.items() if name in cls.__dataclass_fields__}
         known.update({name: math.nan for name in numbers if known.get(name, 0) is None})
         return cls(**known)
+
+    def has_margin(self, verdict: Verdict, search_samples: int) -> bool:
+        """Whether its drop over the search and held-out samples together is inside the budget by a standard error."""
+        share, (low, high) = verdict.samples / (verdict.samples + search_samples), verdict.drop_interval
+        error = (high - low) / 4 * math.sqrt(share)
+        together = share * verdict.drop + (1 - share) * self.drop
+        return not self.borderline or together <= verdict.allowed_drop - min(error, verdict.allowed_drop / 2)
 
     def merit(self, objective: str) -> float:
         """Higher is better."""

@@ -105,7 +105,7 @@ class Study:
         storage.set_trial_user_attr(trial_id, _RECORD, jsonable(candidate))
         state = _STATES.get(candidate.state, TrialState.FAIL)
         self._study.tell(number, value if state == TrialState.COMPLETE else None, state)
-        if not candidate.accepted:
+        if not (candidate.accepted or candidate.borderline):
             shutil.rmtree(self.models_of(number), ignore_errors=True)
 
 

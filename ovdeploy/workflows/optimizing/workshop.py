@@ -128,7 +128,8 @@ class Workshop:
             shipped = Shipped.load(made.bundle, self.assignment.settings)
             screening = trials.screening(shipped.engine)
             # No search tuned a fixed candidate, so its margin lies on the other side: the verdict may yet pass it.
-            lenient = 2 * trials.budget.allowed(screening.baseline) - screening.aim
+            allowed = trials.budget.allowed(screening.baseline)
+            lenient = 2 * allowed - screening.aim
             is_inside = screening.drop <= (lenient if noted(trial).kind == "fixed" else screening.aim)
             outcome = {
                 "title": made.title,
@@ -136,6 +137,7 @@ class Workshop:
                 "achieved": screening.achieved,
                 "drop": screening.drop,
                 "accepted": is_inside,
+                "borderline": not is_inside and screening.drop <= allowed,
                 "size_bytes": made.bundle.size_bytes,
                 "float_layers": float_layer_names(shipped.layers),
                 "history": jsonable(made.history),
