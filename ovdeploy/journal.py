@@ -136,7 +136,7 @@ def silenced() -> contextlib.AbstractContextManager[object]:
 def quiet() -> Iterator[None]:
     """Send a dependency's prints, bars, log records and warnings to our log."""
     chatty = [logging.getLogger(name) for name in _CHATTY_LOGGERS if name in logging.root.manager.loggerDict]
-    root_handlers = set(logging.root.handlers)
+    root_handlers, root_level, root_filters = set(logging.root.handlers), logging.root.level, logging.root.filters[:]
     saved = [(logger, logger.handlers, logger.propagate) for logger in chatty]
     with (
         warnings.catch_warnings(record=True) as caught,
@@ -151,6 +151,9 @@ def quiet() -> Iterator[None]:
         finally:
             for logger, handlers, propagate in saved:
                 logger.handlers, logger.propagate = handlers, propagate
+            # A conversion that fails leaves OpenVINO's level and filter on the application's root logger.
+            logging.root.setLevel(root_level)
+            logging.root.filters = root_filters
             # logging.info() and its kin make such a handler by themselves.
             for handler in set(logging.root.handlers) - root_handlers:
                 if getattr(handler, "stream", None) is sys.stderr:

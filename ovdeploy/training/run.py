@@ -52,12 +52,14 @@ class Run:
         for epoch in range(self.history[-1].epoch, self._plan.epochs):
             # Room is left for scoring the last epoch, and for the verdict.
             started, deadline = time.monotonic(), self._examiner.trials.limits.deadline - 3 * self._screening_seconds
-            is_whole = not self._team.agree(started > deadline)
+            loss, is_whole = None, not self._team.agree(started > deadline)
             if is_whole:
                 loss, is_whole = self.loop.run_epoch(epoch, deadline)
-                yield self._assess(epoch + 1, loss, started, is_whole=is_whole)
             if not is_whole:
                 self.stopped = f"--timeout {self._examiner.trials.limits.timeout:g} was reached"
+            if loss is not None:
+                yield self._assess(epoch + 1, loss, started, is_whole=is_whole)
+            if not is_whole:
                 return
 
     @property

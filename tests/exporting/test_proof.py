@@ -1,6 +1,7 @@
 """Exports that would be silently wrong are caught, or handled."""
 
 import copy
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch import nn
 
 import ovdeploy
 import tiny
-from ovdeploy.exporting import conversion
+from ovdeploy.exporting import tracing
 from ovdeploy.exporting.shapes import parse_shape
 
 X = torch.rand(1, 4)
@@ -116,15 +117,17 @@ def test_a_fault_after_onnx_is_laid_at_that_stage(monkeypatch):
         port.replace_source_output(ov.opset13.negative(port.get_source_output()).output(0))
         return graph
 
-    monkeypatch.setattr(conversion, "onnx_to_ir", faulty)
+    monkeypatch.setattr(tracing, "onnx_to_ir", faulty)
     with pytest.raises(ovdeploy.ParityError, match="legacy: ONNX to IR: on "):
         ovdeploy.export(nn.Linear(4, 2), X, route="legacy")
 
 
 def test_when_all_routes_fail_stage_operator_and_module_are_named():
     module = nn.Sequential(nn.Linear(4, 4), nn.Sequential(Function(torch.special.bessel_j0)))
+    before = logging.root.level, logging.root.filters[:]
     with pytest.raises(ovdeploy.ExportError) as caught:
         ovdeploy.export(module, X)
+    assert (logging.root.level, logging.root.filters) == before
     assert "legacy: torch to ONNX, operator aten::special_bessel_j0 in module '1.0'" in str(caught.value)
     assert "direct: torch to IR, operator aten::special_bessel_j0 in module '1.0'" in str(caught.value)
     assert not list(Path().iterdir())
