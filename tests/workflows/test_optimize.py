@@ -25,7 +25,9 @@ class Diary(Policy):
         diary = pathlib.Path("diary")
         with diary.open("a") as file:
             file.write(f"{os.getpid()}\\n")
-        count = len(diary.read_text().split())
+            file.flush()
+            # Up to its own line, whatever another process writes meanwhile.
+            count = len(diary.read_bytes()[: file.tell()].split())
         if pathlib.Path(f"raise{count}").exists():
             raise ZeroDivisionError("planted")
         if pathlib.Path(f"kill{count}").exists():
