@@ -25,7 +25,7 @@ def test_the_file_supplies_flags_and_a_flag_wins(cli, checkpoint, images):
     assert cli("export", checkpoint, "--json").json["bundle"] == "named.ov"
     outcome = cli("quantize", "--json")
     assert outcome.json["allowed_drop"] == 0.03
-    assert "drop = 0.03" in outcome.err
+    assert f"From ovdeploy.toml: data = {images}, drop = 0.03\n" in outcome.err
     assert cli("quantize", "--drop", "0.05", "--json").json["allowed_drop"] == 0.05
 
 
