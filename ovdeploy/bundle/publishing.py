@@ -15,11 +15,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import openvino as ov
 
 from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath, file_hash
 from ovdeploy.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
+from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
 from ovdeploy.errors import InputError, first_few
 
 _DESKTOP_LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})
@@ -83,6 +85,13 @@ def seal(folder: Path, manifest: Manifest) -> Bundle:
     text = dataclasses.replace(manifest, hashes=hashes).to_text()
     (folder / MANIFEST_FILE).write_text(text, encoding="utf-8")
     return Bundle(folder)
+
+
+def seal_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
+    """The graph in `folder` as a bundle, with the tokenizer of `like` and these changes to its manifest."""
+    if TOKENIZER_FILE in like.manifest.hashes:
+        (folder / TOKENIZER_FILE).write_bytes(like.read_file(TOKENIZER_FILE))
+    return seal(folder, dataclasses.replace(like.manifest, **changes))
 
 
 @contextlib.contextmanager

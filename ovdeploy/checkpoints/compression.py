@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from ovdeploy import journal
+from ovdeploy.checkpoints.nncf_internals import HOOKS
 from ovdeploy.checkpoints.reading import Checkpoint, Weights
 from ovdeploy.checkpoints.unpickling import StandIn
 from ovdeploy.errors import InputError, gist
 
-_HOOKS = "__nncf_hooks."
+_HOOKS = f"{HOOKS}."
 _NNCF_2_STATE = re.compile(r"(^|\.)(pre_ops|post_ops|external_quantizers|activation_quantizers|_nncf)\.")
 _SHOWN_CHARACTERS = 1500
 

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
-from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
-from ovdeploy.bundle.publishing import save_ir, seal
+from ovdeploy.bundle.publishing import save_ir, seal_like
 from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.planning import wants_convolutions
 from ovdeploy.calibration.pointwise import rewrite_as_convolutions
@@ -104,10 +103,7 @@ class Trainee:
             rewrite_as_convolutions(graph)
             store_weights_as_integers(graph)
         save_ir(graph, folder)
-        if TOKENIZER_FILE in self.source.manifest.hashes:
-            (folder / TOKENIZER_FILE).write_bytes(self.source.read_file(TOKENIZER_FILE))
-        precision = "int8" if is_quantized else "fp32"
-        return seal(folder, dataclasses.replace(self.source.manifest, precision=precision, modules=modules))
+        return seal_like(folder, self.source, precision="int8" if is_quantized else "fp32", modules=modules)
 
     def parity_with(self, bundle: Bundle) -> Parity:
         flat = FlatModule(self.module, self.call, self.model.conventions.outputs, self.softmax)

@@ -16,8 +16,7 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.bundle.manifest import library_versions
-from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
-from ovdeploy.bundle.publishing import Staging, save_ir, seal, staging
+from ovdeploy.bundle.publishing import Staging, save_ir, seal, seal_like, staging
 from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.judging import Judged
 from ovdeploy.calibration.precisions import Precision
@@ -131,13 +130,7 @@ class Assignment(contextlib.ExitStack):
         """A graph made from the source, or from `like`, as a bundle in the work folder."""
         folder, like = self.stage.new_folder(), like or self.source
         save_ir(model, folder, fp16=precision.name == "fp16")
-        return self.sealed(folder, like, precision=precision.name, inference_precision=precision.arithmetic)
-
-    def sealed(self, folder: Path, like: Bundle, **changes: Any) -> Bundle:
-        """The graph in `folder` as a bundle, with the tokenizer of `like` and these changes to its manifest."""
-        if TOKENIZER_FILE in like.manifest.hashes:
-            (folder / TOKENIZER_FILE).write_bytes(like.read_file(TOKENIZER_FILE))
-        return seal(folder, dataclasses.replace(like.manifest, **changes))
+        return seal_like(folder, like, precision=precision.name, inference_precision=precision.arithmetic)
 
     def conclude(self, judged: Judged, kind: type[R], speed: Speed | None = None, **more: Any) -> R:
         """Time the judged model, and put together all that is known of it. `more` adds fields, or replaces them."""

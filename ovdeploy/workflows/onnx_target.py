@@ -6,6 +6,7 @@ import functools
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import ONNX_FILE, Bundle
+from ovdeploy.bundle.publishing import seal_like
 from ovdeploy.calibration.judging import Judged
 from ovdeploy.calibration.onnx_search import OnnxSearch
 from ovdeploy.calibration.planning import target_rules
@@ -50,4 +51,4 @@ def _calibrated(assignment: Assignment, placement: Placement) -> tuple[QdqGraph,
 def _save(assignment: Assignment, graph: QdqGraph, content: bytes) -> Bundle:
     folder, source = assignment.stage.new_folder(), assignment.source
     (folder / ONNX_FILE).write_bytes(content)
-    return assignment.sealed(folder, source, precision="int8", modules=graph.modules | dict(source.manifest.modules))
+    return seal_like(folder, source, precision="int8", modules=graph.modules | dict(source.manifest.modules))
