@@ -11,7 +11,7 @@ import torch
 import ovdeploy
 import tiny
 import tiny_text
-from cases import with_outliers
+from cases import with_dead_weights, with_outliers
 from ovdeploy_cli.main import run
 
 
@@ -68,6 +68,19 @@ def outlier_bundle(store, model):
     planted = tiny.TinyNet().eval()
     planted.load_state_dict(with_outliers(model.state_dict(), 4096, ("blocks.1",)))
     return ovdeploy.export(planted, input_shape=tiny.SHAPE, labels=tiny.CLASSES, output=store / "outlier.ov")
+
+
+@pytest.fixture(scope="session")
+def stubborn_bundle(store, model):
+    """Calibration can meet a budget on this only by leaving its blocks in float."""
+    torch.save(with_dead_weights(model.state_dict(), 300, ("blocks.0", "blocks.1")), store / "stubborn.pth")
+    return ovdeploy.export(
+        store / "stubborn.pth",
+        arch=tiny.ARCH,
+        input_shape=tiny.SHAPE,
+        labels=tiny.CLASSES,
+        output=store / "stubborn.ov",
+    )
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,10 @@ The float model computes the same function.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
@@ -15,6 +17,7 @@ from openvino import opset13
 from ovdeploy.bundle.graph import bias_input, constant_values, consumers, stored_constant
 from ovdeploy.bundle.signature import Array
 from ovdeploy.calibration.noise import ChannelNoise
+from ovdeploy.calibration.quantizer import Recipe
 from ovdeploy.calibration.sites import Calibrated
 
 _NOISY = 0.02
@@ -23,28 +26,45 @@ _GROSS = 8
 _SUFFIX = "/equalise"
 
 
-def equalise(calibrated: Calibrated, noise: Mapping[str, ChannelNoise], kinds: set[str]) -> tuple[ov.Model, set[str]]:
-    """The float model with its uneven sites evened out, and the layers that read them."""
-    model, changed = calibrated.source.clone(), set[str]()
+@dataclass(frozen=True)
+class Uneven:
+    """An activation that may need evening out: the layers that read it, and each channel's largest size."""
+
+    layers: tuple[str, ...]
+    peaks: Array
+    # Without a sign of harm, only a gross imbalance is worth a change.
+    is_harmed: bool = True
+
+
+def noisy_sites(calibrated: Calibrated, noise: Mapping[str, ChannelNoise]) -> list[Uneven]:
+    measured = ((site, noise[site.name]) for site in calibrated.sites if site.name in noise)
+    return [Uneven(site.layers, channels.peak, channels.score >= _NOISY) for site, channels in measured]
+
+
+def scalable_kinds(recipe: Recipe) -> set[str]:
+    # In a transformer, SmoothQuant does this for the linear layers.
+    return {"Convolution", "GroupConvolution"} | (set() if recipe.transformer else {"MatMul"})
+
+
+def equalise(source: ov.Model, sites: Iterable[Uneven], kinds: set[str]) -> tuple[ov.Model, set[str]]:
+    """A copy of the float model with its uneven sites evened out, and the layers that read them."""
+    model, changed = source.clone(), set[str]()
     nodes = {node.get_friendly_name(): node for node in model.get_ops()}
-    for site in calibrated.sites:
-        channels = noise.get(site.name)
-        if channels is None:
-            continue
+    for site in sites:
         layers = [nodes[name] for name in site.layers if nodes[name].get_type_name() in kinds]
-        layers = [layer for layer in layers if _input_view(layer, len(channels.peak)) is not None]
-        scales = _scales(channels.peak, layers) if layers else None
+        layers = [layer for layer in layers if input_channels(layer) == len(site.peaks)]
+        scales = _scales(site.peaks, layers) if layers else None
         # With a large imbalance the harm may be in the weights instead, whose small ones round to zero.
-        if scales is None or (channels.score < _NOISY and scales.max() < _GROSS):
+        if scales is None or (not site.is_harmed and scales.max() < _GROSS):
             continue
         readers: dict[ov.Output, list[ov.Node]] = defaultdict(list)
         for layer in layers:
             readers[layer.input_value(0)].append(layer)
-            _scale(layer.input(1), scales.reshape(_input_view(layer, len(scales)) or ()))
+            _scale(layer.input(1), scales.reshape(_input_view(layer)))
             changed.add(layer.get_friendly_name())
-        for source, sharing in readers.items():
-            if not _divide_at_the_source(source, sharing, scales):
-                _divide_on_the_way(source, sharing, scales)
+        for activation, sharing in readers.items():
+            if not _divide_at_the_source(activation, sharing, scales):
+                _divide_on_the_way(activation, sharing, scales)
     model.validate_nodes_and_infer_types()
     return model, changed
 
@@ -90,7 +110,9 @@ def _divide_on_the_way(source: ov.Output, readers: list[ov.Node], scales: Array)
     """At run time this division merges into the quantizer."""
     trailing = 0 if readers[0].get_type_name() == "MatMul" else len(source.get_partial_shape()) - 2
     divided = opset13.multiply(source, (1 / scales).reshape(-1, *[1] * trailing))
-    divided.set_friendly_name(readers[0].get_friendly_name() + _SUFFIX)
+    # The same site can be evened out twice, and each node needs a name of its own.
+    earlier = source.get_node().get_friendly_name()
+    divided.set_friendly_name((earlier if earlier.endswith(_SUFFIX) else readers[0].get_friendly_name()) + _SUFFIX)
     for layer in readers:
         layer.input(0).replace_source_output(divided.output(0))
 
@@ -104,24 +126,29 @@ def _weights(layer: ov.Node) -> Array:
     return constant_values(layer.input_value(1).get_node())
 
 
-def _input_view(layer: ov.Node, channels: int) -> tuple[int, ...] | None:
+def input_channels(layer: ov.Node) -> int:
+    """How many input channels of the layer can be scaled apart; zero if none can."""
+    count = math.prod(_input_view(layer))
+    return count if count > 1 else 0
+
+
+def _input_view(layer: ov.Node) -> tuple[int, ...]:
     """The shape in which one number for each input channel lines up with the layer's weights."""
     if stored_constant(layer.input_value(1).get_node()) is None:
-        return None
+        return ()
     shape, kind = list(layer.get_input_shape(1)), layer.get_type_name()
     if kind == "MatMul":
         attributes = layer.get_attributes()
         axes = () if len(shape) != 2 or attributes["transpose_a"] else (int(attributes["transpose_b"]),)
     else:
         axes = (0, 2) if kind == "GroupConvolution" else (1,)  # type: ignore[assignment]
-    view = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
-    return view if np.prod(view) == channels > 1 else None
+    return tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
 
 
 def _scales(peaks: Array, layers: list[ov.Node]) -> Array | None:
     reach = np.zeros(len(peaks))
     for layer in layers:
-        view = _input_view(layer, len(peaks)) or ()
+        view = _input_view(layer)
         others = tuple(axis for axis, size in enumerate(view) if size == 1)
         reach = np.maximum(reach, np.abs(_weights(layer)).max(others).ravel())
     return balancing_scales(peaks, reach)

@@ -9,18 +9,15 @@ from ovdeploy.calibration.onnx_layers import kernel_times
 from ovdeploy.calibration.qdq import QdqGraph
 from ovdeploy.calibration.quantizer import Recipe
 from ovdeploy.calibration.reverting import Reverter
-from ovdeploy.calibration.search import Search
+from ovdeploy.calibration.search import WORTH_KEEPING, Search
 from ovdeploy.calibration.trials import Candidate
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.profiling import seconds_by_layer
 
-# Wider ranges are built upon only if they bring the outputs this much closer.
-_WORTH_KEEPING = 0.9
-
 
 class OnnxSearch(Search):
-    def begin(self, model: QdqGraph, recipe: Recipe) -> Candidate:
-        return Candidate("plain INT8", model)
+    def _first(self, model: QdqGraph, recipe: Recipe) -> tuple[Candidate, Recipe]:
+        return Candidate("plain INT8", model), recipe
 
     def _picks(self, first: Candidate, recipe: Recipe) -> Iterator[Candidate]:
         trials, graph = self._trials, first.calibrated
@@ -32,7 +29,7 @@ class OnnxSearch(Search):
         trial = trials.run(repaired)
         if trial.accepted:
             yield repaired
-        if trial.divergence < _WORTH_KEEPING * trials.history[0].divergence:
+        if trial.divergence < WORTH_KEEPING * trials.history[0].divergence:
             first, graph = repaired, wide
         trials.check_limits()
         yield from _OnnxReverter(first, graph.noise(trials.probe_feeds), trials).picks()

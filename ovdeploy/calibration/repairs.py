@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import openvino as ov
 
-from ovdeploy.calibration.equalising import added_nodes, equalise
+from ovdeploy.calibration.equalising import Uneven, added_nodes, equalise, noisy_sites, scalable_kinds
 from ovdeploy.calibration.noise import ChannelNoise
 from ovdeploy.calibration.quantizer import Recipe
 from ovdeploy.calibration.ranking import standouts
@@ -41,12 +41,15 @@ def _with(diagnosis: Diagnosis, title: str, **changes: object) -> Repair:
     return Repair(title, diagnosis.calibrated.source, dataclasses.replace(diagnosis.recipe, **changes))  # type: ignore[arg-type]
 
 
-def _uneven_channels(diagnosis: Diagnosis) -> Repair | None:
-    # In a transformer, SmoothQuant has done this for the linear layers.
-    kinds = {"Convolution", "GroupConvolution"} | (set() if diagnosis.recipe.transformer else {"MatMul"})
-    model, changed = equalise(diagnosis.calibrated, diagnosis.noise, kinds)
-    recipe = dataclasses.replace(diagnosis.recipe, ignored=diagnosis.recipe.ignored | added_nodes(model))
+def equalised(source: ov.Model, recipe: Recipe, sites: Sequence[Uneven]) -> Repair | None:
+    model, changed = equalise(source, sites, scalable_kinds(recipe))
+    recipe = dataclasses.replace(recipe, ignored=recipe.ignored | added_nodes(model))
     return Repair("equalised channels", model, recipe) if changed else None
+
+
+def _uneven_channels(diagnosis: Diagnosis) -> Repair | None:
+    calibrated = diagnosis.calibrated
+    return equalised(calibrated.source, diagnosis.recipe, noisy_sites(calibrated, diagnosis.noise))
 
 
 def _wrong_ranges(diagnosis: Diagnosis) -> Repair | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,13 +11,15 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.calibration.imbalance import ruinous_imbalances
 from ovdeploy.calibration.judging import Judged, Shipped
 from ovdeploy.calibration.noise import measure_noise
 from ovdeploy.calibration.quantizer import Recipe, calibrate
-from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
+from ovdeploy.calibration.repairs import REPAIRS, Diagnosis, equalised
 from ovdeploy.calibration.reverting import Reverter
 from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.calibration.trials import Candidate, OutOfTrials, Trial, Trials
+from ovdeploy.data.batching import stack
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import LOOK_SHARES, Verdict
 from ovdeploy.evaluation.drops import PairedScores
@@ -24,21 +27,23 @@ from ovdeploy.evaluation.drops import PairedScores
 # After the held-out samples reject a pick, the next must be this much closer to the float outputs.
 _AFTER_A_REJECTION = (0.7, 0.5, 0.25, 0.25)
 # A repair is built upon only if it brings the outputs this much closer.
-_WORTH_KEEPING = 0.9
+WORTH_KEEPING = 0.9
+_GLANCE_SAMPLES = 8
 
 
 class Search:
     def __init__(self, trials: Trials, save: Callable[[ov.Model], Bundle], looks: int = len(LOOK_SHARES)) -> None:
         """`looks` is fewer than all where a later stage needs some."""
         self._trials, self._save, self._looks = trials, save, looks
-        self.plain: Shipped | None = None
+        # The first candidate, with every layer in INT8 that can be.
+        self.first: Shipped | None = None
         self._judged: dict[Candidate, Judged] = {}
         self.stopped: str | None = None
 
     def run(self, model: ov.Model, recipe: Recipe) -> Judged:
         """The first candidate that meets the budget, or else the one that came closest."""
         trials = self._trials
-        first = self.begin(model, recipe)
+        first, recipe = self._first(model, recipe)
         judged = self._judge_first(first)
         if judged and (judged.verdict.met or not judged.is_compressed or self._lacks_samples(judged.verdict)):
             return judged
@@ -71,6 +76,16 @@ class Search:
             self.stopped = "the time ran out"
             return None
 
+    def _first(self, model: ov.Model, recipe: Recipe) -> tuple[Candidate, Recipe]:
+        """Plain INT8, unless outsized channels rule it out. Only calibration samples have a say in that."""
+        signature, samples = self._trials.signature, self._trials.split.calibration
+        feeds = [stack([sample], signature.fixed_batch) for sample in itertools.islice(samples, _GLANCE_SAMPLES)]
+        repair = equalised(model, recipe, ruinous_imbalances(model, signature, feeds, recipe))
+        if repair is None:
+            return self.begin(model, recipe), recipe
+        journal.note("A few channels dwarf the rest, so they are evened out before calibrating")
+        return self._calibrated(f"INT8, {repair.title}", repair.model, repair.recipe), repair.recipe
+
     def _lacks_samples(self, verdict: Verdict) -> bool:
         """Whether --confidence would turn down even the float model itself on the held-out samples."""
         trials = self._trials
@@ -96,16 +111,16 @@ class Search:
                 continue
             trials.check_limits()
             try:
-                candidate = self._calibrated(
-                    f"{best.title.removeprefix('plain ')}, {repair.title}", repair.model, repair.recipe
-                )
+                again = " again" * (repair.title in best.title)
+                title = f"{best.title.removeprefix('plain ')}, {repair.title}{again}"
+                candidate = self._calibrated(title, repair.model, repair.recipe)
             except InputError as error:
                 journal.note(f"Passing over {repair.title}: {error}")
                 continue
             trial = trials.run(candidate, is_paid_for=True)
             if trial.accepted:
                 yield candidate
-            if trial.divergence < _WORTH_KEEPING * best_trial.divergence:
+            if trial.divergence < WORTH_KEEPING * best_trial.divergence:
                 best, best_trial = candidate, trial
                 diagnosis = self._diagnose(best, repair.recipe, trial)
         yield from Reverter(best, diagnosis.scores, trials).picks()
@@ -118,7 +133,7 @@ class Search:
     def _judge_first(self, first: Candidate) -> Judged | None:
         """No search chose this one, so all samples outside calibration may judge it."""
         trials, records = self._trials, dict[int, Any]()
-        shipped = self.plain = Shipped.of(first.build(), self._save, trials.settings)
+        shipped = self.first = Shipped.of(first.build(), self._save, trials.settings)
         scores, judged = trials.screen(shipped.engine, records, first.title), None
         if not trials.is_hopeless(scores):
             everything = trials.split.outside_calibration

@@ -134,7 +134,7 @@ def left_in_float(graph: ov.Model, source: Bundle, placement: Placement, *, cali
 def _calibrate(
     assignment: Assignment, wanted: Precision, placement: Placement, *, looks: int
 ) -> tuple[Judged, str | None, Shipped | None]:
-    """The best candidate, why the search stopped short if it did, and plain INT8."""
+    """The best candidate, why the search stopped short if it did, and the first one."""
     source, settings, evidence = assignment.source, assignment.settings, assignment.evidence
     graph, save = source.read_model(), functools.partial(assignment.save, precision=wanted)
     ignored = left_in_float(graph, source, placement, calibrates=wanted.calibrates)
@@ -144,7 +144,7 @@ def _calibrate(
         return dataclasses.replace(judged, scores=referee.latest if referee else None), None, None
     search = Search(assignment.trials, save, looks)
     judged = search.run(graph, first_recipe(graph, ignored, settings.device, placement.target_device))
-    return judged, search.stopped, search.plain
+    return judged, search.stopped, search.first
 
 
 def _found_data(model: Any, wanted: Precision) -> Path | None:

@@ -1,4 +1,4 @@
-"""What the search reads off the graph and the data, its repairs, and the other precisions."""
+"""What the search reads off the graph and the data, its verdicts, and the other precisions."""
 
 import dataclasses
 from pathlib import Path
@@ -11,20 +11,10 @@ from torch import nn
 import ovdeploy
 import tiny
 import tiny_text
-from ovdeploy.bundle.graph import module_of
 from ovdeploy.calibration import judging, planning, precisions, search
-from ovdeploy.calibration.equalising import added_nodes, equalise
-from ovdeploy.calibration.noise import measure_noise
-from ovdeploy.calibration.quantizer import Recipe, calibrate
-from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
-from ovdeploy.calibration.sites import Calibrated
-from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.budget import Budget
-from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import layer_precisions
 from ovdeploy.runtime.saturation import saturates
-from ovdeploy.runtime.settings import Settings
 
 PIXELS, LABELS = tiny.pictures(80, seed=6)
 TENSORS = tiny.tensors(PIXELS)
@@ -33,17 +23,6 @@ SENTENCES = list(zip(tiny_text.TEXTS, tiny_text.LABELS, strict=True))
 
 def recipe_for(bundle, target=None):
     return planning.first_recipe(bundle.read_model(), frozenset(), "CPU", target)
-
-
-def diagnosed(bundle, samples, recipe, offset_share=0.0):
-    data, graph = open_data(list(samples), Encoder.of(bundle), {}), bundle.read_model()
-    calibrated = Calibrated(graph, calibrate(graph, bundle.signature, data, recipe))
-    noise = measure_noise(calibrated, bundle.signature, [sample.inputs for sample in data][:16])
-    return Diagnosis(calibrated, recipe, noise, offset_share)
-
-
-def proposals(diagnosis):
-    return [repair.title for propose in REPAIRS if (repair := propose(diagnosis))]
 
 
 def test_the_graph_decides_transformer_mode_and_the_preset(bundle, text_bundle):
@@ -74,63 +53,9 @@ def test_a_text_model_is_quantized_with_no_flag(text_bundle):
     assert ovdeploy.Predictor("out.ov").predict("a very dull film").label == "negative"
 
 
-def test_linear_layers_as_convolutions_compute_the_same(text_bundle):
-    diagnosis = diagnosed(text_bundle, tiny_text.TEXTS[:24], Recipe(transformer=True, asymmetric=True, half_range=True))
-    plain = diagnosis.calibrated
-    graphs = [plain.build(), Calibrated(plain.source, plain.quantized, pointwise=True).build()]
-    assert [sum(n.get_type_name() == "Convolution" for n in graph.get_ops()) for graph in graphs] == [0, 6]
-    engines = [Engine(graph, text_bundle.signature, Settings()) for graph in graphs]
-    feed = {
-        "input_ids": np.array([[2, 11, 6, 3], [2, 13, 3, 0]]),
-        "attention_mask": np.array([[1, 1, 1, 1], [1, 1, 1, 0]]),
-    }
-    np.testing.assert_allclose(engines[1](feed)["logits"], engines[0](feed)["logits"], atol=0.05)
-    layers = [
-        layer_precisions(g, e.compiled, text_bundle.manifest.modules) for g, e in zip(graphs, engines, strict=True)
-    ]
-    assert set(layers[0]) == set(layers[1])
-    assert "SmoothQuant at 0.5" in proposals(diagnosis)
-
-
-def test_equalising_keeps_the_float_function_and_only_touches_the_uneven_site(outlier_bundle, bundle, model):
-    diagnosis = diagnosed(outlier_bundle, TENSORS, Recipe())
-    graph, added = equalise(diagnosis.calibrated, diagnosis.noise, {"Convolution", "MatMul"})
-    assert [module_of(name, outlier_bundle.manifest.modules) for name in added] == ["blocks.1.conv2"]
-    answers = Engine(graph, bundle.signature, Settings())(TENSORS)["output"]
-    np.testing.assert_allclose(answers, tiny.run_torch(model, TENSORS), atol=1e-3)
-
-
-def test_a_gross_imbalance_is_equalised_even_where_the_activations_noise_is_low(outlier_bundle):
-    diagnosis = diagnosed(outlier_bundle, TENSORS, Recipe())
-    quiet = {name: dataclasses.replace(site, noise=site.signal * 0.001) for name, site in diagnosis.noise.items()}
-    assert len(equalise(diagnosis.calibrated, quiet, {"Convolution"})[1]) == 1
-
-
-def test_each_symptom_brings_its_own_repair(bundle):
-    healthy = diagnosed(bundle, TENSORS, Recipe())
-    assert "equalised channels" not in proposals(healthy)
-    assert "full bias correction" not in proposals(healthy)
-    assert "full bias correction" in proposals(dataclasses.replace(healthy, offset_share=0.9))
-    some_are_loud = TENSORS * np.where(np.arange(80) % 8 == 0, 10, 1).astype(np.float32)[:, None, None, None]
-    assert "wider ranges" in proposals(diagnosed(bundle, some_are_loud, Recipe()))
-    linear = ovdeploy.export(nn.Conv2d(3, 4, 1), input_shape="1,3,128,128")
-    spiky = np.random.default_rng(0).random((8, 3, 128, 128), np.float32)
-    spiky[:, :, 0, 0] = 300
-    assert "tighter ranges" in proposals(diagnosed(linear, spiky, Recipe()))
-
-
-@pytest.mark.parametrize("change", [{"ranges": "MINMAX"}, {"ranges": "MEAN_QUANTILE"}, {"full_bias_correction": True}])
-def test_each_repair_gives_another_sound_model(bundle, change):
-    answers = [
-        Engine(diagnosed(bundle, TENSORS, recipe).calibrated.build(), bundle.signature, Settings())(TENSORS)["output"]
-        for recipe in (Recipe(), Recipe(**change))
-    ]
-    assert not np.array_equal(*answers)
-    np.testing.assert_array_equal(answers[1].argmax(1), LABELS)
-
-
 def test_layers_go_back_to_float_where_no_repair_helps(outlier_bundle, images, monkeypatch):
     monkeypatch.setattr(search, "REPAIRS", ())
+    monkeypatch.setattr(search, "ruinous_imbalances", lambda *_: [])
     result = ovdeploy.quantize(outlier_bundle, images, output="out.ov")
     assert (result.met, result.float_layers) == (True, ("blocks.1.conv2",))
 
@@ -145,6 +70,7 @@ def test_when_the_held_out_samples_reject_a_pick_the_search_goes_on_and_the_inte
         return dataclasses.replace(seen[-1], met=seen[-1].met and look > 0)
 
     monkeypatch.setattr(Budget, "judge", unlucky_at_first)
+    monkeypatch.setattr(search, "ruinous_imbalances", lambda *_: [])
     result = ovdeploy.quantize(outlier_bundle, images, output="out.ov")
     assert (result.met, result.looks) == (True, 2)
     assert result.method != result.trials[1].title
@@ -300,19 +226,3 @@ def test_damage_to_an_output_that_is_not_judged_is_a_warning(model, images):
 def test_copies_of_calibration_samples_do_not_judge(bundle):
     with pytest.raises(ovdeploy.InputError, match="same as calibration samples"):
         ovdeploy.quantize(bundle, (PIXELS[np.arange(400) % 6], LABELS[np.arange(400) % 6]), output="out.ov")
-
-
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
-@pytest.mark.parametrize("is_linear", [True, False])
-def test_equalising_folds_into_the_layer_before_where_the_activation_allows(activation, is_linear):
-    first, second = (nn.Linear(16, 16) if is_linear else nn.Conv1d(16, 16, 3) for _ in range(2))
-    with torch.no_grad():
-        first.weight[3] *= 500
-        second.weight[:, 3] /= 500
-    module, inputs = nn.Sequential(first, activation(), second), torch.randn(24, 16, 16).numpy()
-    source = ovdeploy.export(module, inputs[:1])
-    diagnosis = diagnosed(source, inputs, Recipe())
-    graph, _ = equalise(diagnosis.calibrated, diagnosis.noise, {"Convolution", "MatMul"})
-    assert len(added_nodes(graph)) == (activation is nn.SiLU)
-    answers = Engine(graph, source.signature, Settings())(inputs)["output"]
-    np.testing.assert_allclose(answers, tiny.run_torch(module, inputs), atol=1e-4)

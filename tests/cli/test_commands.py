@@ -74,8 +74,8 @@ def test_each_verb_prints_one_json_object_with_the_promised_keys(cli, checkpoint
         assert all(0 < r["latency_ms"]["p50"] <= r["latency_ms"]["p99"] and r["throughput"] > 0 for r in rows)
 
 
-def test_a_miss_is_exit_3_with_the_numbers_and_no_bundle(cli, outlier_bundle, images):
-    outcome = cli("quantize", outlier_bundle, "--data", images, "--max-trials", "1", "-o", "out.ov", "--json")
+def test_a_miss_is_exit_3_with_the_numbers_and_no_bundle(cli, stubborn_bundle, images):
+    outcome = cli("quantize", stubborn_bundle, "--data", images, "--max-trials", "1", "-o", "out.ov", "--json")
     assert (outcome.status, outcome.json["met"], outcome.json["bundle"]) == (3, False, None)
     assert outcome.json["drop"] > 0.2
     assert "Try " in outcome.err

@@ -44,18 +44,25 @@ def test_samples_that_calibrated_never_judge(bundle):
         ovdeploy.quantize(bundle, (pixels, labels), calibration_data=pixels, output="out.ov")
 
 
-def test_an_outlier_channel_is_dealt_with_and_the_verdict_is_on_held_out_samples(outlier_bundle, images):
+def test_an_outlier_channel_is_evened_out_at_once_so_no_sample_chose_the_result(outlier_bundle, images):
     result = ovdeploy.quantize(outlier_bundle, images, output="out.ov")
+    assert [trial.title for trial in result.trials] == ["INT8, equalised channels"]
+    assert (result.float_layers, result.samples) == ((), 180)
+    assert ovdeploy.evaluate("out.ov", images).value >= 0.99
+
+
+def test_the_verdict_on_what_a_search_chose_is_on_held_out_samples(stubborn_bundle, images):
+    result = ovdeploy.quantize(stubborn_bundle, images, output="out.ov")
     assert result.trials[0].drop > 0.2
-    assert set(result.float_layers) == set()
+    assert set(result.float_layers) <= {"blocks.0.conv2", "blocks.1.conv2"}
     assert result.samples == 108
     assert ovdeploy.evaluate("out.ov", images).value >= 0.99
 
 
-def test_a_miss_has_the_best_numbers_and_leaves_the_earlier_bundle_whole(outlier_bundle, quantized, images):
+def test_a_miss_has_the_best_numbers_and_leaves_the_earlier_bundle_whole(stubborn_bundle, quantized, images):
     earlier = Path(shutil.copytree(quantized.bundle.path, "out.ov"), "manifest.json").read_bytes()
     with pytest.raises(ovdeploy.BudgetError, match=r"(?s)--max-trials 1 was reached.*Try a higher") as caught:
-        ovdeploy.quantize(outlier_bundle, images, max_trials=1, output="out.ov")
+        ovdeploy.quantize(stubborn_bundle, images, max_trials=1, output="out.ov")
     result = pickle.loads(pickle.dumps(caught.value)).result
     assert (result.met, result.bundle, result.samples) == (False, None, 180)
     assert result.drop > 0.2
@@ -63,9 +70,9 @@ def test_a_miss_has_the_best_numbers_and_leaves_the_earlier_bundle_whole(outlier
     assert [path.name for path in Path().iterdir()] == ["out.ov"]
 
 
-def test_a_timeout_stops_the_search(outlier_bundle, images):
+def test_a_timeout_stops_the_search(stubborn_bundle, images):
     with pytest.raises(ovdeploy.BudgetError, match=r"--timeout 0\.001 was reached") as caught:
-        ovdeploy.quantize(outlier_bundle, images, timeout=0.001, output="out.ov")
+        ovdeploy.quantize(stubborn_bundle, images, timeout=0.001, output="out.ov")
     assert len(caught.value.result.trials) == 1
 
 

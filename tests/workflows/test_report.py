@@ -73,10 +73,10 @@ def count(browser, selector):
 
 
 @pytest.fixture(scope="module")
-def spoiled(tmp_path_factory, outlier_bundle):
+def spoiled(tmp_path_factory, stubborn_bundle):
     """A model that loses much, with hostile labels and file names, published under a budget that lets it."""
     folder = tmp_path_factory.mktemp("spoiled")
-    source = Path(shutil.copytree(outlier_bundle.path, folder / "net.ov"))
+    source = Path(shutil.copytree(stubborn_bundle.path, folder / "net.ov"))
     manifest = json.loads((source / "manifest.json").read_bytes())
     (source / "manifest.json").write_text(json.dumps(manifest | {"labels": LABELS}))
     tiny.write_folder(folder / "data", *tiny.pictures(90, seed=1), names="012")
@@ -132,8 +132,8 @@ def test_bundles_that_record_less_still_give_a_report(read, bundle):
     assert "not measured" in read(ovdeploy.report(unjudged))["verdict"]
 
 
-def test_a_miss_writes_a_report_only_when_it_is_named(cli, read, outlier_bundle, images):
-    job = ("quantize", outlier_bundle, "--data", images, "--max-trials", 1, "-o", "out.ov", "--json")
+def test_a_miss_writes_a_report_only_when_it_is_named(cli, read, stubborn_bundle, images):
+    job = ("quantize", stubborn_bundle, "--data", images, "--max-trials", 1, "-o", "out.ov", "--json")
     assert (cli(*job).json["report"], list(Path().iterdir())) == (None, [])
     Path("ovdeploy.toml").write_text("no-report = true")
     outcome = cli(*job, "--report", "why.html")
