@@ -120,13 +120,14 @@ def on_third_set(bundle: ovdeploy.Bundle, third: Path, results: list[Path]) -> l
 
 
 def run_case(name: str, data: Path, folder: Path, peer_limit: float) -> tuple[bool, float]:
-    """Print the case's row; return whether plain INT8 missed, and NNCF's time over ours."""
+    """Print the case's row; return whether NNCF's plain INT8 missed, and NNCF's time over ours."""
     case, source = CASES[name](data, folder), folder / "model.ov"
     timed([COMMAND, "export", *case.export, "-o", source])
     ours, printed = timed([COMMAND, "quantize", source, "--data", case.given, "--drop", DROP, "--json"])
     result = json.loads(printed or "")
     peer = [sys.executable, Path(__file__).with_name("nncf_peer.py"), source, case.given, DROP, folder / "peer.xml"]
-    theirs, call = timed(peer, peer_limit)
+    theirs, printed = timed(peer, peer_limit)
+    call = json.loads(printed.splitlines()[-1]) if printed else None
     files = [path for path in (folder / "model.int8.ov", folder / "peer.xml") if path.exists()]
     measured = dict(zip(files, on_third_set(ovdeploy.Bundle(source), case.third, files), strict=True))
     sides = [measured.get(folder / file) for file in ("model.int8.ov", "peer.xml")]
@@ -135,10 +136,10 @@ def run_case(name: str, data: Path, folder: Path, peer_limit: float) -> tuple[bo
         for column, spec in enumerate((".2f", ".3g", "d"))
     ]
     stopped = "" if call else "over "
-    times = f"{ours:.0f} / {stopped}{theirs:.0f}" + (f" ({float(call.split()[-1]):.0f})" if call else "")
+    times = f"{ours:.0f} / {stopped}{theirs:.0f}" + (f" ({call['seconds']:.0f})" if call else "")
     method = result["method"] if result["met"] else "missed"
     print(f"| {name} | {method} | {times} | {stopped}{theirs / ours:.1f}× | {' | '.join(quality)} |", flush=True)
-    return not result["trials"][0]["accepted"], theirs / ours
+    return call is None or call["plain_drop"] > float(DROP), theirs / ours
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ python benchmarks/nncf_peer.py BUNDLE DATA DROP OUTPUT.xml
 
 from __future__ import annotations
 
+import json
 import math
 import sys
 import time
@@ -29,13 +30,19 @@ def main(bundle_path: str, data: str, drop: str, output: str) -> None:
     metric = resolve_metric(None, bundle.manifest, samples)
     names = [spec.name for spec in bundle.signature.outputs]
 
+    # On all the data, NNCF scores the float model first and its plain INT8 model second.
+    values: list[float] = []
+
     def validate(compiled: Any, items: Iterable[Sample]) -> tuple[float, list[float]]:
         request = compiled.create_infer_request()
         records = [
             metric.record(dict(zip(names, request.infer(item.inputs).to_tuple(), strict=True)), item) for item in items
         ]
         each = [float(record) if isinstance(record, bool) else metric.value([record]) for record in records]
-        return metric.value(records), [0.0 if math.isnan(value) else value for value in each]
+        value = metric.value(records)
+        if len(records) == len(samples):
+            values.append(value)
+        return value, [0.0 if math.isnan(value) else value for value in each]
 
     model, dataset = bundle.read_model(), nncf.Dataset(samples, lambda sample: sample.inputs)
     started = time.perf_counter()
@@ -49,7 +56,7 @@ def main(bundle_path: str, data: str, drop: str, output: str) -> None:
     )
     seconds = time.perf_counter() - started
     openvino.save_model(quantized, output, compress_to_fp16=False)
-    print(seconds)
+    print(json.dumps({"seconds": seconds, "plain_drop": values[0] - values[1]}))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.graph import graph_precision
 from ovdeploy.bundle.signature import Signature, Tensors
 from ovdeploy.calibration.nncf_loading import using_nncf
+from ovdeploy.calibration.recurrent import fit_lstms_to_their_kernel
 from ovdeploy.data.batching import batch_size, stack
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError, OvdeployError, gist
@@ -68,7 +69,7 @@ def calibrate(model: ov.Model, signature: Signature, data: Indexed, recipe: Reci
 
         is_default = recipe.ranges == Recipe.ranges
         ranges = RangeEstimatorParameters() if is_default else getattr(RangeEstimatorParametersSet, recipe.ranges)
-        return nncf.quantize(
+        quantized = nncf.quantize(
             model.clone(),
             nncf.Dataset(feeds),
             subset_size=len(feeds),
@@ -86,6 +87,8 @@ def calibrate(model: ov.Model, signature: Signature, data: Indexed, recipe: Reci
                 backend_params={"compress_weights": False},
             ),
         )
+    fit_lstms_to_their_kernel(quantized, half_range=recipe.half_range)
+    return quantized
 
 
 def compress_weights(model: ov.Model, precision: str, ignored: frozenset[str]) -> ov.Model:

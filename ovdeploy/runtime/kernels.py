@@ -11,6 +11,7 @@ import openvino as ov
 from ovdeploy.bundle.graph import (
     AS_CONVOLUTION,
     CONVOLUTIONS,
+    RECURRENT,
     folded_followers,
     module_of,
     weight_source,
@@ -68,11 +69,13 @@ def layer_precisions(model: ov.Model, compiled: ov.CompiledModel, modules: Mappi
         part.get_friendly_name(): node.get_friendly_name() for node in nodes for part in (*folded_followers(node), node)
     }
     # A neighbour can carry a layer's name too, so the kernels that compute have the last word.
+    kernels = kernels_of(compiled)
     precisions = {
         module_of(source, own_names): kernel.precision
-        for kernel in sorted(kernels_of(compiled), key=lambda kernel: kernel.computes)
+        for kernel in sorted(kernels, key=lambda kernel: kernel.computes)
         for source in kernel.sources
     }
+    precisions.update(_of_two_way_layers(nodes, kernels, own_names))
     return [
         Layer(
             name=module_of(node.get_friendly_name(), modules) or node.get_friendly_name(),
@@ -82,6 +85,15 @@ def layer_precisions(model: ov.Model, compiled: ov.CompiledModel, modules: Mappi
         )
         for node in nodes
     ]
+
+
+def _of_two_way_layers(nodes: list[ov.Node], kernels: list[Kernel], known: Mapping[str, str]) -> dict[str | None, str]:
+    """A bidirectional layer becomes two kernels, and neither keeps its name. Their order tells whose they are."""
+    layers = [n for n in nodes if n.get_type_name() in RECURRENT and n.get_attributes()["direction"] == "bidirectional"]
+    halves = [k for k in kernels if k.kind == "RNNSeq" and not any(module_of(name, known) for name in k.sources)]
+    if len(halves) != 2 * len(layers):
+        return {}
+    return {layer.get_friendly_name(): half.precision for layer, half in zip(layers, halves[::2], strict=True)}
 
 
 def float_layer_names(layers: list[Layer]) -> tuple[str, ...]:

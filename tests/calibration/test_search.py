@@ -189,25 +189,6 @@ def test_narrow_weights_are_not_mistaken_for_narrow_arithmetic(model):
         assert {(layer.precision, layer.weights) for layer in ovdeploy.inspect(source).layers} == {("fp32", weights)}
 
 
-class Sequence(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.memory = nn.ConvTranspose1d(4, 8, 2), nn.LSTM(8, 16, batch_first=True)
-        self.twice = nn.Linear(16, 16)
-
-    def forward(self, x):
-        last = self.memory(self.up(x).transpose(1, 2))[0][:, -1]
-        return self.twice(self.twice(last).relu()), last
-
-
-def test_recurrent_transposed_and_shared_layers_have_their_names_and_can_be_ignored():
-    source = ovdeploy.export(Sequence(), input_shape="1,4,5")
-    assert [layer.name for layer in ovdeploy.inspect(source).layers] == ["up", "memory", "twice", "twice"]
-    inputs = np.random.default_rng(0).standard_normal((40, 4, 5), np.float32)
-    assert "memory" not in ovdeploy.quantize(source, inputs, drop=0.9).float_layers
-    assert ovdeploy.quantize(source, inputs, drop=0.9, ignore=["up", "memory"]).float_layers == ("up", "memory")
-
-
 class TwoHeads(nn.Module):
     def __init__(self, model):
         super().__init__()

@@ -1,0 +1,67 @@
+"""Recurrent layers, whose INT8 kernel has rules of its own."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ovdeploy
+
+
+class Sequence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.memory = nn.ConvTranspose1d(4, 8, 2), nn.LSTM(8, 16, batch_first=True)
+        self.twice = nn.Linear(16, 16)
+
+    def forward(self, x):
+        last = self.memory(self.up(x).transpose(1, 2))[0][:, -1]
+        return self.twice(self.twice(last).relu()), last
+
+
+def test_recurrent_transposed_and_shared_layers_have_their_names_and_can_be_ignored():
+    source = ovdeploy.export(Sequence(), input_shape="1,4,5")
+    assert [layer.name for layer in ovdeploy.inspect(source).layers] == ["up", "memory", "twice", "twice"]
+    inputs = np.random.default_rng(0).standard_normal((40, 4, 5), np.float32)
+    assert "memory" not in ovdeploy.quantize(source, inputs, drop=0.9).float_layers
+    assert ovdeploy.quantize(source, inputs, drop=0.9, ignore=["up", "memory"]).float_layers == ("up", "memory")
+
+
+class Stacked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.low, self.high = (nn.LSTM(width, 8, batch_first=True, bidirectional=True) for width in (4, 16))
+
+    def forward(self, x):
+        return self.high(self.low(x)[0])[0]
+
+
+def test_a_bidirectional_layer_is_reported_in_the_precision_that_it_runs_in():
+    source, inputs = ovdeploy.export(Stacked(), input_shape="1,5,4"), torch.randn(40, 5, 4).numpy()
+    result = ovdeploy.quantize(source, inputs, drop=1, ignore="low")
+    assert [(layer.name, layer.precision) for layer in result.layers] == [("low", "fp32"), ("high", "int8")]
+
+
+class Remembering(nn.Module):
+    def __init__(self, input_scale, **options):
+        super().__init__()
+        self.memory = nn.LSTM(8, 16, batch_first=True, **options)
+        self.memory.weight_ih_l0.data /= input_scale
+
+    def forward(self, x):
+        return self.memory(x)[0]
+
+
+@pytest.mark.parametrize(
+    ("scale", "signed", "fixed_batch", "options"),
+    [(0.3, True, False, {}), (1, False, True, {}), (1, True, False, {"bidirectional": True, "num_layers": 2})],
+)
+def test_an_lstm_stays_close_in_int8(scale, signed, fixed_batch, options):
+    torch.manual_seed(0)
+    inputs = (torch.randn(40, 10, 8) if signed else torch.rand(40, 10, 8)).numpy() * scale
+    source = ovdeploy.export(Remembering(scale, **options), inputs[:1], fixed_batch=fixed_batch)
+    result = ovdeploy.quantize(source, inputs, metric="agreement", drop=1e3)
+    assert (result.method, result.float_layers) == ("plain INT8", ())
+    assert result.drop < 0.03
+    with ovdeploy.Predictor(source) as exact, ovdeploy.Predictor(result.bundle) as near:
+        np.testing.assert_allclose(near(inputs[:1]), exact(inputs[:1]), atol=0.04)
