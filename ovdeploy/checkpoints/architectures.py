@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -49,4 +50,10 @@ def _from_code(spec: str, arguments: Mapping[str, Any]) -> TorchModel:
         raise InputError(f"{spec} gave {type(module).__name__}; it must return a torch.nn.Module.")
     where, _, name = spec.rpartition(":")
     # The name goes into the bundle, which holds no absolute path.
-    return TorchModel(module, f"{Path(where).name}:{name}", arguments=storable(arguments))
+    named, sizes = f"{Path(where).name}:{name}", {} if module is factory else _default_sizes(factory, arguments)
+    return TorchModel(module, named, arguments=storable(arguments), default_sizes=sizes)
+
+
+def _default_sizes(factory: Any, given: Mapping[str, Any]) -> dict[str, int]:
+    parameters = inspect.signature(factory).parameters.values()
+    return {p.name: p.default for p in parameters if type(p.default) is int and p.name not in given}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -80,17 +80,19 @@ def fits(module: torch.nn.Module, weights: Weights) -> bool:
     return not differences(tensors_of(module), weights)
 
 
-def load_strictly(module: torch.nn.Module, weights: Weights, architecture: str) -> None:
+def load_strictly(
+    module: torch.nn.Module, weights: Weights, architecture: str, default_sizes: Mapping[str, int] | None = None
+) -> None:
     wanted = tensors_of(module)
     options = [(view, differences(wanted, _with_tied(wanted, view.weights))) for view in views(weights)]
     view, problems = min(options, key=lambda option: sum(map(len, option[1].values())))
     if problems:
         _suggest_prefix(wanted, view.weights, architecture)
         details = "; ".join(f"{len(names)} {kind} ({first_few(names, 3)})" for kind, names in problems.items())
-        raise InputError(
-            f"The weights do not fit {architecture}. Tensors: {details}. Check --arch, pass its arguments "
-            "with --arch-arg, or choose other weights in the file with --key."
+        advice = _likely_arguments(wanted, view.weights, default_sizes or {}) or (
+            "Check --arch, pass its arguments with --arch-arg, or choose other weights in the file with --key"
         )
+        raise InputError(f"The weights do not fit {architecture}. Tensors: {details}. {advice}.")
     if view.prefix:
         journal.note(f"Removed the prefix '{view.prefix}' from the weights' names")
     if view.left_out:
@@ -107,6 +109,17 @@ def load_strictly(module: torch.nn.Module, weights: Weights, architecture: str) 
         module.load_state_dict(state, strict=True)
     except RuntimeError as error:
         raise InputError(f"The weights cannot be loaded into {architecture}: {gist(error)}.") from error
+
+
+def _likely_arguments(wanted: Weights, given: Weights, default_sizes: Mapping[str, int]) -> str:
+    """The flags that would change each default that the weights have another size in place of."""
+    if differences(wanted, given).keys() != {"of another shape"}:
+        return ""
+    built = {name: tensor for name, tensor in wanted.items() if not torch.nn.parameter.is_lazy(tensor)}
+    sizes = {pair for n in built.keys() & given.keys() for pair in zip(built[n].shape, given[n].shape, strict=False)}
+    found = {name: {new for old, new in sizes if old == size != new} for name, size in default_sizes.items()}
+    flags = [f"--arch-arg {name}={min(values)}" for name, values in found.items() if len(values) == 1]
+    return f"Try {' '.join(flags)}" if flags else ""
 
 
 def _suggest_prefix(wanted: Weights, given: Weights, architecture: str) -> None:

@@ -15,6 +15,7 @@ import torch
 from ovdeploy import journal
 from ovdeploy.checkpoints import hugging_face, programs
 from ovdeploy.checkpoints.architectures import build_architecture
+from ovdeploy.checkpoints.class_names import with_saved_classes
 from ovdeploy.checkpoints.compression import find_compression, float_weights, require_restorable, restore
 from ovdeploy.checkpoints.fitting import load_strictly, views
 from ovdeploy.checkpoints.formats import detect_format
@@ -129,8 +130,8 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel
     model = build_architecture(spec, arguments, plain)
     if compression:
         restore(model.module, compression)
-    load_strictly(model.module, weights, spec)
-    return model
+    load_strictly(model.module, weights, spec, model.default_sizes)
+    return with_saved_classes(model, checkpoint)
 
 
 def _config_in(folder: Path) -> dict[str, Any]:

@@ -22,3 +22,5 @@ class TorchModel:
     path: Path | None = None
     # The parameters that its author excluded from training.
     frozen: frozenset[str] = field(default=frozenset(), repr=False)
+    # The whole-number arguments of the user's factory that were left at their defaults.
+    default_sizes: Mapping[str, int] = field(default_factory=dict, repr=False)

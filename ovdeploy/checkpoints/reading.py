@@ -131,7 +131,8 @@ def read_content(path: Path) -> Any:
             if kind == "safetensors":
                 from safetensors.torch import load_file
 
-                return load_file(path)
+                # Copies, as the tensors would keep the file mapped, and Windows cannot replace a mapped file.
+                return {name: tensor.clone() for name, tensor in load_file(path).items()}
             if kind != "pickle":
                 raise ValueError(f"it is a {kind} program")
             with path.open("rb") as file:

@@ -47,7 +47,8 @@ def recognise(checkpoint: Checkpoint, weights: Weights, pickled: str | None) -> 
     trust = f" If you trust the file, --trust-pickle loads the {pickled} pickled in it." if pickled else ""
     raise InputError(
         f"The weights in {checkpoint.path} ({first_few(weights, 3)}) fit no model of "
-        f"{' or '.join(libraries)}. Name the architecture with --arch: {ARCH_FORMS}.{trust}"
+        f"{' or '.join(libraries)}. Name the architecture with --arch: {ARCH_FORMS}. For your own class, that is "
+        f"like: --arch net.py:Net --input-shape 1,3,224,224.{trust}"
     )
 
 

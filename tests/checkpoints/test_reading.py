@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 import ovdeploy
 import tiny
 from ovdeploy.checkpoints.loading import load_model
+from ovdeploy.checkpoints.reading import read_checkpoint
 
 BATCH = tiny.tensors(tiny.pictures(3, seed=0)[0])
 
@@ -214,3 +215,34 @@ def test_a_pt2_runs_no_code(model, entry, plant, is_refused):
     else:
         np.testing.assert_allclose(answers("hostile.pt2"), tiny.run_torch(model, BATCH), atol=1e-5)
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("saved", "labels"),
+    [
+        ({"classes": ("red", "green", "blue")}, ("red", "green", "blue")),
+        ({"class_to_idx": {"2": 2, "1": 0, "10": 1}}, ("1", "10", "2")),
+        ({"idx_to_class": {1: "b", 0: "c", 2: "a"}}, ("c", "b", "a")),
+        ({"classes": ["without", "background"]}, None),
+        ({"classes": 3}, None),
+        ({"classes": [0, 1, 2]}, None),
+    ],
+)
+def test_class_names_beside_the_weights_are_taken_if_they_fit(model, saved, labels):
+    torch.save({"model": model.state_dict(), **saved}, "a.pth")
+    assert load_model("a.pth", {"arch": tiny.ARCH}).conventions.labels == labels
+
+
+def test_weights_of_another_size_suggest_the_factorys_arguments():
+    torch.save(tiny.TinyNet(classes=5, width=8).state_dict(), "a.pth")
+    with pytest.raises(ovdeploy.InputError, match=r"Try --arch-arg classes=5 --arch-arg width=8\.$"):
+        load_model("a.pth", {"arch": tiny.ARCH})
+
+
+def test_tensors_do_not_keep_their_file_mapped():
+    save_file({"weight": torch.ones(4)}, "a.safetensors")
+    weights = read_checkpoint(Path("a.safetensors")).choose()[1]
+    with Path("a.safetensors").open("rb+") as file:
+        file.seek(-16, os.SEEK_END)
+        file.write(bytes(16))
+    assert weights["weight"].tolist() == [1] * 4

@@ -1,0 +1,31 @@
+"""The class names that a training script saved beside the weights."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+
+from ovdeploy.checkpoints.fitting import tensors_of
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.reading import Checkpoint
+from ovdeploy.data.label_files import labels_in
+
+_KEYS = ("class_to_idx", "idx_to_class", "id2label", "label2id", "classes", "class_names")
+
+
+def with_saved_classes(model: TorchModel, checkpoint: Checkpoint) -> TorchModel:
+    """Only where the last layer has one output for each name: a detector's list may lack its background."""
+    weights = [tensor for tensor in tensors_of(model.module).values() if tensor.ndim > 1]
+    count = max(len(weights[-1]), 2) if weights else 0
+    if len(model.conventions.labels or ()) == count:
+        return model
+    for key in _KEYS:
+        with contextlib.suppress(ValueError):
+            stored = checkpoint.extras.get(key)
+            labels = labels_in(stored)
+            is_plain = all(isinstance(name, str | int) for name in stored or ())
+            only_counts = labels == tuple(map(str, range(count)))
+            if is_plain and not only_counts and len(set(labels)) == len(labels) == count:
+                conventions = dataclasses.replace(model.conventions, labels=labels, label_ids=None)
+                return dataclasses.replace(model, conventions=conventions)
+    return model
