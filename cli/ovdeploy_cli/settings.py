@@ -101,4 +101,9 @@ def _located(key: str, text: str, file: Path) -> str:
     """Paths are relative to the settings file, and may use Windows separators."""
     from ovdeploy.workflows.recipes import relocated
 
-    return relocated(key, text, lambda path: str(file.parent / Path(path.replace("\\", "/")).expanduser()))
+    def beside_file(path: str) -> str:
+        if not path.strip():
+            raise InputError(f"In {file}, '{key}' is empty. Give a path, or remove the line.")
+        return str(file.parent / Path(path.replace("\\", "/")).expanduser())
+
+    return relocated(key, text, beside_file)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
-from collections import defaultdict
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,9 @@ from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.signature import Array
 from ovdeploy.data.dataset import UNLABELLED, Objects
-from ovdeploy.data.files import images_below, locate
+from ovdeploy.data.files import children, files_below, images_below, locate
 from ovdeploy.data.image_files import Entry
+from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
@@ -30,19 +33,44 @@ _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69
 def coco_entries(path: Path, manifest: Manifest) -> list[Entry]:
     try:
         stored = json.loads(read_text(path))
-        names = {category["id"]: str(category.get("name", "")) for category in stored.get("categories", ())}
-        by_image: dict[Any, list[Any]] = defaultdict(list)
-        for annotation in stored["annotations"]:
-            by_image[annotation["image_id"]].append(annotation)
-        used = {annotation["category_id"] for annotation in stored["annotations"]}
+        names = {_id(category["id"]): str(category.get("name", "")) for category in stored.get("categories", ())}
+        annotations, images = stored["annotations"], stored["images"]
+        by_image = _by_image(annotations, images, path)
+        used = {_id(annotation["category_id"]) for annotation in annotations}
         classes = _classes({number: names.get(number, "") for number in used}, manifest, path)
-        folder = _image_folder(path, stored["images"][0]["file_name"])
-        return [(locate(i["file_name"], folder), _coco_objects(by_image[i["id"]], classes)) for i in stored["images"]]
+        folder = _image_folder(path, images[0]["file_name"])
+        return [(locate(i["file_name"], folder), _coco_objects(by_image[_id(i["id"])], classes)) for i in images]
     except InputError:
         raise
     except (ValueError, KeyError, IndexError, TypeError, AttributeError, RecursionError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else gist(error)
         raise InputError(f"{path} is not COCO annotations with images and boxes: {problem}.") from error
+
+
+def _id(value: Any) -> Any:
+    """Converters write 7 as "7" in one place and not in another."""
+    return int(value) if isinstance(value, str) and re.fullmatch("0|[1-9][0-9]*", value) else value
+
+
+def _by_image(annotations: list[Any], images: list[Any], path: Path) -> dict[Any, list[Any]]:
+    if not images:
+        raise ValueError("it lists no images")
+    files: dict[Any, str] = {}
+    for image in images:
+        if not isinstance(image["file_name"], str) or not image["file_name"].strip():
+            raise ValueError(f"image {image['id']} has no file name")
+        if files.setdefault(_id(image["id"]), image["file_name"]) != image["file_name"]:
+            raise ValueError(f"several images have the id {image['id']}, so their boxes cannot be told apart")
+    by_image: dict[Any, list[Any]] = {number: [] for number in files}
+    strays: list[Any] = []
+    for annotation in annotations:
+        by_image.get(_id(annotation["image_id"]), strays).append(annotation)
+    if strays:
+        ids = first_few(dict.fromkeys(annotation["image_id"] for annotation in strays), 3)
+        if len(strays) == len(annotations):
+            raise ValueError(f"no annotation's image_id ({ids}) is the id of an image")
+        journal.warn(f"Left out {len(strays)} annotation(s) of images that {path.name} does not list: {ids}.")
+    return by_image
 
 
 def _image_folder(path: Path, first_image: str) -> Path:
@@ -53,12 +81,20 @@ def _image_folder(path: Path, first_image: str) -> Path:
 
 
 def _coco_objects(annotations: list[Any], classes: Mapping[int, int]) -> Objects:
-    boxes = np.array([annotation["bbox"] for annotation in annotations], np.float64).reshape(len(annotations), 4)
+    boxes = np.array([_coco_box(annotation) for annotation in annotations], np.float64).reshape(len(annotations), 4)
     return Objects(
         np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]),
-        np.array([classes[annotation["category_id"]] for annotation in annotations], np.int64),
-        np.array([bool(annotation.get("iscrowd")) for annotation in annotations], bool),
+        np.array([classes[_id(annotation["category_id"])] for annotation in annotations], np.int64),
+        np.array([bool(_id(annotation.get("iscrowd"))) for annotation in annotations], bool),
     )
+
+
+def _coco_box(annotation: Any) -> list[float]:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        box = [float(value) for value in annotation["bbox"]]
+        if len(box) == 4 and all(map(math.isfinite, box)):
+            return box
+    raise ValueError(f"a bbox of image {annotation['image_id']} is {annotation['bbox']}, not four numbers")
 
 
 def _classes(names: Mapping[int, str], manifest: Manifest, where: Path) -> dict[int, int]:
@@ -77,10 +113,12 @@ def _classes(names: Mapping[int, str], manifest: Manifest, where: Path) -> dict[
 
 def yolo_entries(images: Path, labels: Path, root: Path, manifest: Manifest) -> list[Entry]:
     """An image without a label file has no objects."""
-    files = [(image, (labels / image.relative_to(images)).with_suffix(".txt")) for image in images_below(images)]
-    if not any(file.is_file() for _, file in files):
+    texts = [file for file in files_below(labels) if file.suffix.lower() == ".txt"] if labels.is_dir() else []
+    by_stem = {_stem(file, labels): file for file in texts}
+    files = [(image, by_stem.get(_stem(image, images))) for image in images_below(images)]
+    if not any(file for _, file in files):
         raise InputError(f"{labels} holds no .txt file for any image in {images}.")
-    rows = [_yolo_rows(file) if file.is_file() else np.empty((0, 5)) for _, file in files]
+    rows = [_yolo_rows(file) if file else np.empty((0, 5)) for _, file in files]
     used = {int(number) for table in rows for number in table[:, 0]}
     names = _yolo_names([root, labels])
     if not names and manifest.class_count == _COCO_IDS[-1] + 1 and max(used, default=0) < len(_COCO_IDS):
@@ -89,6 +127,11 @@ def yolo_entries(images: Path, labels: Path, root: Path, manifest: Manifest) -> 
     else:
         classes = _classes({number: names.get(number, "") for number in used}, manifest, labels)
     return [(image, functools.partial(_yolo_objects, t, classes)) for (image, _), t in zip(files, rows, strict=True)]
+
+
+def _stem(file: Path, folder: Path) -> Path:
+    """What an image and its annotation have in common."""
+    return file.relative_to(folder).with_suffix("")
 
 
 def _yolo_rows(file: Path) -> Array:
@@ -117,26 +160,38 @@ def _yolo_objects(rows: Array, classes: Mapping[int, int], geometry: Geometry) -
 
 
 def _yolo_names(folders: list[Path]) -> dict[int, str]:
-    import yaml
-
     for folder in folders:
-        for file in (*sorted(folder.glob("*.names")), *folder.glob("classes.txt")):
-            return dict(enumerate(line.strip() for line in read_text(file).splitlines() if line.strip()))
-        for file in sorted(folder.glob("*.y*ml")):
-            try:
-                names = yaml.safe_load(read_text(file))["names"]
-                pairs = names.items() if isinstance(names, dict) else enumerate(names)
-                return {int(number): name if isinstance(name, str) else "" for number, name in pairs}
-            except (yaml.YAMLError, KeyError, TypeError, ValueError, RecursionError) as error:
-                raise InputError(f"{file} has no list of class names under 'names' ({gist(error)}).") from error
+        files = children(folder)[1]
+        for file in files:
+            if (file.suffix.lower() == ".names" or file.name.lower() == "classes.txt") and read_text(file).strip():
+                return dict(enumerate(read_labels(file)))
+        # Training leaves other settings there, such as hyp.yaml.
+        found = {file: _yaml_names(file) for file in files if file.suffix.lower() in (".yaml", ".yml")}
+        for names in filter(None, found.values()):
+            return names
+        if found:
+            raise InputError(f"There is no list of class names under 'names' in {first_few(found)}.")
     return {}
 
 
+def _yaml_names(file: Path) -> dict[int, str]:
+    from ovdeploy.data.yaml_text import parse_yaml
+
+    text = read_text(file)
+    try:
+        stored = parse_yaml(text, as_text=True)
+        names = stored.get("names") if isinstance(stored, dict) else None
+        pairs = names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else ())
+        return {int(number): name if isinstance(name, str) else "" for number, name in pairs}
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"The class names in {file} cannot be read: {gist(error)}.") from error
+
+
 def mask_entries(images: Path, masks: Path) -> list[Entry]:
-    by_stem = {mask.relative_to(masks).with_suffix(""): mask for mask in images_below(masks)}
+    by_stem = {_stem(mask, masks): mask for mask in images_below(masks)}
     entries: list[Entry] = []
     for image in images_below(images):
-        mask = by_stem.get(image.relative_to(images).with_suffix(""))
+        mask = by_stem.get(_stem(image, images))
         if mask is None:
             raise InputError(f"{image} has no mask of the same name in {masks}.")
         entries.append((image, functools.partial(_mask, mask)))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ovdeploy.errors import InputError
+from ovdeploy import journal
+from ovdeploy.errors import InputError, first_few
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
@@ -41,6 +42,17 @@ def files_below(folder: Path, _ancestors: tuple[Path, ...] = ()) -> Iterator[Pat
 
 def images_below(folder: Path) -> list[Path]:
     return [path for path in files_below(folder) if is_image(path.name)]
+
+
+def note_ignored(files: Iterable[Path]) -> None:
+    """Tell of those that are not taken for images; some may be, as .heic files are."""
+    if others := [short_name(path) for path in files if not is_image(path.name)]:
+        journal.note(f"Ignoring {len(others)} file(s) without a known image extension: {first_few(others, 3)}")
+
+
+def short_name(path: Path) -> str:
+    """Enough to find a file by, since names recur in class folders, yet no absolute path."""
+    return Path(path.parent.name, path.name).as_posix()
 
 
 def locate(written: str, folder: Path) -> Path:

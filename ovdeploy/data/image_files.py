@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.data.dataset import Indexed, Sample
-from ovdeploy.data.files import IMAGE_SUFFIXES, children, files_below, is_image
+from ovdeploy.data.files import IMAGE_SUFFIXES, children, files_below, is_image, note_ignored, short_name
 from ovdeploy.data.labels import match_classes
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.runtime.encoding import Encoder
@@ -23,7 +24,7 @@ def image_dataset(entries: Sequence[Entry], encoder: Encoder, *, skip_bad: bool)
     if not isinstance(encoder.require_preprocessing(), ImagePreprocessing):
         raise InputError("The data holds images, but the model takes text. Give it a CSV, TSV or JSON Lines file.")
     if skip_bad:
-        entries = _readable(entries)
+        entries = [entries[index] for index in readable([path for path, _ in entries])]
 
     def load(index: int) -> Sample:
         path, target = entries[index]
@@ -37,15 +38,16 @@ def image_dataset(entries: Sequence[Entry], encoder: Encoder, *, skip_bad: bool)
     return Indexed(len(entries), load)
 
 
-def _readable(entries: Sequence[Entry]) -> list[Entry]:
+def readable(images: Sequence[Any]) -> list[int]:
+    """The positions of the images that can be decoded. The others are reported."""
     good, bad = [], []
-    for entry in journal.track(entries, "Checking the images"):
+    for index, image in enumerate(journal.track(images, "Checking the images")):
         try:
-            load_image(entry[0])
-            good.append(entry)
+            load_image(image)
+            good.append(index)
         except InputError as error:
             journal.log.info("Skipped: %s", error)
-            bad.append(entry[0].name)
+            bad.append(short_name(Path(image)) if isinstance(image, str | os.PathLike) else f"input {index}")
     if not good:
         raise InputError(f"None of the {len(bad)} images can be read ({first_few(bad)}).")
     if bad:
@@ -64,14 +66,14 @@ def open_image_folder(root: Path, encoder: Encoder, *, labelled: bool, skip_bad:
             f"{root} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}). "
             "Put them in one subfolder for each class, or directly in it if they have no labels."
         )
-    others = [path.name for paths in by_class.values() for path in paths if not is_image(path.name)]
-    if others:
-        journal.note(f"Ignoring {len(others)} file(s) that are not images: {first_few(others, 3)}")
+    note_ignored(path for paths in by_class.values() for path in paths)
     if not classed or not labelled or encoder.manifest.task != "classification":
         paths = unclassed + [path for path, _ in classed]
         return image_dataset([(path, None) for path in paths], encoder, skip_bad=skip_bad)
     if unclassed:
         journal.warn(f"Left out {len(unclassed)} image(s) in no class folder: {first_few(p.name for p in unclassed)}.")
+    if empty := sorted(by_class.keys() - {name for _, name in classed}):
+        journal.note(f"{len(empty)} class folder(s) hold no images: {first_few(empty)}")
     # An empty folder keeps its place in the order only if it is one of the model's classes.
     complete = len(by_class) == encoder.manifest.class_count
     match = match_classes(by_class if complete else (name for _, name in classed), encoder.manifest, str(root))

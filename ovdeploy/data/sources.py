@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.preprocessing import TextPreprocessing
 from ovdeploy.data.annotations import coco_entries, mask_entries, yolo_entries
 from ovdeploy.data.arrays import open_arrays
 from ovdeploy.data.dataset import Dataset
@@ -53,7 +54,8 @@ def open_data(
     suffix = path.suffix.lower()
     if suffix in _ARRAYS:
         return open_arrays(path, encoder, splits=splits, labelled=labelled)
-    if suffix in TABLE_SUFFIXES:
+    takes_text = isinstance(encoder.manifest.preprocessing, TextPreprocessing)
+    if suffix in TABLE_SUFFIXES or (suffix == ".json" and takes_text):
         return open_table(path, encoder, options, labelled=labelled)
     if suffix == ".json":
         return image_dataset(coco_entries(path, encoder.manifest), encoder, skip_bad=skip_bad)

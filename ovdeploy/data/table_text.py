@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from ovdeploy.errors import InputError, gist
 
@@ -86,20 +87,28 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
 
 
-def parse_json_lines(text: str, where: str) -> Table:
-    records = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        if line.strip():
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"Line {number} of {where} is not JSON: {gist(error)}.") from error
-            if not isinstance(record, dict):
-                raise InputError(f'Line {number} of {where} must be an object, such as {{"text": ..., "label": ...}}.')
-            records.append((number, record))
+def parse_json_records(text: str, where: str) -> Table:
+    """JSON Lines, or one array of objects; the rows of an array are numbered as if each were a line."""
+    lines = re.split(r"\r\n|\r|\n", text)
+    if re.match(r"\s*\[\s*\{", text):
+        records = list(enumerate(_json("\n".join(lines), 1, where), 1))
+    else:
+        records = [(number, _json(line, number, where)) for number, line in enumerate(lines, 1) if line.strip()]
+    for number in (number for number, record in records if not isinstance(record, dict)):
+        raise InputError(f'Line {number} of {where} must be an object, such as {{"text": ..., "label": ...}}.')
     header = list(dict.fromkeys(key for _, record in records for key in record))
     rows = [(number, [_cell(record.get(key)) for key in header]) for number, record in records]
     return Table([(0, header), *rows] if rows else [], has_header=True)
+
+
+def _json(text: str, first_line: int, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise InputError(f"Line {line} of {where} is not JSON: {error.msg} (column {error.colno}).") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"Line {first_line} of {where} is not JSON: {gist(error)}.") from error
 
 
 def _cell(value: object) -> str:

@@ -15,7 +15,7 @@ from ovdeploy.data.files import is_image, locate
 from ovdeploy.data.image_files import image_dataset
 from ovdeploy.data.labels import match_classes
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.table_text import Row, Table, parse_delimited, parse_json_lines, plain_name
+from ovdeploy.data.table_text import Row, Table, parse_delimited, parse_json_records, plain_name
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.runtime.encoding import Encoder
@@ -30,10 +30,17 @@ _TEXT_PAIRS = (
     ("question", "sentence"),
 )
 _LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "y")
+_AS_ARRAYS = "Numbers go in an .npz file: numpy.savez('data.npz', x=inputs, y=labels)."
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?")
 
 
 def open_table(path: Path, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Indexed:
+    if encoder.manifest.preprocessing is None:
+        tensors = ", ".join(map(str, encoder.manifest.signature.inputs))
+        raise InputError(
+            f"A table such as {path} lists images or texts, and this model takes tensors ({tensors}). {_AS_ARRAYS} "
+            "If it does take images, export it as a bundle with --mean, --std and --resize."
+        )
     is_text = isinstance(encoder.require_preprocessing(), TextPreprocessing)
     rows, inputs, label = _read(path, options, is_text=is_text)
     targets: Sequence[Any] = [None] * len(rows)
@@ -65,8 +72,8 @@ def _read(path: Path, options: DataOptions, *, is_text: bool) -> tuple[list[Row]
     if not is_text and path.suffix.lower() == ".txt":
         # ImageNet's lists put a space between the path and the class.
         text = re.sub(r"(?m)^([^\t,;\n]+\.\w{3,4}) +(\d+)[ \r]*$", "\\1\t\\2", text)
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson")
-    table = parse_json_lines(text, str(path)) if is_json else parse_delimited(text, known, str(path))
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    table = parse_json_records(text, str(path)) if is_json else parse_delimited(text, known, str(path))
     has_header = table.has_header or (bool(table.rows) and _starts_with_header(table, is_text=is_text))
     rows = table.rows[has_header:]
     if not rows:
@@ -129,6 +136,8 @@ def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path:
     for found in ([n for n in by_name if n in by_content], by_name or others):
         if len(found) == 1:
             return found
+    if all(_NUMBER.fullmatch(cell) for cells in columns for cell in cells if cell):
+        raise InputError(f"{path} holds only numbers, and no {'texts' if is_text else 'image paths'}. {_AS_ARRAYS}")
     raise InputError(
         f"Which column of {path} holds the {'text' if is_text else 'image path'}? Its columns are "
         f"{first_few(header, 12)}; name one with --input-column."

@@ -34,7 +34,7 @@ def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]
     """The values for `command`: those in its own table, then those at the top that it has a flag for."""
     stored = _normalised(_parse(path), path)
     version = stored.pop("format-version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise InputError(f"{path} has format version {version}; this ovdeploy reads {FORMAT_VERSION}. Upgrade it.")
     every_flag = {flag for names in flags.values() for flag in names}
     # Some words, such as finetune, are both a command and a flag.
@@ -78,20 +78,20 @@ def _normalised(table: Any, path: Path) -> dict[str, Any]:
 
 
 def _parse(path: Path) -> Any:
-    import yaml
+    from ovdeploy.data.yaml_text import parse_yaml
 
     if path.is_file() and path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a settings file.")
     text = read_text(path)
     try:
         if path.suffix.lower() in (".yaml", ".yml", ".json"):
-            stored = yaml.safe_load(text) or {}
+            stored = parse_yaml(text) or {}
         else:
             stored = tomllib.loads(re.sub(r"\r\n?", "\n", text))
         _check_size(stored)
     except RecursionError as error:
         raise InputError(f"{path} is nested more than {MAX_DEPTH} deep.") from error
-    except (ValueError, yaml.YAMLError) as error:
+    except ValueError as error:
         hint = " Put Windows paths in 'single quotes'." if "\\" in text else ""
         raise InputError(f"{path} cannot be read: {gist(error)}.{hint}") from error
     return stored

@@ -99,3 +99,21 @@ def test_an_output_never_replaces_the_data_or_a_bundles_file(cli, bundle_copy):
     Path("table.csv").write_text("mine")
     assert "part of the data" in cli("benchmark", bundle_copy, "--data", "table.csv", "-o", "table.csv").err
     assert "inside the bundle" in cli("predict", bundle_copy, "a.png", "-o", bundle_copy / "manifest.json").err
+
+
+def test_yaml_refuses_a_repeated_key_but_not_one_that_overrides_a_merge():
+    with pytest.raises(ovdeploy.InputError, match=r"'drop' is set twice \(at line 3\)"):
+        read("quantize:\n  drop: 1\n  drop: 2", "a.yaml")
+    assert read("export: &all {data: a}\nquantize:\n  <<: *all\n  data: b", "a.yaml") == {"data": "b"}
+    with pytest.raises(ovdeploy.InputError, match=r"a tab .*line 2"):
+        read("quantize:\n\tdrop: 1", "a.yaml")
+
+
+def test_yaml_reads_an_exponent_as_a_number_unless_quoted():
+    stored = read("format-version: '1'\ndrop: {a: 1e-4, b: 2.5E3, c: '1e-4'}", "a.yaml")
+    assert stored == {"drop": {"a": 0.0001, "b": 2500, "c": "1e-4"}}
+
+
+def test_an_empty_path_is_not_the_current_folder(cli, bundle):
+    Path("ovdeploy.toml").write_text('data = ""')
+    assert "'data' is empty" in cli("evaluate", bundle).err

@@ -156,7 +156,7 @@ def test_an_unreadable_image_stops_the_run_unless_skipped(bundle):
     with pytest.raises(ovdeploy.InputError, match=r"broken\.jpg.*--skip-bad"):
         ovdeploy.evaluate(bundle, "data")
     result = ovdeploy.evaluate(bundle, "data", skip_bad=True)
-    assert (result.samples, result.warnings) == (11, ("Skipped 1 unreadable image(s): broken.jpg.",))
+    assert (result.samples, result.warnings) == (11, ("Skipped 1 unreadable image(s): red/broken.jpg.",))
 
 
 def test_evaluation_does_not_hold_the_data(bundle):

@@ -44,6 +44,8 @@ def read(name, content, bundle, **options):
         ("a.txt", "a good film\t1\nbad , very bad\t0\nthe plot was great\t1\n".encode("utf-16")),
         ("a.csv", "Satz;Note\na good film;1\nbad , very bad;0\nthe plot was great;1"),
         ("a.jsonl", "\n\n".join(json.dumps({"text": text, "label": label, "idx": 4}) for text, label in ROWS)),
+        ("a.json", "\n".join(json.dumps({"text": text, "label": label}) for text, label in ROWS)),
+        ("a.json", json.dumps([{"text": text, "label": label} for text, label in ROWS], indent=1)),
     ],
 )
 def test_every_spelling_gives_the_same_samples(text_bundle, name, content):
@@ -116,3 +118,14 @@ def test_what_a_spreadsheet_writes_is_read_back(rows, delimiter, ending):
 def test_any_text_gives_samples_or_a_clear_error(text_bundle, pieces, suffix):
     with contextlib.suppress(ovdeploy.InputError):
         assert read(f"a.{suffix}", "".join(pieces), text_bundle)
+
+
+def test_a_table_of_numbers_is_sent_to_npz(bundle):
+    for model in (bundle, ovdeploy.Bundle(bundle.path / "model.xml")):
+        with pytest.raises(ovdeploy.InputError, match=r"a\.csv.*numpy\.savez"):
+            read("a.csv", "label,pixel0,pixel1\n1,0.5,-3\n", model)
+
+
+def test_broken_json_is_named_by_its_line_in_the_file(text_bundle):
+    with pytest.raises(ovdeploy.InputError, match=r"Line 2 of a.jsonl is not JSON: .* \(column 14\)"):
+        read("a.jsonl", '{"text": "a"}\n{"text": "b" "label": 1}', text_bundle)
