@@ -1,5 +1,6 @@
 """An HTTP service that shares one Predictor between its threads. It needs only the slim wheel, FastAPI and uvicorn.
 
+pip install ./slim fastapi uvicorn
 python samples/http_service.py model.int8.ov --port 8000
 curl --data-binary @cat.jpg "http://127.0.0.1:8000/predict?top_k=3"
 """

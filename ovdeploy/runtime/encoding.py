@@ -58,6 +58,13 @@ class Encoder:
         parts = text if is_pair else (text,)
         if not all(isinstance(part, str) for part in parts):
             raise InputError(f"This model takes a text or a pair of texts, not {type(text).__name__}.")
+        try:
+            "".join(parts).encode()
+        except UnicodeEncodeError as error:
+            around = error.object[max(error.start - 20, 0) : error.end + 20]
+            raise InputError(
+                f"The text {around!a} is not valid Unicode: a character is cut in half, or in another encoding."
+            ) from None
         tokens = self._tokenizer.encode(*parts)
         return {
             spec.name: np.array([getattr(tokens, TOKEN_FIELDS[spec.name])], spec.dtype)

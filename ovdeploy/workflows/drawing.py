@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import colorsys
-import io
+import contextlib
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from ovdeploy.bundle.publishing import write_file
+from ovdeploy.bundle.publishing import staging
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.images import load_image
 from ovdeploy.runtime.predictions import Prediction
@@ -55,11 +55,22 @@ def is_drawing(path: Path) -> bool:
         return False
 
 
-def save_drawing(item: Any, prediction: Prediction, path: Path) -> None:
-    facts, encoded = PngImagePlugin.PngInfo(), io.BytesIO()
+@contextlib.contextmanager
+def drawing_in(folder: Path) -> Iterator[Callable[[Any, Prediction, Path], None]]:
+    """Gives a function that draws an item for a path. The drawings take their places only if all succeed."""
+    facts, drafts = PngImagePlugin.PngInfo(), dict[Path, Path]()
     facts.add_text(*_MARK)
-    drawn(load_image(item), prediction).save(encoded, "PNG", pnginfo=facts, compress_level=1)
-    write_file(path, encoded.getvalue())
+    # One work folder for all: making one looks through everything that is in `folder`.
+    with staging(folder / "drawings.png", single_file=True) as stage:
+
+        def draw(item: Any, prediction: Prediction, path: Path) -> None:
+            draft = drafts.setdefault(path, stage.root / str(len(drafts)))
+            drawn(load_image(item), prediction).save(draft, "PNG", pnginfo=facts, compress_level=1)
+
+        yield draw
+        for path, draft in drafts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(path)
 
 
 def drawn(image: Image.Image, prediction: Prediction) -> Image.Image:

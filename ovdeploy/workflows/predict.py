@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
@@ -13,12 +16,13 @@ from PIL import Image
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.bundle.preprocessing import TextPreprocessing
-from ovdeploy.data.files import images_below
+from ovdeploy.data.files import files_below, is_image, note_ignored
+from ovdeploy.data.image_files import readable
 from ovdeploy.errors import InputError
 from ovdeploy.results import Result
 from ovdeploy.runtime import Prediction, Predictor
 from ovdeploy.runtime.devices import device_choices
-from ovdeploy.workflows.drawing import drawing_paths, is_drawing, save_drawing
+from ovdeploy.workflows.drawing import drawing_in, drawing_paths, is_drawing
 from ovdeploy.workflows.models import ModelOptions, as_bundle
 from ovdeploy.workflows.result_files import check_result_file, write_result_file
 
@@ -62,39 +66,67 @@ def predict(
     inference_precision: str | None = None,
     output: StrPath | None = None,
     draw: StrPath | None = None,
+    keep_masks: bool = True,
     **options: Unpack[ModelOptions],
 ) -> PredictResult:
     """Predict for one input or several; a folder stands for the images in it. Apps should keep a Predictor.
 
     `output` is a .json or .csv file for the predictions, and `draw` a folder for the images with them drawn in.
+    A segmenter's masks take four bytes a pixel; `keep_masks=False` lets each go once it is drawn.
     """
     is_one = isinstance(inputs, str | bytes | os.PathLike | Image.Image) or hasattr(inputs, "shape")
     check_result_file(output)
     if not fallback:
         device_choices(device)
-    with as_bundle(model, options) as bundle:
+    with as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
         items = [inputs] if is_one else list(inputs)
-        if not isinstance(bundle.manifest.preprocessing, TextPreprocessing):
-            items = list(_with_folders_opened(items, None if draw is None else Path(draw)))
-        elif draw is not None:
+        takes_text = isinstance(bundle.manifest.preprocessing, TextPreprocessing)
+        if takes_text and draw is not None:
             raise InputError("--draw is for images, and this model takes text.")
+        if not takes_text:
+            items = list(_with_folders_opened(_with_patterns_matched(items), None if draw is None else Path(draw)))
+        names = [str(item) if isinstance(item, str | os.PathLike) else f"input {n}" for n, item in enumerate(items)]
+        if options.get("skip_bad") and items and not takes_text:
+            kept = readable(items)
+            items, names = [items[index] for index in kept], [names[index] for index in kept]
         drawings = [] if draw is None else drawing_paths(items, Path(draw))
+        draw_one = None if draw is None else scope.enter_context(drawing_in(Path(draw)))
         mode = "throughput" if len(items) > 1 else "latency"
-        with Predictor(
-            bundle, device=device, fallback=fallback, mode=mode, inference_precision=inference_precision
-        ) as predictor:
-            used = predictor.device
-            if fallback or device.strip().upper() != used:
-                journal.note(f"Running on {used}")
-            tracked = journal.track(items, "Predicting")
-            predictions = tuple(predictor.predict_many(tracked, top_k=top_k, threshold=threshold))
-    for path, item, prediction in zip(journal.track(drawings, "Drawing"), items, predictions, strict=False):
-        save_drawing(item, prediction, path)
-    names = (str(item) if isinstance(item, str | os.PathLike) else f"input {n}" for n, item in enumerate(items))
-    result = PredictResult(tuple(names), predictions, used, tuple(drawings))
+        predictor = scope.enter_context(
+            Predictor(bundle, device=device, fallback=fallback, mode=mode, inference_precision=inference_precision)
+        )
+        used, predictions = predictor.device, []
+        if fallback or device.strip().upper() != used:
+            journal.note(f"Running on {used}")
+        stream = predictor.predict_many(journal.track(items, "Predicting"), top_k=top_k, threshold=threshold)
+        for index, prediction in enumerate(_with_advice(stream, items)):
+            if draw_one:
+                draw_one(items[index], prediction, drawings[index])
+            predictions.append(prediction if keep_masks else dataclasses.replace(prediction, mask=None))
+    result = PredictResult(tuple(names), tuple(predictions), used, tuple(drawings))
     if output is not None:
         write_result_file(output, result)
     return result
+
+
+def _with_advice(predictions: Iterator[Prediction], items: Sequence[Any]) -> Iterator[Prediction]:
+    done = 0
+    try:
+        for prediction in predictions:
+            yield prediction
+            done += 1
+    except InputError as error:
+        is_about_a_file = len(items) > 1 and isinstance(items[done], str | os.PathLike)
+        if is_about_a_file and str(error).startswith(os.fspath(items[done])):
+            raise InputError(f"{error} Repair or remove it, or pass --skip-bad.") from error
+        raise
+
+
+def _with_patterns_matched(items: Iterable[Any]) -> Iterator[Any]:
+    """Windows' shells leave *.jpg to the program."""
+    for item in items:
+        is_pattern = isinstance(item, str) and not os.path.lexists(item) and ("*" in item or "?" in item)
+        yield from (sorted(glob.glob(item.replace("[", "[[]"))) if is_pattern else ()) or [item]  # noqa: PTH207
 
 
 def _with_folders_opened(items: Iterable[Any], drawn_in: Path | None) -> Iterator[Any]:
@@ -104,7 +136,10 @@ def _with_folders_opened(items: Iterable[Any], drawn_in: Path | None) -> Iterato
     for item in items:
         if not isinstance(item, str | os.PathLike) or not Path(item).is_dir():
             yield item
-        elif images := [path for path in images_below(Path(item)) if not is_earlier_drawing(path)]:
-            yield from images
-        else:
+            continue
+        files = list(files_below(Path(item)))
+        images = [path for path in files if is_image(path.name) and not is_earlier_drawing(path)]
+        if not images:
             raise InputError(f"{item} holds no images.")
+        note_ignored(files)
+        yield from images

@@ -1,6 +1,8 @@
 import csv
 import json
+import os
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +89,49 @@ def test_fallback_says_where_it_ran(cli, photos, monkeypatch):
     assert cli("predict", graphs.COLOURS, photos, "--device", "igpu").status == 2
     outcome = cli("predict", graphs.COLOURS, photos, "--device", "igpu", "--fallback", "--json")
     assert (outcome.json["device"], "Running on CPU" in outcome.err) == ("CPU", True)
+
+
+def test_a_bad_image_stops_before_any_drawing_is_published_unless_it_is_skipped(cli, detector, photos):
+    (photos / "b" / "cut.png").write_bytes((photos / "a" / "x.png").read_bytes()[:60])
+    (photos / "b" / "phone.HEIC").touch()
+    outcome = cli("predict", detector, photos, "--draw", "drawn")
+    assert (outcome.status, "pass --skip-bad" in outcome.err, list(Path().rglob("drawn/**/*.png"))) == (2, True, [])
+    outcome = cli("predict", detector, photos, "--draw", "drawn", "--skip-bad", "--json")
+    assert [(Path(row["input"]).parent.name, row["label"]) for row in outcome.json["predictions"]] == [
+        ("a", "red"),
+        ("b", None),
+    ]
+    assert "image(s): b/cut.png" in outcome.err
+    assert "extension: b/phone.HEIC" in outcome.err
+
+
+def test_a_pattern_is_matched_where_no_shell_did(detector, photos):
+    folder = photos.rename("set [1]")
+    found = ovdeploy.predict(detector, f"{folder}/*/?.png").inputs
+    assert list(map(Path, found)) == [folder / part / "x.png" for part in "ab"]
+    with pytest.raises(ovdeploy.InputError, match=r"\*\.jpg"):
+        ovdeploy.predict(detector, "*.jpg")
+
+
+def test_the_command_holds_no_masks_and_the_function_gives_them(cli, segmenter):
+    Image.fromarray(tiny.patches((0, 0, 64, 128), 1, (256, 256))).save("a.png")
+    assert ovdeploy.predict(segmenter, "a.png").predictions[0].mask.shape == (256, 256)
+    tracemalloc.start()
+    assert cli("predict", segmenter, *["a.png"] * 60, "--json").status == 0
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * 256 * 256 * 4
+
+
+def test_drawing_does_not_list_its_folder_for_each_image(monkeypatch):
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+    Path("drawn").mkdir()
+    assert len(ovdeploy.predict(graphs.COLOURS, [graphs.plain_colour(0)] * 8, draw="drawn").drawings) == 8
+    assert sum(path.endswith("drawn") for path in listed) <= 2
+    assert len(list(Path("drawn").iterdir())) == 8
+
+
+def test_half_a_character_is_bad_input(text_bundle):
+    with pytest.raises(ovdeploy.InputError, match=r"good \\ud83d.* not valid Unicode"):
+        ovdeploy.predict(text_bundle, "good \ud83d")

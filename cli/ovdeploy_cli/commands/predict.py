@@ -20,6 +20,9 @@ def predict(
     draw: Annotated[
         str | None, typer.Option(metavar="DIR", help="Save the images there, with boxes, masks or labels drawn in.")
     ] = None,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Leave out unreadable images instead of stopping.")
+    ] = False,
     device: Device = "CPU",
     fallback: Annotated[
         bool, typer.Option("--fallback", help="Use the CPU if the device is missing or fails.")
@@ -38,6 +41,8 @@ def predict(
         inference_precision=inference_precision,
         output=output,
         draw=draw,
+        keep_masks=False,
+        skip_bad=skip_bad,
         **parsed(options),
     )
     return saved(result, output, draw) if output else predicted(result, draw)
