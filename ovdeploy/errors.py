@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from ovdeploy.workflows.quantize_result import QuantizeResult
 
 
+_KEPT = "The progress so far is in "
+
+
 class OvdeployError(Exception):
     """A failure that the user can act on: the message says what was seen and what to do."""
 
@@ -46,6 +49,19 @@ class BudgetError(OvdeployError):
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (str(self), self.result)
+
+
+def note_kept(error: BaseException, folder: Path) -> None:
+    """Record on `error` that the work which it cut short left its progress in `folder`."""
+    error.add_note(f"{_KEPT}{folder}")
+
+
+def kept_in(error: BaseException | None) -> str | None:
+    """The folder that `note_kept` recorded, on `error` or on one that led to it."""
+    if error is None:
+        return None
+    notes = (note.removeprefix(_KEPT) for note in getattr(error, "__notes__", ()) if note.startswith(_KEPT))
+    return next(notes, None) or kept_in(error.__context__)
 
 
 def first_few(items: Iterable[object], limit: int = 5) -> str:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
+
+_DRAFT_SECONDS = 600
 
 
 def cache_folder() -> Path:
@@ -26,6 +30,10 @@ def entry_name(*facts: object) -> str:
 def write_entry(path: Path, *pieces: bytes | memoryview) -> None:
     """Other processes see the whole file, or the one before it."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for abandoned in path.parent.glob(f"{'[0-9a-f]' * 40}.*{path.suffix}.draft"):
+        with contextlib.suppress(OSError):
+            if time.time() - abandoned.stat().st_mtime > _DRAFT_SECONDS:
+                abandoned.unlink()
     handle, draft = tempfile.mkstemp(f"{path.suffix}.draft", f"{path.stem}.", path.parent)
     try:
         with os.fdopen(handle, "wb") as file:

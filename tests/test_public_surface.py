@@ -11,7 +11,7 @@ import typer
 import ovdeploy
 from ovdeploy import pruning, training
 from ovdeploy.workflows.models import ModelOptions
-from ovdeploy_cli.main import app
+from ovdeploy_cli.app import app
 from ovdeploy_cli.options import export_option_names
 
 ROOT = Path(__file__).parents[1]

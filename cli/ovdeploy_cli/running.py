@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import functools
 import inspect
+import shutil
 import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ovdeploy.errors import BudgetError, OvdeployError, ParityError
+from ovdeploy.errors import BudgetError, OvdeployError, ParityError, kept_in
 from ovdeploy.results import as_json
-from ovdeploy_cli import settings
+from ovdeploy_cli import interrupts, settings
 
 if TYPE_CHECKING:
     from ovdeploy_cli.rendering import Report
     from ovdeploy_cli.session import Session
 
-BUG, BAD_INPUT, MISSED, INTERRUPTED = 1, 2, 3, 130
+BUG, BAD_INPUT, MISSED = 1, 2, 3
 OUTPUT_PANEL = "Output and settings"
+_CHECK_THE_DISK = "Check the path, its permissions and the free disk space."
+_GOING_ON = {
+    "finetune": "Repeat the command with --resume to go on from there.",
+    "optimize": "Repeat the command with --resume to go on from there.",
+    "quantize": "To go on from there, run finetune with this model, data, output and training flags, and --resume.",
+    "prune": "prune cannot resume, but any verb takes a checkpoint from there as its MODEL.",
+}
 
 
 class Missed(Exception):
@@ -67,7 +75,9 @@ def command(*groups: Callable[..., None]) -> Callable[[Callable[..., Report]], C
                     del values[parameter.name]
             _let_the_typed_flag_win(context, values, "report", "no_report")
             with open_session(function.__name__, verbose=verbose) as session:
-                status = _run(lambda: function(**settings.applicable(context, values)), session, as_json)
+                status = _run(
+                    lambda: function(**settings.applicable(context, values)), session, as_json, function.__name__
+                )
             raise typer.Exit(status)
 
         everything = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared, *_parameters(_every_command))]
@@ -91,36 +101,45 @@ def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
     return list(inspect.signature(function, eval_str=True).parameters.values())
 
 
-def _run(work: Callable[[], Report], session: Session, wants_json: bool) -> int:
+def _run(work: Callable[[], Report], session: Session, wants_json: bool, verb: str) -> int:
     from ovdeploy import journal
     from ovdeploy_cli.rendering import plain
 
     status, message, report = 0, None, None
     try:
-        report = work()
+        with session.showing_progress(), interrupts.allowed():
+            report = work()
         status = MISSED if report.missed else 0
-    except KeyboardInterrupt:
-        status, message = INTERRUPTED, "Interrupted; earlier results are untouched."
-    except Exception as error:
-        journal.log.info("The command failed", exc_info=True, extra={"log_only": True})
+    except (Exception, KeyboardInterrupt) as error:
+        journal.log.info("The command stopped", exc_info=True, extra={"log_only": True})
         status, message, report = _explain(error)
+        if folder := kept_in(error):
+            message += f" The progress so far is in {folder}. {_GOING_ON[verb]}"
+    _show(report, message, session, wants_json)
+    if (failure := session.out.stream.failure) and not session.out.stream.has_no_reader and not message:
+        status, message = BAD_INPUT, f"The command is done, but its result cannot be printed: {failure.strerror}."
+    if message:
+        prefix = "" if status == interrupts.INTERRUPTED else "Error: "
+        session.err.print(plain(prefix + message, "red"), soft_wrap=True)
+    session.name_the_log()
+    return status
+
+
+def _show(report: Report | None, message: str | None, session: Session, wants_json: bool) -> None:
     if wants_json:
         data = (report.data if report else {}) | ({"error": message} if message else {})
-        session.out.out(as_json(data | {"log": str(session.log)}))
+        session.out.out(as_json(data | {"log": session.log and str(session.log)}))
     elif report:
         with session.out.capture() as captured:
             session.out.print(report.view)
         # Tables pad every cell, the last one too.
-        session.out.file.writelines(line.rstrip() + "\n" for line in captured.get().splitlines())
-        session.out.file.flush()
-    if message:
-        prefix = "" if status == INTERRUPTED else "Error: "
-        session.err.print(plain(prefix + message, "red"), soft_wrap=True)
-    session.err.print(plain(f"Log: {session.log}", "dim"), soft_wrap=True)
-    return status
+        session.out.stream.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
 
 
-def _explain(error: Exception) -> tuple[int, str, Report | None]:
+def _explain(error: BaseException) -> tuple[int, str, Report | None]:
+    # Before any import, as the interrupt may have left a library half loaded.
+    if isinstance(error, KeyboardInterrupt):
+        return interrupts.INTERRUPTED, interrupts.MESSAGE, None
     from ovdeploy_cli.views.export import mismatch
     from ovdeploy_cli.views.quantize import quantized
 
@@ -132,8 +151,11 @@ def _explain(error: Exception) -> tuple[int, str, Report | None]:
         return MISSED, str(error), mismatch(error)
     if isinstance(error, OvdeployError):
         return BAD_INPUT, str(error), None
+    if isinstance(error, shutil.Error) and isinstance(error.args[0], list):
+        # copytree gathers each file's failure as (source, destination, reason).
+        return BAD_INPUT, f"{error.args[0][0][2]}. {_CHECK_THE_DISK}", None
     if isinstance(error, OSError) and error.strerror:
-        where = f" ({error.filename})" if error.filename else ""
-        return (BAD_INPUT, f"{error.strerror}{where}. Check the path, its permissions and the free disk space.", None)
+        where = f" ({error.filename2 or error.filename})" if error.filename else ""
+        return BAD_INPUT, f"{error.strerror}{where}. {_CHECK_THE_DISK}", None
     trace = "".join(traceback.format_exception(error))
     return BUG, f"This is a bug in ovdeploy; please report it with the log.\n{trace}", None

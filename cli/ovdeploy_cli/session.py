@@ -6,39 +6,52 @@ import contextlib
 import logging
 import os
 import sys
-import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 import ovdeploy
 from ovdeploy import journal
-from ovdeploy.user_cache import cache_folder
 from ovdeploy_cli.rendering import plain
+from ovdeploy_cli.streams import Forgiving, open_log, taken_over
 
-_LOGS_KEPT = 100
 # Off a terminal, lines are not wrapped or cut.
 _UNLIMITED_WIDTH = 10_000
 
 
 @dataclass(frozen=True)
 class Session:
-    out: Console
-    err: Console
-    log: Path
+    out: _Console
+    err: _Console
+    # None where there is no room for one.
+    log: Path | None
+    log_file: Forgiving
+
+    @contextlib.contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        with contextlib.ExitStack() as scope:
+            if self.err.is_interactive:
+                scope.enter_context(journal.displaying(scope.enter_context(contextlib.closing(_Bars(self.err))).task))
+            yield
+
+    def name_the_log(self) -> None:
+        if self.log is None:
+            line = "No log could be written. Set OVDEPLOY_CACHE_DIR to a folder that you can write."
+        else:
+            failure = self.log_file.failure
+            line = f"Log: {self.log}" + (f" (cut short: {failure.strerror})" if failure else "")
+        self.err.print(plain(line, "dim"), soft_wrap=True)
 
 
 @contextlib.contextmanager
 def open_session(command: str, *, verbose: bool) -> Iterator[Session]:
     with contextlib.ExitStack() as scope:
-        path = _new_log(command)
-        log_file = scope.enter_context(path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace"))
-        out, err = (_console(scope.enter_context(_taken_over(stream, log_file))) for stream in (1, 2))
+        log_file, path = open_log(command, f"ovdeploy {ovdeploy.__version__} on Python {sys.version.split()[0]}")
+        scope.enter_context(log_file)
+        out, err = (_Console(scope.enter_context(taken_over(stream, log_file))) for stream in (1, 2))
         scope.enter_context(contextlib.redirect_stdout(log_file))
         scope.enter_context(contextlib.redirect_stderr(log_file))
         to_file = logging.StreamHandler(log_file)
@@ -48,48 +61,22 @@ def open_session(command: str, *, verbose: bool) -> Iterator[Session]:
         for handler in (to_file, _ToTerminal(err, logging.DEBUG if verbose else journal.NOTICE)):
             journal.log.addHandler(handler)
             scope.callback(journal.log.removeHandler, handler)
-        if err.is_terminal:
-            scope.enter_context(journal.displaying(_Bars(err).task))
-        journal.log.info("ovdeploy %s on Python %s: %s", ovdeploy.__version__, sys.version.split()[0], sys.argv[1:])
-        yield Session(out, err, path)
+        journal.log.info("Arguments: %s", sys.argv[1:])
+        yield Session(out, err, path, log_file)
 
 
-def _new_log(command: str) -> Path:
-    prefix = f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-"
-    try:
-        folder = cache_folder() / "logs"
-        folder.mkdir(parents=True, exist_ok=True)
-        for old in sorted(folder.glob("[0-9]*-*-*.log"))[:-_LOGS_KEPT]:
-            old.unlink(missing_ok=True)
-        handle, name = tempfile.mkstemp(".log", prefix, folder)
-    except (OSError, RuntimeError):
-        handle, name = tempfile.mkstemp(".log", f"ovdeploy-{prefix}")
-    os.close(handle)
-    return Path(name)
+class _Console(Console):
+    def __init__(self, stream: Forgiving) -> None:
+        width = None if stream.isatty() else _UNLIMITED_WIDTH
+        if width is None:
+            with contextlib.suppress(OSError):
+                width = os.get_terminal_size(stream.fileno()).columns or None
+        super().__init__(file=stream, width=width, markup=False, emoji=False, highlight=False)
+        self.stream = stream
 
-
-@contextlib.contextmanager
-def _taken_over(descriptor: int, log_file: TextIO) -> Iterator[TextIO]:
-    """Point a standard stream at the log, because native code writes to it too, and yield the original."""
-    stream = sys.stdout if descriptor == 1 else sys.stderr
-    stream.flush()
-    original = open(os.dup(descriptor), "w", encoding=stream.encoding, errors="backslashreplace")  # noqa: PTH123, SIM115
-    os.dup2(log_file.fileno(), descriptor)
-    try:
-        yield original
-    finally:
-        stream.flush()
-        os.dup2(original.fileno(), descriptor)
-        with contextlib.suppress(BrokenPipeError):
-            original.close()
-
-
-def _console(file: TextIO) -> Console:
-    width = None if file.isatty() else _UNLIMITED_WIDTH
-    if width is None:
-        with contextlib.suppress(OSError):
-            width = os.get_terminal_size(file.fileno()).columns or None
-    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+    def show_cursor(self, show: bool = True) -> bool:
+        """The cursor is never hidden, as a process that is killed or suspended could not bring it back."""
+        return False
 
 
 class _ToTerminal(logging.Handler):
@@ -133,3 +120,7 @@ class _Bars:
             progress.remove_task(task)
             if not progress.tasks:
                 progress.stop()
+
+    def close(self) -> None:
+        """An error leaves the generators that it passed suspended, with their tasks open."""
+        self._progress.stop()

@@ -96,15 +96,24 @@ class Bundle:
         try:
             yield path
         except OSError as error:
+            self._require_same_version()
             raise InputError(f"{path} cannot be read: {error.strerror}. Copy or export it again.") from error
 
     def _require_hash(self, name: str, found: str) -> None:
         if not self.is_folder:
             self._hashes_as_read[name] = found
         elif found != self.manifest.hashes.get(name):
+            self._require_same_version()
             raise InputError(
                 f"{self.path / name} is not the file that this bundle was made with: its SHA-256 differs "
                 "from the manifest's. It was damaged or swapped; copy or export the bundle again."
+            )
+
+    def _require_same_version(self) -> None:
+        if is_bundle(self._location) and Manifest.read(self._location / MANIFEST_FILE).hashes != self.manifest.hashes:
+            raise InputError(
+                f"{self.path} was replaced by a newer bundle while it was in use. Nothing is damaged: start again to "
+                "use the new one."
             )
 
     def read_model(self) -> ov.Model:

@@ -6,25 +6,25 @@ import contextlib
 import ctypes
 import dataclasses
 import errno
-import glob
 import json
 import os
 import re
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import openvino as ov
 
+from ovdeploy import journal
 from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath, file_hash
 from ovdeploy.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
 from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
+from ovdeploy.bundle.work_folders import PREVIOUS, clear_abandoned, work_folder
 from ovdeploy.errors import InputError, first_few
 
 _DESKTOP_LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})
+_FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 class Staging:
@@ -33,6 +33,7 @@ class Staging:
     def __init__(self, destination: Path, root: Path) -> None:
         self.destination, self.root = destination, root
         self._count = 0
+        self._found = _manifest_in(destination)
 
     def new_folder(self) -> Path:
         self._count += 1
@@ -51,20 +52,20 @@ class Staging:
         for path in folder.iterdir():
             _flush(path)
         target = self.destination.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
         if not target.exists():
             # Another run may publish first; its bundle is then replaced like any other.
             with contextlib.suppress(OSError):
                 folder.rename(target)
         if folder.exists():
             check_replaceable(self.destination)
+            if _manifest_in(target) not in (None, self._found):
+                journal.warn(f"Another command wrote {self.destination} while this one ran. This result replaces it.")
             if not _exchange(folder, target):
-                _replace_in_two_steps(folder, target, self.root / "previous")
+                _replace_in_two_steps(folder, target, self.root / PREVIOUS)
         return Bundle(self.destination)
 
     def publish_file(self, file: Path) -> None:
         _flush(file)
-        self.destination.parent.mkdir(parents=True, exist_ok=True)
         file.replace(self.destination.resolve())
 
 
@@ -97,28 +98,28 @@ def seal_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
 @contextlib.contextmanager
 def staging(destination: StrPath, *, single_file: bool = False) -> Iterator[Staging]:
     """Check the destination before any long work, and remove the work folder afterwards."""
-    from filelock import FileLock
-
     destination = Path(destination)
     target = destination.resolve()
-    # Missing parents are made only on success.
-    parent = next(folder for folder in (*target.parents, target) if folder.exists())
-    prefix = f".{target.name}.ovdeploy-"
-    try:
-        _clear_abandoned(parent, prefix, target)
-        if not single_file:
-            check_replaceable(destination)
-        elif target.is_dir():
-            raise InputError(f"{destination} is a folder; name a file to write.")
-        root = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-    except OSError as error:
-        raise InputError(f"Cannot write {destination}: {error.strerror}. Choose another output.") from error
-    try:
-        with FileLock(root / "lock"):
-            (root / "started").touch()
+    with contextlib.ExitStack() as scope:
+        try:
+            clear_abandoned(target.parent, target.name)
+            if not single_file:
+                check_replaceable(destination)
+            elif target.is_dir():
+                raise InputError(f"{destination} is a folder; name a file to write.")
+            root = scope.enter_context(work_folder(target))
+        except OSError as error:
+            advice = "Free some space, or choose" if error.errno in _FAILED_WRITES else "Choose"
+            raise InputError(f"Cannot write {destination}: {error.strerror}. {advice} another output.") from error
+        try:
             yield Staging(destination, root)
-    finally:
-        _discard(root, target)
+        except OSError as error:
+            # A failed write names no file, or one in a folder that the user never sees.
+            named = str(error.filename2 or error.filename or root)
+            if error.errno in _FAILED_WRITES and Path(named).is_relative_to(root):
+                error.filename = str(destination)
+                del error.filename2
+            raise
 
 
 def write_file(destination: StrPath, content: bytes) -> None:
@@ -133,8 +134,9 @@ def check_replaceable(destination: Path) -> None:
         return
     if not destination.is_dir():
         raise InputError(f"{destination} is a file, and the output is a folder. Choose another with -o.")
-    present = {path.name for path in destination.iterdir()} - _DESKTOP_LITTER
-    foreign = sorted(present - _own_files(destination))
+    foreign = _foreign_files(destination)
+    # Another run may have published between the listing and the reading of the manifest.
+    foreign = foreign and _foreign_files(destination)
     if foreign:
         raise InputError(
             f"{destination} holds files that ovdeploy did not write ({first_few(foreign)}), so it will "
@@ -142,29 +144,20 @@ def check_replaceable(destination: Path) -> None:
         )
 
 
-def _own_files(folder: Path) -> set[str]:
+def _foreign_files(folder: Path) -> list[str]:
+    present = {path.name for path in folder.iterdir()} - _DESKTOP_LITTER
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        stored = json.loads(_manifest_in(folder) or b"")
+        if stored["format"] == FORMAT:
+            present -= {MANIFEST_FILE, *stored["hashes"]}
+    return sorted(present)
+
+
+def _manifest_in(folder: Path) -> bytes | None:
     try:
-        stored = json.loads((folder / MANIFEST_FILE).read_bytes())
-        return {MANIFEST_FILE, *stored["hashes"]} if stored["format"] == FORMAT else set()
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
-
-
-def _clear_abandoned(parent: Path, prefix: str, target: Path) -> None:
-    """Remove the work folders of killed runs. A live run holds its folder's lock."""
-    from filelock import FileLock
-
-    for started in parent.glob(glob.escape(prefix) + "*/started"):
-        with contextlib.suppress(OSError):
-            with FileLock(started.parent / "lock", timeout=0):
-                pass
-            _discard(started.parent, target)
-
-
-def _discard(root: Path, target: Path) -> None:
-    if (root / "previous").exists() and not target.exists():
-        (root / "previous").rename(target)
-    shutil.rmtree(root, ignore_errors=True)
+        return (folder / MANIFEST_FILE).read_bytes()
+    except OSError:
+        return None
 
 
 def _flush(path: Path) -> None:
@@ -173,7 +166,7 @@ def _flush(path: Path) -> None:
 
 
 def _replace_in_two_steps(new: Path, target: Path, previous: Path) -> None:
-    # If this stops in between, _discard puts the previous bundle back, in this run or the next.
+    # If this stops in between, the previous bundle is put back when the work folder goes, in this run or the next.
     target.rename(previous)
     new.rename(target)
 

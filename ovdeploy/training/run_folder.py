@@ -15,12 +15,15 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.publishing import write_file
+from ovdeploy.bundle.work_folders import clear_abandoned
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
-from ovdeploy.errors import InputError, first_few
+from ovdeploy.errors import InputError, OvdeployError, first_few, note_kept
 
 LAST, BEST, HISTORY = f"last{SUFFIX}", f"best{SUFFIX}", "history.csv"
-_MARKER = ".ovdeploy-run"
+# A search keeps its journal where training keeps these.
+STUDY = "study.jsonl"
+_MARKER, _LOCK = ".ovdeploy-run", ".lock"
 
 
 @dataclass(frozen=True)
@@ -66,22 +69,36 @@ def claimed(path: Path) -> Iterator[None]:
     if path.is_file() or (path.exists() and any(path.iterdir()) and not (path / _MARKER).exists()):
         held = first_few(child.name for child in path.iterdir()) if path.is_dir() else "a file"
         raise InputError(f"{path} holds what ovdeploy did not write ({held}). Move it, or choose another folder.")
-    path.mkdir(parents=True, exist_ok=True)
-    (path / _MARKER).touch()
-    lock = FileLock(path / ".lock", timeout=0)
+    lock = FileLock(path / _LOCK, timeout=0)
     try:
+        path.mkdir(parents=True, exist_ok=True)
+        (path / _MARKER).touch()
         lock.acquire()
     except Timeout as error:
         raise InputError(f"Another run is using {path}. Wait for it, or choose another output with -o.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write in {path}: {error.strerror}. Choose another folder.") from error
+    found = _progress_in(path)
     try:
+        clear_abandoned(path)
         yield
+    except BaseException as error:
+        is_refusal = isinstance(error, OvdeployError) and not isinstance(error.__cause__, OSError)
+        # What an earlier run left is not this one's to go on from.
+        if not is_refusal and _progress_in(path) - found:
+            note_kept(error, path)
+        raise
     finally:
         lock.release()
-        if {child.name for child in path.iterdir()} <= {_MARKER, ".lock"}:
-            with contextlib.suppress(OSError):
-                for name in (_MARKER, ".lock"):
+        with contextlib.suppress(OSError):
+            if {child.name for child in path.iterdir()} <= {_MARKER, _LOCK}:
+                for name in (_LOCK, _MARKER):
                     (path / name).unlink(missing_ok=True)
                 path.rmdir()
+
+
+def _progress_in(path: Path) -> set[tuple[str, int]]:
+    return {(name, (path / name).stat().st_mtime_ns) for name in (LAST, BEST, STUDY) if (path / name).exists()}
 
 
 def set_aside(path: Path, names: Sequence[str] = (LAST, BEST, HISTORY)) -> None:

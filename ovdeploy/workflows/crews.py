@@ -19,6 +19,7 @@ import psutil
 import torch
 
 from ovdeploy import journal
+from ovdeploy.bundle.work_folders import clear_abandoned, scratch_folder
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
 from ovdeploy.training.team import Team
 from ovdeploy.workflows.workers import LAUNCHERS, open_workers, packed
@@ -47,12 +48,12 @@ class Crew:
             with _on_cores(shares[0] if self.cores else None):
                 return work(job, Team(), contextlib.nullcontext)
         content = packed((work, job))
-        with (
-            tempfile.TemporaryDirectory(prefix=".ovdeploy-", dir=near, ignore_cleanup_errors=True) as folder,
-            open_workers(launcher, len(shares) - 1) as workers,
-        ):
+        with scratch_folder(near) as folder, contextlib.ExitStack() as scope:
+            # The other processes end by being killed, which may leave their work folders.
+            scope.callback(clear_abandoned, near)
+            workers = scope.enter_context(open_workers(launcher, len(shares) - 1))
             seats = [
-                _Seat(Team(rank, len(shares), rank), Path(folder).absolute(), cores if workers.are_local else None)
+                _Seat(Team(rank, len(shares), rank), folder, cores if workers.are_local else None)
                 for rank, cores in enumerate(shares)
             ]
             helpers = [workers.submit(seat.team.rank, _help, content, seat) for seat in seats[1:]]
@@ -106,6 +107,8 @@ class _Seat:
 def _help(content: bytes, seat: _Seat) -> None:
     # Only what the leader of this very run pickled is ever unpickled.
     work, job = pickle.loads(content)
+    # This process may end by being killed, so its temporary files go where the leader removes them.
+    tempfile.tempdir = str(seat.folder)
     with journal.muted():
         work(job, seat.team, seat.joined)
 

@@ -5,7 +5,8 @@ The digits were collected and labelled by E. Alpaydin and C. Kaynak (UCI Machine
 
 from __future__ import annotations
 
-import shutil
+import contextlib
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from ovdeploy import journal
+from ovdeploy.bundle.publishing import write_file
+from ovdeploy.bundle.work_folders import is_work_folder, scratch_folder
 from ovdeploy.errors import InputError
 from ovdeploy.workflows import digits_cnn
 
@@ -44,33 +47,43 @@ def prepare_demo(folder: Path) -> DemoFiles:
     ]
     order = np.random.default_rng(0).permutation(len(images))
     training, unseen = order[:_TRAINING_SAMPLES], order[_TRAINING_SAMPLES:]
-    for index in unseen:
-        path = folder / "data" / str(digits.target[index]) / f"{index:04}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        images[index].save(path)
+    _write_images(folder / "data", {Path(str(digits.target[i]), f"{i:04}.png"): images[i] for i in unseen})
     pixels = torch.tensor(np.stack([np.asarray(images[index]) for index in training]))[:, None] / 255
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = _train(pixels, torch.tensor(digits.target[training]))
-    torch.save(model.state_dict(), folder / "model.pth")
-    shutil.copyfile(digits_cnn.__file__, folder / "digits_cnn.py")
+    torch.save(model.state_dict(), weights := io.BytesIO())
+    write_file(folder / "model.pth", weights.getvalue())
+    write_file(folder / "digits_cnn.py", Path(digits_cnn.__file__).read_bytes())
     return DemoFiles(folder / "model.pth", f"{folder / 'digits_cnn.py'}:digits_cnn", folder / "data")
 
 
 def _claim(folder: Path) -> None:
     marker = folder / _MARKER
     is_ours = marker.is_file() and marker.read_bytes().startswith(_HEADING.encode())
-    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not is_ours):
+    if folder.is_file() or (folder.exists() and not all(map(is_work_folder, folder.iterdir())) and not is_ours):
         raise InputError(f"{folder} exists, and the demo did not write it. Choose another folder with -o.")
-    folder.mkdir(parents=True, exist_ok=True)
-    marker.write_text(
+    steps = (
         f"{_HEADING} To repeat its steps in this folder:\n\n"
         f"ovdeploy export model.pth --arch digits_cnn.py:digits_cnn --input-shape 1,1,{SIZE},{SIZE}\n"
         "ovdeploy quantize --drop 0.01\n"
         "ovdeploy benchmark model.ov model.int8.ov\n"
-        "ovdeploy predict model.int8.ov data/7\n",
-        encoding="utf-8",
+        "ovdeploy predict model.int8.ov data/7\n"
     )
+    write_file(marker, steps.encode())
+
+
+def _write_images(folder: Path, images: dict[Path, Image.Image]) -> None:
+    """A new folder appears whole. In an earlier demo's, each image is replaced whole."""
+    with scratch_folder(folder.parent) as drafts:
+        for name, image in images.items():
+            (drafts / name).parent.mkdir(exist_ok=True)
+            image.save(drafts / name)
+        with contextlib.suppress(OSError):
+            drafts.rename(folder)
+        for name in images if drafts.exists() else ():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (drafts / name).replace(folder / name)
 
 
 def _train(pixels: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:

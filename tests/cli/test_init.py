@@ -6,7 +6,7 @@ from pathlib import Path
 import typer
 
 import tiny
-from ovdeploy_cli.main import app
+from ovdeploy_cli.app import app
 
 FILE = Path("ovdeploy.toml")
 

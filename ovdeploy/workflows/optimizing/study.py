@@ -17,11 +17,12 @@ from optuna.trial import TrialState
 import ovdeploy
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.results import jsonable
+from ovdeploy.training.run_folder import STUDY
 from ovdeploy.workflows.optimizing.records import Candidate
 from ovdeploy.workflows.optimizing.space import Space
 
 FORMAT_VERSION = 1
-FILE, MODELS, _NAME, _RECORD = "study.jsonl", "candidates", "ovdeploy", "candidate"
+FILE, MODELS, _NAME, _RECORD = STUDY, "candidates", "ovdeploy", "candidate"
 SAMPLERS = {"tpe": "TPESampler", "random": "RandomSampler", "gp": "GPSampler", "qmc": "QMCSampler"}
 # So many trials are placed by reasoning before a sampler has anything to learn from.
 GUIDED_TRIALS = 3
@@ -32,6 +33,8 @@ class Study:
     def __init__(self, folder: Path, sampler: str = "tpe", seed: int = 0) -> None:
         """The folder must be claimed: whatever a killed run left half-written is removed."""
         self.folder, file = folder, folder / FILE
+        # A finished trial never changes, so its record is parsed once.
+        self._finished: dict[int, Candidate] = {}
         Path(f"{file}.lock").unlink(missing_ok=True)
         if file.exists() and not (content := file.read_bytes()).endswith(b"\n"):
             with file.open("rb+") as journal_file:
@@ -68,8 +71,10 @@ class Study:
 
     @property
     def candidates(self) -> list[Candidate]:
-        finished = (trial for trial in self._study.trials if trial.state.is_finished())
-        return [Candidate.from_json(trial.user_attrs[_RECORD]) for trial in finished if trial.user_attrs.get(_RECORD)]
+        for trial in self._study.get_trials(deepcopy=False):
+            if trial.number not in self._finished and trial.state.is_finished() and trial.user_attrs.get(_RECORD):
+                self._finished[trial.number] = Candidate.from_json(trial.user_attrs[_RECORD])
+        return [self._finished[number] for number in sorted(self._finished)]
 
     @property
     def trials(self) -> list[Candidate]:
