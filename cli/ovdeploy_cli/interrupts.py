@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -64,8 +65,12 @@ def allowed() -> Iterator[None]:
 
 
 def leave(status: int) -> NoReturn:
-    """Service managers and schedulers expect a process to die of the signal that they sent."""
-    if status == INTERRUPTED and _received and _received != signal.SIGINT:
+    if status == INTERRUPTED and _received == signal.SIGINT:
+        # Otherwise a second Ctrl-C changes the status, and collecting torch's objects takes another second.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        gc.freeze()
+    elif status == INTERRUPTED and _received:
+        # Service managers and schedulers expect a process to die of the signal that they sent.
         signal.signal(_received, signal.SIG_DFL)
         signal.raise_signal(_received)
     sys.exit(status)
@@ -75,9 +80,16 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
     global _received, _was_raised
     _received = _received or number
     is_clearing_up = _was_raised and sys.exception() is not None
-    if _is_allowed and not is_clearing_up:
+    if _is_allowed and not is_clearing_up and not _is_starting_a_package(frame):
         _was_raised = True
         raise KeyboardInterrupt
+
+
+def _is_starting_a_package(frame: FrameType | None) -> bool:
+    """That is where native parts are set up, and torch's abort the process if an exception passes through them."""
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.endswith("__init__.py")
 
 
 def _insist(reader: socket.socket, numbers: list[int], stderr: int) -> None:
@@ -86,7 +98,7 @@ def _insist(reader: socket.socket, numbers: list[int], stderr: int) -> None:
         pass
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
-        time.sleep(0.1)
+        time.sleep(0.05)
         _thread.interrupt_main(signal.Signals(number))
     with contextlib.suppress(OSError):
         os.write(stderr, f"\n{MESSAGE} The next run removes this one's work folder.\n".encode())

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column
 
 import ovdeploy
 from ovdeploy import journal
@@ -20,6 +21,7 @@ from ovdeploy_cli.streams import Forgiving, open_log, taken_over
 
 # Off a terminal, lines are not wrapped or cut.
 _UNLIMITED_WIDTH = 10_000
+_BAR_WIDTH = 20
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,14 @@ class _Bars:
     """Shows a bar for each task that is under way, and leaves nothing behind."""
 
     def __init__(self, console: Console) -> None:
+        # A line that the terminal's echo of ^C pushes over the edge could not be erased.
+        room = console.width - len("* ") - len(" 100% 0:00:00") - len("^C ")
+        bar = [BarColumn(_BAR_WIDTH)] if room > 2.5 * _BAR_WIDTH else []
+        title = Column(no_wrap=True, overflow="ellipsis", max_width=max(room - len(bar) * (_BAR_WIDTH + 1), 1))
         self._progress = Progress(
             SpinnerColumn(),
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
+            TextColumn("{task.description}", markup=False, table_column=title),
+            *bar,
             TaskProgressColumn(),
             TimeElapsedColumn(),
             console=console,

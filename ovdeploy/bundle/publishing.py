@@ -134,6 +134,8 @@ def check_replaceable(destination: Path) -> None:
         return
     if not destination.is_dir():
         raise InputError(f"{destination} is a file, and the output is a folder. Choose another with -o.")
+    if not os.access(destination, os.W_OK):
+        raise InputError(f"{destination} is read-only, so it will not be replaced. Choose another output with -o.")
     foreign = _foreign_files(destination)
     # Another run may have published between the listing and the reading of the manifest.
     foreign = foreign and _foreign_files(destination)

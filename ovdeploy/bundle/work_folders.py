@@ -41,8 +41,13 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """An empty folder for what is not kept: in `parent`, or in the system's temporary folder."""
     target = Path(parent or tempfile.gettempdir()).absolute() / "scratch"
     clear_abandoned(target.parent)
-    with work_folder(target) as root:
-        (root / "files").mkdir()
+    with contextlib.ExitStack() as scope:
+        try:
+            root = scope.enter_context(work_folder(target))
+            (root / "files").mkdir()
+        except OSError as error:
+            error.filename = str(target.parent)
+            raise
         yield root / "files"
 
 

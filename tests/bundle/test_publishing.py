@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -82,6 +83,30 @@ def test_a_run_leaves_a_live_runs_work_alone(bundle):
         assert draft.exists()
 
 
+def test_the_later_of_two_runs_on_one_output_says_that_it_replaces_the_other(bundle, caplog):
+    publish(bundle, "out.ov", "earlier")
+    with staging("out.ov") as slow:
+        publish(bundle, "out.ov", "quick")
+        assert "Another command" not in caplog.text
+        slow.publish(Path(shutil.copytree(bundle.path, slow.root / "slow")))
+    assert "Another command wrote out.ov while this one ran" in caplog.text
+
+
+def test_a_reader_is_told_that_the_bundle_was_replaced_and_not_damaged(bundle):
+    opened = publish(bundle, "out.ov", "first")
+    publish(bundle, "out.ov", "second")
+    with pytest.raises(ovdeploy.InputError, match="replaced by a newer bundle"):
+        opened.read_file("note.txt")
+
+
+def test_a_read_only_bundle_is_refused_before_the_work(bundle_copy, monkeypatch):
+    bundle_copy.chmod(0o555)
+    # Root may write anywhere.
+    monkeypatch.setattr(os, "access", lambda path, _: bool(Path(path).stat().st_mode & 0o200))
+    with pytest.raises(ovdeploy.InputError, match=r"copy\.ov is read-only"), staging(bundle_copy):
+        pytest.fail("The work began")
+
+
 def test_a_bundle_holds_no_absolute_path_and_works_after_a_move(quantized, bundle, store):
     for source in (bundle, quantized.bundle):
         for file in source.path.iterdir():
@@ -98,3 +123,10 @@ def test_a_full_disk_is_an_os_error_and_no_bug(bundle):
     Path("model.bin").symlink_to("/dev/full")
     with pytest.raises(OSError, match="disk may be full"):
         save_ir(bundle.read_model(), Path())
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_failed_write_names_the_output():
+    with pytest.raises(OSError, match=r"No space left on device: 'out\.ov'$"), staging("out.ov") as stage:
+        (stage.root / "draft").symlink_to("/dev/full")
+        (stage.root / "draft").write_text("x")

@@ -131,7 +131,9 @@ def test_a_killed_run_resumes_to_the_same_weights(cli, command, job):
 def test_ctrl_c_keeps_the_last_and_the_best_and_a_new_run_sets_them_aside(cli, job):
     Path("interrupt").touch()
     run = ["finetune", *job, "--min-epochs", 3, "--policy", "plugins.py:Saboteur", "-o", "out.ov"]
-    assert cli(*run).status == 130
+    stopped = cli(*run)
+    assert stopped.status == 130
+    assert "The progress so far is in out.training. Repeat the command with --resume" in stopped.err
     assert training.is_compressed("out.training/best.safetensors")
     last = Path("out.training/last.safetensors").read_bytes()
     assert cli("finetune", *job, "-o", "out.ov").status == 0

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
@@ -30,10 +31,13 @@ def demo(
     )
     result = ovdeploy.quantize(bundle, files.data, drop=0.01)
     images = [min((files.data / digit).iterdir()) for digit in "379"]
+    timed = ovdeploy.benchmark(bundle, result.bundle, seconds=1.5)
+    # Without their folder, the names fit on a terminal's line.
+    rows = tuple(dataclasses.replace(row, model=Path(row.model).name) for row in timed.results)
     steps = {
         "export": exported(bundle),
         "quantize": quantized(result),
-        "benchmark": benchmarked(ovdeploy.benchmark(bundle, result.bundle, seconds=1.5)),
+        "benchmark": Report(timed.to_dict(), benchmarked(dataclasses.replace(timed, results=rows)).view),
         "predict": predicted(ovdeploy.predict(result.bundle, images, top_k=2)),
     }
     views = [part for report in steps.values() for part in (report.view, plain(""))]
