@@ -38,7 +38,7 @@ def names_code(text: str) -> bool:
 def import_named(spec: str) -> Any:
     """The object named by `path/file.py:name` or `package.module:name`."""
     where, _, name = spec.rpartition(":")
-    if not where or not name:
+    if not where or not name or spec.endswith(".py"):
         raise InputError(f"'{spec}' names no code: write path/file.py:name or package.module:name.")
     if where.endswith(".py") and not Path(where).is_file():
         raise InputError(f"{where} does not exist; '{spec}' needs it.")

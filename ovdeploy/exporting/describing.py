@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,10 +15,10 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.signature import Signature
 from ovdeploy.checkpoints.conventions import Conventions
 from ovdeploy.data.dataset import Sample
+from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data
-from ovdeploy.data.text_files import read_text
-from ovdeploy.errors import InputError, gist
+from ovdeploy.errors import InputError, first_few
 from ovdeploy.exporting.image_input import settle_preprocessing
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.runtime.encoding import Encoder
@@ -38,14 +36,13 @@ def draft_manifest(signature: Signature, conventions: Conventions, options: Conv
     )
     count, given = manifest.class_count, options.get("labels")
     if given is not None:
-        labels = _read_labels(Path(given)) if isinstance(given, str | os.PathLike) else tuple(map(str, given))
+        labels = read_labels(Path(given)) if isinstance(given, str | os.PathLike) else tuple(map(str, given))
         if count not in (None, len(labels)):
             raise InputError(f"There are {len(labels)} labels, and the model has {count} classes.")
         return dataclasses.replace(manifest, labels=labels)
     if conventions.labels and count in (None, len(conventions.labels)):
         if conventions.guessed:
-            usual = f"{len(conventions.labels)} classes are the usual ones, from '{conventions.labels[0]}' on"
-            journal.assume(f"the {usual} (--labels names others)")
+            journal.assume(f"the classes are {first_few(conventions.labels, 3)} (--labels names others)")
         return dataclasses.replace(manifest, labels=conventions.labels, label_ids=conventions.label_ids)
     return manifest
 
@@ -65,23 +62,3 @@ def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Se
     with contextlib.ExitStack() as scope:
         samples = list(dataset.stored(scope, _CHECK_SAMPLES))
     return samples, dataclasses.replace(manifest, labels=manifest.labels or dataset.class_names)
-
-
-def _read_labels(path: Path) -> tuple[str, ...]:
-    """One name a line, a JSON list, or a JSON object from index to name or from name to index."""
-    text = read_text(path)
-    if path.suffix.lower() != ".json":
-        lines = [line.strip() for line in text.splitlines() if line.strip()]
-        numbered = [re.fullmatch(rf"{index}[\s:,]+(.+)", line) for index, line in enumerate(lines)]
-        return tuple(match[1] for match in numbered if match) if all(numbered) else tuple(lines)
-    try:
-        stored = json.loads(text)
-        if isinstance(stored, dict):
-            is_by_name = all(isinstance(value, int) for value in stored.values())
-            by_index = {v: k for k, v in stored.items()} if is_by_name else {int(k): v for k, v in stored.items()}
-            stored = [by_index[index] for index in range(len(stored))]
-        return tuple(str(label[-1] if isinstance(label, list) else label) for label in stored)
-    except (ValueError, KeyError, TypeError, IndexError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not a list of labels, or a map of them by index from 0 ({gist(error)})."
-        ) from error

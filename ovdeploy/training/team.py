@@ -7,6 +7,7 @@ import datetime
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -34,9 +35,12 @@ class Team:
         return cls(*(int(os.environ.get(name, "0")) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
 
     @contextlib.contextmanager
-    def joined(self, meeting_point: str) -> Iterator[Team]:
+    def joined(self, meeting_point: Path | None) -> Iterator[Team]:
+        """They meet in a file, or else where torchrun's variables say."""
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
-        distributed.init_process_group(backend, meeting_point, _PATIENCE, self.size, self.rank)
+        # Not a file:// address, in which torch misreads spaces and accents.
+        store = distributed.FileStore(str(meeting_point), self.size) if meeting_point else None
+        distributed.init_process_group(backend, None, _PATIENCE, self.size, self.rank, store)
         try:
             yield self
         finally:

@@ -42,7 +42,7 @@ class Crew:
         if team := Team.from_torchrun():
             if len(shares) > 1:
                 raise InputError("torchrun has started the processes already; leave out --processes and --cores.")
-            with team.joined("env://"):
+            with team.joined(None):
                 return team.agree(work(job, team, contextlib.nullcontext))
         if len(shares) == 1:
             with _on_cores(shares[0] if self.cores else None):
@@ -100,7 +100,7 @@ class _Seat:
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
         self.ready.touch()
-        with _on_loopback(bool(self.cores)), self.team.joined((self.folder / "store").as_uri()), _on_cores(self.cores):
+        with _on_loopback(bool(self.cores)), self.team.joined(self.folder / "store"), _on_cores(self.cores):
             yield
 
 

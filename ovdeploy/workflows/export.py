@@ -17,6 +17,7 @@ from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.job import Exported, Job
 from ovdeploy.exporting.options import ExportOptions
+from ovdeploy.imports import HUBS
 from ovdeploy.results import jsonable
 from ovdeploy.workflows.defaults import is_data_path, output_for
 from ovdeploy.workflows.models import check_options, is_graph
@@ -80,6 +81,10 @@ def _convert(model: Any, job: Job) -> tuple[Exported, str | None]:
         from ovdeploy.exporting.from_graph import export_graph
 
         return export_graph(Path(model), job), None
+    is_file = isinstance(model, str | os.PathLike) and not os.fspath(model).startswith(HUBS)
+    if is_file and not Path(model).exists():
+        # Said before the seconds that importing torch takes.
+        raise InputError(f"{model} does not exist.")
     with journal.task("Loading PyTorch"), journal.quiet():
         from ovdeploy.checkpoints.loading import load_model
         from ovdeploy.exporting.from_torch import export_torch
