@@ -44,6 +44,7 @@ def load(name: str, arguments: Mapping[str, Any], weights: Weights | None = None
         except OvdeployError:
             raise
         except Exception as error:
+            _require_backbone_library(error, name)
             raise InputError(f"transformers cannot load {name}: {gist(error)}.") from error
         if report["missing_keys"]:
             raise InputError(
@@ -71,9 +72,15 @@ def build_empty(name: str, arguments: Mapping[str, Any]) -> TorchModel:
                 raise TypeError(f"{kind.__name__} is not a model")
             module = kind(config)
         except Exception as error:
+            _require_backbone_library(error, name)
             raise InputError(f"transformers cannot build {name}: {gist(error)}. Name it with --arch.") from error
     module.config.use_cache = False
     return TorchModel(module, name, arguments=arguments)
+
+
+def _require_backbone_library(error: Exception, name: str) -> None:
+    if isinstance(error, ImportError) and "timm" in str(error):
+        import_extra("timm", "timm", f"The backbone of {name}")
 
 
 def _without_implementations(table: dict[str, Any]) -> dict[str, Any]:
@@ -81,15 +88,7 @@ def _without_implementations(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _conventions(transformers: Any, name: str, module: Any) -> Conventions:
-    kind, config = type(module).__name__, module.config
-    task = "other"
-    outputs: tuple[str, ...] | None = None
-    if kind.endswith(("ForImageClassification", "ForSequenceClassification")):
-        task, outputs = "classification", ("logits",)
-    elif kind.endswith("ForSemanticSegmentation"):
-        task, outputs = "segmentation", ("logits",)
-    elif kind.endswith("ForObjectDetection"):
-        task, outputs = "detection", ("logits", "pred_boxes")
+    config, (task, outputs) = module.config, _task_and_outputs(module)
     names = {int(index): str(label) for index, label in config.id2label.items()} if task != "other" else {}
     labels = tuple(names.get(index, str(index)) for index in range(max(names, default=-1) + 1))
     if all(label == f"LABEL_{index}" for index, label in enumerate(labels)):
@@ -113,6 +112,30 @@ def _conventions(transformers: Any, name: str, module: Any) -> Conventions:
         journal.log.info("No preprocessing: %s", gist(error))
         journal.warn("The model comes without a usable tokenizer or image processor.")
     return conventions
+
+
+def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:
+    kind, config = type(module).__name__, module.config
+    if kind.endswith(("ForImageClassification", "ForSequenceClassification")):
+        if getattr(config, "problem_type", None) == "multi_label_classification":
+            journal.warn(
+                f"{kind} scores each label by itself, and predict gives a softmax over all of them. For each "
+                "label's own probability, call the Predictor for the logits and take their sigmoid."
+            )
+        return "classification", ("logits",)
+    if kind.endswith("ForSemanticSegmentation"):
+        return "segmentation", ("logits",)
+    if not kind.endswith("ForObjectDetection"):
+        return "other", None
+    head = getattr(module, "class_labels_classifier", None)
+    if getattr(head, "out_features", None) == config.num_labels + 1:
+        return "detection", ("logits", "pred_boxes")
+    # Such as RT-DETR. Read as DETR's, its scores would be wrong and its last class lost.
+    journal.warn(
+        f"{kind} has no 'no object' class, as DETR has, so predict and mAP cannot read its outputs. The Predictor "
+        "gives the tensors. For boxes, name a wrapper that returns boxes, scores and labels with --arch."
+    )
+    return "other", ("logits", "pred_boxes")
 
 
 def _with_tokenizer(conventions: Conventions, tokenizer: Any, module: Any) -> Conventions:

@@ -12,11 +12,10 @@ from ovdeploy.bundle.signature import Array, Tensors
 from ovdeploy.data.dataset import Sample
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.metric import Metric
-from ovdeploy.evaluation.metrics import true_class
-from ovdeploy.runtime.predictions import class_scores, detections, first_output, softmax
+from ovdeploy.evaluation.readings import chooses_a_class, confident_objects, true_class
+from ovdeploy.runtime.predictions import class_map, class_scores, first_output, softmax
 
 _POINTS = 256
-_CONFIDENT = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,13 +29,11 @@ class Answer:
 
 def answer_of(manifest: Manifest, metric: Metric, outputs: Tensors, sample: Sample) -> Answer:
     if manifest.task == "detection":
-        found = detections(outputs, sample.geometry)
-        return Answer(sample.name, found.classes[found.scores >= _CONFIDENT])
-    if manifest.task == "segmentation" and manifest.labels:
+        return Answer(sample.name, confident_objects(outputs, sample).classes)
+    if manifest.task == "segmentation" and chooses_a_class(manifest):
         planes = first_output(outputs)[0]
         points = _spread_over(planes.reshape(len(planes), -1))
-        is_binary, threshold = len(points) == 1, 0.5 if manifest.probabilities else 0
-        return Answer(sample.name, (points[0] > threshold if is_binary else points.argmax(0)).astype(np.int32))
+        return Answer(sample.name, class_map({"points": points[None]}, manifest))
     # A regressor's outputs have the shape of class scores, so only the labels or the metric tell them apart.
     if manifest.task != "classification" or not (manifest.labels or metric.is_share):
         return Answer(sample.name, _spread_over(first_output(outputs).ravel()).astype(np.float32))

@@ -109,6 +109,10 @@ def _round_up(count: float) -> int:
     return int(math.ceil(count / step) * step)
 
 
+def format_metric(name: str) -> str:
+    return {"agreement": "agreement with the float model", "map": "mAP", "miou": "mIoU"}.get(name, name)
+
+
 def format_value(value: float, is_share: bool) -> str:
     return f"{value:.2%}" if is_share else f"{value:.4g}"
 

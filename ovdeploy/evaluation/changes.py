@@ -10,8 +10,10 @@ import numpy as np
 
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.evaluation.answers import Answer
+from ovdeploy.evaluation.readings import CONFIDENT
 
 _CLASSES, _SAMPLES = 10, 12
+_NOTABLE_SHARE, _NOTABLE_OBJECTS = 0.15, 20
 Pairs = Sequence[tuple[Answer, Answer]]
 
 
@@ -62,6 +64,17 @@ def changes_between(pairs: Pairs, manifest: Manifest) -> Changes:
     if manifest.task == "detection":
         return _in_objects(pairs, label)
     return _in_pixels(_alike(pairs), label)
+
+
+def doubt_about_objects(pairs: Pairs) -> str | None:
+    """mAP goes by the order of scores, so it hardly sees a detector that has become bolder or shyer all round."""
+    before, after = (sum(answer.values.size for answer in side) for side in zip(*pairs, strict=True))
+    if abs(after - before) < max(_NOTABLE_SHARE * before, _NOTABLE_OBJECTS):
+        return None
+    return (
+        f"The result finds {after:,} objects with a score of {CONFIDENT} or more, where the float model finds "
+        f"{before:,}. The metric hardly shows that: look at 'predict --draw', and choose your threshold anew."
+    )
 
 
 def _alike(pairs: Pairs) -> Pairs:

@@ -10,10 +10,11 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Objects, Sample
-from ovdeploy.errors import InputError, choose
+from ovdeploy.errors import InputError, choose, first_few
 from ovdeploy.evaluation.metric import Metric
-from ovdeploy.evaluation.metrics import BUILT_IN, is_one_hot
+from ovdeploy.evaluation.metrics import BUILT_IN
 from ovdeploy.evaluation.own_metrics import own_metric
+from ovdeploy.evaluation.readings import chooses_a_class, exit_names, has_one_score, is_one_hot
 from ovdeploy.imports import import_named
 
 # Enough to tell labels of 0 and 1 from numbers to regress.
@@ -28,14 +29,40 @@ def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, l
         metric = BUILT_IN[choose("metric", "top1" if name.lower() == "accuracy" else name, BUILT_IN)](manifest)
         if lower_is_better and metric.higher_is_better:
             raise InputError(f"--lower-is-better is for your own metric; for {metric.name}, higher is better.")
-        outputs = manifest.signature.outputs
-        if len(outputs) > 1 and not metric.imitate and manifest.task != "detection":
-            journal.assume(f"the labels are for the first output, '{outputs[0].name}'; the others are not judged")
+        _tell_what_is_not_judged(metric, manifest)
     else:
         metric = own_metric(wanted, manifest, lower_is_better=lower_is_better)
     if some[0].target is None and not metric.imitate:
         raise InputError(f"The metric {metric.name} needs labels, and the data has none.")
     return metric
+
+
+def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> Metric | None:
+    """For a model that is scored by itself. None where the data has no labels, and no metric was asked for."""
+    if wanted is None and some[0].target is None:
+        return None
+    metric = resolve_metric(wanted, manifest, some)
+    if metric.imitate:
+        raise InputError("Agreement is between two models: see 'ovdeploy quantize' and 'ovdeploy compare'.")
+    return metric
+
+
+def _tell_what_is_not_judged(metric: Metric, manifest: Manifest) -> None:
+    names, exits = [spec.name for spec in manifest.signature.outputs], exit_names(manifest)
+    if len(names) == 1 or manifest.task == "detection":
+        return
+    if metric.imitate:
+        others = [name for name in names[1:] if name not in exits]
+        if others and chooses_a_class(manifest):
+            journal.assume(f"agreement is on the classes, so nothing judges {first_few(others)}")
+    elif len(exits) > 1 and metric.is_share:
+        journal.warn(
+            f"Of {len(exits)} outputs with class scores, only the first, '{exits[0]}', is judged, as predict answers "
+            f"with it. If they are exits, that is the earliest: to judge '{exits[-1]}', make forward return it first. "
+            "'evaluate --exit-thresholds' scores each exit, and 'quantize --metric agreement' holds all to the budget."
+        )
+    else:
+        journal.assume(f"the labels are for the first output, '{names[0]}'; the others are not judged")
 
 
 def _usual(manifest: Manifest, some: Sequence[Sample]) -> str:
@@ -49,10 +76,10 @@ def _usual(manifest: Manifest, some: Sequence[Sample]) -> str:
     if manifest.task == "segmentation" and (targets[0].dtype.kind in "iub" or is_binary):
         return "miou"
     if manifest.task == "classification":
-        if manifest.signature.outputs[0].shape[1] == 1 and is_binary:
+        if has_one_score(manifest) and is_binary:
             journal.assume("the one output scores class 1 against class 0, since the labels are 0 or 1")
             return "top1"
-        if manifest.signature.outputs[0].shape[1] != 1 and all(t.size == 1 or is_one_hot(t) for t in targets):
+        if not has_one_score(manifest) and all(t.size == 1 or is_one_hot(t) for t in targets):
             return "top1"
     if is_binary:
         raise InputError(

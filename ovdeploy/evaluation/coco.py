@@ -18,12 +18,12 @@ from ovdeploy.bundle.signature import Array, Tensors
 from ovdeploy.data.dataset import Objects, Sample
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.metric import Metric
+from ovdeploy.evaluation.readings import confident_objects
 from ovdeploy.imports import import_extra
 from ovdeploy.runtime.predictions import detections
 
 _MAX_DETECTIONS = 100
 _MATCHES = ("dtScores", "dtMatches", "dtIgnore", "gtIgnore")
-_CONFIDENT = 0.5
 
 
 def mean_average_precision() -> Metric:
@@ -32,12 +32,7 @@ def mean_average_precision() -> Metric:
 
 def detection_agreement() -> Metric:
     """AP at an IoU of 0.5, with the float model's confident boxes as the truth."""
-
-    def confident(outputs: Tensors, sample: Sample) -> Objects:
-        found = detections(outputs, sample.geometry)
-        return Objects(found.boxes[found.scores >= _CONFIDENT], found.classes[found.scores >= _CONFIDENT])
-
-    return _average_precision("agreement", np.array([0.5]), imitate=confident)
+    return _average_precision("agreement", np.array([0.5]), imitate=confident_objects)
 
 
 def _average_precision(name: str, overlaps: Array, imitate: Any = None) -> Metric:
@@ -55,12 +50,8 @@ def _average_precision(name: str, overlaps: Array, imitate: Any = None) -> Metri
             side.createIndex()
         evaluation = cocoeval.COCOeval(*sides, "bbox")
         settings = evaluation.params
-        settings.iouThrs, settings.maxDets, settings.areaRng, settings.areaRngLbl = (
-            overlaps,
-            [limit],
-            [[0, 1e10]],
-            ["all"],
-        )
+        settings.iouThrs, settings.maxDets = overlaps, [limit]
+        settings.areaRng, settings.areaRngLbl = [[0, 1e10]], ["all"]
         evaluation.evaluate()
         return evaluation
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Tensors, format_shape
-from ovdeploy.data.dataset import UNLABELLED, Sample
+from ovdeploy.bundle.signature import Tensors
+from ovdeploy.data.dataset import Sample
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.metrics import true_class
-from ovdeploy.runtime.predictions import class_map, class_scores, first_output
+from ovdeploy.evaluation.readings import labelled_pixels, true_class
+from ovdeploy.runtime.predictions import class_scores
 
 # Beyond this, the matrix has only the classes that occur: all of 21,000 would take gigabytes.
 _ALL_CLASSES_UP_TO = 1000
@@ -50,16 +50,9 @@ class ConfusionCounter:
             self._pairs[true_class(sample, len(scores)), int(scores.argmax())] += 1
 
     def _add_pixels(self, outputs: Tensors, sample: Sample) -> None:
-        self._classes = count = max(first_output(outputs).shape[1], 2)
-        truth = np.asarray(sample.target).squeeze()
-        is_known = (truth >= 0) & ((truth != UNLABELLED) | (count > UNLABELLED))
-        if truth.ndim != 2 or truth.dtype.kind not in "iub" or (truth[is_known] >= count).any():
-            raise InputError(
-                f"A confusion matrix needs a class from 0 to {count - 1} for each pixel; the target of "
-                f"{sample.name} is {format_shape(truth.shape)} {truth.dtype}, up to {truth.max()}."
-            )
-        codes = truth[is_known].astype(np.int64) * count + class_map(outputs, self._manifest, truth.shape)[is_known]
-        totals = np.bincount(codes)
+        truth, predicted, count = labelled_pixels(outputs, sample, self._manifest)
+        self._classes = count
+        totals = np.bincount(truth * count + predicted)
         self._pairs.update({divmod(int(code), count): int(totals[code]) for code in np.flatnonzero(totals)})
 
     def matrix(self, class_names: tuple[str, ...] | None) -> Confusion:

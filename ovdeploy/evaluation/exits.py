@@ -18,6 +18,7 @@ from ovdeploy.bundle.signature import Array, Signature, Tensors
 from ovdeploy.data.dataset import Sample
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.metric import Metric
+from ovdeploy.evaluation.readings import exit_names
 from ovdeploy.runtime.predictions import softmax
 
 
@@ -34,12 +35,10 @@ class ExitScore:
 
 
 class Exits:
-    """The exits are the outputs with as many classes as the first, in order."""
-
     def __init__(self, model: ov.Model, manifest: Manifest, thresholds: float | Sequence[float]) -> None:
-        outputs = manifest.signature.outputs
-        found = {spec.name: index for index, spec in enumerate(outputs) if spec.shape[1:] == outputs[0].shape[1:]}
-        if manifest.task != "classification" or len(found) < 2:
+        outputs, names = manifest.signature.outputs, exit_names(manifest)
+        found = {spec.name: index for index, spec in enumerate(outputs) if spec.name in names}
+        if len(found) < 2:
             raise InputError(
                 "--exit-thresholds needs a model that returns class scores for each exit, the earliest first; this "
                 f"one gives {', '.join(map(str, outputs))}. Make forward return them all, and export again."

@@ -6,34 +6,18 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.signature import Array, Tensors, format_shape
-from ovdeploy.data.dataset import UNLABELLED, Sample
+from ovdeploy.data.dataset import Sample
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.closeness import gaps, unexplained
 from ovdeploy.evaluation.coco import detection_agreement, mean_average_precision
 from ovdeploy.evaluation.metric import Metric
+from ovdeploy.evaluation.readings import chooses_a_class, exit_names, labelled_pixels, true_class
 from ovdeploy.runtime.predictions import class_map, class_scores, first_output
-
-
-def is_one_hot(target: Any) -> bool:
-    return bool(target.size > 1 and np.count_nonzero(target) == 1 and target.sum() == 1)
-
-
-def true_class(sample: Sample, count: int) -> int:
-    target = np.asarray(sample.target)
-    label = target.argmax() if target.size == count and is_one_hot(target) else target
-    if label.size != 1 or label.dtype.kind not in "iubf" or label.item() not in range(count):
-        seen = label.item() if label.size == 1 else f"an array of shape {format_shape(target.shape)}"
-        raise InputError(
-            f"The label of {sample.name} is {seen}; the model's classes are 0 to {count - 1}. "
-            "For regression, pass --metric mse."
-        )
-    return int(label.item())
 
 
 def _top(k: int, manifest: Manifest) -> Metric:
@@ -60,10 +44,7 @@ def _f1(manifest: Manifest) -> Metric:
 
     def value(records: Sequence[tuple[int, int]]) -> float:
         truth, predicted = np.array(records).T
-        size = max(truth.max(), predicted.max()) + 1
-        hits, wanted, given = (
-            np.bincount(side, minlength=size) for side in (truth[truth == predicted], truth, predicted)
-        )
+        hits, wanted, given = _tallies(truth, predicted, max(truth.max(), predicted.max()) + 1)
         return _mean_ratio(2 * hits, wanted + given)
 
     def step(records: Sequence[tuple[int, int]]) -> float:
@@ -78,21 +59,16 @@ def _miou(manifest: Manifest) -> Metric:
     """The mean of each class's intersection over union, pooled over all pixels."""
 
     def overlaps(outputs: Tensors, sample: Sample) -> Array:
-        truth, count = np.asarray(sample.target).squeeze(), max(first_output(outputs).shape[1], 2)
-        is_known = (truth != UNLABELLED) | (count > UNLABELLED)
-        if truth.ndim != 2 or truth.dtype.kind not in "iub" or (truth[is_known] >= count).any():
-            raise InputError(
-                f"The mask of {sample.name} must hold a class from 0 to {count - 1} for each pixel, or {UNLABELLED}."
-            )
-        is_known &= truth >= 0
-        predicted, truth = class_map(outputs, manifest, truth.shape)[is_known], truth[is_known].astype(np.int64)
-        hits, wanted, given = (
-            np.bincount(side, minlength=count) for side in (truth[truth == predicted], truth, predicted)
-        )
+        hits, wanted, given = _tallies(*labelled_pixels(outputs, sample, manifest))
         return np.stack([hits, wanted + given - hits])
 
     _require_task("miou", "segmentation", manifest)
     return Metric("miou", overlaps, lambda records: _mean_ratio(*np.sum(records, 0)))
+
+
+def _tallies(truth: Array, predicted: Array, count: int) -> list[Array]:
+    """For each class: how often it was answered rightly, was the truth, and was answered."""
+    return [np.bincount(side, minlength=count) for side in (truth[truth == predicted], truth, predicted)]
 
 
 def _mean_ratio(parts: Array, wholes: Array) -> float:
@@ -126,15 +102,14 @@ def _error(name: str, power: int, manifest: Manifest) -> Metric:
 def _agreement(manifest: Manifest) -> Metric:
     if manifest.task == "detection":
         return detection_agreement()
-    if manifest.task == "segmentation" and manifest.labels:
+    if manifest.task == "segmentation" and chooses_a_class(manifest):
         return Metric(
             "agreement",
             lambda outputs, sample: float(np.mean(class_map(outputs, manifest) == sample.target)),
             imitate=lambda outputs, _: class_map(outputs, manifest).astype(np.int16),
         )
-    if manifest.task == "classification" and manifest.signature.outputs[0].shape[1:2] != (1,):
-        same_class = _top(1, manifest).record
-        return Metric("agreement", same_class, imitate=lambda outputs, _: class_scores(outputs, manifest).argmax())
+    if chooses_a_class(manifest):
+        return _same_classes(exit_names(manifest))
     return Metric(
         "agreement",
         lambda outputs, sample: gaps(sample.target, outputs),
@@ -142,6 +117,18 @@ def _agreement(manifest: Manifest) -> Metric:
         imitate=lambda outputs, _: outputs,
         step=lambda _: 0.0,
     )
+
+
+def _same_classes(exits: Sequence[str]) -> Metric:
+    """A sample agrees if it keeps its class at every exit."""
+
+    def classes(outputs: Tensors, _: Sample) -> list[int]:
+        return [int(outputs[name].argmax()) for name in exits]
+
+    def agrees(outputs: Tensors, sample: Sample) -> bool:
+        return classes(outputs, sample) == sample.target and not any(np.isnan(outputs[name]).any() for name in exits)
+
+    return Metric("agreement", agrees, imitate=classes)
 
 
 BUILT_IN: dict[str, Callable[[Manifest], Metric]] = {

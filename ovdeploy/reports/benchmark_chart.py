@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ovdeploy.evaluation.budget import format_metric
 from ovdeploy.reports.charts import Axis, Chart, Point, pareto_front
 
 
@@ -20,7 +21,7 @@ def benchmark_chart(rows: Sequence[Mapping[str, Any]]) -> Chart | None:
     accuracy = next(iter(scored.values()))["accuracy"]
     return Chart(
         Axis.over("median latency, milliseconds a sample", [0, *(point.x for point in points)]),
-        Axis.over(accuracy["metric"], [point.y for point in points], is_share=accuracy["is_share"]),
+        Axis.over(format_metric(accuracy["metric"]), [point.y for point in points], is_share=accuracy["is_share"]),
         points,
         pareto_front(points, higher_is_better=accuracy["higher_is_better"]),
         higher_is_better=accuracy["higher_is_better"],

@@ -31,14 +31,10 @@ def write_in_cell(axes: Axes, row: int, column: int, text: str, *, is_dark: bool
     axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour, in_layout=False)
 
 
-def png_bytes(figure: Figure) -> bytes:
+def write_png(destination: StrPath, figure: Figure) -> None:
     content = io.BytesIO()
     # A glyph that the font lacks is a warning.
     with journal.task("Drawing"), journal.quiet():
         resolution = min(_DOTS_PER_INCH, _MAX_PIXELS / max(figure.get_size_inches()))
         figure.savefig(content, format="png", dpi=resolution)
-    return content.getvalue()
-
-
-def write_png(destination: StrPath, figure: Figure) -> None:
-    write_file(destination, png_bytes(figure))
+    write_file(destination, content.getvalue())

@@ -10,7 +10,7 @@ from typing import Any
 from ovdeploy.bundle.folder import is_bundle
 from ovdeploy.bundle.publishing import staging, write_file
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import format_drop, format_value
+from ovdeploy.evaluation.budget import format_drop, format_metric, format_value
 
 _OPENING = b"<!DOCTYPE html>\n<!-- Written by ovdeploy. -->\n"
 # Control characters, and those that turn the direction of text.
@@ -38,6 +38,7 @@ def render(template: str, values: Mapping[str, Any]) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update({name: _or_dash(show) for name, show in _FORMATS.items()})
+    environment.filters["metric"] = format_metric
     try:
         return environment.get_template(template).render(values)
     except jinja2.UndefinedError as error:

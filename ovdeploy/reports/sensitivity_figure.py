@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
+from ovdeploy.evaluation.budget import format_value
 from ovdeploy.reports.figures import BLUE, RED, literal, write_in_cell
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def sensitivity_figure(result: SensitivityResult) -> Figure:
     axes = _bars(figure, layers, drops[:, 1], lost) if result.by == "int8" else _grid(figure, result, drops, lost)
     axes.set_yticks(range(len(layers)), names, fontsize=8)
     axes.set_ylim(len(layers) - 0.5, -0.5)
-    baseline = f"{result.baseline:.2%}" if result.is_share else f"{result.baseline:.4g}"
+    baseline = format_value(result.baseline, result.is_share)
     figure.suptitle(
         f"{literal(result.model)}: {_SUBJECTS.get(result.by, f'{result.by} sparsity')}, one layer at a time\n"
         f"untouched: {metric} {baseline} on {result.samples:,} samples",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ovdeploy.evaluation.budget import format_drop, format_value
+from ovdeploy.evaluation.budget import format_drop, format_metric, format_value
 from ovdeploy.reports.charts import Axis, Chart, Point, pareto_front
 
 Step = Mapping[str, Any]
@@ -55,7 +55,7 @@ def trade_off(step: Step) -> Chart | None:
     title = "milliseconds a sample, at full throughput" if by_throughput else "median latency, milliseconds"
     return Chart(
         Axis.over(title, [0, *(point.x for point in (*ends, *tried))]),
-        Axis.over(step["metric"], levels, is_share=share),
+        Axis.over(format_metric(step["metric"]), levels, is_share=share),
         [*tried, *ends],
         # Candidates share their samples, and the verdict has others: a front across both would mislead.
         pareto_front(tried or ends, higher_is_better=sign > 0),

@@ -15,7 +15,7 @@ from ovdeploy.bundle.signature import format_shape
 from ovdeploy.data.dataset import UNLABELLED, Indexed, shuffled
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.evaluation.metric import Metric
-from ovdeploy.evaluation.metrics import is_one_hot
+from ovdeploy.evaluation.readings import chooses_a_class, is_one_hot
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.imports import import_named
 from ovdeploy.training.distillation import class_logits
@@ -30,11 +30,9 @@ _LABELS_SEEN = 64
 def output_kind(trainee: Trainee, metric: Metric, data: Indexed) -> str:
     """Whether the first output scores classes, as logits or probabilities, or holds other values."""
     manifest, labels = trainee.source.manifest, _some_labels(data)
-    is_single = manifest.signature.outputs[0].shape[1:] == (1,)
     are_classes = manifest.task in ("classification", "segmentation") and metric.name not in ("mse", "mae")
     if metric.imitate:
-        # Agreement compares classes only where its metric does.
-        are_classes = are_classes and not is_single and (manifest.task == "classification" or bool(manifest.labels))
+        are_classes = chooses_a_class(manifest)
     elif manifest.task == "classification":
         classes = range(manifest.class_count or 2)
         are_classes = are_classes and all(y.item() in classes if y.size == 1 else is_one_hot(y) for y in labels)

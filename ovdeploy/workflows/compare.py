@@ -9,9 +9,14 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.signature import Signature
+from ovdeploy.data.batching import stack
+from ovdeploy.data.dataset import Sample
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.budget import format_value
 from ovdeploy.evaluation.parity import TOLERANCES, Parity
-from ovdeploy.exporting.cases import CaseMaker
+from ovdeploy.exporting.cases import Case, CaseMaker
 from ovdeploy.exporting.describing import check_samples
 from ovdeploy.exporting.divergence import LayerDifference, compare_layers
 from ovdeploy.exporting.probing import run_example
@@ -19,6 +24,7 @@ from ovdeploy.exporting.subjects import Subject, graph_subject
 from ovdeploy.exporting.verification import check
 from ovdeploy.results import Result
 from ovdeploy.runtime.onnx_session import OnnxSettings
+from ovdeploy.workflows.defaults import find_data
 from ovdeploy.workflows.models import ModelOptions, check_options, display_name, is_graph
 
 
@@ -52,6 +58,7 @@ def compare(
     """Run any two of a module, a checkpoint, ONNX, IR and a bundle on the same inputs.
 
     `layers` also compares them module by module. The options say how to load a checkpoint.
+    A float and an INT8 model are compared on real samples alone, where `data` or the bundle names some.
     With `backend="onnxruntime"`, each side that has an ONNX form runs under ONNX Runtime, with its options.
     """
     check_options(options)
@@ -83,17 +90,27 @@ def compare(
                 )
         allowed = max(TOLERANCES.get(side.precision, TOLERANCES["int8"]) for side in (reference, other))
         allowed = allowed if tolerance is None else tolerance
-        samples = check_samples(data, guide.encoder(), options)[0] if data is not None else ()
+        # Quantizers' ranges fit real inputs. On made-up ones, the float model is no guide to a sound INT8 model.
+        int8 = [model for model, side in ((first, reference), (second, other)) if side.precision == "int8"]
+        needs_real = len(int8) == 1
+        if data is None and needs_real:
+            samples = _recorded_samples(int8[0], guide, options)
+        else:
+            samples = check_samples(data, guide.encoder(), options)[0] if data is not None else ()
         signature = guide.shared_signature(other if guide is reference else reference)
         with journal.task("Comparing"):
             example = guide.example_for(signature)
             run_example(reference.run, example)
-            cases = CaseMaker(reference.run, signature, example, reference.embedded or other.embedded).make(
-                samples, stress=False
-            )
+            if needs_real and samples:
+                cases = _real_cases(reference, samples, signature)
+            else:
+                maker = CaseMaker(reference.run, signature, example, reference.embedded or other.embedded)
+                cases = maker.make(samples, stress=False)
             parity = check(other.run, cases, allowed)
             worst = next(case.inputs for case in cases if case.name == parity.worst.case)
             differences = compare_layers(reference, other, worst, allowed) if layers else ()
+    if needs_real and not parity.passed:
+        journal.warn(_why_int8_differs(int8[0], on_real_samples=bool(samples)))
     diverging = (layer.module for layer in differences if not layer.match)
     return CompareResult(
         display_name(first),
@@ -105,6 +122,32 @@ def compare(
         None if parity.passed else next(diverging, None),
         "onnxruntime" if session else "openvino",
     )
+
+
+def _recorded_samples(model: Any, guide: Subject, options: ModelOptions) -> Sequence[Sample]:
+    bundle = Bundle(model) if is_graph(model) else None
+    data = find_data(bundle) if bundle and bundle.manifest.data else None
+    try:
+        return () if data is None else check_samples(data, guide.encoder(), options)[0]
+    except InputError as error:
+        journal.note(f"That data cannot be read, so the inputs are made up: {error}")
+        return ()
+
+
+def _real_cases(reference: Subject, samples: Sequence[Sample], signature: Signature) -> list[Case]:
+    feeds = (stack([sample], signature.fixed_batch) for sample in samples)
+    return [Case(f"sample {n} of the data", feed, run_example(reference.run, feed)) for n, feed in enumerate(feeds, 1)]
+
+
+def _why_int8_differs(model: Any, *, on_real_samples: bool) -> str:
+    told = [f"Only {display_name(model)} is quantized, which changes the outputs by design."]
+    if not on_real_samples:
+        told.append("These inputs are made up, and may lie outside its calibrated ranges: --data gives real ones.")
+    step = next(reversed(Bundle(model).manifest.steps), {}) if is_graph(model) else {}
+    if None not in (step.get("baseline"), step.get("achieved")):
+        before, after = (format_value(step[key], step["is_share"]) for key in ("baseline", "achieved"))
+        told.append(f"When it was made, {step['metric']} went from {before} to {after} on {step['samples']:,} samples.")
+    return " ".join([*told, "'ovdeploy evaluate' measures what the change costs."])
 
 
 def _torch_subject(model: Any, guide: Subject | None, options: ModelOptions, scope: contextlib.ExitStack) -> Subject:

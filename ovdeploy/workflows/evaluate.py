@@ -11,14 +11,11 @@ from typing import Any, Unpack
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.data.dataset import Sample
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.choosing import SAMPLES_TO_SEE, resolve_metric
+from ovdeploy.evaluation.choosing import SAMPLES_TO_SEE, accuracy_metric
 from ovdeploy.evaluation.confusion import Confusion, ConfusionCounter
 from ovdeploy.evaluation.exits import Exits, ExitScore
-from ovdeploy.evaluation.metric import Metric
 from ovdeploy.evaluation.referee import with_target
 from ovdeploy.evaluation.sanity import doubt_about
 from ovdeploy.evaluation.scoring import run_over
@@ -88,7 +85,12 @@ def evaluate(
         dataset = dataset if samples is None else some_of(dataset, samples, scope)
         remaining = iter(dataset)
         some = list(itertools.islice(remaining, SAMPLES_TO_SEE))
-        chosen = _metric(metric, exits.manifest if exits else bundle.manifest, some)
+        chosen = accuracy_metric(metric, exits.manifest if exits else bundle.manifest, some)
+        if chosen is None:
+            raise InputError(
+                "evaluate needs labels, and the data has none. Put images in a subfolder for each class, or "
+                "add a 'labels' array or column."
+            )
         engine = (
             OnnxSession.of(bundle, threads=threads, settings=session)
             if session
@@ -123,18 +125,6 @@ def evaluate(
         exits=exits.scores(chosen) if exits else None,
         backend="onnxruntime" if session else "openvino",
     )
-
-
-def _metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> Metric:
-    chosen = resolve_metric(wanted, manifest, some)
-    if chosen.imitate and wanted is not None:
-        raise InputError("Agreement is between two models: see 'ovdeploy quantize' and 'ovdeploy compare'.")
-    if chosen.imitate:
-        raise InputError(
-            "evaluate needs labels, and the data has none. Put images in a subfolder for each class, or "
-            "add a 'labels' array or column."
-        )
-    return chosen
 
 
 def _write(matrix: Confusion, model: str, csv: StrPath | None, plot: StrPath | None) -> None:

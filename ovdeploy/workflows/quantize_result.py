@@ -101,33 +101,38 @@ def _why_slow(times: list[KernelTime], latency_ms: float) -> str:
 
 
 def explain_miss(result: QuantizeResult, stopped: str | None, remedies: Sequence[str] = ()) -> str:
-    drop, allowed, high = (
-        format_drop(v, result.is_share) for v in (result.drop, result.allowed_drop, result.drop_interval[1])
+    drop, allowed, low, high = (
+        format_drop(value, result.is_share) for value in (result.drop, result.allowed_drop, *result.drop_interval)
     )
     baseline, achieved = (format_value(value, result.is_share) for value in (result.baseline, result.achieved))
     missed = (
         f"No candidate met the budget of {allowed}" if math.isfinite(result.allowed_drop) else "No model was finished"
     )
     lines = [
-        f"{missed}, so nothing was written. The best, {result.method}, scores "
+        f"{missed}, so no bundle was written. The best, {result.method}, scores "
         f"{achieved} against {baseline}: a drop of {drop}, and up to {high} at 95%."
     ]
+    advice = ["a larger --drop", *(remedies or _usual_remedies(result))]
+    needed = f"about {result.samples_needed:,} held-out samples" if result.samples_needed else "more data"
+    lacks_samples = result.budget.confidence and result.drop <= result.allowed_drop
+    if lacks_samples:
+        advice = [f"{needed}, so that the upper bound can fit", "a lower --confidence", advice[0]]
     if stopped:
         lines.append(f"It stopped because {stopped}.")
-    advice = ["a larger --drop", "more data, or --calibration-data that is closer to real use"]
-    if remedies:
-        advice = [advice[0], *remedies]
-    elif isinstance(result, TrainedResult):
-        advice = [advice[0], "more --train-data", "another --lr", "--ignore for the layers that matter most"]
-    elif result.backend == "onnxruntime":
-        advice.append("--format ir, whose search can also repair outliers and train")
-    elif result.precision == "int8":
-        advice.append("training, with --finetune --train-data PATH")
-    else:
-        advice = [advice[0], "--ignore for the layers that matter most", "a wider --precision"]
-    if result.budget.confidence and result.drop <= result.allowed_drop:
-        needed = f"about {result.samples_needed:,} held-out samples" if result.samples_needed else "more data"
-        advice = [f"{needed}, so that the upper bound can fit", "a lower --confidence", advice[0]]
-    if stopped and stopped.startswith("--"):
-        advice.insert(0, f"a higher {stopped.split()[0]}")
+        advice = [f"a higher {stopped.split()[0]}"] * stopped.startswith("--") + advice
+    if not lacks_samples and not result.certain and result.drop > result.allowed_drop:
+        # Further tries on the same few samples would pass or fail by luck, so this comes before them.
+        lines.append(f"On {result.samples:,} samples the miss may be chance: the true drop may be as low as {low}.")
+        advice.insert(0, "more --data" + f" ({needed} would tell)" * bool(result.samples_needed))
     return "\n".join([*lines, f"Try {'; '.join(advice)}."])
+
+
+def _usual_remedies(result: QuantizeResult) -> list[str]:
+    closer, ignoring = "--calibration-data that is closer to real use", "--ignore for the layers that matter most"
+    if isinstance(result, TrainedResult):
+        return ["more --train-data", "another --lr", ignoring]
+    if result.backend == "onnxruntime":
+        return [closer, "--format ir, whose search can also repair outliers and train"]
+    if result.precision == "int8":
+        return [closer, "training, with --finetune --train-data PATH", "--weights-only, for size rather than speed"]
+    return [ignoring, *["--weights-only int8"] * (result.precision == "int4-weights")]

@@ -67,7 +67,13 @@ def rescue(
         if after >= before:
             journal.note("The trained model is no faster, so the calibrated one is kept")
             return None
-    result = assignment.conclude(trained, TrainedResult, checkpoint=None, history=tuple(run.history))
+    # Where both miss, the figures to tell are those of the closer.
+    is_set_back = (
+        not trained.verdict.met and calibrated.is_compressed and calibrated.verdict.drop < trained.verdict.drop
+    )
+    result = assignment.conclude(
+        calibrated if is_set_back else trained, TrainedResult, checkpoint=None, history=tuple(run.history)
+    )
     if result.met:
         result = publish_trained(assignment, trained, result, run.best_trainee(), lesson.recipe | {"verb": "quantize"})
     return result, run.stopped

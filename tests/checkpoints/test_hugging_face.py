@@ -1,4 +1,5 @@
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import ovdeploy
+from ovdeploy import journal
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.runtime.images import preprocess_image
 from tiny_text import TEXTS
@@ -71,3 +73,36 @@ def test_preprocessing_equals_the_models_own_processor(processor, options):
     for size in [(90, 127), (127, 90), (70, 211), (333, 101), (64, 64)]:
         image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
         np.testing.assert_allclose(preprocess_image(image, spec)[0], own(image)["pixel_values"][0], atol=1e-5)
+
+
+def tiny_detector(kind):
+    backbone = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    sizes = {"d_model": 8, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8, "encoder_layers": 1, "decoder_layers": 1}
+    config = getattr(transformers, f"{kind}Config")(backbone_config=backbone, num_labels=3, **sizes)
+    getattr(transformers, f"{kind}ForObjectDetection")(config).save_pretrained(kind)
+    transformers.DetrImageProcessor(size={"shortest_edge": 32, "longest_edge": 64}).save_pretrained(kind)
+    return Path(kind)
+
+
+@pytest.mark.parametrize(("kind", "task"), [("Detr", "detection"), ("ConditionalDetr", "other")])
+def test_only_a_detector_with_a_class_for_no_object_is_read_as_detr(kind, task):
+    with journal.recording() as remarks:
+        conventions = load_model(tiny_detector(kind), {}).conventions
+    assert (conventions.task, conventions.outputs) == (task, ("logits", "pred_boxes"))
+    assert any("no 'no object' class" in warning for warning in remarks.warnings) == (task == "other")
+
+
+def test_a_multi_label_model_warns_that_predict_gives_a_softmax(text_folder):
+    with journal.recording() as remarks:
+        load_model(text_folder, {"arch_args": {"problem_type": "multi_label_classification"}})
+    assert any("take their sigmoid" in warning for warning in remarks.warnings)
+
+
+def test_a_backbone_that_needs_timm_names_the_extra(text_folder, monkeypatch):
+    def lacking(*_, **__):
+        raise ImportError("TimmBackbone requires the timm library but it was not found in your environment.")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", lacking)
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(ovdeploy.InputError, match=r"backbone of .* needs the timm extra"):
+        load_model(text_folder, {})

@@ -10,6 +10,8 @@ from torch import nn
 
 import ovdeploy
 import tiny
+from ovdeploy.data.dataset import Sample
+from ovdeploy.evaluation.metrics import BUILT_IN
 
 
 def test_the_confusion_matrix_as_json_csv_and_png_keeps_labels_as_text(model, cli):
@@ -39,6 +41,9 @@ def test_a_segmenter_is_counted_by_pixel(segmenter):
     Image.fromarray(mask).save("data/masks/green.png")
     found = ovdeploy.evaluate(segmenter, "data", confusion=True).confusion
     assert (found.counts, found.unit) == (((0, 20 * 32, 0), (0, 8 * 32, 0), (0, 0, 0)), "pixels")
+    for options in ({"confusion": True}, {}):
+        with pytest.raises(ovdeploy.InputError, match="a class from 0 to 2 for each pixel, or 255; it has 7"):
+            ovdeploy.evaluate(segmenter, (np.zeros((1, 3, 32, 32), np.float32), np.full((1, 32, 32), 7)), **options)
 
 
 def test_a_report_never_replaces_the_data(bundle):
@@ -88,6 +93,23 @@ def test_all_exits_export_and_each_sample_leaves_at_the_first_that_is_sure(cli, 
     assert [(score.samples, score.value is None) for score in all_at_once] == [(200, False), (0, True), (0, True)]
     assert "3 exits" in cli("evaluate", bundle, *flags[:3], "0.5,0.5,0.5").err
     assert "from 0 to 1" in cli("evaluate", bundle, *flags[:3], "90").err
+
+
+def test_judging_only_the_earliest_exit_is_a_warning_and_agreement_judges_them_all():
+    model, inputs = ThreeExits().eval(), torch.randn(40, 6)
+    bundle, logits = ovdeploy.export(model, inputs[:2]), torch.stack(model(inputs)).detach()
+    data = (inputs.numpy(), logits[-1].argmax(1).numpy())
+    result = ovdeploy.evaluate(bundle, data)
+    assert result.value == np.mean(logits[0].argmax(1).numpy() == data[1]) < 1
+    (warning,) = result.warnings
+    assert "only the first, 'output_0', is judged" in warning and "to judge 'output_2'" in warning
+    assert ovdeploy.evaluate(bundle, data, exit_thresholds=0.9).warnings == ()
+
+    agreement, outputs = BUILT_IN["agreement"](bundle.manifest), ovdeploy.Predictor(bundle).run(data[0][:1])
+    sample = Sample({}, agreement.imitate(outputs, Sample({})))
+    assert agreement.record(outputs, sample) is True
+    for name, scores in outputs.items():
+        assert agreement.record(outputs | {name: -scores}, sample) is False
 
 
 def test_models_without_exits_or_classes_are_refused(bundle, detector, images):

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -140,6 +141,20 @@ def test_compare_takes_any_two_forms(checkpoint, bundle, quantized, images):
         assert (result.match, result.first_divergence) == (True, None)
         assert [layer.module for layer in result.layers if not layer.match] == []
     assert not ovdeploy.compare(bundle, quantized.bundle, data=images, tolerance=1e-4).match
+
+
+def test_a_float_and_an_int8_model_are_compared_on_real_samples_or_the_difference_is_explained(cli, bundle, quantized):
+    outcome = cli("compare", bundle, quantized.bundle, "--json")
+    assert (outcome.status, outcome.json["parity"]["inputs_checked"]) == (0, 4)
+    assert outcome.json["parity"]["outputs"][0]["case"].endswith("of the data")
+    assert "Using the data that" in outcome.err
+
+    # Away from the data that it recorded.
+    moved = shutil.copytree(quantized.bundle.path, "far/away.ov")
+    outcome = cli("compare", bundle, moved, "--tolerance", "1e-6")
+    assert outcome.status == 3
+    told = " ".join(outcome.err.split())
+    assert "These inputs are made up" in told and "top1 went from 100.00% to 100.00% on 180 samples" in told
 
 
 @pytest.mark.parametrize("changed", ["stem", "blocks.0.conv2", "blocks.1.conv1", "head"])

@@ -101,6 +101,26 @@ def test_quantize_trains_only_where_calibration_misses(cli, job, spoiled):
     assert "add --finetune" in cli("quantize", job[0], *job[3:]).err
 
 
+def test_where_calibration_and_training_both_miss_the_closer_is_reported(bundle, model):
+    inputs = tiny.tensors(tiny.pictures(56, seed=2)[0])
+    data = (inputs[:40], tiny.run_torch(model, inputs[:40]))
+    ruinous = {"policies": [{"name": "magnitude", "sparsity": 0.9, "end_epoch": 1}], "epochs": 1}
+    with pytest.raises(BudgetError, match=r"The best, plain INT8, (?s:.*)more --train-data") as caught:
+        ovdeploy.quantize(
+            bundle,
+            data,
+            drop=0,
+            metric="mse",
+            max_trials=1,
+            finetune=True,
+            train_data=inputs[40:],
+            arch=tiny.ARCH,
+            output="out.ov",
+            **ruinous,
+        )
+    assert caught.value.result.drop < caught.value.result.history[-1].drop
+
+
 @pytest.mark.parametrize("limit", [["--epochs", 1], ["--timeout", 0.1]])
 def test_a_miss_is_exit_3_and_keeps_the_run(cli, job, spoiled, limit):
     outcome = cli("finetune", spoiled, *job[1:], *limit, "-o", "out.ov", "--json")

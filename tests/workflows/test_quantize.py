@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 
 import ovdeploy
 import tiny
+from ovdeploy.workflows.quantize_result import explain_miss
 
 
 def test_plain_int8_is_judged_on_all_samples_outside_calibration(quantized, bundle):
@@ -68,6 +70,17 @@ def test_a_miss_has_the_best_numbers_and_leaves_the_earlier_bundle_whole(stubbor
     assert result.drop > 0.2
     assert Path("out.ov/manifest.json").read_bytes() == earlier
     assert [path.name for path in Path().iterdir()] == ["out.ov"]
+
+
+def test_a_miss_that_may_be_chance_says_so_and_asks_for_data_before_more_trials(quantized):
+    figures = {"met": False, "drop": 0.02, "drop_interval": (-0.03, 0.07), "samples_needed": 4500}
+    unsure, sure = (
+        explain_miss(dataclasses.replace(quantized, **figures, certain=certain), "--max-trials 1 was reached")
+        for certain in (False, True)
+    )
+    assert "On 180 samples the miss may be chance: the true drop may be as low as -3.00 points." in unsure
+    assert "Try more --data (about 4,500 held-out samples would tell); a higher --max-trials; a larger" in unsure
+    assert "chance" not in sure and "more --data" not in sure and "--weights-only" in sure
 
 
 def test_a_timeout_stops_the_search(stubborn_bundle, images):

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import re
@@ -13,7 +14,7 @@ import tiny
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.signature import Signature
 from ovdeploy.evaluation.answers import Answer
-from ovdeploy.evaluation.changes import ClassChange, changes_between
+from ovdeploy.evaluation.changes import ClassChange, changes_between, doubt_about_objects
 from ovdeploy.reports.charts import Point, pareto_front
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bundle-v1.ov"
@@ -186,6 +187,20 @@ def test_benchmark_writes_one_on_request(cli, read, browser, bundle, quantized, 
     page = read(outcome.json["report"])
     assert name in page["speed"] and count(browser, ".point") == 2
     assert "seconds = 0.1" in page["recipe"]
+
+
+def test_more_objects_are_a_warning_and_are_not_painted_as_a_gain(quantized):
+    def pairs(before, after):
+        return [(Answer("a", np.ones(before, int)), Answer("a", np.ones(after, int)))] * 10
+
+    assert "finds 130 objects with a score of 0.5 or more, where the float model finds 100" in doubt_about_objects(
+        pairs(10, 13)
+    )
+    assert doubt_about_objects(pairs(20, 22)) is doubt_about_objects(pairs(1, 2)) is None
+    changes = changes_between(pairs(10, 13), Manifest(quantized.bundle.signature, task="detection"))
+    result = dataclasses.replace(quantized, metric="map", changes=changes)
+    page = ovdeploy.report(result, output="r.html").read_text(encoding="utf-8")
+    assert '<td class="n ">+30</td>' in page and "points of mAP" in page
 
 
 def test_the_front_keeps_what_nothing_beats():

@@ -17,12 +17,12 @@ _CLASSES_SHOWN = 12
 
 
 def evaluated(result: EvaluateResult) -> Report:
-    from ovdeploy.evaluation.budget import format_value
+    from ovdeploy.evaluation.budget import format_metric, format_value
 
     def shown(value: float | None) -> str:
         return "-" if value is None else format_value(value, result.is_share)
 
-    heading = f"{result.model}: {result.metric} {shown(result.value)} on {result.samples:,} samples"
+    heading = f"{result.model}: {format_metric(result.metric)} {shown(result.value)} on {result.samples:,} samples"
     parts: list[RenderableType] = [plain(heading)]
     if result.exits:
         rows = [

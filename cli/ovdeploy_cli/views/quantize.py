@@ -40,12 +40,12 @@ def quantized(result: QuantizeResult, done: str = "Quantized", more: Sequence[tu
 
 
 def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
-    from ovdeploy.evaluation.budget import format_drop, format_value
+    from ovdeploy.evaluation.budget import format_drop, format_metric, format_value
 
     share = result.is_share
     low, high = (format_drop(bound, share).removesuffix(" points") for bound in result.drop_interval)
     widened = f", widened for {result.looks} looks" if result.looks > 1 else ""
-    metric = "agreement with the float model" if result.metric == "agreement" else result.metric
+    metric = format_metric(result.metric or "")
     deciding = f", for the upper bound at {result.budget.confidence:.1%}" if result.budget.confidence else ""
     return [
         ("metric", f"{metric}, on {result.samples:,} samples that chose nothing"),
