@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from ovdeploy.errors import InputError
-from ovdeploy_cli.options import in_panel, parsed
+from ovdeploy_cli.options import in_panel
 
 _PANEL = "Runtime"
 Threads = Annotated[int | None, in_panel(_PANEL, "CPU threads.", metavar="N")]
@@ -24,11 +23,3 @@ def backends(
         in_panel(_PANEL, "A session entry or provider option; repeatable.", "--backend-option", metavar="KEY=VALUE"),
     ] = None,
 ) -> None: ...
-
-
-def parsed_with_backend(options: dict[str, Any]) -> Any:
-    pairs = [pair.partition("=") for pair in options.get("backend_options", ())]
-    for key, equals, value in pairs:
-        if not equals or not key.strip():
-            raise InputError(f"--backend-option takes KEY=VALUE, such as device_id=0; got '{key}{equals}{value}'.")
-    return parsed(options) | {"backend_options": {key.strip(): value.strip() for key, _, value in pairs} or None}

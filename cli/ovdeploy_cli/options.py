@@ -1,25 +1,22 @@
-"""The options that several commands share, each declared once, and the parsing of their values."""
+"""The options that several commands share, each declared once."""
 
 from __future__ import annotations
 
-import ast
-import functools
 import inspect
-import json
-import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from ovdeploy.errors import InputError
+from ovdeploy_cli.parsing import parsed as parsed
+from ovdeploy_cli.parsing import share as share
 
 MODEL_HELP = "A bundle, or anything that export takes. By default, the only float bundle in this folder."
 Model = Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default=False)]
 Data = Annotated[
     str | None, typer.Option(metavar="PATH", help="Labelled samples. By default, what the bundle recorded, or ./data.")
 ]
-Device = Annotated[str, typer.Option(metavar="NAME", help="The OpenVINO device.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="The OpenVINO device to run on.")]
 MetricName = Annotated[
     str | None,
     typer.Option(
@@ -27,7 +24,19 @@ MetricName = Annotated[
         help="top1, top5, f1, miou, map, mse, mae, agreement or file.py:function. By default, the usual one.",
     ),
 ]
+LowerIsBetter = Annotated[bool, typer.Option("--lower-is-better", help="For your own metric.")]
+Samples = Annotated[int | None, typer.Option(metavar="N", help="Score on this many samples, not on all.")]
+Mode = Annotated[str, typer.Option(metavar="NAME", help="What fast means: latency or throughput.")]
+Launcher = Annotated[str, typer.Option(metavar="NAME", help="What starts the other processes: local or ray.")]
 Output = Annotated[str | None, typer.Option("--output", "-o", metavar="DIR", help="Where to write the result.")]
+
+
+def csv_of(what: str) -> Any:
+    return typer.Option(metavar="FILE", help=f"Write {what} as CSV.")
+
+
+def plot_of(what: str) -> Any:
+    return typer.Option(metavar="FILE", help=f"Draw {what} as PNG.")
 
 
 def in_panel(panel: str, text: str, *flags: str, metavar: str | None = None) -> Any:
@@ -114,79 +123,3 @@ def option_names(*groups: Callable[..., None]) -> set[str]:
 
 def export_option_names() -> set[str]:
     return option_names(*EXPORTING)
-
-
-def parsed(options: dict[str, Any]) -> Any:
-    """The shared options as the SDK takes them."""
-    return {name: _PARSERS[name](name, value) if name in _PARSERS else value for name, value in options.items()}
-
-
-def share(flag: str, text: str) -> float:
-    """`1%` is another spelling of 0.01."""
-    try:
-        return float(text.strip().removesuffix("%")) / (100 if text.strip().endswith("%") else 1)
-    except ValueError:
-        raise InputError(f"--{flag} takes a number such as 0.01 or 1%; got '{text}'.") from None
-
-
-def _numbers(flag: str, text: str) -> tuple[float, ...]:
-    try:
-        return tuple(map(float, re.split(r"\s*[,;]\s*|\s+", text.strip().strip("[]()").strip())))
-    except ValueError:
-        raise InputError(
-            f"--{flag.replace('_', '-')} takes numbers with commas between them, such as 0.5,0.5,0.5; got '{text}'."
-        ) from None
-
-
-def _size(flag: str, text: str) -> int | tuple[int, int]:
-    match = re.fullmatch(r"[\[(\s]*([0-9]{1,9})(?:\s*[,xX× ]\s*([0-9]{1,9}))?[\])\s]*", text)
-    if not match:
-        raise InputError(f"--{flag} takes a size such as 256, or a height and width such as 192x256; got '{text}'.")
-    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
-
-
-def _pairs(flag: str, example: str, parse: Callable[[str], Any], _: str, pairs: list[str]) -> dict[str, Any]:
-    arguments = {}
-    for pair in pairs:
-        name, equals, text = pair.partition("=")
-        if not equals or not name.strip():
-            raise InputError(f"{flag} takes KEY=VALUE, such as {example}; got '{pair}'.")
-        arguments[name.strip()] = parse(text.strip())
-    return arguments
-
-
-def _literal(text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError):
-            continue
-    return text
-
-
-def _range(text: str) -> Any:
-    """As typed, or JSON as it arrives from a settings file."""
-    return _literal(text) if text.startswith(("{", "[", '"')) else text
-
-
-def _policies(_: str, specs: list[str]) -> list[dict[str, Any]]:
-    """NAME,KEY=VALUE,... as typed, or JSON as a settings file's tables arrive."""
-    policies = []
-    for spec in specs:
-        name, *pairs = re.split(r",\s*(?=[\w-]+\s*=)", spec)
-        typed = {key.strip(): _literal(text.strip()) for key, _, text in (pair.partition("=") for pair in pairs)}
-        policies.append(_literal(spec) if spec.startswith("{") else {"name": name.strip(), **typed})
-    return policies
-
-
-_PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "mean": _numbers,
-    "std": _numbers,
-    "resize": _size,
-    "crop": _size,
-    "arch_args": functools.partial(_pairs, "--arch-arg", "num_classes=10", _literal),
-    "search": functools.partial(_pairs, "--search", "macs=0.2..0.5", _range),
-    **dict.fromkeys(("drop", "confidence", "ratio", "macs", "sparsity", "step"), share),
-    "exit_weights": _numbers,
-    "policies": _policies,
-}

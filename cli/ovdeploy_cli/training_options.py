@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from ovdeploy_cli.options import in_panel
+from ovdeploy_cli.options import Device, LowerIsBetter, MetricName, in_panel
 
 _BUDGET, _PLACING, _TRAINING, _TEACHER = "Budget", "Quantizers", "Training", "Distillation"
 
@@ -17,21 +17,12 @@ def judging(
     confidence: Annotated[
         str | None, in_panel(_BUDGET, "Let the drop's upper bound decide, such as at 0.95.", metavar="LEVEL")
     ] = None,
-    metric: Annotated[
-        str | None,
-        in_panel(
-            _BUDGET,
-            "top1, top5, f1, miou, map, mse, mae, agreement or file.py:function. By default, the usual one.",
-            metavar="NAME",
-        ),
-    ] = None,
-    lower_is_better: Annotated[bool, in_panel(_BUDGET, "For your own metric.", "--lower-is-better")] = False,
+    metric: MetricName = None,
+    lower_is_better: LowerIsBetter = False,
     timeout: Annotated[
         float | None, in_panel(_BUDGET, "Settle for the best so far after this long.", metavar="S")
     ] = None,
-    device: Annotated[
-        str, in_panel(_BUDGET, "The OpenVINO device that judges and times: CPU.", metavar="NAME")
-    ] = "CPU",
+    device: Device = "CPU",
 ) -> None: ...
 
 

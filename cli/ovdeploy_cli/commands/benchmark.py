@@ -3,9 +3,10 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli.backend_options import backends, parsed_with_backend
+from ovdeploy_cli.backend_options import backends
 from ovdeploy_cli.html_report import Page
-from ovdeploy_cli.options import EXPORTING, MODEL_HELP, MetricName, reading
+from ovdeploy_cli.options import EXPORTING, MODEL_HELP, MetricName, Mode, reading
+from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.runtime_options import InferencePrecision, ResultFile
@@ -16,11 +17,9 @@ def _sweep(what: str) -> Any:
     return typer.Option(metavar="N,N", help=f"{what}; several make a sweep.")
 
 
-@command(backends, reading, *EXPORTING)
-def benchmark(
-    models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None,
+def _timing(
     device: Annotated[str, typer.Option(metavar="NAMES", help="OpenVINO devices, such as CPU,iGPU.")] = "CPU",
-    mode: Annotated[str, typer.Option(metavar="NAME", help="latency or throughput.")] = "latency",
+    mode: Mode = "latency",
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each row.")] = 3.0,
     batch: Annotated[str | None, _sweep("Samples in a call")] = None,
     streams: Annotated[str | None, _sweep("Calls that the device runs at once")] = None,
@@ -37,27 +36,14 @@ def benchmark(
     ] = None,
     output: ResultFile = None,
     report: Annotated[str | None, typer.Option(metavar="FILE", help="Write an HTML report.")] = None,
-    **options: Any,
+) -> None: ...
+
+
+@command(_timing, backends, reading, *EXPORTING)
+def benchmark(
+    models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None, **options: Any
 ) -> Report:
     """Time models side by side, in alternating rounds."""
-    page = Page.take_from({"report": report}, by_default=False)
-    result = ovdeploy.benchmark(
-        *models or (),
-        device=device,
-        mode=mode,
-        seconds=seconds,
-        batch=batch,
-        streams=streams,
-        threads=threads,
-        inference_precision=inference_precision,
-        data=data,
-        metric=metric,
-        baseline=baseline or (),
-        profile=profile,
-        tune=tune,
-        max_latency=max_latency,
-        min_throughput=min_throughput,
-        output=output,
-        **parsed_with_backend(options),
-    )
+    page = Page.take_from(options, by_default=False)
+    result = ovdeploy.benchmark(*models or (), **parsed(options))
     return page.added_to(benchmarked(result), result)

@@ -3,8 +3,9 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli.backend_options import Threads, backends, parsed_with_backend
+from ovdeploy_cli.backend_options import Threads, backends
 from ovdeploy_cli.options import EXPORTING, reading
+from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.views.compare import compared
@@ -24,6 +25,6 @@ def compare(
 ) -> Report:
     """Check that two forms of a model give the same outputs."""
     result = ovdeploy.compare(
-        first, second, data=data, layers=layers, tolerance=tolerance, threads=threads, **parsed_with_backend(options)
+        first, second, data=data, layers=layers, tolerance=tolerance, threads=threads, **parsed(options)
     )
     return compared(result)

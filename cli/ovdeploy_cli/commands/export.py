@@ -3,7 +3,8 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli.options import EXPORTING, Output, parsed, reading
+from ovdeploy_cli.options import EXPORTING, Output, reading
+from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.views.export import exported

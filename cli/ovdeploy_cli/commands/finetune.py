@@ -5,7 +5,8 @@ import typer
 
 import ovdeploy
 from ovdeploy_cli.html_report import Page, reporting
-from ovdeploy_cli.options import EXPORTING, Data, Model, Output, parsed, reading
+from ovdeploy_cli.options import EXPORTING, Data, Launcher, Model, Output, reading
+from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.training_options import judging, placing, training
@@ -25,7 +26,7 @@ def finetune(
         str | None,
         typer.Option(metavar="RANGES", help="Each process's cores, such as 0-3,4-7; by default even shares."),
     ] = None,
-    launcher: Annotated[str, typer.Option(metavar="NAME", help="What starts the processes: local or ray.")] = "local",
+    launcher: Launcher = "local",
     output: Output = None,
     **options: Any,
 ) -> Report:

@@ -3,7 +3,8 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli.options import EXPORTING, Device, parsed, reading
+from ovdeploy_cli.options import EXPORTING, Device, csv_of, plot_of, reading
+from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.views.inspect import describe
@@ -17,8 +18,8 @@ def inspect(
     layers: Annotated[bool, typer.Option("--layers", help="List every module, layer or tensor.")] = False,
     data: Annotated[str | None, typer.Option(metavar="PATH", help="Measure activations on these samples.")] = None,
     samples: Annotated[int, typer.Option(metavar="N", help="How many of them to run.")] = 100,
-    csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write the table by module as CSV.")] = None,
-    plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw the activations' histograms as PNG.")] = None,
+    csv: Annotated[str | None, csv_of("the table by module")] = None,
+    plot: Annotated[str | None, plot_of("the activations' histograms")] = None,
     device: Device = "CPU",
     **options: Any,
 ) -> Report:

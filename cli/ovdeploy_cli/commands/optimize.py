@@ -2,7 +2,8 @@ from typing import Annotated, Any
 
 import ovdeploy
 from ovdeploy_cli.html_report import Page, reporting
-from ovdeploy_cli.options import EXPORTING, Data, Model, Output, in_panel, parsed, reading
+from ovdeploy_cli.options import EXPORTING, Data, Launcher, Mode, Model, Output, in_panel, reading
+from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.training_options import judging, placing, training
@@ -12,7 +13,7 @@ _SEARCH = "Search"
 
 
 def _searching(
-    mode: Annotated[str | None, in_panel(_SEARCH, "What fast means: latency or throughput.", metavar="NAME")] = None,
+    mode: Mode = "latency",
     objective: Annotated[
         str | None, in_panel(_SEARCH, "What to seek inside the budget: speed, size or accuracy.", metavar="NAME")
     ] = None,
@@ -29,7 +30,7 @@ def _searching(
     ] = None,
     resume: Annotated[bool, in_panel(_SEARCH, "Continue the study; no finished trial runs again.", "--resume")] = False,
     parallel: Annotated[int | None, in_panel(_SEARCH, "Run this many trials at a time.", metavar="N")] = None,
-    launcher: Annotated[str | None, in_panel(_SEARCH, "Where trials run: local or ray.", metavar="NAME")] = None,
+    launcher: Launcher = "local",
     baseline: Annotated[str | None, in_panel(_SEARCH, "onnxruntime: show its INT8 too.", metavar="NAME")] = None,
 ) -> None: ...
 

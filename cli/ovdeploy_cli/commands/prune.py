@@ -2,7 +2,8 @@ from typing import Annotated, Any
 
 import ovdeploy
 from ovdeploy_cli.html_report import Page, reporting
-from ovdeploy_cli.options import EXPORTING, Data, Model, Output, in_panel, parsed, reading
+from ovdeploy_cli.options import EXPORTING, Data, Model, Output, in_panel, reading
+from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.training_options import judging, training

@@ -4,7 +4,8 @@ import typer
 
 import ovdeploy
 from ovdeploy_cli.html_report import Page, reporting
-from ovdeploy_cli.options import EXPORTING, Data, Model, Output, parsed, reading
+from ovdeploy_cli.options import EXPORTING, Data, Model, Output, reading
+from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
 from ovdeploy_cli.training_options import judging, placing, training

@@ -70,7 +70,9 @@ def _whole(value: float | None) -> str:
 
 
 def _accuracy(row: Measurement) -> str:
-    return format(row.accuracy.value, ".2%" if row.accuracy.is_share else ".4g") if row.accuracy else _UNKNOWN
+    from ovdeploy.evaluation.budget import format_value
+
+    return format_value(row.accuracy.value, row.accuracy.is_share) if row.accuracy else _UNKNOWN
 
 
 def _footer(rows: Sequence[Measurement], first: Measurement, varied: Columns) -> Iterator[str]:
