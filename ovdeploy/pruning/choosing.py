@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ovdeploy.checkpoints.conventions import Arguments
-from ovdeploy.pruning.groups import WEIGHTED, Group, input_axis
+from ovdeploy.pruning.groups import Group, input_axis, weighted_layers
 from ovdeploy.training.layers import TRANSPOSED, forward, watching
 
 # AVX2 works on 8 channels at a time, and AVX-512 on 16, which is too coarse a step for narrow layers.
@@ -18,7 +18,7 @@ _NARROW, _NARROW_BLOCK, _WIDE_BLOCK = 64, 8, 16
 
 def multiply_adds(module: nn.Module, call: Arguments) -> Counter[str]:
     """Of each convolution and linear layer, in this call."""
-    layers, counts = {name: part for name, part in module.named_modules() if isinstance(part, WEIGHTED)}, Counter[str]()
+    layers, counts = weighted_layers(module), Counter[str]()
 
     def see(name: str, values: Tensor, output: Tensor) -> None:
         per_value = layers[name].get_parameter("weight")[0].numel()

@@ -53,6 +53,14 @@ class Group:
         return [place for place in self.places if place.reads]
 
 
+def weighted_layers(module: nn.Module) -> dict[str, nn.Module]:
+    return {name: part for name, part in module.named_modules() if isinstance(part, WEIGHTED)}
+
+
+def readers_of(module: nn.Module, groups: Sequence[Group]) -> dict[str, nn.Module]:
+    return {place.module: module.get_submodule(place.module) for group in groups for place in group.readers}
+
+
 def trace_groups(module: nn.Module, call: Arguments) -> list[Group]:
     def outputs(model: nn.Module, _: object) -> list[Tensor]:
         return [t for t in output_tensors(forward(model, call)).values() if t.grad_fn is not None]

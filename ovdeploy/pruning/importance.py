@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.exporting.flattening import output_tensors
-from ovdeploy.pruning.groups import Group, Removal, input_axis, positions_by_module
+from ovdeploy.pruning.groups import Group, Removal, input_axis, positions_by_module, readers_of
 from ovdeploy.training.distillation import class_logits
 from ovdeploy.training.layers import by_channel, forward, watching, with_gradients
 
@@ -41,7 +41,7 @@ class Importance:
 
         It is drawn from the model's own outputs, so it needs no labels.
         """
-        readers = {place.module: module.get_submodule(place.module) for group in groups for place in group.readers}
+        readers = readers_of(module, groups)
         # Where the data says nothing, as behind a head of zeros, the weights decide.
         scores = {name: 1e-20 * score for name, score in cls.from_weights(module, groups).scores.items()}
         moments: dict[str, tuple[Tensor, int]] = {}

@@ -15,7 +15,7 @@ from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.exporting.routes import plain_attention
-from ovdeploy.pruning.groups import WEIGHTED, Group, cut, input_axis, positions_by_module
+from ovdeploy.pruning.groups import Group, cut, input_axis, positions_by_module, weighted_layers
 from ovdeploy.training.layers import by_channel, forward, watching
 
 _TOLERANCE = 1e-3
@@ -50,7 +50,7 @@ def _is_sound(module: nn.Module, groups: Sequence[Group], call: Arguments) -> bo
 
 def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]]) -> list[Tensor]:
     """Each layer's output, since the model's own may be too dull to show a fault; then the shapes of those."""
-    layers, seen = {name: part for name, part in module.named_modules() if isinstance(part, WEIGHTED)}, []
+    layers, seen = weighted_layers(module), []
 
     def see(name: str, _: Tensor, output: Tensor) -> None:
         columns = by_channel(layers[name], output)

@@ -11,7 +11,7 @@ from ovdeploy import journal
 from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.exporting.flattening import output_tensors
-from ovdeploy.pruning.groups import WEIGHTED, Group, cut, input_axis
+from ovdeploy.pruning.groups import WEIGHTED, Group, cut, input_axis, readers_of
 from ovdeploy.pruning.proving import agree
 from ovdeploy.pruning.pruner import Pruned
 from ovdeploy.training.layers import TRANSPOSED, by_channel, forward, watching
@@ -52,7 +52,7 @@ def _outputs(module: nn.Module, calls: Sequence[Arguments]) -> list[Tensor]:
 
 
 def _constants(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments]) -> Constants:
-    readers = {place.module: module.get_submodule(place.module) for group in groups for place in group.readers}
+    readers = readers_of(module, groups)
     extremes: dict[str, list[Tensor]] = {name: [] for name in readers}
 
     def see(name: str, values: Tensor, _: object) -> None:

@@ -18,6 +18,10 @@ from ovdeploy.runtime.engine import Engine
 # A turn runs for about the given seconds, and returns each call's duration and the turn's own.
 Turn = Callable[[float], tuple[list[float], float]]
 
+# Beyond these, a timing shows the machine's load more than the model.
+_NOISY_SPREAD, _NOISY_DELAY = 0.15, 0.25
+NOISY = "Timings vary too much to be trusted, as on a busy machine. Close other programs, and run it again."
+
 
 @dataclass(frozen=True)
 class Latency:
@@ -31,9 +35,12 @@ class Timing:
     rounds: tuple[tuple[list[float], float], ...]
 
     @property
+    def durations(self) -> list[float]:
+        return [duration for calls, _ in self.rounds for duration in calls]
+
+    @property
     def latency_ms(self) -> Latency:
-        durations = [duration for calls, _ in self.rounds for duration in calls]
-        return Latency(*(np.percentile(durations, [50, 90, 99]) * 1000).tolist())
+        return Latency(*(np.percentile(self.durations, [50, 90, 99]) * 1000).tolist())
 
     @property
     def rates(self) -> list[float]:
@@ -48,6 +55,11 @@ class Timing:
     def spread(self) -> float:
         """The standard deviation of the rounds' speeds, as a share of their mean."""
         return statistics.stdev(self.rates) / statistics.mean(self.rates)
+
+    def is_noisy(self, *, calls_are_alike: bool) -> bool:
+        """An even load slows every round alike. It shows where the usual call takes far longer than the quick ones."""
+        quick, usual = np.percentile(self.durations, [10, 50]).tolist()
+        return self.spread > _NOISY_SPREAD or (calls_are_alike and usual > (1 + _NOISY_DELAY) * quick)
 
 
 def one_at_a_time(call: Callable[[], object]) -> Turn:
@@ -109,3 +121,18 @@ def time_in_turns(turns: Sequence[Turn], seconds: float, rounds: int = 8) -> lis
         for turn, results in order if index % 2 else reversed(order):
             results.append(turn(seconds / rounds))
     return [Timing(tuple(results[1:])) for results in measured]
+
+
+def check_steady(timings: Sequence[Timing], *, calls_are_alike: bool) -> bool:
+    """Whether the timings can be trusted; the user is warned if not."""
+    if is_noisy := any(timing.is_noisy(calls_are_alike=calls_are_alike) for timing in timings):
+        journal.warn(NOISY)
+    return not is_noisy
+
+
+def time_for_a_choice(measure: Callable[[], list[Timing]], mode: str = "latency") -> tuple[list[Timing], bool]:
+    """Timings on one input, and whether to choose by them. A disturbance may pass, so it gets a second try."""
+    timings, alike = measure(), mode == "latency"
+    if any(timing.is_noisy(calls_are_alike=alike) for timing in timings):
+        timings = measure()
+    return timings, check_steady(timings, calls_are_alike=alike)

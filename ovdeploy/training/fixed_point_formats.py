@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import math
 import numbers
 from collections.abc import Collection, Mapping
@@ -12,6 +11,7 @@ from typing import TypeVar
 import torch
 
 from ovdeploy.errors import InputError, nearest
+from ovdeploy.training.layers import is_named
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class Formats:
 
     def require_matches(self, names: Collection[str]) -> None:
         for pattern in (*self._bits, *self._scales):
-            if not any(_matches(name, pattern) for name in names):
+            if not any(is_named(name, [pattern]) for name in names):
                 raise InputError(
                     f"'{pattern}' matches no parameter or BatchNorm statistic of the module.{nearest(pattern, names)}"
                 )
@@ -77,9 +77,5 @@ class Formats:
         return self._known[name]
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
-
-
 def _last_match(name: str, choices: Mapping[str, T]) -> T | None:
-    return next((choices[pattern] for pattern in reversed(list(choices)) if _matches(name, pattern)), None)
+    return next((choices[pattern] for pattern in reversed(list(choices)) if is_named(name, [pattern])), None)

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.exporting.flattening import Call, leaves
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 Layer = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear

@@ -152,7 +152,7 @@ def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
 
 def _runs_channels_last(trainee: Trainee) -> bool:
     """Convolutions train faster on pixels that keep their channels together, but a `view` may refuse them."""
-    inputs = trainee.small_batch() if trainee.takes_batches() else as_torch(trainee.example)
+    inputs = trainee.small_batch() if trainee.takes_batches else as_torch(trainee.example)
     try:
         with torch.no_grad():
             trainee.flat()(*(_laid_out(tensor, True) for tensor in inputs))

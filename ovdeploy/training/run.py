@@ -29,7 +29,7 @@ class Examiner:
     new_folder: Callable[[], Path]
 
     def ship(self, trainee: Trainee) -> Shipped:
-        return Shipped.load(trainee.export(self.new_folder()), self.trials.settings)
+        return trainee.ship(self.new_folder(), self.trials.settings)
 
 
 class Run:

@@ -54,7 +54,7 @@ class Syllabus:
         manifest, first = trainee.source.manifest, data[0]
         kind = output_kind(trainee, referee.metric, data if first.target is not None else referee.data)
         size = min(plan.batch_size, len(data))
-        if not trainee.takes_batches():
+        if not trainee.takes_batches:
             size = (trainee.source.signature.fixed_batch or 1) * team.size
             journal.note(f"The model takes no other batch size, so it trains on {size} sample(s) at a time")
         loss = label_loss(trainee, plan, kind, data) if plan.label_weight or not plan.distill else None
@@ -64,7 +64,7 @@ class Syllabus:
 
     def following(self, trainee: Trainee, before: Plan, plan: Plan) -> Syllabus:
         batches, loss = self.batches, self.loss
-        is_free = plan.batch_size != before.batch_size and trainee.takes_batches()
+        is_free = plan.batch_size != before.batch_size and trainee.takes_batches
         batches = dataclasses.replace(
             batches,
             size=min(plan.batch_size, len(batches.data)) if is_free else batches.size,

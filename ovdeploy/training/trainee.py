@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.bundle.publishing import save_ir, seal_like
 from ovdeploy.bundle.signature import Tensors
+from ovdeploy.calibration.judging import Shipped
 from ovdeploy.calibration.planning import wants_convolutions
 from ovdeploy.calibration.pointwise import rewrite_as_convolutions
 from ovdeploy.checkpoints.conventions import Arguments
@@ -71,7 +73,7 @@ class Trainee:
 
     def calls(self, data: Indexed, size: int) -> Iterator[Arguments]:
         """The samples in batches of up to `size`, without padding; full ones, where the batch is fixed."""
-        fixed = self.source.signature.fixed_batch if not self.takes_batches() else None
+        fixed = None if self.takes_batches else self.source.signature.fixed_batch
         for _, alike in itertools.groupby(data, lambda sample: [array.shape for array in sample.inputs.values()]):
             while samples := list(itertools.islice(alike, fixed or (size if self.source.signature.batched else 1))):
                 yield self.call.filled(as_torch(stack(samples, fixed)))
@@ -79,6 +81,7 @@ class Trainee:
     def small_batch(self) -> tuple[Tensor, ...]:
         return tuple(torch.cat([tensor[:1]] * 3) for tensor in as_torch(self.example))
 
+    @functools.cached_property
     def takes_batches(self) -> bool:
         """Whether the module itself runs on several samples at once, whatever its export does."""
         if not self.source.signature.batched:
@@ -104,6 +107,9 @@ class Trainee:
             store_weights_as_integers(graph)
         save_ir(graph, folder)
         return seal_like(folder, self.source, precision="int8" if is_quantized else "fp32", modules=modules)
+
+    def ship(self, folder: Path, settings: Settings) -> Shipped:
+        return Shipped.load(self.export(folder), settings)
 
     def parity_with(self, bundle: Bundle) -> Parity:
         flat = FlatModule(self.module, self.call, self.model.conventions.outputs, self.softmax)

@@ -15,7 +15,7 @@ from ovdeploy.runtime.devices import device_choices
 from ovdeploy.runtime.onnx_session import OnnxSettings
 from ovdeploy.runtime.settings import MODES, precision_named
 from ovdeploy.runtime.startup import Startup
-from ovdeploy.runtime.timing import settled, time_in_turns
+from ovdeploy.runtime.timing import check_steady, settled, time_in_turns
 from ovdeploy.workflows.benchmarking.contenders import (
     Contender,
     batches_for,
@@ -32,9 +32,6 @@ from ovdeploy.workflows.particulars import this_machine
 from ovdeploy.workflows.reproducing import arguments_of, as_recipe
 from ovdeploy.workflows.result_files import check_result_file, write_result_file
 
-__all__ = ["BenchmarkResult", "Measurement", "benchmark"]
-
-_NOISY_SPREAD = 0.15
 Sweep = int | str | Sequence[int] | None
 
 
@@ -138,8 +135,8 @@ def _tunings(entrants: list[Entrant], plan: Plan) -> Iterator[Tuning]:
 
 def _measure(contenders: list[Contender], plan: Plan, *, profile: bool) -> tuple[Measurement, ...]:
     timings = time_in_turns([settled(contender.turn) for contender in contenders], plan.seconds)
-    if (spread := max(timing.spread for timing in timings)) > _NOISY_SPREAD:
-        journal.warn(f"Speed varied by {spread:.0%} between rounds. Close other programs, or raise --seconds.")
+    has_one_input = all(len(contender.entrant.inputs.examples) == 1 for contender in contenders)
+    check_steady(timings, calls_are_alike=plan.mode == "latency" and has_one_input)
     accuracies: dict[object, Accuracy | None] = {}
     rows = []
     for contender, timing in zip(journal.track(contenders, "Load time and memory"), timings, strict=True):

@@ -11,7 +11,6 @@ from typing import Any, Unpack, cast
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.calibration.judging import Judged
-from ovdeploy.calibration.trials import Limits
 from ovdeploy.checkpoints.nncf_internals import is_wrapped, use_plain_kernels
 from ovdeploy.checkpoints.own_format import write_checkpoint
 from ovdeploy.checkpoints.reading import Checkpoint
@@ -25,32 +24,26 @@ from ovdeploy.training.run_folder import RunFolder, claimed, set_aside
 from ovdeploy.training.team import Team
 from ovdeploy.training.trainee import Trainee
 from ovdeploy.training.wrapping import unwrap, wrap
-from ovdeploy.workflows.assignment import Assignment, Terms, destination_for
+from ovdeploy.workflows.assignment import Assignment, destination_for
 from ovdeploy.workflows.crews import Crew, Join
-from ovdeploy.workflows.defaults import only_float_bundle
-from ovdeploy.workflows.models import ModelOptions
 from ovdeploy.workflows.options import Placement, TrainingModelOptions
 from ovdeploy.workflows.quantize_result import TrainedResult, explain_miss
-from ovdeploy.workflows.reproducing import arguments_of
+from ovdeploy.workflows.request import Request
 from ovdeploy.workflows.resuming import find_resumed, identity_of, require_same
-from ovdeploy.workflows.schooling import Material, School, checkpoint_path, publish_trained, run_path
+from ovdeploy.workflows.schooling import School, checkpoint_path, publish_trained, run_path
 from ovdeploy.workflows.sources import open_trainee
 
 # A range is the mean of each batch's extremes.
-_CALIBRATION_BATCH = 8
+CALIBRATION_BATCH = 8
 
 
 @dataclass(frozen=True)
 class _Job:
-    model: Any
-    material: Material
-    terms: Terms
+    request: Request
     plan: Plan
-    # None for training in float.
-    placement: Placement | None
+    is_int8: bool
     resume: bool | StrPath
     destination: Path
-    options: ModelOptions
 
 
 def finetune(
@@ -82,16 +75,11 @@ def finetune(
     On a miss this raises BudgetError and publishes nothing; the run's checkpoints stay for `resume`.
     The arguments are the flags of `ovdeploy finetune`, described in docs/fine-tuning.md.
     """
-    model = only_float_bundle() if model is None else model
-    asked = arguments_of(finetune, locals())
-    terms = Terms(Budget(drop, relative, confidence), Limits(timeout), metric, lower_is_better, device, asked)
-    rest = dict(options)
-    plan, is_int8 = Plan.take_from(rest), choose("precision", precision, ("int8", "fp32")) == "int8"
-    destination = destination_for(model, output, "int8" if is_int8 else "finetuned")
+    request = Request.of(finetune, locals(), Budget(drop, relative, confidence))
+    plan, is_int8 = Plan(**request.training), choose("precision", precision, ("int8", "fp32")) == "int8"
+    destination = destination_for(request.model, output, "int8" if is_int8 else "finetuned")
     checkpoint_path(destination)
-    placement = Placement(ignore, quantize_postprocessing, target_device) if is_int8 else None
-    material = Material(data, train_data, calibration_data)
-    job = _Job(model, material, terms, plan, placement, resume, destination, cast(ModelOptions, rest))
+    job = _Job(request, plan, is_int8, resume, destination)
     near = next(folder for folder in destination.resolve().parents if folder.exists())
     result, stopped = Crew(processes, cores, launcher).run(_work, job, near)
     if not result.met:
@@ -101,14 +89,15 @@ def finetune(
 
 def _work(job: _Job, team: Team, join: Join) -> tuple[TrainedResult, str] | None:
     """What each process does. Only the leader has a result."""
-    with Assignment(job.terms, job.destination) as assignment:
+    request = job.request
+    with Assignment(request.terms, job.destination) as assignment:
         folder = run_path(job.destination, job.plan)
         if team.leads:
             assignment.enter_context(claimed(folder))
-        resumed = find_resumed(job.resume, folder, job.model) if job.resume else None
-        trainee = open_trainee(job.model, job.options, assignment)
-        school = School.open(assignment, trainee, job.plan, job.material, job.options, team)
-        lesson = Lesson(school, job.placement, resumed)
+        resumed = find_resumed(job.resume, folder, request.model) if job.resume else None
+        trainee = open_trainee(request.model, request.options, assignment)
+        school = School.open(assignment, trainee, job.plan, request.material, request.options, team)
+        lesson = Lesson(school, request.placement if job.is_int8 else None, resumed)
         with join():
             run, judged = lesson.learn()
         if judged is None:
@@ -123,13 +112,16 @@ class Lesson:
     """One run of training, up to its verdict."""
 
     def __init__(self, school: School, placement: Placement | None, resumed: Checkpoint | None = None) -> None:
+        """Without a `placement`, it trains in float."""
         self._school, self._placement, self._resumed = school, placement, resumed
         how = {"verb": "finetune", "precision": "int8" if placement else "fp32", "processes": school.syllabus.team.size}
         self.recipe = identity_of(school.assignment, school, **how, **vars(placement or Placement()))
         if resumed and resumed.own:
             require_same(resumed.path, resumed.own.recipe, self.recipe)
-        trainee = _aimed(school, school.trainee, placement)
-        self._student = _restored(trainee, resumed) if resumed else student_of(school, trainee, placement)
+        if resumed:
+            self._student = _restored(_aimed(school, school.trainee, placement), resumed)
+        else:
+            self._student = student_of(school, school.trainee, placement)
 
     def learn(self) -> tuple[Run, Judged | None]:
         school, student, resumed = self._school, self._student, self._resumed
@@ -156,7 +148,7 @@ def student_of(school: School, trainee: Trainee, placement: Placement | None) ->
         return trainee.with_module(unwrap(trainee.module))
     trainee = _aimed(school, trainee, placement)
     if not is_wrapped(trainee.module):
-        calls = trainee.calls(school.assignment.trials.split.calibration, _CALIBRATION_BATCH)
+        calls = trainee.calls(school.assignment.trials.split.calibration, CALIBRATION_BATCH)
         return trainee.with_module(wrap(trainee.module, calls, **vars(placement)))
     if placement.patterns or placement.quantize_postprocessing or placement.target_device:
         raise InputError("The model has its quantizers already, so --ignore and the like cannot move them.")

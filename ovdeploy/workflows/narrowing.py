@@ -17,6 +17,7 @@ from ovdeploy.data.dataset import shuffled
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.budget import format_drop
 from ovdeploy.pruning.pruner import Probes, Pruned, Pruner
+from ovdeploy.runtime.timing import time_for_a_choice
 from ovdeploy.training.losses import output_kind
 from ovdeploy.training.policies import Policy
 from ovdeploy.training.run import Run
@@ -30,6 +31,7 @@ from ovdeploy.workflows.schooling import School
 # Importance is measured on at most this many samples, or this many multiply-adds' worth, in so many batches.
 _PROBE_SAMPLES, _PROBE_COST, _PROBE_BATCHES = 512, 1e11, 64
 _FINEST_STEP = 1 / 4
+_TIMING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,8 @@ class Narrowing:
     def __init__(
         self, assignment: Assignment, trainee: Trainee, school: School | None, pruner: Pruner, pace: Pace
     ) -> None:
-        self._assignment, self._trainee, self._school, self.pruner, self._pace = (
-            assignment,
-            trainee,
-            school,
-            pruner,
-            pace,
-        )
+        self.assignment, self.trainee, self.school = assignment, trainee, school
+        self.pruner, self._pace = pruner, pace
         self.history: list[Epoch] = []
         self.speedup_reached = False
         self.folder: RunFolder | None = None
@@ -87,7 +84,7 @@ class Narrowing:
     def to_share(self, share: float, *, in_channels: bool = False) -> Pruned:
         """The training after the last step is left to the caller."""
         self.require_room(share, in_channels=in_channels)
-        pruned = Pruned(self._trainee.module)
+        pruned = Pruned(self.trainee.module)
         while (missing := share - self.share_of(pruned, in_channels=in_channels)) > 1e-9:
             pruned = self._recovered(pruned, self._pace.step_epochs) if pruned.steps else pruned
             # A last step that would be tiny joins the one before it.
@@ -98,11 +95,9 @@ class Narrowing:
     def to_speedup(self, speedup: float) -> Pruned:
         """As far as it goes, if the speed-up is out of reach."""
         self.require_room()
-        pruned = Pruned(self._trainee.module)
+        pruned = Pruned(self.trainee.module)
         while further := self._step(pruned, self._pace.step):
-            before, after = self._assignment.latencies([self._trainee.source, self.ship(further).bundle])
-            journal.note(f"That is {before / after:.2f}× as fast")
-            if before / after >= speedup:
+            if self._speedup_of(further) >= speedup:
                 self.speedup_reached = True
                 return further
             pruned = self._recovered(further, self._pace.step_epochs)
@@ -111,14 +106,14 @@ class Narrowing:
     def within_budget(self) -> list[Pruned]:
         """Each model that is safely inside the budget, the smallest last; if there is none, the nearest."""
         self.require_room()
-        trials, pruned, size = self._assignment.trials, Pruned(self._trainee.module), self._pace.step
+        trials, pruned, size = self.assignment.trials, Pruned(self.trainee.module), self._pace.step
         safe: list[Pruned] = []
         nearest = None
         while (not nearest or time.monotonic() < trials.limits.deadline) and (further := self._step(pruned, size)):
             nearest, is_safe = self._tried(further)
             if is_safe:
                 safe.append(pruned := nearest)
-            elif self._school or size <= _FINEST_STEP * self._pace.step:
+            elif self.school or size <= _FINEST_STEP * self._pace.step:
                 break
             else:
                 size /= 2
@@ -126,25 +121,36 @@ class Narrowing:
         return safe or [nearest]
 
     def ship(self, pruned: Pruned) -> Shipped:
-        bundle = self._trainee.with_module(pruned.module).export(self._assignment.stage.new_folder())
-        return Shipped.load(bundle, self._assignment.settings)
+        return self.trainee.with_module(pruned.module).ship(
+            self.assignment.stage.new_folder(), self.assignment.settings
+        )
 
     def start(self, pruned: Pruned, epochs: int | None = None, more: Sequence[Policy] = ()) -> Run:
         """`epochs` is for a short run between steps; the last one follows the user's plan."""
-        school = self._school
+        school = self.school
         assert school is not None
-        student = self._trainee.with_module(pruned.module).copy()
+        student = self.trainee.with_module(pruned.module).copy()
         if epochs is not None:
             school = school.following(dataclasses.replace(school.plan, epochs=epochs, min_epochs=0, policies=()))
         return school.start(
             student, [*school.policies(student), *more], self.folder, recovering=True, earlier=self.history
         )
 
+    def _speedup_of(self, pruned: Pruned) -> float:
+        bundles = [self.trainee.source, self.ship(pruned).bundle]
+        (before, after), is_steady = time_for_a_choice(lambda: self.assignment.timings(bundles, _TIMING_SECONDS))
+        if not is_steady:
+            journal.assume("speed follows the multiply-adds where timings are noisy, which promises too much")
+            return 1 / (1 - self.share_of(pruned))
+        speedup = before.latency_ms.p50 / after.latency_ms.p50
+        journal.note(f"That is {speedup:.2f}× as fast")
+        return speedup
+
     def _tried(self, pruned: Pruned) -> tuple[Pruned, bool]:
         """The model after as little training as makes it safe, and whether it is."""
-        if not self._school:
-            screening = self._assignment.trials.screening(self.ship(pruned).engine)
-            is_share = self._assignment.trials.referee.metric.is_share
+        if not self.school:
+            screening = self.assignment.trials.screening(self.ship(pruned).engine)
+            is_share = self.assignment.trials.referee.metric.is_share
             journal.note(
                 f"Drop {format_drop(screening.drop, is_share)}, aiming at {format_drop(screening.aim, is_share)}"
             )
@@ -158,7 +164,7 @@ class Narrowing:
         return pruned, is_safe
 
     def _recovered(self, pruned: Pruned, epochs: int) -> Pruned:
-        if not self._school or not epochs:
+        if not self.school or not epochs:
             return pruned
         run = self.start(pruned, epochs)
         list(run.epochs())
@@ -182,23 +188,23 @@ class Narrowing:
 
     @functools.cached_property
     def _probes(self) -> Probes | None:
-        if self._school:
-            return Probes((), self._school.syllabus.kind, self._school.syllabus.heads)
-        if self._assignment.evidence is None:
+        if self.school:
+            return Probes((), self.school.syllabus.kind, self.school.syllabus.heads)
+        if self.assignment.evidence is None:
             return None
-        referee = self._assignment.trials.referee
-        return Probes((), output_kind(self._trainee, referee.metric, referee.data), decoded_heads(self._trainee))
+        referee = self.assignment.trials.referee
+        return Probes((), output_kind(self.trainee, referee.metric, referee.data), decoded_heads(self.trainee))
 
     def _calls(self) -> Iterator[Arguments]:
         """From the training data, or else the search samples: never from those of the verdict."""
-        trials = self._assignment.trials
+        trials = self.assignment.trials
         count = int(min(max(_PROBE_COST / self._sample_cost, _PROBE_BATCHES / 2), _PROBE_SAMPLES))
-        if self._school:
-            batches = self._school.syllabus.batches
+        if self.school:
+            batches = self.school.syllabus.batches
             data = batches.allowed(shuffled(len(batches.data))[:count])
         else:
             data = trials.referee.data.subset(trials.split.search[:count])
-        return self._trainee.calls(data, max(len(data) // _PROBE_BATCHES, 1))
+        return self.trainee.calls(data, max(len(data) // _PROBE_BATCHES, 1))
 
 
 def _exhausted() -> Pruned:

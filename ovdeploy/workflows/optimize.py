@@ -4,45 +4,38 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
-import itertools
-import math
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, StrPath
-from ovdeploy.calibration.judging import Judged, Shipped
-from ovdeploy.calibration.trials import Limits
+from ovdeploy.calibration.judging import Judged
 from ovdeploy.errors import BudgetError, InputError, choose
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.imports import import_extra
 from ovdeploy.runtime.settings import MODES, Settings
+from ovdeploy.runtime.timing import time_for_a_choice
 from ovdeploy.training.plan import Plan
 from ovdeploy.training.run_folder import Epoch, claimed, set_aside
-from ovdeploy.workflows.assignment import Assignment, Terms, destination_for
+from ovdeploy.workflows.assignment import Assignment, destination_for
 from ovdeploy.workflows.benchmarking.results import Tuning
 from ovdeploy.workflows.benchmarking.tuning import tune
-from ovdeploy.workflows.defaults import only_float_bundle
-from ovdeploy.workflows.models import ModelOptions
 from ovdeploy.workflows.optimizing import space
 from ovdeploy.workflows.optimizing.campaign import Campaign, Goals, speed_of
-from ovdeploy.workflows.optimizing.fixed import FLOAT
+from ovdeploy.workflows.optimizing.finals import FINAL_SECONDS, winner_of
 from ovdeploy.workflows.optimizing.records import OBJECTIVES, Candidate, OptimizeResult
 from ovdeploy.workflows.optimizing.study import FILE, MODELS, SAMPLERS, Study, quiet_optuna
 from ovdeploy.workflows.optimizing.workshop import WEIGHTS, Job, Workshop
-from ovdeploy.workflows.options import Placement, TrainingModelOptions
+from ovdeploy.workflows.options import TrainingModelOptions
 from ovdeploy.workflows.quantize_result import Speed, explain_miss
-from ovdeploy.workflows.reproducing import arguments_of, check_recipe_file, write_recipe_file
+from ovdeploy.workflows.reproducing import check_recipe_file, write_recipe_file
+from ovdeploy.workflows.request import Request
 from ovdeploy.workflows.resuming import identity_of, require_same
-from ovdeploy.workflows.schooling import Material, beside, checkpoint_path, publish_with_weights
+from ovdeploy.workflows.schooling import beside, checkpoint_path, publish_with_weights
 from ovdeploy.workflows.workers import LAUNCHERS
-
-_FINALISTS, _FINAL_SECONDS = 4, 1.0
-# A later, more elaborate candidate must be this much faster, since timings are no more exact.
-_CLEARLY = 1.02
 
 
 def optimize(
@@ -79,54 +72,36 @@ def optimize(
     With `train_data` the search includes pruning, distillation and quantization-aware training. `candidates` in the
     result sums up all that was tried. The arguments are the flags of `ovdeploy optimize`: see docs/optimize.md.
     """
-    model = only_float_bundle() if model is None else model
-    asked, rest = arguments_of(optimize, locals()), dict(options)
-    terms = Terms(Budget(drop, relative, confidence), Limits(timeout), metric, lower_is_better, device, asked)
-    plan, own = Plan.take_from(rest), space.checked(search, trains=train_data is not None)
+    request = Request.of(optimize, locals(), Budget(drop, relative, confidence))
+    plan, own = Plan(**request.training), space.checked(search, trains=train_data is not None)
     mode, objective = choose("mode", mode, MODES), choose("objective", objective, OBJECTIVES)
     peer = baseline is not None and bool(choose("baseline", baseline, ["onnxruntime"]))
-    given = sorted(options.keys() - rest.keys())
     goals = Goals(mode, objective, max_trials, parallel, choose("launcher", launcher, LAUNCHERS), peer)
     choose("sampler", sampler, SAMPLERS)
-    _check(goals, given, trains=train_data is not None)
-    destination = destination_for(model, output, "optimized")
+    _check(goals, request.training, trains=train_data is not None)
+    destination = destination_for(request.model, output, "optimized")
     folder = beside(destination, ".study") if study is None else Path(study)
     checkpoint_path(destination)
     check_recipe_file(beside(destination, ".toml"))
-    material, placement = (
-        Material(data, train_data, calibration_data),
-        Placement(ignore, quantize_postprocessing, target_device),
-    )
-    with Assignment(terms, destination) as assignment, quiet_optuna():
+    with Assignment(request.terms, destination) as assignment, quiet_optuna():
         assignment.enter_context(claimed(folder))
         if resume and not (folder / FILE).exists():
             raise InputError(f"There is no search to resume: {folder / FILE} does not exist. Leave out --resume.")
         # The other processes work inside this one's folder, which goes when it ends.
-        job = Job(
-            model,
-            material,
-            terms,
-            plan,
-            placement,
-            cast(ModelOptions, rest),
-            assignment.stage.root / "trial.ov",
-            own,
-            given,
-        )
-        shop = Workshop(job, assignment)
+        shop = Workshop(Job(request, plan, assignment.stage.root / "trial.ov", own), assignment)
         if not resume:
             set_aside(folder, (FILE, MODELS))
         memory = Study(folder, sampler, plan.seed)
         aims = {"mode": mode, "objective": objective, "device": assignment.settings.device}
-        identity = identity_of(assignment, shop.school, **vars(terms.budget), **vars(placement), **aims)
+        identity = identity_of(assignment, shop.school, **vars(request.terms.budget), **vars(request.placement), **aims)
         require_same(folder, memory.identity, identity)
         memory.begin(identity)
         campaign = Campaign(shop, memory, goals)
         campaign.run()
-        return _publish(campaign, *_winner(campaign))
+        return _publish(campaign, *winner_of(campaign))
 
 
-def _check(goals: Goals, given: Sequence[str], *, trains: bool) -> None:
+def _check(goals: Goals, given: Collection[str], *, trains: bool) -> None:
     if goals.parallel < 1 or (goals.max_trials or 0) < 0:
         raise InputError(
             f"--parallel is {goals.parallel} and --max-trials {goals.max_trials}; use 1 or more, and 0 or more."
@@ -139,51 +114,11 @@ def _check(goals: Goals, given: Sequence[str], *, trains: bool) -> None:
         raise InputError(f"--{name.replace('_', '-')} is for training; add --train-data.")
 
 
-def _winner(campaign: Campaign) -> tuple[Candidate, Judged]:
-    """The best candidate that the held-out samples pass. The float model is always among them, and comes last."""
-    assignment, goals = campaign.shop.assignment, campaign.goals
-    ranked, trials = campaign.ranked(), assignment.trials
-    fallback = next((c for c in ranked if c.title == FLOAT and c.kind == "fixed"), None)
-    if fallback is None:
-        problem = next((c.error for c in campaign.study.candidates if c.title == FLOAT), None)
-        raise InputError(f"Even the float model could not be scored: {problem or 'its metric is not a number'}.")
-    cheap = [candidate for candidate in ranked if candidate.kind == "fixed"][:2]
-    finalists = [candidate for rank, candidate in enumerate(ranked) if rank < _FINALISTS or candidate in cheap]
-    if goals.objective == "speed" and len(finalists) > 1:
-        # Their first timings were taken minutes apart.
-        bundles = [assignment.source, *map(campaign.bundle_of, finalists)]
-        reference, *timings = assignment.timings(bundles, _FINAL_SECONDS, goals.mode)
-        timed = [
-            dataclasses.replace(c, **speed_of(t, reference, goals.mode))
-            for c, t in zip(finalists, timings, strict=True)
-        ]
-        finalists = sorted(timed, key=lambda c: -c.speedup * (_CLEARLY if c.kind == "fixed" else 1))
-    better = list(itertools.takewhile(lambda c: c.number != fallback.number, finalists))
-    rejected = math.inf
-    for candidate in [*better, fallback]:
-        # Trials like one that was rejected would only be more rolls of the dice, and use up the cheap ones' looks.
-        is_spare = trials.looks_left > 2 and candidate.drop < rejected
-        if candidate is not fallback and not (trials.looks_left > 1 if candidate.kind == "fixed" else is_spare):
-            continue
-        rejected = candidate.drop
-        folder = assignment.stage.new_folder() / "winner"
-        bundle = Bundle(shutil.copytree(campaign.bundle_of(candidate).path, folder))
-        judged = trials.verdict(candidate.title, Shipped.load(bundle, assignment.settings))
-        if judged.verdict.met and candidate.has_margin(judged.verdict, len(trials.split.search)):
-            break
-        if judged.verdict.met:
-            journal.note(f"Passing over candidate {candidate.number}: it is too near the budget's edge")
-    if candidate is fallback and goals.objective != "accuracy":
-        journal.warn(
-            "Nothing better than the float model came safely inside the budget. Try --train-data, or a larger --drop."
-        )
-    return candidate, judged
-
-
 def _publish(campaign: Campaign, winner: Candidate, judged: Judged) -> OptimizeResult:
     assignment, goals, study = campaign.shop.assignment, campaign.goals, campaign.study
-    tuning = _tuned(campaign, judged.bundle) if judged.verdict.met else None
-    before, after = assignment.timings([assignment.source, judged.bundle], _FINAL_SECONDS, goals.mode)
+    bundles, mode = [assignment.source, judged.bundle], goals.mode
+    (before, after), is_steady = time_for_a_choice(lambda: assignment.timings(bundles, FINAL_SECONDS, mode), mode)
+    tuning = _tuned(campaign, judged.bundle) if judged.verdict.met and is_steady else None
     # One trial with nothing left to choose, or none at all.
     pinned = {"search": dict(winner.parameters), "max_trials": 1} if winner.kind == "searched" else {"max_trials": 0}
     searching = ("timeout", "search", "sampler", "parallel", "launcher", "study", "baseline")
@@ -217,12 +152,12 @@ def _publish(campaign: Campaign, winner: Candidate, judged: Judged) -> OptimizeR
 
 def _tuned(campaign: Campaign, bundle: Bundle) -> Tuning | None:
     assignment = campaign.shop.assignment
-    if assignment.terms.limits.deadline - time.monotonic() < 12 * _FINAL_SECONDS:
+    if assignment.terms.limits.deadline - time.monotonic() < 12 * FINAL_SECONDS:
         journal.note("No time is left to tune the runtime settings; 'ovdeploy benchmark --tune' does it")
         return None
     settings = Settings(assignment.settings.device, campaign.goals.mode, bundle.manifest.inference_precision)
     try:
-        tuning = tune(bundle, settings, [assignment.feed], seconds=_FINAL_SECONDS)
+        tuning = tune(bundle, settings, [assignment.feed], seconds=FINAL_SECONDS)
     except (InputError, OSError) as error:
         journal.note(f"The runtime settings were not tuned: {error}")
         return None

@@ -43,6 +43,15 @@ class TrainingModelOptions(ModelOptions, TrainingOptions, total=False):
 
 
 @dataclass(frozen=True)
+class Material:
+    """The data as the user named it."""
+
+    data: Any
+    train_data: Any
+    calibration_data: Any = None
+
+
+@dataclass(frozen=True)
 class Placement:
     """Where quantizers go."""
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.calibration.trials import Limits
 from ovdeploy.checkpoints.nncf_internals import is_wrapped
 from ovdeploy.errors import InputError, choose
 from ovdeploy.evaluation.budget import Budget, NoBudget
@@ -18,22 +17,16 @@ from ovdeploy.training.plan import Plan
 from ovdeploy.training.run_folder import RunFolder, claimed, set_aside
 from ovdeploy.training.team import Team
 from ovdeploy.training.trainee import Trainee
-from ovdeploy.workflows.assignment import Assignment, Terms, destination_for
-from ovdeploy.workflows.defaults import find_data, only_float_bundle
-from ovdeploy.workflows.models import ModelOptions
+from ovdeploy.workflows.assignment import Assignment, destination_for
+from ovdeploy.workflows.defaults import find_data
 from ovdeploy.workflows.narrowing import Narrowing, Pace
 from ovdeploy.workflows.options import TrainingModelOptions
 from ovdeploy.workflows.prune_result import PruneResult
 from ovdeploy.workflows.pruning_run import Pruning, Target
-from ovdeploy.workflows.reproducing import arguments_of
-from ovdeploy.workflows.schooling import (
-    Material,
-    School,
-    check_outputs,
-    checkpoint_path,
-    has_training_split,
-)
+from ovdeploy.workflows.request import Request
+from ovdeploy.workflows.schooling import School, check_outputs, checkpoint_path
 from ovdeploy.workflows.sources import open_trainee
+from ovdeploy.workflows.training_data import has_training_split
 
 
 def prune(
@@ -67,34 +60,30 @@ def prune(
     With no such target, remove as much as `drop` allows, which is then one point by default. With a target, `drop`
     is optional, and a miss raises BudgetError. The arguments are the flags of `ovdeploy prune`: see docs/pruning.md.
     """
-    model = only_float_bundle() if model is None else model
-    asked = arguments_of(prune, locals())
     target = Target(ratio, macs, speedup, sparsity, choose("granularity", granularity, GRANULARITIES), thin, rewind)
-    has_budget, rest = drop is not None or not target.is_fixed, dict(options)
+    has_budget = drop is not None or not target.is_fixed
     budget = Budget(0.01 if drop is None else drop, relative, confidence) if has_budget else NoBudget()
-    plan, pace = Plan.take_from(rest), Pace(step, step_epochs)
+    request = Request.of(prune, locals(), budget)
+    plan, pace = Plan(**request.training), Pace(step, step_epochs)
     if rewind is not None and plan.batch_norm is None:
         # The trained model's statistics say nothing of earlier weights.
         plan = dataclasses.replace(plan, batch_norm="adapt")
     plan = plan if has_budget else dataclasses.replace(plan, min_epochs=plan.epochs)
-    destination, patterns = destination_for(model, output, "pruned"), [ignore] if isinstance(ignore, str) else ignore
+    destination, patterns = destination_for(request.model, output, "pruned"), request.placement.patterns
     checkpoint_path(destination)
-    with Assignment(Terms(budget, Limits(timeout), metric, lower_is_better, device, asked), destination) as assignment:
-        trainee = _plain(open_trainee(model, cast(ModelOptions, rest), assignment))
-        school = _open_data(assignment, trainee, plan, Material(data, train_data), cast(ModelOptions, rest), target)
-        pruning = Pruning(assignment, trainee, school, target, patterns)
-        narrowing = Narrowing(
-            assignment, trainee, school, Pruner(trainee.module, trainee.example_call, patterns, align), pace
-        )
-        recipe = {"verb": "prune", **vars(target), **vars(pace), "align": align, **plan.described()} | {
-            "rewind": bool(rewind)
-        }
+    with Assignment(request.terms, destination) as assignment:
+        trainee = _plain(open_trainee(request.model, request.options, assignment))
+        school = _open_data(assignment, trainee, plan, request, target)
+        pruner = Pruner(trainee.module, trainee.example_call, patterns, align)
+        narrowing = Narrowing(assignment, trainee, school, pruner, pace)
+        recipe = {"verb": "prune", **vars(target), **vars(pace), "align": align, **plan.described()}
+        recipe["rewind"] = bool(rewind)
         if school:
             assignment.enter_context(claimed(school.run_path))
             set_aside(school.run_path)
             narrowing.folder = RunFolder(school.run_path, recipe)
-        pruned, judged = pruning.run(narrowing, plan)
-        return pruning.publish(narrowing, pruned, judged, recipe)
+        pruning = Pruning(narrowing, target, patterns)
+        return pruning.publish(*pruning.run(plan), recipe)
 
 
 def _plain(trainee: Trainee) -> Trainee:
@@ -103,14 +92,13 @@ def _plain(trainee: Trainee) -> Trainee:
     return trainee
 
 
-def _open_data(
-    assignment: Assignment, trainee: Trainee, plan: Plan, material: Material, options: ModelOptions, target: Target
-) -> School | None:
+def _open_data(assignment: Assignment, trainee: Trainee, plan: Plan, request: Request, target: Target) -> School | None:
+    material, options = request.material, request.options
     check_outputs(assignment.destination, plan, trainee.model.path, target.rewind)
     is_lossless = target.thin and not target.sparsity
     data = find_data(trainee.source) if material.data is None else material.data
     if material.train_data is not None or (not is_lossless and has_training_split(data, trainee.source)):
-        return School.open(assignment, trainee, plan, Material(data, material.train_data), options, Team())
+        return School.open(assignment, trainee, plan, dataclasses.replace(material, data=data), options, Team())
     assignment.source = trainee.source
     if data is None and not isinstance(assignment.terms.budget, NoBudget):
         raise InputError(

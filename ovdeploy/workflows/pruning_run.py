@@ -27,15 +27,10 @@ from ovdeploy.runtime.examples import made_up
 from ovdeploy.training.layers import feeding_no_layer, is_named, layers_of
 from ovdeploy.training.plan import Plan
 from ovdeploy.training.saving import load_checkpoint
-from ovdeploy.training.trainee import Trainee
-from ovdeploy.workflows.assignment import Assignment
 from ovdeploy.workflows.narrowing import Narrowing
 from ovdeploy.workflows.prune_result import PruneResult, differences, unmasked
 from ovdeploy.workflows.quantize_result import explain_miss
-from ovdeploy.workflows.schooling import (
-    School,
-    publish_trained,
-)
+from ovdeploy.workflows.schooling import publish_trained
 
 UNTRAINED = "untrained"
 _SCATTERED = (
@@ -71,42 +66,39 @@ class Target:
         return bool(self.ratio or self.macs or self.speedup or self.sparsity or self.thin)
 
 
-@dataclass
 class Pruning:
-    assignment: Assignment
-    trainee: Trainee
-    school: School | None
-    target: Target
-    ignore: Sequence[str]
-    stopped: str | None = None
+    def __init__(self, narrowing: Narrowing, target: Target, ignore: Sequence[str]) -> None:
+        self.narrowing, self.target, self.ignore = narrowing, target, ignore
+        self.assignment, self.trainee, self.school = narrowing.assignment, narrowing.trainee, narrowing.school
+        self.stopped: str | None = None
 
-    def run(self, narrowing: Narrowing, plan: Plan) -> tuple[Pruned, Judged]:
+    def run(self, plan: Plan) -> tuple[Pruned, Judged]:
         target, rewound = self.target, self._rewound(plan.seed)
         if plan.save_initial:
             write_checkpoint(
                 plan.save_initial, self.trainee.with_module(rewound or self.trainee.module).model, {"verb": "prune"}
             )
         if not target.is_fixed:
-            return self._smallest_that_passes(narrowing)
+            return self._smallest_that_passes()
         pruned, policy = Pruned(self.trainee.module), None
         if target.sparsity:
             pruned, policy = self._masked(rewound, plan)
         elif target.speedup:
-            pruned = narrowing.to_speedup(target.speedup)
+            pruned = self.narrowing.to_speedup(target.speedup)
         elif share := target.ratio or target.macs:
-            pruned = narrowing.to_share(share, in_channels=bool(target.ratio))
+            pruned = self.narrowing.to_share(share, in_channels=bool(target.ratio))
         pruned = pruned.applied_to(rewound) if rewound and not policy else pruned
         if self.school and (policy or pruned.steps):
-            run = narrowing.start(pruned, more=[policy] if policy else [])
+            run = self.narrowing.start(pruned, more=[policy] if policy else [])
             judged = run.until_met(self._method)
             assert judged is not None
-            pruned, self.stopped = narrowing.finished(run, pruned), run.stopped
+            pruned, self.stopped = self.narrowing.finished(run, pruned), run.stopped
             if not target.thin:
                 return pruned, judged
             # The thinned model computes the same, so judging it is no new look.
             self.assignment.trials.looks -= 1
-        pruned = self._thinned(narrowing, pruned) if target.thin else pruned
-        return pruned, self._judge(narrowing, pruned)
+        pruned = self._thinned(pruned) if target.thin else pruned
+        return pruned, self._judge(pruned)
 
     @property
     def _method(self) -> str:
@@ -114,16 +106,16 @@ class Pruning:
         masks = [f"{target.sparsity:.0%} masked by {target.granularity}"] if target.sparsity else []
         return ", ".join([*masks, *["thinned"] * target.thin]) or "pruned"
 
-    def _smallest_that_passes(self, narrowing: Narrowing) -> tuple[Pruned, Judged]:
+    def _smallest_that_passes(self) -> tuple[Pruned, Judged]:
         trials = self.assignment.trials
-        for pruned in narrowing.within_budget()[::-1][: trials.looks_left]:
-            judged = self._judge(narrowing, pruned)
+        for pruned in self.narrowing.within_budget()[::-1][: trials.looks_left]:
+            judged = self._judge(pruned)
             if judged.verdict.met:
                 break
         return pruned, judged
 
-    def _judge(self, narrowing: Narrowing, pruned: Pruned) -> Judged:
-        shipped = narrowing.ship(pruned)
+    def _judge(self, pruned: Pruned) -> Judged:
+        shipped = self.narrowing.ship(pruned)
         if self.assignment.evidence:
             return self.assignment.trials.verdict(self._method, shipped)
         return Judged(self._method, shipped.bundle, shipped.layers, Verdict.unjudged())
@@ -145,12 +137,12 @@ class Pruning:
         policy.apply(masked)
         return Pruned(masked), policy
 
-    def _thinned(self, narrowing: Narrowing, pruned: Pruned) -> Pruned:
+    def _thinned(self, pruned: Pruned) -> Pruned:
         trainee, random = self.trainee, np.random.default_rng(0)
         other = {s.name: made_up(s, trainee.example[s.name].shape, random) for s in trainee.source.signature.inputs}
         other = {name: other[name] if a.dtype.kind == "f" else a for name, a in trainee.example.items()}
         calls = [trainee.example_call, trainee.call.filled(as_torch(other))]
-        thinned = thinning.thin(pruned.module, narrowing.pruner.groups, calls)
+        thinned = thinning.thin(pruned.module, self.narrowing.pruner.groups, calls)
         if not thinned.channels_removed:
             journal.warn("No whole channel is masked in all the layers that share it, so none could be removed.")
         return thinned
@@ -177,7 +169,7 @@ class Pruning:
                     nn.init.trunc_normal_(weight, std=0.02)
         return module
 
-    def publish(self, narrowing: Narrowing, pruned: Pruned, judged: Judged, recipe: dict[str, Any]) -> PruneResult:
+    def publish(self, pruned: Pruned, judged: Judged, recipe: dict[str, Any]) -> PruneResult:
         assignment, final, wanted = self.assignment, self.trainee.with_module(pruned.module), self.target.speedup
         if not (parity := final.parity_with(judged.bundle)).passed:
             raise ParityError(
@@ -192,12 +184,12 @@ class Pruning:
             judged,
             PruneResult,
             checkpoint=None,
-            history=tuple(narrowing.history),
-            ratio=narrowing.share_of(pruned, in_channels=True),
-            left_alone=narrowing.pruner.left_alone | (unmasked(final) if self.target.sparsity else {}),
+            history=tuple(self.narrowing.history),
+            ratio=self.narrowing.share_of(pruned, in_channels=True),
+            left_alone=self.narrowing.pruner.left_alone | (unmasked(final) if self.target.sparsity else {}),
             **facts,
         )
-        if wanted and not narrowing.speedup_reached:
+        if wanted and not self.narrowing.speedup_reached:
             raise BudgetError(
                 f"With all that can be removed gone, the model is {result.speedup:.2f}× as fast, not {wanted:g}×, so "
                 "nothing was written. Ask for less, or quantize the result as well.",
@@ -213,6 +205,6 @@ class Pruning:
 
 
 def _slower(measured: float, wanted: float) -> str:
-    message = f"The model reached {wanted:g}× when it was chosen, and {measured:.2f}× when timed again: timings vary."
+    message = f"The model was chosen for {wanted:g}×, and is {measured:.2f}× as fast when timed again: timings vary."
     journal.warn(message)
     return message

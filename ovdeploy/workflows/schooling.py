@@ -1,4 +1,4 @@
-"""What the verbs that train share: the data to learn from, the policies by name, and the checkpoints they leave."""
+"""What the verbs that train share: their opened data, the policies by name, and the checkpoints they leave."""
 
 from __future__ import annotations
 
@@ -10,20 +10,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, file_hash
-from ovdeploy.calibration.data_checks import require_finite
+from ovdeploy.bundle.folder import file_hash
 from ovdeploy.calibration.judging import Judged
 from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
 from ovdeploy.checkpoints.reading import was_written_by_a_verb
-from ovdeploy.data.dataset import Indexed, shuffled
-from ovdeploy.data.folders import FOR_JUDGING, FOR_TRAINING, descend
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import fingerprint
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
 from ovdeploy.imports import import_named
 from ovdeploy.pruning.gradual import MagnitudePruning
-from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.training.loop import Loop
 from ovdeploy.training.plan import Plan
 from ovdeploy.training.policies import FrozenBatchNorm, Policy, Quantization
@@ -34,23 +29,13 @@ from ovdeploy.training.syllabus import Syllabus
 from ovdeploy.training.team import Team
 from ovdeploy.training.trainee import Trainee
 from ovdeploy.workflows.assignment import Assignment
-from ovdeploy.workflows.defaults import find_data, is_data_path
+from ovdeploy.workflows.options import Material as Material
 from ovdeploy.workflows.quantize_result import TrainedResult
+from ovdeploy.workflows.training_data import divided
 
 R = TypeVar("R", bound=TrainedResult)
 
 _BUILT_IN = {"quantization": Quantization, "frozen-batch-norm": FrozenBatchNorm, "magnitude": MagnitudePruning}
-_SET_ASIDE_SHARE, _MOST_SET_ASIDE = 0.2, 5000
-_TWIN_PROBES = 16
-
-
-@dataclass(frozen=True)
-class Material:
-    """The data as the user named it."""
-
-    data: Any
-    train_data: Any
-    calibration_data: Any = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +55,7 @@ class School:
         check_outputs(assignment.destination, plan, trainee.model.path)
         # A loader that shuffles must give every process, and a resumed run, the same order.
         with seeded(plan.seed):
-            data, lessons = _divided(assignment, material, plan, options)
+            data, lessons = divided(assignment, material, plan, options)
             calibration_data = lessons if material.calibration_data is None else material.calibration_data
             assignment.take_evidence(data, calibration_data, options)
         referee = assignment.trials.referee
@@ -180,57 +165,3 @@ def publish_with_weights(assignment: Assignment, judged: Judged, result: R, draf
 def beside(destination: Path, suffix: str) -> Path:
     destination = destination.resolve() if destination.name in ("", "..") else destination
     return destination.with_name(destination.name.removesuffix(".ov") + suffix)
-
-
-def _divided(assignment: Assignment, material: Material, plan: Plan, options: DataOptions) -> tuple[Any, Indexed]:
-    """The data to judge on, and the samples to learn from. One folder with both splits can give both."""
-    source, data, train_data = assignment.source, material.data, material.train_data
-    data = find_data(source) if data is None else data
-    if train_data is None and not is_data_path(data):
-        raise _no_training_data()
-    encoder = Encoder.of(source)
-    given = data if train_data is None else train_data
-    opened = open_data(given, encoder, options, splits=FOR_TRAINING)
-    if not isinstance(opened, Indexed):
-        # A generator may never end.
-        is_bounded = is_data_path(given) or hasattr(given, "__len__") or not plan.epoch_size
-        opened = opened.stored(assignment, None if is_bounded else max(plan.epochs, 1) * (plan.epoch_size or 0))
-    elif is_data_path(given):
-        # The user's own dataset is not kept, as it may augment.
-        opened = opened.stored(assignment)
-    lessons = opened.mapped(require_finite)
-    judged = train_data if data is None else data
-    if data is not None and not is_data_path(data):
-        return data, lessons
-    if is_data_path(judged) and not _are_same(judged, lessons, encoder, options, assignment):
-        return judged, lessons
-    if train_data is None:
-        raise _no_training_data()
-    order = shuffled(len(lessons))
-    count = min(round(len(order) * _SET_ASIDE_SHARE), _MOST_SET_ASIDE)
-    journal.warn(
-        f"There is no other data to judge on, so {count} training samples are set aside for that. If the float model "
-        "was trained on them, its baseline is flattered; --data names better ones."
-    )
-    return lessons.subset(order[:count]), lessons.subset(order[count:])
-
-
-def has_training_split(data: Any, source: Bundle) -> bool:
-    if not (is_data_path(data) and Path(data).is_dir()):
-        return False
-    with journal.muted():
-        return len({descend(Path(data), source.manifest, splits) for splits in (FOR_TRAINING, FOR_JUDGING)}) == 2
-
-
-def _are_same(data: Any, lessons: Indexed, encoder: Encoder, options: DataOptions, scope: Assignment) -> bool:
-    with journal.muted():
-        judged = open_data(data, encoder, options).stored(scope)
-    probes = shuffled(len(lessons))[:_TWIN_PROBES]
-    return len(judged) == len(lessons) and all(fingerprint(judged[i]) == fingerprint(lessons[i]) for i in probes)
-
-
-def _no_training_data() -> InputError:
-    return InputError(
-        "Training needs samples other than those that judge it. Pass --train-data, which needs no labels, or give "
-        "--data a folder with train and val in it."
-    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import tempfile
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +11,7 @@ from typing import Any, cast
 import torch
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle
+from ovdeploy.bundle.folder import Bundle, is_bundle
 from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
 from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.conventions import Conventions
@@ -30,6 +29,7 @@ from ovdeploy.training.wrapping import unwrap
 from ovdeploy.workflows.defaults import is_compressed
 from ovdeploy.workflows.export import export
 from ovdeploy.workflows.models import ModelOptions, as_bundle, check_options, display_name, is_graph
+from ovdeploy.workflows.origins import origin_of
 
 _FOR_THE_MODULE = {*LoadOptions.__annotations__, "example"}
 
@@ -75,22 +75,18 @@ def _behind(bundle: Bundle, options: ModelOptions) -> Trainee:
         raise InputError(f"{bundle} is quantized already. Start from its float bundle, or from a checkpoint.")
     if getattr(manifest.preprocessing, "embedded", False):
         raise _export_afterwards()
-    recorded, architecture = manifest.source, manifest.source.get("architecture")
     own = cast(
         ModelOptions, {name: value for name, value in options.items() if name not in DataOptions.__annotations__}
     )
-    known: ModelOptions = {"key": recorded.get("key"), "arch_args": recorded.get("arguments")}
-    if not architecture or not (recorded.get("path") or architecture.startswith(HUBS)):
+    if (origin := origin_of(bundle, "Training")) is None:
         raise InputError(f"Training needs the torch model, and {bundle} was not exported from a checkpoint. Pass that.")
-    origin = _checkpoint_of(bundle) if recorded.get("path") else architecture
-    if architecture.startswith(HUBS[:2]) and architecture.count(":") == 1 and recorded.get("path"):
-        known["arch"] = architecture
-    elif ":" in architecture and not architecture.startswith(HUBS) and not own.get("arch"):
+    architecture = manifest.source["architecture"]
+    if ":" in architecture and not architecture.startswith(HUBS) and not own.get("arch"):
         raise InputError(
             f"{bundle} was made from {architecture}, and a bundle holds no code. Name it again with --arch, or in "
             "ovdeploy.toml."
         )
-    loaded = _trainable(load_model(origin, known | own), origin)
+    loaded = _trainable(load_model(origin.model, origin.options | own), origin.model)
     shapes = {
         spec.name: f"{','.join(map(str, spec.example_shape or ()))}:{spec.dtype}" for spec in manifest.signature.inputs
     }
@@ -105,19 +101,6 @@ def _behind(bundle: Bundle, options: ModelOptions) -> Trainee:
         f"The torch model is not the one in {bundle}: {parity.worst}. Pass the --arch, --arch-arg, --key and "
         "--example that it was exported with."
     )
-
-
-def _checkpoint_of(bundle: Bundle) -> Path:
-    recorded = bundle.manifest.source
-    path = Path(os.path.normpath(bundle.path.resolve() / recorded["path"]))
-    if not path.exists():
-        raise InputError(f"Training needs the checkpoint of {bundle}, which is no longer at {path}. Name it as MODEL.")
-    if path.is_file() and file_hash(path) != recorded.get("sha256"):
-        raise InputError(
-            f"{path} has changed since {bundle} was exported from it. Export it again, or name it as MODEL."
-        )
-    journal.note(f"Using the checkpoint that {bundle} recorded: {path}")
-    return path
 
 
 def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, softmax: bool) -> Trainee:

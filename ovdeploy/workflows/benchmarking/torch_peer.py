@@ -5,15 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import torch
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import file_hash
 from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.bundle.signature import Array
 from ovdeploy.checkpoints.loading import load_model
@@ -24,14 +21,12 @@ from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.image_input import from_pixels
 from ovdeploy.exporting.probing import run_example
-from ovdeploy.imports import HUBS
 from ovdeploy.runtime.other_runtime import OtherRuntime
 from ovdeploy.workflows.benchmarking.contenders import Contender, batches_for, on_peer, peer_setup
 from ovdeploy.workflows.benchmarking.entrants import Entrant
 from ovdeploy.workflows.benchmarking.plan import Plan
 from ovdeploy.workflows.models import ModelOptions, is_graph
-
-# Only these are taken from a manifest. Any other architecture is the user's code, which they must name again.
+from ovdeploy.workflows.origins import origin_of
 
 
 class TorchRunner(OtherRuntime):
@@ -76,22 +71,9 @@ def on_torch(
 def _source_of(entrant: Entrant, options: ModelOptions) -> tuple[Any, ModelOptions] | None:
     if not is_graph(entrant.source):
         return entrant.source, options
-    bundle = entrant.bundle
-    recorded = bundle.manifest.source
-    architecture = str(recorded.get("architecture"))
-    if not recorded.get("architecture"):
-        return None
-    if not recorded.get("path"):
-        return (architecture, options) if architecture.startswith(HUBS) else None
-    path = Path(os.path.normpath(bundle.path.resolve() / recorded["path"]))
-    if not path.exists() or (path.is_file() and file_hash(path) != recorded.get("sha256")):
-        raise InputError(
-            f"--baseline torch needs the checkpoint that {bundle} was made from, and {path} is gone or has changed. "
-            "Name the checkpoint as a model."
-        )
-    if not options.get("arch") and architecture.startswith(HUBS[:2]):
-        return path, options | {"arch": architecture}
-    return path, options
+    origin = origin_of(entrant.bundle, "--baseline torch")
+    given = cast(ModelOptions, {name: value for name, value in options.items() if value is not None})
+    return (origin.model, origin.options | given) if origin else None
 
 
 def _load(entrant: Entrant, source: Any, options: ModelOptions, scope: contextlib.ExitStack) -> FlatModule:

@@ -9,6 +9,7 @@ import math
 import pickle
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from ovdeploy.calibration.trials import Limits
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.budget import format_drop
 from ovdeploy.runtime.devices import usable_cpus
-from ovdeploy.runtime.timing import Timing
+from ovdeploy.runtime.timing import Timing, time_for_a_choice
 from ovdeploy.workflows.assignment import Assignment
 from ovdeploy.workflows.optimizing.fixed import FLOAT, PEER, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
 from ovdeploy.workflows.optimizing.pacing import Pacer, step_seconds
@@ -53,6 +54,8 @@ class Campaign:
         self.shop, self.study, self.goals = shop, study, goals
         self._assignment, self._limits = shop.assignment, shop.assignment.terms.limits
         self._reserve = 0.0
+        # The candidates whose latest timing is not to be trusted.
+        self._noisy: set[int] = set()
         # Now, so that what cannot travel is refused before any search.
         self._packed = packed(shop.job) if goals.parallel > 1 or goals.launcher != "local" else None
 
@@ -76,7 +79,27 @@ class Campaign:
 
     def ranked(self) -> list[Candidate]:
         accepted = (c for c in self.study.candidates if (c.accepted or c.borderline) and c.title != PEER)
-        return sorted(accepted, key=lambda candidate: -candidate.merit(self.goals.objective))
+        return sorted(accepted, key=lambda candidate: -self.merit(candidate))
+
+    def merit(self, candidate: Candidate) -> float:
+        if self.goals.objective != "speed" or candidate.number not in self._noisy:
+            return candidate.merit(self.goals.objective)
+        journal.assume("where timings are noisy, the fastest has the fewest multiply-adds and the most layers in INT8")
+        layers = max((len(c.float_layers) for c in self.study.candidates if c.title == FLOAT), default=0)
+        return candidate.likely_speedup(layers)
+
+    def timed(self, candidates: Sequence[Candidate], seconds: float) -> list[Candidate]:
+        """With their speeds, measured in turns with the float model's."""
+        assignment, mode = self._assignment, self.goals.mode
+        bundles = [assignment.source, *map(self.bundle_of, candidates)]
+        (reference, *timings), is_steady = time_for_a_choice(lambda: assignment.timings(bundles, seconds, mode), mode)
+        numbers = {candidate.number for candidate in candidates}
+        self._noisy = self._noisy - numbers if is_steady else self._noisy | numbers
+        return [
+            # The float model is the yardstick itself.
+            dataclasses.replace(candidate, **speed_of(timing, timing if is_float(candidate) else reference, mode))
+            for candidate, timing in zip(candidates, timings, strict=True)
+        ]
 
     def _fixed(self) -> None:
         budget, trains = self._assignment.terms.budget, self.shop.school is not None
@@ -151,16 +174,11 @@ class Campaign:
         return results
 
     def _record(self, candidate: Candidate) -> None:
-        value, trials, assignment = math.nan, self._assignment.trials, self._assignment
+        value, trials = math.nan, self._assignment.trials
         if candidate.state == "complete":
-            before, after = assignment.timings(
-                [assignment.source, self.bundle_of(candidate)], _TIMING_SECONDS, self.goals.mode
-            )
-            # The float model is the yardstick itself.
-            before = after if candidate.title == FLOAT and candidate.kind == "fixed" else before
-            candidate = dataclasses.replace(candidate, **speed_of(after, before, self.goals.mode))
+            (candidate,) = self.timed([candidate], _TIMING_SECONDS)
             drop = math.inf if math.isnan(candidate.drop) else candidate.drop
-            value = candidate.merit(self.goals.objective) if candidate.accepted else _OUTSIDE - min(drop, -_OUTSIDE)
+            value = self.merit(candidate) if candidate.accepted else _OUTSIDE - min(drop, -_OUTSIDE)
             where = "inside" if candidate.accepted else "not safely inside"
             lost = format_drop(candidate.drop, trials.referee.metric.is_share)
             told = f"drop {lost}, {where} the budget; {candidate.speedup:.2f}×"
@@ -169,6 +187,10 @@ class Campaign:
         self.study.tell(candidate, value)
         is_best = [c.number for c in self.ranked() if c.accepted][:1] == [candidate.number]
         journal.note(f"Candidate {candidate.number}, {candidate.title}: {told}{', the best so far' * is_best}")
+
+
+def is_float(candidate: Candidate) -> bool:
+    return candidate.title == FLOAT and candidate.kind == "fixed"
 
 
 def speed_of(timing: Timing, reference: Timing, mode: str) -> dict[str, Any]:
@@ -184,7 +206,7 @@ def _workshop(content: bytes) -> Workshop:
     job: Job = pickle.loads(content)
     # This process ends by being killed, so its temporary files go there too.
     tempfile.tempdir = str(job.destination.parent)
-    return Workshop(job, Assignment(job.terms, job.destination).__enter__())
+    return Workshop(job, Assignment(job.request.terms, job.destination).__enter__())
 
 
 def _elsewhere(content: bytes, trial: optuna.Trial, folder: Path, until: float, sharing: int) -> Candidate:

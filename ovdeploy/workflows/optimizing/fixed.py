@@ -29,7 +29,7 @@ def fixed_candidates(
     def converted(precision: Precision, title: str) -> Made:
         graph = source.read_model()
         if precision.weights_only:
-            graph = compress_weights(graph, "int8", left_in_float(graph, source, shop.job.placement, calibrates=False))
+            graph = compress_weights(graph, "int8", left_in_float(graph, source, shop.placement, calibrates=False))
         return Made(assignment.save(graph, precision), title)
 
     @functools.cache
@@ -50,4 +50,4 @@ def fixed_candidates(
             yield name.upper(), functools.partial(converted, Precision(name, weights_only=False), name.upper())
     yield "INT8 weights", lambda: converted(Precision("int8", weights_only=True), "INT8 weights")
     if peer:
-        yield PEER, lambda: Made(onnx_candidate(assignment, shop.job.placement)[0], PEER)
+        yield PEER, lambda: Made(onnx_candidate(assignment, shop.placement)[0], PEER)

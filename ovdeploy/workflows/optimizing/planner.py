@@ -23,7 +23,8 @@ _MOST_IN_A_ROW = 5
 
 class Planner:
     def __init__(self, shop: Workshop, study: Study, pacer: Pacer) -> None:
-        self._school, self._study, self._pacer, self._given = shop.school, study, pacer, shop.job.given
+        self._school, self._study, self._pacer = shop.school, study, pacer
+        self._given = sorted(shop.job.request.training)
         self._most_macs, training = 0.0, None
         if school := shop.school:
             narrowing = shop.narrowing(school)

@@ -7,7 +7,7 @@ import errno
 import functools
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,16 +35,16 @@ from ovdeploy.training.run import Run
 from ovdeploy.training.run_folder import Epoch
 from ovdeploy.training.team import Team
 from ovdeploy.training.trainee import Trainee
-from ovdeploy.workflows.assignment import Assignment, Terms
+from ovdeploy.workflows.assignment import Assignment
 from ovdeploy.workflows.defaults import find_data, is_compressed
-from ovdeploy.workflows.finetune import student_of
-from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name
+from ovdeploy.workflows.finetune import CALIBRATION_BATCH, student_of
+from ovdeploy.workflows.models import as_bundle, display_name
 from ovdeploy.workflows.narrowing import Narrowing, Pace
 from ovdeploy.workflows.optimizing.records import Candidate
 from ovdeploy.workflows.optimizing.study import note, noted
-from ovdeploy.workflows.options import Placement
 from ovdeploy.workflows.quantize import left_in_float
-from ovdeploy.workflows.schooling import Material, School
+from ovdeploy.workflows.request import Request
+from ovdeploy.workflows.schooling import School
 from ovdeploy.workflows.sources import open_trainee
 
 BUNDLE, WEIGHTS = "model.ov", f"weights{SUFFIX}"
@@ -58,16 +58,11 @@ _REPORTS = 10
 
 @dataclass(frozen=True)
 class Job:
-    model: Any
-    material: Material
-    terms: Terms
+    request: Request
     plan: Plan
-    placement: Placement
-    options: ModelOptions
     destination: Path
-    # The user's ranges, and the training options that they set.
+    # The user's own ranges.
     search: Mapping[str, Any]
-    given: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -80,25 +75,26 @@ class Made:
 
 class Workshop:
     def __init__(self, job: Job, assignment: Assignment) -> None:
-        self.job, self.assignment, material = job, assignment, job.material
+        self.job, self.assignment, self.placement = job, assignment, job.request.placement
+        model, material, options = job.request.model, job.request.material, job.request.options
         self.school: School | None = None
         if material.train_data is not None:
-            trainee = open_trainee(job.model, job.options, assignment)
+            trainee = open_trainee(model, options, assignment)
             is_quantized = is_wrapped(trainee.module)
-            self.school = School.open(assignment, trainee, job.plan, material, job.options, Team())
+            self.school = School.open(assignment, trainee, job.plan, material, options, Team())
         else:
-            assignment.source = assignment.enter_context(as_bundle(job.model, job.options))
+            assignment.source = assignment.enter_context(as_bundle(model, options))
             is_quantized = is_compressed(assignment.source)
             if (data := find_data(assignment.source) if material.data is None else material.data) is None:
                 raise InputError("optimize needs real samples to judge by. Pass --data, or put them in ./data.")
-            assignment.take_evidence(data, material.calibration_data, job.options)
+            assignment.take_evidence(data, material.calibration_data, options)
         if is_quantized:
-            raise InputError(f"{display_name(job.model)} is quantized already. Start from its float model.")
+            raise InputError(f"{display_name(model)} is quantized already. Start from its float model.")
 
     @functools.cached_property
     def recipe(self) -> Recipe:
         """How `quantize` would begin."""
-        source, placement = self.assignment.source, self.job.placement
+        source, placement = self.assignment.source, self.placement
         graph = source.read_model()
         ignored = left_in_float(graph, source, placement, calibrates=True)
         return first_recipe(graph, ignored, self.assignment.settings.device, placement.target_device)
@@ -162,7 +158,7 @@ class Workshop:
         activations = parameters.get("activations", "auto")
         recipe = dataclasses.replace(
             usual,
-            ignored=left_in_float(graph, source, self.job.placement, calibrates=True),
+            ignored=left_in_float(graph, source, self.placement, calibrates=True),
             ranges=_RANGES.get(parameters.get("ranges", ""), usual.ranges),
             asymmetric=usual.asymmetric if activations == "auto" else activations == "asymmetric",
             full_bias_correction=parameters.get("bias_correction") == "full",
@@ -192,14 +188,14 @@ class Workshop:
             rate = plan.lr if "lr" in self.job.search and not is_pruned else self.job.plan.lr
             gentle = dataclasses.replace(plan, epochs=quantized_epochs(plan.epochs, is_pruned=is_pruned), lr=rate)
             school = self.school.following(gentle)
-            student = student_of(school, trainee, self.job.placement)
+            student = student_of(school, trainee, self.placement)
             run = school.start(
                 student, [] if is_pruned else school.policies(student), None, recovering=False, earlier=history
             )
             any(run.may_stop for _ in run.epochs())
             return Made(run.best_shipped().bundle, title + _cut(run), run.best_trainee(), tuple(run.whole_history))
         if how == "calibrate":
-            balance(trainee.module, list(trainee.calls(trials.split.calibration, 8)))
+            balance(trainee.module, list(trainee.calls(trials.split.calibration, CALIBRATION_BATCH)))
         bundle = trainee.export(self.assignment.stage.new_folder())
         return Made(
             self.calibrated(bundle, parameters) if how == "calibrate" else bundle, title, trainee, tuple(history)
