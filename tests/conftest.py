@@ -12,7 +12,9 @@ import ovdeploy
 import tiny
 import tiny_text
 from cases import with_dead_weights, with_outliers
+from ovdeploy.workflows.assignment import Assignment
 from ovdeploy_cli.main import run
+from timings import at_rates
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,6 +22,25 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OVDEPLOY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _brief_timings():
+    """No test rests on a measured speed, and the usual timings would outlast a tiny model's whole job."""
+    timings = Assignment.timings
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Assignment, "timings", lambda self, bundles, _, *mode: timings(self, bundles, 0.01, *mode))
+        yield
+
+
+@pytest.fixture
+def scripted_speeds(monkeypatch):
+    """Takes a function from a bundle to its calls a second in each round, which then stands in for the clock."""
+
+    def script(rates_of):
+        monkeypatch.setattr(Assignment, "timings", lambda _, bundles, *rest: [at_rates(*rates_of(b)) for b in bundles])
+
+    return script
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import inspect
 import re
 import shlex
+import typing
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,10 @@ import typer
 
 import ovdeploy
 from ovdeploy import pruning, training
+from ovdeploy.training.plan import Plan
 from ovdeploy.workflows.models import ModelOptions
 from ovdeploy_cli.app import app
+from ovdeploy.workflows.options import TrainingOptions
 from ovdeploy_cli.options import export_option_names
 
 ROOT = Path(__file__).parents[1]
@@ -48,6 +51,39 @@ def test_the_flags():
         for verb, command in COMMANDS.items()
     }
     assert found == {verb: set(flags) for verb, *flags in lines}
+
+
+def spelled_out(function):
+    """Its parameters in order, with their defaults, and then the names that its `**options` take."""
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind == parameter.VAR_KEYWORD and parameter.name == "options":
+            annotation = eval(parameter.annotation, vars(inspect.getmodule(function)))
+            yield from sorted(typing.get_args(annotation)[0].__annotations__)
+        else:
+            mark = "*" if parameter.kind == parameter.KEYWORD_ONLY else ""
+            yield mark + str(parameter.replace(annotation=parameter.empty))
+
+
+def public_callables():
+    for module in (ovdeploy, training, pruning):
+        for name in module.__all__:
+            found = getattr(module, name)
+            if not name.endswith("Error"):
+                yield name, found
+            for method, function in inspect.getmembers(found, inspect.isfunction) if name == "Predictor" else ():
+                if not method.startswith("_"):
+                    yield f"{name}.{method}", function
+
+
+def test_the_parameters_with_their_order_and_defaults():
+    """To add one, add it to parameters.txt. A star marks those that go only by keyword."""
+    lines = (line.split() for line in (ROOT / "tests" / "parameters.txt").read_text(encoding="utf-8").splitlines())
+    found = {name: list(spelled_out(function)) for name, function in public_callables()}
+    assert found == {name: parameters for name, *parameters in lines}
+
+
+def test_every_training_option_has_a_default():
+    assert TrainingOptions.__annotations__.keys() == Plan.__dataclass_fields__.keys()
 
 
 def test_every_export_flag_is_a_keyword_of_the_functions():

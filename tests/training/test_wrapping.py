@@ -14,9 +14,12 @@ import ovdeploy
 import tiny
 from cases import with_outliers
 from ovdeploy import InputError, training
+from ovdeploy.calibration.planning import first_recipe
 from ovdeploy.checkpoints import quantizer_kernels
+from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.checkpoints.nncf_internals import quantizers
 from ovdeploy.checkpoints.reading import read_checkpoint
+from ovdeploy.training.operators import operators_of, recipe_for
 
 PIXELS, LABELS = tiny.pictures(32, seed=3)
 X, Y = torch.tensor(tiny.tensors(PIXELS)), torch.tensor(LABELS)
@@ -88,6 +91,21 @@ class Decoding(torch.nn.Module):
 def test_postprocessing_is_left_out_unless_asked_for():
     counts = [len(quantizers(training.wrap(Decoding(), [X], quantize_postprocessing=on))) for on in (False, True)]
     assert counts[0] == 2 < counts[1]
+
+
+@pytest.mark.parametrize(
+    ("layer", "choices"),
+    [
+        (torch.nn.ReLU(), (False, False)),
+        (torch.nn.Hardswish(), (False, True)),
+        (torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), (True, True)),
+    ],
+)
+def test_a_module_and_its_graph_get_the_same_kind_of_quantizers(layer, choices):
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 8), layer).eval(), torch.randn(1, 5, 4)
+    of_module = recipe_for(operators_of(model, Arguments((x,), {})), "vnni")
+    of_graph = first_recipe(ovdeploy.export(model, x, fixed_batch=True).read_model(), frozenset(), "CPU", "vnni")
+    assert [(recipe.transformer, recipe.asymmetric) for recipe in (of_module, of_graph)] == [choices] * 2
 
 
 def test_an_outsized_channel_is_evened_out_without_changing_the_function(model):

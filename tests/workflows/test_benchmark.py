@@ -4,16 +4,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import graphs
 import ovdeploy
 import tiny
 from fake_devices import IRIS, FakeCore
+from ovdeploy import journal
 from ovdeploy.runtime import timing
 from ovdeploy.runtime.startup import Startup, StartupJob
 from ovdeploy.runtime.timing import Timing, time_in_turns
 from ovdeploy.workflows.benchmarking import tuning
 from ovdeploy.workflows.benchmarking.results import speedup_of
+from timings import at_rates
 
 BRIEF = 0.02
 
@@ -22,10 +25,6 @@ BRIEF = 0.02
 def no_startup(monkeypatch):
     """Leaves out the process for each row, which one test covers."""
     monkeypatch.setattr(StartupJob, "in_new_process", lambda _: Startup())
-
-
-def at_rates(*rates):
-    return Timing(tuple(([1 / rate] * rate, 1.0) for rate in rates))
 
 
 def test_a_model_and_its_peers_with_every_figure(cli, quantized, bundle, images):
@@ -136,6 +135,35 @@ def test_rounds_alternate_and_the_first_is_only_warm_up():
     first, _ = time_in_turns([turn("a"), turn("b")], 1, rounds=3)
     assert "".join(calls) == "baabbaab"
     assert [durations for durations, _ in first.rounds] == [[3], [6], [7]]
+
+
+STEADY, UNEVEN = at_rates(100, 104, 98), at_rates(100, 40, 110)
+# Every round is as slow as the others, and most of its calls wait for another program.
+STALLED = Timing((([0.001] * 3 + [0.007] * 7, 0.052),) * 3)
+
+
+@pytest.mark.parametrize(
+    ("tries", "mode", "is_trusted"),
+    [
+        ([STEADY], "latency", True),
+        ([UNEVEN, STEADY], "latency", True),
+        ([UNEVEN, UNEVEN], "throughput", False),
+        ([STALLED, STALLED], "latency", False),
+        ([STALLED], "throughput", True),
+    ],
+)
+def test_a_noisy_timing_is_taken_again_and_then_distrusted(tries, mode, is_trusted):
+    remaining = iter(tries)
+    with journal.recording() as remarks:
+        found = timing.time_for_a_choice(lambda: [STEADY, next(remaining)], mode)
+    assert found == ([STEADY, tries[-1]], is_trusted) and remarks.warnings == [timing.NOISY] * (not is_trusted)
+
+
+def test_the_torch_peer_is_loaded_as_its_bundle_was(model, images, no_startup):
+    torch.save({"state_dict": tiny.TinyNet(width=8).state_dict(), "ema": model.state_dict()}, "both.pth")
+    bundle = ovdeploy.export("both.pth", arch=tiny.ARCH, key="ema", input_shape=tiny.SHAPE, labels=tiny.CLASSES)
+    rows = ovdeploy.benchmark(bundle, baseline="torch", arch=tiny.ARCH, data=images, seconds=BRIEF).results
+    assert [(row.backend, row.accuracy.value) for row in rows] == [("openvino", 1), ("torch", 1)]
 
 
 def test_the_interval_pairs_rounds_so_that_shared_load_cancels():

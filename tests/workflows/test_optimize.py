@@ -10,6 +10,7 @@ import ovdeploy
 import tiny
 from ovdeploy import InputError
 from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.runtime.timing import NOISY
 from ovdeploy.workflows.optimizing.pacing import next_guess
 from ovdeploy.workflows.optimizing.records import Candidate
 from ovdeploy.workflows.optimizing.study import Study
@@ -33,6 +34,11 @@ class Diary(Policy):
         if pathlib.Path(f"kill{count}").exists():
             os.kill(os.getpid(), signal.SIGKILL)
 """
+
+
+@pytest.fixture(autouse=True)
+def _brief_tuning(monkeypatch):
+    monkeypatch.setattr("ovdeploy.workflows.optimize.FINAL_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -112,6 +118,13 @@ def test_trials_run_in_other_processes_and_outlive_a_dead_one(cli, small, launch
     assert sorted(trial["state"] for trial in trials(outcome.json)) == ["complete", "failed"]
     assert len(set(Path("diary").read_text().split())) == 2
     assert not list(Path().glob(".*ovdeploy*"))
+
+
+@pytest.mark.parametrize(("rates", "winner"), [((700, 700, 700), "INT8 weights"), ((200, 700, 900), "plain INT8")])
+def test_the_fastest_wins_only_if_its_timing_is_steady(bundle, images, scripted_speeds, rates, winner):
+    scripted_speeds(lambda timed: rates if timed.manifest.precision == "int8-weights" else (100, 100, 100))
+    result = ovdeploy.optimize(bundle, images, max_trials=0, output="out.ov")
+    assert (result.method, NOISY in result.warnings) == (winner, winner == "plain INT8")
 
 
 def test_with_no_time_it_still_publishes_a_valid_model(bundle, images):

@@ -13,6 +13,7 @@ from torch.nn.utils import prune as torch_prune
 import ovdeploy
 import tiny
 from ovdeploy import BudgetError, InputError
+from ovdeploy.runtime.timing import NOISY
 
 
 @pytest.fixture
@@ -80,6 +81,15 @@ def test_bad_targets(model, images):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.parametrize(("rates", "steps"), [((700, 700, 700), 1), ((200, 700, 900), 2)])
+def test_a_speedup_counts_only_if_its_timing_is_steady(bundle, scripted_speeds, rates, steps):
+    scripted_speeds(lambda timed: (100, 100, 100) if timed.path == bundle.path else rates)
+    result = ovdeploy.prune(bundle, arch=tiny.ARCH, speedup=2, step=0.3, align=1, output="out.ov")
+    assert result.macs_removed == pytest.approx(0.3 * steps, abs=0.05)
+    is_guessed = any("speed follows the multiply-adds" in guess for guess in result.assumptions)
+    assert (NOISY in result.warnings, is_guessed) == (steps == 2,) * 2
+
+
 def test_scattered_zeros_are_said_to_bring_no_speed(cli, job):
     outcome = cli("prune", *job, "--sparsity", 0.5, "--epochs", 3, "--json")
     assert outcome.json["sparsity"] == pytest.approx(0.5, abs=0.01) and outcome.json["macs_removed"] == 0
@@ -112,19 +122,23 @@ def test_a_lottery_ticket_has_the_trained_masks_and_the_initial_weights(cli, job
 def test_library_models_prune_restore_in_a_new_process_and_export_with_parity():
     import timm
 
-    vit = {"img_size": 32, "depth": 2, "embed_dim": 48}
-    models = {
-        f"torchvision:{name}": torchvision.models.get_model(name, num_classes=5)
-        for name in ("resnet18", "mobilenet_v2", "densenet121")
+    # Shallow, with every kind of connection that the full models have.
+    sizes = {
+        "torchvision:resnet18": {},
+        "torchvision:mobilenet_v2": {"inverted_residual_setting": [[1, 16, 1, 1], [6, 24, 2, 2], [6, 32, 2, 2]]},
+        "timm:densenet121": {"block_config": [3, 3]},
+        "timm:vit_tiny_patch16_224": {"img_size": 32, "depth": 2, "embed_dim": 48},
     }
-    models["timm:vit_tiny_patch16_224"] = timm.create_model("vit_tiny_patch16_224", num_classes=5, **vit)
+    builders = {"torchvision": torchvision.models.get_model, "timm": timm.create_model}
     x = torch.randn(8, 3, 32, 32)
     np.save("x.npy", x.numpy())
-    for number, (arch, model) in enumerate(models.items()):
+    for number, (arch, arguments) in enumerate(sizes.items()):
+        library, _, name = arch.partition(":")
+        model = builders[library](name, num_classes=5, **arguments)
         # Real statistics, without which a random network's outputs vanish.
         torch.optim.swa_utils.update_bn([x], model)
         torch.save(model.state_dict(), f"{number}.pth")
-        options = {"arch": arch, "arch_args": vit if "vit" in arch else {}, "input_shape": (1, 3, 32, 32)}
+        options = {"arch": arch, "arch_args": arguments, "input_shape": (1, 3, 32, 32)}
         result = ovdeploy.prune(f"{number}.pth", macs=0.2, step=1, **options)
         assert result.macs_removed >= 0.2 and result.parameters < result.float_parameters
         assert "vit" not in arch or {name.partition(".mlp.")[2] for name in result.widths} == {"fc1"}
