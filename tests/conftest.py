@@ -14,7 +14,7 @@ import tiny_text
 from cases import with_dead_weights, with_outliers
 from ovdeploy.workflows.assignment import Assignment
 from ovdeploy_cli.main import run
-from timings import at_rates
+from timings import at_rates, steadied
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,8 +28,14 @@ def _own_cache(tmp_path_factory):
 def _brief_timings():
     """No test rests on a measured speed, and the usual timings would outlast a tiny model's whole job."""
     timings = Assignment.timings
+
+    def brief(self, bundles, _, *mode):
+        # So short a timing is always noisy, and would be taken again.
+        return [steadied(timing) for timing in timings(self, bundles, 0.01, *mode)]
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Assignment, "timings", lambda self, bundles, _, *mode: timings(self, bundles, 0.01, *mode))
+        patch.setattr(Assignment, "timings", brief)
+        patch.setattr("ovdeploy.workflows.optimize.FINAL_SECONDS", 0.01)
         yield
 
 

@@ -5,3 +5,9 @@ from ovdeploy.runtime.timing import Timing
 
 def at_rates(*rates):
     return Timing(tuple(([1 / rate] * rate, 1.0) for rate in rates))
+
+
+def steadied(timing):
+    """As if every call had taken the median time."""
+    seconds = timing.latency_ms.p50 / 1000
+    return Timing((([seconds], seconds),) * 2)

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import ovdeploy
 import tiny
 import tiny_text
-from cases import with_dead_weights
+from cases import with_dead_weights, with_outliers
 from ovdeploy import BudgetError, InputError, training
 from ovdeploy.checkpoints.reading import read_checkpoint
 from ovdeploy.training.run_folder import claimed
@@ -90,12 +90,14 @@ def test_it_trains_until_the_budget_is_met_without_labels(cli, spoiled, images, 
     assert "finetune" in cli("inspect", "out.ov").out
 
 
-def test_quantize_trains_only_where_calibration_misses(cli, job, spoiled):
+def test_quantize_trains_only_where_calibration_misses(cli, job, model):
     easy = cli("quantize", *job, "--finetune", "-o", "easy.ov", "--json")
     assert easy.json["method"] == "plain INT8" and not list(Path().glob("easy.[st]*"))
-    hard = ["quantize", spoiled, *job[3:5], "--max-trials", 2, "-o", "hard.ov", "--json"]
+    torch.save(with_outliers(model.state_dict(), 4096, ("blocks.1",)), "uneven.pth")
+    uneven = ovdeploy.export("uneven.pth", arch=tiny.ARCH, input_shape=tiny.SHAPE)
+    hard = ["quantize", uneven, *job[3:5], "--max-trials", 1, "-o", "hard.ov", "--json"]
     assert cli(*hard).status == 3
-    rescued = cli(*hard, "--finetune", *job[1:3], *job[5:], "--epoch-size", 2400, "--batch-size", 16)
+    rescued = cli(*hard, "--finetune", *job[1:3], *job[5:], "--min-epochs", 1)
     assert rescued.status == 0, rescued.err
     assert rescued.json["float_layers"] == [] and "of training" in rescued.json["method"]
     assert "add --finetune" in cli("quantize", job[0], *job[3:]).err

@@ -36,14 +36,10 @@ class Diary(Policy):
 """
 
 
-@pytest.fixture(autouse=True)
-def _brief_tuning(monkeypatch):
-    monkeypatch.setattr("ovdeploy.workflows.optimize.FINAL_SECONDS", 0.01)
-
-
 @pytest.fixture
-def small(bundle, images, train_images):
+def small(bundle, images, train_images, scripted_speeds):
     """A study whose winner does not hang on timings."""
+    scripted_speeds(lambda _: (100, 100))
     Path("plugins.py").write_text(PLUGINS)
     given = [bundle.path, "--arch", tiny.ARCH, "--data", images, "--train-data", train_images, "-o", "out.ov"]
     searched = ["--search", "macs=0.1..0.5", "--search", "quantization=none", "--policy", "plugins.py:Diary"]
@@ -93,11 +89,14 @@ def test_the_winners_recipe_makes_it_again(cli, small):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
-def test_a_killed_search_repeats_no_finished_trial_and_a_crash_is_recorded(cli, command, small):
+def test_a_killed_search_repeats_no_finished_trial_and_a_crash_is_recorded(cli, small):
     for name in ("raise2", "kill3"):
         Path(name).touch()
     run = [*small, "--max-trials", 4]
-    assert subprocess.run([command, *map(str, run)], capture_output=True).returncode == -9
+    hurried = (
+        "import ovdeploy.workflows.optimizing.campaign as c; c._TIMING_SECONDS = 0.01; import ovdeploy_cli.__main__"
+    )
+    assert subprocess.run([sys.executable, "-c", hurried, *map(str, run)], capture_output=True).returncode == -9
     with Path("out.study/study.jsonl").open("a") as journal:
         journal.write('{"op_code": 8, "cut sh')
     assert "--drop was 0.01" in cli(*run, "--resume", "--drop", 0.5).err
@@ -166,7 +165,8 @@ def test_a_borderline_trial_needs_its_margin_over_all_samples(held_out, wins):
     assert Candidate(0, "", "searched", "complete", drop=0.004, accepted=True).has_margin(verdict, 2000)
 
 
-def test_a_version_1_recipe_runs(cli, checkpoint, images, train_images):
+def test_a_version_1_recipe_runs(cli, checkpoint, images, train_images, scripted_speeds):
+    scripted_speeds(lambda _: (100, 100))
     for source, name in ((images, "val"), (train_images, "train")):
         shutil.copytree(source, name)
     for source in (checkpoint, tiny.__file__, FIXTURE.with_name("recipe-v1.toml")):
