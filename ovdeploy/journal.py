@@ -87,9 +87,11 @@ def assume(guess: str) -> None:
 
 
 def warn(message: str) -> None:
+    """A verb shows each warning once."""
+    is_old = any(message in remarks.warnings for remarks in _remarks.get())
     for remarks in _remarks.get():
         remarks.warnings.append(message)
-    log.log(logging.INFO if _is_muted.get() else logging.WARNING, "%s", message)
+    log.log(logging.INFO if is_old or _is_muted.get() else logging.WARNING, "%s", message)
 
 
 @contextlib.contextmanager

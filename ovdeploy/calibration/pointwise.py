@@ -14,8 +14,8 @@ from openvino import opset13
 
 from ovdeploy.bundle.graph import AS_CONVOLUTION, bias_input, constant_values, stored_constant, weighted_layers
 from ovdeploy.runtime.devices import core
-from ovdeploy.runtime.saturation import quantized
-from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
+from ovdeploy.runtime.saturation import quantized, saturates
+from ovdeploy.runtime.timing import one_at_a_time, time_for_a_choice, time_in_turns
 
 _WORTHWHILE = 1.25
 
@@ -95,5 +95,7 @@ def convolutions_are_faster(device: str) -> bool:
     feed = [rng.standard_normal((1, 64, width), np.float32)]
     settings = {"INFERENCE_PRECISION_HINT": "f32"}
     requests = [core().compile_model(model, device, settings).create_infer_request() for model in (plain, rewritten)]
-    before, after = time_in_turns([one_at_a_time(functools.partial(r.infer, feed)) for r in requests], 0.1)
-    return before.latency_ms.p50 > _WORTHWHILE * after.latency_ms.p50
+    turns = [one_at_a_time(functools.partial(request.infer, feed)) for request in requests]
+    (before, after), is_steady = time_for_a_choice(lambda: time_in_turns(turns, 0.1))
+    # The processors on which it pays are those without VNNI.
+    return before.latency_ms.p50 > _WORTHWHILE * after.latency_ms.p50 if is_steady else saturates(device)

@@ -62,11 +62,6 @@ class Plan:
         if self.batch_norm is not None:
             object.__setattr__(self, "batch_norm", choose("BatchNorm mode", self.batch_norm, ("frozen", "adapt")))
 
-    @classmethod
-    def take_from(cls, options: dict[str, Any]) -> Plan:
-        """Remove the training options from `options`."""
-        return cls(**{name: options.pop(name) for name in cls.__dataclass_fields__ if name in options})
-
     def described(self) -> dict[str, Any]:
         """What shapes the weights, as plain data without paths."""
         fields = (field.name for field in dataclasses.fields(self) if field.name not in ("checkpoints", "save_initial"))

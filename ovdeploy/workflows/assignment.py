@@ -31,7 +31,7 @@ from ovdeploy.runtime.kernels import float_layer_names
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession, backend_of
 from ovdeploy.runtime.settings import Settings
-from ovdeploy.runtime.timing import Timing, one_at_a_time, settled, time_in_turns, turn_for
+from ovdeploy.runtime.timing import NOISY, Timing, one_at_a_time, settled, time_for_a_choice, time_in_turns, turn_for
 from ovdeploy.workflows.defaults import is_data_path, output_for
 from ovdeploy.workflows.evidence import Evidence, open_evidence
 from ovdeploy.workflows.models import is_graph
@@ -118,8 +118,10 @@ class Assignment(contextlib.ExitStack):
             turns.append(settled(turn_for(Loader(bundle, use_tuning=False).engine(settings), [self.feed], mode)))
         return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
 
-    def latencies(self, bundles: Sequence[Bundle], seconds: float = 0.5) -> list[float]:
-        return [timing.latency_ms.p50 for timing in self.timings(bundles, seconds)]
+    def latencies(self, bundles: Sequence[Bundle], seconds: float = 0.5) -> tuple[list[float], bool]:
+        """The medians, and whether they are steady enough to choose by."""
+        timings, is_steady = time_for_a_choice(lambda: self.timings(bundles, seconds))
+        return [timing.latency_ms.p50 for timing in timings], is_steady
 
     def recipe(self, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """With paths as the published bundle sees them."""
@@ -139,10 +141,11 @@ class Assignment(contextlib.ExitStack):
         if evidence and judged.verdict.met:
             evidence.remark_on(judged, settings)
         if speed is None:
-            before, after = self.latencies([self.source, judged.bundle], _TIMING_SECONDS)
+            (before, after), _ = self.latencies([self.source, judged.bundle], _TIMING_SECONDS)
             speed = Speed(before / after, after, before)
         kernel_times = functools.cache(lambda: judged.kernel_times(self.feed, settings))
-        remark_on_speed(speed.speedup, speed.latency_ms, judged.bundle, kernel_times)
+        if NOISY not in self.remarks.warnings:
+            remark_on_speed(speed.speedup, speed.latency_ms, judged.bundle, kernel_times)
         has_costs = manifest.precision == "int8" and judged.float_layers
         fields = {
             **vars(judged.verdict if judged.is_compressed else dataclasses.replace(judged.verdict, met=False)),

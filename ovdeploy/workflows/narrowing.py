@@ -17,7 +17,6 @@ from ovdeploy.data.dataset import shuffled
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.budget import format_drop
 from ovdeploy.pruning.pruner import Probes, Pruned, Pruner
-from ovdeploy.runtime.timing import time_for_a_choice
 from ovdeploy.training.losses import output_kind
 from ovdeploy.training.policies import Policy
 from ovdeploy.training.run import Run
@@ -31,7 +30,6 @@ from ovdeploy.workflows.schooling import School
 # Importance is measured on at most this many samples, or this many multiply-adds' worth, in so many batches.
 _PROBE_SAMPLES, _PROBE_COST, _PROBE_BATCHES = 512, 1e11, 64
 _FINEST_STEP = 1 / 4
-_TIMING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -138,13 +136,12 @@ class Narrowing:
 
     def _speedup_of(self, pruned: Pruned) -> float:
         bundles = [self.trainee.source, self.ship(pruned).bundle]
-        (before, after), is_steady = time_for_a_choice(lambda: self.assignment.timings(bundles, _TIMING_SECONDS))
+        (before, after), is_steady = self.assignment.latencies(bundles)
         if not is_steady:
             journal.assume("speed follows the multiply-adds where timings are noisy, which promises too much")
             return 1 / (1 - self.share_of(pruned))
-        speedup = before.latency_ms.p50 / after.latency_ms.p50
-        journal.note(f"That is {speedup:.2f}× as fast")
-        return speedup
+        journal.note(f"That is {before / after:.2f}× as fast")
+        return before / after
 
     def _tried(self, pruned: Pruned) -> tuple[Pruned, bool]:
         """The model after as little training as makes it safe, and whether it is."""

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 import openvino as ov
 
@@ -15,16 +15,15 @@ from ovdeploy.calibration.judging import Judged, Shipped
 from ovdeploy.calibration.planning import first_recipe, ignored_nodes, postprocessing_nodes
 from ovdeploy.calibration.precisions import Precision, convert_without_calibration
 from ovdeploy.calibration.search import Search
-from ovdeploy.calibration.trials import Limits
 from ovdeploy.errors import BudgetError, InputError, choose
 from ovdeploy.evaluation.budget import LOOK_SHARES, Budget
 from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
-from ovdeploy.workflows.assignment import Assignment, Terms, destination_for
-from ovdeploy.workflows.defaults import find_data, is_compressed, only_float_bundle
-from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name, is_graph
-from ovdeploy.workflows.options import Placement, TrainingModelOptions, TrainingOptions
+from ovdeploy.workflows.assignment import Assignment, destination_for
+from ovdeploy.workflows.defaults import find_data, is_compressed
+from ovdeploy.workflows.models import as_bundle, display_name, is_graph
+from ovdeploy.workflows.options import Placement, TrainingModelOptions
 from ovdeploy.workflows.quantize_result import NOTHING_QUANTIZED, QuantizeResult, explain_miss
-from ovdeploy.workflows.reproducing import arguments_of
+from ovdeploy.workflows.request import Request
 
 
 def quantize(
@@ -59,19 +58,10 @@ def quantize(
     On a miss this raises BudgetError, whose `result` has the best numbers reached, and writes nothing.
     The arguments are the flags of `ovdeploy quantize`, described in docs/quantization.md.
     """
-    model = only_float_bundle() if model is None else model
-    asked = arguments_of(quantize, locals())
-    terms = Terms(
-        Budget(drop, relative, confidence), Limits(timeout, max_trials), metric, lower_is_better, device, asked
-    )
-    wanted = Precision.of(precision, weights_only=weights_only)
-    placement = Placement(ignore, quantize_postprocessing, target_device)
-    for name in (
-        ()
-        if finetune
-        else [*["train_data"] * (train_data is not None), *options.keys() & TrainingOptions.__annotations__]
-    ):
-        raise InputError(f"--{name.replace('_', '-')} is for training; add --finetune.")
+    request = Request.of(quantize, locals(), Budget(drop, relative, confidence), max_trials)
+    model, placement, wanted = request.model, request.placement, Precision.of(precision, weights_only=weights_only)
+    if not finetune and (names := [*["train_data"] * (train_data is not None), *request.training]):
+        raise InputError(f"--{names[0].replace('_', '-')} is for training; add --finetune.")
     if finetune and not wanted.calibrates:
         raise InputError(
             "--finetune trains for INT8 weights and activations. Leave out --precision and --weights-only."
@@ -79,20 +69,20 @@ def quantize(
     as_onnx = choose("format", format, ("ir", "onnx")) == "onnx"
     if as_onnx:
         _check_for_onnx(wanted, device, finetune=finetune)
-    with Assignment(terms, destination_for(model, output, "int8-onnx" if as_onnx else wanted.name)) as assignment:
+    destination = destination_for(model, output, "int8-onnx" if as_onnx else wanted.name)
+    with Assignment(request.terms, destination) as assignment:
         wanted.require_support(assignment.settings.device)
         assignment.settings = dataclasses.replace(assignment.settings, inference_precision=wanted.arithmetic)
         trained = None
         if finetune:
             from ovdeploy.workflows.rescuing import open_school, rescue
-            from ovdeploy.workflows.schooling import Material
 
-            school = open_school(assignment, model, Material(data, train_data, calibration_data), dict(options))
+            school = open_school(assignment, request)
             judged, stopped, plain = _calibrate(assignment, wanted, placement, looks=len(LOOK_SHARES) // 2)
             trained = rescue(school, placement, judged, plain)
         else:
             data = _found_data(model, wanted) if data is None else data
-            assignment.source = assignment.enter_context(as_bundle(model, cast(ModelOptions, options)))
+            assignment.source = assignment.enter_context(as_bundle(model, request.options))
             if is_compressed(assignment.source):
                 raise InputError(f"{display_name(model)} is quantized already. Start from its float model.")
             if as_onnx:

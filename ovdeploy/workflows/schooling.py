@@ -29,7 +29,7 @@ from ovdeploy.training.syllabus import Syllabus
 from ovdeploy.training.team import Team
 from ovdeploy.training.trainee import Trainee
 from ovdeploy.workflows.assignment import Assignment
-from ovdeploy.workflows.options import Material as Material
+from ovdeploy.workflows.options import Material
 from ovdeploy.workflows.quantize_result import TrainedResult
 from ovdeploy.workflows.training_data import divided
 

@@ -123,6 +123,14 @@ def test_where_calibration_and_training_both_miss_the_closer_is_reported(bundle,
     assert caught.value.result.drop < caught.value.result.history[-1].drop
 
 
+@pytest.mark.parametrize(("rates", "trains"), [((100, 100, 100), False), ((30, 100, 170), True)])
+def test_layers_in_float_count_as_free_only_by_a_steady_timing(cli, job, spoiled, scripted_speeds, rates, trains):
+    scripted_speeds(lambda _: rates)
+    outcome = cli("quantize", spoiled, *job[1:], "--finetune", "--epochs", 0, "-o", "out.ov", "--json")
+    assert outcome.status == 0 and outcome.json["float_layers"], outcome.err
+    assert ("so it is trained" in outcome.err, outcome.err.count("Timings vary too much")) == (trains, int(trains))
+
+
 @pytest.mark.parametrize("limit", [["--epochs", 1], ["--timeout", 0.1]])
 def test_a_miss_is_exit_3_and_keeps_the_run(cli, job, spoiled, limit):
     outcome = cli("finetune", spoiled, *job[1:], *limit, "-o", "out.ov", "--json")
