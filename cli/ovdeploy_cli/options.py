@@ -8,9 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from ovdeploy_cli.parsing import parsed as parsed
-from ovdeploy_cli.parsing import share as share
-
 MODEL_HELP = "A bundle, or anything that export takes. By default, the only float bundle in this folder."
 Model = Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default=False)]
 Data = Annotated[
@@ -28,6 +25,13 @@ LowerIsBetter = Annotated[bool, typer.Option("--lower-is-better", help="For your
 Samples = Annotated[int | None, typer.Option(metavar="N", help="Score on this many samples, not on all.")]
 Mode = Annotated[str, typer.Option(metavar="NAME", help="What fast means: latency or throughput.")]
 Launcher = Annotated[str, typer.Option(metavar="NAME", help="What starts the other processes: local or ray.")]
+InferencePrecision = Annotated[
+    str | None,
+    typer.Option(metavar="TYPE", help="f32, f16, bf16 or auto. By default, what the bundle was judged at."),
+]
+ResultFile = Annotated[
+    str | None, typer.Option("--output", "-o", metavar="FILE", help="Write the results to a .json or .csv file.")
+]
 Output = Annotated[str | None, typer.Option("--output", "-o", metavar="DIR", help="Where to write the result.")]
 
 

@@ -14,7 +14,7 @@ from ovdeploy.calibration import onnx_layers
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.evaluation.drops import PairedScores
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.kernels import Layer, layer_precisions
+from ovdeploy.runtime.kernels import Layer, float_layer_names, layer_precisions
 from ovdeploy.runtime.onnx_session import OnnxSession, backend_of
 from ovdeploy.runtime.profiling import KernelTime, profile
 from ovdeploy.runtime.settings import Settings
@@ -72,19 +72,14 @@ class Judged:
 
     @property
     def float_layers(self) -> tuple[str, ...]:
-        """The layers that did not get the precision asked for."""
-        return tuple(dict.fromkeys(layer.name for layer in self.layers if not self._has_precision(layer)))
+        return float_layer_names(self.layers, self.bundle.manifest.precision)
 
     @property
     def is_compressed(self) -> bool:
-        return any(map(self._has_precision, self.layers))
+        return any(layer.has_precision(self.bundle.manifest.precision) for layer in self.layers)
 
     def kernel_times(self, feed: Tensors, settings: Settings) -> list[KernelTime]:
         bundle = self.bundle
         if backend_of(bundle) == "onnxruntime":
             return onnx_layers.kernel_times(OnnxSession.of(bundle), onnx_layers.wiring_of(bundle), feed, _PROFILED_RUNS)
         return profile(bundle.read_model(), bundle.signature, feed, settings, _PROFILED_RUNS)
-
-    def _has_precision(self, layer: Layer) -> bool:
-        wanted = self.bundle.manifest.precision
-        return layer.weights.startswith("int") if wanted.endswith("-weights") else layer.precision == wanted

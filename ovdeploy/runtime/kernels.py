@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import openvino as ov
@@ -31,6 +31,9 @@ class Layer:
     # What it computes in, and what its weights are stored in.
     precision: str
     weights: str
+
+    def has_precision(self, wanted: str) -> bool:
+        return self.weights.startswith("int") if wanted.endswith("-weights") else self.precision == wanted
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,9 @@ def _of_two_way_layers(nodes: list[ov.Node], kernels: list[Kernel], known: Mappi
     return {layer.get_friendly_name(): half.precision for layer, half in zip(layers, halves[::2], strict=True)}
 
 
-def float_layer_names(layers: list[Layer]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(layer.name for layer in layers if layer.precision != "int8"))
+def float_layer_names(layers: Sequence[Layer], wanted: str = "int8") -> tuple[str, ...]:
+    """Those that did not get the precision asked for; in a float model, all of them."""
+    return tuple(dict.fromkeys(layer.name for layer in layers if wanted == "fp32" or not layer.has_precision(wanted)))
 
 
 def _named(element_type: str) -> str:

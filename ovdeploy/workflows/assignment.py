@@ -27,7 +27,6 @@ from ovdeploy.evaluation.budget import Budget
 from ovdeploy.runtime.devices import resolve_device
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import example_inputs
-from ovdeploy.runtime.kernels import float_layer_names
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession, backend_of
 from ovdeploy.runtime.settings import Settings
@@ -153,7 +152,7 @@ class Assignment(contextlib.ExitStack):
             "bundle": None,
             "precision": manifest.precision,
             "method": judged.title,
-            "float_layers": float_layer_names(judged.layers) if manifest.precision == "fp32" else judged.float_layers,
+            "float_layers": judged.float_layers,
             "layers": tuple(judged.layers),
             "size_bytes": judged.bundle.size_bytes,
             "float_size_bytes": self.source.size_bytes,

@@ -67,3 +67,8 @@ def output_for(model: Any, suffix: str) -> Path:
         path = path.resolve()
     name = (_SUFFIXES.sub("", path.name) or "model") + suffix
     return path.with_name(name) if is_bundle(path) else Path(name)
+
+
+def beside(destination: Path, suffix: str) -> Path:
+    destination = destination.resolve() if destination.name in ("", "..") else destination
+    return destination.with_name(destination.name.removesuffix(".ov") + suffix)

@@ -23,6 +23,7 @@ from ovdeploy.training.run_folder import Epoch, claimed, set_aside
 from ovdeploy.workflows.assignment import Assignment, destination_for
 from ovdeploy.workflows.benchmarking.results import Tuning
 from ovdeploy.workflows.benchmarking.tuning import tune
+from ovdeploy.workflows.defaults import beside
 from ovdeploy.workflows.optimizing import space
 from ovdeploy.workflows.optimizing.campaign import Campaign, Goals, speed_of
 from ovdeploy.workflows.optimizing.finals import FINAL_SECONDS, winner_of
@@ -34,7 +35,7 @@ from ovdeploy.workflows.quantize_result import Speed, explain_miss
 from ovdeploy.workflows.reproducing import check_recipe_file, write_recipe_file
 from ovdeploy.workflows.request import Request
 from ovdeploy.workflows.resuming import identity_of, require_same
-from ovdeploy.workflows.schooling import beside, checkpoint_path, publish_with_weights
+from ovdeploy.workflows.schooling import checkpoint_path, publish_with_weights
 from ovdeploy.workflows.workers import LAUNCHERS
 
 

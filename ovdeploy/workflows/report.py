@@ -15,6 +15,7 @@ from ovdeploy.reports.pages import check_page, render, write_page
 from ovdeploy.reports.step_charts import Step, trade_off, training_curves
 from ovdeploy.reports.thumbnails import thumbnail
 from ovdeploy.workflows.benchmarking.results import BenchmarkResult
+from ovdeploy.workflows.defaults import beside
 from ovdeploy.workflows.reproducing import recipe_text
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def report(source: StrPath | QuantizeResult | BenchmarkResult, *, output: StrPat
         page = _benchmark_page(source, path)
     elif isinstance(source, str | os.PathLike):
         bundle = Bundle(source)
-        path = _beside(bundle.path, ".html") if output is None else Path(output)
+        path = beside(bundle.path, ".html") if output is None else Path(output)
         page = _bundle_page(bundle, path)
     else:
         from ovdeploy.workflows.quantize_result import QuantizeResult
@@ -44,7 +45,7 @@ def report(source: StrPath | QuantizeResult | BenchmarkResult, *, output: StrPat
             )
         # A miss leaves the earlier bundle in place, and so its report too.
         suffix = ".html" if source.bundle else ".missed.html"
-        path = _beside(source.destination, suffix) if output is None else Path(output)
+        path = beside(source.destination, suffix) if output is None else Path(output)
         page = _result_page(source, path)
     write_page(path, page)
     return path
@@ -55,11 +56,6 @@ def check_report(path: StrPath, bundle: StrPath | None) -> None:
     if bundle is not None and Path(path).resolve().is_relative_to(Path(bundle).resolve()):
         raise InputError(f"The report {path} would be inside the output {bundle}. Put it beside that.")
     check_page(Path(path))
-
-
-def _beside(bundle: Path, suffix: str) -> Path:
-    bundle = bundle.resolve() if bundle.name in ("", "..") else bundle
-    return bundle.with_name(bundle.name.removesuffix(".ov") + suffix)
 
 
 def _bundle_page(bundle: Bundle, path: Path) -> str:

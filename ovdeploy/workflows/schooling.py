@@ -29,6 +29,7 @@ from ovdeploy.training.syllabus import Syllabus
 from ovdeploy.training.team import Team
 from ovdeploy.training.trainee import Trainee
 from ovdeploy.workflows.assignment import Assignment
+from ovdeploy.workflows.defaults import beside
 from ovdeploy.workflows.options import Material
 from ovdeploy.workflows.quantize_result import TrainedResult
 from ovdeploy.workflows.training_data import divided
@@ -160,8 +161,3 @@ def publish_with_weights(assignment: Assignment, judged: Judged, result: R, draf
     result = assignment.publish(judged, dataclasses.replace(result, checkpoint=path), verb, weights)
     draft.replace(path)
     return result
-
-
-def beside(destination: Path, suffix: str) -> Path:
-    destination = destination.resolve() if destination.name in ("", "..") else destination
-    return destination.with_name(destination.name.removesuffix(".ov") + suffix)

@@ -5,11 +5,10 @@ import typer
 import ovdeploy
 from ovdeploy_cli.backend_options import backends
 from ovdeploy_cli.html_report import Page
-from ovdeploy_cli.options import EXPORTING, MODEL_HELP, MetricName, Mode, reading
+from ovdeploy_cli.options import EXPORTING, MODEL_HELP, InferencePrecision, MetricName, Mode, ResultFile, reading
 from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
-from ovdeploy_cli.runtime_options import InferencePrecision, ResultFile
 from ovdeploy_cli.views.benchmark import benchmarked
 
 

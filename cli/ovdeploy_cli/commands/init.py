@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 from rich.console import Group
 
-from ovdeploy_cli.options import share
+from ovdeploy_cli.parsing import share
 from ovdeploy_cli.rendering import Report, facts, plain
 from ovdeploy_cli.running import command
 

@@ -3,10 +3,10 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli.options import EXPORTING, Device, parsed
+from ovdeploy_cli.options import EXPORTING, Device, InferencePrecision, ResultFile
+from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
-from ovdeploy_cli.runtime_options import InferencePrecision, ResultFile
 from ovdeploy_cli.views.predict import predicted, saved
 
 
