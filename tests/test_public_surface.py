@@ -13,8 +13,8 @@ import ovdeploy
 from ovdeploy import pruning, training
 from ovdeploy.training.plan import Plan
 from ovdeploy.workflows.models import ModelOptions
-from ovdeploy_cli.app import app
 from ovdeploy.workflows.options import TrainingOptions
+from ovdeploy_cli.app import app
 from ovdeploy_cli.options import export_option_names
 
 ROOT = Path(__file__).parents[1]

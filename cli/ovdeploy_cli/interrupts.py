@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import gc
 import os
 import signal
 import socket
@@ -66,9 +65,8 @@ def allowed() -> Iterator[None]:
 
 def leave(status: int) -> NoReturn:
     if status == INTERRUPTED and _received == signal.SIGINT:
-        # Otherwise a second Ctrl-C changes the status, and collecting torch's objects takes another second.
+        # Otherwise a second Ctrl-C changes the status.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        gc.freeze()
     elif status == INTERRUPTED and _received:
         # Service managers and schedulers expect a process to die of the signal that they sent.
         signal.signal(_received, signal.SIG_DFL)

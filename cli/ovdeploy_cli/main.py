@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from ovdeploy_cli import interrupts
+from ovdeploy_cli.collector import sparing_imports
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -25,4 +26,6 @@ def main() -> None:
         # The help has characters that some code pages lack.
         sys.stdout.reconfigure(errors="backslashreplace")
     interrupts.watch()
-    interrupts.leave(run(sys.argv[1:]))
+    with sparing_imports():
+        status = run(sys.argv[1:])
+    interrupts.leave(status)
