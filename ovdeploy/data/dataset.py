@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import pickle
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
@@ -15,6 +16,7 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.signature import Array, Tensors
 from ovdeploy.runtime.images import Geometry
+from ovdeploy.runtime.read_ahead import read_ahead
 
 # Decoded samples stay in memory up to the first size, then in a temporary file up to the second.
 CACHE_MEMORY_BYTES = 64 << 20
@@ -56,8 +58,11 @@ class Dataset:
 
 
 class Indexed(Dataset):
-    def __init__(self, count: int, load: Callable[[int], Sample], class_names: tuple[str, ...] | None = None) -> None:
-        self._count, self._load, self.class_names = count, load, class_names
+    def __init__(
+        self, count: int, load: Callable[[int], Sample], class_names: tuple[str, ...] | None = None, threads: int = 1
+    ) -> None:
+        """`threads` is how many may call `load` at once when the samples are read in order."""
+        self._count, self._load, self.class_names, self._threads = count, load, class_names, threads
 
     def __len__(self) -> int:
         return self._count
@@ -66,13 +71,13 @@ class Indexed(Dataset):
         return self._load(index)
 
     def __iter__(self) -> Iterator[Sample]:
-        return map(self._load, range(self._count))
+        return read_ahead(self._load, range(self._count), self._threads, lambda _: True)
 
     def subset(self, indices: Sequence[int]) -> Indexed:
-        return Indexed(len(indices), lambda position: self._load(indices[position]), self.class_names)
+        return self._like(len(indices), lambda position: self._load(indices[position]))
 
     def mapped(self, function: Callable[[Sample], Sample]) -> Indexed:
-        return Indexed(self._count, lambda index: function(self._load(index)), self.class_names)
+        return self._like(self._count, lambda index: function(self._load(index)))
 
     def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
         store = _Store(scope)
@@ -87,8 +92,11 @@ class Indexed(Dataset):
                     store.put(index, sample)
             return sample
 
-        cached = Indexed(self._count, load, self.class_names)
+        cached = self._like(self._count, load)
         return cached if limit is None else cached.subset(shuffled(self._count)[:limit])
+
+    def _like(self, count: int, load: Callable[[int], Sample]) -> Indexed:
+        return Indexed(count, load, self.class_names, self._threads)
 
 
 class Stream(Dataset):
@@ -113,20 +121,23 @@ class _Store:
     def __init__(self, scope: contextlib.ExitStack) -> None:
         self._file: IO[bytes] = scope.enter_context(tempfile.SpooledTemporaryFile(CACHE_MEMORY_BYTES))  # noqa: SIM115
         self._offsets: dict[int, int] = {}
+        self._lock = threading.Lock()
         self.size = 0
 
     def __contains__(self, index: int) -> bool:
         return index in self._offsets
 
     def put(self, index: int, sample: Sample) -> None:
-        self._file.seek(self.size)
-        pickle.dump(sample, self._file, protocol=5)
-        self._file.flush()
-        self._offsets[index], self.size = self.size, self._file.tell()
+        with self._lock:
+            self._file.seek(self.size)
+            pickle.dump(sample, self._file, protocol=5)
+            self._file.flush()
+            self._offsets[index], self.size = self.size, self._file.tell()
 
     def get(self, index: int) -> Sample:
-        self._file.seek(self._offsets[index])
-        sample: Sample = pickle.load(self._file)
+        with self._lock:
+            self._file.seek(self._offsets[index])
+            sample: Sample = pickle.load(self._file)
         return sample
 
 

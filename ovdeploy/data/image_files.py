@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,11 +14,15 @@ from ovdeploy.data.dataset import Indexed, Sample
 from ovdeploy.data.files import IMAGE_SUFFIXES, children, files_below, is_image, note_ignored, short_name
 from ovdeploy.data.labels import match_classes
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.runtime.devices import usable_cpus
 from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.images import load_image
+from ovdeploy.runtime.read_ahead import read_ahead
 
 # A file, and its target or a function that makes the target once the image's size is known.
 Entry = tuple[Path, Any]
+# Smaller files take more of Python's time than of the decoder's, so threads would only wait for each other.
+_PHOTO_BYTES, _MOST_THREADS = 8000, 8
 
 
 def image_dataset(entries: Sequence[Entry], encoder: Encoder, *, skip_bad: bool) -> Indexed:
@@ -35,19 +40,36 @@ def image_dataset(entries: Sequence[Entry], encoder: Encoder, *, skip_bad: bool)
         target = target(encoded.geometry) if callable(target) else target
         return Sample(encoded.inputs, target, encoded.geometry, str(path))
 
-    return Indexed(len(entries), load)
+    return Indexed(len(entries), load, threads=_threads_for([path for path, _ in entries]))
+
+
+def _threads_for(images: Sequence[Any]) -> int:
+    sizes = []
+    for image in images[:: len(images) // 8 + 1]:
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(Path(image).stat().st_size if isinstance(image, str | os.PathLike) else 0)
+    return min(usable_cpus(), _MOST_THREADS) if sum(sizes) > _PHOTO_BYTES * len(sizes) else 1
+
+
+def _fault_of(image: Any) -> str | None:
+    try:
+        load_image(image)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def readable(images: Sequence[Any]) -> list[int]:
     """The positions of the images that can be decoded. The others are reported."""
     good, bad = [], []
-    for index, image in enumerate(journal.track(images, "Checking the images")):
-        try:
-            load_image(image)
+    faults = read_ahead(_fault_of, images, _threads_for(images), lambda _: True)
+    for index, fault in enumerate(journal.track(faults, "Checking the images", len(images))):
+        if fault is None:
             good.append(index)
-        except InputError as error:
-            journal.log.info("Skipped: %s", error)
-            bad.append(short_name(Path(image)) if isinstance(image, str | os.PathLike) else f"input {index}")
+            continue
+        journal.log.info("Skipped: %s", fault)
+        image = images[index]
+        bad.append(short_name(Path(image)) if isinstance(image, str | os.PathLike) else f"input {index}")
     if not good:
         raise InputError(f"None of the {len(bad)} images can be read ({first_few(bad)}).")
     if bad:

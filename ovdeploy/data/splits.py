@@ -36,7 +36,8 @@ def split_data(data: Indexed, calibration: Indexed | None = None) -> Split:
         calibration, order = data.subset(order[:count]), order[count:]
     used, offered = {fingerprint(sample) for sample in calibration}, len(order)
     if used:
-        order = [index for index in journal.track(order, "Reading the data") if fingerprint(data[index]) not in used]
+        samples = journal.track(data.subset(order), "Reading the data")
+        order = [index for sample, index in zip(samples, order, strict=True) if fingerprint(sample) not in used]
     twins = f"{offered - len(order)} sample(s) are the same as calibration samples, and are not judged."
     if len(data) < MIN_SAMPLES or len(order) < MIN_SAMPLES - 1:
         raise InputError(

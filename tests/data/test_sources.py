@@ -1,7 +1,9 @@
 """The same samples in every form that data comes in."""
 
+import contextlib
 import dataclasses
 import json
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -232,3 +234,27 @@ def test_a_list_of_paths_and_classes_with_spaces_between(bundle):
     tiny.write_folder(Path("my data"), PIXELS, LABELS)
     Path("val.txt").write_text("".join(f"my data/{tiny.CLASSES[c]}/{n:03}.png {c}\n" for n, c in enumerate(LABELS)))
     assert_is_the_data(read("val.txt", bundle))
+
+
+def test_photos_are_decoded_on_threads_once_and_in_order(bundle, monkeypatch):
+    monkeypatch.setattr("ovdeploy.data.image_files.usable_cpus", lambda: 4)
+    Path("photos").mkdir()
+    files = [Path("photos", f"{n:02}.png") for n in range(20)]
+    for n, file in enumerate(files):
+        Image.fromarray(np.random.default_rng(n).integers(0, 256, (80, 80, 3), np.uint8)).save(file)
+    encoder, threads = Encoder.of(bundle), []
+
+    def noting_its_thread(sample):
+        threads.append(threading.current_thread())
+        return sample
+
+    with contextlib.ExitStack() as scope:
+        stored = open_data("photos", encoder, {}).mapped(noting_its_thread).stored(scope)
+        for _ in range(2):
+            assert [s.inputs["x"].tobytes() for s in stored] == [encoder(file).inputs["x"].tobytes() for file in files]
+    assert len(threads) == 20 and threading.current_thread() not in threads
+    for file in files[7:9]:
+        file.write_bytes(b"")
+    with pytest.raises(ovdeploy.InputError, match=r"07\.png"):
+        read("photos", bundle)
+    assert [Path(sample.name) for sample in read("photos", bundle, skip_bad=True)] == files[:7] + files[9:]
