@@ -39,10 +39,11 @@ def labels_in(stored: Any) -> tuple[str, ...]:
     """From a list, or a map from index to name or from name to index. Raises ValueError."""
     if isinstance(stored, dict):
         is_by_name = all(isinstance(value, int) for value in stored.values()) or not _are_indices(list(stored))
-        indices, names = (stored.values(), stored) if is_by_name else (stored, stored.values())
-        if not _are_indices(list(indices)):
+        keys, values = list(stored), list(stored.values())
+        indices, names = (values, keys) if is_by_name else (keys, values)
+        if not _are_indices(indices):
             raise ValueError(f"neither its keys ({first_few(stored, 3)}) nor its values are all class indices")
-        stored = _in_order(list(indices), list(names))
+        stored = _in_order(indices, names)
     if not isinstance(stored, list | tuple):
         raise ValueError("it holds a single value")
     # ImageNet's class index pairs each WordNet id with its name.

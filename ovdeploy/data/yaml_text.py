@@ -27,7 +27,7 @@ class _AsText(_Strict):
 
 
 # YAML 1.1 wants both a point and a signed exponent.
-_Typed.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Typed.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+$"), list("-+.0123456789")
 )
 

@@ -39,7 +39,7 @@ class Team:
         """They meet in a file, or else where torchrun's variables say."""
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
         # Not a file:// address, in which torch misreads spaces and accents.
-        store = distributed.FileStore(str(meeting_point), self.size) if meeting_point else None
+        store = distributed.FileStore(str(meeting_point), self.size) if meeting_point else None  # type: ignore[attr-defined]
         distributed.init_process_group(backend, None, _PATIENCE, self.size, self.rank, store)
         try:
             yield self

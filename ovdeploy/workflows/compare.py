@@ -143,7 +143,8 @@ def _why_int8_differs(model: Any, *, on_real_samples: bool) -> str:
     told = [f"Only {display_name(model)} is quantized, which changes the outputs by design."]
     if not on_real_samples:
         told.append("These inputs are made up, and may lie outside its calibrated ranges: --data gives real ones.")
-    step = next(reversed(Bundle(model).manifest.steps), {}) if is_graph(model) else {}
+    steps = Bundle(model).manifest.steps if is_graph(model) else ()
+    step = steps[-1] if steps else {}
     if None not in (step.get("baseline"), step.get("achieved")):
         before, after = (format_value(step[key], step["is_share"]) for key in ("baseline", "achieved"))
         told.append(f"When it was made, {step['metric']} went from {before} to {after} on {step['samples']:,} samples.")

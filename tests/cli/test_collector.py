@@ -22,8 +22,5 @@ print(gc.get_freeze_count() > 0, gc.callbacks)
 
 
 def test_what_is_there_after_an_import_is_aged_at_once_and_can_still_be_collected():
-    assert subprocess.check_output([sys.executable, "-c", PROGRAM], text=True).split("\n")[:3] == [
-        "True",
-        "True",
-        "True []",
-    ]
+    printed = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True)
+    assert printed.splitlines() == ["True", "True", "True []"]
