@@ -1,14 +1,29 @@
 """Published checkpoints on real data, through the command line."""
 
+import statistics
+
+import nncf
+import openvino
 import pytest
 import torch
 
+import ovdeploy
 from cases import OUTLIER_BLOCKS, RESNET20, resnet20_weights, unpacked, with_outliers
+from ovdeploy.data.sources import open_data
+from ovdeploy.runtime.encoding import Encoder
 
 
 @pytest.fixture(scope="module")
 def cifar(real_data):
     return unpacked(real_data, "cifar10-test") / "cifar10" / "test"
+
+
+def plain_int8_score(path, images):
+    bundle = ovdeploy.Bundle(path)
+    samples = list(open_data(images, Encoder.of(bundle), {}))[::25]
+    plain = nncf.quantize(bundle.read_model(), nncf.Dataset(samples, lambda sample: sample.inputs))
+    compiled = openvino.compile_model(plain, "CPU")
+    return statistics.mean(int(compiled(sample.inputs)[0].argmax() == sample.target) for sample in samples)
 
 
 def test_resnet20_scores_as_published_and_int8_stays_within_a_point(cli, real_data, cifar):
@@ -21,8 +36,10 @@ def test_resnet20_scores_as_published_and_int8_stays_within_a_point(cli, real_da
 
 def test_the_severe_outlier_case_ends_within_a_point(cli, real_data, cifar):
     torch.save(with_outliers(resnet20_weights(real_data), 512), "severe.pth")
-    result = cli("quantize", "severe.pth", *RESNET20, "--data", cifar, "--json").json
-    assert result["trials"][0]["drop"] > 0.2
+    assert cli("export", "severe.pth", *RESNET20).status == 0
+    assert plain_int8_score("severe.ov", cifar) < 0.7
+    result = cli("quantize", "severe.ov", "--data", cifar, "--json").json
+    assert result["trials"][0]["title"] == "INT8, equalised channels"
     assert set(result["float_layers"]) <= {f"{block}.conv2" for block in OUTLIER_BLOCKS}
     assert cli("evaluate", result["bundle"], "--json").json["value"] >= 0.9048
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import module_of
 from ovdeploy.bundle.signature import Tensors
+from ovdeploy.bundle.work_folders import scratch_folder
 from ovdeploy.calibration.onnx_layers import ACTIVATIONS, Wiring, module_behind, names_in_openvino
 from ovdeploy.calibration.onnx_ranges import Watcher
 from ovdeploy.calibration.quantizer import Recipe
@@ -146,11 +146,11 @@ def _name_each(graph: onnx.GraphProto) -> None:
 def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
     """With constants and batch norms folded, in standard operators."""
     runtime = onnxruntime()
-    with tempfile.TemporaryDirectory(prefix="ovdeploy-") as folder:
+    with scratch_folder() as folder:
         options = runtime.SessionOptions()
         options.log_severity_level = 4
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath = str(Path(folder, "folded.onnx"))
+        options.optimized_model_filepath = str(folder / "folded.onnx")
         try:
             runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
         except Exception as error:

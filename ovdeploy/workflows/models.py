@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
+from ovdeploy.bundle.work_folders import scratch_folder
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.exporting.options import ExportOptions
@@ -48,9 +48,9 @@ def as_bundle(model: Any, options: ModelOptions) -> Iterator[Bundle]:
         raise InputError(f"{flag} is an option of export, and {model} is exported already. Export again with it.")
     from ovdeploy.workflows.export import export
 
-    with tempfile.TemporaryDirectory(prefix="ovdeploy-") as folder:
+    with scratch_folder() as folder:
         journal.note(f"Exporting {display_name(model)} first")
-        yield export(model, output=Path(folder) / "model.ov", **options)
+        yield export(model, output=folder / "model.ov", **options)
 
 
 def display_name(model: Any) -> str:

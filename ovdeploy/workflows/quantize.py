@@ -60,12 +60,7 @@ def quantize(
     """
     request = Request.of(quantize, locals(), Budget(drop, relative, confidence), max_trials)
     model, placement, wanted = request.model, request.placement, Precision.of(precision, weights_only=weights_only)
-    if not finetune and (names := [*["train_data"] * (train_data is not None), *request.training]):
-        raise InputError(f"--{names[0].replace('_', '-')} is for training; add --finetune.")
-    if finetune and not wanted.calibrates:
-        raise InputError(
-            "--finetune trains for INT8 weights and activations. Leave out --precision and --weights-only."
-        )
+    _check_for_training(request, wanted, finetune=finetune)
     as_onnx = choose("format", format, ("ir", "onnx")) == "onnx"
     if as_onnx:
         _check_for_onnx(wanted, device, finetune=finetune)
@@ -82,14 +77,7 @@ def quantize(
             trained = rescue(school, placement, judged, plain)
         else:
             data = _found_data(model, wanted) if data is None else data
-            assignment.source = assignment.enter_context(as_bundle(model, request.options))
-            if is_compressed(assignment.source):
-                raise InputError(f"{display_name(model)} is quantized already. Start from its float model.")
-            if as_onnx:
-                checked_onnx_file(assignment.source)
-            if placement.patterns:
-                # A mistyped pattern is reported before the data is read.
-                left_in_float(assignment.source.read_model(), assignment.source, placement, calibrates=False)
+            _open_float_model(assignment, request, as_onnx=as_onnx)
             if data is not None:
                 assignment.take_evidence(data, calibration_data, options, calibrates=wanted.calibrates)
             if as_onnx:
@@ -104,6 +92,27 @@ def quantize(
                 explain_miss(result, stopped) if trained or judged.is_compressed else NOTHING_QUANTIZED, result
             )
         return result if trained else assignment.publish(judged, result, "quantize")
+
+
+def _check_for_training(request: Request, wanted: Precision, *, finetune: bool) -> None:
+    given = list(request.training) if request.material.train_data is None else ["train_data"]
+    if given and not finetune:
+        raise InputError(f"--{given[0].replace('_', '-')} is for training; add --finetune.")
+    if finetune and not wanted.calibrates:
+        raise InputError(
+            "--finetune trains for INT8 weights and activations. Leave out --precision and --weights-only."
+        )
+
+
+def _open_float_model(assignment: Assignment, request: Request, *, as_onnx: bool) -> None:
+    """Refuses what it can before the data is read, such as a mistyped pattern."""
+    source = assignment.source = assignment.enter_context(as_bundle(request.model, request.options))
+    if is_compressed(source):
+        raise InputError(f"{display_name(request.model)} is quantized already. Start from its float model.")
+    if as_onnx:
+        checked_onnx_file(source)
+    if request.placement.patterns:
+        left_in_float(source.read_model(), source, request.placement, calibrates=False)
 
 
 def _check_for_onnx(wanted: Precision, device: str, *, finetune: bool) -> None:

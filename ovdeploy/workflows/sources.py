@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import tempfile
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -13,6 +11,7 @@ import torch
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
 from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
+from ovdeploy.bundle.work_folders import scratch_folder
 from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.conventions import Conventions
 from ovdeploy.checkpoints.loading import load_model
@@ -49,7 +48,7 @@ def open_trainee(model: Any, options: ModelOptions, scope: contextlib.ExitStack)
         use_plain_kernels()
         journal.assume("the baseline is this model without its quantizers")
         plain = dataclasses.replace(loaded, module=unwrap(loaded.module))
-    folder = Path(scope.enter_context(tempfile.TemporaryDirectory(prefix="ovdeploy-")))
+    folder = scope.enter_context(scratch_folder())
     journal.note(f"Exporting {display_name(model)} first")
     source = export(plain, output=folder / "model.ov", **options)
     return _described(loaded, source, options, softmax=options.get("softmax", False))
