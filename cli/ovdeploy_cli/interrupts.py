@@ -6,7 +6,6 @@ cuts the clearing up short, and none comes while native code runs.
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
 import signal
@@ -90,6 +89,14 @@ def _is_starting_a_package(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_filename.endswith("__init__.py")
 
 
+def _signal_main_thread(number: int) -> None:
+    """A real signal, since only that wakes a thread that sleeps or waits."""
+    if sys.platform == "win32":
+        signal.raise_signal(number)
+    else:
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
 def _insist(reader: socket.socket, numbers: list[int], stderr: int) -> None:
     """Repeat the interrupt until the process ends. Leaving by force is safe, as outputs survive any kill."""
     while (number := reader.recv(1)[0]) not in numbers:
@@ -97,7 +104,7 @@ def _insist(reader: socket.socket, numbers: list[int], stderr: int) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(0.05)
-        _thread.interrupt_main(signal.Signals(number))
+        _signal_main_thread(number)
     with contextlib.suppress(OSError):
         os.write(stderr, f"\n{MESSAGE} The next run removes this one's work folder.\n".encode())
     os._exit(128 + number)

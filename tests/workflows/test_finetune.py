@@ -16,7 +16,6 @@ from safetensors.torch import load_file
 import ovdeploy
 import tiny
 import tiny_text
-from cases import with_dead_weights, with_outliers
 from ovdeploy import BudgetError, InputError, training
 from ovdeploy.checkpoints.reading import read_checkpoint
 from ovdeploy.training.run_folder import claimed
@@ -56,13 +55,6 @@ def job(bundle, images, train_images):
     return [bundle.path, "--arch", tiny.ARCH, "--data", images, "--train-data", train_images]
 
 
-@pytest.fixture(scope="module")
-def spoiled(store, model):
-    """Calibration can meet a budget on this only by leaving its blocks in float."""
-    torch.save(with_dead_weights(model.state_dict(), 300, ("blocks.0", "blocks.1")), store / "spoiled.pth")
-    return ovdeploy.export(store / "spoiled.pth", arch=tiny.ARCH, input_shape=tiny.SHAPE, output=store / "spoiled.ov")
-
-
 def history(folder):
     return list(csv.DictReader(Path(folder, "history.csv").read_text().splitlines()))
 
@@ -71,12 +63,12 @@ def weights(path):
     return read_checkpoint(Path(path)).choose()[1]
 
 
-def test_it_trains_until_the_budget_is_met_without_labels(cli, spoiled, images, train_images):
+def test_it_trains_until_the_budget_is_met_without_labels(cli, stubborn_bundle, images, train_images):
     Path("flat").mkdir()
     for image in train_images.glob("*/*.png"):
         shutil.copy(image, "flat")
     given = ["--arch", tiny.ARCH, "--data", images, "--train-data", "flat", "--epoch-size", 2400, "--batch-size", 16]
-    outcome = cli("finetune", spoiled, *given, "-o", "out.ov", "--json")
+    outcome = cli("finetune", stubborn_bundle, *given, "-o", "out.ov", "--json")
     assert outcome.status == 0, outcome.err
     result, rows = outcome.json, history("out.training")
     assert result["met"] and result["float_layers"] == [] and result["drop"] <= 0.01
@@ -85,19 +77,17 @@ def test_it_trains_until_the_budget_is_met_without_labels(cli, spoiled, images, 
     again = ovdeploy.export(result["checkpoint"], arch=tiny.ARCH, output="again.ov")
     x = tiny.tensors(tiny.pictures(8, seed=5)[0])
     assert np.array_equal(ovdeploy.Predictor(again)(x), ovdeploy.Predictor("out.ov")(x))
-    assert again.manifest.preprocessing == spoiled.manifest.preprocessing
+    assert again.manifest.preprocessing == stubborn_bundle.manifest.preprocessing
     assert str(Path.cwd()) not in Path("out.ov/manifest.json").read_text()
     assert "finetune" in cli("inspect", "out.ov").out
 
 
-def test_quantize_trains_only_where_calibration_misses(cli, job, model):
+def test_quantize_trains_only_where_calibration_misses(cli, job, stubborn_bundle):
     easy = cli("quantize", *job, "--finetune", "-o", "easy.ov", "--json")
     assert easy.json["method"] == "plain INT8" and not list(Path().glob("easy.[st]*"))
-    torch.save(with_outliers(model.state_dict(), 4096, ("blocks.1",)), "uneven.pth")
-    uneven = ovdeploy.export("uneven.pth", arch=tiny.ARCH, input_shape=tiny.SHAPE)
-    hard = ["quantize", uneven, *job[3:5], "--max-trials", 1, "-o", "hard.ov", "--json"]
+    hard = ["quantize", stubborn_bundle, *job[3:5], "--max-trials", 1, "-o", "hard.ov", "--json"]
     assert cli(*hard).status == 3
-    rescued = cli(*hard, "--finetune", *job[1:3], *job[5:], "--min-epochs", 1)
+    rescued = cli(*hard, "--finetune", *job[1:3], *job[5:], "--epoch-size", 2400, "--batch-size", 16)
     assert rescued.status == 0, rescued.err
     assert rescued.json["float_layers"] == [] and "of training" in rescued.json["method"]
     assert "add --finetune" in cli("quantize", job[0], *job[3:]).err
@@ -124,16 +114,18 @@ def test_where_calibration_and_training_both_miss_the_closer_is_reported(bundle,
 
 
 @pytest.mark.parametrize(("rates", "trains"), [((100, 100, 100), False), ((30, 100, 170), True)])
-def test_layers_in_float_count_as_free_only_by_a_steady_timing(cli, job, spoiled, scripted_speeds, rates, trains):
+def test_layers_in_float_count_as_free_only_by_a_steady_timing(
+    cli, job, stubborn_bundle, scripted_speeds, rates, trains
+):
     scripted_speeds(lambda _: rates)
-    outcome = cli("quantize", spoiled, *job[1:], "--finetune", "--epochs", 0, "-o", "out.ov", "--json")
+    outcome = cli("quantize", stubborn_bundle, *job[1:], "--finetune", "--epochs", 0, "-o", "out.ov", "--json")
     assert outcome.status == 0 and outcome.json["float_layers"], outcome.err
     assert ("so it is trained" in outcome.err, outcome.err.count("Timings vary too much")) == (trains, int(trains))
 
 
 @pytest.mark.parametrize("limit", [["--epochs", 1], ["--timeout", 0.1]])
-def test_a_miss_is_exit_3_and_keeps_the_run(cli, job, spoiled, limit):
-    outcome = cli("finetune", spoiled, *job[1:], *limit, "-o", "out.ov", "--json")
+def test_a_miss_is_exit_3_and_keeps_the_run(cli, job, stubborn_bundle, limit):
+    outcome = cli("finetune", stubborn_bundle, *job[1:], *limit, "-o", "out.ov", "--json")
     assert (outcome.status, outcome.json["met"], outcome.json["bundle"]) == (3, False, None)
     assert f"{limit[0]} {limit[1]} was reached" in outcome.err
     assert not Path("out.ov").exists() and Path("out.training/best.safetensors").exists()
@@ -320,9 +312,9 @@ def test_a_text_model_trains_and_its_checkpoint_stands_alone(text_folder, monkey
     assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
-def test_the_sdk_raises_on_a_miss(spoiled, images, train_images):
+def test_the_sdk_raises_on_a_miss(stubborn_bundle, images, train_images):
     with pytest.raises(BudgetError) as miss:
-        ovdeploy.finetune(spoiled, images, train_data=train_images, arch=tiny.ARCH, epochs=0, output="out.ov")
+        ovdeploy.finetune(stubborn_bundle, images, train_data=train_images, arch=tiny.ARCH, epochs=0, output="out.ov")
     assert miss.value.result.drop > 0.2 and len(miss.value.result.history) == 1
 
 
