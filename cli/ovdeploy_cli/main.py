@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ovdeploy_cli import interrupts
 from ovdeploy_cli.collector import sparing_imports
+from ovdeploy_cli.spelling import SPELL_OUT
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -24,7 +25,7 @@ def main() -> None:
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The help has characters that some code pages lack.
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors=SPELL_OUT)
     interrupts.watch()
     with sparing_imports():
         status = run(sys.argv[1:])

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ovdeploy.user_cache import cache_folder
+from ovdeploy_cli.spelling import SPELL_OUT
 
 _LOGS_KEPT = 100
 
@@ -21,7 +22,7 @@ class Forgiving(io.TextIOWrapper):
     """Drops what cannot be written, and remembers why."""
 
     def __init__(self, descriptor: int, encoding: str | None) -> None:
-        super().__init__(os.fdopen(descriptor, "wb"), encoding, "backslashreplace", line_buffering=True)
+        super().__init__(os.fdopen(descriptor, "wb"), encoding, SPELL_OUT, line_buffering=True)
         self.failure: OSError | None = None
 
     @property

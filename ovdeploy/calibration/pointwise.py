@@ -1,7 +1,7 @@
 """Runs quantized linear layers as 1×1 convolutions, on devices where that is faster.
 
 On AVX2 without VNNI, OpenVINO's INT8 matrix product can be no quicker than the float one, while its INT8
-convolution is twice as quick. The arithmetic is the same.
+convolution is up to twice as quick. The arithmetic is the same.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from ovdeploy.runtime.devices import core
 from ovdeploy.runtime.saturation import quantized, saturates
 from ovdeploy.runtime.timing import one_at_a_time, time_for_a_choice, time_in_turns
 
-_WORTHWHILE = 1.25
+# Zen 2 gains about 1.2×, and a limit near that would give another model on each run.
+_WORTHWHILE = 1.05
 
 
 def token_wise_layers(model: ov.Model) -> list[ov.Node]:

@@ -103,6 +103,13 @@ def test_a_signal_that_is_not_for_the_command_leaves_it_running(body, before):
     assert (process.returncode, process.stdout) == (0, "done\n")
 
 
+@pytest.mark.parametrize(("encoding", "shown"), [("ascii", "2x +-1 caf\\xe9"), ("cp437", "2x ±1 café")])
+def test_signs_that_a_code_page_lacks_are_spelled_out(encoding, shown):
+    environment = os.environ | {"PYTHONIOENCODING": encoding}
+    process = run('return Report({}, plain("2× ±1 café"))', encoding=encoding, env=environment)
+    assert process.stdout == f"{shown}\n"
+
+
 def test_the_entry_point_listens_before_it_loads_the_commands():
     program = "import sys, ovdeploy_cli.main; print(sorted({'typer', 'rich'} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
