@@ -24,8 +24,8 @@ from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 from running import COMMAND, timed
 
 
-def ceiling() -> float:
-    """INT8's speed-up on this CPU at its best: nothing but large convolutions, with no ovdeploy in the way."""
+def bare_gain() -> float:
+    """What this CPU gains from INT8 on a stack of convolutions that ovdeploy did not make."""
     rng, shape, turns = np.random.default_rng(0), (1, 128, 28, 28), []
     for rounded in (lambda node, low, high: node, quantized):
         node = pixels = opset13.parameter(shape, np.float32)
@@ -58,7 +58,7 @@ def main() -> None:
     print(f"drop {result['drop'] * 100:.2f} points ({low:.2f} to {high:.2f}) on {result['samples']} samples")
     print(f"torch {eager:.1f} ms, FP32 IR {plain:.1f} ms, INT8 {quick:.1f} ms")
     print(f"INT8 is {plain / quick:.2f}× the FP32 IR (target: 1.7×) and {eager / quick:.2f}× torch (target: 2.8×)")
-    print(f"bare convolutions gain {ceiling():.2f}× from INT8 on this CPU")
+    print(f"bare convolutions gain {bare_gain():.2f}× from INT8 on this CPU")
 
 
 if __name__ == "__main__":
