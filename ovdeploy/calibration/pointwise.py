@@ -17,8 +17,7 @@ from ovdeploy.runtime.devices import core
 from ovdeploy.runtime.saturation import quantized, saturates
 from ovdeploy.runtime.timing import one_at_a_time, time_for_a_choice, time_in_turns
 
-# Zen 2 gains about 1.2×, and a limit near that would give another model on each run.
-_WORTHWHILE = 1.05
+_CLEARLY = 1.25
 
 
 def token_wise_layers(model: ov.Model) -> list[ov.Node]:
@@ -98,5 +97,6 @@ def convolutions_are_faster(device: str) -> bool:
     requests = [core().compile_model(model, device, settings).create_infer_request() for model in (plain, rewritten)]
     turns = [one_at_a_time(functools.partial(request.infer, feed)) for request in requests]
     (before, after), is_steady = time_for_a_choice(lambda: time_in_turns(turns, 0.1))
-    # The processors on which it pays are those without VNNI.
-    return before.latency_ms.p50 > _WORTHWHILE * after.latency_ms.p50 if is_steady else saturates(device)
+    gain = before.latency_ms.p50 / after.latency_ms.p50
+    # It pays on processors without VNNI, but by as little as 1.2×: a close timing would choose anew on each run.
+    return gain > 1 if is_steady and max(gain, 1 / gain) > _CLEARLY else saturates(device)

@@ -19,6 +19,7 @@ from ovdeploy.calibration.repairs import REPAIRS, Diagnosis, equalised
 from ovdeploy.calibration.reverting import Reverter
 from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.calibration.trials import Candidate, OutOfTrials, Trial, Trials
+from ovdeploy.calibration.weight_noise import site_scores
 from ovdeploy.data.batching import stack
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import LOOK_SHARES, Verdict
@@ -123,7 +124,7 @@ class Search:
             if trial.divergence < WORTH_KEEPING * best_trial.divergence:
                 best, best_trial = candidate, trial
                 diagnosis = self._diagnose(best, repair.recipe, trial)
-        yield from Reverter(best, diagnosis.scores, trials).picks()
+        yield from Reverter(best, site_scores(best.calibrated, diagnosis.noise), trials).picks()
 
     def _diagnose(self, candidate: Candidate, recipe: Recipe, trial: Trial) -> Diagnosis:
         self._trials.check_limits()

@@ -2,7 +2,10 @@ import contextlib
 
 import numpy as np
 import pytest
+import torch
+from torch import nn
 
+import ovdeploy
 import tiny
 from ovdeploy.bundle.graph import module_of
 from ovdeploy.calibration import ranking
@@ -11,6 +14,7 @@ from ovdeploy.calibration.quantizer import Recipe, calibrate
 from ovdeploy.calibration.reverting import Reverter
 from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.calibration.trials import Candidate, Limits, Trials
+from ovdeploy.calibration.weight_noise import site_scores
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import split_data
 from ovdeploy.evaluation.budget import Budget
@@ -48,6 +52,35 @@ def test_local_noise_and_output_damage_both_find_the_planted_layer(calibrated, t
     assert modules(calibrated, outlier_bundle, standout) == ["blocks.1.conv2"]
     damage = ranking.measure_damage(calibrated, calibrated.sites, dict.fromkeys(noise, 0.01), trials)
     assert max(damage, key=damage.get) == standout
+
+
+def test_weights_that_round_to_zero_stand_out_where_the_activations_show_nothing(stubborn_bundle, trials):
+    graph = stubborn_bundle.read_model()
+    calibrated = Calibrated(graph, calibrate(graph, trials.signature, trials.split.calibration, Recipe()))
+    noise = measure_noise(calibrated, trials.signature, trials.probe_feeds)
+    scores = site_scores(calibrated, noise)
+    harmed = [modules(calibrated, stubborn_bundle, name) for name in scores if scores[name] > 10 * noise[name].score]
+    assert harmed == [["blocks.0.conv2"], ["blocks.1.conv2"]]
+    assert sorted(scores.values())[-2] > 0.5
+
+
+@pytest.mark.parametrize("kind", ["linear", "plain", "grouped"])
+def test_a_weight_counts_by_the_energy_of_the_channel_that_it_reads(kind):
+    layer = nn.Linear(4, 6) if kind == "linear" else nn.Conv2d(4, 6, 1, groups=1 + (kind == "grouped"))
+    with torch.no_grad():
+        layer.weight.fill_(0.001)[:, 0] = 1
+    inputs = np.random.default_rng(0).random((16, 4) if kind == "linear" else (16, 4, 3, 3), np.float32)
+    bundle = ovdeploy.export(layer, input_shape=(1, *inputs.shape[1:]), output="layer.ov")
+
+    def score(samples):
+        data, graph = open_data(list(samples), Encoder.of(bundle), {}), bundle.read_model()
+        calibrated = Calibrated(graph, calibrate(graph, bundle.signature, data, Recipe()))
+        noise = measure_noise(calibrated, bundle.signature, [sample.inputs for sample in data])
+        return max(site_scores(calibrated, noise).values())
+
+    assert score(inputs) < 0.01
+    inputs[:, ::2] = 0
+    assert score(inputs) == pytest.approx(1, abs=0.01)
 
 
 def test_reverting_every_site_gives_back_the_float_model(calibrated, trials, model):

@@ -1,0 +1,55 @@
+"""How much of each filter's output the rounding of its weights destroys.
+
+A weight counts by the energy of the channel that it reads. Large weights on a silent channel set a filter's range and
+add nothing to its output, so the weights that matter round to zero while the activations show no fault.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import openvino as ov
+
+from ovdeploy.bundle.graph import constant_values, stored_constant
+from ovdeploy.bundle.signature import Array
+from ovdeploy.calibration.noise import ChannelNoise
+from ovdeploy.calibration.sites import Calibrated
+
+
+def site_scores(calibrated: Calibrated, noise: Mapping[str, ChannelNoise]) -> dict[str, float]:
+    """For each site, from 0 to 1, the worse of its quantizer's noise and its layers' weights'."""
+    nodes = {node.get_friendly_name(): node for node in calibrated.quantized.get_ops()}
+    measured = ((site, noise[site.name]) for site in calibrated.sites if site.name in noise)
+    return {
+        site.name: max([channels.score, *(_score(nodes[layer], channels.signal) for layer in site.layers)])
+        for site, channels in measured
+    }
+
+
+def _score(layer: ov.Node, energy: Array) -> float:
+    quantizer = layer.input_value(1).get_node()
+    parts = [source.get_node() for source in quantizer.input_values()]
+    if quantizer.get_type_name() != "FakeQuantize" or not all(map(stored_constant, parts)):
+        return 0.0
+    weights, low, high = map(constant_values, parts[:3])
+    step = np.maximum((high - low) / np.float32(quantizer.get_attributes()["levels"] - 1), np.float32(1e-30))
+    error = np.rint((weights.clip(low, high) - low) / step) * step + low - weights
+    lost, kept = (_by_filter(layer, np.square(values), energy) for values in (error, weights))
+    live = kept > 0
+    return float(np.minimum(lost[live] / kept[live], 1).mean()) if live.any() else 0.0
+
+
+def _by_filter(layer: ov.Node, squares: Array, energy: Array) -> Array:
+    kind = layer.get_type_name()
+    if kind == "MatMul" and squares.ndim == 2:
+        grouped = (squares if layer.get_attributes()["transpose_b"] else squares.T)[None]
+    elif kind in ("Convolution", "GroupConvolution"):
+        grouped = squares[None] if kind == "Convolution" else squares
+        grouped = grouped.reshape(*grouped.shape[:3], -1).sum(3)
+    else:
+        return np.zeros(0)
+    groups, _, inputs = grouped.shape
+    # After a concatenation or a flattening, the quantizer's channels are not the layer's.
+    shares = energy.reshape(groups, inputs) if energy.size == groups * inputs else np.ones((groups, inputs))
+    return np.asarray(np.einsum("gfi,gi->gf", grouped, shares))
