@@ -66,7 +66,7 @@ def first_recipe(model: ov.Model, ignored: frozenset[str], device: str, target: 
         f"{'asymmetric' if recipe.asymmetric else 'symmetric'} activations",
         *[f"7-bit weights, as INT8 sums saturate on {target if target_saturates else f'this {device}'}"]
         * recipe.half_range,
-        *["linear layers as 1×1 convolutions, which are faster here"] * recipe.pointwise,
+        *["linear layers as 1×1 convolutions, for speed"] * recipe.pointwise,
     ]
     journal.note(f"Calibrating with {'; '.join(choices)}")
     return recipe
