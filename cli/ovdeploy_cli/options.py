@@ -109,10 +109,11 @@ def converting(
 ) -> None: ...
 
 
+SkipBad = Annotated[bool, in_panel(_DATA, "Leave out unreadable images instead of stopping.", "--skip-bad")]
+
+
 def reading(
-    skip_bad: Annotated[
-        bool, in_panel(_DATA, "Leave out unreadable images instead of stopping.", "--skip-bad")
-    ] = False,
+    skip_bad: SkipBad = False,
     input_column: Annotated[str | None, in_panel(_DATA, "A table's column of paths or texts.", metavar="NAME")] = None,
     label_column: Annotated[str | None, in_panel(_DATA, "A table's column of labels.", metavar="NAME")] = None,
 ) -> None: ...

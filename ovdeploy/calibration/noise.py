@@ -44,15 +44,31 @@ class ChannelNoise:
     @property
     def score(self) -> float:
         """From 0, harmless, to 1, where every channel is lost."""
-        return self._mean_share(self.noise)
+        return mean_share(self.noise, self.signal)
 
     @property
     def clipping_score(self) -> float:
-        return self._mean_share(self.clipped)
+        return mean_share(self.clipped, self.signal)
 
-    def _mean_share(self, energy: Array) -> float:
-        live = self.signal > 0
-        return float(np.minimum(energy[live] / self.signal[live], 1).mean()) if live.any() else 0.0
+
+class Grid:
+    """The values that a quantizer lets through."""
+
+    def __init__(self, quantizer: ov.Node) -> None:
+        self.low, self.high = (constant_values(quantizer.input_value(port).get_node()) for port in (1, 2))
+        steps = np.float32(quantizer.get_attributes()["levels"] - 1)
+        self.step = np.maximum((self.high - self.low) / steps, np.float32(1e-30))
+
+    def clipped(self, values: Array) -> Array:
+        return np.asarray(values.clip(self.low, self.high))
+
+    def rounded(self, inside: Array) -> Array:
+        return np.asarray(np.rint((inside - self.low) / self.step) * self.step + self.low)
+
+
+def mean_share(noise: Array, signal: Array) -> float:
+    live = signal > 0
+    return float(np.minimum(noise[live] / signal[live], 1).mean()) if live.any() else 0.0
 
 
 def measure_noise(calibrated: Calibrated, signature: Signature, feeds: Sequence[Tensors]) -> dict[str, ChannelNoise]:
@@ -86,9 +102,7 @@ def _float_input(quantizer: ov.Node, nodes: dict[str, ov.Node]) -> ov.Output:
 
 def _measure_for(quantizer: ov.Node) -> Callable[[Array], list[Array]]:
     """A function from one input's values to the fields of ChannelNoise."""
-    low, high = (constant_values(quantizer.input_value(port).get_node()) for port in (1, 2))
-    step = np.maximum((high - low) / np.float32(quantizer.get_attributes()["levels"] - 1), np.float32(1e-30))
-    axis = _channel_axis(quantizer)
+    grid, axis = Grid(quantizer), _channel_axis(quantizer)
 
     def by_channel(array: Array) -> Array:
         return array.reshape(1, -1) if axis is None else np.moveaxis(array, axis, 0).reshape(array.shape[axis], -1)
@@ -97,10 +111,10 @@ def _measure_for(quantizer: ov.Node) -> Callable[[Array], list[Array]]:
         return np.asarray(np.einsum("ij,ij->i", rows, rows))
 
     def measure(values: Array) -> list[Array]:
-        inside = values.clip(low, high)
-        error = np.rint((inside - low) / step) * step + low - values
+        inside = grid.clipped(values)
+        error = grid.rounded(inside) - values
         sizes = by_channel(np.abs(values))
-        survives = by_channel(np.abs(values) > step / 2)
+        survives = by_channel(np.abs(values) > grid.step / 2)
         counts = (np.count_nonzero(rows, axis=1) for rows in (sizes, survives))
         clipped = energy(by_channel(inside - values))
         return [sizes.max(1, initial=0), energy(sizes), energy(by_channel(error)), clipped, *counts]

@@ -13,7 +13,7 @@ import openvino as ov
 
 from ovdeploy.bundle.graph import constant_values, stored_constant
 from ovdeploy.bundle.signature import Array
-from ovdeploy.calibration.noise import ChannelNoise
+from ovdeploy.calibration.noise import ChannelNoise, Grid, mean_share
 from ovdeploy.calibration.sites import Calibrated
 
 
@@ -32,12 +32,9 @@ def _score(layer: ov.Node, energy: Array) -> float:
     parts = [source.get_node() for source in quantizer.input_values()]
     if quantizer.get_type_name() != "FakeQuantize" or not all(map(stored_constant, parts)):
         return 0.0
-    weights, low, high = map(constant_values, parts[:3])
-    step = np.maximum((high - low) / np.float32(quantizer.get_attributes()["levels"] - 1), np.float32(1e-30))
-    error = np.rint((weights.clip(low, high) - low) / step) * step + low - weights
-    lost, kept = (_by_filter(layer, np.square(values), energy) for values in (error, weights))
-    live = kept > 0
-    return float(np.minimum(lost[live] / kept[live], 1).mean()) if live.any() else 0.0
+    weights, grid = constant_values(parts[0]), Grid(quantizer)
+    error = grid.rounded(grid.clipped(weights)) - weights
+    return mean_share(*(_by_filter(layer, np.square(values), energy) for values in (error, weights)))
 
 
 def _by_filter(layer: ov.Node, squares: Array, energy: Array) -> Array:

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
-from ovdeploy_cli.options import EXPORTING, Device, InferencePrecision, ResultFile
+from ovdeploy_cli.options import EXPORTING, Device, InferencePrecision, ResultFile, SkipBad
 from ovdeploy_cli.parsing import parsed
 from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.running import command
@@ -20,9 +20,7 @@ def predict(
     draw: Annotated[
         str | None, typer.Option(metavar="DIR", help="Save the images there, with boxes, masks or labels drawn in.")
     ] = None,
-    skip_bad: Annotated[
-        bool, typer.Option("--skip-bad", help="Leave out unreadable images instead of stopping.")
-    ] = False,
+    skip_bad: SkipBad = False,
     device: Device = "CPU",
     fallback: Annotated[
         bool, typer.Option("--fallback", help="Use the CPU if the device is missing or fails.")
