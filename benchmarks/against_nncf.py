@@ -25,7 +25,7 @@ from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.choosing import resolve_metric
 from ovdeploy.evaluation.referee import Referee
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
 from ovdeploy.runtime.settings import Settings

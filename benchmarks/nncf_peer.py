@@ -14,10 +14,11 @@ from typing import Any
 
 import ovdeploy
 from ovdeploy.calibration.planning import has_attention
-from ovdeploy.data.dataset import Sample, shuffled
+from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.choosing import resolve_metric
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.tasks.samples import Sample
 
 
 def main(bundle_path: str, data: str, drop: str, output: str) -> None:

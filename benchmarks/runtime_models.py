@@ -9,7 +9,7 @@ import numpy as np
 
 import ovdeploy
 from cases import ROOT, unpacked
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
 
 HUB_NAMES = {"ResNet-18": "resnet18.a1_in1k", "ResNet-50": "resnet50.a1_in1k"}
 FOLDER = ROOT / ".cache" / "runtime-models"

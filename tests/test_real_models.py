@@ -10,7 +10,7 @@ import torch
 import ovdeploy
 from cases import OUTLIER_BLOCKS, RESNET20, resnet20_weights, unpacked, with_outliers
 from ovdeploy.data.sources import open_data
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
 
 
 @pytest.fixture(scope="module")

@@ -94,6 +94,7 @@ def converting(
     embed_preprocessing: Annotated[
         bool, in_panel(_IMAGES, "Take uint8 NHWC pixels, and normalise in the graph.", "--embed-preprocessing")
     ] = False,
+    task: Annotated[str | None, in_panel(_CONVERSION, "What the outputs mean.", metavar="NAME")] = None,
     labels: Annotated[str | None, in_panel(_CONVERSION, "Class names, one a line or as JSON.", metavar="FILE")] = None,
     softmax: Annotated[bool, in_panel(_CONVERSION, "Make the first output probabilities.", "--softmax")] = False,
     postprocess: Annotated[

@@ -12,12 +12,13 @@ from ovdeploy.analysis.graph_layers import layers_by_module, module_names
 from ovdeploy.analysis.tally import Statistics, Tally
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import CONVOLUTIONS, constant_nodes, folded_followers
-from ovdeploy.bundle.signature import Signature
 from ovdeploy.data.batching import batches, stack
-from ovdeploy.data.dataset import Indexed, Sample
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Signature
+from ovdeploy.tasks.samples import Sample
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from ovdeploy.bundle.graph import (
     weighted_layers,
 )
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Array
 from ovdeploy.runtime.devices import core
+from ovdeploy.signature import Array
 
 # The axes of each kind of weight that count its outputs, and those that count its inputs.
 _AXES = {

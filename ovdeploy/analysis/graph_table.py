@@ -24,10 +24,10 @@ from ovdeploy.bundle.graph import (
     origin,
     weighted_layers,
 )
-from ovdeploy.bundle.signature import Shape, Signature
 from ovdeploy.errors import gist
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.kernels import layer_precisions
+from ovdeploy.signature import Shape, Signature
 
 _ATTENTION = "ScaledDotProductAttention"
 _PRODUCTS = frozenset({*CONVOLUTIONS, *RECURRENT_WEIGHTS, "MatMul", _ATTENTION})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ovdeploy.bundle.signature import Shape
+from ovdeploy.signature import Shape
 
 # The name of the row for what the model's own forward holds or computes.
 OWN_FORWARD = "(model)"

@@ -12,14 +12,15 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.analysis.variants import Level, Variant
-from ovdeploy.bundle.signature import Tensors
-from ovdeploy.data.dataset import Indexed, Sample, shuffled
-from ovdeploy.evaluation.closeness import Gap, gaps, unexplained
-from ovdeploy.evaluation.metric import Metric
+from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.results import Result
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Tensors
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.metrics import Gap, Metric, gaps, unexplained
+from ovdeploy.tasks.samples import Sample
 
 # How much of the untouched model's outputs is kept, to measure the others' error against.
 _KEPT_SAMPLES, _KEPT_VALUES = 1000, 32_000_000
@@ -128,7 +129,7 @@ class Scorer:
         return scores.achieved, scores.drop, unexplained(differences)
 
 
-def most_sensitive_first(layers: Sequence[LayerSensitivity], by: str, task: str) -> tuple[LayerSensitivity, ...]:
+def most_sensitive_first(layers: Sequence[LayerSensitivity], by: str, task: Task) -> tuple[LayerSensitivity, ...]:
     """By the metric lost. One layer's INT8 loss drowns in the metric's noise, so there the output error decides.
 
     Not for a detector, whose outputs are lists that change their order.
@@ -136,6 +137,6 @@ def most_sensitive_first(layers: Sequence[LayerSensitivity], by: str, task: str)
 
     def harm(layer: LayerSensitivity) -> list[float]:
         drop, error = np.nan_to_num([np.mean(layer.drops), np.mean(layer.output_errors)], nan=np.inf)
-        return [error, drop] if by == "int8" and task != "detection" else [drop, error]
+        return [error, drop] if by == "int8" and not task.lists_objects else [drop, error]
 
     return tuple(sorted(layers, key=harm, reverse=True))

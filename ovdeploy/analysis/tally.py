@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ovdeploy.bundle.signature import Array
+from ovdeploy.signature import Array
 
 # A channel is an outlier if its peak is this many times that of the median channel.
 OUTLIER_RATIO = 10

@@ -17,7 +17,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ovdeploy import journal
 from ovdeploy.analysis.modules import OWN_FORWARD, ModuleRow
-from ovdeploy.bundle.signature import Shape
 from ovdeploy.checkpoints.compression import float_weights
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.nncf_internals import runnable
@@ -26,6 +25,7 @@ from ovdeploy.exporting.examples import Example
 from ovdeploy.exporting.flattening import FlatModule, leaves
 from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.routes import plain_attention
+from ovdeploy.signature import Shape
 
 _NOT_PARAMETERS = re.compile(r"running_mean|running_var|num_batches_tracked|.*_mask")
 # NNCF keeps a weight's quantizer under the operator that takes it, a/b/conv2d/0__1, or the weight, a:b:weight__0.

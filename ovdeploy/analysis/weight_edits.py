@@ -10,8 +10,8 @@ import torch
 from openvino import opset13
 
 from ovdeploy.analysis.graph_layers import GraphLayer, Weight, computed_constant
-from ovdeploy.bundle.signature import Array
 from ovdeploy.pruning.magnitude import magnitude_mask
+from ovdeploy.signature import Array
 from ovdeploy.training.fixed_point_formats import Format
 
 

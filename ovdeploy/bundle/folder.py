@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import hashlib
 import os
 from collections.abc import Iterator
@@ -13,8 +15,9 @@ import openvino as ov
 
 from ovdeploy.bundle.graph import describe_graph
 from ovdeploy.bundle.manifest import MANIFEST_FILE, Manifest
-from ovdeploy.bundle.signature import Signature
 from ovdeploy.errors import InputError, gist
+from ovdeploy.signature import Signature
+from ovdeploy.tasks.base import choose_task
 
 XML_FILE, BIN_FILE, ONNX_FILE = "model.xml", "model.bin", "model.onnx"
 StrPath = str | os.PathLike[str]
@@ -48,6 +51,18 @@ class Bundle:
                 f"{self.path} is not a bundle, an IR (.xml) or an ONNX file. "
                 f"If it is a checkpoint, run: ovdeploy export {self.path}"
             )
+        self._chosen_task: str | None = path._chosen_task if isinstance(path, Bundle) else None
+        self.manifest = dataclasses.replace(self.manifest, task=self._chosen_task or self.manifest.task)
+
+    def with_task(self, task: str) -> Bundle:
+        """The same files, with their outputs read as another task's."""
+        other = copy.copy(self)
+        other._chosen_task = choose_task(self.signature, task)
+        other.manifest, other._graph = dataclasses.replace(self.manifest, task=other._chosen_task), None
+        return other
+
+    def modality_files(self) -> dict[str, bytes]:
+        return {name: self.read_file(name) for name in self.manifest.modality.files}
 
     @property
     def signature(self) -> Signature:

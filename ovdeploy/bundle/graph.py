@@ -8,7 +8,8 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Array, Signature
+from ovdeploy.signature import Array, Signature
+from ovdeploy.tasks.base import guess_task
 
 CONVOLUTIONS = frozenset({"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData"})
 # The inputs that hold a recurrent layer's input weights and hidden weights.
@@ -114,19 +115,6 @@ def module_of(node_name: str, modules: Mapping[str, str]) -> str | None:
             return modules[node_name]
         node_name = node_name.rpartition("/")[0]
     return None
-
-
-def guess_task(signature: Signature) -> str:
-    if {"boxes", "scores", "labels"} <= (names := {spec.name for spec in signature.outputs}):
-        return "detection"
-    if {"logits", "pred_boxes"} <= names:
-        return "detection"
-    first = signature.outputs[0]
-    if not first.dtype.startswith("float") or len(first.shape) < 2:
-        return "other"
-    if all(size == 1 for size in first.shape[2:]):
-        return "classification"
-    return "segmentation" if len(first.shape) == 4 else "other"
 
 
 def ends_in_probabilities(model: ov.Model, output: int = 0) -> bool:

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import ovdeploy
-from ovdeploy.bundle.preprocessing import Preprocessing, preprocessing_from_json
-from ovdeploy.bundle.signature import Signature
 from ovdeploy.errors import InputError, gist
+from ovdeploy.modalities.base import Modality, modality_from_json
 from ovdeploy.results import jsonable, with_tuples
+from ovdeploy.signature import Signature
+from ovdeploy.tasks.base import Task
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "ovdeploy-bundle"
@@ -23,11 +24,11 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Manifest:
     signature: Signature
-    task: str = "other"
+    task: str = Task.name
     # What the weights and kernels were made for, and the float arithmetic at which they were judged.
     precision: str = "fp32"
     inference_precision: str = "f32"
-    preprocessing: Preprocessing | None = None
+    preprocessing: Modality | None = None
     labels: tuple[str, ...] | None = None
     # Other names of the same classes in the same order, such as WordNet ids.
     label_ids: tuple[str, ...] | None = None
@@ -42,13 +43,12 @@ class Manifest:
 
     @property
     def class_count(self) -> int | None:
-        if self.labels:
-            return len(self.labels)
-        shape = self.signature.outputs[0].shape
-        if self.task not in ("classification", "segmentation") or len(shape) < 2 or shape[1] is None:
-            return None
-        # A single score decides between two classes.
-        return max(shape[1], 2)
+        return len(self.labels) if self.labels else Task.of(self).class_count
+
+    @property
+    def modality(self) -> Modality:
+        """The preprocessing; for a model that takes only tensors, the base class with its defaults."""
+        return self.preprocessing or Modality()
 
     def to_text(self) -> str:
         stored = {"format": FORMAT, "format_version": FORMAT_VERSION, **jsonable(self)}
@@ -76,7 +76,7 @@ class Manifest:
         fields = {key: item for key, item in with_tuples(stored).items() if key in cls.__dataclass_fields__}
         fields["signature"] = Signature.from_json(stored["signature"])
         if stored["preprocessing"]:
-            fields["preprocessing"] = preprocessing_from_json(stored["preprocessing"])
+            fields["preprocessing"] = modality_from_json(stored["preprocessing"])
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in stored["hashes"]):
             raise ValueError("it lists a file outside the bundle")
         return cls(**fields)

@@ -19,7 +19,6 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath, file_hash
 from ovdeploy.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
-from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
 from ovdeploy.bundle.work_folders import PREVIOUS, clear_abandoned, work_folder
 from ovdeploy.errors import InputError, first_few
 
@@ -90,8 +89,8 @@ def seal(folder: Path, manifest: Manifest) -> Bundle:
 
 def seal_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
     """The graph in `folder` as a bundle, with the tokenizer of `like` and these changes to its manifest."""
-    if TOKENIZER_FILE in like.manifest.hashes:
-        (folder / TOKENIZER_FILE).write_bytes(like.read_file(TOKENIZER_FILE))
+    for name, content in like.modality_files().items():
+        (folder / name).write_bytes(content)
     return seal(folder, dataclasses.replace(like.manifest, **changes))
 
 

@@ -6,12 +6,11 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.data.dataset import Indexed, Sample
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.tasks.samples import Sample
 
 _WILD = 100
-_WRONG_SCALE = 20
 
 
 def require_finite(sample: Sample) -> Sample:
@@ -41,23 +40,6 @@ def checked_calibration(data: Indexed, manifest: Manifest) -> Indexed:
             f"where {usual.max():.3g} is usual."
         )
         journal.note(f"The outliers are in {first_few(np.array(names)[is_wild], 3)}")
-    if isinstance(manifest.preprocessing, ImagePreprocessing) and is_float[0] and first.geometry is None:
-        _check_scale(lows[~is_wild].min(), highs[~is_wild].max(), manifest.preprocessing)
+    if is_float[0] and first.context is None:
+        manifest.modality.check_range(lows[~is_wild].min(), highs[~is_wild].max())
     return data.subset(np.flatnonzero(~is_wild).tolist())
-
-
-def _check_scale(low: float, high: float, spec: ImagePreprocessing) -> None:
-    """Ready tensors skip the bundle's preprocessing, so they must look as if they had been through it."""
-    mean, std = np.array(spec.mean), np.array(spec.std)
-    least, most = float((-mean / std).min()), float(((1 - mean) / std).max())
-    seen = (
-        f"The calibration tensors run from {low:.3g} to {high:.3g}, and the bundle's preprocessing gives "
-        f"{least + 0:.3g} to {most:.3g}"
-    )
-    if not 1 / _WRONG_SCALE < (high - low) / (most - least) < _WRONG_SCALE:
-        raise InputError(
-            f"{seen}: their scale does not fit. Give uint8 images or tensors as the model takes them; if the model "
-            "does take these, export it with the --mean and --std that produce them."
-        )
-    if least < -0.5 and low >= 0 and high <= 1:
-        journal.warn(f"{seen}: they may lack its normalisation.")

@@ -15,10 +15,10 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.bundle.graph import bias_input, constant_values, consumers, stored_constant
-from ovdeploy.bundle.signature import Array
 from ovdeploy.calibration.noise import ChannelNoise
 from ovdeploy.calibration.quantizer import Recipe
 from ovdeploy.calibration.sites import Calibrated
+from ovdeploy.signature import Array
 
 _NOISY = 0.02
 _OUTSIZED = 6

@@ -10,11 +10,11 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.graph import weighted_layers
-from ovdeploy.bundle.signature import Array, Signature, Tensors
 from ovdeploy.calibration.equalising import Uneven, input_channels, scalable_kinds
 from ovdeploy.calibration.quantizer import Recipe
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Array, Signature, Tensors
 
 # At this ratio of the highest peak to the median one, a typical channel keeps three bits of eight.
 _RUINOUS = 32

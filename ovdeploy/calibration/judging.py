@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import openvino as ov
 
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration import onnx_layers
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.evaluation.drops import PairedScores
@@ -18,6 +17,7 @@ from ovdeploy.runtime.kernels import Layer, float_layer_names, layer_precisions
 from ovdeploy.runtime.onnx_session import OnnxSession, backend_of
 from ovdeploy.runtime.profiling import KernelTime, profile
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Tensors
 
 Compiled = Engine | OnnxSession
 _PROFILED_RUNS = 20

@@ -14,10 +14,10 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.graph import CONVOLUTIONS, constant_values, consumers
-from ovdeploy.bundle.signature import Array, Signature, Tensors
 from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Array, Signature, Tensors
 
 _SPIKE = 10
 

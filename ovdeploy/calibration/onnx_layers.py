@@ -9,11 +9,11 @@ from typing import Any
 
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import module_of
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.kernels import Kernel, Layer
 from ovdeploy.runtime.onnx_session import OnnxSession, checked_onnx_file
 from ovdeploy.runtime.profiling import KernelTime
+from ovdeploy.signature import Tensors
 
 ACTIVATIONS = ("Relu", "Clip")
 _KINDS = {

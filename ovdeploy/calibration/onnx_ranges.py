@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 
 from ovdeploy import journal
-from ovdeploy.bundle.signature import Signature, Tensors, TensorSpec
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
+from ovdeploy.signature import Signature, Tensors, TensorSpec
 
 Ranges = Mapping[str, tuple[float, float]]
 

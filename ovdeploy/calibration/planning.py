@@ -14,6 +14,7 @@ from ovdeploy.calibration.pointwise import convolutions_are_faster, token_wise_l
 from ovdeploy.calibration.quantizer import Recipe
 from ovdeploy.errors import InputError, choose, nearest
 from ovdeploy.runtime.saturation import saturates
+from ovdeploy.tasks.base import Task
 
 # The names by which torch and ONNX users know OpenVINO's operators.
 _OPERATOR_ALIASES = {
@@ -98,7 +99,7 @@ def postprocessing_nodes(model: ov.Model, manifest: Manifest) -> set[str]:
     ]
     kinds = {node.get_type_name() for node in tail}
     decodes_boxes = bool(kinds & {"Sigmoid", "Exp"}) and {"Multiply", "Concat"} <= kinds
-    if manifest.task != "detection" and not any(feeds_nms.values()) and not decodes_boxes:
+    if not Task.of(manifest).lists_objects and not any(feeds_nms.values()) and not decodes_boxes:
         return set()
     return {node.get_friendly_name() for node in tail if node.get_type_name() not in ("Parameter", "Result")}
 

@@ -13,7 +13,6 @@ import onnx
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import module_of
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.bundle.work_folders import scratch_folder
 from ovdeploy.calibration.onnx_layers import ACTIVATIONS, Wiring, module_behind, names_in_openvino
 from ovdeploy.calibration.onnx_ranges import Watcher
@@ -23,6 +22,7 @@ from ovdeploy.data.batching import stack
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
+from ovdeploy.signature import Tensors
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
 # Between convolutions these run in INT8 too, which saves converting back and forth.

@@ -11,12 +11,12 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.graph import graph_precision
-from ovdeploy.bundle.signature import Signature, Tensors
 from ovdeploy.calibration.nncf_loading import using_nncf
 from ovdeploy.calibration.recurrent import fit_lstms_to_their_kernel
 from ovdeploy.data.batching import batch_size, stack
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError, OvdeployError, gist
+from ovdeploy.signature import Signature, Tensors
 
 
 @dataclass(frozen=True)

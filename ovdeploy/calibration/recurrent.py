@@ -11,7 +11,7 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.bundle.graph import RECURRENT_WEIGHTS, constant_values
-from ovdeploy.bundle.signature import Array
+from ovdeploy.signature import Array
 
 _LIMITS = range(1, 5)
 

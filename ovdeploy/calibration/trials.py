@@ -15,22 +15,21 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.judging import Compiled, Judged, Screening, Shipped
 from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.data.batching import stack, unstack
 from ovdeploy.data.splits import Split
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import LOOK_SHARES, Budget, format_drop
-from ovdeploy.evaluation.closeness import gaps, unexplained
 from ovdeploy.evaluation.drops import PairedScores, value_on_part
 from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.onnx_session import OnnxSession
-from ovdeploy.runtime.predictions import first_output
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Tensors
+from ovdeploy.tasks.metrics import first_output, gaps, unexplained
 
 _PROBE_SAMPLES = 16
 _FIRST_SCREEN = 64

@@ -12,9 +12,9 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy.bundle.graph import constant_values, stored_constant
-from ovdeploy.bundle.signature import Array
 from ovdeploy.calibration.noise import ChannelNoise, Grid, mean_share
 from ovdeploy.calibration.sites import Calibrated
+from ovdeploy.signature import Array
 
 
 def site_scores(calibrated: Calibrated, noise: Mapping[str, ChannelNoise]) -> dict[str, float]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any, NamedTuple
 
-from ovdeploy.bundle.preprocessing import Preprocessing
+from ovdeploy.modalities.base import Modality
+from ovdeploy.modalities.text import TOKENIZER_FILE
 
 # The attribute in which a wrapped module keeps a call that it was calibrated on.
 EXAMPLE = "ovdeploy_example"
@@ -22,7 +23,7 @@ class Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Conventions:
-    preprocessing: Preprocessing | None = None
+    preprocessing: Modality | None = None
     # Whether the preprocessing is only the architecture's usual one, not read from the model's own config.
     guessed: bool = True
     labels: tuple[str, ...] | None = None
@@ -36,6 +37,11 @@ class Conventions:
     # The outputs worth keeping, where the model gives more.
     outputs: tuple[str, ...] | None = None
     input_names: tuple[str, ...] | None = None
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """What the preprocessing keeps in a bundle."""
+        return {TOKENIZER_FILE: self.tokenizer_json.encode()} if self.tokenizer_json else {}
 
 
 def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from ovdeploy import journal
-from ovdeploy.bundle.signature import format_shape
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.errors import InputError, first_few, gist
+from ovdeploy.signature import format_shape
 
 # What a training wrapper keeps beside the model. Any other leftover may be part of the model itself.
 _TRAINING_ONLY = re.compile(r"criterion|loss|metric|acc(uracy)?\b|teacher|(\b|_)ema(\b|_)|n_averaged")

@@ -13,14 +13,17 @@ import numpy as np
 from PIL import Image
 
 from ovdeploy import journal
-from ovdeploy.bundle.preprocessing import ImagePreprocessing, TextPreprocessing
 from ovdeploy.checkpoints.conventions import Conventions, imagenet_ids
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.errors import InputError, OvdeployError, first_few, gist
 from ovdeploy.imports import import_extra
-from ovdeploy.runtime.encoding import TOKEN_FIELDS
-from ovdeploy.runtime.images import preprocess_image
+from ovdeploy.modalities.image import ImagePreprocessing, preprocess_image
+from ovdeploy.modalities.text import TOKEN_FIELDS, TextPreprocessing
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.classification import Classification
+from ovdeploy.tasks.detection import Detection
+from ovdeploy.tasks.segmentation import Segmentation
 
 # Two lengths, so that the traced call has padding to mask.
 _EXAMPLE_TEXTS = ["A short sentence.", "A longer sentence, which makes the tokenizer pad the first one to match."]
@@ -89,7 +92,7 @@ def _without_implementations(table: dict[str, Any]) -> dict[str, Any]:
 
 def _conventions(transformers: Any, name: str, module: Any) -> Conventions:
     config, (task, outputs) = module.config, _task_and_outputs(module)
-    names = {int(index): str(label) for index, label in config.id2label.items()} if task != "other" else {}
+    names = {int(index): str(label) for index, label in config.id2label.items()} if outputs else {}
     labels = tuple(names.get(index, str(index)) for index in range(max(names, default=-1) + 1))
     if all(label == f"LABEL_{index}" for index, label in enumerate(labels)):
         labels = ()
@@ -122,20 +125,20 @@ def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:
                 f"{kind} scores each label by itself, and predict gives a softmax over all of them. For each "
                 "label's own probability, call the Predictor for the logits and take their sigmoid."
             )
-        return "classification", ("logits",)
+        return Classification.name, ("logits",)
     if kind.endswith("ForSemanticSegmentation"):
-        return "segmentation", ("logits",)
+        return Segmentation.name, ("logits",)
     if not kind.endswith("ForObjectDetection"):
-        return "other", None
+        return Task.name, None
     head = getattr(module, "class_labels_classifier", None)
     if getattr(head, "out_features", None) == config.num_labels + 1:
-        return "detection", ("logits", "pred_boxes")
+        return Detection.name, ("logits", "pred_boxes")
     # Such as RT-DETR. Read as DETR's, its scores would be wrong and its last class lost.
     journal.warn(
         f"{kind} has no 'no object' class, as DETR has, so predict and mAP cannot read its outputs. The Predictor "
         "gives the tensors. For boxes, name a wrapper that returns boxes, scores and labels with --arch."
     )
-    return "other", ("logits", "pred_boxes")
+    return Task.name, ("logits", "pred_boxes")
 
 
 def _with_tokenizer(conventions: Conventions, tokenizer: Any, module: Any) -> Conventions:

@@ -14,7 +14,6 @@ import torch
 import ovdeploy
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.bundle.manifest import library_versions
-from ovdeploy.bundle.preprocessing import preprocessing_from_json
 from ovdeploy.bundle.publishing import write_file
 from ovdeploy.checkpoints.conventions import Arguments, Conventions
 from ovdeploy.checkpoints.model import TorchModel
@@ -22,6 +21,7 @@ from ovdeploy.checkpoints.nncf_internals import nncf_config_of
 from ovdeploy.checkpoints.sizes import layer_sizes
 from ovdeploy.checkpoints.trees import flatten, unflatten
 from ovdeploy.errors import InputError, gist
+from ovdeploy.modalities.base import modality_from_json
 from ovdeploy.results import jsonable, with_tuples
 
 FORMAT_VERSION = 1
@@ -108,7 +108,7 @@ def parse_checkpoint(
 def _conventions(stored: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> Conventions:
     example = unflatten(stored["example"], tensors)
     return Conventions(
-        preprocessing=stored["preprocessing"] and preprocessing_from_json(stored["preprocessing"]),
+        preprocessing=stored["preprocessing"] and modality_from_json(stored["preprocessing"]),
         guessed=False,
         example=example and Arguments(*example),
         free_axes={position: tuple(axes) for position, axes in stored["free_axes"]},

@@ -9,12 +9,12 @@ from types import ModuleType
 import torch
 
 from ovdeploy import journal
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.checkpoints import timm_models, torchvision_models
 from ovdeploy.checkpoints.architectures import ARCH_FORMS, build_architecture
 from ovdeploy.checkpoints.fitting import innermost, load_strictly
 from ovdeploy.checkpoints.reading import Checkpoint, Weights
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.modalities.image import ImagePreprocessing
 
 _NAMING_KEY = re.compile(r"(^|\.)(arch|architecture|model|model_name|backbone|net)$")
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.checkpoints.conventions import Conventions, imagenet_classes
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import fits, innermost
@@ -17,6 +16,9 @@ from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.checkpoints.skeletons import skeleton
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.imports import import_extra
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.classification import Classification
 
 
 def _timm() -> Any:
@@ -96,7 +98,7 @@ def conventions(config: Mapping[str, Any], class_count: int, *, guessed: bool) -
     labels, ids = imagenet_classes() if class_count == 1000 and not names else (None, None)
     if isinstance(names, list | tuple) and len(names) == class_count:
         labels = tuple(map(str, names))
-    task = "classification" if class_count else "other"
+    task = Classification.name if class_count else Task.name
     return Conventions(preprocessing, guessed=guessed, labels=labels, label_ids=ids, task=task)
 
 

@@ -12,7 +12,6 @@ import torch
 from torchvision import models
 
 from ovdeploy import journal
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.checkpoints.conventions import Conventions, imagenet_ids
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import fits, innermost
@@ -20,7 +19,13 @@ from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.checkpoints.skeletons import skeleton
 from ovdeploy.errors import InputError, nearest
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.classification import Classification
+from ovdeploy.tasks.detection import Detection
+from ovdeploy.tasks.segmentation import Segmentation
 
+_TASKS: dict[str, type[Task]] = {"detection": Detection, "segmentation": Segmentation}
 _DETECTOR_SIZES = {"ssd300": 300, "ssdlite320": 320, "320_fpn": 320}
 
 
@@ -63,14 +68,14 @@ def _build(name: str, arguments: Mapping[str, Any]) -> torch.nn.Module:
     return module
 
 
-def _task(name: str) -> str:
-    package = models.get_model_builder(name).__module__.split(".")[2]
-    return package if package in ("detection", "segmentation") else "classification"
+def _package(name: str) -> str:
+    """torchvision's subpackage for a model, such as resnet, detection or segmentation."""
+    return str(models.get_model_builder(name).__module__.split(".")[2])
 
 
 def _implied_arguments(name: str, tensors: Weights) -> dict[str, Any]:
-    task = _task(name)
-    if task == "detection":
+    package = _package(name)
+    if package == "detection":
         return _detector_arguments(name, tensors)
     arguments: dict[str, Any] = {}
     heads = [n for n in tensors if n.split(".")[0] in ("fc", "classifier", "head", "heads") and tensors[n].ndim > 1]
@@ -79,7 +84,7 @@ def _implied_arguments(name: str, tensors: Weights) -> dict[str, Any]:
         last = max(heads, key=lambda n: ("_classifier" in n, [part.zfill(4) for part in n.split(".")]))
         arguments["num_classes"] = tensors[last].shape[0]
     has_auxiliary = any(n.lower().startswith("aux") for n in tensors)
-    if task == "segmentation" and has_auxiliary:
+    if package == "segmentation" and has_auxiliary:
         arguments["aux_loss"] = True
     if name in ("googlenet", "inception_v3"):
         arguments |= {"aux_logits": has_auxiliary, "init_weights": False}
@@ -101,13 +106,13 @@ def _conventions(name: str, arguments: Mapping[str, Any]) -> Conventions:
     pretrained = published.verify(arguments.get("weights"))
     # The first weights have the architecture's classic sizes; later ones came with other training recipes.
     usual = pretrained or next(iter(published))
-    task, transform = _task(name), usual.transforms()
-    if task == "detection":
+    package, transform = _package(name), usual.transforms()
+    if package == "detection":
         side = next((size for mark, size in _DETECTOR_SIZES.items() if mark in name), 800)
         preprocessing = ImagePreprocessing(resize=(side, side))
     else:
         side = transform.resize_size[0]
-        crop = transform.crop_size[0] if task == "classification" else None
+        crop = transform.crop_size[0] if package not in _TASKS else None
         if crop and arguments.get("image_size", crop) != crop:
             side = crop = arguments["image_size"]
         preprocessing = ImagePreprocessing(
@@ -125,6 +130,6 @@ def _conventions(name: str, arguments: Mapping[str, Any]) -> Conventions:
         guessed=pretrained is None,
         labels=labels or None,
         label_ids=imagenet_ids() if len(labels) == 1000 else None,
-        task=task,
-        outputs=("out",) if task == "segmentation" else None,
+        task=_TASKS.get(package, Classification).name,
+        outputs=("out",) if package == "segmentation" else None,
     )

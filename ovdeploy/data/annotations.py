@@ -16,15 +16,15 @@ from PIL import Image
 
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Array
-from ovdeploy.data.dataset import UNLABELLED, Objects
 from ovdeploy.data.files import children, files_below, images_below, locate
 from ovdeploy.data.image_files import Entry
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
-from ovdeploy.runtime.images import Geometry, place
+from ovdeploy.modalities.image import Geometry, place
+from ovdeploy.signature import Array
+from ovdeploy.tasks.samples import UNLABELLED, Objects
 
 # COCO numbers its 80 classes from 1 to 90, with gaps; YOLO numbers the same classes from 0 to 79.
 _COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]

@@ -16,12 +16,13 @@ from typing import IO, Any
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.data.dataset import Indexed, Sample
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.folders import choose_split
 from ovdeploy.data.items import find_keys, make_sample
 from ovdeploy.data.labels import match_classes
 from ovdeploy.errors import InputError, gist
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.tasks.samples import Sample
 
 
 class _Rows:

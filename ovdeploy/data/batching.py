@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ovdeploy.bundle.signature import Signature, Tensors
-from ovdeploy.data.dataset import Sample
+from ovdeploy.signature import Signature, Tensors
+from ovdeploy.tasks.samples import Sample
 
 # Batches save the per-call overhead of small models. Large inputs gain nothing, and run one by one.
 _BATCH_ELEMENTS = 100_000

@@ -8,40 +8,17 @@ import pickle
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.signature import Array, Tensors
-from ovdeploy.runtime.images import Geometry
 from ovdeploy.runtime.read_ahead import read_ahead
+from ovdeploy.tasks.samples import Sample
 
 # Decoded samples stay in memory up to the first size, then in a temporary file up to the second.
 CACHE_MEMORY_BYTES = 64 << 20
 CACHE_DISK_BYTES = 4 << 30
-# In a mask: pixels that count for nothing, as in Pascal VOC.
-UNLABELLED = 255
-
-
-@dataclass(frozen=True)
-class Objects:
-    """An image's annotated objects; boxes are (left, top, right, bottom) in its own pixels."""
-
-    boxes: Array
-    classes: Array
-    crowd: Array | None = None
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One item as the model takes it, with a batch axis of one where the model has a batch."""
-
-    inputs: Tensors
-    target: Any = None
-    geometry: Geometry | None = None
-    name: str = ""
 
 
 class Dataset:

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.modalities.base import MODALITIES, Modality
 
-IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
-)
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"})
 
 
-def is_image(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+def is_item_file(name: str, modality: Modality | None = None) -> bool:
+    """Whether a file's ending is one that `modality` reads; any modality's, for a model that reads no files."""
+    readers = [modality] if modality and modality.suffixes else MODALITIES.values()
+    return any(name[name.rfind(".") :].lower() in reader.suffixes for reader in readers)
 
 
 def children(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -41,13 +41,15 @@ def files_below(folder: Path, _ancestors: tuple[Path, ...] = ()) -> Iterator[Pat
 
 
 def images_below(folder: Path) -> list[Path]:
-    return [path for path in files_below(folder) if is_image(path.name)]
+    return [path for path in files_below(folder) if is_item_file(path.name)]
 
 
-def note_ignored(files: Iterable[Path]) -> None:
-    """Tell of those that are not taken for images; some may be, as .heic files are."""
-    if others := [short_name(path) for path in files if not is_image(path.name)]:
-        journal.note(f"Ignoring {len(others)} file(s) without a known image extension: {first_few(others, 3)}")
+def note_ignored(files: Iterable[Path], modality: Modality) -> None:
+    """Tell of those that are not read; some may be meant to be, as .heic files are."""
+    if others := [short_name(path) for path in files if not is_item_file(path.name, modality)]:
+        journal.note(
+            f"Ignoring {len(others)} file(s) without a known {modality.kind} extension: {first_few(others, 3)}"
+        )
 
 
 def short_name(path: Path) -> str:
@@ -59,6 +61,6 @@ def locate(written: str, folder: Path) -> Path:
     """The file that a table or an annotation in `folder` names, with Windows separators too."""
     name = written.replace("\\", "/")
     places = [folder / written, folder / name, folder / "images" / name, Path(name)]
-    if not is_image(name):
+    if not is_item_file(name):
         places += [Path(f"{place}{suffix}") for place in places[1:3] for suffix in (".jpg", ".png", ".jpeg")]
     return next((path for path in places if os.path.isfile(path)), folder / name)  # noqa: PTH113

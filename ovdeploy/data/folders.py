@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.data.files import children, is_image
+from ovdeploy.data.files import children, is_item_file
 from ovdeploy.data.labels import indices_by_name
+from ovdeploy.tasks.base import Task
 
 _HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")
 _TRAINING = ("train", "training")
@@ -37,7 +38,7 @@ def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
         folders, files = children(folder)
         names = [path.name for path in folders]
         splits = [name for name in names if split_of(name) and not indices_by_name([name], manifest)]
-        has_images = any(is_image(path.name) for path in files)
+        has_images = any(is_item_file(path.name) for path in files)
         # One class called "train", among others, is a vehicle.
         is_split = len(set(map(split_of, splits))) > 1 or (len(names) == 1 and not has_images)
         split = choose_split(splits, preferred) if is_split else None
@@ -54,6 +55,6 @@ def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
 
 def _only_wraps(names: list[str], files: list[Path], manifest: Manifest) -> bool:
     """Whether a folder has nothing to offer but one subfolder that is not a class."""
-    listings = (".json",) if manifest.task == "detection" else (".csv", ".tsv", ".jsonl")
+    listings = (".json",) if Task.of(manifest).target_kind == "boxes" else (".csv", ".tsv", ".jsonl")
     has_listing = any(file.suffix.lower() in listings for file in files)
     return len(names) == 1 and not (has_listing or names[0].isdecimal() or indices_by_name(names, manifest))

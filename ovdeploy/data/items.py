@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.bundle.signature import Array, TensorSpec
-from ovdeploy.data.dataset import Objects, Sample
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.images import Geometry
-from ovdeploy.runtime.inputs import checked, to_array
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.image import Geometry
+from ovdeploy.runtime.inputs import checked
+from ovdeploy.signature import Array, TensorSpec, to_array
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import Objects, Sample
 
 INPUT_NAMES = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data", "features", "text")
 TARGET_NAMES = ("y", "label", "labels", "target", "targets", "class", "classes", "mask", "masks")
@@ -41,35 +39,21 @@ def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list
     return inputs, targets[0] if targets else None
 
 
-def is_raw(value: Any) -> bool:
-    """Whether `value` is an image or a text, rather than a tensor."""
-    return isinstance(value, Image.Image | str | bytes | os.PathLike)
-
-
-def is_pixels(value: Any, manifest: Manifest) -> bool:
-    is_bytes = str(getattr(value, "dtype", "")).endswith("uint8")
-    return is_bytes and isinstance(manifest.preprocessing, ImagePreprocessing)
-
-
 def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str) -> Sample:
     """`values` have no batch axis. Images and texts are preprocessed; tensors are taken as ready."""
     manifest = encoder.manifest
     try:
-        if len(values) == 1 and (is_raw(values[0]) or is_pixels(values[0], manifest)):
-            encoded = encoder(values[0] if is_raw(values[0]) else _channels_last(to_array(values[0])))
-            inputs, geometry = encoded.inputs, encoded.geometry
+        if len(values) == 1 and (item := manifest.modality.item_in(values[0])) is not None:
+            encoded = encoder(item)
+            inputs, context = encoded.inputs, encoded.context
         else:
             specs = manifest.signature.inputs
             inputs = {spec.name: _tensor(spec, value) for spec, value in zip(specs, values, strict=True)}
-            geometry = _unchanged_geometry(inputs[specs[0].name]) if manifest.task == "detection" else None
-        return Sample(inputs, _target(target, manifest), geometry, name)
+            has_boxes = Task.of(manifest).target_kind == "boxes"
+            context = _unchanged_geometry(inputs[specs[0].name]) if has_boxes else None
+        return Sample(inputs, _target(target, manifest), context, name)
     except InputError as error:
         raise InputError(f"In {name}: {error}") from error
-
-
-def _channels_last(pixels: Array) -> Array:
-    channels_first = pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] not in (1, 3, 4)
-    return pixels.transpose(1, 2, 0) if channels_first else pixels
 
 
 def _tensor(spec: TensorSpec, value: Any) -> Array:

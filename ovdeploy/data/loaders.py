@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.data.dataset import Dataset, Indexed, Sample, Stream
-from ovdeploy.data.items import find_keys, is_pixels, is_raw, make_sample
+from ovdeploy.data.dataset import Dataset, Indexed, Stream
+from ovdeploy.data.items import find_keys, make_sample
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.errors import InputError
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder, is_raw
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import Sample
 
 
 def open_loader(source: Any, encoder: Encoder, *, labelled: bool) -> Dataset:
@@ -61,7 +62,7 @@ def _class_indices(source: Any, manifest: Manifest) -> list[int] | None:
     while not hasattr(source, "class_to_idx") and hasattr(source, "dataset"):
         source = source.dataset
     numbers = getattr(source, "class_to_idx", None)
-    if not numbers or getattr(source, "target_transform", None) or manifest.task != "classification":
+    if not numbers or getattr(source, "target_transform", None) or Task.of(manifest).target_kind != "classes":
         return None
     if sorted(numbers.values()) != list(range(len(numbers))):
         return None
@@ -78,7 +79,7 @@ def _is_whole_data(source: Any, manifest: Manifest) -> bool:
         # Otherwise they are several batches, each of which the model can take.
         sizes = zip(manifest.signature.inputs[0].shape[1:], source[-1].shape[1:], strict=False)
         has_labels = len({len(part.shape) for part in source}) > 1 or (
-            not is_pixels(source[-1], manifest) and any(wanted not in (None, size) for wanted, size in sizes)
+            not manifest.modality.holds_items(source[-1]) and any(wanted not in (None, size) for wanted, size in sizes)
         )
         return len({len(part) for part in source}) == 1 and has_labels
     return isinstance(source, Mapping) or hasattr(source, "dtype")
@@ -118,10 +119,8 @@ def _is_batch(value: Any, manifest: Manifest) -> bool:
         return bool(value) and not isinstance(value[0], int | float)
     shape = tuple(getattr(value, "shape", ()))
     spec = manifest.signature.inputs[0]
-    if is_pixels(value, manifest):
-        # Three axes are one colour image, or a batch of greyscale ones.
-        grey = isinstance(manifest.preprocessing, ImagePreprocessing) and manifest.preprocessing.color == "L"
-        return len(shape) == 4 or (len(shape) == 3 and grey and 1 not in shape and shape[2] != 3)
+    if manifest.modality.holds_items(value):
+        return manifest.modality.is_batch(shape)
     return len(shape) >= len(spec.shape) + (spec.batch_axis != 0)
 
 

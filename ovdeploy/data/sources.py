@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.preprocessing import TextPreprocessing
 from ovdeploy.data.annotations import coco_entries, mask_entries, yolo_entries
 from ovdeploy.data.arrays import open_arrays
 from ovdeploy.data.dataset import Dataset
-from ovdeploy.data.files import children, files_below, is_image
+from ovdeploy.data.files import children, files_below, is_item_file
 from ovdeploy.data.folders import FOR_CALIBRATING, FOR_JUDGING, choose_split, descend
-from ovdeploy.data.image_files import Entry, image_dataset, open_image_folder
+from ovdeploy.data.image_files import Entry, file_dataset, open_class_folders
 from ovdeploy.data.loaders import open_loader
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.tables import TABLE_SUFFIXES, open_table
 from ovdeploy.errors import InputError, first_few, reject_lfs_pointer
 from ovdeploy.imports import call_named, names_code
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.tasks.base import Task
 
 _ARRAYS = (".npz", ".npy")
 _KINDS = "an image folder, a CSV, TSV or JSON Lines table, .npz, .npy, COCO JSON or file.py:factory"
@@ -43,38 +43,38 @@ def open_data(
         raise InputError(f"The data {path} does not exist.")
     if path.is_dir():
         folder = descend(path, encoder.manifest, splits)
-        file = _data_file(folder, encoder.manifest.task, splits)
+        file = _data_file(folder, Task.of(encoder.manifest), splits)
         if file is None:
             if entries := _annotated(folder, encoder, splits):
-                return image_dataset(entries, encoder, skip_bad=skip_bad)
-            return open_image_folder(folder, encoder, labelled=labelled, skip_bad=skip_bad)
+                return file_dataset(entries, encoder, skip_bad=skip_bad)
+            return open_class_folders(folder, encoder, labelled=labelled, skip_bad=skip_bad)
         journal.note(f"Using {file}")
         path = file
     reject_lfs_pointer(path)
     suffix = path.suffix.lower()
     if suffix in _ARRAYS:
         return open_arrays(path, encoder, splits=splits, labelled=labelled)
-    takes_text = isinstance(encoder.manifest.preprocessing, TextPreprocessing)
-    if suffix in TABLE_SUFFIXES or (suffix == ".json" and takes_text):
+    takes_strings = encoder.manifest.preprocessing is not None and not encoder.modality.suffixes
+    if suffix in TABLE_SUFFIXES or (suffix == ".json" and takes_strings):
         return open_table(path, encoder, options, labelled=labelled)
     if suffix == ".json":
-        return image_dataset(coco_entries(path, encoder.manifest), encoder, skip_bad=skip_bad)
-    if is_image(path.name):
-        return image_dataset([(path, None)], encoder, skip_bad=skip_bad)
+        return file_dataset(coco_entries(path, encoder.manifest), encoder, skip_bad=skip_bad)
+    if is_item_file(path.name):
+        return file_dataset([(path, None)], encoder, skip_bad=skip_bad)
     raise InputError(f"{path} is not a kind of data that ovdeploy reads: {_KINDS}.")
 
 
-def _data_file(folder: Path, task: str, splits: Sequence[str]) -> Path | None:
+def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
     """The file that stands for a folder: COCO annotations, a table of its images, or all the data."""
     folders, files = children(folder)
-    if task == "detection":
+    if task.target_kind == "boxes":
         nested = [file for sub in folders if sub.name.lower() == "annotations" for file in children(sub)[1]]
         found = [file for file in files + nested if file.suffix.lower() == ".json"]
         found = [file for file in found if file.name.startswith("instances")] or found
     else:
         tables = [file for file in files if file.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
-        with_images = [sub for sub in folders if any(is_image(path.name) for path in files_below(sub))]
-        has_images = bool(with_images) or any(is_image(file.name) for file in files)
+        with_images = [sub for sub in folders if any(is_item_file(path.name) for path in files_below(sub))]
+        has_images = bool(with_images) or any(is_item_file(file.name) for file in files)
         # Beside class folders, a table is somebody's notes.
         found = [] if len(with_images) > 1 else tables
         found += [] if has_images else [file for file in files if file.suffix.lower() in _ARRAYS]
@@ -87,8 +87,8 @@ def _data_file(folder: Path, task: str, splits: Sequence[str]) -> Path | None:
 
 def _annotated(folder: Path, encoder: Encoder, splits: Sequence[str]) -> list[Entry]:
     """The images under images/, with YOLO's labels/ or with masks/ beside them."""
-    task = encoder.manifest.task
-    beside = {"detection": "labels", "segmentation": "masks"}.get(task)
+    kind = Task.of(encoder.manifest).target_kind
+    beside = {"boxes": "labels", "masks": "masks"}.get(kind)
     # The folder named may be the one that holds images/, or lie inside images/.
     lineage = [folder, *folder.absolute().parents[:2]]
     root = next((top for top in lineage if beside and (top / "images").is_dir() and (top / beside).is_dir()), None)
@@ -99,6 +99,4 @@ def _annotated(folder: Path, encoder: Encoder, splits: Sequence[str]) -> list[En
         return []
     inside = descend(images, encoder.manifest, splits) if root is folder else folder.absolute()
     targets = root / beside / inside.relative_to(images)
-    return (
-        yolo_entries(inside, targets, root, encoder.manifest) if task == "detection" else mask_entries(inside, targets)
-    )
+    return yolo_entries(inside, targets, root, encoder.manifest) if kind == "boxes" else mask_entries(inside, targets)

@@ -6,8 +6,9 @@ import hashlib
 from dataclasses import dataclass
 
 from ovdeploy import journal
-from ovdeploy.data.dataset import Indexed, Sample, shuffled
+from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.errors import InputError
+from ovdeploy.tasks.samples import Sample
 
 # Ranges are means over samples, and settle well before this.
 CALIBRATION_SAMPLES = 128

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,26 +10,18 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.preprocessing import TextPreprocessing
-from ovdeploy.data.dataset import Indexed, Sample
-from ovdeploy.data.files import is_image, locate
-from ovdeploy.data.image_files import image_dataset
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.files import is_item_file, locate
+from ovdeploy.data.image_files import file_dataset
 from ovdeploy.data.labels import match_classes
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.table_text import Row, Table, parse_delimited, parse_json_records, plain_name
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, nearest
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder, Modality
+from ovdeploy.tasks.samples import Sample
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
-_PATH_COLUMNS = ("path", "filepath", "imagepath", "imgpath", "image", "img", "file", "filename", "imagename")
-_TEXT_COLUMNS = ("text", "sentence", "review", "content", "comment", "tweet", "message", "body")
-_TEXT_PAIRS = (
-    ("sentence1", "sentence2"),
-    ("premise", "hypothesis"),
-    ("question1", "question2"),
-    ("question", "sentence"),
-)
 _LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "y")
 _AS_ARRAYS = "Numbers go in an .npz file: numpy.savez('data.npz', x=inputs, y=labels)."
 _NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?")
@@ -41,17 +34,14 @@ def open_table(path: Path, encoder: Encoder, options: DataOptions, *, labelled: 
             f"A table such as {path} lists images or texts, and this model takes tensors ({tensors}). {_AS_ARRAYS} "
             "If it does take images, export it as a bundle with --mean, --std and --resize."
         )
-    is_text = isinstance(encoder.require_preprocessing(), TextPreprocessing)
-    rows, inputs, label = _read(path, options, is_text=is_text)
+    rows, inputs, label = _read(path, options, encoder.modality)
     targets: Sequence[Any] = [None] * len(rows)
     names = None
     if labelled and label is not None:
         targets, names = _targets([(number, cells[label]) for number, cells in rows], encoder.manifest, path)
-    if not is_text:
+    if encoder.modality.suffixes:
         files = [locate(cells[inputs[0]], path.parent) for _, cells in rows]
-        dataset = image_dataset(
-            list(zip(files, targets, strict=True)), encoder, skip_bad=options.get("skip_bad", False)
-        )
+        dataset = file_dataset(list(zip(files, targets, strict=True)), encoder, skip_bad=options.get("skip_bad", False))
         dataset.class_names = names
         return dataset
 
@@ -63,10 +53,10 @@ def open_table(path: Path, encoder: Encoder, options: DataOptions, *, labelled: 
     return Indexed(len(rows), load, names)
 
 
-def _read(path: Path, options: DataOptions, *, is_text: bool) -> tuple[list[Row], list[int], int | None]:
+def _read(path: Path, options: DataOptions, modality: Modality) -> tuple[list[Row], list[int], int | None]:
     """The rows, the columns that hold the input, and the one that holds the label."""
     named = [*(options.get("input_column") or "").split(","), options.get("label_column") or ""]
-    usual = (*_TEXT_COLUMNS, *(name for pair in _TEXT_PAIRS for name in pair)) if is_text else _PATH_COLUMNS
+    usual, is_text = (*modality.columns, *itertools.chain(*modality.column_pairs)), not modality.suffixes
     known = {*usual, *_LABEL_COLUMNS, *map(plain_name, filter(None, named))}
     text = read_text(path)
     if not is_text and path.suffix.lower() == ".txt":
@@ -87,7 +77,7 @@ def _read(path: Path, options: DataOptions, *, is_text: bool) -> tuple[list[Row]
             )
         cells += [""] * (len(header) - len(cells))
     rows = [(number, cells) for number, cells in rows if not has_header or cells != header]
-    inputs = _input_columns(header, rows, options.get("input_column"), path, is_text=is_text)
+    inputs = _input_columns(header, rows, options.get("input_column"), path, modality)
     label = _label_column(header, inputs, options.get("label_column"), path)
     for number, cells in rows:
         if not cells[inputs[0]]:
@@ -96,7 +86,7 @@ def _read(path: Path, options: DataOptions, *, is_text: bool) -> tuple[list[Row]
         if len(parts := sorted({cells[index] for _, cells in rows})) > 1:
             journal.warn(f"Every row is used, whatever its '{header[index]}' ({first_few(parts)}).")
     labels = "no labels" if label is None else f"labels in '{header[label]}'"
-    journal.note(f"Reading {path}: {'texts' if is_text else 'images'} in '{header[inputs[0]]}', {labels}")
+    journal.note(f"Reading {path}: {modality.kind}s in '{header[inputs[0]]}', {labels}")
     return rows, inputs, label
 
 
@@ -104,7 +94,7 @@ def _starts_with_header(table: Table, *, is_text: bool) -> bool:
     """For a first row that has no familiar name in it."""
     first, *rest = (cells for _, cells in table.rows)
     if not is_text:
-        return not any(map(is_image, first))
+        return not any(map(is_item_file, first))
     recurs = any(cell == other[n] for other in rest for n, cell in enumerate(first[: len(other)]) if cell)
     return len(first) > 1 and not recurs and not any(map(_NUMBER.fullmatch, first))
 
@@ -119,27 +109,28 @@ def _named(header: list[str], name: str, path: Path) -> int:
     return matches[0]
 
 
-def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path: Path, *, is_text: bool) -> list[int]:
+def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path: Path, modality: Modality) -> list[int]:
+    is_text, what = not modality.suffixes, modality.kind + " path" * bool(modality.suffixes)
     if wanted:
         names = wanted.split(",", 1) if is_text and wanted not in header else [wanted]
         return [_named(header, name, path) for name in names]
     plain = [plain_name(column) for column in header]
     columns = [[cells[index] for _, cells in rows[:200]] for index in range(len(header))]
     if is_text:
-        if pair := next((pair for pair in _TEXT_PAIRS if set(pair) <= set(plain)), None):
+        if pair := next((pair for pair in modality.column_pairs if set(pair) <= set(plain)), None):
             return [plain.index(name) for name in pair]
         by_content = [n for n, cells in enumerate(columns) if sum(" " in c for c in cells) > len(cells) / 2]
     else:
-        by_content = [n for n, cells in enumerate(columns) if any(map(is_image, cells))]
-    by_name = [n for n, name in enumerate(plain) if name in (_TEXT_COLUMNS if is_text else _PATH_COLUMNS)]
+        by_content = [n for n, cells in enumerate(columns) if any(map(is_item_file, cells))]
+    by_name = [n for n, name in enumerate(plain) if name in modality.columns]
     others = [n for n in by_content if plain[n] not in _LABEL_COLUMNS]
     for found in ([n for n in by_name if n in by_content], by_name or others):
         if len(found) == 1:
             return found
     if all(_NUMBER.fullmatch(cell) for cells in columns for cell in cells if cell):
-        raise InputError(f"{path} holds only numbers, and no {'texts' if is_text else 'image paths'}. {_AS_ARRAYS}")
+        raise InputError(f"{path} holds only numbers, and no {what}s. {_AS_ARRAYS}")
     raise InputError(
-        f"Which column of {path} holds the {'text' if is_text else 'image path'}? Its columns are "
+        f"Which column of {path} holds the {what}? Its columns are "
         f"{first_few(header, 12)}; name one with --input-column."
     )
 

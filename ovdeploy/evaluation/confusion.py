@@ -9,11 +9,10 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Tensors
-from ovdeploy.data.dataset import Sample
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.readings import labelled_pixels, true_class
-from ovdeploy.runtime.predictions import class_scores
+from ovdeploy.signature import Tensors
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import Sample
 
 # Beyond this, the matrix has only the classes that occur: all of 21,000 would take gigabytes.
 _ALL_CLASSES_UP_TO = 1000
@@ -30,7 +29,8 @@ class Confusion:
 
 class ConfusionCounter:
     def __init__(self, manifest: Manifest) -> None:
-        if manifest.task not in ("classification", "segmentation"):
+        self._task = Task.of(manifest)
+        if self._task.confusion_unit is None:
             outputs = ", ".join(map(str, manifest.signature.outputs))
             raise InputError(
                 f"A confusion matrix is for classification or segmentation, and this model's outputs are {outputs}."
@@ -39,21 +39,12 @@ class ConfusionCounter:
         self._pairs: Counter[tuple[int, int]] = Counter()
 
     def add(self, outputs: Tensors, sample: Sample) -> None:
-        if self._manifest.task == "segmentation":
-            self._add_pixels(outputs, sample)
-            return
-        scores = class_scores(outputs, self._manifest)
-        self._classes = len(scores)
-        if np.isnan(scores).any():
+        if (found := self._task.class_pairs(outputs, sample)) is None:
             self._unanswered += 1
-        else:
-            self._pairs[true_class(sample, len(scores)), int(scores.argmax())] += 1
-
-    def _add_pixels(self, outputs: Tensors, sample: Sample) -> None:
-        truth, predicted, count = labelled_pixels(outputs, sample, self._manifest)
-        self._classes = count
-        totals = np.bincount(truth * count + predicted)
-        self._pairs.update({divmod(int(code), count): int(totals[code]) for code in np.flatnonzero(totals)})
+            return
+        truth, predicted, self._classes = found
+        codes, totals = np.unique(truth * self._classes + predicted, return_counts=True)
+        self._pairs.update({divmod(int(c), self._classes): int(n) for c, n in zip(codes, totals, strict=True)})
 
     def matrix(self, class_names: tuple[str, ...] | None) -> Confusion:
         """`class_names` are the data's, for a model that has none."""
@@ -65,5 +56,5 @@ class ConfusionCounter:
         return Confusion(
             labels=tuple(names[index] if index < len(names) else str(index) for index in shown),
             counts=tuple(tuple(self._pairs.get((truth, given), 0) for given in shown) for truth in shown),
-            unit="pixels" if self._manifest.task == "segmentation" else "samples",
+            unit=str(self._task.confusion_unit),
         )

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ovdeploy.bundle.signature import Array
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.answers import Answer
-from ovdeploy.evaluation.metric import Metric, mean
+from ovdeploy.signature import Array
+from ovdeploy.tasks.changes import Answer
+from ovdeploy.tasks.metrics import Metric, mean
 
 _JACKKNIFE_GROUPS = 20
 

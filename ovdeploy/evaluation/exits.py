@@ -14,12 +14,11 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.graph import ends_in_probabilities
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Array, Signature, Tensors
-from ovdeploy.data.dataset import Sample
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.evaluation.metric import Metric
-from ovdeploy.evaluation.readings import exit_names
-from ovdeploy.runtime.predictions import softmax
+from ovdeploy.signature import Array, Signature, Tensors
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.metrics import Metric, softmax
+from ovdeploy.tasks.samples import Sample
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class ExitScore:
 
 class Exits:
     def __init__(self, model: ov.Model, manifest: Manifest, thresholds: float | Sequence[float]) -> None:
-        outputs, names = manifest.signature.outputs, exit_names(manifest)
+        outputs, names = manifest.signature.outputs, Task.of(manifest).exits
         found = {spec.name: index for index, spec in enumerate(outputs) if spec.name in names}
         if len(found) < 2:
             raise InputError(

@@ -15,12 +15,9 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Tensors
-from ovdeploy.data.dataset import Objects, Sample
 from ovdeploy.errors import InputError, gist
-from ovdeploy.evaluation.metric import Metric
-from ovdeploy.runtime.predictions import detections, first_output
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.metrics import Metric, Unstacked
 
 _SOUNDS_LIKE_A_COST = re.compile(
     r"(\b|_)(errors?|loss|r?mse|mae|mape|distance|deviance|perplexity)(\b|_)", re.IGNORECASE
@@ -28,7 +25,7 @@ _SOUNDS_LIKE_A_COST = re.compile(
 _TRUTH_FIRST = ("y_true", "targets", "target", "labels", "references")
 
 
-def own_metric(measure: Any, manifest: Manifest, *, lower_is_better: bool) -> Metric:
+def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
     is_object = all(hasattr(measure, method) for method in ("update", "compute", "clone"))
     if isinstance(measure, type) or not callable(measure):
         raise InputError(f"The metric must be a name, a function or a torchmetrics object, not {measure!r}.")
@@ -55,27 +52,11 @@ def own_metric(measure: Any, manifest: Manifest, *, lower_is_better: bool) -> Me
             else "lower is better for {}, by its name"
         )
         journal.assume(way.format(name))
-    return Metric(name, lambda outputs, sample: _pair(outputs, sample, manifest), value, higher, is_share=False)
-
-
-def _pair(outputs: Tensors, sample: Sample, manifest: Manifest) -> tuple[Any, Any]:
-    if isinstance(sample.target, Objects):
-        found = detections(outputs, sample.geometry)
-        prediction = {"boxes": found.boxes, "scores": found.scores, "labels": found.classes}
-        return _Unstacked(prediction), _Unstacked(boxes=sample.target.boxes, labels=sample.target.classes)
-    own = {
-        spec.name: outputs[spec.name] if spec.batch_axis is None else outputs[spec.name].take(0, spec.batch_axis)
-        for spec in manifest.signature.outputs
-    }
-    return first_output(own) if len(own) == 1 else own, sample.target
-
-
-class _Unstacked(dict[str, Any]):
-    """One image's objects. Detection metrics take a list of these."""
+    return Metric(name, task.for_own_metric, value, higher, is_share=False)
 
 
 def _stacked(values: Sequence[Any]) -> Any:
-    if isinstance(values[0], _Unstacked):
+    if isinstance(values[0], Unstacked):
         return list(values)
     if isinstance(values[0], dict):
         return {key: _stacked([value[key] for value in values]) for key in values[0]}

@@ -9,12 +9,14 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.data.dataset import Indexed, Sample
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.answers import Answer, answer_of
 from ovdeploy.evaluation.drops import PairedScores
-from ovdeploy.evaluation.metric import Metric
 from ovdeploy.evaluation.scoring import Runner, run_over
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.changes import Answer
+from ovdeploy.tasks.metrics import Metric
+from ovdeploy.tasks.samples import Sample
 
 
 class Referee:
@@ -49,7 +51,9 @@ class Referee:
         for position, sample, outputs in journal.track(run_over(model, self.data.subset(missing)), title, len(missing)):
             index = missing[position]
             if self._manifest:
-                self._answers.setdefault(model, {})[index] = answer_of(self._manifest, self.metric, outputs, sample)
+                self._answers.setdefault(model, {})[index] = Task.of(self._manifest).answer(
+                    outputs, sample, self.metric
+                )
             if self.metric.imitate:
                 if model is self.reference:
                     self._imitated[index] = self.metric.imitate(outputs, sample)

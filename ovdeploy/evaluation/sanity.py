@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ovdeploy.evaluation.metric import Metric
+from ovdeploy.tasks.metrics import Metric
 
 _MIN_SAMPLES = 20
 

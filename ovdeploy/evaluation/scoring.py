@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
-from ovdeploy.bundle.signature import Signature, Tensors
 from ovdeploy.data.batching import batches, stack, unstack
-from ovdeploy.data.dataset import Sample
+from ovdeploy.signature import Signature, Tensors
+from ovdeploy.tasks.samples import Sample
 
 
 class Runner(Protocol):

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.bundle.signature import Array, Signature, Tensors, format_shape
 from ovdeploy.data.batching import stack
-from ovdeploy.data.dataset import Sample
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.image_input import from_pixels, to_pixels
 from ovdeploy.exporting.probing import Run, attempt
+from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.examples import made_up
+from ovdeploy.signature import Array, Signature, Tensors, format_shape
+from ovdeploy.tasks.samples import Sample
 
 # Scale and shift. Together they send most branches on a value's sign or size the other way.
 _STRESSES = ((-1, 0), (0, 0), (0.01, 0), (30, 0), (1, 5), (1, -5))

@@ -13,7 +13,6 @@ from pathlib import Path
 from ovdeploy import journal
 from ovdeploy.bundle.folder import ONNX_FILE
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Signature, Tensors
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.parity import Parity
 from ovdeploy.exporting.attempts import Attempt, root_cause, summarise, without_paths
@@ -26,6 +25,7 @@ from ovdeploy.exporting.routes import StageFailure, stage
 from ovdeploy.exporting.tracing import Tracer
 from ovdeploy.exporting.verification import Finish, check, save_and_check
 from ovdeploy.exporting.watching import Watcher
+from ovdeploy.signature import Signature, Tensors
 
 
 @dataclass

@@ -10,29 +10,31 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import guess_task
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Signature
 from ovdeploy.checkpoints.conventions import Conventions
-from ovdeploy.data.dataset import Sample
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.exporting.image_input import settle_preprocessing
 from ovdeploy.exporting.options import ConversionOptions
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import MODALITIES, Encoder
+from ovdeploy.signature import Signature
+from ovdeploy.tasks.base import choose_task
+from ovdeploy.tasks.samples import Sample
 
 _CHECK_SAMPLES = 4
 
 
 def draft_manifest(signature: Signature, conventions: Conventions, options: ConversionOptions) -> Manifest:
+    known = conventions.preprocessing
+    for modality in MODALITIES.values():
+        if known is None and (known := modality.for_inputs(signature.inputs)):
+            journal.assume(f"the model's inputs are of the kind '{known.kind}'")
     manifest = Manifest(
         signature,
-        task=conventions.task or guess_task(signature),
-        preprocessing=settle_preprocessing(
-            signature.inputs, conventions.preprocessing, options, guessed=conventions.guessed
-        ),
+        task=choose_task(signature, options.get("task"), conventions.task),
+        preprocessing=settle_preprocessing(signature.inputs, known, options, guessed=conventions.guessed),
     )
     count, given = manifest.class_count, options.get("labels")
     if given is not None:

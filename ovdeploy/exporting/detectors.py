@@ -9,6 +9,7 @@ import torch
 
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.errors import InputError
+from ovdeploy.tasks.base import Task
 
 
 class _RawHeads(torch.nn.Module):
@@ -32,5 +33,5 @@ def without_postprocessing(model: TorchModel) -> TorchModel:
             f"--no-postprocess is for torchvision's SSD, RetinaNet and FCOS, not {model.architecture}. "
             "For another detector, name a wrapper that returns the raw outputs with --arch."
         )
-    conventions = dataclasses.replace(model.conventions, task="other", labels=None)
+    conventions = dataclasses.replace(model.conventions, task=Task.name, labels=None)
     return TorchModel(_RawHeads(model.module).eval(), model.architecture, conventions)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ovdeploy.bundle.signature import Array, Tensors
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.subjects import Activations, Subject
+from ovdeploy.signature import Array, Tensors
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.bundle.signature import Array, Tensors, TensorSpec, format_shape
 from ovdeploy.checkpoints.conventions import EXAMPLE
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.errors import InputError
@@ -18,7 +16,9 @@ from ovdeploy.exporting.flattening import Call, parameter_names
 from ovdeploy.exporting.image_input import wanted_size
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.shapes import WantedShape, pair_with_inputs, parse_shapes
+from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.examples import made_up, sized
+from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
 
 
 @dataclass(frozen=True)

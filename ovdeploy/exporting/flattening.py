@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.probabilities import class_axis
-from ovdeploy.runtime.inputs import to_array
+from ovdeploy.signature import Tensors, to_array
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,6 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import ONNX_FILE, Bundle, is_bundle
-from ovdeploy.bundle.preprocessing import TOKENIZER_FILE, ImagePreprocessing
-from ovdeploy.bundle.signature import Signature, Tensors, format_shape
 from ovdeploy.checkpoints.conventions import Conventions
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 from ovdeploy.exporting.attempts import Attempt, summarise
@@ -29,11 +27,14 @@ from ovdeploy.exporting.probabilities import append_to_graph
 from ovdeploy.exporting.probing import Run, probe_signature, run_example
 from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.verification import conform, save_and_check
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.text import TOKENIZER_FILE
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import made_up, sized
-from ovdeploy.runtime.inputs import by_position, to_array
+from ovdeploy.runtime.inputs import by_position
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Signature, Tensors, format_shape, to_array
 
 _TORCH_ONLY = ("arch", "arch_args", "key", "route", "float_weights")
 
@@ -60,7 +61,7 @@ def export_graph(path: Path, job: Job) -> Exported:
         signature, _ = probe_signature(reference, example, outputs, free)
         conventions = _conventions(source)
         manifest = draft_manifest(signature, conventions, options)
-        samples, manifest = check_samples(job.data, Encoder(manifest, conventions.tokenizer_json), options)
+        samples, manifest = check_samples(job.data, Encoder(manifest, conventions.files), options)
         finish = job.finish(manifest, source.manifest.precision)
         cases = CaseMaker(reference, signature, example, finish.embedded).make(samples, stress=False, outputs=outputs)
     shipped, parity = save_and_check(conform(model, signature), signature, cases, finish, folder)
@@ -70,7 +71,7 @@ def export_graph(path: Path, job: Job) -> Exported:
         failure = dataclasses.replace(attempt, stage=f"{route.upper()} to IR", problem=str(parity.worst))
         advice = "Export with --weights-dtype fp32." if finish.fp16 else "Export from the torch model, if you have it."
         raise summarise([failure], parity, advice)
-    return Exported(Conversion(folder, shipped, parity, modules, (attempt,)), manifest, conventions.tokenizer_json)
+    return Exported(Conversion(folder, shipped, parity, modules, (attempt,)), manifest, conventions.files)
 
 
 def _open(source: Bundle, folder: Path) -> tuple[ov.Model, Run, dict[str, str]]:
@@ -99,8 +100,9 @@ def _conventions(source: Bundle) -> Conventions:
     known = source.manifest
     if isinstance(known.preprocessing, ImagePreprocessing) and known.preprocessing.embedded:
         raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
+    task = known.task if source.is_folder else None
     tokenizer = source.read_file(TOKENIZER_FILE).decode() if TOKENIZER_FILE in known.hashes else None
-    return Conventions(known.preprocessing, False, known.labels, known.label_ids, known.task, tokenizer)
+    return Conventions(known.preprocessing, False, known.labels, known.label_ids, task, tokenizer)
 
 
 def graph_example(

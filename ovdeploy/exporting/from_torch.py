@@ -20,7 +20,8 @@ from ovdeploy.exporting.probing import probe_signature, run_example, with_free_b
 from ovdeploy.exporting.quantized import with_qdq_pairs
 from ovdeploy.exporting.routes import ROUTES, TO_ONNX, plain_attention
 from ovdeploy.exporting.watching import Watcher
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.tasks.base import Task
 
 
 def export_torch(model: TorchModel, job: Job) -> Exported:
@@ -45,7 +46,7 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     free_batch = is_flexible and not options.get("fixed_batch") and not conventions.shapes_are_final
     widest = with_free_batch(signature) if free_batch else signature
     manifest = draft_manifest(widest, conventions, options)
-    samples, manifest = check_samples(job.data, Encoder(manifest, conventions.tokenizer_json), options)
+    samples, manifest = check_samples(job.data, Encoder(manifest, conventions.files), options)
     finish = job.finish(manifest, "int8" if is_quantized else "fp32")
     with journal.task("Making inputs to check on"), journal.quiet():
         maker = CaseMaker(flat.run, widest, example.tensors, finish.embedded)
@@ -55,9 +56,8 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     conversion = converter.convert(
         signature, _routes(job, watcher, is_program=conventions.shapes_are_final), free_batch=free_batch
     )
-    if manifest.task == "detection" and not any(len(case.expected.get("scores", [0])) for case in cases):
-        journal.warn("The detector found no object on any check input, so little was compared. Export with --data.")
-    return Exported(conversion, manifest, conventions.tokenizer_json)
+    Task.of(manifest).check_export([case.expected for case in cases])
+    return Exported(conversion, manifest, conventions.files)
 
 
 def _routes(job: Job, watcher: Watcher, *, is_program: bool) -> list[str]:

@@ -10,10 +10,11 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.preprocessing import INTERPOLATIONS, ImagePreprocessing, Preprocessing
-from ovdeploy.bundle.signature import Array, TensorSpec, format_shape
 from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.options import ImageOptions
+from ovdeploy.modalities.base import Modality
+from ovdeploy.modalities.image import INTERPOLATIONS, ImagePreprocessing
+from ovdeploy.signature import Array, TensorSpec, format_shape
 
 _OPTIONS = tuple(ImageOptions.__annotations__)
 
@@ -25,8 +26,8 @@ def wanted_size(options: ImageOptions) -> tuple[int, int] | None:
 
 
 def settle_preprocessing(
-    inputs: Sequence[TensorSpec], known: Preprocessing | None, options: ImageOptions, *, guessed: bool
-) -> Preprocessing | None:
+    inputs: Sequence[TensorSpec], known: Modality | None, options: ImageOptions, *, guessed: bool
+) -> Modality | None:
     given: dict[str, Any] = {k: v for k, v in options.items() if k in _OPTIONS and v is not None and v is not False}
     layout = _image_layout(inputs)
     if layout is None or not isinstance(known, ImagePreprocessing | None):

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.errors import InputError, choose
 from ovdeploy.evaluation.parity import TOLERANCES, Parity
 from ovdeploy.exporting.attempts import Attempt
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.verification import Finish
+from ovdeploy.modalities.image import ImagePreprocessing
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ class Conversion:
 class Exported:
     conversion: Conversion
     manifest: Manifest
-    tokenizer_json: str | None = None
+    files: Mapping[str, bytes]

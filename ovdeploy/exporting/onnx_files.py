@@ -12,7 +12,7 @@ import openvino as ov
 
 from ovdeploy.bundle.folder import ONNX_FILE, Bundle
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
-from ovdeploy.bundle.signature import Tensors
+from ovdeploy.signature import Tensors
 
 _DATA_FILE = f"{ONNX_FILE}.data"
 

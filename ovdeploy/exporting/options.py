@@ -23,6 +23,7 @@ class ImageOptions(TypedDict, total=False):
 class ConversionOptions(ImageOptions, total=False):
     input_shape: Any
     fixed_batch: bool
+    task: str | None
     labels: StrPath | Sequence[str] | None
     softmax: bool
     postprocess: bool

@@ -6,10 +6,10 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.probing import Run
-from ovdeploy.runtime.predictions import first_output, softmax
+from ovdeploy.signature import Tensors
+from ovdeploy.tasks.metrics import first_output, softmax
 
 
 def class_axis(rank: int) -> int:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ovdeploy.bundle.signature import Array, Signature, Tensors, TensorSpec, format_shape
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
 
 Run = Callable[[Tensors], Tensors]
 

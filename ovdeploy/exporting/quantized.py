@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.checkpoints.nncf_internals import quantizer_grid, quantizers
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.flattening import FlatModule
+from ovdeploy.signature import Tensors
 
 
 class _Pair(torch.nn.Module):

@@ -10,8 +10,8 @@ from typing import Any
 import openvino as ov
 import torch
 
-from ovdeploy.bundle.signature import Signature, Tensors
 from ovdeploy.exporting.flattening import FlatModule, as_torch
+from ovdeploy.signature import Signature, Tensors
 
 OPSET = 18
 

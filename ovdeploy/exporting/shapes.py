@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from ovdeploy.bundle.signature import Shape, format_shape
 from ovdeploy.errors import InputError, choose
+from ovdeploy.signature import Shape, format_shape
 
 MAX_ELEMENTS = 1 << 30
 MAX_AXES = 16

@@ -15,8 +15,6 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle
 from ovdeploy.bundle.graph import module_of
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.bundle.signature import Array, Signature, Tensors, TensorSpec, format_shape
 from ovdeploy.checkpoints.conventions import Conventions
 from ovdeploy.errors import InputError, gist
 from ovdeploy.exporting.describing import draft_manifest
@@ -25,10 +23,12 @@ from ovdeploy.exporting.image_input import to_pixels
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir
 from ovdeploy.exporting.probing import Run, describe_input
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, onnx_file
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
 
 # What each module gave, in the order the modules finished.
 Activations = dict[str, list[Array]]

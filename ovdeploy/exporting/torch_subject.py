@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
 from ovdeploy.exporting.describing import draft_manifest
@@ -19,8 +18,8 @@ from ovdeploy.exporting.flattening import FlatModule, leaves
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.probing import probe_signature, run_example
 from ovdeploy.exporting.subjects import Activations, Subject
-from ovdeploy.runtime.encoding import Encoder
-from ovdeploy.runtime.inputs import to_array
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.signature import Tensors, to_array
 
 
 def torch_subject(
@@ -41,7 +40,7 @@ def torch_subject(
         signature,
         example.tensors,
         "int8" if quantizers(model.module) else "fp32",
-        lambda: Encoder(draft_manifest(signature, conventions, options), conventions.tokenizer_json),
+        lambda: Encoder(draft_manifest(signature, conventions, options), conventions.files),
         flat.run,
         functools.partial(_activations, flat),
         is_graph=False,

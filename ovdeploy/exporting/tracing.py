@@ -9,13 +9,13 @@ import onnx
 import openvino as ov
 
 from ovdeploy.bundle.folder import ONNX_FILE
-from ovdeploy.bundle.signature import Signature, Tensors
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules, with_folded_layers
 from ovdeploy.exporting.onnx_files import onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.routes import TO_ONNX, StageFailure, convert_directly, stage
 from ovdeploy.exporting.verification import conform
 from ovdeploy.exporting.watching import Watcher
+from ovdeploy.signature import Signature, Tensors
 
 
 @dataclass(frozen=True)

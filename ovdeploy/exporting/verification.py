@@ -13,16 +13,16 @@ from openvino import opset13
 
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
 from ovdeploy.bundle.publishing import save_ir
-from ovdeploy.bundle.signature import Signature, Tensors, TensorSpec
 from ovdeploy.errors import ExportError, gist
 from ovdeploy.evaluation.parity import Parity, compare_outputs, failed
 from ovdeploy.exporting.cases import Case
 from ovdeploy.exporting.image_input import embed, to_pixels
+from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import layer_precisions
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Signature, Tensors, TensorSpec
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.exporting.flattening import FlatModule, as_torch
+from ovdeploy.signature import Tensors
 
 _READS = frozenset({"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"})
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ovdeploy.bundle.folder import file_hash
 from ovdeploy.errors import InputError
-from ovdeploy.runtime.images import load_image
+from ovdeploy.modalities.image import load_image
 
 _SIDE = 192
 _SHARP_UP_TO = 64

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from ovdeploy.bundle.signature import Array, Signature, Tensors, TensorSpec
 from ovdeploy.runtime import lifecycle
 from ovdeploy.runtime.building import Build, compile_graph, on_first_device
 from ovdeploy.runtime.inputs import InputChecker
 from ovdeploy.runtime.parts import groups, joined, split
 from ovdeploy.runtime.requests import Pool, Request
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 
 _Running = deque[tuple[Pool, Request]]
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.signature import Array, Shape, Signature, Tensors, TensorSpec, format_shape
+from ovdeploy.signature import Array, Shape, Signature, Tensors, TensorSpec, format_shape
 
 
 def made_up(spec: TensorSpec, shape: Sequence[int], rng: np.random.Generator) -> Array:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ovdeploy.bundle.signature import Array, Signature, TensorSpec, format_shape
-from ovdeploy.errors import InputError, gist
+from ovdeploy.errors import InputError
+from ovdeploy.signature import Array, Signature, TensorSpec, format_shape, to_array
 
 _INT32 = np.iinfo(np.int32)
 _WIDE_INTEGERS = ("int64", "uint64", "uint32")
@@ -74,18 +74,6 @@ def by_position(signature: Signature, inputs: Any) -> Sequence[Any]:
     if len(values) != len(names):
         raise InputError(f"The model takes {len(names)} input(s) ({', '.join(names)}), not {len(values)}.")
     return list(values)
-
-
-def to_array(value: Any) -> Array:
-    """NumPy's view of an array, a torch tensor or nested lists."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
-        return np.asarray(value.numpy())
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise InputError(f"A tensor was expected, but {gist(error)}.") from error
 
 
 def checked(spec: TensorSpec, value: Any, *, any_batch: bool = False) -> Array:

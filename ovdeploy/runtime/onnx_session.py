@@ -12,11 +12,11 @@ from statistics import median
 from typing import Any
 
 from ovdeploy.bundle.folder import ONNX_FILE, XML_FILE, Bundle, file_hash
-from ovdeploy.bundle.signature import Array, Signature, Tensors
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_extra
 from ovdeploy.runtime.other_runtime import OtherRuntime
 from ovdeploy.runtime.settings import require_count
+from ovdeploy.signature import Array, Signature, Tensors
 
 BACKENDS = ("openvino", "onnxruntime")
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}

@@ -6,9 +6,9 @@ import abc
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ovdeploy.bundle.signature import Array, Signature, Tensors
 from ovdeploy.runtime.inputs import InputChecker
 from ovdeploy.runtime.parts import joined, split
+from ovdeploy.signature import Array, Signature, Tensors
 
 
 class OtherRuntime(abc.ABC):

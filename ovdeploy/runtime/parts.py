@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import numpy as np
 import openvino as ov
 
-from ovdeploy.bundle.signature import Array, Signature, Tensors
+from ovdeploy.signature import Array, Signature, Tensors
 
 
 def split(arrays: Sequence[Array], size: int) -> Iterator[list[Array]]:

@@ -13,18 +13,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.bundle.signature import Signature, Tensors
 from ovdeploy.errors import InputError, OvdeployError, choose
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime import compile_cache, lifecycle
 from ovdeploy.runtime.devices import or_cpu, usable_cpus
-from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.images import Geometry
 from ovdeploy.runtime.loading import Loader
-from ovdeploy.runtime.predictions import Prediction, first_output, interpret
 from ovdeploy.runtime.read_ahead import read_ahead
 from ovdeploy.runtime.settings import MODES, Settings, precision_named, require_count
+from ovdeploy.signature import Signature, Tensors
+from ovdeploy.tasks.base import Prediction, Task
+from ovdeploy.tasks.metrics import first_output
 
 if TYPE_CHECKING:
     import torch
@@ -163,7 +162,7 @@ class Predictor:
         _check_top_k(top_k)
         engine = self._open()
         encoded = self._encoder(item, bgr=bgr)
-        return interpret(engine(encoded.inputs), self._manifest, encoded.geometry, top_k=top_k, threshold=threshold)
+        return Task.of(self._manifest).decode(engine(encoded.inputs), encoded.context, top_k=top_k, threshold=threshold)
 
     async def predict_async(
         self, item: Any, *, top_k: int = 5, threshold: float = 0.5, bgr: bool = False
@@ -180,19 +179,17 @@ class Predictor:
         _check_top_k(top_k)
         if isinstance(items, str | bytes | os.PathLike):
             raise InputError("predict_many takes several items; for one, use predict.")
-        engine, manifest, geometries = self._open(), self._manifest, deque[Geometry | None]()
+        engine, task, contexts = self._open(), Task.of(self._manifest), deque[Any]()
         # The other half of the processors is left to the model.
-        workers = (
-            min(usable_cpus() // 2, _MOST_DECODERS) if isinstance(manifest.preprocessing, ImagePreprocessing) else 1
-        )
+        workers = min(usable_cpus() // 2, _MOST_DECODERS) if self._manifest.modality.suffixes else 1
 
         def inputs() -> Iterator[Tensors]:
             for encoded in read_ahead(lambda item: self._encoder(item, bgr=bgr), items, workers, _is_file):
-                geometries.append(encoded.geometry)
+                contexts.append(encoded.context)
                 yield encoded.inputs
 
         return (
-            interpret(outputs, manifest, geometries.popleft(), top_k=top_k, threshold=threshold)
+            task.decode(outputs, contexts.popleft(), top_k=top_k, threshold=threshold)
             for outputs in engine.map_samples(inputs())
         )
 

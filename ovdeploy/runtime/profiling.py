@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import openvino as ov
 
 from ovdeploy.bundle.graph import module_of
-from ovdeploy.bundle.signature import Signature, Tensors
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import Kernel, kernels_of
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Signature, Tensors
 
 
 @dataclass(frozen=True)

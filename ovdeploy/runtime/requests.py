@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import openvino as ov
 
 from ovdeploy.bundle.openvino_internals import native_infer
-from ovdeploy.bundle.signature import Array, format_shape
 from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime import lifecycle
+from ovdeploy.signature import Array, format_shape
 
 
 class Pool:

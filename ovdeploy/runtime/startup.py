@@ -17,10 +17,10 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.runtime import devices
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Tensors
 
 _CHILD = "import sys; from ovdeploy.runtime.startup import serve; serve(sys.argv[1])"
 _CALLS_FOR_MEMORY = 4

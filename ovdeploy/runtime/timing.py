@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.runtime.engine import Engine
+from ovdeploy.signature import Tensors
 
 # A turn runs for about the given seconds, and returns each call's duration and the turn's own.
 Turn = Callable[[float], tuple[list[float], float]]

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.errors import InputError
+from ovdeploy.signature import Tensors
 
 if TYPE_CHECKING:
     import torch

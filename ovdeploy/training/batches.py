@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.preprocessing import TextPreprocessing
-from ovdeploy.bundle.signature import Array
-from ovdeploy.data.dataset import UNLABELLED, Indexed, Sample
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.splits import fingerprint
 from ovdeploy.errors import InputError
+from ovdeploy.modalities.base import pad_and_stack
+from ovdeploy.signature import Array
+from ovdeploy.tasks.samples import UNLABELLED, Sample
 from ovdeploy.training.team import Team
 
 # As in the usual CIFAR recipe: four pixels of 32.
@@ -50,7 +51,7 @@ class Batches:
         order = np.resize(shared.permutation(len(self.data)), (len(self), size))
         for indices in order:
             samples = [self._sample(index) for index in indices[team.rank :: team.size].tolist()]
-            inputs = [self._joined(name, samples) for name in samples[0].inputs]
+            inputs = list(self.manifest.modality.collate([sample.inputs for sample in samples]).values())
             if self.augment != "none":
                 inputs[0] = self._augmented(inputs[0], own)
             yield Batch(tuple(map(torch.from_numpy, inputs)), _targets(samples))
@@ -67,11 +68,6 @@ class Batches:
                 self.twins.add(candidate)
         raise InputError("Every training sample is also among those that judge the model. Give other --train-data.")
 
-    def _joined(self, name: str, samples: Sequence[Sample]) -> Array:
-        text = self.manifest.preprocessing if isinstance(self.manifest.preprocessing, TextPreprocessing) else None
-        fill = text.pad_id if text and name == "input_ids" else 0
-        return _padded([sample.inputs[name] for sample in samples], fill, before=bool(text and text.pad_side == "left"))
-
     def _augmented(self, images: Array, rng: np.random.Generator) -> Array:
         is_planar = getattr(self.manifest.preprocessing, "layout", "NCHW") == "NCHW"
         planes = images if is_planar else images.transpose(0, 3, 1, 2)
@@ -85,23 +81,11 @@ class Batches:
         return images
 
 
-def _padded(arrays: Sequence[Array], fill: int, *, before: bool = False) -> Array:
-    """The arrays as one new batch, filled up to the largest where their sizes differ."""
-    largest = np.max([array.shape for array in arrays], 0)
-
-    def filled(array: Array) -> Array:
-        gaps = [0, *(largest - array.shape)[1:]]
-        return np.pad(array, [(gap, 0) if before else (0, gap) for gap in gaps], constant_values=fill)
-
-    is_even = all(array.shape == arrays[0].shape for array in arrays)
-    return np.concatenate(arrays if is_even else list(map(filled, arrays))) if arrays[0].ndim else arrays[0].copy()
-
-
 def _targets(samples: Sequence[Sample]) -> Any:
     targets = [sample.target for sample in samples]
     if any(target is None for target in targets):
         return None
     if not all(isinstance(target, int | float | np.ndarray | np.generic) for target in targets):
         return targets
-    joined = _padded([np.asarray(target)[None] for target in targets], UNLABELLED)
+    joined = pad_and_stack([np.asarray(target)[None] for target in targets], UNLABELLED)
     return torch.from_numpy(joined.astype(np.float32 if joined.dtype.kind == "f" else np.int64))

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ovdeploy.bundle.signature import format_shape
 from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.flattening import leaves, output_tensors
+from ovdeploy.signature import format_shape
 from ovdeploy.training.layers import evaluating, watching
 from ovdeploy.training.policies import Policy, Step
 

@@ -12,17 +12,19 @@ from torch import nn
 from ovdeploy import journal
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.nncf_internals import quantizers
-from ovdeploy.data.dataset import Indexed, Sample, shuffled
+from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.exporting.flattening import output_tensors
-from ovdeploy.runtime.predictions import first_output
+from ovdeploy.modalities.image import Geometry
+from ovdeploy.tasks.metrics import first_output
+from ovdeploy.tasks.samples import Sample
 from ovdeploy.training.batches import Batches
 from ovdeploy.training.distillation import Distillation
 from ovdeploy.training.layers import feeding_no_layer, forward, layers_of
 from ovdeploy.training.loop import Course, train_device
-from ovdeploy.training.losses import Loss, label_loss, output_kind
+from ovdeploy.training.losses import Loss, label_loss, loss_name, output_kind
 from ovdeploy.training.optimizers import GENTLE, RECOVERING
 from ovdeploy.training.plan import Plan
 from ovdeploy.training.policies import FrozenBatchNorm, HeldZeros, Policy, Quantization
@@ -40,6 +42,7 @@ class Syllabus:
     """What stays the same over every stretch of training on one model."""
 
     batches: Batches
+    loss_name: str
     loss: Loss | None
     teacher: nn.Module | None
     kind: str
@@ -52,15 +55,16 @@ class Syllabus:
         """`trainee` is the model before compression."""
         train_device(plan.train_device, team)
         manifest, first = trainee.source.manifest, data[0]
-        kind = output_kind(trainee, referee.metric, data if first.target is not None else referee.data)
+        name = loss_name(trainee, referee.metric, data if first.target is not None else referee.data)
+        kind = output_kind(trainee, name)
         size = min(plan.batch_size, len(data))
         if not trainee.takes_batches:
             size = (trainee.source.signature.fixed_batch or 1) * team.size
             journal.note(f"The model takes no other batch size, so it trains on {size} sample(s) at a time")
-        loss = label_loss(trainee, plan, kind, data) if plan.label_weight or not plan.distill else None
+        loss = label_loss(trainee, plan, name, data) if plan.label_weight or not plan.distill else None
         batches = Batches(data, manifest, size, plan.epoch_size or len(data), _augmentation(plan, kind, data, referee))
         teacher, teacher_kind = _teacher(trainee, plan, kind)
-        return cls(batches, loss, teacher, kind, teacher_kind, decoded_heads(trainee), team)
+        return cls(batches, name, loss, teacher, kind, teacher_kind, decoded_heads(trainee), team)
 
     def following(self, trainee: Trainee, before: Plan, plan: Plan) -> Syllabus:
         batches, loss = self.batches, self.loss
@@ -72,7 +76,7 @@ class Syllabus:
             augment=batches.augment if plan.augment == "auto" else plan.augment,
         )
         if loss is None and plan.label_weight and not before.label_weight:
-            loss = label_loss(trainee, plan, self.kind, batches.data)
+            loss = label_loss(trainee, plan, self.loss_name, batches.data)
         return dataclasses.replace(self, batches=batches, loss=loss)
 
     def course(self, trainee: Trainee, plan: Plan, given: Sequence[Policy] = (), *, recovering: bool = False) -> Course:
@@ -138,7 +142,7 @@ def _teacher(trainee: Trainee, plan: Plan, kind: str) -> tuple[nn.Module | None,
 
 def _augmentation(plan: Plan, kind: str, data: Indexed, referee: Referee) -> str:
     signature, first = referee.reference.signature, data[0]
-    is_image = first.geometry is not None and len(signature.inputs[0].shape) == 4
+    is_image = isinstance(first.context, Geometry) and len(signature.inputs[0].shape) == 4
     # Labels with a place in the image, and values measured from it, would have to move with it.
     is_safe = first.target is None or (kind != "values" and np.ndim(first.target) < 2)
     if plan.augment not in ("auto", "none") and not (len(signature.inputs[0].shape) == 4 and is_safe):
@@ -158,7 +162,7 @@ def _augmentation(plan: Plan, kind: str, data: Indexed, referee: Referee) -> str
 
 def _mirrored(sample: Sample) -> Sample:
     ((name, image),) = sample.inputs.items()
-    across = 3 if sample.geometry and image.shape[2:] == sample.geometry.size else 2
+    across = 3 if sample.context and image.shape[2:] == sample.context.size else 2
     return dataclasses.replace(sample, inputs={name: np.flip(image, across).copy()})
 
 

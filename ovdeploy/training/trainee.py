@@ -17,7 +17,6 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.bundle.publishing import save_ir, seal_like
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.judging import Shipped
 from ovdeploy.calibration.planning import wants_convolutions
 from ovdeploy.calibration.pointwise import rewrite_as_convolutions
@@ -37,6 +36,7 @@ from ovdeploy.exporting.tracing import Tracer
 from ovdeploy.exporting.watching import Watcher
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Tensors
 
 
 @dataclass(frozen=True)

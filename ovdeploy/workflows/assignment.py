@@ -17,7 +17,6 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.bundle.manifest import library_versions
 from ovdeploy.bundle.publishing import Staging, save_ir, seal, seal_like, staging
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.judging import Judged
 from ovdeploy.calibration.precisions import Precision
 from ovdeploy.calibration.trials import Limits, Trials
@@ -31,6 +30,7 @@ from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession, backend_of
 from ovdeploy.runtime.settings import Settings
 from ovdeploy.runtime.timing import NOISY, Timing, one_at_a_time, settled, time_for_a_choice, time_in_turns, turn_for
+from ovdeploy.signature import Tensors
 from ovdeploy.workflows.defaults import is_data_path, output_for
 from ovdeploy.workflows.evidence import Evidence, open_evidence
 from ovdeploy.workflows.models import is_graph

@@ -10,9 +10,7 @@ from typing import Any, Unpack
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.signature import Signature
 from ovdeploy.data.batching import stack
-from ovdeploy.data.dataset import Sample
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import format_value
 from ovdeploy.evaluation.parity import TOLERANCES, Parity
@@ -24,6 +22,8 @@ from ovdeploy.exporting.subjects import Subject, graph_subject
 from ovdeploy.exporting.verification import check
 from ovdeploy.results import Result
 from ovdeploy.runtime.onnx_session import OnnxSettings
+from ovdeploy.signature import Signature
+from ovdeploy.tasks.samples import Sample
 from ovdeploy.workflows.defaults import find_data
 from ovdeploy.workflows.models import ModelOptions, check_options, display_name, is_graph
 

@@ -15,8 +15,8 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from ovdeploy.bundle.publishing import staging
 from ovdeploy.errors import InputError
-from ovdeploy.runtime.images import load_image
-from ovdeploy.runtime.predictions import Prediction
+from ovdeploy.modalities.image import load_image
+from ovdeploy.tasks.base import Prediction
 
 _MARK = ("Software", "ovdeploy")
 _BACKGROUND = ("background", "__background__")

@@ -19,10 +19,10 @@ from ovdeploy.evaluation.exits import Exits, ExitScore
 from ovdeploy.evaluation.referee import with_target
 from ovdeploy.evaluation.sanity import doubt_about
 from ovdeploy.evaluation.scoring import run_over
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import confusion_table, write_csv
 from ovdeploy.results import Result
-from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, backend_of
 from ovdeploy.runtime.settings import Settings

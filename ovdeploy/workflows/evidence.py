@@ -9,7 +9,6 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.calibration.data_checks import checked_calibration, require_finite
 from ovdeploy.calibration.judging import Judged, Shipped
 from ovdeploy.data.batching import stack
@@ -19,13 +18,15 @@ from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import CALIBRATION_SAMPLES, Split, split_data
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.choosing import SAMPLES_TO_SEE, resolve_metric
-from ovdeploy.evaluation.closeness import gaps, unexplained_by_output
 from ovdeploy.evaluation.referee import Referee
 from ovdeploy.evaluation.sanity import doubt_about
 from ovdeploy.evaluation.scoring import outputs_in_order
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Tensors
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.metrics import gaps, unexplained_by_output
 
 _SANITY_SAMPLES = 64
 _NOTABLE_ERROR = 0.02
@@ -79,7 +80,7 @@ class Evidence:
                 f"The result scores clearly better than the float model, which quantization rarely does. Check that "
                 f"{verdict.metric} fits the labels, and which way it runs."
             )
-        if len(signature.outputs) > 1 and judged.bundle.manifest.task != "detection":
+        if len(signature.outputs) > 1 and not Task.of(judged.bundle.manifest).lists_objects:
             some = list(self.referee.data.subset(self.split.held_out[:_SANITY_SAMPLES]))
             engine = Shipped.load(judged.bundle, settings).engine
             sides = (outputs_in_order(runner, some) for runner in (self.referee.reference, engine))

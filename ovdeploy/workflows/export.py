@@ -11,13 +11,13 @@ from typing import Any, Unpack
 from ovdeploy import journal
 from ovdeploy.bundle.folder import BIN_FILE, XML_FILE, Bundle, StrPath, file_hash
 from ovdeploy.bundle.manifest import Manifest, library_versions
-from ovdeploy.bundle.preprocessing import TOKENIZER_FILE, ImagePreprocessing
 from ovdeploy.bundle.publishing import Staging, seal, staging
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.job import Exported, Job
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.imports import HUBS
+from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.results import jsonable
 from ovdeploy.workflows.defaults import is_data_path, output_for
 from ovdeploy.workflows.models import check_options, is_graph
@@ -68,8 +68,8 @@ def export(
             versions=library_versions(["openvino", "torch", "onnx"]),
             steps=(jsonable(step),),
         )
-        if exported.tokenizer_json:
-            (conversion.folder / TOKENIZER_FILE).write_bytes(exported.tokenizer_json.encode())
+        for name, content in exported.files.items():
+            (conversion.folder / name).write_bytes(content)
         for name in (XML_FILE, BIN_FILE) if onnx_only else ():
             (conversion.folder / name).unlink(missing_ok=True)
         seal(conversion.folder, manifest)

@@ -16,18 +16,17 @@ from ovdeploy.analysis.findings import Findings
 from ovdeploy.analysis.graph_table import graph_rows
 from ovdeploy.analysis.modules import Totals
 from ovdeploy.bundle.folder import Bundle, StrPath
-from ovdeploy.bundle.preprocessing import Preprocessing
-from ovdeploy.bundle.signature import Signature
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError
 from ovdeploy.imports import HUBS
+from ovdeploy.modalities.base import Encoder, Modality
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import module_table, write_csv
 from ovdeploy.results import Result
-from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.signature import Signature
 from ovdeploy.workflows.defaults import only_float_bundle
 from ovdeploy.workflows.models import ModelOptions, as_bundle, check_options, display_name, is_graph
 from ovdeploy.workflows.sampling import some_of
@@ -44,7 +43,7 @@ class BundleSummary(Findings, Result):
     precision: str
     size_bytes: int
     signature: Signature
-    preprocessing: Preprocessing | None
+    preprocessing: Modality | None
     labels: tuple[str, ...] | None
     # As compiled for `device`.
     device: str

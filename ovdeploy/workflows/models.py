@@ -14,6 +14,7 @@ from ovdeploy.bundle.work_folders import scratch_folder
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.exporting.options import ExportOptions
+from ovdeploy.tasks.base import choose_task
 from ovdeploy.workflows.defaults import only_float_bundle
 
 
@@ -39,9 +40,12 @@ def as_bundle(model: Any, options: ModelOptions) -> Iterator[Bundle]:
     model = only_float_bundle() if model is None else model
     switches = {"postprocess": True}
     given = (name for name, value in options.items() if value is not None and value is not switches.get(name, False))
-    for_export = [name for name in given if name not in DataOptions.__annotations__]
+    for_export = [name for name in given if name not in (*DataOptions.__annotations__, "task")]
     if is_graph(model) and not for_export:
-        yield Bundle(model)
+        bundle = Bundle(model)
+        if options.get("task") or not bundle.is_folder:
+            bundle = bundle.with_task(choose_task(bundle.signature, options.get("task")))
+        yield bundle
         return
     if is_graph(model) and is_bundle(model):
         flag = "--" + for_export[0].replace("_", "-")

@@ -17,7 +17,7 @@ from ovdeploy.data.dataset import shuffled
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.budget import format_drop
 from ovdeploy.pruning.pruner import Probes, Pruned, Pruner
-from ovdeploy.training.losses import output_kind
+from ovdeploy.training.losses import loss_name, output_kind
 from ovdeploy.training.policies import Policy
 from ovdeploy.training.run import Run
 from ovdeploy.training.run_folder import Epoch, RunFolder
@@ -190,7 +190,11 @@ class Narrowing:
         if self.assignment.evidence is None:
             return None
         referee = self.assignment.trials.referee
-        return Probes((), output_kind(self.trainee, referee.metric, referee.data), decoded_heads(self.trainee))
+        return Probes(
+            (),
+            output_kind(self.trainee, loss_name(self.trainee, referee.metric, referee.data)),
+            decoded_heads(self.trainee),
+        )
 
     def _calls(self) -> Iterator[Arguments]:
         """From the training data, or else the search samples: never from those of the verdict."""

@@ -8,13 +8,13 @@ import platform
 from collections.abc import Callable
 from pathlib import Path
 
-from ovdeploy import journal
 from ovdeploy.bundle.folder import file_hash
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.calibration.judging import Judged
-from ovdeploy.evaluation.changes import Changes, SampleChange, changes_between, doubt_about_objects
 from ovdeploy.runtime.devices import device_name, usable_cpus
 from ovdeploy.runtime.profiling import KernelTime, ModuleTime, time_by_module
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.changes import Changes, SampleChange
 
 
 def this_machine(device: str = "CPU") -> dict[str, str]:
@@ -32,10 +32,10 @@ def changes_of(judged: Judged, manifest: Manifest, relative: Callable[[str], str
     """From the verdict's own pass over the data. It warns of a change that a detector's verdict hides."""
     if judged.scores is None or not judged.scores.answers:
         return None
-    is_published_detector = manifest.task == "detection" and judged.verdict.met is not False
-    if is_published_detector and (doubt := doubt_about_objects(judged.scores.answers)):
-        journal.warn(doubt)
-    changes = changes_between(judged.scores.answers, manifest)
+    task = Task.of(manifest)
+    if judged.verdict.met is not False:
+        task.check_changes(judged.scores.answers)
+    changes = task.changes(judged.scores.answers)
     return dataclasses.replace(changes, samples=tuple(_located(sample, relative) for sample in changes.samples))
 
 

@@ -11,14 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from PIL import Image
-
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.bundle.preprocessing import TextPreprocessing
-from ovdeploy.data.files import files_below, is_image, note_ignored
+from ovdeploy.data.files import files_below, is_item_file, note_ignored
 from ovdeploy.data.image_files import readable
 from ovdeploy.errors import InputError
+from ovdeploy.modalities.base import Encoder, Modality, is_raw
+from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.results import Result
 from ovdeploy.runtime import Prediction, Predictor
 from ovdeploy.runtime.devices import device_choices
@@ -74,20 +73,22 @@ def predict(
     `output` is a .json or .csv file for the predictions, and `draw` a folder for the images with them drawn in.
     A segmenter's masks take four bytes a pixel; `keep_masks=False` lets each go once it is drawn.
     """
-    is_one = isinstance(inputs, str | bytes | os.PathLike | Image.Image) or hasattr(inputs, "shape")
+    is_one = is_raw(inputs) or hasattr(inputs, "shape")
     check_result_file(output)
     if not fallback:
         device_choices(device)
     with as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
         items = [inputs] if is_one else list(inputs)
-        takes_text = isinstance(bundle.manifest.preprocessing, TextPreprocessing)
-        if takes_text and draw is not None:
-            raise InputError("--draw is for images, and this model takes text.")
-        if not takes_text:
-            items = list(_with_folders_opened(_with_patterns_matched(items), None if draw is None else Path(draw)))
+        modality = (encoder := Encoder.of(bundle)).modality
+        if draw is not None and not isinstance(modality, ImagePreprocessing):
+            raise InputError(f"--draw is for images, and this model takes {modality.kind}.")
+        if modality.suffixes:
+            items = list(
+                _with_folders_opened(_with_patterns_matched(items), modality, None if draw is None else Path(draw))
+            )
         names = [str(item) if isinstance(item, str | os.PathLike) else f"input {n}" for n, item in enumerate(items)]
-        if options.get("skip_bad") and items and not takes_text:
-            kept = readable(items)
+        if options.get("skip_bad") and items and modality.suffixes:
+            kept = readable(items, encoder)
             items, names = [items[index] for index in kept], [names[index] for index in kept]
         drawings = [] if draw is None else drawing_paths(items, Path(draw))
         draw_one = None if draw is None else scope.enter_context(drawing_in(Path(draw)))
@@ -129,7 +130,7 @@ def _with_patterns_matched(items: Iterable[Any]) -> Iterator[Any]:
         yield from (sorted(glob.glob(item.replace("[", "[[]"))) if is_pattern else ()) or [item]  # noqa: PTH207
 
 
-def _with_folders_opened(items: Iterable[Any], drawn_in: Path | None) -> Iterator[Any]:
+def _with_folders_opened(items: Iterable[Any], modality: Modality, drawn_in: Path | None) -> Iterator[Any]:
     def is_earlier_drawing(path: Path) -> bool:
         return drawn_in is not None and path.resolve().is_relative_to(drawn_in.resolve()) and is_drawing(path)
 
@@ -138,8 +139,8 @@ def _with_folders_opened(items: Iterable[Any], drawn_in: Path | None) -> Iterato
             yield item
             continue
         files = list(files_below(Path(item)))
-        images = [path for path in files if is_image(path.name) and not is_earlier_drawing(path)]
+        images = [path for path in files if is_item_file(path.name, modality) and not is_earlier_drawing(path)]
         if not images:
-            raise InputError(f"{item} holds no images.")
-        note_ignored(files)
+            raise InputError(f"{item} holds no {modality.kind}s.")
+        note_ignored(files, modality)
         yield from images

@@ -13,10 +13,10 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.trials import Trial
 from ovdeploy.evaluation.budget import Budget, Verdict, format_drop, format_value
-from ovdeploy.evaluation.changes import Changes
 from ovdeploy.results import Result
 from ovdeploy.runtime.kernels import Layer
 from ovdeploy.runtime.profiling import KernelTime, ModuleTime
+from ovdeploy.tasks.changes import Changes
 
 if TYPE_CHECKING:
     from ovdeploy.training.run_folder import Epoch

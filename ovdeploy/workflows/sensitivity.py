@@ -17,13 +17,14 @@ from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.evaluation.choosing import SAMPLES_TO_SEE, resolve_metric
-from ovdeploy.evaluation.metric import Metric
 from ovdeploy.evaluation.sanity import doubt_about
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import sensitivity_table, write_csv
-from ovdeploy.runtime.encoding import Encoder
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.settings import Settings
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.metrics import Metric
 from ovdeploy.workflows.defaults import FLOAT_PRECISIONS, find_data
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name
 from ovdeploy.workflows.sampling import some_of
@@ -89,7 +90,7 @@ def sensitivity(
         is_share=chosen.is_share,
         by=sweep.by,
         levels=(sweep.untouched, *sweep.levels),
-        layers=most_sensitive_first(found, sweep.by, bundle.manifest.task),
+        layers=most_sensitive_first(found, sweep.by, Task.of(bundle.manifest)),
         assumptions=tuple(remarks.assumptions),
         warnings=tuple(remarks.warnings),
     )

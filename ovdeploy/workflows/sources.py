@@ -10,7 +10,6 @@ import torch
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
-from ovdeploy.bundle.preprocessing import TOKENIZER_FILE
 from ovdeploy.bundle.work_folders import scratch_folder
 from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.conventions import Conventions
@@ -23,6 +22,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import as_torch
 from ovdeploy.imports import HUBS
+from ovdeploy.modalities.text import TOKENIZER_FILE
 from ovdeploy.training.trainee import Trainee
 from ovdeploy.training.wrapping import unwrap
 from ovdeploy.workflows.defaults import is_compressed

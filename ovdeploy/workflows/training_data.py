@@ -14,7 +14,7 @@ from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import fingerprint
 from ovdeploy.errors import InputError
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.training.plan import Plan
 from ovdeploy.workflows.assignment import Assignment
 from ovdeploy.workflows.defaults import find_data, is_data_path

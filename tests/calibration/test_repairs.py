@@ -19,7 +19,7 @@ from ovdeploy.calibration.quantizer import Recipe, calibrate
 from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
 from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.data.sources import open_data
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import layer_precisions
 from ovdeploy.runtime.settings import Settings

@@ -20,7 +20,7 @@ from ovdeploy.data.splits import split_data
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.choosing import resolve_metric
 from ovdeploy.evaluation.referee import Referee
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
 from ovdeploy.runtime.settings import Settings

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import ovdeploy
 from ovdeploy import journal
 from ovdeploy.checkpoints.loading import load_model
-from ovdeploy.runtime.images import preprocess_image
+from ovdeploy.modalities.image import preprocess_image
 from tiny_text import TEXTS
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import ovdeploy
 from ovdeploy.checkpoints import timm_models
 from ovdeploy.checkpoints.loading import load_model
-from ovdeploy.runtime.images import preprocess_image
+from ovdeploy.modalities.image import preprocess_image
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import ovdeploy
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.annotations import coco_entries, yolo_entries
-from ovdeploy.runtime.images import Geometry
+from ovdeploy.modalities.image import Geometry
 
 MODEL = Manifest(None, task="detection", labels=("007", "yes", "no"))
 BOX = {"image_id": 1, "category_id": 5, "bbox": [1, 2, 3, 4]}

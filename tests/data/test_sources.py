@@ -18,7 +18,7 @@ from torchvision.transforms import ToTensor
 import ovdeploy
 import tiny
 from ovdeploy.data.sources import open_data
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
 
 PIXELS, LABELS = tiny.pictures(11, seed=7)
 TENSORS = tiny.tensors(PIXELS)

@@ -13,7 +13,7 @@ import ovdeploy
 import tiny
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.table_text import parse_delimited
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
 
 ROWS = [("a good film", 1), ("bad , very bad", 0), ("the plot was great", 1)]
 SEEDED = settings(

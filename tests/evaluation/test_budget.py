@@ -8,8 +8,8 @@ import ovdeploy
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.evaluation.budget import LOOK_SHARES, Budget
 from ovdeploy.evaluation.drops import PairedScores
-from ovdeploy.evaluation.metric import Metric
-from ovdeploy.evaluation.metrics import BUILT_IN
+from ovdeploy.tasks.classification import Classification
+from ovdeploy.tasks.metrics import Metric
 
 HITS = Metric("top1", record=None)
 ERROR = Metric("mse", record=None, higher_is_better=False, is_share=False)
@@ -112,7 +112,10 @@ def test_a_senseless_budget_is_refused(arguments):
 
 def test_confidence_holds_for_pooled_metrics_where_damage_is_rare():
     manifest = Manifest(None, task="classification", labels=("a", "b"))
-    f1, own = BUILT_IN["f1"](manifest), Metric("own", None, lambda hits: sum(hits) / len(hits), is_share=False)
+    f1, own = (
+        Classification(manifest).macro_f1(),
+        Metric("own", None, lambda hits: sum(hits) / len(hits), is_share=False),
+    )
     rng, budget, passes = np.random.default_rng(0), Budget(0.01, confidence=0.95), []
     for _ in range(150):
         truth = (rng.random(500) < 0.02).astype(int)

@@ -10,8 +10,8 @@ from torch import nn
 
 import ovdeploy
 import tiny
-from ovdeploy.data.dataset import Sample
-from ovdeploy.evaluation.metrics import BUILT_IN
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import Sample
 
 
 def test_the_confusion_matrix_as_json_csv_and_png_keeps_labels_as_text(model, cli):
@@ -105,7 +105,7 @@ def test_judging_only_the_earliest_exit_is_a_warning_and_agreement_judges_them_a
     assert "only the first, 'output_0', is judged" in warning and "to judge 'output_2'" in warning
     assert ovdeploy.evaluate(bundle, data, exit_thresholds=0.9).warnings == ()
 
-    agreement, outputs = BUILT_IN["agreement"](bundle.manifest), ovdeploy.Predictor(bundle).run(data[0][:1])
+    agreement, outputs = Task.of(bundle.manifest).agreement_metric(), ovdeploy.Predictor(bundle).run(data[0][:1])
     sample = Sample({}, agreement.imitate(outputs, Sample({})))
     assert agreement.record(outputs, sample) is True
     for name, scores in outputs.items():

@@ -11,9 +11,10 @@ from sklearn import metrics as reference
 
 import ovdeploy
 import tiny
-from ovdeploy.data.dataset import Objects, Sample, shuffled
-from ovdeploy.evaluation.closeness import gaps, unexplained
-from ovdeploy.evaluation.coco import mean_average_precision
+from ovdeploy.data.dataset import shuffled
+from ovdeploy.tasks.detection import mean_average_precision
+from ovdeploy.tasks.metrics import gaps, unexplained
+from ovdeploy.tasks.samples import Objects, Sample
 
 RNG = np.random.default_rng(0)
 SCORES = RNG.standard_normal((60, 8), np.float32)

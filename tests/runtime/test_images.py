@@ -6,9 +6,8 @@ from PIL import Image
 from torchvision import transforms
 
 import ovdeploy
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.runtime import images
-from ovdeploy.runtime.images import load_image, preprocess_image
+from ovdeploy.modalities import image as images
+from ovdeploy.modalities.image import ImagePreprocessing, load_image, preprocess_image
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -11,11 +11,13 @@ from PIL import Image
 
 import ovdeploy
 import tiny
+from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.bundle.signature import Signature
-from ovdeploy.evaluation.answers import Answer
-from ovdeploy.evaluation.changes import ClassChange, changes_between, doubt_about_objects
 from ovdeploy.reports.charts import Point, pareto_front
+from ovdeploy.signature import Signature
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.changes import Answer, ClassChange
+from ovdeploy.tasks.detection import Detection
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bundle-v1.ov"
 SCRIPT = '"><img src=x onerror="document.title=1">'
@@ -193,11 +195,13 @@ def test_more_objects_are_a_warning_and_are_not_painted_as_a_gain(quantized):
     def pairs(before, after):
         return [(Answer("a", np.ones(before, int)), Answer("a", np.ones(after, int)))] * 10
 
-    assert "finds 130 objects with a score of 0.5 or more, where the float model finds 100" in doubt_about_objects(
-        pairs(10, 13)
-    )
-    assert doubt_about_objects(pairs(20, 22)) is doubt_about_objects(pairs(1, 2)) is None
-    changes = changes_between(pairs(10, 13), Manifest(quantized.bundle.signature, task="detection"))
+    task = Detection(quantized.bundle.manifest)
+    with journal.recording() as remarks:
+        for counts in ((10, 13), (20, 22), (1, 2)):
+            task.check_changes(pairs(*counts))
+    (warning,) = remarks.warnings
+    assert "finds 130 objects with a score of 0.5 or more, where the float model finds 100" in warning
+    changes = task.changes(pairs(10, 13))
     result = dataclasses.replace(quantized, metric="map", changes=changes)
     page = ovdeploy.report(result, output="r.html").read_text(encoding="utf-8")
     assert '<td class="n ">+30</td>' in page and "points of mAP" in page
@@ -219,5 +223,5 @@ def test_the_front_keeps_what_nothing_beats():
 )
 def test_changes_of_other_tasks(task, dtype, classes, outcome):
     old, new = (Answer("one", np.array(values, dtype)) for values in ([0, 1, 1, 1], [0, 0, 0, 1]))
-    changes = changes_between([(old, new)], Manifest(Signature((), ()), task, labels=("a", "b")))
+    changes = Task.of(Manifest(Signature((), ()), task, labels=("a", "b"))).changes([(old, new)])
     assert (list(changes.classes), changes.samples[0].outcome) == (classes, outcome)

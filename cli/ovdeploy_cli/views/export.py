@@ -13,8 +13,8 @@ from ovdeploy_cli.rendering import Report, facts, file_size, table
 
 if TYPE_CHECKING:
     from ovdeploy import Bundle
-    from ovdeploy.bundle.signature import Signature
     from ovdeploy.evaluation.parity import Parity
+    from ovdeploy.signature import Signature
 
 
 def exported(bundle: Bundle) -> Report:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from ovdeploy.analysis.findings import Findings
     from ovdeploy.analysis.modules import ModuleRow, Totals
     from ovdeploy.analysis.tally import Statistics
-    from ovdeploy.bundle.signature import Shape
+    from ovdeploy.signature import Shape
 
 _MODULES_SHOWN = 40
 _COLUMNS = ("module", "kind", "output", "weights", "parameters", "mult-adds", "zeros", "precision")

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ovdeploy import journal
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.scoring import Runner
 from ovdeploy.runtime.devices import device_name
@@ -22,6 +21,7 @@ from ovdeploy.runtime.profiling import ModuleTime, profile, time_by_module
 from ovdeploy.runtime.settings import Settings
 from ovdeploy.runtime.startup import StartupJob
 from ovdeploy.runtime.timing import Turn, one_at_a_time, turn_for
+from ovdeploy.signature import Tensors
 from ovdeploy.workflows.benchmarking.entrants import Entrant
 from ovdeploy.workflows.benchmarking.inputs import typical
 from ovdeploy.workflows.benchmarking.onnx_startup import OnnxStartupJob

@@ -12,7 +12,7 @@ from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError
-from ovdeploy.runtime.encoding import Encoder
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.workflows.benchmarking.inputs import Inputs
 from ovdeploy.workflows.models import ModelOptions, as_bundle, display_name, is_graph
 

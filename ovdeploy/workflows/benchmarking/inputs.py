@@ -11,17 +11,18 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.signature import Signature, Tensors, TensorSpec, format_shape
 from ovdeploy.data.batching import stack
-from ovdeploy.data.dataset import Indexed, Sample, shuffled
+from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.choosing import SAMPLES_TO_SEE, resolve_metric
-from ovdeploy.evaluation.metric import Metric
 from ovdeploy.evaluation.referee import with_target
 from ovdeploy.evaluation.sanity import doubt_about
 from ovdeploy.evaluation.scoring import Runner, run_over
 from ovdeploy.exporting.shapes import MAX_ELEMENTS, WantedShape, pair_with_inputs, parse_shapes
 from ovdeploy.runtime.examples import example_inputs, sized
+from ovdeploy.signature import Signature, Tensors, TensorSpec, format_shape
+from ovdeploy.tasks.metrics import Metric
+from ovdeploy.tasks.samples import Sample
 from ovdeploy.workflows.benchmarking.results import Accuracy
 
 _ELEMENTS_HELD = 20_000_000

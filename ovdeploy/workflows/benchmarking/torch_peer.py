@@ -11,8 +11,6 @@ from typing import Any, cast
 import torch
 
 from ovdeploy import journal
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.bundle.signature import Array
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
 from ovdeploy.errors import InputError
@@ -21,7 +19,9 @@ from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.image_input import from_pixels
 from ovdeploy.exporting.probing import run_example
+from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.other_runtime import OtherRuntime
+from ovdeploy.signature import Array
 from ovdeploy.workflows.benchmarking.contenders import Contender, batches_for, on_peer, peer_setup
 from ovdeploy.workflows.benchmarking.entrants import Entrant
 from ovdeploy.workflows.benchmarking.plan import Plan

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.signature import Tensors
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.devices import resolve_device, usable_cpus
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.settings import Settings
 from ovdeploy.runtime.timing import settled, time_in_turns, turn_for
+from ovdeploy.signature import Tensors
 from ovdeploy.workflows.benchmarking.results import Candidate, Tuning, speedup_of
 
 _Facts = tuple[int | None, int | None, bool | None]

@@ -1,22 +1,128 @@
-"""From a file, bytes, a Pillow image or pixels to the model's tensor."""
+"""Images: from a file, bytes, a Pillow image or pixels to the model's tensor."""
 
 from __future__ import annotations
 
 import functools
 import io
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ovdeploy.bundle.preprocessing import ImagePreprocessing
-from ovdeploy.bundle.signature import Array, format_shape
+from ovdeploy import journal
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
-from ovdeploy.runtime.inputs import to_array
+from ovdeploy.modalities.base import Encoded, Encoder, Modality
+from ovdeploy.signature import Array, format_shape, to_array
 
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+COLORS = ("RGB", "BGR", "L")
+_WRONG_SCALE = 20
 MAX_PIXELS = 120_000_000
+
+
+@dataclass(frozen=True)
+class ImagePreprocessing(Modality):
+    """Resize, crop the centre, scale to 0–1, then normalise. Sizes are (height, width)."""
+
+    # One number is the shorter side, with the aspect ratio kept; two are the exact size.
+    resize: int | tuple[int, int] | None = None
+    longest_side: int | None = None
+    crop: tuple[int, int] | None = None
+    interpolation: str = "bilinear"
+    color: str = "RGB"
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    layout: str = "NCHW"
+    # The graph normalises by itself, and takes uint8 pixels.
+    embedded: bool = False
+    # Libraries round differently. torchvision cuts the longer side down and rounds the crop's
+    # offset; transformers rounds the offset down.
+    rounding: str = "torchvision"
+    kind: str = "image"
+
+    suffixes = frozenset(
+        {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+    )
+    columns = (*Modality.columns, "imagepath", "imgpath", "image", "img", "imagename")
+
+    def __post_init__(self) -> None:
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, self.channels) or not all(map(math.isfinite, values)):
+                raise InputError(
+                    f"{name} is {_numbers(values)}, but the model's images have {self.channels} "
+                    "channel(s): give one finite number, or one for each channel."
+                )
+        if min(self.std) <= 0:
+            raise InputError(f"std is {_numbers(self.std)}; every value must be above zero.")
+        if self.interpolation not in INTERPOLATIONS or self.color not in COLORS:
+            raise InputError(f"Unknown interpolation '{self.interpolation}' or colour '{self.color}'.")
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.color == "L" else 3
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """The size of every result, or None where it follows the image."""
+        return self.crop or (self.resize if isinstance(self.resize, tuple) else None)
+
+    def __str__(self) -> str:
+        steps = ["greyscale" if self.color == "L" else self.color]
+        if isinstance(self.resize, tuple):
+            steps.append(f"resize to {self.resize[0]}×{self.resize[1]} ({self.interpolation})")
+        elif self.resize:
+            limit = f", longer at most {self.longest_side}" if self.longest_side else ""
+            steps.append(f"shorter side to {self.resize}{limit} ({self.interpolation})")
+        if self.crop:
+            steps.append(f"centre crop {self.crop[0]}×{self.crop[1]}")
+        if any(self.mean) or set(self.std) != {1.0}:
+            steps.append(f"mean {_numbers(self.mean)}, std {_numbers(self.std)}")
+        else:
+            steps.append("values in 0–1")
+        return "; ".join(steps) + (" (normalised in the graph)" if self.embedded else "")
+
+    def encode(self, item: Any, encoder: Encoder, *, bgr: bool = False, **options: Any) -> Encoded:
+        tensor, geometry = preprocess_image(load_image(item, bgr=bgr), self)
+        target = encoder.inputs[0]
+        tensor = tensor[None] if len(target.shape) == 4 else tensor
+        return Encoded({target.name: tensor.astype(target.dtype, copy=False)}, geometry)
+
+    def item_in(self, value: Any) -> Any:
+        if not self.holds_items(value):
+            return super().item_in(value)
+        pixels = to_array(value)
+        channels_first = pixels.ndim == 3 and pixels.shape[0] in (1, 3) and pixels.shape[2] not in (1, 3, 4)
+        return pixels.transpose(1, 2, 0) if channels_first else pixels
+
+    def holds_items(self, array: Any) -> bool:
+        return str(getattr(array, "dtype", "")).endswith("uint8")
+
+    def is_batch(self, shape: Sequence[int]) -> bool:
+        # Three axes are one colour image, or a batch of greyscale ones.
+        return len(shape) == 4 or (len(shape) == 3 and self.color == "L" and 1 not in shape and shape[2] != 3)
+
+    def check_range(self, low: float, high: float) -> None:
+        mean, std = np.array(self.mean), np.array(self.std)
+        least, most = float((-mean / std).min()), float(((1 - mean) / std).max())
+        seen = (
+            f"The calibration tensors run from {low:.3g} to {high:.3g}, and the bundle's preprocessing gives "
+            f"{least + 0:.3g} to {most:.3g}"
+        )
+        if not 1 / _WRONG_SCALE < (high - low) / (most - least) < _WRONG_SCALE:
+            raise InputError(
+                f"{seen}: their scale does not fit. Give uint8 images or tensors as the model takes them; if the model "
+                "does take these, export it with the --mean and --std that produce them."
+            )
+        if least < -0.5 and low >= 0 and high <= 1:
+            journal.warn(f"{seen}: they may lack its normalisation.")
+
+
+def _numbers(values: tuple[float, ...]) -> str:
+    return ",".join(f"{value:.6g}" for value in values)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
+from ovdeploy.errors import InputError, gist
 from ovdeploy.results import with_tuples
 
 Array = NDArray[Any]
@@ -94,3 +95,15 @@ def _shape(port: ov.Output) -> Shape:
     if shape.rank.is_dynamic:
         return ()
     return tuple(size.get_length() if size.is_static else None for size in shape)
+
+
+def to_array(value: Any) -> Array:
+    """NumPy's view of an array, a torch tensor or nested lists."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+        return np.asarray(value.numpy())
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"A tensor was expected, but {gist(error)}.") from error

@@ -8,34 +8,26 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.signature import Array, Tensors
-from ovdeploy.data.dataset import Objects, Sample
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.metric import Metric
-from ovdeploy.evaluation.readings import confident_objects
 from ovdeploy.imports import import_extra
-from ovdeploy.runtime.predictions import detections
+from ovdeploy.signature import Array, Tensors
+from ovdeploy.tasks.metrics import Metric
+from ovdeploy.tasks.samples import Objects, Sample
 
 _MAX_DETECTIONS = 100
 _MATCHES = ("dtScores", "dtMatches", "dtIgnore", "gtIgnore")
 
 
-def mean_average_precision() -> Metric:
-    return _average_precision("map", np.linspace(0.5, 0.95, 10))
-
-
-def detection_agreement() -> Metric:
-    """AP at an IoU of 0.5, with the float model's confident boxes as the truth."""
-    return _average_precision("agreement", np.array([0.5]), imitate=confident_objects)
-
-
-def _average_precision(name: str, overlaps: Array, imitate: Any = None) -> Metric:
+def average_precision(
+    name: str, overlaps: Array, detections: Callable[[Tensors, Any], Any], imitate: Any = None
+) -> Metric:
+    """`detections` reads the boxes, scores and classes from one sample's outputs."""
     coco = import_extra("pycocotools.coco", "detection", "The metric mAP")
     cocoeval = import_extra("pycocotools.cocoeval", "detection", "The metric mAP")
 
@@ -58,7 +50,7 @@ def _average_precision(name: str, overlaps: Array, imitate: Any = None) -> Metri
     def matches(outputs: Tensors, sample: Sample) -> dict[int, dict[str, Array]]:
         if not isinstance(sample.target, Objects):
             raise InputError(f"The metric {name} needs boxes, and {sample.name} has another kind of label.")
-        truth, found = sample.target, detections(outputs, sample.geometry)
+        truth, found = sample.target, detections(outputs, sample.context)
         crowd = np.zeros(len(truth.classes)) if truth.crowd is None else truth.crowd
         classes = sorted({*truth.classes.tolist(), *found.classes.tolist()})
         wanted = _annotations(truth.boxes, truth.classes, iscrowd=crowd)

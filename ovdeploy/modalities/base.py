@@ -1,0 +1,128 @@
+"""What a modality is: the way from a user's item to tensors, and from items to a batch."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from PIL import Image
+
+from ovdeploy.errors import InputError
+from ovdeploy.results import with_tuples
+from ovdeploy.signature import Array, Tensors, TensorSpec
+
+if TYPE_CHECKING:
+    from ovdeploy.bundle.folder import Bundle
+    from ovdeploy.bundle.manifest import Manifest
+
+MODALITIES: dict[str, type[Modality]] = {}
+
+
+@dataclass(frozen=True)
+class Encoded:
+    inputs: Tensors
+    # What decoding needs to know of the item, such as where the input lies in the original image.
+    context: Any = None
+
+
+class Modality:
+    """Each subclass is a frozen dataclass, whose fields a manifest stores as `preprocessing`. `kind` is one of them."""
+
+    kind: str
+    # The endings of the files that hold items. With none, an item is a string, and stands in a table's cell itself.
+    suffixes: ClassVar[frozenset[str]] = frozenset()
+    # What a table's column of items is usually called, and the columns of a pair of items.
+    columns: ClassVar[tuple[str, ...]] = ("path", "filepath", "file", "filename")
+    column_pairs: ClassVar[tuple[tuple[str, str], ...]] = ()
+    # The files that it keeps in a bundle.
+    files: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def for_inputs(cls, inputs: Sequence[TensorSpec]) -> Self | None:
+        """Its settings for a model that came without any, if it recognises the inputs."""
+        return None
+
+    def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
+        """One item's tensors, with a batch axis of one where the model has a batch."""
+        raise NotImplementedError
+
+    def collate(self, items: Sequence[Tensors]) -> Tensors:
+        """One batch of encoded items, whose sizes may differ."""
+        return {name: pad_and_stack([item[name] for item in items]) for name in items[0]}
+
+    def load_resources(self, encoder: Encoder) -> Any:
+        """What is costly to make, such as a tokenizer. It is made once, as `encoder.resources`."""
+
+    def item_in(self, value: Any) -> Any:
+        """The item that a dataset's value holds; None where the value is a ready tensor."""
+        return value if is_raw(value) else None
+
+    def holds_items(self, array: Any) -> bool:
+        """Whether an array holds raw items, such as pixels, and not ready tensors."""
+        return False
+
+    def is_batch(self, shape: Sequence[int]) -> bool:
+        """Whether an array of raw items holds several."""
+        return False
+
+    def check_range(self, low: float, high: float) -> None:
+        """Refuse ready tensors whose values cannot have come from this preprocessing."""
+
+
+def register(modality: type[Modality]) -> None:
+    MODALITIES[modality.kind] = modality
+
+
+def modality_from_json(stored: Mapping[str, Any]) -> Modality:
+    if stored["kind"] not in MODALITIES:
+        raise InputError(f"its inputs are of an unknown kind, '{stored['kind']}'; upgrade ovdeploy, or register it")
+    return MODALITIES[stored["kind"]](**with_tuples(stored))
+
+
+def is_raw(value: Any) -> bool:
+    """Whether `value` is a file, a text or an image, and not an array."""
+    return isinstance(value, Image.Image | str | bytes | os.PathLike)
+
+
+def pad_and_stack(arrays: Sequence[Array], fill: int = 0, *, before: bool = False) -> Array:
+    """The arrays as one new batch, filled up to the largest where their sizes differ."""
+    largest = np.max([array.shape for array in arrays], 0)
+
+    def filled(array: Array) -> Array:
+        gaps = [0, *(largest - array.shape)[1:]]
+        return np.pad(array, [(gap, 0) if before else (0, gap) for gap in gaps], constant_values=fill)
+
+    is_even = all(array.shape == arrays[0].shape for array in arrays)
+    return np.concatenate(arrays if is_even else list(map(filled, arrays))) if arrays[0].ndim else arrays[0].copy()
+
+
+class Encoder:
+    """A model's modality with its inputs and files: the one preprocessing of `predict`, evaluation and training."""
+
+    def __init__(self, manifest: Manifest, files: Mapping[str, bytes] | None = None) -> None:
+        self.manifest, self.inputs, self.files = manifest, manifest.signature.inputs, files or {}
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Encoder:
+        return cls(bundle.manifest, bundle.modality_files())
+
+    def __call__(self, item: Any, **options: Any) -> Encoded:
+        return self.modality.encode(item, self, **options)
+
+    @property
+    def modality(self) -> Modality:
+        if self.manifest.preprocessing is None:
+            raise InputError(
+                "This model has no image or text preprocessing; it takes tensors "
+                f"({', '.join(map(str, self.inputs))}). Call a Predictor with those, "
+                "or export it as a bundle with --mean, --std and --resize."
+            )
+        return self.manifest.preprocessing
+
+    @functools.cached_property
+    def resources(self) -> Any:
+        return self.modality.load_resources(self)

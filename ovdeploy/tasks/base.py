@@ -1,0 +1,226 @@
+"""What a task is: all that depends on what a model's outputs mean."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.errors import InputError, choose
+from ovdeploy.results import Result, jsonable
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
+from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, ClassChange, SampleChange
+from ovdeploy.tasks.metrics import Metric, explained_variance, first_output, gaps, mean_error, unexplained
+from ovdeploy.tasks.samples import Objects, Sample
+
+if TYPE_CHECKING:
+    from ovdeploy.bundle.manifest import Manifest
+
+TASKS: dict[str, type[Task]] = {}
+_POINTS, _CLASSES_SHOWN, _SAMPLES_SHOWN = 256, 10, 12
+
+
+@dataclass(frozen=True)
+class Prediction(Result):
+    """What a model says of one input, best first.
+
+    A classifier gives its top classes and their probabilities. A detector gives one entry for each
+    object, with `boxes` as (left, top, right, bottom) in the original image's pixels. A segmentation
+    model gives the classes that it found, their shares of the image, and a `mask` of class indices.
+    """
+
+    labels: tuple[str, ...]
+    scores: tuple[float, ...]
+    indices: tuple[int, ...]
+    boxes: tuple[tuple[float, ...], ...] | None = None
+    mask: Array | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def label(self) -> str | None:
+        return self.labels[0] if self.labels else None
+
+    @property
+    def score(self) -> float | None:
+        return self.scores[0] if self.scores else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data; the mask is left out, being as large as the image."""
+        names = ("label", "score", "labels", "scores", "indices", *(() if self.boxes is None else ("boxes",)))
+        return {name: jsonable(getattr(self, name)) for name in names}
+
+
+class Task:
+    """The base of every task, and itself the task "other": outputs that are only numbers."""
+
+    name: ClassVar[str] = "other"
+    # The outputs that it can read, in words.
+    needs: ClassVar[str] = ""
+    # The labels to look for in a data folder: classes, boxes, masks or values.
+    target_kind: ClassVar[str] = "values"
+    # What its confusion matrix counts, if it has one.
+    confusion_unit: ClassVar[str | None] = None
+    # Whether the outputs together are one list of objects. Each is then judged, their order means nothing, and the
+    # arithmetic that makes the list stays in float.
+    lists_objects: ClassVar[bool] = False
+    # Its metrics by name. The label-free one is `agreement_metric`.
+    metrics: ClassVar[Mapping[str, Callable[[Any], Metric]]] = {
+        "mse": lambda _: mean_error("mse", 2),
+        "mae": lambda _: mean_error("mae", 1),
+    }
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+
+    @staticmethod
+    def of(manifest: Manifest) -> Task:
+        if manifest.task not in TASKS:
+            raise InputError(f"The bundle's task, '{manifest.task}', is unknown. Upgrade ovdeploy, or register it.")
+        return TASKS[manifest.task](manifest)
+
+    @classmethod
+    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
+        """Whether `--task` may name it for these outputs."""
+        return True
+
+    @classmethod
+    def recognises(cls, outputs: Sequence[TensorSpec]) -> bool:
+        """Whether these outputs are reason enough to guess this task."""
+        return False
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self.manifest.signature.outputs
+
+    @property
+    def class_count(self) -> int | None:
+        """As the outputs' shapes tell it."""
+        return None
+
+    @property
+    def chooses_classes(self) -> bool:
+        """Whether the outputs can be read as classes, with no label to confirm it."""
+        return False
+
+    @property
+    def exits(self) -> list[str]:
+        """The outputs that could each be the answer, as in an early-exit network."""
+        return []
+
+    def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
+        """One sample's outputs as `predict` gives them. `context` is from the modality."""
+        raise InputError(
+            f"The outputs ({', '.join(map(str, self.outputs))}) are not class scores, boxes or a mask, so there are "
+            "no labels to give. Name the task with --task, or call the Predictor itself for the tensors."
+        )
+
+    def default_metric(self, targets: Sequence[Any]) -> str:
+        """The name of the metric for labels like these."""
+        if isinstance(targets[0], Objects):
+            return "map"
+        if are_binary(targets):
+            raise InputError(
+                "The labels are several zeros and ones for each sample, and no built-in metric is right for that. "
+                "Name your own with --metric file.py:function, or use --metric agreement."
+            )
+        journal.assume("the labels are values to regress, so the metric is the mean squared error (--metric chooses)")
+        return "mse"
+
+    def agreement_metric(self) -> Metric:
+        """For data without labels: how well a model keeps the float model's answers."""
+        return explained_variance()
+
+    def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
+        """How far outputs are from the float model's on the same samples; 0 is equal. It guides the search."""
+        return unexplained(list(map(gaps, reference, outputs)))
+
+    def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
+        """The training loss for labels like these: cross-entropy, binary-cross-entropy or mse."""
+        return "binary-cross-entropy" if are_binary(targets) and all(y.size > 1 for y in targets) else "mse"
+
+    def for_own_metric(self, outputs: Tensors, sample: Sample) -> tuple[Any, Any]:
+        """One sample's prediction and target, as a user's own metric gets them."""
+        own = {
+            s.name: outputs[s.name] if s.batch_axis is None else outputs[s.name].take(0, s.batch_axis)
+            for s in self.outputs
+        }
+        return first_output(own) if len(own) == 1 else own, sample.target
+
+    def class_pairs(self, outputs: Tensors, sample: Sample) -> tuple[Array, Array, int] | None:
+        """The true classes, the predicted ones and the number of classes; None where the scores are NaN."""
+        raise NotImplementedError
+
+    def check_export(self, outputs: Sequence[Tensors]) -> None:
+        """Warn if these outputs of the original model are too little to check an export by."""
+
+    def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
+        return Answer(sample.name, evenly_sampled(first_output(outputs).ravel()).astype(np.float32))
+
+    def changes(self, pairs: AnswerPairs) -> Changes:
+        """The classes and samples whose answers changed most."""
+        pairs, moved = comparable(pairs), []
+        for old, new in pairs:
+            error = float(np.sqrt(np.mean(np.square(old.values.astype(np.float64) - new.values))))
+            if error > 0:
+                moved.append((error, SampleChange(old.sample, outcome=f"RMS change {error:.3g}")))
+        return Changes(len(pairs), None, None, (), largest_changes(moved))
+
+    def check_changes(self, pairs: AnswerPairs) -> None:
+        """Warn of a change that the metric hides."""
+
+    def label(self, index: int, unnamed: str = "class {}") -> str:
+        names = self.manifest.labels or ()
+        return names[index] if 0 <= index < len(names) else unnamed.format(index)
+
+    def prediction(self, indices: Array, scores: Array, **more: Any) -> Prediction:
+        """The classes at `indices`, best first, with their names."""
+        labels = tuple(self.label(index, "{}") for index in indices)
+        return Prediction(labels, tuple(scores.tolist()), tuple(indices.tolist()), **more)
+
+    def class_changes(self, before: Counter[int], after: Counter[int], total: Counter[int]) -> tuple[ClassChange, ...]:
+        """By count and not by share, where a class of one sample would always lead."""
+        moved = [index for index in sorted({*before, *after}) if before[index] != after[index]]
+        moved.sort(key=lambda index: (-abs(after[index] - before[index]), after[index] - before[index]))
+        return tuple(ClassChange(self.label(i), before[i], after[i], total[i] or None) for i in moved[:_CLASSES_SHOWN])
+
+
+def register(task: type[Task]) -> None:
+    TASKS[task.name] = task
+
+
+def guess_task(signature: Signature) -> str:
+    return next((name for name in reversed(TASKS) if TASKS[name].recognises(signature.outputs)), Task.name)
+
+
+def choose_task(signature: Signature, wanted: str | None, configured: str | None = None) -> str:
+    """The task that the user names, else that of the model's own config, else a guess that is printed."""
+    if wanted is None:
+        if configured is None:
+            configured = guess_task(signature)
+            journal.assume(f"the task is '{configured}', from the shapes of the outputs (--task names another)")
+        return configured
+    task = TASKS[choose("task", str(wanted).replace("_", "-"), TASKS)]
+    if not task.accepts(signature.outputs):
+        outputs = ", ".join(map(str, signature.outputs))
+        raise InputError(f"--task {task.name} needs {task.needs}, and this model's outputs are {outputs}.")
+    return task.name
+
+
+def are_binary(targets: Sequence[Any]) -> bool:
+    return all(array.dtype.kind in "iubf" and np.isin(array, (0, 1)).all() for array in map(np.asarray, targets))
+
+
+def evenly_sampled(values: Array) -> Array:
+    size = values.shape[-1]
+    return values[..., np.linspace(0, size - 1, min(size, _POINTS)).astype(int)]
+
+
+def comparable(pairs: AnswerPairs) -> AnswerPairs:
+    return [(old, new) for old, new in pairs if old.values.shape == new.values.shape and old.values.size]
+
+
+def largest_changes(moved: list[tuple[float, SampleChange]]) -> tuple[SampleChange, ...]:
+    return tuple(sample for _, sample in sorted(moved, key=lambda pair: -pair[0])[:_SAMPLES_SHOWN])
