@@ -23,12 +23,12 @@ import ovdeploy
 from cases import RESNET20, resnet20_weights, unpacked, with_outliers
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
-from ovdeploy.evaluation.choosing import resolve_metric
-from ovdeploy.evaluation.referee import Referee
+from ovdeploy.evaluation.metrics import resolve_metric
+from ovdeploy.evaluation.scoring import PairedScorer
 from ovdeploy.modalities.base import Encoder
+from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
-from ovdeploy.runtime.settings import Settings
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 from running import COMMAND, timed
 
@@ -109,7 +109,7 @@ def on_third_set(bundle: ovdeploy.Bundle, third: Path, results: list[Path]) -> l
     with contextlib.ExitStack() as scope:
         data = open_data(third, Encoder.of(bundle), {}).stored(scope)
         reference = Engine(bundle.read_model(), bundle.signature, Settings(mode="throughput"))
-        referee = Referee(reference, data, resolve_metric(None, bundle.manifest, [data[0]]))
+        referee = PairedScorer(reference, data, resolve_metric(None, bundle.manifest, [data[0]]))
         graphs = [ovdeploy.Bundle(path).read_model() for path in results]
         engines = [Engine(graph, bundle.signature, Settings()) for graph in graphs]
         drops = [referee.compare(engine, range(len(data)), {}, "").drop * 100 for engine in engines]

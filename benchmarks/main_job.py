@@ -19,7 +19,7 @@ from openvino import opset13
 
 import ovdeploy
 from cases import unpacked
-from ovdeploy.runtime.saturation import quantized
+from ovdeploy.runtime.devices import quantized
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 from running import COMMAND, timed
 

@@ -34,22 +34,22 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from ovdeploy.api.benchmark import benchmark
+    from ovdeploy.api.compare import compare
+    from ovdeploy.api.doctor import doctor
+    from ovdeploy.api.evaluate import evaluate
+    from ovdeploy.api.export import export
+    from ovdeploy.api.finetune import finetune
+    from ovdeploy.api.inspect import inspect
+    from ovdeploy.api.optimize import optimize
+    from ovdeploy.api.predict import predict
+    from ovdeploy.api.prune import prune
+    from ovdeploy.api.quantize import quantize
+    from ovdeploy.api.report import report
+    from ovdeploy.api.sensitivity import sensitivity
     from ovdeploy.bundle.folder import Bundle
     from ovdeploy.errors import BudgetError, ExportError, InputError, OvdeployError, ParityError
     from ovdeploy.runtime import Prediction, Predictor
-    from ovdeploy.workflows.benchmark import benchmark
-    from ovdeploy.workflows.compare import compare
-    from ovdeploy.workflows.doctor import doctor
-    from ovdeploy.workflows.evaluate import evaluate
-    from ovdeploy.workflows.export import export
-    from ovdeploy.workflows.finetune import finetune
-    from ovdeploy.workflows.inspect import inspect
-    from ovdeploy.workflows.optimize import optimize
-    from ovdeploy.workflows.predict import predict
-    from ovdeploy.workflows.prune import prune
-    from ovdeploy.workflows.quantize import quantize
-    from ovdeploy.workflows.report import report
-    from ovdeploy.workflows.sensitivity import sensitivity
 else:
 
     def __getattr__(name: str) -> Any:
@@ -60,11 +60,11 @@ else:
             home = "errors"
         else:
             classes = {"Bundle": "bundle.folder", "Prediction": "runtime", "Predictor": "runtime"}
-            home = classes.get(name, f"workflows.{name}")
+            home = classes.get(name, f"api.{name}")
         try:
             return getattr(importlib.import_module(f"ovdeploy.{home}"), name)
         except ModuleNotFoundError as error:
-            if error.name != "ovdeploy.workflows":
+            if error.name != "ovdeploy.api":
                 raise
             raise AttributeError(
                 f"ovdeploy.{name} needs the full ovdeploy package; this is ovdeploy-runtime."

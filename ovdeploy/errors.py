@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ovdeploy.compression.results import QuantizeResult
     from ovdeploy.evaluation.parity import Parity
-    from ovdeploy.workflows.quantize_result import QuantizeResult
 
 
 _KEPT = "The progress so far is in "

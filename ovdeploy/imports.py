@@ -24,15 +24,10 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if (error.name or "").split(".")[0] != module.split(".")[0]:
             raise
-        project = "." if importlib.util.find_spec("ovdeploy.workflows") else "./slim"
+        project = "." if importlib.util.find_spec("ovdeploy.api") else "./slim"
         raise InputError(
             f'{purpose} needs the {extra} extra: run pip install "{project}[{extra}]" in the ovdeploy checkout.'
         ) from error
-
-
-def names_code(text: str) -> bool:
-    """Whether `text` has the form `path/file.py:name`."""
-    return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
 
 
 def import_named(spec: str) -> Any:

@@ -95,7 +95,7 @@ def warn(message: str) -> None:
 
 
 @contextlib.contextmanager
-def task(title: str, total: int | None = None) -> Iterator[Advance]:
+def progress(title: str, total: int | None = None) -> Iterator[Advance]:
     """A stretch of long work, shown as a bar where there is a display."""
     display, started = _display.get(), time.perf_counter()
     with display(title, total) if display else contextlib.nullcontext(lambda *_: None) as advance:
@@ -104,7 +104,7 @@ def task(title: str, total: int | None = None) -> Iterator[Advance]:
 
 
 def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
-    with task(title, total or operator.length_hint(items) or None) as advance:
+    with progress(title, total or operator.length_hint(items) or None) as advance:
         for item in items:
             yield item
             advance(1)

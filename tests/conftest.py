@@ -12,7 +12,7 @@ import ovdeploy
 import tiny
 import tiny_text
 from cases import with_dead_weights, with_outliers
-from ovdeploy.workflows.assignment import Assignment
+from ovdeploy.compression.session import CompressionSession
 from ovdeploy_cli.main import run
 from timings import at_rates, steadied
 
@@ -27,15 +27,15 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _brief_timings():
     """No test rests on a measured speed, and the usual timings would outlast a tiny model's whole job."""
-    timings = Assignment.timings
+    timings = CompressionSession.timings
 
     def brief(self, bundles, _, *mode):
         # So short a timing is always noisy, and would be taken again.
         return [steadied(timing) for timing in timings(self, bundles, 0.01, *mode)]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Assignment, "timings", brief)
-        patch.setattr("ovdeploy.workflows.optimize.FINAL_SECONDS", 0.01)
+        patch.setattr(CompressionSession, "timings", brief)
+        patch.setattr("ovdeploy.compression.study.selection.FINAL_SECONDS", 0.01)
         yield
 
 
@@ -44,7 +44,9 @@ def scripted_speeds(monkeypatch):
     """Takes a function from a bundle to its calls a second in each round, which then stands in for the clock."""
 
     def script(rates_of):
-        monkeypatch.setattr(Assignment, "timings", lambda _, bundles, *rest: [at_rates(*rates_of(b)) for b in bundles])
+        monkeypatch.setattr(
+            CompressionSession, "timings", lambda _, bundles, *rest: [at_rates(*rates_of(b)) for b in bundles]
+        )
 
     return script
 

@@ -8,7 +8,7 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.bundle.graph import describe_graph
-from ovdeploy.bundle.publishing import seal
+from ovdeploy.bundle.publishing import write_manifest
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # Says whether an image is red, green or blue.
@@ -47,7 +47,7 @@ def save_ir(model, path="model.xml"):
 def save_bundle(model, folder="model.ov", **manifest):
     Path(folder).mkdir()
     save_ir(model, Path(folder, "model.xml"))
-    return seal(Path(folder), dataclasses.replace(describe_graph(model), **manifest)).path
+    return write_manifest(Path(folder), dataclasses.replace(describe_graph(model), **manifest)).path
 
 
 def plain_colour(index, size=(20, 30)):

@@ -10,7 +10,7 @@ POSIX_NAMES = {
     *(f"signal.{name}" for name in ("alarm", "setitimer", "SIGALRM", "SIGHUP", "SIGKILL", "SIGPIPE", "SIGUSR1")),
 }
 # It reads text only from Linux's /sys.
-LINUX_ONLY = ROOT / "ovdeploy/workflows/diagnosis/machine.py"
+LINUX_ONLY = ROOT / "ovdeploy/diagnosis/machine.py"
 
 
 def uses_the_locale(call):

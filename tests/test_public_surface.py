@@ -11,9 +11,9 @@ import typer
 
 import ovdeploy
 from ovdeploy import pruning, training
-from ovdeploy.training.plan import Plan
-from ovdeploy.workflows.models import ModelOptions
-from ovdeploy.workflows.options import TrainingOptions
+from ovdeploy.config.options import TrainingOptions
+from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.training.config import TrainingConfig
 from ovdeploy_cli.app import app
 from ovdeploy_cli.options import export_option_names
 
@@ -83,7 +83,7 @@ def test_the_parameters_with_their_order_and_defaults():
 
 
 def test_every_training_option_has_a_default():
-    assert TrainingOptions.__annotations__.keys() == Plan.__dataclass_fields__.keys()
+    assert TrainingOptions.__annotations__.keys() == TrainingConfig.__dataclass_fields__.keys()
 
 
 def test_every_export_flag_is_a_keyword_of_the_functions():

@@ -40,7 +40,7 @@ class Page:
         if refused or os.environ.get("RANK", "0") != "0":
             return cls(wanted=False)
         if file is not None:
-            from ovdeploy.workflows.report import check_report
+            from ovdeploy.api.report import check_report
 
             check_report(file, bundle)
         return cls(file, by_default or file is not None)

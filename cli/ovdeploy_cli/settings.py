@@ -18,7 +18,7 @@ def load(context: typer.Context, named: str | None) -> str | None:
     path = Path(named or "ovdeploy.toml")
     if named is None and not path.is_file():
         return named
-    from ovdeploy.workflows.recipes import read_settings
+    from ovdeploy.config.settings_file import read_settings
 
     commands = context.find_root().command.commands  # type: ignore[attr-defined]
     flags = {name: _flags(command) for name, command in commands.items()}
@@ -99,7 +99,7 @@ def _joined(value: Any) -> str:
 
 def _located(key: str, text: str, file: Path) -> str:
     """Paths are relative to the settings file, and may use Windows separators."""
-    from ovdeploy.workflows.recipes import relocated
+    from ovdeploy.config.settings_file import relocated
 
     def beside_file(path: str) -> str:
         if not path.strip():

@@ -12,11 +12,10 @@ from ovdeploy.analysis.graph_layers import layers_by_module, module_names
 from ovdeploy.analysis.tally import Statistics, Tally
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import CONVOLUTIONS, constant_nodes, folded_followers
-from ovdeploy.data.batching import batches, stack
-from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.dataset import Indexed, batches, stack
 from ovdeploy.errors import InputError
+from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.settings import Settings
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.samples import Sample
 
@@ -49,7 +48,7 @@ def measure_activations(bundle: Bundle, data: Indexed, device: str) -> Activatio
     tapped = ov.Model(ports, model.get_sinks(), model.get_parameters(), "activations")
     settings = Settings(device, inference_precision=bundle.manifest.inference_precision)
     engine, count = Engine.of_any_outputs(tapped, bundle.signature, settings), 0
-    with journal.task("Measuring activations", len(data)) as advance:
+    with journal.progress("Measuring activations", len(data)) as advance:
         for group in _whole_batches(data, bundle.signature):
             for tally, values in zip(tallies, engine(stack(group, bundle.signature.fixed_batch)).values(), strict=True):
                 tally.add(values)

@@ -13,10 +13,10 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.analysis.variants import Level, Variant
 from ovdeploy.data.dataset import Indexed, shuffled
-from ovdeploy.evaluation.referee import Referee
+from ovdeploy.evaluation.scoring import PairedScorer
 from ovdeploy.results import Result
+from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.settings import Settings
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.metrics import Gap, Metric, gaps, unexplained
@@ -96,10 +96,10 @@ class _Listener:
 class Scorer:
     def __init__(self, reference: Engine, data: Indexed, metric: Metric, settings: Settings) -> None:
         self._listener, self._settings, self._indices = _Listener(metric), settings, shuffled(len(data))
-        self._referee = Referee(reference, data, replace(metric, record=self._listener.record))
+        self._scorer = PairedScorer(reference, data, replace(metric, record=self._listener.record))
         # Run in random order, so that the outputs kept are of every class; summed in the data's own.
-        self._referee.baseline(self._indices)
-        self.records = self._referee.baseline(range(len(data)))
+        self._scorer.baseline(self._indices)
+        self.records = self._scorer.baseline(range(len(data)))
         self.baseline = metric.value(self.records)
 
     def score(
@@ -123,9 +123,9 @@ class Scorer:
         return found
 
     def _measure(self, variant: Variant, level: Level) -> tuple[float, float, float]:
-        engine = Engine(variant.build(level), self._referee.reference.signature, self._settings)
+        engine = Engine(variant.build(level), self._scorer.reference.signature, self._settings)
         differences = self._listener.next_model()
-        scores = self._referee.compare(engine, self._indices, {}, "Scoring")
+        scores = self._scorer.compare(engine, self._indices, "Scoring")
         return scores.achieved, scores.drop, unexplained(differences)
 
 

@@ -11,12 +11,11 @@ import openvino as ov
 
 from ovdeploy.analysis.graph_layers import GraphLayer
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.calibration.data_checks import checked_calibration
-from ovdeploy.calibration.planning import first_recipe, postprocessing_nodes
+from ovdeploy.calibration.groups import CalibratedGraph
+from ovdeploy.calibration.planning import initial_config, postprocessing_nodes
 from ovdeploy.calibration.quantizer import calibrate
-from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.data.dataset import Indexed, shuffled
-from ovdeploy.data.splits import CALIBRATION_SAMPLES
+from ovdeploy.data.splits import CALIBRATION_SAMPLES, checked_calibration
 from ovdeploy.errors import InputError, choose
 
 Level = float | str
@@ -82,16 +81,16 @@ def int8_variants(
 ) -> list[Variant]:
     """One calibration, the one that `quantize` starts from. Layers that read the same tensor share a quantizer."""
     calibration = checked_calibration(data.subset(shuffled(len(data))[:CALIBRATION_SAMPLES]), manifest)
-    recipe = first_recipe(model, frozenset(postprocessing_nodes(model, manifest)), device, None)
-    calibrated = Calibrated(model, calibrate(model, manifest.signature, calibration, recipe))
-    everything = {site.name for site in calibrated.sites}
+    config = initial_config(model, frozenset(postprocessing_nodes(model, manifest)), device, None)
+    calibrated = CalibratedGraph(model, calibrate(model, manifest.signature, calibration, config))
+    everything = {group.name for group in calibrated.groups}
     grouped: dict[frozenset[str], list[GraphLayer]] = {}
     for layer in layers:
         nodes = {node.get_friendly_name() for node in layer.nodes}
-        if sites := frozenset(site.name for site in calibrated.sites if nodes & set(site.layers)):
-            grouped.setdefault(sites, []).append(layer)
+        if groups := frozenset(group.name for group in calibrated.groups if nodes & set(group.layers)):
+            grouped.setdefault(groups, []).append(layer)
 
-    def variant(sites: frozenset[str]) -> Variant:
-        return Variant(tuple(grouped[sites]), lambda _: calibrated.build(everything - sites))
+    def variant(groups: frozenset[str]) -> Variant:
+        return Variant(tuple(grouped[groups]), lambda _: calibrated.build(everything - groups))
 
     return list(map(variant, grouped))

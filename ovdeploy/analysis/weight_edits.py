@@ -10,9 +10,9 @@ import torch
 from openvino import opset13
 
 from ovdeploy.analysis.graph_layers import GraphLayer, Weight, computed_constant
-from ovdeploy.pruning.magnitude import magnitude_mask
 from ovdeploy.signature import Array
 from ovdeploy.training.fixed_point_formats import Format
+from ovdeploy.training.magnitude import magnitude_mask
 
 
 def with_edited_weights(model: ov.Model, layer: GraphLayer, by: str, level: float) -> ov.Model:

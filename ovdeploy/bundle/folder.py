@@ -9,6 +9,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import openvino as ov
@@ -67,6 +68,12 @@ class Bundle:
     @property
     def signature(self) -> Signature:
         return self.manifest.signature
+
+    @property
+    def backend(self) -> str:
+        """The runtime that it is made for: ONNX Runtime where it is QDQ ONNX and nothing else."""
+        is_onnx_only = self.is_folder and self.model_files()[0].name == ONNX_FILE
+        return "onnxruntime" if is_onnx_only and self.manifest.precision == "int8" else "openvino"
 
     @property
     def size_bytes(self) -> int:
@@ -179,3 +186,10 @@ def is_bundle(path: StrPath) -> bool:
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_graph(model: Any) -> bool:
+    """Whether OpenVINO can open `model` as it is."""
+    if not isinstance(model, str | os.PathLike):
+        return False
+    return is_bundle(model) or Path(model).suffix.lower() in (".xml", ".onnx", ".ov")

@@ -1,4 +1,7 @@
-"""Outputs appear whole or not at all, and replace only what ovdeploy wrote."""
+"""Outputs appear whole or not at all, and replace only what ovdeploy wrote.
+
+They are made in hidden work folders. Each goes when its run ends; after a kill, the next run in that place removes it.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,16 @@ import contextlib
 import ctypes
 import dataclasses
 import errno
+import itertools
 import json
 import os
+import platform
 import re
+import shutil
+import stat
 import sys
+import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,10 +28,14 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath, file_hash
 from ovdeploy.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
-from ovdeploy.bundle.work_folders import PREVIOUS, clear_abandoned, work_folder
 from ovdeploy.errors import InputError, first_few
 
 _DESKTOP_LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})
+# What is in here is put back in the target's place, if that is empty when the work folder goes.
+PREVIOUS = "previous"
+_NAME = re.compile(r"\.(.+)\.ovdeploy-[a-z0-9_]{8}", re.DOTALL)
+_LOCK, _STARTED = "lock", "started"
+_SECONDS_TO_START = 60
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
@@ -79,7 +92,7 @@ def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False) -> Path:
     return folder / XML_FILE
 
 
-def seal(folder: Path, manifest: Manifest) -> Bundle:
+def write_manifest(folder: Path, manifest: Manifest) -> Bundle:
     """Write the manifest, with the hash of every other file in the folder."""
     hashes = {path.name: file_hash(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST_FILE}
     text = dataclasses.replace(manifest, hashes=hashes).to_text()
@@ -87,11 +100,11 @@ def seal(folder: Path, manifest: Manifest) -> Bundle:
     return Bundle(folder)
 
 
-def seal_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
+def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
     """The graph in `folder` as a bundle, with the tokenizer of `like` and these changes to its manifest."""
     for name, content in like.modality_files().items():
         (folder / name).write_bytes(content)
-    return seal(folder, dataclasses.replace(like.manifest, **changes))
+    return write_manifest(folder, dataclasses.replace(like.manifest, **changes))
 
 
 @contextlib.contextmanager
@@ -180,3 +193,96 @@ def _exchange(first: Path, second: Path) -> bool:
     if hasattr(libc, "renameat2"):
         return bool(libc.renameat2(current_folder, bytes(first), current_folder, bytes(second), swap) == 0)
     return hasattr(libc, "renamex_np") and libc.renamex_np(bytes(first), bytes(second), swap) == 0
+
+
+@contextlib.contextmanager
+def work_folder(target: Path) -> Iterator[Path]:
+    """A folder beside `target`, and so on its file system. Parents made for it stay only if they come to be used."""
+    from filelock import FileLock
+
+    with contextlib.ExitStack() as scope:
+        for parent in reversed(list(itertools.takewhile(lambda folder: not folder.exists(), target.parents))):
+            scope.callback(_remove_if_empty, parent)
+        root = _new_root(target)
+        scope.callback(_discard, root, target)
+        with FileLock(root / _LOCK):
+            (root / _STARTED).write_bytes(_host())
+            yield root
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """An empty folder for what is not kept: in `parent`, or in the system's temporary folder."""
+    target = Path(parent or tempfile.gettempdir()).absolute() / "scratch"
+    clear_abandoned(target.parent)
+    with contextlib.ExitStack() as scope:
+        try:
+            root = scope.enter_context(work_folder(target))
+            (root / "files").mkdir()
+        except OSError as error:
+            error.filename = str(target.parent)
+            raise
+        yield root / "files"
+
+
+def is_work_folder(path: Path) -> bool:
+    return bool(_NAME.fullmatch(path.name))
+
+
+def clear_abandoned(parent: Path, name: str | None = None) -> None:
+    """Remove the work folders that killed runs left in `parent`. A live run holds its folder's lock.
+
+    Not every shared file system shows one machine's locks to another, so other machines' folders are removed only
+    where they are for the output called `name`.
+    """
+    from filelock import FileLock
+
+    try:
+        found = [match for entry in os.listdir(parent) if (match := _NAME.fullmatch(entry))]  # noqa: PTH208
+    except OSError:
+        return
+    for match in found:
+        root = parent / match[0]
+        with contextlib.suppress(OSError):
+            if _is_ours_to_clear(root, from_any_host=match[1] == name):
+                with FileLock(root / _LOCK, timeout=0):
+                    pass
+                _discard(root, parent / match[1])
+
+
+def _is_ours_to_clear(root: Path, *, from_any_host: bool) -> bool:
+    facts = root.lstat()
+    if not stat.S_ISDIR(facts.st_mode) or (hasattr(os, "geteuid") and facts.st_uid != os.geteuid()):
+        return False
+    if (root / _STARTED).exists() and (host := (root / _STARTED).read_bytes()):
+        return from_any_host or host == _host()
+    # Its run is about to take the lock, or was killed while making or removing it.
+    return time.time() - facts.st_mtime > _SECONDS_TO_START
+
+
+def _host() -> bytes:
+    return os.fsencode(platform.node()) + b"\n"
+
+
+def _new_root(target: Path) -> Path:
+    def make() -> Path:
+        if not target.parent.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(prefix=f".{target.name}.ovdeploy-", dir=target.parent))
+
+    try:
+        return make()
+    except FileNotFoundError:
+        # Another run has just removed the empty parent that it had made.
+        return make()
+
+
+def _discard(root: Path, target: Path) -> None:
+    if (root / PREVIOUS).exists() and not target.exists():
+        (root / PREVIOUS).rename(target)
+    shutil.rmtree(root, ignore_errors=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

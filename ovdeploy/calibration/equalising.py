@@ -5,29 +5,35 @@ The float model computes the same function.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import bias_input, constant_values, consumers, stored_constant
+from ovdeploy import journal
+from ovdeploy.bundle.graph import bias_input, constant_values, consumers, stored_constant, weighted_layers
+from ovdeploy.calibration.groups import CalibratedGraph
 from ovdeploy.calibration.noise import ChannelNoise
-from ovdeploy.calibration.quantizer import Recipe
-from ovdeploy.calibration.sites import Calibrated
-from ovdeploy.signature import Array
+from ovdeploy.calibration.quantizer import QuantizationConfig
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.signature import Array, Signature, Tensors
 
 _NOISY = 0.02
 _OUTSIZED = 6
 _GROSS = 8
 _SUFFIX = "/equalise"
+# At this ratio of the highest peak to the median one, a typical channel keeps three bits of eight.
+_OUTLIER_RATIO = 32
 
 
 @dataclass(frozen=True)
-class Uneven:
+class ChannelOutliers:
     """An activation that may need evening out: the layers that read it, and each channel's largest size."""
 
     layers: tuple[str, ...]
@@ -36,26 +42,26 @@ class Uneven:
     is_harmed: bool = True
 
 
-def noisy_sites(calibrated: Calibrated, noise: Mapping[str, ChannelNoise]) -> list[Uneven]:
-    measured = ((site, noise[site.name]) for site in calibrated.sites if site.name in noise)
-    return [Uneven(site.layers, channels.peak, channels.score >= _NOISY) for site, channels in measured]
+def noisy_groups(calibrated: CalibratedGraph, noise: Mapping[str, ChannelNoise]) -> list[ChannelOutliers]:
+    measured = ((group, noise[group.name]) for group in calibrated.groups if group.name in noise)
+    return [ChannelOutliers(group.layers, channels.peak, channels.score >= _NOISY) for group, channels in measured]
 
 
-def scalable_kinds(recipe: Recipe) -> set[str]:
+def scalable_kinds(config: QuantizationConfig) -> set[str]:
     # In a transformer, SmoothQuant does this for the linear layers.
-    return {"Convolution", "GroupConvolution"} | (set() if recipe.transformer else {"MatMul"})
+    return {"Convolution", "GroupConvolution"} | (set() if config.transformer else {"MatMul"})
 
 
-def equalise(source: ov.Model, sites: Iterable[Uneven], kinds: set[str]) -> tuple[ov.Model, set[str]]:
+def equalise(source: ov.Model, groups: Iterable[ChannelOutliers], kinds: set[str]) -> tuple[ov.Model, set[str]]:
     """A copy of the float model with its uneven sites evened out, and the layers that read them."""
     model, changed = source.clone(), set[str]()
     nodes = {node.get_friendly_name(): node for node in model.get_ops()}
-    for site in sites:
-        layers = [nodes[name] for name in site.layers if nodes[name].get_type_name() in kinds]
-        layers = [layer for layer in layers if input_channels(layer) == len(site.peaks)]
-        scales = _scales(site.peaks, layers) if layers else None
+    for group in groups:
+        layers = [nodes[name] for name in group.layers if nodes[name].get_type_name() in kinds]
+        layers = [layer for layer in layers if input_channels(layer) == len(group.peaks)]
+        scales = _scales(group.peaks, layers) if layers else None
         # With a large imbalance the harm may be in the weights instead, whose small ones round to zero.
-        if scales is None or (not site.is_harmed and scales.max() < _GROSS):
+        if scales is None or (not group.is_harmed and scales.max() < _GROSS):
             continue
         readers: dict[ov.Output, list[ov.Node]] = defaultdict(list)
         for layer in layers:
@@ -163,3 +169,44 @@ def balancing_scales(peaks: Array, reach: Array) -> Array | None:
     # Only outsized channels move, and no further than the others' level: a quiet one may be loud on other data.
     scales: Array = np.minimum(balance / np.median(balance[live]), peaks / np.median(peaks[live])).clip(min=1)
     return scales.astype(np.float32) if scales.max() >= 2 else None
+
+
+def equalised(
+    source: ov.Model, config: QuantizationConfig, outliers: Iterable[ChannelOutliers]
+) -> tuple[ov.Model, QuantizationConfig] | None:
+    """The equalised model and the config to calibrate it with; None where nothing needs it."""
+    model, changed = equalise(source, outliers, scalable_kinds(config))
+    return (model, dataclasses.replace(config, ignored=config.ignored | added_nodes(model))) if changed else None
+
+
+def find_channel_outliers(
+    model: ov.Model, signature: Signature, feeds: Sequence[Tensors], config: QuantizationConfig
+) -> list[ChannelOutliers]:
+    """A few float passes, which cost far less than calibrating a model that is bound to miss."""
+    model, kinds = model.clone(), scalable_kinds(config)
+    readers: dict[ov.Output, list[ov.Node]] = defaultdict(list)
+    for layer in weighted_layers(model):
+        if layer.get_type_name() in kinds and layer.get_friendly_name() not in config.ignored and input_channels(layer):
+            readers[layer.input_value(0)].append(layer)
+    if not readers:
+        return []
+    engine = Engine.of_any_outputs(ov.Model(list(readers), model.get_parameters(), "peaks"), signature, Settings())
+    runs = [
+        [_peaks(values, layers[0]) for values, layers in zip(engine.in_order(feed), readers.values(), strict=True)]
+        for feed in journal.track(feeds, "Looking for outsized channels")
+    ]
+    found = (
+        ChannelOutliers(tuple(layer.get_friendly_name() for layer in layers), np.max(peaks, 0))
+        for layers, peaks in zip(readers.values(), zip(*runs, strict=True), strict=True)
+    )
+    return [group for group in found if _has_outliers(group.peaks)]
+
+
+def _peaks(values: Array, reader: ov.Node) -> Array:
+    axis = values.ndim - 1 if reader.get_type_name() == "MatMul" else 1
+    return np.asarray(np.abs(values).max(tuple(other for other in range(values.ndim) if other != axis), initial=0))
+
+
+def _has_outliers(peaks: Array) -> bool:
+    live = peaks[peaks > 0]
+    return bool(live.size and np.isfinite(peaks).all() and live.max() >= _OUTLIER_RATIO * np.median(live))

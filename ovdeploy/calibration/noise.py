@@ -14,9 +14,9 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.graph import CONVOLUTIONS, constant_values, consumers
-from ovdeploy.calibration.sites import Calibrated
+from ovdeploy.calibration.groups import CalibratedGraph
+from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.settings import Settings
 from ovdeploy.signature import Array, Signature, Tensors
 
 _SPIKE = 10
@@ -71,12 +71,14 @@ def mean_share(noise: Array, signal: Array) -> float:
     return float(np.minimum(noise[live] / signal[live], 1).mean()) if live.any() else 0.0
 
 
-def measure_noise(calibrated: Calibrated, signature: Signature, feeds: Sequence[Tensors]) -> dict[str, ChannelNoise]:
-    names = [site.name for site in calibrated.sites if not site.is_table]
+def measure_noise(
+    calibrated: CalibratedGraph, signature: Signature, feeds: Sequence[Tensors]
+) -> dict[str, ChannelNoise]:
+    names = [group.name for group in calibrated.groups if not group.is_table]
     if not names:
         return {}
     # Each quantizer is tried on the float model's own values. NumPy does that sooner than a graph compiles.
-    model = calibrated.editable([site.name for site in calibrated.sites])
+    model = calibrated.editable([group.name for group in calibrated.groups])
     nodes = {node.get_friendly_name(): node for node in model.get_ops()}
     by_name = {node.get_friendly_name(): node for node in calibrated.quantized.get_ops()}
     quantizers = [by_name[name] for name in names]
@@ -87,7 +89,7 @@ def measure_noise(calibrated: Calibrated, signature: Signature, feeds: Sequence[
         [measure(values) for measure, values in zip(measures, engine(feed).values(), strict=True)]
         for feed in journal.track(feeds, "Measuring each quantizer's noise")
     ]
-    stacked = (np.nan_to_num(np.array(site_runs, np.float64)) for site_runs in zip(*runs, strict=True))
+    stacked = (np.nan_to_num(np.array(group_runs, np.float64)) for group_runs in zip(*runs, strict=True))
     return {
         name: ChannelNoise(rows[:, 0].max(0), *rows[:, 1:].sum(0)) for name, rows in zip(names, stacked, strict=True)
     }

@@ -14,7 +14,7 @@ from ovdeploy.signature import Signature, Tensors, TensorSpec
 Ranges = Mapping[str, tuple[float, float]]
 
 
-class Watcher:
+class RangeObserver:
     def __init__(self, model: onnx.ModelProto, signature: Signature, tensors: Iterable[str]) -> None:
         names, exposed = sorted(tensors), onnx.ModelProto()
         exposed.CopyFrom(model)

@@ -1,51 +1,53 @@
-"""The search for a QDQ graph within a budget. Trials, reverting and verdicts are those of the search for an IR."""
+"""The search's back end for QDQ ONNX, under ONNX Runtime."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 
-from ovdeploy.calibration.onnx_layers import kernel_times
+import onnxruntime
+
+from ovdeploy import journal
+from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
+from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
+from ovdeploy.calibration.planning import target_rules
 from ovdeploy.calibration.qdq import QdqGraph
-from ovdeploy.calibration.quantizer import Recipe
-from ovdeploy.calibration.reverting import Reverter
+from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.calibration.search import WORTH_KEEPING, Search
-from ovdeploy.calibration.trials import Candidate
+from ovdeploy.runtime.kernels import KernelTime
+from ovdeploy.runtime.onnx_layers import kernel_times
 from ovdeploy.runtime.onnx_session import OnnxSession
-from ovdeploy.runtime.profiling import seconds_by_layer
 
 
 class OnnxSearch(Search):
-    def _first(self, model: QdqGraph, recipe: Recipe) -> tuple[Candidate, Recipe]:
-        return Candidate("plain INT8", model), recipe
+    def first(self) -> QuantizedGraph:
+        return QuantizedGraph("plain INT8", QdqGraph(self.evaluator.source, self.evaluator.calibration, self.config))
 
-    def _picks(self, first: Candidate, recipe: Recipe) -> Iterator[Candidate]:
-        trials, graph = self._trials, first.calibrated
+    def improve(self, first: QuantizedGraph) -> Iterator[QuantizedGraph]:
+        graph = first.calibrated
         assert isinstance(graph, QdqGraph)
-        if not graph.sites:
+        if not graph.groups:
             return
         wide = graph.unclipped()
-        repaired = Candidate("INT8, unclipped ranges", wide)
-        trial = trials.run(repaired)
+        repaired = QuantizedGraph("INT8, unclipped ranges", wide)
+        trial = self.run(repaired)
         if trial.accepted:
             yield repaired
-        if trial.divergence < WORTH_KEEPING * trials.history[0].divergence:
+        if trial.divergence < WORTH_KEEPING * self.trials[0].divergence:
             first, graph = repaired, wide
-        trials.check_limits()
-        yield from _OnnxReverter(first, graph.noise(trials.probe_feeds), trials).picks()
+        self.check_limits()
+        yield from MixedPrecisionSearch(first, graph.noise(self.evaluator.feeds), self).graphs()
 
+    def compile(self, graph: bytes) -> OnnxSession:
+        return OnnxSession(graph, self.evaluator.signature)
 
-class _OnnxReverter(Reverter):
-    @functools.cached_property
-    def _costs(self) -> dict[str, float]:
-        """The seconds that each layer adds to a call under ONNX Runtime when it goes back to float."""
-        graph, trials = self._calibrated, self._trials
-        assert isinstance(graph, QdqGraph)
-        layers, feed = graph.int8_layers(()), trials.probe_feeds[0]
-        slow, fast = (
-            seconds_by_layer(kernel_times(OnnxSession(graph.build(out), trials.signature), graph.wiring, feed), layers)
-            for out in (layers, ())
-        )
-        # Even a layer that is no slower in float costs a conversion.
-        floor = max(0.1 * sum(slow.values()) / len(layers), 1e-9)
-        return {layer: floor + max(slow[layer] - fast[layer], 0) for layer in layers}
+    def layer_times(self, calibrated: CalibratedGraph, *, in_float: bool) -> list[KernelTime]:
+        assert isinstance(calibrated, QdqGraph)
+        session = self.compile(calibrated.build(calibrated.int8_layers(()) if in_float else ()))
+        return kernel_times(session, calibrated.wiring, self.evaluator.feeds[0])
+
+    def _initial_config(self, ignored: frozenset[str], target: str | None) -> QuantizationConfig:
+        onnxruntime()
+        # Saturation comes from the processor's instructions, so OpenVINO's test of it holds for ONNX Runtime too.
+        half_range, _ = target_rules(target, "CPU")
+        journal.note("Calibrating for ONNX Runtime" + ", with 7-bit weights, as INT8 sums can saturate" * half_range)
+        return QuantizationConfig(half_range=half_range, ignored=ignored)

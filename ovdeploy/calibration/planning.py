@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import openvino as ov
 
@@ -11,9 +13,9 @@ from ovdeploy import journal
 from ovdeploy.bundle.graph import RECURRENT, constant_nodes, consumers, folded_followers, module_of, weighted_layers
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.calibration.pointwise import convolutions_are_faster, token_wise_layers
-from ovdeploy.calibration.quantizer import Recipe
+from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError, choose, nearest
-from ovdeploy.runtime.saturation import saturates
+from ovdeploy.runtime.devices import saturates
 from ovdeploy.tasks.base import Task
 
 # The names by which torch and ONNX users know OpenVINO's operators.
@@ -32,6 +34,7 @@ _TARGETS = {
     "gpu": (False, "GPU"),
     "npu": (False, "NPU"),
 }
+ATTENTION = "ScaledDotProductAttention"
 _SKEWED_ACTIVATIONS = frozenset({"Swish", "HSwish", "Gelu", "Erf", "Mish", "Elu", "Selu", "PRelu"})
 
 
@@ -50,27 +53,36 @@ def wants_convolutions(model: ov.Model, device: str, target: str | None) -> bool
     return (_target(target)[0] or not target) and bool(token_wise_layers(model)) and convolutions_are_faster(device)
 
 
-def first_recipe(model: ov.Model, ignored: frozenset[str], device: str, target: str | None) -> Recipe:
-    target_saturates, (half_range, rules) = _target(target)[0], target_rules(target, device)
-    transformer = has_attention(model)
-    recipe = Recipe(
-        transformer=transformer,
-        asymmetric=transformer or any(node.get_type_name() in _SKEWED_ACTIVATIONS for node in model.get_ops()),
-        half_range=half_range,
+def config_for(operators: set[str], device: str, target: str | None) -> QuantizationConfig:
+    """For a graph or a torch model with these kinds of operator, under OpenVINO's names."""
+    (half_range, rules), transformer = target_rules(target, device), ATTENTION in operators
+    return QuantizationConfig(
+        transformer, transformer or bool(operators & _SKEWED_ACTIVATIONS), half_range, target=rules
+    )
+
+
+def decodes_boxes(operators: set[str]) -> bool:
+    has_nms = any(kind.startswith("NonMaxSuppression") for kind in operators)
+    return has_nms or (bool(operators & {"Sigmoid", "Exp"}) and {"Multiply", "Concat"} <= operators)
+
+
+def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target: str | None) -> QuantizationConfig:
+    operators = {node.get_type_name() for node in model.get_ops()} | ({ATTENTION} if has_attention(model) else set())
+    config = dataclasses.replace(
+        config_for(operators, device, target),
         pointwise=wants_convolutions(model, device, target),
         batch_leads=all(map(_keeps_batch_first, model.get_ops())),
-        target=rules,
         ignored=ignored,
     )
+    where = target if _target(target)[0] else f"this {device}"
     choices = [
-        *["transformer mode, for its attention"] * recipe.transformer,
-        f"{'asymmetric' if recipe.asymmetric else 'symmetric'} activations",
-        *[f"7-bit weights, as INT8 sums saturate on {target if target_saturates else f'this {device}'}"]
-        * recipe.half_range,
-        *["linear layers as 1×1 convolutions, for speed"] * recipe.pointwise,
+        *["transformer mode, for its attention"] * config.transformer,
+        f"{'asymmetric' if config.asymmetric else 'symmetric'} activations",
+        *[f"7-bit weights, as INT8 sums saturate on {where}"] * config.half_range,
+        *["linear layers as 1×1 convolutions, for speed"] * config.pointwise,
     ]
     journal.note(f"Calibrating with {'; '.join(choices)}")
-    return recipe
+    return config
 
 
 def _keeps_batch_first(node: ov.Node) -> bool:
@@ -97,9 +109,7 @@ def postprocessing_nodes(model: ov.Model, manifest: Manifest) -> set[str]:
     tail = [
         n for n in nodes if n.get_name() not in constant and (feeds_nms[n.get_name()] or not feeds_layer[n.get_name()])
     ]
-    kinds = {node.get_type_name() for node in tail}
-    decodes_boxes = bool(kinds & {"Sigmoid", "Exp"}) and {"Multiply", "Concat"} <= kinds
-    if not Task.of(manifest).lists_objects and not any(feeds_nms.values()) and not decodes_boxes:
+    if not Task.of(manifest).lists_objects and not decodes_boxes({node.get_type_name() for node in tail}):
         return set()
     return {node.get_friendly_name() for node in tail if node.get_type_name() not in ("Parameter", "Result")}
 
@@ -108,12 +118,12 @@ def has_attention(model: ov.Model) -> bool:
     """A softmax whose result is soon multiplied with another activation."""
     constant = constant_nodes(model)
     for node in model.get_ops():
-        if node.get_type_name() == "ScaledDotProductAttention":
+        if node.get_type_name() == ATTENTION:
             return True
-        following = [node] if node.get_type_name() == "Softmax" else []
+        with_config = [node] if node.get_type_name() == "Softmax" else []
         for _ in range(4):
-            following = [after for before in following for after in consumers(before)]
-            for product in (after for after in following if after.get_type_name() == "MatMul"):
+            with_config = [after for before in with_config for after in consumers(before)]
+            for product in (after for after in with_config if after.get_type_name() == "MatMul"):
                 if not any(source.get_node().get_name() in constant for source in product.input_values()):
                     return True
     return False
@@ -146,3 +156,21 @@ def _is_named(node_name: str, manifest: Manifest, pattern: str) -> bool:
         any(fnmatch.fnmatchcase(module or node_name, glob) for glob in (pattern, f"{pattern}.*"))
         or node_name == pattern
     )
+
+
+@dataclass(frozen=True)
+class QuantizationScope:
+    """Where quantizers go."""
+
+    ignore: str | Sequence[str] = ()
+    quantize_postprocessing: bool = False
+    target_device: str | None = None
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.ignore] if isinstance(self.ignore, str) else list(self.ignore)
+
+    def float_nodes(self, graph: ov.Model, manifest: Manifest, *, calibrates: bool = True) -> frozenset[str]:
+        spares_tail = calibrates and not self.quantize_postprocessing
+        tail = postprocessing_nodes(graph, manifest) if spares_tail else set()
+        return frozenset(ignored_nodes(graph, manifest, self.patterns) | tail)

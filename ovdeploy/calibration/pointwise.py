@@ -13,8 +13,7 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.bundle.graph import AS_CONVOLUTION, bias_input, constant_values, stored_constant, weighted_layers
-from ovdeploy.runtime.devices import core
-from ovdeploy.runtime.saturation import quantized, saturates
+from ovdeploy.runtime.devices import core, quantized, saturates
 from ovdeploy.runtime.timing import one_at_a_time, time_for_a_choice, time_in_turns
 
 _CLEARLY = 1.25

@@ -1,4 +1,8 @@
-"""A float ONNX graph with its ranges, from which QDQ graphs are built with any of the layers left in float."""
+"""A float ONNX graph with its ranges, from which QDQ graphs are built with any of the layers left in float.
+
+ONNX Runtime's QDQQuantizer writes the graph. Its `quantize_static`, like NNCF's ONNX back end, would calibrate again
+for each choice of layers, so the ranges are measured here, once.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,13 @@ import onnx
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import module_of
-from ovdeploy.bundle.work_folders import scratch_folder
-from ovdeploy.calibration.onnx_layers import ACTIVATIONS, Wiring, module_behind, names_in_openvino
-from ovdeploy.calibration.onnx_ranges import Watcher
-from ovdeploy.calibration.quantizer import Recipe
-from ovdeploy.calibration.sites import Calibrated, Site
-from ovdeploy.data.batching import stack
-from ovdeploy.data.dataset import Indexed
+from ovdeploy.bundle.publishing import scratch_folder
+from ovdeploy.calibration.groups import CalibratedGraph, QuantizerGroup
+from ovdeploy.calibration.onnx_ranges import RangeObserver
+from ovdeploy.calibration.quantizer import QuantizationConfig
+from ovdeploy.data.dataset import Indexed, stack
 from ovdeploy.errors import InputError, gist
+from ovdeploy.runtime.onnx_layers import ACTIVATIONS, Wiring, module_behind, names_in_openvino
 from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
 from ovdeploy.signature import Tensors
 
@@ -31,26 +34,28 @@ _PER_CHANNEL_OPSET = 13
 _MAX_BYTES = 2**31 - 2**24
 
 
-class QdqGraph(Calibrated):
+class QdqGraph(CalibratedGraph):
     """Each layer is a site, since ONNX Runtime's INT8 convolution needs both its input and its output quantized."""
 
-    def __init__(self, bundle: Bundle, data: Indexed, recipe: Recipe) -> None:
+    def __init__(self, bundle: Bundle, data: Indexed, config: QuantizationConfig) -> None:
         original = _load(bundle)
-        ignored = {n.name: n.name for n in original.graph.node if recipe.ignored.intersection(names_in_openvino(n))}
+        ignored = {n.name: n.name for n in original.graph.node if config.ignored.intersection(names_in_openvino(n))}
         self.modules = {
             n.name: name for n in original.graph.node if (name := module_behind(n, bundle.manifest.modules))
         }
-        self.source, self._half_range = _folded(original), recipe.half_range
+        self.source, self._half_range = _folded(original), config.half_range
         graph, self.wiring = self.source.graph, Wiring(self.source.graph)
         self._ignored = {node.name for node in graph.node if module_of(node.name, ignored)}
         floats = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
         able = (node for node in self.wiring.layers if node.op_type in _LAYERS and node.input[1] in floats)
         self._layers = [node for node in able if node.name not in self._ignored]
-        self.sites = [Site(node.name, (node.name,)) for node in self._layers]
+        self.groups = [QuantizerGroup(node.name, (node.name,)) for node in self._layers]
         tensors = {name for node in self._in_int8((), any_subset=True) for name in (*node.input, *node.output)}
-        self._watcher = Watcher(self.source, bundle.signature, tensors - self.wiring.constants) if tensors else None
+        self._observer = (
+            RangeObserver(self.source, bundle.signature, tensors - self.wiring.constants) if tensors else None
+        )
         feeds = (stack([sample], bundle.signature.fixed_batch) for sample in data)
-        self._ranges, self._extremes = self._watcher.ranges(feeds, len(data)) if self._watcher else ({}, {})
+        self._ranges, self._extremes = self._observer.ranges(feeds, len(data)) if self._observer else ({}, {})
 
     def unclipped(self) -> QdqGraph:
         """With ranges from the least and greatest values seen."""
@@ -67,7 +72,7 @@ class QdqGraph(Calibrated):
             for node in self._layers
         }
         axes = {name: axis for tensors in own.values() for name, axis in tensors.items()}
-        shares = self._watcher.noise(feeds, self._ranges, axes) if self._watcher else {}
+        shares = self._observer.noise(feeds, self._ranges, axes) if self._observer else {}
         return {layer: max(shares.get(name, 0.0) for name in tensors) for layer, tensors in own.items()}
 
     def build(self, reverted: Collection[str] = ()) -> bytes:

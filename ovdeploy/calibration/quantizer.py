@@ -1,26 +1,29 @@
-"""The calls to NNCF: one calibration, or one compression of the weights."""
+"""The calls to NNCF: one calibration, or one compression of the weights, and what its result needs afterwards."""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import openvino as ov
+from openvino import opset13
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import graph_precision
-from ovdeploy.calibration.nncf_loading import using_nncf
-from ovdeploy.calibration.recurrent import fit_lstms_to_their_kernel
-from ovdeploy.data.batching import batch_size, stack
-from ovdeploy.data.dataset import Indexed
-from ovdeploy.errors import InputError, OvdeployError, gist
-from ovdeploy.signature import Signature, Tensors
+from ovdeploy.bundle.graph import RECURRENT_WEIGHTS, constant_values, graph_precision
+from ovdeploy.data.dataset import Indexed, batch_size, stack
+from ovdeploy.errors import InputError, OvdeployError, choose, gist
+from ovdeploy.runtime.devices import capabilities
+from ovdeploy.signature import Array, Signature, Tensors
+
+_LIMITS = range(1, 5)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class QuantizationConfig:
     """The choices behind one calibration."""
 
     transformer: bool = False
@@ -47,10 +50,10 @@ class Recipe:
 class _Feeds:
     """The calibration batches, all of one size. NNCF reads them several times."""
 
-    def __init__(self, data: Indexed, signature: Signature, recipe: Recipe) -> None:
+    def __init__(self, data: Indexed, signature: Signature, config: QuantizationConfig) -> None:
         self._data, self.size = data, signature.fixed_batch or 1
         has_one_shape = all(None not in spec.shape[1:] for spec in signature.inputs)
-        if has_one_shape and recipe.by_sample:
+        if has_one_shape and config.by_sample:
             self.size = batch_size(data[0], signature)
 
     def __len__(self) -> int:
@@ -61,33 +64,33 @@ class _Feeds:
             yield stack([self._data[row % len(self._data)] for row in range(start, start + self.size)])
 
 
-def calibrate(model: ov.Model, signature: Signature, data: Indexed, recipe: Recipe) -> ov.Model:
+def calibrate(model: ov.Model, signature: Signature, data: Indexed, config: QuantizationConfig) -> ov.Model:
     """A quantized copy whose weights are still floats, so that any layer can go back to float."""
-    feeds = _Feeds(data, signature, recipe)
+    feeds = _Feeds(data, signature, config)
     with calling_nncf(f"Calibrating on {len(data)} samples") as nncf:
         from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEstimatorParametersSet
 
-        is_default = recipe.ranges == Recipe.ranges
-        ranges = RangeEstimatorParameters() if is_default else getattr(RangeEstimatorParametersSet, recipe.ranges)
+        is_default = config.ranges == QuantizationConfig.ranges
+        ranges = RangeEstimatorParameters() if is_default else getattr(RangeEstimatorParametersSet, config.ranges)
         quantized = nncf.quantize(
             model.clone(),
             nncf.Dataset(feeds),
             subset_size=len(feeds),
-            preset=nncf.QuantizationPreset.MIXED if recipe.asymmetric else nncf.QuantizationPreset.PERFORMANCE,
-            target_device=nncf.TargetDevice[recipe.target],
-            model_type=nncf.ModelType.TRANSFORMER if recipe.transformer else None,
-            fast_bias_correction=not recipe.full_bias_correction,
-            ignored_scope=nncf.IgnoredScope(names=sorted(recipe.ignored), validate=False),
+            preset=nncf.QuantizationPreset.MIXED if config.asymmetric else nncf.QuantizationPreset.PERFORMANCE,
+            target_device=nncf.TargetDevice[config.target],
+            model_type=nncf.ModelType.TRANSFORMER if config.transformer else None,
+            fast_bias_correction=not config.full_bias_correction,
+            ignored_scope=nncf.IgnoredScope(names=sorted(config.ignored), validate=False),
             advanced_parameters=nncf.AdvancedQuantizationParameters(
-                overflow_fix=nncf.OverflowFix.ENABLE if recipe.half_range else nncf.OverflowFix.DISABLE,
+                overflow_fix=nncf.OverflowFix.ENABLE if config.half_range else nncf.OverflowFix.DISABLE,
                 # Ranges are means over samples, so a batch must not count as one sample.
-                batchwise_statistics=feeds.size > 1 and recipe.by_sample,
+                batchwise_statistics=feeds.size > 1 and config.by_sample,
                 activations_range_estimator_params=ranges,
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=recipe.smoothing),
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=config.smoothing),
                 backend_params={"compress_weights": False},
             ),
         )
-    fit_lstms_to_their_kernel(quantized, half_range=recipe.half_range)
+    fit_lstms_to_their_kernel(quantized, half_range=config.half_range)
     return quantized
 
 
@@ -115,7 +118,7 @@ def compress_weights(model: ov.Model, precision: str, ignored: frozenset[str]) -
 
 @contextlib.contextmanager
 def calling_nncf(title: str) -> Iterator[Any]:
-    with journal.task(title), using_nncf() as nncf:
+    with journal.progress(title), using_nncf() as nncf:
         try:
             yield nncf
         except (OvdeployError, OSError):
@@ -125,3 +128,126 @@ def calling_nncf(title: str) -> Iterator[Any]:
             raise InputError(
                 f"NNCF cannot quantize this model: {gist(error)}. Leave the layer at fault out with --ignore."
             ) from error
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What `quantize` is to make."""
+
+    type: str
+    weights_only: bool = False
+
+    @classmethod
+    def of(cls, name: str, *, weights_only: bool) -> Precision:
+        kind = choose("precision", name, ("int8", "int4", "fp16", "bf16"))
+        if weights_only and not kind.startswith("int"):
+            raise InputError("--weights-only makes INT8 or INT4. For FP16 weights, export with --weights-dtype fp16.")
+        if kind == "int4" and not weights_only:
+            raise InputError("INT4 is for weights alone; add --weights-only.")
+        return cls(kind, weights_only)
+
+    @property
+    def name(self) -> str:
+        return f"{self.type}-weights" if self.weights_only else self.type
+
+    @property
+    def calibrates(self) -> bool:
+        return self.name == "int8"
+
+    @property
+    def arithmetic(self) -> str:
+        """OpenVINO's name for what the float layers compute in."""
+        return {"fp16": "f16", "bf16": "bf16"}.get(self.type, "f32")
+
+    def require_support(self, device: str) -> None:
+        """A device that lacks a precision ignores the request, and runs in f32."""
+        if self.arithmetic != "f32" and self.type.upper() not in capabilities(device):
+            raise InputError(
+                f"This {device} has no {self.type.upper()} arithmetic: the model would run in FP32, so nothing could "
+                "be judged. Use --precision int8 or another --device; for a smaller file, export with "
+                "--weights-dtype fp16."
+            )
+
+
+INT8 = Precision("int8")
+
+
+_hidden: tuple[str, ...] = ()
+
+
+def skip_other_frameworks() -> None:
+    """Saves seconds, but leaves NNCF unable to handle torch or ONNX models: only for a process of our own."""
+    global _hidden
+    _hidden = ("torch", "onnx")
+
+
+@contextlib.contextmanager
+def using_nncf() -> Iterator[Any]:
+    """NNCF, quiet. It looks for each framework again on every call, so they stay hidden throughout."""
+    absent = [] if "torch" in sys.modules else [name for name in _hidden if name not in sys.modules]
+    # None in sys.modules is Python's way to make an import fail.
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        with journal.quiet():
+            import nncf
+        # Its logger exists only now.
+        with journal.quiet():
+            yield nncf
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
+def fit_lstms_to_their_kernel(model: ov.Model, *, half_range: bool) -> None:
+    """Make each quantized LSTM mean what OpenVINO's INT8 kernel computes.
+
+    The kernel has one scale for both weights and one for the input and the hidden state, and takes the first state
+    as quantized already. NNCF's graph says none of this, and its outputs then come out far off.
+    """
+    for layer in (node for node in model.get_ops() if node.get_type_name() == "LSTMSequence"):
+        weights = [layer.input_value(port).get_node() for port in RECURRENT_WEIGHTS["LSTMSequence"]]
+        values = _quantizer_before(layer.input_value(0).get_node())
+        if values is not None and all(node.get_type_name() == "FakeQuantize" for node in weights):
+            # NNCF's own protection against saturation passes recurrent layers by.
+            _share_range(weights, 2 if half_range else 1)
+            _quantize_state_as(values, layer)
+    model.validate_nodes_and_infer_types()
+
+
+def _quantizer_before(node: ov.Node) -> ov.Node | None:
+    while node.get_type_name() in ("Transpose", "Reshape", "Squeeze", "Unsqueeze"):
+        node = node.input_value(0).get_node()
+    return node if node.get_type_name() == "FakeQuantize" else None
+
+
+def _limits(quantizer: ov.Node) -> list[Array]:
+    return [constant_values(quantizer.input_value(port).get_node()) for port in _LIMITS]
+
+
+def _set_limits(quantizer: ov.Node, limits: list[Array]) -> None:
+    for port, limit in zip(_LIMITS, limits, strict=True):
+        quantizer.input(port).replace_source_output(opset13.constant(limit).output(0))
+
+
+def _share_range(quantizers: list[ov.Node], headroom: int) -> None:
+    wider = [np.where(abs(a) > abs(b), a, b) * headroom for a, b in zip(*map(_limits, quantizers), strict=True)]
+    for quantizer in quantizers:
+        _set_limits(quantizer, wider)
+
+
+def _quantize_state_as(values: ov.Node, layer: ov.Node) -> None:
+    # The hidden state runs from -1 to 1, whatever the input does.
+    reach = max(1.0, *(float(abs(limit).max()) for limit in _limits(values)))
+    limits = [np.array(limit, np.float32) for limit in (-reach * 128 / 127, reach) * 2]
+    _set_limits(values, limits)
+    state = layer.input_value(1)
+    if (existing := _quantizer_before(state.get_node())) is not None:
+        _set_limits(existing, limits)
+        return
+    # With fixed shapes the first state folds into a constant, and a quantized constant there does not compile.
+    source = values.input_value(0)
+    axes = np.arange(len(source.get_partial_shape()))
+    zero = opset13.clamp(opset13.reduce_max(source, axes), 0.0, 0.0)
+    quantizer = opset13.fake_quantize(opset13.add(state, zero), *limits, 256)
+    quantizer.set_friendly_name(f"{layer.get_friendly_name()}/fq_state")
+    layer.input(1).replace_source_output(quantizer.output(0))

@@ -1,158 +1,168 @@
-"""Finds the fastest INT8 model within a budget. Only samples that chose nothing give a verdict."""
+"""Searches for INT8 graphs that the search samples accept: by other ways to calibrate, then by layers in float."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle
-from ovdeploy.calibration.imbalance import ruinous_imbalances
-from ovdeploy.calibration.judging import Judged, Shipped
+from ovdeploy.calibration.equalising import equalised, find_channel_outliers
+from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
+from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
 from ovdeploy.calibration.noise import measure_noise
-from ovdeploy.calibration.quantizer import Recipe, calibrate
-from ovdeploy.calibration.repairs import REPAIRS, Diagnosis, equalised
-from ovdeploy.calibration.reverting import Reverter
-from ovdeploy.calibration.sites import Calibrated
-from ovdeploy.calibration.trials import Candidate, OutOfTrials, Trial, Trials
-from ovdeploy.calibration.weight_noise import site_scores
-from ovdeploy.data.batching import stack
+from ovdeploy.calibration.planning import QuantizationScope, initial_config
+from ovdeploy.calibration.quantizer import QuantizationConfig, calibrate
+from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
+from ovdeploy.calibration.weight_noise import group_scores
+from ovdeploy.data.dataset import stack
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import LOOK_SHARES, Verdict
-from ovdeploy.evaluation.drops import PairedScores
+from ovdeploy.evaluation.budget import LimitReached, Limits, PairedScores, format_drop
+from ovdeploy.evaluation.evaluator import Distance, Evaluator
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.kernels import KernelTime, profile
+from ovdeploy.runtime.onnx_session import OnnxSession
 
-# After the held-out samples reject a pick, the next must be this much closer to the float outputs.
+# After a miss, only luck would pass a graph with the same output error. The next must cut it to this share.
+_AFTER_A_MISS = 0.85
+# The same, after each miss on the held-out samples.
 _AFTER_A_REJECTION = (0.7, 0.5, 0.25, 0.25)
-# A repair is built upon only if it brings the outputs this much closer.
+# A repair is kept only if it cuts the output error to this share.
 WORTH_KEEPING = 0.9
-_GLANCE_SAMPLES = 8
+_OUTLIER_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate's record. `drop` is on search samples, and is None if it was not worth scoring."""
+
+    title: str
+    divergence: float
+    offset_share: float
+    drop: float | None
+    samples: int
+    accepted: bool
 
 
 class Search:
-    def __init__(self, trials: Trials, save: Callable[[ov.Model], Bundle], looks: int = len(LOOK_SHARES)) -> None:
-        """`looks` is fewer than all where a later stage needs some."""
-        self._trials, self._save, self._looks = trials, save, looks
-        # The first candidate, with every layer in INT8 that can be.
-        self.first: Shipped | None = None
-        self._judged: dict[Candidate, Judged] = {}
-        self.stopped: str | None = None
+    """The back end for OpenVINO IR. It gives no verdict: the pass that runs it offers its graphs for one."""
 
-    def run(self, model: ov.Model, recipe: Recipe) -> Judged:
-        """The first candidate that meets the budget, or else the one that came closest."""
-        trials = self._trials
-        first, recipe = self._first(model, recipe)
-        judged = self._judge_first(first)
-        if judged and (judged.verdict.met or not judged.is_compressed or self._lacks_samples(judged.verdict)):
-            return judged
-        try:
-            for pick in self._picks(first, recipe):
-                judged = self._judge(pick, trials.split.held_out)
-                if judged.verdict.met and judged.is_compressed:
-                    return judged
-                if len(self._judged) == self._looks:
-                    self.stopped = f"the held-out samples rejected {self._looks} candidates"
-                    break
-        except OutOfTrials as limit:
-            self.stopped = str(limit)
-        assert trials.closest is not None
-        closest = trials.closest[1]
-        if closest not in self._judged and len(self._judged) < self._looks:
-            is_unchosen = len(trials.history) == 1
-            self._judge(closest, trials.split.outside_calibration if is_unchosen else trials.split.held_out)
-        return min(self._judged.values(), key=_rank)
+    def __init__(self, evaluator: Evaluator, scope: QuantizationScope, limits: Limits, settings: Settings) -> None:
+        self.evaluator, self.limits, self.settings = evaluator, limits, settings
+        self.model = evaluator.source.read_model()
+        self.config = self._initial_config(
+            scope.float_nodes(self.model, evaluator.source.manifest), scope.target_device
+        )
+        self.trials: list[Trial] = []
+        # The graph with the smallest output error so far.
+        self.closest: QuantizedGraph | None = None
+        # Only a graph whose output error is below this is scored.
+        self._ceiling = math.inf
 
-    def begin(self, model: ov.Model, recipe: Recipe) -> Candidate:
-        return self._calibrated("plain INT8", model, recipe)
-
-    def propose(self, first: Candidate, recipe: Recipe) -> Candidate | None:
-        """The first repair of `first` that the search samples accept, without any verdict."""
-        self._trials.run(first, is_paid_for=True)
-        try:
-            return next(self._picks(first, recipe), None)
-        except OutOfTrials:
-            self.stopped = "the time ran out"
-            return None
-
-    def _first(self, model: ov.Model, recipe: Recipe) -> tuple[Candidate, Recipe]:
-        """Plain INT8, unless outsized channels rule it out. Only calibration samples have a say in that."""
-        signature, samples = self._trials.signature, self._trials.split.calibration
-        feeds = [stack([sample], signature.fixed_batch) for sample in itertools.islice(samples, _GLANCE_SAMPLES)]
-        repair = equalised(model, recipe, ruinous_imbalances(model, signature, feeds, recipe))
+    def first(self) -> QuantizedGraph:
+        """Plain INT8, unless outlier channels rule it out. Only calibration samples have a say in that."""
+        model, signature = self.model, self.evaluator.signature
+        samples = itertools.islice(self.evaluator.calibration, _OUTLIER_SAMPLES)
+        feeds = [stack([sample], signature.fixed_batch) for sample in samples]
+        repair = equalised(model, self.config, find_channel_outliers(model, signature, feeds, self.config))
         if repair is None:
-            return self.begin(model, recipe), recipe
-        journal.note("A few channels dwarf the rest, so they are evened out before calibrating")
-        return self._calibrated(f"INT8, {repair.title}", repair.model, repair.recipe), repair.recipe
+            return self.calibrated("plain INT8", model, self.config)
+        journal.note("A few channels are far larger than the rest, so they are equalised before calibrating")
+        self.config = repair[1]
+        return self.calibrated("INT8, equalised channels", *repair)
 
-    def _lacks_samples(self, verdict: Verdict) -> bool:
-        """Whether --confidence would turn down even the float model itself on the held-out samples."""
-        trials = self._trials
-        if not trials.budget.confidence or verdict.drop > verdict.allowed_drop:
-            return False
-        records = trials.referee.baseline(trials.split.held_out)
-        if trials.budget.judge(PairedScores(trials.referee.metric, records, records), look=1).met:
-            return False
-        self.stopped = "no model could pass on so few samples"
-        return True
+    def calibrated(self, title: str, model: ov.Model, config: QuantizationConfig) -> QuantizedGraph:
+        quantized = calibrate(model, self.evaluator.signature, self.evaluator.calibration, config)
+        return QuantizedGraph(title, CalibratedGraph(model, quantized, pointwise=config.pointwise))
 
-    def _calibrated(self, title: str, model: ov.Model, recipe: Recipe) -> Candidate:
-        quantized = calibrate(model, self._trials.signature, self._trials.split.calibration, recipe)
-        return Candidate(title, Calibrated(model, quantized, pointwise=recipe.pointwise))
-
-    def _picks(self, first: Candidate, recipe: Recipe) -> Iterator[Candidate]:
-        """Candidates that the search samples accept: repairs first, since they cost no speed."""
-        trials = self._trials
-        best, best_trial = first, trials.history[0]
-        diagnosis = self._diagnose(best, recipe, best_trial)
+    def improve(self, first: QuantizedGraph) -> Iterator[QuantizedGraph]:
+        """Accepted graphs, once `first` has had its trial. Repairs come first, as they cost no speed."""
+        best, best_trial = first, self.trials[0]
+        diagnosis = self._diagnose(best, self.config, best_trial)
         for propose in REPAIRS:
             if (repair := propose(diagnosis)) is None:
                 continue
-            trials.check_limits()
+            self.check_limits()
             try:
-                again = " again" * (repair.title in best.title)
-                title = f"{best.title.removeprefix('plain ')}, {repair.title}{again}"
-                candidate = self._calibrated(title, repair.model, repair.recipe)
+                title = f"{best.title.removeprefix('plain ')}, {repair.title}{' again' * (repair.title in best.title)}"
+                graph = self.calibrated(title, repair.model, repair.config)
             except InputError as error:
-                journal.note(f"Passing over {repair.title}: {error}")
+                journal.note(f"Skipping {repair.title}: {error}")
                 continue
-            trial = trials.run(candidate, is_paid_for=True)
+            trial = self.run(graph, ignore_limits=True)
             if trial.accepted:
-                yield candidate
+                yield graph
             if trial.divergence < WORTH_KEEPING * best_trial.divergence:
-                best, best_trial = candidate, trial
-                diagnosis = self._diagnose(best, repair.recipe, trial)
-        yield from Reverter(best, site_scores(best.calibrated, diagnosis.noise), trials).picks()
+                best, best_trial = graph, trial
+                diagnosis = self._diagnose(best, repair.config, trial)
+        yield from MixedPrecisionSearch(best, group_scores(best.calibrated, diagnosis.noise), self).graphs()
 
-    def _diagnose(self, candidate: Candidate, recipe: Recipe, trial: Trial) -> Diagnosis:
-        self._trials.check_limits()
-        noise = measure_noise(candidate.calibrated, self._trials.signature, self._trials.probe_feeds)
-        return Diagnosis(candidate.calibrated, recipe, noise, trial.offset_share)
+    def compile(self, graph: Any) -> Engine | OnnxSession:
+        return Engine(graph, self.evaluator.signature, self.settings)
 
-    def _judge_first(self, first: Candidate) -> Judged | None:
-        """No search chose this one, so all samples outside calibration may judge it."""
-        trials, records = self._trials, dict[int, Any]()
-        shipped = self.first = Shipped.of(first.build(), self._save, trials.settings)
-        scores, judged = trials.screen(shipped.engine, records, first.title), None
-        if not trials.is_hopeless(scores):
-            everything = trials.split.outside_calibration
-            scores = trials.referee.compare(shipped.engine, everything, records, f"Judging {first.title}")
-            judged = self._judged[first] = trials.verdict(first.title, shipped, scores)
-        trials.record(first, trials.probe(shipped.engine), scores, accepted=bool(judged and judged.verdict.met))
-        return judged
+    def layer_times(self, calibrated: CalibratedGraph, *, in_float: bool) -> list[KernelTime]:
+        model = calibrated.source if in_float else calibrated.build()
+        return profile(model, self.evaluator.signature, self.evaluator.feeds[0], self.settings)
 
-    def _judge(self, candidate: Candidate, indices: list[int]) -> Judged:
-        trials, look = self._trials, len(self._judged)
-        shipped = Shipped.of(candidate.build(), self._save, trials.settings)
-        scores = trials.referee.compare(shipped.engine, indices, {}, "Judging on held-out samples")
-        judged = self._judged[candidate] = trials.verdict(candidate.title, shipped, scores)
-        if not judged.verdict.met:
-            trials.ceiling = min(trials.ceiling, trials.probe(shipped.engine).divergence * _AFTER_A_REJECTION[look])
-        return judged
+    def check_limits(self) -> None:
+        if self.limits.max_trials and len(self.trials) >= self.limits.max_trials:
+            raise LimitReached(f"--max-trials {self.limits.max_trials} was reached")
+        if time.monotonic() >= self.limits.deadline:
+            raise LimitReached(f"--timeout {self.limits.timeout:g} was reached")
 
+    def run(self, graph: QuantizedGraph, *, ignore_limits: bool = False) -> Trial:
+        """One trial. `ignore_limits` is for a graph whose calibration may just have used up the time."""
+        if not ignore_limits:
+            self.check_limits()
+        evaluator, engine = self.evaluator, self.compile(graph.build())
+        distance = evaluator.distance(engine)
+        if distance.divergence > self._ceiling:
+            return self.record(graph, distance, None, accepted=False)
+        scores = evaluator.screen(engine, graph.title)
+        accepted = len(scores) == len(evaluator.search_samples) and scores.drop <= evaluator.budget.aim(scores)
+        return self.record(graph, distance, scores, accepted=accepted)
 
-def _rank(judged: Judged) -> tuple[bool, bool, float]:
-    drop = judged.verdict.drop
-    return not judged.is_compressed, not judged.verdict.met, math.inf if math.isnan(drop) else drop
+    def record(
+        self, graph: QuantizedGraph, distance: Distance, scores: PairedScores | None, *, accepted: bool
+    ) -> Trial:
+        if all(distance.divergence < trial.divergence for trial in self.trials):
+            self.closest = graph
+        self.trials.append(
+            Trial(
+                graph.title,
+                distance.divergence,
+                distance.offset_share,
+                scores.drop if scores else None,
+                len(scores or ()),
+                accepted,
+            )
+        )
+        if scores is None:
+            outcome = "not scored, as its output error is no smaller than that of a trial that missed"
+        else:
+            budget, share = self.evaluator.budget, scores.metric.is_share
+            allowed = budget.drop * (abs(scores.baseline) if budget.relative else 1)
+            outcome = f"drop {format_drop(scores.drop, share)} on {len(scores):,} samples, "
+            outcome += f"budget {format_drop(allowed, share)}"
+            if not accepted:
+                self._ceiling = min(self._ceiling, distance.divergence * _AFTER_A_MISS)
+        journal.note(f"Trial {len(self.trials)}, {graph.title}: {outcome}")
+        return self.trials[-1]
+
+    def note_rejection(self, distance: Distance, earlier_tests: int) -> None:
+        """The held-out samples rejected a graph with this output error."""
+        self._ceiling = min(self._ceiling, distance.divergence * _AFTER_A_REJECTION[earlier_tests])
+
+    def _initial_config(self, ignored: frozenset[str], target: str | None) -> QuantizationConfig:
+        return initial_config(self.model, ignored, self.settings.device, target)
+
+    def _diagnose(self, graph: QuantizedGraph, config: QuantizationConfig, trial: Trial) -> Diagnosis:
+        self.check_limits()
+        noise = measure_noise(graph.calibrated, self.evaluator.signature, self.evaluator.feeds)
+        return Diagnosis(graph.calibrated, config, noise, trial.offset_share)

@@ -12,18 +12,18 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy.bundle.graph import constant_values, stored_constant
+from ovdeploy.calibration.groups import CalibratedGraph
 from ovdeploy.calibration.noise import ChannelNoise, Grid, mean_share
-from ovdeploy.calibration.sites import Calibrated
 from ovdeploy.signature import Array
 
 
-def site_scores(calibrated: Calibrated, noise: Mapping[str, ChannelNoise]) -> dict[str, float]:
+def group_scores(calibrated: CalibratedGraph, noise: Mapping[str, ChannelNoise]) -> dict[str, float]:
     """For each site, from 0 to 1, the worse of its quantizer's noise and its layers' weights'."""
     nodes = {node.get_friendly_name(): node for node in calibrated.quantized.get_ops()}
-    measured = ((site, noise[site.name]) for site in calibrated.sites if site.name in noise)
+    measured = ((group, noise[group.name]) for group in calibrated.groups if group.name in noise)
     return {
-        site.name: max([channels.score, *(_score(nodes[layer], channels.signal) for layer in site.layers)])
-        for site, channels in measured
+        group.name: max([channels.score, *(_score(nodes[layer], channels.signal) for layer in group.layers)])
+        for group, channels in measured
     }
 
 
@@ -46,7 +46,7 @@ def _by_filter(layer: ov.Node, squares: Array, energy: Array) -> Array:
         grouped = grouped.reshape(*grouped.shape[:3], -1).sum(3)
     else:
         return np.zeros(0)
-    groups, _, inputs = grouped.shape
+    count, _, inputs = grouped.shape
     # After a concatenation or a flattening, the quantizer's channels are not the layer's.
-    shares = energy.reshape(groups, inputs) if energy.size == groups * inputs else np.ones((groups, inputs))
+    shares = energy.reshape(count, inputs) if energy.size == count * inputs else np.ones((count, inputs))
     return np.asarray(np.einsum("gfi,gi->gf", grouped, shares))

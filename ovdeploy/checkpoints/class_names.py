@@ -17,7 +17,7 @@ def with_saved_classes(model: TorchModel, checkpoint: Checkpoint) -> TorchModel:
     """Only where the last layer has one output for each name: a detector's list may lack its background."""
     weights = [tensor for tensor in tensors_of(model.module).values() if tensor.ndim > 1]
     count = max(len(weights[-1]), 2) if weights else 0
-    if len(model.conventions.labels or ()) == count:
+    if len(model.metadata.labels or ()) == count:
         return model
     for key in _KEYS:
         with contextlib.suppress(ValueError):
@@ -26,6 +26,6 @@ def with_saved_classes(model: TorchModel, checkpoint: Checkpoint) -> TorchModel:
             is_plain = all(isinstance(name, str | int) for name in stored or ())
             only_counts = labels == tuple(map(str, range(count)))
             if is_plain and not only_counts and len(set(labels)) == len(labels) == count:
-                conventions = dataclasses.replace(model.conventions, labels=labels, label_ids=None)
-                return dataclasses.replace(model, conventions=conventions)
+                metadata = dataclasses.replace(model.metadata, labels=labels, label_ids=None)
+                return dataclasses.replace(model, metadata=metadata)
     return model

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.conventions import Conventions, imagenet_ids
+from ovdeploy.checkpoints.metadata import ModelMetadata, imagenet_ids
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.errors import InputError, OvdeployError, first_few, gist
@@ -57,9 +57,9 @@ def load(name: str, arguments: Mapping[str, Any], weights: Weights | None = None
         if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")):
             journal.warn(f"{type(module).__name__} does not use the stored weights {first_few(unused, 3)}.")
         module.config.use_cache = False
-        conventions = _conventions(transformers, name, module)
+        metadata = _metadata(transformers, name, module)
     rebuilding = {CONFIG: json.loads(config.to_json_string()) | {"architectures": [type(module).__name__]}}
-    return TorchModel(module, type(module).__name__ if Path(name).is_dir() else f"hf:{name}", conventions, rebuilding)
+    return TorchModel(module, type(module).__name__ if Path(name).is_dir() else f"hf:{name}", metadata, rebuilding)
 
 
 def build_empty(name: str, arguments: Mapping[str, Any]) -> TorchModel:
@@ -90,14 +90,14 @@ def _without_implementations(table: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if not key.startswith("_") and "implementation" not in key}
 
 
-def _conventions(transformers: Any, name: str, module: Any) -> Conventions:
+def _metadata(transformers: Any, name: str, module: Any) -> ModelMetadata:
     config, (task, outputs) = module.config, _task_and_outputs(module)
     names = {int(index): str(label) for index, label in config.id2label.items()} if outputs else {}
     labels = tuple(names.get(index, str(index)) for index in range(max(names, default=-1) + 1))
     if all(label == f"LABEL_{index}" for index, label in enumerate(labels)):
         labels = ()
     is_imagenet = len(labels) == 1000 and labels[0].startswith("tench")
-    conventions = Conventions(
+    metadata = ModelMetadata(
         guessed=False,
         labels=labels or None,
         label_ids=imagenet_ids() if is_imagenet else None,
@@ -107,14 +107,14 @@ def _conventions(transformers: Any, name: str, module: Any) -> Conventions:
     try:
         if module.main_input_name == "pixel_values":
             processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            return dataclasses.replace(conventions, preprocessing=_image_preprocessing(processor))
+            return dataclasses.replace(metadata, preprocessing=_image_preprocessing(processor))
         if module.main_input_name == "input_ids":
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            return _with_tokenizer(conventions, tokenizer, module)
+            return _with_tokenizer(metadata, tokenizer, module)
     except (OSError, ValueError) as error:
         journal.log.info("No preprocessing: %s", gist(error))
         journal.warn("The model comes without a usable tokenizer or image processor.")
-    return conventions
+    return metadata
 
 
 def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:
@@ -141,7 +141,7 @@ def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:
     return Task.name, ("logits", "pred_boxes")
 
 
-def _with_tokenizer(conventions: Conventions, tokenizer: Any, module: Any) -> Conventions:
+def _with_tokenizer(metadata: ModelMetadata, tokenizer: Any, module: Any) -> ModelMetadata:
     # From a folder without a vocabulary, transformers makes a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_ids) or not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError("there is no vocabulary that the tokenizers library can read")
@@ -152,7 +152,7 @@ def _with_tokenizer(conventions: Conventions, tokenizer: Any, module: Any) -> Co
     example = {name: encoded[name] for name in TOKEN_FIELDS if name in encoded and name in accepted}
     limit = min(tokenizer.model_max_length, getattr(module.config, "max_position_embeddings", _NO_LIMIT))
     return dataclasses.replace(
-        conventions,
+        metadata,
         preprocessing=TextPreprocessing(int(limit), tokenizer.pad_token_id or 0, tokenizer.padding_side),
         tokenizer_json=stored,
         example=example,

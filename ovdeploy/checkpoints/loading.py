@@ -33,7 +33,7 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
     if isinstance(source, TorchModel):
         return source
     # Building a model draws random numbers; the caller's sequence must not notice.
-    with torch.random.fork_rng(devices=[]), journal.task("Loading the model"):
+    with torch.random.fork_rng(devices=[]), journal.progress("Loading the model"):
         model = _load(source, options)
     module = uncompiled(model.module)
     while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):

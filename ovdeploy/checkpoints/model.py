@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ovdeploy.checkpoints.conventions import Conventions
+from ovdeploy.checkpoints.metadata import ModelMetadata
 
 
 @dataclass(frozen=True)
 class TorchModel:
     module: torch.nn.Module = field(repr=False)
     architecture: str
-    conventions: Conventions = field(default_factory=Conventions)
+    metadata: ModelMetadata = field(default_factory=ModelMetadata)
     # What builds the same architecture again; None where that is not plain data.
     arguments: Mapping[str, Any] | None = field(default=None, repr=False)
     path: Path | None = None

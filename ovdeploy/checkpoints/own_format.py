@@ -15,7 +15,7 @@ import ovdeploy
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.bundle.manifest import library_versions
 from ovdeploy.bundle.publishing import write_file
-from ovdeploy.checkpoints.conventions import Arguments, Conventions
+from ovdeploy.checkpoints.metadata import Arguments, ModelMetadata
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.nncf_internals import nncf_config_of
 from ovdeploy.checkpoints.sizes import layer_sizes
@@ -40,7 +40,7 @@ class Stored:
     arguments: Mapping[str, Any] | None
     sizes: Mapping[str, Mapping[str, Any]] = field(repr=False)
     nncf_config: Mapping[str, Any] | None = field(repr=False)
-    conventions: Conventions = field(repr=False)
+    metadata: ModelMetadata = field(repr=False)
     recipe: Mapping[str, Any]
     versions: Mapping[str, str]
     training: Any = field(repr=False)
@@ -52,11 +52,11 @@ def write_checkpoint(
     from safetensors.torch import save
 
     tensors = {name: item for name, item in model.module.state_dict().items() if isinstance(item, torch.Tensor)}
-    conventions, example = model.conventions, None
-    if conventions.example is not None:
+    metadata, example = model.metadata, None
+    if metadata.example is not None:
         # Where the call holds objects, export asks for an example again.
         with contextlib.suppress(InputError):
-            example = flatten(tuple(conventions.example), tensors, _NOT_WEIGHTS)
+            example = flatten(tuple(metadata.example), tensors, _NOT_WEIGHTS)
     header = {
         "format_version": FORMAT_VERSION,
         "architecture": model.architecture,
@@ -64,8 +64,8 @@ def write_checkpoint(
         "sizes": layer_sizes(model.module),
         "nncf_config": nncf_config_of(model.module),
         "inputs": {
-            **{name: getattr(conventions, name) for name in (*_INPUT_FIELDS, "preprocessing")},
-            "free_axes": list(conventions.free_axes.items()),
+            **{name: getattr(metadata, name) for name in (*_INPUT_FIELDS, "preprocessing")},
+            "free_axes": list(metadata.free_axes.items()),
             "example": example,
         },
         "recipe": recipe or {},
@@ -91,7 +91,7 @@ def parse_checkpoint(
                 arguments=None if stored["arguments"] is None else dict(stored["arguments"]),
                 sizes={name: dict(sizes) for name, sizes in stored["sizes"].items()},
                 nncf_config=stored["nncf_config"],
-                conventions=_conventions(stored["inputs"], tensors),
+                metadata=_metadata(stored["inputs"], tensors),
                 recipe=dict(stored["recipe"]),
                 versions=dict(stored["versions"]),
                 training=unflatten(stored["training"], tensors),
@@ -105,9 +105,9 @@ def parse_checkpoint(
     )
 
 
-def _conventions(stored: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> Conventions:
+def _metadata(stored: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> ModelMetadata:
     example = unflatten(stored["example"], tensors)
-    return Conventions(
+    return ModelMetadata(
         preprocessing=stored["preprocessing"] and modality_from_json(stored["preprocessing"]),
         guessed=False,
         example=example and Arguments(*example),

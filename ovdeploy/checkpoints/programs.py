@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.conventions import Conventions
+from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.pt2_screening import find_code
 from ovdeploy.errors import InputError, gist
@@ -61,8 +61,8 @@ def load_pt2(path: Path, *, trusted: bool) -> TorchModel:
     }
     args, kwargs = program.example_inputs or ((), {})
     example: Any = ((*args, kwargs) if args else kwargs) if kwargs else args
-    conventions = Conventions(example=example or None, free_axes=free_axes, shapes_are_final=True)
-    return TorchModel(module, "torch.export", conventions)
+    metadata = ModelMetadata(example=example or None, free_axes=free_axes, shapes_are_final=True)
+    return TorchModel(module, "torch.export", metadata)
 
 
 def unpickle_module(path: Path, key: str) -> TorchModel:

@@ -24,7 +24,7 @@ def recognise(checkpoint: Checkpoint, weights: Weights, pickled: str | None) -> 
     if importlib.util.find_spec("timm"):
         libraries["timm"] = timm_models
     named = {key: v for key, v in checkpoint.metadata.items() if _NAMING_KEY.search(key) and isinstance(v, str)}
-    with journal.task("Recognising the architecture"):
+    with journal.progress("Recognising the architecture"):
         for key, name in named.items():
             for library, models in libraries.items():
                 with journal.quiet():
@@ -57,7 +57,7 @@ def _compute_alike(specs: list[str], weights: Weights) -> bool:
     for spec in specs:
         model = build_architecture(spec, {}, weights)
         load_strictly(model.module, innermost(weights), spec)
-        images = model.conventions.preprocessing
+        images = model.metadata.preprocessing
         assert isinstance(images, ImagePreprocessing) and images.size
         batch = torch.randn(1, images.channels, *images.size, generator=torch.Generator().manual_seed(0))
         with torch.no_grad():

@@ -24,11 +24,11 @@ from ovdeploy.errors import InputError
 def restore_own(path: Path, stored: Stored, weights: Weights, options: LoadOptions) -> TorchModel:
     model = _build(path, stored, float_weights(weights), options)
     fill(model.module, stored, weights, model.architecture, float_only=options.get("float_weights", False))
-    if stored.conventions.task is None:
+    if stored.metadata.task is None:
         # Saved from the user's own loop, which knows the example and no more.
-        usual = dataclasses.replace(model.conventions, example=stored.conventions.example)
-        return dataclasses.replace(model, conventions=usual)
-    return dataclasses.replace(model, conventions=stored.conventions)
+        usual = dataclasses.replace(model.metadata, example=stored.metadata.example)
+        return dataclasses.replace(model, metadata=usual)
+    return dataclasses.replace(model, metadata=stored.metadata)
 
 
 def fill(module: torch.nn.Module, stored: Stored, weights: Weights, name: str, *, float_only: bool = False) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.conventions import Conventions, imagenet_classes
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import fits, innermost
+from ovdeploy.checkpoints.metadata import ModelMetadata, imagenet_classes
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.checkpoints.skeletons import skeleton
@@ -70,11 +70,11 @@ def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> T
         config["input_size"] = (1, *config["input_size"][1:])
     guessed = weights is not None and "pretrained_cfg_overlay" not in arguments
     return TorchModel(
-        module, f"timm:{name}", conventions(config, module.num_classes, guessed=guessed), storable(arguments)
+        module, f"timm:{name}", metadata(config, module.num_classes, guessed=guessed), storable(arguments)
     )
 
 
-def conventions(config: Mapping[str, Any], class_count: int, *, guessed: bool) -> Conventions:
+def metadata(config: Mapping[str, Any], class_count: int, *, guessed: bool) -> ModelMetadata:
     channels, height, width = config["input_size"]
     share = config.get("crop_pct") or 0.875
     scaled = (math.floor(height / share), math.floor(width / share))
@@ -99,7 +99,7 @@ def conventions(config: Mapping[str, Any], class_count: int, *, guessed: bool) -
     if isinstance(names, list | tuple) and len(names) == class_count:
         labels = tuple(map(str, names))
     task = Classification.name if class_count else Task.name
-    return Conventions(preprocessing, guessed=guessed, labels=labels, label_ids=ids, task=task)
+    return ModelMetadata(preprocessing, guessed=guessed, labels=labels, label_ids=ids, task=task)
 
 
 def arguments_from_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,9 @@ import torch
 from torchvision import models
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.conventions import Conventions, imagenet_ids
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import fits, innermost
+from ovdeploy.checkpoints.metadata import ModelMetadata, imagenet_ids
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.checkpoints.skeletons import skeleton
@@ -57,7 +57,7 @@ def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> T
     module = _build(name, arguments)
     # Pretrained weights switch this on by themselves.
     implicit = {"transform_input": module.transform_input} if hasattr(module, "transform_input") else {}
-    return TorchModel(module, f"torchvision:{name}", _conventions(name, arguments), storable(arguments | implicit))
+    return TorchModel(module, f"torchvision:{name}", _metadata(name, arguments), storable(arguments | implicit))
 
 
 def _build(name: str, arguments: Mapping[str, Any]) -> torch.nn.Module:
@@ -101,7 +101,7 @@ def _detector_arguments(name: str, tensors: Weights) -> dict[str, Any]:
     return {"num_classes": 2 * tensors[layer].shape[0] // two[layer].shape[0]} if layer else {}
 
 
-def _conventions(name: str, arguments: Mapping[str, Any]) -> Conventions:
+def _metadata(name: str, arguments: Mapping[str, Any]) -> ModelMetadata:
     published = models.get_model_weights(name)
     pretrained = published.verify(arguments.get("weights"))
     # The first weights have the architecture's classic sizes; later ones came with other training recipes.
@@ -125,7 +125,7 @@ def _conventions(name: str, arguments: Mapping[str, Any]) -> Conventions:
     labels = tuple(usual.meta.get("categories") or ())
     if arguments.get("num_classes", len(labels)) != len(labels):
         labels = ()
-    return Conventions(
+    return ModelMetadata(
         preprocessing,
         guessed=pretrained is None,
         labels=labels or None,

@@ -16,8 +16,7 @@ from PIL import Image
 
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.data.files import children, files_below, images_below, locate
-from ovdeploy.data.image_files import Entry
+from ovdeploy.data.folders import Entry, children, files_below, images_below, locate
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.text_files import read_text

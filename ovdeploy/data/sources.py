@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import numbers
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,15 +12,24 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.data.annotations import coco_entries, mask_entries, yolo_entries
 from ovdeploy.data.arrays import open_arrays
-from ovdeploy.data.dataset import Dataset
-from ovdeploy.data.files import children, files_below, is_item_file
-from ovdeploy.data.folders import FOR_CALIBRATING, FOR_JUDGING, choose_split, descend
-from ovdeploy.data.image_files import Entry, file_dataset, open_class_folders
+from ovdeploy.data.dataset import Dataset, Indexed
+from ovdeploy.data.folders import (
+    FOR_CALIBRATING,
+    FOR_JUDGING,
+    Entry,
+    children,
+    choose_split,
+    descend,
+    file_dataset,
+    files_below,
+    is_item_file,
+    open_class_folders,
+)
 from ovdeploy.data.loaders import open_loader
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.tables import TABLE_SUFFIXES, open_table
 from ovdeploy.errors import InputError, first_few, reject_lfs_pointer
-from ovdeploy.imports import call_named, names_code
+from ovdeploy.imports import call_named
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.base import Task
 
@@ -100,3 +111,20 @@ def _annotated(folder: Path, encoder: Encoder, splits: Sequence[str]) -> list[En
     inside = descend(images, encoder.manifest, splits) if root is folder else folder.absolute()
     targets = root / beside / inside.relative_to(images)
     return yolo_entries(inside, targets, root, encoder.manifest) if kind == "boxes" else mask_entries(inside, targets)
+
+
+def names_code(text: str) -> bool:
+    """Whether `text` has the form `path/file.py:name`."""
+    return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
+
+
+def is_data_path(data: Any) -> bool:
+    """Only paths are recorded in a bundle: code is run only where the user names it."""
+    return isinstance(data, str | os.PathLike) and not names_code(os.fspath(data))
+
+
+def some_of(dataset: Dataset, samples: int | None, scope: contextlib.ExitStack) -> Indexed:
+    """A fixed random choice, or the first of a loader; all of them for None."""
+    if samples is not None and (not isinstance(samples, numbers.Integral) or samples < 1):
+        raise InputError(f"--samples takes a count of 1 or more, such as 500; got {samples!r}.")
+    return dataset.stored(scope, samples)

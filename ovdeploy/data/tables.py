@@ -11,8 +11,7 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed
-from ovdeploy.data.files import is_item_file, locate
-from ovdeploy.data.image_files import file_dataset
+from ovdeploy.data.folders import file_dataset, is_item_file, locate
 from ovdeploy.data.labels import match_classes
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.table_text import Row, Table, parse_delimited, parse_json_records, plain_name

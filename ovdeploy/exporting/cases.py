@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ovdeploy.data.batching import stack
+from ovdeploy.data.dataset import stack
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.image_input import from_pixels, to_pixels
 from ovdeploy.exporting.probing import Run, attempt

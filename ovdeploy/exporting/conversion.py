@@ -19,12 +19,12 @@ from ovdeploy.exporting.attempts import Attempt, root_cause, summarise, without_
 from ovdeploy.exporting.cases import Case
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Conversion
+from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_runner
 from ovdeploy.exporting.probing import with_free_batch
 from ovdeploy.exporting.routes import StageFailure, stage
 from ovdeploy.exporting.tracing import Tracer
-from ovdeploy.exporting.verification import Finish, check, save_and_check
-from ovdeploy.exporting.watching import Watcher
+from ovdeploy.exporting.verification import SaveOptions, check, save_and_check
 from ovdeploy.signature import Signature, Tensors
 
 
@@ -33,8 +33,8 @@ class Converter:
     flat: FlatModule
     example: Tensors
     cases: Sequence[Case]
-    watcher: Watcher
-    finish: Finish
+    observer: ForwardObserver
+    save_options: SaveOptions
     new_folder: Callable[[], Path]
     _attempts: list[Attempt] = dataclasses.field(default_factory=list)
     _mismatch: Parity | None = None
@@ -48,7 +48,7 @@ class Converter:
             if route in hopeless:
                 continue
             cases = [c for c in self.cases if all(s.fits(c.inputs[s.name].shape) for s in wanted.inputs)]
-            with journal.task(f"Converting by the {route} route"):
+            with journal.progress(f"Converting by the {route} route"):
                 conversion = self._try(route, wanted, cases)
             if conversion:
                 self._remark(conversion, frozen_batch=wanted != freed)
@@ -69,30 +69,30 @@ class Converter:
         try:
             with journal.quiet(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                model, modules = Tracer(self.flat, self.example, self.watcher).by_route(
-                    route, signature, folder, onnx_only=self.finish.onnx_only
+                model, modules = Tracer(self.flat, self.example, self.observer).by_route(
+                    route, signature, folder, onnx_only=self.save_options.onnx_only
                 )
             self._frozen_lines = {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
             with stage("running the result"):
                 if model is None:
                     outputs = (dataclasses.replace(s, shape=(None,) * len(s.shape)) for s in signature.outputs)
-                    shipped = Manifest(Signature(signature.inputs, tuple(outputs)))
-                    parity = check(onnx_runner(folder / ONNX_FILE), cases, self.finish.tolerance)
+                    as_saved = Manifest(Signature(signature.inputs, tuple(outputs)))
+                    parity = check(onnx_runner(folder / ONNX_FILE), cases, self.save_options.tolerance)
                 else:
-                    shipped, parity = save_and_check(model.clone(), signature, cases, self.finish, folder)
+                    as_saved, parity = save_and_check(model.clone(), signature, cases, self.save_options, folder)
             if parity.passed:
                 record()
-                return Conversion(folder, shipped, parity, modules, tuple(self._attempts))
+                return Conversion(folder, as_saved, parity, modules, tuple(self._attempts))
             self._mismatch = parity
             at_fault = self._stage_at_fault(folder, [case for case in cases if case.name == parity.worst.case])
-            exact = dataclasses.replace(self.finish, fp16=False)
-            if self.finish.fp16 and save_and_check(model, signature, cases, exact, folder)[1].passed:
+            exact = dataclasses.replace(self.save_options, fp16=False)
+            if self.save_options.fp16 and save_and_check(model, signature, cases, exact, folder)[1].passed:
                 at_fault = "FP16 weights"
             record(stage=at_fault, problem=without_paths(str(parity.worst)))
         except StageFailure as failure:
             journal.log.info("The %s route failed", route, exc_info=failure.cause)
             problem, operator = root_cause(failure.cause)
-            module = self.watcher.caller_of(operator) if operator else None
+            module = self.observer.caller_of(operator) if operator else None
             record(stage=failure.stage, problem=problem, operator=operator, module=module)
         shutil.rmtree(folder, ignore_errors=True)
         return None
@@ -105,7 +105,7 @@ class Converter:
         except Exception as error:
             journal.log.info("The ONNX model cannot be run on its own: %s", gist(error))
             return "torch to ONNX, or ONNX to IR"
-        return "ONNX to IR" if check(run, cases, self.finish.tolerance).passed else "torch to ONNX"
+        return "ONNX to IR" if check(run, cases, self.save_options.tolerance).passed else "torch to ONNX"
 
     def _remark(self, conversion: Conversion, *, frozen_batch: bool) -> None:
         if frozen_batch:
@@ -113,7 +113,7 @@ class Converter:
                 f"The batch size is fixed at {conversion.saved.signature.inputs[0].shape[0]}, because no route kept it "
                 "free. Predictor splits larger batches."
             )
-        frozen = [read for read in self.watcher.reads if (read.file, read.line) in self._frozen_lines]
+        frozen = [read for read in self.observer.reads if (read.file, read.line) in self._frozen_lines]
         if frozen:
             journal.warn(
                 f"Python reads a tensor's value in {frozen[0]}, and the export keeps what it read from the example. "
@@ -123,7 +123,7 @@ class Converter:
     def _advice(self) -> str:
         if self._attempts[-1].stage == "FP16 weights":
             return "The weights overflow or lose too much in FP16. Export with --weights-dtype fp32."
-        if not check(self.flat.run, self.cases[:1], self.finish.tolerance).passed:
+        if not check(self.flat.run, self.cases[:1], self.save_options.tolerance).passed:
             return (
                 "The torch model itself answers differently each time. Look for F.dropout without "
                 "training=self.training, or random numbers or state in forward."
@@ -132,9 +132,9 @@ class Converter:
             return (
                 "Rewrite that part of forward, or export a wrapper that stops before it and finish outside the model."
             )
-        if self.watcher.reads:
+        if self.observer.reads:
             return (
-                f"Python reads a tensor's value in {self.watcher.reads[0]}, and tracing keeps only what it read "
+                f"Python reads a tensor's value in {self.observer.reads[0]}, and tracing keeps only what it read "
                 "from the example. Use torch.where or torch.cond there."
             )
         return "A size may be frozen into the graph: look for int() or len() on a shape, or fix that axis."

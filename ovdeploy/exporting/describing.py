@@ -11,7 +11,7 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.checkpoints.conventions import Conventions
+from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data
@@ -26,15 +26,15 @@ from ovdeploy.tasks.samples import Sample
 _CHECK_SAMPLES = 4
 
 
-def draft_manifest(signature: Signature, conventions: Conventions, options: ConversionOptions) -> Manifest:
-    known = conventions.preprocessing
+def draft_manifest(signature: Signature, metadata: ModelMetadata, options: ConversionOptions) -> Manifest:
+    known = metadata.preprocessing
     for modality in MODALITIES.values():
         if known is None and (known := modality.for_inputs(signature.inputs)):
             journal.assume(f"the model's inputs are of the kind '{known.kind}'")
     manifest = Manifest(
         signature,
-        task=choose_task(signature, options.get("task"), conventions.task),
-        preprocessing=settle_preprocessing(signature.inputs, known, options, guessed=conventions.guessed),
+        task=choose_task(signature, options.get("task"), metadata.task),
+        preprocessing=settle_preprocessing(signature.inputs, known, options, guessed=metadata.guessed),
     )
     count, given = manifest.class_count, options.get("labels")
     if given is not None:
@@ -42,10 +42,10 @@ def draft_manifest(signature: Signature, conventions: Conventions, options: Conv
         if count not in (None, len(labels)):
             raise InputError(f"There are {len(labels)} labels, and the model has {count} classes.")
         return dataclasses.replace(manifest, labels=labels)
-    if conventions.labels and count in (None, len(conventions.labels)):
-        if conventions.guessed:
-            journal.assume(f"the classes are {first_few(conventions.labels, 3)} (--labels names others)")
-        return dataclasses.replace(manifest, labels=conventions.labels, label_ids=conventions.label_ids)
+    if metadata.labels and count in (None, len(metadata.labels)):
+        if metadata.guessed:
+            journal.assume(f"the classes are {first_few(metadata.labels, 3)} (--labels names others)")
+        return dataclasses.replace(manifest, labels=metadata.labels, label_ids=metadata.label_ids)
     return manifest
 
 

@@ -33,5 +33,5 @@ def without_postprocessing(model: TorchModel) -> TorchModel:
             f"--no-postprocess is for torchvision's SSD, RetinaNet and FCOS, not {model.architecture}. "
             "For another detector, name a wrapper that returns the raw outputs with --arch."
         )
-    conventions = dataclasses.replace(model.conventions, task=Task.name, labels=None)
-    return TorchModel(_RawHeads(model.module).eval(), model.architecture, conventions)
+    metadata = dataclasses.replace(model.metadata, task=Task.name, labels=None)
+    return TorchModel(_RawHeads(model.module).eval(), model.architecture, metadata)

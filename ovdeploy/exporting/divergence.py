@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovdeploy.errors import InputError
+from ovdeploy.exporting.compared_graph import Activations, ComparedModel
 from ovdeploy.exporting.probing import run_example
-from ovdeploy.exporting.subjects import Activations, Subject
 from ovdeploy.signature import Array, Tensors
 
 
@@ -21,7 +21,9 @@ class LayerDifference:
     match: bool
 
 
-def compare_layers(first: Subject, second: Subject, inputs: Tensors, tolerance: float) -> tuple[LayerDifference, ...]:
+def compare_layers(
+    first: ComparedModel, second: ComparedModel, inputs: Tensors, tolerance: float
+) -> tuple[LayerDifference, ...]:
     run_example(second.run, inputs)
     ours, theirs = first.activations(inputs), second.activations(inputs)
     differences = []

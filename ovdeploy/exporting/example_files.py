@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ovdeploy.data.sources import names_code
 from ovdeploy.errors import InputError, gist
-from ovdeploy.imports import call_named, names_code
+from ovdeploy.imports import call_named
 
 
 def read_example(source: Any) -> Any:

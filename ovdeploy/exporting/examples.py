@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ovdeploy.checkpoints.conventions import EXAMPLE
+from ovdeploy.checkpoints.metadata import EXAMPLE
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.example_files import read_example
@@ -30,9 +30,9 @@ class Example:
 
 def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> Example:
     shapes = parse_shapes(options.get("input_shape"))
-    module, conventions = model.module, model.conventions
+    module, metadata = model.module, model.metadata
     given = read_example(given)
-    remembered = (conventions.example, getattr(module, "example_input_array", None), getattr(module, EXAMPLE, None))
+    remembered = (metadata.example, getattr(module, "example_input_array", None), getattr(module, EXAMPLE, None))
     known = next((example for example in remembered if example is not None), None)
     if given is not None or known is not None:
         call = Call.of(known if given is None else given, module)
@@ -40,9 +40,9 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
         shapes = shapes or [_image_shape(model, options)]
         call = _call_from_shapes(shapes, model, options)
     tensors = call.tensors(module)
-    free = {name: conventions.free_axes.get(position, ()) for position, name in enumerate(tensors)}
-    is_named = len(conventions.input_names or ()) == len(tensors)
-    names = dict(zip(tensors, conventions.input_names or () if is_named else tensors, strict=True))
+    free = {name: metadata.free_axes.get(position, ()) for position, name in enumerate(tensors)}
+    is_named = len(metadata.input_names or ()) == len(tensors)
+    names = dict(zip(tensors, metadata.input_names or () if is_named else tensors, strict=True))
     for name, wanted in pair_with_inputs(shapes, list(tensors)).items():
         names[name] = wanted.name or names[name]
         asked = tuple(axis for axis, size in enumerate(wanted.shape) if size is None)
@@ -54,7 +54,7 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
                 )
             sizes = [size or own for size, own in zip(wanted.shape, tensors[name].shape, strict=True)]
             tensors[name] = np.resize(tensors[name], sizes)
-        if conventions.shapes_are_final and not set(asked) <= set(free[name]):
+        if metadata.shapes_are_final and not set(asked) <= set(free[name]):
             raise InputError(
                 f"The program was saved with those axes of '{name}' fixed, so they cannot be freed. "
                 "Export it again with torch.export's dynamic_shapes."
@@ -66,7 +66,7 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
 
 
 def _image_shape(model: TorchModel, options: ConversionOptions) -> WantedShape:
-    known = model.conventions.preprocessing
+    known = model.metadata.preprocessing
     images = known if isinstance(known, ImagePreprocessing) else None
     first = next((part for part in model.module.modules() if isinstance(part, torch.nn.Conv2d)), None)
     channels = images.channels if images else first.in_channels if first else None
@@ -86,7 +86,7 @@ def _image_shape(model: TorchModel, options: ConversionOptions) -> WantedShape:
 
 def _call_from_shapes(shapes: list[WantedShape], model: TorchModel, options: ConversionOptions) -> Call:
     rng = np.random.default_rng(0)
-    images = model.conventions.preprocessing
+    images = model.metadata.preprocessing
     usual = (images.size or images.resize) if isinstance(images, ImagePreprocessing) else None
     side = wanted_size(options) or ((usual, usual) if isinstance(usual, int) else usual)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.probabilities import class_axis
 from ovdeploy.signature import Tensors, to_array

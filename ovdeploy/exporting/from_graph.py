@@ -12,7 +12,7 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import ONNX_FILE, Bundle, is_bundle
-from ovdeploy.checkpoints.conventions import Conventions
+from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 from ovdeploy.exporting.attempts import Attempt, summarise
 from ovdeploy.exporting.cases import CaseMaker
@@ -30,10 +30,10 @@ from ovdeploy.exporting.verification import conform, save_and_check
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.text import TOKENIZER_FILE
+from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import made_up, sized
 from ovdeploy.runtime.inputs import by_position
-from ovdeploy.runtime.settings import Settings
 from ovdeploy.signature import Signature, Tensors, format_shape, to_array
 
 _TORCH_ONLY = ("arch", "arch_args", "key", "route", "float_weights")
@@ -56,22 +56,26 @@ def export_graph(path: Path, job: Job) -> Exported:
         # The ONNX file would answer differently.
         for stale in folder.iterdir():
             stale.unlink()
-    with journal.task("Running the original"):
+    with journal.progress("Running the original"):
         outputs = run_example(reference, example)
         signature, _ = probe_signature(reference, example, outputs, free)
-        conventions = _conventions(source)
-        manifest = draft_manifest(signature, conventions, options)
-        samples, manifest = check_samples(job.data, Encoder(manifest, conventions.files), options)
-        finish = job.finish(manifest, source.manifest.precision)
-        cases = CaseMaker(reference, signature, example, finish.embedded).make(samples, stress=False, outputs=outputs)
-    shipped, parity = save_and_check(conform(model, signature), signature, cases, finish, folder)
+        metadata = _metadata(source)
+        manifest = draft_manifest(signature, metadata, options)
+        samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
+        save_options = job.save_options(manifest, source.manifest.precision)
+        cases = CaseMaker(reference, signature, example, save_options.embedded).make(
+            samples, stress=False, outputs=outputs
+        )
+    as_saved, parity = save_and_check(conform(model, signature), signature, cases, save_options, folder)
     route = "onnx" if source.model_files()[0].suffix.lower() == ".onnx" else "ir"
     attempt = Attempt(route, round(time.perf_counter() - started, 2), signature.inputs[0].shape[:1] == (None,))
     if not parity.passed:
         failure = dataclasses.replace(attempt, stage=f"{route.upper()} to IR", problem=str(parity.worst))
-        advice = "Export with --weights-dtype fp32." if finish.fp16 else "Export from the torch model, if you have it."
+        advice = (
+            "Export with --weights-dtype fp32." if save_options.fp16 else "Export from the torch model, if you have it."
+        )
         raise summarise([failure], parity, advice)
-    return Exported(Conversion(folder, shipped, parity, modules, (attempt,)), manifest, conventions.files)
+    return Exported(Conversion(folder, as_saved, parity, modules, (attempt,)), manifest, metadata.files)
 
 
 def _open(source: Bundle, folder: Path) -> tuple[ov.Model, Run, dict[str, str]]:
@@ -93,7 +97,7 @@ def _open(source: Bundle, folder: Path) -> tuple[ov.Model, Run, dict[str, str]]:
         raise InputError(f"{source} cannot be converted from ONNX: {gist(error)}.") from error
 
 
-def _conventions(source: Bundle) -> Conventions:
+def _metadata(source: Bundle) -> ModelMetadata:
     folder = source.path.parent
     if not source.is_folder and is_bundle(folder) and Bundle(folder).model_files() == source.model_files():
         source = Bundle(folder)
@@ -102,7 +106,7 @@ def _conventions(source: Bundle) -> Conventions:
         raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
     task = known.task if source.is_folder else None
     tokenizer = source.read_file(TOKENIZER_FILE).decode() if TOKENIZER_FILE in known.hashes else None
-    return Conventions(known.preprocessing, False, known.labels, known.label_ids, task, tokenizer)
+    return ModelMetadata(known.preprocessing, False, known.labels, known.label_ids, task, tokenizer)
 
 
 def graph_example(

@@ -15,11 +15,11 @@ from ovdeploy.exporting.detectors import without_postprocessing
 from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Exported, Job
+from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.probabilities import require_logits
 from ovdeploy.exporting.probing import probe_signature, run_example, with_free_batch
 from ovdeploy.exporting.quantized import with_qdq_pairs
 from ovdeploy.exporting.routes import ROUTES, TO_ONNX, plain_attention
-from ovdeploy.exporting.watching import Watcher
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.base import Task
 
@@ -32,35 +32,35 @@ def export_torch(model: TorchModel, job: Job) -> Exported:
 
 
 def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
-    options, conventions = job.options, model.conventions
-    with journal.task("Running the torch model"), journal.quiet():
+    options, metadata = job.options, model.metadata
+    with journal.progress("Running the torch model"), journal.quiet():
         example = make_example(model, job.example, options)
-        flat = FlatModule(model.module, example.call, conventions.outputs, options.get("softmax", False))
+        flat = FlatModule(model.module, example.call, metadata.outputs, options.get("softmax", False))
         if flat.softmax:
             require_logits(
-                run_example(FlatModule(model.module, example.call, conventions.outputs, False).run, example.tensors)
+                run_example(FlatModule(model.module, example.call, metadata.outputs, False).run, example.tensors)
             )
         outputs = run_example(flat.run, example.tensors)
-        watcher = Watcher.watch(flat, example.tensors)
+        observer = ForwardObserver.watch(flat, example.tensors)
         signature, is_flexible = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
-    free_batch = is_flexible and not options.get("fixed_batch") and not conventions.shapes_are_final
+    free_batch = is_flexible and not options.get("fixed_batch") and not metadata.shapes_are_final
     widest = with_free_batch(signature) if free_batch else signature
-    manifest = draft_manifest(widest, conventions, options)
-    samples, manifest = check_samples(job.data, Encoder(manifest, conventions.files), options)
-    finish = job.finish(manifest, "int8" if is_quantized else "fp32")
-    with journal.task("Making inputs to check on"), journal.quiet():
-        maker = CaseMaker(flat.run, widest, example.tensors, finish.embedded)
-        cases = maker.make(samples, stress=bool(watcher.reads), outputs=outputs)
+    manifest = draft_manifest(widest, metadata, options)
+    samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
+    save_options = job.save_options(manifest, "int8" if is_quantized else "fp32")
+    with journal.progress("Making inputs to check on"), journal.quiet():
+        maker = CaseMaker(flat.run, widest, example.tensors, save_options.embedded)
+        cases = maker.make(samples, stress=bool(observer.reads), outputs=outputs)
     exportable = with_qdq_pairs(flat, example.tensors) if is_quantized else flat
-    converter = Converter(exportable, example.tensors, cases, watcher, finish, job.new_folder)
+    converter = Converter(exportable, example.tensors, cases, observer, save_options, job.new_folder)
     conversion = converter.convert(
-        signature, _routes(job, watcher, is_program=conventions.shapes_are_final), free_batch=free_batch
+        signature, _routes(job, observer, is_program=metadata.shapes_are_final), free_batch=free_batch
     )
     Task.of(manifest).check_export([case.expected for case in cases])
-    return Exported(conversion, manifest, conventions.files)
+    return Exported(conversion, manifest, metadata.files)
 
 
-def _routes(job: Job, watcher: Watcher, *, is_program: bool) -> list[str]:
+def _routes(job: Job, observer: ForwardObserver, *, is_program: bool) -> list[str]:
     possible = list(TO_ONNX if job.onnx_only else ROUTES)
     if forced := job.options.get("route"):
         return [choose("route", forced, possible)]
@@ -68,4 +68,4 @@ def _routes(job: Job, watcher: Watcher, *, is_program: bool) -> list[str]:
         # A .pt2 program was made for the newer exporter.
         possible.sort(key=lambda route: route != "dynamo")
     # Scripting only helps where Python branches on a tensor's value.
-    return [route for route in possible if route != "script" or watcher.reads]
+    return [route for route in possible if route != "script" or observer.reads]

@@ -12,7 +12,7 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.evaluation.parity import TOLERANCES, Parity
 from ovdeploy.exporting.attempts import Attempt
 from ovdeploy.exporting.options import ExportOptions
-from ovdeploy.exporting.verification import Finish
+from ovdeploy.exporting.verification import SaveOptions
 from ovdeploy.modalities.image import ImagePreprocessing
 
 
@@ -24,7 +24,7 @@ class Job:
     new_folder: Callable[[], Path]
     onnx_only: bool = False
 
-    def finish(self, manifest: Manifest, precision: str) -> Finish:
+    def save_options(self, manifest: Manifest, precision: str) -> SaveOptions:
         """`precision` is that of the model being exported."""
         dtype = choose("weights type", self.options.get("weights_dtype", "fp32"), ("fp32", "fp16"))
         images = manifest.preprocessing
@@ -33,7 +33,7 @@ class Job:
         if self.onnx_only and (embedded or dtype == "fp16"):
             raise InputError("--embed-preprocessing and --weights-dtype change the IR, so they need --format ir.")
         is_quantized = precision == "int8"
-        return Finish(
+        return SaveOptions(
             dtype == "fp16", TOLERANCES["int8" if is_quantized else dtype], embedded, is_quantized, self.onnx_only
         )
 

@@ -11,10 +11,10 @@ import openvino as ov
 from ovdeploy.bundle.folder import ONNX_FILE
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules, with_folded_layers
+from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.routes import TO_ONNX, StageFailure, convert_directly, stage
 from ovdeploy.exporting.verification import conform
-from ovdeploy.exporting.watching import Watcher
 from ovdeploy.signature import Signature, Tensors
 
 
@@ -22,7 +22,7 @@ from ovdeploy.signature import Signature, Tensors
 class Tracer:
     flat: FlatModule
     example: Tensors
-    watcher: Watcher
+    observer: ForwardObserver
 
     def by_route(
         self, route: str, signature: Signature, folder: Path, *, onnx_only: bool = False
@@ -49,5 +49,5 @@ class Tracer:
 
     def _named(self, model: ov.Model, from_onnx: dict[str, str]) -> dict[str, str]:
         return with_folded_layers(
-            model, graph_modules(model, from_onnx), self.watcher.normalised_layers, self.watcher.recurrent_layers
+            model, graph_modules(model, from_onnx), self.observer.normalised_layers, self.observer.recurrent_layers
         )

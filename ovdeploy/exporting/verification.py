@@ -19,14 +19,14 @@ from ovdeploy.evaluation.parity import Parity, compare_outputs, failed
 from ovdeploy.exporting.cases import Case
 from ovdeploy.exporting.image_input import embed, to_pixels
 from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import layer_precisions
-from ovdeploy.runtime.settings import Settings
 from ovdeploy.signature import Signature, Tensors, TensorSpec
 
 
 @dataclass(frozen=True)
-class Finish:
+class SaveOptions:
     """How a converted graph is stored, and how close it must come."""
 
     fp16: bool
@@ -54,22 +54,24 @@ def conform(model: ov.Model, signature: Signature) -> ov.Model:
 
 
 def save_and_check(
-    model: ov.Model, signature: Signature, cases: Sequence[Case], finish: Finish, folder: Path
+    model: ov.Model, signature: Signature, cases: Sequence[Case], save_options: SaveOptions, folder: Path
 ) -> tuple[Manifest, Parity]:
     """A description of the file as saved, and its parity."""
-    model = embed(model, finish.embedded) if finish.embedded else model
-    saved = Bundle(save_ir(model, folder, fp16=finish.fp16))
-    shipped = _as_shipped(signature, saved.signature, finish.embedded)
+    model = embed(model, save_options.embedded) if save_options.embedded else model
+    saved = Bundle(save_ir(model, folder, fp16=save_options.fp16))
+    as_saved = _as_saved(signature, saved.signature, save_options.embedded)
     graph = saved.read_model()
-    engine = Engine(graph, shipped, Settings())
-    if finish.int8 and not any(layer.precision == "int8" for layer in layer_precisions(graph, engine.compiled, {})):
+    engine = Engine(graph, as_saved, Settings())
+    if save_options.int8 and not any(
+        layer.precision == "int8" for layer in layer_precisions(graph, engine.compiled, {})
+    ):
         raise ExportError("The model has quantizers, but no layer of the compiled graph runs in INT8.")
-    images = finish.embedded
+    images = save_options.embedded
 
     def run(inputs: Tensors) -> Tensors:
         return engine({name: to_pixels(array, images) for name, array in inputs.items()} if images else inputs)
 
-    return dataclasses.replace(saved.manifest, signature=shipped), check(run, cases, finish.tolerance)
+    return dataclasses.replace(saved.manifest, signature=as_saved), check(run, cases, save_options.tolerance)
 
 
 def check(run: Callable[[Tensors], Tensors], cases: Sequence[Case], tolerance: float) -> Parity:
@@ -87,10 +89,10 @@ def check(run: Callable[[Tensors], Tensors], cases: Sequence[Case], tolerance: f
     return Parity.of(results)
 
 
-def _as_shipped(planned: Signature, saved: Signature, embedded: ImagePreprocessing | None) -> Signature:
-    def merged(plan: TensorSpec, graph: TensorSpec) -> TensorSpec:
-        shape = graph.shape or (None,) * len(plan.shape)
-        return dataclasses.replace(plan, shape=shape, dtype=graph.dtype)
+def _as_saved(planned: Signature, saved: Signature, embedded: ImagePreprocessing | None) -> Signature:
+    def merged(config: TensorSpec, graph: TensorSpec) -> TensorSpec:
+        shape = graph.shape or (None,) * len(config.shape)
+        return dataclasses.replace(config, shape=shape, dtype=graph.dtype)
 
     inputs = tuple(map(merged, planned.inputs, saved.inputs))
     if embedded and (example := inputs[0].example_shape):

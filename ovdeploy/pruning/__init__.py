@@ -1,5 +1,5 @@
 """Masks and the removal of channels. `MagnitudePruning` is the policy for your own training loop."""
 
-from ovdeploy.pruning.gradual import MagnitudePruning
+from ovdeploy.training.magnitude import MagnitudePruning
 
 __all__ = ["MagnitudePruning"]

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.pruning.groups import Group, input_axis, weighted_layers
 from ovdeploy.training.layers import TRANSPOSED, forward, watching
 

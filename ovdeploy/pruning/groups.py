@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.errors import InputError, gist
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.exporting.routes import plain_attention

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.pruning.groups import Group, Removal, input_axis, positions_by_module, readers_of
 from ovdeploy.training.distillation import class_logits

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from torch import nn
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.pruning.choosing import Chooser, multiply_adds
 from ovdeploy.pruning.groups import Group, Removal, cut, trace_groups
 from ovdeploy.pruning.importance import Importance
-from ovdeploy.pruning.proving import unsound_groups
+from ovdeploy.pruning.verifying import unsound_groups
 from ovdeploy.training.layers import is_named
 
 
@@ -51,7 +51,7 @@ class Pruner:
         if align is not None and align < 1:
             raise InputError(f"--align is {align}; it must be 1 or more.")
         self._call, self._align = call, align
-        with journal.task("Finding what can be pruned"):
+        with journal.progress("Finding what can be pruned"):
             traced = trace_groups(module, call)
             self.left_alone = {group.name: group.obstacle for group in traced if group.obstacle}
             self.left_alone |= dict.fromkeys(_ignored(module, traced, ignore), "--ignore names it")
@@ -73,7 +73,7 @@ class Pruner:
         """A copy with `wanted` fewer multiply-adds, or channels; None where nothing more can go."""
         module = copy_module(pruned.module).eval()
         groups = self._free(trace_groups(module, self._call)) if pruned.steps else self.groups
-        with journal.task("Weighing the channels"):
+        with journal.progress("Weighing the channels"):
             if probes:
                 importance = Importance.from_data(module, groups, probes.calls, probes.kind, probes.heads)
             else:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.conventions import Arguments
 from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.pruning.groups import WEIGHTED, Group, cut, input_axis, readers_of
-from ovdeploy.pruning.proving import agree
 from ovdeploy.pruning.pruner import Pruned
+from ovdeploy.pruning.verifying import broadcast
 from ovdeploy.training.layers import TRANSPOSED, by_channel, forward, watching
 
 # For each input channel of a layer: whether it is one constant everywhere, and its value.
@@ -32,7 +32,7 @@ def thin(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments])
         found = _outputs(trial, calls)
         return (
             Pruned(trial, ((groups, removal),))
-            if len(found) == len(expected) and all(map(agree, expected, found))
+            if len(found) == len(expected) and all(map(broadcast, expected, found))
             else None
         )
 

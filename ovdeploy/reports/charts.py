@@ -1,11 +1,13 @@
-"""The geometry of a chart. charts.html draws it as inline SVG, so that all text passes through the escaping."""
+"""The charts of a step, from the JSON that a manifest stores. charts.html draws them as inline SVG."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
+
+from ovdeploy.evaluation.budget import format_drop, format_metric, format_value
 
 
 @dataclass(frozen=True)
@@ -95,3 +97,81 @@ def pareto_front(points: Sequence[Point], *, higher_is_better: bool = True) -> l
         if not front or sign * point.y > sign * front[-1].y:
             front.append(point)
     return front
+
+
+Step = Mapping[str, Any]
+# Candidates further out than this many budgets sit at the chart's edge, so that the close ones can be told apart.
+_BUDGETS_SHOWN = 5
+
+
+def trade_off(step: Step) -> Chart | None:
+    """Accuracy against latency."""
+    if step.get("baseline") is None or step.get("achieved") is None:
+        return None
+    baseline, share, allowed = step["baseline"], step["is_share"], step["allowed_drop"]
+    sign, by_throughput = 1 if _higher_is_better(step) else -1, step.get("mode") == "throughput"
+    time = 1000 / step["throughput"] if by_throughput else step["latency_ms"]
+    float_time = time * step["speedup"]
+
+    def level(drop: float) -> float:
+        return float(baseline - sign * drop)
+
+    low, high = (None if bound is None else level(bound) for bound in step["drop_interval"])
+    if low is None or high is None:
+        interval = None
+    else:
+        interval = (min(max(low, 0), 1), min(max(high, 0), 1)) if share else (low, high)
+    role, is_faster = "missed" if step["met"] is False else "result", time <= float_time
+    before, after = (format_value(value, share) for value in (baseline, step["achieved"]))
+    ends = [
+        Point(float_time, baseline, "float", f"float {before}", "The float model", label_on_left=not is_faster),
+        Point(time, step["achieved"], role, f"result {after}", step["method"], interval, label_on_left=is_faster),
+    ]
+    scored = [c for c in step.get("candidates", ()) if None not in (c["drop"], c["speedup"])]
+    # Each was timed beside the float model, so its speed-up holds even where the machine's load changed.
+    tried = [
+        Point(
+            float_time / c["speedup"],
+            level(c["drop"]),
+            "tried" if c["accepted"] else "lossy",
+            str(c["number"]),
+            f"{c['title']}: drop {format_drop(c['drop'], share)}, {c['speedup']:.2f}×",
+        )
+        for c in scored
+    ]
+    limit = None if allowed is None else level(allowed)
+    near = [p.y for p in tried if not allowed or abs(p.y - baseline) <= _BUDGETS_SHOWN * allowed]
+    far = [level(_BUDGETS_SHOWN * allowed)] if len(near) < len(tried) else []
+    levels = [baseline, step["achieved"], *(interval or ()), *near, *far, *([] if limit is None else [limit])]
+    title = "milliseconds a sample, at full throughput" if by_throughput else "median latency, milliseconds"
+    return Chart(
+        Axis.over(title, [0, *(point.x for point in (*ends, *tried))]),
+        Axis.over(format_metric(step["metric"]), levels, is_share=share),
+        [*tried, *ends],
+        # Candidates share their samples, and the verdict has others: a front across both would mislead.
+        pareto_front(tried or ends, higher_is_better=sign > 0),
+        limit,
+        higher_is_better=sign > 0,
+    )
+
+
+def training_curves(step: Step) -> list[Chart]:
+    history, charts = list(step.get("history") or ()), []
+    for key, title in (("loss", "training loss"), ("metric", f"{step['metric']} on the search samples")):
+        rows = [row for row in history if row[key] is not None]
+        share = key == "metric" and step["is_share"]
+        points = [Point(r["epoch"], r[key], tip=f"epoch {r['epoch']}: {format_value(r[key], share)}") for r in rows]
+        if points and history[-1]["epoch"]:
+            across = Axis.over("epoch", [0, history[-1]["epoch"]], whole=True)
+            up = Axis.over(title, [point.y for point in points], is_share=share)
+            charts.append(Chart(across, up, points, width=430, height=260))
+    return charts
+
+
+def _higher_is_better(step: Step) -> bool:
+    if "higher_is_better" in step:
+        return bool(step["higher_is_better"])
+    # Earlier bundles did not record it.
+    if step["drop"]:
+        return bool((step["baseline"] - step["achieved"]) * step["drop"] > 0)
+    return step["metric"] not in ("mse", "mae")

@@ -1,15 +1,17 @@
-"""Refuses a report's file name before the long work that would fill it."""
+"""The JSON, CSV and PNG files that verbs are asked to write. A bad name is refused before the long work."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ovdeploy.bundle.folder import StrPath, is_bundle
-from ovdeploy.bundle.publishing import staging
+from ovdeploy.bundle.publishing import staging, write_file
 from ovdeploy.errors import InputError
+from ovdeploy.reports.tables import write_csv
+from ovdeploy.results import as_json
 
 
 def check_destinations(csv: StrPath | None, plot: StrPath | None, data: Any) -> None:
@@ -32,3 +34,22 @@ def check_destination(flag: str, destination: StrPath | None, suffixes: Sequence
         raise InputError(f"{flag} names a file inside the bundle {path.parent}. Put it beside the bundle.")
     with staging(path, single_file=True):
         pass
+
+
+class Tabular(Protocol):
+    def to_dict(self) -> dict[str, Any]: ...
+
+    def to_rows(self) -> list[dict[str, Any]]: ...
+
+
+def check_result_file(path: StrPath | None, data: Any = None) -> None:
+    check_destination("--output", path, (".json", ".csv"), data)
+
+
+def write_result_file(path: StrPath, result: Tabular) -> None:
+    if Path(path).suffix.lower() == ".csv":
+        rows = result.to_rows()
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        write_csv(path, [columns, *([row.get(column) for column in columns] for row in rows)], marks_encoding=False)
+    else:
+        write_file(path, f"{as_json(result.to_dict())}\n".encode())

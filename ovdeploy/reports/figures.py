@@ -34,7 +34,7 @@ def write_in_cell(axes: Axes, row: int, column: int, text: str, *, is_dark: bool
 def write_png(destination: StrPath, figure: Figure) -> None:
     content = io.BytesIO()
     # A glyph that the font lacks is a warning.
-    with journal.task("Drawing"), journal.quiet():
+    with journal.progress("Drawing"), journal.quiet():
         resolution = min(_DOTS_PER_INCH, _MAX_PIXELS / max(figure.get_size_inches()))
         figure.savefig(content, format="png", dpi=resolution)
     write_file(destination, content.getvalue())

@@ -1,20 +1,34 @@
-"""Fills a template and writes it as one HTML file, never over a file that is not such a page."""
+"""The HTML report of a bundle or a result: one file, never written over a file that is not such a page."""
 
 from __future__ import annotations
 
+import base64
+import io
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ovdeploy.bundle.folder import is_bundle
+from ovdeploy.benchmarking.results import BenchmarkResult
+from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle
+from ovdeploy.bundle.manifest import library_versions
 from ovdeploy.bundle.publishing import staging, write_file
-from ovdeploy.errors import InputError
+from ovdeploy.config.recipes import recipe_text
+from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.budget import format_drop, format_metric, format_value
+from ovdeploy.modalities.image import load_image
+from ovdeploy.reports.benchmark_chart import benchmark_chart
+from ovdeploy.reports.charts import Step, trade_off, training_curves
+
+if TYPE_CHECKING:
+    from ovdeploy.compression.results import QuantizeResult
 
 _OPENING = b"<!DOCTYPE html>\n<!-- Written by ovdeploy. -->\n"
 # Control characters, and those that turn the direction of text.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_SIDE = 192
+_SHARP_UP_TO = 64
 
 
 def check_page(path: Path) -> None:
@@ -73,3 +87,83 @@ _FORMATS: dict[str, Callable[..., str]] = {
     "bytes": lambda size: f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB",
     "ms": lambda time: f"{time:,.{3 if time < 1 else 2 if time < 100 else 0}f} ms",
 }
+
+
+def bundle_page(bundle: Bundle, path: Path) -> str:
+    steps, versions = bundle.manifest.steps, bundle.manifest.versions
+    if not steps:
+        raise InputError(f"{bundle} records no steps to report. Name a bundle, such as the model.int8.ov of quantize.")
+    try:
+        if steps[-1]["name"] != "export":
+            return _judged_page(steps, versions, bundle.path, path)
+        title = bundle.path.resolve().name
+        return render(
+            "export.html", {"title": title, "step": steps[-1], "size": bundle.size_bytes, "versions": versions}
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise InputError(
+            f"The steps in the manifest of {bundle} are damaged ({gist(error)}). Copy or make the bundle again."
+        ) from error
+
+
+def result_page(result: QuantizeResult, path: Path) -> str:
+    step = result.to_dict()
+    if result.bundle:
+        *earlier, last = result.bundle.manifest.steps
+        steps, versions = [*earlier, {**last, **step}], result.bundle.manifest.versions
+        return _judged_page(steps, versions, result.destination, path)
+    trained = "history" in step and not result.recipe.get("finetune")
+    verb = (
+        "optimize" if "candidates" in step else "prune" if "widths" in step else "finetune" if trained else "quantize"
+    )
+    versions = library_versions(dict.fromkeys(["openvino", "nncf", "torch", result.backend]))
+    return _judged_page([{"name": verb, **step}], versions, result.destination, path)
+
+
+def _judged_page(steps: Sequence[Step], versions: Mapping[str, str], bundle: Path, path: Path) -> str:
+    *earlier, step = steps
+    samples = (step.get("changes") or {}).get("samples", ())
+    values = {
+        "title": bundle.resolve().name,
+        "step": step,
+        "earlier": earlier,
+        "chart": trade_off(step),
+        "curves": training_curves(step),
+        "samples": [{**sample, "image": thumbnail(sample, bundle)} for sample in samples],
+        "machine": step.get("machine"),
+        "versions": versions,
+        "recipe": "recipe" in step and recipe_text(step["name"], step["recipe"], bundle, path.parent),
+    }
+    return render("judged.html", values)
+
+
+def benchmark_page(result: BenchmarkResult, path: Path) -> str:
+    plain: dict[str, Any] = result.to_dict()
+    values = {
+        "title": "benchmark",
+        "result": plain,
+        "chart": benchmark_chart(plain["results"]),
+        "machine": result.machine,
+        "versions": library_versions(dict.fromkeys(["openvino", *(row.backend for row in result.results)])),
+        "recipe": result.recipe and recipe_text("benchmark", result.recipe, Path(), path.parent),
+    }
+    return render("benchmark.html", values)
+
+
+def thumbnail(sample: Mapping[str, Any], bundle: Path) -> str | None:
+    """A data URL. Only the very file that was judged is taken: a bundle from elsewhere could name any picture."""
+    if not sample.get("path"):
+        return None
+    try:
+        file = Path(os.path.normpath(bundle.resolve() / sample["path"]))
+        if not file.is_file() or file_hash(file) != sample.get("sha256"):
+            return None
+        image = load_image(file)
+    except (InputError, OSError):
+        return None
+    image.thumbnail((_SIDE, _SIDE))
+    # Comments and profiles are the user's, and are not passed on with the page.
+    image.info.clear()
+    kind, content = "png" if max(image.size) <= _SHARP_UP_TO else "jpeg", io.BytesIO()
+    image.save(content, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

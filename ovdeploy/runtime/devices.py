@@ -1,15 +1,21 @@
-"""Which OpenVINO device a name means, and what that device is."""
+"""The devices: which one a name means, what it can do, and the settings that a model runs with on it."""
 
 from __future__ import annotations
 
 import functools
 import os
+import platform
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 import openvino as ov
+from openvino import opset13
 
-from ovdeploy.errors import InputError
+from ovdeploy.errors import InputError, choose
 from ovdeploy.runtime import lifecycle
 
 DRIVER_HINTS = {
@@ -19,6 +25,10 @@ DRIVER_HINTS = {
     "group. A container needs --device /dev/accel.",
 }
 _NAME = re.compile(r"CPU|IGPU|(GPU|NPU)(\.\w+)?")
+MODES = ("latency", "throughput")
+_PRECISIONS = {"f32": "f32", "fp32": "f32", "f16": "f16", "fp16": "f16", "bf16": "bf16", "auto": "auto"}
+_OWN_CACHE = ("CACHE_DIR", "CACHE_PATH")
+_CHANNELS = 32
 
 
 @functools.cache
@@ -112,3 +122,95 @@ def hardware_of(device: str) -> dict[str, str]:
         facts["instructions"] = " ".join([*extensions.get("found", ()), os.environ.get("ONEDNN_MAX_CPU_ISA", "")])
         facts["cpus"] = str(usable_cpus())
     return facts
+
+
+def this_machine(device: str = "CPU") -> dict[str, str]:
+    """Nothing here names the computer or its user."""
+    return {
+        "processor": device_name("CPU"),
+        **({} if device == "CPU" else {"device": device_name(device)}),
+        "usable cores": str(usable_cpus()),
+        "system": f"{platform.system()} {platform.machine()}",
+        "Python": platform.python_version(),
+    }
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "CPU"
+    mode: str = "latency"
+    # Named unless "auto": left alone, newer Xeons pick bf16 and GPUs f16, at which nothing was judged.
+    inference_precision: str = "f32"
+    threads: int | None = None
+    profile: bool = False
+    streams: int | None = None
+    pinning: bool | None = None
+    # Any other OpenVINO properties. They have the last word.
+    extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        require_count("threads", self.threads)
+        require_count("streams", self.streams)
+        if self.pinning not in (None, True, False):
+            raise InputError(f"pinning must be True, False or None; got {self.pinning!r}.")
+        for name in _OWN_CACHE:
+            if name in self.extra:
+                raise InputError(f"OpenVINO's {name} gives wrong answers from a damaged file. Use cache=FOLDER.")
+
+    @property
+    def is_adjusted(self) -> bool:
+        """Whether the caller chose any of what tuning would."""
+        return (self.threads, self.streams, self.pinning) != (None, None, None) or bool(self.extra)
+
+    def properties(self, device: str) -> dict[str, Any]:
+        properties: dict[str, Any] = {
+            "PERFORMANCE_HINT": choose("mode", self.mode, MODES).upper(),
+            "PERF_COUNT": self.profile,
+        }
+        if self.inference_precision != "auto":
+            properties["INFERENCE_PRECISION_HINT"] = self.inference_precision
+        if self.streams is not None:
+            properties["NUM_STREAMS"] = str(self.streams)
+        if device == "CPU":
+            # The default keeps kernels for thousands of input shapes, half a gigabyte of them.
+            properties["CPU_RUNTIME_CACHE_CAPACITY"] = "256"
+            if self.threads is not None:
+                properties["INFERENCE_NUM_THREADS"] = int(self.threads)
+            if self.pinning is not None:
+                properties["ENABLE_CPU_PINNING"] = bool(self.pinning)
+        elif (self.threads, self.pinning) != (None, None) and not self.device.strip().upper().startswith("AUTO"):
+            raise InputError(f"threads and pinning are for the CPU, and the device is {device}. Set streams instead.")
+        return properties | dict(self.extra)
+
+
+def precision_named(name: str) -> str:
+    """OpenVINO's spelling of an inference precision."""
+    return _PRECISIONS[choose("inference precision", name, _PRECISIONS)]
+
+
+def require_count(name: str, value: object) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1):
+        raise InputError(f"{name} must be a whole number, 1 or more; got {value!r}.")
+
+
+def quantized(node: ov.Node, low: int, high: int) -> ov.Node:
+    """`node` rounded to the integers from `low` to `high`."""
+    limits = [opset13.constant(np.float32(limit)) for limit in (low, high, low, high)]
+    return opset13.fake_quantize(node, *limits, high - low + 1)
+
+
+@functools.cache
+def saturates(device: str) -> bool:
+    """Whether INT8 sums saturate, which no OpenVINO property tells.
+
+    Without VNNI, x86 adds pairs of 8-bit products in 16 bits, and two products of 255 and 127 do not fit.
+    """
+    pixels = opset13.parameter([1, _CHANNELS, 4, 4], np.float32)
+    weights = opset13.constant(np.full((_CHANNELS, _CHANNELS, 1, 1), 127, np.float32))
+    layer = opset13.convolution(
+        quantized(pixels, 0, 255), quantized(weights, -127, 127), [1, 1], [0, 0], [0, 0], [1, 1]
+    )
+    with lifecycle.in_openvino():
+        compiled = core().compile_model(ov.Model([layer], [pixels]), device, {"INFERENCE_PRECISION_HINT": "f32"})
+        total = compiled(np.full((1, _CHANNELS, 4, 4), 255, np.float32))[0].min()
+    return bool(total < 0.99 * 255 * 127 * _CHANNELS)

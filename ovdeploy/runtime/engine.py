@@ -1,24 +1,160 @@
-"""A compiled model that takes checked tensors from any number of threads."""
+"""Compiles a graph, and runs it on checked tensors from any number of threads."""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import openvino as ov
 
-from ovdeploy.runtime import lifecycle
-from ovdeploy.runtime.building import Build, compile_graph, on_first_device
-from ovdeploy.runtime.inputs import InputChecker
-from ovdeploy.runtime.parts import groups, joined, split
-from ovdeploy.runtime.requests import Pool, Request
-from ovdeploy.runtime.settings import Settings
-from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
+from ovdeploy import journal
+from ovdeploy.bundle.openvino_internals import native_infer
+from ovdeploy.errors import InputError, gist
+from ovdeploy.runtime import devices, lifecycle
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.inputs import InputChecker, groups, joined, split
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
 
-_Running = deque[tuple[Pool, Request]]
+
+@dataclass(frozen=True)
+class Build:
+    """A compiled model, and how it came about."""
+
+    compiled: ov.CompiledModel
+    device: str
+    cached: bool = False
+    tuned: bool = False
+    # A free batch axis may be fixed at `batch` for speed. `for_any_batch` then builds the model as it was, if it can.
+    batch: int | None = None
+    for_any_batch: Callable[[], Build | None] | None = None
+    # The outputs that lost their batch axis to a squeeze().
+    squeezed: frozenset[str] = frozenset()
+
+    @property
+    def inference_precision(self) -> str:
+        """What the float layers compute in, according to the device."""
+        return str(self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())
+
+    @property
+    def streams(self) -> int | None:
+        return self._number("NUM_STREAMS")
+
+    @property
+    def threads(self) -> int | None:
+        return self._number("INFERENCE_NUM_THREADS")
+
+    @property
+    def pinning(self) -> bool | None:
+        return bool(self._number("ENABLE_CPU_PINNING")) if self.device == "CPU" else None
+
+    def _number(self, name: str) -> int | None:
+        supported = self.compiled.get_property("SUPPORTED_PROPERTIES")
+        return int(self.compiled.get_property(name)) if name in supported else None
+
+
+def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
+    *preferred, last = devices.device_choices(name)
+    for device in preferred:
+        try:
+            return build(device)
+        except InputError as error:
+            journal.warn(f"Passing over {device}: {error}")
+    return build(last)
+
+
+def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
+    properties = settings.properties(device)
+    try:
+        with lifecycle.in_openvino():
+            return Build(lifecycle.kept_after_fork(devices.core().compile_model(model, device, properties)), device)
+    except (RuntimeError, TypeError) as error:
+        advice = f" Check the properties {', '.join(settings.extra)}." if settings.extra else ""
+        raise InputError(f"OpenVINO cannot compile the model for {device}: {gist(error)}.{advice}") from error
+
+
+class Pool:
+    """Grows to the number of calls that overlap. deque's pop and append are atomic, so it needs no lock."""
+
+    def __init__(self, compiled: ov.CompiledModel) -> None:
+        self._compiled = compiled
+        self.idle: deque[InferRequest] = deque()
+
+    def take(self) -> InferRequest:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            with lifecycle.in_openvino():
+                return InferRequest(self._compiled)
+
+
+class InferRequest:
+    """Inputs are copied into its own buffers and outputs out of them, so it never shares a caller's array."""
+
+    def __init__(self, compiled: ov.CompiledModel) -> None:
+        self._request = lifecycle.kept_after_fork(compiled.create_infer_request())
+        self._types = [port.element_type for port in compiled.inputs]
+        self._inputs: list[Array | None] = [None] * len(self._types)
+        self._output_indices = range(len(compiled.outputs))
+
+    def fill(self, arrays: Sequence[Array]) -> None:
+        for index, array in enumerate(arrays):
+            view = self._inputs[index]
+            if view is None or view.shape != array.shape:
+                view = self._inputs[index] = self._buffer(index, array.shape)
+            view[...] = array
+
+    def run(self) -> list[Array]:
+        # lifecycle.in_openvino, written out: this is the path whose microseconds count.
+        lifecycle.inside.append(None)
+        try:
+            if lifecycle.is_unsafe:
+                lifecycle.require_safe()
+            views = native_infer(self._request, {}, True, False)
+        except RuntimeError as error:
+            raise self._failure(error) from error
+        finally:
+            lifecycle.inside.pop()
+        return [view.copy() for view in views.values()]
+
+    def start(self) -> None:
+        with lifecycle.in_openvino():
+            self._request.start_async()
+
+    def finish(self) -> list[Array]:
+        """Waits rather than being called back: an exception in OpenVINO's callback aborts the process."""
+        try:
+            with lifecycle.in_openvino():
+                self._request.wait()
+        except RuntimeError as error:
+            raise self._failure(error) from error
+        return [self._request.get_output_tensor(index).data.copy() for index in self._output_indices]
+
+    def cancel(self) -> None:
+        if not lifecycle.is_unsafe:
+            self._request.cancel()
+
+    def _buffer(self, index: int, shape: tuple[int, ...]) -> Array:
+        # A request's own tensor is memory that the device reads without another copy, which counts on a GPU.
+        tensor = self._request.get_input_tensor(index)
+        if self._inputs[index] is not None or tuple(tensor.shape) != shape:
+            tensor = ov.Tensor(self._types[index], shape)
+            try:
+                self._request.set_input_tensor(index, tensor)
+            except RuntimeError as error:
+                raise InputError(f"The model cannot take the shape {format_shape(shape)}: {gist(error)}.") from error
+        view: Array = tensor.data
+        return view
+
+    def _failure(self, error: RuntimeError) -> InputError:
+        shapes = ", ".join(format_shape(view.shape) for view in self._inputs if view is not None)
+        return InputError(f"The model cannot run on inputs of shape {shapes}: {gist(error)}.")
+
+
+_Running = deque[tuple[Pool, InferRequest]]
 
 
 class Engine:

@@ -1,15 +1,19 @@
-"""Checks on what a caller passes. OpenVINO itself casts silently, and reuses an input that is left out."""
+"""Fits a caller's inputs to the model: their types, their shapes and their batch size.
+
+OpenVINO itself casts silently, and reuses an input that is left out.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import openvino as ov
 
 from ovdeploy.errors import InputError
-from ovdeploy.signature import Array, Signature, TensorSpec, format_shape, to_array
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape, to_array
 
 _INT32 = np.iinfo(np.int32)
 _WIDE_INTEGERS = ("int64", "uint64", "uint32")
@@ -121,3 +125,73 @@ def _shape_hint(spec: TensorSpec, shape: tuple[int, ...]) -> str:
         if spec.fits((batch, second, third, first)):
             return ": it looks like NCHW; the model wants NHWC. Pass x.transpose(0, 2, 3, 1)"
     return ""
+
+
+def split(arrays: Sequence[Array], size: int) -> Iterator[list[Array]]:
+    """Parts of `size` rows; the last is filled with repeats."""
+    total = len(arrays[0])
+    for start in range(0, total, size):
+        rows = np.arange(start, start + size).clip(max=total - 1)
+        yield [array[rows] for array in arrays]
+
+
+def groups(samples: Iterable[list[Array]], size: int) -> Iterator[list[list[Array]]]:
+    """Runs of up to `size` samples of one shape. Those before a failure come before its error."""
+    group: list[list[Array]] = []
+    try:
+        for sample in samples:
+            if group and [array.shape for array in sample] != [array.shape for array in group[0]]:
+                yield group
+                group = []
+            group.append(sample)
+            if len(group) == size:
+                yield group
+                group = []
+    except Exception:
+        yield from filter(None, [group])
+        raise
+    yield from filter(None, [group])
+
+
+def joined(
+    parts: Iterable[Sequence[Array]], signature: Signature, total: int, squeezed: Collection[str] = ()
+) -> Tensors:
+    outputs = {}
+    for spec, pieces in zip(signature.outputs, zip(*parts, strict=True), strict=True):
+        if spec.name in squeezed:
+            outputs[spec.name] = np.stack(pieces)
+        else:
+            outputs[spec.name] = np.concatenate(pieces, spec.batch_axis).take(np.arange(total), spec.batch_axis)
+    return outputs
+
+
+def may_be_squeezed(signature: Signature) -> bool:
+    takes_one = all(spec.batch_axis == 0 and spec.shape[0] == 1 for spec in signature.inputs)
+    return takes_one and not signature.batched
+
+
+def squeezed_outputs(model: ov.Model, signature: Signature) -> frozenset[str]:
+    """The outputs without a batch axis, if a squeeze() took it from each; at a larger batch torch would keep it."""
+    lacking = {
+        spec.name: port for spec, port in zip(signature.outputs, model.outputs, strict=True) if spec.batch_axis is None
+    }
+    explained = all(port.partial_shape.is_static and _follows_squeeze(port) for port in lacking.values())
+    return frozenset(lacking if explained else ())
+
+
+def _follows_squeeze(port: ov.Output) -> bool:
+    """Whether, going back from `port`, the leading axis of one returns at a Squeeze."""
+    waiting, seen = [port.get_node()], set()
+    while waiting:
+        node = waiting.pop()
+        if node.get_name() in seen or node.get_type_name().startswith("Reduce"):
+            continue
+        seen.add(node.get_name())
+        for source in node.input_values():
+            shape = source.get_partial_shape()
+            has_batch = shape.rank.is_static and len(shape) > 1 and shape[0] == 1
+            if has_batch and node.get_type_name() == "Squeeze":
+                return True
+            if not has_batch:
+                waiting.append(source.get_node())
+    return False

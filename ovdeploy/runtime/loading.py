@@ -14,13 +14,14 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import InputError, gist
-from ovdeploy.runtime import devices, lifecycle
-from ovdeploy.runtime.building import Build, compile_graph, on_first_device
+from ovdeploy.runtime import devices, lifecycle, onnx_layers
 from ovdeploy.runtime.compile_cache import CacheEntry
-from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.parts import may_be_squeezed, squeezed_outputs
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Build, Engine, compile_graph, on_first_device
+from ovdeploy.runtime.inputs import may_be_squeezed, squeezed_outputs
+from ovdeploy.runtime.kernels import Layer, layer_precisions
+from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.read_ahead import submitted
-from ovdeploy.runtime.settings import Settings
 from ovdeploy.runtime.tuned import TuningFile
 
 _CAPABILITY = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
@@ -125,3 +126,21 @@ class Loader:
         except InputError as error:
             journal.log.info("Other batch sizes run in parts: %s", error)
             return None
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """A bundle as saved and read back, compiled under the runtime that it is made for. Only these are judged."""
+
+    bundle: Bundle
+    engine: Engine | OnnxSession
+    layers: list[Layer]
+
+    @classmethod
+    def load(cls, bundle: Bundle, settings: Settings) -> LoadedModel:
+        if bundle.backend == "onnxruntime":
+            session = OnnxSession.of(bundle)
+            return cls(bundle, session, onnx_layers.layers_under(session, bundle))
+        graph, arithmetic = bundle.read_model(), bundle.manifest.inference_precision
+        engine = Engine(graph, bundle.signature, dataclasses.replace(settings, inference_precision=arithmetic))
+        return cls(bundle, engine, layer_precisions(graph, engine.compiled, bundle.manifest.modules))

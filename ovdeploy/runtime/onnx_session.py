@@ -11,11 +11,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ovdeploy.bundle.folder import ONNX_FILE, XML_FILE, Bundle, file_hash
+from ovdeploy.bundle.folder import ONNX_FILE, Bundle, file_hash
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_extra
+from ovdeploy.runtime.devices import require_count
 from ovdeploy.runtime.other_runtime import OtherRuntime
-from ovdeploy.runtime.settings import require_count
 from ovdeploy.signature import Array, Signature, Tensors
 
 BACKENDS = ("openvino", "onnxruntime")
@@ -70,12 +70,6 @@ class OnnxSettings:
 
 def onnxruntime() -> Any:
     return import_extra("onnxruntime", "onnxruntime", "ONNX Runtime")
-
-
-def backend_of(bundle: Bundle) -> str:
-    """The runtime that a bundle is made for: ONNX Runtime where it is QDQ ONNX and nothing else."""
-    is_onnx_only = bundle.manifest.hashes.keys() & {XML_FILE, ONNX_FILE} == {ONNX_FILE}
-    return "onnxruntime" if is_onnx_only and bundle.manifest.precision == "int8" else "openvino"
 
 
 def onnx_file(bundle: Bundle) -> Path | None:

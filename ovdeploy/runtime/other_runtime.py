@@ -6,8 +6,7 @@ import abc
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ovdeploy.runtime.inputs import InputChecker
-from ovdeploy.runtime.parts import joined, split
+from ovdeploy.runtime.inputs import InputChecker, joined, split
 from ovdeploy.signature import Array, Signature, Tensors
 
 

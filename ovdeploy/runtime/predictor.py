@@ -16,11 +16,10 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, OvdeployError, choose
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime import compile_cache, lifecycle
-from ovdeploy.runtime.devices import or_cpu, usable_cpus
+from ovdeploy.runtime.devices import MODES, Settings, or_cpu, precision_named, require_count, usable_cpus
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.read_ahead import read_ahead
-from ovdeploy.runtime.settings import MODES, Settings, precision_named, require_count
 from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.base import Prediction, Task
 from ovdeploy.tasks.metrics import first_output
@@ -32,7 +31,7 @@ _MOST_DECODERS = 8
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _Arguments:
     """All that is needed to make the Predictor again in another process."""
 
     path: Path
@@ -96,7 +95,7 @@ class Predictor:
         )
         precision = None if inference_precision is None else precision_named(inference_precision)
         folder = Path(cache).absolute() if isinstance(cache, str | os.PathLike) else bool(cache)
-        self.__setstate__(_Recipe(Path(model).absolute(), settings, precision, batch, folder))
+        self.__setstate__(_Arguments(Path(model).absolute(), settings, precision, batch, folder))
         self._load(model)
 
     @property
@@ -118,7 +117,7 @@ class Predictor:
         build = self._open().build
         return {
             "device": build.device,
-            "mode": self._recipe.settings.mode,
+            "mode": self._arguments.settings.mode,
             "inference_precision": build.inference_precision,
             "streams": build.streams,
             "threads": build.threads,
@@ -210,16 +209,16 @@ class Predictor:
         self.close()
 
     def __repr__(self) -> str:
-        recipe, engine = self._recipe, self._engine
-        device = engine.device if engine else recipe.settings.device
-        return f"Predictor({str(recipe.path)!r}, device={device!r}, mode={recipe.settings.mode!r})"
+        arguments, engine = self._arguments, self._engine
+        device = engine.device if engine else arguments.settings.device
+        return f"Predictor({str(arguments.path)!r}, device={device!r}, mode={arguments.settings.mode!r})"
 
-    def __getstate__(self) -> _Recipe:
-        return self._recipe
+    def __getstate__(self) -> _Arguments:
+        return self._arguments
 
-    def __setstate__(self, recipe: _Recipe) -> None:
+    def __setstate__(self, arguments: _Arguments) -> None:
         # Loading waits for the first use: an error while unpickling would hang a multiprocessing.Pool.
-        self._recipe, self._closed, self._loading = recipe, False, threading.Lock()
+        self._arguments, self._closed, self._loading = arguments, False, threading.Lock()
         self._engine = None
 
     @property
@@ -229,7 +228,7 @@ class Predictor:
         return self._encoder.manifest
 
     def _load(self, model: StrPath) -> Engine:
-        engine, self._encoder = self._recipe.load(Bundle(model))
+        engine, self._encoder = self._arguments.load(Bundle(model))
         self._engine = engine
         return engine
 
@@ -240,7 +239,7 @@ class Predictor:
         with self._loading:
             if self._closed:
                 raise OvdeployError("This Predictor is closed; make a new one.")
-            return self._engine or self._load(self._recipe.path)
+            return self._engine or self._load(self._arguments.path)
 
 
 def _is_file(item: Any) -> bool:

@@ -18,8 +18,8 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.runtime import devices
+from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.loading import Loader
-from ovdeploy.runtime.settings import Settings
 from ovdeploy.signature import Tensors
 
 _CHILD = "import sys; from ovdeploy.runtime.startup import serve; serve(sys.argv[1])"

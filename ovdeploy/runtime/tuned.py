@@ -11,7 +11,7 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime import devices
-from ovdeploy.runtime.settings import Settings
+from ovdeploy.runtime.devices import Settings
 from ovdeploy.user_cache import cache_folder, entry_name, write_entry
 
 FORMAT, FORMAT_VERSION = "ovdeploy-tuning", 1

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ovdeploy.calibration.equalising import balancing_scales
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.training.layers import Layer, by_channel, forward, layers_of, watching
 

@@ -17,7 +17,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import pad_and_stack
 from ovdeploy.signature import Array
 from ovdeploy.tasks.samples import UNLABELLED, Sample
-from ovdeploy.training.team import Team
+from ovdeploy.training.process_group import ProcessGroup
 
 # As in the usual CIFAR recipe: four pixels of 32.
 _SHIFT = 1 / 8
@@ -38,19 +38,19 @@ class Batches:
     epoch_size: int
     augment: str = "none"
     # Fingerprints of the samples that judge the model, which must never teach it.
-    forbidden: frozenset[bytes] = field(default=frozenset(), repr=False)
-    twins: set[int] = field(default_factory=set, repr=False)
+    excluded: frozenset[bytes] = field(default=frozenset(), repr=False)
+    duplicates: set[int] = field(default_factory=set, repr=False)
 
     def __len__(self) -> int:
         return max(self.epoch_size // self.size, 1)
 
-    def epoch(self, seed: int, epoch: int, team: Team) -> Iterator[Batch]:
+    def epoch(self, seed: int, epoch: int, group: ProcessGroup) -> Iterator[Batch]:
         """This process's share of each batch."""
-        shared, own = np.random.default_rng([seed, epoch]), np.random.default_rng([seed, epoch, team.rank + 1])
-        size = max(self.size, team.size)
+        shared, own = np.random.default_rng([seed, epoch]), np.random.default_rng([seed, epoch, group.rank + 1])
+        size = max(self.size, group.size)
         order = np.resize(shared.permutation(len(self.data)), (len(self), size))
         for indices in order:
-            samples = [self._sample(index) for index in indices[team.rank :: team.size].tolist()]
+            samples = [self._sample(index) for index in indices[group.rank :: group.size].tolist()]
             inputs = list(self.manifest.modality.collate([sample.inputs for sample in samples]).values())
             if self.augment != "none":
                 inputs[0] = self._augmented(inputs[0], own)
@@ -61,11 +61,11 @@ class Batches:
 
     def _sample(self, index: int) -> Sample:
         for candidate in (row % len(self.data) for row in range(index, index + len(self.data))):
-            if candidate not in self.twins:
+            if candidate not in self.duplicates:
                 sample = self.data[candidate]
-                if fingerprint(sample) not in self.forbidden:
+                if fingerprint(sample) not in self.excluded:
                     return sample
-                self.twins.add(candidate)
+                self.duplicates.add(candidate)
         raise InputError("Every training sample is also among those that judge the model. Give other --train-data.")
 
     def _augmented(self, images: Array, rng: np.random.Generator) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.data.items import TARGET_NAMES
 from ovdeploy.data.splits import CALIBRATION_SAMPLES
 from ovdeploy.errors import InputError

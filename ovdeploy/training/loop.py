@@ -6,8 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,46 +16,38 @@ from ovdeploy import journal
 from ovdeploy.errors import InputError, gist
 from ovdeploy.exporting.flattening import as_torch
 from ovdeploy.runtime.devices import capabilities
-from ovdeploy.training.batches import Batch, Batches
+from ovdeploy.training.batches import Batch
 from ovdeploy.training.layers import BATCH_NORMS
-from ovdeploy.training.losses import Loss
 from ovdeploy.training.lr_updater import AccuracyAwareLrUpdater
-from ovdeploy.training.optimizers import make_optimizer, make_scheduler
-from ovdeploy.training.plan import Plan
+from ovdeploy.training.optimizers import GENTLE, RECOVERING, make_optimizer, make_scheduler
 from ovdeploy.training.policies import Compression, Policy
+from ovdeploy.training.process_group import ProcessGroup
 from ovdeploy.training.seeding import seeded
-from ovdeploy.training.team import Team
-from ovdeploy.training.trainee import Trainee
+from ovdeploy.training.trainable import TrainableModel
 
-
-@dataclass(frozen=True)
-class Course:
-    """What a model is to be taught, and how."""
-
-    plan: Plan
-    batches: Batches
-    loss: Loss | None
-    policies: Sequence[Policy]
-    # The default learning rate, as a share of the weights' size.
-    pace: float
-    team: Team
+if TYPE_CHECKING:
+    from ovdeploy.training.setup import TrainingSetup
 
 
 class Loop:
-    def __init__(self, trainee: Trainee, course: Course) -> None:
-        plan, self.trainee, self.course = course.plan, trainee, course
-        self._device = train_device(plan.train_device, course.team)
-        self._bf16 = _uses_bf16(plan.bf16, self._device)
-        self._channels_last = _runs_channels_last(trainee)
-        module = trainee.module.to(self._device)
+    def __init__(
+        self, setup: TrainingSetup, trainable: TrainableModel, policies: Sequence[Policy] = (), *, recovering: bool
+    ) -> None:
+        """`recovering` is for a model that has lost weights, and has far to go."""
+        config, self.trainable, self.setup = setup.config, trainable, setup
+        self.policies = setup.with_default_policies(trainable, policies, recovering=recovering)
+        self._device = train_device(config.train_device, setup.group)
+        self._bf16 = _uses_bf16(config.bf16, self._device)
+        self._channels_last = _runs_channels_last(trainable)
+        module = trainable.module.to(self._device)
         for name, parameter in module.named_parameters():
-            parameter.requires_grad_(parameter.is_floating_point() and name not in trainee.model.frozen)
-        self.optimizer = make_optimizer(module, plan, course.pace)
-        self.scheduler = make_scheduler(self.optimizer, plan, max(plan.epochs * len(course.batches), 1))
+            parameter.requires_grad_(parameter.is_floating_point() and name not in trainable.model.frozen)
+        self.optimizer = make_optimizer(module, config, RECOVERING if recovering else GENTLE)
+        self.scheduler = make_scheduler(self.optimizer, config, max(config.epochs * len(setup.batches), 1))
         self.updater = AccuracyAwareLrUpdater(self.scheduler, host_steps=isinstance(self.scheduler, ReduceLROnPlateau))
-        self.compression = Compression(module, course.policies, optimizer=self.optimizer)
-        self._forward: nn.Module = trainee.flat()
-        if course.team.size > 1:
+        self.compression = Compression(module, self.policies, optimizer=self.optimizer)
+        self._forward: nn.Module = trainable.flat()
+        if setup.group.size > 1:
             # The quantizers are in place by now; NNCF cannot wrap a DDP module.
             self._forward = nn.parallel.DistributedDataParallel(self._forward, find_unused_parameters=True)
 
@@ -66,15 +57,15 @@ class Loop:
 
     def run_epoch(self, epoch: int, deadline: float) -> tuple[float, bool]:
         """The mean loss, and whether the epoch was finished before the deadline."""
-        course, losses = self.course, []
-        title = f"Epoch {epoch + 1} of {course.plan.epochs}"
-        with seeded(course.plan.seed, epoch, course.team.rank), _learning(self.trainee.module):
+        setup, losses = self.setup, []
+        title = f"Epoch {epoch + 1} of {setup.config.epochs}"
+        with seeded(setup.config.seed, epoch, setup.group.rank), _learning(self.trainable.module):
             self.compression.epoch_begin(epoch)
             for batch in journal.track(
-                course.batches.epoch(course.plan.seed, epoch, course.team), title, len(course.batches)
+                setup.batches.epoch(setup.config.seed, epoch, setup.group), title, len(setup.batches)
             ):
                 losses.append(self._step(batch))
-                if deadline < math.inf and course.team.agree(time.monotonic() > deadline):
+                if deadline < math.inf and setup.group.broadcast(time.monotonic() > deadline):
                     break
             self.compression.epoch_end()
         self.optimizer.zero_grad()
@@ -83,13 +74,13 @@ class Loop:
             raise InputError(
                 f"The loss or its gradient is not finite in epoch {epoch + 1}. Check the labels, or lower --lr."
             )
-        loss = course.team.mean(sum(finite) / len(finite))
+        loss = setup.group.mean(sum(finite) / len(finite))
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step(loss)
-        return loss, len(losses) == len(course.batches)
+        return loss, len(losses) == len(setup.batches)
 
     def _step(self, batch: Batch) -> float:
-        compression, label_loss = self.compression, self.course.loss
+        compression, label_loss = self.compression, self.setup.loss
         self.optimizer.zero_grad()
         compression.batch_begin()
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
@@ -120,11 +111,11 @@ class Loop:
             getattr(self, name).load_state_dict(state[name])
 
 
-def train_device(name: str, team: Team) -> torch.device:
+def train_device(name: str, group: ProcessGroup) -> torch.device:
     try:
         device = torch.device(name.strip().lower())
         if device.type == "cuda" and device.index is None and torch.cuda.is_available():
-            device = torch.device("cuda", team.local_rank % torch.cuda.device_count())
+            device = torch.device("cuda", group.local_rank % torch.cuda.device_count())
         torch.zeros(1, device=device).item()
     # torch fails in several ways for a device that it lacks.
     except Exception as error:
@@ -150,15 +141,15 @@ def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if is_image else tensor
 
 
-def _runs_channels_last(trainee: Trainee) -> bool:
+def _runs_channels_last(trainable: TrainableModel) -> bool:
     """Convolutions train faster on pixels that keep their channels together, but a `view` may refuse them."""
-    inputs = trainee.small_batch() if trainee.takes_batches else as_torch(trainee.example)
+    inputs = trainable.small_batch() if trainable.takes_batches else as_torch(trainable.example)
     try:
         with torch.no_grad():
-            trainee.flat()(*(_laid_out(tensor, True) for tensor in inputs))
+            trainable.flat()(*(_laid_out(tensor, True) for tensor in inputs))
     except Exception:
         return False
-    return any(isinstance(part, nn.Conv2d) for part in trainee.module.modules())
+    return any(isinstance(part, nn.Conv2d) for part in trainable.module.modules())
 
 
 @contextlib.contextmanager

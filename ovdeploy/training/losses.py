@@ -20,32 +20,33 @@ from ovdeploy.signature import format_shape
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import UNLABELLED
+from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.distillation import class_logits
-from ovdeploy.training.plan import Plan
-from ovdeploy.training.trainee import Trainee
+from ovdeploy.training.layers import feeding_no_layer, layers_of
+from ovdeploy.training.trainable import TrainableModel
 
 # From what forward returned, and a batch's labels.
 Loss = Callable[[Any, Any], Tensor]
 _LABELS_SEEN = 64
 
 
-def loss_name(trainee: Trainee, metric: Metric, data: Indexed) -> str:
+def loss_name(trainable: TrainableModel, metric: Metric, data: Indexed) -> str:
     """The task's loss for this metric and these labels."""
     targets = (np.asarray(sample.target) for sample in data.subset(shuffled(len(data))[:_LABELS_SEEN]))
-    return Task.of(trainee.source.manifest).loss(metric, [y.astype(float) for y in targets if y.dtype.kind in "iubf"])
+    return Task.of(trainable.source.manifest).loss(metric, [y.astype(float) for y in targets if y.dtype.kind in "iubf"])
 
 
-def output_kind(trainee: Trainee, loss: str) -> str:
+def output_kind(trainable: TrainableModel, loss: str) -> str:
     """Whether the first output scores classes, as logits or probabilities, or holds other values."""
-    return "values" if loss != "cross-entropy" else "probabilities" if trainee.gives_probabilities else "logits"
+    return "values" if loss != "cross-entropy" else "probabilities" if trainable.gives_probabilities else "logits"
 
 
-def label_loss(trainee: Trainee, plan: Plan, name: str, data: Indexed) -> Loss | None:
+def label_loss(trainable: TrainableModel, config: TrainingConfig, name: str, data: Indexed) -> Loss | None:
     first = data[0]
-    if plan.loss is not None:
-        return _own(import_named(plan.loss) if isinstance(plan.loss, str) else plan.loss)
-    outputs, weights = trainee.source.signature.outputs, plan.exit_weights or (1.0,)
-    if plan.exit_weights and (len(weights) != len(outputs) or min(weights) < 0 or first.target is None):
+    if config.loss is not None:
+        return _own(import_named(config.loss) if isinstance(config.loss, str) else config.loss)
+    outputs, weights = trainable.source.signature.outputs, config.exit_weights or (1.0,)
+    if config.exit_weights and (len(weights) != len(outputs) or min(weights) < 0 or first.target is None):
         raise InputError(
             f"--exit-weights needs labelled training data, and a weight of zero or more for each of the model's "
             f"{len(outputs)} output(s); got {list(weights)}."
@@ -56,10 +57,10 @@ def label_loss(trainee: Trainee, plan: Plan, name: str, data: Indexed) -> Loss |
         journal.note("No built-in loss reads such labels, so only the teacher is followed (--loss names yours)")
         return None
 
-    usual = functools.partial(_built_in, name, trainee.gives_probabilities)
+    usual = functools.partial(_built_in, name, trainable.gives_probabilities)
 
     def loss(result: Any, targets: Tensor) -> Tensor:
-        exits = output_tensors(result, trainee.model.conventions.outputs).values()
+        exits = output_tensors(result, trainable.model.metadata.outputs).values()
         parts = [weight * usual(scores.float(), targets) for weight, scores in zip(weights, exits, strict=False)]
         return torch.stack(parts).sum()
 
@@ -103,3 +104,10 @@ def _own(function: Any) -> Loss:
         return value.reshape(())
 
     return loss
+
+
+def decoded_heads(trainable: TrainableModel) -> tuple[str, ...]:
+    """The last layers of a detector. Which boxes come out of NMS has no gradient, and differs from model to model."""
+    if not {"boxes", "scores"} <= {spec.name for spec in trainable.source.signature.outputs}:
+        return ()
+    return tuple(feeding_no_layer(trainable.module, layers_of(trainable.module), trainable.example_call))

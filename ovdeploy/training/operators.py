@@ -1,7 +1,4 @@
-"""What a torch model's operators say of how to quantize it.
-
-`calibration.planning` asks the same of a graph, which a model in the user's own loop does not have yet.
-"""
+"""The operators that a torch model runs, for `calibration.planning` to choose by. In training there is no graph yet."""
 
 from __future__ import annotations
 
@@ -11,19 +8,21 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ovdeploy.calibration.planning import target_rules
-from ovdeploy.calibration.quantizer import Recipe
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.calibration.planning import ATTENTION
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.errors import InputError, gist
 from ovdeploy.training.layers import forward
 
-_ATTENTION = (
-    {"scaled_dot_product_attention"},
-    {"multi_head_attention_forward"},
-    {"softmax", "matmul"},
-    {"softmax", "bmm"},
-)
-_SKEWED_ACTIVATIONS = {"silu", "hardswish", "gelu", "erf", "mish", "elu", "selu", "prelu", "leaky_relu"}
+_IN_OPENVINO = {
+    **{name: name.capitalize() for name in ("gelu", "erf", "mish", "elu", "selu", "sigmoid", "exp")},
+    **dict.fromkeys(("scaled_dot_product_attention", "multi_head_attention_forward"), ATTENTION),
+    **dict.fromkeys(("mul", "rmul", "imul"), "Multiply"),
+    **dict.fromkeys(("cat", "stack"), "Concat"),
+    **dict.fromkeys(("prelu", "leaky_relu"), "PRelu"),
+    "silu": "Swish",
+    "hardswish": "HSwish",
+    "nms": "NonMaxSuppression",
+}
 
 
 class _Recorder(TorchFunctionMode):
@@ -49,11 +48,6 @@ def operators_of(module: nn.Module, call: Arguments) -> set[str]:
     return recorder.operators
 
 
-def recipe_for(operators: set[str], target: str | None) -> Recipe:
-    half_range, rules = target_rules(target, "CPU")
-    transformer = any(needed <= operators for needed in _ATTENTION)
-    return Recipe(transformer, transformer or bool(operators & _SKEWED_ACTIVATIONS), half_range, target=rules)
-
-
-def decodes_boxes(operators: set[str]) -> bool:
-    return bool(operators & {"sigmoid", "exp"} and operators & {"cat", "stack"}) or "nms" in operators
+def in_openvino_terms(operators: set[str]) -> set[str]:
+    has_attention = "softmax" in operators and operators & {"matmul", "bmm"}
+    return {_IN_OPENVINO.get(name, name) for name in operators} | ({ATTENTION} if has_attention else set())

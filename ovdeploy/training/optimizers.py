@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from ovdeploy.checkpoints.nncf_internals import HOOKS, quantizers, range_parameters
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_named
-from ovdeploy.training.plan import Plan
+from ovdeploy.training.config import TrainingConfig
 
 # Adam moves every weight by about its rate, so the right rate goes with the weights' size. These are shares of it.
 # For SGD they are the rates themselves.
@@ -26,32 +26,32 @@ _RANGE_RATE = 1e-2
 _WARMUP_SHARE, _LONGEST_WARMUP = 0.05, 100
 
 
-def make_optimizer(module: nn.Module, plan: Plan, pace: float) -> Optimizer:
+def make_optimizer(module: nn.Module, config: TrainingConfig, lr_scale: float) -> Optimizer:
     ranges = list(dict.fromkeys(p for quantizer in quantizers(module).values() for p in range_parameters(quantizer)))
     taken = set(ranges)
     weights = [parameter for parameter in module.parameters() if parameter.requires_grad and parameter not in taken]
     if not weights:
         raise InputError("The model has no weights to train.")
     groups: list[dict[str, Any]] = [{"params": weights}, *([{"params": ranges, "weight_decay": 0}] if ranges else [])]
-    if not isinstance(plan.optimizer, str) or ":" in plan.optimizer:
-        optimizer = _call("optimizer", plan.optimizer, groups, **({"lr": plan.lr} if plan.lr else {}))
+    if not isinstance(config.optimizer, str) or ":" in config.optimizer:
+        optimizer = _call("optimizer", config.optimizer, groups, **({"lr": config.lr} if config.lr else {}))
         if not isinstance(optimizer, Optimizer):
             raise InputError("The optimizer must be a function from parameter groups to a torch optimizer.")
         return optimizer
-    if choose("optimizer", plan.optimizer, ("adam", "sgd")) == "sgd":
-        return torch.optim.SGD(groups, plan.lr or usual_rate(module, plan, pace), momentum=0.9, nesterov=True)
+    if choose("optimizer", config.optimizer, ("adam", "sgd")) == "sgd":
+        return torch.optim.SGD(groups, config.lr or usual_rate(module, config, lr_scale), momentum=0.9, nesterov=True)
     for group in groups[1:]:
         group["lr"] = _RANGE_RATE
-    optimizer = torch.optim.Adam(groups, plan.lr or usual_rate(module, plan, pace), fused=True)
+    optimizer = torch.optim.Adam(groups, config.lr or usual_rate(module, config, lr_scale), fused=True)
     _step_by_shares(optimizer, ranges)
     return optimizer
 
 
-def usual_rate(module: nn.Module, plan: Plan, pace: float) -> float:
-    if str(plan.optimizer).lower() == "sgd":
-        return pace
+def usual_rate(module: nn.Module, config: TrainingConfig, lr_scale: float) -> float:
+    if str(config.optimizer).lower() == "sgd":
+        return lr_scale
     weights = (p.detach() for name, p in module.named_parameters() if p.ndim > 1 and HOOKS not in name)
-    return pace * (statistics.median([float(weight.square().mean().sqrt()) for weight in weights] or [0]) or 0.1)
+    return lr_scale * (statistics.median([float(weight.square().mean().sqrt()) for weight in weights] or [0]) or 0.1)
 
 
 def _step_by_shares(optimizer: Optimizer, ranges: list[nn.Parameter]) -> None:
@@ -71,11 +71,11 @@ def _step_by_shares(optimizer: Optimizer, ranges: list[nn.Parameter]) -> None:
     optimizer.register_step_post_hook(stretch)
 
 
-def make_scheduler(optimizer: Optimizer, plan: Plan, steps: int) -> Any:
+def make_scheduler(optimizer: Optimizer, config: TrainingConfig, steps: int) -> Any:
     """It is stepped after every batch."""
-    if not isinstance(plan.scheduler, str) or ":" in plan.scheduler:
-        return _call("scheduler", plan.scheduler, optimizer, steps)
-    decays = choose("scheduler", plan.scheduler, ("cosine", "constant")) == "cosine"
+    if not isinstance(config.scheduler, str) or ":" in config.scheduler:
+        return _call("scheduler", config.scheduler, optimizer, steps)
+    decays = choose("scheduler", config.scheduler, ("cosine", "constant")) == "cosine"
     warmup = min(int(steps * _WARMUP_SHARE), _LONGEST_WARMUP)
 
     def share(step: int) -> float:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ovdeploy.checkpoints import nncf_internals
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.errors import InputError
 from ovdeploy.training.layers import BATCH_NORMS, copied, layers_of
 

@@ -8,17 +8,20 @@ import dataclasses
 import io
 import itertools
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.publishing import write_file
-from ovdeploy.bundle.work_folders import clear_abandoned
+from ovdeploy.bundle.publishing import clear_abandoned, write_file
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
+from ovdeploy.checkpoints.reading import was_written_by_a_verb
+from ovdeploy.config.defaults import beside
 from ovdeploy.errors import InputError, OvdeployError, first_few, note_kept
+from ovdeploy.training.config import TrainingConfig
 
 LAST, BEST, HISTORY = f"last{SUFFIX}", f"best{SUFFIX}", "history.csv"
 # A search keeps its journal where training keeps these.
@@ -110,3 +113,28 @@ def set_aside(path: Path, names: Sequence[str] = (LAST, BEST, HISTORY)) -> None:
         for file in present:
             file.replace(attic / file.name)
         journal.note(f"Starting afresh; what the earlier run left is now in {attic}")
+
+
+def run_path(destination: Path, config: TrainingConfig) -> Path:
+    return Path(config.checkpoints) if config.checkpoints else beside(destination, ".training")
+
+
+def checkpoint_path(destination: Path) -> Path:
+    """Where the result's torch weights go. It is checked before any long work."""
+    path = beside(destination, SUFFIX)
+    _require_replaceable(path)
+    return path
+
+
+def check_outputs(destination: Path, config: TrainingConfig, *inputs: Any) -> None:
+    """No checkpoint that is written may take the place of one that is read."""
+    read = {Path(given).resolve() for given in (*inputs, config.teacher) if isinstance(given, str | os.PathLike)}
+    for path in (checkpoint_path(destination), *([Path(config.save_initial)] if config.save_initial else [])):
+        _require_replaceable(path)
+        if path.resolve() in read:
+            raise InputError(f"This run reads {path}, and would replace it. Choose another output.")
+
+
+def _require_replaceable(path: Path) -> None:
+    if path.exists() and not was_written_by_a_verb(path):
+        raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another output.")

@@ -12,9 +12,9 @@ from torch import nn
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.checkpoints import nncf_internals
 from ovdeploy.checkpoints.compression import Compression, find_compression, require_restorable, restore
-from ovdeploy.checkpoints.conventions import EXAMPLE, Arguments, Conventions
 from ovdeploy.checkpoints.fitting import load_strictly
 from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.checkpoints.metadata import EXAMPLE, Arguments, ModelMetadata
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.own_format import write_checkpoint
 from ovdeploy.checkpoints.reading import checkpoint_of, read_checkpoint
@@ -34,8 +34,8 @@ def save_checkpoint(model: nn.Module, path: StrPath, *, example: Any = None, tra
     module = model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
     example = getattr(module, EXAMPLE, None) if example is None else example
     call = None if example is None else Call.of(example, module)
-    conventions = Conventions(example=call and Arguments(call.args, call.kwargs))
-    return write_checkpoint(path, TorchModel(module, type(module).__name__, conventions), training=training_state)
+    metadata = ModelMetadata(example=call and Arguments(call.args, call.kwargs))
+    return write_checkpoint(path, TorchModel(module, type(module).__name__, metadata), training=training_state)
 
 
 def load_checkpoint(model: M, path: StrPath) -> tuple[M, Any]:
@@ -46,7 +46,7 @@ def load_checkpoint(model: M, path: StrPath) -> tuple[M, Any]:
     weights = checkpoint.choose()[1]
     if checkpoint.own:
         fill(module, checkpoint.own, weights, name)
-        setattr(module, EXAMPLE, checkpoint.own.conventions.example)
+        setattr(module, EXAMPLE, checkpoint.own.metadata.example)
     else:
         if compression := find_compression(checkpoint, weights):
             require_restorable(compression, checkpoint)

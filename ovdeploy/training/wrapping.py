@@ -11,18 +11,19 @@ from torch import nn
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.calibration.quantizer import Recipe, calling_nncf
+from ovdeploy.calibration.planning import config_for, decodes_boxes
+from ovdeploy.calibration.quantizer import QuantizationConfig, calling_nncf
 from ovdeploy.checkpoints import nncf_internals
 from ovdeploy.checkpoints.baking import bake
-from ovdeploy.checkpoints.conventions import EXAMPLE, Arguments
 from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.checkpoints.metadata import EXAMPLE, Arguments
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.exporting.flattening import parameter_names
 from ovdeploy.exporting.routes import plain_attention
 from ovdeploy.training.balancing import balance
 from ovdeploy.training.calibration_calls import calibration_calls
 from ovdeploy.training.layers import copied, evaluating, feeding_no_layer, is_named
-from ovdeploy.training.operators import decodes_boxes, operators_of, recipe_for
+from ovdeploy.training.operators import in_openvino_terms, operators_of
 from ovdeploy.training.saving import load_checkpoint
 
 M = TypeVar("M", bound=nn.Module)
@@ -66,8 +67,10 @@ def wrap(
         ignored = _ignored(module, [ignore] if isinstance(ignore, str) else ignore, operators, calls[0])
         if evened := balance(module, calls):
             journal.note(f"Evened out the channels that {first_few(evened, 3)} read")
-        wrapped = _quantize(module, calls, recipe_for(operators, target_device), ignored)
-        if decodes_boxes(operators) and not quantize_postprocessing:
+        wrapped = _quantize(
+            module, calls, config_for(kinds := in_openvino_terms(operators), "CPU", target_device), ignored
+        )
+        if decodes_boxes(kinds) and not quantize_postprocessing:
             for name in feeding_no_layer(wrapped, nncf_internals.quantizers(wrapped), calls[0]):
                 nncf_internals.remove_quantizer(wrapped, name)
     if not nncf_internals.quantizers(wrapped):
@@ -115,20 +118,22 @@ def _weighted_nodes(module: nn.Module, names: list[str], call: Arguments) -> lis
     return [user.node_name for node in weights for user in graph.get_next_nodes(node)]
 
 
-def _quantize(module: nn.Module, calls: Sequence[Arguments], recipe: Recipe, ignored: list[str]) -> nn.Module:
+def _quantize(
+    module: nn.Module, calls: Sequence[Arguments], config: QuantizationConfig, ignored: list[str]
+) -> nn.Module:
     with calling_nncf("Placing the quantizers") as nncf:
         nncf_internals.use_plain_kernels()
         wrapped: nn.Module = nncf.quantize(
             module,
             nncf.Dataset(calls, lambda call: _as_nncf_takes_it(module, call)),
             subset_size=len(calls),
-            preset=nncf.QuantizationPreset.MIXED if recipe.asymmetric else nncf.QuantizationPreset.PERFORMANCE,
-            target_device=nncf.TargetDevice[recipe.target],
-            model_type=nncf.ModelType.TRANSFORMER if recipe.transformer else None,
+            preset=nncf.QuantizationPreset.MIXED if config.asymmetric else nncf.QuantizationPreset.PERFORMANCE,
+            target_device=nncf.TargetDevice[config.target],
+            model_type=nncf.ModelType.TRANSFORMER if config.transformer else None,
             ignored_scope=nncf.IgnoredScope(patterns=ignored, validate=False),
             # The weights stay those of the float model, so that it can be had back.
             advanced_parameters=nncf.AdvancedQuantizationParameters(
-                overflow_fix=nncf.OverflowFix.ENABLE if recipe.half_range else nncf.OverflowFix.DISABLE,
+                overflow_fix=nncf.OverflowFix.ENABLE if config.half_range else nncf.OverflowFix.DISABLE,
                 disable_bias_correction=True,
                 batchwise_statistics=False,
                 smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),

@@ -10,8 +10,8 @@ from torch import nn
 
 import ovdeploy
 import tiny
-from ovdeploy.pruning.magnitude import magnitude_mask
 from ovdeploy.training.fixed_point import fixed_point
+from ovdeploy.training.magnitude import magnitude_mask
 
 
 class Regressor(nn.Module):

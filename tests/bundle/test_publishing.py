@@ -9,7 +9,7 @@ import pytest
 
 import ovdeploy
 from ovdeploy.bundle import publishing
-from ovdeploy.bundle.publishing import save_ir, seal, staging
+from ovdeploy.bundle.publishing import save_ir, staging, write_manifest
 
 
 def publish(source, destination, note):
@@ -17,7 +17,7 @@ def publish(source, destination, note):
         folder = stage.new_folder()
         shutil.copytree(source.path, folder, dirs_exist_ok=True)
         (folder / "note.txt").write_text(note)
-        seal(folder, source.manifest)
+        write_manifest(folder, source.manifest)
         return stage.publish(folder)
 
 

@@ -68,7 +68,7 @@ def test_preprocessing_equals_the_models_own_processor(processor, options):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
     transformers.ResNetForImageClassification(config).save_pretrained("vision")
     getattr(transformers, processor)(**options).save_pretrained("vision")
-    spec = load_model(Path("vision"), {}).conventions.preprocessing
+    spec = load_model(Path("vision"), {}).metadata.preprocessing
     own = transformers.AutoImageProcessor.from_pretrained("vision", backend="pil")
     for size in [(90, 127), (127, 90), (70, 211), (333, 101), (64, 64)]:
         image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
@@ -87,8 +87,8 @@ def tiny_detector(kind):
 @pytest.mark.parametrize(("kind", "task"), [("Detr", "detection"), ("ConditionalDetr", "other")])
 def test_only_a_detector_with_a_class_for_no_object_is_read_as_detr(kind, task):
     with journal.recording() as remarks:
-        conventions = load_model(tiny_detector(kind), {}).conventions
-    assert (conventions.task, conventions.outputs) == (task, ("logits", "pred_boxes"))
+        metadata = load_model(tiny_detector(kind), {}).metadata
+    assert (metadata.task, metadata.outputs) == (task, ("logits", "pred_boxes"))
     assert any("no 'no object' class" in warning for warning in remarks.warnings) == (task == "other")
 
 

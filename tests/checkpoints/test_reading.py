@@ -230,7 +230,7 @@ def test_a_pt2_runs_no_code(model, entry, plant, is_refused):
 )
 def test_class_names_beside_the_weights_are_taken_if_they_fit(model, saved, labels):
     torch.save({"model": model.state_dict(), **saved}, "a.pth")
-    assert load_model("a.pth", {"arch": tiny.ARCH}).conventions.labels == labels
+    assert load_model("a.pth", {"arch": tiny.ARCH}).metadata.labels == labels
 
 
 def test_weights_of_another_size_suggest_the_factorys_arguments():

@@ -30,8 +30,8 @@ def test_torchvision_is_recognised_with_its_class_count(name, options, size):
     weights = torchvision.models.get_model(name, **options).state_dict()
     save_file({f"module.{key}": tensor.contiguous() for key, tensor in weights.items()}, "model.bin")
     loaded = load_model("model.bin", {})
-    assert (loaded.architecture, loaded.conventions.preprocessing.size) == (f"torchvision:{name}", (size, size))
-    assert (loaded.conventions.labels is None) == ("num_classes" in options)
+    assert (loaded.architecture, loaded.metadata.preprocessing.size) == (f"torchvision:{name}", (size, size))
+    assert (loaded.metadata.labels is None) == ("num_classes" in options)
     assert all(torch.equal(tensor, weights[key]) for key, tensor in loaded.module.state_dict().items())
 
 
@@ -69,9 +69,9 @@ def test_timms_config_beside_the_weights_gives_architecture_preprocessing_and_la
     config = {"architecture": "test_resnet", "label_names": ["cat", "dog"], "pretrained_cfg": pretrained}
     Path("saved/config.json").write_text(json.dumps(config))
     for source in ("saved", "saved/model.safetensors"):
-        conventions = load_model(source, {}).conventions
-        assert (conventions.preprocessing.resize, conventions.preprocessing.mean) == (80, (0.1, 0.2, 0.3))
-        assert conventions.labels == ("cat", "dog")
+        metadata = load_model(source, {}).metadata
+        assert (metadata.preprocessing.resize, metadata.preprocessing.mean) == (80, (0.1, 0.2, 0.3))
+        assert metadata.labels == ("cat", "dog")
 
 
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "vit_base_patch16_384", "convnext_base.fb_in22k_ft_in1k_384"])
@@ -79,5 +79,5 @@ def test_preprocessing_equals_timms_own_transform(name):
     config = timm.models.get_pretrained_cfg(name).to_dict()
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 457, 3), np.uint8))
     wanted = timm.data.create_transform(**timm.data.resolve_data_config(config))(image)
-    spec = timm_models.conventions(config, 1000, guessed=False).preprocessing
+    spec = timm_models.metadata(config, 1000, guessed=False).preprocessing
     np.testing.assert_array_equal(preprocess_image(image, spec)[0], wanted.numpy())

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import ovdeploy
 import tiny
-from ovdeploy.workflows.recipes import read_settings
+from ovdeploy.config.settings_file import read_settings
 
 FLAGS = {"export": {"arch", "output", "data"}, "quantize": {"drop", "data", "output", "max-trials"}}
 

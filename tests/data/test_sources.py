@@ -143,7 +143,7 @@ def test_some_of_the_classes_are_matched_by_name_index_or_not_at_all(bundle, mod
 
 def test_imagenet_classes_are_matched_by_wordnet_id_or_name():
     from ovdeploy.bundle.manifest import Manifest
-    from ovdeploy.checkpoints.conventions import imagenet_classes
+    from ovdeploy.checkpoints.metadata import imagenet_classes
     from ovdeploy.data.labels import match_classes
 
     labels, ids = imagenet_classes()
@@ -237,7 +237,7 @@ def test_a_list_of_paths_and_classes_with_spaces_between(bundle):
 
 
 def test_photos_are_decoded_on_threads_once_and_in_order(bundle, monkeypatch):
-    monkeypatch.setattr("ovdeploy.data.image_files.usable_cpus", lambda: 4)
+    monkeypatch.setattr("ovdeploy.data.folders.usable_cpus", lambda: 4)
     Path("photos").mkdir()
     files = [Path("photos", f"{n:02}.png") for n in range(20)]
     for n, file in enumerate(files):

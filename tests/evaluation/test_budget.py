@@ -6,8 +6,7 @@ from scipy import stats
 
 import ovdeploy
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.evaluation.budget import LOOK_SHARES, Budget
-from ovdeploy.evaluation.drops import PairedScores
+from ovdeploy.evaluation.budget import TEST_SHARES, Budget, PairedScores
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.metrics import Metric
 
@@ -85,7 +84,7 @@ def test_the_samples_asked_for_are_about_enough():
 def test_confidence_passes_at_most_5_percent_just_over_the_budget_with_every_look_taken(count, churn):
     rng, budget = np.random.default_rng(1), Budget(0.01, confidence=0.95)
     passes = [
-        any(budget.judge(simulated(rng, count, 0.0101, churn), look).met for look in range(len(LOOK_SHARES)))
+        any(budget.judge(simulated(rng, count, 0.0101, churn), test).met for test in range(len(TEST_SHARES)))
         for _ in range(1000)
     ]
     assert np.mean(passes) <= 0.05

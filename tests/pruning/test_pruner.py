@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import prune as torch_prune
 
 import tiny
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.pruning.choosing import multiply_adds, next_block
 from ovdeploy.pruning.pruner import Probes, Pruned, Pruner
 from ovdeploy.pruning.thinning import thin

@@ -18,8 +18,8 @@ FLOAT = {"precision": "fp32", "epochs": 1, "min_epochs": 1, "drop": 1e6, "output
 
 
 def tuned(model, x=X, y=None, **options):
-    data, lessons = (x[part] if y is None else (x[part], y[part]) for part in (slice(40), slice(40, None)))
-    return ovdeploy.finetune(model, data, **{"train_data": lessons, "example": x[:1]} | FLOAT | options)
+    data, training_samples = (x[part] if y is None else (x[part], y[part]) for part in (slice(40), slice(40, None)))
+    return ovdeploy.finetune(model, data, **{"train_data": training_samples, "example": x[:1]} | FLOAT | options)
 
 
 def closeness(outputs, targets):

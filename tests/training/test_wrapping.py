@@ -14,12 +14,12 @@ import ovdeploy
 import tiny
 from cases import with_outliers
 from ovdeploy import InputError, training
-from ovdeploy.calibration.planning import first_recipe
+from ovdeploy.calibration.planning import config_for, initial_config
 from ovdeploy.checkpoints import quantizer_kernels
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.checkpoints.nncf_internals import quantizers
 from ovdeploy.checkpoints.reading import read_checkpoint
-from ovdeploy.training.operators import operators_of, recipe_for
+from ovdeploy.training.operators import in_openvino_terms, operators_of
 
 PIXELS, LABELS = tiny.pictures(32, seed=3)
 X, Y = torch.tensor(tiny.tensors(PIXELS)), torch.tensor(LABELS)
@@ -103,8 +103,8 @@ def test_postprocessing_is_left_out_unless_asked_for():
 )
 def test_a_module_and_its_graph_get_the_same_kind_of_quantizers(layer, choices):
     model, x = torch.nn.Sequential(torch.nn.Linear(4, 8), layer).eval(), torch.randn(1, 5, 4)
-    of_module = recipe_for(operators_of(model, Arguments((x,), {})), "vnni")
-    of_graph = first_recipe(ovdeploy.export(model, x, fixed_batch=True).read_model(), frozenset(), "CPU", "vnni")
+    of_module = config_for(in_openvino_terms(operators_of(model, Arguments((x,), {}))), "CPU", "vnni")
+    of_graph = initial_config(ovdeploy.export(model, x, fixed_batch=True).read_model(), frozenset(), "CPU", "vnni")
     assert [(recipe.transformer, recipe.asymmetric) for recipe in (of_module, of_graph)] == [choices] * 2
 
 

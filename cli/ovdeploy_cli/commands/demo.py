@@ -22,7 +22,7 @@ def demo(
     ] = "ovdeploy-demo",
 ) -> Report:
     """Train a small CNN on handwritten digits, then export, quantize, time and run it. Needs no download."""
-    from ovdeploy.workflows.demo import prepare_demo
+    from ovdeploy.demo.digits import prepare_demo
 
     folder = Path(output)
     files = prepare_demo(folder)

@@ -22,11 +22,11 @@ def init(
     drop: Annotated[str, typer.Option(metavar="N", help="The most to lose: 0.01 or 1% is one point.")] = "0.01",
 ) -> Report:
     """Write a commented ovdeploy.toml here, filled in with what is given or in this folder."""
-    from ovdeploy.workflows.recipes import DEFAULT_FILE
-    from ovdeploy.workflows.starter import write_starter
+    from ovdeploy.config.settings_file import DEFAULT_FILE
+    from ovdeploy.config.template import write_template
 
     given = {"model": model, "arch": arch, "input-shape": input_shape or None, "data": data, "train-data": train_data}
-    values = write_starter(given | {"drop": share("drop", drop)})
+    values = write_template(given | {"drop": share("drop", drop)})
     missing = " and ".join(key for key in ("model", "data") if key not in values)
     advice = f"Set {missing} in it, then run" if missing else "Look it over, then run"
     rows = [(key, " ".join(value) if isinstance(value, list) else value) for key, value in values.items()]

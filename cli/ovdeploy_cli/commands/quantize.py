@@ -33,7 +33,7 @@ def quantize(
     **options: Any,
 ) -> Report:
     """Quantize to INT8 within an accuracy budget, or refuse."""
-    from ovdeploy.calibration.nncf_loading import skip_other_frameworks
+    from ovdeploy.calibration.quantizer import skip_other_frameworks
 
     if not finetune:
         skip_other_frameworks()

@@ -43,7 +43,7 @@ def _sweeping(
 @command(_sweeping, reading, *EXPORTING)
 def sensitivity(model: Model = None, data: Data = None, **options: Any) -> Report:
     """Find the layers that suffer most from pruning, fixed point or INT8."""
-    from ovdeploy.calibration.nncf_loading import skip_other_frameworks
+    from ovdeploy.calibration.quantizer import skip_other_frameworks
 
     skip_other_frameworks()
     return ranked(ovdeploy.sensitivity(model, data, **parsed(options)))

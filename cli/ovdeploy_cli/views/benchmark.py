@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from ovdeploy_cli.rendering import Report, file_size, milliseconds, plain, table
 
 if TYPE_CHECKING:
-    from ovdeploy.workflows.benchmarking.results import BenchmarkResult, Measurement, Tuning
+    from ovdeploy.benchmarking.results import BenchmarkResult, Measurement, Tuning
 
     Columns = dict[str, Callable[[Measurement], object]]
 

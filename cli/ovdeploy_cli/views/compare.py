@@ -10,7 +10,7 @@ from ovdeploy_cli.rendering import Report, plain, table
 from ovdeploy_cli.views.export import parity_table
 
 if TYPE_CHECKING:
-    from ovdeploy.workflows.compare import CompareResult
+    from ovdeploy.api.compare import CompareResult
 
 
 def compared(result: CompareResult) -> Report:

@@ -10,7 +10,7 @@ from rich.table import Table
 from ovdeploy_cli.rendering import Report, facts, plain
 
 if TYPE_CHECKING:
-    from ovdeploy.workflows.doctor import DoctorResult
+    from ovdeploy.api.doctor import DoctorResult
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 

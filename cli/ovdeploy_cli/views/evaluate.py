@@ -10,8 +10,8 @@ from rich.console import Group, RenderableType
 from ovdeploy_cli.rendering import Report, plain, table
 
 if TYPE_CHECKING:
+    from ovdeploy.api.evaluate import EvaluateResult
     from ovdeploy.evaluation.confusion import Confusion
-    from ovdeploy.workflows.evaluate import EvaluateResult
 
 _CLASSES_SHOWN = 12
 

@@ -15,13 +15,13 @@ from ovdeploy_cli.views.quantize import precision_counts
 
 if TYPE_CHECKING:
     from ovdeploy.analysis.checkpoint_findings import CheckpointFindings
-    from ovdeploy.workflows.inspect import BundleSummary
+    from ovdeploy.api.inspect import BundleSummary
 
 _ROWS_SHOWN = 20
 
 
 def describe(summary: BundleSummary | CheckpointFindings, *, layers: bool) -> Report:
-    from ovdeploy.workflows.inspect import BundleSummary
+    from ovdeploy.api.inspect import BundleSummary
 
     return (
         _bundle(summary, layers=layers) if isinstance(summary, BundleSummary) else _checkpoint(summary, layers=layers)

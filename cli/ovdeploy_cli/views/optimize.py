@@ -10,7 +10,7 @@ from ovdeploy_cli.rendering import Report, file_size, milliseconds, plain, table
 from ovdeploy_cli.views.quantize import quantized
 
 if TYPE_CHECKING:
-    from ovdeploy.workflows.optimizing.records import Candidate, OptimizeResult
+    from ovdeploy.compression.study.records import OptimizeResult, StudyTrial
 
 _HEADERS = ("", "candidate", "outcome", "search drop", "ms", "speed-up", "size", "seconds")
 
@@ -28,7 +28,7 @@ def optimized(result: OptimizeResult) -> Report:
     return Report(verdict.data, Group(table(_HEADERS, rows, text_columns=3), plain(""), verdict.view))
 
 
-def _row(candidate: Candidate, result: OptimizeResult) -> tuple[object, ...]:
+def _row(candidate: StudyTrial, result: OptimizeResult) -> tuple[object, ...]:
     from ovdeploy.evaluation.budget import format_drop
 
     figures: tuple[object, ...] = ("",) * 4

@@ -10,7 +10,7 @@ from rich.text import Text
 from ovdeploy_cli.rendering import Report, plain
 
 if TYPE_CHECKING:
-    from ovdeploy.workflows.predict import PredictResult
+    from ovdeploy.api.predict import PredictResult
 
 
 def predicted(result: PredictResult, drawn_in: str | None = None) -> Report:

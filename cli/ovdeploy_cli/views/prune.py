@@ -10,7 +10,7 @@ from ovdeploy_cli.rendering import Report
 from ovdeploy_cli.views.quantize import quantized
 
 if TYPE_CHECKING:
-    from ovdeploy.workflows.prune_result import PruneResult
+    from ovdeploy.compression.results import PruneResult
 
 
 def pruned(result: PruneResult) -> Report:

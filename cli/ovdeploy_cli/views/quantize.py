@@ -10,8 +10,8 @@ from ovdeploy.errors import first_few
 from ovdeploy_cli.rendering import Report, facts, file_size, milliseconds
 
 if TYPE_CHECKING:
+    from ovdeploy.compression.results import QuantizeResult
     from ovdeploy.runtime.kernels import Layer
-    from ovdeploy.workflows.quantize_result import QuantizeResult
 
 
 def quantized(result: QuantizeResult, done: str = "Quantized", more: Sequence[tuple[str, object]] = ()) -> Report:

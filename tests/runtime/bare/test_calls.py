@@ -14,10 +14,9 @@ from graphs import ROWS, answers
 from ovdeploy import Bundle, InputError, Predictor
 from ovdeploy.bundle.openvino_internals import native_infer
 from ovdeploy.runtime import predictor as predictor_module
-from ovdeploy.runtime.devices import core
+from ovdeploy.runtime.devices import Settings, core
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.read_ahead import read_ahead
-from ovdeploy.runtime.settings import Settings
 
 
 @pytest.mark.parametrize("mode", ["latency", "throughput"])

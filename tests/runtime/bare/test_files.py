@@ -11,8 +11,8 @@ import graphs
 from graphs import ROWS, answers
 from ovdeploy import Bundle, InputError, Predictor
 from ovdeploy.runtime import compile_cache
+from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.settings import Settings
 
 
 @pytest.fixture

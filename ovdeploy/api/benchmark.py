@@ -1,0 +1,90 @@
+"""`benchmark`: latency and throughput of several models on several devices, measured in turns."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from ovdeploy import journal
+from ovdeploy.benchmarking.config import BenchmarkConfig, device_list, peer_list, require_positive, sweep
+from ovdeploy.benchmarking.measuring import measure_cases, missed_limits, own_cases, peer_cases, tune_each
+from ovdeploy.benchmarking.models import ModelOpener
+from ovdeploy.benchmarking.results import BenchmarkResult
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.config.recipes import arguments_of, as_recipe
+from ovdeploy.errors import InputError, choose
+from ovdeploy.exporting.options import ModelOptions, check_options
+from ovdeploy.reports.destinations import check_result_file, write_result_file
+from ovdeploy.runtime.devices import MODES, device_choices, precision_named, this_machine
+from ovdeploy.runtime.onnx_session import OnnxSettings
+
+Sweep = int | str | Sequence[int] | None
+
+
+def benchmark(
+    *models: Any,
+    device: str | Sequence[str] = "CPU",
+    mode: str = "latency",
+    seconds: float = 3.0,
+    batch: Sweep = None,
+    streams: Sweep = None,
+    threads: Sweep = None,
+    inference_precision: str | None = None,
+    data: Any = None,
+    metric: Any = None,
+    baseline: str | Sequence[str] = (),
+    profile: bool = False,
+    tune: bool = False,
+    max_latency: float | None = None,
+    min_throughput: float | None = None,
+    backend: str = "openvino",
+    providers: str | Sequence[str] | None = None,
+    graph_optimization: str | None = None,
+    backend_options: Mapping[str, Any] | None = None,
+    output: StrPath | None = None,
+    **options: Unpack[ModelOptions],
+) -> BenchmarkResult:
+    """Time each model on each device for `seconds`, through the code that a Predictor runs.
+
+    `batch`, `streams` and `threads` take several values for a sweep. `max_latency` (the median, in milliseconds)
+    and `min_throughput` (samples a second) decide the result's `met`. docs/benchmarking.md has the rest.
+    """
+    asked = arguments_of(benchmark, locals())
+    check_options(options)
+    config = BenchmarkConfig(
+        devices=device_list(device),
+        mode=choose("mode", mode, MODES),
+        seconds=seconds,
+        batches=sweep("--batch", batch),
+        streams=sweep("--streams", streams),
+        threads=sweep("--threads", threads),
+        inference_precision=None if inference_precision is None else precision_named(inference_precision),
+        peers=peer_list(baseline),
+        tune=tune,
+        session=OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options),
+    )
+    require_positive("--max-latency", max_latency)
+    require_positive("--min-throughput", min_throughput)
+    if metric is not None and data is None:
+        raise InputError("--metric needs labelled samples; name them with --data.")
+    check_result_file(output, data)
+    for name in config.devices:
+        device_choices(name)
+    named = [one for model in models for one in (model if isinstance(model, list | tuple) else [model])]
+    with journal.recording() as remarks, contextlib.ExitStack() as scope:
+        opener = ModelOpener(scope, options, loads_torch="torch" in config.peers)
+        entries = [opener.open(model, data, metric) for model in named or [None]]
+        # Before the long work, since a peer's model may be missing.
+        peers = list(peer_cases(entries, config, options, scope))
+        tunings = tuple(tune_each(entries, config))
+        rows = measure_cases([*own_cases(entries, config), *peers], config, profile=profile)
+    failures = tuple(missed_limits(rows, max_latency, min_throughput))
+    assumptions, warnings = (tuple(dict.fromkeys(said)) for said in (remarks.assumptions, remarks.warnings))
+    asked.pop("models", None)
+    asked["backend_option"] = [f"{key}={value}" for key, value in asked.pop("backend_options", {}).items()] or None
+    recipe = as_recipe({"model": [entry.source for entry in entries], **asked}, str)
+    result = BenchmarkResult(rows, not failures, failures, tunings, assumptions, warnings, this_machine(), recipe)
+    if output is not None:
+        write_result_file(output, result)
+    return result

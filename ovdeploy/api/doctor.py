@@ -1,0 +1,33 @@
+"""`doctor`: whether this installation works, what this machine can do, and what to do about each."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+
+import ovdeploy
+from ovdeploy.diagnosis.finding import Finding
+from ovdeploy.diagnosis.machine import DeviceFacts, check_devices, check_surroundings
+from ovdeploy.diagnosis.packages import OPTIONAL, REPORTED, check_packages, installed_version
+from ovdeploy.results import Result
+
+
+@dataclass(frozen=True)
+class DoctorResult(Result):
+    """`ok` is true unless a finding is a problem. The version of what is not installed is None."""
+
+    ok: bool
+    system: str
+    versions: dict[str, str | None]
+    devices: tuple[DeviceFacts, ...]
+    findings: tuple[Finding, ...]
+
+
+def doctor() -> DoctorResult:
+    """Check the versions, the devices and their precisions, and the cache. It changes nothing."""
+    versions: dict[str, str | None] = {"python": platform.python_version(), "ovdeploy": ovdeploy.__version__}
+    versions |= {name: installed_version(name) for name in (*REPORTED, *OPTIONAL)}
+    devices, about_devices = check_devices()
+    findings = (*check_packages(), *about_devices, *(check_surroundings() if devices else ()))
+    is_well = all(finding.status != "problem" for finding in findings)
+    return DoctorResult(is_well, f"{platform.system()} {platform.machine()}", versions, devices, findings)

@@ -1,0 +1,134 @@
+"""`evaluate`: a model's metric on labelled data."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.config.defaults import as_bundle, display_name, find_data
+from ovdeploy.data.sources import open_data, some_of
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.confusion import Confusion, ConfusionCounter
+from ovdeploy.evaluation.exits import Exits, ExitScore
+from ovdeploy.evaluation.metrics import SAMPLES_TO_SEE, accuracy_metric, near_chance_warning
+from ovdeploy.evaluation.scoring import run_over, with_target
+from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.reports.destinations import check_destinations
+from ovdeploy.reports.tables import confusion_table, write_csv
+from ovdeploy.results import Result
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
+
+
+@dataclass(frozen=True)
+class EvaluateResult(Result):
+    model: str
+    metric: str
+    value: float
+    samples: int
+    device: str
+    is_share: bool
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+    confusion: Confusion | None = None
+    exits: tuple[ExitScore, ...] | None = None
+    backend: str = "openvino"
+
+
+def evaluate(
+    model: Any = None,
+    data: Any = None,
+    *,
+    metric: Any = None,
+    device: str = "CPU",
+    samples: int | None = None,
+    exit_thresholds: float | Sequence[float] | None = None,
+    confusion: bool = False,
+    csv: StrPath | None = None,
+    plot: StrPath | None = None,
+    backend: str = "openvino",
+    providers: str | Sequence[str] | None = None,
+    graph_optimization: str | None = None,
+    backend_options: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+    **options: Unpack[ModelOptions],
+) -> EvaluateResult:
+    """Score a model on all of `data`, at the precision that it runs in. Other than a bundle is exported first.
+
+    With `exit_thresholds`, each sample is judged at the first output whose top probability reaches its
+    threshold. `confusion` adds the confusion matrix, which `csv` and `plot` also write to files.
+    `backend="onnxruntime"` runs the model's ONNX form; docs/onnx-runtime.md has its options.
+    """
+    session = OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options)
+    if session:
+        session.refuse_device(device)
+    with journal.recording() as remarks, as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
+        data = find_data(bundle) if data is None else data
+        if data is None:
+            raise InputError("There is no data to evaluate on. Name it with --data, or put it in ./data.")
+        check_destinations(csv, plot, data)
+        graph = bundle.read_model()
+        exits = None if exit_thresholds is None else Exits(graph, bundle.manifest, exit_thresholds)
+        counter = ConfusionCounter(bundle.manifest) if confusion or csv or plot else None
+        dataset = open_data(data, Encoder.of(bundle), options)
+        dataset = dataset if samples is None else some_of(dataset, samples, scope)
+        remaining = iter(dataset)
+        some = list(itertools.islice(remaining, SAMPLES_TO_SEE))
+        chosen = accuracy_metric(metric, exits.manifest if exits else bundle.manifest, some)
+        if chosen is None:
+            raise InputError(
+                "evaluate needs labels, and the data has none. Put images in a subfolder for each class, or "
+                "add a 'labels' array or column."
+            )
+        engine = (
+            OnnxSession.of(bundle, threads=threads, settings=session)
+            if session
+            else Engine(
+                graph, bundle.signature, Settings(device, "throughput", bundle.manifest.inference_precision, threads)
+            )
+        )
+        if not session and bundle.backend == "onnxruntime":
+            journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime is the other way")
+        scored, records = run_over(engine, itertools.chain(some, remaining)), []
+        for _, sample, outputs in journal.track(scored, "Scoring", operator.length_hint(dataset)):
+            answer = exits.take(outputs, with_target(sample), chosen) if exits else outputs
+            records.append(chosen.record(answer, with_target(sample)))
+            if counter:
+                counter.add(answer, sample)
+        if warning := near_chance_warning(chosen, records):
+            journal.warn(warning)
+        matrix = counter.matrix(dataset.class_names) if counter else None
+    name = display_name(bundle if model is None else model)
+    if matrix:
+        _write(matrix, name, csv, plot)
+    return EvaluateResult(
+        model=name,
+        metric=chosen.name,
+        value=chosen.value(records),
+        samples=len(records),
+        device=engine.device,
+        is_share=chosen.is_share,
+        assumptions=tuple(remarks.assumptions),
+        warnings=tuple(remarks.warnings),
+        confusion=matrix,
+        exits=exits.scores(chosen) if exits else None,
+        backend="onnxruntime" if session else "openvino",
+    )
+
+
+def _write(matrix: Confusion, model: str, csv: StrPath | None, plot: StrPath | None) -> None:
+    if csv is not None:
+        write_csv(csv, confusion_table(matrix))
+    if plot is not None:
+        from ovdeploy.reports.confusion_figure import confusion_figure
+        from ovdeploy.reports.figures import write_png
+
+        write_png(plot, confusion_figure(matrix, model))

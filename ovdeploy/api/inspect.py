@@ -1,0 +1,140 @@
+"""`inspect`: what a model is, how it was made, and what is inside it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from ovdeploy import journal
+from ovdeploy.analysis.activations import Activations, measure_activations
+from ovdeploy.analysis.findings import Findings
+from ovdeploy.analysis.graph_table import graph_rows
+from ovdeploy.analysis.modules import Totals
+from ovdeploy.bundle.folder import Bundle, StrPath, is_graph
+from ovdeploy.config.defaults import as_bundle, display_name, only_float_bundle
+from ovdeploy.data.sources import open_data, some_of
+from ovdeploy.errors import InputError
+from ovdeploy.exporting.options import ModelOptions, check_options
+from ovdeploy.imports import HUBS
+from ovdeploy.modalities.base import Encoder, Modality
+from ovdeploy.reports.destinations import check_destinations
+from ovdeploy.reports.tables import module_table, write_csv
+from ovdeploy.results import Result
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.kernels import Layer, layer_precisions
+from ovdeploy.signature import Signature
+
+if TYPE_CHECKING:
+    from ovdeploy.analysis.checkpoint_findings import CheckpointFindings
+
+
+@dataclass(frozen=True)
+class BundleSummary(Findings, Result):
+    model: str
+    kind: str
+    task: str
+    precision: str
+    size_bytes: int
+    signature: Signature
+    preprocessing: Modality | None
+    labels: tuple[str, ...] | None
+    # As compiled for `device`.
+    device: str
+    layers: tuple[Layer, ...]
+    source: Mapping[str, Any]
+    versions: Mapping[str, str]
+    steps: tuple[Mapping[str, Any], ...]
+
+
+def inspect(
+    model: Any = None,
+    data: Any = None,
+    *,
+    device: str = "CPU",
+    samples: int = 100,
+    csv: StrPath | None = None,
+    plot: StrPath | None = None,
+    **options: Unpack[ModelOptions],
+) -> BundleSummary | CheckpointFindings:
+    """Describe a bundle, an IR, an ONNX file or a checkpoint, with a table by module that `csv` also writes.
+
+    A checkpoint needs no architecture; with export's options, its table gains shapes and multiply-adds.
+    With `data`, each layer's activations are measured on `samples` of it, and `plot` draws their histograms.
+    """
+    check_options(options)
+    check_destinations(csv, plot, data)
+    if plot is not None and data is None:
+        raise InputError("--plot draws histograms of activations, which need real samples. Name them with --data.")
+    model = only_float_bundle() if model is None else model
+    if is_graph(model):
+        # A graph has one set of weights.
+        options.pop("key", None)
+    with contextlib.ExitStack() as scope:
+        remarks = scope.enter_context(journal.recording())
+        summary = _checkpoint(Path(model), options) if _is_checkpoint(model) else None
+        bundle = scope.enter_context(as_bundle(model, options)) if summary is None or data is not None else None
+        activations: Activations | None = None
+        if bundle and data is not None:
+            some = some_of(open_data(data, Encoder.of(bundle), options, labelled=False), samples, scope)
+            activations = measure_activations(bundle, some, device)
+        described = _graph(model, bundle, device) if bundle and summary is None else summary
+        assert described is not None
+    if csv is not None:
+        write_csv(csv, module_table(described.modules))
+    if plot is not None and activations:
+        from ovdeploy.reports.activations_figure import activations_figure
+        from ovdeploy.reports.figures import write_png
+
+        write_png(plot, activations_figure(activations, described.model))
+    return dataclasses.replace(
+        described, activations=activations, assumptions=tuple(remarks.assumptions), warnings=tuple(remarks.warnings)
+    )
+
+
+def _is_checkpoint(model: Any) -> bool:
+    """A module, a hub's model or its folder is not one: those are exported, and described as graphs."""
+    if not isinstance(model, str | os.PathLike) or is_graph(model):
+        return False
+    return not str(model).startswith(HUBS) and not (Path(model) / "config.json").is_file()
+
+
+def _checkpoint(path: Path, options: ModelOptions) -> CheckpointFindings:
+    from ovdeploy.analysis.checkpoint_findings import checkpoint_findings, is_program
+
+    found = checkpoint_findings(path, options.get("example"), options)
+    if is_program(found) and (options.get("input_shape") or options.get("example") is not None):
+        # A program calls no modules that could be watched; its graph has the shapes.
+        with as_bundle(path, options) as bundle:
+            rows = _graph(path, bundle, "CPU").modules
+        return dataclasses.replace(found, modules=rows, totals=Totals.of(rows))
+    return found
+
+
+def _graph(model: Any, bundle: Bundle, device: str) -> BundleSummary:
+    manifest, graph = bundle.manifest, bundle.read_model()
+    engine = Engine(graph, bundle.signature, Settings(device, inference_precision=manifest.inference_precision))
+    rows = graph_rows(bundle, graph, engine.compiled)
+    kind = "bundle" if bundle.is_folder else "onnx" if bundle.path.suffix.lower() == ".onnx" else "ir"
+    return BundleSummary(
+        model=str(Path(model)) if is_graph(model) else display_name(model),
+        kind=kind if is_graph(model) and Path(model) == bundle.path else "exported",
+        task=manifest.task,
+        precision=manifest.precision,
+        size_bytes=bundle.size_bytes,
+        signature=manifest.signature,
+        preprocessing=manifest.preprocessing,
+        labels=manifest.labels,
+        device=engine.device,
+        layers=tuple(layer_precisions(graph, engine.compiled, manifest.modules)),
+        source=manifest.source,
+        versions=manifest.versions,
+        steps=manifest.steps,
+        modules=tuple(rows),
+        totals=Totals.of(rows),
+    )

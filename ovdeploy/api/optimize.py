@@ -1,0 +1,107 @@
+"""`optimize`: the fastest model within the budget, by search over precision, pruning and training."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.compression.select import select
+from ovdeploy.compression.session import CompressionSession, Request
+from ovdeploy.compression.study import space
+from ovdeploy.compression.study.loop import SearchLoop, SearchOptions
+from ovdeploy.compression.study.records import OBJECTIVES, OptimizeResult
+from ovdeploy.compression.study.selection import StudySearch, conclude_study
+from ovdeploy.compression.study.storage import FILE, MODELS, SAMPLERS, Study, quiet_optuna
+from ovdeploy.compression.study.trial_runner import Job, TrialRunner
+from ovdeploy.config.defaults import beside, destination_for
+from ovdeploy.config.options import TrainingModelOptions
+from ovdeploy.config.recipes import check_recipe_file, write_recipe_file
+from ovdeploy.errors import InputError, choose
+from ovdeploy.imports import import_extra
+from ovdeploy.runtime.devices import MODES
+from ovdeploy.training.config import TrainingConfig
+from ovdeploy.training.resuming import identity_of, require_same
+from ovdeploy.training.run_folder import checkpoint_path, claimed, set_aside
+from ovdeploy.training.workers import LAUNCHERS
+
+
+def optimize(
+    model: Any = None,
+    data: Any = None,
+    *,
+    train_data: Any = None,
+    drop: float = 0.01,
+    relative: bool = False,
+    confidence: float | None = None,
+    metric: Any = None,
+    lower_is_better: bool = False,
+    timeout: float | None = None,
+    max_trials: int | None = None,
+    mode: str = "latency",
+    objective: str = "speed",
+    sampler: str = "tpe",
+    search: Mapping[str, Any] | None = None,
+    study: StrPath | None = None,
+    resume: bool = False,
+    parallel: int = 1,
+    launcher: str = "local",
+    baseline: str | None = None,
+    calibration_data: Any = None,
+    ignore: str | Sequence[str] = (),
+    quantize_postprocessing: bool = False,
+    target_device: str | None = None,
+    device: str = "CPU",
+    output: StrPath | None = None,
+    **options: Unpack[TrainingModelOptions],
+) -> OptimizeResult:
+    """Search for the fastest model that loses at most `drop`, and publish it after a verdict on held-out samples.
+
+    With `train_data` the search includes pruning, distillation and quantization-aware training. `candidates` in the
+    result sums up all that was tried. The arguments are the flags of `ovdeploy optimize`: see docs/optimize.md.
+    """
+    request = Request.of(optimize, locals())
+    config, own = TrainingConfig(**request.training), space.checked(search, trains=train_data is not None)
+    mode, objective = choose("mode", mode, MODES), choose("objective", objective, OBJECTIVES)
+    peer = baseline is not None and bool(choose("baseline", baseline, ["onnxruntime"]))
+    wanted = SearchOptions(mode, objective, max_trials, parallel, choose("launcher", launcher, LAUNCHERS), peer)
+    choose("sampler", sampler, SAMPLERS)
+    _check(wanted, request.training, trains=train_data is not None)
+    destination = destination_for(request.model, output, "optimized")
+    folder = beside(destination, ".study") if study is None else Path(study)
+    checkpoint_path(destination)
+    check_recipe_file(beside(destination, ".toml"))
+    with CompressionSession(request, destination) as session, quiet_optuna():
+        session.enter_context(claimed(folder))
+        if resume and not (folder / FILE).exists():
+            raise InputError(f"There is no search to resume: {folder / FILE} does not exist. Leave out --resume.")
+        # The other processes work inside this one's folder, which goes when it ends.
+        runner = TrialRunner(Job(request, config, session.stage.root / "trial.ov", own), session)
+        if not resume:
+            set_aside(folder, (FILE, MODELS))
+        memory = Study(folder, sampler, config.seed)
+        aims = {"mode": mode, "objective": objective, "device": session.settings.device}
+        identity = identity_of(session.evaluator, runner.setup, **vars(request.budget), **vars(request.scope), **aims)
+        require_same(folder, memory.identity, identity)
+        memory.begin(identity)
+        loop = SearchLoop(runner, memory, wanted)
+        outcome = select([StudySearch(loop)], session)
+        result = session.publish(outcome, conclude_study(loop, outcome.best))
+        file = write_recipe_file(beside(destination, ".toml"), "optimize", result.recipe, destination)
+        return dataclasses.replace(result, recipe_file=file)
+
+
+def _check(options: SearchOptions, given: Collection[str], *, trains: bool) -> None:
+    if options.parallel < 1 or (options.max_trials or 0) < 0:
+        raise InputError(
+            f"--parallel is {options.parallel} and --max-trials {options.max_trials}; use 1 or more, and 0 or more."
+        )
+    if options.launcher == "ray" and importlib.util.find_spec("ray") is None:
+        import_extra("ray", "ray", "The Ray launcher")
+    for name in set(given) & {"min_epochs", "checkpoints", "save_initial"}:
+        raise InputError(f"--{name.replace('_', '-')} is for one run of training, and has no part in a search.")
+    for name in set(given) - {"seed"} if not trains else ():
+        raise InputError(f"--{name.replace('_', '-')} is for training; add --train-data.")

@@ -1,0 +1,124 @@
+"""`prune`: a model with fewer channels, whose gain in speed is measured."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.checkpoints.nncf_internals import is_wrapped
+from ovdeploy.compression.pruning import Pruning, Target
+from ovdeploy.compression.qat import open_training
+from ovdeploy.compression.results import PruneResult
+from ovdeploy.compression.select import select
+from ovdeploy.compression.session import CompressionSession, Request
+from ovdeploy.config.defaults import destination_for, find_data
+from ovdeploy.config.options import TrainingModelOptions
+from ovdeploy.errors import InputError, choose
+from ovdeploy.evaluation.budget import NoBudget
+from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
+from ovdeploy.pruning.pruner import Pruner
+from ovdeploy.training.config import TrainingConfig
+from ovdeploy.training.data import has_training_split
+from ovdeploy.training.magnitude import GRANULARITIES
+from ovdeploy.training.process_group import ProcessGroup
+from ovdeploy.training.run_folder import RunFolder, check_outputs, checkpoint_path, claimed, run_path, set_aside
+from ovdeploy.training.setup import TrainingSetup
+from ovdeploy.training.sources import open_trainable
+from ovdeploy.training.trainable import TrainableModel
+
+_REMEDIES = ("a smaller target", "--train-data, or more of it")
+
+
+def prune(
+    model: Any = None,
+    data: Any = None,
+    *,
+    train_data: Any = None,
+    drop: float | None = None,
+    relative: bool = False,
+    confidence: float | None = None,
+    metric: Any = None,
+    lower_is_better: bool = False,
+    ratio: float | None = None,
+    macs: float | None = None,
+    speedup: float | None = None,
+    sparsity: float | None = None,
+    granularity: str = "element",
+    thin: bool = False,
+    rewind: StrPath | None = None,
+    step: float = 0.1,
+    step_epochs: int = 1,
+    align: int | None = None,
+    ignore: str | Sequence[str] = (),
+    timeout: float | None = None,
+    device: str = "CPU",
+    output: StrPath | None = None,
+    **options: Unpack[TrainingModelOptions],
+) -> PruneResult:
+    """Remove a share of the channels (`ratio`) or multiply-adds (`macs`), or enough for a `speedup`.
+
+    With no such target, remove as much as `drop` allows, which is then one point by default. With a target, `drop`
+    is optional, and a miss raises BudgetError. The arguments are the flags of `ovdeploy prune`: see docs/pruning.md.
+    """
+    target = Target(ratio, macs, speedup, sparsity, choose("granularity", granularity, GRANULARITIES), thin, rewind)
+    has_budget = drop is not None or not target.is_fixed
+    request = Request.of(prune, locals()) if has_budget else Request.of(prune, locals(), budget=NoBudget())
+    config, schedule = TrainingConfig(**request.training), PruningSchedule(step, step_epochs)
+    if rewind is not None and config.batch_norm is None:
+        # The trained model's statistics say nothing of earlier weights.
+        config = dataclasses.replace(config, batch_norm="adapt")
+    config = config if has_budget else dataclasses.replace(config, min_epochs=config.epochs)
+    destination, patterns = destination_for(request.model, output, "pruned"), request.scope.patterns
+    checkpoint_path(destination)
+    with CompressionSession(request, destination) as session:
+        trainable = _plain(open_trainable(request.model, request.options, session))
+        setup = _open_data(session, trainable, config, target)
+        pruner = Pruner(trainable.module, trainable.example_call, patterns, align)
+        iterative = IterativePruner(
+            trainable, pruner, schedule, session.export, session.evaluator if session.has_data else None, setup
+        )
+        recipe = {"verb": "prune", **vars(target), **vars(schedule), "align": align, **config.described()}
+        recipe["rewind"] = bool(rewind)
+        if setup:
+            iterative.folder = RunFolder(run_path(destination, config), recipe)
+            session.enter_context(claimed(iterative.folder.path))
+            set_aside(iterative.folder.path)
+        pruning = Pruning(iterative, target, patterns, config, recipe)
+        outcome = select([pruning], session)
+        return session.publish(outcome, pruning.conclude(session, outcome.best), _REMEDIES)
+
+
+def _plain(trainable: TrainableModel) -> TrainableModel:
+    if is_wrapped(trainable.module):
+        raise InputError("The model is quantized already. Prune its float weights (--float-weights), then quantize.")
+    return trainable
+
+
+def _open_data(
+    session: CompressionSession, trainable: TrainableModel, config: TrainingConfig, target: Target
+) -> TrainingSetup | None:
+    sources = session.request.sources
+    check_outputs(session.destination, config, trainable.model.path, target.rewind)
+    is_lossless = target.thin and not target.sparsity
+    data = find_data(trainable.source) if sources.data is None else sources.data
+    if sources.train_data is not None or (not is_lossless and has_training_split(data, trainable.source)):
+        return open_training(session, trainable, config, ProcessGroup(), dataclasses.replace(sources, data=data))
+    session.source = trainable.source
+    if data is None and not isinstance(session.request.budget, NoBudget):
+        raise InputError(
+            "A budget needs samples to judge by. Pass --data, or a target without --drop, such as --macs 0.3."
+        )
+    if target.rewind is not None:
+        raise InputError("--rewind trains the pruned model again from earlier weights, so it needs --train-data.")
+    if data is not None:
+        session.open_data(data, None, calibrates=False)
+    elif not is_lossless:
+        journal.warn(
+            "There is no data, so channels are chosen by their weights alone, and the accuracy is not measured."
+        )
+    if not is_lossless:
+        journal.warn("There is no --train-data, so the model cannot recover: its accuracy will fall, often to chance.")
+    return None

@@ -1,0 +1,128 @@
+"""`quantize`: the fastest model that keeps the accuracy asked for, or a refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import onnxruntime
+
+from ovdeploy.bundle.folder import Bundle, StrPath, is_graph
+from ovdeploy.calibration.quantizer import Precision
+from ovdeploy.compression.ptq import PostTrainingQuantization, PrecisionConversion
+from ovdeploy.compression.results import QuantizeResult, TrainedResult
+from ovdeploy.compression.select import Pass, select
+from ovdeploy.compression.session import CompressionSession, Request
+from ovdeploy.config.defaults import destination_for, find_data
+from ovdeploy.config.options import TrainingModelOptions
+from ovdeploy.errors import InputError, choose
+from ovdeploy.evaluation.budget import Limits
+from ovdeploy.runtime.onnx_session import checked_onnx_file
+
+
+def quantize(
+    model: Any = None,
+    data: Any = None,
+    *,
+    drop: float = 0.01,
+    relative: bool = False,
+    confidence: float | None = None,
+    metric: Any = None,
+    lower_is_better: bool = False,
+    calibration_data: Any = None,
+    precision: str = "int8",
+    weights_only: bool = False,
+    format: str = "ir",
+    ignore: str | Sequence[str] = (),
+    quantize_postprocessing: bool = False,
+    target_device: str | None = None,
+    timeout: float | None = None,
+    max_trials: int | None = None,
+    finetune: bool = False,
+    train_data: Any = None,
+    device: str = "CPU",
+    output: StrPath | None = None,
+    **options: Unpack[TrainingModelOptions],
+) -> QuantizeResult:
+    """Quantize, losing at most `drop` of the metric: 0.01 is one point.
+
+    The verdict is measured on the saved file, on samples that neither calibration nor the search used.
+    With `finetune`, it trains on `train_data` where calibration misses, or leaves costly layers in float.
+    With `format="onnx"` the result is QDQ ONNX, judged and timed under ONNX Runtime.
+    On a miss this raises BudgetError, whose `result` has the best numbers reached, and writes nothing.
+    The arguments are the flags of `ovdeploy quantize`, described in docs/quantization.md.
+    """
+    request = Request.of(quantize, locals(), limits=Limits(timeout, max_trials))
+    wanted, as_onnx = (
+        Precision.of(precision, weights_only=weights_only),
+        choose("format", format, ("ir", "onnx")) == "onnx",
+    )
+    _check_for_training(request, wanted, finetune=finetune)
+    if as_onnx:
+        _check_for_onnx(wanted, device, finetune=finetune)
+    destination = destination_for(request.model, output, "int8-onnx" if as_onnx else wanted.name)
+    with CompressionSession(request, destination) as session:
+        wanted.require_support(session.settings.device)
+        if finetune:
+            return _with_training(session)
+        outcome = select([_open(session, wanted, as_onnx=as_onnx)], session)
+        return session.publish(outcome, session.conclude(outcome.best, QuantizeResult))
+
+
+def _open(session: CompressionSession, wanted: Precision, *, as_onnx: bool) -> Pass:
+    """Open the model and the data, and give the pass. What can be refused before the data is read, is."""
+    request, data = session.request, session.request.sources.data
+    if data is None:
+        data = find_data(Bundle(request.model) if is_graph(request.model) else None)
+    if data is None and wanted.calibrates:
+        raise InputError(
+            "quantize needs real samples to calibrate and evaluate on, and never calibrates on noise. Pass --data "
+            "with a folder of images, a table or an .npz, or put them in ./data. --weights-only needs none."
+        )
+    session.open_source()
+    if as_onnx:
+        checked_onnx_file(session.source)
+    if request.scope.patterns:
+        request.scope.float_nodes(session.source.read_model(), session.source.manifest, calibrates=False)
+    if data is not None:
+        session.open_data(data, request.sources.calibration_data, calibrates=wanted.calibrates)
+    if as_onnx:
+        from ovdeploy.compression.onnx_ptq import OnnxQuantization
+
+        return OnnxQuantization()
+    return PostTrainingQuantization() if wanted.calibrates else PrecisionConversion(wanted)
+
+
+def _with_training(session: CompressionSession) -> QuantizeResult:
+    from ovdeploy.compression.qat import QatFallback, open_float_training
+    from ovdeploy.training.config import TrainingConfig
+
+    # All that training needs is checked before calibration takes its time.
+    setup = open_float_training(session, TrainingConfig(**session.request.training))
+    calibration = PostTrainingQuantization(share=1 / 3)
+    training = QatFallback(setup, calibration)
+    outcome = select([calibration, training], session)
+    if outcome.best.passed and not outcome.best.save_weights:
+        return session.publish(outcome, session.conclude(outcome.best, QuantizeResult))
+    return session.publish(
+        outcome, session.conclude(outcome.best, TrainedResult, checkpoint=None, history=tuple(training.history))
+    )
+
+
+def _check_for_training(request: Request, wanted: Precision, *, finetune: bool) -> None:
+    given = list(request.training) if request.sources.train_data is None else ["train_data"]
+    if given and not finetune:
+        raise InputError(f"--{given[0].replace('_', '-')} is for training; add --finetune.")
+    if finetune and not wanted.calibrates:
+        raise InputError(
+            "--finetune trains for INT8 weights and activations. Leave out --precision and --weights-only."
+        )
+
+
+def _check_for_onnx(wanted: Precision, device: str, *, finetune: bool) -> None:
+    if finetune or not wanted.calibrates or device.strip().upper() != "CPU":
+        raise InputError(
+            "--format onnx calibrates INT8 weights and activations for ONNX Runtime on the CPU. "
+            "Leave out --finetune, --precision, --weights-only and --device."
+        )
+    onnxruntime()

@@ -1,0 +1,130 @@
+"""`sensitivity`: what the metric loses when one layer at a time is pruned, rounded or quantized."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from ovdeploy import journal
+from ovdeploy.analysis.graph_layers import GraphLayer, layers_by_module, module_names
+from ovdeploy.analysis.sensitivity import Scorer, SensitivityResult, most_sensitive_first
+from ovdeploy.analysis.variants import Sweep, int8_variants, weight_variants
+from ovdeploy.bundle.folder import Bundle, StrPath
+from ovdeploy.config.defaults import FLOAT_PRECISIONS, as_bundle, display_name, find_data
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.sources import open_data, some_of
+from ovdeploy.data.splits import require_finite
+from ovdeploy.errors import InputError, first_few, nearest
+from ovdeploy.evaluation.metrics import SAMPLES_TO_SEE, near_chance_warning, resolve_metric
+from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.reports.destinations import check_destinations
+from ovdeploy.reports.tables import sensitivity_table, write_csv
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.metrics import Metric
+
+
+def sensitivity(
+    model: Any = None,
+    data: Any = None,
+    *,
+    by: str = "element",
+    levels: Sequence[float] | None = None,
+    only: str | Sequence[str] = (),
+    samples: int | None = None,
+    metric: Any = None,
+    lower_is_better: bool = False,
+    device: str = "CPU",
+    csv: StrPath | None = None,
+    plot: StrPath | None = None,
+    **options: Unpack[ModelOptions],
+) -> SensitivityResult:
+    """Score the model with one layer compressed at a time, and list the layers that suffer most first.
+
+    `by` is "element", "filter" or "channel", with sparsities as `levels`; "bits", with fixed-point bit
+    widths; or "int8". The arguments are the flags of `ovdeploy sensitivity`, described in docs/analysis.md.
+    """
+    sweep = Sweep.of(by, levels)
+    with contextlib.ExitStack() as scope:
+        remarks = scope.enter_context(journal.recording())
+        bundle = scope.enter_context(as_bundle(model, options))
+        name = display_name(bundle if model is None else model)
+        if bundle.manifest.precision not in (*FLOAT_PRECISIONS, "bf16"):
+            raise InputError(f"{name} is quantized already. Start from its float model.")
+        data = find_data(bundle) if data is None else data
+        if data is None:
+            raise InputError("There is no data to score the layers on. Name it with --data, or put it in ./data.")
+        check_destinations(csv, plot, data)
+        graph = bundle.read_model()
+        every_layer = layers_by_module(graph, module_names(graph, bundle.manifest))
+        layers = _chosen(every_layer, [only] if isinstance(only, str) else only)
+        scored = some_of(open_data(data, Encoder.of(bundle), options), samples, scope).mapped(require_finite)
+        chosen = _metric(metric, bundle, scored, lower_is_better=lower_is_better)
+        settings = Settings(device, "throughput", bundle.manifest.inference_precision)
+        reference = Engine(graph, bundle.signature, settings)
+        scorer = Scorer(reference, scored, chosen, settings)
+        if warning := near_chance_warning(chosen, scorer.records):
+            journal.warn(warning)
+        if sweep.by == "int8":
+            variants = int8_variants(graph, layers, bundle.manifest, scored, reference.device)
+        else:
+            variants = weight_variants(graph, layers, sweep.by)
+        tried = {layer.name for variant in variants for layer in variant.layers}
+        if not tried:
+            raise InputError(f"--by {sweep.by} applies to none of the layers {first_few(n.name for n in layers)}.")
+        if left_out := [layer.name for layer in layers if layer.name not in tried]:
+            journal.note(f"Leaving out {first_few(left_out)}, to which --by {sweep.by} does not apply")
+        found = scorer.score(variants, sweep.levels, [layer.name for layer in every_layer])
+    result = SensitivityResult(
+        model=name,
+        metric=chosen.name,
+        baseline=scorer.baseline,
+        samples=len(scored),
+        device=reference.device,
+        is_share=chosen.is_share,
+        by=sweep.by,
+        levels=(sweep.untouched, *sweep.levels),
+        layers=most_sensitive_first(found, sweep.by, Task.of(bundle.manifest)),
+        assumptions=tuple(remarks.assumptions),
+        warnings=tuple(remarks.warnings),
+    )
+    _write(result, csv, plot)
+    return result
+
+
+def _chosen(layers: Sequence[GraphLayer], patterns: Sequence[str]) -> list[GraphLayer]:
+    """A pattern is a module, with all inside it, or a glob."""
+    if not layers:
+        raise InputError("The model has no convolution, linear or recurrent layer to try.")
+    names, wanted = [layer.name for layer in layers], set[str]()
+    for pattern in patterns:
+        globs = (pattern, f"{pattern}[.#]*")
+        matched = [name for name in names if name == pattern or any(fnmatch.fnmatchcase(name, glob) for glob in globs)]
+        if not matched:
+            raise InputError(
+                f"--only '{pattern}' matches no layer.{nearest(pattern, names)} 'ovdeploy inspect --layers' lists them."
+            )
+        wanted.update(matched)
+    return [layer for layer in layers if layer.name in wanted or not patterns]
+
+
+def _metric(wanted: Any, bundle: Bundle, data: Indexed, *, lower_is_better: bool) -> Metric:
+    some = list(data.subset(range(min(len(data), SAMPLES_TO_SEE))))
+    chosen = resolve_metric(wanted, bundle.manifest, some, lower_is_better=lower_is_better)
+    if chosen.imitate and wanted is None:
+        journal.note("The data has no labels, so the metric is agreement with the untouched model")
+    return chosen
+
+
+def _write(result: SensitivityResult, csv: StrPath | None, plot: StrPath | None) -> None:
+    if csv is not None:
+        write_csv(csv, sensitivity_table(result))
+    if plot is not None:
+        from ovdeploy.reports.figures import write_png
+        from ovdeploy.reports.sensitivity_figure import sensitivity_figure
+
+        write_png(plot, sensitivity_figure(result))

@@ -1,0 +1,150 @@
+"""The rows of a benchmark, ready to take turns: a model on OpenVINO, or on a peer."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ovdeploy import journal
+from ovdeploy.benchmarking.config import BenchmarkConfig
+from ovdeploy.benchmarking.inputs import typical
+from ovdeploy.benchmarking.models import BenchmarkModel
+from ovdeploy.benchmarking.onnx_startup import OnnxStartupJob
+from ovdeploy.benchmarking.results import Setup
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.scoring import Runner
+from ovdeploy.runtime.devices import Settings, device_name
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.kernels import ModuleTime, kernels_of, profile, time_by_module
+from ovdeploy.runtime.loading import Loader
+from ovdeploy.runtime.onnx_session import OnnxSession, checked_onnx_file, onnx_file
+from ovdeploy.runtime.startup import StartupJob
+from ovdeploy.runtime.timing import Turn, one_at_a_time, turn_for
+from ovdeploy.signature import Tensors
+
+if TYPE_CHECKING:
+    from ovdeploy.runtime.other_runtime import OtherRuntime
+
+_PROFILED_RUNS = 30
+
+
+@dataclass(frozen=True)
+class BenchmarkCase:
+    entry: BenchmarkModel
+    setup: Setup
+    runner: Runner
+    feed: Tensors
+    turn: Turn
+    startup: StartupJob | None = None
+    profile: Callable[[], tuple[ModuleTime, ...]] = tuple
+
+
+def batches_for(entry: BenchmarkModel, config: BenchmarkConfig) -> list[int]:
+    return [batch or entry.inputs.default_batch for batch in config.batches]
+
+
+def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> BenchmarkCase:
+    """The Engine that a Predictor with these settings would run, compiled afresh so that its kernels can be read."""
+    bundle, feeds = entry.bundle, entry.inputs.feeds(batch)
+    loader, feed = Loader(bundle, batch), typical(feeds)
+    engine = loader.engine(settings)
+    build = engine.build
+    setup = Setup(
+        model=entry.title,
+        device=engine.device,
+        device_name=device_name(engine.device),
+        mode=settings.mode,
+        precision=bundle.manifest.precision,
+        kernel_precision=_kernel_precision(engine),
+        inference_precision=build.inference_precision,
+        batch=batch,
+        streams=build.streams,
+        threads=build.threads,
+        tuned=build.tuned,
+        size_bytes=bundle.size_bytes,
+    )
+
+    def by_module() -> tuple[ModuleTime, ...]:
+        own_size = entry.inputs.feeds(bundle.signature.fixed_batch or batch)
+        times = profile(loader.graph(), bundle.signature, typical(own_size), settings, _PROFILED_RUNS)
+        return time_by_module(times, bundle.manifest.modules)
+
+    startup = StartupJob(bundle.path.absolute(), settings, batch, feed)
+    return BenchmarkCase(entry, setup, engine, feed, turn_for(engine, feeds, settings.mode), startup, by_module)
+
+
+def onnxruntime_peers(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
+    able = [entry for entry in entries if onnx_file(entry.bundle)]
+    if not able:
+        raise InputError(
+            "--baseline onnxruntime needs a model in ONNX form, and an IR, or a bundle with only that, has none. "
+            "Name the float bundle, or an .onnx file, as well."
+        )
+    for entry in able:
+        yield from on_onnxruntime(entry, config)
+
+
+def on_onnxruntime(entry: BenchmarkModel, config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
+    bundle, file = entry.bundle, checked_onnx_file(entry.bundle)
+    size = sum(part.stat().st_size for part in (file, file.with_name(f"{file.name}.data")) if part.exists())
+    # FP16 weights are made after the ONNX file.
+    precision = "fp32" if bundle.manifest.precision == "fp16" and bundle.is_folder else bundle.manifest.precision
+    for threads in config.threads:
+        session = OnnxSession.of(bundle, threads=threads, settings=config.session)
+        for batch in batches_for(entry, config):
+            setup = peer_setup(entry, "onnxruntime", precision, batch=batch, threads=threads, size_bytes=size)
+            if session.device != "CPU":
+                setup = dataclasses.replace(setup, device=session.device, device_name=session.device)
+            row = on_peer(entry, setup, session)
+            startup = OnnxStartupJob(
+                bundle.path.absolute(), Settings(threads=threads), 1, row.feed, session=config.session
+            )
+            # As a peer it is only a yardstick, and has no profile.
+            by_module = functools.partial(_onnx_profile, session, entry, batch) if config.session else tuple
+            yield dataclasses.replace(row, startup=startup, profile=by_module)
+
+
+def _onnx_profile(session: OnnxSession, entry: BenchmarkModel, batch: int) -> tuple[ModuleTime, ...]:
+    from ovdeploy.runtime.onnx_layers import kernel_times, module_behind, wiring_of
+
+    bundle, wiring = entry.bundle, wiring_of(entry.bundle)
+    feed = typical(entry.inputs.feeds(bundle.signature.fixed_batch or batch))
+    modules = {node.name: name for node in wiring.nodes if (name := module_behind(node, bundle.manifest.modules))}
+    return time_by_module(kernel_times(session, wiring, feed, _PROFILED_RUNS), modules)
+
+
+def peer_setup(
+    entry: BenchmarkModel, backend: str, precision: str, *, batch: int, threads: int | None, size_bytes: int
+) -> Setup:
+    """Peers have no streams: they run one call at a time, whatever the mode."""
+    return Setup(
+        model=entry.title,
+        backend=backend,
+        device="CPU",
+        device_name=device_name("CPU"),
+        mode="latency",
+        precision=precision,
+        batch=batch,
+        threads=threads,
+        size_bytes=size_bytes,
+    )
+
+
+def on_peer(entry: BenchmarkModel, setup: Setup, runner: OtherRuntime) -> BenchmarkCase:
+    feeds = entry.inputs.feeds(setup.batch)
+    endless = itertools.cycle(feeds)
+    return BenchmarkCase(entry, setup, runner, typical(feeds), one_at_a_time(lambda: runner(next(endless))))
+
+
+def _kernel_precision(engine: Engine) -> str | None:
+    """Such as "int8+fp32", the most frequent first."""
+    try:
+        used = [kernel.precision for kernel in kernels_of(engine.compiled) if kernel.computes]
+    except RuntimeError as error:
+        journal.log.info("%s does not show its kernels: %s", engine.device, error)
+        return None
+    return "+".join(sorted(set(used), key=lambda name: (-used.count(name), name))) or None

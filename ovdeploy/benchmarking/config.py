@@ -1,0 +1,91 @@
+"""What a benchmark was asked to do, checked before anything is loaded."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ovdeploy.errors import InputError, choose
+from ovdeploy.runtime.devices import Settings, require_count
+from ovdeploy.runtime.onnx_session import OnnxSettings
+
+PEERS = ("torch", "onnxruntime")
+# Every row is held in memory at once, so that they can take turns.
+MAX_VARIANTS = 64
+
+
+@dataclass(frozen=True)
+class BenchmarkConfig:
+    """A None in a sweep stands for the default."""
+
+    devices: tuple[str, ...]
+    mode: str
+    seconds: float
+    batches: tuple[int | None, ...]
+    streams: tuple[int | None, ...]
+    threads: tuple[int | None, ...]
+    inference_precision: str | None
+    peers: tuple[str, ...]
+    tune: bool
+    # Set where the models run under ONNX Runtime instead of OpenVINO.
+    session: OnnxSettings | None = None
+
+    def __post_init__(self) -> None:
+        require_positive("--seconds", self.seconds)
+        if self.tune and (self.streams, self.threads) != ((None,), (None,)):
+            raise InputError("--tune chooses the streams and threads, so leave out --streams and --threads.")
+        if self.session:
+            self.session.refuse_device(",".join(self.devices))
+            unfit = {
+                "--mode throughput": self.mode != "latency",
+                "--streams": self.streams != (None,),
+                "--tune": self.tune,
+                "--inference-precision": self.inference_precision,
+                "--baseline onnxruntime": "onnxruntime" in self.peers,
+            }
+            for flag in filter(unfit.get, unfit):
+                raise InputError(f"{flag} is for --backend openvino. Under ONNX Runtime, vary --batch and --threads.")
+        count = math.prod(map(len, (self.devices, self.batches, self.streams, self.threads)))
+        if count > MAX_VARIANTS:
+            raise InputError(f"The sweep has {count} combinations, and the limit is {MAX_VARIANTS}. Run it in parts.")
+
+    def variants(self, judged_precision: str) -> list[Settings]:
+        precision = self.inference_precision or judged_precision
+        return [
+            Settings(device, self.mode, precision, threads, streams=streams)
+            for device, streams, threads in itertools.product(self.devices, self.streams, self.threads)
+        ]
+
+
+def require_positive(flag: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise InputError(f"{flag} is {value}; it must be above zero.")
+
+
+def device_list(given: str | Iterable[str]) -> tuple[str, ...]:
+    """In a text, all that follows AUTO: is one device."""
+    names = re.findall(r"(?i)\s*AUTO:.*|[^,]+", given) if isinstance(given, str) else list(given)
+    if not names:
+        raise InputError("--device names no device; try CPU.")
+    return tuple(name.strip() for name in names)
+
+
+def peer_list(given: str | Iterable[str]) -> tuple[str, ...]:
+    names = filter(str.strip, given.split(",")) if isinstance(given, str) else given
+    return tuple(dict.fromkeys(choose("baseline", name, PEERS) for name in names))
+
+
+def sweep(flag: str, given: Any) -> tuple[int | None, ...]:
+    """From a number, several, or a text such as "1,4,8"."""
+    if isinstance(given, str):
+        if not re.fullmatch(r"\s*[0-9]{1,9}(\s*,\s*[0-9]{1,9})*\s*", given):
+            raise InputError(f"{flag} takes whole numbers with commas between them, such as 1,2,4; got '{given}'.")
+        given = map(int, given.split(","))
+    values = list(given) if isinstance(given, Iterable) else [given]
+    for value in values:
+        require_count(flag, value)
+    return tuple(dict.fromkeys(None if value is None else int(value) for value in values)) or (None,)

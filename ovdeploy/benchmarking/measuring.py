@@ -1,0 +1,89 @@
+"""Makes a benchmark's cases, times them side by side, and checks the limits."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+from ovdeploy import journal
+from ovdeploy.benchmarking.cases import BenchmarkCase, batches_for, on_onnxruntime, on_openvino, onnxruntime_peers
+from ovdeploy.benchmarking.config import BenchmarkConfig
+from ovdeploy.benchmarking.models import BenchmarkModel
+from ovdeploy.benchmarking.results import Accuracy, Measurement, Tuning, speedup_of
+from ovdeploy.benchmarking.tuning import tune as tune_model
+from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.runtime.startup import Startup
+from ovdeploy.runtime.timing import check_steady, settled, time_in_turns
+
+
+def own_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
+    for entry in journal.track(entries, "Compiling"):
+        if config.session:
+            yield from on_onnxruntime(entry, config)
+            continue
+        variants = config.variants(entry.bundle.manifest.inference_precision)
+        for settings, batch in itertools.product(variants, batches_for(entry, config)):
+            yield on_openvino(entry, settings, batch)
+
+
+def peer_cases(
+    entries: list[BenchmarkModel], config: BenchmarkConfig, options: ModelOptions, scope: contextlib.ExitStack
+) -> Iterator[BenchmarkCase]:
+    for peer in config.peers:
+        if peer == "torch":
+            from ovdeploy.benchmarking.torch_peer import on_torch
+
+            yield from on_torch(entries, config, options, scope)
+        else:
+            yield from onnxruntime_peers(entries, config)
+
+
+def tune_each(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[Tuning]:
+    for entry in entries if config.tune else ():
+        variants = config.variants(entry.bundle.manifest.inference_precision)
+        for settings, batch in itertools.product(variants, batches_for(entry, config)):
+            tuning = tune_model(entry.bundle, settings, entry.inputs.feeds(batch), seconds=config.seconds)
+            yield dataclasses.replace(tuning, model=entry.title)
+
+
+def measure_cases(cases: list[BenchmarkCase], config: BenchmarkConfig, *, profile: bool) -> tuple[Measurement, ...]:
+    timings = time_in_turns([settled(case.turn) for case in cases], config.seconds)
+    has_one_input = all(len(case.entry.inputs.examples) == 1 for case in cases)
+    check_steady(timings, calls_are_alike=config.mode == "latency" and has_one_input)
+    accuracies: dict[object, Accuracy | None] = {}
+    rows = []
+    for case, timing in zip(journal.track(cases, "Load time and memory"), timings, strict=True):
+        setup, entry = case.setup, case.entry
+        # Batch, streams and threads do not change the answers.
+        arithmetic = (id(entry), setup.backend, setup.device)
+        if arithmetic not in accuracies:
+            accuracies[arithmetic] = entry.inputs.accuracy(case.runner, entry.title)
+        speedup, interval = speedup_of(timing, timings[0], setup.batch / cases[0].setup.batch)
+        rows.append(
+            Measurement(
+                **dataclasses.asdict(setup),
+                **dataclasses.asdict(case.startup.in_new_process() if case.startup else Startup()),
+                input_shapes={name: array.shape for name, array in case.feed.items()},
+                latency_ms=timing.latency_ms,
+                spread=timing.spread,
+                throughput=timing.calls_per_second * setup.batch,
+                speedup=speedup,
+                speedup_interval=interval,
+                accuracy=accuracies[arithmetic],
+                profile=case.profile() if profile else (),
+            )
+        )
+    return tuple(rows)
+
+
+def missed_limits(
+    rows: Sequence[Measurement], max_latency: float | None, min_throughput: float | None
+) -> Iterator[str]:
+    for row in (row for row in rows if row.backend == rows[0].backend):
+        subject = f"{row.model} on {row.device} at batch {row.batch}"
+        if max_latency is not None and row.latency_ms.p50 > max_latency:
+            yield f"{subject} takes {row.latency_ms.p50:.4g} ms; --max-latency is {max_latency:g} ms."
+        if min_throughput is not None and row.throughput < min_throughput:
+            yield f"{subject} does {row.throughput:,.1f} samples a second; --min-throughput is {min_throughput:,g}."

@@ -1,0 +1,64 @@
+"""The models named in a benchmark, each opened and given its inputs."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, cast
+
+from ovdeploy.benchmarking.inputs import Inputs
+from ovdeploy.bundle.folder import Bundle, is_bundle, is_graph
+from ovdeploy.checkpoints.options import LoadOptions
+from ovdeploy.config.defaults import as_bundle, display_name
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.options import DataOptions
+from ovdeploy.data.sources import open_data
+from ovdeploy.errors import InputError
+from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.modalities.base import Encoder
+
+
+@dataclass(frozen=True)
+class BenchmarkModel:
+    title: str
+    # What the caller named, which may be a torch model still.
+    source: Any
+    bundle: Bundle
+    inputs: Inputs
+
+
+class ModelOpener:
+    """What it opens lasts until `scope` closes. `loads_torch` says that --arch and its kin are for the peer."""
+
+    def __init__(self, scope: contextlib.ExitStack, options: ModelOptions, *, loads_torch: bool) -> None:
+        self._scope, self._options, self._loads_torch = scope, options, loads_torch
+        self._opened: dict[object, Indexed] = {}
+
+    def open(self, model: Any, data: Any, metric: Any) -> BenchmarkModel:
+        options = self._for_export(model)
+        bundle = self._scope.enter_context(as_bundle(model, options))
+        source, input_shape = bundle if model is None else model, self._options.get("input_shape")
+        if data is None:
+            return BenchmarkModel(display_name(source), source, bundle, Inputs.made_up(bundle.signature, input_shape))
+        if input_shape and "input_shape" not in options:
+            raise InputError("--data gives the inputs their shapes, so leave out --input-shape; --batch sets the rows.")
+        return BenchmarkModel(
+            display_name(source), source, bundle, Inputs.real(bundle, self._samples(bundle, data), metric)
+        )
+
+    def _for_export(self, model: Any) -> ModelOptions:
+        """A graph is timed as it is, so its --input-shape only says what to feed it."""
+        if model is not None and not is_graph(model):
+            return self._options
+        ours = {"input_shape", *(LoadOptions.__annotations__ if self._loads_torch else ())}
+        rest = {name: value for name, value in self._options.items() if name not in ours}
+        is_converted = model is not None and not is_bundle(model) and rest.keys() - DataOptions.__annotations__.keys()
+        return self._options if is_converted else cast(ModelOptions, rest)
+
+    def _samples(self, bundle: Bundle, data: Any) -> Indexed:
+        """Models that prepare their inputs alike share the samples, which are then read once."""
+        manifest = bundle.manifest
+        key = (manifest.signature, manifest.preprocessing, manifest.labels, manifest.hashes.get("tokenizer.json"))
+        if key not in self._opened:
+            self._opened[key] = open_data(data, Encoder.of(bundle), self._options).stored(self._scope)
+        return self._opened[key]

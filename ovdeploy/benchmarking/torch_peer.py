@@ -1,0 +1,112 @@
+"""The torch model behind a benchmarked one, run eagerly as its peer."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import torch
+
+from ovdeploy import journal
+from ovdeploy.benchmarking.cases import BenchmarkCase, batches_for, on_peer, peer_setup
+from ovdeploy.benchmarking.config import BenchmarkConfig
+from ovdeploy.benchmarking.models import BenchmarkModel
+from ovdeploy.bundle.folder import is_graph
+from ovdeploy.checkpoints.loading import load_model
+from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
+from ovdeploy.errors import InputError
+from ovdeploy.exporting.detectors import without_postprocessing
+from ovdeploy.exporting.examples import make_example
+from ovdeploy.exporting.flattening import FlatModule
+from ovdeploy.exporting.image_input import from_pixels
+from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.exporting.origins import origin_of
+from ovdeploy.exporting.probing import run_example
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.runtime.other_runtime import OtherRuntime
+from ovdeploy.signature import Array
+
+
+class TorchRunner(OtherRuntime):
+    def __init__(self, flat: FlatModule, entry: BenchmarkModel, threads: int) -> None:
+        super().__init__(entry.bundle.signature)
+        self._flat, self._entrant, self._threads = flat, entry, threads
+
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        before = torch.get_num_threads()
+        if before != self._threads:
+            torch.set_num_threads(self._threads)
+        try:
+            return list(run_example(self._flat.run, _as_torch_takes(self._entrant, arrays)).values())
+        finally:
+            if before != self._threads:
+                torch.set_num_threads(before)
+
+
+def on_torch(
+    entries: list[BenchmarkModel], config: BenchmarkConfig, options: ModelOptions, scope: contextlib.ExitStack
+) -> Iterator[BenchmarkCase]:
+    """A float bundle and its INT8 form have one source, and so one peer."""
+    sources: dict[object, tuple[BenchmarkModel, Any, ModelOptions]] = {}
+    for entry in entries:
+        if found := _source_of(entry, options):
+            sources.setdefault(entry.bundle.manifest.source.get("sha256") or found[0], (entry, *found))
+    if not sources:
+        raise InputError(
+            "--baseline torch needs the torch model, and no model here records a checkpoint or a hub name. "
+            "Name the checkpoint as a model; in Python, pass the module."
+        )
+    for entry, source, own_options in sources.values():
+        flat = _load(entry, source, own_options, scope)
+        precision = "int8" if quantizers(flat.inner) else "fp32"
+        size = sum(tensor.nbytes for tensor in flat.inner.state_dict().values() if isinstance(tensor, torch.Tensor))
+        for wanted, batch in itertools.product(config.threads, batches_for(entry, config)):
+            threads = wanted or torch.get_num_threads()
+            setup = peer_setup(entry, "torch", precision, batch=batch, threads=threads, size_bytes=size)
+            yield on_peer(entry, setup, TorchRunner(flat, entry, threads))
+
+
+def _source_of(entry: BenchmarkModel, options: ModelOptions) -> tuple[Any, ModelOptions] | None:
+    if not is_graph(entry.source):
+        return entry.source, options
+    origin = origin_of(entry.bundle, "--baseline torch")
+    given = cast(ModelOptions, {name: value for name, value in options.items() if value is not None})
+    return (origin.model, origin.options | given) if origin else None
+
+
+def _load(entry: BenchmarkModel, source: Any, options: ModelOptions, scope: contextlib.ExitStack) -> FlatModule:
+    manifest = entry.bundle.manifest
+    with journal.quiet():
+        model = load_model(source, options)
+    if not options.get("postprocess", True):
+        model = without_postprocessing(model)
+    scope.enter_context(runnable(model.module))
+    given = options.get("example")
+    if given is None and model.metadata.example is None:
+        feed = entry.inputs.feeds(manifest.signature.fixed_batch or 1)[0]
+        given = tuple(_as_torch_takes(entry, list(feed.values())).values())
+    shapeless = cast(ModelOptions, {name: value for name, value in options.items() if name != "input_shape"})
+    example = make_example(model, given, shapeless)
+    flat = FlatModule(model.module, example.call, model.metadata.outputs, softmax=False)
+    outputs = run_example(flat.run, example.tensors)
+    if (len(example.tensors), len(outputs)) != (len(manifest.signature.inputs), len(manifest.signature.outputs)):
+        raise InputError(
+            f"The torch model's inputs and outputs are not those of {entry.title}. Name the checkpoint as a model, "
+            "with the options that it was exported with."
+        )
+    # A softmax that export added is part of the work, and of what the metric reads.
+    scores = next(iter(outputs.values()))
+    flat.softmax = manifest.probabilities and not (scores.size and scores.min() >= 0 and scores.max() <= 1)
+    return flat
+
+
+def _as_torch_takes(entry: BenchmarkModel, arrays: Sequence[Array]) -> dict[str, Array]:
+    """A bundle with embedded preprocessing takes pixels, which its torch model never did."""
+    manifest = entry.bundle.manifest
+    steps = manifest.preprocessing
+    if isinstance(steps, ImagePreprocessing) and steps.embedded:
+        arrays = [from_pixels(arrays[0], dataclasses.replace(steps, embedded=False, layout="NCHW"))]
+    return {spec.name: array for spec, array in zip(manifest.signature.inputs, arrays, strict=True)}

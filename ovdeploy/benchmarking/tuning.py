@@ -1,0 +1,70 @@
+"""Finds the streams, threads and pinning at which a model is fastest here, and saves them for the Predictor."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+from ovdeploy import journal
+from ovdeploy.benchmarking.results import TunedSettings, Tuning, speedup_of
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.errors import InputError
+from ovdeploy.runtime.devices import Settings, resolve_device, usable_cpus
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.loading import Loader
+from ovdeploy.runtime.timing import settled, time_in_turns, turn_for
+from ovdeploy.signature import Tensors
+
+_Facts = tuple[int | None, int | None, bool | None]
+_GPU_STREAMS = (1, 2, 4)
+_MOST_SIZES = 5
+
+
+def tune(bundle: Bundle, settings: Settings, feeds: Sequence[Tensors], *, seconds: float = 3.0) -> Tuning:
+    """Screen the candidates, then let the best meet OpenVINO's own choice again, for `seconds` each.
+
+    The best of many noisy timings always looks good, so it is kept only if it clearly wins the second meeting.
+    """
+    settings = dataclasses.replace(settings, device=resolve_device(settings.device))
+    batch = len(next(iter(feeds[0].values()))) if bundle.signature.batched else 1
+    loader = Loader(bundle, batch, use_tuning=False)
+    file = loader.tuning_file(settings.device, settings)
+    if file is None:
+        raise InputError(f"{bundle} keeps its weights in other files, so a tuning cannot be tied to it. Export it.")
+    tried: dict[_Facts, tuple[Settings, Engine]] = {}
+    for candidate in journal.track(_candidates(settings), "Compiling candidates"):
+        engine = loader.engine(candidate)
+        tried.setdefault(_facts(engine), (candidate, engine))
+    turns = [settled(turn_for(engine, feeds, settings.mode)) for _, engine in tried.values()]
+    timings = time_in_turns(turns, seconds / 2, rounds=4)
+    rows = [
+        TunedSettings(*facts, timing.calls_per_second * batch) for facts, timing in zip(tried, timings, strict=True)
+    ]
+    best, speedup = max(range(len(rows)), key=lambda index: rows[index].throughput), 1.0
+    if best:
+        default, challenger = time_in_turns([turns[0], turns[best]], seconds, rounds=10)
+        speedup, (low, _) = speedup_of(challenger, default)
+        best, speedup = (best, speedup) if low > 1 else (0, 1.0)
+    file.save(list(tried.values())[best][0])
+    chosen = rows[best] if best else None
+    return Tuning(str(bundle), settings.device, settings.mode, batch, chosen, speedup, tuple(rows), str(file.path))
+
+
+def _candidates(default: Settings) -> list[Settings]:
+    if default.device != "CPU":
+        counts = _GPU_STREAMS if default.device.startswith("GPU") and default.mode == "throughput" else ()
+        return [default, *(dataclasses.replace(default, streams=count) for count in counts)]
+    cpus = usable_cpus()
+    # All, half, a quarter and so on: threads for one call in latency mode, and streams otherwise.
+    sizes = sorted({1, *(max(cpus >> halvings, 1) for halvings in range(_MOST_SIZES))}, reverse=True)
+    shapes = [(1, size) if default.mode == "latency" else (size, cpus) for size in sizes]
+    return [default] + [
+        dataclasses.replace(default, streams=streams, threads=threads, pinning=pinning)
+        for (streams, threads), pinning in itertools.product(shapes, (True, False))
+    ]
+
+
+def _facts(engine: Engine) -> _Facts:
+    build = engine.build
+    return build.streams, build.threads, build.pinning

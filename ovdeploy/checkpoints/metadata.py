@@ -1,0 +1,55 @@
+"""What a model's origin says about how to use it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import resources
+from typing import Any, NamedTuple
+
+from ovdeploy.modalities.base import Modality
+from ovdeploy.modalities.text import TOKENIZER_FILE
+
+# The attribute in which a wrapped module keeps a call that it was calibrated on.
+EXAMPLE = "ovdeploy_example"
+
+
+class Arguments(NamedTuple):
+    """An example that says beyond doubt how forward is called."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    preprocessing: Modality | None = None
+    # Whether the preprocessing is only the architecture's usual one, not read from the model's own config.
+    guessed: bool = True
+    labels: tuple[str, ...] | None = None
+    label_ids: tuple[str, ...] | None = None
+    task: str | None = None
+    tokenizer_json: str | None = field(default=None, repr=False)
+    example: Any = field(default=None, repr=False)
+    # By input position. A program that lists its free axes allows no others, not even the batch.
+    free_axes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    shapes_are_final: bool = False
+    # The outputs worth keeping, where the model gives more.
+    outputs: tuple[str, ...] | None = None
+    input_names: tuple[str, ...] | None = None
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """What the preprocessing keeps in a bundle."""
+        return {TOKENIZER_FILE: self.tokenizer_json.encode()} if self.tokenizer_json else {}
+
+
+def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names and WordNet ids of ImageNet's 1,000 classes."""
+    from torchvision.models import ResNet18_Weights
+
+    return tuple(ResNet18_Weights.DEFAULT.meta["categories"]), imagenet_ids()
+
+
+def imagenet_ids() -> tuple[str, ...]:
+    return tuple((resources.files(__package__) / "imagenet_ids.txt").read_text(encoding="ascii").split())

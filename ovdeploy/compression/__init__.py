@@ -1,0 +1,1 @@
+"""Compression within a budget: the session, the passes that make candidates, and the loop that selects one."""

@@ -1,0 +1,236 @@
+"""The pruning pass: one target of `prune`, and the figures of what it removed."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.checkpoints.own_format import write_checkpoint
+from ovdeploy.compression.qat import trained_title, while_training
+from ovdeploy.compression.results import PruneResult
+from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel
+from ovdeploy.compression.session import CompressionSession
+from ovdeploy.errors import BudgetError, InputError, ParityError
+from ovdeploy.exporting.flattening import as_torch
+from ovdeploy.pruning import thinning
+from ovdeploy.pruning.iterative import IterativePruner, total_multiply_adds
+from ovdeploy.pruning.pruner import Pruned
+from ovdeploy.runtime.examples import made_up
+from ovdeploy.training.config import TrainingConfig
+from ovdeploy.training.layers import feeding_no_layer, is_named, layers_of
+from ovdeploy.training.magnitude import MagnitudePruning
+from ovdeploy.training.saving import load_checkpoint
+from ovdeploy.training.trainable import TrainableModel
+from ovdeploy.training.trainer import Trainer
+
+UNTRAINED = "untrained"
+_SCATTERED = (
+    "Scattered zeros bring no speed and no smaller file: the IR stores and multiplies them like any other number. "
+    "Only removed channels do, as with --macs, or --granularity filter with --thin."
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    ratio: float | None
+    macs: float | None
+    speedup: float | None
+    sparsity: float | None
+    granularity: str
+    thin: bool
+    rewind: StrPath | None
+
+    def __post_init__(self) -> None:
+        named = [f"--{name}" for name in ("ratio", "macs", "speedup", "sparsity") if getattr(self, name) is not None]
+        if len(named) > 1 or (self.thin and named and self.sparsity is None):
+            raise InputError(f"{' and '.join([*named, '--thin'][:2])} are different targets; give one.")
+        for name in ("ratio", "macs", "sparsity"):
+            if (share := getattr(self, name)) is not None and not 0 < share < 1:
+                raise InputError(f"--{name} is {share}; it is the share to remove, between 0 and 1, such as 0.3.")
+        if self.speedup is not None and not 1 < self.speedup < math.inf:
+            raise InputError(f"--speedup is {self.speedup}; it must be above 1, such as 1.5.")
+        if self.rewind is not None and not named:
+            raise InputError("--rewind needs a fixed target: --sparsity, --ratio, --macs or --speedup.")
+
+    @property
+    def is_fixed(self) -> bool:
+        return bool(self.ratio or self.macs or self.speedup or self.sparsity or self.thin)
+
+
+class Pruning:
+    def __init__(
+        self,
+        iterative: IterativePruner,
+        target: Target,
+        ignore: Sequence[str],
+        config: TrainingConfig,
+        recipe: Mapping[str, Any],
+    ) -> None:
+        self.iterative, self.target, self.ignore, self._config, self._recipe = iterative, target, ignore, config, recipe
+        self.trainable, self.setup = iterative.trainable, iterative.setup
+
+    def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
+        target, config, iterative, rewound = self.target, self._config, self.iterative, self._rewound(self._config.seed)
+        if config.save_initial:
+            write_checkpoint(
+                config.save_initial,
+                self.trainable.with_module(rewound or self.trainable.module).model,
+                {"verb": "prune"},
+            )
+        if not target.is_fixed:
+            for pruned in iterative.within_budget(session.request.limits.deadline)[::-1][
+                : session.evaluator.tests_left
+            ]:
+                if (yield self._candidate(pruned)).passed:
+                    break
+            return None
+        pruned, policy = Pruned(self.trainable.module), None
+        if target.sparsity:
+            pruned, policy = self._masked(rewound, config)
+        elif target.speedup:
+            pruned = iterative.to_speedup(target.speedup, session.latencies)
+        elif share := target.ratio or target.macs:
+            pruned = iterative.to_share(share, in_channels=bool(target.ratio))
+        pruned = pruned.applied_to(rewound) if rewound and not policy else pruned
+        if not (self.setup and (policy or pruned.steps)):
+            yield self._candidate(pruned)
+            return None
+        trainer = iterative.start(pruned, more=[policy] if policy else [])
+        stopped = yield from while_training(
+            trainer, lambda: self._candidate(iterative.finished(trainer, pruned), trainer)
+        )
+        iterative.history = trainer.whole_history
+        return stopped
+
+    def conclude(self, session: CompressionSession, best: EvaluatedModel) -> PruneResult:
+        """The result, once the exported model is known to answer as the pruned one does."""
+        iterative, target, final = self.iterative, self.target, self.trainable.with_module(best.details.module)
+        if not (parity := final.parity_with(best.bundle)).passed:
+            raise ParityError(
+                f"The pruned model's IR answers differently, so nothing was written: {parity.worst}.", parity
+            )
+        facts = differences(self.trainable, final)
+        if self.setup:
+            self.setup.warn_of_duplicates()
+        if facts["sparsity"] > 0.05 and (target.sparsity or target.thin):
+            journal.warn(_SCATTERED)
+        result = session.conclude(
+            best,
+            PruneResult,
+            checkpoint=None,
+            history=tuple(iterative.history),
+            ratio=iterative.share_of(best.details, in_channels=True),
+            left_alone=iterative.pruner.left_alone | (unmasked(final) if target.sparsity else {}),
+            **facts,
+        )
+        if target.speedup and not iterative.speedup_reached:
+            raise BudgetError(
+                f"With all that can be removed gone, the model is {result.speedup:.2f}× as fast, not "
+                f"{target.speedup:g}×, so nothing was written. Ask for less, or quantize the result as well.",
+                dataclasses.replace(result, met=False),
+            )
+        if target.speedup and result.speedup < target.speedup:
+            slower = (
+                f"The model was chosen for {target.speedup:g}×, and is {result.speedup:.2f}× as fast when timed again."
+            )
+            journal.warn(slower)
+            return dataclasses.replace(result, warnings=(*result.warnings, slower))
+        return result
+
+    def _candidate(self, pruned: Pruned, trainer: Trainer | None = None) -> Candidate:
+        if trainer and not self.target.thin:
+            title, model = trained_title(self._method, trainer), trainer.best_loaded()
+        else:
+            pruned = self._thinned(pruned) if self.target.thin else pruned
+            title, model = self._method, self.iterative.load(pruned)
+        weights = self.trainable.with_module(pruned.module).model
+        return Candidate(
+            title, model, save_weights=lambda path: write_checkpoint(path, weights, self._recipe), details=pruned
+        )
+
+    @property
+    def _method(self) -> str:
+        target = self.target
+        masks = [f"{target.sparsity:.0%} masked by {target.granularity}"] if target.sparsity else []
+        return ", ".join([*masks, *["thinned"] * target.thin]) or "pruned"
+
+    def _masked(self, rewound: nn.Module | None, config: TrainingConfig) -> tuple[Pruned, MagnitudePruning]:
+        target, module = self.target, self.trainable.module
+        layers = layers_of(module)
+        ends = {"filter": feeding_no_layer(module, layers, self.trainable.example_call), "channel": list(layers)[:1]}
+        names = [n for n in layers if n not in ends.get(target.granularity, ()) and not is_named(n, self.ignore)]
+        if not names or not target.sparsity:
+            raise InputError(f"The model has no layer that can be masked by {target.granularity}.")
+        # The last third of the epochs is for recovering at the final sparsity.
+        ramp = max(config.epochs * 2 // 3, 1)
+        policy = MagnitudePruning(target.sparsity, granularity=target.granularity, layers=names, end_epoch=ramp)
+        if self.setup and config.epochs and not rewound:
+            return Pruned(module), policy
+        policy.hold_masks_of(module)
+        masked = copy_module(rewound or module)
+        policy.apply(masked)
+        return Pruned(masked), policy
+
+    def _thinned(self, pruned: Pruned) -> Pruned:
+        trainable, random = self.trainable, np.random.default_rng(0)
+        other = {s.name: made_up(s, trainable.example[s.name].shape, random) for s in trainable.source.signature.inputs}
+        other = {name: other[name] if a.dtype.kind == "f" else a for name, a in trainable.example.items()}
+        calls = [trainable.example_call, trainable.call.filled(as_torch(other))]
+        thinned = thinning.thin(pruned.module, self.iterative.pruner.groups, calls)
+        if not thinned.channels_removed:
+            journal.warn("No whole channel is masked in all the layers that share it, so none could be removed.")
+        return thinned
+
+    def _rewound(self, seed: int) -> nn.Module | None:
+        if self.target.rewind is None:
+            return None
+        if self.target.rewind != UNTRAINED:
+            module = load_checkpoint(self.trainable.module, self.target.rewind)[0]
+            if [p.shape for p in module.parameters()] != [p.shape for p in self.trainable.module.parameters()]:
+                raise InputError(
+                    f"{self.target.rewind} is pruned or quantized; rewind to weights of the model's own shapes."
+                )
+            return module
+        module = copy_module(self.trainable.module)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            for part in module.modules():
+                getattr(part, "reset_parameters", lambda: None)()
+            pairs = zip(module.named_parameters(), self.trainable.module.parameters(), strict=True)
+            # Attention's own projections, tokens and positions have no such method.
+            for (_, weight), trained in pairs:
+                if weight.ndim > 1 and torch.equal(weight, trained):
+                    nn.init.trunc_normal_(weight, std=0.02)
+        return module
+
+
+def unmasked(trainable: TrainableModel) -> dict[str, str]:
+    owners = (name.rpartition(".")[0] for name, weight in trainable.module.named_parameters() if weight.ndim > 1)
+    layers = layers_of(trainable.module)
+    return {name: "only convolutions and linear layers are masked" for name in owners if name and name not in layers}
+
+
+def differences(before: TrainableModel, after: TrainableModel) -> dict[str, Any]:
+    old, new = (layers_of(side.module) for side in (before, after))
+    macs, float_macs = total_multiply_adds(after), total_multiply_adds(before)
+    weights = [parameter for parameter in after.module.parameters() if parameter.ndim > 1]
+    widths = {name: (len(old[name].weight), len(layer.weight)) for name, layer in new.items()}
+    return {
+        "macs_removed": 1 - macs / max(float_macs, 1),
+        "macs": macs,
+        "float_macs": float_macs,
+        "parameters": sum(parameter.numel() for parameter in after.module.parameters()),
+        "float_parameters": sum(parameter.numel() for parameter in before.module.parameters()),
+        "sparsity": sum(int((w == 0).sum()) for w in weights) / max(sum(w.numel() for w in weights), 1),
+        "widths": {name: pair for name, pair in widths.items() if pair[0] != pair[1]},
+    }

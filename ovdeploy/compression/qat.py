@@ -1,0 +1,179 @@
+"""The passes that train: quantization-aware training, by itself or where calibration is not enough."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+from ovdeploy import journal
+from ovdeploy.calibration.planning import QuantizationScope
+from ovdeploy.checkpoints.nncf_internals import is_wrapped, use_plain_kernels
+from ovdeploy.checkpoints.own_format import write_checkpoint
+from ovdeploy.checkpoints.reading import Checkpoint
+from ovdeploy.checkpoints.restoring import fill
+from ovdeploy.compression.ptq import PostTrainingQuantization
+from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, count_int8
+from ovdeploy.compression.session import CompressionSession
+from ovdeploy.config.options import DataSources
+from ovdeploy.errors import InputError
+from ovdeploy.training.config import TrainingConfig
+from ovdeploy.training.data import divided
+from ovdeploy.training.magnitude import MagnitudePruning
+from ovdeploy.training.process_group import ProcessGroup
+from ovdeploy.training.resuming import identity_of, require_same
+from ovdeploy.training.run_folder import Epoch, RunFolder, check_outputs, claimed, run_path, set_aside
+from ovdeploy.training.seeding import seeded
+from ovdeploy.training.setup import TrainingSetup
+from ovdeploy.training.sources import open_trainable
+from ovdeploy.training.trainable import TrainableModel
+from ovdeploy.training.trainer import Trainer
+from ovdeploy.training.wrapping import unwrap
+
+# Layers in float are worth training for if they make the model this much slower.
+_COSTLY = 1.03
+
+
+def open_training(
+    session: CompressionSession,
+    trainable: TrainableModel,
+    config: TrainingConfig,
+    group: ProcessGroup,
+    sources: DataSources | None = None,
+) -> TrainingSetup:
+    """Opens the session's data too. Calibration draws on the training data, unless it has its own."""
+    request, session.source = session.request, trainable.source
+    sources = sources or request.sources
+    check_outputs(session.destination, config, trainable.model.path)
+    # A loader that shuffles must give every process, and a resumed run, the same order.
+    with seeded(config.seed):
+        data, samples = divided(trainable.source, sources, config, request.options, session)
+        session.open_data(data, samples if sources.calibration_data is None else sources.calibration_data)
+    return TrainingSetup.of(trainable, config, group, samples, session.evaluator, request.limits, session.export)
+
+
+def open_float_training(session: CompressionSession, config: TrainingConfig) -> TrainingSetup:
+    """For the verbs that start from a float model, in one process."""
+    trainable = open_trainable(session.request.model, session.request.options, session)
+    if is_wrapped(trainable.module):
+        raise InputError("The model is quantized already. Start from its float model, or train it with finetune.")
+    return open_training(session, trainable, config, ProcessGroup())
+
+
+def while_training(trainer: Trainer, offer: Callable[[], Candidate]) -> Candidates:
+    """Train, and offer the best weights whenever they are safely inside the budget, and at the end.
+
+    Every process of a group runs this; only the main one yields.
+    """
+    group, evaluator, result = trainer.setup.group, trainer.setup.evaluator, None
+    for _ in trainer.epochs():
+        # The last test is kept for the end.
+        if group.broadcast(
+            trainer.may_stop and trainer.best_epoch != trainer.tested_epoch and evaluator.tests_left > 1
+        ):
+            trainer.tested_epoch = trainer.best_epoch
+            result = (yield offer()) if group.is_main else None
+            if group.broadcast(bool(result and result.verdict.met is not False)):
+                return trainer.stopped
+    if not group.is_main or (result and trainer.best_epoch == trainer.tested_epoch):
+        return trainer.stopped
+    if trainer.best_epoch < 0:
+        yield dataclasses.replace(offer(), title="an unfinished model", objection=lambda _: "training stopped early")
+        return f"{trainer.stopped} before the policies had finished"
+    # Only a resumed run comes here with weights that were tested already.
+    yield dataclasses.replace(offer(), is_repeat=trainer.best_epoch == trainer.tested_epoch)
+    return trainer.stopped
+
+
+def trained_title(method: str, trainer: Trainer) -> str:
+    epochs = trainer.best_epoch
+    return f"{method}, {f'{epochs} epoch' + 's' * (epochs > 1) if epochs > 0 else 'no epoch'} of training"
+
+
+class Training:
+    """Quantization-aware training; with no `scope`, training in float."""
+
+    def __init__(
+        self,
+        session: CompressionSession,
+        setup: TrainingSetup,
+        scope: QuantizationScope | None,
+        resumed: Checkpoint | None = None,
+    ) -> None:
+        self.setup, self._scope, self._resumed = setup, scope, resumed
+        self.history: list[Epoch] = []
+        how = {"verb": "finetune", "precision": "int8" if scope else "fp32", "processes": setup.group.size}
+        self._recipe = identity_of(session.evaluator, setup, **how, **vars(scope or QuantizationScope()))
+        if resumed and resumed.own:
+            require_same(resumed.path, resumed.own.recipe, self._recipe)
+        self._student = (
+            _restored(setup.for_device(setup.trainable, scope), resumed)
+            if resumed
+            else setup.student(setup.trainable, scope)
+        )
+
+    def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
+        setup, resumed, folder = self.setup, self._resumed, run_path(session.destination, self.setup.config)
+        policies = setup.named_policies()
+        is_pruned = any(isinstance(policy, MagnitudePruning) for policy in policies)
+        trainer = Trainer(setup, self._student, policies, RunFolder(folder, self._recipe), recovering=is_pruned)
+        if resumed and resumed.own:
+            trainer.load_state_dict(resumed.own.training)
+            journal.note(f"Resuming after epoch {trainer.history[-1].epoch}, from {resumed.path}")
+        if setup.group.is_main:
+            if not resumed or resumed.path.parent.resolve() != folder.resolve():
+                set_aside(folder)
+            if setup.config.save_initial and not resumed:
+                write_checkpoint(setup.config.save_initial, setup.trainable.model, self._recipe)
+            journal.note(f"Checkpoints and history go to {folder}")
+
+        def save_weights(path: Path) -> None:
+            write_checkpoint(path, trainer.best_model().model, self._recipe | {"verb": session.request.verb})
+
+        def offer() -> Candidate:
+            title = trained_title("INT8" if self._scope else "FP32", trainer)
+            return Candidate(title, trainer.best_loaded(), save_weights=save_weights)
+
+        self.history = trainer.history
+        stopped = yield from while_training(trainer, offer)
+        setup.warn_of_duplicates()
+        return stopped
+
+
+class QatFallback:
+    """Training, only where calibration missed the budget or paid for it in speed."""
+
+    def __init__(self, setup: TrainingSetup, calibration: PostTrainingQuantization) -> None:
+        self._setup, self._calibration = setup, calibration
+        self.history: list[Epoch] = []
+
+    def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
+        if not (best and best.passed):
+            journal.note("Calibration missed the budget, so the model is trained")
+        elif not self._has_costly_float_layers(session, best):
+            return None
+        session.enter_context(claimed(run_path(session.destination, self._setup.config)))
+        training = Training(session, self._setup, session.request.scope)
+        stopped = yield from training.candidates(session, best)
+        self.history = training.history
+        return stopped
+
+    def _has_costly_float_layers(self, session: CompressionSession, calibrated: EvaluatedModel) -> bool:
+        plain = self._calibration.first
+        if plain is None or count_int8(calibrated.layers) >= count_int8(plain.layers):
+            return False
+        (with_floats, without), is_steady = session.latencies([calibrated.bundle, plain.bundle])
+        slower = f"{with_floats / without - 1:.0%} slower" if is_steady else "slower, by how much is not known"
+        is_costly = not is_steady or with_floats >= _COSTLY * without
+        decision = "so it is trained with all of them in INT8" if is_costly else "which is not worth training for"
+        journal.note(f"Its layers in float make the calibrated model {slower}, {decision}")
+        return is_costly
+
+
+def _restored(trainable: TrainableModel, resumed: Checkpoint) -> TrainableModel:
+    assert resumed.own is not None
+    module = unwrap(trainable.module)
+    fill(module, resumed.own, resumed.choose()[1], trainable.model.architecture)
+    if is_wrapped(module):
+        use_plain_kernels()
+    return trainable.with_module(module.eval())

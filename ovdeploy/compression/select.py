@@ -1,0 +1,124 @@
+"""The one loop that gives verdicts. Verbs differ only in the passes that they hand it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.evaluation.budget import PairedScores, Verdict
+from ovdeploy.runtime.kernels import Layer, float_layer_names
+from ovdeploy.runtime.loading import LoadedModel
+
+if TYPE_CHECKING:
+    from ovdeploy.compression.session import CompressionSession
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model that a pass offers for a held-out test."""
+
+    title: str
+    model: LoadedModel
+    # As for `Evaluator.test`.
+    is_unsearched: bool = False
+    is_repeat: bool = False
+    # The pass's own reason, if it has one, to reject the model despite its verdict.
+    objection: Callable[[Verdict], str | None] | None = None
+    # Writes the torch weights behind the model, where those are no longer the source's.
+    save_weights: Callable[[Path], object] | None = None
+    # The pass's own record of it.
+    details: Any = None
+
+
+@dataclass(frozen=True)
+class EvaluatedModel:
+    """A candidate with its verdict, and without its compiled model."""
+
+    title: str
+    bundle: Bundle
+    layers: list[Layer]
+    verdict: Verdict
+    scores: PairedScores | None
+    save_weights: Callable[[Path], object] | None
+    details: Any
+
+    @property
+    def float_layers(self) -> tuple[str, ...]:
+        return float_layer_names(self.layers, self.bundle.manifest.precision)
+
+    @property
+    def is_compressed(self) -> bool:
+        return any(layer.has_precision(self.bundle.manifest.precision) for layer in self.layers)
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict.met is not False and self.is_compressed
+
+
+# Yields candidates, is sent each one's verdict, and returns why it stopped short, if it did.
+Candidates = Generator[Candidate, EvaluatedModel, str | None]
+
+
+class Pass(Protocol):
+    """One way to compress. It ends when a candidate has passed, or when it has no more worth a test."""
+
+    def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
+        """`best` is the best of the earlier passes. A pass may offer at most `evaluator.tests_left` candidates."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # The fastest that passed, or else the one that came closest.
+    best: EvaluatedModel
+    stopped: str | None
+
+
+def select(passes: Sequence[Pass], session: CompressionSession) -> Outcome:
+    best, stopped = None, None
+    for step in passes:
+        candidates = step.candidates(session, best)
+        try:
+            candidate = next(candidates)
+            while True:
+                evaluated = _test(candidate, session)
+                best = evaluated if best is None else _better(best, evaluated, session)
+                candidate = candidates.send(evaluated)
+        except StopIteration as end:
+            stopped = end.value or stopped
+    assert best is not None
+    return Outcome(best, stopped)
+
+
+def count_int8(layers: Sequence[Layer]) -> int:
+    return sum(layer.precision == "int8" for layer in layers)
+
+
+def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
+    title, model, verdict, scores = candidate.title, candidate.model, Verdict.unjudged(), None
+    if session.has_data:
+        verdict, scores = session.evaluator.test(
+            model.engine, title, is_unsearched=candidate.is_unsearched, is_repeat=candidate.is_repeat
+        )
+    if verdict.met is not False and candidate.objection and (reason := candidate.objection(verdict)):
+        journal.note(f"Rejected {title}: {reason}")
+        verdict = dataclasses.replace(verdict, met=False)
+    return EvaluatedModel(title, model.bundle, model.layers, verdict, scores, candidate.save_weights, candidate.details)
+
+
+def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSession) -> EvaluatedModel:
+    if not (best.passed and new.passed):
+        return min(
+            best, new, key=lambda m: (not m.is_compressed, not m.passed, np.nan_to_num(m.verdict.drop, nan=np.inf))
+        )
+    (before, after), is_steady = session.latencies([best.bundle, new.bundle])
+    if after < before if is_steady else count_int8(new.layers) > count_int8(best.layers):
+        return new
+    journal.note(f"Keeping {best.title}, since {new.title} is no faster")
+    return best

@@ -1,0 +1,260 @@
+"""One run of a verb with a budget: what was asked, the work folder, the evaluator, and publishing the result."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import openvino as ov
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle, file_hash
+from ovdeploy.bundle.manifest import library_versions
+from ovdeploy.bundle.publishing import Staging, save_ir, staging, write_manifest, write_manifest_like
+from ovdeploy.calibration.planning import QuantizationScope
+from ovdeploy.calibration.quantizer import INT8, Precision
+from ovdeploy.calibration.search import Trial
+from ovdeploy.compression.results import (
+    NOTHING_QUANTIZED,
+    QuantizeResult,
+    Speed,
+    TrainedResult,
+    changes_of,
+    explain_miss,
+    profile_bundle,
+    warn_if_slow,
+)
+from ovdeploy.compression.select import EvaluatedModel, Outcome
+from ovdeploy.config.defaults import as_bundle, display_name, is_compressed, only_float_bundle
+from ovdeploy.config.options import DataSources, TrainingOptions
+from ovdeploy.config.recipes import arguments_of, as_recipe
+from ovdeploy.data.sources import is_data_path
+from ovdeploy.data.splits import open_splits
+from ovdeploy.errors import BudgetError, InputError
+from ovdeploy.evaluation.budget import Budget, Limits
+from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.runtime.devices import Settings, resolve_device, this_machine
+from ovdeploy.runtime.examples import example_inputs
+from ovdeploy.runtime.kernels import time_by_module
+from ovdeploy.runtime.loading import LoadedModel, Loader
+from ovdeploy.runtime.onnx_session import OnnxSession
+from ovdeploy.runtime.timing import NOISY, Timing, one_at_a_time, settled, time_for_a_choice, time_in_turns, turn_for
+from ovdeploy.signature import Tensors
+
+if TYPE_CHECKING:
+    from ovdeploy.training.trainable import TrainableModel
+
+R = TypeVar("R", bound=QuantizeResult)
+_TIMING_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments that the verbs with a budget share, checked once."""
+
+    verb: str
+    model: Any
+    sources: DataSources
+    budget: Budget
+    limits: Limits
+    scope: QuantizationScope
+    metric: Any
+    lower_is_better: bool
+    device: str
+    options: ModelOptions
+    # Only the training options that the caller set.
+    training: Mapping[str, Any]
+    # All that the caller set, for the result's recipe.
+    arguments: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, verb: Callable[..., Any], values: Mapping[str, Any], **changes: Any) -> Request:
+        """`values` is the verb's locals(), before it changes an argument."""
+
+        def part(kind: Any) -> Any:
+            return kind(**{name: values[name] for name in kind.__dataclass_fields__ if values.get(name) is not None})
+
+        model, options = only_float_bundle() if values["model"] is None else values["model"], dict(values["options"])
+        training = {name: options.pop(name) for name in TrainingOptions.__annotations__ if name in options}
+        fields = {
+            **{name: values[name] for name in ("metric", "lower_is_better", "device")},
+            "sources": part(DataSources),
+            "budget": part(Budget),
+            "limits": Limits(values["timeout"]),
+            "scope": part(QuantizationScope),
+            "options": options,
+            "arguments": arguments_of(verb, {**values, "model": model}),
+        }
+        return cls(verb.__name__, model, training=training, **fields | changes)
+
+
+class CompressionSession(contextlib.ExitStack):
+    """A context that holds the work folder and the opened data."""
+
+    stage: Staging
+    source: Bundle
+    # Set by `open_data`, where there is data.
+    evaluator: Evaluator
+
+    def __init__(self, request: Request, destination: Path) -> None:
+        super().__init__()
+        self.request, self.destination = request, destination
+        self.settings = Settings(resolve_device(request.device), "throughput")
+        # The calibration search's records, for the result.
+        self.trials: list[Trial] = []
+        self._data: Any = None
+
+    def __enter__(self) -> CompressionSession:
+        with contextlib.ExitStack() as entering:
+            self.remarks = entering.enter_context(journal.recording())
+            self.stage = entering.enter_context(staging(self.destination))
+            self.push(entering.pop_all())
+        return self
+
+    def open_source(self) -> None:
+        """Take the float model as a bundle, exporting it first if need be."""
+        self.source = self.enter_context(as_bundle(self.request.model, self.request.options))
+        if is_compressed(self.source):
+            raise InputError(f"{display_name(self.request.model)} is quantized already. Start from its float model.")
+
+    def open_data(self, data: Any, calibration_data: Any, *, calibrates: bool = True) -> None:
+        source, request, self._data = self.source, self.request, data
+        if earlier := [step["name"] for step in source.manifest.steps if step["name"] != "export"]:
+            journal.note(f"The baseline is this model after {earlier[-1]}; any accuracy lost there is not counted")
+        split = open_splits(data, calibration_data, Encoder.of(source), request.options, self, calibrates=calibrates)
+        self.evaluator = Evaluator(
+            source, split, request.budget, self.settings.device, request.metric, lower_is_better=request.lower_is_better
+        )
+
+    @property
+    def has_data(self) -> bool:
+        return self._data is not None
+
+    @functools.cached_property
+    def feed(self) -> Tensors:
+        """What models are timed on."""
+        return self.evaluator.typical_feed() if self.has_data else example_inputs(self.source.signature)
+
+    def timings(self, bundles: Sequence[Bundle], seconds: float, mode: str = "latency") -> list[Timing]:
+        """Measured in turns, each compiled as a Predictor would. ONNX Runtime takes one call at a time."""
+        turns = []
+        for bundle in bundles:
+            if bundle.backend == "onnxruntime":
+                turns.append(settled(one_at_a_time(functools.partial(OnnxSession.of(bundle), self.feed))))
+                continue
+            settings = Settings(self.settings.device, mode, bundle.manifest.inference_precision)
+            turns.append(settled(turn_for(Loader(bundle, use_tuning=False).engine(settings), [self.feed], mode)))
+        return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
+
+    def latencies(self, bundles: Sequence[Bundle], seconds: float = 0.5) -> tuple[list[float], bool]:
+        """The medians, and whether they are steady enough to choose by."""
+        timings, is_steady = time_for_a_choice(lambda: self.timings(bundles, seconds))
+        return [timing.latency_ms.p50 for timing in timings], is_steady
+
+    def recipe(self, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """With paths as the published bundle sees them."""
+        found = {"data": self._data} if is_data_path(self._data) else {}
+        return as_recipe({**self.request.arguments, **found, **(changes or {})}, self.stage.relative)
+
+    def save(self, model: ov.Model, precision: Precision = INT8, like: Bundle | None = None) -> Bundle:
+        """A graph made from the source, or from `like`, as a bundle in the work folder."""
+        folder, like = self.stage.new_folder(), like or self.source
+        save_ir(model, folder, fp16=precision.name == "fp16")
+        return write_manifest_like(folder, like, precision=precision.name, inference_precision=precision.arithmetic)
+
+    def load(self, bundle: Bundle) -> LoadedModel:
+        return LoadedModel.load(bundle, self.settings)
+
+    def export(self, trainable: TrainableModel) -> LoadedModel:
+        return self.load(trainable.export(self.stage.new_folder()))
+
+    def conclude(self, best: EvaluatedModel, kind: type[R], speed: Speed | None = None, **more: Any) -> R:
+        """Time the model, and put together all that is known of it. `more` adds fields, or replaces them."""
+        evaluator, manifest = self.evaluator if self.has_data else None, best.bundle.manifest
+        settings = dataclasses.replace(self.settings, inference_precision=manifest.inference_precision)
+        if evaluator and best.verdict.met:
+            evaluator.warn_of_limits(best.verdict, best.bundle, settings)
+        if speed is None:
+            (before, after), _ = self.latencies([self.source, best.bundle], _TIMING_SECONDS)
+            speed = Speed(before / after, after, before)
+        times = functools.cache(lambda: profile_bundle(best.bundle, self.feed, settings))
+        if NOISY not in self.remarks.warnings:
+            warn_if_slow(speed.speedup, speed.latency_ms, best.bundle, times)
+        changes = changes_of(best, dataclasses.replace(manifest, labels=self._labels), self.stage.relative)
+        costs = time_by_module(times(), manifest.modules) if manifest.precision == "int8" and best.float_layers else ()
+        fields = {
+            **vars(best.verdict if best.is_compressed else dataclasses.replace(best.verdict, met=False)),
+            **vars(speed),
+            "bundle": None,
+            "precision": manifest.precision,
+            "method": best.title,
+            "float_layers": best.float_layers,
+            "layers": tuple(best.layers),
+            "size_bytes": best.bundle.size_bytes,
+            "float_size_bytes": self.source.size_bytes,
+            "device": settings.device,
+            "budget": self.request.budget,
+            "calibration_samples": len(evaluator.calibration) if evaluator else 0,
+            "trials": tuple(self.trials),
+            "seconds": round(time.monotonic() - self.request.limits.started, 2),
+            "recipe": self.recipe(),
+            "assumptions": tuple(dict.fromkeys(self.remarks.assumptions)),
+            "warnings": tuple(dict.fromkeys(self.remarks.warnings)),
+            "backend": best.bundle.backend,
+            "higher_is_better": evaluator.metric.higher_is_better if evaluator else True,
+            "destination": self.destination,
+            "changes": changes,
+            "float_costs": tuple(row for row in costs if row.module in best.float_layers),
+            "machine": this_machine(settings.device),
+        }
+        return kind(**fields | more)
+
+    def publish(self, outcome: Outcome, result: R, remedies: Sequence[str] = ()) -> R:
+        """Publish the bundle, and beside it any new torch weights. A miss raises BudgetError, and writes nothing."""
+        best, source, stage = outcome.best, self.source, self.stage
+        if result.met is False:
+            has_model = best.is_compressed or isinstance(result, TrainedResult)
+            raise BudgetError(
+                explain_miss(result, outcome.stopped, remedies) if has_model else NOTHING_QUANTIZED, result
+            )
+        origin, draft = dict(source.manifest.source), stage.root / "weights"
+        if best.save_weights:
+            from ovdeploy.training.run_folder import checkpoint_path
+
+            best.save_weights(draft)
+            path = checkpoint_path(self.destination)
+            origin = {
+                "architecture": origin.get("architecture"),
+                "path": stage.relative(path),
+                "sha256": file_hash(draft),
+            }
+            result = dataclasses.replace(result, checkpoint=path)  # type: ignore[call-arg]
+        elif origin.get("path"):
+            origin["path"] = stage.relative(source.path.resolve() / origin["path"])
+        measured = {key: value for key, value in result.to_dict().items() if key not in result.not_stored}
+        libraries = library_versions(["openvino", "nncf" if result.backend == "openvino" else result.backend])
+        manifest = dataclasses.replace(
+            best.bundle.manifest,
+            labels=self._labels,
+            source=origin,
+            data=stage.relative(self._data) if is_data_path(self._data) else None,
+            versions={**source.manifest.versions, **libraries},
+            steps=(*source.manifest.steps, {"name": self.request.verb, **measured}),
+        )
+        write_manifest(best.bundle.path, manifest)
+        result = dataclasses.replace(result, bundle=stage.publish(best.bundle.path))
+        if best.save_weights:
+            draft.replace(path)
+        return result
+
+    @property
+    def _labels(self) -> tuple[str, ...] | None:
+        return self.source.manifest.labels or (self.evaluator.data.class_names if self.has_data else None)

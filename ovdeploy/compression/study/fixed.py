@@ -1,0 +1,60 @@
+"""The cheap candidates that every search begins with, the most promising first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+from ovdeploy.calibration.groups import QuantizedGraph
+from ovdeploy.calibration.quantizer import Precision
+from ovdeploy.compression.onnx_ptq import OnnxQuantization
+from ovdeploy.compression.ptq import PrecisionConversion
+from ovdeploy.compression.study.trial_runner import TrialModel, TrialRunner
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.budget import LimitReached, Limits
+from ovdeploy.runtime.devices import capabilities
+
+FLOAT, PLAIN_INT8, REPAIRED_INT8 = "FP32", "plain INT8", "repaired INT8"
+PEER = "INT8 under ONNX Runtime, for comparison only"
+
+
+def fixed_candidates(
+    runner: TrialRunner, is_comfortable: Callable[[str], bool], seconds_to_repair: Callable[[], float], *, peer: bool
+) -> Iterator[tuple[str, Callable[[], TrialModel]]]:
+    """Each one's name and its maker. `is_comfortable` tells whether an earlier one is well inside the budget."""
+    session = runner.session
+
+    def converted(precision: Precision) -> tuple[str, Callable[[], TrialModel]]:
+        conversion = PrecisionConversion(precision)
+        return conversion.title, lambda: TrialModel(conversion.convert(session), conversion.title)
+
+    @functools.cache
+    def plain() -> QuantizedGraph:
+        return runner.search.calibrated(PLAIN_INT8, runner.search.model, runner.search.config)
+
+    def repaired() -> TrialModel:
+        search = runner.search
+        search.limits, session.trials = Limits(max(seconds_to_repair(), 1e-3)), search.trials
+        search.run(plain(), ignore_limits=True)
+        try:
+            graph = next(search.improve(plain()), None)
+        except LimitReached:
+            raise InputError("the time ran out") from None
+        if graph is None:
+            raise InputError("no repair came inside the budget, even with layers in float")
+        return TrialModel(session.save(graph.build()), graph.title)
+
+    def under_onnxruntime() -> TrialModel:
+        quantization = OnnxQuantization()
+        return TrialModel(quantization.save(session, quantization.search(session).first()), PEER)
+
+    yield converted(Precision("fp32"))
+    yield PLAIN_INT8, lambda: TrialModel(session.save(plain().build()), PLAIN_INT8)
+    if not is_comfortable(PLAIN_INT8):
+        yield REPAIRED_INT8, repaired
+    yield from (
+        converted(Precision(name)) for name in ("bf16", "fp16") if name.upper() in capabilities(session.settings.device)
+    )
+    yield converted(Precision("int8", weights_only=True))
+    if peer:
+        yield PEER, under_onnxruntime

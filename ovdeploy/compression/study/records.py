@@ -1,0 +1,78 @@
+"""What a search knows of each model that it made, and what `optimize` reports."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ovdeploy.benchmarking.results import Tuning
+from ovdeploy.compression.results import TrainedResult
+from ovdeploy.evaluation.budget import Verdict
+
+OBJECTIVES = ("speed", "size", "accuracy")
+
+
+@dataclass(frozen=True)
+class StudyTrial:
+    """The metric and its drop are on the search samples, and the speed-up is against the float IR."""
+
+    number: int
+    title: str
+    # "fixed" for a cheap candidate that is always tried, "searched" for one of Optuna's trials.
+    kind: str
+    # complete, stopped (early, as a poor trial), failed, or interrupted (by a kill; it is tried again).
+    state: str
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    achieved: float = math.nan
+    drop: float = math.nan
+    # Whether its drop is far enough inside the budget for it to win.
+    accepted: bool = False
+    # Inside the budget, but not by enough: it wins only if the held-out samples make up the margin.
+    borderline: bool = False
+    speedup: float = math.nan
+    latency_ms: float = math.nan
+    throughput: float = math.nan
+    size_bytes: int = 0
+    float_layers: Sequence[str] = ()
+    seconds: float = 0.0
+    error: str | None = None
+    history: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> StudyTrial:
+        numbers = [name for name, spec in cls.__dataclass_fields__.items() if spec.type == "float"]
+        known = {name: value for name, value in stored.items() if name in cls.__dataclass_fields__}
+        known.update({name: math.nan for name in numbers if known.get(name, 0) is None})
+        return cls(**known)
+
+    def has_margin(self, verdict: Verdict, search_samples: int) -> bool:
+        """Whether its drop over the search and held-out samples together is inside the budget by a standard error."""
+        share, (low, high) = verdict.samples / (verdict.samples + search_samples), verdict.drop_interval
+        error = (high - low) / 4 * math.sqrt(share)
+        together = share * verdict.drop + (1 - share) * self.drop
+        return not self.borderline or together <= verdict.allowed_drop - min(error, verdict.allowed_drop / 2)
+
+    def likely_speedup(self, layers: int) -> float:
+        """Without a timing, for a model of so many layers: INT8 is taken to be twice as fast as float."""
+        in_float = min(len(self.float_layers) / layers, 1) if layers else 1
+        return 2 / (1 + in_float) / (1 - float(self.parameters.get("macs", 0)))
+
+    def merit(self, objective: str) -> float:
+        """Higher is better."""
+        return {"speed": self.speedup, "size": -self.size_bytes / 1e6, "accuracy": -self.drop}[objective]
+
+
+@dataclass(frozen=True)
+class OptimizeResult(TrainedResult):
+    mode: str
+    objective: str
+    # The number of the candidate that was published.
+    winner: int
+    candidates: tuple[StudyTrial, ...] = field(repr=False)
+    throughput: float
+    tuning: Tuning | None = field(repr=False)
+    study: Path
+    recipe_file: Path | None

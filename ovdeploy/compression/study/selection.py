@@ -1,0 +1,121 @@
+"""The pass of `optimize`: it runs the study, and offers its best trials, best first, until one passes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+import shutil
+import time
+from dataclasses import dataclass
+
+from ovdeploy import journal
+from ovdeploy.benchmarking.results import Tuning
+from ovdeploy.benchmarking.tuning import tune
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.compression.results import Speed
+from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel
+from ovdeploy.compression.session import CompressionSession
+from ovdeploy.compression.study.loop import SearchLoop, is_float, speed_of
+from ovdeploy.compression.study.records import OptimizeResult, StudyTrial
+from ovdeploy.compression.study.trial_runner import WEIGHTS
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.timing import time_for_a_choice
+from ovdeploy.training.run_folder import Epoch
+
+FINAL_SECONDS = 1.0
+_FINALISTS = 4
+# A later, more elaborate candidate must be this much faster, since timings are no more exact.
+_CLEARLY = 1.02
+
+
+@dataclass(frozen=True)
+class StudySearch:
+    loop: SearchLoop
+
+    def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
+        """One held-out test is kept for the float model, the last resort, and another for a fixed candidate."""
+        self.loop.run()
+        ranked, rejected = self.loop.ranked(), math.inf
+        if (fallback := next(filter(is_float, ranked), None)) is None:
+            problem = next((c.error for c in self.loop.study.candidates if is_float(c)), None)
+            raise InputError(f"Even the float model could not be scored: {problem or 'its metric is not a number'}.")
+        for trial in itertools.takewhile(lambda trial: trial.number != fallback.number, self._finalists(ranked)):
+            tests_left = session.evaluator.tests_left
+            # A trial that is no better than one that was rejected could pass only by luck.
+            if tests_left > 1 if trial.kind == "fixed" else tests_left > 2 and trial.drop < rejected:
+                if (yield self._candidate(session, trial)).passed:
+                    return None
+                rejected = trial.drop
+        if self.loop.options.objective != "accuracy":
+            journal.warn(
+                "Nothing better than the float model came safely inside the budget. "
+                "Try --train-data, or a larger --drop."
+            )
+        yield self._candidate(session, fallback)
+        return None
+
+    def _finalists(self, ranked: list[StudyTrial]) -> list[StudyTrial]:
+        """The best few and the two best cheap ones, best first."""
+        cheap = [candidate for candidate in ranked if candidate.kind == "fixed"][:2]
+        finalists = [candidate for rank, candidate in enumerate(ranked) if rank < _FINALISTS or candidate in cheap]
+        if self.loop.options.objective != "speed" or len(finalists) == 1:
+            return finalists
+        # Their first timings were taken minutes apart.
+        timed = self.loop.timed(finalists, FINAL_SECONDS)
+        return sorted(timed, key=lambda c: (-self.loop.merit(c) * (_CLEARLY if c.kind == "fixed" else 1), c.number))
+
+    def _candidate(self, session: CompressionSession, trial: StudyTrial) -> Candidate:
+        def objection(verdict: Verdict) -> str | None:
+            has_margin = trial.has_margin(verdict, len(session.evaluator.search_samples))
+            return None if has_margin else "it is too near the edge of the budget"
+
+        bundle = Bundle(shutil.copytree(self.loop.bundle_of(trial).path, session.stage.new_folder() / "winner"))
+        weights = self.loop.study.models_of(trial.number) / WEIGHTS
+        save_weights = functools.partial(shutil.copy, weights) if weights.exists() and self.loop.runner.setup else None
+        return Candidate(
+            trial.title, session.load(bundle), objection=objection, save_weights=save_weights, details=trial
+        )
+
+
+def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
+    session, options, study, winner = loop.runner.session, loop.options, loop.study, best.details
+    bundles, mode = [session.source, best.bundle], options.mode
+    (before, after), is_steady = time_for_a_choice(lambda: session.timings(bundles, FINAL_SECONDS, mode), mode)
+    tuning = _tuned(loop, best.bundle) if best.verdict.met and is_steady else None
+    # One trial with nothing left to choose, or none at all.
+    pinned = {"search": dict(winner.parameters), "max_trials": 1} if winner.kind == "searched" else {"max_trials": 0}
+    searching = ("timeout", "search", "sampler", "parallel", "launcher", "study", "baseline")
+    return session.conclude(
+        best,
+        OptimizeResult,
+        Speed(speed_of(after, before, options.mode)["speedup"], after.latency_ms.p50, before.latency_ms.p50),
+        throughput=after.calls_per_second,
+        recipe=session.recipe(dict.fromkeys(searching) | pinned),
+        checkpoint=None,
+        history=tuple(map(Epoch.from_json, winner.history)),
+        mode=options.mode,
+        objective=options.objective,
+        winner=winner.number,
+        candidates=tuple(study.candidates),
+        tuning=tuning,
+        study=study.folder,
+        recipe_file=None,
+    )
+
+
+def _tuned(loop: SearchLoop, bundle: Bundle) -> Tuning | None:
+    session = loop.runner.session
+    if session.request.limits.deadline - time.monotonic() < 12 * FINAL_SECONDS:
+        journal.note("No time is left to tune the runtime settings; 'ovdeploy benchmark --tune' does it")
+        return None
+    settings = Settings(session.settings.device, loop.options.mode, bundle.manifest.inference_precision)
+    try:
+        tuning = tune(bundle, settings, [session.feed], seconds=FINAL_SECONDS)
+    except (InputError, OSError) as error:
+        journal.note(f"The runtime settings were not tuned: {error}")
+        return None
+    return dataclasses.replace(tuning, model=str(session.destination))

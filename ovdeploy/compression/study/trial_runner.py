@@ -1,0 +1,214 @@
+"""Makes candidates and scores them on the search samples. Each process of a search has one."""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import functools
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.calibration.search import Search
+from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
+from ovdeploy.compression.ptq import PostTrainingQuantization
+from ovdeploy.compression.qat import open_float_training
+from ovdeploy.compression.session import CompressionSession, Request
+from ovdeploy.compression.study.records import StudyTrial
+from ovdeploy.compression.study.storage import note, noted
+from ovdeploy.config.defaults import find_data
+from ovdeploy.errors import InputError, OvdeployError, gist
+from ovdeploy.evaluation.budget import Limits
+from ovdeploy.exporting.attempts import without_paths
+from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
+from ovdeploy.pruning.pruner import Pruner
+from ovdeploy.results import jsonable
+from ovdeploy.runtime.kernels import float_layer_names
+from ovdeploy.training.balancing import balance
+from ovdeploy.training.config import TrainingConfig
+from ovdeploy.training.run_folder import Epoch
+from ovdeploy.training.setup import CALIBRATION_BATCH, TrainingSetup
+from ovdeploy.training.trainable import TrainableModel
+from ovdeploy.training.trainer import Trainer
+
+BUNDLE, WEIGHTS = "model.ov", f"weights{SUFFIX}"
+_RANGES = {"minmax": "MINMAX", "quantile": "MEAN_QUANTILE"}
+# Less than this is not worth a step of pruning.
+LEAST_MACS = 0.02
+# Trials of unequal length are compared at the same tenths of their training.
+_REPORTS = 10
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    config: TrainingConfig
+    destination: Path
+    # The user's own ranges.
+    search: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class TrialModel:
+    bundle: Bundle
+    title: str
+    trainable: TrainableModel | None = None
+    history: tuple[Epoch, ...] = ()
+
+
+class TrialRunner:
+    def __init__(self, job: Job, session: CompressionSession) -> None:
+        self.job, self.session, self.scope, sources = job, session, job.request.scope, job.request.sources
+        self.setup = None if sources.train_data is None else open_float_training(session, job.config)
+        if self.setup is None:
+            session.open_source()
+            if (data := find_data(session.source) if sources.data is None else sources.data) is None:
+                raise InputError("optimize needs real samples to evaluate on. Pass --data, or put them in ./data.")
+            session.open_data(data, sources.calibration_data)
+
+    @functools.cached_property
+    def search(self) -> Search:
+        """That of `quantize`."""
+        return PostTrainingQuantization().search(self.session)
+
+    @functools.cached_property
+    def pruner(self) -> Pruner | None:
+        assert self.setup is not None
+        trainable = self.setup.trainable
+        try:
+            return Pruner(trainable.module, trainable.example_call)
+        except InputError as error:
+            journal.note(f"Passing over pruning: {error}")
+            return None
+
+    def iterative(self, setup: TrainingSetup) -> IterativePruner | None:
+        if self.pruner is None:
+            return None
+        # A trial's time is best spent in one long run at the end.
+        return IterativePruner(
+            setup.trainable, self.pruner, PruningSchedule(step_epochs=0), setup.export, setup.evaluator, setup
+        )
+
+    def attempt(self, trial: optuna.Trial, folder: Path, make: Callable[[], TrialModel]) -> StudyTrial:
+        """Whatever goes wrong becomes the candidate's record. Its files end up in `folder`."""
+        started, evaluator = time.monotonic(), self.session.evaluator
+        outcome: dict[str, Any]
+        try:
+            made = make()
+            loaded = self.session.load(made.bundle)
+            score = evaluator.validate(loaded.engine)
+            # No search tuned a fixed candidate, so its margin lies on the other side: the verdict may yet pass it.
+            allowed = evaluator.budget.allowed(score.baseline)
+            lenient = 2 * allowed - score.aim
+            is_inside = score.drop <= (lenient if noted(trial).kind == "fixed" else score.aim)
+            outcome = {
+                "title": made.title,
+                "state": "complete",
+                "achieved": score.achieved,
+                "drop": score.drop,
+                "accepted": is_inside,
+                "borderline": not is_inside and score.drop <= allowed,
+                "size_bytes": made.bundle.size_bytes,
+                "float_layers": float_layer_names(loaded.layers),
+                "history": jsonable(made.history),
+            }
+            shutil.rmtree(folder, ignore_errors=True)
+            shutil.copytree(made.bundle.path, folder / BUNDLE)
+            if made.trainable:
+                write_checkpoint(
+                    folder / WEIGHTS, made.trainable.model, {"verb": "optimize", **noted(trial).parameters}
+                )
+        except optuna.TrialPruned as reason:
+            outcome = {"state": "stopped", "error": str(reason)}
+        except Exception as error:
+            # A full disk would fail every trial alike.
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EIO):
+                raise
+            journal.log.info("Candidate %d failed", trial.number, exc_info=True)
+            told = gist(error) if isinstance(error, OvdeployError) else f"{type(error).__name__}: {gist(error)}"
+            outcome = {"state": "failed", "error": without_paths(told)}
+        return note(trial, noted(trial, seconds=round(time.monotonic() - started, 1), **outcome))
+
+    def calibrated(self, source: Bundle, parameters: Mapping[str, Any]) -> Bundle:
+        graph, usual = source.read_model(), self.search.config
+        activations = parameters.get("activations", "auto")
+        quantization = dataclasses.replace(
+            usual,
+            ignored=self.scope.float_nodes(graph, source.manifest),
+            ranges=_RANGES.get(parameters.get("ranges", ""), usual.ranges),
+            asymmetric=usual.asymmetric if activations == "auto" else activations == "asymmetric",
+            full_bias_correction=parameters.get("bias_correction") == "full",
+            smoothing=parameters.get("smoothing", usual.smoothing),
+        )
+        return self.session.save(self.search.calibrated("INT8", graph, quantization).build(), like=source)
+
+    def searched(self, trial: optuna.Trial, seconds: float) -> TrialModel:
+        """Prune, train and quantize as the trial's parameters say; training must end within `seconds`."""
+        parameters, limits = noted(trial).parameters, Limits(max(seconds, 1e-3))
+        how, title = parameters.get("quantization", "calibrate"), title_of(parameters)
+        if self.setup is None:
+            return TrialModel(self.calibrated(self.session.source, parameters), title)
+        changes = {name: value for name, value in parameters.items() if name in TrainingConfig.__dataclass_fields__}
+        config = dataclasses.replace(self.job.config, min_epochs=0, **changes)
+        setup, history = dataclasses.replace(self.setup.with_config(config), limits=limits), list[Epoch]()
+        trainable, iterative = setup.trainable.copy(), self.iterative(setup)
+        if is_pruned := bool(iterative and parameters["macs"] >= LEAST_MACS):
+            assert iterative is not None
+            trainer = iterative.start(iterative.to_share(parameters["macs"]))
+            trainable, history = self._train(trainer, trial, config.epochs), trainer.whole_history
+            title += _cut(trainer)
+        if how == "train":
+            # The usual range of rates is for recovering from pruning, and far too high for this.
+            rate = config.lr if "lr" in self.job.search and not is_pruned else self.job.config.lr
+            gentle = dataclasses.replace(config, epochs=quantized_epochs(config.epochs, is_pruned=is_pruned), lr=rate)
+            setup = dataclasses.replace(self.setup.with_config(gentle), limits=limits)
+            student = setup.student(trainable, self.scope)
+            trainer = Trainer(
+                setup, student, [] if is_pruned else setup.named_policies(), recovering=False, earlier=history
+            )
+            any(trainer.may_stop for _ in trainer.epochs())
+            return TrialModel(
+                trainer.best_loaded().bundle, title + _cut(trainer), trainer.best_model(), tuple(trainer.whole_history)
+            )
+        if how == "calibrate":
+            balance(trainable.module, list(trainable.calls(setup.evaluator.calibration, CALIBRATION_BATCH)))
+        bundle = trainable.export(self.session.stage.new_folder())
+        return TrialModel(
+            self.calibrated(bundle, parameters) if how == "calibrate" else bundle, title, trainable, tuple(history)
+        )
+
+    def _train(self, trainer: Trainer, trial: optuna.Trial, epochs: int) -> TrainableModel:
+        reported = 0
+        for epoch in trainer.epochs():
+            for tenth in range(reported + 1, _REPORTS * epoch.epoch // max(epochs, 1) + 1):
+                trial.report(-epoch.drop, reported := tenth)
+            # Worse than the others says little of one that is smaller than they are, and safe.
+            if trainer.best and not trainer.best.is_safe and 0 < reported < _REPORTS and trial.should_prune():
+                raise optuna.TrialPruned(f"behind the earlier trials after {epoch.epoch} of {epochs} epochs")
+        return trainer.best_model()
+
+
+def _cut(trainer: Trainer) -> str:
+    """Its recipe, run again, would train for longer."""
+    return ", cut short" * trainer.stopped.startswith("--timeout")
+
+
+def quantized_epochs(epochs: int, *, is_pruned: bool) -> int:
+    return -(-epochs // 4) if is_pruned else epochs
+
+
+def title_of(parameters: Mapping[str, Any]) -> str:
+    how = parameters.get("quantization", "calibrate")
+    parts = [f"{parameters['macs']:.0%} pruned"] if parameters.get("macs", 0) >= LEAST_MACS else []
+    parts.append({"calibrate": "INT8", "train": "INT8 by training", "none": "FP32"}[how])
+    chosen = [
+        name for name in ("ranges", "activations") if how == "calibrate" and parameters.get(name, "auto") != "auto"
+    ]
+    return ", ".join([*parts, *(f"{parameters[name]} {name}" for name in chosen)])

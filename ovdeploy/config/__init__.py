@@ -1,0 +1,1 @@
+"""What the user asked for: options, defaults, the settings file, and the recipe that repeats a result."""

@@ -1,0 +1,51 @@
+"""The options of the verbs that quantize and train. Nothing here loads torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.exporting.options import ModelOptions
+
+
+class TrainingOptions(TypedDict, total=False):
+    epochs: int
+    min_epochs: int
+    epoch_size: int | None
+    batch_size: int
+    lr: float | None
+    patience: int
+    optimizer: Any
+    scheduler: Any
+    loss: Any
+    exit_weights: Sequence[float] | None
+    policies: Sequence[Any]
+    distill: bool
+    teacher: Any
+    teacher_arch: str | None
+    temperature: float
+    distill_weight: float
+    label_weight: float
+    distill_start: int
+    augment: str
+    batch_norm: str | None
+    seed: int
+    bf16: bool | None
+    train_device: str
+    checkpoints: StrPath | None
+    save_initial: StrPath | None
+
+
+class TrainingModelOptions(ModelOptions, TrainingOptions, total=False):
+    pass
+
+
+@dataclass(frozen=True)
+class DataSources:
+    """The data as the user named it."""
+
+    data: Any = None
+    train_data: Any = None
+    calibration_data: Any = None

@@ -1,0 +1,92 @@
+"""The recipe of a result: the settings that make it again, as data and as a settings file."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ovdeploy.bundle.publishing import write_file
+from ovdeploy.config.settings_file import FORMAT_VERSION, relocated
+from ovdeploy.errors import InputError
+
+# Stands for an argument that was an object in memory.
+IN_PYTHON = "<given in Python>"
+_HEADING = "# Written by ovdeploy."
+_FLAGS = {"policies": "policy", "arch_args": "arch-arg"}
+_NOT_REPEATED = ("output", "resume", "report", "checkpoints")
+
+
+def arguments_of(verb: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the caller set. `values` is the verb's locals() as it begins."""
+    given = {}
+    for name, parameter in inspect.signature(verb).parameters.items():
+        value = values[name]
+        is_default = isinstance(value, str | int | float | None) and value == parameter.default
+        if name != "options" and not is_default and not (isinstance(value, tuple | list) and not value):
+            given[name] = value
+    return given | dict(values["options"])
+
+
+def as_recipe(arguments: Mapping[str, Any], relative: Callable[[str], str | None]) -> dict[str, Any]:
+    """Plain data under the flags' names. `relative` rewrites each path, so that none is absolute."""
+
+    def plain(key: str, value: Any) -> Any:
+        if isinstance(value, str | os.PathLike):
+            return relocated(key, os.fspath(value), lambda path: relative(path) or Path(path).name)
+        if isinstance(value, list | tuple):
+            return [plain(key, "?" if item is None else item) for item in value]
+        if isinstance(value, Mapping) and key not in ("data", "train-data", "calibration-data", "example"):
+            return {
+                str(name): plain(key if name == "name" else str(name) if key == "search" else "", item)
+                for name, item in value.items()
+            }
+        return value if isinstance(value, int | float) else IN_PYTHON
+
+    kept = {name: value for name, value in arguments.items() if name not in _NOT_REPEATED and value is not None}
+    flags = {_FLAGS.get(name, name.replace("_", "-")): value for name, value in kept.items()}
+    recipe = {key: plain(key, value) for key, value in flags.items()}
+    return {key: IN_PYTHON if IN_PYTHON in json.dumps(value) else value for key, value in recipe.items()}
+
+
+def recipe_text(verb: str, recipe: Mapping[str, Any], bundle: Path, folder: Path) -> str:
+    """A settings file for `folder`. The recipe's own paths are relative to `bundle`."""
+
+    def from_folder(path: str) -> str:
+        try:
+            return Path(os.path.relpath(bundle.resolve() / path, folder.resolve())).as_posix()
+        except ValueError:
+            # On another drive.
+            return (bundle / path).resolve().as_posix()
+
+    moved = as_recipe(recipe, from_folder)
+    lines = [
+        f"# {key} was given in Python, and must be named here."
+        if IN_PYTHON in (value, recipe.get(key))
+        else f"{key} = {_toml(value)}"
+        for key, value in moved.items()
+    ]
+    heading = f"{_HEADING} To make the result again: ovdeploy {verb} --config THIS_FILE"
+    return "\n".join([heading, f"format-version = {FORMAT_VERSION}", "", f"[{verb}]", *lines, ""])
+
+
+def check_recipe_file(path: Path) -> None:
+    if path.exists() and not (path.is_file() and path.read_bytes().startswith(_HEADING.encode())):
+        raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another output with -o.")
+
+
+def write_recipe_file(path: Path, verb: str, recipe: Mapping[str, Any], bundle: Path) -> Path:
+    check_recipe_file(path)
+    write_file(path, recipe_text(verb, recipe, bundle, path.parent).encode())
+    return path
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

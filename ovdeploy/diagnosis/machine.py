@@ -1,0 +1,114 @@
+"""The devices that OpenVINO sees, what they can do, and why one may be missing."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovdeploy.diagnosis.finding import Finding
+from ovdeploy.errors import gist
+
+# Where Linux lists graphics cards, and the files through which they are used.
+CARDS, CARD_NODES = Path("/sys/class/drm"), Path("/dev/dri")
+_INTEL = "0x8086"
+_PRECISIONS = ("FP32", "FP16", "BF16", "INT8")
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    device: str
+    name: str
+    integrated: bool | None
+    precisions: tuple[str, ...]
+    # None where the test convolution did not run.
+    int8_saturates: bool | None
+
+
+def check_devices() -> tuple[tuple[DeviceFacts, ...], list[Finding]]:
+    try:
+        from ovdeploy.runtime import devices
+        from ovdeploy.runtime.devices import saturates
+
+        present = devices.present_devices()
+    # A broken installation can fail in any way, and saying so is the purpose here.
+    except Exception as error:
+        advice = "Run: pip install --force-reinstall openvino"
+        return (), [Finding("OpenVINO", "problem", f"it cannot be loaded: {gist(error)}", advice)]
+    facts, findings = [], []
+    for device in present:
+        try:
+            precisions = tuple(name for name in _PRECISIONS if name in devices.capabilities(device))
+            integrated = devices.is_integrated(device) if device.startswith("GPU") else None
+            saturating = saturates(device) if device == "CPU" else None
+            facts.append(DeviceFacts(device, devices.device_name(device), integrated, precisions, saturating))
+        except RuntimeError as error:
+            advice = devices.DRIVER_HINTS.get(device.partition(".")[0], "Run: pip install --force-reinstall openvino")
+            findings.append(Finding(device, "problem", f"it is listed, but fails: {gist(error)}", advice))
+        else:
+            findings += _about(facts[-1])
+    if "CPU" not in present:
+        findings.append(Finding("CPU", "problem", "OpenVINO has no CPU plugin", "Reinstall openvino with pip."))
+    if not any(device.startswith("GPU") for device in present):
+        findings.append(_missing_gpu(devices.DRIVER_HINTS["GPU"]))
+    if not any(device.startswith("NPU") for device in present):
+        findings.append(Finding("NPU", "note", "OpenVINO sees none", devices.DRIVER_HINTS["NPU"]))
+    return tuple(facts), findings
+
+
+def _about(facts: DeviceFacts) -> Iterator[Finding]:
+    kind = {True: ", integrated", False: ", discrete", None: ""}[facts.integrated]
+    yield Finding(facts.device, "ok", f"{facts.name}{kind}; computes in {', '.join(facts.precisions)}")
+    narrower = [name for name in ("BF16", "FP16") if name in facts.precisions]
+    if narrower:
+        flag = narrower[0].lower()
+        yield Finding(
+            facts.device,
+            "note",
+            f"{narrower[0]} is faster here, and is used only when asked for or when a bundle was judged at it",
+            f"To hold it to a budget: ovdeploy quantize --precision {flag} --device {facts.device}",
+        )
+    if facts.int8_saturates:
+        yield Finding(
+            "INT8",
+            "note",
+            "sums can saturate on this CPU, which has no VNNI",
+            "quantize allows for that when it runs here. For this CPU from another machine: --target-device avx2",
+        )
+    elif facts.int8_saturates is not None:
+        yield Finding("INT8", "ok", "sums do not saturate on this CPU", "For older CPUs: quantize --target-device avx2")
+
+
+def _missing_gpu(driver_hint: str) -> Finding:
+    for vendor in CARDS.glob("renderD*/device/vendor"):
+        if os.access(vendor, os.R_OK) and vendor.read_text().strip() == _INTEL:
+            node = CARD_NODES / vendor.parents[1].name
+            if not node.exists():
+                advice = f"{node} is missing. In a container, pass --device {CARD_NODES}."
+            elif not os.access(node, os.R_OK | os.W_OK):
+                advice = f"You may not use {node}. Run: sudo usermod -aG render $USER, and log in again."
+            else:
+                advice = "Install its OpenCL driver: intel-opencl-icd on Debian and Ubuntu."
+            return Finding("GPU", "note", "there is an Intel GPU, but OpenVINO does not see it", advice)
+    return Finding("GPU", "note", "OpenVINO sees none", driver_hint)
+
+
+def check_surroundings() -> Iterator[Finding]:
+    from ovdeploy.runtime.compile_cache import chosen_folder, entries_in
+
+    folder, advice = chosen_folder(), "Models are compiled at every start. Set OVDEPLOY_CACHE_DIR to another folder."
+    try:
+        if folder is None:
+            raise OSError("there is no home folder")
+        tempfile.TemporaryFile(
+            dir=next(place for place in (folder, *folder.absolute().parents) if place.exists())
+        ).close()
+        sizes = [size for _, size in entries_in(folder)]
+        yield Finding("cache", "ok", f"{folder} holds {len(sizes)} compiled model(s), {sum(sizes) / 1e6:,.0f} MB")
+    except OSError as error:
+        yield Finding("cache", "note", f"{folder or 'it'} cannot be written: {error.strerror or error}", advice)
+    if threads := os.environ.get("OMP_NUM_THREADS"):
+        detail = f"OMP_NUM_THREADS={threads} limits torch, but not OpenVINO"
+        yield Finding("threads", "note", detail, "To limit OpenVINO: Predictor(threads=N), or benchmark --threads N")

@@ -1,0 +1,69 @@
+"""Whether the installed packages fit together, read from their metadata so that a broken one is never imported."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from importlib import metadata
+
+from packaging.requirements import InvalidRequirement, Requirement
+
+from ovdeploy.diagnosis.finding import Finding
+
+REPORTED = ("openvino", "nncf", "torch", "torchvision", "onnx", "numpy", "Pillow")
+# Each optional package, its extra, and what needs it.
+OPTIONAL = {
+    "timm": ("timm", "timm: models"),
+    "transformers": ("transformers", "hf: models"),
+    "tokenizers": ("text", "predicting on text"),
+    "onnxruntime": ("onnxruntime", "--baseline onnxruntime"),
+    "lightning": ("lightning", "the Lightning callback"),
+    "ray": ("ray", "--launcher ray"),
+    "pycocotools": ("detection", "the mAP metric"),
+}
+_CLASHING = {
+    "openvino-dev": "It ended with 2024.6 and pins that OpenVINO, on which NNCF fails. Run: pip uninstall openvino-dev",
+    "ovdeploy-runtime": "It shares its files with ovdeploy. Uninstall both, then install one of them.",
+}
+
+
+def installed_version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def check_packages() -> Iterator[Finding]:
+    misfits = [finding for name in ("ovdeploy", *REPORTED, *OPTIONAL) for finding in _unmet_requirements(name)]
+    misfits += [
+        Finding("packages", "problem", f"{name} {version} is installed beside ovdeploy", advice)
+        for name, advice in _CLASHING.items()
+        if (version := installed_version(name))
+    ]
+    yield from misfits
+    if installed_version("ovdeploy") is None:
+        detail = "ovdeploy is run without being installed, so its requirements are unknown"
+        yield Finding("packages", "note", detail, "Run: pip install . in the ovdeploy checkout.")
+    elif not misfits:
+        yield Finding("packages", "ok", "the versions fit together")
+    for name, (extra, purpose) in OPTIONAL.items():
+        if installed_version(name) is None:
+            advice = f'For {purpose}, run pip install ".[{extra}]" in the ovdeploy checkout.'
+            yield Finding("extras", "note", f"{name} is not installed", advice)
+
+
+def _unmet_requirements(owner: str) -> Iterator[Finding]:
+    if installed_version(owner) is None:
+        return
+    for line in metadata.requires(owner) or ():
+        try:
+            wanted = Requirement(line)
+        except InvalidRequirement:
+            continue
+        version = installed_version(wanted.name)
+        is_needed = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
+        is_our_extra = owner == "ovdeploy" and wanted.name in OPTIONAL and version is not None
+        if (is_needed or is_our_extra) and not (version and wanted.specifier.contains(version, prereleases=True)):
+            spec, found = f"{wanted.name}{wanted.specifier}", f"{version} is" if version else "it is not"
+            detail = f"{owner} needs {spec}, and {found} installed"
+            yield Finding("packages", "problem", detail, f'Run: pip install "{spec}"')

@@ -1,0 +1,62 @@
+"""A torch model as one side of a comparison."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from ovdeploy.checkpoints.loading import load_model
+from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
+from ovdeploy.exporting.compared_graph import Activations, ComparedModel
+from ovdeploy.exporting.describing import draft_manifest
+from ovdeploy.exporting.detectors import without_postprocessing
+from ovdeploy.exporting.examples import make_example
+from ovdeploy.exporting.flattening import FlatModule, leaves
+from ovdeploy.exporting.options import ExportOptions
+from ovdeploy.exporting.probing import probe_signature, run_example
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.signature import Tensors, to_array
+
+
+def compared_module(
+    source: Any, guide: ComparedModel | None, given: Any, options: ExportOptions, scope: contextlib.ExitStack
+) -> ComparedModel:
+    """`guide` is the other side where that is a graph; it tells the inputs that a checkpoint does not."""
+    model = load_model(source, options)
+    model = model if options.get("postprocess", True) else without_postprocessing(model)
+    scope.enter_context(runnable(model.module))
+    metadata = model.metadata
+    if given is None and guide and metadata.example is None:
+        given = tuple(guide.example.values())
+    example = make_example(model, given, options)
+    flat = FlatModule(model.module, example.call, metadata.outputs, options.get("softmax", False))
+    outputs = run_example(flat.run, example.tensors)
+    signature, _ = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
+    return ComparedModel(
+        signature,
+        example.tensors,
+        "int8" if quantizers(model.module) else "fp32",
+        lambda: Encoder(draft_manifest(signature, metadata, options), metadata.files),
+        flat.run,
+        functools.partial(_activations, flat),
+        is_graph=False,
+    )
+
+
+def _activations(flat: FlatModule, inputs: Tensors) -> Activations:
+    activations: Activations = defaultdict(list)
+
+    def keep(name: str, module: torch.nn.Module, args: Any, output: Any) -> None:
+        # Copies, because an in-place activation may follow.
+        activations[name] += [to_array(t).copy() for _, t in leaves(output, "") if t.is_floating_point()]
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in flat.inner.named_modules():
+            if name and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(functools.partial(keep, name)))
+        flat.run(inputs)
+    return activations

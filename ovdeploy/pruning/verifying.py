@@ -1,0 +1,71 @@
+"""Finds out by running the model which groups can really be pruned.
+
+Removing a channel must do just what zeroing it does. Tracing cannot promise that: it takes a zero-padded
+shortcut, a split or a reshape for a plain connection, and the result may even run, with its channels out of step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.checkpoints.metadata import Arguments
+from ovdeploy.exporting.flattening import output_tensors
+from ovdeploy.exporting.routes import plain_attention
+from ovdeploy.pruning.groups import Group, cut, input_axis, positions_by_module, weighted_layers
+from ovdeploy.training.layers import by_channel, forward, watching
+
+_TOLERANCE = 1e-3
+
+
+def unsound_groups(module: nn.Module, groups: Sequence[Group], call: Arguments) -> list[Group]:
+    """All are tried at once, and only a set that fails is halved."""
+    if not groups or _is_sound(module, groups, call):
+        return []
+    if len(groups) == 1:
+        return list(groups)
+    half = len(groups) // 2
+    return unsound_groups(module, groups[:half], call) + unsound_groups(module, groups[half:], call)
+
+
+@torch.no_grad()
+def _is_sound(module: nn.Module, groups: Sequence[Group], call: Arguments) -> bool:
+    removal = {group.name: sorted({0, (group.width - 1) // 2}) for group in groups}
+    trial = copy_module(module)
+    try:
+        for name, positions in positions_by_module(groups, removal, reads=True).items():
+            layer = trial.get_submodule(name)
+            layer.get_parameter("weight").index_fill_(input_axis(layer), torch.tensor(positions), 0)
+        expected = _everything(trial, call, positions_by_module(groups, removal, reads=False))
+        cut(trial, groups, removal)
+        found = _everything(trial, call, {})
+    # A model with the wrong widths fails in its own way.
+    except Exception:
+        return False
+    return len(found) == len(expected) and all(map(broadcast, expected, found))
+
+
+def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]]) -> list[Tensor]:
+    """Each layer's output, since the model's own may be too dull to show a fault; then the shapes of those."""
+    layers, seen = weighted_layers(module), []
+
+    def see(name: str, _: Tensor, output: Tensor) -> None:
+        columns = by_channel(layers[name], output)
+        kept = torch.ones(columns.shape[1], dtype=torch.bool)
+        kept[without.get(name, [])] = False
+        seen.append(columns[:, kept])
+
+    with watching(layers, see), plain_attention():
+        outputs = output_tensors(forward(module, call))
+    # Rounding can tip NMS another way, so a detector is judged by its heads.
+    return seen + ([] if {"boxes", "scores"} <= outputs.keys() else list(outputs.values()))
+
+
+def broadcast(expected: Tensor, found: Tensor) -> bool:
+    if expected.shape != found.shape or not expected.numel():
+        return expected.shape == found.shape
+    allowed = _TOLERANCE * float(expected.float().nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(found.float(), expected.float(), rtol=0, atol=allowed, equal_nan=True)

@@ -1,0 +1,83 @@
+"""Divides the data that the user named into samples to learn from and data to judge on."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.config.defaults import find_data
+from ovdeploy.config.options import DataSources
+from ovdeploy.data.dataset import Indexed, shuffled
+from ovdeploy.data.folders import FOR_JUDGING, FOR_TRAINING, descend
+from ovdeploy.data.options import DataOptions
+from ovdeploy.data.sources import is_data_path, open_data
+from ovdeploy.data.splits import fingerprint, require_finite
+from ovdeploy.errors import InputError
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.training.config import TrainingConfig
+
+_SET_ASIDE_SHARE, _MOST_SET_ASIDE = 0.2, 5000
+_SAMPLES_COMPARED = 16
+
+
+def divided(
+    source: Bundle, sources: DataSources, config: TrainingConfig, options: DataOptions, scope: contextlib.ExitStack
+) -> tuple[Any, Indexed]:
+    """The data to judge on, and the samples to learn from. One folder with both splits can give both."""
+    data, train_data = sources.data, sources.train_data
+    data = find_data(source) if data is None else data
+    if train_data is None and not is_data_path(data):
+        raise _no_training_data()
+    encoder = Encoder.of(source)
+    given = data if train_data is None else train_data
+    opened = open_data(given, encoder, options, splits=FOR_TRAINING)
+    if not isinstance(opened, Indexed):
+        # A generator may never end.
+        is_bounded = is_data_path(given) or hasattr(given, "__len__") or not config.epoch_size
+        opened = opened.stored(scope, None if is_bounded else max(config.epochs, 1) * (config.epoch_size or 0))
+    elif is_data_path(given):
+        # The user's own dataset is not kept, as it may augment.
+        opened = opened.stored(scope)
+    training_samples = opened.mapped(require_finite)
+    judged = train_data if data is None else data
+    if data is not None and not is_data_path(data):
+        return data, training_samples
+    if is_data_path(judged) and not _are_same(judged, training_samples, encoder, options, scope):
+        return judged, training_samples
+    if train_data is None:
+        raise _no_training_data()
+    order = shuffled(len(training_samples))
+    count = min(round(len(order) * _SET_ASIDE_SHARE), _MOST_SET_ASIDE)
+    journal.warn(
+        f"There is no other data to judge on, so {count} training samples are set aside for that. If the float model "
+        "was trained on them, its baseline is flattered; --data names better ones."
+    )
+    return training_samples.subset(order[:count]), training_samples.subset(order[count:])
+
+
+def has_training_split(data: Any, source: Bundle) -> bool:
+    if not (is_data_path(data) and Path(data).is_dir()):
+        return False
+    with journal.muted():
+        return len({descend(Path(data), source.manifest, splits) for splits in (FOR_TRAINING, FOR_JUDGING)}) == 2
+
+
+def _are_same(
+    data: Any, training_samples: Indexed, encoder: Encoder, options: DataOptions, scope: contextlib.ExitStack
+) -> bool:
+    with journal.muted():
+        judged = open_data(data, encoder, options).stored(scope)
+    probes = shuffled(len(training_samples))[:_SAMPLES_COMPARED]
+    return len(judged) == len(training_samples) and all(
+        fingerprint(judged[i]) == fingerprint(training_samples[i]) for i in probes
+    )
+
+
+def _no_training_data() -> InputError:
+    return InputError(
+        "Training needs samples other than those that judge it. Pass --train-data, which needs no labels, or give "
+        "--data a folder with train and val in it."
+    )

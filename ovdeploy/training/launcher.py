@@ -1,0 +1,173 @@
+"""Starts the processes that train one model together. The calling process is the first of them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ovdeploy import journal
+from ovdeploy.bundle.publishing import clear_abandoned, scratch_folder
+from ovdeploy.errors import InputError, OvdeployError, choose, gist
+from ovdeploy.training.process_group import ProcessGroup
+from ovdeploy.training.workers import LAUNCHERS, open_workers, packed
+
+# Within this context the team's processes are connected.
+Join = Callable[[], contextlib.AbstractContextManager[object]]
+Work = Callable[[Any, ProcessGroup, Join], Any]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    processes: int = 1
+    # For each process, its cores: "0-3", "0-3+8-11", or their numbers.
+    cores: Sequence[str | Sequence[int]] | str | None = None
+    launcher: str = "local"
+
+    def run(self, work: Work, job: Any, near: Path) -> Any:
+        """The leader's result. `near` is a folder that every process can reach."""
+        shares, launcher = self._shares(), choose("launcher", self.launcher, LAUNCHERS)
+        if group := ProcessGroup.from_torchrun():
+            if len(shares) > 1:
+                raise InputError("torchrun has started the processes already; leave out --processes and --cores.")
+            with group.joined(None):
+                return group.broadcast(work(job, group, contextlib.nullcontext))
+        if len(shares) == 1:
+            with _on_cores(shares[0] if self.cores else None):
+                return work(job, ProcessGroup(), contextlib.nullcontext)
+        content = packed((work, job))
+        with scratch_folder(near) as folder, contextlib.ExitStack() as scope:
+            # The other processes end by being killed, which may leave their work folders.
+            scope.callback(clear_abandoned, near)
+            pool = scope.enter_context(open_workers(launcher, len(shares) - 1))
+            members = [
+                _Worker(ProcessGroup(rank, len(shares), rank), folder, cores if pool.are_local else None)
+                for rank, cores in enumerate(shares)
+            ]
+            helpers = [pool.submit(worker.group.rank, _help, content, worker) for worker in members[1:]]
+            return work(job, members[0].group, lambda: _leading(members, helpers))
+
+    def _shares(self) -> list[list[int]]:
+        process = psutil.Process()
+        usable = process.cpu_affinity() if hasattr(process, "cpu_affinity") else list(range(os.cpu_count() or 1))
+        if not isinstance(self.processes, int) or self.processes < 1:
+            raise InputError(f"--processes is {self.processes}; it must be 1 or more.")
+        if not self.cores:
+            bounds = [len(usable) * rank // self.processes for rank in range(self.processes + 1)]
+            return [usable[bounds[rank] : max(bounds[rank + 1], bounds[rank] + 1)] for rank in range(self.processes)]
+        shares = [
+            _cores(part, usable) for part in (self.cores.split(",") if isinstance(self.cores, str) else self.cores)
+        ]
+        if self.processes not in (1, len(shares)):
+            raise InputError(f"--cores lists {len(shares)} process(es), and --processes is {self.processes}.")
+        return shares
+
+
+def _cores(given: str | Sequence[int], usable: list[int]) -> list[int]:
+    cores = [] if isinstance(given, str) else list(given)
+    for span in given.split("+") if isinstance(given, str) else ():
+        if not (match := re.fullmatch(r"\s*([0-9]{1,5})(?:-([0-9]{1,5}))?\s*", span)):
+            raise InputError(f"--cores takes a range for each process, such as 0-3,4-7; got '{given}'.")
+        cores += range(int(match[1]), int(match[2] or match[1]) + 1)
+    if not cores or not set(cores) <= set(usable):
+        raise InputError(f"--cores names {given}, and this process may use cores {usable[0]} to {usable[-1]}.")
+    return cores
+
+
+@dataclass(frozen=True)
+class _Worker:
+    group: ProcessGroup
+    folder: Path
+    # None where the processes are on several machines.
+    cores: list[int] | None
+
+    @property
+    def ready(self) -> Path:
+        return self.folder / f"ready-{self.group.rank}"
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[None]:
+        self.ready.touch()
+        with _on_loopback(bool(self.cores)), self.group.joined(self.folder / "store"), _on_cores(self.cores):
+            yield
+
+
+def _help(content: bytes, worker: _Worker) -> None:
+    # Only what the leader of this very run pickled is ever unpickled.
+    work, job = pickle.loads(content)
+    # This process may end by being killed, so its temporary files go where the leader removes them.
+    tempfile.tempdir = str(worker.folder)
+    with journal.muted():
+        work(job, worker.group, worker.joined)
+
+
+@contextlib.contextmanager
+def _leading(members: list[_Worker], helpers: list[Future[Any]]) -> Iterator[None]:
+    with journal.progress("Waiting for the other processes"):
+        while not all(worker.ready.exists() for worker in members[1:]):
+            _raise_failure(helpers)
+            time.sleep(0.05)
+    try:
+        with members[0].joined():
+            yield
+    except RuntimeError:
+        # A lost connection says less than the process that was lost.
+        wait(helpers, timeout=5)
+        _raise_failure(helpers)
+        raise
+    wait(helpers, timeout=30)
+
+
+def _raise_failure(helpers: list[Future[Any]]) -> None:
+    for rank, helper in enumerate(helpers, 1):
+        if helper.done() and (error := helper.exception()):
+            raise OvdeployError(
+                f"Training process {rank} stopped: {gist(getattr(error, 'cause', error))}. If it was killed, as for "
+                "lack of memory, --resume continues from the last epoch."
+            ) from error
+
+
+@contextlib.contextmanager
+def _on_loopback(wanted: bool) -> Iterator[None]:
+    """Left alone, gloo listens on the address that the host's name has."""
+    interface = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+    if not wanted or not interface or "GLOO_SOCKET_IFNAME" in os.environ:
+        yield
+        return
+    os.environ["GLOO_SOCKET_IFNAME"] = interface
+    try:
+        yield
+    finally:
+        del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+@contextlib.contextmanager
+def _on_cores(cores: list[int] | None) -> Iterator[None]:
+    process = psutil.Process()
+    with contextlib.ExitStack() as scope:
+        if cores:
+            scope.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(len(cores))
+        if cores and hasattr(process, "cpu_affinity"):
+            scope.callback(_pin, process, process.cpu_affinity())
+            _pin(process, cores)
+        yield
+
+
+def _pin(process: psutil.Process, cores: list[int]) -> None:
+    # On Linux each thread has an affinity of its own.
+    for part in [thread.id for thread in process.threads()] if sys.platform == "linux" else [process.pid]:
+        with contextlib.suppress(psutil.Error):
+            psutil.Process(part).cpu_affinity(cores)

@@ -1,0 +1,80 @@
+"""Finds the run to continue, and checks that it is the same run."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ovdeploy.bundle.folder import StrPath, file_hash
+from ovdeploy.checkpoints.reading import Checkpoint, read_checkpoint
+from ovdeploy.config.defaults import display_name
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.splits import fingerprint
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.results import jsonable
+from ovdeploy.training.run_folder import LAST
+from ovdeploy.training.seeding import seeded
+from ovdeploy.training.setup import TrainingSetup
+
+# These change how long a run goes on, or where, and not what it is.
+_MAY_CHANGE = ("epochs", "min_epochs", "train_device", "bf16")
+_NOT_FLAGS = {
+    "model": "the float model",
+    "data": "--data",
+    "train_data": "--train-data",
+    "calibration_data": "the calibration data",
+    "epochs_of_the_scheduler": "the --epochs that your scheduler was made for",
+}
+
+
+def find_resumed(resume: bool | StrPath, folder: Path, model: Any) -> Checkpoint:
+    path = folder if resume is True else Path(resume)  # type: ignore[arg-type]
+    path = path / LAST if resume is True or path.is_dir() else path
+    if not path.exists():
+        raise InputError(
+            f"There is no run to resume: {path} does not exist. Leave out --resume to start from "
+            f"{display_name(model)} instead, or name a run's last checkpoint with --resume PATH."
+        )
+    checkpoint = read_checkpoint(path)
+    if checkpoint.own is None or checkpoint.own.training is None or checkpoint.own.recipe.get("verb") != "finetune":
+        kind = "a checkpoint" if checkpoint.own and checkpoint.own.nncf_config else "a float checkpoint"
+        raise InputError(
+            f"{path} is {kind} without the state of a finetune run, so there is nothing to resume. Start from it "
+            f"instead, without --resume: ovdeploy finetune {path}"
+        )
+    return checkpoint
+
+
+def identity_of(evaluator: Evaluator, setup: TrainingSetup | None, **more: Any) -> dict[str, Any]:
+    """All that makes a run the one it is."""
+    known = {
+        "model": file_hash(evaluator.source.model_files()[-1]),
+        "data": _digest(evaluator.data),
+        "train_data": setup and _digest(setup.batches.data),
+        "calibration_data": _digest(calibration) if len(calibration := evaluator.calibration) else None,
+        "metric": evaluator.metric.name,
+        "lower_is_better": not evaluator.metric.higher_is_better,
+    }
+    identity: dict[str, Any] = jsonable(known | more | (setup.config.described() if setup else {}))
+    return identity
+
+
+def _digest(data: Indexed) -> str:
+    with seeded(0):
+        return hashlib.sha256(b"%d " % len(data) + fingerprint(data[0]) + fingerprint(data[len(data) - 1])).hexdigest()
+
+
+def require_same(where: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    changes = [
+        f"{_NOT_FLAGS[name]} is another" if name in _NOT_FLAGS else f"--{name.replace('_', '-')} was {stored[name]}"
+        for name, value in identity.items()
+        if name in stored and name not in _MAY_CHANGE and stored[name] != value
+    ]
+    if changes:
+        raise InputError(
+            f"{where} is from another run: {'; '.join(changes)}. Repeat that run's command with --resume, or leave "
+            "--resume out to start afresh."
+        )

@@ -1,0 +1,243 @@
+"""Settles what the training options leave open, from the model and its data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from ovdeploy import journal
+from ovdeploy.calibration.planning import QuantizationScope
+from ovdeploy.checkpoints.loading import load_model
+from ovdeploy.checkpoints.nncf_internals import is_wrapped, quantizers
+from ovdeploy.data.dataset import Indexed, shuffled
+from ovdeploy.errors import InputError, OvdeployError, choose, gist
+from ovdeploy.evaluation.budget import Limits
+from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.evaluation.scoring import outputs_in_order
+from ovdeploy.exporting.flattening import output_tensors
+from ovdeploy.imports import import_named
+from ovdeploy.modalities.image import Geometry
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.tasks.metrics import first_output
+from ovdeploy.tasks.samples import Sample
+from ovdeploy.training.batches import Batches
+from ovdeploy.training.config import TrainingConfig
+from ovdeploy.training.distillation import Distillation
+from ovdeploy.training.layers import forward
+from ovdeploy.training.loop import train_device
+from ovdeploy.training.losses import Loss, decoded_heads, label_loss, loss_name, output_kind
+from ovdeploy.training.magnitude import MagnitudePruning
+from ovdeploy.training.policies import FrozenBatchNorm, HeldZeros, Policy, Quantization
+from ovdeploy.training.process_group import ProcessGroup
+from ovdeploy.training.trainable import TrainableModel
+from ovdeploy.training.wrapping import unwrap, wrap
+
+_MIRROR_SAMPLES, _MIRROR_AGREEMENT = 96, 0.8
+# Statistics of fewer samples are too noisy to adapt to.
+_LEAST_ADAPTING_BATCH = 8
+# A range is the mean of each batch's extremes.
+CALIBRATION_BATCH = 8
+_BUILT_IN = {"quantization": Quantization, "frozen-batch-norm": FrozenBatchNorm, "magnitude": MagnitudePruning}
+
+
+@dataclass(frozen=True)
+class TrainingSetup:
+    """What stays the same over every stretch of training on one model."""
+
+    # The model as it came, which is never trained itself.
+    trainable: TrainableModel
+    config: TrainingConfig
+    group: ProcessGroup
+    evaluator: Evaluator
+    limits: Limits
+    # Exports weights as the bundle that would be published, and loads it.
+    export: Callable[[TrainableModel], LoadedModel]
+    batches: Batches
+    loss_name: str
+    loss: Loss | None
+    teacher: nn.Module | None
+    teacher_kind: str
+    heads: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls,
+        trainable: TrainableModel,
+        config: TrainingConfig,
+        group: ProcessGroup,
+        data: Indexed,
+        evaluator: Evaluator,
+        limits: Limits,
+        export: Callable[[TrainableModel], LoadedModel],
+    ) -> TrainingSetup:
+        train_device(config.train_device, group)
+        name = loss_name(trainable, evaluator.metric, data if data[0].target is not None else evaluator.data)
+        kind, size = output_kind(trainable, name), min(config.batch_size, len(data))
+        if not trainable.takes_batches:
+            size = (trainable.source.signature.fixed_batch or 1) * group.size
+            journal.note(f"The model takes no other batch size, so it trains on {size} sample(s) at a time")
+        loss = label_loss(trainable, config, name, data) if config.label_weight or not config.distill else None
+        augment = _augmentation(config, kind, data, evaluator.reference)
+        batches = Batches(
+            data, trainable.source.manifest, size, config.epoch_size or len(data), augment, evaluator.fingerprints()
+        )
+        teacher = _teacher(trainable, config, kind)
+        return cls(
+            trainable, config, group, evaluator, limits, export, batches, name, loss, *teacher, decoded_heads(trainable)
+        )
+
+    @property
+    def kind(self) -> str:
+        return output_kind(self.trainable, self.loss_name)
+
+    def with_config(self, config: TrainingConfig) -> TrainingSetup:
+        """The same data and teacher, under other options."""
+        batches, loss = self.batches, self.loss
+        is_free = config.batch_size != self.config.batch_size and self.trainable.takes_batches
+        batches = dataclasses.replace(
+            batches,
+            size=min(config.batch_size, len(batches.data)) if is_free else batches.size,
+            epoch_size=config.epoch_size or len(batches.data),
+            augment=batches.augment if config.augment == "auto" else config.augment,
+        )
+        if loss is None and config.label_weight and not self.config.label_weight:
+            loss = label_loss(self.trainable, config, self.loss_name, batches.data)
+        return dataclasses.replace(self, config=config, batches=batches, loss=loss)
+
+    def student(self, trainable: TrainableModel, scope: QuantizationScope | None) -> TrainableModel:
+        """A copy to train, with quantizers where `scope` wants them; with no scope, in float."""
+        if scope is None:
+            return trainable.with_module(unwrap(trainable.module))
+        trainable = self.for_device(trainable, scope)
+        if not is_wrapped(trainable.module):
+            calls = trainable.calls(self.evaluator.calibration, CALIBRATION_BATCH)
+            return trainable.with_module(wrap(trainable.module, calls, **vars(scope)))
+        if scope.patterns or scope.quantize_postprocessing or scope.target_device:
+            raise InputError("The model has its quantizers already, so --ignore and the like cannot move them.")
+        return trainable.copy()
+
+    def for_device(self, trainable: TrainableModel, scope: QuantizationScope | None) -> TrainableModel:
+        return dataclasses.replace(
+            trainable, devices=(self.evaluator.reference.device, scope.target_device if scope else None)
+        )
+
+    def named_policies(self) -> list[Policy]:
+        """Those that the user asked for."""
+        return list(map(self._policy, self.config.policies))
+
+    def with_default_policies(
+        self, trainable: TrainableModel, given: Sequence[Policy], *, recovering: bool
+    ) -> list[Policy]:
+        config = self.config
+        policies = list(given)
+
+        def lacks(kind: type) -> bool:
+            return not any(isinstance(policy, kind) for policy in policies)
+
+        if quantizers(trainable.module) and lacks(Quantization):
+            policies.insert(0, Quantization())
+        if config.distill and lacks(Distillation):
+            policies.insert(0, self._distillation())
+        if lacks(HeldZeros) and (held := HeldZeros.of(trainable.module)).masks:
+            journal.assume("the weights that are zero were masked, and stay zero")
+            policies.append(held)
+        may_adapt = recovering and self.batches.size // self.group.size >= _LEAST_ADAPTING_BATCH
+        if config.batch_norm == "frozen":
+            policies.append(FrozenBatchNorm())
+        elif config.batch_norm is None and lacks(FrozenBatchNorm):
+            # Each batch's own statistics are noise that the teacher lacks, so they adapt only while masks move.
+            needed = max(policy.epochs_needed for policy in [Policy(), *policies])
+            policies.append(FrozenBatchNorm(start_epoch=needed if may_adapt else 0))
+        return policies
+
+    def warn_of_duplicates(self) -> None:
+        if count := len(self.batches.duplicates):
+            journal.warn(f"{count} training sample(s) are also in the evaluation data, and were left out of training.")
+
+    def _distillation(self, **changes: object) -> Distillation:
+        if self.teacher is None:
+            raise InputError("The recipe has a distillation policy, and --no-distill turns it off. Drop one of them.")
+        settings = {
+            "temperature": self.config.temperature,
+            "weight": self.config.distill_weight,
+            "label_weight": self.config.label_weight,
+            "start_epoch": self.config.distill_start,
+            "kind": self.kind,
+            "teacher_kind": self.teacher_kind,
+            "outputs": self.trainable.model.metadata.outputs,
+            "layers": self.heads,
+        }
+        return Distillation(self.teacher, **settings | changes)  # type: ignore[arg-type]
+
+    def _policy(self, given: Any) -> Policy:
+        if isinstance(given, Policy):
+            return given
+        given = {"name": given} if isinstance(given, str) else given
+        if not isinstance(given, Mapping) or not isinstance(given.get("name"), str):
+            raise InputError(f"A policy is a Policy object, or a table with its name and settings; got {given!r}.")
+        settings = {str(key).replace("-", "_"): value for key, value in given.items()}
+        name = settings.pop("name")
+        name = name if ":" in name else choose("policy", name.replace("_", "-"), (*_BUILT_IN, "distillation"))
+        try:
+            if name == "distillation":
+                return self._distillation(**settings)
+            policy = (_BUILT_IN.get(name) or import_named(name))(**settings)
+        except OvdeployError:
+            raise
+        except Exception as error:
+            raise InputError(f"The policy {name} cannot be made from {settings}: {gist(error)}.") from error
+        if not isinstance(policy, Policy):
+            raise InputError(f"{name} must give a subclass of ovdeploy.training.Policy.")
+        return policy
+
+
+def _teacher(trainable: TrainableModel, config: TrainingConfig, kind: str) -> tuple[nn.Module | None, str]:
+    """With what its first output is."""
+    if not config.distill or config.teacher is None:
+        return unwrap(trainable.module).requires_grad_(False) if config.distill else None, kind
+    teacher = load_model(config.teacher, {"arch": config.teacher_arch}).module
+    try:
+        scores = next(iter(output_tensors(forward(teacher, trainable.example_call)).values()))
+    except Exception as error:
+        raise InputError(f"The teacher cannot run on the model's inputs: {gist(error)}.") from error
+    if kind == "values" or scores.ndim < 2 or scores.shape[1] == 1:
+        return teacher, kind
+    adds_up = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all())
+    return teacher, "probabilities" if adds_up else "logits"
+
+
+def _augmentation(config: TrainingConfig, kind: str, data: Indexed, reference: Engine) -> str:
+    signature, first = reference.signature, data[0]
+    is_image = isinstance(first.context, Geometry) and len(signature.inputs[0].shape) == 4
+    # Labels with a place in the image, and values measured from it, would have to move with it.
+    is_safe = first.target is None or (kind != "values" and np.ndim(first.target) < 2)
+    if config.augment not in ("auto", "none") and not (len(signature.inputs[0].shape) == 4 and is_safe):
+        raise InputError("--augment is for images whose labels are classes, or that have none. Use --augment none.")
+    if config.augment != "auto" or not (is_image and is_safe):
+        return "none" if config.augment == "auto" else config.augment
+    if kind == "values" or len(signature.outputs[0].shape) != 2:
+        return "shift"
+    some = list(data.subset(shuffled(len(data))[:_MIRROR_SAMPLES]))
+    answers = (outputs_in_order(reference, side) for side in (some, list(map(_mirrored, some))))
+    same = np.mean([_decision(a) == _decision(b) for a, b in zip(*answers, strict=True)])
+    # Digits and text mean something else in a mirror, which the model shows by changing its answers.
+    augment = "shift-flip" if same >= _MIRROR_AGREEMENT else "shift"
+    journal.assume(f"--augment {augment}, as the model keeps {same:.0%} of its answers on mirrored images")
+    return augment
+
+
+def _mirrored(sample: Sample) -> Sample:
+    ((name, image),) = sample.inputs.items()
+    across = 3 if sample.context and image.shape[2:] == sample.context.size else 2
+    return dataclasses.replace(sample, inputs={name: np.flip(image, across).copy()})
+
+
+def _decision(outputs: dict[str, np.ndarray]) -> int:
+    scores = first_output(outputs).ravel()
+    return int(scores.argmax() if scores.size > 1 else scores[0] > (0.5 if 0 <= scores[0] <= 1 else 0))

@@ -1,0 +1,125 @@
+"""Finds the torch model that a training verb needs, and the float bundle that its result is measured against."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any, cast
+
+import torch
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle, is_bundle, is_graph
+from ovdeploy.bundle.publishing import scratch_folder
+from ovdeploy.checkpoints.baking import bake
+from ovdeploy.checkpoints.loading import load_model
+from ovdeploy.checkpoints.metadata import ModelMetadata
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.nncf_internals import is_wrapped, use_plain_kernels
+from ovdeploy.checkpoints.options import LoadOptions
+from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
+from ovdeploy.data.options import DataOptions
+from ovdeploy.errors import InputError
+from ovdeploy.exporting.examples import make_example
+from ovdeploy.exporting.flattening import as_torch
+from ovdeploy.exporting.options import ModelOptions, check_options
+from ovdeploy.exporting.origins import origin_of
+from ovdeploy.exporting.pipeline import export_bundle
+from ovdeploy.imports import HUBS
+from ovdeploy.modalities.text import TOKENIZER_FILE
+from ovdeploy.training.trainable import TrainableModel
+from ovdeploy.training.wrapping import unwrap
+
+_FOR_THE_MODULE = {*LoadOptions.__annotations__, "example"}
+
+
+def open_trainable(model: Any, options: ModelOptions, scope: contextlib.ExitStack) -> TrainableModel:
+    """A model of our own to train. One that has quantizers keeps them; its float weights are the baseline."""
+    check_options(options)
+    if is_graph(model) and not is_bundle(model):
+        raise InputError(f"Training needs the torch model, and {model} is only a graph. Name its checkpoint.")
+    if options.get("embed_preprocessing") or not options.get("postprocess", True):
+        raise _export_afterwards()
+    if is_graph(model):
+        others = cast(ModelOptions, {name: value for name, value in options.items() if name not in _FOR_THE_MODULE})
+        return _behind(scope.enter_context(as_bundle(model, others)), options)
+    loaded = plain = _trainable(load_model(model, options), model)
+    if is_wrapped(loaded.module):
+        use_plain_kernels()
+        journal.assume("the baseline is this model without its quantizers")
+        plain = dataclasses.replace(loaded, module=unwrap(loaded.module))
+    folder = scope.enter_context(scratch_folder())
+    journal.note(f"Exporting {display_name(model)} first")
+    source = export_bundle(plain, folder / "model.ov", options, options.get("example"))
+    return _described(loaded, source, options, softmax=options.get("softmax", False))
+
+
+def _export_afterwards() -> InputError:
+    return InputError(
+        "Training needs the model's own inputs and outputs. Leave out --embed-preprocessing and --no-postprocess, "
+        "and export the trained checkpoint with them afterwards."
+    )
+
+
+def _trainable(loaded: TorchModel, name: Any) -> TorchModel:
+    if isinstance(loaded.module, torch.jit.ScriptModule | torch.fx.GraphModule):
+        raise InputError(f"{display_name(name)} is a traced program. Training needs its weights and --arch.")
+    bake(loaded.module)
+    return loaded
+
+
+def _behind(bundle: Bundle, options: ModelOptions) -> TrainableModel:
+    manifest = bundle.manifest
+    if is_compressed(bundle):
+        raise InputError(f"{bundle} is quantized already. Start from its float bundle, or from a checkpoint.")
+    if getattr(manifest.preprocessing, "embedded", False):
+        raise _export_afterwards()
+    own = cast(
+        ModelOptions, {name: value for name, value in options.items() if name not in DataOptions.__annotations__}
+    )
+    if (origin := origin_of(bundle, "Training")) is None:
+        raise InputError(f"Training needs the torch model, and {bundle} was not exported from a checkpoint. Pass that.")
+    architecture = manifest.source["architecture"]
+    if ":" in architecture and not architecture.startswith(HUBS) and not own.get("arch"):
+        raise InputError(
+            f"{bundle} was made from {architecture}, and a bundle holds no code. Name it again with --arch, or in "
+            "ovdeploy.toml."
+        )
+    loaded = _trainable(load_model(origin.model, origin.options | own), origin.model)
+    shapes = {
+        spec.name: f"{','.join(map(str, spec.example_shape or ()))}:{spec.dtype}" for spec in manifest.signature.inputs
+    }
+    tracing: ModelOptions = own if loaded.metadata.example is not None or "example" in own else {"input_shape": shapes}
+    for softmax in (False, True)[: 1 + manifest.probabilities]:
+        trainable = _described(loaded, bundle, tracing, softmax=softmax)
+        if (parity := trainable.parity_with(bundle)).passed:
+            return trainable
+    raise InputError(
+        f"The torch model is not the one in {bundle}: {parity.worst}. Pass the --arch, --arch-arg, --key and "
+        "--example that it was exported with."
+    )
+
+
+def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, softmax: bool) -> TrainableModel:
+    """The model with all that the bundle knows of its use, so that its checkpoints export as the bundle did."""
+    manifest, inputs = source.manifest, source.signature.inputs
+    example = make_example(loaded, options.get("example"), options)
+    if len(example.tensors) != len(inputs):
+        raise InputError(f"{source} takes {len(inputs)} input(s). Pass the --example that it was exported with.")
+    tensors = dict(zip((spec.name for spec in inputs), example.tensors.values(), strict=True))
+    metadata = ModelMetadata(
+        preprocessing=manifest.preprocessing,
+        guessed=False,
+        labels=manifest.labels,
+        label_ids=manifest.label_ids,
+        task=manifest.task,
+        tokenizer_json=source.read_file(TOKENIZER_FILE).decode() if TOKENIZER_FILE in manifest.hashes else None,
+        example=example.call.filled(as_torch(tensors)),
+        free_axes={
+            position: tuple(axis for axis, size in enumerate(spec.shape) if size is None and axis != spec.batch_axis)
+            for position, spec in enumerate(inputs)
+        },
+        outputs=loaded.metadata.outputs,
+        input_names=tuple(tensors),
+    )
+    return TrainableModel(dataclasses.replace(loaded, metadata=metadata), example.call, tensors, source, softmax)

@@ -1,0 +1,128 @@
+"""A torch model under training, with the float bundle that it is measured against and must stand in for."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import openvino as ov
+import torch
+from torch import Tensor, nn
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.openvino_internals import store_weights_as_integers
+from ovdeploy.bundle.publishing import save_ir, write_manifest_like
+from ovdeploy.calibration.planning import wants_convolutions
+from ovdeploy.calibration.pointwise import rewrite_as_convolutions
+from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.checkpoints.metadata import Arguments
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
+from ovdeploy.data.dataset import Indexed, stack
+from ovdeploy.errors import ExportError, gist
+from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+from ovdeploy.exporting.flattening import Call, FlatModule, as_torch
+from ovdeploy.exporting.observing import ForwardObserver
+from ovdeploy.exporting.probing import run_example
+from ovdeploy.exporting.quantized import with_qdq_pairs
+from ovdeploy.exporting.routes import ROUTES, StageFailure, plain_attention
+from ovdeploy.exporting.tracing import Tracer
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.signature import Tensors
+
+
+@dataclass(frozen=True)
+class TrainableModel:
+    model: TorchModel
+    call: Call
+    example: Tensors = dataclasses.field(repr=False)
+    source: Bundle
+    # Whether the export adds a softmax that the module lacks.
+    softmax: bool
+    # The device that judges it, and the kind that it is meant for if that is another.
+    devices: tuple[str, str | None] = ("CPU", None)
+
+    @property
+    def module(self) -> nn.Module:
+        return self.model.module
+
+    @property
+    def gives_probabilities(self) -> bool:
+        return self.source.manifest.probabilities and not self.softmax
+
+    @property
+    def example_call(self) -> Arguments:
+        return self.call.filled(as_torch(self.example))
+
+    def with_module(self, module: nn.Module) -> TrainableModel:
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, module=module))
+
+    def copy(self) -> TrainableModel:
+        return self.with_module(copy_module(self.module))
+
+    def flat(self) -> FlatModule:
+        return FlatModule(self.module, self.call, self.model.metadata.outputs, softmax=False)
+
+    def calls(self, data: Indexed, size: int) -> Iterator[Arguments]:
+        """The samples in batches of up to `size`, without padding; full ones, where the batch is fixed."""
+        fixed = None if self.takes_batches else self.source.signature.fixed_batch
+        for _, alike in itertools.groupby(data, lambda sample: [array.shape for array in sample.inputs.values()]):
+            while samples := list(itertools.islice(alike, fixed or (size if self.source.signature.batched else 1))):
+                yield self.call.filled(as_torch(stack(samples, fixed)))
+
+    def small_batch(self) -> tuple[Tensor, ...]:
+        return tuple(torch.cat([tensor[:1]] * 3) for tensor in as_torch(self.example))
+
+    @functools.cached_property
+    def takes_batches(self) -> bool:
+        """Whether the module itself runs on several samples at once, whatever its export does."""
+        if not self.source.signature.batched:
+            return False
+        try:
+            with torch.no_grad():
+                first: Tensor = self.flat()(*self.small_batch())[0]
+        except Exception:
+            return False
+        return first.shape[:1] == (3,)
+
+    def export(self, folder: Path) -> Bundle:
+        """The present weights as a bundle like the source, by the route that was proven on that."""
+        module = copy_module(self.module).to("cpu").eval().requires_grad_(False)
+        is_quantized = bool(quantizers(module))
+        flat = FlatModule(module, self.call, self.model.metadata.outputs, self.softmax)
+        with journal.progress("Exporting"), journal.quiet(), runnable(module), plain_attention():
+            observer = ForwardObserver.watch(flat, self.example)
+            tracer = Tracer(with_qdq_pairs(flat, self.example) if is_quantized else flat, self.example, observer)
+            graph, modules = self._convert(tracer, folder)
+        if is_quantized and wants_convolutions(graph, *self.devices):
+            rewrite_as_convolutions(graph)
+            store_weights_as_integers(graph)
+        save_ir(graph, folder)
+        return write_manifest_like(folder, self.source, precision="int8" if is_quantized else "fp32", modules=modules)
+
+    def parity_with(self, bundle: Bundle) -> Parity:
+        flat = FlatModule(self.module, self.call, self.model.metadata.outputs, self.softmax)
+        outputs = Engine(bundle.read_model(), bundle.signature, Settings())(self.example)
+        tolerance = TOLERANCES[bundle.manifest.precision]
+        return Parity.of([compare_outputs(run_example(flat.run, self.example), outputs, "an example", tolerance)])
+
+    def _convert(self, tracer: Tracer, folder: Path) -> tuple[ov.Model, dict[str, str]]:
+        proven, failures = self.source.manifest.steps[0]["route"], []
+        for route in sorted(set(ROUTES) - {"script"} | {proven}, key=lambda r: (r != proven, ROUTES.index(r))):
+            try:
+                graph, modules = tracer.by_route(route, self.source.signature, folder)
+            except StageFailure as failure:
+                journal.log.info("The %s route failed", route, exc_info=failure.cause)
+                failures.append(f"\n  {route}: {failure.stage}: {gist(failure.cause, 200)}")
+                for stale in folder.iterdir():
+                    stale.unlink()
+            else:
+                assert graph is not None
+                return graph, modules
+        raise ExportError(f"No route could convert the compressed model.{''.join(failures)}")

@@ -1,0 +1,133 @@
+"""Accuracy-aware training: after each epoch the exported IR is scored, since simulated and real INT8 differ."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ovdeploy import journal
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.budget import format_drop
+from ovdeploy.evaluation.evaluator import ValidationScore
+from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.training.controller import AccuracyAwareController
+from ovdeploy.training.loop import Loop
+from ovdeploy.training.policies import Policy
+from ovdeploy.training.run_folder import Epoch, RunFolder
+from ovdeploy.training.setup import TrainingSetup
+from ovdeploy.training.trainable import TrainableModel
+
+
+class Trainer:
+    def __init__(
+        self,
+        setup: TrainingSetup,
+        student: TrainableModel,
+        policies: Sequence[Policy],
+        folder: RunFolder | None = None,
+        *,
+        recovering: bool,
+        earlier: Sequence[Epoch] = (),
+    ) -> None:
+        """`earlier` is the history of the steps that led here."""
+        self.setup, self._folder, self._earlier = setup, folder, earlier
+        self._group, self._config, self._evaluator = setup.group, setup.config, setup.evaluator
+        loop = self.loop = Loop(setup, student, policies, recovering=recovering)
+        for policy in (policy for policy in loop.policies if policy.epochs_needed > self._config.epochs):
+            raise InputError(
+                f"{type(policy).__name__} needs {policy.epochs_needed} epochs, and --epochs is {self._config.epochs}."
+            )
+        self._controller = AccuracyAwareController(loop.trainable.module, loop.updater, patience=self._config.patience)
+        self.history: list[Epoch] = []
+        self.stopped = f"--epochs {self._config.epochs} was reached"
+        self.best: ValidationScore | None = None
+        self.best_epoch = self.tested_epoch = -1
+        self._loaded: LoadedModel | None = None
+        self._scoring_seconds = 0.0
+
+    def epochs(self) -> Iterator[Epoch]:
+        """The state before any training, or that resumed from, and then each epoch's."""
+        yield self.history[-1] if self.history else self._assess(0, math.nan, time.monotonic(), is_whole=True)
+        for epoch in range(self.history[-1].epoch, self._config.epochs):
+            # Room is left for scoring the last epoch, and for the verdict.
+            started, deadline = time.monotonic(), self.setup.limits.deadline - 3 * self._scoring_seconds
+            loss, is_whole = None, not self._group.broadcast(started > deadline)
+            if is_whole:
+                loss, is_whole = self.loop.run_epoch(epoch, deadline)
+            if not is_whole:
+                self.stopped = f"--timeout {self.setup.limits.timeout:g} was reached"
+            if loss is not None:
+                yield self._assess(epoch + 1, loss, started, is_whole=is_whole)
+            if not is_whole:
+                return
+
+    @property
+    def whole_history(self) -> list[Epoch]:
+        before = self._earlier[-1].epoch if self._earlier else 0
+        return [*self._earlier, *(dataclasses.replace(row, epoch=before + row.epoch) for row in self.history)]
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether the best weights are safely inside the budget on the search samples."""
+        return self.best is not None and self.best.is_safe and self.history[-1].epoch >= self._config.min_epochs
+
+    def best_model(self) -> TrainableModel:
+        """A copy with the best weights."""
+        trainable = self.loop.trainable.copy()
+        trainable.module.load_state_dict(trainable.module.state_dict() | self._controller.best_weights)
+        trainable.module.to("cpu")
+        return trainable
+
+    def best_loaded(self) -> LoadedModel:
+        self._loaded = self._loaded or self.setup.export(self.best_model())
+        return self._loaded
+
+    def _assess(self, epoch: int, loss: float, started: float, *, is_whole: bool) -> Epoch:
+        trained = time.monotonic()
+        loaded = self.setup.export(self.loop.trainable) if self._group.is_main else None
+        score = self._group.broadcast(self._evaluator.validate(loaded.engine) if loaded else None)
+        assert score is not None
+        rate, self._scoring_seconds = self.loop.learning_rate, time.monotonic() - trained
+        is_best = self.loop.compression.is_settled and self._controller.observe(score.drop, score.divergence)
+        # A file that has had its verdict may yet be published.
+        is_tested = is_best and self.best_epoch == self.tested_epoch
+        if is_best:
+            self.best, self.best_epoch, (self._loaded, loaded) = score, epoch, (loaded, self._loaded)
+        if loaded and not is_tested:
+            shutil.rmtree(loaded.bundle.path, ignore_errors=True)
+        seconds = round(time.monotonic() - started, 2)
+        self.history.append(Epoch(epoch, loss, rate, score.achieved, score.drop, is_best, seconds))
+        drop, aim = (format_drop(value, self._evaluator.metric.is_share) for value in (score.drop, score.aim))
+        when = f"Epoch {epoch}{' (cut short)' * (not is_whole)}, loss {loss:.4g}" if epoch else "Before training"
+        journal.note(f"{when}: drop {drop}" + f", aiming at {aim}" * math.isfinite(score.aim))
+        if self._folder and self._group.is_main:
+            # An epoch that was cut short could not be continued exactly.
+            state = self.state_dict() if is_whole else None
+            self._folder.write(self.loop.trainable.model, self.whole_history, state, is_best=is_best)
+        return self.history[-1]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            **self.loop.state_dict(),
+            "controller": self._controller.state_dict(),
+            "history": [vars(epoch) for epoch in self.history],
+            "best_epoch": self.best_epoch,
+            "judged_epoch": self.tested_epoch,
+            "looks": self._evaluator.tests_used,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loop.load_state_dict(state)
+        self._controller.load_state_dict(state["controller"])
+        self.history = [Epoch(**epoch) for epoch in state["history"]]
+        self.best_epoch, self.tested_epoch = state["best_epoch"], state["judged_epoch"]
+        self._evaluator.resume(state["looks"])
+        if self.best_epoch >= 0:
+            # Scored again, as the budget may be another now.
+            self.best = self._group.broadcast(
+                self._evaluator.validate(self.best_loaded().engine) if self._group.is_main else None
+            )

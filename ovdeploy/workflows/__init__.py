@@ -1,1 +1,0 @@
-"""The public verbs, which chain the stages below."""
