@@ -15,7 +15,7 @@ from ovdeploy.config.options import TrainingOptions
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy_cli.app import app
-from ovdeploy_cli.options import export_option_names
+from ovdeploy_cli.shared_options import export_option_names
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = typer.main.get_command(app).commands

@@ -1,11 +1,15 @@
-"""The commands, and the parsing of a line. Nothing heavy is imported here, so that --help answers at once."""
+"""The list of commands, their help and the parsing of arguments. Nothing heavy is imported here, so --help is fast."""
 
 from __future__ import annotations
 
+import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Annotated
+from inspect import cleandoc
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 import ovdeploy
 from ovdeploy.results import as_json
@@ -28,9 +32,41 @@ from ovdeploy_cli.commands import (
 )
 from ovdeploy_cli.interrupts import INTERRUPTED
 from ovdeploy_cli.running import BAD_INPUT
+from ovdeploy_cli.shared_options import OUTPUT_GROUP
+
+_HELP = f"""{ovdeploy.__doc__}
+
+ovdeploy export model.pth
+ovdeploy quantize model.ov --data val/ --drop 1%"""
+
+
+class _GroupedCommand(TyperCommand):
+    """Lists options under their groups' headings, as plain text: rich's panels are cramped at 80 columns."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[Any]] = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, TyperArgument):
+                groups["Arguments"].append((parameter.name, parameter.help))
+            else:
+                # Only --help has no group of its own.
+                group = getattr(parameter, "rich_help_panel", None) or OUTPUT_GROUP
+                groups[group].append(parameter.get_help_record(ctx))
+        for group, records in groups.items():
+            with formatter.section(group):
+                formatter.write_dl(records, col_max=24)
+
+
+def _help_texts(docstring: str | None) -> dict[str, Any]:
+    """A docstring is a summary and then examples. The backspace keeps click from re-wrapping those."""
+    summary, _, examples = cleandoc(docstring or "").partition("\n\n")
+    return {"help": f"{summary}\n\n\b\nExamples:\n{textwrap.indent(examples, '  ')}", "short_help": summary}
+
 
 app = typer.Typer(
-    help=f"{ovdeploy.__doc__}\n\nExit status: 0 done, 2 bad input, 3 budget or parity missed, 130 interrupted.",
+    **_help_texts(_HELP),
+    epilog="Exit status: 0 done, 2 bad input, 3 budget or parity missed, 130 interrupted.",
+    rich_markup_mode=None,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -52,7 +88,7 @@ for command in (
     doctor.doctor,
     demo.demo,
 ):
-    app.command()(command)
+    app.command(cls=_GroupedCommand, **_help_texts(command.__doc__))(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -70,7 +106,7 @@ def _options(
     pass
 
 
-def _respelled(arguments: Sequence[str]) -> list[str]:
+def _expand_optional_values(arguments: Sequence[str]) -> list[str]:
     """`--weights-only int4` is short for `--weights-only --precision int4`, and finetune's `--resume` may go
     without a path; typer has no optional values."""
     words: list[str] = []
@@ -90,7 +126,9 @@ def _respelled(arguments: Sequence[str]) -> list[str]:
 
 def dispatch(arguments: Sequence[str]) -> int:
     try:
-        return int(app(_respelled(arguments) or ["--help"], prog_name="ovdeploy", standalone_mode=False) or 0)
+        return int(
+            app(_expand_optional_values(arguments) or ["--help"], prog_name="ovdeploy", standalone_mode=False) or 0
+        )
     except (typer.TyperException, ovdeploy.OvdeployError) as error:
         message = f"{error.format_message()} See --help." if isinstance(error, typer.TyperException) else str(error)
         typer.echo(f"Error: {message}", err=True)

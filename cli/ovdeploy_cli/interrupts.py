@@ -1,7 +1,7 @@
-"""Makes Ctrl-C, and the system's requests to stop, end a command soon and in good order.
+"""Makes Ctrl-C, SIGTERM and SIGHUP stop a command promptly and cleanly.
 
 Python's own KeyboardInterrupt is not enough. Libraries swallow it or raise something else in its place, a second one
-cuts the clearing up short, and none comes while native code runs.
+cuts the cleanup short, and none comes while native code runs.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from typing import NoReturn
 INTERRUPTED = 130
 MESSAGE = "Interrupted; nothing is left half-written."
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_PATIENCE_SECONDS = 8.0
+_GRACE_SECONDS = 8.0
 
 _received: int | None = None
 _is_allowed = _was_raised = False
@@ -33,21 +33,21 @@ def watch() -> None:
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
-    threading.Thread(target=_insist, args=(reader, numbers, os.dup(2)), daemon=True).start()
+    threading.Thread(target=_repeat_signal, args=(reader, numbers, os.dup(2)), daemon=True).start()
 
-    def forget() -> None:
-        # A forked worker of the user's loader is ended with SIGTERM, which is no concern of this command.
+    def restore_handlers() -> None:
+        # A forked worker of the user's loader is ended with SIGTERM, which must not stop this command.
         signal.set_wakeup_fd(-1)
         for number, handler in before.items():
             signal.signal(number, handler)
 
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=forget)
+        os.register_at_fork(after_in_child=restore_handlers)
 
 
 @contextlib.contextmanager
 def allowed() -> Iterator[None]:
-    """Work that a signal ends with KeyboardInterrupt, whatever error a library makes of it on the way."""
+    """Let a signal raise KeyboardInterrupt in this block, even if a library turns it into another error."""
     global _is_allowed
     try:
         _is_allowed = True
@@ -62,7 +62,7 @@ def allowed() -> Iterator[None]:
         _is_allowed = False
 
 
-def leave(status: int) -> NoReturn:
+def exit_with(status: int) -> NoReturn:
     if status == INTERRUPTED and _received == signal.SIGINT:
         # Otherwise a second Ctrl-C changes the status.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -76,14 +76,14 @@ def leave(status: int) -> NoReturn:
 def _on_signal(number: int, frame: FrameType | None) -> None:
     global _received, _was_raised
     _received = _received or number
-    is_clearing_up = _was_raised and sys.exception() is not None
-    if _is_allowed and not is_clearing_up and not _is_starting_a_package(frame):
+    is_cleaning_up = _was_raised and sys.exception() is not None
+    if _is_allowed and not is_cleaning_up and not _is_importing_package(frame):
         _was_raised = True
         raise KeyboardInterrupt
 
 
-def _is_starting_a_package(frame: FrameType | None) -> bool:
-    """That is where native parts are set up, and torch's abort the process if an exception passes through them."""
+def _is_importing_package(frame: FrameType | None) -> bool:
+    """Packages load native code on import, and torch's aborts the process if an exception passes through it."""
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename.endswith("__init__.py")
@@ -97,11 +97,11 @@ def _signal_main_thread(number: int) -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
-def _insist(reader: socket.socket, numbers: list[int], stderr: int) -> None:
-    """Repeat the interrupt until the process ends. Leaving by force is safe, as outputs survive any kill."""
+def _repeat_signal(reader: socket.socket, numbers: list[int], stderr: int) -> None:
+    """Repeat the interrupt until the process ends. A forced exit is safe, as outputs survive any kill."""
     while (number := reader.recv(1)[0]) not in numbers:
         pass
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _GRACE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(0.05)
         _signal_main_thread(number)

@@ -1,15 +1,19 @@
-"""The entry point. It imports almost nothing, so that Ctrl-C is handled from the first moment."""
+"""The entry point, which sets up the process. It imports almost nothing, so that Ctrl-C works from the start."""
 
 from __future__ import annotations
 
+import codecs
+import contextlib
+import gc
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ovdeploy_cli import interrupts
-from ovdeploy_cli.collector import sparing_imports
-from ovdeploy_cli.spelling import SPELL_OUT
+
+ASCII_FALLBACK = "ovdeploy-ascii-fallback"
+_ASCII = {"×": "x", "–": "-", "±": "+-", "…": "...", "→": "->"}
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -25,8 +29,43 @@ def main() -> None:
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The help has characters that some code pages lack.
-        sys.stdout.reconfigure(errors=SPELL_OUT)
+        sys.stdout.reconfigure(errors=ASCII_FALLBACK)
     interrupts.watch()
-    with sparing_imports():
+    with fast_gc():
         status = run(sys.argv[1:])
-    interrupts.leave(status)
+    interrupts.exit_with(status)
+
+
+@contextlib.contextmanager
+def fast_gc() -> Iterator[None]:
+    """Keep the garbage collector from rescanning the million objects that torch and NNCF create on import.
+
+    The scans take a fifth of a short command. What is alive at the end is never collected, so only `main` uses this.
+    """
+    modules = len(sys.modules)
+
+    def promote_after_import(phase: str, _: dict[str, int]) -> None:
+        nonlocal modules
+        if phase == "stop" and len(sys.modules) != modules:
+            modules = len(sys.modules)
+            # Together these move everything to the oldest generation without a scan. It can still be collected.
+            gc.freeze()
+            gc.unfreeze()
+
+    gc.callbacks.append(promote_after_import)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(promote_after_import)
+        gc.freeze()
+
+
+def _to_ascii(error: UnicodeError) -> tuple[str, int]:
+    """Replace a character that a stream's code page lacks."""
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    letter = error.object[error.start]
+    return _ASCII.get(letter) or letter.encode("ascii", "backslashreplace").decode(), error.start + 1
+
+
+codecs.register_error(ASCII_FALLBACK, _to_ascii)

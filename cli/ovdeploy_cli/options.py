@@ -1,131 +1,113 @@
-"""The options that several commands share, each declared once."""
+"""How an option is declared, and how its text is parsed into the value that the SDK takes."""
 
 from __future__ import annotations
 
+import ast
+import dataclasses
 import inspect
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
-MODEL_HELP = "A bundle, or anything that export takes. By default, the only float bundle in this folder."
-Model = Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default=False)]
-Data = Annotated[
-    str | None, typer.Option(metavar="PATH", help="Labelled samples. By default, what the bundle recorded, or ./data.")
-]
-Device = Annotated[str, typer.Option(metavar="NAME", help="The OpenVINO device to run on.")]
-MetricName = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help="top1, top5, f1, miou, map, mse, mae, agreement or file.py:function. By default, the usual one.",
-    ),
-]
-LowerIsBetter = Annotated[bool, typer.Option("--lower-is-better", help="For your own metric.")]
-Samples = Annotated[int | None, typer.Option(metavar="N", help="Score on this many samples, not on all.")]
-Mode = Annotated[str, typer.Option(metavar="NAME", help="What fast means: latency or throughput.")]
-Launcher = Annotated[str, typer.Option(metavar="NAME", help="What starts the other processes: local or ray.")]
-InferencePrecision = Annotated[
-    str | None,
-    typer.Option(metavar="TYPE", help="f32, f16, bf16 or auto. By default, what the bundle was judged at."),
-]
-ResultFile = Annotated[
-    str | None, typer.Option("--output", "-o", metavar="FILE", help="Write the results to a .json or .csv file.")
-]
-Output = Annotated[str | None, typer.Option("--output", "-o", metavar="DIR", help="Where to write the result.")]
+from ovdeploy.errors import InputError
+
+# The options under each heading of a command's help, in order.
+Groups = Mapping[str, Sequence["Option"]]
 
 
-def csv_of(what: str) -> Any:
-    return typer.Option(metavar="FILE", help=f"Write {what} as CSV.")
+@dataclasses.dataclass(frozen=True)
+class Option:
+    flags: str
+    metavar: str | None
+    help: str
+    type: Any = str
+    # Must equal the SDK's default, as a value that equals it is not passed on.
+    default: Any = None
+    parse: Callable[[str, Any], Any] | None = None
+    # The SDK's keyword, where it differs from the flag.
+    keyword: str | None = None
+
+    @property
+    def flag(self) -> str:
+        return re.split("[ /]", self.flags)[0]
+
+    @property
+    def name(self) -> str:
+        return self.keyword or self.flag.removeprefix("--").replace("-", "_")
+
+    def with_help(self, text: str, **changes: Any) -> Option:
+        return dataclasses.replace(self, help=text, **changes)
+
+    def parsed(self, value: Any) -> Any:
+        return self.parse(self.flag, value) if self.parse else value
+
+    def parameter(self, group: str, **settings: Any) -> inspect.Parameter:
+        """The function parameter from which typer builds this option."""
+        text = f"{self.help} Default: {self.default}." if self.metavar and self.default else self.help
+        info = typer.Option(
+            *self.flags.split(), help=text, metavar=self.metavar, rich_help_panel=group, show_default=False, **settings
+        )
+        annotation = Annotated[self.type | None, info]  # type: ignore[name-defined]
+        return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=self.default, annotation=annotation)
 
 
-def plot_of(what: str) -> Any:
-    return typer.Option(metavar="FILE", help=f"Draw {what} as PNG.")
+def switch(flags: str, text: str, default: bool | None = False) -> Option:
+    return Option(flags, None, text, bool, default)
 
 
-def in_panel(panel: str, text: str, *flags: str, metavar: str | None = None) -> Any:
-    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+def fraction(flag: str, text: str) -> float:
+    """`1%` is another spelling of 0.01."""
+    try:
+        return float(text.strip().removesuffix("%")) / (100 if text.strip().endswith("%") else 1)
+    except ValueError:
+        raise InputError(f"{flag} takes a number such as 0.01 or 1%; got '{text}'.") from None
 
 
-_MODEL, _INPUTS, _IMAGES, _CONVERSION = ("Export: model", "Export: inputs", "Export: images", "Export: conversion")
-_DATA = "Reading data"
+def fractions(flag: str, text: str) -> list[float]:
+    return [fraction(flag, part) for part in re.split(r"\s*,\s*|\s+", text.strip(" []()"))]
 
 
-def loading(
-    arch: Annotated[
-        str | None,
-        in_panel(_MODEL, "torchvision:NAME, timm:NAME, package.module:factory or file.py:factory.", metavar="SPEC"),
-    ] = None,
-    arch_args: Annotated[
-        list[str] | None,
-        in_panel(_MODEL, "An argument for the factory; repeatable.", "--arch-arg", metavar="KEY=VALUE"),
-    ] = None,
-    key: Annotated[str | None, in_panel(_MODEL, "Which weights in the checkpoint to take.", metavar="NAME")] = None,
-    trust_pickle: Annotated[
-        bool, in_panel(_MODEL, "Unpickle a whole module, running its code.", "--trust-pickle")
-    ] = False,
-    float_weights: Annotated[
-        bool, in_panel(_MODEL, "Leave out a checkpoint's NNCF quantizers.", "--float-weights")
-    ] = False,
-) -> None: ...
+def numbers(flag: str, text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, re.split(r"\s*[,;]\s*|\s+", text.strip().strip("[]()").strip())))
+    except ValueError:
+        raise InputError(f"{flag} takes comma-separated numbers, such as 0.5,0.5,0.5; got '{text}'.") from None
 
 
-def converting(
-    input_shape: Annotated[
-        list[str] | None,
-        in_panel(
-            _INPUTS,
-            "Such as 1,3,224,224 or ids=?,?:int64, where ? is a free axis; one for each input.",
-            metavar="SHAPE",
-        ),
-    ] = None,
-    example: Annotated[
-        str | None, in_panel(_INPUTS, "The arguments of forward: .npy, .npz, .pt or file.py:function.", metavar="FILE")
-    ] = None,
-    fixed_batch: Annotated[bool, in_panel(_INPUTS, "Keep the example's batch size.", "--fixed-batch")] = False,
-    mean: Annotated[str | None, in_panel(_IMAGES, "For each channel, on a 0–1 scale.", metavar="R,G,B")] = None,
-    std: Annotated[str | None, in_panel(_IMAGES, "For each channel, on a 0–1 scale.", metavar="R,G,B")] = None,
-    resize: Annotated[str | None, in_panel(_IMAGES, "The shorter side, or an exact HxW.", metavar="N")] = None,
-    crop: Annotated[str | None, in_panel(_IMAGES, "A centre crop after resizing: N or HxW.", metavar="N")] = None,
-    interpolation: Annotated[
-        str | None, in_panel(_IMAGES, "bilinear, bicubic, nearest or lanczos.", metavar="NAME")
-    ] = None,
-    channel_order: Annotated[str | None, in_panel(_IMAGES, "RGB or BGR, as in training.", metavar="ORDER")] = None,
-    embed_preprocessing: Annotated[
-        bool, in_panel(_IMAGES, "Take uint8 NHWC pixels, and normalise in the graph.", "--embed-preprocessing")
-    ] = False,
-    task: Annotated[str | None, in_panel(_CONVERSION, "What the outputs mean.", metavar="NAME")] = None,
-    labels: Annotated[str | None, in_panel(_CONVERSION, "Class names, one a line or as JSON.", metavar="FILE")] = None,
-    softmax: Annotated[bool, in_panel(_CONVERSION, "Make the first output probabilities.", "--softmax")] = False,
-    postprocess: Annotated[
-        bool,
-        in_panel(_CONVERSION, "Keep a torchvision detector's box decoding and NMS.", "--postprocess/--no-postprocess"),
-    ] = True,
-    weights_dtype: Annotated[
-        str, in_panel(_CONVERSION, "How weights are stored: fp32 or fp16.", metavar="TYPE")
-    ] = "fp32",
-    route: Annotated[
-        str | None, in_panel(_CONVERSION, "Force legacy, dynamo, script or direct.", metavar="NAME")
-    ] = None,
-) -> None: ...
+def size(flag: str, text: str) -> int | tuple[int, int]:
+    match = re.fullmatch(r"[\[(\s]*([0-9]{1,9})(?:\s*[,xX× ]\s*([0-9]{1,9}))?[\])\s]*", text)
+    if not match:
+        raise InputError(f"{flag} takes a size such as 256, or a height and width such as 192x256; got '{text}'.")
+    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
 
 
-SkipBad = Annotated[bool, in_panel(_DATA, "Leave out unreadable images instead of stopping.", "--skip-bad")]
+def key_values(example: str, parse: Callable[[str], Any], flag: str, pairs: list[str]) -> dict[str, Any]:
+    arguments = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals or not name.strip():
+            raise InputError(f"{flag} takes KEY=VALUE, such as {example}; got '{pair}'.")
+        arguments[name.strip()] = parse(text.strip())
+    return arguments
 
 
-def reading(
-    skip_bad: SkipBad = False,
-    input_column: Annotated[str | None, in_panel(_DATA, "A table's column of paths or texts.", metavar="NAME")] = None,
-    label_column: Annotated[str | None, in_panel(_DATA, "A table's column of labels.", metavar="NAME")] = None,
-) -> None: ...
+def literal(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            continue
+    return text
 
 
-EXPORTING = (loading, converting)
-
-
-def option_names(*groups: Callable[..., None]) -> set[str]:
-    return {name for group in groups for name in inspect.signature(group).parameters}
-
-
-def export_option_names() -> set[str]:
-    return option_names(*EXPORTING)
+def policy_specs(_: str, specs: list[str]) -> list[dict[str, Any]]:
+    """Each is NAME,KEY=VALUE,... from the command line, or JSON from a settings file's table."""
+    found = []
+    for spec in specs:
+        name, *pairs = re.split(r",\s*(?=[\w-]+\s*=)", spec)
+        typed = {key.strip(): literal(text.strip()) for key, _, text in (pair.partition("=") for pair in pairs)}
+        found.append(literal(spec) if spec.startswith("{") else {"name": name.strip(), **typed})
+    return found

@@ -1,20 +1,32 @@
-"""Building blocks for what commands print. Users' text goes through `plain`, so it is never markup."""
+"""The views that commands share: tables, verdicts and the HTML report. Text goes through `plain`, never as markup."""
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+import ovdeploy
+from ovdeploy.errors import InputError, ParityError, first_few
+from ovdeploy.results import jsonable
+
+if TYPE_CHECKING:
+    from ovdeploy.compression.results import QuantizeResult
+    from ovdeploy.evaluation.parity import Parity
+    from ovdeploy.runtime.kernels import Layer
+    from ovdeploy.signature import Signature
+
 
 @dataclass(frozen=True)
-class Report:
-    """One result in its two views."""
+class Rendered:
+    """A result as data for --json, and as a view for the terminal."""
 
     data: dict[str, Any]
     view: RenderableType
@@ -38,7 +50,7 @@ def facts(title: object, rows: Iterable[tuple[str, object]], style: str = "bold"
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> Table:
-    """The first `text_columns` are set left, and the figures after them right."""
+    """The first `text_columns` are left-aligned, and the numbers after them right-aligned."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for index, header in enumerate(headers):
         grid.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
@@ -53,3 +65,109 @@ def file_size(size: int) -> str:
 
 def milliseconds(value: float) -> str:
     return f"{value:.3f}" if value < 1 else f"{value:.2f}" if value < 100 else f"{value:,.0f}"
+
+
+def render_mismatch(error: ParityError) -> Rendered:
+    return Rendered({"bundle": None, "route": None, "parity": jsonable(error.parity)}, parity_table(error.parity))
+
+
+def parity_table(parity: Parity) -> RenderableType:
+    rows = [(o.name, o.case, f"{o.error:.3g}", f"{o.tolerance:.3g}") for o in parity.outputs]
+    return table(("output", "worst input", "error", "allowed"), rows, text_columns=2)
+
+
+def tensor_rows(signature: Signature) -> Sequence[tuple[str, object]]:
+    return [("input", spec) for spec in signature.inputs] + [("output", spec) for spec in signature.outputs]
+
+
+def parity_line(step: Mapping[str, Any]) -> str:
+    parity = step["parity"]
+    return f"largest error {parity['max_abs_error']:.2g} on {parity['inputs_checked']} inputs (route: {step['route']})"
+
+
+def render_verdict(
+    result: QuantizeResult, done: str = "Quantized", more: Sequence[tuple[str, object]] = ()
+) -> Rendered:
+    timing = f"{milliseconds(result.latency_ms)} ms, from {milliseconds(result.float_latency_ms)} ms"
+    where = f"on {result.device}" if result.backend == "openvino" else "under ONNX Runtime, against the float IR"
+    stored = Counter(layer.weights for layer in result.layers).most_common()
+    weights = ", ".join(f"{count} with {kind.upper()} weights" for kind, count in stored)
+    rows = [
+        *(_verdict_rows(result) if result.metric else []),
+        *more,
+        ("size", f"{file_size(result.size_bytes)}, from {file_size(result.float_size_bytes)}"),
+        ("speed-up", f"{result.speedup:.2f}× ({timing}, {where})"),
+        ("layers", weights if result.precision.endswith("-weights") else precision_counts(result.layers)),
+        ("in float", None if result.precision == "fp32" else first_few(result.float_layers, 30) or "none"),
+        ("checkpoint", getattr(result, "checkpoint", None)),
+    ]
+    title, style = {
+        True: (f"{done} {result.bundle}: the budget is met", "bold green"),
+        None: (
+            f"{done} {result.bundle}: {'no budget was set' if result.metric else 'its accuracy is not measured'}",
+            "bold yellow",
+        ),
+        False: ("The budget is missed; the best result was:", "bold red"),
+    }[result.met]
+    return Rendered(result.to_dict(), facts(title, rows, style))
+
+
+def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
+    from ovdeploy.evaluation.budget import format_drop, format_metric, format_value
+
+    share = result.is_share
+    low, high = (format_drop(bound, share).removesuffix(" points") for bound in result.drop_interval)
+    widened = f", widened for {result.looks} held-out tests" if result.looks > 1 else ""
+    metric = format_metric(result.metric or "")
+    bound_note = f", applied to the {result.budget.confidence:.1%} upper bound" if result.budget.confidence else ""
+    return [
+        ("metric", f"{metric}, on {result.samples:,} held-out samples"),
+        ("baseline", format_value(result.baseline, share)),
+        ("result", f"{format_value(result.achieved, share)} ({result.method})"),
+        ("drop", f"{format_drop(result.drop, share)} (95% interval {low} to {high}{widened})"),
+        ("budget", None if result.met is None else format_drop(result.allowed_drop, share) + bound_note),
+        ("certainty", None if result.certain else _uncertainty(result)),
+    ]
+
+
+def _uncertainty(result: QuantizeResult) -> str:
+    enough = f"; about {result.samples_needed:,} are needed" if result.samples_needed else ""
+    return f"too few samples to be sure, as the interval includes the budget{enough}"
+
+
+def precision_counts(layers: Sequence[Layer]) -> str:
+    counts = Counter(layer.precision for layer in layers).most_common()
+    return ", ".join(f"{count} in {precision.upper()}" for precision, count in counts) or "none with weights"
+
+
+@dataclass(frozen=True)
+class HtmlReport:
+    file: str | None = None
+    wanted: bool = True
+
+    @classmethod
+    def take_from(cls, options: dict[str, Any], bundle: str | None = None, *, by_default: bool = True) -> HtmlReport:
+        """Remove the report flags from `options`, and check the file before any work is done."""
+        file, disabled = options.pop("report", None), options.pop("no_report", False)
+        if disabled and file is not None:
+            raise InputError("--report and --no-report contradict each other; give one.")
+        # Under torchrun, only rank 0 writes it.
+        if disabled or os.environ.get("RANK", "0") != "0":
+            return cls(wanted=False)
+        if file is not None:
+            from ovdeploy.api.report import check_report
+
+            check_report(file, bundle)
+        return cls(file, by_default or file is not None)
+
+    def write(self, result: Any, rendered: Rendered) -> Rendered:
+        """Write the report if it is wanted, and add its path to `rendered`."""
+        from ovdeploy import journal
+
+        path = None
+        try:
+            path = str(ovdeploy.report(result, output=self.file)) if self.wanted else None
+        except (InputError, OSError) as error:
+            journal.warn(f"The result is unaffected, but its report was not written: {error}")
+        view = Group(rendered.view, plain(f"Report: {path}")) if path else rendered.view
+        return Rendered(rendered.data | {"report": path}, view, rendered.missed)

@@ -1,86 +1,79 @@
-"""Turns a function that returns a report into a command: shared options, the log, errors and exit status."""
+"""Turns a function into a command, with its options, settings file, log, errors and exit status."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import shutil
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from ovdeploy.errors import BudgetError, OvdeployError, ParityError, kept_in
 from ovdeploy.results import as_json
 from ovdeploy_cli import interrupts, settings
+from ovdeploy_cli.options import Groups, Option, switch
+from ovdeploy_cli.rendering import HtmlReport, Rendered, plain, render_mismatch, render_verdict
+from ovdeploy_cli.shared_options import OUTPUT_GROUP
 
 if TYPE_CHECKING:
-    from ovdeploy_cli.rendering import Report
-    from ovdeploy_cli.session import Session
+    from ovdeploy_cli.terminal import Terminal
 
 BUG, BAD_INPUT, MISSED = 1, 2, 3
-OUTPUT_PANEL = "Output and settings"
 _CHECK_THE_DISK = "Check the path, its permissions and the free disk space."
-_GOING_ON = {
-    "finetune": "Repeat the command with --resume to go on from there.",
-    "optimize": "Repeat the command with --resume to go on from there.",
-    "quantize": "To go on from there, run finetune with this model, data, output and training flags, and --resume.",
-    "prune": "prune cannot resume, but any verb takes a checkpoint from there as its MODEL.",
+_HOW_TO_RESUME = {
+    "finetune": "Repeat the command with --resume to continue.",
+    "optimize": "Repeat the command with --resume to continue.",
+    "quantize": "To continue, run finetune with the same model, data, output and training flags, and --resume.",
+    "prune": "prune cannot resume, but any command takes a checkpoint from there as its MODEL.",
 }
+_JSON = switch("--json", "Print the result as one JSON object.")
+_VERBOSE = switch("--verbose -v", "Show the log while running.")
+_CONFIG = Option("--config", "FILE", "Read default flags from a TOML or YAML file. Default: ovdeploy.toml.")
 
 
-class Missed(Exception):
-    """A budget that was missed, with the best result as it is to be shown."""
+class _BudgetMissed(Exception):
+    """A BudgetError with its best result already rendered."""
 
-    def __init__(self, message: str, report: Report) -> None:
+    def __init__(self, message: str, rendered: Rendered) -> None:
         super().__init__(message)
-        self.report = report
+        self.rendered = rendered
 
 
-def _every_command(
-    context: typer.Context,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON object.", rich_help_panel=OUTPUT_PANEL)
-    ] = False,
-    verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Show the log live.", rich_help_panel=OUTPUT_PANEL)
-    ] = False,
-    config: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="Flags in a TOML or YAML file; by default ovdeploy.toml.",
-            rich_help_panel=OUTPUT_PANEL,
-            is_eager=True,
-            callback=settings.load,
-        ),
-    ] = None,
-) -> None: ...
+def command(groups: Groups) -> Callable[[Callable[..., Rendered]], Callable[..., None]]:
+    """The function's positional parameters are the command's arguments. Options that are set arrive parsed, by keyword.
 
+    An option that is in several groups goes in the first, so a command can promote one from a shared group.
+    """
+    options: dict[str, Option] = {}
+    parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
+    for group, members in groups.items():
+        parameters += [option.parameter(group) for option in members if option.name not in options]
+        options = {option.name: option for option in members} | options
+    parameters += [_JSON.parameter(OUTPUT_GROUP), _VERBOSE.parameter(OUTPUT_GROUP)]
+    parameters.append(_CONFIG.parameter(OUTPUT_GROUP, is_eager=True, callback=_load_settings))
 
-def command(*groups: Callable[..., None]) -> Callable[[Callable[..., Report]], Callable[..., None]]:
-    """Each group is a function whose parameters are shared options. Those that were set reach `**options`."""
-
-    def decorate(function: Callable[..., Report]) -> Callable[..., None]:
-        own = [p for p in _parameters(function) if p.kind != p.VAR_KEYWORD]
-        shared = [parameter for group in groups for parameter in _parameters(group)]
+    def decorate(function: Callable[..., Rendered]) -> Callable[..., None]:
+        def call(context: typer.Context, values: dict[str, Any]) -> Rendered:
+            values = {k: v for k, v in values.items() if k not in options or v not in (options[k].default, [], ())}
+            if context.default_map:
+                values = settings.applicable(context, values)
+            return function(**{k: options[k].parsed(v) if k in options else v for k, v in values.items()})
 
         @functools.wraps(function)
-        def wrapper(context: typer.Context, as_json: bool, verbose: bool, config: str | None, **values: Any) -> None:
-            from ovdeploy_cli.session import open_session
+        def wrapper(context: typer.Context, json: bool, verbose: bool, config: str | None, **values: Any) -> None:
+            from ovdeploy_cli.terminal import open_terminal
 
-            for parameter in shared:
-                if values[parameter.name] in (parameter.default, [], ()):
-                    del values[parameter.name]
-            _let_the_typed_flag_win(context, values, "report", "no_report")
-            with open_session(function.__name__, verbose=verbose) as session:
-                status = _run(
-                    lambda: function(**settings.applicable(context, values)), session, as_json, function.__name__
-                )
+            with open_terminal(function.__name__, verbose=verbose) as terminal:
+                status = _run(lambda: call(context, values), terminal, json, function.__name__)
             raise typer.Exit(status)
 
-        everything = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared, *_parameters(_every_command))]
+        own = inspect.signature(function, eval_str=True).parameters.values()
+        everything = [*(p for p in own if p.kind == p.POSITIONAL_OR_KEYWORD), *parameters]
         wrapper.__signature__ = inspect.Signature(everything)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in everything}
         del wrapper.__wrapped__
@@ -89,66 +82,69 @@ def command(*groups: Callable[..., None]) -> Callable[[Callable[..., Report]], C
     return decorate
 
 
-def _let_the_typed_flag_win(context: typer.Context, values: dict[str, Any], *opposites: str) -> None:
-    if all(name in values for name in opposites):
-        for name in opposites:
-            if (source := context.get_parameter_source(name)) and source.name == "DEFAULT_MAP":
-                del values[name]
-                return
-
-
-def _parameters(function: Callable[..., object]) -> list[inspect.Parameter]:
-    return list(inspect.signature(function, eval_str=True).parameters.values())
-
-
-def _run(work: Callable[[], Report], session: Session, wants_json: bool, verb: str) -> int:
-    from ovdeploy import journal
-    from ovdeploy_cli.rendering import plain
-
-    status, message, report = 0, None, None
+def run_with_report(
+    verb: Callable[..., Any], model: str | None, options: dict[str, Any], render: Callable[[Any], Rendered]
+) -> Rendered:
+    """Compress a model and write its HTML report. After a missed budget, only --report asks for one."""
+    report = HtmlReport.take_from(options, options.get("output"))
     try:
-        with session.showing_progress(), interrupts.allowed():
-            report = work()
-        status = MISSED if report.missed else 0
+        result = verb(model, **options)
+    except BudgetError as miss:
+        report = dataclasses.replace(report, wanted=report.file is not None)
+        raise _BudgetMissed(str(miss), report.write(miss.result, render(miss.result))) from miss
+    return report.write(result, render(result))
+
+
+def _load_settings(context: typer.Context, named: str | None) -> str | None:
+    path = Path(named or "ovdeploy.toml")
+    if named is not None or path.is_file():
+        settings.load(context, path)
+    return named
+
+
+def _run(work: Callable[[], Rendered], terminal: Terminal, wants_json: bool, verb: str) -> int:
+    from ovdeploy import journal
+
+    status, message, rendered = 0, None, None
+    try:
+        with terminal.showing_progress(), interrupts.allowed():
+            rendered = work()
+        status = MISSED if rendered.missed else 0
     except (Exception, KeyboardInterrupt) as error:
         journal.log.info("The command stopped", exc_info=True, extra={"log_only": True})
-        status, message, report = _explain(error)
+        status, message, rendered = _explain(error)
         if folder := kept_in(error):
-            message += f" The progress so far is in {folder}. {_GOING_ON[verb]}"
-    _show(report, message, session, wants_json)
-    if (failure := session.out.stream.failure) and not session.out.stream.has_no_reader and not message:
+            message += f" The progress so far is in {folder}. {_HOW_TO_RESUME[verb]}"
+    _show(rendered, message, terminal, wants_json)
+    if (failure := terminal.out.stream.failure) and not terminal.out.stream.has_no_reader and not message:
         status, message = BAD_INPUT, f"The command is done, but its result cannot be printed: {failure.strerror}."
     if message:
         prefix = "" if status == interrupts.INTERRUPTED else "Error: "
-        session.err.print(plain(prefix + message, "red"), soft_wrap=True)
-    session.name_the_log()
+        terminal.err.print(plain(prefix + message, "red"), soft_wrap=True)
+    terminal.print_log_path()
     return status
 
 
-def _show(report: Report | None, message: str | None, session: Session, wants_json: bool) -> None:
+def _show(rendered: Rendered | None, message: str | None, terminal: Terminal, wants_json: bool) -> None:
     if wants_json:
-        data = (report.data if report else {}) | ({"error": message} if message else {})
-        session.out.out(as_json(data | {"log": session.log and str(session.log)}))
-    elif report:
-        with session.out.capture() as captured:
-            session.out.print(report.view)
+        data = (rendered.data if rendered else {}) | ({"error": message} if message else {})
+        terminal.out.out(as_json(data | {"log": terminal.log and str(terminal.log)}))
+    elif rendered:
+        with terminal.out.capture() as captured:
+            terminal.out.print(rendered.view)
         # Tables pad every cell, the last one too.
-        session.out.stream.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
+        terminal.out.stream.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
 
 
-def _explain(error: BaseException) -> tuple[int, str, Report | None]:
-    # Before any import, as the interrupt may have left a library half loaded.
+def _explain(error: BaseException) -> tuple[int, str, Rendered | None]:
     if isinstance(error, KeyboardInterrupt):
         return interrupts.INTERRUPTED, interrupts.MESSAGE, None
-    from ovdeploy_cli.views.export import mismatch
-    from ovdeploy_cli.views.quantize import quantized
-
-    if isinstance(error, Missed):
-        return MISSED, str(error), error.report
+    if isinstance(error, _BudgetMissed):
+        return MISSED, str(error), error.rendered
     if isinstance(error, BudgetError):
-        return MISSED, str(error), quantized(error.result)
+        return MISSED, str(error), render_verdict(error.result)
     if isinstance(error, ParityError):
-        return MISSED, str(error), mismatch(error)
+        return MISSED, str(error), render_mismatch(error)
     if isinstance(error, OvdeployError):
         return BAD_INPUT, str(error), None
     if isinstance(error, shutil.Error) and isinstance(error.args[0], list):

@@ -1,4 +1,4 @@
-"""Makes a settings file the defaults of a command's flags, so that a flag still wins."""
+"""Loads a settings file as the defaults of a command's flags, so that a typed flag still wins."""
 
 from __future__ import annotations
 
@@ -9,15 +9,13 @@ from typing import Any
 import typer
 
 from ovdeploy.errors import InputError
+from ovdeploy_cli.shared_options import LOADING, TRAINING, export_option_names, option_names
 
 _FILE, _FOR_BUNDLES = "ovdeploy.settings", "ovdeploy.for_bundles"
 _NOT_SETTINGS = ("config", "help", "inputs", "first", "second")
 
 
-def load(context: typer.Context, named: str | None) -> str | None:
-    path = Path(named or "ovdeploy.toml")
-    if named is None and not path.is_file():
-        return named
+def load(context: typer.Context, path: Path) -> None:
     from ovdeploy.config.settings_file import read_settings
 
     commands = context.find_root().command.commands  # type: ignore[attr-defined]
@@ -30,28 +28,29 @@ def load(context: typer.Context, named: str | None) -> str | None:
     context.meta[_FOR_BUNDLES] = (
         {"input_shape"} if context.info_name == "benchmark" and "input-shape" in values.maps[0] else set()
     )
-    return named
 
 
 def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
-    """Report what the file set. Its export options are for checkpoints, and are passed over for a bundle."""
-    if _FILE not in context.meta:
-        return values
+    """Drop the file's settings that do not apply, such as export options for a bundle, and print the others."""
     from ovdeploy import journal
     from ovdeploy.bundle.folder import is_bundle
-    from ovdeploy_cli.options import export_option_names, loading, option_names
-    from ovdeploy_cli.training_options import training
 
     sources = {name: context.get_parameter_source(name) for name in values}
     from_file = [name for name, source in sources.items() if source and source.name == "DEFAULT_MAP"]
+    if {"report", "no_report"} <= values.keys():
+        # Of these opposites, the typed one wins.
+        overridden = next((name for name in ("report", "no_report") if name in from_file), None)
+        values = {name: value for name, value in values.items() if name != overridden}
     models = values.get("model") or values.get("models") or []
-    trains = values.get("finetune", "train_data" in context.params)
+    trains = context.params.get("finetune", "train_data" in context.params)
     needs_module = trains or "torch" in str(values.get("baseline"))
-    is_untrained = not values.get("train_data") if context.info_name == "optimize" else values.get("finetune") is False
-    unused = option_names(training) if is_untrained else set()
+    is_untrained = (
+        not values.get("train_data") if context.info_name == "optimize" else context.params.get("finetune") is False
+    )
+    unused = option_names(TRAINING) if is_untrained else set()
     if "first" not in values and all(map(is_bundle, [models] if isinstance(models, str) else models)):
         # Training needs the torch model again.
-        unused |= export_option_names() - ({"example", *option_names(loading)} if needs_module else set())
+        unused |= export_option_names() - ({"example", *(option.name for option in LOADING)} if needs_module else set())
         unused -= context.meta[_FOR_BUNDLES]
     values = {name: value for name, value in values.items() if name not in unused or name not in from_file}
     if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:
@@ -101,9 +100,9 @@ def _located(key: str, text: str, file: Path) -> str:
     """Paths are relative to the settings file, and may use Windows separators."""
     from ovdeploy.config.settings_file import relocated
 
-    def beside_file(path: str) -> str:
+    def relative_to_file(path: str) -> str:
         if not path.strip():
             raise InputError(f"In {file}, '{key}' is empty. Give a path, or remove the line.")
         return str(file.parent / Path(path.replace("\\", "/")).expanduser())
 
-    return relocated(key, text, beside_file)
+    return relocated(key, text, relative_to_file)

@@ -1,4 +1,7 @@
-"""manifest.json: its fields, and reading it back. docs/formats.md describes the format."""
+"""manifest.json: its fields, and reading it back. docs/formats.md describes the format.
+
+It is checked by hand: pydantic or jsonschema would add compiled packages to the slim wheel, and slow its import.
+"""
 
 from __future__ import annotations
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from ovdeploy.bundle.publishing import write_file
 from ovdeploy.config.settings_file import FORMAT_VERSION, relocated
 from ovdeploy.errors import InputError
@@ -63,14 +65,10 @@ def recipe_text(verb: str, recipe: Mapping[str, Any], bundle: Path, folder: Path
             return (bundle / path).resolve().as_posix()
 
     moved = as_recipe(recipe, from_folder)
-    lines = [
-        f"# {key} was given in Python, and must be named here."
-        if IN_PYTHON in (value, recipe.get(key))
-        else f"{key} = {_toml(value)}"
-        for key, value in moved.items()
-    ]
-    heading = f"{_HEADING} To make the result again: ovdeploy {verb} --config THIS_FILE"
-    return "\n".join([heading, f"format-version = {FORMAT_VERSION}", "", f"[{verb}]", *lines, ""])
+    plain = {key: value for key, value in moved.items() if IN_PYTHON not in (value, recipe.get(key))}
+    comments = [f"{_HEADING} To make the result again: ovdeploy {verb} --config THIS_FILE"]
+    comments += [f"# {key} was given in Python, and must be named in [{verb}]." for key in moved if key not in plain]
+    return "\n".join([*comments, tomli_w.dumps({"format-version": FORMAT_VERSION, verb: plain})])
 
 
 def check_recipe_file(path: Path) -> None:
@@ -82,11 +80,3 @@ def write_recipe_file(path: Path, verb: str, recipe: Mapping[str, Any], bundle: 
     check_recipe_file(path)
     write_file(path, recipe_text(verb, recipe, bundle, path.parent).encode())
     return path
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{ " + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + " }"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
+
+import tomli_w
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
@@ -35,7 +36,7 @@ def write_template(given: Mapping[str, Any]) -> dict[str, Any]:
     values = _data_for(values.get("model")) | values
     text = resources.files("ovdeploy.config").joinpath("template.toml").read_text(encoding="utf-8")
     for key, value in values.items():
-        line = f"{key} = {json.dumps(value, ensure_ascii=False)}".replace("\x7f", "\\u007f")
+        line = tomli_w.dumps({key: value}).strip()
         text = re.sub(rf"(?m)^(# )?{key} = .*$", line.replace("\\", "\\\\"), text, count=1)
     try:
         content = text.encode()

@@ -3,13 +3,13 @@ import sys
 
 PROGRAM = """
 import gc, weakref
-from ovdeploy_cli.collector import sparing_imports
+from ovdeploy_cli.main import fast_gc
 
 class Cycle:
     def __init__(self):
         self.itself = self
 
-with sparing_imports():
+with fast_gc():
     kept, dropped = Cycle(), Cycle()
     import fractions
     gc.collect(0)

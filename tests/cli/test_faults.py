@@ -20,7 +20,7 @@ from ovdeploy.bundle.work_folders import work_folder
 from ovdeploy_cli import interrupts
 from ovdeploy_cli.app import app
 from ovdeploy_cli.main import main
-from ovdeploy_cli.rendering import Report, plain
+from ovdeploy_cli.rendering import Rendered, plain
 from ovdeploy_cli.running import command
 
 def stop(number=signal.SIGINT):
@@ -28,11 +28,11 @@ def stop(number=signal.SIGINT):
     time.sleep(30)
 
 @app.command()
-@command()
-def job() -> Report:
+@command({{}})
+def job() -> Rendered:
     with work_folder(Path("out").absolute()):
 {body}
-    return Report(dict(done=True), plain("done"))
+    return Rendered(dict(done=True), plain("done"))
 
 # A shell that starts the tests in the background makes them ignore these.
 for number in (signal.SIGINT, signal.SIGHUP):
@@ -86,7 +86,7 @@ def test_a_package_that_is_starting_is_not_interrupted():
 
 def test_work_that_cannot_be_interrupted_is_left_by_force():
     body = "try: stop()\nfinally: time.sleep(30)"
-    process = run(body, before="interrupts._PATIENCE_SECONDS = 0.2")
+    process = run(body, before="interrupts._GRACE_SECONDS = 0.2")
     assert (process.returncode, INTERRUPTED in process.stderr) == (130, True)
 
 
@@ -106,7 +106,7 @@ def test_a_signal_that_is_not_for_the_command_leaves_it_running(body, before):
 @pytest.mark.parametrize(("encoding", "shown"), [("ascii", "2x +-1 caf\\xe9"), ("cp437", "2x ±1 café")])
 def test_signs_that_a_code_page_lacks_are_spelled_out(encoding, shown):
     environment = os.environ | {"PYTHONIOENCODING": encoding}
-    process = run('return Report({}, plain("2× ±1 café"))', encoding=encoding, env=environment)
+    process = run('return Rendered({}, plain("2× ±1 café"))', encoding=encoding, env=environment)
     assert process.stdout == f"{shown}\n"
 
 

@@ -66,7 +66,7 @@ def test_without_training_data_it_repairs_int8_and_judges_on_unused_samples(cli,
         "out.ov",
     )
     assert outcome.status == 0, outcome.err
-    assert "too lossy" in outcome.out and "winner" in outcome.out and "the best so far" in outcome.err
+    assert "over budget" in outcome.out and "winner" in outcome.out and "the best so far" in outcome.err
     step = ovdeploy.Bundle("out.ov").manifest.steps[-1]
     by_title = {candidate["title"]: candidate for candidate in step["candidates"]}
     assert not by_title["plain INT8"]["accepted"] and by_title["INT8, equalised channels"]["accepted"]

@@ -1,1 +1,1 @@
-"""One file for each command."""
+"""One file for each command: its options, its call to the SDK and its view."""

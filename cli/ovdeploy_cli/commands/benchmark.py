@@ -1,48 +1,173 @@
-from typing import Annotated, Any
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Group, RenderableType
 
 import ovdeploy
-from ovdeploy_cli.backend_options import backends
-from ovdeploy_cli.html_report import Page
-from ovdeploy_cli.options import EXPORTING, MODEL_HELP, InferencePrecision, MetricName, Mode, ResultFile, reading
-from ovdeploy_cli.parsing import parsed
-from ovdeploy_cli.rendering import Report
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.options import Groups, Option, switch
+from ovdeploy_cli.rendering import (
+    HtmlReport,
+    Rendered,
+    file_size,
+    milliseconds,
+    plain,
+    table,
+)
 from ovdeploy_cli.running import command
-from ovdeploy_cli.views.benchmark import benchmarked
+
+if TYPE_CHECKING:
+    from ovdeploy.benchmarking.results import BenchmarkResult, Measurement, Tuning
+
+    Columns = dict[str, Callable[[Measurement], object]]
+
+_MODULES_SHOWN = 15
+_UNKNOWN = "-"
+_SETTINGS: Columns = {
+    "on": lambda row: row.device if row.backend == "openvino" else row.backend,
+    "batch": lambda row: row.batch,
+    "streams": lambda row: row.streams or _UNKNOWN,
+    "threads": lambda row: row.threads or _UNKNOWN,
+}
+_OPTIONS: Groups = {
+    shared.COMMON: [
+        shared.DEVICE.with_help("OpenVINO devices, such as CPU,iGPU.", metavar="NAMES"),
+        shared.MODE,
+        shared.DATA.with_help("Time on these samples, and also measure accuracy."),
+        shared.BASELINE,
+        shared.RESULT_FILE,
+    ],
+    "Measurement": [
+        Option("--seconds", "S", "How long to time each configuration.", float, 3.0),
+        shared.METRIC,
+        switch("--profile", "Show the time spent in each torch module."),
+        switch("--tune", "Find the fastest settings for this machine, and save them for Predictor."),
+    ],
+    "Sweeps (every combination is timed)": [
+        Option("--batch", "N,N", "Batch sizes."),
+        Option("--streams", "N,N", "Numbers of parallel inference streams."),
+        shared.THREADS.with_help("Numbers of CPU threads.", metavar="N,N", type=str),
+    ],
+    "Limits": [
+        Option("--max-latency", "MS", "Exit with status 3 if a median latency is above this.", float),
+        Option(
+            "--min-throughput", "N", "Exit with status 3 if a throughput is below this many samples per second.", float
+        ),
+    ],
+    "Runtime": [shared.INFERENCE_PRECISION, *shared.BACKEND],
+    **shared.READING,
+    **shared.EXPORT,
+    shared.OUTPUT_GROUP: [shared.REPORT.with_help("Write an HTML report.")],
+}
 
 
-def _sweep(what: str) -> Any:
-    return typer.Option(metavar="N,N", help=f"{what}; several make a sweep.")
-
-
-def _timing(
-    device: Annotated[str, typer.Option(metavar="NAMES", help="OpenVINO devices, such as CPU,iGPU.")] = "CPU",
-    mode: Mode = "latency",
-    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each row.")] = 3.0,
-    batch: Annotated[str | None, _sweep("Samples in a call")] = None,
-    streams: Annotated[str | None, _sweep("Calls that the device runs at once")] = None,
-    threads: Annotated[str | None, _sweep("CPU threads")] = None,
-    inference_precision: InferencePrecision = None,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="Time on real samples, and add accuracy.")] = None,
-    metric: MetricName = None,
-    baseline: Annotated[str | None, typer.Option(metavar="NAMES", help="Add peers: torch, onnxruntime.")] = None,
-    profile: Annotated[bool, typer.Option("--profile", help="Give the time of each torch module.")] = False,
-    tune: Annotated[bool, typer.Option("--tune", help="Find the best settings here, for Predictor to use.")] = False,
-    max_latency: Annotated[float | None, typer.Option(metavar="MS", help="Exit 3 if a p50 is above this.")] = None,
-    min_throughput: Annotated[
-        float | None, typer.Option(metavar="N", help="Exit 3 if a row does fewer samples a second.")
-    ] = None,
-    output: ResultFile = None,
-    report: Annotated[str | None, typer.Option(metavar="FILE", help="Write an HTML report.")] = None,
-) -> None: ...
-
-
-@command(_timing, backends, reading, *EXPORTING)
+@command(_OPTIONS)
 def benchmark(
-    models: Annotated[list[str] | None, typer.Argument(help=MODEL_HELP, show_default=False)] = None, **options: Any
-) -> Report:
-    """Time models side by side, in alternating rounds."""
-    page = Page.take_from(options, by_default=False)
-    result = ovdeploy.benchmark(*models or (), **parsed(options))
-    return page.added_to(benchmarked(result), result)
+    models: Annotated[list[str] | None, typer.Argument(help=shared.MODEL_HELP)] = None, **options: Any
+) -> Rendered:
+    """Measure the latency and throughput of models, in alternating rounds.
+
+    ovdeploy benchmark model.ov model.int8.ov
+    ovdeploy benchmark model.int8.ov --mode throughput --batch 1,8
+    ovdeploy benchmark model.ov --baseline torch,onnxruntime --data val/
+    """
+    report = HtmlReport.take_from(options, by_default=False)
+    result = ovdeploy.benchmark(*models or (), **options)
+    return report.write(result, render_benchmark(result))
+
+
+def render_benchmark(result: BenchmarkResult) -> Rendered:
+    rows = result.results
+    own = [row for row in rows if row.backend == rows[0].backend]
+    # A setting gets a column only if it differs between rows; the footer has the others.
+    varied = {name: cell for name, cell in _SETTINGS.items() if name == "on" or len(set(map(cell, own))) > 1}
+    names: Columns = {"model": lambda row: row.model, **varied}
+    speeds: Columns = {
+        "p50 ms": lambda row: milliseconds(row.latency_ms.p50),
+        "p90": lambda row: milliseconds(row.latency_ms.p90),
+        "p99": lambda row: milliseconds(row.latency_ms.p99),
+        "spread": lambda row: f"±{row.spread:.0%}",
+        "samples/s": lambda row: f"{row.throughput:,.1f}",
+        "speed-up": lambda row: "1×" if row is rows[0] else _speedup(row),
+    }
+    costs: Columns = {
+        "ran in": lambda row: row.kernel_precision or row.inference_precision or row.precision,
+        "load ms": lambda row: _whole(row.load_cold_ms),
+        "cached": lambda row: _whole(row.load_cached_ms),
+        "1st call": lambda row: milliseconds(row.first_inference_ms) if row.first_inference_ms else _UNKNOWN,
+        "memory": lambda row: f"{row.peak_memory_bytes / 1e6:,.0f} MB" if row.peak_memory_bytes else _UNKNOWN,
+        "size": lambda row: file_size(row.size_bytes),
+    }
+    if metrics := dict.fromkeys(row.accuracy.metric for row in rows if row.accuracy):
+        costs["/".join(metrics)] = _accuracy
+    parts = [_table(rows, names | speeds), plain(""), _table(rows, names | costs), plain("")]
+    parts += [plain(line, "dim") for line in _footer(rows, own[0], varied)]
+    parts += [part for row in rows if row.profile for part in _profile(row, names)]
+    parts += [part for tuning in result.tunings for part in _tuning(tuning)]
+    parts += [plain(f"Missed: {failure}", "bold red") for failure in result.failures]
+    return Rendered(result.to_dict(), Group(*parts), missed=not result.met)
+
+
+def _table(rows: Sequence[Measurement], columns: Columns) -> RenderableType:
+    return table(list(columns), ([cell(row) for cell in columns.values()] for row in rows), text_columns=2)
+
+
+def _speedup(row: Measurement) -> str:
+    low, high = row.speedup_interval
+    return f"{row.speedup:.2f}× ({low:.2f}–{high:.2f})"
+
+
+def _whole(value: float | None) -> str:
+    return _UNKNOWN if value is None else f"{value:,.0f}"
+
+
+def _accuracy(row: Measurement) -> str:
+    from ovdeploy.evaluation.budget import format_value
+
+    return format_value(row.accuracy.value, row.accuracy.is_share) if row.accuracy else _UNKNOWN
+
+
+def _footer(rows: Sequence[Measurement], first: Measurement, varied: Columns) -> Iterator[str]:
+    shared = [f"{name} {cell(first)}" for name, cell in _SETTINGS.items() if name not in varied]
+    tuned = dict.fromkeys(row.model for row in rows if row.tuned)
+    hardware = ", ".join(dict.fromkeys(row.device_name for row in rows))
+    yield f"{', '.join([f'{first.mode} mode', *shared])}, on {hardware}"
+    if tuned:
+        yield f"With tuned settings: {', '.join(tuned)}"
+    for row in {row.backend: row for row in rows if row.backend != "openvino"}.values():
+        threads = f", with {row.threads} thread(s)" if row.threads and "threads" not in varied else ""
+        yield f"{row.backend} runs one call at a time on the {row.device}{threads}"
+    if len(rows) > 1:
+        yield "The speed-up is relative to the first row, with its 95% interval"
+
+
+def _profile(row: Measurement, names: Columns) -> Iterator[RenderableType]:
+    shown, rest = row.profile[:_MODULES_SHOWN], row.profile[_MODULES_SHOWN:]
+    lines = [
+        (m.module, "+".join(m.kernels), m.precision, milliseconds(m.milliseconds), f"{m.share:.1%}") for m in shown
+    ]
+    if rest:
+        time, share = sum(m.milliseconds for m in rest), sum(m.share for m in rest)
+        lines.append((f"{len(rest)} more, in --json", "", "", milliseconds(time), f"{share:.1%}"))
+    settings = ", ".join(f"{name} {cell(row)}" for name, cell in names.items() if name != "model")
+    yield plain(f"\nTime by module: {row.model}, {settings}", "bold")
+    yield table(("module", "kernels", "precision", "ms", "share"), lines, text_columns=3)
+
+
+def _tuning(tuning: Tuning) -> Iterator[RenderableType]:
+    lines = []
+    for one in tuning.candidates:
+        role = "chosen" if one is tuning.chosen else "default" if one is tuning.candidates[0] else ""
+        pinning = {True: "on", False: "off", None: _UNKNOWN}[one.pinning]
+        lines.append((role, one.streams or _UNKNOWN, one.threads or _UNKNOWN, pinning, f"{one.throughput:,.1f}"))
+    yield plain(f"\nTuning: {tuning.model} on {tuning.device}, {tuning.mode} mode, batch {tuning.batch}", "bold")
+    yield table(("", "streams", "threads", "pinning", "samples/s"), lines)
+    if tuning.chosen:
+        yield plain(
+            f"{tuning.speedup:.2f}× as fast as the default when re-measured. Predictor now uses it on this hardware."
+        )
+    else:
+        yield plain("Nothing was clearly faster than the default, so Predictor keeps it.")

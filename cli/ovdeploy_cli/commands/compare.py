@@ -1,30 +1,59 @@
-from typing import Annotated, Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Group
 
 import ovdeploy
-from ovdeploy_cli.backend_options import Threads, backends
-from ovdeploy_cli.options import EXPORTING, reading
-from ovdeploy_cli.parsing import parsed
-from ovdeploy_cli.rendering import Report
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.options import Groups, Option
+from ovdeploy_cli.rendering import (
+    Rendered,
+    parity_table,
+    plain,
+    table,
+)
 from ovdeploy_cli.running import command
-from ovdeploy_cli.views.compare import compared
+
+if TYPE_CHECKING:
+    from ovdeploy.api.compare import CompareResult
+
+_OPTIONS: Groups = {
+    shared.COMMON: [
+        shared.DATA.with_help("Also compare on these samples."),
+        shared.LAYERS.with_help("Find the first module whose outputs differ."),
+        Option("--tolerance", "FRACTION", "The error allowed, relative to the largest output value.", float),
+    ],
+    "Runtime": [shared.THREADS, *shared.BACKEND],
+    **shared.READING,
+    **shared.EXPORT,
+}
 
 
-@command(backends, reading, *EXPORTING)
+@command(_OPTIONS)
 def compare(
-    first: Annotated[str, typer.Argument(help="The reference: a checkpoint, ONNX, IR or bundle.", show_default=False)],
-    second: Annotated[str, typer.Argument(help="The model to check against it.", show_default=False)],
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="Real samples to compare on as well.")] = None,
-    layers: Annotated[bool, typer.Option("--layers", help="Name the first module where they diverge.")] = False,
-    tolerance: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="The error allowed, as a share of the largest output.")
-    ] = None,
-    threads: Threads = None,
+    first: Annotated[str, typer.Argument(help="The reference: a checkpoint, ONNX, IR or bundle.")],
+    second: Annotated[str, typer.Argument(help="The model to check against it.")],
     **options: Any,
-) -> Report:
-    """Check that two forms of a model give the same outputs."""
-    result = ovdeploy.compare(
-        first, second, data=data, layers=layers, tolerance=tolerance, threads=threads, **parsed(options)
-    )
-    return compared(result)
+) -> Rendered:
+    """Check that two versions of a model give the same outputs.
+
+    ovdeploy compare model.onnx model.ov --data val/
+    ovdeploy compare model.pth model.ov --arch net.py:build --layers
+    """
+    return _render(ovdeploy.compare(first, second, **options))
+
+
+def _render(result: CompareResult) -> Rendered:
+    verb = "agree" if result.match else "differ"
+    title = f"{result.first} and {result.second} {verb}, on {result.parity.inputs_checked} inputs"
+    parts = [plain(title, "bold green" if result.match else "bold red"), parity_table(result.parity)]
+    parts += [plain(output) for output in result.parity.outputs if output.problem]
+    if result.layers:
+        rows = [(layer.module, f"{layer.error:.1e}", "" if layer.match else "differs") for layer in result.layers]
+        parts += [plain(""), table(("module", "relative error", ""), rows)]
+        if not result.match:
+            place = f"in {result.first_divergence}" if result.first_divergence else "after the last shared module"
+            parts.append(plain(f"They first diverge {place}.", "bold"))
+    return Rendered(result.to_dict(), Group(*parts), missed=not result.match)

@@ -1,27 +1,33 @@
+from __future__ import annotations
+
 import dataclasses
 from pathlib import Path
-from typing import Annotated
 
-import typer
 from rich.console import Group
 
 import ovdeploy
-from ovdeploy_cli.html_report import Page
-from ovdeploy_cli.rendering import Report, plain
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.commands.benchmark import render_benchmark
+from ovdeploy_cli.commands.export import render_export
+from ovdeploy_cli.commands.predict import render_predictions
+from ovdeploy_cli.rendering import (
+    HtmlReport,
+    Rendered,
+    plain,
+    render_verdict,
+)
 from ovdeploy_cli.running import command
-from ovdeploy_cli.views.benchmark import benchmarked
-from ovdeploy_cli.views.export import exported
-from ovdeploy_cli.views.predict import predicted
-from ovdeploy_cli.views.quantize import quantized
+
+_FOLDER = "ovdeploy-demo"
 
 
-@command()
-def demo(
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="DIR", help="Where to leave the files.")
-    ] = "ovdeploy-demo",
-) -> Report:
-    """Train a small CNN on handwritten digits, then export, quantize, time and run it. Needs no download."""
+@command({shared.COMMON: [shared.OUTPUT.with_help("Where to write the files.", default=_FOLDER)]})
+def demo(*, output: str = _FOLDER) -> Rendered:
+    """Train a small CNN on handwritten digits, then export, quantize, benchmark and run it. Needs no download.
+
+    ovdeploy demo
+    ovdeploy demo -o digits/
+    """
     from ovdeploy.demo.digits import prepare_demo
 
     folder = Path(output)
@@ -35,12 +41,12 @@ def demo(
     # Without their folder, the names fit on a terminal's line.
     rows = tuple(dataclasses.replace(row, model=Path(row.model).name) for row in timed.results)
     steps = {
-        "export": exported(bundle),
-        "quantize": quantized(result),
-        "benchmark": Report(timed.to_dict(), benchmarked(dataclasses.replace(timed, results=rows)).view),
-        "predict": predicted(ovdeploy.predict(result.bundle, images, top_k=2)),
+        "export": render_export(bundle),
+        "quantize": render_verdict(result),
+        "benchmark": Rendered(timed.to_dict(), render_benchmark(dataclasses.replace(timed, results=rows)).view),
+        "predict": render_predictions(ovdeploy.predict(result.bundle, images, top_k=2)),
     }
-    views = [part for report in steps.values() for part in (report.view, plain(""))]
+    views = [part for step in steps.values() for part in (step.view, plain(""))]
     closing = plain(f"The files are in {folder}; its README.txt has the commands that repeat these steps.")
     data = {"folder": str(folder), **{name: step.data for name, step in steps.items()}}
-    return Page().added_to(Report(data, Group(*views, closing)), result)
+    return HtmlReport().write(result, Rendered(data, Group(*views, closing)))

@@ -1,10 +1,35 @@
+from __future__ import annotations
+
+from rich.console import Group
+from rich.table import Table
+
 import ovdeploy
-from ovdeploy_cli.rendering import Report
+from ovdeploy_cli.rendering import (
+    Rendered,
+    facts,
+    plain,
+)
 from ovdeploy_cli.running import command
-from ovdeploy_cli.views.doctor import diagnosed
+
+_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 
 
-@command()
-def doctor() -> Report:
-    """Check versions, devices and precisions, and say what to do about each. Exits 3 if something is broken."""
-    return diagnosed(ovdeploy.doctor())
+@command({})
+def doctor() -> Rendered:
+    """Check the installation and the devices, and suggest fixes. Exits with status 3 if there is a problem.
+
+    ovdeploy doctor
+    ovdeploy doctor --json
+    """
+    result = ovdeploy.doctor()
+    grid = Table.grid(padding=(0, 2))
+    for overflow in ("ellipsis", "ellipsis", "fold"):
+        grid.add_column(no_wrap=overflow != "fold", overflow=overflow)
+    for finding in result.findings:
+        grid.add_row(plain(f"  {finding.status}", _STYLES[finding.status]), plain(finding.topic), plain(finding.detail))
+        if finding.advice:
+            grid.add_row("", "", plain(finding.advice, "dim"))
+    problems = sum(finding.status == "problem" for finding in result.findings)
+    verdict = plain(f"{problems} problem(s) to fix.", "bold red") if problems else plain("No problems found.", "bold")
+    versions = facts(f"Versions, on {result.system}", result.versions.items())
+    return Rendered(result.to_dict(), Group(versions, plain("Checks", "bold"), grid, verdict), missed=not result.ok)

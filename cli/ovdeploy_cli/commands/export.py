@@ -1,30 +1,60 @@
+from __future__ import annotations
+
 from typing import Annotated, Any
 
 import typer
 
 import ovdeploy
-from ovdeploy_cli.options import EXPORTING, Output, reading
-from ovdeploy_cli.parsing import parsed
-from ovdeploy_cli.rendering import Report
+from ovdeploy.results import jsonable
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.options import Groups
+from ovdeploy_cli.rendering import (
+    Rendered,
+    facts,
+    file_size,
+    parity_line,
+    tensor_rows,
+)
 from ovdeploy_cli.running import command
-from ovdeploy_cli.views.export import exported
+
+_MODEL_HELP = "A checkpoint, TorchScript, .pt2, ONNX, IR, timm:NAME, hf:ORG/NAME or a Hugging Face folder."
+_DATA = shared.DATA.with_help("Real samples for the check. The path is recorded for later commands.")
+_OPTIONS: Groups = {
+    shared.COMMON: [shared.ARCH, shared.INPUT_SHAPE, _DATA, shared.OUTPUT],
+    **shared.EXPORT,
+    **shared.READING,
+    shared.OUTPUT_GROUP: [shared.FORMAT],
+}
 
 
-@command(*EXPORTING, reading)
-def export(
-    model: Annotated[
-        str,
-        typer.Argument(
-            help="A checkpoint, TorchScript, .pt2, ONNX, IR, timm:NAME, hf:ORG/NAME or a Hugging Face folder.",
-            show_default=False,
-        ),
-    ],
-    data: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Real samples to check on; recorded for later commands.")
-    ] = None,
-    format: Annotated[str, typer.Option(metavar="NAME", help="ir, or onnx for a bundle with only model.onnx.")] = "ir",
-    output: Output = None,
-    **options: Any,
-) -> Report:
-    """Convert a model to an OpenVINO bundle, and check it against the original."""
-    return exported(ovdeploy.export(model, data=data, format=format, output=output, **parsed(options)))
+@command(_OPTIONS)
+def export(model: Annotated[str, typer.Argument(help=_MODEL_HELP)], **options: Any) -> Rendered:
+    """Convert a model to an OpenVINO bundle, and check it against the original.
+
+    ovdeploy export model.pth
+    ovdeploy export model.pth --arch net.py:build --input-shape 1,3,32,32
+    ovdeploy export timm:resnet18 --data val/ -o resnet18.ov
+    """
+    return render_export(ovdeploy.export(model, **options))
+
+
+def render_export(bundle: ovdeploy.Bundle) -> Rendered:
+    manifest, step = bundle.manifest, dict(bundle.manifest.steps[-1])
+    del step["name"]
+    data = {
+        "bundle": str(bundle),
+        **step,
+        "architecture": manifest.source.get("architecture"),
+        "signature": manifest.signature,
+        "preprocessing": manifest.preprocessing,
+        "precision": manifest.precision,
+        "size_bytes": bundle.size_bytes,
+    }
+    rows = [
+        ("architecture", data["architecture"]),
+        *tensor_rows(manifest.signature),
+        ("preprocessing", manifest.preprocessing),
+        ("parity", parity_line(step)),
+        ("size", f"{file_size(bundle.size_bytes)}, {manifest.precision.upper()}"),
+    ]
+    return Rendered(jsonable(data), facts(f"Exported {bundle}", rows, "bold green"))

@@ -1,41 +1,43 @@
-import os
-from typing import Annotated, Any
+from __future__ import annotations
 
-import typer
+import os
+from functools import partial
+from typing import Any
 
 import ovdeploy
-from ovdeploy_cli.html_report import Page, reporting
-from ovdeploy_cli.options import EXPORTING, Data, Launcher, Model, Output, reading
-from ovdeploy_cli.parsing import parsed
-from ovdeploy_cli.rendering import Report
-from ovdeploy_cli.running import command
-from ovdeploy_cli.training_options import judging, placing, training
-from ovdeploy_cli.views.quantize import quantized
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.options import Groups, Option
+from ovdeploy_cli.rendering import (
+    Rendered,
+    render_verdict,
+)
+from ovdeploy_cli.running import command, run_with_report
+
+_OPTIONS: Groups = {
+    shared.COMMON: [shared.DATA, shared.TRAIN_DATA, shared.DROP, shared.EPOCHS, shared.OUTPUT],
+    **shared.BUDGET,
+    "Quantization": [shared.PRECISION.with_help("int8, or fp32 to train without quantizers."), *shared.QUANTIZATION],
+    "Resuming and distributed training": [
+        shared.RESUME.with_help(
+            "Continue this command's last run, or the one at PATH.", metavar="[PATH]", type=str, default=None
+        ),
+        Option("--processes", "N", "Train in this many processes, with DDP.", int, 1),
+        Option("--cores", "RANGES", "The CPU cores of each process, such as 0-3,4-7. Default: an even split."),
+        shared.LAUNCHER,
+    ],
+    **shared.COMPRESSION,
+}
 
 
-@command(judging, training, placing, reading, *EXPORTING, reporting)
-def finetune(
-    model: Model = None,
-    data: Data = None,
-    precision: Annotated[str, typer.Option(metavar="TYPE", help="int8, or fp32 to train without quantizers.")] = "int8",
-    resume: Annotated[
-        str | None, typer.Option(metavar="[PATH]", help="Continue this command's last run, or the one at PATH.")
-    ] = None,
-    processes: Annotated[int, typer.Option(metavar="N", help="Train in this many processes, with DDP.")] = 1,
-    cores: Annotated[
-        str | None,
-        typer.Option(metavar="RANGES", help="Each process's cores, such as 0-3,4-7; by default even shares."),
-    ] = None,
-    launcher: Launcher = "local",
-    output: Output = None,
-    **options: Any,
-) -> Report:
-    """Train with quantizers in place until the exported model meets the budget."""
-    resumed = {"true": True, "false": False}.get(str(resume or False).lower(), resume)
-    own = {"precision": precision, "resume": resumed, "processes": processes, "cores": cores, "launcher": launcher}
-    report = Page.take_from(options, output).around(
-        lambda: ovdeploy.finetune(model, data, output=output, **own | parsed(options)),
-        lambda result: quantized(result, "Fine-tuned"),
-    )
-    # Under torchrun, one process speaks for all.
-    return report if os.environ.get("RANK", "0") == "0" else Report(report.data, "")
+@command(_OPTIONS)
+def finetune(model: shared.Model = None, *, resume: str | None = None, **options: Any) -> Rendered:
+    """Run quantization-aware training until the exported model meets the budget.
+
+    ovdeploy finetune model.pth --data val/ --train-data train/ --drop 1%
+    ovdeploy finetune model.pth --data val/ --train-data train/ --epochs 30
+    ovdeploy finetune model.pth --data val/ --train-data train/ --resume
+    """
+    options["resume"] = {"true": True, "false": False}.get(str(resume or False).lower(), resume)
+    rendered = run_with_report(ovdeploy.finetune, model, options, partial(render_verdict, done="Fine-tuned"))
+    # Under torchrun, only rank 0 prints.
+    return rendered if os.environ.get("RANK", "0") == "0" else Rendered(rendered.data, "")

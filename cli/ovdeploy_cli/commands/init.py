@@ -1,34 +1,41 @@
-from typing import Annotated
+from __future__ import annotations
+
+from typing import Annotated, Any
 
 import typer
 from rich.console import Group
 
-from ovdeploy_cli.parsing import share
-from ovdeploy_cli.rendering import Report, facts, plain
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.rendering import (
+    Rendered,
+    facts,
+    plain,
+)
 from ovdeploy_cli.running import command
 
+_DATA = shared.DATA.with_help("Labelled validation data.")
+_DROP = shared.DROP.with_help("The accuracy drop allowed; 0.01 or 1% is one point.", default="0.01")
 
-@command()
+
+@command({shared.COMMON: [shared.ARCH, shared.INPUT_SHAPE, _DATA, shared.TRAIN_DATA, _DROP]})
 def init(
-    model: Annotated[
-        str | None, typer.Argument(help="The model. By default, the only one in this folder.", show_default=False)
-    ] = None,
-    arch: Annotated[str | None, typer.Option(metavar="SPEC", help="What builds it, as for export.")] = None,
-    input_shape: Annotated[
-        list[str] | None, typer.Option(metavar="SHAPE", help="Such as 1,3,224,224; one for each input.")
-    ] = None,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="Samples to judge on.")] = None,
-    train_data: Annotated[str | None, typer.Option(metavar="PATH", help="Samples to learn from.")] = None,
-    drop: Annotated[str, typer.Option(metavar="N", help="The most to lose: 0.01 or 1% is one point.")] = "0.01",
-) -> Report:
-    """Write a commented ovdeploy.toml here, filled in with what is given or in this folder."""
+    model: Annotated[str | None, typer.Argument(help="The model. Default: the only one in this folder.")] = None,
+    *,
+    drop: float = 0.01,
+    **options: Any,
+) -> Rendered:
+    """Write a commented ovdeploy.toml from the given flags and the files in this folder.
+
+    ovdeploy init
+    ovdeploy init model.pth --arch net.py:build --data val/ --drop 0.5%
+    """
     from ovdeploy.config.settings_file import DEFAULT_FILE
     from ovdeploy.config.template import write_template
 
-    given = {"model": model, "arch": arch, "input-shape": input_shape or None, "data": data, "train-data": train_data}
-    values = write_template(given | {"drop": share("drop", drop)})
+    given = {key: options.get(key.replace("-", "_")) for key in ("arch", "input-shape", "data", "train-data")}
+    values = write_template({"model": model, **given, "drop": drop})
     missing = " and ".join(key for key in ("model", "data") if key not in values)
-    advice = f"Set {missing} in it, then run" if missing else "Look it over, then run"
+    advice = f"Set {missing} in it, then run" if missing else "Review it, then run"
     rows = [(key, " ".join(value) if isinstance(value, list) else value) for key, value in values.items()]
     view = Group(facts(f"Wrote {DEFAULT_FILE}", rows, "bold green"), plain(f"{advice}: ovdeploy quantize"))
-    return Report({"file": DEFAULT_FILE, "settings": values}, view)
+    return Rendered({"file": DEFAULT_FILE, "settings": values}, view)

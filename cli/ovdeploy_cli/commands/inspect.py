@@ -1,28 +1,199 @@
-from typing import Annotated, Any
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Group, RenderableType
 
 import ovdeploy
-from ovdeploy_cli.options import EXPORTING, Device, csv_of, plot_of, reading
-from ovdeploy_cli.parsing import parsed
-from ovdeploy_cli.rendering import Report
+from ovdeploy.errors import first_few
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.options import Groups
+from ovdeploy_cli.rendering import (
+    Rendered,
+    facts,
+    file_size,
+    parity_line,
+    plain,
+    precision_counts,
+    table,
+    tensor_rows,
+)
 from ovdeploy_cli.running import command
-from ovdeploy_cli.views.inspect import describe
+
+if TYPE_CHECKING:
+    from ovdeploy.analysis.activations import Activations
+    from ovdeploy.analysis.checkpoint_findings import CheckpointFindings
+    from ovdeploy.analysis.findings import Findings
+    from ovdeploy.analysis.modules import ModuleRow, Totals
+    from ovdeploy.analysis.tally import Statistics
+    from ovdeploy.api.inspect import BundleSummary
+    from ovdeploy.signature import Shape
+
+_ROWS_SHOWN = 20
+_MODULES_SHOWN = 40
+_COLUMNS = ("module", "kind", "output", "weights", "parameters", "mult-adds", "zeros", "precision")
+_OPTIONS: Groups = {
+    shared.COMMON: [shared.LAYERS, shared.CSV.with_help("Write the table of modules as CSV.")],
+    "Activation statistics": [
+        shared.DATA.with_help("Measure activations on these samples."),
+        shared.SAMPLES.with_help("The number of samples to run.", default=100),
+        shared.PLOT.with_help("Plot the activation histograms as PNG."),
+        shared.DEVICE,
+    ],
+    **shared.READING,
+    **shared.EXPORT,
+}
 
 
-@command(reading, *EXPORTING)
+@command(_OPTIONS)
 def inspect(
-    model: Annotated[
-        str | None, typer.Argument(help="A bundle, an IR, an ONNX file or a checkpoint.", show_default=False)
-    ] = None,
-    layers: Annotated[bool, typer.Option("--layers", help="List every module, layer or tensor.")] = False,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help="Measure activations on these samples.")] = None,
-    samples: Annotated[int, typer.Option(metavar="N", help="How many of them to run.")] = 100,
-    csv: Annotated[str | None, csv_of("the table by module")] = None,
-    plot: Annotated[str | None, plot_of("the activations' histograms")] = None,
-    device: Device = "CPU",
+    model: Annotated[str | None, typer.Argument(help="A bundle, an IR, an ONNX file or a checkpoint.")] = None,
+    *,
+    layers: bool = False,
     **options: Any,
-) -> Report:
-    """Show what a model is, how it was made, and what its modules hold, cost and run in."""
-    summary = ovdeploy.inspect(model, data, device=device, samples=samples, csv=csv, plot=plot, **parsed(options))
-    return describe(summary, layers=layers)
+) -> Rendered:
+    """Show a model's inputs, outputs and history, and the size, cost and precision of its modules.
+
+    ovdeploy inspect model.int8.ov
+    ovdeploy inspect model.pth --layers
+    ovdeploy inspect model.ov --data val/ --plot activations.png
+    """
+    from ovdeploy.api.inspect import BundleSummary
+
+    summary = ovdeploy.inspect(model, **options)
+    return (
+        _bundle(summary, layers=layers) if isinstance(summary, BundleSummary) else _checkpoint(summary, layers=layers)
+    )
+
+
+def _checkpoint(summary: CheckpointFindings, *, layers: bool) -> Rendered:
+    apis = {None: "no", 2: "yes, by NNCF 2's removed API; export it with --float-weights", 3: "yes"}
+    limit = None if layers else _ROWS_SHOWN
+    rows = [
+        ("format", f"{summary.format}, {file_size(summary.size_bytes)}"),
+        (
+            "weights",
+            f"{len(summary.tensors):,} tensors, {summary.values:,} values"
+            + f", under '{summary.key}'" * bool(summary.key),
+        ),
+        *_total_rows(summary.totals),
+        ("other weights", first_few(key for key in summary.keys if key != summary.key) or None),
+        ("pickled class", summary.pickled_class),
+        ("NNCF-compressed", apis[summary.nncf_api]),
+        ("NNCF config", summary.nncf_config if summary.nncf_api == 2 else None),
+        *((name, str(value)[:200]) for name, value in list(summary.metadata.items())[:limit]),
+    ]
+    tensors = [(tensor.name, list(tensor.shape), tensor.dtype) for tensor in summary.tensors]
+    parts = [facts(f"{summary.model} (checkpoint)", rows), *_module_tables(summary, everything=layers)]
+    has_run = any(row.output_shape for row in summary.modules)
+    if layers or not has_run:
+        parts += [plain(""), table(("tensor", "shape", "type"), tensors[:limit], text_columns=3)]
+    if limit and max(0 if has_run else len(tensors), len(summary.metadata)) > limit:
+        parts.append(plain("The list is truncated; --layers shows all of it.", "dim"))
+    if not has_run:
+        needed = "--input-shape" if summary.format in ("torchscript", "pt2") else "--arch and --input-shape"
+        parts.append(plain(f"For output shapes and multiply-adds, give {needed}.", "dim"))
+    return Rendered(summary.to_dict(), Group(*parts))
+
+
+def _bundle(summary: BundleSummary, *, layers: bool) -> Rendered:
+    from ovdeploy.runtime.kernels import float_layer_names
+
+    is_mixed = any(layer.precision == "int8" for layer in summary.layers)
+    rows = [
+        ("architecture", summary.source.get("architecture")),
+        ("source", summary.source.get("path")),
+        ("task", summary.task),
+        *tensor_rows(summary.signature),
+        ("preprocessing", summary.preprocessing),
+        ("labels", summary.labels and first_few(summary.labels)),
+        ("size", f"{file_size(summary.size_bytes)}, {summary.precision.upper()}"),
+        ("layers", f"{precision_counts(summary.layers)}, as compiled for {summary.device}"),
+        *_total_rows(summary.totals),
+        ("in float", first_few(float_layer_names(list(summary.layers)), 30) or "none" if is_mixed else None),
+        *(row for step in summary.steps for row in _step(step)),
+        ("versions", ", ".join(f"{name} {version}" for name, version in summary.versions.items()) or None),
+    ]
+    parts = [facts(f"{summary.model} ({summary.kind})", rows), *_module_tables(summary, everything=layers)]
+    # In a plain file, --ignore goes by the nodes' own names.
+    if layers and {layer.name for layer in summary.layers} - {row.name for row in summary.modules}:
+        listed = [(layer.name, layer.kind, layer.precision.upper(), layer.weights.upper()) for layer in summary.layers]
+        parts += [plain(""), table(("layer", "kind", "runs in", "weights"), listed, text_columns=4)]
+    return Rendered(summary.to_dict(), Group(*parts))
+
+
+def _step(step: Mapping[str, Any]) -> list[tuple[str, object]]:
+    from ovdeploy.evaluation.budget import format_value
+
+    if step["name"] == "export":
+        outcome = parity_line(step)
+    elif step["metric"] is None:
+        outcome = f"{step['method']}, accuracy not measured"
+    else:
+        before, after = (format_value(step[key], step["is_share"]) for key in ("baseline", "achieved"))
+        speed = f", {step['speedup']:.2f}× as fast" if step.get("speedup") else ""
+        outcome = f"{step['metric']} {before} to {after} on {step['samples']:,} samples{speed}"
+    remarks = [("assumed", guess) for guess in step["assumptions"]] + [("warning", text) for text in step["warnings"]]
+    return [(step["name"], outcome), *remarks]
+
+
+def _total_rows(totals: Totals) -> list[tuple[str, object]]:
+    counts = ", ".join(f"{count.quantized} of {count.layers} {kind}" for kind, count in totals.kinds.items())
+    zeros = "" if totals.sparsity is None else f"; {totals.sparsity:.1%} of the weights are zero"
+    return [
+        ("parameters", f"{totals.parameters:,}{zeros}"),
+        ("multiply-adds", None if totals.multiply_adds is None else f"{totals.multiply_adds:,} per sample"),
+        ("quantized", counts or None),
+    ]
+
+
+def _module_tables(found: Findings, *, everything: bool) -> list[RenderableType]:
+    rows = [_cells(row) for row in found.modules[: None if everything else _MODULES_SHOWN]]
+    parts: list[RenderableType] = []
+    if rows:
+        known = [index for index in range(len(_COLUMNS)) if any(row[index] for row in rows)]
+        cells = [[row[index] for index in known] for row in rows]
+        parts += [plain(""), table([_COLUMNS[index] for index in known], cells, text_columns=2)]
+    if len(rows) < len(found.modules):
+        parts.append(plain(f"And {len(found.modules) - len(rows)} more; --layers shows them all.", "dim"))
+    return parts + (_activations(found.activations) if found.activations else [])
+
+
+def _cells(row: ModuleRow) -> tuple[str, ...]:
+    precision = (row.precision or row.weights or "").upper()
+    differs = row.precision and row.weights and row.weights != row.precision
+    return (
+        row.name,
+        row.kind,
+        _shape(row.output_shape),
+        _shape(row.weight_shape),
+        f"{row.parameters:,}",
+        f"{row.multiply_adds:,}" if row.multiply_adds else "",
+        "" if row.sparsity is None else f"{row.sparsity:.1%}",
+        f"{precision}, stored {str(row.weights).upper()}" if differs else precision,
+    )
+
+
+def _shape(shape: Shape | None) -> str:
+    return "×".join("?" if size is None else str(size) for size in shape or ())
+
+
+def _activations(activations: Activations) -> list[RenderableType]:
+    rows = [
+        row
+        for layer in activations.layers
+        for row in ((layer.name, "in", *_statistics_cells(layer.input)), ("", "out", *_statistics_cells(layer.output)))
+    ]
+    headers = ("layer", "", "min", "max", "mean", "std", "zeros", "outlier channels")
+    heading = plain(f"Activations on {activations.samples:,} samples", "bold")
+    return [plain(""), heading, table(headers, rows, text_columns=2)]
+
+
+def _statistics_cells(statistics: Statistics) -> list[str]:
+    outliers = first_few((f"{found.channel} ({found.ratio:.0f}×)" for found in statistics.outlier_channels), 2)
+    broken = f"{statistics.not_finite:,} not finite" if statistics.not_finite else ""
+    values = (statistics.min, statistics.max, statistics.mean, statistics.std)
+    shown = (f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:.3g}" for value in values)
+    return [*shown, f"{statistics.sparsity:.1%}", "; ".join(filter(None, (outliers, broken)))]

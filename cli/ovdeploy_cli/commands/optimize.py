@@ -1,42 +1,92 @@
-from typing import Annotated, Any
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Group
 
 import ovdeploy
-from ovdeploy_cli.html_report import Page, reporting
-from ovdeploy_cli.options import EXPORTING, Data, Launcher, Mode, Model, Output, in_panel, reading
-from ovdeploy_cli.parsing import parsed
-from ovdeploy_cli.rendering import Report
-from ovdeploy_cli.running import command
-from ovdeploy_cli.training_options import judging, placing, training
-from ovdeploy_cli.views.optimize import optimized
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.options import Groups, Option, key_values, literal
+from ovdeploy_cli.rendering import (
+    Rendered,
+    file_size,
+    milliseconds,
+    plain,
+    render_verdict,
+    table,
+)
+from ovdeploy_cli.running import command, run_with_report
 
-_SEARCH = "Search"
+if TYPE_CHECKING:
+    from ovdeploy.compression.study.records import OptimizeResult, StudyTrial
+
+_HEADERS = ("", "candidate", "outcome", "validation drop", "ms", "speed-up", "size", "seconds")
 
 
-def _searching(
-    mode: Mode = "latency",
-    objective: Annotated[
-        str | None, in_panel(_SEARCH, "What to seek inside the budget: speed, size or accuracy.", metavar="NAME")
-    ] = None,
-    max_trials: Annotated[int | None, in_panel(_SEARCH, "Trials after the cheap candidates.", metavar="N")] = None,
-    sampler: Annotated[str | None, in_panel(_SEARCH, "Optuna's: tpe, random, gp or qmc.", metavar="NAME")] = None,
-    search: Annotated[
-        list[str] | None,
-        in_panel(
-            _SEARCH, "Your own range, such as macs=0.2..0.5, lr=1e-4..1e-2:log or epochs=4,8.", metavar="NAME=RANGE"
+def _search_range(text: str) -> Any:
+    """A range is text from the command line, or JSON from a settings file."""
+    return literal(text) if text.startswith(("{", "[", '"')) else text
+
+
+_OPTIONS: Groups = {
+    shared.COMMON: [shared.DATA, shared.TRAIN_DATA, shared.DROP, shared.TIMEOUT, shared.OUTPUT],
+    **shared.BUDGET,
+    "Search": [
+        Option("--objective", "NAME", "What to optimize within the budget: speed, size or accuracy."),
+        shared.MODE,
+        shared.MAX_TRIALS.with_help("The number of trials to run after the quick candidates."),
+        Option("--sampler", "NAME", "The Optuna sampler: tpe, random, gp or qmc."),
+        Option(
+            "--search",
+            "NAME=RANGE",
+            "A search range, such as macs=0.2..0.5, lr=1e-4..1e-2:log or epochs=4,8; repeatable.",
+            list[str],
+            parse=partial(key_values, "macs=0.2..0.5", _search_range),
         ),
-    ] = None,
-    study: Annotated[
-        str | None, in_panel(_SEARCH, "Where the study is kept; beside the output.", metavar="DIR")
-    ] = None,
-    resume: Annotated[bool, in_panel(_SEARCH, "Continue the study; no finished trial runs again.", "--resume")] = False,
-    parallel: Annotated[int | None, in_panel(_SEARCH, "Run this many trials at a time.", metavar="N")] = None,
-    launcher: Launcher = "local",
-    baseline: Annotated[str | None, in_panel(_SEARCH, "onnxruntime: show its INT8 too.", metavar="NAME")] = None,
-) -> None: ...
+        Option("--study", "DIR", "Where to keep the study. Default: beside the output."),
+        shared.RESUME.with_help("Continue the study without repeating finished trials."),
+        Option("--parallel", "N", "Run this many trials at a time.", int),
+        shared.LAUNCHER,
+        shared.BASELINE.with_help("onnxruntime: also show ONNX Runtime's own INT8 result.", metavar="NAME"),
+    ],
+    "Quantization": shared.QUANTIZATION,
+    **shared.COMPRESSION,
+}
 
 
-@command(judging, _searching, training, placing, reading, *EXPORTING, reporting)
-def optimize(model: Model = None, data: Data = None, output: Output = None, **options: Any) -> Report:
-    """Search for the fastest model within the budget: precision, pruning and training."""
-    page = Page.take_from(options, output)
-    return page.around(lambda: ovdeploy.optimize(model, data, output=output, **parsed(options)), optimized)
+@command(_OPTIONS)
+def optimize(model: shared.Model = None, **options: Any) -> Rendered:
+    """Search precision, pruning and training for the fastest model within the budget.
+
+    ovdeploy optimize model.ov --data val/ --drop 1%
+    ovdeploy optimize model.pth --data val/ --train-data train/ --timeout 1800
+    ovdeploy optimize model.ov --data val/ --objective size
+    """
+    return run_with_report(ovdeploy.optimize, model, options, _render)
+
+
+def _render(result: OptimizeResult) -> Rendered:
+    chosen = result.tuning and result.tuning.chosen
+    more: list[tuple[str, object]] = [
+        ("throughput", f"{result.throughput:,.1f} samples per second" if result.mode == "throughput" else None),
+        ("tuned", chosen and f"{chosen.streams} stream(s), {chosen.threads} thread(s), for this machine's Predictor"),
+        ("study", result.study),
+        ("recipe", result.recipe_file),
+    ]
+    verdict = render_verdict(result, "Optimized", more)
+    rows = [_row(candidate, result) for candidate in result.candidates]
+    return Rendered(verdict.data, Group(table(_HEADERS, rows, text_columns=3), plain(""), verdict.view))
+
+
+def _row(candidate: StudyTrial, result: OptimizeResult) -> tuple[object, ...]:
+    from ovdeploy.evaluation.budget import format_drop
+
+    figures: tuple[object, ...] = ("",) * 4
+    outcome = candidate.state
+    if candidate.state == "complete":
+        outcome = "in budget" if candidate.accepted else "borderline" if candidate.borderline else "over budget"
+        outcome = "winner" if candidate.number == result.winner else outcome
+        speed = (milliseconds(candidate.latency_ms), f"{candidate.speedup:.2f}×")
+        figures = (format_drop(candidate.drop, result.is_share), *speed, file_size(candidate.size_bytes))
+    return candidate.number, candidate.title, outcome, *figures, f"{candidate.seconds:.0f}"

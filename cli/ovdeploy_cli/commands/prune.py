@@ -1,48 +1,71 @@
-from typing import Annotated, Any
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
 
 import ovdeploy
-from ovdeploy_cli.html_report import Page, reporting
-from ovdeploy_cli.options import EXPORTING, Data, Model, Output, in_panel, reading
-from ovdeploy_cli.parsing import parsed
-from ovdeploy_cli.rendering import Report
-from ovdeploy_cli.running import command
-from ovdeploy_cli.training_options import judging, training
-from ovdeploy_cli.views.prune import pruned
+from ovdeploy.errors import first_few
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.options import Groups, Option, fraction, switch
+from ovdeploy_cli.rendering import (
+    Rendered,
+    render_verdict,
+)
+from ovdeploy_cli.running import command, run_with_report
 
-_TARGET, _HOW = "Target (with none, as far as --drop allows)", "Greedy steps"
+if TYPE_CHECKING:
+    from ovdeploy.compression.results import PruneResult
+
+_MACS = Option("--macs", "FRACTION", "Remove this fraction of the multiply-adds.", parse=fraction)
+_DROP = shared.DROP.with_help(
+    "The accuracy drop allowed, such as 1%. With no target like --macs, prune as far as it allows."
+)
+_OPTIONS: Groups = {
+    shared.COMMON: [shared.DATA, shared.TRAIN_DATA, _MACS, _DROP, shared.OUTPUT],
+    "Other pruning targets": [
+        Option("--ratio", "FRACTION", "Remove this fraction of the channels.", parse=fraction),
+        Option("--speedup", "N", "Prune until the exported model is this many times as fast.", float),
+        Option(
+            "--sparsity", "FRACTION", "Gradually zero this fraction of the weights, keeping all shapes.", parse=fraction
+        ),
+        Option("--granularity", "NAME", "What --sparsity zeroes: element, filter or channel."),
+        switch("--thin", "Remove the channels that are already masked; the outputs do not change."),
+    ],
+    "Pruning schedule": [
+        Option(
+            "--step", "FRACTION", "The fraction removed per step; 1 prunes in one shot. Default: 0.1.", parse=fraction
+        ),
+        Option("--step-epochs", "N", "Epochs of training between steps. Default: 1.", int),
+        Option("--align", "N", "Keep channel counts at multiples of this. Default: 8, or 16 above 64 channels.", int),
+        shared.IGNORE.with_help("Do not prune this module or glob; repeatable."),
+        Option("--rewind", "FILE", "Reset the remaining weights to this checkpoint, or to 'untrained', and retrain."),
+    ],
+    **shared.BUDGET,
+    **shared.COMPRESSION,
+}
 
 
-def _pruning(
-    ratio: Annotated[str | None, in_panel(_TARGET, "Remove this share of the channels.", metavar="SHARE")] = None,
-    macs: Annotated[str | None, in_panel(_TARGET, "Remove this share of the multiply-adds.", metavar="SHARE")] = None,
-    speedup: Annotated[
-        float | None, in_panel(_TARGET, "Prune until the IR is this many times as fast.", metavar="N")
-    ] = None,
-    sparsity: Annotated[
-        str | None, in_panel(_TARGET, "Only mask this share of the weights, gradually.", metavar="SHARE")
-    ] = None,
-    granularity: Annotated[
-        str | None, in_panel(_TARGET, "What --sparsity masks: element, filter or channel.", metavar="NAME")
-    ] = None,
-    thin: Annotated[bool, in_panel(_TARGET, "Remove the channels that are masked; same outputs.", "--thin")] = False,
-    step: Annotated[
-        str | None, in_panel(_HOW, "The share that one step removes; 0.1, or 1 for all at once.", metavar="SHARE")
-    ] = None,
-    step_epochs: Annotated[int | None, in_panel(_HOW, "Epochs of training between steps; 1.", metavar="N")] = None,
-    align: Annotated[
-        int | None, in_panel(_HOW, "Leave widths in multiples of this; 8, or 16 above 64.", metavar="N")
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, in_panel(_HOW, "Keep the width of a module or glob.", metavar="PATTERN")
-    ] = None,
-    rewind: Annotated[
-        str | None, in_panel(_HOW, "Train what survives from these weights, or from 'untrained'.", metavar="FILE")
-    ] = None,
-) -> None: ...
+@command(_OPTIONS)
+def prune(model: shared.Model = None, **options: Any) -> Rendered:
+    """Remove channels to make a model smaller and faster, then fine-tune it.
+
+    ovdeploy prune model.pth --data val/ --train-data train/ --macs 30%
+    ovdeploy prune model.pth --data val/ --train-data train/ --drop 1%
+    """
+    return run_with_report(ovdeploy.prune, model, options, _render)
 
 
-@command(_pruning, judging, training, reading, *EXPORTING, reporting)
-def prune(model: Model = None, data: Data = None, output: Output = None, **options: Any) -> Report:
-    """Remove channels for real, and train what is left. With a target, --drop is optional."""
-    page = Page.take_from(options, output)
-    return page.around(lambda: ovdeploy.prune(model, data, output=output, **parsed(options)), pruned)
+def _render(result: PruneResult) -> Rendered:
+    reasons = defaultdict(list)
+    for name, why in result.left_alone.items():
+        reasons[why].append(name)
+    widths = (f"{name} {before}→{after}" for name, (before, after) in result.widths.items())
+    rows: list[tuple[str, object]] = [
+        ("removed", f"{result.macs_removed:.1%} of the multiply-adds; {result.ratio:.1%} of the prunable channels"),
+        ("multiply-adds", f"{result.macs:,}, from {result.float_macs:,}"),
+        ("parameters", f"{result.parameters:,}, from {result.float_parameters:,}"),
+        ("zeros", f"{result.sparsity:.1%} of the weights" if result.sparsity >= 0.01 else None),
+        ("widths", first_few(widths, 12) or "unchanged"),
+        *(("not pruned", f"{first_few(names, 4)}: {why}") for why, names in reasons.items()),
+    ]
+    return render_verdict(result, "Pruned", rows)

@@ -1,44 +1,41 @@
-from typing import Annotated, Any
+from __future__ import annotations
 
-import typer
+from typing import Any
 
 import ovdeploy
-from ovdeploy_cli.html_report import Page, reporting
-from ovdeploy_cli.options import EXPORTING, Data, Model, Output, reading
-from ovdeploy_cli.parsing import parsed
-from ovdeploy_cli.rendering import Report
-from ovdeploy_cli.running import command
-from ovdeploy_cli.training_options import judging, placing, training
-from ovdeploy_cli.views.quantize import quantized
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.options import Groups, switch
+from ovdeploy_cli.rendering import (
+    Rendered,
+    render_verdict,
+)
+from ovdeploy_cli.running import command, run_with_report
+
+_OPTIONS: Groups = {
+    shared.COMMON: [shared.DATA, shared.DROP, shared.METRIC, shared.OUTPUT],
+    **shared.BUDGET,
+    "Quantization": [
+        shared.PRECISION,
+        switch("--weights-only", "Compress only the weights, which needs no data."),
+        shared.FORMAT.with_help("ir, or onnx for a QDQ ONNX model validated in ONNX Runtime."),
+        *shared.QUANTIZATION,
+        shared.MAX_TRIALS,
+        switch("--finetune", "Train if calibration misses the budget or leaves slow layers in float."),
+    ],
+    **shared.COMPRESSION,
+}
 
 
-@command(judging, placing, training, reading, *EXPORTING, reporting)
-def quantize(
-    model: Model = None,
-    data: Data = None,
-    precision: Annotated[
-        str, typer.Option(metavar="TYPE", help="int8, fp16 or bf16; int4 with --weights-only.")
-    ] = "int8",
-    weights_only: Annotated[
-        bool, typer.Option("--weights-only", help="Compress only the weights, which needs no data.")
-    ] = False,
-    format: Annotated[
-        str, typer.Option(metavar="NAME", help="ir, or onnx for QDQ ONNX judged under ONNX Runtime.")
-    ] = "ir",
-    max_trials: Annotated[int | None, typer.Option(metavar="N", help="Try at most this many candidates.")] = None,
-    finetune: Annotated[
-        bool, typer.Option("--finetune", help="Train where calibration misses, or leaves costly layers in float.")
-    ] = False,
-    output: Output = None,
-    **options: Any,
-) -> Report:
-    """Quantize to INT8 within an accuracy budget, or refuse."""
+@command(_OPTIONS)
+def quantize(model: shared.Model = None, **options: Any) -> Rendered:
+    """Quantize to INT8 within an accuracy budget. No model is written if the budget is missed.
+
+    ovdeploy quantize model.ov --data val/ --drop 1%
+    ovdeploy quantize model.pth --data val/ --metric f1 -o small.ov
+    ovdeploy quantize model.ov --data val/ --finetune --train-data train/
+    """
     from ovdeploy.calibration.quantizer import skip_other_frameworks
 
-    if not finetune:
+    if not options.get("finetune"):
         skip_other_frameworks()
-    own = {"precision": precision, "weights_only": weights_only, "max_trials": max_trials, "finetune": finetune}
-    page = Page.take_from(options, output)
-    return page.around(
-        lambda: ovdeploy.quantize(model, data, format=format, output=output, **own | parsed(options)), quantized
-    )
+    return run_with_report(ovdeploy.quantize, model, options, render_verdict)

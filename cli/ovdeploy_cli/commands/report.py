@@ -1,19 +1,26 @@
-from typing import Annotated
+from __future__ import annotations
+
+from typing import Annotated, Any
 
 import typer
 
 import ovdeploy
-from ovdeploy_cli.rendering import Report, plain
+from ovdeploy_cli import shared_options as shared
+from ovdeploy_cli.rendering import (
+    Rendered,
+    plain,
+)
 from ovdeploy_cli.running import command
 
+_OUTPUT = shared.OUTPUT.with_help("The HTML file to write. Default: beside the bundle.", metavar="FILE")
 
-@command()
-def report(
-    bundle: Annotated[str, typer.Argument(help="A bundle, such as model.int8.ov.", show_default=False)],
-    output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="By default, an .html beside the bundle.")
-    ] = None,
-) -> Report:
-    """Write a bundle's verdict and evidence as one HTML page."""
-    path = ovdeploy.report(bundle, output=output)
-    return Report({"report": str(path)}, plain(f"Report: {path}"))
+
+@command({shared.COMMON: [_OUTPUT]})
+def report(bundle: Annotated[str, typer.Argument(help="A bundle, such as model.int8.ov.")], **options: Any) -> Rendered:
+    """Write a bundle's accuracy and speed results as one HTML page.
+
+    ovdeploy report model.int8.ov
+    ovdeploy report model.int8.ov -o results.html
+    """
+    path = ovdeploy.report(bundle, **options)
+    return Rendered({"report": str(path)}, plain(f"Report: {path}"))

@@ -1,1 +1,0 @@
-"""How each result is shown in the terminal."""

@@ -1,0 +1,58 @@
+"""Who decides a model's task: the user, then the model's own config, then a guess that is printed."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import ovdeploy
+import tiny
+from ovdeploy.tasks.base import TASKS
+
+ROOT = Path(__file__).parents[2]
+
+
+def guesses(bundle):
+    return [guess for guess in bundle.manifest.steps[0]["assumptions"] if "--task" in guess]
+
+
+def test_a_guess_is_printed_and_recorded_and_a_config_needs_none(bundle, segmenter, detector, text_bundle):
+    for made, task in ((bundle, "classification"), (segmenter, "segmentation"), (detector, "detection")):
+        assert made.manifest.task == task
+        assert guesses(made) == [f"the task is '{task}', from the shapes of the outputs (--task names another)"]
+    assert (text_bundle.manifest.task, guesses(text_bundle)) == ("classification", [])
+
+
+def test_the_user_wins_and_the_bundle_records_it(cli, checkpoint):
+    arguments = ("export", checkpoint, "--arch", tiny.ARCH, "--input-shape", ",".join(map(str, tiny.SHAPE)))
+    assert cli(*arguments, "--task", "Other", "-o", "m.ov").status == 0
+    assert (ovdeploy.Bundle("m.ov").manifest.task, guesses(ovdeploy.Bundle("m.ov"))) == ("other", [])
+    assert "--task detection needs outputs named boxes" in cli(*arguments, "--task", "detection").err
+    assert "Did you mean 'segmentation'" in cli(*arguments, "--task", "segmentaton").err
+
+
+def test_a_bundle_can_be_read_as_another_task_and_is_left_as_it_is(bundle, images):
+    result = ovdeploy.quantize(bundle, images, task="other", drop=0.1, output="out.ov")
+    assert (result.metric, result.bundle.manifest.task) == ("agreement", "other")
+    assert ovdeploy.Bundle(bundle.path).manifest.task == "classification"
+    with pytest.raises(ovdeploy.InputError, match="no labels to give"):
+        ovdeploy.predict(bundle, next(images.rglob("*.png")), task="other")
+
+
+def test_nothing_outside_tasks_compares_a_tasks_name():
+    def is_task(node):
+        return getattr(node, "attr", getattr(node, "id", None)) == "task" or (
+            isinstance(node, ast.Attribute) and node.attr == "name" and is_task(node.value)
+        )
+
+    def has_name(node):
+        return any(isinstance(part, ast.Constant) and part.value in TASKS for part in ast.walk(node))
+
+    files = [file for top in ("ovdeploy", "cli") for file in (ROOT / top).rglob("*.py") if file.parent.name != "tasks"]
+    found = [
+        f"{file.name}:{node.lineno}"
+        for file in files
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Compare) and has_name(node) and any(map(is_task, ast.walk(node)))
+    ]
+    assert len(files) > 100 and found == []
