@@ -23,8 +23,7 @@ import ovdeploy
 from cases import RESNET20, resnet20_weights, unpacked, with_outliers
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
-from ovdeploy.evaluation.metrics import resolve_metric
-from ovdeploy.evaluation.scoring import PairedScorer
+from ovdeploy.evaluation.scoring import PairedScorer, resolve_metric
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine

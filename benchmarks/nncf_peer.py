@@ -16,7 +16,7 @@ import ovdeploy
 from ovdeploy.calibration.planning import has_attention
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
-from ovdeploy.evaluation.metrics import resolve_metric
+from ovdeploy.evaluation.scoring import resolve_metric
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.samples import Sample
 

@@ -98,7 +98,7 @@ def _joined(value: Any) -> str:
 
 def _located(key: str, text: str, file: Path) -> str:
     """Paths are relative to the settings file, and may use Windows separators."""
-    from ovdeploy.config.settings_file import relocated
+    from ovdeploy.config.recipes import relocated
 
     def relative_to_file(path: str) -> str:
         if not path.strip():

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.analysis.findings import Findings
-from ovdeploy.analysis.modules import ModuleRow, Totals
+from ovdeploy.analysis.findings import Findings, ModuleRow, Totals
 from ovdeploy.analysis.torch_table import module_rows, weight_rows
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.summary import CheckpointSummary, summarise

@@ -9,6 +9,7 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.bundle.graph import (
     AS_CONVOLUTION,
     CONVOLUTIONS,
@@ -20,7 +21,6 @@ from ovdeploy.bundle.graph import (
     weight_source,
     weighted_layers,
 )
-from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.runtime.devices import core
 from ovdeploy.signature import Array
 

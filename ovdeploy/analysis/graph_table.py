@@ -10,8 +10,8 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
+from ovdeploy.analysis.findings import OWN_FORWARD, ModuleRow
 from ovdeploy.analysis.graph_layers import GraphLayer, computed_constant, layers_by_module, module_names
-from ovdeploy.analysis.modules import OWN_FORWARD, ModuleRow
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import (
     AS_CONVOLUTION,

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ovdeploy import journal
-from ovdeploy.analysis.modules import OWN_FORWARD, ModuleRow
+from ovdeploy.analysis.findings import OWN_FORWARD, ModuleRow
 from ovdeploy.checkpoints.compression import float_weights
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.nncf_internals import runnable

@@ -10,7 +10,7 @@ from typing import Any
 import openvino as ov
 
 from ovdeploy.analysis.graph_layers import GraphLayer
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.calibration.groups import CalibratedGraph
 from ovdeploy.calibration.planning import initial_config, postprocessing_nodes
 from ovdeploy.calibration.quantizer import calibrate

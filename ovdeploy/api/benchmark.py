@@ -12,9 +12,10 @@ from ovdeploy.benchmarking.measuring import measure_cases, missed_limits, own_ca
 from ovdeploy.benchmarking.models import ModelOpener
 from ovdeploy.benchmarking.results import BenchmarkResult
 from ovdeploy.bundle.folder import StrPath
+from ovdeploy.config.defaults import check_options
 from ovdeploy.config.recipes import arguments_of, as_recipe
 from ovdeploy.errors import InputError, choose
-from ovdeploy.exporting.options import ModelOptions, check_options
+from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.reports.destinations import check_result_file, write_result_file
 from ovdeploy.runtime.devices import MODES, device_choices, precision_named, this_machine
 from ovdeploy.runtime.onnx_session import OnnxSettings

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_graph
-from ovdeploy.config.defaults import display_name, find_data
+from ovdeploy.config.defaults import check_options, display_name, find_data
 from ovdeploy.data.dataset import stack
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import format_value
@@ -19,7 +19,7 @@ from ovdeploy.exporting.cases import Case, CaseMaker
 from ovdeploy.exporting.compared_graph import ComparedModel, compared_graph
 from ovdeploy.exporting.describing import check_samples
 from ovdeploy.exporting.divergence import LayerDifference, compare_layers
-from ovdeploy.exporting.options import ModelOptions, check_options
+from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.verification import check
 from ovdeploy.results import Result

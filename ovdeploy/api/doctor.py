@@ -6,9 +6,8 @@ import platform
 from dataclasses import dataclass
 
 import ovdeploy
-from ovdeploy.diagnosis.finding import Finding
 from ovdeploy.diagnosis.machine import DeviceFacts, check_devices, check_surroundings
-from ovdeploy.diagnosis.packages import OPTIONAL, REPORTED, check_packages, installed_version
+from ovdeploy.diagnosis.packages import OPTIONAL, REPORTED, Finding, check_packages, installed_version
 from ovdeploy.results import Result
 
 

@@ -16,8 +16,7 @@ from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.confusion import Confusion, ConfusionCounter
 from ovdeploy.evaluation.exits import Exits, ExitScore
-from ovdeploy.evaluation.metrics import SAMPLES_TO_SEE, accuracy_metric, near_chance_warning
-from ovdeploy.evaluation.scoring import run_over, with_target
+from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, accuracy_metric, near_chance_warning, run_over, with_target
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations

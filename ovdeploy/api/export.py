@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from ovdeploy.bundle.folder import Bundle, StrPath
-from ovdeploy.config.defaults import output_for
+from ovdeploy.config.defaults import check_options, output_for
 from ovdeploy.errors import InputError, choose
-from ovdeploy.exporting.options import ExportOptions, check_options
+from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.pipeline import export_bundle
 
 

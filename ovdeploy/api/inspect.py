@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ovdeploy import journal
 from ovdeploy.analysis.activations import Activations, measure_activations
-from ovdeploy.analysis.findings import Findings
+from ovdeploy.analysis.findings import Findings, Totals
 from ovdeploy.analysis.graph_table import graph_rows
-from ovdeploy.analysis.modules import Totals
 from ovdeploy.bundle.folder import Bundle, StrPath, is_graph
-from ovdeploy.config.defaults import as_bundle, display_name, only_float_bundle
+from ovdeploy.config.defaults import as_bundle, check_options, display_name, only_float_bundle
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError
-from ovdeploy.exporting.options import ModelOptions, check_options
+from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.imports import HUBS
 from ovdeploy.modalities.base import Encoder, Modality
 from ovdeploy.reports.destinations import check_destinations

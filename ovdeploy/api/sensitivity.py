@@ -17,7 +17,7 @@ from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.data.splits import require_finite
 from ovdeploy.errors import InputError, first_few, nearest
-from ovdeploy.evaluation.metrics import SAMPLES_TO_SEE, near_chance_warning, resolve_metric
+from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, near_chance_warning, resolve_metric
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations

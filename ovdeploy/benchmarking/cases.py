@@ -13,7 +13,6 @@ from ovdeploy import journal
 from ovdeploy.benchmarking.config import BenchmarkConfig
 from ovdeploy.benchmarking.inputs import typical
 from ovdeploy.benchmarking.models import BenchmarkModel
-from ovdeploy.benchmarking.onnx_startup import OnnxStartupJob
 from ovdeploy.benchmarking.results import Setup
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.scoring import Runner
@@ -22,12 +21,12 @@ from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import ModuleTime, kernels_of, profile, time_by_module
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession, checked_onnx_file, onnx_file
-from ovdeploy.runtime.startup import StartupJob
+from ovdeploy.runtime.startup import OnnxStartupJob, StartupJob
 from ovdeploy.runtime.timing import Turn, one_at_a_time, turn_for
 from ovdeploy.signature import Tensors
 
 if TYPE_CHECKING:
-    from ovdeploy.runtime.other_runtime import OtherRuntime
+    from ovdeploy.runtime.onnx_session import OtherRuntime
 
 _PROFILED_RUNS = 30
 

@@ -14,8 +14,14 @@ from ovdeploy.benchmarking.results import Accuracy
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.data.dataset import Indexed, shuffled, stack
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.metrics import SAMPLES_TO_SEE, near_chance_warning, resolve_metric
-from ovdeploy.evaluation.scoring import Runner, run_over, with_target
+from ovdeploy.evaluation.scoring import (
+    SAMPLES_TO_SEE,
+    Runner,
+    near_chance_warning,
+    resolve_metric,
+    run_over,
+    with_target,
+)
 from ovdeploy.exporting.shapes import MAX_ELEMENTS, WantedShape, pair_with_inputs, parse_shapes
 from ovdeploy.runtime.examples import example_inputs, sized
 from ovdeploy.signature import Signature, Tensors, TensorSpec, format_shape

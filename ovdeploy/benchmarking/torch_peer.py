@@ -26,7 +26,7 @@ from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.origins import origin_of
 from ovdeploy.exporting.probing import run_example
 from ovdeploy.modalities.image import ImagePreprocessing
-from ovdeploy.runtime.other_runtime import OtherRuntime
+from ovdeploy.runtime.onnx_session import OtherRuntime
 from ovdeploy.signature import Array
 
 

@@ -7,9 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import openvino as ov
 
-from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.signature import Array, Signature
-from ovdeploy.tasks.base import guess_task
+from ovdeploy.signature import Array
 
 CONVOLUTIONS = frozenset({"Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData"})
 # The inputs that hold a recurrent layer's input weights and hidden weights.
@@ -122,14 +120,3 @@ def ends_in_probabilities(model: ov.Model, output: int = 0) -> bool:
     while node.get_type_name() in ("Reshape", "Squeeze", "Unsqueeze", "Convert"):
         node = node.input_value(0).get_node()
     return node.get_type_name() in ("Softmax", "Sigmoid")
-
-
-def describe_graph(model: ov.Model) -> Manifest:
-    """The manifest of a model that came without one."""
-    signature = Signature.of(model)
-    return Manifest(
-        signature,
-        task=guess_task(signature),
-        precision=graph_precision(model),
-        probabilities=ends_in_probabilities(model),
-    )

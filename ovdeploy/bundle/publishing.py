@@ -26,8 +26,7 @@ from typing import Any
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath, file_hash
-from ovdeploy.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
+from ovdeploy.bundle.folder import FORMAT, MANIFEST_FILE, XML_FILE, Bundle, Manifest, StrPath, file_hash
 from ovdeploy.errors import InputError, first_few
 
 _DESKTOP_LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})

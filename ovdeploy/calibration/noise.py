@@ -6,14 +6,14 @@ that all the others round to zero.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import CONVOLUTIONS, constant_values, consumers
+from ovdeploy.bundle.graph import CONVOLUTIONS, constant_values, consumers, stored_constant
 from ovdeploy.calibration.groups import CalibratedGraph
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
@@ -129,3 +129,42 @@ def _channel_axis(quantizer: ov.Node) -> int | None:
     kinds = {node.get_type_name() for node in consumers(quantizer)}
     axis = len(shape) - 1 if "MatMul" in kinds or (len(shape) == 3 and not kinds & CONVOLUTIONS) else 1
     return axis if len(shape) > 1 and shape[axis].is_static else None
+
+
+def group_scores(calibrated: CalibratedGraph, noise: Mapping[str, ChannelNoise]) -> dict[str, float]:
+    """For each site, from 0 to 1, the worse of its quantizer's noise and its layers' weights'.
+
+    A weight counts by the energy of the channel that it reads. Large weights on a silent channel set a filter's range
+    and add nothing to its output, so the weights that matter round to zero while the activations show no fault.
+    """
+    nodes = {node.get_friendly_name(): node for node in calibrated.quantized.get_ops()}
+    measured = ((group, noise[group.name]) for group in calibrated.groups if group.name in noise)
+    return {
+        group.name: max([channels.score, *(_score(nodes[layer], channels.signal) for layer in group.layers)])
+        for group, channels in measured
+    }
+
+
+def _score(layer: ov.Node, energy: Array) -> float:
+    quantizer = layer.input_value(1).get_node()
+    parts = [source.get_node() for source in quantizer.input_values()]
+    if quantizer.get_type_name() != "FakeQuantize" or not all(map(stored_constant, parts)):
+        return 0.0
+    weights, grid = constant_values(parts[0]), Grid(quantizer)
+    error = grid.rounded(grid.clipped(weights)) - weights
+    return mean_share(*(_by_filter(layer, np.square(values), energy) for values in (error, weights)))
+
+
+def _by_filter(layer: ov.Node, squares: Array, energy: Array) -> Array:
+    kind = layer.get_type_name()
+    if kind == "MatMul" and squares.ndim == 2:
+        grouped = (squares if layer.get_attributes()["transpose_b"] else squares.T)[None]
+    elif kind in ("Convolution", "GroupConvolution"):
+        grouped = squares[None] if kind == "Convolution" else squares
+        grouped = grouped.reshape(*grouped.shape[:3], -1).sum(3)
+    else:
+        return np.zeros(0)
+    count, _, inputs = grouped.shape
+    # After a concatenation or a flattening, the quantizer's channels are not the layer's.
+    shares = energy.reshape(count, inputs) if energy.size == count * inputs else np.ones((count, inputs))
+    return np.asarray(np.einsum("gfi,gi->gf", grouped, shares))

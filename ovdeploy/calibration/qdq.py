@@ -7,7 +7,7 @@ for each choice of layers, so the ranges are measured here, once.
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,12 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import module_of
 from ovdeploy.bundle.publishing import scratch_folder
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizerGroup
-from ovdeploy.calibration.onnx_ranges import RangeObserver
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.data.dataset import Indexed, stack
 from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime.onnx_layers import ACTIVATIONS, Wiring, module_behind, names_in_openvino
-from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
-from ovdeploy.signature import Tensors
+from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, checked_onnx_file, onnxruntime
+from ovdeploy.signature import Signature, Tensors, TensorSpec
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
 # Between convolutions these run in INT8 too, which saves converting back and forth.
@@ -189,3 +188,48 @@ def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
     for entry in [entry for entry in model.opset_import if entry.domain not in used]:
         model.opset_import.remove(entry)
     return model
+
+
+Ranges = Mapping[str, tuple[float, float]]
+
+
+class RangeObserver:
+    def __init__(self, model: onnx.ModelProto, signature: Signature, tensors: Iterable[str]) -> None:
+        names, exposed = sorted(tensors), onnx.ModelProto()
+        exposed.CopyFrom(model)
+        del exposed.graph.output[:]
+        exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        outputs = tuple(TensorSpec(name, (), "float32") for name in names)
+        plain = OnnxSettings(graph_optimization="none")
+        self._session = OnnxSession(exposed.SerializeToString(), Signature(signature.inputs, outputs), settings=plain)
+
+    def ranges(self, feeds: Iterable[Tensors], count: int) -> tuple[Ranges, Ranges]:
+        """The mean of each sample's extremes, which a stray value hardly moves, and the extremes of them all."""
+        rows: dict[str, list[tuple[float, float]]] = {}
+        for name, values in self._tensors(feeds, f"Calibrating on {count} samples", count):
+            rows.setdefault(name, []).append((values.min(initial=0), values.max(initial=0)))
+        sides = {name: np.nan_to_num(np.array(pairs, float).T, posinf=0, neginf=0) for name, pairs in rows.items()}
+        usual = {name: (float(lows.mean()), float(highs.mean())) for name, (lows, highs) in sides.items()}
+        return usual, {name: (float(lows.min()), float(highs.max())) for name, (lows, highs) in sides.items()}
+
+    def noise(self, feeds: Sequence[Tensors], ranges: Ranges, axes: Mapping[str, int]) -> dict[str, float]:
+        """Noise over signal, channel by channel: from 0, harmless, to 1, where every channel is lost."""
+        sums: dict[str, list[np.ndarray]] = {}
+        for name, values in self._tensors(feeds, "Measuring each quantizer's noise", len(feeds)):
+            if name not in axes or values.ndim < 2 or not values.size:
+                continue
+            low, high = ranges[name]
+            step, rows = max((high - low) / 255, 1e-30), np.moveaxis(values, axes[name], 0)
+            rows = rows.reshape(len(rows), -1)
+            error = np.rint(rows.clip(low, high) / step) * step - rows
+            sums.setdefault(name, []).append(np.square([rows, error]).sum(-1, np.float64))
+        shares = {}
+        for name, parts in sums.items():
+            signal, noise = np.nan_to_num(np.sum(parts, 0))
+            live = signal > 0
+            shares[name] = float(np.minimum(noise[live] / signal[live], 1).mean()) if live.any() else 0.0
+        return shares
+
+    def _tensors(self, feeds: Iterable[Tensors], title: str, count: int) -> Iterator[tuple[str, np.ndarray]]:
+        for feed in journal.track(feeds, title, count):
+            yield from self._session(feed).items()

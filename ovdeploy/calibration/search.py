@@ -15,11 +15,10 @@ from ovdeploy import journal
 from ovdeploy.calibration.equalising import equalised, find_channel_outliers
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
 from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
-from ovdeploy.calibration.noise import measure_noise
+from ovdeploy.calibration.noise import group_scores, measure_noise
 from ovdeploy.calibration.planning import QuantizationScope, initial_config
 from ovdeploy.calibration.quantizer import QuantizationConfig, calibrate
 from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
-from ovdeploy.calibration.weight_noise import group_scores
 from ovdeploy.data.dataset import stack
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import LimitReached, Limits, PairedScores, format_drop

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 import ovdeploy
-from ovdeploy.bundle.folder import StrPath
-from ovdeploy.bundle.manifest import library_versions
+from ovdeploy.bundle.folder import StrPath, library_versions
 from ovdeploy.bundle.publishing import write_file
 from ovdeploy.checkpoints.metadata import Arguments, ModelMetadata
 from ovdeploy.checkpoints.model import TorchModel

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, file_hash
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.folder import Bundle, Manifest, file_hash
 from ovdeploy.calibration.search import Trial
 from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.evaluation.budget import Budget, Verdict, format_drop, format_value

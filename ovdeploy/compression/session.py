@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, file_hash
-from ovdeploy.bundle.manifest import library_versions
+from ovdeploy.bundle.folder import Bundle, file_hash, library_versions
 from ovdeploy.bundle.publishing import Staging, save_ir, staging, write_manifest, write_manifest_like
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.quantizer import INT8, Precision

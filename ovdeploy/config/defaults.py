@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle, is_graph
 from ovdeploy.bundle.publishing import scratch_folder
 from ovdeploy.data.options import DataOptions
-from ovdeploy.errors import InputError, first_few
-from ovdeploy.exporting.options import ModelOptions, check_options
+from ovdeploy.errors import InputError, first_few, nearest
+from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.imports import HUBS
 from ovdeploy.tasks.base import choose_task
 
@@ -106,3 +106,8 @@ def destination_for(model: Any, output: StrPath | None, kind: str) -> Path:
     if is_graph(model) and destination.resolve() in (Path(model).resolve(), Path(model).resolve().parent):
         raise InputError(f"The output would replace the float model, {model}. Choose another with -o.")
     return destination
+
+
+def check_options(options: Mapping[str, Any], known: Mapping[str, Any] = ModelOptions.__annotations__) -> None:
+    for name in options.keys() - known.keys():
+        raise TypeError(f"Unexpected keyword argument '{name}'.{nearest(name, known)}")

@@ -12,13 +12,19 @@ from typing import Any
 import tomli_w
 
 from ovdeploy.bundle.publishing import write_file
-from ovdeploy.config.settings_file import FORMAT_VERSION, relocated
 from ovdeploy.errors import InputError
+from ovdeploy.imports import HUBS
 
 # Stands for an argument that was an object in memory.
 IN_PYTHON = "<given in Python>"
 _HEADING = "# Written by ovdeploy."
 _FLAGS = {"policies": "policy", "arch_args": "arch-arg"}
+FORMAT_VERSION = 1
+_PATHS = (
+    *("model", "data", "calibration-data", "train-data", "example", "labels", "output"),
+    *("teacher", "checkpoints", "save-initial", "rewind", "study", "report", "csv", "plot", "draw"),
+)
+_CODE = ("arch", "teacher-arch", "metric", "loss", "optimizer", "scheduler", "policy")
 _NOT_REPEATED = ("output", "resume", "report", "checkpoints")
 
 
@@ -80,3 +86,12 @@ def write_recipe_file(path: Path, verb: str, recipe: Mapping[str, Any], bundle: 
     check_recipe_file(path)
     write_file(path, recipe_text(verb, recipe, bundle, path.parent).encode())
     return path
+
+
+def relocated(key: str, text: str, move: Callable[[str], str]) -> str:
+    """A setting's value, with the path in it moved if it has one."""
+    where, colon, name = text.rpartition(":")
+    if where.endswith(".py") and key in (*_PATHS, *_CODE):
+        return f"{move(where)}{colon}{name}"
+    is_name = text.startswith(HUBS) or (key, text) == ("rewind", "untrained")
+    return move(text) if key in _PATHS and not is_name else text

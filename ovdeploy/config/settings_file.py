@@ -5,29 +5,23 @@ from __future__ import annotations
 import re
 import tomllib
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from ovdeploy.config.recipes import FORMAT_VERSION
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, gist, nearest
-from ovdeploy.imports import HUBS
 
 DEFAULT_FILE = "ovdeploy.toml"
-FORMAT_VERSION = 1
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
 MAX_VALUES = 100_000
 # One value for every command would make them overwrite each other's work.
 _PER_COMMAND = ("output", "csv", "plot", "report", "checkpoints", "study", "resume")
-_PATHS = (
-    *("model", "data", "calibration-data", "train-data", "example", "labels", "output"),
-    *("teacher", "checkpoints", "save-initial", "rewind", "study", "report", "csv", "plot", "draw"),
-)
 # These commands have the flag in another sense than a key at the top has, so they take it only from their own table.
 _NOT_INHERITED = {"benchmark": ("data", "metric"), "quantize": ("format",)}
 _INHERITED_BY_INSPECT = ("model", "device", "key", "layers", "json", "verbose")
-_CODE = ("arch", "teacher-arch", "metric", "loss", "optimizer", "scheduler", "policy")
 
 
 def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]) -> ChainMap[str, Any]:
@@ -51,15 +45,6 @@ def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]
     own = tables.get(command, {})
     top = {key: value for key, value in stored.items() if key in inherited and key not in own}
     return ChainMap(*({key: value for key, value in part.items() if value is not None} for part in (own, top)))
-
-
-def relocated(key: str, text: str, move: Callable[[str], str]) -> str:
-    """A setting's value, with the path in it moved if it has one."""
-    where, colon, name = text.rpartition(":")
-    if where.endswith(".py") and key in (*_PATHS, *_CODE):
-        return f"{move(where)}{colon}{name}"
-    is_name = text.startswith(HUBS) or (key, text) == ("rewind", "untrained")
-    return move(text) if key in _PATHS and not is_name else text
 
 
 def _check_keys(table: Mapping[str, Any], known: Collection[str], where: str) -> None:

@@ -15,7 +15,8 @@ import tomli_w
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
 from ovdeploy.config.defaults import find_data, is_compressed
-from ovdeploy.config.settings_file import DEFAULT_FILE, relocated
+from ovdeploy.config.recipes import relocated
+from ovdeploy.config.settings_file import DEFAULT_FILE
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.exporting.shapes import parse_shapes

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from ovdeploy import journal
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.folders import Entry, children, files_below, images_below, locate
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.labels import indices_by_name
@@ -26,7 +26,7 @@ from ovdeploy.signature import Array
 from ovdeploy.tasks.samples import UNLABELLED, Objects
 
 # COCO numbers its 80 classes from 1 to 90, with gaps; YOLO numbers the same classes from 0 to 79.
-_COCO_IDS = [n for n in range(1, 91) if n not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+_COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 
 
 def coco_entries(path: Path, manifest: Manifest) -> list[Entry]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.errors import InputError, first_few

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream
 from ovdeploy.data.items import find_keys, make_sample
 from ovdeploy.data.labels import indices_by_name, match_classes

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.folders import file_dataset, is_item_file, locate
 from ovdeploy.data.labels import match_classes

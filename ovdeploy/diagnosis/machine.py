@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ovdeploy.diagnosis.finding import Finding
+from ovdeploy.diagnosis.packages import Finding
 from ovdeploy.errors import gist
 
 # Where Linux lists graphics cards, and the files through which they are used.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib import metadata
+from typing import Literal
 
 from packaging.requirements import InvalidRequirement, Requirement
-
-from ovdeploy.diagnosis.finding import Finding
 
 REPORTED = ("openvino", "nncf", "torch", "torchvision", "onnx", "numpy", "Pillow")
 # Each optional package, its extra, and what needs it.
@@ -24,6 +24,16 @@ _CLASHING = {
     "openvino-dev": "It ended with 2024.6 and pins that OpenVINO, on which NNCF fails. Run: pip uninstall openvino-dev",
     "ovdeploy-runtime": "It shares its files with ovdeploy. Uninstall both, then install one of them.",
 }
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A "note" limits what can be done; a "problem" breaks something. Both come with `advice`."""
+
+    topic: str
+    status: Literal["ok", "note", "problem"]
+    detail: str
+    advice: str | None = None
 
 
 def installed_version(name: str) -> str | None:

@@ -18,9 +18,14 @@ from ovdeploy.data.dataset import Indexed, stack, unstack
 from ovdeploy.data.splits import Split, fingerprint
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import TEST_SHARES, Budget, PairedScores, Verdict, format_drop, value_on_part
-from ovdeploy.evaluation.metrics import SAMPLES_TO_SEE, near_chance_warning, resolve_metric
 from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
-from ovdeploy.evaluation.scoring import PairedScorer, outputs_in_order
+from ovdeploy.evaluation.scoring import (
+    SAMPLES_TO_SEE,
+    PairedScorer,
+    near_chance_warning,
+    outputs_in_order,
+    resolve_metric,
+)
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import LoadedModel

@@ -12,8 +12,8 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.bundle.graph import ends_in_probabilities
-from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.signature import Array, Signature, Tensors
 from ovdeploy.tasks.base import Task

@@ -11,14 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import ONNX_FILE
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.folder import ONNX_FILE, Manifest
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.parity import Parity
-from ovdeploy.exporting.attempts import Attempt, root_cause, summarise, without_paths
 from ovdeploy.exporting.cases import Case
 from ovdeploy.exporting.flattening import FlatModule
-from ovdeploy.exporting.job import Conversion
+from ovdeploy.exporting.job import Attempt, Conversion, root_cause, summarise, without_paths
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_runner
 from ovdeploy.exporting.probing import with_free_batch

@@ -14,12 +14,11 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import ONNX_FILE, Bundle, is_bundle
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
-from ovdeploy.exporting.attempts import Attempt, summarise
 from ovdeploy.exporting.cases import CaseMaker
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.example_files import read_example
 from ovdeploy.exporting.image_input import wanted_size
-from ovdeploy.exporting.job import Conversion, Exported, Job
+from ovdeploy.exporting.job import Attempt, Conversion, Exported, Job, summarise
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.options import ConversionOptions

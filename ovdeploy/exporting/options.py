@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.data.options import DataOptions
-from ovdeploy.errors import nearest
 
 
 class ImageOptions(TypedDict, total=False):
@@ -38,8 +37,3 @@ class ExportOptions(LoadOptions, ConversionOptions, DataOptions, total=False):
 
 class ModelOptions(ExportOptions, total=False):
     example: Any
-
-
-def check_options(options: Mapping[str, Any], known: Mapping[str, Any] = ModelOptions.__annotations__) -> None:
-    for name in options.keys() - known.keys():
-        raise TypeError(f"Unexpected keyword argument '{name}'.{nearest(name, known)}")

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import BIN_FILE, XML_FILE, Bundle, file_hash, is_graph
-from ovdeploy.bundle.manifest import Manifest, library_versions
+from ovdeploy.bundle.folder import BIN_FILE, XML_FILE, Bundle, Manifest, file_hash, is_graph, library_versions
 from ovdeploy.bundle.publishing import Staging, staging, write_manifest
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.data.sources import is_data_path

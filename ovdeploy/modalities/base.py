@@ -16,8 +16,7 @@ from ovdeploy.results import with_tuples
 from ovdeploy.signature import Array, Tensors, TensorSpec
 
 if TYPE_CHECKING:
-    from ovdeploy.bundle.folder import Bundle
-    from ovdeploy.bundle.manifest import Manifest
+    from ovdeploy.bundle.folder import Bundle, Manifest
 
 MODALITIES: dict[str, type[Modality]] = {}
 

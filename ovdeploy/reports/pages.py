@@ -11,15 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovdeploy.benchmarking.results import BenchmarkResult
-from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle
-from ovdeploy.bundle.manifest import library_versions
+from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle, library_versions
 from ovdeploy.bundle.publishing import staging, write_file
 from ovdeploy.config.recipes import recipe_text
 from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.budget import format_drop, format_metric, format_value
 from ovdeploy.modalities.image import load_image
-from ovdeploy.reports.benchmark_chart import benchmark_chart
-from ovdeploy.reports.charts import Step, trade_off, training_curves
+from ovdeploy.reports.charts import Step, benchmark_chart, trade_off, training_curves
 
 if TYPE_CHECKING:
     from ovdeploy.compression.results import QuantizeResult

@@ -12,7 +12,7 @@ from ovdeploy.bundle.folder import StrPath
 from ovdeploy.bundle.publishing import write_file
 
 if TYPE_CHECKING:
-    from ovdeploy.analysis.modules import ModuleRow
+    from ovdeploy.analysis.findings import ModuleRow
     from ovdeploy.analysis.sensitivity import SensitivityResult
     from ovdeploy.evaluation.confusion import Confusion
 

@@ -1,11 +1,12 @@
-"""An ONNX file under ONNX Runtime, called like an Engine. ONNX Runtime is imported only once a session is made."""
+"""Runtimes other than OpenVINO, called like an Engine. ONNX Runtime is imported only once a session is made."""
 
 from __future__ import annotations
 
+import abc
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -15,13 +16,32 @@ from ovdeploy.bundle.folder import ONNX_FILE, Bundle, file_hash
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_extra
 from ovdeploy.runtime.devices import require_count
-from ovdeploy.runtime.other_runtime import OtherRuntime
+from ovdeploy.runtime.inputs import InputChecker, joined, split
 from ovdeploy.signature import Array, Signature, Tensors
 
 BACKENDS = ("openvino", "onnxruntime")
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 _SESSION_KEYS = ("session.", "optimization.", "mlas.", "ep.")
 _PROVIDER = "ExecutionProvider"
+
+
+class OtherRuntime(abc.ABC):
+    def __init__(self, signature: Signature) -> None:
+        self.signature, self._batch = signature, signature.fixed_batch
+        self._check = InputChecker(signature, any_batch=self._batch is not None, narrow_integers=False)
+
+    @abc.abstractmethod
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        """Checked inputs in, outputs out, both in the signature's order."""
+
+    def __call__(self, inputs: Any) -> Tensors:
+        arrays = self._check(inputs)
+        if self._batch is not None and len(arrays[0]) != self._batch:
+            return joined(map(self.run, split(arrays, self._batch)), self.signature, len(arrays[0]))
+        return {spec.name: output for spec, output in zip(self.signature.outputs, self.run(arrays), strict=True)}
+
+    def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
+        return map(self, stream)
 
 
 @dataclass(frozen=True)

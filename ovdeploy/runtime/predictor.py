@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ovdeploy.bundle.folder import Bundle, StrPath
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.folder import Bundle, Manifest, StrPath
 from ovdeploy.errors import InputError, OvdeployError, choose
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime import compile_cache, lifecycle

@@ -20,6 +20,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.runtime import devices
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.loading import Loader
+from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, onnxruntime
 from ovdeploy.signature import Tensors
 
 _CHILD = "import sys; from ovdeploy.runtime.startup import serve; serve(sys.argv[1])"
@@ -104,3 +105,14 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     started = time.perf_counter()
     result = call()
     return (time.perf_counter() - started) * 1000, result
+
+
+@dataclass(frozen=True)
+class OnnxStartupJob(StartupJob):
+    backend: str = "onnxruntime"
+    session: OnnxSettings | None = None
+
+    def _loading(self) -> Callable[[Path | None], Any]:
+        onnxruntime()
+        bundle = Bundle(self.model)
+        return lambda _: OnnxSession.of(bundle, threads=self.settings.threads, settings=self.session)

@@ -18,7 +18,7 @@ from ovdeploy.tasks.metrics import Metric, explained_variance, first_output, gap
 from ovdeploy.tasks.samples import Objects, Sample
 
 if TYPE_CHECKING:
-    from ovdeploy.bundle.manifest import Manifest
+    from ovdeploy.bundle.folder import Manifest
 
 TASKS: dict[str, type[Task]] = {}
 _POINTS, _CLASSES_SHOWN, _SAMPLES_SHOWN = 256, 10, 12

@@ -17,12 +17,12 @@ from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.nncf_internals import is_wrapped, use_plain_kernels
 from ovdeploy.checkpoints.options import LoadOptions
-from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
+from ovdeploy.config.defaults import as_bundle, check_options, display_name, is_compressed
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import as_torch
-from ovdeploy.exporting.options import ModelOptions, check_options
+from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.origins import origin_of
 from ovdeploy.exporting.pipeline import export_bundle
 from ovdeploy.imports import HUBS

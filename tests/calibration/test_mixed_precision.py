@@ -11,11 +11,10 @@ from ovdeploy.bundle.graph import module_of
 from ovdeploy.calibration import mixed_precision
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
 from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
-from ovdeploy.calibration.noise import measure_noise
+from ovdeploy.calibration.noise import group_scores, measure_noise
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.quantizer import QuantizationConfig, calibrate
 from ovdeploy.calibration.search import Search
-from ovdeploy.calibration.weight_noise import group_scores
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import split_data
 from ovdeploy.evaluation.budget import Budget, Limits

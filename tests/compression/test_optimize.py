@@ -9,9 +9,9 @@ import pytest
 import ovdeploy
 import tiny
 from ovdeploy import InputError
+from ovdeploy.compression.study.planner import next_guess
 from ovdeploy.compression.study.records import StudyTrial
 from ovdeploy.compression.study.storage import Study
-from ovdeploy.compression.study.time_estimator import next_guess
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.runtime.timing import NOISY
 

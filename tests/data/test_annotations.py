@@ -7,7 +7,7 @@ import pytest
 
 import ovdeploy
 from ovdeploy import journal
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.annotations import coco_entries, yolo_entries
 from ovdeploy.modalities.image import Geometry
 

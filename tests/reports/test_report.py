@@ -12,7 +12,7 @@ from PIL import Image
 import ovdeploy
 import tiny
 from ovdeploy import journal
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.reports.charts import Point, pareto_front
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import Task

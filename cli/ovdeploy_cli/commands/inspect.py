@@ -25,8 +25,7 @@ from ovdeploy_cli.running import command
 if TYPE_CHECKING:
     from ovdeploy.analysis.activations import Activations
     from ovdeploy.analysis.checkpoint_findings import CheckpointFindings
-    from ovdeploy.analysis.findings import Findings
-    from ovdeploy.analysis.modules import ModuleRow, Totals
+    from ovdeploy.analysis.findings import Findings, ModuleRow, Totals
     from ovdeploy.analysis.tally import Statistics
     from ovdeploy.api.inspect import BundleSummary
     from ovdeploy.signature import Shape

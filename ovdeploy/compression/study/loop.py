@@ -20,10 +20,9 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.compression.study.fixed import FLOAT, PEER, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
-from ovdeploy.compression.study.planner import Planner
+from ovdeploy.compression.study.planner import Planner, TimeEstimator, step_seconds
 from ovdeploy.compression.study.records import StudyTrial
 from ovdeploy.compression.study.storage import Study, note, noted, quiet_optuna
-from ovdeploy.compression.study.time_estimator import TimeEstimator, step_seconds
 from ovdeploy.compression.study.trial_runner import BUNDLE, Job, TrialRunner
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.budget import format_drop

@@ -26,7 +26,7 @@ from ovdeploy.compression.study.storage import note, noted
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.evaluation.budget import Limits
-from ovdeploy.exporting.attempts import without_paths
+from ovdeploy.exporting.job import without_paths
 from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
 from ovdeploy.pruning.pruner import Pruner
 from ovdeploy.results import jsonable
