@@ -30,7 +30,7 @@ class ExportError(OvdeployError):
 
 
 class ParityError(OvdeployError):
-    """The converted model answers differently from the original."""
+    """The converted model's outputs differ from the original's."""
 
     def __init__(self, message: str, parity: Parity) -> None:
         super().__init__(message)
@@ -93,7 +93,7 @@ _ANSI = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def gist(error: BaseException, limit: int = 300) -> str:
-    """The telling lines of another library's exception, without its source locations."""
+    """The informative lines of another library's exception, without its source locations."""
     lines = (line.strip() for line in _ANSI.sub("", str(error)).splitlines())
     text = " ".join([line for line in lines if not _BOILERPLATE.match(line)][:3]) or type(error).__name__
     return (text if len(text) <= limit else text[: limit - 1] + "…").rstrip(".")

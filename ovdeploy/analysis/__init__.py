@@ -1,1 +1,1 @@
-"""What is inside a model, and which of its layers bear compression."""
+"""What is inside a model, and how sensitive each layer is to compression."""

@@ -67,9 +67,9 @@ class SensitivityResult(Result):
 
 
 class _Listener:
-    """Sets each model's outputs against the first model's while the metric is scored, which saves a second run.
+    """Compares each model's outputs with the first model's while the metric is scored, which saves a second run.
 
-    Every run over the same data meets its samples in the same order.
+    Every run over the same data sees its samples in the same order.
     """
 
     def __init__(self, metric: Metric) -> None:
@@ -130,7 +130,7 @@ class Scorer:
 
 
 def most_sensitive_first(layers: Sequence[LayerSensitivity], by: str, task: Task) -> tuple[LayerSensitivity, ...]:
-    """By the metric lost. One layer's INT8 loss drowns in the metric's noise, so there the output error decides.
+    """By the metric lost. One layer's INT8 drop is below the metric's noise, so there the output error decides.
 
     Not for a detector, whose outputs are lists that change their order.
     """

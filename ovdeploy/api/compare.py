@@ -1,4 +1,4 @@
-"""`compare`: whether two forms of a model give the same outputs, and where they first part."""
+"""`compare`: whether two forms of a model give the same outputs, and where they first diverge."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def compare(
                 )
         allowed = max(TOLERANCES.get(side.precision, TOLERANCES["int8"]) for side in (reference, other))
         allowed = allowed if tolerance is None else tolerance
-        # Quantizers' ranges fit real inputs. On made-up ones, the float model is no guide to a sound INT8 model.
+        # Quantizers' ranges fit real inputs. On synthetic ones, even a good INT8 model differs from the float one.
         int8 = [model for model, side in ((first, reference), (second, other)) if side.precision == "int8"]
         needs_real = len(int8) == 1
         if data is None and needs_real:
@@ -130,7 +130,7 @@ def _recorded_samples(model: Any, guide: ComparedModel, options: ModelOptions) -
     try:
         return () if data is None else check_samples(data, guide.encoder(), options)[0]
     except InputError as error:
-        journal.note(f"That data cannot be read, so the inputs are made up: {error}")
+        journal.note(f"That data cannot be read, so synthetic inputs are used: {error}")
         return ()
 
 
@@ -142,7 +142,9 @@ def _real_cases(reference: ComparedModel, samples: Sequence[Sample], signature: 
 def _why_int8_differs(model: Any, *, on_real_samples: bool) -> str:
     told = [f"Only {display_name(model)} is quantized, which changes the outputs by design."]
     if not on_real_samples:
-        told.append("These inputs are made up, and may lie outside its calibrated ranges: --data gives real ones.")
+        told.append(
+            "These inputs are synthetic, and may lie outside its calibrated ranges. Pass real ones with --data."
+        )
     steps = Bundle(model).manifest.steps if is_graph(model) else ()
     step = steps[-1] if steps else {}
     if None not in (step.get("baseline"), step.get("achieved")):

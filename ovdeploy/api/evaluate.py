@@ -60,9 +60,9 @@ def evaluate(
     threads: int | None = None,
     **options: Unpack[ModelOptions],
 ) -> EvaluateResult:
-    """Score a model on all of `data`, at the precision that it runs in. Other than a bundle is exported first.
+    """Score a model on all of `data`, at the precision that it runs in. Any other form is exported first.
 
-    With `exit_thresholds`, each sample is judged at the first output whose top probability reaches its
+    With `exit_thresholds`, each sample is scored at the first output whose top probability reaches its
     threshold. `confusion` adds the confusion matrix, which `csv` and `plot` also write to files.
     `backend="onnxruntime"` runs the model's ONNX form; docs/onnx-runtime.md has its options.
     """
@@ -95,7 +95,7 @@ def evaluate(
             )
         )
         if not session and bundle.backend == "onnxruntime":
-            journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime is the other way")
+            journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime uses ONNX Runtime")
         scored, records = run_over(engine, itertools.chain(some, remaining)), []
         for _, sample, outputs in journal.track(scored, "Scoring", operator.length_hint(dataset)):
             answer = exits.take(outputs, with_target(sample), chosen) if exits else outputs

@@ -27,13 +27,13 @@ def export(
     real samples to the check; a path is also recorded for later verbs. The options are the flags of
     `ovdeploy export`, described in docs/export.md.
 
-    Raises ParityError if the saved model answers differently. Nothing is written unless it succeeds.
+    Raises ParityError if the saved model's outputs differ. Nothing is written unless it succeeds.
     """
     check_options(options, ExportOptions.__annotations__)
     onnx_only = choose("format", format, ("ir", "onnx")) == "onnx"
     destination = output_for(model, ".ov") if output is None else Path(output)
     if destination.suffix.lower() in (".onnx", ".xml"):
         raise InputError(
-            f"The output is a folder that holds model{destination.suffix}; name it otherwise than {destination}."
+            f"The output is a folder that holds model{destination.suffix}; choose a name other than {destination}."
         )
     return export_bundle(model, destination, options, example, data, onnx_only=onnx_only)

@@ -73,7 +73,7 @@ def finetune(
 
 
 def _work(job: _Job, group: ProcessGroup, join: Join) -> TrainedResult | BudgetError | None:
-    """What each process does. Only the main one has a result. A miss is returned, so that all can be told of it."""
+    """What each process does. Only the main one has a result. A miss is returned, so that it can be broadcast."""
     request, folder = job.request, run_path(job.destination, job.config)
     with CompressionSession(request, job.destination) as session:
         if group.is_main:

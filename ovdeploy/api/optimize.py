@@ -102,6 +102,6 @@ def _check(options: SearchOptions, given: Collection[str], *, trains: bool) -> N
     if options.launcher == "ray" and importlib.util.find_spec("ray") is None:
         import_extra("ray", "ray", "The Ray launcher")
     for name in set(given) & {"min_epochs", "checkpoints", "save_initial"}:
-        raise InputError(f"--{name.replace('_', '-')} is for one run of training, and has no part in a search.")
+        raise InputError(f"--{name.replace('_', '-')} applies to a single training run, not to a search.")
     for name in set(given) - {"seed"} if not trains else ():
         raise InputError(f"--{name.replace('_', '-')} is for training; add --train-data.")

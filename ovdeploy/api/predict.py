@@ -71,7 +71,7 @@ def predict(
     """Predict for one input or several; a folder stands for the images in it. Apps should keep a Predictor.
 
     `output` is a .json or .csv file for the predictions, and `draw` a folder for the images with them drawn in.
-    A segmenter's masks take four bytes a pixel; `keep_masks=False` lets each go once it is drawn.
+    A segmenter's masks take four bytes a pixel; `keep_masks=False` frees each once it is drawn.
     """
     is_one = is_raw(inputs) or hasattr(inputs, "shape")
     check_result_file(output)

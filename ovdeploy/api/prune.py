@@ -109,7 +109,7 @@ def _open_data(
     session.source = trainable.source
     if data is None and not isinstance(session.request.budget, NoBudget):
         raise InputError(
-            "A budget needs samples to judge by. Pass --data, or a target without --drop, such as --macs 0.3."
+            "A budget needs evaluation samples. Pass --data, or a target without --drop, such as --macs 0.3."
         )
     if target.rewind is not None:
         raise InputError("--rewind trains the pruned model again from earlier weights, so it needs --train-data.")

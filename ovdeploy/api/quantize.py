@@ -48,7 +48,7 @@ def quantize(
 
     The verdict is measured on the saved file, on samples that neither calibration nor the search used.
     With `finetune`, it trains on `train_data` where calibration misses, or leaves costly layers in float.
-    With `format="onnx"` the result is QDQ ONNX, judged and timed under ONNX Runtime.
+    With `format="onnx"` the result is QDQ ONNX, evaluated and timed under ONNX Runtime.
     On a miss this raises BudgetError, whose `result` has the best numbers reached, and writes nothing.
     The arguments are the flags of `ovdeploy quantize`, described in docs/quantization.md.
     """
@@ -70,7 +70,7 @@ def quantize(
 
 
 def _open(session: CompressionSession, wanted: Precision, *, as_onnx: bool) -> Pass:
-    """Open the model and the data, and give the pass. What can be refused before the data is read, is."""
+    """Open the model and the data, and give the pass. Bad arguments are refused before the data is read."""
     request, data = session.request, session.request.sources.data
     if data is None:
         data = find_data(Bundle(request.model) if is_graph(request.model) else None)

@@ -43,7 +43,7 @@ def sensitivity(
     plot: StrPath | None = None,
     **options: Unpack[ModelOptions],
 ) -> SensitivityResult:
-    """Score the model with one layer compressed at a time, and list the layers that suffer most first.
+    """Score the model with one layer compressed at a time, and list the most sensitive layers first.
 
     `by` is "element", "filter" or "channel", with sparsities as `levels`; "bits", with fixed-point bit
     widths; or "int8". The arguments are the flags of `ovdeploy sensitivity`, described in docs/analysis.md.

@@ -1,4 +1,4 @@
-"""The rows of a benchmark, ready to take turns: a model on OpenVINO, or on a peer."""
+"""The rows of a benchmark, ready to be timed: a model on OpenVINO, or on a peer (a --baseline runtime)."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def batches_for(entry: BenchmarkModel, config: BenchmarkConfig) -> list[int]:
 
 
 def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> BenchmarkCase:
-    """The Engine that a Predictor with these settings would run, compiled afresh so that its kernels can be read."""
+    """The Engine that a Predictor with these settings would run, compiled without the cache so that its kernels can be read."""
     bundle, feeds = entry.bundle, entry.inputs.feeds(batch)
     loader, feed = Loader(bundle, batch), typical(feeds)
     engine = loader.engine(settings)
@@ -102,7 +102,7 @@ def on_onnxruntime(entry: BenchmarkModel, config: BenchmarkConfig) -> Iterator[B
             startup = OnnxStartupJob(
                 bundle.path.absolute(), Settings(threads=threads), 1, row.feed, session=config.session
             )
-            # As a peer it is only a yardstick, and has no profile.
+            # As a baseline it has no profile.
             by_module = functools.partial(_onnx_profile, session, entry, batch) if config.session else tuple
             yield dataclasses.replace(row, startup=startup, profile=by_module)
 

@@ -1,4 +1,4 @@
-"""What a model is timed on: made-up inputs in a given shape, or real samples, which also give its accuracy."""
+"""What a model is timed on: synthetic inputs in a given shape, or real samples, which also give its accuracy."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Inputs:
         if chosen.imitate and metric is not None:
             raise InputError("Agreement is between two models: see 'ovdeploy quantize' and 'ovdeploy compare'.")
         if chosen.imitate:
-            journal.note("The data has no labels, so it is timed on but gives no accuracy")
+            journal.note("The data has no labels, so speed is measured but accuracy is not")
         signature = bundle.signature
         labelled = None if chosen.imitate else (samples, chosen)
         return cls(signature, some, signature.fixed_batch or 1, labelled)

@@ -28,7 +28,7 @@ class BenchmarkModel:
 
 
 class ModelOpener:
-    """What it opens lasts until `scope` closes. `loads_torch` says that --arch and its kin are for the peer."""
+    """What it opens lasts until `scope` closes. `loads_torch` says that --arch and the like are for the torch peer."""
 
     def __init__(self, scope: contextlib.ExitStack, options: ModelOptions, *, loads_torch: bool) -> None:
         self._scope, self._options, self._loads_torch = scope, options, loads_torch

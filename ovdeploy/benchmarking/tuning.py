@@ -22,9 +22,9 @@ _MOST_SIZES = 5
 
 
 def tune(bundle: Bundle, settings: Settings, feeds: Sequence[Tensors], *, seconds: float = 3.0) -> Tuning:
-    """Screen the candidates, then let the best meet OpenVINO's own choice again, for `seconds` each.
+    """Time the candidates briefly, then time the best against OpenVINO's own choice again, for `seconds` each.
 
-    The best of many noisy timings always looks good, so it is kept only if it clearly wins the second meeting.
+    The best of many noisy timings always looks good, so it is kept only if it clearly wins the second timing.
     """
     settings = dataclasses.replace(settings, device=resolve_device(settings.device))
     batch = len(next(iter(feeds[0].values()))) if bundle.signature.batched else 1

@@ -37,7 +37,7 @@ class Manifest:
 
     signature: Signature
     task: str = Task.name
-    # What the weights and kernels were made for, and the float arithmetic at which they were judged.
+    # What the weights and kernels were made for, and the float arithmetic at which they were evaluated.
     precision: str = "fp32"
     inference_precision: str = "f32"
     preprocessing: Modality | None = None

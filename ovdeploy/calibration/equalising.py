@@ -1,4 +1,4 @@
-"""Evens out an activation's channels by moving the scale of outsized ones into the weights that read them.
+"""Equalises an activation's channels by moving the scale of outlier channels into the weights that read them.
 
 The float model computes the same function.
 """
@@ -34,7 +34,7 @@ _OUTLIER_RATIO = 32
 
 @dataclass(frozen=True)
 class ChannelOutliers:
-    """An activation that may need evening out: the layers that read it, and each channel's largest size."""
+    """An activation that may need equalising: the layers that read it, and each channel's largest size."""
 
     layers: tuple[str, ...]
     peaks: Array
@@ -53,7 +53,7 @@ def scalable_kinds(config: QuantizationConfig) -> set[str]:
 
 
 def equalise(source: ov.Model, groups: Iterable[ChannelOutliers], kinds: set[str]) -> tuple[ov.Model, set[str]]:
-    """A copy of the float model with its uneven sites evened out, and the layers that read them."""
+    """A copy of the float model with its outlier channels equalised, and the layers that read them."""
     model, changed = source.clone(), set[str]()
     nodes = {node.get_friendly_name(): node for node in model.get_ops()}
     for group in groups:
@@ -83,7 +83,7 @@ def added_nodes(model: ov.Model) -> set[str]:
 def _divide_at_the_source(source: ov.Output, readers: list[ov.Node], scales: Array) -> bool:
     """Scale down the layer that makes the channels, where only operators that keep a scale lie between.
 
-    That mends the maker too: NNCF gives no filter a range below 1% of the largest filter's.
+    That helps the producing layer too: NNCF gives no filter a range below 1% of the largest filter's.
     """
     node, bias = source.get_node(), None
     if len(consumers(node)) != len(readers):
@@ -116,7 +116,7 @@ def _divide_on_the_way(source: ov.Output, readers: list[ov.Node], scales: Array)
     """At run time this division merges into the quantizer."""
     trailing = 0 if readers[0].get_type_name() == "MatMul" else len(source.get_partial_shape()) - 2
     divided = opset13.multiply(source, (1 / scales).reshape(-1, *[1] * trailing))
-    # The same site can be evened out twice, and each node needs a name of its own.
+    # The same activation can be equalised twice, and each node needs a name of its own.
     earlier = source.get_node().get_friendly_name()
     divided.set_friendly_name((earlier if earlier.endswith(_SUFFIX) else readers[0].get_friendly_name()) + _SUFFIX)
     for layer in readers:
@@ -166,7 +166,7 @@ def balancing_scales(peaks: Array, reach: Array) -> Array | None:
     if not live.any() or peaks.max() < _OUTSIZED * np.median(peaks[live]):
         return None
     balance = np.sqrt(peaks / np.maximum(reach, 1e-30))
-    # Only outsized channels move, and no further than the others' level: a quiet one may be loud on other data.
+    # Only outliers are scaled, and only down to the others' level: a small channel may be large on other data.
     scales: Array = np.minimum(balance / np.median(balance[live]), peaks / np.median(peaks[live])).clip(min=1)
     return scales.astype(np.float32) if scales.max() >= 2 else None
 
@@ -193,7 +193,7 @@ def find_channel_outliers(
     engine = Engine.of_any_outputs(ov.Model(list(readers), model.get_parameters(), "peaks"), signature, Settings())
     runs = [
         [_peaks(values, layers[0]) for values, layers in zip(engine.in_order(feed), readers.values(), strict=True)]
-        for feed in journal.track(feeds, "Looking for outsized channels")
+        for feed in journal.track(feeds, "Looking for outlier channels")
     ]
     found = (
         ChannelOutliers(tuple(layer.get_friendly_name() for layer in layers), np.max(peaks, 0))

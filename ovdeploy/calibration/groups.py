@@ -34,7 +34,7 @@ _REARRANGING = frozenset(
 class QuantizerGroup:
     """An activation quantizer with the layers it feeds: the smallest part that can go back to float.
 
-    A table, such as an embedding, has only its weight quantizer, and is a site of its own.
+    A table, such as an embedding, has only its weight quantizer, and is a group of its own.
     """
 
     name: str
@@ -75,7 +75,7 @@ class CalibratedGraph:
         return model
 
     def editable(self, reverted: Collection[str]) -> ov.Model:
-        """A copy with these sites in float, and with float weights throughout."""
+        """A copy with these groups in float, and with float weights throughout."""
         model = self.quantized.clone()
         nodes = {node.get_friendly_name(): node for node in model.get_ops()}
         groups = [group for group in self.groups if group.name in reverted]

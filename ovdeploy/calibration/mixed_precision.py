@@ -31,7 +31,7 @@ class MixedPrecisionSearch:
         self._tried: dict[frozenset[str], bool] = {frozenset(): False}
 
     def graphs(self) -> Iterator[QuantizedGraph]:
-        """Accepted candidates, each more careful than the last, for as long as the caller rejects them."""
+        """Accepted candidates, each with more in float than the last, for as long as the caller rejects them."""
         order = keeping_some_int8(self._calibrated, (), noisiest(self._noise))
         if order and self._accepts(order):
             yield from self._offer(order)
@@ -87,7 +87,7 @@ class MixedPrecisionSearch:
 
 
 def noisiest(noise: Mapping[str, float]) -> list[str]:
-    """The sites whose noise is several times that of all the rest, and enough to matter."""
+    """The groups whose noise is several times that of all the rest, and enough to matter."""
     ranked = sorted(noise, key=noise.__getitem__, reverse=True)
     for count in range(max(len(ranked) // 4, 1) if len(ranked) > 1 else 0, 0, -1):
         last, with_config = noise[ranked[count - 1]], noise[ranked[count]]
@@ -99,10 +99,10 @@ def noisiest(noise: Mapping[str, float]) -> list[str]:
 def measure_sensitivity(
     calibrated: CalibratedGraph, groups: Sequence[QuantizerGroup], noise: Mapping[str, float], search: Search
 ) -> dict[str, float]:
-    """The error in the model's outputs when only one site is quantized; such errors roughly add up.
+    """The error in the model's outputs when only one group is quantized; such errors roughly add up.
 
-    Local noise cannot tell how much a layer matters further on. The noisiest sites are therefore
-    measured one by one, and the rest in groups whose error is shared out by their noise.
+    Local noise cannot tell how much a layer matters further on. The noisiest groups are therefore
+    measured one by one, and the rest in chunks whose error is shared out by their noise.
     """
     names = sorted((group.name for group in groups), key=lambda name: noise.get(name, 1.0), reverse=True)
     rest = np.array_split(np.array(names[_MEASURED_ALONE:], object), _MEASURED_CHUNKS)
@@ -117,10 +117,10 @@ def measure_sensitivity(
 
 
 def measure_costs(calibrated: CalibratedGraph, search: Search) -> dict[str, float]:
-    """The seconds that each site adds to a call when it goes back to float."""
+    """The seconds that each group adds to a call when it goes back to float."""
     layers = calibrated.int8_layers(())
     slow, fast = (seconds_by_layer(search.layer_times(calibrated, in_float=side), layers) for side in (True, False))
-    # A site without layers still costs a conversion.
+    # A group without layers still costs a conversion.
     floor = max(0.1 * sum(slow.values()) / max(len(calibrated.groups), 1), 1e-9)
     return {
         group.name: floor + sum(max(slow[layer] - fast[layer], 0) for layer in group.layers)
@@ -133,7 +133,7 @@ def by_benefit(sensitivity: Mapping[str, float], costs: Mapping[str, float]) -> 
 
 
 def keeping_some_int8(calibrated: CalibratedGraph, reverted: Collection[str], order: Sequence[str]) -> list[str]:
-    """`order` without the sites that would leave no layer in INT8."""
+    """`order` without the groups that would leave no layer in INT8."""
     kept: list[str] = []
     for name in order:
         if calibrated.int8_layers({*reverted, *kept, name}):

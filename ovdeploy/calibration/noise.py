@@ -1,6 +1,6 @@
 """How much of each channel's signal a quantizer destroys, for all quantizers in one pass.
 
-Noise is set against signal channel by channel. Over a whole tensor, one outsized channel would hide
+Noise is set against signal channel by channel. Over a whole tensor, one outlier channel would hide
 that all the others round to zero.
 """
 
@@ -132,7 +132,7 @@ def _channel_axis(quantizer: ov.Node) -> int | None:
 
 
 def group_scores(calibrated: CalibratedGraph, noise: Mapping[str, ChannelNoise]) -> dict[str, float]:
-    """For each site, from 0 to 1, the worse of its quantizer's noise and its layers' weights'.
+    """For each group, from 0 to 1, the worse of its quantizer's noise and its layers' weights'.
 
     A weight counts by the energy of the channel that it reads. Large weights on a silent channel set a filter's range
     and add nothing to its output, so the weights that matter round to zero while the activations show no fault.

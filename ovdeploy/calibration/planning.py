@@ -1,4 +1,4 @@
-"""Reads the graph to choose how it is first calibrated."""
+"""Reads the graph to choose the first QuantizationConfig, and the nodes that stay in float."""
 
 from __future__ import annotations
 

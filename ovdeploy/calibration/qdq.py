@@ -34,7 +34,7 @@ _MAX_BYTES = 2**31 - 2**24
 
 
 class QdqGraph(CalibratedGraph):
-    """Each layer is a site, since ONNX Runtime's INT8 convolution needs both its input and its output quantized."""
+    """Each layer is a group, since ONNX Runtime's INT8 convolution needs both its input and its output quantized."""
 
     def __init__(self, bundle: Bundle, data: Indexed, config: QuantizationConfig) -> None:
         original = _load(bundle)

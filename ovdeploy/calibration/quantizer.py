@@ -1,4 +1,4 @@
-"""The calls to NNCF: one calibration, or one compression of the weights, and what its result needs afterwards."""
+"""The calls to NNCF, for calibration or weight compression, with their settings and the fix for INT8 LSTMs."""
 
 from __future__ import annotations
 
@@ -143,7 +143,7 @@ class Precision:
         if weights_only and not kind.startswith("int"):
             raise InputError("--weights-only makes INT8 or INT4. For FP16 weights, export with --weights-dtype fp16.")
         if kind == "int4" and not weights_only:
-            raise InputError("INT4 is for weights alone; add --weights-only.")
+            raise InputError("INT4 is for weights only; add --weights-only.")
         return cls(kind, weights_only)
 
     @property
@@ -163,8 +163,8 @@ class Precision:
         """A device that lacks a precision ignores the request, and runs in f32."""
         if self.arithmetic != "f32" and self.type.upper() not in capabilities(device):
             raise InputError(
-                f"This {device} has no {self.type.upper()} arithmetic: the model would run in FP32, so nothing could "
-                "be judged. Use --precision int8 or another --device; for a smaller file, export with "
+                f"This {device} has no {self.type.upper()} arithmetic: the model would run in FP32, so the result could "
+                "not be evaluated. Use --precision int8 or another --device; for a smaller file, export with "
                 "--weights-dtype fp16."
             )
 
@@ -208,7 +208,7 @@ def fit_lstms_to_their_kernel(model: ov.Model, *, half_range: bool) -> None:
         weights = [layer.input_value(port).get_node() for port in RECURRENT_WEIGHTS["LSTMSequence"]]
         values = _quantizer_before(layer.input_value(0).get_node())
         if values is not None and all(node.get_type_name() == "FakeQuantize" for node in weights):
-            # NNCF's own protection against saturation passes recurrent layers by.
+            # NNCF's own protection against saturation skips recurrent layers.
             _share_range(weights, 2 if half_range else 1)
             _quantize_state_as(values, layer)
     model.validate_nodes_and_infer_types()

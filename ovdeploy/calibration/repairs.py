@@ -1,4 +1,4 @@
-"""Other ways to calibrate, which keep every layer in INT8. Each costs a calibration, so each needs a symptom."""
+"""Other ways to calibrate, which keep every layer in INT8. Each is tried only when its diagnostic fires."""
 
 from __future__ import annotations
 

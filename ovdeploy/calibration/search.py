@@ -65,7 +65,7 @@ class Search:
         self._ceiling = math.inf
 
     def first(self) -> QuantizedGraph:
-        """Plain INT8, unless outlier channels rule it out. Only calibration samples have a say in that."""
+        """Plain INT8, unless outlier channels rule it out. Only calibration samples decide that."""
         model, signature = self.model, self.evaluator.signature
         samples = itertools.islice(self.evaluator.calibration, _OUTLIER_SAMPLES)
         feeds = [stack([sample], signature.fixed_batch) for sample in samples]

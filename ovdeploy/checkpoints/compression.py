@@ -1,4 +1,4 @@
-"""Checkpoints of NNCF-compressed models: telling them, restoring them, or taking their float weights."""
+"""Checkpoints of NNCF-compressed models: detecting them, restoring them, or taking their float weights."""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ def load_strictly(
     if view.prefix:
         journal.note(f"Removed the prefix '{view.prefix}' from the weights' names")
     if view.left_out:
-        journal.assume(f"{first_few(view.left_out, 3)} served training only, and left them out")
+        journal.assume(f"{first_few(view.left_out, 3)} are used only in training, so they are left out")
     broken = [n for n, t in view.weights.items() if t.is_floating_point() and bool(t.isnan().any())]
     if broken:
         raise InputError(

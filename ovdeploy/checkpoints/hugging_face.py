@@ -182,7 +182,7 @@ def _image_preprocessing(processor: Any) -> ImagePreprocessing:
         rounding="transformers",
     )
     if not _agrees(spec, processor):
-        journal.warn(f"{type(processor).__name__} does more than the bundle can ({spec}); compare their tensors.")
+        journal.warn(f"{type(processor).__name__} differs from the bundle's preprocessing ({spec}); compare both.")
     return spec
 
 

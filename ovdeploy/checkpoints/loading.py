@@ -107,7 +107,7 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel
         return restore_own(checkpoint.path, checkpoint.own, weights, options)
     others = [name for name in checkpoint.state_dicts if name != key]
     if others and options.get("key") is None:
-        journal.assume(f"the weights under '{key}' are wanted, not those under '{others[0]}' (--key chooses)")
+        journal.assume(f"the weights under '{key}' are wanted, not those under '{others[0]}' (choose with --key)")
     elif key:
         journal.note(f"Taking the weights under '{key}'")
     if options.get("trust_pickle") and key in checkpoint.pickled_classes and not options.get("arch"):
@@ -158,7 +158,7 @@ def _from_config_beside(path: Path, weights: Weights, arguments: dict[str, Any])
     except InputError as error:
         if path.name in _HUB_WEIGHTS:
             raise
-        journal.note(f"Passing over the config.json beside the checkpoint: {error}")
+        journal.note(f"Ignoring the config.json beside the checkpoint: {error}")
         return None
     journal.assume(f"the architecture is {model.architecture}, as the config.json beside the weights says")
     return model

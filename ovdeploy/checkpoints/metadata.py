@@ -15,7 +15,7 @@ EXAMPLE = "ovdeploy_example"
 
 
 class Arguments(NamedTuple):
-    """An example that says beyond doubt how forward is called."""
+    """An example with explicit positional and keyword arguments for forward."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]

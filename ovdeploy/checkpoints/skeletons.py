@@ -1,4 +1,4 @@
-"""Builds a candidate architecture without memory or initialisation, and stops at the first sign of a misfit.
+"""Builds a candidate architecture without memory or initialisation, and stops once a shape does not fit.
 
 That takes about a millisecond for a wrong candidate, so a thousand of them can be tried.
 """

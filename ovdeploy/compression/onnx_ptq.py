@@ -1,4 +1,4 @@
-"""Post-training quantization to QDQ ONNX, judged and timed under ONNX Runtime."""
+"""Post-training quantization to QDQ ONNX, evaluated and timed under ONNX Runtime."""
 
 from __future__ import annotations
 

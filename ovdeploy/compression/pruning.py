@@ -35,8 +35,8 @@ from ovdeploy.training.trainer import Trainer
 
 UNTRAINED = "untrained"
 _SCATTERED = (
-    "Scattered zeros bring no speed and no smaller file: the IR stores and multiplies them like any other number. "
-    "Only removed channels do, as with --macs, or --granularity filter with --thin."
+    "Unstructured sparsity makes the model no faster and no smaller: the IR stores and multiplies the zeros too. "
+    "Only removing channels helps, as with --macs, or --granularity filter with --thin."
 )
 
 
@@ -117,7 +117,7 @@ class Pruning:
         iterative, target, final = self.iterative, self.target, self.trainable.with_module(best.details.module)
         if not (parity := final.parity_with(best.bundle)).passed:
             raise ParityError(
-                f"The pruned model's IR answers differently, so nothing was written: {parity.worst}.", parity
+                f"The pruned model's IR gives different outputs, so nothing was written: {parity.worst}.", parity
             )
         facts = differences(self.trainable, final)
         if self.setup:
@@ -135,7 +135,7 @@ class Pruning:
         )
         if target.speedup and not iterative.speedup_reached:
             raise BudgetError(
-                f"With all that can be removed gone, the model is {result.speedup:.2f}× as fast, not "
+                f"With every prunable channel removed, the model is {result.speedup:.2f}× as fast, not "
                 f"{target.speedup:g}×, so nothing was written. Ask for less, or quantize the result as well.",
                 dataclasses.replace(result, met=False),
             )

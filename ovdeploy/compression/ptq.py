@@ -70,7 +70,7 @@ class PostTrainingQuantization:
 
 @dataclass(frozen=True)
 class PrecisionConversion:
-    """Compressed weights, or 16-bit arithmetic. No sample shapes the one candidate, so all of them test it."""
+    """Compressed weights, or 16-bit arithmetic. No sample is used to make the candidate, so all of them test it."""
 
     precision: Precision
 

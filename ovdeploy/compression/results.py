@@ -62,7 +62,7 @@ class QuantizeResult(Speed, Verdict, Result):
     recipe: Mapping[str, Any] = dataclasses.field(repr=False)
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
-    # The runtime that judged and timed it: openvino or onnxruntime.
+    # The runtime that evaluated and timed it: openvino or onnxruntime.
     backend: str
     higher_is_better: bool
     # Where the bundle went, or would have gone. The paths in `recipe` and `changes` start from there.
@@ -129,7 +129,7 @@ def explain_miss(result: QuantizeResult, stopped: str | None, remedies: Sequence
     if not lacks_samples and not result.certain and result.drop > result.allowed_drop:
         # Further tries on the same few samples would pass or fail by luck, so this comes before them.
         lines.append(f"On {result.samples:,} samples the miss may be chance: the true drop may be as low as {low}.")
-        advice.insert(0, "more --data" + f" ({needed} would tell)" * bool(result.samples_needed))
+        advice.insert(0, "more --data" + f" ({needed} would settle it)" * bool(result.samples_needed))
     return "\n".join([*lines, f"Try {'; '.join(advice)}."])
 
 

@@ -106,7 +106,7 @@ def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
         split = choose_split(splits, preferred) if is_split else None
         if split:
             if split_of(split) in _TRAINING and preferred == FOR_JUDGING:
-                journal.warn("The data has only a training split; accuracy on it is likely to be flattering.")
+                journal.warn("The data has only a training split; accuracy on it is likely to be too optimistic.")
             folder /= split
         elif not has_images and _only_wraps(names, files, manifest):
             folder = folders[0]

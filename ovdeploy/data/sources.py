@@ -86,7 +86,7 @@ def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
         tables = [file for file in files if file.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
         with_images = [sub for sub in folders if any(is_item_file(path.name) for path in files_below(sub))]
         has_images = bool(with_images) or any(is_item_file(file.name) for file in files)
-        # Beside class folders, a table is somebody's notes.
+        # Beside class folders, a table is not the data.
         found = [] if len(with_images) > 1 else tables
         found += [] if has_images else [file for file in files if file.suffix.lower() in _ARRAYS]
     if len(found) <= 1:

@@ -50,10 +50,10 @@ def split_data(data: Indexed, calibration: Indexed | None = None) -> Split:
     if used:
         samples = journal.track(data.subset(order), "Reading the data")
         order = [index for sample, index in zip(samples, order, strict=True) if fingerprint(sample) not in used]
-    duplicates = f"{offered - len(order)} sample(s) are the same as calibration samples, and are not judged."
+    duplicates = f"{offered - len(order)} sample(s) are the same as calibration samples, and are not evaluated."
     if len(data) < MIN_SAMPLES or len(order) < MIN_SAMPLES - 1:
         raise InputError(
-            f"There are only {len(order)} sample(s) to judge on; a few hundred make a useful verdict."
+            f"There are only {len(order)} sample(s) to evaluate on; a few hundred make a useful verdict."
             + f" {duplicates}" * (len(order) < offered)
         )
     if len(order) < offered:
@@ -112,7 +112,7 @@ def checked_calibration(data: Indexed, manifest: Manifest) -> Indexed:
     is_wild = ((peaks > _WILD * usual) & (usual > 0) & is_float).any(1)
     if is_wild.any():
         journal.warn(
-            f"Left {is_wild.sum()} sample(s) out of calibration for wild outliers, up to {peaks[is_wild].max():.3g} "
+            f"Left {is_wild.sum()} sample(s) out of calibration for extreme outliers, up to {peaks[is_wild].max():.3g} "
             f"where {usual.max():.3g} is usual."
         )
         journal.note(f"The outliers are in {first_few(np.array(names)[is_wild], 3)}")

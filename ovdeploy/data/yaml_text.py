@@ -38,7 +38,7 @@ def parse_yaml(text: str, *, as_text: bool = False) -> Any:
         return yaml.load(text, _AsText if as_text else _Typed)
     except yaml.MarkedYAMLError as error:
         where = f" (at line {error.problem_mark.line + 1})" if error.problem_mark else ""
-        problem = "a tab stands where YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
+        problem = "a tab is used where YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
         raise ValueError(f"{problem}{where}") from error
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from error

@@ -67,7 +67,7 @@ def _about(facts: DeviceFacts) -> Iterator[Finding]:
         yield Finding(
             facts.device,
             "note",
-            f"{narrower[0]} is faster here, and is used only when asked for or when a bundle was judged at it",
+            f"{narrower[0]} is faster here, and is used only when asked for or when a bundle was evaluated at it",
             f"To hold it to a budget: ovdeploy quantize --precision {flag} --device {facts.device}",
         )
     if facts.int8_saturates:

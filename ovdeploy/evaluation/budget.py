@@ -32,7 +32,7 @@ class PairedScores:
     metric: Metric
     before: Sequence[Any]
     after: Sequence[Any]
-    # What the two answered, where the referee kept that.
+    # What the two answered, where the evaluator kept that.
     answers: Sequence[tuple[Answer, Answer]] = ()
 
     def __len__(self) -> int:
@@ -65,7 +65,7 @@ class PairedScores:
 
         error, freedom = self._spread
         margin = error * float(stdtrit(freedom, 1 - tail)) if freedom else math.inf
-        # Damage that is rare has little spread in a sample, or none, yet may be there. As in Wilson's
+        # A rare error has little spread in a sample, or none, yet may be there. As in Wilson's
         # interval, leave room for a few more of the worst samples.
         room = z * z * self._step / 2
         margin = room + math.hypot(room, margin)
@@ -151,7 +151,7 @@ class Verdict:
     samples: int
     # The number of held-out tests so far, this one included.
     looks: int
-    # Whether the whole interval lies on one side of the budget; if not, about how many samples would tell.
+    # Whether the whole interval lies on one side of the budget; if not, about how many samples are needed.
     certain: bool
     samples_needed: int | None
     is_share: bool

@@ -72,15 +72,15 @@ def _tell_what_is_not_judged(metric: Metric, task: Task) -> None:
     if metric.imitate:
         others = [name for name in names[1:] if name not in exits]
         if others and task.chooses_classes:
-            journal.assume(f"agreement is on the classes, so nothing judges {first_few(others)}")
+            journal.assume(f"agreement is on the classes, so the metric ignores {first_few(others)}")
     elif len(exits) > 1 and metric.is_share:
         journal.warn(
-            f"Of {len(exits)} outputs with class scores, only the first, '{exits[0]}', is judged, as predict answers "
-            f"with it. If they are exits, that is the earliest: to judge '{exits[-1]}', make forward return it first. "
+            f"Of {len(exits)} outputs with class scores, only the first, '{exits[0]}', is scored, as predict uses "
+            f"it. If they are exits, that is the earliest: to score '{exits[-1]}', make forward return it first. "
             "'evaluate --exit-thresholds' scores each exit, and 'quantize --metric agreement' holds all to the budget."
         )
     else:
-        journal.assume(f"the labels are for the first output, '{names[0]}'; the others are not judged")
+        journal.assume(f"the labels are for the first output, '{names[0]}'; the others are not scored")
 
 
 def _named(name: str, task: Task) -> Metric:
@@ -95,7 +95,7 @@ def _named(name: str, task: Task) -> Metric:
         outputs = ", ".join(map(str, task.outputs))
         raise InputError(
             f"The metric {name} is for {known[name]}, and this model's task is '{task.name}', with the outputs "
-            f"{outputs}. --task names another."
+            f"{outputs}. Choose another task with --task."
         )
     return task.metrics[name](task)
 
@@ -139,7 +139,7 @@ def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
     if higher is None:
         higher = not _SOUNDS_LIKE_A_COST.search(name)
         way = (
-            "higher is better for {} (--lower-is-better says otherwise)"
+            "higher is better for {} (override with --lower-is-better)"
             if higher
             else "lower is better for {}, by its name"
         )

@@ -1,4 +1,4 @@
-"""Tries each route until one gives a saved IR that answers as torch does."""
+"""Tries each route until one gives a saved IR that gives torch's outputs."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class Converter:
         if frozen:
             journal.warn(
                 f"Python reads a tensor's value in {frozen[0]}, and the export keeps what it read from the example. "
-                f"All {len(self.cases)} check inputs agreed, but one that goes another way there would not."
+                f"All {len(self.cases)} check inputs agreed, but an input that takes another branch there would not."
             )
 
     def _advice(self) -> str:
@@ -123,7 +123,7 @@ class Converter:
             return "The weights overflow or lose too much in FP16. Export with --weights-dtype fp32."
         if not check(self.flat.run, self.cases[:1], self.save_options.tolerance).passed:
             return (
-                "The torch model itself answers differently each time. Look for F.dropout without "
+                "The torch model itself gives different outputs on each run. Look for F.dropout without "
                 "training=self.training, or random numbers or state in forward."
             )
         if self._mismatch is None:

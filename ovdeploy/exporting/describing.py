@@ -44,7 +44,7 @@ def draft_manifest(signature: Signature, metadata: ModelMetadata, options: Conve
         return dataclasses.replace(manifest, labels=labels)
     if metadata.labels and count in (None, len(metadata.labels)):
         if metadata.guessed:
-            journal.assume(f"the classes are {first_few(metadata.labels, 3)} (--labels names others)")
+            journal.assume(f"the classes are {first_few(metadata.labels, 3)} (set others with --labels)")
         return dataclasses.replace(manifest, labels=metadata.labels, label_ids=metadata.label_ids)
     return manifest
 

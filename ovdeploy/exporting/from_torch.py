@@ -48,7 +48,7 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     manifest = draft_manifest(widest, metadata, options)
     samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
     save_options = job.save_options(manifest, "int8" if is_quantized else "fp32")
-    with journal.progress("Making inputs to check on"), journal.quiet():
+    with journal.progress("Making test inputs"), journal.quiet():
         maker = CaseMaker(flat.run, widest, example.tensors, save_options.embedded)
         cases = maker.make(samples, stress=bool(observer.reads), outputs=outputs)
     exportable = with_qdq_pairs(flat, example.tensors) if is_quantized else flat

@@ -1,4 +1,4 @@
-"""Settles a model's image preprocessing from its conventions, the user's options and its input shape."""
+"""Settles a model's image preprocessing from its metadata, the user's options and its input shape."""
 
 from __future__ import annotations
 

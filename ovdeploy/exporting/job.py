@@ -59,7 +59,7 @@ def summarise(attempts: Sequence[Attempt], parity: Parity | None, advice: str) -
     tried = "".join(f"\n  {line}" for line in dict.fromkeys(map(str, attempts)))
     if parity is None:
         return ExportError(f"No route could convert the model.{tried}\n{advice}")
-    return ParityError(f"The converted model answers differently, so nothing was written.{tried}\n{advice}", parity)
+    return ParityError(f"The converted model's outputs differ, so nothing was written.{tried}\n{advice}", parity)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Keeps an ONNX model in a bundle, and runs one without OpenVINO as a second opinion."""
+"""Keeps an ONNX model in a bundle, and runs one without OpenVINO, as a reference."""
 
 from __future__ import annotations
 

@@ -86,7 +86,7 @@ class IterativePruner:
             alone = first_few((f"{name} ({why})" for name, why in pruner.left_alone.items()), 3) or "nothing"
             raise InputError(
                 f"At most {most:.0%} of the model's {'channels' if in_channels else 'multiply-adds'} can be removed. "
-                f"Left alone: {alone}. Ask for less, or allow finer widths with --align."
+                f"Not prunable: {alone}. Ask for less, or allow finer widths with --align."
             )
 
     def to_share(self, share: float, *, in_channels: bool = False) -> Pruned:
@@ -132,7 +132,7 @@ class IterativePruner:
         return self._export(self.trainable.with_module(pruned.module))
 
     def start(self, pruned: Pruned, epochs: int | None = None, more: Sequence[Policy] = ()) -> Trainer:
-        """`epochs` is for a short run between steps; the last one follows the user's plan."""
+        """`epochs` is for a short run between steps; the last one follows the user's options."""
         setup = self.setup
         assert setup is not None
         student = self.trainable.with_module(pruned.module).copy()
@@ -146,7 +146,7 @@ class IterativePruner:
         bundles = [self.trainable.source, self.load(pruned).bundle]
         (before, after), is_steady = latencies(bundles)
         if not is_steady:
-            journal.assume("speed follows the multiply-adds where timings are noisy, which promises too much")
+            journal.assume("speed follows the multiply-adds where timings are noisy, which is optimistic")
             return 1 / (1 - self.share_of(pruned))
         journal.note(f"That is {before / after:.2f}× as fast")
         return before / after
@@ -186,7 +186,7 @@ class IterativePruner:
         if further:
             macs, channels = self.share_of(further), self.share_of(further, in_channels=True)
             journal.note(
-                f"Step {len(further.steps)}: {macs:.1%} of multiply-adds and {channels:.1%} of channels are gone"
+                f"Step {len(further.steps)}: {macs:.1%} of multiply-adds and {channels:.1%} of channels are removed"
             )
         return further
 

@@ -73,7 +73,7 @@ class Pruner:
         """A copy with `wanted` fewer multiply-adds, or channels; None where nothing more can go."""
         module = copy_module(pruned.module).eval()
         groups = self._free(trace_groups(module, self._call)) if pruned.steps else self.groups
-        with journal.progress("Weighing the channels"):
+        with journal.progress("Measuring channel importance"):
             if probes:
                 importance = Importance.from_data(module, groups, probes.calls, probes.kind, probes.heads)
             else:

@@ -43,7 +43,7 @@ def thin(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments])
             if trial := attempt([*sound, group]):
                 thinned, sound = trial, [*sound, group]
             else:
-                journal.note(f"Left {group.name} as it is: its masked channels still shape the outputs")
+                journal.note(f"Left {group.name} as it is: its masked channels still affect the outputs")
     return thinned or Pruned(copy_module(module))
 
 

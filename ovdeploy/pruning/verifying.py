@@ -49,7 +49,7 @@ def _is_sound(module: nn.Module, groups: Sequence[Group], call: Arguments) -> bo
 
 
 def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]]) -> list[Tensor]:
-    """Each layer's output, since the model's own may be too dull to show a fault; then the shapes of those."""
+    """Each layer's output, since the model's own may not show a fault; then the shapes of those."""
     layers, seen = weighted_layers(module), []
 
     def see(name: str, _: Tensor, output: Tensor) -> None:
@@ -60,7 +60,7 @@ def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]
 
     with watching(layers, see), plain_attention():
         outputs = output_tensors(forward(module, call))
-    # Rounding can tip NMS another way, so a detector is judged by its heads.
+    # Rounding can tip NMS another way, so a detector is compared by its heads.
     return seen + ([] if {"boxes", "scores"} <= outputs.keys() else list(outputs.values()))
 
 

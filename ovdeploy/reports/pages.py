@@ -149,7 +149,7 @@ def benchmark_page(result: BenchmarkResult, path: Path) -> str:
 
 
 def thumbnail(sample: Mapping[str, Any], bundle: Path) -> str | None:
-    """A data URL. Only the very file that was judged is taken: a bundle from elsewhere could name any picture."""
+    """A data URL. Only the exact file that was evaluated is taken: a bundle from elsewhere could name any picture."""
     if not sample.get("path"):
         return None
     try:

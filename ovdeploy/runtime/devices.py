@@ -139,13 +139,13 @@ def this_machine(device: str = "CPU") -> dict[str, str]:
 class Settings:
     device: str = "CPU"
     mode: str = "latency"
-    # Named unless "auto": left alone, newer Xeons pick bf16 and GPUs f16, at which nothing was judged.
+    # Named unless "auto": left alone, newer Xeons pick bf16 and GPUs f16, at which nothing was evaluated.
     inference_precision: str = "f32"
     threads: int | None = None
     profile: bool = False
     streams: int | None = None
     pinning: bool | None = None
-    # Any other OpenVINO properties. They have the last word.
+    # Any other OpenVINO properties. They override the settings above.
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:

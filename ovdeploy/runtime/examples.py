@@ -1,4 +1,4 @@
-"""Made-up inputs of the right shape and type, for timing and for checks; never for calibration."""
+"""Synthetic inputs of the right shape and type, for timing and for checks; never for calibration."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def example_inputs(signature: Signature, batch: int = 1) -> Tensors:
     for spec in signature.inputs:
         sizes = list(spec.example_shape or sized(spec.shape))
         if spec.example_shape is None and None in spec.shape[1:]:
-            journal.assume(f"the shape {format_shape(sizes)} for '{spec.name}' (--input-shape gives another)")
+            journal.assume(f"the shape {format_shape(sizes)} for '{spec.name}' (set it with --input-shape)")
         if spec.batch_axis is not None and spec.shape[spec.batch_axis] is None:
             sizes[spec.batch_axis] = batch
         is_mask = spec.name == "attention_mask"

@@ -92,10 +92,10 @@ class Loader:
             return settings
         was_judged = wanted == self.bundle.manifest.inference_precision
         if was_judged and "FP32" in available:
-            journal.warn(f"{self.bundle} was judged at {wanted}, which this {device} lacks; it runs at f32.")
+            journal.warn(f"{self.bundle} was evaluated at {wanted}, which this {device} lacks; it runs at f32.")
             return dataclasses.replace(settings, inference_precision="f32")
         offered = " or ".join(name for name, capability in _CAPABILITY.items() if capability in available) or "auto"
-        reason = f", at which {self.bundle} was judged" if was_judged else ""
+        reason = f", at which {self.bundle} was evaluated" if was_judged else ""
         raise InputError(f"This {device} has no {wanted} arithmetic{reason}. Set the inference precision to {offered}.")
 
     def _build(self, device: str, settings: Settings) -> Build:
@@ -130,7 +130,7 @@ class Loader:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A bundle as saved and read back, compiled under the runtime that it is made for. Only these are judged."""
+    """A bundle as saved and read back, compiled under the runtime that it is made for. Only these are evaluated."""
 
     bundle: Bundle
     engine: Engine | OnnxSession

@@ -35,7 +35,7 @@ class _Arguments:
 
     path: Path
     settings: Settings
-    # None is the precision that the bundle was judged at.
+    # None is the precision that the bundle was evaluated at.
     inference_precision: str | None
     batch: int | None
     cache: Path | bool
@@ -60,8 +60,8 @@ class Predictor:
 
     `fallback` allows the CPU where `device` is missing or refuses the model. `threads`, `streams` and `pinning`
     default to what `benchmark --tune` found on this hardware, else to OpenVINO's choice; `properties` are any
-    others of OpenVINO's. `inference_precision` defaults to the one that the bundle was judged at. `batch` is the
-    batch size to be fastest at, which `predict_many` fills; others work too. `cache` is a folder for compiled
+    others of OpenVINO's. `inference_precision` defaults to the one that the bundle was evaluated at. `batch` is
+    the batch size to be fastest at, which `predict_many` fills; others work too. `cache` is a folder for compiled
     models, or False.
     """
 

@@ -1,4 +1,4 @@
-"""A Predictor dressed as a torch module. This file is imported only by `Predictor.as_module`."""
+"""A Predictor wrapped as a torch module. This file is imported only by `Predictor.as_module`."""
 
 from __future__ import annotations
 

@@ -126,7 +126,9 @@ class Task:
                 "The labels are several zeros and ones for each sample, and no built-in metric is right for that. "
                 "Name your own with --metric file.py:function, or use --metric agreement."
             )
-        journal.assume("the labels are values to regress, so the metric is the mean squared error (--metric chooses)")
+        journal.assume(
+            "the labels are values to regress, so the metric is the mean squared error (override with --metric)"
+        )
         return "mse"
 
     def agreement_metric(self) -> Metric:
@@ -200,7 +202,7 @@ def choose_task(signature: Signature, wanted: str | None, configured: str | None
     if wanted is None:
         if configured is None:
             configured = guess_task(signature)
-            journal.assume(f"the task is '{configured}', from the shapes of the outputs (--task names another)")
+            journal.assume(f"the task is '{configured}', from the shapes of the outputs (override with --task)")
         return configured
     task = TASKS[choose("task", str(wanted).replace("_", "-"), TASKS)]
     if not task.accepts(signature.outputs):

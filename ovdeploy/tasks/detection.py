@@ -93,7 +93,7 @@ class Detection(Task):
         if abs(after - before) >= max(_NOTABLE_SHARE * before, _NOTABLE_OBJECTS):
             journal.warn(
                 f"The result finds {after:,} objects with a score of {CONFIDENT} or more, where the float model finds "
-                f"{before:,}. The metric hardly shows that: look at 'predict --draw', and choose your threshold again."
+                f"{before:,}. The metric hardly shows that: check 'predict --draw', and choose your threshold again."
             )
 
 

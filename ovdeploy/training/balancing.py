@@ -1,6 +1,6 @@
-"""Gives quantization-aware training a start that it could not find by itself.
+"""Equalises a torch model's outlier channels before quantization-aware training, which cannot fix them itself.
 
-One outsized channel sets the range of a whole activation, and leaves the others a step or two. Its scale is
+One outlier channel sets the range of a whole activation, and leaves the others a step or two. Its scale is
 moved from the layer that makes it into the weights that read it, which leaves the function as it was.
 """
 
@@ -22,7 +22,7 @@ _MAKERS_TRIED = 3
 
 @torch.no_grad()
 def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
-    """Change `module` in place, and return the layers whose inputs were evened out."""
+    """Change `module` in place, and return the layers whose inputs were equalised."""
     layers, peaks = layers_of(module), _peaks(module, calls)
     expected, changed = _outputs(module, calls[0]), []
     for names, makers in _sites(module, calls[0]):

@@ -37,7 +37,7 @@ class Batches:
     size: int
     epoch_size: int
     augment: str = "none"
-    # Fingerprints of the samples that judge the model, which must never teach it.
+    # Fingerprints of the evaluation samples, which are never trained on.
     excluded: frozenset[bytes] = field(default=frozenset(), repr=False)
     duplicates: set[int] = field(default_factory=set, repr=False)
 
@@ -66,7 +66,7 @@ class Batches:
                 if fingerprint(sample) not in self.excluded:
                     return sample
                 self.duplicates.add(candidate)
-        raise InputError("Every training sample is also among those that judge the model. Give other --train-data.")
+        raise InputError("Every training sample is also in the evaluation data. Give other --train-data.")
 
     def _augmented(self, images: Array, rng: np.random.Generator) -> Array:
         is_planar = getattr(self.manifest.preprocessing, "layout", "NCHW") == "NCHW"

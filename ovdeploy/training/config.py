@@ -55,7 +55,7 @@ class TrainingConfig:
         if self.min_epochs > self.epochs:
             raise InputError(f"--min-epochs {self.min_epochs} is more than --epochs {self.epochs}.")
         if self.distill and not self.label_weight and (self.loss is not None or self.exit_weights):
-            raise InputError("--label-weight 0 leaves --loss and --exit-weights nothing to do. Drop one of them.")
+            raise InputError("--label-weight 0 turns off --loss and --exit-weights. Drop one of them.")
         if self.teacher_arch and self.teacher is None:
             raise InputError("--teacher-arch needs the teacher's weights as well: pass --teacher.")
         object.__setattr__(self, "augment", choose("augmentation", self.augment, AUGMENTATIONS))

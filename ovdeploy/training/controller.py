@@ -18,9 +18,9 @@ _STORED = ("best_drop", "best_error", "least_error", "stale", "lowerings", "best
 
 
 class AccuracyAwareController:
-    """Tell it the accuracy lost after each epoch. It is `done` once that is at most `aim`.
+    """Call `observe` with the drop in accuracy after each epoch. It is `done` once that is at most `aim`.
 
-    Given the `compression`, it passes over the epochs before that has reached its final sparsity and precision.
+    Given the `compression`, it ignores the epochs before that has reached its final sparsity and precision.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Divides the data that the user named into samples to learn from and data to judge on."""
+"""Divides the data that the user named into training and evaluation samples."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _SAMPLES_COMPARED = 16
 def divided(
     source: Bundle, sources: DataSources, config: TrainingConfig, options: DataOptions, scope: contextlib.ExitStack
 ) -> tuple[Any, Indexed]:
-    """The data to judge on, and the samples to learn from. One folder with both splits can give both."""
+    """The evaluation data and the training samples. One folder with both splits can give both."""
     data, train_data = sources.data, sources.train_data
     data = find_data(source) if data is None else data
     if train_data is None and not is_data_path(data):
@@ -52,8 +52,8 @@ def divided(
     order = shuffled(len(training_samples))
     count = min(round(len(order) * _SET_ASIDE_SHARE), _MOST_SET_ASIDE)
     journal.warn(
-        f"There is no other data to judge on, so {count} training samples are set aside for that. If the float model "
-        "was trained on them, its baseline is flattered; --data names better ones."
+        f"There is no evaluation data, so {count} training samples are set aside for that. If the float model "
+        "was trained on them, its baseline is too optimistic; pass unseen samples with --data."
     )
     return training_samples.subset(order[:count]), training_samples.subset(order[count:])
 
@@ -78,6 +78,6 @@ def _are_same(
 
 def _no_training_data() -> InputError:
     return InputError(
-        "Training needs samples other than those that judge it. Pass --train-data, which needs no labels, or give "
+        "Training needs its own samples, apart from the evaluation data. Pass --train-data, which needs no labels, or give "
         "--data a folder with train and val in it."
     )

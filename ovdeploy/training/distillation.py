@@ -1,4 +1,4 @@
-"""Teaches a compressed model to answer as another does, which needs no labels."""
+"""Knowledge distillation: trains a compressed model to match a teacher's outputs, which needs no labels."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Distillation(Policy):
             )
         ours = self._heads or _floats(step.outputs, self.outputs)
         if not ours:
-            raise InputError("The model gives no floating-point output, so there is nothing to learn by.")
+            raise InputError("The model gives no floating-point output, so there is nothing to distil.")
         theirs = self._teach(step, ours[0].device)
         if not theirs or theirs[0].shape != ours[0].shape:
             given = format_shape(theirs[0].shape) if theirs else "nothing"

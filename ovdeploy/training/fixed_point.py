@@ -56,7 +56,7 @@ def fixed_point(
     if not isinstance(module, nn.Module):
         raise InputError(f"fixed_point takes a torch.nn.Module, not {type(module).__name__}.")
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise InputError("TorchScript runs its layers out of Python's reach. Pass the module that it was made from.")
+        raise InputError("fixed_point cannot hook into TorchScript layers. Pass the module that it was made from.")
     names = [held.name for held in _tensors_of(module, "")]
     if not names:
         raise InputError(f"This {type(module).__name__} has no float parameters to run in fixed point.")

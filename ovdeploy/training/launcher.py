@@ -24,7 +24,7 @@ from ovdeploy.errors import InputError, OvdeployError, choose, gist
 from ovdeploy.training.process_group import ProcessGroup
 from ovdeploy.training.workers import LAUNCHERS, open_workers, packed
 
-# Within this context the team's processes are connected.
+# Within this context the group's processes are connected.
 Join = Callable[[], contextlib.AbstractContextManager[object]]
 Work = Callable[[Any, ProcessGroup, Join], Any]
 
@@ -37,7 +37,7 @@ class Launcher:
     launcher: str = "local"
 
     def run(self, work: Work, job: Any, near: Path) -> Any:
-        """The leader's result. `near` is a folder that every process can reach."""
+        """The main process's result. `near` is a folder that every process can reach."""
         shares, launcher = self._shares(), choose("launcher", self.launcher, LAUNCHERS)
         if group := ProcessGroup.from_torchrun():
             if len(shares) > 1:
@@ -105,9 +105,9 @@ class _Worker:
 
 
 def _help(content: bytes, worker: _Worker) -> None:
-    # Only what the leader of this very run pickled is ever unpickled.
+    # Only what the main process of this run pickled is ever unpickled.
     work, job = pickle.loads(content)
-    # This process may end by being killed, so its temporary files go where the leader removes them.
+    # This process may end by being killed, so its temporary files go where the main one removes them.
     tempfile.tempdir = str(worker.folder)
     with journal.muted():
         work(job, worker.group, worker.joined)

@@ -62,7 +62,7 @@ class CompressionCallback(Callback):
         self.compression.batch_end()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Lightning validates before it ends the epoch, and must see the model as it would ship.
+        # Lightning validates before it ends the epoch, and must see the model as it will be exported.
         self._end_epoch()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -33,7 +33,7 @@ class Loop:
     def __init__(
         self, setup: TrainingSetup, trainable: TrainableModel, policies: Sequence[Policy] = (), *, recovering: bool
     ) -> None:
-        """`recovering` is for a model that has lost weights, and has far to go."""
+        """`recovering` is for a model that has been pruned, and needs a higher learning rate."""
         config, self.trainable, self.setup = setup.config, trainable, setup
         self.policies = setup.with_default_policies(trainable, policies, recovering=recovering)
         self._device = train_device(config.train_device, setup.group)
@@ -89,8 +89,8 @@ class Loop:
             loss = compression.before_backward(label_loss(compression.step.outputs, targets) if label_loss else None)
         if not loss.requires_grad:
             raise InputError(
-                f"Nothing teaches the model in epoch {compression.step.epoch + 1}: there are no labels that a loss "
-                "reads, and distillation is off. Leave it on from the start, or name a --loss."
+                f"There is no loss to train on in epoch {compression.step.epoch + 1}: there are no usable labels, "
+                "and distillation is off. Leave it on from the start, or name a --loss."
             )
         loss.backward()
         compression.before_step()
@@ -154,7 +154,7 @@ def _runs_channels_last(trainable: TrainableModel) -> bool:
 
 @contextlib.contextmanager
 def _learning(module: nn.Module) -> Iterator[None]:
-    """The model trains as it will ship, without dropout or auxiliary heads: only BatchNorm may adapt."""
+    """The model trains as it will be exported, without dropout or auxiliary heads: only BatchNorm may adapt."""
     for part in module.modules():
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
         needs_cudnn = isinstance(part, nn.RNNBase) and next(part.parameters()).is_cuda

@@ -1,4 +1,4 @@
-"""What the labels teach, and what the model's outputs are taken to be."""
+"""The loss on the labels, and whether the model's outputs are logits, probabilities or other values."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def label_loss(trainable: TrainableModel, config: TrainingConfig, name: str, dat
     if first.target is None:
         return None
     if not isinstance(first.target, int | float | np.ndarray | np.generic):
-        journal.note("No built-in loss reads such labels, so only the teacher is followed (--loss names yours)")
+        journal.note("No built-in loss fits these labels, so only distillation is used (name yours with --loss)")
         return None
 
     usual = functools.partial(_built_in, name, trainable.gives_probabilities)

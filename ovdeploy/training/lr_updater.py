@@ -1,4 +1,4 @@
-"""One handle on anybody's learning-rate schedule, for the accuracy-aware controller to lower it by."""
+"""One interface to any learning-rate schedule, so that the accuracy-aware controller can lower it."""
 
 from __future__ import annotations
 

@@ -173,13 +173,13 @@ class Quantization(Policy):
             quantizer.zero_grad(set_to_none=True)
 
     def epoch_end(self, step: Step) -> None:
-        # Whatever is judged or saved between epochs is the quantized model.
+        # Whatever is evaluated or saved between epochs is the quantized model.
         for quantizer in self._quantizers:
             nncf_internals.switch_quantizer(quantizer, on=True)
 
 
 class FrozenBatchNorm(Policy):
-    """Keeps BatchNorm's statistics as they are, so that training sees the model that will ship."""
+    """Keeps BatchNorm's statistics as they are, so that training sees the model as it will be exported."""
 
     _frozen: tuple[nn.Module, ...] = ()
 

@@ -1,4 +1,4 @@
-"""This process's place among those that train one model. The first of them judges, decides and writes."""
+"""This process's place among those that train one model. The first evaluates, decides and writes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch
 from torch import distributed
 
 T = TypeVar("T")
-# The others wait while the leader exports and scores. A process that dies is noticed at once all the same.
+# The others wait while the main one exports and scores. A process that dies is still noticed at once.
 _PATIENCE = datetime.timedelta(hours=12)
 
 
@@ -47,7 +47,7 @@ class ProcessGroup:
             distributed.destroy_process_group()
 
     def broadcast(self, value: T) -> T:
-        """The leader's value, in every process."""
+        """The main process's value, in every process."""
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, 0, device=torch.device("cpu"))

@@ -49,7 +49,7 @@ def find_resumed(resume: bool | StrPath, folder: Path, model: Any) -> Checkpoint
 
 
 def identity_of(evaluator: Evaluator, setup: TrainingSetup | None, **more: Any) -> dict[str, Any]:
-    """All that makes a run the one it is."""
+    """The model, data and settings that a resumed run must share."""
     known = {
         "model": file_hash(evaluator.source.model_files()[-1]),
         "data": _digest(evaluator.data),
@@ -69,12 +69,12 @@ def _digest(data: Indexed) -> str:
 
 def require_same(where: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
     changes = [
-        f"{_NOT_FLAGS[name]} is another" if name in _NOT_FLAGS else f"--{name.replace('_', '-')} was {stored[name]}"
+        f"{_NOT_FLAGS[name]} differs" if name in _NOT_FLAGS else f"--{name.replace('_', '-')} was {stored[name]}"
         for name, value in identity.items()
         if name in stored and name not in _MAY_CHANGE and stored[name] != value
     ]
     if changes:
         raise InputError(
             f"{where} is from another run: {'; '.join(changes)}. Repeat that run's command with --resume, or leave "
-            "--resume out to start afresh."
+            "--resume out to start over."
         )

@@ -112,7 +112,7 @@ def set_aside(path: Path, names: Sequence[str] = (LAST, BEST, HISTORY)) -> None:
         attic.mkdir()
         for file in present:
             file.replace(attic / file.name)
-        journal.note(f"Starting afresh; what the earlier run left is now in {attic}")
+        journal.note(f"Starting over; the earlier run's files are now in {attic}")
 
 
 def run_path(destination: Path, config: TrainingConfig) -> Path:

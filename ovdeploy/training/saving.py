@@ -1,4 +1,4 @@
-"""Checkpoints for your own training loop, and questions about anyone's."""
+"""Saves and loads checkpoints in your own training loop, and tells whether any checkpoint is compressed."""
 
 from __future__ import annotations
 

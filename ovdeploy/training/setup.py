@@ -1,4 +1,4 @@
-"""Settles what the training options leave open, from the model and its data."""
+"""What training needs besides the weights: batches, loss, teacher and policies, with defaults from the data."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ class TrainingSetup:
             calls = trainable.calls(self.evaluator.calibration, CALIBRATION_BATCH)
             return trainable.with_module(wrap(trainable.module, calls, **vars(scope)))
         if scope.patterns or scope.quantize_postprocessing or scope.target_device:
-            raise InputError("The model has its quantizers already, so --ignore and the like cannot move them.")
+            raise InputError("The model has its quantizers already, so --ignore and similar flags cannot move them.")
         return trainable.copy()
 
     def for_device(self, trainable: TrainableModel, scope: QuantizationScope | None) -> TrainableModel:
@@ -162,7 +162,7 @@ class TrainingSetup:
 
     def _distillation(self, **changes: object) -> Distillation:
         if self.teacher is None:
-            raise InputError("The recipe has a distillation policy, and --no-distill turns it off. Drop one of them.")
+            raise InputError("The policies include distillation, and --no-distill turns it off. Drop one of them.")
         settings = {
             "temperature": self.config.temperature,
             "weight": self.config.distill_weight,

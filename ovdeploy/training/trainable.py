@@ -45,7 +45,7 @@ class TrainableModel:
     source: Bundle
     # Whether the export adds a softmax that the module lacks.
     softmax: bool
-    # The device that judges it, and the kind that it is meant for if that is another.
+    # The device that it is evaluated on, and the target device if that differs.
     devices: tuple[str, str | None] = ("CPU", None)
 
     @property

@@ -127,7 +127,7 @@ class Trainer:
         self.best_epoch, self.tested_epoch = state["best_epoch"], state["judged_epoch"]
         self._evaluator.resume(state["looks"])
         if self.best_epoch >= 0:
-            # Scored again, as the budget may be another now.
+            # Scored again, as the budget may have changed.
             self.best = self._group.broadcast(
                 self._evaluator.validate(self.best_loaded().engine) if self._group.is_main else None
             )

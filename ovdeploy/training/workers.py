@@ -40,7 +40,7 @@ def open_workers(launcher: str, count: int) -> Iterator[Workers]:
 
 
 def packed(job: Any) -> bytes:
-    """A job as it travels, so that one that cannot is refused before any work."""
+    """The pickled job. One that cannot be pickled is refused before any work."""
     import cloudpickle
 
     try:

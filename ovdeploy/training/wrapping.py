@@ -44,7 +44,7 @@ def wrap(
 ) -> M:
     """A copy of `model` with INT8 quantizers, ready to train or to export. It needs no compiler.
 
-    `calibration_data` yields batches, as a DataLoader does; labels in them are passed over. Or `checkpoint`
+    `calibration_data` yields batches, as a DataLoader does; labels in them are ignored. Or `checkpoint`
     restores the quantizers and weights of a compressed checkpoint, with no data at all.
     """
     if (calibration_data is None) == (checkpoint is None):
@@ -66,7 +66,7 @@ def wrap(
         operators = operators_of(module, calls[0])
         ignored = _ignored(module, [ignore] if isinstance(ignore, str) else ignore, operators, calls[0])
         if evened := balance(module, calls):
-            journal.note(f"Evened out the channels that {first_few(evened, 3)} read")
+            journal.note(f"Equalised the input channels of {first_few(evened, 3)}")
         wrapped = _quantize(
             module, calls, config_for(kinds := in_openvino_terms(operators), "CPU", target_device), ignored
         )
@@ -87,7 +87,9 @@ def unwrap(model: M) -> M:
     if nncf_internals.is_wrapped(module):
         known = set(nncf_internals.quantizers(module, disabled_too=True).values())
         if others := {type(hook).__name__ for hook in nncf_internals.hooks_of(module).values() if hook not in known}:
-            raise InputError(f"Beside quantizers, NNCF put {first_few(others)} into the model, which its weights need.")
+            raise InputError(
+                f"Besides quantizers, NNCF put {first_few(others)} into the model, which its weights need."
+            )
         nncf_internals.remove_hooks(module)
     return cast(M, module)
 

@@ -93,7 +93,7 @@ def test_a_speedup_counts_only_if_its_timing_is_steady(bundle, scripted_speeds, 
 def test_scattered_zeros_are_said_to_bring_no_speed(cli, job):
     outcome = cli("prune", *job, "--sparsity", 0.5, "--epochs", 3, "--json")
     assert outcome.json["sparsity"] == pytest.approx(0.5, abs=0.01) and outcome.json["macs_removed"] == 0
-    assert "Scattered zeros bring no speed" in outcome.err
+    assert "Unstructured sparsity makes the model no faster" in outcome.err
     thinned = cli("prune", *job, "--sparsity", 0.5, "--granularity", "channel", "--thin", "--epochs", 1, "--json")
     assert thinned.json["macs_removed"] > 0.6 and thinned.json["sparsity"] < 0.01
 

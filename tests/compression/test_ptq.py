@@ -109,7 +109,7 @@ def test_calibration_data_that_would_ruin_the_model_is_refused(bundle, images, t
 def test_one_wild_pixel_is_left_out_of_calibration(bundle, images):
     result = ovdeploy.quantize(bundle, images, calibration_data=spoiled(5, 1e6), output="out.ov")
     assert (result.method, result.calibration_samples, result.achieved) == ("plain INT8", 79, 1)
-    assert "wild outliers" in result.warnings[0]
+    assert "extreme outliers" in result.warnings[0]
 
 
 class Decoding(nn.Module):

@@ -102,7 +102,7 @@ def test_judging_only_the_earliest_exit_is_a_warning_and_agreement_judges_them_a
     result = ovdeploy.evaluate(bundle, data)
     assert result.value == np.mean(logits[0].argmax(1).numpy() == data[1]) < 1
     (warning,) = result.warnings
-    assert "only the first, 'output_0', is judged" in warning and "to judge 'output_2'" in warning
+    assert "only the first, 'output_0', is scored" in warning and "to score 'output_2'" in warning
     assert ovdeploy.evaluate(bundle, data, exit_thresholds=0.9).warnings == ()
 
     agreement, outputs = Task.of(bundle.manifest).agreement_metric(), ovdeploy.Predictor(bundle).run(data[0][:1])

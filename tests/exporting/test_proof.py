@@ -97,7 +97,7 @@ def test_a_branch_that_no_check_input_takes_is_a_warning():
 
 
 def test_dropout_that_ignores_eval_is_named():
-    with pytest.raises(ovdeploy.OvdeployError, match="answers differently each time"):
+    with pytest.raises(ovdeploy.OvdeployError, match="gives different outputs on each run"):
         ovdeploy.export(Function(nn.functional.dropout), torch.rand(2, 50), route="legacy")
 
 
@@ -154,7 +154,7 @@ def test_a_float_and_an_int8_model_are_compared_on_real_samples_or_the_differenc
     outcome = cli("compare", bundle, moved, "--tolerance", "1e-6")
     assert outcome.status == 3
     told = " ".join(outcome.err.split())
-    assert "These inputs are made up" in told and "top1 went from 100.00% to 100.00% on 180 samples" in told
+    assert "These inputs are synthetic" in told and "top1 went from 100.00% to 100.00% on 180 samples" in told
 
 
 @pytest.mark.parametrize("changed", ["stem", "blocks.0.conv2", "blocks.1.conv1", "head"])

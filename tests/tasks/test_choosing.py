@@ -19,7 +19,7 @@ def guesses(bundle):
 def test_a_guess_is_printed_and_recorded_and_a_config_needs_none(bundle, segmenter, detector, text_bundle):
     for made, task in ((bundle, "classification"), (segmenter, "segmentation"), (detector, "detection")):
         assert made.manifest.task == task
-        assert guesses(made) == [f"the task is '{task}', from the shapes of the outputs (--task names another)"]
+        assert guesses(made) == [f"the task is '{task}', from the shapes of the outputs (override with --task)"]
     assert (text_bundle.manifest.task, guesses(text_bundle)) == ("classification", [])
 
 

@@ -41,7 +41,7 @@ def fixed_candidates(
         except LimitReached:
             raise InputError("the time ran out") from None
         if graph is None:
-            raise InputError("no repair came inside the budget, even with layers in float")
+            raise InputError("no calibration fix met the budget, even with layers in float")
         return TrialModel(session.save(graph.build()), graph.title)
 
     def under_onnxruntime() -> TrialModel:

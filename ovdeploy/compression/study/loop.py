@@ -54,7 +54,7 @@ class SearchLoop:
         self._reserve = 0.0
         # The candidates whose latest timing is not to be trusted.
         self._noisy: set[int] = set()
-        # Now, so that what cannot travel is refused before any search.
+        # Now, so that a job that cannot be pickled is refused before any search.
         self._packed = packed(runner.job) if options.parallel > 1 or options.launcher != "local" else None
 
     def run(self) -> None:
@@ -94,7 +94,7 @@ class SearchLoop:
         numbers = {candidate.number for candidate in candidates}
         self._noisy = self._noisy - numbers if is_steady else self._noisy | numbers
         return [
-            # The float model is the yardstick itself.
+            # The float model is the reference itself.
             dataclasses.replace(candidate, **speed_of(timing, timing if is_float(candidate) else reference, mode))
             for candidate, timing in zip(candidates, timings, strict=True)
         ]
@@ -109,7 +109,7 @@ class SearchLoop:
             return any(c.accepted and c.drop <= budget.allowed(c.achieved + c.drop) / 2 for c in named(name))
 
         def seconds_to_repair() -> float:
-            # Repairs must leave most of the time to training, which mends more.
+            # Repairs must leave most of the time to training, which recovers more accuracy.
             return (self.seconds_left - self._usual_seconds) / (4 if trains else 1)
 
         for name, make in fixed_candidates(
@@ -207,7 +207,7 @@ def speed_of(timing: Timing, reference: Timing, mode: str) -> dict[str, Any]:
 @functools.lru_cache(maxsize=1)
 def _runner(content: bytes) -> TrialRunner:
     """Kept for the process's next trial. Its work folder is cleared by the process that publishes."""
-    # Only what the leader of this very search pickled is ever unpickled.
+    # Only what the main process of this search pickled is ever unpickled.
     job: Job = pickle.loads(content)
     # This process ends by being killed, so its temporary files go there too.
     tempfile.tempdir = str(job.destination.parent)

@@ -77,7 +77,7 @@ def step_seconds(setup: TrainingSetup) -> float:
 def next_guess(
     done: Sequence[StudyTrial], pending: Sequence[float], most_macs: float, *, calibrates: bool
 ) -> dict[str, Any]:
-    """Halve the gap between the most pruning that passed and the least that did not.
+    """Bisect the share of MACs removed, between the most that passed and the least that did not.
 
     Training with quantizers comes last in each, since it ends at once where it is not needed.
     """
@@ -90,7 +90,7 @@ def next_guess(
     below, above = max(itertools.pairwise(edges), key=lambda gap: gap[1] - gap[0], default=(low, low))
     share = (below + above) / 2
     if high is None and above == most_macs:
-        # Damage grows quickly, so steps into the unknown are short.
+        # Accuracy falls quickly, so steps beyond what has passed are short.
         share = min(below + _FURTHER_MACS, share) if below else min(_FIRST_MACS, above)
     return {"macs": round(share, 2), "quantization": "train"}
 

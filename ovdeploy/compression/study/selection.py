@@ -71,7 +71,7 @@ class StudySearch:
     def _candidate(self, session: CompressionSession, trial: StudyTrial) -> Candidate:
         def objection(verdict: Verdict) -> str | None:
             has_margin = trial.has_margin(verdict, len(session.evaluator.search_samples))
-            return None if has_margin else "it is too near the edge of the budget"
+            return None if has_margin else "its drop is too close to the budget"
 
         bundle = Bundle(shutil.copytree(self.loop.bundle_of(trial).path, session.stage.new_folder() / "winner"))
         weights = self.loop.study.models_of(trial.number) / WEIGHTS

@@ -1,4 +1,4 @@
-"""A search's memory: Optuna's journal, and the files of the candidates that can still win."""
+"""A study's storage: Optuna's journal, and the files of the candidates that can still win."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from ovdeploy.training.run_folder import STUDY
 FORMAT_VERSION = 1
 FILE, MODELS, _NAME, _RECORD = STUDY, "candidates", "ovdeploy", "candidate"
 SAMPLERS = {"tpe": "TPESampler", "random": "RandomSampler", "gp": "GPSampler", "qmc": "QMCSampler"}
-# So many trials are placed by reasoning before a sampler has anything to learn from.
+# So many trials are chosen by bisection before a sampler has anything to learn from.
 GUIDED_TRIALS = 3
 _STATES = {"complete": TrialState.COMPLETE, "stopped": TrialState.PRUNED}
 
 
 class Study:
     def __init__(self, folder: Path, sampler: str = "tpe", seed: int = 0) -> None:
-        """The folder must be claimed: whatever a killed run left half-written is removed."""
+        """The folder must be locked: whatever a killed run left half-written is removed."""
         self.folder, file = folder, folder / FILE
         # A finished trial never changes, so its record is parsed once.
         self._finished: dict[int, StudyTrial] = {}
@@ -49,7 +49,7 @@ class Study:
                 storage=storage, study_name=_NAME, direction="maximize", pruner=poor, load_if_exists=True
             )
         except (ValueError, KeyError, TypeError, AssertionError) as error:
-            raise InputError(f"{file} is damaged: {gist(error)}. Leave out --resume to start afresh.") from error
+            raise InputError(f"{file} is damaged: {gist(error)}. Leave out --resume to start over.") from error
         if (version := self._study.user_attrs.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
             raise InputError(
                 f"{file} has format version {version}, and ovdeploy {ovdeploy.__version__} reads up to "

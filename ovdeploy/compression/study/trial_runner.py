@@ -75,7 +75,7 @@ class TrialRunner:
 
     @functools.cached_property
     def search(self) -> Search:
-        """That of `quantize`."""
+        """The calibration search of `quantize`."""
         return PostTrainingQuantization().search(self.session)
 
     @functools.cached_property
@@ -85,7 +85,7 @@ class TrialRunner:
         try:
             return Pruner(trainable.module, trainable.example_call)
         except InputError as error:
-            journal.note(f"Passing over pruning: {error}")
+            journal.note(f"Skipping pruning: {error}")
             return None
 
     def iterative(self, setup: TrainingSetup) -> IterativePruner | None:
@@ -189,14 +189,14 @@ class TrialRunner:
         for epoch in trainer.epochs():
             for tenth in range(reported + 1, _REPORTS * epoch.epoch // max(epochs, 1) + 1):
                 trial.report(-epoch.drop, reported := tenth)
-            # Worse than the others says little of one that is smaller than they are, and safe.
+            # A trial inside the budget is never stopped: it may trail the others only because it is smaller.
             if trainer.best and not trainer.best.is_safe and 0 < reported < _REPORTS and trial.should_prune():
                 raise optuna.TrialPruned(f"behind the earlier trials after {epoch.epoch} of {epochs} epochs")
         return trainer.best_model()
 
 
 def _cut(trainer: Trainer) -> str:
-    """Its recipe, run again, would train for longer."""
+    """A title's suffix where the timeout ended training, since the recipe would then train for longer."""
     return ", cut short" * trainer.stopped.startswith("--timeout")
 
 
