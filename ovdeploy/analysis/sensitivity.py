@@ -66,7 +66,7 @@ class SensitivityResult(Result):
         return [level if isinstance(level, str) else spelling.format(level * factor) for level in self.levels]
 
 
-class _Listener:
+class _OutputErrors:
     """Compares each model's outputs with the first model's while the metric is scored, which saves a second run.
 
     Every run over the same data sees its samples in the same order.
@@ -95,8 +95,8 @@ class _Listener:
 
 class Scorer:
     def __init__(self, reference: Engine, data: Indexed, metric: Metric, settings: Settings) -> None:
-        self._listener, self._settings, self._indices = _Listener(metric), settings, shuffled(len(data))
-        self._scorer = PairedScorer(reference, data, replace(metric, record=self._listener.record))
+        self._errors, self._settings, self._indices = _OutputErrors(metric), settings, shuffled(len(data))
+        self._scorer = PairedScorer(reference, data, replace(metric, record=self._errors.record))
         # Run in random order, so that the outputs kept are of every class; summed in the data's own.
         self._scorer.baseline(self._indices)
         self.records = self._scorer.baseline(range(len(data)))
@@ -124,7 +124,7 @@ class Scorer:
 
     def _measure(self, variant: Variant, level: Level) -> tuple[float, float, float]:
         engine = Engine(variant.build(level), self._scorer.reference.signature, self._settings)
-        differences = self._listener.next_model()
+        differences = self._errors.next_model()
         scores = self._scorer.compare(engine, self._indices, "Scoring")
         return scores.achieved, scores.drop, unexplained(differences)
 

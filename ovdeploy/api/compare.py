@@ -142,9 +142,7 @@ def _real_cases(reference: ComparedModel, samples: Sequence[Sample], signature: 
 def _why_int8_differs(model: Any, *, on_real_samples: bool) -> str:
     told = [f"Only {display_name(model)} is quantized, which changes the outputs by design."]
     if not on_real_samples:
-        told.append(
-            "These inputs are synthetic, and may lie outside its calibrated ranges. Pass real ones with --data."
-        )
+        told.append("These inputs are synthetic, and may be outside its calibrated ranges. Pass --data for real ones.")
     steps = Bundle(model).manifest.steps if is_graph(model) else ()
     step = steps[-1] if steps else {}
     if None not in (step.get("baseline"), step.get("achieved")):

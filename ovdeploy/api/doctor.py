@@ -6,7 +6,7 @@ import platform
 from dataclasses import dataclass
 
 import ovdeploy
-from ovdeploy.diagnosis.machine import DeviceFacts, check_devices, check_surroundings
+from ovdeploy.diagnosis.machine import DeviceFacts, check_devices, check_environment
 from ovdeploy.diagnosis.packages import OPTIONAL, REPORTED, Finding, check_packages, installed_version
 from ovdeploy.results import Result
 
@@ -27,6 +27,6 @@ def doctor() -> DoctorResult:
     versions: dict[str, str | None] = {"python": platform.python_version(), "ovdeploy": ovdeploy.__version__}
     versions |= {name: installed_version(name) for name in (*REPORTED, *OPTIONAL)}
     devices, about_devices = check_devices()
-    findings = (*check_packages(), *about_devices, *(check_surroundings() if devices else ()))
+    findings = (*check_packages(), *about_devices, *(check_environment() if devices else ()))
     is_well = all(finding.status != "problem" for finding in findings)
     return DoctorResult(is_well, f"{platform.system()} {platform.machine()}", versions, devices, findings)

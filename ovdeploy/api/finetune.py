@@ -19,7 +19,7 @@ from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.launcher import Join, Launcher
 from ovdeploy.training.process_group import ProcessGroup
 from ovdeploy.training.resuming import find_resumed
-from ovdeploy.training.run_folder import checkpoint_path, claimed, run_path
+from ovdeploy.training.run_folder import checkpoint_path, lock_run, run_path
 from ovdeploy.training.sources import open_trainable
 
 
@@ -77,7 +77,7 @@ def _work(job: _Job, group: ProcessGroup, join: Join) -> TrainedResult | BudgetE
     request, folder = job.request, run_path(job.destination, job.config)
     with CompressionSession(request, job.destination) as session:
         if group.is_main:
-            session.enter_context(claimed(folder))
+            session.enter_context(lock_run(folder))
         resumed = find_resumed(job.resume, folder, request.model) if job.resume else None
         setup = open_training(session, open_trainable(request.model, request.options, session), job.config, group)
         training = Training(session, setup, request.scope if job.is_int8 else None, resumed)

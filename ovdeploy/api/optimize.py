@@ -25,7 +25,7 @@ from ovdeploy.imports import import_extra
 from ovdeploy.runtime.devices import MODES
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.resuming import identity_of, require_same
-from ovdeploy.training.run_folder import checkpoint_path, claimed, set_aside
+from ovdeploy.training.run_folder import archive_run, checkpoint_path, lock_run
 from ovdeploy.training.workers import LAUNCHERS
 
 
@@ -75,19 +75,19 @@ def optimize(
     checkpoint_path(destination)
     check_recipe_file(beside(destination, ".toml"))
     with CompressionSession(request, destination) as session, quiet_optuna():
-        session.enter_context(claimed(folder))
+        session.enter_context(lock_run(folder))
         if resume and not (folder / FILE).exists():
             raise InputError(f"There is no search to resume: {folder / FILE} does not exist. Leave out --resume.")
         # The other processes work inside this one's folder, which goes when it ends.
         runner = TrialRunner(Job(request, config, session.stage.root / "trial.ov", own), session)
         if not resume:
-            set_aside(folder, (FILE, MODELS))
-        memory = Study(folder, sampler, config.seed)
+            archive_run(folder, (FILE, MODELS))
+        storage = Study(folder, sampler, config.seed)
         aims = {"mode": mode, "objective": objective, "device": session.settings.device}
         identity = identity_of(session.evaluator, runner.setup, **vars(request.budget), **vars(request.scope), **aims)
-        require_same(folder, memory.identity, identity)
-        memory.begin(identity)
-        loop = SearchLoop(runner, memory, wanted)
+        require_same(folder, storage.identity, identity)
+        storage.begin(identity)
+        loop = SearchLoop(runner, storage, wanted)
         outcome = select([StudySearch(loop)], session)
         result = session.publish(outcome, conclude_study(loop, outcome.best))
         file = write_recipe_file(beside(destination, ".toml"), "optimize", result.recipe, destination)

@@ -24,7 +24,7 @@ from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.data import has_training_split
 from ovdeploy.training.magnitude import GRANULARITIES
 from ovdeploy.training.process_group import ProcessGroup
-from ovdeploy.training.run_folder import RunFolder, check_outputs, checkpoint_path, claimed, run_path, set_aside
+from ovdeploy.training.run_folder import RunFolder, archive_run, check_outputs, checkpoint_path, lock_run, run_path
 from ovdeploy.training.setup import TrainingSetup
 from ovdeploy.training.sources import open_trainable
 from ovdeploy.training.trainable import TrainableModel
@@ -84,8 +84,8 @@ def prune(
         recipe["rewind"] = bool(rewind)
         if setup:
             iterative.folder = RunFolder(run_path(destination, config), recipe)
-            session.enter_context(claimed(iterative.folder.path))
-            set_aside(iterative.folder.path)
+            session.enter_context(lock_run(iterative.folder.path))
+            archive_run(iterative.folder.path)
         pruning = Pruning(iterative, target, patterns, config, recipe)
         outcome = select([pruning], session)
         return session.publish(outcome, pruning.conclude(session, outcome.best), _REMEDIES)

@@ -1,1 +1,1 @@
-"""The parts of `benchmark`: what to time, on which inputs, against which baselines, and the search for the best settings."""
+"""The parts of `benchmark`: what to time, on which inputs, against which baselines, and tuning."""

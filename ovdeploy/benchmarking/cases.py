@@ -47,7 +47,7 @@ def batches_for(entry: BenchmarkModel, config: BenchmarkConfig) -> list[int]:
 
 
 def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> BenchmarkCase:
-    """The Engine that a Predictor with these settings would run, compiled without the cache so that its kernels can be read."""
+    """The Engine that a Predictor with these settings would run. It is not cached, so its kernels can be read."""
     bundle, feeds = entry.bundle, entry.inputs.feeds(batch)
     loader, feed = Loader(bundle, batch), typical(feeds)
     engine = loader.engine(settings)

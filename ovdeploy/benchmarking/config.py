@@ -53,8 +53,8 @@ class BenchmarkConfig:
         if count > MAX_VARIANTS:
             raise InputError(f"The sweep has {count} combinations, and the limit is {MAX_VARIANTS}. Run it in parts.")
 
-    def variants(self, judged_precision: str) -> list[Settings]:
-        precision = self.inference_precision or judged_precision
+    def variants(self, bundle_precision: str) -> list[Settings]:
+        precision = self.inference_precision or bundle_precision
         return [
             Settings(device, self.mode, precision, threads, streams=streams)
             for device, streams, threads in itertools.product(self.devices, self.streams, self.threads)

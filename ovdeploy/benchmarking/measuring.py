@@ -82,8 +82,8 @@ def missed_limits(
     rows: Sequence[Measurement], max_latency: float | None, min_throughput: float | None
 ) -> Iterator[str]:
     for row in (row for row in rows if row.backend == rows[0].backend):
-        subject = f"{row.model} on {row.device} at batch {row.batch}"
+        case = f"{row.model} on {row.device} at batch {row.batch}"
         if max_latency is not None and row.latency_ms.p50 > max_latency:
-            yield f"{subject} takes {row.latency_ms.p50:.4g} ms; --max-latency is {max_latency:g} ms."
+            yield f"{case} takes {row.latency_ms.p50:.4g} ms; --max-latency is {max_latency:g} ms."
         if min_throughput is not None and row.throughput < min_throughput:
-            yield f"{subject} does {row.throughput:,.1f} samples a second; --min-throughput is {min_throughput:,g}."
+            yield f"{case} does {row.throughput:,.1f} samples a second; --min-throughput is {min_throughput:,g}."

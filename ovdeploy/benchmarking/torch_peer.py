@@ -33,14 +33,14 @@ from ovdeploy.signature import Array
 class TorchRunner(OtherRuntime):
     def __init__(self, flat: FlatModule, entry: BenchmarkModel, threads: int) -> None:
         super().__init__(entry.bundle.signature)
-        self._flat, self._entrant, self._threads = flat, entry, threads
+        self._flat, self._entry, self._threads = flat, entry, threads
 
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
         before = torch.get_num_threads()
         if before != self._threads:
             torch.set_num_threads(self._threads)
         try:
-            return list(run_example(self._flat.run, _as_torch_takes(self._entrant, arrays)).values())
+            return list(run_example(self._flat.run, _as_torch_takes(self._entry, arrays)).values())
         finally:
             if before != self._threads:
                 torch.set_num_threads(before)

@@ -61,10 +61,10 @@ def constant_values(node: ov.Node) -> Array:
 
 
 def bias_input(layer: ov.Node) -> ov.Input | None:
-    with_config = consumers(layer)
-    if len(with_config) != 1 or with_config[0].get_type_name() != "Add":
+    following = consumers(layer)
+    if len(following) != 1 or following[0].get_type_name() != "Add":
         return None
-    ports = with_config[0].inputs()
+    ports = following[0].inputs()
     return next((port for port in ports if stored_constant(port.get_source_output().get_node())), None)
 
 

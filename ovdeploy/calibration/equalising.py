@@ -25,8 +25,8 @@ from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Array, Signature, Tensors
 
 _NOISY = 0.02
-_OUTSIZED = 6
-_GROSS = 8
+_MIN_PEAK_RATIO = 6
+_LARGE_SCALE = 8
 _SUFFIX = "/equalise"
 # At this ratio of the highest peak to the median one, a typical channel keeps three bits of eight.
 _OUTLIER_RATIO = 32
@@ -61,7 +61,7 @@ def equalise(source: ov.Model, groups: Iterable[ChannelOutliers], kinds: set[str
         layers = [layer for layer in layers if input_channels(layer) == len(group.peaks)]
         scales = _scales(group.peaks, layers) if layers else None
         # With a large imbalance the harm may be in the weights instead, whose small ones round to zero.
-        if scales is None or (not group.is_harmed and scales.max() < _GROSS):
+        if scales is None or (not group.is_harmed and scales.max() < _LARGE_SCALE):
             continue
         readers: dict[ov.Output, list[ov.Node]] = defaultdict(list)
         for layer in layers:
@@ -163,7 +163,7 @@ def _scales(peaks: Array, layers: list[ov.Node]) -> Array | None:
 def balancing_scales(peaks: Array, reach: Array) -> Array | None:
     """The factors that leave each channel's activations (`peaks`) and weights (`reach`) equally hard to quantize."""
     live = peaks > 0
-    if not live.any() or peaks.max() < _OUTSIZED * np.median(peaks[live]):
+    if not live.any() or peaks.max() < _MIN_PEAK_RATIO * np.median(peaks[live]):
         return None
     balance = np.sqrt(peaks / np.maximum(reach, 1e-30))
     # Only outliers are scaled, and only down to the others' level: a small channel may be large on other data.

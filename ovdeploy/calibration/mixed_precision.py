@@ -90,8 +90,8 @@ def noisiest(noise: Mapping[str, float]) -> list[str]:
     """The groups whose noise is several times that of all the rest, and enough to matter."""
     ranked = sorted(noise, key=noise.__getitem__, reverse=True)
     for count in range(max(len(ranked) // 4, 1) if len(ranked) > 1 else 0, 0, -1):
-        last, with_config = noise[ranked[count - 1]], noise[ranked[count]]
-        if last >= _NOTABLE_NOISE and last >= _NOTABLE_GAP * with_config:
+        last, next_largest = noise[ranked[count - 1]], noise[ranked[count]]
+        if last >= _NOTABLE_NOISE and last >= _NOTABLE_GAP * next_largest:
             return ranked[:count]
     return []
 

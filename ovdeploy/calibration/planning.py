@@ -125,10 +125,10 @@ def has_attention(model: ov.Model) -> bool:
     for node in model.get_ops():
         if node.get_type_name() == ATTENTION:
             return True
-        with_config = [node] if node.get_type_name() == "Softmax" else []
+        following = [node] if node.get_type_name() == "Softmax" else []
         for _ in range(4):
-            with_config = [after for before in with_config for after in consumers(before)]
-            for product in (after for after in with_config if after.get_type_name() == "MatMul"):
+            following = [after for before in following for after in consumers(before)]
+            for product in (after for after in following if after.get_type_name() == "MatMul"):
                 if not any(source.get_node().get_name() in constant for source in product.input_values()):
                     return True
     return False

@@ -19,6 +19,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import module_of
 from ovdeploy.bundle.publishing import scratch_folder
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizerGroup
+from ovdeploy.calibration.noise import mean_share
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.data.dataset import Indexed, stack
 from ovdeploy.errors import InputError, gist
@@ -223,12 +224,8 @@ class RangeObserver:
             rows = rows.reshape(len(rows), -1)
             error = np.rint(rows.clip(low, high) / step) * step - rows
             sums.setdefault(name, []).append(np.square([rows, error]).sum(-1, np.float64))
-        shares = {}
-        for name, parts in sums.items():
-            signal, noise = np.nan_to_num(np.sum(parts, 0))
-            live = signal > 0
-            shares[name] = float(np.minimum(noise[live] / signal[live], 1).mean()) if live.any() else 0.0
-        return shares
+        totals = {name: np.nan_to_num(np.sum(parts, 0)) for name, parts in sums.items()}
+        return {name: mean_share(noise, signal) for name, (signal, noise) in totals.items()}
 
     def _tensors(self, feeds: Iterable[Tensors], title: str, count: int) -> Iterator[tuple[str, np.ndarray]]:
         for feed in journal.track(feeds, title, count):

@@ -163,8 +163,8 @@ class Precision:
         """A device that lacks a precision ignores the request, and runs in f32."""
         if self.arithmetic != "f32" and self.type.upper() not in capabilities(device):
             raise InputError(
-                f"This {device} has no {self.type.upper()} arithmetic: the model would run in FP32, so the result could "
-                "not be evaluated. Use --precision int8 or another --device; for a smaller file, export with "
+                f"This {device} has no {self.type.upper()} arithmetic: the model would run in FP32, so the result "
+                "cannot be evaluated. Use --precision int8 or another --device; for a smaller file, export with "
                 "--weights-dtype fp16."
             )
 

@@ -8,10 +8,7 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from ovdeploy.calibration.equalising import (
-    equalised,
-    noisy_groups,
-)
+from ovdeploy.calibration.equalising import equalised, noisy_groups
 from ovdeploy.calibration.groups import CalibratedGraph
 from ovdeploy.calibration.mixed_precision import noisiest
 from ovdeploy.calibration.noise import ChannelNoise
@@ -44,7 +41,7 @@ def _with(diagnosis: Diagnosis, title: str, **changes: object) -> Repair:
     return Repair(title, diagnosis.calibrated.source, dataclasses.replace(diagnosis.config, **changes))  # type: ignore[arg-type]
 
 
-def _uneven_channels(diagnosis: Diagnosis) -> Repair | None:
+def _outlier_channels(diagnosis: Diagnosis) -> Repair | None:
     calibrated = diagnosis.calibrated
     found = equalised(calibrated.source, diagnosis.config, noisy_groups(calibrated, diagnosis.noise))
     return Repair("equalised channels", *found) if found else None
@@ -76,7 +73,7 @@ def _shifted_outputs(diagnosis: Diagnosis) -> Repair | None:
 
 
 REPAIRS: tuple[Callable[[Diagnosis], Repair | None], ...] = (
-    _uneven_channels,
+    _outlier_channels,
     _wrong_ranges,
     _over_smoothing,
     _shifted_outputs,

@@ -10,10 +10,10 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import fits, innermost
+from ovdeploy.checkpoints.meta_device import build_on_meta
 from ovdeploy.checkpoints.metadata import ModelMetadata, imagenet_classes
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
-from ovdeploy.checkpoints.skeletons import skeleton
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.imports import import_extra
 from ovdeploy.modalities.image import ImagePreprocessing
@@ -34,7 +34,7 @@ def fitting_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
     arguments = _implied_arguments(name, weights) if _timm().is_model(name) else None
     if arguments is None:
         return None
-    candidate = skeleton(functools.partial(_timm().create_model, name, **arguments), weights)
+    candidate = build_on_meta(functools.partial(_timm().create_model, name, **arguments), weights)
     return arguments if candidate is not None and fits(candidate, weights) else None
 
 

@@ -14,10 +14,10 @@ from torchvision import models
 from ovdeploy import journal
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import fits, innermost
+from ovdeploy.checkpoints.meta_device import build_on_meta
 from ovdeploy.checkpoints.metadata import ModelMetadata, imagenet_ids
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
-from ovdeploy.checkpoints.skeletons import skeleton
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.tasks.base import Task
@@ -39,7 +39,7 @@ def fitting_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
     if name not in models.list_models():
         return None
     arguments = _implied_arguments(name, weights)
-    candidate = skeleton(functools.partial(_build, name, arguments), weights)
+    candidate = build_on_meta(functools.partial(_build, name, arguments), weights)
     return arguments if candidate is not None and fits(candidate, weights) else None
 
 

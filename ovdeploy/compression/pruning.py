@@ -34,7 +34,7 @@ from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.trainer import Trainer
 
 UNTRAINED = "untrained"
-_SCATTERED = (
+_UNSTRUCTURED = (
     "Unstructured sparsity makes the model no faster and no smaller: the IR stores and multiplies the zeros too. "
     "Only removing channels helps, as with --macs, or --granularity filter with --thin."
 )
@@ -123,7 +123,7 @@ class Pruning:
         if self.setup:
             self.setup.warn_of_duplicates()
         if facts["sparsity"] > 0.05 and (target.sparsity or target.thin):
-            journal.warn(_SCATTERED)
+            journal.warn(_UNSTRUCTURED)
         result = session.conclude(
             best,
             PruneResult,

@@ -18,11 +18,11 @@ from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.options import DataSources
 from ovdeploy.errors import InputError
 from ovdeploy.training.config import TrainingConfig
-from ovdeploy.training.data import divided
+from ovdeploy.training.data import split_training_data
 from ovdeploy.training.magnitude import MagnitudePruning
 from ovdeploy.training.process_group import ProcessGroup
 from ovdeploy.training.resuming import identity_of, require_same
-from ovdeploy.training.run_folder import Epoch, RunFolder, check_outputs, claimed, run_path, set_aside
+from ovdeploy.training.run_folder import Epoch, RunFolder, archive_run, check_outputs, lock_run, run_path
 from ovdeploy.training.seeding import seeded
 from ovdeploy.training.setup import TrainingSetup
 from ovdeploy.training.sources import open_trainable
@@ -47,7 +47,7 @@ def open_training(
     check_outputs(session.destination, config, trainable.model.path)
     # A loader that shuffles must give every process, and a resumed run, the same order.
     with seeded(config.seed):
-        data, samples = divided(trainable.source, sources, config, request.options, session)
+        data, samples = split_training_data(trainable.source, sources, config, request.options, session)
         session.open_data(data, samples if sources.calibration_data is None else sources.calibration_data)
     return TrainingSetup.of(trainable, config, group, samples, session.evaluator, request.limits, session.export)
 
@@ -122,7 +122,7 @@ class Training:
             journal.note(f"Resuming after epoch {trainer.history[-1].epoch}, from {resumed.path}")
         if setup.group.is_main:
             if not resumed or resumed.path.parent.resolve() != folder.resolve():
-                set_aside(folder)
+                archive_run(folder)
             if setup.config.save_initial and not resumed:
                 write_checkpoint(setup.config.save_initial, setup.trainable.model, self._recipe)
             journal.note(f"Checkpoints and history go to {folder}")
@@ -152,7 +152,7 @@ class QatFallback:
             journal.note("Calibration missed the budget, so the model is trained")
         elif not self._has_costly_float_layers(session, best):
             return None
-        session.enter_context(claimed(run_path(session.destination, self._setup.config)))
+        session.enter_context(lock_run(run_path(session.destination, self._setup.config)))
         training = Training(session, self._setup, session.request.scope)
         stopped = yield from training.candidates(session, best)
         self.history = training.history

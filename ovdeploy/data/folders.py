@@ -23,7 +23,7 @@ from ovdeploy.tasks.samples import Sample
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"})
 _HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")
 _TRAINING = ("train", "training")
-FOR_JUDGING = _HELD_OUT + _TRAINING
+FOR_EVALUATION = _HELD_OUT + _TRAINING
 FOR_TRAINING = _TRAINING + _HELD_OUT
 FOR_CALIBRATING = ("calibration", "calib", *_TRAINING, *_HELD_OUT)
 
@@ -105,7 +105,7 @@ def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
         is_split = len(set(map(split_of, splits))) > 1 or (len(names) == 1 and not has_images)
         split = choose_split(splits, preferred) if is_split else None
         if split:
-            if split_of(split) in _TRAINING and preferred == FOR_JUDGING:
+            if split_of(split) in _TRAINING and preferred == FOR_EVALUATION:
                 journal.warn("The data has only a training split; accuracy on it is likely to be too optimistic.")
             folder /= split
         elif not has_images and _only_wraps(names, files, manifest):

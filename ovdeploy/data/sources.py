@@ -15,7 +15,7 @@ from ovdeploy.data.arrays import open_arrays
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.folders import (
     FOR_CALIBRATING,
-    FOR_JUDGING,
+    FOR_EVALUATION,
     Entry,
     children,
     choose_split,
@@ -48,7 +48,7 @@ def open_data(
     if not isinstance(source, str | os.PathLike):
         return open_loader(source, encoder, labelled=labelled)
     path = Path(source)
-    splits = splits or (FOR_JUDGING if labelled else FOR_CALIBRATING)
+    splits = splits or (FOR_EVALUATION if labelled else FOR_CALIBRATING)
     skip_bad = options.get("skip_bad", False)
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")

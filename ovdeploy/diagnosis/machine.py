@@ -95,7 +95,7 @@ def _missing_gpu(driver_hint: str) -> Finding:
     return Finding("GPU", "note", "OpenVINO sees none", driver_hint)
 
 
-def check_surroundings() -> Iterator[Finding]:
+def check_environment() -> Iterator[Finding]:
     from ovdeploy.runtime.compile_cache import chosen_folder, entries_in
 
     folder, advice = chosen_folder(), "Models are compiled at every start. Set OVDEPLOY_CACHE_DIR to another folder."

@@ -89,9 +89,9 @@ def check(run: Callable[[Tensors], Tensors], cases: Sequence[Case], tolerance: f
 
 
 def _as_saved(planned: Signature, saved: Signature, embedded: ImagePreprocessing | None) -> Signature:
-    def merged(config: TensorSpec, graph: TensorSpec) -> TensorSpec:
-        shape = graph.shape or (None,) * len(config.shape)
-        return dataclasses.replace(config, shape=shape, dtype=graph.dtype)
+    def merged(spec: TensorSpec, graph: TensorSpec) -> TensorSpec:
+        shape = graph.shape or (None,) * len(spec.shape)
+        return dataclasses.replace(spec, shape=shape, dtype=graph.dtype)
 
     inputs = tuple(map(merged, planned.inputs, saved.inputs))
     if embedded and (example := inputs[0].example_shape):

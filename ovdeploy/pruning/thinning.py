@@ -13,7 +13,7 @@ from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.pruning.groups import WEIGHTED, Group, cut, input_axis, readers_of
 from ovdeploy.pruning.pruner import Pruned
-from ovdeploy.pruning.verifying import broadcast
+from ovdeploy.pruning.verifying import nearly_equal
 from ovdeploy.training.layers import TRANSPOSED, by_channel, forward, watching
 
 # For each input channel of a layer: whether it is one constant everywhere, and its value.
@@ -32,7 +32,7 @@ def thin(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments])
         found = _outputs(trial, calls)
         return (
             Pruned(trial, ((groups, removal),))
-            if len(found) == len(expected) and all(map(broadcast, expected, found))
+            if len(found) == len(expected) and all(map(nearly_equal, expected, found))
             else None
         )
 

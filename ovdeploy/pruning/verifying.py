@@ -45,7 +45,7 @@ def _is_sound(module: nn.Module, groups: Sequence[Group], call: Arguments) -> bo
     # A model with the wrong widths fails in its own way.
     except Exception:
         return False
-    return len(found) == len(expected) and all(map(broadcast, expected, found))
+    return len(found) == len(expected) and all(map(nearly_equal, expected, found))
 
 
 def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]]) -> list[Tensor]:
@@ -64,7 +64,7 @@ def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]
     return seen + ([] if {"boxes", "scores"} <= outputs.keys() else list(outputs.values()))
 
 
-def broadcast(expected: Tensor, found: Tensor) -> bool:
+def nearly_equal(expected: Tensor, found: Tensor) -> bool:
     if expected.shape != found.shape or not expected.numel():
         return expected.shape == found.shape
     allowed = _TOLERANCE * float(expected.float().nan_to_num(0, 0, 0).abs().max())

@@ -93,7 +93,7 @@ def bundle_page(bundle: Bundle, path: Path) -> str:
         raise InputError(f"{bundle} records no steps to report. Name a bundle, such as the model.int8.ov of quantize.")
     try:
         if steps[-1]["name"] != "export":
-            return _judged_page(steps, versions, bundle.path, path)
+            return _verdict_page(steps, versions, bundle.path, path)
         title = bundle.path.resolve().name
         return render(
             "export.html", {"title": title, "step": steps[-1], "size": bundle.size_bytes, "versions": versions}
@@ -109,16 +109,16 @@ def result_page(result: QuantizeResult, path: Path) -> str:
     if result.bundle:
         *earlier, last = result.bundle.manifest.steps
         steps, versions = [*earlier, {**last, **step}], result.bundle.manifest.versions
-        return _judged_page(steps, versions, result.destination, path)
+        return _verdict_page(steps, versions, result.destination, path)
     trained = "history" in step and not result.recipe.get("finetune")
     verb = (
         "optimize" if "candidates" in step else "prune" if "widths" in step else "finetune" if trained else "quantize"
     )
     versions = library_versions(dict.fromkeys(["openvino", "nncf", "torch", result.backend]))
-    return _judged_page([{"name": verb, **step}], versions, result.destination, path)
+    return _verdict_page([{"name": verb, **step}], versions, result.destination, path)
 
 
-def _judged_page(steps: Sequence[Step], versions: Mapping[str, str], bundle: Path, path: Path) -> str:
+def _verdict_page(steps: Sequence[Step], versions: Mapping[str, str], bundle: Path, path: Path) -> str:
     *earlier, step = steps
     samples = (step.get("changes") or {}).get("samples", ())
     values = {

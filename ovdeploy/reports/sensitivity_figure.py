@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ovdeploy.analysis.sensitivity import LayerSensitivity, SensitivityResult
 
 _ROW_INCHES = 0.21
-_SUBJECTS = {"bits": "fixed-point weights", "int8": "INT8"}
+_TITLES = {"bits": "fixed-point weights", "int8": "INT8"}
 
 
 def sensitivity_figure(result: SensitivityResult) -> Figure:
@@ -33,7 +33,7 @@ def sensitivity_figure(result: SensitivityResult) -> Figure:
     axes.set_ylim(len(layers) - 0.5, -0.5)
     baseline = format_value(result.baseline, result.is_share)
     figure.suptitle(
-        f"{literal(result.model)}: {_SUBJECTS.get(result.by, f'{result.by} sparsity')}, one layer at a time\n"
+        f"{literal(result.model)}: {_TITLES.get(result.by, f'{result.by} sparsity')}, one layer at a time\n"
         f"untouched: {metric} {baseline} on {result.samples:,} samples",
         fontsize=11,
     )

@@ -90,12 +90,12 @@ class Loader:
         wanted, available = settings.inference_precision, devices.capabilities(device)
         if wanted not in _CAPABILITY or _CAPABILITY[wanted] in available:
             return settings
-        was_judged = wanted == self.bundle.manifest.inference_precision
-        if was_judged and "FP32" in available:
+        was_evaluated = wanted == self.bundle.manifest.inference_precision
+        if was_evaluated and "FP32" in available:
             journal.warn(f"{self.bundle} was evaluated at {wanted}, which this {device} lacks; it runs at f32.")
             return dataclasses.replace(settings, inference_precision="f32")
         offered = " or ".join(name for name, capability in _CAPABILITY.items() if capability in available) or "auto"
-        reason = f", at which {self.bundle} was evaluated" if was_judged else ""
+        reason = f", at which {self.bundle} was evaluated" if was_evaluated else ""
         raise InputError(f"This {device} has no {wanted} arithmetic{reason}. Set the inference precision to {offered}.")
 
     def _build(self, device: str, settings: Settings) -> Build:

@@ -127,7 +127,7 @@ class Task:
                 "Name your own with --metric file.py:function, or use --metric agreement."
             )
         journal.assume(
-            "the labels are values to regress, so the metric is the mean squared error (override with --metric)"
+            "the labels are regression targets, so the metric is mean squared error (override with --metric)"
         )
         return "mse"
 

@@ -17,7 +17,7 @@ from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.training.layers import Layer, by_channel, forward, layers_of, watching
 
-_MAKERS_TRIED = 3
+_PRODUCERS_TRIED = 3
 
 
 @torch.no_grad()
@@ -25,7 +25,7 @@ def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
     """Change `module` in place, and return the layers whose inputs were equalised."""
     layers, peaks = layers_of(module), _peaks(module, calls)
     expected, changed = _outputs(module, calls[0]), []
-    for names, makers in _sites(module, calls[0]):
+    for names, producers in _shared_inputs(module, calls[0]):
         readers = [layers[name] for name in names]
         reach = torch.stack([_by_input(reader).abs().amax((1, 3)).flatten() for reader in readers]).amax(0)
         factors = balancing_scales(peaks[names[0]].cpu().numpy(), reach.cpu().numpy())
@@ -34,12 +34,12 @@ def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
         # Powers of two change no bit of the outputs, and can be taken back exactly.
         scales = torch.tensor(2 ** np.rint(np.log2(factors))).to(reach)
         # The proof that only operators which keep a scale lie between is that nothing changes.
-        for maker in [maker for maker in makers if len(maker.get_parameter("weight")) == len(scales)][:_MAKERS_TRIED]:
-            _move(scales, maker, readers)
+        for producer in [p for p in producers if len(p.get_parameter("weight")) == len(scales)][:_PRODUCERS_TRIED]:
+            _move(scales, producer, readers)
             if all(map(_same, expected, _outputs(module, calls[0]))):
                 changed += names
                 break
-            _move(1 / scales, maker, readers)
+            _move(1 / scales, producer, readers)
     return changed
 
 
@@ -57,21 +57,21 @@ def _peaks(module: nn.Module, calls: Sequence[Arguments]) -> dict[str, Tensor]:
     return peaks
 
 
-def _sites(module: nn.Module, call: Arguments) -> list[tuple[list[str], list[nn.Module]]]:
+def _shared_inputs(module: nn.Module, call: Arguments) -> list[tuple[list[str], list[nn.Module]]]:
     """The layers that share an input, with the modules that ran before them, latest first."""
     parts = {n: part for n, part in module.named_modules() if "weight" in dict(part.named_parameters(recurse=False))}
     order: list[nn.Module] = []
     # The tensors are kept, so that no two have the same id.
-    sites: dict[int, tuple[Tensor, list[str], list[nn.Module]]] = {}
+    shared: dict[int, tuple[Tensor, list[str], list[nn.Module]]] = {}
 
     def see(name: str, values: Tensor, _: object) -> None:
         if isinstance(parts[name], Layer) and values.numel():
-            sites.setdefault(id(values), (values, [], order[::-1]))[1].append(name)
+            shared.setdefault(id(values), (values, [], order[::-1]))[1].append(name)
         order.append(parts[name])
 
     with watching(parts, see):
         forward(module, call)
-    return [(names, makers) for _, names, makers in sites.values()]
+    return [(names, producers) for _, names, producers in shared.values()]
 
 
 def _by_input(layer: Layer) -> Tensor:
@@ -80,8 +80,8 @@ def _by_input(layer: Layer) -> Tensor:
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
-def _move(scales: Tensor, maker: nn.Module, readers: Sequence[Layer]) -> None:
-    for name, parameter in maker.named_parameters(recurse=False):
+def _move(scales: Tensor, producer: nn.Module, readers: Sequence[Layer]) -> None:
+    for name, parameter in producer.named_parameters(recurse=False):
         if name in ("weight", "bias"):
             parameter.div_(scales.reshape(-1, *[1] * (parameter.ndim - 1)))
     for reader in readers:

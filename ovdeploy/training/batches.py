@@ -38,7 +38,7 @@ class Batches:
     epoch_size: int
     augment: str = "none"
     # Fingerprints of the evaluation samples, which are never trained on.
-    excluded: frozenset[bytes] = field(default=frozenset(), repr=False)
+    eval_fingerprints: frozenset[bytes] = field(default=frozenset(), repr=False)
     duplicates: set[int] = field(default_factory=set, repr=False)
 
     def __len__(self) -> int:
@@ -63,7 +63,7 @@ class Batches:
         for candidate in (row % len(self.data) for row in range(index, index + len(self.data))):
             if candidate not in self.duplicates:
                 sample = self.data[candidate]
-                if fingerprint(sample) not in self.excluded:
+                if fingerprint(sample) not in self.eval_fingerprints:
                     return sample
                 self.duplicates.add(candidate)
         raise InputError("Every training sample is also in the evaluation data. Give other --train-data.")

@@ -11,7 +11,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.config.defaults import find_data
 from ovdeploy.config.options import DataSources
 from ovdeploy.data.dataset import Indexed, shuffled
-from ovdeploy.data.folders import FOR_JUDGING, FOR_TRAINING, descend
+from ovdeploy.data.folders import FOR_EVALUATION, FOR_TRAINING, descend
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import is_data_path, open_data
 from ovdeploy.data.splits import fingerprint, require_finite
@@ -23,7 +23,7 @@ _SET_ASIDE_SHARE, _MOST_SET_ASIDE = 0.2, 5000
 _SAMPLES_COMPARED = 16
 
 
-def divided(
+def split_training_data(
     source: Bundle, sources: DataSources, config: TrainingConfig, options: DataOptions, scope: contextlib.ExitStack
 ) -> tuple[Any, Indexed]:
     """The evaluation data and the training samples. One folder with both splits can give both."""
@@ -42,11 +42,11 @@ def divided(
         # The user's own dataset is not kept, as it may augment.
         opened = opened.stored(scope)
     training_samples = opened.mapped(require_finite)
-    judged = train_data if data is None else data
+    eval_data = train_data if data is None else data
     if data is not None and not is_data_path(data):
         return data, training_samples
-    if is_data_path(judged) and not _are_same(judged, training_samples, encoder, options, scope):
-        return judged, training_samples
+    if is_data_path(eval_data) and not _are_same(eval_data, training_samples, encoder, options, scope):
+        return eval_data, training_samples
     if train_data is None:
         raise _no_training_data()
     order = shuffled(len(training_samples))
@@ -62,22 +62,22 @@ def has_training_split(data: Any, source: Bundle) -> bool:
     if not (is_data_path(data) and Path(data).is_dir()):
         return False
     with journal.muted():
-        return len({descend(Path(data), source.manifest, splits) for splits in (FOR_TRAINING, FOR_JUDGING)}) == 2
+        return len({descend(Path(data), source.manifest, splits) for splits in (FOR_TRAINING, FOR_EVALUATION)}) == 2
 
 
 def _are_same(
     data: Any, training_samples: Indexed, encoder: Encoder, options: DataOptions, scope: contextlib.ExitStack
 ) -> bool:
     with journal.muted():
-        judged = open_data(data, encoder, options).stored(scope)
+        eval_data = open_data(data, encoder, options).stored(scope)
     probes = shuffled(len(training_samples))[:_SAMPLES_COMPARED]
-    return len(judged) == len(training_samples) and all(
-        fingerprint(judged[i]) == fingerprint(training_samples[i]) for i in probes
+    return len(eval_data) == len(training_samples) and all(
+        fingerprint(eval_data[i]) == fingerprint(training_samples[i]) for i in probes
     )
 
 
 def _no_training_data() -> InputError:
     return InputError(
-        "Training needs its own samples, apart from the evaluation data. Pass --train-data, which needs no labels, or give "
-        "--data a folder with train and val in it."
+        "Training needs its own samples, apart from the evaluation data. Pass --train-data, which needs no labels, "
+        "or give --data a folder with train and val in it."
     )

@@ -65,7 +65,7 @@ class Distillation(Policy):
         ours = self._heads or _floats(step.outputs, self.outputs)
         if not ours:
             raise InputError("The model gives no floating-point output, so there is nothing to distil.")
-        theirs = self._teach(step, ours[0].device)
+        theirs = self._teacher_outputs(step, ours[0].device)
         if not theirs or theirs[0].shape != ours[0].shape:
             given = format_shape(theirs[0].shape) if theirs else "nothing"
             raise InputError(f"The teacher gives {given} where the model gives {format_shape(ours[0].shape)}.")
@@ -84,7 +84,7 @@ class Distillation(Policy):
         self._scope.close()
         self._heads = []
 
-    def _teach(self, step: Step, device: torch.device) -> list[Tensor]:
+    def _teacher_outputs(self, step: Step, device: torch.device) -> list[Tensor]:
         if any(parameter.device != device for parameter in self.teacher.parameters()):
             self.teacher.to(device)
         with contextlib.ExitStack() as scope, torch.no_grad(), evaluating(self.teacher):

@@ -52,12 +52,12 @@ class Launcher:
             # The other processes end by being killed, which may leave their work folders.
             scope.callback(clear_abandoned, near)
             pool = scope.enter_context(open_workers(launcher, len(shares) - 1))
-            members = [
+            workers = [
                 _Worker(ProcessGroup(rank, len(shares), rank), folder, cores if pool.are_local else None)
                 for rank, cores in enumerate(shares)
             ]
-            helpers = [pool.submit(worker.group.rank, _help, content, worker) for worker in members[1:]]
-            return work(job, members[0].group, lambda: _leading(members, helpers))
+            futures = [pool.submit(worker.group.rank, _run_worker, content, worker) for worker in workers[1:]]
+            return work(job, workers[0].group, lambda: _joined_as_main(workers, futures))
 
     def _shares(self) -> list[list[int]]:
         process = psutil.Process()
@@ -104,7 +104,7 @@ class _Worker:
             yield
 
 
-def _help(content: bytes, worker: _Worker) -> None:
+def _run_worker(content: bytes, worker: _Worker) -> None:
     # Only what the main process of this run pickled is ever unpickled.
     work, job = pickle.loads(content)
     # This process may end by being killed, so its temporary files go where the main one removes them.
@@ -114,25 +114,25 @@ def _help(content: bytes, worker: _Worker) -> None:
 
 
 @contextlib.contextmanager
-def _leading(members: list[_Worker], helpers: list[Future[Any]]) -> Iterator[None]:
+def _joined_as_main(workers: list[_Worker], futures: list[Future[Any]]) -> Iterator[None]:
     with journal.progress("Waiting for the other processes"):
-        while not all(worker.ready.exists() for worker in members[1:]):
-            _raise_failure(helpers)
+        while not all(worker.ready.exists() for worker in workers[1:]):
+            _raise_failure(futures)
             time.sleep(0.05)
     try:
-        with members[0].joined():
+        with workers[0].joined():
             yield
     except RuntimeError:
         # A lost connection says less than the process that was lost.
-        wait(helpers, timeout=5)
-        _raise_failure(helpers)
+        wait(futures, timeout=5)
+        _raise_failure(futures)
         raise
-    wait(helpers, timeout=30)
+    wait(futures, timeout=30)
 
 
-def _raise_failure(helpers: list[Future[Any]]) -> None:
-    for rank, helper in enumerate(helpers, 1):
-        if helper.done() and (error := helper.exception()):
+def _raise_failure(futures: list[Future[Any]]) -> None:
+    for rank, future in enumerate(futures, 1):
+        if future.done() and (error := future.exception()):
             raise OvdeployError(
                 f"Training process {rank} stopped: {gist(getattr(error, 'cause', error))}. If it was killed, as for "
                 "lack of memory, --resume continues from the last epoch."

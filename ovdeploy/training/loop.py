@@ -19,7 +19,7 @@ from ovdeploy.runtime.devices import capabilities
 from ovdeploy.training.batches import Batch
 from ovdeploy.training.layers import BATCH_NORMS
 from ovdeploy.training.lr_updater import AccuracyAwareLrUpdater
-from ovdeploy.training.optimizers import GENTLE, RECOVERING, make_optimizer, make_scheduler
+from ovdeploy.training.optimizers import QAT_LR_SCALE, RECOVERY_LR_SCALE, make_optimizer, make_scheduler
 from ovdeploy.training.policies import Compression, Policy
 from ovdeploy.training.process_group import ProcessGroup
 from ovdeploy.training.seeding import seeded
@@ -42,7 +42,7 @@ class Loop:
         module = trainable.module.to(self._device)
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(parameter.is_floating_point() and name not in trainable.model.frozen)
-        self.optimizer = make_optimizer(module, config, RECOVERING if recovering else GENTLE)
+        self.optimizer = make_optimizer(module, config, RECOVERY_LR_SCALE if recovering else QAT_LR_SCALE)
         self.scheduler = make_scheduler(self.optimizer, config, max(config.epochs * len(setup.batches), 1))
         self.updater = AccuracyAwareLrUpdater(self.scheduler, host_steps=isinstance(self.scheduler, ReduceLROnPlateau))
         self.compression = Compression(module, self.policies, optimizer=self.optimizer)
@@ -59,7 +59,7 @@ class Loop:
         """The mean loss, and whether the epoch was finished before the deadline."""
         setup, losses = self.setup, []
         title = f"Epoch {epoch + 1} of {setup.config.epochs}"
-        with seeded(setup.config.seed, epoch, setup.group.rank), _learning(self.trainable.module):
+        with seeded(setup.config.seed, epoch, setup.group.rank), _training_mode(self.trainable.module):
             self.compression.epoch_begin(epoch)
             for batch in journal.track(
                 setup.batches.epoch(setup.config.seed, epoch, setup.group), title, len(setup.batches)
@@ -153,7 +153,7 @@ def _runs_channels_last(trainable: TrainableModel) -> bool:
 
 
 @contextlib.contextmanager
-def _learning(module: nn.Module) -> Iterator[None]:
+def _training_mode(module: nn.Module) -> Iterator[None]:
     """The model trains as it will be exported, without dropout or auxiliary heads: only BatchNorm may adapt."""
     for part in module.modules():
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.

@@ -20,7 +20,7 @@ from ovdeploy.training.config import TrainingConfig
 
 # Adam moves every weight by about its rate, so the right rate goes with the weights' size. These are shares of it.
 # For SGD they are the rates themselves.
-GENTLE, RECOVERING = 1e-3, 5e-3
+QAT_LR_SCALE, RECOVERY_LR_SCALE = 1e-3, 5e-3
 # A range is stretched by this share of itself in a step, since ranges differ by orders of magnitude.
 _RANGE_RATE = 1e-2
 _WARMUP_SHARE, _LONGEST_WARMUP = 0.05, 100

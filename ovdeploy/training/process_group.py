@@ -15,7 +15,7 @@ from torch import distributed
 
 T = TypeVar("T")
 # The others wait while the main one exports and scores. A process that dies is still noticed at once.
-_PATIENCE = datetime.timedelta(hours=12)
+_TIMEOUT = datetime.timedelta(hours=12)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class ProcessGroup:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and distributed.is_nccl_available() else "gloo"
         # Not a file:// address, in which torch misreads spaces and accents.
         store = distributed.FileStore(str(meeting_point), self.size) if meeting_point else None  # type: ignore[attr-defined]
-        distributed.init_process_group(backend, None, _PATIENCE, self.size, self.rank, store)
+        distributed.init_process_group(backend, None, _TIMEOUT, self.size, self.rank, store)
         try:
             yield self
         finally:

@@ -65,7 +65,7 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def claimed(path: Path) -> Iterator[None]:
+def lock_run(path: Path) -> Iterator[None]:
     """Hold `path` for one run. It must be new, empty, or an earlier run's."""
     from filelock import FileLock, Timeout
 
@@ -104,15 +104,15 @@ def _progress_in(path: Path) -> set[tuple[str, int]]:
     return {(name, (path / name).stat().st_mtime_ns) for name in (LAST, BEST, STUDY) if (path / name).exists()}
 
 
-def set_aside(path: Path, names: Sequence[str] = (LAST, BEST, HISTORY)) -> None:
-    """A forgotten --resume must not cost the earlier run."""
+def archive_run(path: Path, names: Sequence[str] = (LAST, BEST, HISTORY)) -> None:
+    """Move an earlier run's files to a subfolder, so that a forgotten --resume does not lose them."""
     present = [path / name for name in names if (path / name).exists()]
     if present:
-        attic = next(folder for n in itertools.count(1) if not (folder := path / f"earlier-{n}").exists())
-        attic.mkdir()
+        archive = next(folder for n in itertools.count(1) if not (folder := path / f"earlier-{n}").exists())
+        archive.mkdir()
         for file in present:
-            file.replace(attic / file.name)
-        journal.note(f"Starting over; the earlier run's files are now in {attic}")
+            file.replace(archive / file.name)
+        journal.note(f"Starting over; the earlier run's files are now in {archive}")
 
 
 def run_path(destination: Path, config: TrainingConfig) -> Path:

@@ -42,7 +42,7 @@ def open_trainable(model: Any, options: ModelOptions, scope: contextlib.ExitStac
         raise _export_afterwards()
     if is_graph(model):
         others = cast(ModelOptions, {name: value for name, value in options.items() if name not in _FOR_THE_MODULE})
-        return _behind(scope.enter_context(as_bundle(model, others)), options)
+        return _from_bundle(scope.enter_context(as_bundle(model, others)), options)
     loaded = plain = _trainable(load_model(model, options), model)
     if is_wrapped(loaded.module):
         use_plain_kernels()
@@ -68,7 +68,7 @@ def _trainable(loaded: TorchModel, name: Any) -> TorchModel:
     return loaded
 
 
-def _behind(bundle: Bundle, options: ModelOptions) -> TrainableModel:
+def _from_bundle(bundle: Bundle, options: ModelOptions) -> TrainableModel:
     manifest = bundle.manifest
     if is_compressed(bundle):
         raise InputError(f"{bundle} is quantized already. Start from its float bundle, or from a checkpoint.")

@@ -65,8 +65,8 @@ def wrap(
     with torch.random.fork_rng(devices=[]), evaluating(module), plain_attention():
         operators = operators_of(module, calls[0])
         ignored = _ignored(module, [ignore] if isinstance(ignore, str) else ignore, operators, calls[0])
-        if evened := balance(module, calls):
-            journal.note(f"Equalised the input channels of {first_few(evened, 3)}")
+        if equalised := balance(module, calls):
+            journal.note(f"Equalised the input channels of {first_few(equalised, 3)}")
         wrapped = _quantize(
             module, calls, config_for(kinds := in_openvino_terms(operators), "CPU", target_device), ignored
         )
@@ -87,9 +87,7 @@ def unwrap(model: M) -> M:
     if nncf_internals.is_wrapped(module):
         known = set(nncf_internals.quantizers(module, disabled_too=True).values())
         if others := {type(hook).__name__ for hook in nncf_internals.hooks_of(module).values() if hook not in known}:
-            raise InputError(
-                f"Besides quantizers, NNCF put {first_few(others)} into the model, which its weights need."
-            )
+            raise InputError(f"Besides quantizers, NNCF added {first_few(others)}, which the model's weights need.")
         nncf_internals.remove_hooks(module)
     return cast(M, module)
 

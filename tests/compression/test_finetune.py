@@ -18,7 +18,7 @@ import tiny
 import tiny_text
 from ovdeploy import BudgetError, InputError, training
 from ovdeploy.checkpoints.reading import read_checkpoint
-from ovdeploy.training.run_folder import claimed
+from ovdeploy.training.run_folder import lock_run
 
 PLUGINS = """
 import os, pathlib, signal, torch
@@ -319,5 +319,5 @@ def test_the_sdk_raises_on_a_miss(stubborn_bundle, images, train_images):
 
 
 def test_two_runs_cannot_share_an_output(cli, job):
-    with claimed(Path("out.training")):
+    with lock_run(Path("out.training")):
         assert "Another run is using" in cli("finetune", *job, "-o", "out.ov").err

@@ -79,7 +79,7 @@ def test_a_miss_that_may_be_chance_says_so_and_asks_for_data_before_more_trials(
         for certain in (False, True)
     )
     assert "On 180 samples the miss may be chance: the true drop may be as low as -3.00 points." in unsure
-    assert "Try more --data (about 4,500 held-out samples would tell); a higher --max-trials; a larger" in unsure
+    assert "Try more --data (about 4,500 held-out samples would settle it); a higher --max-trials; a larger" in unsure
     assert "chance" not in sure and "more --data" not in sure and "--weights-only" in sure
 
 

@@ -19,9 +19,9 @@ PEER = "INT8 under ONNX Runtime, for comparison only"
 
 
 def fixed_candidates(
-    runner: TrialRunner, is_comfortable: Callable[[str], bool], seconds_to_repair: Callable[[], float], *, peer: bool
+    runner: TrialRunner, is_well_inside: Callable[[str], bool], seconds_to_repair: Callable[[], float], *, peer: bool
 ) -> Iterator[tuple[str, Callable[[], TrialModel]]]:
-    """Each one's name and its maker. `is_comfortable` tells whether an earlier one is well inside the budget."""
+    """Each one's name and its maker. `is_well_inside` tells whether an earlier one is well inside the budget."""
     session = runner.session
 
     def converted(precision: Precision) -> tuple[str, Callable[[], TrialModel]]:
@@ -50,7 +50,7 @@ def fixed_candidates(
 
     yield converted(Precision("fp32"))
     yield PLAIN_INT8, lambda: TrialModel(session.save(plain().build()), PLAIN_INT8)
-    if not is_comfortable(PLAIN_INT8):
+    if not is_well_inside(PLAIN_INT8):
         yield REPAIRED_INT8, repaired
     yield from (
         converted(Precision(name)) for name in ("bf16", "fp16") if name.upper() in capabilities(session.settings.device)

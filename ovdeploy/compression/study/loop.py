@@ -22,7 +22,7 @@ from ovdeploy.compression.session import CompressionSession
 from ovdeploy.compression.study.fixed import FLOAT, PEER, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
 from ovdeploy.compression.study.planner import Planner, TimeEstimator, step_seconds
 from ovdeploy.compression.study.records import StudyTrial
-from ovdeploy.compression.study.storage import Study, note, noted, quiet_optuna
+from ovdeploy.compression.study.storage import Study, quiet_optuna, record_of, save_record
 from ovdeploy.compression.study.trial_runner import BUNDLE, Job, TrialRunner
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.budget import format_drop
@@ -105,7 +105,7 @@ class SearchLoop:
         def named(name: str) -> list[StudyTrial]:
             return [c for c in self.study.candidates if c.parameters.get("name") == name]
 
-        def is_comfortable(name: str) -> bool:
+        def is_well_inside(name: str) -> bool:
             return any(c.accepted and c.drop <= budget.allowed(c.achieved + c.drop) / 2 for c in named(name))
 
         def seconds_to_repair() -> float:
@@ -113,7 +113,7 @@ class SearchLoop:
             return (self.seconds_left - self._usual_seconds) / (4 if trains else 1)
 
         for name, make in fixed_candidates(
-            self.runner, is_comfortable, seconds_to_repair, peer=self.options.shows_onnx_runtime
+            self.runner, is_well_inside, seconds_to_repair, peer=self.options.shows_onnx_runtime
         ):
             # One that was interrupted twice may be what kills the process.
             if len(named(name)) > (name == FLOAT) + 1 or any(c.state != "interrupted" for c in named(name)):
@@ -122,7 +122,7 @@ class SearchLoop:
                 journal.note(f"No time is left for {name}")
                 continue
             trial = self.study.ask(name)
-            note(trial, noted(trial, parameters={"name": name}))
+            save_record(trial, record_of(trial, parameters={"name": name}))
             self._record(self.runner.attempt(trial, self.study.models_of(trial.number), make))
 
     @property
@@ -156,10 +156,10 @@ class SearchLoop:
         results, futures = [], {}
         for slot, trial in enumerate(trials):
             folder = self.study.models_of(trial.number).absolute()
-            journal.note(f"Trying candidate {trial.number}: {noted(trial).title}")
+            journal.note(f"Trying candidate {trial.number}: {record_of(trial).title}")
             if workers:
                 order = (self._packed, trial, folder, time.time() + seconds, self.options.parallel)
-                futures[trial] = workers.submit(slot, _elsewhere, *order)
+                futures[trial] = workers.submit(slot, _run_in_worker, *order)
             else:
                 results.append(
                     self.runner.attempt(trial, folder, functools.partial(self.runner.searched, trial, seconds))
@@ -173,7 +173,7 @@ class SearchLoop:
                 told = (
                     "the time ran out" if isinstance(error, TimeoutError) else f"its process died: {gist(error, 120)}"
                 )
-                results.append(noted(trial, state="failed", error=told))
+                results.append(record_of(trial, state="failed", error=told))
                 assert workers is not None
                 workers.stop(trials.index(trial))
         return results
@@ -214,7 +214,7 @@ def _runner(content: bytes) -> TrialRunner:
     return TrialRunner(job, CompressionSession(job.request, job.destination).__enter__())
 
 
-def _elsewhere(content: bytes, trial: optuna.Trial, folder: Path, until: float, sharing: int) -> StudyTrial:
+def _run_in_worker(content: bytes, trial: optuna.Trial, folder: Path, until: float, sharing: int) -> StudyTrial:
     import torch
 
     torch.set_num_threads(max(usable_cpus() // sharing, 1))

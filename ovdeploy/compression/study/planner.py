@@ -16,10 +16,10 @@ from ovdeploy import journal
 from ovdeploy.compression.study.fixed import PEER, PLAIN_INT8
 from ovdeploy.compression.study.records import StudyTrial
 from ovdeploy.compression.study.space import Space, TrainingRanges
-from ovdeploy.compression.study.storage import GUIDED_TRIALS, Study, note, noted
+from ovdeploy.compression.study.storage import GUIDED_TRIALS, Study, record_of, save_record
 from ovdeploy.compression.study.trial_runner import LEAST_MACS, TrialRunner, quantized_epochs, title_of
 from ovdeploy.training.loop import Loop
-from ovdeploy.training.optimizers import RECOVERING, usual_rate
+from ovdeploy.training.optimizers import RECOVERY_LR_SCALE, usual_rate
 from ovdeploy.training.setup import TrainingSetup
 
 _TIMED_STEPS = 4
@@ -101,16 +101,16 @@ class Planner:
         self._given = sorted(runner.job.request.training)
         self._most_macs, training = 0.0, None
         if setup := runner.setup:
-            iterative = runner.iterative(setup)
+            iterative = runner.iterative_pruner(setup)
             most = round(min(0.9 * iterative.most_macs, _MOST_MACS), 2) if iterative else 0.0
             self._most_macs = most * (most > LEAST_MACS)
-            rate = setup.config.lr or usual_rate(setup.trainable.module, setup.config, RECOVERING)
+            rate = setup.config.lr or usual_rate(setup.trainable.module, setup.config, RECOVERY_LR_SCALE)
             training = TrainingRanges(setup.config, self._given, float(f"{rate:.3g}"), self._most_macs)
         self._space = Space.of(runner.job.search, is_transformer=runner.search.config.transformer, training=training)
 
     def ask(self, pending: Sequence[optuna.Trial], seconds: float) -> optuna.Trial | None:
         """None where no further trial fits in `seconds`, or none is new."""
-        space, waiting = self._space, [noted(trial) for trial in pending]
+        space, waiting = self._space, [record_of(trial) for trial in pending]
         if seconds < self._estimator.candidate or self._keeps_failing():
             return None
         taken = [c.parameters for c in (*self._study.trials, *waiting)]
@@ -120,9 +120,9 @@ class Planner:
             return None
         for _ in range(_MOST_IN_A_ROW):
             trial, guess = self._study.ask("trial", space, guess), None
-            drawn = noted(trial, title=title_of(noted(trial).parameters))
+            drawn = record_of(trial, title=title_of(record_of(trial).parameters))
             if not _is_among(drawn.parameters, taken) and (whole := self._completed(drawn.parameters, seconds)):
-                note(trial, dataclasses.replace(drawn, parameters=whole))
+                save_record(trial, dataclasses.replace(drawn, parameters=whole))
                 return trial
             self._study.discard(trial)
         return None

@@ -101,7 +101,7 @@ class Study:
             self._study.enqueue_trial(space.within(guess))
         trial = self._study.ask(dict(space.ranges) if space else None)
         parameters = {**space.fixed, **trial.params} if space else {}
-        note(trial, StudyTrial(trial.number, title, "searched" if space else "fixed", "interrupted", parameters))
+        save_record(trial, StudyTrial(trial.number, title, "searched" if space else "fixed", "interrupted", parameters))
         return trial
 
     def tell(self, candidate: StudyTrial, value: float) -> None:
@@ -114,12 +114,12 @@ class Study:
             shutil.rmtree(self.models_of(number), ignore_errors=True)
 
 
-def note(trial: optuna.Trial, candidate: StudyTrial) -> StudyTrial:
+def save_record(trial: optuna.Trial, candidate: StudyTrial) -> StudyTrial:
     trial.set_user_attr(_RECORD, jsonable(candidate))
     return candidate
 
 
-def noted(trial: optuna.Trial, **changes: Any) -> StudyTrial:
+def record_of(trial: optuna.Trial, **changes: Any) -> StudyTrial:
     return dataclasses.replace(StudyTrial.from_json(trial.user_attrs[_RECORD]), **changes)
 
 

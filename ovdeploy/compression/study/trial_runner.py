@@ -22,7 +22,7 @@ from ovdeploy.compression.ptq import PostTrainingQuantization
 from ovdeploy.compression.qat import open_float_training
 from ovdeploy.compression.session import CompressionSession, Request
 from ovdeploy.compression.study.records import StudyTrial
-from ovdeploy.compression.study.storage import note, noted
+from ovdeploy.compression.study.storage import record_of, save_record
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.evaluation.budget import Limits
@@ -88,7 +88,7 @@ class TrialRunner:
             journal.note(f"Skipping pruning: {error}")
             return None
 
-    def iterative(self, setup: TrainingSetup) -> IterativePruner | None:
+    def iterative_pruner(self, setup: TrainingSetup) -> IterativePruner | None:
         if self.pruner is None:
             return None
         # A trial's time is best spent in one long run at the end.
@@ -107,7 +107,7 @@ class TrialRunner:
             # No search tuned a fixed candidate, so its margin lies on the other side: the verdict may yet pass it.
             allowed = evaluator.budget.allowed(score.baseline)
             lenient = 2 * allowed - score.aim
-            is_inside = score.drop <= (lenient if noted(trial).kind == "fixed" else score.aim)
+            is_inside = score.drop <= (lenient if record_of(trial).kind == "fixed" else score.aim)
             outcome = {
                 "title": made.title,
                 "state": "complete",
@@ -123,7 +123,7 @@ class TrialRunner:
             shutil.copytree(made.bundle.path, folder / BUNDLE)
             if made.trainable:
                 write_checkpoint(
-                    folder / WEIGHTS, made.trainable.model, {"verb": "optimize", **noted(trial).parameters}
+                    folder / WEIGHTS, made.trainable.model, {"verb": "optimize", **record_of(trial).parameters}
                 )
         except optuna.TrialPruned as reason:
             outcome = {"state": "stopped", "error": str(reason)}
@@ -134,7 +134,7 @@ class TrialRunner:
             journal.log.info("Candidate %d failed", trial.number, exc_info=True)
             told = gist(error) if isinstance(error, OvdeployError) else f"{type(error).__name__}: {gist(error)}"
             outcome = {"state": "failed", "error": without_paths(told)}
-        return note(trial, noted(trial, seconds=round(time.monotonic() - started, 1), **outcome))
+        return save_record(trial, record_of(trial, seconds=round(time.monotonic() - started, 1), **outcome))
 
     def calibrated(self, source: Bundle, parameters: Mapping[str, Any]) -> Bundle:
         graph, usual = source.read_model(), self.search.config
@@ -151,31 +151,34 @@ class TrialRunner:
 
     def searched(self, trial: optuna.Trial, seconds: float) -> TrialModel:
         """Prune, train and quantize as the trial's parameters say; training must end within `seconds`."""
-        parameters, limits = noted(trial).parameters, Limits(max(seconds, 1e-3))
+        parameters, limits = record_of(trial).parameters, Limits(max(seconds, 1e-3))
         how, title = parameters.get("quantization", "calibrate"), title_of(parameters)
         if self.setup is None:
             return TrialModel(self.calibrated(self.session.source, parameters), title)
         changes = {name: value for name, value in parameters.items() if name in TrainingConfig.__dataclass_fields__}
         config = dataclasses.replace(self.job.config, min_epochs=0, **changes)
         setup, history = dataclasses.replace(self.setup.with_config(config), limits=limits), list[Epoch]()
-        trainable, iterative = setup.trainable.copy(), self.iterative(setup)
+        trainable, iterative = setup.trainable.copy(), self.iterative_pruner(setup)
         if is_pruned := bool(iterative and parameters["macs"] >= LEAST_MACS):
             assert iterative is not None
             trainer = iterative.start(iterative.to_share(parameters["macs"]))
             trainable, history = self._train(trainer, trial, config.epochs), trainer.whole_history
-            title += _cut(trainer)
+            title += _cut_short(trainer)
         if how == "train":
             # The usual range of rates is for recovering from pruning, and far too high for this.
             rate = config.lr if "lr" in self.job.search and not is_pruned else self.job.config.lr
-            gentle = dataclasses.replace(config, epochs=quantized_epochs(config.epochs, is_pruned=is_pruned), lr=rate)
-            setup = dataclasses.replace(self.setup.with_config(gentle), limits=limits)
+            qat = dataclasses.replace(config, epochs=quantized_epochs(config.epochs, is_pruned=is_pruned), lr=rate)
+            setup = dataclasses.replace(self.setup.with_config(qat), limits=limits)
             student = setup.student(trainable, self.scope)
             trainer = Trainer(
                 setup, student, [] if is_pruned else setup.named_policies(), recovering=False, earlier=history
             )
             any(trainer.may_stop for _ in trainer.epochs())
             return TrialModel(
-                trainer.best_loaded().bundle, title + _cut(trainer), trainer.best_model(), tuple(trainer.whole_history)
+                trainer.best_loaded().bundle,
+                title + _cut_short(trainer),
+                trainer.best_model(),
+                tuple(trainer.whole_history),
             )
         if how == "calibrate":
             balance(trainable.module, list(trainable.calls(setup.evaluator.calibration, CALIBRATION_BATCH)))
@@ -195,7 +198,7 @@ class TrialRunner:
         return trainer.best_model()
 
 
-def _cut(trainer: Trainer) -> str:
+def _cut_short(trainer: Trainer) -> str:
     """A title's suffix where the timeout ended training, since the recipe would then train for longer."""
     return ", cut short" * trainer.stopped.startswith("--timeout")
 

@@ -78,7 +78,7 @@ def test_a_gpu_gets_the_judged_precision_and_none_of_the_cpus_properties(model, 
 
 def test_an_npu_runs_narrower_than_was_judged_only_when_told_to(model, monkeypatch):
     FakeCore(monkeypatch, LAPTOP)
-    with pytest.raises(InputError, match=r"no f32 arithmetic, at which .* was judged.*to f16"):
+    with pytest.raises(InputError, match=r"no f32 arithmetic, at which .* was evaluated.*to f16"):
         Predictor(model, device="NPU")
     assert Predictor(model, device="NPU", inference_precision="fp16").device == "NPU"
 

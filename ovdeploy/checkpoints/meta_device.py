@@ -20,7 +20,7 @@ from ovdeploy.checkpoints.reading import Weights
 _STRAY_PARAMETERS = 4
 
 
-class _Misfit(Exception):
+class _ShapeMismatch(Exception):
     pass
 
 
@@ -34,7 +34,7 @@ class _SkipInitialisation(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def skeleton(build: Callable[[], torch.nn.Module], weights: Weights) -> torch.nn.Module | None:
+def build_on_meta(build: Callable[[], torch.nn.Module], weights: Weights) -> torch.nn.Module | None:
     """The module with its parameters on the meta device, or None if `weights` lack their shapes."""
     unclaimed = Counter(tensor.shape for tensor in weights.values())
     strays, thread = 0, threading.get_ident()
@@ -46,7 +46,7 @@ def skeleton(build: Callable[[], torch.nn.Module], weights: Weights) -> torch.nn
         unclaimed[parameter.shape] -= 1
         strays += unclaimed[parameter.shape] < 0
         if strays > _STRAY_PARAMETERS:
-            raise _Misfit
+            raise _ShapeMismatch
         return torch.nn.Parameter(torch.empty(parameter.shape, device="meta"), requires_grad=False)
 
     try:
