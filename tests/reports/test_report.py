@@ -129,7 +129,7 @@ def test_only_the_image_that_was_judged_is_embedded(spoiled):
 def test_bundles_that_record_less_still_give_a_report(read, bundle):
     page = read(ovdeploy.report(RELEASED, output="old.html"))
     assert "too few samples" in page["verdict"] and "does not record" in page["changes"]
-    assert "answers as the original" in read(ovdeploy.report(bundle, output="float.html"))["verdict"]
+    assert "outputs match the original" in read(ovdeploy.report(bundle, output="float.html"))["verdict"]
     unjudged = ovdeploy.quantize(bundle, weights_only=True, output="w.ov")
     assert not Path("w.html").exists()
     assert "not measured" in read(ovdeploy.report(unjudged))["verdict"]
