@@ -37,7 +37,7 @@ GIVEN_SHARE = 0.7
 
 @dataclass(frozen=True)
 class Case:
-    """What to export, the data that both sides get, and the third set that neither sees."""
+    """What to export, the data that both sides get, and a third set, for testing, that neither sees."""
 
     export: tuple[Any, ...]
     given: Path

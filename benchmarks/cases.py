@@ -38,7 +38,7 @@ def resnet20_weights(data: Path) -> dict[str, torch.Tensor]:
 def with_outliers(
     weights: dict[str, torch.Tensor], factor: float, blocks: tuple[str, ...] = OUTLIER_BLOCKS
 ) -> dict[str, torch.Tensor]:
-    """The same function, but in each block one channel dwarfs the rest, as in mobile networks and transformers."""
+    """The same function, but in each block one channel is an outlier, as in mobile networks and transformers."""
     changed = {name: tensor.clone() for name, tensor in weights.items()}
     for block in blocks:
         channel = changed[f"{block}.bn1.weight"].abs().argmax()
@@ -51,9 +51,9 @@ def with_outliers(
 def with_dead_weights(
     weights: dict[str, torch.Tensor], factor: float, blocks: tuple[str, ...] = OUTLIER_BLOCKS
 ) -> dict[str, torch.Tensor]:
-    """In each block the weakest channel is silenced, and the weights that read it become `factor` times the largest.
+    """Zero each block's weakest channel, and set the weights that read it to `factor` times the largest weight.
 
-    They multiply only zeros, yet set every filter's range. No change of scale mends that; training does.
+    Those weights multiply only zeros, yet set every filter's range. Rescaling cannot fix that; training can.
     """
     changed = {name: tensor.clone() for name, tensor in weights.items()}
     for block in blocks:

@@ -1,4 +1,4 @@
-"""ResNet-18 through the installed command: INT8 against its FP32 IR and torch eager, at batch 1, in turns.
+"""ResNet-18 through the installed command: INT8 against its FP32 IR and torch eager, at batch 1, interleaved.
 
 python benchmarks/main_job.py DATA_FOLDER
 """

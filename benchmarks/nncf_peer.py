@@ -1,4 +1,4 @@
-"""nncf.quantize_with_accuracy_control at its best, as a program: per-item values, data decoded once.
+"""nncf.quantize_with_accuracy_control in its fastest setup, as a program: per-item values, data decoded once.
 
 python benchmarks/nncf_peer.py BUNDLE DATA DROP OUTPUT.xml
 """

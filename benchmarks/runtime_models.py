@@ -29,7 +29,7 @@ class Models:
         return path if path.exists() else ovdeploy.export(f"timm:{HUB_NAMES[name]}", output=path).path
 
     def int8(self, name: str) -> Path:
-        """Plain INT8, as ONNX Runtime's is. Only speed is measured, so a few images and a wide budget do."""
+        """Plain INT8, as ONNX Runtime's is. Only speed is measured, so a few images and a wide budget are enough."""
         path = FOLDER / f"{HUB_NAMES[name]}.int8.ov"
         if not path.exists():
             tensors = self._tensors(name, 2 * _CALIBRATION_IMAGES)

@@ -1,4 +1,4 @@
-"""The rows of runtime_targets.py that need only a small graph. Each runs in a process of its own, for its memory.
+"""The rows of runtime_targets.py that need only a small graph. Each runs in its own process, to isolate its memory.
 
 python benchmarks/runtime_soak.py overhead|threads|calls|shapes
 """

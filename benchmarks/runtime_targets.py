@@ -1,4 +1,4 @@
-"""The Predictor against its peers, each pair in turns in the same run. Exits 1 if a target is missed.
+"""The Predictor against its baselines, each pair interleaved in the same run. Exits 1 if a target is missed.
 
 python benchmarks/runtime_targets.py DATA_FOLDER [--rows overhead,files] [--quick]
 
@@ -127,7 +127,7 @@ def files(models: Models, rounds: int) -> Iterator[Row]:
     single, batched = (ovdeploy.Predictor(bundle, mode="throughput", batch=size, cache=False) for size in (1, 4))
 
     def loop(run: Callable[[torch.Tensor], object], some: list[Path], threads: int) -> list[int]:
-        # Beside OpenVINO, torch only transforms; its idle threads would spin and slow the peer down.
+        # Beside OpenVINO, torch only transforms; its idle threads would spin and slow the baseline down.
         torch.set_num_threads(threads)
         with torch.inference_mode():
             return [int(run(transform(Image.open(path).convert("RGB"))[None]).argmax()) for path in some]
@@ -168,7 +168,7 @@ def cache(models: Models, rounds: int) -> Iterator[Row]:
 
 
 def imports(models: Models, rounds: int) -> Iterator[Row]:
-    # As installing does, and has done for OpenVINO.
+    # Compile to bytecode, as pip has done for OpenVINO, so that the import times are comparable.
     compileall.compile_dir(Path(ovdeploy.__file__).parent, quiet=1)
 
     def cost(module: str) -> float:

@@ -22,7 +22,7 @@ import ovdeploy
 
 
 def frames(stream: BinaryIO, width: int, height: int) -> Iterator[np.ndarray]:
-    """One buffer serves every frame, as in a camera's driver: the Predictor is done with it before it asks again."""
+    """Reuse one buffer, as a camera driver does: the Predictor finishes with a frame before it reads the next."""
     frame = np.empty((height, width, 3), np.uint8)
     while count := stream.readinto(frame):
         if count < frame.nbytes:

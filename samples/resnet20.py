@@ -21,7 +21,7 @@ class Block(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         residual = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
         if self.added_channels:
-            # The shortcut has no weights: every second pixel, between channels of zeros.
+            # The shortcut has no weights: it subsamples by two and zero-pads the channels.
             half = self.added_channels // 2
             x = functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, half, half))
         return (residual + x).relu()

@@ -2,7 +2,7 @@
 
 python samples/text.py hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english reviews.csv "What a film!"
 
-It needs the transformers and text extras; the app that runs the result needs only the second.
+It needs the transformers and text extras; the app that runs the result needs only the text extra.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""The same compression as a Lightning callback. It needs the lightning extra."""
+"""Quantization-aware training through a Lightning callback. It needs the lightning extra."""
 
 import lightning
 import torch
