@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -89,7 +89,7 @@ def with_gradients(module: nn.Module) -> Iterator[None]:
 def feeding_no_layer(module: nn.Module, parts: Mapping[str, nn.Module], call: Arguments) -> list[str]:
     """The `parts` that run, but whose output reaches no layer: the heads, and all that follows them."""
     made: dict[str, list[Any]] = {}
-    read: list[Any] = []
+    upstream: set[Any] = set()
     readers = {name: part for name, part in module.named_modules() if isinstance(part, (Layer, *TRANSPOSED))}
 
     def see(name: str, values: Tensor, output: Any) -> None:
@@ -98,19 +98,17 @@ def feeding_no_layer(module: nn.Module, parts: Mapping[str, nn.Module], call: Ar
 
     with (
         watching(parts, see),
-        watching(readers, lambda name, values, _: read.append(values.grad_fn)),
+        watching(readers, lambda name, values, _: _add_ancestors(values, upstream)),
         with_gradients(module),
     ):
         forward(module, call)
-    upstream = _ancestors(read)
     return [name for name, nodes in made.items() if None not in nodes and upstream.isdisjoint(nodes)]
 
 
-def _ancestors(nodes: Iterable[Any]) -> set[Any]:
-    seen: set[Any] = set()
-    waiting = list(nodes)
+def _add_ancestors(values: Tensor, seen: set[Any]) -> None:
+    """Takes the tensor, since in torch 2.9 a custom function's `grad_fn` alone does not keep its graph alive."""
+    waiting: list[Any] = [values.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return seen
