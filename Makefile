@@ -1,23 +1,39 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SLIM := .cache/slim-venv
+OLDEST := .cache/oldest-venv
+# The lower bounds in pyproject.toml.
+OLDEST_TORCH := torch==2.9.0 torchvision==0.24.0
+TORCH_TESTS := tests/checkpoints tests/exporting tests/training tests/pruning \
+	tests/compression/test_finetune.py tests/compression/test_prune.py
+# Each process holds its own torch and its own session fixtures, so more than a few gain little.
+PYTEST_FLAGS ?= --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slim wheels lint format
+# Most installed modules are never imported, so Python compiles each on first use, and must keep the result.
+INSTALL := install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo install test test-oldest test-slim wheels lint format
 
 demo: .venv/main-installed
 	$(BIN)/ovdeploy demo
 
+install: .venv/all-installed
+
 test: .venv/all-installed
-	$(BIN)/pytest
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-oldest: $(OLDEST)/all-installed
+	$(OLDEST)/bin/pytest $(PYTEST_FLAGS) $(TORCH_TESTS)
 
 # The slim wheel alone in a new environment: first as a user gets it, then under the runtime's tests.
 test-slim:
 	rm -rf $(SLIM) slim/build
 	$(PYTHON) -m venv $(SLIM)
 	$(SLIM)/bin/pip wheel --quiet --no-deps --wheel-dir $(SLIM)/wheel ./slim
-	$(SLIM)/bin/pip install --quiet $(SLIM)/wheel/*.whl
+	$(SLIM)/bin/pip $(INSTALL) --quiet $(SLIM)/wheel/*.whl
 	$(SLIM)/bin/python -I slim/check.py tests/fixtures/bundle-v1.ov
-	$(SLIM)/bin/pip install --quiet pytest fastapi httpx uvicorn
+	$(SLIM)/bin/pip $(INSTALL) --quiet pytest fastapi httpx uvicorn
 	$(SLIM)/bin/python -I -m pytest --confcutdir tests/runtime/bare tests/runtime/bare
 
 wheels: .venv/all-installed
@@ -35,13 +51,24 @@ format: .venv/all-installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+# The pip that comes with Python 3.11 takes over twice as long to resolve these dependencies.
+$(BIN)/pip $(OLDEST)/bin/pip: %/bin/pip:
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet --upgrade pip
 
 .venv/main-installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
+	$(BIN)/pip $(INSTALL) -e .
 	touch $@
 
 .venv/all-installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e ".[all,dev]"
+	$(BIN)/pip $(INSTALL) -e ".[all,dev]"
+	touch $@
+
+# In a user's order, torch first, to check that installing the project leaves it alone.
+$(OLDEST)/all-installed: pyproject.toml Makefile | $(OLDEST)/bin/pip
+	$(OLDEST)/bin/pip $(INSTALL) $(OLDEST_TORCH)
+	$(OLDEST)/bin/pip $(INSTALL) -e ".[all,dev]"
+	for pin in $(OLDEST_TORCH); do \
+		$(OLDEST)/bin/pip freeze | grep -E "^$$pin([+].*)?$$" || { echo "$$pin was replaced" >&2; exit 1; }; \
+	done
 	touch $@

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 ROOT = Path(__file__).resolve().parent.parent
 RESNET20 = (
@@ -21,12 +22,13 @@ OUTLIER_BLOCKS = ("layer1.1", "layer2.2", "layer3.0")
 def unpacked(data: Path, name: str) -> Path:
     """The folder that holds the content of `name`.tar.gz, unpacked once into .cache."""
     folder = ROOT / ".cache" / name
-    if not folder.exists():
-        folder.parent.mkdir(exist_ok=True)
-        draft = tempfile.mkdtemp(dir=folder.parent)
-        with tarfile.open(data / f"{name}.tar.gz") as archive:
-            archive.extractall(draft, filter="data")
-        Path(draft).rename(folder)
+    folder.parent.mkdir(exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            draft = tempfile.mkdtemp(dir=folder.parent)
+            with tarfile.open(data / f"{name}.tar.gz") as archive:
+                archive.extractall(draft, filter="data")
+            Path(draft).rename(folder)
     return folder
 
 

@@ -196,3 +196,20 @@ def detector(store):
 def segmenter(store):
     options = {"input_shape": (1, 3, 32, 32), "interpolation": "nearest", "labels": ["red", "green", "blue"]}
     return ovdeploy.export(tiny.colour_segmenter(), output=store / "segmenter.ov", **options)
+
+
+def pytest_configure(config):
+    """pytest-xdist's processes inherit this. Tiny models gain nothing from threads, whose spinning slows the others."""
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.fixture
+def all_threads(monkeypatch):
+    """For a test of how threads are shared out, which would pass by itself where torch has only one."""
+    before = torch.get_num_threads()
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    torch.set_num_threads(os.cpu_count())
+    yield
+    torch.set_num_threads(before)

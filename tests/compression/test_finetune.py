@@ -274,7 +274,7 @@ def test_each_exit_has_its_loss_weight(images, train_images):
 
 
 @pytest.mark.parametrize("launcher", ["local", "ray", "torchrun"])
-def test_two_processes_stay_in_step_with_unused_parameters(cli, command, job, model, launcher):
+def test_two_processes_stay_in_step_with_unused_parameters(cli, command, job, model, launcher, all_threads):
     Path("net.py").write_text(
         f"import sys, torch; sys.path.append({str(Path(tiny.__file__).parent)!r}); import tiny\n"
         "def build():\n    model = tiny.TinyNet(); model.spare = torch.nn.Linear(2, 2); return model\n"
@@ -284,7 +284,7 @@ def test_two_processes_stay_in_step_with_unused_parameters(cli, command, job, mo
     run += ["--policy", "plugins.py:Witness", "--precision", "int8" if launcher == "local" else "fp32"]
     if launcher == "torchrun":
         start = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-        start += [f"--master-port={20000 + int(time.time()) % 20000}", "--no-python", command]
+        start += [f"--master-port={20000 + int(time.time()) % 10000}", "--no-python", command]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
         done = subprocess.run([*start, *map(str, run)], capture_output=True, text=True, env=environment)
         assert done.returncode == 0 and done.stdout.count("the budget is met") == 1, done.stderr
