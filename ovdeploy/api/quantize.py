@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import onnxruntime
-
 from ovdeploy.bundle.folder import Bundle, StrPath, is_graph
 from ovdeploy.calibration.quantizer import Precision
 from ovdeploy.compression.ptq import PostTrainingQuantization, PrecisionConversion
@@ -17,7 +15,7 @@ from ovdeploy.config.defaults import destination_for, find_data
 from ovdeploy.config.options import TrainingModelOptions
 from ovdeploy.errors import InputError, choose
 from ovdeploy.evaluation.budget import Limits
-from ovdeploy.runtime.onnx_session import checked_onnx_file
+from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
 
 
 def quantize(

@@ -17,8 +17,8 @@ from ovdeploy.errors import InputError
 from ovdeploy.evaluation.scoring import (
     SAMPLES_TO_SEE,
     Runner,
+    accuracy_metric,
     near_chance_warning,
-    resolve_metric,
     run_over,
     with_target,
 )
@@ -50,14 +50,9 @@ class Inputs:
     @classmethod
     def real(cls, bundle: Bundle, samples: Indexed, metric: Any) -> Inputs:
         some = list(samples.subset(shuffled(len(samples))[:SAMPLES_TO_SEE]))
-        chosen = resolve_metric(metric, bundle.manifest, some)
-        if chosen.imitate and metric is not None:
-            raise InputError("Agreement is between two models: see 'ovdeploy quantize' and 'ovdeploy compare'.")
-        if chosen.imitate:
-            journal.note("The data has no labels, so speed is measured but accuracy is not")
-        signature = bundle.signature
-        labelled = None if chosen.imitate else (samples, chosen)
-        return cls(signature, some, signature.fixed_batch or 1, labelled)
+        if (chosen := accuracy_metric(metric, bundle.manifest, some)) is None:
+            journal.note("The data has no labels, so it is used for timing only")
+        return cls(bundle.signature, some, bundle.signature.fixed_batch or 1, chosen and (samples, chosen))
 
     def feeds(self, batch: int) -> list[Tensors]:
         """A batch for each example. Samples of different shapes cannot share one, so each is repeated."""

@@ -86,4 +86,4 @@ def missed_limits(
         if max_latency is not None and row.latency_ms.p50 > max_latency:
             yield f"{case} takes {row.latency_ms.p50:.4g} ms; --max-latency is {max_latency:g} ms."
         if min_throughput is not None and row.throughput < min_throughput:
-            yield f"{case} does {row.throughput:,.1f} samples a second; --min-throughput is {min_throughput:,g}."
+            yield f"{case} does {row.throughput:,.1f} samples per second; --min-throughput is {min_throughput:,g}."

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import onnxruntime
-
 from ovdeploy import journal
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
 from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
@@ -15,7 +13,7 @@ from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.calibration.search import WORTH_KEEPING, Search
 from ovdeploy.runtime.kernels import KernelTime
 from ovdeploy.runtime.onnx_layers import kernel_times
-from ovdeploy.runtime.onnx_session import OnnxSession
+from ovdeploy.runtime.onnx_session import OnnxSession, onnxruntime
 
 
 class OnnxSearch(Search):

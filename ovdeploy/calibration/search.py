@@ -143,7 +143,7 @@ class Search:
             )
         )
         if scores is None:
-            outcome = "not scored, as its output error is no smaller than that of a trial that missed"
+            outcome = "not scored, as its output error is too close to that of a trial that missed"
         else:
             budget, share = self.evaluator.budget, scores.metric.is_share
             allowed = budget.drop * (abs(scores.baseline) if budget.relative else 1)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from ovdeploy.checkpoints.conventions import Arguments
+from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.training.layers import feeding_no_layer, layers_of
 
 

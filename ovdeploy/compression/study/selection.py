@@ -85,6 +85,8 @@ def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
     session, options, study, winner = loop.runner.session, loop.options, loop.study, best.details
     bundles, mode = [session.source, best.bundle], options.mode
     (before, after), is_steady = time_for_a_choice(lambda: session.timings(bundles, FINAL_SECONDS, mode), mode)
+    if loop.runner.setup:
+        loop.runner.setup.warn_of_duplicates()
     tuning = _tuned(loop, best.bundle) if best.verdict.met and is_steady else None
     # One trial with nothing left to choose, or none at all.
     pinned = {"search": dict(winner.parameters), "max_trials": 1} if winner.kind == "searched" else {"max_trials": 0}
