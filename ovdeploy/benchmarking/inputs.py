@@ -52,7 +52,7 @@ class Inputs:
         some = list(samples.subset(shuffled(len(samples))[:SAMPLES_TO_SEE]))
         if (chosen := accuracy_metric(metric, bundle.manifest, some)) is None:
             journal.note("The data has no labels, so it is used for timing only")
-        return cls(bundle.signature, some, bundle.signature.fixed_batch or 1, chosen and (samples, chosen))
+        return cls(bundle.signature, some, bundle.signature.fixed_batch or 1, (samples, chosen) if chosen else None)
 
     def feeds(self, batch: int) -> list[Tensors]:
         """A batch for each example. Samples of different shapes cannot share one, so each is repeated."""

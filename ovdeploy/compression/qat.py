@@ -79,7 +79,7 @@ def while_training(trainer: Trainer, offer: Callable[[], Candidate]) -> Candidat
         return trainer.stopped
     if trainer.best_epoch < 0:
         yield dataclasses.replace(offer(), title="an unfinished model", objection=lambda _: "training stopped early")
-        return f"{trainer.stopped} before the policies had finished"
+        return f"{trainer.stopped} before the policies had made the model what was asked for"
     # Only a resumed run comes here with weights that were tested already.
     yield dataclasses.replace(offer(), is_repeat=trainer.best_epoch == trainer.tested_epoch)
     return trainer.stopped

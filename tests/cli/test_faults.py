@@ -16,7 +16,7 @@ PROGRAM = """
 import os, resource, signal, time
 from pathlib import Path
 from ovdeploy import journal
-from ovdeploy.bundle.work_folders import work_folder
+from ovdeploy.bundle.publishing import work_folder
 from ovdeploy_cli import interrupts
 from ovdeploy_cli.app import app
 from ovdeploy_cli.main import main
