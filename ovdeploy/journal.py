@@ -30,21 +30,21 @@ Display = Callable[[str, int | None], contextlib.AbstractContextManager[Advance]
 
 
 @dataclass
-class Remarks:
+class Messages:
     """What a verb guessed and warned of. These are stored in bundles, so they name no absolute path."""
 
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-_remarks: ContextVar[tuple[Remarks, ...]] = ContextVar("remarks", default=())
+_remarks: ContextVar[tuple[Messages, ...]] = ContextVar("remarks", default=())
 _is_muted = ContextVar("is_muted", default=False)
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Remarks]:
-    remarks = Remarks()
+def recording() -> Iterator[Messages]:
+    remarks = Messages()
     token = _remarks.set((*_remarks.get(), remarks))
     try:
         yield remarks

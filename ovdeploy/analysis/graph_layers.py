@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import fnmatch
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ from ovdeploy.bundle.graph import (
     weight_source,
     weighted_layers,
 )
+from ovdeploy.errors import InputError, nearest
 from ovdeploy.runtime.devices import core
 from ovdeploy.signature import Array
 
@@ -108,3 +110,19 @@ def computed_constant(source: ov.Output) -> Array:
     alone = ov.Model([opset13.convert(source, np.float32)], [], "constant")
     values: Array = core().compile_model(alone, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})({})[0]
     return values
+
+
+def layers_matching(layers: Sequence[GraphLayer], patterns: Sequence[str]) -> list[GraphLayer]:
+    """A pattern is a module, with all inside it, or a glob."""
+    if not layers:
+        raise InputError("The model has no convolution, linear or recurrent layer to try.")
+    names, wanted = [layer.name for layer in layers], set[str]()
+    for pattern in patterns:
+        globs = (pattern, f"{pattern}[.#]*")
+        matched = [name for name in names if name == pattern or any(fnmatch.fnmatchcase(name, glob) for glob in globs)]
+        if not matched:
+            raise InputError(
+                f"--only '{pattern}' matches no layer.{nearest(pattern, names)} 'ovdeploy inspect --layers' lists them."
+            )
+        wanted.update(matched)
+    return [layer for layer in layers if layer.name in wanted or not patterns]

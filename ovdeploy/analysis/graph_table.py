@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.analysis.findings import OWN_FORWARD, ModuleRow
+from ovdeploy.analysis.findings import OWN_FORWARD, Findings, ModuleRow, Totals
 from ovdeploy.analysis.graph_layers import GraphLayer, computed_constant, layers_by_module, module_names
-from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.folder import Bundle, is_graph
 from ovdeploy.bundle.graph import (
     AS_CONVOLUTION,
     CONVOLUTIONS,
@@ -24,9 +27,14 @@ from ovdeploy.bundle.graph import (
     origin,
     weighted_layers,
 )
+from ovdeploy.config.defaults import display_name
 from ovdeploy.errors import gist
+from ovdeploy.modalities.base import Modality
+from ovdeploy.results import Result
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import example_inputs
-from ovdeploy.runtime.kernels import layer_precisions
+from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.signature import Shape, Signature
 
 _ATTENTION = "ScaledDotProductAttention"
@@ -180,3 +188,45 @@ def _multiply_adds(node: ov.Node) -> int | None:
     # Each weight is used once at each position: of the output, or of the input where it is transposed.
     positions = first if kind.endswith("BackpropData") else result
     return positions[0] * math.prod(positions[2:]) * math.prod(second)
+
+
+@dataclass(frozen=True)
+class BundleSummary(Findings, Result):
+    model: str
+    kind: str
+    task: str
+    precision: str
+    size_bytes: int
+    signature: Signature
+    preprocessing: Modality | None
+    labels: tuple[str, ...] | None
+    # As compiled for `device`.
+    device: str
+    layers: tuple[Layer, ...]
+    source: Mapping[str, Any]
+    versions: Mapping[str, str]
+    steps: tuple[Mapping[str, Any], ...]
+
+
+def summarise_graph(model: Any, bundle: Bundle, device: str) -> BundleSummary:
+    manifest, graph = bundle.manifest, bundle.read_model()
+    engine = Engine(graph, bundle.signature, Settings(device, inference_precision=manifest.inference_precision))
+    rows = graph_rows(bundle, graph, engine.compiled)
+    kind = "bundle" if bundle.is_folder else "onnx" if bundle.path.suffix.lower() == ".onnx" else "ir"
+    return BundleSummary(
+        model=str(Path(model)) if is_graph(model) else display_name(model),
+        kind=kind if is_graph(model) and Path(model) == bundle.path else "exported",
+        task=manifest.task,
+        precision=manifest.precision,
+        size_bytes=bundle.size_bytes,
+        signature=manifest.signature,
+        preprocessing=manifest.preprocessing,
+        labels=manifest.labels,
+        device=engine.device,
+        layers=tuple(layer_precisions(graph, engine.compiled, manifest.modules)),
+        source=manifest.source,
+        versions=manifest.versions,
+        steps=manifest.steps,
+        modules=tuple(rows),
+        totals=Totals.of(rows),
+    )

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from ovdeploy import journal
-from ovdeploy.benchmarking.config import BenchmarkConfig, device_list, peer_list, require_positive, sweep
-from ovdeploy.benchmarking.measuring import measure_cases, missed_limits, own_cases, peer_cases, tune_each
+from ovdeploy.benchmarking.config import BenchmarkConfig, baseline_list, device_list, require_positive, sweep
+from ovdeploy.benchmarking.measuring import baseline_cases, measure_cases, missed_limits, own_cases, tune_each
 from ovdeploy.benchmarking.models import ModelOpener
 from ovdeploy.benchmarking.results import BenchmarkResult
 from ovdeploy.bundle.folder import StrPath
@@ -61,7 +61,7 @@ def benchmark(
         streams=sweep("--streams", streams),
         threads=sweep("--threads", threads),
         inference_precision=None if inference_precision is None else precision_named(inference_precision),
-        peers=peer_list(baseline),
+        baselines=baseline_list(baseline),
         tune=tune,
         session=OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options),
     )
@@ -74,12 +74,12 @@ def benchmark(
         device_choices(name)
     named = [one for model in models for one in (model if isinstance(model, list | tuple) else [model])]
     with journal.recording() as remarks, contextlib.ExitStack() as scope:
-        opener = ModelOpener(scope, options, loads_torch="torch" in config.peers)
+        opener = ModelOpener(scope, options, loads_torch="torch" in config.baselines)
         entries = [opener.open(model, data, metric) for model in named or [None]]
-        # Before the long work, since a peer's model may be missing.
-        peers = list(peer_cases(entries, config, options, scope))
+        # Before the long work, since a baseline's model may be missing.
+        baselines = list(baseline_cases(entries, config, options, scope))
         tunings = tuple(tune_each(entries, config))
-        rows = measure_cases([*own_cases(entries, config), *peers], config, profile=profile)
+        rows = measure_cases([*own_cases(entries, config), *baselines], config, profile=profile)
     failures = tuple(missed_limits(rows, max_latency, min_throughput))
     assumptions, warnings = (tuple(dict.fromkeys(said)) for said in (remarks.assumptions, remarks.warnings))
     asked.pop("models", None)

@@ -2,43 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Unpack
 
-from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, is_graph
-from ovdeploy.config.defaults import check_options, display_name, find_data
-from ovdeploy.data.dataset import stack
+from ovdeploy.analysis.comparison import CompareResult, compare_forms
+from ovdeploy.config.defaults import check_options
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import format_value
-from ovdeploy.evaluation.parity import TOLERANCES, Parity
-from ovdeploy.exporting.cases import Case, CaseMaker
-from ovdeploy.exporting.compared_graph import ComparedModel, compared_graph
-from ovdeploy.exporting.describing import check_samples
-from ovdeploy.exporting.divergence import LayerDifference, compare_layers
 from ovdeploy.exporting.options import ModelOptions
-from ovdeploy.exporting.probing import run_example
-from ovdeploy.exporting.verification import check
-from ovdeploy.results import Result
 from ovdeploy.runtime.onnx_session import OnnxSettings
-from ovdeploy.signature import Signature
-from ovdeploy.tasks.samples import Sample
-
-
-@dataclass(frozen=True)
-class CompareResult(Result):
-    first: str
-    second: str
-    match: bool
-    # The error allowed, as a share of each output's largest value.
-    tolerance: float
-    parity: Parity
-    layers: tuple[LayerDifference, ...]
-    first_divergence: str | None
-    backend: str = "openvino"
 
 
 def compare(
@@ -65,95 +37,4 @@ def compare(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance is {tolerance}; it must be zero or more.")
     session = OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options)
-    with contextlib.ExitStack() as scope:
-        graphs = [
-            compared_graph(model, options, session, threads) if is_graph(model) else None for model in (first, second)
-        ]
-        if session and not any(graph and graph.in_onnxruntime for graph in graphs):
-            raise InputError("--backend onnxruntime needs an ONNX file, or a bundle that holds one; neither side is.")
-        # A bundle knows its preprocessing, so it is the better guide to what the inputs are.
-        guide = max(filter(None, graphs), key=lambda graph: graph.has_manifest, default=None)
-        reference, other = (
-            graph or _compared_module(model, guide, options, scope)
-            for model, graph in zip((first, second), graphs, strict=True)
-        )
-        guide = guide or reference
-        if len(reference.example) != len(other.example):
-            raise InputError(
-                f"One model takes {', '.join(reference.example)}, and the other {', '.join(other.example)}."
-            )
-        if reference.has_manifest and other.has_manifest:
-            steps = [side.encoder().manifest.preprocessing for side in (reference, other)]
-            if steps[0] != steps[1]:
-                journal.warn(
-                    f"Tensors are compared, and the bundles prepare them differently: {steps[0]}, and {steps[1]}."
-                )
-        allowed = max(TOLERANCES.get(side.precision, TOLERANCES["int8"]) for side in (reference, other))
-        allowed = allowed if tolerance is None else tolerance
-        # Quantizers' ranges fit real inputs. On synthetic ones, even a good INT8 model differs from the float one.
-        int8 = [model for model, side in ((first, reference), (second, other)) if side.precision == "int8"]
-        needs_real = len(int8) == 1
-        if data is None and needs_real:
-            samples = _recorded_samples(int8[0], guide, options)
-        else:
-            samples = check_samples(data, guide.encoder(), options)[0] if data is not None else ()
-        signature = guide.shared_signature(other if guide is reference else reference)
-        with journal.progress("Comparing"):
-            example = guide.example_for(signature)
-            run_example(reference.run, example)
-            if needs_real and samples:
-                cases = _real_cases(reference, samples, signature)
-            else:
-                maker = CaseMaker(reference.run, signature, example, reference.embedded or other.embedded)
-                cases = maker.make(samples, stress=False)
-            parity = check(other.run, cases, allowed)
-            worst = next(case.inputs for case in cases if case.name == parity.worst.case)
-            differences = compare_layers(reference, other, worst, allowed) if layers else ()
-    if needs_real and not parity.passed:
-        journal.warn(_why_int8_differs(int8[0], on_real_samples=bool(samples)))
-    diverging = (layer.module for layer in differences if not layer.match)
-    return CompareResult(
-        display_name(first),
-        display_name(second),
-        parity.passed,
-        allowed,
-        parity,
-        differences,
-        None if parity.passed else next(diverging, None),
-        "onnxruntime" if session else "openvino",
-    )
-
-
-def _recorded_samples(model: Any, guide: ComparedModel, options: ModelOptions) -> Sequence[Sample]:
-    bundle = Bundle(model) if is_graph(model) else None
-    data = find_data(bundle) if bundle and bundle.manifest.data else None
-    try:
-        return () if data is None else check_samples(data, guide.encoder(), options)[0]
-    except InputError as error:
-        journal.note(f"That data cannot be read, so synthetic inputs are used: {error}")
-        return ()
-
-
-def _real_cases(reference: ComparedModel, samples: Sequence[Sample], signature: Signature) -> list[Case]:
-    feeds = (stack([sample], signature.fixed_batch) for sample in samples)
-    return [Case(f"sample {n} of the data", feed, run_example(reference.run, feed)) for n, feed in enumerate(feeds, 1)]
-
-
-def _why_int8_differs(model: Any, *, on_real_samples: bool) -> str:
-    told = [f"Only {display_name(model)} is quantized, which changes the outputs by design."]
-    if not on_real_samples:
-        told.append("These inputs are synthetic, and may be outside its calibrated ranges. Pass --data for real ones.")
-    steps = Bundle(model).manifest.steps if is_graph(model) else ()
-    step = steps[-1] if steps else {}
-    if None not in (step.get("baseline"), step.get("achieved")):
-        before, after = (format_value(step[key], step["is_share"]) for key in ("baseline", "achieved"))
-        told.append(f"When it was made, {step['metric']} went from {before} to {after} on {step['samples']:,} samples.")
-    return " ".join([*told, "'ovdeploy evaluate' measures what the change costs."])
-
-
-def _compared_module(
-    model: Any, guide: ComparedModel | None, options: ModelOptions, scope: contextlib.ExitStack
-) -> ComparedModel:
-    from ovdeploy.exporting.compared_module import compared_module
-
-    return compared_module(model, guide, options.get("example"), options, scope)
+    return compare_forms(first, second, data, options, session, threads=threads, layers=layers, tolerance=tolerance)

@@ -5,50 +5,25 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from ovdeploy import journal
 from ovdeploy.analysis.activations import Activations, measure_activations
-from ovdeploy.analysis.findings import Findings, Totals
-from ovdeploy.analysis.graph_table import graph_rows
-from ovdeploy.bundle.folder import Bundle, StrPath, is_graph
-from ovdeploy.config.defaults import as_bundle, check_options, display_name, only_float_bundle
+from ovdeploy.analysis.findings import Totals
+from ovdeploy.analysis.graph_table import BundleSummary, summarise_graph
+from ovdeploy.bundle.folder import StrPath, is_graph
+from ovdeploy.config.defaults import as_bundle, check_options, only_float_bundle
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.imports import HUBS
-from ovdeploy.modalities.base import Encoder, Modality
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import module_table, write_csv
-from ovdeploy.results import Result
-from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.kernels import Layer, layer_precisions
-from ovdeploy.signature import Signature
 
 if TYPE_CHECKING:
     from ovdeploy.analysis.checkpoint_findings import CheckpointFindings
-
-
-@dataclass(frozen=True)
-class BundleSummary(Findings, Result):
-    model: str
-    kind: str
-    task: str
-    precision: str
-    size_bytes: int
-    signature: Signature
-    preprocessing: Modality | None
-    labels: tuple[str, ...] | None
-    # As compiled for `device`.
-    device: str
-    layers: tuple[Layer, ...]
-    source: Mapping[str, Any]
-    versions: Mapping[str, str]
-    steps: tuple[Mapping[str, Any], ...]
 
 
 def inspect(
@@ -82,7 +57,7 @@ def inspect(
         if bundle and data is not None:
             some = some_of(open_data(data, Encoder.of(bundle), options, labelled=False), samples, scope)
             activations = measure_activations(bundle, some, device)
-        described = _graph(model, bundle, device) if bundle and summary is None else summary
+        described = summarise_graph(model, bundle, device) if bundle and summary is None else summary
         assert described is not None
     if csv is not None:
         write_csv(csv, module_table(described.modules))
@@ -110,30 +85,6 @@ def _checkpoint(path: Path, options: ModelOptions) -> CheckpointFindings:
     if is_program(found) and (options.get("input_shape") or options.get("example") is not None):
         # A program calls no modules that could be watched; its graph has the shapes.
         with as_bundle(path, options) as bundle:
-            rows = _graph(path, bundle, "CPU").modules
+            rows = summarise_graph(path, bundle, "CPU").modules
         return dataclasses.replace(found, modules=rows, totals=Totals.of(rows))
     return found
-
-
-def _graph(model: Any, bundle: Bundle, device: str) -> BundleSummary:
-    manifest, graph = bundle.manifest, bundle.read_model()
-    engine = Engine(graph, bundle.signature, Settings(device, inference_precision=manifest.inference_precision))
-    rows = graph_rows(bundle, graph, engine.compiled)
-    kind = "bundle" if bundle.is_folder else "onnx" if bundle.path.suffix.lower() == ".onnx" else "ir"
-    return BundleSummary(
-        model=str(Path(model)) if is_graph(model) else display_name(model),
-        kind=kind if is_graph(model) and Path(model) == bundle.path else "exported",
-        task=manifest.task,
-        precision=manifest.precision,
-        size_bytes=bundle.size_bytes,
-        signature=manifest.signature,
-        preprocessing=manifest.preprocessing,
-        labels=manifest.labels,
-        device=engine.device,
-        layers=tuple(layer_precisions(graph, engine.compiled, manifest.modules)),
-        source=manifest.source,
-        versions=manifest.versions,
-        steps=manifest.steps,
-        modules=tuple(rows),
-        totals=Totals.of(rows),
-    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import Any, Unpack
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.config.defaults import as_bundle
-from ovdeploy.data.folders import files_below, is_item_file, note_ignored, readable
+from ovdeploy.data.folders import files_below, is_item_file, note_ignored, readable, with_patterns_matched
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder, Modality, is_raw
@@ -84,7 +83,7 @@ def predict(
             raise InputError(f"--draw is for images, and this model takes {modality.kind}.")
         if modality.suffixes:
             items = list(
-                _with_folders_opened(_with_patterns_matched(items), modality, None if draw is None else Path(draw))
+                _with_folders_opened(with_patterns_matched(items), modality, None if draw is None else Path(draw))
             )
         names = [str(item) if isinstance(item, str | os.PathLike) else f"input {n}" for n, item in enumerate(items)]
         if options.get("skip_bad") and items and modality.suffixes:
@@ -121,13 +120,6 @@ def _with_advice(predictions: Iterator[Prediction], items: Sequence[Any]) -> Ite
         if is_about_a_file and str(error).startswith(os.fspath(items[done])):
             raise InputError(f"{error} Repair or remove it, or pass --skip-bad.") from error
         raise
-
-
-def _with_patterns_matched(items: Iterable[Any]) -> Iterator[Any]:
-    """Windows' shells leave *.jpg to the program."""
-    for item in items:
-        is_pattern = isinstance(item, str) and not os.path.lexists(item) and ("*" in item or "?" in item)
-        yield from (sorted(glob.glob(item.replace("[", "[[]"))) if is_pattern else ()) or [item]  # noqa: PTH207
 
 
 def _with_folders_opened(items: Iterable[Any], modality: Modality, drawn_in: Path | None) -> Iterator[Any]:

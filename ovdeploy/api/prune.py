@@ -6,28 +6,21 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.checkpoints.nncf_internals import is_wrapped
-from ovdeploy.compression.pruning import Pruning, Target
-from ovdeploy.compression.qat import open_training
+from ovdeploy.compression.pruning import Pruning, Target, open_pruning_data, require_float
 from ovdeploy.compression.results import PruneResult
 from ovdeploy.compression.select import select
 from ovdeploy.compression.session import CompressionSession, Request
-from ovdeploy.config.defaults import destination_for, find_data
+from ovdeploy.config.defaults import destination_for
 from ovdeploy.config.options import TrainingModelOptions
-from ovdeploy.errors import InputError, choose
+from ovdeploy.errors import choose
 from ovdeploy.evaluation.budget import NoBudget
 from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
 from ovdeploy.pruning.pruner import Pruner
 from ovdeploy.training.config import TrainingConfig
-from ovdeploy.training.data import has_training_split
 from ovdeploy.training.magnitude import GRANULARITIES
-from ovdeploy.training.process_group import ProcessGroup
-from ovdeploy.training.run_folder import RunFolder, archive_run, check_outputs, checkpoint_path, lock_run, run_path
-from ovdeploy.training.setup import TrainingSetup
+from ovdeploy.training.run_folder import RunFolder, archive_run, checkpoint_path, lock_run, run_path
 from ovdeploy.training.sources import open_trainable
-from ovdeploy.training.trainable import TrainableModel
 
 _REMEDIES = ("a smaller target", "--train-data, or more of it")
 
@@ -74,8 +67,8 @@ def prune(
     destination, patterns = destination_for(request.model, output, "pruned"), request.scope.patterns
     checkpoint_path(destination)
     with CompressionSession(request, destination) as session:
-        trainable = _plain(open_trainable(request.model, request.options, session))
-        setup = _open_data(session, trainable, config, target)
+        trainable = require_float(open_trainable(request.model, request.options, session))
+        setup = open_pruning_data(session, trainable, config, target)
         pruner = Pruner(trainable.module, trainable.example_call, patterns, align)
         iterative = IterativePruner(
             trainable, pruner, schedule, session.export, session.evaluator if session.has_data else None, setup
@@ -89,36 +82,3 @@ def prune(
         pruning = Pruning(iterative, target, patterns, config, recipe)
         outcome = select([pruning], session)
         return session.publish(outcome, pruning.conclude(session, outcome.best), _REMEDIES)
-
-
-def _plain(trainable: TrainableModel) -> TrainableModel:
-    if is_wrapped(trainable.module):
-        raise InputError("The model is quantized already. Prune its float weights (--float-weights), then quantize.")
-    return trainable
-
-
-def _open_data(
-    session: CompressionSession, trainable: TrainableModel, config: TrainingConfig, target: Target
-) -> TrainingSetup | None:
-    sources = session.request.sources
-    check_outputs(session.destination, config, trainable.model.path, target.rewind)
-    is_lossless = target.thin and not target.sparsity
-    data = find_data(trainable.source) if sources.data is None else sources.data
-    if sources.train_data is not None or (not is_lossless and has_training_split(data, trainable.source)):
-        return open_training(session, trainable, config, ProcessGroup(), dataclasses.replace(sources, data=data))
-    session.source = trainable.source
-    if data is None and not isinstance(session.request.budget, NoBudget):
-        raise InputError(
-            "A budget needs evaluation samples. Pass --data, or a target without --drop, such as --macs 0.3."
-        )
-    if target.rewind is not None:
-        raise InputError("--rewind trains the pruned model again from earlier weights, so it needs --train-data.")
-    if data is not None:
-        session.open_data(data, None, calibrates=False)
-    elif not is_lossless:
-        journal.warn(
-            "There is no data, so channels are chosen by their weights alone, and the accuracy is not measured."
-        )
-    if not is_lossless:
-        journal.warn("There is no --train-data, so the model cannot recover: its accuracy will fall, often to chance.")
-    return None

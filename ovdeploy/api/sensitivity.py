@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 from collections.abc import Sequence
 from typing import Any, Unpack
 
 from ovdeploy import journal
-from ovdeploy.analysis.graph_layers import GraphLayer, layers_by_module, module_names
+from ovdeploy.analysis.graph_layers import layers_by_module, layers_matching, module_names
 from ovdeploy.analysis.sensitivity import Scorer, SensitivityResult, most_sensitive_first
 from ovdeploy.analysis.variants import Sweep, int8_variants, weight_variants
 from ovdeploy.bundle.folder import Bundle, StrPath
@@ -16,7 +15,7 @@ from ovdeploy.config.defaults import FLOAT_PRECISIONS, as_bundle, display_name, 
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.data.splits import require_finite
-from ovdeploy.errors import InputError, first_few, nearest
+from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, near_chance_warning, resolve_metric
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder
@@ -61,7 +60,7 @@ def sensitivity(
         check_destinations(csv, plot, data)
         graph = bundle.read_model()
         every_layer = layers_by_module(graph, module_names(graph, bundle.manifest))
-        layers = _chosen(every_layer, [only] if isinstance(only, str) else only)
+        layers = layers_matching(every_layer, [only] if isinstance(only, str) else only)
         scored = some_of(open_data(data, Encoder.of(bundle), options), samples, scope).mapped(require_finite)
         chosen = _metric(metric, bundle, scored, lower_is_better=lower_is_better)
         settings = Settings(device, "throughput", bundle.manifest.inference_precision)
@@ -94,22 +93,6 @@ def sensitivity(
     )
     _write(result, csv, plot)
     return result
-
-
-def _chosen(layers: Sequence[GraphLayer], patterns: Sequence[str]) -> list[GraphLayer]:
-    """A pattern is a module, with all inside it, or a glob."""
-    if not layers:
-        raise InputError("The model has no convolution, linear or recurrent layer to try.")
-    names, wanted = [layer.name for layer in layers], set[str]()
-    for pattern in patterns:
-        globs = (pattern, f"{pattern}[.#]*")
-        matched = [name for name in names if name == pattern or any(fnmatch.fnmatchcase(name, glob) for glob in globs)]
-        if not matched:
-            raise InputError(
-                f"--only '{pattern}' matches no layer.{nearest(pattern, names)} 'ovdeploy inspect --layers' lists them."
-            )
-        wanted.update(matched)
-    return [layer for layer in layers if layer.name in wanted or not patterns]
 
 
 def _metric(wanted: Any, bundle: Bundle, data: Indexed, *, lower_is_better: bool) -> Metric:

@@ -1,4 +1,4 @@
-"""The rows of a benchmark, ready to be timed: a model on OpenVINO, or on a peer (a --baseline runtime)."""
+"""The rows of a benchmark, ready to be timed: a model on OpenVINO, or on a baseline (a --baseline runtime)."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> Benchm
     return BenchmarkCase(entry, setup, engine, feed, turn_for(engine, feeds, settings.mode), startup, by_module)
 
 
-def onnxruntime_peers(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
+def onnxruntime_baselines(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
     able = [entry for entry in entries if onnx_file(entry.bundle)]
     if not able:
         raise InputError(
@@ -95,10 +95,10 @@ def on_onnxruntime(entry: BenchmarkModel, config: BenchmarkConfig) -> Iterator[B
     for threads in config.threads:
         session = OnnxSession.of(bundle, threads=threads, settings=config.session)
         for batch in batches_for(entry, config):
-            setup = peer_setup(entry, "onnxruntime", precision, batch=batch, threads=threads, size_bytes=size)
+            setup = baseline_setup(entry, "onnxruntime", precision, batch=batch, threads=threads, size_bytes=size)
             if session.device != "CPU":
                 setup = dataclasses.replace(setup, device=session.device, device_name=session.device)
-            row = on_peer(entry, setup, session)
+            row = on_baseline(entry, setup, session)
             startup = OnnxStartupJob(
                 bundle.path.absolute(), Settings(threads=threads), 1, row.feed, session=config.session
             )
@@ -116,10 +116,10 @@ def _onnx_profile(session: OnnxSession, entry: BenchmarkModel, batch: int) -> tu
     return time_by_module(kernel_times(session, wiring, feed, _PROFILED_RUNS), modules)
 
 
-def peer_setup(
+def baseline_setup(
     entry: BenchmarkModel, backend: str, precision: str, *, batch: int, threads: int | None, size_bytes: int
 ) -> Setup:
-    """Peers have no streams: they run one call at a time, whatever the mode."""
+    """Baselines have no streams: they run one call at a time, whatever the mode."""
     return Setup(
         model=entry.title,
         backend=backend,
@@ -133,7 +133,7 @@ def peer_setup(
     )
 
 
-def on_peer(entry: BenchmarkModel, setup: Setup, runner: OtherRuntime) -> BenchmarkCase:
+def on_baseline(entry: BenchmarkModel, setup: Setup, runner: OtherRuntime) -> BenchmarkCase:
     feeds = entry.inputs.feeds(setup.batch)
     endless = itertools.cycle(feeds)
     return BenchmarkCase(entry, setup, runner, typical(feeds), one_at_a_time(lambda: runner(next(endless))))

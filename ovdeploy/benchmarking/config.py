@@ -13,7 +13,7 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.runtime.devices import Settings, require_count
 from ovdeploy.runtime.onnx_session import OnnxSettings
 
-PEERS = ("torch", "onnxruntime")
+BASELINES = ("torch", "onnxruntime")
 # Every row is held in memory at once, so that they can take turns.
 MAX_VARIANTS = 64
 
@@ -29,7 +29,7 @@ class BenchmarkConfig:
     streams: tuple[int | None, ...]
     threads: tuple[int | None, ...]
     inference_precision: str | None
-    peers: tuple[str, ...]
+    baselines: tuple[str, ...]
     tune: bool
     # Set where the models run under ONNX Runtime instead of OpenVINO.
     session: OnnxSettings | None = None
@@ -45,7 +45,7 @@ class BenchmarkConfig:
                 "--streams": self.streams != (None,),
                 "--tune": self.tune,
                 "--inference-precision": self.inference_precision,
-                "--baseline onnxruntime": "onnxruntime" in self.peers,
+                "--baseline onnxruntime": "onnxruntime" in self.baselines,
             }
             for flag in filter(unfit.get, unfit):
                 raise InputError(f"{flag} is for --backend openvino. Under ONNX Runtime, vary --batch and --threads.")
@@ -74,9 +74,9 @@ def device_list(given: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(name.strip() for name in names)
 
 
-def peer_list(given: str | Iterable[str]) -> tuple[str, ...]:
+def baseline_list(given: str | Iterable[str]) -> tuple[str, ...]:
     names = filter(str.strip, given.split(",")) if isinstance(given, str) else given
-    return tuple(dict.fromkeys(choose("baseline", name, PEERS) for name in names))
+    return tuple(dict.fromkeys(choose("baseline", name, BASELINES) for name in names))
 
 
 def sweep(flag: str, given: Any) -> tuple[int | None, ...]:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ovdeploy import journal
-from ovdeploy.benchmarking.cases import BenchmarkCase, batches_for, on_onnxruntime, on_openvino, onnxruntime_peers
+from ovdeploy.benchmarking.cases import BenchmarkCase, batches_for, on_onnxruntime, on_openvino, onnxruntime_baselines
 from ovdeploy.benchmarking.config import BenchmarkConfig
 from ovdeploy.benchmarking.models import BenchmarkModel
 from ovdeploy.benchmarking.results import Accuracy, Measurement, Tuning, speedup_of
@@ -28,16 +28,16 @@ def own_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterato
             yield on_openvino(entry, settings, batch)
 
 
-def peer_cases(
+def baseline_cases(
     entries: list[BenchmarkModel], config: BenchmarkConfig, options: ModelOptions, scope: contextlib.ExitStack
 ) -> Iterator[BenchmarkCase]:
-    for peer in config.peers:
-        if peer == "torch":
-            from ovdeploy.benchmarking.torch_peer import on_torch
+    for baseline in config.baselines:
+        if baseline == "torch":
+            from ovdeploy.benchmarking.torch_baseline import on_torch
 
             yield from on_torch(entries, config, options, scope)
         else:
-            yield from onnxruntime_peers(entries, config)
+            yield from onnxruntime_baselines(entries, config)
 
 
 def tune_each(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[Tuning]:

@@ -28,7 +28,7 @@ class BenchmarkModel:
 
 
 class ModelOpener:
-    """What it opens lasts until `scope` closes. `loads_torch` says that --arch and the like are for the torch peer."""
+    """What it opens lasts until `scope` closes. With `loads_torch`, --arch and the like are for the torch model."""
 
     def __init__(self, scope: contextlib.ExitStack, options: ModelOptions, *, loads_torch: bool) -> None:
         self._scope, self._options, self._loads_torch = scope, options, loads_torch
@@ -58,7 +58,12 @@ class ModelOpener:
     def _samples(self, bundle: Bundle, data: Any) -> Indexed:
         """Models that prepare their inputs alike share the samples, which are then read once."""
         manifest = bundle.manifest
-        key = (manifest.signature, manifest.preprocessing, manifest.labels, manifest.hashes.get("tokenizer.json"))
+        key = (
+            manifest.signature,
+            manifest.preprocessing,
+            manifest.labels,
+            *map(manifest.hashes.get, manifest.modality.files),
+        )
         if key not in self._opened:
             self._opened[key] = open_data(data, Encoder.of(bundle), self._options).stored(self._scope)
         return self._opened[key]

@@ -19,7 +19,7 @@ from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.errors import InputError, OvdeployError, first_few, gist
 from ovdeploy.imports import import_extra
 from ovdeploy.modalities.image import ImagePreprocessing, preprocess_image
-from ovdeploy.modalities.text import TOKEN_FIELDS, TextPreprocessing
+from ovdeploy.modalities.text import TOKEN_FIELDS, TOKENIZER_FILE, TextPreprocessing
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.detection import Detection
@@ -154,7 +154,7 @@ def _with_tokenizer(metadata: ModelMetadata, tokenizer: Any, module: Any) -> Mod
     return dataclasses.replace(
         metadata,
         preprocessing=TextPreprocessing(int(limit), tokenizer.pad_token_id or 0, tokenizer.padding_side),
-        tokenizer_json=stored,
+        files={TOKENIZER_FILE: stored.encode()},
         example=example,
         free_axes=dict.fromkeys(range(len(example)), (1,)),
     )

@@ -8,7 +8,6 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from ovdeploy.modalities.base import Modality
-from ovdeploy.modalities.text import TOKENIZER_FILE
 
 # The attribute in which a wrapped module keeps a call that it was calibrated on.
 EXAMPLE = "ovdeploy_example"
@@ -29,7 +28,8 @@ class ModelMetadata:
     labels: tuple[str, ...] | None = None
     label_ids: tuple[str, ...] | None = None
     task: str | None = None
-    tokenizer_json: str | None = field(default=None, repr=False)
+    # What the preprocessing keeps in a bundle, such as a tokenizer.
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     example: Any = field(default=None, repr=False)
     # By input position. A program that lists its free axes allows no others, not even the batch.
     free_axes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
@@ -37,11 +37,6 @@ class ModelMetadata:
     # The outputs worth keeping, where the model gives more.
     outputs: tuple[str, ...] | None = None
     input_names: tuple[str, ...] | None = None
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        """What the preprocessing keeps in a bundle."""
-        return {TOKENIZER_FILE: self.tokenizer_json.encode()} if self.tokenizer_json else {}
 
 
 def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:

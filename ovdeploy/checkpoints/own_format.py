@@ -21,6 +21,7 @@ from ovdeploy.checkpoints.sizes import layer_sizes
 from ovdeploy.checkpoints.trees import flatten, unflatten
 from ovdeploy.errors import InputError, gist
 from ovdeploy.modalities.base import modality_from_json
+from ovdeploy.modalities.text import TOKENIZER_FILE
 from ovdeploy.results import jsonable, with_tuples
 
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ HEADER_KEY = "ovdeploy"
 SUFFIX = ".safetensors"
 # No name in a state dict begins with a dot.
 _NOT_WEIGHTS = ".ovdeploy/"
-_INPUT_FIELDS = ("labels", "label_ids", "task", "tokenizer_json", "outputs", "input_names")
+_INPUT_FIELDS = ("labels", "label_ids", "task", "outputs", "input_names")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def write_checkpoint(
         "nncf_config": nncf_config_of(model.module),
         "inputs": {
             **{name: getattr(metadata, name) for name in (*_INPUT_FIELDS, "preprocessing")},
+            "tokenizer_json": metadata.files.get(TOKENIZER_FILE, b"").decode() or None,
+            "files": {name: content.hex() for name, content in metadata.files.items() if name != TOKENIZER_FILE},
             "free_axes": list(metadata.free_axes.items()),
             "example": example,
         },
@@ -106,7 +109,9 @@ def parse_checkpoint(
 
 def _metadata(stored: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> ModelMetadata:
     example = unflatten(stored["example"], tensors)
+    files = {name: bytes.fromhex(content) for name, content in stored.get("files", {}).items()}
     return ModelMetadata(
+        files=files | ({TOKENIZER_FILE: stored["tokenizer_json"].encode()} if stored["tokenizer_json"] else {}),
         preprocessing=stored["preprocessing"] and modality_from_json(stored["preprocessing"]),
         guessed=False,
         example=example and Arguments(*example),

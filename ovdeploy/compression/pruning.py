@@ -15,21 +15,28 @@ from torch import nn
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.checkpoints.loading import copy_module
+from ovdeploy.checkpoints.nncf_internals import is_wrapped
 from ovdeploy.checkpoints.own_format import write_checkpoint
-from ovdeploy.compression.qat import trained_title, while_training
+from ovdeploy.compression.qat import open_training, trained_title, while_training
 from ovdeploy.compression.results import PruneResult
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel
 from ovdeploy.compression.session import CompressionSession
+from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import BudgetError, InputError, ParityError
+from ovdeploy.evaluation.budget import NoBudget
 from ovdeploy.exporting.flattening import as_torch
 from ovdeploy.pruning import thinning
 from ovdeploy.pruning.iterative import IterativePruner, total_multiply_adds
 from ovdeploy.pruning.pruner import Pruned
 from ovdeploy.runtime.examples import made_up
 from ovdeploy.training.config import TrainingConfig
+from ovdeploy.training.data import has_training_split
 from ovdeploy.training.layers import feeding_no_layer, is_named, layers_of
 from ovdeploy.training.magnitude import MagnitudePruning
+from ovdeploy.training.process_group import ProcessGroup
+from ovdeploy.training.run_folder import check_outputs
 from ovdeploy.training.saving import load_checkpoint
+from ovdeploy.training.setup import TrainingSetup
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.trainer import Trainer
 
@@ -234,3 +241,36 @@ def differences(before: TrainableModel, after: TrainableModel) -> dict[str, Any]
         "sparsity": sum(int((w == 0).sum()) for w in weights) / max(sum(w.numel() for w in weights), 1),
         "widths": {name: pair for name, pair in widths.items() if pair[0] != pair[1]},
     }
+
+
+def require_float(trainable: TrainableModel) -> TrainableModel:
+    if is_wrapped(trainable.module):
+        raise InputError("The model is quantized already. Prune its float weights (--float-weights), then quantize.")
+    return trainable
+
+
+def open_pruning_data(
+    session: CompressionSession, trainable: TrainableModel, config: TrainingConfig, target: Target
+) -> TrainingSetup | None:
+    sources = session.request.sources
+    check_outputs(session.destination, config, trainable.model.path, target.rewind)
+    is_lossless = target.thin and not target.sparsity
+    data = find_data(trainable.source) if sources.data is None else sources.data
+    if sources.train_data is not None or (not is_lossless and has_training_split(data, trainable.source)):
+        return open_training(session, trainable, config, ProcessGroup(), dataclasses.replace(sources, data=data))
+    session.source = trainable.source
+    if data is None and not isinstance(session.request.budget, NoBudget):
+        raise InputError(
+            "A budget needs evaluation samples. Pass --data, or a target without --drop, such as --macs 0.3."
+        )
+    if target.rewind is not None:
+        raise InputError("--rewind trains the pruned model again from earlier weights, so it needs --train-data.")
+    if data is not None:
+        session.open_data(data, None, calibrates=False)
+    elif not is_lossless:
+        journal.warn(
+            "There is no data, so channels are chosen by their weights alone, and the accuracy is not measured."
+        )
+    if not is_lossless:
+        journal.warn("There is no --train-data, so the model cannot recover: its accuracy will fall, often to chance.")
+    return None

@@ -14,7 +14,7 @@ from ovdeploy.calibration.search import Search
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import TEST_SHARES, LimitReached
+from ovdeploy.evaluation.budget import LimitReached
 from ovdeploy.runtime.loading import LoadedModel
 
 
@@ -29,7 +29,7 @@ class PostTrainingQuantization:
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
         evaluator, search, tested = session.evaluator, self.search(session), list[QuantizedGraph]()
-        most_tests, stopped = math.ceil(len(TEST_SHARES) * self._share), None
+        most_tests, stopped = math.ceil(evaluator.tests_left * self._share), None
         session.trials, graph = search.trials, search.first()
         model = self.first = session.load(self.save(session, graph))
         scores, result = evaluator.screen(model.engine, graph.title), None

@@ -113,6 +113,8 @@ def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
 
 
 def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSession) -> EvaluatedModel:
+    if best.passed and not new.passed:
+        journal.note(f"Keeping {best.title}, since {new.title} missed the budget")
     if not (best.passed and new.passed):
         return min(
             best, new, key=lambda m: (not m.is_compressed, not m.passed, np.nan_to_num(m.verdict.drop, nan=np.inf))

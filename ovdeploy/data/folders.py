@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -214,3 +215,10 @@ def open_class_folders(root: Path, encoder: Encoder, *, labelled: bool, skip_bad
     dataset = file_dataset([(path, match.indices[name]) for path, name in classed], encoder, skip_bad=skip_bad)
     dataset.class_names = match.learned_names
     return dataset
+
+
+def with_patterns_matched(items: Iterable[Any]) -> Iterator[Any]:
+    """Windows' shells leave *.jpg to the program."""
+    for item in items:
+        is_pattern = isinstance(item, str) and not os.path.lexists(item) and ("*" in item or "?" in item)
+        yield from (sorted(glob.glob(item.replace("[", "[[]"))) if is_pattern else ()) or [item]  # noqa: PTH207

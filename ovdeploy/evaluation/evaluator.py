@@ -107,7 +107,7 @@ class Evaluator:
 
     def resume(self, tests_used: int) -> None:
         """Count the tests that an interrupted run had made on the same samples."""
-        self._tests = tests_used
+        self._tests = max(self._tests, tests_used)
 
     @property
     def search_samples(self) -> Indexed:

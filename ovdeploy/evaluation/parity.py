@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovdeploy.signature import Array, Tensors, format_shape
+from ovdeploy.tasks.detection import has_decoded_boxes
 
 # The error allowed, as a share of the output's largest value. FP32 conversions land near 1e-6.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 1e-1}
@@ -66,7 +67,7 @@ def compare_outputs(expected: Tensors, actual: Tensors, case: str, tolerance: fl
     """Outputs are paired by position, and named as in `expected`."""
     if len(actual) != len(expected):
         return failed(expected, case, f"is one of {len(expected)} outputs, but there are {len(actual)}")
-    if expected.keys() >= {"boxes", "scores", "labels"} and expected["scores"].ndim == 1:
+    if has_decoded_boxes(expected) and expected["scores"].ndim == 1:
         expected, actual = _paired_detections(expected, dict(zip(expected, actual.values(), strict=True)), tolerance)
     return [
         _compare(name, wanted, got, case, tolerance)

@@ -28,7 +28,6 @@ from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.verification import conform, save_and_check
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
-from ovdeploy.modalities.text import TOKENIZER_FILE
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import made_up, sized
@@ -104,8 +103,7 @@ def _metadata(source: Bundle) -> ModelMetadata:
     if isinstance(known.preprocessing, ImagePreprocessing) and known.preprocessing.embedded:
         raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
     task = known.task if source.is_folder else None
-    tokenizer = source.read_file(TOKENIZER_FILE).decode() if TOKENIZER_FILE in known.hashes else None
-    return ModelMetadata(known.preprocessing, False, known.labels, known.label_ids, task, tokenizer)
+    return ModelMetadata(known.preprocessing, False, known.labels, known.label_ids, task, source.modality_files())
 
 
 def graph_example(

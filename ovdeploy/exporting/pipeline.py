@@ -51,8 +51,8 @@ def export_bundle(
             versions=library_versions(["openvino", "torch", "onnx"]),
             steps=(jsonable(step),),
         )
-        for name, content in exported.files.items():
-            (conversion.folder / name).write_bytes(content)
+        for name in manifest.modality.files:
+            (conversion.folder / name).write_bytes(exported.files[name])
         for name in (XML_FILE, BIN_FILE) if onnx_only else ():
             (conversion.folder / name).unlink(missing_ok=True)
         write_manifest(conversion.folder, manifest)

@@ -10,6 +10,7 @@ import numpy as np
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
+from ovdeploy.tasks.detection import has_decoded_boxes
 
 Run = Callable[[Tensors], Tensors]
 
@@ -66,7 +67,7 @@ def probe_signature(
             swapped = {name: np.concatenate([extra[name], example[name][1:]]) for name in batched}
             changed = attempt(run, example | swapped)
             has_batch = changed is not None and 0 in axes.values() and _same_rows(outputs, changed, axes, size - 1)
-    if {"boxes", "scores", "labels"} <= outputs.keys():
+    if has_decoded_boxes(outputs):
         axes = dict.fromkeys(outputs) if outputs["scores"].ndim == 1 else axes
     inputs = tuple(
         describe_input(name, array, free.get(name, ()), 0 if has_batch and name in batched else None)

@@ -16,6 +16,7 @@ from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.exporting.routes import plain_attention
 from ovdeploy.pruning.groups import Group, cut, input_axis, positions_by_module, weighted_layers
+from ovdeploy.tasks.detection import has_decoded_boxes
 from ovdeploy.training.layers import by_channel, forward, watching
 
 _TOLERANCE = 1e-3
@@ -61,7 +62,7 @@ def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]
     with watching(layers, see), plain_attention():
         outputs = output_tensors(forward(module, call))
     # Rounding can tip NMS another way, so a detector is compared by its heads.
-    return seen + ([] if {"boxes", "scores"} <= outputs.keys() else list(outputs.values()))
+    return seen + ([] if has_decoded_boxes(outputs) else list(outputs.values()))
 
 
 def nearly_equal(expected: Tensor, found: Tensor) -> bool:

@@ -132,7 +132,7 @@ def _verdict_page(steps: Sequence[Step], versions: Mapping[str, str], bundle: Pa
         "versions": versions,
         "recipe": "recipe" in step and recipe_text(step["name"], step["recipe"], bundle, path.parent),
     }
-    return render("judged.html", values)
+    return render("verdict.html", values)
 
 
 def benchmark_page(result: BenchmarkResult, path: Path) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ovdeploy.errors import InputError
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.detection import has_decoded_boxes
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +47,7 @@ class PredictorModule(torch.nn.Module):
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         names = [spec.name for spec in self.predictor.signature.outputs]
-        if {"boxes", "scores", "labels"} <= set(names) and len(inputs) == 1 and not self.predictor.signature.batched:
+        if has_decoded_boxes(names) and len(inputs) == 1 and not self.predictor.signature.batched:
             return list(self._each_image(inputs[0]))
         # A transformers evaluation loop passes these with every batch.
         unused = {"labels", "return_dict"} - {spec.name for spec in self.predictor.signature.inputs}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -40,7 +40,7 @@ class Detection(Task):
     @classmethod
     def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
         names = {spec.name for spec in outputs}
-        return {"boxes", "scores", "labels"} <= names or {"logits", "pred_boxes"} <= names
+        return has_decoded_boxes(names) or {"logits", "pred_boxes"} <= names
 
     @classmethod
     def recognises(cls, outputs: Sequence[TensorSpec]) -> bool:
@@ -125,3 +125,8 @@ def _confident_objects(outputs: Tensors, sample: Sample) -> Objects:
     found = detections(outputs, sample.context)
     is_kept = found.scores >= CONFIDENT
     return Objects(found.boxes[is_kept], found.classes[is_kept])
+
+
+def has_decoded_boxes(output_names: Iterable[str]) -> bool:
+    """Whether the model itself has chosen the objects, so that their count and order follow the values."""
+    return {"boxes", "scores", "labels"} <= set(output_names)

@@ -13,11 +13,12 @@ from torch.nn import functional
 
 from ovdeploy import journal
 from ovdeploy.data.dataset import Indexed, shuffled
-from ovdeploy.errors import InputError, OvdeployError, gist
+from ovdeploy.errors import InputError, OvdeployError, choose, gist
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.imports import import_named
 from ovdeploy.signature import format_shape
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.detection import has_decoded_boxes
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import UNLABELLED
 from ovdeploy.training.config import TrainingConfig
@@ -27,7 +28,7 @@ from ovdeploy.training.trainable import TrainableModel
 
 # From what forward returned, and a batch's labels.
 Loss = Callable[[Any, Any], Tensor]
-_LABELS_SEEN = 64
+_LABELS_SEEN, _LOSSES = 64, ("cross-entropy", "binary-cross-entropy", "mse")
 
 
 def loss_name(trainable: TrainableModel, metric: Metric, data: Indexed) -> str:
@@ -57,7 +58,7 @@ def label_loss(trainable: TrainableModel, config: TrainingConfig, name: str, dat
         journal.note("No built-in loss fits these labels, so only distillation is used (name yours with --loss)")
         return None
 
-    usual = functools.partial(_built_in, name, trainable.gives_probabilities)
+    usual = functools.partial(_built_in, choose("loss", name, _LOSSES), trainable.gives_probabilities)
 
     def loss(result: Any, targets: Tensor) -> Tensor:
         exits = output_tensors(result, trainable.model.metadata.outputs).values()
@@ -108,6 +109,6 @@ def _own(function: Any) -> Loss:
 
 def decoded_heads(trainable: TrainableModel) -> tuple[str, ...]:
     """The last layers of a detector. Which boxes come out of NMS has no gradient, and differs from model to model."""
-    if not {"boxes", "scores"} <= {spec.name for spec in trainable.source.signature.outputs}:
+    if not has_decoded_boxes(spec.name for spec in trainable.source.signature.outputs):
         return ()
     return tuple(feeding_no_layer(trainable.module, layers_of(trainable.module), trainable.example_call))

@@ -26,7 +26,6 @@ from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.origins import origin_of
 from ovdeploy.exporting.pipeline import export_bundle
 from ovdeploy.imports import HUBS
-from ovdeploy.modalities.text import TOKENIZER_FILE
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.wrapping import unwrap
 
@@ -113,7 +112,7 @@ def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, sof
         labels=manifest.labels,
         label_ids=manifest.label_ids,
         task=manifest.task,
-        tokenizer_json=source.read_file(TOKENIZER_FILE).decode() if TOKENIZER_FILE in manifest.hashes else None,
+        files=source.modality_files(),
         example=example.call.filled(as_torch(tensors)),
         free_axes={
             position: tuple(axis for axis, size in enumerate(spec.shape) if size is None and axis != spec.batch_axis)

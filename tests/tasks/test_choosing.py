@@ -56,3 +56,7 @@ def test_nothing_outside_tasks_compares_a_tasks_name():
         if isinstance(node, ast.Compare) and has_name(node) and any(map(is_task, ast.walk(node)))
     ]
     assert len(files) > 100 and found == []
+
+
+def test_the_help_lists_every_task(cli):
+    assert all(name in "".join(cli("export", "--help").out.split()) for name in TASKS)

@@ -17,7 +17,7 @@ from ovdeploy_cli.rendering import (
 from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
-    from ovdeploy.api.compare import CompareResult
+    from ovdeploy.analysis.comparison import CompareResult
 
 _OPTIONS: Groups = {
     shared.COMMON: [

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from ovdeploy.analysis.activations import Activations
     from ovdeploy.analysis.checkpoint_findings import CheckpointFindings
     from ovdeploy.analysis.findings import Findings, ModuleRow, Totals
+    from ovdeploy.analysis.graph_table import BundleSummary
     from ovdeploy.analysis.tally import Statistics
-    from ovdeploy.api.inspect import BundleSummary
     from ovdeploy.signature import Shape
 
 _ROWS_SHOWN = 20
@@ -59,7 +59,7 @@ def inspect(
     ovdeploy inspect model.pth --layers
     ovdeploy inspect model.ov --data val/ --plot activations.png
     """
-    from ovdeploy.api.inspect import BundleSummary
+    from ovdeploy.analysis.graph_table import BundleSummary
 
     summary = ovdeploy.inspect(model, **options)
     return (

@@ -35,7 +35,7 @@ _OPTIONS: Groups = {
     "Search": [
         Option("--objective", "NAME", "What to optimize within the budget: speed, size or accuracy."),
         shared.MODE,
-        shared.MAX_TRIALS.with_help("The number of trials to run after the quick candidates."),
+        shared.MAX_TRIALS.with_help("The number of trials to run after the fixed candidates."),
         Option("--sampler", "NAME", "The Optuna sampler: tpe, random, gp or qmc."),
         Option(
             "--search",

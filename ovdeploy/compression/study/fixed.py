@@ -1,4 +1,4 @@
-"""The cheap candidates that every search begins with, the most promising first."""
+"""The fixed candidates that every search begins with, the most promising first."""
 
 from __future__ import annotations
 
@@ -15,11 +15,15 @@ from ovdeploy.evaluation.budget import LimitReached, Limits
 from ovdeploy.runtime.devices import capabilities
 
 FLOAT, PLAIN_INT8, REPAIRED_INT8 = "FP32", "plain INT8", "repaired INT8"
-PEER = "INT8 under ONNX Runtime, for comparison only"
+ONNX_BASELINE = "INT8 under ONNX Runtime, for comparison only"
 
 
 def fixed_candidates(
-    runner: TrialRunner, is_well_inside: Callable[[str], bool], seconds_to_repair: Callable[[], float], *, peer: bool
+    runner: TrialRunner,
+    is_well_inside: Callable[[str], bool],
+    seconds_to_repair: Callable[[], float],
+    *,
+    baseline: bool,
 ) -> Iterator[tuple[str, Callable[[], TrialModel]]]:
     """Each one's name and its maker. `is_well_inside` tells whether an earlier one is well inside the budget."""
     session = runner.session
@@ -46,7 +50,7 @@ def fixed_candidates(
 
     def under_onnxruntime() -> TrialModel:
         quantization = OnnxQuantization()
-        return TrialModel(quantization.save(session, quantization.search(session).first()), PEER)
+        return TrialModel(quantization.save(session, quantization.search(session).first()), ONNX_BASELINE)
 
     yield converted(Precision("fp32"))
     yield PLAIN_INT8, lambda: TrialModel(session.save(plain().build()), PLAIN_INT8)
@@ -56,5 +60,5 @@ def fixed_candidates(
         converted(Precision(name)) for name in ("bf16", "fp16") if name.upper() in capabilities(session.settings.device)
     )
     yield converted(Precision("int8", weights_only=True))
-    if peer:
-        yield PEER, under_onnxruntime
+    if baseline:
+        yield ONNX_BASELINE, under_onnxruntime

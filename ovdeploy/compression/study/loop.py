@@ -19,7 +19,7 @@ import optuna
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.session import CompressionSession
-from ovdeploy.compression.study.fixed import FLOAT, PEER, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
+from ovdeploy.compression.study.fixed import FLOAT, ONNX_BASELINE, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
 from ovdeploy.compression.study.planner import Planner, TimeEstimator, step_seconds
 from ovdeploy.compression.study.records import StudyTrial
 from ovdeploy.compression.study.storage import Study, quiet_optuna, record_of, save_record
@@ -76,12 +76,12 @@ class SearchLoop:
         return Bundle(self.study.models_of(candidate.number) / BUNDLE)
 
     def ranked(self) -> list[StudyTrial]:
-        accepted = (c for c in self.study.candidates if (c.accepted or c.borderline) and c.title != PEER)
-        return sorted(accepted, key=lambda candidate: -self.merit(candidate))
+        accepted = (c for c in self.study.candidates if (c.accepted or c.borderline) and c.title != ONNX_BASELINE)
+        return sorted(accepted, key=lambda candidate: -self.score(candidate))
 
-    def merit(self, candidate: StudyTrial) -> float:
+    def score(self, candidate: StudyTrial) -> float:
         if self.options.objective != "speed" or candidate.number not in self._noisy:
-            return candidate.merit(self.options.objective)
+            return candidate.score(self.options.objective)
         journal.assume("where timings are noisy, the fastest has the fewest multiply-adds and the most layers in INT8")
         layers = max((len(c.float_layers) for c in self.study.candidates if c.title == FLOAT), default=0)
         return candidate.likely_speedup(layers)
@@ -113,7 +113,7 @@ class SearchLoop:
             return (self.seconds_left - self._usual_seconds) / (4 if trains else 1)
 
         for name, make in fixed_candidates(
-            self.runner, is_well_inside, seconds_to_repair, peer=self.options.shows_onnx_runtime
+            self.runner, is_well_inside, seconds_to_repair, baseline=self.options.shows_onnx_runtime
         ):
             # One that was interrupted twice may be what kills the process.
             if len(named(name)) > (name == FLOAT) + 1 or any(c.state != "interrupted" for c in named(name)):
@@ -183,7 +183,7 @@ class SearchLoop:
         if candidate.state == "complete":
             (candidate,) = self.timed([candidate], _TIMING_SECONDS)
             drop = math.inf if math.isnan(candidate.drop) else candidate.drop
-            value = self.merit(candidate) if candidate.accepted else _OUTSIDE - min(drop, -_OUTSIDE)
+            value = self.score(candidate) if candidate.accepted else _OUTSIDE - min(drop, -_OUTSIDE)
             where = "inside" if candidate.accepted else "not safely inside"
             lost = format_drop(candidate.drop, self._session.evaluator.metric.is_share)
             told = f"drop {lost}, {where} the budget; {candidate.speedup:.2f}×"

@@ -13,7 +13,7 @@ from typing import Any
 import optuna
 
 from ovdeploy import journal
-from ovdeploy.compression.study.fixed import PEER, PLAIN_INT8
+from ovdeploy.compression.study.fixed import ONNX_BASELINE, PLAIN_INT8
 from ovdeploy.compression.study.records import StudyTrial
 from ovdeploy.compression.study.space import Space, TrainingRanges
 from ovdeploy.compression.study.storage import GUIDED_TRIALS, Study, record_of, save_record
@@ -39,7 +39,7 @@ class TimeEstimator:
     # To make, score and time a candidate that needs no training.
     candidate: float
     # To export and score once, and to train on one batch.
-    screening: float
+    validation: float
     step: float = 0.0
 
     def length(self, setup: TrainingSetup, parameters: Mapping[str, Any], seconds: float) -> dict[str, int] | None:
@@ -53,13 +53,13 @@ class TimeEstimator:
         if not weight:
             return {}
         # Wrapping or calibrating comes on top, as does each step of pruning.
-        spare = seconds - 2 * self.candidate - (6 + 40 * parameters["macs"]) * self.screening / 4
-        fitting = spare / (weight * (self.step * len(batches) + self.screening))
+        spare = seconds - 2 * self.candidate - (6 + 40 * parameters["macs"]) * self.validation / 4
+        fitting = spare / (weight * (self.step * len(batches) + self.validation))
         if fitting >= 1:
             usual = setup.config.epochs
             # What is left after this trial may be too little for another.
             return {"epochs": int(fitting) if fitting < 1.6 * usual else usual}
-        steps = int((spare / weight - self.screening) / self.step)
+        steps = int((spare / weight - self.validation) / self.step)
         return {"epochs": 1, "epoch_size": steps * batches.size} if steps >= _LEAST_STEPS else None
 
 
@@ -140,7 +140,7 @@ class Planner:
         guesses = [parameters for parameters in interrupted if interrupted.count(parameters) == 1]
         if self._setup and len(taken) < GUIDED_TRIALS:
             whole = min((len(c.float_layers) for c in everything if c.title == PLAIN_INT8), default=0)
-            passed = (c for c in everything if c.accepted and "INT8" in c.title and c.title != PEER)
+            passed = (c for c in everything if c.accepted and "INT8" in c.title and c.title != ONNX_BASELINE)
             calibrates = any(len(c.float_layers) <= whole for c in passed)
             shares = [c.parameters["macs"] for c in waiting]
             guesses.append(next_guess(done, shares, self._most_macs, calibrates=calibrates))

@@ -21,7 +21,7 @@ class StudyTrial:
 
     number: int
     title: str
-    # "fixed" for a cheap candidate that is always tried, "searched" for one of Optuna's trials.
+    # "fixed" for a fixed candidate that is always tried, "searched" for one of Optuna's trials.
     kind: str
     # complete, stopped (early, as a poor trial), failed, or interrupted (by a kill; it is tried again).
     state: str
@@ -60,7 +60,7 @@ class StudyTrial:
         in_float = min(len(self.float_layers) / layers, 1) if layers else 1
         return 2 / (1 + in_float) / (1 - float(self.parameters.get("macs", 0)))
 
-    def merit(self, objective: str) -> float:
+    def score(self, objective: str) -> float:
         """Higher is better."""
         return {"speed": self.speedup, "size": -self.size_bytes / 1e6, "accuracy": -self.drop}[objective]
 

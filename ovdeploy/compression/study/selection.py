@@ -59,14 +59,14 @@ class StudySearch:
         return None
 
     def _finalists(self, ranked: list[StudyTrial]) -> list[StudyTrial]:
-        """The best few and the two best cheap ones, best first."""
-        cheap = [candidate for candidate in ranked if candidate.kind == "fixed"][:2]
-        finalists = [candidate for rank, candidate in enumerate(ranked) if rank < _FINALISTS or candidate in cheap]
+        """The best few and the two best fixed ones, best first."""
+        fixed = [candidate for candidate in ranked if candidate.kind == "fixed"][:2]
+        finalists = [candidate for rank, candidate in enumerate(ranked) if rank < _FINALISTS or candidate in fixed]
         if self.loop.options.objective != "speed" or len(finalists) == 1:
             return finalists
         # Their first timings were taken minutes apart.
         timed = self.loop.timed(finalists, FINAL_SECONDS)
-        return sorted(timed, key=lambda c: (-self.loop.merit(c) * (_CLEARLY if c.kind == "fixed" else 1), c.number))
+        return sorted(timed, key=lambda c: (-self.loop.score(c) * (_CLEARLY if c.kind == "fixed" else 1), c.number))
 
     def _candidate(self, session: CompressionSession, trial: StudyTrial) -> Candidate:
         def objection(verdict: Verdict) -> str | None:

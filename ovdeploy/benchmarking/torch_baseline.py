@@ -1,4 +1,4 @@
-"""The torch model behind a benchmarked one, run eagerly as its peer."""
+"""The torch model behind a benchmarked one, run eagerly as its baseline."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 
 from ovdeploy import journal
-from ovdeploy.benchmarking.cases import BenchmarkCase, batches_for, on_peer, peer_setup
+from ovdeploy.benchmarking.cases import BenchmarkCase, baseline_setup, batches_for, on_baseline
 from ovdeploy.benchmarking.config import BenchmarkConfig
 from ovdeploy.benchmarking.models import BenchmarkModel
 from ovdeploy.bundle.folder import is_graph
@@ -49,7 +49,7 @@ class TorchRunner(OtherRuntime):
 def on_torch(
     entries: list[BenchmarkModel], config: BenchmarkConfig, options: ModelOptions, scope: contextlib.ExitStack
 ) -> Iterator[BenchmarkCase]:
-    """A float bundle and its INT8 form have one source, and so one peer."""
+    """A float bundle and its INT8 form have one source, and so one baseline."""
     sources: dict[object, tuple[BenchmarkModel, Any, ModelOptions]] = {}
     for entry in entries:
         if found := _source_of(entry, options):
@@ -65,8 +65,8 @@ def on_torch(
         size = sum(tensor.nbytes for tensor in flat.inner.state_dict().values() if isinstance(tensor, torch.Tensor))
         for wanted, batch in itertools.product(config.threads, batches_for(entry, config)):
             threads = wanted or torch.get_num_threads()
-            setup = peer_setup(entry, "torch", precision, batch=batch, threads=threads, size_bytes=size)
-            yield on_peer(entry, setup, TorchRunner(flat, entry, threads))
+            setup = baseline_setup(entry, "torch", precision, batch=batch, threads=threads, size_bytes=size)
+            yield on_baseline(entry, setup, TorchRunner(flat, entry, threads))
 
 
 def _source_of(entry: BenchmarkModel, options: ModelOptions) -> tuple[Any, ModelOptions] | None:
