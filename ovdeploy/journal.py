@@ -6,17 +6,21 @@ Messages go to the `ovdeploy` logger. Progress goes to the display that the comm
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import io
 import logging
 import operator
+import os
 import sys
+import tempfile
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TextIO, TypeVar
+from pathlib import Path
+from typing import IO, Any, TextIO, TypeVar
 
 T = TypeVar("T")
 
@@ -137,7 +141,13 @@ def silenced() -> contextlib.AbstractContextManager[object]:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Send a dependency's prints, bars, log records and warnings to our log."""
-    chatty = [logging.getLogger(name) for name in _CHATTY_LOGGERS if name in logging.root.manager.loggerDict]
+    # torch gives many of its inner loggers a handler of their own.
+    chatty = [
+        logger
+        for name, logger in list(logging.root.manager.loggerDict.items())
+        if isinstance(logger, logging.Logger)
+        and (name in _CHATTY_LOGGERS or (logger.handlers and name.partition(".")[0] in _CHATTY_LOGGERS))
+    ]
     root_handlers, root_level, root_filters = set(logging.root.handlers), logging.root.level, logging.root.filters[:]
     saved = [(logger, logger.handlers, logger.propagate) for logger in chatty]
     with (
@@ -164,4 +174,48 @@ def quiet() -> Iterator[None]:
                 log.debug("%s: %s", warning.category.__name__, warning.message)
 
 
-_CHATTY_LOGGERS = ("nncf", "torch", "torch.onnx", "torch.export", "transformers", "huggingface_hub")
+_CHATTY_LOGGERS = ("nncf", "torch", "onnxscript", "onnx_ir", "transformers", "huggingface_hub")
+_descriptors = threading.Lock()
+
+
+@contextlib.contextmanager
+def quiet_native(folder: Path) -> Iterator[None]:
+    """`quiet`, for C++ too, which writes straight to the standard descriptors. `folder` holds the text meanwhile."""
+    with contextlib.ExitStack() as scope:
+        # The descriptors belong to the process, so only one thread may move them.
+        if sys.__stdout__ and sys.__stderr__ and _descriptors.acquire(blocking=False):
+            scope.callback(_descriptors.release)
+            file = scope.enter_context(tempfile.TemporaryFile(dir=folder))
+            scope.callback(_log_content, file)
+            for descriptor, stream in ((1, sys.__stdout__), (2, sys.__stderr__)):
+                with contextlib.suppress(OSError, ValueError):
+                    scope.enter_context(_captured(descriptor, stream, file))
+        with quiet():
+            yield
+
+
+@contextlib.contextmanager
+def _captured(descriptor: int, stream: Any, file: IO[bytes]) -> Iterator[None]:
+    """Point `descriptor` at `file`. Python's `stream` keeps its destination, so the application is still heard."""
+    raw = getattr(stream.buffer, "raw", stream.buffer)
+    name, libc = raw.name, ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    libc.fflush(None)
+    original = os.dup(descriptor)
+    try:
+        # Logging handlers hold the stream itself, so replacing sys.stdout would not be enough.
+        raw.__init__(original, "w", closefd=False)
+        os.dup2(file.fileno(), descriptor)
+        yield
+    finally:
+        libc.fflush(None)
+        os.dup2(original, descriptor)
+        raw.__init__(descriptor, "w", closefd=False)
+        if isinstance(raw, io.FileIO):
+            raw.name = name
+        os.close(original)
+
+
+def _log_content(file: IO[bytes]) -> None:
+    file.seek(0)
+    if text := file.read().decode(errors="replace").strip():
+        log.debug("%s", text)

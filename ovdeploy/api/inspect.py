@@ -75,7 +75,7 @@ def _is_checkpoint(model: Any) -> bool:
     """A module, a hub's model or its folder is not one: those are exported, and described as graphs."""
     if not isinstance(model, str | os.PathLike) or is_graph(model):
         return False
-    return not str(model).startswith(HUBS) and not (Path(model) / "config.json").is_file()
+    return not str(model).startswith(HUBS) and not any(Path(model).glob("*config.json"))
 
 
 def _checkpoint(path: Path, options: ModelOptions) -> CheckpointFindings:

@@ -16,7 +16,8 @@ from ovdeploy.benchmarking.config import BenchmarkConfig
 from ovdeploy.benchmarking.models import BenchmarkModel
 from ovdeploy.bundle.folder import is_graph
 from ovdeploy.checkpoints.loading import load_model
-from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
+from ovdeploy.checkpoints.model import precision_of
+from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.detectors import without_postprocessing
 from ovdeploy.exporting.examples import make_example
@@ -61,7 +62,7 @@ def on_torch(
         )
     for entry, source, own_options in sources.values():
         flat = _load(entry, source, own_options, scope)
-        precision = "int8" if quantizers(flat.inner) else "fp32"
+        precision = precision_of(flat.inner)
         size = sum(tensor.nbytes for tensor in flat.inner.state_dict().values() if isinstance(tensor, torch.Tensor))
         for wanted, batch in itertools.product(config.threads, batches_for(entry, config)):
             threads = wanted or torch.get_num_threads()

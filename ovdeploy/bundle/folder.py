@@ -29,6 +29,8 @@ MANIFEST_FILE = "manifest.json"
 FORMAT = "ovdeploy-bundle"
 FORMAT_VERSION = 1
 XML_FILE, BIN_FILE, ONNX_FILE = "model.xml", "model.bin", "model.onnx"
+_OLDEST_IR = 10
+_XML_HEAD_BYTES = 65536
 
 
 @dataclass(frozen=True)
@@ -232,6 +234,7 @@ class Bundle:
                 self.verify()
                 self._hashes_as_read.clear()
                 return _read_onnx(graph)
+            _require_readable_version(text, self.path)
             needed = self.is_folder or b'type="Const"' in text
             data = np.frombuffer(self.read_file(weights[0].name) if needed else b"", np.uint8)
             tensor = ov.Tensor(ov.Type.u8, [data.size])
@@ -250,6 +253,16 @@ class Bundle:
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
+
+
+def _require_readable_version(xml: bytes, path: Path) -> None:
+    found = re.search(rb"""<net\b[^>]*?\sversion\s*=\s*["'](\d{1,4})["']""", xml[:_XML_HEAD_BYTES], re.IGNORECASE)
+    if found and (version := int(found[1])) < _OLDEST_IR:
+        raise InputError(
+            f"{path} is an old IR, of version {version}. OpenVINO {ov.get_version().partition('-')[0]} reads only "
+            f"version {_OLDEST_IR} (from release 2020.1) and later, and cannot upgrade a file. Export again from the "
+            "original model, such as its checkpoint or ONNX file, or download a newer IR of it."
+        )
 
 
 def _read_onnx(path: Path) -> ov.Model:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.nncf_internals import HOOKS
-from ovdeploy.checkpoints.reading import Checkpoint, Weights
+from ovdeploy.checkpoints.nncf_internals import HOOKS, make_picklable
+from ovdeploy.checkpoints.reading import Checkpoint, StateDict, Weights
 from ovdeploy.checkpoints.unpickling import StandIn
 from ovdeploy.errors import InputError, gist
 
 _HOOKS = f"{HOOKS}."
-_NNCF_2_STATE = re.compile(r"(^|\.)(pre_ops|post_ops|external_quantizers|activation_quantizers|_nncf)\.")
+_NNCF_2_STATE = re.compile(r"(^|\.)((pre|post)_ops\.\d+\.op|external_quantizers|activation_quantizers|_nncf)\.")
 _SHOWN_CHARACTERS = 1500
 
 
@@ -60,11 +60,10 @@ def _plain(value: Any) -> Any:
 
 
 def float_weights(weights: Weights) -> Weights:
-    return {
-        re.sub(r"(?<![^.])nncf_module\.", "", name): tensor
-        for name, tensor in weights.items()
-        if _HOOKS not in name and not _NNCF_2_STATE.search(name)
-    }
+    def rename(name: str) -> str | None:
+        return None if _HOOKS in name or _NNCF_2_STATE.search(name) else re.sub(r"(?<![^.])nncf_module\.", "", name)
+
+    return StateDict.of(weights).renamed(rename)
 
 
 def require_restorable(compression: Compression, checkpoint: Checkpoint) -> None:
@@ -77,9 +76,11 @@ def require_restorable(compression: Compression, checkpoint: Checkpoint) -> None
             f"its quantizers cannot be restored. {way_out}{shown}"
         )
     if compression.config is None:
+        trust = " If you trust the file, --trust-pickle loads the module in it." if checkpoint.pickled_classes else ""
         raise InputError(
             f"{checkpoint.path} holds NNCF's quantizers or masks, but not the config that places them. Save "
-            f"nncf.torch.get_config(model) beside the state dict. {way_out}"
+            "it with ovdeploy.training.save_checkpoint, or save nncf.torch.get_config(model) beside the state dict."
+            f"{trust} {way_out}"
         )
 
 
@@ -92,3 +93,4 @@ def restore(module: torch.nn.Module, compression: Compression) -> None:
             nncf.torch.load_from_config(module, compression.config)
         except Exception as error:
             raise InputError(f"NNCF cannot restore the checkpoint's config: {gist(error)}.") from error
+    make_picklable(module)

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.checkpoints.reading import StateDict, Weights
+from ovdeploy.checkpoints.torch_internals import EXTRA_STATE, layer_versions, with_layer_versions
+from ovdeploy.checkpoints.unpickling import plain_data
 from ovdeploy.errors import InputError, first_few, gist
 from ovdeploy.signature import format_shape
 
 # What a training wrapper keeps beside the model. Any other leftover may be part of the model itself.
 _TRAINING_ONLY = re.compile(r"criterion|loss|metric|acc(uracy)?\b|teacher|(\b|_)ema(\b|_)|n_averaged")
 _COUNTER = "num_batches_tracked"
+_ADAPTER = re.compile(
+    r"(^|\.)((lora|vera|hada|lokr|oft|boft|ia3)_\w+|base_layer|base_model\.model|prompt_encoder)(\.|$)"
+)
+_TORCH_AO = re.compile(r"(^|\.)(weight_fake_quant|activation_post_process(_\d+)?)\.")
 
 
 @dataclass(frozen=True)
@@ -23,14 +30,14 @@ class View:
     """The weights under one prefix, without it."""
 
     prefix: str
-    weights: Weights
+    weights: StateDict
     left_out: tuple[str, ...] = ()
 
 
 def views(weights: Weights) -> Iterator[View]:
     """Each way to read the names: as they are, then with more and more of the wrapping taken off."""
-    yield View("", weights)
-    cleaned = {_clean(name): tensor for name, tensor in weights.items()}
+    yield View("", StateDict.of(weights))
+    cleaned = StateDict.of(weights).renamed(_clean)
     # torch.nn.utils.prune keeps a weight as its original values and a mask.
     for stem in [name.removesuffix("_orig") for name in cleaned if name.endswith("_orig")]:
         if f"{stem}_mask" in cleaned:
@@ -44,8 +51,7 @@ def views(weights: Weights) -> Iterator[View]:
         if len(kept) != 1 or (kept[0], ".") not in heads:
             return
         prefix += kept[0] + "."
-        inner = {name.removeprefix(prefix): t for name, t in cleaned.items() if name.startswith(prefix)}
-        yield View(prefix, inner, tuple(name for name in cleaned if not name.startswith(prefix)))
+        yield View(prefix, cleaned.under(prefix), tuple(name for name in cleaned if not name.startswith(prefix)))
 
 
 def innermost(weights: Weights) -> Weights:
@@ -83,32 +89,90 @@ def fits(module: torch.nn.Module, weights: Weights) -> bool:
 def load_strictly(
     module: torch.nn.Module, weights: Weights, architecture: str, default_sizes: Mapping[str, int] | None = None
 ) -> None:
+    """The module itself judges each view, since its load hooks may rename, convert or resize what they are given."""
     wanted = tensors_of(module)
     options = [(view, differences(wanted, _with_tied(wanted, view.weights))) for view in views(weights)]
-    view, problems = min(options, key=lambda option: sum(map(len, option[1].values())))
-    if problems:
-        _suggest_prefix(wanted, view.weights, architecture)
-        details = "; ".join(f"{len(names)} {kind} ({first_few(names, 3)})" for kind, names in problems.items())
-        advice = _likely_arguments(wanted, view.weights, default_sizes or {}) or (
-            "Check --arch, pass its arguments with --arch-arg, or choose other weights in the file with --key"
-        )
-        raise InputError(f"The weights do not fit {architecture}. Tensors: {details}. {advice}.")
+    closest, problems = min(options, key=lambda option: sum(map(len, option[1].values())))
+    failures = {}
+    for view, _ in options:
+        if (failure := _load(module, wanted, view.weights)) is None:
+            return _review(module, view)
+        failures[id(view)] = failure
+    if not problems:
+        raise InputError(f"The weights cannot be loaded into {architecture}: {failures[id(closest)]}.")
+    refuse_additions(name for name in closest.weights if name not in wanted)
+    _suggest_prefix(wanted, closest.weights, architecture)
+    details = "; ".join(f"{len(names)} {kind} ({first_few(names, 3)})" for kind, names in problems.items())
+    advice = _likely_arguments(wanted, closest.weights, default_sizes or {}) or (
+        "Check --arch, pass its arguments with --arch-arg, or choose other weights in the file with --key"
+    )
+    raise InputError(f"The weights do not fit {architecture}. Tensors: {details}. {advice}.")
+
+
+def _load(module: torch.nn.Module, wanted: Weights, weights: StateDict) -> str | None:
+    """Why load_state_dict(strict=True) refuses the weights; None if it took them."""
+    own, state = module.state_dict(), dict[str, Any](_with_tied(wanted, weights))
+    for name, item in weights.others.items():
+        try:
+            state[name] = plain_data(item)
+        except TypeError as error:
+            if name in own:
+                raise InputError(
+                    f"The checkpoint's {name} holds a {error}, which cannot be read without running code. If you "
+                    "trust the file, pass --trust-pickle."
+                ) from error
+    misfits: list[str] = []
+
+    def judge(_: torch.nn.Module, keys: Any) -> None:
+        for names in keys:
+            names[:] = [n for n in names if not n.endswith((_COUNTER, EXTRA_STATE)) and n not in weights.others]
+        # A module's own load_state_dict may let these pass, and keep random weights.
+        misfits[:] = [*keys.missing_keys, *keys.unexpected_keys]
+
+    # A file without layer versions is old to torch, but it may as well have come through safetensors.
+    for versions in [weights.versions] if weights.versions else [{}, layer_versions(own)]:
+        try:
+            # Through the base class, because TorchScript hides this method.
+            with torch.nn.Module.register_load_state_dict_post_hook(module, judge):
+                module.load_state_dict(with_layer_versions(state, versions), strict=True)
+        # A load hook can fail in any way.
+        except Exception as error:
+            failure = gist(error)
+        else:
+            return first_few(misfits) or None
+    return failure
+
+
+def _review(module: torch.nn.Module, view: View) -> None:
     if view.prefix:
         journal.note(f"Removed the prefix '{view.prefix}' from the weights' names")
     if view.left_out:
         journal.assume(f"{first_few(view.left_out, 3)} are used only in training, so they are left out")
-    broken = [n for n, t in view.weights.items() if t.is_floating_point() and bool(t.isnan().any())]
-    if broken:
+    given = view.weights.keys() | view.weights.others.keys()
+    if lacking := [name for name in module.state_dict() if name.endswith(EXTRA_STATE) and name not in given]:
+        journal.assume(f"{first_few(lacking, 3)} may stay as built, since the checkpoint has no such extra state")
+    # Other buffers may hold NaN on purpose, to mean "not set".
+    learned = [*module.named_parameters(), *((n, t) for n, t in module.named_buffers() if "running_" in n)]
+    if broken := [n for n, t in learned if not torch.nn.parameter.is_lazy(t) and not t.is_meta and t.isnan().any()]:
         raise InputError(
             f"The weights hold NaN in {first_few(broken, 3)}: training diverged. Use an earlier checkpoint."
         )
-    # The module's own state dict carries the layer versions that some modules ask for when loading.
-    state = module.state_dict()
-    state.update({name: tensor for name, tensor in _with_tied(wanted, view.weights).items() if name in wanted})
-    try:
-        module.load_state_dict(state, strict=True)
-    except RuntimeError as error:
-        raise InputError(f"The weights cannot be loaded into {architecture}: {gist(error)}.") from error
+
+
+def refuse_additions(names: Iterable[str]) -> None:
+    """Name what was added to a model after it was built, from weights that the model has no place for."""
+    names = list(names)
+    if found := [name for name in names if _ADAPTER.search(name)]:
+        raise InputError(
+            f"The weights are those of a LoRA or other PEFT adapter ({first_few(found, 2)}), without its settings. "
+            "Pass the folder that save_pretrained wrote, which has adapter_config.json; or save the state dict of "
+            "model.merge_and_unload(); or name with --arch a function that returns the model with its adapter."
+        )
+    if found := [name for name in names if _TORCH_AO.search(name)]:
+        raise InputError(
+            f"The weights hold the ranges of torch.ao's fake quantizers ({first_few(found, 2)}). Name with --arch a "
+            "function that returns the model as it was trained: fused, and after prepare_qat."
+        )
 
 
 def _likely_arguments(wanted: Weights, given: Weights, default_sizes: Mapping[str, int]) -> str:

@@ -9,11 +9,16 @@ from typing import Literal
 from ovdeploy.errors import InputError, reject_lfs_pointer
 
 Format = Literal["pickle", "safetensors", "torchscript", "pt2"]
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model"
 
 
 def detect_format(path: Path) -> Format:
     if not path.exists():
         raise InputError(f"{path} does not exist.")
+    if any(path.glob(f"{ADAPTER_WEIGHTS}.*")):
+        raise InputError(
+            f"{path} holds a LoRA or other PEFT adapter, but not its {ADAPTER_CONFIG}. Copy the whole folder."
+        )
     if path.is_dir():
         raise InputError(
             f"{path} is a folder, but not a bundle (no manifest.json) or a Hugging Face model (no config.json)."

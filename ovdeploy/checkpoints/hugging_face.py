@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ovdeploy import journal
+from ovdeploy.checkpoints.fitting import refuse_additions
 from ovdeploy.checkpoints.metadata import ModelMetadata, imagenet_ids
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
@@ -49,6 +50,7 @@ def load(name: str, arguments: Mapping[str, Any], weights: Weights | None = None
         except Exception as error:
             _require_backbone_library(error, name)
             raise InputError(f"transformers cannot load {name}: {gist(error)}.") from error
+        refuse_additions(sorted(report["unexpected_keys"]))
         if report["missing_keys"]:
             raise InputError(
                 f"The weights of {name} lack {first_few(sorted(report['missing_keys']), 3)}, which "
@@ -56,10 +58,24 @@ def load(name: str, arguments: Mapping[str, Any], weights: Weights | None = None
             )
         if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")):
             journal.warn(f"{type(module).__name__} does not use the stored weights {first_few(unused, 3)}.")
-        module.config.use_cache = False
-        metadata = _metadata(transformers, name, module)
-    rebuilding = {CONFIG: json.loads(config.to_json_string()) | {"architectures": [type(module).__name__]}}
+        return described(transformers, module, name, processors_in=name)
+
+
+def described(transformers: Any, module: Any, name: str, *, processors_in: str) -> TorchModel:
+    module.config.use_cache = False
+    metadata = _metadata(transformers, processors_in, module)
+    rebuilding = {CONFIG: json.loads(module.config.to_json_string()) | {"architectures": [type(module).__name__]}}
     return TorchModel(module, type(module).__name__ if Path(name).is_dir() else f"hf:{name}", metadata, rebuilding)
+
+
+def holds(name: str, file: str) -> bool:
+    """Whether a hub id or a folder has `file`."""
+    with journal.quiet():
+        transformers = import_extra("transformers", "transformers", "A Hugging Face model")
+        try:
+            return transformers.utils.cached_file(name, file) is not None
+        except (OSError, ValueError):
+            return False
 
 
 def build_empty(name: str, arguments: Mapping[str, Any]) -> TorchModel:

@@ -17,13 +17,13 @@ from ovdeploy.checkpoints import hugging_face, programs
 from ovdeploy.checkpoints.architectures import build_architecture
 from ovdeploy.checkpoints.class_names import with_saved_classes
 from ovdeploy.checkpoints.compression import find_compression, float_weights, require_restorable, restore
-from ovdeploy.checkpoints.fitting import load_strictly, views
-from ovdeploy.checkpoints.formats import detect_format
+from ovdeploy.checkpoints.fitting import load_strictly, refuse_additions, views
+from ovdeploy.checkpoints.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS, detect_format
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.options import LoadOptions
-from ovdeploy.checkpoints.reading import Checkpoint, Weights, read_checkpoint
+from ovdeploy.checkpoints.reading import Checkpoint, StateDict, Weights, checkpoint_of, read_checkpoint
 from ovdeploy.checkpoints.restoring import restore_own
-from ovdeploy.checkpoints.torch_internals import uncompiled
+from ovdeploy.checkpoints.torch_internals import EXTRA_STATE, uncompiled, uses_torch_ao
 from ovdeploy.errors import InputError, gist
 
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -45,11 +45,21 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
         raise InputError(
             "The module has parameters without values (lazy, or on the meta device). Load its weights first."
         )
+    module = module.to("cpu").float()
+    # PEFT's models hand unknown names on to the part that has this.
+    if hasattr(module, "merge_and_unload"):
+        from ovdeploy.checkpoints.adapters import merged
+
+        module = merged(module)
     learns = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
     # A model that is frozen as a whole was only made ready for inference.
     frozen = frozenset(name for name in learns if not learns[name]) if any(learns.values()) else frozenset()
-    for parameter in module.to("cpu").float().parameters():
+    for parameter in module.parameters():
         parameter.requires_grad_(False)
+    if uses_torch_ao(module):
+        from ovdeploy.checkpoints.ao_quantizers import fix_ranges
+
+        fix_ranges(module)
     is_file = isinstance(source, str | os.PathLike) and Path(source).exists()
     return dataclasses.replace(model, module=module, frozen=frozen, path=Path(source) if is_file else None)
 
@@ -63,6 +73,10 @@ def _load(source: Any, options: LoadOptions) -> TorchModel:
     name, path = os.fspath(source), Path(source)
     if name.startswith(("timm:", "torchvision:", "hf:timm/")):
         return build_architecture(name.replace("hf:", "timm:hf-hub:"), arguments, None)
+    if adapter := _adapter_named(name):
+        from ovdeploy.checkpoints import adapters
+
+        return adapters.load(adapter, options)
     if name.startswith("hf:"):
         return hugging_face.load(name.removeprefix("hf:"), arguments)
     if path.is_dir() and (path / "config.json").is_file():
@@ -76,6 +90,15 @@ def _load(source: Any, options: LoadOptions) -> TorchModel:
     if kind == "pt2":
         return programs.load_pt2(path, trusted=options.get("trust_pickle", False))
     return _from_checkpoint(read_checkpoint(path), options)
+
+
+def _adapter_named(name: str) -> str | None:
+    """The hub id or the folder of the PEFT adapter that `name` is, or is the weights of."""
+    if name.startswith("hf:"):
+        name = name.removeprefix("hf:")
+        return name if hugging_face.holds(name, ADAPTER_CONFIG) else None
+    folder = Path(name).parent if Path(name).stem == ADAPTER_WEIGHTS else Path(name)
+    return str(folder) if (folder / ADAPTER_CONFIG).is_file() else None
 
 
 def _copy_of(module: torch.nn.Module) -> TorchModel:
@@ -110,9 +133,15 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel
         journal.assume(f"the weights under '{key}' are wanted, not those under '{others[0]}' (choose with --key)")
     elif key:
         journal.note(f"Taking the weights under '{key}'")
-    if options.get("trust_pickle") and key in checkpoint.pickled_classes and not options.get("arch"):
-        return programs.unpickle_module(checkpoint.path, key)
-    compression, plain = find_compression(checkpoint, weights), weights
+    compression = find_compression(checkpoint, weights)
+    if options.get("trust_pickle"):
+        # Only the module itself knows where its quantizers are.
+        needs_module = compression and compression.config is None and not options.get("float_weights")
+        if key in checkpoint.pickled_classes and (needs_module or not options.get("arch")):
+            return programs.unpickle_module(checkpoint.path, key)
+        if any("." in name or name == EXTRA_STATE for name in StateDict.of(weights).others):
+            weights = checkpoint_of(programs.unpickle(checkpoint.path), checkpoint.path).choose(key)[1]
+    plain = weights
     if compression:
         plain = float_weights(weights)
         if options.get("float_weights"):
@@ -121,6 +150,8 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel
         else:
             require_restorable(compression, checkpoint)
     spec, arguments = options.get("arch"), dict(options.get("arch_args") or {})
+    if spec is None and key not in checkpoint.pickled_classes:
+        refuse_additions(plain)
     if spec is None and not compression and (model := _from_config_beside(checkpoint.path, plain, arguments)):
         return model
     if spec is None:

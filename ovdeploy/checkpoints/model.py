@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from ovdeploy.checkpoints.metadata import ModelMetadata
+from ovdeploy.checkpoints.nncf_internals import quantizers
+from ovdeploy.checkpoints.torch_internals import uses_torch_ao
 
 
 @dataclass(frozen=True)
@@ -24,3 +26,13 @@ class TorchModel:
     frozen: frozenset[str] = field(default=frozenset(), repr=False)
     # The whole-number arguments of the user's factory that were left at their defaults.
     default_sizes: Mapping[str, int] = field(default_factory=dict, repr=False)
+
+
+def precision_of(module: torch.nn.Module) -> str:
+    """The arithmetic that `module` does, or that its fake quantizers simulate."""
+    if uses_torch_ao(module):
+        from ovdeploy.checkpoints.ao_quantizers import rounds_activations
+
+        if rounds_activations(module):
+            return "int8"
+    return "int8" if quantizers(module) else "fp32"

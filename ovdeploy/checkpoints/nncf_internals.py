@@ -65,6 +65,34 @@ def nncf_config_of(module: torch.nn.Module) -> dict[str, Any] | None:
     return config
 
 
+def make_picklable(module: torch.nn.Module) -> None:
+    """NNCF's quantizers hold a local class and a lambda, which torch.save refuses."""
+    for quantizer in quantizers(module, disabled_too=True).values():
+        # It only sets a flag that nothing reads.
+        if listener := vars(quantizer).pop("load_listener", None):
+            listener.close()
+            quantizer._load_state_dict_post_hooks.clear()
+            quantizer.register_load_state_dict_post_hook(_SetLevels())
+
+
+class _SetLevels:
+    """What NNCF's lambda does after a load. Unpickling it also spares that process the need for a compiler."""
+
+    def __call__(self, quantizer: Any, _: object) -> None:
+        quantizer.set_levels()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled_hook, ()
+
+    def __deepcopy__(self, _: object) -> _SetLevels:
+        return self
+
+
+def _unpickled_hook() -> _SetLevels:
+    use_plain_kernels()
+    return _SetLevels()
+
+
 def hooks_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """Everything that NNCF has put into a wrapped module."""
     return dict(getattr(module, HOOKS).named_hooks(remove_duplicate=False))

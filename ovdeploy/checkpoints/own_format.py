@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import ovdeploy
+from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath, library_versions
 from ovdeploy.bundle.publishing import write_file
 from ovdeploy.checkpoints.metadata import Arguments, ModelMetadata
@@ -44,6 +45,8 @@ class Stored:
     recipe: Mapping[str, Any]
     versions: Mapping[str, str]
     training: Any = field(repr=False)
+    # The state dict's entries that are not tensors.
+    extra_state: Mapping[str, Any] = field(repr=False)
 
 
 def write_checkpoint(
@@ -51,7 +54,13 @@ def write_checkpoint(
 ) -> Path:
     from safetensors.torch import save
 
-    tensors = {name: item for name, item in model.module.state_dict().items() if isinstance(item, torch.Tensor)}
+    state, extra_state = model.module.state_dict(), {}
+    tensors = {name: item for name, item in state.items() if isinstance(item, torch.Tensor)}
+    for name in [name for name in state if name not in tensors]:
+        try:
+            extra_state[name] = flatten(state[name], tensors, _NOT_WEIGHTS)
+        except InputError as error:
+            journal.warn(f"{name} is not saved. {error}")
     metadata, example = model.metadata, None
     if metadata.example is not None:
         # Where the call holds objects, export asks for an example again.
@@ -62,6 +71,7 @@ def write_checkpoint(
         "architecture": model.architecture,
         "arguments": model.arguments,
         "sizes": layer_sizes(model.module),
+        "extra_state": extra_state,
         "nncf_config": nncf_config_of(model.module),
         "inputs": {
             **{name: getattr(metadata, name) for name in (*_INPUT_FIELDS, "preprocessing")},
@@ -97,6 +107,7 @@ def parse_checkpoint(
                 recipe=dict(stored["recipe"]),
                 versions=dict(stored["versions"]),
                 training=unflatten(stored["training"], tensors),
+                extra_state={n: unflatten(item, tensors) for n, item in stored.get("extra_state", {}).items()},
             )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else gist(error)

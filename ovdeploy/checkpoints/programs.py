@@ -65,16 +65,20 @@ def load_pt2(path: Path, *, trusted: bool) -> TorchModel:
     return TorchModel(module, "torch.export", metadata)
 
 
-def unpickle_module(path: Path, key: str) -> TorchModel:
+def unpickle(path: Path) -> Any:
     """Runs whatever code the file names, so it is only for files that the user has called trusted."""
     try:
         with journal.quiet(), searching(Path.cwd()), searching(path.parent), path.open("rb") as file:
-            found: Any = torch.load(file, map_location="cpu", weights_only=False)
+            return torch.load(file, map_location="cpu", weights_only=False)
     except Exception as error:
         raise InputError(
             f"Unpickling {path} failed: {gist(error)}. Its classes must be importable; or leave out "
             "--trust-pickle, and name the architecture with --arch."
         ) from error
+
+
+def unpickle_module(path: Path, key: str) -> TorchModel:
+    found = unpickle(path)
     for part in key.split(".") if key else ():
         found = found[part] if isinstance(found, Mapping) else getattr(found, part)
     return TorchModel(found, type(found).__name__)

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from ovdeploy import journal
 from ovdeploy.checkpoints.formats import detect_format
 from ovdeploy.checkpoints.own_format import HEADER_KEY, Stored, parse_checkpoint
-from ovdeploy.checkpoints.torch_internals import is_module_state, module_tensors
+from ovdeploy.checkpoints.torch_internals import EXTRA_STATE, is_module_state, layer_versions, module_tensors
 from ovdeploy.checkpoints.unpickling import StandIn, plain_array, read_pickle
 from ovdeploy.errors import InputError, first_few, gist, nearest
 
@@ -26,6 +26,30 @@ Weights = dict[str, torch.Tensor]
 _USUAL_KEYS = ("", "state_dict", "model", "model_state_dict", "model_state", "net", "network", "weights")
 _NOT_WEIGHTS = re.compile(r"optim|sched|scaler|rng|random_state|callbacks|loops", re.IGNORECASE)
 _MAX_DEPTH = 3
+
+
+class StateDict(Weights):
+    """Weights, with the rest of what load_state_dict reads: entries that are not tensors, and each layer's version."""
+
+    def __init__(self, tensors: Weights, others: Mapping[str, Any], versions: Mapping[str, Any]) -> None:
+        super().__init__(tensors)
+        self.others, self.versions = others, versions
+
+    @classmethod
+    def of(cls, weights: Weights) -> StateDict:
+        return weights if isinstance(weights, StateDict) else cls(weights, {}, {})
+
+    def renamed(self, rename: Callable[[str], str | None]) -> StateDict:
+        """Without the entries for which `rename` gives None."""
+
+        def moved(entries: Mapping[str, Any]) -> dict[str, Any]:
+            return {new: item for name, item in entries.items() if (new := rename(name)) is not None}
+
+        versions = moved({f"{layer}.".lstrip("."): facts for layer, facts in self.versions.items()})
+        return StateDict(moved(self), moved(self.others), {name.rstrip("."): v for name, v in versions.items()})
+
+    def under(self, prefix: str) -> StateDict:
+        return self.renamed(lambda name: name.removeprefix(prefix) if name.startswith(prefix) else None)
 
 
 @dataclass(frozen=True)
@@ -62,7 +86,7 @@ class Checkpoint:
             return self.state_dicts[key]
         for outer, weights in self.state_dicts.items():
             prefix = key.removeprefix(f"{outer}.").rstrip(".") + "."
-            if inner := {n.removeprefix(prefix): t for n, t in weights.items() if n.startswith(prefix)}:
+            if inner := StateDict.of(weights).under(prefix):
                 return inner
         keys = [name for name in self.state_dicts if name]
         present = f"it has {first_few(keys)}" if keys else "it is a bare state dict"
@@ -157,15 +181,20 @@ def _state_dicts(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
     nested = [
         found
         for name, item in value.items()
-        if isinstance(name, str) and not _NOT_WEIGHTS.search(name)
+        if isinstance(name, str) and not _NOT_WEIGHTS.search(name) and not name.endswith(EXTRA_STATE)
         for found in _state_dicts(item, f"{key}.{name}".lstrip("."), depth - 1)
     ]
     items = {name: plain_array(item) for name, item in value.items() if isinstance(name, str)}
     tensors = {name: item for name, item in items.items() if _is_numbers(item)}
     # A best accuracy or a loss history is often a tensor too; a layer's tensors have other names.
-    is_all_of_it = not nested and len(tensors) == len(value) and key in _USUAL_KEYS
-    if tensors and (is_all_of_it or any("." in name or name == "weight" for name in tensors)):
-        yield key, {n: t if isinstance(t, torch.Tensor) else torch.tensor(t) for n, t in tensors.items()}
+    is_all_of_it = not nested and len(tensors.keys() - {EXTRA_STATE}) == len(value.keys() - {EXTRA_STATE})
+    versions = layer_versions(value)
+    if tensors and (
+        versions or (is_all_of_it and key in _USUAL_KEYS) or any("." in n or n == "weight" for n in tensors)
+    ):
+        others = {name: item for name, item in items.items() if name not in tensors}
+        weights = {n: t if isinstance(t, torch.Tensor) else torch.tensor(t) for n, t in tensors.items()}
+        yield key, StateDict(weights, others, versions)
     yield from nested
 
 

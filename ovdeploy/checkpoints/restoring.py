@@ -16,8 +16,9 @@ from ovdeploy.checkpoints.fitting import load_strictly
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.checkpoints.own_format import Stored
-from ovdeploy.checkpoints.reading import Weights
+from ovdeploy.checkpoints.reading import StateDict, Weights
 from ovdeploy.checkpoints.sizes import resize
+from ovdeploy.checkpoints.torch_internals import layer_versions
 from ovdeploy.errors import InputError
 
 
@@ -38,6 +39,8 @@ def fill(module: torch.nn.Module, stored: Stored, weights: Weights, name: str, *
     resize(module, stored.sizes, weights)
     if stored.nncf_config and not float_only:
         restore(module, Compression(3, stored.nncf_config))
+    # Our files hold no layer versions, and are not from older layers.
+    weights = StateDict(weights, stored.extra_state, layer_versions(module.state_dict()))
     load_strictly(module, float_weights(weights) if float_only else weights, name)
 
 

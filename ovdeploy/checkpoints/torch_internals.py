@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+
+# Where a state dict holds what a module's get_extra_state returned.
+EXTRA_STATE = "_extra_state"
 
 
 def tensor_rebuilders() -> dict[str, Callable[..., Any]]:
@@ -27,6 +31,32 @@ def module_tensors(attributes: Mapping[str, Any], prefix: str = "") -> Iterator[
     for name, child in attributes["_modules"].items():
         if is_module_state(child):
             yield from module_tensors(child, f"{prefix}{name}.")
+
+
+def layer_versions(state: Any) -> dict[str, dict[str, Any]]:
+    """What torch notes on a state dict for each layer, by which a newer layer converts an older one's weights."""
+    noted = getattr(state, "_metadata", None)
+    pairs = noted.items() if isinstance(noted, Mapping) else ()
+    return {name: dict(facts) for name, facts in pairs if isinstance(name, str) and isinstance(facts, Mapping)}
+
+
+def with_layer_versions(entries: Mapping[str, Any], versions: Mapping[str, Any]) -> Mapping[str, Any]:
+    state = OrderedDict(entries)
+    vars(state)["_metadata"] = versions
+    return state
+
+
+def uses_torch_ao(module: torch.nn.Module) -> bool:
+    """Whether a part of it, or a base class of one, is from torch's own quantization."""
+    kinds = {kind for part in module.modules() for kind in type(part).__mro__}
+    return any(kind.__module__.startswith(("torch.ao.", "torchao.")) for kind in kinds)
+
+
+def stop_observing(quantizer: Any) -> None:
+    """torch's learnable quantizer has a switch of its own."""
+    quantizer.disable_observer()
+    if hasattr(quantizer, "toggle_observer_update"):
+        quantizer.toggle_observer_update(False)
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:

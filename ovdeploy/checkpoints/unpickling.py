@@ -135,3 +135,15 @@ def read_pickle(file: IO[bytes]) -> Any:
 def plain_array(value: Any) -> Any:
     """The NumPy array behind a stand-in for one; any other value as it is."""
     return value.get("array") if isinstance(value, _Array) else value
+
+
+def plain_data(value: Any) -> Any:
+    """A nest of lists and dicts with its NumPy arrays restored. Raises TypeError, naming the class, for any object."""
+    value = plain_array(value)
+    if isinstance(value, StandIn) or (isinstance(value, type) and issubclass(value, StandIn)):
+        raise TypeError(value.class_name)
+    if type(value) in (dict, collections.OrderedDict):
+        return type(value)((plain_data(key), plain_data(item)) for key, item in value.items())
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(map(plain_data, value))
+    return value.copy() if isinstance(value, np.ndarray) else value

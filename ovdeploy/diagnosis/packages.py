@@ -14,6 +14,7 @@ REPORTED = ("openvino", "nncf", "torch", "torchvision", "onnx", "numpy", "Pillow
 OPTIONAL = {
     "timm": ("timm", "timm: models"),
     "transformers": ("transformers", "hf: models"),
+    "peft": ("peft", "LoRA and other PEFT adapters"),
     "tokenizers": ("text", "predicting on text"),
     "onnxruntime": ("onnxruntime", "--baseline onnxruntime"),
     "lightning": ("lightning", "the Lightning callback"),

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ovdeploy.checkpoints.loading import load_model
-from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
+from ovdeploy.checkpoints.model import precision_of
+from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.exporting.compared_graph import Activations, ComparedModel
 from ovdeploy.exporting.describing import draft_manifest
 from ovdeploy.exporting.detectors import without_postprocessing
@@ -39,7 +40,7 @@ def compared_module(
     return ComparedModel(
         signature,
         example.tensors,
-        "int8" if quantizers(model.module) else "fp32",
+        precision_of(model.module),
         lambda: Encoder(draft_manifest(signature, metadata, options), metadata.files),
         flat.run,
         functools.partial(_activations, flat),

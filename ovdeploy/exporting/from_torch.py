@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.model import TorchModel
-from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
+from ovdeploy.checkpoints.model import TorchModel, precision_of
+from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.errors import choose
 from ovdeploy.exporting.cases import CaseMaker
 from ovdeploy.exporting.conversion import Converter
@@ -28,7 +28,7 @@ def export_torch(model: TorchModel, job: Job) -> Exported:
     if not job.options.get("postprocess", True):
         model = without_postprocessing(model)
     with torch.random.fork_rng(devices=[]), runnable(model.module), plain_attention():
-        return _export(model, job, is_quantized=bool(quantizers(model.module)))
+        return _export(model, job, is_quantized=precision_of(model.module) == "int8")
 
 
 def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
@@ -51,7 +51,7 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     with journal.progress("Making test inputs"), journal.quiet():
         maker = CaseMaker(flat.run, widest, example.tensors, save_options.embedded)
         cases = maker.make(samples, stress=bool(observer.reads), outputs=outputs)
-    exportable = with_qdq_pairs(flat, example.tensors) if is_quantized else flat
+    exportable = with_qdq_pairs(flat, example.tensors)
     converter = Converter(exportable, example.tensors, cases, observer, save_options, job.new_folder)
     conversion = converter.convert(
         signature, _routes(job, observer, is_program=metadata.shapes_are_final), free_batch=free_batch

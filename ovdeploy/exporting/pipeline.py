@@ -34,7 +34,8 @@ def export_bundle(
     if is_data_path(data) and not Path(data).exists():
         raise InputError(f"The data {data} does not exist.")
     with staging(destination) as stage, journal.recording() as remarks:
-        exported, architecture = _convert(model, Job(example, data, options, stage.new_folder, onnx_only))
+        with journal.quiet_native(stage.root):
+            exported, architecture = _convert(model, Job(example, data, options, stage.new_folder, onnx_only))
         conversion = exported.conversion
         step = {
             "name": "export",

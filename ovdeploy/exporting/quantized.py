@@ -1,36 +1,51 @@
-"""Replaces NNCF's quantizers with modules that both ONNX exporters write as standard Q/DQ pairs.
+"""Replaces NNCF's and torch.ao's quantizers with modules that both ONNX exporters write as standard Q/DQ pairs.
 
 NNCF's own export needs the legacy exporter, and leaves the graph in float on the direct route.
 """
 
 from __future__ import annotations
 
-import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.nncf_internals import quantizer_grid, quantizers
+from ovdeploy.checkpoints.torch_internals import uses_torch_ao
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.signature import Tensors
 
 
-class _Pair(torch.nn.Module):
+class Grid(NamedTuple):
+    """A quantizer's lowest and highest integer, scales and zero points, and its channel axis if it has one."""
+
+    low: int
+    high: int
+    scale: torch.Tensor
+    zero_point: torch.Tensor
+    axis: int | None
+
+
+class QdqPair(torch.nn.Module):
     scale: torch.Tensor
     zero_point: torch.Tensor
 
-    def __init__(self, quantizer: Any) -> None:
+    def __init__(self, grid: Grid, rank: int) -> None:
+        """`rank` is that of the tensors that it rounds."""
         super().__init__()
-        self.low, self.high, scale, zero_point, self.axis = quantizer_grid(quantizer)
+        self.low, self.high, scale, zero_point, self.axis = grid
         if self.high - self.low > 255:
-            raise InputError(f"A quantizer has {quantizer.num_bits} bits; Q/DQ ONNX and INT8 kernels take up to 8.")
+            raise InputError(
+                f"A quantizer has {(self.high - self.low).bit_length()} bits; Q/DQ ONNX and INT8 kernels take up to 8. "
+                "Train with 8 bits or fewer, or export the float model."
+            )
         self.integers = torch.int8 if self.low < 0 else torch.uint8
         self.must_cut = (self.low, self.high) not in ((-128, 127), (0, 255))
         shape = (-1,) if self.axis is not None else ()
         self.register_buffer("scale", scale.detach().abs().reshape(shape))
         self.register_buffer("zero_point", zero_point.reshape(shape).to(self.integers))
-        spread = quantizer.scale_shape if self.axis is not None else ()
+        spread = () if self.axis is None else tuple(-1 if axis == self.axis else 1 for axis in range(rank))
         for name, level in (("lowest", self.low), ("highest", self.high)):
             self.register_buffer(name, ((level - self.zero_point.float()) * self.scale).reshape(spread))
 
@@ -55,11 +70,20 @@ class _Pair(torch.nn.Module):
 
 
 def with_qdq_pairs(flat: FlatModule, example: Tensors) -> FlatModule:
-    exportable = copy.deepcopy(flat.inner)
+    """A copy; or `flat` itself, if it has no quantizers."""
+    is_ao = uses_torch_ao(flat.inner)
+    if not is_ao and not quantizers(flat.inner):
+        return flat
+    exportable = copy_module(flat.inner)
     for name, quantizer in quantizers(exportable).items():
         parent, _, child = name.rpartition(".")
-        exportable.get_submodule(parent).add_module(child, _Pair(quantizer))
+        pair = QdqPair(Grid(*quantizer_grid(quantizer)), len(quantizer.scale_shape))
+        exportable.get_submodule(parent).add_module(child, pair)
     flat = flat.with_inner(exportable)
+    if is_ao:
+        from ovdeploy.exporting.ao_quantized import replace_fake_quantizers
+
+        replace_fake_quantizers(flat, example)
     # The first call cuts the weights.
     flat.run(example)
     return flat

@@ -27,7 +27,7 @@ from ovdeploy.exporting.origins import origin_of
 from ovdeploy.exporting.pipeline import export_bundle
 from ovdeploy.imports import HUBS
 from ovdeploy.training.trainable import TrainableModel
-from ovdeploy.training.wrapping import unwrap
+from ovdeploy.training.wrapping import refuse_torch_ao, unwrap
 
 _FOR_THE_MODULE = {*LoadOptions.__annotations__, "example"}
 
@@ -61,6 +61,7 @@ def _export_afterwards() -> InputError:
 
 
 def _trainable(loaded: TorchModel, name: Any) -> TorchModel:
+    refuse_torch_ao(loaded.module)
     if isinstance(loaded.module, torch.jit.ScriptModule | torch.fx.GraphModule):
         raise InputError(f"{display_name(name)} is a traced program. Training needs its weights and --arch.")
     bake(loaded.module)

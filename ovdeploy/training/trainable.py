@@ -96,9 +96,9 @@ class TrainableModel:
         module = copy_module(self.module).to("cpu").eval().requires_grad_(False)
         is_quantized = bool(quantizers(module))
         flat = FlatModule(module, self.call, self.model.metadata.outputs, self.softmax)
-        with journal.progress("Exporting"), journal.quiet(), runnable(module), plain_attention():
+        with journal.progress("Exporting"), journal.quiet_native(folder), runnable(module), plain_attention():
             observer = ForwardObserver.watch(flat, self.example)
-            tracer = Tracer(with_qdq_pairs(flat, self.example) if is_quantized else flat, self.example, observer)
+            tracer = Tracer(with_qdq_pairs(flat, self.example), self.example, observer)
             graph, modules = self._convert(tracer, folder)
         if is_quantized and wants_convolutions(graph, *self.devices):
             rewrite_as_convolutions(graph)

@@ -17,6 +17,7 @@ from ovdeploy.checkpoints import nncf_internals
 from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.metadata import EXAMPLE, Arguments
+from ovdeploy.checkpoints.torch_internals import uses_torch_ao
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.exporting.flattening import parameter_names
 from ovdeploy.exporting.routes import plain_attention
@@ -54,6 +55,7 @@ def wrap(
         )
     if nncf_internals.is_wrapped(model):
         raise InputError("The model has NNCF's quantizers already. Train it as it is, or unwrap it first.")
+    refuse_torch_ao(model)
     if calibration_data is None:
         restored = load_checkpoint(model, cast(StrPath, checkpoint))[0]
         if not nncf_internals.is_wrapped(restored):
@@ -77,8 +79,21 @@ def wrap(
         raise InputError("Nothing in the model can be quantized: it needs a convolution or a linear layer not ignored.")
     for name, part in wrapped.named_modules():
         part.training = was_training.get(name, model.training)
+    nncf_internals.make_picklable(wrapped)
     setattr(wrapped, EXAMPLE, copied(calls[0]))
     return cast(M, wrapped)
+
+
+def refuse_torch_ao(module: nn.Module) -> None:
+    if not uses_torch_ao(module):
+        return
+    from ovdeploy.checkpoints.ao_quantizers import fake_quantizers, rounds_activations
+
+    if fake_quantizers(module) or rounds_activations(module):
+        raise InputError(
+            "The model has torch.ao's quantizers, which cannot be trained or pruned together with NNCF's. Export it "
+            "as it is, which keeps its ranges, or start from the float model."
+        )
 
 
 def unwrap(model: M) -> M:

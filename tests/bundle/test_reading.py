@@ -35,6 +35,15 @@ def test_a_swapped_file_of_the_same_size_is_refused_by_name(bundle_copy, name):
         ovdeploy.Predictor(bundle_copy)
 
 
+@pytest.mark.parametrize("root", ['net name="a" version="7"', "Net version='2' batch='1'"])
+def test_an_old_ir_is_called_old_even_without_its_weights(root):
+    Path("old.xml").write_text(f'<?xml version="1.0"?>\n<{root}><layers><layer type="Const"/></layers></{root[:3]}>')
+    for verb in (ovdeploy.export, ovdeploy.Predictor, ovdeploy.inspect):
+        with pytest.raises(ovdeploy.InputError, match=r"old IR, of version [27]\..*Export again"):
+            verb("old.xml")
+    assert [path.name for path in Path().iterdir()] == ["old.xml"]
+
+
 def test_a_newer_format_asks_for_an_upgrade(bundle_copy):
     change_manifest(bundle_copy, format_version=99)
     with pytest.raises(ovdeploy.InputError, match=r"format version 99.*Upgrade"):

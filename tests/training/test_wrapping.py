@@ -41,6 +41,18 @@ def test_the_float_model_is_untouched_and_can_be_had_back(model):
     assert plain.state_dict().keys() == before.keys() and torch.equal(plain(X), model(X))
 
 
+def test_torch_save_takes_a_wrapped_model_whole(model, wrapped):
+    training.save_checkpoint(wrapped, "saved.safetensors")
+    for module in (wrapped, training.wrap(model, checkpoint="saved.safetensors")):
+        torch.save(module, "whole.pt")
+        again = torch.load("whole.pt", weights_only=False)
+        again.load_state_dict(wrapped.state_dict())
+        assert torch.equal(again(X), wrapped(X))
+    with pytest.raises(InputError, match=r"save_checkpoint.*--trust-pickle"):
+        ovdeploy.export("whole.pt", arch=tiny.ARCH)
+    assert ovdeploy.export("whole.pt", arch=tiny.ARCH, trust_pickle=True).manifest.precision == "int8"
+
+
 def test_it_needs_data_or_a_compressed_checkpoint(model, checkpoint, wrapped):
     for arguments, message in [
         ({}, "calibration_data.*or checkpoint"),

@@ -1,0 +1,178 @@
+"""Merges a LoRA or other PEFT adapter into its base model."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ovdeploy import journal
+from ovdeploy.checkpoints import hugging_face
+from ovdeploy.checkpoints.architectures import build_architecture
+from ovdeploy.checkpoints.fitting import tensors_of
+from ovdeploy.checkpoints.formats import ADAPTER_WEIGHTS
+from ovdeploy.checkpoints.model import TorchModel
+from ovdeploy.checkpoints.options import LoadOptions
+from ovdeploy.checkpoints.reading import Weights, read_checkpoint
+from ovdeploy.errors import InputError, first_few, gist
+from ovdeploy.imports import import_extra
+
+_PREFIX = "base_model.model."
+_CLASSES = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+_HEAD = re.compile(r"(^|\.)(classifier|score)(\.out_proj|\.[0-9]+)?\.weight$")
+_PROCESSOR_FILES = ("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json")
+_NAME_THE_BASE = (
+    "Name the base model with --arch: hf:ORG/NAME, its folder, timm:NAME, torchvision:NAME, or file.py:function for "
+    "a function that returns it with its weights loaded."
+)
+
+
+def load(name: str, options: LoadOptions) -> TorchModel:
+    """`name` is a hub id or a folder."""
+    with journal.quiet():
+        peft = import_extra("peft", "peft", f"{name} is a LoRA or other PEFT adapter. Merging it")
+        config, weights = _read(peft, name)
+        base, arguments = options.get("arch") or _recorded_base(config, name), dict(options.get("arch_args") or {})
+        what = f"{name} is a PEFT adapter ({config.peft_type.value})"
+        if config.is_prompt_learning:
+            raise _cannot_merge(what)
+        if not base:
+            raise InputError(f"{what}, and does not say which model it adapts. {_NAME_THE_BASE}")
+        if Path(base).is_dir() or base.startswith("hf:") or not options.get("arch"):
+            return _on_transformers(peft, config, weights, name, base.removeprefix("hf:"), arguments)
+        model, again = (build_architecture(base, arguments, None) for _ in range(2))
+        first, second = tensors_of(model.module), tensors_of(again.module)
+        _require_trained([n for n in first if not torch.equal(first[n], second[n])], weights, base)
+        return dataclasses.replace(model, module=_merge(peft, model.module, config, weights, name, base))
+
+
+def merged(module: Any) -> Any:
+    """A model with PEFT's layers as a plain one, which is faster. One that cannot be merged runs as it is."""
+    is_switched_off = any(getattr(part, "disable_adapters", False) is True for part in module.modules())
+    if is_switched_off or not hasattr(module, "merge_and_unload"):
+        return module
+    try:
+        with journal.quiet():
+            plain = module.merge_and_unload()
+    except (NotImplementedError, ValueError) as error:
+        journal.note(f"The adapter is left unmerged: {gist(error)}")
+        return module
+    journal.note("Merged the adapter into its base model")
+    # PEFT froze the weights that now hold what the adapter learned.
+    return plain.requires_grad_()
+
+
+def _read(peft: Any, name: str) -> tuple[Any, Weights]:
+    try:
+        config = peft.PeftConfig.from_pretrained(name)
+        config.peft_type = peft.PeftType(config.peft_type)
+        if not Path(name).is_dir():
+            return config, peft.load_peft_weights(name, device="cpu")
+    except Exception as error:
+        raise InputError(
+            f"The PEFT adapter {name} cannot be read: {gist(error)}. "
+            "Save it again with save_pretrained, or upgrade peft."
+        ) from error
+    for suffix in (".safetensors", ".bin"):
+        if (file := Path(name, ADAPTER_WEIGHTS + suffix)).is_file():
+            return config, read_checkpoint(file).choose()[1]
+    raise InputError(
+        f"The PEFT adapter {name} lacks its weights, {ADAPTER_WEIGHTS}.safetensors. Copy the whole folder."
+    )
+
+
+def _recorded_base(config: Any, name: str) -> str | None:
+    """A path was recorded as the training script saw it; the two folders may since have moved together."""
+    if not (base := config.base_model_name_or_path):
+        return None
+    beside = Path(name).absolute().parent
+    places = (Path(base), beside / base, beside / Path(base).name) if Path(name).is_dir() else ()
+    is_hub_id = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", base)
+    return next((str(p) for p in places[: 2 if is_hub_id else 3] if (p / "config.json").is_file()), base)
+
+
+def _on_transformers(
+    peft: Any, config: Any, weights: Weights, name: str, base: str, arguments: dict[str, Any]
+) -> TorchModel:
+    transformers = import_extra("transformers", "transformers", "A Hugging Face model")
+    # Training scripts may save the config, with its labels, and the tokenizer beside the adapter.
+    config_in = name if Path(name, "config.json").is_file() else base
+    try:
+        settings = transformers.AutoConfig.from_pretrained(config_in, trust_remote_code=False, **arguments)
+        for head in [tensor for key, tensor in weights.items() if _HEAD.search(key)][-1:]:
+            settings.num_labels = len(head)
+        recorded = (config.auto_mapping or {}).get("base_model_class") or (settings.architectures or ["AutoModel"])[0]
+        kind = getattr(transformers, _CLASSES.get(config.task_type, recorded))
+        module, report = kind.from_pretrained(
+            base,
+            config=settings,
+            dtype="float32",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            trust_remote_code=False,
+            **({"revision": config.revision} if config.revision else {}),
+        )
+    except Exception as error:
+        raise InputError(
+            f"{name} is a PEFT adapter ({config.peft_type.value}), and its base model {base} cannot be loaded: "
+            f"{gist(error, 150)}. {_NAME_THE_BASE}"
+        ) from error
+    _require_trained([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])], weights, base)
+    if module.main_input_name == "input_ids":
+        _fit_vocabulary(module, weights)
+    processors_in = name if any(hugging_face.holds(name, file) for file in _PROCESSOR_FILES) else base
+    module = _merge(peft, module, config, weights, name, base)
+    return hugging_face.described(transformers, module, name, processors_in=processors_in)
+
+
+def _fit_vocabulary(module: Any, weights: Weights) -> None:
+    """Where training added tokens, the adapter holds the whole embedding table."""
+    table = module.get_input_embeddings()
+    place = next(name for name, part in module.named_modules() if part is table)
+    for key in (f"{_PREFIX}{place}.weight", f"{_PREFIX}{place}.base_layer.weight"):
+        if key in weights and len(weights[key]) != len(table.weight):
+            module.resize_token_embeddings(len(weights[key]), mean_resizing=False)
+
+
+def _require_trained(untrained: list[str], weights: Weights, base: str) -> None:
+    if lacking := sorted(name for name in untrained if _PREFIX + name not in weights):
+        raise InputError(
+            f"Neither the adapter nor its base model, {base}, holds {first_few(lacking, 3)}, which would be random "
+            f"numbers. A new layer must be in PEFT's modules_to_save when training. {_NAME_THE_BASE}"
+        )
+
+
+def _merge(peft: Any, module: torch.nn.Module, config: Any, weights: Weights, name: str, base: str) -> Any:
+    misfit = f"The adapter {name} does not fit {base}: {{}}. {_NAME_THE_BASE}"
+    # With this set, PEFT would import the package that the file names.
+    vars(config).update({"megatron_config": None} if hasattr(config, "megatron_config") else {})
+    try:
+        adapted = peft.get_peft_model(module, config)
+        result = peft.set_peft_model_state_dict(adapted, dict(weights))
+    except Exception as error:
+        raise InputError(misfit.format(f"it lacks {error}" if isinstance(error, KeyError) else gist(error))) from error
+    if result.unexpected_keys:
+        raise InputError(misfit.format(f"there is no place for {first_few(result.unexpected_keys, 2)}"))
+    if lacking := [key for key in result.missing_keys if re.search(r"\.default(\.|$)", key)]:
+        raise InputError(misfit.format(f"it lacks {first_few(lacking, 2)}"))
+    journal.note(f"The base model is {base}")
+    if (plain := merged(adapted.eval())) is adapted:
+        raise _cannot_merge(f"{name} is a PEFT adapter ({config.peft_type.value})")
+    return plain
+
+
+def _cannot_merge(what: str) -> InputError:
+    return InputError(
+        f"{what} of a kind that cannot be merged into its base model. In Python, load it with "
+        "peft.PeftModel.from_pretrained, and pass that module and an example to ovdeploy.export."
+    )
