@@ -113,19 +113,22 @@ def render_verdict(
 
 
 def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
-    from ovdeploy.evaluation.budget import format_drop, format_metric, format_value
+    from ovdeploy.evaluation.budget import format_change, format_drop, format_metric, format_value
 
     share = result.is_share
     low, high = (format_drop(bound, share).removesuffix(" points") for bound in result.drop_interval)
     widened = f", widened for {result.looks} held-out tests" if result.looks > 1 else ""
+    grouped = f" in {result.groups:,} groups" if result.groups < result.samples else ""
     metric = format_metric(result.metric or "")
     bound_note = f", applied to the {result.budget.confidence:.1%} upper bound" if result.budget.confidence else ""
     return [
-        ("metric", f"{metric}, on {result.samples:,} held-out samples"),
+        ("metric", f"{metric}, on {result.samples:,} held-out samples{grouped}"),
         ("baseline", format_value(result.baseline, share)),
         ("result", f"{format_value(result.achieved, share)} ({result.method})"),
         ("drop", f"{format_drop(result.drop, share)} (95% interval {low} to {high}{widened})"),
+        ("change", None if share else format_change(result.baseline, result.achieved)),
         ("budget", None if result.met is None else format_drop(result.allowed_drop, share) + bound_note),
+        ("rejected", "; ".join(result.faults) or None),
         ("certainty", None if result.certain else _uncertainty(result)),
     ]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import typer
 
+from ovdeploy.config.defaults import FOR_ANY_BUNDLE
 from ovdeploy.errors import InputError
 from ovdeploy_cli.shared_options import LOADING, TRAINING, export_option_names, option_names
 
@@ -51,7 +52,7 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
     if "first" not in values and all(map(is_bundle, [models] if isinstance(models, str) else models)):
         # Training needs the torch model again.
         unused |= export_option_names() - ({"example", *(option.name for option in LOADING)} if needs_module else set())
-        unused -= context.meta[_FOR_BUNDLES]
+        unused -= {*context.meta[_FOR_BUNDLES], *FOR_ANY_BUNDLE}
     values = {name: value for name, value in values.items() if name not in unused or name not in from_file}
     if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:
         journal.note(f"From {context.meta[_FILE]}: {', '.join(used)}")

@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from ovdeploy_cli.options import Groups, Option, fraction, key_values, literal, numbers, policy_specs, size, switch
+from ovdeploy_cli.options import (
+    Groups,
+    Option,
+    fraction,
+    fractions,
+    key_values,
+    literal,
+    numbers,
+    policy_specs,
+    size,
+    switch,
+)
 
 COMMON, OUTPUT_GROUP = "Common options", "Output and settings"
 
@@ -18,7 +29,9 @@ SAMPLES = Option("--samples", "N", "Use only this many samples. Default: all.", 
 SKIP_BAD = switch("--skip-bad", "Skip unreadable images instead of stopping.")
 DROP = Option("--drop", "N", "The accuracy drop allowed; 0.01 or 1% is one point. Default: 0.01.", parse=fraction)
 METRIC = Option(
-    "--metric", "NAME", "top1, top5, f1, miou, map, mse, mae, agreement or file.py:function. Default: by task."
+    "--metric",
+    "NAME",
+    "top1, top5, f1, balanced-accuracy, miou, map, r2, mse, mae, agreement or file.py:function. Default: by task.",
 )
 LOWER_IS_BETTER = switch("--lower-is-better", "Lower values of your own metric are better.")
 TIMEOUT = Option("--timeout", "S", "Stop after this many seconds, and use the best result so far.", float)
@@ -126,7 +139,8 @@ READING: Groups = {
     "Reading data": [
         SKIP_BAD,
         Option("--input-column", "NAME", "The table column with the image paths or texts."),
-        Option("--label-column", "NAME", "The table column with the labels."),
+        Option("--label-column", "NAME", "The table column with the labels; several as A,B."),
+        Option("--group-by", "NAME", "Keep related samples in one split: a column, such as patient, or 'folder'."),
     ]
 }
 LOADING = [
@@ -160,7 +174,12 @@ EXPORT: Groups = {
         switch("--embed-preprocessing", "Take uint8 NHWC pixels, and normalize them in the graph."),
     ],
     "Export: conversion": [
-        Option("--task", "NAME", "What the outputs mean: classification, detection, segmentation or other."),
+        Option(
+            "--task",
+            "NAME",
+            "What the outputs mean: classification, multi-label, regression, detection, segmentation or other.",
+        ),
+        Option("--exit-thresholds", "P,P", "The confidence at which a sample takes each early exit.", parse=fractions),
         Option("--labels", "FILE", "Class names, one per line or as JSON."),
         switch("--softmax", "Apply softmax to the first output."),
         switch(

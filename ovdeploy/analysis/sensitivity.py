@@ -19,7 +19,7 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.metrics import Gap, Metric, gaps, unexplained
+from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Sample
 
 # How much of the untouched model's outputs is kept, to measure the others' error against.
@@ -67,40 +67,36 @@ class SensitivityResult(Result):
 
 
 class _OutputErrors:
-    """Compares each model's outputs with the first model's while the metric is scored, which saves a second run.
+    """Keeps some of each model's outputs while the metric is scored, which saves a second run.
 
     Every run over the same data sees its samples in the same order.
     """
 
     def __init__(self, metric: Metric) -> None:
         self._record = metric.record
-        self._expected: list[Tensors] = []
+        self._kept: list[Tensors] = []
         self._room = _KEPT_VALUES
-        self._gaps: list[dict[str, Gap]] | None = None
 
     def record(self, outputs: Tensors, sample: Sample) -> Any:
-        if self._gaps is None:
-            if self._room > 0 and len(self._expected) < _KEPT_SAMPLES:
-                self._expected.append({name: array.copy() for name, array in outputs.items()})
-                self._room -= sum(array.size for array in outputs.values())
-        elif len(self._gaps) < len(self._expected):
-            self._gaps.append(gaps(self._expected[len(self._gaps)], outputs))
+        if self._room > 0 and len(self._kept) < _KEPT_SAMPLES:
+            self._kept.append({name: array.copy() for name, array in outputs.items()})
+            self._room -= sum(array.size for array in outputs.values())
         return self._record(outputs, sample)
 
-    def next_model(self) -> list[dict[str, Gap]]:
-        """The list that the next run fills."""
-        self._gaps = []
-        return self._gaps
+    def take(self) -> list[Tensors]:
+        """The outputs of the last run."""
+        kept, self._kept, self._room = self._kept, [], _KEPT_VALUES
+        return kept
 
 
 class Scorer:
-    def __init__(self, reference: Engine, data: Indexed, metric: Metric, settings: Settings) -> None:
+    def __init__(self, reference: Engine, data: Indexed, metric: Metric, task: Task, settings: Settings) -> None:
+        self._task = task
         self._errors, self._settings, self._indices = _OutputErrors(metric), settings, shuffled(len(data))
         self._scorer = PairedScorer(reference, data, replace(metric, record=self._errors.record))
         # Run in random order, so that the outputs kept are of every class; summed in the data's own.
-        self._scorer.baseline(self._indices)
-        self.records = self._scorer.baseline(range(len(data)))
-        self.baseline = metric.value(self.records)
+        self.float_scores = self._scorer.baseline(self._indices)
+        self.baseline, self._float_outputs = self.float_scores.value, self._errors.take()
 
     def score(
         self, variants: Sequence[Variant], levels: Sequence[Level], order: Sequence[str]
@@ -124,9 +120,9 @@ class Scorer:
 
     def _measure(self, variant: Variant, level: Level) -> tuple[float, float, float]:
         engine = Engine(variant.build(level), self._scorer.reference.signature, self._settings)
-        differences = self._errors.next_model()
         scores = self._scorer.compare(engine, self._indices, "Scoring")
-        return scores.achieved, scores.drop, unexplained(differences)
+        outputs = self._errors.take()[: len(self._float_outputs)]
+        return scores.achieved, scores.drop, self._task.distance(self._float_outputs[: len(outputs)], outputs)
 
 
 def most_sensitive_first(layers: Sequence[LayerSensitivity], by: str, task: Task) -> tuple[LayerSensitivity, ...]:

@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
@@ -15,8 +15,8 @@ from ovdeploy.config.defaults import as_bundle, display_name, find_data
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.confusion import Confusion, ConfusionCounter
-from ovdeploy.evaluation.exits import Exits, ExitScore
-from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, accuracy_metric, near_chance_warning, run_over, with_target
+from ovdeploy.evaluation.exits import ExitCounter, ExitScore
+from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, Scores, accuracy_metric, run_over, with_target
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
@@ -42,7 +42,7 @@ class EvaluateResult(Result):
     backend: str = "openvino"
 
 
-def evaluate(
+def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export too.
     model: Any = None,
     data: Any = None,
     *,
@@ -69,19 +69,20 @@ def evaluate(
     session = OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options)
     if session:
         session.refuse_device(device)
-    with journal.recording() as remarks, as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
+    given = cast(ModelOptions, {**options, "exit_thresholds": exit_thresholds})
+    with journal.recording() as remarks, as_bundle(model, given) as bundle, contextlib.ExitStack() as scope:
         data = find_data(bundle) if data is None else data
         if data is None:
             raise InputError("There is no data to evaluate on. Name it with --data, or put it in ./data.")
         check_destinations(csv, plot, data)
-        graph = bundle.read_model()
-        exits = None if exit_thresholds is None else Exits(graph, bundle.manifest, exit_thresholds)
-        counter = ConfusionCounter(bundle.manifest) if confusion or csv or plot else None
-        dataset = open_data(data, Encoder.of(bundle), options)
+        graph, exits = bundle.read_model(), ExitCounter(bundle.manifest) if bundle.manifest.exits else None
+        manifest = exits.manifest if exits else bundle.manifest
+        counter = ConfusionCounter(manifest) if confusion or csv or plot else None
+        dataset = open_data(data, Encoder.of(bundle), given)
         dataset = dataset if samples is None else some_of(dataset, samples, scope)
         remaining = iter(dataset)
         some = list(itertools.islice(remaining, SAMPLES_TO_SEE))
-        chosen = accuracy_metric(metric, exits.manifest if exits else bundle.manifest, some)
+        chosen = accuracy_metric(metric, manifest, some)
         if chosen is None:
             raise InputError(
                 "evaluate needs labels, and the data has none. Put images in a subfolder for each class, or "
@@ -96,14 +97,13 @@ def evaluate(
         )
         if not session and bundle.backend == "onnxruntime":
             journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime uses ONNX Runtime")
-        scored, records = run_over(engine, itertools.chain(some, remaining)), []
-        for _, sample, outputs in journal.track(scored, "Scoring", operator.length_hint(dataset)):
+        scored, scores = run_over(engine, itertools.chain(some, remaining)), Scores(chosen)
+        for position, sample, outputs in journal.track(scored, "Scoring", operator.length_hint(dataset)):
             answer = exits.take(outputs, with_target(sample), chosen) if exits else outputs
-            records.append(chosen.record(answer, with_target(sample)))
+            scores.add(position, answer, sample)
             if counter:
                 counter.add(answer, sample)
-        if warning := near_chance_warning(chosen, records):
-            journal.warn(warning)
+        scores.warn_of_problems()
         matrix = counter.matrix(dataset.class_names) if counter else None
     name = display_name(bundle if model is None else model)
     if matrix:
@@ -111,8 +111,8 @@ def evaluate(
     return EvaluateResult(
         model=name,
         metric=chosen.name,
-        value=chosen.value(records),
-        samples=len(records),
+        value=scores.value,
+        samples=len(scores.records),
         device=engine.device,
         is_share=chosen.is_share,
         assumptions=tuple(remarks.assumptions),

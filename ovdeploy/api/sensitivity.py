@@ -16,7 +16,7 @@ from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.data.splits import require_finite
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, near_chance_warning, resolve_metric
+from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
@@ -65,9 +65,8 @@ def sensitivity(
         chosen = _metric(metric, bundle, scored, lower_is_better=lower_is_better)
         settings = Settings(device, "throughput", bundle.manifest.inference_precision)
         reference = Engine(graph, bundle.signature, settings)
-        scorer = Scorer(reference, scored, chosen, settings)
-        if warning := near_chance_warning(chosen, scorer.records):
-            journal.warn(warning)
+        scorer = Scorer(reference, scored, chosen, Task.of(bundle.manifest), settings)
+        scorer.float_scores.warn_of_problems()
         if sweep.by == "int8":
             variants = int8_variants(graph, layers, bundle.manifest, scored, reference.device)
         else:

@@ -14,21 +14,14 @@ from ovdeploy.benchmarking.results import Accuracy
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.data.dataset import Indexed, shuffled, stack
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.scoring import (
-    SAMPLES_TO_SEE,
-    Runner,
-    accuracy_metric,
-    near_chance_warning,
-    run_over,
-    with_target,
-)
+from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, Runner, Scores, accuracy_metric, run_over
 from ovdeploy.exporting.shapes import MAX_ELEMENTS, WantedShape, pair_with_inputs, parse_shapes
 from ovdeploy.runtime.examples import example_inputs, sized
 from ovdeploy.signature import Signature, Tensors, TensorSpec, format_shape
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Sample
 
-_ELEMENTS_HELD = 20_000_000
+_ELEMENTS_HELD, _SAMPLES_TIMED = 20_000_000, 16
 
 
 @dataclass(frozen=True)
@@ -52,7 +45,12 @@ class Inputs:
         some = list(samples.subset(shuffled(len(samples))[:SAMPLES_TO_SEE]))
         if (chosen := accuracy_metric(metric, bundle.manifest, some)) is None:
             journal.note("The data has no labels, so it is used for timing only")
-        return cls(bundle.signature, some, bundle.signature.fixed_batch or 1, (samples, chosen) if chosen else None)
+        return cls(
+            bundle.signature,
+            some[:_SAMPLES_TIMED],
+            bundle.signature.fixed_batch or 1,
+            (samples, chosen) if chosen else None,
+        )
 
     def feeds(self, batch: int) -> list[Tensors]:
         """A batch for each example. Samples of different shapes cannot share one, so each is repeated."""
@@ -71,10 +69,11 @@ class Inputs:
             return None
         samples, metric = self.labelled
         scored = journal.track(run_over(runner, samples), f"Scoring {title}", len(samples))
-        records = [metric.record(outputs, with_target(sample)) for _, sample, outputs in scored]
-        if warning := near_chance_warning(metric, records):
-            journal.warn(warning)
-        return Accuracy(metric.name, metric.value(records), len(records), metric.is_share, metric.higher_is_better)
+        scores = Scores(metric)
+        for position, sample, outputs in scored:
+            scores.add(position, outputs, sample)
+        scores.warn_of_problems()
+        return Accuracy(metric.name, scores.value, len(samples), metric.is_share, metric.higher_is_better)
 
 
 def typical(feeds: list[Tensors]) -> Tensors:

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,16 +18,18 @@ import numpy as np
 import openvino as ov
 
 import ovdeploy
-from ovdeploy.bundle.graph import ends_in_probabilities, graph_precision
+from ovdeploy.bundle.graph import ends_in_probabilities, graph_precision, last_operator
 from ovdeploy.errors import InputError, gist
+from ovdeploy.imports import HUBS
 from ovdeploy.modalities.base import Modality, modality_from_json
 from ovdeploy.results import jsonable, with_tuples
 from ovdeploy.signature import Signature
-from ovdeploy.tasks.base import Task, choose_task, guess_task
+from ovdeploy.tasks.base import VERSION_1_TASKS, Task, choose_task, guess_task
+from ovdeploy.tasks.early_exits import Exit, exits_of
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "ovdeploy-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 XML_FILE, BIN_FILE, ONNX_FILE = "model.xml", "model.bin", "model.onnx"
 _OLDEST_IR = 10
 _XML_HEAD_BYTES = 65536
@@ -48,6 +50,10 @@ class Manifest:
     label_ids: tuple[str, ...] | None = None
     # Whether the first output has been through a softmax or a sigmoid.
     probabilities: bool = False
+    # Whether more than the outputs' shapes speaks for the task: the user, the model's config, or class labels.
+    task_known: bool = False
+    # An early-exit classifier's exits, where thresholds were given.
+    exits: tuple[Exit, ...] = ()
     source: Mapping[str, Any] = field(default_factory=dict)
     data: str | None = None
     hashes: Mapping[str, str] = field(default_factory=dict)
@@ -65,7 +71,9 @@ class Manifest:
         return self.preprocessing or Modality()
 
     def to_text(self) -> str:
-        stored = {"format": FORMAT, "format_version": FORMAT_VERSION, **jsonable(self)}
+        # The oldest version that is read rightly, so that older runtimes keep opening what they can.
+        version = 2 if self.exits or self.task not in VERSION_1_TASKS else 1
+        stored = {"format": FORMAT, "format_version": version, **jsonable(self)}
         return json.dumps(stored, indent=1, allow_nan=False) + "\n"
 
     @classmethod
@@ -89,6 +97,10 @@ class Manifest:
     def _from_json(cls, stored: dict[str, Any]) -> Manifest:
         fields = {key: item for key, item in with_tuples(stored).items() if key in cls.__dataclass_fields__}
         fields["signature"] = Signature.from_json(stored["signature"])
+        fields["exits"] = tuple(Exit(**one) for one in stored.get("exits", ()))
+        # Earlier bundles do not say how their task was chosen.
+        is_from_library = str(stored.get("source", {}).get("architecture")).startswith(HUBS)
+        fields.setdefault("task_known", bool(stored.get("labels")) or is_from_library)
         if stored["preprocessing"]:
             fields["preprocessing"] = modality_from_json(stored["preprocessing"])
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in stored["hashes"]):
@@ -133,14 +145,24 @@ class Bundle:
                 f"{self.path} is not a bundle, an IR (.xml) or an ONNX file. "
                 f"If it is a checkpoint, run: ovdeploy export {self.path}"
             )
-        self._chosen_task: str | None = path._chosen_task if isinstance(path, Bundle) else None
-        self.manifest = dataclasses.replace(self.manifest, task=self._chosen_task or self.manifest.task)
+        self._overrides: dict[str, Any] = path._overrides if isinstance(path, Bundle) else {}
+        self.manifest = dataclasses.replace(self.manifest, **self._overrides)
 
     def with_task(self, task: str) -> Bundle:
         """The same files, with their outputs read as another task's."""
+        return self._overridden(task=choose_task(self.signature, task), task_known=True, exits=())
+
+    def with_exits(self, thresholds: float | Sequence[float]) -> Bundle:
+        """The same files, answering by the first output whose top probability reaches its threshold."""
+        graph, names = self.read_model(), [spec.name for spec in self.signature.outputs]
+        probabilities = {name: ends_in_probabilities(graph, index) for index, name in enumerate(names)}
+        exits = exits_of(Task.of(self.manifest), thresholds, probabilities | {names[0]: self.manifest.probabilities})
+        return self._overridden(exits=exits, task_known=True)
+
+    def _overridden(self, **fields: Any) -> Bundle:
         other = copy.copy(self)
-        other._chosen_task = choose_task(self.signature, task)
-        other.manifest, other._graph = dataclasses.replace(self.manifest, task=other._chosen_task), None
+        other._overrides, other._graph = self._overrides | fields, None
+        other.manifest = dataclasses.replace(self.manifest, **fields)
         return other
 
     def modality_files(self) -> dict[str, bytes]:
@@ -295,4 +317,5 @@ def describe_graph(model: ov.Model) -> Manifest:
         task=guess_task(signature),
         precision=graph_precision(model),
         probabilities=ends_in_probabilities(model),
+        task_known=last_operator(model) == "Softmax",
     )

@@ -115,8 +115,12 @@ def module_of(node_name: str, modules: Mapping[str, str]) -> str | None:
     return None
 
 
-def ends_in_probabilities(model: ov.Model, output: int = 0) -> bool:
+def last_operator(model: ov.Model, output: int = 0) -> str:
     node = model.get_results()[output].input_value(0).get_node()
     while node.get_type_name() in ("Reshape", "Squeeze", "Unsqueeze", "Convert"):
         node = node.input_value(0).get_node()
-    return node.get_type_name() in ("Softmax", "Sigmoid")
+    return str(node.get_type_name())
+
+
+def ends_in_probabilities(model: ov.Model, output: int = 0) -> bool:
+    return last_operator(model, output) in ("Softmax", "Sigmoid")

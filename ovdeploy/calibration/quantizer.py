@@ -39,6 +39,8 @@ class QuantizationConfig:
     ranges: str = "MEAN_MINMAX"
     full_bias_correction: bool = False
     smoothing: float = 0.95
+    # Whether samples of the rare classes join the calibration samples.
+    rare_classes: bool = False
     # Whether NNCF may take a batch's statistics apart by sample, which needs the batch first in every tensor.
     batch_leads: bool = True
 

@@ -24,6 +24,8 @@ class Diagnosis:
     noise: Mapping[str, ChannelNoise]
     # The share of the outputs' error that is the same on every sample.
     offset_share: float
+    # Whether a class is harmed, and some classes are rare.
+    harms_rare_classes: bool = False
 
     @property
     def scores(self) -> dict[str, float]:
@@ -47,11 +49,18 @@ def _outlier_channels(diagnosis: Diagnosis) -> Repair | None:
     return Repair("equalised channels", *found) if found else None
 
 
+def _clipped_rare_classes(diagnosis: Diagnosis) -> Repair | None:
+    """Ranges are means over samples, so they clip the large values that mark a rare class."""
+    if not diagnosis.harms_rare_classes:
+        return None
+    return _with(diagnosis, "ranges that cover the rare classes", ranges="MINMAX", rare_classes=True)
+
+
 def _wrong_ranges(diagnosis: Diagnosis) -> Repair | None:
     groups = diagnosis.noise.values()
     clipping = sum(group.clipping_score for group in groups)
     rounding = sum(group.score for group in groups) - clipping
-    if clipping > rounding:
+    if clipping > rounding and diagnosis.config.ranges != "MINMAX":
         return _with(diagnosis, "wider ranges", ranges="MINMAX")
     # A range that is set by a few extreme values leaves the usual ones only a step or two.
     if any(group.is_heavy_tailed for group in groups):
@@ -74,6 +83,7 @@ def _shifted_outputs(diagnosis: Diagnosis) -> Repair | None:
 
 REPAIRS: tuple[Callable[[Diagnosis], Repair | None], ...] = (
     _outlier_channels,
+    _clipped_rare_classes,
     _wrong_ranges,
     _over_smoothing,
     _shifted_outputs,

@@ -47,6 +47,8 @@ class Trial:
     drop: float | None
     samples: int
     accepted: bool
+    # Why it is not accepted whatever its drop.
+    faults: tuple[str, ...] = ()
 
 
 class Search:
@@ -77,7 +79,9 @@ class Search:
         return self.calibrated("INT8, equalised channels", *repair)
 
     def calibrated(self, title: str, model: ov.Model, config: QuantizationConfig) -> QuantizedGraph:
-        quantized = calibrate(model, self.evaluator.signature, self.evaluator.calibration, config)
+        samples = self.evaluator.calibration
+        samples = samples.followed_by(self.evaluator.rare_samples) if config.rare_classes else samples
+        quantized = calibrate(model, self.evaluator.signature, samples, config)
         return QuantizedGraph(title, CalibratedGraph(model, quantized, pointwise=config.pointwise))
 
     def improve(self, first: QuantizedGraph) -> Iterator[QuantizedGraph]:
@@ -124,11 +128,18 @@ class Search:
         if distance.divergence > self._ceiling:
             return self.record(graph, distance, None, accepted=False)
         scores = evaluator.screen(engine, graph.title)
-        accepted = len(scores) == len(evaluator.search_samples) and scores.drop <= evaluator.budget.aim(scores)
-        return self.record(graph, distance, scores, accepted=accepted)
+        faults, is_whole = evaluator.budget.concerns(scores), len(scores) == len(evaluator.search_samples)
+        accepted = is_whole and not faults and scores.drop <= evaluator.budget.aim(scores)
+        return self.record(graph, distance, scores, faults, accepted=accepted)
 
     def record(
-        self, graph: QuantizedGraph, distance: Distance, scores: PairedScores | None, *, accepted: bool
+        self,
+        graph: QuantizedGraph,
+        distance: Distance,
+        scores: PairedScores | None,
+        faults: tuple[str, ...] = (),
+        *,
+        accepted: bool,
     ) -> Trial:
         if all(distance.divergence < trial.divergence for trial in self.trials):
             self.closest = graph
@@ -140,6 +151,7 @@ class Search:
                 scores.drop if scores else None,
                 len(scores or ()),
                 accepted,
+                faults,
             )
         )
         if scores is None:
@@ -148,7 +160,7 @@ class Search:
             budget, share = self.evaluator.budget, scores.metric.is_share
             allowed = budget.drop * (abs(scores.baseline) if budget.relative else 1)
             outcome = f"drop {format_drop(scores.drop, share)} on {len(scores):,} samples, "
-            outcome += f"budget {format_drop(allowed, share)}"
+            outcome += "; ".join([f"budget {format_drop(allowed, share)}", *faults[:1]])
             if not accepted:
                 self._ceiling = min(self._ceiling, distance.divergence * _AFTER_A_MISS)
         journal.note(f"Trial {len(self.trials)}, {graph.title}: {outcome}")
@@ -164,4 +176,6 @@ class Search:
     def _diagnose(self, graph: QuantizedGraph, config: QuantizationConfig, trial: Trial) -> Diagnosis:
         self.check_limits()
         noise = measure_noise(graph.calibrated, self.evaluator.signature, self.evaluator.feeds)
-        return Diagnosis(graph.calibrated, config, noise, trial.offset_share)
+        return Diagnosis(
+            graph.calibrated, config, noise, trial.offset_share, bool(trial.faults and len(self.evaluator.rare_samples))
+        )

@@ -24,6 +24,8 @@ from ovdeploy.modalities.text import TOKEN_FIELDS, TOKENIZER_FILE, TextPreproces
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.detection import Detection
+from ovdeploy.tasks.multi_label import MultiLabel
+from ovdeploy.tasks.regression import Regression
 from ovdeploy.tasks.segmentation import Segmentation
 
 # Two lengths, so that the traced call has padding to mask.
@@ -136,12 +138,8 @@ def _metadata(transformers: Any, name: str, module: Any) -> ModelMetadata:
 def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:
     kind, config = type(module).__name__, module.config
     if kind.endswith(("ForImageClassification", "ForSequenceClassification")):
-        if getattr(config, "problem_type", None) == "multi_label_classification":
-            journal.warn(
-                f"{kind} scores each label by itself, and predict gives a softmax over all of them. For each "
-                "label's own probability, call the Predictor for the logits and take their sigmoid."
-            )
-        return Classification.name, ("logits",)
+        problems = {"multi_label_classification": MultiLabel, "regression": Regression}
+        return problems.get(getattr(config, "problem_type", None) or "", Classification).name, ("logits",)
     if kind.endswith("ForSemanticSegmentation"):
         return Segmentation.name, ("logits",)
     if not kind.endswith("ForObjectDetection"):

@@ -118,9 +118,13 @@ def explain_miss(result: QuantizeResult, stopped: str | None, remedies: Sequence
         f"{missed}, so no bundle was written. The best, {result.method}, scores "
         f"{achieved} against {baseline}: a drop of {drop}, and up to {high} at 95%."
     ]
-    advice = ["a larger --drop", *(remedies or _usual_remedies(result))]
+    if math.isnan(result.achieved):
+        lines = [f"{missed}, so no bundle was written. The best is {result.method}."]
+    if result.faults:
+        lines.append(f"It is rejected because {'; '.join(result.faults)}.")
+    advice = [*["a larger --drop"] * (not math.isnan(result.achieved)), *(remedies or _usual_remedies(result))]
     needed = f"about {result.samples_needed:,} held-out samples" if result.samples_needed else "more data"
-    lacks_samples = result.budget.confidence and result.drop <= result.allowed_drop
+    lacks_samples = result.budget.confidence and not result.faults and result.drop <= result.allowed_drop
     if lacks_samples:
         advice = [f"{needed}, so that the upper bound can fit", "a lower --confidence", advice[0]]
     if stopped:

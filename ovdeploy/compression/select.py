@@ -108,7 +108,7 @@ def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
         )
     if verdict.met is not False and candidate.objection and (reason := candidate.objection(verdict)):
         journal.note(f"Rejected {title}: {reason}")
-        verdict = dataclasses.replace(verdict, met=False)
+        verdict = dataclasses.replace(verdict, met=False, faults=(reason,))
     return EvaluatedModel(title, model.bundle, model.layers, verdict, scores, candidate.save_weights, candidate.details)
 
 

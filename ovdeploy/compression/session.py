@@ -179,15 +179,19 @@ class CompressionSession(contextlib.ExitStack):
         """Time the model, and put together all that is known of it. `more` adds fields, or replaces them."""
         evaluator, manifest = self.evaluator if self.has_data else None, best.bundle.manifest
         settings = dataclasses.replace(self.settings, inference_precision=manifest.inference_precision)
-        if evaluator and best.verdict.met:
-            evaluator.warn_of_limits(best.verdict, best.bundle, settings)
+        if evaluator and best.scores and best.passed:
+            evaluator.warn_of_limits(best.verdict, best.scores, best.bundle, settings)
         if speed is None:
             (before, after), _ = self.latencies([self.source, best.bundle], _TIMING_SECONDS)
             speed = Speed(before / after, after, before)
         times = functools.cache(lambda: profile_bundle(best.bundle, self.feed, settings))
         if NOISY not in self.remarks.warnings:
             warn_if_slow(speed.speedup, speed.latency_ms, best.bundle, times)
-        changes = changes_of(best, dataclasses.replace(manifest, labels=self._labels), self.stage.relative)
+        changes = (
+            changes_of(best, dataclasses.replace(evaluator.task.manifest, labels=self._labels), self.stage.relative)
+            if evaluator
+            else None
+        )
         costs = time_by_module(times(), manifest.modules) if manifest.precision == "int8" and best.float_layers else ()
         fields = {
             **vars(best.verdict if best.is_compressed else dataclasses.replace(best.verdict, met=False)),
@@ -242,6 +246,7 @@ class CompressionSession(contextlib.ExitStack):
         libraries = library_versions(["openvino", "nncf" if result.backend == "openvino" else result.backend])
         manifest = dataclasses.replace(
             best.bundle.manifest,
+            **self._task_fields,
             labels=self._labels,
             source=origin,
             data=stage.relative(self._data) if is_data_path(self._data) else None,
@@ -253,6 +258,17 @@ class CompressionSession(contextlib.ExitStack):
         if best.save_weights:
             draft.replace(path)
         return result
+
+    @property
+    def _task_fields(self) -> dict[str, Any]:
+        """The task that the labels showed takes the place of a guess, unless the user chose the metric."""
+        known = self.source.manifest
+        shown = (
+            self.evaluator.task.manifest
+            if self.has_data and not known.task_known and self.request.metric is None
+            else known
+        )
+        return {"task": shown.task, "task_known": shown.task_known}
 
     @property
     def _labels(self) -> tuple[str, ...] | None:

@@ -18,6 +18,8 @@ from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.imports import HUBS
 from ovdeploy.tasks.base import choose_task
 
+# The options of export that say how to read the outputs, and so apply to a bundle as it is.
+FOR_ANY_BUNDLE = ("task", "exit_thresholds")
 FLOAT_PRECISIONS = ("fp32", "fp16")
 _SUFFIXES = re.compile(r"(\.(pth|pt|pt2|th|ckpt|tar|bin|pkl|safetensors|jit|ts|onnx|xml|ov))+$", re.IGNORECASE)
 
@@ -28,12 +30,14 @@ def as_bundle(model: Any, options: ModelOptions) -> Iterator[Bundle]:
     model = only_float_bundle() if model is None else model
     switches = {"postprocess": True}
     given = (name for name, value in options.items() if value is not None and value is not switches.get(name, False))
-    for_export = [name for name in given if name not in (*DataOptions.__annotations__, "task")]
+    for_export = [name for name in given if name not in (*DataOptions.__annotations__, *FOR_ANY_BUNDLE)]
     if is_graph(model) and not for_export:
         bundle = Bundle(model)
-        if options.get("task") or not bundle.is_folder:
-            bundle = bundle.with_task(choose_task(bundle.signature, options.get("task")))
-        yield bundle
+        if task := options.get("task"):
+            bundle = bundle.with_task(task)
+        elif not bundle.is_folder:
+            choose_task(bundle.signature, None)
+        yield bundle if (thresholds := options.get("exit_thresholds")) is None else bundle.with_exits(thresholds)
         return
     if is_graph(model) and is_bundle(model):
         flag = "--" + for_export[0].replace("_", "-")

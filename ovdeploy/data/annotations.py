@@ -23,7 +23,8 @@ from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
 from ovdeploy.modalities.image import Geometry, place
 from ovdeploy.signature import Array
-from ovdeploy.tasks.samples import UNLABELLED, Objects
+from ovdeploy.tasks.samples import Objects
+from ovdeploy.tasks.segmentation import UNSEEN
 
 # COCO numbers its 80 classes from 1 to 90, with gaps; YOLO numbers the same classes from 0 to 79.
 _COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
@@ -203,6 +204,8 @@ def _mask(path: Path, geometry: Geometry) -> Array:
             classes = np.asarray(image) if image.size[::-1] == geometry.original else None
     except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"{path} cannot be read as a mask: {gist(error)}.") from error
+    if classes is not None and classes.ndim == 3 and (classes[..., :3] == classes[..., :1]).all():
+        classes = classes[..., 0]
     if classes is None or classes.ndim != 2:
         raise InputError(f"{path} must have its image's size, and one class index for each pixel, not colours.")
-    return np.asarray(place(Image.fromarray(classes.astype(np.int32)), geometry, Image.Resampling.NEAREST, UNLABELLED))
+    return np.asarray(place(Image.fromarray(classes.astype(np.int32)), geometry, Image.Resampling.NEAREST, UNSEEN))

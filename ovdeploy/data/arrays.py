@@ -20,6 +20,7 @@ from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.folders import choose_split
 from ovdeploy.data.items import find_keys, make_sample
 from ovdeploy.data.labels import match_classes
+from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, gist
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.samples import Sample
@@ -53,15 +54,17 @@ class _Rows:
         return np.frombuffer(self._file.read(self._row_bytes), self.dtype).reshape(self.shape[1:])[()]
 
 
-def open_arrays(path: Path, encoder: Encoder, *, splits: Sequence[str], labelled: bool) -> Indexed:
+def open_arrays(
+    path: Path, encoder: Encoder, options: DataOptions, *, splits: Sequence[str], labelled: bool
+) -> Indexed:
     try:
-        columns, targets = _columns(path, encoder, splits)
+        columns, targets, groups = _columns(path, encoder, splits, options.get("group_by"))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, struct.error) as error:
         if isinstance(error, InputError):
             raise
         raise InputError(f"{path} cannot be read as NumPy arrays: {gist(error)}.") from error
     targets = targets if labelled else None
-    lengths = [len(rows) for rows in (*columns, targets) if rows is not None]
+    lengths = [len(rows) for rows in (*columns, targets, groups) if rows is not None]
     if len(set(lengths)) > 1 or not lengths[0]:
         raise InputError(f"The arrays in {path} have {lengths} rows; each needs one row for every sample.")
     match = None
@@ -71,7 +74,13 @@ def open_arrays(path: Path, encoder: Encoder, *, splits: Sequence[str], labelled
     def load(index: int) -> Sample:
         target = None if targets is None else targets[index]
         target = match.indices[_text(target)] if match else target
-        return make_sample([rows[index] for rows in columns], target, encoder, f"{path}, row {index}")
+        return make_sample(
+            [rows[index] for rows in columns],
+            target,
+            encoder,
+            f"{path}, row {index}",
+            None if groups is None else groups[index],
+        )
 
     return Indexed(lengths[0], load, match.learned_names if match else None)
 
@@ -80,11 +89,13 @@ def _text(label: Any) -> str:
     return label.decode() if isinstance(label, bytes) else str(label)
 
 
-def _columns(path: Path, encoder: Encoder, splits: Sequence[str]) -> tuple[list[_Rows], _Rows | None]:
+def _columns(
+    path: Path, encoder: Encoder, splits: Sequence[str], group_by: str | None
+) -> tuple[list[_Rows], _Rows | None, _Rows | None]:
     if not zipfile.is_zipfile(path):
         if len(encoder.manifest.signature.inputs) > 1:
             raise InputError(f"{path} is one array, and the model has several inputs. Use an .npz with their names.")
-        return [_Rows(path.open("rb"))], None
+        return [_Rows(path.open("rb"))], None, None
     with zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         # np.savez(path, x, y) numbers its arrays, and Keras names them x_test and y_test.
@@ -98,9 +109,10 @@ def _columns(path: Path, encoder: Encoder, splits: Sequence[str]) -> tuple[list[
                 for name, member in members.items()
                 if split in name.split("_")
             }
+        groups = _member_rows(path, archive, members.pop(group_by)) if group_by in members else None
         inputs, target = find_keys(list(members), encoder.manifest, str(path))
         columns = [_member_rows(path, archive, members[name]) for name in inputs]
-        return columns, _member_rows(path, archive, members[target]) if target else None
+        return columns, _member_rows(path, archive, members[target]) if target else None, groups
 
 
 def _member_rows(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> _Rows:

@@ -34,6 +34,9 @@ class Dataset:
     def __iter__(self) -> Iterator[Sample]:
         raise NotImplementedError
 
+    def mapped(self, function: Callable[[Sample], Sample]) -> Dataset:
+        return Stream(map(function, self))
+
     def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
         """The samples, or `limit` of them, by index and decoded only once, until `scope` closes."""
         raise NotImplementedError
@@ -60,6 +63,9 @@ class Indexed(Dataset):
 
     def mapped(self, function: Callable[[Sample], Sample]) -> Indexed:
         return self._like(self._count, lambda index: function(self._load(index)))
+
+    def followed_by(self, other: Indexed) -> Indexed:
+        return self._like(len(self) + len(other), lambda i: self[i] if i < len(self) else other[i - len(self)])
 
     def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
         store = _Store(scope)

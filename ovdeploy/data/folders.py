@@ -6,7 +6,7 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.labels import indices_by_name, match_classes
+from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import MODALITIES, Encoder, Modality
 from ovdeploy.runtime.devices import usable_cpus
@@ -129,9 +130,15 @@ Entry = tuple[Path, Any]
 _PHOTO_BYTES, _MOST_THREADS = 8000, 8
 
 
-def file_dataset(entries: Sequence[Entry], encoder: Encoder, *, skip_bad: bool) -> Indexed:
+def file_dataset(
+    entries: Sequence[Entry], encoder: Encoder, options: DataOptions, groups: Mapping[Path, str | None] | None = None
+) -> Indexed:
+    """`groups` is for a source that knows each file's group better than its folder tells."""
     _require_files(encoder.modality)
-    if skip_bad:
+    if groups is None and groups_by_folder(options):
+        top = Path(os.path.commonpath([path.absolute().parent for path, _ in entries]))
+        groups = {path: "/".join(path.absolute().relative_to(top).parts[:-1]) or None for path, _ in entries}
+    if options.get("skip_bad"):
         entries = [entries[index] for index in readable([path for path, _ in entries], encoder)]
 
     def load(index: int) -> Sample:
@@ -141,9 +148,13 @@ def file_dataset(entries: Sequence[Entry], encoder: Encoder, *, skip_bad: bool) 
         except InputError as error:
             raise InputError(f"{error} Repair or remove it, or pass --skip-bad.") from error
         target = target(encoded.context) if callable(target) else target
-        return Sample(encoded.inputs, target, encoded.context, str(path))
+        return Sample(encoded.inputs, target, encoded.context, str(path), groups.get(path) if groups else None)
 
     return Indexed(len(entries), load, threads=_threads_for([path for path, _ in entries]))
+
+
+def groups_by_folder(options: DataOptions) -> bool:
+    return str(options.get("group_by")).strip().lower() == "folder"
 
 
 def _threads_for(images: Sequence[Any]) -> int:
@@ -187,7 +198,7 @@ def readable(items: Sequence[Any], encoder: Encoder) -> list[int]:
     return good
 
 
-def open_class_folders(root: Path, encoder: Encoder, *, labelled: bool, skip_bad: bool) -> Indexed:
+def open_class_folders(root: Path, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Indexed:
     """Subfolders are classes, as for torchvision's ImageFolder; a folder without any has no labels."""
     modality, (folders, loose) = encoder.modality, children(root)
     _require_files(modality)
@@ -200,9 +211,9 @@ def open_class_folders(root: Path, encoder: Encoder, *, labelled: bool, skip_bad
             "Put them in one subfolder for each class, or directly in it if they have no labels."
         )
     note_ignored((path for paths in by_class.values() for path in paths), modality)
-    if not classed or not labelled or Task.of(encoder.manifest).target_kind != "classes":
+    if not classed or not labelled or Task.of(encoder.manifest).target_kind not in ("classes", "label sets"):
         paths = unclassed + [path for path, _ in classed]
-        return file_dataset([(path, None) for path in paths], encoder, skip_bad=skip_bad)
+        return file_dataset([(path, None) for path in paths], encoder, options)
     if unclassed:
         journal.warn(
             f"Left out {len(unclassed)} {modality.kind}(s) in no class folder: {first_few(p.name for p in unclassed)}."
@@ -212,7 +223,10 @@ def open_class_folders(root: Path, encoder: Encoder, *, labelled: bool, skip_bad
     # An empty folder keeps its place in the order only if it is one of the model's classes.
     complete = len(by_class) == encoder.manifest.class_count
     match = match_classes(by_class if complete else (name for _, name in classed), encoder.manifest, str(root))
-    dataset = file_dataset([(path, match.indices[name]) for path, name in classed], encoder, skip_bad=skip_bad)
+    # One patient may have a folder in each class's.
+    below = {path: path.relative_to(root).parts[1:-1] for path, _ in classed if groups_by_folder(options)}
+    groups = {path: parts[0] if parts else None for path, parts in below.items()}
+    dataset = file_dataset([(path, match.indices[name]) for path, name in classed], encoder, options, groups)
     dataset.class_names = match.learned_names
     return dataset
 

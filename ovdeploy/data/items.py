@@ -39,7 +39,7 @@ def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list
     return inputs, targets[0] if targets else None
 
 
-def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str) -> Sample:
+def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str, group: Any = None) -> Sample:
     """`values` have no batch axis. Images and texts are preprocessed; tensors are taken as ready."""
     manifest = encoder.manifest
     try:
@@ -51,7 +51,9 @@ def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str)
             inputs = {spec.name: _tensor(spec, value) for spec, value in zip(specs, values, strict=True)}
             has_boxes = Task.of(manifest).target_kind == "boxes"
             context = _unchanged_geometry(inputs[specs[0].name]) if has_boxes else None
-        return Sample(inputs, _target(target, manifest), context, name)
+        return Sample(
+            inputs, _target(target, manifest), context, name, None if group is None else str(to_array(group).tolist())
+        )
     except InputError as error:
         raise InputError(f"In {name}: {error}") from error
 

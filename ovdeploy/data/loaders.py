@@ -10,30 +10,32 @@ from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream
 from ovdeploy.data.items import find_keys, make_sample
 from ovdeploy.data.labels import indices_by_name, match_classes
+from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder, is_raw
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
 
 
-def open_loader(source: Any, encoder: Encoder, *, labelled: bool) -> Dataset:
+def open_loader(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Dataset:
     own_classes = _class_indices(source, encoder.manifest) if labelled else None
 
-    def sample_of(values: list[Any], target: Any, name: str) -> Sample:
-        return make_sample(values, own_classes[int(target)] if own_classes else target, encoder, name)
+    def sample_of(values: list[Any], target: Any, name: str, group: Any) -> Sample:
+        return make_sample(values, own_classes[int(target)] if own_classes else target, encoder, name, group)
 
     def samples_of(item: Any, number: int) -> Iterator[Sample]:
         name = f"item {number} of the data"
+        item, group = _without_key(item, options.get("group_by"))
         values, target = _parts(item, encoder.manifest, name)
         target = target if labelled else None
         if not _is_batch(values[0], encoder.manifest):
-            yield sample_of(values, target, name)
+            yield sample_of(values, target, name, group)
             return
         sized = [*values, *(target.values() if isinstance(target, Mapping) else [target])]
         if len({_length(part) for part in sized if part is not None}) > 1:
             raise InputError(f"In {name}, the inputs and labels do not all have {len(values[0])} rows.")
         for row in range(len(values[0])):
-            yield sample_of([value[row] for value in values], _row(target, row), name)
+            yield sample_of([value[row] for value in values], _row(target, row), name, _row(group, row))
 
     def stream(items: Iterable[Any]) -> Iterator[Sample]:
         empty = True
@@ -49,7 +51,8 @@ def open_loader(source: Any, encoder: Encoder, *, labelled: bool) -> Dataset:
     by_index = hasattr(source, "__getitem__") and hasattr(source, "__len__")
     if isinstance(source, list) or (by_index and not isinstance(source, Iterable)):
         count = len(source)
-        if count and not _is_batch(_parts(source[0], encoder.manifest, "item 0")[0][0], encoder.manifest):
+        first = _without_key(source[0], options.get("group_by"))[0] if count else None
+        if count and not _is_batch(_parts(first, encoder.manifest, "item 0")[0][0], encoder.manifest):
             return Indexed(count, lambda index: next(samples_of(source[index], index)))
         return Stream(stream(source[index] for index in range(count)))
     if not isinstance(source, Iterable):
@@ -89,6 +92,13 @@ def _as_mapping(item: Any) -> Mapping[str, Any] | None:
     if dataclasses.is_dataclass(item):
         return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
     return item if isinstance(item, Mapping) else None
+
+
+def _without_key(item: Any, key: str | None) -> tuple[Any, Any]:
+    """The item without that key, and the key's value."""
+    if key is None or key not in (mapping := _as_mapping(item) or {}):
+        return item, None
+    return {name: value for name, value in mapping.items() if name != key}, mapping[key]
 
 
 def _parts(item: Any, manifest: Manifest, name: str) -> tuple[list[Any], Any]:

@@ -9,3 +9,4 @@ class DataOptions(TypedDict, total=False):
     skip_bad: bool
     input_column: str | None
     label_column: str | None
+    group_by: str | None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import itertools
 import numbers
 import os
 from collections.abc import Sequence
@@ -12,7 +14,7 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.data.annotations import coco_entries, mask_entries, yolo_entries
 from ovdeploy.data.arrays import open_arrays
-from ovdeploy.data.dataset import Dataset, Indexed
+from ovdeploy.data.dataset import Dataset, Indexed, Stream, shuffled
 from ovdeploy.data.folders import (
     FOR_CALIBRATING,
     FOR_EVALUATION,
@@ -43,13 +45,31 @@ def open_data(
     """`labelled=False` is for calibration and checks: it reads no labels, and prefers a training split."""
     if isinstance(source, Dataset):
         return source
+    dataset = _open(source, encoder, options, labelled=labelled, splits=splits)
+    return _with_usual_labels(dataset, Task.of(encoder.manifest)) if labelled else dataset
+
+
+def _with_usual_labels(dataset: Dataset, task: Task) -> Dataset:
+    """What a label means may show only in the labels of other samples."""
+    if isinstance(dataset, Indexed):
+        read = task.label_reader(dataset[index].target for index in shuffled(len(dataset)))
+    else:
+        first, samples = itertools.tee(dataset)
+        read, dataset = task.label_reader(sample.target for sample in first), Stream(samples)
+    if read is None:
+        return dataset
+    return dataset.mapped(
+        lambda sample: sample if sample.target is None else dataclasses.replace(sample, target=read(sample.target))
+    )
+
+
+def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool, splits: Sequence[str]) -> Dataset:
     if isinstance(source, str) and names_code(source):
         source = call_named(source)
     if not isinstance(source, str | os.PathLike):
-        return open_loader(source, encoder, labelled=labelled)
+        return open_loader(source, encoder, options, labelled=labelled)
     path = Path(source)
     splits = splits or (FOR_EVALUATION if labelled else FOR_CALIBRATING)
-    skip_bad = options.get("skip_bad", False)
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
     if path.is_dir():
@@ -57,21 +77,21 @@ def open_data(
         file = _data_file(folder, Task.of(encoder.manifest), splits)
         if file is None:
             if entries := _annotated(folder, encoder, splits):
-                return file_dataset(entries, encoder, skip_bad=skip_bad)
-            return open_class_folders(folder, encoder, labelled=labelled, skip_bad=skip_bad)
+                return file_dataset(entries, encoder, options)
+            return open_class_folders(folder, encoder, options, labelled=labelled)
         journal.note(f"Using {file}")
         path = file
     reject_lfs_pointer(path)
     suffix = path.suffix.lower()
     if suffix in _ARRAYS:
-        return open_arrays(path, encoder, splits=splits, labelled=labelled)
+        return open_arrays(path, encoder, options, splits=splits, labelled=labelled)
     takes_strings = encoder.manifest.preprocessing is not None and not encoder.modality.suffixes
     if suffix in TABLE_SUFFIXES or (suffix == ".json" and takes_strings):
         return open_table(path, encoder, options, labelled=labelled)
     if suffix == ".json":
-        return file_dataset(coco_entries(path, encoder.manifest), encoder, skip_bad=skip_bad)
+        return file_dataset(coco_entries(path, encoder.manifest), encoder, options)
     if is_item_file(path.name):
-        return file_dataset([(path, None)], encoder, skip_bad=skip_bad)
+        return file_dataset([(path, None)], encoder, options)
     raise InputError(f"{path} is not a kind of data that ovdeploy reads: {_KINDS}.")
 
 

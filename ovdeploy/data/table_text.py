@@ -9,12 +9,14 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ovdeploy.errors import InputError, gist
+from ovdeploy.errors import InputError, first_few, gist, nearest
 
 _DELIMITERS = "\t;,|"
 _TITLE_ROWS = 20
+NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?")
 
 # A line number, and its cells.
 Row = tuple[int, list[str]]
@@ -113,3 +115,13 @@ def _json(text: str, first_line: int, where: str) -> Any:
 
 def _cell(value: object) -> str:
     return "" if value is None else str(int(value) if isinstance(value, bool) else value).strip()
+
+
+def column_named(header: list[str], name: str, path: Path) -> int:
+    matches = [index for index, column in enumerate(header) if plain_name(column) == plain_name(name)]
+    if len(matches) != 1:
+        count = "several columns" if matches else "no column"
+        raise InputError(
+            f"{path} has {count} '{name}'; its columns are {first_few(header, 12)}.{nearest(name, header)}"
+        )
+    return matches[0]

@@ -4,26 +4,21 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.folders import file_dataset, is_item_file, locate
-from ovdeploy.data.labels import match_classes
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.table_text import Row, Table, parse_delimited, parse_json_records, plain_name
+from ovdeploy.data.table_labels import LABEL_COLUMNS, label_columns, read_targets
+from ovdeploy.data.table_text import NUMBER, Row, Table, column_named, parse_delimited, parse_json_records, plain_name
 from ovdeploy.data.text_files import read_text
-from ovdeploy.errors import InputError, first_few, nearest
+from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder, Modality
 from ovdeploy.tasks.samples import Sample
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
-_LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "y")
 _AS_ARRAYS = "Numbers go in an .npz file: numpy.savez('data.npz', x=inputs, y=labels)."
-_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?")
 
 
 def open_table(path: Path, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Indexed:
@@ -33,30 +28,35 @@ def open_table(path: Path, encoder: Encoder, options: DataOptions, *, labelled: 
             f"A table such as {path} lists images or texts, and this model takes tensors ({tensors}). {_AS_ARRAYS} "
             "If it does take images, export it as a bundle with --mean, --std and --resize."
         )
-    rows, inputs, label = _read(path, options, encoder.modality)
-    targets: Sequence[Any] = [None] * len(rows)
-    names = None
-    if labelled and label is not None:
-        targets, names = _targets([(number, cells[label]) for number, cells in rows], encoder.manifest, path)
+    header, rows, inputs = _read(path, options, encoder.modality)
+    wanted = plain_name(options.get("group_by") or "")
+    group = next((n for n, name in enumerate(header) if wanted and plain_name(name) == wanted), None)
+    labels = label_columns(header, rows, [*inputs, group], options.get("label_column"), encoder.manifest, path)
+    told = f"labels in {first_few(repr(header[n]) for n in labels)}" if labels else "no labels"
+    journal.note(f"Reading {path}: {encoder.modality.kind}s in '{header[inputs[0]]}', {told}")
+    targets, names = read_targets(header, rows, labels if labelled else [], encoder.manifest, path)
+    groups = [None if group is None else cells[group] or None for _, cells in rows]
     if encoder.modality.suffixes:
         files = [locate(cells[inputs[0]], path.parent) for _, cells in rows]
-        dataset = file_dataset(list(zip(files, targets, strict=True)), encoder, skip_bad=options.get("skip_bad", False))
+        by_file = None if group is None else dict(zip(files, groups, strict=True))
+        dataset = file_dataset(list(zip(files, targets, strict=True)), encoder, options, by_file)
         dataset.class_names = names
         return dataset
 
     def load(index: int) -> Sample:
         number, cells = rows[index]
         text = tuple(cells[column] for column in inputs) if len(inputs) == 2 else cells[inputs[0]]
-        return Sample(encoder(text).inputs, targets[index], name=f"line {number} of {path}")
+        encoded = encoder(text)
+        return Sample(encoded.inputs, targets[index], encoded.context, f"line {number} of {path}", groups[index])
 
     return Indexed(len(rows), load, names)
 
 
-def _read(path: Path, options: DataOptions, modality: Modality) -> tuple[list[Row], list[int], int | None]:
-    """The rows, the columns that hold the input, and the one that holds the label."""
-    named = [*(options.get("input_column") or "").split(","), options.get("label_column") or ""]
+def _read(path: Path, options: DataOptions, modality: Modality) -> tuple[list[str], list[Row], list[int]]:
+    """The header, the rows, and the columns that hold the input."""
+    named = [*(options.get("input_column") or "").split(","), *(options.get("label_column") or "").split(",")]
     usual, is_text = (*modality.columns, *itertools.chain(*modality.column_pairs)), not modality.suffixes
-    known = {*usual, *_LABEL_COLUMNS, *map(plain_name, filter(None, named))}
+    known = {*usual, *LABEL_COLUMNS, *map(plain_name, filter(None, named))}
     text = read_text(path)
     if not is_text and path.suffix.lower() == ".txt":
         # ImageNet's lists put a space between the path and the class.
@@ -77,16 +77,13 @@ def _read(path: Path, options: DataOptions, modality: Modality) -> tuple[list[Ro
         cells += [""] * (len(header) - len(cells))
     rows = [(number, cells) for number, cells in rows if not has_header or cells != header]
     inputs = _input_columns(header, rows, options.get("input_column"), path, modality)
-    label = _label_column(header, inputs, options.get("label_column"), path)
     for number, cells in rows:
         if not cells[inputs[0]]:
             raise InputError(f"Line {number} of {path} has nothing in '{header[inputs[0]]}'. Fill it in or remove it.")
     for index in (index for index, name in enumerate(header) if plain_name(name) in ("split", "set", "subset")):
         if len(parts := sorted({cells[index] for _, cells in rows})) > 1:
             journal.warn(f"Every row is used, whatever its '{header[index]}' ({first_few(parts)}).")
-    labels = "no labels" if label is None else f"labels in '{header[label]}'"
-    journal.note(f"Reading {path}: {modality.kind}s in '{header[inputs[0]]}', {labels}")
-    return rows, inputs, label
+    return header, rows, inputs
 
 
 def _starts_with_header(table: Table, *, is_text: bool) -> bool:
@@ -95,24 +92,14 @@ def _starts_with_header(table: Table, *, is_text: bool) -> bool:
     if not is_text:
         return not any(map(is_item_file, first))
     recurs = any(cell == other[n] for other in rest for n, cell in enumerate(first[: len(other)]) if cell)
-    return len(first) > 1 and not recurs and not any(map(_NUMBER.fullmatch, first))
-
-
-def _named(header: list[str], name: str, path: Path) -> int:
-    matches = [index for index, column in enumerate(header) if plain_name(column) == plain_name(name)]
-    if len(matches) != 1:
-        count = "several columns" if matches else "no column"
-        raise InputError(
-            f"{path} has {count} '{name}'; its columns are {first_few(header, 12)}.{nearest(name, header)}"
-        )
-    return matches[0]
+    return len(first) > 1 and not recurs and not any(map(NUMBER.fullmatch, first))
 
 
 def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path: Path, modality: Modality) -> list[int]:
     is_text, what = not modality.suffixes, modality.kind + " path" * bool(modality.suffixes)
     if wanted:
         names = wanted.split(",", 1) if is_text and wanted not in header else [wanted]
-        return [_named(header, name, path) for name in names]
+        return [column_named(header, name, path) for name in names]
     plain = [plain_name(column) for column in header]
     columns = [[cells[index] for _, cells in rows[:200]] for index in range(len(header))]
     if is_text:
@@ -122,43 +109,13 @@ def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path:
     else:
         by_content = [n for n, cells in enumerate(columns) if any(map(is_item_file, cells))]
     by_name = [n for n, name in enumerate(plain) if name in modality.columns]
-    others = [n for n in by_content if plain[n] not in _LABEL_COLUMNS]
+    others = [n for n in by_content if plain[n] not in LABEL_COLUMNS]
     for found in ([n for n in by_name if n in by_content], by_name or others):
         if len(found) == 1:
             return found
-    if all(_NUMBER.fullmatch(cell) for cells in columns for cell in cells if cell):
+    if all(NUMBER.fullmatch(cell) for cells in columns for cell in cells if cell):
         raise InputError(f"{path} holds only numbers, and no {what}s. {_AS_ARRAYS}")
     raise InputError(
         f"Which column of {path} holds the {what}? Its columns are "
         f"{first_few(header, 12)}; name one with --input-column."
     )
-
-
-def _label_column(header: list[str], inputs: list[int], wanted: str | None, path: Path) -> int | None:
-    if wanted:
-        return _named(header, wanted, path)
-    others = [
-        n for n, name in enumerate(header) if n not in inputs and plain_name(name) not in ("", "id", "idx", "index")
-    ]
-    by_name = [n for n in others if plain_name(header[n]) in _LABEL_COLUMNS]
-    found = [n for n in by_name if plain_name(header[n]) == "label"] or by_name or others
-    if len(found) > 1:
-        names = first_few(header[n] for n in found)
-        raise InputError(f"Which column of {path} holds the label: {names}? Name it with --label-column.")
-    return found[0] if found else None
-
-
-def _targets(cells: list[tuple[int, str]], manifest: Manifest, path: Path) -> tuple[list[Any], tuple[str, ...] | None]:
-    """Whole numbers are class indices, other numbers are values to regress, and the rest are class names."""
-    if not any(cell for _, cell in cells):
-        return [None] * len(cells), None
-    for number in (number for number, cell in cells if not cell):
-        raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")
-    words = [(number, cell) for number, cell in cells if not _NUMBER.fullmatch(cell)]
-    if not words:
-        values = [float(cell.replace(",", ".")) for _, cell in cells]
-        return [int(value) for value in values] if all(value.is_integer() for value in values) else values, None
-    if len(words) < len(cells) / 2 and not all(cell in (manifest.labels or ()) for _, cell in words):
-        raise InputError(f"Line {words[0][0]} of {path} has the label '{words[0][1]}', where the others are numbers.")
-    match = match_classes((cell for _, cell in cells), manifest, str(path))
-    return [match.indices[cell] for _, cell in cells], match.learned_names

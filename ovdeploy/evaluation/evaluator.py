@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,30 +15,36 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.data.dataset import Indexed, stack, unstack
-from ovdeploy.data.splits import Split, fingerprint
+from ovdeploy.data.splits import Split, identities
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import TEST_SHARES, Budget, PairedScores, Verdict, format_drop, value_on_part
-from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
-from ovdeploy.evaluation.scoring import (
-    SAMPLES_TO_SEE,
-    PairedScorer,
-    near_chance_warning,
-    outputs_in_order,
-    resolve_metric,
+from ovdeploy.evaluation.budget import (
+    TEST_SHARES,
+    Budget,
+    PairedScores,
+    Verdict,
+    format_drop,
+    format_ratio,
+    value_on_part,
 )
+from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, PairedScorer, outputs_in_order, resolve_metric
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import LoadedModel
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.metrics import first_output, gaps, unexplained_by_output
+from ovdeploy.tasks.metrics import OutputError, first_output
 from ovdeploy.tasks.samples import Sample
 
 _DISTANCE_SAMPLES, _SANITY_SAMPLES, _FIRST_SCREEN = 16, 64, 64
 # A candidate is dropped early only if chance would make it look so bad once in a thousand times.
 _HOPELESS_TAIL = 0.001
 _NOTABLE_ERROR = 0.02
+# A class is rare if another has this many times its samples.
+_RARE, _RARE_SAMPLES = 10, 32
+# A budget that allows this share of the baseline hardly holds a model to anything.
+_LOOSE_BUDGET = 0.25
 
 Model = Engine | OnnxSession
 
@@ -61,10 +67,11 @@ class ValidationScore:
     drop: float
     aim: float
     divergence: float
+    faults: tuple[str, ...]
 
     @property
     def is_safe(self) -> bool:
-        return self.drop <= self.aim
+        return self.drop <= self.aim and not self.faults
 
 
 class Evaluator:
@@ -83,7 +90,7 @@ class Evaluator:
         *,
         lower_is_better: bool = False,
     ) -> None:
-        self.source, self.budget, self.task, self._split = source, budget, Task.of(source.manifest), split
+        self.source, self.budget, self._split = source, budget, split
         self.signature, self.data, self.calibration = source.signature, split.data, split.calibration
         self.reference = Engine(source.read_model(), source.signature, Settings(device, "throughput"))
         indices = split.outside_calibration
@@ -91,11 +98,12 @@ class Evaluator:
         self.metric = resolve_metric(metric, source.manifest, some, lower_is_better=lower_is_better)
         if self.metric.imitate and metric is None:
             journal.note("The data has no labels, so the metric is agreement with the float model")
-        self._scorer, self._tests = PairedScorer(self.reference, self.data, self.metric, self.task), 0
-        # The first samples are enough to clear a sound model; a refusal rests on all of them.
-        is_suspect = self.metric.chance is not None and self._near_chance(indices[:_SANITY_SAMPLES])
-        if is_suspect and (problem := self._near_chance(indices)):
-            raise InputError(f"{problem} A budget on such a score means nothing; --metric agreement needs no labels.")
+        self.task = Task.of(source.manifest).for_labels([sample.target for sample in some if sample.target is not None])
+        self._scorer, self._tests = PairedScorer(self.reference, self.data, self.metric, self.task, split.groups), 0
+        started, self._baseline = time.monotonic(), self._scorer.baseline(indices)
+        self.baseline_seconds = time.monotonic() - started
+        if problem := self._baseline.problem():
+            raise InputError(f"{problem} Any model would keep such a score; --metric agreement needs no labels.")
 
     @property
     def tests_used(self) -> int:
@@ -113,9 +121,16 @@ class Evaluator:
     def search_samples(self) -> Indexed:
         return self.data.subset(self._split.search)
 
+    @property
+    def rare_samples(self) -> Indexed:
+        """A few search samples of the rare classes, which the calibration samples may lack."""
+        return self.data.subset(self._rare[:_RARE_SAMPLES])
+
     def fingerprints(self) -> frozenset[bytes]:
         """Of the search and held-out samples, which training must leave out."""
-        return frozenset(map(fingerprint, self.data.subset(self._split.outside_calibration)))
+        return frozenset(
+            key for sample in self.data.subset(self._split.outside_calibration) for key in identities(sample)
+        )
 
     @property
     def feeds(self) -> list[Tensors]:
@@ -127,10 +142,6 @@ class Evaluator:
         samples = list(self.data.subset(self._split.held_out[:9]))
         samples.sort(key=lambda sample: sum(array.size for array in sample.inputs.values()))
         return stack([samples[len(samples) // 2]], self.signature.fixed_batch)
-
-    def score_baseline(self) -> None:
-        """Run the float model on every sample now, and not when it is first needed."""
-        self._scorer.baseline(self._split.outside_calibration)
 
     def distance(self, model: Model) -> Distance:
         """On a few search samples, without labels."""
@@ -154,6 +165,8 @@ class Evaluator:
             count *= 3
 
     def is_hopeless(self, scores: PairedScores) -> bool:
+        if scores.not_finite:
+            return True
         # A few samples may have no baseline, or one of zero, where the whole data has.
         baseline = value_on_part(scores.metric, scores.before)
         if math.isnan(baseline) or (self.budget.relative and baseline == 0):
@@ -164,7 +177,9 @@ class Evaluator:
         """On all the search samples."""
         scores = self._scorer.compare(model, self._split.search, "Scoring on the search samples")
         aim, divergence = self.budget.aim(scores), self.distance(model).divergence
-        return ValidationScore(scores.baseline, scores.achieved, scores.drop, aim, divergence)
+        return ValidationScore(
+            scores.baseline, scores.achieved, scores.drop, aim, divergence, self.budget.concerns(scores)
+        )
 
     def test(
         self, model: Model, title: str, *, is_unsearched: bool = False, is_repeat: bool = False
@@ -178,49 +193,78 @@ class Evaluator:
         self._tests += not is_repeat
         verdict = self.budget.judge(scores, self._tests - 1)
         if verdict.met is False and not is_unsearched:
-            drop = format_drop(verdict.drop, verdict.is_share)
-            journal.note(f"It misses the budget on the {verdict.samples:,} held-out samples: drop {drop}")
+            reason = "; ".join(verdict.faults) or f"drop {format_drop(verdict.drop, verdict.is_share)}"
+            journal.note(f"It misses the budget on the {verdict.samples:,} held-out samples: {reason}")
         if verdict.met and not self._is_batch_invariant(model):
-            journal.warn(f"Rejected {title}: a sample's outputs change with the batch that it is in.")
-            verdict = dataclasses.replace(verdict, met=False)
+            verdict = dataclasses.replace(
+                verdict, met=False, faults=("a sample's outputs change with the batch that it is in",)
+            )
+            journal.note(f"Rejected {title}: {verdict.faults[0]}")
         return verdict, scores
 
     def has_too_few_samples(self, verdict: Verdict) -> bool:
         """Whether --confidence would reject even the float model itself on the held-out samples."""
-        if not self.budget.confidence or verdict.drop > verdict.allowed_drop:
+        if not self.budget.confidence or verdict.faults or verdict.drop > verdict.allowed_drop:
             return False
-        records = self._scorer.baseline(self._split.held_out)
-        return not self.budget.judge(PairedScores(self.metric, records, records), test=1).met
+        return not self.budget.judge(self._scorer.compare(self.reference, self._split.held_out, ""), test=1).met
 
-    def warn_of_limits(self, verdict: Verdict, bundle: Bundle, settings: Settings) -> None:
-        """Warn of what a verdict that was met does not show."""
+    def warn_of_limits(self, verdict: Verdict, scores: PairedScores, bundle: Bundle, settings: Settings) -> None:
+        """Warn of what a verdict that is no miss does not show."""
         if verdict.drop_interval[1] < -verdict.allowed_drop:
             journal.warn(
                 f"The result scores clearly better than the float model, which quantization rarely does. Check that "
                 f"{verdict.metric} fits the labels, and whether higher or lower is better."
             )
-        if len(self.signature.outputs) > 1 and not self.task.lists_objects:
+        if (
+            verdict.met
+            and not (verdict.is_share or self.budget.relative)
+            and verdict.allowed_drop > _LOOSE_BUDGET * abs(verdict.baseline) > 0
+        ):
+            journal.warn(
+                f"The budget of {verdict.allowed_drop:.3g} is "
+                f"{format_ratio(verdict.allowed_drop / abs(verdict.baseline))} the float model's {verdict.metric} of "
+                f"{verdict.baseline:.3g}, so it allows almost anything. The result is at {verdict.achieved:.3g}. Pass "
+                "--relative to take --drop as a share of the baseline."
+            )
+        if doubts := self.budget.doubts(scores):
+            journal.warn(
+                f"The metric hides that {'; '.join(doubts)}. If that matters, lower --drop, add such samples to "
+                "--data, or choose a --metric that weighs them."
+            )
+        if len(self.signature.outputs) > 1 and not (self.task.lists_objects or self.metric.imitate):
             some = list(self.data.subset(self._split.held_out[:_SANITY_SAMPLES]))
             sides = (
                 outputs_in_order(side, some) for side in (self.reference, LoadedModel.load(bundle, settings).engine)
             )
-            shares = unexplained_by_output(list(map(gaps, *sides)))
-            for name in (spec.name for spec in self.signature.outputs[1:] if shares[spec.name] > _NOTABLE_ERROR):
+            shares = OutputError(self.signature.outputs[1:], self.task.answer_outputs).between(*sides)
+            judged = [one.output for one in self.source.manifest.exits]
+            for name in (name for name in shares if shares[name] > _NOTABLE_ERROR and name not in judged):
                 journal.warn(
-                    f"The error in output '{name}' is {shares[name]:.0%} of its variance. To hold every output to "
-                    "the budget, use --metric agreement or your own metric."
+                    f"The error in output '{name}' is {shares[name]:.0%} of its variance, and the metric does not read "
+                    "that output. To hold every output to the budget, use --metric agreement or your own metric."
                 )
 
     @functools.cached_property
     def _few(self) -> list[Sample]:
-        return [self.data[index] for index in self._split.search[:_DISTANCE_SAMPLES]]
+        indices = [*self._split.search[:_DISTANCE_SAMPLES], *self._rare[: _DISTANCE_SAMPLES // 2]]
+        return list(self.data.subset(list(dict.fromkeys(indices))))
+
+    @functools.cached_property
+    def _rare(self) -> list[int]:
+        """Search samples of the classes that few samples have, taking the classes in turn."""
+        search, found = self._split.search, list[tuple[int, int, int]]()
+        for check, records in zip(self.metric.checks, self._baseline.of_checks(search), strict=False):
+            if check.is_of_classes:
+                parts = check.parts(records)
+                classes, rows = parts.part[parts.numerator > 0], parts.sample[parts.numerator > 0]
+                counts = np.bincount(classes, minlength=1)
+                for rare in np.flatnonzero((counts > 0) & (counts * _RARE <= counts.max())):
+                    found += [(turn, counts[rare], search[row]) for turn, row in enumerate(rows[classes == rare])]
+        return list(dict.fromkeys(index for _, _, index in sorted(found)))
 
     @functools.cached_property
     def _float_outputs(self) -> list[Tensors]:
         return outputs_in_order(self.reference, self._few)
-
-    def _near_chance(self, indices: Sequence[int]) -> str | None:
-        return near_chance_warning(self.metric, self._scorer.baseline(indices))
 
     def _is_batch_invariant(self, model: Model) -> bool:
         """OpenVINO has compiled partly quantized graphs that were right only for a batch's first sample."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-import math
 import re
 import sys
 import weakref
@@ -18,18 +17,18 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed, batches, stack, unstack
-from ovdeploy.errors import InputError, choose, first_few, gist
+from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.evaluation.budget import PairedScores
 from ovdeploy.imports import import_named
-from ovdeploy.signature import Signature, Tensors
-from ovdeploy.tasks.base import TASKS, Task
+from ovdeploy.signature import Array, Signature, Tensors
+from ovdeploy.tasks.base import LEAST_FOR_BASELINE, TASKS, Task, no_better_than_guessing
 from ovdeploy.tasks.changes import Answer
 from ovdeploy.tasks.metrics import Metric, Unstacked
 from ovdeploy.tasks.samples import Sample
 
-# Enough to tell labels of 0 and 1 from numbers to regress.
-SAMPLES_TO_SEE = 16
-_MIN_SAMPLES = 20
+# Enough to tell classes from sets of labels, and those from numbers to regress.
+SAMPLES_TO_SEE = 64
+_NEXT_TO_NOTHING = 0.01
 _SOUNDS_LIKE_A_COST = re.compile(
     r"(\b|_)(errors?|loss|r?mse|mae|mape|distance|deviance|perplexity)(\b|_)", re.IGNORECASE
 )
@@ -37,12 +36,12 @@ _TRUTH_FIRST = ("y_true", "targets", "target", "labels", "references")
 
 
 def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, lower_is_better: bool = False) -> Metric:
-    task = Task.of(manifest)
+    targets = [sample.target for sample in some if sample.target is not None]
+    task = Task.of(manifest).for_labels(targets)
     if isinstance(wanted, str) and ":" in wanted:
         wanted = import_named(wanted)
     if wanted is None or isinstance(wanted, str):
         if wanted is None:
-            targets = [sample.target for sample in some if sample.target is not None]
             wanted = "agreement" if some[0].target is None else task.default_metric(targets)
         metric = _named(wanted, task)
         if lower_is_better and metric.higher_is_better:
@@ -52,7 +51,7 @@ def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, l
         metric = own_metric(wanted, task, lower_is_better=lower_is_better)
     if some[0].target is None and not metric.imitate:
         raise InputError(f"The metric {metric.name} needs labels, and the data has none.")
-    return metric
+    return metric if metric.imitate else dataclasses.replace(metric, checks=task.checks(metric, targets))
 
 
 def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> Metric | None:
@@ -67,17 +66,14 @@ def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> 
 
 def _tell_what_is_not_judged(metric: Metric, task: Task) -> None:
     names, exits = [spec.name for spec in task.outputs], task.exits
-    if len(names) == 1 or task.lists_objects:
+    if len(names) == 1 or task.lists_objects or metric.imitate or task.manifest.exits:
         return
-    if metric.imitate:
-        others = [name for name in names[1:] if name not in exits]
-        if others and task.chooses_classes:
-            journal.assume(f"agreement is on the classes, so the metric ignores {first_few(others)}")
-    elif len(exits) > 1 and metric.is_share:
+    if len(exits) > 1 and metric.is_share:
         journal.warn(
-            f"Of {len(exits)} outputs with class scores, only the first, '{exits[0]}', is scored, as predict uses "
-            f"it. If they are exits, that is the earliest: to score '{exits[-1]}', make forward return it first. "
-            "'evaluate --exit-thresholds' scores each exit, and 'quantize --metric agreement' holds all to the budget."
+            f"Of {len(exits)} outputs with class scores, only the first, '{exits[0]}', is scored, as predict uses it. "
+            "If they are exits, that is the earliest, and the answers that you use may be worse. Pass "
+            f"--exit-thresholds to score the exit that each sample takes; to score '{exits[-1]}' alone, make forward "
+            "return it first."
         )
     else:
         journal.assume(f"the labels are for the first output, '{names[0]}'; the others are not scored")
@@ -87,7 +83,7 @@ def _named(name: str, task: Task) -> Metric:
     known = {"agreement": task.name} | {
         name: owner.name for owner in reversed(TASKS.values()) for name in owner.metrics
     }
-    spellings = {re.sub("[-_]", "", name): name for name in known} | {"accuracy": "top1"}
+    spellings = {re.sub("[-_]", "", name): name for name in known} | {"accuracy": "top1", "macrof1": "f1"}
     name = choose("metric", spellings.get(re.sub("[-_]", "", name.lower()), name), known)
     if name == "agreement":
         return task.agreement_metric()
@@ -98,22 +94,6 @@ def _named(name: str, task: Task) -> Metric:
             f"{outputs}. Choose another task with --task."
         )
     return task.metrics[name](task)
-
-
-def near_chance_warning(metric: Metric, records: Sequence[Any]) -> str | None:
-    """A message if the score is no better than guessing, as far as these samples can tell."""
-    chance, count = metric.chance, len(records)
-    if chance is None or count < _MIN_SAMPLES:
-        return None
-    value = metric.value(records)
-    luck = 2 * math.sqrt(chance * (1 - chance) / count)
-    if value > chance + max(min(luck, 0.1), min(chance, 0.02), 1 / count):
-        return None
-    return (
-        f"The model scores {value:.1%} {metric.name} on {count:,} samples, and guessing would score {chance:.1%}. "
-        "Likely causes: the label order differs from the model's (export with --labels), the normalisation "
-        "is wrong (--mean, --std), or the channel order is (--channel-order BGR)."
-    )
 
 
 def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
@@ -208,38 +188,95 @@ def outputs_in_order(model: Runner, samples: Iterable[Sample]) -> list[Tensors]:
     return [outputs for _, _, outputs in sorted(run_over(model, samples), key=lambda row: row[0])]
 
 
+class Scores:
+    """One model's records by sample: the metric's, each check's, and what it answered."""
+
+    def __init__(self, metric: Metric, task: Task | None = None) -> None:
+        """With a `task`, each answer is kept too, for the report."""
+        self.metric, self._task = metric, task
+        self.records: dict[int, Any] = {}
+        self.checked: dict[int, list[Any]] = {}
+        self.answers: dict[int, Answer] = {}
+        # The count of NaNs and infinities in each sample's outputs.
+        self.not_finite: dict[int, int] = {}
+
+    def add(self, index: int, outputs: Tensors, sample: Sample, target: Any = None) -> None:
+        """`target` takes the place of the sample's own."""
+        self.not_finite[index] = sum(
+            a.size - int(np.count_nonzero(np.isfinite(a))) for a in outputs.values() if a.dtype.kind == "f"
+        )
+        scored = with_target(sample if target is None else dataclasses.replace(sample, target=target))
+        with np.errstate(all="ignore") if self.not_finite[index] else contextlib.nullcontext():
+            if self._task:
+                self.answers[index] = self._task.answer(outputs, sample, self.metric)
+            record = self.records[index] = self.metric.record(outputs, scored)
+            self.checked[index] = [check.record(outputs, scored, record) for check in self.metric.checks]
+
+    @property
+    def value(self) -> float:
+        return self.metric.value([self.records[index] for index in sorted(self.records)])
+
+    def of_checks(self, indices: Iterable[int]) -> list[list[Any]]:
+        """For each check, its records of these samples."""
+        return [list(records) for records in zip(*(self.checked[index] for index in indices), strict=True)]
+
+    def problem(self) -> str | None:
+        """Why the model and the data cannot belong together, as far as these samples can tell."""
+        if len(self.records) < LEAST_FOR_BASELINE or self.metric.imitate:
+            return None
+        for check, records in zip(self.metric.checks, self.of_checks(self.records), strict=True):
+            if check.baseline_problem and (found := check.baseline_problem(records)):
+                return found
+        if self.metric.is_share and 0 <= self.value < _NEXT_TO_NOTHING:
+            return no_better_than_guessing(f"{self.value:.1%} {self.metric.name}", len(self.records), "about as much")
+        return None
+
+    def warn_of_problems(self) -> None:
+        if count := np.count_nonzero(list(self.not_finite.values())):
+            journal.warn(
+                f"The outputs hold NaN or infinity on {count:,} of {len(self.records):,} samples, so the score cannot "
+                "be trusted. Check those inputs."
+            )
+        if found := self.problem():
+            journal.warn(found)
+
+
 class PairedScorer:
     """Scores models beside the float one. Each runs on a sample only once, for as long as it lives."""
 
-    def __init__(self, reference: Runner, data: Indexed, metric: Metric, task: Task | None = None) -> None:
-        """With a `task`, each answer is kept too, for the report."""
-        self.reference, self.data, self.metric, self._task = reference, data, metric, task
-        self._records = weakref.WeakKeyDictionary[Runner, dict[int, Any]]()
-        self._answers = weakref.WeakKeyDictionary[Runner, dict[int, Answer]]()
+    def __init__(
+        self, reference: Runner, data: Indexed, metric: Metric, task: Task | None = None, groups: Array | None = None
+    ) -> None:
+        """`groups` numbers each sample's group, where some samples are related."""
+        self.reference, self.data, self.metric, self._task, self._groups = reference, data, metric, task, groups
+        self._scores = weakref.WeakKeyDictionary[Runner, Scores]()
         self._imitated: dict[int, Any] = {}
 
-    def baseline(self, indices: Sequence[int]) -> list[Any]:
+    def baseline(self, indices: Sequence[int]) -> Scores:
         return self._score(self.reference, indices, "Scoring the float model")
 
     def compare(self, model: Runner, indices: Sequence[int], title: str) -> PairedScores:
-        before, after = self.baseline(indices), self._score(model, indices, title)
-        old, new = (self._answers.get(side, {}) for side in (self.reference, model))
-        return PairedScores(self.metric, before, after, [(old[i], new[i]) for i in indices if i in new])
+        old, new = self.baseline(indices), self._score(model, indices, title)
+        return PairedScores(
+            self.metric,
+            [old.records[index] for index in indices],
+            [new.records[index] for index in indices],
+            [(old.answers[index], new.answers[index]) for index in indices if index in new.answers],
+            None if self._groups is None else self._groups[list(indices)],
+            list(zip(old.of_checks(indices), new.of_checks(indices), strict=True)),
+            # The float model may have its own, as where it masks scores with -inf.
+            sum(new.not_finite[index] > old.not_finite[index] for index in indices),
+        )
 
-    def _score(self, model: Runner, indices: Sequence[int], title: str) -> list[Any]:
-        records = self._records.setdefault(model, {})
-        missing = [index for index in indices if index not in records]
+    def _score(self, model: Runner, indices: Sequence[int], title: str) -> Scores:
+        scores = self._scores.setdefault(model, Scores(self.metric, self._task))
+        missing = [index for index in indices if index not in scores.records]
         scored = journal.track(run_over(model, self.data.subset(missing)), title, len(missing)) if missing else ()
         for position, sample, outputs in scored:
-            index = missing[position]
-            if self._task:
-                self._answers.setdefault(model, {})[index] = self._task.answer(outputs, sample, self.metric)
-            if self.metric.imitate:
-                if model is self.reference:
-                    self._imitated[index] = self.metric.imitate(outputs, sample)
-                sample = dataclasses.replace(sample, target=self._imitated[index])
-            records[index] = self.metric.record(outputs, with_target(sample))
-        return [records[index] for index in indices]
+            if self.metric.imitate and model is self.reference:
+                self._imitated[missing[position]] = self.metric.imitate(outputs, sample)
+            scores.add(missing[position], outputs, sample, self._imitated.get(missing[position]))
+        return scores
 
 
 def with_target(sample: Sample) -> Sample:

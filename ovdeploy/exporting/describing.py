@@ -34,6 +34,7 @@ def draft_manifest(signature: Signature, metadata: ModelMetadata, options: Conve
     manifest = Manifest(
         signature,
         task=choose_task(signature, options.get("task"), metadata.task),
+        task_known=bool(options.get("task") or metadata.task),
         preprocessing=settle_preprocessing(signature.inputs, known, options, guessed=metadata.guessed),
     )
     count, given = manifest.class_count, options.get("labels")

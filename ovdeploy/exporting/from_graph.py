@@ -102,7 +102,7 @@ def _metadata(source: Bundle) -> ModelMetadata:
     known = source.manifest
     if isinstance(known.preprocessing, ImagePreprocessing) and known.preprocessing.embedded:
         raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
-    task = known.task if source.is_folder else None
+    task = known.task if source.is_folder and known.task_known else None
     return ModelMetadata(known.preprocessing, False, known.labels, known.label_ids, task, source.modality_files())
 
 

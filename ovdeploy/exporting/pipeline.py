@@ -56,7 +56,9 @@ def export_bundle(
             (conversion.folder / name).write_bytes(exported.files[name])
         for name in (XML_FILE, BIN_FILE) if onnx_only else ():
             (conversion.folder / name).unlink(missing_ok=True)
-        write_manifest(conversion.folder, manifest)
+        bundle = write_manifest(conversion.folder, manifest)
+        if (thresholds := options.get("exit_thresholds")) is not None:
+            write_manifest(conversion.folder, bundle.with_exits(thresholds).manifest)
         return stage.publish(conversion.folder)
 
 
@@ -81,8 +83,13 @@ def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:
     preprocessing = exported.manifest.preprocessing
     if options.get("embed_preprocessing") and isinstance(preprocessing, ImagePreprocessing):
         preprocessing = dataclasses.replace(preprocessing, embedded=True, layout="NHWC")
+    # Class names speak for classes that exclude each other, unless each score has a sigmoid of its own.
+    has_classes = graph.task_known or (
+        bool(exported.manifest.labels) and not (graph.probabilities and graph.signature.outputs[0].shape[1:2] != (1,))
+    )
     return dataclasses.replace(
         exported.manifest,
+        task_known=exported.manifest.task_known or has_classes,
         signature=graph.signature,
         precision=graph.precision,
         probabilities=graph.probabilities,

@@ -39,6 +39,8 @@ class Modality:
     column_pairs: ClassVar[tuple[tuple[str, str], ...]] = ()
     # The files that it keeps in a bundle.
     files: ClassVar[tuple[str, ...]] = ()
+    # Items are near-copies if their features are within this share of the usual distance between items.
+    copy_distance: ClassVar[float] = 0.1
 
     @classmethod
     def for_inputs(cls, inputs: Sequence[TensorSpec]) -> Self | None:
@@ -52,6 +54,10 @@ class Modality:
     def collate(self, items: Sequence[Tensors]) -> Tensors:
         """One batch of encoded items, whose sizes may differ."""
         return {name: pad_and_stack([item[name] for item in items]) for name in items[0]}
+
+    def features(self, inputs: Tensors) -> Array:
+        """A vector that is nearly the same for near-copies of an item."""
+        return np.concatenate([array.ravel() for array in inputs.values()], dtype=np.float32, casting="unsafe")
 
     def load_resources(self, encoder: Encoder) -> Any:
         """What is costly to make, such as a tokenizer. It is made once, as `encoder.resources`."""

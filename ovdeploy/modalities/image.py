@@ -16,11 +16,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from ovdeploy import journal
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 from ovdeploy.modalities.base import Encoded, Encoder, Modality
-from ovdeploy.signature import Array, format_shape, to_array
+from ovdeploy.signature import Array, Tensors, format_shape, to_array
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 COLORS = ("RGB", "BGR", "L")
-_WRONG_SCALE = 20
+_WRONG_SCALE, _THUMBNAIL = 20, 32
 MAX_PIXELS = 120_000_000
 
 
@@ -90,6 +90,15 @@ class ImagePreprocessing(Modality):
         target = encoder.inputs[0]
         tensor = tensor[None] if len(target.shape) == 4 else tensor
         return Encoded({target.name: tensor.astype(target.dtype, copy=False)}, geometry)
+
+    def features(self, inputs: Tensors) -> Array:
+        """A thumbnail, in which noise and a shift of a few pixels make little difference."""
+        (image,) = inputs.values()
+        for axis in (-3, -2) if self.layout == "NHWC" else (-2, -1):
+            if (size := image.shape[axis]) > _THUMBNAIL:
+                starts = np.linspace(0, size, _THUMBNAIL, endpoint=False).astype(int)
+                image = np.add.reduceat(image, starts, axis, np.float32) * (_THUMBNAIL / size)
+        return image.ravel().astype(np.float32, copy=False)
 
     def item_in(self, value: Any) -> Any:
         if not self.holds_items(value):

@@ -11,7 +11,7 @@ import numpy as np
 from ovdeploy.errors import InputError
 from ovdeploy.imports import import_extra
 from ovdeploy.modalities.base import Encoded, Encoder, Modality, pad_and_stack
-from ovdeploy.signature import Tensors
+from ovdeploy.signature import Array, Tensors
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKEN_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
@@ -32,6 +32,8 @@ class TextPreprocessing(Modality):
         ("question", "sentence"),
     )
     files = (TOKENIZER_FILE,)
+    # About nine in ten of the tokens and their pairs are the same.
+    copy_distance = 0.3
 
     def __str__(self) -> str:
         return f"the bundle's tokenizer, at most {self.max_length} tokens"
@@ -53,6 +55,14 @@ class TextPreprocessing(Modality):
     def collate(self, items: Sequence[Tensors]) -> Tensors:
         fills, before = {name: self.pad_id if name == "input_ids" else 0 for name in items[0]}, self.pad_side == "left"
         return {name: pad_and_stack([item[name] for item in items], fills[name], before=before) for name in fills}
+
+    def features(self, inputs: Tensors) -> Array:
+        """The set of tokens and of neighbouring pairs, hashed to a vector of length one."""
+        ids = next(iter(inputs.values())).ravel().astype(np.uint64)
+        hashes = np.unique(np.concatenate([ids, (ids[:-1] + 1 << 32) + ids[1:]])) * np.uint64(0x9E3779B97F4A7C15)
+        hashes = (hashes ^ hashes >> 32) * np.uint64(0x9E3779B97F4A7C15)
+        vector = np.bincount((hashes >> 54).astype(np.int64), (hashes >> 53 & 1) * 2.0 - 1, 1024)
+        return np.asarray(vector / max(float(np.linalg.norm(vector)), 1), np.float32)
 
     def load_resources(self, encoder: Encoder) -> Any:
         stored = encoder.files[TOKENIZER_FILE].decode()

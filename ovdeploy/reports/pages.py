@@ -15,7 +15,7 @@ from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle, library_version
 from ovdeploy.bundle.publishing import staging, write_file
 from ovdeploy.config.recipes import recipe_text
 from ovdeploy.errors import InputError, gist
-from ovdeploy.evaluation.budget import format_drop, format_metric, format_value
+from ovdeploy.evaluation.budget import format_change, format_drop, format_metric, format_value
 from ovdeploy.modalities.image import load_image
 from ovdeploy.reports.charts import Step, benchmark_chart, trade_off, training_curves
 
@@ -50,7 +50,7 @@ def render(template: str, values: Mapping[str, Any]) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update({name: _or_dash(show) for name, show in _FORMATS.items()})
-    environment.filters["metric"] = format_metric
+    environment.filters.update(metric=format_metric, change=format_change)
     try:
         return environment.get_template(template).render(values)
     except jinja2.UndefinedError as error:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,13 +15,29 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.results import Result, jsonable
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, ClassChange, SampleChange
-from ovdeploy.tasks.metrics import Metric, explained_variance, first_output, gaps, mean_error, unexplained
+from ovdeploy.tasks.metrics import (
+    Check,
+    Metric,
+    OutputError,
+    explained_variance,
+    first_output,
+    mean_error,
+    with_other_outputs,
+)
 from ovdeploy.tasks.samples import Objects, Sample
 
 if TYPE_CHECKING:
     from ovdeploy.bundle.folder import Manifest
 
 TASKS: dict[str, type[Task]] = {}
+# Those that a runtime for bundle format 1 knows.
+VERSION_1_TASKS = ("other", "classification", "segmentation", "detection")
+# Fewer samples cannot tell a model from a guess.
+LEAST_FOR_BASELINE = 20
+LIKELY_CAUSES = (
+    "Likely causes: the label order differs from the model's (export with --labels), the preprocessing is not that "
+    "of training (--mean, --std, --resize), or the channel order is wrong (--channel-order BGR)."
+)
 _POINTS, _CLASSES_SHOWN, _SAMPLES_SHOWN = 256, 10, 12
 
 
@@ -31,6 +48,8 @@ class Prediction(Result):
     A classifier gives its top classes and their probabilities. A detector gives one entry for each
     object, with `boxes` as (left, top, right, bottom) in the original image's pixels. A segmentation
     model gives the classes that it found, their shares of the image, and a `mask` of class indices.
+    A multi-label model gives the labels that reach the threshold. A regressor gives its targets in their own
+    order, with its numbers as `scores` and as `values`.
     """
 
     labels: tuple[str, ...]
@@ -38,6 +57,7 @@ class Prediction(Result):
     indices: tuple[int, ...]
     boxes: tuple[tuple[float, ...], ...] | None = None
     mask: Array | None = field(default=None, repr=False, compare=False)
+    values: Array | None = field(default=None, compare=False)
 
     @property
     def label(self) -> str | None:
@@ -49,7 +69,14 @@ class Prediction(Result):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data; the mask is left out, being as large as the image."""
-        names = ("label", "score", "labels", "scores", "indices", *(() if self.boxes is None else ("boxes",)))
+        names = (
+            "label",
+            "score",
+            "labels",
+            "scores",
+            "indices",
+            *(name for name in ("boxes", "values") if getattr(self, name) is not None),
+        )
         return {name: jsonable(getattr(self, name)) for name in names}
 
 
@@ -59,13 +86,15 @@ class Task:
     name: ClassVar[str] = "other"
     # The outputs that it can read, in words.
     needs: ClassVar[str] = ""
-    # The labels to look for in a data folder: classes, boxes, masks or values.
+    # The labels to look for in a data folder: classes, label sets, boxes, masks or values.
     target_kind: ClassVar[str] = "values"
     # What its confusion matrix counts, if it has one.
     confusion_unit: ClassVar[str | None] = None
     # Whether the outputs together are one list of objects. Each is then judged, their order means nothing, and the
     # arithmetic that makes the list stays in float.
     lists_objects: ClassVar[bool] = False
+    # Whether labels that fit it are reason enough to take it in place of a task that they do not fit.
+    is_told_by_labels: ClassVar[bool] = False
     # Its metrics by name. The label-free one is `agreement_metric`.
     metrics: ClassVar[Mapping[str, Callable[[Any], Metric]]] = {
         "mse": lambda _: mean_error("mse", 2),
@@ -110,6 +139,40 @@ class Task:
         """The outputs that could each be the answer, as in an early-exit network."""
         return []
 
+    @property
+    def answer_outputs(self) -> list[str]:
+        """The outputs that `agreement_metric` reads as answers. The rest are judged as plain numbers."""
+        return []
+
+    def fits(self, targets: Sequence[Any]) -> bool:
+        """Whether labels like these are this task's."""
+        return self.name != Task.name or bool(self.manifest.task_known)
+
+    def for_labels(self, targets: Sequence[Any]) -> Task:
+        """The task that the data's labels show: outputs of one shape may be class scores, tags or values."""
+        if not targets:
+            return self
+        if self.fits(targets):
+            return self.confirmed()
+        manifest = dataclasses.replace(self.manifest, task_known=False)
+        others = (
+            kind(dataclasses.replace(manifest, task=name))
+            for name, kind in reversed(TASKS.items())
+            if kind.is_told_by_labels
+        )
+        task = next((task for task in others if task.accepts(self.outputs) and task.fits(targets)), self)
+        if task is not self:
+            journal.assume(f"the task is '{task.name}', from the labels (override with --task)")
+        return task.confirmed() if task is not self else self
+
+    def confirmed(self) -> Task:
+        """This task, now that labels fit it."""
+        return self
+
+    def label_reader(self, targets: Iterable[Any]) -> Callable[[Any], Any] | None:
+        """A function that brings each label to this task's form, if labels like these need one."""
+        return None
+
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
         """One sample's outputs as `predict` gives them. `context` is from the modality."""
         raise InputError(
@@ -123,21 +186,30 @@ class Task:
             return "map"
         if are_binary(targets):
             raise InputError(
-                "The labels are several zeros and ones for each sample, and no built-in metric is right for that. "
-                "Name your own with --metric file.py:function, or use --metric agreement."
+                "The labels are several zeros and ones for each sample, and do not fit the outputs as a multi-label "
+                "model's would. Name a metric with --metric file.py:function, or use --metric agreement."
             )
         journal.assume(
             "the labels are regression targets, so the metric is mean squared error (override with --metric)"
         )
         return "mse"
 
+    def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
+        """What is scored by class or by target beside any metric, on labels like these."""
+        return ()
+
     def agreement_metric(self) -> Metric:
         """For data without labels: how well a model keeps the float model's answers."""
-        return explained_variance()
+        if not self.manifest.task_known:
+            journal.assume(
+                "the outputs are plain numbers, so each output and each column is judged against its own spread "
+                "(if they are class scores, say so with --task)"
+            )
+        return explained_variance(self.outputs)
 
     def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
         """How far outputs are from the float model's on the same samples; 0 is equal. It guides the search."""
-        return unexplained(list(map(gaps, reference, outputs)))
+        return float(np.mean(list(OutputError(self.outputs, self.answer_outputs).between(reference, outputs).values())))
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
         """The training loss for labels like these: cross-entropy, binary-cross-entropy or mse."""
@@ -176,6 +248,18 @@ class Task:
     def label(self, index: int, unnamed: str = "class {}") -> str:
         names = self.manifest.labels or ()
         return names[index] if 0 <= index < len(names) else unnamed.format(index)
+
+    def class_check(self, record: Callable[[Tensors, Sample], Any], **more: Any) -> Check:
+        """Each class's F1. `record` gives a sample's `tally`."""
+        return Check(
+            lambda index: f"class {self.label(index, '{}')!r}",
+            "F1",
+            lambda outputs, sample, _: record(outputs, sample),
+            **more,
+        )
+
+    def beside_other_outputs(self, agreement: Metric) -> Metric:
+        return with_other_outputs(agreement, [spec for spec in self.outputs if spec.name not in self.answer_outputs])
 
     def prediction(self, indices: Array, scores: Array, **more: Any) -> Prediction:
         """The classes at `indices`, best first, with their names."""
@@ -226,3 +310,7 @@ def comparable(pairs: AnswerPairs) -> AnswerPairs:
 
 def largest_changes(moved: list[tuple[float, SampleChange]]) -> tuple[SampleChange, ...]:
     return tuple(sample for _, sample in sorted(moved, key=lambda pair: -pair[0])[:_SAMPLES_SHOWN])
+
+
+def no_better_than_guessing(score: str, count: int, guess: str) -> str:
+    return f"The model scores {score} on {count:,} samples, and guessing would score {guess}. {LIKELY_CAUSES}"

@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.errors import InputError
+from ovdeploy.errors import InputError, first_few
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
-from ovdeploy.tasks.base import Prediction, Task, are_binary, largest_changes
+from ovdeploy.tasks.base import (
+    LEAST_FOR_BASELINE,
+    Prediction,
+    Task,
+    are_binary,
+    largest_changes,
+    no_better_than_guessing,
+)
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
-from ovdeploy.tasks.metrics import Metric, class_tallies, first_output, mean_ratio, softmax
-from ovdeploy.tasks.samples import Objects, Sample
+from ovdeploy.tasks.early_exits import exit_taken
+from ovdeploy.tasks.metrics import Check, Metric, Parts, class_tallies, first_output, mean_ratio, softmax
+from ovdeploy.tasks.samples import Sample
+
+_FAR_FROM_BALANCED = 10
+# Another order of the classes is plainly right if it scores this much more.
+_PLAIN_GAIN = 0.15
 
 
 class Classification(Task):
@@ -23,10 +38,14 @@ class Classification(Task):
     needs = "a first output with one score for each class"
     target_kind = "classes"
     confusion_unit = "samples"
+    is_told_by_labels = True
     metrics: ClassVar = {
         "top1": lambda task: task.top_k(1),
         "top5": lambda task: task.top_k(5),
-        "f1": lambda task: task.macro_f1(),
+        "f1": lambda task: task.over_classes("f1", lambda hits, wanted, given: mean_ratio(2 * hits, wanted + given)),
+        "balanced-accuracy": lambda task: task.over_classes(
+            "balanced-accuracy", lambda hits, wanted, _: mean_ratio(hits, wanted)
+        ),
         **Task.metrics,
     }
 
@@ -50,16 +69,35 @@ class Classification(Task):
 
     @property
     def chooses_classes(self) -> bool:
-        return not self.has_one_score
+        return not self.has_one_score and self.manifest.task_known
 
     @property
     def exits(self) -> list[str]:
         forms = {spec.name: (spec.shape[1:] or spec.shape, spec.dtype.startswith("float")) for spec in self.outputs}
         return [name for name, form in forms.items() if form == forms[self.outputs[0].name]]
 
+    @property
+    def answer_outputs(self) -> list[str]:
+        return self.exits if self.chooses_classes else []
+
+    def fits(self, targets: Sequence[Any]) -> bool:
+        if self.has_one_score:
+            return are_binary(targets) and all(np.size(y) == 1 for y in targets)
+        labels = map(np.asarray, targets)
+        return all(y.dtype.kind in "iubf" and (y % 1 == 0 if y.size == 1 else is_one_hot(y)) for y in labels)
+
+    def confirmed(self) -> Task:
+        return type(self)(dataclasses.replace(self.manifest, task_known=True))
+
+    def answer_in(self, outputs: Tensors) -> Array:
+        """The output that answers: the first, or with exit thresholds the first that is sure enough."""
+        if not self.manifest.exits:
+            return first_output(outputs)
+        return exit_taken(self.manifest.exits, outputs).scores_in(outputs, as_probabilities=self.manifest.probabilities)
+
     def class_scores(self, outputs: Tensors) -> Array:
         """One sample's score for each class. A single output is the score of class 1 against class 0."""
-        scores = first_output(outputs).reshape(-1)
+        scores = self.answer_in(outputs).reshape(-1)
         if scores.size == 1:
             return np.array([1 - scores[0] if self.manifest.probabilities else 0, scores[0]])
         return scores
@@ -70,12 +108,19 @@ class Classification(Task):
         return self.prediction(indices, shares[indices])
 
     def default_metric(self, targets: Sequence[Any]) -> str:
-        if self.has_one_score and are_binary(targets):
+        if self.has_one_score and self.fits(targets):
             journal.assume("the one output scores class 1 against class 0, since the labels are 0 or 1")
-            return "top1"
-        are_classes = all(y.size == 1 or is_one_hot(y) for y in map(np.asarray, targets))
-        is_usual = are_classes and not self.has_one_score and not isinstance(targets[0], Objects)
-        return "top1" if is_usual else super().default_metric(targets)
+        return "top1" if self.fits(targets) else super().default_metric(targets)
+
+    def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
+        classes = range(self.manifest.class_count or 2)
+        if not self.fits(targets) or not all(np.size(y) > 1 or np.asarray(y).item() in classes for y in targets):
+            return ()
+        return (
+            self.class_check(
+                self._classes, parts=_class_parts, baseline_problem=functools.partial(self._baseline_problem, metric)
+            ),
+        )
 
     def top_k(self, k: int) -> Metric:
         def is_hit(outputs: Tensors, sample: Sample) -> bool:
@@ -88,41 +133,47 @@ class Classification(Task):
         count = self.manifest.class_count
         if count and count <= k:
             raise InputError(f"top{k} is always 100% on a model with {count} classes; use top1.")
-        return Metric(f"top{k}", is_hit, chance=k / count if count else None)
+        return Metric(f"top{k}", is_hit)
 
-    def macro_f1(self) -> Metric:
-        """The mean of each class's F1, over the classes that occur."""
-
-        def classes(outputs: Tensors, sample: Sample) -> tuple[int, int]:
-            scores = self.class_scores(outputs)
-            return true_class(sample, len(scores)), int(scores.argmax())
+    def over_classes(self, name: str, ratio: Callable[[Array, Array, Array], float]) -> Metric:
+        """A mean over the classes that occur, from their hits and how often each was the truth and the answer."""
 
         def value(records: Sequence[tuple[int, int]]) -> float:
             truth, predicted = np.array(records).T
-            hits, wanted, given = class_tallies(truth, predicted, max(truth.max(), predicted.max()) + 1)
-            return mean_ratio(2 * hits, wanted + given)
+            return ratio(*class_tallies(truth, predicted, max(truth.max(), predicted.max()) + 1))
 
         def step(records: Sequence[tuple[int, int]]) -> float:
             counts = Counter(truth for truth, _ in records)
             return 1 / (len(counts) * min(counts.values()))
 
-        return Metric("f1", classes, value, step=step)
+        return Metric(name, self._classes, value, step=step)
 
     def agreement_metric(self) -> Metric:
-        """A sample agrees if it keeps its class at every exit."""
+        """A sample agrees if it keeps its class: at every exit, unless thresholds say which one answers."""
         if not self.chooses_classes:
             return super().agreement_metric()
-        exits = self.exits
+        later = [] if self.manifest.exits else self.exits[1:]
 
         def classes(outputs: Tensors, _: Sample) -> list[int]:
-            return [int(outputs[name].argmax()) for name in exits]
+            return [int(scores.argmax()) for scores in (self.answer_in(outputs), *(outputs[name] for name in later))]
 
-        def agrees(outputs: Tensors, sample: Sample) -> bool:
-            return classes(outputs, sample) == sample.target and not any(
-                np.isnan(outputs[name]).any() for name in exits
-            )
+        def pair(outputs: Tensors, sample: Sample) -> tuple[int, int]:
+            return sample.target[0], int(self.answer_in(outputs).argmax())
 
-        return Metric("agreement", agrees, imitate=classes)
+        agreement = Metric(
+            "agreement",
+            lambda outputs, sample: classes(outputs, sample) == sample.target,
+            imitate=classes,
+            checks=(self.class_check(pair, parts=_class_parts),),
+        )
+        return self.beside_other_outputs(agreement)
+
+    def for_own_metric(self, outputs: Tensors, sample: Sample) -> tuple[Any, Any]:
+        return (
+            (self.answer_in(outputs)[0], sample.target)
+            if self.manifest.exits
+            else super().for_own_metric(outputs, sample)
+        )
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
         classes = range(self.manifest.class_count or 2)
@@ -138,8 +189,7 @@ class Classification(Task):
         return np.array([true_class(sample, len(scores))]), np.array([scores.argmax()]), len(scores)
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
-        # A regressor's outputs have the shape of class scores, so only the labels or the metric tell them apart.
-        if not (self.manifest.labels or metric.is_share):
+        if not (self.chooses_classes if metric.imitate else self.manifest.task_known):
             return super().answer(outputs, sample, metric)
         scores, truth = np.nan_to_num(self.class_scores(outputs)), None
         if sample.target is not None:
@@ -170,6 +220,76 @@ class Classification(Task):
             len(pairs), len(flips), counted, self.class_changes(before, after, total), largest_changes(flips)
         )
 
+    def _classes(self, outputs: Tensors, sample: Sample) -> tuple[int, int]:
+        """The true class, and the predicted one."""
+        scores = self.class_scores(outputs)
+        return true_class(sample, len(scores)), int(scores.argmax())
+
+    def _baseline_problem(self, metric: Metric, records: Sequence[tuple[int, int]]) -> str | None:
+        truth, predicted = np.array(records).T
+        count = max(self.manifest.class_count or 2, truth.max() + 1, predicted.max() + 1)
+        hits, wanted, given = class_tallies(truth, predicted, count)
+        accuracy, rarest = hits.sum() / len(truth), int(np.where(wanted > 0, wanted, len(truth) + 1).argmin())
+        if metric.name in ("top1", "top5") and wanted.max() >= max(_FAR_FROM_BALANCED * wanted[rarest], 50):
+            journal.assume(
+                f"{metric.name} is the metric wanted, although class {self.label(rarest, '{}')!r} is only "
+                f"{wanted[rarest] / len(truth):.1%} of the samples (--metric balanced-accuracy or f1 weighs each "
+                "class alike)"
+            )
+        if accuracy < 1 - _PLAIN_GAIN and (other := self._other_order(truth, predicted, count)):
+            return (
+                f"The model scores {accuracy:.1%} top1 on {len(truth):,} samples, where guessing would score "
+                f"{1 / count:.1%}. {other}"
+            )
+        # A model that gives the commonest class to everything guesses too, if enough samples of the others show it.
+        has_minority = len(truth) - wanted.max() >= LEAST_FOR_BASELINE
+        chance = float(wanted @ given) / len(truth) ** 2 if has_minority else 1 / count
+        luck = 2 * math.sqrt(chance * (1 - chance) / len(truth))
+        margin = max(min(luck, 0.2 * (1 - chance)), min(chance, 0.03 * (1 - chance)), 1 / len(truth))
+        # The user's own metric, such as an AUC, may not depend on which class is on top.
+        if accuracy > chance + margin or metric.name not in self.metrics:
+            return None
+        return no_better_than_guessing(f"{accuracy:.1%} top1", len(truth), f"{chance:.1%}")
+
+    def _other_order(self, truth: Array, predicted: Array, count: int) -> str | None:
+        """Where the model is plainly right under another order of its classes, what that order is."""
+        from scipy.optimize import linear_sum_assignment
+
+        def is_plain(renamed: Array) -> bool:
+            gain = np.mean(renamed == truth) - np.mean(predicted == truth)
+            return bool(np.mean(renamed == truth) > 0.5 and gain >= max(_PLAIN_GAIN, 8 / len(truth)))
+
+        def order_from(rows: Array) -> Array:
+            classes, codes = np.unique([predicted[rows], truth[rows]], return_inverse=True)
+            table = np.eye(len(classes)) / 2
+            np.add.at(table, tuple(codes.reshape(2, -1)), 1)
+            order = np.arange(count)
+            order[classes] = classes[linear_sum_assignment(table, maximize=True)[1]]
+            return order
+
+        as_text = np.array(sorted(range(count), key=str))
+        if is_plain(as_text[predicted]):
+            return (
+                f"It scores {np.mean(as_text[predicted] == truth):.1%} if its label order is the numbers sorted as "
+                f"text ({first_few(as_text, 4)}), as torchvision's ImageFolder sorts its folders. Export it with "
+                "--labels and a file that lists the numbers in that order, one on each line."
+            )
+        # Each half is renamed by the order that fits the other, since some order fits any samples a little.
+        is_odd = np.arange(len(truth)) % 2 == 1
+        renamed = np.where(is_odd, order_from(~is_odd)[predicted], order_from(is_odd)[predicted])
+        if not is_plain(renamed):
+            return None
+        moved = Counter(
+            zip(predicted[renamed != predicted].tolist(), renamed[renamed != predicted].tolist(), strict=True)
+        )
+        pairs = (
+            f"{self.label(said, '{}')!r} for {self.label(meant, '{}')!r}" for (said, meant), _ in moved.most_common()
+        )
+        return (
+            f"It scores {np.mean(renamed == truth):.1%} under another label order: it answers {first_few(pairs, 3)}. "
+            "Export it with --labels in the order that it was trained with, or renumber the data's labels."
+        )
+
     def _probabilities(self, scores: Array) -> Array:
         return scores if self.manifest.probabilities else softmax(scores)
 
@@ -190,6 +310,12 @@ def true_class(sample: Sample, count: int) -> int:
         seen = label.item() if label.size == 1 else f"an array of shape {format_shape(target.shape)}"
         raise InputError(
             f"The label of {sample.name} is {seen}; the model's classes are 0 to {count - 1}. "
-            "For regression, pass --metric mse."
+            "If the labels are no classes, name the task with --task."
         )
     return int(label.item())
+
+
+def _class_parts(records: Sequence[tuple[int, int]]) -> Parts:
+    classes = np.array(records)
+    hits = np.stack([2.0 * (classes[:, 0] == classes[:, 1]), np.zeros(len(classes))], 1)
+    return Parts(np.arange(len(classes)).repeat(2), classes.ravel(), hits.ravel(), np.ones(classes.size))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.tasks.base import Prediction, Task, largest_changes
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.coco import average_precision
-from ovdeploy.tasks.metrics import Metric, Unstacked, softmax
+from ovdeploy.tasks.metrics import Check, Metric, Unstacked, softmax, tally
 from ovdeploy.tasks.samples import Objects, Sample
 
 # The score from which predict gives an object, by default.
 CONFIDENT = 0.5
+_SAME_OBJECT = 0.5
 _NOTABLE_SHARE, _NOTABLE_OBJECTS = 0.15, 20
 
 
@@ -57,7 +59,15 @@ class Detection(Task):
 
     def agreement_metric(self) -> Metric:
         """AP at an IoU of 0.5, with the float model's confident boxes as the truth."""
-        return average_precision("agreement", np.array([0.5]), detections, imitate=_confident_objects)
+        agreement = average_precision("agreement", np.array([_SAME_OBJECT]), detections, imitate=_confident_objects)
+        return dataclasses.replace(agreement, checks=(self.class_check(_found_objects),))
+
+    def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
+        return (self.class_check(_found_objects),) if isinstance(targets[0], Objects) else ()
+
+    @property
+    def answer_outputs(self) -> list[str]:
+        return [spec.name for spec in self.outputs]
 
     def for_own_metric(self, outputs: Tensors, sample: Sample) -> tuple[Any, Any]:
         if not isinstance(truth := sample.target, Objects):
@@ -130,3 +140,22 @@ def _confident_objects(outputs: Tensors, sample: Sample) -> Objects:
 def has_decoded_boxes(output_names: Iterable[str]) -> bool:
     """Whether the model itself has chosen the objects, so that their count and order follow the values."""
     return {"boxes", "scores", "labels"} <= set(output_names)
+
+
+def _found_objects(outputs: Tensors, sample: Sample) -> Array:
+    """The tally of the objects that `predict` gives: each is a hit if it covers a true one of its class."""
+    truth, found = sample.target, _confident_objects(outputs, sample)
+    is_crowd = np.zeros(len(truth.classes), bool) if truth.crowd is None else truth.crowd.astype(bool)
+    boxes, classes = truth.boxes[~is_crowd], truth.classes[~is_crowd].astype(np.int64)
+    corners = np.minimum(found.boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(found.boxes[:, None, :2], boxes[:, :2])
+    shared, areas = corners.clip(min=0).prod(-1), [(b[:, 2:] - b[:, :2]).prod(-1) for b in (found.boxes, boxes)]
+    overlaps = shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-9) * (found.classes[:, None] == classes)
+    hits = []
+    for row in overlaps if len(classes) else ():
+        if row.max() >= _SAME_OBJECT:
+            hits.append(classes[row.argmax()])
+            overlaps[:, row.argmax()] = 0
+    count = max([0, *classes, *found.classes]) + 1
+    return tally(
+        *(np.bincount(side[side >= 0], minlength=count) for side in (np.array(hits, int), classes, found.classes))
+    )

@@ -29,3 +29,5 @@ class Sample:
     # From `Encoded`; None for ready tensors.
     context: Any = None
     name: str = ""
+    # What the user grouped it by, such as a patient or a video.
+    group: str | None = None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
-from ovdeploy.data.splits import fingerprint
+from ovdeploy.data.splits import identities
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import pad_and_stack
 from ovdeploy.signature import Array
@@ -63,7 +63,7 @@ class Batches:
         for candidate in (row % len(self.data) for row in range(index, index + len(self.data))):
             if candidate not in self.duplicates:
                 sample = self.data[candidate]
-                if fingerprint(sample) not in self.eval_fingerprints:
+                if self.eval_fingerprints.isdisjoint(identities(sample)):
                     return sample
                 self.duplicates.add(candidate)
         raise InputError("Every training sample is also in the evaluation data. Give other --train-data.")

@@ -6,6 +6,8 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.config.defaults import find_data
@@ -14,7 +16,7 @@ from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.folders import FOR_EVALUATION, FOR_TRAINING, descend
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import is_data_path, open_data
-from ovdeploy.data.splits import fingerprint, require_finite
+from ovdeploy.data.splits import find_groups, fingerprint, require_finite, take_groups
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.training.config import TrainingConfig
@@ -49,13 +51,16 @@ def split_training_data(
         return eval_data, training_samples
     if train_data is None:
         raise _no_training_data()
-    order = shuffled(len(training_samples))
-    count = min(round(len(order) * _SET_ASIDE_SHARE), _MOST_SET_ASIDE)
+    total = len(training_samples)
+    related, by_group = find_groups(training_samples, total, source.manifest.modality)
+    groups = related.groups if by_group else np.arange(total)
+    count = min(round(total * _SET_ASIDE_SHARE), _MOST_SET_ASIDE)
+    aside, rest = take_groups(np.array(shuffled(total)), groups, count, 1, len(np.unique(groups)) // 2)
     journal.warn(
-        f"There is no evaluation data, so {count} training samples are set aside for that. If the float model "
+        f"There is no evaluation data, so {len(aside)} training samples are set aside for that. If the float model "
         "was trained on them, its baseline is too optimistic; pass unseen samples with --data."
     )
-    return training_samples.subset(order[:count]), training_samples.subset(order[count:])
+    return training_samples.subset(aside.tolist()), training_samples.subset(rest.tolist())
 
 
 def has_training_split(data: Any, source: Bundle) -> bool:

@@ -1,4 +1,5 @@
 import csv
+import json
 from pathlib import Path
 
 import numpy as np
@@ -117,3 +118,21 @@ def test_models_without_exits_or_classes_are_refused(bundle, detector, images):
         ovdeploy.evaluate(bundle, images, exit_thresholds=[0.9])
     with pytest.raises(ovdeploy.InputError, match="classification or segmentation"):
         ovdeploy.evaluate(detector, images, confusion=True)
+
+
+def test_a_bundle_with_thresholds_answers_and_is_judged_at_the_exit_taken():
+    model, inputs = ThreeExits().eval(), torch.randn(400, 6)
+    logits = torch.stack(model(inputs)).detach()
+    is_sure = (logits.softmax(2).amax(2) >= 0.8).numpy() | (np.arange(3) == 2)[:, None]
+    answers = logits.argmax(2).numpy()[is_sure.argmax(0), np.arange(400)]
+    bundle, data = ovdeploy.export(model, inputs[:2], exit_thresholds=0.8), (inputs.numpy(), answers)
+    assert json.loads((bundle.path / "manifest.json").read_bytes())["format_version"] == 2
+    task, predictor = Task.of(bundle.manifest), ovdeploy.Predictor(bundle)
+    assert [task.decode(predictor.run(row[None]), None).indices[0] for row in data[0]] == answers.tolist()
+    assert len(ovdeploy.evaluate(bundle, data).exits) == 3
+
+    plain = ovdeploy.export(model, inputs[:2], output="plain.ov")
+    result = ovdeploy.quantize(plain, data, exit_thresholds=0.8, drop=0.2)
+    assert ovdeploy.evaluate(plain, data).value < result.baseline == 1
+    assert result.bundle.manifest.exits == bundle.manifest.exits
+    assert not any("output_" in warning for warning in result.warnings)

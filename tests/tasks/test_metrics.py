@@ -12,8 +12,9 @@ from sklearn import metrics as reference
 import ovdeploy
 import tiny
 from ovdeploy.data.dataset import shuffled
+from ovdeploy.signature import TensorSpec
 from ovdeploy.tasks.detection import mean_average_precision
-from ovdeploy.tasks.metrics import gaps, unexplained
+from ovdeploy.tasks.metrics import OutputError
 from ovdeploy.tasks.samples import Objects, Sample
 
 RNG = np.random.default_rng(0)
@@ -164,8 +165,10 @@ def test_a_function_called_error_is_taken_as_lower_is_better(identity):
 
 def test_agreement_is_not_flattered_by_an_offset():
     wanted, got = 20 + SCORES[:, :1], 20 + VALUES[:, :1]
-    records = [gaps({"y": a}, {"y": b}) for a, b in zip(wanted, got, strict=True)]
-    assert 1 - unexplained(records) == pytest.approx(reference.r2_score(wanted, got), abs=1e-4)
+    shares = OutputError([TensorSpec("y", (1,), "float32")]).between(
+        *([{"y": a} for a in side] for side in (wanted, got))
+    )
+    assert 1 - shares["y"] == pytest.approx(reference.r2_score(wanted, got), abs=1e-4)
 
 
 def test_a_class_too_rare_for_the_first_samples_does_not_stop_the_search(first_column):

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 
 import ovdeploy
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option, fractions, switch
+from ovdeploy_cli.options import Groups, switch
 from ovdeploy_cli.rendering import (
     Rendered,
     plain,
@@ -26,7 +26,6 @@ _OPTIONS: Groups = {
         switch("--confusion", "Show the confusion matrix."),
         shared.CSV.with_help("Write the confusion matrix as CSV."),
         shared.PLOT.with_help("Plot the confusion matrix as PNG."),
-        Option("--exit-thresholds", "P,P", "The confidence at which a sample takes each early exit.", parse=fractions),
     ],
     "Runtime": [shared.THREADS, *shared.BACKEND],
     **shared.READING,

@@ -61,7 +61,11 @@ def render_predictions(result: PredictResult, file: str | None = None, drawn_in:
 def _lines(result: PredictResult) -> list[Text]:
     rows = []
     for name, prediction in zip(result.inputs, result.predictions, strict=True):
-        entries = [f"{label} {score:.1%}" for label, score in zip(prediction.labels, prediction.scores, strict=True)]
+        form = ".1%" if prediction.values is None else ".6g"
+        between = " " if prediction.values is None else " = "
+        entries = [
+            f"{label}{between}{score:{form}}" for label, score in zip(prediction.labels, prediction.scores, strict=True)
+        ]
         if prediction.boxes is not None:
             places = (",".join(f"{edge:.0f}" for edge in box) for box in prediction.boxes)
             entries = [f"{entry} at {place}" for entry, place in zip(entries, places, strict=True)]

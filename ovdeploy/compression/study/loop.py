@@ -58,9 +58,7 @@ class SearchLoop:
         self._packed = packed(runner.job) if options.parallel > 1 or options.launcher != "local" else None
 
     def run(self) -> None:
-        started = time.monotonic()
-        self._session.evaluator.score_baseline()
-        scoring = time.monotonic() - started
+        scoring = self._session.evaluator.baseline_seconds
         # For a verdict or two, the last timings, tuning and the report.
         self._reserve = min(scoring + 25, (self._limits.timeout or 0) / 2)
         for candidate in self.study.unfinished():

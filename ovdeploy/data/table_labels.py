@@ -1,0 +1,114 @@
+"""A table's labels: a class, a number, a list of labels, or several columns of numbers."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.labels import indices_by_name, match_classes
+from ovdeploy.data.table_text import NUMBER, Row, column_named, plain_name
+from ovdeploy.errors import InputError, first_few
+from ovdeploy.tasks.base import Task, are_binary
+
+LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "y")
+_NOT_LABELS = ("", "id", "idx", "index")
+
+
+def label_columns(
+    header: list[str],
+    rows: list[Row],
+    taken: Collection[int | None],
+    wanted: str | None,
+    manifest: Manifest,
+    path: Path,
+) -> list[int]:
+    """Several are one for each of the model's labels or targets, in the model's order."""
+    others = [n for n, name in enumerate(header) if n not in taken and plain_name(name) not in _NOT_LABELS]
+    if wanted:
+        others = [column_named(header, name, path) for name in ([wanted] if wanted in header else wanted.split(","))]
+    by_name = [n for n in others if plain_name(header[n]) in LABEL_COLUMNS and not wanted]
+    found = [n for n in by_name if plain_name(header[n]) == "label"] or by_name or others
+    if len(found) < 2:
+        return found
+    indices = indices_by_name((header[n] for n in found), manifest)
+    if len(set(indices.values())) == len(indices) == manifest.class_count:
+        return sorted((n for n in found if header[n] in indices), key=lambda n: indices[header[n]])
+    names = first_few(header[n] for n in found)
+    are_numbers = all(_number(cells[n]) is not None for _, cells in rows[:200] for n in found if cells[n])
+    if not wanted and not (are_numbers and len(found) == manifest.class_count):
+        raise InputError(
+            f"Which column of {path} holds the label: {names}? Name it with --label-column, or several as A,B."
+        )
+    journal.assume(f"the columns {names} are the model's outputs, in that order")
+    return found
+
+
+def read_targets(
+    header: list[str], rows: list[Row], columns: list[int], manifest: Manifest, path: Path
+) -> tuple[list[Any], tuple[str, ...] | None]:
+    """Each row's target, and the class names where the table gives them and the model has none."""
+    if not any(cells[n] for _, cells in rows for n in columns):
+        return [None] * len(rows), None
+    if len(columns) > 1:
+        for number, name, cell in ((number, header[n], cells[n]) for number, cells in rows for n in columns):
+            if _number(cell) is None:
+                raise InputError(f"Line {number} of {path} has '{cell}' in '{name}', where a number is needed.")
+        return [np.array([_number(cells[n]) for n in columns]) for _, cells in rows], None
+    labels = [(number, cells[columns[0]]) for number, cells in rows]
+    return _lists(labels, manifest, path) or _single(labels, manifest, path)
+
+
+def _number(cell: str) -> float | None:
+    cell = {"true": "1", "false": "0"}.get(cell.lower(), cell)
+    return float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else None
+
+
+def _lists(
+    cells: list[tuple[int, str]], manifest: Manifest, path: Path
+) -> tuple[list[Any], tuple[str, ...] | None] | None:
+    """For cells such as "cat; dog", "['cat', 'dog']", "0 3" or "[0.5, 1.2]". None where each holds one label."""
+    whole = indices_by_name({cell for _, cell in cells}, manifest)
+    by_spaces = not any(re.search("[;,|]", cell) for _, cell in cells)
+    lists = [[cell] if cell in whole else _items(cell, by_spaces=by_spaces) for _, cell in cells]
+    if all(len(items) == manifest.class_count and None not in map(_number, items) for items in lists):
+        vectors = [np.array(list(map(_number, items))) for items in lists]
+        if all(cell.startswith(("[", "(")) for _, cell in cells) or are_binary(vectors):
+            return vectors, None
+    names, has_several = {item for items in lists for item in items}, any(len(items) > 1 for items in lists)
+    is_evident = has_several and (len(indices_by_name(names, manifest)) == len(names) or cells[0][1].startswith("["))
+    if not (is_evident or Task.of(manifest).target_kind == "label sets") or not manifest.class_count:
+        return None
+    match, labels = match_classes(names, manifest, str(path)), np.arange(manifest.class_count)
+    return [
+        np.isin(labels, [match.indices[item] for item in items]).astype(np.float32) for items in lists
+    ], match.learned_names
+
+
+def _items(cell: str, *, by_spaces: bool) -> list[str]:
+    if cell.startswith(("[", "(")):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return [str(item).strip() for item in ast.literal_eval(cell)]
+    parts = re.split(r"\s+" if by_spaces else "[;,|]", cell.strip("[]()"))
+    return [item for part in parts if (item := part.strip(" '\""))]
+
+
+def _single(cells: list[tuple[int, str]], manifest: Manifest, path: Path) -> tuple[list[Any], tuple[str, ...] | None]:
+    """Whole numbers are class indices, other numbers are values to regress, and the rest are class names."""
+    for number in (number for number, cell in cells if not cell):
+        raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")
+    words = [(number, cell) for number, cell in cells if not NUMBER.fullmatch(cell)]
+    if not words:
+        values = [float(cell.replace(",", ".")) for _, cell in cells]
+        return [int(value) for value in values] if all(value.is_integer() for value in values) else values, None
+    if len(words) < len(cells) / 2 and not all(cell in (manifest.labels or ()) for _, cell in words):
+        raise InputError(f"Line {words[0][0]} of {path} has the label '{words[0][1]}', where the others are numbers.")
+    match = match_classes((cell for _, cell in cells), manifest, str(path))
+    return [match.indices[cell] for _, cell in cells], match.learned_names

@@ -1,0 +1,172 @@
+"""Multi-label classification: the first output scores each label by itself, through a sigmoid."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ovdeploy.errors import InputError, first_few
+from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.tasks.base import Prediction, Task, are_binary, largest_changes, no_better_than_guessing
+from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
+from ovdeploy.tasks.classification import Classification
+from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, mean_ratio
+from ovdeploy.tasks.samples import Sample
+
+_THRESHOLD, _LABELS_SEEN = 0.5, 64
+
+
+class MultiLabel(Task):
+    name = "multi-label"
+    needs = "a first output with one score for each label"
+    target_kind = "label sets"
+    is_told_by_labels = True
+    metrics: ClassVar = {
+        "f1": lambda task: Metric("f1", task.scores_and_truth, _macro_f1, step=_rarest_step),
+        "map": lambda task: Metric("map", task.scores_and_truth, _mean_average_precision, step=_rarest_step),
+        **Task.metrics,
+    }
+
+    @classmethod
+    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
+        return Classification.recognises(outputs) and outputs[0].shape[1] is not None
+
+    @property
+    def class_count(self) -> int | None:
+        return self.outputs[0].shape[1]
+
+    @property
+    def answer_outputs(self) -> list[str]:
+        return [self.outputs[0].name]
+
+    def fits(self, targets: Sequence[Any]) -> bool:
+        return self.manifest.task_known or (self.class_count != 1 and self._are_vectors(targets))
+
+    def probabilities(self, outputs: Tensors) -> Array:
+        scores = first_output(outputs).ravel().astype(np.float64)
+        return scores if self.manifest.probabilities else np.asarray((1 + np.tanh(scores / 2)) / 2)
+
+    def decode(self, outputs: Tensors, context: Any, *, threshold: float = _THRESHOLD, **options: Any) -> Prediction:
+        shares = self.probabilities(outputs)
+        indices = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares >= threshold)]
+        return self.prediction(indices, shares[indices])
+
+    def scores_and_truth(self, outputs: Tensors, sample: Sample) -> Array:
+        shares, target = self.probabilities(outputs), np.asarray(sample.target).ravel()
+        if target.size != shares.size or not are_binary([target]):
+            raise InputError(
+                f"The label of {sample.name} is {first_few(target)}. A multi-label model needs {shares.size} zeros "
+                f"and ones, or a list of indices from 0 to {shares.size - 1}."
+            )
+        return np.stack([shares, target])
+
+    def label_reader(self, targets: Iterable[Any]) -> Callable[[Any], Any] | None:
+        """For lists of the indices, or the names, of the labels that apply."""
+        if self._are_vectors(list(itertools.islice(targets, _LABELS_SEEN))):
+            return None
+        indices, by_name = (
+            np.arange(self.class_count or 0),
+            {name: n for n, name in enumerate(self.manifest.labels or ())},
+        )
+
+        def as_vector(target: Any) -> Any:
+            given = [by_name.get(one, one) for one in np.asarray(target).ravel().tolist()]
+            return np.isin(indices, given).astype(np.float32) if set(given) <= set(indices.tolist()) else target
+
+        return as_vector
+
+    def _are_vectors(self, targets: Sequence[Any]) -> bool:
+        return are_binary(targets) and all(np.size(y) == self.class_count for y in targets)
+
+    def default_metric(self, targets: Sequence[Any]) -> str:
+        return "f1"
+
+    def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
+        return (self.class_check(self.scores_and_truth, parts=_label_parts, baseline_problem=_baseline_problem),)
+
+    def agreement_metric(self) -> Metric:
+        """The F1 over all labels together, with the float model's as the truth."""
+
+        def value(records: Sequence[Array]) -> float:
+            hits, wanted, given = (side.sum() for side in _tallies(records))
+            return float(2 * hits / (wanted + given)) if wanted + given else math.nan
+
+        agreement = Metric(
+            "agreement",
+            self.scores_and_truth,
+            value,
+            imitate=lambda outputs, _: self.probabilities(outputs) >= _THRESHOLD,
+            step=lambda records: 1 / max(int(_tallies(records)[1].any(1).sum()), 1),
+            checks=(self.class_check(self.scores_and_truth, parts=_label_parts),),
+        )
+        return self.beside_other_outputs(agreement)
+
+    def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
+        return "binary-cross-entropy"
+
+    def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
+        return Answer(sample.name, np.flatnonzero(self.probabilities(outputs) >= _THRESHOLD))
+
+    def changes(self, pairs: AnswerPairs) -> Changes:
+        before, after, moved = Counter[int](), Counter[int](), []
+        for old, new in pairs:
+            before.update(was := old.values.tolist())
+            after.update(now := new.values.tolist())
+            if count := len(set(was) ^ set(now)):
+                told = (first_few(map(self.label, side), 3) or "no label" for side in (was, now))
+                moved.append(
+                    (float(count), SampleChange(old.sample, next(told), next(told), outcome=f"{count} differ"))
+                )
+        classes = self.class_changes(before, after, Counter())
+        return Changes(len(pairs), len(moved), "samples given the label", classes, largest_changes(moved))
+
+
+def _tallies(records: Sequence[Array]) -> tuple[Array, Array, Array]:
+    """Hits, true labels and given labels, with a row for each sample."""
+    shares, truth = np.stack(records, 1)
+    return (shares >= _THRESHOLD) * truth, truth, (shares >= _THRESHOLD) * 1.0
+
+
+def _macro_f1(records: Sequence[Array]) -> float:
+    hits, wanted, given = (side.sum(0) for side in _tallies(records))
+    return mean_ratio(2 * hits, wanted + given)
+
+
+def _label_parts(records: Sequence[Array]) -> Parts:
+    hits, wanted, given = _tallies(records)
+    sample, label = np.nonzero(wanted + given)
+    return Parts(sample, label, 2 * hits[sample, label], (wanted + given)[sample, label])
+
+
+def _rarest_step(records: Sequence[Array]) -> float:
+    counts = np.sum([truth for _, truth in records], 0)
+    return 1 / float(np.count_nonzero(counts) * counts[counts > 0].min()) if counts.any() else 1.0
+
+
+def _mean_average_precision(records: Sequence[Array]) -> float:
+    """Over the labels that occur. Samples with equal scores are taken together, so their order earns nothing."""
+    precisions = []
+    for shares, truth in np.stack(records, 2).swapaxes(0, 1):
+        if truth.any():
+            at_least, true_at_least = (
+                len(side) - np.searchsorted(np.sort(side), shares[truth > 0]) for side in (shares, shares[truth > 0])
+            )
+            precisions.append(np.mean(true_at_least / at_least))
+    return float(np.mean(precisions)) if precisions else math.nan
+
+
+def _baseline_problem(records: Sequence[Array]) -> str | None:
+    """By the area under the ROC curve, which no threshold changes."""
+    areas, variance = [], 0.0
+    for shares, truth in np.stack(records, 2).swapaxes(0, 1):
+        if (true := shares[truth > 0]).size and (false := np.sort(shares[truth == 0])).size:
+            areas.append(np.mean(np.searchsorted(false, true) + np.searchsorted(false, true, "right")) / 2 / false.size)
+            variance += (len(truth) + 1) / (12 * true.size * false.size)
+    if not areas or np.mean(areas) > 0.5 + min(max(2 * math.sqrt(variance) / len(areas), 0.03), 0.1):
+        return None
+    return no_better_than_guessing(f"a mean AUC of {np.mean(areas):.2f}", len(records), "0.50")

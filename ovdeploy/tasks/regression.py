@@ -1,0 +1,112 @@
+"""Regression: the first output holds one number for each target, and each target has a scale of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ovdeploy.errors import InputError
+from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
+from ovdeploy.tasks.base import Prediction, Task, are_binary
+from ovdeploy.tasks.metrics import Check, Metric, Parts, explained_variance, first_output
+from ovdeploy.tasks.samples import Sample
+
+_MOST_TARGETS = 4096
+
+
+class Regression(Task):
+    name = "regression"
+    needs = f"a first output with a fixed count of up to {_MOST_TARGETS:,} numbers for each sample"
+    is_told_by_labels = True
+    metrics: ClassVar = {"r2": lambda task: Metric("r2", task.values_and_targets, _mean_r2), **Task.metrics}
+
+    @classmethod
+    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
+        return outputs[0].dtype.startswith("float") and 0 < _width(outputs[0]) <= _MOST_TARGETS
+
+    @property
+    def class_count(self) -> int | None:
+        """--labels names the targets."""
+        return _width(self.outputs[0])
+
+    def fits(self, targets: Sequence[Any]) -> bool:
+        return self.manifest.task_known or (self._are_values(targets) and not are_binary(targets))
+
+    def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
+        values = first_output(outputs).ravel()
+        return self.prediction(np.arange(values.size), values, values=values)
+
+    def values_and_targets(self, outputs: Tensors, sample: Sample) -> Array:
+        values, target = first_output(outputs).ravel(), np.asarray(sample.target)
+        if not self._are_values([target]):
+            raise InputError(
+                f"The model gives {values.size} number(s), and the target of {sample.name} is "
+                f"{format_shape(target.shape)} {target.dtype}. Give one number for each; in a table, with "
+                "--label-column A,B."
+            )
+        return np.stack([values, target.ravel()]).astype(np.float64)
+
+    def default_metric(self, targets: Sequence[Any]) -> str:
+        """A budget keeps the units of the mean squared error, unless the user or the model named this task."""
+        return "r2" if self.manifest.task_known else super().default_metric(targets)
+
+    def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
+        if not self._are_values(targets):
+            return ()
+        return (
+            Check(
+                lambda index: f"target {self.label(index, '{}')!r}",
+                "R²",
+                lambda outputs, sample, _: self.values_and_targets(outputs, sample),
+                _target_parts,
+                _baseline_problem if metric.name in self.metrics else None,
+                is_of_classes=False,
+            ),
+        )
+
+    def agreement_metric(self) -> Metric:
+        return explained_variance(self.outputs)
+
+    def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
+        return "mse"
+
+    def _are_values(self, targets: Sequence[Any]) -> bool:
+        return all(y.dtype.kind in "iubf" and y.size == self.class_count for y in map(np.asarray, targets))
+
+
+def _width(output: TensorSpec) -> int:
+    return math.prod(size or 0 for axis, size in enumerate(output.shape) if axis != output.batch_axis)
+
+
+def _squares(records: Sequence[Array]) -> tuple[Array, Array]:
+    """Each sample's squared error and squared distance from the mean; 0 for a target that never varies."""
+    values, targets = np.stack(records, 1)
+    varies = ~(np.ptp(targets, axis=0) == 0)
+    return np.square(values - targets) * varies, np.square(targets - targets.mean(0)) * varies
+
+
+def _r2(records: Sequence[Array]) -> Array:
+    errors, spreads = (side.sum(0) for side in _squares(records))
+    return np.asarray(1 - errors[spreads != 0] / spreads[spreads != 0])
+
+
+def _mean_r2(records: Sequence[Array]) -> float:
+    return float(each.mean()) if (each := _r2(records)).size else math.nan
+
+
+def _target_parts(records: Sequence[Array]) -> Parts:
+    errors, spreads = _squares(records)
+    return Parts.of_columns(spreads - errors, spreads)
+
+
+def _baseline_problem(records: Sequence[Array]) -> str | None:
+    if not (each := _r2(records)).size or not np.median(each) <= 0:
+        return None
+    return (
+        f"The model has an R² of {np.median(each):.3g} on {len(records):,} samples, and guessing the mean would have "
+        "0. Likely causes: the targets are in other units or another order than in training, or the inputs are "
+        "scaled differently."
+    )
