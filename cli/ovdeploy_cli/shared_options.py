@@ -78,7 +78,9 @@ QUANTIZATION = [
     IGNORE,
     switch("--quantize-postprocessing", "Also quantize box decoding and NMS."),
     Option(
-        "--target-device", "NAME", "The deployment hardware, if not this machine: any, cpu, avx2, vnni, gpu or npu."
+        "--target-device",
+        "NAME",
+        "Where it will run. any (default), cpu, avx2: 7-bit weights, safe on all x86. vnni, gpu, npu: 8-bit.",
     ),
 ]
 TRAINING: Groups = {

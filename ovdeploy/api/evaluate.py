@@ -24,6 +24,7 @@ from ovdeploy.reports.tables import confusion_table, write_csv
 from ovdeploy.results import Result
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.loading import warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
 
 
@@ -95,6 +96,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
                 graph, bundle.signature, Settings(device, "throughput", bundle.manifest.inference_precision, threads)
             )
         )
+        warn_if_saturating(bundle, engine.device if isinstance(engine, Engine) else "CPU")
         if not session and bundle.backend == "onnxruntime":
             journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime uses ONNX Runtime")
         scored, scores = run_over(engine, itertools.chain(some, remaining)), Scores(chosen)

@@ -19,7 +19,7 @@ from ovdeploy.evaluation.scoring import Runner
 from ovdeploy.runtime.devices import Settings, device_name
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import ModuleTime, kernels_of, profile, time_by_module
-from ovdeploy.runtime.loading import Loader
+from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, checked_onnx_file, onnx_file
 from ovdeploy.runtime.startup import OnnxStartupJob, StartupJob
 from ovdeploy.runtime.timing import Turn, one_at_a_time, turn_for
@@ -51,6 +51,7 @@ def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> Benchm
     bundle, feeds = entry.bundle, entry.inputs.feeds(batch)
     loader, feed = Loader(bundle, batch), typical(feeds)
     engine = loader.engine(settings)
+    warn_if_saturating(bundle, engine.device)
     build = engine.build
     setup = Setup(
         model=entry.title,

@@ -11,8 +11,9 @@ from ovdeploy import journal
 from ovdeploy.benchmarking.cases import BenchmarkCase, batches_for, on_onnxruntime, on_openvino, onnxruntime_baselines
 from ovdeploy.benchmarking.config import BenchmarkConfig
 from ovdeploy.benchmarking.models import BenchmarkModel
-from ovdeploy.benchmarking.results import Accuracy, Measurement, Tuning, speedup_of
+from ovdeploy.benchmarking.results import Accuracy, Measurement, Tuning
 from ovdeploy.benchmarking.tuning import tune as tune_model
+from ovdeploy.evaluation.speed import speedup_of
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.runtime.startup import Startup
 from ovdeploy.runtime.timing import check_steady, settled, time_in_turns

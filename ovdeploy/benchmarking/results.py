@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from ovdeploy.results import Result, jsonable
 from ovdeploy.runtime.kernels import ModuleTime
-from ovdeploy.runtime.timing import Latency, Timing
+from ovdeploy.runtime.timing import Latency
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,14 +108,3 @@ class BenchmarkResult(Result):
             row |= {f"{name}_ms": value for name, value in latency.items()}
             rows.append(row | {"metric": accuracy.get("metric"), "accuracy": accuracy.get("value")})
         return rows
-
-
-def speedup_of(timing: Timing, reference: Timing, scale: float = 1.0) -> tuple[float, tuple[float, float]]:
-    """The ratio of speeds, and its 95% interval from the ratios within each round."""
-    from scipy.special import stdtrit
-
-    estimate = timing.calls_per_second / reference.calls_per_second * scale
-    logs = np.log(np.divide(timing.rates, reference.rates) * scale).tolist()
-    margin = float(stdtrit(len(logs) - 1, 0.975)) * statistics.stdev(logs) / len(logs) ** 0.5
-    low, high = np.exp(statistics.mean(logs) + np.array([-margin, margin])).tolist()
-    return estimate, (min(low, estimate), max(high, estimate))

@@ -7,9 +7,10 @@ import itertools
 from collections.abc import Sequence
 
 from ovdeploy import journal
-from ovdeploy.benchmarking.results import TunedSettings, Tuning, speedup_of
+from ovdeploy.benchmarking.results import TunedSettings, Tuning
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.speed import speedup_of
 from ovdeploy.runtime.devices import Settings, resolve_device, usable_cpus
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader

@@ -18,7 +18,7 @@ import numpy as np
 import openvino as ov
 
 import ovdeploy
-from ovdeploy.bundle.graph import ends_in_probabilities, graph_precision, last_operator
+from ovdeploy.bundle.graph import ends_in_probabilities, graph_precision, has_full_range_weights, last_operator
 from ovdeploy.errors import InputError, gist
 from ovdeploy.imports import HUBS
 from ovdeploy.modalities.base import Modality, modality_from_json
@@ -44,6 +44,8 @@ class Manifest:
     # What the weights and kernels were made for, and the float arithmetic at which they were evaluated.
     precision: str = "fp32"
     inference_precision: str = "f32"
+    # Whether its INT8 sums can saturate on x86 without VNNI. None where only the graph can tell.
+    full_range_weights: bool | None = None
     preprocessing: Modality | None = None
     labels: tuple[str, ...] | None = None
     # Other names of the same classes in the same order, such as WordNet ids.
@@ -177,6 +179,13 @@ class Bundle:
         """The runtime that it is made for: ONNX Runtime where it is QDQ ONNX and nothing else."""
         is_onnx_only = self.is_folder and self.model_files()[0].name == ONNX_FILE
         return "onnxruntime" if is_onnx_only and self.manifest.precision == "int8" else "openvino"
+
+    @property
+    def has_full_range_weights(self) -> bool:
+        known = self.manifest.full_range_weights
+        return (
+            self.manifest.precision == "int8" and has_full_range_weights(self.read_model()) if known is None else known
+        )
 
     @property
     def size_bytes(self) -> int:
@@ -316,6 +325,7 @@ def describe_graph(model: ov.Model) -> Manifest:
         signature,
         task=guess_task(signature),
         precision=graph_precision(model),
+        full_range_weights=has_full_range_weights(model),
         probabilities=ends_in_probabilities(model),
         task_known=last_operator(model) == "Softmax",
     )

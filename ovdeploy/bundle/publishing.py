@@ -80,7 +80,9 @@ class Staging:
         file.replace(self.destination.resolve())
 
 
-def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False) -> Path:
+def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False, dynamic_quantization: bool = False) -> Path:
+    # Left alone, OpenVINO quantizes the inputs of layers with integer weights on some CPUs and not on others.
+    model.set_rt_info("32" if dynamic_quantization else "0", ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
     try:
         ov.save_model(model, folder / XML_FILE, compress_to_fp16=fp16)
     except RuntimeError as error:
@@ -103,7 +105,7 @@ def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
     """The graph in `folder` as a bundle, with the tokenizer of `like` and these changes to its manifest."""
     for name, content in like.modality_files().items():
         (folder / name).write_bytes(content)
-    return write_manifest(folder, dataclasses.replace(like.manifest, **changes))
+    return write_manifest(folder, dataclasses.replace(like.manifest, **{"full_range_weights": None} | changes))
 
 
 @contextlib.contextmanager

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from ovdeploy import journal
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
 from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
-from ovdeploy.calibration.planning import target_rules
+from ovdeploy.calibration.planning import needs_half_range
 from ovdeploy.calibration.qdq import QdqGraph
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.calibration.search import WORTH_KEEPING, Search
+from ovdeploy.runtime.devices import saturates
 from ovdeploy.runtime.kernels import KernelTime
 from ovdeploy.runtime.onnx_layers import kernel_times
 from ovdeploy.runtime.onnx_session import OnnxSession, onnxruntime
@@ -46,6 +47,9 @@ class OnnxSearch(Search):
     def _initial_config(self, ignored: frozenset[str], target: str | None) -> QuantizationConfig:
         onnxruntime()
         # Saturation comes from the processor's instructions, so OpenVINO's test of it holds for ONNX Runtime too.
-        half_range, _ = target_rules(target, "CPU")
-        journal.note("Calibrating for ONNX Runtime" + ", with 7-bit weights, as INT8 sums can saturate" * half_range)
+        # Full-range weights could not be evaluated on such a processor.
+        half_range = needs_half_range(target) or saturates("CPU")
+        journal.note(
+            "Calibrating for ONNX Runtime" + ", with 7-bit weights, which are safe on any x86 CPU" * half_range
+        )
         return QuantizationConfig(half_range=half_range, ignored=ignored)

@@ -44,23 +44,22 @@ _SKEWED_ACTIVATIONS = frozenset({"Swish", "HSwish", "Gelu", "Erf", "Mish", "Elu"
 
 
 def _target(name: str | None) -> tuple[bool, str]:
-    return _TARGETS[choose("target device", name, _TARGETS)] if name else (False, "ANY")
+    return _TARGETS[choose("target device", name, _TARGETS)] if name else _TARGETS["any"]
 
 
-def target_rules(target: str | None, device: str) -> tuple[bool, str]:
-    """Whether weights must have seven bits, and the name of the target's rules in NNCF."""
-    target_saturates, rules = _target(target)
-    return target_saturates or saturates(device), rules
+def needs_half_range(target: str | None) -> bool:
+    """Whether weights must have seven bits. They do by default, so that a verdict holds on every x86 CPU."""
+    return _target(target)[0]
 
 
 def wants_convolutions(model: ov.Model, device: str, target: str | None) -> bool:
     """In place of linear layers. What is faster here says nothing of another kind of device."""
-    return (_target(target)[0] or not target) and bool(token_wise_layers(model)) and convolutions_are_faster(device)
+    return needs_half_range(target) and bool(token_wise_layers(model)) and convolutions_are_faster(device)
 
 
-def config_for(operators: set[str], device: str, target: str | None) -> QuantizationConfig:
+def config_for(operators: set[str], target: str | None) -> QuantizationConfig:
     """For a graph or a torch model with these kinds of operator, under OpenVINO's names."""
-    (half_range, rules), transformer = target_rules(target, device), ATTENTION in operators
+    (half_range, rules), transformer = _target(target), ATTENTION in operators
     return QuantizationConfig(
         transformer, transformer or bool(operators & _SKEWED_ACTIVATIONS), half_range, target=rules
     )
@@ -74,19 +73,22 @@ def decodes_boxes(operators: set[str]) -> bool:
 def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target: str | None) -> QuantizationConfig:
     operators = {node.get_type_name() for node in model.get_ops()} | ({ATTENTION} if has_attention(model) else set())
     config = dataclasses.replace(
-        config_for(operators, device, target),
+        config_for(operators, target),
         pointwise=wants_convolutions(model, device, target),
         batch_leads=all(map(_keeps_batch_first, model.get_ops())),
         ignored=ignored,
     )
-    where = target if _target(target)[0] else f"this {device}"
     choices = [
         *["transformer mode, for its attention"] * config.transformer,
         f"{'asymmetric' if config.asymmetric else 'symmetric'} activations",
-        *[f"7-bit weights, as INT8 sums saturate on {where}"] * config.half_range,
+        "7-bit weights, which are safe on any x86 CPU" if config.half_range else f"8-bit weights, for {target}",
         *["linear layers as 1×1 convolutions, for speed"] * config.pointwise,
     ]
     journal.note(f"Calibrating with {'; '.join(choices)}")
+    if not config.half_range and saturates(device):
+        journal.assume(
+            f"{target} adds INT8 products exactly. This {device} does not, so accuracy is measured by emulation"
+        )
     return config
 
 

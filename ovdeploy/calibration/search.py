@@ -26,6 +26,7 @@ from ovdeploy.evaluation.evaluator import Distance, Evaluator
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import KernelTime, profile
+from ovdeploy.runtime.loading import exact_engine
 from ovdeploy.runtime.onnx_session import OnnxSession
 
 # After a miss, only luck would pass a graph with the same output error. The next must cut it to this share.
@@ -107,7 +108,8 @@ class Search:
         yield from MixedPrecisionSearch(best, group_scores(best.calibrated, diagnosis.noise), self).graphs()
 
     def compile(self, graph: Any) -> Engine | OnnxSession:
-        return Engine(graph, self.evaluator.signature, self.settings)
+        exact = exact_engine(graph, self.evaluator.signature, self.settings)
+        return exact or Engine(graph, self.evaluator.signature, self.settings)
 
     def layer_times(self, calibrated: CalibratedGraph, *, in_float: bool) -> list[KernelTime]:
         model = calibrated.source if in_float else calibrated.build()

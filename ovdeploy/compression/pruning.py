@@ -105,7 +105,7 @@ class Pruning:
         if target.sparsity:
             pruned, policy = self._masked(rewound, config)
         elif target.speedup:
-            pruned = iterative.to_speedup(target.speedup, session.latencies)
+            pruned = iterative.to_speedup(target.speedup, session.is_faster)
         elif share := target.ratio or target.macs:
             pruned = iterative.to_share(share, in_channels=bool(target.ratio))
         pruned = pruned.applied_to(rewound) if rewound and not policy else pruned

@@ -162,9 +162,9 @@ class QatFallback:
         plain = self._calibration.first
         if plain is None or count_int8(calibrated.layers) >= count_int8(plain.layers):
             return False
-        (with_floats, without), is_steady = session.latencies([calibrated.bundle, plain.bundle])
-        slower = f"{with_floats / without - 1:.0%} slower" if is_steady else "slower, by how much is not known"
-        is_costly = not is_steady or with_floats >= _COSTLY * without
+        speedup, is_faster = session.is_faster(calibrated.bundle, plain.bundle, _COSTLY)
+        slower = "slower, by how much is not known" if is_faster is None else f"{speedup - 1:.0%} slower"
+        is_costly = is_faster is not False
         decision = "so it is trained with all of them in INT8" if is_costly else "which is not worth training for"
         journal.note(f"Its layers in float make the calibrated model {slower}, {decision}")
         return is_costly

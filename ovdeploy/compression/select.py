@@ -119,8 +119,13 @@ def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSessi
         return min(
             best, new, key=lambda m: (not m.is_compressed, not m.passed, np.nan_to_num(m.verdict.drop, nan=np.inf))
         )
-    (before, after), is_steady = session.latencies([best.bundle, new.bundle])
-    if after < before if is_steady else count_int8(new.layers) > count_int8(best.layers):
+    _, is_faster = session.is_faster(best.bundle, new.bundle)
+    if is_faster is None:
+        journal.assume(
+            f"of {best.title} and {new.title}, the one with more layers in INT8 is faster; timings cannot tell"
+        )
+        return max(best, new, key=lambda model: count_int8(model.layers))
+    if is_faster:
         return new
     journal.note(f"Keeping {best.title}, since {new.title} is no faster")
     return best

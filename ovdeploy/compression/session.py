@@ -15,8 +15,9 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, file_hash, library_versions
+from ovdeploy.bundle.graph import has_full_range_weights
 from ovdeploy.bundle.publishing import Staging, save_ir, staging, write_manifest, write_manifest_like
-from ovdeploy.calibration.planning import QuantizationScope
+from ovdeploy.calibration.planning import QuantizationScope, needs_half_range
 from ovdeploy.calibration.quantizer import INT8, Precision
 from ovdeploy.calibration.search import Trial
 from ovdeploy.compression.results import (
@@ -38,9 +39,10 @@ from ovdeploy.data.splits import open_splits
 from ovdeploy.errors import BudgetError, InputError
 from ovdeploy.evaluation.budget import Budget, Limits
 from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.evaluation.speed import speedup_reaches
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder
-from ovdeploy.runtime.devices import Settings, resolve_device, this_machine
+from ovdeploy.runtime.devices import Settings, resolve_device, saturates, this_machine
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.kernels import time_by_module
 from ovdeploy.runtime.loading import LoadedModel, Loader
@@ -153,10 +155,9 @@ class CompressionSession(contextlib.ExitStack):
             turns.append(settled(turn_for(Loader(bundle, use_tuning=False).engine(settings), [self.feed], mode)))
         return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
 
-    def latencies(self, bundles: Sequence[Bundle], seconds: float = 0.5) -> tuple[list[float], bool]:
-        """The medians, and whether they are steady enough to choose by."""
-        timings, is_steady = time_for_a_choice(lambda: self.timings(bundles, seconds))
-        return [timing.latency_ms.p50 for timing in timings], is_steady
+    def is_faster(self, first: Bundle, second: Bundle, by: float = 1.0) -> tuple[float, bool | None]:
+        """The speed-up of `second` over `first`, and whether it reaches `by`; None where timings cannot tell."""
+        return speedup_reaches(lambda: self.timings([first, second], 0.5), by)
 
     def recipe(self, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """With paths as the published bundle sees them."""
@@ -166,8 +167,18 @@ class CompressionSession(contextlib.ExitStack):
     def save(self, model: ov.Model, precision: Precision = INT8, like: Bundle | None = None) -> Bundle:
         """A graph made from the source, or from `like`, as a bundle in the work folder."""
         folder, like = self.stage.new_folder(), like or self.source
-        save_ir(model, folder, fp16=precision.name == "fp16")
-        return write_manifest_like(folder, like, precision=precision.name, inference_precision=precision.arithmetic)
+        # Only where the named target has it, and this device can evaluate it.
+        is_dynamic = precision.weights_only and not (
+            needs_half_range(self.request.scope.target_device) or saturates("CPU")
+        )
+        save_ir(model, folder, fp16=precision.name == "fp16", dynamic_quantization=is_dynamic)
+        return write_manifest_like(
+            folder,
+            like,
+            precision=precision.name,
+            inference_precision=precision.arithmetic,
+            full_range_weights=has_full_range_weights(model),
+        )
 
     def load(self, bundle: Bundle) -> LoadedModel:
         return LoadedModel.load(bundle, self.settings)
@@ -182,7 +193,8 @@ class CompressionSession(contextlib.ExitStack):
         if evaluator and best.scores and best.passed:
             evaluator.warn_of_limits(best.verdict, best.scores, best.bundle, settings)
         if speed is None:
-            (before, after), _ = self.latencies([self.source, best.bundle], _TIMING_SECONDS)
+            timings, _ = time_for_a_choice(lambda: self.timings([self.source, best.bundle], _TIMING_SECONDS))
+            before, after = (timing.latency_ms.p50 for timing in timings)
             speed = Speed(before / after, after, before)
         times = functools.cache(lambda: profile_bundle(best.bundle, self.feed, settings))
         if NOISY not in self.remarks.warnings:

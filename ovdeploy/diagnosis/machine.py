@@ -75,10 +75,12 @@ def _about(facts: DeviceFacts) -> Iterator[Finding]:
             "INT8",
             "note",
             "sums can saturate on this CPU, which has no VNNI",
-            "quantize allows for that when it runs here. For this CPU from another machine: --target-device avx2",
+            "Default bundles are safe here. Those made with --target-device vnni, gpu or npu are not",
         )
     elif facts.int8_saturates is not None:
-        yield Finding("INT8", "ok", "sums do not saturate on this CPU", "For older CPUs: quantize --target-device avx2")
+        yield Finding(
+            "INT8", "ok", "sums do not saturate on this CPU", "For 8-bit weights: quantize --target-device vnni"
+        )
 
 
 def _missing_gpu(driver_hint: str) -> Finding:

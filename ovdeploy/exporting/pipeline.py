@@ -92,6 +92,7 @@ def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:
         task_known=exported.manifest.task_known or has_classes,
         signature=graph.signature,
         precision=graph.precision,
+        full_range_weights=graph.full_range_weights,
         probabilities=graph.probabilities,
         preprocessing=preprocessing,
         modules=exported.conversion.modules,

@@ -32,8 +32,8 @@ from ovdeploy.training.trainer import Trainer
 _PROBE_SAMPLES, _PROBE_COST, _PROBE_BATCHES = 512, 1e11, 64
 _FINEST_STEP = 1 / 4
 
-# Times bundles side by side: their latencies, and whether those are steady.
-Latencies = Callable[[Sequence[Bundle]], tuple[list[float], bool]]
+# As `CompressionSession.is_faster`.
+SpeedTest = Callable[[Bundle, Bundle, float], tuple[float, bool | None]]
 
 
 @dataclass(frozen=True)
@@ -100,12 +100,12 @@ class IterativePruner:
             pruned = self._step(pruned, size, in_channels=in_channels) or _exhausted()
         return pruned
 
-    def to_speedup(self, speedup: float, latencies: Latencies) -> Pruned:
+    def to_speedup(self, speedup: float, is_faster: SpeedTest) -> Pruned:
         """As far as it goes, if the speed-up is out of reach."""
         self.require_room()
         pruned = Pruned(self.trainable.module)
         while further := self._step(pruned, self._schedule.step):
-            if self._speedup_of(further, latencies) >= speedup:
+            if self._reaches(speedup, further, is_faster):
                 self.speedup_reached = True
                 return further
             pruned = self._recovered(further, self._schedule.step_epochs)
@@ -142,14 +142,13 @@ class IterativePruner:
             setup, student, [*setup.named_policies(), *more], self.folder, recovering=True, earlier=self.history
         )
 
-    def _speedup_of(self, pruned: Pruned, latencies: Latencies) -> float:
-        bundles = [self.trainable.source, self.load(pruned).bundle]
-        (before, after), is_steady = latencies(bundles)
-        if not is_steady:
-            journal.assume("speed follows the multiply-adds where timings are noisy, which is optimistic")
-            return 1 / (1 - self.share_of(pruned))
-        journal.note(f"That is {before / after:.2f}× as fast")
-        return before / after
+    def _reaches(self, speedup: float, pruned: Pruned, is_faster: SpeedTest) -> bool:
+        measured, reaches = is_faster(self.trainable.source, self.load(pruned).bundle, speedup)
+        if reaches is None:
+            journal.assume("speed follows the multiply-adds where timings cannot tell, which is optimistic")
+            return 1 / (1 - self.share_of(pruned)) >= speedup
+        journal.note(f"That is {measured:.2f}× as fast")
+        return reaches
 
     def _tried(self, pruned: Pruned) -> tuple[Pruned, bool]:
         """The model after as little training as makes it safe, and whether it is."""

@@ -13,6 +13,7 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.graph import has_full_range_weights
 from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime import devices, lifecycle, onnx_layers
 from ovdeploy.runtime.compile_cache import CacheEntry
@@ -23,6 +24,7 @@ from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.read_ahead import submitted
 from ovdeploy.runtime.tuned import TuningFile
+from ovdeploy.signature import Signature
 
 _CAPABILITY = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
 
@@ -141,6 +143,28 @@ class LoadedModel:
         if bundle.backend == "onnxruntime":
             session = OnnxSession.of(bundle)
             return cls(bundle, session, onnx_layers.layers_under(session, bundle))
-        graph, arithmetic = bundle.read_model(), bundle.manifest.inference_precision
-        engine = Engine(graph, bundle.signature, dataclasses.replace(settings, inference_precision=arithmetic))
-        return cls(bundle, engine, layer_precisions(graph, engine.compiled, bundle.manifest.modules))
+        graph, settings = (
+            bundle.read_model(),
+            dataclasses.replace(settings, inference_precision=bundle.manifest.inference_precision),
+        )
+        engine = Engine(graph, bundle.signature, settings)
+        layers = layer_precisions(graph, engine.compiled, bundle.manifest.modules)
+        return cls(bundle, exact_engine(graph, bundle.signature, settings) or engine, layers)
+
+
+def exact_engine(graph: ov.Model, signature: Signature, settings: Settings) -> Engine | None:
+    """For a graph whose sums would saturate here: one that answers as its target would, by rounding in float."""
+    if settings.device != "CPU" or not (has_full_range_weights(graph) and devices.saturates("CPU")):
+        return None
+    return Engine(
+        graph, signature, dataclasses.replace(settings, extra={**settings.extra, "LP_TRANSFORMS_MODE": False})
+    )
+
+
+def warn_if_saturating(bundle: Bundle, device: str) -> None:
+    may_saturate = bundle.manifest.precision == "int8" and bundle.manifest.full_range_weights is not False
+    if may_saturate and device == "CPU" and devices.saturates(device) and bundle.has_full_range_weights:
+        journal.warn(
+            f"{bundle} has full-range INT8 weights, and their sums saturate on this CPU, which has no VNNI. That can "
+            "cost ten points of accuracy. Quantize the float model again without --target-device, for 7-bit weights."
+        )

@@ -17,7 +17,7 @@ from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime import compile_cache, lifecycle
 from ovdeploy.runtime.devices import MODES, Settings, or_cpu, precision_named, require_count, usable_cpus
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.loading import Loader
+from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.read_ahead import read_ahead
 from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.base import Prediction, Task
@@ -44,7 +44,9 @@ class _Arguments:
         precision = self.inference_precision or bundle.manifest.inference_precision
         loader = Loader(bundle, self.batch, compile_cache.chosen_folder(self.cache))
         try:
-            return loader.engine(dataclasses.replace(self.settings, inference_precision=precision)), Encoder.of(bundle)
+            engine = loader.engine(dataclasses.replace(self.settings, inference_precision=precision))
+            warn_if_saturating(bundle, engine.device)
+            return engine, Encoder.of(bundle)
         except InputError:
             # A new version may have been published between reading the manifest and reading the weights.
             if bundle.is_folder and (newer := Bundle(self.path)).manifest != bundle.manifest:

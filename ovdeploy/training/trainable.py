@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.graph import has_full_range_weights
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.bundle.publishing import save_ir, write_manifest_like
 from ovdeploy.calibration.groups import rewrite_as_convolutions
@@ -104,7 +105,13 @@ class TrainableModel:
             rewrite_as_convolutions(graph)
             store_weights_as_integers(graph)
         save_ir(graph, folder)
-        return write_manifest_like(folder, self.source, precision="int8" if is_quantized else "fp32", modules=modules)
+        return write_manifest_like(
+            folder,
+            self.source,
+            precision="int8" if is_quantized else "fp32",
+            modules=modules,
+            full_range_weights=has_full_range_weights(graph),
+        )
 
     def parity_with(self, bundle: Bundle) -> Parity:
         flat = FlatModule(self.module, self.call, self.model.metadata.outputs, self.softmax)

@@ -69,9 +69,7 @@ def wrap(
         ignored = _ignored(module, [ignore] if isinstance(ignore, str) else ignore, operators, calls[0])
         if equalised := balance(module, calls):
             journal.note(f"Equalised the input channels of {first_few(equalised, 3)}")
-        wrapped = _quantize(
-            module, calls, config_for(kinds := in_openvino_terms(operators), "CPU", target_device), ignored
-        )
+        wrapped = _quantize(module, calls, config_for(kinds := in_openvino_terms(operators), target_device), ignored)
         if decodes_boxes(kinds) and not quantize_postprocessing:
             for name in feeding_no_layer(wrapped, nncf_internals.quantizers(wrapped), calls[0]):
                 nncf_internals.remove_quantizer(wrapped, name)

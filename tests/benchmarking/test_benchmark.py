@@ -12,7 +12,7 @@ import tiny
 from fake_devices import IRIS, FakeCore
 from ovdeploy import journal
 from ovdeploy.benchmarking import tuning
-from ovdeploy.benchmarking.results import speedup_of
+from ovdeploy.evaluation.speed import speedup_of
 from ovdeploy.runtime import timing
 from ovdeploy.runtime.startup import Startup, StartupJob
 from ovdeploy.runtime.timing import Timing, time_in_turns

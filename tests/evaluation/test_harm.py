@@ -1,6 +1,7 @@
 """A class or a column that is lost is a miss, however little the metric moves."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,7 +142,7 @@ def test_free_axes_and_masked_scores_are_measured():
     error, rng = OutputError([TensorSpec("y", (1, None, 2), "float64", 0)]), np.random.default_rng(0)
     wanted = [rng.normal(size=(1, length, 2)) * [1, 100] + 7 for length in (3, 9, 0, 5)]
     pooled = np.concatenate(wanted, 1)[0]
-    shares = error.between([{"y": y} for y in wanted], [{"y": y + [0.5, 0]} for y in wanted])
+    shares = error.between([{"y": y} for y in wanted], [{"y": np.add(y, [0.5, 0])} for y in wanted])
     assert shares["y"] == pytest.approx(0.25 / pooled[:, 0].var() / 2)
 
     logits = np.where(np.arange(4) == 3, -np.inf, rng.normal(size=(40, 4)))
@@ -205,8 +206,7 @@ def test_a_miss_names_the_class_in_the_error_the_json_and_the_report(cli):
     outcome = cli(*arguments, "--json", "--report", "r.html")
     assert outcome.status == 3 and "rejected because the F1 of class '<b>' falls" in outcome.err
     assert "'<b>'" in outcome.json["faults"][0]
-    with open("r.html", encoding="utf-8") as page:
-        assert "rejected because the F1 of class &#39;&lt;b&gt;&#39;" in page.read()
+    assert "rejected because the F1 of class &#39;&lt;b&gt;&#39;" in Path("r.html").read_text("utf-8")
 
 
 def test_outputs_of_unknown_meaning_are_not_judged_by_their_largest_column():

@@ -91,7 +91,7 @@ def test_every_form_of_table_gives_the_same_labels(colours):
 
 
 def test_a_regressor_is_scored_by_each_targets_r2_and_predicts_numbers(cli, colours):
-    on, model = colours
+    _, model = colours
     model.append(planted.linear(np.diag([1000, 1, 0.001])))
     bundle = ovdeploy.export(model, input_shape="1,3,8,8", task="regression", labels=COLOURS)
     values = np.stack([p.values for p in ovdeploy.Predictor(bundle).predict_many(f"{n}.png" for n in range(120))])

@@ -115,7 +115,7 @@ def test_postprocessing_is_left_out_unless_asked_for():
 )
 def test_a_module_and_its_graph_get_the_same_kind_of_quantizers(layer, choices):
     model, x = torch.nn.Sequential(torch.nn.Linear(4, 8), layer).eval(), torch.randn(1, 5, 4)
-    of_module = config_for(in_openvino_terms(operators_of(model, Arguments((x,), {}))), "CPU", "vnni")
+    of_module = config_for(in_openvino_terms(operators_of(model, Arguments((x,), {}))), "vnni")
     of_graph = initial_config(ovdeploy.export(model, x, fixed_batch=True).read_model(), frozenset(), "CPU", "vnni")
     assert [(recipe.transformer, recipe.asymmetric) for recipe in (of_module, of_graph)] == [choices] * 2
 

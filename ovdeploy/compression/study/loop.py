@@ -26,6 +26,7 @@ from ovdeploy.compression.study.storage import Study, quiet_optuna, record_of, s
 from ovdeploy.compression.study.trial_runner import BUNDLE, Job, TrialRunner
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.budget import format_drop
+from ovdeploy.evaluation.speed import are_told_apart
 from ovdeploy.runtime.devices import usable_cpus
 from ovdeploy.runtime.timing import Timing, time_for_a_choice
 from ovdeploy.training.workers import Workers, open_workers, packed
@@ -54,6 +55,7 @@ class SearchLoop:
         self._reserve = 0.0
         # The candidates whose latest timing is not to be trusted.
         self._noisy: set[int] = set()
+        self._timings: dict[int, Timing] = {}
         # Now, so that a job that cannot be pickled is refused before any search.
         self._packed = packed(runner.job) if options.parallel > 1 or options.launcher != "local" else None
 
@@ -89,13 +91,20 @@ class SearchLoop:
         session, mode = self._session, self.options.mode
         bundles = [session.source, *map(self.bundle_of, candidates)]
         (reference, *timings), is_steady = time_for_a_choice(lambda: session.timings(bundles, seconds, mode), mode)
-        numbers = {candidate.number for candidate in candidates}
+        self._timings = {candidate.number: timing for candidate, timing in zip(candidates, timings, strict=True)}
+        numbers = set(self._timings)
         self._noisy = self._noisy - numbers if is_steady else self._noisy | numbers
         return [
             # The float model is the reference itself.
             dataclasses.replace(candidate, **speed_of(timing, timing if is_float(candidate) else reference, mode))
             for candidate, timing in zip(candidates, timings, strict=True)
         ]
+
+    def are_tied(self, first: StudyTrial, second: StudyTrial) -> bool:
+        """Whether the last call of `timed`, though steady, could not tell which of the two is faster."""
+        return first.number not in self._noisy and not are_told_apart(
+            self._timings[first.number], self._timings[second.number]
+        )
 
     def _fixed(self) -> None:
         budget, trains = self._session.request.budget, self.runner.setup is not None

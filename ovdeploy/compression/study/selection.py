@@ -20,7 +20,7 @@ from ovdeploy.compression.session import CompressionSession
 from ovdeploy.compression.study.loop import SearchLoop, is_float, speed_of
 from ovdeploy.compression.study.records import OptimizeResult, StudyTrial
 from ovdeploy.compression.study.trial_runner import WEIGHTS
-from ovdeploy.errors import InputError
+from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.timing import time_for_a_choice
@@ -28,8 +28,6 @@ from ovdeploy.training.run_folder import Epoch
 
 FINAL_SECONDS = 1.0
 _FINALISTS = 4
-# A later, more elaborate candidate must be this much faster, since timings are no more exact.
-_CLEARLY = 1.02
 
 
 @dataclass(frozen=True)
@@ -65,8 +63,24 @@ class StudySearch:
         if self.loop.options.objective != "speed" or len(finalists) == 1:
             return finalists
         # Their first timings were taken minutes apart.
-        timed = self.loop.timed(finalists, FINAL_SECONDS)
-        return sorted(timed, key=lambda c: (-self.loop.score(c) * (_CLEARLY if c.kind == "fixed" else 1), c.number))
+        ranked, tied = self._by_speed(finalists, FINAL_SECONDS)
+        if len(tied) > 1 and self.loop.seconds_left > 0:
+            closer, tied = self._by_speed(tied, 2 * FINAL_SECONDS)
+            ranked = closer + [trial for trial in ranked if trial.number not in {one.number for one in closer}]
+        if len(tied) > 1:
+            tied.sort(key=lambda trial: (trial.kind != "fixed", trial.number))
+            journal.assume(
+                f"{first_few(trial.title for trial in tied)} are equally fast, as timings cannot tell them apart, "
+                "so the simplest comes first"
+            )
+        return tied + [trial for trial in ranked if trial not in tied]
+
+    def _by_speed(self, trials: list[StudyTrial], seconds: float) -> tuple[list[StudyTrial], list[StudyTrial]]:
+        """Fastest first; and the fastest with those that its timing does not set it apart from."""
+        leader, *rest = sorted(
+            self.loop.timed(trials, seconds), key=lambda trial: (-self.loop.score(trial), trial.number)
+        )
+        return [leader, *rest], [leader, *(trial for trial in rest if self.loop.are_tied(leader, trial))]
 
     def _candidate(self, session: CompressionSession, trial: StudyTrial) -> Candidate:
         def objection(verdict: Verdict) -> str | None:

@@ -1,0 +1,65 @@
+"""What default bundles score with exact INT8 sums and with an older CPU's, and what their 7-bit weights cost.
+
+python benchmarks/portability.py DATA_FOLDER
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import ovdeploy
+from cases import unpacked
+from ovdeploy.data.sources import open_data
+from ovdeploy.evaluation.scoring import Scores, resolve_metric, run_over
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.runtime.devices import Settings, saturates
+from ovdeploy.runtime.engine import Engine
+from running import COMMAND, timed
+
+MODELS = ("timm:resnet18.a1_in1k", "timm:resnet50.a1_in1k", "timm:tf_efficientnet_lite0.in1k")
+
+
+def with_exact_sums(bundle: ovdeploy.Bundle, images: Path) -> float:
+    """On this CPU if it has VNNI; otherwise with the quantizers run in float, where nothing saturates."""
+    settings = Settings(mode="throughput", extra={"LP_TRANSFORMS_MODE": not saturates("CPU")})
+    samples = open_data(images, Encoder.of(bundle), {})
+    scores = Scores(resolve_metric(None, bundle.manifest, [next(iter(samples))]))
+    for position, sample, outputs in run_over(Engine(bundle.read_model(), bundle.signature, settings), samples):
+        scores.add(position, outputs, sample)
+    return scores.value
+
+
+def with_avx2(bundle: ovdeploy.Bundle, images: Path) -> float:
+    older = ["env", "ONEDNN_MAX_CPU_ISA=AVX2", "OV_CPU_MAX_ISA=AVX2"]
+    return json.loads(timed([*older, COMMAND, "evaluate", bundle, "--data", images, "--json"])[1] or "")["value"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    arguments = parser.parse_args()
+    images = (unpacked(arguments.data, "imagenet-1000") / "imagenet-1000").resolve()
+    print(f"Exact sums are {'emulated, as this CPU has no VNNI' if saturates('CPU') else 'those of this CPU'}.\n")
+    print("| Model | Float | 7-bit, exact | 7-bit, AVX2 | 8-bit, exact | 8-bit, AVX2 | Speed of 8-bit against 7-bit |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for name in arguments.models:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            source = ovdeploy.export(name, output="float.ov")
+            bundles = [
+                ovdeploy.quantize(source, images, target_device=target, output=f"{target}.ov").bundle
+                for target in (None, "vnni")
+            ]
+            values = [ovdeploy.evaluate(source, images).value]
+            values += [score(bundle, images) for bundle in bundles for score in (with_exact_sums, with_avx2)]
+            speedup = ovdeploy.benchmark(list(map(os.fspath, bundles))).results[1].speedup
+        print("|", " | ".join([name, *(f"{value:.1%}" for value in values), f"{speedup:.2f}×"]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
