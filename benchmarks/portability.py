@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import os
 import tempfile
 from pathlib import Path
 
@@ -57,7 +56,7 @@ def main() -> None:
             ]
             values = [ovdeploy.evaluate(source, images).value]
             values += [score(bundle, images) for bundle in bundles for score in (with_exact_sums, with_avx2)]
-            speedup = ovdeploy.benchmark(list(map(os.fspath, bundles))).results[1].speedup
+            speedup = ovdeploy.benchmark(*bundles).results[1].speedup
         print("|", " | ".join([name, *(f"{value:.1%}" for value in values), f"{speedup:.2f}×"]), "|", flush=True)
 
 
