@@ -105,7 +105,8 @@ def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
     """The graph in `folder` as a bundle, with the tokenizer of `like` and these changes to its manifest."""
     for name, content in like.modality_files().items():
         (folder / name).write_bytes(content)
-    return write_manifest(folder, dataclasses.replace(like.manifest, **{"full_range_weights": None} | changes))
+    changes.setdefault("full_range_weights", None)
+    return write_manifest(folder, dataclasses.replace(like.manifest, **changes))
 
 
 @contextlib.contextmanager

@@ -169,7 +169,7 @@ def _sketch(features: Array) -> Array:
 
 @functools.lru_cache(maxsize=8)
 def _signs(size: int) -> Array:
-    return np.sign(np.random.default_rng(0).random(size, np.float32) - np.float32(0.5))
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), size)
 
 
 def _near_copies(sketches: Array, distance: float) -> Array:

@@ -65,3 +65,15 @@ def test_an_lstm_stays_close_in_int8(scale, signed, fixed_batch, options):
     assert result.drop < 0.03
     with ovdeploy.Predictor(source) as exact, ovdeploy.Predictor(result.bundle) as near:
         np.testing.assert_allclose(near(inputs[:1]), exact(inputs[:1]), atol=0.04)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("options", [{}, {"weights_only": True}, {"target_device": "vnni"}], ids=str)
+def test_both_directions_stay_close_once_the_weights_are_stored_as_integers(kind, options):
+    torch.manual_seed(0)
+    model, inputs = Remembering(1), torch.randn(40, 10, 8).numpy()
+    model.memory = kind(8, 16, batch_first=True, bidirectional=True)
+    model.memory.weight_ih_l0_reverse.data *= 3
+    model = nn.Sequential(nn.Linear(8, 8), model)
+    result = ovdeploy.quantize(ovdeploy.export(model, inputs[:1]), inputs, drop=1e3, **options)
+    assert result.drop < 0.01

@@ -32,11 +32,9 @@ def test_the_graph_decides_transformer_mode_and_the_preset(bundle, text_bundle):
     assert [(r.transformer, r.asymmetric) for r in configs] == [(False, False), (False, True), (True, True)]
 
 
-@pytest.mark.parametrize(
-    ("here", "target", "protected"),
-    [(True, None, True), (False, None, False), (False, "AVX2", True), (False, "vnni", False)],
-)
-def test_overflow_protection_follows_this_cpu_and_the_target(bundle, monkeypatch, here, target, protected):
+@pytest.mark.parametrize("here", [True, False])
+@pytest.mark.parametrize(("target", "protected"), [(None, True), ("AVX2", True), ("vnni", False), ("gpu", False)])
+def test_overflow_protection_follows_the_target_and_not_this_cpu(bundle, monkeypatch, here, target, protected):
     monkeypatch.setattr(planning, "saturates", lambda _: here)
     assert config_for(bundle, target).half_range == protected
 

@@ -1,0 +1,90 @@
+"""A verdict must hold on x86 CPUs with and without VNNI."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ovdeploy
+from ovdeploy import journal
+from ovdeploy.bundle.graph import has_full_range_weights
+from ovdeploy.runtime import devices
+from ovdeploy.runtime.kernels import layer_precisions
+from ovdeploy.runtime.loading import LoadedModel
+
+# Large inputs and weights of one sign, whose sums saturate in 16 bits.
+INPUTS = np.random.default_rng(0).uniform(0.5, 1, (80, 32, 4, 4)).astype("f")
+
+ON_AVX2 = """
+import json, sys, numpy, ovdeploy
+from ovdeploy import journal
+inputs, found = numpy.load("inputs.npy"), {}
+for name in sys.argv[1:]:
+    with journal.recording() as messages, ovdeploy.Predictor(name, cache=False) as predictor:
+        found[name] = {"outputs": predictor(inputs).tolist(), "warnings": messages.warnings}
+print(json.dumps(found))
+"""
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    torch.manual_seed(0)
+    folder, model = tmp_path_factory.mktemp("cpus"), nn.Conv2d(32, 16, 1)
+    model.weight.data.uniform_(0.8, 1)
+    source = ovdeploy.export(model, INPUTS[:1], output=folder / "float.ov", task="other")
+    for target in (None, "vnni"):
+        ovdeploy.quantize(source, INPUTS, drop=0.5, target_device=target, output=folder / f"{target or 'default'}.ov")
+    return folder, model(torch.tensor(INPUTS)).detach().numpy()
+
+
+def test_on_an_older_cpu_the_default_holds_and_full_range_weights_are_warned_of(made):
+    folder, wanted = made
+    if "avx2" not in torch.backends.cpu.get_cpu_capability().lower().replace("avx512", "avx2"):
+        pytest.skip("needs x86")
+    np.save(folder / "inputs.npy", INPUTS)
+    older = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
+    command = [sys.executable, "-c", ON_AVX2, "default.ov", "vnni.ov", "vnni.ov/model.xml"]
+    default, full, plain = json.loads(subprocess.check_output(command, cwd=folder, env=older)).values()
+    assert np.abs(default["outputs"] - wanted).max() < 0.1
+    assert not default["warnings"]
+    assert np.abs(full["outputs"] - wanted).max() > 1
+    assert all("saturate on this CPU" in " ".join(one["warnings"]) for one in (full, plain))
+
+
+def test_the_range_of_the_weights_is_recorded_and_found_in_bundles_that_do_not_record_it(made):
+    for name, is_full in [("float.ov", False), ("default.ov", False), ("vnni.ov", True)]:
+        assert ovdeploy.Bundle(made[0] / name).manifest.full_range_weights is is_full
+        assert has_full_range_weights(ovdeploy.Bundle(made[0] / name).read_model()) is is_full
+
+
+def test_full_range_weights_are_judged_as_their_target_would_answer(made, monkeypatch):
+    monkeypatch.setattr(devices, "saturates", lambda _: True)
+    bundle = ovdeploy.Bundle(made[0] / "vnni.ov")
+    engine = LoadedModel.load(bundle, devices.Settings()).engine
+    assert {layer.precision for layer in layer_precisions(bundle.read_model(), engine.compiled, {})} == {"fp32"}
+    (outputs,) = engine({bundle.signature.inputs[0].name: INPUTS}).values()
+    assert 0 < np.abs(outputs - made[1]).max() < 0.1
+
+
+def test_a_cpu_with_vnni_gets_no_warning(made, monkeypatch):
+    monkeypatch.setattr(devices, "saturates", lambda _: False)
+    with journal.recording() as messages, ovdeploy.Predictor(made[0] / "vnni.ov"):
+        assert not messages.warnings
+
+
+def test_integer_weights_leave_the_activations_in_float_on_every_cpu():
+    torch.manual_seed(0)
+    layer, inputs = nn.Linear(128, 64, bias=False), torch.randn(8, 128)
+    # Weights that INT8 holds exactly, and one input so large that quantizing its neighbours would erase them.
+    layer.weight.data = torch.randint(-127, 128, (64, 128)).float()
+    layer.weight.data[:, :3], inputs[:, 0] = torch.tensor([0.0, -128, 127]), 1e3
+    bundle = ovdeploy.quantize(ovdeploy.export(layer, inputs, output="m.ov"), weights_only=True).bundle
+    wanted = layer(inputs).detach().numpy()
+    for _ in ("compiled", "cached"):
+        with ovdeploy.Predictor(bundle, batch=8) as predictor:
+            np.testing.assert_allclose(predictor(inputs.numpy()), wanted, atol=0.02 * wanted.std())
