@@ -14,16 +14,35 @@ def change_manifest(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def assert_kept(stored, written):
+    """Later releases may add fields, at any depth."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_kept(value, written[key])
+    elif isinstance(stored, list):
+        for value, other in zip(stored, written, strict=True):
+            assert_kept(value, other)
+    else:
+        assert written == stored
+
+
 def test_a_stored_version_1_bundle_opens_whole():
     bundle = ovdeploy.Bundle(FIXTURES / "bundle-v1.ov")
     stored = json.loads((bundle.path / "manifest.json").read_text())
-    assert json.loads(bundle.manifest.to_text()) == stored
+    assert_kept(stored, json.loads(bundle.manifest.to_text()))
     red = np.zeros((20, 30, 3), np.uint8)
     red[..., 0] = 255
     prediction = ovdeploy.Predictor(bundle).predict(red)
     assert prediction.labels[0] == "red"
     assert prediction.score == pytest.approx(0.965, abs=0.01)
     assert [step["name"] for step in ovdeploy.inspect(bundle).steps] == ["export", "quantize"]
+
+
+def test_a_stored_version_2_bundle_opens_whole():
+    bundle = ovdeploy.Bundle(FIXTURES / "bundle-v2.ov")
+    assert_kept(json.loads((bundle.path / "manifest.json").read_text()), json.loads(bundle.manifest.to_text()))
+    purple = np.full((9, 9, 3), (255, 0, 255), np.uint8)
+    assert ovdeploy.Predictor(bundle).predict(purple).labels == ("red", "blue")
 
 
 @pytest.mark.parametrize("name", ["model.bin", "model.xml"])
