@@ -8,7 +8,6 @@ from typing import Any
 
 import typer
 
-from ovdeploy.config.defaults import FOR_ANY_BUNDLE
 from ovdeploy.errors import InputError
 from ovdeploy_cli.shared_options import LOADING, TRAINING, export_option_names, option_names
 
@@ -35,6 +34,7 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
     """Drop the file's settings that do not apply, such as export options for a bundle, and print the others."""
     from ovdeploy import journal
     from ovdeploy.bundle.folder import is_bundle
+    from ovdeploy.config.defaults import FOR_ANY_BUNDLE
 
     sources = {name: context.get_parameter_source(name) for name in values}
     from_file = [name for name, source in sources.items() if source and source.name == "DEFAULT_MAP"]

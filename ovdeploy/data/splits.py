@@ -33,6 +33,7 @@ _MAX_SEARCH_SAMPLES = 2000
 # With fewer groups than this, one or two would have to stand for all the data in calibration.
 _LEAST_GROUPS, _CALIBRATION_GROUPS = 8, 16
 _SKETCH_SIZE, _ROWS_AT_ONCE = 128, 256
+_CHANCE_NEIGHBOURS = 0.1
 _WILD = 100
 
 
@@ -182,6 +183,9 @@ def _near_copies(sketches: Array, distance: float) -> Array:
     points /= np.maximum(points.std(0), 1e-30)
     points = (points / math.sqrt(max(2 * np.square(points).sum(1).mean(), 1e-30))).astype(np.float32)
     groups, left = np.arange(len(points)), np.arange(len(points))
+    # In few dimensions, chance alone brings unrelated samples that close.
+    dimensions = int(np.count_nonzero(points.any(0))) or 1
+    distance = min(distance, (_CHANCE_NEIGHBOURS / len(points)) ** (1 / dimensions))
     for link in (distance, distance / 10, distance / 100):
         chains = _chains(points[left], link)
         sizes, centres = np.bincount(chains), np.zeros((chains.max() + 1, points.shape[1]))

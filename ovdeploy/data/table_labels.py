@@ -43,7 +43,8 @@ def label_columns(
         return sorted((n for n in found if header[n] in indices), key=lambda n: indices[header[n]])
     names = first_few(header[n] for n in found)
     are_numbers = all(_number(cells[n]) is not None for _, cells in rows[:200] for n in found if cells[n])
-    if not wanted and not (are_numbers and len(found) == manifest.class_count):
+    has_one_label = manifest.task_known and Task.of(manifest).target_kind == "classes"
+    if not wanted and (has_one_label or not are_numbers or len(found) != manifest.class_count):
         raise InputError(
             f"Which column of {path} holds the label: {names}? Name it with --label-column, or several as A,B."
         )

@@ -240,12 +240,14 @@ def _part_axes(spec: TensorSpec) -> list[tuple[int, Array]]:
 
 def _floored(spread: Array, energy: Array) -> Array:
     """What each part's error is measured against. One that is the same on every sample has only its size to go by."""
-    live = np.flatnonzero(spread > 1e-12 * energy)
+    live = np.flatnonzero(is_live := spread > 1e-12 * energy)
     order = live[np.argsort(spread[live])]
-    scales: Array = np.maximum(energy, spread[order[0]] if live.size else 1e-30)
+    scales: Array = energy.copy()
     for alike in np.split(order, np.flatnonzero(spread[order[1:]] > _SPREAD_GAP * spread[order[:-1]]) + 1):
         # A feature that is seldom active has next to no spread, and says little of the rest.
         scales[alike] = np.maximum(spread[alike], spread[alike[len(alike) // 4]] if len(alike) >= _MANY_PARTS else 0)
+    floor = np.quantile(scales[live], 0.25 if live.size >= _MANY_PARTS else 0) if live.size else 1e-30
+    scales[~is_live] = np.maximum(energy[~is_live], floor)
     return scales
 
 

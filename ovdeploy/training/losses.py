@@ -34,7 +34,8 @@ _LABELS_SEEN, _LOSSES = 64, ("cross-entropy", "binary-cross-entropy", "mse")
 def loss_name(trainable: TrainableModel, metric: Metric, data: Indexed) -> str:
     """The task's loss for this metric and these labels."""
     targets = (np.asarray(sample.target) for sample in data.subset(shuffled(len(data))[:_LABELS_SEEN]))
-    return Task.of(trainable.source.manifest).loss(metric, [y.astype(float) for y in targets if y.dtype.kind in "iubf"])
+    numbers = [y for y in targets if y.dtype.kind in "iubf"]
+    return Task.of(trainable.source.manifest).for_labels(numbers).loss(metric, [y.astype(float) for y in numbers])
 
 
 def output_kind(trainable: TrainableModel, loss: str) -> str:

@@ -92,10 +92,9 @@ def test_only_a_detector_with_a_class_for_no_object_is_read_as_detr(kind, task):
     assert any("no 'no object' class" in warning for warning in remarks.warnings) == (task == "other")
 
 
-def test_a_multi_label_model_warns_that_predict_gives_a_softmax(text_folder):
-    with journal.recording() as remarks:
-        load_model(text_folder, {"arch_args": {"problem_type": "multi_label_classification"}})
-    assert any("take their sigmoid" in warning for warning in remarks.warnings)
+@pytest.mark.parametrize(("problem", "task"), [("multi_label_classification", "multi-label"), ("regression",) * 2])
+def test_the_problem_type_is_the_task(text_folder, problem, task):
+    assert load_model(text_folder, {"arch_args": {"problem_type": problem}}).metadata.task == task
 
 
 def test_a_backbone_that_needs_timm_names_the_extra(text_folder, monkeypatch):

@@ -75,7 +75,8 @@ def test_texts_that_differ_by_a_word_are_near_copies():
     rng = np.random.default_rng(0)
     texts = np.repeat(rng.integers(30000, size=(50, 40)), 4, 0)
     assert count_groups(rng.integers(30000, size=(200, 40)), TextPreprocessing(64)) == 200
-    texts[np.arange(200), rng.integers(40, size=200)] = rng.integers(30000, size=200)
+    edited = np.flatnonzero(np.arange(200) % 4)
+    texts[edited, rng.integers(40, size=150)] = rng.integers(30000, size=150)
     assert count_groups(texts, TextPreprocessing(64)) == 50
 
 
@@ -126,7 +127,7 @@ def test_the_verdict_counts_groups_and_an_unknown_name_is_refused(cli, bundle, p
 
 def test_a_texts_group_comes_from_its_table(text_bundle):
     rows = (
-        f"{text},{label},doc{n % 9}"
+        f'"{text}",{label},doc{n % 9}'
         for n, (text, label) in enumerate(zip(tiny_text.TEXTS, tiny_text.LABELS, strict=True))
     )
     Path("t.csv").write_text("\n".join(["text,verdict,document", *rows]), encoding="utf-8")

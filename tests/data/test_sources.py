@@ -169,7 +169,7 @@ def test_evaluation_does_not_hold_the_data(bundle):
         assert ovdeploy.evaluate(bundle, "many.npz").samples == count
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.3 * peaks[0]
+    assert peaks[1] - peaks[0] < 0.15 * 3600 * TENSORS[0].nbytes
 
 
 BOXES = [((8, 4, 40, 32), 0), ((64, 16, 120, 60), 1)]

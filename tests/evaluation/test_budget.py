@@ -112,7 +112,7 @@ def test_a_senseless_budget_is_refused(arguments):
 def test_confidence_holds_for_pooled_metrics_where_damage_is_rare():
     manifest = Manifest(None, task="classification", labels=("a", "b"))
     f1, own = (
-        Classification(manifest).macro_f1(),
+        Classification.metrics["f1"](Classification(manifest)),
         Metric("own", None, lambda hits: sum(hits) / len(hits), is_share=False),
     )
     rng, budget, passes = np.random.default_rng(0), Budget(0.01, confidence=0.95), []

@@ -106,7 +106,8 @@ def test_judging_only_the_earliest_exit_is_a_warning_and_agreement_judges_them_a
     assert "only the first, 'output_0', is scored" in warning and "to score 'output_2'" in warning
     assert ovdeploy.evaluate(bundle, data, exit_thresholds=0.9).warnings == ()
 
-    agreement, outputs = Task.of(bundle.manifest).agreement_metric(), ovdeploy.Predictor(bundle).run(data[0][:1])
+    task = Task.of(bundle.with_task("classification").manifest)
+    agreement, outputs = task.agreement_metric(), ovdeploy.Predictor(bundle).run(data[0][:1])
     sample = Sample({}, agreement.imitate(outputs, Sample({})))
     assert agreement.record(outputs, sample) is True
     for name, scores in outputs.items():

@@ -1,6 +1,7 @@
 """A class or a column that is lost is a miss, however little the metric moves."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 import numpy as np
@@ -40,7 +41,7 @@ def compared(task, before, after, targets=None, metric=None, groups=None, known=
 
 
 def with_rare_class(rare, lost, count=5000):
-    truth = np.r_[np.arange(count - rare) % 3, [3] * rare]
+    truth = np.r_[np.arange(count - rare) % 3, np.full(rare, 3)]
     answers = truth.copy()
     answers[count - lost :] = 0
     return np.eye(4)[truth], np.eye(4)[answers], truth
@@ -238,7 +239,7 @@ def test_a_budget_that_dwarfs_the_error_is_pointed_out_and_the_change_is_shown(c
     arguments = ("quantize", planted.exported(planted.linear(0.05 * np.eye(8)[:1]), inputs), "--data", "data.npz")
     outcome = cli(*arguments)
     assert "times the float model's mse" in outcome.err and "--relative" in outcome.err
-    assert any(line.split()[0] == "change" and line.endswith("%") for line in outcome.out.splitlines() if line)
+    assert re.search(r"change +(\+[0-9.]+%|[0-9,]+ times the baseline)\n", outcome.out)
     shown = cli(*arguments, "--relative", "--drop", "5", "--json").json
     assert shown["relative_drop"] == pytest.approx(shown["achieved"] / shown["baseline"] - 1)
     assert not any("--relative" in warning for warning in shown["warnings"])

@@ -223,5 +223,5 @@ def test_the_front_keeps_what_nothing_beats():
 )
 def test_changes_of_other_tasks(task, dtype, classes, outcome):
     old, new = (Answer("one", np.array(values, dtype)) for values in ([0, 1, 1, 1], [0, 0, 0, 1]))
-    changes = Task.of(Manifest(Signature((), ()), task, labels=("a", "b"))).changes([(old, new)])
+    changes = Task.of(Manifest(Signature((), ()), task, labels=("a", "b"), task_known=True)).changes([(old, new)])
     assert (list(changes.classes), changes.samples[0].outcome) == (classes, outcome)

@@ -58,9 +58,9 @@ def test_other_tasks_have_their_own_chance(task, told):
     inputs = RNG.normal(size=(400, 4)).astype("f")
     bundle = planted.exported(planted.linear(np.eye(4)), inputs, task=task)
     targets = inputs > 0 if task == "multi-label" else inputs
-    assert ovdeploy.evaluate(bundle, (inputs, targets)).warnings == ()
+    assert ovdeploy.evaluate(bundle, {"x": inputs, "y": targets}).warnings == ()
     with pytest.raises(ovdeploy.InputError, match=told):
-        ovdeploy.quantize(bundle, (inputs, np.roll(targets, 1, 1)), output="q.ov")
+        ovdeploy.quantize(bundle, {"x": inputs, "y": np.roll(targets, 1, 1)}, output="q.ov")
 
 
 def squares(save, count=24):

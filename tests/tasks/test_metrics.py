@@ -152,9 +152,9 @@ def test_one_output_is_a_classifier_only_if_the_labels_are_0_or_1(first_column, 
     assert result.value == (1 if metric == "top1" else pytest.approx(np.mean((SCORES[:, 0] - targets) ** 2), abs=1e-6))
 
 
-def test_multi_label_targets_ask_for_a_metric(identity):
+def test_zeros_and_ones_that_do_not_fit_the_outputs_ask_for_a_metric(identity):
     with pytest.raises(ovdeploy.InputError, match="several zeros and ones"):
-        ovdeploy.evaluate(identity, {"x": SCORES, "y": (SCORES > 0).astype(np.float32)})
+        ovdeploy.evaluate(identity, {"x": SCORES, "y": (SCORES[:, 1:] > 0).astype(np.float32)})
 
 
 def test_a_function_called_error_is_taken_as_lower_is_better(identity):

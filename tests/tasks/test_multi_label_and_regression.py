@@ -27,7 +27,7 @@ COLOURS = ["red", "green", "dark blue"]
 @pytest.mark.parametrize("tail", [nn.Identity(), nn.Sigmoid()])
 def test_multi_label_metrics_equal_scikit_learns_and_the_labels_tell_the_task(metric, expected, tail):
     bundle = planted.exported(nn.Sequential(planted.linear(np.eye(4)), tail), SCORES)
-    result = ovdeploy.evaluate(bundle, (SCORES, TAGS), metric=metric)
+    result = ovdeploy.evaluate(bundle, {"x": SCORES, "y": TAGS}, metric=metric)
     assert (
         result.value == pytest.approx(expected)
         and "the task is 'multi-label', from the labels" in result.assumptions[0]
@@ -84,7 +84,8 @@ def test_every_form_of_table_gives_the_same_labels(colours):
     assert ovdeploy.report(result).exists()
     for number, row in enumerate(on[:8]):
         prediction = ovdeploy.Predictor(result.bundle).predict(f"{number}.png")
-        assert sorted(prediction.labels) == sorted(names(row)) and all(0.8 < score < 1 for score in prediction.scores)
+        assert sorted(prediction.labels) == sorted(names(row))
+        assert prediction.scores == pytest.approx([0.9] * row.sum(), abs=0.05)
     Path("bad.csv").write_text("file,red,green,dark blue\n0.png,1,0,1\n1.png,1,,0", encoding="utf-8")
     with pytest.raises(ovdeploy.InputError, match=r"Line 3 of bad\.csv has '' in 'green'"):
         ovdeploy.evaluate(bundle, "bad.csv")
@@ -107,17 +108,17 @@ def test_a_regressor_is_scored_by_each_targets_r2_and_predicts_numbers(cli, colo
 
 def test_labels_that_show_a_regressor_replace_a_guess_and_keep_the_budgets_units():
     result = ovdeploy.quantize(
-        planted.exported(planted.linear(np.eye(4)), SCORES), (SCORES, SCORES + 0.3), output="q.ov"
+        planted.exported(planted.linear(np.eye(4)), SCORES), {"x": SCORES, "y": SCORES + 0.3}, output="q.ov"
     )
     assert (result.metric, result.bundle.manifest.task) == ("mse", "regression")
-    assert ovdeploy.evaluate(result.bundle, (SCORES, SCORES + 0.3)).metric == "mse"
+    assert ovdeploy.evaluate(result.bundle, {"x": SCORES, "y": SCORES + 0.3}).metric == "mse"
 
 
 @pytest.mark.parametrize("task", ["multi-label", "regression"])
 def test_they_train_with_their_own_loss(task):
     targets = SCORES > 0.5 if task == "multi-label" else SCORES - 0.5
     options = {"precision": "fp32", "distill": False, "lr": 0.03, "epochs": 3, "min_epochs": 3, "bf16": False}
-    data = (SCORES[:150], targets[:150]), (SCORES[150:], targets[150:])
+    data = {"x": SCORES[:150], "y": targets[:150]}, {"x": SCORES[150:], "y": targets[150:]}
     result = ovdeploy.finetune(
         planted.linear(np.eye(4)), data[0], train_data=data[1], example=torch.rand(1, 4), task=task, **options
     )
