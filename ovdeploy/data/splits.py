@@ -188,10 +188,12 @@ def _near_copies(sketches: Array, distance: float) -> Array:
     distance = min(distance, (_CHANCE_NEIGHBOURS / len(points)) ** (1 / dimensions))
     for link in (distance, distance / 10, distance / 100):
         chains = _chains(points[left], link)
-        sizes, centres = np.bincount(chains), np.zeros((chains.max() + 1, points.shape[1]))
-        np.add.at(centres, chains, points[left])
-        spreads = np.bincount(chains, np.square(points[left] - (centres / sizes[:, None])[chains]).sum(1)) / sizes
-        is_tight = (spreads <= (2 * link) ** 2)[chains]
+        # Part of a dense cloud looks like a chain too, until slightly longer steps join it to the rest.
+        regions = _chains(points[left], 1.5 * link) if chains.max() + 1 < len(left) else chains
+        sizes, centres = np.bincount(regions), np.zeros((regions.max() + 1, points.shape[1]))
+        np.add.at(centres, regions, points[left])
+        spreads = np.bincount(regions, np.square(points[left] - (centres / sizes[:, None])[regions]).sum(1)) / sizes
+        is_tight = (spreads <= (2 * link) ** 2)[regions]
         groups[left[is_tight]] = left[np.unique(chains, return_index=True)[1]][chains[is_tight]]
         if not len(left := left[~is_tight]):
             break

@@ -57,6 +57,15 @@ def test_independent_samples_raise_no_alarm(width, count):
         assert split.groups is None and split.outside_calibration == shuffled(count)[min(count // 4, 128) :]
 
 
+def test_dense_clusters_of_independent_samples_raise_no_alarm():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(0, 0.55, (4000, 5)) + 3 * (rng.random((4000, 5)) < [0.4, 0.4, 0.3, 0, 0])
+    rows[:20, 3] = 50
+    with journal.recording() as remarks:
+        split_data(dataset(rows))
+    assert remarks.warnings == []
+
+
 def test_a_shaking_camera_with_noise_still_shows_the_same_scenes():
     rng = np.random.default_rng(0)
     scenes = [
