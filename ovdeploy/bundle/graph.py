@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import openvino as ov
+from openvino.passes import ConstantFolding, Manager
 
 from ovdeploy.signature import Array
 
@@ -60,6 +61,17 @@ def constant_values(node: ov.Node) -> Array:
     assert stored is not None
     values: Array = stored.get_data(dtype=np.float32, copy=True)
     return values
+
+
+def folded(model: ov.Model) -> ov.Model:
+    """A copy with the values that depend on no input worked out."""
+    passes, copy = Manager(), model.clone()
+    for node in copy.get_ops():
+        for mark in [key for key in node.get_rt_info() if "folding" in key.lower()]:
+            del node.get_rt_info()[mark]
+    passes.register_pass(ConstantFolding())
+    passes.run_passes(copy)
+    return copy
 
 
 def bias_input(layer: ov.Node) -> ov.Input | None:

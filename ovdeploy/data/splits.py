@@ -193,7 +193,7 @@ def _near_copies(sketches: Array, distance: float) -> Array:
         sizes, centres = np.bincount(regions), np.zeros((regions.max() + 1, points.shape[1]))
         np.add.at(centres, regions, points[left])
         spreads = np.bincount(regions, np.square(points[left] - (centres / sizes[:, None])[regions]).sum(1)) / sizes
-        is_tight = (spreads <= (2 * link) ** 2)[regions]
+        is_tight = (spreads <= (1.5 * link) ** 2)[regions]
         groups[left[is_tight]] = left[np.unique(chains, return_index=True)[1]][chains[is_tight]]
         if not len(left := left[~is_tight]):
             break

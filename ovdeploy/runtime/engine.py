@@ -12,6 +12,7 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
+from ovdeploy.bundle.graph import CONVOLUTIONS, LOW_BIT_TYPES, folded, origin
 from ovdeploy.bundle.openvino_internals import native_infer
 from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime import devices, lifecycle
@@ -68,12 +69,33 @@ def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
 
 def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
     properties = settings.properties(device)
+    if device == "CPU" and (settings.mode != "latency" or settings.streams not in (None, 1) or settings.extra):
+        model = _safe_for_streams(model)
     try:
         with lifecycle.in_openvino():
             return Build(lifecycle.kept_after_fork(devices.core().compile_model(model, device, properties)), device)
     except (RuntimeError, TypeError) as error:
         advice = f" Check the properties {', '.join(settings.extra)}." if settings.extra else ""
         raise InputError(f"OpenVINO cannot compile the model for {device}: {gist(error)}.{advice}") from error
+
+
+def _safe_for_streams(model: ov.Model) -> ov.Model:
+    """With a float convolution's integer weights widened, as they would be in memory anyway.
+
+    The CPU plugin scales such weights in place, once for each stream, and the streams race for the same buffer.
+    """
+
+    def integers(graph: ov.Model) -> list[ov.Node]:
+        weights = [node.input_value(1).get_node() for node in graph.get_ops() if node.get_type_name() in CONVOLUTIONS]
+        stored = [node for node in weights if origin(node).get_type_name() == "Constant"]
+        return [node for node in stored if origin(node).get_element_type().get_type_name() in LOW_BIT_TYPES]
+
+    if any(node.get_type_name() == "FakeQuantize" for node in model.get_ops()) or not integers(model):
+        return model
+    widened = model.clone()
+    for weights in integers(widened):
+        weights.output(0).replace(folded(ov.Model([weights], [])).get_results()[0].input_value(0))
+    return widened
 
 
 class Pool:

@@ -13,7 +13,7 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.graph import has_full_range_weights
+from ovdeploy.bundle.graph import folded, has_full_range_weights
 from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime import devices, lifecycle, onnx_layers
 from ovdeploy.runtime.compile_cache import CacheEntry
@@ -156,8 +156,9 @@ def exact_engine(graph: ov.Model, signature: Signature, settings: Settings) -> E
     """For a graph whose sums would saturate here: one that answers as its target would, by rounding in float."""
     if settings.device != "CPU" or not (has_full_range_weights(graph) and devices.saturates("CPU")):
         return None
+    # Folded, because the plugin's streams would race to scale the integer weights.
     return Engine(
-        graph, signature, dataclasses.replace(settings, extra={**settings.extra, "LP_TRANSFORMS_MODE": False})
+        folded(graph), signature, dataclasses.replace(settings, extra={**settings.extra, "LP_TRANSFORMS_MODE": False})
     )
 
 

@@ -19,6 +19,7 @@ from ovdeploy.tasks.metrics import (
     Check,
     Metric,
     OutputError,
+    Parts,
     explained_variance,
     first_output,
     mean_error,
@@ -196,7 +197,16 @@ class Task:
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
         """What is scored by class or by target beside any metric, on labels like these."""
-        return ()
+        if metric.name not in Task.metrics:
+            return ()
+
+        def record(outputs: Tensors, sample: Sample, _: Any) -> Array:
+            target = np.asarray(sample.target, np.float64).ravel()
+            return np.array(
+                [target.size, target.sum(), target @ target, np.square(first_output(outputs).ravel() - target).sum()]
+            )
+
+        return (Check(str, "", record, Parts.none, _warn_if_no_better_than_a_constant, is_of_classes=False),)
 
     def agreement_metric(self) -> Metric:
         """For data without labels: how well a model keeps the float model's answers."""
@@ -310,6 +320,17 @@ def comparable(pairs: AnswerPairs) -> AnswerPairs:
 
 def largest_changes(moved: list[tuple[float, SampleChange]]) -> tuple[SampleChange, ...]:
     return tuple(sample for _, sample in sorted(moved, key=lambda pair: -pair[0])[:_SAMPLES_SHOWN])
+
+
+def _warn_if_no_better_than_a_constant(records: Sequence[Array]) -> None:
+    """Only a warning, since nothing is known of what the outputs mean."""
+    count, total, squares, error = np.sum(records, 0)
+    if error >= (spread := squares - total**2 / max(count, 1)) > 0:
+        journal.warn(
+            f"The model's mean squared error is {error / count:.3g}, and guessing the targets' mean would give "
+            f"{spread / count:.3g}, so any model keeps its score. Check the targets' order and units, and the inputs' "
+            "scale."
+        )
 
 
 def no_better_than_guessing(score: str, count: int, guess: str) -> str:

@@ -39,6 +39,11 @@ class Parts:
         return cls(np.repeat(np.arange(len(records)), [r.shape[1] for r in records]), part, 2 * hits, wanted + given)
 
     @classmethod
+    def none(cls, records: Sequence[Any]) -> Parts:
+        """For a check of the baseline alone."""
+        return cls.of_columns(*np.zeros((2, len(records), 0)))
+
+    @classmethod
     def of_columns(cls, numerators: Array, denominators: Array) -> Parts:
         """From arrays with a row for each sample and a column for each part."""
         sample, part = np.indices(numerators.shape).reshape(2, -1)

@@ -88,3 +88,19 @@ def test_integer_weights_leave_the_activations_in_float_on_every_cpu():
     for _ in ("compiled", "cached"):
         with ovdeploy.Predictor(bundle, batch=8) as predictor:
             np.testing.assert_allclose(predictor(inputs.numpy()), wanted, atol=0.02 * wanted.std())
+
+
+@pytest.mark.parametrize("kind", ["pointwise", "convolution", "linear", "emulated"])
+def test_several_streams_scale_integer_weights_once(kind, monkeypatch):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(32, 32, 3 if kind == "convolution" else 1, padding="same") for _ in range(2)]
+    model = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 8)) if kind == "linear" else nn.Sequential(*layers)
+    monkeypatch.setattr(devices, "saturates", lambda _: True)
+    options = {"target_device": "vnni", "data": INPUTS, "drop": 0.5} if kind == "emulated" else {"weights_only": True}
+    bundle = ovdeploy.quantize(ovdeploy.export(model, INPUTS[:1], output="m.ov", task="other"), **options).bundle
+    wanted = model(torch.tensor(INPUTS[:1])).detach().numpy()
+    # Without the guard, about every second compilation is wrong.
+    for _ in range(12):
+        engine = LoadedModel.load(bundle, devices.Settings(mode="throughput", streams=2)).engine
+        for outputs in engine.map([INPUTS[:1]] * 4):
+            np.testing.assert_allclose(next(iter(outputs.values())), wanted, atol=0.1)

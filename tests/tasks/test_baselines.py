@@ -63,6 +63,14 @@ def test_other_tasks_have_their_own_chance(task, told):
         ovdeploy.quantize(bundle, {"x": inputs, "y": np.roll(targets, 1, 1)}, output="q.ov")
 
 
+def test_plain_numbers_that_a_constant_would_match_as_well_get_a_warning():
+    inputs = RNG.normal(size=(100, 4)).astype("f")
+    bundle = planted.exported(planted.linear(np.eye(4)), inputs, task="other")
+    assert ovdeploy.evaluate(bundle, {"x": inputs, "y": 1.5 * inputs}).warnings == ()
+    (warning,) = ovdeploy.evaluate(bundle, {"x": inputs, "y": np.roll(inputs, 1, 1)}).warnings
+    assert "guessing the targets' mean" in warning
+
+
 def squares(save, count=24):
     """Bright squares on dark noise, and their masks as `save` writes them."""
     images, masks = RNG.integers(0, 90, (count, 16, 16, 3), "u1"), np.zeros((count, 16, 16), bool)
