@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 SCHEMA_VERSION = 1
+# The metadata of a field that JSON leaves out.
+NOT_JSON = {"json": False}
 
 
 class Result:
@@ -30,7 +32,8 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if dataclasses.is_dataclass(value):
-        return {field.name: jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        fields = (field for field in dataclasses.fields(value) if field.metadata != NOT_JSON)
+        return {field.name: jsonable(getattr(value, field.name)) for field in fields}
     if isinstance(value, Mapping):
         return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -31,7 +31,8 @@ DROP = Option("--drop", "N", "The accuracy drop allowed; 0.01 or 1% is one point
 METRIC = Option(
     "--metric",
     "NAME",
-    "top1, top5, f1, balanced-accuracy, miou, map, r2, mse, mae, agreement or file.py:function. Default: by task.",
+    "top1, top5, f1, balanced-accuracy, miou, dice, map, psnr, ssim, delta1, r2, mse, mae, agreement or "
+    "file.py:function. Default: by task.",
 )
 LOWER_IS_BETTER = switch("--lower-is-better", "Lower values of your own metric are better.")
 TIMEOUT = Option("--timeout", "S", "Stop after this many seconds, and use the best result so far.", float)
@@ -179,7 +180,13 @@ EXPORT: Groups = {
         Option(
             "--task",
             "NAME",
-            "What the outputs mean: classification, multi-label, regression, detection, segmentation or other.",
+            "What the outputs mean: classification, multi-label, regression, detection, segmentation, "
+            "image-to-image or other.",
+        ),
+        Option(
+            "--output-range",
+            "LOW,HIGH",
+            "An image output's values for black and white; or 'input' for the input's, or 'depth'.",
         ),
         Option("--exit-thresholds", "P,P", "The confidence at which a sample takes each early exit.", parse=fractions),
         Option("--labels", "FILE", "Class names, one per line or as JSON."),

@@ -1,9 +1,8 @@
-"""`predict`: labels for files, folders of them, or texts."""
+"""`predict`: labels, boxes, masks or images for files, folders of them, or texts."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,13 +16,17 @@ from ovdeploy.data.folders import files_below, is_item_file, note_ignored, reada
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder, Modality, is_raw
-from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.image import ImagePreprocessing, load_image
 from ovdeploy.reports.destinations import check_result_file, write_result_file
-from ovdeploy.reports.drawing import drawing_in, drawing_paths, is_drawing
+from ovdeploy.reports.drawing import drawn
+from ovdeploy.reports.image_files import as_image, image_paths, is_ours, saving_in
+from ovdeploy.reports.pixel_store import PixelStore
 from ovdeploy.results import Result
 from ovdeploy.runtime import Prediction, Predictor
 from ovdeploy.runtime.devices import device_choices
+from ovdeploy.tasks.base import Task
 
+_DEFAULT_FOLDER = "predictions"
 _EDGES = ("left", "top", "right", "bottom")
 
 
@@ -34,15 +37,24 @@ class PredictResult(Result):
     device: str = "CPU"
     # One for each input, where they were asked for.
     drawings: tuple[Path, ...] = ()
+    # The same for the model's own images, or its masks.
+    images: tuple[Path, ...] = ()
+
+    @property
+    def has_only_images(self) -> bool:
+        return bool(self.images) and not any(one.labels for one in self.predictions)
 
     def to_dict(self) -> dict[str, Any]:
         rows = [{"input": name, **one.to_dict()} for name, one in zip(self.inputs, self.predictions, strict=True)]
-        for row, drawing in zip(rows, self.drawings, strict=False):
-            row["drawing"] = str(drawing)
+        for key, paths in (("drawing", self.drawings), ("image", self.images)):
+            for row, path in zip(rows, paths, strict=False):
+                row[key] = str(path)
         return {"predictions": rows, "device": self.device}
 
     def to_rows(self) -> list[dict[str, Any]]:
         """One flat row for each class or object, as in the CSV file; an empty one where nothing was found."""
+        if self.has_only_images:
+            return [{"input": name, "image": str(path)} for name, path in zip(self.inputs, self.images, strict=True)]
         rows: list[dict[str, Any]] = []
         for name, one in zip(self.inputs, self.predictions, strict=True):
             blank = dict.fromkeys(("rank", "label", "index", "score", *(() if one.boxes is None else _EDGES)))
@@ -69,11 +81,16 @@ def predict(
 ) -> PredictResult:
     """Predict for one input or several; a folder stands for the images in it. Apps should keep a Predictor.
 
-    `output` is a .json or .csv file for the predictions, and `draw` a folder for the images with them drawn in.
-    A segmenter's masks take four bytes a pixel; `keep_masks=False` frees each once it is drawn.
+    `output` is a .json or .csv file for the predictions, or a folder for a model's masks or output images. `draw` is
+    a folder for the images with the predictions drawn in.
+
+    Of many masks or output images, most are kept in a temporary file and not in memory. `keep_masks=False` keeps
+    none; output images then go to ./predictions, unless a folder is named.
     """
     is_one = is_raw(inputs) or hasattr(inputs, "shape")
-    check_result_file(output)
+    is_folder = output is not None and (Path(output).is_dir() or not Path(output).suffix)
+    file = None if is_folder else output
+    check_result_file(file)
     if not fallback:
         device_choices(device)
     with as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
@@ -81,32 +98,60 @@ def predict(
         modality = (encoder := Encoder.of(bundle)).modality
         if draw is not None and not isinstance(modality, ImagePreprocessing):
             raise InputError(f"--draw is for images, and this model takes {modality.kind}.")
+        task = Task.of(bundle.manifest)
+        images_in, drawn_in = _folders(task, output if is_folder else None, draw, is_kept=keep_masks)
         if modality.suffixes:
-            items = list(
-                _with_folders_opened(with_patterns_matched(items), modality, None if draw is None else Path(draw))
-            )
+            written = [folder for folder in (images_in, drawn_in) if folder]
+            items = list(_with_folders_opened(with_patterns_matched(items), modality, written))
         names = [str(item) if isinstance(item, str | os.PathLike) else f"input {n}" for n, item in enumerate(items)]
         if options.get("skip_bad") and items and modality.suffixes:
             kept = readable(items, encoder)
             items, names = [items[index] for index in kept], [names[index] for index in kept]
-        drawings = [] if draw is None else drawing_paths(items, Path(draw))
-        draw_one = None if draw is None else scope.enter_context(drawing_in(Path(draw)))
+        images = image_paths(items, images_in, "--output") if images_in else []
+        drawings = image_paths(items, drawn_in, "--draw") if drawn_in else []
+        save_image, save_drawing = (
+            folder and scope.enter_context(saving_in(folder)) for folder in (images_in, drawn_in)
+        )
         mode = "throughput" if len(items) > 1 else "latency"
         predictor = scope.enter_context(
             Predictor(bundle, device=device, fallback=fallback, mode=mode, inference_precision=inference_precision)
         )
-        used, predictions = predictor.device, []
+        used, store = predictor.device, scope.enter_context(PixelStore(keeps_pixels=keep_masks))
         if fallback or device.strip().upper() != used:
             journal.note(f"Running on {used}")
         stream = predictor.predict_many(journal.track(items, "Predicting"), top_k=top_k, threshold=threshold)
         for index, prediction in enumerate(_with_advice(stream, items)):
-            if draw_one:
-                draw_one(items[index], prediction, drawings[index])
-            predictions.append(prediction if keep_masks else dataclasses.replace(prediction, mask=None))
-    result = PredictResult(tuple(names), tuple(predictions), used, tuple(drawings))
-    if output is not None:
-        write_result_file(output, result)
+            if save_image:
+                save_image(as_image(prediction, bundle.manifest.class_count), images[index])
+            if save_drawing:
+                picture = (
+                    as_image(prediction, None) if prediction.is_image else drawn(load_image(items[index]), prediction)
+                )
+                save_drawing(picture, drawings[index])
+            store.add(prediction)
+        # An output image is its own drawing.
+        images = images or (drawings if task.target_kind == "images" else [])
+        result = PredictResult(tuple(names), store.predictions(), used, tuple(drawings), tuple(images))
+    if file is not None:
+        write_result_file(file, result)
     return result
+
+
+def _folders(
+    task: Task, output: StrPath | None, draw: StrPath | None, *, is_kept: bool
+) -> tuple[Path | None, Path | None]:
+    """Where the model's own images or masks go, and where the drawings."""
+    if output is None:
+        is_lost = task.target_kind == "images" and draw is None and not is_kept
+        output = _DEFAULT_FOLDER if is_lost else None
+    elif task.target_kind not in ("images", "masks"):
+        raise InputError(
+            f"--output writes a .json or .csv file; got '{output}'. A folder is for a model's masks or output images; "
+            "for drawings, use --draw."
+        )
+    elif draw is not None and Path(output).resolve() == Path(draw).resolve():
+        raise InputError(f"--output and --draw would write the same files in {draw}. Give each a folder of its own.")
+    return None if output is None else Path(output), None if draw is None else Path(draw)
 
 
 def _with_advice(predictions: Iterator[Prediction], items: Sequence[Any]) -> Iterator[Prediction]:
@@ -122,16 +167,16 @@ def _with_advice(predictions: Iterator[Prediction], items: Sequence[Any]) -> Ite
         raise
 
 
-def _with_folders_opened(items: Iterable[Any], modality: Modality, drawn_in: Path | None) -> Iterator[Any]:
-    def is_earlier_drawing(path: Path) -> bool:
-        return drawn_in is not None and path.resolve().is_relative_to(drawn_in.resolve()) and is_drawing(path)
+def _with_folders_opened(items: Iterable[Any], modality: Modality, written: Sequence[Path]) -> Iterator[Any]:
+    def is_earlier_result(path: Path) -> bool:
+        return any(path.resolve().is_relative_to(folder.resolve()) for folder in written) and is_ours(path)
 
     for item in items:
         if not isinstance(item, str | os.PathLike) or not Path(item).is_dir():
             yield item
             continue
         files = list(files_below(Path(item)))
-        images = [path for path in files if is_item_file(path.name, modality) and not is_earlier_drawing(path)]
+        images = [path for path in files if is_item_file(path.name, modality) and not is_earlier_result(path)]
         if not images:
             raise InputError(f"{item} holds no {modality.kind}s.")
         note_ignored(files, modality)

@@ -56,6 +56,8 @@ class Manifest:
     task_known: bool = False
     # An early-exit classifier's exits, where thresholds were given.
     exits: tuple[Exit, ...] = ()
+    # An image-to-image model's values for black and white; or "input" for the input's, or "depth".
+    output_range: tuple[float, float] | str | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
     data: str | None = None
     hashes: Mapping[str, str] = field(default_factory=dict)
@@ -74,7 +76,7 @@ class Manifest:
 
     def to_text(self) -> str:
         # The oldest version that is read rightly, so that older runtimes keep opening what they can.
-        version = 2 if self.exits or self.task not in VERSION_1_TASKS else 1
+        version = 2 if self.exits or self.task not in VERSION_1_TASKS or not Task.of(self).suits_version_1 else 1
         stored = {"format": FORMAT, "format_version": version, **jsonable(self)}
         return json.dumps(stored, indent=1, allow_nan=False) + "\n"
 

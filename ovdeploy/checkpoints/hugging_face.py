@@ -24,6 +24,7 @@ from ovdeploy.modalities.text import TOKEN_FIELDS, TOKENIZER_FILE, TextPreproces
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.detection import Detection
+from ovdeploy.tasks.image_to_image import DEPTH, ImageToImage
 from ovdeploy.tasks.multi_label import MultiLabel
 from ovdeploy.tasks.regression import Regression
 from ovdeploy.tasks.segmentation import Segmentation
@@ -121,6 +122,7 @@ def _metadata(transformers: Any, name: str, module: Any) -> ModelMetadata:
         label_ids=imagenet_ids() if is_imagenet else None,
         task=task,
         outputs=outputs,
+        output_range=DEPTH if outputs == ("predicted_depth",) else None,
     )
     try:
         if module.main_input_name == "pixel_values":
@@ -142,6 +144,8 @@ def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:
         return problems.get(getattr(config, "problem_type", None) or "", Classification).name, ("logits",)
     if kind.endswith("ForSemanticSegmentation"):
         return Segmentation.name, ("logits",)
+    if kind.endswith(("ForImageSuperResolution", "ForDepthEstimation")):
+        return ImageToImage.name, ("predicted_depth" if kind.endswith("ForDepthEstimation") else "reconstruction",)
     if not kind.endswith("ForObjectDetection"):
         return Task.name, None
     head = getattr(module, "class_labels_classifier", None)

@@ -37,6 +37,7 @@ class ModelMetadata:
     # The outputs worth keeping, where the model gives more.
     outputs: tuple[str, ...] | None = None
     input_names: tuple[str, ...] | None = None
+    output_range: tuple[float, float] | str | None = None
 
 
 def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -30,7 +30,7 @@ HEADER_KEY = "ovdeploy"
 SUFFIX = ".safetensors"
 # No name in a state dict begins with a dot.
 _NOT_WEIGHTS = ".ovdeploy/"
-_INPUT_FIELDS = ("labels", "label_ids", "task", "outputs", "input_names")
+_INPUT_FIELDS = ("labels", "label_ids", "task", "outputs", "input_names", "output_range")
 
 
 @dataclass(frozen=True)
@@ -127,5 +127,5 @@ def _metadata(stored: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
         guessed=False,
         example=example and Arguments(*example),
         free_axes={position: tuple(axes) for position, axes in stored["free_axes"]},
-        **with_tuples({name: stored[name] for name in _INPUT_FIELDS}),
+        **with_tuples({name: stored.get(name) for name in _INPUT_FIELDS}),
     )

@@ -15,14 +15,14 @@ from ovdeploy.bundle.folder import Bundle, Manifest, file_hash
 from ovdeploy.calibration.search import Trial
 from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.evaluation.budget import Budget, Verdict, format_drop, format_value
-from ovdeploy.results import Result
+from ovdeploy.results import NOT_JSON, Result
 from ovdeploy.runtime import onnx_layers
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.kernels import KernelTime, Layer, ModuleTime, profile
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.changes import Changes, SampleChange
+from ovdeploy.tasks.changes import AnswerImages, Changes, SampleChange
 
 if TYPE_CHECKING:
     from ovdeploy.training.run_folder import Epoch
@@ -70,6 +70,8 @@ class QuantizeResult(Speed, Verdict, Result):
     changes: Changes | None = dataclasses.field(repr=False)
     float_costs: tuple[ModuleTime, ...] = dataclasses.field(repr=False)
     machine: Mapping[str, str] = dataclasses.field(repr=False)
+    # For the report, and in no JSON: the first of the changed samples, with both models' answers.
+    answer_images: tuple[AnswerImages | None, ...] = dataclasses.field(repr=False, compare=False, metadata=NOT_JSON)
 
     # What a bundle's manifest leaves out: paths, and what its graph tells anyway.
     not_stored: ClassVar = ("bundle", "layers", "checkpoint", "study", "recipe_file", "tuning", "destination")
@@ -148,15 +150,24 @@ def _usual_remedies(result: QuantizeResult) -> list[str]:
     return [ignoring, *["--weights-only int8"] * (result.precision == "int4-weights")]
 
 
-def changes_of(model: EvaluatedModel, manifest: Manifest, relative: Callable[[str], str | None]) -> Changes | None:
-    """From the verdict's own pass over the data. Its paths are relative, as it is kept in the bundle."""
+def changes_of(
+    model: EvaluatedModel, manifest: Manifest, relative: Callable[[str], str | None]
+) -> tuple[Changes | None, list[int]]:
+    """From the verdict's own pass over the data, with each changed sample's place in the data.
+
+    Its paths are relative, as it is kept in the bundle.
+    """
     if model.scores is None or not model.scores.answers:
-        return None
-    task = Task.of(manifest)
+        return None, []
+    task, answers = Task.of(manifest), model.scores.answers
     if model.verdict.met is not False:
-        task.check_changes(model.scores.answers)
-    changes = task.changes(model.scores.answers)
-    return dataclasses.replace(changes, samples=tuple(_located(sample, relative) for sample in changes.samples))
+        task.check_changes(answers)
+    # By number, since the samples of one batch share a name.
+    changes = task.changes([(dataclasses.replace(old, sample=str(n)), new) for n, (old, new) in enumerate(answers)])
+    rows = [int(sample.name) for sample in changes.samples]
+    named = (dataclasses.replace(one, name=answers[int(one.name)][0].sample) for one in changes.samples)
+    located = tuple(_located(sample, relative) for sample in named)
+    return dataclasses.replace(changes, samples=located), [model.scores.indices[row] for row in rows]
 
 
 def _located(sample: SampleChange, relative: Callable[[str], str | None]) -> SampleChange:

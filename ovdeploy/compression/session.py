@@ -49,6 +49,8 @@ from ovdeploy.runtime.loading import LoadedModel, Loader
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.timing import NOISY, Timing, one_at_a_time, settled, time_for_a_choice, time_in_turns, turn_for
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.changes import SHOWN_SIDE_BY_SIDE, AnswerImages, Changes
 
 if TYPE_CHECKING:
     from ovdeploy.training.trainable import TrainableModel
@@ -199,11 +201,7 @@ class CompressionSession(contextlib.ExitStack):
         times = functools.cache(lambda: profile_bundle(best.bundle, self.feed, settings))
         if NOISY not in self.remarks.warnings:
             warn_if_slow(speed.speedup, speed.latency_ms, best.bundle, times)
-        changes = (
-            changes_of(best, dataclasses.replace(evaluator.task.manifest, labels=self._labels), self.stage.relative)
-            if evaluator
-            else None
-        )
+        changes, answer_images = self._changes(best, settings) if evaluator else (None, ())
         costs = time_by_module(times(), manifest.modules) if manifest.precision == "int8" and best.float_layers else ()
         fields = {
             **vars(best.verdict if best.is_compressed else dataclasses.replace(best.verdict, met=False)),
@@ -227,6 +225,7 @@ class CompressionSession(contextlib.ExitStack):
             "higher_is_better": evaluator.metric.higher_is_better if evaluator else True,
             "destination": self.destination,
             "changes": changes,
+            "answer_images": answer_images,
             "float_costs": tuple(row for row in costs if row.module in best.float_layers),
             "machine": this_machine(settings.device),
         }
@@ -270,6 +269,20 @@ class CompressionSession(contextlib.ExitStack):
         if best.save_weights:
             draft.replace(path)
         return result
+
+    def _changes(
+        self, best: EvaluatedModel, settings: Settings
+    ) -> tuple[Changes | None, tuple[AnswerImages | None, ...]]:
+        evaluator = self.evaluator
+        task = Task.of(dataclasses.replace(evaluator.task.manifest, labels=self._labels))
+        changes, indices = changes_of(best, task.manifest, self.stage.relative)
+        if not (changes and indices and task.target_kind in ("boxes", "masks", "images")):
+            return changes, ()
+        from ovdeploy.evaluation.answer_images import answer_images
+
+        models = evaluator.reference, LoadedModel.load(best.bundle, settings).engine
+        images = tuple(answer_images(evaluator.data[index], models, task) for index in indices[:SHOWN_SIDE_BY_SIDE])
+        return dataclasses.replace(changes, float_fingerprint=self.source.fingerprint if any(images) else None), images
 
     @property
     def _task_fields(self) -> dict[str, Any]:

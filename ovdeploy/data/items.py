@@ -51,6 +51,7 @@ def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str,
             inputs = {spec.name: _tensor(spec, value) for spec, value in zip(specs, values, strict=True)}
             has_boxes = Task.of(manifest).target_kind == "boxes"
             context = _unchanged_geometry(inputs[specs[0].name]) if has_boxes else None
+        target = None if target is None else Task.of(manifest).target_from(target, context)
         return Sample(
             inputs, _target(target, manifest), context, name, None if group is None else str(to_array(group).tolist())
         )

@@ -74,6 +74,11 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
         raise InputError(f"The data {path} does not exist.")
     if path.is_dir():
         folder = descend(path, encoder.manifest, splits)
+        if Task.of(encoder.manifest).target_kind in ("images", "masks"):
+            from ovdeploy.data.pairs import paired_entries
+
+            if entries := paired_entries(folder, encoder.manifest, splits, labelled=labelled):
+                return file_dataset(entries, encoder, options)
         file = _data_file(folder, Task.of(encoder.manifest), splits)
         if file is None:
             if entries := _annotated(folder, encoder, splits):
@@ -119,6 +124,8 @@ def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
 def _annotated(folder: Path, encoder: Encoder, splits: Sequence[str]) -> list[Entry]:
     """The images under images/, with YOLO's labels/ or with masks/ beside them."""
     kind = Task.of(encoder.manifest).target_kind
+    # Masks correct a guess that the output is an image.
+    kind = "masks" if kind == "images" and not encoder.manifest.task_known else kind
     beside = {"boxes": "labels", "masks": "masks"}.get(kind)
     # The folder named may be the one that holds images/, or lie inside images/.
     lineage = [folder, *folder.absolute().parents[:2]]

@@ -44,6 +44,8 @@ class PairedScores:
     checked: Sequence[tuple[Sequence[Any], Sequence[Any]]] = ()
     # The samples on which only the candidate gives NaN or infinity.
     not_finite: int = 0
+    # Each sample's place in the data.
+    indices: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.before)
@@ -396,7 +398,8 @@ def _round_up(count: float) -> int:
 
 
 def format_metric(name: str) -> str:
-    return {"agreement": "agreement with the float model", "map": "mAP", "miou": "mIoU", "r2": "R²"}.get(name, name)
+    usual = {"map": "mAP", "miou": "mIoU", "r2": "R²", "psnr": "PSNR in dB", "ssim": "SSIM", "dice": "Dice"}
+    return "agreement with the float model" if name == "agreement" else usual.get(name, name)
 
 
 def format_value(value: float, is_share: bool) -> str:

@@ -217,7 +217,7 @@ class Evaluator:
             )
         if (
             verdict.met
-            and not (verdict.is_share or self.budget.relative)
+            and not (verdict.is_share or self.budget.relative or self.metric.imitate)
             and verdict.allowed_drop > _LOOSE_BUDGET * abs(verdict.baseline) > 0
         ):
             journal.warn(

@@ -44,6 +44,7 @@ def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, l
         if wanted is None:
             wanted = "agreement" if some[0].target is None else task.default_metric(targets)
         metric = _named(wanted, task)
+        metric = (not targets and task.without_labels(metric)) or metric
         if lower_is_better and metric.higher_is_better:
             raise InputError(f"--lower-is-better is for your own metric; for {metric.name}, higher is better.")
         _tell_what_is_not_judged(metric, task)
@@ -59,6 +60,8 @@ def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> 
     if wanted is None and some[0].target is None:
         return None
     metric = resolve_metric(wanted, manifest, some)
+    if metric.imitate and metric.name != "agreement":
+        raise InputError(f"The metric {metric.name} needs targets to score one model, and the data has none.")
     if metric.imitate:
         raise InputError("Agreement is between two models: see 'ovdeploy quantize' and 'ovdeploy compare'.")
     return metric
@@ -266,6 +269,7 @@ class PairedScorer:
             list(zip(old.of_checks(indices), new.of_checks(indices), strict=True)),
             # The float model may have its own, as where it masks scores with -inf.
             sum(new.not_finite[index] > old.not_finite[index] for index in indices),
+            indices,
         )
 
     def _score(self, model: Runner, indices: Sequence[int], title: str) -> Scores:

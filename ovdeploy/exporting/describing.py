@@ -18,25 +18,26 @@ from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.exporting.image_input import settle_preprocessing
 from ovdeploy.exporting.options import ConversionOptions
+from ovdeploy.exporting.probing import Run
 from ovdeploy.modalities.base import MODALITIES, Encoder
 from ovdeploy.signature import Signature
-from ovdeploy.tasks.base import choose_task
+from ovdeploy.tasks.base import Task, choose_task
+from ovdeploy.tasks.image_to_image import ImageToImage
 from ovdeploy.tasks.samples import Sample
 
 _CHECK_SAMPLES = 4
 
 
-def draft_manifest(signature: Signature, metadata: ModelMetadata, options: ConversionOptions) -> Manifest:
+def draft_manifest(
+    signature: Signature, metadata: ModelMetadata, options: ConversionOptions, run: Run | None = None
+) -> Manifest:
+    """`run` is the model, whose output for a test picture shows whether that is an image."""
     known = metadata.preprocessing
     for modality in MODALITIES.values():
         if known is None and (known := modality.for_inputs(signature.inputs)):
             journal.assume(f"the model's inputs are of the kind '{known.kind}'")
-    manifest = Manifest(
-        signature,
-        task=choose_task(signature, options.get("task"), metadata.task),
-        task_known=bool(options.get("task") or metadata.task),
-        preprocessing=settle_preprocessing(signature.inputs, known, options, guessed=metadata.guessed),
-    )
+    preprocessing = settle_preprocessing(signature.inputs, known, options, guessed=metadata.guessed)
+    manifest = _with_task(Manifest(signature, preprocessing=preprocessing), metadata, options, run)
     count, given = manifest.class_count, options.get("labels")
     if given is not None:
         labels = read_labels(Path(given)) if isinstance(given, str | os.PathLike) else tuple(map(str, given))
@@ -48,6 +49,32 @@ def draft_manifest(signature: Signature, metadata: ModelMetadata, options: Conve
             journal.assume(f"the classes are {first_few(metadata.labels, 3)} (set others with --labels)")
         return dataclasses.replace(manifest, labels=metadata.labels, label_ids=metadata.label_ids)
     return manifest
+
+
+def _with_task(manifest: Manifest, metadata: ModelMetadata, options: ConversionOptions, run: Run | None) -> Manifest:
+    signature, output_range = manifest.signature, options.get("output_range")
+    wanted = options.get("task") or (None if output_range is None else ImageToImage.name)
+    is_known = bool(wanted or metadata.task)
+    if wanted or metadata.task or not ImageToImage.accepts(signature.outputs):
+        manifest = dataclasses.replace(
+            manifest, task=choose_task(signature, wanted, metadata.task), task_known=is_known
+        )
+        if not isinstance(Task.of(manifest), ImageToImage):
+            if output_range is not None:
+                raise InputError(f"--output-range is for models that give images, and the task is '{manifest.task}'.")
+            return manifest
+    from ovdeploy.exporting.image_output import Response, settle_output_range
+
+    output_range = metadata.output_range if output_range is None else output_range
+    has_classes = not is_known and bool(options.get("labels") or metadata.labels or options.get("softmax"))
+    response = Response.of(run, manifest) if run and output_range is None and not has_classes else None
+    if not is_known:
+        if response is None or not response.is_image:
+            return dataclasses.replace(manifest, task=choose_task(signature, None))
+        journal.assume(f"the task is '{ImageToImage.name}', from the output for a test picture (override with --task)")
+    return dataclasses.replace(
+        manifest, task=ImageToImage.name, output_range=settle_output_range(output_range, response)
+    )
 
 
 def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Sequence[Sample], Manifest]:

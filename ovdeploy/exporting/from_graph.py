@@ -58,7 +58,7 @@ def export_graph(path: Path, job: Job) -> Exported:
         outputs = run_example(reference, example)
         signature, _ = probe_signature(reference, example, outputs, free)
         metadata = _metadata(source)
-        manifest = draft_manifest(signature, metadata, options)
+        manifest = draft_manifest(signature, metadata, options, reference)
         samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
         save_options = job.save_options(manifest, source.manifest.precision)
         cases = CaseMaker(reference, signature, example, save_options.embedded).make(
@@ -103,7 +103,8 @@ def _metadata(source: Bundle) -> ModelMetadata:
     if isinstance(known.preprocessing, ImagePreprocessing) and known.preprocessing.embedded:
         raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
     task = known.task if source.is_folder and known.task_known else None
-    return ModelMetadata(known.preprocessing, False, known.labels, known.label_ids, task, source.modality_files())
+    metadata = ModelMetadata(known.preprocessing, False, known.labels, known.label_ids, task, source.modality_files())
+    return dataclasses.replace(metadata, output_range=known.output_range if task else None)
 
 
 def graph_example(

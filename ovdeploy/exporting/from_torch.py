@@ -45,7 +45,7 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
         signature, is_flexible = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
     free_batch = is_flexible and not options.get("fixed_batch") and not metadata.shapes_are_final
     widest = with_free_batch(signature) if free_batch else signature
-    manifest = draft_manifest(widest, metadata, options)
+    manifest = draft_manifest(widest, metadata, options, flat.run)
     samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
     save_options = job.save_options(manifest, "int8" if is_quantized else "fp32")
     with journal.progress("Making test inputs"), journal.quiet():

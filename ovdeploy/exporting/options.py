@@ -24,6 +24,7 @@ class ConversionOptions(ImageOptions, total=False):
     input_shape: Any
     fixed_batch: bool
     task: str | None
+    output_range: Sequence[float] | str | None
     exit_thresholds: float | Sequence[float] | None
     labels: StrPath | Sequence[str] | None
     softmax: bool

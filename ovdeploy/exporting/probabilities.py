@@ -13,7 +13,7 @@ from ovdeploy.tasks.metrics import first_output, softmax
 
 
 def class_axis(rank: int) -> int:
-    return 1 if rank == 4 else -1
+    return 1 if rank >= 4 else -1
 
 
 def require_logits(outputs: Tensors) -> None:

@@ -93,7 +93,7 @@ def is_raw(value: Any) -> bool:
     return isinstance(value, Image.Image | str | bytes | os.PathLike)
 
 
-def pad_and_stack(arrays: Sequence[Array], fill: int = 0, *, before: bool = False) -> Array:
+def pad_and_stack(arrays: Sequence[Array], fill: float = 0, *, before: bool = False) -> Array:
     """The arrays as one new batch, filled up to the largest where their sizes differ."""
     largest = np.max([array.shape for array in arrays], 0)
 

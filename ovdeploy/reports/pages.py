@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import base64
-import io
-import os
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovdeploy.benchmarking.results import BenchmarkResult
-from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle, library_versions
+from ovdeploy.bundle.folder import Bundle, is_bundle, library_versions
 from ovdeploy.bundle.publishing import staging, write_file
 from ovdeploy.config.recipes import recipe_text
 from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.budget import format_change, format_drop, format_metric, format_value
-from ovdeploy.modalities.image import load_image
 from ovdeploy.reports.charts import Step, benchmark_chart, trade_off, training_curves
+from ovdeploy.reports.side_by_side import answered_again, pictures, thumbnail
+from ovdeploy.tasks.changes import AnswerImages
 
 if TYPE_CHECKING:
     from ovdeploy.compression.results import QuantizeResult
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
 _OPENING = b"<!DOCTYPE html>\n<!-- Written by ovdeploy. -->\n"
 # Control characters, and those that turn the direction of text.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_SIDE = 192
-_SHARP_UP_TO = 64
 
 
 def check_page(path: Path) -> None:
@@ -93,7 +90,7 @@ def bundle_page(bundle: Bundle, path: Path) -> str:
         raise InputError(f"{bundle} records no steps to report. Name a bundle, such as the model.int8.ov of quantize.")
     try:
         if steps[-1]["name"] != "export":
-            return _verdict_page(steps, versions, bundle.path, path)
+            return _verdict_page(steps, versions, bundle.path, path, answered_again(steps[-1], bundle))
         title = bundle.path.resolve().name
         return render(
             "export.html", {"title": title, "step": steps[-1], "size": bundle.size_bytes, "versions": versions}
@@ -109,25 +106,30 @@ def result_page(result: QuantizeResult, path: Path) -> str:
     if result.bundle:
         *earlier, last = result.bundle.manifest.steps
         steps, versions = [*earlier, {**last, **step}], result.bundle.manifest.versions
-        return _verdict_page(steps, versions, result.destination, path)
+        return _verdict_page(steps, versions, result.destination, path, result.answer_images)
     trained = "history" in step and not result.recipe.get("finetune")
     verb = (
         "optimize" if "candidates" in step else "prune" if "widths" in step else "finetune" if trained else "quantize"
     )
     versions = library_versions(dict.fromkeys(["openvino", "nncf", "torch", result.backend]))
-    return _verdict_page([{"name": verb, **step}], versions, result.destination, path)
+    return _verdict_page([{"name": verb, **step}], versions, result.destination, path, result.answer_images)
 
 
-def _verdict_page(steps: Sequence[Step], versions: Mapping[str, str], bundle: Path, path: Path) -> str:
+def _verdict_page(
+    steps: Sequence[Step], versions: Mapping[str, str], bundle: Path, path: Path, answers: Sequence[AnswerImages | None]
+) -> str:
     *earlier, step = steps
     samples = (step.get("changes") or {}).get("samples", ())
+    rows = [{**sample, "pictures": pictures(one)} for sample, one in zip(samples, answers, strict=False) if one]
+    others = [sample for sample, one in itertools.zip_longest(samples, answers[: len(samples)]) if not one]
     values = {
         "title": bundle.resolve().name,
         "step": step,
         "earlier": earlier,
         "chart": trade_off(step),
         "curves": training_curves(step),
-        "samples": [{**sample, "image": thumbnail(sample, bundle)} for sample in samples],
+        "samples": [{**sample, "image": thumbnail(sample, bundle)} for sample in others],
+        "rows": rows,
         "machine": step.get("machine"),
         "versions": versions,
         "recipe": "recipe" in step and recipe_text(step["name"], step["recipe"], bundle, path.parent),
@@ -146,22 +148,3 @@ def benchmark_page(result: BenchmarkResult, path: Path) -> str:
         "recipe": result.recipe and recipe_text("benchmark", result.recipe, Path(), path.parent),
     }
     return render("benchmark.html", values)
-
-
-def thumbnail(sample: Mapping[str, Any], bundle: Path) -> str | None:
-    """A data URL. Only the exact file that was evaluated is taken: a bundle from elsewhere could name any picture."""
-    if not sample.get("path"):
-        return None
-    try:
-        file = Path(os.path.normpath(bundle.resolve() / sample["path"]))
-        if not file.is_file() or file_hash(file) != sample.get("sha256"):
-            return None
-        image = load_image(file)
-    except (InputError, OSError):
-        return None
-    image.thumbnail((_SIDE, _SIDE))
-    # Comments and profiles are the user's, and are not passed on with the page.
-    image.info.clear()
-    kind, content = "png" if max(image.size) <= _SHARP_UP_TO else "jpeg", io.BytesIO()
-    image.save(content, kind, quality=85)
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -3,6 +3,7 @@
 from ovdeploy.tasks.base import Prediction, Task, register
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.detection import Detection
+from ovdeploy.tasks.image_to_image import ImageToImage
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.multi_label import MultiLabel
 from ovdeploy.tasks.regression import Regression
@@ -14,6 +15,7 @@ __all__ = ["Metric", "Prediction", "Task", "register"]
 register(Task)
 register(Regression)
 register(MultiLabel)
+register(ImageToImage)
 register(Segmentation)
 register(Classification)
 register(Detection)

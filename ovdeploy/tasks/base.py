@@ -25,7 +25,7 @@ from ovdeploy.tasks.metrics import (
     mean_error,
     with_other_outputs,
 )
-from ovdeploy.tasks.samples import Objects, Sample
+from ovdeploy.tasks.samples import UNLABELLED, Objects, Sample
 
 if TYPE_CHECKING:
     from ovdeploy.bundle.folder import Manifest
@@ -50,7 +50,8 @@ class Prediction(Result):
     object, with `boxes` as (left, top, right, bottom) in the original image's pixels. A segmentation
     model gives the classes that it found, their shares of the image, and a `mask` of class indices.
     A multi-label model gives the labels that reach the threshold. A regressor gives its targets in their own
-    order, with its numbers as `scores` and as `values`.
+    order, with its numbers as `scores` and as `values`. An image-to-image model gives only `values`: uint8 RGB or
+    grey pixels, or float32 depths.
     """
 
     labels: tuple[str, ...]
@@ -68,8 +69,13 @@ class Prediction(Result):
     def score(self) -> float | None:
         return self.scores[0] if self.scores else None
 
+    @property
+    def is_image(self) -> bool:
+        """Whether `values` holds pixels."""
+        return self.values is not None and self.values.ndim > 1
+
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data; the mask is left out, being as large as the image."""
+        """Plain JSON data; a mask and pixels are left out, being as large as the image."""
         names = (
             "label",
             "score",
@@ -78,7 +84,7 @@ class Prediction(Result):
             "indices",
             *(name for name in ("boxes", "values") if getattr(self, name) is not None),
         )
-        return {name: jsonable(getattr(self, name)) for name in names}
+        return {name: jsonable(getattr(self, name)) for name in names if not (name == "values" and self.is_image)}
 
 
 class Task:
@@ -87,8 +93,10 @@ class Task:
     name: ClassVar[str] = "other"
     # The outputs that it can read, in words.
     needs: ClassVar[str] = ""
-    # The labels to look for in a data folder: classes, label sets, boxes, masks or values.
+    # The labels to look for in a data folder: classes, label sets, boxes, masks, images or values.
     target_kind: ClassVar[str] = "values"
+    # What fills up a label where those of a training batch differ in size.
+    no_label: ClassVar[float] = UNLABELLED
     # What its confusion matrix counts, if it has one.
     confusion_unit: ClassVar[str | None] = None
     # Whether the outputs together are one list of objects. Each is then judged, their order means nothing, and the
@@ -129,6 +137,11 @@ class Task:
     def class_count(self) -> int | None:
         """As the outputs' shapes tell it."""
         return None
+
+    @property
+    def suits_version_1(self) -> bool:
+        """Whether a runtime for bundle format 1 would read these outputs rightly."""
+        return True
 
     @property
     def chooses_classes(self) -> bool:
@@ -174,6 +187,10 @@ class Task:
         """A function that brings each label to this task's form, if labels like these need one."""
         return None
 
+    def target_from(self, label: Any, context: Any) -> Any:
+        """One sample's label, in step with what the preprocessing did to its input. `context` is from the modality."""
+        return label
+
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
         """One sample's outputs as `predict` gives them. `context` is from the modality."""
         raise InputError(
@@ -217,12 +234,16 @@ class Task:
             )
         return explained_variance(self.outputs)
 
+    def without_labels(self, metric: Metric) -> Metric | None:
+        """The same measure with the float model's answers as the labels, if it has such a form."""
+        return None
+
     def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
         """How far outputs are from the float model's on the same samples; 0 is equal. It guides the search."""
         return float(np.mean(list(OutputError(self.outputs, self.answer_outputs).between(reference, outputs).values())))
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
-        """The training loss for labels like these: cross-entropy, binary-cross-entropy or mse."""
+        """The training loss for labels like these: one that training/losses.py has."""
         return "binary-cross-entropy" if are_binary(targets) and all(y.size > 1 for y in targets) else "mse"
 
     def for_own_metric(self, outputs: Tensors, sample: Sample) -> tuple[Any, Any]:

@@ -4,8 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ovdeploy.signature import Array
+
+if TYPE_CHECKING:
+    from ovdeploy.tasks.base import Prediction
+
+SHOWN_SIDE_BY_SIDE = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,3 +61,14 @@ class Changes:
     counted: str | None
     classes: tuple[ClassChange, ...]
     samples: tuple[SampleChange, ...]
+    # Where answers can be drawn: stands for the float model, so that a later report knows it again.
+    float_fingerprint: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class AnswerImages:
+    """A small picture of an input, with the float model's prediction for that picture and the result's."""
+
+    image: Array
+    before: Prediction
+    after: Prediction

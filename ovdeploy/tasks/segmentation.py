@@ -1,7 +1,9 @@
-"""Semantic segmentation: the first output scores each class at each pixel."""
+"""Semantic segmentation: the first output scores each class at each pixel, or at each voxel of a volume."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
@@ -11,39 +13,43 @@ from PIL import Image
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.image import Geometry
-from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
+from ovdeploy.modalities.image import Geometry, place
+from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
 from ovdeploy.tasks.base import (
     Prediction,
     Task,
     are_binary,
     comparable,
-    evenly_sampled,
     largest_changes,
     no_better_than_guessing,
 )
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.classification import classes_in
 from ovdeploy.tasks.metrics import Check, Metric, class_tallies, first_output, mean_ratio, tally
+from ovdeploy.tasks.planes import Box, region, resized, shared_part, size_of
 from ovdeploy.tasks.samples import UNLABELLED, Sample
 
 # In a mask: the pixels that a centre crop kept from the model.
 UNSEEN = -1
 
 
-_MASKS_SEEN, _WHITE = 32, 255
+_MASKS_SEEN, _WHITE, _POINTS = 32, 255, 4096
 
 
 class Segmentation(Task):
     name = "segmentation"
-    needs = "a first output of shape [batch, classes, height, width]"
+    needs = "a first output of shape [batch, classes, height, width], or with a depth before the height"
     target_kind = "masks"
     confusion_unit = "pixels"
-    metrics: ClassVar = {"miou": lambda task: task.mean_iou(), **Task.metrics}
+    metrics: ClassVar = {
+        "miou": lambda task: task.overlap("miou"),
+        "dice": lambda task: task.overlap("dice"),
+        **Task.metrics,
+    }
 
     @classmethod
     def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
-        return outputs[0].dtype.startswith("float") and len(outputs[0].shape) == 4
+        return outputs[0].dtype.startswith("float") and len(outputs[0].shape) in (4, 5)
 
     @classmethod
     def recognises(cls, outputs: Sequence[TensorSpec]) -> bool:
@@ -51,7 +57,12 @@ class Segmentation(Task):
 
     @property
     def class_count(self) -> int | None:
-        return classes_in(self.outputs[0])
+        first = self.outputs[0]
+        return classes_in(dataclasses.replace(first, shape=first.shape[::3]) if self._has_classes_last else first)
+
+    @property
+    def suits_version_1(self) -> bool:
+        return not self._has_classes_last
 
     @property
     def chooses_classes(self) -> bool:
@@ -61,11 +72,39 @@ class Segmentation(Task):
     def answer_outputs(self) -> list[str]:
         return [self.outputs[0].name] if self.chooses_classes else []
 
+    @property
+    def rank(self) -> int:
+        """A mask's number of axes."""
+        return len(self.outputs[0].shape) - 2
+
+    def fits(self, targets: Sequence[Any]) -> bool:
+        return self.manifest.task_known or self.rank != 2 or self.class_count != 3 or not are_colour_images(targets)
+
+    def for_labels(self, targets: Sequence[Any]) -> Task:
+        """Masks confirm a guess."""
+        task = super().for_labels(targets)
+        if task is self and targets and self._are_class_maps(targets):
+            return Segmentation(dataclasses.replace(self.manifest, task_known=True))
+        return task
+
+    def target_from(self, label: Any, context: Geometry | None) -> Any:
+        """A mask of the original's size is cropped or padded as its image was."""
+        if context is None or context.size == context.resized or np.shape(label) != context.original:
+            return label
+        mask = to_array(label)
+        if not _are_masks([mask]):
+            return label
+        return np.asarray(place(Image.fromarray(mask.astype(np.int32)), context, Image.Resampling.NEAREST, UNSEEN))
+
     def label_reader(self, targets: Iterable[Any]) -> Callable[[Any], Any] | None:
         """In Pascal VOC's masks 255 is "ignore". In black-and-white ones it is the foreground, and no pixel is 1."""
         with_white = 0
         for mask in map(np.asarray, targets):
-            if mask.dtype.kind not in "iuf" or mask.squeeze().ndim != 2 or np.mean((mask > 15) & (mask < 240)) > 0.2:
+            if (
+                mask.dtype.kind not in "iuf"
+                or mask.squeeze().ndim != self.rank
+                or np.mean((mask > 15) & (mask < 240)) > 0.2
+            ):
                 return None
             # Smoothed or compressed edges have any grey value, and not only a few class indices.
             greys = mask[(mask > 0) & (mask != _WHITE)]
@@ -84,24 +123,42 @@ class Segmentation(Task):
         journal.assume("the masks are black and white, so 255 is the foreground and not a pixel to ignore")
         return lambda mask: np.where(np.asarray(mask) < 0, mask, np.asarray(mask) > _WHITE // 2).astype(np.int32)
 
-    def class_map(self, outputs: Tensors, size: tuple[int, int] | None = None) -> Array:
-        """One sample's class at each pixel, at `size` if the model's own resolution is another."""
-        scores = first_output(outputs)[0]
-        if size and scores.shape[1:] != size:
-            planes = (Image.fromarray(plane.astype(np.float32)) for plane in scores)
-            scores = np.stack([np.asarray(p.resize(size[::-1], Image.Resampling.BILINEAR)) for p in planes])
-        classes: Array = (
-            scores[0] > (0.5 if self.manifest.probabilities else 0) if len(scores) == 1 else scores.argmax(0)
-        )
-        return classes.astype(np.int32)
+    def class_map(self, outputs: Tensors, size: tuple[int, ...] | None = None, box: Box | None = None) -> Array:
+        """One sample's class at each pixel. For another `size`, or the part in `box`, the scores are interpolated."""
+        return self._classes(self._scores(outputs), size, box)
+
+    def _classes(self, scores: Array, size: tuple[int, ...] | None = None, box: Box | None = None) -> Array:
+        size = size or scores.shape[1:]
+
+        def plane(index: int) -> Array:
+            return resized(scores[index, None], size, box=box)[0] if len(size) == 2 else _volume(scores[index], size)
+
+        if len(scores) == 1:
+            return (plane(0) > (0.5 if self.manifest.probabilities else 0)).astype(np.int32)
+        if size == scores.shape[1:] and box in (None, (0, 0, 1, 1)):
+            return np.asarray(scores.argmax(0), np.int32)
+        # A class at a time: all of them at a photo's size would take gigabytes.
+        first, *others = _contenders(scores) if np.all(np.greater_equal(size, scores.shape[1:])) else range(len(scores))
+        best, classes = plane(first), np.full(size, first, np.int32)
+        for index in others:
+            rival = plane(index)
+            classes[rival > best] = index
+            best = np.maximum(best, rival, out=None if np.shares_memory(best, scores) else best)
+        return classes
 
     def decode(self, outputs: Tensors, context: Geometry | None, **options: Any) -> Prediction:
-        mask = (
-            _in_original_pixels(self.class_map(outputs, context.size), context) if context else self.class_map(outputs)
-        )
-        indices, counts = np.unique(mask[mask != UNSEEN], return_counts=True)
-        order = np.argsort(-counts, kind="stable")
-        return self.prediction(indices[order], counts[order] / mask.size, mask=mask)
+        if context is None:
+            mask = seen = self.class_map(outputs)
+        else:
+            of_original, of_input = shared_part(context)
+            inside = region(of_original, context.original)
+            mask = seen = self.class_map(outputs, size_of(inside), of_input)
+            if seen.shape != context.original:
+                mask = np.full(context.original, UNSEEN, np.int32)
+                mask[inside] = seen
+        counts = np.bincount(seen.ravel())
+        indices = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        return self.prediction(indices, counts[indices] / mask.size, mask=mask)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         return "miou" if _are_masks(targets) else super().default_metric(targets)
@@ -110,17 +167,17 @@ class Segmentation(Task):
         def record(outputs: Tensors, sample: Sample) -> Array:
             return tally(*class_tallies(*self.class_pairs(outputs, sample)))
 
-        is_usual = metric.name not in Task.metrics and _are_masks(targets) and np.squeeze(targets[0]).ndim == 2
+        is_usual = metric.name not in Task.metrics and self._are_class_maps(targets)
         return (self.class_check(record, baseline_problem=_baseline_problem),) if is_usual else ()
 
-    def mean_iou(self) -> Metric:
-        """The mean of each class's intersection over union, pooled over all pixels."""
+    def overlap(self, name: str) -> Metric:
+        """The mean of each class's intersection over union, or of its Dice score, pooled over all pixels."""
 
         def overlaps(outputs: Tensors, sample: Sample) -> Array:
             hits, wanted, given = class_tallies(*self.class_pairs(outputs, sample))
-            return np.stack([hits, wanted + given - hits])
+            return np.stack([2 * hits, wanted + given] if name == "dice" else [hits, wanted + given - hits])
 
-        return Metric("miou", overlaps, lambda records: mean_ratio(*np.sum(records, 0)))
+        return Metric(name, overlaps, lambda records: mean_ratio(*np.sum(records, 0)))
 
     def agreement_metric(self) -> Metric:
         if not self.chooses_classes:
@@ -129,7 +186,7 @@ class Segmentation(Task):
         def record(outputs: Tensors, sample: Sample) -> Array:
             return tally(
                 *class_tallies(
-                    sample.target.ravel(), self.class_map(outputs).ravel(), max(first_output(outputs).shape[1], 2)
+                    sample.target.ravel(), self.class_map(outputs).ravel(), max(len(self._scores(outputs)), 2)
                 )
             )
 
@@ -142,14 +199,17 @@ class Segmentation(Task):
         return self.beside_other_outputs(agreement)
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
+        if self._has_classes_last:
+            # Cross-entropy would take the rows for classes. By values, the model can still be distilled.
+            return "mse"
         fit = metric.name not in Task.metrics and not any((y % 1).any() for y in targets)
         return "cross-entropy" if (self.chooses_classes if metric.imitate else fit) else super().loss(metric, targets)
 
     def class_pairs(self, outputs: Tensors, sample: Sample) -> tuple[Array, Array, int]:
         """The true and the predicted class of each pixel that has a label, and the number of classes."""
-        truth, count = np.asarray(sample.target).squeeze(), max(first_output(outputs).shape[1], 2)
+        truth, count = self._without_channel(sample.target), max(len(self._scores(outputs)), 2)
         wanted = f"The mask of {sample.name} must hold a class from 0 to {count - 1} for each pixel, or {UNLABELLED}"
-        if truth.ndim != 2 or not _are_masks([truth]):
+        if truth.ndim != self.rank or not _are_masks([truth]):
             raise InputError(f"{wanted}; it is {format_shape(truth.shape)} {truth.dtype}.")
         is_known = (truth >= 0) & ((truth != UNLABELLED) | (count > UNLABELLED))
         known = truth[is_known].astype(np.int64)
@@ -160,8 +220,11 @@ class Segmentation(Task):
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
         if not self.chooses_classes:
             return super().answer(outputs, sample, metric)
-        planes = first_output(outputs)[0]
-        return Answer(sample.name, self.class_map({"points": evenly_sampled(planes.reshape(len(planes), -1))[None]}))
+        planes = self._scores(outputs)
+        # A grid, as points along the flattened image could all fall in a few columns.
+        side = round(_POINTS ** (1 / (planes.ndim - 1)))
+        grid = np.ix_(*(np.linspace(0, size - 1, min(size, side)).astype(int) for size in planes.shape[1:]))
+        return Answer(sample.name, self._classes(planes[:, *grid]).ravel().astype(np.int16))
 
     def changes(self, pairs: AnswerPairs) -> Changes:
         if not self.chooses_classes:
@@ -169,18 +232,62 @@ class Segmentation(Task):
         pairs = comparable(pairs)
         total, kept, moved = Counter[int](), Counter[int](), []
         for old, new in pairs:
-            total.update(old.values.tolist())
-            kept.update(old.values[old.values == new.values].tolist())
+            for counter, classes in ((total, old.values), (kept, old.values[old.values == new.values])):
+                counter.update(dict(enumerate(np.bincount(classes).tolist())))
             if share := float(np.mean(old.values != new.values)):
                 moved.append((share, SampleChange(old.sample, outcome=f"{share:.1%} of pixels")))
         counted = "sampled pixels that keep the float model's class"
         return Changes(len(pairs), len(moved), counted, self.class_changes(total, kept, total), largest_changes(moved))
 
+    @functools.cached_property
+    def _has_classes_last(self) -> bool:
+        """As in models from TensorFlow: the input has its channels last, and the output has the input's proportions."""
+        inputs = self.manifest.signature.inputs
+        given, made = inputs[0].shape if inputs else (), self.outputs[0].shape
+        if not len(given) == len(made) == 4 or given[1] in (1, 3) or given[3] not in (1, 3) or made[3] is None:
+            return False
+        (height, width), (rows, columns) = given[1:3], made[1:3]
+        if not (height and width and rows and columns):
+            return rows is None and columns is None
+        return made[3] < rows and abs(rows / height - columns / width) < 1 / min(height, width)
 
-def _in_original_pixels(mask: Array, geometry: Geometry) -> Array:
-    canvas = Image.new("I", geometry.resized[::-1], UNSEEN)
-    canvas.paste(Image.fromarray(mask), (geometry.left, geometry.top))
-    return np.array(canvas.resize(geometry.original[::-1], Image.Resampling.NEAREST))
+    def _scores(self, outputs: Tensors) -> Array:
+        """One sample's, with the classes first."""
+        scores: Array = first_output(outputs)[0]
+        return scores.transpose(2, 0, 1) if self._has_classes_last else scores
+
+    def _without_channel(self, target: Any) -> Array:
+        """Not by `squeeze`, since a volume may have one slice."""
+        mask = np.asarray(target)
+        while mask.ndim > self.rank and 1 in (mask.shape[0], mask.shape[-1]):
+            mask = mask[0] if len(mask) == 1 else mask[..., 0]
+        return mask
+
+    def _are_class_maps(self, targets: Sequence[Any]) -> bool:
+        return _are_masks(targets) and self._without_channel(targets[0]).ndim == self.rank
+
+
+def _contenders(scores: Array) -> list[int]:
+    """The classes that can come first somewhere between neighbouring pixels."""
+    low = high = scores
+    for axis in (axis for axis in range(1, scores.ndim) if scores.shape[axis] > 1):
+        before, after = ((*[slice(None)] * axis, part) for part in (slice(-1), slice(1, None)))
+        low, high = np.minimum(low[before], low[after]), np.maximum(high[before], high[after])
+    return np.flatnonzero((high >= low.max(0)).reshape(len(scores), -1).any(1)).tolist() or [0]
+
+
+def _volume(scores: Array, size: tuple[int, ...]) -> Array:
+    """Trilinear: each slice, and then across the slices."""
+    slices = resized(scores, size[1:])
+    return resized(slices.reshape(1, len(slices), -1), (size[0], size[1] * size[2])).reshape(size)
+
+
+def are_colour_images(targets: Sequence[Any]) -> bool:
+    """With three channels, and unlike one-hot masks or class probabilities."""
+    arrays = list(map(np.asarray, targets))
+    if not all(y.dtype.kind in "uf" and y.ndim == 3 and 3 in (len(y), y.shape[2]) for y in arrays):
+        return False
+    return not (are_binary(arrays) or all(np.allclose(y.sum(0), 1, atol=1e-3) for y in arrays))
 
 
 def _are_masks(targets: Sequence[Any]) -> bool:

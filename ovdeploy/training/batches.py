@@ -16,6 +16,7 @@ from ovdeploy.data.splits import identities
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import pad_and_stack
 from ovdeploy.signature import Array
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import UNLABELLED, Sample
 from ovdeploy.training.process_group import ProcessGroup
 
@@ -47,14 +48,14 @@ class Batches:
     def epoch(self, seed: int, epoch: int, group: ProcessGroup) -> Iterator[Batch]:
         """This process's share of each batch."""
         shared, own = np.random.default_rng([seed, epoch]), np.random.default_rng([seed, epoch, group.rank + 1])
-        size = max(self.size, group.size)
+        size, no_label = max(self.size, group.size), Task.of(self.manifest).no_label
         order = np.resize(shared.permutation(len(self.data)), (len(self), size))
         for indices in order:
             samples = [self._sample(index) for index in indices[group.rank :: group.size].tolist()]
             inputs = list(self.manifest.modality.collate([sample.inputs for sample in samples]).values())
             if self.augment != "none":
                 inputs[0] = self._augmented(inputs[0], own)
-            yield Batch(tuple(map(torch.from_numpy, inputs)), _targets(samples))
+            yield Batch(tuple(map(torch.from_numpy, inputs)), _targets(samples, no_label))
 
     def allowed(self, indices: Sequence[int]) -> Indexed:
         return Indexed(len(indices), lambda position: self._sample(indices[position]))
@@ -81,11 +82,12 @@ class Batches:
         return images
 
 
-def _targets(samples: Sequence[Sample]) -> Any:
+def _targets(samples: Sequence[Sample], no_label: float) -> Any:
     targets = [sample.target for sample in samples]
     if any(target is None for target in targets):
         return None
     if not all(isinstance(target, int | float | np.ndarray | np.generic) for target in targets):
         return targets
-    joined = pad_and_stack([np.asarray(target)[None] for target in targets], UNLABELLED)
+    arrays = [np.asarray(target)[None] for target in targets]
+    joined = pad_and_stack(arrays, no_label if arrays[0].dtype.kind == "f" else UNLABELLED)
     return torch.from_numpy(joined.astype(np.float32 if joined.dtype.kind == "f" else np.int64))

@@ -28,7 +28,7 @@ from ovdeploy.training.trainable import TrainableModel
 
 # From what forward returned, and a batch's labels.
 Loss = Callable[[Any, Any], Tensor]
-_LABELS_SEEN, _LOSSES = 64, ("cross-entropy", "binary-cross-entropy", "mse")
+_LABELS_SEEN, _LOSSES = 64, ("cross-entropy", "binary-cross-entropy", "mse", "l1", "fitted-l1")
 
 
 def loss_name(trainable: TrainableModel, metric: Metric, data: Indexed) -> str:
@@ -70,17 +70,19 @@ def label_loss(trainable: TrainableModel, config: TrainingConfig, name: str, dat
 
 
 def _built_in(name: str, are_probabilities: bool, scores: Tensor, targets: Tensor) -> Tensor:
+    if name in ("l1", "fitted-l1"):
+        return _image_loss(scores, targets.float(), is_fitted=name == "fitted-l1")
     if name != "cross-entropy":
         if scores.numel() != targets.numel():
             shapes = f"{format_shape(scores.shape)} and the labels {format_shape(targets.shape)}"
             raise InputError(f"The outputs have shape {shapes}. Name your own --loss, or pass --label-weight 0.")
         wanted = targets.float().reshape(scores.shape)
         if name == "mse":
-            return functional.mse_loss(scores, wanted)
+            return functional.mse_loss(scores, torch.where(wanted.isnan(), scores.detach(), wanted))
         return functional.binary_cross_entropy_with_logits(scores.logit(1e-6) if are_probabilities else scores, wanted)
-    is_mask = scores.ndim == 4 and targets.ndim > 2
-    if is_mask and scores.shape[2:] != targets.shape[-2:]:
-        scores = functional.interpolate(scores, targets.shape[-2:], mode="bilinear")
+    is_mask = scores.ndim in (4, 5) and targets.ndim > 2
+    if is_mask and scores.shape[2:] != (size := targets.shape[2 - scores.ndim :]):
+        scores = functional.interpolate(scores, size, mode="bilinear" if scores.ndim == 4 else "trilinear")
     logits = class_logits(scores, are_probabilities)
     classes = targets.argmax(1) if targets.shape == logits.shape else targets.flatten().long()
     if is_mask and logits.shape[1] <= UNLABELLED:
@@ -89,6 +91,36 @@ def _built_in(name: str, are_probabilities: bool, scores: Tensor, targets: Tenso
     if len(classes) != len(logits) or ((classes < 0) | (classes >= logits.shape[1])).any():
         raise InputError(f"A training label is not one of the model's classes, 0 to {logits.shape[1] - 1}.")
     return functional.cross_entropy(logits, classes, reduction="sum") / max(len(classes), 1)
+
+
+def _image_loss(images: Tensor, targets: Tensor, *, is_fitted: bool) -> Tensor:
+    """The mean absolute error, over the pixels whose target is not NaN."""
+    images, targets = (side[:, None] if side.ndim == 3 else side for side in (images, targets))
+    if is_fitted:
+        # One channel, whether it comes first or last.
+        images, targets = (side.movedim(3, 1) if side.shape[3] == 1 else side for side in (images, targets))
+        images = functional.interpolate(images, targets.shape[2:], mode="bilinear")
+        return torch.stack([_depth_error(*pair) for pair in zip(images, targets, strict=True)]).mean()
+    gaps = [abs(a - b) / max(a, b) for a, b in zip(images.shape, targets.shape, strict=False)]
+    if images.ndim != targets.ndim or max(gaps) > 0.25:
+        shapes = f"{format_shape(images.shape)} and the targets {format_shape(targets.shape)}"
+        raise InputError(f"The outputs have shape {shapes}. Check the pairs, or pass --label-weight 0.")
+    shared = tuple(slice(min(sizes)) for sizes in zip(images.shape, targets.shape, strict=True))
+    errors = (images[shared] - targets[shared].nan_to_num())[targets[shared].isfinite()]
+    return errors.abs().sum() / max(len(errors), 1)
+
+
+def _depth_error(depths: Tensor, target: Tensor) -> Tensor:
+    """Between maps brought to one mean and spread, since the model's units need not be the sensor's."""
+    given, wanted = depths[target.isfinite()], target[target.isfinite()]
+    if len(given) < 2:
+        return given.sum() * 0
+    if ((given - given.mean()) * wanted).sum() < 0 and wanted.min() > 0:
+        wanted = 1 / wanted
+    given, wanted = (
+        (side - side.mean()) / (side - side.mean()).abs().mean().clamp(min=1e-12) for side in (given, wanted)
+    )
+    return (given - wanted).abs().mean()
 
 
 def _own(function: Any) -> Loss:

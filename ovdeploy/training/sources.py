@@ -113,6 +113,7 @@ def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, sof
         labels=manifest.labels,
         label_ids=manifest.label_ids,
         task=manifest.task,
+        output_range=manifest.output_range,
         files=source.modality_files(),
         example=example.call.filled(as_torch(tensors)),
         free_axes={

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -22,7 +23,7 @@ _OPTIONS: Groups = {
     shared.COMMON: [
         Option("--top-k", "N", "The number of classes to show.", int, 5),
         Option("--threshold", "SCORE", "The minimum score of a detected box.", float, 0.5),
-        shared.RESULT_FILE,
+        shared.OUTPUT.with_help("A .json or .csv file, or a folder for masks or output images.", metavar="PATH"),
         Option("--draw", "DIR", "Save the images here, with boxes, masks or labels drawn on them."),
     ],
     "Runtime": [
@@ -41,10 +42,11 @@ def predict(
     inputs: Annotated[list[str], typer.Argument(help="Images, folders of images, or texts.")],
     **options: Any,
 ) -> Rendered:
-    """Predict labels, boxes or masks for images or texts.
+    """Predict labels, boxes, masks or images.
 
     ovdeploy predict model.int8.ov cat.jpg photos/ --top-k 3
     ovdeploy predict detector.ov photos/ --draw drawn/ -o boxes.csv
+    ovdeploy predict upscaler.ov photos/ -o enlarged/
     ovdeploy predict sentiment.ov "a great film"
     """
     result = ovdeploy.predict(model, inputs, keep_masks=False, **options)
@@ -52,13 +54,22 @@ def predict(
 
 
 def render_predictions(result: PredictResult, file: str | None = None, drawn_in: str | None = None) -> Rendered:
-    lines = [plain(f"Wrote the predictions for {len(result.inputs):,} input(s) to {file}")] if file else _lines(result)
-    if result.drawings:
+    is_file = file is not None and not os.path.isdir(file)  # noqa: PTH112
+    lines = (
+        [plain(f"Wrote the predictions for {len(result.inputs):,} input(s) to {file}")] if is_file else _lines(result)
+    )
+    if result.images:
+        folder = os.path.commonpath([path.parent for path in result.images]) or "."
+        lines.append(plain(f"Wrote {len(result.images):,} image(s) to {folder}"))
+    if result.drawings and result.drawings != result.images:
         lines.append(plain(f"Drew {len(result.drawings):,} image(s) in {drawn_in}"))
     return Rendered(result.to_dict(), Group(*lines))
 
 
 def _lines(result: PredictResult) -> list[Text]:
+    if result.has_only_images:
+        written = zip(result.inputs, result.images, strict=True)
+        return [plain(f"{name}: ", "bold") + plain(path, "not bold") for name, path in written]
     rows = []
     for name, prediction in zip(result.inputs, result.predictions, strict=True):
         form = ".1%" if prediction.values is None else ".6g"

@@ -1,0 +1,125 @@
+"""Pairs of an image and its target, in two folders side by side."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.folders import Entry, children, descend, files_below, images_below, is_item_file, short_name
+from ovdeploy.errors import InputError, first_few
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.image_to_image import ImageToImage
+
+_INPUTS = {"lr", "lq", "low", "lowres", "noisy", "noise", "blur", "blurred", "blurry", "hazy", "rainy", "dark"}
+_INPUTS |= {"degraded", "input", "source", "src"}
+_TARGETS = {"hr", "hq", "high", "highres", "clean", "sharp", "clear", "depth", "reference"}
+# These count only in a name without another such word: hr_images holds targets.
+_PLAIN_INPUTS = {"image", "img", "rgb", "photo", "x"}
+# A segmenter's masks may be in such a folder too.
+_PLAIN_TARGETS = {"target", "gt", "groundtruth", "truth", "label", "output", "original", "y"}
+_SCALE = re.compile(r"[_-]?x\d+$")
+
+
+def paired_entries(folder: Path, manifest: Manifest, splits: Sequence[str], *, labelled: bool) -> list[Entry]:
+    """The pairs in a folder such as one with lr/ and hr/; none if it has no two such folders."""
+    is_expected = Task.of(manifest).target_kind == ImageToImage.target_kind
+    if not is_expected and (manifest.task_known or not ImageToImage.accepts(manifest.signature.outputs)):
+        return []
+    folders = children(folder)[0]
+    sides = {path: _side(path.name, is_expected=is_expected) for path in folders}
+    inputs, targets = ([path for path in folders if sides[path] == side] for side in ("input", "target"))
+    if not (inputs and targets):
+        if (
+            is_expected
+            and labelled
+            and len(folders) == 2
+            and _have_the_same_names(*folders)
+            and not _has_masks(folders)
+        ):
+            raise InputError(
+                f"{folder} holds pairs, in {folders[0].name} and {folders[1].name}, but those names do not say which "
+                "are the inputs. Name the folders input and target; or, for no targets, give just the one with --data."
+            )
+        return []
+    if len(inputs) > 1 or len(targets) > 1:
+        raise InputError(
+            f"{folder} has several folders of inputs or of targets ({first_few(p.name for p in inputs + targets)}). "
+            "Name a folder that holds, or links to, one of each."
+        )
+    source, wanted = (_inside(side[0], manifest, splits) for side in (inputs, targets))
+    images = images_below(source)
+    if not images:
+        raise InputError(f"{source} holds no images.")
+    if not labelled:
+        return [(image, None) for image in images]
+    journal.note(f"Using the images in {source}, with their targets in {wanted}")
+    task = ImageToImage(dataclasses.replace(manifest, task=ImageToImage.name, task_known=True))
+    files = [file for file in files_below(wanted) if is_item_file(file.name) or file.suffix.lower() == ".npy"]
+    return [
+        (image, functools.partial(task.target_from, file)) for image, file in _matched(images, source, files, wanted)
+    ]
+
+
+def _side(name: str, *, is_expected: bool) -> str | None:
+    words = {form for word in re.findall("[a-z]+", name.lower()) for form in (word, word.removesuffix("s"))}
+    plain = _PLAIN_TARGETS if is_expected else set()
+    order = [("input", _INPUTS), ("target", _TARGETS | plain), ("input", _PLAIN_INPUTS)]
+    return next((side for side, known in order if words & known), None)
+
+
+def _inside(folder: Path, manifest: Manifest, splits: Sequence[str]) -> Path:
+    with journal.muted():
+        return descend(folder, manifest, splits)
+
+
+def _has_masks(folders: Sequence[Path]) -> bool:
+    return any("mask" in folder.name.lower() for folder in folders)
+
+
+def _have_the_same_names(first: Path, second: Path) -> bool:
+    names = [{image.stem for image in images_below(folder)} for folder in (first, second)]
+    return bool(names[0]) and names[0] == names[1]
+
+
+def _matched(images: list[Path], source: Path, files: list[Path], wanted: Path) -> list[tuple[Path, Path]]:
+    """By name; else by what is left of it without a scale, or without what all of a side's names share."""
+
+    def plain(paths: list[Path], top: Path) -> list[str]:
+        return [path.relative_to(top).with_suffix("").as_posix().casefold() for path in paths]
+
+    exact = plain(images, source), plain(files, wanted)
+    forms: tuple[Callable[[list[str]], list[str]], ...] = (list, _without_scale, _without_shared_words)
+    for form in forms:
+        keys, others = map(form, exact)
+        by_key, counts = dict(zip(others, files, strict=True)), Counter(others)
+        if all(counts[key] == 1 for key in keys):
+            return [(image, by_key[key]) for image, key in zip(images, keys, strict=True)]
+    found = Counter(_without_scale(exact[1]))
+    lone = [image for image, key in zip(images, _without_scale(exact[0]), strict=True) if found[key] != 1]
+    raise InputError(
+        f"{len(lone)} image(s) have no single target of the same name in {wanted}: "
+        f"{first_few(map(short_name, lone), 3)}. Add or rename their targets, or remove them."
+    )
+
+
+def _without_scale(names: list[str]) -> list[str]:
+    """DIV2K pairs 0801x2 with 0801."""
+    return [_SCALE.sub("", name) for name in names]
+
+
+def _shared_start(names: list[str]) -> str:
+    return os.path.commonprefix(names)  # noqa: RUF071
+
+
+def _without_shared_words(names: list[str]) -> list[str]:
+    """Such as noisy_ or _gt. Digits stay, since they are what tells the files apart."""
+    start = re.sub(r"\d.*", "", _shared_start(names))
+    end = re.sub(r"\d.*", "", _shared_start([name[::-1] for name in names]))[::-1]
+    return [name.removeprefix(start).removesuffix(end) for name in names]

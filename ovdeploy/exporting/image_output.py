@@ -1,0 +1,131 @@
+"""Whether a model's output is an image, and in which range. Shapes cannot tell three colours from three classes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
+from ovdeploy.errors import InputError, choose
+from ovdeploy.exporting.image_input import from_pixels
+from ovdeploy.exporting.probing import Run, attempt
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.runtime.examples import sized
+from ovdeploy.signature import Array
+from ovdeploy.tasks.image_to_image import DEPTH, LIKE_INPUT, ImageToImage, black_and_span
+from ovdeploy.tasks.planes import resized
+
+Range = tuple[float, float] | str
+_RANGES: tuple[Range, ...] = (LIKE_INPUT, (0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
+# Models overshoot black and white by up to this share of the range.
+_OVERSHOOT = 0.2
+
+
+@dataclass(frozen=True)
+class Response:
+    """A test picture on a 0–1 scale and the model's first output for it, both [channels, height, width]."""
+
+    picture: Array
+    output: Array
+    images: ImagePreprocessing
+
+    @classmethod
+    def of(cls, run: Run, manifest: Manifest) -> Response | None:
+        images, (spec, *_) = manifest.preprocessing, manifest.signature.inputs
+        if not isinstance(images, ImagePreprocessing) or len(spec.shape) != 4:
+            return None
+        shape = spec.example_shape or sized(spec.shape)
+        size = shape[1:3] if images.layout == "NHWC" else shape[2:]
+        pixels = np.stack([_blotches(size, seed) for seed in range(images.channels)], -1)
+        outputs = attempt(run, {spec.name: from_pixels(np.repeat(pixels[None], shape[0], 0), images)})
+        if outputs is None:
+            return None
+        output = ImageToImage(manifest).planes(outputs)
+        if len(output) not in (1, 3) or not output.size or not np.isfinite(output).all():
+            return None
+        return cls(pixels.transpose(2, 0, 1) / np.float32(255), output, images)
+
+    @property
+    def is_image(self) -> bool:
+        down, across = np.divide(self.output.shape[1:], self.picture.shape[1:])
+        if not math.isclose(down, across, rel_tol=0.1):
+            return False
+        if self.is_depth:
+            return bool(down >= 0.25)
+        if len(self.output) == 3 and np.allclose(self.output.sum(0), 1, atol=1e-3):
+            return False
+        if down > 1.4:
+            return True
+        # Class scores go far beyond any range of pixels.
+        if down < 0.7 or not any(map(self._stays_in, (self.likely_range, (-1.0, 1.0)))):
+            return False
+        return len(self.output) == 3 or (len(self.picture) == 1 and self._follows_the_picture())
+
+    @property
+    def is_depth(self) -> bool:
+        """One channel without a negative value, unlike a logit, that is no probability and no copy of the input."""
+        is_unbounded = self.output.min() >= 0 and self.output.max() > 1.5
+        return bool(len(self.output) == 1 and is_unbounded and not self._follows_the_picture())
+
+    @property
+    def likely_range(self) -> Range:
+        """The input's, unless the output plainly fills another."""
+        if self.is_depth:
+            return DEPTH
+        for candidate in _RANGES:
+            dark, bright = self._extremes(candidate)
+            if self._stays_in(candidate) and dark < 0.25 and bright > 0.7:
+                return candidate
+        is_in_levels = self._stays_in(_RANGES[-1]) and self._extremes(LIKE_INPUT)[1] > 10 and self.output.mean() > 30
+        return _RANGES[-1] if is_in_levels else LIKE_INPUT
+
+    def _extremes(self, candidate: Range) -> Array:
+        black, span = black_and_span(candidate, self.images, len(self.output))
+        return np.quantile((self.output - black) / span, (0.02, 0.98))
+
+    def _stays_in(self, candidate: Range) -> bool:
+        dark, bright = self._extremes(candidate)
+        # A twentieth of 255 is more than most logits reach.
+        return bool(dark >= (-0.05 if candidate == _RANGES[-1] else -_OVERSHOOT) and bright <= 1 + _OVERSHOOT)
+
+    def _follows_the_picture(self) -> bool:
+        """Whether it rises with the brightness through the greys, as a mask does not."""
+        size = self.picture.shape[1:]
+        given, made = self.picture.mean(0).ravel(), resized(self.output, size).mean(0).ravel()
+        is_grey = (given > 0.1) & (given < 0.9)
+        if is_grey.sum() < 8 or not (made[is_grey].std() > 0 and given[is_grey].std() > 0):
+            return False
+        return bool(np.corrcoef(given[is_grey], made[is_grey])[0, 1] > 0.93)
+
+
+def _blotches(size: tuple[int, ...], seed: int) -> Array:
+    """Smooth enough to pass a denoiser, and reaching both black and white."""
+    coarse = np.random.default_rng(seed).permutation(np.linspace(-100, 355, 16)).reshape(4, 4).astype(np.float32)
+    smooth = Image.fromarray(coarse).resize((size[1], size[0]), Image.Resampling.BICUBIC)
+    return np.asarray(smooth).clip(0, 255).astype(np.uint8)
+
+
+def settle_output_range(given: Any, response: Response | None) -> Range:
+    if isinstance(given, str) and "," not in given:
+        return choose("output range", given, (LIKE_INPUT, DEPTH))
+    if given is not None:
+        try:
+            black, white = map(float, given.split(",") if isinstance(given, str) else given)
+        except (TypeError, ValueError):
+            black = white = math.nan
+        if not -math.inf < black < white < math.inf:
+            raise InputError(
+                f"--output-range takes the values of black and white, such as 0,255; or {LIKE_INPUT}, or {DEPTH}. "
+                f"Got {given!r}."
+            )
+        return black, white
+    found = response.likely_range if response else LIKE_INPUT
+    words = {LIKE_INPUT: "an image on the input's scale", DEPTH: "a depth map"}
+    told = words[found] if isinstance(found, str) else f"an image from {found[0]:g} for black to {found[1]:g} for white"
+    journal.assume(f"the output is {told} (override with --output-range)")
+    return found

@@ -1,0 +1,60 @@
+"""Arrays of shape [channels, height, width]: resizing them, and which part of the original image they cover."""
+
+from __future__ import annotations
+
+import numpy as np
+from PIL import Image
+
+from ovdeploy.modalities.base import Modality
+from ovdeploy.modalities.image import Geometry, ImagePreprocessing
+from ovdeploy.signature import Array, Tensors
+
+# Left, top, right and bottom.
+Box = tuple[float, float, float, float]
+
+
+def resized(planes: Array, size: tuple[int, ...], interpolation: str = "bilinear", box: Box | None = None) -> Array:
+    """`size` is height and width. `box` is the part to take, in shares of the whole."""
+    height, width = planes.shape[1:]
+    if (height, width) == size and box in (None, (0, 0, 1, 1)):
+        return planes
+    part = None if box is None else (box[0] * width, box[1] * height, box[2] * width, box[3] * height)
+    resampling = Image.Resampling[interpolation.upper()]
+    images = (Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in planes)
+    return np.stack([np.asarray(image.resize((size[1], size[0]), resampling, part)) for image in images])
+
+
+def input_planes(inputs: Tensors, images: Modality | None) -> Array | None:
+    """The image that a model saw, on a 0–1 scale and in its own channel order; None if it takes no image."""
+    if not isinstance(images, ImagePreprocessing):
+        return None
+    (tensor,) = inputs.values()
+    image = tensor[0] if tensor.ndim == 4 else tensor
+    planes = (image.transpose(2, 0, 1) if images.layout == "NHWC" else image).astype(np.float32)
+    mean, std = (np.array(values, np.float32)[:, None, None] for values in (images.mean, images.std))
+    return planes / 255 if images.embedded else planes * std + mean
+
+
+def shared_part(geometry: Geometry) -> tuple[Box, Box]:
+    """What the model saw of an image, in shares of the original and in shares of the model's input.
+
+    A crop leaves out some of the first, and padding some of the second.
+    """
+    start, whole, size = np.array([geometry.left, geometry.top]), geometry.resized[::-1], geometry.size[::-1]
+    corners = np.stack([np.maximum(start, 0), np.minimum(start + size, whole)])
+    of_original, of_input = (tuple(part.ravel().tolist()) for part in (corners / whole, (corners - start) / size))
+    return of_original, of_input
+
+
+def region(box: Box, size: tuple[int, ...]) -> tuple[slice, slice]:
+    """The rows and columns of `box` in an image of this height and width; at least one of each."""
+
+    def span(start: float, end: float, length: int) -> slice:
+        first = min(round(start * length), length - 1)
+        return slice(first, max(round(end * length), first + 1))
+
+    return span(box[1], box[3], size[0]), span(box[0], box[2], size[1])
+
+
+def size_of(spans: tuple[slice, slice]) -> tuple[int, int]:
+    return spans[0].stop - spans[0].start, spans[1].stop - spans[1].start
