@@ -198,6 +198,11 @@ def segmenter(store):
     return ovdeploy.export(tiny.colour_segmenter(), output=store / "segmenter.ov", **options)
 
 
+@pytest.fixture(scope="session")
+def enlarger(store):
+    return ovdeploy.export(tiny.upscaler(), input_shape="1,3,?,?", output=store / "enlarger.ov")
+
+
 def pytest_configure(config):
     """pytest-xdist's processes inherit this. Tiny models gain nothing from threads, whose spinning slows the others."""
     if config.getoption("numprocesses", None):

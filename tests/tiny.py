@@ -100,6 +100,29 @@ def patches(box, colour, size=(64, 128)):
     return pixels
 
 
+def photos(count, size=(32, 32)):
+    """Smooth patches of colour, unlike each other."""
+    coarse = np.random.default_rng(0).integers(30, 226, (count, 4, 4, 3), np.uint8)
+    return np.stack([Image.fromarray(one).resize(size[::-1], Image.Resampling.BICUBIC) for one in coarse])
+
+
+def write_pairs(folder, count, names=("lr/{}.png", "hr/{}.png")):
+    large = photos(count)
+    small = np.stack([Image.fromarray(one).reduce(2) for one in large])
+    for name, side in zip(names, (small, large), strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        for number, pixels in enumerate(side):
+            Image.fromarray(pixels).save(folder / name.format(number))
+    return small, large
+
+
+def upscaler():
+    """Repeats each pixel four times."""
+    model = nn.Sequential(nn.Conv2d(3, 12, 1), nn.PixelShuffle(2))
+    model[0].weight.data[:], model[0].bias.data[:] = torch.eye(3).repeat_interleave(4, 0)[:, :, None, None], 0
+    return model
+
+
 def colour_segmenter():
     """A pixel's class is its brightest channel."""
     model = nn.Conv2d(3, 3, 1, bias=False)

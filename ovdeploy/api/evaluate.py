@@ -86,8 +86,8 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         chosen = accuracy_metric(metric, manifest, some)
         if chosen is None:
             raise InputError(
-                "evaluate needs labels, and the data has none. Put images in a subfolder for each class, or "
-                "add a 'labels' array or column."
+                "evaluate needs labels, and the data has none. Put images in a subfolder for each class, add a "
+                "'labels' array or column, or put masks or target images in a folder beside the inputs'."
             )
         engine = (
             OnnxSession.of(bundle, threads=threads, settings=session)

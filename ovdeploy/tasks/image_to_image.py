@@ -166,8 +166,6 @@ class ImageToImage(Task):
         return (self._colour_check(self._pair, self._baseline_problem),) if is_own else ()
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
-        if metric.name in Segmentation.metrics.keys() - Task.metrics.keys():
-            return self._as_segmenter().loss(metric, targets)
         return "mse" if metric.name == "mse" else "fitted-l1" if self.is_depth else "l1"
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:

@@ -135,3 +135,23 @@ def test_drawing_does_not_list_its_folder_for_each_image(monkeypatch):
 def test_half_a_character_is_bad_input(text_bundle):
     with pytest.raises(ovdeploy.InputError, match=r"good \\ud83d.* not valid Unicode"):
         ovdeploy.predict(text_bundle, "good \ud83d")
+
+
+def test_the_function_gives_every_mask_of_a_large_folder_without_holding_them(segmenter, monkeypatch):
+    monkeypatch.setattr("ovdeploy.reports.pixel_store.MEMORY_BYTES", 1 << 19)
+    images = [tiny.patches((0, 0, 255, 255), number % 3, (255, 255)) for number in range(60)]
+    tracemalloc.start()
+    predictions = ovdeploy.predict(segmenter, images).predictions
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * 256 * 256 * 4
+    assert [np.unique(one.mask).tolist() for one in predictions] == [[0], [1], [2]] * 20
+
+
+def test_masks_are_written_as_evaluate_reads_them(cli, segmenter, detector):
+    Path("set/images").mkdir(parents=True)
+    Image.fromarray(tiny.photos(1, (32, 32))[0]).save("set/images/a.png")
+    assert "Wrote 1 image(s)" in cli("predict", segmenter, "set/images", "-o", "set/masks", "--draw", "drawn").out
+    assert ovdeploy.evaluate(segmenter, "set").value == 1
+    assert "A folder is for" in cli("predict", detector, "set/images", "-o", "boxes").err
+    assert "a folder of its own" in cli("predict", segmenter, "set/images", "-o", "drawn", "--draw", "drawn").err

@@ -207,6 +207,42 @@ def test_more_objects_are_a_warning_and_are_not_painted_as_a_gain(quantized):
     assert '<td class="n ">+30</td>' in page and "points of mAP" in page
 
 
+def captions(browser):
+    return [part.text for part in browser.find_elements("css selector", ".side-by-side figcaption")]
+
+
+def test_output_images_stand_side_by_side_for_as_long_as_the_float_model_is_there(read, browser, enlarger):
+    tiny.write_pairs(Path("set"), 24)
+    result = ovdeploy.quantize(shutil.copytree(enlarger.path, "m.ov"), "set", drop=0.05)
+    first, name = result.answer_images[0], result.changes.samples[0].name
+    for model, shown in (("m.ov", first.before), ("m.int8.ov", first.after)):
+        np.testing.assert_array_equal(shown.values, ovdeploy.Predictor(model).predict(Path("set/lr", name)).values)
+    assert "answer_images" not in result.to_dict()
+    pages = []
+    for source in (result, "m.int8.ov"):
+        assert name in read(ovdeploy.report(source))["changes"]
+        assert captions(browser) == ["input", "float", "result", "difference × 8"] * 6
+        pages.append(re.findall('src="([^"]+)', Path("m.int8.html").read_text(encoding="utf-8")))
+    assert pages[0] == pages[1]
+    shutil.rmtree("m.ov")
+    assert "needs the float model" in read(ovdeploy.report("m.int8.ov"))["changes"]
+    assert (captions(browser), count(browser, "figure img")) == ([], 12)
+
+
+def test_the_masks_drawn_are_those_of_the_samples_that_changed_even_in_one_batch(read, browser, segmenter):
+    pixels = np.stack([tiny.patches((0, 0, 32, 8 + n), n % 3, (32, 32)) for n in range(24)])
+    # Green leads by less than a step of INT8.
+    pixels[5::4, 30:] = (60, 61, 0)
+    tensors = pixels.transpose(0, 3, 1, 2) / np.float32(255)
+    tensors[5::4, 1, 30:] -= 0.0035
+    result = ovdeploy.quantize(segmenter, tensors, drop=0.5, output="q.ov")
+    assert result.answer_images
+    for shown in result.answer_images:
+        assert (shown.before.mask[-1] != shown.after.mask[-1]).all() and shown.image[-1, 0, 0] == 60
+    read(ovdeploy.report(result))
+    assert captions(browser)[:3] == ["float", "result", "pixels that changed class"]
+
+
 def test_the_front_keeps_what_nothing_beats():
     points = [Point(1, 0.5), Point(2, 0.4), Point(3, 0.9), Point(3, 0.7), Point(4, 0.9)]
     assert pareto_front(points) == [points[0], points[2]]
