@@ -90,7 +90,7 @@ class ImageToImage(Task):
             if not hasattr(label, "shape") or (label := to_array(label)).ndim not in (2, 3):
                 return label
             if not self.manifest.task_known and self._are_masks([label]):
-                return self._as_segmenter().target_from(label, context)
+                return label
         elif isinstance(label, str | os.PathLike) and os.fspath(label).lower().endswith(".npy") and not self.is_depth:
             label = _read_array(label)
         planes = self._target_planes(label)
@@ -202,10 +202,10 @@ class ImageToImage(Task):
                 )
             return
         # A model may gain less over its own input than the budget lets it lose.
-        old, new, plain = (
-            float(np.mean(-10 * np.log10(errors + 1e-10))) for errors in (before[:, 0], after[:, 0], before[:, 1])
-        )
-        if old - new > (old - plain) / 2 > 0.05:
+        errors = before[:, 0], after[:, 0], before[:, 1]
+        old, new, plain = (float(side.mean()) for side in errors)
+        if new - old > (plain - old) / 2 > 0.01 * plain:
+            old, new, plain = (float(np.mean(-10 * np.log10(side + 1e-10))) for side in errors)
             journal.warn(
                 f"The result loses most of what the model gains: its PSNR is {new:.2f} dB, the float model's "
                 f"{old:.2f}, and the input itself has {plain:.2f}. Lower --drop, or set it in dB with --metric psnr."

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from PIL import Image
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.image import Geometry, place
-from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
+from ovdeploy.modalities.image import Geometry
+from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
 from ovdeploy.tasks.base import (
     Prediction,
     Task,
@@ -86,15 +85,6 @@ class Segmentation(Task):
         if task is self and targets and self._are_class_maps(targets):
             return Segmentation(dataclasses.replace(self.manifest, task_known=True))
         return task
-
-    def target_from(self, label: Any, context: Geometry | None) -> Any:
-        """A mask of the original's size is cropped or padded as its image was."""
-        if context is None or context.size == context.resized or np.shape(label) != context.original:
-            return label
-        mask = to_array(label)
-        if not _are_masks([mask]):
-            return label
-        return np.asarray(place(Image.fromarray(mask.astype(np.int32)), context, Image.Resampling.NEAREST, UNSEEN))
 
     def label_reader(self, targets: Iterable[Any]) -> Callable[[Any], Any] | None:
         """In Pascal VOC's masks 255 is "ignore". In black-and-white ones it is the foreground, and no pixel is 1."""

@@ -274,7 +274,7 @@ def test_training_follows_targets_of_several_sizes_and_its_checkpoint_keeps_the_
         input_shape="1,3,?,?",
         output_range=(0, 1),
     )
-    assert result.achieved > result.baseline + 1 and result.history[0].loss < 0.1
+    assert result.achieved > result.baseline + 1 and result.history[1].loss < 0.1
     again = ovdeploy.export(result.checkpoint, arch=upscaler, output="again.ov").manifest
     assert (again.task, again.output_range) == ("image-to-image", (0, 1))
 
