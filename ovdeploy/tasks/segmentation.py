@@ -142,7 +142,12 @@ class Segmentation(Task):
         else:
             of_original, of_input = shared_part(context)
             inside = region(of_original, context.original)
-            mask = seen = self.class_map(outputs, size_of(inside), of_input)
+            if getattr(self.manifest.preprocessing, "interpolation", None) == "nearest":
+                # The way back is as the way in.
+                classes = self.class_map(outputs, context.size)[None]
+                mask = seen = resized(classes, size_of(inside), "nearest", of_input)[0].astype(np.int32)
+            else:
+                mask = seen = self.class_map(outputs, size_of(inside), of_input)
             if seen.shape != context.original:
                 mask = np.full(context.original, UNSEEN, np.int32)
                 mask[inside] = seen
@@ -213,8 +218,9 @@ class Segmentation(Task):
         planes = self._scores(outputs)
         # A grid, as points along the flattened image could all fall in a few columns.
         side = round(_POINTS ** (1 / (planes.ndim - 1)))
-        grid = np.ix_(*(np.linspace(0, size - 1, min(size, side)).astype(int) for size in planes.shape[1:]))
-        return Answer(sample.name, self._classes(planes[:, *grid]).ravel().astype(np.int16))
+        for axis, size in enumerate(planes.shape[1:], 1):
+            planes = planes.take(np.linspace(0, size - 1, min(size, side)).astype(int), axis)
+        return Answer(sample.name, self._classes(planes).ravel().astype(np.int16))
 
     def changes(self, pairs: AnswerPairs) -> Changes:
         if not self.chooses_classes:

@@ -11,6 +11,7 @@ from torch import nn
 from torchmetrics.functional.image import peak_signal_noise_ratio, structural_similarity_index_measure
 
 import ovdeploy
+import tiny
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.checkpoints.metadata import ModelMetadata
@@ -275,7 +276,7 @@ def test_training_follows_targets_of_several_sizes_and_its_checkpoint_keeps_the_
         output_range=(0, 1),
     )
     assert result.achieved > result.baseline + 1 and result.history[1].loss < 0.1
-    again = ovdeploy.export(result.checkpoint, arch=upscaler, output="again.ov").manifest
+    again = ovdeploy.export(result.checkpoint, arch=f"{tiny.__file__}:upscaler", output="again.ov").manifest
     assert (again.task, again.output_range) == ("image-to-image", (0, 1))
 
 

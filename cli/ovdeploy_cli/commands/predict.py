@@ -46,7 +46,6 @@ def predict(
 
     ovdeploy predict model.int8.ov cat.jpg photos/ --top-k 3
     ovdeploy predict detector.ov photos/ --draw drawn/ -o boxes.csv
-    ovdeploy predict upscaler.ov photos/ -o enlarged/
     ovdeploy predict sentiment.ov "a great film"
     """
     result = ovdeploy.predict(model, inputs, keep_masks=False, **options)
