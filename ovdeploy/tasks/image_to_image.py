@@ -162,8 +162,9 @@ class ImageToImage(Task):
         return [self.outputs[0].name]
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
-        is_own = metric.name in self.metrics and metric.name not in Task.metrics
-        return (self._colour_check(self._pair, self._baseline_problem),) if is_own else ()
+        if metric.name in self.metrics.keys() - Task.metrics.keys():
+            return (self._colour_check(self._pair, self._baseline_problem),)
+        return super().checks(metric, targets)
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
         return "mse" if metric.name == "mse" else "fitted-l1" if self.is_depth else "l1"
