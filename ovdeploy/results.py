@@ -7,11 +7,12 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 SCHEMA_VERSION = 1
 # The metadata of a field that JSON leaves out.
 NOT_JSON = {"json": False}
+T = TypeVar("T")
 
 
 class Result:
@@ -27,13 +28,23 @@ def as_json(data: Mapping[str, Any]) -> str:
     return json.dumps({"schema_version": SCHEMA_VERSION, **data}, indent=2, allow_nan=False)
 
 
+def added_field(default: T) -> T:
+    """A field that older readers do not know. It is left out of the JSON while it has its default."""
+    return cast(T, dataclasses.field(default=default, metadata={"added": True}))
+
+
+def uses_added_fields(value: Any) -> bool:
+    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+    return any(field.metadata.get("added") and getattr(value, field.name) != field.default for field in fields)
+
+
 def jsonable(value: Any) -> Any:
     """Turn dataclasses, paths and NumPy values into strict JSON, where NaN and infinity are null."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if dataclasses.is_dataclass(value):
-        fields = (field for field in dataclasses.fields(value) if field.metadata != NOT_JSON)
-        return {field.name: jsonable(getattr(value, field.name)) for field in fields}
+        fields = ((f, getattr(value, f.name)) for f in dataclasses.fields(value) if f.metadata != NOT_JSON)
+        return {f.name: jsonable(item) for f, item in fields if not f.metadata.get("added") or item != f.default}
     if isinstance(value, Mapping):
         return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -174,6 +174,7 @@ EXPORT: Groups = {
         Option("--crop", "N", "Centre-crop to N or HxW after resizing.", parse=size),
         Option("--interpolation", "NAME", "bilinear, bicubic, nearest or lanczos."),
         Option("--channel-order", "ORDER", "RGB or BGR, as in training."),
+        Option("--pixel-range", "LOW,HIGH", "Black and white in images over 8 bits, such as 0,4095.", parse=numbers),
         switch("--embed-preprocessing", "Take uint8 NHWC pixels, and normalize them in the graph."),
     ],
     "Export: conversion": [

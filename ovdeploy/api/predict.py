@@ -15,7 +15,7 @@ from ovdeploy.config.defaults import as_bundle
 from ovdeploy.data.folders import files_below, is_item_file, note_ignored, readable, with_patterns_matched
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
-from ovdeploy.modalities.base import Encoder, Modality, is_raw
+from ovdeploy.modalities.base import Encoder, Modality, read_stream
 from ovdeploy.modalities.image import ImagePreprocessing, load_image
 from ovdeploy.reports.destinations import check_result_file, write_result_file
 from ovdeploy.reports.drawing import drawn
@@ -87,15 +87,15 @@ def predict(
     Of many masks or output images, most are kept in a temporary file and not in memory. `keep_masks=False` keeps
     none; output images then go to ./predictions, unless a folder is named.
     """
-    is_one = is_raw(inputs) or hasattr(inputs, "shape")
     is_folder = output is not None and (Path(output).is_dir() or not Path(output).suffix)
     file = None if is_folder else output
     check_result_file(file)
     if not fallback:
         device_choices(device)
     with as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
-        items = [inputs] if is_one else list(inputs)
         modality = (encoder := Encoder.of(bundle)).modality
+        is_one = modality.is_one_item(inputs) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__"))
+        items = [inputs] if is_one else list(inputs)
         if draw is not None and not isinstance(modality, ImagePreprocessing):
             raise InputError(f"--draw is for images, and this model takes {modality.kind}.")
         task = Task.of(bundle.manifest)
@@ -104,6 +104,9 @@ def predict(
             written = [folder for folder in (images_in, drawn_in) if folder]
             items = list(_with_folders_opened(with_patterns_matched(items), modality, written))
         names = [str(item) if isinstance(item, str | os.PathLike) else f"input {n}" for n, item in enumerate(items)]
+        if modality.suffixes:
+            # An item may be read again, to check or to draw it, which a pipe does not allow.
+            items = [read_stream(item) if hasattr(item, "read") else item for item in items]
         if options.get("skip_bad") and items and modality.suffixes:
             kept = readable(items, encoder)
             items, names = [items[index] for index in kept], [names[index] for index in kept]
@@ -124,9 +127,8 @@ def predict(
             if save_image:
                 save_image(as_image(prediction, bundle.manifest.class_count), images[index])
             if save_drawing:
-                picture = (
-                    as_image(prediction, None) if prediction.is_image else drawn(load_image(items[index]), prediction)
-                )
+                seen = None if prediction.is_image else load_image(items[index], getattr(modality, "pixel_range", None))
+                picture = drawn(seen, prediction) if seen else as_image(prediction, None)
                 save_drawing(picture, drawings[index])
             store.add(prediction)
         # An output image is its own drawing.

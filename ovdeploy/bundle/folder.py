@@ -22,7 +22,7 @@ from ovdeploy.bundle.graph import ends_in_probabilities, graph_precision, has_fu
 from ovdeploy.errors import InputError, gist
 from ovdeploy.imports import HUBS
 from ovdeploy.modalities.base import Modality, modality_from_json
-from ovdeploy.results import jsonable, with_tuples
+from ovdeploy.results import jsonable, uses_added_fields, with_tuples
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import VERSION_1_TASKS, Task, choose_task, guess_task
 from ovdeploy.tasks.early_exits import Exit, exits_of
@@ -76,7 +76,8 @@ class Manifest:
 
     def to_text(self) -> str:
         # The oldest version that is read rightly, so that older runtimes keep opening what they can.
-        version = 2 if self.exits or self.task not in VERSION_1_TASKS or not Task.of(self).suits_version_1 else 1
+        is_new = self.exits or self.task not in VERSION_1_TASKS or uses_added_fields(self.preprocessing)
+        version = 2 if is_new or not Task.of(self).suits_version_1 else 1
         stored = {"format": FORMAT, "format_version": version, **jsonable(self)}
         return json.dumps(stored, indent=1, allow_nan=False) + "\n"
 

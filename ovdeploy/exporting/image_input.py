@@ -52,6 +52,7 @@ def settle_preprocessing(
         mean=_numbers(given.get("mean", base.mean)),
         std=_numbers(given.get("std", base.std)),
         layout=layout,
+        pixel_range=_pixel_range(given["pixel_range"]) if "pixel_range" in given else base.pixel_range,
     )
     if None not in (sizes["H"], sizes["W"]) and spec.size != (sizes["H"], sizes["W"]):
         raise InputError(
@@ -112,6 +113,16 @@ def _pair(size: int | Sequence[int], flag: str) -> tuple[int, int]:
     if sizes.dtype.kind != "i" or sizes.shape not in ((1,), (2,)) or not 0 < sizes.min() <= sizes.max() <= 10_000:
         raise InputError(f"{flag} takes a size, or a height and a width, from 1 to 10,000 pixels; got {size}.")
     return int(sizes[0]), int(sizes[-1])
+
+
+def _pixel_range(given: float | Sequence[float]) -> tuple[float, float]:
+    ends = np.atleast_1d(given)
+    if ends.dtype.kind in "iuf" and ends.shape in ((1,), (2,)) and np.isfinite(ends).all():
+        black, white = float(ends[0]) if len(ends) == 2 else 0.0, float(ends[-1])
+        # One small number is more likely a count of bits.
+        if black < white and (len(ends) == 2 or white > 32):
+            return black, white
+    raise InputError(f"--pixel-range takes the values of black and white, such as 0,4095 for 12 bits; got {given}.")
 
 
 def _numbers(values: float | Sequence[float]) -> tuple[float, ...]:

@@ -17,6 +17,7 @@ class ImageOptions(TypedDict, total=False):
     crop: int | Sequence[int] | None
     interpolation: str | None
     channel_order: str | None
+    pixel_range: float | Sequence[float] | None
     embed_preprocessing: bool
 
 

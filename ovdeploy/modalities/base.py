@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from PIL import Image
 
-from ovdeploy.errors import InputError
+from ovdeploy.errors import InputError, gist
 from ovdeploy.results import with_tuples
 from ovdeploy.signature import Array, Tensors, TensorSpec
 
@@ -70,6 +71,10 @@ class Modality:
         """Whether an array holds raw items, such as pixels, and not ready tensors."""
         return False
 
+    def is_one_item(self, value: Any) -> bool:
+        """Whether `value` is one item, although it may be iterable."""
+        return is_raw(value)
+
     def is_batch(self, shape: Sequence[int]) -> bool:
         """Whether an array of raw items holds several."""
         return False
@@ -90,7 +95,32 @@ def modality_from_json(stored: Mapping[str, Any]) -> Modality:
 
 def is_raw(value: Any) -> bool:
     """Whether `value` is a file, a text or an image, and not an array."""
-    return isinstance(value, Image.Image | str | bytes | os.PathLike)
+    if is_open_file(value):
+        # A text file is rather a list of its lines.
+        return not isinstance(value, io.TextIOBase)
+    return isinstance(value, Image.Image | str | bytes | bytearray | memoryview | os.PathLike)
+
+
+def is_open_file(value: Any) -> bool:
+    """Web frameworks wrap their uploads in classes of their own. A video reader has `read` too."""
+    return hasattr(value, "read") and hasattr(value, "tell")
+
+
+def read_stream(file: Any) -> bytes:
+    """All of an open file, which stays open and keeps its position if it can seek."""
+    try:
+        if isinstance(file, io.TextIOBase):
+            raise ValueError("it is in text mode; open it with 'rb'")
+        if not (hasattr(file, "seekable") and file.seekable()):
+            return bytes(file.read())
+        # From the start, since a buffer that has just been written stands at its end.
+        position = file.tell()
+        file.seek(0)
+        content = bytes(file.read())
+        file.seek(position)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"The open file cannot be read: {gist(error)}. Pass its bytes, or its path.") from error
+    return content
 
 
 def pad_and_stack(arrays: Sequence[Array], fill: float = 0, *, before: bool = False) -> Array:
@@ -110,6 +140,8 @@ class Encoder:
 
     def __init__(self, manifest: Manifest, files: Mapping[str, bytes] | None = None) -> None:
         self.manifest, self.inputs, self.files = manifest, manifest.signature.inputs, files or {}
+        # What the modality has told the user, so that it does not repeat that for every item.
+        self.said: set[str] = set()
 
     @classmethod
     def of(cls, bundle: Bundle) -> Encoder:

@@ -8,15 +8,19 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
-from ovdeploy.modalities.base import Encoded, Encoder, Modality
+from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_open_file, read_stream
+from ovdeploy.results import added_field
 from ovdeploy.signature import Array, Tensors, format_shape, to_array
+
+if TYPE_CHECKING:
+    from ovdeploy.modalities.deep_images import DeepImage
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 COLORS = ("RGB", "BGR", "L")
@@ -43,6 +47,8 @@ class ImagePreprocessing(Modality):
     # offset; transformers rounds the offset down.
     rounding: str = "torchvision"
     kind: str = "image"
+    # The values of black and white in images of more than eight bits.
+    pixel_range: tuple[float, float] | None = added_field(None)
 
     suffixes = frozenset(
         {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
@@ -72,6 +78,8 @@ class ImagePreprocessing(Modality):
 
     def __str__(self) -> str:
         steps = ["greyscale" if self.color == "L" else self.color]
+        if self.pixel_range:
+            steps.append(f"pixel range {_numbers(self.pixel_range)}")
         if isinstance(self.resize, tuple):
             steps.append(f"resize to {self.resize[0]}×{self.resize[1]} ({self.interpolation})")
         elif self.resize:
@@ -86,7 +94,11 @@ class ImagePreprocessing(Modality):
         return "; ".join(steps) + (" (normalised in the graph)" if self.embedded else "")
 
     def encode(self, item: Any, encoder: Encoder, *, bgr: bool = False, **options: Any) -> Encoded:
-        tensor, geometry = preprocess_image(load_image(item, bgr=bgr), self)
+        image = open_image(item, bgr=bgr)
+        if not isinstance(image, Image.Image):
+            image.remark(self.pixel_range, encoder.said)
+            image = image if self.pixel_range else image.eight_bit(None, _name_of(item))
+        tensor, geometry = preprocess_image(image, self)
         target = encoder.inputs[0]
         tensor = tensor[None] if len(target.shape) == 4 else tensor
         return Encoded({target.name: tensor.astype(target.dtype, copy=False)}, geometry)
@@ -108,7 +120,14 @@ class ImagePreprocessing(Modality):
         return pixels.transpose(1, 2, 0) if channels_first else pixels
 
     def holds_items(self, array: Any) -> bool:
-        return str(getattr(array, "dtype", "")).endswith("uint8")
+        return str(getattr(array, "dtype", "")).endswith(("uint8", "int16" if self.pixel_range else "uint16"))
+
+    def is_one_item(self, value: Any) -> bool:
+        shape = tuple(getattr(value, "shape", ()))
+        if len(shape) == 3 and shape[1:] != (self.size if self.color == "L" else None):
+            # Otherwise it is a stack of greyscale images.
+            return shape[2] in (1, 3, 4) or (shape[0] == 3 and self.color != "L")
+        return len(shape) == 2 or is_open_file(value) or super().is_one_item(value)
 
     def is_batch(self, shape: Sequence[int]) -> bool:
         # Three axes are one colour image, or a batch of greyscale ones.
@@ -145,27 +164,46 @@ class Geometry:
     size: tuple[int, int]
 
 
-def load_image(source: Any, *, bgr: bool = False) -> Image.Image:
+def load_image(source: Any, pixel_range: tuple[float, float] | None = None) -> Image.Image:
     """An upright 8-bit image, in RGB or greyscale."""
+    image = open_image(source)
+    return image if isinstance(image, Image.Image) else image.eight_bit(pixel_range, _name_of(source))
+
+
+def open_image(source: Any, *, bgr: bool = False) -> Image.Image | DeepImage:
     if isinstance(source, Image.Image):
-        return _eight_bit(ImageOps.exif_transpose(source))
+        return _deep().of_grey(source) if source.mode[0] in "IF" else _rgb_or_grey(ImageOps.exif_transpose(source))
     if isinstance(source, str | os.PathLike):
         return _decode(source, os.fspath(source))
     if isinstance(source, bytes | bytearray | memoryview):
         return _decode(io.BytesIO(source), "The data")
+    if hasattr(source, "read"):
+        return _decode(io.BytesIO(read_stream(source)), _name_of(source))
     pixels = to_array(source)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
     is_image = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in (3, 4))
-    if pixels.dtype != np.uint8 or not is_image or not pixels.size:
+    if pixels.dtype.name not in ("uint8", "uint16", "int16") or not is_image or not pixels.size:
         raise InputError(
             f"An image must be a file, bytes, a Pillow image or uint8 pixels of shape [height, width, 3]; "
             f"got {pixels.dtype} {format_shape(pixels.shape)}. Call the predictor itself with ready tensors."
         )
-    return _eight_bit(Image.fromarray(pixels[..., 2::-1] if bgr and pixels.ndim == 3 else pixels))
+    pixels = pixels[..., 2::-1] if bgr and pixels.ndim == 3 else pixels
+    return _rgb_or_grey(Image.fromarray(pixels)) if pixels.dtype == np.uint8 else _deep().of_pixels(pixels)
 
 
-def _decode(file: Any, name: str) -> Image.Image:
+def _name_of(source: Any) -> str:
+    name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
+    return os.fspath(name) if isinstance(name, str | os.PathLike) else "The data"
+
+
+def _deep() -> type[DeepImage]:
+    from ovdeploy.modalities.deep_images import DeepImage
+
+    return DeepImage
+
+
+def _decode(file: Any, name: str) -> Image.Image | DeepImage:
     try:
         with Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -173,9 +211,13 @@ def _decode(file: Any, name: str) -> Image.Image:
             # Pillow hands this format to Ghostscript, which would run the file as a program.
             if image.format == "EPS":
                 raise ValueError("PostScript is not accepted")
+            if image.mode[0] in "IF":
+                return _deep().of_grey(image)
+            if image.mode.startswith("RGB") and _has_sixteen_bits(image):
+                return _deep().of_colour(image, file)
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
-            return _eight_bit(image)
+            return _rgb_or_grey(image)
     except FileNotFoundError as error:
         raise InputError(f"{name} does not exist.") from error
     except UnidentifiedImageError as error:
@@ -186,14 +228,14 @@ def _decode(file: Any, name: str) -> Image.Image:
         raise InputError(f"{name} cannot be read as an image: {gist(error)}.") from error
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
+def _has_sixteen_bits(image: Any) -> bool:
+    """Pillow's mode does not tell. TIFF's tag 258 is the bits of each channel."""
+    return ";16" in str(image.tile) if image.format == "PNG" else 16 in getattr(image, "tag_v2", {}).get(258, ())
+
+
+def _rgb_or_grey(image: Image.Image) -> Image.Image:
     if image.mode in ("RGB", "L"):
         return image
-    if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
-        raise InputError("32-bit pixels have no fixed range; convert the image to 8 or 16 bits")
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit values at 255 instead of scaling them.
-        return Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
     return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
 
 
@@ -229,20 +271,27 @@ def place(image: Image.Image, geometry: Geometry, resampling: Image.Resampling, 
     return canvas
 
 
-def preprocess_image(image: Image.Image, spec: ImagePreprocessing) -> tuple[Array, Geometry]:
+def preprocess_image(image: Image.Image | DeepImage, spec: ImagePreprocessing) -> tuple[Array, Geometry]:
     """The tensor of one image, without a batch axis."""
     mode = "L" if spec.color == "L" else "RGB"
-    geometry = geometry_for(spec, image.height, image.width)
+    if isinstance(image, Image.Image):
+        bands = [image if image.mode == mode else image.convert(mode)]
+    else:
+        bands = image.bands(spec.pixel_range, spec.channels)
+    geometry = geometry_for(spec, bands[0].height, bands[0].width)
     resampling = Image.Resampling[spec.interpolation.upper()]
-    placed = place(image if image.mode == mode else image.convert(mode), geometry, resampling)
-    pixels = np.asarray(placed).reshape(*geometry.size, spec.channels)
+    placed = [np.atleast_3d(np.asarray(place(band, geometry, resampling))) for band in bands]
+    pixels = placed[0] if bands[0].mode == mode else np.dstack(placed * (spec.channels // len(bands))).clip(0, 255)
     if spec.color == "BGR":
         pixels = pixels[..., ::-1]
     if spec.embedded:
-        return pixels, geometry
+        return (pixels if pixels.dtype == np.uint8 else np.rint(pixels).astype(np.uint8)), geometry
     planes = np.empty((spec.channels, *geometry.size), np.float32)
     for channel, table in enumerate(_normalised_levels(spec)):
-        table.take(pixels[..., channel], out=planes[channel], mode="wrap")
+        if pixels.dtype == np.uint8:
+            table.take(pixels[..., channel], out=planes[channel], mode="wrap")
+        else:
+            planes[channel] = table[0] + pixels[..., channel] * ((table[-1] - table[0]) / 255)
     return (planes.transpose(1, 2, 0) if spec.layout == "NHWC" else planes), geometry
 
 

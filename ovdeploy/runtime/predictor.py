@@ -154,7 +154,7 @@ class Predictor:
         return (_unwrapped(outputs) for outputs in self._open().map(inputs))
 
     def predict(self, item: Any, *, top_k: int = 5, threshold: float = 0.5, bgr: bool = False) -> Prediction:
-        """Labels and scores for a file, bytes, a Pillow image or uint8 pixels; for a text model, a text.
+        """Labels and scores for a path, an open file, bytes, a Pillow image or pixels; for a text model, a text.
 
         `top_k` limits a classifier's classes, and `threshold` a detector's boxes. `bgr` says that
         pixels are in OpenCV's order.
@@ -177,8 +177,13 @@ class Predictor:
     ) -> Iterator[Prediction]:
         """`predict` on each item, in order, decoding the next ones while the model runs."""
         _check_top_k(top_k)
-        if isinstance(items, str | bytes | os.PathLike):
-            raise InputError("predict_many takes several items; for one, use predict.")
+        if self._manifest.modality.is_one_item(items) or not (
+            isinstance(items, Iterable) or hasattr(items, "__getitem__")
+        ):
+            raise InputError(
+                f"predict_many takes several items, and this {type(items).__name__} is one. "
+                "Use predict, or pass a list of items."
+            )
         engine, task, contexts = self._open(), Task.of(self._manifest), deque[Any]()
         # The other half of the processors is left to the model.
         workers = min(usable_cpus() // 2, _MOST_DECODERS) if self._manifest.modality.suffixes else 1

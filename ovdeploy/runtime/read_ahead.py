@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -52,7 +53,8 @@ def read_ahead(
                     return
                 raise
             if can_wait(item):
-                pending.append(submitted(pool, functools.partial(make, item)))
+                # In the caller's context, where warnings are recorded.
+                pending.append(submitted(pool, functools.partial(contextvars.copy_context().run, make, item)))
                 yield from made(keep=2 * workers - 1)
             else:
                 yield from made(keep=0)
