@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 SCHEMA_VERSION = 1
 # The metadata of a field that JSON leaves out.
@@ -30,7 +30,7 @@ def as_json(data: Mapping[str, Any]) -> str:
 
 def added_field(default: T) -> T:
     """A field that older readers do not know. It is left out of the JSON while it has its default."""
-    return cast(T, dataclasses.field(default=default, metadata={"added": True}))
+    return dataclasses.field(default=default, metadata={"added": True})
 
 
 def uses_added_fields(value: Any) -> bool:

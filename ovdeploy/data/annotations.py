@@ -1,4 +1,4 @@
-"""Images with boxes, in COCO's JSON or YOLO's label files, and images with masks."""
+"""Images with boxes, in COCO's JSON or YOLO's label files."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
@@ -21,10 +20,9 @@ from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
-from ovdeploy.modalities.image import Geometry, place
+from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Array
 from ovdeploy.tasks.samples import Objects
-from ovdeploy.tasks.segmentation import UNSEEN
 
 # COCO numbers its 80 classes from 1 to 90, with gaps; YOLO numbers the same classes from 0 to 79.
 _COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
@@ -185,27 +183,3 @@ def _yaml_names(file: Path) -> dict[int, str]:
         return {int(number): name if isinstance(name, str) else "" for number, name in pairs}
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"The class names in {file} cannot be read: {gist(error)}.") from error
-
-
-def mask_entries(images: Path, masks: Path) -> list[Entry]:
-    by_stem = {_stem(mask, masks): mask for mask in images_below(masks)}
-    entries: list[Entry] = []
-    for image in images_below(images):
-        mask = by_stem.get(_stem(image, images))
-        if mask is None:
-            raise InputError(f"{image} has no mask of the same name in {masks}.")
-        entries.append((image, functools.partial(_mask, mask)))
-    return entries
-
-
-def _mask(path: Path, geometry: Geometry) -> Array:
-    try:
-        with Image.open(path) as image:
-            classes = np.asarray(image) if image.size[::-1] == geometry.original else None
-    except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(f"{path} cannot be read as a mask: {gist(error)}.") from error
-    if classes is not None and classes.ndim == 3 and (classes[..., :3] == classes[..., :1]).all():
-        classes = classes[..., 0]
-    if classes is None or classes.ndim != 2:
-        raise InputError(f"{path} must have its image's size, and one class index for each pixel, not colours.")
-    return np.asarray(place(Image.fromarray(classes.astype(np.int32)), geometry, Image.Resampling.NEAREST, UNSEEN))

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import itertools
+import operator
 import os
 import re
+import urllib.parse
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,10 +27,22 @@ from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
 
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"})
+_TABLES = (".csv", ".tsv", ".jsonl")
+_TOOL_EXPORT = re.compile(rb'(?s)<annotations>|\A[^{]*\[\s*\{.*"(annotations|annotation_id|rle|polygonlabels)"\s*:')
+_COCO_EXPORT = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*\{')
+_MOST_EXPORTS, _EXPORT_START_BYTES = 8, 65536
+# Where CVAT and Roboflow put the images that have no class.
+_NO_CLASS = ("no_label", "unlabeled", "unlabelled")
 _HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")
 _TRAINING = ("train", "training")
 FOR_EVALUATION = _HELD_OUT + _TRAINING
 FOR_TRAINING = _TRAINING + _HELD_OUT
+# Words that leave a split's name a split's, as in training_set or val_images.
+_FILLERS = frozenset({"set", "sets", "split", "data", "dataset", "image", "images", "img", "imgs", "dir", "samples"})
+# What the folders of masks and other targets are called.
+TARGET_WORDS = re.compile(
+    "masks?|labels?|annot(ations?)?|ann|gt|segmentation(class)?|segs?|targets?|ground.?truths?", re.IGNORECASE
+)
 FOR_CALIBRATING = ("calibration", "calib", *_TRAINING, *_HELD_OUT)
 
 
@@ -83,6 +99,64 @@ def locate(written: str, folder: Path) -> Path:
     return next((path for path in places if os.path.isfile(path)), folder / name)  # noqa: PTH113
 
 
+def locate_all(written: Sequence[str], listing: Path) -> list[Path]:
+    """The files that `listing` names. A labelling tool writes where they were on its server, so they may be sought."""
+    files = [locate(name, listing.parent) for name in written]
+    if any(map(os.path.isfile, files)):
+        return files
+    is_inside = listing.absolute().parent.name.lower() == "annotations"
+    root, split = Path(os.path.normpath(listing.parent / (".." if is_inside else "."))), split_of(listing.stem)
+    by_name = defaultdict(list)
+    with contextlib.suppress(InputError):
+        for file in images_below(root):
+            own = {split_of(part) for part in file.parent.relative_to(root).parts} - {None}
+            if not split or not own or split in own:
+                by_name[file.name].append(file)
+    found = {name: _likeliest(name, by_name, split) for name in written}
+    matches = [file for file in found.values() if file]
+    if matches and len(set(matches)) == len(matches):
+        journal.assume(
+            f"the files that {listing.name} lists are those of the same names, such as {short_name(matches[0])}"
+        )
+        return [found[name] or file for name, file in zip(written, files, strict=True)]
+    if written and re.match(r"\w+://|/data/(upload|local-files)/", written[0]):
+        raise InputError(
+            f"{listing} names its images by their place on a server, such as {written[0]}, and nothing is downloaded. "
+            f"Copy them into {root}, or a folder in it, each under its own name."
+        )
+    return files
+
+
+def _likeliest(written: str, by_name: Mapping[str, list[Path]], split: str | None) -> Path | None:
+    """The one file whose path ends most like `written`."""
+    # Label Studio names a local file in the query, and puts eight hexadecimal digits before an upload's name.
+    path = re.sub(r"^.*[?&]d=|[?&]\w[\w-]*=.*$", "", written).replace("\\", "/")
+    for parts in (path.split("/"), urllib.parse.unquote(path).split("/")):
+        scores = {
+            file: (
+                sum(itertools.takewhile(bool, map(operator.eq, parts[::-1][1:], file.parts[::-1][1:]))),
+                split is not None and split in map(split_of, file.parts[:-1]),
+            )
+            for file in by_name.get(parts[-1]) or by_name.get(re.sub("^[0-9a-f]{8}-", "", parts[-1]), [])
+        }
+        best = [file for file in scores if scores[file] == max(scores.values())]
+        if best:
+            return best[0] if len(best) == 1 else None
+    return None
+
+
+def tool_exports(files: Sequence[Path], task: Task) -> list[Path]:
+    """Those that begin as CVAT's XML or Label Studio's JSON does, or for a segmenter as COCO's."""
+    candidates, found = [file for file in files if file.suffix.lower() in (".json", ".xml")], []
+    # More of them are one for each image.
+    for file in candidates if len(candidates) <= _MOST_EXPORTS else ():
+        with contextlib.suppress(OSError), file.open("rb") as opened:
+            start = opened.read(_EXPORT_START_BYTES)
+            if _TOOL_EXPORT.search(start) or (task.for_masks() and _COCO_EXPORT.search(start)):
+                found.append(file)
+    return found
+
+
 def split_of(name: str) -> str | None:
     """The split that a name such as `val`, `seg_test` or `train2017` stands for."""
     return next((word for word in re.findall("[a-z]+", name.lower()) if word in FOR_CALIBRATING), None)
@@ -101,11 +175,9 @@ def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
         seen.add(real)
         folders, files = children(folder)
         names = [path.name for path in folders]
-        splits = [name for name in names if split_of(name) and not indices_by_name([name], manifest)]
         has_images = any(is_item_file(path.name) for path in files)
-        # One class called "train", among others, is a vehicle.
-        is_split = len(set(map(split_of, splits))) > 1 or (len(names) == 1 and not has_images)
-        split = choose_split(splits, preferred) if is_split else None
+        splits = _splits_among(folders, manifest, has_images=has_images)
+        split = choose_split([name for name in splits if not _holds_targets(name, splits)], preferred)
         if split:
             if split_of(split) in _TRAINING and preferred == FOR_EVALUATION:
                 journal.warn("The data has only a training split; accuracy on it is likely to be too optimistic.")
@@ -117,10 +189,46 @@ def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
     return folder
 
 
+def _splits_among(folders: list[Path], manifest: Manifest, *, has_images: bool) -> list[str]:
+    """Those that are splits. Classes may be called train, bullet_train or test_tube too."""
+    named = [path for path in folders if split_of(path.name) and not indices_by_name([path.name], manifest)]
+    words = {path: set(re.findall(r"[^\W\d_]+", path.name.lower())) - {*FOR_CALIBRATING, *_FILLERS} for path in folders}
+    enough = 1 if len(folders) == 1 and not has_images else 2
+
+    def are_several(paths: Iterable[Path]) -> bool:
+        return len({split_of(path.name) for path in paths}) >= enough
+
+    if not are_several(named):
+        return []
+    is_evident = (
+        Task.of(manifest).target_kind in ("masks", "boxes", "images")
+        or are_several(path for path in named if not words[path])
+        # As in seg_train, seg_test and seg_pred.
+        or (len(folders) > 1 and set.intersection(*words.values()))
+        or (
+            (len(named) == len(folders) or len(folders) != manifest.class_count)
+            and are_several(path for path in named if not _is_only_items(path))
+        )
+    )
+    return [path.name for path in named] if is_evident else []
+
+
+def _is_only_items(folder: Path) -> bool:
+    """As a class's folder is. A split has classes or a table in it."""
+    folders, files = children(folder)
+    return not folders and not any(file.suffix.lower() in (*_TABLES, ".npz") for file in files)
+
+
+def _holds_targets(name: str, splits: list[str]) -> bool:
+    """As val_masks does, beside val_images."""
+    others = (other for other in splits if split_of(other) == split_of(name))
+    return bool(TARGET_WORDS.search(name)) and not all(map(TARGET_WORDS.search, others))
+
+
 def _only_wraps(names: list[str], files: list[Path], manifest: Manifest) -> bool:
     """Whether a folder has nothing to offer but one subfolder that is not a class."""
-    listings = (".json",) if Task.of(manifest).target_kind == "boxes" else (".csv", ".tsv", ".jsonl")
-    has_listing = any(file.suffix.lower() in listings for file in files)
+    listings = (".json",) if Task.of(manifest).target_kind == "boxes" else _TABLES
+    has_listing = any(file.suffix.lower() in listings for file in files) or tool_exports(files, Task.of(manifest))
     return len(names) == 1 and not (has_listing or names[0].isdecimal() or indices_by_name(names, manifest))
 
 
@@ -214,6 +322,12 @@ def open_class_folders(root: Path, encoder: Encoder, options: DataOptions, *, la
     if not classed or not labelled or Task.of(encoder.manifest).target_kind not in ("classes", "label sets"):
         paths = unclassed + [path for path, _ in classed]
         return file_dataset([(path, None) for path in paths], encoder, options)
+    if encoder.manifest.labels or len(by_class) != encoder.manifest.class_count:
+        for name in [n for n in by_class if n.lower() in _NO_CLASS and not indices_by_name([n], encoder.manifest)]:
+            unclassed += [path for path in by_class.pop(name) if is_item_file(path.name, modality)]
+            classed = [(path, own) for path, own in classed if own != name]
+    if not classed:
+        return file_dataset([(path, None) for path in unclassed], encoder, options)
     if unclassed:
         journal.warn(
             f"Left out {len(unclassed)} {modality.kind}(s) in no class folder: {first_few(p.name for p in unclassed)}."

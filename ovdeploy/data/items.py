@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +21,20 @@ from ovdeploy.tasks.samples import Objects, Sample
 
 INPUT_NAMES = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data", "features", "text")
 TARGET_NAMES = ("y", "label", "labels", "target", "targets", "class", "classes", "mask", "masks")
+# What a sample carries that is neither.
+ID_NAMES = ("id", "ids", "idx", "index", "name", "path", "filename", "meta", "metadata")
+
+
+def as_mapping(item: Any) -> Mapping[str, Any] | None:
+    """The fields of a dict, a dataclass or a namespace."""
+    if dataclasses.is_dataclass(item):
+        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    return vars(item) if isinstance(item, types.SimpleNamespace) else item if isinstance(item, Mapping) else None
+
+
+def named_fields(item: Any) -> Mapping[str, Any] | None:
+    """The same, or those of a named tuple."""
+    return item._asdict() if isinstance(item, tuple) and hasattr(item, "_asdict") else as_mapping(item)
 
 
 def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list[str], str | None]:
@@ -29,6 +45,7 @@ def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list
     if len(inputs) < len(wanted):
         usual = [lowered[name] for name in INPUT_NAMES if name in lowered]
         others = [key for key in keys if str(key).lower() not in TARGET_NAMES]
+        others = [key for key in others if str(key).lower() not in ID_NAMES] or others
         inputs = usual if len(usual) == 1 else others
         if len(inputs) != 1 or (len(wanted) > 1 and str(inputs[0]).lower() != "text"):
             raise InputError(
@@ -79,7 +96,10 @@ def _unchanged_geometry(image: Array) -> Geometry:
 def _target(target: Any, manifest: Manifest) -> Any:
     if target is None or isinstance(target, Objects):
         return target
-    if isinstance(target, Mapping):
+    fields = named_fields(target)
+    # Another named tuple is a row of numbers.
+    if fields is not None and (not isinstance(target, tuple) or "boxes" in fields):
+        target = {key: value for key, value in fields.items() if value is not None}
         if not {"boxes", "labels"} <= target.keys():
             return {key: to_array(value).copy() for key, value in target.items()}
         crowd = to_array(target["iscrowd"]).copy() if "iscrowd" in target else None

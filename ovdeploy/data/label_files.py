@@ -14,14 +14,29 @@ from ovdeploy.errors import InputError, first_few, gist
 
 _NAME_COLUMNS = ("name", "classname", "labelname", "displayname", "label", "labels", "class", "classes", "category")
 _INDEX = re.compile(r"[0-9]{1,9}(\.0*)?")
+# A line of CVAT's labelmap.txt, and one of CamVid's label_colors.txt.
+_COLOUR_LINES = (
+    re.compile(r"(?P<name>.+?)\s*:\s*(?P<r>\d{1,3})\s*,\s*(?P<g>\d{1,3})\s*,\s*(?P<b>\d{1,3})\s*(:.*)?"),
+    re.compile(r"(?P<r>\d{1,3})\s+(?P<g>\d{1,3})\s+(?P<b>\d{1,3})\s+(?P<name>.+)"),
+)
+
+# What stands for a class in a mask: a number, or red, green and blue.
+PixelValue = int | tuple[int, ...]
 
 
 def read_labels(path: Path) -> tuple[str, ...]:
-    """One name a line, a table of indices and names, or JSON."""
+    """One name a line, a table of indices and names, JSON, YOLO's YAML, or names with colours."""
     text = read_text(path)
     try:
         if path.suffix.lower() == ".json":
             labels = labels_in(json.loads(text))
+        elif path.suffix.lower() in (".yaml", ".yml"):
+            from ovdeploy.data.yaml_text import parse_yaml
+
+            stored = parse_yaml(text, as_text=True)
+            labels = labels_in(stored.get("names", stored) if isinstance(stored, dict) else stored or [])
+        elif colours := _by_colour(text, path):
+            labels = tuple(colours.values())
         elif path.suffix.lower() in (".csv", ".tsv"):
             labels = _from_table(text, path)
         else:
@@ -33,6 +48,55 @@ def read_labels(path: Path) -> tuple[str, ...]:
     if not labels:
         raise InputError(f"{path} holds no labels. Write one a line, in class order.")
     return labels
+
+
+def read_mask_classes(path: Path) -> dict[PixelValue, str]:
+    """Each class's name by its colour or its value, which may leave gaps. Empty for a plain list of names."""
+    text = read_text(path)
+    if colours := _by_colour(text, path):
+        return colours
+    if path.suffix.lower() in (".csv", ".txt"):
+        rows = [[cell for cell in cells if cell] for _, cells in parse_delimited(text, _NAME_COLUMNS, str(path)).rows]
+        # Each row but the header has a number and a name, in either order.
+        pairs = [sorted(cells, key=lambda cell: not _INDEX.fullmatch(cell)) for cells in rows]
+        pairs = pairs[1:] if pairs and not _INDEX.fullmatch(pairs[0][0]) else pairs
+        if pairs and all(len(cells) == 2 and _INDEX.fullmatch(cells[0]) for cells in pairs):
+            return _once_each(sorted((int(float(value)), name) for value, name in pairs), path)
+    return {}
+
+
+def _by_colour(text: str, path: Path) -> dict[PixelValue, str]:
+    """Empty unless the file gives each class a colour."""
+    lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1)]
+    lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
+    for pattern in _COLOUR_LINES:
+        matches = [match for _, line in lines if (match := pattern.fullmatch(line))]
+        if 2 * len(matches) > len(lines):
+            for number, line in (one for one in lines if not pattern.fullmatch(one[1])):
+                raise InputError(
+                    f"Line {number} of {path}, '{line}', must give a class and its colour as the others do."
+                )
+            return _once_each([(tuple(int(match[band]) for band in "rgb"), match["name"]) for match in matches], path)
+    if path.suffix.lower() != ".csv":
+        return {}
+    header, *rows = parse_delimited(text, _NAME_COLUMNS, str(path)).rows or [(0, [])]
+    columns = [{"red": "r", "green": "g", "blue": "b"}.get(name, name) for name in map(plain_name, header[1])]
+    name = next((name for name in _NAME_COLUMNS if name in columns), None)
+    if name is None or not {*"rgb"} <= set(columns):
+        return {}
+    records = [(number, dict(zip(columns, cells, strict=False))) for number, cells in rows if cells != header[1]]
+    for number, record in records:
+        if not (record.get(name) and _are_indices([record.get(band) for band in "rgb"])):
+            raise InputError(f"Line {number} of {path} must have a name, and whole numbers for red, green and blue.")
+    return _once_each([(tuple(int(float(row[band])) for band in "rgb"), row[name]) for _, row in records], path)
+
+
+def _once_each(pairs: Sequence[tuple[PixelValue, str]], path: Path) -> dict[PixelValue, str]:
+    names: dict[PixelValue, str] = {}
+    for value, name in pairs:
+        if names.setdefault(value, name) != name:
+            raise InputError(f"{path} gives {value} to both '{names[value]}' and '{name}'. Give each class its own.")
+    return names
 
 
 def labels_in(stored: Any) -> tuple[str, ...]:

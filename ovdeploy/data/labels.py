@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.errors import InputError, first_few
+
+_BACKGROUND = ("background", "bg", "void", "unlabeled", "unlabelled", "none")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,41 @@ def match_classes(found: Iterable[str], manifest: Manifest, where: str) -> Class
             "the model has no label names to match them by. Export it with --labels FILE, or name them by class index"
         )
     raise InputError(f"{where} has {len(names)} classes and the model has {count}, and {problem}.")
+
+
+def match_pixel_classes(
+    names: Sequence[str], manifest: Manifest, where: str, used: Collection[str] | None = None
+) -> ClassMatch:
+    """`names` are in the data's order. "" stands for the pixels in no region. One without an index is ignored."""
+    known, labels, count = indices_by_name(names, manifest), manifest.labels or (), manifest.class_count
+    backgrounds = [name for name in names if name not in known and _plain(name) in _BACKGROUND]
+    objects = [name for name in names if name not in backgrounds]
+    if known and all(name in known for name in objects if used is None or name in used):
+        own = [index for index, label in enumerate(labels) if _plain(label) in _BACKGROUND]
+        if not own and set(range(len(labels))) - set(known.values()) == {0}:
+            journal.assume(f"the model's first class, '{labels[0]}', is the background")
+            own = [0]
+        if not own:
+            journal.assume("the pixels in no region are ignored, since the model has no class called background")
+        return ClassMatch(dict.fromkeys(("", *backgrounds), own[0]) | known if own else known)
+    orders = ([*names] if backgrounds else ["background", *names], objects)
+    order = next((order for order in orders if count in (None, len(order))), None)
+    if order is None or any(order.index(name) != index for name, index in known.items()):
+        unknown = first_few(name for name in objects if name not in known)
+        problem = f"{unknown} match none of its labels ({first_few(labels)})" if labels else "it has no label names"
+        raise InputError(
+            f"{where} has {len(objects)} classes beside the background, the model has {count}, and {problem}. "
+            "Export the model with --labels, and use those names."
+        )
+    journal.assume(f"the model's classes are, in order, {first_few(order, 4)} (name them with --labels)")
+    indices = {name: index for index, name in enumerate(order)}
+    if order is orders[0]:
+        indices[""] = indices[backgrounds[0] if backgrounds else "background"]
+    return ClassMatch(indices, None if labels else tuple(order))
+
+
+def has_background(names: Iterable[str]) -> bool:
+    return any(_plain(name) in _BACKGROUND for name in names)
 
 
 def indices_by_name(names: Iterable[str], manifest: Manifest) -> dict[str, int]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream
-from ovdeploy.data.items import find_keys, make_sample
+from ovdeploy.data.items import ID_NAMES, TARGET_NAMES, as_mapping, find_keys, make_sample, named_fields
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError
@@ -31,6 +33,7 @@ def open_loader(source: Any, encoder: Encoder, options: DataOptions, *, labelled
         if not _is_batch(values[0], encoder.manifest):
             yield sample_of(values, target, name, group)
             return
+        target = named_fields(target) or target
         sized = [*values, *(target.values() if isinstance(target, Mapping) else [target])]
         if len({_length(part) for part in sized if part is not None}) > 1:
             raise InputError(f"In {name}, the inputs and labels do not all have {len(values[0])} rows.")
@@ -77,39 +80,52 @@ def _class_indices(source: Any, manifest: Manifest) -> list[int] | None:
 
 
 def _is_whole_data(source: Any, manifest: Manifest) -> bool:
-    """Whether `source` is all the data as one batch: an array, `(inputs, labels)` or a dict of arrays."""
-    if isinstance(source, tuple) and source and all(getattr(part, "shape", None) for part in source):
-        # Otherwise they are several batches, each of which the model can take.
-        sizes = zip(manifest.signature.inputs[0].shape[1:], source[-1].shape[1:], strict=False)
-        has_labels = len({len(part.shape) for part in source}) > 1 or (
-            not manifest.modality.holds_items(source[-1]) and any(wanted not in (None, size) for wanted, size in sizes)
-        )
-        return len({len(part) for part in source}) == 1 and has_labels
-    return isinstance(source, Mapping) or hasattr(source, "dtype")
+    """Whether `source` is all the data as one batch: an array, `(inputs, labels)` or named arrays."""
+    if named_fields(source) is not None or hasattr(source, "dtype"):
+        return not dataclasses.is_dataclass(source) or not (isinstance(source, Iterable) or hasattr(source, "__len__"))
+    if not isinstance(source, tuple) or len(source) < 2 or not all(getattr(x, "shape", None) for x in source[:-1]):
+        return False
+    inputs, last = manifest.signature.inputs, source[-1]
+    if len({_length(part) for part in source}) > 1:
+        return False
+    if not hasattr(last, "shape") or len({len(part.shape) for part in source}) > 1 or len(source) == len(inputs):
+        return True
+    could_be_batch = manifest.modality.holds_items(last) or _fits(last.shape[1:], inputs[0].shape[1:])
+    if not could_be_batch or len({str(part.dtype) for part in source}) > 1:
+        return True
+    # Otherwise they are several batches, unless the last has the size of the model's answers.
+    output = manifest.signature.outputs[0].shape[1:]
+    is_target = len(source) == len(inputs) + 1 and (
+        _fits(last.shape[1:], output) or (manifest.modality.holds_items(last) and len(output) == 3)
+    )
+    if is_target:
+        journal.assume("the tuple's last array holds the targets (pass a list if its arrays are all batches of inputs)")
+    return is_target
 
 
-def _as_mapping(item: Any) -> Mapping[str, Any] | None:
-    if dataclasses.is_dataclass(item):
-        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-    return item if isinstance(item, Mapping) else None
+def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
+    return len(shape) == len(wanted) and all(want in (None, size) for want, size in zip(wanted, shape, strict=True))
 
 
 def _without_key(item: Any, key: str | None) -> tuple[Any, Any]:
     """The item without that key, and the key's value."""
-    if key is None or key not in (mapping := _as_mapping(item) or {}):
+    if key is None or key not in (mapping := named_fields(item) or {}):
         return item, None
     return {name: value for name, value in mapping.items() if name != key}, mapping[key]
 
 
 def _parts(item: Any, manifest: Manifest, name: str) -> tuple[list[Any], Any]:
     """An item's values for the model's inputs, in order, and its target."""
-    if (mapping := _as_mapping(item)) is not None:
-        inputs, target = find_keys(list(mapping), manifest, name.capitalize())
-        return [mapping[key] for key in inputs], mapping[target] if target else None
+    if (mapping := as_mapping(item)) is not None:
+        return _by_name(mapping, manifest, name)
+    # A named tuple whose names say nothing is read by position.
+    if (fields := named_fields(item)) and any(key.lower() in (*TARGET_NAMES, *ID_NAMES) for key in fields):
+        with contextlib.suppress(InputError):
+            return _by_name(fields, manifest, name)
     parts = list(item) if isinstance(item, tuple | list) else [item]
     count = len(manifest.signature.inputs)
     first = parts[0] if parts else None
-    if _as_mapping(first) is not None:
+    if named_fields(first) is not None:
         values, rest = _parts(first, manifest, name)[0], parts[1:]
     elif is_raw(first) or (isinstance(first, tuple | list) and first and is_raw(first[0])):
         values, rest = [first], parts[1:]
@@ -120,6 +136,11 @@ def _parts(item: Any, manifest: Manifest, name: str) -> tuple[list[Any], Any]:
     else:
         raise InputError(f"{name.capitalize()} has {len(parts)} part(s), and the model takes {count} input(s).")
     return values, rest[0] if rest else None
+
+
+def _by_name(fields: Mapping[str, Any], manifest: Manifest, name: str) -> tuple[list[Any], Any]:
+    inputs, target = find_keys([key for key in fields if fields[key] is not None], manifest, name.capitalize())
+    return [fields[key] for key in inputs], fields[target] if target else None
 
 
 def _is_batch(value: Any, manifest: Manifest) -> bool:

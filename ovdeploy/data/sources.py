@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.data.annotations import coco_entries, mask_entries, yolo_entries
+from ovdeploy.data.annotations import coco_entries, yolo_entries
 from ovdeploy.data.arrays import open_arrays
 from ovdeploy.data.dataset import Dataset, Indexed, Stream, shuffled
 from ovdeploy.data.folders import (
@@ -26,17 +26,22 @@ from ovdeploy.data.folders import (
     files_below,
     is_item_file,
     open_class_folders,
+    tool_exports,
 )
 from ovdeploy.data.loaders import open_loader
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.tables import TABLE_SUFFIXES, open_table
+from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, reject_lfs_pointer
 from ovdeploy.imports import call_named
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.base import Task
 
 _ARRAYS = (".npz", ".npy")
-_KINDS = "an image folder, a CSV, TSV or JSON Lines table, .npz, .npy, COCO JSON or file.py:factory"
+_KINDS = (
+    "an image folder, a CSV, TSV or JSON Lines table, .npz, .npy, COCO's or Label Studio's JSON, CVAT's XML or "
+    "file.py:factory"
+)
 
 
 def open_data(
@@ -68,18 +73,16 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
         source = call_named(source)
     if not isinstance(source, str | os.PathLike):
         return open_loader(source, encoder, options, labelled=labelled)
-    path = Path(source)
+    path, task = Path(source), Task.of(encoder.manifest)
     splits = splits or (FOR_EVALUATION if labelled else FOR_CALIBRATING)
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
     if path.is_dir():
         folder = descend(path, encoder.manifest, splits)
-        if Task.of(encoder.manifest).target_kind in ("images", "masks"):
-            from ovdeploy.data.pairs import paired_entries
-
-            if entries := paired_entries(folder, encoder.manifest, splits, labelled=labelled):
-                return file_dataset(entries, encoder, options)
-        file = _data_file(folder, Task.of(encoder.manifest), splits)
+        is_paired = task.target_kind in ("images", "masks") and not tool_exports(children(folder)[1], task)
+        if is_paired and (pairs := _open_pairs(folder, encoder, options, splits, labelled=labelled)):
+            return pairs
+        file = _data_file(folder, task, splits)
         if file is None:
             if entries := _annotated(folder, encoder, splits):
                 return file_dataset(entries, encoder, options)
@@ -90,21 +93,65 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     suffix = path.suffix.lower()
     if suffix in _ARRAYS:
         return open_arrays(path, encoder, options, splits=splits, labelled=labelled)
-    takes_strings = encoder.manifest.preprocessing is not None and not encoder.modality.suffixes
-    if suffix in TABLE_SUFFIXES or (suffix == ".json" and takes_strings):
+    if suffix in (".json", ".xml") and (for_masks := _for_masks(encoder)):
+        return _open_regions(path, for_masks, options, labelled=labelled)
+    if suffix in TABLE_SUFFIXES or (suffix in (".json", ".xml") and _is_table(path, task, encoder)):
         return open_table(path, encoder, options, labelled=labelled)
     if suffix == ".json":
         return file_dataset(coco_entries(path, encoder.manifest), encoder, options)
     if is_item_file(path.name):
         return file_dataset([(path, None)], encoder, options)
+    if suffix in (".zip", ".tar", ".gz", ".tgz"):
+        raise InputError(f"{path} is an archive. Unpack it, and name the folder.")
     raise InputError(f"{path} is not a kind of data that ovdeploy reads: {_KINDS}.")
+
+
+def _for_masks(encoder: Encoder) -> Encoder | None:
+    segmenter = Task.of(encoder.manifest).for_masks() if encoder.manifest.modality.suffixes else None
+    return Encoder(segmenter.manifest, encoder.files) if segmenter else None
+
+
+def _open_pairs(
+    folder: Path, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
+) -> Dataset | None:
+    """Images with a mask or a picture each. While the task is a guess, the files tell which."""
+    from ovdeploy.data.masks import holds_masks, open_mask_folder
+    from ovdeploy.data.pairs import paired_entries
+
+    for_masks = _for_masks(encoder)
+    is_evident = for_masks and holds_masks(folder, encoder.manifest, splits)
+    if not is_evident and (entries := paired_entries(folder, encoder.manifest, splits, labelled=labelled)):
+        return file_dataset(entries, encoder, options)
+    return open_mask_folder(folder, for_masks, options, splits, labelled=labelled) if for_masks else None
+
+
+def _open_regions(path: Path, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Dataset:
+    from ovdeploy.data import cvat, label_studio, regions
+
+    if path.suffix.lower() == ".xml":
+        found = cvat.read(path)
+    else:
+        stored = regions.read_json(path)
+        found = label_studio.regions(stored, path) if isinstance(stored, list) else regions.coco_regions(stored, path)
+    return regions.open_regions(found, path, encoder, options, labelled=labelled)
+
+
+def _is_table(path: Path, task: Task, encoder: Encoder) -> bool:
+    """For JSON and XML. COCO's file still lists images for a model that is no detector."""
+    if task.target_kind == "boxes":
+        return False
+    if path.suffix.lower() == ".xml" or not encoder.modality.suffixes:
+        return True
+    return read_text(path).lstrip().startswith("[")
 
 
 def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
     """The file that stands for a folder: COCO annotations, a table of its images, or all the data."""
     folders, files = children(folder)
-    if task.target_kind == "boxes":
-        nested = [file for sub in folders if sub.name.lower() == "annotations" for file in children(sub)[1]]
+    nested = [file for sub in folders if sub.name.lower() == "annotations" for file in children(sub)[1]]
+    if task.for_masks() and (found := tool_exports(files, task) or tool_exports(nested, task)):
+        found = [file for file in found if file.name.startswith("instances")] or found
+    elif task.target_kind == "boxes":
         found = [file for file in files + nested if file.suffix.lower() == ".json"]
         found = [file for file in found if file.name.startswith("instances")] or found
     else:
@@ -112,7 +159,7 @@ def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
         with_images = [sub for sub in folders if any(is_item_file(path.name) for path in files_below(sub))]
         has_images = bool(with_images) or any(is_item_file(file.name) for file in files)
         # Beside class folders, a table is not the data.
-        found = [] if len(with_images) > 1 else tables
+        found = [] if len(with_images) > 1 else tool_exports(files, task) or tables
         found += [] if has_images else [file for file in files if file.suffix.lower() in _ARRAYS]
     if len(found) <= 1:
         return found[0] if found else None
@@ -122,22 +169,19 @@ def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
 
 
 def _annotated(folder: Path, encoder: Encoder, splits: Sequence[str]) -> list[Entry]:
-    """The images under images/, with YOLO's labels/ or with masks/ beside them."""
-    kind = Task.of(encoder.manifest).target_kind
-    # Masks correct a guess that the output is an image.
-    kind = "masks" if kind == "images" and not encoder.manifest.task_known else kind
-    beside = {"boxes": "labels", "masks": "masks"}.get(kind)
+    """The images under images/, with YOLO's labels/ beside them."""
+    if Task.of(encoder.manifest).target_kind != "boxes":
+        return []
     # The folder named may be the one that holds images/, or lie inside images/.
     lineage = [folder, *folder.absolute().parents[:2]]
-    root = next((top for top in lineage if beside and (top / "images").is_dir() and (top / beside).is_dir()), None)
-    if root is None or beside is None:
+    root = next((top for top in lineage if (top / "images").is_dir() and (top / "labels").is_dir()), None)
+    if root is None:
         return []
     images = root / "images"
     if root is not folder and not folder.absolute().is_relative_to(images):
         return []
     inside = descend(images, encoder.manifest, splits) if root is folder else folder.absolute()
-    targets = root / beside / inside.relative_to(images)
-    return yolo_entries(inside, targets, root, encoder.manifest) if kind == "boxes" else mask_entries(inside, targets)
+    return yolo_entries(inside, root / "labels" / inside.relative_to(images), root, encoder.manifest)
 
 
 def names_code(text: str) -> bool:

@@ -18,7 +18,7 @@ from ovdeploy.data.table_text import NUMBER, Row, column_named, plain_name
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.base import Task, are_binary
 
-LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "y")
+LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "choice", "y")
 _NOT_LABELS = ("", "id", "idx", "index")
 
 
@@ -32,6 +32,7 @@ def label_columns(
 ) -> list[int]:
     """Several are one for each of the model's labels or targets, in the model's order."""
     others = [n for n, name in enumerate(header) if n not in taken and plain_name(name) not in _NOT_LABELS]
+    others = [n for n in others if n != _unlabelled_column(header, manifest)]
     if wanted:
         others = [column_named(header, name, path) for name in ([wanted] if wanted in header else wanted.split(","))]
     by_name = [n for n in others if plain_name(header[n]) in LABEL_COLUMNS and not wanted]
@@ -42,14 +43,35 @@ def label_columns(
     if len(set(indices.values())) == len(indices) == manifest.class_count:
         return sorted((n for n in found if header[n] in indices), key=lambda n: indices[header[n]])
     names = first_few(header[n] for n in found)
-    are_numbers = all(_number(cells[n]) is not None for _, cells in rows[:200] for n in found if cells[n])
-    has_one_label = manifest.task_known and Task.of(manifest).target_kind == "classes"
-    if not wanted and (has_one_label or not are_numbers or len(found) != manifest.class_count):
+    values = [[_number(cells[n]) for n in found if cells[n]] for _, cells in rows[:200]]
+    kind, are_ticks = Task.of(manifest).target_kind, all(set(row) <= {0, 1} for row in values)
+    if are_ticks and len(set(indices.values())) == len(found) and kind in ("classes", "label sets"):
+        journal.assume(f"the model's labels other than {names} apply to no row of {path.name}")
+        return found
+    is_one_hot = are_ticks and all(row.count(1) <= 1 for row in values)
+    needs_one_label = manifest.task_known and kind == "classes" and not is_one_hot
+    if not wanted and (needs_one_label or any(None in row for row in values) or len(found) != manifest.class_count):
         raise InputError(
             f"Which column of {path} holds the label: {names}? Name it with --label-column, or several as A,B."
         )
     journal.assume(f"the columns {names} are the model's outputs, in that order")
     return found
+
+
+def _unlabelled_column(header: list[str], manifest: Manifest) -> int | None:
+    """Roboflow adds one to the columns of the classes, for the images that have none."""
+    is_extra = len(header) > 2 and not indices_by_name(["Unlabeled"], manifest)
+    if "Unlabeled" in header and is_extra and (manifest.labels or len(header) - 1 != manifest.class_count):
+        return header.index("Unlabeled")
+    return None
+
+
+def without_unlabelled(header: list[str], rows: list[Row], manifest: Manifest, path: Path) -> list[Row]:
+    column = _unlabelled_column(header, manifest)
+    kept = [(number, cells) for number, cells in rows if column is None or not _number(cells[column])]
+    if 0 < len(kept) < len(rows):
+        journal.warn(f"Left out {len(rows) - len(kept)} row(s) that {path.name} marks as unlabeled.")
+    return kept or rows
 
 
 def read_targets(
@@ -62,7 +84,11 @@ def read_targets(
         for number, name, cell in ((number, header[n], cells[n]) for number, cells in rows for n in columns):
             if _number(cell) is None:
                 raise InputError(f"Line {number} of {path} has '{cell}' in '{name}', where a number is needed.")
-        return [np.array([_number(cells[n]) for n in columns]) for _, cells in rows], None
+        values = np.array([[_number(cells[n]) for n in columns] for _, cells in rows])
+        places = list(indices_by_name((header[n] for n in columns), manifest).values())
+        if len(set(places)) == len(columns) < (manifest.class_count or 0) and are_binary([values]):
+            values = values @ np.eye(manifest.class_count or 0)[places]
+        return list(values), None
     labels = [(number, cells[columns[0]]) for number, cells in rows]
     return _lists(labels, manifest, path) or _single(labels, manifest, path)
 
@@ -84,7 +110,9 @@ def _lists(
         if all(cell.startswith(("[", "(")) for _, cell in cells) or are_binary(vectors):
             return vectors, None
     names, has_several = {item for items in lists for item in items}, any(len(items) > 1 for items in lists)
-    is_evident = has_several and (len(indices_by_name(names, manifest)) == len(names) or cells[0][1].startswith("["))
+    is_evident = has_several and (
+        len(indices_by_name(names, manifest)) == len(names) or any(cell.startswith("[") for _, cell in cells)
+    )
     if not (is_evident or Task.of(manifest).target_kind == "label sets") or not manifest.class_count:
         return None
     match, labels = match_classes(names, manifest, str(path)), np.arange(manifest.class_count)

@@ -7,7 +7,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -89,7 +89,7 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
 
 
-def parse_json_records(text: str, where: str) -> Table:
+def json_records(text: str, where: str) -> list[tuple[int, dict[str, Any]]]:
     """JSON Lines, or one array of objects; the rows of an array are numbered as if each were a line."""
     lines = re.split(r"\r\n|\r|\n", text)
     if re.match(r"\s*\[\s*\{", text):
@@ -98,6 +98,10 @@ def parse_json_records(text: str, where: str) -> Table:
         records = [(number, _json(line, number, where)) for number, line in enumerate(lines, 1) if line.strip()]
     for number in (number for number, record in records if not isinstance(record, dict)):
         raise InputError(f'Line {number} of {where} must be an object, such as {{"text": ..., "label": ...}}.')
+    return records
+
+
+def table_of(records: Sequence[tuple[int, dict[str, Any]]]) -> Table:
     header = list(dict.fromkeys(key for _, record in records for key in record))
     rows = [(number, [_cell(record.get(key)) for key in header]) for number, record in records]
     return Table([(0, header), *rows] if rows else [], has_header=True)

@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
-from ovdeploy.data.folders import file_dataset, is_item_file, locate
+from ovdeploy.data.folders import file_dataset, is_item_file, locate_all
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.table_labels import LABEL_COLUMNS, label_columns, read_targets
-from ovdeploy.data.table_text import NUMBER, Row, Table, column_named, parse_delimited, parse_json_records, plain_name
+from ovdeploy.data.table_labels import LABEL_COLUMNS, label_columns, read_targets, without_unlabelled
+from ovdeploy.data.table_text import (
+    NUMBER,
+    Row,
+    Table,
+    column_named,
+    json_records,
+    parse_delimited,
+    plain_name,
+    table_of,
+)
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder, Modality
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
+# What Label Studio's flat forms have, and its full JSON.
+_STUDIO_KEYS = ({"annotation_id", "annotator"}, {"annotations", "data"})
 _AS_ARRAYS = "Numbers go in an .npz file: numpy.savez('data.npz', x=inputs, y=labels)."
 
 
@@ -28,16 +43,22 @@ def open_table(path: Path, encoder: Encoder, options: DataOptions, *, labelled: 
             f"A table such as {path} lists images or texts, and this model takes tensors ({tensors}). {_AS_ARRAYS} "
             "If it does take images, export it as a bundle with --mean, --std and --resize."
         )
-    header, rows, inputs = _read(path, options, encoder.modality)
+    header, rows, inputs = _read(path, options, encoder.manifest)
     wanted = plain_name(options.get("group_by") or "")
     group = next((n for n, name in enumerate(header) if wanted and plain_name(name) == wanted), None)
     labels = label_columns(header, rows, [*inputs, group], options.get("label_column"), encoder.manifest, path)
     told = f"labels in {first_few(repr(header[n]) for n in labels)}" if labels else "no labels"
     journal.note(f"Reading {path}: {encoder.modality.kind}s in '{header[inputs[0]]}', {told}")
+    has_target_files = labelled and len(labels) == 1 and all(is_item_file(cells[labels[0]]) for _, cells in rows)
+    if has_target_files and Task.of(encoder.manifest).target_kind in ("images", "masks"):
+        columns = (locate_all([cells[column] for _, cells in rows], path) for column in (inputs[0], labels[0]))
+        return _open_pairs(list(zip(*columns, strict=True)), header[labels[0]], path, encoder, options)
+    if labelled:
+        rows = without_unlabelled(header, rows, encoder.manifest, path)
     targets, names = read_targets(header, rows, labels if labelled else [], encoder.manifest, path)
     groups = [None if group is None else cells[group] or None for _, cells in rows]
     if encoder.modality.suffixes:
-        files = [locate(cells[inputs[0]], path.parent) for _, cells in rows]
+        files = locate_all([cells[inputs[0]] for _, cells in rows], path)
         by_file = None if group is None else dict(zip(files, groups, strict=True))
         dataset = file_dataset(list(zip(files, targets, strict=True)), encoder, options, by_file)
         dataset.class_names = names
@@ -52,17 +73,48 @@ def open_table(path: Path, encoder: Encoder, options: DataOptions, *, labelled: 
     return Indexed(len(rows), load, names)
 
 
-def _read(path: Path, options: DataOptions, modality: Modality) -> tuple[list[str], list[Row], list[int]]:
+def _open_pairs(
+    pairs: list[tuple[Path, Path]], column: str, path: Path, encoder: Encoder, options: DataOptions
+) -> Indexed:
+    """Images with a mask or a picture each. Where the task is a guess, the column's name may correct it."""
+    from ovdeploy.data.masks import open_pairs
+
+    task = Task.of(encoder.manifest)
+    if (segmenter := task.for_masks()) and (segmenter is task or "mask" in column.lower()):
+        return open_pairs(pairs, path.parent, path.parent, Encoder(segmenter.manifest, encoder.files), options)
+    return file_dataset([(image, functools.partial(task.target_from, file)) for image, file in pairs], encoder, options)
+
+
+def _table(path: Path, known: Collection[str], manifest: Manifest) -> Table:
+    if path.suffix.lower() == ".xml":
+        from ovdeploy.data import cvat
+
+        return cvat.table(path, is_multi_label=Task.of(manifest).target_kind == "label sets")
+    text = read_text(path)
+    if manifest.modality.suffixes and path.suffix.lower() == ".txt":
+        # ImageNet's lists put a space between the path and the class.
+        text = re.sub(r"(?m)^([^\t,;\n]+\.\w{3,4}) +(\d+)[ \r]*$", "\\1\t\\2", text)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        records = json_records(text, str(path))
+    else:
+        table = parse_delimited(text, known, str(path))
+        if not table.rows or not _STUDIO_KEYS[0] <= set(table.rows[0][1]):
+            return table
+        records = [(number, dict(zip(table.rows[0][1], cells, strict=False))) for number, cells in table.rows[1:]]
+    if not any(keys <= record.keys() for _, record in records for keys in _STUDIO_KEYS):
+        return table_of(records)
+    from ovdeploy.data import label_studio
+
+    return label_studio.table(records, path)
+
+
+def _read(path: Path, options: DataOptions, manifest: Manifest) -> tuple[list[str], list[Row], list[int]]:
     """The header, the rows, and the columns that hold the input."""
+    modality = manifest.modality
     named = [*(options.get("input_column") or "").split(","), *(options.get("label_column") or "").split(",")]
     usual, is_text = (*modality.columns, *itertools.chain(*modality.column_pairs)), not modality.suffixes
     known = {*usual, *LABEL_COLUMNS, *map(plain_name, filter(None, named))}
-    text = read_text(path)
-    if not is_text and path.suffix.lower() == ".txt":
-        # ImageNet's lists put a space between the path and the class.
-        text = re.sub(r"(?m)^([^\t,;\n]+\.\w{3,4}) +(\d+)[ \r]*$", "\\1\t\\2", text)
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    table = parse_json_records(text, str(path)) if is_json else parse_delimited(text, known, str(path))
+    table = _table(path, known, manifest)
     has_header = table.has_header or (bool(table.rows) and _starts_with_header(table, is_text=is_text))
     rows = table.rows[has_header:]
     if not rows:

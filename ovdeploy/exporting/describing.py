@@ -91,4 +91,6 @@ def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Se
         dataset = open_data(data, encoder, options, labelled=False)
     with contextlib.ExitStack() as scope:
         samples = list(dataset.stored(scope, _CHECK_SAMPLES))
+    if dataset.class_names and (segmenter := Task.of(manifest).for_masks()):
+        manifest = segmenter.manifest
     return samples, dataclasses.replace(manifest, labels=manifest.labels or dataset.class_names)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,6 +89,7 @@ class DeepImage:
 
     def remark(self, stated: PixelRange, said: set[str]) -> None:
         """Say how the values are read, unless that is in `said`. A Predictor may read millions of images."""
+        tell: Callable[[str], None]
         if self.is_stretched:
             return
         if stated:

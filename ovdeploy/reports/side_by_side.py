@@ -16,7 +16,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, file_hash, is_graph
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.modalities.base import Encoder
-from ovdeploy.modalities.image import load_image
+from ovdeploy.modalities.image import open_image
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import SHOWN_SIDE_BY_SIDE, AnswerImages
 from ovdeploy.tasks.samples import Sample
@@ -41,7 +41,8 @@ def thumbnail(sample: Mapping[str, Any], bundle: Path) -> str | None:
     if (file := evaluated_file(sample, bundle)) is None:
         return None
     try:
-        image = load_image(file)
+        opened = open_image(file)
+        image = opened if isinstance(opened, Image.Image) else opened.stretched()
     except InputError:
         return None
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))

@@ -187,6 +187,10 @@ class Task:
         """A function that brings each label to this task's form, if labels like these need one."""
         return None
 
+    def for_masks(self) -> Task | None:
+        """The task to read masks by, if the data should hold some."""
+        return None
+
     def target_from(self, label: Any, context: Any) -> Any:
         """One sample's label, in step with what the preprocessing did to its input. `context` is from the modality."""
         return label

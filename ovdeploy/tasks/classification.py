@@ -55,17 +55,15 @@ class Classification(Task):
 
     @classmethod
     def recognises(cls, outputs: Sequence[TensorSpec]) -> bool:
-        return cls.accepts(outputs) and len(outputs[0].shape) > 1
+        return cls.accepts(outputs) and (len(outputs[0].shape) > 1 or (len(outputs) == 1 and _is_one_score(outputs[0])))
 
     @property
     def class_count(self) -> int | None:
-        return classes_in(self.outputs[0])
+        return 2 if self.has_one_score else classes_in(self.outputs[0])
 
     @property
     def has_one_score(self) -> bool:
-        """Whether the first output is a single number for each sample, even after a squeeze()."""
-        first = self.outputs[0]
-        return first.shape[1] == 1 if len(first.shape) > 1 else first.batch_axis == 0 or first.shape in ((), (1,))
+        return _is_one_score(self.outputs[0])
 
     @property
     def chooses_classes(self) -> bool:
@@ -292,6 +290,11 @@ class Classification(Task):
 
     def _probabilities(self, scores: Array) -> Array:
         return scores if self.manifest.probabilities else softmax(scores)
+
+
+def _is_one_score(output: TensorSpec) -> bool:
+    """Whether it is a single number for each sample, even after a squeeze()."""
+    return output.shape[1] == 1 if len(output.shape) > 1 else output.batch_axis == 0 or output.shape in ((), (1,))
 
 
 def classes_in(output: TensorSpec) -> int | None:

@@ -84,13 +84,17 @@ class ImageToImage(Task):
         first = list(itertools.islice(rest, 1))
         return self._as_segmenter().label_reader(itertools.chain(first, rest)) if self._are_masks(first) else None
 
+    def for_masks(self) -> Task | None:
+        """Masks correct a guess that the output is an image."""
+        return None if self.manifest.task_known or not Segmentation.accepts(self.outputs) else self._as_segmenter()
+
     def target_from(self, label: Any, context: Geometry | None) -> Any:
         """Files, Pillow images and uint8 arrays are pictures. Other arrays are in the model's own units."""
         if not is_raw(label):
             if not hasattr(label, "shape") or (label := to_array(label)).ndim not in (2, 3):
                 return label
             if not self.manifest.task_known and self._are_masks([label]):
-                return label
+                return self._as_segmenter().target_from(label, context)
         elif isinstance(label, str | os.PathLike) and os.fspath(label).lower().endswith(".npy") and not self.is_depth:
             label = _read_array(label)
         planes = self._target_planes(label)
@@ -253,10 +257,12 @@ class ImageToImage(Task):
         if not is_raw(label) and label.dtype not in (np.uint8, np.uint16):
             return self._as_planes(label).astype(np.float32)
         if is_raw(label):
-            image = load_image(label)
+            image = load_image(label, getattr(self.manifest.preprocessing, "pixel_range", None))
             wanted = {1: "L", 3: "RGB", None: image.mode}[self._output_shape[0]]
             label = np.asarray(image if image.mode == wanted else image.convert(wanted))
         planes = self._in_model_order(self._as_planes(label)).astype(np.float32) / np.iinfo(label.dtype).max
+        if label.dtype == np.uint16 and (stated := getattr(self.manifest.preprocessing, "pixel_range", None)):
+            planes = ((planes * np.iinfo(label.dtype).max - stated[0]) / (stated[1] - stated[0])).clip(0, 1)
         black, span = self._black_and_span(len(planes))
         return np.asarray(planes * span + black)
 

@@ -109,10 +109,13 @@ def mean_ratio(parts: Array, wholes: Array) -> float:
 def mean_error(name: str, power: int) -> Metric:
     def error(outputs: Tensors, sample: Sample) -> float:
         predicted, target = first_output(outputs).astype(np.float64), np.asarray(sample.target)
-        if predicted.size != target.size or target.dtype.kind not in "iubf":
+        shapes = predicted.squeeze().shape, target.squeeze().shape
+        is_transposed = shapes[0] != shapes[1] and sorted(shapes[0]) == sorted(shapes[1])
+        if predicted.size != target.size or is_transposed or target.dtype.kind not in "iubf":
             raise InputError(
                 f"{name} compares the output, of shape {format_shape(predicted.shape)}, with a target of the "
-                f"same size; that of {sample.name} has shape {format_shape(target.shape)}. Choose a --metric."
+                f"same shape; that of {sample.name} has shape {format_shape(target.shape)}. Reshape the targets, "
+                "or choose another --metric."
             )
         return float(np.mean(np.abs(predicted.ravel() - target.ravel()) ** power))
 

@@ -34,7 +34,7 @@ class MultiLabel(Task):
 
     @classmethod
     def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
-        return Classification.recognises(outputs) and outputs[0].shape[1] is not None
+        return Classification.accepts(outputs) and len(outputs[0].shape) > 1 and outputs[0].shape[1] is not None
 
     @property
     def class_count(self) -> int | None:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from PIL import Image
 
 from ovdeploy import journal
-from ovdeploy.errors import InputError
-from ovdeploy.modalities.image import Geometry
-from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
+from ovdeploy.errors import InputError, gist
+from ovdeploy.modalities.image import Geometry, place
+from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
 from ovdeploy.tasks.base import (
     Prediction,
     Task,
@@ -85,6 +87,22 @@ class Segmentation(Task):
         if task is self and targets and self._are_class_maps(targets):
             return Segmentation(dataclasses.replace(self.manifest, task_known=True))
         return task
+
+    def for_masks(self) -> Task | None:
+        return self
+
+    def target_from(self, label: Any, context: Geometry | None) -> Any:
+        """A mask is cropped with its image. Without a crop, the scores are resized to the mask."""
+        label = open_mask(label) if isinstance(label, str | os.PathLike) else label
+        if not (isinstance(label, Image.Image) or hasattr(label, "shape")):
+            return label
+        if not self.fits([label := to_array(label)]):
+            # Pictures will correct the guess of this task.
+            from ovdeploy.tasks.image_to_image import ImageToImage
+
+            return ImageToImage(self.manifest).target_from(label, context)
+        is_cropped = context and context.size != context.resized and label.squeeze().shape == context.original
+        return placed_mask(label.squeeze(), context) if context and is_cropped and label.dtype.kind in "iub" else label
 
     def label_reader(self, targets: Iterable[Any]) -> Callable[[Any], Any] | None:
         """In Pascal VOC's masks 255 is "ignore". In black-and-white ones it is the foreground, and no pixel is 1."""
@@ -276,6 +294,19 @@ def _volume(scores: Array, size: tuple[int, ...]) -> Array:
     """Trilinear: each slice, and then across the slices."""
     slices = resized(scores, size[1:])
     return resized(slices.reshape(1, len(slices), -1), (size[0], size[1] * size[2])).reshape(size)
+
+
+def open_mask(path: str | os.PathLike[str]) -> Image.Image:
+    """As it is stored: a palette's indices are classes."""
+    try:
+        with Image.open(path) as image:
+            return image.copy()
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} cannot be read as a mask: {gist(error)}.") from error
+
+
+def placed_mask(classes: Array, geometry: Geometry) -> Array:
+    return np.asarray(place(Image.fromarray(classes.astype(np.int32)), geometry, Image.Resampling.NEAREST, UNSEEN))
 
 
 def are_colour_images(targets: Sequence[Any]) -> bool:

@@ -4,27 +4,36 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from ovdeploy.checkpoints.metadata import Arguments
-from ovdeploy.data.items import TARGET_NAMES
+from ovdeploy.data.items import ID_NAMES, INPUT_NAMES, TARGET_NAMES, named_fields
 from ovdeploy.data.splits import CALIBRATION_SAMPLES
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.flattening import Call, leaves, parameter_names
 
 
 def calibration_calls(model: nn.Module, data: Iterable[Any]) -> list[Arguments]:
+    """`model` may be run, so it should be a copy in evaluation mode."""
     if isinstance(data, str | os.PathLike):
         raise InputError("wrap takes batches of tensors, such as a DataLoader. For a path, use ovdeploy.finetune.")
     device = next((parameter.device for parameter in model.parameters()), None)
-    calls, samples = list[Arguments](), 0
+    calls, samples, choice = list[Arguments](), 0, None
+
+    def tensors_in(call: Call) -> list[torch.Tensor]:
+        return [torch.as_tensor(leaf, device=device) for _, leaf in leaves((call.args, call.kwargs), "")]
+
     for batch in data.split(16) if isinstance(data, torch.Tensor) else data:
-        call = _without_labels(batch, model)
-        tensors = [torch.as_tensor(leaf, device=device) for _, leaf in leaves((call.args, call.kwargs), "")]
+        ways = _without_labels(batch, model)
+        if choice is None:
+            runs = (n for n, way in enumerate(ways) if len(ways) == 1 or _runs(model, way.filled(tensors_in(way))))
+            choice = next(runs, 0)
+        call = ways[min(choice, len(ways) - 1)]
+        tensors = tensors_in(call)
         if not tensors or not all(tensor.isfinite().all() for tensor in tensors):
             raise InputError(f"Batch {len(calls)} of the calibration data holds no tensor, or NaN or infinity.")
         calls.append(call.filled(tensors))
@@ -36,19 +45,33 @@ def calibration_calls(model: nn.Module, data: Iterable[Any]) -> list[Arguments]:
     return calls
 
 
-def _without_labels(batch: Any, model: nn.Module) -> Call:
+def _without_labels(batch: Any, model: nn.Module) -> list[Call]:
+    """The calls that a batch may stand for, the likeliest first. A forward may take a whole dataclass or dict."""
     if isinstance(batch, Arguments):
-        return Call(*batch)
-    if isinstance(batch, Mapping):
-        accepted = {key: value for key, value in batch.items() if key in parameter_names(model)}
+        return [Call(*batch)]
+    ways = []
+    if (fields := named_fields(batch)) is not None:
+        accepted = {key: value for key, value in fields.items() if key in parameter_names(model)}
         # A mask is a label only where forward has no parameter of that name.
         inputs = {key: value for key, value in accepted.items() if key not in TARGET_NAMES or "mask" in key}
-        others = [value for key, value in batch.items() if key not in TARGET_NAMES]
-        return Call((), inputs) if inputs else Call((others[0] if len(others) == 1 else batch,), {})
-    if not isinstance(batch, list | tuple):
-        return Call((batch,), {})
-    if isinstance(batch[0], Mapping):
-        return _without_labels(batch[0], model)
-    parameters = inspect.signature(model.forward).parameters
-    required = [name for name in parameter_names(model) if parameters[name].default is inspect.Parameter.empty]
-    return Call(tuple(batch[: len(required) or 1]), {})
+        others = [key for key in fields if key not in (*TARGET_NAMES, *ID_NAMES) and fields[key] is not None]
+        others = others if len(others) == 1 else [key for key in others if key in INPUT_NAMES]
+        ways = [Call((), inputs)] if inputs else [Call((fields[others[0]],), {})] if len(others) == 1 else []
+    if isinstance(batch, list | tuple):
+        parameters = inspect.signature(model.forward).parameters
+        required = [name for name in parameter_names(model) if parameters[name].default is inspect.Parameter.empty]
+        if named_fields(batch[0]) is not None:
+            ways += _without_labels(batch[0], model)
+        ways.append(Call(tuple(batch[: len(required) or 1]), {}))
+    is_plain_list = isinstance(batch, list | tuple) and fields is None
+    return ways if is_plain_list else [*ways, Call((batch,), {})]
+
+
+def _runs(model: nn.Module, call: Arguments) -> bool:
+    try:
+        with torch.no_grad():
+            model(*call.args, **call.kwargs)
+    # A forward that is given the wrong arguments can fail in any way.
+    except Exception:
+        return False
+    return True

@@ -61,7 +61,9 @@ def wrap(
         if not nncf_internals.is_wrapped(restored):
             raise InputError(f"{checkpoint} is a float checkpoint. Load its weights, and pass calibration_data.")
         return restored
-    module, calls = copy_module(model), calibration_calls(model, calibration_data)
+    module = copy_module(model)
+    with evaluating(module):
+        calls = calibration_calls(module, calibration_data)
     bake(module)
     was_training = {name: part.training for name, part in module.named_modules()}
     with torch.random.fork_rng(devices=[]), evaluating(module), plain_attention():

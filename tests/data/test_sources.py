@@ -6,6 +6,7 @@ import json
 import threading
 import tracemalloc
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -40,6 +41,12 @@ class Item:
     label: torch.Tensor
 
 
+class Named(NamedTuple):
+    index: int
+    label: torch.Tensor
+    pixels: torch.Tensor
+
+
 def reusing_a_buffer():
     buffer = np.empty_like(TENSORS[:1])
     for row, label in zip(TENSORS, LABELS, strict=True):
@@ -53,6 +60,10 @@ LOADERS = {
     "batches of one": lambda: DataLoader(PAIRS, batch_size=1),
     "dicts": lambda: DataLoader([{"pixel_values": x, "labels": y, "id": "a"} for x, y in PAIRS], batch_size=3),
     "dataclasses": lambda: [Item(x, y) for x, y in DataLoader(PAIRS, batch_size=5)],
+    "named tuples": lambda: DataLoader([Named(0, y, x) for x, y in PAIRS], batch_size=4),
+    "one dataclass": lambda: Item(*PAIRS.tensors),
+    "one named tuple": lambda: Named(None, LABELS, PIXELS),
+    "a list of labels": lambda: (PIXELS, LABELS.tolist()),
     "generator": reusing_a_buffer,
     "pillow and names": lambda: [(Image.fromarray(p), tiny.CLASSES[n]) for p, n in zip(PIXELS, LABELS, strict=True)],
     "arrays": lambda: (PIXELS, LABELS),
@@ -258,3 +269,16 @@ def test_photos_are_decoded_on_threads_once_and_in_order(bundle, monkeypatch):
     with pytest.raises(ovdeploy.InputError, match=r"07\.png"):
         read("photos", bundle)
     assert [Path(sample.name) for sample in read("photos", bundle, skip_bad=True)] == files[:7] + files[9:]
+
+
+@pytest.mark.parametrize(
+    "names", [("bullet_train", "cat", "test_tube"), ("blood test", "train", "zebra"), ("a_train", "b_test", "c_val")]
+)
+def test_classes_may_have_a_splits_word_in_their_names(bundle, names):
+    unnamed = Encoder(dataclasses.replace(bundle.manifest, labels=None))
+    tiny.write_folder(Path("data"), PIXELS, LABELS, names)
+    for split, count in (("train_augmented", 3), ("test_clean", 11)):
+        tiny.write_folder(Path("split", split), PIXELS[:count], LABELS[:count], names)
+    for folder in ("data", "split"):
+        assert_is_the_data(open_data(folder, unnamed, {}))
+    assert len(open_data("data", unnamed, {}, labelled=False)) == 11

@@ -1,4 +1,6 @@
+import collections
 import copy
+import dataclasses
 import json
 import subprocess
 import sys
@@ -39,6 +41,25 @@ def test_the_float_model_is_untouched_and_can_be_had_back(model):
     assert not torch.equal(wrapped(X), model(X))
     plain = training.unwrap(wrapped)
     assert plain.state_dict().keys() == before.keys() and torch.equal(plain(X), model(X))
+
+
+@dataclasses.dataclass
+class Batch:
+    label: torch.Tensor
+    image: torch.Tensor
+
+
+class TakesTheBatch(tiny.TinyNet):
+    def forward(self, batch):
+        return super().forward(batch.image)
+
+
+@pytest.mark.parametrize("form", [Batch, collections.namedtuple("Named", "label image")])
+def test_dataclasses_and_named_tuples_give_up_their_labels_unless_forward_takes_them(model, wrapped, form):
+    assert torch.equal(training.wrap(model, [form(Y, X)])(X), wrapped(X))
+    whole = TakesTheBatch().eval()
+    whole.load_state_dict(model.state_dict())
+    torch.testing.assert_close(training.wrap(whole, [form(Y, X)])(form(Y, X)), wrapped(X), atol=0.2, rtol=0)
 
 
 def test_torch_save_takes_a_wrapped_model_whole(model, wrapped):

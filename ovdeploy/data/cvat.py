@@ -1,0 +1,92 @@
+"""The XML that CVAT calls "CVAT for images": tags for a classifier, and shapes for a segmenter."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.data.regions import AnnotatedImage, Annotations, Shape, Size, from_runs, polygon, reading
+from ovdeploy.data.table_text import Table
+from ovdeploy.data.text_files import read_text
+from ovdeploy.errors import InputError, first_few
+from ovdeploy.signature import Array
+
+
+def read(path: Path) -> Annotations:
+    with reading(path, "CVAT's XML"):
+        root = ElementTree.fromstring(read_text(path))
+        if root.tag != "annotations" or root.find("image") is None:
+            raise InputError(f"{path} is not CVAT's XML with images. In CVAT, export as 'CVAT for images'.")
+        labels = root.iterfind("meta//labels/label")
+        classes = [label.findtext("name", "") for label in labels if label.findtext("type") != "tag"]
+        return Annotations(list(map(_image, root.iterfind("image"))), classes)
+
+
+def table(path: Path, *, is_multi_label: bool) -> Table:
+    """Each image with its tags. Rows are numbered as if each image were a line."""
+    images = read(path).images
+    is_multi_label = is_multi_label or any(len(image.tags) > 1 for image in images)
+    untagged = [image.name for image in images if not image.tags]
+    if not is_multi_label and 0 < len(untagged) < len(images):
+        journal.warn(f"Left out {len(untagged)} image(s) without a tag in {path.name}: {first_few(untagged, 3)}.")
+    rows = [
+        (number, [str(image.name), json.dumps(image.tags) if is_multi_label else "".join(image.tags)])
+        for number, image in enumerate(images, 1)
+        if image.tags or is_multi_label or len(untagged) == len(images)
+    ]
+    return Table([(0, ["image", "label"]), *rows], has_header=True)
+
+
+def _image(element: ElementTree.Element) -> AnnotatedImage:
+    shapes = sorted((part for part in element if part.tag in _SHAPES), key=lambda part: int(part.get("z_order", 0)))
+    return AnnotatedImage(
+        element.attrib["name"],
+        (int(element.attrib["height"]), int(element.attrib["width"])) if element.get("height") else None,
+        [(part.attrib["label"], _SHAPES[part.tag](part.attrib)) for part in shapes],
+        list(dict.fromkeys(tag.attrib["label"] for tag in element.iterfind("tag"))),
+    )
+
+
+def _turned(offsets: Array, centre: tuple[float, float], shape: Mapping[str, str]) -> Shape:
+    angle = math.radians(float(shape.get("rotation", 0)))
+    return polygon(
+        offsets @ np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]]) + centre
+    )
+
+
+def _box(shape: Mapping[str, str]) -> Shape:
+    left, top, right, bottom = (float(shape[name]) for name in ("xtl", "ytl", "xbr", "ybr"))
+    corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * ((right - left) / 2, (bottom - top) / 2)
+    return _turned(corners, ((left + right) / 2, (top + bottom) / 2), shape)
+
+
+def _ellipse(shape: Mapping[str, str]) -> Shape:
+    angles = np.radians(np.arange(360))
+    outline = np.stack([np.cos(angles) * float(shape["rx"]), np.sin(angles) * float(shape["ry"])], 1)
+    return _turned(outline, (float(shape["cx"]), float(shape["cy"])), shape)
+
+
+def _brushed(shape: Mapping[str, str], size: Size) -> Array:
+    """The runs go along the rows of the mask's own box."""
+    left, top, width, height = (int(float(shape[name])) for name in ("left", "top", "width", "height"))
+    if not (0 <= left <= left + width <= size[1] and 0 <= top <= top + height <= size[0]):
+        raise ValueError("a mask lies outside the image")
+    inside, runs = np.zeros(size, bool), [int(run) for run in shape["rle"].split(",")]
+    inside[top : top + height, left : left + width] = from_runs(runs, width * height).reshape(height, width)
+    return inside
+
+
+_SHAPES: dict[str, Callable[[Mapping[str, str]], Shape]] = {
+    "polygon": lambda shape: polygon(re.split("[;,]", shape["points"])),
+    "mask": lambda shape: functools.partial(_brushed, shape),
+    "box": _box,
+    "ellipse": _ellipse,
+}

@@ -1,0 +1,272 @@
+"""Images with a mask file each, in a folder of masks or beside them, and the file that names the masks' classes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.folders import (
+    TARGET_WORDS,
+    children,
+    choose_split,
+    descend,
+    file_dataset,
+    files_below,
+    images_below,
+    is_item_file,
+    short_name,
+    split_of,
+)
+from ovdeploy.data.label_files import PixelValue, read_labels, read_mask_classes
+from ovdeploy.data.labels import has_background, indices_by_name, match_pixel_classes
+from ovdeploy.data.options import DataOptions
+from ovdeploy.data.regions import open_regions, yolo_polygons
+from ovdeploy.data.text_files import read_text
+from ovdeploy.errors import InputError, first_few
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.image import Geometry
+from ovdeploy.signature import Array
+from ovdeploy.tasks.samples import UNLABELLED
+from ovdeploy.tasks.segmentation import UNSEEN, open_mask, placed_mask
+
+Pair = tuple[Path, Path]
+
+_IMAGE_WORDS = re.compile("(jpeg)?images?|imgs?|inputs?|frames?", re.IGNORECASE)
+_CLASS_FILE = re.compile(
+    r"(_?classes|class_(names|dict)|labelmap|label_colors)\.(txt|csv|json)|labels\.txt|data(set)?\.ya?ml|.*\.names"
+)
+# Pascal VOC draws the outlines to ignore in this colour.
+_VOID_COLOUR = (224, 224, 192)
+_MASKS_SEEN, _MOST_CLASSES_IN_A_MASK = 4, 24
+
+
+def holds_masks(folder: Path, manifest: Manifest, splits: Sequence[str]) -> bool:
+    """Whether a folder of targets holds polygons, or images with too few colours to be pictures."""
+    with journal.muted(), contextlib.suppress(InputError):
+        images = _image_folder(folder, manifest, splits)
+        if masks := _target_folder(images, is_item_file):
+            first = (np.atleast_3d(np.asarray(open_mask(file))) for file in images_below(masks)[:_MASKS_SEEN])
+            return all(len(np.unique(pixels[..., 0])) <= _MOST_CLASSES_IN_A_MASK for pixels in first)
+        return _target_folder(images, _is_text) is not None
+    return False
+
+
+def open_mask_folder(
+    folder: Path, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
+) -> Indexed | None:
+    """None where the folder has no masks."""
+    images = _image_folder(folder, encoder.manifest, splits)
+    files = images_below(images)
+    if masks := _target_folder(images, is_item_file):
+        journal.note(f"Reading the images in {images}, and their masks in {_shown(masks)}")
+        files = _listed(files, images, splits)
+        found = _masks_of(files, images, images_below(masks), masks, is_apart=True)
+        missing = f"of the same name in {_shown(masks)}"
+    elif found := _masks_beside(files, images):
+        targets = set(found.values())
+        files = [file for file in files if file in found or not (file in targets or _is_named_as_mask(file))]
+        missing = f"beside it, as {short_name(next(iter(found)))} has"
+    elif texts := _target_folder(images, _is_text):
+        names = next(_class_files(images, texts), None)
+        return open_regions(yolo_polygons(files, images, texts, names), texts, encoder, options, labelled=labelled)
+    else:
+        _refuse_brush_files(files, folder)
+        return None
+    if not files:
+        raise InputError(f"{images} holds no images. Export the data with its images, or copy them there.")
+    if not labelled:
+        return file_dataset([(file, None) for file in files], encoder, options)
+    if lacking := [file for file in files if file not in found]:
+        raise InputError(f"{lacking[0]} has no mask {missing}. Add the mask, or remove the image.")
+    return open_pairs([(file, found[file]) for file in files], images, masks or images, encoder, options)
+
+
+def open_pairs(pairs: Sequence[Pair], images: Path, masks: Path, encoder: Encoder, options: DataOptions) -> Indexed:
+    """Images and their masks, which lie below the two folders."""
+    class_file = next(_class_files(images, masks), None)
+    classes, names = _classes(class_file, encoder.manifest) if class_file else ({}, None)
+    read = functools.partial(_mask, classes=classes, class_file=class_file)
+    dataset = file_dataset([(image, functools.partial(read, target)) for image, target in pairs], encoder, options)
+    dataset.class_names = names
+    return dataset
+
+
+def _image_folder(folder: Path, manifest: Manifest, splits: Sequence[str]) -> Path:
+    """images/ where masks/ is beside it, or else the folder itself."""
+    subfolders = children(folder)[0]
+    with_targets = [sub.name for sub in subfolders if any(_are_twins(sub.name, other.name) for other in subfolders)]
+    name = with_targets[0] if len(with_targets) == 1 else choose_split(with_targets, splits)
+    if with_targets and not name:
+        raise InputError(f"{folder} holds several sets of images and masks ({first_few(with_targets)}); name one.")
+    return descend(folder / name, manifest, splits) if name else folder
+
+
+def _are_twins(images: str, targets: str) -> bool:
+    """As images and masks are, or val_images and val_masks, img_dir and ann_dir, val and valannot."""
+    rests = {
+        re.sub(r"[\W_]", "", _IMAGE_WORDS.sub("", TARGET_WORDS.sub("", name))).lower() for name in (images, targets)
+    }
+    return len(rests) == 1 and len(TARGET_WORDS.findall(targets)) > len(TARGET_WORDS.findall(images))
+
+
+def _target_folder(images: Path, is_target: Callable[[str], bool]) -> Path | None:
+    """The folder named may lie inside the one that has a twin, as images/val does."""
+    images = images.absolute()
+    for top in (images, *images.parents[:2]):
+        # A parent need not be readable.
+        with contextlib.suppress(InputError):
+            twins = [sibling for sibling in children(top.parent)[0] if _are_twins(top.name, sibling.name)]
+            for twin in sorted(twins, key=lambda twin: "mask" not in twin.name.lower()):
+                found = twin / images.relative_to(top)
+                if found.is_dir() and any(is_target(file.name) for file in files_below(found)):
+                    return found
+    return None
+
+
+def _is_text(name: str) -> bool:
+    return name.lower().endswith(".txt")
+
+
+def _shown(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def _listed(files: list[Path], images: Path, splits: Sequence[str]) -> list[Path]:
+    """Pascal VOC and CVAT keep all the images in one folder, and a list for each split."""
+    folder = images.absolute().parent / "ImageSets" / "Segmentation"
+    lists = {file.stem: file for file in children(folder)[1] if _is_text(file.name)} if folder.is_dir() else {}
+    if not lists:
+        return files
+    if split := choose_split(lists, splits):
+        journal.note(f"Using the images that {_shown(lists[split])} lists")
+        lists = {split: lists[split]}
+    names = {line.strip().replace("\\", "/") for file in lists.values() for line in read_text(file).splitlines()}
+    return [file for file in files if file.relative_to(images).with_suffix("").as_posix() in names]
+
+
+def _masks_beside(files: list[Path], folder: Path) -> dict[Path, Path]:
+    """As 7_mask.png, masks/7.png or 7.png is to 7.jpg."""
+    for inner in (sub for sub in children(folder)[0] if TARGET_WORDS.fullmatch(sub.name)):
+        own = [file for file in files if not file.is_relative_to(inner)]
+        if found := _masks_of(own, folder, images_below(inner), inner, is_apart=True):
+            return found
+    if found := _masks_of(files, folder, files, folder, is_apart=False):
+        return found
+    pngs = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".png"}
+    photos = {file: pngs.get(file.with_suffix("")) for file in files if file.suffix.lower() != ".png"}
+    return {photo: png for photo, png in photos.items() if png} if all(photos.values()) else {}
+
+
+def _is_named_as_mask(file: Path) -> bool:
+    return bool(re.search(f"[-_. ]({TARGET_WORDS.pattern})$", file.stem, re.IGNORECASE))
+
+
+def _masks_of(files: list[Path], images: Path, targets: list[Path], masks: Path, *, is_apart: bool) -> dict[Path, Path]:
+    """By the plainest likeness of their names. In a folder of its own, a mask's name may have any ending."""
+    found: dict[Path, Path] = {}
+    affixes = [f"[-_. ]?({TARGET_WORDS.pattern})$", f"^({TARGET_WORDS.pattern})[-_. ]?"]
+    image_affix = f"[-_. ]?({_IMAGE_WORDS.pattern})$|^({_IMAGE_WORDS.pattern})[-_. ]?"
+    for affix in ["$", *affixes, "[-_.][^-_.]+$"] if is_apart else affixes:
+        taken, by_name = set(found.values()), dict[tuple[Path, str], list[Path]]()
+        for mask in targets:
+            stem, count = re.subn(affix, "", mask.stem, count=1, flags=re.IGNORECASE)
+            if count and mask not in taken and mask not in found:
+                by_name.setdefault((mask.parent.relative_to(masks), stem), []).append(mask)
+        for file in (file for file in files if by_name and file not in found and file not in taken):
+            place = file.parent.relative_to(images)
+            stems = file.stem, file.name, re.sub(image_affix, "", file.stem, count=1, flags=re.IGNORECASE)
+            own = next((by_name[place, stem] for stem in stems if (place, stem) in by_name), [])
+            if len(own) > 1:
+                raise InputError(
+                    f"{file} has several masks ({first_few(mask.name for mask in own)}). Keep one, which holds a "
+                    "class for each pixel."
+                )
+            if own:
+                found[file] = own[0]
+    return found
+
+
+def _refuse_brush_files(files: list[Path], folder: Path) -> None:
+    if files and all(re.match(r"task-\d+-annotation-\d+", file.name) for file in files):
+        raise InputError(
+            f"{folder} holds Label Studio's brush masks, whose names do not tell their images. Export the project as "
+            "JSON instead, and put that file beside the images."
+        )
+
+
+def _class_files(images: Path, masks: Path) -> Iterator[Path]:
+    """Up to the folder that holds both, and above it if that is a split's."""
+    images, masks = images.absolute(), masks.absolute()
+    root = next(folder for folder in (images, *images.parents) if masks.is_relative_to(folder))
+    root = root.parent if split_of(root.name) else root
+    for folder in dict.fromkeys([masks, *masks.parents, images, *images.parents]):
+        if folder.is_relative_to(root):
+            named = (file for file in children(folder)[1] if _CLASS_FILE.fullmatch(file.name.lower()))
+            yield from (_shown(file) for file in named if not file.suffix.endswith("ml") or "names" in read_text(file))
+
+
+def _classes(file: Path, manifest: Manifest) -> tuple[dict[PixelValue, int], tuple[str, ...] | None]:
+    """The model's class for each value or colour in the masks, and the names if the model had none."""
+    stated, count = read_mask_classes(file), manifest.class_count
+    names: Mapping[PixelValue, str] = stated or dict(enumerate(read_labels(file)))
+    known = indices_by_name(names.values(), manifest)
+    fit_as_they_are = all(isinstance(value, int) and value < (count or UNLABELLED) for value in names)
+    # A plain list that leaves out the background does not tell each name's value.
+    if count != len(names) and fit_as_they_are and not (known and (stated or has_background(names.values()))):
+        journal.assume(f"the masks hold the model's own class numbers, whatever {file.name} calls them")
+        return {}, None
+    match = match_pixel_classes(list(names.values()), manifest, str(file))
+    classes = {value: match.indices.get(name, UNSEEN) for value, name in names.items()}
+    # Grey masks number the colours in their order, and a list of values may leave out 0, the background.
+    by_number: dict[PixelValue, int] = dict(enumerate(classes.values()))
+    is_by_colour = any(isinstance(value, tuple) for value in names)
+    return (by_number if is_by_colour else {0: match.indices.get("", UNSEEN)}) | classes, match.learned_names
+
+
+def _mask(path: Path, geometry: Geometry, classes: Mapping[PixelValue, int], class_file: Path | None) -> Array:
+    image = open_mask(path)
+    if image.size[::-1] != geometry.original:
+        raise InputError(
+            f"{path} is {image.width}×{image.height}, and its image is {geometry.original[1]}×{geometry.original[0]}. "
+            "A mask must have its image's size."
+        )
+    numbers, values = _values_in(image, classes)
+    if not classes and any(isinstance(value, tuple) for value in values):
+        raise InputError(
+            f"{path} must hold one class index for each pixel, not colours. Or put a labelmap.txt beside the masks' "
+            "folder, with a line such as road:128,64,128 for each class. For pictures, pass --task image-to-image."
+        )
+    table: dict[PixelValue, Any] = {value: value for value in ((UNLABELLED,) if classes else values)}
+    table |= {_VOID_COLOUR: UNSEEN, **classes}
+    if unknown := [value for value in values if value not in table]:
+        raise InputError(
+            f"{path} has pixels of {first_few(unknown, 3)}, which {class_file} does not list. Add the class there; "
+            "or if the mask was smoothed or saved as JPEG, export it again as PNG."
+        )
+    return placed_mask(np.array([table[value] for value in values])[numbers], geometry)
+
+
+def _values_in(image: Image.Image, classes: Mapping[PixelValue, int]) -> tuple[Array, list[PixelValue]]:
+    """The different values or colours in a mask, and for each pixel its place among them."""
+    if image.mode == "P" and any(isinstance(value, tuple) for value in classes):
+        numbers, colours = _values_in(image.convert("RGBA"), classes)
+        if all(colour in classes or colour == _VOID_COLOUR for colour in colours):
+            return numbers, colours
+    pixels = np.atleast_3d(np.asarray(image)).astype(np.int32)
+    if pixels.shape[2] < 3:
+        values, numbers = np.unique(pixels[..., 0], return_inverse=True)
+        return numbers.reshape(pixels.shape[:2]), values.tolist()
+    codes, numbers = np.unique(pixels[..., 0] << 16 | pixels[..., 1] << 8 | pixels[..., 2], return_inverse=True)
+    triples = [(code >> 16, code >> 8 & 255, code & 255) for code in codes.tolist()]
+    is_grey = all(len(set(colour)) == 1 for colour in triples) and not all(colour in classes for colour in triples)
+    return numbers.reshape(pixels.shape[:2]), [colour[0] if is_grey else colour for colour in triples]
