@@ -2,7 +2,7 @@
 
 python samples/detection.py hf:facebook/detr-resnet-50 coco/instances.json street.jpg
 
-The model may also be a bundle. It needs the detection extra.
+The model may also be a bundle.
 """
 
 import sys

@@ -51,7 +51,8 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
     unused = option_names(TRAINING) if is_untrained else set()
     if "first" not in values and all(map(is_bundle, [models] if isinstance(models, str) else models)):
         # Training needs the torch model again.
-        unused |= export_option_names() - ({"example", *(option.name for option in LOADING)} if needs_module else set())
+        for_module = {"example", "decoder", *(option.name for option in LOADING)}
+        unused |= export_option_names() - (for_module if needs_module else set())
         unused -= {*context.meta[_FOR_BUNDLES], *FOR_ANY_BUNDLE}
     values = {name: value for name, value in values.items() if name not in unused or name not in from_file}
     if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:

@@ -31,8 +31,8 @@ DROP = Option("--drop", "N", "The accuracy drop allowed; 0.01 or 1% is one point
 METRIC = Option(
     "--metric",
     "NAME",
-    "top1, top5, f1, balanced-accuracy, miou, dice, map, psnr, ssim, delta1, r2, mse, mae, agreement or "
-    "file.py:function. Default: by task.",
+    "top1, top5, f1, balanced-accuracy, miou, dice, map, map50, mask-map, psnr, ssim, delta1, r2, mse, mae, "
+    "agreement or file.py:function. Default: by task.",
 )
 LOWER_IS_BETTER = switch("--lower-is-better", "Lower values of your own metric are better.")
 TIMEOUT = Option("--timeout", "S", "Stop after this many seconds, and use the best result so far.", float)
@@ -61,6 +61,9 @@ OUTPUT = Option("--output -o", "DIR", "Where to write the bundle.")
 RESULT_FILE = OUTPUT.with_help("Write the results to a .json or .csv file.", metavar="FILE")
 CSV = Option("--csv", "FILE", "Write the table as CSV.")
 PLOT = Option("--plot", "FILE", "Plot the table as PNG.")
+NMS_THRESHOLD = Option(
+    "--nms-threshold", "IOU", "NMS drops a box that overlaps a better one by more. Default: 0.65.", float
+)
 REPORT = Option("--report", "FILE", "Where to write the HTML report. Default: beside the bundle.")
 
 BUDGET: Groups = {
@@ -175,7 +178,17 @@ EXPORT: Groups = {
         Option("--interpolation", "NAME", "bilinear, bicubic, nearest or lanczos."),
         Option("--channel-order", "ORDER", "RGB or BGR, as in training."),
         Option("--pixel-range", "LOW,HIGH", "Black and white in images over 8 bits, such as 0,4095.", parse=numbers),
+        switch("--letterbox/--no-letterbox", "Keep the aspect ratio, and pad with grey. Default: by decoder.", None),
         switch("--embed-preprocessing", "Take uint8 NHWC pixels, and normalize them in the graph."),
+    ],
+    "Export: detectors": [
+        Option(
+            "--decoder",
+            "NAME",
+            "yolov5, yolov8, yolox, end-to-end, ssd, detr, rt-detr or file.py:function. Default: by the outputs.",
+        ),
+        Option("--score-threshold", "SCORE", "The minimum score of a box, stored in the bundle. Default: 0.5.", float),
+        NMS_THRESHOLD,
     ],
     "Export: conversion": [
         Option(

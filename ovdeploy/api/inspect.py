@@ -52,7 +52,11 @@ def inspect(
     with contextlib.ExitStack() as scope:
         remarks = scope.enter_context(journal.recording())
         summary = _checkpoint(Path(model), options) if _is_checkpoint(model) else None
-        bundle = scope.enter_context(as_bundle(model, options)) if summary is None or data is not None else None
+        bundle = (
+            scope.enter_context(as_bundle(model, options, as_it_is=data is None))
+            if summary is None or data is not None
+            else None
+        )
         activations: Activations | None = None
         if bundle and data is not None:
             some = some_of(open_data(data, Encoder.of(bundle), options, labelled=False), samples, scope)
@@ -84,7 +88,7 @@ def _checkpoint(path: Path, options: ModelOptions) -> CheckpointFindings:
     found = checkpoint_findings(path, options.get("example"), options)
     if is_program(found) and (options.get("input_shape") or options.get("example") is not None):
         # A program calls no modules that could be watched; its graph has the shapes.
-        with as_bundle(path, options) as bundle:
+        with as_bundle(path, options, as_it_is=True) as bundle:
             rows = summarise_graph(path, bundle, "CPU").modules
         return dataclasses.replace(found, modules=rows, totals=Totals.of(rows))
     return found

@@ -24,7 +24,7 @@ from ovdeploy.reports.pixel_store import PixelStore
 from ovdeploy.results import Result
 from ovdeploy.runtime import Prediction, Predictor
 from ovdeploy.runtime.devices import device_choices
-from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Task
 
 _DEFAULT_FOLDER = "predictions"
 _EDGES = ("left", "top", "right", "bottom")
@@ -70,7 +70,7 @@ def predict(
     inputs: Any,
     *,
     top_k: int = 5,
-    threshold: float = 0.5,
+    threshold: float = BUNDLE_THRESHOLD,
     device: str = "CPU",
     fallback: bool = False,
     inference_precision: str | None = None,
@@ -87,6 +87,9 @@ def predict(
     Of many masks or output images, most are kept in a temporary file and not in memory. `keep_masks=False` keeps
     none; output images then go to ./predictions, unless a folder is named.
     """
+    # These apply to any bundle as it is.
+    score_threshold, nms_threshold = options.pop("score_threshold", None), options.pop("nms_threshold", None)
+    threshold = threshold if score_threshold is None else score_threshold
     is_folder = output is not None and (Path(output).is_dir() or not Path(output).suffix)
     file = None if is_folder else output
     check_result_file(file)
@@ -122,7 +125,9 @@ def predict(
         used, store = predictor.device, scope.enter_context(PixelStore(keeps_pixels=keep_masks))
         if fallback or device.strip().upper() != used:
             journal.note(f"Running on {used}")
-        stream = predictor.predict_many(journal.track(items, "Predicting"), top_k=top_k, threshold=threshold)
+        stream = predictor.predict_many(
+            journal.track(items, "Predicting"), top_k=top_k, threshold=threshold, nms_threshold=nms_threshold
+        )
         for index, prediction in enumerate(_with_advice(stream, items)):
             if save_image:
                 save_image(as_image(prediction, bundle.manifest.class_count), images[index])

@@ -36,7 +36,7 @@ class ModelOpener:
 
     def open(self, model: Any, data: Any, metric: Any) -> BenchmarkModel:
         options = self._for_export(model)
-        bundle = self._scope.enter_context(as_bundle(model, options))
+        bundle = self._scope.enter_context(as_bundle(model, options, as_it_is=True))
         source, input_shape = bundle if model is None else model, self._options.get("input_shape")
         if data is None:
             return BenchmarkModel(display_name(source), source, bundle, Inputs.made_up(bundle.signature, input_shape))

@@ -19,6 +19,7 @@ from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.model import precision_of
 from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.errors import InputError
+from ovdeploy.exporting.box_decoding import own_decoder
 from ovdeploy.exporting.detectors import without_postprocessing
 from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import FlatModule
@@ -91,7 +92,7 @@ def _load(entry: BenchmarkModel, source: Any, options: ModelOptions, scope: cont
         given = tuple(_as_torch_takes(entry, list(feed.values())).values())
     shapeless = cast(ModelOptions, {name: value for name, value in options.items() if name != "input_shape"})
     example = make_example(model, given, shapeless)
-    flat = FlatModule(model.module, example.call, model.metadata.outputs, softmax=False)
+    flat = FlatModule(model.module, example.call, model.metadata.outputs, False, own_decoder(options))
     outputs = run_example(flat.run, example.tensors)
     if (len(example.tensors), len(outputs)) != (len(manifest.signature.inputs), len(manifest.signature.outputs)):
         raise InputError(

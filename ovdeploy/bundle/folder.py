@@ -25,12 +25,15 @@ from ovdeploy.modalities.base import Modality, modality_from_json
 from ovdeploy.results import jsonable, uses_added_fields, with_tuples
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import VERSION_1_TASKS, Task, choose_task, guess_task
+from ovdeploy.tasks.decoders import Decoder
 from ovdeploy.tasks.early_exits import Exit, exits_of
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "ovdeploy-bundle"
 FORMAT_VERSION = 2
 XML_FILE, BIN_FILE, ONNX_FILE = "model.xml", "model.bin", "model.onnx"
+# Ultralytics writes a folder with an IR and this file.
+EXPORTER_METADATA = "metadata.yaml"
 _OLDEST_IR = 10
 _XML_HEAD_BYTES = 65536
 
@@ -58,6 +61,8 @@ class Manifest:
     exits: tuple[Exit, ...] = ()
     # An image-to-image model's values for black and white; or "input" for the input's, or "depth".
     output_range: tuple[float, float] | str | None = None
+    # How a detector's outputs become boxes, where their names do not tell.
+    decoder: Decoder | None = None
     source: Mapping[str, Any] = field(default_factory=dict)
     data: str | None = None
     hashes: Mapping[str, str] = field(default_factory=dict)
@@ -76,8 +81,8 @@ class Manifest:
 
     def to_text(self) -> str:
         # The oldest version that is read rightly, so that older runtimes keep opening what they can.
-        is_new = self.exits or self.task not in VERSION_1_TASKS or uses_added_fields(self.preprocessing)
-        version = 2 if is_new or not Task.of(self).suits_version_1 else 1
+        is_newer = self.exits or self.decoder or uses_added_fields(self.preprocessing)
+        version = 2 if is_newer or self.task not in VERSION_1_TASKS or not Task.of(self).suits_version_1 else 1
         stored = {"format": FORMAT, "format_version": version, **jsonable(self)}
         return json.dumps(stored, indent=1, allow_nan=False) + "\n"
 
@@ -103,6 +108,7 @@ class Manifest:
         fields = {key: item for key, item in with_tuples(stored).items() if key in cls.__dataclass_fields__}
         fields["signature"] = Signature.from_json(stored["signature"])
         fields["exits"] = tuple(Exit(**one) for one in stored.get("exits", ()))
+        fields["decoder"] = stored.get("decoder") and Decoder(**with_tuples(stored["decoder"]))
         # Earlier bundles do not say how their task was chosen.
         is_from_library = str(stored.get("source", {}).get("architecture")).startswith(HUBS)
         fields.setdefault("task_known", bool(stored.get("labels")) or is_from_library)
@@ -126,7 +132,7 @@ class Bundle:
     """An exported model on disk. It can be passed wherever a path is taken."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path)
+        self.path = _ir_in(Path(path)) or Path(path)
         if not self.path.exists():
             raise InputError(f"{self.path} does not exist. Make a bundle with: ovdeploy export MODEL")
         # Absolute, so that a later change of directory does not lose the files.
@@ -155,7 +161,8 @@ class Bundle:
 
     def with_task(self, task: str) -> Bundle:
         """The same files, with their outputs read as another task's."""
-        return self._overridden(task=choose_task(self.signature, task), task_known=True, exits=())
+        is_same = task == self.manifest.task
+        return self._overridden(task=task if is_same else choose_task(self.signature, task), task_known=True, exits=())
 
     def with_exits(self, thresholds: float | Sequence[float]) -> Bundle:
         """The same files, answering by the first output whose top probability reaches its threshold."""
@@ -169,6 +176,13 @@ class Bundle:
         other._overrides, other._graph = self._overrides | fields, None
         other.manifest = dataclasses.replace(self.manifest, **fields)
         return other
+
+    def properties(self) -> dict[str, str]:
+        """What the exporter of a plain ONNX file noted in it."""
+        if self._graph is None:
+            self._graph = self.read_model()
+        names = self._graph.get_rt_info(["framework"]).astype(dict) if self._graph.has_rt_info(["framework"]) else {}
+        return {name: self._graph.get_rt_info(["framework", name]).astype(str) for name in names}
 
     def modality_files(self) -> dict[str, bytes]:
         return {name: self.read_file(name) for name in self.manifest.modality.files}
@@ -305,6 +319,11 @@ def _read_onnx(path: Path) -> ov.Model:
     return core.read_model(path)
 
 
+def _ir_in(folder: Path) -> Path | None:
+    found = sorted(folder.glob("*.xml")) if (folder / EXPORTER_METADATA).is_file() and not is_bundle(folder) else []
+    return found[0] if len(found) == 1 else None
+
+
 def is_bundle(path: StrPath) -> bool:
     return (Path(path) / MANIFEST_FILE).is_file()
 
@@ -318,7 +337,7 @@ def is_graph(model: Any) -> bool:
     """Whether OpenVINO can open `model` as it is."""
     if not isinstance(model, str | os.PathLike):
         return False
-    return is_bundle(model) or Path(model).suffix.lower() in (".xml", ".onnx", ".ov")
+    return is_bundle(model) or Path(model).suffix.lower() in (".xml", ".onnx", ".ov") or bool(_ir_in(Path(model)))
 
 
 def describe_graph(model: ov.Model) -> Manifest:

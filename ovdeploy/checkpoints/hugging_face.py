@@ -123,6 +123,7 @@ def _metadata(transformers: Any, name: str, module: Any) -> ModelMetadata:
         task=task,
         outputs=outputs,
         output_range=DEPTH if outputs == ("predicted_depth",) else None,
+        decoder=_decoder(module),
     )
     try:
         if module.main_input_name == "pixel_values":
@@ -148,15 +149,16 @@ def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:
         return ImageToImage.name, ("predicted_depth" if kind.endswith("ForDepthEstimation") else "reconstruction",)
     if not kind.endswith("ForObjectDetection"):
         return Task.name, None
+    return Detection.name, ("logits", "pred_boxes")
+
+
+def _decoder(module: Any) -> str | None:
+    """DETR's last class is "no object". Its successors have a sigmoid for each class instead."""
+    if not type(module).__name__.endswith("ForObjectDetection"):
+        return None
     head = getattr(module, "class_labels_classifier", None)
-    if getattr(head, "out_features", None) == config.num_labels + 1:
-        return Detection.name, ("logits", "pred_boxes")
-    # Such as RT-DETR. Read as DETR's, its scores would be wrong and its last class lost.
-    journal.warn(
-        f"{kind} has no 'no object' class, as DETR has, so predict and mAP cannot read its outputs. The Predictor "
-        "gives the tensors. For boxes, name a wrapper that returns boxes, scores and labels with --arch."
-    )
-    return Task.name, ("logits", "pred_boxes")
+    last = [part for part in head.modules() if hasattr(part, "out_features")][-1:] if head else []
+    return None if last and last[0].out_features == module.config.num_labels + 1 else "rt-detr"
 
 
 def _with_tokenizer(metadata: ModelMetadata, tokenizer: Any, module: Any) -> ModelMetadata:

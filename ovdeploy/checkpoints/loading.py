@@ -26,6 +26,7 @@ from ovdeploy.checkpoints.restoring import restore_own
 from ovdeploy.checkpoints.torch_internals import EXTRA_STATE, uncompiled, uses_torch_ao
 from ovdeploy.errors import InputError, gist
 
+_ULTRALYTICS = "ultralytics.nn.tasks"
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -102,6 +103,10 @@ def _adapter_named(name: str) -> str | None:
 
 
 def _copy_of(module: torch.nn.Module) -> TorchModel:
+    if type(module).__module__.startswith(("ultralytics.models.", _ULTRALYTICS)):
+        from ovdeploy.checkpoints.ultralytics_models import described, network_in
+
+        return described(copy_module(network_in(module)))
     if module.training:
         journal.note("The module is in training mode; a copy in evaluation mode is exported")
     return TorchModel(copy_module(module), type(module).__name__)
@@ -128,6 +133,10 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel
     key, weights = checkpoint.choose(options.get("key"))
     if checkpoint.own:
         return restore_own(checkpoint.path, checkpoint.own, weights, options)
+    if checkpoint.pickled_classes.get(key, "").startswith(_ULTRALYTICS) and not options.get("arch"):
+        from ovdeploy.checkpoints import ultralytics_models
+
+        return ultralytics_models.load(checkpoint, key, is_trusted=options.get("trust_pickle", False))
     others = [name for name in checkpoint.state_dicts if name != key]
     if others and options.get("key") is None:
         journal.assume(f"the weights under '{key}' are wanted, not those under '{others[0]}' (choose with --key)")

@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from ovdeploy.modalities.base import Modality
+from ovdeploy.tasks.decoders import Decoder
 
 # The attribute in which a wrapped module keeps a call that it was calibrated on.
 EXAMPLE = "ovdeploy_example"
@@ -38,6 +39,8 @@ class ModelMetadata:
     outputs: tuple[str, ...] | None = None
     input_names: tuple[str, ...] | None = None
     output_range: tuple[float, float] | str | None = None
+    # A detector's decoder; or only its family's name, before the outputs have been seen.
+    decoder: Decoder | str | None = None
 
 
 def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -24,6 +24,7 @@ from ovdeploy.errors import InputError, gist
 from ovdeploy.modalities.base import modality_from_json
 from ovdeploy.modalities.text import TOKENIZER_FILE
 from ovdeploy.results import jsonable, with_tuples
+from ovdeploy.tasks.decoders import Decoder
 
 FORMAT_VERSION = 1
 HEADER_KEY = "ovdeploy"
@@ -74,7 +75,7 @@ def write_checkpoint(
         "extra_state": extra_state,
         "nncf_config": nncf_config_of(model.module),
         "inputs": {
-            **{name: getattr(metadata, name) for name in (*_INPUT_FIELDS, "preprocessing")},
+            **{name: getattr(metadata, name) for name in (*_INPUT_FIELDS, "preprocessing", "decoder")},
             "tokenizer_json": metadata.files.get(TOKENIZER_FILE, b"").decode() or None,
             "files": {name: content.hex() for name, content in metadata.files.items() if name != TOKENIZER_FILE},
             "free_axes": list(metadata.free_axes.items()),
@@ -125,6 +126,7 @@ def _metadata(stored: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
         files=files | ({TOKENIZER_FILE: stored["tokenizer_json"].encode()} if stored["tokenizer_json"] else {}),
         preprocessing=stored["preprocessing"] and modality_from_json(stored["preprocessing"]),
         guessed=False,
+        decoder=Decoder(**with_tuples(decoder)) if isinstance(decoder := stored.get("decoder"), dict) else decoder,
         example=example and Arguments(*example),
         free_axes={position: tuple(axes) for position, axes in stored["free_axes"]},
         **with_tuples({name: stored.get(name) for name in _INPUT_FIELDS}),

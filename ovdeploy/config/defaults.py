@@ -25,14 +25,15 @@ _SUFFIXES = re.compile(r"(\.(pth|pt|pt2|th|ckpt|tar|bin|pkl|safetensors|jit|ts|o
 
 
 @contextlib.contextmanager
-def as_bundle(model: Any, options: ModelOptions) -> Iterator[Bundle]:
+def as_bundle(model: Any, options: ModelOptions, *, as_it_is: bool = False) -> Iterator[Bundle]:
+    """`as_it_is` leaves a plain graph unexported even if its metadata tells how to use it."""
     check_options(options)
     model = only_float_bundle() if model is None else model
     switches = {"postprocess": True}
     given = (name for name, value in options.items() if value is not None and value is not switches.get(name, False))
     for_export = [name for name in given if name not in (*DataOptions.__annotations__, *FOR_ANY_BUNDLE)]
-    if is_graph(model) and not for_export:
-        bundle = Bundle(model)
+    bundle = Bundle(model) if is_graph(model) and not for_export else None
+    if bundle and (bundle.is_folder or as_it_is or not _has_metadata(bundle)):
         if task := options.get("task"):
             bundle = bundle.with_task(task)
         elif not bundle.is_folder:
@@ -47,6 +48,12 @@ def as_bundle(model: Any, options: ModelOptions) -> Iterator[Bundle]:
     with scratch_folder() as folder:
         journal.note(f"Exporting {display_name(model)} first")
         yield export_bundle(model, folder / "model.ov", options, options.get("example"))
+
+
+def _has_metadata(file: Bundle) -> bool:
+    from ovdeploy.checkpoints.ultralytics_metadata import recorded_in
+
+    return bool(recorded_in(file))
 
 
 def display_name(model: Any) -> str:

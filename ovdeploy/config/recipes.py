@@ -24,7 +24,7 @@ _PATHS = (
     *("model", "data", "calibration-data", "train-data", "example", "labels", "output"),
     *("teacher", "checkpoints", "save-initial", "rewind", "study", "report", "csv", "plot", "draw"),
 )
-_CODE = ("arch", "teacher-arch", "metric", "loss", "optimizer", "scheduler", "policy")
+_CODE = ("arch", "decoder", "teacher-arch", "metric", "loss", "optimizer", "scheduler", "policy")
 _NOT_REPEATED = ("output", "resume", "report", "checkpoints")
 
 

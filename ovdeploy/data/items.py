@@ -17,7 +17,7 @@ from ovdeploy.modalities.image import Geometry
 from ovdeploy.runtime.inputs import checked
 from ovdeploy.signature import Array, TensorSpec, to_array
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import Objects, Sample
+from ovdeploy.tasks.samples import InstanceMask, Objects, Sample
 
 INPUT_NAMES = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data", "features", "text")
 TARGET_NAMES = ("y", "label", "labels", "target", "targets", "class", "classes", "mask", "masks")
@@ -103,7 +103,8 @@ def _target(target: Any, manifest: Manifest) -> Any:
         if not {"boxes", "labels"} <= target.keys():
             return {key: to_array(value).copy() for key, value in target.items()}
         crowd = to_array(target["iscrowd"]).copy() if "iscrowd" in target else None
-        return Objects(to_array(target["boxes"]).reshape(-1, 4).copy(), to_array(target["labels"]).copy(), crowd)
+        masks = list(map(InstanceMask.of, to_array(target["masks"]))) if "masks" in target else None
+        return Objects(to_array(target["boxes"]).reshape(-1, 4).copy(), to_array(target["labels"]).copy(), crowd, masks)
     if isinstance(target, str):
         index = indices_by_name([target], manifest).get(target)
         if index is None:

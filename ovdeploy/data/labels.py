@@ -5,12 +5,17 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.coco_classes import OTHER_SPELLINGS
+
+# What tools write where the user gave no name.
+_NO_NAME = re.compile(r"((class|label|category)[ _-]?)?[0-9]*", re.IGNORECASE)
 
 _BACKGROUND = ("background", "bg", "void", "unlabeled", "unlabelled", "none")
 
@@ -83,6 +88,34 @@ def has_background(names: Iterable[str]) -> bool:
     return any(_plain(name) in _BACKGROUND for name in names)
 
 
+def match_numbered_classes(
+    used: Collection[int], names: Mapping[int, str], manifest: Manifest, where: object
+) -> dict[int, int]:
+    """The model's class for each number that annotations use: by name where both sides have names."""
+    own = {number: names.get(number, "") for number in used}
+    by_name, count = indices_by_name(own.values(), manifest), manifest.class_count
+    if all(name in by_name for name in own.values()):
+        return {number: by_name[name] for number, name in own.items()}
+    unknown = first_few(name or number for number, name in own.items() if name not in by_name)
+    if all(any(not _NO_NAME.fullmatch(name) for name in side) for side in (own.values(), manifest.labels or ())):
+        raise InputError(
+            f"The classes {unknown} in {where} match no label of the model ({first_few(manifest.labels or ())}). "
+            "Rename them, or export the model with --labels."
+        )
+    if not all(isinstance(number, int) for number in used):
+        raise InputError(f"The classes {unknown} in {where} have no numbers. Export the model with --labels.")
+    if count == len(names) and max(names) >= count and names.keys() >= set(used):
+        journal.assume(f"the {count} classes in the annotations, in the order of their numbers, are the model's")
+        return {number: index for index, number in enumerate(sorted(names))}
+    if count and max(used) >= count:
+        raise InputError(
+            f"{where} has the class {max(used)}, and the model's classes are 0 to {count - 1}. Check that they belong "
+            "together; with --labels, classes are matched by name."
+        )
+    journal.assume("the class numbers in the annotations are the model's own")
+    return {number: number for number in used}
+
+
 def indices_by_name(names: Iterable[str], manifest: Manifest) -> dict[str, int]:
     """The class of each name that is exactly one label, id or synonym of the model."""
     exact: dict[str, set[int]] = defaultdict(set)
@@ -92,6 +125,8 @@ def indices_by_name(names: Iterable[str], manifest: Manifest) -> dict[str, int]:
             exact[label].add(index)
             for synonym in (label, *label.split(", ")):
                 loose[_plain(synonym)].add(index)
+    for spelling, name in OTHER_SPELLINGS.items() if Task.of(manifest).target_kind == "boxes" else ():
+        loose.setdefault(spelling, loose[name])
     matches = {name: exact.get(name) or loose.get(_plain(name), set()) for name in names}
     return {name: min(indices) for name, indices in matches.items() if len(indices) == 1}
 

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.data.annotations import coco_entries, yolo_entries
+from ovdeploy.data.annotations import coco_entries
 from ovdeploy.data.arrays import open_arrays
 from ovdeploy.data.dataset import Dataset, Indexed, Stream, shuffled
 from ovdeploy.data.folders import (
     FOR_CALIBRATING,
     FOR_EVALUATION,
-    Entry,
     children,
     choose_split,
     descend,
@@ -39,8 +38,8 @@ from ovdeploy.tasks.base import Task
 
 _ARRAYS = (".npz", ".npy")
 _KINDS = (
-    "an image folder, a CSV, TSV or JSON Lines table, .npz, .npy, COCO's or Label Studio's JSON, CVAT's XML or "
-    "file.py:factory"
+    "an image folder, a CSV, TSV or JSON Lines table, .npz, .npy, COCO's or Label Studio's JSON, CVAT's XML, "
+    "YOLO's data.yaml or file.py:factory"
 )
 
 
@@ -77,6 +76,11 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     splits = splits or (FOR_EVALUATION if labelled else FOR_CALIBRATING)
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
+    if task.target_kind == "boxes":
+        from ovdeploy.data.box_sources import box_entries
+
+        if entries := box_entries(path, encoder.manifest, splits):
+            return file_dataset(entries, encoder, options)
     if path.is_dir():
         folder = descend(path, encoder.manifest, splits)
         is_paired = task.target_kind in ("images", "masks") and not tool_exports(children(folder)[1], task)
@@ -84,8 +88,6 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
             return pairs
         file = _data_file(folder, task, splits)
         if file is None:
-            if entries := _annotated(folder, encoder, splits):
-                return file_dataset(entries, encoder, options)
             return open_class_folders(folder, encoder, options, labelled=labelled)
         journal.note(f"Using {file}")
         path = file
@@ -151,9 +153,6 @@ def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
     nested = [file for sub in folders if sub.name.lower() == "annotations" for file in children(sub)[1]]
     if task.for_masks() and (found := tool_exports(files, task) or tool_exports(nested, task)):
         found = [file for file in found if file.name.startswith("instances")] or found
-    elif task.target_kind == "boxes":
-        found = [file for file in files + nested if file.suffix.lower() == ".json"]
-        found = [file for file in found if file.name.startswith("instances")] or found
     else:
         tables = [file for file in files if file.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
         with_images = [sub for sub in folders if any(is_item_file(path.name) for path in files_below(sub))]
@@ -166,22 +165,6 @@ def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
     if split := choose_split((file.name for file in found), splits):
         return next(file for file in found if file.name == split)
     raise InputError(f"{folder} holds several data files ({first_few(file.name for file in found)}); name one.")
-
-
-def _annotated(folder: Path, encoder: Encoder, splits: Sequence[str]) -> list[Entry]:
-    """The images under images/, with YOLO's labels/ beside them."""
-    if Task.of(encoder.manifest).target_kind != "boxes":
-        return []
-    # The folder named may be the one that holds images/, or lie inside images/.
-    lineage = [folder, *folder.absolute().parents[:2]]
-    root = next((top for top in lineage if (top / "images").is_dir() and (top / "labels").is_dir()), None)
-    if root is None:
-        return []
-    images = root / "images"
-    if root is not folder and not folder.absolute().is_relative_to(images):
-        return []
-    inside = descend(images, encoder.manifest, splits) if root is folder else folder.absolute()
-    return yolo_entries(inside, root / "labels" / inside.relative_to(images), root, encoder.manifest)
 
 
 def names_code(text: str) -> bool:

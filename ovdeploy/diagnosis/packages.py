@@ -19,7 +19,7 @@ OPTIONAL = {
     "onnxruntime": ("onnxruntime", "--baseline onnxruntime"),
     "lightning": ("lightning", "the Lightning callback"),
     "ray": ("ray", "--launcher ray"),
-    "pycocotools": ("detection", "the mAP metric"),
+    "pycocotools": ("detection", "reading instance masks"),
 }
 _CLASHING = {
     "openvino-dev": "It ended with 2024.6 and pins that OpenVINO, on which NNCF fails. Run: pip uninstall openvino-dev",

@@ -399,6 +399,7 @@ def _round_up(count: float) -> int:
 
 def format_metric(name: str) -> str:
     usual = {"map": "mAP", "miou": "mIoU", "r2": "R²", "psnr": "PSNR in dB", "ssim": "SSIM", "dice": "Dice"}
+    usual |= {"map50": "mAP at IoU 0.5", "mask-map": "mask mAP"}
     return "agreement with the float model" if name == "agreement" else usual.get(name, name)
 
 

@@ -103,7 +103,8 @@ class Evaluator:
         started, self._baseline = time.monotonic(), self._scorer.baseline(indices)
         self.baseline_seconds = time.monotonic() - started
         if problem := self._baseline.problem():
-            raise InputError(f"{problem} Any model would keep such a score; --metric agreement needs no labels.")
+            advice = " Any model would keep such a score; --metric agreement needs no labels."
+            raise InputError(problem if self.metric.imitate else problem + advice)
 
     @property
     def tests_used(self) -> int:

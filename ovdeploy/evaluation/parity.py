@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovdeploy.signature import Array, Tensors, format_shape
-from ovdeploy.tasks.detection import has_decoded_boxes
+from ovdeploy.tasks.heads import has_decoded_boxes
 
 # The error allowed, as a share of the output's largest value. FP32 conversions land near 1e-6.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 1e-1}

@@ -225,12 +225,12 @@ class Scores:
 
     def problem(self) -> str | None:
         """Why the model and the data cannot belong together, as far as these samples can tell."""
-        if len(self.records) < LEAST_FOR_BASELINE or self.metric.imitate:
+        if len(self.records) < LEAST_FOR_BASELINE:
             return None
         for check, records in zip(self.metric.checks, self.of_checks(self.records), strict=True):
             if check.baseline_problem and (found := check.baseline_problem(records)):
                 return found
-        if self.metric.is_share and 0 <= self.value < _NEXT_TO_NOTHING:
+        if self.metric.is_share and not self.metric.imitate and 0 <= self.value < _NEXT_TO_NOTHING:
             return no_better_than_guessing(f"{self.value:.1%} {self.metric.name}", len(self.records), "about as much")
         return None
 

@@ -16,7 +16,9 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle
 from ovdeploy.bundle.graph import module_of
 from ovdeploy.checkpoints.metadata import ModelMetadata
+from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
 from ovdeploy.errors import InputError, gist
+from ovdeploy.exporting.box_decoding import with_family
 from ovdeploy.exporting.describing import draft_manifest
 from ovdeploy.exporting.from_graph import graph_example
 from ovdeploy.exporting.image_input import to_pixels
@@ -118,7 +120,9 @@ def compared_graph(
 
     def encoder() -> Encoder:
         if not bundle.is_folder:
-            return Encoder(draft_manifest(manifest.signature, ModelMetadata(), options))
+            metadata = metadata_from(recorded) if (recorded := recorded_in(bundle)) else ModelMetadata()
+            metadata = dataclasses.replace(with_family(metadata, options), task=None, decoder=None)
+            return Encoder(draft_manifest(manifest.signature, metadata, options))
         return Encoder(manifest) if embedded else Encoder.of(bundle)
 
     return ComparedModel(

@@ -12,6 +12,7 @@ import torch
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.model import precision_of
 from ovdeploy.checkpoints.nncf_internals import runnable
+from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder
 from ovdeploy.exporting.compared_graph import Activations, ComparedModel
 from ovdeploy.exporting.describing import draft_manifest
 from ovdeploy.exporting.detectors import without_postprocessing
@@ -34,14 +35,16 @@ def compared_module(
     if given is None and guide and metadata.example is None:
         given = tuple(guide.example.values())
     example = make_example(model, given, options)
-    flat = FlatModule(model.module, example.call, metadata.outputs, options.get("softmax", False))
+    flat = FlatModule(model.module, example.call, metadata.outputs, options.get("softmax", False), own_decoder(options))
     outputs = run_example(flat.run, example.tensors)
     signature, _ = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
     return ComparedModel(
         signature,
         example.tensors,
         precision_of(model.module),
-        lambda: Encoder(draft_manifest(signature, metadata, options), metadata.files),
+        lambda: Encoder(
+            draft_manifest(signature, settle_decoder(signature, outputs, metadata, options), options), metadata.files
+        ),
         flat.run,
         functools.partial(_activations, flat),
         is_graph=False,

@@ -22,6 +22,8 @@ from ovdeploy.exporting.probing import Run
 from ovdeploy.modalities.base import MODALITIES, Encoder
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import Task, choose_task
+from ovdeploy.tasks.decoders import DECODED, Decoder
+from ovdeploy.tasks.heads import evident_decoder
 from ovdeploy.tasks.image_to_image import ImageToImage
 from ovdeploy.tasks.samples import Sample
 
@@ -38,6 +40,8 @@ def draft_manifest(
             journal.assume(f"the model's inputs are of the kind '{known.kind}'")
     preprocessing = settle_preprocessing(signature.inputs, known, options, guessed=metadata.guessed)
     manifest = _with_task(Manifest(signature, preprocessing=preprocessing), metadata, options, run)
+    if isinstance(metadata.decoder, Decoder) and not _is_implied(metadata.decoder, signature):
+        manifest = dataclasses.replace(manifest, decoder=metadata.decoder)
     count, given = manifest.class_count, options.get("labels")
     if given is not None:
         labels = read_labels(Path(given)) if isinstance(given, str | os.PathLike) else tuple(map(str, given))
@@ -51,9 +55,14 @@ def draft_manifest(
     return manifest
 
 
+def _is_implied(decoder: Decoder, signature: Signature) -> bool:
+    """Whether a runtime for bundle format 1 reads these outputs in the same way."""
+    return decoder.name in (DECODED, "detr") and decoder == evident_decoder(signature.outputs)
+
+
 def _with_task(manifest: Manifest, metadata: ModelMetadata, options: ConversionOptions, run: Run | None) -> Manifest:
     signature, output_range = manifest.signature, options.get("output_range")
-    wanted = options.get("task") or (None if output_range is None else ImageToImage.name)
+    wanted = None if metadata.decoder else options.get("task") or (None if output_range is None else ImageToImage.name)
     is_known = bool(wanted or metadata.task)
     if wanted or metadata.task or not ImageToImage.accepts(signature.outputs):
         manifest = dataclasses.replace(

@@ -17,6 +17,7 @@ from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.probabilities import class_axis
 from ovdeploy.signature import Tensors, to_array
+from ovdeploy.tasks.decoders import TRACED_OUTPUTS
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,16 @@ def parameter_names(module: torch.nn.Module) -> list[str]:
 
 
 class FlatModule(torch.nn.Module):
-    def __init__(self, module: torch.nn.Module, call: Call, keep: Sequence[str] | None, softmax: bool) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        call: Call,
+        keep: Sequence[str] | None,
+        softmax: bool,
+        decoder: torch.nn.Module | None = None,
+    ) -> None:
         super().__init__()
-        self.inner = module
+        self.inner, self.decoder = module, decoder
         self.call, self.keep, self.softmax = call, keep, softmax
         self.training = False
 
@@ -82,6 +90,8 @@ class FlatModule(torch.nn.Module):
             name, scores = next(iter(outputs.items()))
             axis = class_axis(scores.ndim)
             outputs[name] = scores.sigmoid() if scores.shape[axis] == 1 else scores.softmax(axis)
+        if self.decoder:
+            outputs |= zip(TRACED_OUTPUTS, self.decoder(*outputs.values()), strict=True)
         return outputs
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -93,7 +103,7 @@ class FlatModule(torch.nn.Module):
         return {f"{name}_out" if name in inputs else name: to_array(t).copy() for name, t in outputs.items()}
 
     def with_inner(self, module: torch.nn.Module) -> FlatModule:
-        return FlatModule(module, self.call, self.keep, self.softmax)
+        return FlatModule(module, self.call, self.keep, self.softmax, self.decoder)
 
 
 def output_tensors(result: Any, keep: Sequence[str] | None = None) -> dict[str, torch.Tensor]:

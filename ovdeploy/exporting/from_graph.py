@@ -13,7 +13,9 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import ONNX_FILE, Bundle, is_bundle
 from ovdeploy.checkpoints.metadata import ModelMetadata
+from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
+from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
 from ovdeploy.exporting.cases import CaseMaker
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.example_files import read_example
@@ -26,7 +28,7 @@ from ovdeploy.exporting.probabilities import append_to_graph
 from ovdeploy.exporting.probing import Run, probe_signature, run_example
 from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.verification import conform, save_and_check
-from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.base import Encoder, Modality
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
@@ -47,17 +49,23 @@ def export_graph(path: Path, job: Job) -> Exported:
         reject_lfs_pointer(path)
     source = Bundle(path)
     model, reference, modules = _open(source, folder)
-    example, free = graph_example(source.signature, job.example, options)
+    metadata = with_family(_metadata(source), options)
+    example, free = graph_example(source.signature, job.example, options, metadata.preprocessing)
     if options.get("softmax"):
         run_example(reference, example)
         reference = append_to_graph(model, reference, example)
+    if decoder := own_decoder(options):
+        from ovdeploy.exporting.own_decoder import append_decoder
+
+        reference = append_decoder(decoder, model, reference, run_example(reference, example))
+    if decoder or options.get("softmax"):
         # The ONNX file would answer differently.
         for stale in folder.iterdir():
             stale.unlink()
     with journal.progress("Running the original"):
         outputs = run_example(reference, example)
         signature, _ = probe_signature(reference, example, outputs, free)
-        metadata = _metadata(source)
+        metadata = settle_decoder(signature, outputs, metadata, options)
         manifest = draft_manifest(signature, metadata, options, reference)
         samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
         save_options = job.save_options(manifest, source.manifest.precision)
@@ -99,16 +107,18 @@ def _metadata(source: Bundle) -> ModelMetadata:
     folder = source.path.parent
     if not source.is_folder and is_bundle(folder) and Bundle(folder).model_files() == source.model_files():
         source = Bundle(folder)
+    if not source.is_folder and (recorded := recorded_in(source)):
+        return metadata_from(recorded)
     known = source.manifest
     if isinstance(known.preprocessing, ImagePreprocessing) and known.preprocessing.embedded:
         raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
     task = known.task if source.is_folder and known.task_known else None
     metadata = ModelMetadata(known.preprocessing, False, known.labels, known.label_ids, task, source.modality_files())
-    return dataclasses.replace(metadata, output_range=known.output_range if task else None)
+    return dataclasses.replace(metadata, output_range=known.output_range if task else None, decoder=known.decoder)
 
 
 def graph_example(
-    signature: Signature, given: object, options: ConversionOptions
+    signature: Signature, given: object, options: ConversionOptions, known: Modality | None = None
 ) -> tuple[Tensors, dict[str, tuple[int, ...]]]:
     """Inputs for a graph, and the axes of each that stay free."""
     names, rng = [spec.name for spec in signature.inputs], np.random.default_rng(0)
@@ -122,9 +132,8 @@ def graph_example(
                 f"Input '{spec.name}' is {format_shape(spec.shape)} in the graph, so it cannot be "
                 f"{format_shape(shape)}. Export from the torch model to change a fixed axis."
             )
-        sizes = (
-            spec.example_shape if spec.name not in wanted and spec.example_shape else sized(shape, wanted_size(options))
-        )
+        usual = sized(shape, wanted_size(options) or (known.size if known else None))
+        sizes = spec.example_shape if spec.name not in wanted and spec.example_shape else usual
         example[spec.name] = (
             made_up(spec, sizes, rng) if values is None else to_array(values[position]).astype(spec.dtype)
         )

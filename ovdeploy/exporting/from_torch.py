@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 
 from ovdeploy import journal
 from ovdeploy.checkpoints.model import TorchModel, precision_of
 from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.errors import choose
+from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
 from ovdeploy.exporting.cases import CaseMaker
 from ovdeploy.exporting.conversion import Converter
 from ovdeploy.exporting.describing import check_samples, draft_manifest
@@ -27,6 +30,7 @@ from ovdeploy.tasks.base import Task
 def export_torch(model: TorchModel, job: Job) -> Exported:
     if not job.options.get("postprocess", True):
         model = without_postprocessing(model)
+    model = dataclasses.replace(model, metadata=with_family(model.metadata, job.options))
     with torch.random.fork_rng(devices=[]), runnable(model.module), plain_attention():
         return _export(model, job, is_quantized=precision_of(model.module) == "int8")
 
@@ -35,7 +39,9 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     options, metadata = job.options, model.metadata
     with journal.progress("Running the torch model"), journal.quiet():
         example = make_example(model, job.example, options)
-        flat = FlatModule(model.module, example.call, metadata.outputs, options.get("softmax", False))
+        flat = FlatModule(
+            model.module, example.call, metadata.outputs, options.get("softmax", False), own_decoder(options)
+        )
         if flat.softmax:
             require_logits(
                 run_example(FlatModule(model.module, example.call, metadata.outputs, False).run, example.tensors)
@@ -45,6 +51,7 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
         signature, is_flexible = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
     free_batch = is_flexible and not options.get("fixed_batch") and not metadata.shapes_are_final
     widest = with_free_batch(signature) if free_batch else signature
+    metadata = settle_decoder(widest, outputs, metadata, options)
     manifest = draft_manifest(widest, metadata, options, flat.run)
     samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
     save_options = job.save_options(manifest, "int8" if is_quantized else "fp32")

@@ -42,10 +42,17 @@ def settle_preprocessing(
     color = "L" if sizes["C"] == 1 else choose("channel order", given.get("channel_order", "RGB"), ("RGB", "BGR"))
     base = known if known and known.channels == sizes["C"] else ImagePreprocessing(color=color)
     resize, crop = _geometry(base, given, (sizes["H"], sizes["W"]))
+    letterbox = known.letterbox if known and "crop" not in given else None
+    if options.get("letterbox") is not None:
+        letterbox = (letterbox or "corner") if options["letterbox"] else None
+    if "crop" not in given and (letterbox or (known and known.letterbox)):
+        size = crop or resize or (known.size if known else None)
+        resize, crop = None if size is None else _pair(size, "--resize"), None
     spec = dataclasses.replace(
         base,
         resize=resize,
         crop=crop,
+        letterbox=letterbox,
         longest_side=_longest_side(base, resize),
         interpolation=choose("interpolation", given.get("interpolation", base.interpolation), INTERPOLATIONS),
         color=color if "channel_order" in given else base.color,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 from ovdeploy.bundle.folder import StrPath
@@ -18,6 +18,7 @@ class ImageOptions(TypedDict, total=False):
     interpolation: str | None
     channel_order: str | None
     pixel_range: float | Sequence[float] | None
+    letterbox: bool | None
     embed_preprocessing: bool
 
 
@@ -26,6 +27,9 @@ class ConversionOptions(ImageOptions, total=False):
     fixed_batch: bool
     task: str | None
     output_range: Sequence[float] | str | None
+    decoder: str | Callable[..., Any] | None
+    score_threshold: float | None
+    nms_threshold: float | None
     exit_thresholds: float | Sequence[float] | None
     labels: StrPath | Sequence[str] | None
     softmax: bool

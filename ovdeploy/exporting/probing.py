@@ -10,7 +10,7 @@ import numpy as np
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
-from ovdeploy.tasks.detection import has_decoded_boxes
+from ovdeploy.tasks.heads import has_decoded_boxes
 
 Run = Callable[[Tensors], Tensors]
 

@@ -43,6 +43,11 @@ class Modality:
     # Items are near-copies if their features are within this share of the usual distance between items.
     copy_distance: ClassVar[float] = 0.1
 
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """The height and width of every encoded item, where items are images."""
+        return None
+
     @classmethod
     def for_inputs(cls, inputs: Sequence[TensorSpec]) -> Self | None:
         """Its settings for a model that came without any, if it recognises the inputs."""

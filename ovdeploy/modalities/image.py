@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 COLORS = ("RGB", "BGR", "L")
 _WRONG_SCALE, _THUMBNAIL = 20, 32
+_LETTERBOX_GREY = 114
 MAX_PIXELS = 120_000_000
 
 
@@ -49,6 +50,8 @@ class ImagePreprocessing(Modality):
     kind: str = "image"
     # The values of black and white in images of more than eight bits.
     pixel_range: tuple[float, float] | None = added_field(None)
+    # Fit the whole image into `resize`, at its "centre" or in its top left "corner", and fill the rest with grey.
+    letterbox: str | None = added_field(None)
 
     suffixes = frozenset(
         {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
@@ -66,6 +69,10 @@ class ImagePreprocessing(Modality):
             raise InputError(f"std is {_numbers(self.std)}; every value must be above zero.")
         if self.interpolation not in INTERPOLATIONS or self.color not in COLORS:
             raise InputError(f"Unknown interpolation '{self.interpolation}' or colour '{self.color}'.")
+        if self.letterbox and (
+            self.letterbox not in ("centre", "corner") or self.crop or not isinstance(self.resize, tuple)
+        ):
+            raise InputError("--letterbox needs a size to fit images into, such as --resize 640, and no --crop.")
 
     @property
     def channels(self) -> int:
@@ -76,18 +83,25 @@ class ImagePreprocessing(Modality):
         """The size of every result, or None where it follows the image."""
         return self.crop or (self.resize if isinstance(self.resize, tuple) else None)
 
+    @property
+    def padding(self) -> int:
+        return _LETTERBOX_GREY if self.letterbox else 0
+
     def __str__(self) -> str:
         steps = ["greyscale" if self.color == "L" else self.color]
         if self.pixel_range:
             steps.append(f"pixel range {_numbers(self.pixel_range)}")
         if isinstance(self.resize, tuple):
-            steps.append(f"resize to {self.resize[0]}×{self.resize[1]} ({self.interpolation})")
+            how, where = ("letterbox", f", {self.letterbox}") if self.letterbox else ("resize", "")
+            steps.append(f"{how} to {self.resize[0]}×{self.resize[1]} ({self.interpolation}{where})")
         elif self.resize:
             limit = f", longer at most {self.longest_side}" if self.longest_side else ""
             steps.append(f"shorter side to {self.resize}{limit} ({self.interpolation})")
         if self.crop:
             steps.append(f"centre crop {self.crop[0]}×{self.crop[1]}")
-        if any(self.mean) or set(self.std) != {1.0}:
+        if not any(self.mean) and np.allclose(self.std, 1 / 255, rtol=1e-3):
+            steps.append("values in 0–255")
+        elif any(self.mean) or set(self.std) != {1.0}:
             steps.append(f"mean {_numbers(self.mean)}, std {_numbers(self.std)}")
         else:
             steps.append("values in 0–1")
@@ -240,6 +254,14 @@ def _rgb_or_grey(image: Image.Image) -> Image.Image:
 
 
 def geometry_for(spec: ImagePreprocessing, height: int, width: int) -> Geometry:
+    if spec.letterbox and spec.size:
+        scale, is_centred = min(spec.size[0] / height, spec.size[1] / width), spec.letterbox == "centre"
+        # Ultralytics rounds to the nearest pixel, and YOLOX down.
+        rows, columns = (
+            max(round(side * scale) if is_centred else int(side * scale + 1e-9), 1) for side in (height, width)
+        )
+        offsets = -((spec.size[0] - rows) // 2) * is_centred, -((spec.size[1] - columns) // 2) * is_centred
+        return Geometry((height, width), (rows, columns), *offsets, spec.size)
     resized = _resized(spec, height, width)
     size = spec.crop or resized
     margins = [(whole - part) / 2 for whole, part in zip(resized, size, strict=True)]
@@ -266,7 +288,7 @@ def place(image: Image.Image, geometry: Geometry, resampling: Image.Resampling, 
     image = image.resize(geometry.resized[::-1], resampling)
     if geometry.size == geometry.resized:
         return image
-    canvas = Image.new(image.mode, geometry.size[::-1], fill)
+    canvas = Image.new(image.mode, geometry.size[::-1], (fill,) * 3 if image.mode == "RGB" else fill)
     canvas.paste(image, (-geometry.left, -geometry.top))
     return canvas
 
@@ -280,7 +302,7 @@ def preprocess_image(image: Image.Image | DeepImage, spec: ImagePreprocessing) -
         bands = image.bands(spec.pixel_range, spec.channels)
     geometry = geometry_for(spec, bands[0].height, bands[0].width)
     resampling = Image.Resampling[spec.interpolation.upper()]
-    placed = [np.atleast_3d(np.asarray(place(band, geometry, resampling))) for band in bands]
+    placed = [np.atleast_3d(np.asarray(place(band, geometry, resampling, spec.padding))) for band in bands]
     pixels = placed[0] if bands[0].mode == mode else np.dstack(placed * (spec.channels // len(bands))).clip(0, 255)
     if spec.color == "BGR":
         pixels = pixels[..., ::-1]

@@ -16,7 +16,7 @@ from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.exporting.routes import plain_attention
 from ovdeploy.pruning.groups import Group, cut, input_axis, positions_by_module, weighted_layers
-from ovdeploy.tasks.detection import has_decoded_boxes
+from ovdeploy.tasks.heads import has_decoded_boxes
 from ovdeploy.training.layers import by_channel, forward, watching
 
 _TOLERANCE = 1e-3

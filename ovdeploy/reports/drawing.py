@@ -25,6 +25,11 @@ def drawn(image: Image.Image, prediction: Prediction) -> Image.Image:
             inside = prediction.mask == index
             pixels[inside] = pixels[inside] // 2 + np.array(colour_of(index), np.uint8) // 2
         canvas = Image.fromarray(pixels)
+    if prediction.masks is not None:
+        pixels = np.array(canvas)
+        for inside, index in zip(prediction.masks[::-1], prediction.indices[::-1], strict=True):
+            pixels[inside] = pixels[inside] // 2 + np.array(colour_of(index), np.uint8) // 2
+        canvas = Image.fromarray(pixels)
     pen, size = ImageDraw.Draw(canvas), max(round(min(canvas.size) / 32), 10)
     font, line = ImageFont.load_default(size), round(size * 1.3)
 

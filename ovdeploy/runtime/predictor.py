@@ -20,7 +20,7 @@ from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.read_ahead import read_ahead
 from ovdeploy.signature import Signature, Tensors
-from ovdeploy.tasks.base import Prediction, Task
+from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task
 from ovdeploy.tasks.metrics import first_output
 
 if TYPE_CHECKING:
@@ -153,27 +153,52 @@ class Predictor:
         """Call the model on each item, in order, keeping the device busy."""
         return (_unwrapped(outputs) for outputs in self._open().map(inputs))
 
-    def predict(self, item: Any, *, top_k: int = 5, threshold: float = 0.5, bgr: bool = False) -> Prediction:
+    def predict(
+        self,
+        item: Any,
+        *,
+        top_k: int = 5,
+        threshold: float = BUNDLE_THRESHOLD,
+        bgr: bool = False,
+        nms_threshold: float | None = None,
+    ) -> Prediction:
         """Labels and scores for a path, an open file, bytes, a Pillow image or pixels; for a text model, a text.
 
-        `top_k` limits a classifier's classes, and `threshold` a detector's boxes. `bgr` says that
-        pixels are in OpenCV's order.
+        `top_k` limits a classifier's classes, and `threshold` a detector's boxes. NMS drops a box whose IoU with a
+        better one is over `nms_threshold`. Both thresholds default to the export's. `bgr` says that pixels are in
+        OpenCV's order.
         """
         _check_top_k(top_k)
         engine = self._open()
         encoded = self._encoder(item, bgr=bgr)
-        return Task.of(self._manifest).decode(engine(encoded.inputs), encoded.context, top_k=top_k, threshold=threshold)
+        return Task.of(self._manifest).decode(
+            engine(encoded.inputs), encoded.context, top_k=top_k, threshold=threshold, nms_threshold=nms_threshold
+        )
 
     async def predict_async(
-        self, item: Any, *, top_k: int = 5, threshold: float = 0.5, bgr: bool = False
+        self,
+        item: Any,
+        *,
+        top_k: int = 5,
+        threshold: float = BUNDLE_THRESHOLD,
+        bgr: bool = False,
+        nms_threshold: float | None = None,
     ) -> Prediction:
         """`predict`, without blocking the event loop."""
         import asyncio
 
-        return await asyncio.to_thread(self.predict, item, top_k=top_k, threshold=threshold, bgr=bgr)
+        return await asyncio.to_thread(
+            self.predict, item, top_k=top_k, threshold=threshold, bgr=bgr, nms_threshold=nms_threshold
+        )
 
     def predict_many(
-        self, items: Iterable[Any], *, top_k: int = 5, threshold: float = 0.5, bgr: bool = False
+        self,
+        items: Iterable[Any],
+        *,
+        top_k: int = 5,
+        threshold: float = BUNDLE_THRESHOLD,
+        bgr: bool = False,
+        nms_threshold: float | None = None,
     ) -> Iterator[Prediction]:
         """`predict` on each item, in order, decoding the next ones while the model runs."""
         _check_top_k(top_k)
@@ -194,7 +219,7 @@ class Predictor:
                 yield encoded.inputs
 
         return (
-            task.decode(outputs, contexts.popleft(), top_k=top_k, threshold=threshold)
+            task.decode(outputs, contexts.popleft(), top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
             for outputs in engine.map_samples(inputs())
         )
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ovdeploy.errors import InputError
 from ovdeploy.signature import Tensors
-from ovdeploy.tasks.detection import has_decoded_boxes
+from ovdeploy.tasks.heads import has_decoded_boxes
 
 if TYPE_CHECKING:
     import torch

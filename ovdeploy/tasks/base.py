@@ -15,6 +15,7 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.results import Result, jsonable
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, ClassChange, SampleChange
+from ovdeploy.tasks.heads import NAME_A_DECODER, looks_like_a_head
 from ovdeploy.tasks.metrics import (
     Check,
     Metric,
@@ -39,6 +40,13 @@ LIKELY_CAUSES = (
     "Likely causes: the label order differs from the model's (export with --labels), the preprocessing is not that "
     "of training (--mean, --std, --resize), or the channel order is wrong (--channel-order BGR)."
 )
+
+
+class _BundleThreshold(float):
+    """The default score threshold. It is 0.5, unless the detector was exported with another."""
+
+
+BUNDLE_THRESHOLD = _BundleThreshold(0.5)
 _POINTS, _CLASSES_SHOWN, _SAMPLES_SHOWN = 256, 10, 12
 
 
@@ -47,7 +55,8 @@ class Prediction(Result):
     """What a model says of one input, best first.
 
     A classifier gives its top classes and their probabilities. A detector gives one entry for each
-    object, with `boxes` as (left, top, right, bottom) in the original image's pixels. A segmentation
+    object, with `boxes` as (left, top, right, bottom) in the original image's pixels, and with
+    `masks` as booleans of shape [objects, height, width] where the model has instance masks. A segmentation
     model gives the classes that it found, their shares of the image, and a `mask` of class indices.
     A multi-label model gives the labels that reach the threshold. A regressor gives its targets in their own
     order, with its numbers as `scores` and as `values`. An image-to-image model gives only `values`: uint8 RGB or
@@ -60,6 +69,7 @@ class Prediction(Result):
     boxes: tuple[tuple[float, ...], ...] | None = None
     mask: Array | None = field(default=None, repr=False, compare=False)
     values: Array | None = field(default=None, compare=False)
+    masks: Array | None = field(default=None, repr=False, compare=False)
 
     @property
     def label(self) -> str | None:
@@ -144,6 +154,11 @@ class Task:
         return True
 
     @property
+    def has_instance_masks(self) -> bool:
+        """Whether each object's mask is to be read from the annotations."""
+        return False
+
+    @property
     def chooses_classes(self) -> bool:
         """Whether the outputs can be read as classes, with no label to confirm it."""
         return False
@@ -197,9 +212,10 @@ class Task:
 
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
         """One sample's outputs as `predict` gives them. `context` is from the modality."""
+        remedy = f"Export a detector with {NAME_A_DECODER}" if looks_like_a_head(self.manifest.signature) else ""
         raise InputError(
             f"The outputs ({', '.join(map(str, self.outputs))}) are not class scores, boxes or a mask, so there are "
-            "no labels to give. Name the task with --task, or call the Predictor itself for the tensors."
+            f"no labels to give. {remedy or 'Name the task with --task'}, or call the Predictor itself for the tensors."
         )
 
     def default_metric(self, targets: Sequence[Any]) -> str:
@@ -313,7 +329,9 @@ def register(task: type[Task]) -> None:
 
 
 def guess_task(signature: Signature) -> str:
-    return next((name for name in reversed(TASKS) if TASKS[name].recognises(signature.outputs)), Task.name)
+    task = next((task for task in reversed(TASKS.values()) if task.recognises(signature.outputs)), Task)
+    is_mistaken = not task.lists_objects and len(signature.outputs[0].shape) > 2 and looks_like_a_head(signature)
+    return Task.name if is_mistaken else task.name
 
 
 def choose_task(signature: Signature, wanted: str | None, configured: str | None = None) -> str:
@@ -321,7 +339,13 @@ def choose_task(signature: Signature, wanted: str | None, configured: str | None
     if wanted is None:
         if configured is None:
             configured = guess_task(signature)
-            journal.assume(f"the task is '{configured}', from the shapes of the outputs (override with --task)")
+            if configured == Task.name and looks_like_a_head(signature):
+                journal.assume(
+                    f"the outputs are plain numbers, although they look like a detector's. For boxes, export with "
+                    f"{NAME_A_DECODER} (or set --task)"
+                )
+            else:
+                journal.assume(f"the task is '{configured}', from the shapes of the outputs (override with --task)")
         return configured
     task = TASKS[choose("task", str(wanted).replace("_", "-"), TASKS)]
     if not task.accepts(signature.outputs):

@@ -1,89 +1,74 @@
-"""COCO's mean average precision, computed by pycocotools.
+"""Mean average precision by COCO's rules. A test holds it to pycocotools' value.
 
-Each image is matched once, and its matches are the record. The value of any subset then needs only the
-accumulation, which keeps the confidence interval affordable.
+Each image is matched once, and its matches are the record. The value of any subset then needs only a sort, which
+keeps the confidence interval affordable.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ovdeploy import journal
-from ovdeploy.errors import InputError
-from ovdeploy.imports import import_extra
-from ovdeploy.signature import Array, Tensors
-from ovdeploy.tasks.metrics import Metric
-from ovdeploy.tasks.samples import Objects, Sample
+from ovdeploy.signature import Array
+from ovdeploy.tasks.boxes import Detections, overlaps
+from ovdeploy.tasks.samples import InstanceMask, Objects
 
-_MAX_DETECTIONS = 100
-_MATCHES = ("dtScores", "dtMatches", "dtIgnore", "gtIgnore")
-
-
-def average_precision(
-    name: str, overlaps: Array, detections: Callable[[Tensors, Any], Any], imitate: Any = None
-) -> Metric:
-    """`detections` reads the boxes, scores and classes from one sample's outputs."""
-    coco = import_extra("pycocotools.coco", "detection", "The metric mAP")
-    cocoeval = import_extra("pycocotools.cocoeval", "detection", "The metric mAP")
-
-    def evaluated(truth: list[dict[str, Any]], found: list[dict[str, Any]], classes: list[int], limit: int) -> Any:
-        sides = coco.COCO(), coco.COCO()
-        for side, rows in zip(sides, (truth, found), strict=True):
-            side.dataset = {
-                "images": [{"id": 0}],
-                "categories": [{"id": c} for c in classes],
-                "annotations": rows,
-            }
-            side.createIndex()
-        evaluation = cocoeval.COCOeval(*sides, "bbox")
-        settings = evaluation.params
-        settings.iouThrs, settings.maxDets = overlaps, [limit]
-        settings.areaRng, settings.areaRngLbl = [[0, 1e10]], ["all"]
-        evaluation.evaluate()
-        return evaluation
-
-    def matches(outputs: Tensors, sample: Sample) -> dict[int, dict[str, Array]]:
-        if not isinstance(sample.target, Objects):
-            raise InputError(f"The metric {name} needs boxes, and {sample.name} has another kind of label.")
-        truth, found = sample.target, detections(outputs, sample.context)
-        crowd = np.zeros(len(truth.classes)) if truth.crowd is None else truth.crowd
-        classes = sorted({*truth.classes.tolist(), *found.classes.tolist()})
-        wanted = _annotations(truth.boxes, truth.classes, iscrowd=crowd)
-        with journal.silenced():
-            results = evaluated(
-                wanted, _annotations(found.boxes, found.classes, score=found.scores), classes, _MAX_DETECTIONS
-            )
-        return {row["category_id"]: {key: np.asarray(row[key]) for key in _MATCHES} for row in results.evalImgs if row}
-
-    def value(records: Sequence[dict[int, dict[str, Array]]]) -> float:
-        by_class = defaultdict(list)
-        for record in records:
-            for number, row in record.items():
-                by_class[number].append(row)
-        if not by_class:
-            return math.nan
-        with journal.silenced():
-            evaluation = evaluated([], [], sorted(by_class), len(records) * _MAX_DETECTIONS)
-            evaluation.evalImgs = [
-                {key: np.concatenate([row[key] for row in by_class[number]], -1) for key in _MATCHES}
-                for number in sorted(by_class)
-            ]
-            evaluation.accumulate()
-        precision = evaluation.eval["precision"]
-        return float(precision[precision >= 0].mean()) if (precision >= 0).any() else math.nan
-
-    return Metric(name, matches, value, imitate=imitate)
+COCO_OVERLAPS = np.linspace(0.5, 0.95, 10)
+_MOST_OF_A_CLASS = 100
+_RECALLS = np.linspace(0, 1, 101)
+HIT, MISS, IGNORED = 1, 0, -1
 
 
-def _annotations(boxes: Array, classes: Array, **columns: Array) -> list[dict[str, Any]]:
-    rows = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).tolist()
-    return [
-        {"id": n + 1, "image_id": 0, "category_id": int(classes[n]), "bbox": box, "area": box[2] * box[3]}
-        | {key: column[n].item() for key, column in columns.items()}
-        for n, box in enumerate(rows)
-    ]
+@dataclass(frozen=True)
+class Matches:
+    """One image's detections, with a column of HIT, MISS or IGNORED for each IoU threshold; and its true classes."""
+
+    classes: Array
+    scores: Array
+    outcomes: Array
+    wanted: Array
+
+
+def match(found: Detections, truth: Objects, thresholds: Array, masks: Sequence[InstanceMask] | None = None) -> Matches:
+    """`found` is best first. With its `masks`, objects are matched by their pixels, and not by their boxes."""
+    is_same = found.classes[:, None] == truth.classes
+    is_crowd = np.zeros(len(truth.classes), bool) if truth.crowd is None else truth.crowd.astype(bool)
+    if masks is None or truth.masks is None:
+        ious = overlaps(found.boxes, truth.boxes.astype(np.float64).reshape(-1, 4), is_crowd) * is_same
+    else:
+        ious = np.zeros(is_same.shape)
+        for row, column in zip(*np.nonzero(is_same), strict=True):
+            ious[row, column] = masks[row].overlap(truth.masks[column], is_crowd=is_crowd[column])
+    outcomes, is_ignored = np.full((len(found), len(thresholds)), MISS, np.int8), truth.is_ignored
+    is_free = np.ones((len(thresholds), len(truth.classes)), bool)
+    for row in np.flatnonzero(ious.max(1, initial=0) >= thresholds[0]).tolist():
+        # An object that counts goes before one that is ignored; of equal ones, COCO takes the last.
+        merits = np.where((ious[row] >= thresholds[:, None]) & is_free, ious[row] + 2 * ~is_ignored, 0)
+        levels = np.flatnonzero(merits.any(1))
+        taken = merits.shape[1] - 1 - merits[levels, ::-1].argmax(1)
+        outcomes[row, levels] = np.where(is_ignored[taken], IGNORED, HIT)
+        is_free[levels, taken] = is_crowd[taken]
+    kept = np.ones(len(found), bool)
+    for crowded in np.flatnonzero(np.bincount(found.classes[found.classes >= 0]) > _MOST_OF_A_CLASS):
+        kept[np.flatnonzero(found.classes == crowded)[_MOST_OF_A_CLASS:]] = False
+    return Matches(found.classes[kept], found.scores[kept], outcomes[kept], truth.classes[~is_ignored].astype(np.int64))
+
+
+def mean_average_precision(records: Sequence[Matches]) -> float:
+    """Over the IoU thresholds, and the classes that the images hold. NaN where they hold none."""
+    if not any(len(record.wanted) for record in records):
+        return math.nan
+    classes, scores, outcomes, wanted = map(np.concatenate, zip(*(vars(r).values() for r in records), strict=True))
+    order = np.lexsort((-scores, classes))
+    classes, outcomes, precisions = classes[order], outcomes[order], []
+    for number, count in zip(*np.unique(wanted, return_counts=True), strict=True):
+        for own in outcomes[slice(*np.searchsorted(classes, [number, number + 1]))].T:
+            # Precision peaks at the hits, so the curve needs no other points.
+            ranks = np.flatnonzero(own[own != IGNORED] == HIT) + 1
+            hits = np.arange(1, len(ranks) + 1)
+            envelope = np.append(np.maximum.accumulate((hits / ranks)[::-1])[::-1], 0)
+            precisions.append(envelope[np.searchsorted(hits / count, _RECALLS)].sum() / len(_RECALLS))
+    return float(np.mean(precisions))

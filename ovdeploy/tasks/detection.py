@@ -1,78 +1,154 @@
-"""Object detection, from decoded boxes, scores and labels, or from DETR's logits and pred_boxes."""
+"""Object detection, with instance masks where the model has them. A `Decoder` reads the model's head."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.errors import InputError
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Array, Tensors, TensorSpec
-from ovdeploy.tasks.base import Prediction, Task, largest_changes
+from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task, largest_changes
+from ovdeploy.tasks.boxes import Detections, instance_mask, overlaps, suppress
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
-from ovdeploy.tasks.coco import average_precision
-from ovdeploy.tasks.metrics import Check, Metric, Unstacked, softmax, tally
-from ovdeploy.tasks.samples import Objects, Sample
+from ovdeploy.tasks.coco import COCO_OVERLAPS, HIT, IGNORED, Matches, match, mean_average_precision
+from ovdeploy.tasks.decoders import DECODED, Decoder, require_threshold
+from ovdeploy.tasks.heads import NAME_A_DECODER, evident_decoder, input_size
+from ovdeploy.tasks.metrics import Check, Metric, Unstacked, tally
+from ovdeploy.tasks.samples import InstanceMask, Objects, Sample
 
-# The score from which predict gives an object, by default.
-CONFIDENT = 0.5
-_SAME_OBJECT = 0.5
+# mAP needs the unlikely objects too, whatever threshold an application uses.
+EVALUATION_THRESHOLD = 0.001
+_SAME_OBJECT = np.array([0.5])
 _NOTABLE_SHARE, _NOTABLE_OBJECTS = 0.15, 20
-
-
-@dataclass(frozen=True)
-class Detections:
-    boxes: Array
-    scores: Array
-    classes: Array
+# The distance looks at each image's best objects, and seeks their partners among this many candidates.
+_OBJECTS_COMPARED, _PARTNERS = 100, 3000
 
 
 class Detection(Task):
     name = "detection"
-    needs = "outputs named boxes, scores and labels, or logits and pred_boxes"
+    needs = f"outputs named boxes, scores and labels, or a decoder ({NAME_A_DECODER})"
     target_kind = "boxes"
     lists_objects = True
-    metrics: ClassVar = {"map": lambda _: mean_average_precision(), **Task.metrics}
+    metrics: ClassVar = {
+        "map": lambda task: task.average_precision("map", COCO_OVERLAPS),
+        "map50": lambda task: task.average_precision("map50", _SAME_OBJECT),
+        "mask-map": lambda task: task.average_precision("mask-map", COCO_OVERLAPS, by_masks=True),
+        **Task.metrics,
+    }
 
     @classmethod
     def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
-        names = {spec.name for spec in outputs}
-        return has_decoded_boxes(names) or {"logits", "pred_boxes"} <= names
+        return evident_decoder(outputs) is not None
 
     @classmethod
     def recognises(cls, outputs: Sequence[TensorSpec]) -> bool:
         return cls.accepts(outputs)
 
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        if decoder := self.manifest.decoder or evident_decoder(self.outputs):
+            return decoder
+        raise InputError(f"The detector's outputs cannot be read. Export it again with {NAME_A_DECODER}.")
+
+    @property
+    def class_count(self) -> int | None:
+        return self.manifest.decoder.classes if self.manifest.decoder else None
+
+    @property
+    def has_instance_masks(self) -> bool:
+        return self.decoder.name == DECODED and any(spec.name == "masks" for spec in self.outputs)
+
+    def detections(
+        self, outputs: Tensors, geometry: Geometry | None, threshold: float, nms_threshold: float | None = None
+    ) -> Detections:
+        """The objects that reach the threshold, best first, in the original image's pixels where those are known."""
+        found = self._candidates(outputs, geometry, threshold)
+        if self.decoder.needs_nms or nms_threshold is not None:
+            found = suppress(found, self.decoder.nms_threshold if nms_threshold is None else nms_threshold)
+        return found.in_original_pixels(geometry) if geometry else found
+
     def decode(
-        self, outputs: Tensors, context: Geometry | None, *, threshold: float = CONFIDENT, **options: Any
+        self,
+        outputs: Tensors,
+        context: Geometry | None,
+        *,
+        threshold: float = BUNDLE_THRESHOLD,
+        nms_threshold: float | None = None,
+        **options: Any,
     ) -> Prediction:
-        found = detections(outputs, context)
-        kept = found.scores >= threshold
-        return self.prediction(
-            found.classes[kept], found.scores[kept], boxes=tuple(map(tuple, found.boxes[kept].tolist()))
-        )
+        if nms_threshold is not None:
+            require_threshold("NMS", nms_threshold)
+        threshold = self.decoder.score_threshold if threshold is BUNDLE_THRESHOLD else threshold
+        found, masks = self.detections(outputs, context, threshold, nms_threshold), None
+        if context and (parts := self._masks(outputs, found, context)) is not None:
+            masks = np.array([part.within(0, 0, *context.original) for part in parts], bool)
+            masks = masks.reshape(len(parts), *context.original)
+        return self.prediction(found.classes, found.scores, boxes=tuple(map(tuple, found.boxes.tolist())), masks=masks)
+
+    def default_metric(self, targets: Sequence[Any]) -> str:
+        are_masks = all(isinstance(target, Objects) and target.masks is not None for target in targets)
+        return "mask-map" if are_masks and self.has_instance_masks else super().default_metric(targets)
+
+    def average_precision(self, name: str, thresholds: Array, *, by_masks: bool = False) -> Metric:
+        if by_masks and not self.has_instance_masks:
+            raise InputError(f"The metric {name} needs an output named masks, as Mask R-CNN has. Use --metric map.")
+
+        def record(outputs: Tensors, sample: Sample) -> Matches:
+            if not isinstance(sample.target, Objects) or (by_masks and sample.target.masks is None):
+                wanted = "a mask for each object" if by_masks else "boxes"
+                raise InputError(f"The metric {name} needs {wanted}, and {sample.name} has another kind of label.")
+            found = self.detections(outputs, sample.context, EVALUATION_THRESHOLD)
+            masks = self._masks(outputs, found, sample.context) if by_masks else None
+            return match(found, sample.target, thresholds, masks)
+
+        return Metric(name, record, mean_average_precision)
 
     def agreement_metric(self) -> Metric:
-        """AP at an IoU of 0.5, with the float model's confident boxes as the truth."""
-        agreement = average_precision("agreement", np.array([_SAME_OBJECT]), detections, imitate=_confident_objects)
-        return dataclasses.replace(agreement, checks=(self.class_check(_found_objects),))
+        """AP at an IoU of 0.5, with the float model's confident objects as the truth."""
+
+        def imitate(outputs: Tensors, sample: Sample) -> Objects:
+            found = self._confident(outputs, sample)
+            return Objects(found.boxes, found.classes, masks=self._masks(outputs, found, sample.context))
+
+        agreement = self.average_precision("agreement", _SAME_OBJECT, by_masks=self.has_instance_masks)
+        return dataclasses.replace(agreement, imitate=imitate, checks=(self._class_check(labelled=False),))
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
-        return (self.class_check(_found_objects),) if isinstance(targets[0], Objects) else ()
+        return (self._class_check(labelled=True),) if isinstance(targets[0], Objects) else ()
 
     @property
     def answer_outputs(self) -> list[str]:
         return [spec.name for spec in self.outputs]
 
+    def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
+        """Each side's objects against the other's candidates: the error in scores and boxes, weighted by the scores.
+
+        Partners are sought before NMS, so that it makes no difference which of two like boxes NMS keeps.
+        """
+        error = energy = 0.0
+        for pair in zip(reference, outputs, strict=True):
+            sides = [self._candidates(side, None, EVALUATION_THRESHOLD)[:_PARTNERS] for side in pair]
+            for own, others in (sides, sides[::-1]):
+                found = suppress(own, self.decoder.nms_threshold) if self.decoder.needs_nms else own
+                found = found[:_OBJECTS_COMPARED]
+                error += _unmatched(found, others)
+                energy += float(np.square(found.scores).sum())
+        if not energy or not math.isfinite(error):
+            return super().distance(reference, outputs)
+        return error / energy
+
     def for_own_metric(self, outputs: Tensors, sample: Sample) -> tuple[Any, Any]:
         if not isinstance(truth := sample.target, Objects):
             return super().for_own_metric(outputs, sample)
-        found = detections(outputs, sample.context)
+        found = self.detections(outputs, sample.context, EVALUATION_THRESHOLD if self.decoder.needs_nms else -math.inf)
         predicted = Unstacked(boxes=found.boxes, scores=found.scores, labels=found.classes)
         return predicted, Unstacked(boxes=truth.boxes, labels=truth.classes)
 
@@ -81,7 +157,7 @@ class Detection(Task):
             journal.warn("The detector found no object on any check input, so little was compared. Export with --data.")
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
-        return Answer(sample.name, _confident_objects(outputs, sample).classes)
+        return Answer(sample.name, self._confident(outputs, sample).classes)
 
     def changes(self, pairs: AnswerPairs) -> Changes:
         before, after, moved = Counter[int](), Counter[int](), []
@@ -102,60 +178,52 @@ class Detection(Task):
         before, after = (sum(answer.values.size for answer in side) for side in zip(*pairs, strict=True))
         if abs(after - before) >= max(_NOTABLE_SHARE * before, _NOTABLE_OBJECTS):
             journal.warn(
-                f"The result finds {after:,} objects with a score of {CONFIDENT} or more, where the float model finds "
-                f"{before:,}. The metric hardly shows that: check 'predict --draw', and choose your threshold again."
+                f"The result finds {after:,} objects with a score of {self.decoder.score_threshold:g} or more, where "
+                f"the float model finds {before:,}. The metric hardly shows that: check 'predict --draw', and choose "
+                "your threshold again."
             )
 
+    def _candidates(self, outputs: Tensors, geometry: Geometry | None, threshold: float) -> Detections:
+        size = geometry.size if geometry else self.manifest.modality.size or input_size(self.manifest.signature)
+        return self.decoder.candidates(outputs, size or (1, 1), threshold)
 
-def mean_average_precision() -> Metric:
-    return average_precision("map", np.linspace(0.5, 0.95, 10), detections)
+    def _confident(self, outputs: Tensors, sample: Sample) -> Detections:
+        return self.detections(outputs, sample.context, self.decoder.score_threshold)
+
+    def _masks(self, outputs: Tensors, found: Detections, geometry: Geometry) -> list[InstanceMask] | None:
+        if not self.has_instance_masks:
+            return None
+        planes = outputs["masks"].reshape(-1, *outputs["masks"].shape[-2:])
+        return [instance_mask(planes[row], geometry) for row in found.rows]
+
+    def _class_check(self, *, labelled: bool) -> Check:
+        """Of the objects that `predict` gives: each is a hit if it covers a true one of its class."""
+
+        def record(outputs: Tensors, sample: Sample) -> Array:
+            matches = match(self._confident(outputs, sample), sample.target, _SAME_OBJECT)
+            outcomes = matches.outcomes[:, 0]
+            sides = matches.classes[outcomes == HIT], matches.wanted, matches.classes[outcomes != IGNORED]
+            count = max(side.max(initial=0) for side in sides) + 1
+            return tally(*(np.bincount(side[side >= 0], minlength=count) for side in sides))
+
+        def problem(records: Sequence[Array]) -> str | None:
+            if any(record[2].any() for record in records):
+                return None
+            if labelled:
+                return f"The {len(records):,} images hold no annotated object, so mAP has no value. Check the labels."
+            return (
+                f"The float model finds no object with a score of {self.decoder.score_threshold:g} or more in "
+                f"{len(records):,} images. Check its preprocessing, or export it with a lower --score-threshold."
+            )
+
+        return self.class_check(record, baseline_problem=problem)
 
 
-def detections(outputs: Tensors, geometry: Geometry | None) -> Detections:
-    """Every candidate object, best first, in the original image's pixels where those are known."""
-    height, width = geometry.size if geometry else (1, 1)
-    if "pred_boxes" in outputs:
-        # DETR: the last class is "no object", and boxes are centre and size as shares of the input.
-        shares = softmax(outputs["logits"][0])[:, :-1]
-        scores, classes = shares.max(-1), shares.argmax(-1)
-        centres, sizes = np.split(outputs["pred_boxes"][0].astype(np.float64), 2, axis=-1)
-        boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]) * [width, height, width, height]
-    else:
-        boxes = outputs["boxes"].reshape(-1, 4).astype(np.float64)
-        scores, classes = outputs["scores"].reshape(-1), outputs["labels"].reshape(-1)
-    if geometry:
-        scale = np.divide(geometry.original, geometry.resized)[::-1]
-        boxes = (boxes + np.tile([geometry.left, geometry.top], 2)) * np.tile(scale, 2)
-        boxes = boxes.clip(0, np.tile(geometry.original[::-1], 2))
-    order = np.argsort(-scores, kind="stable")
-    return Detections(boxes[order], scores[order], classes[order].astype(np.int64))
-
-
-def _confident_objects(outputs: Tensors, sample: Sample) -> Objects:
-    found = detections(outputs, sample.context)
-    is_kept = found.scores >= CONFIDENT
-    return Objects(found.boxes[is_kept], found.classes[is_kept])
-
-
-def has_decoded_boxes(output_names: Iterable[str]) -> bool:
-    """Whether the model itself has chosen the objects, so that their count and order follow the values."""
-    return {"boxes", "scores", "labels"} <= set(output_names)
-
-
-def _found_objects(outputs: Tensors, sample: Sample) -> Array:
-    """The tally of the objects that `predict` gives: each is a hit if it covers a true one of its class."""
-    truth, found = sample.target, _confident_objects(outputs, sample)
-    is_crowd = np.zeros(len(truth.classes), bool) if truth.crowd is None else truth.crowd.astype(bool)
-    boxes, classes = truth.boxes[~is_crowd], truth.classes[~is_crowd].astype(np.int64)
-    corners = np.minimum(found.boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(found.boxes[:, None, :2], boxes[:, :2])
-    shared, areas = corners.clip(min=0).prod(-1), [(b[:, 2:] - b[:, :2]).prod(-1) for b in (found.boxes, boxes)]
-    overlaps = shared / np.maximum(areas[0][:, None] + areas[1] - shared, 1e-9) * (found.classes[:, None] == classes)
-    hits = []
-    for row in overlaps if len(classes) else ():
-        if row.max() >= _SAME_OBJECT:
-            hits.append(classes[row.argmax()])
-            overlaps[:, row.argmax()] = 0
-    count = max([0, *classes, *found.classes]) + 1
-    return tally(
-        *(np.bincount(side[side >= 0], minlength=count) for side in (np.array(hits, int), classes, found.classes))
-    )
+def _unmatched(found: Detections, others: Detections) -> float:
+    """The squared distance from each object to its nearest among `others`, or to nothing."""
+    # Squared, so that small errors add up over layers as they do in the outputs. It is zero from an IoU of 0.5 down.
+    likeness = np.maximum(1 - np.square(2 * (1 - overlaps(found.boxes, others.boxes))), 0)
+    likeness *= found.classes[:, None] == others.classes
+    own, theirs = found.scores.astype(np.float64), others.scores.astype(np.float64)
+    gains = 2 * own[:, None] * theirs * likeness - np.square(theirs)
+    return float((np.square(own) - gains.max(1, initial=0)).sum())

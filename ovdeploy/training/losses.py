@@ -18,7 +18,7 @@ from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.imports import import_named
 from ovdeploy.signature import format_shape
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.detection import has_decoded_boxes
+from ovdeploy.tasks.heads import has_decoded_boxes
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import UNLABELLED
 from ovdeploy.training.config import TrainingConfig

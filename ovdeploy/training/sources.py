@@ -20,6 +20,7 @@ from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.config.defaults import as_bundle, check_options, display_name, is_compressed
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError
+from ovdeploy.exporting.box_decoding import own_decoder
 from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import as_torch
 from ovdeploy.exporting.options import ModelOptions
@@ -29,7 +30,7 @@ from ovdeploy.imports import HUBS
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.wrapping import refuse_torch_ao, unwrap
 
-_FOR_THE_MODULE = {*LoadOptions.__annotations__, "example"}
+_FOR_THE_MODULE = {*LoadOptions.__annotations__, "example", "decoder"}
 
 
 def open_trainable(model: Any, options: ModelOptions, scope: contextlib.ExitStack) -> TrainableModel:
@@ -91,12 +92,12 @@ def _from_bundle(bundle: Bundle, options: ModelOptions) -> TrainableModel:
     }
     tracing: ModelOptions = own if loaded.metadata.example is not None or "example" in own else {"input_shape": shapes}
     for softmax in (False, True)[: 1 + manifest.probabilities]:
-        trainable = _described(loaded, bundle, tracing, softmax=softmax)
+        trainable = _described(loaded, bundle, {**tracing, "decoder": own.get("decoder")}, softmax=softmax)
         if (parity := trainable.parity_with(bundle)).passed:
             return trainable
     raise InputError(
-        f"The torch model is not the one in {bundle}: {parity.worst}. Pass the --arch, --arch-arg, --key and "
-        "--example that it was exported with."
+        f"The torch model is not the one in {bundle}: {parity.worst}. Pass the --arch, --arch-arg, --key, "
+        "--decoder and --example that it was exported with."
     )
 
 
@@ -122,5 +123,7 @@ def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, sof
         },
         outputs=loaded.metadata.outputs,
         input_names=tuple(tensors),
+        decoder=manifest.decoder,
     )
-    return TrainableModel(dataclasses.replace(loaded, metadata=metadata), example.call, tensors, source, softmax)
+    described = dataclasses.replace(loaded, metadata=metadata)
+    return TrainableModel(described, example.call, tensors, source, softmax, own_decoder(options))

@@ -46,6 +46,8 @@ class TrainableModel:
     source: Bundle
     # Whether the export adds a softmax that the module lacks.
     softmax: bool
+    # The user's own box decoder, which the export appends.
+    decoder: nn.Module | None = None
     # The device that it is evaluated on, and the target device if that differs.
     devices: tuple[str, str | None] = ("CPU", None)
 
@@ -96,7 +98,7 @@ class TrainableModel:
         """The present weights as a bundle like the source, by the route that was proven on that."""
         module = copy_module(self.module).to("cpu").eval().requires_grad_(False)
         is_quantized = bool(quantizers(module))
-        flat = FlatModule(module, self.call, self.model.metadata.outputs, self.softmax)
+        flat = FlatModule(module, self.call, self.model.metadata.outputs, self.softmax, self.decoder)
         with journal.progress("Exporting"), journal.quiet_native(folder), runnable(module), plain_attention():
             observer = ForwardObserver.watch(flat, self.example)
             tracer = Tracer(with_qdq_pairs(flat, self.example), self.example, observer)
@@ -114,7 +116,7 @@ class TrainableModel:
         )
 
     def parity_with(self, bundle: Bundle) -> Parity:
-        flat = FlatModule(self.module, self.call, self.model.metadata.outputs, self.softmax)
+        flat = FlatModule(self.module, self.call, self.model.metadata.outputs, self.softmax, self.decoder)
         outputs = Engine(bundle.read_model(), bundle.signature, Settings())(self.example)
         tolerance = TOLERANCES[bundle.manifest.precision]
         return Parity.of([compare_outputs(run_example(flat.run, self.example), outputs, "an example", tolerance)])

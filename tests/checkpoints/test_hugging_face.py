@@ -10,7 +10,6 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import ovdeploy
-from ovdeploy import journal
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.modalities.image import preprocess_image
 from tiny_text import TEXTS
@@ -84,12 +83,10 @@ def tiny_detector(kind):
     return Path(kind)
 
 
-@pytest.mark.parametrize(("kind", "task"), [("Detr", "detection"), ("ConditionalDetr", "other")])
-def test_only_a_detector_with_a_class_for_no_object_is_read_as_detr(kind, task):
-    with journal.recording() as remarks:
-        metadata = load_model(tiny_detector(kind), {}).metadata
-    assert (metadata.task, metadata.outputs) == (task, ("logits", "pred_boxes"))
-    assert any("no 'no object' class" in warning for warning in remarks.warnings) == (task == "other")
+@pytest.mark.parametrize(("kind", "decoder"), [("Detr", None), ("ConditionalDetr", "rt-detr")])
+def test_only_a_detector_with_a_class_for_no_object_is_read_as_detr(kind, decoder):
+    metadata = load_model(tiny_detector(kind), {}).metadata
+    assert (metadata.task, metadata.outputs, metadata.decoder) == ("detection", ("logits", "pred_boxes"), decoder)
 
 
 @pytest.mark.parametrize(("problem", "task"), [("multi_label_classification", "multi-label"), ("regression",) * 2])

@@ -8,10 +8,13 @@ import pytest
 import ovdeploy
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.annotations import coco_entries, yolo_entries
+from ovdeploy.data.annotations import coco_entries
+from ovdeploy.data.box_sources import box_entries
 from ovdeploy.modalities.image import Geometry
+from ovdeploy.signature import Signature
+from ovdeploy.tasks.decoders import Decoder
 
-MODEL = Manifest(None, task="detection", labels=("007", "yes", "no"))
+MODEL = Manifest(Signature((), ()), task="detection", decoder=Decoder("end-to-end"), labels=("007", "yes", "no"))
 BOX = {"image_id": 1, "category_id": 5, "bbox": [1, 2, 3, 4]}
 IMAGE = {"id": 1, "file_name": "a.png"}
 
@@ -26,7 +29,7 @@ def yolo(files):
     for name, text in {"images/a.JPG": "", "labels/a.TXT": "0 .5 .5 1 1\n1 .5 .5 1 1", **files}.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text, encoding="utf-8")
-    ((_, target),) = yolo_entries(Path("images"), Path("labels"), Path(), MODEL)
+    ((_, target),) = box_entries(Path(), MODEL, ["val"])
     return target(Geometry((8, 8), (8, 8), 0, 0, (8, 8))).classes.tolist()
 
 

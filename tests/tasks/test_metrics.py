@@ -13,9 +13,7 @@ import ovdeploy
 import tiny
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.signature import TensorSpec
-from ovdeploy.tasks.detection import mean_average_precision
 from ovdeploy.tasks.metrics import OutputError
-from ovdeploy.tasks.samples import Objects, Sample
 
 RNG = np.random.default_rng(0)
 SCORES = RNG.standard_normal((60, 8), np.float32)
@@ -93,25 +91,6 @@ def test_miou_pools_pixels_and_skips_unlabelled_ones(segmenter):
     assert (result.metric, result.value) == ("miou", pytest.approx(expected))
     unlabelled = ovdeploy.quantize(segmenter, np.eye(3, dtype=np.uint8)[predicted] * 255, output="o.ov")
     assert (unlabelled.metric, unlabelled.achieved) == ("agreement", 1)
-
-
-def test_map_equals_a_whole_coco_evaluation():
-    def boxes(count):
-        corners = RNG.uniform(0, 60, (count, 2))
-        return np.hstack([corners, corners + RNG.uniform(10, 40, (count, 2))])
-
-    metric, whole, records = mean_average_precision(), torchmetrics.detection.MeanAveragePrecision(), []
-    for count in RNG.integers(0, 6, 25):
-        truth = Objects(boxes(count), RNG.integers(1, 4, count), RNG.random(count) < 0.1)
-        found = {
-            "boxes": np.vstack([truth.boxes + RNG.normal(0, 1.5, (count, 4)), boxes(3)]),
-            "scores": RNG.random(count + 3),
-            "labels": np.concatenate([truth.classes, RNG.integers(1, 5, 3)]),
-        }
-        records.append(metric.record(found, Sample({}, truth)))
-        wanted = {"boxes": truth.boxes, "labels": truth.classes, "iscrowd": truth.crowd.astype(int)}
-        whole.update(*([{key: torch.tensor(value) for key, value in side.items()}] for side in (found, wanted)))
-    assert 0.1 < metric.value(records) == pytest.approx(whole.compute()["map"].item(), abs=1e-5)
 
 
 def test_a_detector_is_scored_and_predicts_in_the_original_images_pixels(detector):

@@ -47,6 +47,8 @@ def render_export(bundle: ovdeploy.Bundle) -> Rendered:
         "architecture": manifest.source.get("architecture"),
         "signature": manifest.signature,
         "preprocessing": manifest.preprocessing,
+        "task": manifest.task,
+        "decoder": manifest.decoder,
         "precision": manifest.precision,
         "size_bytes": bundle.size_bytes,
     }
@@ -54,6 +56,7 @@ def render_export(bundle: ovdeploy.Bundle) -> Rendered:
         ("architecture", data["architecture"]),
         *tensor_rows(manifest.signature),
         ("preprocessing", manifest.preprocessing),
+        ("decoder", manifest.decoder),
         ("parity", parity_line(step)),
         ("size", f"{file_size(bundle.size_bytes)}, {manifest.precision.upper()}"),
     ]

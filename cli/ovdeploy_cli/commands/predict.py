@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 _OPTIONS: Groups = {
     shared.COMMON: [
         Option("--top-k", "N", "The number of classes to show.", int, 5),
-        Option("--threshold", "SCORE", "The minimum score of a detected box.", float, 0.5),
+        Option("--threshold", "SCORE", "The minimum score of a box or a label. Default: the export's, or 0.5.", float),
+        shared.NMS_THRESHOLD,
         shared.OUTPUT.with_help("A .json or .csv file, or a folder for masks or output images.", metavar="PATH"),
         Option("--draw", "DIR", "Save the images here, with boxes, masks or labels drawn on them."),
     ],

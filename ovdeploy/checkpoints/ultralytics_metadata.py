@@ -1,0 +1,78 @@
+"""What Ultralytics records with a model: its task, class names and image size. Reading it needs no other package."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import EXPORTER_METADATA, Bundle
+from ovdeploy.checkpoints.metadata import ModelMetadata
+from ovdeploy.data.label_files import labels_in
+from ovdeploy.data.text_files import read_text
+from ovdeploy.data.yaml_text import parse_yaml
+from ovdeploy.errors import InputError, gist
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.classification import Classification
+from ovdeploy.tasks.detection import Detection
+
+_BESIDE_BOXES = {"detect": None, "segment": "masks", "pose": "keypoints"}
+
+
+def recorded_in(file: Bundle) -> dict[str, Any]:
+    """From an ONNX file's properties, or the YAML file beside an IR. Empty for anyone else's model."""
+    stored: Any = {}
+    if file.model_files()[0].suffix.lower() == ".onnx":
+        stored = file.properties()
+    elif (beside := file.path.with_name(EXPORTER_METADATA)).is_file():
+        # Another tool's file may have the same name.
+        with contextlib.suppress(ValueError, RecursionError):
+            stored = parse_yaml(read_text(beside), as_text=True)
+    is_theirs = isinstance(stored, dict) and "names" in stored and bool({"stride", "imgsz"} & stored.keys())
+    return {key: _value(value) for key, value in stored.items()} if is_theirs else {}
+
+
+def _value(stored: Any) -> Any:
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(stored) if isinstance(stored, str) else stored
+    return stored
+
+
+def metadata_from(recorded: Mapping[str, Any]) -> ModelMetadata:
+    try:
+        labels = labels_in(recorded["names"])
+        sides = np.array(recorded.get("imgsz", 640), int).ravel().tolist()
+        size, color = (sides[0], sides[-1]), "L" if int(recorded.get("channels", 3)) == 1 else "RGB"
+    except (ValueError, TypeError, IndexError) as error:
+        raise InputError(f"The model's Ultralytics metadata cannot be read: {gist(error)}. Export it again.") from error
+    task = str(recorded.get("task", "detect"))
+    if task == "classify":
+        cropping = ImagePreprocessing(size[0] if size[0] == size[1] else size, crop=size, color=color)
+        return ModelMetadata(cropping, False, labels, task=Classification.name)
+    padding = ImagePreprocessing(size, letterbox="centre", color=color)
+    if task not in _BESIDE_BOXES:
+        journal.note(f"Ultralytics' task '{task}' has no decoder here, so the outputs stay plain tensors")
+        return ModelMetadata(padding, False, task=Task.name)
+    if more := _BESIDE_BOXES[task]:
+        journal.warn(
+            f"Only this model's boxes are decoded and judged. Its {more} stay in the raw outputs; to hold those to a "
+            "budget too, quantize with --task other."
+        )
+    return ModelMetadata(padding, False, labels, task=Detection.name, decoder=_family(recorded))
+
+
+def _family(recorded: Mapping[str, Any]) -> str:
+    arguments = recorded.get("args")
+    has_nms = isinstance(arguments, dict) and str(arguments.get("nms")).lower() == "true"
+    description = f"{recorded.get('head')} {recorded.get('description')}".lower().replace("-", "")
+    if "rtdetr" in description:
+        return "rt-detr"
+    # Releases before the key `end2end` had only YOLOv10 of that kind.
+    is_end_to_end = str(recorded.get("end2end", "yolov10" in description)).lower() == "true"
+    # The YOLOv5 repository records only the names and the stride.
+    return "end-to-end" if has_nms or is_end_to_end else "yolov8" if "imgsz" in recorded else "yolov5"

@@ -1,0 +1,98 @@
+"""Pascal VOC's annotations: an XML file for each image, as LabelImg, CVAT and Roboflow write them too."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.folders import Entry, short_name
+from ovdeploy.data.labels import indices_by_name, match_numbered_classes
+from ovdeploy.data.text_files import read_text
+from ovdeploy.errors import InputError, first_few, gist
+from ovdeploy.tasks.samples import Objects
+
+_EDGES = ("xmin", "ymin", "xmax", "ymax")
+
+
+@dataclass(frozen=True)
+class VocObject:
+    name: str
+    box: tuple[float, ...]
+    is_difficult: bool
+
+
+def parse_voc(text: str, file: Path) -> list[VocObject]:
+    try:
+        root = ElementTree.fromstring(text.strip())
+        if root.tag != "annotation":
+            raise ValueError(f"it begins with <{root.tag}>, and not <annotation>")
+        # The challenge counts pixels from 1, and includes the last. Roboflow adds 1 to every edge.
+        source = root.findtext("source/database", "")
+        shifts = (1, 1, 1, 1) if "roboflow" in source.lower() else (1, 1, 0, 0) if "VOC" in source else (0, 0, 0, 0)
+        return [_object(element, shifts) for element in root.findall("object")]
+    except (ElementTree.ParseError, ValueError) as error:
+        raise InputError(f"{file} is not a Pascal VOC annotation: {gist(error)}.") from error
+
+
+def _object(element: ElementTree.Element, shifts: Sequence[int]) -> VocObject:
+    name, texts = element.findtext("name", "").strip(), [element.findtext(f"bndbox/{edge}", "") for edge in _EDGES]
+    if not name or not all(text.strip() for text in texts):
+        raise ValueError(f"an object lacks its name, or a bndbox with {', '.join(_EDGES)}")
+    left, top, right, bottom = edges = [float(text.replace(",", ".")) for text in texts]
+    if not all(map(math.isfinite, edges)):
+        raise ValueError(f"the box of a '{name}' is not four numbers")
+    # A box that was dragged from its lower right corner is saved that way by some tools.
+    box = np.subtract([min(left, right), min(top, bottom), max(left, right), max(top, bottom)], shifts)
+    return VocObject(name, tuple(box.tolist()), element.findtext("difficult", "").strip().lower() in ("1", "true"))
+
+
+def voc_entries(images: Sequence[Path], files: Sequence[Path], manifest: Manifest, where: Path) -> list[Entry]:
+    """Images and `files` pair up by name; by their folder too, where a name recurs."""
+    by_stem: dict[str, list[Path]] = {}
+    for file in files:
+        by_stem.setdefault(file.stem, []).append(file)
+    paired = [_own_file(image, by_stem.get(image.stem) or by_stem.get(image.name, [])) for image in images]
+    if not any(paired):
+        raise InputError(f"No .xml file in {where} has the name of an image.")
+    if bare := [short_name(image) for image, file in zip(images, paired, strict=True) if file is None]:
+        journal.assume(f"{len(bare):,} image(s) without an .xml file hold no objects: {first_few(bare, 3)}")
+    found = [parse_voc(read_text(file), file) if file else [] for file in paired]
+    classes = _classes({one.name for objects in found for one in objects}, manifest, where)
+    return [
+        (
+            image,
+            Objects(
+                np.reshape([one.box for one in objects], (-1, 4)),
+                np.array([classes[one.name] for one in objects], np.int64),
+                difficult=np.array([one.is_difficult for one in objects], bool),
+            ),
+        )
+        for image, objects in zip(images, found, strict=True)
+    ]
+
+
+def _own_file(image: Path, files: Sequence[Path]) -> Path | None:
+    own = files if len(files) < 2 else [file for file in files if file.parent.name == image.parent.name]
+    if len(files) > 1 and len(own) != 1:
+        raise InputError(f"Several annotations have the name of {image}: {first_few(files, 3)}.")
+    return own[0] if own else None
+
+
+def _classes(names: set[str], manifest: Manifest, where: Path) -> dict[str, int]:
+    if len(known := indices_by_name(names, manifest)) == len(names):
+        return known
+    if all(name.isdecimal() for name in names):
+        numbers = match_numbered_classes({int(name) for name in names}, {}, manifest, where)
+        return {name: numbers[int(name)] for name in names}
+    labels = f" ({first_few(manifest.labels)})" if manifest.labels else ", which has no class names"
+    raise InputError(
+        f"The classes {first_few(sorted(names - known.keys()))} in {where} match no label of the model{labels}. "
+        "Rename them, or export the model with --labels."
+    )

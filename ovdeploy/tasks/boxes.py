@@ -1,0 +1,110 @@
+"""Detected objects and their arithmetic: overlap, non-maximum suppression, and the way back to the original image."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from ovdeploy.modalities.image import Geometry
+from ovdeploy.signature import Array
+from ovdeploy.tasks.samples import InstanceMask
+
+MAX_OBJECTS = 300
+_NMS_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Detections:
+    """Boxes are (left, top, right, bottom). `rows` are the objects' places in the model's outputs."""
+
+    boxes: Array
+    scores: Array
+    classes: Array
+    rows: Array
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, chosen: Array | slice) -> Detections:
+        return Detections(self.boxes[chosen], self.scores[chosen], self.classes[chosen], self.rows[chosen])
+
+    def best_first(self) -> Detections:
+        return self[np.argsort(-self.scores, kind="stable")]
+
+    def in_original_pixels(self, geometry: Geometry) -> Detections:
+        (height, width), (resized_height, resized_width) = geometry.original, geometry.resized
+        boxes = (self.boxes + (geometry.left, geometry.top) * 2) * (
+            (width / resized_width, height / resized_height) * 2
+        )
+        return Detections(np.minimum(np.maximum(boxes, 0), (width, height) * 2), self.scores, self.classes, self.rows)
+
+
+def corners(centres: Array, sizes: Array) -> Array:
+    half = sizes / 2
+    return np.concatenate([centres - half, centres + half], -1)
+
+
+def overlaps(boxes: Array, others: Array, crowd: Array | None = None) -> Array:
+    """The IoU of each box with each other one. Against a crowd, it is the share of the box that lies inside."""
+    (left, top, right, bottom), (left2, top2, right2, bottom2) = boxes.T[:, :, None], others.T
+    shared = np.maximum(np.minimum(right, right2) - np.maximum(left, left2), 0)
+    shared *= np.maximum(np.minimum(bottom, bottom2) - np.maximum(top, top2), 0)
+    area = (right - left) * (bottom - top)
+    union = area + (right2 - left2) * (bottom2 - top2) - shared
+    return np.asarray(shared / np.maximum(union if crowd is None else np.where(crowd, area, union), 1e-12))
+
+
+def suppress(found: Detections, threshold: float) -> Detections:
+    """Greedy NMS within each class, of objects that are best first. Blocks keep the IoU matrices small."""
+    kept = found[:0]
+    for start in range(0, len(found), _NMS_BLOCK):
+        block = found[start : start + _NMS_BLOCK]
+        if len(kept):
+            block = block[_covers(kept, block, threshold).sum(0) == 0]
+        covers, is_kept = _covers(block, block, threshold), np.ones(len(block), bool)
+        for row in np.flatnonzero(covers.sum(1) > 1).tolist():
+            if is_kept[row]:
+                is_kept[row + 1 :] &= ~covers[row, row + 1 :]
+        kept = _joined(kept, block[is_kept]) if len(kept) else block[is_kept]
+        if len(kept) >= MAX_OBJECTS:
+            return kept[:MAX_OBJECTS]
+    return kept
+
+
+def _covers(better: Detections, worse: Detections, threshold: float) -> Array:
+    covers: Array = (overlaps(better.boxes, worse.boxes) > threshold) & (better.classes[:, None] == worse.classes)
+    # A box of no area covers itself too, so that a count over one means another box.
+    if better is worse:
+        np.fill_diagonal(covers, True)
+    return covers
+
+
+def _joined(first: Detections, second: Detections) -> Detections:
+    return Detections(*map(np.concatenate, zip(vars(first).values(), vars(second).values(), strict=True)))
+
+
+def instance_mask(probabilities: Array, geometry: Geometry) -> InstanceMask:
+    """One object's pixels in the original image, from its probability at each pixel of the model's input."""
+    is_inside = probabilities > 0.5
+    rows, columns = np.flatnonzero(is_inside.any(1)), np.flatnonzero(is_inside.any(0))
+    spans, extents = [], []
+    for axis, (lines, offset) in enumerate(((rows, geometry.top), (columns, geometry.left))):
+        whole, cell = geometry.original[axis], geometry.size[axis] / probabilities.shape[axis]
+        scale = whole / geometry.resized[axis]
+        first, last = (lines[0] - 1, lines[-1] + 2) if lines.size else (0, 0)
+        span = (
+            max(math.floor((first * cell + offset) * scale), 0),
+            min(math.ceil((last * cell + offset) * scale), whole),
+        )
+        if span[0] >= span[1]:
+            return InstanceMask(0, 0, np.zeros((0, 0), bool))
+        spans.append(span)
+        extents.append([(edge / scale - offset) / cell for edge in span])
+    ((top, bottom), (left, right)), (ys, xs) = spans, extents
+    part = Image.fromarray(probabilities.astype(np.float32)).transform(
+        (right - left, bottom - top), Image.Transform.EXTENT, (xs[0], ys[0], xs[1], ys[1]), Image.Resampling.BILINEAR
+    )
+    return InstanceMask(top, left, np.asarray(part) > 0.5)

@@ -1,0 +1,153 @@
+"""Tells a detector's family from its outputs, and fits a decoder to them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ovdeploy.errors import InputError
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
+from ovdeploy.tasks.decoders import DECODED, FAMILIES, NAMED, TRACED, TRACED_OUTPUTS, Decoder, Size
+from ovdeploy.tasks.metrics import first_output
+
+NAME_A_DECODER = f"--decoder {' | '.join(NAMED)}, or file.py:function for any other head"
+_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (8, 16), (8, 16, 32, 64, 128))
+_ANCHORS_IN_A_CELL = (1, 2, 3, 4, 6, 9)
+# No offset in grid cells, and no share of the input, is typically larger.
+_PIXELS = 4
+
+
+def has_decoded_boxes(output_names: Iterable[str]) -> bool:
+    """Whether the model itself has chosen the objects, so that their count and order follow the values."""
+    return {"boxes", "scores", "labels"} <= set(output_names)
+
+
+def evident_decoder(outputs: Sequence[TensorSpec]) -> Decoder | None:
+    """For outputs whose names or shape leave no doubt."""
+    names, shape = {spec.name for spec in outputs}, outputs[0].shape
+    if has_decoded_boxes(names):
+        return Decoder(DECODED)
+    if {"logits", "pred_boxes"} <= names:
+        return Decoder("detr")
+    if set(TRACED_OUTPUTS) <= names:
+        return Decoder(TRACED, next(spec for spec in outputs if spec.name == TRACED_OUTPUTS[1]).shape[-1])
+    return Decoder("ssd") if len(shape) == 4 and (*shape[:2], shape[3]) == (1, 1, 7) and shape[2] != 7 else None
+
+
+def input_size(signature: Signature) -> Size | None:
+    """The height and width of the example, for a model with one image input."""
+    spec = signature.inputs[0]
+    shape = spec.example_shape or spec.shape
+    if len(signature.inputs) != 1 or len(shape) not in (3, 4) or not {shape[-3], shape[-1]} & {1, 3}:
+        return None
+    height, width = shape[-2:] if shape[-3] in (1, 3) else shape[-3:-1]
+    return (height, width) if height and width else None
+
+
+def _strides(count: int | None, size: Size, anchors: int = 1) -> tuple[int, ...] | None:
+    """The strides at which an input of this size has so many anchors."""
+
+    def cells(stride: int) -> int:
+        return -(-size[0] // stride) * -(-size[1] // stride)
+
+    return next((strides for strides in _STRIDES if anchors * sum(map(cells, strides)) == count), None)
+
+
+def _are_scores(values: Array) -> bool:
+    return bool(values.size and values.min() >= 0 and values.max() <= 1 + 1e-5)
+
+
+def _are_pixels(boxes: Array) -> bool:
+    return bool(boxes.size and np.median(np.abs(boxes[:, :2])) > _PIXELS)
+
+
+def _are_classes(values: Array) -> bool:
+    return bool((values >= 0).all() and (values % 1 == 0).all())
+
+
+def guess_family(outputs: Tensors, size: Size) -> str | None:
+    """Both the shape and the values must fit, since other heads have the same shapes."""
+    if {"pred_logits", "pred_boxes"} <= outputs.keys() or (head := first_output(outputs)).ndim != 3:
+        return None
+    table = head[0]
+    rows, columns = table.shape
+    if _strides(columns, size) and rows > 4:
+        return "yolov8" if _are_scores(table[4:]) and _are_pixels(table.T) else None
+    if columns < 6:
+        return None
+    if _strides(rows, size, 3):
+        return "yolov5" if _are_scores(table[:, 4:]) and _are_pixels(table) else None
+    if _strides(rows, size):
+        is_in_cells = not _are_pixels(table) and not _are_scores(table[:, :4])
+        return "yolox" if _are_scores(table[:, 4:]) and is_in_cells else None
+    is_list = columns == 6 and _are_scores(table[:, 4]) and _are_classes(table[:, 5])
+    has_corners = is_list and _are_pixels(table[:, 2:]) and (table[:, 2:4] >= table[:, :2]).all()
+    return "end-to-end" if has_corners else None
+
+
+def looks_like_a_head(signature: Signature) -> bool:
+    """Whether the outputs have the shapes of some detector's, known or not."""
+    if (size := input_size(signature)) is None:
+        return False
+    shapes = [spec.shape for spec in signature.outputs]
+    tables = [shape[1:] for shape in shapes if len(shape) == 3]
+    has_anchors = any(_strides(side, size, n) for table in tables for side in table for n in _ANCHORS_IN_A_CELL)
+    has_boxes = any(a[1] == 4 and a[0] == b[0] for a, b in itertools.permutations(tables, 2))
+    has_rows = any(table[1] in (6, 7) for table in tables)
+    # A map for each level of a pyramid, all far coarser than the input.
+    levels = {shape[-3:-1] if len(shape) == 5 else shape[2:] for shape in shapes if len(shape) in (4, 5)}
+    is_pyramid = len(levels) > 1 and all(height and height * 8 <= size[0] + 7 for height, _ in levels)
+    return has_anchors or has_boxes or has_rows or is_pyramid
+
+
+def fit_decoder(name: str, outputs: Tensors, size: Size, classes: int | None = None) -> Decoder:
+    """A family's decoder for these outputs. `classes` is their number, where the model's own metadata gives it."""
+    if decoder := _fitted(name, outputs, size, classes):
+        return decoder
+    found = ", ".join(f"{key} {format_shape(array.shape)}" for key, array in outputs.items())
+    likely = guess_family(outputs, size)
+    advice = f"They look like those of {likely}." if likely else "Name another, or your own as file.py:function."
+    raise InputError(
+        f"The decoder {name} reads {FAMILIES[name].form}, with scores from 0 to 1. This model's outputs for a "
+        f"{size[0]}×{size[1]} image do not fit that: {found}. {advice}"
+    )
+
+
+def _fitted(name: str, outputs: Tensors, size: Size, classes: int | None) -> Decoder | None:
+    head = first_output(outputs)
+    if name == "ssd":
+        return Decoder(name) if head.ndim > 1 and head.shape[-1] == 7 else None
+    if name == "end-to-end":
+        table = head.reshape(-1, head.shape[-1]) if head.ndim in (2, 3) and head.shape[-1] >= 6 else None
+        fits = table is not None and (not len(table) or (_are_scores(table[:, 4]) and _are_classes(table[:, 5])))
+        return Decoder(name) if fits else None
+    if name == "detr" or (name == "rt-detr" and len(outputs) > 1):
+        named = [outputs[key] for key in ("logits", "pred_logits", "pred_boxes") if key in outputs]
+        logits, boxes = sorted((named if len(named) == 2 else [*outputs.values(), head])[:2], key=_has_four_columns)
+        is_pair = logits.ndim == 3 and logits is not boxes and boxes.shape == (*logits.shape[:2], 4)
+        return Decoder(name, logits.shape[2] if name == "rt-detr" else None) if is_pair else None
+    return _fitted_to_table(name, head[0], size, classes) if head.ndim == 3 else None
+
+
+def _has_four_columns(array: Array) -> bool:
+    return array.shape[-1:] == (4,)
+
+
+def _fitted_to_table(name: str, table: Array, size: Size, classes: int | None) -> Decoder | None:
+    first_class = 4 if name in ("yolov8", "rt-detr") else 5
+    # Converters swap the two axes, so the family's own order is only tried first.
+    for transposed in (name == "yolov8", name != "yolov8"):
+        rows = table.T if transposed else table
+        count = classes or rows.shape[1] - first_class
+        if name == "rt-detr" and rows.shape[1] == 6 and _are_classes(rows[:, 5]):
+            return Decoder(name)
+        if not 0 < count <= rows.shape[1] - first_class or not _are_scores(rows[:, 4 : first_class + count]):
+            continue
+        if name != "yolox" or _are_pixels(rows):
+            is_in_cells = name != "rt-detr" and _strides(len(rows), size) and not _are_pixels(rows)
+            return None if is_in_cells else Decoder(name, count, transposed=transposed)
+        if strides := _strides(len(rows), size):
+            return Decoder(name, count, strides, transposed)
+    return None
