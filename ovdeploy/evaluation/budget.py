@@ -111,7 +111,7 @@ class PairedScores:
         """The most that one sample can be expected to move the drop."""
         if self.metric.step:
             return self.metric.step(self.before)
-        if self.metric.is_share:
+        if self.metric.is_share and not self.metric.is_gradual:
             return 1 / len(self)
         if self.metric.value is not mean:
             return abs(self.baseline) / len(self)

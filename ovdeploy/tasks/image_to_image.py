@@ -137,12 +137,17 @@ class ImageToImage(Task):
         return "delta1" if self.is_depth else "ssim"
 
     def against_targets(self, name: str, measure: Measure) -> Metric:
-        return Metric(name, lambda outputs, sample: measure(*self._pair(outputs, sample)), is_share=measure is ssim)
+        return Metric(
+            name,
+            lambda outputs, sample: measure(*self._pair(outputs, sample)),
+            is_share=measure is ssim,
+            is_gradual=True,
+        )
 
     def depth_accuracy(self) -> Metric:
         if not self.is_depth:
             raise InputError("delta1 is for depth maps. Export with --output-range depth, or use psnr or ssim.")
-        return Metric("delta1", lambda outputs, sample: delta1(*self._depth_pair(outputs, sample)))
+        return Metric("delta1", lambda outputs, sample: delta1(*self._depth_pair(outputs, sample)), is_gradual=True)
 
     def agreement_metric(self) -> Metric:
         return self.beside_other_outputs(self._against_float("agreement", ssim))
@@ -337,7 +342,13 @@ class ImageToImage(Task):
             return _compact(_tiles(self.image(outputs)) / peak).astype(np.float32), wanted.astype(np.float32)
 
         checks = (self._colour_check(pair),)
-        return Metric(name, lambda outputs, sample: measure(*pair(outputs, sample)), imitate=imitate, checks=checks)
+        return Metric(
+            name,
+            lambda outputs, sample: measure(*pair(outputs, sample)),
+            imitate=imitate,
+            checks=checks,
+            is_gradual=True,
+        )
 
     def _colour_check(
         self,

@@ -81,6 +81,8 @@ class Metric:
     # The most that one of these samples can move the value, where that is not its even share.
     step: Callable[[Sequence[Any]], float] | None = None
     checks: tuple[Check, ...] = ()
+    # Whether a sample's share moves by degrees, as SSIM does, and never from right to wrong at once.
+    is_gradual: bool = False
 
 
 class Unstacked(dict[str, Any]):

@@ -220,7 +220,7 @@ def test_a_colour_cast_is_a_miss_though_ssim_allows_it(labelled):
     verdict, _ = compared(right, lambda x: right(x) + np.array([0, 0.05, 0], "f")[:, None, None], labelled=labelled)
     assert verdict.drop < 0.01 and not verdict.met and "the green channel" in verdict.faults[0]
     verdict, warnings = compared(right, lambda x: right(x) + 0.001, labelled=labelled)
-    assert (verdict.met, verdict.faults, warnings) == (True, (), [])
+    assert (verdict.met, verdict.certain, verdict.faults, warnings) == (True, True, (), [])
 
 
 def test_losing_what_the_model_gains_over_its_input_is_a_warning():
