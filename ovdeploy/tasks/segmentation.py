@@ -208,6 +208,7 @@ class Segmentation(Task):
             lambda outputs, sample: float(np.mean(self.class_map(outputs) == sample.target)),
             imitate=lambda outputs, _: self.class_map(outputs).astype(np.int16),
             checks=(self.class_check(record),),
+            is_gradual=True,
         )
         return self.beside_other_outputs(agreement)
 
