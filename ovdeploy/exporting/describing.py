@@ -72,7 +72,7 @@ def _with_task(manifest: Manifest, metadata: ModelMetadata, options: ConversionO
             if output_range is not None:
                 raise InputError(f"--output-range is for models that give images, and the task is '{manifest.task}'.")
             return manifest
-    from ovdeploy.exporting.image_output import Response, settle_output_range
+    from ovdeploy.exporting.image_output import Response, with_image_output
 
     output_range = metadata.output_range if output_range is None else output_range
     has_classes = not is_known and bool(options.get("labels") or metadata.labels or options.get("softmax"))
@@ -81,9 +81,7 @@ def _with_task(manifest: Manifest, metadata: ModelMetadata, options: ConversionO
         if response is None or not response.is_image:
             return dataclasses.replace(manifest, task=choose_task(signature, None))
         journal.assume(f"the task is '{ImageToImage.name}', from the output for a test picture (override with --task)")
-    return dataclasses.replace(
-        manifest, task=ImageToImage.name, output_range=settle_output_range(output_range, response)
-    )
+    return with_image_output(manifest, output_range, response)
 
 
 def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Sequence[Sample], Manifest]:

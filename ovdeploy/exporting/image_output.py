@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -110,7 +111,18 @@ def _blotches(size: tuple[int, ...], seed: int) -> Array:
     return np.asarray(smooth).clip(0, 255).astype(np.uint8)
 
 
-def settle_output_range(given: Any, response: Response | None) -> Range:
+def with_image_output(manifest: Manifest, given: Any, response: Response | None) -> Manifest:
+    """`given` is the output's range, where the user or the model's config tells it."""
+    output_range, images = _settled_range(given, response), manifest.preprocessing
+    if output_range != DEPTH and isinstance(images, ImagePreprocessing) and images.size:
+        journal.note(
+            f"Each image is brought to {images.size[0]}×{images.size[1]}, so a larger one loses detail. If the model "
+            f"runs at any size, export it with --input-shape 1,{images.channels},?,?"
+        )
+    return dataclasses.replace(manifest, task=ImageToImage.name, output_range=output_range)
+
+
+def _settled_range(given: Any, response: Response | None) -> Range:
     if isinstance(given, str) and "," not in given:
         return choose("output range", given, (LIKE_INPUT, DEPTH))
     if given is not None:

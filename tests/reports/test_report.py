@@ -13,11 +13,15 @@ import ovdeploy
 import tiny
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
+from ovdeploy.evaluation.answer_images import answer_images
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.charts import Point, pareto_front
+from ovdeploy.reports.side_by_side import pictures
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Answer, ClassChange
 from ovdeploy.tasks.detection import Detection
+from ovdeploy.tasks.samples import Sample
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bundle-v1.ov"
 SCRIPT = '"><img src=x onerror="document.title=1">'
@@ -241,6 +245,18 @@ def test_the_masks_drawn_are_those_of_the_samples_that_changed_even_in_one_batch
         assert (shown.before.mask[-1] != shown.after.mask[-1]).all() and shown.image[-1, 0, 0] == 60
     read(ovdeploy.report(result))
     assert captions(browser)[:3] == ["float", "result", "pixels that changed class"]
+
+
+def test_boxes_are_scaled_to_the_picture_of_the_report(detector):
+    Image.fromarray(tiny.patches((32, 24, 96, 56), 0)).save("a.png")
+    encoded, run = Encoder.of(detector)("a.png"), ovdeploy.Predictor(detector).run
+    blind = lambda feed: run({name: array * 0 for name, array in feed.items()})  # noqa: E731
+    shown = answer_images(
+        Sample(encoded.inputs, None, encoded.context, "a.png"), (run, blind), Task.of(detector.manifest)
+    )
+    assert (shown.image.shape, shown.before.boxes, shown.after.boxes) == ((224, 448, 3), ((112, 84, 336, 196),), ())
+    row = pictures(shown)
+    assert list(row) == ["float", "result"] and row["float"] != row["result"]
 
 
 def test_the_front_keeps_what_nothing_beats():

@@ -29,6 +29,11 @@ def test_a_large_mask_is_that_of_the_interpolated_scores():
     assert np.mean(mask == wanted.numpy()) > 0.9999 and len(np.unique(mask)) > 2
 
 
+def test_the_interval_of_agreement_follows_the_pixels_and_not_the_count_of_images(segmenter):
+    result = ovdeploy.quantize(segmenter, tiny.photos(24), drop=0.05, output="q.ov")
+    assert (result.metric, result.certain) == ("agreement", True)
+
+
 def test_padding_is_cut_off_and_what_a_crop_hid_is_marked():
     scores = np.eye(4, dtype="f")[None, :, :, None].repeat(4, 3)
     padded = task_for(scores).decode({"y": scores}, Geometry((20, 40), (2, 4), -1, 0, (4, 4)))
