@@ -45,7 +45,8 @@ class Upscaler(nn.Sequential):
         super().__init__(*body, nn.Conv2d(64, 3 * SCALE**2, 3, padding=1), nn.PixelShuffle(SCALE))
 
     def forward(self, image: Tensor) -> Tensor:
-        return super().forward(image) + nn.functional.interpolate(image, scale_factor=SCALE)
+        detail: Tensor = super().forward(image)  # type: ignore[no-untyped-call]
+        return detail + nn.functional.interpolate(image, scale_factor=SCALE)
 
 
 class ObjectSegmenter(nn.Module):
@@ -57,7 +58,10 @@ class ObjectSegmenter(nn.Module):
 
     def scores(self, features: list[Tensor]) -> Tensor:
         sides = (side(level) for side, level in zip(self.sides, features, strict=True))
-        return self.head(sum(nn.functional.interpolate(one, features[0].shape[2:], mode="bilinear") for one in sides))
+        scores: Tensor = self.head(
+            sum(nn.functional.interpolate(one, features[0].shape[2:], mode="bilinear") for one in sides)
+        )
+        return scores
 
     def forward(self, image: Tensor) -> Tensor:
         return self.scores(self.backbone(image))
@@ -79,7 +83,7 @@ def train_segmenter(imagenet: Path) -> None:
     """On 250 photos. Another 250 are written to objects/, with their masks."""
     torch.manual_seed(0)
     photos = [ImageOps.fit(Image.open(file).convert("RGB"), (224, 224)) for file in sorted(imagenet.glob("*/*"))[::2]]
-    images = ((torch.tensor(np.stack(photos)) / 255 - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)
+    images = ((torch.tensor(np.array(photos)) / 255 - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)
     masks, model = object_masks(images), ObjectSegmenter(pretrained=True).eval()
     for folder in ("objects/images", "objects/masks"):
         Path(folder).mkdir(parents=True, exist_ok=True)

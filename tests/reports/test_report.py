@@ -195,11 +195,11 @@ def test_benchmark_writes_one_on_request(cli, read, browser, bundle, quantized, 
     assert "seconds = 0.1" in page["recipe"]
 
 
-def test_more_objects_are_a_warning_and_are_not_painted_as_a_gain(quantized):
+def test_more_objects_are_a_warning_and_are_not_painted_as_a_gain(quantized, detector):
     def pairs(before, after):
         return [(Answer("a", np.ones(before, int)), Answer("a", np.ones(after, int)))] * 10
 
-    task = Detection(quantized.bundle.manifest)
+    task = Detection(detector.manifest)
     with journal.recording() as remarks:
         for counts in ((10, 13), (20, 22), (1, 2)):
             task.check_changes(pairs(*counts))
