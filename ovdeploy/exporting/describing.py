@@ -64,7 +64,7 @@ def _with_task(manifest: Manifest, metadata: ModelMetadata, options: ConversionO
     signature, output_range = manifest.signature, options.get("output_range")
     wanted = None if metadata.decoder else options.get("task") or (None if output_range is None else ImageToImage.name)
     is_known = bool(wanted or metadata.task)
-    if wanted or metadata.task or not ImageToImage.accepts(signature.outputs):
+    if is_known or len(signature.outputs[0].shape) < 3 or not ImageToImage.accepts(signature.outputs):
         manifest = dataclasses.replace(
             manifest, task=choose_task(signature, wanted, metadata.task), task_known=is_known
         )

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import itertools
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from PIL import Image
+
 from ovdeploy.benchmarking.results import BenchmarkResult
-from ovdeploy.bundle.folder import Bundle, is_bundle, library_versions
+from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle, library_versions
 from ovdeploy.bundle.publishing import staging, write_file
 from ovdeploy.config.recipes import recipe_text
 from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.budget import format_change, format_drop, format_metric, format_value
+from ovdeploy.modalities.image import open_image
 from ovdeploy.reports.charts import Step, benchmark_chart, trade_off, training_curves
-from ovdeploy.reports.side_by_side import answered_again, pictures, thumbnail
-from ovdeploy.tasks.changes import AnswerImages
+from ovdeploy.tasks.changes import SHOWN_SIDE_BY_SIDE, AnswerImages
 
 if TYPE_CHECKING:
     from ovdeploy.compression.results import QuantizeResult
@@ -24,6 +29,7 @@ if TYPE_CHECKING:
 _OPENING = b"<!DOCTYPE html>\n<!-- Written by ovdeploy. -->\n"
 # Control characters, and those that turn the direction of text.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_THUMBNAIL, _SHARP_UP_TO = 192, 64
 
 
 def check_page(path: Path) -> None:
@@ -90,7 +96,7 @@ def bundle_page(bundle: Bundle, path: Path) -> str:
         raise InputError(f"{bundle} records no steps to report. Name a bundle, such as the model.int8.ov of quantize.")
     try:
         if steps[-1]["name"] != "export":
-            return _verdict_page(steps, versions, bundle.path, path, answered_again(steps[-1], bundle))
+            return _verdict_page(steps, versions, bundle.path, path, _answers_of(steps[-1], bundle))
         title = bundle.path.resolve().name
         return render(
             "export.html", {"title": title, "step": steps[-1], "size": bundle.size_bytes, "versions": versions}
@@ -120,7 +126,7 @@ def _verdict_page(
 ) -> str:
     *earlier, step = steps
     samples = (step.get("changes") or {}).get("samples", ())
-    rows = [{**sample, "pictures": pictures(one)} for sample, one in zip(samples, answers, strict=False) if one]
+    rows = [{**sample, "pictures": _pictures(one)} for sample, one in zip(samples, answers, strict=False) if one]
     others = [sample for sample, one in itertools.zip_longest(samples, answers[: len(samples)]) if not one]
     values = {
         "title": bundle.resolve().name,
@@ -148,3 +154,50 @@ def benchmark_page(result: BenchmarkResult, path: Path) -> str:
         "recipe": result.recipe and recipe_text("benchmark", result.recipe, Path(), path.parent),
     }
     return render("benchmark.html", values)
+
+
+def _answers_of(step: Step, bundle: Bundle) -> Sequence[AnswerImages | None]:
+    if not (step.get("changes") or {}).get("float_fingerprint"):
+        return ()
+    from ovdeploy.reports.side_by_side import answered_again
+
+    samples = step["changes"]["samples"][:SHOWN_SIDE_BY_SIDE]
+    return answered_again(step, bundle, [evaluated_file(sample, bundle.path) for sample in samples])
+
+
+def _pictures(answers: AnswerImages) -> dict[str, str]:
+    from ovdeploy.reports.side_by_side import pictures
+
+    # Output images go without loss, since JPEG's own noise is as large as INT8's.
+    return {caption: data_url(one, is_exact=answers.before.is_image) for caption, one in pictures(answers).items()}
+
+
+def evaluated_file(sample: Mapping[str, Any], bundle: Path) -> Path | None:
+    """Only the exact file that was evaluated is taken: a bundle from elsewhere could name any picture."""
+    if not sample.get("path"):
+        return None
+    try:
+        file = Path(os.path.normpath(bundle.resolve() / sample["path"]))
+        return file if file.is_file() and file_hash(file) == sample.get("sha256") else None
+    except OSError:
+        return None
+
+
+def thumbnail(sample: Mapping[str, Any], bundle: Path) -> str | None:
+    if (file := evaluated_file(sample, bundle)) is None:
+        return None
+    try:
+        opened = open_image(file)
+        image = opened if isinstance(opened, Image.Image) else opened.stretched()
+    except InputError:
+        return None
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return data_url(image, is_exact=max(image.size) <= _SHARP_UP_TO)
+
+
+def data_url(image: Image.Image, *, is_exact: bool) -> str:
+    # Comments and profiles are the user's, and are not passed on with the page.
+    image.info.clear()
+    kind, content = "png" if is_exact else "jpeg", io.BytesIO()
+    image.save(content, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
