@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchvision
+import transformers
 from PIL import Image
 
 import tiny
@@ -87,6 +88,34 @@ def test_the_text_sample(text_bundle, capsys, monkeypatch):
     Path("reviews.csv").write_text("\r\n".join(["text;label", *rows]), encoding="utf-8-sig")
     run_sample("text.py", text_bundle, "reviews.csv", "a great film", "the plot was dull", monkeypatch=monkeypatch)
     assert re.search("a great film: positive.*\nthe plot was dull: negative", capsys.readouterr().out)
+
+
+def test_the_detector_training_sample_resumes(capsys, monkeypatch):
+    Path("images").mkdir()
+    boxes = [(4 * n, 2 * n, 4 * n + 40, 2 * n + 24) for n in range(8)]
+    for number, box in enumerate(boxes):
+        Image.fromarray(tiny.patches(box, number % 2)).save(f"images/{number}.png")
+    rows = [{"image_id": n, "category_id": n % 2, "bbox": [4 * n, 2 * n, 40, 24], "area": 960} for n in range(8)]
+    images = [{"id": n, "file_name": f"{n}.png"} for n in range(8)]
+    Path("a.json").write_text(json.dumps({"images": images, "annotations": rows}))
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
+    sizes = {"d_model": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "encoder_layers": 1, "decoder_layers": 1}
+    config = transformers.DetrConfig(backbone_config=backbone, num_queries=4, num_labels=2, **sizes)
+    transformers.DetrForObjectDetection(config).save_pretrained("detr")
+    transformers.DetrImageProcessor().save_pretrained("detr")
+    for epochs in (1, 3):
+        run_sample(
+            "detector_training.py",
+            "a.json",
+            "a.json",
+            "--model=detr",
+            "--size=32",
+            f"--epochs={epochs}",
+            monkeypatch=monkeypatch,
+        )
+    printed = capsys.readouterr().out
+    losses = [float(loss) for loss in re.findall(r"epoch \d: loss (.*)", printed)]
+    assert len(losses) == 3 and losses[2] < losses[0] and printed.count("trained: int8, mAP") == 2
 
 
 def test_the_detection_sample(detector, capsys, monkeypatch):

@@ -103,7 +103,8 @@ def _keeps_batch_first(node: ov.Node) -> bool:
 def postprocessing_nodes(model: ov.Model, manifest: Manifest) -> set[str]:
     """Box decoding and NMS: what follows the last layers of a detector, and what leads up to any NMS."""
     constant = constant_nodes(model)
-    layers = {node.get_name() for layer in weighted_layers(model) for node in (layer, *folded_followers(layer))}
+    learned = (layer for layer in weighted_layers(model) if not _takes_an_expectation(layer))
+    layers = {node.get_name() for layer in learned for node in (layer, *folded_followers(layer))}
     # For each node, whether a layer comes after it, and whether an NMS comes before any layer does.
     feeds_layer: dict[str, bool] = {}
     feeds_nms: dict[str, bool] = {}
@@ -119,6 +120,14 @@ def postprocessing_nodes(model: ov.Model, manifest: Manifest) -> set[str]:
     if not Task.of(manifest).lists_objects and not decodes_boxes({node.get_type_name() for node in tail}):
         return set()
     return {node.get_friendly_name() for node in tail if node.get_type_name() not in ("Parameter", "Result")}
+
+
+def _takes_an_expectation(layer: ov.Node) -> bool:
+    """As YOLOv8's last convolution does, of a softmax over the distances to a box's edge."""
+    source = layer.input_value(0).get_node()
+    while source.get_type_name() in ("Transpose", "Reshape"):
+        source = source.input_value(0).get_node()
+    return bool(source.get_type_name() == "Softmax")
 
 
 def has_attention(model: ov.Model) -> bool:

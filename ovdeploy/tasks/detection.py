@@ -109,7 +109,8 @@ class Detection(Task):
             masks = self._masks(outputs, found, sample.context) if by_masks else None
             return match(found, sample.target, thresholds, masks)
 
-        return Metric(name, record, mean_average_precision)
+        # An image that loses all its objects takes about its share of the value with it.
+        return Metric(name, record, mean_average_precision, step=lambda rows: mean_average_precision(rows) / len(rows))
 
     def agreement_metric(self) -> Metric:
         """AP at an IoU of 0.5, with the float model's confident objects as the truth."""

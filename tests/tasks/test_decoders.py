@@ -213,3 +213,24 @@ def test_a_detector_is_quantized_and_judged_with_and_without_labels(exported):
     rng = np.random.default_rng(0)
     with pytest.raises(ovdeploy.InputError, match="finds no object with a score of"):
         ovdeploy.quantize(exported("yolox"), rng.integers(0, 50, (40, 64, 96, 3), "u1"), output="q.ov")
+
+
+class Distributions(nn.Module):
+    """A YOLOv8 head: each edge is the mean of a distribution, which a fixed convolution takes."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.mean = nn.Conv2d(3, 4 * 8 + 2, 8, 8), nn.Conv2d(8, 1, 1, bias=False)
+        self.mean.weight.data = torch.arange(8.0).reshape(1, 8, 1, 1)
+
+    def forward(self, x):
+        bins, scores = self.head(x).flatten(2).split([32, 2], 1)
+        edges = self.mean(bins.unflatten(1, (4, 8)).transpose(1, 2).softmax(1))[:, 0]
+        return torch.cat([8 * edges + 4, scores.sigmoid()], 1)
+
+
+def test_the_box_arithmetic_stays_in_float():
+    torch.manual_seed(0)
+    bundle = ovdeploy.export(Distributions(), input_shape="1,3,32,32", decoder="yolov8")
+    result = ovdeploy.quantize(bundle, np.random.default_rng(0).integers(0, 255, (24, 32, 32, 3), "u1"), drop=1)
+    assert [layer.precision for layer in result.layers] == ["int8", "fp32"]
