@@ -50,9 +50,41 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """The sizes of a free axis, or the values of an input, within which an export is right."""
+
+    input: str
+    # None for the values.
+    axis: int | None
+    least: int | None
+    most: int | None
+    reason: str
+
+    def outlier(self, array: Array) -> int | None:
+        """The size or the value that is outside the limit, if there is one."""
+        if self.axis is not None:
+            low = high = int(array.shape[self.axis])
+        elif array.size:
+            low, high = int(array.min()), int(array.max())
+        else:
+            return None
+        if self.least is not None and low < self.least:
+            return low
+        return high if self.most is not None and high > self.most else None
+
+    def __str__(self) -> str:
+        what = "the values" if self.axis is None else f"axis {self.axis}"
+        ends = (f"at {end} {size:,}" for end, size in (("least", self.least), ("most", self.most)) if size is not None)
+        return f"{what} of '{self.input}' must be {' and '.join(ends)}"
+
+
+@dataclass(frozen=True)
 class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    limits: tuple[Limit, ...] = ()
+    # The lengths of the embedding tables. A graph does not show that these, unlike indexing, take no negative ids.
+    embedding_rows: tuple[int, ...] = ()
 
     @property
     def batched(self) -> bool:
@@ -68,7 +100,10 @@ class Signature:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Signature:
         inputs, outputs = (tuple(map(TensorSpec.from_json, stored[side])) for side in ("inputs", "outputs"))
-        return cls(inputs, outputs)
+        limits = tuple(Limit(**limit) for limit in stored.get("limits", ()))
+        if not {limit.input for limit in limits} <= {spec.name for spec in inputs}:
+            raise ValueError("it limits an input that the model lacks")
+        return cls(inputs, outputs, limits, tuple(stored.get("embedding_rows", ())))
 
     @classmethod
     def of(cls, model: ov.Model) -> Signature:

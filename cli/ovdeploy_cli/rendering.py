@@ -77,7 +77,8 @@ def parity_table(parity: Parity) -> RenderableType:
 
 
 def tensor_rows(signature: Signature) -> Sequence[tuple[str, object]]:
-    return [("input", spec) for spec in signature.inputs] + [("output", spec) for spec in signature.outputs]
+    sides = {"input": signature.inputs, "limit": signature.limits, "output": signature.outputs}
+    return [(side, item) for side, items in sides.items() for item in items]
 
 
 def parity_line(step: Mapping[str, Any]) -> str:

@@ -14,16 +14,17 @@ from ovdeploy.data.dataset import stack
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import format_value
 from ovdeploy.evaluation.parity import TOLERANCES, Parity
-from ovdeploy.exporting.cases import Case, CaseMaker
+from ovdeploy.exporting.cases import make_cases
 from ovdeploy.exporting.compared_graph import ComparedModel, compared_graph
 from ovdeploy.exporting.describing import check_samples
 from ovdeploy.exporting.divergence import LayerDifference, compare_layers
+from ovdeploy.exporting.narrowing import check
 from ovdeploy.exporting.options import ModelOptions
-from ovdeploy.exporting.probing import run_example
-from ovdeploy.exporting.verification import check
+from ovdeploy.exporting.probing import attempt, run_example
+from ovdeploy.exporting.reference import Case, Reference
 from ovdeploy.results import Result
 from ovdeploy.runtime.onnx_session import OnnxSettings
-from ovdeploy.signature import Signature
+from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.samples import Sample
 
 
@@ -90,8 +91,7 @@ def compare_forms(
             if needs_real and samples:
                 cases = _real_cases(reference, samples, signature)
             else:
-                maker = CaseMaker(reference.run, signature, example, reference.embedded or other.embedded)
-                cases = maker.make(samples, stress=False)
+                cases = _made_up_cases(reference, other, signature, example, samples)
             parity = check(other.run, cases, allowed)
             worst = next(case.inputs for case in cases if case.name == parity.worst.case)
             differences = compare_layers(reference, other, worst, allowed) if layers else ()
@@ -118,6 +118,15 @@ def _recorded_samples(model: Any, guide: ComparedModel, options: ModelOptions) -
     except InputError as error:
         journal.note(f"That data cannot be read, so synthetic inputs are used: {error}")
         return ()
+
+
+def _made_up_cases(
+    reference: ComparedModel, other: ComparedModel, signature: Signature, example: Tensors, samples: Sequence[Sample]
+) -> list[Case]:
+    cases = make_cases(Reference(reference.run, reference.embedded or other.embedded), signature, example, samples)
+    # Either side may have limits that the other lacks, and a graph runs on much that torch refuses.
+    further = [case for case in cases.further if not case.extreme and attempt(other.run, case.inputs) is not None]
+    return [*cases.usual, *further]
 
 
 def _real_cases(reference: ComparedModel, samples: Sequence[Sample], signature: Signature) -> list[Case]:

@@ -81,7 +81,7 @@ class Manifest:
 
     def to_text(self) -> str:
         # The oldest version that is read rightly, so that older runtimes keep opening what they can.
-        is_newer = self.exits or self.decoder or uses_added_fields(self.preprocessing)
+        is_newer = self.exits or self.decoder or self.signature.limits or uses_added_fields(self.preprocessing)
         version = 2 if is_newer or self.task not in VERSION_1_TASKS or not Task.of(self).suits_version_1 else 1
         stored = {"format": FORMAT, "format_version": version, **jsonable(self)}
         return json.dumps(stored, indent=1, allow_nan=False) + "\n"

@@ -46,6 +46,8 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
         raise InputError(
             "The module has parameters without values (lazy, or on the meta device). Load its weights first."
         )
+    has_float64 = any(tensor.dtype == torch.float64 for tensor in (*module.parameters(), *module.buffers()))
+    in_float64 = copy_module(module).to("cpu").requires_grad_(False) if has_float64 else None
     module = module.to("cpu").float()
     # PEFT's models hand unknown names on to the part that has this.
     if hasattr(module, "merge_and_unload"):
@@ -62,7 +64,8 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
 
         fix_ranges(module)
     is_file = isinstance(source, str | os.PathLike) and Path(source).exists()
-    return dataclasses.replace(model, module=module, frozen=frozen, path=Path(source) if is_file else None)
+    path = Path(source) if is_file else None
+    return dataclasses.replace(model, module=module, frozen=frozen, path=path, in_float64=in_float64)
 
 
 def _load(source: Any, options: LoadOptions) -> TorchModel:

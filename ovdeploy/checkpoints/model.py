@@ -22,6 +22,8 @@ class TorchModel:
     # What builds the same architecture again; None where that is not plain data.
     arguments: Mapping[str, Any] | None = field(default=None, repr=False)
     path: Path | None = None
+    # A copy from before `module` was rounded to float32, if it had float64 tensors.
+    in_float64: torch.nn.Module | None = field(default=None, repr=False)
     # The parameters that its author excluded from training.
     frozen: frozenset[str] = field(default=frozenset(), repr=False)
     # The whole-number arguments of the user's factory that were left at their defaults.

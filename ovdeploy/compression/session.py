@@ -154,7 +154,8 @@ class CompressionSession(contextlib.ExitStack):
                 turns.append(settled(one_at_a_time(functools.partial(OnnxSession.of(bundle), self.feed))))
                 continue
             settings = Settings(self.settings.device, mode, bundle.manifest.inference_precision)
-            turns.append(settled(turn_for(Loader(bundle, use_tuning=False).engine(settings), [self.feed], mode)))
+            engine = Loader(bundle, use_tuning=False, checks_ranges=False).engine(settings)
+            turns.append(settled(turn_for(engine, [self.feed], mode)))
         return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
 
     def is_faster(self, first: Bundle, second: Bundle, by: float = 1.0) -> tuple[float, bool | None]:

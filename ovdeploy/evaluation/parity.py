@@ -14,6 +14,9 @@ from ovdeploy.tasks.heads import has_decoded_boxes
 # The error allowed, as a share of the output's largest value. FP32 conversions land near 1e-6.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 1e-1}
 _NOISE_FLOOR = 1e-7
+# Rounding in the layers before a value near zero is not in proportion to it. So no value counts as smaller than this
+# share of the largest, or of 1 where the largest is more.
+NEAR_ZERO = 0.01
 _UNPAIRED_SHARE = 0.05
 
 
@@ -63,14 +66,17 @@ class Parity:
         )
 
 
-def compare_outputs(expected: Tensors, actual: Tensors, case: str, tolerance: float) -> list[OutputParity]:
-    """Outputs are paired by position, and named as in `expected`."""
+def compare_outputs(
+    expected: Tensors, actual: Tensors, case: str, tolerance: float, noise: Tensors | None = None
+) -> list[OutputParity]:
+    """Outputs are paired by position, and named as in `expected`. `noise` is a further error allowed by element."""
     if len(actual) != len(expected):
         return failed(expected, case, f"is one of {len(expected)} outputs, but there are {len(actual)}")
     if has_decoded_boxes(expected) and expected["scores"].ndim == 1:
         expected, actual = _paired_detections(expected, dict(zip(expected, actual.values(), strict=True)), tolerance)
+        noise = None
     return [
-        _compare(name, wanted, got, case, tolerance)
+        _compare(name, wanted, got, case, tolerance, (noise or {}).get(name, 0.0))
         for (name, wanted), got in zip(expected.items(), actual.values(), strict=True)
     ]
 
@@ -100,7 +106,7 @@ def failed(expected: Tensors, case: str, problem: str) -> list[OutputParity]:
     return [OutputParity(name, case, math.inf, math.inf, 0.0, problem) for name in expected]
 
 
-def _compare(name: str, wanted: Array, got: Array, case: str, tolerance: float) -> OutputParity:
+def _compare(name: str, wanted: Array, got: Array, case: str, tolerance: float, noise: Array | float) -> OutputParity:
     if wanted.shape != got.shape:
         problem = f"has shape {format_shape(got.shape)} instead of {format_shape(wanted.shape)}"
         return OutputParity(name, case, math.inf, math.inf, 0.0, problem)
@@ -116,6 +122,7 @@ def _compare(name: str, wanted: Array, got: Array, case: str, tolerance: float) 
     if tolerance < TOLERANCES["int8"] and sizes.any():
         # Pixel boxes beside scores, or a mask of -1e9, must not excuse every error in the small values.
         scales = np.minimum(scales, 10 * (sizes + np.quantile(sizes[sizes > 0], 0.25)))
-    allowed = tolerance * scales + _NOISE_FLOOR
-    worst = (errors / allowed).argmax() if is_float else errors.argmax()
-    return OutputParity(name, case, float(errors.max()), float(errors[worst]), float(allowed[worst]) * is_float)
+    scales = np.maximum(scales, NEAR_ZERO * min(sizes.max(), 1))
+    allowed = (tolerance * scales + _NOISE_FLOOR) * is_float + np.broadcast_to(noise, finite.shape)[finite]
+    worst = (errors / allowed if is_float else errors - allowed).argmax()
+    return OutputParity(name, case, float(errors.max()), float(errors[worst]), float(allowed[worst]))

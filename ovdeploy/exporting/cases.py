@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ovdeploy.data.dataset import stack
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.parity import TOLERANCES
 from ovdeploy.exporting.image_input import from_pixels, to_pixels
-from ovdeploy.exporting.probing import Run, attempt
+from ovdeploy.exporting.integer_cases import integer_cases
+from ovdeploy.exporting.reference import Case, Reference, Watch
+from ovdeploy.exporting.size_cases import SizeCases
+from ovdeploy.exporting.size_log import SizeLog
 from ovdeploy.modalities.image import ImagePreprocessing
-from ovdeploy.runtime.examples import made_up
-from ovdeploy.signature import Array, Signature, Tensors, format_shape
+from ovdeploy.signature import Limit, Signature, Tensors
 from ovdeploy.tasks.samples import Sample
 
 # Scale and shift. Together they send most branches on a value's sign or size the other way.
@@ -22,107 +25,94 @@ _STRESSES = ((-1, 0), (0, 0), (0.01, 0), (30, 0), (1, 5), (1, -5))
 
 
 @dataclass(frozen=True)
-class Case:
-    name: str
-    inputs: Tensors
-    expected: Tensors
+class Leads:
+    """What watching a torch model on the example has shown."""
+
+    log: SizeLog
+    watch: Watch
+    # Given where Python reads the inputs' values: the whole numbers that it compares them with.
+    thresholds: Collection[int] | None
 
 
-class CaseMaker:
-    def __init__(self, run: Run, signature: Signature, example: Tensors, embedded: ImagePreprocessing | None) -> None:
-        self._run, self._signature, self._example, self._embedded = run, signature, example, embedded
-        self._rng = np.random.default_rng(1)
+@dataclass(frozen=True)
+class Cases:
+    # The example first. A mismatch on these is the easier one to understand, so they are run first.
+    usual: Sequence[Case]
+    further: Sequence[Case] = ()
+    # Beyond these lie branches that no case takes.
+    unchecked: Sequence[Limit] = ()
+    other_example: Callable[[], Case | None] = lambda: None
 
-    def make(self, samples: Sequence[Sample], *, stress: bool, outputs: Tensors | None = None) -> list[Case]:
-        """`outputs` are those of the example, where they are known already."""
-        known = outputs is not None and not self._embedded
-        cases = [
-            Case("the example", self._example, outputs)
-            if known and outputs
-            else self._case("the example", self._example)
-        ]
-        cases.append(self._varied("another input", self._example))
-        for number, sample in enumerate(samples, 1):
-            cases.append(self._case(f"sample {number} of the data", stack([sample], self._signature.fixed_batch)))
-        for scale, shift in _STRESSES if stress else ():
-            moved = {
-                n: a * np.float32(scale) + np.float32(shift) if a.dtype.kind == "f" else a
-                for n, a in self._example.items()
-            }
-            cases.append(self._case(f"the example times {scale} plus {shift}", moved))
-        cases += self._other_sizes()
-        usable = [case for case in cases if case and _is_informative(case.expected)]
-        if not usable:
-            raise InputError(
-                "The model gives only NaN or infinity on every input tried, so an export cannot be checked. "
-                "Check the weights, or give a realistic --example or --data."
+    def __iter__(self) -> Iterator[Case]:
+        yield from (*self.usual, *self.further)
+
+    def within(self, signature: Signature) -> Cases:
+        """Those that the signature's shapes and limits allow."""
+
+        def fits(case: Case) -> bool:
+            return all(spec.fits(case.inputs[spec.name].shape) for spec in signature.inputs) and all(
+                limit.outlier(case.inputs[limit.input]) is None for limit in signature.limits
             )
-        return usable
 
-    def _case(self, name: str, inputs: Tensors) -> Case | None:
-        if self._embedded:
-            inputs = {
-                key: from_pixels(to_pixels(array, self._embedded), self._embedded) for key, array in inputs.items()
-            }
-        expected = attempt(self._run, inputs)
-        return None if expected is None else Case(name, inputs, expected)
-
-    def _varied(self, name: str, like: Tensors) -> Case | None:
-        """New values in the shapes of `like`. Integers may have rules, such as sorted lengths, so fall back."""
-        specs = {spec.name: spec for spec in self._signature.inputs}
-        fresh = {
-            key: self._floats(a) if a.dtype.kind == "f" else made_up(specs[key], a.shape, self._rng)
-            for key, a in like.items()
-        }
-        for inputs in (fresh, {key: fresh[key] if array.dtype.kind == "f" else array for key, array in like.items()}):
-            case = self._case(name, inputs)
-            if case and _is_informative(case.expected):
-                return case
-        return case
-
-    def _floats(self, like: Array) -> Array:
-        """Values like the example's own, since a model may only make sense in their range."""
-        if like.size < 2 or not like.std() > 0:
-            return self._rng.standard_normal(like.shape).astype(like.dtype)
-        return self._rng.choice(like.ravel(), like.shape)
-
-    def _other_sizes(self) -> Iterator[Case | None]:
-        """A second size on each free axis. Axes at one position with one size, as of ids and mask, move together."""
-        groups: dict[tuple[int, int], list[str]] = defaultdict(list)
-        for spec in self._signature.inputs:
-            for axis in (axis for axis, size in enumerate(spec.shape) if size is None):
-                groups[axis, self._example[spec.name].shape[axis]].append(spec.name)
-        alone = {key: self._resized({key: names}) for key, names in groups.items()}
-        yield from alone.values()
-        # A branch on a size may lie further off, as where a long text is cut.
-        for (axis, size), names in groups.items():
-            is_image = self._example[names[0]].ndim > 3
-            far = [1] if axis == 0 else [size // 2] if is_image else [384, 96]
-            yield self._resized({(axis, size): names}, [other for other in far if other not in (0, size)])
-        stuck = [key for key, case in alone.items() if case is None]
-        if stuck:
-            case = self._resized(groups)
-            if case is None:
-                axis, size = stuck[0]
-                raise InputError(
-                    f"Axis {axis} of '{groups[stuck[0]][0]}' should be free, but the model itself runs at no other "
-                    f"size than {size} that was tried. Give a fixed size in --input-shape."
-                )
-            yield case
-
-    def _resized(self, groups: dict[tuple[int, int], list[str]], sizes: Sequence[int] | None = None) -> Case | None:
-        """The first of some other sizes at which the model runs."""
-        for step in range(4 if sizes is None else len(sizes)):
-            inputs = dict(self._example)
-            for (axis, size), names in groups.items():
-                other = (size + (1 if axis == 0 else 3 if size < 32 else 32), size * 2, size // 2, size - 1)[step] or 2
-                other = other if sizes is None else sizes[step]
-                inputs |= {name: inputs[name].take(np.arange(other), axis, mode="wrap") for name in names}
-            shapes = ", ".join(format_shape(array.shape) for array in inputs.values())
-            if case := self._varied(f"an input of shape {shapes}", inputs):
-                return case
-        return None
+        free = {(spec.name, axis) for spec in signature.inputs for axis, size in enumerate(spec.shape) if size is None}
+        unchecked = [limit for limit in self.unchecked if (limit.input, limit.axis) in free]
+        usual, further = ([*filter(fits, cases)] for cases in (self.usual, self.further))
+        return dataclasses.replace(self, usual=usual, further=further, unchecked=unchecked)
 
 
-def _is_informative(outputs: Tensors) -> bool:
-    return all(array.size == 0 or np.isfinite(array).any() for array in outputs.values())
+def make_cases(
+    reference: Reference,
+    signature: Signature,
+    example: Tensors,
+    samples: Sequence[Sample],
+    outputs: Tensors | None = None,
+    leads: Leads | None = None,
+) -> Cases:
+    """`outputs` are those of the example, where they are known already."""
+    first = reference.case("the example", example) if outputs is None or reference.embedded else None
+    first = first or reference.known("the example", example, outputs or {})
+    first = dataclasses.replace(first, log=leads.log if leads else None)
+    usual = [first, reference.varied("another input", example)]
+    for number, sample in enumerate(samples, 1):
+        usual.append(reference.case(f"sample {number} of the data", stack([sample], signature.fixed_batch)))
+    thresholds = leads.thresholds if leads else None
+    for scale, shift in () if thresholds is None else _STRESSES:
+        moved = {n: a * np.float32(scale) + np.float32(shift) if a.dtype.kind == "f" else a for n, a in example.items()}
+        usual.append(reference.case(f"the example times {scale} plus {shift}", moved))
+    sizes = SizeCases(reference, signature, first, leads.watch if leads else None)
+    usable = [case for case in (*usual, *sizes.usual()) if case and case.is_informative]
+    if not usable:
+        raise InputError(
+            "The model gives only NaN or infinity on every input tried, so an export cannot be checked. "
+            "Check the weights, or give a realistic --example or --data."
+        )
+    further = [
+        case for case in (*integer_cases(reference, example, thresholds), *sizes.further()) if case.is_informative
+    ]
+    return Cases(usable, further, sizes.unchecked, sizes.other_example)
+
+
+def with_pixel_ranges(cases: Cases, reference: Reference, images: ImagePreprocessing) -> Cases:
+    """For an image model whose input range is not known: pixels as the bundle prepares them, and from 0 to 255.
+
+    A model may hardly respond to a range that it was not made for, and then any export of it agrees.
+    """
+    ((name, like),) = cases.usual[0].inputs.items()
+    pixels = reference.rng.integers(0, 256, to_pixels(like, images).shape, np.uint8)
+    unscaled = dataclasses.replace(images, mean=(0.0,), std=(1 / 255,))
+    ranges = {"random pixels": images} | ({} if images == unscaled else {"pixels from 0 to 255": unscaled})
+    made = (reference.case(told, {name: from_pixels(pixels, spec).astype(like.dtype)}) for told, spec in ranges.items())
+
+    def unless_unstable(case: Case) -> Case:
+        # Outside its range a model may also amplify rounding without bound, which says nothing against the export.
+        def noise(tolerance: float) -> Tensors:
+            own = case.noise(tolerance) if case.noise else {}
+            changes = reference.rounding(case.inputs, case.expected)
+            return own | {k: np.asarray(np.inf) for k, c in changes.items() if c.max(initial=0) > TOLERANCES["fp32"]}
+
+        return dataclasses.replace(case, noise=noise)
+
+    finite = [
+        unless_unstable(case) for case in made if case and all(np.isfinite(a).all() for a in case.expected.values())
+    ]
+    return dataclasses.replace(cases, further=[*cases.further, *finite])

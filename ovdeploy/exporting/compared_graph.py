@@ -70,7 +70,7 @@ class ComparedModel:
                     f"One model takes {format_shape(own.shape)}, and the other {format_shape(theirs.shape)}."
                 )
             inputs.append(dataclasses.replace(own, shape=tuple(a or b for a, b in pairs)))
-        return Signature(tuple(inputs), self.signature.outputs)
+        return dataclasses.replace(self.signature, inputs=tuple(inputs))
 
     def example_for(self, signature: Signature) -> Tensors:
         return {

@@ -14,15 +14,18 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import ONNX_FILE, Manifest
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.parity import Parity
-from ovdeploy.exporting.cases import Case
+from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Attempt, Conversion, root_cause, summarise, without_paths
+from ovdeploy.exporting.mismatch_advice import why_it_differs
+from ovdeploy.exporting.narrowing import check, check_within_limits, warn_of_limits
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_runner
 from ovdeploy.exporting.probing import with_free_batch
+from ovdeploy.exporting.reference import Case
 from ovdeploy.exporting.routes import StageFailure, stage
 from ovdeploy.exporting.tracing import Tracer
-from ovdeploy.exporting.verification import SaveOptions, check, save_and_check
+from ovdeploy.exporting.verification import SaveOptions, save_and_check
 from ovdeploy.signature import Signature, Tensors
 
 
@@ -30,13 +33,16 @@ from ovdeploy.signature import Signature, Tensors
 class Converter:
     flat: FlatModule
     example: Tensors
-    cases: Sequence[Case]
+    cases: Cases
     observer: ForwardObserver
     save_options: SaveOptions
     new_folder: Callable[[], Path]
     _attempts: list[Attempt] = dataclasses.field(default_factory=list)
     _mismatch: Parity | None = None
+    _mismatched_cases: list[Case] = dataclasses.field(default_factory=list)
+    # Where the tracer warned that it froze something, in the last attempt and in any.
     _frozen_lines: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    _ever_frozen: set[tuple[str, int]] = dataclasses.field(default_factory=set)
 
     def convert(self, signature: Signature, routes: Sequence[str], *, free_batch: bool) -> Conversion:
         """`free_batch` frees the batch axis where a route can, and settles for `signature` where none can."""
@@ -45,10 +51,13 @@ class Converter:
         for route, wanted in _order(routes, freed, signature):
             if route in hopeless:
                 continue
-            cases = [c for c in self.cases if all(s.fits(c.inputs[s.name].shape) for s in wanted.inputs)]
             with journal.progress(f"Converting by the {route} route"):
-                conversion = self._try(route, wanted, cases)
+                conversion = self._try(route, wanted, self.example)
+                if not conversion and route == "legacy" and len(routes) > 1 and (other := self._other_example(wanted)):
+                    journal.note(f"Did not work: {self._attempts[-1]}")
+                    conversion = self._try(route, wanted, other)
             if conversion:
+                warn_of_limits(conversion.saved.signature, wanted)
                 self._remark(conversion, frozen_batch=wanted != freed)
                 return conversion
             last = self._attempts[-1]
@@ -57,34 +66,51 @@ class Converter:
                 hopeless.update([route] if last.operator else routes)
         raise summarise(self._attempts, self._mismatch, self._advice())
 
-    def _try(self, route: str, signature: Signature, cases: Sequence[Case]) -> Conversion | None:
-        folder, started = self.new_folder(), time.perf_counter()
+    def _other_example(self, signature: Signature) -> Tensors | None:
+        """Where "pad if needed" did not pad the example, a trace of an input that it pads may suit every size."""
+        if not any(kind == "branch" for case in self._mismatched_cases[-1:] for kind, _ in case.differences):
+            return None
+        with journal.quiet():
+            case = self.cases.other_example()
+        return case.inputs if case and Cases([case]).within(signature).usual else None
+
+    def _try(self, route: str, signature: Signature, example: Tensors) -> Conversion | None:
+        folder, started, cases = self.new_folder(), time.perf_counter(), self.cases.within(signature)
+        # Scripting keeps every branch.
+        cases = dataclasses.replace(cases, unchecked=()) if route == "script" else cases
+        shapes = None if example is self.example else tuple(array.shape for array in example.values())
 
         def record(**failure: str | None) -> None:
             is_free = signature.inputs[0].shape[:1] == (None,)
-            self._attempts.append(Attempt(route, round(time.perf_counter() - started, 2), is_free, **failure))
+            seconds = round(time.perf_counter() - started, 2)
+            self._attempts.append(Attempt(route, seconds, is_free, traced_shapes=shapes, **failure))
 
         try:
             with journal.quiet(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                model, modules = Tracer(self.flat, self.example, self.observer).by_route(
+                model, modules = Tracer(self.flat, example, self.observer).by_route(
                     route, signature, folder, onnx_only=self.save_options.onnx_only
                 )
             self._frozen_lines = {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
-            with stage("running the result"):
+            self._ever_frozen |= self._frozen_lines
+            with stage("running the result"), journal.quiet():
                 if model is None:
                     outputs = (dataclasses.replace(s, shape=(None,) * len(s.shape)) for s in signature.outputs)
-                    as_saved = Manifest(Signature(signature.inputs, tuple(outputs)))
-                    parity = check(onnx_runner(folder / ONNX_FILE), cases, self.save_options.tolerance)
+                    unshaped = dataclasses.replace(signature, outputs=tuple(outputs))
+                    run = onnx_runner(folder / ONNX_FILE)
+                    parity, limited = check_within_limits(run, unshaped, cases, self.save_options.tolerance)
+                    as_saved = Manifest(limited)
                 else:
                     as_saved, parity = save_and_check(model.clone(), signature, cases, self.save_options, folder)
             if parity.passed:
                 record()
                 return Conversion(folder, as_saved, parity, modules, tuple(self._attempts))
             self._mismatch = parity
-            at_fault = self._stage_at_fault(folder, [case for case in cases if case.name == parity.worst.case])
+            worst = [case for case in cases if case.name == parity.worst.case]
+            self._mismatched_cases += worst
+            at_fault = self._stage_at_fault(folder, worst)
             exact = dataclasses.replace(self.save_options, fp16=False)
-            if self.save_options.fp16 and save_and_check(model, signature, cases, exact, folder)[1].passed:
+            if self.save_options.fp16 and model and save_and_check(model, signature, cases, exact, folder)[1].passed:
                 at_fault = "FP16 weights"
             record(stage=at_fault, problem=without_paths(str(parity.worst)))
         except StageFailure as failure:
@@ -115,13 +141,14 @@ class Converter:
         if frozen:
             journal.warn(
                 f"Python reads a tensor's value in {frozen[0]}, and the export keeps what it read from the example. "
-                f"All {len(self.cases)} check inputs agreed, but an input that takes another branch there would not."
+                f"All {conversion.parity.inputs_checked} check inputs agreed, but an input that takes another "
+                "branch there would not."
             )
 
     def _advice(self) -> str:
         if self._attempts[-1].stage == "FP16 weights":
             return "The weights overflow or lose too much in FP16. Export with --weights-dtype fp32."
-        if not check(self.flat.run, self.cases[:1], self.save_options.tolerance).passed:
+        if not check(self.flat.run, self.cases.usual[:1], self.save_options.tolerance).passed:
             return (
                 "The torch model itself gives different outputs on each run. Look for F.dropout without "
                 "training=self.training, or random numbers or state in forward."
@@ -130,12 +157,7 @@ class Converter:
             return (
                 "Rewrite that part of forward, or export a wrapper that stops before it and finish outside the model."
             )
-        if self.observer.reads:
-            return (
-                f"Python reads a tensor's value in {self.observer.reads[0]}, and tracing keeps only what it read "
-                "from the example. Use torch.where or torch.cond there."
-            )
-        return "A size may be frozen into the graph: look for int() or len() on a shape, or fix that axis."
+        return why_it_differs(self.observer, self.example, self._mismatched_cases, self._attempts, self._ever_frozen)
 
 
 def _order(routes: Sequence[str], freed: Signature, fixed: Signature) -> Iterator[tuple[str, Signature]]:

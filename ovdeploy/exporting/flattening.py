@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,12 +79,16 @@ class FlatModule(torch.nn.Module):
         self.inner, self.decoder = module, decoder
         self.call, self.keep, self.softmax = call, keep, softmax
         self.training = False
+        # For each input, whether the module needs it in float64; empty where it needs none so.
+        self.widened: tuple[bool, ...] = ()
 
     def train(self, mode: bool = True) -> FlatModule:
         # Exporters set and restore the mode, which a loaded .pt2 program refuses.
         return self
 
     def named_outputs(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        if self.widened:
+            tensors = tuple(t.double() if wide else t for t, wide in zip(tensors, self.widened, strict=True))
         args, kwargs = self.call.filled(tensors)
         outputs = output_tensors(self.inner(*args, **kwargs), self.keep)
         if self.softmax:
@@ -97,13 +102,17 @@ class FlatModule(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(self.named_outputs(*tensors).values())
 
-    def run(self, inputs: Tensors) -> Tensors:
-        with torch.no_grad():
-            outputs = self.named_outputs(*as_torch(inputs))
+    def run(self, inputs: Tensors, around: Callable[..., AbstractContextManager[Any]] = nullcontext) -> Tensors:
+        """`around` is given the input tensors, and holds only the forward pass."""
+        tensors = as_torch(inputs)
+        with torch.no_grad(), around(tensors):
+            outputs = self.named_outputs(*tensors)
         return {f"{name}_out" if name in inputs else name: to_array(t).copy() for name, t in outputs.items()}
 
     def with_inner(self, module: torch.nn.Module) -> FlatModule:
-        return FlatModule(module, self.call, self.keep, self.softmax, self.decoder)
+        flat = FlatModule(module, self.call, self.keep, self.softmax, self.decoder)
+        flat.widened = self.widened
+        return flat
 
 
 def output_tensors(result: Any, keep: Sequence[str] | None = None) -> dict[str, torch.Tensor]:

@@ -16,22 +16,22 @@ from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
-from ovdeploy.exporting.cases import CaseMaker
+from ovdeploy.exporting.cases import make_cases, with_pixel_ranges
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.example_files import read_example
 from ovdeploy.exporting.image_input import wanted_size
-from ovdeploy.exporting.job import Attempt, Conversion, Exported, Job, summarise
+from ovdeploy.exporting.job import FLOAT64_ADVICE, Attempt, Conversion, Exported, Job, summarise, warn_of_float64
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules
+from ovdeploy.exporting.narrowing import warn_of_limits
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.probabilities import append_to_graph
 from ovdeploy.exporting.probing import Run, probe_signature, run_example
+from ovdeploy.exporting.reference import Reference
 from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
-from ovdeploy.exporting.verification import conform, save_and_check
+from ovdeploy.exporting.verification import checked_engine, conform, save_and_check
 from ovdeploy.modalities.base import Encoder, Modality
 from ovdeploy.modalities.image import ImagePreprocessing
-from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import made_up, sized
 from ovdeploy.runtime.inputs import by_position
 from ovdeploy.signature import Signature, Tensors, format_shape, to_array
@@ -65,22 +65,28 @@ def export_graph(path: Path, job: Job) -> Exported:
     with journal.progress("Running the original"):
         outputs = run_example(reference, example)
         signature, _ = probe_signature(reference, example, outputs, free)
+        signature = dataclasses.replace(source.signature, inputs=signature.inputs, outputs=signature.outputs)
         metadata = settle_decoder(signature, outputs, metadata, options)
         manifest = draft_manifest(signature, metadata, options, reference)
         samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
         save_options = job.save_options(manifest, source.manifest.precision)
-        cases = CaseMaker(reference, signature, example, save_options.embedded).make(
-            samples, stress=False, outputs=outputs
-        )
+        original = Reference(reference, save_options.embedded)
+        cases = make_cases(original, signature, example, samples, outputs)
+        if not samples and (images := job.unknown_range(manifest, metadata, save_options)):
+            cases = with_pixel_ranges(cases, original, images)
     as_saved, parity = save_and_check(conform(model, signature), signature, cases, save_options, folder)
     route = "onnx" if source.model_files()[0].suffix.lower() == ".onnx" else "ir"
     attempt = Attempt(route, round(time.perf_counter() - started, 2), signature.inputs[0].shape[:1] == (None,))
+    has_float64 = any(spec.dtype == "float64" for spec in (*signature.inputs, *signature.outputs))
     if not parity.passed:
         failure = dataclasses.replace(attempt, stage=f"{route.upper()} to IR", problem=str(parity.worst))
         advice = (
             "Export with --weights-dtype fp32." if save_options.fp16 else "Export from the torch model, if you have it."
         )
-        raise summarise([failure], parity, advice)
+        raise summarise([failure], parity, FLOAT64_ADVICE if has_float64 and not save_options.fp16 else advice)
+    warn_of_limits(as_saved.signature, signature)
+    if has_float64:
+        warn_of_float64(parity)
     return Exported(Conversion(folder, as_saved, parity, modules, (attempt,)), manifest, metadata.files)
 
 
@@ -89,7 +95,7 @@ def _open(source: Bundle, folder: Path) -> tuple[ov.Model, Run, dict[str, str]]:
     file = source.model_files()[0]
     if file.suffix.lower() != ".onnx":
         model = source.read_model()
-        engine = Engine(source.read_model(), source.signature, Settings())
+        engine = checked_engine(source.read_model(), source.signature)
         return model, engine, dict(source.manifest.modules) or graph_modules(model, None)
     try:
         proto = onnx.load(file, load_external_data=False)

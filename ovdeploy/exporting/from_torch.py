@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 
 import torch
 
@@ -10,20 +11,24 @@ from ovdeploy import journal
 from ovdeploy.checkpoints.model import TorchModel, precision_of
 from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.errors import choose
+from ovdeploy.exporting import float64
 from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
-from ovdeploy.exporting.cases import CaseMaker
+from ovdeploy.exporting.cases import Leads, make_cases, with_pixel_ranges
 from ovdeploy.exporting.conversion import Converter
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.detectors import without_postprocessing
 from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import FlatModule
-from ovdeploy.exporting.job import Exported, Job
+from ovdeploy.exporting.job import Exported, Job, warn_of_float64
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.probabilities import require_logits
-from ovdeploy.exporting.probing import probe_signature, run_example, with_free_batch
+from ovdeploy.exporting.probing import attempt, probe_signature, run_example, with_free_batch
 from ovdeploy.exporting.quantized import with_qdq_pairs
+from ovdeploy.exporting.reference import Reference
 from ovdeploy.exporting.routes import ROUTES, TO_ONNX, plain_attention
+from ovdeploy.exporting.size_log import SizeLog
 from ovdeploy.modalities.base import Encoder
+from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
 
 
@@ -42,13 +47,18 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
         flat = FlatModule(
             model.module, example.call, metadata.outputs, options.get("softmax", False), own_decoder(options)
         )
+        exact = None if is_quantized else float64.Float64Model.of(flat, model.in_float64, example.tensors)
+        if exact and attempt(flat.run, example.tensors) is None:
+            flat = exact.taking_float32()
         if flat.softmax:
-            require_logits(
-                run_example(FlatModule(model.module, example.call, metadata.outputs, False).run, example.tensors)
-            )
+            plain = flat.with_inner(flat.inner)
+            plain.softmax, plain.decoder = False, None
+            require_logits(run_example(plain.run, example.tensors))
         outputs = run_example(flat.run, example.tensors)
         observer = ForwardObserver.watch(flat, example.tensors)
         signature, is_flexible = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
+    limits, rows = tuple(observer.limits.values()), tuple(sorted(observer.embedding_rows))
+    signature = dataclasses.replace(signature, limits=limits, embedding_rows=rows)
     free_batch = is_flexible and not options.get("fixed_batch") and not metadata.shapes_are_final
     widest = with_free_batch(signature) if free_batch else signature
     metadata = settle_decoder(widest, outputs, metadata, options)
@@ -56,15 +66,29 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
     save_options = job.save_options(manifest, "int8" if is_quantized else "fp32")
     with journal.progress("Making test inputs"), journal.quiet():
-        maker = CaseMaker(flat.run, widest, example.tensors, save_options.embedded)
-        cases = maker.make(samples, stress=bool(observer.reads), outputs=outputs)
+        reference = Reference(flat.run, save_options.embedded)
+        leads = Leads(observer.sizes, functools.partial(_watch, flat), observer.thresholds if observer.reads else None)
+        cases = make_cases(reference, widest, example.tensors, samples, outputs, leads)
+        if not samples and metadata.example is None and (images := job.unknown_range(manifest, metadata, save_options)):
+            cases = with_pixel_ranges(cases, reference, images)
+        if exact and not save_options.embedded:
+            in_float64 = exact.cases(cases.usual[: 2 + len(samples)])
+            float64.require_little_loss(flat.run, in_float64, save_options.tolerance)
+            cases = dataclasses.replace(cases, usual=[*cases.usual, *in_float64])
     exportable = with_qdq_pairs(flat, example.tensors)
     converter = Converter(exportable, example.tensors, cases, observer, save_options, job.new_folder)
     conversion = converter.convert(
         signature, _routes(job, observer, is_program=metadata.shapes_are_final), free_batch=free_batch
     )
+    if exact:
+        warn_of_float64(conversion.parity)
     Task.of(manifest).check_export([case.expected for case in cases])
     return Exported(conversion, manifest, metadata.files)
+
+
+def _watch(flat: FlatModule, inputs: Tensors) -> tuple[Tensors, SizeLog] | None:
+    observer = ForwardObserver.watch(flat, inputs)
+    return None if observer.outputs is None else (observer.outputs, observer.sizes)
 
 
 def _routes(job: Job, observer: ForwardObserver, *, is_program: bool) -> list[str]:
@@ -74,5 +98,5 @@ def _routes(job: Job, observer: ForwardObserver, *, is_program: bool) -> list[st
     if is_program:
         # A .pt2 program was made for the newer exporter.
         possible.sort(key=lambda route: route != "dynamo")
-    # Scripting only helps where Python branches on a tensor's value.
-    return [route for route in possible if route != "script" or observer.reads]
+    # Scripting only helps where Python branches.
+    return [route for route in possible if route != "script" or observer.reads or observer.sizes.has_own_branches]

@@ -8,13 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
+from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import ExportError, InputError, OvdeployError, ParityError, choose, gist
 from ovdeploy.evaluation.parity import TOLERANCES, Parity
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.verification import SaveOptions
 from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.signature import format_shape
 
+FLOAT64_ADVICE = (
+    "OpenVINO computes float64 in float32, which keeps 7 digits. Subtract large offsets and scale the values before "
+    "the model, or convert the model and its example to float32 to accept the loss."
+)
 _OPERATOR = re.compile(
     r"operator '?(\w+::\w+)|OpOverload\(op='(\w+\.\w+)'|No conversion rule found for operations?: ([\w:.\-]+)"
     r"|operator (\w+\.\w+)|Conversion is failed for: ([\w:.\-]+)"
@@ -32,12 +39,15 @@ class Attempt:
     problem: str | None = None
     operator: str | None = None
     module: str | None = None
+    # The inputs' shapes, where it traced others than the example's.
+    traced_shapes: tuple[tuple[int, ...], ...] | None = None
 
     def __str__(self) -> str:
         where = f"module '{self.module}'" if self.module else "the model's own forward"
         place = f", operator {self.operator}" if self.operator else ""
         place += f" in {where}" if self.module is not None else ""
-        return f"{self.route}: {self.stage}{place}: {self.problem}"
+        shapes = f" at {', '.join(map(format_shape, self.traced_shapes))}" if self.traced_shapes else ""
+        return f"{self.route}{shapes}: {self.stage}{place}: {self.problem}"
 
 
 def root_cause(error: BaseException) -> tuple[str, str | None]:
@@ -62,6 +72,13 @@ def summarise(attempts: Sequence[Attempt], parity: Parity | None, advice: str) -
     return ParityError(f"The converted model's outputs differ, so nothing was written.{tried}\n{advice}", parity)
 
 
+def warn_of_float64(parity: Parity) -> None:
+    journal.warn(
+        "The model works in float64, and OpenVINO in float32. Their outputs differed by up to "
+        f"{parity.max_abs_error:.2g} in the check; inputs that need more than 7 digits lose more."
+    )
+
+
 @dataclass(frozen=True)
 class Job:
     example: Any
@@ -82,6 +99,14 @@ class Job:
         return SaveOptions(
             dtype == "fp16", TOLERANCES["int8" if is_quantized else dtype], embedded, is_quantized, self.onnx_only
         )
+
+    def unknown_range(self, manifest: Manifest, known: ModelMetadata, saving: SaveOptions) -> ImagePreprocessing | None:
+        """The preprocessing of an FP32 image model that came with no example and no word of its input range."""
+        images = manifest.preprocessing
+        is_plain = saving.tolerance == TOLERANCES["fp32"] and not saving.embedded
+        is_unknown = self.example is None and known.preprocessing is None
+        is_float = manifest.signature.inputs[0].dtype.startswith("float")
+        return images if is_plain and is_unknown and is_float and isinstance(images, ImagePreprocessing) else None
 
 
 @dataclass(frozen=True)

@@ -1,45 +1,55 @@
-"""Watches one forward pass: which module calls each operator, and where Python reads an input's values."""
+"""Watches one forward pass: which module calls each operator, and where Python reads an input's values or a size."""
 
 from __future__ import annotations
 
 import contextlib
+import dis
+import functools
+import operator
 import re
 import sys
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
-from ovdeploy.exporting.flattening import FlatModule, as_torch
-from ovdeploy.signature import Tensors
+from ovdeploy.exporting import size_log
+from ovdeploy.exporting.flattening import FlatModule
+from ovdeploy.exporting.packed_sequences import PACK
+from ovdeploy.exporting.size_log import Kind, Place, SizeLog
+from ovdeploy.signature import Limit, Tensors
 
 _READS = frozenset({"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"})
-
-
-@dataclass(frozen=True)
-class ValueRead:
-    """A place where tracing would freeze a branch or a number."""
-
-    module: str
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{describe_module(self.module)} ({Path(self.file).name}, line {self.line})"
-
-
-def describe_module(name: str) -> str:
-    return f"module '{name}'" if name else "the model's own forward"
+_PACKING = ("torch.nn.utils.rnn", "torch.nn.modules.rnn")
+# These give the values that they are given.
+_MOVES = frozenset({"to", "cpu", "long", "int", "sort", "view", "reshape", "flatten", "squeeze", "contiguous"})
+_COMPARISONS = re.compile(r"(__)?(eq|ne|lt|le|gt|ge)(__)?")
+# What a call costs beside its elements, and how much cheaper a weight is than an activation.
+_CALL_COST, _WEIGHTS_PER_ELEMENT = 2000, 4
+# An element of an input or an output is also made up, kept and compared.
+_KEPT_COST = 32
 
 
 class ForwardObserver(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.reads: list[ValueRead] = []
+        # None where the model failed.
+        self.outputs: Tensors | None = None
+        # Where tracing would freeze a branch or a number that comes from an input's values.
+        self.reads: list[Place] = []
+        # The whole numbers that such values are compared with.
+        self.thresholds: set[int] = set()
+        self.sizes = SizeLog(self._place_of_arithmetic)
+        # The lengths of the embedding tables. Unlike indexing, they take no negative ids.
+        self.embedding_rows: set[int] = set()
+        # What torch demands of an input's values, where the graph does not show it.
+        self.limits: dict[str, Limit] = {}
+        # The first line that computes in float64.
+        self.float64: Place | None = None
         # For each BatchNorm, the module that made its input.
         self.normalised_layers: dict[str, str] = {}
         # A recurrent module's name, once for each of its layers, in the order they ran.
@@ -48,20 +58,30 @@ class ForwardObserver(TorchFunctionMode):
         self._callers: dict[str, str] = {}
         self._running = [""]
         self._from_inputs: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        # The integer tensors that hold an input's own values, with that input's name.
+        self._copies: list[tuple[torch.Tensor, str]] = []
 
     @classmethod
     def watch(cls, flat: FlatModule, example: Tensors) -> ForwardObserver:
-        observer, tensors = cls(), as_torch(example)
-        observer._from_inputs.update({id(tensor): tensor for tensor in tensors})
+        observer = cls()
         # What is seen here only improves messages and checks, so a model that objects is still exported.
-        with contextlib.suppress(Exception), contextlib.ExitStack() as hooks, torch.no_grad():
+        with contextlib.suppress(Exception), contextlib.ExitStack() as hooks:
+            hooks.callback(observer.sizes.close)
             for name, module in flat.inner.named_modules():
-                if name and not isinstance(module, torch.jit.ScriptModule):
+                if isinstance(module, torch.jit.ScriptModule):
+                    if module.original_name in ("Embedding", "EmbeddingBag"):
+                        observer.embedding_rows.add(len(module.weight))
+                elif name:
                     hooks.enter_context(module.register_forward_pre_hook(observer._entering(name)))
                     hooks.enter_context(module.register_forward_hook(observer._leave))
-            with observer:
-                flat(*tensors)
+            observer.outputs = flat.run(example, functools.partial(observer._watching, list(example)))
+            observer.sizes.activations += _KEPT_COST * sum(
+                a.size for a in (*example.values(), *observer.outputs.values())
+            )
         return observer
+
+    def called(self, function: str) -> bool:
+        return function in self._callers
 
     def caller_of(self, operator: str) -> str | None:
         """The first module that called an operator such as `aten::fft_fft` or `aten.cummax.default`."""
@@ -70,11 +90,21 @@ class ForwardObserver(TorchFunctionMode):
         stem = re.sub(r"^_*(linalg_|special_)?", "", names[0])
         return called.get(stem, next((m for key, m in called.items() if len(key) > 3 and key in stem), None))
 
+    def _watching(self, names: list[str], tensors: tuple[torch.Tensor, ...]) -> ForwardObserver:
+        self._copies = [
+            (tensor, name) for tensor, name in zip(tensors, names, strict=True) if not tensor.is_floating_point()
+        ]
+        self._from_inputs.update({id(tensor): tensor for tensor in tensors})
+        return self
+
     def _entering(self, name: str) -> Any:
         def enter(module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+            self._count_loop(_caller("torch.nn.modules.module"))
             self._running.append(name)
             if isinstance(module, torch.nn.RNNBase):
-                self.recurrent_layers += [name] * module.num_layers
+                # The two directions of a packed sequence become a layer each.
+                apart = module.bidirectional and any(isinstance(arg, PackedSequence) for arg in args)
+                self.recurrent_layers += [name] * module.num_layers * (1 + apart)
             if hasattr(module, "running_var") and args and id(args[0]) in self._makers:
                 self.normalised_layers[name] = self._makers[id(args[0])]
 
@@ -86,17 +116,121 @@ class ForwardObserver(TorchFunctionMode):
             self._makers = {id(output): name}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "").partition(".")[0]
+        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         self._callers.setdefault(name, self._running[-1])
-        result = func(*args, **(kwargs or {}))
-        if any(id(tensor) in self._from_inputs for tensor in _tensors((args, kwargs))):
-            self._from_inputs.update({id(tensor): tensor for tensor in _tensors(result)})
-            if name in _READS:
-                frame = sys._getframe(1)
-                while frame.f_back and frame.f_globals.get("__name__") in ("torch._tensor", "torch.overrides"):
-                    frame = frame.f_back
-                self.reads.append(ValueRead(self._running[-1], frame.f_code.co_filename, frame.f_lineno))
-        return result
+        result = func(*args, **kwargs)
+        frame = _caller("torch._tensor", "torch.overrides", "torch.functional")
+        given, made = list(_tensors((args, kwargs))), list(_tensors(result))
+        if any(id(tensor) in self._from_inputs for tensor in given):
+            self._from_inputs.update({id(tensor): tensor for tensor in made})
+            # torch reads the lengths of packed sequences, which are traced in another way.
+            if name in _READS and _module_of(frame) not in _PACKING:
+                self.reads.append(Place(self._running[-1], frame.f_code.co_filename, frame.f_lineno))
+            if _COMPARISONS.fullmatch(name) and not given[0].is_floating_point():
+                self.thresholds.update(value for value in args if type(value) is int)
+        if made:
+            self._follow_values(name, given, made[0])
+            self._count_loop(frame)
+            self._count_cost(name, given, made)
+        if name in ("embedding", "embedding_bag"):
+            self.embedding_rows.add(len(max(given[:2], key=torch.is_floating_point)))
+        elif name == "one_hot":
+            self.embedding_rows.add(result.shape[-1])
+        if not self.float64 and any(tensor.dtype == torch.float64 for tensor in made):
+            self.float64 = self._place(frame)
+        is_shape = name == "__get__" and getattr(func.__self__, "__name__", "") == "shape"
+        return self._with_sizes_logged("size" if is_shape else name, args, kwargs, result, frame)
+
+    def _follow_values(self, name: str, given: list[torch.Tensor], made: torch.Tensor) -> None:
+        if not given or name not in (*_MOVES, PACK, "embedding_bag"):
+            return
+        watched = given[-1] if name == PACK else given[0]
+        for origin in [origin for tensor, origin in self._copies if tensor is watched][:1]:
+            if name == PACK:
+                self.limits[origin] = Limit(origin, None, 1, None, "a packed sequence has at least one step")
+            elif name == "embedding_bag":
+                rows = len(given[1])
+                self.limits[origin] = Limit(origin, None, 0, rows - 1, f"its embedding table has {rows:,} rows")
+            else:
+                self._copies.append((made, origin))
+
+    def _with_sizes_logged(self, name: str, args: Any, kwargs: Any, result: Any, frame: FrameType) -> Any:
+        if name not in ("size", "numel", "__len__", "__getitem__", "split") or not (place := self._place(frame)):
+            return result
+        if name in ("__getitem__", "split"):
+            # A loop over pieces runs once while the axis is shorter than one piece.
+            kind: Kind = "pieces" if name == "split" else "division"
+            for size, stop in (
+                _split(*args, **kwargs) if name == "split" else _slices_past_the_end(args[0].shape, args[1])
+            ):
+                self.sizes.apply(operator.gt, (self.sizes.read(size, place), stop), kind, place)
+            return result
+        if isinstance(result, torch.Size):
+            return torch.Size([self.sizes.read(size, place) for size in result])
+        size = self.sizes.read(result, place)
+        return self.sizes.apply(int, (size,), "number", place) if name == "__len__" else size
+
+    def _count_cost(self, name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+        self.sizes.activations += _CALL_COST + sum(tensor.numel() for tensor in made)
+        if "attention" in name and given[0].ndim > 1:
+            self.sizes.activations += given[0].numel() * max(given[0].shape[:-1]) // max(given[0].shape[-1], 1)
+        self.sizes.weights += sum(t.numel() for t in given if isinstance(t, torch.nn.Parameter)) // _WEIGHTS_PER_ELEMENT
+
+    def _count_loop(self, frame: FrameType) -> None:
+        if self._place(frame) and (line := _loop_around(frame.f_code, frame.f_lasti)):
+            self.sizes.loops[Place(self._running[-1], frame.f_code.co_filename, line)] += 1
+
+    def _place_of_arithmetic(self) -> Place | None:
+        frame = sys._getframe(1)
+        while frame.f_back and _module_of(frame) == size_log.__name__:
+            frame = frame.f_back
+        return self._place(frame)
+
+    def _place(self, frame: FrameType) -> Place | None:
+        """None in torch's own code, which the exporters know, and in ours."""
+        if _module_of(frame).startswith(("torch.", "ovdeploy.exporting.")):
+            return None
+        return Place(self._running[-1], frame.f_code.co_filename, frame.f_lineno)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _caller(*passed_through: str) -> FrameType:
+    frame = sys._getframe(2)
+    while frame.f_back and _module_of(frame) in passed_through:
+        frame = frame.f_back
+    return frame
+
+
+def _loop_around(code: CodeType, offset: int) -> int | None:
+    """The line of the innermost `for` around an instruction."""
+    return next((line for start, end, line in reversed(_loops(code)) if start < offset < end), None)
+
+
+@functools.lru_cache(maxsize=512)
+def _loops(code: CodeType) -> list[tuple[int, int, int | None]]:
+    steps = dis.get_instructions(code)
+    return [(s.offset, s.argval, s.positions.lineno) for s in steps if s.opname == "FOR_ITER" and s.positions]
+
+
+def _split(tensor: torch.Tensor, *rest: Any, dim: int = 0, **named: Any) -> Iterator[tuple[int, int]]:
+    """The axis's size and one piece's, where the number of pieces follows from them."""
+    piece, dim = (*rest, *named.values(), dim)[:2]
+    if type(piece) is int:
+        yield tensor.shape[dim], piece
+
+
+def _slices_past_the_end(shape: torch.Size, index: Any) -> Iterator[tuple[int, int]]:
+    parts = [part for part in (index if isinstance(index, tuple) else (index,)) if part is not None]
+    from_end = False
+    for position, part in enumerate(parts):
+        from_end |= part is Ellipsis
+        if isinstance(part, slice) and isinstance(part.stop, int):
+            size = shape[position - len(parts) if from_end else position]
+            if part.stop > size:
+                yield size, part.stop
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

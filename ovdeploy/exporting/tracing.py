@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules, with_folded_layers
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_to_ir, tidy_onnx
+from ovdeploy.exporting.packed_sequences import PACK, PaddedSequences
 from ovdeploy.exporting.routes import TO_ONNX, StageFailure, convert_directly, stage
 from ovdeploy.exporting.verification import conform
 from ovdeploy.signature import Signature, Tensors
@@ -28,13 +30,15 @@ class Tracer:
         self, route: str, signature: Signature, folder: Path, *, onnx_only: bool = False
     ) -> tuple[ov.Model | None, dict[str, str]]:
         """There is no graph where only ONNX is wanted and OpenVINO cannot read it."""
+        padded = PaddedSequences() if route in ("legacy", "direct") and self.observer.called(PACK) else nullcontext()
         if route not in TO_ONNX:
-            with stage("torch to IR"):
+            with stage("torch to IR"), padded:
                 model = conform(convert_directly(self.flat, self.example), signature)
                 return model, self._named(model, {})
         path = folder / ONNX_FILE
         with stage("torch to ONNX"):
-            TO_ONNX[route](self.flat, signature, self.example, path)
+            with padded:
+                TO_ONNX[route](self.flat, signature, self.example, path)
             proto = onnx.load(path, load_external_data=False)
             names = onnx_modules(proto, (name for name, _ in self.flat.inner.named_modules(remove_duplicate=False)))
             tidy_onnx(proto, folder, folder)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,14 +12,16 @@ from openvino import opset13
 
 from ovdeploy.bundle.folder import Bundle, Manifest
 from ovdeploy.bundle.publishing import save_ir
-from ovdeploy.errors import ExportError, gist
-from ovdeploy.evaluation.parity import Parity, compare_outputs, failed
-from ovdeploy.exporting.cases import Case
+from ovdeploy.errors import ExportError
+from ovdeploy.evaluation.parity import Parity
+from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.image_input import embed, to_pixels
+from ovdeploy.exporting.narrowing import check_within_limits
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import layer_precisions
+from ovdeploy.runtime.range_checks import with_range_checks
 from ovdeploy.signature import Signature, Tensors, TensorSpec
 
 
@@ -52,40 +53,37 @@ def conform(model: ov.Model, signature: Signature) -> ov.Model:
     return model
 
 
+def checked_engine(graph: ov.Model, signature: Signature) -> Engine:
+    """It refuses what a Predictor would."""
+    return Engine(with_range_checks(graph, signature), signature, Settings())
+
+
 def save_and_check(
-    model: ov.Model, signature: Signature, cases: Sequence[Case], save_options: SaveOptions, folder: Path
+    model: ov.Model, signature: Signature, cases: Cases, save_options: SaveOptions, folder: Path
 ) -> tuple[Manifest, Parity]:
-    """A description of the file as saved, and its parity."""
-    model = embed(model, save_options.embedded) if save_options.embedded else model
-    saved = Bundle(save_ir(model, folder, fp16=save_options.fp16))
-    as_saved = _as_saved(signature, saved.signature, save_options.embedded)
+    """A description of the file as saved, with the limits that it needs, and its parity within them."""
+    images = save_options.embedded
+    saved = Bundle(save_ir(embed(model, images) if images else model, folder, fp16=save_options.fp16))
+    as_saved = _as_saved(signature, saved.signature, images)
     graph = saved.read_model()
-    engine = Engine(graph, as_saved, Settings())
+    engine = checked_engine(graph, dataclasses.replace(as_saved, limits=()))
     if save_options.int8 and not any(
         layer.precision == "int8" for layer in layer_precisions(graph, engine.compiled, {})
     ):
         raise ExportError("The model has quantizers, but no layer of the compiled graph runs in INT8.")
-    images = save_options.embedded
 
     def run(inputs: Tensors) -> Tensors:
         return engine({name: to_pixels(array, images) for name, array in inputs.items()} if images else inputs)
 
-    return dataclasses.replace(saved.manifest, signature=as_saved), check(run, cases, save_options.tolerance)
-
-
-def check(run: Callable[[Tensors], Tensors], cases: Sequence[Case], tolerance: float) -> Parity:
-    results = []
-    for case in cases:
-        try:
-            outputs = run(case.inputs)
-        # Each runtime has error types of its own.
-        except Exception as error:
-            results.append(
-                failed(case.expected, case.name, f"cannot be computed ({gist(error.__cause__ or error, 160)})")
-            )
-        else:
-            results.append(compare_outputs(case.expected, outputs, case.name, tolerance))
-    return Parity.of(results)
+    parity, limited = check_within_limits(run, as_saved, cases, save_options.tolerance)
+    if images and images.layout == "NCHW":
+        rank = len(as_saved.inputs[0].shape)
+        # The height and the width come one place sooner in the pixels.
+        moved = (
+            dataclasses.replace(x, axis=x.axis - 1) if x.axis and x.axis >= rank - 2 else x for x in limited.limits
+        )
+        limited = dataclasses.replace(limited, limits=tuple(moved))
+    return dataclasses.replace(saved.manifest, signature=limited), parity
 
 
 def _as_saved(planned: Signature, saved: Signature, embedded: ImagePreprocessing | None) -> Signature:
@@ -96,4 +94,4 @@ def _as_saved(planned: Signature, saved: Signature, embedded: ImagePreprocessing
     inputs = tuple(map(merged, planned.inputs, saved.inputs))
     if embedded and (example := inputs[0].example_shape):
         inputs = (dataclasses.replace(inputs[0], example_shape=to_pixels(np.zeros(example), embedded).shape),)
-    return Signature(inputs, tuple(map(merged, planned.outputs, saved.outputs)))
+    return dataclasses.replace(planned, inputs=inputs, outputs=tuple(map(merged, planned.outputs, saved.outputs)))

@@ -20,6 +20,10 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.inputs import InputChecker, groups, joined, split
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
 
+# How the name of the output that `range_checks` adds begins. The rest says what each check is, so that a model from
+# the compile cache explains itself.
+RANGE_CHECKS = "ovdeploy range checks "
+
 
 @dataclass(frozen=True)
 class Build:
@@ -102,7 +106,7 @@ class Pool:
     """Grows to the number of calls that overlap. deque's pop and append are atomic, so it needs no lock."""
 
     def __init__(self, compiled: ov.CompiledModel) -> None:
-        self._compiled = compiled
+        self._compiled, self._checks = compiled, _range_checks(compiled)
         self.idle: deque[InferRequest] = deque()
 
     def take(self) -> InferRequest:
@@ -110,13 +114,23 @@ class Pool:
             return self.idle.pop()
         except IndexError:
             with lifecycle.in_openvino():
-                return InferRequest(self._compiled)
+                return InferRequest(self._compiled, self._checks)
+
+
+def _range_checks(compiled: ov.CompiledModel) -> Callable[[list[Array]], list[Array]] | None:
+    name = next((name for name in compiled.outputs[-1].names if name.startswith(RANGE_CHECKS)), None)
+    if name is None:
+        return None
+    from ovdeploy.runtime.range_checks import RangeChecks
+
+    return RangeChecks(name)
 
 
 class InferRequest:
     """Inputs are copied into its own buffers and outputs out of them, so it never shares a caller's array."""
 
-    def __init__(self, compiled: ov.CompiledModel) -> None:
+    def __init__(self, compiled: ov.CompiledModel, checks: Callable[[list[Array]], list[Array]] | None) -> None:
+        self._checks = checks
         self._request = lifecycle.kept_after_fork(compiled.create_infer_request())
         self._types = [port.element_type for port in compiled.inputs]
         self._inputs: list[Array | None] = [None] * len(self._types)
@@ -140,7 +154,8 @@ class InferRequest:
             raise self._failure(error) from error
         finally:
             lifecycle.inside.pop()
-        return [view.copy() for view in views.values()]
+        outputs = [view.copy() for view in views.values()]
+        return self._checks(outputs) if self._checks else outputs
 
     def start(self) -> None:
         with lifecycle.in_openvino():
@@ -153,7 +168,8 @@ class InferRequest:
                 self._request.wait()
         except RuntimeError as error:
             raise self._failure(error) from error
-        return [self._request.get_output_tensor(index).data.copy() for index in self._output_indices]
+        outputs = [self._request.get_output_tensor(index).data.copy() for index in self._output_indices]
+        return self._checks(outputs) if self._checks else outputs
 
     def cancel(self) -> None:
         if not lifecycle.is_unsafe:

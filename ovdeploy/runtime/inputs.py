@@ -29,6 +29,8 @@ class InputChecker:
         self._signature, self._any_batch = signature, any_batch
         specs = signature.inputs
         self._wide = [i for i, spec in enumerate(specs) if narrow_integers and spec.dtype in _WIDE_INTEGERS]
+        names = [spec.name for spec in specs]
+        self._limits = [(names.index(limit.input), limit) for limit in signature.limits]
         self._shares_batch = len(specs) > 1 and signature.batched
         # The shapes and types that last passed, which most calls repeat.
         self._passed: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
@@ -42,6 +44,10 @@ class InputChecker:
                 arrays = self._in_full(arrays)
         for index in self._wide:
             _require_32_bits(self._signature.inputs[index], arrays[index])
+        for index, limit in self._limits:
+            if (outlier := limit.outlier(arrays[index])) is not None:
+                remedy = "Check the values" if limit.axis is None else "Pad or cut the input, or export at that size"
+                raise InputError(f"In this model {limit}, not {outlier:,}: {limit.reason}. {remedy}.")
         return arrays
 
     def _in_full(self, values: Sequence[Any]) -> list[Array]:

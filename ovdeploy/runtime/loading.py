@@ -40,6 +40,7 @@ class Loader:
     batch: int | None = 1
     cache: Path | None = None
     use_tuning: bool = True
+    checks_ranges: bool = True
 
     def engine(self, settings: Settings) -> Engine:
         lifecycle.require_safe()
@@ -109,7 +110,13 @@ class Loader:
             verified.result()
             if build:
                 return build
-        build = compile_graph(self.graph(), device, settings)
+        graph = self.graph()
+        # An IR from elsewhere may count on the zeros that OpenVINO defines for an index outside a table.
+        if self.checks_ranges and self.bundle.path.suffix.lower() != ".xml":
+            from ovdeploy.runtime.range_checks import with_range_checks
+
+            graph = with_range_checks(graph, self.bundle.signature)
+        build = compile_graph(graph, device, settings)
         # Named anew, as a plain file may have changed since it was first read.
         if entry := self._entry(device, settings):
             entry.store(build)
@@ -119,7 +126,8 @@ class Loader:
         fingerprint = self.bundle.fingerprint
         if self.cache is None or fingerprint is None or "EXPORT_IMPORT" not in devices.capabilities(device):
             return None
-        return CacheEntry.of(self.cache, (fingerprint, self._fixed_batch), device, settings)
+        checks = self.checks_ranges and (self.bundle.is_folder, self.bundle.signature.embedding_rows)
+        return CacheEntry.of(self.cache, (fingerprint, self._fixed_batch, checks), device, settings)
 
     def _if_unchanged(self, device: str, settings: Settings) -> Build | None:
         """None where the bundle has been replaced since, or the device needs fixed shapes."""

@@ -47,7 +47,7 @@ def open_trainable(model: Any, options: ModelOptions, scope: contextlib.ExitStac
     if is_wrapped(loaded.module):
         use_plain_kernels()
         journal.assume("the baseline is this model without its quantizers")
-        plain = dataclasses.replace(loaded, module=unwrap(loaded.module))
+        plain = dataclasses.replace(loaded, module=unwrap(loaded.module), in_float64=None)
     folder = scope.enter_context(scratch_folder())
     journal.note(f"Exporting {display_name(model)} first")
     source = export_bundle(plain, folder / "model.ov", options, options.get("example"))

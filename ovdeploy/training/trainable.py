@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import openvino as ov
 import torch
 from torch import Tensor, nn
@@ -64,7 +65,7 @@ class TrainableModel:
         return self.call.filled(as_torch(self.example))
 
     def with_module(self, module: nn.Module) -> TrainableModel:
-        return dataclasses.replace(self, model=dataclasses.replace(self.model, module=module))
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, module=module, in_float64=None))
 
     def copy(self) -> TrainableModel:
         return self.with_module(copy_module(self.module))
@@ -100,8 +101,9 @@ class TrainableModel:
         is_quantized = bool(quantizers(module))
         flat = FlatModule(module, self.call, self.model.metadata.outputs, self.softmax, self.decoder)
         with journal.progress("Exporting"), journal.quiet_native(folder), runnable(module), plain_attention():
-            observer = ForwardObserver.watch(flat, self.example)
-            tracer = Tracer(with_qdq_pairs(flat, self.example), self.example, observer)
+            example = self._traced_example()
+            observer = ForwardObserver.watch(flat, example)
+            tracer = Tracer(with_qdq_pairs(flat, example), example, observer)
             graph, modules = self._convert(tracer, folder)
         if is_quantized and wants_convolutions(graph, *self.devices):
             rewrite_as_convolutions(graph)
@@ -120,6 +122,15 @@ class TrainableModel:
         outputs = Engine(bundle.read_model(), bundle.signature, Settings())(self.example)
         tolerance = TOLERANCES[bundle.manifest.precision]
         return Parity.of([compare_outputs(run_example(flat.run, self.example), outputs, "an example", tolerance)])
+
+    def _traced_example(self) -> Tensors:
+        """The source may be right at every size only because it was traced at other ones than the example's."""
+        shapes = self.source.manifest.steps[0].get("attempts", [{}])[-1].get("traced_shapes")
+        if not shapes:
+            return self.example
+        return {
+            name: np.resize(array, shape) for (name, array), shape in zip(self.example.items(), shapes, strict=True)
+        }
 
     def _convert(self, tracer: Tracer, folder: Path) -> tuple[ov.Model, dict[str, str]]:
         proven, failures = self.source.manifest.steps[0]["route"], []

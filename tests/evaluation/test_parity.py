@@ -22,6 +22,8 @@ def parity(expected, actual):
         ([1.0, -np.inf], [1.0, 0.0], False),
         ([1.0, 1.0], [1.0], False),
         ([100000, 1], [100001, 1], False),
+        ([3.0, 1e-4, 1e-4, 1e-4], [3.0, 1.08e-4, 1e-4, 1e-4], True),
+        ([3.0, 1e-4, 1e-4, 1e-4], [3.0, 1.5e-4, 1e-4, 1e-4], False),
     ],
 )
 def test_what_counts_as_the_same(expected, actual, passed):

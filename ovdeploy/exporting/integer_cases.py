@@ -1,0 +1,90 @@
+"""Other valid values of the inputs that steer a model: lengths, masks, offsets, ids and switches."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from ovdeploy.exporting.reference import Case, Extreme, Reference, are_offsets, is_mask
+from ovdeploy.signature import Array, Tensors
+
+# An integer may be a count, of steps or of elements to allocate.
+_LARGEST_THRESHOLD = 10_000
+
+
+def integer_cases(reference: Reference, example: Tensors, thresholds: Collection[int] | None = None) -> Iterator[Case]:
+    """One input changes at a time, to whatever the model itself takes.
+
+    `thresholds` is given where the user's Python reads the inputs' values, and holds what it compares them with.
+    """
+    sizes = {size for array in example.values() for size in array.shape}
+    for name, array in example.items():
+        variants: list[tuple[str, Array, Extreme | None]] = []
+        if is_mask(array) and (array.dtype.kind != "f" or len(example) > 1):
+            variants += [(told, mask, None) for told, mask in _masks(array, reference, left=thresholds is not None)]
+        elif array.dtype == bool:
+            variants.append(("negated", ~array, None))
+        elif array.dtype.kind in "iu" and array.size:
+            variants += _numbers(name, array, sizes, reference)
+            limits = np.iinfo(array.dtype)
+            near = {t + step for t in thresholds or () for step in (-1, 0, 1) if abs(t) <= _LARGEST_THRESHOLD}
+            near |= set() if thresholds is None else {int(array.max()) + 1, 2 * int(array.max()) + 3}
+            variants += [
+                (f"at {v}", np.full_like(array, v), None) for v in sorted(near) if limits.min <= v <= limits.max
+            ]
+        seen = {array.tobytes()}
+        for told, values, extreme in variants:
+            if values.tobytes() not in seen:
+                seen.add(values.tobytes())
+                if case := reference.case(f"the example with '{name}' {told}", example | {name: np.asarray(values)}):
+                    yield dataclasses.replace(case, extreme=extreme)
+
+
+def _masks(like: Array, reference: Reference, *, left: bool) -> Iterator[tuple[str, Array]]:
+    """Either value may mean padding, so each row's first is taken for what is kept."""
+    kept, steps = like[..., :1].astype(bool), np.arange(like.shape[-1])
+    lengths = reference.rng.integers(1, max(len(steps), 2), kept.shape)
+    patterns = {
+        "without padding": np.ones(like.shape, bool),
+        "padded at the end": steps < lengths,
+        "with gaps": (reference.rng.random(like.shape) < 0.5) | (steps == 0),
+    }
+    if left:
+        patterns["padded at the start"] = steps >= lengths
+    for told, pattern in patterns.items():
+        yield told, (pattern == kept).astype(like.dtype)
+
+
+def _numbers(
+    name: str, like: Array, sizes: Collection[int], reference: Reference
+) -> Iterator[tuple[str, Array, Extreme | None]]:
+    least, most = int(like.min()), int(like.max())
+    low = min(least, 1)
+    # A length or an offset goes up to the size of some axis, and torch does not always check that.
+    high = min(min((size for size in sizes if size >= max(most, 2)), default=most + 1), np.iinfo(like.dtype).max)
+    if like.ndim < 2:
+        first = like[:1] if are_offsets(like) and like.size > 1 else like.ravel()[:0]
+        for value in dict.fromkeys((low, (low + high) // 2, high - 1, high)):
+            values = np.full_like(like, value)
+            values.flat[: first.size] = first
+            yield f"at {value}", values, None
+        for _ in range(2):
+            yield f"from {low} to {high}", (values := reference.between(like, low, high)), None
+        if not are_offsets(like):
+            yield "in another order", np.flip(values), None
+    elif low < least:
+        yield f"from {low} to {most}", reference.between(like, low, most), None
+    if least > 0:
+        yield "ending in 0", _with_last(like, 0), Extreme((name,), None, 0, 1)
+    if like.dtype.kind == "i" and least >= 0:
+        # Division rounds these differently in some exporters. Odd values show it.
+        yield "ending in -1", _with_last(like, -1), Extreme((name,), None, -1, 0)
+        yield "negative", -like - 1, Extreme((name,), None, -1, 0)
+
+
+def _with_last(like: Array, value: int) -> Array:
+    values = like.copy()
+    values.flat[-1] = value
+    return values

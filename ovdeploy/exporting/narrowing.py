@@ -1,0 +1,87 @@
+"""Runs the check. An export that is wrong only at extreme sizes or values gets limits that keep them out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ovdeploy import journal
+from ovdeploy.errors import gist
+from ovdeploy.evaluation.parity import OutputParity, Parity, compare_outputs, failed
+from ovdeploy.exporting.cases import Cases
+from ovdeploy.exporting.probing import Run
+from ovdeploy.exporting.reference import Case, Extreme
+from ovdeploy.signature import Limit, Signature
+
+_MOST_HALVINGS = 8
+
+
+def check(run: Run, cases: Sequence[Case], tolerance: float) -> Parity:
+    return Parity.of([_compare(run, case, tolerance) for case in cases])
+
+
+def check_within_limits(run: Run, signature: Signature, cases: Cases, tolerance: float) -> tuple[Parity, Signature]:
+    """The signature with the limits that the export needs, and the parity inside them."""
+    results: list[list[OutputParity]] = []
+    for group in (cases.usual, cases.further):
+        results += [_compare(run, case, tolerance) for case in group if not case.extreme]
+        if results and not Parity.of(results).passed:
+            return Parity.of(results), signature
+    sides: dict[object, list[tuple[Extreme, Case]]] = defaultdict(list)
+    for case in cases:
+        if extreme := case.extreme:
+            sides[extreme.inputs, extreme.axis, extreme.value < extreme.usual].append((extreme, case))
+    limits = [*signature.limits, *cases.unchecked]
+    for side in sides.values():
+        good = side[0][0].usual
+        for extreme, case in sorted(side, key=lambda pair: abs(pair[0].value - pair[0].usual)):
+            result = _compare(run, case, tolerance)
+            if not Parity.of([result]).passed:
+                limits += _limits(extreme, _last_good(run, extreme, good, tolerance))
+                break
+            good = extreme.value
+            results.append(result)
+    return Parity.of(results), dataclasses.replace(signature, limits=_tightest(limits))
+
+
+def warn_of_limits(saved: Signature, planned: Signature) -> None:
+    """Those that the original model has too are no news."""
+    for limit in (limit for limit in saved.limits if limit not in planned.limits):
+        journal.warn(f"In this export {limit}: {limit.reason}. Predictor refuses other inputs.")
+
+
+def _tightest(limits: Sequence[Limit]) -> tuple[Limit, ...]:
+    loosest_first = sorted(limits, key=lambda limit: (limit.least or 0) - (limit.most or 0))
+    return tuple(
+        {(limit.input, limit.axis, limit.least is None, limit.most is None): limit for limit in loosest_first}.values()
+    )
+
+
+def _last_good(run: Run, extreme: Extreme, good: int, tolerance: float) -> int:
+    bad = extreme.value
+    for _ in range(_MOST_HALVINGS):
+        if abs(good - bad) < 2:
+            break
+        middle = (good + bad) // 2
+        case = extreme.remake(middle)
+        good, bad = (middle, bad) if case and check(run, [case], tolerance).passed else (good, middle)
+    return good
+
+
+def _limits(extreme: Extreme, good: int) -> list[Limit]:
+    least, most = (good, None) if extreme.value < good else (None, good)
+    reason = f"it differs from the original at {extreme.value:,}"
+    return [Limit(name, extreme.axis, least, most, reason) for name in extreme.inputs]
+
+
+def _compare(run: Run, case: Case, tolerance: float) -> list[OutputParity]:
+    try:
+        outputs = run(case.inputs)
+    # Each runtime has error types of its own.
+    except Exception as error:
+        return failed(case.expected, case.name, f"cannot be computed ({gist(error.__cause__ or error, 260)})")
+    results = compare_outputs(case.expected, outputs, case.name, tolerance)
+    if case.noise and Parity.of([results]).worst.excess > 1 and all(result.problem is None for result in results):
+        return compare_outputs(case.expected, outputs, case.name, tolerance, case.noise(tolerance))
+    return results

@@ -1,0 +1,162 @@
+"""The original model, which gives each input of a check its expected outputs."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovdeploy.evaluation.parity import NEAR_ZERO
+from ovdeploy.exporting.image_input import from_pixels, to_pixels
+from ovdeploy.exporting.probing import Run, attempt
+from ovdeploy.exporting.size_log import Difference, SizeLog
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.signature import Array, Tensors
+
+# A run that also logs what Python does with sizes. It gives None where the model fails.
+Watch = Callable[[Tensors], tuple[Tensors, SizeLog] | None]
+# Rounding is measured by moving each input value by this share, a few times. An export may be off by a multiple of it.
+_NUDGE, _NUDGES, _MARGIN = 2.0**-22, 3, 4
+
+
+@dataclass(frozen=True)
+class Extreme:
+    """A size or value so far from the example's that an export which is wrong there may refuse it instead."""
+
+    inputs: tuple[str, ...]
+    # None for the inputs' values.
+    axis: int | None
+    value: int
+    # The nearest size or value that the export must take.
+    usual: int
+    # The same case at another size.
+    remake: Callable[[int], Case | None] = lambda _: None
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    inputs: Tensors
+    expected: Tensors
+    log: SizeLog | None = None
+    # The lines at which the model's Python went another way than on the example.
+    differences: tuple[Difference, ...] = ()
+    extreme: Extreme | None = None
+    # Given the tolerance, the error that the original's own rounding explains. It takes several more runs.
+    noise: Callable[[float], Tensors] | None = None
+
+    @property
+    def is_informative(self) -> bool:
+        return all(array.size == 0 or np.isfinite(array).any() for array in self.expected.values())
+
+
+class Reference:
+    def __init__(self, run: Run, embedded: ImagePreprocessing | None) -> None:
+        self._run, self.embedded = run, embedded
+        self.rng = np.random.default_rng(1)
+        # Each output's largest value in each case.
+        self._largest: dict[str, list[float]] = defaultdict(list)
+
+    def case(self, name: str, inputs: Tensors, watch: Watch | None = None) -> Case | None:
+        """None where the model refuses the inputs."""
+        if self.embedded:
+            inputs = {key: from_pixels(to_pixels(array, self.embedded), self.embedded) for key, array in inputs.items()}
+        expected, log = (watch and watch(inputs)) or (attempt(self._run, inputs), None)
+        return None if expected is None else self.known(name, inputs, expected, log)
+
+    def known(self, name: str, inputs: Tensors, expected: Tensors, log: SizeLog | None = None) -> Case:
+        for key, array in expected.items():
+            self._largest[key].append(float(_sizes(array).max(initial=0)))
+        return Case(name, inputs, expected, log, noise=functools.cache(lambda t: self._noise(inputs, expected, t)))
+
+    def varied(self, name: str, like: Tensors, watch: Watch | None = None) -> Case | None:
+        """New values in the shapes of `like`. Integers may have rules of their own, so fall back to those given."""
+        floats = like | {key: self._floats(array) for key, array in like.items() if array.dtype.kind == "f"}
+        integers = {key: self._integers(array) for key, array in like.items() if array.dtype.kind != "f"}
+        case = self.case(name, floats | integers, watch)
+        return self.case(name, floats, watch) if integers and not (case and case.is_informative) else case
+
+    def between(self, like: Array, low: int, high: int) -> Array:
+        """Random integers. Sorted ones stay so, and offsets keep their leading zero."""
+        values = self.rng.integers(low, high, like.shape, endpoint=True).astype(like.dtype)
+        if are_offsets(like):
+            return np.concatenate([like[:1], np.sort(values[1:])])
+        return np.sort(values)[::-1].copy() if like.ndim == 1 and (like[:-1] >= like[1:]).all() else values
+
+    def rounding(self, inputs: Tensors, expected: Tensors) -> Tensors:
+        """How far each output value moves when the inputs move by a rounding error. Empty for a random model."""
+        rng = np.random.default_rng(0)
+
+        def moved(share: float) -> Tensors:
+            floats = {key: array for key, array in inputs.items() if array.dtype.kind == "f"}
+            # Whole numbers may be counts or ids.
+            factors = {key: 1 + share * rng.choice((-1, 1), a.shape) * (a % 1 != 0) for key, a in floats.items()}
+            found = attempt(self._run, inputs | {k: np.asarray(a * factors[k], a.dtype) for k, a in floats.items()})
+            alike = (key for key, array in (found or {}).items() if array.shape == expected[key].shape)
+            return {key: _sizes(found[key].astype(float) - expected[key]) for key in alike} if found else {}
+
+        with np.errstate(invalid="ignore"):
+            if any(change.any() for change in moved(0).values()):
+                return {}
+            runs = [moved(_NUDGE) for _ in range(_NUDGES)]
+        return {key: np.max([run[key] for run in runs], 0) for key in expected if all(key in run for run in runs)}
+
+    def _noise(self, inputs: Tensors, expected: Tensors, tolerance: float) -> Tensors:
+        noise = {}
+        for key, change in self.rounding(inputs, expected).items():
+            if expected[key].dtype.kind != "f":
+                # A near tie, as in an argmax.
+                noise[key] = change * (np.count_nonzero(change) <= change.size / 100)
+            elif change.size:
+                sizes = _sizes(expected[key])
+                # An output with few values may be near zero by chance in one case.
+                by_chance = tolerance * NEAR_ZERO * min(float(np.median(self._largest[key])), 1)
+                most = tolerance * max(float(np.median(sizes)), 1)
+                noise[key] = np.minimum(_MARGIN * _largest_nearby(change, sizes), most) + by_chance
+        return noise
+
+    def _floats(self, like: Array) -> Array:
+        """Values like the example's own, since a model may only make sense in their range."""
+        if like.size < 2 or not like.std() > 0:
+            return self.rng.standard_normal(like.shape).astype(like.dtype)
+        pool = np.sort(like.ravel()[:: like.size // 4096 | 1])
+        if not (pool % 1).any() or len(np.unique(pool)) < 0.9 * len(pool):
+            return self.rng.choice(like.ravel(), like.shape)
+        # Repeating a value would make ties, which each runtime sorts in its own way.
+        places = self.rng.uniform(0, len(pool) - 1, like.shape)
+        below = places.astype(int)
+        return np.asarray(pool[below] + np.diff(pool)[below] * (places - below), like.dtype)
+
+    def _integers(self, like: Array) -> Array:
+        values = self.between(like, int(like.min()), int(like.max())) if like.size else like
+        if is_mask(like):
+            # A row that is masked from its start has no defined attention.
+            values[..., 0] = like[..., 0]
+        return values
+
+
+def _sizes(array: Array) -> Array:
+    return np.asarray(np.nan_to_num(np.abs(array.astype(np.float64)), posinf=0))
+
+
+def _largest_nearby(change: Array, sizes: Array) -> Array:
+    """For each value, the largest change among those that are at most 30 times its size. One alone is too erratic."""
+    order = np.argsort(sizes, axis=None)
+    ends = sizes.ravel()[order].searchsorted(30 * sizes, "right")
+    return np.asarray(np.maximum.accumulate(change.ravel()[order])[ends - 1])
+
+
+def is_mask(array: Array) -> bool:
+    return (array.ndim > 1 or (array.ndim == 1 and array.dtype == bool)) and array.size > 0 and _is_binary(array)
+
+
+def are_offsets(array: Array) -> bool:
+    is_from_zero = array.ndim == 1 and array.dtype != bool and array[:1].tolist() == [0]
+    return is_from_zero and bool((array[:-1] <= array[1:]).all())
+
+
+def _is_binary(array: Array) -> bool:
+    return bool(((array == 0) | (array == 1)).all())
