@@ -6,13 +6,14 @@ import functools
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.data.folders import choose_split
 from ovdeploy.data.regions import AnnotatedImage, Annotations, Shape, Size, from_runs, polygon, reading
 from ovdeploy.data.table_text import Table
 from ovdeploy.data.text_files import read_text
@@ -20,19 +21,25 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.signature import Array
 
 
-def read(path: Path) -> Annotations:
+def read(path: Path, splits: Sequence[str] = ()) -> Annotations:
+    """A project's export holds all its subsets."""
     with reading(path, "CVAT's XML"):
         root = ElementTree.fromstring(read_text(path))
         if root.tag != "annotations" or root.find("image") is None:
             raise InputError(f"{path} is not CVAT's XML with images. In CVAT, export as 'CVAT for images'.")
         labels = root.iterfind("meta//labels/label")
         classes = [label.findtext("name", "") for label in labels if label.findtext("type") != "tag"]
-        return Annotations(list(map(_image, root.iterfind("image"))), classes)
+        images = root.findall("image")
+        subsets = {image.get("subset", "") for image in images}
+        if len(subsets) > 1 and (subset := choose_split(subsets, splits)):
+            journal.note(f"Using the subset '{subset}' of {path}")
+            images = [image for image in images if image.get("subset") == subset]
+        return Annotations(list(map(_image, images)), classes)
 
 
-def table(path: Path, *, is_multi_label: bool) -> Table:
+def table(path: Path, splits: Sequence[str] = (), *, is_multi_label: bool) -> Table:
     """Each image with its tags. Rows are numbered as if each image were a line."""
-    images = read(path).images
+    images = read(path, splits).images
     is_multi_label = is_multi_label or any(len(image.tags) > 1 for image in images)
     untagged = [image.name for image in images if not image.tags]
     if not is_multi_label and 0 < len(untagged) < len(images):
@@ -48,7 +55,7 @@ def table(path: Path, *, is_multi_label: bool) -> Table:
 def _image(element: ElementTree.Element) -> AnnotatedImage:
     shapes = sorted((part for part in element if part.tag in _SHAPES), key=lambda part: int(part.get("z_order", 0)))
     return AnnotatedImage(
-        element.attrib["name"],
+        "/".join(filter(None, (element.get("subset"), element.attrib["name"]))),
         (int(element.attrib["height"]), int(element.attrib["width"])) if element.get("height") else None,
         [(part.attrib["label"], _SHAPES[part.tag](part.attrib)) for part in shapes],
         list(dict.fromkeys(tag.attrib["label"] for tag in element.iterfind("tag"))),

@@ -13,6 +13,7 @@ from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
 
 _NAME_COLUMNS = ("name", "classname", "labelname", "displayname", "label", "labels", "class", "classes", "category")
+_VALUE_COLUMNS = ("pixelvalue", "value", "index", "id", "classid")
 _INDEX = re.compile(r"[0-9]{1,9}(\.0*)?")
 # A line of CVAT's labelmap.txt, and one of CamVid's label_colors.txt.
 _COLOUR_LINES = (
@@ -55,14 +56,22 @@ def read_mask_classes(path: Path) -> dict[PixelValue, str]:
     text = read_text(path)
     if colours := _by_colour(text, path):
         return colours
-    if path.suffix.lower() in (".csv", ".txt"):
-        rows = [[cell for cell in cells if cell] for _, cells in parse_delimited(text, _NAME_COLUMNS, str(path)).rows]
-        # Each row but the header has a number and a name, in either order.
-        pairs = [sorted(cells, key=lambda cell: not _INDEX.fullmatch(cell)) for cells in rows]
-        pairs = pairs[1:] if pairs and not _INDEX.fullmatch(pairs[0][0]) else pairs
-        if pairs and all(len(cells) == 2 and _INDEX.fullmatch(cells[0]) for cells in pairs):
-            return _once_each(sorted((int(float(value)), name) for value, name in pairs), path)
-    return {}
+    if path.suffix.lower() not in (".csv", ".txt"):
+        return {}
+    rows = parse_delimited(text, _NAME_COLUMNS, str(path)).rows
+    header = [plain_name(cell) for cell in rows[0][1]] if rows else []
+    columns = [next((header.index(n) for n in names if n in header), -1) for names in (_VALUE_COLUMNS, _NAME_COLUMNS)]
+    if min(columns) >= 0:
+        pairs = [(n, [(cells + [""] * len(header))[c] for c in columns]) for n, cells in rows if cells != rows[0][1]]
+        for number in (number for number, (value, name) in pairs if not (name and _INDEX.fullmatch(value))):
+            raise InputError(f"Line {number} of {path} must have a name, and a whole number as its pixel value.")
+    else:
+        # Each row but a header has a number and a name, in either order.
+        pairs = [(n, sorted(filter(None, cells), key=lambda cell: not _INDEX.fullmatch(cell))) for n, cells in rows]
+        pairs = pairs[1:] if pairs and not _INDEX.fullmatch(pairs[0][1][0]) else pairs
+        if not all(len(cells) == 2 and _INDEX.fullmatch(cells[0]) for _, cells in pairs):
+            return {}
+    return _once_each(sorted((int(float(value)), name) for _, (value, name) in pairs), path)
 
 
 def _by_colour(text: str, path: Path) -> dict[PixelValue, str]:
@@ -94,6 +103,8 @@ def _by_colour(text: str, path: Path) -> dict[PixelValue, str]:
 def _once_each(pairs: Sequence[tuple[PixelValue, str]], path: Path) -> dict[PixelValue, str]:
     names: dict[PixelValue, str] = {}
     for value, name in pairs:
+        if isinstance(value, tuple) and max(value) > 255:
+            raise InputError(f"{path} gives '{name}' the colour {value}. Each number must be from 0 to 255.")
         if names.setdefault(value, name) != name:
             raise InputError(f"{path} gives {value} to both '{names[value]}' and '{name}'. Give each class its own.")
     return names
@@ -114,7 +125,9 @@ def labels_in(stored: Any) -> tuple[str, ...]:
     names = [name[-1] if isinstance(name, list) and name else name for name in stored]
     if any(isinstance(name, dict | list) for name in names):
         raise ValueError("it holds objects where names are wanted")
-    return tuple(map(str, names))
+    if None in names:
+        raise ValueError(f"class {names.index(None)} has no name")
+    return tuple(str(name).strip() for name in names)
 
 
 def _are_indices(values: Sequence[Any]) -> bool:

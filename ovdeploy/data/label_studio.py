@@ -69,7 +69,7 @@ def _flat(record: Record) -> list[Record]:
         answers: dict[str, list[Record]] = {}
         for result in (result for result in annotation["result"] if "value" in result):
             size = {key: result[key] for key in ("original_height", "original_width") if key in result}
-            answers.setdefault(result["from_name"], []).append(result["value"] | size)
+            answers.setdefault(str(result["from_name"] or "label"), []).append(result["value"] | size)
         # A question may have the name of the data that it is about.
         flat.append({f"_data_{key}" if key in answers else key: item for key, item in record["data"].items()} | answers)
     return flat

@@ -125,7 +125,7 @@ def read_json(path: Path) -> Any:
 def coco_regions(stored: Any, path: Path) -> Annotations:
     with reading(path, "COCO annotations with polygons or masks"):
         categories = sorted(stored["categories"], key=lambda category: int(category["id"]))
-        names = {str(category["id"]): str(category["name"]) for category in categories}
+        names = {str(category["id"]): str(category["name"] or category["id"]).strip() for category in categories}
         images = {
             str(image["id"]): AnnotatedImage(
                 str(image["file_name"]), (int(image["height"]), int(image["width"])) if image.get("height") else None

@@ -81,6 +81,9 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
 
         if entries := box_entries(path, encoder.manifest, splits):
             return file_dataset(entries, encoder, options)
+    if path.suffix.lower() in (".yaml", ".yml") and task.for_masks():
+        # YOLO's polygons lie beside the file that names their classes.
+        path = path.parent
     if path.is_dir():
         folder = descend(path, encoder.manifest, splits)
         is_paired = task.target_kind in ("images", "masks") and not tool_exports(children(folder)[1], task)
@@ -96,9 +99,9 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     if suffix in _ARRAYS:
         return open_arrays(path, encoder, options, splits=splits, labelled=labelled)
     if suffix in (".json", ".xml") and (for_masks := _for_masks(encoder)):
-        return _open_regions(path, for_masks, options, labelled=labelled)
+        return _open_regions(path, for_masks, options, splits, labelled=labelled)
     if suffix in TABLE_SUFFIXES or (suffix in (".json", ".xml") and _is_table(path, task, encoder)):
-        return open_table(path, encoder, options, labelled=labelled)
+        return open_table(path, encoder, options, splits, labelled=labelled)
     if suffix == ".json":
         return file_dataset(coco_entries(path, encoder.manifest), encoder, options)
     if is_item_file(path.name):
@@ -127,11 +130,13 @@ def _open_pairs(
     return open_mask_folder(folder, for_masks, options, splits, labelled=labelled) if for_masks else None
 
 
-def _open_regions(path: Path, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Dataset:
+def _open_regions(
+    path: Path, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
+) -> Dataset:
     from ovdeploy.data import cvat, label_studio, regions
 
     if path.suffix.lower() == ".xml":
-        found = cvat.read(path)
+        found = cvat.read(path, splits)
     else:
         stored = regions.read_json(path)
         found = label_studio.regions(stored, path) if isinstance(stored, list) else regions.coco_regions(stored, path)
@@ -144,7 +149,8 @@ def _is_table(path: Path, task: Task, encoder: Encoder) -> bool:
         return False
     if path.suffix.lower() == ".xml" or not encoder.modality.suffixes:
         return True
-    return read_text(path).lstrip().startswith("[")
+    text = read_text(path)
+    return not (text.lstrip().startswith("{") and '"images"' in text)
 
 
 def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import math
 import re
+import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,10 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.base import Task, are_binary
 
 LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "choice", "y")
+_GROUPED = re.compile(
+    r"[+-]?[1-9]\d{0,2}(?P<mark>[.,' ])\d{3}(?P<more>(?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d*)?"
+)
+_DOUBTFUL = re.compile(r"[+\u2212-]?[1-9]\d{0,2}[.,]\d{3}")
 _NOT_LABELS = ("", "id", "idx", "index")
 
 
@@ -84,6 +90,7 @@ def read_targets(
         for number, name, cell in ((number, header[n], cells[n]) for number, cells in rows for n in columns):
             if _number(cell) is None:
                 raise InputError(f"Line {number} of {path} has '{cell}' in '{name}', where a number is needed.")
+        _refuse_ambiguous(rows, columns, path)
         values = np.array([[_number(cells[n]) for n in columns] for _, cells in rows])
         places = list(indices_by_name((header[n] for n in columns), manifest).values())
         if len(set(places)) == len(columns) < (manifest.class_count or 0) and are_binary([values]):
@@ -94,8 +101,29 @@ def read_targets(
 
 
 def _number(cell: str) -> float | None:
-    cell = {"true": "1", "false": "0"}.get(cell.lower(), cell)
-    return float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else None
+    """With a decimal point or comma, and with marks between thousands where they cannot be either."""
+    cell = {"true": "1", "false": "0"}.get(cell.lower(), unicodedata.normalize("NFKC", cell).replace("\u2212", "-"))
+    if grouped := _GROUPED.fullmatch(cell):
+        is_plain = grouped["mark"] in "' " or grouped["more"] or grouped["decimals"]
+        cell = cell.replace(grouped["mark"], "") if is_plain else cell
+    value = float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else math.nan
+    return value if math.isfinite(value) else None
+
+
+def _refuse_ambiguous(rows: list[Row], columns: list[int], path: Path) -> None:
+    """1,250 may be a thousand times more than it seems, unless another number shows that its mark is decimal."""
+    cells = [(number, column, row[column]) for number, row in rows for column in columns]
+    doubtful = [(number, column, cell) for number, column, cell in cells if _DOUBTFUL.fullmatch(cell)]
+    others = {cell for *_, cell in cells if not _DOUBTFUL.fullmatch(cell)} if doubtful else set()
+    decimal = {found[1] for cell in others if (found := re.search(r"([.,])\d*$", cell)) and cell.count(found[1]) == 1}
+    with_whole = {column for _, column, cell in cells if cell.lstrip("+-").isdecimal()}
+    for number, column, cell in doubtful:
+        # A point is decimal as a rule, but hardly in a column that has both 1.250 and 3.
+        if cell[-4] not in decimal and (cell[-4] == "," or decimal or (cell[-1] == "0" and column in with_whole)):
+            raise InputError(
+                f"Line {number} of {path} has '{cell}', whose mark may part thousands or decimals. Write numbers with "
+                "a decimal point, and with nothing between thousands."
+            )
 
 
 def _lists(
@@ -133,9 +161,10 @@ def _single(cells: list[tuple[int, str]], manifest: Manifest, path: Path) -> tup
     """Whole numbers are class indices, other numbers are values to regress, and the rest are class names."""
     for number in (number for number, cell in cells if not cell):
         raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")
-    words = [(number, cell) for number, cell in cells if not NUMBER.fullmatch(cell)]
+    words = [(number, cell) for number, cell in cells if _number(cell) is None or cell.isalpha()]
     if not words:
-        values = [float(cell.replace(",", ".")) for _, cell in cells]
+        _refuse_ambiguous([(number, [cell]) for number, cell in cells], [0], path)
+        values = [_number(cell) or 0.0 for _, cell in cells]
         return [int(value) for value in values] if all(value.is_integer() for value in values) else values, None
     if len(words) < len(cells) / 2 and not all(cell in (manifest.labels or ()) for _, cell in words):
         raise InputError(f"Line {words[0][0]} of {path} has the label '{words[0][1]}', where the others are numbers.")

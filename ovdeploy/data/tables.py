@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ovdeploy import journal
@@ -36,14 +36,14 @@ _STUDIO_KEYS = ({"annotation_id", "annotator"}, {"annotations", "data"})
 _AS_ARRAYS = "Numbers go in an .npz file: numpy.savez('data.npz', x=inputs, y=labels)."
 
 
-def open_table(path: Path, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Indexed:
+def open_table(path: Path, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool) -> Indexed:
     if encoder.manifest.preprocessing is None:
         tensors = ", ".join(map(str, encoder.manifest.signature.inputs))
         raise InputError(
             f"A table such as {path} lists images or texts, and this model takes tensors ({tensors}). {_AS_ARRAYS} "
             "If it does take images, export it as a bundle with --mean, --std and --resize."
         )
-    header, rows, inputs = _read(path, options, encoder.manifest)
+    header, rows, inputs = _read(path, options, encoder.manifest, splits)
     wanted = plain_name(options.get("group_by") or "")
     group = next((n for n, name in enumerate(header) if wanted and plain_name(name) == wanted), None)
     labels = label_columns(header, rows, [*inputs, group], options.get("label_column"), encoder.manifest, path)
@@ -85,11 +85,11 @@ def _open_pairs(
     return file_dataset([(image, functools.partial(task.target_from, file)) for image, file in pairs], encoder, options)
 
 
-def _table(path: Path, known: Collection[str], manifest: Manifest) -> Table:
+def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Sequence[str]) -> Table:
     if path.suffix.lower() == ".xml":
         from ovdeploy.data import cvat
 
-        return cvat.table(path, is_multi_label=Task.of(manifest).target_kind == "label sets")
+        return cvat.table(path, splits, is_multi_label=Task.of(manifest).target_kind == "label sets")
     text = read_text(path)
     if manifest.modality.suffixes and path.suffix.lower() == ".txt":
         # ImageNet's lists put a space between the path and the class.
@@ -108,13 +108,15 @@ def _table(path: Path, known: Collection[str], manifest: Manifest) -> Table:
     return label_studio.table(records, path)
 
 
-def _read(path: Path, options: DataOptions, manifest: Manifest) -> tuple[list[str], list[Row], list[int]]:
+def _read(
+    path: Path, options: DataOptions, manifest: Manifest, splits: Sequence[str]
+) -> tuple[list[str], list[Row], list[int]]:
     """The header, the rows, and the columns that hold the input."""
     modality = manifest.modality
     named = [*(options.get("input_column") or "").split(","), *(options.get("label_column") or "").split(",")]
     usual, is_text = (*modality.columns, *itertools.chain(*modality.column_pairs)), not modality.suffixes
     known = {*usual, *LABEL_COLUMNS, *map(plain_name, filter(None, named))}
-    table = _table(path, known, manifest)
+    table = _table(path, known, manifest, splits)
     has_header = table.has_header or (bool(table.rows) and _starts_with_header(table, is_text=is_text))
     rows = table.rows[has_header:]
     if not rows:

@@ -184,6 +184,9 @@ class TrainingSetup:
         settings = {str(key).replace("-", "_"): value for key, value in given.items()}
         name = settings.pop("name")
         name = name if ":" in name else choose("policy", name.replace("_", "-"), (*_BUILT_IN, "distillation"))
+        if ":" not in name:
+            # A settings file may quote a number, or leave a value empty. Layers may be named by numbers.
+            settings = {k: v if k == "layers" else _as_number(v) for k, v in settings.items() if v is not None}
         try:
             if name == "distillation":
                 return self._distillation(**settings)
@@ -195,6 +198,14 @@ class TrainingSetup:
         if not isinstance(policy, Policy):
             raise InputError(f"{name} must give a subclass of ovdeploy.training.Policy.")
         return policy
+
+
+def _as_number(value: Any) -> Any:
+    try:
+        number = float(value) if isinstance(value, str | float) else value
+    except ValueError:
+        return value
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def _teacher(trainable: TrainableModel, config: TrainingConfig, kind: str) -> tuple[nn.Module | None, str]:

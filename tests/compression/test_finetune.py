@@ -214,7 +214,7 @@ def test_a_recipe_file_sets_policies_and_the_users_own_code(cli, job, bundle, im
         teacher-arch = {json.dumps(tiny.ARCH)}
         [[finetune.policy]]
         name = "magnitude"
-        sparsity = 0.75
+        sparsity = "0.75"
         layers = ["blocks.0"]
         """
     )

@@ -352,6 +352,17 @@ def test_a_split_may_lack_the_column_of_a_class(bundle):
     assert [sample.target.tolist() for sample in read("data", bundle, tiny.CLASSES)] == [[0, 0, 1], [1, 0, 0]]
 
 
+def test_a_cvat_project_is_read_by_subset(bundle):
+    images = ""
+    for subset, label in (("Train", "red"), ("Validation", "green")):
+        write(f"data/images/{subset}/0.png", IMAGES[0])
+        images += f'<image name="0.png" subset="{subset}"><tag label="{label}"/></image>'
+    write("data/annotations.xml", f"<annotations>{images}</annotations>")
+    for splits, wanted in (((), ("Validation", 1)), (FOR_TRAINING, ("Train", 2))):
+        (sample,) = read("data", bundle, tiny.CLASSES, splits=splits)
+        assert (Path(sample.name).parent.name, sample.target) == wanted
+
+
 def test_texts_from_label_studio(text_bundle):
     tasks = [studio_task(0, [{"choices": [name]}], f"a {name} film", "text") for name in ("Positive", "Negative")]
     write("export.json", [task | {"id": number + 1} for number, task in enumerate(tasks)])

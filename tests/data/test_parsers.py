@@ -186,3 +186,29 @@ def test_any_cells_give_finite_targets_or_are_refused(cells, task, labels):
         targets = targets_of(cells, dataclasses.replace(TAGGER, task=task, labels=labels))
         assert len(targets) == len(cells)
         assert not any(cells) or np.isfinite(np.array(targets, float)).all()
+
+
+@SEEDED
+@given(st.lists(st.integers(-(10**9), 10**9), min_size=1), st.sampled_from([",.", ".,", "\xa0,", "'."]))
+def test_marks_between_thousands_never_change_a_number(cents, marks):
+    regressor = dataclasses.replace(TAGGER, task="regression", labels=("mass",))
+    spelled = str.maketrans(",.", marks)
+    assert targets_of([f"{n / 100:,.2f}".translate(spelled) for n in cents], regressor) == [n / 100 for n in cents]
+    whole = [3, 12_000, *cents]
+    with contextlib.suppress(InputError):
+        assert targets_of([f"{n:,}".translate(spelled) for n in whole], regressor) == whole
+
+
+def test_a_mark_that_may_part_thousands_is_refused():
+    regressor = dataclasses.replace(TAGGER, task="regression", labels=("mass",))
+    assert targets_of(["1,250", "0,5", "\u22122"], regressor) == [1.25, 0.5, -2]
+    assert targets_of(["1.250", "3.000"], regressor) == [1.25, 3]
+    for cells in (["3", "1,250"], ["3", "1.250"], ["0.5", "1,250"], ["0,5", "1.255"]):
+        with pytest.raises(InputError, match=r"Line 2 .*thousands or decimals"):
+            targets_of(cells, regressor)
+
+
+def test_short_utf_8_is_not_taken_for_windows_1252():
+    for encoding, name in (("utf-8", "戈焕辜辆戈焕辜辆"), ("cp1252", "sea lion")):
+        Path("data.yaml").write_text(f"path: ../set\nnc: 3\nnames:\n  0: cat\n  1: {name}\n  2: café\n", encoding)
+        assert read_labels(Path("data.yaml")) == ("cat", name, "café")
