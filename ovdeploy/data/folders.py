@@ -29,7 +29,7 @@ from ovdeploy.tasks.samples import Sample
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"})
 _TABLES = (".csv", ".tsv", ".jsonl")
 _TOOL_EXPORT = re.compile(rb'(?s)<annotations>|\A[^{]*\[\s*\{.*"(annotations|annotation_id|rle|polygonlabels)"\s*:')
-_COCO_EXPORT = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*\{')
+_COCO_EXPORT = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*\{|"supercategory"')
 _MOST_EXPORTS, _EXPORT_START_BYTES = 8, 65536
 # Where CVAT and Roboflow put the images that have no class.
 _NO_CLASS = ("no_label", "unlabeled", "unlabelled")

@@ -181,6 +181,13 @@ def studio_coco():
     coco("data/result.json", "images\\3\\0a1b2c3d-{}.png", (0, 1), coco_polygon)
 
 
+def studio_yolo():
+    roboflow_yolo()
+    Path("data/data.yaml").unlink()
+    write("data/valid/classes.txt", "road\nsea lion\n")
+    write("data/valid/notes.json", {"categories": [{"id": 0, "name": "road"}, {"id": 1, "name": "sea lion"}]})
+
+
 def values_with_gaps():
     write_all("data/val_images/img_{}.png", IMAGES)
     write_all("data/val_masks/mask_{}.png", np.array([0, 128, 255], np.uint8)[MASKS])
@@ -191,7 +198,7 @@ def values_with_gaps():
 
 TOOLS = [
     *(roboflow_masks, roboflow_coco, roboflow_yolo, cvat_masks, lambda: cvat_masks(with_reversed_palette)),
-    *(cvat_camvid, cvat_coco, cvat_shapes, studio_json, studio_json_min, studio_coco, values_with_gaps),
+    *(cvat_camvid, cvat_coco, cvat_shapes, studio_json, studio_json_min, studio_coco, studio_yolo, values_with_gaps),
 ]
 
 
