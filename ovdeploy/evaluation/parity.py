@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovdeploy.signature import Array, Tensors, format_shape
-from ovdeploy.tasks.heads import has_decoded_boxes
+from ovdeploy.tasks.heads import has_decoded_boxes, is_object_table
+from ovdeploy.tasks.metrics import first_output
 
 # The error allowed, as a share of the output's largest value. FP32 conversions land near 1e-6.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 1e-1}
@@ -17,7 +18,7 @@ _NOISE_FLOOR = 1e-7
 # Rounding in the layers before a value near zero is not in proportion to it. So no value counts as smaller than this
 # share of the largest, or of 1 where the largest is more.
 NEAR_ZERO = 0.01
-_UNPAIRED_SHARE = 0.05
+_UNPAIRED_SHARE, _MOVED = 0.05, 0.01
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,10 @@ def compare_outputs(
     if has_decoded_boxes(expected) and expected["scores"].ndim == 1:
         expected, actual = _paired_detections(expected, dict(zip(expected, actual.values(), strict=True)), tolerance)
         noise = None
+    elif len(expected) == 1 and is_object_table(first_output(expected)):
+        tables = _paired_tables(first_output(expected), first_output(actual), tolerance)
+        if tables:
+            expected, actual, noise = dict.fromkeys(expected, tables[0]), dict.fromkeys(actual, tables[1]), None
     return [
         _compare(name, wanted, got, case, tolerance, (noise or {}).get(name, 0.0))
         for (name, wanted), got in zip(expected.items(), actual.values(), strict=True)
@@ -99,7 +104,24 @@ def _paired_detections(expected: Tensors, actual: Tensors, tolerance: float) -> 
             return expected, actual
     rows = np.flatnonzero(close.any(1))
     partners = (np.where(close, 0, np.inf) + np.abs(expected["scores"][:, None] - actual["scores"]))[rows].argmin(1)
+    if "masks" in expected:
+        # A mask is pasted at whole pixels, so rounding in its box can move it by one.
+        pairs = zip(rows, partners, strict=True)
+        stays = np.array([np.abs(expected["masks"][a] - actual["masks"][b] * 1.0).max() < _MOVED for a, b in pairs])
+        rows, partners = (rows[stays], partners[stays]) if np.mean(~stays) <= _UNPAIRED_SHARE else (rows, partners)
     return {name: a[rows] for name, a in expected.items()}, {name: a[partners] for name, a in actual.items()}
+
+
+def _paired_tables(expected: Array, actual: Array, tolerance: float) -> tuple[Array, Array] | None:
+    """The same for an end-to-end head, whose rows are box, score and class. None where nothing needs pairing."""
+    if expected.shape != actual.shape or np.allclose(expected, actual, rtol=tolerance, atol=tolerance):
+        return None
+    paired = []
+    for tables in zip(expected, actual, strict=True):
+        sides = [{"boxes": t[:, :4], "scores": t[:, 4], "labels": t[:, 5], "rows": t} for t in tables]
+        paired.append([side["rows"] for side in _paired_detections(sides[0], sides[1], tolerance)])
+    wanted, got = map(np.concatenate, zip(*paired, strict=True))
+    return wanted, got
 
 
 def failed(expected: Tensors, case: str, problem: str) -> list[OutputParity]:

@@ -16,6 +16,7 @@ from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.packed_sequences import PACK, PaddedSequences
 from ovdeploy.exporting.routes import TO_ONNX, StageFailure, convert_directly, stage
+from ovdeploy.exporting.torchvision_internals import masks_without_a_loop
 from ovdeploy.exporting.verification import conform
 from ovdeploy.signature import Signature, Tensors
 
@@ -32,12 +33,12 @@ class Tracer:
         """There is no graph where only ONNX is wanted and OpenVINO cannot read it."""
         padded = PaddedSequences() if route in ("legacy", "direct") and self.observer.called(PACK) else nullcontext()
         if route not in TO_ONNX:
-            with stage("torch to IR"), padded:
+            with stage("torch to IR"), padded, masks_without_a_loop():
                 model = conform(convert_directly(self.flat, self.example), signature)
                 return model, self._named(model, {})
         path = folder / ONNX_FILE
         with stage("torch to ONNX"):
-            with padded:
+            with padded, masks_without_a_loop():
                 TO_ONNX[route](self.flat, signature, self.example, path)
             proto = onnx.load(path, load_external_data=False)
             names = onnx_modules(proto, (name for name, _ in self.flat.inner.named_modules(remove_duplicate=False)))

@@ -67,6 +67,14 @@ def _are_classes(values: Array) -> bool:
     return bool((values >= 0).all() and (values % 1 == 0).all())
 
 
+def is_object_table(head: Array) -> bool:
+    """Whether each image has rows of box, score and class, best first."""
+    if head.ndim != 3 or head.shape[1] < 2 or head.shape[2] < 6:
+        return False
+    is_ranked = _are_scores(head[..., 4]) and bool((np.diff(head[..., 4]) <= 0).all())
+    return is_ranked and _are_classes(head[..., 5]) and not _are_classes(head[..., :5])
+
+
 def guess_family(outputs: Tensors, size: Size) -> str | None:
     """Both the shape and the values must fit, since other heads have the same shapes."""
     if {"pred_logits", "pred_boxes"} <= outputs.keys() or (head := first_output(outputs)).ndim != 3:

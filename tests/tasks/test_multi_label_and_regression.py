@@ -83,7 +83,7 @@ def test_every_form_of_table_gives_the_same_labels(colours):
     assert (result.met, result.achieved, result.bundle.manifest.task) == (True, 1, "multi-label")
     assert ovdeploy.report(result).exists()
     for number, row in enumerate(on[:8]):
-        prediction = ovdeploy.Predictor(result.bundle).predict(f"{number}.png")
+        prediction = ovdeploy.Predictor(bundle).predict(f"{number}.png")
         assert sorted(prediction.labels) == sorted(names(row))
         assert prediction.scores == pytest.approx([0.9] * row.sum(), abs=0.05)
     Path("bad.csv").write_text("file,red,green,dark blue\n0.png,1,0,1\n1.png,1,,0", encoding="utf-8")
