@@ -18,6 +18,7 @@ from ovdeploy.exporting.size_cases import SizeCases
 from ovdeploy.exporting.size_log import SizeLog
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.signature import Limit, Signature, Tensors
+from ovdeploy.tasks.heads import has_decoded_boxes
 from ovdeploy.tasks.samples import Sample
 
 # Scale and shift. Together they send most branches on a value's sign or size the other way.
@@ -78,7 +79,8 @@ def make_cases(
     thresholds = leads.thresholds if leads else None
     for scale, shift in () if thresholds is None else _STRESSES:
         moved = {n: a * np.float32(scale) + np.float32(shift) if a.dtype.kind == "f" else a for n, a in example.items()}
-        usual.append(reference.case(f"the example times {scale} plus {shift}", moved))
+        case = reference.case(f"the example times {scale} plus {shift}", moved)
+        usual.append(None if case and _has_tied_objects(case.expected) else case)
     sizes = SizeCases(reference, signature, first, leads.watch if leads else None)
     usable = [case for case in (*usual, *sizes.usual()) if case and case.is_informative]
     if not usable:
@@ -90,6 +92,12 @@ def make_cases(
         case for case in (*integer_cases(reference, example, thresholds), *sizes.further()) if case.is_informative
     ]
     return Cases(usable, further, sizes.unchecked, sizes.other_example)
+
+
+def _has_tied_objects(outputs: Tensors) -> bool:
+    """In a blank image every place scores alike, so rounding alone decides which of them a detector lists."""
+    scores = outputs["scores"] if has_decoded_boxes(outputs) else np.zeros(0)
+    return bool(scores.size > 1 and np.mean(np.diff(np.sort(scores, None)) < 1e-6) > 0.5)
 
 
 def with_pixel_ranges(cases: Cases, reference: Reference, images: ImagePreprocessing) -> Cases:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.errors import gist
-from ovdeploy.evaluation.parity import OutputParity, Parity, compare_outputs, failed
+from ovdeploy.evaluation.parity import TOLERANCES, OutputParity, Parity, compare_outputs, failed
 from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.probing import Run
 from ovdeploy.exporting.reference import Case, Extreme
-from ovdeploy.signature import Limit, Signature
+from ovdeploy.signature import Limit, Signature, Tensors
 
 _MOST_HALVINGS = 8
 
@@ -83,5 +85,22 @@ def _compare(run: Run, case: Case, tolerance: float) -> list[OutputParity]:
         return failed(case.expected, case.name, f"cannot be computed ({gist(error.__cause__ or error, 260)})")
     results = compare_outputs(case.expected, outputs, case.name, tolerance)
     if case.noise and Parity.of([results]).worst.excess > 1 and all(result.problem is None for result in results):
-        return compare_outputs(case.expected, outputs, case.name, tolerance, case.noise(tolerance))
+        noise = case.noise(tolerance)
+        if case.scatter and tolerance == TOLERANCES["int8"]:
+            noise = noise | _within_scatter(case.expected, outputs, case.scatter())
+        return compare_outputs(case.expected, outputs, case.name, tolerance, noise)
     return results
+
+
+def _within_scatter(expected: Tensors, outputs: Tensors, scatter: Mapping[str, float]) -> Tensors:
+    """The errors of the outputs that are about as near as the quantized original is to itself.
+
+    In a deep model, one value that rounds the other way tips many more, until single outputs are far apart.
+    """
+    errors = {}
+    for (name, wanted), got in zip(expected.items(), outputs.values(), strict=True):
+        if name in scatter and wanted.shape == got.shape:
+            error = np.abs(wanted - got.astype(np.float64))
+            if np.sqrt(np.mean(np.square(error))) <= min(2 * scatter[name], 0.5 * wanted.std()):
+                errors[name] = error
+    return errors

@@ -20,6 +20,8 @@ from ovdeploy.signature import Array, Tensors
 Watch = Callable[[Tensors], tuple[Tensors, SizeLog] | None]
 # Rounding is measured by moving each input value by this share, a few times. An export may be off by a multiple of it.
 _NUDGE, _NUDGES, _MARGIN = 2.0**-22, 3, 4
+# Of the largest input value: about a tenth of an INT8 step.
+_PART_OF_A_STEP = 1e-3
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Case:
     extreme: Extreme | None = None
     # Given the tolerance, the error that the original's own rounding explains. It takes several more runs.
     noise: Callable[[float], Tensors] | None = None
+    # For a quantized original: each output's RMS change when a few of the inputs round the other way.
+    scatter: Callable[[], dict[str, float]] | None = None
 
     @property
     def is_informative(self) -> bool:
@@ -70,7 +74,10 @@ class Reference:
     def known(self, name: str, inputs: Tensors, expected: Tensors, log: SizeLog | None = None) -> Case:
         for key, array in expected.items():
             self._largest[key].append(float(_sizes(array).max(initial=0)))
-        return Case(name, inputs, expected, log, noise=functools.cache(lambda t: self._noise(inputs, expected, t)))
+        noise = functools.cache(lambda tolerance: self._noise(inputs, expected, tolerance))
+        return Case(
+            name, inputs, expected, log, noise=noise, scatter=functools.cache(lambda: self._scatter(inputs, expected))
+        )
 
     def varied(self, name: str, like: Tensors, watch: Watch | None = None) -> Case | None:
         """New values in the shapes of `like`. Integers may have rules of their own, so fall back to those given."""
@@ -117,6 +124,16 @@ class Reference:
                 most = tolerance * max(float(np.median(sizes)), 1)
                 noise[key] = np.minimum(_MARGIN * _largest_nearby(change, sizes), most) + by_chance
         return noise
+
+    def _scatter(self, inputs: Tensors, expected: Tensors) -> dict[str, float]:
+        rng, floats = np.random.default_rng(0), {key: a for key, a in inputs.items() if a.dtype.kind == "f" and a.size}
+        steps = {key: _PART_OF_A_STEP * np.abs(a).max() * rng.uniform(-1, 1, a.shape) for key, a in floats.items()}
+        moved = attempt(self._run, inputs | {key: np.asarray(a + steps[key], a.dtype) for key, a in floats.items()})
+        return {
+            key: float(np.sqrt(np.mean(np.square(_sizes(array - expected[key])))))
+            for key, array in (moved or {}).items()
+            if array.dtype.kind == "f" and array.size and array.shape == expected[key].shape
+        }
 
     def _floats(self, like: Array) -> Array:
         """Values like the example's own, since a model may only make sense in their range."""

@@ -28,7 +28,9 @@ def build(kind):
     backbone.out_channels, anchors = 8, AnchorGenerator(((16, 32),), ((0.5, 1.0),))
     if kind == "ssdlite":
         head = SSDLiteHead([8], [4], 3, nn.BatchNorm2d)
-        model = detection.ssd.SSD(backbone, DefaultBoxGenerator([[2]]), (SIZE, SIZE), 3, head=head, detections_per_img=6)
+        model = detection.ssd.SSD(
+            backbone, DefaultBoxGenerator([[2]]), (SIZE, SIZE), 3, head=head, detections_per_img=6
+        )
         scored = head.classification_head
     elif kind == "retinanet":
         model = detection.RetinaNet(backbone, 3, SIZE, SIZE, anchor_generator=anchors, detections_per_img=6)

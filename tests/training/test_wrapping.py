@@ -74,6 +74,26 @@ def test_torch_save_takes_a_wrapped_model_whole(model, wrapped):
     assert ovdeploy.export("whole.pt", arch=tiny.ARCH, trust_pickle=True).manifest.precision == "int8"
 
 
+class Sensitive(torch.nn.Module):
+    """Each row takes one of two far-apart values, as a DETR query takes one of two objects."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(
+            *(part for _ in range(12) for part in (torch.nn.Linear(32, 32), torch.nn.GELU(), torch.nn.LayerNorm(32)))
+        )
+
+    def forward(self, x):
+        return (300 * self.layers(x)[..., :1]).tanh()
+
+
+def test_rounding_that_tips_a_few_outputs_of_a_quantized_model_is_no_failed_export():
+    torch.manual_seed(0)
+    inputs = torch.randn(4, 500, 32)
+    model = training.wrap(Sensitive().eval(), [inputs])
+    assert ovdeploy.export(model, inputs[:1]).manifest.steps[0]["parity"]["max_abs_error"] > 1
+
+
 def test_it_needs_data_or_a_compressed_checkpoint(model, checkpoint, wrapped):
     for arguments, message in [
         ({}, "calibration_data.*or checkpoint"),
