@@ -143,6 +143,10 @@ def _in_order(indices: Sequence[Any], names: Sequence[Any]) -> list[Any]:
 
 def _from_lines(text: str) -> tuple[str, ...]:
     lines = [line.strip() for line in text.splitlines() if line.strip()]
+    # CVAT's labelmap.txt for masks of indices has fields for colours, and leaves them empty.
+    fields = [line.split(":") for line in lines if not line.startswith("#")]
+    if fields and all(len(parts) == 4 and not parts[1] for parts in fields):
+        return tuple(parts[0] for parts in fields)
     numbered = [re.fullmatch(rf"{index}[\s:,]+(.+)", line) for index, line in enumerate(lines)]
     return tuple(match[1] for match in numbered if match) if all(numbered) else tuple(lines)
 

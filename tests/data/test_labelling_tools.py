@@ -102,6 +102,11 @@ def cvat_masks(paint=lambda mask: COLOURS[mask]):
     write("data/labelmap.txt", "# label:color_rgb:parts:actions\n" + "".join(lines))
 
 
+def cvat_indices():
+    cvat_masks(lambda mask: mask)
+    write("data/labelmap.txt", "# label:color_rgb:parts:actions\n" + "".join(f"{name}:::\n" for name in NAMES))
+
+
 def with_reversed_palette(mask):
     image = Image.fromarray(2 - mask)
     image.putpalette(COLOURS[::-1].tobytes())
@@ -198,6 +203,7 @@ def values_with_gaps():
 
 TOOLS = [
     *(roboflow_masks, roboflow_coco, roboflow_yolo, cvat_masks, lambda: cvat_masks(with_reversed_palette)),
+    cvat_indices,
     *(cvat_camvid, cvat_coco, cvat_shapes, studio_json, studio_json_min, studio_coco, studio_yolo, values_with_gaps),
 ]
 
