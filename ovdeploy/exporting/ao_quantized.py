@@ -104,7 +104,17 @@ def _has_no_range(quantizer: Any) -> bool:
 def _grid(quantizer: Any, rank: int) -> Grid:
     low, high = quantizer.quant_min, quantizer.quant_max
     zero_point = quantizer.zero_point.detach().float().round().clamp(low, high)
-    return Grid(low, high, quantizer.scale, zero_point, quantizer.ch_axis % rank if len(quantizer.scale) > 1 else None)
+    scale = quantizer.scale
+    if (
+        isinstance(quantizer, FusedMovingAvgObsFakeQuantize)
+        and quantizer.is_symmetric_quant
+        and low < 0
+        and len(scale) > 1
+    ):
+        # It gives a channel of one sign a zero point, which INT8 kernels do not take. torch's convert drops it too.
+        scale = torch.where(zero_point == 0, scale, quantizer.calculate_qparams()[0])
+        zero_point = torch.zeros_like(zero_point)
+    return Grid(low, high, scale, zero_point, quantizer.ch_axis % rank if len(scale) > 1 else None)
 
 
 class _Run(TorchFunctionMode):

@@ -88,6 +88,22 @@ def test_every_layer_runs_in_int8_on_the_ranges_of_training(form):
     assert np.abs(ovdeploy.Predictor(bundle)(X * 3) - wanted).mean() < ROUNDING * np.abs(wanted).max()
 
 
+def calibrated(*layers):
+    model = nn.Sequential(ao.QuantStub(), *layers)
+    model.qconfig = ao.get_default_qat_qconfig("x86")
+    ao.prepare_qat(model, inplace=True)(X)
+    return with_fixed_ranges(model.eval())
+
+
+def test_a_filter_of_one_sign_does_not_keep_its_layer_in_float():
+    depthwise = nn.Conv2d(16, 16, 3, groups=16)
+    depthwise.weight.data[0].abs_()
+    model = calibrated(nn.Conv2d(3, 16, 1), depthwise)
+    bundle, wanted = ovdeploy.export(model, X[:1]), model(X).detach().numpy()
+    assert [layer.precision for layer in ovdeploy.inspect(bundle).layers] == ["int8"] * 2
+    assert np.abs(ovdeploy.Predictor(bundle)(X) - wanted).mean() < ROUNDING * np.abs(wanted).max()
+
+
 def test_a_checkpoint_needs_the_prepared_architecture():
     model = trained(prepared())
     torch.save(model.state_dict(), "qat.pth")
