@@ -60,7 +60,7 @@ def yolov5(photos: Sequence[Path], _: Path) -> Iterator[Case]:
     torch.manual_seed(0)
     model = livened(Model(str(PEERS / "yolov5" / "models" / "yolov5n.yaml")), photos)
     for layer in model.model[-1].m:
-        layer.weight.data *= 6
+        layer.weight.data = 3 * (layer.weight.data - layer.weight.data.mean(1, keepdim=True))
         layer.bias.data.view(3, -1)[:, 4:] = -2
     bundle = ovdeploy.export(model, decoder="yolov5", output="yolov5.ov")
 
@@ -73,15 +73,17 @@ def yolov5(photos: Sequence[Path], _: Path) -> Iterator[Case]:
 
 
 def yolox(_: Sequence[Path], data: Path) -> Iterator[Case]:
+    from yolox.models.yolo_head import YoloxHead
     from yolox.utils.boxes import postprocess
-    from yolox.utils.demo_utils import demo_postprocess
 
+    head = YoloxHead(80, width=0.25)
+    head.hw = [(416 // stride,) * 2 for stride in head.strides]
     bundle = ovdeploy.export(data / "yolox_nano.onnx", decoder="yolox", output="yolox.ov")
     model = ov.compile_model(data / "yolox_nano.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
     def rows(photo: Path) -> np.ndarray:
-        head, size = demo_postprocess(model(tensor_of(bundle, photo))[0], (416, 416)), Image.open(photo).size
-        (found,) = postprocess(torch.tensor(head), 80, SCORE, NMS)
+        raw, size = torch.tensor(model(tensor_of(bundle, photo))[0]), Image.open(photo).size
+        (found,) = postprocess(head.decode_outputs(raw, raw.dtype), 80, SCORE, NMS)
         found = np.zeros((0, 7)) if found is None else found.numpy()
         return as_rows((found[:, :4] * max(size) / 416).clip(0, size * 2), found[:, 4] * found[:, 5], found[:, 6])
 

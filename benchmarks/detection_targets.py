@@ -48,8 +48,8 @@ def yolox(model: Path, coco: Path, photos: Sequence[Path]) -> None:
     print(f"Float mAP: {ovdeploy.evaluate(source, coco / 'images').value:.2%}")
     result = ovdeploy.quantize(source, coco, drop=0.015, output="yolox.int8.ov")
     print(
-        f"--drop 0.015: {result.method}, {len(result.trials)} trial(s), {len(result.float_layers)} layer(s) in float, a "
-        f"drop of {result.drop * 100:.2f} points ({result.drop_interval[0] * 100:.2f} to "
+        f"--drop 0.015: {result.method}, {len(result.trials)} trial(s), {len(result.float_layers)} layer(s) in float, "
+        f"a drop of {result.drop * 100:.2f} points ({result.drop_interval[0] * 100:.2f} to "
         f"{result.drop_interval[1] * 100:.2f}) on {result.samples} images, {result.speedup:.2f}× float"
     )
     own = ovdeploy.export(

@@ -31,7 +31,8 @@ def livened(model: torch.nn.Module, images: Sequence[Path], size: int = 320) -> 
     for layer in model.eval().modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.train().momentum = 1.0
-            layer.weight.data.fill_(0.5)
+            # The shift keeps activations nearly linear, so that rounding does not grow from layer to layer.
+            layer.weight.data.fill_(0.5), layer.bias.data.fill_(1)
     with torch.no_grad():
         model(torch.tensor(pixels).permute(0, 3, 1, 2) / 255)
     return model.eval()
@@ -45,7 +46,7 @@ def ultralytics_checkpoint(name: str, images: Sequence[Path], size: int) -> Path
     wrapper = (ultralytics.RTDETR if "rtdetr" in name else ultralytics.YOLO)(f"{name}.yaml")
     for key, layer in livened(wrapper.model, images).named_modules():
         if getattr(layer, "out_channels", None) == 80 and layer.bias is not None and "cv3" in key:
-            layer.weight.data *= 6
+            layer.weight.data = 2.2 * (layer.weight.data - layer.weight.data.mean(1, keepdim=True))
             layer.bias.data[:] = -4
     wrapper.model.args, wrapper.ckpt = {"imgsz": size}, {"train_args": {"imgsz": size}}
     wrapper.save(path := Path(f"{name}.pt"))

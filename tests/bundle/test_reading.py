@@ -45,6 +45,15 @@ def test_a_stored_version_2_bundle_opens_whole():
     assert ovdeploy.Predictor(bundle).predict(purple).labels == ("red", "blue")
 
 
+def test_a_stored_version_2_detector_opens_whole():
+    bundle = ovdeploy.Bundle(FIXTURES / "bundle-v2-detector.ov")
+    assert_kept(json.loads((bundle.path / "manifest.json").read_text()), json.loads(bundle.manifest.to_text()))
+    pixels = np.zeros((64, 128, 3), np.uint8)
+    pixels[:32, 32:64, 2] = 255
+    prediction = ovdeploy.Predictor(bundle).predict(pixels)
+    assert (prediction.labels, prediction.boxes) == (("blue",), ((32, 0, 64, 32),))
+
+
 @pytest.mark.parametrize("name", ["model.bin", "model.xml"])
 def test_a_swapped_file_of_the_same_size_is_refused_by_name(bundle_copy, name):
     content = bytearray((bundle_copy / name).read_bytes())
