@@ -59,6 +59,8 @@ class Limit:
     least: int | None
     most: int | None
     reason: str
+    # Sizes go up from `least` by this.
+    step: int = 1
 
     def outlier(self, array: Array) -> int | None:
         """The size or the value that is outside the limit, if there is one."""
@@ -68,14 +70,15 @@ class Limit:
             low, high = int(array.min()), int(array.max())
         else:
             return None
-        if self.least is not None and low < self.least:
+        if self.least is not None and (low < self.least or (low - self.least) % self.step):
             return low
         return high if self.most is not None and high > self.most else None
 
     def __str__(self) -> str:
         what = "the values" if self.axis is None else f"axis {self.axis}"
         ends = (f"at {end} {size:,}" for end, size in (("least", self.least), ("most", self.most)) if size is not None)
-        return f"{what} of '{self.input}' must be {' and '.join(ends)}"
+        steps = f", in steps of {self.step}" if self.step > 1 else ""
+        return f"{what} of '{self.input}' must be {' and '.join(ends)}{steps}"
 
 
 @dataclass(frozen=True)

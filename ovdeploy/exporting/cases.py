@@ -13,9 +13,11 @@ from ovdeploy.errors import InputError
 from ovdeploy.evaluation.parity import TOLERANCES
 from ovdeploy.exporting.image_input import from_pixels, to_pixels
 from ovdeploy.exporting.integer_cases import integer_cases
+from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.reference import Case, Reference, Watch
 from ovdeploy.exporting.size_cases import SizeCases
 from ovdeploy.exporting.size_log import SizeLog
+from ovdeploy.modalities.base import Modality
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.signature import Limit, Signature, Tensors
 from ovdeploy.tasks.heads import has_decoded_boxes
@@ -71,7 +73,7 @@ def make_cases(
 ) -> Cases:
     """`outputs` are those of the example, where they are known already."""
     first = reference.case("the example", example) if outputs is None or reference.embedded else None
-    first = first or reference.known("the example", example, outputs or {})
+    first = first or reference.known("the example", example, outputs or run_example(reference.run, example))
     first = dataclasses.replace(first, log=leads.log if leads else None)
     usual = [first, reference.varied("another input", example)]
     for number, sample in enumerate(samples, 1):
@@ -98,6 +100,17 @@ def _has_tied_objects(outputs: Tensors) -> bool:
     """In a blank image every place scores alike, so rounding alone decides which of them a detector lists."""
     scores = outputs["scores"] if has_decoded_boxes(outputs) else np.zeros(0)
     return bool(scores.size > 1 and np.mean(np.diff(np.sort(scores, None)) < 1e-6) > 0.5)
+
+
+def in_pixel_range(example: Tensors, images: Modality | None) -> Tensors | None:
+    """Random pixels in place of a made-up example, where the model's own inputs are far larger than that."""
+    if not isinstance(images, ImagePreprocessing) or len(example) > 1:
+        return None
+    ((name, like),) = example.items()
+    if like.dtype.kind != "f" or min(images.std) > 0.05:
+        return None
+    pixels = np.random.default_rng(0).integers(0, 256, to_pixels(like, images).shape, np.uint8)
+    return {name: from_pixels(pixels, images).astype(like.dtype)}
 
 
 def with_pixel_ranges(cases: Cases, reference: Reference, images: ImagePreprocessing) -> Cases:

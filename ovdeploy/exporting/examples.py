@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +20,7 @@ from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.shapes import WantedShape, pair_with_inputs, parse_shapes
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.examples import made_up, sized
-from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
+from ovdeploy.signature import Array, Limit, Tensors, TensorSpec, format_shape
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,25 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
     if len(set(names.values())) < len(names):
         raise InputError("--input-shape gives two inputs the same name.")
     return Example(call, {names[n]: t for n, t in tensors.items()}, {names[n]: a for n, a in free.items()})
+
+
+def program_limits(module: torch.nn.Module, names: Iterable[str]) -> Iterator[Limit]:
+    """The sizes that a torch.export program was saved for. It holds only the branches that those take."""
+    if not isinstance(module, torch.fx.GraphModule):
+        return
+    ranges = {str(size): bounds for size, bounds in getattr(module, "range_constraints", {}).items()}
+    values = (node.meta.get("val") for node in module.graph.nodes if node.op == "placeholder")
+    for name, tensor in zip(names, (value for value in values if isinstance(value, torch.Tensor)), strict=False):
+        for axis, size in enumerate(map(str, tensor.shape)):
+            if size in ranges and (form := re.fullmatch(r"(?:(\d+)\*)?\w+( [+-] \d+)?", size)):
+                step, offset = int(form[1] or 1), int((form[2] or "0").replace(" ", ""))
+                lower, upper = int(ranges[size].lower), ranges[size].upper
+                # torch writes a lower bound of 2 where there is none.
+                least = lower if lower > 2 else 1
+                least += (offset - least) % step
+                most = int(upper) if upper < 2**31 else None
+                if least > 1 or step > 1 or most:
+                    yield Limit(name, axis, least, most, "the program was saved for those sizes only", step)
 
 
 def _image_shape(model: TorchModel, options: ConversionOptions) -> WantedShape:

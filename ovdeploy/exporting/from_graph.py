@@ -16,7 +16,7 @@ from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
-from ovdeploy.exporting.cases import make_cases, with_pixel_ranges
+from ovdeploy.exporting.cases import in_pixel_range, make_cases, with_pixel_ranges
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.example_files import read_example
 from ovdeploy.exporting.image_input import wanted_size
@@ -71,7 +71,8 @@ def export_graph(path: Path, job: Job) -> Exported:
         samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
         save_options = job.save_options(manifest, source.manifest.precision)
         original = Reference(reference, save_options.embedded)
-        cases = make_cases(original, signature, example, samples, outputs)
+        pixels = in_pixel_range(example, manifest.preprocessing) if job.example is None else None
+        cases = make_cases(original, signature, pixels or example, samples, None if pixels else outputs)
         if not samples and (images := job.unknown_range(manifest, metadata, save_options)):
             cases = with_pixel_ranges(cases, original, images)
     as_saved, parity = save_and_check(conform(model, signature), signature, cases, save_options, folder)

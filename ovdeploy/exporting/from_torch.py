@@ -13,11 +13,11 @@ from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.errors import choose
 from ovdeploy.exporting import float64
 from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
-from ovdeploy.exporting.cases import Leads, make_cases, with_pixel_ranges
+from ovdeploy.exporting.cases import Leads, in_pixel_range, make_cases, with_pixel_ranges
 from ovdeploy.exporting.conversion import Converter
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.detectors import without_postprocessing
-from ovdeploy.exporting.examples import make_example
+from ovdeploy.exporting.examples import make_example, program_limits
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Exported, Job, warn_of_float64
 from ovdeploy.exporting.observing import ForwardObserver
@@ -57,8 +57,8 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
         outputs = run_example(flat.run, example.tensors)
         observer = ForwardObserver.watch(flat, example.tensors)
         signature, is_flexible = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
-    limits, rows = tuple(observer.limits.values()), tuple(sorted(observer.embedding_rows))
-    signature = dataclasses.replace(signature, limits=limits, embedding_rows=rows)
+    limits = (*observer.limits.values(), *program_limits(model.module, example.tensors))
+    signature = dataclasses.replace(signature, limits=limits, embedding_rows=tuple(sorted(observer.embedding_rows)))
     free_batch = is_flexible and not options.get("fixed_batch") and not metadata.shapes_are_final
     widest = with_free_batch(signature) if free_batch else signature
     metadata = settle_decoder(widest, outputs, metadata, options)
@@ -68,7 +68,8 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     with journal.progress("Making test inputs"), journal.quiet():
         reference = Reference(flat.run, save_options.embedded)
         leads = Leads(observer.sizes, functools.partial(_watch, flat), observer.thresholds if observer.reads else None)
-        cases = make_cases(reference, widest, example.tensors, samples, outputs, leads)
+        pixels = in_pixel_range(example.tensors, manifest.preprocessing) if job.example is None else None
+        cases = make_cases(reference, widest, pixels or example.tensors, samples, None if pixels else outputs, leads)
         if not samples and metadata.example is None and (images := job.unknown_range(manifest, metadata, save_options)):
             cases = with_pixel_ranges(cases, reference, images)
         if exact and not save_options.embedded:

@@ -56,7 +56,10 @@ def warn_of_limits(saved: Signature, planned: Signature) -> None:
 def _tightest(limits: Sequence[Limit]) -> tuple[Limit, ...]:
     loosest_first = sorted(limits, key=lambda limit: (limit.least or 0) - (limit.most or 0))
     return tuple(
-        {(limit.input, limit.axis, limit.least is None, limit.most is None): limit for limit in loosest_first}.values()
+        {
+            (limit.input, limit.axis, limit.least is None, limit.most is None, limit.step): limit
+            for limit in loosest_first
+        }.values()
     )
 
 

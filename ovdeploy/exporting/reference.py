@@ -59,7 +59,7 @@ class Case:
 
 class Reference:
     def __init__(self, run: Run, embedded: ImagePreprocessing | None) -> None:
-        self._run, self.embedded = run, embedded
+        self.run, self.embedded = run, embedded
         self.rng = np.random.default_rng(1)
         # Each output's largest value in each case.
         self._largest: dict[str, list[float]] = defaultdict(list)
@@ -68,7 +68,7 @@ class Reference:
         """None where the model refuses the inputs."""
         if self.embedded:
             inputs = {key: from_pixels(to_pixels(array, self.embedded), self.embedded) for key, array in inputs.items()}
-        expected, log = (watch and watch(inputs)) or (attempt(self._run, inputs), None)
+        expected, log = (watch and watch(inputs)) or (attempt(self.run, inputs), None)
         return None if expected is None else self.known(name, inputs, expected, log)
 
     def known(self, name: str, inputs: Tensors, expected: Tensors, log: SizeLog | None = None) -> Case:
@@ -101,7 +101,7 @@ class Reference:
             floats = {key: array for key, array in inputs.items() if array.dtype.kind == "f"}
             # Whole numbers may be counts or ids.
             factors = {key: 1 + share * rng.choice((-1, 1), a.shape) * (a % 1 != 0) for key, a in floats.items()}
-            found = attempt(self._run, inputs | {k: np.asarray(a * factors[k], a.dtype) for k, a in floats.items()})
+            found = attempt(self.run, inputs | {k: np.asarray(a * factors[k], a.dtype) for k, a in floats.items()})
             alike = (key for key, array in (found or {}).items() if array.shape == expected[key].shape)
             return {key: _sizes(found[key].astype(float) - expected[key]) for key in alike} if found else {}
 

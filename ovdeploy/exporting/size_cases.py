@@ -98,7 +98,10 @@ class SizeCases:
         sizes = [1, 2, 3] if self._example.log else []
         if any(log.reads != line[axis.size].reads for log in line.values() if axis.size in line):
             large = [67, 263] if axis.is_batch else [1031, 4099]
-            sizes += [axis.size - 1, axis.size + 1, 5, 7, *large, *range(axis.size + 2, axis.size + 16)]
+            sizes += [axis.size - 1, axis.size + 1, 5, 7, *large]
+            # Libraries read sizes at every layer, mostly to reshape.
+            if not all(key[0].in_library for key in line[axis.size].reads):
+                sizes += range(axis.size + 2, axis.size + 16)
         elif self._example.log and not axis.is_batch:
             sizes.append(1031)
         left: float = _SWEEP_COST

@@ -108,7 +108,7 @@ def test_an_output_that_is_all_rounding_passes():
     assert abs(exported(model, torch.randn(1, 512))(np.random.default_rng(0).random((1, 512), np.float32))) < 1e-3
 
 
-def test_an_image_model_of_unknown_range_is_also_checked_on_whole_pixels(monkeypatch):
+def test_an_image_model_is_checked_on_whole_pixels(monkeypatch):
     # Each gives the other's outputs on all inputs near zero.
     for name, cut in (("right", 100), ("wrong", 50)):
         model = Model(lambda _, x, cut=cut: x.clamp(max=cut).mean((2, 3)))
@@ -118,3 +118,5 @@ def test_an_image_model_of_unknown_range_is_also_checked_on_whole_pixels(monkeyp
     monkeypatch.setattr("ovdeploy.exporting.from_graph.onnx_to_ir", lambda *_: wrong)
     with pytest.raises(ovdeploy.ParityError, match="pixels from 0 to 255"):
         ovdeploy.export("right.onnx")
+    with pytest.raises(ovdeploy.ParityError, match=r"on the example|on another input"):
+        ovdeploy.export("right.onnx", std=1 / 255)

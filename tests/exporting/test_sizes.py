@@ -89,6 +89,20 @@ def test_a_branch_too_costly_to_check_limits_the_axis_of_the_pixels():
     assert "test_sizes.py" in limit.reason
 
 
+def test_a_program_keeps_the_sizes_it_was_saved_for():
+    class Cut(nn.Module):
+        def forward(self, x):
+            return (x[:, :64] if x.shape[1] > 64 else x).sum(1)
+
+    shapes = ({1: 4 * torch.export.Dim("quarters", max=16)},)
+    torch.export.save(torch.export.export(Cut(), (STEPS,), dynamic_shapes=shapes), "cut.pt2")
+    predictor = ovdeploy.Predictor(ovdeploy.export("cut.pt2", route="legacy"))
+    assert_agrees(predictor, Cut(), torch.rand(1, 64, 4))
+    for steps in (30, 68):
+        with pytest.raises(ovdeploy.InputError, match=f"at most 64, in steps of 4, not {steps}"):
+            predictor(torch.rand(1, steps, 4))
+
+
 def test_positions_beyond_their_table_are_refused():
     model = Model(lambda m, x: x + m.positions(torch.arange(x.size(1))), positions=nn.Embedding(50, 4))
     predictor = exported(model, STEPS, input_shape="1,?,4")
