@@ -75,6 +75,9 @@ class PaddedSequences(TorchFunctionMode):
         times = torch.arange(steps.size(0))[:, None]
         # Each sequence reversed within its own length, so that its padding still comes last.
         backwards = torch.where(is_real, lengths - 1 - times, times)
+        # Multiplying by this changes no real step. It keeps NNCF from moving a layer's quantizer back across a gather,
+        # where OpenVINO's INT8 kernels do not find it.
+        weight = is_real[..., None].to(steps.dtype)
         each, hidden, cells = len(weights) // (layers * directions), [], []
 
         def run(inputs: Tensor, row: int, own: Sequence[Tensor]) -> Any:
@@ -86,13 +89,14 @@ class PaddedSequences(TorchFunctionMode):
             for is_backward in range(directions):
                 row = layer * directions + is_backward
                 inputs, own = _at(steps, backwards) if is_backward else steps, weights[row * each : (row + 1) * each]
-                outputs = run(inputs, row, own)[0]
+                outputs = run(inputs * weight, row, own)[0]
                 sides.append(_at(outputs, backwards) if is_backward else outputs)
-                hidden.append(_at(outputs, lengths[None] - 1))
+                hidden.append(_at(outputs, lengths[None] - 1) * weight[:1])
                 if is_lstm:
                     # The outputs do not hold the cell. The exporter drops this second layer unless the cell is used.
-                    is_padding = ~is_real[..., None]
-                    marked = torch.cat([inputs.masked_fill(is_padding, 0), is_padding.to(inputs.dtype)], 2)
+                    marked = torch.cat([inputs.masked_fill(~is_real[..., None], 0), -weight], 2)
+                    # The last feature becomes 1 in the padding. A sum, unlike cat, also holds the quantizer.
+                    marked = marked + (torch.arange(marked.size(2)) == inputs.size(2))
                     cells.append(run(marked, row, [_holding_the_cell(own, has_biases), *own[1:]])[2])
             steps = torch.cat(sides, 2) if is_bidirectional else sides[0]
         return self._packed(steps, is_real), *(torch.cat(states) for states in (hidden, cells) if states)

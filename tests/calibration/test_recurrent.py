@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import ovdeploy
+from small_models import Model
 
 
 class Sequence(nn.Module):
@@ -40,6 +41,20 @@ def test_a_bidirectional_layer_is_reported_in_the_precision_that_it_runs_in():
     source, inputs = ovdeploy.export(Stacked(), input_shape="1,5,4"), torch.randn(40, 5, 4).numpy()
     result = ovdeploy.quantize(source, inputs, drop=1, ignore="low")
     assert [(layer.name, layer.precision) for layer in result.layers] == [("low", "fp32"), ("high", "int8")]
+
+
+@pytest.mark.parametrize("state", [0, 1], ids=["hidden", "cell"])
+def test_a_packed_lstm_runs_in_int8(state):
+    def last_state(model, x, lengths):
+        return model.memory(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))[1][state].sum(0)
+
+    source = ovdeploy.export(
+        Model(last_state, memory=nn.LSTM(8, 16, bidirectional=True)), (torch.randn(1, 5, 8), torch.tensor([5]))
+    )
+    np.savez("data.npz", input_0=torch.randn(40, 5, 8), input_1=torch.randint(1, 6, (40,)))
+    result = ovdeploy.quantize(source, "data.npz", drop=1e3, task="other")
+    assert [layer.precision for layer in result.layers] == ["int8", "int8"]
+    assert result.drop < (0.3 if state else 0.03)
 
 
 class Remembering(nn.Module):
