@@ -71,7 +71,7 @@ def program_limits(module: torch.nn.Module, names: Iterable[str]) -> Iterator[Li
     """The sizes that a torch.export program was saved for. It holds only the branches that those take."""
     if not isinstance(module, torch.fx.GraphModule):
         return
-    ranges = {str(size): bounds for size, bounds in getattr(module, "range_constraints", {}).items()}
+    ranges = {str(size): bounds for size, bounds in dict(getattr(module, "range_constraints", ())).items()}
     values = (node.meta.get("val") for node in module.graph.nodes if node.op == "placeholder")
     for name, tensor in zip(names, (value for value in values if isinstance(value, torch.Tensor)), strict=False):
         for axis, size in enumerate(map(str, tensor.shape)):

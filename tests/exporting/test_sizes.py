@@ -96,7 +96,7 @@ def test_a_program_keeps_the_sizes_it_was_saved_for():
 
     shapes = ({1: 4 * torch.export.Dim("quarters", max=16)},)
     torch.export.save(torch.export.export(Cut(), (STEPS,), dynamic_shapes=shapes), "cut.pt2")
-    predictor = ovdeploy.Predictor(ovdeploy.export("cut.pt2", route="legacy"))
+    predictor = ovdeploy.Predictor(ovdeploy.export("cut.pt2"))
     assert_agrees(predictor, Cut(), torch.rand(1, 64, 4))
     for steps in (30, 68):
         with pytest.raises(ovdeploy.InputError, match=f"at most 64, in steps of 4, not {steps}"):
