@@ -102,8 +102,6 @@ class SizeCases:
             # Libraries read sizes at every layer, mostly to reshape.
             if not all(key[0].in_library for key in line[axis.size].reads):
                 sizes += range(axis.size + 2, axis.size + 16)
-        elif self._example.log and not axis.is_batch:
-            sizes.append(1031)
         left: float = _SWEEP_COST
         for point in (_moved(self._origin, number, size) for size in sizes if size):
             if point not in self._tried and (cost := self._cost(point)) <= left:
