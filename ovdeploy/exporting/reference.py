@@ -86,6 +86,15 @@ class Reference:
         case = self.case(name, floats | integers, watch)
         return self.case(name, floats, watch) if integers and not (case and case.is_informative) else case
 
+    def widened(self, name: str, like: Tensors) -> Case | None:
+        """`varied`, with ids from a range several times as wide if the model takes those."""
+        ids = {key: a for key, a in like.items() if a.dtype.kind == "i" and a.ndim > 1 and a.size and not is_mask(a)}
+        wider = {
+            key: self.between(a, int(a.min()), min(4 * abs(int(a.max())), np.iinfo(a.dtype).max))
+            for key, a in ids.items()
+        }
+        return self.varied(name, like | wider) or self.varied(name, like)
+
     def between(self, like: Array, low: int, high: int) -> Array:
         """Random integers. Sorted ones stay so, and offsets keep their leading zero."""
         values = self.rng.integers(low, high, like.shape, endpoint=True).astype(like.dtype)

@@ -20,7 +20,7 @@ Point = tuple[int, ...]
 
 # In the elements that SizeLog counts: all further sizes of one axis, and one size that takes another branch.
 _SWEEP_COST, _BRANCH_COST = 1 << 25, 1 << 29
-_MOST_BRANCH_RUNS = 32
+_MOST_BRANCH_RUNS, _REPEATS = 32, 6
 _CANDIDATES = np.unique(np.r_[np.arange(1, 1 << 14), np.geomspace(1 << 14, 1 << 24, 1000).astype(int)])
 
 
@@ -76,7 +76,7 @@ class SizeCases:
             self._sweep(number)
         self._take_other_branches()
         cases = [self._marked(point, case) for point, case in self._tried.items() if case and point not in self._usual]
-        return [*cases, *self._apart()]
+        return [*cases, *self._apart(), *self._again()]
 
     def other_example(self) -> Case | None:
         """An input that takes the other way at the branches on each axis. That way may be the general one."""
@@ -151,6 +151,19 @@ class SizeCases:
                     alone = dataclasses.replace(axis, inputs=(name,))
                     if (case := self._make({alone: _near(axis)[0]})) and case.differences:
                         yield case
+
+    def _again(self) -> Iterator[Case]:
+        """More values where the user's code went another way, since the two ways may agree on a few by chance."""
+        differing = [(p, case) for p, case in self._tried.items() if case and case.differences]
+        affordable = sorted(
+            (pair for pair in differing if self._cost(pair[0]) <= _SWEEP_COST / _REPEATS), key=lambda pair: pair[0]
+        )
+        # The further past a threshold, the more the two ways differ.
+        largest = {found: case for _, case in affordable for found in case.differences if not found.place.in_library}
+        for case in {id(case): case for case in largest.values()}.values():
+            for number in range(2, 2 + _REPEATS):
+                if other := self._reference.widened(f"{case.name} (try {number})", case.inputs):
+                    yield dataclasses.replace(other, differences=case.differences)
 
     def _marked(self, point: Point, case: Case) -> Case:
         """A branch in the user's own code can be mended, so it is no reason to limit an axis."""

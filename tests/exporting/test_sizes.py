@@ -55,6 +55,16 @@ def test_what_tracing_freezes_is_refused_by_its_line(function, cause):
     assert not list(Path().iterdir())
 
 
+def test_a_branch_that_seldom_changes_the_outputs_is_caught():
+    def last_bucket(model, ids):
+        return model.table(ids[:, : min(ids.size(1), 54)] // 28)[:, -1]
+
+    with pytest.raises(ovdeploy.ParityError, match="branches on a size"):
+        exported(
+            Model(last_bucket, table=nn.Embedding(9, 4)), torch.arange(22)[None], input_shape="1,?", route="legacy"
+        )
+
+
 def test_the_pieces_of_a_split_are_not_frozen():
     model = Model(lambda _, x: torch.cat([piece.flip(1) for piece in x.split(6000, dim=1)], 1))
     with pytest.raises(ovdeploy.ParityError, match=r"number of pieces in .*test_sizes.py"):
