@@ -36,13 +36,15 @@ def check_within_limits(run: Run, signature: Signature, cases: Cases, tolerance:
             sides[extreme.inputs, extreme.axis, extreme.value < extreme.usual].append((extreme, case))
     limits = [*signature.limits, *cases.unchecked]
     for side in sides.values():
-        good = side[0][0].usual
+        passed = [side[0][0].usual]
         for extreme, case in sorted(side, key=lambda pair: abs(pair[0].value - pair[0].usual)):
             result = _compare(run, case, tolerance)
             if not Parity.of([result]).passed:
+                # Several cases may share a value.
+                good = next(value for value in reversed(passed) if value != extreme.value)
                 limits += _limits(extreme, _last_good(run, extreme, good, tolerance))
                 break
-            good = extreme.value
+            passed.append(extreme.value)
             results.append(result)
     return Parity.of(results), dataclasses.replace(signature, limits=_tightest(limits))
 

@@ -1,5 +1,6 @@
 """Lengths, masks and ids at other values than the example's, and numbers that OpenVINO's arithmetic does not hold."""
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,15 @@ def test_an_integer_out_of_range_is_refused(function, good, bad, told):
     with pytest.raises(ovdeploy.InputError, match=told):
         list(predictor.map([tensor([good]), tensor([bad])]))
     assert_agrees(predictor, model, tensor([good]))
+
+
+def test_a_division_that_is_wrong_below_zero_limits_the_values():
+    # Only the first column counts, so one negative id at the end does not show it.
+    model = Model(lambda m, ids: m.table(ids[:, 0] // 7 % 10), table=nn.Embedding(10, 3))
+    predictor = exported(model, tensor([[3, 50]]))
+    assert_agrees(predictor, model, tensor([[0, 1], [900, 2]]))
+    with contextlib.suppress(ovdeploy.InputError):
+        assert_agrees(predictor, model, tensor([[-4, 1]]))
 
 
 def test_arithmetic_that_the_example_overflows_is_refused_with_its_cause():
