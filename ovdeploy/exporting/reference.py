@@ -137,7 +137,7 @@ class Reference:
     def _scatter(self, inputs: Tensors, expected: Tensors) -> dict[str, float]:
         rng, floats = np.random.default_rng(0), {key: a for key, a in inputs.items() if a.dtype.kind == "f" and a.size}
         steps = {key: _PART_OF_A_STEP * np.abs(a).max() * rng.uniform(-1, 1, a.shape) for key, a in floats.items()}
-        moved = attempt(self._run, inputs | {key: np.asarray(a + steps[key], a.dtype) for key, a in floats.items()})
+        moved = attempt(self.run, inputs | {key: np.asarray(a + steps[key], a.dtype) for key, a in floats.items()})
         return {
             key: float(np.sqrt(np.mean(np.square(_sizes(array - expected[key])))))
             for key, array in (moved or {}).items()
