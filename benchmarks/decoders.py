@@ -23,9 +23,9 @@ from cases import unpacked
 from ovdeploy.modalities.base import Encoder
 from peer_detectors import PEERS, as_rows, livened, ultralytics_checkpoint
 
-SCORE, NMS = 0.3, 0.65
-# A title, a bundle, and the family's rows of box, score and class for a photo.
-Case = tuple[str, ovdeploy.Bundle, Callable[[Path], np.ndarray]]
+NMS, BOXES = 0.65, 20
+# A title, a bundle, and the family's rows of box, score and class for a photo and a threshold.
+Case = tuple[str, ovdeploy.Bundle, Callable[[Path, float], np.ndarray]]
 
 
 def tensor_of(bundle: ovdeploy.Bundle, photo: Path) -> np.ndarray:
@@ -44,10 +44,10 @@ def by_ultralytics(name: str, form: str, photos: Sequence[Path]) -> Iterator[Cas
     theirs, bundle = kind(checkpoint), ovdeploy.export(source, output=f"{name}-{form}.ov")
     is_stretched = not bundle.manifest.preprocessing.letterbox
 
-    def rows(photo: Path) -> np.ndarray:
+    def rows(photo: Path, least: float) -> np.ndarray:
         image = Image.open(photo).convert("RGB")
         given = image.resize((640, 640), Image.Resampling.BILINEAR) if is_stretched else image
-        found = theirs(given, conf=SCORE, iou=NMS, imgsz=640, rect=False, **options)[0].boxes
+        found = theirs(given, conf=least, iou=NMS, imgsz=640, rect=False, **options)[0].boxes
         return as_rows(found.xyxy.numpy() * np.tile(np.divide(image.size, given.size), 2), found.conf, found.cls)
 
     yield f"{name}, random, from {form}", bundle, rows
@@ -64,9 +64,9 @@ def yolov5(photos: Sequence[Path], _: Path) -> Iterator[Case]:
         layer.bias.data.view(3, -1)[:, 4:] = -2
     bundle = ovdeploy.export(model, decoder="yolov5", output="yolov5.ov")
 
-    def rows(photo: Path) -> np.ndarray:
+    def rows(photo: Path, least: float) -> np.ndarray:
         with torch.no_grad():
-            found = non_max_suppression(model(torch.tensor(tensor_of(bundle, photo))), SCORE, NMS)[0]
+            found = non_max_suppression(model(torch.tensor(tensor_of(bundle, photo))), least, NMS)[0]
         return as_rows(scale_boxes((640, 640), found[:, :4], Image.open(photo).size[::-1]), found[:, 4], found[:, 5])
 
     yield "yolov5n, random", bundle, rows
@@ -81,9 +81,9 @@ def yolox(_: Sequence[Path], data: Path) -> Iterator[Case]:
     bundle = ovdeploy.export(data / "yolox_nano.onnx", decoder="yolox", output="yolox.ov")
     model = ov.compile_model(data / "yolox_nano.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
-    def rows(photo: Path) -> np.ndarray:
+    def rows(photo: Path, least: float) -> np.ndarray:
         raw, size = torch.tensor(model(tensor_of(bundle, photo))[0]), Image.open(photo).size
-        (found,) = postprocess(head.decode_outputs(raw, raw.dtype), 80, SCORE, NMS)
+        (found,) = postprocess(head.decode_outputs(raw, raw.dtype), 80, least, NMS)
         found = np.zeros((0, 7)) if found is None else found.numpy()
         return as_rows((found[:, :4] * max(size) / 416).clip(0, size * 2), found[:, 4] * found[:, 5], found[:, 6])
 
@@ -110,10 +110,12 @@ def by_transformers(photos: Sequence[Path], _: Path) -> Iterator[Case]:
         processor = transformers.AutoImageProcessor.from_pretrained(name)
         bundle = ovdeploy.export(f"hf:{name}", resize=(320, 320), output=f"{Path(name).name}.ov")
 
-        def rows(photo: Path, model: Any = model, processor: Any = processor, bundle: Any = bundle) -> np.ndarray:
+        def rows(
+            photo: Path, least: float, model: Any = model, processor: Any = processor, bundle: Any = bundle
+        ) -> np.ndarray:
             with torch.no_grad():
                 outputs, size = model(torch.tensor(tensor_of(bundle, photo))), Image.open(photo).size
-            (found,) = processor.post_process_object_detection(outputs, threshold=SCORE, target_sizes=[size[::-1]])
+            (found,) = processor.post_process_object_detection(outputs, threshold=least, target_sizes=[size[::-1]])
             return as_rows(found["boxes"].numpy().clip(0, size * 2), found["scores"], found["labels"])
 
         yield title, bundle, rows
@@ -132,15 +134,15 @@ def ssd(_: Sequence[Path], __: Path) -> Iterator[Case]:
     centres = (np.indices((10, 10))[::-1].reshape(2, -1).T + 0.5) / 10
     priors = np.stack([np.hstack([centres - 0.15, centres + 0.15]).ravel(), np.full(400, 0.1)])[None].astype("f")
     parts = (opset8.reshape(part, [1, -1], False) for part in (head(4), opset8.softmax(head(6), 2)))
-    settings = {"keep_top_k": [200], "nms_threshold": 0.45, "normalized": True, "confidence_threshold": SCORE}
+    settings = {"keep_top_k": [200], "nms_threshold": 0.45, "normalized": True, "confidence_threshold": 0.3}
     graph = ov.Model([opset8.detection_output(*parts, opset8.constant(priors), settings)], [image])
     ov.save_model(graph, "ssd.xml", compress_to_fp16=False)
     bundle, model = ovdeploy.export("ssd.xml"), ov.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
-    def rows(photo: Path) -> np.ndarray:
+    def rows(photo: Path, least: float) -> np.ndarray:
         table, size = model(tensor_of(bundle, photo))[0], Image.open(photo).size
         found = SingleOutputParser({"rows": table})({"rows": table})
-        listed = slice(next(iter(np.flatnonzero(table[0, 0, :, 0] < 0)), None))
+        listed = (np.cumsum(table[0, 0, :, 0] < 0) == 0) & (found.scores >= least)
         return as_rows((found.bboxes * (size * 2)).clip(0, size * 2), found.scores, found.labels)[listed]
 
     yield "a DetectionOutput IR, random", bundle, rows
@@ -167,7 +169,9 @@ def main() -> None:
         for title, bundle, rows in (case for name in arguments.only for case in makers[name](photos, data)):
             predictor, counts, largest = ovdeploy.Predictor(bundle, cache=False), np.zeros(3, int), 0.0
             for photo in photos:
-                found, theirs = predictor.predict(photo, threshold=SCORE), rows(photo)
+                # The scores of random models lie anywhere, so the threshold is set to leave some boxes.
+                least = float(np.mean(predictor.predict(photo, threshold=0.001).scores[: BOXES + 1][-2:]))
+                found, theirs = predictor.predict(photo, threshold=least), rows(photo, least)
                 gaps = np.abs(as_rows(found.boxes, found.scores, found.indices)[:, None] - theirs)
                 pixels = np.where((gaps[..., 4] < 0.005) & (gaps[..., 5] == 0), gaps[..., :4].max(2), np.inf)
                 nearest = pixels.min(0, initial=np.inf)

@@ -16,7 +16,15 @@ import torch
 from torch import nn
 
 CLASSES = 4
-GRIDS = {"classification": 1, "multi-label": 1, "regression": 1, "segmentation": 6, "detection": 2, "other": 6}
+GRIDS = {
+    "classification": 1,
+    "multi-label": 1,
+    "regression": 1,
+    "segmentation": 6,
+    "detection": 2,
+    "other": 6,
+    "image-to-image": 12,
+}
 TASKS = tuple(GRIDS)
 WITH_CLASSES = ("classification", "multi-label", "segmentation", "detection")
 _BOXES = torch.tensor([[0.0, 0, 1, 1], [1, 0, 2, 1], [0, 1, 1, 2], [1, 1, 2, 2]])
@@ -42,6 +50,8 @@ class Net(nn.Module):
         if self.task == "detection":
             scores, labels = y.flatten(2).softmax(1).max(1)
             return {"boxes": _BOXES.expand(x.shape[0], 4, 4), "scores": scores, "labels": labels}
+        if self.task == "image-to-image":
+            return y[:, 1:]
         return y.flatten(1) if GRIDS[self.task] == 1 else y
 
 
@@ -115,6 +125,11 @@ def small_beside_large(task: str, rng: np.random.Generator, planted: bool) -> Ca
     if task == "other":
         return dataclasses.replace(case, has_labels=False)
     return dataclasses.replace(case, options={"metric": "mse", "relative": True})
+
+
+def lost_colour(task: str, rng: np.random.Generator, planted: bool) -> Case:
+    case = _with_small_feature(task, rng, rng.uniform(0.001, 0.003) if planted else 1, np.ones(CLASSES))
+    return dataclasses.replace(case, has_labels=bool(rng.integers(2)))
 
 
 def loose_budget(task: str, rng: np.random.Generator, planted: bool) -> Case:
@@ -191,6 +206,7 @@ KINDS: dict[str, tuple[Callable[[str, np.random.Generator, bool], Case], tuple[s
     "the same, without labels": (rare_class_without_labels, WITH_CLASSES),
     "the largest column stays": (largest_column, ("regression", "other")),
     "large numbers hide small ones": (small_beside_large, ("regression", "other")),
+    "a colour channel is lost": (lost_colour, ("image-to-image",)),
     "the budget dwarfs the error": (loose_budget, ("regression", "other")),
     "near-copies": (near_copies, TASKS),
     "labels in another order": (label_order, TASKS),

@@ -22,7 +22,7 @@ import torch
 import ovdeploy
 from ovdeploy import journal
 from ovdeploy.compression import session
-from planted_cases import KINDS, WITH_CLASSES, Case, label_order, near_copies, other_cpu
+from planted_cases import KINDS, TASKS, WITH_CLASSES, Case, label_order, near_copies, other_cpu
 
 # Timing would take most of each run, and decides nothing here.
 session._TIMING_SECONDS = 0.005
@@ -38,6 +38,8 @@ def as_data(case: Case) -> Any:
     x, y = case.draw(case.count)
     if not case.has_labels:
         return x
+    if case.model.task == "image-to-image":
+        return x, y[:, 1:]
     if case.model.task != "detection":
         return x, y.reshape(len(y), -1).squeeze() if y.shape[-1] == 1 else y
     boxes = case.model(torch.tensor(x[:1]))["boxes"][0].numpy()
@@ -66,6 +68,7 @@ def is_damaged(case: Case, predictor: Any) -> bool:
 def run(case: Case) -> tuple[str, bool]:
     """Whether it was refused, warned about or silent; and whether the published model is damaged."""
     task = {"task": case.model.task} if case.names_task else {}
+    task |= {"output_range": (-3, 3)} if case.model.task == "image-to-image" else {}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         source = ovdeploy.export(case.model, torch.tensor(case.draw(400)[0][:2]), output="float.ov", **task)
         with journal.recording() as messages:
@@ -84,7 +87,7 @@ def run(case: Case) -> tuple[str, bool]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--only", default="", help="the kinds whose name has this text")
+    parser.add_argument("--only", default="", help="the kinds or tasks whose name has this text")
     parser.add_argument("--verbose", action="store_true", help="print each run's warnings or refusal")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s", level=logging.INFO if arguments.verbose else logging.ERROR)
@@ -94,7 +97,7 @@ def main() -> None:
     total = Counter[str]()
     for number, (kind, (make, tasks)) in enumerate(KINDS.items()):
         counts = Counter[str]()
-        for task in tasks if arguments.only in kind else ():
+        for task in (task for task in tasks if arguments.only in f"{kind} {task}"):
             for seed in range(arguments.seeds):
                 logging.info("%s, %s, seed %d", kind, task, seed)
                 outcome, damaged = run(make(task, np.random.default_rng([number, seed]), True))
@@ -104,7 +107,7 @@ def main() -> None:
                 counts["alarms"] += control != "silent"
                 counts["silent"] += control == "silent" and is_harmed
         if counts:
-            cells = [kind, ", ".join(tasks) if len(tasks) < 6 else "all six"]
+            cells = [kind, ", ".join(tasks) if tasks != TASKS else "all seven"]
             print("|", " | ".join([*cells, *(str(counts[key]) for key in ("runs", *OUTCOMES, "alarms"))]), "|")
             total += counts
     print(f"\n{total['silent']} silent passes; {total['alarms'] / total['runs']:.1%} of the controls refused or warned")

@@ -28,6 +28,8 @@ from ovdeploy.tasks.samples import InstanceMask, Objects, Sample
 EVALUATION_THRESHOLD = 0.001
 _SAME_OBJECT = np.array([0.5])
 _NOTABLE_SHARE, _NOTABLE_OBJECTS = 0.15, 20
+# In one image: about what a score that moves by 0.07 causes, or a box that loses a twentieth of its IoU.
+_NOTABLE_CHANGE = 0.01
 # The distance looks at each image's best objects, and seeks their partners among this many candidates.
 _OBJECTS_COMPARED, _PARTNERS = 100, 3000
 
@@ -158,17 +160,21 @@ class Detection(Task):
             journal.warn("The detector found no object on any check input, so little was compared. Export with --data.")
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
-        return Answer(sample.name, self._confident(outputs, sample).classes)
+        found = self._confident(outputs, sample)
+        return Answer(sample.name, np.column_stack([found.classes, found.scores, found.boxes]).astype(np.float32))
 
     def changes(self, pairs: AnswerPairs) -> Changes:
         before, after, moved = Counter[int](), Counter[int](), []
         for old, new in pairs:
-            was, now = Counter(old.values.tolist()), Counter(new.values.tolist())
-            before.update(was)
-            after.update(now)
-            if count := (was - now).total() + (now - was).total():
-                told = f"{was.total()} object(s)", f"{now.total()} object(s)"
-                moved.append((float(count), SampleChange(old.sample, *told, outcome=f"{count} differ")))
+            was, now = (Detections(a[:, 2:], a[:, 1], a[:, 0].astype(int), a[:, 0]) for a in (old.values, new.values))
+            before.update(was.classes.tolist())
+            after.update(now.classes.tolist())
+            if (error := _unmatched(was, now) + _unmatched(now, was)) > _NOTABLE_CHANGE:
+                hits = match(now, Objects(was.boxes, was.classes), _SAME_OBJECT).outcomes == HIT
+                count = len(was) + len(now) - 2 * int(hits.sum())
+                told = f"{len(was)} object(s)", f"{len(now)} object(s)"
+                outcome = f"{count} differ" if count else "boxes or scores moved"
+                moved.append((error, SampleChange(old.sample, *told, outcome=outcome)))
         counted = "objects found with confidence"
         return Changes(
             len(pairs), len(moved), counted, self.class_changes(before, after, Counter()), largest_changes(moved)
@@ -176,7 +182,7 @@ class Detection(Task):
 
     def check_changes(self, pairs: AnswerPairs) -> None:
         """mAP goes by the order of scores, so it hardly sees a detector whose scores have all risen or fallen."""
-        before, after = (sum(answer.values.size for answer in side) for side in zip(*pairs, strict=True))
+        before, after = (sum(len(answer.values) for answer in side) for side in zip(*pairs, strict=True))
         if abs(after - before) >= max(_NOTABLE_SHARE * before, _NOTABLE_OBJECTS):
             journal.warn(
                 f"The result finds {after:,} objects with a score of {self.decoder.score_threshold:g} or more, where "

@@ -197,7 +197,8 @@ def test_benchmark_writes_one_on_request(cli, read, browser, bundle, quantized, 
 
 def test_more_objects_are_a_warning_and_are_not_painted_as_a_gain(quantized, detector):
     def pairs(before, after):
-        return [(Answer("a", np.ones(before, int)), Answer("a", np.ones(after, int)))] * 10
+        rows = np.array([(1, 0.9, 20 * n, 0, 20 * n + 9, 9) for n in range(30)], np.float32)
+        return [(Answer("a", rows[:before]), Answer("a", rows[:after]))] * 10
 
     task = Detection(detector.manifest)
     with journal.recording() as remarks:
@@ -205,6 +206,9 @@ def test_more_objects_are_a_warning_and_are_not_painted_as_a_gain(quantized, det
             task.check_changes(pairs(*counts))
     (warning,) = remarks.warnings
     assert "finds 130 objects with a score of 0.5 or more, where the float model finds 100" in warning
+    old, _ = pairs(2, 2)[0]
+    moved = task.changes([(old, old), (old, Answer("a", old.values + np.eye(6)[2]))])
+    assert [sample.outcome for sample in moved.samples] == ["boxes or scores moved"]
     changes = task.changes(pairs(10, 13))
     result = dataclasses.replace(quantized, metric="map", changes=changes)
     page = ovdeploy.report(result, output="r.html").read_text(encoding="utf-8")
@@ -269,7 +273,6 @@ def test_the_front_keeps_what_nothing_beats():
     ("task", "dtype", "classes", "outcome"),
     [
         ("segmentation", int, [ClassChange("b", 3, 1, 3)], "50.0% of pixels"),
-        ("detection", int, [ClassChange("b", 3, 1, None), ClassChange("a", 1, 3, None)], "4 differ"),
         ("other", float, [], "RMS change 0.707"),
     ],
 )
