@@ -12,9 +12,9 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.base import TASKS, choose_task
 from ovdeploy.tasks.coco_classes import COCO_CLASSES
-from ovdeploy.tasks.decoders import FAMILIES, NAMED, TRACED, TRACED_OUTPUTS, Decoder
+from ovdeploy.tasks.decoders import DECODED, FAMILIES, NAMED, TRACED, TRACED_OUTPUTS, Decoder
 from ovdeploy.tasks.detection import Detection
-from ovdeploy.tasks.heads import evident_decoder, fit_decoder, guess_family, input_size
+from ovdeploy.tasks.heads import evident_decoder, fit_decoder, guess_family, input_size, misreading
 
 if TYPE_CHECKING:
     from ovdeploy.exporting.own_decoder import OwnDecoder
@@ -58,6 +58,9 @@ def settle_decoder(
         return dataclasses.replace(metadata, decoder=None)
     if "nms_threshold" in thresholds and not decoder.needs_nms:
         raise InputError(f"--nms-threshold does not apply: this model chooses its objects itself ({decoder.name}).")
+    is_new = decoder.name != DECODED and decoder != metadata.decoder
+    if is_new and (size := input_size(signature)) and (reason := misreading(decoder, outputs, size)):
+        journal.warn(f"{reason}. Check the boxes with 'predict --draw'; if they are wrong, change the --decoder.")
     metadata = dataclasses.replace(
         with_family(metadata, {"decoder": decoder.name}),
         task=Detection.name,

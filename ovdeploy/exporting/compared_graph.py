@@ -18,7 +18,7 @@ from ovdeploy.bundle.graph import module_of
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
 from ovdeploy.errors import InputError, gist
-from ovdeploy.exporting.box_decoding import with_family
+from ovdeploy.exporting.box_decoding import own_decoder, with_family
 from ovdeploy.exporting.describing import draft_manifest
 from ovdeploy.exporting.from_graph import graph_example
 from ovdeploy.exporting.image_input import to_pixels
@@ -31,6 +31,7 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, onnx_file
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
+from ovdeploy.tasks.decoders import TRACED_OUTPUTS
 
 # What each module gave, in the order the modules finished.
 Activations = dict[str, list[Array]]
@@ -110,6 +111,8 @@ def compared_graph(
         model = bundle.read_model()
         modules = modules or graph_modules(model, None)
         forward = forward or Engine(model, bundle.signature, Settings(threads=threads))
+    if (decoder := own_decoder(options)) and all(spec.name not in TRACED_OUTPUTS for spec in bundle.signature.outputs):
+        forward = _followed_by(forward, decoder.added_to)
     manifest, embedded = bundle.manifest, None
     if isinstance(manifest.preprocessing, ImagePreprocessing) and manifest.preprocessing.embedded:
         embedded = dataclasses.replace(manifest.preprocessing, embedded=False, layout="NCHW")
@@ -136,6 +139,10 @@ def compared_graph(
         bundle.is_folder,
         in_onnxruntime=in_onnxruntime,
     )
+
+
+def _followed_by(first: Run, second: Run) -> Run:
+    return lambda inputs: second(first(inputs))
 
 
 def _before_embedding(spec: TensorSpec) -> TensorSpec:

@@ -44,6 +44,11 @@ class OwnDecoder(torch.nn.Module):
         self._is_checked = True
         return parts[0].float(), parts[1].float()
 
+    def added_to(self, outputs: Tensors) -> Tensors:
+        with torch.no_grad():
+            tensors = self(*map(torch.tensor, outputs.values()))
+        return outputs | dict(zip(TRACED_OUTPUTS, map(to_array, tensors), strict=True))
+
 
 def _shapes(parts: Sequence[Any]) -> str:
     return ", ".join(format_shape(part.shape) if hasattr(part, "shape") else type(part).__name__ for part in parts)
@@ -53,13 +58,11 @@ def append_decoder(
     decoder: OwnDecoder, model: ov.Model, reference: Callable[[Tensors], Tensors], outputs: Tensors
 ) -> Callable[[Tensors], Tensors]:
     """Change `model`, and return `reference` with the same change. `outputs` are those of an example."""
-
-    def decoded(outputs: Tensors) -> Tensors:
-        with torch.no_grad():
-            tensors = decoder(*map(torch.tensor, outputs.values()))
-        return outputs | dict(zip(TRACED_OUTPUTS, map(to_array, tensors), strict=True))
-
-    decoded(outputs)
+    if TRACED_OUTPUTS[0] in outputs:
+        raise InputError(
+            "The model has a decoder of your own in its graph already. Leave out --decoder, or export the original."
+        )
+    decoder.added_to(outputs)
     try:
         with journal.quiet():
             example = tuple(map(torch.tensor, outputs.values()))
@@ -71,4 +74,4 @@ def append_decoder(
             target.replace_source_output(result.input_value(0))
     model.add_results([opset13.result(result.input_value(0)) for result in graph.get_results()])
     model.validate_nodes_and_infer_types()
-    return lambda inputs: decoded(reference(inputs))
+    return lambda inputs: decoder.added_to(reference(inputs))

@@ -125,22 +125,33 @@ def _end_to_end(decoder: Decoder, outputs: Tensors, size: Size, threshold: float
     return _listed(table[:, :4], table[:, 4], table[:, 5], threshold)
 
 
+def ssd_rows(head: Array) -> Array:
+    """An image of -1 ends the list."""
+    table = head.reshape(-1, 7)
+    return table[: next(iter(np.flatnonzero(table[:, 0] < 0)), len(table))]
+
+
 def _ssd(decoder: Decoder, outputs: Tensors, size: Size, threshold: float) -> Detections:
-    """Rows of image, class, score, and corners as shares of the input. An image of -1 ends the list."""
-    table = first_output(outputs).reshape(-1, 7)
-    table = table[: next(iter(np.flatnonzero(table[:, 0] < 0)), len(table))]
+    """Rows of image, class, score, and corners as shares of the input."""
+    table = ssd_rows(first_output(outputs))
     table = table[table[:, 0] == 0]
     return _listed(table[:, 3:] * np.array(size[::-1] * 2, np.float64), table[:, 2], table[:, 1], threshold)
 
 
+def query_outputs(outputs: Tensors) -> tuple[Array, Array]:
+    """The logits and the boxes of a DETR-like head: by their usual names, or else the first two outputs."""
+    if "pred_boxes" in outputs and (name := next((key for key in ("logits", "pred_logits") if key in outputs), None)):
+        return outputs[name], outputs["pred_boxes"]
+    first, second, *_ = *outputs.values(), first_output(outputs)
+    if first.shape[-1:] == second.shape[-1:] and first.size and second.size:
+        # With four logits the shapes are alike, and only boxes stay within 0 to 1.
+        return (second, first) if np.abs(first - 0.5).max() <= 0.5 < np.abs(second - 0.5).max() else (first, second)
+    return (first, second) if second.shape[-1:] == (4,) else (second, first)
+
+
 def _logits_and_boxes(outputs: Tensors, size: Size) -> tuple[Array, Array]:
     """Boxes are centre and size, as shares of the input."""
-    if "pred_boxes" in outputs:
-        logits, boxes = outputs.get("logits", outputs.get("pred_logits")), outputs["pred_boxes"]
-    else:
-        logits, boxes, *_ = outputs.values()
-        logits, boxes = (logits, boxes) if boxes.shape[-1] == 4 else (boxes, logits)
-    assert logits is not None
+    logits, boxes = query_outputs(outputs)
     return logits[0], _from_shares(boxes[0], size)
 
 

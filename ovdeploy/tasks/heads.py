@@ -9,7 +9,17 @@ import numpy as np
 
 from ovdeploy.errors import InputError
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
-from ovdeploy.tasks.decoders import DECODED, FAMILIES, NAMED, TRACED, TRACED_OUTPUTS, Decoder, Size
+from ovdeploy.tasks.decoders import (
+    DECODED,
+    FAMILIES,
+    NAMED,
+    TRACED,
+    TRACED_OUTPUTS,
+    Decoder,
+    Size,
+    query_outputs,
+    ssd_rows,
+)
 from ovdeploy.tasks.metrics import first_output
 
 NAME_A_DECODER = f"--decoder {' | '.join(NAMED)}, or file.py:function for any other head"
@@ -17,6 +27,7 @@ _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (8, 16), (8,
 _ANCHORS_IN_A_CELL = (1, 2, 3, 4, 6, 9)
 # No offset in grid cells, and no share of the input, is typically larger.
 _PIXELS = 4
+_ENOUGH_BOXES, _MOST = 5, 0.8
 
 
 def has_decoded_boxes(output_names: Iterable[str]) -> bool:
@@ -123,24 +134,37 @@ def fit_decoder(name: str, outputs: Tensors, size: Size, classes: int | None = N
     )
 
 
+def misreading(decoder: Decoder, outputs: Tensors, size: Size) -> str | None:
+    """Why a decoder that fits the outputs' shapes probably gives wrong boxes."""
+    if decoder.name in NAMED and (likely := guess_family(outputs, size)) not in (None, decoder.name):
+        return f"The outputs look like those of {likely}, and are decoded as {decoder.name}"
+    # The least threshold that leaves out the zeros which fill a list.
+    boxes = decoder.candidates(outputs, size, 1e-30).boxes
+    if len(boxes) < _ENOUGH_BOXES:
+        return None
+    if np.abs(boxes).max() < _PIXELS < min(size) / 4:
+        return f"Every box lies within {_PIXELS} pixels of the corner, as if the model gave shares of the input"
+    if np.median(boxes[:, 2:]) > _PIXELS * max(size):
+        return "Most boxes lie far outside the image, as if the model gave pixels where shares of the input are read"
+    if (boxes[:, 2:] < boxes[:, :2]).any(1).mean() > _MOST:
+        return "Most boxes end before they begin, as if the model gave a centre and a size where corners are read"
+    return None
+
+
 def _fitted(name: str, outputs: Tensors, size: Size, classes: int | None) -> Decoder | None:
     head = first_output(outputs)
     if name == "ssd":
-        return Decoder(name) if head.ndim > 1 and head.shape[-1] == 7 else None
+        fits = head.ndim > 1 and head.shape[-1] == 7 and (ssd_rows(head)[:, :2] % 1 == 0).all()
+        return Decoder(name) if fits else None
     if name == "end-to-end":
         table = head.reshape(-1, head.shape[-1]) if head.ndim in (2, 3) and head.shape[-1] >= 6 else None
         fits = table is not None and (not len(table) or (_are_scores(table[:, 4]) and _are_classes(table[:, 5])))
         return Decoder(name) if fits else None
     if name == "detr" or (name == "rt-detr" and len(outputs) > 1):
-        named = [outputs[key] for key in ("logits", "pred_logits", "pred_boxes") if key in outputs]
-        logits, boxes = sorted((named if len(named) == 2 else [*outputs.values(), head])[:2], key=_has_four_columns)
+        logits, boxes = query_outputs(outputs)
         is_pair = logits.ndim == 3 and logits is not boxes and boxes.shape == (*logits.shape[:2], 4)
         return Decoder(name, logits.shape[2] if name == "rt-detr" else None) if is_pair else None
     return _fitted_to_table(name, head[0], size, classes) if head.ndim == 3 else None
-
-
-def _has_four_columns(array: Array) -> bool:
-    return array.shape[-1:] == (4,)
 
 
 def _fitted_to_table(name: str, table: Array, size: Size, classes: int | None) -> Decoder | None:

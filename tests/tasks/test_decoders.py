@@ -128,6 +128,50 @@ def test_an_own_decoder_goes_into_the_graph_after_the_models_outputs(cli, export
     np.testing.assert_allclose(own.predict(photo(OBJECTS)).boxes, named.predict(photo(OBJECTS)).boxes, atol=1e-3)
     batch = np.random.default_rng(0).uniform(0, 255, (2, *SHAPE[1:])).astype("f")
     np.testing.assert_allclose(own(batch)["output"], named(batch), atol=1e-5)
+    assert ovdeploy.compare("plain.onnx", bundle, decoder=tiny_heads.decode_yolox).match
+    with pytest.raises(ovdeploy.InputError, match="in its graph already"):
+        ovdeploy.export(bundle, decoder=tiny_heads.decode_yolox, output="again.ov")
+
+
+class Changed(Head):
+    def __init__(self, family, change):
+        super().__init__(family)
+        self.change = change
+
+    def forward(self, x):
+        return self.change(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda pair: pair[::-1], lambda pair: {"class_logits": pair[0], "pred_boxes": pair[1]}],
+    ids=["boxes first", "other names"],
+)
+def test_four_logits_are_told_from_the_boxes(change):
+    bundle = ovdeploy.export(Changed("detr", change), input_shape=SHAPE, decoder="detr", labels=LABELS)
+    assert_finds(ovdeploy.Predictor(bundle).predict(photo(OBJECTS)))
+
+
+@pytest.mark.parametrize(
+    ("model", "decoder", "message"),
+    [
+        (Head("yolov8"), "yolov5", "look like those of yolov8"),
+        (Head("yolov5"), "yolov8", "look like those of yolov5"),
+        (Changed("yolov5", lambda head: head / 96), "yolov5", "shares of the input"),
+        (Changed("yolov8", lambda head: head.mT[:, :100]), "rt-detr", "far outside"),
+        (Head("yolov5"), lambda head: (head[..., :4] * torch.tensor([1, 1, 0.1, 0.1]), head[..., 5:]), "a centre"),
+        *((Head(family), family, None) for family in ("yolov5", "yolox", "rt-detr")),
+    ],
+)
+def test_a_decoder_that_fits_only_the_shapes_gives_a_warning(model, decoder, message, caplog):
+    ovdeploy.export(model, input_shape=SHAPE, decoder=decoder)
+    warnings = [text for text in caplog.messages if "change the --decoder" in text]
+    assert [message in text for text in warnings] == [True] * bool(message)
+
+
+def test_seven_columns_are_not_enough_for_ssd():
+    with pytest.raises(ovdeploy.InputError, match="do not fit that"):
+        ovdeploy.export(Changed("yolov5", lambda head: head[..., :7] + 0.5), input_shape=SHAPE, decoder="ssd")
 
 
 def test_thresholds_are_set_at_export_and_at_each_call(cli):
