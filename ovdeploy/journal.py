@@ -98,6 +98,14 @@ def warn(message: str) -> None:
     log.log(logging.INFO if is_old or _is_muted.get() else logging.WARNING, "%s", message)
 
 
+def warn_aloud(message: str) -> None:
+    """For wrong answers with no result to carry the warning: a RuntimeWarning too, if nothing else would show it."""
+    warn(message)
+    handlers = [*log.handlers, *(logging.root.handlers if log.propagate else ())]
+    if not _remarks.get() and not _is_muted.get() and all(isinstance(one, logging.NullHandler) for one in handlers):
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
 @contextlib.contextmanager
 def progress(title: str, total: int | None = None) -> Iterator[Advance]:
     """A stretch of long work, shown as a bar where there is a display."""

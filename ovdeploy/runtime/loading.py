@@ -173,7 +173,7 @@ def exact_engine(graph: ov.Model, signature: Signature, settings: Settings) -> E
 def warn_if_saturating(bundle: Bundle, device: str) -> None:
     may_saturate = bundle.manifest.precision == "int8" and bundle.manifest.full_range_weights is not False
     if may_saturate and device == "CPU" and devices.saturates(device) and bundle.has_full_range_weights:
-        journal.warn(
+        journal.warn_aloud(
             f"{bundle} has full-range INT8 weights, and their sums saturate on this CPU, which has no VNNI. That can "
             "cost ten points of accuracy. Quantize the float model again without --target-device, for 7-bit weights."
         )

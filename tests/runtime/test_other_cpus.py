@@ -1,6 +1,7 @@
 """A verdict must hold on x86 CPUs with and without VNNI."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -69,6 +70,14 @@ def test_full_range_weights_are_judged_as_their_target_would_answer(made, monkey
     assert {layer.precision for layer in layer_precisions(bundle.read_model(), engine.compiled, {})} == {"fp32"}
     (outputs,) = engine({bundle.signature.inputs[0].name: INPUTS}).values()
     assert 0 < np.abs(outputs - made[1]).max() < 0.1
+
+
+def test_a_program_that_sets_up_no_logging_is_warned_too(made, monkeypatch):
+    monkeypatch.setattr(devices, "saturates", lambda _: True)
+    monkeypatch.setattr(journal.log, "handlers", [logging.NullHandler()])
+    monkeypatch.setattr(journal.log, "propagate", False)
+    with pytest.warns(RuntimeWarning, match="saturate on this CPU"):
+        ovdeploy.Predictor(made[0] / "vnni.ov").close()
 
 
 def test_a_cpu_with_vnni_gets_no_warning(made, monkeypatch):
