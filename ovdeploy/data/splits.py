@@ -92,8 +92,10 @@ def split_data(data: Indexed, calibration: Indexed | None = None, modality: Moda
 
 def take_groups(order: Array, groups: Array, samples: int, least: int, most: int) -> tuple[Array, Array]:
     """The first whole groups in `order` that hold so many samples, between `least` and `most` of them; and the rest."""
-    numbers, firsts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
-    by_arrival = np.argsort(firsts)
+    # A group's place is that of its lowest index. By whichever came first, the largest groups would always lead.
+    places = np.argsort(order)
+    numbers, members, sizes = np.unique(groups[order[places]], return_index=True, return_counts=True)
+    by_arrival = np.argsort(places[members])
     count = min(max(int(np.searchsorted(sizes[by_arrival].cumsum(), samples)) + 1, least), most)
     is_taken = np.isin(groups[order], numbers[by_arrival[:count]])
     return order[is_taken], order[~is_taken]

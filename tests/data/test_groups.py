@@ -57,6 +57,13 @@ def test_independent_samples_raise_no_alarm(width, count):
         assert split.groups is None and split.outside_calibration == shuffled(count)[min(count // 4, 128) :]
 
 
+def test_calibration_does_not_take_every_large_group():
+    rng = np.random.default_rng(0)
+    videos, stills = np.repeat(rng.normal(size=(12, 16)), 100, 0), rng.normal(size=(60, 16))
+    split = split_data(dataset(np.r_[videos, stills]))
+    assert len(split.outside_calibration) > 600 and len(split.held_out) > 300
+
+
 def test_dense_clusters_of_independent_samples_raise_no_alarm():
     rng = np.random.default_rng(0)
     rows = rng.normal(0, 0.55, (4000, 5)) + 3 * (rng.random((4000, 5)) < [0.4, 0.4, 0.3, 0, 0])
