@@ -124,6 +124,15 @@ def test_the_fastest_wins_only_if_its_timing_is_steady(bundle, images, scripted_
     assert (result.method, NOISY in result.warnings) == (winner, winner == "plain INT8")
 
 
+def test_finalists_that_timings_cannot_tell_apart_are_named_and_the_simplest_wins(bundle, images, scripted_speeds):
+    # INT8 weights lead by a little on average, but not in every round.
+    rates = {"int8": (200, 203, 197), "int8-weights": (204, 199, 200)}
+    scripted_speeds(lambda timed: rates.get(timed.manifest.precision, (100, 100, 100)))
+    result = ovdeploy.optimize(bundle, images, max_trials=0, output="out.ov")
+    assert result.method == "plain INT8" and NOISY not in result.warnings
+    assert any(told.startswith("plain INT8, INT8 weights are equally fast") for told in result.assumptions)
+
+
 def test_with_no_time_it_still_publishes_a_valid_model(bundle, images):
     result = ovdeploy.optimize(bundle, images, timeout=0.01, mode="throughput", output="out.ov")
     assert (result.met, result.method, len(result.candidates)) == (True, "FP32", 1)
