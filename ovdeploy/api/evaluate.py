@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -106,6 +107,11 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
             if counter:
                 counter.add(answer, sample)
         scores.warn_of_problems()
+        if math.isnan(value := scores.value) and not any(scores.not_finite.values()):
+            journal.warn(
+                f"The {chosen.name} is NaN, although the outputs are finite. Look for NaN in the labels, or for too "
+                "few samples of some class."
+            )
         matrix = counter.matrix(dataset.class_names) if counter else None
     name = display_name(bundle if model is None else model)
     if matrix:
@@ -113,7 +119,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
     return EvaluateResult(
         model=name,
         metric=chosen.name,
-        value=scores.value,
+        value=value,
         samples=len(scores.records),
         device=engine.device,
         is_share=chosen.is_share,

@@ -195,6 +195,12 @@ class CompressionSession(contextlib.ExitStack):
         settings = dataclasses.replace(self.settings, inference_precision=manifest.inference_precision)
         if evaluator and best.scores and best.passed:
             evaluator.warn_of_limits(best.verdict, best.scores, best.bundle, settings)
+            judged, stored = evaluator.task.name, self._task_fields["task"]
+            if judged != stored and self.request.metric is None:
+                journal.warn(
+                    f"The verdict is for the task '{judged}', which the labels show, but the bundle records "
+                    f"'{stored}', and predict reads its outputs that way. Pass --task {judged} to record that."
+                )
         if speed is None:
             timings, _ = time_for_a_choice(lambda: self.timings([self.source, best.bundle], _TIMING_SECONDS))
             before, after = (timing.latency_ms.p50 for timing in timings)

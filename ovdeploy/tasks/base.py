@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.errors import InputError, choose
+from ovdeploy.errors import InputError, choose, first_few
 from ovdeploy.results import Result, jsonable
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, ClassChange, SampleChange
@@ -299,6 +299,19 @@ class Task:
     def label(self, index: int, unnamed: str = "class {}") -> str:
         names = self.manifest.labels or ()
         return names[index] if 0 <= index < len(names) else unnamed.format(index)
+
+    def swapped_columns(self, columns: Array, fits: Array) -> str | None:
+        """`fits` says whether each of these outputs, which miss their own column of labels, fits each other's."""
+        pairs = [
+            f"output {self.label(said, '{}')!r} fits the labels of {self.label(meant, '{}')!r}"
+            for said, meant in columns[np.argwhere(fits)].tolist()
+        ]
+        if not pairs:
+            return None
+        return (
+            f"The labels are in another order than the model's outputs: {first_few(pairs, 3)}. Reorder the data's "
+            "columns, or export the model with --labels in the order that it was trained with."
+        )
 
     def class_check(self, record: Callable[[Tensors, Sample], Any], **more: Any) -> Check:
         """Each class's F1. `record` gives a sample's `tally`."""

@@ -150,6 +150,9 @@ class Classification(Task):
         """A sample agrees if it keeps its class: at every exit, unless thresholds say which one answers."""
         if not self.chooses_classes:
             return super().agreement_metric()
+        if self.manifest.labels and not (self.manifest.probabilities or self.manifest.exits):
+            # Tags and regression targets have names too.
+            journal.assume("the named outputs are classes, so only the top one is compared (override with --task)")
         later = [] if self.manifest.exits else self.exits[1:]
 
         def classes(outputs: Tensors, _: Sample) -> list[int]:
@@ -162,7 +165,7 @@ class Classification(Task):
             "agreement",
             lambda outputs, sample: classes(outputs, sample) == sample.target,
             imitate=classes,
-            checks=(self.class_check(pair, parts=_class_parts),),
+            checks=(self.class_check(pair, parts=_class_parts, baseline_problem=self._warn_of_one_answer),),
         )
         return self.beside_other_outputs(agreement)
 
@@ -245,9 +248,17 @@ class Classification(Task):
         luck = 2 * math.sqrt(chance * (1 - chance) / len(truth))
         margin = max(min(luck, 0.2 * (1 - chance)), min(chance, 0.03 * (1 - chance)), 1 / len(truth))
         # The user's own metric, such as an AUC, may not depend on which class is on top.
-        if accuracy > chance + margin or metric.name not in self.metrics:
+        if accuracy > chance + margin or metric.name not in self.metrics or _finds_its_classes(hits, wanted, given):
             return None
         return no_better_than_guessing(f"{accuracy:.1%} top1", len(truth), f"{chance:.1%}")
+
+    def _warn_of_one_answer(self, records: Sequence[tuple[int, int]]) -> None:
+        if len(answers := {answer for answer, _ in records}) == 1:
+            journal.warn(
+                f"The float model answers {self.label(answers.pop(), '{}')!r} on all {len(records):,} samples, so "
+                "agreement says nothing of its other outputs. Add samples of the other classes; if the outputs are no "
+                "classes, pass --task regression or multi-label."
+            )
 
     def _other_order(self, truth: Array, predicted: Array, count: int) -> str | None:
         """Where the model is plainly right under another order of its classes, what that order is."""
@@ -290,6 +301,13 @@ class Classification(Task):
 
     def _probabilities(self, scores: Array) -> Array:
         return scores if self.manifest.probabilities else softmax(scores)
+
+
+def _finds_its_classes(hits: Array, wanted: Array, given: Array) -> bool:
+    """Whether the recalls are far above chance. A screening model's false alarms keep its top-1 near chance."""
+    hits, chance, wanted = (side[wanted > 0] for side in (hits, given / given.sum(), wanted))
+    luck = 3 * math.sqrt((chance * (1 - chance) / wanted).sum())
+    return bool((hits / wanted - chance).sum() > max(luck, _PLAIN_GAIN * len(wanted)))
 
 
 def _is_one_score(output: TensorSpec) -> bool:

@@ -19,6 +19,8 @@ from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, mean_rati
 from ovdeploy.tasks.samples import Sample
 
 _THRESHOLD, _LABELS_SEEN = 0.5, 64
+# An output belongs to another label if it follows that so closely, and the label applies to so many samples.
+_PLAIN_CORRELATION, _LEAST_TO_MATCH = 0.6, 8
 
 
 class MultiLabel(Task):
@@ -87,7 +89,16 @@ class MultiLabel(Task):
         return "f1"
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
-        return (self.class_check(self.scores_and_truth, parts=_label_parts, baseline_problem=_baseline_problem),)
+        return (self.class_check(self.scores_and_truth, parts=_label_parts, baseline_problem=self._baseline_problem),)
+
+    def _baseline_problem(self, records: Sequence[Array]) -> str | None:
+        hits, wanted, given = _tallies(records)
+        # Those that are right hardly more often than an answer given at random would be.
+        lift = hits.sum(0) - wanted.sum(0) * given.mean(0)
+        missed = np.flatnonzero((lift < 0.2 * wanted.sum(0) * (1 - given.mean(0))) & (wanted.sum(0) >= _LEAST_TO_MATCH))
+        wanted, given = (side[:, missed] - side[:, missed].mean(0) for side in (wanted, given))
+        scales = np.outer(np.linalg.norm(given, axis=0), np.linalg.norm(wanted, axis=0))
+        return _guessing(records) or self.swapped_columns(missed, given.T @ wanted > _PLAIN_CORRELATION * scales)
 
     def agreement_metric(self) -> Metric:
         """The F1 over all labels together, with the float model's as the truth."""
@@ -160,7 +171,7 @@ def _mean_average_precision(records: Sequence[Array]) -> float:
     return float(np.mean(precisions)) if precisions else math.nan
 
 
-def _baseline_problem(records: Sequence[Array]) -> str | None:
+def _guessing(records: Sequence[Array]) -> str | None:
     """By the area under the ROC curve, which no threshold changes."""
     areas, variance = [], 0.0
     for shares, truth in np.stack(records, 2).swapaxes(0, 1):

@@ -62,7 +62,7 @@ class Regression(Task):
                 "R²",
                 lambda outputs, sample, _: self.values_and_targets(outputs, sample),
                 _target_parts,
-                _baseline_problem if metric.name in self.metrics else None,
+                self._baseline_problem if metric.name in self.metrics else None,
                 is_of_classes=False,
             ),
         )
@@ -72,6 +72,14 @@ class Regression(Task):
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
         return "mse"
+
+    def _baseline_problem(self, records: Sequence[Array]) -> str | None:
+        errors, spreads = (side.sum(0) for side in _squares(records))
+        missed = np.flatnonzero((errors >= spreads) & (spreads > 0))
+        values, targets = np.stack(records, 1)[..., missed]
+        # The squared error of each such output against each such target.
+        crossed = np.square(values).sum(0)[:, None] + np.square(targets).sum(0) - 2 * values.T @ targets
+        return _guessing(records) or self.swapped_columns(missed, crossed < spreads[missed] / 2)
 
     def _are_values(self, targets: Sequence[Any]) -> bool:
         return all(y.dtype.kind in "iubf" and y.size == self.class_count for y in map(np.asarray, targets))
@@ -102,7 +110,7 @@ def _target_parts(records: Sequence[Array]) -> Parts:
     return Parts.of_columns(spreads - errors, spreads)
 
 
-def _baseline_problem(records: Sequence[Array]) -> str | None:
+def _guessing(records: Sequence[Array]) -> str | None:
     if not (each := _r2(records)).size or not np.median(each) <= 0:
         return None
     return (

@@ -233,6 +233,24 @@ def test_what_counts_as_evidence_of_classes(tail, options, known):
     assert bundle.manifest.task_known == known
 
 
+def test_a_regressor_with_named_targets_is_not_taken_for_a_classifier_in_silence():
+    model, inputs = planted.Rounded(), planted.Rounded.inputs()
+    varied = ovdeploy.quantize(planted.exported(model, inputs, labels=list("abc")), inputs, drop=0.1, output="q.ov")
+    assert any("named outputs are classes" in told and "--task" in told for told in varied.assumptions)
+    assert not any("on all" in warning for warning in varied.warnings)
+    model.layer.bias.data[0] = 1e4
+    result = ovdeploy.quantize(planted.exported(model, inputs, labels=list("abc")), inputs, output="q.ov")
+    assert any("answers 'a' on all" in warning and "--task regression" in warning for warning in result.warnings)
+
+
+def test_a_score_that_is_nan_from_its_labels_comes_with_a_warning():
+    inputs = np.random.default_rng(0).normal(size=(50, 2)).astype("f")
+    bundle, targets = planted.exported(planted.linear(np.eye(2)), inputs, task="regression"), inputs.copy()
+    targets[3, 1] = np.nan
+    (warning,) = ovdeploy.evaluate(bundle, (inputs, targets)).warnings
+    assert "NaN in the labels" in warning
+
+
 def test_a_budget_that_dwarfs_the_error_is_pointed_out_and_the_change_is_shown(cli):
     inputs = planted.Rounded.inputs()
     np.savez("data.npz", x=inputs, y=0.05 * inputs[:, 0] + np.random.default_rng(0).normal(size=len(inputs)) * 1e-3)

@@ -63,6 +63,26 @@ def test_other_tasks_have_their_own_chance(task, told):
         ovdeploy.quantize(bundle, {"x": inputs, "y": np.roll(targets, 1, 1)}, output="q.ov")
 
 
+def test_a_screening_model_with_many_false_alarms_is_no_guess():
+    inputs, labels = np.random.default_rng(0).normal(size=(6000, 2)).astype("f"), (np.arange(6000) % 200 == 0) * 1
+    inputs[:, 1] += 2.4 * labels
+    bundle = planted.exported(planted.linear(np.diag([0, 1]), [1.2, 0]), inputs)
+    result = ovdeploy.evaluate(bundle, (inputs, labels), metric="balanced-accuracy")
+    assert result.value == pytest.approx(0.885, abs=0.08) and result.warnings == ()
+    assert "guessing" in ovdeploy.evaluate(bundle, (inputs, np.roll(labels, 1))).warnings[0]
+
+
+@pytest.mark.parametrize("task", ["regression", "multi-label"])
+def test_two_swapped_columns_are_named_and_a_hard_one_is_not(task):
+    inputs = np.random.default_rng(0).normal(size=(400, 6)).astype("f")
+    bundle = planted.exported(planted.linear(np.eye(6)), inputs, task=task, labels=list("abcdef"))
+    targets = inputs > 0 if task == "multi-label" else inputs.copy()
+    with pytest.raises(ovdeploy.InputError, match=r"output 'b' fits the labels of 'd'.*'d' fits the labels of 'b'"):
+        ovdeploy.quantize(bundle, {"x": inputs, "y": targets[:, [0, 3, 2, 1, 4, 5]]}, output="q.ov")
+    targets[:, :2] = targets[::-1, :2]
+    assert ovdeploy.evaluate(bundle, {"x": inputs, "y": targets}).warnings == ()
+
+
 def test_plain_numbers_that_a_constant_would_match_as_well_get_a_warning():
     inputs = RNG.normal(size=(100, 4)).astype("f")
     bundle = planted.exported(planted.linear(np.eye(4)), inputs, task="other")

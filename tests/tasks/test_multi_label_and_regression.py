@@ -123,3 +123,12 @@ def test_they_train_with_their_own_loss(task):
         planted.linear(np.eye(4)), data[0], train_data=data[1], example=torch.rand(1, 4), task=task, **options
     )
     assert result.achieved > result.baseline + 0.05
+
+
+def test_a_bundle_that_would_answer_by_another_task_than_was_judged_is_pointed_out():
+    inputs = np.random.default_rng(0).normal(size=(300, 3)).astype("f")
+    bundle, data = planted.exported(planted.linear(np.eye(3)), inputs, labels=list("abc")), (inputs, inputs > 0)
+    warned = ovdeploy.quantize(bundle, data, drop=0.1, output="q.ov")
+    assert any("records 'classification'" in one and "--task multi-label" in one for one in warned.warnings)
+    named = ovdeploy.quantize(bundle, data, drop=0.1, task="multi-label", output="q.ov")
+    assert named.bundle.manifest.task == "multi-label" and not any("--task" in one for one in named.warnings)
