@@ -88,7 +88,8 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         if chosen is None:
             raise InputError(
                 "evaluate needs labels, and the data has none. Put images in a subfolder for each class, add a "
-                "'labels' array or column, or put masks or target images in a folder beside the inputs'."
+                "'labels' array or column, or put masks or target images in a folder beside the inputs'. A detector's "
+                "boxes are read from YOLO's labels/ folder, COCO's JSON or Pascal VOC's XML."
             )
         engine = (
             OnnxSession.of(bundle, threads=threads, settings=session)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import ExifTags, Image
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
@@ -24,6 +25,8 @@ from ovdeploy.imports import import_extra
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import InstanceMask, Objects
+
+_SIZES_CHECKED = 200
 
 
 def coco_entries(path: Path, manifest: Manifest) -> list[Entry]:
@@ -42,6 +45,7 @@ def coco_entries(path: Path, manifest: Manifest) -> list[Entry]:
             objects, shapes = _coco_objects(own, classes), [row.get("segmentation") for row in own]
             target = functools.partial(with_masks, objects, shapes) if has_masks else objects
             entries.append((locate(image["file_name"], folder), target))
+        _check_sizes(images, [file for file, _ in entries], path)
         return entries
     except InputError:
         raise
@@ -77,10 +81,32 @@ def _by_image(annotations: list[Any], images: list[Any], path: Path) -> dict[Any
 
 
 def _image_folder(path: Path, first_image: str) -> Path:
-    """COCO itself keeps annotations/instances_val2017.json beside val2017/."""
+    """COCO itself keeps annotations/instances_val2017.json beside val2017/, and FiftyOne labels.json beside data/."""
     split, above = path.stem.rpartition("_")[2], path.parent / ".."
-    places = (path.parent, path.parent / split, above / split, above / "images" / split, above)
+    places = (path.parent, path.parent / split, above / split, above / "images" / split, above, path.parent / "data")
     return next((folder for folder in places if locate(first_image, folder).is_file()), path.parent)
+
+
+def _check_sizes(images: list[Any], files: list[Any], path: Path) -> None:
+    """Boxes are in pixels, so they miss in images that were resized or turned after they were drawn."""
+    step = -(-len(images) // _SIZES_CHECKED)
+    for image, file in zip(images[::step], files[::step], strict=True):
+        written = _id(image.get("width")), _id(image.get("height"))
+        if all(written) and (size := _upright_size(file)) and size != written:
+            journal.warn(
+                f"{path.name} says that {file.name} is {written[0]}×{written[1]} pixels, and upright it is "
+                f"{size[0]}×{size[1]}. Boxes are taken as written: if the images were resized or turned after they "
+                "were labelled, the score is wrong."
+            )
+            return
+
+
+def _upright_size(file: Path) -> tuple[int, int] | None:
+    # A file that cannot be read is reported when it is decoded.
+    with contextlib.suppress(Exception), journal.quiet(), Image.open(file) as image:
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size[::-1] if is_turned else image.size
+    return None
 
 
 def _coco_objects(annotations: list[Any], classes: Mapping[int, int]) -> Objects:

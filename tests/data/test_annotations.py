@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import ovdeploy
 from ovdeploy import journal
@@ -79,3 +80,18 @@ def test_yolo_names_are_found_and_stay_text(files):
 def test_yolo_names_that_are_not_a_list_are_refused(text, message):
     with pytest.raises(ovdeploy.InputError, match=message):
         yolo({"data.yaml": text})
+
+
+@pytest.mark.parametrize(
+    ("size", "orientation", "warns"),
+    [((40, 20), 1, False), ((20, 10), 1, True), ((20, 40), 6, False), ((40, 20), 6, True)],
+)
+def test_images_of_another_size_than_cocos_are_reported(size, orientation, warns, caplog):
+    exif = Image.Exif()
+    exif[0x112] = orientation
+    Path("data").mkdir()
+    Image.new("RGB", size).save("data/a.jpg", exif=exif)
+    image = {"id": 1, "file_name": "a.jpg", "width": 40, "height": 20}
+    Path("labels.json").write_text(json.dumps({"images": [image], "annotations": [BOX | {"category_id": 0}]}))
+    ((file, _),) = coco_entries(Path("labels.json"), MODEL)
+    assert file == Path("data/a.jpg") and ("40×20 pixels" in caplog.text) == warns
