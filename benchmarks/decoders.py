@@ -48,7 +48,8 @@ def by_ultralytics(name: str, form: str, photos: Sequence[Path]) -> Iterator[Cas
         image = Image.open(photo).convert("RGB")
         given = image.resize((640, 640), Image.Resampling.BILINEAR) if is_stretched else image
         found = theirs(given, conf=least, iou=NMS, imgsz=640, rect=False, **options)[0].boxes
-        return as_rows(found.xyxy.numpy() * np.tile(np.divide(image.size, given.size), 2), found.conf, found.cls)
+        boxes = found.xyxy.numpy() * np.tile(np.divide(image.size, given.size), 2)
+        return as_rows(boxes.clip(0, image.size * 2), found.conf, found.cls)
 
     yield f"{name}, random, from {form}", bundle, rows
 
@@ -150,12 +151,18 @@ def ssd(_: Sequence[Path], __: Path) -> Iterator[Case]:
 
 def ultralytics_cases(photos: Sequence[Path], _: Path) -> Iterator[Case]:
     forms = [("yolov8n", "pt"), ("yolov8n", "onnx"), ("yolo11n", "openvino"), ("yolov10n", "pt"), ("yolo26n", "onnx")]
-    for name, form in [*forms, ("rtdetr-l", "pt")]:
+    for name, form in forms:
         yield from by_ultralytics(name, form, photos)
 
 
+def ultralytics_rt_detr(photos: Sequence[Path], _: Path) -> Iterator[Case]:
+    yield from by_ultralytics("rtdetr-l", "pt", photos)
+
+
 def main() -> None:
-    makers = {make.__name__: make for make in (yolox, by_transformers, ssd, ultralytics_cases, yolov5)}
+    makers = {
+        make.__name__: make for make in (yolox, by_transformers, ssd, ultralytics_cases, ultralytics_rt_detr, yolov5)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=makers, default=makers)
@@ -175,7 +182,7 @@ def main() -> None:
                 gaps = np.abs(as_rows(found.boxes, found.scores, found.indices)[:, None] - theirs)
                 pixels = np.where((gaps[..., 4] < 0.005) & (gaps[..., 5] == 0), gaps[..., :4].max(2), np.inf)
                 nearest = pixels.min(0, initial=np.inf)
-                counts += len(theirs), len(found.labels), np.count_nonzero(nearest < 2)
+                counts += len(theirs), len(gaps), np.count_nonzero(nearest < 2)
                 largest = max(largest, nearest[nearest < 2].max(initial=0))
             decoder = bundle.manifest.decoder.name if bundle.manifest.decoder else "detr"
             print(f"| `{decoder}` | {title} | {' | '.join(map(str, counts))} | {largest:.2f} |", flush=True)

@@ -44,6 +44,10 @@ def ultralytics_checkpoint(name: str, images: Sequence[Path], size: int) -> Path
 
     torch.manual_seed(0)
     wrapper = (ultralytics.RTDETR if "rtdetr" in name else ultralytics.YOLO)(f"{name}.yaml")
+    for layer in wrapper.model.modules():
+        # RT-DETR starts many at zero, which would tie all its queries.
+        if isinstance(layer, torch.nn.Linear):
+            torch.nn.init.normal_(layer.weight, std=0.5 / layer.in_features**0.5)
     for key, layer in livened(wrapper.model, images).named_modules():
         if getattr(layer, "out_channels", None) == 80 and layer.bias is not None and "cv3" in key:
             layer.weight.data = 2.2 * (layer.weight.data - layer.weight.data.mean(1, keepdim=True))
@@ -54,4 +58,6 @@ def ultralytics_checkpoint(name: str, images: Sequence[Path], size: int) -> Path
 
 
 def as_rows(boxes: Any, scores: Any, classes: Any) -> np.ndarray:
-    return np.column_stack([np.reshape(boxes, (-1, 4)), np.ravel(scores), np.ravel(classes)])
+    """Without the boxes that lie outside the image."""
+    rows = np.column_stack([np.reshape(boxes, (-1, 4)), np.ravel(scores), np.ravel(classes)])
+    return rows[(rows[:, 2:4] > rows[:, :2]).all(1)]

@@ -90,6 +90,8 @@ def predict(
     # These apply to any bundle as it is.
     score_threshold, nms_threshold = options.pop("score_threshold", None), options.pop("nms_threshold", None)
     threshold = threshold if score_threshold is None else score_threshold
+    if threshold is not None and threshold > 1:
+        journal.warn(f"Scores run from 0 to 1, so none can reach the threshold of {threshold:g}.")
     is_folder = output is not None and (Path(output).is_dir() or not Path(output).suffix)
     file = None if is_folder else output
     check_result_file(file)

@@ -8,7 +8,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,8 @@ def coco_entries(path: Path, manifest: Manifest) -> list[Entry]:
             objects, shapes = _coco_objects(own, classes), [row.get("segmentation") for row in own]
             target = functools.partial(with_masks, objects, shapes) if has_masks else objects
             entries.append((locate(image["file_name"], folder), target))
-        _check_sizes(images, [file for file, _ in entries], path)
+        sizes = [(_id(image.get("width")), _id(image.get("height"))) for image in images]
+        check_sizes(sizes, [file for file, _ in entries], path.name)
         return entries
     except InputError:
         raise
@@ -87,14 +88,13 @@ def _image_folder(path: Path, first_image: str) -> Path:
     return next((folder for folder in places if locate(first_image, folder).is_file()), path.parent)
 
 
-def _check_sizes(images: list[Any], files: list[Any], path: Path) -> None:
+def check_sizes(sizes: Sequence[tuple[Any, Any]], files: Sequence[Path], source: str) -> None:
     """Boxes are in pixels, so they miss in images that were resized or turned after they were drawn."""
-    step = -(-len(images) // _SIZES_CHECKED)
-    for image, file in zip(images[::step], files[::step], strict=True):
-        written = _id(image.get("width")), _id(image.get("height"))
+    step = -(-len(files) // _SIZES_CHECKED)
+    for written, file in zip(sizes[::step], files[::step], strict=True):
         if all(written) and (size := _upright_size(file)) and size != written:
             journal.warn(
-                f"{path.name} says that {file.name} is {written[0]}×{written[1]} pixels, and upright it is "
+                f"{source} says that {file.name} is {written[0]}×{written[1]} pixels, and upright it is "
                 f"{size[0]}×{size[1]}. Boxes are taken as written: if the images were resized or turned after they "
                 "were labelled, the score is wrong."
             )

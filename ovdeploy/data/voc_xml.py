@@ -12,6 +12,7 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.annotations import check_sizes
 from ovdeploy.data.folders import Entry, short_name
 from ovdeploy.data.labels import indices_by_name, match_numbered_classes
 from ovdeploy.data.text_files import read_text
@@ -28,7 +29,8 @@ class VocObject:
     is_difficult: bool
 
 
-def parse_voc(text: str, file: Path) -> list[VocObject]:
+def parse_voc(text: str, file: Path) -> tuple[list[VocObject], tuple[int, int]]:
+    """The objects, and the image's width and height; 0 where the file does not say."""
     try:
         root = ElementTree.fromstring(text.strip())
         if root.tag != "annotation":
@@ -36,7 +38,9 @@ def parse_voc(text: str, file: Path) -> list[VocObject]:
         # The challenge counts pixels from 1, and includes the last. Roboflow adds 1 to every edge.
         source = root.findtext("source/database", "")
         shifts = (1, 1, 1, 1) if "roboflow" in source.lower() else (1, 1, 0, 0) if "VOC" in source else (0, 0, 0, 0)
-        return [_object(element, shifts) for element in root.findall("object")]
+        sides = (root.findtext(f"size/{side}", "").strip() for side in ("width", "height"))
+        width, height = (int(side) if side.isdecimal() else 0 for side in sides)
+        return [_object(element, shifts) for element in root.findall("object")], (width, height)
     except (ElementTree.ParseError, ValueError) as error:
         raise InputError(f"{file} is not a Pascal VOC annotation: {gist(error)}.") from error
 
@@ -63,7 +67,8 @@ def voc_entries(images: Sequence[Path], files: Sequence[Path], manifest: Manifes
         raise InputError(f"No .xml file in {where} has the name of an image.")
     if bare := [short_name(image) for image, file in zip(images, paired, strict=True) if file is None]:
         journal.assume(f"{len(bare):,} image(s) without an .xml file hold no objects: {first_few(bare, 3)}")
-    found = [parse_voc(read_text(file), file) if file else [] for file in paired]
+    found, sizes = zip(*(parse_voc(read_text(file), file) if file else ([], (0, 0)) for file in paired), strict=True)
+    check_sizes(sizes, images, "Its .xml file")
     classes = _classes({one.name for objects in found for one in objects}, manifest, where)
     return [
         (

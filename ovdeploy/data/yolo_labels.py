@@ -27,6 +27,7 @@ from ovdeploy.tasks.samples import Objects
 YAML_SUFFIXES = (".yaml", ".yml")
 # COCO numbers its 80 classes from 1 to 90, with gaps; YOLO numbers the same classes from 0 to 79.
 _COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+_NAME_FILES = ("classes.txt", "labels.txt")
 _NOTHING = ("", "null", "~", "None")
 
 
@@ -150,7 +151,9 @@ def class_names(folders: Sequence[Path]) -> dict[int, str]:
     for position, folder in enumerate(folder for folder in folders if folder.is_dir()):
         files = children(folder)[1]
         for file in files:
-            if (file.suffix.lower() == ".names" or file.name.lower() == "classes.txt") and read_text(file).strip():
+            if (file.suffix.lower() in (".names", ".labels") or file.name.lower() in _NAME_FILES) and read_text(
+                file
+            ).strip():
                 return dict(enumerate(read_labels(file)))
         # Training leaves other settings there, such as hyp.yaml.
         found = {file: _names_in(read_config(file), file) for file in files if file.suffix.lower() in YAML_SUFFIXES}

@@ -161,7 +161,7 @@ class Encoder:
             raise InputError(
                 "This model has no image or text preprocessing; it takes tensors "
                 f"({', '.join(map(str, self.inputs))}). Call a Predictor with those, "
-                "or export it as a bundle with --mean, --std and --resize."
+                "or export it as a bundle, with --mean, --std and --resize unless its metadata or --decoder has them."
             )
         return self.manifest.preprocessing
 

@@ -17,7 +17,7 @@ from ovdeploy.tasks.boxes import Detections, overlaps
 from ovdeploy.tasks.samples import InstanceMask, Objects
 
 COCO_OVERLAPS = np.linspace(0.5, 0.95, 10)
-_MOST_OF_A_CLASS = 100
+MOST_OF_A_CLASS = 100
 _RECALLS = np.linspace(0, 1, 101)
 HIT, MISS, IGNORED = 1, 0, -1
 
@@ -52,8 +52,8 @@ def match(found: Detections, truth: Objects, thresholds: Array, masks: Sequence[
         outcomes[row, levels] = np.where(is_ignored[taken], IGNORED, HIT)
         is_free[levels, taken] = is_crowd[taken]
     kept = np.ones(len(found), bool)
-    for crowded in np.flatnonzero(np.bincount(found.classes[found.classes >= 0]) > _MOST_OF_A_CLASS):
-        kept[np.flatnonzero(found.classes == crowded)[_MOST_OF_A_CLASS:]] = False
+    for crowded in np.flatnonzero(np.bincount(found.classes[found.classes >= 0]) > MOST_OF_A_CLASS):
+        kept[np.flatnonzero(found.classes == crowded)[MOST_OF_A_CLASS:]] = False
     return Matches(found.classes[kept], found.scores[kept], outcomes[kept], truth.classes[~is_ignored].astype(np.int64))
 
 

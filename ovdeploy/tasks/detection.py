@@ -18,7 +18,7 @@ from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task, largest_changes
 from ovdeploy.tasks.boxes import Detections, instance_mask, overlaps, suppress
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
-from ovdeploy.tasks.coco import COCO_OVERLAPS, HIT, IGNORED, Matches, match, mean_average_precision
+from ovdeploy.tasks.coco import COCO_OVERLAPS, HIT, IGNORED, MOST_OF_A_CLASS, Matches, match, mean_average_precision
 from ovdeploy.tasks.decoders import DECODED, Decoder, require_threshold
 from ovdeploy.tasks.heads import NAME_A_DECODER, evident_decoder, input_size
 from ovdeploy.tasks.metrics import Check, Metric, Unstacked, tally
@@ -75,20 +75,23 @@ class Detection(Task):
         found = self._candidates(outputs, geometry, threshold)
         if self.decoder.needs_nms or nms_threshold is not None:
             found = suppress(found, self.decoder.nms_threshold if nms_threshold is None else nms_threshold)
-        return found.in_original_pixels(geometry) if geometry else found
+        found = found.in_original_pixels(geometry) if geometry else found
+        # A box that lay wholly in a letterbox's padding has no area left.
+        return found[(found.boxes[:, 2:] > found.boxes[:, :2]).all(1)] if self.decoder.needs_nms else found
 
     def decode(
         self,
         outputs: Tensors,
         context: Geometry | None,
         *,
-        threshold: float = BUNDLE_THRESHOLD,
+        threshold: float | None = None,
         nms_threshold: float | None = None,
         **options: Any,
     ) -> Prediction:
         if nms_threshold is not None:
             require_threshold("NMS", nms_threshold)
-        threshold = self.decoder.score_threshold if threshold is BUNDLE_THRESHOLD else threshold
+        if threshold is BUNDLE_THRESHOLD or threshold is None:
+            threshold = self.decoder.score_threshold
         found, masks = self.detections(outputs, context, threshold, nms_threshold), None
         if context and (parts := self._masks(outputs, found, context)) is not None:
             masks = np.array([part.within(0, 0, *context.original) for part in parts], bool)
@@ -119,7 +122,9 @@ class Detection(Task):
 
         def imitate(outputs: Tensors, sample: Sample) -> Objects:
             found = self._confident(outputs, sample)
-            return Objects(found.boxes, found.classes, masks=self._masks(outputs, found, sample.context))
+            # mAP reads only so many objects of an image, so the rest must not count as missed.
+            beyond = np.arange(len(found)) >= MOST_OF_A_CLASS
+            return Objects(found.boxes, found.classes, None, self._masks(outputs, found, sample.context), beyond)
 
         agreement = self.average_precision("agreement", _SAME_OBJECT, by_masks=self.has_instance_masks)
         return dataclasses.replace(agreement, imitate=imitate, checks=(self._class_check(labelled=False),))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import ovdeploy
 import tiny_heads
+from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.box_sources import box_entries
 from ovdeploy.data.folders import FOR_EVALUATION
@@ -116,6 +117,11 @@ def labelimg_yolo():
     return ("set",)
 
 
+def roboflow_darknet():
+    images("set/valid"), yolo("set/valid"), put("set/valid/_darknet.labels", "\n".join(NAMES))
+    return ("set",)
+
+
 def labelimg_voc():
     images("set"), voc("set"), Path("set/a.0.xml").unlink()
     return ("set",)
@@ -164,6 +170,7 @@ def roboflow_coco():
         cvat_yolo,
         label_studio,
         labelimg_yolo,
+        roboflow_darknet,
         labelimg_voc,
         roboflow_voc,
         voc_devkit,
@@ -188,6 +195,14 @@ def test_other_class_names_are_refused(layout):
         box_entries(Path(layout()[0]), other, FOR_EVALUATION)
 
 
+def test_images_that_were_resized_after_labelling_get_a_warning():
+    labelimg_voc()
+    put("set/a.0.xml", "<annotation><size><width>384</width><height>512</height></size></annotation>")
+    with journal.recording() as remarks:
+        box_entries(Path("set"), MANIFEST, FOR_EVALUATION)
+    assert "a.0.png is 384×512 pixels, and upright it is 192×256" in remarks.warnings[0]
+
+
 def test_a_split_that_is_not_there_is_named():
     put("data.yaml", f"val: images/val\n{YAML}")
     with pytest.raises(ovdeploy.InputError, match="its 'val' is images/val, which is not there"):
@@ -209,7 +224,7 @@ def test_the_parsers_read_what_was_written_and_name_the_file_otherwise(objects, 
     yolo_text = "\n\n".join("\t".join(map(repr, [colour, *box])) + " " for colour, box in objects)
     assert [row.tolist() for row in parse_rows(yolo_text, Path("a"))] == [[colour, *box] for colour, box in objects]
     boxes = [(min(b[::2]), min(b[1::2]), max(b[::2]), max(b[1::2])) for _, b in objects]
-    assert [one.box for one in parse_voc(voc_text(objects), Path("a"))] == boxes
+    assert [one.box for one in parse_voc(voc_text(objects), Path("a"))[0]] == boxes
     for parse, text in ((parse_rows, yolo_text), (parse_voc, voc_text(objects))):
         cut = data.draw(st.integers(0, len(text)))
         try:

@@ -1,5 +1,6 @@
 """From each family's head to boxes in the photo's own pixels."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -16,10 +17,12 @@ import ovdeploy
 import tiny_heads
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.boxes import MAX_OBJECTS, Detections, suppress
 from ovdeploy.tasks.decoders import Decoder
+from ovdeploy.tasks.samples import Sample
 from tiny_heads import FAMILIES, LABELS, Head, photo
 
 OBJECTS = [(0, (16, 32, 96, 160)), (1, (112, 96, 176, 240))]
@@ -278,3 +281,17 @@ def test_the_box_arithmetic_stays_in_float():
     bundle = ovdeploy.export(Distributions(), input_shape="1,3,32,32", decoder="yolov8")
     result = ovdeploy.quantize(bundle, np.random.default_rng(0).integers(0, 255, (24, 32, 32, 3), "u1"), drop=1)
     assert [layer.precision for layer in result.layers] == ["int8", "fp32"]
+
+
+def test_a_dense_head_agrees_with_itself():
+    rng, outputs = np.random.default_rng(0), (TensorSpec("y", (1, 5, 900), "float32", 0),)
+    task = Task.of(Manifest(Signature((), outputs), "detection", decoder=Decoder("yolov8", 1, transposed=True)))
+    metric, records, sample = (
+        task.agreement_metric(),
+        [],
+        Sample({}, context=Geometry((50, 200), (100, 400), -150, 0, (400, 400))),
+    )
+    for _ in range(4):
+        head = {"y": rng.uniform([0, 100, 5, 5, 0.3], [400, 300, 9, 9, 1], (1, 900, 5)).transpose(0, 2, 1)}
+        records.append(metric.record(head, dataclasses.replace(sample, target=metric.imitate(head, sample))))
+    assert metric.value(records) == 1
