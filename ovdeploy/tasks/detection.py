@@ -77,7 +77,7 @@ class Detection(Task):
             found = suppress(found, self.decoder.nms_threshold if nms_threshold is None else nms_threshold)
         found = found.in_original_pixels(geometry) if geometry else found
         # A box that lay wholly in a letterbox's padding has no area left.
-        return found[(found.boxes[:, 2:] > found.boxes[:, :2]).all(1)] if self.decoder.needs_nms else found
+        return found[(found.boxes[:, 2:] - found.boxes[:, :2]).min(1) > 0] if self.decoder.needs_nms else found
 
     def decode(
         self,
