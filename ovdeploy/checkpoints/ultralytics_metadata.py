@@ -54,7 +54,8 @@ def metadata_from(recorded: Mapping[str, Any]) -> ModelMetadata:
     if task == "classify":
         cropping = ImagePreprocessing(size[0] if size[0] == size[1] else size, crop=size, color=color)
         return ModelMetadata(cropping, False, labels, task=Classification.name)
-    padding = ImagePreprocessing(size, letterbox="centre", color=color)
+    family = _family(recorded)
+    padding = ImagePreprocessing(size, letterbox=None if family == "rt-detr" else "centre", color=color)
     if task not in _BESIDE_BOXES:
         journal.note(f"Ultralytics' task '{task}' has no decoder here, so the outputs stay plain tensors")
         return ModelMetadata(padding, False, task=Task.name)
@@ -63,7 +64,7 @@ def metadata_from(recorded: Mapping[str, Any]) -> ModelMetadata:
             f"Only this model's boxes are decoded and judged. Its {more} stay in the raw outputs; to hold those to a "
             "budget too, quantize with --task other."
         )
-    return ModelMetadata(padding, False, labels, task=Detection.name, decoder=_family(recorded))
+    return ModelMetadata(padding, False, labels, task=Detection.name, decoder=family)
 
 
 def _family(recorded: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from torch import nn
 
 import ovdeploy
 import tiny_heads
+from ovdeploy.checkpoints.ultralytics_metadata import metadata_from
 
 NAMES = {0: "red", 1: "green", 2: "sky blue"}
 PHOTO = tiny_heads.photo([(2, (16, 32, 96, 160))])
@@ -51,6 +52,11 @@ def test_an_openvino_export_opens_by_its_folder():
     manifest = ovdeploy.export("best_openvino_model").manifest
     assert (manifest.labels, manifest.decoder.name) == (("red", "no", "sky blue"), "yolov8")
     assert (manifest.preprocessing.size, manifest.preprocessing.letterbox) == ((64, 96), "centre")
+
+
+def test_rt_detr_was_trained_on_stretched_images():
+    metadata = metadata_from({"names": NAMES, "imgsz": [640, 640], "head": "RTDETRDecoder"})
+    assert (metadata.decoder, metadata.preprocessing.letterbox) == ("rt-detr", None)
 
 
 def test_a_checkpoint_without_the_package_names_it_and_the_other_way(monkeypatch):
