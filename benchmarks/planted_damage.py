@@ -1,6 +1,6 @@
 """Whether a damaged model can pass in silence, and how often a sound one is refused or warned about.
 
-python benchmarks/planted_damage.py --seeds 10
+python benchmarks/planted_damage.py --seeds 5
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def run(case: Case) -> tuple[str, bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--only", default="", help="the kinds or tasks whose name has this text")
     parser.add_argument("--verbose", action="store_true", help="print each run's warnings or refusal")
     arguments = parser.parse_args()

@@ -73,10 +73,10 @@ def compare_outputs(
     """Outputs are paired by position, and named as in `expected`. `noise` is a further error allowed by element."""
     if len(actual) != len(expected):
         return failed(expected, case, f"is one of {len(expected)} outputs, but there are {len(actual)}")
-    if has_decoded_boxes(expected) and expected["scores"].ndim == 1:
+    if np.ndim(expected.get("scores", 0)) == 1 and has_decoded_boxes(expected):
         expected, actual = _paired_detections(expected, dict(zip(expected, actual.values(), strict=True)), tolerance)
         noise = None
-    elif len(expected) == 1 and is_object_table(first_output(expected)):
+    elif [array.ndim for array in expected.values()] == [3] and is_object_table(first_output(expected)):
         tables = _paired_tables(first_output(expected), first_output(actual), tolerance)
         if tables:
             expected, actual, noise = dict.fromkeys(expected, tables[0]), dict.fromkeys(actual, tables[1]), None
