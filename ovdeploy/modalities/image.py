@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import math
 import os
@@ -302,24 +301,22 @@ def preprocess_image(image: Image.Image | DeepImage, spec: ImagePreprocessing) -
         bands = image.bands(spec.pixel_range, spec.channels)
     geometry = geometry_for(spec, bands[0].height, bands[0].width)
     resampling = Image.Resampling[spec.interpolation.upper()]
-    placed = [np.atleast_3d(np.asarray(place(band, geometry, resampling, spec.padding))) for band in bands]
-    pixels = placed[0] if bands[0].mode == mode else np.dstack(placed * (spec.channels // len(bands))).clip(0, 255)
-    if spec.color == "BGR":
-        pixels = pixels[..., ::-1]
+    placed = [place(band, geometry, resampling, spec.padding) for band in bands]
+    if bands[0].mode == mode:
+        channels = [np.asarray(band) for band in placed[0].split()]
+    else:
+        channels = [np.asarray(band).clip(0, 255) for band in placed] * (spec.channels // len(bands))
+    channels = channels[::-1] if spec.color == "BGR" else channels
     if spec.embedded:
+        pixels = np.dstack(channels)
         return (pixels if pixels.dtype == np.uint8 else np.rint(pixels).astype(np.uint8)), geometry
     planes = np.empty((spec.channels, *geometry.size), np.float32)
-    for channel, table in enumerate(_normalised_levels(spec)):
-        if pixels.dtype == np.uint8:
-            table.take(pixels[..., channel], out=planes[channel], mode="wrap")
-        else:
-            planes[channel] = table[0] + pixels[..., channel] * ((table[-1] - table[0]) / 255)
+    means, stds = (values * (spec.channels // len(values)) for values in (spec.mean, spec.std))
+    # In float32 and in torchvision's order, so that the tensor equals the one that the model was validated on.
+    for plane, channel, mean, std in zip(planes, channels, means, stds, strict=True):
+        np.divide(channel, np.float32(255), out=plane, dtype=np.float32)
+        if mean:
+            plane -= np.float32(mean)
+        if std != 1:
+            plane /= np.float32(std)
     return (planes.transpose(1, 2, 0) if spec.layout == "NHWC" else planes), geometry
-
-
-@functools.lru_cache(maxsize=16)
-def _normalised_levels(spec: ImagePreprocessing) -> Array:
-    """Each channel's 256 possible values, computed in float32 in torchvision's order."""
-    mean, std = (np.broadcast_to(np.array(v, np.float32), spec.channels)[:, None] for v in (spec.mean, spec.std))
-    levels: Array = (np.arange(256, dtype=np.float32) / np.float32(255) - mean) / std
-    return levels
