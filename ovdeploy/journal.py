@@ -125,8 +125,8 @@ def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[
 class _Diverted(io.TextIOBase):
     """Logs what one thread prints, and lets the application's other threads through."""
 
-    def __init__(self, stream: TextIO, *, logged: bool = True) -> None:
-        self._stream, self._thread, self._logged = stream, threading.get_ident(), logged
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._thread, self._logged = stream, threading.get_ident(), True
 
     def write(self, text: str) -> int:
         if threading.get_ident() != self._thread:
@@ -139,11 +139,6 @@ class _Diverted(io.TextIOBase):
             finally:
                 self._logged = True
         return len(text)
-
-
-def silenced() -> contextlib.AbstractContextManager[object]:
-    """Drop what a dependency prints in this thread, where it is too much even for the log."""
-    return contextlib.redirect_stdout(_Diverted(sys.stdout, logged=False))
 
 
 @contextlib.contextmanager

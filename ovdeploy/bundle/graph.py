@@ -122,13 +122,15 @@ def graph_precision(model: ov.Model) -> str:
 
 def has_full_range_weights(model: ov.Model) -> bool:
     """Whether some INT8 layer's weights use all eight bits, so that its sums can saturate on x86 without VNNI."""
+    if graph_precision(model) != "int8":
+        return False
     layers = (layer for layer in weighted_layers(model) if not _is_depthwise(layer))
     weights = (
         layer.input_value(port).get_node()
         for layer in layers
         for port in RECURRENT_WEIGHTS.get(layer.get_type_name(), (1,))
     )
-    return graph_precision(model) == "int8" and any(_largest_integer(node) > _SEVEN_BITS + 0.5 for node in weights)
+    return any(_largest_integer(node) > _SEVEN_BITS + 0.5 for node in weights)
 
 
 def _is_depthwise(layer: ov.Node) -> bool:

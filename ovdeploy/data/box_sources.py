@@ -8,7 +8,16 @@ from pathlib import Path
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.annotations import coco_entries
-from ovdeploy.data.folders import Entry, children, choose_split, descend, files_below, images_below, is_item_file
+from ovdeploy.data.folders import (
+    Entry,
+    children,
+    choose_file,
+    descend,
+    file_of_split,
+    files_below,
+    images_below,
+    is_item_file,
+)
 from ovdeploy.data.text_files import read_text
 from ovdeploy.data.voc_xml import voc_entries
 from ovdeploy.data.yolo_labels import (
@@ -42,17 +51,16 @@ def _in_folder(start: Path, manifest: Manifest, splits: Sequence[str]) -> list[E
     for config in (file for file in children(start)[1] if file.suffix.lower() in YAML_SUFFIXES):
         if found := config_entries(config, manifest, splits, required=False):
             return found
-    if not _coco_files(folder := start):
-        folder = descend(start, manifest, splits)
-    if files := _coco_files(folder):
-        file = _of_split(files, splits) if len(files) > 1 else files[0]
-        if file is None:
-            raise InputError(f"{folder} holds several data files ({first_few(f.name for f in files)}); name one.")
+    folder, files = start, _coco_files(start)
+    if not files and (folder := descend(start, manifest, splits)) != start:
+        files = _coco_files(folder)
+    if files:
+        file = choose_file(files, folder, splits)
         journal.note(f"Using {file}")
         return coco_entries(file, manifest)
-    if (lists := folder / "ImageSets" / "Main").is_dir() and (file := _of_split(children(lists)[1], splits)):
-        journal.note(f"Using {file}")
-        return _in_voc_root(folder, file, manifest)
+    if (lists := folder / "ImageSets" / "Main").is_dir() and (listing := file_of_split(children(lists)[1], splits)):
+        journal.note(f"Using {listing}")
+        return _in_voc_root(folder, listing, manifest)
     inside = _named(folder, _IMAGE_FOLDERS)
     images = images_below(descend(inside, manifest, splits) if inside else folder)
     return _with_labels(images, folder, manifest) if images else None
@@ -60,11 +68,6 @@ def _in_folder(start: Path, manifest: Manifest, splits: Sequence[str]) -> list[E
 
 def _named(folder: Path, names: Sequence[str]) -> Path | None:
     return next((sub for sub in children(folder)[0] if sub.name.lower() in names), None)
-
-
-def _of_split(files: Sequence[Path], splits: Sequence[str]) -> Path | None:
-    name = choose_split((file.name for file in files), splits)
-    return next((file for file in files if file.name == name), None)
 
 
 def _coco_files(folder: Path) -> list[Path]:

@@ -168,6 +168,23 @@ def choose_split(names: Iterable[str], preferred: Sequence[str]) -> str | None:
     return next((present[split] for split in preferred if split in present), None)
 
 
+def warn_of_training_split(split: str, preferred: Sequence[str]) -> None:
+    if split_of(split) in _TRAINING and preferred == FOR_EVALUATION:
+        journal.warn("The data has only a training split; accuracy on it is likely to be too optimistic.")
+
+
+def file_of_split(files: Sequence[Path], preferred: Sequence[str]) -> Path | None:
+    name = choose_split((file.name for file in files), preferred)
+    return next((file for file in files if file.name == name), None)
+
+
+def choose_file(files: Sequence[Path], folder: Path, preferred: Sequence[str]) -> Path:
+    """The only data file of `folder`, or that of a preferred split."""
+    if file := (files[0] if len(files) == 1 else file_of_split(files, preferred)):
+        return file
+    raise InputError(f"{folder} holds several data files ({first_few(one.name for one in files)}); name one.")
+
+
 def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
     """The folder that holds the samples."""
     start, seen = folder, set()
@@ -179,8 +196,7 @@ def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
         splits = _splits_among(folders, manifest, has_images=has_images)
         split = choose_split([name for name in splits if not _holds_targets(name, splits)], preferred)
         if split:
-            if split_of(split) in _TRAINING and preferred == FOR_EVALUATION:
-                journal.warn("The data has only a training split; accuracy on it is likely to be too optimistic.")
+            warn_of_training_split(split, preferred)
             folder /= split
         elif not has_images and _only_wraps(names, files, manifest):
             folder = folders[0]

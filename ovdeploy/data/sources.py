@@ -19,7 +19,7 @@ from ovdeploy.data.folders import (
     FOR_CALIBRATING,
     FOR_EVALUATION,
     children,
-    choose_split,
+    choose_file,
     descend,
     file_dataset,
     files_below,
@@ -31,7 +31,7 @@ from ovdeploy.data.loaders import open_loader
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.tables import TABLE_SUFFIXES, open_table
 from ovdeploy.data.text_files import read_text
-from ovdeploy.errors import InputError, first_few, reject_lfs_pointer
+from ovdeploy.errors import InputError, reject_lfs_pointer
 from ovdeploy.imports import call_named
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.base import Task
@@ -166,11 +166,7 @@ def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
         # Beside class folders, a table is not the data.
         found = [] if len(with_images) > 1 else tool_exports(files, task) or tables
         found += [] if has_images else [file for file in files if file.suffix.lower() in _ARRAYS]
-    if len(found) <= 1:
-        return found[0] if found else None
-    if split := choose_split((file.name for file in found), splits):
-        return next(file for file in found if file.name == split)
-    raise InputError(f"{folder} holds several data files ({first_few(file.name for file in found)}); name one.")
+    return choose_file(found, folder, splits) if found else None
 
 
 def names_code(text: str) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.annotations import with_masks
-from ovdeploy.data.folders import FOR_EVALUATION, Entry, children, choose_split, images_below, split_of
+from ovdeploy.data.folders import Entry, children, choose_split, images_below, split_of, warn_of_training_split
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.labels import match_numbered_classes
 from ovdeploy.data.text_files import read_text
@@ -52,8 +52,7 @@ def config_entries(file: Path, manifest: Manifest, splits: Sequence[str], *, req
             return None
         problem = f"its '{split}' is {written}, which is not there" if split else "it names no 'val', 'test' or 'train'"
         raise InputError(f"The images of {file} cannot be found: {problem}. Paths start at its 'path', or beside it.")
-    if split_of(split) in ("train", "training") and splits == FOR_EVALUATION:
-        journal.warn("The data has only a training split; accuracy on it is likely to be too optimistic.")
+    warn_of_training_split(split, splits)
     journal.note(f"Using the split '{split}' of {file}")
     images = [image for at in places if at for image in (images_below(at) if at.is_dir() else listed_images(at))]
     if not images:

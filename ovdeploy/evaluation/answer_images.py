@@ -13,7 +13,7 @@ from PIL import Image
 
 from ovdeploy.data.dataset import stack, unstack
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.image import Geometry, load_image, open_image
+from ovdeploy.modalities.image import Geometry, image_to_show, load_image
 from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.base import Prediction, Task
 from ovdeploy.tasks.changes import AnswerImages
@@ -48,8 +48,7 @@ def _original(sample: Sample, seen: Image.Image, geometry: Geometry) -> Image.Im
     """The sample's file; for one from an array or a loader, what the model saw of it."""
     with contextlib.suppress(InputError):
         if os.path.isfile(sample.name):  # noqa: PTH113
-            opened = open_image(sample.name)
-            return opened if isinstance(opened, Image.Image) else opened.stretched()
+            return image_to_show(sample.name)
     canvas = Image.new(seen.mode, geometry.resized[::-1])
     canvas.paste(seen, (geometry.left, geometry.top))
     return canvas

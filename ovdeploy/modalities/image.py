@@ -183,6 +183,12 @@ def load_image(source: Any, pixel_range: tuple[float, float] | None = None) -> I
     return image if isinstance(image, Image.Image) else image.eight_bit(pixel_range, _name_of(source))
 
 
+def image_to_show(source: Any) -> Image.Image:
+    """As `load_image`, with an image of more than eight bits stretched over its own range."""
+    image = open_image(source)
+    return image if isinstance(image, Image.Image) else image.stretched()
+
+
 def open_image(source: Any, *, bgr: bool = False) -> Image.Image | DeepImage:
     if isinstance(source, Image.Image):
         return _deep().of_grey(source) if source.mode[0] in "IF" else _rgb_or_grey(ImageOps.exif_transpose(source))

@@ -19,7 +19,7 @@ from ovdeploy.bundle.publishing import staging, write_file
 from ovdeploy.config.recipes import recipe_text
 from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.budget import format_change, format_drop, format_metric, format_value
-from ovdeploy.modalities.image import open_image
+from ovdeploy.modalities.image import image_to_show
 from ovdeploy.reports.charts import Step, benchmark_chart, trade_off, training_curves
 from ovdeploy.tasks.changes import SHOWN_SIDE_BY_SIDE, AnswerImages
 
@@ -187,8 +187,7 @@ def thumbnail(sample: Mapping[str, Any], bundle: Path) -> str | None:
     if (file := evaluated_file(sample, bundle)) is None:
         return None
     try:
-        opened = open_image(file)
-        image = opened if isinstance(opened, Image.Image) else opened.stretched()
+        image = image_to_show(file)
     except InputError:
         return None
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
