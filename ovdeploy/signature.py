@@ -11,7 +11,7 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from ovdeploy.errors import InputError, gist
-from ovdeploy.results import with_tuples
+from ovdeploy.results import added_field, with_tuples
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -88,6 +88,8 @@ class Signature:
     limits: tuple[Limit, ...] = ()
     # The lengths of the embedding tables. A graph does not show that these, unlike indexing, take no negative ids.
     embedding_rows: tuple[int, ...] = ()
+    # What each input may be filled up with along axis 1, where export has shown that this changes no output.
+    padding: tuple[int, ...] = added_field(())
 
     @property
     def batched(self) -> bool:
@@ -106,7 +108,7 @@ class Signature:
         limits = tuple(Limit(**limit) for limit in stored.get("limits", ()))
         if not {limit.input for limit in limits} <= {spec.name for spec in inputs}:
             raise ValueError("it limits an input that the model lacks")
-        return cls(inputs, outputs, limits, tuple(stored.get("embedding_rows", ())))
+        return cls(inputs, outputs, limits, *(tuple(stored.get(key, ())) for key in ("embedding_rows", "padding")))
 
     @classmethod
     def of(cls, model: ov.Model) -> Signature:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ovdeploy.evaluation.parity import Parity
     from ovdeploy.runtime.kernels import Layer
     from ovdeploy.signature import Signature
+    from ovdeploy.tasks.changes import Changes
 
 
 @dataclass(frozen=True)
@@ -129,9 +130,15 @@ def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
         ("drop", f"{format_drop(result.drop, share)} (95% interval {low} to {high}{widened})"),
         ("change", None if share else format_change(result.baseline, result.achieved)),
         ("budget", None if result.met is None else format_drop(result.allowed_drop, share) + bound_note),
+        *figure_rows(result.changes),
         ("rejected", "; ".join(result.faults) or None),
         ("certainty", None if result.certain else _uncertainty(result)),
     ]
+
+
+def figure_rows(changes: Changes | None) -> list[tuple[str, object]]:
+    figures = changes.figures if changes else None
+    return [(name.replace("_", " "), f"{value:.4f}") for name, value in (figures or {}).items()]
 
 
 def _uncertainty(result: QuantizeResult) -> str:

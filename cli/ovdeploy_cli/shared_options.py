@@ -26,12 +26,14 @@ Model = Annotated[str | None, typer.Argument(help=MODEL_HELP)]
 DATA = Option("--data", "PATH", "Labelled validation data. Default: the path recorded in the bundle, or ./data.")
 TRAIN_DATA = Option("--train-data", "PATH", "Training data; labels are optional.")
 SAMPLES = Option("--samples", "N", "Use only this many samples. Default: all.", int)
-SKIP_BAD = switch("--skip-bad", "Skip unreadable images instead of stopping.")
+SKIP_BAD = switch("--skip-bad", "Skip unreadable files instead of stopping.")
+INPUT_COLUMN = Option("--input-column", "NAME", "The column of paths or texts; a pair, or features, as A,B.")
 DROP = Option("--drop", "N", "The accuracy drop allowed; 0.01 or 1% is one point. Default: 0.01.", parse=fraction)
 METRIC = Option(
     "--metric",
     "NAME",
     "top1, top5, f1, balanced-accuracy, miou, dice, map, map50, mask-map, psnr, ssim, delta1, r2, mse, mae, "
+    "spearman, ndcg, mrr, recall, recall100, exact-match, wer, cer, "
     "agreement or file.py:function. Default: by task.",
 )
 LOWER_IS_BETTER = switch("--lower-is-better", "Lower values of your own metric are better.")
@@ -144,7 +146,7 @@ BACKEND = [
 READING: Groups = {
     "Reading data": [
         SKIP_BAD,
-        Option("--input-column", "NAME", "The table column with the image paths or texts."),
+        INPUT_COLUMN,
         Option("--label-column", "NAME", "The table column with the labels; several as A,B."),
         Option("--group-by", "NAME", "Keep related samples in one split: a column, such as patient, or 'folder'."),
     ]
@@ -169,6 +171,7 @@ EXPORT: Groups = {
         INPUT_SHAPE,
         Option("--example", "FILE", "Example arguments of forward(): .npy, .npz, .pt or file.py:function."),
         switch("--fixed-batch", "Fix the batch size to the example's."),
+        Option("--sample-rate", "HZ", "The model takes a waveform at this rate. Default: from its config.", int),
     ],
     "Export: image preprocessing": [
         Option("--mean", "R,G,B", "The normalization mean per channel, on a 0–1 scale.", parse=numbers),
@@ -195,7 +198,7 @@ EXPORT: Groups = {
             "--task",
             "NAME",
             "What the outputs mean: classification, multi-label, regression, detection, segmentation, "
-            "image-to-image or other.",
+            "image-to-image, embedding, reranking, token-classification, question-answering, speech or other.",
         ),
         Option(
             "--output-range",

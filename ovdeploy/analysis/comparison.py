@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,11 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_graph
 from ovdeploy.config.defaults import display_name, find_data
 from ovdeploy.data.dataset import stack
+from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import format_value
 from ovdeploy.evaluation.parity import TOLERANCES, Parity
+from ovdeploy.evaluation.scoring import PairedScorer
 from ovdeploy.exporting.cases import make_cases
 from ovdeploy.exporting.compared_graph import ComparedModel, compared_graph
 from ovdeploy.exporting.describing import check_samples
@@ -25,7 +28,11 @@ from ovdeploy.exporting.reference import Case, Reference
 from ovdeploy.results import Result
 from ovdeploy.runtime.onnx_session import OnnxSettings
 from ovdeploy.signature import Signature, Tensors
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.changes import Changes
 from ovdeploy.tasks.samples import Sample
+
+_ANSWERS_COMPARED = 64
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,9 @@ class CompareResult(Result):
     layers: tuple[LayerDifference, ...]
     first_divergence: str | None
     backend: str = "openvino"
+    # On real samples: the task's label-free metric of the second model against the first, and what changed most.
+    agreement: float | None = None
+    changes: Changes | None = None
 
 
 def compare_forms(
@@ -81,7 +91,7 @@ def compare_forms(
         int8 = [model for model, side in ((first, reference), (second, other)) if side.precision == "int8"]
         needs_real = len(int8) == 1
         if data is None and needs_real:
-            samples = _recorded_samples(int8[0], guide, options)
+            data, samples = _recorded_samples(int8[0], guide, options)
         else:
             samples = check_samples(data, guide.encoder(), options)[0] if data is not None else ()
         signature = guide.shared_signature(other if guide is reference else reference)
@@ -94,6 +104,11 @@ def compare_forms(
                 cases = _made_up_cases(reference, other, signature, example, samples)
             parity = check(other.run, cases, allowed)
             worst = next(case.inputs for case in cases if case.name == parity.worst.case)
+            # A generator has given its samples to the check above.
+            has_answers = samples and not isinstance(data, Iterator) and not any(o.problem for o in parity.outputs)
+            agreement, changes = (
+                _answers(reference, other, guide, signature, data, options) if has_answers else (None, None)
+            )
             differences = compare_layers(reference, other, worst, allowed) if layers else ()
     if needs_real and not parity.passed:
         journal.warn(_why_int8_differs(int8[0], on_real_samples=bool(samples)))
@@ -107,17 +122,57 @@ def compare_forms(
         differences,
         None if parity.passed else next(diverging, None),
         "onnxruntime" if session else "openvino",
+        agreement,
+        changes,
     )
 
 
-def _recorded_samples(model: Any, guide: ComparedModel, options: ModelOptions) -> Sequence[Sample]:
+@dataclass(eq=False)
+class _Runner:
+    """A compared model, with its outputs under the names that the task knows."""
+
+    model: ComparedModel
+    signature: Signature
+
+    def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
+        names = [spec.name for spec in self.signature.outputs]
+        return (dict(zip(names, self.model.run(inputs).values(), strict=True)) for inputs in stream)
+
+
+def _answers(
+    first: ComparedModel,
+    second: ComparedModel,
+    guide: ComparedModel,
+    shared: Signature,
+    data: Any,
+    options: ModelOptions,
+) -> tuple[float | None, Changes | None]:
+    """How far the two would tell a user the same, which a difference between tensors does not show."""
+    with journal.muted():
+        encoder = guide.encoder()
+    signature = dataclasses.replace(shared, outputs=encoder.manifest.signature.outputs)
+    counts = {len(side.signature.outputs) for side in (first, second)}
+    if not encoder.manifest.task_known or counts != {len(signature.outputs)} or signature.fixed_batch not in (None, 1):
+        return None, None
+    task = Task.of(encoder.manifest)
+    with contextlib.ExitStack() as scope:
+        with journal.muted():
+            some = open_data(data, encoder, options, labelled=False).stored(scope, _ANSWERS_COMPARED)
+        # The answers alone are compared, so a query needs no corpus.
+        some = some.mapped(lambda sample: dataclasses.replace(sample, corpus=None))
+        scorer = PairedScorer(_Runner(first, signature), some, task.agreement_metric(), task)
+        scores = scorer.compare(_Runner(second, signature), range(len(some)), "Comparing the answers")
+    return scores.achieved, task.changes(scores.answers)
+
+
+def _recorded_samples(model: Any, guide: ComparedModel, options: ModelOptions) -> tuple[Any, Sequence[Sample]]:
     bundle = Bundle(model) if is_graph(model) else None
     data = find_data(bundle) if bundle and bundle.manifest.data else None
     try:
-        return () if data is None else check_samples(data, guide.encoder(), options)[0]
+        return data, () if data is None else check_samples(data, guide.encoder(), options)[0]
     except InputError as error:
         journal.note(f"That data cannot be read, so synthetic inputs are used: {error}")
-        return ()
+        return None, ()
 
 
 def _made_up_cases(

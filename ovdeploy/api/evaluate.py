@@ -27,6 +27,7 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
+from ovdeploy.tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         some = list(itertools.islice(remaining, SAMPLES_TO_SEE))
         chosen = accuracy_metric(metric, manifest, some)
         if chosen is None:
-            raise InputError(
-                "evaluate needs labels, and the data has none. Put images in a subfolder for each class, add a "
-                "'labels' array or column, or put masks or target images in a folder beside the inputs'. A detector's "
-                "boxes are read from YOLO's labels/ folder, COCO's JSON or Pascal VOC's XML."
-            )
+            raise InputError(f"evaluate needs labels, and the data has none. {Task.of(manifest).data_advice}")
         engine = (
             OnnxSession.of(bundle, threads=threads, settings=session)
             if session

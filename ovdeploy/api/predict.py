@@ -1,23 +1,30 @@
-"""`predict`: labels, boxes, masks or images for files, folders of them, or texts."""
+"""`predict`: what a model says of files, folders of them, texts or rows of numbers."""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
+
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.publishing import write_file
 from ovdeploy.config.defaults import as_bundle
 from ovdeploy.data.folders import files_below, is_item_file, note_ignored, readable, with_patterns_matched
+from ovdeploy.data.sources import table_modality
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder, Modality, read_stream
 from ovdeploy.modalities.image import ImagePreprocessing, load_image
-from ovdeploy.reports.destinations import check_result_file, write_result_file
+from ovdeploy.modalities.table import TablePreprocessing
+from ovdeploy.modalities.text import TextPreprocessing
+from ovdeploy.reports.destinations import check_destination, write_result_file
 from ovdeploy.reports.drawing import drawn
 from ovdeploy.reports.image_files import as_image, image_paths, is_ours, saving_in
 from ovdeploy.reports.pixel_store import PixelStore
@@ -28,6 +35,7 @@ from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Task
 
 _DEFAULT_FOLDER = "predictions"
 _EDGES = ("left", "top", "right", "bottom")
+_ENDS = ("start", "end")
 
 
 @dataclass(frozen=True)
@@ -57,9 +65,14 @@ class PredictResult(Result):
             return [{"input": name, "image": str(path)} for name, path in zip(self.inputs, self.images, strict=True)]
         rows: list[dict[str, Any]] = []
         for name, one in zip(self.inputs, self.predictions, strict=True):
-            blank = dict.fromkeys(("rank", "label", "index", "score", *(() if one.boxes is None else _EDGES)))
+            if one.spans is None and (one.text is not None or (one.values is not None and not one.labels)):
+                vector = {} if one.values is None else {f"value_{n}": v for n, v in enumerate(one.values.tolist())}
+                rows.append({"input": name, **(vector or {"text": one.text})})
+                continue
+            edges, places = (_EDGES, one.boxes) if one.spans is None else (_ENDS, one.spans)
+            blank = dict.fromkeys(("rank", "label", "index", "score", *(() if places is None else edges)))
             for at, (label, index, score) in enumerate(zip(one.labels, one.indices, one.scores, strict=True)):
-                box = dict(zip(_EDGES, one.boxes[at], strict=True)) if one.boxes else {}
+                box = dict(zip(edges, places[at], strict=True)) if places else {}
                 rows.append({"input": name, "rank": at + 1, "label": label, "index": index, "score": score, **box})
             rows += [] if one.labels else [{"input": name, **blank}]
         return rows
@@ -77,12 +90,16 @@ def predict(
     output: StrPath | None = None,
     draw: StrPath | None = None,
     keep_masks: bool = True,
+    prompt: str | None = None,
     **options: Unpack[ModelOptions],
 ) -> PredictResult:
-    """Predict for one input or several; a folder stands for the images in it. Apps should keep a Predictor.
+    """Predict for one input or several; apps should keep a Predictor.
 
-    `output` is a .json or .csv file for the predictions, or a folder for a model's masks or output images. `draw` is
-    a folder for the images with the predictions drawn in.
+    A folder stands for the files in it, and a table for its texts or rows. A reranker or a question-answering model
+    takes pairs, or one query and then its passages. `prompt` names one of an embedding model's prompts.
+
+    `output` is a .json or .csv file for the predictions, a .npy file for their `values`, or a folder for a model's
+    masks or output images. `draw` is a folder for the images with the predictions drawn in.
 
     Of many masks or output images, most are kept in a temporary file and not in memory. `keep_masks=False` keeps
     none; output images then go to ./predictions, unless a folder is named.
@@ -94,13 +111,21 @@ def predict(
         journal.warn(f"Scores run from 0 to 1, so none can reach the threshold of {threshold:g}.")
     is_folder = output is not None and (Path(output).is_dir() or not Path(output).suffix)
     file = None if is_folder else output
-    check_result_file(file)
+    is_array = file is not None and Path(file).suffix.lower() == ".npy"
+    check_destination("--output", file, (".json", ".csv", ".npy"))
+    if file is not None and any(
+        _is_same_file(item, file) for item in (inputs if isinstance(inputs, list | tuple) else [inputs])
+    ):
+        raise InputError(f"--output would replace {file}, which is an input. Give another name.")
     if not fallback:
         device_choices(device)
     with as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
+        first = inputs[0] if isinstance(inputs, list | tuple) and inputs else inputs
+        if table := table_modality(first, bundle.manifest, options):
+            bundle = bundle.with_preprocessing(table)
         modality = (encoder := Encoder.of(bundle)).modality
         is_one = modality.is_one_item(inputs) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__"))
-        items = [inputs] if is_one else list(inputs)
+        items = [inputs] if is_one else list(modality.items_of(inputs))
         if draw is not None and not isinstance(modality, ImagePreprocessing):
             raise InputError(f"--draw is for images, and this model takes {modality.kind}.")
         task = Task.of(bundle.manifest)
@@ -109,6 +134,11 @@ def predict(
             written = [folder for folder in (images_in, drawn_in) if folder]
             items = list(_with_folders_opened(with_patterns_matched(items), modality, written))
         names = [str(item) if isinstance(item, str | os.PathLike) else f"input {n}" for n, item in enumerate(items)]
+        if isinstance(modality, TextPreprocessing | TablePreprocessing):
+            from ovdeploy.data.listed_inputs import listed_inputs
+
+            listed = listed_inputs(items, bundle.manifest, options)
+            names, items = [name for name, _ in listed], [item for _, item in listed]
         if modality.suffixes:
             # An item may be read again, to check or to draw it, which a pipe does not allow.
             items = [read_stream(item) if hasattr(item, "read") else item for item in items]
@@ -127,10 +157,14 @@ def predict(
         used, store = predictor.device, scope.enter_context(PixelStore(keeps_pixels=keep_masks))
         if fallback or device.strip().upper() != used:
             journal.note(f"Running on {used}")
-        stream = predictor.predict_many(
-            journal.track(items, "Predicting"), top_k=top_k, threshold=threshold, nms_threshold=nms_threshold
-        )
+        tracked = journal.track(items, "Predicting")
+        if prompt is None:
+            stream = predictor.predict_many(tracked, top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
+        else:
+            stream = (Prediction((), (), (), values=vector) for vector in predictor.embed(tracked, prompt=prompt))
         for index, prediction in enumerate(_with_advice(stream, items)):
+            if is_array and (prediction.values is None or prediction.is_image):
+                raise InputError(f"A .npy file is for embeddings and other numbers, and the task is '{task.name}'.")
             if save_image:
                 save_image(as_image(prediction, bundle.manifest.class_count), images[index])
             if save_drawing:
@@ -141,9 +175,16 @@ def predict(
         # An output image is its own drawing.
         images = images or (drawings if task.target_kind == "images" else [])
         result = PredictResult(tuple(names), store.predictions(), used, tuple(drawings), tuple(images))
-    if file is not None:
+    if file is not None and is_array:
+        np.save(content := io.BytesIO(), np.array([one.values for one in result.predictions], np.float32))
+        write_file(file, content.getvalue())
+    elif file is not None:
         write_result_file(file, result)
     return result
+
+
+def _is_same_file(item: Any, file: StrPath) -> bool:
+    return isinstance(item, str | os.PathLike) and os.path.isfile(item) and Path(item).resolve() == Path(file).resolve()  # noqa: PTH113
 
 
 def _folders(
@@ -155,8 +196,8 @@ def _folders(
         output = _DEFAULT_FOLDER if is_lost else None
     elif task.target_kind not in ("images", "masks"):
         raise InputError(
-            f"--output writes a .json or .csv file; got '{output}'. A folder is for a model's masks or output images; "
-            "for drawings, use --draw."
+            f"--output writes a .json, .csv or .npy file; got '{output}'. A folder is for a model's masks or output "
+            "images; for drawings, use --draw."
         )
     elif draw is not None and Path(output).resolve() == Path(draw).resolve():
         raise InputError(f"--output and --draw would write the same files in {draw}. Give each a folder of its own.")
@@ -187,6 +228,6 @@ def _with_folders_opened(items: Iterable[Any], modality: Modality, written: Sequ
         files = list(files_below(Path(item)))
         images = [path for path in files if is_item_file(path.name, modality) and not is_earlier_result(path)]
         if not images:
-            raise InputError(f"{item} holds no {modality.kind}s.")
+            raise InputError(f"{item} holds no {modality.plural}.")
         note_ignored(files, modality)
         yield from images

@@ -15,12 +15,12 @@ from ovdeploy.benchmarking.inputs import typical
 from ovdeploy.benchmarking.models import BenchmarkModel
 from ovdeploy.benchmarking.results import Setup
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.scoring import Runner
 from ovdeploy.runtime.devices import Settings, device_name
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import ModuleTime, kernels_of, profile, time_by_module
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, checked_onnx_file, onnx_file
+from ovdeploy.runtime.sequences import Runner
 from ovdeploy.runtime.startup import OnnxStartupJob, StartupJob
 from ovdeploy.runtime.timing import Turn, one_at_a_time, turn_for
 from ovdeploy.signature import Tensors

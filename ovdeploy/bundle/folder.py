@@ -22,7 +22,7 @@ from ovdeploy.bundle.graph import ends_in_probabilities, graph_precision, has_fu
 from ovdeploy.errors import InputError, gist
 from ovdeploy.imports import HUBS
 from ovdeploy.modalities.base import Modality, modality_from_json
-from ovdeploy.results import jsonable, uses_added_fields, with_tuples
+from ovdeploy.results import jsonable, with_tuples
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import VERSION_1_TASKS, Task, choose_task, guess_task
 from ovdeploy.tasks.decoders import Decoder
@@ -79,9 +79,13 @@ class Manifest:
         """The preprocessing; for a model that takes only tensors, the base class with its defaults."""
         return self.preprocessing or Modality()
 
+    @property
+    def reads_in_windows(self) -> bool:
+        return Task.of(self).reads_in_windows
+
     def to_text(self) -> str:
         # The oldest version that is read rightly, so that older runtimes keep opening what they can.
-        is_newer = self.exits or self.decoder or self.signature.limits or uses_added_fields(self.preprocessing)
+        is_newer = self.exits or self.decoder or self.signature.limits or not self.modality.suits_version_1
         version = 2 if is_newer or self.task not in VERSION_1_TASKS or not Task.of(self).suits_version_1 else 1
         stored = {"format": FORMAT, "format_version": version, **jsonable(self)}
         return json.dumps(stored, indent=1, allow_nan=False) + "\n"
@@ -170,6 +174,9 @@ class Bundle:
         probabilities = {name: ends_in_probabilities(graph, index) for index, name in enumerate(names)}
         exits = exits_of(Task.of(self.manifest), thresholds, probabilities | {names[0]: self.manifest.probabilities})
         return self._overridden(exits=exits, task_known=True)
+
+    def with_preprocessing(self, preprocessing: Modality) -> Bundle:
+        return self._overridden(preprocessing=preprocessing)
 
     def _overridden(self, **fields: Any) -> Bundle:
         other = copy.copy(self)

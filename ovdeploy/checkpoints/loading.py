@@ -82,11 +82,13 @@ def _load(source: Any, options: LoadOptions) -> TorchModel:
 
         return adapters.load(adapter, options)
     if name.startswith("hf:"):
-        return hugging_face.load(name.removeprefix("hf:"), arguments)
+        return hugging_face.load(name.removeprefix("hf:"), options)
+    if (path / "modules.json").is_file() and not options.get("arch"):
+        return hugging_face.load(name, options)
     if path.is_dir() and (path / "config.json").is_file():
         stored = [path / file for file in _HUB_WEIGHTS if (path / file).is_file()]
         if not stored or not (options.get("arch") or "pretrained_cfg" in _config_in(path)):
-            return hugging_face.load(name, arguments)
+            return hugging_face.load(name, options)
         path = stored[0]
     kind = detect_format(path)
     if kind == "torchscript":
@@ -195,7 +197,7 @@ def _from_config_beside(path: Path, weights: Weights, arguments: dict[str, Any])
             model = build_architecture(spec, arguments_from_config(config) | arguments, weights)
             load_strictly(model.module, weights, spec)
         elif "model_type" in config:
-            model = _from_transformers_config(path, weights, arguments)
+            model = _from_transformers_config(path, weights, {"arch_args": arguments})
         else:
             return None
     except InputError as error:
@@ -207,9 +209,9 @@ def _from_config_beside(path: Path, weights: Weights, arguments: dict[str, Any])
     return model
 
 
-def _from_transformers_config(path: Path, weights: Weights, arguments: dict[str, Any]) -> TorchModel:
+def _from_transformers_config(path: Path, weights: Weights, options: LoadOptions) -> TorchModel:
     *outer, innermost = views(weights)
     for view in outer:
         with contextlib.suppress(InputError):
-            return hugging_face.load(str(path.parent), arguments, view.weights)
-    return hugging_face.load(str(path.parent), arguments, innermost.weights)
+            return hugging_face.load(str(path.parent), options, view.weights)
+    return hugging_face.load(str(path.parent), options, innermost.weights)

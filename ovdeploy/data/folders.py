@@ -27,7 +27,7 @@ from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
 
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"})
-_TABLES = (".csv", ".tsv", ".jsonl")
+_TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 _TOOL_EXPORT = re.compile(rb'(?s)<annotations>|\A[^{]*\[\s*\{.*"(annotations|annotation_id|rle|polygonlabels)"\s*:')
 _COCO_EXPORT = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*\{|"supercategory"')
 _MOST_EXPORTS, _EXPORT_START_BYTES = 8, 65536
@@ -47,8 +47,8 @@ FOR_CALIBRATING = ("calibration", "calib", *_TRAINING, *_HELD_OUT)
 
 
 def is_item_file(name: str, modality: Modality | None = None) -> bool:
-    """Whether a file's ending is one that `modality` reads; any modality's, for a model that reads no files."""
-    readers = [modality] if modality and modality.suffixes else MODALITIES.values()
+    """Whether a file's ending is one that `modality` reads; an image's, for a model that reads no files."""
+    readers = [modality] if modality and modality.suffixes else [m for m in MODALITIES.values() if m.is_image_like]
     return any(name[name.rfind(".") :].lower() in reader.suffixes for reader in readers)
 
 
@@ -73,8 +73,8 @@ def files_below(folder: Path, _ancestors: tuple[Path, ...] = ()) -> Iterator[Pat
         yield from files_below(subfolder, (*_ancestors, real))
 
 
-def images_below(folder: Path) -> list[Path]:
-    return [path for path in files_below(folder) if is_item_file(path.name)]
+def images_below(folder: Path, modality: Modality | None = None) -> list[Path]:
+    return [path for path in files_below(folder) if is_item_file(path.name, modality)]
 
 
 def note_ignored(files: Iterable[Path], modality: Modality) -> None:
@@ -90,25 +90,26 @@ def short_name(path: Path) -> str:
     return Path(path.parent.name, path.name).as_posix()
 
 
-def locate(written: str, folder: Path) -> Path:
+def locate(written: str, folder: Path, modality: Modality | None = None) -> Path:
     """The file that a table or an annotation in `folder` names, with Windows separators too."""
     name = written.replace("\\", "/")
     places = [folder / written, folder / name, folder / "images" / name, Path(name)]
-    if not is_item_file(name):
-        places += [Path(f"{place}{suffix}") for place in places[1:3] for suffix in (".jpg", ".png", ".jpeg")]
+    if not is_item_file(name, modality):
+        usual = sorted(modality.suffixes) if modality and not modality.is_image_like else (".jpg", ".png", ".jpeg")
+        places += [Path(f"{place}{suffix}") for place in places[1:3] for suffix in usual]
     return next((path for path in places if os.path.isfile(path)), folder / name)  # noqa: PTH113
 
 
-def locate_all(written: Sequence[str], listing: Path) -> list[Path]:
+def locate_all(written: Sequence[str], listing: Path, modality: Modality | None = None) -> list[Path]:
     """The files that `listing` names. A labelling tool writes where they were on its server, so they may be sought."""
-    files = [locate(name, listing.parent) for name in written]
+    files = [locate(name, listing.parent, modality) for name in written]
     if any(map(os.path.isfile, files)):
         return files
     is_inside = listing.absolute().parent.name.lower() == "annotations"
     root, split = Path(os.path.normpath(listing.parent / (".." if is_inside else "."))), split_of(listing.stem)
     by_name = defaultdict(list)
     with contextlib.suppress(InputError):
-        for file in images_below(root):
+        for file in images_below(root, modality):
             own = {split_of(part) for part in file.parent.relative_to(root).parts} - {None}
             if not split or not own or split in own:
                 by_name[file.name].append(file)
@@ -192,7 +193,7 @@ def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
         seen.add(real)
         folders, files = children(folder)
         names = [path.name for path in folders]
-        has_images = any(is_item_file(path.name) for path in files)
+        has_images = any(is_item_file(path.name, manifest.modality) for path in files)
         splits = _splits_among(folders, manifest, has_images=has_images)
         split = choose_split([name for name in splits if not _holds_targets(name, splits)], preferred)
         if split:
@@ -272,7 +273,7 @@ def file_dataset(
         except InputError as error:
             raise InputError(f"{error} Repair or remove it, or pass --skip-bad.") from error
         target = target(encoded.context) if callable(target) else target
-        return Sample(encoded.inputs, target, encoded.context, str(path), groups.get(path) if groups else None)
+        return Sample.of(encoded, target, str(path), groups.get(path) if groups else None)
 
     return Indexed(len(entries), load, threads=_threads_for([path for path, _ in entries]))
 
@@ -306,9 +307,9 @@ def readable(items: Sequence[Any], encoder: Encoder) -> list[int]:
             return str(error)
         return None
 
-    good, bad, kind = [], [], encoder.modality.kind
+    good, bad, kind = [], [], encoder.modality.plural
     faults = read_ahead(fault_of, items, _threads_for(items), lambda _: True)
-    for index, fault in enumerate(journal.track(faults, f"Checking the {kind}s", len(items))):
+    for index, fault in enumerate(journal.track(faults, f"Checking the {kind}", len(items))):
         if fault is None:
             good.append(index)
             continue
@@ -316,9 +317,9 @@ def readable(items: Sequence[Any], encoder: Encoder) -> list[int]:
         item = items[index]
         bad.append(short_name(Path(item)) if isinstance(item, str | os.PathLike) else f"input {index}")
     if not good:
-        raise InputError(f"None of the {len(bad)} {kind}s can be read ({first_few(bad)}).")
+        raise InputError(f"None of the {len(bad)} {kind} can be read ({first_few(bad)}).")
     if bad:
-        journal.warn(f"Skipped {len(bad)} unreadable {kind}(s): {first_few(bad)}.")
+        journal.warn(f"Skipped {len(bad)} unreadable {kind[:-1]}(s): {first_few(bad)}.")
     return good
 
 
@@ -331,7 +332,7 @@ def open_class_folders(root: Path, encoder: Encoder, options: DataOptions, *, la
     unclassed = [path for path in loose if is_item_file(path.name, modality)]
     if not classed and not unclassed:
         raise InputError(
-            f"{root} holds no {modality.kind}s ({', '.join(sorted(modality.suffixes))}). "
+            f"{root} holds no {modality.plural} ({', '.join(sorted(modality.suffixes))}). "
             "Put them in one subfolder for each class, or directly in it if they have no labels."
         )
     note_ignored((path for paths in by_class.values() for path in paths), modality)
@@ -349,7 +350,7 @@ def open_class_folders(root: Path, encoder: Encoder, options: DataOptions, *, la
             f"Left out {len(unclassed)} {modality.kind}(s) in no class folder: {first_few(p.name for p in unclassed)}."
         )
     if empty := sorted(by_class.keys() - {name for _, name in classed}):
-        journal.note(f"{len(empty)} class folder(s) hold no {modality.kind}s: {first_few(empty)}")
+        journal.note(f"{len(empty)} class folder(s) hold no {modality.plural}: {first_few(empty)}")
     # An empty folder keeps its place in the order only if it is one of the model's classes.
     complete = len(by_class) == encoder.manifest.class_count
     match = match_classes(by_class if complete else (name for _, name in classed), encoder.manifest, str(root))

@@ -12,12 +12,12 @@ import numpy as np
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.runtime.inputs import checked
 from ovdeploy.signature import Array, TensorSpec, to_array
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import InstanceMask, Objects, Sample
+from ovdeploy.tasks.samples import Annotation, InstanceMask, Objects, Sample
 
 INPUT_NAMES = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data", "features", "text")
 TARGET_NAMES = ("y", "label", "labels", "target", "targets", "class", "classes", "mask", "masks")
@@ -62,15 +62,14 @@ def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str,
     try:
         if len(values) == 1 and (item := manifest.modality.item_in(values[0])) is not None:
             encoded = encoder(item)
-            inputs, context = encoded.inputs, encoded.context
         else:
             specs = manifest.signature.inputs
             inputs = {spec.name: _tensor(spec, value) for spec, value in zip(specs, values, strict=True)}
             has_boxes = Task.of(manifest).target_kind == "boxes"
-            context = _unchanged_geometry(inputs[specs[0].name]) if has_boxes else None
-        target = None if target is None else Task.of(manifest).target_from(target, context)
-        return Sample(
-            inputs, _target(target, manifest), context, name, None if group is None else str(to_array(group).tolist())
+            encoded = Encoded(inputs, _unchanged_geometry(inputs[specs[0].name]) if has_boxes else None)
+        target = None if target is None else Task.of(manifest).target_from(target, encoded.context)
+        return Sample.of(
+            encoded, _target(target, manifest), name, None if group is None else str(to_array(group).tolist())
         )
     except InputError as error:
         raise InputError(f"In {name}: {error}") from error
@@ -94,7 +93,7 @@ def _unchanged_geometry(image: Array) -> Geometry:
 
 
 def _target(target: Any, manifest: Manifest) -> Any:
-    if target is None or isinstance(target, Objects):
+    if target is None or isinstance(target, Annotation):
         return target
     fields = named_fields(target)
     # Another named tuple is a row of numbers.

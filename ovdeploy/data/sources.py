@@ -7,11 +7,13 @@ import dataclasses
 import itertools
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.annotations import coco_entries
 from ovdeploy.data.arrays import open_arrays
 from ovdeploy.data.dataset import Dataset, Indexed, Stream, shuffled
@@ -34,12 +36,15 @@ from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, reject_lfs_pointer
 from ovdeploy.imports import call_named
 from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.table import TablePreprocessing, feature_count
+from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.tasks.base import Task
 
 _ARRAYS = (".npz", ".npy")
+_TEXT_KINDS = ("similarities", "rankings", "entities", "answers")
 _KINDS = (
-    "an image folder, a CSV, TSV or JSON Lines table, .npz, .npy, COCO's or Label Studio's JSON, CVAT's XML, "
-    "YOLO's data.yaml or file.py:factory"
+    "a folder of images or audio, a CSV, TSV, JSON Lines or Parquet table, .npz, .npy, COCO's or Label Studio's JSON, "
+    "CVAT's XML, YOLO's data.yaml or file.py:factory"
 )
 
 
@@ -70,12 +75,20 @@ def _with_usual_labels(dataset: Dataset, task: Task) -> Dataset:
 def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool, splits: Sequence[str]) -> Dataset:
     if isinstance(source, str) and names_code(source):
         source = call_named(source)
-    if not isinstance(source, str | os.PathLike):
+    task, splits = Task.of(encoder.manifest), splits or (FOR_EVALUATION if labelled else FOR_CALIBRATING)
+    source = Path(source) if isinstance(source, str | os.PathLike) else source
+    if isinstance(source, Path) and not source.exists():
+        raise InputError(f"The data {source} does not exist.")
+    if (
+        task.target_kind in _TEXT_KINDS
+        and isinstance(encoder.manifest.modality, TextPreprocessing)
+        and _has_texts(source)
+    ):
+        from ovdeploy.data.text_tasks import open_texts
+
+        return open_texts(source, encoder, options, splits, labelled=labelled)
+    if not isinstance(path := source, Path):
         return open_loader(source, encoder, options, labelled=labelled)
-    path, task = Path(source), Task.of(encoder.manifest)
-    splits = splits or (FOR_EVALUATION if labelled else FOR_CALIBRATING)
-    if not path.exists():
-        raise InputError(f"The data {path} does not exist.")
     if task.target_kind == "boxes":
         from ovdeploy.data.box_sources import box_entries
 
@@ -98,17 +111,60 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     suffix = path.suffix.lower()
     if suffix in _ARRAYS:
         return open_arrays(path, encoder, options, splits=splits, labelled=labelled)
+    if suffix in TABLE_SUFFIXES and takes_rows(encoder.manifest):
+        from ovdeploy.data.number_tables import NumberTable
+
+        return NumberTable(path, encoder.manifest, options).dataset(labelled=labelled)
     if suffix in (".json", ".xml") and (for_masks := _for_masks(encoder)):
         return _open_regions(path, for_masks, options, splits, labelled=labelled)
     if suffix in TABLE_SUFFIXES or (suffix in (".json", ".xml") and _is_table(path, task, encoder)):
         return open_table(path, encoder, options, splits, labelled=labelled)
     if suffix == ".json":
         return file_dataset(coco_entries(path, encoder.manifest), encoder, options)
-    if is_item_file(path.name):
+    if is_item_file(path.name, encoder.manifest.modality):
         return file_dataset([(path, None)], encoder, options)
     if suffix in (".zip", ".tar", ".gz", ".tgz"):
         raise InputError(f"{path} is an archive. Unpack it, and name the folder.")
     raise InputError(f"{path} is not a kind of data that ovdeploy reads: {_KINDS}.")
+
+
+def _has_texts(source: Any) -> bool:
+    """Whether it is a file of texts, or rows of several in Python. Arrays and single texts are read as ever."""
+    if isinstance(source, Path):
+        files = children(source)[1] if source.is_dir() else [source]
+        return not any(file.suffix.lower() in _ARRAYS for file in files)
+    first = (
+        source[0]
+        if hasattr(source, "__getitem__") and not isinstance(source, Mapping) and length_hint(source)
+        else None
+    )
+    if isinstance(first, Mapping):
+        return "input_ids" not in first
+    return isinstance(first, tuple) and len(first) in (2, 3) and all(isinstance(text, str) for text in first[:2])
+
+
+def takes_rows(manifest: Manifest) -> bool:
+    is_open = manifest.preprocessing is None or isinstance(manifest.preprocessing, TablePreprocessing)
+    return is_open and bool(feature_count(manifest.signature.inputs))
+
+
+def table_modality(data: Any, manifest: Manifest, options: DataOptions) -> TablePreprocessing | None:
+    """The names of a model's features, if it does not know them yet, and a table or --input-column tells them."""
+    if not takes_rows(manifest) or manifest.preprocessing not in (None, TablePreprocessing()):
+        return None
+    from ovdeploy.data.number_tables import NumberTable, require_count
+
+    path = Path(data) if is_data_path(data) else None
+    if path and path.is_dir():
+        with journal.muted():
+            path = _data_file(descend(path, manifest, FOR_CALIBRATING), Task.of(manifest), FOR_CALIBRATING)
+    if path and path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
+        return NumberTable(path, manifest, options).modality
+    if not (listed := options.get("input_column")):
+        return None
+    names = tuple(name.strip() for name in listed.split(","))
+    require_count(names, feature_count(manifest.signature.inputs) or 0)
+    return TablePreprocessing(names)
 
 
 def _for_masks(encoder: Encoder) -> Encoder | None:
@@ -160,11 +216,13 @@ def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
     if task.for_masks() and (found := tool_exports(files, task) or tool_exports(nested, task)):
         found = [file for file in found if file.name.startswith("instances")] or found
     else:
+        modality, has_transcripts = task.manifest.modality, task.target_kind == "transcripts"
         tables = [file for file in files if file.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
-        with_images = [sub for sub in folders if any(is_item_file(path.name) for path in files_below(sub))]
-        has_images = bool(with_images) or any(is_item_file(file.name) for file in files)
+        tables = tables or [file for file in files if has_transcripts and file.name.lower() == "transcripts.txt"]
+        with_images = [sub for sub in folders if any(is_item_file(path.name, modality) for path in files_below(sub))]
+        has_images = bool(with_images) or any(is_item_file(file.name, modality) for file in files)
         # Beside class folders, a table is not the data.
-        found = [] if len(with_images) > 1 else tool_exports(files, task) or tables
+        found = [] if len(with_images) > 1 and not has_transcripts else tool_exports(files, task) or tables
         found += [] if has_images else [file for file in files if file.suffix.lower() in _ARRAYS]
     return choose_file(found, folder, splits) if found else None
 

@@ -247,9 +247,20 @@ def identities(sample: Sample) -> list[bytes]:
 
 def fingerprint(sample: Sample) -> bytes:
     digest = hashlib.sha256()
-    for array in sample.inputs.values():
-        digest.update(array.tobytes())
+    for call in (sample.inputs, *sample.more):
+        for array in call.values():
+            digest.update(array.tobytes())
     return digest.digest()
+
+
+def _one_call(sample: Sample) -> Sample:
+    """Calibration takes one call of a sample: any of its windows or passages, or of a query's documents."""
+    if not (sample.more or sample.corpus):
+        return sample
+    calls, draw = [sample.inputs, *sample.more], np.random.default_rng(list(fingerprint(sample))).integers
+    if sample.corpus:
+        calls.append(sample.corpus.encode(int(draw(sample.corpus.count))).inputs)
+    return Sample(calls[draw(len(calls))], name=sample.name)
 
 
 def open_splits(
@@ -274,7 +285,9 @@ def open_splits(
     if calibration_data is not None:
         calibration = open_data(calibration_data, encoder, options, labelled=False).stored(scope, CALIBRATION_SAMPLES)
     split = split_data(samples, calibration, encoder.manifest.modality)
-    return dataclasses.replace(split, calibration=checked_calibration(split.calibration, encoder.manifest))
+    return dataclasses.replace(
+        split, calibration=checked_calibration(split.calibration.mapped(_one_call), encoder.manifest)
+    )
 
 
 def require_finite(sample: Sample) -> Sample:

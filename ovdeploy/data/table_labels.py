@@ -18,14 +18,16 @@ from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.table_text import NUMBER, Row, column_named, plain_name
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.signature import Array
 from ovdeploy.tasks.base import Task, are_binary
 
 LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "choice", "y")
 _GROUPED = re.compile(
     r"[+-]?[1-9]\d{0,2}(?P<mark>[.,' ])\d{3}(?P<more>(?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d*)?"
 )
+_PLAIN = re.compile(r"-?(?:[0-9]{1,30}(?:\.[0-9]*)?|\.[0-9]+)")
 _DOUBTFUL = re.compile(r"[+\u2212-]?[1-9]\d{0,2}[.,]\d{3}")
-_NOT_LABELS = ("", "id", "idx", "index")
+ID_COLUMNS = ("", "id", "idx", "index", "unnamed:0", "indexlevel0")
 
 
 def label_columns(
@@ -37,7 +39,7 @@ def label_columns(
     path: Path,
 ) -> list[int]:
     """Several are one for each of the model's labels or targets, in the model's order."""
-    others = [n for n, name in enumerate(header) if n not in taken and plain_name(name) not in _NOT_LABELS]
+    others = [n for n, name in enumerate(header) if n not in taken and plain_name(name) not in ID_COLUMNS]
     others = [n for n in others if n != _unlabelled_column(header, manifest)]
     if wanted:
         others = [column_named(header, name, path) for name in ([wanted] if wanted in header else wanted.split(","))]
@@ -49,7 +51,7 @@ def label_columns(
     if len(set(indices.values())) == len(indices) == manifest.class_count:
         return sorted((n for n in found if header[n] in indices), key=lambda n: indices[header[n]])
     names = first_few(header[n] for n in found)
-    values = [[_number(cells[n]) for n in found if cells[n]] for _, cells in rows[:200]]
+    values = [[number_in(cells[n]) for n in found if cells[n]] for _, cells in rows[:200]]
     kind, are_ticks = Task.of(manifest).target_kind, all(set(row) <= {0, 1} for row in values)
     if are_ticks and len(set(indices.values())) == len(found) and kind in ("classes", "label sets"):
         journal.assume(f"the model's labels other than {names} apply to no row of {path.name}")
@@ -74,7 +76,7 @@ def _unlabelled_column(header: list[str], manifest: Manifest) -> int | None:
 
 def without_unlabelled(header: list[str], rows: list[Row], manifest: Manifest, path: Path) -> list[Row]:
     column = _unlabelled_column(header, manifest)
-    kept = [(number, cells) for number, cells in rows if column is None or not _number(cells[column])]
+    kept = [(number, cells) for number, cells in rows if column is None or not number_in(cells[column])]
     if 0 < len(kept) < len(rows):
         journal.warn(f"Left out {len(rows) - len(kept)} row(s) that {path.name} marks as unlabeled.")
     return kept or rows
@@ -87,11 +89,7 @@ def read_targets(
     if not any(cells[n] for _, cells in rows for n in columns):
         return [None] * len(rows), None
     if len(columns) > 1:
-        for number, name, cell in ((number, header[n], cells[n]) for number, cells in rows for n in columns):
-            if _number(cell) is None:
-                raise InputError(f"Line {number} of {path} has '{cell}' in '{name}', where a number is needed.")
-        _refuse_ambiguous(rows, columns, path)
-        values = np.array([[_number(cells[n]) for n in columns] for _, cells in rows])
+        values = read_numbers(header, rows, columns, path)
         places = list(indices_by_name((header[n] for n in columns), manifest).values())
         if len(set(places)) == len(columns) < (manifest.class_count or 0) and are_binary([values]):
             values = values @ np.eye(manifest.class_count or 0)[places]
@@ -100,8 +98,25 @@ def read_targets(
     return _lists(labels, manifest, path) or _single(labels, manifest, path)
 
 
-def _number(cell: str) -> float | None:
+def read_numbers(header: list[str], rows: list[Row], columns: list[int], path: Path) -> Array:
+    """A row for each of `rows`. A cell that is empty or holds no number is named."""
+    values = np.array([[number_in(cells[n]) for n in columns] for _, cells in rows], np.float64)
+    if len(bad := np.argwhere(np.isnan(values))):
+        (number, cells), column = rows[bad[0, 0]], columns[bad[0, 1]]
+        more = f" {len(bad) - 1:,} more cell(s) hold none." * (len(bad) > 1)
+        raise InputError(
+            f"{'Row' if path.suffix.lower() == '.parquet' else 'Line'} {number} of {path} has "
+            f"{repr(cells[column][:40]) if cells[column] else 'nothing'} in '{header[column]}', where a number is "
+            f"needed.{more}"
+        )
+    _refuse_ambiguous(rows, columns, path)
+    return values
+
+
+def number_in(cell: str) -> float | None:
     """With a decimal point or comma, and with marks between thousands where they cannot be either."""
+    if _PLAIN.fullmatch(cell):
+        return float(cell)
     cell = {"true": "1", "false": "0"}.get(cell.lower(), unicodedata.normalize("NFKC", cell).replace("\u2212", "-"))
     if grouped := _GROUPED.fullmatch(cell):
         is_plain = grouped["mark"] in "' " or grouped["more"] or grouped["decimals"]
@@ -112,6 +127,8 @@ def _number(cell: str) -> float | None:
 
 def _refuse_ambiguous(rows: list[Row], columns: list[int], path: Path) -> None:
     """1,250 may be a thousand times more than it seems, unless another number shows that its mark is decimal."""
+    if path.suffix.lower() == ".parquet":
+        return
     cells = [(number, column, row[column]) for number, row in rows for column in columns]
     doubtful = [(number, column, cell) for number, column, cell in cells if _DOUBTFUL.fullmatch(cell)]
     others = {cell for *_, cell in cells if not _DOUBTFUL.fullmatch(cell)} if doubtful else set()
@@ -133,8 +150,8 @@ def _lists(
     whole = indices_by_name({cell for _, cell in cells}, manifest)
     by_spaces = not any(re.search("[;,|]", cell) for _, cell in cells)
     lists = [[cell] if cell in whole else _items(cell, by_spaces=by_spaces) for _, cell in cells]
-    if all(len(items) == manifest.class_count and None not in map(_number, items) for items in lists):
-        vectors = [np.array(list(map(_number, items))) for items in lists]
+    if all(len(items) == manifest.class_count and None not in map(number_in, items) for items in lists):
+        vectors = [np.array(list(map(number_in, items))) for items in lists]
         if all(cell.startswith(("[", "(")) for _, cell in cells) or are_binary(vectors):
             return vectors, None
     names, has_several = {item for items in lists for item in items}, any(len(items) > 1 for items in lists)
@@ -161,10 +178,10 @@ def _single(cells: list[tuple[int, str]], manifest: Manifest, path: Path) -> tup
     """Whole numbers are class indices, other numbers are values to regress, and the rest are class names."""
     for number in (number for number, cell in cells if not cell):
         raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")
-    words = [(number, cell) for number, cell in cells if _number(cell) is None or cell.isalpha()]
+    words = [(number, cell) for number, cell in cells if number_in(cell) is None or cell.isalpha()]
     if not words:
         _refuse_ambiguous([(number, [cell]) for number, cell in cells], [0], path)
-        values = [_number(cell) or 0.0 for _, cell in cells]
+        values = [number_in(cell) or 0.0 for _, cell in cells]
         return [int(value) for value in values] if all(value.is_integer() for value in values) else values, None
     if len(words) < len(cells) / 2 and not all(cell in (manifest.labels or ()) for _, cell in words):
         raise InputError(f"Line {words[0][0]} of {path} has the label '{words[0][1]}', where the others are numbers.")

@@ -12,7 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ovdeploy import journal
+from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist, nearest
+from ovdeploy.imports import import_extra
 
 _DELIMITERS = "\t;,|"
 _TITLE_ROWS = 20
@@ -20,6 +23,8 @@ NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?")
 
 # A line number, and its cells.
 Row = tuple[int, list[str]]
+Record = tuple[int, dict[str, Any]]
+RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,11 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def parse_delimited(text: str, known_columns: Collection[str], where: str) -> Table:
-    """The header is the first row that names a known column; what is above it is a title."""
+def parse_delimited(text: str, known_columns: Collection[str], where: str, *, may_have_gaps: bool = False) -> Table:
+    """The header is the first row that names a known column; what is above it is a title.
+
+    Without such a row, a title is what fills fewer cells than usual; with `may_have_gaps`, half of them at most.
+    """
     hint = re.match(r'"?sep=(.)"?(?=[\r\n])', text)
     text = text[hint.end() :] if hint else text
     options, problem = [], ""
@@ -50,7 +58,7 @@ def parse_delimited(text: str, known_columns: Collection[str], where: str) -> Ta
     if not regular and problem:
         raise InputError(problem)
     rows = regular[0] if regular else options[0]
-    width = _usual_width(rows)
+    width = _usual_width(rows) // 2 + 1 if may_have_gaps else _usual_width(rows)
     return Table(rows[next((n for n, (_, cells) in enumerate(rows) if _filled(cells) >= width), 0) :], has_header=False)
 
 
@@ -89,7 +97,7 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
 
 
-def json_records(text: str, where: str) -> list[tuple[int, dict[str, Any]]]:
+def json_records(text: str, where: str) -> list[Record]:
     """JSON Lines, or one array of objects; the rows of an array are numbered as if each were a line."""
     lines = re.split(r"\r\n|\r|\n", text)
     if re.match(r"\s*\[\s*\{", text):
@@ -101,7 +109,20 @@ def json_records(text: str, where: str) -> list[tuple[int, dict[str, Any]]]:
     return records
 
 
-def table_of(records: Sequence[tuple[int, dict[str, Any]]]) -> Table:
+def parquet_records(path: Path) -> list[Record]:
+    """Its rows are numbered as if each were a line."""
+    parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
+    try:
+        return list(enumerate(parquet.read_table(path).to_pylist(), 1))
+    except (OSError, ValueError, NotImplementedError) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {gist(error)}.") from error
+
+
+def records_in(path: Path) -> list[Record]:
+    return parquet_records(path) if path.suffix.lower() == ".parquet" else json_records(read_text(path), str(path))
+
+
+def table_of(records: Sequence[Record]) -> Table:
     header = list(dict.fromkeys(key for _, record in records for key in record))
     rows = [(number, [_cell(record.get(key)) for key in header]) for number, record in records]
     return Table([(0, header), *rows] if rows else [], has_header=True)
@@ -119,6 +140,29 @@ def _json(text: str, first_line: int, where: str) -> Any:
 
 def _cell(value: object) -> str:
     return "" if value is None else str(int(value) if isinstance(value, bool) else value).strip()
+
+
+def header_and_rows(table: Table, path: Path, *, has_header: bool) -> tuple[list[str], list[Row]]:
+    """Columns without a header are called "column 1" and so on. Every row gets the header's width."""
+    rows = table.rows[has_header:]
+    if not rows:
+        raise InputError(f"{path} has no rows of data.")
+    header = table.rows[0][1] if has_header else [f"column {n + 1}" for n in range(len(rows[0][1]))]
+    for number, cells in rows:
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"Line {number} of {path} has {len(cells)} cells, and the first row has {len(header)}. "
+                "Put quotes around a cell that holds the separator."
+            )
+        cells += [""] * (len(header) - len(cells))
+    for index in (index for index, name in enumerate(header) if plain_name(name) in ("split", "set", "subset")):
+        if len(parts := sorted({cells[index] for _, cells in rows if cells != header})) > 1:
+            journal.warn(f"Every row is used, whatever its '{header[index]}' ({first_few(parts)}).")
+    return header, [(number, cells) for number, cells in rows if not has_header or cells != header]
+
+
+def group_column(header: list[str], wanted: str | None) -> int | None:
+    return next((n for n, name in enumerate(header) if wanted and plain_name(name) == plain_name(wanted)), None)
 
 
 def column_named(header: list[str], name: str, path: Path) -> int:

@@ -1,4 +1,4 @@
-"""Tables of image paths or texts, with or without labels."""
+"""Tables of texts, or of the paths of images or sounds, with or without labels."""
 
 from __future__ import annotations
 
@@ -13,24 +13,28 @@ from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.folders import file_dataset, is_item_file, locate_all
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.table_labels import LABEL_COLUMNS, label_columns, read_targets, without_unlabelled
+from ovdeploy.data.table_labels import ID_COLUMNS, LABEL_COLUMNS, label_columns, read_targets, without_unlabelled
 from ovdeploy.data.table_text import (
     NUMBER,
     Row,
     Table,
     column_named,
+    group_column,
+    header_and_rows,
     json_records,
     parse_delimited,
     plain_name,
+    records_in,
     table_of,
 )
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder, Modality
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import Sample, Transcript
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".parquet")
+_TRANSCRIPTS = ("text", "transcript", "transcription", "sentence", "normalizedtext")
 # What Label Studio's flat forms have, and its full JSON.
 _STUDIO_KEYS = ({"annotation_id", "annotator"}, {"annotations", "data"})
 _AS_ARRAYS = "Numbers go in an .npz file: numpy.savez('data.npz', x=inputs, y=labels)."
@@ -40,25 +44,34 @@ def open_table(path: Path, encoder: Encoder, options: DataOptions, splits: Seque
     if encoder.manifest.preprocessing is None:
         tensors = ", ".join(map(str, encoder.manifest.signature.inputs))
         raise InputError(
-            f"A table such as {path} lists images or texts, and this model takes tensors ({tensors}). {_AS_ARRAYS} "
+            f"A table such as {path} lists images, texts or rows of numbers, and this model takes other tensors "
+            f"({tensors}). {_AS_ARRAYS} "
             "If it does take images, export it as a bundle with --mean, --std and --resize."
         )
-    header, rows, inputs = _read(path, options, encoder.manifest, splits)
-    wanted = plain_name(options.get("group_by") or "")
-    group = next((n for n, name in enumerate(header) if wanted and plain_name(name) == wanted), None)
-    labels = label_columns(header, rows, [*inputs, group], options.get("label_column"), encoder.manifest, path)
+    header, rows, inputs = read_items(path, options, encoder.manifest, splits)
+    group, wanted = group_column(header, options.get("group_by")), options.get("label_column")
+    if has_transcripts := Task.of(encoder.manifest).target_kind == "transcripts":
+        labels = _transcript_column(header, rows, [*inputs, group], wanted, path)
+    else:
+        labels = label_columns(header, rows, [*inputs, group], wanted, encoder.manifest, path)
     told = f"labels in {first_few(repr(header[n]) for n in labels)}" if labels else "no labels"
-    journal.note(f"Reading {path}: {encoder.modality.kind}s in '{header[inputs[0]]}', {told}")
+    journal.note(
+        f"Reading {path}: {encoder.modality.plural} in {' and '.join(repr(header[n]) for n in inputs)}, {told}"
+    )
     has_target_files = labelled and len(labels) == 1 and all(is_item_file(cells[labels[0]]) for _, cells in rows)
     if has_target_files and Task.of(encoder.manifest).target_kind in ("images", "masks"):
         columns = (locate_all([cells[column] for _, cells in rows], path) for column in (inputs[0], labels[0]))
         return _open_pairs(list(zip(*columns, strict=True)), header[labels[0]], path, encoder, options)
     if labelled:
         rows = without_unlabelled(header, rows, encoder.manifest, path)
-    targets, names = read_targets(header, rows, labels if labelled else [], encoder.manifest, path)
+    targets, names = read_targets(
+        header, rows, labels if labelled and not has_transcripts else [], encoder.manifest, path
+    )
+    if has_transcripts and labelled and labels:
+        targets = [Transcript(cells[labels[0]]) for _, cells in rows]
     groups = [None if group is None else cells[group] or None for _, cells in rows]
     if encoder.modality.suffixes:
-        files = locate_all([cells[inputs[0]] for _, cells in rows], path)
+        files = locate_all([cells[inputs[0]] for _, cells in rows], path, encoder.modality)
         by_file = None if group is None else dict(zip(files, groups, strict=True))
         dataset = file_dataset(list(zip(files, targets, strict=True)), encoder, options, by_file)
         dataset.class_names = names
@@ -67,10 +80,27 @@ def open_table(path: Path, encoder: Encoder, options: DataOptions, splits: Seque
     def load(index: int) -> Sample:
         number, cells = rows[index]
         text = tuple(cells[column] for column in inputs) if len(inputs) == 2 else cells[inputs[0]]
-        encoded = encoder(text)
-        return Sample(encoded.inputs, targets[index], encoded.context, f"line {number} of {path}", groups[index])
+        return Sample.of(encoder(text), targets[index], f"line {number} of {path}", groups[index])
 
     return Indexed(len(rows), load, names)
+
+
+def _transcript_column(
+    header: list[str], rows: list[Row], taken: Collection[int | None], wanted: str | None, path: Path
+) -> list[int]:
+    if wanted:
+        return [column_named(header, wanted, path)]
+    plain = [plain_name(name) for name in header]
+    by_name = [plain.index(name) for name in _TRANSCRIPTS if name in plain][:1]
+    others = [n for n, name in enumerate(plain) if n not in taken and name not in ID_COLUMNS]
+    words = [n for n in others if any(cells[n] and not NUMBER.fullmatch(cells[n]) for _, cells in rows)]
+    found = by_name or [n for n in words if any(_is_prose(cells[n]) for _, cells in rows)] or words
+    if len(found) > 1:
+        raise InputError(
+            f"Which column of {path} holds the transcript: {first_few(header[n] for n in found)}? Name it with "
+            "--label-column."
+        )
+    return found
 
 
 def _open_pairs(
@@ -90,6 +120,8 @@ def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Seque
         from ovdeploy.data import cvat
 
         return cvat.table(path, splits, is_multi_label=Task.of(manifest).target_kind == "label sets")
+    if path.suffix.lower() == ".parquet":
+        return table_of(records_in(path))
     text = read_text(path)
     if manifest.modality.suffixes and path.suffix.lower() == ".txt":
         # ImageNet's lists put a space between the path and the class.
@@ -108,68 +140,79 @@ def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Seque
     return label_studio.table(records, path)
 
 
-def _read(
-    path: Path, options: DataOptions, manifest: Manifest, splits: Sequence[str]
+def read_items(
+    path: Path, options: DataOptions, manifest: Manifest, splits: Sequence[str] = (), table: Table | None = None
 ) -> tuple[list[str], list[Row], list[int]]:
-    """The header, the rows, and the columns that hold the input."""
+    """The header, the rows, and the columns that hold the input. `table` is given where the file is read already."""
     modality = manifest.modality
     named = [*(options.get("input_column") or "").split(","), *(options.get("label_column") or "").split(",")]
-    usual, is_text = (*modality.columns, *itertools.chain(*modality.column_pairs)), not modality.suffixes
+    usual = (*modality.columns, *itertools.chain(*modality.column_pairs))
     known = {*usual, *LABEL_COLUMNS, *map(plain_name, filter(None, named))}
-    table = _table(path, known, manifest, splits)
-    has_header = table.has_header or (bool(table.rows) and _starts_with_header(table, is_text=is_text))
-    rows = table.rows[has_header:]
-    if not rows:
-        raise InputError(f"{path} has no rows of data.")
-    header = table.rows[0][1] if has_header else [f"column {n + 1}" for n in range(len(rows[0][1]))]
-    for number, cells in rows:
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"Line {number} of {path} has {len(cells)} cells, and the first row has {len(header)}. "
-                "Put quotes around a cell that holds the separator."
-            )
-        cells += [""] * (len(header) - len(cells))
-    rows = [(number, cells) for number, cells in rows if not has_header or cells != header]
-    inputs = _input_columns(header, rows, options.get("input_column"), path, modality)
+    table = table or _table(path, known, manifest, splits)
+    has_header = table.has_header or (bool(table.rows) and _starts_with_header(table, modality))
+    header, rows = header_and_rows(table, path, has_header=has_header)
+    inputs = _input_columns(header, rows, options.get("input_column"), path, manifest)
     for number, cells in rows:
         if not cells[inputs[0]]:
             raise InputError(f"Line {number} of {path} has nothing in '{header[inputs[0]]}'. Fill it in or remove it.")
-    for index in (index for index, name in enumerate(header) if plain_name(name) in ("split", "set", "subset")):
-        if len(parts := sorted({cells[index] for _, cells in rows})) > 1:
-            journal.warn(f"Every row is used, whatever its '{header[index]}' ({first_few(parts)}).")
     return header, rows, inputs
 
 
-def _starts_with_header(table: Table, *, is_text: bool) -> bool:
+def _starts_with_header(table: Table, modality: Modality) -> bool:
     """For a first row that has no familiar name in it."""
     first, *rest = (cells for _, cells in table.rows)
-    if not is_text:
-        return not any(map(is_item_file, first))
+    if modality.suffixes:
+        return not any(is_item_file(cell, modality) for cell in first)
     recurs = any(cell == other[n] for other in rest for n, cell in enumerate(first[: len(other)]) if cell)
-    return len(first) > 1 and not recurs and not any(map(NUMBER.fullmatch, first))
+    are_sentences = all(cell.count(" ") > 1 for cell in first)
+    return len(first) > 1 and not recurs and not are_sentences and not any(map(NUMBER.fullmatch, first))
 
 
-def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path: Path, modality: Modality) -> list[int]:
+def _is_prose(cell: str) -> bool:
+    """Some scripts have no spaces."""
+    return " " in cell or sum(character.isalpha() and not character.isascii() for character in cell) > 5
+
+
+def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path: Path, manifest: Manifest) -> list[int]:
+    modality, needs_pair = manifest.modality, Task.of(manifest).takes_pairs
     is_text, what = not modality.suffixes, modality.kind + " path" * bool(modality.suffixes)
     if wanted:
         names = wanted.split(",", 1) if is_text and wanted not in header else [wanted]
-        return [column_named(header, name, path) for name in names]
+        if len(names) > 1 or not needs_pair:
+            return [column_named(header, name, path) for name in names]
     plain = [plain_name(column) for column in header]
     columns = [[cells[index] for _, cells in rows[:200]] for index in range(len(header))]
     if is_text:
         if pair := next((pair for pair in modality.column_pairs if set(pair) <= set(plain)), None):
             return [plain.index(name) for name in pair]
-        by_content = [n for n, cells in enumerate(columns) if sum(" " in c for c in cells) > len(cells) / 2]
+        by_content = [n for n, cells in enumerate(columns) if sum(map(_is_prose, cells)) > len(cells) / 2]
     else:
-        by_content = [n for n, cells in enumerate(columns) if any(map(is_item_file, cells))]
+        by_content = [n for n, cells in enumerate(columns) if any(is_item_file(cell, modality) for cell in cells)]
     by_name = [n for n, name in enumerate(plain) if name in modality.columns]
     others = [n for n in by_content if plain[n] not in LABEL_COLUMNS]
-    for found in ([n for n in by_name if n in by_content], by_name or others):
+    for found in () if needs_pair else ([n for n in by_name if n in by_content], by_name or others):
         if len(found) == 1:
             return found
+    queries = [n for n, name in enumerate(plain) if name in ("query", "question")] * needs_pair
+    # Class names may have spaces too, but they repeat.
+    texts = list(
+        dict.fromkeys([*queries, *(n for n in others if needs_pair or 4 * len(set(columns[n])) > len(columns[n]))])
+    )
+    # For a classifier, a header may show that one of them is no input, such as a note.
+    may_pair = needs_pair or Task.of(manifest).target_kind == "similarities" or header[0] == "column 1"
+    if is_text and len(texts) == 2 and may_pair:
+        journal.assume(
+            f"'{header[texts[0]]}' and '{header[texts[1]]}' are a pair of texts (override with --input-column)"
+        )
+        return texts
     if all(NUMBER.fullmatch(cell) for cells in columns for cell in cells if cell):
         raise InputError(f"{path} holds only numbers, and no {what}s. {_AS_ARRAYS}")
+    if needs_pair:
+        raise InputError(
+            f"This model takes two texts. Which columns of {path} hold them? Its columns are "
+            f"{first_few(header, 12)}; name both with --input-column A,B."
+        )
     raise InputError(
         f"Which column of {path} holds the {what}? Its columns are "
-        f"{first_few(header, 12)}; name one with --input-column."
+        f"{first_few(header, 12)}; name one with --input-column{', or a pair as A,B' * is_text}."
     )

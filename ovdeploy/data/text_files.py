@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -21,3 +22,8 @@ def read_text(path: Path) -> str:
     if text is None or "\0" in str(text):
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     return str(text).lstrip("\ufeff")
+
+
+def lines_of(text: str) -> list[str]:
+    """Not `splitlines`, which also ends a line at characters that a text may hold."""
+    return re.split(r"\r\n|\r|\n", text.rstrip("\r\n"))

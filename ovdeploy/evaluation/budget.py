@@ -400,6 +400,8 @@ def _round_up(count: float) -> int:
 def format_metric(name: str) -> str:
     usual = {"map": "mAP", "miou": "mIoU", "r2": "R²", "psnr": "PSNR in dB", "ssim": "SSIM", "dice": "Dice"}
     usual |= {"map50": "mAP at IoU 0.5", "mask-map": "mask mAP"}
+    usual |= {"spearman": "Spearman", "ndcg": "nDCG@10", "mrr": "MRR@10", "recall": "recall@10"}
+    usual |= {"recall100": "recall@100", "wer": "WER", "cer": "CER", "exact-match": "exact match"}
     return "agreement with the float model" if name == "agreement" else usual.get(name, name)
 
 

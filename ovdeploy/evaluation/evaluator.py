@@ -28,6 +28,7 @@ from ovdeploy.evaluation.budget import (
 )
 from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
 from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, PairedScorer, outputs_in_order, resolve_metric
+from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import LoadedModel
@@ -102,6 +103,7 @@ class Evaluator:
         self._scorer, self._tests = PairedScorer(self.reference, self.data, self.metric, self.task, split.groups), 0
         started, self._baseline = time.monotonic(), self._scorer.baseline(indices)
         self.baseline_seconds = time.monotonic() - started
+        warn_of_truncation(self._baseline.truncated.values(), "sample(s)")
         if problem := self._baseline.problem():
             advice = " Any model would keep such a score; --metric agreement needs no labels."
             raise InputError(problem if self.metric.imitate else problem + advice)
@@ -232,7 +234,8 @@ class Evaluator:
                 f"The metric hides that {'; '.join(doubts)}. If that matters, lower --drop, add such samples to "
                 "--data, or choose a --metric that weighs them."
             )
-        if len(self.signature.outputs) > 1 and not (self.task.lists_objects or self.metric.imitate):
+        is_all_judged = self.task.lists_objects or self.task.judges_all_outputs or self.metric.imitate
+        if len(self.signature.outputs) > 1 and not is_all_judged:
             some = list(self.data.subset(self._split.held_out[:_SANITY_SAMPLES]))
             sides = (
                 outputs_in_order(side, some) for side in (self.reference, LoadedModel.load(bundle, settings).engine)

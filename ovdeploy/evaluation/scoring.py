@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +20,13 @@ from ovdeploy.data.dataset import Indexed, batches, stack, unstack
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.evaluation.budget import PairedScores
 from ovdeploy.imports import import_named
-from ovdeploy.signature import Array, Signature, Tensors
+from ovdeploy.modalities.text import warn_of_truncation
+from ovdeploy.runtime.sequences import Runner, map_by_length, run_by_length, takes_sequences
+from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.base import LEAST_FOR_BASELINE, TASKS, Task, no_better_than_guessing
 from ovdeploy.tasks.changes import Answer
 from ovdeploy.tasks.metrics import Metric, Unstacked
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import Corpus, Sample
 
 # Enough to tell classes from sets of labels, and those from numbers to regress.
 SAMPLES_TO_SEE = 64
@@ -33,6 +35,10 @@ _SOUNDS_LIKE_A_COST = re.compile(
     r"(\b|_)(errors?|loss|r?mse|mae|mape|distance|deviance|perplexity)(\b|_)", re.IGNORECASE
 )
 _TRUTH_FIRST = ("y_true", "targets", "target", "labels", "references")
+_OTHER_SPELLINGS = {"accuracy": "top1", "macrof1": "f1", "em": "exact-match"} | {
+    f"{name}10": name for name in ("ndcg", "mrr", "recall")
+}
+_indexes = weakref.WeakKeyDictionary[Runner, dict[Corpus, Array]]()
 
 
 def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, lower_is_better: bool = False) -> Metric:
@@ -69,7 +75,7 @@ def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> 
 
 def _tell_what_is_not_judged(metric: Metric, task: Task) -> None:
     names, exits = [spec.name for spec in task.outputs], task.exits
-    if len(names) == 1 or task.lists_objects or metric.imitate or task.manifest.exits:
+    if len(names) == 1 or task.lists_objects or task.judges_all_outputs or metric.imitate or task.manifest.exits:
         return
     if len(exits) > 1 and metric.is_share:
         journal.warn(
@@ -86,8 +92,8 @@ def _named(name: str, task: Task) -> Metric:
     known = {"agreement": task.name} | {
         name: owner.name for owner in reversed(TASKS.values()) for name in owner.metrics
     }
-    spellings = {re.sub("[-_]", "", name): name for name in known} | {"accuracy": "top1", "macrof1": "f1"}
-    name = choose("metric", spellings.get(re.sub("[-_]", "", name.lower()), name), known)
+    spellings = {re.sub("[-_]", "", name): name for name in known} | _OTHER_SPELLINGS
+    name = choose("metric", spellings.get(re.sub("[-_@]", "", name.lower()), name), known)
     if name == "agreement":
         return task.agreement_metric()
     if name not in task.metrics:
@@ -166,14 +172,30 @@ def _torchmetrics_value(original: Any, records: Sequence[tuple[Any, Any]]) -> fl
     return float(result["map"] if isinstance(result, dict) and "map" in result else result)
 
 
-class Runner(Protocol):
-    signature: Signature
-
-    def map(self, stream: Iterable[Any]) -> Iterator[Tensors]: ...
-
-
 def run_over(model: Runner, samples: Iterable[Sample]) -> Iterator[tuple[int, Sample, Tensors]]:
-    """Each sample's position, the sample and its outputs. Batching by shape may change the order."""
+    """Each sample's position, the sample as it is scored, and its outputs. Batching may change the order."""
+    for position, sample, outputs in _in_batches(model, samples):
+        if sample.corpus:
+            sample = dataclasses.replace(sample, context=_index(model, sample.corpus))
+        yield position, sample, outputs
+
+
+def _index(model: Runner, corpus: Corpus) -> Array:
+    """A row for each document, made once for as long as the model lives."""
+    own = _indexes.setdefault(model, {})
+    if corpus not in own:
+        documents = map(corpus.encode, range(corpus.count))
+        made = map_by_length(model, documents, lambda document, outputs: (corpus.keep(outputs), document.truncated))
+        rows, cuts = zip(*journal.track(made, "Embedding the corpus", corpus.count), strict=True)
+        warn_of_truncation(cuts, "document(s)")
+        own[corpus] = np.stack(rows)
+    return own[corpus]
+
+
+def _in_batches(model: Runner, samples: Iterable[Sample]) -> Iterator[tuple[int, Sample, Tensors]]:
+    if takes_sequences(model.signature):
+        yield from run_by_length(model, samples)
+        return
     waiting: deque[list[tuple[int, Sample]]] = deque()
 
     def feeds() -> Iterator[Tensors]:
@@ -188,7 +210,7 @@ def run_over(model: Runner, samples: Iterable[Sample]) -> Iterator[tuple[int, Sa
 
 
 def outputs_in_order(model: Runner, samples: Iterable[Sample]) -> list[Tensors]:
-    return [outputs for _, _, outputs in sorted(run_over(model, samples), key=lambda row: row[0])]
+    return [outputs for _, _, outputs in sorted(_in_batches(model, samples), key=lambda row: row[0])]
 
 
 class Scores:
@@ -202,9 +224,11 @@ class Scores:
         self.answers: dict[int, Answer] = {}
         # The count of NaNs and infinities in each sample's outputs.
         self.not_finite: dict[int, int] = {}
+        self.truncated: dict[int, int] = {}
 
     def add(self, index: int, outputs: Tensors, sample: Sample, target: Any = None) -> None:
         """`target` takes the place of the sample's own."""
+        self.truncated[index] = sample.truncated
         self.not_finite[index] = sum(
             a.size - int(np.count_nonzero(np.isfinite(a))) for a in outputs.values() if a.dtype.kind == "f"
         )
@@ -230,11 +254,13 @@ class Scores:
         for check, records in zip(self.metric.checks, self.of_checks(self.records), strict=True):
             if check.baseline_problem and (found := check.baseline_problem(records)):
                 return found
-        if self.metric.is_share and not self.metric.imitate and 0 <= self.value < _NEXT_TO_NOTHING:
+        is_accuracy = self.metric.is_share and self.metric.higher_is_better and not self.metric.imitate
+        if is_accuracy and self.value < _NEXT_TO_NOTHING and (self.value >= 0 or self.metric.is_gradual):
             return no_better_than_guessing(f"{self.value:.1%} {self.metric.name}", len(self.records), "about as much")
         return None
 
     def warn_of_problems(self) -> None:
+        warn_of_truncation(self.truncated.values(), "sample(s)")
         if count := np.count_nonzero(list(self.not_finite.values())):
             journal.warn(
                 f"The outputs hold NaN or infinity on {count:,} of {len(self.records):,} samples, so the score cannot "

@@ -14,11 +14,12 @@ from ovdeploy.bundle.folder import Manifest
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.sources import open_data
+from ovdeploy.data.sources import open_data, table_modality
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.exporting.image_input import settle_preprocessing
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.probing import Run
+from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import MODALITIES, Encoder
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import Task, choose_task
@@ -35,6 +36,8 @@ def draft_manifest(
 ) -> Manifest:
     """`run` is the model, whose output for a test picture shows whether that is an image."""
     known = metadata.preprocessing
+    if (rate := options.get("sample_rate")) is not None:
+        known = AudioPreprocessing.at(rate, signature.inputs, known)
     for modality in MODALITIES.values():
         if known is None and (known := modality.for_inputs(signature.inputs)):
             journal.assume(f"the model's inputs are of the kind '{known.kind}'")
@@ -87,6 +90,8 @@ def _with_task(manifest: Manifest, metadata: ModelMetadata, options: ConversionO
 def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Sequence[Sample], Manifest]:
     """A few real samples, and the manifest with the data's class names if it had none."""
     manifest = encoder.manifest
+    if table := table_modality(data, manifest, options):
+        encoder = Encoder(manifest := dataclasses.replace(manifest, preprocessing=table))
     if data is None:
         return (), manifest
     dataset = None

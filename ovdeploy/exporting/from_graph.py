@@ -25,6 +25,7 @@ from ovdeploy.exporting.module_names import graph_modules, onnx_modules
 from ovdeploy.exporting.narrowing import warn_of_limits
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.options import ConversionOptions
+from ovdeploy.exporting.padding import with_padding
 from ovdeploy.exporting.probabilities import append_to_graph
 from ovdeploy.exporting.probing import Run, probe_signature, run_example
 from ovdeploy.exporting.reference import Reference
@@ -88,7 +89,9 @@ def export_graph(path: Path, job: Job) -> Exported:
     warn_of_limits(as_saved.signature, signature)
     if has_float64:
         warn_of_float64(parity)
-    return Exported(Conversion(folder, as_saved, parity, modules, (attempt,)), manifest, metadata.files)
+    signature = with_padding(as_saved.signature, reference, Encoder(manifest, metadata.files))
+    conversion = Conversion(folder, as_saved, parity, modules, (attempt,))
+    return Exported(conversion.with_signature(signature), manifest, metadata.files)
 
 
 def _open(source: Bundle, folder: Path) -> tuple[ov.Model, Run, dict[str, str]]:

@@ -21,6 +21,7 @@ from ovdeploy.exporting.examples import make_example, program_limits
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Exported, Job, warn_of_float64
 from ovdeploy.exporting.observing import ForwardObserver
+from ovdeploy.exporting.padding import with_padding
 from ovdeploy.exporting.probabilities import require_logits
 from ovdeploy.exporting.probing import attempt, probe_signature, run_example, with_free_batch
 from ovdeploy.exporting.quantized import with_qdq_pairs
@@ -84,7 +85,8 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     if exact:
         warn_of_float64(conversion.parity)
     Task.of(manifest).check_export([case.expected for case in cases])
-    return Exported(conversion, manifest, metadata.files)
+    signature = with_padding(conversion.saved.signature, flat.run, Encoder(manifest, metadata.files))
+    return Exported(conversion.with_signature(signature), manifest, metadata.files)
 
 
 def _watch(flat: FlatModule, inputs: Tensors) -> tuple[Tensors, SizeLog] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from ovdeploy.evaluation.parity import TOLERANCES, Parity
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.verification import SaveOptions
 from ovdeploy.modalities.image import ImagePreprocessing
-from ovdeploy.signature import format_shape
+from ovdeploy.signature import Signature, format_shape
 
 FLOAT64_ADVICE = (
     "OpenVINO computes float64 in float32, which keeps 7 digits. Subtract large offsets and scale the values before "
@@ -117,6 +118,9 @@ class Conversion:
     parity: Parity
     modules: dict[str, str]
     attempts: tuple[Attempt, ...]
+
+    def with_signature(self, signature: Signature) -> Conversion:
+        return dataclasses.replace(self, saved=dataclasses.replace(self.saved, signature=signature))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class ImageOptions(TypedDict, total=False):
 class ConversionOptions(ImageOptions, total=False):
     input_shape: Any
     fixed_batch: bool
+    sample_rate: int | None
     task: str | None
     output_range: Sequence[float] | str | None
     decoder: str | Callable[..., Any] | None

@@ -1,10 +1,14 @@
 """One module for each kind of input. To add one, subclass `Modality` and register it here."""
 
+from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import Encoded, Modality, register
 from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.table import TablePreprocessing
 from ovdeploy.modalities.text import TextPreprocessing
 
 __all__ = ["Encoded", "Modality", "register"]
 
 register(ImagePreprocessing)
 register(TextPreprocessing)
+register(AudioPreprocessing)
+register(TablePreprocessing)

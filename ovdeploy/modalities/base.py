@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from ovdeploy.errors import InputError, gist
-from ovdeploy.results import with_tuples
+from ovdeploy.results import uses_added_fields, with_tuples
 from ovdeploy.signature import Array, Tensors, TensorSpec
 
 if TYPE_CHECKING:
@@ -27,6 +28,10 @@ class Encoded:
     inputs: Tensors
     # What decoding needs to know of the item, such as where the input lies in the original image.
     context: Any = None
+    # The further calls that the item takes, such as the later windows of a long text.
+    more: tuple[Tensors, ...] = ()
+    # How many tokens were past the model's limit, and are left out.
+    truncated: int = 0
 
 
 class Modality:
@@ -42,6 +47,20 @@ class Modality:
     files: ClassVar[tuple[str, ...]] = ()
     # Items are near-copies if their features are within this share of the usual distance between items.
     copy_distance: ClassVar[float] = 0.1
+    # Whether its files may have masks or boxes, and so count as images in any folder of data.
+    is_image_like: ClassVar[bool] = True
+    # Whether items differ in length, so that they run sorted by it.
+    is_sequence: ClassVar[bool] = False
+
+    @property
+    def plural(self) -> str:
+        """What several items are called."""
+        return f"{self.kind}s"
+
+    @property
+    def suits_version_1(self) -> bool:
+        """Whether a runtime for bundle format 1 would prepare items in the same way."""
+        return not uses_added_fields(self)
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -68,6 +87,10 @@ class Modality:
     def load_resources(self, encoder: Encoder) -> Any:
         """What is costly to make, such as a tokenizer. It is made once, as `encoder.resources`."""
 
+    def prompt_named(self, name: str | None) -> str:
+        """The text that goes before each item. None is the model's default."""
+        raise InputError(f"The model has no prompts, so none named {name!r}. Put your own before each text.")
+
     def item_in(self, value: Any) -> Any:
         """The item that a dataset's value holds; None where the value is a ready tensor."""
         return value if is_raw(value) else None
@@ -79,6 +102,10 @@ class Modality:
     def is_one_item(self, value: Any) -> bool:
         """Whether `value` is one item, although it may be iterable."""
         return is_raw(value)
+
+    def items_of(self, values: Any) -> Any:
+        """What to iterate over, for the items of a collection."""
+        return values
 
     def is_batch(self, shape: Sequence[int]) -> bool:
         """Whether an array of raw items holds several."""
@@ -126,6 +153,20 @@ def read_stream(file: Any) -> bytes:
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"The open file cannot be read: {gist(error)}. Pass its bytes, or its path.") from error
     return content
+
+
+def window_starts(length: int, size: int, overlap: int) -> list[int]:
+    """Evenly spaced windows of one size that cover `length`, each sharing at least `overlap` with the next."""
+    count = max(-(-(length - overlap) // (size - overlap)), 1) if length > size else 1
+    return [number * (length - size) // max(count - 1, 1) for number in range(count)]
+
+
+def stitched(rows: Array, starts: Sequence[int]) -> Array:
+    """Overlapping windows as one sequence. Each step comes from the window in which it has more context."""
+    size = rows.shape[1]
+    cuts = [0, *((start + size + later) // 2 for start, later in itertools.pairwise(starts)), starts[-1] + size]
+    spans = zip(rows, starts, itertools.pairwise(cuts), strict=True)
+    return np.concatenate([row[first - start : last - start] for row, start, (first, last) in spans])
 
 
 def pad_and_stack(arrays: Sequence[Array], fill: float = 0, *, before: bool = False) -> Array:

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ovdeploy.errors import InputError
+from ovdeploy import journal
+from ovdeploy.errors import InputError, choose
 from ovdeploy.imports import import_extra
-from ovdeploy.modalities.base import Encoded, Encoder, Modality, pad_and_stack
+from ovdeploy.modalities.base import Encoded, Encoder, Modality, pad_and_stack, window_starts
+from ovdeploy.results import added_field
 from ovdeploy.signature import Array, Tensors
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKEN_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+# The tokens that neighbouring windows share at least.
+_OVERLAP = 128
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,9 @@ class TextPreprocessing(Modality):
     pad_id: int = 0
     pad_side: str = "right"
     kind: str = "text"
+    # What may go before a text, by name, such as "query: ".
+    prompts: Mapping[str, str] | None = added_field(None)
+    default_prompt: str | None = added_field(None)
 
     columns = ("text", "sentence", "review", "content", "comment", "tweet", "message", "body")
     column_pairs = (
@@ -30,31 +39,79 @@ class TextPreprocessing(Modality):
         ("premise", "hypothesis"),
         ("question1", "question2"),
         ("question", "sentence"),
+        ("question", "context"),
+        ("query", "passage"),
+        ("query", "document"),
+        ("text1", "text2"),
+        ("texta", "textb"),
+        ("sentencea", "sentenceb"),
     )
     files = (TOKENIZER_FILE,)
     # About nine in ten of the tokens and their pairs are the same.
     copy_distance = 0.3
+    is_sequence = True
 
     def __str__(self) -> str:
         return f"the bundle's tokenizer, at most {self.max_length} tokens"
 
-    def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
-        parts = item if isinstance(item, tuple) and len(item) == 2 else (item,)
-        if not all(isinstance(part, str) for part in parts):
-            raise InputError(f"This model takes a text or a pair of texts, not {type(item).__name__}.")
-        try:
-            "".join(parts).encode()
-        except UnicodeEncodeError as error:
-            around = error.object[max(error.start - 20, 0) : error.end + 20]
-            raise InputError(
-                f"The text {around!a} is not valid Unicode: a character is cut in half, or in another encoding."
-            ) from None
-        tokens = encoder.resources.encode(*parts)
-        return Encoded({s.name: np.array([getattr(tokens, TOKEN_FIELDS[s.name])], s.dtype) for s in encoder.inputs})
+    def encode(self, item: Any, encoder: Encoder, *, prompt: str | None = None, **options: Any) -> Encoded:
+        texts = _texts_in(item)
+        if prefix := self.prompt_named(prompt):
+            texts = (prefix + texts[0], *texts[1:])
+        tokens, limit = encoder.resources.encode(*texts), encoder.inputs[0].shape[1] or self.max_length
+        if unknown := [spec.name for spec in encoder.inputs if spec.name not in TOKEN_FIELDS]:
+            raise InputError(f"The tokenizer does not make the model's input '{unknown[0]}'. Pass tensors instead.")
+        fields = {
+            spec.name: np.array([getattr(tokens, TOKEN_FIELDS[spec.name])], spec.dtype) for spec in encoder.inputs
+        }
+        in_windows = encoder.manifest.reads_in_windows
+        if 0 < len(tokens) <= limit and not in_windows:
+            return Encoded(self._filled(fields, encoder))
+        if not len(tokens):
+            raise InputError("The text is empty, and this model's tokenizer adds no token of its own to run on.")
+        owners = np.array([-1 if owner is None else owner for owner in tokens.sequence_ids])
+        special, *places = (np.flatnonzero(owners == owner) for owner in range(-1, len(texts)))
+        if (room := limit - len(special)) < 2 * len(texts):
+            raise InputError(f"The model takes {limit} tokens, which leaves no room for this item. Export it longer.")
+
+        def call(kept: Sequence[Array]) -> Tensors:
+            columns = np.sort(np.concatenate([special, *kept]))
+            return self._filled({name: row[:, columns] for name, row in fields.items()}, encoder)
+
+        counts = _longest_first([len(own) for own in places], room)
+        if not in_windows:
+            kept = [own[:count] for own, count in zip(places, counts, strict=True)]
+            return Encoded(call(kept), truncated=len(tokens) - limit)
+        # A question stands in every window, and leaves the context at least half of the room.
+        leading, body, size = [own[: counts[0]] for own in places[:-1]], places[-1], counts[-1]
+        starts = window_starts(len(body), size, min(_OVERLAP, size // 2))
+        first, *more = (call([*leading, body[start : start + size]]) for start in starts)
+        at = int(np.count_nonzero(special < body[0])) + sum(map(len, leading)) if len(body) else 0
+        if self.pad_side == "left" and encoder.inputs[0].shape[1]:
+            at += room - sum(counts)
+        offsets = np.array(tokens.offsets, np.int64).reshape(-1, 2)[body]
+        windows = TokenWindows(texts[-1], offsets, tuple(starts), size, at, is_pair=len(texts) == 2)
+        return Encoded(first, windows, tuple(more), sum(map(len, places[:-1])) - sum(map(len, leading)))
+
+    def prompt_named(self, name: str | None) -> str:
+        prompts = self.prompts or {}
+        if name is None:
+            return prompts.get(self.default_prompt or "", "")
+        return prompts[choose("prompt", name, prompts)] if prompts else super().prompt_named(name)
+
+    def _filled(self, fields: Tensors, encoder: Encoder) -> Tensors:
+        """Padded to the model's length, where that is fixed."""
+        if not (length := encoder.inputs[0].shape[1]):
+            return fields
+        sizing = {name: np.zeros((0, length), row.dtype) for name, row in fields.items()}
+        return self.collate([fields, sizing])
 
     def collate(self, items: Sequence[Tensors]) -> Tensors:
-        fills, before = {name: self.pad_id if name == "input_ids" else 0 for name in items[0]}, self.pad_side == "left"
-        return {name: pad_and_stack([item[name] for item in items], fills[name], before=before) for name in fills}
+        before = self.pad_side == "left"
+        return {n: pad_and_stack([item[n] for item in items], self.fill_for(n), before=before) for n in items[0]}
+
+    def fill_for(self, name: str) -> int:
+        return self.pad_id if name == "input_ids" else 0
 
     def features(self, inputs: Tensors) -> Array:
         """The set of tokens and of neighbouring pairs, hashed to a vector of length one."""
@@ -67,9 +124,66 @@ class TextPreprocessing(Modality):
     def load_resources(self, encoder: Encoder) -> Any:
         stored = encoder.files[TOKENIZER_FILE].decode()
         tokenizer = import_extra("tokenizers", "text", "A text model").Tokenizer.from_str(stored)
-        fixed_length = encoder.inputs[0].shape[1]
-        tokenizer.enable_truncation(fixed_length or self.max_length)
+        tokenizer.no_truncation()
         tokenizer.no_padding()
-        if fixed_length:
-            tokenizer.enable_padding(direction=self.pad_side, pad_id=self.pad_id, length=fixed_length)
         return tokenizer
+
+
+@dataclass(frozen=True)
+class TokenWindows:
+    """Where a text's tokens lie: in the text, and in the model's inputs. Of a pair, it is the second text."""
+
+    text: str
+    # For each token, its first and last-plus-one character.
+    offsets: Array
+    # Each window holds `size` tokens from its start on, at the input's position `at`.
+    starts: tuple[int, ...]
+    size: int
+    at: int
+    is_pair: bool
+
+    def own(self, outputs: Array) -> Array:
+        """Of an output with a row for each window, the positions that belong to the text."""
+        return outputs[:, self.at : self.at + self.size]
+
+    def span(self, first: int, last: int) -> tuple[int, int]:
+        """The characters of these tokens, without the spaces around them, and with the accents that follow."""
+        start, end = int(self.offsets[first, 0]), int(self.offsets[last, 1])
+        while end < len(self.text) and unicodedata.category(self.text[end]).startswith("M"):
+            end += 1
+        part = self.text[start:end]
+        start += len(part) - len(part.lstrip())
+        return start, start + len(part.strip())
+
+
+def warn_of_truncation(counts: Iterable[int], what: str = "text(s)") -> None:
+    """`counts` are the tokens that were cut from each item."""
+    tallied = Counter(counts)
+    if tokens := sum(count * items for count, items in tallied.items()):
+        journal.warn_aloud(
+            f"{tallied.total() - tallied[0]:,} of {tallied.total():,} {what} were past the model's limit, so "
+            f"{tokens:,} token(s) were cut. Split long texts if their ends matter."
+        )
+
+
+def _texts_in(item: Any) -> tuple[str, ...]:
+    texts = tuple(item) if isinstance(item, tuple | list) and len(item) == 2 else (item,)
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"This model takes a text or a pair of texts, not {type(item).__name__}.")
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError as error:
+        around = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise InputError(
+            f"The text {around!a} is not valid Unicode: a character is cut in half, or in another encoding."
+        ) from None
+    return texts
+
+
+def _longest_first(lengths: Sequence[int], room: int) -> list[int]:
+    """How many tokens each text keeps. As in transformers, the longer of a pair gives way first."""
+    if len(lengths) == 1:
+        return [min(lengths[0], room)]
+    shorter = min(*lengths, room // 2)
+    longer = min(max(lengths), room - shorter)
+    return [longer, shorter] if lengths[0] > lengths[1] else [shorter, longer]

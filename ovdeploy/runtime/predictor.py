@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 import os
 import threading
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import numpy as np
+
+from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, Manifest, StrPath
 from ovdeploy.errors import InputError, OvdeployError, choose
-from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.base import Encoded, Encoder
+from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime import compile_cache, lifecycle
 from ovdeploy.runtime.devices import MODES, Settings, or_cpu, precision_named, require_count, usable_cpus
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.read_ahead import read_ahead
-from ovdeploy.signature import Signature, Tensors
+from ovdeploy.runtime.sequences import map_by_length
+from ovdeploy.signature import Array, Signature, Tensors
 from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task
 from ovdeploy.tasks.metrics import first_output
 
@@ -27,6 +34,7 @@ if TYPE_CHECKING:
     import torch
 
 _MOST_DECODERS = 8
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -162,7 +170,10 @@ class Predictor:
         bgr: bool = False,
         nms_threshold: float | None = None,
     ) -> Prediction:
-        """Labels and scores for a path, an open file, bytes, a Pillow image or pixels; for a text model, a text.
+        """Labels and scores for a path, an open file, bytes, a Pillow image or pixels.
+
+        A text model takes a text or a pair of texts, an audio model also a waveform or `(waveform, rate)`, and a
+        table's model a row: a dict by column, or the numbers in order.
 
         `top_k` limits a classifier's classes, and `threshold` a detector's boxes. NMS drops a box whose IoU with a
         better one is over `nms_threshold`. Both thresholds default to the export's. `bgr` says that pixels are in
@@ -171,8 +182,15 @@ class Predictor:
         _check_top_k(top_k)
         engine = self._open()
         encoded = self._encoder(item, bgr=bgr)
-        return Task.of(self._manifest).decode(
-            engine(encoded.inputs), encoded.context, top_k=top_k, threshold=threshold, nms_threshold=nms_threshold
+        if encoded.truncated and "truncated" not in self._encoder.said:
+            self._encoder.said.add("truncated")
+            journal.warn_aloud(
+                f"A text is past the model's limit ({self._manifest.modality}), so its end was cut. Each "
+                "prediction's `truncated` counts the tokens that were cut."
+            )
+        decode = self._decoder(top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
+        return (
+            next(map_by_length(engine, [encoded], decode)) if encoded.more else decode(encoded, engine(encoded.inputs))
         )
 
     async def predict_async(
@@ -200,28 +218,35 @@ class Predictor:
         bgr: bool = False,
         nms_threshold: float | None = None,
     ) -> Iterator[Prediction]:
-        """`predict` on each item, in order, decoding the next ones while the model runs."""
+        """`predict` on each item, in order. Files are decoded while the model runs, and texts run sorted by length."""
         _check_top_k(top_k)
-        if self._manifest.modality.is_one_item(items) or not (
-            isinstance(items, Iterable) or hasattr(items, "__getitem__")
-        ):
-            raise InputError(
-                f"predict_many takes several items, and this {type(items).__name__} is one. "
-                "Use predict, or pass a list of items."
-            )
-        engine, task, contexts = self._open(), Task.of(self._manifest), deque[Any]()
-        # The other half of the processors is left to the model.
-        workers = min(usable_cpus() // 2, _MOST_DECODERS) if self._manifest.modality.suffixes else 1
+        decode = self._decoder(top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
+        return self._each("predict_many", items, lambda item: self._encoder(item, bgr=bgr), decode)
 
-        def inputs() -> Iterator[Tensors]:
-            for encoded in read_ahead(lambda item: self._encoder(item, bgr=bgr), items, workers, _is_file):
-                contexts.append(encoded.context)
-                yield encoded.inputs
+    def encode(self, item: Any, *, bgr: bool = False) -> Tensors:
+        """The bundle's preprocessing alone: the tensors for `run`. Where an item runs in windows, each is a row."""
+        self._open()
+        encoded = self._encoder(item, bgr=bgr)
+        warn_of_truncation([encoded.truncated])
+        return self._manifest.modality.collate([encoded.inputs, *encoded.more]) if encoded.more else encoded.inputs
 
-        return (
-            task.decode(outputs, contexts.popleft(), top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
-            for outputs in engine.map_samples(inputs())
+    def embed(self, items: Iterable[Any], *, prompt: str | None = None) -> Array:
+        """float32 [N, D]: the vector of each text or image. `prompt` names one of the model's, such as "query"."""
+        task = Task.of(self._manifest)
+        size = task.embedding_output.shape[1] or 0
+        if prompt is not None:
+            self._manifest.modality.prompt_named(prompt)
+        encode = functools.partial(self._encoder, prompt=prompt)
+        vectors = list(self._each("embed", items, encode, lambda _, outputs: task.embedding(outputs)))
+        return np.stack(vectors) if vectors else np.zeros((0, size), np.float32)
+
+    def rerank(self, query: str, passages: Iterable[str]) -> Array:
+        """float32 [N]: a score for each passage, in their order. Higher is more relevant to the query."""
+        task = Task.of(self._manifest)
+        scores = self._each(
+            "rerank", passages, lambda passage: self._encoder((query, passage)), lambda _, out: task.relevance(out)[0]
         )
+        return np.fromiter(scores, np.float32)
 
     def as_module(self) -> torch.nn.Module:
         """A stand-in for the torch model in evaluation code: torch tensors in and out, and no gradients."""
@@ -258,6 +283,38 @@ class Predictor:
             self._open()
         return self._encoder.manifest
 
+    def _decoder(self, **options: Any) -> Callable[[Encoded, Tensors], Prediction]:
+        task = Task.of(self._manifest)
+
+        def decode(encoded: Encoded, outputs: Tensors) -> Prediction:
+            prediction = task.decode(outputs, encoded.context, **options)
+            return dataclasses.replace(prediction, truncated=encoded.truncated) if encoded.truncated else prediction
+
+        return decode
+
+    def _each(
+        self, method: str, items: Any, encode: Callable[[Any], Encoded], finish: Callable[[Encoded, Tensors], Made]
+    ) -> Iterator[Made]:
+        modality = self._manifest.modality
+        if modality.is_one_item(items) or not (isinstance(items, Iterable) or hasattr(items, "__getitem__")):
+            raise InputError(
+                f"{method} takes several items, and this {type(items).__name__} is one. "
+                "Use predict, or pass a list of items."
+            )
+        engine, waiting = self._open(), deque[Encoded]()
+        # The other half of the processors is left to the model.
+        workers = min(usable_cpus() // 2, _MOST_DECODERS) if modality.suffixes else 1
+        encoded = read_ahead(encode, modality.items_of(items), workers, _is_file)
+        if modality.is_sequence:
+            return map_by_length(engine, _counting_cuts(encoded), finish, is_live=not operator.length_hint(items))
+
+        def inputs() -> Iterator[Tensors]:
+            for one in encoded:
+                waiting.append(one)
+                yield one.inputs
+
+        return (finish(waiting.popleft(), outputs) for outputs in engine.map_samples(inputs()))
+
     def _load(self, model: StrPath) -> Engine:
         engine, self._encoder = self._arguments.load(Bundle(model))
         self._engine = engine
@@ -271,6 +328,14 @@ class Predictor:
             if self._closed:
                 raise OvdeployError("This Predictor is closed; make a new one.")
             return self._engine or self._load(self._arguments.path)
+
+
+def _counting_cuts(items: Iterable[Encoded]) -> Iterator[Encoded]:
+    counts = Counter[int]()
+    for item in items:
+        counts[item.truncated] += 1
+        yield item
+    warn_of_truncation(counts.elements())
 
 
 def _is_file(item: Any) -> bool:

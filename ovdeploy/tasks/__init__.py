@@ -3,11 +3,16 @@
 from ovdeploy.tasks.base import Prediction, Task, register
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.detection import Detection
+from ovdeploy.tasks.embedding import Embedding
 from ovdeploy.tasks.image_to_image import ImageToImage
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.multi_label import MultiLabel
+from ovdeploy.tasks.question_answering import QuestionAnswering
 from ovdeploy.tasks.regression import Regression
+from ovdeploy.tasks.reranking import Reranking
 from ovdeploy.tasks.segmentation import Segmentation
+from ovdeploy.tasks.speech import Speech
+from ovdeploy.tasks.token_classification import TokenClassification
 
 __all__ = ["Metric", "Prediction", "Task", "register"]
 
@@ -19,3 +24,8 @@ register(ImageToImage)
 register(Segmentation)
 register(Classification)
 register(Detection)
+register(Embedding)
+register(Reranking)
+register(TokenClassification)
+register(QuestionAnswering)
+register(Speech)

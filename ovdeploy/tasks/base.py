@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -47,7 +48,7 @@ class _BundleThreshold(float):
 
 
 BUNDLE_THRESHOLD = _BundleThreshold(0.5)
-_POINTS, _CLASSES_SHOWN, _SAMPLES_SHOWN = 256, 10, 12
+_POINTS, _CLASSES_SHOWN, _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 256, 10, 12, 200
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class Prediction(Result):
     A multi-label model gives the labels that reach the threshold. A regressor gives its targets in their own
     order, with its numbers as `scores` and as `values`. An image-to-image model gives only `values`: uint8 RGB or
     grey pixels, or float32 depths.
+
+    An embedding model gives only `values`, and a reranker one score. A tagger gives each entity's type, in the
+    order of the text, with its characters in `spans`. A question's answers are the `labels`, with their `spans` in
+    the context. `text` is the best answer, or a transcript. `truncated` counts the tokens past the model's limit.
     """
 
     labels: tuple[str, ...]
@@ -70,6 +75,9 @@ class Prediction(Result):
     mask: Array | None = field(default=None, repr=False, compare=False)
     values: Array | None = field(default=None, compare=False)
     masks: Array | None = field(default=None, repr=False, compare=False)
+    spans: tuple[tuple[int, int], ...] | None = None
+    text: str | None = None
+    truncated: int = 0
 
     @property
     def label(self) -> str | None:
@@ -92,7 +100,8 @@ class Prediction(Result):
             "labels",
             "scores",
             "indices",
-            *(name for name in ("boxes", "values") if getattr(self, name) is not None),
+            *(name for name in ("boxes", "values", "spans", "text") if getattr(self, name) is not None),
+            *["truncated"] * bool(self.truncated),
         )
         return {name: jsonable(getattr(self, name)) for name in names if not (name == "values" and self.is_image)}
 
@@ -103,8 +112,21 @@ class Task:
     name: ClassVar[str] = "other"
     # The outputs that it can read, in words.
     needs: ClassVar[str] = ""
-    # The labels to look for in a data folder: classes, label sets, boxes, masks, images or values.
+    # The labels to look for in the data: classes, label sets, boxes, masks, images, values, similarities, rankings,
+    # entities, answers or transcripts.
     target_kind: ClassVar[str] = "values"
+    # Where they are read from, for a user whose data has none.
+    data_advice: ClassVar[str] = (
+        "Put images in a subfolder for each class, add a 'labels' array or column, or put masks or target images in a "
+        "folder beside the inputs'. A detector's boxes are read from YOLO's labels/ folder, COCO's JSON or Pascal "
+        "VOC's XML."
+    )
+    # Whether an item past the model's limit runs in overlapping windows, and is not cut.
+    reads_in_windows: ClassVar[bool] = False
+    # Whether each item is two texts.
+    takes_pairs: ClassVar[bool] = False
+    # Whether its metrics stand for the whole model, although they do not read the first output alone.
+    judges_all_outputs: ClassVar[bool] = False
     # What fills up a label where those of a training batch differ in size.
     no_label: ClassVar[float] = UNLABELLED
     # What its confusion matrix counts, if it has one.
@@ -217,6 +239,26 @@ class Task:
             f"The outputs ({', '.join(map(str, self.outputs))}) are not class scores, boxes or a mask, so there are "
             f"no labels to give. {remedy or 'Name the task with --task'}, or call the Predictor itself for the tensors."
         )
+
+    @property
+    def embedding_output(self) -> TensorSpec:
+        raise InputError(
+            f"The model gives no embeddings: its task is '{self.name}'. If it is an encoder, export it with --task "
+            "embedding."
+        )
+
+    def embedding(self, outputs: Tensors) -> Array:
+        """One sample's vector."""
+        return np.array(outputs[self.embedding_output.name][0], np.float32).ravel()
+
+    def relevance(self, outputs: Tensors) -> Array:
+        """A score for each row of the outputs; higher is more relevant."""
+        if (scores := first_output(outputs)).ndim > 2 or (scores.ndim == 2 and scores.shape[1] != 1):
+            raise InputError(
+                f"rerank needs one score for each pair of texts, and the model gives {self.outputs[0]}. If its two "
+                "classes mean irrelevant and relevant, export it with --task reranking."
+            )
+        return scores.reshape(-1)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         """The name of the metric for labels like these."""
@@ -382,6 +424,19 @@ def comparable(pairs: AnswerPairs) -> AnswerPairs:
 
 def largest_changes(moved: list[tuple[float, SampleChange]]) -> tuple[SampleChange, ...]:
     return tuple(sample for _, sample in sorted(moved, key=lambda pair: -pair[0])[:_SAMPLES_SHOWN])
+
+
+def changes_in_words(pairs: AnswerPairs) -> Changes:
+    """For answers whose `values` are what the model said and, with labels, what is right. `confidence` scores them."""
+    moved = []
+    for old, new in pairs:
+        (before, *truth), after = old.values.tolist(), new.values.tolist()[0]
+        if before != after:
+            gain = new.confidence - old.confidence
+            outcome = "changed" if not truth or gain == 0 else "gained" if gain > 0 else "lost"
+            told = (textwrap.shorten(text, _CHARACTERS_SHOWN) or "nothing" for text in (before, after, *truth))
+            moved.append((abs(gain), SampleChange(old.sample, *told, outcome=outcome)))  # type: ignore[misc]
+    return Changes(len(pairs), len(moved), None, (), largest_changes(moved))
 
 
 def _warn_if_no_better_than_a_constant(records: Sequence[Array]) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ovdeploy.results import added_field
 from ovdeploy.signature import Array
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ class Changes:
     samples: tuple[SampleChange, ...]
     # Where answers can be drawn: stands for the float model, so that a later report knows it again.
     float_fingerprint: str | None = None
+    # More that the task measures between the two models, such as `cosine_to_float`.
+    figures: Mapping[str, float] | None = added_field(None)
 
 
 @dataclass(frozen=True, eq=False)

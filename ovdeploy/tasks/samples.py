@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ovdeploy.modalities.base import Encoded
 from ovdeploy.signature import Array, Tensors
 
 # In a mask: pixels that count for nothing, as in Pascal VOC.
@@ -42,8 +43,12 @@ class InstanceMask:
         return int(shared) / (int(union) or 1)
 
 
+class Annotation:
+    """The base of the labels that are no arrays."""
+
+
 @dataclass(frozen=True)
-class Objects:
+class Objects(Annotation):
     """An image's annotated objects; boxes are (left, top, right, bottom) in its own pixels."""
 
     boxes: Array
@@ -60,6 +65,55 @@ class Objects:
 
 
 @dataclass(frozen=True)
+class Similarity(Annotation):
+    """How alike a sample's two texts are."""
+
+    score: float
+
+
+@dataclass(frozen=True)
+class Judgements(Annotation):
+    """How relevant passages are to a query, by their place among the sample's calls or in its corpus. 0 is not."""
+
+    grades: Mapping[int, float]
+    # The query's own text, where the corpus holds it.
+    skipped: int | None = None
+
+
+@dataclass(frozen=True)
+class Entities(Annotation):
+    """Each entity's type, with its first and last-plus-one character."""
+
+    spans: tuple[tuple[str, int, int], ...]
+    # The characters of each word, where the data came as words.
+    words: tuple[tuple[int, int], ...] | None = None
+
+
+@dataclass(frozen=True)
+class Answers(Annotation):
+    """The right answers to a question; none if its context holds no answer."""
+
+    texts: tuple[str, ...]
+    # Whether any question of the data has none, so that the model may decline.
+    may_decline: bool = False
+
+
+@dataclass(frozen=True)
+class Transcript(Annotation):
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """The documents that the queries of a dataset are answered from."""
+
+    count: int
+    encode: Callable[[int], Encoded]
+    # What is kept of a document's outputs.
+    keep: Callable[[Tensors], Array]
+
+
+@dataclass(frozen=True)
 class Sample:
     """One item as the model takes it, with a batch axis of one where the model has a batch."""
 
@@ -70,3 +124,18 @@ class Sample:
     name: str = ""
     # What the user grouped it by, such as a patient or a video.
     group: str | None = None
+    # As in `Encoded`. The outputs of all its calls are stacked, so the task gets a row for each.
+    more: tuple[Tensors, ...] = ()
+    truncated: int = 0
+    # For a query. It is scored with a `context` that has a row for each of these documents.
+    corpus: Corpus | None = None
+
+    @classmethod
+    def of(cls, encoded: Encoded, target: Any, name: str, group: str | None = None) -> Sample:
+        return cls(encoded.inputs, target, encoded.context, name, group, encoded.more, encoded.truncated)
+
+    @classmethod
+    def of_several(cls, parts: Sequence[Encoded], target: Any, name: str, group: str | None = None) -> Sample:
+        """For items that are scored together, such as a query's passages."""
+        first, *more = (part.inputs for part in parts)
+        return cls(first, target, None, name, group, tuple(more), sum(part.truncated for part in parts))

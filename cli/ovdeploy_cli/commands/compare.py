@@ -10,6 +10,8 @@ from ovdeploy_cli import shared_options as shared
 from ovdeploy_cli.options import Groups, Option
 from ovdeploy_cli.rendering import (
     Rendered,
+    facts,
+    figure_rows,
     parity_table,
     plain,
     table,
@@ -50,9 +52,13 @@ def _render(result: CompareResult) -> Rendered:
     title = f"{result.first} and {result.second} {verb}, on {result.parity.inputs_checked} inputs"
     parts = [plain(title, "bold green" if result.match else "bold red"), parity_table(result.parity)]
     parts += [plain(output) for output in result.parity.outputs if output.problem]
+    if changes := result.changes:
+        rows = [("agreement", f"{result.agreement:.2%}"), ("changed", changes.changed), *figure_rows(changes)]
+        rows += [(one.name, f"{one.before} → {one.after}") for one in changes.samples[:3] if one.before]
+        parts += [plain(""), facts(f"Their answers, on {changes.compared:,} samples", rows)]
     if result.layers:
-        rows = [(layer.module, f"{layer.error:.1e}", "" if layer.match else "differs") for layer in result.layers]
-        parts += [plain(""), table(("module", "relative error", ""), rows)]
+        layers = [(layer.module, f"{layer.error:.1e}", "" if layer.match else "differs") for layer in result.layers]
+        parts += [plain(""), table(("module", "relative error", ""), layers)]
         if not result.match:
             place = f"in {result.first_divergence}" if result.first_divergence else "after the last shared module"
             parts.append(plain(f"They first diverge {place}.", "bold"))

@@ -18,21 +18,23 @@ from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
     from ovdeploy.api.predict import PredictResult
+    from ovdeploy.tasks.base import Prediction
 
 _OPTIONS: Groups = {
     shared.COMMON: [
         Option("--top-k", "N", "The number of classes to show.", int, 5),
         Option("--threshold", "SCORE", "The minimum score of a box or a label. Default: the export's, or 0.5.", float),
         shared.NMS_THRESHOLD,
-        shared.OUTPUT.with_help("A .json or .csv file, or a folder for masks or output images.", metavar="PATH"),
+        shared.OUTPUT.with_help("A .json, .csv or .npy file, or a folder for masks or output images.", metavar="PATH"),
         Option("--draw", "DIR", "Save the images here, with boxes, masks or labels drawn on them."),
+        Option("--prompt", "NAME", "One of an embedding model's own prompts, such as query."),
     ],
     "Runtime": [
         shared.DEVICE,
         switch("--fallback", "Use the CPU if the device is missing or fails."),
         shared.INFERENCE_PRECISION,
     ],
-    "Reading data": [shared.SKIP_BAD],
+    "Reading data": [shared.SKIP_BAD, shared.INPUT_COLUMN],
     **shared.EXPORT,
 }
 
@@ -40,14 +42,16 @@ _OPTIONS: Groups = {
 @command(_OPTIONS)
 def predict(
     model: Annotated[str, typer.Argument(help="A bundle, or any model that export accepts.")],
-    inputs: Annotated[list[str], typer.Argument(help="Images, folders of images, or texts.")],
+    inputs: Annotated[
+        list[str], typer.Argument(help="Images, audio, folders of them, texts, or tables of texts or numbers.")
+    ],
     **options: Any,
 ) -> Rendered:
-    """Predict labels, boxes, masks or images.
+    """Predict labels, boxes, masks, images, embeddings or text.
 
     ovdeploy predict model.int8.ov cat.jpg photos/ --top-k 3
     ovdeploy predict detector.ov photos/ --draw drawn/ -o boxes.csv
-    ovdeploy predict sentiment.ov "a great film"
+    ovdeploy predict encoder.ov "a great film" texts.txt -o vectors.npy
     """
     result = ovdeploy.predict(model, inputs, keep_masks=False, **options)
     return render_predictions(result, options.get("output"), options.get("draw"))
@@ -72,13 +76,27 @@ def _lines(result: PredictResult) -> list[Text]:
         return [plain(f"{name}: ", "bold") + plain(path, "not bold") for name, path in written]
     rows = []
     for name, prediction in zip(result.inputs, result.predictions, strict=True):
+        if prediction.spans is None and (told := _text_or_vector(prediction)):
+            rows.append(plain(f"{name}: ", "bold") + plain(told, "not bold"))
+            continue
         form = ".1%" if prediction.values is None else ".6g"
         between = " " if prediction.values is None else " = "
         entries = [
             f"{label}{between}{score:{form}}" for label, score in zip(prediction.labels, prediction.scores, strict=True)
         ]
+        if prediction.spans is not None:
+            # An answer is its own label.
+            quoted = (f"{name[start:end]!r} " * (prediction.text is None) for start, end in prediction.spans)
+            each = zip(quoted, entries, prediction.spans, strict=True)
+            entries = [f"{words}{entry} at {start}:{end}" for words, entry, (start, end) in each]
         if prediction.boxes is not None:
             places = (",".join(f"{edge:.0f}" for edge in box) for box in prediction.boxes)
             entries = [f"{entry} at {place}" for entry, place in zip(entries, places, strict=True)]
         rows.append(plain(f"{name}: ", "bold") + plain("; ".join(entries) or "nothing found", "not bold"))
     return rows
+
+
+def _text_or_vector(prediction: Prediction) -> str | None:
+    if prediction.values is None or prediction.labels:
+        return prediction.text
+    return f"{len(prediction.values)} numbers: {', '.join(f'{value:.4f}' for value in prediction.values[:4])}, ..."

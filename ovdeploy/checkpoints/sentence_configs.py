@@ -1,0 +1,128 @@
+"""Reads the files that sentence-transformers saves beside a transformers model. That library is never imported."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+
+from ovdeploy import journal
+from ovdeploy.checkpoints.metadata import ModelMetadata
+from ovdeploy.checkpoints.reading import read_content
+from ovdeploy.checkpoints.sentence_head import AFTER_POOLING, POOLING_MODES, Step, attach
+from ovdeploy.errors import InputError, gist
+from ovdeploy.modalities.text import TOKENIZER_FILE, TextPreprocessing
+
+# From a path inside the model's folder or hub repository to the file, if there is one.
+Locate = Callable[[str], Path | None]
+_VECTORS = "sentence_embedding"
+_OTHER_LIMITS = ("query_length", "document_length", "processing_kwargs")
+
+
+@dataclass(frozen=True)
+class SentenceConfig:
+    locate: Locate
+    # The folder of the transformers model, inside the whole.
+    subfolder: str
+    encoder: Mapping[str, Any]
+    whole: Mapping[str, Any]
+    # The modules after the encoder, each with its `type` and `path`. A cross-encoder has none.
+    steps: tuple[Step, ...]
+
+    @classmethod
+    def read(cls, name: str, locate: Locate) -> SentenceConfig | None:
+        if not (listed := _json(locate, "modules.json")):
+            return None
+        first, *later = modules = [(module["type"], module["path"]) for module in listed]
+        whole, order = _json(locate, "config_sentence_transformers.json"), ("Transformer", "Pooling")
+        for place, (kind, _) in enumerate(modules):
+            allowed = order[place : place + 1] or AFTER_POOLING.keys() - {"Truncate"}
+            if not kind.startswith("sentence_transformers.") or kind.rpartition(".")[2] not in allowed:
+                raise InputError(
+                    f"Module {place} of {name} is {kind}, which ovdeploy cannot put in a graph there. It takes a "
+                    "Transformer, then Pooling, then any of Dense, LayerNorm, Dropout and Normalize."
+                )
+        if not later and whole.get("model_type") != "CrossEncoder":
+            raise InputError(f"{name} has no Pooling module, so it gives no one vector for a text. Add one.")
+        steps = tuple(_step(kind, path, _json(locate, f"{path}/config.json")) for kind, path in later)
+        encoder = _json(locate, Path(first[1], "sentence_bert_config.json").as_posix())
+        if ignored := [key for key in _OTHER_LIMITS if encoder.get(key)]:
+            journal.warn(f"The setting {ignored[0]} of {name} is not followed; compare the two models' answers.")
+        if steps and (similarity := whole.get("similarity_fn_name") or "cosine") != "cosine":
+            journal.assume(f"embeddings are compared by cosine in the metrics, although the model names '{similarity}'")
+        return cls(locate, first[1], encoder, whole, steps)
+
+    def with_text_settings(self, metadata: ModelMetadata, positions: int) -> ModelMetadata:
+        """The length limit, the prompts and lower-casing. `positions` is the most tokens that the encoder takes."""
+        if not isinstance(text := metadata.preprocessing, TextPreprocessing):
+            return metadata
+        tokenizer = json.loads(metadata.files[TOKENIZER_FILE])
+        if self.encoder.get("do_lower_case"):
+            steps = [{"type": "Lowercase"}, *filter(None, [tokenizer["normalizer"]])]
+            tokenizer["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        text = dataclasses.replace(
+            text,
+            max_length=min(self.encoder.get("max_seq_length") or text.max_length, positions),
+            prompts=self.whole["prompts"] if any((self.whole.get("prompts") or {}).values()) else None,
+            default_prompt=self.whole.get("default_prompt_name"),
+        )
+        files = {TOKENIZER_FILE: json.dumps(tokenizer, ensure_ascii=False).encode()}
+        return dataclasses.replace(metadata, preprocessing=text, files=files)
+
+    def attach_to(self, encoder: Any, metadata: ModelMetadata) -> list[Step]:
+        """Add the modules with their weights, and give what builds them again."""
+        pooling, *later = self.steps
+        if not pooling.get("include_prompt", True):
+            pooling = {**pooling, "prompts": _prompt_tokens(metadata)}
+        size = self.whole.get("truncate_dim")
+        steps = [pooling, *later, *[{"type": "Truncate", "size": size}] * bool(size)]
+        for step, module in zip(steps, attach(encoder, steps), strict=True):
+            if module.state_dict():
+                module.load_state_dict(self._weights(step["path"]))
+        return steps
+
+    def _weights(self, folder: str) -> Any:
+        if file := self.locate(f"{folder}/model.safetensors"):
+            return load_file(file)
+        if file := self.locate(f"{folder}/pytorch_model.bin"):
+            return read_content(file)
+        raise InputError(f"The weights of the module {folder} are missing.")
+
+
+def _json(locate: Locate, path: str) -> Any:
+    try:
+        return json.loads(file.read_bytes()) if (file := locate(path)) else {}
+    except ValueError as error:
+        raise InputError(f"The model's {path} is not JSON: {gist(error)}.") from error
+
+
+def _step(kind: str, path: str, config: dict[str, Any]) -> Step:
+    step = {**config, "type": kind.rpartition(".")[2], "path": path}
+    if other := {config.get(f"module_{side}_name") for side in ("input", "output")} - {None, _VECTORS}:
+        raise InputError(f"The module {path} works on '{other.pop()}', and ovdeploy follows only '{_VECTORS}'.")
+    if step["type"] != "Pooling":
+        return step
+    if not config:
+        raise InputError(f"The model lacks {path}/config.json, which says how it pools.")
+    modes = config.get("pooling_mode") or [mode for mode, key in POOLING_MODES.items() if config.get(key)] or "mean"
+    return step | {"modes": [modes] if isinstance(modes, str) else modes}
+
+
+def _prompt_tokens(metadata: ModelMetadata) -> list[tuple[list[int], int]]:
+    """For `Pooling`. A space at a prompt's end may join the next word, so it is no part of what is looked for."""
+    from tokenizers import Tokenizer
+
+    prompts = getattr(metadata.preprocessing, "prompts", None) or {}
+    tokenizer = Tokenizer.from_str(metadata.files[TOKENIZER_FILE].decode())
+    tokenizer.no_padding()
+
+    def ids(prompt: str) -> list[int]:
+        tokens = tokenizer.encode(prompt)
+        return list(tokens.ids[:-1] if tokens.special_tokens_mask[-1] else tokens.ids)
+
+    return [(ids(prompt.rstrip()), len(ids(prompt))) for prompt in prompts.values() if prompt.strip()]

@@ -1,0 +1,75 @@
+"""The texts and the rows of numbers that `predict` reads from files, or makes pairs of."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.number_tables import NumberTable
+from ovdeploy.data.options import DataOptions
+from ovdeploy.data.sources import takes_rows
+from ovdeploy.data.tables import TABLE_SUFFIXES, read_items
+from ovdeploy.data.text_files import lines_of, read_text
+from ovdeploy.errors import InputError
+from ovdeploy.tasks.base import Task
+
+
+def listed_inputs(inputs: Sequence[Any], manifest: Manifest, options: DataOptions) -> list[tuple[str, Any]]:
+    """Each item with its name. A model of pairs takes the first of several texts with each of the others."""
+    if takes_rows(manifest):
+        return [row for number, item in enumerate(inputs) for row in _rows(item, number, manifest, options)]
+    task, query = Task.of(manifest), None
+    if task.takes_pairs and inputs and isinstance(inputs[0], str) and not _is_table(inputs[0]):
+        query, *inputs = inputs
+        if not inputs:
+            raise InputError(
+                "This model takes a query or a question, and then one or more passages; or a table of pairs."
+            )
+    items = [text for item in inputs for text in _texts(item, task, options, are_pairs=query is None)]
+    items = items if query is None else [(query, item) for item in items]
+    return [(_name(item, number), item) for number, item in enumerate(items)]
+
+
+def _name(item: Any, number: int) -> str:
+    is_pair = isinstance(item, tuple | list) and all(isinstance(text, str) for text in item)
+    return " | ".join(item) if is_pair else item if isinstance(item, str) else f"input {number}"
+
+
+def _is_table(item: Any) -> bool:
+    is_path = isinstance(item, str | os.PathLike)
+    return is_path and os.fspath(item).lower().endswith(TABLE_SUFFIXES) and os.path.isfile(item)  # noqa: PTH113
+
+
+def _texts(item: Any, task: Task, options: DataOptions, *, are_pairs: bool) -> list[Any]:
+    if not _is_table(item):
+        if isinstance(item, str) and item.lower().endswith(TABLE_SUFFIXES) and " " not in item:
+            journal.warn(f"There is no file {item}, so that is taken as a text.")
+        return [item]
+    path = Path(item)
+    journal.note(f"Reading the texts in {path}")
+    if path.suffix.lower() == ".txt" and not (are_pairs and task.takes_pairs):
+        # A question's context is a whole document.
+        return [read_text(path)] if task.takes_pairs and task.reads_in_windows else lines_of(read_text(path))
+    manifest = task.manifest if are_pairs else dataclasses.replace(task.manifest, task=Task.name)
+    header, rows, columns = read_items(path, options, manifest)
+    if len(columns) == 1:
+        return [cells[columns[0]] for _, cells in rows]
+    if not are_pairs or task.target_kind in ("similarities", "entities"):
+        first, second = (header[n] for n in columns)
+        raise InputError(f"{path} has texts in '{first}' and in '{second}'. Name one with --input-column.")
+    return [tuple(cells[n] for n in columns) for _, cells in rows]
+
+
+def _rows(item: Any, number: int, manifest: Manifest, options: DataOptions) -> Iterator[tuple[str, Any]]:
+    if not isinstance(item, str | os.PathLike):
+        yield f"input {number}", item
+        return
+    if not _is_table(item):
+        raise InputError(f"This model takes rows of numbers, and {item} is no CSV or Parquet file that exists.")
+    table = NumberTable(Path(item), manifest, options)
+    yield from ((f"line {line} of {item}", row) for (line, _), row in zip(table.rows, table.values(), strict=True))

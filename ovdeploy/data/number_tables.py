@@ -1,0 +1,135 @@
+"""Tables of numbers, for a model that takes one row at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.labels import indices_by_name
+from ovdeploy.data.options import DataOptions
+from ovdeploy.data.table_labels import ID_COLUMNS, LABEL_COLUMNS, label_columns, number_in, read_numbers, read_targets
+from ovdeploy.data.table_text import (
+    RECORD_SUFFIXES,
+    Row,
+    column_named,
+    group_column,
+    header_and_rows,
+    parse_delimited,
+    plain_name,
+    records_in,
+    table_of,
+)
+from ovdeploy.data.text_files import read_text
+from ovdeploy.errors import InputError, first_few, nearest
+from ovdeploy.modalities.table import TablePreprocessing, feature_count
+from ovdeploy.signature import Array
+from ovdeploy.tasks.samples import Sample
+
+
+class NumberTable:
+    """A table's rows, and which of its columns are the model's features."""
+
+    def __init__(self, path: Path, manifest: Manifest, options: DataOptions) -> None:
+        self.path, self._manifest, self._options = path, manifest, options
+        self._count = feature_count(manifest.signature.inputs) or 0
+        self._names: tuple[str, ...] = getattr(manifest.preprocessing, "names", ())
+        self.header, self.rows, self._has_header = self._read()
+        self._group = group_column(self.header, options.get("group_by"))
+        self.features = self._feature_columns()
+
+    @property
+    def modality(self) -> TablePreprocessing:
+        names = tuple(self.header[n] for n in self.features)
+        return TablePreprocessing(self._names or (names if self._has_header else ()))
+
+    def values(self) -> Array:
+        numbers = read_numbers(self.header, self.rows, self.features, self.path)
+        with np.errstate(over="ignore"):
+            return numbers.astype(self._manifest.signature.inputs[0].dtype)
+
+    def dataset(self, *, labelled: bool) -> Indexed:
+        header, rows, path, group = self.header, self.rows, self.path, self._group
+        taken, wanted = [*self.features, group], self._options.get("label_column")
+        labels = label_columns(header, rows, taken, wanted, self._manifest, path) if labelled else []
+        told = f"labels in {first_few(repr(header[n]) for n in labels)}" if labels else "no labels"
+        journal.note(f"Reading {path}: {len(self.features)} features" + f", {told}" * labelled)
+        values, name = self.values(), self._manifest.signature.inputs[0].name
+        targets, class_names = read_targets(header, rows, labels, self._manifest, path)
+        places = [(number, None if group is None else cells[group] or None) for number, cells in rows]
+
+        def load(index: int) -> Sample:
+            number, own_group = places[index]
+            return Sample({name: values[[index]]}, targets[index], None, f"line {number} of {path}", own_group)
+
+        return Indexed(len(rows), load, class_names)
+
+    def _read(self) -> tuple[list[str], list[Row], bool]:
+        if self.path.suffix.lower() in RECORD_SUFFIXES:
+            table = table_of(records_in(self.path))
+        else:
+            named = [*self._listed("input_column"), *self._listed("label_column"), *self._names]
+            known = {plain_name(name) for name in (*LABEL_COLUMNS, *named) if number_in(name) is None}
+            table = parse_delimited(read_text(self.path), known, str(self.path), may_have_gaps=True)
+        first = [cell for cell in table.rows[0][1] if cell] if table.rows else []
+        # pandas numbers the columns that have no names.
+        are_numbered = len(first) > 2 and first == list(map(str, range(len(first))))
+        has_header = table.has_header or are_numbered or 2 * sum(number_in(c) is None for c in first) > len(first)
+        return *header_and_rows(table, self.path, has_header=has_header), has_header
+
+    def _listed(self, option: str) -> list[str]:
+        return [name.strip() for name in str(self._options.get(option) or "").split(",") if name.strip()]
+
+    def _feature_columns(self) -> list[int]:
+        if names := self._listed("input_column") or (self._names if self._has_header else ()):
+            require_count(names, self._count)
+            return [self._column(name) for name in names]
+        found = self._without_labels()
+        if len(found) != self._count:
+            raise InputError(
+                f"The model takes {self._count} number(s), and {self.path} has {len(found)} column(s) that could be "
+                f"them: {first_few((self.header[n] for n in found), 12)}. Name the target with --label-column, or the "
+                "features, in the model's order, with --input-column A,B,C."
+            )
+        told = first_few((self.header[n] for n in found), 4)
+        journal.assume(f"the model's features are {told}, in that order (override with --input-column)")
+        return found
+
+    def _column(self, name: str) -> int:
+        if self.header.count(name) == 1:
+            return self.header.index(name)
+        if plain_name(name) not in map(plain_name, self.header):
+            raise InputError(
+                f"{self.path} has no column '{name}', which the model needs; its columns are "
+                f"{first_few(self.header, 12)}.{nearest(name, self.header)}"
+            )
+        return column_named(self.header, name, self.path)
+
+    def _without_labels(self) -> list[int]:
+        header, wanted = self.header, self._options.get("label_column")
+        named = [wanted] if wanted in header else self._listed("label_column")
+        taken = {self._group, *(column_named(header, name, self.path) for name in named)}
+        found = [n for n, name in enumerate(header) if n not in taken and plain_name(name) not in ID_COLUMNS]
+        if named:
+            return found
+        outputs = indices_by_name(header, self._manifest)
+        # A feature may be called y or class too, so the plainer names are tried first.
+        for labels in (("label", "target"), LABEL_COLUMNS):
+            rest = [n for n in found if plain_name(header[n]) not in labels and header[n] not in outputs]
+            if len(rest) == self._count:
+                return rest
+        has_label = any(plain_name(header[n]) in ("label", "target") for n in found)
+        if not has_label and len(found) - self._count in (1, *self._manifest.signature.outputs[0].shape[1:2]):
+            told = first_few(repr(header[n]) for n in found[self._count :])
+            journal.assume(f"the target is in {told}, at the end of each row (override with --label-column)")
+            return found[: self._count]
+        return [n for n in found if plain_name(header[n]) not in ("label", "target")]
+
+
+def require_count(names: Sequence[str], count: int) -> None:
+    if len(names) != count or len(set(names)) < count:
+        raise InputError(f"--input-column names {len(set(names))} column(s), and the model takes {count} number(s).")

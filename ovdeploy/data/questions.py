@@ -1,0 +1,63 @@
+"""Questions with their contexts and answers: SQuAD's JSON, and its flat form of one question a record."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ovdeploy.data.table_text import Record
+from ovdeploy.errors import InputError
+
+
+@dataclass(frozen=True)
+class Question:
+    name: str
+    text: str
+    context: str
+    # None where the data has no answers; empty where the context holds none.
+    answers: tuple[str, ...] | None
+
+
+def parse_squad(text: str, path: Path) -> list[Question] | None:
+    """None for a file that is not one JSON object with `data` in it."""
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if '"paragraphs"' in text and isinstance(error, json.JSONDecodeError):
+            raise InputError(
+                f"Line {error.lineno} of {path} is not JSON: {error.msg} (column {error.colno})."
+            ) from error
+        return None
+    articles = stored.get("data") if isinstance(stored, dict) else stored if '"paragraphs"' in text else None
+    if articles is None:
+        return None
+    try:
+        if articles and "paragraphs" not in articles[0]:
+            asked = list(articles)
+        else:
+            paragraphs = [paragraph for article in articles for paragraph in article["paragraphs"]]
+            asked = [{**one, "context": paragraph["context"]} for paragraph in paragraphs for one in paragraph["qas"]]
+    except (KeyError, TypeError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else "it has other lists and objects"
+        raise InputError(f"{path} is not in SQuAD's form of data, paragraphs and qas: {problem}.") from error
+    return [_question(record, f"question {number} of {path}") for number, record in enumerate(asked, 1)]
+
+
+def from_records(records: Sequence[Record], path: Path) -> list[Question]:
+    return [_question(record, f"line {number} of {path}") for number, record in records]
+
+
+def _question(record: Any, name: str) -> Question:
+    with contextlib.suppress(TypeError, KeyError, AttributeError):
+        question, context = record["question"], record["context"]
+        answers = [] if record.get("is_impossible") else record.get("answers", record.get("answer"))
+        answers = answers["text"] if isinstance(answers, dict) else answers
+        listed = answers if isinstance(answers, list) else [answers] if answers else []
+        texts = [answer["text"] if isinstance(answer, dict) else answer for answer in listed]
+        if all(isinstance(text, str) for text in (question, context, *texts)):
+            return Question(name, question, context, None if answers is None else tuple(texts))
+    raise InputError(f"In {name}, 'question', 'context' and each answer's 'text' must all be texts.")

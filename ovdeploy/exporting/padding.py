@@ -1,0 +1,34 @@
+"""Finds out whether a text model's answers stay the same when a batch is padded. Not every model masks its padding."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ovdeploy import journal
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+from ovdeploy.exporting.probing import Run, attempt
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.text import TextPreprocessing
+from ovdeploy.runtime.sequences import padded, unpadded
+from ovdeploy.signature import Signature
+
+_TEXTS = ("Yes.", "The night train to the coast left nine minutes late, and so we missed the first ferry of the day.")
+
+
+def with_padding(signature: Signature, run: Run, encoder: Encoder) -> Signature:
+    """`signature` with its `padding`, if that is harmless. Without it, only texts of one length share a batch."""
+    text = encoder.manifest.preprocessing
+    if not isinstance(text, TextPreprocessing) or not signature.batched or signature.inputs[0].shape != (None, None):
+        return signature
+    trial = dataclasses.replace(signature, padding=tuple(text.fill_for(spec.name) for spec in signature.inputs))
+    try:
+        calls = [encoder(one).inputs for one in _TEXTS]
+    except InputError:
+        return signature
+    with journal.quiet():
+        alone, together = attempt(run, calls[0]), attempt(run, padded(calls, trial))
+    if alone is None or together is None or alone.keys() != {spec.name for spec in signature.outputs}:
+        return signature
+    difference = compare_outputs(alone, unpadded(together, calls, trial)[0], "", TOLERANCES["fp32"])
+    return trial if Parity.of([difference]).passed else signature

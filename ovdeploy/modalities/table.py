@@ -1,0 +1,74 @@
+"""Rows of numbers, whose columns are matched to the model's features by name."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ovdeploy.errors import InputError, first_few, nearest
+from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_raw
+from ovdeploy.signature import TensorSpec
+
+
+@dataclass(frozen=True)
+class TablePreprocessing(Modality):
+    # The model's features in its order. There are none where its table had no header.
+    names: tuple[str, ...] = ()
+    kind: str = "table"
+
+    def __str__(self) -> str:
+        return f"the columns {first_few(self.names)}" if self.names else "a row of numbers"
+
+    @property
+    def suits_version_1(self) -> bool:
+        return False
+
+    def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
+        """From a mapping by name, such as a dict or a pandas row, or from numbers in the model's order."""
+        spec = encoder.inputs[0]
+        if is_raw(item) or not hasattr(item, "__len__") or getattr(item, "ndim", 1) != 1:
+            raise InputError(f"This model takes one row of numbers, as a dict or a list, not {type(item).__name__}.")
+        cells = self._by_name(item) if hasattr(item, "keys") else list(item.tolist() if hasattr(item, "ndim") else item)
+        if len(cells) != spec.shape[-1]:
+            raise InputError(f"The row has {len(cells)} number(s), and the model takes {spec.shape[-1]}.")
+        for place, cell in enumerate(cells):
+            if not isinstance(cell, int | float | np.number | np.bool_) or not abs(cell) <= float(
+                np.finfo(spec.dtype).max
+            ):
+                column = repr(self.names[place]) if self.names else f"column {place + 1}"
+                seen = "NaN" if isinstance(cell, float) and math.isnan(cell) else f"{cell!r:.40}"
+                raise InputError(f"The row has {seen} in {column}, where a finite number is needed.")
+        return Encoded({spec.name: np.array([cells], spec.dtype)})
+
+    def is_one_item(self, value: Any) -> bool:
+        if hasattr(value, "ndim"):
+            return bool(value.ndim == 1)
+        is_numbers = isinstance(value, Sequence) and bool(value) and isinstance(value[0], numbers.Real)
+        return is_raw(value) or isinstance(value, Mapping) or is_numbers
+
+    def items_of(self, values: Any) -> Any:
+        # A data frame iterates over its column names.
+        return values.to_dict("records") if hasattr(values, "itertuples") else values
+
+    def _by_name(self, row: Any) -> list[Any]:
+        if not self.names:
+            raise InputError(
+                "The bundle does not know its columns' names. Pass the numbers in the model's order, or export it "
+                "with --data and a table that has a header."
+            )
+        keys = [str(key) for key in row.keys()]  # noqa: SIM118
+        if missing := [name for name in self.names if name not in keys]:
+            raise InputError(f"The row lacks {first_few(map(repr, missing))}.{nearest(missing[0], keys)}")
+        return [row[name] for name in self.names]
+
+
+def feature_count(inputs: Sequence[TensorSpec]) -> int | None:
+    """How many numbers the model takes of each row, if it takes rows."""
+    spec = inputs[0]
+    is_row = len(inputs) == 1 and len(spec.shape) == 2 and spec.batch_axis == 0 and spec.dtype.startswith("float")
+    return spec.shape[1] if is_row else None

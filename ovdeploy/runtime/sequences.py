@@ -1,0 +1,154 @@
+"""Runs texts and other items of uneven length in batches of similar ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from ovdeploy.modalities.base import pad_and_stack
+from ovdeploy.signature import Signature, Tensors
+
+# A window is sorted as a whole. It ends at so many calls, or so many elements of the first input.
+_WINDOW_CALLS, _WINDOW_ELEMENTS = 2048, 1 << 20
+# A stream's first answers should not wait for a whole window, so its windows start at this size and double.
+_FIRST_WINDOW = 16
+# Beyond these a batch gains nothing, and leaves the cache. A token costs far more than one number of a waveform.
+_BATCH_ROWS, _BATCH_TOKENS, _BATCH_NUMBERS = 64, 512, 32768
+# The share of a batch that may be padding.
+_MOST_PADDING = 0.15
+
+
+class Runner(Protocol):
+    signature: Signature
+
+    def map(self, stream: Iterable[Any]) -> Iterator[Tensors]: ...
+
+
+class Item(Protocol):
+    @property
+    def inputs(self) -> Tensors: ...
+
+    @property
+    def more(self) -> tuple[Tensors, ...]: ...
+
+
+Own = TypeVar("Own", bound=Item)
+Made = TypeVar("Made")
+
+
+def takes_sequences(signature: Signature) -> bool:
+    """Whether a sample has just one axis of any size, as tokens, a waveform or a table's row have."""
+    return all(set(spec.shape[1:-1]) <= {1} for spec in signature.inputs)
+
+
+def run_by_length(model: Runner, items: Iterable[Own], *, is_live: bool = False) -> Iterator[tuple[int, Own, Tensors]]:
+    """Each item's position, the item and its outputs, in any order within a window. They hold no padding.
+
+    `is_live` is for a source that may be slow to give its next item.
+    """
+    done = 0
+    for window in _windows(items, _FIRST_WINDOW if is_live else _WINDOW_CALLS):
+        calls = [(own, part, call) for own, item in enumerate(window) for part, call in enumerate(_calls(item))]
+        batches = list(_batches([call for *_, call in calls], model.signature))
+        feeds = (padded([calls[index][2] for index in batch], model.signature) for batch in batches)
+        waiting: dict[int, dict[int, Tensors]] = {}
+        for batch, outputs in zip(batches, model.map(feeds), strict=True):
+            rows = unpadded(outputs, [calls[index][2] for index in batch], model.signature)
+            for (own, part, _), row in zip((calls[index] for index in batch), rows, strict=True):
+                waiting.setdefault(own, {})[part] = row
+                if len(waiting[own]) > len(window[own].more):
+                    yield done + own, window[own], _joined([row for _, row in sorted(waiting.pop(own).items())])
+        done += len(window)
+
+
+def map_by_length(
+    model: Runner, items: Iterable[Own], finish: Callable[[Own, Tensors], Made], *, is_live: bool = False
+) -> Iterator[Made]:
+    """`finish` of each item and its outputs, in order. Only what it makes is held while earlier items run."""
+    ready: dict[int, Made] = {}
+    due = 0
+    for position, item, outputs in run_by_length(model, items, is_live=is_live):
+        ready[position] = finish(item, outputs)
+        while due in ready:
+            yield ready.pop(due)
+            due += 1
+
+
+def padded(calls: Sequence[Tensors], signature: Signature) -> Tensors:
+    if len(calls) == 1:
+        return calls[0]
+    lengths = [_length(call) for call in calls]
+    if not signature.padding or min(lengths) == max(lengths):
+        return {name: np.concatenate([call[name] for call in calls]) for name in calls[0]}
+    batch = {}
+    for spec, fill in zip(signature.inputs, signature.padding, strict=True):
+        rows = batch[spec.name] = np.full((len(calls), max(lengths)), fill, spec.dtype)
+        for row, call, length in zip(rows, calls, lengths, strict=True):
+            row[:length] = call[spec.name]
+    return batch
+
+
+def unpadded(outputs: Tensors, calls: Sequence[Tensors], signature: Signature) -> list[Tensors]:
+    """Each call's own part of a batch's outputs, as views."""
+    if len(calls) == 1:
+        return [outputs]
+    lengths, rows = [_length(call) for call in calls], [Tensors() for _ in calls]
+    for spec in signature.outputs:
+        array, before = outputs[spec.name], (slice(None),) * (spec.batch_axis or 0)
+        by_token = not before and spec.shape[1:2] == (None,) and array.shape[1] == max(lengths)
+        for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+            own = array[(*before, slice(number, number + 1))]
+            row[spec.name] = own[:, :length] if by_token else own
+    return rows
+
+
+def _calls(item: Item) -> tuple[Tensors, ...]:
+    return item.inputs, *item.more
+
+
+def _length(call: Tensors) -> int:
+    return int(next(iter(call.values())).size)
+
+
+def _joined(rows: Sequence[Tensors]) -> Tensors:
+    if len(rows) == 1:
+        return rows[0]
+    return {name: pad_and_stack([np.atleast_1d(row[name]) for row in rows]) for name in rows[0]}
+
+
+def _windows(items: Iterable[Own], most: int) -> Iterator[list[Own]]:
+    """The items before a bad one come before its error."""
+    window: list[Own] = []
+    calls = elements = 0
+    try:
+        for item in items:
+            window.append(item)
+            calls, elements = calls + 1 + len(item.more), elements + sum(map(_length, _calls(item)))
+            if calls >= most or elements >= _WINDOW_ELEMENTS:
+                yield window
+                window, calls, elements, most = [], 0, 0, min(2 * most, _WINDOW_CALLS)
+    except Exception:
+        yield from filter(None, [window])
+        raise
+    yield from filter(None, [window])
+
+
+def _batches(calls: Sequence[Tensors], signature: Signature) -> Iterator[list[int]]:
+    """The calls' positions, longest first, so that the model's buffers are allocated once."""
+    budget = _BATCH_NUMBERS if signature.inputs[0].dtype.startswith("float") else _BATCH_TOKENS
+    shapes = [(_length(call), [array.shape for array in call.values()]) for call in calls]
+    batch: list[int] = []
+    filled = 0
+    for index in sorted(range(len(calls)), key=shapes.__getitem__, reverse=True):
+        if batch:
+            width = shapes[batch[0]][0]
+            rows = signature.fixed_batch or min(budget // max(width, 1), _BATCH_ROWS) * signature.batched
+            is_tight = filled + shapes[index][0] >= (1 - _MOST_PADDING) * width * (len(batch) + 1)
+            if len(batch) >= rows or not (is_tight if signature.padding else shapes[index] == shapes[batch[0]]):
+                yield batch
+                batch, filled = [], 0
+        batch.append(index)
+        filled += shapes[index][0]
+    yield from filter(None, [batch])

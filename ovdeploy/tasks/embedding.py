@@ -1,0 +1,152 @@
+"""Embedding: one vector for each text or image, whose cosine to another says how alike they are."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ovdeploy.errors import InputError
+from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.tasks import ranking
+from ovdeploy.tasks.base import Prediction, Task, largest_changes
+from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
+from ovdeploy.tasks.metrics import Metric, OutputError
+from ovdeploy.tasks.samples import Judgements, Sample, Similarity
+
+EMBEDDING = "embedding"
+_NAMES = (EMBEDDING, "sentence_embedding", "image_embeds", "text_embeds")
+# Neighbours are sought in pools of this size, so that the metric does not change with the amount of data.
+_POOL, _NEIGHBOURS = 512, 5
+
+
+class Embedding(Task):
+    name = "embedding"
+    needs = "an output with one vector for each item (export a text encoder from its torch model, which adds pooling)"
+    target_kind = "similarities"
+    data_advice = "Give a table of two texts and a score in each row, or a folder in BEIR's layout."
+    judges_all_outputs = True
+    metrics: ClassVar = {
+        "spearman": lambda task: ranking.spearman(task.similarities),
+        "ndcg": lambda task: ranking.ndcg(task.similarities),
+        "recall": lambda task: ranking.recall(task.similarities),
+        "recall100": lambda task: ranking.recall(task.similarities, 100),
+        "mrr": lambda task: ranking.mrr(task.similarities),
+        **Task.metrics,
+    }
+
+    @classmethod
+    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
+        return _vector_in(outputs) is not None
+
+    @classmethod
+    def recognises(cls, outputs: Sequence[TensorSpec]) -> bool:
+        # Such a name on the first output, or beside class scores, may belong to a classifier.
+        return len(outputs[0].shape) == 3 and (spec := _vector_in(outputs)) is not None and spec.name in _NAMES
+
+    @functools.cached_property
+    def embedding_output(self) -> TensorSpec:
+        if (spec := _vector_in(self.outputs)) is None:
+            raise InputError(f"An embedding model needs {self.needs}.")
+        return spec
+
+    def fits(self, targets: Sequence[Any]) -> bool:
+        return True
+
+    def direction(self, outputs: Tensors) -> Array:
+        """One sample's vector at a length of one."""
+        return _unit(self.embedding(outputs))
+
+    def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
+        return Prediction((), (), (), values=self.embedding(outputs))
+
+    def similarities(self, outputs: Tensors, sample: Sample) -> Array:
+        """The cosine of the sample's first text to each document of its corpus, or else to its other texts."""
+        vectors = _unit(self._vectors(outputs))
+        return np.asarray((vectors[1:] if sample.corpus is None else sample.context) @ vectors[0])
+
+    def default_metric(self, targets: Sequence[Any]) -> str:
+        if isinstance(targets[0], Similarity | Judgements):
+            return "spearman" if isinstance(targets[0], Similarity) else "ndcg"
+        return "agreement" if np.size(targets[0]) == 1 else super().default_metric(targets)
+
+    def agreement_metric(self) -> Metric:
+        """Of each item's 5 nearest neighbours under the float model, the share that are still among its 10 nearest.
+
+        The same 5 would be too strict: neighbours that are equally near swap places under any rounding.
+        """
+        arrivals = itertools.count()
+
+        def reference(outputs: Tensors, _: Sample) -> tuple[int, Array]:
+            return next(arrivals) // _POOL, self.direction(outputs)
+
+        def record(outputs: Tensors, sample: Sample) -> tuple[int, Array, Array]:
+            return sample.target[0], sample.target[1], self.direction(outputs)
+
+        return Metric("agreement", record, _neighbours_kept, imitate=reference, is_gradual=True)
+
+    def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
+        spec = TensorSpec(EMBEDDING, (None, self._vectors(reference[0]).shape[1]), "float32", 0)
+        sides = ([{EMBEDDING: _unit(self._vectors(one))} for one in side] for side in (reference, outputs))
+        return OutputError([spec], [EMBEDDING]).between(*sides)[EMBEDDING]
+
+    def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
+        return Answer(sample.name, np.nan_to_num(_unit(self._vectors(outputs))))
+
+    def changes(self, pairs: AnswerPairs) -> Changes:
+        cosines = [(old.values * new.values).sum(1, np.float64).clip(max=1) for old, new in pairs]
+        moved = [
+            (-own.min(), SampleChange(old.sample, outcome=f"cosine to float {own.min():.4f}"))
+            for (old, _), own in zip(pairs, cosines, strict=True)
+            if own.min() < 1 - 5e-5
+        ]
+        every = np.concatenate(cosines)
+        figures = {"cosine_to_float": float(every.mean()), "lowest_cosine_to_float": float(every.min())}
+        return Changes(len(pairs), None, None, (), largest_changes(moved), figures=figures)
+
+    def _vectors(self, outputs: Tensors) -> Array:
+        """A row for each of the sample's calls."""
+        values = outputs[self.embedding_output.name]
+        return values.reshape(len(values), -1)
+
+
+def _vector_in(outputs: Sequence[TensorSpec]) -> TensorSpec | None:
+    vectors = [
+        spec
+        for spec in outputs
+        if spec.dtype.startswith("float") and len(spec.shape) > 1 and spec.shape[1] != 1 and set(spec.shape[2:]) <= {1}
+    ]
+    # A text encoder's pooler was trained for something else. An image encoder has a fixed number of tokens.
+    if len(outputs[0].shape) == 3 and outputs[0].shape[1] is None:
+        vectors = [spec for spec in vectors if spec.name != "pooler_output"]
+    return min(vectors, key=lambda spec: (*_NAMES, spec.name).index(spec.name), default=None)
+
+
+def _unit(vectors: Array) -> Array:
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12), np.float32)
+
+
+def _neighbours_kept(records: Sequence[tuple[int, Array, Array]]) -> float:
+    pools = defaultdict(list)
+    for pool, *vectors in records:
+        pools[pool].append(vectors)
+    # A few left over have no neighbours to speak of.
+    most = max(map(len, pools.values()))
+    return float(np.concatenate([_kept(np.array(pool)) for pool in pools.values() if 10 * len(pool) >= most]).mean())
+
+
+def _kept(pool: Array) -> Array:
+    """For each item of `[items, 2, size]`, the share of its neighbours that it keeps."""
+    if np.array_equal(pool[:, 0], pool[:, 1]) or len(pool) < 3:
+        return np.ones(len(pool))
+    count = min(max(len(pool) // 10, 1), _NEIGHBOURS)
+    before, after = (side @ side.T - 3 * np.eye(len(pool), dtype=np.float32) for side in pool.swapaxes(0, 1))
+    nearest = np.argpartition(-before, count - 1)[:, :count]
+    # Those that are as near as the last one count only up to the 10 places that there are.
+    ahead = (after[:, None] > np.take_along_axis(after, nearest, 1)[..., None]).sum(2)
+    level = (after[:, None] == np.take_along_axis(after, nearest, 1)[..., None]).sum(2)
+    return np.asarray(((min(2 * count, len(pool) - 2) - ahead) / level).clip(0, 1).mean(1))

@@ -1,0 +1,143 @@
+"""Extractive question answering: two outputs score each token of the context as the answer's start and end."""
+
+from __future__ import annotations
+
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ovdeploy.errors import InputError
+from ovdeploy.modalities.text import TokenWindows
+from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task, changes_in_words
+from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
+from ovdeploy.tasks.metrics import Metric
+from ovdeploy.tasks.samples import Answers, Sample
+
+_NAMES = ("start_logits", "end_logits")
+_LONGEST_ANSWER = 30
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+class QuestionAnswering(Task):
+    name = "question-answering"
+    needs = "two outputs that score each token, as the answer's start and as its end"
+    target_kind = "answers"
+    data_advice = "Give SQuAD's JSON, or JSON Lines or a table with 'question', 'context' and 'answers'."
+    reads_in_windows = True
+    takes_pairs = True
+    judges_all_outputs = True
+    metrics: ClassVar = {
+        "f1": lambda task: task.best_match("f1", _word_f1),
+        "exact-match": lambda task: task.best_match("exact-match", list.__eq__),
+    }
+
+    @classmethod
+    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
+        return len(outputs) > 1 and all(len(s.shape) == 2 and s.dtype.startswith("float") for s in outputs[:2])
+
+    @property
+    def answer_outputs(self) -> list[str]:
+        names = [spec.name for spec in self.outputs]
+        return list(_NAMES) if set(_NAMES) <= set(names) else names[:2]
+
+    def fits(self, targets: Sequence[Any]) -> bool:
+        return True
+
+    def decode(
+        self, outputs: Tensors, context: Any, *, top_k: int = 5, threshold: float | None = BUNDLE_THRESHOLD, **_: Any
+    ) -> Prediction:
+        """A score is the probability of the start times that of the end, over all windows."""
+        least = 0.0 if threshold is BUNDLE_THRESHOLD or threshold is None else threshold
+        spans = {span: score for span, score in self._spans(outputs, context, top_k)[0].items() if score >= least}
+        texts = tuple(context.text[start:end] for start, end in spans)
+        return Prediction(
+            texts, tuple(spans.values()), tuple(range(len(texts))), spans=tuple(spans), text=texts[0] if texts else ""
+        )
+
+    def said(self, outputs: Tensors, sample: Sample) -> str:
+        spans, declines = self._spans(outputs, sample.context, 1)
+        if not spans or (declines and getattr(sample.target, "may_decline", False)):
+            return ""
+        return str(sample.context.text[slice(*next(iter(spans)))])
+
+    def default_metric(self, targets: Sequence[Any]) -> str:
+        return "f1"
+
+    def best_match(self, name: str, match: Callable[[list[str], list[str]], float], **more: Any) -> Metric:
+        """As SQuAD scores: against the closest right answer, without case, punctuation and articles."""
+
+        def record(outputs: Tensors, sample: Sample) -> float:
+            if not isinstance(sample.target, Answers):
+                raise InputError(f"The label of {sample.name} holds no answer. {self.data_advice}")
+            return _best(match, self.said(outputs, sample), sample.target)
+
+        return Metric(name, record, **more)
+
+    def agreement_metric(self) -> Metric:
+        """The F1 against the float model's answer."""
+
+        def imitate(outputs: Tensors, sample: Sample) -> Answers:
+            return Answers((self.said(outputs, sample),), getattr(sample.target, "may_decline", False))
+
+        return self.best_match("agreement", _word_f1, imitate=imitate)
+
+    def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
+        said = self.said(outputs, sample)
+        if not isinstance(right := sample.target, Answers):
+            return Answer(sample.name, np.array([said]))
+        return Answer(sample.name, np.array([said, *(right.texts[:1] or [""])]), _best(_word_f1, said, right))
+
+    def changes(self, pairs: AnswerPairs) -> Changes:
+        return changes_in_words(pairs)
+
+    def _spans(self, outputs: Tensors, tokens: Any, count: int) -> tuple[dict[tuple[int, int], float], bool]:
+        """The best answers' characters and scores, and whether the model would rather give none."""
+        if not isinstance(tokens, TokenWindows) or not tokens.is_pair:
+            raise InputError("This model takes a pair of texts: (question, context).")
+        if not tokens.size:
+            return {}, True
+        sides = [np.nan_to_num(outputs[name].astype(np.float64)) for name in self.answer_outputs]
+        starts, ends = map(tokens.own, sides)
+        # "No answer" is the first token's score, in the window that is surest of having one.
+        null = np.stack([side[:, 0] for side in sides])
+        null = null[:, null.sum(0).argmin()]
+        total = sum(_log_total(side, own, tokens) for side, own in zip((starts, ends), null, strict=True))
+        reach = np.pad(ends, ((0, 0), (0, _LONGEST_ANSWER - 1)), constant_values=-np.inf)
+        scores = starts[..., None] + np.lib.stride_tricks.sliding_window_view(reach, _LONGEST_ANSWER, 1)
+        found: dict[tuple[int, int], float] = {}
+        # Windows overlap and tokens may be blank, so more are looked at than are wanted.
+        looked_at = min(4 * count + 16, scores.size)
+        best = np.argpartition(-scores, looked_at - 1, None)[:looked_at]
+        for place in best[np.argsort(-scores.flat[best], kind="stable")]:
+            window, start, length = np.unravel_index(place, scores.shape)
+            if len(found) == count or np.isneginf(scores.flat[place]):
+                break
+            first = tokens.starts[window] + int(start)
+            if (span := tokens.span(first, first + int(length)))[0] < span[1]:
+                found.setdefault(span, min(float(np.exp(scores.flat[place] - total)), 1.0))
+        return found, bool(null.sum() > scores.max())
+
+
+def _log_total(logits: Array, null: float, tokens: TokenWindows) -> float:
+    """A softmax's denominator over the whole context, in which each token has its best score in any window."""
+    best = np.full(len(tokens.offsets), -np.inf)
+    for row, start in zip(logits, tokens.starts, strict=True):
+        best[start : start + len(row)] = np.maximum(best[start : start + len(row)], row)
+    return float(np.logaddexp(np.logaddexp.reduce(best), null))
+
+
+def _best(match: Callable[[list[str], list[str]], float], said: str, right: Answers) -> float:
+    return max(float(match(_words(said), _words(text))) for text in right.texts or ("",))
+
+
+def _words(text: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _word_f1(said: list[str], right: list[str]) -> float:
+    return 2 * (Counter(said) & Counter(right)).total() / (len(said) + len(right)) if said or right else 1.0

@@ -1,0 +1,96 @@
+"""Reranking: one score for a query and a passage, which orders the query's passages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.tasks import ranking
+from ovdeploy.tasks.base import Prediction, Task, changes_in_words
+from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
+from ovdeploy.tasks.metrics import Metric, OutputError, first_output
+from ovdeploy.tasks.samples import Judgements, Sample, Similarity
+
+# A pair that stands alone is ordered against so many others.
+_RIVALS = 32
+
+
+class Reranking(Task):
+    name = "reranking"
+    needs = "a first output with one score for each pair of texts, or two classes: irrelevant and relevant"
+    target_kind = "rankings"
+    data_advice = (
+        "Give a table of query, passage and relevance; JSON Lines with 'query', 'positive' and 'negative'; a folder in "
+        "BEIR's layout; or SQuAD's JSON."
+    )
+    takes_pairs = True
+    metrics: ClassVar = {
+        "ndcg": lambda task: ranking.ndcg(task.scores),
+        "mrr": lambda task: ranking.mrr(task.scores),
+        "recall": lambda task: ranking.recall(task.scores),
+        "spearman": lambda task: ranking.spearman(task.scores),
+    }
+
+    @classmethod
+    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
+        return outputs[0].dtype.startswith("float") and outputs[0].shape[1:] in ((), (1,), (2,))
+
+    def fits(self, targets: Sequence[Any]) -> bool:
+        return True
+
+    def relevance(self, outputs: Tensors) -> Array:
+        scores = first_output(outputs)
+        if scores.shape[1:] != (2,):
+            return scores.reshape(-1)
+        return scores[:, 1] if self.manifest.probabilities else scores[:, 1] - scores[:, 0]
+
+    def scores(self, outputs: Tensors, _: Sample) -> Array:
+        return self.relevance(outputs).copy()
+
+    def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
+        score = self.relevance(outputs)[:1].copy()
+        return Prediction(("relevance",), (float(score[0]),), (0,), values=score)
+
+    def default_metric(self, targets: Sequence[Any]) -> str:
+        if isinstance(targets[0], Similarity | Judgements):
+            return "spearman" if isinstance(targets[0], Similarity) else "ndcg"
+        return "agreement"
+
+    def agreement_metric(self) -> Metric:
+        """The share of pairs of passages that keep their order. Each counts by the gap between its float scores."""
+
+        def record(outputs: Tensors, sample: Sample) -> Array:
+            return np.stack([sample.target, self.relevance(outputs)]).astype(np.float64)
+
+        return Metric("agreement", record, _order_kept, imitate=self.scores, is_gradual=True)
+
+    def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
+        sides = ([{"": self.relevance(one)} for one in side] for side in (reference, outputs))
+        return OutputError([TensorSpec("", (None,), "float32", 0)]).between(*sides)[""]
+
+    def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
+        scores = self.relevance(outputs)
+        if len(scores) == 1:
+            return Answer(sample.name, scores.copy())
+        top = int(ranking.best_first(scores, 1)[0])
+        if not isinstance(judged := sample.target, Judgements):
+            return Answer(sample.name, np.array([f"passage {top + 1} first"]))
+        best = max(judged.grades, key=judged.grades.__getitem__)
+        return Answer(sample.name, np.array([f"passage {n + 1} first" for n in (top, best)]), judged.grades.get(top, 0))
+
+    def changes(self, pairs: AnswerPairs) -> Changes:
+        orders = [pair for pair in pairs if pair[0].values.dtype.kind == "U"]
+        return changes_in_words(orders) if orders else super().changes(pairs)
+
+
+def _order_kept(records: Sequence[Array]) -> float:
+    gaps = [(record[:, :, None] - record[:, None]).reshape(2, -1) for record in records if record.shape[1] > 1]
+    if alone := [record for record in records if record.shape[1] == 1]:
+        scores = np.hstack(alone)
+        gaps += [scores - np.roll(scores, step, 1) for step in range(1, _RIVALS + 1)]
+    before, after = np.hstack(gaps)
+    total = np.abs(before).sum()
+    return float(np.abs(before) @ (np.sign(before) == np.sign(after)) / total) if total else 1.0

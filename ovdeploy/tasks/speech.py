@@ -1,0 +1,154 @@
+"""Speech to text with CTC: the first output scores each character of the vocabulary, and a blank, in each frame."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ovdeploy.errors import InputError
+from ovdeploy.modalities.audio import AudioWindows
+from ovdeploy.modalities.base import stitched
+from ovdeploy.signature import Tensors, TensorSpec
+from ovdeploy.tasks.base import Prediction, Task, changes_in_words
+from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
+from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output
+from ovdeploy.tasks.samples import Sample, Transcript
+
+BLANK, SPACE = "<pad>", "|"
+# The blank and the other special tokens write nothing. torchaudio's blank is a hyphen, as the first class.
+_SILENT = re.compile(r"<.+>|\[.+\]")
+_HOPELESS_CER = 0.75
+
+
+class Speech(Task):
+    name = "speech"
+    needs = "a first output with a score for each frame and character"
+    target_kind = "transcripts"
+    data_advice = "Put a table beside the audio files, with each one's path and its text."
+    reads_in_windows = True
+    metrics: ClassVar = {
+        "wer": lambda task: task.error_rate("wer", str.split),
+        "cer": lambda task: task.error_rate("cer", list),
+    }
+
+    @classmethod
+    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
+        return outputs[0].dtype.startswith("float") and len(outputs[0].shape) == 3 and outputs[0].shape[2] is not None
+
+    @property
+    def class_count(self) -> int | None:
+        return self.outputs[0].shape[2]
+
+    @property
+    def answer_outputs(self) -> list[str]:
+        return [self.outputs[0].name]
+
+    @functools.cached_property
+    def pieces(self) -> list[str]:
+        """What each class writes."""
+        if not (labels := self.manifest.labels):
+            raise InputError(f"The model has no vocabulary. Export it with --labels, and {BLANK} for the blank.")
+        written = ["" if _SILENT.fullmatch(token) else re.sub("[|▁]", " ", token) for token in labels]
+        return ["", *written[1:]] if all(written) and labels[0] in ("-", "_") else written
+
+    def fits(self, targets: Sequence[Any]) -> bool:
+        return True
+
+    def target_from(self, label: Any, context: Any) -> Any:
+        return Transcript(label) if isinstance(label, str) else label
+
+    def transcript(self, outputs: Tensors, windows: AudioWindows | None) -> str:
+        """Greedy decoding: the best class of each frame, without repeats and blanks."""
+        classes = first_output(outputs).argmax(-1)
+        if windows and len(windows.starts) > 1:
+            rate = classes.shape[1] / windows.size
+            classes = stitched(classes, [round(start * rate) for start in windows.starts])
+        return " ".join("".join(self.pieces[best] for best, _ in itertools.groupby(classes.ravel().tolist())).split())
+
+    def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
+        return Prediction((), (), (), text=self.transcript(outputs, context))
+
+    def default_metric(self, targets: Sequence[Any]) -> str:
+        return "wer"
+
+    def error_rate(self, name: str, units: Callable[[str], Sequence[Hashable]]) -> Metric:
+        """The edits of all samples over the length of all their transcripts, as jiwer has it."""
+        return Metric(name, functools.partial(self._edits, units), _rate, higher_is_better=False, step=_one_edit)
+
+    def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
+        if not isinstance(targets[0], Transcript):
+            return ()
+
+        def record(outputs: Tensors, sample: Sample, _: Any) -> tuple[int, int]:
+            return self._edits(list, outputs, sample)
+
+        return (Check(str, "", record, Parts.none, _unrelated, is_of_classes=False),)
+
+    def agreement_metric(self) -> Metric:
+        """One less the character error rate against the float model's transcript."""
+        return Metric(
+            "agreement",
+            functools.partial(self._edits, list),
+            lambda records: 1 - _rate(records),
+            imitate=lambda outputs, sample: Transcript(self.transcript(outputs, sample.context)),
+            step=_one_edit,
+        )
+
+    def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
+        said = self.transcript(outputs, sample.context)
+        if not isinstance(sample.target, Transcript):
+            return Answer(sample.name, np.array([said]))
+        return Answer(sample.name, np.array([said, sample.target.text]), -self._edits(str.split, outputs, sample)[0])
+
+    def changes(self, pairs: AnswerPairs) -> Changes:
+        return changes_in_words(pairs)
+
+    def _edits(self, units: Callable[[str], Sequence[Hashable]], outputs: Tensors, sample: Sample) -> tuple[int, int]:
+        if not isinstance(sample.target, Transcript):
+            raise InputError(f"The label of {sample.name} is no transcript. {self.data_advice}")
+        wanted, said = (
+            units(self._as_spelled(t)) for t in (sample.target.text, self.transcript(outputs, sample.context))
+        )
+        return _edit_distance(wanted, said), len(wanted)
+
+    def _as_spelled(self, text: str) -> str:
+        """Without the case and the punctuation that the model has no way to write."""
+        known = "".join(self.pieces)
+        text = unicodedata.normalize("NFC", text if "\u2019" in known else text.replace("\u2019", "'"))
+        text = text if known.lower() != known != known.upper() else text.lower()
+        marks = {c for c in text if unicodedata.category(c).startswith("P") and c not in known}
+        return " ".join(text.translate({ord(c): " " if unicodedata.category(c) == "Pd" else "" for c in marks}).split())
+
+
+def _edit_distance(wanted: Sequence[Hashable], said: Sequence[Hashable]) -> int:
+    codes: dict[Hashable, int] = {}
+    others = np.array([codes.setdefault(unit, len(codes)) for unit in said], np.int64)
+    row = steps = np.arange(len(said) + 1)
+    for unit in wanted:
+        row = np.concatenate([row[:1] + 1, np.minimum(row[1:] + 1, row[:-1] + (others != codes.get(unit, -1)))])
+        # Insertions, which each cost one more than the cell to their left.
+        row = np.minimum.accumulate(row - steps) + steps
+    return int(row[-1])
+
+
+def _rate(records: Sequence[tuple[int, int]]) -> float:
+    return sum(edits for edits, _ in records) * _one_edit(records)
+
+
+def _one_edit(records: Sequence[tuple[int, int]]) -> float:
+    return 1 / max(sum(length for _, length in records), 1)
+
+
+def _unrelated(records: Sequence[tuple[int, int]]) -> str | None:
+    if (rate := _rate(records)) < _HOPELESS_CER:
+        return None
+    return (
+        f"The model gets {rate:.0%} of the characters wrong on {len(records):,} samples, as if it guessed. Likely "
+        "causes: the transcripts belong to other files, the language differs, or the sample rate is not the model's."
+    )

@@ -1,0 +1,205 @@
+"""Token classification: a tag for each token, read as whole entities with their places in the text."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ovdeploy.errors import InputError, first_few
+from ovdeploy.modalities.base import stitched
+from ovdeploy.modalities.text import TokenWindows
+from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task, changes_in_words
+from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
+from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, softmax, tally
+from ovdeploy.tasks.samples import Entities, Sample
+
+_TAG = re.compile(r"(?s)([BIESLU])(?:[-_](.+))?")
+# Scripts without spaces, in which a token is the only unit that there is: Thai, Lao, Myanmar, Khmer, kana and Han.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+
+
+class TokenClassification(Task):
+    name = "token-classification"
+    needs = "a first output with a score for each token and tag"
+    target_kind = "entities"
+    data_advice = "Give a CoNLL file, or JSON Lines with 'tokens' and 'ner_tags', or with 'text' and 'entities'."
+    reads_in_windows = True
+    metrics: ClassVar = {"f1": lambda task: task.f1("f1")}
+
+    @classmethod
+    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
+        return outputs[0].dtype.startswith("float") and len(outputs[0].shape) == 3 and outputs[0].shape[2] is not None
+
+    @property
+    def class_count(self) -> int | None:
+        return self.outputs[0].shape[2]
+
+    @property
+    def answer_outputs(self) -> list[str]:
+        return [self.outputs[0].name]
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        if not self.manifest.labels:
+            raise InputError(
+                "The model's tags have no names. Export it with --labels and a file of O, B-PER and so on."
+            )
+        return self.manifest.labels
+
+    @functools.cached_property
+    def types(self) -> list[str]:
+        return sorted({kind for tag in self.tags for kind, _, _ in chunks([tag])})
+
+    def fits(self, targets: Sequence[Any]) -> bool:
+        return True
+
+    def decode(
+        self, outputs: Tensors, context: Any, *, threshold: float | None = BUNDLE_THRESHOLD, **options: Any
+    ) -> Prediction:
+        least = 0.0 if threshold is BUNDLE_THRESHOLD or threshold is None else threshold
+        found = [entity for entity in self._entities(outputs, context) if entity[1] >= least]
+        labels, scores, indices, spans = zip(*found, strict=True) if found else [()] * 4
+        return Prediction(labels, scores, indices, spans=spans)
+
+    def found(self, outputs: Tensors, sample: Sample) -> Entities:
+        """In the words of the sample's label, where that has any."""
+        words = getattr(sample.target, "words", None)
+        entities = self._entities(outputs, sample.context, words)
+        return Entities(tuple((kind, *span) for kind, _, _, span in entities), words)
+
+    def default_metric(self, targets: Sequence[Any]) -> str:
+        return "f1"
+
+    def f1(self, name: str, **more: Any) -> Metric:
+        """Over all entities, as seqeval has it: one is right only with its type and both its ends."""
+
+        def step(records: Sequence[tuple[Entities, Entities]]) -> float:
+            return 1 / max(sum(len(wanted.spans) for wanted, _ in records), 1)
+
+        return Metric(name, self._wanted_and_found, _f1, step=step, **more)
+
+    def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
+        if metric.name not in self.metrics:
+            return ()
+        return self._by_type(), Check(str, "", lambda _, __, record: record, Parts.none, _mismatch, is_of_classes=False)
+
+    def agreement_metric(self) -> Metric:
+        """The F1 against the float model's entities."""
+        return self.f1("agreement", imitate=self.found, checks=(self._by_type(),))
+
+    def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
+        found, text = self.found(outputs, sample), sample.context.text
+        sides = [found, sample.target] if isinstance(sample.target, Entities) else [found]
+        told = ["; ".join(f"{text[start:end]} ({kind})" for kind, start, end in side.spans) for side in sides]
+        return Answer(sample.name, np.array(told), _f1([(sides[-1], found)]))
+
+    def changes(self, pairs: AnswerPairs) -> Changes:
+        return changes_in_words(pairs)
+
+    def _wanted_and_found(self, outputs: Tensors, sample: Sample) -> tuple[Entities, Entities]:
+        if not isinstance(sample.target, Entities):
+            raise InputError(f"The label of {sample.name} holds no entities. {self.data_advice}")
+        # Without the words, which would be most of a record.
+        return Entities(sample.target.spans), Entities(self.found(outputs, sample).spans)
+
+    def _by_type(self) -> Check:
+        def record(_: Tensors, __: Sample, sides: tuple[Entities, Entities]) -> Array:
+            wanted, given = (set(side.spans) for side in sides)
+            kinds = ([kind for kind, *_ in spans] for spans in (wanted & given, wanted, given))
+            return tally(*(np.array([own.count(kind) for kind in self.types]) for own in kinds))
+
+        return Check(lambda index: f"type {self.types[index]!r}", "F1", record)
+
+    def _entities(
+        self, outputs: Tensors, tokens: Any, words: Sequence[tuple[int, int]] | None = None
+    ) -> Iterator[tuple[str, float, int, tuple[int, int]]]:
+        """Each one's type, score, first class and characters. A word has the tag of its first token, as in training."""
+        if not isinstance(tokens, TokenWindows):
+            raise InputError("Entities are found in texts, and this is a tensor. Give texts, or name another --task.")
+        if not len(tokens.offsets):
+            return
+        scores = stitched(tokens.own(first_output(outputs)), tokens.starts)
+        words = _words_of(tokens) if words is None else words
+        # The first token that ends inside the word. The tokenizer may have dropped the word.
+        starts, ends = np.array(words, np.int64).reshape(-1, 2).T
+        firsts = np.searchsorted(np.maximum.accumulate(tokens.offsets[:, 1]), starts, "right").clip(max=len(scores) - 1)
+        shares = scores[firsts] if self.manifest.probabilities else softmax(scores[firsts])
+        classes = shares.argmax(1).tolist()
+        has_token = (tokens.offsets[firsts, 0] < ends) & (tokens.offsets[firsts, 1] > starts)
+        for kind, first, last in chunks(
+            self.tags[c] if own else "O" for c, own in zip(classes, has_token, strict=True)
+        ):
+            score = float(shares[first:last].max(1).mean())
+            yield kind, score, classes[first], (words[first][0], words[last - 1][1])
+
+
+def chunks(tags: Iterable[str]) -> list[tuple[str, int, int]]:
+    """Each entity's type, first word and last-plus-one, from IOB1, IOB2, IOBES or BILOU tags, or bare types."""
+    found: list[tuple[str, int, int]] = []
+    is_open = False
+    for place, tag in enumerate(tags):
+        mark, kind = (match[1], match[2] or "entity") if (match := _TAG.fullmatch(tag)) else ("I", tag)
+        if tag == "O":
+            is_open = False
+            continue
+        if is_open and mark in "IEL" and found[-1][0] == kind:
+            found[-1] = kind, found[-1][1], place + 1
+        else:
+            found.append((kind, place, place + 1))
+        is_open = mark in "BI"
+    return found
+
+
+def _words_of(tokens: TokenWindows) -> list[tuple[int, int]]:
+    """Tokens that only split a word are joined. Punctuation stands apart, although some tokenizers join it."""
+
+    def is_letter(character: str) -> bool:
+        return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)
+
+    words: list[tuple[int, int]] = []
+    for index in range(len(tokens.offsets)):
+        start, end = tokens.span(index, index)
+        if start == end:
+            continue
+        # Several tokens may share one character, as the bytes of an emoji do.
+        if words and (
+            start < words[-1][1] or (start == words[-1][1] and all(map(is_letter, tokens.text[start - 1 : start + 1])))
+        ):
+            words[-1] = words[-1][0], max(end, words[-1][1])
+        else:
+            words.append((start, end))
+    return words
+
+
+def _f1(records: Sequence[tuple[Entities, Entities]]) -> float:
+    hits = sum(len(set(wanted.spans) & set(given.spans)) for wanted, given in records)
+    total = sum(len(wanted.spans) + len(given.spans) for wanted, given in records)
+    return 2 * hits / total if total else 1.0
+
+
+def _mismatch(records: Sequence[tuple[Entities, Entities]]) -> str | None:
+    """Whether the model finds the entities, and calls them something else."""
+    if not any(wanted.spans for wanted, _ in records):
+        return f"The {len(records):,} samples hold no entity, so they cannot show that any is lost."
+    pairs = [
+        (said, meant)
+        for wanted, given in records
+        for said, *place in given.spans
+        for meant, *other in wanted.spans
+        if place == other
+    ]
+    wrong = Counter(pair for pair in pairs if pair[0] != pair[1])
+    if wrong.total() < max(len(pairs) / 2, 10):
+        return None
+    told = first_few((f"{said!r} for {meant!r}" for (said, meant), _ in wrong.most_common()), 3)
+    return (
+        f"The model finds the entities, but gives most of them another type: {told}. Name the data's tags as the model "
+        "does, or export it with --labels in the order that it was trained with."
+    )
