@@ -26,6 +26,7 @@ __all__ = [
     "finetune",
     "inspect",
     "optimize",
+    "package",
     "predict",
     "prune",
     "quantize",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from ovdeploy.api.finetune import finetune
     from ovdeploy.api.inspect import inspect
     from ovdeploy.api.optimize import optimize
+    from ovdeploy.api.package import package
     from ovdeploy.api.predict import predict
     from ovdeploy.api.prune import prune
     from ovdeploy.api.quantize import quantize

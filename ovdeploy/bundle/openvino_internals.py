@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Iterable
+
 import openvino as ov
 from openvino._offline_transformations import compress_quantize_weights_transformation
 from openvino._pyopenvino import InferRequest
@@ -9,6 +12,14 @@ from openvino._pyopenvino import InferRequest
 # Called with (request, inputs, share_outputs, decode_strings), it gives a plain dict of the outputs in order.
 # The public method wraps this in conversions that take a third of a small model's time.
 native_infer = InferRequest.infer
+
+
+def keep_in_f32(nodes: Iterable[ov.Node]) -> None:
+    """Ask devices not to run these nodes in BF16 or FP16, once the graph is saved. A fused node may lose the mark."""
+    # It goes in OpenVINO 2027.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        for node in nodes:
+            node.get_rt_info()["precise_0"] = ""
 
 
 def store_weights_as_integers(model: ov.Model) -> None:

@@ -21,7 +21,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import openvino as ov
 
@@ -38,13 +38,25 @@ _SECONDS_TO_START = 60
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
+class Listing(NamedTuple):
+    """The JSON file in which an output folder lists what ovdeploy wrote there, as `hashes`."""
+
+    file: str
+    format: str
+    # Whether a file that has changed since counts as the user's.
+    keeps_edits: bool = False
+
+
+_BUNDLE = Listing(MANIFEST_FILE, FORMAT)
+
+
 class Staging:
     """A hidden work folder beside the destination, so that publishing is one rename."""
 
-    def __init__(self, destination: Path, root: Path) -> None:
-        self.destination, self.root = destination, root
+    def __init__(self, destination: Path, root: Path, listing: Listing = _BUNDLE) -> None:
+        self.destination, self.root, self._listing = destination, root, listing
         self._count = 0
-        self._found = _manifest_in(destination)
+        self._found = _listing_in(destination, listing)
 
     def new_folder(self) -> Path:
         self._count += 1
@@ -60,7 +72,11 @@ class Staging:
             return None
 
     def publish(self, folder: Path) -> Bundle:
-        for path in folder.iterdir():
+        self.publish_folder(folder)
+        return Bundle(self.destination)
+
+    def publish_folder(self, folder: Path) -> None:
+        for path in filter(Path.is_file, folder.rglob("*")):
             _flush(path)
         target = self.destination.resolve()
         if not target.exists():
@@ -68,12 +84,11 @@ class Staging:
             with contextlib.suppress(OSError):
                 folder.rename(target)
         if folder.exists():
-            check_replaceable(self.destination)
-            if _manifest_in(target) not in (None, self._found):
+            check_replaceable(self.destination, self._listing)
+            if _listing_in(target, self._listing) not in (None, self._found):
                 journal.warn(f"Another command wrote {self.destination} while this one ran. This result replaces it.")
             if not _exchange(folder, target):
                 _replace_in_two_steps(folder, target, self.root / PREVIOUS)
-        return Bundle(self.destination)
 
     def publish_file(self, file: Path) -> None:
         _flush(file)
@@ -110,7 +125,7 @@ def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
 
 
 @contextlib.contextmanager
-def staging(destination: StrPath, *, single_file: bool = False) -> Iterator[Staging]:
+def staging(destination: StrPath, *, single_file: bool = False, listing: Listing = _BUNDLE) -> Iterator[Staging]:
     """Check the destination before any long work, and remove the work folder afterwards."""
     destination = Path(destination)
     target = destination.resolve()
@@ -118,7 +133,7 @@ def staging(destination: StrPath, *, single_file: bool = False) -> Iterator[Stag
         try:
             clear_abandoned(target.parent, target.name)
             if not single_file:
-                check_replaceable(destination)
+                check_replaceable(destination, listing)
             elif target.is_dir():
                 raise InputError(f"{destination} is a folder; name a file to write.")
             root = scope.enter_context(work_folder(target))
@@ -126,7 +141,7 @@ def staging(destination: StrPath, *, single_file: bool = False) -> Iterator[Stag
             advice = "Free some space, or choose" if error.errno in _FAILED_WRITES else "Choose"
             raise InputError(f"Cannot write {destination}: {error.strerror}. {advice} another output.") from error
         try:
-            yield Staging(destination, root)
+            yield Staging(destination, root, listing)
         except OSError as error:
             # A failed write names no file, or one in a folder that the user never sees.
             named = str(error.filename2 or error.filename or root)
@@ -143,16 +158,16 @@ def write_file(destination: StrPath, content: bytes) -> None:
         stage.publish_file(draft)
 
 
-def check_replaceable(destination: Path) -> None:
+def check_replaceable(destination: Path, listing: Listing = _BUNDLE) -> None:
     if not destination.exists():
         return
     if not destination.is_dir():
         raise InputError(f"{destination} is a file, and the output is a folder. Choose another with -o.")
     if not os.access(destination, os.W_OK):
         raise InputError(f"{destination} is read-only, so it will not be replaced. Choose another output with -o.")
-    foreign = _foreign_files(destination)
+    foreign = _foreign_files(destination, listing)
     # Another run may have published between the listing and the reading of the manifest.
-    foreign = foreign and _foreign_files(destination)
+    foreign = foreign and _foreign_files(destination, listing)
     if foreign:
         raise InputError(
             f"{destination} holds files that ovdeploy did not write ({first_few(foreign)}), so it will "
@@ -160,18 +175,29 @@ def check_replaceable(destination: Path) -> None:
         )
 
 
-def _foreign_files(folder: Path) -> list[str]:
-    present = {path.name for path in folder.iterdir()} - _DESKTOP_LITTER
+def _foreign_files(folder: Path, listing: Listing) -> list[str]:
+    hashes: dict[str, str | None] = {}
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        stored = json.loads(_manifest_in(folder) or b"")
-        if stored["format"] == FORMAT:
-            present -= {MANIFEST_FILE, *stored["hashes"]}
-    return sorted(present)
+        stored = json.loads(_listing_in(folder, listing) or b"")
+        if stored["format"] == listing.format:
+            hashes = {**stored["hashes"], listing.file: None}
+
+    def foreign(parent: Path) -> Iterator[str]:
+        for path in parent.iterdir():
+            name = path.relative_to(folder).as_posix()
+            if path.is_dir() and any(listed.startswith(f"{name}/") for listed in hashes):
+                yield from foreign(path)
+            elif name not in hashes:
+                yield from [name] * (path.name not in _DESKTOP_LITTER)
+            elif listing.keeps_edits and hashes[name] not in (None, file_hash(path)):
+                yield f"{name} as it is now"
+
+    return sorted(foreign(folder))
 
 
-def _manifest_in(folder: Path) -> bytes | None:
+def _listing_in(folder: Path, listing: Listing) -> bytes | None:
     try:
-        return (folder / MANIFEST_FILE).read_bytes()
+        return (folder / listing.file).read_bytes()
     except OSError:
         return None
 

@@ -87,6 +87,10 @@ class Modality:
     def load_resources(self, encoder: Encoder) -> Any:
         """What is costly to make, such as a tokenizer. It is made once, as `encoder.resources`."""
 
+    def files_for_others(self, encoder: Encoder) -> Mapping[str, bytes]:
+        """Its files as a package holds them: with the settings that `encode` applies by itself."""
+        return encoder.files
+
     def prompt_named(self, name: str | None) -> str:
         """The text that goes before each item. None is the model's default."""
         raise InputError(f"The model has no prompts, so none named {name!r}. Put your own before each text.")

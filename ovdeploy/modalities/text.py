@@ -121,6 +121,14 @@ class TextPreprocessing(Modality):
         vector = np.bincount((hashes >> 54).astype(np.int64), (hashes >> 53 & 1) * 2.0 - 1, 1024)
         return np.asarray(vector / max(float(np.linalg.norm(vector)), 1), np.float32)
 
+    def files_for_others(self, encoder: Encoder) -> Mapping[str, bytes]:
+        tokenizer, fixed = self.load_resources(encoder), encoder.inputs[0].shape[1]
+        if not encoder.manifest.reads_in_windows:
+            tokenizer.enable_truncation(fixed or self.max_length)
+        token = tokenizer.id_to_token(self.pad_id) or ""
+        tokenizer.enable_padding(direction=self.pad_side, pad_id=self.pad_id, pad_token=token, length=fixed)
+        return {TOKENIZER_FILE: tokenizer.to_str().encode()}
+
     def load_resources(self, encoder: Encoder) -> Any:
         stored = encoder.files[TOKENIZER_FILE].decode()
         tokenizer = import_extra("tokenizers", "text", "A text model").Tokenizer.from_str(stored)

@@ -31,6 +31,9 @@ from ovdeploy.tasks.samples import UNLABELLED, Objects, Sample
 
 if TYPE_CHECKING:
     from ovdeploy.bundle.folder import Manifest
+    from ovdeploy.modalities.image_graph import Axes
+    from ovdeploy.symbolic import Symbols
+    from ovdeploy.tasks.graph_decoding import Decoded
 
 TASKS: dict[str, type[Task]] = {}
 # Those that a runtime for bundle format 1 knows.
@@ -112,6 +115,8 @@ class Task:
     name: ClassVar[str] = "other"
     # The outputs that it can read, in words.
     needs: ClassVar[str] = ""
+    # How to read them, for the caller of a package that does not decode them.
+    output_meaning: ClassVar[str] = ""
     # The labels to look for in the data: classes, label sets, boxes, masks, images, values, similarities, rankings,
     # entities, answers or transcripts.
     target_kind: ClassVar[str] = "values"
@@ -259,6 +264,10 @@ class Task:
                 "classes mean irrelevant and relevant, export it with --task reranking."
             )
         return scores.reshape(-1)
+
+    def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
+        """`decode` as nodes of a standalone graph; None where none can do it. `axes` place an image in the input."""
+        return None
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         """The name of the metric for labels like these."""

@@ -14,7 +14,9 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
+from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks.base import (
     LEAST_FOR_BASELINE,
     Prediction,
@@ -25,6 +27,7 @@ from ovdeploy.tasks.base import (
 )
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.early_exits import exit_taken
+from ovdeploy.tasks.graph_decoding import Decoded, top_classes
 from ovdeploy.tasks.metrics import Check, Metric, Parts, class_tallies, first_output, mean_ratio, softmax
 from ovdeploy.tasks.samples import Sample
 
@@ -104,6 +107,9 @@ class Classification(Task):
         shares = self._probabilities(self.class_scores(outputs))
         indices = np.argsort(-shares, kind="stable")[:top_k]
         return self.prediction(indices, shares[indices])
+
+    def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
+        return top_classes(self.manifest, outputs)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         if self.has_one_score and self.fits(targets):

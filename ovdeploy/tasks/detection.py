@@ -14,12 +14,16 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.image import Geometry
+from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task, largest_changes
 from ovdeploy.tasks.boxes import Detections, instance_mask, overlaps, suppress
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.coco import COCO_OVERLAPS, HIT, IGNORED, MOST_OF_A_CLASS, Matches, match, mean_average_precision
 from ovdeploy.tasks.decoders import DECODED, Decoder, require_threshold
+from ovdeploy.tasks.graph_boxes import objects
+from ovdeploy.tasks.graph_decoding import Decoded
 from ovdeploy.tasks.heads import NAME_A_DECODER, evident_decoder, input_size
 from ovdeploy.tasks.metrics import Check, Metric, Unstacked, tally
 from ovdeploy.tasks.samples import InstanceMask, Objects, Sample
@@ -97,6 +101,9 @@ class Detection(Task):
             masks = np.array([part.within(0, 0, *context.original) for part in parts], bool)
             masks = masks.reshape(len(parts), *context.original)
         return self.prediction(found.classes, found.scores, boxes=tuple(map(tuple, found.boxes.tolist())), masks=masks)
+
+    def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
+        return axes and objects(self.decoder, outputs, axes, EVALUATION_THRESHOLD, with_masks=self.has_instance_masks)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         are_masks = all(isinstance(target, Objects) and target.masks is not None for target in targets)

@@ -11,10 +11,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdeploy.errors import InputError
+from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks import ranking
 from ovdeploy.tasks.base import Prediction, Task, largest_changes
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
+from ovdeploy.tasks.graph_decoding import Decoded, embedding_alone
 from ovdeploy.tasks.metrics import Metric, OutputError
 from ovdeploy.tasks.samples import Judgements, Sample, Similarity
 
@@ -68,6 +71,9 @@ class Embedding(Task):
         """The cosine of the sample's first text to each document of its corpus, or else to its other texts."""
         vectors = _unit(self._vectors(outputs))
         return np.asarray((vectors[1:] if sample.corpus is None else sample.context) @ vectors[0])
+
+    def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
+        return embedding_alone(self.manifest, outputs, self.embedding_output.name)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         if isinstance(targets[0], Similarity | Judgements):

@@ -16,10 +16,13 @@ from ovdeploy import journal
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import is_raw
 from ovdeploy.modalities.image import Geometry, ImagePreprocessing, load_image
+from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
+from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks.base import Prediction, Task, largest_changes
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.depth import delta1, fitted, read_depth
+from ovdeploy.tasks.graph_decoding import Decoded, picture
 from ovdeploy.tasks.image_quality import mean_squared_error, psnr, ssim
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output
 from ovdeploy.tasks.planes import input_planes, region, resized, shared_part, size_of
@@ -129,6 +132,10 @@ class ImageToImage(Task):
         """uint8 in RGB order, [height, width, 3] or [height, width]."""
         levels = np.rint(np.nan_to_num(planes).clip(0, 1) * 255).astype(np.uint8)
         return np.ascontiguousarray(levels[0] if len(levels) == 1 else self._in_model_order(levels).transpose(1, 2, 0))
+
+    def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
+        scale = None if self.is_depth else self._black_and_span(self._output_shape[0] or 3)
+        return axes and picture(self.manifest, outputs, axes, scale, channels_last=self._has_channels_last)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         """Not PSNR: the default budget of 0.01 would be a hundredth of a decibel."""

@@ -11,10 +11,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks.base import Prediction, Task, are_binary, largest_changes, no_better_than_guessing
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.classification import Classification
+from ovdeploy.tasks.graph_decoding import Decoded, labels_that_apply
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, mean_ratio
 from ovdeploy.tasks.samples import Sample
 
@@ -84,6 +87,9 @@ class MultiLabel(Task):
 
     def _are_vectors(self, targets: Sequence[Any]) -> bool:
         return are_binary(targets) and all(np.size(y) == self.class_count for y in targets)
+
+    def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
+        return labels_that_apply(self.manifest, outputs, _THRESHOLD)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         return "f1"

@@ -26,6 +26,10 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 class QuestionAnswering(Task):
     name = "question-answering"
     needs = "two outputs that score each token, as the answer's start and as its end"
+    output_meaning = (
+        "The answer is the span of the context's tokens with the highest start score plus end score; the tokenizer's "
+        "offsets give its text."
+    )
     target_kind = "answers"
     data_advice = "Give SQuAD's JSON, or JSON Lines or a table with 'question', 'context' and 'answers'."
     reads_in_windows = True

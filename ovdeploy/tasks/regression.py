@@ -9,8 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdeploy.errors import InputError
+from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
+from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks.base import Prediction, Task, are_binary
+from ovdeploy.tasks.graph_decoding import Decoded, plain_values
 from ovdeploy.tasks.metrics import Check, Metric, Parts, explained_variance, first_output
 from ovdeploy.tasks.samples import Sample
 
@@ -48,6 +51,9 @@ class Regression(Task):
                 "--label-column A,B."
             )
         return np.stack([values, target.ravel()]).astype(np.float64)
+
+    def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
+        return plain_values(self.manifest, outputs)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         """A budget keeps the units of the mean squared error, unless the user or the model named this task."""

@@ -7,10 +7,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks import ranking
 from ovdeploy.tasks.base import Prediction, Task, changes_in_words
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
+from ovdeploy.tasks.graph_decoding import Decoded, relevance_score
 from ovdeploy.tasks.metrics import Metric, OutputError, first_output
 from ovdeploy.tasks.samples import Judgements, Sample, Similarity
 
@@ -53,6 +56,9 @@ class Reranking(Task):
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
         score = self.relevance(outputs)[:1].copy()
         return Prediction(("relevance",), (float(score[0]),), (0,), values=score)
+
+    def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
+        return relevance_score(self.manifest, outputs)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         if isinstance(targets[0], Similarity | Judgements):

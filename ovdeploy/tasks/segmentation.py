@@ -15,7 +15,9 @@ from PIL import Image
 from ovdeploy import journal
 from ovdeploy.errors import InputError, gist
 from ovdeploy.modalities.image import Geometry, place
+from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
+from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks.base import (
     Prediction,
     Task,
@@ -26,6 +28,7 @@ from ovdeploy.tasks.base import (
 )
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.classification import classes_in
+from ovdeploy.tasks.graph_decoding import Decoded, class_mask
 from ovdeploy.tasks.metrics import Check, Metric, class_tallies, first_output, mean_ratio, tally
 from ovdeploy.tasks.planes import Box, region, resized, shared_part, size_of
 from ovdeploy.tasks.samples import UNLABELLED, Sample
@@ -172,6 +175,9 @@ class Segmentation(Task):
         counts = np.bincount(seen.ravel())
         indices = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         return self.prediction(indices, counts[indices] / mask.size, mask=mask)
+
+    def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
+        return class_mask(self.manifest, outputs, axes, classes_last=self._has_classes_last, unseen=UNSEEN)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         return "miou" if _are_masks(targets) else super().default_metric(targets)

@@ -29,6 +29,10 @@ _HOPELESS_CER = 0.75
 class Speech(Task):
     name = "speech"
     needs = "a first output with a score for each frame and character"
+    output_meaning = (
+        "For the text, take each frame's best class, merge repeats, drop blanks and special tokens, and join the "
+        "labels, where | and ▁ are spaces."
+    )
     target_kind = "transcripts"
     data_advice = "Put a table beside the audio files, with each one's path and its text."
     reads_in_windows = True

@@ -28,6 +28,7 @@ _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3
 class TokenClassification(Task):
     name = "token-classification"
     needs = "a first output with a score for each token and tag"
+    output_meaning = "Take each token's best tag, and join the tokens of an entity by the tokenizer's offsets."
     target_kind = "entities"
     data_advice = "Give a CoNLL file, or JSON Lines with 'tokens' and 'ner_tags', or with 'text' and 'entities'."
     reads_in_windows = True

@@ -1,0 +1,143 @@
+"""An image's preprocessing as nodes of a graph: the same sizes, filters and rounding as `image.py` gets from Pillow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from openvino import opset13 as ops
+
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.signature import TensorSpec
+from ovdeploy.symbolic import Symbol, arange, symbol, where
+
+IMAGE = "image"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`Geometry` along the height or the width. The size is a plain number where it is the same for every image."""
+
+    original: Symbol
+    resized: Symbol
+    offset: Symbol
+    size: Any
+
+
+Axes = tuple[Axis, Axis]
+
+
+def _sinc(x: Symbol) -> Symbol:
+    angle = (x * math.pi).at_least(0.01)
+    return angle.apply(ops.sin) / angle
+
+
+def _cubic(x: Symbol) -> Symbol:
+    return where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5)
+
+
+# Each filter's radius, and its weight at a distance within that.
+_FILTERS: dict[str, tuple[float, Callable[[Symbol], Symbol]]] = {
+    "box": (0.5, lambda x: x * 0 + 1),
+    "bilinear": (1, lambda x: 1 - x),
+    "hamming": (1, lambda x: _sinc(x) * (0.54 + 0.46 * (x * math.pi).apply(ops.cos))),
+    "bicubic": (2, _cubic),
+    "lanczos": (3, lambda x: _sinc(x) * _sinc(x / 3)),
+}
+
+
+def resample(rows: Symbol, places: Symbol, step: Symbol, interpolation: str) -> Symbol:
+    """The rows of a matrix at `places`, which are `step` apart. The first row reaches from 0 to 1.
+
+    OpenVINO's Interpolate has two of Pillow's filters, but takes over ten times as long, and cannot crop or pad.
+    """
+    last = rows.size(0) - 1
+    if interpolation == "nearest":
+        # A place on the border of two rows belongs to the later, however it was rounded.
+        return rows.take((places * (1 + 3e-7)).floor().at_least(0).at_most(last)).astype(np.float32)
+    radius, weight_at = _FILTERS[interpolation]
+    # When shrinking, the filter widens to take in every row.
+    width = step.at_least(1)
+    first = (places - width * radius + 0.5).floor()
+    taps = first[:, None] + arange((width * 2 * radius).apply(ops.ceiling))
+    distance = ((taps + 0.5 - places[:, None]) / width).apply(ops.absolute)
+    weights = where((distance <= radius) & (taps >= 0) & (taps <= last), weight_at(distance), 0)
+    weights /= weights.sum(1, keepdims=True).at_least(1e-6)
+    near = rows.take(taps.at_least(0).at_most(last)).astype(np.float32)
+    # Not a matrix product, which a CPU with BF16 would compute in that.
+    return (near * weights[:, :, None]).sum(1)
+
+
+def along_both_axes(planes: Symbol, change: Callable[[Symbol, int], Symbol]) -> Symbol:
+    """Of [channels, height, width]: the width first, as in Pillow. `change` gets that axis as a matrix's rows."""
+    channels, height = planes.fixed_size(0) or planes.size(0), planes.size(1)
+    columns = change(planes.transpose(2, 0, 1).reshape(0, -1), 1)
+    rows = change(columns.reshape(0, channels, height).transpose(2, 1, 0).reshape(0, -1), 0)
+    return rows.reshape(0, channels, columns.fixed_size(0) or columns.size(0)).transpose(1, 0, 2)
+
+
+def preprocess(spec: ImagePreprocessing, target: TensorSpec) -> tuple[Symbol, Symbol, Axes]:
+    """A new input for one image of any size, the tensor that the model takes for it, and their geometry."""
+    image = Symbol(ops.parameter([1, -1, -1, spec.channels], np.float32 if spec.pixel_range else np.uint8, name=IMAGE))
+    axes, planes = _axes(spec, image.size(1), image.size(2)), image[0].transpose(2, 0, 1)
+    if spec.pixel_range:
+        black, white = spec.pixel_range
+        planes = ((planes - black) * (255 / (white - black))).clip(0, 255)
+
+    def placed(rows: Symbol, index: int) -> Symbol:
+        axis = axes[index]
+        lines, step = arange(axis.size) + axis.offset, axis.original / axis.resized
+        rows = resample(rows, (lines + 0.5) * step, step, spec.interpolation)
+        rows = rows if spec.pixel_range else rows.round("half_away_from_zero").clip(0, 255)
+        return where(((lines >= 0) & (lines < axis.resized))[:, None], rows, spec.padding)
+
+    planes = along_both_axes(planes, placed).clip(0, 255) if spec.resize or spec.crop else planes.astype(np.float32)
+    planes = planes.take([2, 1, 0]) if spec.color == "BGR" else planes
+    if spec.embedded:
+        planes = planes.round()
+    else:
+        mean, std = (np.reshape(values, (-1, 1, 1)) for values in (spec.mean, spec.std))
+        planes = (planes / 255 - mean) / std
+    tensor = (planes.transpose(1, 2, 0) if spec.layout == "NHWC" else planes).astype(np.dtype(target.dtype))
+    return image, tensor[None] if len(target.shape) == 4 else tensor, axes
+
+
+def _axes(spec: ImagePreprocessing, height: Symbol, width: Symbol) -> Axes:
+    """`geometry_for`, in whole numbers."""
+    original = height, width
+    if spec.letterbox and spec.size:
+        is_tall = width * spec.size[0] <= height * spec.size[1]
+        new, old = where(is_tall, *spec.size), where(is_tall, *original)
+        is_centred = spec.letterbox == "centre"
+        resized = [(_nearest(side * new, old) if is_centred else side * new // old).at_least(1) for side in original]
+        offsets = [(size - side) // 2 * -int(is_centred) for size, side in zip(spec.size, resized, strict=True)]
+    else:
+        resized = _resized(spec, height, width)
+        margins = [(whole - part) * 0.5 for whole, part in zip(resized, spec.crop or resized, strict=True)]
+        offsets = [
+            where(m > 0, m.round() if spec.rounding == "torchvision" else m.floor(), m.apply(ops.ceiling))
+            for m in margins
+        ]
+    rows, columns = map(Axis, original, resized, offsets, spec.size or resized)
+    return rows, columns
+
+
+def _resized(spec: ImagePreprocessing, height: Symbol, width: Symbol) -> list[Symbol]:
+    if not isinstance(spec.resize, int):
+        return list(map(symbol, spec.resize or (height, width)))
+    short, long = height.at_most(width), height.at_least(width)
+    new_short, new_long = symbol(spec.resize), long * spec.resize // short
+    if most := spec.longest_side:
+        is_over, less = long * spec.resize > short * most, _nearest(short * most, long).at_least(1)
+        new_short = where(is_over, less, new_short)
+        new_long = where(is_over, where(less.equals(short), long, most), new_long)
+    return [where(height <= width, new_short, new_long), where(height <= width, new_long, new_short)]
+
+
+def _nearest(top: Symbol, bottom: Symbol) -> Symbol:
+    """The quotient as Python rounds it, with a tie to the even number."""
+    whole = top // bottom
+    return (whole + 0.5 + 0.25 * (2 * (top - whole * bottom) - bottom).clip(-1, 1)).round()

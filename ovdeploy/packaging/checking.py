@@ -1,0 +1,240 @@
+"""Checks a saved package against its bundle, and measures what resizing in the graph does to the metric."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from openvino import opset13 as ops
+from PIL import Image
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.data.dataset import Stream, stack
+from ovdeploy.data.options import DataOptions
+from ovdeploy.data.sources import open_data, some_of
+from ovdeploy.errors import InputError, ParityError
+from ovdeploy.evaluation.parity import TOLERANCES, OutputParity, Parity, compare_outputs
+from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, Scores, resolve_metric
+from ovdeploy.modalities.base import Encoded, Encoder
+from ovdeploy.modalities.image import ImagePreprocessing, open_image
+from ovdeploy.modalities.image_graph import IMAGE
+from ovdeploy.packaging.graphs import PackagedGraph, Port
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.examples import example_inputs
+from ovdeploy.signature import Array, Tensors
+from ovdeploy.tasks.base import Prediction, Task
+from ovdeploy.tasks.samples import Sample
+
+_REAL_SAMPLES = 16
+# Wide, tall and small, with odd sides.
+_MADE_UP_SIZES = ((375, 501), (641, 427), (45, 61))
+# In levels of 255, at the median. A crop that is one pixel off causes several.
+_PIXEL_ERROR = 0.5
+# A pixel at the edge of two classes may go to either, and a box at NMS's threshold may stay or go.
+_UNLIKE_SHARE = 0.03
+_PIXELS = "whole image"
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """The bundle's metric and the package's, on the same samples."""
+
+    metric: str
+    bundle: float
+    package: float
+    # Positive where the package is worse.
+    drop: float
+    samples: int
+    is_share: bool
+
+
+@dataclass(frozen=True)
+class Checked:
+    parity: Parity
+    # The mean difference between the graph's resized pixels and the bundle's, in levels of 255.
+    pixel_error: float | None = None
+    accuracy: Accuracy | None = None
+
+
+@dataclass(frozen=True)
+class _WithPixels(ImagePreprocessing):
+    """Keeps each whole image beside its tensor, so that any reader of data gives both."""
+
+    def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
+        encoded, image = super().encode(item, encoder, **options), open_image(item)
+        if not isinstance(image, Image.Image) and self.pixel_range:
+            bands = [np.asarray(band) for band in image.bands(self.pixel_range, self.channels)]
+            levels = np.dstack(bands * (self.channels // len(bands)))
+        else:
+            image = image if isinstance(image, Image.Image) else image.eight_bit(None)
+            levels = np.atleast_3d(np.asarray(image.convert("L" if self.color == "L" else "RGB")))
+        if self.pixel_range:
+            black, white = self.pixel_range
+            levels = (black + levels * ((white - black) / 255)).astype(np.float32)
+        return Encoded({**encoded.inputs, _PIXELS: levels[None]}, encoded.context)
+
+
+def check(
+    bundle: Bundle, graph: PackagedGraph, data: Any, options: DataOptions, metric: Any = None, count: int | None = None
+) -> Checked:
+    """Raises ParityError where the two differ by more than rounding."""
+    pair, manifest = _Pair(bundle, graph), bundle.manifest
+    if graph.bundle_input:
+        manifest = dataclasses.replace(manifest, preprocessing=_WithPixels(**vars(manifest.preprocessing)))
+    encoder, accuracy = Encoder(manifest, bundle.modality_files()), None
+    with contextlib.ExitStack() as scope:
+        dataset = Stream(()) if data is None else open_data(data, encoder, options, labelled=bool(graph.bundle_input))
+        dataset = dataset if count is None else some_of(dataset, count, scope)
+        remaining = iter(dataset)
+        some = list(itertools.islice(remaining, SAMPLES_TO_SEE))
+        samples = [*_made_up(encoder), *some[:_REAL_SAMPLES]]
+        parity = Parity.of([pair.compare(sample) for sample in journal.track(samples, "Checking the package")])
+        if not parity.passed:
+            raise ParityError(f"The package differs from {bundle}: {parity.worst}. Nothing was written.", parity)
+        if some and graph.bundle_input:
+            chosen = resolve_metric(metric, bundle.manifest, [_without_pixels(sample) for sample in some])
+            tracked = journal.track(itertools.chain(some, remaining), "Scoring both", operator.length_hint(dataset))
+            accuracy = pair.score(tracked, Scores(chosen), Scores(chosen))
+    return Checked(parity, float(np.mean(pair.pixel_errors)) if pair.pixel_errors else None, accuracy)
+
+
+class _Pair:
+    """The bundle's model, and the saved package with the bundle's tensors in it laid open."""
+
+    def __init__(self, bundle: Bundle, graph: PackagedGraph) -> None:
+        self.graph, self.manifest, self.signature = graph, bundle.manifest, bundle.signature
+        settings = Settings(inference_precision=self.manifest.inference_precision)
+        self.reference = Engine(bundle.read_model(), self.signature, settings)
+        saved = graph.read()
+
+        def engine(ports: Iterable[Port], *, keeps_outputs: bool) -> Engine:
+            model = saved.clone()
+            nodes, own = {node.get_friendly_name(): node for node in model.get_ops()}, model.get_results()
+            model.add_results([ops.result(nodes[name].output(index)) for name, index in ports])
+            for result in () if keeps_outputs else own:
+                model.remove_result(result)
+            return Engine.of_any_outputs(model, graph.signature, settings)
+
+        self._package = engine(graph.bundle_outputs.values(), keeps_outputs=True)
+        self._preprocess = engine([graph.bundle_input], keeps_outputs=False) if graph.bundle_input else None
+        is_exact = not self.manifest.precision.startswith("int") and self.manifest.inference_precision == "f32"
+        self._tolerance = TOLERANCES["fp32" if is_exact else "int8"]
+        self.pixel_errors: list[float] = []
+
+    def compare(self, sample: Sample) -> list[OutputParity]:
+        """Each stage by itself: an INT8 model would turn one rounded pixel into errors that hide a real one."""
+        found, inputs = [], sample.inputs
+        outputs, answers = self._of_package(sample)
+        if self._preprocess:
+            (name,), (tensor,) = _without_pixels(sample).inputs, self._preprocess(inputs[_PIXELS]).values()
+            found, inputs = [self._pixel_parity(inputs[name], tensor, sample.name)], {name: tensor}
+        found += compare_outputs(self._of_bundle(Sample(inputs)), outputs, sample.name, self._tolerance)
+        if answers:
+            options = {} if self.graph.least_score is None else {"threshold": self.graph.least_score}
+            prediction = Task.of(self.manifest).decode(outputs, sample.context, **options)
+            found += _compare_answers(prediction, answers, self.graph.threshold, sample.name)
+        return found
+
+    def score(self, samples: Iterable[Sample], before: Scores, after: Scores) -> Accuracy:
+        metric = before.metric
+        for index, whole in enumerate(samples):
+            sample = _without_pixels(whole)
+            reference = self._of_bundle(sample)
+            target = metric.imitate(reference, sample) if metric.imitate else None
+            before.add(index, reference, sample, target)
+            after.add(index, self._of_package(whole)[0], sample, target)
+        before.warn_of_problems()
+        old, new = before.value, after.value
+        drop = old - new if metric.higher_is_better else new - old
+        return Accuracy(metric.name, old, new, drop, len(before.records), metric.is_share)
+
+    def _of_bundle(self, sample: Sample) -> Tensors:
+        return self._first(self.reference(stack([sample], self.signature.fixed_batch)))
+
+    def _of_package(self, sample: Sample) -> tuple[Tensors, Tensors]:
+        """The bundle's outputs as the package computes them, and its answers."""
+        if self._preprocess and _PIXELS not in sample.inputs:
+            raise InputError("The data holds ready tensors, and this package takes whole images. Name some images.")
+        feed = {IMAGE: sample.inputs[_PIXELS]} if self._preprocess else stack([sample], self.signature.fixed_batch)
+        arrays = iter(self._package.in_order(feed))
+        given = {spec.name: next(arrays) for spec in self.graph.signature.outputs}
+        outputs = dict(zip(self.graph.bundle_outputs, arrays, strict=True))
+        return self._first(outputs), {name: given[name] for name in self.graph.answers}
+
+    def _first(self, outputs: Tensors) -> Tensors:
+        """Those that the package has, without the repeats that fill a fixed batch."""
+        specs = [spec for spec in self.signature.outputs if spec.name in self.graph.bundle_outputs]
+        is_filled = (self.signature.fixed_batch or 1) > 1
+        return {s.name: outputs[s.name].take([0], s.batch_axis) if is_filled else outputs[s.name] for s in specs}
+
+    def _pixel_parity(self, wanted: Array, got: Array, case: str) -> OutputParity:
+        images = self.manifest.preprocessing
+        assert isinstance(images, ImagePreprocessing)
+        if wanted.shape != got.shape:
+            return compare_outputs({"pixels": wanted}, {"pixels": got}, case, 0)[0]
+        errors = np.abs(wanted.astype(np.float32) - got) * (1 if images.embedded else 255 * np.mean(images.std))
+        self.pixel_errors.append(float(errors.mean()))
+        return OutputParity("pixels", case, 0.0, float(np.median(errors)), _PIXEL_ERROR)
+
+
+def _without_pixels(sample: Sample) -> Sample:
+    return dataclasses.replace(sample, inputs={name: x for name, x in sample.inputs.items() if name != _PIXELS})
+
+
+def _made_up(encoder: Encoder) -> Iterator[Sample]:
+    images, signature = encoder.manifest.preprocessing, encoder.manifest.signature
+    if not isinstance(images, _WithPixels):
+        inputs = example_inputs(signature)
+        rows = {name: x[:1] for name, x in inputs.items()} if signature.fixed_batch else inputs
+        yield Sample(rows, name="made-up inputs")
+        return
+    shape = signature.inputs[0].example_shape or (1, 224, 224, 224)
+    exported = (shape[-3], shape[-2]) if images.layout == "NHWC" else (shape[-2], shape[-1])
+    rng = np.random.default_rng(0)
+    # A model that takes any size may not take every size.
+    for height, width in (exported, *(_MADE_UP_SIZES if images.size else ())):
+        patches = Image.fromarray(rng.integers(0, 256, (12, 12, 3), np.uint8))
+        encoded = encoder(patches.resize((width, height), Image.Resampling.BICUBIC))
+        yield Sample(encoded.inputs, None, encoded.context, f"a made-up {width}×{height} image")
+
+
+def _compare_answers(wanted: Prediction, got: Tensors, threshold: float | None, case: str) -> list[OutputParity]:
+    found, pairs, noise = [], dict[str, tuple[Any, Any]](), {}
+    if "boxes" in got:
+        pairs["boxes"] = np.reshape(wanted.boxes or (), (-1, 4)), got["boxes"]
+        pairs["scores"], pairs["labels"] = (wanted.scores, got["scores"]), (np.array(wanted.indices), got["labels"])
+    elif "labels" in got:
+        # By their probabilities, since classes that tie may come in any order.
+        shares, count = got["probabilities"][0], len(wanted.scores)
+        pairs["probabilities"] = wanted.scores, shares[list(wanted.indices)]
+        pairs["labels"] = wanted.scores, shares[got["labels"][0, :count]]
+        pairs["scores"] = wanted.scores, got["scores"][0, :count]
+    elif wanted.values is not None and "values" in got:
+        pairs["values"] = wanted.values.squeeze(), got["values"][0].squeeze()
+        noise["values"] = np.array(float(wanted.values.dtype == np.uint8))
+    if "mask" in got:
+        found.append(_compare_masks("mask", wanted.mask, got["mask"][0], case))
+    if "masks" in got and wanted.masks is not None:
+        found.append(_compare_masks("masks", wanted.masks.any(0), got["masks"].any(0), case))
+    expected, actual = ({name: np.asarray(pair[side]) for name, pair in pairs.items()} for side in (0, 1))
+    found += compare_outputs(expected, actual, case, TOLERANCES["fp32"], noise)
+    if threshold is not None:
+        # A score that rounding takes across the threshold may count or not.
+        least, most = (sum(score >= threshold + margin for score in wanted.scores) for margin in (1e-4, -1e-4))
+        error = float(max(least - got["count"][0], got["count"][0] - most, 0))
+        found.append(OutputParity("count", case, 0.0, error, least * _UNLIKE_SHARE))
+    return [dataclasses.replace(one, name=f"decoded {one.name}") for one in found]
+
+
+def _compare_masks(name: str, wanted: Any, got: Any, case: str) -> OutputParity:
+    if wanted.shape != got.shape:
+        return compare_outputs({name: wanted}, {name: got}, case, 0)[0]
+    return OutputParity(name, case, 0.0, float(np.mean(wanted != got)), _UNLIKE_SHARE)

@@ -1,0 +1,74 @@
+"""What a package says of itself: what its caller has to do, as notes, in a README and as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ovdeploy.bundle.folder import Bundle, file_hash
+from ovdeploy.bundle.publishing import Listing
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.packaging.graphs import PackagedGraph
+from ovdeploy.results import jsonable
+from ovdeploy.tasks.base import Task
+
+# Users edit a server's config, and packaging again must not undo that.
+PACKAGE = Listing("ovdeploy-package.json", "ovdeploy-package", keeps_edits=True)
+LABELS_FILE, README_FILE = "labels.txt", "README.txt"
+_FORMAT_VERSION = 1
+
+
+def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
+    """What a Predictor does, and this package does not."""
+    manifest, task = bundle.manifest, Task.of(bundle.manifest)
+    modality = manifest.preprocessing
+    if isinstance(modality, ImagePreprocessing) and graph.bundle_input:
+        colour = "grey" if modality.color == "L" else "RGB"
+        values = "{:g} to {:g}".format(*modality.pixel_range) if modality.pixel_range else "0 to 255"
+        yield f"Decode the image file, turn it upright, and pass its {colour} pixels at any size, from {values}."
+    elif modality:
+        how = "cannot go into a graph" if modality.files else "is not in the graph"
+        files = "".join(f"{name} and " for name in modality.files)
+        yield f"The {modality.kind} preprocessing {how}: {modality}. See {files}'preprocessing' in {PACKAGE.file}."
+        if manifest.reads_in_windows:
+            yield "Split a long item into overlapping windows, and join their answers."
+    if not graph.answers:
+        yield f"The outputs are the model's own. {task.output_meaning}".strip()
+    for limit in manifest.signature.limits:
+        yield f"Nothing checks that {limit}: {limit.reason}."
+    if any(spec.dtype == "int64" for spec in graph.signature.inputs):
+        yield "Nothing checks the integers: OpenVINO cuts them to 32 bits, and gives zeros for an id outside a table."
+    if bundle.has_full_range_weights:
+        yield "Its INT8 weights need VNNI. On an x86 CPU without it their sums saturate, which costs accuracy."
+
+
+def write_side_files(folder: Path, bundle: Bundle) -> None:
+    for name, content in bundle.manifest.modality.files_for_others(Encoder.of(bundle)).items():
+        (folder / name).write_bytes(content)
+    if labels := bundle.manifest.labels:
+        write_text(folder / LABELS_FILE, "".join(" ".join(label.splitlines()) + "\n" for label in labels))
+
+
+def write_readme(folder: Path, title: str, start: str, graph: PackagedGraph, notes: Sequence[str]) -> None:
+    meanings = {name: f": {meaning}" for name, meaning in graph.answers.items()}
+    outputs = [f"{spec}{meanings.get(spec.name, '')}" for spec in graph.signature.outputs]
+    outputs += [f"Line n of {LABELS_FILE} names class n, from 0."] * (folder / LABELS_FILE).exists()
+    sections = {"To run it": [start], "Inputs": graph.signature.inputs, "Outputs": outputs, "Left to you": notes}
+    parts = [f"{heading}\n" + "".join(f"  {line}\n" for line in lines) for heading, lines in sections.items() if lines]
+    write_text(folder / README_FILE, "\n".join([f"{title}\n", *parts]))
+
+
+def write_listing(folder: Path, facts: Mapping[str, Any]) -> tuple[str, ...]:
+    """Gives the names of all the files."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    hashes = {path.relative_to(folder).as_posix(): file_hash(path) for path in files}
+    stored = {"format": PACKAGE.format, "format_version": _FORMAT_VERSION, **facts, "hashes": hashes}
+    write_text(folder / PACKAGE.file, json.dumps(jsonable(stored), indent=1, allow_nan=False) + "\n")
+    return (*hashes, PACKAGE.file)
+
+
+def write_text(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8", newline="\n")

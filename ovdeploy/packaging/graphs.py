@@ -1,0 +1,153 @@
+"""The graph in a package: the bundle's own, or a standalone one that also preprocesses and decodes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+from openvino import opset13 as ops
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.openvino_internals import keep_in_f32
+from ovdeploy.bundle.publishing import save_ir
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.image_graph import IMAGE, Axes, preprocess
+from ovdeploy.runtime.engine import _safe_for_streams as safe_for_streams
+from ovdeploy.signature import Signature, TensorSpec
+from ovdeploy.symbolic import Symbol, Symbols, concatenate
+from ovdeploy.tasks.base import Task
+
+_DYNAMIC_QUANTIZATION = ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"]
+# A node's name, and which of its outputs. A tensor's name would not do: compiling can pass it on to a model's output.
+Port = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class PackagedGraph:
+    """A saved graph, and how it relates to the bundle's."""
+
+    path: Path
+    signature: Signature
+    # Where the bundle's outputs are in it. One that nothing needs is gone.
+    bundle_outputs: dict[str, Port]
+    # The same for the bundle's input, where the graph makes that from pixels.
+    bundle_input: Port | None = None
+    # What each output that decoding added holds.
+    answers: dict[str, str] = field(default_factory=dict)
+    # The lowest score that it gives, and the one that its output `count` counts from.
+    least_score: float | None = None
+    threshold: float | None = None
+
+    def read(self) -> ov.Model:
+        return ov.Core().read_model(self.path, config={"ENABLE_MMAP": False})
+
+
+def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGraph:
+    manifest, model = bundle.manifest, _widened(bundle.read_model())
+    signature, own_nodes = manifest.signature, {node.get_name() for node in model.get_ops()}
+    inputs, tensor, axes = [spec.name for spec in signature.inputs], None, None
+    if standalone and isinstance(manifest.preprocessing, ImagePreprocessing):
+        tensor, axes = _take_pixels(model, manifest.preprocessing, signature.inputs[0])
+        inputs = [IMAGE]
+    outputs: Symbols = {}
+    for spec, result in zip(signature.outputs, model.get_results(), strict=True):
+        output = outputs[spec.name] = Symbol(result.input_value(0))
+        if axes and spec.batch_axis is not None and output.fixed_size(spec.batch_axis) not in (1, None):
+            outputs[spec.name] = output.take([0], spec.batch_axis)
+    decoded = Task.of(manifest).decode_in_graph(outputs, axes) if standalone else None
+    answers = {name: answer for name, (answer, _) in decoded.outputs.items()} if decoded else {}
+    kept = {name: output for name, output in outputs.items() if not (decoded and name in decoded.read)}
+    given = answers | {f"model_{name}" if name in answers else name: output for name, output in kept.items()}
+    if tensor:
+        first = next(iter(given))
+        given[first] = _depending_on(tensor, given[first])
+    _set_ports(model, inputs, given)
+    # For callers that name no precision: OpenVINO would then choose BF16 on newer CPUs, and FP16 on GPUs.
+    is_f32 = manifest.inference_precision == "f32"
+    keep_in_f32(node for node in model.get_ops() if is_f32 or node.get_name() not in own_nodes)
+    left, made = {node.get_name() for node in model.get_ops()}, _port_of(tensor) if tensor else None
+    ports = {name: _port_of(output) for name, output in outputs.items() if output.port.get_node().get_name() in left}
+    is_dynamic = (
+        model.has_rt_info(_DYNAMIC_QUANTIZATION) and model.get_rt_info(_DYNAMIC_QUANTIZATION).astype(str) != "0"
+    )
+    graph = PackagedGraph(save_ir(model, folder, dynamic_quantization=is_dynamic), signature, ports, made)
+    graph = dataclasses.replace(graph, signature=_unbatched_signature(graph.read()))
+    if not decoded:
+        return graph
+    meanings = {name: meaning for name, (_, meaning) in decoded.outputs.items()}
+    return dataclasses.replace(graph, answers=meanings, least_score=decoded.least_score, threshold=decoded.threshold)
+
+
+def _unbatched_signature(model: ov.Model) -> Signature:
+    """No axis counts as a batch, so an Engine passes tensors on as they are."""
+    found = Signature.of(model)
+    inputs, outputs = (
+        tuple(dataclasses.replace(spec, batch_axis=None) for spec in side) for side in (found.inputs, found.outputs)
+    )
+    return Signature(inputs, outputs)
+
+
+def _widened(model: ov.Model) -> ov.Model:
+    """Whoever runs a package chooses its streams, so the file itself has to be safe with several."""
+    safe = safe_for_streams(model)
+    if safe is not model:
+        journal.warn(
+            "The convolutions' integer weights are stored as floats in the package, with the same values, so it is "
+            "larger than the bundle. With several streams, OpenVINO would often give wrong answers from the integers."
+        )
+    return safe
+
+
+def _take_pixels(model: ov.Model, images: ImagePreprocessing, target: TensorSpec) -> tuple[Symbol, Axes]:
+    image, tensor, axes = preprocess(images, target)
+    batch = (target.shape[0] or 1) if len(target.shape) == 4 else 1
+    fed = concatenate([tensor] * batch) if batch > 1 else tensor
+    if fed.port.get_partial_shape().is_dynamic and images.size:
+        sides = (*images.size, images.channels) if images.layout == "NHWC" else (images.channels, *images.size)
+        fed = fed.apply(ops.reshape, np.array((batch, *sides)[-len(target.shape) :]), False)
+    (old,) = model.get_parameters()
+    for consumer in old.output(0).get_target_inputs():
+        consumer.replace_source_output(fed.port)
+    model.remove_parameter(old)
+    model.add_parameters([image.port.get_node()])
+    model.validate_nodes_and_infer_types()
+    return tensor, axes
+
+
+def _depending_on(tensor: Symbol, output: Symbol) -> Symbol:
+    """`output` unchanged, by way of `tensor`, so that the preprocessing stays in f32 where the model runs in BF16.
+
+    The CPU plugin keeps in f32 whatever reaches an output without passing a convolution or a matrix product.
+    """
+    zero = tensor[(0,) * tensor.ndim].astype(np.float32) > np.finfo(np.float32).max / 2
+    return output[None].take(zero)
+
+
+def _set_ports(model: ov.Model, inputs: Sequence[str], outputs: Symbols) -> None:
+    """Each gets one name and no other, since a server goes by whichever OpenVINO gives it."""
+    for result in model.get_results():
+        model.remove_result(result)
+    results = [ops.result(output.port) for output in outputs.values()]
+    model.add_results(results)
+    for port in (port for node in model.get_ops() for port in node.outputs()):
+        port.get_tensor().set_names(set())
+    for port, name in zip(model.inputs, inputs, strict=True):
+        port.get_tensor().set_names({name})
+    for result, name in zip(results, outputs, strict=True):
+        # Two results of one tensor would share their names.
+        if (source := result.input_value(0)).names:
+            result.input(0).replace_source_output(ops.convert(source, source.get_element_type()).output(0))
+        result.input_value(0).get_tensor().set_names({name})
+    model.validate_nodes_and_infer_types()
+
+
+def _port_of(tensor: Symbol) -> Port:
+    """Saving changes a name that two nodes share, so the node gets one of its own."""
+    node = tensor.port.get_node()
+    node.set_friendly_name(f"bundle/{node.get_name()}")
+    return node.get_friendly_name(), tensor.port.get_index()

@@ -1,0 +1,159 @@
+"""What each task's `decode` does, as nodes of a graph, for programs that have only OpenVINO."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from openvino import opset13 as ops
+
+from ovdeploy.modalities.image_graph import Axes, Axis, along_both_axes, resample
+from ovdeploy.signature import Array
+from ovdeploy.symbolic import Symbol, Symbols, arange, concatenate, symbol, where
+
+if TYPE_CHECKING:
+    from ovdeploy.bundle.folder import Manifest
+
+_TOP_K = 5
+_EVERY_SCORE = "each class's probability"
+_NAMED = "class indices, best first"
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """The outputs that take the place of the model's. Those of the model that they do not `read` stay."""
+
+    # Each with what it holds, in words. A name that a `Prediction` has too is checked against that.
+    outputs: dict[str, tuple[Symbol, str]]
+    read: Sequence[str]
+    # The score that `count` counts from, where there is such an output.
+    threshold: float | None = None
+    # The lowest score that it lists, where it leaves some out.
+    least_score: float | None = None
+
+
+def top_classes(manifest: Manifest, outputs: Symbols) -> Decoded:
+    first = next(iter(outputs))
+    exits = [(one.output, one.probabilities, one.threshold) for one in manifest.exits]
+    *earlier, (last, are_shares, _) = exits or [(first, manifest.probabilities, None)]
+    shares = _class_shares(_rows(manifest, outputs, last), are_shares)
+    for name, are_shares, threshold in reversed(earlier):
+        own = _class_shares(_rows(manifest, outputs, name), are_shares)
+        shares = where(own.max(1, keepdims=True) >= threshold, own, shares)
+    count = shares.fixed_size(1)
+    scores, labels = shares.top(min(count, _TOP_K) if count else shares.size(1).at_most(_TOP_K), 1)
+    return Decoded(
+        {"probabilities": (shares, _EVERY_SCORE), "labels": (labels, _NAMED), "scores": (scores, "their scores")},
+        [name for name, _, _ in exits] or [first],
+    )
+
+
+def _rows(manifest: Manifest, outputs: Symbols, name: str) -> Symbol:
+    """One flat row for each sample, even after a squeeze()."""
+    spec = next(spec for spec in manifest.signature.outputs if spec.name == name)
+    output = outputs[name].astype(np.float32)
+    if spec.batch_axis == 0 and None not in spec.shape[1:]:
+        return output.reshape(-1, int(np.prod([size or 1 for size in spec.shape[1:]])))
+    return output.reshape(0 if spec.batch_axis == 0 else 1, -1)
+
+
+def _class_shares(scores: Symbol, are_shares: bool) -> Symbol:
+    if scores.fixed_size(1) != 1:
+        return scores if are_shares else scores.apply(ops.softmax, 1)
+    share = scores if are_shares else scores.apply(ops.sigmoid)
+    return concatenate([1 - share, share], 1)
+
+
+def labels_that_apply(manifest: Manifest, outputs: Symbols, threshold: float) -> Decoded:
+    first = next(iter(outputs))
+    shares = _rows(manifest, outputs, first)
+    shares = shares if manifest.probabilities else shares.apply(ops.sigmoid)
+    scores, labels = shares.top(shares.fixed_size(1), 1)
+    answers = {
+        "probabilities": (shares, _EVERY_SCORE),
+        "labels": (labels, _NAMED),
+        "scores": (scores, "their scores"),
+        "count": ((shares >= threshold).count(1), f"how many of them apply, with a score of {threshold:g} or more"),
+    }
+    return Decoded(answers, [first], threshold)
+
+
+def plain_values(manifest: Manifest, outputs: Symbols) -> Decoded:
+    first = next(iter(outputs))
+    return Decoded({"values": (_rows(manifest, outputs, first), "one number for each target")}, [first])
+
+
+def embedding_alone(manifest: Manifest, outputs: Symbols, name: str) -> Decoded:
+    """Without each token's state, which is far larger."""
+    return Decoded({"values": (_rows(manifest, outputs, name), "the embedding")}, list(outputs))
+
+
+def relevance_score(manifest: Manifest, outputs: Symbols) -> Decoded:
+    first = next(iter(outputs))
+    scores = _rows(manifest, outputs, first)
+    if scores.fixed_size(1) == 2:
+        scores = scores[:, 1:] if manifest.probabilities else scores[:, 1:] - scores[:, :1]
+    return Decoded({"values": (scores, "each pair's score; higher is more relevant")}, [first])
+
+
+def class_mask(manifest: Manifest, outputs: Symbols, axes: Axes | None, *, classes_last: bool, unseen: int) -> Decoded:
+    first, scores = next(iter(outputs.items()))
+    scores = (scores.transpose(0, 3, 1, 2) if classes_last else scores).astype(np.float32)
+
+    def classes(batch: Symbol) -> Symbol:
+        is_binary = batch.fixed_size(1) == 1
+        return (batch[:, 0] > (0.5 if manifest.probabilities else 0) if is_binary else batch.argmax(1)).astype(np.int32)
+
+    if axes is None:
+        return Decoded({"mask": (classes(scores), "each pixel's class index")}, [first])
+    planes, parts = scores[0], [_SeenPart(axis, axis.original) for axis in axes]
+    if getattr(manifest.preprocessing, "interpolation", None) == "nearest":
+        sizes = [symbol(axis.size) for axis in axes]
+        whole = [_SeenPart(Axis(size, size, symbol(0), size), size) for size in sizes]
+        mask = _resized(classes(_resized(planes, whole, "bilinear")[None]), parts, "nearest").astype(np.int32)
+    else:
+        mask = classes(_resized(planes, parts, "bilinear")[None])
+    (top, bottom), (left, right) = ((part.start, part.whole - part.end) for part in parts)
+    edges = (concatenate([symbol([0]), a[None], b[None]]).astype(np.int64) for a, b in ((top, left), (bottom, right)))
+    mask = mask.apply(ops.pad, *edges, "constant", symbol(unseen, np.int32))
+    return Decoded({"mask": (mask, f"each pixel's class index in the image; {unseen} where a crop hid it")}, [first])
+
+
+def picture(
+    manifest: Manifest, outputs: Symbols, axes: Axes, scale: tuple[Array, Array] | None, *, channels_last: bool
+) -> Decoded:
+    """`scale` is the output's black and its span to white, or None for depths."""
+    first, batch = next(iter(outputs.items()))
+    planes = batch[0].astype(np.float32)
+    planes = planes[None] if planes.ndim == 2 else planes.transpose(2, 0, 1) if channels_last else planes
+    # A model that enlarges does so to the original too.
+    factors = [(planes.size(n) / axis.size).at_least(1) if scale else 1 for n, axis in enumerate(axes, 1)]
+    parts = [_SeenPart(axis, (axis.original * factor).round()) for axis, factor in zip(axes, factors, strict=True)]
+    if scale is None:
+        return Decoded({"values": (_resized(planes, parts, "bilinear"), "each pixel's depth")}, [first])
+    planes = _resized((planes - scale[0]) / scale[1], parts, "bicubic")
+    is_bgr = getattr(manifest.preprocessing, "color", None) == "BGR" and planes.fixed_size(0) != 1
+    levels = ((planes.take([2, 1, 0]) if is_bgr else planes).clip(0, 1) * 255).round().astype(np.uint8)
+    return Decoded({"values": (levels.transpose(1, 2, 0)[None], "the output image, in RGB or grey")}, [first])
+
+
+class _SeenPart:
+    """`shared_part` and `region` along one axis: what the model saw of an image that is `whole` pixels long."""
+
+    def __init__(self, axis: Axis, whole: Symbol) -> None:
+        low, high = axis.offset.at_least(0), (axis.offset + axis.size).at_most(axis.resized)
+        self.whole, self.start = whole, (low * whole / axis.resized).round().at_most(whole - 1)
+        self.end = (high * whole / axis.resized).round().at_least(self.start + 1)
+        self.shares_of_input = (low - axis.offset) / axis.size, (high - axis.offset) / axis.size
+
+
+def _resized(planes: Symbol, parts: Sequence[_SeenPart], interpolation: str) -> Symbol:
+    def change(rows: Symbol, index: int) -> Symbol:
+        part = parts[index]
+        low, high = (share * rows.size(0) for share in part.shares_of_input)
+        step = (high - low) / (part.end - part.start)
+        return resample(rows, low + (arange(part.end - part.start) + 0.5) * step, step, interpolation)
+
+    return along_both_axes(planes, change)
