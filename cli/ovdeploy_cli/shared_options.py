@@ -182,6 +182,7 @@ EXPORT: Groups = {
         Option("--channel-order", "ORDER", "RGB or BGR, as in training."),
         Option("--pixel-range", "LOW,HIGH", "Black and white in images over 8 bits, such as 0,4095.", parse=numbers),
         switch("--letterbox/--no-letterbox", "Keep the aspect ratio, and pad with grey. Default: by decoder.", None),
+        switch("--fast-decode", "Shrink large JPEGs while decoding them, which changes pixels slightly."),
         switch("--embed-preprocessing", "Take uint8 NHWC pixels, and normalize them in the graph."),
     ],
     "Export: detectors": [

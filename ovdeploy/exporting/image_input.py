@@ -59,6 +59,7 @@ def settle_preprocessing(
         mean=_numbers(given.get("mean", base.mean)),
         std=_numbers(given.get("std", base.std)),
         layout=layout,
+        fast_decode=bool(given.get("fast_decode", base.fast_decode)),
         pixel_range=_pixel_range(given["pixel_range"]) if "pixel_range" in given else base.pixel_range,
     )
     if None not in (sizes["H"], sizes["W"]) and spec.size != (sizes["H"], sizes["W"]):

@@ -19,6 +19,7 @@ class ImageOptions(TypedDict, total=False):
     channel_order: str | None
     pixel_range: float | Sequence[float] | None
     letterbox: bool | None
+    fast_decode: bool
     embed_preprocessing: bool
 
 

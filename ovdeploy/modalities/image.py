@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
@@ -26,6 +26,9 @@ COLORS = ("RGB", "BGR", "L")
 _WRONG_SCALE, _THUMBNAIL = 20, 32
 _LETTERBOX_GREY = 114
 MAX_PIXELS = 120_000_000
+# In the `info` of an image that was shrunk while it was decoded: its file's upright height and width, and the part
+# of the image that those cover.
+_SHRUNK_FROM = "ovdeploy shrunk from"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class ImagePreprocessing(Modality):
     pixel_range: tuple[float, float] | None = added_field(None)
     # Fit the whole image into `resize`, at its "centre" or in its top left "corner", and fill the rest with grey.
     letterbox: str | None = added_field(None)
+    # The JPEG decoder shrinks a large photo by 2, 4 or 8 as it reads, to no less than the resized size.
+    fast_decode: bool = added_field(False)
 
     suffixes = frozenset(
         {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
@@ -72,6 +77,8 @@ class ImagePreprocessing(Modality):
             self.letterbox not in ("centre", "corner") or self.crop or not isinstance(self.resize, tuple)
         ):
             raise InputError("--letterbox needs a size to fit images into, such as --resize 640, and no --crop.")
+        if self.fast_decode and not self.resize:
+            raise InputError("--fast-decode shrinks photos towards the size of --resize, and this model has none.")
 
     @property
     def channels(self) -> int:
@@ -88,6 +95,8 @@ class ImagePreprocessing(Modality):
 
     def __str__(self) -> str:
         steps = ["greyscale" if self.color == "L" else self.color]
+        if self.fast_decode:
+            steps.append("fast JPEG decoding")
         if self.pixel_range:
             steps.append(f"pixel range {_numbers(self.pixel_range)}")
         if isinstance(self.resize, tuple):
@@ -107,7 +116,7 @@ class ImagePreprocessing(Modality):
         return "; ".join(steps) + (" (normalised in the graph)" if self.embedded else "")
 
     def encode(self, item: Any, encoder: Encoder, *, bgr: bool = False, **options: Any) -> Encoded:
-        image = open_image(item, bgr=bgr)
+        image = open_image(item, bgr=bgr, shrink_for=self if self.fast_decode else None)
         if not isinstance(image, Image.Image):
             image.remark(self.pixel_range, encoder.said)
             image = image if self.pixel_range else image.eight_bit(None, _name_of(item))
@@ -189,15 +198,18 @@ def image_to_show(source: Any) -> Image.Image:
     return image if isinstance(image, Image.Image) else image.stretched()
 
 
-def open_image(source: Any, *, bgr: bool = False) -> Image.Image | DeepImage:
+def open_image(
+    source: Any, *, bgr: bool = False, shrink_for: ImagePreprocessing | None = None
+) -> Image.Image | DeepImage:
+    """With `shrink_for`, a JPEG may come smaller than it is, which `preprocess_image` allows for."""
     if isinstance(source, Image.Image):
         return _deep().of_grey(source) if source.mode[0] in "IF" else _rgb_or_grey(ImageOps.exif_transpose(source))
     if isinstance(source, str | os.PathLike):
-        return _decode(source, os.fspath(source))
+        return _decode(source, os.fspath(source), shrink_for)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _decode(io.BytesIO(source), "The data")
+        return _decode(io.BytesIO(source), "The data", shrink_for)
     if hasattr(source, "read"):
-        return _decode(io.BytesIO(read_stream(source)), _name_of(source))
+        return _decode(io.BytesIO(read_stream(source)), _name_of(source), shrink_for)
     pixels = to_array(source)
     if pixels.ndim == 3 and pixels.shape[2] == 1:
         pixels = pixels[..., 0]
@@ -222,7 +234,7 @@ def _deep() -> type[DeepImage]:
     return DeepImage
 
 
-def _decode(file: Any, name: str) -> Image.Image | DeepImage:
+def _decode(file: Any, name: str, shrink_for: ImagePreprocessing | None) -> Image.Image | DeepImage:
     try:
         with Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -234,6 +246,8 @@ def _decode(file: Any, name: str) -> Image.Image | DeepImage:
                 return _deep().of_grey(image)
             if image.mode.startswith("RGB") and _has_sixteen_bits(image):
                 return _deep().of_colour(image, file)
+            if shrink_for and image.format in ("JPEG", "MPO"):
+                _shrink(image, shrink_for)
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             return _rgb_or_grey(image)
@@ -245,6 +259,16 @@ def _decode(file: Any, name: str) -> Image.Image | DeepImage:
         raise InputError(f"{name} is not an image that Pillow can read.") from error
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"{name} cannot be read as an image: {gist(error)}.") from error
+
+
+def _shrink(image: Image.Image, spec: ImagePreprocessing) -> None:
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    order = 1 if orientation in (5, 6, 7, 8) else -1
+    height, width = image.size[::order]
+    rows, columns = geometry_for(spec, height, width).resized
+    if drafted := image.draft(None, (rows, columns) if order == 1 else (columns, rows)):
+        # The last row and column may stand for fewer pixels than the rest. In a turned photo that is let go.
+        image.info[_SHRUNK_FROM] = (height, width), drafted[1] if orientation == 1 else None
 
 
 def _has_sixteen_bits(image: Any) -> bool:
@@ -290,7 +314,8 @@ def _resized(spec: ImagePreprocessing, height: int, width: int) -> tuple[int, in
 
 def place(image: Image.Image, geometry: Geometry, resampling: Image.Resampling, fill: int = 0) -> Image.Image:
     """Resize and crop; where the crop is larger than the image, the rest is `fill`."""
-    image = image.resize(geometry.resized[::-1], resampling)
+    _, part = image.info.get(_SHRUNK_FROM, (None, None))
+    image = image.resize(geometry.resized[::-1], resampling, part)
     if geometry.size == geometry.resized:
         return image
     canvas = Image.new(image.mode, geometry.size[::-1], (fill,) * 3 if image.mode == "RGB" else fill)
@@ -305,7 +330,8 @@ def preprocess_image(image: Image.Image | DeepImage, spec: ImagePreprocessing) -
         bands = [image if image.mode == mode else image.convert(mode)]
     else:
         bands = image.bands(spec.pixel_range, spec.channels)
-    geometry = geometry_for(spec, bands[0].height, bands[0].width)
+    original, _ = bands[0].info.get(_SHRUNK_FROM, (bands[0].size[::-1], None))
+    geometry = geometry_for(spec, *original)
     resampling = Image.Resampling[spec.interpolation.upper()]
     placed = [place(band, geometry, resampling, spec.padding) for band in bands]
     if bands[0].mode == mode:

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -64,3 +65,29 @@ def test_unreadable_images_are_named(monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 4000)
     with pytest.raises(ovdeploy.InputError, match="over the limit"):
         load_image("whole.jpg")
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+@pytest.mark.parametrize("options", [{"resize": 40, "crop": (32, 32)}, {"resize": (30, 90), "letterbox": "centre"}])
+def test_fast_decoding_keeps_the_geometry_and_nearly_the_pixels(options, orientation):
+    exif = Image.Exif()
+    exif[0x112] = orientation
+    noise(5, 7).resize((403, 251), Image.Resampling.BICUBIC).save("photo.jpg", exif=exif, quality=95)
+    spec = ImagePreprocessing(fast_decode=True, **options)
+    shrunk = images.open_image("photo.jpg", shrink_for=spec)
+    (got, geometry), (wanted, whole) = (preprocess_image(one, spec) for one in (shrunk, load_image("photo.jpg")))
+    assert geometry == whole and np.abs(got - wanted).mean() < 0.015
+    # As small as it can be without having to be enlarged again.
+    assert 1 <= min(np.divide(shrunk.size[::-1], geometry.resized)) < 2
+
+
+def test_fast_decoding_is_stored_in_the_bundle_and_used_from_there(cli, bundle):
+    noise(9, 9).resize((400, 300)).save("photo.jpg")
+    assert cli("export", bundle.path, "--fast-decode", "-o", "fast.ov").status == 0
+    assert json.loads(Path("fast.ov/manifest.json").read_text())["format_version"] == 2
+    fast, exact = (ovdeploy.Predictor(path) for path in ("fast.ov", bundle))
+    for item, differs in (("photo.jpg", True), (Path("photo.jpg").read_bytes(), True), (noise(300, 400), False)):
+        (got,), (wanted,) = fast.encode(item).values(), exact.encode(item).values()
+        assert (got != wanted).any() == differs and np.abs(got - wanted).mean() < 0.02
+    with pytest.raises(ovdeploy.InputError, match="--resize"):
+        ImagePreprocessing(fast_decode=True)
