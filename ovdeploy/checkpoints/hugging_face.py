@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,8 @@ _IMAGE_ENCODERS = tuple(
         "Vision",
     )
 )
+# Stored weights that a model may do without. Many heads for tokens were saved with the pooler that they never call.
+_HARMLESS = re.compile(r"num_batches_tracked$|\.pooler\.dense\.")
 _NO_LIMIT = 1_000_000
 
 
@@ -108,7 +111,10 @@ def _class_of(transformers: Any, config: Any, name: str, task: str, *, pools: bo
 def _check_weights(module: Any, report: Mapping[str, Any], name: str, *, is_cut: bool) -> None:
     """`is_cut` is for an encoder that was taken from a larger model."""
     refuse_additions(sorted(report["unexpected_keys"]))
-    missing = sorted(report["missing_keys"])
+    # wav2vec2 has this only to mask frames in training, and is often saved without it.
+    missing = sorted(key for key in report["missing_keys"] if not key.endswith("masked_spec_embed"))
+    for key in set(report["missing_keys"]) - set(missing):
+        module.get_parameter(key).data.zero_()
     if missing and all(key.startswith("pooler.") for key in missing) and module.base_model is module:
         # An encoder that was saved without its pooler.
         module.pooler, missing = None, []
@@ -117,7 +123,7 @@ def _check_weights(module: Any, report: Mapping[str, Any], name: str, *, is_cut:
             f"The weights of {name} lack {first_few(missing, 3)}, which {type(module).__name__} would fill with "
             "random numbers."
         )
-    unused = sorted(key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked"))
+    unused = sorted(key for key in report["unexpected_keys"] if not _HARMLESS.search(key))
     if unused and not is_cut:
         journal.warn(f"{type(module).__name__} does not use the stored weights {first_few(unused, 3)}.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_arra
 _WINDOW, _OVERLAP, _LONGEST_WHOLE, _LONGEST = 30, 6, 120, 3600
 # A shorter clip is filled with silence, as a model's convolutions need a few hundred samples.
 _SHORTEST = 0.1
+# Windows start on this grid, which the usual frames of 10, 20, 40 and 80 ms divide, so that their frames line up.
+_GRID = 0.08
 _MOST_CHANNELS, _BLOCK, _RATES = 64, 1 << 16, range(1000, 768_001)
 
 
@@ -30,6 +33,12 @@ class AudioWindows:
 
     starts: tuple[int, ...]
     size: int
+
+    def first_frames(self, frames: int) -> list[int]:
+        """Where each window starts, for a model that makes so many frames of one. It loses a few at the edges."""
+        most, grid = self.size / frames, math.gcd(*self.starts)
+        hop = next((hop for hop in range(int(most), int(0.9 * most), -1) if grid % hop == 0), most)
+        return [round(start / hop) for start in self.starts]
 
 
 @dataclass(frozen=True)
@@ -73,13 +82,17 @@ class AudioPreprocessing(Modality):
         wave = self._waveform(item, _LONGEST if in_windows or fixed else _LONGEST_WHOLE)
         if in_windows:
             size = min(len(wave), fixed or _WINDOW * self.sample_rate)
-            starts = window_starts(len(wave), size, size * _OVERLAP // _WINDOW)
+            step = max(min(round(_GRID * self.sample_rate), size // 8), 1)
+            steps = window_starts(
+                size // step + -(-(len(wave) - size) // step), size // step, size // step * _OVERLAP // _WINDOW
+            )
+            starts = [start * step for start in steps]
         else:
             size, starts = fixed or len(wave), [0]
             if len(wave) > size and "cut" not in encoder.said:
                 encoder.said.add("cut")
                 journal.warn_aloud(f"The model hears {size / self.sample_rate:g} s, so longer clips are cut to that.")
-        first, *more = (self._call(wave[start : start + size], encoder) for start in starts)
+        first, *more = (self._call(wave[start : start + size], encoder, size if in_windows else 0) for start in starts)
         return Encoded(first, AudioWindows(tuple(starts), size), tuple(more))
 
     def item_in(self, value: Any) -> Any:
@@ -88,11 +101,11 @@ class AudioPreprocessing(Modality):
     def is_one_item(self, value: Any) -> bool:
         return is_raw(value) or _has_rate(value) or getattr(value, "ndim", None) == 1
 
-    def _call(self, wave: Array, encoder: Encoder) -> Tensors:
+    def _call(self, wave: Array, encoder: Encoder, least: int) -> Tensors:
         if self.normalize:
             wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
         sound, *masks = encoder.inputs
-        gap = (0, (sound.shape[-1] or max(len(wave), int(_SHORTEST * self.sample_rate))) - len(wave))
+        gap = (0, (sound.shape[-1] or max(len(wave), least, int(_SHORTEST * self.sample_rate))) - len(wave))
         rows = [(sound, wave), *((mask, np.ones(len(wave))) for mask in masks)]
         return {
             spec.name: np.pad(row, gap).astype(spec.dtype).reshape(*[1] * (len(spec.shape) - 1), -1)

@@ -71,8 +71,7 @@ class Speech(Task):
         """Greedy decoding: the best class of each frame, without repeats and blanks."""
         classes = first_output(outputs).argmax(-1)
         if windows and len(windows.starts) > 1:
-            rate = classes.shape[1] / windows.size
-            classes = stitched(classes, [round(start * rate) for start in windows.starts])
+            classes = stitched(classes, windows.first_frames(classes.shape[1]))
         return " ".join("".join(self.pieces[best] for best, _ in itertools.groupby(classes.ravel().tolist())).split())
 
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
