@@ -73,11 +73,11 @@ def embedder(folder="embedder.ov", *, masks=True, **more):
 
 
 def reranker(folder="reranker.ov", **more):
-    """The more often the query and the passage name the same topic, the higher."""
+    """How often the passage names the topic of the query's first two words."""
 
     def finish(rows, mask):
-        counts = ops.reduce_sum(rows * mask, 1)
-        return {"logits": ops.reduce_sum(counts * counts - counts, 1, keep_dims=True)}
+        query = ops.reduce_sum(ops.gather(rows, [1, 2], 1), 1)
+        return {"logits": ops.reduce_sum(query * (ops.reduce_sum(rows * mask, 1) - query), 1, keep_dims=True)}
 
     return _text_model(folder, "reranking", _topics(), finish, **more)
 

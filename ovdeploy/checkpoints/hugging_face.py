@@ -330,7 +330,7 @@ def _with_audio(metadata: ModelMetadata, transformers: Any, name: str, module: A
         return metadata
     if metadata.task == Speech.name:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        usual = {tokenizer.pad_token: BLANK, getattr(tokenizer, "word_delimiter_token", SPACE): SPACE}
+        usual = {tokenizer.pad_token: BLANK, tokenizer.special_tokens_map.get("word_delimiter_token"): SPACE}
         spelled = str.lower if getattr(tokenizer, "do_lower_case", False) else str
         tokens = tokenizer.convert_ids_to_tokens(list(range(module.config.vocab_size)))
         metadata = dataclasses.replace(metadata, labels=tuple(usual.get(t) or spelled(t) for t in tokens))

@@ -311,7 +311,7 @@ def test_the_command_shows_and_writes_each_tasks_answers(models, cli):
     assert np.load("vectors.npy")[:, :3].tolist() == [[2, 0, 0], [0, 0, 0], [0, 1, 0], [0, 0, 1]]
     ranked = cli("predict", models["reranker"], "a cat", "texts.txt", "--json").json["predictions"]
     assert [(row["input"], row["score"]) for row in ranked] == [
-        ("a cat | cat cat", 6),
+        ("a cat | cat cat", 2),
         ("a cat | ", 0),
         ("a cat | the dog", 0),
     ]

@@ -27,14 +27,17 @@ _OPTIONS: Groups = {
         shared.NMS_THRESHOLD,
         shared.OUTPUT.with_help("A .json, .csv or .npy file, or a folder for masks or output images.", metavar="PATH"),
         Option("--draw", "DIR", "Save the images here, with boxes, masks or labels drawn on them."),
-        Option("--prompt", "NAME", "One of an embedding model's own prompts, such as query."),
     ],
     "Runtime": [
         shared.DEVICE,
         switch("--fallback", "Use the CPU if the device is missing or fails."),
         shared.INFERENCE_PRECISION,
     ],
-    "Reading data": [shared.SKIP_BAD, shared.INPUT_COLUMN],
+    "Reading data": [
+        shared.SKIP_BAD,
+        shared.INPUT_COLUMN,
+        Option("--prompt", "NAME", "One of an embedding model's own prompts, such as query."),
+    ],
     **shared.EXPORT,
 }
 

@@ -100,8 +100,8 @@ def test_embed_and_rerank_refuse_what_they_cannot_do():
 def test_rerank_scores_the_passages_in_their_order():
     predictor = Predictor(made.reranker())
     scores = predictor.rerank("the cat", ["a dog went to the sea", "cat and cat", "", "a cat"])
-    assert (scores.dtype, scores.tolist()) == (np.float32, [0, 6, 0, 2])
-    assert predictor.predict(("the cat", "a cat")).score == predictor.predict(["the cat", "a cat"]).values[0] == 2
+    assert (scores.dtype, scores.tolist()) == (np.float32, [0, 2, 0, 1])
+    assert predictor.predict(("the cat", "a cat")).score == predictor.predict(["the cat", "a cat"]).values[0] == 1
     assert predictor.rerank("cat", []).shape == (0,)
 
 
