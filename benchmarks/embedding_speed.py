@@ -79,9 +79,8 @@ def main() -> None:
                 seconds[name].append(time.perf_counter() - started)
     medians = {name: statistics.median(taken[1:]) for name, taken in seconds.items()}
     for name, median in medians.items():
-        print(
-            f"{name:42}{len(texts) / median:8,.0f} texts a second{median / next(iter(medians.values())):7.2f}× the first's time"
-        )
+        ratio = median / next(iter(medians.values()))
+        print(f"{name:42}{len(texts) / median:8,.0f} texts a second{ratio:7.2f}× the first's time")
 
 
 if __name__ == "__main__":

@@ -128,9 +128,8 @@ def speech(data: Path) -> None:
             model(**processor(wave, sampling_rate=rate, return_tensors="pt")).logits.argmax(-1)
         )
     ours = ovdeploy.evaluate(exported(LISTENER), folder)
-    print(
-        f"WER: {ours.value:.2%}; torch with jiwer {jiwer.wer([text for _, text in rows], said):.2%}, on {len(said)} clips"
-    )
+    theirs = jiwer.wer([text for _, text in rows], said)
+    print(f"WER: {ours.value:.2%}; torch with jiwer {theirs:.2%}, on {len(said)} clips")
 
 
 def quantized(name: str, data: Path) -> None:
@@ -138,9 +137,10 @@ def quantized(name: str, data: Path) -> None:
     low, high = (100 * bound for bound in result.drop_interval)
     figures = "".join(f", {key} {value:.4f}" for key, value in (result.changes.figures or {}).items())
     print(
-        f"INT8: {result.metric} {result.baseline:.2%} to {result.achieved:.2%}, a drop of {100 * result.drop:.2f} points "
-        f"({low:.2f} to {high:.2f}) on {result.samples:,} samples; {result.method}, {len(result.trials)} trial(s), "
-        f"{len(result.float_layers)} layer(s) in float, {result.speedup:.2f}× float, in {result.seconds:.0f} s{figures}"
+        f"INT8: {result.metric} {result.baseline:.2%} to {result.achieved:.2%}, a drop of {100 * result.drop:.2f} "
+        f"points ({low:.2f} to {high:.2f}) on {result.samples:,} samples; {result.method}, "
+        f"{len(result.trials)} trial(s), {len(result.float_layers)} layer(s) in float, {result.speedup:.2f}× float, "
+        f"in {result.seconds:.0f} s{figures}"
     )
 
 
