@@ -171,6 +171,15 @@ def _weight_shape(node: ov.Node, shape: tuple[int, ...]) -> Shape:
     return (shape[0] * shape[1], *shape[2:]) if node.get_type_name().startswith("GroupConv") else shape
 
 
+def multiply_adds_by_node(model: ov.Model, input_shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    """By friendly name. A node whose size is known only when the model runs counts as none."""
+    sized = model.clone()
+    if model.is_dynamic():
+        sized.reshape({index: ov.PartialShape(list(shape)) for index, shape in enumerate(input_shapes)})
+    products = (node for node in sized.get_ops() if node.get_type_name() in _PRODUCTS)
+    return {node.get_friendly_name(): _multiply_adds(node) or 0 for node in products}
+
+
 def _multiply_adds(node: ov.Node) -> int | None:
     """None where a size is known only when the model runs."""
     kind = node.get_type_name()

@@ -1,4 +1,4 @@
-"""`optimize`: the fastest model within the budget, by search over precision, pruning and training."""
+"""`optimize`: the fastest model within the budget, by search over precision, reductions, pruning and training."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ def optimize(
     max_trials: int | None = None,
     mode: str = "latency",
     objective: str = "speed",
+    allow_resize: bool = False,
     sampler: str = "tpe",
     search: Mapping[str, Any] | None = None,
     study: StrPath | None = None,
@@ -60,11 +61,15 @@ def optimize(
 ) -> OptimizeResult:
     """Search for the fastest model that loses at most `drop`, and publish it after a verdict on held-out samples.
 
+    It merges a vision transformer's tokens, drops residual blocks and, with `allow_resize`, makes the input smaller.
     With `train_data` the search includes pruning, distillation and quantization-aware training. `candidates` in the
     result sums up all that was tried. The arguments are the flags of `ovdeploy optimize`: see docs/optimize.md.
     """
     request = Request.of(optimize, locals())
-    config, own = TrainingConfig(**request.training), space.checked(search, trains=train_data is not None)
+    config, own = (
+        TrainingConfig(**request.training),
+        space.checked(search, trains=train_data is not None, resizes=allow_resize),
+    )
     mode, objective = choose("mode", mode, MODES), choose("objective", objective, OBJECTIVES)
     shows_onnx = baseline is not None and bool(choose("baseline", baseline, ["onnxruntime"]))
     wanted = SearchOptions(mode, objective, max_trials, parallel, choose("launcher", launcher, LAUNCHERS), shows_onnx)
@@ -79,13 +84,15 @@ def optimize(
         if resume and not (folder / FILE).exists():
             raise InputError(f"There is no search to resume: {folder / FILE} does not exist. Leave out --resume.")
         # The other processes work inside this one's folder, which goes when it ends.
-        runner = TrialRunner(Job(request, config, session.stage.root / "trial.ov", own), session)
+        runner = TrialRunner(Job(request, config, session.stage.root / "trial.ov", own, allow_resize), session)
         if not resume:
             archive_run(folder, (FILE, MODELS))
         storage = Study(folder, sampler, config.seed)
         aims = {"mode": mode, "objective": objective, "device": session.settings.device}
         identity = identity_of(session.evaluator, runner.setup, **vars(request.budget), **vars(request.scope), **aims)
-        require_same(folder, storage.identity, identity)
+        # A study may go on to smaller inputs, but one that holds some must not publish them unasked.
+        require_same(folder, storage.identity, identity | {"allow_resize": allow_resize})
+        identity |= {"allow_resize": True} if allow_resize else {}
         storage.begin(identity)
         loop = SearchLoop(runner, storage, wanted)
         outcome = select([StudySearch(loop)], session)

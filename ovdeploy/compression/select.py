@@ -103,7 +103,7 @@ def count_int8(layers: Sequence[Layer]) -> int:
 def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
     title, model, verdict, scores = candidate.title, candidate.model, Verdict.unjudged(), None
     if session.has_data:
-        verdict, scores = session.evaluator.test(
+        verdict, scores = session.evaluator_for(model.bundle).test(
             model.engine, title, is_unsearched=candidate.is_unsearched, is_repeat=candidate.is_repeat
         )
     if verdict.met is not False and candidate.objection and (reason := candidate.objection(verdict)):

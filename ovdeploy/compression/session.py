@@ -20,6 +20,8 @@ from ovdeploy.bundle.publishing import Staging, save_ir, staging, write_manifest
 from ovdeploy.calibration.planning import QuantizationScope, needs_half_range
 from ovdeploy.calibration.quantizer import INT8, Precision
 from ovdeploy.calibration.search import Trial
+from ovdeploy.compression.reductions.resizing import resampled_inputs
+from ovdeploy.compression.reductions.samples import resampled, resized_samples
 from ovdeploy.compression.results import (
     NOTHING_QUANTIZED,
     QuantizeResult,
@@ -146,6 +148,24 @@ class CompressionSession(contextlib.ExitStack):
         """What models are timed on."""
         return self.evaluator.typical_feed() if self.has_data else example_inputs(self.source.signature)
 
+    def is_resized(self, bundle: Bundle) -> bool:
+        return bundle.manifest.modality.size != self.source.manifest.modality.size
+
+    def feed_for(self, bundle: Bundle) -> Tensors:
+        return resampled_inputs(self.feed, bundle.manifest) if self.is_resized(bundle) else self.feed
+
+    def evaluator_for(self, bundle: Bundle) -> Evaluator:
+        """The one that has the samples at the size that `bundle` takes."""
+        return self.evaluator_from(bundle) if self.is_resized(bundle) else self.evaluator
+
+    def evaluator_from(self, bundle: Bundle) -> Evaluator:
+        """One whose distances are from `bundle`, which was made from the source."""
+        data, calibration = self.evaluator.data, self.evaluator.calibration
+        if self.is_resized(bundle):
+            data = resized_samples(data, self._data, bundle.manifest, self.request.options)
+            calibration = resampled(calibration, bundle.manifest)
+        return self.evaluator.for_model(bundle, data, calibration)
+
     def timings(self, bundles: Sequence[Bundle], seconds: float, mode: str = "latency") -> list[Timing]:
         """Measured in turns, each compiled as a Predictor would. ONNX Runtime takes one call at a time."""
         turns = []
@@ -155,7 +175,7 @@ class CompressionSession(contextlib.ExitStack):
                 continue
             settings = Settings(self.settings.device, mode, bundle.manifest.inference_precision)
             engine = Loader(bundle, use_tuning=False, checks_ranges=False).engine(settings)
-            turns.append(settled(turn_for(engine, [self.feed], mode)))
+            turns.append(settled(turn_for(engine, [self.feed_for(bundle)], mode)))
         return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
 
     def is_faster(self, first: Bundle, second: Bundle, by: float = 1.0) -> tuple[float, bool | None]:
@@ -194,7 +214,7 @@ class CompressionSession(contextlib.ExitStack):
         evaluator, manifest = self.evaluator if self.has_data else None, best.bundle.manifest
         settings = dataclasses.replace(self.settings, inference_precision=manifest.inference_precision)
         if evaluator and best.scores and best.passed:
-            evaluator.warn_of_limits(best.verdict, best.scores, best.bundle, settings)
+            self.evaluator_for(best.bundle).warn_of_limits(best.verdict, best.scores, best.bundle, settings)
             judged, stored = evaluator.task.name, self._task_fields["task"]
             if judged != stored and self.request.metric is None:
                 journal.warn(
@@ -205,7 +225,7 @@ class CompressionSession(contextlib.ExitStack):
             timings, _ = time_for_a_choice(lambda: self.timings([self.source, best.bundle], _TIMING_SECONDS))
             before, after = (timing.latency_ms.p50 for timing in timings)
             speed = Speed(before / after, after, before)
-        times = functools.cache(lambda: profile_bundle(best.bundle, self.feed, settings))
+        times = functools.cache(lambda: profile_bundle(best.bundle, self.feed_for(best.bundle), settings))
         if NOISY not in self.remarks.warnings:
             warn_if_slow(speed.speedup, speed.latency_ms, best.bundle, times)
         changes, answer_images = self._changes(best, settings) if evaluator else (None, ())
@@ -283,7 +303,9 @@ class CompressionSession(contextlib.ExitStack):
         evaluator = self.evaluator
         task = Task.of(dataclasses.replace(evaluator.task.manifest, labels=self._labels))
         changes, indices = changes_of(best, task.manifest, self.stage.relative)
-        if not (changes and indices and task.target_kind in ("boxes", "masks", "images")):
+        if not (changes and indices and task.target_kind in ("boxes", "masks", "images")) or self.is_resized(
+            best.bundle
+        ):
             return changes, ()
         from ovdeploy.evaluation.answer_images import answer_images
 

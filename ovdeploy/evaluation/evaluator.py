@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -75,6 +76,11 @@ class ValidationScore:
         return self.drop <= self.aim and not self.faults
 
 
+@dataclass
+class _Count:
+    used: int = 0
+
+
 class Evaluator:
     """Measures candidates against the float model.
 
@@ -100,7 +106,10 @@ class Evaluator:
         if self.metric.imitate and metric is None:
             journal.note("The data has no labels, so the metric is agreement with the float model")
         self.task = Task.of(source.manifest).for_labels([sample.target for sample in some if sample.target is not None])
-        self._scorer, self._tests = PairedScorer(self.reference, self.data, self.metric, self.task, split.groups), 0
+        self._scorer, self._tests = (
+            PairedScorer(self.reference, self.data, self.metric, self.task, split.groups),
+            _Count(),
+        )
         started, self._baseline = time.monotonic(), self._scorer.baseline(indices)
         self.baseline_seconds = time.monotonic() - started
         warn_of_truncation(self._baseline.truncated.values(), "sample(s)")
@@ -110,15 +119,37 @@ class Evaluator:
 
     @property
     def tests_used(self) -> int:
-        return self._tests
+        return self._tests.used
 
     @property
     def tests_left(self) -> int:
-        return len(TEST_SHARES) - self._tests
+        return len(TEST_SHARES) - self._tests.used
 
     def resume(self, tests_used: int) -> None:
         """Count the tests that an interrupted run had made on the same samples."""
-        self._tests = max(self._tests, tests_used)
+        self._tests.used = max(self._tests.used, tests_used)
+
+    def for_model(self, source: Bundle, data: Indexed, calibration: Indexed) -> Evaluator:
+        """For a rewritten float model, and the same samples as that takes them.
+
+        Drops are still from the original model, and held-out tests count for both. Distances are from `source`.
+        """
+        self._scorer.baseline(self._split.outside_calibration)
+        other = copy.copy(self)
+        for name, attribute in vars(Evaluator).items():
+            if isinstance(attribute, functools.cached_property):
+                vars(other).pop(name, None)
+        other.source, other.signature, other.data, other.calibration = source, source.signature, data, calibration
+        other._split = dataclasses.replace(self._split, data=data, calibration=calibration)
+        other.task = Task.of(dataclasses.replace(source.manifest, task=self.task.manifest.task))
+        other.reference = Engine(source.read_model(), source.signature, Settings(self.reference.device, "throughput"))
+        other._scorer = copy.copy(self._scorer)
+        other._scorer.data = data
+        return other
+
+    def is_clearly_lost(self, model: Model, title: str) -> bool:
+        """Whether the first few search samples rule it out."""
+        return self.is_hopeless(self._scorer.compare(model, self._split.search[:_FIRST_SCREEN], f"Trying {title}"))
 
     @property
     def search_samples(self) -> Indexed:
@@ -193,8 +224,8 @@ class Evaluator:
         """
         indices = self._split.outside_calibration if is_unsearched else self._split.held_out
         scores = self._scorer.compare(model, indices, f"Testing {title}")
-        self._tests += not is_repeat
-        verdict = self.budget.judge(scores, self._tests - 1)
+        self._tests.used += not is_repeat
+        verdict = self.budget.judge(scores, self._tests.used - 1)
         if verdict.met is False and not is_unsearched:
             reason = "; ".join(verdict.faults) or f"drop {format_drop(verdict.drop, verdict.is_share)}"
             journal.note(f"It misses the budget on the {verdict.samples:,} held-out samples: {reason}")

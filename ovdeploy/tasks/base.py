@@ -313,6 +313,10 @@ class Task:
         """How far outputs are from the float model's on the same samples; 0 is equal. It guides the search."""
         return float(np.mean(list(OutputError(self.outputs, self.answer_outputs).between(reference, outputs).values())))
 
+    def disagreement(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
+        """As `distance`, for a model that computes something else, and whose raw outputs may move without harm."""
+        return self.distance(reference, outputs)
+
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
         """The training loss for labels like these: one that training/losses.py has."""
         return "binary-cross-entropy" if are_binary(targets) and all(y.size > 1 for y in targets) else "mse"

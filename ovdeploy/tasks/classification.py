@@ -111,6 +111,14 @@ class Classification(Task):
     def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
         return top_classes(self.manifest, outputs)
 
+    def disagreement(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
+        """The mean KL divergence. A smaller input shifts every logit, which a squared error would count as damage."""
+        wanted, got = (
+            np.array([self._probabilities(self.class_scores(one)) for one in side], np.float64).clip(1e-12)
+            for side in (reference, outputs)
+        )
+        return float((wanted * np.log(wanted / got)).sum(1).mean())
+
     def default_metric(self, targets: Sequence[Any]) -> str:
         if self.has_one_score and self.fits(targets):
             journal.assume("the one output scores class 1 against class 0, since the labels are 0 or 1")

@@ -191,6 +191,6 @@ def test_a_version_1_study_opens_whole():
     assert [c.title for c in study.candidates] == ["FP32", "plain INT8", "INT8 weights", "33% pruned, INT8"]
     assert study.candidates[-1].parameters["macs"] == 0.33 and len(study.candidates[-1].history) == 2
     assert study.identity["drop"] == 0.01
-    Path("old/study.jsonl").write_text(FIXTURE.read_text().replace('"format_version":1', '"format_version":2'))
-    with pytest.raises(InputError, match="format version 2"):
+    Path("old/study.jsonl").write_text(FIXTURE.read_text().replace('"format_version":1', '"format_version":3'))
+    with pytest.raises(InputError, match="format version 3"):
         Study(Path("old"))

@@ -7,7 +7,7 @@ from rich.console import Group
 
 import ovdeploy
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option, key_values, literal
+from ovdeploy_cli.options import Groups, Option, key_values, literal, switch
 from ovdeploy_cli.rendering import (
     Rendered,
     file_size,
@@ -35,6 +35,7 @@ _OPTIONS: Groups = {
     "Search": [
         Option("--objective", "NAME", "What to optimize within the budget: speed, size or accuracy."),
         shared.MODE,
+        switch("--allow-resize", "Also try smaller inputs. The bundle's preprocessing follows."),
         shared.MAX_TRIALS.with_help("The number of trials to run after the fixed candidates."),
         Option("--sampler", "NAME", "The Optuna sampler: tpe, random, gp or qmc."),
         Option(
@@ -57,9 +58,10 @@ _OPTIONS: Groups = {
 
 @command(_OPTIONS)
 def optimize(model: shared.Model = None, **options: Any) -> Rendered:
-    """Search precision, pruning and training for the fastest model within the budget.
+    """Search precision, reductions, pruning and training for the fastest model within the budget.
 
     ovdeploy optimize model.ov --data val/ --drop 1%
+    ovdeploy optimize model.ov --data val/ --drop 2% --allow-resize
     ovdeploy optimize model.pth --data val/ --train-data train/ --timeout 1800
     ovdeploy optimize model.ov --data val/ --objective size
     """
@@ -69,6 +71,7 @@ def optimize(model: shared.Model = None, **options: Any) -> Rendered:
 def _render(result: OptimizeResult) -> Rendered:
     chosen = result.tuning and result.tuning.chosen
     more: list[tuple[str, object]] = [
+        ("input", result.input_size and "{}×{}, smaller than the float model's".format(*result.input_size)),
         ("throughput", f"{result.throughput:,.1f} samples per second" if result.mode == "throughput" else None),
         ("tuned", chosen and f"{chosen.streams} stream(s), {chosen.threads} thread(s), for this machine's Predictor"),
         ("study", result.study),

@@ -22,6 +22,7 @@ from ovdeploy.compression.session import CompressionSession
 from ovdeploy.compression.study.fixed import FLOAT, ONNX_BASELINE, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
 from ovdeploy.compression.study.planner import Planner, TimeEstimator, step_seconds
 from ovdeploy.compression.study.records import StudyTrial
+from ovdeploy.compression.study.reduction_planner import ReductionPlanner
 from ovdeploy.compression.study.storage import Study, quiet_optuna, record_of, save_record
 from ovdeploy.compression.study.trial_runner import BUNDLE, Job, TrialRunner
 from ovdeploy.errors import gist
@@ -33,7 +34,7 @@ from ovdeploy.training.workers import Workers, open_workers, packed
 
 _TIMING_SECONDS = 0.5
 # Without a limit on trials or time.
-_USUAL_TRIALS, _CALIBRATION_TRIALS = 8, 4
+_USUAL_TRIALS, _CALIBRATION_TRIALS, _REDUCTION_TRIALS = 8, 4, 4
 # Any candidate outside the budget is worth less than any inside it.
 _OUTSIDE = -1e4
 
@@ -141,12 +142,16 @@ class SearchLoop:
     def _searched(self, estimator: TimeEstimator) -> None:
         options, setup = self.options, self.runner.setup
         usual = _CALIBRATION_TRIALS if setup is None else math.inf if self._limits.timeout else _USUAL_TRIALS
+        reductions = ReductionPlanner.of(
+            self.runner, self.study, options.objective, lambda: self.seconds_left > estimator.candidate
+        )
+        usual += _REDUCTION_TRIALS if reductions else 0
         most = usual if options.max_trials is None else options.max_trials
         if len(self.study.trials) >= most or self.seconds_left < estimator.candidate:
             return
         if setup and self._limits.timeout:
             estimator = dataclasses.replace(estimator, step=step_seconds(setup) * options.parallel)
-        planner = Planner(self.runner, self.study, estimator)
+        planner = Planner(self.runner, self.study, estimator, reductions)
         workers = (
             self._session.enter_context(open_workers(options.launcher, options.parallel)) if self._packed else None
         )

@@ -13,11 +13,13 @@ from typing import Any
 import optuna
 
 from ovdeploy import journal
+from ovdeploy.compression.reductions.reducer import Reduction
 from ovdeploy.compression.study.fixed import ONNX_BASELINE, PLAIN_INT8
 from ovdeploy.compression.study.records import StudyTrial
+from ovdeploy.compression.study.reduction_planner import ReductionPlanner
 from ovdeploy.compression.study.space import Space, TrainingRanges
 from ovdeploy.compression.study.storage import GUIDED_TRIALS, Study, record_of, save_record
-from ovdeploy.compression.study.trial_runner import LEAST_MACS, TrialRunner, quantized_epochs, title_of
+from ovdeploy.compression.study.trial_runner import LEAST_MACS, TrialRunner, is_only_reduced, quantized_epochs, title_of
 from ovdeploy.training.loop import Loop
 from ovdeploy.training.optimizers import RECOVERY_LR_SCALE, usual_rate
 from ovdeploy.training.setup import TrainingSetup
@@ -49,7 +51,8 @@ class TimeEstimator:
         is_pruned, batches = parameters["macs"] >= LEAST_MACS, setup.batches
         extra = quantized_epochs(4, is_pruned=is_pruned) / 4 * _QUANTIZED_COST * (parameters["quantization"] == "train")
         # Pruning saves less time than multiply-adds, and the teacher stays as it was.
-        weight = is_pruned * (1 - parameters["macs"] / 3) + extra
+        is_for_size = bool(parameters.get("input_size")) and parameters["quantization"] != "train"
+        weight = (is_pruned or is_for_size) * (1 - parameters["macs"] / 3) + extra
         if not weight:
             return {}
         # Wrapping or calibrating comes on top, as does each step of pruning.
@@ -96,7 +99,10 @@ def next_guess(
 
 
 class Planner:
-    def __init__(self, runner: TrialRunner, study: Study, estimator: TimeEstimator) -> None:
+    def __init__(
+        self, runner: TrialRunner, study: Study, estimator: TimeEstimator, reductions: ReductionPlanner | None
+    ) -> None:
+        self._reductions = reductions
         self._setup, self._study, self._estimator = runner.setup, study, estimator
         self._given = sorted(runner.job.request.training)
         self._most_macs, training = 0.0, None
@@ -113,8 +119,15 @@ class Planner:
         space, waiting = self._space, [record_of(trial) for trial in pending]
         if seconds < self._estimator.candidate or self._keeps_failing():
             return None
-        taken = [c.parameters for c in (*self._study.trials, *waiting)]
-        guess = self._guess(waiting, taken)
+        if self._reductions:
+            if reduced := self._reduced(self._reductions, waiting, seconds):
+                return reduced
+            # What follows builds on their outcome.
+            if any(is_only_reduced(c.parameters) for c in waiting) or self._reductions.is_final:
+                return None
+            space = dataclasses.replace(space, fixed={**space.fixed, **self._reductions.carried.parameters})
+        taken = [c.parameters for c in (*self._study.trials, *waiting) if not self._is_planned(c)]
+        guess = self._guess([c for c in waiting if not self._is_planned(c)], taken)
         cheapest = {"macs": _MOST_MACS, "quantization": "calibrate"} | dict(space.fixed) | space.within(guess or {})
         if (taken and not space.ranges) or self._completed(cheapest, seconds) is None:
             return None
@@ -127,6 +140,25 @@ class Planner:
             self._study.discard(trial)
         return None
 
+    def _reduced(
+        self, reductions: ReductionPlanner, waiting: Sequence[StudyTrial], seconds: float
+    ) -> optuna.Trial | None:
+        """The next on the path of reductions; once those miss, the first that missed, with training."""
+        untrained = {"macs": 0.0, "quantization": "calibrate"} if self._setup else {}
+        parameters: Mapping[str, Any] | None = None
+        if reduction := reductions.untrained(waiting):
+            parameters = {**reduction.parameters, **untrained, **({"epochs": 0} if untrained else {})}
+        elif not waiting and (reduction := reductions.to_train()):
+            # Half of the time is kept for pruning.
+            parameters = self._completed({**reduction.parameters, **untrained}, seconds / 2)
+        if parameters is None:
+            return None
+        return self._study.ask(title_of(parameters), Space({}, parameters, {}))
+
+    def _is_planned(self, trial: StudyTrial) -> bool:
+        """Whether it came from `_reduced`. Only the sampler's trials have calibration settings."""
+        return bool(self._reductions and Reduction.of(trial.parameters) and "ranges" not in trial.parameters)
+
     def _keeps_failing(self) -> bool:
         last = self._study.trials[-_MOST_IN_A_ROW:]
         if is_stuck := len(last) == _MOST_IN_A_ROW and all(c.state == "failed" for c in last):
@@ -134,7 +166,8 @@ class Planner:
         return is_stuck
 
     def _guess(self, waiting: Sequence[StudyTrial], taken: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:
-        everything, done = self._study.candidates, self._study.trials
+        everything = [c for c in self._study.candidates if not self._is_planned(c)]
+        done = [c for c in self._study.trials if not self._is_planned(c)]
         interrupted = [c.parameters for c in everything if c.kind == "searched" and c.state == "interrupted"]
         # Once only, since it may be what killed the process.
         guesses = [parameters for parameters in interrupted if interrupted.count(parameters) == 1]

@@ -40,6 +40,8 @@ class StudyTrial:
     seconds: float = 0.0
     error: str | None = None
     history: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+    # The share of the multiply-adds that its reductions leave.
+    work: float = 1.0
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> StudyTrial:
@@ -58,7 +60,7 @@ class StudyTrial:
     def likely_speedup(self, layers: int) -> float:
         """Without a timing, for a model of so many layers: INT8 is taken to be twice as fast as float."""
         in_float = min(len(self.float_layers) / layers, 1) if layers else 1
-        return 2 / (1 + in_float) / (1 - float(self.parameters.get("macs", 0)))
+        return 2 / (1 + in_float) / (1 - float(self.parameters.get("macs", 0))) / self.work
 
     def score(self, objective: str) -> float:
         """Higher is better."""
@@ -76,3 +78,5 @@ class OptimizeResult(TrainedResult):
     tuning: Tuning | None = field(repr=False)
     study: Path
     recipe_file: Path | None
+    # The height and width that the bundle takes, where that is smaller than the float model's.
+    input_size: tuple[int, int] | None = None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import math
 import shutil
 import time
 from dataclasses import dataclass
@@ -37,17 +36,18 @@ class StudySearch:
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
         """One held-out test is kept for the float model, the last resort, and another for a fixed candidate."""
         self.loop.run()
-        ranked, rejected = self.loop.ranked(), math.inf
+        ranked, rejected = self.loop.ranked(), None
         if (fallback := next(filter(is_float, ranked), None)) is None:
             problem = next((c.error for c in self.loop.study.candidates if is_float(c)), None)
             raise InputError(f"Even the float model could not be scored: {problem or 'its metric is not a number'}.")
         for trial in itertools.takewhile(lambda trial: trial.number != fallback.number, self._finalists(ranked)):
             tests_left = session.evaluator.tests_left
-            # A trial that is no better than one that was rejected could pass only by luck.
-            if tests_left > 1 if trial.kind == "fixed" else tests_left > 2 and trial.drop < rejected:
+            # A trial that is no better than one that was rejected, and no less reduced, could pass only by luck.
+            has_a_chance = rejected is None or trial.drop < rejected.drop or trial.work > rejected.work
+            if tests_left > 1 if trial.kind == "fixed" else tests_left > 2 and has_a_chance:
                 if (yield self._candidate(session, trial)).passed:
                     return None
-                rejected = trial.drop
+                rejected = trial
         if self.loop.options.objective != "accuracy":
             journal.warn(
                 "Nothing better than the float model came safely inside the budget. "
@@ -120,6 +120,7 @@ def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
         tuning=tuning,
         study=study.folder,
         recipe_file=None,
+        input_size=best.bundle.manifest.modality.size if session.is_resized(best.bundle) else None,
     )
 
 
@@ -130,7 +131,7 @@ def _tuned(loop: SearchLoop, bundle: Bundle) -> Tuning | None:
         return None
     settings = Settings(session.settings.device, loop.options.mode, bundle.manifest.inference_precision)
     try:
-        tuning = tune(bundle, settings, [session.feed], seconds=FINAL_SECONDS)
+        tuning = tune(bundle, settings, [session.feed_for(bundle)], seconds=FINAL_SECONDS)
     except (InputError, OSError) as error:
         journal.note(f"The runtime settings were not tuned: {error}")
         return None

@@ -10,6 +10,7 @@ from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
+from ovdeploy.compression.reductions.reducer import REDUCTIONS
 from ovdeploy.errors import InputError, choose
 from ovdeploy.training.config import TrainingConfig
 
@@ -19,10 +20,10 @@ CALIBRATION = {
     "bias_correction": ("fast", "full"),
 }
 QUANTIZATIONS = ("calibrate", "train", "none")
-_WHOLE = ("epochs", "epoch_size", "batch_size", "patience", "seed", "distill_start")
+_WHOLE = ("epochs", "epoch_size", "batch_size", "patience", "seed", "distill_start", *REDUCTIONS)
 _REAL = ("macs", "smoothing", "lr", "temperature", "distill_weight", "label_weight")
 _NAMED = ("quantization", *CALIBRATION, "optimizer", "scheduler", "augment", "batch_norm")
-_NEEDS_NO_TRAINING = ("smoothing", *CALIBRATION)
+_NEEDS_NO_TRAINING = ("smoothing", *CALIBRATION, *REDUCTIONS)
 _LR_SPAN = 3
 
 
@@ -42,6 +43,9 @@ class Space:
         usual["bias_correction"] = "fast"
         if is_transformer:
             usual["smoothing"], start["smoothing"] = {"low": 0.3, "high": 0.95}, 0.95
+        if any(own.get(name) for name in REDUCTIONS):
+            # A reduced model is calibrated as `quantize` would, unless the user says otherwise.
+            usual, start = {}, {}
         if training:
             config, rate = training.config, training.rate
             usual |= {
@@ -80,13 +84,15 @@ class TrainingRanges:
     most_macs: float
 
 
-def checked(search: Mapping[str, Any] | None, *, trains: bool) -> dict[str, Any]:
+def checked(search: Mapping[str, Any] | None, *, trains: bool, resizes: bool = False) -> dict[str, Any]:
     """Each entry is one value, a list of choices, or a table of low, high and log; or the same as typed."""
     own: dict[str, Any] = {}
     for key, given in (search or {}).items():
         name = choose("search parameter", str(key).replace("-", "_"), (*_REAL, *_WHOLE, *_NAMED))
         if not trains and name not in _NEEDS_NO_TRAINING:
             raise InputError(f"Searching '{key}' means training, so it needs --train-data.")
+        if name == "input_size" and not resizes:
+            raise InputError(f"Searching '{key}' changes the tensor that the model takes, so it needs --allow-resize.")
         value = _typed(given) if isinstance(given, str) else list(given) if isinstance(given, tuple) else given
         try:
             if isinstance(value, Mapping):

@@ -21,7 +21,7 @@ from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.results import jsonable
 from ovdeploy.training.run_folder import STUDY
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE, MODELS, _NAME, _RECORD = STUDY, "candidates", "ovdeploy", "candidate"
 SAMPLERS = {"tpe": "TPESampler", "random": "RandomSampler", "gp": "GPSampler", "qmc": "QMCSampler"}
 # So many trials are chosen by bisection before a sampler has anything to learn from.

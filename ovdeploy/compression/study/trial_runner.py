@@ -20,8 +20,11 @@ from ovdeploy.calibration.search import Search
 from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
 from ovdeploy.compression.ptq import PostTrainingQuantization
 from ovdeploy.compression.qat import open_float_training
+from ovdeploy.compression.reductions.reducer import Reducer, Reduction
+from ovdeploy.compression.reductions.token_merging import MERGING
 from ovdeploy.compression.session import CompressionSession, Request
 from ovdeploy.compression.study.records import StudyTrial
+from ovdeploy.compression.study.space import CALIBRATION
 from ovdeploy.compression.study.storage import record_of, save_record
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import InputError, OvdeployError, gist
@@ -31,10 +34,12 @@ from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
 from ovdeploy.pruning.pruner import Pruner
 from ovdeploy.results import jsonable
 from ovdeploy.runtime.kernels import float_layer_names
+from ovdeploy.runtime.loading import LoadedModel
 from ovdeploy.training.balancing import balance
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.run_folder import Epoch
 from ovdeploy.training.setup import CALIBRATION_BATCH, TrainingSetup
+from ovdeploy.training.smaller_input import SmallerInput
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.trainer import Trainer
 
@@ -53,6 +58,7 @@ class Job:
     destination: Path
     # The user's own ranges.
     search: Mapping[str, Any]
+    allow_resize: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,7 @@ class TrialRunner:
             if (data := find_data(session.source) if sources.data is None else sources.data) is None:
                 raise InputError("optimize needs real samples to evaluate on. Pass --data, or put them in ./data.")
             session.open_data(data, sources.calibration_data)
+        self.reducer = Reducer(session)
 
     @functools.cached_property
     def search(self) -> Search:
@@ -98,11 +105,11 @@ class TrialRunner:
 
     def attempt(self, trial: optuna.Trial, folder: Path, make: Callable[[], TrialModel]) -> StudyTrial:
         """Whatever goes wrong becomes the candidate's record. Its files end up in `folder`."""
-        started, evaluator = time.monotonic(), self.session.evaluator
+        started = time.monotonic()
         outcome: dict[str, Any]
         try:
             made = make()
-            loaded = self.session.load(made.bundle)
+            loaded, evaluator = self.session.load(made.bundle), self.session.evaluator_for(made.bundle)
             score = evaluator.validate(loaded.engine)
             # No search tuned a fixed candidate, so its margin lies on the other side: the verdict may yet pass it.
             allowed = evaluator.budget.allowed(score.baseline)
@@ -119,6 +126,7 @@ class TrialRunner:
                 "size_bytes": made.bundle.size_bytes,
                 "float_layers": float_layer_names(loaded.layers),
                 "history": jsonable(made.history),
+                "work": round(self.reducer.work(Reduction.of(record_of(trial).parameters)), 3),
             }
             shutil.rmtree(folder, ignore_errors=True)
             shutil.copytree(made.bundle.path, folder / BUNDLE)
@@ -137,56 +145,104 @@ class TrialRunner:
             outcome = {"state": "failed", "error": without_paths(told)}
         return save_record(trial, record_of(trial, seconds=round(time.monotonic() - started, 1), **outcome))
 
-    def calibrated(self, source: Bundle, parameters: Mapping[str, Any]) -> Bundle:
-        graph, usual = source.read_model(), self.search.config
+    def calibrated(self, source: Bundle, parameters: Mapping[str, Any], limits: Limits) -> Bundle:
+        """`source` is in float, and has had the parameters' reductions."""
+        reduction, scope = Reduction.of(parameters), self.scope
+        if reduction.merged_tokens:
+            scope = dataclasses.replace(scope, ignore=[*scope.patterns, f"{MERGING}/*"])
+        if reduction:
+            evaluator = self.session.evaluator_from(source)
+            if evaluator.is_clearly_lost(evaluator.reference, title_of(parameters)):
+                raise optuna.TrialPruned("far over the budget even in float")
+            with journal.muted():
+                search = Search(evaluator, scope, limits, self.session.settings)
+        else:
+            search = self.search
+        if reduction and not parameters.keys() & {"smoothing", *CALIBRATION}:
+            return self.session.save(search.first().build(), like=source)
+        graph, usual = source.read_model(), search.config
         activations = parameters.get("activations", "auto")
         quantization = dataclasses.replace(
             usual,
-            ignored=self.scope.float_nodes(graph, source.manifest),
+            ignored=scope.float_nodes(graph, source.manifest),
             ranges=_RANGES.get(parameters.get("ranges", ""), usual.ranges),
             asymmetric=usual.asymmetric if activations == "auto" else activations == "asymmetric",
             full_bias_correction=parameters.get("bias_correction") == "full",
             smoothing=parameters.get("smoothing", usual.smoothing),
         )
-        return self.session.save(self.search.calibrated("INT8", graph, quantization).build(), like=source)
+        return self.session.save(search.calibrated("INT8", graph, quantization).build(), like=source)
 
     def searched(self, trial: optuna.Trial, seconds: float) -> TrialModel:
-        """Prune, train and quantize as the trial's parameters say; training must end within `seconds`."""
+        """Prune, train, reduce and quantize as the trial's parameters say; training must end within `seconds`."""
         parameters, limits = record_of(trial).parameters, Limits(max(seconds, 1e-3))
         how, title = parameters.get("quantization", "calibrate"), title_of(parameters)
-        if self.setup is None:
-            return TrialModel(self.calibrated(self.session.source, parameters), title)
+        reduction = Reduction.of(parameters)
+        if self.setup is None or is_only_reduced(parameters):
+            source = self.reducer.reduced(self.session.source, reduction)
+            return TrialModel(self.calibrated(source, parameters, limits), title)
         changes = {name: value for name, value in parameters.items() if name in TrainingConfig.__dataclass_fields__}
         config = dataclasses.replace(self.job.config, min_epochs=0, **changes)
-        setup, history = dataclasses.replace(self.setup.with_config(config), limits=limits), list[Epoch]()
+        base, smaller = self._setup_for(reduction, limits)
+        setup, history = base.with_config(config), list[Epoch]()
         trainable, iterative = setup.trainable.copy(), self.iterative_pruner(setup)
-        if is_pruned := bool(iterative and parameters["macs"] >= LEAST_MACS):
-            assert iterative is not None
-            trainer = iterative.start(iterative.to_share(parameters["macs"]))
+        is_pruned = bool(iterative and parameters["macs"] >= LEAST_MACS)
+        # The usual range of rates is for recovering from pruning, and far too high for anything else.
+        rate = config.lr if "lr" in self.job.search and not is_pruned else self.job.config.lr
+        if is_pruned or (smaller and how != "train"):
+            if iterative and is_pruned:
+                trainer = iterative.start(iterative.to_share(parameters["macs"]), more=smaller)
+            else:
+                gentle = base.with_config(dataclasses.replace(config, lr=rate))
+                trainer = Trainer(gentle, trainable, [*gentle.named_policies(), *smaller], recovering=False)
+                title = title.replace(reduction.titles[0], f"trained for {reduction.titles[0]}")
             trainable, history = self._train(trainer, trial, config.epochs), trainer.whole_history
             title += _cut_short(trainer)
         if how == "train":
-            # The usual range of rates is for recovering from pruning, and far too high for this.
-            rate = config.lr if "lr" in self.job.search and not is_pruned else self.job.config.lr
-            qat = dataclasses.replace(config, epochs=quantized_epochs(config.epochs, is_pruned=is_pruned), lr=rate)
-            setup = dataclasses.replace(self.setup.with_config(qat), limits=limits)
-            student = setup.student(trainable, self.scope)
-            trainer = Trainer(
-                setup, student, [] if is_pruned else setup.named_policies(), recovering=False, earlier=history
+            setup = base.with_config(
+                dataclasses.replace(config, epochs=quantized_epochs(config.epochs, is_pruned=is_pruned), lr=rate)
             )
+            policies = [*([] if is_pruned else setup.named_policies()), *smaller]
+            trainer = Trainer(setup, setup.student(trainable, self.scope), policies, recovering=False, earlier=history)
             any(trainer.may_stop for _ in trainer.epochs())
+            bundle = trainer.best_loaded().bundle
             return TrialModel(
-                trainer.best_loaded().bundle,
+                bundle if smaller else self.reducer.reduced(bundle, reduction),
                 title + _cut_short(trainer),
                 trainer.best_model(),
                 tuple(trainer.whole_history),
             )
         if how == "calibrate":
             balance(trainable.module, list(trainable.calls(setup.evaluator.calibration, CALIBRATION_BATCH)))
-        bundle = trainable.export(self.session.stage.new_folder())
+        bundle = self.reducer.reduced(trainable.export(self.session.stage.new_folder()), reduction)
         return TrialModel(
-            self.calibrated(bundle, parameters) if how == "calibrate" else bundle, title, trainable, tuple(history)
+            self.calibrated(bundle, parameters, limits) if how == "calibrate" else bundle,
+            title,
+            trainable,
+            tuple(history),
         )
+
+    def smaller_input(self, reduction: Reduction) -> list[SmallerInput]:
+        """The policy that trains at this reduction's size, if the torch model can. A detector's heads would differ."""
+        if self.setup is None or not reduction.input_size or self.session.evaluator.task.lists_objects:
+            return []
+        policy = SmallerInput(self.reducer.size_of(reduction))
+        return [policy] if policy.suits(self.setup.trainable) else []
+
+    def _setup_for(self, reduction: Reduction, limits: Limits) -> tuple[TrainingSetup, list[SmallerInput]]:
+        """Training at a smaller size is scored at that size."""
+        assert self.setup is not None
+        session, setup = self.session, dataclasses.replace(self.setup, limits=limits)
+        if not (smaller := self.smaller_input(reduction)):
+            return setup, []
+
+        def export(trainable: TrainableModel) -> LoadedModel:
+            whole = trainable.export(session.stage.new_folder())
+            reduced = self.reducer.reduced(whole, reduction)
+            shutil.rmtree(whole.path)
+            return session.load(reduced)
+
+        evaluator = session.evaluator_from(self.reducer.reduced(session.source, reduction))
+        return dataclasses.replace(setup, evaluator=evaluator, export=export), smaller
 
     def _train(self, trainer: Trainer, trial: optuna.Trial, epochs: int) -> TrainableModel:
         reported = 0
@@ -208,9 +264,16 @@ def quantized_epochs(epochs: int, *, is_pruned: bool) -> int:
     return -(-epochs // 4) if is_pruned else epochs
 
 
+def is_only_reduced(parameters: Mapping[str, Any]) -> bool:
+    """Whether a trial reduces the float model and calibrates it, with no pruning or training."""
+    is_plain = parameters.get("macs", 0) < LEAST_MACS and parameters.get("quantization", "calibrate") == "calibrate"
+    return bool(Reduction.of(parameters)) and is_plain and not parameters.get("epochs")
+
+
 def title_of(parameters: Mapping[str, Any]) -> str:
     how = parameters.get("quantization", "calibrate")
     parts = [f"{parameters['macs']:.0%} pruned"] if parameters.get("macs", 0) >= LEAST_MACS else []
+    parts += Reduction.of(parameters).titles
     parts.append({"calibrate": "INT8", "train": "INT8 by training", "none": "FP32"}[how])
     chosen = [
         name for name in ("ranges", "activations") if how == "calibrate" and parameters.get(name, "auto") != "auto"

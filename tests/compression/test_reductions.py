@@ -1,0 +1,239 @@
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import ovdeploy
+import tiny
+import tiny_vits
+from ovdeploy import InputError
+from ovdeploy.analysis.graph_table import multiply_adds_by_node
+from ovdeploy.compression.reductions import resizing
+from ovdeploy.compression.reductions.reducer import Level, Reduction
+from ovdeploy.compression.reductions.residuals import find_residuals, without_blocks
+from ovdeploy.compression.reductions.token_merging import MERGING, with_merged_tokens
+from ovdeploy.compression.study.reduction_path import ReductionPath
+from ovdeploy.modalities.image import ImagePreprocessing
+
+
+def exported(model, shape=tiny_vits.SHAPE):
+    return ovdeploy.export(model.eval(), input_shape=shape, mean=0.5, std=0.5, output="model.ov")
+
+
+def run(graph, x):
+    return ov.Core().compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
+
+
+def work(graph):
+    return sum(multiply_adds_by_node(graph, [tiny_vits.SHAPE]).values())
+
+
+@pytest.fixture(autouse=True)
+def _untuned(monkeypatch):
+    """Tuning compiles each winner several times, for settings that no test here reads."""
+    monkeypatch.setattr("ovdeploy.compression.study.selection._tuned", lambda *_: None)
+
+
+def speed_by_side(rates):
+    """Float runs 100 calls a second, and INT8 as given for each side."""
+    return lambda timed: [rates[timed.manifest.modality.size[0]] if timed.manifest.precision == "int8" else 100] * 3
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: tiny_vits.from_timm(global_pool="avg", reg_tokens=2),
+        tiny_vits.from_torchvision,
+        tiny_vits.from_transformers,
+        tiny_vits.Pooled,
+    ],
+    ids=["timm", "torchvision", "transformers", "own"],
+)
+def test_merging_equal_tokens_saves_work_and_changes_no_output(build):
+    """Which holds only if the right ones are merged, and attention and pooling weigh each by its size."""
+    graph = exported(tiny_vits.without_positions(build())).read_model()
+    merged, rng = with_merged_tokens(graph, 12), np.random.default_rng(0)
+    # Each image has two kinds of patch, in unequal shares.
+    x = np.tile(rng.standard_normal((2, 3, 4, 4), np.float32), (1, 1, 8, 8))
+    x[0, :, :8], x[1, :, 12:] = 1, -1
+    np.testing.assert_allclose(run(merged, x), run(graph, x), atol=1e-4)
+    assert work(merged) < 0.85 * work(graph)
+    noise = rng.standard_normal(x.shape, np.float32)
+    assert np.abs(run(merged, noise) - run(graph, noise)).max() > 1e-4
+    graph.reshape(tiny_vits.SHAPE)
+    np.testing.assert_allclose(run(merged, noise)[1:], run(with_merged_tokens(graph, 12), noise[1:]), atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "reason"), [("per_token", "per token"), ("relative", "where each token lies")])
+def test_tokens_are_not_merged_where_their_places_matter(kind, reason):
+    with pytest.raises(InputError, match=reason):
+        with_merged_tokens(exported(tiny_vits.Pooled(**{kind: True})).read_model(), 4)
+
+
+def test_a_smaller_transformer_is_the_one_that_timm_makes():
+    model = tiny_vits.from_timm()
+    nn.init.normal_(model.pos_embed)
+    bundle = exported(model)
+    assert resizing.smaller_sides(bundle.read_model(), bundle.manifest) == [28, 24, 20, 16]
+    graph = resizing.resized_graph(bundle.read_model(), bundle.manifest, (24, 24))
+    model.set_input_size((24, 24))
+    x = np.random.default_rng(0).standard_normal((2, 3, 24, 24), np.float32)
+    np.testing.assert_allclose(run(graph, x), tiny.run_torch(model, x), atol=1e-4)
+
+
+def test_a_smaller_input_keeps_the_crop_and_pools_over_all_of_it():
+    model = nn.Sequential(nn.Conv2d(3, 4, 2, 2), nn.AvgPool2d(8), nn.Flatten())
+    bundle = exported(model, tiny.SHAPE)
+    manifest = dataclasses.replace(bundle.manifest, preprocessing=ImagePreprocessing(resize=20, crop=(16, 16)))
+    graph = resizing.resized_graph(bundle.read_model(), manifest, (12, 12))
+    x = np.random.default_rng(0).standard_normal((2, 3, 12, 12), np.float32)
+    np.testing.assert_allclose(run(graph, x), tiny.run_torch(model[0], x).mean((2, 3)), atol=1e-5)
+    assert resizing.resized_manifest(manifest, (12, 12), graph).preprocessing == ImagePreprocessing(15, crop=(12, 12))
+
+
+def test_a_model_that_flattens_its_pixels_keeps_its_size():
+    class Flat(nn.Linear):
+        def forward(self, x):
+            # At half the size, four images would fill one row.
+            return super().forward(x.reshape(-1, 192))
+
+    bundle = exported(Flat(192, 3), (1, 3, 8, 8))
+    with pytest.raises(InputError, match="holds only for 8×8"):
+        resizing.resized_graph(bundle.read_model(), bundle.manifest, (4, 4))
+
+
+class Residuals(nn.Module):
+    """Of its three blocks, the second does almost nothing."""
+
+    def __init__(self, trained):
+        super().__init__()
+        self.trained, self.extra = trained, nn.ModuleList(nn.Conv2d(3, 3, 9, padding=4) for _ in range(3))
+        for layer, scale in zip(self.extra, (0.3, 1e-4, 0.3), strict=True):
+            layer.weight.data *= scale
+            layer.bias.data *= scale
+
+    def forward(self, x, skipped=None):
+        for number, layer in enumerate(self.extra):
+            x = x if number == skipped else x + layer(x)
+        return self.trained(x)
+
+
+def test_the_block_that_matters_least_is_dropped(model, images, scripted_speeds):
+    scripted_speeds(lambda timed: [10**8 // sum(multiply_adds_by_node(timed.read_model(), [tiny.SHAPE]).values())] * 3)
+    deep = Residuals(model).eval()
+    graph = ovdeploy.export(deep, input_shape=tiny.SHAPE, labels=tiny.CLASSES, output="deep.ov").read_model()
+    x = tiny.tensors(tiny.pictures(2, 0)[0])
+    assert len(find_residuals(graph)) == 3
+    np.testing.assert_allclose(run(without_blocks(graph, [2]), x), deep(torch.tensor(x), 2).detach(), atol=1e-4)
+    result = ovdeploy.optimize("deep.ov", images, drop=0.02, output="out.ov")
+    assert result.method == "1 block dropped, INT8" and result.met
+    assert [layer.name for layer in result.layers if "extra" in layer.name] == ["extra.0", "extra.2"]
+
+
+def test_a_smaller_input_needs_its_flag_and_must_be_faster(cli, bundle, images, scripted_speeds):
+    scripted_speeds(speed_by_side({16: 200, 14: 200, 12: 300, 10: 400, 8: 390}))
+    given = ["optimize", bundle.path, "--data", images, "--drop", 0.03, "-o", "out.ov", "--json"]
+    assert "needs --allow-resize" in cli(*given, "--search", "input-size=12").err
+    assert cli(*given, "--max-trials", 0).json["input_size"] is None
+    # As ovdeploy wrote it before there were reductions.
+    journal = Path("out.study/study.jsonl")
+    assert '"format_version":2' in journal.read_text() and '"work":1.0' in journal.read_text()
+    journal.write_text(
+        journal.read_text().replace('"format_version":2', '"format_version":1').replace(',"work":1.0', "")
+    )
+
+    outcome = cli(*given, "--allow-resize", "--resume")
+    result = outcome.json
+    assert [c["title"] for c in result["candidates"]].count("plain INT8") == 1
+    assert [c["parameters"] for c in result["candidates"] if c["kind"] == "searched"] == [
+        {"input_size": 12},
+        {"input_size": 10},
+    ]
+    assert "Skipping input at 14, which is no faster" in outcome.err
+    assert (result["met"], result["input_size"], result["looks"]) == (True, [10, 10], 1)
+    predictor, red = ovdeploy.Predictor("out.ov"), next((images / "red").iterdir())
+    assert predictor.predict(Image.open(red).resize((40, 40))).label == "red"
+    assert [array.shape for array in predictor.encode(red).values()] == [(1, 3, 10, 10)]
+    assert ovdeploy.evaluate("out.ov", images).value > 0.95
+    assert "--allow-resize was True" in cli(*given, "--resume").err
+    assert cli("optimize", "--config", "out.toml", "-o", "again.ov").status == 0
+    assert Path("again.ov/model.bin").read_bytes() == Path("out.ov/model.bin").read_bytes()
+
+
+def test_a_smaller_input_is_judged_on_what_it_loses(scripted_speeds):
+    """Stripes one pixel wide tell the class, and no smaller image holds them. These are ready tensors."""
+    scripted_speeds(speed_by_side({side: 3200 // side for side in range(8, 17)}))
+    model = nn.Sequential(nn.Conv2d(3, 2, 2, bias=False), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model[0].weight.data[:] = torch.tensor([[[1.0, -1], [1, -1]], [[0, 0], [0, 0]]])[:, None]
+    model.append(nn.Linear(2, 2))
+    model[4].weight.data[:], model[4].bias.data[:] = torch.eye(2), torch.tensor([0, 2.2])
+    labels = np.arange(120) % 2
+    x = np.random.default_rng(0).uniform(0, 0.1, (120, 3, 16, 16)).astype(np.float32)
+    x[labels == 0, :, :, ::2] += 0.9
+    ovdeploy.export(model.eval(), input_shape=tiny.SHAPE, labels=["striped", "plain"], output="stripes.ov")
+    np.savez("data.npz", x=x, y=labels)
+    result = ovdeploy.optimize("stripes.ov", "data.npz", allow_resize=True, output="out.ov")
+    assert (result.precision, result.baseline, result.input_size) == ("int8", 1, None)
+    assert {c.state for c in result.candidates if c.kind == "searched"} == {"stopped"}
+    assert any("tensors are scaled down" in told for told in result.assumptions)
+
+
+def test_merging_and_a_smaller_input_combine_and_the_merging_stays_in_float(images, scripted_speeds):
+    scripted_speeds(speed_by_side({32: 200, 24: 400}))
+    exported(tiny_vits.from_timm())
+    search = {"merged_tokens": 4, "input_size": 24}
+    options = {"drop": 0.5, "metric": "agreement", "allow_resize": True, "search": search}
+    result = ovdeploy.optimize("model.ov", images, output="out.ov", **options)
+    assert result.method == "input at 24, 4 tokens merged a block, INT8" and not result.float_layers
+    # A Predictor fixes the batch, and so gets other kernels than the verdict did.
+    assert ovdeploy.Predictor("out.ov").predict(next((images / "red").iterdir())).scores[0] > 0.3
+    products = [
+        n for n in result.bundle.read_model().get_ops() if n.get_friendly_name().startswith(f"{MERGING}/MatMul")
+    ]
+    assert len(products) == 4
+    assert all(value.get_node().get_type_name() != "FakeQuantize" for node in products for value in node.input_values())
+
+
+def test_training_for_a_smaller_input_shows_the_teacher_the_whole_one(model, images, train_images, scripted_speeds):
+    scripted_speeds(speed_by_side({16: 200, 8: 400}))
+    seen, watched = set(), tiny.TinyNet().eval()
+    watched.load_state_dict(model.state_dict())
+    watched.stem.register_forward_pre_hook(
+        lambda stem, inputs: (
+            seen.add((stem.weight.requires_grad, inputs[0].shape[-1])) if len(inputs[0]) == 32 else None
+        )
+    )
+    search = {"input_size": 8, "macs": 0, "quantization": "calibrate", "epochs": 1, "lr": 1e-4}
+    options = {"input_shape": tiny.SHAPE, "labels": tiny.CLASSES, "allow_resize": True, "max_trials": 1, "drop": 0.05}
+    result = ovdeploy.optimize(watched, images, train_data=train_images, search=search, output="out.ov", **options)
+    assert (result.method, result.input_size, len(result.history)) == ("trained for input at 8, INT8", (8, 8), 2)
+    assert seen == {(True, 8), (False, 16)}
+
+
+def test_the_path_takes_the_cheapest_step_and_is_measured_only_as_far_as_it_is_tried():
+    measured = []
+
+    def levels(*rows):
+        for row in rows:
+            measured.append(row[0])
+            yield Level(*row)
+
+    path = ReductionPath(
+        {
+            "merged_tokens": levels((4, 0.86, 0.01), (8, 0.72, 0.04), (12, 0.6, 0.2), (16, 0.5, 0.6)),
+            "input_size": levels((192, 0.73, 0.15), (160, 0.5, 0.9), (128, 0.3, 2)),
+        },
+        lambda: True,
+    )
+    first = path.next_point({})
+    assert first == Reduction(merged_tokens=8) and measured == [4, 192, 8]
+    assert path.next_point({first: False}) == Reduction(merged_tokens=4)
+    second = path.next_point({first: True})
+    assert second == Reduction(input_size=192, merged_tokens=8)
+    assert path.next_point({first: True, second: False}) is None
+    assert path.first_miss({first: True, second: False}) == second and 128 not in measured
