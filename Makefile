@@ -26,15 +26,19 @@ test: .venv/all-installed
 test-oldest: $(OLDEST)/all-installed
 	$(OLDEST)/bin/pytest $(PYTEST_FLAGS) $(TORCH_TESTS)
 
-# The slim wheel alone in a new environment: first as a user gets it, then under the runtime's tests.
+# The slim wheel alone in a new environment: first as a user gets it, then under the runtime's and the service's tests.
+test-slim: export PYTHONPATH =
 test-slim:
 	rm -rf $(SLIM) slim/build
 	$(PYTHON) -m venv $(SLIM)
 	$(SLIM)/bin/pip wheel --quiet --no-deps --wheel-dir $(SLIM)/wheel ./slim
 	$(SLIM)/bin/pip $(INSTALL) --quiet $(SLIM)/wheel/*.whl
 	$(SLIM)/bin/python -I slim/check.py tests/fixtures/bundle-v1.ov
-	$(SLIM)/bin/pip $(INSTALL) --quiet pytest fastapi httpx uvicorn
+	$(SLIM)/bin/pip $(INSTALL) --quiet "$$(echo $(SLIM)/wheel/*.whl)[serve]" pytest httpx
+	$(SLIM)/bin/python -I -m pytest --confcutdir tests/serving tests/serving/test_command.py
+	$(SLIM)/bin/pip $(INSTALL) --quiet "$$(echo $(SLIM)/wheel/*.whl)[audio,text]" openai "tritonclient[http]"
 	$(SLIM)/bin/python -I -m pytest --confcutdir tests/runtime/bare tests/runtime/bare
+	$(SLIM)/bin/python -I -m pytest --confcutdir tests/serving tests/serving/test_clients.py tests/serving/test_routes.py
 
 wheels: .venv/all-installed
 	rm -rf build slim/build

@@ -32,6 +32,7 @@ __all__ = [
     "quantize",
     "report",
     "sensitivity",
+    "serve",
 ]
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from ovdeploy.bundle.folder import Bundle
     from ovdeploy.errors import BudgetError, ExportError, InputError, OvdeployError, ParityError
     from ovdeploy.runtime import Prediction, Predictor
+    from ovdeploy.serving.verb import serve
 else:
 
     def __getattr__(name: str) -> Any:
@@ -61,8 +63,8 @@ else:
         if name.endswith("Error"):
             home = "errors"
         else:
-            classes = {"Bundle": "bundle.folder", "Prediction": "runtime", "Predictor": "runtime"}
-            home = classes.get(name, f"api.{name}")
+            slim = {"Bundle": "bundle.folder", "Prediction": "runtime", "Predictor": "runtime", "serve": "serving.verb"}
+            home = slim.get(name, f"api.{name}")
         try:
             return getattr(importlib.import_module(f"ovdeploy.{home}"), name)
         except ModuleNotFoundError as error:

@@ -18,13 +18,17 @@ from ovdeploy.errors import InputError, gist, nearest
 HUBS = ("timm:", "torchvision:", "hf:")
 
 
+def is_slim_wheel() -> bool:
+    return importlib.util.find_spec("ovdeploy.api") is None
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if (error.name or "").split(".")[0] != module.split(".")[0]:
             raise
-        project = "." if importlib.util.find_spec("ovdeploy.api") else "./slim"
+        project = "./slim" if is_slim_wheel() else "."
         raise InputError(
             f'{purpose} needs the {extra} extra: run pip install "{project}[{extra}]" in the ovdeploy checkout.'
         ) from error

@@ -4,9 +4,11 @@ python -I slim/check.py tests/fixtures/bundle-v1.ov
 """
 
 import os
+import subprocess
 import sys
 import tempfile
 from importlib import metadata
+from pathlib import Path
 
 from PIL import Image
 
@@ -24,3 +26,7 @@ with tempfile.TemporaryDirectory() as cache:
     label = ovdeploy.Predictor(sys.argv[1]).predict(Image.new("RGB", (30, 20), "red")).label
 if label != "red":
     sys.exit(f"A red image was labelled {label}.")
+
+command = subprocess.run([Path(sys.executable).with_name("ovdeploy"), "serve", "--help"], capture_output=True)
+if command.returncode != 2 or b"./slim[serve]" not in command.stderr:
+    sys.exit(f"Without its extra, the command should name it; it printed {command.stderr!r}.")

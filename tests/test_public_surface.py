@@ -30,6 +30,7 @@ def test_the_public_names():
         "doctor",
         "optimize",
         "report",
+        "serve",
         "package",
     }
     assert all(callable(getattr(ovdeploy, name)) for name in ovdeploy.__all__)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,33 +13,38 @@ import typer
 from typer.core import TyperArgument, TyperCommand
 
 import ovdeploy
+from ovdeploy.imports import is_slim_wheel
 from ovdeploy.results import as_json
-from ovdeploy_cli.commands import (
-    benchmark,
-    compare,
-    demo,
-    doctor,
-    evaluate,
-    export,
-    finetune,
-    init,
-    inspect,
-    optimize,
-    package,
-    predict,
-    prune,
-    quantize,
-    report,
-    sensitivity,
-)
 from ovdeploy_cli.interrupts import INTERRUPTED
 from ovdeploy_cli.running import BAD_INPUT
 from ovdeploy_cli.shared_options import OUTPUT_GROUP
 
+_COMMANDS = (
+    "export",
+    "quantize",
+    "finetune",
+    "prune",
+    "optimize",
+    "evaluate",
+    "predict",
+    "serve",
+    "package",
+    "benchmark",
+    "inspect",
+    "sensitivity",
+    "compare",
+    "report",
+    "init",
+    "doctor",
+    "demo",
+)
 _HELP = f"""{ovdeploy.__doc__}
 
 ovdeploy export model.pth
 ovdeploy quantize model.ov --data val/ --drop 1%"""
+_SLIM_HELP = """This is ovdeploy-runtime, which serves bundles. The other commands need the full ovdeploy package.
+
+ovdeploy serve model.int8.ov"""
 
 
 class _GroupedCommand(TyperCommand):
@@ -65,31 +71,15 @@ def _help_texts(docstring: str | None) -> dict[str, Any]:
 
 
 app = typer.Typer(
-    **_help_texts(_HELP),
+    **_help_texts(_SLIM_HELP if is_slim_wheel() else _HELP),
     epilog="Exit status: 0 done, 2 bad input, 3 budget or parity missed, 130 interrupted.",
     rich_markup_mode=None,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    export.export,
-    quantize.quantize,
-    finetune.finetune,
-    prune.prune,
-    optimize.optimize,
-    evaluate.evaluate,
-    predict.predict,
-    package.package,
-    benchmark.benchmark,
-    inspect.inspect,
-    sensitivity.sensitivity,
-    compare.compare,
-    report.report,
-    init.init,
-    doctor.doctor,
-    demo.demo,
-):
+for name in ("serve",) if is_slim_wheel() else _COMMANDS:
+    command = getattr(importlib.import_module(f"ovdeploy_cli.commands.{name}"), name)
     app.command(cls=_GroupedCommand, **_help_texts(command.__doc__))(command)
 
 

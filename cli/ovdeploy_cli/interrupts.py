@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 INTERRUPTED = 130
 MESSAGE = "Interrupted; nothing is left half-written."
@@ -24,25 +24,34 @@ _GRACE_SECONDS = 8.0
 
 _received: int | None = None
 _is_allowed = _was_raised = False
+_earlier_handlers: dict[int, Any] = {}
 
 
 def watch() -> None:
     """From now on a signal stops the process only inside `allowed`. One that is ignored, as by nohup, stays so."""
     numbers = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, _on_signal) for number in numbers}
+    _earlier_handlers.update({number: signal.signal(number, _on_signal) for number in numbers})
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
     threading.Thread(target=_repeat_signal, args=(reader, numbers, os.dup(2)), daemon=True).start()
-
-    def restore_handlers() -> None:
-        # A forked worker of the user's loader is ended with SIGTERM, which must not stop this command.
-        signal.set_wakeup_fd(-1)
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=restore_handlers)
+        # A forked worker of the user's loader is ended with SIGTERM, which must not stop this command.
+        os.register_at_fork(after_in_child=_restore_handlers)
+
+
+def release() -> None:
+    """Undo `watch`, for a command that takes signals itself and may need longer to stop."""
+    if _earlier_handlers:
+        _restore_handlers()
+    if _received:
+        raise KeyboardInterrupt
+
+
+def _restore_handlers() -> None:
+    signal.set_wakeup_fd(-1)
+    for number, handler in _earlier_handlers.items():
+        signal.signal(number, handler)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,15 @@ _ASCII = {"×": "x", "–": "-", "±": "+-", "…": "...", "→": "->"}
 
 
 def run(arguments: Sequence[str]) -> int:
+    from ovdeploy.errors import InputError
+    from ovdeploy.imports import import_extra
+
+    try:
+        # The slim wheel has this command, but typer only with its extra.
+        import_extra("typer", "serve", "The command line")
+    except InputError as error:
+        sys.stderr.write(f"Error: {error}\n")
+        return 2
     from ovdeploy_cli.app import dispatch
 
     return dispatch(arguments)

@@ -29,6 +29,7 @@ class Option:
     parse: Callable[[str, Any], Any] | None = None
     # The SDK's keyword, where it differs from the flag.
     keyword: str | None = None
+    envvar: str | None = None
 
     @property
     def flag(self) -> str:
@@ -47,11 +48,25 @@ class Option:
     def parameter(self, group: str, **settings: Any) -> inspect.Parameter:
         """The function parameter from which typer builds this option."""
         text = f"{self.help} Default: {self.default}." if self.metavar and self.default else self.help
-        info = typer.Option(
-            *self.flags.split(), help=text, metavar=self.metavar, rich_help_panel=group, show_default=False, **settings
-        )
+        settings |= {"envvar": self.envvar, "show_envvar": False, "show_default": False}
+        info = typer.Option(*self.flags.split(), help=text, metavar=self.metavar, rich_help_panel=group, **settings)
         annotation = Annotated[self.type | None, info]  # type: ignore[name-defined]
         return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=self.default, annotation=annotation)
+
+
+def with_parameters(
+    parameters: Sequence[inspect.Parameter],
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Show typer these in place of a function's keywords. Its positional parameters stay, as the arguments."""
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        own = inspect.signature(function, eval_str=True).parameters.values()
+        everything = [*(p for p in own if p.kind == p.POSITIONAL_OR_KEYWORD), *parameters]
+        function.__signature__ = inspect.Signature(everything)  # type: ignore[attr-defined]
+        function.__annotations__ = {parameter.name: parameter.annotation for parameter in everything}
+        return function
+
+    return decorate
 
 
 def switch(flags: str, text: str, default: bool | None = False) -> Option:

@@ -16,7 +16,7 @@ import typer
 from ovdeploy.errors import BudgetError, OvdeployError, ParityError, kept_in
 from ovdeploy.results import as_json
 from ovdeploy_cli import interrupts, settings
-from ovdeploy_cli.options import Groups, Option, switch
+from ovdeploy_cli.options import Groups, Option, switch, with_parameters
 from ovdeploy_cli.rendering import HtmlReport, Rendered, plain, render_mismatch, render_verdict
 from ovdeploy_cli.shared_options import OUTPUT_GROUP
 
@@ -72,10 +72,7 @@ def command(groups: Groups) -> Callable[[Callable[..., Rendered]], Callable[...,
                 status = _run(lambda: call(context, values), terminal, json, function.__name__)
             raise typer.Exit(status)
 
-        own = inspect.signature(function, eval_str=True).parameters.values()
-        everything = [*(p for p in own if p.kind == p.POSITIONAL_OR_KEYWORD), *parameters]
-        wrapper.__signature__ = inspect.Signature(everything)  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in everything}
+        with_parameters(parameters)(wrapper)
         del wrapper.__wrapped__
         return wrapper
 

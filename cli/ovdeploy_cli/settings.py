@@ -19,7 +19,7 @@ def load(context: typer.Context, path: Path) -> None:
     from ovdeploy.config.settings_file import read_settings
 
     commands = context.find_root().command.commands  # type: ignore[attr-defined]
-    flags = {name: _flags(command) for name, command in commands.items()}
+    flags = {name: _flags(command) for name, command in commands.items() if _reads_settings(command)}
     own = flags[str(context.info_name)]
     values = read_settings(path, str(context.info_name), flags)
     context.default_map = {own[key].name: _as_typed(key, value, own[key], path) for key, value in values.items()}
@@ -58,6 +58,10 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
     if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:
         journal.note(f"From {context.meta[_FILE]}: {', '.join(used)}")
     return values
+
+
+def _reads_settings(command: Any) -> bool:
+    return any(parameter.name == "config" for parameter in command.params)
 
 
 def _flags(command: Any) -> dict[str, Any]:

@@ -26,12 +26,13 @@ from ovdeploy.modalities.table import TablePreprocessing
 from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.reports.destinations import check_destination, write_result_file
 from ovdeploy.reports.drawing import drawn
-from ovdeploy.reports.image_files import as_image, image_paths, is_ours, saving_in
+from ovdeploy.reports.image_files import image_paths, is_ours, saving_in
 from ovdeploy.reports.pixel_store import PixelStore
 from ovdeploy.results import Result
 from ovdeploy.runtime import Prediction, Predictor
 from ovdeploy.runtime.devices import device_choices
 from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Task
+from ovdeploy.tasks.pictures import as_image
 
 _DEFAULT_FOLDER = "predictions"
 _EDGES = ("left", "top", "right", "bottom")

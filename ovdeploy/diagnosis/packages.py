@@ -19,6 +19,7 @@ OPTIONAL = {
     "onnxruntime": ("onnxruntime", "--baseline onnxruntime"),
     "lightning": ("lightning", "the Lightning callback"),
     "ray": ("ray", "--launcher ray"),
+    "uvicorn": ("serve", "ovdeploy serve"),
     "pycocotools": ("detection", "reading instance masks"),
 }
 _CLASHING = {

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import colorsys
-
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ovdeploy.tasks.base import Prediction
+from ovdeploy.tasks.pictures import colour_of
 
 _BACKGROUND = ("background", "__background__")
 _LEGEND_LINES = 8
-Colour = tuple[int, ...]
 
 
 def drawn(image: Image.Image, prediction: Prediction) -> Image.Image:
@@ -52,8 +50,3 @@ def drawn(image: Image.Image, prediction: Prediction) -> Image.Image:
     for (left, top, _, _), entry in objects:
         caption(left, top - line if top >= line else top, *entry)
     return canvas
-
-
-def colour_of(index: int) -> Colour:
-    """Steps of the golden ratio keep neighbouring classes apart in hue."""
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.7, 1))

@@ -9,17 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from ovdeploy.bundle.publishing import staging
 from ovdeploy.errors import InputError
-from ovdeploy.reports.drawing import colour_of
-from ovdeploy.tasks.base import Prediction
-from ovdeploy.tasks.samples import UNLABELLED
-
-_MARK = ("Software", "ovdeploy")
-_DEEPEST = 65535
+from ovdeploy.tasks.pictures import MARK, save_png
 
 
 def image_paths(items: Sequence[Any], folder: Path, flag: str) -> list[Path]:
@@ -50,7 +44,7 @@ def image_paths(items: Sequence[Any], folder: Path, flag: str) -> list[Path]:
 def is_ours(path: Path) -> bool:
     try:
         with Image.open(path, formats=["PNG"]) as image:
-            return bool(image.info.get(_MARK[0]) == _MARK[1])
+            return bool(image.info.get(MARK[0]) == MARK[1])
     except (OSError, Image.DecompressionBombError):
         return False
 
@@ -63,32 +57,9 @@ def saving_in(folder: Path) -> Iterator[Callable[[Image.Image, Path], None]]:
     with staging(folder / "drawings.png", single_file=True) as stage:
 
         def save(image: Image.Image, path: Path) -> None:
-            facts = PngImagePlugin.PngInfo()
-            for key, text in (_MARK, *image.info.get("texts", {}).items()):
-                facts.add_text(key, text)
-            image.save(drafts.setdefault(path, stage.root / str(len(drafts))), "PNG", pnginfo=facts, compress_level=1)
+            save_png(image, drafts.setdefault(path, stage.root / str(len(drafts))))
 
         yield save
         for path, draft in drafts.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.replace(path)
-
-
-def as_image(prediction: Prediction, classes: int | None) -> Image.Image:
-    """The model's own picture, or a mask in the form that `evaluate` reads."""
-    if (mask := prediction.mask) is not None:
-        if max(classes or 0, mask.max() + 1) > UNLABELLED:
-            return Image.fromarray(np.where(mask < 0, _DEEPEST, mask).astype(np.uint16))
-        image = Image.fromarray(np.where(mask < 0, UNLABELLED, mask).astype(np.uint8))
-        image.putpalette([part for index in range(UNLABELLED) for part in colour_of(index)] + [0, 0, 0])
-        return image
-    assert prediction.values is not None
-    if prediction.values.dtype == np.uint8:
-        return Image.fromarray(prediction.values)
-    # Depths fill the 16 bits, so that the file can be looked at, and their range goes with it.
-    finite = prediction.values[np.isfinite(prediction.values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    shares = np.nan_to_num((prediction.values - low) / (high - low or 1)).clip(0, 1)
-    image = Image.fromarray(np.rint(shares * _DEEPEST).astype(np.uint16))
-    image.info["texts"] = {"low": repr(low), "high": repr(high)}
-    return image

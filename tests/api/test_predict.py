@@ -13,7 +13,7 @@ import graphs
 import ovdeploy
 import tiny
 from fake_devices import FakeCore
-from ovdeploy.reports.drawing import colour_of
+from ovdeploy.tasks.pictures import colour_of
 
 BOX = (32, 24, 96, 56)
 

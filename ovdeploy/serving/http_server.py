@@ -1,0 +1,62 @@
+"""Loads the models, and runs the application under uvicorn on a socket that is already bound."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.serving.app import create_app
+from ovdeploy.serving.limits import GRACE_SECONDS, Limits
+from ovdeploy.serving.models import ServedModel
+from ovdeploy.serving.monitoring import Metrics
+from ovdeploy.serving.service import Service
+
+# Longer than clients and load balancers keep an idle connection, so that none is closed as they reuse it.
+_KEEP_ALIVE_SECONDS = 75
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, service: Service, metrics: Metrics, api_key: str | None) -> None:
+        config = uvicorn.Config(
+            create_app(service, metrics, api_key),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=GRACE_SECONDS,
+        )
+        super().__init__(config)
+        self.service = service
+        self.on_start: Callable[[], object] = lambda: None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self.on_start()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own raises the signal again at the end, but a service that was asked to stop has not failed."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+
+@contextlib.contextmanager
+def loaded_server(
+    bundles: Mapping[str, Bundle], limits: Limits, api_key: str | None, **runtime: Any
+) -> Iterator[HttpServer]:
+    with contextlib.ExitStack() as scope:
+        metrics = Metrics()
+        models = {
+            name: scope.enter_context(contextlib.closing(ServedModel(bundle, name, limits, metrics, **runtime)))
+            for name, bundle in bundles.items()
+        }
+        yield HttpServer(Service(models, limits), metrics, api_key)

@@ -1,0 +1,60 @@
+"""JSON in and out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import pydantic
+import pydantic_core
+from starlette.responses import Response
+
+from ovdeploy.errors import InputError
+
+_LONGEST_ERROR = 600
+
+
+class Message(pydantic.BaseModel):
+    """Strict, so that "3" or true is never taken for a number."""
+
+    model_config = pydantic.ConfigDict(strict=True)
+
+
+Parsed = TypeVar("Parsed", bound=Message)
+
+
+def parse(kind: type[Parsed], text: bytes) -> Parsed:
+    try:
+        return kind.model_validate_json(text)
+    except pydantic.ValidationError as error:
+        raise InputError(first_problem(error.errors(include_url=False, include_input=False))) from None
+
+
+def first_problem(errors: Sequence[Mapping[str, Any]]) -> str:
+    place = ".".join(map(str, errors[0]["loc"]))
+    return f"The request is not valid{f' at {place}' if place else ''}: {errors[0]['msg']}."
+
+
+def to_json(data: Any) -> bytes:
+    """Strict JSON, where NaN and infinity are null."""
+    return pydantic_core.to_json(data, inf_nan_mode="null")
+
+
+def json_response(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(data), status, headers, "application/json")
+
+
+def error_response(path: str, status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
+    """OpenAI's clients read an object under `error`, and the Open Inference Protocol's a string."""
+    # A message may quote the request, at any length.
+    message = message if len(message) <= _LONGEST_ERROR else message[: _LONGEST_ERROR - 1] + "…"
+    if not path.startswith("/v1/"):
+        return json_response({"error": message}, status, headers)
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return json_response({"error": {"message": message, "type": kind, "param": None, "code": None}}, status, headers)
+
+
+def documented_body(kind: type[Message], others: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """For the OpenAPI page. The routes read their own bodies, to hold them to the limits and off the event loop."""
+    content = {**(others or {}), "application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
+    return {"requestBody": {"required": True, "content": content}}

@@ -1,0 +1,211 @@
+"""A bundle as it is served: its queue, and the way from a request's items or tensors to their results."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from starlette.exceptions import HTTPException
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.errors import InputError
+from ovdeploy.imports import import_extra
+from ovdeploy.modalities.audio import AudioPreprocessing
+from ovdeploy.modalities.base import Encoded, Encoder
+from ovdeploy.runtime import Predictor
+from ovdeploy.runtime.devices import usable_cpus
+from ovdeploy.runtime.examples import example_inputs
+from ovdeploy.runtime.inputs import InputChecker
+from ovdeploy.runtime.sequences import map_by_length
+from ovdeploy.serving.batching import Batcher, Job
+from ovdeploy.serving.items import naming_item
+from ovdeploy.serving.limits import Limits
+from ovdeploy.serving.monitoring import Metrics
+from ovdeploy.signature import Tensors
+from ovdeploy.tasks.base import Task
+
+T = TypeVar("T")
+Finish = Callable[[Encoded, Tensors], T]
+# A larger batch is no faster, and makes its first request wait longer.
+_BATCH_ROWS, _BATCH_BYTES = 64, 5_000_000
+# As a share of an output's norm. It allows for INT8 values that round the other way.
+_BATCH_TOLERANCE = 0.02
+# The files that may be decoded and waiting, for each stream. The rest wait as the bytes that they came in.
+_DECODED_FILES = 16
+
+
+@dataclass(frozen=True)
+class _Work:
+    encoded: Encoded
+    finish: Finish[Any]
+    # Whether it may be padded and sorted by length. A client's own tensors never are.
+    is_sequence: bool
+
+    @property
+    def inputs(self) -> Tensors:
+        return self.encoded.inputs
+
+    @property
+    def more(self) -> tuple[Tensors, ...]:
+        return self.encoded.more
+
+
+class ServedModel:
+    """Its coroutines run on the event loop, and hand all long work to threads."""
+
+    def __init__(self, bundle: Bundle, name: str, limits: Limits, metrics: Metrics, **runtime: Any) -> None:
+        self.name, self.limits, self.signature = name, limits, bundle.signature
+        self.encoder, self.task = Encoder.of(bundle), Task.of(bundle.manifest)
+        self.predictor = Predictor(bundle, **runtime)
+        self._check = InputChecker(self.signature, any_batch=bool(self.signature.fixed_batch), narrow_integers=True)
+        # Only export has shown that a model's rows are independent, so a plain file's requests run one by one.
+        is_batched = bundle.is_folder and self.signature.batched
+        self._batch_rows = min(self.signature.fixed_batch or _BATCH_ROWS, limits.max_batch) if is_batched else 1
+        self._warm_up()
+        self._requests = 0
+        self._batch_sizes, self._run_seconds = metrics.batch_rows.labels(name), metrics.run_seconds.labels(name)
+        metrics.queued.labels(name).set_function(lambda: self._requests)
+        streams = self.predictor.settings["streams"] or 1
+        self._decoded_files = asyncio.Semaphore(_DECODED_FILES * streams)
+        self._threads = ThreadPoolExecutor(runtime.get("threads") or usable_cpus(), "ovdeploy-decode")
+        self._batcher = Batcher(self._run_batch, streams)
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._batcher.close()
+        self.predictor.close()
+
+    def require_room(self) -> None:
+        if self._requests >= self.limits.max_queue:
+            message = f"The queue of '{self.name}' is full, at {self._requests:,} request(s). Try again shortly."
+            raise HTTPException(503, message, {"Retry-After": "1"})
+
+    @contextlib.contextmanager
+    def admitted(self) -> Iterator[None]:
+        """A place in the queue, from the end of the upload to the answer."""
+        self.require_room()
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+
+    def in_thread(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+        return asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+    async def infer(self, given: Tensors) -> Tensors:
+        specs = self.signature.inputs
+        inputs = dict(zip((spec.name for spec in specs), self._check(given), strict=True))
+        for spec in specs:
+            if spec.batch_axis is not None:
+                self.limits.check_batch(inputs[spec.name].shape[spec.batch_axis])
+        outputs: list[Tensors] = await self._results([_Work(Encoded(inputs), _outputs_only, is_sequence=False)])
+        return outputs[0]
+
+    async def each(self, items: Sequence[Any], finish: Finish[T], **options: Any) -> list[T]:
+        """`finish` of each item's encoding and outputs, in order."""
+        modality = self.encoder.modality
+
+        def encode(index: int) -> Encoded:
+            with naming_item(index, len(items)):
+                return self.encoder(items[index], **options)
+
+        async def one_file(index: int) -> T:
+            async with self._decoded_files:
+                encoded = await self.in_thread(encode, index)
+                (outputs,) = await self._results([_Work(encoded, _outputs_only, modality.is_sequence)])
+                # Boxes and masks take long enough to leave a stream idle.
+                return await self.in_thread(finish, encoded, outputs)
+
+        if modality.suffixes:
+            return await _all([asyncio.ensure_future(one_file(index)) for index in range(len(items))])
+        encodings = await self.in_thread(lambda: list(map(encode, range(len(items)))))
+        return await self._results([_Work(encoded, finish, modality.is_sequence) for encoded in encodings])
+
+    def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
+        """The model's outputs for each batch, on the calling worker's stream."""
+        for inputs in stream:
+            started = time.perf_counter()
+            outputs = self.predictor.run(inputs)
+            self._run_seconds.observe(time.perf_counter() - started)
+            self._batch_sizes.observe(self._rows(inputs))
+            yield outputs
+
+    async def _results(self, works: Sequence[_Work]) -> list[Any]:
+        jobs = [self._job(work) for work in works]
+        futures = [asyncio.wrap_future(job.future) for job in jobs]
+        # Shortest first, so that each batch needs little padding.
+        self._batcher.submit(sorted(jobs, key=lambda job: _size(job.work.inputs)))
+        return await _all(futures)
+
+    def _job(self, work: _Work) -> Job[_Work]:
+        calls = (work.inputs, *work.more)
+        share = max(sum(map(self._rows, calls)) / self._batch_rows, sum(map(_size, calls)) / _BATCH_BYTES)
+        return Job(work, None if work.is_sequence else tuple(array.shape[1:] for array in work.inputs.values()), share)
+
+    def _rows(self, inputs: Tensors) -> int:
+        return len(next(iter(inputs.values()))) if self.signature.batched else 1
+
+    def _run_batch(self, works: list[_Work]) -> list[Any]:
+        if works[0].is_sequence:
+            return list(map_by_length(self, works, lambda work, outputs: work.finish(work.encoded, outputs)))
+        if len(works) == 1:
+            return [works[0].finish(works[0].encoded, next(self.map([works[0].inputs])))]
+        (outputs,) = self.map([{name: np.concatenate([w.inputs[name] for w in works]) for name in works[0].inputs}])
+        cuts = list(itertools.accumulate(self._rows(work.inputs) for work in works[:-1]))
+        parts = {spec.name: np.split(outputs[spec.name], cuts, spec.batch_axis or 0) for spec in self.signature.outputs}
+        return [
+            work.finish(work.encoded, {name: pieces[index] for name, pieces in parts.items()})
+            for index, work in enumerate(works)
+        ]
+
+    def _warm_up(self) -> None:
+        """A missing extra stops the start, and the first batch does not wait for the model to be compiled again."""
+        if modality := self.encoder.manifest.preprocessing:
+            _ = self.encoder.resources
+            if isinstance(modality, AudioPreprocessing):
+                import_extra("soundfile", "audio", "Reading audio")
+        if self._batch_rows > 1 and not any(None in spec.shape[1:] for spec in self.signature.inputs):
+            # Made-up values may be outside what the model takes.
+            with contextlib.suppress(InputError):
+                if not self._batches_agree():
+                    journal.warn(f"'{self.name}' answers differently in a batch, so its requests run one by one.")
+                    self._batch_rows = 1
+
+    def _batches_agree(self) -> bool:
+        """A batch runs on other kernels than one row does, and an answer must not depend on the server's load."""
+        inputs = example_inputs(self.signature, batch=2)
+        together = self.predictor.run(inputs)
+        alone = self.predictor.run({name: array[:1] for name, array in inputs.items()})
+        for spec in self.signature.outputs:
+            one, other = (
+                np.nan_to_num(out[spec.name].take(0, spec.batch_axis), nan=0) * 1.0 for out in (alone, together)
+            )
+            if one.shape != other.shape or np.linalg.norm(one - other) > _BATCH_TOLERANCE * np.linalg.norm(one):
+                return False
+        return True
+
+
+def _outputs_only(_: Encoded, outputs: Tensors) -> Tensors:
+    return outputs
+
+
+def _size(inputs: Tensors) -> int:
+    return sum(array.nbytes for array in inputs.values())
+
+
+async def _all(futures: Sequence[asyncio.Future[T]]) -> list[T]:
+    """Their results. When one fails or the client leaves, the rest are dropped."""
+    try:
+        return [await futures[0]] if len(futures) == 1 else await asyncio.gather(*futures)
+    finally:
+        for future in futures:
+            future.cancel()

@@ -1,0 +1,81 @@
+"""The Open Inference Protocol (KServe v2) over HTTP."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+import ovdeploy
+from ovdeploy.serving.messages import documented_body, json_response
+from ovdeploy.serving.models import ServedModel
+from ovdeploy.serving.service import Service
+from ovdeploy.serving.tensors import (
+    JSON_LENGTH,
+    InferRequest,
+    described,
+    inference_response,
+    json_length,
+    read_inference,
+)
+
+# A bundle has no versions, but the protocol's clients may name one.
+_VERSION = "1"
+# Up to these sizes, JSON takes less time than handing it to a thread.
+_SMALL_BYTES, _SMALL_VALUES = 16_384, 2048
+_TAG = "Open Inference Protocol"
+
+
+def add_protocol_routes(app: FastAPI, service: Service) -> None:
+    def find(request: Request, name: str) -> ServedModel:
+        model = service.model(request, name)
+        if (version := request.path_params.get("version", _VERSION)) != _VERSION:
+            raise HTTPException(404, f"'{name}' has no version '{version}'; its only one is {_VERSION}.")
+        return model
+
+    @app.post("/v2/models/{model}/versions/{version}/infer", include_in_schema=False)
+    @app.post("/v2/models/{model}/infer", tags=[_TAG], openapi_extra=documented_body(InferRequest))
+    async def infer(request: Request, model: str) -> Response:
+        """Tensors in and out. With `Inference-Header-Content-Length`, raw tensors follow that many bytes of JSON."""
+        served = find(request, model)
+        served.require_room()
+
+        async def respond(body: bytes) -> Response:
+            with served.admitted():
+                length = json_length(body, request.headers.get(JSON_LENGTH))
+                given = (body, length, served.signature.outputs)
+                is_small = length <= _SMALL_BYTES
+                asked = read_inference(*given) if is_small else await served.in_thread(read_inference, *given)
+                outputs = await served.infer(asked.inputs)
+                answer = (served.name, _VERSION, asked, outputs)
+                values = sum(outputs[name].size for name, is_binary in asked.outputs.items() if not is_binary)
+                is_small = values <= _SMALL_VALUES
+                return inference_response(*answer) if is_small else await served.in_thread(inference_response, *answer)
+
+        return await service.answer(request, respond)
+
+    @app.get("/v2", tags=[_TAG])
+    async def server_metadata() -> Response:
+        return json_response(
+            {"name": "ovdeploy", "version": ovdeploy.__version__, "extensions": ["binary_tensor_data"]}
+        )
+
+    @app.get("/v2/health/live", tags=[_TAG])
+    async def server_live() -> Response:
+        return json_response({"live": True})
+
+    @app.get("/v2/health/ready", tags=[_TAG])
+    async def server_ready() -> Response:
+        """The server answers only once every model has loaded."""
+        return json_response({"ready": True})
+
+    @app.get("/v2/models/{model}/versions/{version}", include_in_schema=False)
+    @app.get("/v2/models/{model}", tags=[_TAG])
+    async def model_metadata(request: Request, model: str) -> Response:
+        signature = find(request, model).signature
+        inputs, outputs = (list(map(described, specs)) for specs in (signature.inputs, signature.outputs))
+        return json_response(
+            {"name": model, "versions": [_VERSION], "platform": "openvino", "inputs": inputs, "outputs": outputs}
+        )
+
+    @app.get("/v2/models/{model}/versions/{version}/ready", include_in_schema=False)
+    @app.get("/v2/models/{model}/ready", tags=[_TAG])
+    async def model_ready(request: Request, model: str) -> Response:
+        return json_response({"name": find(request, model).name, "ready": True})

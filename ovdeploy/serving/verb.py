@@ -1,0 +1,111 @@
+"""`serve`: bundles behind HTTP. It stands here and not in `api/`, because the slim wheel has it too."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle, StrPath
+from ovdeploy.errors import InputError
+from ovdeploy.imports import import_extra
+from ovdeploy.results import Result
+from ovdeploy.serving.limits import Limits
+
+
+@dataclass(frozen=True)
+class Serving(Result):
+    """Where a server answers, and its models' names."""
+
+    url: str
+    models: tuple[str, ...]
+
+
+def serve(
+    bundles: StrPath | Sequence[StrPath],
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    device: str = "CPU",
+    mode: str = "throughput",
+    threads: int | None = None,
+    inference_precision: str | None = None,
+    max_body: float = 32,
+    max_pixels: int = 50_000_000,
+    max_seconds: float = 600,
+    max_batch: int = 256,
+    max_queue: int = 128,
+    on_ready: Callable[[Serving], object] | None = None,
+) -> None:
+    """Serve bundles over HTTP until SIGTERM or Ctrl-C, then finish the requests in flight. See docs/serving.md.
+
+    A model's name is its folder's, without .ov. `max_body` is in megabytes. `port=0` takes any free port, and
+    `on_ready` is told the address once requests are answered.
+    """
+    limits = Limits(max_body, max_pixels, max_seconds, max_batch, max_queue)
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        raise InputError("The API key goes in a header, so it must be printable ASCII, with no spaces and not empty.")
+    for module in ("fastapi_offline", "prometheus_client", "python_multipart", "uvicorn"):
+        import_extra(module, "serve", "Serving")
+    from ovdeploy.serving.http_server import loaded_server
+
+    named = _by_name([bundles] if isinstance(bundles, str | os.PathLike) else bundles)
+    runtime = {"device": device, "mode": mode, "threads": threads, "inference_precision": inference_precision}
+    with _listening(host, port) as listener, loaded_server(named, limits, api_key, **runtime) as server:
+        address, port = listener.getsockname()[:2]
+        warn_if_open(address, api_key)
+        serving = Serving(f"http://{f'[{address}]' if ':' in address else address}:{port}", tuple(named))
+
+        def announce() -> None:
+            journal.note(f"Serving {', '.join(named)} at {serving.url} (the API's page is {serving.url}/docs)")
+            if on_ready:
+                on_ready(serving)
+
+        server.on_start = announce
+        server.run([listener])
+
+
+def warn_if_open(address: str, api_key: str | None) -> None:
+    if not api_key and not ipaddress.ip_address(address).is_loopback:
+        journal.warn_aloud(
+            f"The server listens on {address} with no API key, so anyone who can reach this machine can use it. "
+            "Set OVDEPLOY_API_KEY, or pass --api-key."
+        )
+
+
+def _by_name(paths: Sequence[StrPath]) -> dict[str, Bundle]:
+    if not paths:
+        raise InputError("Name at least one bundle to serve.")
+    bundles: dict[str, Bundle] = {}
+    for path in paths:
+        # Links are not followed, so that a name outlasts its link's move to a newer bundle.
+        file = Path(os.path.abspath(path))  # noqa: PTH100
+        name = file.stem if file.suffix.lower() in (".ov", ".xml", ".onnx") else file.name
+        if name in bundles:
+            raise InputError(f"{bundles[name]} and {path} would both be named '{name}'. Rename one, or link to it.")
+        bundles[name] = Bundle(path)
+    return bundles
+
+
+def _listening(host: str, port: int) -> socket.socket:
+    """Bound before the models load, so that a port in use is reported at once."""
+    if not 0 <= port <= 65535:
+        raise InputError(f"--port must be from 0 to 65535; got {port}.")
+    if not host.strip():
+        raise InputError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for every one.")
+    try:
+        listener = socket.create_server(
+            (host.strip("[]"), port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, TypeError) as error:
+        problem = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InputError(f"Cannot listen on {host}:{port}: {problem}. Choose another --host or --port.") from error
+    # Connections inherit this. Without it, an answer's body waits 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

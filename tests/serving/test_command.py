@@ -1,0 +1,106 @@
+"""The installed command, from either wheel. These need the serve extra and no other."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import httpx
+import pytest
+
+import graphs
+import ovdeploy
+from ovdeploy.serving.verb import warn_if_open
+from ovdeploy_cli.main import run
+from served_models import png, wait_until
+
+COMMAND = shutil.which("ovdeploy", path=Path(sys.executable).parent)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these signals")
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_it_serves_on_loopback_and_a_signal_lets_a_request_in_flight_finish(stop):
+    shutil.copytree(graphs.COLOURS, "colours.int8.ov")
+    environment = os.environ | {"OVDEPLOY_API_KEY": "s3cret", "PYTHONPROFILEIMPORTTIME": "1"}
+    with contextlib.ExitStack() as scope:
+        log = scope.enter_context(Path("log").open("wb"))
+        command = [COMMAND, "serve", "colours.int8.ov/", "--port", "0", "--json"]
+        process = scope.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=environment))
+        scope.callback(process.kill)
+        lines = []
+        while lines[-1:] != [b"}\n"]:
+            lines.append(process.stdout.readline())
+            assert lines[-1], Path("log").read_text(encoding="utf-8")[-2000:]
+        serving = json.loads(b"".join(lines))
+        url = httpx.URL(serving["url"])
+        assert (url.host, serving["models"]) == ("127.0.0.1", ["colours.int8"])
+        http = scope.enter_context(httpx.Client(base_url=url, trust_env=False, timeout=60))
+        assert http.post("/predict", content=png(0)).status_code == 401
+        idle, busy = (scope.enter_context(socket.create_connection((url.host, url.port), 60)) for _ in range(2))
+        head = f"POST /predict HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer s3cret\r\nContent-Length: {len(png(2))}"
+        busy.sendall(f"{head}\r\nExpect: 100-continue\r\n\r\n".encode())
+        assert busy.recv(100).startswith(b"HTTP/1.1 100")
+        process.send_signal(stop)
+        assert idle.recv(1) == b""
+        # Other commands take a signal again and again, until they stop.
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.5)
+        busy.sendall(png(2))
+        reply = b"".join(iter(lambda: busy.recv(4096), b""))
+        assert json.loads(reply.partition(b"\r\n\r\n")[2])["predictions"][0]["label"] == "blue"
+        wait_until(lambda: process.poll() is not None)
+        assert process.returncode == 0
+    printed = Path("log").read_text(encoding="utf-8").splitlines()
+    assert not {line.split()[-1] for line in printed if line.startswith("import time")} & {"torch", "nncf"}
+    started, refused, answered = (line for line in printed if not line.startswith("import time"))
+    assert f"Serving colours.int8 at {url}" in started
+    assert "POST /predict - 401" in refused and "POST /predict colours.int8 200" in answered
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["absent.ov"], "absent.ov does not exist"),
+        ([graphs.COLOURS], "would both be named 'bundle-v1'"),
+        (["--max-queue", "0"], "--max-queue must be a number above zero"),
+        (["--max-body", "nan"], "--max-body must be"),
+        (["--port", "70000"], "from 0 to 65535"),
+        (["--api-key", ""], "not empty"),
+        (["--mode", "quick"], "Unknown mode"),
+    ],
+)
+def test_it_does_not_start_with_bad_arguments(arguments, words, capsys):
+    assert run(["serve", str(graphs.COLOURS), "--port", "0", *map(str, arguments)]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_a_port_in_use_and_a_missing_extra_are_named(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(ovdeploy.InputError, match=f"Cannot listen on 127.0.0.1:{port}: .*another --host or --port"):
+            ovdeploy.serve(graphs.COLOURS, port=port)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    with pytest.raises(ovdeploy.InputError, match="needs the serve extra"):
+        ovdeploy.serve(graphs.COLOURS, port=0)
+
+
+@pytest.mark.parametrize(
+    ("address", "key", "warns"),
+    [
+        ("0.0.0.0", None, True),
+        ("::", None, True),
+        ("0.0.0.0", "k", False),
+        ("127.0.0.1", None, False),
+        ("::1", None, False),
+    ],
+)
+def test_it_warns_where_it_is_open_with_no_key(address, key, warns, caplog):
+    with warnings.catch_warnings(action="ignore"):
+        warn_if_open(address, key)
+    assert ("with no API key" in caplog.text) == warns
