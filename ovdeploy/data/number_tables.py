@@ -28,6 +28,7 @@ from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.modalities.table import TablePreprocessing, feature_count
 from ovdeploy.signature import Array
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
 
 
@@ -55,7 +56,13 @@ class NumberTable:
     def dataset(self, *, labelled: bool) -> Indexed:
         header, rows, path, group = self.header, self.rows, self.path, self._group
         taken, wanted = [*self.features, group], self._options.get("label_column")
+        # For a regressor, a column of words beside one of numbers holds remarks.
+        words = [n for n in range(len(header)) if n not in taken and 2 * self._count_numbers(n) < len(rows)]
+        is_regressor = self._manifest.task_known and Task.of(self._manifest).target_kind == "values"
+        taken += [n for n in words if is_regressor and len({*taken, *words} - {None}) < len(header) and not wanted]
         labels = label_columns(header, rows, taken, wanted, self._manifest, path) if labelled else []
+        if is_regressor:
+            read_numbers(header, rows, [n for n in labels if any(cells[n] for _, cells in rows)], path)
         told = f"labels in {first_few(repr(header[n]) for n in labels)}" if labels else "no labels"
         journal.note(f"Reading {path}: {len(self.features)} features" + f", {told}" * labelled)
         values, name = self.values(), self._manifest.signature.inputs[0].name
@@ -80,6 +87,9 @@ class NumberTable:
         are_numbered = len(first) > 2 and first == list(map(str, range(len(first))))
         has_header = table.has_header or are_numbered or 2 * sum(number_in(c) is None for c in first) > len(first)
         return *header_and_rows(table, self.path, has_header=has_header), has_header
+
+    def _count_numbers(self, column: int) -> int:
+        return sum(number_in(cells[column]) is not None for _, cells in self.rows)
 
     def _listed(self, option: str) -> list[str]:
         return [name.strip() for name in str(self._options.get(option) or "").split(",") if name.strip()]

@@ -58,8 +58,10 @@ def parse_delimited(text: str, known_columns: Collection[str], where: str, *, ma
     if not regular and problem:
         raise InputError(problem)
     rows = regular[0] if regular else options[0]
-    width = _usual_width(rows) // 2 + 1 if may_have_gaps else _usual_width(rows)
-    return Table(rows[next((n for n, (_, cells) in enumerate(rows) if _filled(cells) >= width), 0) :], has_header=False)
+    width = _usual_width(rows)
+    least = width // 2 + 1 if may_have_gaps else width
+    first = next((n for n, (_, cells) in enumerate(rows) if len(cells) >= width and _filled(cells) >= least), 0)
+    return Table(rows[first:], has_header=False)
 
 
 def _header_index(rows: list[Row], known_columns: Collection[str]) -> int | None:
@@ -158,6 +160,9 @@ def header_and_rows(table: Table, path: Path, *, has_header: bool) -> tuple[list
     for index in (index for index, name in enumerate(header) if plain_name(name) in ("split", "set", "subset")):
         if len(parts := sorted({cells[index] for _, cells in rows if cells != header})) > 1:
             journal.warn(f"Every row is used, whatever its '{header[index]}' ({first_few(parts)}).")
+    while not has_header and not any(cells[len(header) - 1] for _, cells in rows):
+        # Each line ends in a separator.
+        header.pop()
     return header, [(number, cells) for number, cells in rows if not has_header or cells != header]
 
 

@@ -90,7 +90,7 @@ def _transcript_column(
 ) -> list[int]:
     if wanted:
         return [column_named(header, wanted, path)]
-    plain = [plain_name(name) for name in header]
+    plain = [plain_name(name) * any(cells[n] for _, cells in rows) for n, name in enumerate(header)]
     by_name = [plain.index(name) for name in _TRANSCRIPTS if name in plain][:1]
     others = [n for n, name in enumerate(plain) if n not in taken and name not in ID_COLUMNS]
     words = [n for n in others if any(cells[n] and not NUMBER.fullmatch(cells[n]) for _, cells in rows)]
@@ -129,7 +129,7 @@ def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Seque
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         records = json_records(text, str(path))
     else:
-        table = parse_delimited(text, known, str(path))
+        table = parse_delimited(text, known, str(path), may_have_gaps=_scores_pairs(manifest))
         if not table.rows or not _STUDIO_KEYS[0] <= set(table.rows[0][1]):
             return table
         records = [(number, dict(zip(table.rows[0][1], cells, strict=False))) for number, cells in table.rows[1:]]
@@ -152,10 +152,14 @@ def read_items(
     has_header = table.has_header or (bool(table.rows) and _starts_with_header(table, modality))
     header, rows = header_and_rows(table, path, has_header=has_header)
     inputs = _input_columns(header, rows, options.get("input_column"), path, manifest)
-    for number, cells in rows:
-        if not cells[inputs[0]]:
-            raise InputError(f"Line {number} of {path} has nothing in '{header[inputs[0]]}'. Fill it in or remove it.")
+    for (number, cells), column in itertools.product(rows, inputs if _scores_pairs(manifest) else inputs[:1]):
+        if not cells[column]:
+            raise InputError(f"Line {number} of {path} has nothing in '{header[column]}'. Fill it in or remove it.")
     return header, rows, inputs
+
+
+def _scores_pairs(manifest: Manifest) -> bool:
+    return Task.of(manifest).target_kind in ("similarities", "rankings")
 
 
 def _starts_with_header(table: Table, modality: Modality) -> bool:
@@ -164,7 +168,7 @@ def _starts_with_header(table: Table, modality: Modality) -> bool:
     if modality.suffixes:
         return not any(is_item_file(cell, modality) for cell in first)
     recurs = any(cell == other[n] for other in rest for n, cell in enumerate(first[: len(other)]) if cell)
-    are_sentences = all(cell.count(" ") > 1 for cell in first)
+    are_sentences = sum(cell.count(" ") > 1 or (_is_prose(cell) and " " not in cell) for cell in first) > 1
     return len(first) > 1 and not recurs and not are_sentences and not any(map(NUMBER.fullmatch, first))
 
 
@@ -199,7 +203,7 @@ def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path:
         dict.fromkeys([*queries, *(n for n in others if needs_pair or 4 * len(set(columns[n])) > len(columns[n]))])
     )
     # For a classifier, a header may show that one of them is no input, such as a note.
-    may_pair = needs_pair or Task.of(manifest).target_kind == "similarities" or header[0] == "column 1"
+    may_pair = needs_pair or _scores_pairs(manifest) or header[0] == "column 1"
     if is_text and len(texts) == 2 and may_pair:
         journal.assume(
             f"'{header[texts[0]]}' and '{header[texts[1]]}' are a pair of texts (override with --input-column)"

@@ -210,7 +210,8 @@ HOUSES = [{"id": n, "age": n, "price": 100.5 + 11 * n, "Area": n, "rooms": 1} fo
         ("houses.parquet", HOUSES),
         ("houses.csv", "Houses\n\nage;price;area;rooms\n" + "".join(f"{n};{100 + 11 * n},5;{n};1\n" for n in range(4))),
         ("pandas.csv", ",rooms,area,age,price\n" + "".join(f"{n},1,{n},{n},{100.5 + 11 * n}\n" for n in range(4))),
-        ("bare.csv", "".join(f"1,{n},{n},{100.5 + 11 * n}\n" for n in range(4))),
+        ("bare.csv", "".join(f"1,{n},{n},{100.5 + 11 * n},\n" for n in range(4))),
+        ("noted.jsonl", [house | {"remark": "sold"} for house in HOUSES]),
     ],
 )
 def test_a_tables_columns_are_matched_by_name(models, name, content):
@@ -234,6 +235,10 @@ def test_a_model_learns_its_columns_from_the_table_that_it_is_exported_with():
         ("pricer", "t.csv", "rooms,areas,age,y\n1,2,3,4\n", "no column 'area'.*Did you mean 'areas'"),
         ("pricer", "t.parquet", [{"rooms": 1, "area": math.nan, "age": 1, "y": 1}], "Row 1 .* 'nan' in 'area'"),
         ("embedder", "t.csv", f"{ROWS}the cat,a dog,\n", "Line 5 .* nothing in 'column 3'"),
+        ("embedder", "t.csv", f"a big cat,a small dog,n/a\n{ROWS}", "Line 1 .* 'n/a' in 'column 3'"),
+        ("embedder", "t.csv", f"a big cat,a small dog,\n{ROWS}", "Line 1 .* nothing in 'column 3'"),
+        ("embedder", "t.csv", f"{ROWS}Total,,12.5\n", "Line 5 .* nothing in 'column 2'"),
+        ("pricer", "t.csv", "rooms,area,age,y\n1,2,3,4 kg\n", "Line 2 .* '4 kg' in 'y'"),
         ("embedder", "t.txt", "one text, with a comma\nanother\n", "needs labels.*two texts and a score"),
         ("reranker", "t.csv", "text,label\nthe cat,1\n", "takes two texts"),
         ("reranker", "t.jsonl", [{"query": "a", "passages": ["b"], "labels": [1, 0]}], "Line 1 .* a number for each"),
@@ -244,7 +249,7 @@ def test_a_model_learns_its_columns_from_the_table_that_it_is_exported_with():
         ("answerer", "t.json", {"data": [{"paragraphs": [{"qas": [{}]}]}]}, "lacks 'context'"),
         ("answerer", "t.json", json.dumps(squad(ASKED), indent=1)[:-9], "Line .* is not JSON"),
     ],
-    ids=range(15),
+    ids=range(19),
 )
 def test_what_cannot_be_read_is_named(models, model, name, content, message):
     with pytest.raises(InputError, match=message):
