@@ -16,6 +16,8 @@ OPTIONAL = {
     "transformers": ("transformers", "hf: models"),
     "peft": ("peft", "LoRA and other PEFT adapters"),
     "tokenizers": ("text", "predicting on text"),
+    "soundfile": ("audio", "reading audio"),
+    "pyarrow": ("parquet", "reading Parquet"),
     "onnxruntime": ("onnxruntime", "--baseline onnxruntime"),
     "lightning": ("lightning", "the Lightning callback"),
     "ray": ("ray", "--launcher ray"),

@@ -212,3 +212,12 @@ def test_a_row_is_matched_by_name_or_taken_in_order():
     for message, row in bad.items():
         with pytest.raises(InputError, match=message):
             predictor.predict(row)
+
+
+def test_the_stored_bundles_of_version_2_answer_as_they_did():
+    embedder, listener, pricer = (
+        Predictor(graphs.FIXTURES / f"bundle-v2-{kind}.ov") for kind in ("embedding", "speech", "table")
+    )
+    assert embedder.embed(["cat cat", "a dog saw"], prompt="query")[:, :4].tolist() == [[2, 0, 0, 1], [0, 1, 0, 1]]
+    assert listener.predict((np.repeat(np.float32([0.5, 0.25, 0.375]), 1280), 16000)).text == "CAB"
+    assert pricer.predict({"age": 3, "area": 2, "rooms": 1}).score == 123
