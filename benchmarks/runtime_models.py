@@ -12,6 +12,7 @@ from cases import ROOT, unpacked
 from ovdeploy.modalities.base import Encoder
 
 HUB_NAMES = {"ResNet-18": "resnet18.a1_in1k", "ResNet-50": "resnet50.a1_in1k"}
+_ALL_NAMES = {**HUB_NAMES, "MobileNetV3-small": "mobilenetv3_small_100.lamb_in1k"}
 FOLDER = ROOT / ".cache" / "runtime-models"
 _CALIBRATION_IMAGES = 100
 
@@ -24,9 +25,13 @@ class Models:
     def images(self) -> list[Path]:
         return sorted((unpacked(self.data, "imagenet-1000") / "imagenet-1000").glob("*/*.JPEG"))
 
+    @property
+    def photos(self) -> list[Path]:
+        return sorted((unpacked(self.data, "coco-128") / "coco-128" / "images").iterdir())
+
     def fp32(self, name: str) -> Path:
-        path = FOLDER / f"{HUB_NAMES[name]}.ov"
-        return path if path.exists() else ovdeploy.export(f"timm:{HUB_NAMES[name]}", output=path).path
+        path = FOLDER / f"{_ALL_NAMES[name]}.ov"
+        return path if path.exists() else ovdeploy.export(f"timm:{_ALL_NAMES[name]}", output=path).path
 
     def int8(self, name: str) -> Path:
         """Plain INT8, as ONNX Runtime's is. Only speed is measured, so a few images and a wide budget are enough."""

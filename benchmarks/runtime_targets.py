@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import compileall
+import functools
 import itertools
 import json
 import re
@@ -58,7 +59,7 @@ def compared(ours: list[float], theirs: list[float], unit: str) -> tuple[float, 
     ratio, medians = float(np.median(ratios)), [statistics.median(side) for side in (ours, theirs)]
     return (
         ratio,
-        f"{medians[0]:.1f} against {medians[1]:.1f} {unit}: {ratio:.2f}× ({min(ratios):.2f}–{max(ratios):.2f})",
+        f"{medians[0]:.4g} against {medians[1]:.4g} {unit}: {ratio:.2f}× ({min(ratios):.2f}–{max(ratios):.2f})",
     )
 
 
@@ -78,9 +79,9 @@ def overhead(models: Models, rounds: int) -> Iterator[Row]:
     yield Row("a call on a tiny model, against compiled_model(x)", figures, "at most 0.7×", ours / theirs <= 0.7)
 
 
-def benchmark_app(models: Models, rounds: int) -> Iterator[Row]:
+def benchmark_app(mode: str, models: Models, rounds: int) -> Iterator[Row]:
     """It gets a fixed shape and the Predictor's precision, which is its best case. Each side runs for 2 s a round."""
-    for name, mode in itertools.product(HUB_NAMES, ("latency", "throughput")):
+    for name in HUB_NAMES:
         predictor = ovdeploy.Predictor(models.int8(name), mode=mode, cache=False)
         command = [BENCHMARK_APP, "-m", models.int8(name) / "model.xml", "-shape", "[1,3,224,224]", "-hint", mode]
         pattern = r"Median: +([\d.]+) ms" if mode == "latency" else r"Throughput: +([\d.]+) FPS"
@@ -151,6 +152,20 @@ def files(models: Models, rounds: int) -> Iterator[Row]:
         )
 
 
+def cores(models: Models, rounds: int) -> Iterator[Row]:
+    """One core's rate is the better of a plain loop and `predict_many`, both with one thread."""
+    bundle, paths = models.fp32("MobileNetV3-small"), models.photos
+    single, many = ovdeploy.Predictor(bundle, threads=1), ovdeploy.Predictor(bundle, mode="throughput")
+    sides = [lambda: many.predict_many(paths), lambda: single.predict_many(paths), lambda: map(single.predict, paths)]
+    if len({tuple(prediction.indices[0] for prediction in side()) for side in sides}) > 1:
+        raise SystemExit("One thread and several give different labels, so their speeds mean nothing.")
+    rates = [lambda side=side: len(paths) / seconds_of(lambda: list(side())) for side in sides]
+    ours, *alone = in_turns(rates, rounds)
+    ratio, figures = compared(ours, [usable_cpus() * rate for rate in max(alone, key=np.median)], "a second")
+    measure = "MobileNetV3-small on 640-pixel JPEGs, against one core's rate times the cores"
+    yield Row(measure, figures, "at least 0.85×", ratio >= 0.85)
+
+
 def cache(models: Models, rounds: int) -> Iterator[Row]:
     bundle = models.int8("ResNet-50")
     with tempfile.TemporaryDirectory() as folder:
@@ -193,7 +208,10 @@ def make_models(models: Models, rounds: int) -> Iterator[Row]:
     yield from ()
 
 
-ROWS = {row.__name__: row for row in (overhead, benchmark_app, onnxruntime, files, cache, imports, endurance)}
+ROWS = {
+    **{mode: functools.partial(benchmark_app, mode) for mode in ("latency", "throughput")},
+    **{row.__name__: row for row in (overhead, onnxruntime, files, cores, cache, imports, endurance)},
+}
 
 
 def main() -> None:

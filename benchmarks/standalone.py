@@ -110,7 +110,7 @@ def main() -> None:
             sides = of_bundle(bundle), of_package(folder, {"INFERENCE_PRECISION_HINT": "f32"}), of_package(folder, {})
             (old, old_ms), (new, new_ms), (free, _) = (measured(score, side) for side in sides)
             print(f"| {name} | {old:.2f} | {new:.2f} | {free:.2f} | {old_ms:.1f} | {new_ms:.1f} |", flush=True)
-            missed |= abs(old - new) > 0.3
+            missed |= round(abs(old - new), 6) > 0.3
     sys.exit(missed)
 
 

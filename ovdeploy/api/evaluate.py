@@ -27,6 +27,7 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
+from ovdeploy.runtime.read_ahead import ThreadQuota
 from ovdeploy.tasks.base import Task
 
 
@@ -83,7 +84,8 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         counter = ConfusionCounter(manifest) if confusion or csv or plot else None
         dataset = open_data(data, Encoder.of(bundle), given)
         dataset = dataset if samples is None else some_of(dataset, samples, scope)
-        remaining = iter(dataset)
+        quota = ThreadQuota(threads)
+        remaining = iter(dataset.within(quota))
         some = list(itertools.islice(remaining, SAMPLES_TO_SEE))
         chosen = accuracy_metric(metric, manifest, some)
         if chosen is None:
@@ -95,6 +97,8 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
                 graph, bundle.signature, Settings(device, "throughput", bundle.manifest.inference_precision, threads)
             )
         )
+        if isinstance(engine, Engine):
+            engine.quota = quota
         warn_if_saturating(bundle, engine.device if isinstance(engine, Engine) else "CPU")
         if not session and bundle.backend == "onnxruntime":
             journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime uses ONNX Runtime")

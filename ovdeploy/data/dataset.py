@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.runtime.read_ahead import read_ahead
+from ovdeploy.runtime.read_ahead import ThreadQuota, read_ahead
 from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.samples import Sample
 
@@ -36,6 +36,10 @@ class Dataset:
 
     def mapped(self, function: Callable[[Sample], Sample]) -> Dataset:
         return Stream(map(function, self))
+
+    def within(self, quota: ThreadQuota) -> Dataset:
+        """The same samples, decoded on those threads. A loader of the user's keeps its own."""
+        return self
 
     def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
         """The samples, or `limit` of them, by index and decoded only once, until `scope` closes."""
@@ -63,6 +67,9 @@ class Indexed(Dataset):
 
     def mapped(self, function: Callable[[Sample], Sample]) -> Indexed:
         return self._like(self._count, lambda index: function(self._load(index)))
+
+    def within(self, quota: ThreadQuota) -> Indexed:
+        return Indexed(self._count, quota.counted(self._load), self.class_names, min(self._threads, quota.decoders))
 
     def followed_by(self, other: Indexed) -> Indexed:
         return self._like(len(self) + len(other), lambda i: self[i] if i < len(self) else other[i - len(self)])

@@ -21,8 +21,7 @@ from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import MODALITIES, Encoder, Modality
-from ovdeploy.runtime.devices import usable_cpus
-from ovdeploy.runtime.read_ahead import read_ahead
+from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
 
@@ -251,8 +250,6 @@ def _only_wraps(names: list[str], files: list[Path], manifest: Manifest) -> bool
 
 # A file, and its target or a function that makes the target once the image's size is known.
 Entry = tuple[Path, Any]
-# Smaller files take more of Python's time than of the decoder's, so threads would only wait for each other.
-_PHOTO_BYTES, _MOST_THREADS = 8000, 8
 
 
 def file_dataset(
@@ -287,7 +284,7 @@ def _threads_for(images: Sequence[Any]) -> int:
     for image in images[:: len(images) // 8 + 1]:
         with contextlib.suppress(OSError, ValueError):
             sizes.append(Path(image).stat().st_size if isinstance(image, str | os.PathLike) else 0)
-    return min(usable_cpus(), _MOST_THREADS) if sum(sizes) > _PHOTO_BYTES * len(sizes) else 1
+    return ThreadQuota().decoders if sum(sizes) > PHOTO_BYTES * len(sizes) else 1
 
 
 def _require_files(modality: Modality) -> None:

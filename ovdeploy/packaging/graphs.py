@@ -17,7 +17,7 @@ from ovdeploy.bundle.openvino_internals import keep_in_f32
 from ovdeploy.bundle.publishing import save_ir
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.image_graph import IMAGE, Axes, preprocess
-from ovdeploy.runtime.engine import _safe_for_streams as safe_for_streams
+from ovdeploy.runtime.engine import safe_for_streams
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.symbolic import Symbol, Symbols, concatenate
 from ovdeploy.tasks.base import Task

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime import devices, lifecycle
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.inputs import InputChecker, groups, joined, split
+from ovdeploy.runtime.read_ahead import ThreadQuota, submitted
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
 
 # How the name of the output that `range_checks` adds begins. The rest says what each check is, so that a model from
@@ -74,7 +76,7 @@ def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
 def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
     properties = settings.properties(device)
     if device == "CPU" and (settings.mode != "latency" or settings.streams not in (None, 1) or settings.extra):
-        model = _safe_for_streams(model)
+        model = safe_for_streams(model)
     try:
         with lifecycle.in_openvino():
             return Build(lifecycle.kept_after_fork(devices.core().compile_model(model, device, properties)), device)
@@ -83,7 +85,7 @@ def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
         raise InputError(f"OpenVINO cannot compile the model for {device}: {gist(error)}.{advice}") from error
 
 
-def _safe_for_streams(model: ov.Model) -> ov.Model:
+def safe_for_streams(model: ov.Model) -> ov.Model:
     """With a float convolution's integer weights widened, as they would be in memory anyway.
 
     The CPU plugin scales such weights in place, once for each stream, and the streams race for the same buffer.
@@ -143,18 +145,23 @@ class InferRequest:
                 view = self._inputs[index] = self._buffer(index, array.shape)
             view[...] = array
 
-    def run(self) -> list[Array]:
+    def run(self, only_input: Array | None = None) -> list[Array]:
+        """On what `fill` gave, or on `only_input`."""
+        if only_input is not None:
+            if (view := self._inputs[0]) is not None and view.shape == only_input.shape:
+                view[...] = only_input
+            else:
+                self.fill([only_input])
         # lifecycle.in_openvino, written out: this is the path whose microseconds count.
         lifecycle.inside.append(None)
         try:
             if lifecycle.is_unsafe:
                 lifecycle.require_safe()
-            views = native_infer(self._request, {}, True, False)
+            outputs = [*native_infer(self._request, {}, False, False).values()]
         except RuntimeError as error:
             raise self._failure(error) from error
         finally:
             lifecycle.inside.pop()
-        outputs = [view.copy() for view in views.values()]
         return self._checks(outputs) if self._checks else outputs
 
     def start(self) -> None:
@@ -192,7 +199,8 @@ class InferRequest:
         return InputError(f"The model cannot run on inputs of shape {shapes}: {gist(error)}.")
 
 
-_Running = deque[tuple[Pool, InferRequest]]
+# Each request under way, with the function that waits for its outputs and the one that gives it up.
+_Running = deque[tuple[Pool, InferRequest, Callable[[], list[Array]], Callable[[], object]]]
 
 
 class Engine:
@@ -209,8 +217,11 @@ class Engine:
         self._batch = 1 if self.build.squeezed else self.build.batch or signature.fixed_batch
         self._check = InputChecker(signature, any_batch=self._batch is not None, narrow_integers=True)
         self._pool = Pool(self.compiled)
+        self._usual: tuple[tuple[int, ...], np.dtype[Any]] | None = None
         self._any_batch_pool: Pool | None = None
         self._build_any_batch, self._building = self.build.for_any_batch, threading.Lock()
+        # Set by an owner that decodes beside `map` and `map_samples`, on the same threads.
+        self.quota = ThreadQuota()
 
     @classmethod
     def of_any_outputs(cls, model: ov.Model, signature: Signature, settings: Settings) -> Engine:
@@ -223,8 +234,17 @@ class Engine:
 
     def in_order(self, inputs: Any) -> list[Array]:
         """The outputs, in the signature's order."""
+        # A model leaves the processor's caches cold, and each function on the way then takes microseconds. So one
+        # array like the last goes straight to a request.
+        if type(inputs) is np.ndarray and (inputs.shape, inputs.dtype) == self._usual:
+            request = self._pool.take()
+            outputs = request.run(inputs)
+            self._pool.idle.append(request)
+            return outputs
         arrays = self._check(inputs)
         pool = self._pool_for(arrays)
+        if pool is self._pool and len(arrays) == 1 and not self._check.reads_values:
+            self._usual = arrays[0].shape, arrays[0].dtype
         if pool is None:
             return list(self._in_parts(arrays).values())
         request = pool.take()
@@ -261,6 +281,18 @@ class Engine:
 
     def _pipelined(self, source: Iterator[list[Array]], spare: int = 0) -> Iterator[list[Array]]:
         running: _Running = deque()
+        # Only a thread that waits for a request can give its share of a quota back the moment that it ends.
+        is_counted = self.quota.is_limited and self.device == "CPU"
+        waiters = ThreadPoolExecutor(self.parallel_requests, "ovdeploy-infer") if is_counted else None
+        share = -(-(self.build.threads or 1) // (self.build.streams or 1)) if is_counted else 0
+
+        def start(request: InferRequest) -> tuple[Callable[[], list[Array]], Callable[[], object]]:
+            if waiters:
+                future = submitted(waiters, self.quota.counted(request.run, share))
+                return future.result, future.cancel
+            request.start()
+            return request.finish, request.cancel
+
         try:
             while True:
                 try:
@@ -268,7 +300,7 @@ class Engine:
                     if pool := self._pool_for(arrays):
                         request = pool.take()
                         request.fill(arrays)
-                        request.start()
+                        running.append((pool, request, *start(request)))
                 except Exception as stop:
                     # What came before a bad item is still delivered.
                     yield from _finished(running, keep=0)
@@ -279,11 +311,12 @@ class Engine:
                     yield from _finished(running, keep=0)
                     yield list(self._in_parts(arrays).values())
                 else:
-                    running.append((pool, request))
                     yield from _finished(running, keep=self.parallel_requests + spare)
         finally:
-            for _, request in running:
-                request.cancel()
+            for *_, cancel in running:
+                cancel()
+            if waiters:
+                waiters.shutdown(wait=False)
 
     def _pool_for(self, arrays: Sequence[Array]) -> Pool | None:
         """None where the batch has to be split."""
@@ -305,7 +338,7 @@ class Engine:
 
 def _finished(running: _Running, keep: int) -> Iterator[list[Array]]:
     while len(running) > keep:
-        pool, request = running.popleft()
-        outputs = request.finish()
+        pool, request, finish, _ = running.popleft()
+        outputs = finish()
         pool.idle.append(request)
         yield outputs

@@ -31,6 +31,8 @@ class InputChecker:
         self._wide = [i for i, spec in enumerate(specs) if narrow_integers and spec.dtype in _WIDE_INTEGERS]
         names = [spec.name for spec in specs]
         self._limits = [(names.index(limit.input), limit) for limit in signature.limits]
+        # Otherwise an input passes if one of its shape and type has.
+        self.reads_values = bool(self._wide) or any(limit.axis is None for limit in signature.limits)
         self._shares_batch = len(specs) > 1 and signature.batched
         # The shapes and types that last passed, which most calls repeat.
         self._passed: list[tuple[tuple[int, ...], np.dtype[Any]]] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -21,10 +22,10 @@ from ovdeploy.errors import InputError, OvdeployError, choose
 from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime import compile_cache, lifecycle
-from ovdeploy.runtime.devices import MODES, Settings, or_cpu, precision_named, require_count, usable_cpus
+from ovdeploy.runtime.devices import MODES, Settings, or_cpu, precision_named, require_count
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
-from ovdeploy.runtime.read_ahead import read_ahead
+from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
 from ovdeploy.runtime.sequences import map_by_length
 from ovdeploy.signature import Array, Signature, Tensors
 from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task
@@ -33,7 +34,8 @@ from ovdeploy.tasks.metrics import first_output
 if TYPE_CHECKING:
     import torch
 
-_MOST_DECODERS = 8
+# Fewer pixels are resized sooner than they are copied for another thread.
+_FRAME_BYTES = 200_000
 Made = TypeVar("Made")
 
 
@@ -53,6 +55,7 @@ class _Arguments:
         loader = Loader(bundle, self.batch, compile_cache.chosen_folder(self.cache))
         try:
             engine = loader.engine(dataclasses.replace(self.settings, inference_precision=precision))
+            engine.quota = ThreadQuota(self.settings.threads)
             warn_if_saturating(bundle, engine.device)
             return engine, Encoder.of(bundle)
         except InputError:
@@ -72,7 +75,7 @@ class Predictor:
     default to what `benchmark --tune` found on this hardware, else to OpenVINO's choice; `properties` are any
     others of OpenVINO's. `inference_precision` defaults to the one that the bundle was evaluated at. `batch` is
     the batch size to be fastest at, which `predict_many` fills; others work too. `cache` is a folder for compiled
-    models, or False.
+    models, or False. The `threads` that you give hold for `predict_many`'s decoding and inference together.
     """
 
     _engine: Engine | None
@@ -301,12 +304,18 @@ class Predictor:
                 f"{method} takes several items, and this {type(items).__name__} is one. "
                 "Use predict, or pass a list of items."
             )
-        engine, waiting = self._open(), deque[Encoded]()
-        # The other half of the processors is left to the model.
-        workers = min(usable_cpus() // 2, _MOST_DECODERS) if modality.suffixes else 1
-        encoded = read_ahead(encode, modality.items_of(items), workers, _is_file)
+        engine, waiting, is_live = self._open(), deque[Encoded](), not operator.length_hint(items)
+        items, workers = modality.items_of(items), engine.quota.decoders if modality.suffixes else 1
+        # Reading ahead would hold back a camera's answers, which latency mode is not to do.
+        with_frames = workers > 1 and (not is_live or self._arguments.settings.mode == "throughput")
+        if with_frames:
+            # The source may write its next frame into the same buffer.
+            items = (item.copy() if _is_frame(item) else item for item in items)
+        can_wait = (lambda item: _is_frame(item) or _is_photo(item)) if with_frames else _is_photo
+        encoded = read_ahead(engine.quota.counted(encode), items, workers, can_wait)
+        finish = engine.quota.counted(finish)
         if modality.is_sequence:
-            return map_by_length(engine, _counting_cuts(encoded), finish, is_live=not operator.length_hint(items))
+            return map_by_length(engine, _counting_cuts(encoded), finish, is_live=is_live)
 
         def inputs() -> Iterator[Tensors]:
             for one in encoded:
@@ -338,8 +347,16 @@ def _counting_cuts(items: Iterable[Encoded]) -> Iterator[Encoded]:
     warn_of_truncation(counts.elements())
 
 
-def _is_file(item: Any) -> bool:
-    return isinstance(item, str | bytes | os.PathLike)
+def _is_frame(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.nbytes > _FRAME_BYTES
+
+
+def _is_photo(item: Any) -> bool:
+    """Whether it is a file, or a file's content, that is slow to decode."""
+    if isinstance(item, str | os.PathLike):
+        with contextlib.suppress(OSError, ValueError):
+            return Path(item).stat().st_size > PHOTO_BYTES
+    return isinstance(item, bytes) and len(item) > PHOTO_BYTES
 
 
 def _unwrapped(outputs: Tensors) -> Any:

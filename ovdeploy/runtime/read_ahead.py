@@ -1,16 +1,55 @@
-"""Works on the next few items of a stream in other threads."""
+"""Works on the next few items of a stream in other threads, within the threads that the user allowed."""
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
+
+from ovdeploy.runtime import devices, lifecycle
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
+Arguments = ParamSpec("Arguments")
+
+# Smaller files take more of Python's time than of the decoder's, so threads would only wait for each other.
+PHOTO_BYTES = 8000
+# Beyond these, they wait for the interpreter's lock.
+_MOST_DECODERS = 16
+
+
+class ThreadQuota:
+    """Shares `threads` between decoding and inference, so that no more are busy at once.
+
+    With all the processors, or None, nothing is counted: the system shares those out better.
+    """
+
+    def __init__(self, threads: int | None = None) -> None:
+        devices.require_count("threads", threads)
+        self.threads = min(threads or devices.usable_cpus(), devices.usable_cpus())
+        self.is_limited = self.threads < devices.usable_cpus()
+        self.decoders = min(self.threads, _MOST_DECODERS)
+        self._free, self._turn = threading.Semaphore(self.threads), threading.Lock()
+
+    def counted(self, work: Callable[Arguments, Made], threads: int = 1) -> Callable[Arguments, Made]:
+        """`work`, which first waits until so many threads are free."""
+
+        def when_free(*arguments: Arguments.args, **named: Arguments.kwargs) -> Made:
+            # After a fork the locks may be held by threads that are gone.
+            lifecycle.require_safe()
+            with contextlib.ExitStack() as taken:
+                # One at a time, or two could each hold a part of what they need.
+                with self._turn:
+                    for _ in range(min(threads, self.threads)):
+                        taken.enter_context(self._free)
+                return work(*arguments, **named)
+
+        return when_free if self.is_limited else work
 
 
 def submitted(pool: ThreadPoolExecutor, work: Callable[[], Made]) -> Future[Made]:
@@ -18,7 +57,11 @@ def submitted(pool: ThreadPoolExecutor, work: Callable[[], Made]) -> Future[Made
     try:
         return pool.submit(work)
     except RuntimeError:
-        done: Future[Made] = Future()
+        return _done(work)
+
+
+def _done(work: Callable[[], Made]) -> Future[Made]:
+    done: Future[Made] = Future()
     try:
         done.set_result(work())
     except Exception as error:
@@ -55,9 +98,10 @@ def read_ahead(
             if can_wait(item):
                 # In the caller's context, where warnings are recorded.
                 pending.append(submitted(pool, functools.partial(contextvars.copy_context().run, make, item)))
-                yield from made(keep=2 * workers - 1)
+            elif pending:
+                pending.append(_done(functools.partial(make, item)))
             else:
-                yield from made(keep=0)
                 yield make(item)
+            yield from made(keep=2 * workers - 1)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

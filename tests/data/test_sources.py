@@ -248,7 +248,7 @@ def test_a_list_of_paths_and_classes_with_spaces_between(bundle):
 
 
 def test_photos_are_decoded_on_threads_once_and_in_order(bundle, monkeypatch):
-    monkeypatch.setattr("ovdeploy.data.folders.usable_cpus", lambda: 4)
+    monkeypatch.setattr("ovdeploy.runtime.devices.usable_cpus", lambda: 4)
     Path("photos").mkdir()
     files = [Path("photos", f"{n:02}.png") for n in range(20)]
     for n, file in enumerate(files):

@@ -1,5 +1,7 @@
 import asyncio
+import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,8 +15,10 @@ from fake_devices import FakeCore
 from graphs import ROWS, answers
 from ovdeploy import Bundle, InputError, Predictor
 from ovdeploy.bundle.openvino_internals import native_infer
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime import predictor as predictor_module
 from ovdeploy.runtime.devices import Settings, core
+from ovdeploy.runtime.engine import InferRequest
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.read_ahead import read_ahead
 
@@ -125,8 +129,16 @@ def test_asyncio_calls_overlap_and_keep_their_answers():
     assert [prediction.indices[0] for prediction in asyncio.run(together())] == [0, 1, 2] * 10
 
 
-def test_files_and_a_reused_frame_keep_their_order_with_several_decoders(monkeypatch):
-    monkeypatch.setattr(predictor_module, "usable_cpus", lambda: 8)
+@pytest.fixture
+def four_cpus(monkeypatch):
+    """On which every file counts as a photo."""
+    monkeypatch.setattr("ovdeploy.runtime.devices.usable_cpus", lambda: 4)
+    monkeypatch.setattr(predictor_module, "PHOTO_BYTES", 0)
+
+
+@pytest.mark.parametrize(("threads", "frame_bytes"), [(None, 0), (None, 10**6), (2, 0), (1, 0)])
+def test_files_and_a_reused_frame_keep_their_order_with_several_decoders(four_cpus, monkeypatch, threads, frame_bytes):
+    monkeypatch.setattr(predictor_module, "_FRAME_BYTES", frame_bytes)
     frame, taken = graphs.plain_colour(0), []
     for index in range(3):
         Image.fromarray(graphs.plain_colour(index)).save(f"{index}.png")
@@ -138,12 +150,47 @@ def test_files_and_a_reused_frame_keep_their_order_with_several_decoders(monkeyp
             yield frame if number >= 40 and number % 4 else f"{number % 3}.png"
         yield "absent.png"
 
-    results = Predictor(graphs.COLOURS).predict_many(items())
+    results = Predictor(graphs.COLOURS, threads=threads, mode="throughput").predict_many(items())
     for number in range(60):
         assert next(results).indices[0] == number % 3
-        assert len(taken) <= number + 12
+        assert len(taken) <= number + 16
     with pytest.raises(InputError, match=r"absent\.png does not exist"):
         next(results)
+
+
+@pytest.mark.parametrize(("threads", "mode"), [(1, "latency"), (2, "latency"), (2, "throughput"), (3, "throughput")])
+def test_decoding_and_inference_share_the_threads_that_were_allowed(four_cpus, monkeypatch, threads, mode):
+    predictor, busy, peaks = Predictor(graphs.COLOURS, threads=threads, mode=mode), [], []
+    Image.fromarray(graphs.plain_colour(1)).save("green.png")
+
+    def occupying(count, work):
+        def call(*arguments, **options):
+            busy.append(count)
+            peaks.append(sum(busy))
+            time.sleep(0.004)
+            busy.remove(count)
+            return work(*arguments, **options)
+
+        return call
+
+    each = predictor.settings["threads"] // predictor.settings["streams"]
+    monkeypatch.setattr(InferRequest, "run", occupying(each, InferRequest.run))
+    monkeypatch.setattr(Encoder, "__call__", occupying(1, Encoder.__call__))
+    assert [one.indices[0] for one in predictor.predict_many(["green.png"] * 20)] == [1] * 20
+    assert len(peaks) == 40 and max(peaks) == threads
+
+
+def test_leaving_early_frees_the_threads_for_the_next_stream(four_cpus):
+    predictor = Predictor(graphs.COLOURS, threads=2, mode="throughput")
+    Image.fromarray(graphs.plain_colour(2)).save("blue.png")
+    for _ in range(5):
+        endless = predictor.predict_many(itertools.repeat("blue.png"))
+        assert next(endless).indices[0] == 2
+        endless.close()
+    for thread in threading.enumerate():
+        if thread.name.startswith("ovdeploy-"):
+            thread.join(30)
+            assert not thread.is_alive()
 
 
 def test_predict_many_fills_the_batch_that_was_compiled(monkeypatch):

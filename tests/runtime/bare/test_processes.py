@@ -93,8 +93,11 @@ def test_a_thread_that_outlives_the_main_one_can_load_and_predict(script):
             print(predictor.settings["cached"], *(one.label for one in predictor.predict_many(["red.png"] * 2)))
 
         Image.new("RGB", (9, 9), "red").save("red.png")
+        import ovdeploy.runtime
+
+        ovdeploy.runtime.predictor.PHOTO_BYTES = 0
+        ovdeploy.runtime.devices.usable_cpus = lambda: 8
         ovdeploy.Predictor(sys.argv[1])
-        ovdeploy.runtime.predictor.usable_cpus = lambda: 8
         threading.Thread(target=work).start()
     """
     assert script(program, graphs.COLOURS) == ["True red red"]
