@@ -1,6 +1,10 @@
-"""`ovdeploy quantize` against NNCF's accuracy control: wall time, accuracy on unseen data, and speed of the result.
+"""`ovdeploy quantize` against NNCF's accuracy control, on unmodified models that NNCF's default INT8 may damage.
 
-python benchmarks/against_nncf.py DATA_FOLDER [CASE ...]
+python benchmarks/against_nncf.py DATA_FOLDER [CASE ...] --keep FOLDER
+
+`prepare` exports a model and scores NNCF's default INT8, which tells whether the model is hard. `race` times both
+programs, and their results. `score` runs those results on a third set that neither saw. With --keep, the stages can be
+run apart, and only `race` needs an idle machine.
 """
 
 from __future__ import annotations
@@ -17,10 +21,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
+import openvino as ov
 
 import ovdeploy
-from cases import RESNET20, resnet20_weights, unpacked, with_outliers
+from cases import unpacked
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.scoring import PairedScorer, resolve_metric
@@ -28,139 +33,204 @@ from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
+from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
+from ovdeploy.tasks.base import Task
 from running import COMMAND, timed
 
-DROP = "0.01"
-GIVEN_SHARE = 0.7
+DROP, GIVEN_SHARE = 0.01, 0.7
+PEER = Path(__file__).with_name("nncf_peer.py")
+RESULTS = {"ours": "model.int8.ov", "peer": "peer.xml", "default": "default.xml", "float": "model.ov"}
+
+# The data that both sides get, and the third set.
+Parts = tuple[Path, Path]
+
+
+def _cut(items: list[Any], count: int | None = None) -> dict[str, list[Any]]:
+    items = [items[index] for index in shuffled(len(items))[:count]]
+    return {"given": items[: (cut := round(GIVEN_SHARE * len(items)))], "third": items[cut:]}
+
+
+def imagenet(data: Path) -> Parts:
+    root = unpacked(data, "imagenet-1000") / "imagenet-1000"
+    for part, files in _cut(sorted(root.glob("*/*"))).items():
+        for file in files:
+            (part / file.parent.relative_to(root)).mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, part / file.relative_to(root))
+    return Path("given"), Path("third")
+
+
+def coco(data: Path) -> Parts:
+    root = unpacked(data, "coco-128") / "coco-128"
+    stored = json.loads((root / "instances.json").read_bytes())
+    shutil.copytree(root / "images", "images", dirs_exist_ok=True)
+    for part, images in _cut(stored["images"]).items():
+        Path(f"{part}.json").write_text(json.dumps(stored | {"images": images}), encoding="utf-8")
+    return Path("given.json"), Path("third.json")
+
+
+def sst2(data: Path) -> Parts:
+    lines = (data / "sst2-train.tsv").read_text(encoding="utf-8").splitlines()
+    Path("third.tsv").write_text("\n".join(lines[:1001]), encoding="utf-8")
+    return data / "sst2-validation.tsv", Path("third.tsv")
+
+
+def conll(data: Path) -> Parts:
+    sentences = (data / "conll2003-dev.txt").read_text(encoding="utf-8").strip().split("\n\n")
+    for part, some in _cut([one for one in sentences if "-DOCSTART-" not in one], 1000).items():
+        Path(f"{part}.txt").write_text("\n\n".join(some) + "\n", encoding="utf-8")
+    return Path("given.txt"), Path("third.txt")
+
+
+def xquad(data: Path) -> Parts:
+    stored = json.loads((data / "xquad-en.json").read_bytes())
+    for part, some in _cut([one for article in stored["data"] for one in article["paragraphs"]]).items():
+        Path(f"{part}.json").write_text(json.dumps({"data": [{"title": part, "paragraphs": some}]}), encoding="utf-8")
+    return Path("given.json"), Path("third.json")
+
+
+def unfused_yolox(data: Path) -> tuple[str, ...]:
+    """`read_model` leaves each SiLU as a sigmoid and a product."""
+    ov.save_model(ov.Core().read_model(data / "yolox_nano.onnx"), "yolox.xml", compress_to_fp16=False)
+    return "yolox.xml", "--decoder=yolox"
 
 
 @dataclass(frozen=True)
 class Case:
-    """What to export, the data that both sides get, and a third set, for testing, that neither sees."""
-
-    export: tuple[Any, ...]
-    given: Path
-    third: Path
-
-
-def _divided(images: Path, folder: Path) -> tuple[Path, Path]:
-    files = sorted(images.glob("*/*"))
-    for rank, index in enumerate(shuffled(len(files))):
-        target = folder / ("given" if rank < GIVEN_SHARE * len(files) else "third") / files[index].relative_to(images)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(files[index], target)
-    return folder / "given", folder / "third"
-
-
-def resnet20(factor: int) -> Callable[[Path, Path], Case]:
-    def make(data: Path, folder: Path) -> Case:
-        torch.save(with_outliers(resnet20_weights(data), factor), folder / "model.pth")
-        return Case(
-            (folder / "model.pth", *RESNET20), *_divided(unpacked(data, "cifar10-test") / "cifar10/test", folder)
-        )
-
-    return make
-
-
-def resnet18(factor: int) -> Callable[[Path, Path], Case]:
-    def make(data: Path, folder: Path) -> Case:
-        import timm
-
-        weights = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
-        torch.save(with_outliers(weights, factor, ("layer1.1", "layer2.1", "layer3.0")), folder / "model.pth")
-        images = unpacked(data, "imagenet-1000") / "imagenet-1000"
-        return Case((folder / "model.pth", "--arch=timm:resnet18.a1_in1k"), *_divided(images, folder))
-
-    return make
-
-
-def distilbert(data: Path, folder: Path) -> Case:
-    lines = (data / "sst2-train.tsv").read_text(encoding="utf-8").splitlines()
-    (folder / "third.tsv").write_text("\n".join(lines[:1001]), encoding="utf-8")
-    model = "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    return Case((model,), data / "sst2-validation.tsv", folder / "third.tsv")
-
-
-def detr(data: Path, folder: Path) -> Case:
-    root = unpacked(data, "coco-128") / "coco-128"
-    stored = json.loads((root / "instances.json").read_bytes())
-    shutil.copytree(root / "images", folder / "images")
-    images = [stored["images"][index] for index in shuffled(len(stored["images"]))]
-    cut = round(GIVEN_SHARE * len(images))
-    for name, part in (("given", images[:cut]), ("third", images[cut:])):
-        (folder / f"{name}.json").write_text(json.dumps(stored | {"images": part}), encoding="utf-8")
-    return Case(("hf:facebook/detr-resnet-50", "--resize=256"), folder / "given.json", folder / "third.json")
+    model: str | Callable[[Path], tuple[str, ...]]
+    parts: Callable[[Path], Parts]
+    # Whether the search was developed on it. The others are run only to report.
+    is_developed_on: bool = False
 
 
 CASES = {
-    "resnet20-mild": resnet20(128),
-    "resnet20-severe": resnet20(512),
-    "resnet18-outliers": resnet18(512),
-    "resnet18": resnet18(1),
-    "distilbert": distilbert,
-    "detr": detr,
+    "mobilenetv3-small": Case("timm:mobilenetv3_small_100.lamb_in1k", imagenet, is_developed_on=True),
+    "yolox-nano": Case(unfused_yolox, coco, is_developed_on=True),
+    "deit-tiny": Case("timm:deit_tiny_patch16_224.fb_in1k", imagenet, is_developed_on=True),
+    "efficientnet-b0": Case("timm:efficientnet_b0.ra_in1k", imagenet),
+    "resnet50": Case("timm:resnet50.a1_in1k", imagenet),
+    "vit-tiny": Case("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", imagenet),
+    "swin-tiny": Case("hf:microsoft/swin-tiny-patch4-window7-224", imagenet),
+    "bert-ner": Case("hf:dslim/bert-base-NER", conll),
+    "distilbert-squad": Case("hf:distilbert/distilbert-base-cased-distilled-squad", xquad),
+    "distilbert-sst2": Case("hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english", sst2),
+    "vit-base": Case("hf:google/vit-base-patch16-224", imagenet),
 }
 
 
-def on_third_set(bundle: ovdeploy.Bundle, third: Path, results: list[Path]) -> list[tuple[float, float, int]]:
-    """For each result: the drop in points, the latency in ms, and the layers in float."""
+def made() -> dict[str, ovdeploy.Bundle]:
+    return {side: ovdeploy.Bundle(path) for side, path in RESULTS.items() if Path(path).exists()}
+
+
+def scored(data: str, sides: list[str]) -> dict[str, dict[str, float]]:
+    """Each side's drop in points, the share of samples with the float model's answer, and its layers in float."""
+    bundles, found = made(), {}
+    source = bundles["float"]
     with contextlib.ExitStack() as scope:
-        data = open_data(third, Encoder.of(bundle), {}).stored(scope)
-        reference = Engine(bundle.read_model(), bundle.signature, Settings(mode="throughput"))
-        referee = PairedScorer(reference, data, resolve_metric(None, bundle.manifest, [data[0]]))
-        graphs = [ovdeploy.Bundle(path).read_model() for path in results]
-        engines = [Engine(graph, bundle.signature, Settings()) for graph in graphs]
-        drops = [referee.compare(engine, range(len(data)), {}, "").drop * 100 for engine in engines]
-        feed = data[0].inputs
-    timings = time_in_turns([one_at_a_time(lambda engine=engine: engine(feed)) for engine in engines], 3, rounds=20)
-    counts = [len(float_layer_names(layer_precisions(g, e.compiled, {}))) for g, e in zip(graphs, engines, strict=True)]
-    return list(zip(drops, (timing.latency_ms.p50 for timing in timings), counts, strict=True))
+        samples = open_data(data, Encoder.of(source), {}).stored(scope)
+        reference = Engine(source.read_model(), source.signature, Settings(mode="throughput"))
+        metric = resolve_metric(None, source.manifest, [samples[0]])
+        scorer = PairedScorer(reference, samples, metric, Task.of(source.manifest))
+        for side in (side for side in sides if side in bundles):
+            graph = bundles[side].read_model()
+            engine = Engine(graph, source.signature, Settings(mode="throughput"))
+            scores = scorer.compare(engine, range(len(samples)), "")
+            found[side] = {
+                "drop": scores.drop * 100,
+                "same": float(np.mean([np.array_equal(old.values, new.values) for old, new in scores.answers])),
+                "in_float": len(float_layer_names(layer_precisions(graph, engine.compiled, {}))),
+            }
+    return found
 
 
-def run_case(name: str, data: Path, folder: Path, peer_limit: float) -> tuple[bool, float]:
-    """Print the case's row; return whether NNCF's plain INT8 missed, and NNCF's time over ours."""
-    case, source = CASES[name](data, folder), folder / "model.ov"
-    timed([COMMAND, "export", *case.export, "-o", source])
-    ours, printed = timed([COMMAND, "quantize", source, "--data", case.given, "--drop", DROP, "--json"])
+def prepare(case: Case, data: Path) -> dict[str, Any]:
+    given, third = map(str, case.parts(data))
+    if not Path("model.ov").exists():
+        timed(
+            [COMMAND, "export", *([case.model] if isinstance(case.model, str) else case.model(data)), "-o", "model.ov"]
+        )
+    timed([sys.executable, PEER, "model.ov", given, RESULTS["default"]])
+    return {"given": given, "third": third, "default_drop": scored(given, ["default"])["default"]["drop"]}
+
+
+def race(known: dict[str, Any], cap: float, limit: float) -> dict[str, Any]:
+    Path(RESULTS["peer"]).unlink(missing_ok=True)
+    shutil.rmtree(RESULTS["ours"], ignore_errors=True)
+    ours, printed = timed([COMMAND, "quantize", "model.ov", "--data", known["given"], "--drop", DROP, "--json"])
     result = json.loads(printed or "")
-    peer = [sys.executable, Path(__file__).with_name("nncf_peer.py"), source, case.given, DROP, folder / "peer.xml"]
-    theirs, printed = timed(peer, peer_limit)
-    call = json.loads(printed.splitlines()[-1]) if printed else None
-    files = [path for path in (folder / "model.int8.ov", folder / "peer.xml") if path.exists()]
-    measured = dict(zip(files, on_third_set(ovdeploy.Bundle(source), case.third, files), strict=True))
-    sides = [measured.get(folder / file) for file in ("model.int8.ov", "peer.xml")]
-    quality = [
-        " / ".join("–" if side is None else format(side[column], spec) for side in sides)
-        for column, spec in enumerate((".2f", ".3g", "d"))
-    ]
-    stopped = "" if call else "over "
-    times = f"{ours:.0f} / {stopped}{theirs:.0f}" + (f" ({call['seconds']:.0f})" if call else "")
-    method = result["method"] if result["met"] else "missed"
-    print(f"| {name} | {method} | {times} | {stopped}{theirs / ours:.1f}× | {' | '.join(quality)} |", flush=True)
-    return call is None or call["plain_drop"] > float(DROP), theirs / ours
+    peer = [sys.executable, PEER, "model.ov", known["given"], RESULTS["peer"], DROP]
+    theirs, printed = timed(peer, min(cap * ours, limit)) if cap else (0, None)
+    bundles = made()
+    feed = next(iter(open_data(known["third"], Encoder.of(bundles["float"]), {}))).inputs
+    # All are compiled alike, for a batch of one.
+    loader = Loader(bundles["float"], checks_ranges=False)
+    graphs = [bundle.read_model() for bundle in bundles.values()]
+    for graph in graphs:
+        graph.reshape({index: port.partial_shape for index, port in enumerate(loader.graph().inputs)})
+    engines = [Engine(graph, bundles["float"].signature, Settings()) for graph in graphs]
+    timings = time_in_turns([one_at_a_time(lambda engine=engine: engine(feed)) for engine in engines], 1.5, rounds=15)
+    return {
+        "method": result["method"] if result["met"] else "missed",
+        "trials": len(result["trials"]),
+        "seconds": [ours, theirs],
+        "is_capped": printed is None,
+        "ms": {side: timing.latency_ms.p50 for side, timing in zip(bundles, timings, strict=True)},
+    }
+
+
+def row(name: str, known: dict[str, Any]) -> str:
+    def sides(values: dict[str, float], spec: str) -> str:
+        return " / ".join(format(values[side], spec) if side in values else "–" for side in RESULTS)
+
+    cells = [name, f"{known['default_drop']:.1f}"]
+    if "seconds" in known:
+        (ours, theirs), over = known["seconds"], "over " * known["is_capped"]
+        cells += [f"{known['method']} ({known['trials']})", f"{ours:.0f} / {over}{theirs:.0f}"]
+        cells += [f"{over}{theirs / ours:.1f}×", sides(known["ms"], ".3g")]
+    for key, spec in (("drop", ".1f"), ("same", ".1%"), ("in_float", "d")) if "scores" in known else ():
+        cells.append(sides({side: own[key] for side, own in known["scores"].items()}, spec).removesuffix(" / –"))
+    return f"| {' | '.join(cells)} |"
+
+
+def summarise(results: dict[str, dict[str, Any]]) -> None:
+    print("| Model | Default's drop | Our result (trials) | Seconds | Ratio | ms | Drop | Same answer | In float |")
+    print("|---" * 9 + "|")
+    print(*(row(name, known) for name, known in results.items()), sep="\n")
+    print("\nIn each cell: ovdeploy / NNCF's accuracy control / NNCF's default INT8 / float.")
+    hard = {
+        name: one for name, one in results.items() if one["default_drop"] > DROP * 100 and one.get("seconds", [0, 0])[1]
+    }
+    for title, halves in (("developed on", [True]), ("only reported", [False]), ("all", [True, False])):
+        if some := [known for name, known in hard.items() if CASES[name].is_developed_on in halves]:
+            mean = statistics.geometric_mean(known["seconds"][1] / known["seconds"][0] for known in some)
+            bound = "at least " * any(known["is_capped"] for known in some)
+            print(f"Hard models, {title} ({len(some)}): {bound}{mean:.1f}× sooner (target: 5×)")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
-    parser.add_argument("--peer-limit", type=float, default=3600, help="seconds after which NNCF is stopped")
-    arguments = parser.parse_args()
-    print(
-        "| Case | Our result | Seconds (NNCF's call alone) | Ratio | Drop on the third set | Latency, ms | In float |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    ratios: dict[bool, list[float]] = {True: [], False: []}
-    for name in arguments.cases or CASES:
-        with tempfile.TemporaryDirectory() as folder:
-            missed, ratio = run_case(name, arguments.data.resolve(), Path(folder), arguments.peer_limit)
-        ratios[missed].append(ratio)
-    print("\nPairs are ovdeploy / NNCF.")
-    if ratios[True]:
-        print(f"Where plain INT8 misses: {statistics.geometric_mean(ratios[True]):.1f}× less time (target: 3×)")
-    if ratios[False]:
-        print(f"Where plain INT8 is enough: at least {min(ratios[False]):.2f}× less time (target: 1×)")
+    parser.add_argument("--keep", type=Path, help="a folder for the models and the figures so far")
+    parser.add_argument("--stages", nargs="*", default=["prepare", "race", "score"])
+    parser.add_argument("--cap", type=float, default=20, help="NNCF is stopped at this multiple of our time")
+    parser.add_argument("--peer-limit", type=float, default=3600, help="or after so many seconds")
+    arguments, results = parser.parse_args(), {}
+    data = arguments.data.resolve()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.cases or CASES:
+            (folder := (arguments.keep or Path(scratch)) / name).mkdir(parents=True, exist_ok=True)
+            with contextlib.chdir(folder):
+                file = Path("figures.json")
+                known = results[name] = json.loads(file.read_bytes()) if file.exists() else {}
+                if "prepare" in arguments.stages:
+                    known |= prepare(CASES[name], data)
+                if "race" in arguments.stages:
+                    known |= race(known, arguments.cap, arguments.peer_limit)
+                if "score" in arguments.stages:
+                    known["scores"] = scored(known["third"], ["ours", "peer", "default"])
+                file.write_text(json.dumps(known), encoding="utf-8")
+    summarise(results)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,12 @@ from __future__ import annotations
 import tarfile
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 from filelock import FileLock
+
+if TYPE_CHECKING:
+    import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 RESNET20 = (
@@ -33,6 +36,8 @@ def unpacked(data: Path, name: str) -> Path:
 
 
 def resnet20_weights(data: Path) -> dict[str, torch.Tensor]:
+    import torch
+
     saved = torch.load(data / "resnet20-cifar10.th", map_location="cpu", weights_only=True)
     return {name.removeprefix("module."): tensor for name, tensor in saved["state_dict"].items()}
 

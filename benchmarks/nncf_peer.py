@@ -1,14 +1,14 @@
 """nncf.quantize_with_accuracy_control in its fastest setup, as a program: per-item values, data decoded once.
 
-python benchmarks/nncf_peer.py BUNDLE DATA DROP OUTPUT.xml
+python benchmarks/nncf_peer.py BUNDLE DATA OUTPUT.xml [DROP]
+
+Without DROP it makes NNCF's default INT8.
 """
 
 from __future__ import annotations
 
-import json
 import math
 import sys
-import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,7 +21,7 @@ from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.samples import Sample
 
 
-def main(bundle_path: str, data: str, drop: str, output: str) -> None:
+def main(bundle_path: str, data: str, output: str, drop: str | None = None) -> None:
     import nncf
     import openvino
 
@@ -31,33 +31,21 @@ def main(bundle_path: str, data: str, drop: str, output: str) -> None:
     metric = resolve_metric(None, bundle.manifest, samples)
     names = [spec.name for spec in bundle.signature.outputs]
 
-    # On all the data, NNCF scores the float model first and its plain INT8 model second.
-    values: list[float] = []
-
     def validate(compiled: Any, items: Iterable[Sample]) -> tuple[float, list[float]]:
         request = compiled.create_infer_request()
         records = [
             metric.record(dict(zip(names, request.infer(item.inputs).to_tuple(), strict=True)), item) for item in items
         ]
         each = [float(record) if isinstance(record, bool) else metric.value([record]) for record in records]
-        value = metric.value(records)
-        if len(records) == len(samples):
-            values.append(value)
-        return value, [0.0 if math.isnan(value) else value for value in each]
+        return metric.value(records), [0.0 if math.isnan(value) else value for value in each]
 
     model, dataset = bundle.read_model(), nncf.Dataset(samples, lambda sample: sample.inputs)
-    started = time.perf_counter()
-    quantized = nncf.quantize_with_accuracy_control(
-        model,
-        dataset,
-        dataset,
-        validate,
-        max_drop=float(drop),
-        model_type=nncf.ModelType.TRANSFORMER if has_attention(model) else None,
-    )
-    seconds = time.perf_counter() - started
+    kind = nncf.ModelType.TRANSFORMER if has_attention(model) else None
+    if drop is None:
+        quantized = nncf.quantize(model, dataset, model_type=kind)
+    else:
+        quantized = nncf.quantize_with_accuracy_control(model, dataset, dataset, validate, float(drop), model_type=kind)
     openvino.save_model(quantized, output, compress_to_fp16=False)
-    print(json.dumps({"seconds": seconds, "plain_drop": values[0] - values[1]}))
 
 
 if __name__ == "__main__":
