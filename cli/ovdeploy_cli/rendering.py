@@ -111,6 +111,8 @@ def render_verdict(
         ),
         False: ("The budget is missed; the best result was:", "bold red"),
     }[result.met]
+    if result.not_faster:
+        title, style = f"No faster than the float model ({result.speedup:.2f}×). {title}", "bold yellow"
     return Rendered(result.to_dict(), facts(title, rows, style))
 
 

@@ -17,7 +17,7 @@ from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.evaluation.budget import Budget, Verdict, format_drop, format_value
 from ovdeploy.results import NOT_JSON, Result
 from ovdeploy.runtime import onnx_layers
-from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.devices import Settings, capabilities, saturates
 from ovdeploy.runtime.kernels import KernelTime, Layer, ModuleTime, profile
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.signature import Tensors
@@ -31,7 +31,7 @@ NOTHING_QUANTIZED = (
     "No layer of the model runs in INT8, so there is no quantized model to publish. It needs a convolution, a linear "
     "or a recurrent layer that is not ignored."
 )
-_WORTHWHILE_SPEEDUP, _PROFILED_RUNS = 1.05, 20
+_WORTHWHILE_SPEEDUP, _TOO_SMALL_MS, _PROFILED_RUNS = 1.05, 0.5, 20
 _CONVERSIONS = ("Reorder", "FakeQuantize", "Convert", "QuantizeLinear", "DequantizeLinear")
 
 
@@ -69,6 +69,8 @@ class QuantizeResult(Speed, Verdict, Result):
     destination: Path
     changes: Changes | None = dataclasses.field(repr=False)
     float_costs: tuple[ModuleTime, ...] = dataclasses.field(repr=False)
+    # Where the result is no faster than the float model: why, and what would help.
+    not_faster: str | None = dataclasses.field(repr=False)
     machine: Mapping[str, str] = dataclasses.field(repr=False)
     # For the report, and in no JSON: the first of the changed samples, with both models' answers.
     answer_images: tuple[AnswerImages | None, ...] = dataclasses.field(repr=False, compare=False, metadata=NOT_JSON)
@@ -84,11 +86,28 @@ class TrainedResult(QuantizeResult):
     history: tuple[Epoch, ...] = dataclasses.field(repr=False)
 
 
-def warn_if_slow(
-    speedup: float, latency_ms: float, result: Bundle, kernel_times: Callable[[], list[KernelTime]]
-) -> None:
-    if speedup < _WORTHWHILE_SPEEDUP and result.manifest.precision != "fp32":
-        journal.warn(f"The result is not faster here ({speedup:.2f}×): {_why_slow(kernel_times(), latency_ms)}.")
+def explain_if_slow(
+    speed: Speed, result: EvaluatedModel, device: str, kernel_times: Callable[[], list[KernelTime]]
+) -> str | None:
+    """Why a compressed model is no faster than the float one, and what would help. It is given as a warning too."""
+    precision = result.bundle.manifest.precision
+    if speed.speedup >= _WORTHWHILE_SPEEDUP or precision == "fp32":
+        return None
+    remedies = []
+    if precision == "int8" and result.float_layers:
+        remedies += ["a larger --drop, or --finetune --train-data PATH, to keep more layers in INT8"]
+    if precision.endswith("-weights"):
+        remedies += ["INT8 activations too, without --weights-only"]
+    if precision == "int8" and device == "CPU" and saturates(device):
+        remedies += ["a CPU with VNNI, where INT8 gains far more"]
+    if precision != "bf16" and "BF16" in capabilities(device):
+        remedies += ["--precision bf16"]
+    remedies += ["larger batches" if speed.latency_ms < _TOO_SMALL_MS else "'ovdeploy optimize', which can shrink it"]
+    told = (
+        f"{_why_slow(kernel_times(), speed.latency_ms)}. For speed, keep the float model, or try {'; '.join(remedies)}."
+    )
+    journal.warn(f"The result is not faster here ({speed.speedup:.2f}×): {told}")
+    return told[0].upper() + told[1:]
 
 
 def _why_slow(times: list[KernelTime], latency_ms: float) -> str:
@@ -103,7 +122,7 @@ def _why_slow(times: list[KernelTime], latency_ms: float) -> str:
     )
     return (
         f"a call takes only {latency_ms:.2f} ms, so the model is too small to gain; {shares}"
-        if latency_ms < 0.5
+        if latency_ms < _TOO_SMALL_MS
         else shares
     )
 

@@ -28,15 +28,15 @@ from ovdeploy.compression.results import (
     Speed,
     TrainedResult,
     changes_of,
+    explain_if_slow,
     explain_miss,
     profile_bundle,
-    warn_if_slow,
 )
 from ovdeploy.compression.select import EvaluatedModel, Outcome
 from ovdeploy.config.defaults import as_bundle, display_name, is_compressed, only_float_bundle
 from ovdeploy.config.options import DataSources, TrainingOptions
 from ovdeploy.config.recipes import arguments_of, as_recipe
-from ovdeploy.data.sources import is_data_path
+from ovdeploy.data.sources import is_data_path, table_modality
 from ovdeploy.data.splits import open_splits
 from ovdeploy.errors import BudgetError, InputError
 from ovdeploy.evaluation.budget import Budget, Limits
@@ -49,7 +49,7 @@ from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.kernels import time_by_module
 from ovdeploy.runtime.loading import LoadedModel, Loader
 from ovdeploy.runtime.onnx_session import OnnxSession
-from ovdeploy.runtime.timing import NOISY, Timing, one_at_a_time, settled, time_for_a_choice, time_in_turns, turn_for
+from ovdeploy.runtime.timing import Timing, one_at_a_time, settled, time_for_a_choice, time_in_turns, turn_for
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import SHOWN_SIDE_BY_SIDE, AnswerImages, Changes
@@ -116,6 +116,7 @@ class CompressionSession(contextlib.ExitStack):
         # The calibration search's records, for the result.
         self.trials: list[Trial] = []
         self._data: Any = None
+        self._last_loaded: LoadedModel | None = None
 
     def __enter__(self) -> CompressionSession:
         with contextlib.ExitStack() as entering:
@@ -129,8 +130,16 @@ class CompressionSession(contextlib.ExitStack):
         self.source = self.enter_context(as_bundle(self.request.model, self.request.options))
         if is_compressed(self.source):
             raise InputError(f"{display_name(self.request.model)} is quantized already. Start from its float model.")
+        self._name_columns(self.request.sources.train_data, self.request.sources.data)
+
+    def _name_columns(self, *sources: Any) -> None:
+        """A model of rows learns its features' names from the first table that it meets."""
+        for data in sources:
+            if table := table_modality(data, self.source.manifest, self.request.options):
+                self.source = self.source.with_preprocessing(table)
 
     def open_data(self, data: Any, calibration_data: Any, *, calibrates: bool = True) -> None:
+        self._name_columns(data)
         source, request, self._data = self.source, self.request, data
         if earlier := [step["name"] for step in source.manifest.steps if step["name"] != "export"]:
             journal.note(f"The baseline is this model after {earlier[-1]}; any accuracy lost there is not counted")
@@ -204,7 +213,11 @@ class CompressionSession(contextlib.ExitStack):
         )
 
     def load(self, bundle: Bundle) -> LoadedModel:
-        return LoadedModel.load(bundle, self.settings)
+        """The last one is kept, since it is nearly always the result, which is then run again."""
+        if self._last_loaded is None or self._last_loaded.bundle is not bundle:
+            self._last_loaded = None
+            self._last_loaded = LoadedModel.load(bundle, self.settings)
+        return self._last_loaded
 
     def export(self, trainable: TrainableModel) -> LoadedModel:
         return self.load(trainable.export(self.stage.new_folder()))
@@ -214,7 +227,9 @@ class CompressionSession(contextlib.ExitStack):
         evaluator, manifest = self.evaluator if self.has_data else None, best.bundle.manifest
         settings = dataclasses.replace(self.settings, inference_precision=manifest.inference_precision)
         if evaluator and best.scores and best.passed:
-            self.evaluator_for(best.bundle).warn_of_limits(best.verdict, best.scores, best.bundle, settings)
+            self.evaluator_for(best.bundle).warn_of_limits(
+                best.verdict, best.scores, lambda: self.load(best.bundle).engine
+            )
             judged, stored = evaluator.task.name, self._task_fields["task"]
             if judged != stored and self.request.metric is None:
                 journal.warn(
@@ -226,9 +241,8 @@ class CompressionSession(contextlib.ExitStack):
             before, after = (timing.latency_ms.p50 for timing in timings)
             speed = Speed(before / after, after, before)
         times = functools.cache(lambda: profile_bundle(best.bundle, self.feed_for(best.bundle), settings))
-        if NOISY not in self.remarks.warnings:
-            warn_if_slow(speed.speedup, speed.latency_ms, best.bundle, times)
-        changes, answer_images = self._changes(best, settings) if evaluator else (None, ())
+        not_faster = explain_if_slow(speed, best, settings.device, times) if best.passed else None
+        changes, answer_images = self._changes(best) if evaluator else (None, ())
         costs = time_by_module(times(), manifest.modules) if manifest.precision == "int8" and best.float_layers else ()
         fields = {
             **vars(best.verdict if best.is_compressed else dataclasses.replace(best.verdict, met=False)),
@@ -254,6 +268,7 @@ class CompressionSession(contextlib.ExitStack):
             "changes": changes,
             "answer_images": answer_images,
             "float_costs": tuple(row for row in costs if row.module in best.float_layers),
+            "not_faster": not_faster,
             "machine": this_machine(settings.device),
         }
         return kind(**fields | more)
@@ -297,9 +312,7 @@ class CompressionSession(contextlib.ExitStack):
             draft.replace(path)
         return result
 
-    def _changes(
-        self, best: EvaluatedModel, settings: Settings
-    ) -> tuple[Changes | None, tuple[AnswerImages | None, ...]]:
+    def _changes(self, best: EvaluatedModel) -> tuple[Changes | None, tuple[AnswerImages | None, ...]]:
         evaluator = self.evaluator
         task = Task.of(dataclasses.replace(evaluator.task.manifest, labels=self._labels))
         changes, indices = changes_of(best, task.manifest, self.stage.relative)
@@ -309,7 +322,7 @@ class CompressionSession(contextlib.ExitStack):
             return changes, ()
         from ovdeploy.evaluation.answer_images import answer_images
 
-        models = evaluator.reference, LoadedModel.load(best.bundle, settings).engine
+        models = evaluator.reference, self.load(best.bundle).engine
         images = tuple(answer_images(evaluator.data[index], models, task) for index in indices[:SHOWN_SIDE_BY_SIDE])
         return dataclasses.replace(changes, float_fingerprint=self.source.fingerprint if any(images) else None), images
 

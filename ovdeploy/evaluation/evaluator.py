@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,6 @@ from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, PairedScorer, outputs_in
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.loading import LoadedModel
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
@@ -196,7 +196,7 @@ class Evaluator:
             scores = self._scorer.compare(model, indices[:count], f"Trying {title}")
             if count >= len(indices) or self.is_hopeless(scores):
                 return scores
-            count *= 3
+            count *= 2
 
     def is_hopeless(self, scores: PairedScores) -> bool:
         if scores.not_finite:
@@ -242,7 +242,7 @@ class Evaluator:
             return False
         return not self.budget.judge(self._scorer.compare(self.reference, self._split.held_out, ""), test=1).met
 
-    def warn_of_limits(self, verdict: Verdict, scores: PairedScores, bundle: Bundle, settings: Settings) -> None:
+    def warn_of_limits(self, verdict: Verdict, scores: PairedScores, model: Callable[[], Model]) -> None:
         """Warn of what a verdict that is no miss does not show."""
         if verdict.drop_interval[1] < -verdict.allowed_drop:
             journal.warn(
@@ -268,9 +268,7 @@ class Evaluator:
         is_all_judged = self.task.lists_objects or self.task.judges_all_outputs or self.metric.imitate
         if len(self.signature.outputs) > 1 and not is_all_judged:
             some = list(self.data.subset(self._split.held_out[:_SANITY_SAMPLES]))
-            sides = (
-                outputs_in_order(side, some) for side in (self.reference, LoadedModel.load(bundle, settings).engine)
-            )
+            sides = (outputs_in_order(side, some) for side in (self.reference, model()))
             shares = OutputError(self.signature.outputs[1:], self.task.answer_outputs).between(*sides)
             judged = [one.output for one in self.source.manifest.exits]
             for name in (name for name in shares if shares[name] > _NOTABLE_ERROR and name not in judged):
