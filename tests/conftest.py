@@ -11,9 +11,10 @@ import torch
 import ovdeploy
 import tiny
 import tiny_text
-from cases import with_dead_weights, with_outliers
+from cases import with_outliers
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy_cli.main import run
+from planted import with_cancelling_weights
 from timings import at_rates, steadied
 
 
@@ -93,7 +94,7 @@ def bundle(store, checkpoint):
 
 @pytest.fixture(scope="session")
 def outlier_bundle(store, model):
-    """The same function as `bundle`, with a channel in blocks.1 that ruins plain INT8."""
+    """The same function as `bundle`, with a channel in blocks.1 that ruins INT8 with one range for all channels."""
     planted = tiny.TinyNet().eval()
     planted.load_state_dict(with_outliers(model.state_dict(), 4096, ("blocks.1",)))
     return ovdeploy.export(planted, input_shape=tiny.SHAPE, labels=tiny.CLASSES, output=store / "outlier.ov")
@@ -102,7 +103,7 @@ def outlier_bundle(store, model):
 @pytest.fixture(scope="session")
 def stubborn_bundle(store, model):
     """Calibration can meet a budget on this only by leaving its blocks in float."""
-    torch.save(with_dead_weights(model.state_dict(), 300, ("blocks.0", "blocks.1")), store / "stubborn.pth")
+    torch.save(with_cancelling_weights(model.state_dict(), 20000, ("blocks.0", "blocks.1")), store / "stubborn.pth")
     return ovdeploy.export(
         store / "stubborn.pth",
         arch=tiny.ARCH,

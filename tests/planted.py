@@ -47,3 +47,20 @@ class Rounded(nn.Module):
     def inputs(count=800):
         """Feature 7 is zero, so its weight sets the last column's range and adds nothing to it."""
         return (np.random.default_rng(2).normal(size=(count, 8)) * [1, 1, 1, 1, 1, 1, 1, 0]).astype("f")
+
+
+def with_cancelling_weights(weights, factor, blocks):
+    """Each block's weakest channel becomes a copy of its strongest, and huge weights on the two cancel.
+
+    They set every filter's range, and no scale for a channel helps, as both are live. Training can narrow the range.
+    """
+    changed = {name: tensor.clone() for name, tensor in weights.items()}
+    for block in blocks:
+        filters = changed[f"{block}.conv2.weight"]
+        weakest, *_, strongest = (changed[f"{block}.bn1.weight"].abs() * filters.abs().sum((0, 2, 3))).argsort()
+        for name in ("conv1.weight", "bn1.weight", "bn1.bias", "bn1.running_mean", "bn1.running_var"):
+            changed[f"{block}.{name}"][weakest] = changed[f"{block}.{name}"][strongest]
+        filters[:, weakest] = 0
+        huge = factor * filters.abs().amax((1, 2, 3))
+        filters[:, weakest, 1, 1], filters[:, strongest, 1, 1] = huge, -huge
+    return changed

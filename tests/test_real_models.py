@@ -39,7 +39,7 @@ def test_the_severe_outlier_case_ends_within_a_point(cli, real_data, cifar):
     assert cli("export", "severe.pth", *RESNET20).status == 0
     assert plain_int8_score("severe.ov", cifar) < 0.7
     result = cli("quantize", "severe.ov", "--data", cifar, "--json").json
-    assert result["trials"][0]["title"] == "INT8, equalised channels"
+    assert result["trials"][0]["title"] == "plain INT8"
     assert set(result["float_layers"]) <= {f"{block}.conv2" for block in OUTLIER_BLOCKS}
     assert cli("evaluate", result["bundle"], "--json").json["value"] >= 0.9048
 

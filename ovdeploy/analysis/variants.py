@@ -11,9 +11,8 @@ import openvino as ov
 
 from ovdeploy.analysis.graph_layers import GraphLayer
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.calibration.groups import CalibratedGraph
-from ovdeploy.calibration.planning import initial_config, postprocessing_nodes
-from ovdeploy.calibration.quantizer import calibrate
+from ovdeploy.calibration.fitting import Calibration
+from ovdeploy.calibration.planning import initial_config, normalised, postprocessing_nodes
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.splits import CALIBRATION_SAMPLES, checked_calibration
 from ovdeploy.errors import InputError, choose
@@ -81,8 +80,9 @@ def int8_variants(
 ) -> list[Variant]:
     """One calibration, the one that `quantize` starts from. Layers that read the same tensor share a quantizer."""
     calibration = checked_calibration(data.subset(shuffled(len(data))[:CALIBRATION_SAMPLES]), manifest)
+    model = normalised(model)
     config = initial_config(model, frozenset(postprocessing_nodes(model, manifest)), device, None)
-    calibrated = CalibratedGraph(model, calibrate(model, manifest.signature, calibration, config))
+    calibrated = Calibration(model, manifest.signature, calibration, config).fitted(config)
     everything = {group.name for group in calibrated.groups}
     grouped: dict[frozenset[str], list[GraphLayer]] = {}
     for layer in layers:

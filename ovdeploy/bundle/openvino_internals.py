@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 
 import openvino as ov
-from openvino._offline_transformations import compress_quantize_weights_transformation
+from openvino._offline_transformations import apply_moc_transformations, compress_quantize_weights_transformation
 from openvino._pyopenvino import InferRequest
 
 # Called with (request, inputs, share_outputs, decode_strings), it gives a plain dict of the outputs in order.
@@ -25,3 +25,8 @@ def keep_in_f32(nodes: Iterable[ov.Node]) -> None:
 def store_weights_as_integers(model: ov.Model) -> None:
     """Fold each weight quantizer into INT8 constants. Without this the file stays as large as in FP32."""
     compress_quantize_weights_transformation(model)
+
+
+def fuse_operators(model: ov.Model) -> None:
+    """The rewrites that `convert_model` applies, and `read_model` does not."""
+    apply_moc_transformations(model, cf=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,53 +19,77 @@ from ovdeploy.bundle.graph import (
     weighted_layers,
 )
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
+from ovdeploy.calibration.ranges import Ranges
+from ovdeploy.calibration.wiring import Wiring, bypass
 
-# NNCF moves a quantizer up through operators that only select or rearrange values.
-_REARRANGING = frozenset(
-    {
-        *("Broadcast", "Concat", "DepthToSpace", "Gather", "MaxPool", "Pad", "ReduceMax", "Relu", "Reshape", "Roll"),
-        *("ShuffleChannels", "Slice", "SpaceToDepth", "Split", "Squeeze", "StridedSlice", "Tile", "Transpose"),
-        *("Unsqueeze", "VariadicSplit"),
-    }
-)
+# End the names of the nodes that smooth a quantizer's input, and of those that give its channels their scales back.
+SCALED, SHIFTED, RESCALED = "/scaled", "/shifted", "/rescaled"
+# After a group's name, among those that go back to float: it gets dynamic activations instead.
+DYNAMIC = "/dynamic"
 
 
 @dataclass(frozen=True)
 class QuantizerGroup:
-    """An activation quantizer with the layers it feeds: the smallest part that can go back to float.
+    """Activation quantizers of one scale with the layers they feed: the smallest part that can go back to float.
 
     A table, such as an embedding, has only its weight quantizer, and is a group of its own.
     """
 
     name: str
     layers: tuple[str, ...]
-    is_table: bool = False
+    # The quantizers, and the other nodes that go with them.
+    nodes: tuple[str, ...] = ()
 
 
 class CalibratedGraph:
-    def __init__(self, source: ov.Model, quantized: ov.Model, *, pointwise: bool = False) -> None:
-        self.source, self.quantized, self._pointwise = source, quantized, pointwise
-        constant = constant_nodes(quantized)
-        quantizers = [node for node in quantized.get_ordered_ops() if node.get_type_name() == "FakeQuantize"]
-        fed: dict[str, list[str]] = {q.get_friendly_name(): [] for q in quantizers if q.get_name() not in constant}
-        for layer in weighted_layers(quantized):
-            for quantizer in _feeding_quantizers(layer, constant):
-                fed[quantizer.get_friendly_name()].append(layer.get_friendly_name())
-        self.groups = [QuantizerGroup(name, tuple(dict.fromkeys(layers))) for name, layers in fed.items()]
-        self.groups += [
-            QuantizerGroup(q.get_friendly_name(), (), is_table=True)
-            for q in quantizers
-            if q.get_name() in constant and any(node.get_type_name() == "Gather" for node in consumers(q))
+    def __init__(
+        self,
+        source: ov.Model,
+        quantized: ov.Model,
+        fits: Sequence[tuple[Wiring, Ranges]],
+        *,
+        pointwise: bool = False,
+        is_careful: bool = False,
+    ) -> None:
+        """`is_careful` tells whether the weights were rounded so that their errors cancel."""
+        self.source, self.quantized, self._pointwise, self.is_careful = source, quantized, pointwise, is_careful
+        self.ranges = {next(iter(wiring.quantizers)): ranges for wiring, ranges in fits}
+        self.groups = [
+            QuantizerGroup(
+                next(iter(wiring.quantizers)),
+                tuple(wiring.layers),
+                (
+                    *(name + suffix for name in wiring.quantizers for suffix in ("", SCALED, SHIFTED)),
+                    *(f"{name}/{port}{RESCALED}" for name, port, _ in wiring.others),
+                ),
+            )
+            for wiring, _ in fits
         ]
-        self._float_biases = {
-            layer.get_friendly_name(): bias.get_source_output().get_node()
-            for layer in weighted_layers(source)
-            if (bias := bias_input(layer)) is not None
-        }
+        constant = constant_nodes(quantized)
+        self.groups += [
+            QuantizerGroup(q.get_friendly_name(), (), (q.get_friendly_name(),))
+            for q in quantized.get_ordered_ops()
+            if q.get_type_name() == "FakeQuantize"
+            and q.get_name() in constant
+            and any(node.get_type_name() == "Gather" for node in consumers(q))
+        ]
+        self._fitted = {weights.layer for wiring, _ in fits for weights, *_ in wiring.weights}
 
     def int8_layers(self, reverted: Collection[str]) -> set[str]:
         in_float = {layer for group in self.groups if group.name in reverted for layer in group.layers}
         return {layer for group in self.groups for layer in group.layers} - in_float
+
+    def dynamic_groups(self, reverted: Collection[str]) -> list[QuantizerGroup]:
+        return [group for group in self.groups if group.name + DYNAMIC in reverted and group.name not in reverted]
+
+    def noise(self) -> dict[str, float]:
+        """For each group, the noise that it is expected to put in its readers' outputs, as a share of their signal."""
+        return {name: min(ranges.noise, 1.0) for name, ranges in self.ranges.items()}
+
+    @property
+    def dynamic_gains(self) -> dict[str, float]:
+        """For each group, the share of its noise that dynamic activations are expected to remove."""
+        return {name: ranges.dynamic_gain for name, ranges in self.ranges.items()}
 
     def build(self, reverted: Collection[str] = ()) -> ov.Model:
         model = self.editable(reverted)
@@ -75,43 +99,40 @@ class CalibratedGraph:
         return model
 
     def editable(self, reverted: Collection[str]) -> ov.Model:
-        """A copy with these groups in float, and with float weights throughout."""
+        """A copy with these groups in float or with dynamic activations, and with float weights throughout."""
         model = self.quantized.clone()
-        nodes = {node.get_friendly_name(): node for node in model.get_ops()}
         groups = [group for group in self.groups if group.name in reverted]
-        for group in groups:
-            for target in nodes[group.name].output(0).get_target_inputs():
-                target.replace_source_output(nodes[group.name].input_value(0))
+        if not reverted:
+            return model
+        nodes, originals = (
+            {node.get_friendly_name(): node for node in graph.get_ops()} for graph in (model, self.source.clone())
+        )
+        for name in {name for group in groups for name in group.nodes} & nodes.keys():
+            bypass(nodes[name])
+        for group in self.dynamic_groups(reverted):
+            from ovdeploy.calibration.dynamic import make_dynamic
+
+            centres = self.ranges[group.name].centres
+            assert centres is not None
+            make_dynamic(nodes[group.name], [nodes[layer] for layer in group.layers], centres)
         constant = constant_nodes(model)
         for name in {layer for group in groups for layer in group.layers}:
-            self._restore(nodes[name], constant)
+            if name in self._fitted:
+                _restore(nodes[name], originals[name])
+            for port in nodes[name].inputs():
+                source = port.get_source_output().get_node()
+                if source.get_type_name() == "FakeQuantize" and source.get_name() in constant:
+                    port.replace_source_output(source.input_value(0))
         model.validate_nodes_and_infer_types()
         return model
 
-    def _restore(self, layer: ov.Node, constant: set[str]) -> None:
-        for port in layer.inputs():
-            source = port.get_source_output().get_node()
-            if source.get_type_name() == "FakeQuantize" and source.get_name() in constant:
-                port.replace_source_output(source.input_value(0))
-        # Bias correction made up for an error that is now gone.
-        bias, original = bias_input(layer), self._float_biases.get(layer.get_friendly_name())
-        if bias is not None and original is not None:
-            values = constant_values(original).astype(bias.get_element_type().to_dtype())
-            bias.replace_source_output(opset13.constant(values).output(0))
 
-
-def _feeding_quantizers(layer: ov.Node, constant: set[str]) -> Iterator[ov.Node]:
-    waiting, seen = [source.get_node() for source in layer.input_values()], set(constant)
-    while waiting:
-        node = waiting.pop()
-        if node.get_name() in seen:
-            continue
-        seen.add(node.get_name())
-        if node.get_type_name() == "FakeQuantize":
-            yield node
-        elif node.get_type_name() in _REARRANGING:
-            sources = node.input_values() if node.get_type_name() == "Concat" else [node.input_value(0)]
-            waiting += [source.get_node() for source in sources]
+def _restore(layer: ov.Node, original: ov.Node) -> None:
+    """The weights and the bias were fitted to a quantizer that is now gone."""
+    layer.input(1).replace_source_output(original.input_value(1))
+    bias, own = bias_input(layer), bias_input(original)
+    if bias is not None and own is not None:
+        bias.replace_source_output(own.get_source_output())
 
 
 @dataclass(frozen=True)
@@ -167,7 +188,8 @@ def _dequantized(node: ov.Node) -> list[np.ndarray] | None:
 def _rewrite(layer: ov.Node, weights_and_limits: list[np.ndarray], levels: int) -> None:
     rows_first = layer.get_attributes()["transpose_b"]
     weights, *limits = (np.atleast_2d(part) if rows_first else np.atleast_2d(part).T for part in weights_and_limits)
-    kernel = opset13.fake_quantize(*(np.ascontiguousarray(p[..., None, None]) for p in (weights, *limits)), levels)
+    parts = (opset13.constant(np.ascontiguousarray(part[..., None, None])) for part in (weights, *limits))
+    kernel = opset13.fake_quantize(*parts, levels)
     width, depth = weights.shape
     values = layer.input_value(0)
     is_sequence = len(values.get_partial_shape()) == 3

@@ -1,4 +1,4 @@
-"""Puts quantizer groups back to float, those first that buy the most accuracy for the least latency."""
+"""Takes quantizer groups to dynamic activations or to float, those first that buy the most accuracy for their time."""
 
 from __future__ import annotations
 
@@ -10,80 +10,94 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph, QuantizerGroup
+from ovdeploy.calibration.groups import DYNAMIC, CalibratedGraph, QuantizedGraph
 from ovdeploy.evaluation.budget import LimitReached
 from ovdeploy.runtime.kernels import seconds_by_layer
 
 if TYPE_CHECKING:
     from ovdeploy.calibration.search import Search
 
-_MAX_PUT_BACK = 8
-_NOTABLE_NOISE = 0.01
-_NOTABLE_GAP = 3
-_MEASURED_ALONE = 12
-_MEASURED_CHUNKS = 6
+_MAX_PUT_BACK = 4
+_NOTABLE_NOISE, _NOTABLE_GAP = 0.05, 3
+# The graph is measured in so many stretches. Those with a notable share of the error are halved, so many times.
+_STRETCHES, _HALVINGS, _NOTABLE_SHARE = 6, 10, 0.08
+# Dynamic activations are a step where they remove this share of a group's noise. They cost about this share of float.
+_DYNAMIC_GAIN, _DYNAMIC_COST = 0.2, 0.15
+# No trial is spent to win back less than this share of the INT8 model's time.
+_WORTH_A_TRIAL = 0.03
 
 
 class MixedPrecisionSearch:
+    """A step is a group's name, which puts it in float, or that name and DYNAMIC."""
+
     def __init__(self, base: QuantizedGraph, noise: Mapping[str, float], search: Search) -> None:
         self._base, self._noise, self._search = base, noise, search
         self._calibrated: CalibratedGraph = base.calibrated
         self._tried: dict[frozenset[str], bool] = {frozenset(): False}
+        # The groups that were chosen by their noise alone, and were not enough.
+        self._suspects = set[str]()
 
     def graphs(self) -> Iterator[QuantizedGraph]:
-        """Accepted candidates, each with more in float than the last, for as long as the caller rejects them."""
-        order = keeping_some_int8(self._calibrated, (), noisiest(self._noise))
+        """Accepted candidates, each with more steps taken than the last, for as long as the caller rejects them."""
+        calibrated, search = self._calibrated, self._search
+        order = keeping_some_int8(calibrated, (), noisiest(self._noise))
         if order and self._accepts(order):
             yield from self._offer(order)
-        missed = len(order)
-        others = [group for group in self._calibrated.groups if group.name not in order]
-        sensitivity = measure_sensitivity(self._calibrated, others, self._noise, self._search)
-        order += keeping_some_int8(self._calibrated, order, by_benefit(sensitivity, self._costs))
-        step = 1
+        missed, self._suspects = len(order), set(order)
+        others = [group.name for group in calibrated.groups if group.name not in order]
+        gains = with_dynamic_steps(measure_sensitivity(calibrated, others, self._noise, search), calibrated)
+        order += keeping_some_int8(calibrated, order, by_benefit(gains, self._costs.of_steps))
+        # The error that is left after each number of steps.
+        left = np.cumsum([0, *(gains.get(step, 0.0) for step in reversed(order))])[::-1]
         while missed < len(order):
-            count = min(missed + step, len(order))
+            count = max(int(np.argmax(left <= left[missed] * search.error_to_keep())), missed + 1)
             if self._accepts(order[:count]):
                 count = self._shortest(order, missed, count)
                 yield from self._offer(order[:count])
-                step = 1
-            else:
-                step *= 2
             missed = count
 
     @functools.cached_property
-    def _costs(self) -> dict[str, float]:
-        return measure_costs(self._calibrated, self._search)
+    def _costs(self) -> Costs:
+        return Costs(self._calibrated, self._search)
 
     def _shortest(self, order: list[str], missed: int, enough: int) -> int:
         with contextlib.suppress(LimitReached):
-            while enough - missed > 1:
-                middle = (missed + enough) // 2
+            while (middle := (missed + enough) // 2) > missed and self._costs.are_notable(order[middle:enough]):
                 missed, enough = (missed, middle) if self._accepts(order[:middle]) else (middle, enough)
         return enough
 
-    def _offer(self, groups: list[str]) -> Iterator[QuantizedGraph]:
-        needed = set(groups)
+    def _offer(self, steps: list[str]) -> Iterator[QuantizedGraph]:
+        needed = set(steps)
         with contextlib.suppress(LimitReached):
-            by_cost = sorted(groups, key=lambda name: -self._costs[name]) if len(groups) > 1 else []
-            for name in by_cost[:_MAX_PUT_BACK]:
+            by_cost = sorted(steps, key=lambda name: -self._costs.of_steps[name]) if len(steps) > 1 else []
+            doubtful = [name for name in by_cost if name in self._suspects or self._costs.are_notable([name])]
+            for name in doubtful[:_MAX_PUT_BACK]:
                 if self._accepts(needed - {name}):
                     needed.remove(name)
         yield self._candidate(needed)
         # The caller rejected it, and now asks for more than any earlier trial had to show.
         self._tried = dict.fromkeys(self._tried, False)
 
-    def _accepts(self, groups: Collection[str]) -> bool:
-        key = frozenset(groups)
+    def _accepts(self, steps: Collection[str]) -> bool:
+        key = frozenset(steps)
         if key not in self._tried:
             self._tried[key] = self._search.run(self._candidate(key)).accepted
         return self._tried[key]
 
-    def _candidate(self, groups: Collection[str]) -> QuantizedGraph:
-        layers = len(self._calibrated.int8_layers(())) - len(self._calibrated.int8_layers(groups))
-        left = f"{layers} layer{'s' * (layers > 1)}" if layers else f"{len(groups)} activation{'s' * (len(groups) > 1)}"
-        return QuantizedGraph(
-            f"{self._base.title.removeprefix('plain ')}, {left} in float", self._calibrated, frozenset(groups)
-        )
+    def _candidate(self, steps: Collection[str]) -> QuantizedGraph:
+        def counted(count: int, noun: str, state: str) -> list[str]:
+            return [f"{count} {noun}{'s' * (count > 1)} {state}"] * (count > 0)
+
+        calibrated = self._calibrated
+        layers = len(calibrated.int8_layers(())) - len(calibrated.int8_layers(steps))
+        groups = sum(group.name in steps for group in calibrated.groups)
+        dynamic = sum(len(group.layers) for group in calibrated.dynamic_groups(steps))
+        parts = [
+            self._base.title.removeprefix("plain "),
+            *counted(dynamic, "layer", "with dynamic activations"),
+            *(counted(layers, "layer", "in float") or counted(groups, "activation", "in float")),
+        ]
+        return QuantizedGraph(", ".join(parts), calibrated, frozenset(steps))
 
 
 def noisiest(noise: Mapping[str, float]) -> list[str]:
@@ -97,39 +111,66 @@ def noisiest(noise: Mapping[str, float]) -> list[str]:
 
 
 def measure_sensitivity(
-    calibrated: CalibratedGraph, groups: Sequence[QuantizerGroup], noise: Mapping[str, float], search: Search
+    calibrated: CalibratedGraph, names: Sequence[str], noise: Mapping[str, float], search: Search
 ) -> dict[str, float]:
     """The error in the model's outputs when only one group is quantized; such errors roughly add up.
 
-    Local noise cannot tell how much a layer matters further on. The noisiest groups are therefore
-    measured one by one, and the rest in chunks whose error is shared out by their noise.
+    Local noise cannot tell how much a layer matters further on, and most of the error lies in a few groups. So
+    stretches of the graph are measured, and the worst are halved. What is left is shared out by local noise.
     """
-    names = sorted((group.name for group in groups), key=lambda name: noise.get(name, 1.0), reverse=True)
-    rest = np.array_split(np.array(names[_MEASURED_ALONE:], object), _MEASURED_CHUNKS)
-    chunks = [[name] for name in names[:_MEASURED_ALONE]] + [list(chunk) for chunk in rest if len(chunk)]
-    everything, sensitivity = {group.name for group in calibrated.groups}, dict[str, float]()
-    for chunk in journal.track(chunks, "Measuring each layer's effect on the outputs"):
-        search.check_limits()
-        error = search.evaluator.distance(search.compile(calibrated.build(everything - set(chunk)))).divergence
-        weights = np.array([noise.get(name, 1.0) for name in chunk]) + 1e-12
-        sensitivity |= dict(zip(chunk, (error * weights / weights.sum()).tolist(), strict=True))
+    everything = {group.name for group in calibrated.groups}
+
+    def measured(stretch: Sequence[str], parts: int) -> dict[tuple[str, ...], float]:
+        found = {}
+        for part in (tuple(part) for part in np.array_split(np.array(stretch, object), parts) if len(part)):
+            search.check_limits()
+            found[part] = search.evaluator.distance(search.compile(calibrated.build(everything - set(part)))).divergence
+        return found
+
+    with journal.progress("Measuring each layer's effect on the outputs"):
+        errors = measured(names, _STRETCHES)
+        for _ in range(_HALVINGS):
+            worst = max((stretch for stretch in errors if len(stretch) > 1), key=errors.__getitem__, default=None)
+            if worst is None or errors[worst] < _NOTABLE_SHARE * sum(errors.values()):
+                break
+            del errors[worst]
+            errors |= measured(worst, 2)
+    sensitivity = dict[str, float]()
+    for stretch, error in errors.items():
+        weights = np.array([noise.get(name, _NOTABLE_NOISE / 100) for name in stretch]) + 1e-12
+        sensitivity |= dict(zip(stretch, (error * weights / weights.sum()).tolist(), strict=True))
     return sensitivity
 
 
-def measure_costs(calibrated: CalibratedGraph, search: Search) -> dict[str, float]:
-    """The seconds that each group adds to a call when it goes back to float."""
-    layers = calibrated.int8_layers(())
-    slow, fast = (seconds_by_layer(search.layer_times(calibrated, in_float=side), layers) for side in (True, False))
-    # A group without layers still costs a conversion.
-    floor = max(0.1 * sum(slow.values()) / max(len(calibrated.groups), 1), 1e-9)
-    return {
-        group.name: floor + sum(max(slow[layer] - fast[layer], 0) for layer in group.layers)
-        for group in calibrated.groups
-    }
+def with_dynamic_steps(sensitivity: Mapping[str, float], calibrated: CalibratedGraph) -> dict[str, float]:
+    """What each step removes of the error. Dynamic activations leave the weights' part of it for float to remove."""
+    gains = dict(sensitivity)
+    for name, share in calibrated.dynamic_gains.items():
+        if name in gains and share >= _DYNAMIC_GAIN:
+            gains[name + DYNAMIC], gains[name] = gains[name] * share, gains[name] * (1 - share)
+    return gains
 
 
-def by_benefit(sensitivity: Mapping[str, float], costs: Mapping[str, float]) -> list[str]:
-    return sorted(sensitivity, key=lambda name: sensitivity[name] / costs[name], reverse=True)
+class Costs:
+    """The seconds that each step adds to a call."""
+
+    def __init__(self, calibrated: CalibratedGraph, search: Search) -> None:
+        layers, times = calibrated.int8_layers(()), [search.layer_times(calibrated, in_float=s) for s in (True, False)]
+        slow, fast = (seconds_by_layer(side, layers) for side in times)
+        self._total = sum(time.seconds for time in times[1])
+        # A group without layers still costs a conversion.
+        floor = max(0.1 * sum(slow.values()) / max(len(calibrated.groups), 1), 1e-9)
+        self.of_steps: dict[str, float] = {}
+        for group in calibrated.groups:
+            added = sum(max(slow[layer] - fast[layer], 0) for layer in group.layers)
+            self.of_steps |= {group.name: floor + added, group.name + DYNAMIC: floor + added * _DYNAMIC_COST}
+
+    def are_notable(self, steps: Collection[str]) -> bool:
+        return sum(self.of_steps[step] for step in steps) >= _WORTH_A_TRIAL * self._total
+
+
+def by_benefit(gains: Mapping[str, float], costs: Mapping[str, float]) -> list[str]:
+    return sorted(gains, key=lambda name: gains[name] / costs[name], reverse=True)
 
 
 def keeping_some_int8(calibrated: CalibratedGraph, reverted: Collection[str], order: Sequence[str]) -> list[str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import openvino as ov
+
 from ovdeploy import journal
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
 from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
@@ -34,7 +36,7 @@ class OnnxSearch(Search):
         if trial.divergence < WORTH_KEEPING * self.trials[0].divergence:
             first, graph = repaired, wide
         self.check_limits()
-        yield from MixedPrecisionSearch(first, graph.noise(self.evaluator.feeds), self).graphs()
+        yield from MixedPrecisionSearch(first, graph.measured_noise(self.evaluator.feeds), self).graphs()
 
     def compile(self, graph: bytes) -> OnnxSession:
         return OnnxSession(graph, self.evaluator.signature)
@@ -43,6 +45,10 @@ class OnnxSearch(Search):
         assert isinstance(calibrated, QdqGraph)
         session = self.compile(calibrated.build(calibrated.int8_layers(()) if in_float else ()))
         return kernel_times(session, calibrated.wiring, self.evaluator.feeds[0])
+
+    def _prepared(self, model: ov.Model) -> ov.Model:
+        """Its nodes must keep the names that they have in the ONNX file."""
+        return model
 
     def _initial_config(self, ignored: frozenset[str], target: str | None) -> QuantizationConfig:
         onnxruntime()

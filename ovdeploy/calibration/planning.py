@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import functools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ from openvino import opset13
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.bundle.graph import RECURRENT, constant_nodes, consumers, folded_followers, module_of, weighted_layers
+from ovdeploy.bundle.graph import constant_nodes, consumers, folded_followers, module_of, weighted_layers
+from ovdeploy.bundle.openvino_internals import fuse_operators
 from ovdeploy.calibration.groups import rewrite_as_convolutions, token_wise_layers
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError, choose, nearest
@@ -75,7 +77,6 @@ def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target
     config = dataclasses.replace(
         config_for(operators, target),
         pointwise=wants_convolutions(model, device, target),
-        batch_leads=all(map(_keeps_batch_first, model.get_ops())),
         ignored=ignored,
     )
     choices = [
@@ -92,12 +93,18 @@ def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target
     return config
 
 
-def _keeps_batch_first(node: ov.Node) -> bool:
-    kind = node.get_type_name()
-    if kind in RECURRENT or kind in ("Transpose", "Einsum", "Loop", "TensorIterator", "If"):
-        return False
-    values = (port.get_partial_shape() for port in node.outputs() if port.get_element_type().is_real())
-    return kind == "Constant" or all(shape.rank.is_static and len(shape) > 1 for shape in values)
+def normalised(model: ov.Model) -> ov.Model:
+    """A copy with SiLU, GELU, layer norm and the like fused. Spelled out, each of their steps would get a quantizer."""
+    fused = model.clone()
+    fuse_operators(fused)
+    # Quantizers and statistics find their nodes by name, and some files repeat one.
+    seen = Counter[str]()
+    for node in fused.get_ordered_ops():
+        name = node.get_friendly_name()
+        if seen[name] and node.get_type_name() != "Result":
+            node.set_friendly_name(f"{name}/{seen[name]}")
+        seen[name] += node.get_type_name() != "Result"
+    return fused
 
 
 def postprocessing_nodes(model: ov.Model, manifest: Manifest) -> set[str]:

@@ -19,7 +19,6 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import module_of
 from ovdeploy.bundle.publishing import scratch_folder
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizerGroup
-from ovdeploy.calibration.noise import mean_share
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.data.dataset import Indexed, stack
 from ovdeploy.errors import InputError, gist
@@ -49,6 +48,7 @@ class QdqGraph(CalibratedGraph):
         floats = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
         able = (node for node in self.wiring.layers if node.op_type in _LAYERS and node.input[1] in floats)
         self._layers = [node for node in able if node.name not in self._ignored]
+        self.ranges = {}
         self.groups = [QuantizerGroup(node.name, (node.name,)) for node in self._layers]
         tensors = {name for node in self._in_int8((), any_subset=True) for name in (*node.input, *node.output)}
         self._observer = (
@@ -63,7 +63,7 @@ class QdqGraph(CalibratedGraph):
         other._ranges = self._extremes
         return other
 
-    def noise(self, feeds: Sequence[Tensors]) -> dict[str, float]:
+    def measured_noise(self, feeds: Sequence[Tensors]) -> dict[str, float]:
         """For each layer, that of the worse of its quantizers."""
         own = {
             node.name: {node.input[0]: 1, self.wiring.activated(node): 1}
@@ -191,6 +191,11 @@ def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def _mean_share(noise: np.ndarray, signal: np.ndarray) -> float:
+    live = signal > 0
+    return float(np.minimum(noise[live] / signal[live], 1).mean()) if live.any() else 0.0
+
+
 Ranges = Mapping[str, tuple[float, float]]
 
 
@@ -225,7 +230,7 @@ class RangeObserver:
             error = np.rint(rows.clip(low, high) / step) * step - rows
             sums.setdefault(name, []).append(np.square([rows, error]).sum(-1, np.float64))
         totals = {name: np.nan_to_num(np.sum(parts, 0)) for name, parts in sums.items()}
-        return {name: mean_share(noise, signal) for name, (signal, noise) in totals.items()}
+        return {name: _mean_share(noise, signal) for name, (signal, noise) in totals.items()}
 
     def _tensors(self, feeds: Iterable[Tensors], title: str, count: int) -> Iterator[tuple[str, np.ndarray]]:
         for feed in journal.track(feeds, title, count):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,10 +15,11 @@ from openvino import opset13
 
 from ovdeploy import journal
 from ovdeploy.bundle.graph import RECURRENT_WEIGHTS, constant_values, graph_precision
-from ovdeploy.data.dataset import Indexed, batch_size, stack
+from ovdeploy.calibration.statistics import feeds_of
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
 from ovdeploy.runtime.devices import capabilities
-from ovdeploy.signature import Array, Signature, Tensors
+from ovdeploy.signature import Array, Signature
 
 _LIMITS = range(1, 5)
 
@@ -35,65 +37,41 @@ class QuantizationConfig:
     pointwise: bool = False
     target: str = "ANY"
     ignored: frozenset[str] = frozenset()
-    # One of NNCF's RangeEstimatorParametersSet.
-    ranges: str = "MEAN_MINMAX"
+    # AUTO weighs clipping against rounding; MINMAX clips nothing; MEAN_QUANTILE clips the rarest values.
+    ranges: str = "AUTO"
     full_bias_correction: bool = False
-    smoothing: float = 0.95
+    # Whether to make the weights' rounding errors cancel, even where they look too small to be worth the time.
+    careful_rounding: bool = False
+    # SmoothQuant's strength; None chooses it for each layer.
+    smoothing: float | None = None
     # Whether samples of the rare classes join the calibration samples.
     rare_classes: bool = False
-    # Whether NNCF may take a batch's statistics apart by sample, which needs the batch first in every tensor.
-    batch_leads: bool = True
-
-    @property
-    def by_sample(self) -> bool:
-        return self.batch_leads and not self.transformer and not self.full_bias_correction
 
 
-class _Feeds:
-    """The calibration batches, all of one size. NNCF reads them several times."""
+def place_quantizers(model: ov.Model, signature: Signature, data: Indexed, config: QuantizationConfig) -> ov.Model:
+    """A copy with quantizers where the target's kernels want them. Its weights are still floats.
 
-    def __init__(self, data: Indexed, signature: Signature, config: QuantizationConfig) -> None:
-        self._data, self.size = data, signature.fixed_batch or 1
-        has_one_shape = all(None not in spec.shape[1:] for spec in signature.inputs)
-        if has_one_shape and config.by_sample:
-            self.size = batch_size(data[0], signature)
-
-    def __len__(self) -> int:
-        return -(-len(self._data) // self.size)
-
-    def __iter__(self) -> Iterator[Tensors]:
-        for start in range(0, len(self._data), self.size):
-            yield stack([self._data[row % len(self._data)] for row in range(start, start + self.size)])
-
-
-def calibrate(model: ov.Model, signature: Signature, data: Indexed, config: QuantizationConfig) -> ov.Model:
-    """A quantized copy whose weights are still floats, so that any layer can go back to float."""
-    feeds = _Feeds(data, signature, config)
-    with calling_nncf(f"Calibrating on {len(data)} samples") as nncf:
-        from nncf.quantization.range_estimator import RangeEstimatorParameters, RangeEstimatorParametersSet
-
-        is_default = config.ranges == QuantizationConfig.ranges
-        ranges = RangeEstimatorParameters() if is_default else getattr(RangeEstimatorParametersSet, config.ranges)
-        quantized = nncf.quantize(
+    Their ranges are set later, so NNCF sees one sample; but all of them where it alone can look into a branch.
+    """
+    has_branches = any(node.get_type_name() == "If" for node in model.get_ops())
+    feeds = list(itertools.islice(feeds_of(data, signature), None if has_branches else 1))
+    with calling_nncf("Placing the quantizers") as nncf:
+        return nncf.quantize(
             model.clone(),
             nncf.Dataset(feeds),
             subset_size=len(feeds),
             preset=nncf.QuantizationPreset.MIXED if config.asymmetric else nncf.QuantizationPreset.PERFORMANCE,
             target_device=nncf.TargetDevice[config.target],
             model_type=nncf.ModelType.TRANSFORMER if config.transformer else None,
-            fast_bias_correction=not config.full_bias_correction,
             ignored_scope=nncf.IgnoredScope(names=sorted(config.ignored), validate=False),
             advanced_parameters=nncf.AdvancedQuantizationParameters(
                 overflow_fix=nncf.OverflowFix.ENABLE if config.half_range else nncf.OverflowFix.DISABLE,
-                # Ranges are means over samples, so a batch must not count as one sample.
-                batchwise_statistics=feeds.size > 1 and config.by_sample,
-                activations_range_estimator_params=ranges,
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=config.smoothing),
+                batchwise_statistics=False,
+                disable_bias_correction=True,
+                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
                 backend_params={"compress_weights": False},
             ),
         )
-    fit_lstms_to_their_kernel(quantized, half_range=config.half_range)
-    return quantized
 
 
 def compress_weights(model: ov.Model, precision: str, ignored: frozenset[str]) -> ov.Model:
@@ -226,7 +204,7 @@ def _limits(quantizer: ov.Node) -> list[Array]:
     return [constant_values(quantizer.input_value(port).get_node()) for port in _LIMITS]
 
 
-def _set_limits(quantizer: ov.Node, limits: list[Array]) -> None:
+def set_limits(quantizer: ov.Node, limits: list[Array]) -> None:
     for port, limit in zip(_LIMITS, limits, strict=True):
         quantizer.input(port).replace_source_output(opset13.constant(limit).output(0))
 
@@ -234,17 +212,17 @@ def _set_limits(quantizer: ov.Node, limits: list[Array]) -> None:
 def _share_range(quantizers: list[ov.Node], headroom: int) -> None:
     wider = [np.where(abs(a) > abs(b), a, b) * headroom for a, b in zip(*map(_limits, quantizers), strict=True)]
     for quantizer in quantizers:
-        _set_limits(quantizer, wider)
+        set_limits(quantizer, wider)
 
 
 def _quantize_state_as(values: ov.Node, layer: ov.Node) -> None:
     # The hidden state runs from -1 to 1, whatever the input does.
     reach = max(1.0, *(float(abs(limit).max()) for limit in _limits(values)))
     limits = [np.array(limit, np.float32) for limit in (-reach * 128 / 127, reach) * 2]
-    _set_limits(values, limits)
+    set_limits(values, limits)
     state = layer.input_value(1)
     if (existing := _quantizer_before(state.get_node())) is not None:
-        _set_limits(existing, limits)
+        set_limits(existing, limits)
         return
     # With fixed shapes the first state folds into a constant, and a quantized constant there does not compile.
     source = values.input_value(0)

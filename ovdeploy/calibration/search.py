@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
 import math
 import time
 from collections.abc import Iterator
@@ -12,14 +12,10 @@ from typing import Any
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.calibration.equalising import equalised, find_channel_outliers
+from ovdeploy.calibration.fitting import Calibration
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
-from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
-from ovdeploy.calibration.noise import group_scores, measure_noise
-from ovdeploy.calibration.planning import QuantizationScope, initial_config
-from ovdeploy.calibration.quantizer import QuantizationConfig, calibrate
-from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
-from ovdeploy.data.dataset import stack
+from ovdeploy.calibration.planning import QuantizationScope, initial_config, normalised
+from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import LimitReached, Limits, PairedScores, format_drop
 from ovdeploy.evaluation.evaluator import Distance, Evaluator
@@ -35,7 +31,8 @@ _AFTER_A_MISS = 0.85
 _AFTER_A_REJECTION = (0.7, 0.5, 0.25, 0.25)
 # A repair is kept only if it cuts the output error to this share.
 WORTH_KEEPING = 0.9
-_OUTLIER_SAMPLES = 8
+# After a miss, the next graph is to keep at least the first share of the output error, and at most the second.
+_ERROR_KEPT = (0.3, 0.7)
 
 
 @dataclass(frozen=True)
@@ -57,45 +54,49 @@ class Search:
 
     def __init__(self, evaluator: Evaluator, scope: QuantizationScope, limits: Limits, settings: Settings) -> None:
         self.evaluator, self.limits, self.settings = evaluator, limits, settings
-        self.model = evaluator.source.read_model()
-        self.config = self._initial_config(
-            scope.float_nodes(self.model, evaluator.source.manifest), scope.target_device
-        )
+        exported, manifest = evaluator.source.read_model(), evaluator.source.manifest
+        self.model = self._prepared(exported)
+        # The user names nodes as they were exported, and fusing adds new ones.
+        tail = dataclasses.replace(scope, ignore=()).float_nodes(self.model, manifest)
+        self.config = self._initial_config(scope.float_nodes(exported, manifest) | tail, scope.target_device)
         self.trials: list[Trial] = []
         # The graph with the smallest output error so far.
         self.closest: QuantizedGraph | None = None
         # Only a graph whose output error is below this is scored.
         self._ceiling = math.inf
+        # The allowed drop as a share of the last one that missed.
+        self._allowed_share = 1.0
+        self._calibrations: dict[tuple[frozenset[str], bool], Calibration] = {}
 
     def first(self) -> QuantizedGraph:
-        """Plain INT8, unless outlier channels rule it out. Only calibration samples decide that."""
-        model, signature = self.model, self.evaluator.signature
-        samples = itertools.islice(self.evaluator.calibration, _OUTLIER_SAMPLES)
-        feeds = [stack([sample], signature.fixed_batch) for sample in samples]
-        repair = equalised(model, self.config, find_channel_outliers(model, signature, feeds, self.config))
-        if repair is None:
-            return self.calibrated("plain INT8", model, self.config)
-        journal.note("A few channels are far larger than the rest, so they are equalised before calibrating")
-        self.config = repair[1]
-        return self.calibrated("INT8, equalised channels", *repair)
+        """Only the calibration samples have a part in it."""
+        return self.calibrated("plain INT8", self.model, self.config)
 
     def calibrated(self, title: str, model: ov.Model, config: QuantizationConfig) -> QuantizedGraph:
-        samples = self.evaluator.calibration
+        """The statistics of the search's own model are collected once."""
+        samples, key = self.evaluator.calibration, (config.ignored, config.rare_classes)
         samples = samples.followed_by(self.evaluator.rare_samples) if config.rare_classes else samples
-        quantized = calibrate(model, self.evaluator.signature, samples, config)
-        return QuantizedGraph(title, CalibratedGraph(model, quantized, pointwise=config.pointwise))
+        if model is not self.model:
+            calibration = Calibration(normalised(model), self.evaluator.signature, samples, config)
+        elif (calibration := self._calibrations.get(key)) is None:  # type: ignore[assignment]
+            calibration = self._calibrations[key] = Calibration(model, self.evaluator.signature, samples, config)
+        return QuantizedGraph(title, calibration.fitted(config))
 
     def improve(self, first: QuantizedGraph) -> Iterator[QuantizedGraph]:
         """Accepted graphs, once `first` has had its trial. Repairs come first, as they cost no speed."""
-        best, best_trial = first, self.trials[0]
-        diagnosis = self._diagnose(best, self.config, best_trial)
+        from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
+        from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
+
+        best, best_trial, config = first, self.trials[0], self.config
         for propose in REPAIRS:
-            if (repair := propose(diagnosis)) is None:
+            harms_rare = bool(best_trial.faults and len(self.evaluator.rare_samples))
+            if (repair := propose(Diagnosis(best.calibrated, config, best_trial.offset_share, harms_rare))) is None:
                 continue
             self.check_limits()
             try:
-                title = f"{best.title.removeprefix('plain ')}, {repair.title}{' again' * (repair.title in best.title)}"
-                graph = self.calibrated(title, repair.model, repair.config)
+                graph = self.calibrated(
+                    f"{best.title.removeprefix('plain ')}, {repair.title}", self.model, repair.config
+                )
             except InputError as error:
                 journal.note(f"Skipping {repair.title}: {error}")
                 continue
@@ -103,9 +104,12 @@ class Search:
             if trial.accepted:
                 yield graph
             if trial.divergence < WORTH_KEEPING * best_trial.divergence:
-                best, best_trial = graph, trial
-                diagnosis = self._diagnose(best, repair.config, trial)
-        yield from MixedPrecisionSearch(best, group_scores(best.calibrated, diagnosis.noise), self).graphs()
+                best, best_trial, config = graph, trial, repair.config
+        yield from MixedPrecisionSearch(best, best.calibrated.noise(), self).graphs()
+
+    def error_to_keep(self) -> float:
+        """What the next graph should keep of the last miss's output error. A drop is roughly in step with that."""
+        return min(max(self._allowed_share / 2, _ERROR_KEPT[0]), _ERROR_KEPT[1])
 
     def compile(self, graph: Any) -> Engine | OnnxSession:
         exact = exact_engine(graph, self.evaluator.signature, self.settings)
@@ -165,6 +169,7 @@ class Search:
             outcome += "; ".join([f"budget {format_drop(allowed, share)}", *faults[:1]])
             if not accepted:
                 self._ceiling = min(self._ceiling, distance.divergence * _AFTER_A_MISS)
+                self._allowed_share = allowed / scores.drop if scores.drop > 0 else math.inf
         journal.note(f"Trial {len(self.trials)}, {graph.title}: {outcome}")
         return self.trials[-1]
 
@@ -175,9 +180,5 @@ class Search:
     def _initial_config(self, ignored: frozenset[str], target: str | None) -> QuantizationConfig:
         return initial_config(self.model, ignored, self.settings.device, target)
 
-    def _diagnose(self, graph: QuantizedGraph, config: QuantizationConfig, trial: Trial) -> Diagnosis:
-        self.check_limits()
-        noise = measure_noise(graph.calibrated, self.evaluator.signature, self.evaluator.feeds)
-        return Diagnosis(
-            graph.calibrated, config, noise, trial.offset_share, bool(trial.faults and len(self.evaluator.rare_samples))
-        )
+    def _prepared(self, model: ov.Model) -> ov.Model:
+        return normalised(model)

@@ -71,11 +71,12 @@ def test_the_unpruned_column_equals_evaluate(bundle, samples):
     assert result.samples == scored.samples == (samples or 90)
 
 
-def test_int8_puts_the_planted_layer_first(outlier_bundle, images, cli):
-    shown = cli("sensitivity", outlier_bundle, "--data", images, "--by", "int8", "--plot", "int8.png", "--json").json
-    first, *others = shown["layers"]
-    assert (first["name"], len(others), shown["levels"]) == ("blocks.1.conv2", 5, ["float", "int8"])
-    assert first["output_errors"][1] > 10 * others[0]["output_errors"][1]
+def test_int8_puts_the_planted_layers_first(stubborn_bundle, images, cli):
+    shown = cli("sensitivity", stubborn_bundle, "--data", images, "--by", "int8", "--plot", "int8.png", "--json").json
+    first, second, *others = shown["layers"]
+    assert {first["name"], second["name"]} == {"blocks.0.conv2", "blocks.1.conv2"}
+    assert (len(others), shown["levels"]) == (4, ["float", "int8"])
+    assert second["output_errors"][1] > 10 * others[0]["output_errors"][1]
     with Image.open("int8.png") as picture:
         assert picture.format == "PNG"
 

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import ovdeploy
 import tiny
 import tiny_text
+from cases import with_dead_weights
 from ovdeploy import BudgetError, InputError, training
 from ovdeploy.checkpoints.reading import read_checkpoint
 from ovdeploy.training.run_folder import lock_run
@@ -55,6 +56,14 @@ def job(bundle, images, train_images):
     return [bundle.path, "--arch", tiny.ARCH, "--data", images, "--train-data", train_images]
 
 
+@pytest.fixture(scope="module")
+def untrained_bundle(store, model):
+    """Quantizers that start from the weights' own ranges ruin it, until training narrows those."""
+    torch.save(with_dead_weights(model.state_dict(), 300, ("blocks.0", "blocks.1")), store / "dead.pth")
+    options = {"arch": tiny.ARCH, "input_shape": tiny.SHAPE, "labels": tiny.CLASSES}
+    return ovdeploy.export(store / "dead.pth", **options, output=store / "dead.ov")
+
+
 def history(folder):
     return list(csv.DictReader(Path(folder, "history.csv").read_text().splitlines()))
 
@@ -63,12 +72,12 @@ def weights(path):
     return read_checkpoint(Path(path)).choose()[1]
 
 
-def test_it_trains_until_the_budget_is_met_without_labels(cli, stubborn_bundle, images, train_images):
+def test_it_trains_until_the_budget_is_met_without_labels(cli, untrained_bundle, images, train_images):
     Path("flat").mkdir()
     for image in train_images.glob("*/*.png"):
         shutil.copy(image, "flat")
     given = ["--arch", tiny.ARCH, "--data", images, "--train-data", "flat", "--epoch-size", 2400, "--batch-size", 16]
-    outcome = cli("finetune", stubborn_bundle, *given, "-o", "out.ov", "--json")
+    outcome = cli("finetune", untrained_bundle, *given, "-o", "out.ov", "--json")
     assert outcome.status == 0, outcome.err
     result, rows = outcome.json, history("out.training")
     assert result["met"] and result["float_layers"] == [] and result["drop"] <= 0.01
@@ -77,15 +86,25 @@ def test_it_trains_until_the_budget_is_met_without_labels(cli, stubborn_bundle, 
     again = ovdeploy.export(result["checkpoint"], arch=tiny.ARCH, output="again.ov")
     x = tiny.tensors(tiny.pictures(8, seed=5)[0])
     assert np.array_equal(ovdeploy.Predictor(again)(x), ovdeploy.Predictor("out.ov")(x))
-    assert again.manifest.preprocessing == stubborn_bundle.manifest.preprocessing
+    assert again.manifest.preprocessing == untrained_bundle.manifest.preprocessing
     assert str(Path.cwd()) not in Path("out.ov/manifest.json").read_text()
     assert "finetune" in cli("inspect", "out.ov").out
 
 
-def test_quantize_trains_only_where_calibration_misses(cli, job, stubborn_bundle):
+def test_quantize_trains_only_where_calibration_misses(cli, job, untrained_bundle):
     easy = cli("quantize", *job, "--finetune", "-o", "easy.ov", "--json")
     assert easy.json["method"] == "plain INT8" and not list(Path().glob("easy.[st]*"))
-    hard = ["quantize", stubborn_bundle, *job[3:5], "--max-trials", 1, "-o", "hard.ov", "--json"]
+    np.save("dim.npy", tiny.tensors(tiny.pictures(16, seed=5)[0]) / 4)
+    hard = [
+        "quantize",
+        untrained_bundle,
+        *job[3:5],
+        "--calibration-data=dim.npy",
+        "--max-trials=1",
+        "-o",
+        "h.ov",
+        "--json",
+    ]
     assert cli(*hard).status == 3
     rescued = cli(*hard, "--finetune", *job[1:3], *job[5:], "--epoch-size", 2400, "--batch-size", 16)
     assert rescued.status == 0, rescued.err

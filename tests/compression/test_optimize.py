@@ -50,10 +50,10 @@ def trials(result):
     return [candidate for candidate in result["candidates"] if candidate["kind"] == "searched"]
 
 
-def test_without_training_data_it_repairs_int8_and_judges_on_unused_samples(cli, outlier_bundle, images):
+def test_without_training_data_it_repairs_int8_and_judges_on_unused_samples(cli, stubborn_bundle, images):
     outcome = cli(
         "optimize",
-        outlier_bundle,
+        stubborn_bundle,
         "--data",
         images,
         "--max-trials",
@@ -69,7 +69,7 @@ def test_without_training_data_it_repairs_int8_and_judges_on_unused_samples(cli,
     assert "over budget" in outcome.out and "winner" in outcome.out and "the best so far" in outcome.err
     step = ovdeploy.Bundle("out.ov").manifest.steps[-1]
     by_title = {candidate["title"]: candidate for candidate in step["candidates"]}
-    assert not by_title["plain INT8"]["accepted"] and by_title["INT8, equalised channels"]["accepted"]
+    assert not by_title["plain INT8"]["accepted"] and by_title["INT8, 2 layers in float"]["accepted"]
     assert step["met"] and step["samples"] == 108 and step["name"] == "optimize"
     assert step["size_bytes"] == min(
         c["size_bytes"] for c in step["candidates"] if c["accepted"] and "ONNX" not in c["title"]

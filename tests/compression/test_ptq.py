@@ -11,7 +11,7 @@ from torch import nn
 import ovdeploy
 import tiny
 import tiny_text
-from ovdeploy.calibration import planning, quantizer, search
+from ovdeploy.calibration import planning, quantizer
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.runtime import loading
 from ovdeploy.runtime.devices import saturates
@@ -52,15 +52,8 @@ def test_a_text_model_is_quantized_with_no_flag(text_bundle):
     assert ovdeploy.Predictor("out.ov").predict("a very dull film").label == "negative"
 
 
-def test_layers_go_back_to_float_where_no_repair_helps(outlier_bundle, images, monkeypatch):
-    monkeypatch.setattr(search, "REPAIRS", ())
-    monkeypatch.setattr(search, "find_channel_outliers", lambda *_: [])
-    result = ovdeploy.quantize(outlier_bundle, images, output="out.ov")
-    assert (result.met, result.float_layers) == (True, ("blocks.1.conv2",))
-
-
 def test_when_the_held_out_samples_reject_a_pick_the_search_goes_on_and_the_interval_widens(
-    outlier_bundle, images, monkeypatch
+    stubborn_bundle, images, monkeypatch
 ):
     judge, seen = Budget.judge, []
 
@@ -69,10 +62,9 @@ def test_when_the_held_out_samples_reject_a_pick_the_search_goes_on_and_the_inte
         return dataclasses.replace(seen[-1], met=seen[-1].met and test > 0)
 
     monkeypatch.setattr(Budget, "judge", unlucky_at_first)
-    monkeypatch.setattr(search, "find_channel_outliers", lambda *_: [])
-    result = ovdeploy.quantize(outlier_bundle, images, output="out.ov")
+    result = ovdeploy.quantize(stubborn_bundle, images, output="out.ov")
     assert (result.met, result.looks) == (True, 2)
-    assert result.method != result.trials[1].title
+    assert len(result.float_layers) > 2 or "activation" in result.method
     assert seen[1].drop_interval[1] > seen[0].drop_interval[1]
 
 

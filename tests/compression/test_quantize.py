@@ -48,7 +48,7 @@ def test_samples_that_calibrated_never_judge(bundle):
 
 def test_an_outlier_channel_is_evened_out_at_once_so_no_sample_chose_the_result(outlier_bundle, images):
     result = ovdeploy.quantize(outlier_bundle, images, output="out.ov")
-    assert [trial.title for trial in result.trials] == ["INT8, equalised channels"]
+    assert [trial.title for trial in result.trials] == ["plain INT8"]
     assert (result.float_layers, result.samples) == ((), 180)
     assert ovdeploy.evaluate("out.ov", images).value >= 0.99
 
@@ -151,3 +151,13 @@ def test_refusals(bundle, quantized, images):
     with pytest.raises(TypeError, match="max_drop"):
         ovdeploy.quantize(bundle, images, max_drop=0.01, output="out.ov")
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("rate", [90, 200])
+def test_a_result_that_is_no_faster_says_so_first_and_what_would_help(cli, bundle, images, scripted_speeds, rate):
+    scripted_speeds(lambda timed: [100 if timed.manifest.precision == "fp32" else rate] * 3)
+    shown = cli("quantize", bundle, "--data", images, "--ignore", "stem", "-o", "out.ov")
+    told, page = ovdeploy.Bundle("out.ov").manifest.steps[-1]["not_faster"], Path("out.html").read_text("utf-8")
+    assert shown.out.startswith("No faster than the float model (0.90×)" if rate < 100 else "Quantized")
+    assert ("<h1>No faster than the float model" in page) == (rate < 100)
+    assert "keep more layers in INT8" in told and told[1:] in " ".join(shown.err.split()) if rate < 100 else not told

@@ -186,7 +186,7 @@ def test_an_infinite_metric_is_no_pass():
 def test_the_search_widens_the_ranges_for_a_rare_class_and_says_which_metric_sees_it():
     model, inputs, labels = planted.rare_spikes()
     bundle = planted.exported(model, inputs, labels=["sound", "cracked"])
-    result = ovdeploy.quantize(bundle, (inputs, labels), output="q.ov")
+    result = ovdeploy.quantize(bundle, (inputs, labels), calibration_data=inputs[labels == 0][:99], output="q.ov")
     assert "class 'cracked' falls from 100% to 0%" in result.trials[0].faults[0]
     assert (result.method, result.float_layers) == ("INT8, ranges that cover the rare classes", ())
     assert ovdeploy.Predictor("q.ov")(inputs[labels == 1]).argmax(1).all()
@@ -196,8 +196,10 @@ def test_the_search_widens_the_ranges_for_a_rare_class_and_says_which_metric_see
 def test_a_miss_names_the_class_in_the_error_the_json_and_the_report(cli):
     model, inputs, labels = planted.rare_spikes()
     np.savez("data.npz", x=inputs, y=labels)
+    np.save("sound.npy", inputs[labels == 0][:99])
     arguments = (
         "quantize",
+        "--calibration-data=sound.npy",
         planted.exported(model, inputs, labels=["sound", "<b>"]),
         "--data",
         "data.npz",

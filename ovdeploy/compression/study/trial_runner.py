@@ -160,11 +160,13 @@ class TrialRunner:
             search = self.search
         if reduction and not parameters.keys() & {"smoothing", *CALIBRATION}:
             return self.session.save(search.first().build(), like=source)
-        graph, usual = source.read_model(), search.config
+        # The search has the statistics of its own model already.
+        is_own, usual = source is search.evaluator.source, search.config
+        graph = search.model if is_own else source.read_model()
         activations = parameters.get("activations", "auto")
         quantization = dataclasses.replace(
             usual,
-            ignored=scope.float_nodes(graph, source.manifest),
+            ignored=usual.ignored if is_own else scope.float_nodes(graph, source.manifest),
             ranges=_RANGES.get(parameters.get("ranges", ""), usual.ranges),
             asymmetric=usual.asymmetric if activations == "auto" else activations == "asymmetric",
             full_bias_correction=parameters.get("bias_correction") == "full",

@@ -1,0 +1,128 @@
+"""One pass of the float model over the calibration samples. Every later choice is made from what it keeps."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+
+from ovdeploy import journal
+from ovdeploy.data.dataset import Indexed, stack
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.signature import Array, Signature, Tensors
+
+# Of each activation, so many rows are kept, and more where that would be too few values.
+_ROWS, _VALUES = 256, 16384
+_LOUDEST = 4
+
+# A node's name, one of its outputs, and that output's channel axis, if it is known.
+Activation = tuple[str, int, int | None]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """An activation's values, by sample on the first axis and by channel on the last."""
+
+    lows: Array
+    highs: Array
+    means: Array
+    squares: Array
+    # A few of each sample's pixels or tokens, drawn at random.
+    rows: Array
+    # How many of them each sample has.
+    counts: Array
+    # The fewest that one item of a batch had.
+    pixels: int
+
+    @functools.cached_property
+    def shares(self) -> Array:
+        """How much each sample counts. One that is far louder than most would pass for the signal of all."""
+        energies = self.squares.sum(1)
+        most = _LOUDEST * np.median(energies)
+        return np.asarray(most / np.maximum(energies, most) if most else np.ones(len(energies)))
+
+    @functools.cached_property
+    def mean(self) -> Array:
+        return np.asarray(np.average(self.means, 0, self.counts * self.shares))
+
+    @functools.cached_property
+    def variance(self) -> Array:
+        return np.asarray(np.maximum(np.average(self.squares, 0, self.counts * self.shares) - self.mean**2, 0))
+
+    def clipping(self, low: Array, high: Array) -> Array:
+        """The mean squared error from these limits, by sample and channel. The rows may miss the rare extremes."""
+        drawn = np.square(self.rows - self.rows.clip(low.astype(np.float32), high.astype(np.float32))).mean(1)
+        extremes = np.square(np.maximum(self.highs - high, 0)) + np.square(np.maximum(low - self.lows, 0))
+        return np.asarray(np.maximum(drawn, extremes / self.counts[:, None]) * self.shares[:, None])
+
+
+def feeds_of(data: Indexed, signature: Signature) -> Iterator[Tensors]:
+    """One sample at a time, so that none is padded to another's length. A fixed batch is filled with real samples."""
+    size = signature.fixed_batch or 1
+    if size == 1:
+        return (sample.inputs for sample in data)
+    return (stack([data[(start + row) % len(data)] for row in range(size)]) for start in range(0, len(data), size))
+
+
+def activations_of(
+    model: ov.Model, signature: Signature, data: Indexed, wanted: Sequence[Activation], title: str
+) -> Iterator[tuple[Tensors, list[Array]]]:
+    """Each feed, with the values that it gives these activations."""
+    model = model.clone()
+    nodes = {node.get_friendly_name(): node for node in model.get_ops()}
+    exposed = ov.Model([nodes[name].output(index) for name, index, _ in wanted], model.get_parameters(), "statistics")
+    engine, waiting = Engine.of_any_outputs(exposed, signature, Settings(mode="throughput")), deque[Tensors]()
+
+    def feeds() -> Iterator[Tensors]:
+        for feed in feeds_of(data, signature):
+            waiting.append(feed)
+            yield feed
+
+    for outputs in journal.track(engine.map(feeds()), title, -(-len(data) // (signature.fixed_batch or 1))):
+        yield waiting.popleft(), list(outputs.values())
+
+
+def rows_of(values: Array, axis: int | None, feed: Tensors) -> Array:
+    """One row for each pixel or token, without the positions that the sample itself marks as padding."""
+    mask = feed.get("attention_mask")
+    if mask is not None and values.ndim == 3 and axis != 1 and values.shape[:2] == mask.shape and not mask.all():
+        values, axis = values[mask != 0], None if axis is None else 1
+    return values.reshape(-1, 1) if axis is None else np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
+
+
+def collect(
+    model: ov.Model, signature: Signature, data: Indexed, wanted: Sequence[Activation]
+) -> dict[Activation, Statistics]:
+    if not wanted:
+        return {}
+    rng, found = np.random.default_rng(0), {activation: list[tuple[Array, ...]]() for activation in wanted}
+    count = -(-len(data) // (signature.fixed_batch or 1))
+    for feed, outputs in activations_of(model, signature, data, wanted, f"Calibrating on {len(data)} samples"):
+        for activation, values in zip(wanted, outputs, strict=True):
+            rows = rows_of(values, activation[2], feed)
+            drawn = -(-max(_ROWS, _VALUES // rows.shape[1]) // count)
+            found[activation].append(_summary(rows, rng.random(drawn)))
+    return {key: _joined(found.pop(key), signature.fixed_batch or 1) for key in wanted}
+
+
+def _joined(summaries: list[tuple[Array, ...]], batch: int) -> Statistics:
+    lows, highs, means, squares, rows, counts = map(np.array, zip(*summaries, strict=True))
+    return Statistics(lows, highs, means, squares, rows, counts, int(counts.min()) // batch)
+
+
+def _summary(rows: Array, places: Array) -> tuple[Array, ...]:
+    rows = rows if len(rows) else np.zeros((1, rows.shape[1]), np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        squares = np.einsum("ij,ij->j", rows, rows)
+        if not np.isfinite(squares).all():
+            # As where attention masks scores with -inf, or with the lowest float.
+            rows = np.where(np.abs(rows) < 1e15, rows, 0)
+            squares = np.einsum("ij,ij->j", rows, rows)
+    sums, drawn = np.einsum("ij->j", rows), rows[(places * len(rows)).astype(int)]
+    means, squares = (total.astype(np.float64) / len(rows) for total in (sums, squares))
+    return rows.min(0), rows.max(0), means, squares, drawn, np.array(len(rows))
