@@ -73,7 +73,8 @@ def load(name: str, options: LoadOptions, weights: Weights | None = None) -> Tor
     with journal.quiet():
         transformers = import_extra("transformers", "transformers", "A Hugging Face model")
         try:
-            sentence = SentenceConfig.read(name, functools.partial(_located, name))
+            # The task "other" asks for the model's raw outputs.
+            sentence = None if task == Task.name else SentenceConfig.read(name, functools.partial(_located, name))
             source = str(Path(name, sentence.subfolder)) if sentence and Path(name).is_dir() else name
             arguments = options.get("arch_args") or {}
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **arguments)
@@ -301,10 +302,11 @@ def _with_tokenizer(metadata: ModelMetadata, tokenizer: Any, module: Any) -> Mod
         raise ValueError("there is no vocabulary that the tokenizers library can read")
     stored = tokenizer.backend_tokenizer.to_str()
     can_pad = tokenizer.pad_token_id is not None and getattr(module.config, "pad_token_id", None) is not None
-    encoded = tokenizer(_EXAMPLE_TEXTS if can_pad else _EXAMPLE_TEXTS[1:], padding=can_pad, return_tensors="pt")
+    limit = min(tokenizer.model_max_length, _positions(module))
+    texts = _EXAMPLE_TEXTS if can_pad else _EXAMPLE_TEXTS[1:]
+    encoded = tokenizer(texts, padding=can_pad, truncation=True, max_length=limit, return_tensors="pt")
     accepted = inspect.signature(module.forward).parameters
     example = {name: encoded[name] for name in TOKEN_FIELDS if name in encoded and name in accepted}
-    limit = min(tokenizer.model_max_length, _positions(module))
     return dataclasses.replace(
         metadata,
         preprocessing=TextPreprocessing(int(limit), tokenizer.pad_token_id or 0, tokenizer.padding_side),

@@ -45,7 +45,8 @@ class SentenceConfig:
             if not kind.startswith("sentence_transformers.") or kind.rpartition(".")[2] not in allowed:
                 raise InputError(
                     f"Module {place} of {name} is {kind}, which ovdeploy cannot put in a graph there. It takes a "
-                    "Transformer, then Pooling, then any of Dense, LayerNorm, Dropout and Normalize."
+                    "Transformer, then Pooling, then any of Dense, LayerNorm, Dropout and Normalize. For the "
+                    "encoder's raw outputs alone, pass --task other."
                 )
         if not later and whole.get("model_type") != "CrossEncoder":
             raise InputError(f"{name} has no Pooling module, so it gives no one vector for a text. Add one.")

@@ -12,6 +12,8 @@ from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.imports import HUBS
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.embedding import EMBEDDING, Embedding
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ def origin_of(bundle: Bundle, purpose: str) -> Origin | None:
     if not architecture:
         return None
     options: ModelOptions = {"key": recorded.get("key"), "arch_args": storable(recorded.get("arguments") or {})}
+    # An encoder is loaded with or without pooling, as it was exported.
+    options["task"] = Embedding.name if bundle.signature.outputs[-1].name == EMBEDDING else Task.name
     if not recorded.get("path"):
         return Origin(architecture, options) if architecture.startswith(HUBS) else None
     # Only a library's own name is taken from a manifest. The user must name any other code again.

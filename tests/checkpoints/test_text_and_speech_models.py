@@ -1,5 +1,6 @@
 """Tiny models of each Hugging Face class, against what their own libraries say."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -17,6 +18,7 @@ import ovdeploy
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.own_format import write_checkpoint
+from ovdeploy.training.sources import open_trainable
 
 TEXTS = ["The CAT went to the sea", "", "a dog", "sun " * 30, "war and ice and tea and oak ."]
 SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
@@ -91,6 +93,14 @@ def test_an_unknown_module_is_refused_by_name(sentence, kind):
     folder = edited(sentence, "modules.json", lambda listed: [*listed[:2], {"type": kind, "path": ""}])
     with pytest.raises(ovdeploy.InputError, match=f"Module 2 .* is {kind}"):
         load_model(folder, {})
+
+
+@pytest.mark.parametrize(("task", "outputs"), [("other", 2), ("embedding", 3)])
+def test_training_loads_an_encoder_with_the_outputs_of_its_bundle(sentence, task, outputs):
+    """Bundles from before there was pooling have the task "other"."""
+    bundle = sentence[1] if task == "embedding" else ovdeploy.export(sentence[0], task=task, output="raw.ov")
+    with contextlib.ExitStack() as scope:
+        assert len(open_trainable(bundle, {}, scope).source.signature.outputs) == outputs
 
 
 def test_plain_texts_are_enough_to_quantize_compare_and_report(sentence, cli):
