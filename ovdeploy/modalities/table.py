@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -36,10 +36,9 @@ class TablePreprocessing(Modality):
         cells = self._by_name(item) if hasattr(item, "keys") else list(item.tolist() if hasattr(item, "ndim") else item)
         if len(cells) != spec.shape[-1]:
             raise InputError(f"The row has {len(cells)} number(s), and the model takes {spec.shape[-1]}.")
+        largest = float(np.finfo(spec.dtype).max)
         for place, cell in enumerate(cells):
-            if not isinstance(cell, int | float | np.number | np.bool_) or not abs(cell) <= float(
-                np.finfo(spec.dtype).max
-            ):
+            if not isinstance(cell, numbers.Real | np.bool_) or not -largest <= cast(float, cell) <= largest:
                 column = repr(self.names[place]) if self.names else f"column {place + 1}"
                 seen = "NaN" if isinstance(cell, float) and math.isnan(cell) else f"{cell!r:.40}"
                 raise InputError(f"The row has {seen} in {column}, where a finite number is needed.")

@@ -327,3 +327,14 @@ def test_the_command_shows_and_writes_each_tasks_answers(models, cli):
     assert "clip.wav: CAB" in cli("predict", models["listener"], "clip.wav").out
     assert "for embeddings" in cli("predict", models["listener"], "clip.wav", "-o", "a.npy").err
     assert "which is an input" in cli("predict", models["pricer"], "a.csv", "-o", "a.csv").err
+
+
+def test_quantize_records_the_columns_and_matches_its_other_tables_to_them():
+    rows = np.random.default_rng(0).uniform(0, 1, (60, 3)) * [1, 10, 100]
+    for name, order in (("val.csv", [0, 1, 2]), ("calibration.csv", [2, 0, 1])):
+        header = ",".join([*np.array(["rooms", "area", "age"])[order], "price"])
+        np.savetxt(name, np.c_[rows[:, order], rows @ [100, 10, 1]], "%.5f", ",", header=header, comments="")
+        rows = rows[::-1] * 1.01
+    result = ovdeploy.quantize(made.pricer(names=None), "val.csv", calibration_data="calibration.csv", drop=0.5)
+    found = ovdeploy.Predictor(result.bundle).predict({"age": 50, "rooms": 0.5, "area": 5})
+    assert (result.metric, found.score) == ("r2", pytest.approx(150, rel=0.3))
