@@ -36,6 +36,7 @@ def create_app(service: Service, metrics: Metrics, api_key: str | None) -> FastA
         title="ovdeploy",
         version=ovdeploy.__version__,
         redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
         static_url="/docs/static",
         swagger_ui_parameters={"validatorUrl": None},
         responses={"4XX": {"description": "`error` says what is wrong."}, 503: {"description": "The queue is full."}},

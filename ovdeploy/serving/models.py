@@ -35,7 +35,7 @@ from ovdeploy.tasks.base import Task
 T = TypeVar("T")
 Finish = Callable[[Encoded, Tensors], T]
 # A larger batch is no faster, and makes its first request wait longer.
-_BATCH_ROWS, _BATCH_BYTES = 64, 5_000_000
+_BATCH_ROWS, _BATCH_BYTES = 64, 2_500_000
 # As a share of an output's norm. It allows for INT8 values that round the other way.
 _BATCH_TOLERANCE = 0.02
 # The files that may be decoded and waiting, for each stream. The rest wait as the bytes that they came in.

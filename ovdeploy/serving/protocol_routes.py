@@ -20,6 +20,8 @@ from ovdeploy.serving.tensors import (
 _VERSION = "1"
 # Up to these sizes, JSON takes less time than handing it to a thread.
 _SMALL_BYTES, _SMALL_VALUES = 16_384, 2048
+# Declared by hand for `infer`: as an argument, FastAPI's checks of it take a tenth of the event loop's time.
+_MODEL = {"parameters": [{"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}]}
 _TAG = "Open Inference Protocol"
 
 
@@ -31,10 +33,10 @@ def add_protocol_routes(app: FastAPI, service: Service) -> None:
         return model
 
     @app.post("/v2/models/{model}/versions/{version}/infer", include_in_schema=False)
-    @app.post("/v2/models/{model}/infer", tags=[_TAG], openapi_extra=documented_body(InferRequest))
-    async def infer(request: Request, model: str) -> Response:
+    @app.post("/v2/models/{model}/infer", tags=[_TAG], openapi_extra=documented_body(InferRequest) | _MODEL)
+    async def infer(request: Request) -> Response:
         """Tensors in and out. With `Inference-Header-Content-Length`, raw tensors follow that many bytes of JSON."""
-        served = find(request, model)
+        served = find(request, request.path_params["model"])
         served.require_room()
 
         async def respond(body: bytes) -> Response:

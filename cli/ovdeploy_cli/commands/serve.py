@@ -58,7 +58,8 @@ def serve(
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        return f"{self.formatTime(record)} {level}{plain(record.message.strip())}"
+        text = record.message.strip()
+        return f"{self.formatTime(record)} {level}{text if text.isprintable() else plain(text)}"
 
 
 @contextlib.contextmanager
