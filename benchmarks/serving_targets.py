@@ -156,7 +156,7 @@ def rate(inputs: Inputs, seconds: float) -> bool:
     return passed
 
 
-def soak(inputs: Inputs, count: int) -> bool:
+def soak(inputs: Inputs, count: int, with_texts: bool) -> bool:
     """An answer is right if it is within a hundredth of its own in process, which no other item's is."""
     classifier, embedder = inputs.classifier.stem, inputs.embedder.stem
     logits = np.concatenate(list(inputs.predictor.map(inputs.tensors)))
@@ -189,7 +189,7 @@ def soak(inputs: Inputs, count: int) -> bool:
             return "refused" if status == wanted and reply["error"] else "wrong"
         if kind < 8:
             is_right = is_close(server.infer(classifier, inputs.tensors[item]), logits[item])
-        elif kind < 14:
+        elif kind < 14 or not with_texts:
             found, own = server.predict(classifier, inputs.files[item]), predictions[item]
             is_right = found["label"] == own.label and is_close(np.array(found["scores"]), np.array(own.scores))
         else:
@@ -214,8 +214,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder with imagenet-1000.tar.gz and stsb-dev.csv")
     parser.add_argument("what", choices=["rate", "soak"])
-    parser.add_argument("--seconds", type=float, default=2, help="of each turn")
+    parser.add_argument("--seconds", type=float, default=1.6, help="of each turn")
     parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--no-texts", action="store_true", help="soak with fixed shapes only")
     options = parser.parse_args()
     given = Inputs(options.data)
-    raise SystemExit(not (rate(given, options.seconds) if options.what == "rate" else soak(given, options.requests)))
+    if options.what == "rate":
+        raise SystemExit(not rate(given, options.seconds))
+    raise SystemExit(not soak(given, options.requests, not options.no_texts))
