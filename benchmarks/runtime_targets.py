@@ -59,7 +59,7 @@ def compared(ours: list[float], theirs: list[float], unit: str) -> tuple[float, 
     ratio, medians = float(np.median(ratios)), [statistics.median(side) for side in (ours, theirs)]
     return (
         ratio,
-        f"{medians[0]:.4g} against {medians[1]:.4g} {unit}: {ratio:.2f}× ({min(ratios):.2f}–{max(ratios):.2f})",
+        f"{medians[0]:.4g} against {medians[1]:.4g} {unit}: {ratio:.3f}× ({min(ratios):.2f}–{max(ratios):.2f})",
     )
 
 
@@ -100,6 +100,18 @@ def benchmark_app(mode: str, models: Models, rounds: int) -> Iterator[Row]:
         ratio, figures = compared(*in_turns([ours, theirs], rounds), "ms" if mode == "latency" else "a second")
         target, met = ("at most 1.03×", ratio <= 1.03) if mode == "latency" else ("at least 0.97×", ratio >= 0.97)
         yield Row(f"{name} INT8 {mode}, against benchmark_app", figures, target, met)
+
+
+def same_call(models: Models, rounds: int) -> Iterator[Row]:
+    """benchmark_app reports a request's own clock. Read on the very call that is timed, the machine's drift cancels."""
+    for name in HUB_NAMES:
+        predictor = ovdeploy.Predictor(models.int8(name), cache=False)
+        predictor(IMAGE)
+        request = predictor._engine._pool.idle[0]._request
+        calls = [(seconds_of(lambda own=predictor: own(IMAGE)) * 1000, request.latency) for _ in range(50 * rounds)]
+        ratio, figures = compared(*map(list, zip(*calls, strict=True)), "ms")
+        measure = f"{name} INT8 latency, against OpenVINO's clock on the same call"
+        yield Row(measure, figures, "at most 1.03×", ratio <= 1.03)
 
 
 def onnxruntime(models: Models, rounds: int) -> Iterator[Row]:
@@ -210,7 +222,7 @@ def make_models(models: Models, rounds: int) -> Iterator[Row]:
 
 ROWS = {
     **{mode: functools.partial(benchmark_app, mode) for mode in ("latency", "throughput")},
-    **{row.__name__: row for row in (overhead, onnxruntime, files, cores, cache, imports, endurance)},
+    **{row.__name__: row for row in (overhead, same_call, onnxruntime, files, cores, cache, imports, endurance)},
 }
 
 

@@ -15,7 +15,7 @@ from ovdeploy.bundle.publishing import staging
 from ovdeploy.config.defaults import check_options, output_for
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, choose
-from ovdeploy.evaluation.budget import format_drop
+from ovdeploy.evaluation.budget import format_drop, format_metric
 from ovdeploy.evaluation.parity import Parity
 from ovdeploy.packaging import describing
 from ovdeploy.packaging.checking import Accuracy, check
@@ -23,6 +23,7 @@ from ovdeploy.packaging.graphs import save_graph
 from ovdeploy.packaging.servers import SERVERS, VERSION_FOLDER
 from ovdeploy.results import Result
 from ovdeploy.signature import Signature
+from ovdeploy.tasks.base import choose_task
 
 _STANDALONE = "standalone"
 _NOTABLE_DROP = 0.003
@@ -79,12 +80,14 @@ def package(
     with staging(destination, listing=describing.PACKAGE) as stage, journal.recording() as remarks:
         if bundle.backend != "openvino":
             journal.warn(f"{bundle} was judged under ONNX Runtime, and the package runs under OpenVINO. Evaluate it.")
+        if not bundle.is_folder:
+            choose_task(bundle.signature, None)
         folder = stage.new_folder()
         (model_folder := folder / name / VERSION_FOLDER if server else folder).mkdir(parents=True, exist_ok=True)
         graph = save_graph(bundle, model_folder, standalone=standalone_graph or not server)
         if server:
             place, config = server.config(name, graph.signature, precision)
-            describing.write_text(folder / place, config)
+            describing.write_utf8(folder / place, config)
             start = "In this folder: " + " ".join(server.command('"$PWD"'))
         else:
             start = f"Compile {XML_FILE} in OpenVINO with INFERENCE_PRECISION_HINT set to {precision}."
@@ -130,6 +133,6 @@ def _model_name(bundle: Bundle) -> str:
 def _warn_of_drop(accuracy: Accuracy | None) -> None:
     if accuracy and accuracy.drop > _NOTABLE_DROP * (1 if accuracy.is_share else abs(accuracy.bundle)):
         journal.warn(
-            f"The package's {accuracy.metric} is worse than the bundle's by "
+            f"The package's {format_metric(accuracy.metric)} is worse than the bundle's by "
             f"{format_drop(accuracy.drop, accuracy.is_share)}, on top of the drop that the bundle was judged at."
         )

@@ -49,7 +49,7 @@ def write_side_files(folder: Path, bundle: Bundle) -> None:
     for name, content in bundle.manifest.modality.files_for_others(Encoder.of(bundle)).items():
         (folder / name).write_bytes(content)
     if labels := bundle.manifest.labels:
-        write_text(folder / LABELS_FILE, "".join(" ".join(label.splitlines()) + "\n" for label in labels))
+        write_utf8(folder / LABELS_FILE, "".join(" ".join(label.splitlines()) + "\n" for label in labels))
 
 
 def write_readme(folder: Path, title: str, start: str, graph: PackagedGraph, notes: Sequence[str]) -> None:
@@ -58,7 +58,7 @@ def write_readme(folder: Path, title: str, start: str, graph: PackagedGraph, not
     outputs += [f"Line n of {LABELS_FILE} names class n, from 0."] * (folder / LABELS_FILE).exists()
     sections = {"To run it": [start], "Inputs": graph.signature.inputs, "Outputs": outputs, "Left to you": notes}
     parts = [f"{heading}\n" + "".join(f"  {line}\n" for line in lines) for heading, lines in sections.items() if lines]
-    write_text(folder / README_FILE, "\n".join([f"{title}\n", *parts]))
+    write_utf8(folder / README_FILE, "\n".join([f"{title}\n", *parts]))
 
 
 def write_listing(folder: Path, facts: Mapping[str, Any]) -> tuple[str, ...]:
@@ -66,9 +66,9 @@ def write_listing(folder: Path, facts: Mapping[str, Any]) -> tuple[str, ...]:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     hashes = {path.relative_to(folder).as_posix(): file_hash(path) for path in files}
     stored = {"format": PACKAGE.format, "format_version": _FORMAT_VERSION, **facts, "hashes": hashes}
-    write_text(folder / PACKAGE.file, json.dumps(jsonable(stored), indent=1, allow_nan=False) + "\n")
+    write_utf8(folder / PACKAGE.file, json.dumps(jsonable(stored), indent=1, allow_nan=False) + "\n")
     return (*hashes, PACKAGE.file)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_utf8(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8", newline="\n")

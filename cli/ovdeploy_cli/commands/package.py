@@ -45,7 +45,9 @@ def _render(result: PackageResult) -> Rendered:
         scores = "not measured; name images with --data"
     if accuracy := result.accuracy:
         new, old = (format_value(value, accuracy.is_share) for value in (accuracy.package, accuracy.bundle))
-        scores = f"{format_metric(accuracy.metric)} {new}, and the bundle's {old}, on {accuracy.samples:,} samples"
+        both = f"{format_metric(accuracy.metric)} {new}, and the bundle's {old},"
+        scores = f"{new} agreement with the bundle" if accuracy.metric == "agreement" else both
+        scores += f" on {accuracy.samples:,} samples"
     pinned = "set in the config" if result.command else "set it as INFERENCE_PRECISION_HINT"
     rows = [
         ("files", ", ".join(result.files)),
