@@ -1,5 +1,6 @@
 """`ovdeploy quantize` against NNCF's accuracy control, on unmodified models that NNCF's default INT8 may damage.
 
+pip download --no-deps mediapipe==0.10.21 --dest .cache    # for the selfie segmenter
 python benchmarks/against_nncf.py DATA_FOLDER [CASE ...] --keep FOLDER
 
 `prepare` exports a model and scores NNCF's default INT8, which tells whether the model is hard. `race` times both
@@ -25,7 +26,7 @@ import numpy as np
 import openvino as ov
 
 import ovdeploy
-from cases import unpacked
+from cases import ROOT, unpacked
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.scoring import PairedScorer, resolve_metric
@@ -89,6 +90,36 @@ def xquad(data: Path) -> Parts:
     return Path("given.json"), Path("third.json")
 
 
+def people(data: Path) -> Parts:
+    """The photos with a person in them, without labels."""
+    root = unpacked(data, "coco-128") / "coco-128"
+    labels = sorted(root.glob("labels/*.txt"))
+    shown = [file.stem for file in labels if any(line.split()[0] == "0" for line in file.read_text().splitlines())]
+    for part, names in _cut(shown).items():
+        Path(part).mkdir(exist_ok=True)
+        for name in names:
+            shutil.copy(root / "images" / f"{name}.jpg", part)
+    return Path("given"), Path("third")
+
+
+def speech(data: Path) -> Parts:
+    root = unpacked(data, "speech") / "speech"
+    header, *rows = (root / "transcripts.tsv").read_text(encoding="utf-8").splitlines()
+    for part, some in _cut(rows).items():
+        Path(part).mkdir(exist_ok=True)
+        Path(part, "transcripts.tsv").write_text("\n".join([header, *some]), encoding="utf-8")
+        for row in some:
+            shutil.copy(root / row.split("\t")[0], part)
+    return Path("given"), Path("third")
+
+
+def selfie_segmenter(data: Path) -> tuple[str, ...]:
+    from image_tasks import from_wheel, save_segmenter
+
+    save_segmenter(from_wheel(ROOT / ".cache", "mediapipe", "/selfie_segmentation.tflite"))
+    return "selfie.xml", "--task=segmentation"
+
+
 def unfused_yolox(data: Path) -> tuple[str, ...]:
     """`read_model` leaves each SiLU as a sigmoid and a product."""
     ov.save_model(ov.Core().read_model(data / "yolox_nano.onnx"), "yolox.xml", compress_to_fp16=False)
@@ -114,6 +145,8 @@ CASES = {
     "bert-ner": Case("hf:dslim/bert-base-NER", conll),
     "distilbert-squad": Case("hf:distilbert/distilbert-base-cased-distilled-squad", xquad),
     "distilbert-sst2": Case("hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english", sst2),
+    "selfie-segmenter": Case(selfie_segmenter, people, is_developed_on=True),
+    "wav2vec2": Case("hf:facebook/wav2vec2-base-960h", speech),
     "vit-base": Case("hf:google/vit-base-patch16-224", imagenet),
 }
 

@@ -7,6 +7,7 @@ Without DROP it makes NNCF's default INT8.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import sys
 from collections.abc import Iterable
@@ -18,6 +19,8 @@ from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.scoring import resolve_metric
 from ovdeploy.modalities.base import Encoder
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.tasks.samples import Sample
 
 
@@ -31,13 +34,18 @@ def main(bundle_path: str, data: str, output: str, drop: str | None = None) -> N
     metric = resolve_metric(None, bundle.manifest, samples)
     names = [spec.name for spec in bundle.signature.outputs]
 
+    sign = 1 if metric.higher_is_better else -1
+    if metric.imitate and drop:
+        reference = Engine(bundle.read_model(), bundle.signature, Settings())
+        samples = [dataclasses.replace(one, target=metric.imitate(reference(one.inputs), one)) for one in samples]
+
     def validate(compiled: Any, items: Iterable[Sample]) -> tuple[float, list[float]]:
         request = compiled.create_infer_request()
         records = [
             metric.record(dict(zip(names, request.infer(item.inputs).to_tuple(), strict=True)), item) for item in items
         ]
         each = [float(record) if isinstance(record, bool) else metric.value([record]) for record in records]
-        return metric.value(records), [0.0 if math.isnan(value) else value for value in each]
+        return sign * metric.value(records), [0.0 if math.isnan(value) else sign * value for value in each]
 
     model, dataset = bundle.read_model(), nncf.Dataset(samples, lambda sample: sample.inputs)
     kind = nncf.ModelType.TRANSFORMER if has_attention(model) else None
