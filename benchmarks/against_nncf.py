@@ -186,15 +186,8 @@ def prepare(case: Case, data: Path) -> dict[str, Any]:
     return {"given": given, "third": third, "default_drop": scored(given, ["default"])["default"]["drop"]}
 
 
-def race(known: dict[str, Any], cap: float, limit: float) -> dict[str, Any]:
-    Path(RESULTS["peer"]).unlink(missing_ok=True)
-    shutil.rmtree(RESULTS["ours"], ignore_errors=True)
-    ours, printed = timed([COMMAND, "quantize", "model.ov", "--data", known["given"], "--drop", DROP, "--json"])
-    result = json.loads(printed or "")
-    peer = [sys.executable, PEER, "model.ov", known["given"], RESULTS["peer"], DROP]
-    theirs, printed = timed(peer, min(cap * ours, limit)) if cap else (0, None)
-    bundles = made()
-    feed = next(iter(open_data(known["third"], Encoder.of(bundles["float"]), {}))).inputs
+def latencies(bundles: dict[str, ovdeploy.Bundle], data: str | Path) -> dict[str, float]:
+    feed = next(iter(open_data(data, Encoder.of(bundles["float"]), {}))).inputs
     # All are compiled alike, for a batch of one.
     loader = Loader(bundles["float"], checks_ranges=False)
     graphs = [bundle.read_model() for bundle in bundles.values()]
@@ -202,12 +195,23 @@ def race(known: dict[str, Any], cap: float, limit: float) -> dict[str, Any]:
         graph.reshape({index: port.partial_shape for index, port in enumerate(loader.graph().inputs)})
     engines = [Engine(graph, bundles["float"].signature, Settings()) for graph in graphs]
     timings = time_in_turns([one_at_a_time(lambda engine=engine: engine(feed)) for engine in engines], 1.5, rounds=15)
+    return {side: timing.latency_ms.p50 for side, timing in zip(bundles, timings, strict=True)}
+
+
+def race(known: dict[str, Any], cap: float, limit: float) -> dict[str, Any]:
+    Path(RESULTS["peer"]).unlink(missing_ok=True)
+    shutil.rmtree(RESULTS["ours"], ignore_errors=True)
+    ours, printed = timed([COMMAND, "quantize", "model.ov", "--data", known["given"], "--drop", DROP, "--json"])
+    result = json.loads(printed or "")
+    peer = [sys.executable, PEER, "model.ov", known["given"], RESULTS["peer"], DROP]
+    theirs, printed = timed(peer, min(cap * ours, limit)) if cap else (0, None)
+    ms = latencies(made(), known["third"])
     return {
         "method": result["method"] if result["met"] else "missed",
         "trials": len(result["trials"]),
         "seconds": [ours, theirs],
         "is_capped": printed is None,
-        "ms": {side: timing.latency_ms.p50 for side, timing in zip(bundles, timings, strict=True)},
+        "ms": ms,
     }
 
 

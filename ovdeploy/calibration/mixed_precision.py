@@ -124,7 +124,7 @@ def measure_sensitivity(
         found = {}
         for part in (tuple(part) for part in np.array_split(np.array(stretch, object), parts) if len(part)):
             search.check_limits()
-            found[part] = search.evaluator.distance(search.compile(calibrated.build(everything - set(part)))).divergence
+            found[part] = search.evaluator.rough_distance(search.compile(calibrated.build(everything - set(part))))
         return found
 
     with journal.progress("Measuring each layer's effect on the outputs"):

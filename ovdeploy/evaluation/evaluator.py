@@ -43,6 +43,7 @@ _DISTANCE_SAMPLES, _SANITY_SAMPLES, _FIRST_SCREEN = 16, 64, 64
 # A candidate is dropped early only if chance would make it look so bad once in a thousand times.
 _HOPELESS_TAIL = 0.001
 _NOTABLE_ERROR = 0.02
+_LARGE_MODEL_BYTES = 100e6
 # A class is rare if another has this many times its samples.
 _RARE, _RARE_SAMPLES = 10, 32
 # A budget that allows this share of the baseline hardly holds a model to anything.
@@ -188,6 +189,11 @@ class Evaluator:
         return Distance(
             divergence, float(np.square(errors.mean(0)).sum() / max(np.square(errors).mean(0).sum(), 1e-30))
         )
+
+    def rough_distance(self, model: Model) -> float:
+        """For ranking many graphs. A large model runs on a third of the samples, as those take most of its time."""
+        step = 3 if self.source.size_bytes > _LARGE_MODEL_BYTES else 1
+        return self.task.distance(self._float_outputs[::step], outputs_in_order(model, self._few[::step]))
 
     def screen(self, model: Model, title: str) -> PairedScores:
         """Score on more and more of the search samples, and stop once the model is hopeless."""
