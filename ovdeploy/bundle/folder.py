@@ -83,6 +83,10 @@ class Manifest:
     def reads_in_windows(self) -> bool:
         return Task.of(self).reads_in_windows
 
+    @property
+    def takes_pairs(self) -> bool:
+        return Task.of(self).takes_pairs
+
     def to_text(self) -> str:
         # The oldest version that is read rightly, so that older runtimes keep opening what they can.
         is_newer = self.exits or self.decoder or self.signature.limits or not self.modality.suits_version_1

@@ -49,7 +49,9 @@ def load(name: str, options: LoadOptions) -> TorchModel:
         if not base:
             raise InputError(f"{what}, and does not say which model it adapts. {_NAME_THE_BASE}")
         if Path(base).is_dir() or base.startswith("hf:") or not options.get("arch"):
-            return _on_transformers(peft, config, weights, name, base.removeprefix("hf:"), arguments)
+            return _on_transformers(
+                peft, config, weights, name, base.removeprefix("hf:"), arguments, hugging_face.task_in(options)
+            )
         model, again = (build_architecture(base, arguments, None) for _ in range(2))
         first, second = tensors_of(model.module), tensors_of(again.module)
         _require_trained([n for n in first if not torch.equal(first[n], second[n])], weights, base)
@@ -102,7 +104,7 @@ def _recorded_base(config: Any, name: str) -> str | None:
 
 
 def _on_transformers(
-    peft: Any, config: Any, weights: Weights, name: str, base: str, arguments: dict[str, Any]
+    peft: Any, config: Any, weights: Weights, name: str, base: str, arguments: dict[str, Any], task: str
 ) -> TorchModel:
     transformers = import_extra("transformers", "transformers", "A Hugging Face model")
     # Training scripts may save the config, with its labels, and the tokenizer beside the adapter.
@@ -132,7 +134,10 @@ def _on_transformers(
         _fit_vocabulary(module, weights)
     processors_in = name if any(hugging_face.holds(name, file) for file in _PROCESSOR_FILES) else base
     module = _merge(peft, module, config, weights, name, base)
-    return hugging_face.described(transformers, module, name, processors_in=processors_in)
+    sentence = hugging_face.sentence_config(name, task)
+    if not sentence and module.base_model is module:
+        sentence = hugging_face.sentence_config(base, task)
+    return hugging_face.described(transformers, module, name, processors_in=processors_in, sentence=sentence, task=task)
 
 
 def _fit_vocabulary(module: Any, weights: Weights) -> None:

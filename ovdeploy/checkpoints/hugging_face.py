@@ -69,12 +69,11 @@ _NO_LIMIT = 1_000_000
 
 def load(name: str, options: LoadOptions, weights: Weights | None = None) -> TorchModel:
     """`name` is a hub id or a folder; `weights` take the place of its own."""
-    task = str(options.get("task") or "").strip().lower()
+    task = task_in(options)
     with journal.quiet():
         transformers = import_extra("transformers", "transformers", "A Hugging Face model")
         try:
-            # The task "other" asks for the model's raw outputs.
-            sentence = None if task == Task.name else SentenceConfig.read(name, functools.partial(_located, name))
+            sentence = sentence_config(name, task)
             source = str(Path(name, sentence.subfolder)) if sentence and Path(name).is_dir() else name
             arguments = options.get("arch_args") or {}
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **arguments)
@@ -92,10 +91,20 @@ def load(name: str, options: LoadOptions, weights: Weights | None = None) -> Tor
         return described(transformers, module, name, processors_in=source, sentence=sentence, task=task)
 
 
+def task_in(options: LoadOptions) -> str:
+    """The verbs' options hold --task too, which decides what is loaded of an encoder."""
+    return str(options.get("task") or "").strip().lower()
+
+
+def sentence_config(name: str, task: str) -> SentenceConfig | None:
+    """The task "other" asks for the model's raw outputs."""
+    return None if task == Task.name else SentenceConfig.read(name, functools.partial(_located, name))
+
+
 def _class_of(transformers: Any, config: Any, name: str, task: str, *, pools: bool) -> Any:
     named = (config.architectures or ["AutoModel"])[0]
     kind = getattr(transformers, named, None)
-    if pools or (task == Embedding.name and "For" in named and not config.is_encoder_decoder):
+    if pools or (task == Embedding.name and re.search("For[A-Z]|LMHead", named) and not config.is_encoder_decoder):
         # The encoder alone, without the head that it was trained with.
         return kind if kind and named.endswith("Model") and "LMHead" not in named else transformers.AutoModel
     if not (isinstance(kind, type) and hasattr(kind, "from_pretrained")):
@@ -309,7 +318,9 @@ def _with_tokenizer(metadata: ModelMetadata, tokenizer: Any, module: Any) -> Mod
     example = {name: encoded[name] for name in TOKEN_FIELDS if name in encoded and name in accepted}
     return dataclasses.replace(
         metadata,
-        preprocessing=TextPreprocessing(int(limit), tokenizer.pad_token_id or 0, tokenizer.padding_side),
+        preprocessing=TextPreprocessing(
+            int(limit), tokenizer.pad_token_id or 0, tokenizer.padding_side, cut_side=tokenizer.truncation_side
+        ),
         files={TOKENIZER_FILE: stored.encode()},
         example=example,
         free_axes=dict.fromkeys(range(len(example)), (1,)),
@@ -335,7 +346,10 @@ def _with_audio(metadata: ModelMetadata, transformers: Any, name: str, module: A
         usual = {tokenizer.pad_token: BLANK, tokenizer.special_tokens_map.get("word_delimiter_token"): SPACE}
         spelled = str.lower if getattr(tokenizer, "do_lower_case", False) else str
         tokens = tokenizer.convert_ids_to_tokens(list(range(module.config.vocab_size)))
-        metadata = dataclasses.replace(metadata, labels=tuple(usual.get(t) or spelled(t) for t in tokens))
+        # Phonemes are written apart.
+        after = dict.fromkeys(set(tokens) - set(tokenizer.all_special_tokens), " " * hasattr(tokenizer, "phonemize"))
+        labels = tuple(usual.get(token) or spelled(token) + after.get(token, "") for token in tokens)
+        metadata = dataclasses.replace(metadata, labels=labels)
     rate = int(extractor.sampling_rate)
     return dataclasses.replace(
         metadata,

@@ -38,6 +38,9 @@ def parse_conll(text: str, known: Sequence[str], path: Path, column: str | None 
     """
     lines = [(number, _fields(line)) for number, line in enumerate(lines_of(text), 1)]
     filled = [fields for _, fields in lines if fields]
+    # A comment may look like a word's line, and the word # may look like a comment.
+    filled = [fields for fields in filled if not fields[0].startswith("#")] or filled
+    filled = [fields for fields in filled if fields[0] != "-DOCSTART-"]
     width = Counter(map(len, filled)).most_common(1)[0][0] if filled else 0
     at = _tag_column([fields for fields in filled if len(fields) == width], known, column, path)
     if at is None:

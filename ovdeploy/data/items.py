@@ -20,7 +20,8 @@ from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Annotation, InstanceMask, Objects, Sample
 
 INPUT_NAMES = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data", "features", "text")
-TARGET_NAMES = ("y", "label", "labels", "target", "targets", "class", "classes", "mask", "masks")
+TRANSCRIPT_NAMES = ("text", "transcript", "transcription", "sentence", "normalizedtext")
+TARGET_NAMES: tuple[str, ...] = ("y", "label", "labels", "target", "targets", "class", "classes", "mask", "masks")
 # What a sample carries that is neither.
 ID_NAMES = ("id", "ids", "idx", "index", "name", "path", "filename", "meta", "metadata")
 
@@ -41,7 +42,11 @@ def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list
     """Which keys hold the model's inputs, in its order, and which the target."""
     wanted = [spec.name for spec in manifest.signature.inputs]
     lowered = {str(key).lower(): key for key in keys}
-    inputs = [name for name in wanted if name in keys]
+    inputs, target_names = [name for name in wanted if name in keys], TARGET_NAMES
+    if not inputs and manifest.modality.suffixes and manifest.modality.kind in lowered:
+        inputs, wanted = [lowered[manifest.modality.kind]], wanted[:1]
+    if Task.of(manifest).target_kind == "transcripts":
+        target_names = (*TRANSCRIPT_NAMES, *TARGET_NAMES)
     if len(inputs) < len(wanted):
         usual = [lowered[name] for name in INPUT_NAMES if name in lowered]
         others = [key for key in keys if str(key).lower() not in TARGET_NAMES]
@@ -52,7 +57,7 @@ def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list
                 f"{where} has the keys {first_few(keys, 8)}, and the model's inputs are {', '.join(wanted)}. "
                 "Use those names for the inputs, and 'labels' for the labels."
             )
-    targets = [lowered[name] for name in TARGET_NAMES if name in lowered and lowered[name] not in inputs]
+    targets = [lowered[name] for name in target_names if name in lowered and lowered[name] not in inputs]
     return inputs, targets[0] if targets else None
 
 

@@ -12,10 +12,10 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.number_tables import NumberTable
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.sources import takes_rows
 from ovdeploy.data.tables import TABLE_SUFFIXES, read_items
 from ovdeploy.data.text_files import lines_of, read_text
 from ovdeploy.errors import InputError
+from ovdeploy.modalities.table import takes_rows
 from ovdeploy.tasks.base import Task
 
 

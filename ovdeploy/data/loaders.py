@@ -144,7 +144,7 @@ def _by_name(fields: Mapping[str, Any], manifest: Manifest, name: str) -> tuple[
 
 
 def _is_batch(value: Any, manifest: Manifest) -> bool:
-    if is_raw(value):
+    if is_raw(value) or (isinstance(value, tuple) and manifest.modality.is_one_item(value)):
         return False
     if isinstance(value, tuple | list):
         return bool(value) and not isinstance(value[0], int | float)

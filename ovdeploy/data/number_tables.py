@@ -16,6 +16,8 @@ from ovdeploy.data.table_labels import ID_COLUMNS, LABEL_COLUMNS, label_columns,
 from ovdeploy.data.table_text import (
     RECORD_SUFFIXES,
     Row,
+    Table,
+    are_numbered,
     column_named,
     group_column,
     header_and_rows,
@@ -35,11 +37,12 @@ from ovdeploy.tasks.samples import Sample
 class NumberTable:
     """A table's rows, and which of its columns are the model's features."""
 
-    def __init__(self, path: Path, manifest: Manifest, options: DataOptions) -> None:
+    def __init__(self, path: Path, manifest: Manifest, options: DataOptions, table: Table | None = None) -> None:
+        """`table` is given for rows from Python."""
         self.path, self._manifest, self._options = path, manifest, options
         self._count = feature_count(manifest.signature.inputs) or 0
         self._names: tuple[str, ...] = getattr(manifest.preprocessing, "names", ())
-        self.header, self.rows, self._has_header = self._read()
+        self.header, self.rows, self._has_header = self._read(table)
         self._group = group_column(self.header, options.get("group_by"))
         self.features = self._feature_columns()
 
@@ -75,17 +78,17 @@ class NumberTable:
 
         return Indexed(len(rows), load, class_names)
 
-    def _read(self) -> tuple[list[str], list[Row], bool]:
-        if self.path.suffix.lower() in RECORD_SUFFIXES:
+    def _read(self, table: Table | None) -> tuple[list[str], list[Row], bool]:
+        if table is None and self.path.suffix.lower() in RECORD_SUFFIXES:
             table = table_of(records_in(self.path))
-        else:
+        elif table is None:
             named = [*self._listed("input_column"), *self._listed("label_column"), *self._names]
             known = {plain_name(name) for name in (*LABEL_COLUMNS, *named) if number_in(name) is None}
             table = parse_delimited(read_text(self.path), known, str(self.path), may_have_gaps=True)
         first = [cell for cell in table.rows[0][1] if cell] if table.rows else []
-        # pandas numbers the columns that have no names.
-        are_numbered = len(first) > 2 and first == list(map(str, range(len(first))))
-        has_header = table.has_header or are_numbered or 2 * sum(number_in(c) is None for c in first) > len(first)
+        has_header = (
+            table.has_header or are_numbered(first) or 2 * sum(number_in(c) is None for c in first) > len(first)
+        )
         return *header_and_rows(table, self.path, has_header=has_header), has_header
 
     def _count_numbers(self, column: int) -> int:

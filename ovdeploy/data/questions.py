@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +51,19 @@ def parse_squad(text: str, path: Path) -> list[Question] | None:
 
 def from_records(records: Sequence[Record], path: Path) -> list[Question]:
     return [_question(record, f"line {number} of {path}") for number, record in records]
+
+
+def from_cells(records: Sequence[Record], path: Path) -> list[Question]:
+    """For a table's rows. A cell may hold SQuAD's lists and objects as text, as pandas writes them."""
+    for number, record in records:
+        if re.match(r"\{['\"]|\[['\"{\]]", cell := record.get("answer", "")):
+            try:
+                record["answer"] = ast.literal_eval(
+                    re.sub(r"array\((\[.*?\])(,\s*dtype=\w+)?\)", r"\1", cell, flags=re.S)
+                )
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                raise InputError(f"Line {number} of {path} has a broken list of answers: {cell:.60}") from None
+    return from_records(records, path)
 
 
 def _question(record: Any, name: str) -> Question:

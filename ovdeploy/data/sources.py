@@ -7,8 +7,7 @@ import dataclasses
 import itertools
 import numbers
 import os
-from collections.abc import Mapping, Sequence
-from operator import length_hint
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,17 +30,18 @@ from ovdeploy.data.folders import (
 )
 from ovdeploy.data.loaders import open_loader
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.python_rows import TEXT_KINDS, as_records
+from ovdeploy.data.table_text import IN_PYTHON, Table, table_of
 from ovdeploy.data.tables import TABLE_SUFFIXES, open_table
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, reject_lfs_pointer
 from ovdeploy.imports import call_named
 from ovdeploy.modalities.base import Encoder
-from ovdeploy.modalities.table import TablePreprocessing, feature_count
+from ovdeploy.modalities.table import TablePreprocessing, feature_count, takes_rows
 from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.tasks.base import Task
 
 _ARRAYS = (".npz", ".npy")
-_TEXT_KINDS = ("similarities", "rankings", "entities", "answers")
 _KINDS = (
     "a folder of images or audio, a CSV, TSV, JSON Lines or Parquet table, .npz, .npy, COCO's or Label Studio's JSON, "
     "CVAT's XML, YOLO's data.yaml or file.py:factory"
@@ -79,16 +79,17 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     source = Path(source) if isinstance(source, str | os.PathLike) else source
     if isinstance(source, Path) and not source.exists():
         raise InputError(f"The data {source} does not exist.")
-    if (
-        task.target_kind in _TEXT_KINDS
-        and isinstance(encoder.manifest.modality, TextPreprocessing)
-        and _has_texts(source)
-    ):
+    source, rows = (source, None) if isinstance(source, Path) else as_records(source, encoder.manifest)
+    if not (rows or isinstance(source, Path)):
+        return open_loader(source, encoder, options, labelled=labelled)
+    path = IN_PYTHON if rows else source
+    takes_texts = isinstance(encoder.manifest.preprocessing, TextPreprocessing)
+    if task.target_kind in TEXT_KINDS and takes_texts and (rows or not _holds_arrays(path)):
         from ovdeploy.data.text_tasks import open_texts
 
-        return open_texts(source, encoder, options, splits, labelled=labelled)
-    if not isinstance(path := source, Path):
-        return open_loader(source, encoder, options, labelled=labelled)
+        return open_texts(path, encoder, options, splits, rows, labelled=labelled)
+    if rows:
+        return _open_table(path, encoder, options, splits, table_of(rows), labelled=labelled)
     if task.target_kind == "boxes":
         from ovdeploy.data.box_sources import box_entries
 
@@ -111,14 +112,10 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     suffix = path.suffix.lower()
     if suffix in _ARRAYS:
         return open_arrays(path, encoder, options, splits=splits, labelled=labelled)
-    if suffix in TABLE_SUFFIXES and takes_rows(encoder.manifest):
-        from ovdeploy.data.number_tables import NumberTable
-
-        return NumberTable(path, encoder.manifest, options).dataset(labelled=labelled)
     if suffix in (".json", ".xml") and (for_masks := _for_masks(encoder)):
         return _open_regions(path, for_masks, options, splits, labelled=labelled)
     if suffix in TABLE_SUFFIXES or (suffix in (".json", ".xml") and _is_table(path, task, encoder)):
-        return open_table(path, encoder, options, splits, labelled=labelled)
+        return _open_table(path, encoder, options, splits, None, labelled=labelled)
     if suffix == ".json":
         return file_dataset(coco_entries(path, encoder.manifest), encoder, options)
     if is_item_file(path.name, encoder.manifest.modality):
@@ -128,24 +125,18 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     raise InputError(f"{path} is not a kind of data that ovdeploy reads: {_KINDS}.")
 
 
-def _has_texts(source: Any) -> bool:
-    """Whether it is a file of texts, or rows of several in Python. Arrays and single texts are read as ever."""
-    if isinstance(source, Path):
-        files = children(source)[1] if source.is_dir() else [source]
-        return not any(file.suffix.lower() in _ARRAYS for file in files)
-    first = (
-        source[0]
-        if hasattr(source, "__getitem__") and not isinstance(source, Mapping) and length_hint(source)
-        else None
-    )
-    if isinstance(first, Mapping):
-        return "input_ids" not in first
-    return isinstance(first, tuple) and len(first) in (2, 3) and all(isinstance(text, str) for text in first[:2])
+def _open_table(
+    path: Path, encoder: Encoder, options: DataOptions, splits: Sequence[str], table: Table | None, *, labelled: bool
+) -> Dataset:
+    if not takes_rows(encoder.manifest):
+        return open_table(path, encoder, options, splits, table, labelled=labelled)
+    from ovdeploy.data.number_tables import NumberTable
+
+    return NumberTable(path, encoder.manifest, options, table).dataset(labelled=labelled)
 
 
-def takes_rows(manifest: Manifest) -> bool:
-    is_open = manifest.preprocessing is None or isinstance(manifest.preprocessing, TablePreprocessing)
-    return is_open and bool(feature_count(manifest.signature.inputs))
+def _holds_arrays(path: Path) -> bool:
+    return any(file.suffix.lower() in _ARRAYS for file in (children(path)[1] if path.is_dir() else [path]))
 
 
 def table_modality(data: Any, manifest: Manifest, options: DataOptions) -> TablePreprocessing | None:
@@ -160,6 +151,8 @@ def table_modality(data: Any, manifest: Manifest, options: DataOptions) -> Table
             path = _data_file(descend(path, manifest, FOR_CALIBRATING), Task.of(manifest), FOR_CALIBRATING)
     if path and path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
         return NumberTable(path, manifest, options).modality
+    if not path and not isinstance(data, Iterator) and (rows := as_records(data, manifest)[1]):
+        return NumberTable(IN_PYTHON, manifest, options, table_of(rows)).modality
     if not (listed := options.get("input_column")):
         return None
     names = tuple(name.strip() for name in listed.split(","))

@@ -24,6 +24,8 @@ NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?")
 # A line number, and its cells.
 Row = tuple[int, list[str]]
 Record = tuple[int, dict[str, Any]]
+# What stands in messages for rows that were given in Python.
+IN_PYTHON = Path("the data")
 RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 
 
@@ -164,6 +166,12 @@ def header_and_rows(table: Table, path: Path, *, has_header: bool) -> tuple[list
         # Each line ends in a separator.
         header.pop()
     return header, [(number, cells) for number, cells in rows if not has_header or cells != header]
+
+
+def are_numbered(cells: list[str]) -> bool:
+    """Whether they are the header that pandas writes for columns without names."""
+    names = [cell for cell in cells if cell]
+    return len(names) > 2 and names == list(map(str, range(len(names))))
 
 
 def group_column(header: list[str], wanted: str | None) -> int | None:

@@ -12,12 +12,14 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.folders import file_dataset, is_item_file, locate_all
+from ovdeploy.data.items import TRANSCRIPT_NAMES
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.table_labels import ID_COLUMNS, LABEL_COLUMNS, label_columns, read_targets, without_unlabelled
 from ovdeploy.data.table_text import (
     NUMBER,
     Row,
     Table,
+    are_numbered,
     column_named,
     group_column,
     header_and_rows,
@@ -34,13 +36,20 @@ from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample, Transcript
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".parquet")
-_TRANSCRIPTS = ("text", "transcript", "transcription", "sentence", "normalizedtext")
 # What Label Studio's flat forms have, and its full JSON.
 _STUDIO_KEYS = ({"annotation_id", "annotator"}, {"annotations", "data"})
 _AS_ARRAYS = "Numbers go in an .npz file: numpy.savez('data.npz', x=inputs, y=labels)."
 
 
-def open_table(path: Path, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool) -> Indexed:
+def open_table(
+    path: Path,
+    encoder: Encoder,
+    options: DataOptions,
+    splits: Sequence[str],
+    table: Table | None = None,
+    *,
+    labelled: bool,
+) -> Indexed:
     if encoder.manifest.preprocessing is None:
         tensors = ", ".join(map(str, encoder.manifest.signature.inputs))
         raise InputError(
@@ -48,7 +57,7 @@ def open_table(path: Path, encoder: Encoder, options: DataOptions, splits: Seque
             f"({tensors}). {_AS_ARRAYS} "
             "If it does take images, export it as a bundle with --mean, --std and --resize."
         )
-    header, rows, inputs = read_items(path, options, encoder.manifest, splits)
+    header, rows, inputs = read_items(path, options, encoder.manifest, splits, table)
     group, wanted = group_column(header, options.get("group_by")), options.get("label_column")
     if has_transcripts := Task.of(encoder.manifest).target_kind == "transcripts":
         labels = _transcript_column(header, rows, [*inputs, group], wanted, path)
@@ -91,7 +100,7 @@ def _transcript_column(
     if wanted:
         return [column_named(header, wanted, path)]
     plain = [plain_name(name) * any(cells[n] for _, cells in rows) for n, name in enumerate(header)]
-    by_name = [plain.index(name) for name in _TRANSCRIPTS if name in plain][:1]
+    by_name = [plain.index(name) for name in TRANSCRIPT_NAMES if name in plain][:1]
     others = [n for n, name in enumerate(plain) if n not in taken and name not in ID_COLUMNS]
     words = [n for n in others if any(cells[n] and not NUMBER.fullmatch(cells[n]) for _, cells in rows)]
     found = by_name or [n for n in words if any(_is_prose(cells[n]) for _, cells in rows)] or words
@@ -167,8 +176,13 @@ def _starts_with_header(table: Table, modality: Modality) -> bool:
     first, *rest = (cells for _, cells in table.rows)
     if modality.suffixes:
         return not any(is_item_file(cell, modality) for cell in first)
+    if are_numbered(first):
+        return True
     recurs = any(cell == other[n] for other in rest for n, cell in enumerate(first[: len(other)]) if cell)
-    are_sentences = sum(cell.count(" ") > 1 or (_is_prose(cell) and " " not in cell) for cell in first) > 1
+    texts = [
+        cell for n, cell in enumerate(first) if 2 * sum(_is_prose("".join(row[n : n + 1])) for row in rest) > len(rest)
+    ]
+    are_sentences = sum(cell.count(" ") > 1 or (_is_prose(cell) and " " not in cell) for cell in texts) > 1
     return len(first) > 1 and not recurs and not are_sentences and not any(map(NUMBER.fullmatch, first))
 
 
@@ -203,7 +217,7 @@ def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path:
         dict.fromkeys([*queries, *(n for n in others if needs_pair or 4 * len(set(columns[n])) > len(columns[n]))])
     )
     # For a classifier, a header may show that one of them is no input, such as a note.
-    may_pair = needs_pair or _scores_pairs(manifest) or header[0] == "column 1"
+    may_pair = needs_pair or _scores_pairs(manifest) or header[0] in ("column 1", "0")
     if is_text and len(texts) == 2 and may_pair:
         journal.assume(
             f"'{header[texts[0]]}' and '{header[texts[1]]}' are a pair of texts (override with --input-column)"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from ovdeploy.data.table_text import (
     Row,
     column_named,
     group_column,
+    header_and_rows,
+    parse_delimited,
     plain_name,
     records_in,
     table_of,
@@ -36,21 +39,25 @@ from ovdeploy.tasks.token_classification import TokenClassification
 _SUFFIXES = (*TABLE_SUFFIXES, ".json", ".conll", ".iob", ".iob2", ".bio")
 _SCORES = ("score", "similarity", "similarityscore", "relatednessscore", "relevance", "relevant", *LABEL_COLUMNS)
 _GRADED = {"positive": 1.0, "positives": 1.0, "pos": 1.0, "negative": 0.0, "negatives": 0.0, "neg": 0.0}
+_TRIPLETS = re.compile(r"(?im)(^|[,;\t])\W*positive\W*[,;\t]\W*negative\W*($|[,;\t])")
 _LISTS = ("passages", "documents", "docs")
 
 
 def open_texts(
-    source: Any, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
+    path: Path,
+    encoder: Encoder,
+    options: DataOptions,
+    splits: Sequence[str],
+    rows: list[Record] | None,
+    *,
+    labelled: bool,
 ) -> Indexed:
-    """`source` is a path, or rows in Python: dicts or tuples."""
+    """`rows` are given for data from Python."""
     kind = Task.of(encoder.manifest).target_kind
-    if not isinstance(source, Path):
-        rows = (dict(row) if isinstance(row, Mapping) else row for row in source)
-        reader = _Reader(Path("the data"), encoder, options, labelled, list(enumerate(rows, 1)))
-    elif kind in ("similarities", "rankings") and (folder := retrieval.beir_folder(source)):
-        return _Reader(source, encoder, options, labelled).ranked(retrieval.read_beir(folder, source, splits))
-    else:
-        reader = _Reader(_file_in(source, encoder, splits) if source.is_dir() else source, encoder, options, labelled)
+    if not rows and kind in ("similarities", "rankings") and (folder := retrieval.beir_folder(path)):
+        return _Reader(path, encoder, options, labelled).ranked(retrieval.read_beir(folder, path, splits))
+    file = _file_in(path, encoder, splits) if not rows and path.is_dir() else path
+    reader = _Reader(file, encoder, options, labelled, rows)
     dataset = {"entities": reader.entities, "answers": reader.answers}.get(kind, reader.pairs)()
     if not len(dataset):
         raise InputError(f"{reader.path} has no rows of data.")
@@ -72,13 +79,15 @@ class _Reader:
     encoder: Encoder
     options: DataOptions
     labelled: bool
-    given: list[tuple[int, Any]] | None = None
+    given: list[Record] | None = None
 
     def entities(self) -> Indexed:
         task, keys = TokenClassification(self.encoder.manifest), self._keys
         texts = None
-        if keys & set(entities.WORD_KEYS) or ("text" in keys and keys & set(entities.SPAN_KEYS)):
-            texts = entities.from_records(self._records, task.tags, self.path)
+        if keys & set(entities.WORD_KEYS) or (
+            "text" in keys and keys & {*entities.SPAN_KEYS, self.options.get("label_column")}
+        ):
+            texts = entities.from_records(self._with_labels_under("ner_tags", "entities"), task.tags, self.path)
         elif not keys and self.given is None:
             texts = entities.parse_conll(self._text, task.tags, self.path, self.options.get("label_column"))
         if texts is None:
@@ -89,7 +98,9 @@ class _Reader:
         return self._dataset([(text.text, target, self._line(text.line), group) for text, target, group in rows])
 
     def answers(self) -> Indexed:
-        asked = self._squad or (questions.from_records(self._records, self.path) if "context" in self._keys else None)
+        asked = self._squad
+        if {"question", "context"} <= self._keys and not self.options.get("input_column"):
+            asked = questions.from_records(self._with_labels_under("answers"), self.path)
         if asked is None:
             header, rows, inputs = self._table
             wanted = self.options.get("label_column") or next(
@@ -99,7 +110,7 @@ class _Reader:
             columns = [*inputs, *([column_named(header, wanted, self.path)] if wanted else [])]
             keys = ("question", "context", "answer")
             records = [(number, dict(zip(keys, (cells[n] for n in columns), strict=False))) for number, cells in rows]
-            asked = questions.from_records(records, self.path)
+            asked = questions.from_cells(records, self.path)
         # A file made for a leaderboard has an empty list everywhere.
         has_answers = self.labelled and any(one.answers for one in asked)
         if may_decline := has_answers and any(one.answers == () for one in asked):
@@ -113,7 +124,7 @@ class _Reader:
         if self._squad or {"question", "context", "answers"} <= self._keys:
             return self.ranked(Collection.of_questions(self._squad or questions.from_records(self._records, self.path)))
         if self._keys & {"query", "question", "anchor"} and self._keys & {*_GRADED, *_LISTS}:
-            return self.ranked(self._listed([self._passages(*record) for record in self._records]))
+            return self.ranked(self._listed([self._passages(*record) for record in self._with_labels_under("labels")]))
         if self._is_lines or len(self._table[2]) == 1:
             return self._plain()
         header, rows, (first, second) = self._table
@@ -234,6 +245,15 @@ class _Reader:
             return [cells[column] or None for _, cells in self._table[1]]
         return [None] * count
 
+    def _with_labels_under(self, *keys: str) -> list[Record]:
+        """The records, with what --label-column names in the place of their usual labels."""
+        if not (wanted := self.options.get("label_column")):
+            return self._records
+        own = (names := sorted(self._keys))[column_named(names, wanted, self.path)]
+        for number in (number for number, record in self._records if record.get(own) is None):
+            raise InputError(f"Line {number} of {self.path} has nothing under '{own}'.")
+        return [(number, record | dict.fromkeys(keys, record[own])) for number, record in self._records]
+
     def _line(self, number: int) -> str:
         return f"line {number} of {self.path}"
 
@@ -243,7 +263,8 @@ class _Reader:
 
     @property
     def _is_lines(self) -> bool:
-        return self.path.suffix.lower() == ".txt" and "\t" not in self._text
+        lines = lines_of(self._text) if self.path.suffix.lower() == ".txt" else []
+        return 2 * sum("\t" in line for line in lines) < sum(map(bool, lines))
 
     @functools.cached_property
     def _squad(self) -> list[questions.Question] | None:
@@ -252,7 +273,11 @@ class _Reader:
     @functools.cached_property
     def _records(self) -> list[Record]:
         if self.given is not None:
-            return self.given if isinstance(self.given[0][1], dict) else []
+            return self.given
+        if self.path.suffix.lower() in (".csv", ".tsv") and _TRIPLETS.search(self._text[:2000]):
+            table = parse_delimited(self._text, _GRADED, str(self.path))
+            header, rows = header_and_rows(table, self.path, has_header=True)
+            return [(number, dict(zip(map(plain_name, header), cells, strict=False))) for number, cells in rows]
         return records_in(self.path) if self.path.suffix.lower() in RECORD_SUFFIXES and self._squad is None else []
 
     @functools.cached_property
@@ -262,14 +287,7 @@ class _Reader:
     @functools.cached_property
     def _table(self) -> tuple[list[str], list[Row], list[int]]:
         table = table_of(self._records) if self._records else None
-        if self.given and not self._records:
-            names = (
-                ("text1", "text2", "score")
-                if len(self.given[0][1]) == 2 or not isinstance(self.given[0][1][2], str)
-                else ("question", "context", "answer")
-            )
-            table = table_of([(number, dict(zip(names, row, strict=False))) for number, row in self.given])
-        elif self.given is None and self.path.suffix.lower() not in _SUFFIXES:
+        if self.given is None and self.path.suffix.lower() not in _SUFFIXES:
             raise InputError(
                 f"{self.path} is not a kind of data that this model reads. {Task.of(self.encoder.manifest).data_advice}"
             )

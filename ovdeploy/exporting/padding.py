@@ -23,7 +23,10 @@ def with_padding(signature: Signature, run: Run, encoder: Encoder) -> Signature:
         return signature
     trial = dataclasses.replace(signature, padding=tuple(text.fill_for(spec.name) for spec in signature.inputs))
     try:
-        calls = [encoder(one).inputs for one in _TEXTS]
+        # A pair beside a single text, since a model such as BART needs as many separators in each row.
+        calls = [
+            encoder(one).inputs for one in ((_TEXTS[0],) * 2 if encoder.manifest.takes_pairs else _TEXTS[0], _TEXTS)
+        ]
     except InputError:
         return signature
     with journal.quiet():

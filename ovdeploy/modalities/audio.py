@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -99,7 +99,7 @@ class AudioPreprocessing(Modality):
         return value if self.is_one_item(value) else None
 
     def is_one_item(self, value: Any) -> bool:
-        return is_raw(value) or _has_rate(value) or getattr(value, "ndim", None) == 1
+        return is_raw(value) or _has_rate(value) or _is_record(value) or getattr(value, "ndim", None) == 1
 
     def _call(self, wave: Array, encoder: Encoder, least: int) -> Tensors:
         if self.normalize:
@@ -113,6 +113,8 @@ class AudioPreprocessing(Modality):
         }
 
     def _waveform(self, item: Any, longest: float) -> Array:
+        if _is_record(item):
+            item = item["array"], item["sampling_rate"]
         name = os.fspath(item) if isinstance(item, str | os.PathLike) else "The audio"
         if is_raw(item):
             wave, rate = _decoded(item, name, longest)
@@ -127,6 +129,11 @@ class AudioPreprocessing(Modality):
         if not len(wave):
             raise InputError(f"{name} holds no sound: it has no samples.")
         return wave
+
+
+def _is_record(value: Any) -> bool:
+    """As Hugging Face's datasets hold a clip."""
+    return isinstance(value, Mapping) and {"array", "sampling_rate"} <= value.keys()
 
 
 def _has_rate(value: Any) -> bool:

@@ -109,6 +109,8 @@ class Modality:
 
     def items_of(self, values: Any) -> Any:
         """What to iterate over, for the items of a collection."""
+        if isinstance(values, Mapping) or hasattr(values, "itertuples"):
+            raise InputError(f"A {type(values).__name__} would give its keys. Pass its values, or one of its columns.")
         return values
 
     def is_batch(self, shape: Sequence[int]) -> bool:

@@ -6,13 +6,16 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_raw
 from ovdeploy.signature import TensorSpec
+
+if TYPE_CHECKING:
+    from ovdeploy.bundle.folder import Manifest
 
 
 @dataclass(frozen=True)
@@ -71,3 +74,8 @@ def feature_count(inputs: Sequence[TensorSpec]) -> int | None:
     spec = inputs[0]
     is_row = len(inputs) == 1 and len(spec.shape) == 2 and spec.batch_axis == 0 and spec.dtype.startswith("float")
     return spec.shape[1] if is_row else None
+
+
+def takes_rows(manifest: Manifest) -> bool:
+    is_open = manifest.preprocessing is None or isinstance(manifest.preprocessing, TablePreprocessing)
+    return is_open and bool(feature_count(manifest.signature.inputs))

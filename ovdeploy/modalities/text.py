@@ -32,6 +32,8 @@ class TextPreprocessing(Modality):
     # What may go before a text, by name, such as "query: ".
     prompts: Mapping[str, str] | None = added_field(None)
     default_prompt: str | None = added_field(None)
+    # Where a text past the limit is cut.
+    cut_side: str = added_field("right")
 
     columns = ("text", "sentence", "review", "content", "comment", "tweet", "message", "body")
     column_pairs = (
@@ -56,6 +58,8 @@ class TextPreprocessing(Modality):
 
     def encode(self, item: Any, encoder: Encoder, *, prompt: str | None = None, **options: Any) -> Encoded:
         texts = _texts_in(item)
+        if len(texts) == 1 and encoder.manifest.takes_pairs:
+            raise InputError("This model takes a pair of texts: (question, context), or (query, passage).")
         if prefix := self.prompt_named(prompt):
             texts = (prefix + texts[0], *texts[1:])
         tokens, limit = encoder.resources.encode(*texts), encoder.inputs[0].shape[1] or self.max_length
@@ -80,7 +84,8 @@ class TextPreprocessing(Modality):
 
         counts = _longest_first([len(own) for own in places], room)
         if not in_windows:
-            kept = [own[:count] for own, count in zip(places, counts, strict=True)]
+            step = -1 if self.cut_side == "left" else 1
+            kept = [own[::step][:count] for own, count in zip(places, counts, strict=True)]
             return Encoded(call(kept), truncated=len(tokens) - limit)
         # A question stands in every window, and leaves the context at least half of the room.
         leading, body, size = [own[: counts[0]] for own in places[:-1]], places[-1], counts[-1]
@@ -90,7 +95,7 @@ class TextPreprocessing(Modality):
         if self.pad_side == "left" and encoder.inputs[0].shape[1]:
             at += room - sum(counts)
         offsets = np.array(tokens.offsets, np.int64).reshape(-1, 2)[body]
-        windows = TokenWindows(texts[-1], offsets, tuple(starts), size, at, is_pair=len(texts) == 2)
+        windows = TokenWindows(texts[-1], offsets, tuple(starts), size, at)
         return Encoded(first, windows, tuple(more), sum(map(len, places[:-1])) - sum(map(len, leading)))
 
     def prompt_named(self, name: str | None) -> str:
@@ -148,7 +153,6 @@ class TokenWindows:
     starts: tuple[int, ...]
     size: int
     at: int
-    is_pair: bool
 
     def own(self, outputs: Array) -> Array:
         """Of an output with a row for each window, the positions that belong to the text."""

@@ -112,6 +112,12 @@ def _length(call: Tensors) -> int:
     return int(next(iter(call.values())).size)
 
 
+def _separators(call: Tensors, signature: Signature) -> int:
+    """How often its last token occurs. BART finds each row's end by that, and needs the same count in all rows."""
+    ids = call.get("input_ids")
+    return 0 if ids is None or signature.padding or not ids.size else int(np.count_nonzero(ids == ids.flat[-1]))
+
+
 def _joined(rows: Sequence[Tensors]) -> Tensors:
     if len(rows) == 1:
         return rows[0]
@@ -138,7 +144,7 @@ def _windows(items: Iterable[Own], most: int) -> Iterator[list[Own]]:
 def _batches(calls: Sequence[Tensors], signature: Signature) -> Iterator[list[int]]:
     """The calls' positions, longest first, so that the model's buffers are allocated once."""
     budget = _BATCH_NUMBERS if signature.inputs[0].dtype.startswith("float") else _BATCH_TOKENS
-    shapes = [(_length(call), [array.shape for array in call.values()]) for call in calls]
+    shapes = [(_length(call), [array.shape for array in call.values()], _separators(call, signature)) for call in calls]
     batch: list[int] = []
     filled = 0
     for index in sorted(range(len(calls)), key=shapes.__getitem__, reverse=True):

@@ -101,8 +101,8 @@ class QuestionAnswering(Task):
 
     def _spans(self, outputs: Tensors, tokens: Any, count: int) -> tuple[dict[tuple[int, int], float], bool]:
         """The best answers' characters and scores, and whether the model would rather give none."""
-        if not isinstance(tokens, TokenWindows) or not tokens.is_pair:
-            raise InputError("This model takes a pair of texts: (question, context).")
+        if not isinstance(tokens, TokenWindows):
+            raise InputError("Answers are found in texts, and this is a tensor. Give texts, or name another --task.")
         if not tokens.size:
             return {}, True
         sides = [np.nan_to_num(outputs[name].astype(np.float64)) for name in self.answer_outputs]

@@ -161,8 +161,10 @@ def chunks(tags: Iterable[str]) -> list[tuple[str, int, int]]:
 def _words_of(tokens: TokenWindows) -> list[tuple[int, int]]:
     """Tokens that only split a word are joined. Punctuation stands apart, although some tokenizers join it."""
 
-    def is_letter(character: str) -> bool:
-        return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)
+    def is_inside(part: str) -> bool:
+        """Persian and Indic words hold joiners, and any word may hold a soft hyphen."""
+        is_letters = all(unicodedata.category(c)[0] in "LMN" or c in "\u200c\u200d\u00ad" for c in part)
+        return is_letters and not _UNSPACED.search(part)
 
     words: list[tuple[int, int]] = []
     for index in range(len(tokens.offsets)):
@@ -170,9 +172,7 @@ def _words_of(tokens: TokenWindows) -> list[tuple[int, int]]:
         if start == end:
             continue
         # Several tokens may share one character, as the bytes of an emoji do.
-        if words and (
-            start < words[-1][1] or (start == words[-1][1] and all(map(is_letter, tokens.text[start - 1 : start + 1])))
-        ):
+        if words and (start < words[-1][1] or is_inside(tokens.text[words[-1][1] - 1 : start + 1])):
             words[-1] = words[-1][0], max(end, words[-1][1])
         else:
             words.append((start, end))

@@ -1,6 +1,7 @@
 """Tiny models of each Hugging Face class, against what their own libraries say."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import json
@@ -103,6 +104,18 @@ def test_training_loads_an_encoder_with_the_outputs_of_its_bundle(sentence, task
         assert len(open_trainable(bundle, {}, scope).source.signature.outputs) == outputs
 
 
+def test_an_adapter_keeps_the_modules_of_its_model(sentence):
+    import peft
+
+    tuned = copy.deepcopy(sentence[2])
+    tuned.add_adapter(peft.LoraConfig(r=2, target_modules=["query", "value"], init_lora_weights=False))
+    tuned.save("tuned", create_model_card=False)
+    model, features = load_model("tuned", {}), tuned.preprocess(["cat and dog"])
+    found = model.module(input_ids=features["input_ids"], attention_mask=features["attention_mask"])["embedding"]
+    assert model.metadata.task == "embedding"
+    np.testing.assert_allclose(found, tuned.encode(["cat and dog"], prompt=""), atol=1e-4)
+
+
 def test_plain_texts_are_enough_to_quantize_compare_and_report(sentence, cli):
     lines = (" ".join(words) for words in itertools.permutations(lookup_models.TOPICS[:6], 3))
     Path("texts.txt").write_text("\n".join([*lines, "sun " * 30]))
@@ -123,6 +136,7 @@ def test_plain_texts_are_enough_to_quantize_compare_and_report(sentence, cli):
         ("BertForSequenceClassification", {"num_labels": 1}, None, "classification"),
         ("BertModel", {}, None, "other"),
         ("BertForMaskedLM", {}, "embedding", "embedding"),
+        ("BertLMHeadModel", {"is_decoder": True}, "embedding", "embedding"),
     ],
 )
 def test_the_task_comes_from_the_models_config(kind, settings, asked, task):
@@ -171,6 +185,15 @@ def test_a_ctc_model_writes_what_its_own_tokenizer_would():
     tokenizer.save_pretrained("model")
     wanted = " ".join(tokenizer.decode(logits[0].argmax(1)).split())
     assert len(wanted) > 9 and ovdeploy.Predictor(ovdeploy.export("model", output="m.ov")).predict(wave).text == wanted
+
+
+def test_phonemes_are_written_apart():
+    audio_model("Wav2Vec2ForCTC", vocab_size=6)
+    Path("vocab.json").write_text(
+        json.dumps({t: n for n, t in enumerate(["<pad>", "<s>", "</s>", "<unk>", "ai", "s"])})
+    )
+    transformers.Wav2Vec2PhonemeCTCTokenizer("vocab.json", do_phonemize=False).save_pretrained("model")
+    assert load_model("model", {}).metadata.labels[3:] == ("<unk>", "ai ", "s ")
 
 
 def test_an_audio_classifier_is_recognised():

@@ -61,6 +61,8 @@ NAMED = [{"idx": 9, "sentence1": a, "sentence2": b, "score": float(c)} for a, b,
         ("pairs.parquet", NAMED),
         (None, NAMED),
         (None, PAIRS),
+        (None, [((a, b), c) for a, b, c in PAIRS]),
+        ("pandas.csv", f"0,1,2\n{ROWS}"),
     ],
 )
 def test_scored_pairs_give_spearman(models, name, content):
@@ -106,6 +108,7 @@ LISTS = [("the cat", ["a cat"], ["a dog", "the sea"]), ("the dog", ["dog sea"], 
         ("lists.jsonl", [{"query": q, "positive": good, "negative": bad} for q, good, bad in LISTS]),
         ("lists.parquet", [{"query": q, "passages": bad + good, "labels": [0, 0, 1]} for q, good, bad in LISTS]),
         ("rows.csv", "".join(f"{q},{p},{int(p in good)}\n" for q, good, bad in LISTS for p in bad + good)),
+        ("triplets.csv", "query,positive,negative\n" + "".join(f"{q},{good[0]},{bad[0]}\n" for q, good, bad in LISTS)),
         ("rows.csv", "text,label,query\n" + "".join(f"{p},{int(p in g)},{q}\n" for q, g, b in LISTS for p in b + g)),
     ],
 )
@@ -132,6 +135,7 @@ def conll(tags, line="{word} NNP I-NP {tag}"):
         ("dev.conll", "# id 1\n" + conll(IOB2, "{word}\t{tag}").replace("\n", "\r\n")),
         ("dev.tsv", "word\ttag\n" + conll(IOB2, "{word}\t{tag}")),
         ("eng.testa", conll(IOB2, "{n}\t{word}\t{tag}\tO")),
+        ("dev.iob2", "# a b\n# c\n# d e f g\n" + conll(IOB2, "{n}\t{word}\t{tag}").replace("\n\n", "\n\n# text = a\n")),
         ("dev.jsonl", [{"tokens": w, "ner_tags": t} for w, t in zip(WORDS, IOB1, strict=True)]),
         (
             "dev.parquet",
@@ -142,6 +146,36 @@ def conll(tags, line="{word} NNP I-NP {tag}"):
 )
 def test_entities_in_any_form_give_the_same_f1(models, name, content):
     assert score(models["tagger"], write(name, content)) == ("f1", 2 * 3 / (5 + 4), 2)
+
+
+def test_label_column_chooses_among_a_records_labels(models):
+    tagged = [{"tokens": ["Zoe", "Paris"], "ner_tags": ["O", "O"], "gold": ["B-PER", "B-LOC"]}]
+    ranked = [{"query": "a cat", "passages": ["cat", "dog"], "labels": [0, 1], "gold": [1, 0]}]
+    asked = [{"question": "where", "context": "to Paris", "answers": ["to"], "gold": ["Paris"]}]
+    for model, rows in (("tagger", tagged), ("reranker", ranked), ("answerer", asked)):
+        assert ovdeploy.evaluate(models[model], iter(rows), label_column="gold").value == 1
+        with pytest.raises(InputError, match="no column 'golden'"):
+            ovdeploy.evaluate(models[model], rows, label_column="golden")
+
+
+def test_rows_and_clips_may_be_given_in_python(models):
+    assert score(models["pricer"], HOUSES, "mae") == ("mae", 0.5, 4)
+    wave = made.spoken("AB CA", 16000)
+    for item in (((wave, 16000), "AB C"), {"text": "AB C", "audio": {"array": wave, "sampling_rate": 16000}}):
+        assert score(models["listener"], [item]) == ("wer", 0.5, 1)
+
+
+def test_a_classifier_takes_pairs_in_any_form(models):
+    rows = [("the cat", "a big cat", 1), ("the dog", "a big sea", 0), ("the sun", "sun and sun", 0)]
+    named = [{"premise": a, "hypothesis": b, "label": label} for a, b, label in rows]
+    table = write("pairs.csv", "".join(f"{a},{b},{label}\n" for a, b, label in rows))
+    for data in (rows, [((a, b), label) for a, b, label in rows], named, table):
+        assert score(models["reranker"], data, task="classification") == ("top1", 2 / 3, 3)
+
+
+def test_a_header_of_several_words_is_still_a_header(models):
+    data = write("t.csv", "what they wrote,did they like\nthe cat saw a cat,1\nthe dog saw a cat,0\n")
+    assert score(models["reranker"], data, task="classification") == ("top1", 1, 2)
 
 
 def test_tags_numbered_in_another_order_are_noticed(models):
@@ -162,6 +196,12 @@ def squad(asked):
     [
         ("dev.json", squad(ASKED)),
         ("dev.jsonl", [{"question": "where", "context": c, "answers": {"text": texts}} for c, texts in ASKED]),
+        ("dev.tsv", "context\tquestion\tanswers\n" + "".join(f"{c}\twhere\t{t}\n" for c, t in ASKED)),
+        (
+            "dev.tsv",
+            "context\tquestion\tanswers\n"
+            + "".join(f"{c}\twhere\t{ {'text': np.array(t, object)} }\n" for c, t in ASKED),
+        ),
         ("dev.csv", "context,question,answer\n" + "".join(f"{c},where,{texts[0]}\n" for c, texts in ASKED)),
     ],
 )
@@ -239,7 +279,7 @@ def test_a_model_learns_its_columns_from_the_table_that_it_is_exported_with():
         ("embedder", "t.csv", f"a big cat,a small dog,\n{ROWS}", "Line 1 .* nothing in 'column 3'"),
         ("embedder", "t.csv", f"{ROWS}Total,,12.5\n", "Line 5 .* nothing in 'column 2'"),
         ("pricer", "t.csv", "rooms,area,age,y\n1,2,3,4 kg\n", "Line 2 .* '4 kg' in 'y'"),
-        ("embedder", "t.txt", "one text, with a comma\nanother\n", "needs labels.*two texts and a score"),
+        ("embedder", "t.txt", "one text, with a comma\nanother\na\ttab\n", "needs labels.*two texts and a score"),
         ("reranker", "t.csv", "text,label\nthe cat,1\n", "takes two texts"),
         ("reranker", "t.jsonl", [{"query": "a", "passages": ["b"], "labels": [1, 0]}], "Line 1 .* a number for each"),
         ("tagger", "t.txt", "Ada B-PER\nsaw\nZoe B-PER\n", "Line 2 .* 2 columns"),

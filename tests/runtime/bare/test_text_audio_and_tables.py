@@ -76,6 +76,17 @@ def test_a_pair_is_cut_as_the_tokenizer_would(lengths, tmp_path_factory):
     assert encoded["input_ids"].tolist() == [own.encode(*pair).ids]
 
 
+def test_a_text_is_cut_on_the_tokenizers_own_side():
+    predictor = Predictor(made.embedder(text={"cut_side": "left"}))
+    assert predictor.embed(["cat " * 9 + "dog " * 9])[0, :2].tolist() == [5, 9]
+
+
+def test_without_padding_a_pair_shares_no_batch_with_a_single_text(batches):
+    """BART needs as many separators in each row."""
+    Predictor(made.embedder(masks=False)).embed(["cat dog sea", ("cat", "dog"), "sun sun sun"])
+    assert sorted(map(len, batches)) == [1, 2]
+
+
 def test_prompts_go_before_each_text():
     predictor = Predictor(
         made.embedder(text={"prompts": {"query": "sun ", "other": "ice "}, "default_prompt": "other"})
@@ -91,6 +102,10 @@ def test_embed_and_rerank_refuse_what_they_cannot_do():
     assert embedder.embed([]).shape == (0, 8)
     with pytest.raises(InputError, match="this str is one"):
         embedder.embed("cat")
+    with pytest.raises(InputError, match="dict would give its keys"):
+        embedder.embed({"first": "cat"})
+    with pytest.raises(InputError, match="takes a pair of texts"):
+        Predictor(made.reranker()).predict("cat")
     with pytest.raises(InputError, match="one score for each pair"):
         embedder.rerank("cat", ["dog"])
     with pytest.raises(InputError, match="--task embedding"):
@@ -115,6 +130,7 @@ def test_entities_are_whole_and_keep_their_true_places(form):
     text = "👩‍🚀 Ada  Lovelace\u00a0saw Zoe\u0308 Zoë, 東京 and Paris."
     wanted = [("PER", "Ada  Lovelace"), ("PER", "Zoe\u0308"), ("PER", "Zoë"), ("LOC", "東京"), ("LOC", "Paris")]
     assert entities(predictor.predict(text), text) == wanted
+    assert predictor.predict("Love\u200clace").spans == ((0, 9),)
     assert entities(predictor.predict("Paris"), "Paris") == [("LOC", "Paris")]
     assert [(one.labels, one.spans) for one in predictor.predict_many(["", " \n", "the"])] == [((), ())] * 3
     assert json.loads(json.dumps(predictor.predict("to Paris").to_dict()))["spans"] == [[3, 8]]
