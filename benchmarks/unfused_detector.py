@@ -35,9 +35,8 @@ def main() -> None:
         f"{result['method']} in {seconds:.0f} s: {len(result['trials'])} trial(s), {len(result['float_layers'])} "
         f"layer(s) in float (target: at most 8), a drop of {result['drop'] * 100:.2f} on {result['samples']} images"
     )
-    print(
-        f"{ms['plain'] / ms['ours']:.0%} of NNCF's plain INT8's speed (target: 90%), {ms['float'] / ms['ours']:.2f}× float"
-    )
+    shares = {side: ms[side] / ms["ours"] for side in ms}
+    print(f"{shares['plain']:.0%} of the speed of NNCF's plain INT8 (target: 90%), {shares['float']:.2f}× float")
 
 
 if __name__ == "__main__":

@@ -66,6 +66,8 @@ class Search:
         self._ceiling = math.inf
         # The allowed drop as a share of the last one that missed.
         self._allowed_share = 1.0
+        # The most drop that a unit of output error is taken to cause, from the first trial.
+        self._drop_per_error = math.inf
         self._calibrations: dict[tuple[frozenset[str], bool], Calibration] = {}
 
     def first(self) -> QuantizedGraph:
@@ -135,8 +137,27 @@ class Search:
             return self.record(graph, distance, None, accepted=False)
         scores = evaluator.screen(engine, graph.title)
         faults, is_whole = evaluator.budget.concerns(scores), len(scores) == len(evaluator.search_samples)
-        accepted = is_whole and not faults and scores.drop <= evaluator.budget.aim(scores)
+        accepted = is_whole and not faults and self._is_safe(distance, scores)
+        if not accepted:
+            self.note_miss(distance, scores)
         return self.record(graph, distance, scores, faults, accepted=accepted)
+
+    def _is_safe(self, distance: Distance, scores: PairedScores) -> bool:
+        """A few close calls flip under any noise at all, and chasing those would put every layer in float.
+
+        So a drop that is within the budget, but not by the margin, will do if the output error is small enough for it.
+        """
+        budget = self.evaluator.budget
+        aim, is_within = budget.aim(scores), scores.drop <= budget.allowed(scores.baseline)
+        return scores.drop <= aim or (is_within and self._drop_per_error * distance.divergence <= aim)
+
+    def note_miss(self, distance: Distance, scores: PairedScores) -> None:
+        """`scores` are on search samples only, since they steer the search."""
+        budget = self.evaluator.budget
+        allowed = budget.drop * (abs(scores.baseline) if budget.relative else 1)
+        self._allowed_share = allowed / scores.drop if scores.drop > 0 else math.inf
+        if not self.trials and distance.divergence > 0:
+            self._drop_per_error = (max(scores.drop, allowed) + scores.standard_error) / distance.divergence
 
     def record(
         self,
@@ -169,7 +190,6 @@ class Search:
             outcome += "; ".join([f"budget {format_drop(allowed, share)}", *faults[:1]])
             if not accepted:
                 self._ceiling = min(self._ceiling, distance.divergence * _AFTER_A_MISS)
-                self._allowed_share = allowed / scores.drop if scores.drop > 0 else math.inf
         journal.note(f"Trial {len(self.trials)}, {graph.title}: {outcome}")
         return self.trials[-1]
 

@@ -38,9 +38,10 @@ class PostTrainingQuantization:
             result = yield Candidate(graph.title, model, is_unsearched=True)
         accepted = bool(result and result.verdict.met)
         faults = result.verdict.faults if result else evaluator.budget.concerns(scores)
-        search.record(
-            graph, evaluator.distance(model.engine), result.scores if result else scores, faults, accepted=accepted
-        )
+        distance = evaluator.distance(model.engine)
+        if not accepted:
+            search.note_miss(distance, scores)
+        search.record(graph, distance, result.scores if result else scores, faults, accepted=accepted)
         if result and (accepted or not result.is_compressed):
             return None
         if result and evaluator.has_too_few_samples(result.verdict):

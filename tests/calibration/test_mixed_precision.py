@@ -16,8 +16,8 @@ from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.search import Search
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import split_data
-from ovdeploy.evaluation.budget import Budget, Limits
-from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.evaluation.budget import Budget, Limits, PairedScores
+from ovdeploy.evaluation.evaluator import Distance, Evaluator
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
@@ -71,6 +71,15 @@ def test_only_the_layers_that_are_needed_end_in_float(calibrated, search, stubbo
     assert (
         set() < set(float_layer_names(layer_precisions(graph, compiled, stubborn_bundle.manifest.modules))) <= PLANTED
     )
+
+
+@pytest.mark.parametrize(("lost", "error", "safe"), [(1, 1, True), (2, 0.5, False), (2, 0.05, True), (3, 0.001, False)])
+def test_the_margin_is_waived_only_within_the_budget_and_for_a_small_output_error(search, lost, error, safe):
+    def losing(count):
+        return PairedScores(search.evaluator.metric, [True] * 240, [False] * count + [True] * (240 - count))
+
+    search.note_miss(Distance(1, 0), losing(8))
+    assert search._is_safe(Distance(error, 0), losing(lost)) == safe
 
 
 def test_other_settings_need_no_new_statistics(search, monkeypatch):
