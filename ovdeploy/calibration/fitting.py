@@ -16,7 +16,13 @@ from ovdeploy.calibration.quantizer import QuantizationConfig, fit_lstms_to_thei
 from ovdeploy.calibration.ranges import STEPS, RangeChooser, Ranges
 from ovdeploy.calibration.statistics import collect
 from ovdeploy.calibration.weights import Weights, add_to_bias, along, set_weights, steps_of
-from ovdeploy.calibration.wiring import Wiring, leave_gates_in_float, quantize_at_linear_layers, wirings
+from ovdeploy.calibration.wiring import (
+    Wiring,
+    leave_gates_in_float,
+    quantize_at_linear_layers,
+    share_quantizers,
+    wirings,
+)
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.signature import Array, Signature
 
@@ -34,6 +40,7 @@ class Calibration:
         self._model, self._signature, self._data = model, signature, data
         self._placed = place_quantizers(model, signature, data, config)
         quantize_at_linear_layers(self._placed)
+        share_quantizers(self._placed)
         leave_gates_in_float(self._placed)
         self._wirings = wirings(self._placed)
         self._layers = [(weights, source) for wiring in self._wirings for weights, source, _ in wiring.weights]

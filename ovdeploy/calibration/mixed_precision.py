@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -13,11 +14,12 @@ from ovdeploy import journal
 from ovdeploy.calibration.groups import DYNAMIC, CalibratedGraph, QuantizedGraph
 from ovdeploy.evaluation.budget import LimitReached
 from ovdeploy.runtime.kernels import seconds_by_layer
+from ovdeploy.signature import Array
 
 if TYPE_CHECKING:
     from ovdeploy.calibration.search import Search
 
-_MAX_PUT_BACK = 4
+_MAX_PUT_BACK, _MAX_RANKINGS, _STALLED = 4, 2, 0.9
 _NOTABLE_NOISE, _NOTABLE_GAP = 0.05, 3
 # The graph is measured in so many stretches. Those with a notable share of the error are halved, so many times.
 _STRETCHES, _HALVINGS, _NOTABLE_SHARE = 6, 10, 0.08
@@ -44,17 +46,31 @@ class MixedPrecisionSearch:
         if order and self._accepts(order):
             yield from self._offer(order)
         missed, self._suspects = len(order), set(order)
-        others = [group.name for group in calibrated.groups if group.name not in order]
-        gains = with_dynamic_steps(measure_sensitivity(calibrated, others, self._noise, search), calibrated)
-        order += keeping_some_int8(calibrated, order, by_benefit(gains, self._costs.of_steps))
-        # The error that is left after each number of steps.
-        left = np.cumsum([0, *(gains.get(step, 0.0) for step in reversed(order))])[::-1]
-        while missed < len(order):
+        rankings, is_stalled = 0, True
+        while True:
+            if is_stalled and rankings < _MAX_RANKINGS:
+                order, left = self._ranked(order[:missed])
+                rankings += 1
+            if missed == len(order):
+                return
             count = max(int(np.argmax(left <= left[missed] * search.error_to_keep())), missed + 1)
-            if self._accepts(order[:count]):
+            before = search.trials[-1].divergence if missed and search.trials else math.inf
+            is_accepted = self._accepts(order[:count])
+            # Steps that hardly cut the error show that the ranking has missed the group that matters.
+            is_stalled = not is_accepted and search.trials[-1].divergence > _STALLED * before
+            if is_accepted:
                 count = self._shortest(order, missed, count)
                 yield from self._offer(order[:count])
             missed = count
+
+    def _ranked(self, taken: list[str]) -> tuple[list[str], Array]:
+        """All the steps, with the others in order after these; and the error that is left after each number of them."""
+        calibrated = self._calibrated
+        others = [group.name for group in calibrated.groups if group.name not in taken]
+        gains = with_dynamic_steps(measure_sensitivity(calibrated, others, self._noise, self._search), calibrated)
+        gains = {step: gain for step, gain in gains.items() if step not in taken}
+        order = taken + keeping_some_int8(calibrated, taken, by_benefit(gains, self._costs.of_steps))
+        return order, np.cumsum([0, *(gains.get(step, 0.0) for step in reversed(order))])[::-1]
 
     @functools.cached_property
     def _costs(self) -> Costs:

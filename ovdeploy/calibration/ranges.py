@@ -95,6 +95,11 @@ class RangeChooser:
             for weights, source, channels in dense
             if channels is not None
         ]
+        # The noise in the weights of layers whose channels are not the quantizer's, which no range changes.
+        self._fixed_noise = sum(
+            _Reader(weights, part, np.arange(len(part.mean)), config.half_range).noise(np.ones(len(part.mean)))
+            for weights, part in ((weights, statistics[source]) for weights, source, read in dense if read is None)
+        )
         is_all_dense = len(self._readers) == len(wiring.layers) and not wiring.others and wiring.by_channel
         self._importance = np.zeros(len(variance)) if is_all_dense else _worth(variance)
         for reader in self._readers:
@@ -212,7 +217,7 @@ class RangeChooser:
             offsets,
             float(np.array(clipping)[best, np.arange(len(low))].sum()),
             float(self._rounding(widths * chosen).sum()),
-            self._weight_noise(widths),
+            self._weight_noise(widths) + self._fixed_noise,
             any(map(_mostly_rounds_to_zero, self._parts, np.split(steps, self._ends))),
         )
 

@@ -80,6 +80,17 @@ def quantize_at_linear_layers(model: ov.Model) -> None:
     model.validate_nodes_and_infer_types()
 
 
+def share_quantizers(model: ov.Model) -> None:
+    """NNCF gives each linear layer its own where their input also goes on in float, as in BERT. One does for all."""
+    constant, first = constant_nodes(model), dict[ov.Output, ov.Node]()
+    for node in model.get_ordered_ops():
+        is_activation = node.get_type_name() == "FakeQuantize" and node.get_name() not in constant
+        if is_activation and all(_is_linear(reader, constant) for reader in consumers(node)):
+            shared = first.setdefault(node.input_value(0), node)
+            for target in node.output(0).get_target_inputs():
+                target.replace_source_output(shared.output(0))
+
+
 def leave_gates_in_float(model: ov.Model) -> None:
     """As in squeeze-and-excitation. One number a channel takes no time, and a small one may scale a large map."""
     for node in model.get_ops():

@@ -117,6 +117,13 @@ def test_each_layer_gets_its_own_strength_and_a_fixed_one_is_obeyed():
     )
 
 
+def test_linear_layers_that_read_one_tensor_share_a_quantizer(text_bundle):
+    data, model = open_data(list(tiny_text.TEXTS[:8]), Encoder.of(text_bundle), {}), text_bundle.read_model()
+    config = QuantizationConfig(transformer=True, asymmetric=True)
+    groups = Calibration(model, text_bundle.signature, data, config).fitted(config).groups
+    assert max(len(group.layers) for group in groups) == 3
+
+
 def test_a_gate_after_an_int8_convolution_keeps_its_values_with_a_free_batch():
     squeeze = nn.Sequential(
         nn.AdaptiveAvgPool2d(1), producing(SIZES / 10), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.Hardsigmoid()

@@ -82,6 +82,20 @@ def test_the_margin_is_waived_only_within_the_budget_and_for_a_small_output_erro
     assert search._is_safe(Distance(error, 0), losing(lost)) == safe
 
 
+def test_a_ranking_that_misses_what_matters_is_made_again(calibrated, search, stubborn_bundle, monkeypatch):
+    measure, rankings = mixed_precision.measure_sensitivity, []
+
+    def blind_at_first(*arguments):
+        rankings.append(measure(*arguments))
+        median = np.median(list(rankings[-1].values()))
+        return {name: float(error <= median) if len(rankings) == 1 else error for name, error in rankings[-1].items()}
+
+    monkeypatch.setattr(mixed_precision, "measure_sensitivity", blind_at_first)
+    noise = dict.fromkeys(calibrated.noise(), 0.01)
+    graph = next(MixedPrecisionSearch(QuantizedGraph("plain", calibrated), noise, search).graphs())
+    assert len(rankings) == 2 and len(rankings[1]) < len(rankings[0]) and search.run(graph).divergence < 0.01
+
+
 def test_other_settings_need_no_new_statistics(search, monkeypatch):
     first = search.first()
     monkeypatch.setattr(fitting, "collect", None)
