@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ovdeploy import journal
+from ovdeploy.checkpoints.nncf_internals import quantizers
 from ovdeploy.errors import InputError, gist
 from ovdeploy.exporting.flattening import as_torch
 from ovdeploy.runtime.devices import capabilities
 from ovdeploy.training.batches import Batch
 from ovdeploy.training.layers import BATCH_NORMS
 from ovdeploy.training.lr_updater import AccuracyAwareLrUpdater
-from ovdeploy.training.optimizers import QAT_LR_SCALE, RECOVERY_LR_SCALE, make_optimizer, make_scheduler
+from ovdeploy.training.optimizers import QAT_LR_SCALE, RECOVERY_LR_SCALE, WeightAverage, make_optimizer, make_scheduler
 from ovdeploy.training.policies import Compression, Policy
 from ovdeploy.training.process_group import ProcessGroup
 from ovdeploy.training.seeding import seeded
@@ -46,6 +47,7 @@ class Loop:
         self.scheduler = make_scheduler(self.optimizer, config, max(config.epochs * len(setup.batches), 1))
         self.updater = AccuracyAwareLrUpdater(self.scheduler, host_steps=isinstance(self.scheduler, ReduceLROnPlateau))
         self.compression = Compression(module, self.policies, optimizer=self.optimizer)
+        self.average = WeightAverage(self.optimizer, len(setup.batches)) if quantizers(module) else None
         self._forward: nn.Module = trainable.flat()
         if setup.group.size > 1:
             # The quantizers are in place by now; NNCF cannot wrap a DDP module.
@@ -60,12 +62,20 @@ class Loop:
         setup, losses = self.setup, []
         title = f"Epoch {epoch + 1} of {setup.config.epochs}"
         with seeded(setup.config.seed, epoch, setup.group.rank), _training_mode(self.trainable.module):
+            if average := self.average:
+                average.begin()
             self.compression.epoch_begin(epoch)
-            for batch in journal.track(
-                setup.batches.epoch(setup.config.seed, epoch, setup.group), title, len(setup.batches)
-            ):
+            batches, steps = setup.batches.epoch(setup.config.seed, epoch, setup.group), len(setup.batches)
+            for batch in journal.track(batches, title, steps):
                 losses.append(self._step(batch))
-                if deadline < math.inf and setup.group.broadcast(time.monotonic() > deadline):
+                is_late = deadline < math.inf and setup.group.broadcast(time.monotonic() > deadline)
+                if average:
+                    average.update()
+                if average and (is_late or len(losses) == steps):
+                    average.apply()
+                # Only now, so that a policy such as a mask has the last word on the weights.
+                self.compression.batch_end()
+                if is_late:
                     break
             self.compression.epoch_end()
         self.optimizer.zero_grad()
@@ -100,15 +110,18 @@ class Loop:
         if is_sound:
             self.optimizer.step()
             self.updater.step()
-        compression.batch_end()
         return loss.item() if is_sound else math.nan
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name).state_dict() for name in ("optimizer", "scheduler", "compression")}
+        names = ["optimizer", "scheduler", "compression", *["average"] * bool(self.average)]
+        return {name: getattr(self, name).state_dict() for name in names}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in ("optimizer", "scheduler", "compression"):
             getattr(self, name).load_state_dict(state[name])
+        # Earlier checkpoints have none.
+        if self.average and "average" in state:
+            self.average.load_state_dict(state["average"])
 
 
 def train_device(name: str, group: ProcessGroup) -> torch.device:

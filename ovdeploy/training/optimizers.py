@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ from ovdeploy.training.config import TrainingConfig
 QAT_LR_SCALE, RECOVERY_LR_SCALE = 1e-3, 5e-3
 # A range is stretched by this share of itself in a step, since ranges differ by orders of magnitude.
 _RANGE_RATE = 1e-2
+# How far back the average of the weights reaches, as a share of an epoch.
+_AVERAGED_SHARE = 0.3
 _WARMUP_SHARE, _LONGEST_WARMUP = 0.05, 100
 
 
@@ -69,6 +71,42 @@ def _step_by_shares(optimizer: Optimizer, ranges: list[nn.Parameter]) -> None:
 
     optimizer.register_step_pre_hook(remember)
     optimizer.register_step_post_hook(stretch)
+
+
+class WeightAverage:
+    """A moving average over each epoch, which stands in for the weights and ranges between epochs.
+
+    Rounding keeps the gradients noisy however good the model is, and Adam's steps keep their size. So the weights
+    circle around the best ones, further out at a higher rate, and their mean is better than any one of them.
+    """
+
+    def __init__(self, optimizer: Optimizer, steps: int) -> None:
+        self._parameters = [parameter.detach() for group in optimizer.param_groups for parameter in group["params"]]
+        self._span, self._seen, self._means = max(steps * _AVERAGED_SHARE, 1), 0, list[torch.Tensor]()
+        # How far the last step is ahead of the average. Going on from the average would lose that progress.
+        self.lead: list[torch.Tensor] = []
+
+    def begin(self) -> None:
+        for parameter, lead in zip(self._parameters, self.lead, strict=False):
+            parameter.add_(lead.to(parameter.device))
+        self._means, self._seen, self.lead = [parameter.clone() for parameter in self._parameters], 0, []
+
+    def update(self) -> None:
+        self._seen += 1
+        for mean, parameter in zip(self._means, self._parameters, strict=True):
+            mean.lerp_(parameter, 1 / min(self._seen, self._span))
+
+    def apply(self) -> None:
+        for mean, parameter in zip(self._means, self._parameters, strict=True):
+            self.lead.append((parameter - mean).cpu())
+            parameter.copy_(mean)
+        self._means = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"lead": self.lead}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.lead = list(state["lead"])
 
 
 def make_scheduler(optimizer: Optimizer, config: TrainingConfig, steps: int) -> Any:

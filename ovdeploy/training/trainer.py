@@ -21,6 +21,8 @@ from ovdeploy.training.run_folder import Epoch, RunFolder
 from ovdeploy.training.setup import TrainingSetup
 from ovdeploy.training.trainable import TrainableModel
 
+_FALLING_LOSS = 0.9
+
 
 class Trainer:
     def __init__(
@@ -92,7 +94,14 @@ class Trainer:
         score = self._group.broadcast(self._evaluator.validate(loaded.engine) if loaded else None)
         assert score is not None
         rate, self._scoring_seconds = self.loop.learning_rate, time.monotonic() - trained
+        # The averaged weights trail the last steps, so progress may show in the loss an epoch before the score.
+        if self.loop.average and self.history and loss < _FALLING_LOSS * self.history[-1].loss:
+            self._controller.stale = 0
+        lowerings = self._controller.lowerings
         is_best = self.loop.compression.is_settled and self._controller.observe(score.drop, score.divergence)
+        if self.loop.average and self._controller.lowerings > lowerings:
+            # Training goes on from the best weights themselves.
+            self.loop.average.lead = []
         # A file that has had its verdict may yet be published.
         is_tested = is_best and self.best_epoch == self.tested_epoch
         if is_best:

@@ -32,6 +32,9 @@ M = TypeVar("M", bound=nn.Module)
 
 # The names by which OpenVINO and ONNX users know torch's operators.
 _OPERATOR_ALIASES = {"conv": "conv[123]d", "convolution": "conv[123]d", "gemm": "linear", "matmul": "linear|matmul|bmm"}
+# A squeeze-and-excitation gate, as calibration leaves it. Its input has wild channels that only the gate tames, and
+# one range for them all loses more than training can win back.
+_GATING = r".*/_*(r?mul|mean|adaptive_avg_pool2d)_*/\d+$"
 
 
 def wrap(
@@ -69,6 +72,7 @@ def wrap(
     with torch.random.fork_rng(devices=[]), evaluating(module), plain_attention():
         operators = operators_of(module, calls[0])
         ignored = _ignored(module, [ignore] if isinstance(ignore, str) else ignore, operators, calls[0])
+        ignored += [_GATING] if any("sigmoid" in operator for operator in operators) else []
         if equalised := balance(module, calls):
             journal.note(f"Equalised the input channels of {first_few(equalised, 3)}")
         wrapped = _quantize(module, calls, config_for(kinds := in_openvino_terms(operators), target_device), ignored)

@@ -340,3 +340,26 @@ def test_the_sdk_raises_on_a_miss(stubborn_bundle, images, train_images):
 def test_two_runs_cannot_share_an_output(cli, job):
     with lock_run(Path("out.training")):
         assert "Another run is using" in cli("finetune", *job, "-o", "out.ov").err
+
+
+def test_an_epoch_ends_on_the_mean_of_weights_that_circle_and_keeps_its_masks(model, images, train_images):
+    class Circling(torch.optim.SGD):
+        """Moves every weight to 0.1 above its start, then to 0.1 below, and so on."""
+
+        steps = 0
+
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.detach().add_((0.2 if self.steps else 0.1) * (-1) ** self.steps)
+            self.steps += 1
+
+    class Watcher(training.Policy):
+        def epoch_end(self, step):
+            ended.update({name: value.clone() for name, value in step.model.state_dict().items()})
+
+    ended, masking = {}, {"name": "magnitude", "sparsity": 0.05, "end_epoch": 1}
+    options = {"input_shape": tiny.SHAPE, "labels": tiny.CLASSES, "drop": 0.9, "epochs": 1, "batch_size": 2}
+    options |= {"optimizer": lambda groups: Circling(groups, 0.1), "policies": [masking, Watcher()]}
+    ovdeploy.finetune(model, images, train_data=train_images, output="out.ov", **options)
+    assert (ended["head.bias"] - model.head.bias).abs().max() < 0.01
+    assert (ended["blocks.0.conv1.weight"] == 0).float().mean() > 0.02

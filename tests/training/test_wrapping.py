@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 import ovdeploy
 import tiny
@@ -273,3 +274,20 @@ def test_a_checkpoint_never_names_code_to_run_or_fetch(changes):
     with pytest.raises(InputError, match="holds no code"):
         ovdeploy.export(rewritten(**changes))
     assert not Path("ran").exists()
+
+
+def test_a_gate_tames_its_wild_channel_before_any_quantizer_sees_it():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.spread, self.gate, self.mix = (nn.Conv2d(4, 4, 1) for _ in range(3))
+            self.spread.weight.data[0] *= 1000
+            self.gate.weight.data[:], self.gate.bias.data[:] = 0, torch.tensor([-7.0, 3, 3, 3])
+
+        def forward(self, x):
+            x = nn.functional.hardswish(self.spread(x))
+            return self.mix(x * self.gate(x.mean((2, 3), keepdim=True)).sigmoid())
+
+    model, x = Gated().eval(), torch.randn(16, 4, 8, 8)
+    wanted = model(x)
+    assert (training.wrap(model, [x])(x) - wanted).square().mean() < 0.01 * wanted.var((0, 2, 3)).mean()
