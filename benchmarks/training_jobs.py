@@ -1,6 +1,6 @@
 """finetune, prune and optimize on real models, through the installed command.
 
-python benchmarks/training_jobs.py DATA_FOLDER [--rows step finetune rescue prune optimize recipe untrained]
+python benchmarks/training_jobs.py DATA_FOLDER [--rows step finetune prune optimize recipe]
 
 `prune`, `optimize` and `recipe` take up to half an hour each on two cores. Results stay in .cache/training-jobs.
 """
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import ovdeploy
-from cases import RESNET20, ROOT, resnet20_weights, unpacked, with_dead_weights, with_outliers
+from cases import RESNET20, ROOT, resnet20_weights, unpacked, with_outliers
 from ovdeploy import training
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 from running import COMMAND, timed
@@ -73,12 +73,6 @@ class Jobs:
     def finetune(self) -> None:
         run("finetune", *self.exported("mild", with_outliers(self.weights, 128)), *self.taught)
 
-    def rescue(self) -> None:
-        model = self.exported("dead", with_dead_weights(self.weights, 24))
-        for trial in run("quantize", model[0], *self.judged, "-o", "dead.calibrated.ov")["trials"]:
-            print(f"    {trial['title']}: drop {trial['drop']}")
-        run("quantize", *model, *self.taught, "--finetune", "--epoch-size", 5000)
-
     def prune(self) -> None:
         result = run("prune", *self.exported("plain", self.weights), *self.taught, "--macs", 0.3)
         before, after = (ovdeploy.evaluate(name, self.test).value for name in ("plain.ov", result["bundle"]))
@@ -96,15 +90,9 @@ class Jobs:
     def recipe(self) -> None:
         run("optimize", "--config", "plain.optimized.toml", "-o", "again.ov")
 
-    def untrained(self) -> None:
-        judged = ("--data", unpacked(self.data, "imagenet-1000") / "imagenet-1000")
-        timed([COMMAND, "export", "timm:resnet18.a1_in1k", "-o", "resnet18.ov"])
-        results = [run("quantize", "resnet18.ov", *judged), run("optimize", "resnet18.ov", *judged, "--timeout", 120)]
-        side_by_side(*(result["bundle"] for result in results))
-
 
 def main() -> None:
-    rows = ["step", "finetune", "rescue", "prune", "optimize", "recipe", "untrained"]
+    rows = ["step", "finetune", "prune", "optimize", "recipe"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)

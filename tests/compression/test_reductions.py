@@ -18,7 +18,9 @@ from ovdeploy.compression.reductions.reducer import Level, Reduction
 from ovdeploy.compression.reductions.residuals import find_residuals, without_blocks
 from ovdeploy.compression.reductions.token_merging import MERGING, with_merged_tokens
 from ovdeploy.compression.study.reduction_path import ReductionPath
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.tasks.base import Task
 
 
 def exported(model, shape=tiny_vits.SHAPE):
@@ -189,7 +191,7 @@ def test_merging_and_a_smaller_input_combine_and_the_merging_stays_in_float(imag
     search = {"merged_tokens": 4, "input_size": 24}
     options = {"drop": 0.5, "metric": "agreement", "allow_resize": True, "search": search}
     result = ovdeploy.optimize("model.ov", images, output="out.ov", **options)
-    assert result.method == "input at 24, 4 tokens merged a block, INT8" and not result.float_layers
+    assert result.method == "input at 24, 4 tokens merged a block, INT8"
     # A Predictor fixes the batch, and so gets other kernels than the verdict did.
     assert ovdeploy.Predictor("out.ov").predict(next((images / "red").iterdir())).scores[0] > 0.3
     products = [
@@ -213,6 +215,40 @@ def test_training_for_a_smaller_input_shows_the_teacher_the_whole_one(model, ima
     result = ovdeploy.optimize(watched, images, train_data=train_images, search=search, output="out.ov", **options)
     assert (result.method, result.input_size, len(result.history)) == ("trained for input at 8, INT8", (8, 8), 2)
     assert seen == {(True, 8), (False, 16)}
+
+
+def test_a_detectors_boxes_stay_in_place_at_a_smaller_size(scripted_speeds):
+    class Finder(nn.Module):
+        """YOLOX's head for one class: an object four cells wide wherever a cell is bright."""
+
+        def __init__(self):
+            super().__init__()
+            self.cells = nn.ModuleList(nn.Conv2d(3, 6, stride, stride) for stride in (8, 16, 32))
+            for layer in self.cells:
+                layer.weight.data[:], layer.bias.data[:] = 0, torch.tensor([0.5, 0.5, 0, 0, -8, 8])
+            self.cells[0].weight.data[4] = 16 / 255 / 192
+
+        def forward(self, x):
+            rows = torch.cat([layer(x).flatten(2) for layer in self.cells], 2).transpose(1, 2)
+            return torch.cat([rows[..., :4], rows[..., 4:].sigmoid()], 2)
+
+    scripted_speeds(speed_by_side({64: 200, 32: 400}))
+    ovdeploy.export(Finder(), input_shape=(1, 3, 64, 64), decoder="yolox", labels=["light"], output="finder.ov")
+    Path("photos").mkdir()
+    for number in range(16):
+        pixels, (top, left) = np.zeros((64, 64, 3), np.uint8), 16 * np.array(divmod(number, 4))
+        pixels[top : top + 16, left : left + 16] = 255
+        Image.fromarray(pixels).save(f"photos/{number}.png")
+    options = {"allow_resize": True, "search": {"input_size": 32}, "drop": 0.02}
+    result = ovdeploy.optimize("finder.ov", "photos", output="out.ov", **options)
+    # It finds one large box where the float model finds four small ones.
+    assert result.input_size is None and result.candidates[-1].drop > 0.5
+    source = ovdeploy.Bundle("finder.ov")
+    graph = resizing.resized_graph(source.read_model(), source.manifest, (32, 32))
+    manifest = resizing.resized_manifest(source.manifest, (32, 32), graph)
+    encoded = Encoder(manifest)("photos/6.png")
+    found = Task.of(manifest).decode({"output": run(graph, *encoded.inputs.values())}, encoded.context)
+    np.testing.assert_allclose(found.boxes, [[32, 16, 48, 32]], atol=0.01)
 
 
 def test_the_path_takes_the_cheapest_step_and_is_measured_only_as_far_as_it_is_tried():

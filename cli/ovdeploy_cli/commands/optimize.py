@@ -63,7 +63,6 @@ def optimize(model: shared.Model = None, **options: Any) -> Rendered:
     ovdeploy optimize model.ov --data val/ --drop 1%
     ovdeploy optimize model.ov --data val/ --drop 2% --allow-resize
     ovdeploy optimize model.pth --data val/ --train-data train/ --timeout 1800
-    ovdeploy optimize model.ov --data val/ --objective size
     """
     return run_with_report(ovdeploy.optimize, model, options, _render)
 

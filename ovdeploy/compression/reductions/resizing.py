@@ -95,6 +95,10 @@ def resized_graph(model: ov.Model, manifest: Manifest, size: Size) -> ov.Model:
     _pool_globally(resized)
     shape[axes] = map(ov.Dimension, size)
     try:
+        if transformer:
+            # `reshape` would first check the old size against the new counts.
+            resized.get_parameters()[0].set_partial_shape(ov.PartialShape(shape))
+            resized.validate_nodes_and_infer_types()
         resized.reshape({0: ov.PartialShape(shape)})
         # A reshape to a fixed width would silently move the difference into a free batch.
         before, after = (shapes_at(graph, 2) for graph in (model, resized))

@@ -21,16 +21,23 @@ ONNX_BASELINE = "INT8 under ONNX Runtime, for comparison only"
 def fixed_candidates(
     runner: TrialRunner,
     is_well_inside: Callable[[str], bool],
+    is_far_ahead: Callable[[str], bool],
     seconds_to_repair: Callable[[], float],
     *,
     baseline: bool,
 ) -> Iterator[tuple[str, Callable[[], TrialModel]]]:
-    """Each one's name and its maker. `is_well_inside` tells whether an earlier one is well inside the budget."""
+    """Each one's name and its maker.
+
+    `is_well_inside` tells whether an earlier one is well inside the budget, and `is_far_ahead` whether it is also
+    too fast for any that computes in float.
+    """
     session = runner.session
 
     def converted(precision: Precision) -> tuple[str, Callable[[], TrialModel]]:
         conversion = PrecisionConversion(precision)
-        return conversion.title, lambda: TrialModel(conversion.convert(session), conversion.title)
+        return conversion.title, lambda: TrialModel(
+            conversion.convert(session), conversion.title, is_source=conversion.title == FLOAT
+        )
 
     @functools.cache
     def plain() -> QuantizedGraph:
@@ -56,9 +63,9 @@ def fixed_candidates(
     yield PLAIN_INT8, lambda: TrialModel(session.save(plain().build()), PLAIN_INT8)
     if not is_well_inside(PLAIN_INT8):
         yield REPAIRED_INT8, repaired
-    yield from (
-        converted(Precision(name)) for name in ("bf16", "fp16") if name.upper() in capabilities(session.settings.device)
-    )
-    yield converted(Precision("int8", weights_only=True))
+    if not is_far_ahead(PLAIN_INT8):
+        offered = capabilities(session.settings.device)
+        yield from (converted(Precision(name)) for name in ("bf16", "fp16") if name.upper() in offered)
+        yield converted(Precision("int8", weights_only=True))
     if baseline:
         yield ONNX_BASELINE, under_onnxruntime

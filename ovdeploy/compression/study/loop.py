@@ -35,6 +35,8 @@ from ovdeploy.training.workers import Workers, open_workers, packed
 _TIMING_SECONDS = 0.5
 # Without a limit on trials or time.
 _USUAL_TRIALS, _CALIBRATION_TRIALS, _REDUCTION_TRIALS = 8, 4, 4
+# Where INT8 is this much faster than float, 16-bit arithmetic and INT8 weights will not beat it.
+_BEYOND_FLOAT_ARITHMETIC = 2.5
 # Any candidate outside the budget is worth less than any inside it.
 _OUTSIDE = -1e4
 
@@ -116,12 +118,17 @@ class SearchLoop:
         def is_well_inside(name: str) -> bool:
             return any(c.accepted and c.drop <= budget.allowed(c.achieved + c.drop) / 2 for c in named(name))
 
+        def is_far_ahead(name: str) -> bool:
+            is_fast = any(c.speedup > _BEYOND_FLOAT_ARITHMETIC for c in named(name))
+            return self.options.objective == "speed" and is_fast and is_well_inside(name)
+
         def seconds_to_repair() -> float:
-            # Repairs must leave most of the time to training, which recovers more accuracy.
-            return (self.seconds_left - self._usual_seconds) / (4 if trains else 1)
+            # Repairs must leave most of the time to training, which recovers more accuracy, or half to reductions.
+            shares = 4 if trains else 2 if any(c.accepted for c in named(PLAIN_INT8)) else 1
+            return (self.seconds_left - self._usual_seconds) / shares
 
         for name, make in fixed_candidates(
-            self.runner, is_well_inside, seconds_to_repair, baseline=self.options.shows_onnx_runtime
+            self.runner, is_well_inside, is_far_ahead, seconds_to_repair, baseline=self.options.shows_onnx_runtime
         ):
             # One that was interrupted twice may be what kills the process.
             if len(named(name)) > (name == FLOAT) + 1 or any(c.state != "interrupted" for c in named(name)):

@@ -112,7 +112,7 @@ class Planner:
             self._most_macs = most * (most > LEAST_MACS)
             rate = setup.config.lr or usual_rate(setup.trainable.module, setup.config, RECOVERY_LR_SCALE)
             training = TrainingRanges(setup.config, self._given, float(f"{rate:.3g}"), self._most_macs)
-        self._space = Space.of(runner.job.search, is_transformer=runner.search.config.transformer, training=training)
+        self._space = Space.of(runner.job.search, training=training)
 
     def ask(self, pending: Sequence[optuna.Trial], seconds: float) -> optuna.Trial | None:
         """None where no further trial fits in `seconds`, or none is new."""

@@ -15,6 +15,8 @@ _FIRST_WORK, _FURTHER_WORK = 0.75, 0.8
 _LEAST_STEP = 0.95
 _LEAST_WORK = 0.2
 
+Levels = Mapping[str, Iterator[Level]]
+
 
 @dataclass(frozen=True)
 class Point:
@@ -29,8 +31,14 @@ class ReductionPath:
     A level is measured only when the path gets that far.
     """
 
-    def __init__(self, levels: Mapping[str, Iterator[Level]], has_time: Callable[[], bool]) -> None:
-        self._points, self._more = list[Point](), _walk(levels, has_time)
+    def __init__(self, levels: Levels, has_time: Callable[[], bool], otherwise: Levels | None = None) -> None:
+        """`otherwise` is for a model to which none of `levels` applies."""
+
+        def points() -> Iterator[Point]:
+            yield from _walk(levels, has_time)
+            yield from () if self._points else _walk(otherwise or {}, has_time)
+
+        self._points, self._more = list[Point](), points()
 
     def next_point(self, outcomes: Mapping[Reduction, bool]) -> Reduction | None:
         """Bisects between the strongest that passed and the next that missed. `outcomes` has what was tried."""
@@ -61,7 +69,7 @@ class ReductionPath:
             self._points.append(point)
 
 
-def _walk(levels: Mapping[str, Iterator[Level]], has_time: Callable[[], bool]) -> Iterator[Point]:
+def _walk(levels: Levels, has_time: Callable[[], bool]) -> Iterator[Point]:
     reached = dict.fromkeys(levels, Level(0, 1.0, 0.0))
     ahead: dict[str, Level | None] = {}
     reduction, last = Reduction(), 1.0

@@ -12,6 +12,16 @@ from ovdeploy.compression.study.records import StudyTrial
 from ovdeploy.compression.study.reduction_path import ReductionPath
 from ovdeploy.compression.study.storage import Study
 from ovdeploy.compression.study.trial_runner import BUNDLE, TrialRunner, is_only_reduced
+from ovdeploy.errors import InputError, gist
+
+
+def _until_failure(name: str, levels: Iterator[Level]) -> Iterator[Level]:
+    """As with a trial that fails, the search goes on without it."""
+    try:
+        yield from levels
+    except (InputError, RuntimeError, ValueError) as error:
+        journal.log.info("Measuring %s failed", name, exc_info=True)
+        journal.note(f"Skipping further values of {name.replace('_', '-')}: {gist(error)}")
 
 
 class ReductionPlanner:
@@ -21,10 +31,12 @@ class ReductionPlanner:
         levels: dict[str, Iterator[Level]] = {"merged_tokens": reducer.token_counts()}
         if job.allow_resize:
             levels["input_size"] = reducer.sizes(Bundle(study.models_of(int8.number) / BUNDLE))
-        # Pruning does the same job better, as it is followed by training. And a detector's sizes have no distance.
-        if runner.setup is None and not (job.allow_resize and runner.session.evaluator.task.lists_objects):
-            levels["dropped_blocks"] = reducer.block_counts()
-        self._path = ReductionPath({name: levels[name] for name in levels if name not in job.search}, has_time)
+        levels = {name: _until_failure(name, levels[name]) for name in levels if name not in job.search}
+        # Dropping blocks costs several times the accuracy of the others for the same work, and more than its distance
+        # shows. Pruning does its job better too, as training follows.
+        blocks = runner.setup is None and "dropped_blocks" not in job.search
+        last_resort = {"dropped_blocks": _until_failure("dropped_blocks", reducer.block_counts())} if blocks else {}
+        self._path = ReductionPath(levels, has_time, last_resort)
 
     @classmethod
     def of(

@@ -35,14 +35,12 @@ class Space:
     start: Mapping[str, Any]
 
     @classmethod
-    def of(cls, own: Mapping[str, Any], *, is_transformer: bool, training: TrainingRanges | None) -> Space:
+    def of(cls, own: Mapping[str, Any], *, training: TrainingRanges | None) -> Space:
         """`own` has been through `checked`."""
         usual: dict[str, Any] = {name: list(choices) for name, choices in CALIBRATION.items()}
         start: dict[str, Any] = {name: choices[0] for name, choices in CALIBRATION.items()}
         # The full correction takes many times as long, so it is tried only on request.
         usual["bias_correction"] = "fast"
-        if is_transformer:
-            usual["smoothing"], start["smoothing"] = {"low": 0.3, "high": 0.95}, 0.95
         if any(own.get(name) for name in REDUCTIONS):
             # A reduced model is calibrated as `quantize` would, unless the user says otherwise.
             usual, start = {}, {}

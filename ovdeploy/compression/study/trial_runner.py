@@ -67,6 +67,8 @@ class TrialModel:
     title: str
     trainable: TrainableModel | None = None
     history: tuple[Epoch, ...] = ()
+    # Whether it is the float model itself, whose scores are known.
+    is_source: bool = False
 
 
 class TrialRunner:
@@ -110,7 +112,7 @@ class TrialRunner:
         try:
             made = make()
             loaded, evaluator = self.session.load(made.bundle), self.session.evaluator_for(made.bundle)
-            score = evaluator.validate(loaded.engine)
+            score = evaluator.validate(evaluator.reference if made.is_source else loaded.engine)
             # No search tuned a fixed candidate, so its margin lies on the other side: the verdict may yet pass it.
             allowed = evaluator.budget.allowed(score.baseline)
             lenient = 2 * allowed - score.aim
