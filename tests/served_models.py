@@ -140,14 +140,14 @@ class Running:
 
 
 @contextlib.contextmanager
-def running(bundles, api_key=None, **limits):
+def running(bundles, api_key=None, threads=None, **limits):
     """With one stream, so that a paused call makes all others wait."""
     defaults = inspect.signature(ovdeploy.serve).parameters
     limits = Limits(**{field.name: defaults[field.name].default for field in dataclasses.fields(Limits)} | limits)
     bundles = {name: ovdeploy.Bundle(path) for name, path in bundles.items()}
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        loaded_server(bundles, limits, api_key, threads=1, cache=False) as server,
+        loaded_server(bundles, limits, api_key, threads=threads, streams=1, cache=False) as server,
     ):
         port, thread = listener.getsockname()[1], threading.Thread(target=server.run, args=([listener],))
         thread.start()

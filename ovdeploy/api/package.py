@@ -77,6 +77,11 @@ def package(
     if any(map(is_bundle, (destination, destination.resolve().parent))):
         raise InputError(f"{destination} is a bundle or lies in one, and a package needs its own folder. Change -o.")
     name = _model_name(bundle)
+    if server and (other := describing.name_in(destination)) not in (None, name):
+        raise InputError(
+            f"{destination} holds the model '{other}', and a package holds one model. Choose another -o, or delete "
+            "that folder."
+        )
     with staging(destination, listing=describing.PACKAGE) as stage, journal.recording() as remarks:
         if bundle.backend != "openvino":
             journal.warn(f"{bundle} was judged under ONNX Runtime, and the package runs under OpenVINO. Evaluate it.")

@@ -19,7 +19,7 @@ from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_open_file, i
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
 
 # In seconds. Attention's memory grows with the square of what a model hears at once.
-_WINDOW, _OVERLAP, _LONGEST_WHOLE, _LONGEST = 30, 6, 120, 3600
+_WINDOW, _OVERLAP, LONGEST_WHOLE, _LONGEST = 30, 6, 120, 3600
 # A shorter clip is filled with silence, as a model's convolutions need a few hundred samples.
 _SHORTEST = 0.1
 # Windows start on this grid, which the usual frames of 10, 20, 40 and 80 ms divide, so that their frames line up.
@@ -79,7 +79,7 @@ class AudioPreprocessing(Modality):
 
     def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
         in_windows, fixed = encoder.manifest.reads_in_windows, encoder.inputs[0].shape[-1]
-        wave = self._waveform(item, _LONGEST if in_windows or fixed else _LONGEST_WHOLE)
+        wave = self._waveform(item, _LONGEST if in_windows or fixed else LONGEST_WHOLE)
         if in_windows:
             size = min(len(wave), fixed or _WINDOW * self.sample_rate)
             step = max(min(round(_GRID * self.sample_rate), size // 8), 1)

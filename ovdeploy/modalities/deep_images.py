@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError
+from ovdeploy.modalities.orientation import upright
 from ovdeploy.signature import Array
 
 _FULL = 65535
@@ -44,7 +45,7 @@ class DeepImage:
         # Pillow stretches a PGM's values to 16 bits, unless they have that many. A 12-bit TIFF's stay as they are.
         is_stretched = any(tile[0].startswith("ppm") for tile in getattr(image, "tile", ()))
         is_short = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-        values = np.asarray(ImageOps.exif_transpose(image))[..., None]
+        values = np.asarray(upright(image))[..., None]
         return cls(values, 2**bits - 1 if is_short else None, is_stretched)
 
     @classmethod
@@ -55,10 +56,10 @@ class DeepImage:
             raise ValueError(
                 "16-bit colour in separate planes, or grey with alpha, is not read; save it as plain RGB or grey"
             )
-        high = np.asarray(ImageOps.exif_transpose(image))[..., :3].astype(np.uint16)
+        high = np.asarray(upright(image))[..., :3].astype(np.uint16)
         with Image.open(file) as again:
             again.tile = [tile._replace(args=_other_byte(tile.args)) for tile in tiles]
-            return cls(high << 8 | np.asarray(ImageOps.exif_transpose(again))[..., :3], _FULL)
+            return cls(high << 8 | np.asarray(upright(again))[..., :3], _FULL)
 
     def levels(self, stated: PixelRange, name: str = "The image") -> Array:
         """From 0 to 255, in float."""

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_open_file, read_stream
+from ovdeploy.modalities.orientation import upright
 from ovdeploy.results import added_field
 from ovdeploy.signature import Array, Tensors, format_shape, to_array
 
@@ -203,7 +204,7 @@ def open_image(
 ) -> Image.Image | DeepImage:
     """With `shrink_for`, a JPEG may come smaller than it is, which `preprocess_image` allows for."""
     if isinstance(source, Image.Image):
-        return _deep().of_grey(source) if source.mode[0] in "IF" else _rgb_or_grey(ImageOps.exif_transpose(source))
+        return _deep().of_grey(source) if source.mode[0] in "IF" else _rgb_or_grey(upright(source))
     if isinstance(source, str | os.PathLike):
         return _decode(source, os.fspath(source), shrink_for)
     if isinstance(source, bytes | bytearray | memoryview):
@@ -248,9 +249,7 @@ def _decode(file: Any, name: str, shrink_for: ImagePreprocessing | None) -> Imag
                 return _deep().of_colour(image, file)
             if shrink_for and image.format in ("JPEG", "MPO"):
                 _shrink(image, shrink_for)
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _rgb_or_grey(image)
+            return _rgb_or_grey(upright(image))
     except FileNotFoundError as error:
         raise InputError(f"{name} does not exist.") from error
     except UnidentifiedImageError as error:

@@ -129,7 +129,7 @@ class TextPreprocessing(Modality):
     def files_for_others(self, encoder: Encoder) -> Mapping[str, bytes]:
         tokenizer, fixed = self.load_resources(encoder), encoder.inputs[0].shape[1]
         if not encoder.manifest.reads_in_windows:
-            tokenizer.enable_truncation(fixed or self.max_length)
+            tokenizer.enable_truncation(fixed or self.max_length, direction=self.cut_side)
         token = tokenizer.id_to_token(self.pad_id) or ""
         tokenizer.enable_padding(direction=self.pad_side, pad_id=self.pad_id, pad_token=token, length=fixed)
         return {TOKENIZER_FILE: tokenizer.to_str().encode()}

@@ -22,6 +22,7 @@ from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError, ParityError
 from ovdeploy.evaluation.parity import TOLERANCES, OutputParity, Parity, compare_outputs
 from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, Scores, resolve_metric
+from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.modalities.image import ImagePreprocessing, open_image
 from ovdeploy.modalities.image_graph import IMAGE
@@ -36,7 +37,7 @@ from ovdeploy.tasks.samples import Sample
 _REAL_SAMPLES = 16
 # Wide, tall and small, with odd sides.
 _MADE_UP_SIZES = ((375, 501), (641, 427), (45, 61))
-# In levels of 255, at the median. A crop that is one pixel off causes several.
+# In levels of 255, on average. A crop that is one pixel off causes several.
 _PIXEL_ERROR = 0.5
 # A pixel at the edge of two classes may go to either, and a box at NMS's threshold may stay or go.
 _UNLIKE_SHARE = 0.03
@@ -89,6 +90,8 @@ def check(
     pair, manifest = _Pair(bundle, graph), bundle.manifest
     if graph.bundle_input:
         manifest = dataclasses.replace(manifest, preprocessing=_WithPixels(**vars(manifest.preprocessing)))
+    elif metric is not None:
+        raise InputError("--metric is for a package that resizes images. This one gives the bundle's own outputs.")
     encoder, accuracy = Encoder(manifest, bundle.modality_files()), None
     with contextlib.ExitStack() as scope:
         dataset = Stream(()) if data is None else open_data(data, encoder, options, labelled=bool(graph.bundle_input))
@@ -184,7 +187,7 @@ class _Pair:
         self.pixel_errors.append(float(errors.mean()))
         # The package gets whole photos, where such a bundle shrinks them as it decodes. Made-up images are no JPEGs.
         is_comparable = not images.fast_decode or case.startswith(_MADE_UP)
-        return OutputParity("pixels", case, 0.0, float(np.median(errors)) * is_comparable, _PIXEL_ERROR)
+        return OutputParity("pixels", case, 0.0, self.pixel_errors[-1] * is_comparable, _PIXEL_ERROR)
 
 
 def _without_pixels(sample: Sample) -> Sample:
@@ -193,6 +196,10 @@ def _without_pixels(sample: Sample) -> Sample:
 
 def _made_up(encoder: Encoder) -> Iterator[Sample]:
     images, signature = encoder.manifest.preprocessing, encoder.manifest.signature
+    if isinstance(images, AudioPreprocessing):
+        noise = np.random.default_rng(0).uniform(-0.5, 0.5, images.sample_rate)
+        yield Sample(encoder(noise).inputs, name=f"{_MADE_UP} clip")
+        return
     if not isinstance(images, _WithPixels):
         inputs = example_inputs(signature)
         rows = {name: x[:1] for name, x in inputs.items()} if signature.fixed_batch else inputs

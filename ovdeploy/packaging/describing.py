@@ -11,6 +11,7 @@ from ovdeploy.bundle.folder import Bundle, file_hash
 from ovdeploy.bundle.publishing import Listing
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.packaging.graphs import PackagedGraph
 from ovdeploy.results import jsonable
 from ovdeploy.tasks.base import Task
@@ -33,6 +34,8 @@ def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
         how = "cannot go into a graph" if modality.files else "is not in the graph"
         files = "".join(f"{name} and " for name in modality.files)
         yield f"The {modality.kind} preprocessing {how}: {modality}. See {files}'preprocessing' in {PACKAGE.file}."
+        if isinstance(modality, TextPreprocessing) and (prompt := modality.prompt_named(None)):
+            yield f"Put the model's default prompt, {prompt!r}, before each text."
         if manifest.reads_in_windows:
             yield "Split a long item into overlapping windows, and join their answers."
     if not graph.answers:
@@ -68,6 +71,14 @@ def write_listing(folder: Path, facts: Mapping[str, Any]) -> tuple[str, ...]:
     stored = {"format": PACKAGE.format, "format_version": _FORMAT_VERSION, **facts, "hashes": hashes}
     write_utf8(folder / PACKAGE.file, json.dumps(jsonable(stored), indent=1, allow_nan=False) + "\n")
     return (*hashes, PACKAGE.file)
+
+
+def name_in(folder: Path) -> str | None:
+    """Of the model in the package that is there, if one is."""
+    try:
+        return str(json.loads((folder / PACKAGE.file).read_bytes())["name"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
 
 
 def write_utf8(path: Path, text: str) -> None:

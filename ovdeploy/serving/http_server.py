@@ -17,6 +17,7 @@ from ovdeploy.serving.limits import GRACE_SECONDS, Limits
 from ovdeploy.serving.models import ServedModel
 from ovdeploy.serving.monitoring import Metrics
 from ovdeploy.serving.service import Service
+from ovdeploy.serving.uvicorn_internals import Connection
 
 # Longer than clients and load balancers keep an idle connection, so that none is closed as they reuse it.
 _KEEP_ALIVE_SECONDS = 75
@@ -26,6 +27,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, service: Service, metrics: Metrics, api_key: str | None) -> None:
         config = uvicorn.Config(
             create_app(service, metrics, api_key),
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -11,11 +11,11 @@ import functools
 import io
 import re
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from email.message import Message as MimeHeaders
 from typing import Any
 
 from PIL import Image, UnidentifiedImageError
 from pydantic import ConfigDict, Field
+from python_multipart.multipart import parse_options_header
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
@@ -29,6 +29,7 @@ from ovdeploy.serving.messages import Message, parse
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 _JSON_OBJECT = re.compile(rb"\s*\{")
+_CHARSET = re.compile(r';\s*charset="?([\w.:-]+)')
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -59,6 +60,9 @@ async def values_in_form(body: bytes, headers: Headers, limits: Limits) -> list[
         parts = [part for _, part in (await parser.parse()).multi_items()]
     except MultiPartException as error:
         raise InputError(f"The form cannot be read: {error.message}") from error
+    # The parser drops a part that was cut short, without a word.
+    if b"--%s--" % parse_options_header(headers["content-type"])[1][b"boundary"] not in body:
+        raise InputError("The form cannot be read: it ends before its closing boundary.")
     values: list[tuple[str | None, Any]] = []
     for part in parts:
         values.append((None, part) if isinstance(part, str) else (part.filename, await part.read()))
@@ -69,16 +73,15 @@ async def values_in_form(body: bytes, headers: Headers, limits: Limits) -> list[
 
 def values_in_body(body: bytes, headers: Headers, modality: Modality) -> list[Any]:
     """The JSON's inputs, or else the body itself. curl -d calls any body a form, so its start counts too."""
-    declared = MimeHeaders()
-    declared["content-type"] = headers.get("content-type") or "application/octet-stream"
-    kind, text = declared.get_content_type(), body.removeprefix(_BOM)
+    declared = headers.get("content-type", "").lower()
+    kind, text, charset = declared.partition(";")[0].strip(), body.removeprefix(_BOM), _CHARSET.search(declared)
     is_text = isinstance(modality, TextPreprocessing)
     if kind == "application/json" or (_JSON_OBJECT.match(text) and not (is_text and kind == "text/plain")):
         inputs = parse(PredictRequest, text).inputs
         return inputs if isinstance(inputs, list) and not modality.is_one_item(inputs) else [inputs]
     if not body:
         raise InputError(f"The body is empty. Send the {modality.kind} as the body, or JSON with 'inputs'.")
-    return [_decoded(text, declared.get_content_charset("utf-8")) if is_text else body]
+    return [_decoded(text, charset[1] if charset else "utf-8") if is_text else body]
 
 
 def items_from(values: Sequence[Any], modality: Modality, limits: Limits) -> list[Any]:
@@ -132,7 +135,7 @@ def _file(value: Any, modality: Modality, limits: Limits) -> bytes:
     if isinstance(modality, ImagePreprocessing):
         _check_pixels(content, modality, limits.max_pixels)
     elif isinstance(modality, AudioPreprocessing):
-        _check_duration(content, limits.max_seconds)
+        _check_duration(content, limits)
     return content
 
 
@@ -173,13 +176,9 @@ def _check_pixels(content: bytes, modality: ImagePreprocessing, most: int) -> No
         raise InputError(f"The image is {width}×{height}, which this model resizes to {columns}×{rows}, and {advice}")
 
 
-def _check_duration(content: bytes, most: float) -> None:
+def _check_duration(content: bytes, limits: Limits) -> None:
     import soundfile
 
     # The modality says what is wrong with a file that cannot be read.
     with contextlib.suppress(soundfile.SoundFileError), soundfile.SoundFile(io.BytesIO(content)) as file:
-        if file.frames > most * file.samplerate:
-            raise InputError(
-                f"The audio lasts {file.frames / file.samplerate:,.1f} s, and the limit is {most:g} s. Cut it into "
-                "parts, or raise --max-seconds."
-            )
+        limits.check_seconds(file.frames, file.samplerate)

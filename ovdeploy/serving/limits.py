@@ -6,9 +6,15 @@ import dataclasses
 from dataclasses import dataclass
 
 from ovdeploy.errors import InputError
+from ovdeploy.modalities.image import MAX_PIXELS
 
 # Of one text. A tokenizer reads all of it, even where the model takes only the start.
 MAX_CHARACTERS = 100_000
+# Of a JSON body's lists, objects and keys. Parsed, each takes a hundred times the bytes that it came in.
+MAX_JSON_PARTS = 250_000
+MAX_HEADER_BYTES = 1_000_000
+# --max-seconds is at this rate or below. Silence at a higher one would fill the memory from a small file.
+USUAL_SAMPLE_RATE = 48_000
 # How long an upload may stall, and how long the requests in flight may take after a signal.
 STALL_SECONDS, GRACE_SECONDS = 30, 60
 
@@ -26,10 +32,21 @@ class Limits:
         for name, value in dataclasses.asdict(self).items():
             if not 0 < value < float("inf"):
                 raise InputError(f"--{name.replace('_', '-')} must be a number above zero; got {value}.")
+        if self.max_pixels > MAX_PIXELS:
+            raise InputError(f"--max-pixels can be at most {MAX_PIXELS:,}, the largest image that ovdeploy decodes.")
 
     @property
     def body_bytes(self) -> int:
         return round(self.max_body * 1e6)
+
+    def check_seconds(self, samples: int, rate: int, at_once: float = float("inf")) -> None:
+        """`at_once` is the model's own limit."""
+        most = min(self.max_seconds * min(USUAL_SAMPLE_RATE / rate, 1), at_once)
+        if samples > most * rate:
+            raise InputError(
+                f"The audio lasts {samples / rate:,.1f} s, and the limit is {most:g} s at {rate:,} Hz. Cut it into "
+                f"parts{', or raise --max-seconds' * (most < at_once)}."
+            )
 
     def check_batch(self, count: int) -> None:
         if count > self.max_batch:

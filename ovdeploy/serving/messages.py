@@ -10,6 +10,7 @@ import pydantic_core
 from starlette.responses import Response
 
 from ovdeploy.errors import InputError
+from ovdeploy.serving.limits import MAX_JSON_PARTS
 
 _LONGEST_ERROR = 600
 
@@ -24,6 +25,10 @@ Parsed = TypeVar("Parsed", bound=Message)
 
 
 def parse(kind: type[Parsed], text: bytes) -> Parsed:
+    if len(text) > MAX_JSON_PARTS and sum(map(text.count, b"[{:")) > MAX_JSON_PARTS:
+        raise InputError(
+            f"The JSON has over {MAX_JSON_PARTS:,} lists, objects and keys. Send a tensor's data flat, or as bytes."
+        )
     try:
         return kind.model_validate_json(text)
     except pydantic.ValidationError as error:

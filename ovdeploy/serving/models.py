@@ -18,12 +18,12 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import InputError
 from ovdeploy.imports import import_extra
-from ovdeploy.modalities.audio import AudioPreprocessing
+from ovdeploy.modalities.audio import LONGEST_WHOLE, AudioPreprocessing
 from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.runtime import Predictor
-from ovdeploy.runtime.devices import usable_cpus
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.inputs import InputChecker
+from ovdeploy.runtime.read_ahead import ThreadQuota
 from ovdeploy.runtime.sequences import map_by_length
 from ovdeploy.serving.batching import Batcher, Job
 from ovdeploy.serving.items import naming_item
@@ -75,16 +75,22 @@ class ServedModel:
         metrics.queued.labels(name).set_function(lambda: self._requests)
         streams = self.predictor.settings["streams"] or 1
         self._decoded_files = asyncio.Semaphore(_DECODED_FILES * streams)
-        self._threads = ThreadPoolExecutor(runtime.get("threads") or usable_cpus(), "ovdeploy-decode")
-        self._batcher = Batcher(self._run_batch, streams)
+        self._quota = ThreadQuota(runtime.get("threads"))
+        self._threads = ThreadPoolExecutor(self._quota.threads, "ovdeploy-decode")
+        share = -(-(self.predictor.settings["threads"] or 1) // streams)
+        self._batcher = Batcher(self._quota.counted(self._run_batch, share), streams)
 
     def close(self) -> None:
         self._threads.shutdown()
         self._batcher.close()
         self.predictor.close()
 
+    @property
+    def has_room(self) -> bool:
+        return self._requests < self.limits.max_queue
+
     def require_room(self) -> None:
-        if self._requests >= self.limits.max_queue:
+        if not self.has_room:
             message = f"The queue of '{self.name}' is full, at {self._requests:,} request(s). Try again shortly."
             raise HTTPException(503, message, {"Retry-After": "1"})
 
@@ -99,7 +105,7 @@ class ServedModel:
             self._requests -= 1
 
     def in_thread(self, function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+        return asyncio.get_running_loop().run_in_executor(self._threads, self._quota.counted(function), *arguments)
 
     async def infer(self, given: Tensors) -> Tensors:
         specs = self.signature.inputs
@@ -107,6 +113,8 @@ class ServedModel:
         for spec in specs:
             if spec.batch_axis is not None:
                 self.limits.check_batch(inputs[spec.name].shape[spec.batch_axis])
+        if isinstance(audio := self.encoder.manifest.preprocessing, AudioPreprocessing):
+            self.limits.check_seconds(inputs[specs[0].name].shape[-1], audio.sample_rate, LONGEST_WHOLE)
         outputs: list[Tensors] = await self._results([_Work(Encoded(inputs), _outputs_only, is_sequence=False)])
         return outputs[0]
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import time
 from urllib.parse import quote
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ovdeploy.serving.messages import error_response
 
 log = logging.getLogger("ovdeploy.requests")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -40,7 +43,7 @@ class Monitor:
         self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status, state = time.perf_counter(), 500, scope.setdefault("state", {})
+        started, status, state = time.perf_counter(), None, scope.setdefault("state", {})
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -49,7 +52,15 @@ class Monitor:
 
         try:
             await self._app(scope, receive, noting_status)
+        except asyncio.CancelledError:
+            # uvicorn would log this as a bug.
+            if status is None:
+                message = "The server is stopping. Try again shortly."
+                await error_response(scope["path"], 503, message, {"Connection": "close"})(
+                    scope, receive, noting_status
+                )
         finally:
+            status = status or 500
             seconds = time.perf_counter() - started
             model, route = state.get("model", ""), getattr(scope.get("route"), "path", "")
             self._metrics.requests.labels(model, route, status).inc()

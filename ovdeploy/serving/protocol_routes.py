@@ -59,10 +59,12 @@ def add_protocol_routes(app: FastAPI, service: Service) -> None:
             {"name": "ovdeploy", "version": ovdeploy.__version__, "extensions": ["binary_tensor_data"]}
         )
 
+    @app.head("/v2/health/live", include_in_schema=False)
     @app.get("/v2/health/live", tags=[_TAG])
     async def server_live() -> Response:
         return json_response({"live": True})
 
+    @app.head("/v2/health/ready", include_in_schema=False)
     @app.get("/v2/health/ready", tags=[_TAG])
     async def server_ready() -> Response:
         """The server answers only once every model has loaded."""

@@ -36,6 +36,11 @@ class Service:
         request.state.model = name = name or next(iter(self.models))
         return self.models[name]
 
+    def require_some_room(self) -> None:
+        """For a request that names its model in the body, before that is read."""
+        if not any(model.has_room for model in self.models.values()):
+            next(iter(self.models.values())).require_room()
+
     async def answer(self, request: Request, respond: Callable[[bytes], Coroutine[Any, Any, Response]]) -> Response:
         """Read the body, and respond to it unless the client leaves first."""
         encoding = request.headers.get("content-encoding", "identity").lower()

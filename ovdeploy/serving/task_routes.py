@@ -85,6 +85,7 @@ def add_task_routes(app: FastAPI, service: Service) -> None:
             asked = await asyncio.to_thread(parse, EmbeddingsRequest, body)
             return await _embeddings(service.model(request, asked.model), asked)
 
+        service.require_some_room()
         return await service.answer(request, respond)
 
     @app.post("/v1/rerank", tags=[_TAG], openapi_extra=documented_body(RerankRequest))
@@ -95,6 +96,7 @@ def add_task_routes(app: FastAPI, service: Service) -> None:
             asked = await asyncio.to_thread(parse, RerankRequest, body)
             return await _ranking(service.model(request, asked.model), asked)
 
+        service.require_some_room()
         return await service.answer(request, respond)
 
     started = int(time.time())

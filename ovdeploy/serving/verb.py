@@ -51,7 +51,7 @@ def serve(
     limits = Limits(max_body, max_pixels, max_seconds, max_batch, max_queue)
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise InputError("The API key goes in a header, so it must be printable ASCII, with no spaces and not empty.")
-    for module in ("fastapi_offline", "prometheus_client", "python_multipart", "uvicorn"):
+    for module in ("fastapi_offline", "httptools", "prometheus_client", "python_multipart", "uvicorn"):
         import_extra(module, "serve", "Serving")
     from ovdeploy.serving.http_server import loaded_server
 

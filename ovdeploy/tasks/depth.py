@@ -6,9 +6,10 @@ import os
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ovdeploy.errors import InputError, gist
+from ovdeploy.modalities.orientation import upright
 from ovdeploy.signature import Array, format_shape, to_array
 
 _CLOSE = 1.25
@@ -24,7 +25,7 @@ def read_depth(source: Any) -> Array:
             values = np.load(source)
         else:
             with Image.open(source) as image:
-                values = np.asarray(ImageOps.exif_transpose(image))
+                values = np.asarray(upright(image))
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"{name} cannot be read as a depth map: {gist(error)}.") from error
     values = values.squeeze()

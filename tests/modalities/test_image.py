@@ -1,9 +1,11 @@
+import io
 import json
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms
 
 import ovdeploy
@@ -41,6 +43,19 @@ def test_other_pixel_formats_give_the_clean_tensor(name, convert):
     grey, spec = noise(9, 12).convert("L"), ImagePreprocessing()
     convert(grey).save(name)
     np.testing.assert_array_equal(*(preprocess_image(image, spec)[0] for image in (load_image(name), grey)))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photo_is_turned_once_though_another_tag_has_the_wrong_type(orientation):
+    def saved(*more):
+        entries = [struct.pack("<HHII", 0x112, 3, 1, orientation), *more]
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + b"".join(entries) + bytes(4)
+        noise(9, 12).save(file := io.BytesIO(), "JPEG", exif=exif)
+        return file
+
+    resolution_as_text = struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    found = load_image(load_image(saved(resolution_as_text).getvalue()))
+    np.testing.assert_array_equal(found, ImageOps.exif_transpose(Image.open(saved())))
 
 
 def test_exif_rotation_is_applied():

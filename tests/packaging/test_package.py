@@ -23,8 +23,10 @@ import tiny
 import tiny_heads
 from ovdeploy.bundle.folder import describe_graph
 from ovdeploy.bundle.publishing import save_ir, write_manifest
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.text import TOKEN_FIELDS
+from ovdeploy.packaging import describing
 from ovdeploy.packaging.graphs import save_graph
 from ovdeploy.runtime.devices import core
 from ovdeploy.tasks import graph_boxes, graph_decoding
@@ -206,6 +208,35 @@ def test_a_package_that_differs_is_not_written(cli, detector, monkeypatch, stage
     assert outcome.status == 3 and f"output '{stage}" in outcome.err and not list(Path().iterdir())
 
 
+def test_an_error_in_one_channel_is_found(monkeypatch):
+    def with_another_mean(bundle, *arguments, **named):
+        wrong = bundle.with_preprocessing(dataclasses.replace(CROPPED, mean=(0.2, 0.0, 0.0)))
+        return save_graph(wrong, *arguments, **named)
+
+    monkeypatch.setattr("ovdeploy.api.package.save_graph", with_another_mean)
+    with pytest.raises(ovdeploy.ParityError, match="pixels"):
+        ovdeploy.package(bundle_of(lambda x: {"y": means(x)}, preprocessing=CROPPED))
+
+
+def test_a_speech_model_is_checked_on_a_clip_and_takes_no_metric():
+    bundle = Path(__file__).parents[1] / "fixtures" / "bundle-v2-speech.ov"
+    assert ovdeploy.package(bundle, output="out").parity.outputs[0].case == "a made-up clip"
+    with pytest.raises(ovdeploy.InputError, match="resizes images"):
+        ovdeploy.package(bundle, output="out", data="clips", metric="wer")
+
+
+def test_a_packaged_tokenizer_cuts_the_bundles_side_and_its_prompt_is_named(text_bundle):
+    changes = {"cut_side": "left", "prompts": {"query": "film "}, "default_prompt": "query"}
+    bundle = text_bundle.with_preprocessing(dataclasses.replace(text_bundle.manifest.preprocessing, **changes))
+    describing.write_side_files(Path(), bundle)
+    text = "dull " * 999 + "a great film"
+    assert (
+        Tokenizer.from_file("tokenizer.json").encode(text).ids
+        == Encoder.of(bundle)(text).inputs["input_ids"][0].tolist()
+    )
+    assert "'film '" in " ".join(describing.left_to_the_caller(bundle, save_graph(bundle, Path(), standalone=True)))
+
+
 def test_a_tokenizer_goes_alongside(cli, text_bundle):
     outcome = cli("package", text_bundle.path, "--for", "standalone", "-o", "out", "--json")
     assert "cannot go into a graph" in outcome.json["notes"][0] and "tokenizer.json" in outcome.json["notes"][0]
@@ -291,6 +322,8 @@ def test_only_an_unchanged_package_is_replaced():
     ovdeploy.package(bundle, "triton", output="out")
     result = ovdeploy.package(bundle, "ovms", output="out")
     assert {path.as_posix() for path in Path("out").rglob("*.*")} == {f"out/{name}" for name in result.files}
+    with pytest.raises(ovdeploy.InputError, match="holds the model 'made'"):
+        ovdeploy.package(shutil.copytree(bundle.path, "other.ov"), "ovms", output="out")
     for name in ("made/1/notes.txt", "config.json"):
         Path("out", name).write_text("mine")
         with pytest.raises(ovdeploy.InputError, match=name):

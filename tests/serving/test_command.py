@@ -24,8 +24,8 @@ COMMAND = shutil.which("ovdeploy", path=Path(sys.executable).parent)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these signals")
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-def test_it_serves_on_loopback_and_a_signal_lets_a_request_in_flight_finish(stop):
+@pytest.mark.parametrize(("stop", "twice"), [(signal.SIGTERM, False), (signal.SIGINT, False), (signal.SIGINT, True)])
+def test_it_serves_on_loopback_and_a_signal_lets_a_request_in_flight_finish(stop, twice):
     shutil.copytree(graphs.COLOURS, "colours.int8.ov")
     environment = os.environ | {"OVDEPLOY_API_KEY": "s3cret", "PYTHONPROFILEIMPORTTIME": "1"}
     with contextlib.ExitStack() as scope:
@@ -51,16 +51,17 @@ def test_it_serves_on_loopback_and_a_signal_lets_a_request_in_flight_finish(stop
         # Other commands take a signal again and again, until they stop.
         with pytest.raises(subprocess.TimeoutExpired):
             process.wait(0.5)
-        busy.sendall(png(2))
+        process.send_signal(stop) if twice else busy.sendall(png(2))
         reply = b"".join(iter(lambda: busy.recv(4096), b""))
-        assert json.loads(reply.partition(b"\r\n\r\n")[2])["predictions"][0]["label"] == "blue"
+        answer = json.loads(reply.partition(b"\r\n\r\n")[2])
+        assert "stopping" in answer["error"] if twice else answer["predictions"][0]["label"] == "blue"
         wait_until(lambda: process.poll() is not None)
         assert process.returncode == 0
     printed = Path("log").read_text(encoding="utf-8").splitlines()
     assert not {line.split()[-1] for line in printed if line.startswith("import time")} & {"torch", "nncf"}
     started, refused, answered = (line for line in printed if not line.startswith("import time"))
     assert f"Serving colours.int8 at {url}" in started
-    assert "POST /predict - 401" in refused and "POST /predict colours.int8 200" in answered
+    assert "POST /predict - 401" in refused and f"POST /predict colours.int8 {503 if twice else 200}" in answered
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,7 @@ def test_it_serves_on_loopback_and_a_signal_lets_a_request_in_flight_finish(stop
         ([graphs.COLOURS], "would both be named 'bundle-v1'"),
         (["--max-queue", "0"], "--max-queue must be a number above zero"),
         (["--max-body", "nan"], "--max-body must be"),
+        (["--max-pixels", "200000000"], "at most 120,000,000"),
         (["--port", "70000"], "from 0 to 65535"),
         (["--api-key", ""], "not empty"),
         (["--mode", "quick"], "Unknown mode"),

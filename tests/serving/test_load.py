@@ -124,6 +124,31 @@ def test_a_full_queue_refuses_at_once_and_clients_that_leave_free_it(server):
     assert server.metric("batch_size_sum", model="rows") == rows + 2
 
 
+def test_decoding_waits_while_inference_has_all_the_threads_allowed(served, monkeypatch):
+    monkeypatch.setattr("ovdeploy.runtime.devices.usable_cpus", lambda: 4)
+    with models.running({"colours": served["colours"]}, threads=1) as server, ThreadPoolExecutor(2) as pool:
+        with server.paused("colours") as calls:
+            first = pool.submit(server.http.post, "/predict", content=png(0))
+            wait_until(lambda: calls)
+            # Only decoding can find that this is no image.
+            second = pool.submit(server.http.post, "/predict", content=b"text")
+            wait_until(lambda: server.metric("queued_requests") == 2)
+            with pytest.raises(TimeoutError):
+                second.result(0.2)
+        assert (first.result().status_code, second.result().status_code) == (200, 400)
+
+
+def test_full_queues_refuse_before_the_body_that_names_the_model_is_read(served):
+    with (
+        models.running({"embedder": served["embedder"]}, max_queue=1) as server,
+        server.paused("embedder") as calls,
+        server.send("/v1/embeddings", b'{"input": "cat"}'),
+    ):
+        wait_until(lambda: calls)
+        with server.send("/v1/embeddings", b"", length=99) as refused:
+            assert refused.recv(12) == b"HTTP/1.1 503"
+
+
 def test_stalled_uploads_take_no_place_in_the_queue_and_their_memory_is_bounded(monkeypatch):
     with models.running({"colours": graphs.COLOURS}, max_queue=1, max_body=0.001) as server:
         stalled = [server.send("/predict", b"x", length=1000) for _ in range(3)]

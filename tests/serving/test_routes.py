@@ -27,8 +27,8 @@ def as_base64(content):
     return base64.b64encode(content).decode()
 
 
-def sound(level, seconds=0.5, kind="WAV"):
-    soundfile.write(file := io.BytesIO(), np.full(int(16000 * seconds), float(level)), 16000, format=kind)
+def sound(level, seconds=0.5, kind="WAV", rate=16000):
+    soundfile.write(file := io.BytesIO(), np.full(int(rate * seconds), float(level)), rate, format=kind)
     return file.getvalue()
 
 
@@ -101,6 +101,8 @@ def test_no_request_can_name_a_file_or_a_url(server):
 
 EMBED, RERANK = {"model": "embedder", "input": "cat"}, {"model": "reranker", "query": "cat", "documents": ["dog"]}
 GZIP = {"content-encoding": "gzip"}
+FORM = {"content-type": "multipart/form-data; boundary=b"}
+CUT_FORM = (b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n' + png(0) + b"\r\n") * 2
 REFUSALS = [
     ("colours/predict", {}, 400, "body is empty"),
     ("colours/predict", {"content": png(0)[:60]}, 400, "cannot be read as an image"),
@@ -118,6 +120,16 @@ REFUSALS = [
     ("colours/predict", {"content": png(0), "headers": GZIP}, 400, "not valid gzip"),
     ("colours/predict", {"content": png(0), "headers": {"content-encoding": "br"}}, 400, "'br'"),
     ("loudness/predict", {"content": sound(0, 2.5, "FLAC")}, 400, "2.5 s, and the limit is 2 s"),
+    ("loudness/predict", {"content": sound(0, 1, "FLAC", 192_000)}, 400, "limit is 0.5 s at 192,000 Hz"),
+    ("loudness/infer", {"json": tensor_json(np.zeros((1, 20_000)))}, 400, "2.5 s, and the limit is 2 s"),
+    ("colours/predict", {"content": CUT_FORM, "headers": FORM}, 400, "closing boundary"),
+    (
+        "embedder/predict",
+        {"content": b"\xff", "headers": {"content-type": "a; charset*=a; charset*0=b"}},
+        400,
+        "in utf-8",
+    ),
+    ("rows/infer", {"content": "[" * 250_001}, 400, "over 250,000 lists"),
     ("loudness/predict", {"content": png(0)}, 400, "cannot be read as WAV"),
     ("embedder/predict", {"content": png(0)}, 400, "not text in utf-8"),
     ("embedder/predict", {"content": "a" * 100_001}, 400, "100,001 characters"),
@@ -157,6 +169,26 @@ def test_a_bad_request_is_told_why(server, path, options, status, words):
 def test_too_large_a_body_is_refused_before_it_is_sent(server):
     with server.send("/v2/models/rows/infer", b"", length=10**12) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_an_offer_to_upgrade_is_passed_over_and_probes_may_use_head(server):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
+    for n in range(2):
+        assert predict(server, "colours", content=png(n), headers=offer)[0]["label"] == COLOURS[n]
+    assert server.http.head("/v2/health/ready").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [(b"GET / HTTP/1.1\r\nA: " + b"a" * 999_990, 431), (b"GET / HTTP/1.1\r\nA: a", 408), (b"hello\r\n", 400)],
+    ids=["long", "unfinished", "no HTTP"],
+)
+def test_bad_headers_are_refused_in_json(server, monkeypatch, sent, status):
+    monkeypatch.setattr("ovdeploy.serving.limits.STALL_SECONDS", 0.05 if status == 408 else 60)
+    with socket.create_connection(("127.0.0.1", server.port), 60) as connection:
+        connection.sendall(sent)
+        head, _, body = connection.recv(4096).partition(b"\r\n\r\n")
+    assert int(head.split()[1]) == status and json.loads(body)["error"]
 
 
 def test_a_bug_gives_500_in_json_and_frees_its_place(server, monkeypatch):
