@@ -41,6 +41,8 @@ _TARGETS = {
     "npu": (False, "NPU"),
 }
 _CLEAR_GAIN = 1.25
+# Begins a key in a node's runtime info, which OpenVINO hands on to the nodes that replace it.
+_WAS_NAMED = "ovdeploy layer "
 ATTENTION = "ScaledDotProductAttention"
 _SKEWED_ACTIVATIONS = frozenset({"Swish", "HSwish", "Gelu", "Erf", "Mish", "Elu", "Selu", "PRelu"})
 
@@ -96,7 +98,17 @@ def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target
 def normalised(model: ov.Model) -> ov.Model:
     """A copy with SiLU, GELU, layer norm and the like fused. Spelled out, each of their steps would get a quantizer."""
     fused = model.clone()
+    for layer in weighted_layers(fused):
+        layer.get_rt_info()[_WAS_NAMED + layer.get_friendly_name()] = ""
     fuse_operators(fused)
+    # A layer that takes in a batch norm gets a new name, but --ignore and the reports know its old one.
+    layers = {layer.get_name() for layer in weighted_layers(fused)}
+    for node in fused.get_ops():
+        marks = [key for key in node.get_rt_info() if key.startswith(_WAS_NAMED)]
+        if len(marks) == 1 and node.get_name() in layers:
+            node.set_friendly_name(marks[0].removeprefix(_WAS_NAMED))
+        for key in marks:
+            del node.get_rt_info()[key]
     # Quantizers and statistics find their nodes by name, and some files repeat one.
     seen = Counter[str]()
     for node in fused.get_ordered_ops():

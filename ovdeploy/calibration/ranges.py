@@ -139,9 +139,8 @@ class RangeChooser:
             widths = _floored(_widths(low, high, share), _LEAST_ALONE)
             return self._clipped(-share * widths, widths, np.zeros_like(widths))
         share = _share_of(low.min(), high.max()) if self._is_shifted else self._negative_share(low, high)
-        choices: list[tuple[Array, Array | None]] = [
-            (np.full(len(low), max(_widths(low, high, share).max(), _TINY)), share)
-        ]
+        widest = _floored(_widths(low, high, share), 0).max()
+        choices: list[tuple[Array, Array | None]] = [(np.full(len(low), widest), share)]
         if self._by_channel:
             choices = choices * (self._config.smoothing is None) + list(self._smoothed(low, high))
         costs = [self._rounding(widths).sum() + self._weight_noise(widths) for widths, _ in choices]
@@ -194,13 +193,17 @@ class RangeChooser:
         """The ranges, grown or shrunk around `centres` to where clipping and rounding together do the least harm."""
         factors = {"MINMAX": _FACTORS[:4], "MEAN_QUANTILE": (1.0,)}.get(self._config.ranges, _FACTORS)
         clipping, costs = list[Array](), list[Array]()
+        # Where channels hardly vary, rounding looks worse than any clipping. So a channel's usual value is never cut.
+        usual = np.concatenate([np.median(part.means, 0) for part in self._parts])
+        is_silent = (self._lows.min(0) == 0) & (self._highs.max(0) == 0)
+        is_unknown = is_silent if self._is_alone else is_silent.all()
         for factor in factors:
-            clipping.append(self._clipping(centres + (low - centres) * factor, widths * factor))
-            costs.append(
-                (_TRANSFORMER_CLIPPING if self._config.transformer else 1) * clipping[-1]
-                + self._rounding(widths * factor)
-            )
-            if factor < 1 and costs[-1].sum() > 2 * min(cost.sum() for cost in costs):
+            bottom, narrowed = centres + (low - centres) * factor, widths * factor
+            cuts_usual = (abs(usual - usual.clip(bottom, bottom + narrowed)) > widths / STEPS) & (factor < 1)
+            clipping.append(self._clipping(bottom, narrowed, self._importance * ~cuts_usual))
+            cost = (_TRANSFORMER_CLIPPING if self._config.transformer else 1) * clipping[-1] + self._rounding(narrowed)
+            costs.append(np.where(cuts_usual | (is_unknown & (factor < 1)), np.inf, cost))
+            if factor < 1 and np.sum(cost) > 2 * min(one.sum() for one in costs):
                 break
         best = np.argmin(costs, 0) if self._is_alone else np.full(len(low), np.argmin(np.sum(costs, 1)))
         chosen = np.array(factors)[best]
@@ -221,10 +224,10 @@ class RangeChooser:
             any(map(_mostly_rounds_to_zero, self._parts, np.split(steps, self._ends))),
         )
 
-    def _clipping(self, low: Array, widths: Array) -> Array:
+    def _clipping(self, low: Array, widths: Array, importance: Array) -> Array:
         """By channel, on the samples seen and on one more."""
         limits = zip(self._parts, np.split(low, self._ends), np.split(low + widths, self._ends), strict=True)
-        errors = np.concatenate([part.clipping(bottom, top) for part, bottom, top in limits], 1) * self._importance
+        errors = np.concatenate([part.clipping(bottom, top) for part, bottom, top in limits], 1) * importance
         # A sample can be lost only once, so a wild one does not set the range for all.
         seen = (errors / np.maximum(errors.sum(1, keepdims=True), 1)).mean(0)
         if len(self._lows) < 2:
@@ -235,7 +238,7 @@ class RangeChooser:
             second, first = np.partition(values, -2, 0)[-2:]
             share = np.take_along_axis(self._shares, values.argmax(0)[None], 0)[0]
             unseen += np.square(np.maximum(2 * first - second - np.maximum(limit, first), 0)) * share
-        return np.asarray(seen + np.minimum(unseen * self._importance / self._count, 1 / len(self._lows)))
+        return np.asarray(seen + np.minimum(unseen * importance / self._count, 1 / len(self._lows)))
 
 
 def _mostly_rounds_to_zero(part: Statistics, steps: Array) -> bool:

@@ -52,7 +52,9 @@ class Statistics:
 
     @functools.cached_property
     def variance(self) -> Array:
-        return np.asarray(np.maximum(np.average(self.squares, 0, self.counts * self.shares) - self.mean**2, 0))
+        variance = np.average(self.squares, 0, self.counts * self.shares) - self.mean**2
+        # Without the upper bound, rounding in the sums would pass for a constant channel's signal.
+        return np.asarray(variance.clip(0, np.square(self.highs.max(0) - self.lows.min(0), dtype=np.float64) / 4))
 
     def clipping(self, low: Array, high: Array) -> Array:
         """The mean squared error from these limits, by sample and channel. The rows may miss the rare extremes."""

@@ -24,6 +24,10 @@ _REARRANGING = _RESHAPING | {
 }
 # These take integers with a scale for each channel at no cost.
 _CHANNEL_WISE = frozenset({"Add", "Multiply", "ReduceMean", "AvgPool", "Interpolate"})
+_ELEMENT_WISE = frozenset(
+    {"FakeQuantize", "Add", "Subtract", "Multiply", "Divide", "Sqrt", "Abs", "Clamp"}
+    | {"Relu", "PRelu", "Elu", "Gelu", "Swish", "HSwish", "Mish", "Sigmoid", "HSigmoid", "Tanh"}
+)
 
 
 @dataclass
@@ -164,13 +168,30 @@ def _wiring(quantizers: list[ov.Node], region: list[ov.Node], layers: set[str]) 
         if weights:
             read = read if weights.axis == wiring.axis else None
             wiring.weights.append((weights, _in_float(port.get_source_output(), weights.axis), read))
-        elif read is not None and wiring.axis == 1 and reader.get_type_name() in _CHANNEL_WISE:
+        elif read is not None and wiring.axis == 1 and _takes_scales(reader):
             wiring.others.append((reader.get_friendly_name(), port.get_index(), read))
         else:
             read = None
         wiring.by_channel &= read is not None
         wiring.is_multiplied |= not is_layer and reader.get_type_name() in ("MatMul", "ScaledDotProductAttention")
+    wiring.by_channel &= not any(_reduces_a_sequence(_kernel_before(quantizer)) for quantizer in quantizers)
     return wiring
+
+
+def _takes_scales(node: ov.Node) -> bool:
+    return node.get_type_name() in _CHANNEL_WISE and not _reduces_a_sequence(node)
+
+
+def _reduces_a_sequence(node: ov.Node) -> bool:
+    """The CPU merges a scale for each channel into such a node, and then applies it along the wrong axis."""
+    return node.get_type_name().startswith("Reduce") and node.get_input_partial_shape(0).rank == ov.Dimension(3)
+
+
+def _kernel_before(node: ov.Node) -> ov.Node:
+    """The node whose kernel the CPU would merge this one into."""
+    while node.get_type_name() in _ELEMENT_WISE:
+        node = node.input_value(0).get_node()
+    return node
 
 
 def _may_be_one_pixel(quantizer: ov.Node) -> bool:

@@ -91,9 +91,9 @@ def explain_if_slow(
 ) -> str | None:
     """Why a compressed model is no faster than the float one, and what would help. It is given as a warning too."""
     precision = result.bundle.manifest.precision
-    if speed.speedup >= _WORTHWHILE_SPEEDUP or precision == "fp32":
+    if speed.speedup >= _WORTHWHILE_SPEEDUP:
         return None
-    remedies = []
+    remedies = ["INT8"] * (precision == "fp32")
     if precision == "int8" and result.float_layers:
         remedies += ["a larger --drop, or --finetune --train-data PATH, to keep more layers in INT8"]
     if precision.endswith("-weights"):

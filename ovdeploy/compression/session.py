@@ -241,7 +241,9 @@ class CompressionSession(contextlib.ExitStack):
             before, after = (timing.latency_ms.p50 for timing in timings)
             speed = Speed(before / after, after, before)
         times = functools.cache(lambda: profile_bundle(best.bundle, self.feed_for(best.bundle), settings))
-        not_faster = explain_if_slow(speed, best, settings.device, times) if best.passed else None
+        # Fine-tuning in float is for accuracy alone.
+        aims_at_speed = manifest.precision != "fp32" or self.request.verb != "finetune"
+        not_faster = explain_if_slow(speed, best, settings.device, times) if best.passed and aims_at_speed else None
         changes, answer_images = self._changes(best) if evaluator else (None, ())
         costs = time_by_module(times(), manifest.modules) if manifest.precision == "int8" and best.float_layers else ()
         fields = {

@@ -112,9 +112,50 @@ def test_each_layer_gets_its_own_strength_and_a_fixed_one_is_obeyed():
     first, second = (ranges.scales.max() / ranges.scales.min() for ranges in graph.ranges.values())
     assert first > 50 and second < 5
     assert fitted.error(graph.build()) < 0.002
-    assert np.ptp(next(iter(fitted.graph(smoothing=0.3).ranges.values())).scales) != np.ptp(
-        next(iter(graph.ranges.values())).scales
-    )
+    # SmoothQuant's scales are activations ** strength / weights ** (1 - strength), so their logarithm is linear in it.
+    low, middle, high = (np.log(list(fitted.graph(smoothing=s).ranges.values())[1].scales) for s in (0.3, 0.6, 0.9))
+    assert np.ptp(high - low) > 0.1 and np.ptp(low + high - 2 * middle) < 1e-6
+
+
+@pytest.mark.parametrize("gain", [0, 1e-4])
+def test_channels_that_hardly_vary_are_not_clipped(gain):
+    steady = nn.Conv2d(8, 8, 1)
+    steady.weight.data[:6] *= gain
+    steady.bias.data[:6] = torch.rand(6) + 0.5
+    module = Model(lambda m, x: m.last(m.a(x) + m.b(x).relu()), a=steady, b=nn.Conv2d(8, 8, 1), last=nn.Conv2d(8, 4, 1))
+    fitted = Fitted(module, torch.randn(64, 8, 6, 6))
+    assert fitted.error(fitted.graph().build()) < 0.003
+
+
+@pytest.mark.parametrize("pool", [lambda y: y.mean(2), lambda y: y.amax(2), lambda y: y.mean(2).tanh()])
+def test_a_pooled_sequence_keeps_its_values(pool):
+    first = nn.Conv1d(8, 8, 1)
+    first.weight.data *= torch.logspace(-0.5, 0.5, 8).view(-1, 1, 1)
+    module = Model(lambda m, x: m.last(pool(m.first(x))), first=first, last=nn.Linear(8, 4))
+    fitted = Fitted(module, torch.randn(96, 8, 6) + torch.randn(96, 8, 1))
+    assert fitted.error(fitted.graph().build()) < 0.01
+
+
+def test_an_activation_that_is_always_zero_gets_a_usable_range():
+    dead = nn.Linear(8, 8)
+    dead.bias.data.fill_(-100)
+    module = Model(lambda m, x: m.last(m.a(x).relu()) + m.b(x), a=dead, b=nn.Linear(8, 4), last=nn.Linear(8, 4))
+    fitted = Fitted(module, torch.randn(64, 6, 8))
+    graph = fitted.graph()
+    assert fitted.error(graph.build()) < 0.003 and min(one.steps.min() for one in graph.ranges.values()) > 1e-4
+
+
+def test_a_layer_keeps_its_name_when_it_takes_in_a_batch_norm():
+    rng, node = np.random.default_rng(0), (x := opset13.parameter([1, 8, 6, 6], np.float32, name="x"))
+    for name in ("first", "second"):
+        node = opset13.convolution(
+            node, rng.normal(size=(8, 8, 1, 1)).astype("f"), [1, 1], [0, 0], [0, 0], [1, 1], name=name
+        )
+        node = opset13.relu(opset13.batch_norm_inference(node, *rng.uniform(0.5, 2, (4, 8)).astype("f"), 1e-5))
+    ov.save_model(ov.Model([node], [x]), "unfused.xml")
+    result = ovdeploy.quantize("unfused.xml", rng.normal(size=(24, 8, 6, 6)).astype("f"), drop=0.5, ignore="first")
+    assert {layer.name: layer.precision for layer in result.layers} == {"first": "fp32", "second": "int8"}
+    assert "ovdeploy layer" not in (result.bundle.path / "model.xml").read_text()
 
 
 def test_linear_layers_that_read_one_tensor_share_a_quantizer(text_bundle):

@@ -21,6 +21,7 @@ from ovdeploy.compression.study.reduction_path import ReductionPath
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.tasks.base import Task
+from small_models import Model
 
 
 def exported(model, shape=tiny_vits.SHAPE):
@@ -107,6 +108,17 @@ def test_a_model_that_flattens_its_pixels_keeps_its_size():
     bundle = exported(Flat(192, 3), (1, 3, 8, 8))
     with pytest.raises(InputError, match="holds only for 8×8"):
         resizing.resized_graph(bundle.read_model(), bundle.manifest, (4, 4))
+
+
+def test_a_pyramid_is_tried_at_the_sizes_that_it_takes(images, scripted_speeds):
+    def forward(m, x):
+        return m.head(((y := m.a(x).relu()) + nn.functional.interpolate(m.b(y), scale_factor=2.0)).mean((2, 3)))
+
+    scripted_speeds(lambda timed: [10**6 // timed.manifest.modality.size[0]] * 3)
+    pyramid = Model(forward, a=nn.Conv2d(3, 8, 8, 8), b=nn.Conv2d(8, 8, 3, 2, 1), head=nn.Linear(8, 3))
+    bundle = ovdeploy.export(pyramid.eval(), input_shape=(1, 3, 64, 64), mean=0.5, std=0.5, labels=tiny.CLASSES)
+    result = ovdeploy.optimize(bundle, images, metric="agreement", drop=0.9, allow_resize=True, max_trials=3)
+    assert any("input at 32" in row.title or "input at 48" in row.title for row in result.candidates)
 
 
 class Residuals(nn.Module):

@@ -102,7 +102,7 @@ class Reducer:
         """Those that are really faster: kernels waste work on some. A transformer is timed in float."""
         try:
             sides = resizing.smaller_sides(self._model, self._manifest)
-            self._rewritten(self._model, Reduction(input_size=sides[0])) if sides else None
+            self._require_one_of(sides)
         except InputError as error:
             journal.warn(f"--allow-resize does nothing for this model: {error}.")
             return
@@ -123,6 +123,16 @@ class Reducer:
             last = smaller
             if is_faster is not False:
                 yield self._level(reduction)
+
+    def _require_one_of(self, sides: list[int]) -> None:
+        """A feature pyramid takes only the multiples of its largest stride."""
+        for side in sides:
+            try:
+                self._rewritten(self._model, Reduction(input_size=side))
+                return
+            except InputError:
+                if side == sides[-1]:
+                    raise
 
     def token_counts(self) -> Iterator[Level]:
         if not has_attention_blocks(self._model) or self._manifest.modality.size is None:
