@@ -139,15 +139,15 @@ CASES = {
     "yolox-nano": Case(unfused_yolox, coco, is_developed_on=True),
     "deit-tiny": Case("timm:deit_tiny_patch16_224.fb_in1k", imagenet, is_developed_on=True),
     "efficientnet-b0": Case("timm:efficientnet_b0.ra_in1k", imagenet),
-    "resnet50": Case("timm:resnet50.a1_in1k", imagenet),
+    "resnet50": Case("timm:resnet50.a1_in1k", imagenet, is_developed_on=True),
     "vit-tiny": Case("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", imagenet),
     "swin-tiny": Case("hf:microsoft/swin-tiny-patch4-window7-224", imagenet),
     "bert-ner": Case("hf:dslim/bert-base-NER", conll),
     "distilbert-squad": Case("hf:distilbert/distilbert-base-cased-distilled-squad", xquad),
     "distilbert-sst2": Case("hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english", sst2),
     "selfie-segmenter": Case(selfie_segmenter, people, is_developed_on=True),
-    "wav2vec2": Case("hf:facebook/wav2vec2-base-960h", speech),
-    "vit-base": Case("hf:google/vit-base-patch16-224", imagenet),
+    "wav2vec2": Case("hf:facebook/wav2vec2-base-960h", speech, is_developed_on=True),
+    "vit-base": Case("hf:google/vit-base-patch16-224", imagenet, is_developed_on=True),
 }
 
 
@@ -238,10 +238,19 @@ def summarise(results: dict[str, dict[str, Any]]) -> None:
         name: one for name, one in results.items() if one["default_drop"] > DROP * 100 and one.get("seconds", [0, 0])[1]
     }
     for title, halves in (("developed on", [True]), ("only reported", [False]), ("all", [True, False])):
-        if some := [known for name, known in hard.items() if CASES[name].is_developed_on in halves]:
+        half = {name: known for name, known in hard.items() if CASES[name].is_developed_on in halves}
+        missed = [name for name, known in half.items() if known["method"] == "missed"]
+        if some := [known for name, known in half.items() if name not in missed]:
             mean = statistics.geometric_mean(known["seconds"][1] / known["seconds"][0] for known in some)
             bound = "at least " * any(known["is_capped"] for known in some)
-            print(f"Hard models, {title} ({len(some)}): {bound}{mean:.1f}× sooner (target: 5×)")
+            print(f"Hard models, {title} ({len(some)}): {bound}{mean:.1f}× sooner (target: 5×); missed: {missed}")
+    # Where NNCF was stopped, its default INT8 is as fast as its result could have been.
+    for name, known in hard.items():
+        ms, drop = known["ms"], known.get("scores", {}).get("ours", {}).get("drop", 0)
+        if (ratio := ms.get("ours", 0) / ms.get("peer", ms["default"])) > 1:
+            print(f"{name}: {ratio:.2f}× the latency of NNCF's {'result' if 'peer' in ms else 'default INT8'}")
+        if drop > DROP * 100:
+            print(f"{name}: a drop of {drop:.1f} on the third set")
 
 
 def main() -> None:

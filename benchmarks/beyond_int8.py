@@ -90,7 +90,8 @@ def score(row: str) -> None:
 def time(row: str) -> None:
     """Each takes its own size, so `ovdeploy benchmark`, which gives every model one input, does not fit."""
     bundles = [ovdeploy.Bundle(path) for path in (plain_int8(row), f"{row}.best.ov")]
-    calls = [(ovdeploy.Predictor(bundle), example_inputs(bundle.signature)) for bundle in bundles]
+    # Any setting of our own keeps the winner from using the tuning that the search saved.
+    calls = [(ovdeploy.Predictor(bundle, streams=1), example_inputs(bundle.signature)) for bundle in bundles]
     turns = [settled(one_at_a_time(lambda run=predictor.run, feed=feed: run(feed))) for predictor, feed in calls]
     plain, result = time_in_turns(turns, 6, rounds=12)
     speedup, (low, high) = speedup_of(result, plain)

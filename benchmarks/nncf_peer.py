@@ -1,8 +1,9 @@
-"""nncf.quantize_with_accuracy_control in its fastest setup, as a program: per-item values, data decoded once.
+"""nncf.quantize_with_accuracy_control at its defaults, as a program, with the data decoded once.
 
 python benchmarks/nncf_peer.py BUNDLE DATA OUTPUT.xml [DROP]
 
-Without DROP it makes NNCF's default INT8.
+Its validation function gives a value for each item, which spares NNCF a call for each. Without DROP it
+makes NNCF's default INT8.
 """
 
 from __future__ import annotations
