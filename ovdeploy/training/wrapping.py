@@ -72,7 +72,8 @@ def wrap(
     with torch.random.fork_rng(devices=[]), evaluating(module), plain_attention():
         operators = operators_of(module, calls[0])
         ignored = _ignored(module, [ignore] if isinstance(ignore, str) else ignore, operators, calls[0])
-        ignored += [_GATING] if any("sigmoid" in operator for operator in operators) else []
+        if operators & {"sigmoid", "hardsigmoid"} and operators & {"mean", "adaptive_avg_pool2d"}:
+            ignored.append(_GATING)
         if equalised := balance(module, calls):
             journal.note(f"Equalised the input channels of {first_few(equalised, 3)}")
         wrapped = _quantize(module, calls, config_for(kinds := in_openvino_terms(operators), target_device), ignored)

@@ -87,7 +87,7 @@ def test_every_form_of_table_gives_the_same_labels(colours):
         assert sorted(prediction.labels) == sorted(names(row))
         assert prediction.scores == pytest.approx([0.9] * row.sum(), abs=0.05)
     Path("bad.csv").write_text("file,red,green,dark blue\n0.png,1,0,1\n1.png,1,,0", encoding="utf-8")
-    with pytest.raises(ovdeploy.InputError, match=r"Line 3 of bad\.csv has '' in 'green'"):
+    with pytest.raises(ovdeploy.InputError, match=r"Line 3 of bad\.csv has nothing in 'green'"):
         ovdeploy.evaluate(bundle, "bad.csv")
 
 
