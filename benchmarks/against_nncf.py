@@ -138,6 +138,7 @@ CASES = {
     "mobilenetv3-small": Case("timm:mobilenetv3_small_100.lamb_in1k", imagenet, is_developed_on=True),
     "yolox-nano": Case(unfused_yolox, coco, is_developed_on=True),
     "deit-tiny": Case("timm:deit_tiny_patch16_224.fb_in1k", imagenet, is_developed_on=True),
+    "mobilenetv3-large": Case("timm:mobilenetv3_large_100.ra_in1k", imagenet),
     "efficientnet-b0": Case("timm:efficientnet_b0.ra_in1k", imagenet),
     "resnet50": Case("timm:resnet50.a1_in1k", imagenet, is_developed_on=True),
     "vit-tiny": Case("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", imagenet),
