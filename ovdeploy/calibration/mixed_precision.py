@@ -14,12 +14,14 @@ from ovdeploy import journal
 from ovdeploy.calibration.groups import DYNAMIC, CalibratedGraph, QuantizedGraph
 from ovdeploy.evaluation.budget import LimitReached
 from ovdeploy.runtime.kernels import seconds_by_layer
+from ovdeploy.runtime.read_ahead import read_ahead
 from ovdeploy.signature import Array
 
 if TYPE_CHECKING:
     from ovdeploy.calibration.search import Search
 
 _MAX_PUT_BACK, _MAX_RANKINGS, _STALLED = 4, 2, 0.9
+_COMPILERS = 2
 _NOTABLE_NOISE, _NOTABLE_GAP = 0.05, 3
 # The graph is measured in so many stretches. Those with a notable share of the error are halved, so many times.
 _STRETCHES, _HALVINGS, _NOTABLE_SHARE = 6, 10, 0.08
@@ -137,10 +139,12 @@ def measure_sensitivity(
     everything = {group.name for group in calibrated.groups}
 
     def measured(stretch: Sequence[str], parts: int) -> dict[tuple[str, ...], float]:
-        found = {}
-        for part in (tuple(part) for part in np.array_split(np.array(stretch, object), parts) if len(part)):
+        cut, found = [tuple(part) for part in np.array_split(np.array(stretch, object), parts) if len(part)], {}
+        graphs = (calibrated.build(everything - set(part)) for part in cut)
+        # Compiling takes longer than the few samples do, and uses one core.
+        for part, engine in zip(cut, read_ahead(search.compile, graphs, _COMPILERS, lambda _: True), strict=True):
             search.check_limits()
-            found[part] = search.evaluator.rough_distance(search.compile(calibrated.build(everything - set(part))))
+            found[part] = search.evaluator.rough_distance(engine)
         return found
 
     with journal.progress("Measuring each layer's effect on the outputs"):

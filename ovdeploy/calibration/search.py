@@ -145,11 +145,12 @@ class Search:
     def _is_safe(self, distance: Distance, scores: PairedScores) -> bool:
         """A few close calls flip under any noise at all, and chasing those would put every layer in float.
 
-        So a drop that is within the budget, but not by the margin, will do if the output error is small enough for it.
+        So a drop that is at most a standard error over the budget will do, if the output error is small enough for the
+        budget and its margin. The held-out samples then decide.
         """
         budget = self.evaluator.budget
-        aim, is_within = budget.aim(scores), scores.drop <= budget.allowed(scores.baseline)
-        return scores.drop <= aim or (is_within and self._drop_per_error * distance.divergence <= aim)
+        aim, is_near = budget.aim(scores), scores.drop <= budget.allowed(scores.baseline) + scores.standard_error
+        return scores.drop <= aim or (is_near and self._drop_per_error * distance.divergence <= aim)
 
     def note_miss(self, distance: Distance, scores: PairedScores) -> None:
         """`scores` are on search samples only, since they steer the search."""

@@ -73,8 +73,10 @@ def test_only_the_layers_that_are_needed_end_in_float(calibrated, search, stubbo
     )
 
 
-@pytest.mark.parametrize(("lost", "error", "safe"), [(1, 1, True), (2, 0.5, False), (2, 0.05, True), (3, 0.001, False)])
-def test_the_margin_is_waived_only_within_the_budget_and_for_a_small_output_error(search, lost, error, safe):
+@pytest.mark.parametrize(
+    ("lost", "error", "safe"), [(1, 1, True), (2, 0.5, False), (2, 0.05, True), (3, 0.05, True), (6, 0.001, False)]
+)
+def test_the_margin_is_waived_only_near_the_budget_and_for_a_small_output_error(search, lost, error, safe):
     def losing(count):
         return PairedScores(search.evaluator.metric, [True] * 240, [False] * count + [True] * (240 - count))
 
