@@ -35,6 +35,7 @@ PREVIOUS = "previous"
 _NAME = re.compile(r"\.(.+)\.ovdeploy-[a-z0-9_]{8}", re.DOTALL)
 _LOCK, _STARTED = "lock", "started"
 _SECONDS_TO_START = 60
+_WAITS_ON_WINDOWS = (0.1, 0.2, 0.5, 1, 2)
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
@@ -82,7 +83,7 @@ class Staging:
         if not target.exists():
             # Another run may publish first; its bundle is then replaced like any other.
             with contextlib.suppress(OSError):
-                folder.rename(target)
+                _move(folder, target)
         if folder.exists():
             check_replaceable(self.destination, self._listing)
             if _listing_in(target, self._listing) not in (None, self._found):
@@ -92,7 +93,7 @@ class Staging:
 
     def publish_file(self, file: Path) -> None:
         _flush(file)
-        file.replace(self.destination.resolve())
+        _move(file, self.destination.resolve())
 
 
 def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False, dynamic_quantization: bool = False) -> Path:
@@ -209,8 +210,18 @@ def _flush(path: Path) -> None:
 
 def _replace_in_two_steps(new: Path, target: Path, previous: Path) -> None:
     # If this stops in between, the previous bundle is put back when the work folder goes, in this run or the next.
-    target.rename(previous)
-    new.rename(target)
+    _move(target, previous)
+    _move(new, target)
+
+
+def _move(source: Path, target: Path) -> None:
+    """Windows refuses while any file in it is open, and virus scanners open new files for a moment."""
+    for seconds in _WAITS_ON_WINDOWS if sys.platform == "win32" else ():
+        with contextlib.suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -224,14 +235,14 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 @contextlib.contextmanager
-def work_folder(target: Path) -> Iterator[Path]:
+def work_folder(target: Path, *, private: bool = False) -> Iterator[Path]:
     """A folder beside `target`, and so on its file system. Parents made for it stay only if they come to be used."""
     from filelock import FileLock
 
     with contextlib.ExitStack() as scope:
         for parent in reversed(list(itertools.takewhile(lambda folder: not folder.exists(), target.parents))):
             scope.callback(_remove_if_empty, parent)
-        root = _new_root(target)
+        root = _new_root(target, private=private)
         scope.callback(_discard, root, target)
         with FileLock(root / _LOCK):
             (root / _STARTED).write_bytes(_host())
@@ -239,13 +250,16 @@ def work_folder(target: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """An empty folder for what is not kept: in `parent`, or in the system's temporary folder."""
+def scratch_folder(parent: Path | None = None, *, private: bool = True) -> Iterator[Path]:
+    """An empty folder for what is not kept: in `parent`, or in the system's temporary folder.
+
+    On Windows, files that are moved out of a `private` one can still be read by their owner only.
+    """
     target = Path(parent or tempfile.gettempdir()).absolute() / "scratch"
     clear_abandoned(target.parent)
     with contextlib.ExitStack() as scope:
         try:
-            root = scope.enter_context(work_folder(target))
+            root = scope.enter_context(work_folder(target, private=private))
             (root / "files").mkdir()
         except OSError as error:
             error.filename = str(target.parent)
@@ -292,16 +306,19 @@ def _host() -> bytes:
     return os.fsencode(platform.node()) + b"\n"
 
 
-def _new_root(target: Path) -> Path:
+def _new_root(target: Path, *, private: bool) -> Path:
     def make() -> Path:
         if not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=f".{target.name}.ovdeploy-", dir=target.parent))
+        root = target.with_name(f".{target.name}.ovdeploy-{os.urandom(4).hex()}")
+        # On Windows, 0o700 sets an owner-only ACL. What is made inside inherits it, and keeps it when published.
+        root.mkdir(0o777 if sys.platform == "win32" and not private else 0o700)
+        return root
 
     try:
         return make()
-    except FileNotFoundError:
-        # Another run has just removed the empty parent that it had made.
+    except (FileNotFoundError, FileExistsError):
+        # Another run has just removed the empty parent that it had made, or has drawn the same name.
         return make()
 
 

@@ -74,7 +74,7 @@ def _claim(folder: Path) -> None:
 
 def _write_images(folder: Path, images: dict[Path, Image.Image]) -> None:
     """A new folder appears whole. In an earlier demo's, each image is replaced whole."""
-    with scratch_folder(folder.parent) as drafts:
+    with scratch_folder(folder.parent, private=False) as drafts:
         for name, image in images.items():
             (drafts / name).parent.mkdir(exist_ok=True)
             image.save(drafts / name)

@@ -1,9 +1,11 @@
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -130,3 +132,34 @@ def test_a_failed_write_names_the_output():
     with pytest.raises(OSError, match=r"No space left on device: 'out\.ov'$"), staging("out.ov") as stage:
         (stage.root / "draft").symlink_to("/dev/full")
         (stage.root / "draft").write_text("x")
+
+
+@pytest.fixture
+def as_on_windows(monkeypatch):
+    monkeypatch.setattr(publishing, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(publishing, "_WAITS_ON_WINDOWS", (0, 0))
+
+
+def test_on_windows_only_scratch_folders_get_the_mode_that_sets_an_owner_only_acl(as_on_windows, monkeypatch):
+    modes, mkdir = {}, os.mkdir
+    monkeypatch.setattr(os, "mkdir", lambda path, mode: (modes.setdefault(Path(path), mode), mkdir(path, mode)))
+    with staging("out.ov") as stage, publishing.scratch_folder(Path()) as scratch:
+        assert (modes[stage.root], modes[scratch.parent]) == (0o777, 0o700)
+
+
+@pytest.mark.parametrize("refusals", [2, 99])
+def test_on_windows_a_file_that_is_open_is_waited_for_and_loses_nothing(bundle, as_on_windows, monkeypatch, refusals):
+    publish(bundle, "out.ov", "earlier")
+    replace, left = os.replace, [refusals]
+
+    def refusing(source, target):
+        if Path(target).name == "out.ov" and left[0]:
+            left[0] -= 1
+            raise PermissionError(13, "Access is denied")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", refusing)
+    with contextlib.suppress(PermissionError):
+        publish(bundle, "out.ov", "later")
+    assert Path("out.ov/note.txt").read_text() == ("earlier" if left[0] else "later")
+    assert left[0] == (0 if refusals == 2 else refusals - 3)
