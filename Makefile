@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SLIM := .cache/slim-venv
 OLDEST := .cache/oldest-venv
+POCL := $(CURDIR)/.cache/pocl
 # The lower bounds in pyproject.toml.
 OLDEST_TORCH := torch==2.9.0 torchvision==0.24.0
 TORCH_TESTS := tests/checkpoints tests/exporting tests/training tests/pruning \
@@ -13,7 +14,7 @@ PYTEST_FLAGS ?= --numprocesses logical --maxprocesses 4 --dist worksteal
 INSTALL := install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-oldest test-slim wheels lint format
+.PHONY: demo install test test-gpu test-oldest test-slim wheels lint format
 
 demo: .venv/main-installed
 	$(BIN)/ovdeploy demo
@@ -22,6 +23,11 @@ install: .venv/all-installed
 
 test: .venv/all-installed
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# OpenVINO's GPU plugin over PoCL, which runs OpenCL on the CPU. Any real GPU is hidden meanwhile.
+test-gpu: .venv/all-installed .cache/pocl/as_gpu.so
+	LD_PRELOAD=$(POCL)/as_gpu.so OCL_ICD_VENDORS=$(POCL)/etc/OpenCL/vendors POCL_CACHE_DIR=$(POCL)/kernels \
+		OVDEPLOY_NEEDS_GPU=1 $(BIN)/pytest tests/gpu
 
 test-oldest: $(OLDEST)/all-installed
 	$(OLDEST)/bin/pytest $(PYTEST_FLAGS) $(TORCH_TESTS)
@@ -67,6 +73,16 @@ $(BIN)/pip $(OLDEST)/bin/pip: %/bin/pip:
 .venv/all-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip $(INSTALL) -e ".[all,dev]"
 	touch $@
+
+.cache/pocl/installed:
+	@command -v micromamba >/dev/null || { \
+		echo "make test-gpu needs micromamba on PATH, to install PoCL from conda-forge." >&2; exit 1; }
+	rm -rf $(POCL)
+	micromamba create --yes --quiet --prefix $(POCL) --override-channels --channel conda-forge pocl-cpu=7.1 ocl-icd
+	touch $@
+
+.cache/pocl/as_gpu.so: tests/gpu/as_gpu.c .cache/pocl/installed
+	$(CC) -shared -fPIC -Wall -I$(POCL)/include -o $@ $< -L$(POCL)/lib -Wl,-rpath,$(POCL)/lib,--no-as-needed -lOpenCL -ldl
 
 # In a user's order, torch first, to check that installing the project leaves it alone.
 $(OLDEST)/all-installed: pyproject.toml Makefile | $(OLDEST)/bin/pip

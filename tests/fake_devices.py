@@ -1,4 +1,7 @@
-"""Stands in for the GPUs and NPUs that a test machine lacks. What they are given to compile runs on the real CPU."""
+"""Stands in for what neither a test machine nor `make test-gpu` has: several GPUs, an NPU, and other CPUs.
+
+What they are given to compile runs on the real CPU. The NPU follows the source of OpenVINO's NPU plugin.
+"""
 
 from dataclasses import dataclass
 
@@ -13,13 +16,36 @@ Type = ov.properties.device.Type
 class Device:
     name: str
     type: Type = Type.INTEGRATED
-    capabilities: tuple = ("FP32", "FP16", "INT8", "EXPORT_IMPORT")
-    refuses: bool = False
+    capabilities: tuple = ("FP32", "BIN", "FP16", "INT8", "EXPORT_IMPORT")
+
+    @property
+    def properties(self):
+        return {
+            "FULL_DEVICE_NAME": self.name,
+            "DEVICE_TYPE": self.type,
+            "OPTIMIZATION_CAPABILITIES": list(self.capabilities),
+            "RANGE_FOR_STREAMS": (1, 2),
+        }
 
 
 IRIS, ARC = Device("Intel Iris Xe (iGPU)"), Device("Intel Arc A770 (dGPU)", Type.DISCRETE)
-BROKEN = Device("Intel UHD (iGPU)", refuses=True)
-NPU = Device("Intel AI Boost", capabilities=("FP16", "INT8"))
+NPU = Device("Intel AI Boost", capabilities=("FP16", "INT8", "EXPORT_IMPORT"))
+
+
+class OnNpu:
+    """A compiled model that says f16, and whose runtime model has no layers."""
+
+    def __init__(self, compiled):
+        self._compiled = compiled
+
+    def __getattr__(self, name):
+        return getattr(self._compiled, name)
+
+    def get_property(self, name):
+        return ov.Type.f16 if name == "INFERENCE_PRECISION_HINT" else self._compiled.get_property(name)
+
+    def get_runtime_model(self):
+        return ov.Model([ov.opset13.constant(0.0)], [])
 
 
 class FakeCore:
@@ -31,19 +57,20 @@ class FakeCore:
     def get_property(self, device, name):
         if device not in self._others:
             return self._real.get_property(device, name)
-        fake = self._others[device]
-        facts = {
-            "FULL_DEVICE_NAME": fake.name,
-            "DEVICE_TYPE": fake.type,
-            "OPTIMIZATION_CAPABILITIES": fake.capabilities,
-        }
-        return facts if name == "SUPPORTED_PROPERTIES" else facts[name]
+        facts = self._others[device].properties
+        return dict.fromkeys(facts, "RO") if name == "SUPPORTED_PROPERTIES" else facts[name]
 
     def compile_model(self, model, device, properties):
-        if device in self._others and self._others[device].refuses:
-            raise RuntimeError("[GPU] clBuildProgram failed")
         self.compiled.append((device, properties))
-        return self._real.compile_model(model, "CPU", properties | {"INFERENCE_PRECISION_HINT": "f32"})
+        if device == "NPU" and model.is_dynamic():
+            raise RuntimeError("to_shape was called on a dynamic shape")
+        return self._on_cpu(self._real.compile_model, model, device, properties)
 
     def import_model(self, blob, device, properties):
-        return self._real.import_model(blob, "CPU", properties)
+        return self._on_cpu(self._real.import_model, blob, device, properties)
+
+    def _on_cpu(self, load, model, device, properties):
+        if device == "NPU" and ("NUM_STREAMS" in properties or properties.get("INFERENCE_PRECISION_HINT") == "f32"):
+            raise RuntimeError("Wrong value for property key")
+        compiled = load(model, "CPU", properties | {"INFERENCE_PRECISION_HINT": "f32"})
+        return OnNpu(compiled) if device == "NPU" else compiled

@@ -23,9 +23,9 @@ from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import confusion_table, write_csv
 from ovdeploy.results import Result
-from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.devices import Settings, precision_named
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.loading import warn_if_saturating
+from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
 from ovdeploy.runtime.read_ahead import ThreadQuota
 from ovdeploy.tasks.base import Task
@@ -62,24 +62,29 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
     graph_optimization: str | None = None,
     backend_options: Mapping[str, Any] | None = None,
     threads: int | None = None,
+    inference_precision: str | None = None,
     **options: Unpack[ModelOptions],
 ) -> EvaluateResult:
     """Score a model on all of `data`, at the precision that it runs in. Any other form is exported first.
 
     With `exit_thresholds`, each sample is scored at the first output whose top probability reaches its
     threshold. `confusion` adds the confusion matrix, which `csv` and `plot` also write to files.
+    `inference_precision` defaults to the one that the bundle was evaluated at.
     `backend="onnxruntime"` runs the model's ONNX form; docs/onnx-runtime.md has its options.
     """
     session = OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options)
     if session:
         session.refuse_device(device)
+        if inference_precision:
+            raise InputError("--inference-precision is for --backend openvino.")
+    precision = None if inference_precision is None else precision_named(inference_precision)
     given = cast(ModelOptions, {**options, "exit_thresholds": exit_thresholds})
     with journal.recording() as remarks, as_bundle(model, given) as bundle, contextlib.ExitStack() as scope:
         data = find_data(bundle) if data is None else data
         if data is None:
             raise InputError("There is no data to evaluate on. Name it with --data, or put it in ./data.")
         check_destinations(csv, plot, data)
-        graph, exits = bundle.read_model(), ExitCounter(bundle.manifest) if bundle.manifest.exits else None
+        exits = ExitCounter(bundle.manifest) if bundle.manifest.exits else None
         manifest = exits.manifest if exits else bundle.manifest
         counter = ConfusionCounter(manifest) if confusion or csv or plot else None
         dataset = open_data(data, Encoder.of(bundle), given)
@@ -90,12 +95,11 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         chosen = accuracy_metric(metric, manifest, some)
         if chosen is None:
             raise InputError(f"evaluate needs labels, and the data has none. {Task.of(manifest).data_advice}")
+        settings = Settings(device, "throughput", precision or bundle.manifest.inference_precision, threads)
         engine = (
             OnnxSession.of(bundle, threads=threads, settings=session)
             if session
-            else Engine(
-                graph, bundle.signature, Settings(device, "throughput", bundle.manifest.inference_precision, threads)
-            )
+            else Loader(bundle, batch=None, use_tuning=False, checks_ranges=False).engine(settings)
         )
         if isinstance(engine, Engine):
             engine.quota = quota

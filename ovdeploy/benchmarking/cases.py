@@ -15,7 +15,7 @@ from ovdeploy.benchmarking.inputs import typical
 from ovdeploy.benchmarking.models import BenchmarkModel
 from ovdeploy.benchmarking.results import Setup
 from ovdeploy.errors import InputError
-from ovdeploy.runtime.devices import Settings, device_name
+from ovdeploy.runtime.devices import Settings, device_name, kind_of
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import ModuleTime, kernels_of, profile, time_by_module
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
@@ -49,8 +49,7 @@ def batches_for(entry: BenchmarkModel, config: BenchmarkConfig) -> list[int]:
 def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> BenchmarkCase:
     """The Engine that a Predictor with these settings would run. It is not cached, so its kernels can be read."""
     bundle, feeds = entry.bundle, entry.inputs.feeds(batch)
-    loader, feed = Loader(bundle, batch), typical(feeds)
-    engine = loader.engine(settings)
+    engine, feed = Loader(bundle, batch).engine(settings), typical(feeds)
     warn_if_saturating(bundle, engine.device)
     build = engine.build
     setup = Setup(
@@ -69,8 +68,15 @@ def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> Benchm
     )
 
     def by_module() -> tuple[ModuleTime, ...]:
+        if kind_of(engine.device) == "NPU":
+            journal.warn("An NPU does not show its layers, so its rows have no profile.")
+            return ()
         own_size = entry.inputs.feeds(bundle.signature.fixed_batch or batch)
-        times = profile(loader.graph(), bundle.signature, typical(own_size), settings, _PROFILED_RUNS)
+        # As the row ran: AUTO may have passed over a device, and a device may lack the bundle's precision.
+        as_run = dataclasses.replace(settings, inference_precision=build.inference_precision).settled_on(engine.device)
+        times = profile(
+            Loader(bundle, build.batch).graph(), bundle.signature, typical(own_size), as_run, _PROFILED_RUNS
+        )
         return time_by_module(times, bundle.manifest.modules)
 
     startup = StartupJob(bundle.path.absolute(), settings, batch, feed)

@@ -11,7 +11,7 @@ from ovdeploy.benchmarking.results import TunedSettings, Tuning
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.speed import speedup_of
-from ovdeploy.runtime.devices import Settings, resolve_device, usable_cpus
+from ovdeploy.runtime.devices import Settings, usable_cpus
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.timing import settled, time_in_turns, turn_for
@@ -27,9 +27,9 @@ def tune(bundle: Bundle, settings: Settings, feeds: Sequence[Tensors], *, second
 
     The best of many noisy timings always looks good, so it is kept only if it clearly wins the second timing.
     """
-    settings = dataclasses.replace(settings, device=resolve_device(settings.device))
     batch = len(next(iter(feeds[0].values()))) if bundle.signature.batched else 1
     loader = Loader(bundle, batch, use_tuning=False)
+    settings = dataclasses.replace(settings, device=loader.engine(settings).device)
     file = loader.tuning_file(settings.device, settings)
     if file is None:
         raise InputError(f"{bundle} keeps its weights in other files, so a tuning cannot be tied to it. Export it.")

@@ -18,7 +18,7 @@ from ovdeploy.evaluation.budget import Budget, Verdict, format_drop, format_valu
 from ovdeploy.results import NOT_JSON, Result
 from ovdeploy.runtime import onnx_layers
 from ovdeploy.runtime.devices import Settings, capabilities, saturates
-from ovdeploy.runtime.kernels import KernelTime, Layer, ModuleTime, profile
+from ovdeploy.runtime.kernels import KernelTime, Layer, ModuleTime, profile, runs_int8
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
@@ -27,12 +27,12 @@ from ovdeploy.tasks.changes import AnswerImages, Changes, SampleChange
 if TYPE_CHECKING:
     from ovdeploy.training.run_folder import Epoch
 
-NOTHING_QUANTIZED = (
+_NOTHING_QUANTIZED = (
     "No layer of the model runs in INT8, so there is no quantized model to publish. It needs a convolution, a linear "
     "or a recurrent layer that is not ignored."
 )
 _WORTHWHILE_SPEEDUP, _TOO_SMALL_MS, _PROFILED_RUNS = 1.05, 0.5, 20
-_CONVERSIONS = ("Reorder", "FakeQuantize", "Convert", "QuantizeLinear", "DequantizeLinear")
+_CONVERSIONS = ("Reorder", "FakeQuantize", "Quantize", "Convert", "QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
@@ -124,6 +124,15 @@ def _why_slow(times: list[KernelTime], latency_ms: float) -> str:
         f"a call takes only {latency_ms:.2f} ms, so the model is too small to gain; {shares}"
         if latency_ms < _TOO_SMALL_MS
         else shares
+    )
+
+
+def explain_nothing_quantized(result: QuantizeResult) -> str:
+    if result.backend != "openvino" or result.precision != "int8" or runs_int8(result.device):
+        return _NOTHING_QUANTIZED
+    return (
+        f"This {result.device} runs quantized layers in float, as older GPUs and some Arm CPUs do, so there is no INT8 "
+        "model to publish. Try --precision fp16 or --weights-only, or quantize on a device that has INT8."
     )
 
 

@@ -23,13 +23,13 @@ from ovdeploy.calibration.search import Trial
 from ovdeploy.compression.reductions.resizing import resampled_inputs
 from ovdeploy.compression.reductions.samples import resampled, resized_samples
 from ovdeploy.compression.results import (
-    NOTHING_QUANTIZED,
     QuantizeResult,
     Speed,
     TrainedResult,
     changes_of,
     explain_if_slow,
     explain_miss,
+    explain_nothing_quantized,
     profile_bundle,
 )
 from ovdeploy.compression.select import EvaluatedModel, Outcome
@@ -281,7 +281,8 @@ class CompressionSession(contextlib.ExitStack):
         if result.met is False:
             has_model = best.is_compressed or isinstance(result, TrainedResult)
             raise BudgetError(
-                explain_miss(result, outcome.stopped, remedies) if has_model else NOTHING_QUANTIZED, result
+                explain_miss(result, outcome.stopped, remedies) if has_model else explain_nothing_quantized(result),
+                result,
             )
         origin, draft = dict(source.manifest.source), stage.root / "weights"
         if best.save_weights:

@@ -31,6 +31,7 @@ def check_devices() -> tuple[tuple[DeviceFacts, ...], list[Finding]]:
     try:
         from ovdeploy.runtime import devices
         from ovdeploy.runtime.devices import saturates
+        from ovdeploy.runtime.kernels import runs_int8
 
         present = devices.present_devices()
     # A broken installation can fail in any way, and saying so is the purpose here.
@@ -40,12 +41,13 @@ def check_devices() -> tuple[tuple[DeviceFacts, ...], list[Finding]]:
     facts, findings = [], []
     for device in present:
         try:
-            precisions = tuple(name for name in _PRECISIONS if name in devices.capabilities(device))
+            listed = [name for name in _PRECISIONS if name in devices.capabilities(device)]
+            precisions = tuple(name for name in listed if name != "INT8" or runs_int8(device))
             integrated = devices.is_integrated(device) if device.startswith("GPU") else None
             saturating = saturates(device) if device == "CPU" else None
             facts.append(DeviceFacts(device, devices.device_name(device), integrated, precisions, saturating))
         except RuntimeError as error:
-            advice = devices.DRIVER_HINTS.get(device.partition(".")[0], "Run: pip install --force-reinstall openvino")
+            advice = devices.DRIVER_HINTS.get(devices.kind_of(device), "Run: pip install --force-reinstall openvino")
             findings.append(Finding(device, "problem", f"it is listed, but fails: {gist(error)}", advice))
         else:
             findings += _about(facts[-1])
@@ -62,7 +64,10 @@ def _about(facts: DeviceFacts) -> Iterator[Finding]:
     kind = {True: ", integrated", False: ", discrete", None: ""}[facts.integrated]
     yield Finding(facts.device, "ok", f"{facts.name}{kind}; computes in {', '.join(facts.precisions)}")
     narrower = [name for name in ("BF16", "FP16") if name in facts.precisions]
-    if narrower:
+    if "FP32" not in facts.precisions:
+        advice = f"To check a bundle here: ovdeploy evaluate --device {facts.device} --inference-precision f16"
+        yield Finding(facts.device, "note", "it has no FP32, so a bundle needs --inference-precision f16", advice)
+    elif narrower:
         flag = narrower[0].lower()
         yield Finding(
             facts.device,
@@ -70,7 +75,10 @@ def _about(facts: DeviceFacts) -> Iterator[Finding]:
             f"{narrower[0]} is faster here, and is used only when asked for or when a bundle was evaluated at it",
             f"To hold it to a budget: ovdeploy quantize --precision {flag} --device {facts.device}",
         )
-    if facts.int8_saturates:
+    if "INT8" not in facts.precisions:
+        advice = "For a smaller model: ovdeploy quantize --weights-only"
+        yield Finding(facts.device, "note", "quantized convolutions run in float here, and are no faster", advice)
+    elif facts.int8_saturates:
         yield Finding(
             "INT8",
             "note",

@@ -7,7 +7,7 @@ import os
 import platform
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -83,8 +83,18 @@ def _find(wanted: str, present: list[str]) -> str | None:
     return next((device for device in present if device in spellings or device.startswith(f"{wanted}.")), None)
 
 
+def kind_of(device: str) -> str:
+    """CPU, GPU or NPU."""
+    return device.partition(".")[0]
+
+
 def _of_kind(kind: str, present: list[str]) -> list[str]:
-    return [device for device in present if device.partition(".")[0] == kind]
+    return [device for device in present if kind_of(device) == kind]
+
+
+def is_arm(machine: str | None = None) -> bool:
+    """`machine` is as `platform.machine` gives it, and is this one's by default."""
+    return (machine or platform.machine()).lower().startswith(("arm", "aarch"))
 
 
 def _is_intel(device: str) -> bool:
@@ -162,6 +172,14 @@ class Settings:
         """Whether the caller chose any of what tuning would."""
         return (self.threads, self.streams, self.pinning) != (None, None, None) or bool(self.extra)
 
+    def settled_on(self, device: str) -> Settings:
+        """For the device that was chosen. Under AUTO, that may be one that passes over the CPU's settings."""
+        return replace(self, device=f"AUTO:{device}" if self._is_auto else device)
+
+    @property
+    def _is_auto(self) -> bool:
+        return self.device.strip().upper().startswith("AUTO")
+
     def properties(self, device: str) -> dict[str, Any]:
         properties: dict[str, Any] = {
             "PERFORMANCE_HINT": choose("mode", self.mode, MODES).upper(),
@@ -169,18 +187,34 @@ class Settings:
         }
         if self.inference_precision != "auto":
             properties["INFERENCE_PRECISION_HINT"] = self.inference_precision
-        if self.streams is not None:
+        if self.streams is not None and kind_of(device) != "NPU":
             properties["NUM_STREAMS"] = str(self.streams)
+        elif self.streams is not None and not self._is_auto:
+            raise InputError("An NPU's streams cannot be set. The throughput mode keeps several requests running.")
         if device == "CPU":
-            # The default keeps kernels for thousands of input shapes, half a gigabyte of them.
-            properties["CPU_RUNTIME_CACHE_CAPACITY"] = "256"
+            # x86 keeps kernels for thousands of input shapes, half a gigabyte of them. On Arm that cache is off,
+            # because OpenVINO does not trust its answers there.
+            if not is_arm():
+                properties["CPU_RUNTIME_CACHE_CAPACITY"] = "256"
             if self.threads is not None:
                 properties["INFERENCE_NUM_THREADS"] = int(self.threads)
             if self.pinning is not None:
                 properties["ENABLE_CPU_PINNING"] = bool(self.pinning)
-        elif (self.threads, self.pinning) != (None, None) and not self.device.strip().upper().startswith("AUTO"):
-            raise InputError(f"threads and pinning are for the CPU, and the device is {device}. Set streams instead.")
-        return properties | dict(self.extra)
+        elif (self.threads, self.pinning) != (None, None) and not self._is_auto:
+            advice = " Set streams instead." if kind_of(device) == "GPU" else ""
+            raise InputError(f"threads and pinning are for the CPU, and the device is {device}.{advice}")
+        properties |= self.extra
+        return _for_gpu(properties, device) if kind_of(device) == "GPU" else properties
+
+
+def _for_gpu(properties: dict[str, Any], device: str) -> dict[str, Any]:
+    # OpenVINO's BATCH plugin makes a lone request wait a second for others, and cannot be cached.
+    properties = {"ALLOW_AUTO_BATCHING": False} | properties
+    # The GPU plugin turns a hint into streams only while it compiles, so a model from the cache would have one.
+    by_hint = "AUTO" if "THROUGHPUT" in str(properties["PERFORMANCE_HINT"]) else None
+    if properties.get("NUM_STREAMS", by_hint) in ("AUTO", ov.properties.streams.Num.AUTO):
+        properties["NUM_STREAMS"] = str(core().get_property(device, "RANGE_FOR_STREAMS")[1])
+    return properties
 
 
 def precision_named(name: str) -> str:
@@ -205,12 +239,17 @@ def saturates(device: str) -> bool:
 
     Without VNNI, x86 adds pairs of 8-bit products in 16 bits, and two products of 255 and 127 do not fit.
     """
+    with lifecycle.in_openvino():
+        total = int8_convolution(device)(np.full((1, _CHANNELS, 4, 4), 255, np.float32))[0].min()
+    return bool(total < 0.99 * 255 * 127 * _CHANNELS)
+
+
+def int8_convolution(device: str) -> ov.CompiledModel:
+    """A small layer whose weights are all 127, to see what the device makes of it."""
     pixels = opset13.parameter([1, _CHANNELS, 4, 4], np.float32)
     weights = opset13.constant(np.full((_CHANNELS, _CHANNELS, 1, 1), 127, np.float32))
     layer = opset13.convolution(
         quantized(pixels, 0, 255), quantized(weights, -127, 127), [1, 1], [0, 0], [0, 0], [1, 1]
     )
     with lifecycle.in_openvino():
-        compiled = core().compile_model(ov.Model([layer], [pixels]), device, {"INFERENCE_PRECISION_HINT": "f32"})
-        total = compiled(np.full((1, _CHANNELS, 4, 4), 255, np.float32))[0].min()
-    return bool(total < 0.99 * 255 * 127 * _CHANNELS)
+        return core().compile_model(ov.Model([layer], [pixels]), device, {"INFERENCE_PRECISION_HINT": "f32"})

@@ -44,7 +44,9 @@ class Build:
     @property
     def inference_precision(self) -> str:
         """What the float layers compute in, according to the device."""
-        return str(self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())
+        precision = self.compiled.get_property("INFERENCE_PRECISION_HINT")
+        # A GPU's model from the cache gives its properties back as they were passed.
+        return precision if isinstance(precision, str) else str(precision.get_type_name())
 
     @property
     def streams(self) -> int | None:
@@ -75,6 +77,12 @@ def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
 
 def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
     properties = settings.properties(device)
+    free = [port for port in model.inputs if port.partial_shape.is_dynamic] if devices.kind_of(device) == "NPU" else []
+    if free:
+        raise InputError(
+            f"An NPU needs fixed shapes, and the model has an input of shape {free[0].partial_shape}. "
+            "Export it with a number for each axis in --input-shape."
+        )
     if device == "CPU" and (settings.mode != "latency" or settings.streams not in (None, 1) or settings.extra):
         model = safe_for_streams(model)
     try:
@@ -83,6 +91,15 @@ def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
     except (RuntimeError, TypeError) as error:
         advice = f" Check the properties {', '.join(settings.extra)}." if settings.extra else ""
         raise InputError(f"OpenVINO cannot compile the model for {device}: {gist(error)}.{advice}") from error
+
+
+def _as_it_is(model: ov.Model, settings: Settings, device: str) -> Build:
+    if devices.kind_of(device) == "NPU":
+        raise InputError(
+            "An NPU has no f32 arithmetic and does not show its layers, so only evaluate, benchmark, predict and serve "
+            "run on one. Leave out --device. To quantize for an NPU, pass --target-device npu."
+        )
+    return compile_graph(model, device, settings)
 
 
 def safe_for_streams(model: ov.Model) -> ov.Model:
@@ -210,7 +227,7 @@ class Engine:
         if isinstance(model, Build):
             self.build = model
         else:
-            self.build = on_first_device(settings.device, lambda device: compile_graph(model, device, settings))
+            self.build = on_first_device(settings.device, lambda device: _as_it_is(model, settings, device))
         self.signature, self.compiled, self.device = signature, self.build.compiled, self.build.device
         self.parallel_requests = int(self.compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS"))
         self._output_names = [spec.name for spec in signature.outputs]

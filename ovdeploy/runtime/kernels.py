@@ -18,11 +18,14 @@ from ovdeploy.bundle.graph import (
     weight_source,
     weighted_layers,
 )
-from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.devices import Settings, capabilities, int8_convolution
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Signature, Tensors
 
 _PRECISIONS = {"i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4", "f32": "fp32", "f16": "fp16"}
+_FACTS = ("layerType", "originalLayersNames", "execTimeMcs")
+# The recurrent kernels of the CPU and of the GPU.
+_SEQUENCES = ("RNNSeq", "LSTM_Seq")
 _COMPUTES = re.compile("convolution|fullyconnected|matmul|gemm|rnn|lstm|gru", re.IGNORECASE)
 
 
@@ -48,6 +51,8 @@ class Kernel:
     kind: str
     precision: str
     sources: tuple[str, ...]
+    # Its mean time so far, where the model was compiled for profiling.
+    seconds: float = 0.0
 
     @property
     def computes(self) -> bool:
@@ -58,15 +63,24 @@ def kernels_of(compiled: ov.CompiledModel) -> list[Kernel]:
     kernels = []
     for node in compiled.get_runtime_model().get_ordered_ops():
         facts = node.get_rt_info()
-        kind, sources = (
-            str(facts[key].astype(str)) if key in facts else "" for key in ("layerType", "originalLayersNames")
-        )
+        kind, sources, microseconds = (str(facts[key].astype(str)) if key in facts else "" for key in _FACTS)
+        # On a GPU, a result repeats the facts of the kernel before it.
+        if kind == "Result":
+            continue
         # Not runtimePrecision, which is that of the weights where they are stored narrower than they are used.
         precision = _named(node.get_input_element_type(0).get_type_name()) if node.get_input_size() else ""
         # Where a layer's dequantization takes over its name, the layer itself gets this suffix.
         names = tuple(name.removesuffix("_original") for name in sources.split(",") if name)
-        kernels.append(Kernel(node.get_friendly_name(), kind, precision, names))
+        seconds = int(microseconds) / 1e6 if microseconds.isdigit() else 0.0
+        kernels.append(Kernel(node.get_friendly_name(), kind, precision, names, seconds))
     return kernels
+
+
+def runs_int8(device: str) -> bool:
+    """Older GPUs run quantized layers in float. So may Arm CPUs, although they list INT8."""
+    if device != "CPU":
+        return "INT8" in capabilities(device)
+    return any(kernel.computes and kernel.precision == "int8" for kernel in kernels_of(int8_convolution(device)))
 
 
 def layer_precisions(model: ov.Model, compiled: ov.CompiledModel, modules: Mapping[str, str]) -> list[Layer]:
@@ -97,7 +111,7 @@ def layer_precisions(model: ov.Model, compiled: ov.CompiledModel, modules: Mappi
 def _of_two_way_layers(nodes: list[ov.Node], kernels: list[Kernel], known: Mapping[str, str]) -> dict[str | None, str]:
     """A bidirectional layer becomes two kernels, and neither keeps its name. Their order tells whose they are."""
     layers = [n for n in nodes if n.get_type_name() in RECURRENT and n.get_attributes()["direction"] == "bidirectional"]
-    halves = [k for k in kernels if k.kind == "RNNSeq" and not any(module_of(name, known) for name in k.sources)]
+    halves = [k for k in kernels if k.kind in _SEQUENCES and not any(module_of(name, known) for name in k.sources)]
     if len(halves) != 2 * len(layers):
         return {}
     return {layer.get_friendly_name(): half.precision for layer, half in zip(layers, halves[::2], strict=True)}
@@ -138,12 +152,16 @@ class ModuleTime:
 def profile(
     model: ov.Model, signature: Signature, feed: Tensors, settings: Settings, runs: int = 8
 ) -> list[KernelTime]:
-    compiled = Engine(model, signature, dataclasses.replace(settings, mode="latency", profile=True)).compiled
-    request = compiled.create_infer_request()
+    engine = Engine(model, signature, dataclasses.replace(settings, mode="latency", profile=True))
+    request = engine.compiled.create_infer_request()
     for _ in range(runs):
         request.infer(list(feed.values()))
     seconds = {entry.node_name: entry.real_time.total_seconds() for entry in request.profiling_info}
-    return [KernelTime(kernel, seconds.get(kernel.name, 0.0)) for kernel in kernels_of(compiled)]
+    # A GPU's request names its times after the model's nodes, and the last kernels go by the names of the outputs.
+    is_cpu = engine.device == "CPU"
+    return [
+        KernelTime(one, seconds.get(one.name, 0.0) if is_cpu else one.seconds) for one in kernels_of(engine.compiled)
+    ]
 
 
 def time_by_module(times: list[KernelTime], modules: Mapping[str, str]) -> tuple[ModuleTime, ...]:

@@ -75,17 +75,25 @@ class Loader:
         return self.batch if self.bundle.is_folder and only_batch_is_free else None
 
     def _on_device(self, asked: Settings, device: str) -> Build:
+        needs_fixed_shapes = devices.kind_of(device) == "NPU"
+        if needs_fixed_shapes and self.batch is None:
+            return dataclasses.replace(self, batch=1)._on_device(asked, device)
         settings = self._with_available_precision(asked, device)
         tuning = self.tuning_file(device, asked) if self.use_tuning and not asked.is_adjusted else None
         settings = tuning.applied_to(settings) if tuning else settings
         free = dataclasses.replace(self, batch=None)
         try:
             build = dataclasses.replace(self._build(device, settings), tuned=settings.is_adjusted and bool(tuning))
-        except _NotAtThisBatch:
+        except InputError as error:
+            # A GPU may refuse a GRU of fixed shape, and take the same one with a free batch axis.
+            may_take_free = isinstance(error, _NotAtThisBatch) or devices.kind_of(device) == "GPU"
+            if needs_fixed_shapes or not (self._fixed_batch and may_take_free):
+                raise
+            journal.log.info("Leaving the batch axis free: %s", error)
             return free._on_device(asked, device)
         if not self._fixed_batch:
             return build
-        general = functools.partial(free._if_unchanged, device, settings)
+        general = None if needs_fixed_shapes else functools.partial(free._if_unchanged, device, settings)
         return dataclasses.replace(build, batch=self._fixed_batch, for_any_batch=general)
 
     def _with_available_precision(self, settings: Settings, device: str) -> Settings:
@@ -95,7 +103,7 @@ class Loader:
             return settings
         was_evaluated = wanted == self.bundle.manifest.inference_precision
         if was_evaluated and "FP32" in available:
-            journal.warn(f"{self.bundle} was evaluated at {wanted}, which this {device} lacks; it runs at f32.")
+            journal.warn(f"This {device} has no {wanted} arithmetic, so {self.bundle} runs at f32.")
             return dataclasses.replace(settings, inference_precision="f32")
         offered = " or ".join(name for name, capability in _CAPABILITY.items() if capability in available) or "auto"
         reason = f", at which {self.bundle} was evaluated" if was_evaluated else ""
@@ -130,7 +138,7 @@ class Loader:
         return CacheEntry.of(self.cache, (fingerprint, self._fixed_batch, checks), device, settings)
 
     def _if_unchanged(self, device: str, settings: Settings) -> Build | None:
-        """None where the bundle has been replaced since, or the device needs fixed shapes."""
+        """None where the bundle has been replaced since, or the device refuses free shapes."""
         try:
             return self._build(device, settings)
         except InputError as error:

@@ -27,6 +27,7 @@ from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
 from ovdeploy.runtime.sequences import map_by_length
+from ovdeploy.runtime.verdict_notice import warn_if_judged_elsewhere
 from ovdeploy.signature import Array, Signature, Tensors
 from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task
 from ovdeploy.tasks.metrics import first_output
@@ -57,6 +58,7 @@ class _Arguments:
             engine = loader.engine(dataclasses.replace(self.settings, inference_precision=precision))
             engine.quota = ThreadQuota(self.settings.threads)
             warn_if_saturating(bundle, engine.device)
+            warn_if_judged_elsewhere(bundle, engine.build)
             return engine, Encoder.of(bundle)
         except InputError:
             # A new version may have been published between reading the manifest and reading the weights.

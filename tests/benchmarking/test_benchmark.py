@@ -9,7 +9,7 @@ import torch
 import graphs
 import ovdeploy
 import tiny
-from fake_devices import IRIS, FakeCore
+from fake_devices import NPU, FakeCore
 from ovdeploy import journal
 from ovdeploy.benchmarking import tuning
 from ovdeploy.evaluation.speed import speedup_of
@@ -67,11 +67,17 @@ def test_a_sweep_has_a_row_for_each_combination_and_a_csv_keeps_names_as_text(cl
     assert all(float(row["p50_ms"]) <= float(row["p99_ms"]) for row in rows)
 
 
-def test_several_devices_share_one_table(monkeypatch, no_startup):
-    FakeCore(monkeypatch, {"GPU": IRIS})
-    rows = ovdeploy.benchmark(graphs.COLOURS, device="cpu, igpu,AUTO:NPU,CPU", seconds=BRIEF).results
-    assert [row.device for row in rows] == ["CPU", "GPU", "CPU"]
-    assert rows[1].device_name == IRIS.name
+def test_several_devices_share_one_table_and_an_npu_has_no_profile(monkeypatch, no_startup):
+    FakeCore(monkeypatch, {"NPU": NPU})
+    options = {"inference_precision": "auto", "profile": True, "seconds": BRIEF}
+    result = ovdeploy.benchmark(graphs.COLOURS, device="cpu, npu,AUTO:GPU,CPU", **options)
+    assert [(row.device, bool(row.kernel_precision)) for row in result.results] == [
+        ("CPU", True),
+        ("NPU", False),
+        ("CPU", True),
+    ]
+    assert (result.results[1].device_name, result.results[1].profile) == (NPU.name, ())
+    assert any("NPU does not show its layers" in warning for warning in result.warnings)
 
 
 def test_free_axes_take_the_examples_shape_or_the_one_given(text_bundle, no_startup):

@@ -27,7 +27,7 @@ _OPTIONS: Groups = {
         shared.CSV.with_help("Write the confusion matrix as CSV."),
         shared.PLOT.with_help("Plot the confusion matrix as PNG."),
     ],
-    "Runtime": [shared.THREADS, *shared.BACKEND],
+    "Runtime": [shared.THREADS, shared.INFERENCE_PRECISION, *shared.BACKEND],
     **shared.READING,
     **shared.EXPORT,
 }

@@ -1,11 +1,15 @@
+import platform
+import re
+
 import pytest
 from numpy.testing import assert_allclose
+from openvino import opset13
 
 import graphs
-from fake_devices import ARC, BROKEN, IRIS, NPU, Device, FakeCore, Type
+from fake_devices import ARC, IRIS, NPU, Device, FakeCore, Type
 from graphs import ROWS, answers
 from ovdeploy import InputError, Predictor
-from ovdeploy.runtime.devices import device_choices, present_devices
+from ovdeploy.runtime.devices import Settings, device_choices
 
 LAPTOP = {"GPU": IRIS, "NPU": NPU}
 DESKTOP = {"GPU.0": ARC, "GPU.1": IRIS}
@@ -57,23 +61,13 @@ def test_a_missing_device_is_an_error_with_those_present_and_a_hint(model, monke
         Predictor(model, device=name)
 
 
-@pytest.mark.parametrize("machine", [{}, {"GPU": BROKEN}], ids=["missing", "refusing"])
-def test_fallback_happens_only_when_asked_for(model, monkeypatch, machine):
-    FakeCore(monkeypatch, machine)
+def test_fallback_happens_only_when_asked_for(model, monkeypatch):
+    FakeCore(monkeypatch, {})
     with pytest.raises(InputError, match="GPU"):
         Predictor(model, device="GPU")
     predictor = Predictor(model, device="GPU", fallback=True, threads=1)
     assert (predictor.device, predictor.settings["threads"]) == ("CPU", 1)
     assert_allclose(predictor(ROWS), answers(ROWS), atol=1e-4)
-
-
-def test_a_gpu_gets_the_judged_precision_and_none_of_the_cpus_properties(model, monkeypatch):
-    fake = FakeCore(monkeypatch, LAPTOP)
-    Predictor(model, device="igpu", fallback=True, mode="throughput", streams=2, threads=1)
-    wanted = {"PERFORMANCE_HINT": "THROUGHPUT", "PERF_COUNT": False, "INFERENCE_PRECISION_HINT": "f32"}
-    assert fake.compiled == [("GPU", wanted | {"NUM_STREAMS": "2"})]
-    with pytest.raises(InputError, match="threads and pinning are for the CPU"):
-        Predictor(model, device="GPU", threads=1)
 
 
 def test_an_npu_runs_narrower_than_was_judged_only_when_told_to(model, monkeypatch):
@@ -89,27 +83,58 @@ def test_one_devices_compiled_model_is_not_given_to_another(model, monkeypatch):
     assert cached == [False, False, False, True]
 
 
-@pytest.fixture
-def gpu():
-    if not (found := [device for device in present_devices() if device.startswith("GPU")]):
-        pytest.skip("needs an Intel GPU")
-    return found[0]
+def test_an_npu_is_given_fixed_shapes_only(model, monkeypatch):
+    fake = FakeCore(monkeypatch, LAPTOP)
+    for batch in (None, 4):
+        predictor = Predictor(model, device="NPU", inference_precision="f16", batch=batch)
+        assert_allclose(predictor(ROWS[:7]), answers(ROWS[:7]), atol=1e-4)
+    any_length = graphs.save_bundle(graphs.graph(opset13.relu, (-1, -1)), "any.ov")
+    with pytest.raises(InputError, match=r"needs fixed shapes.*--input-shape"):
+        Predictor(any_length, device="NPU", inference_precision="f16")
+    assert len(fake.compiled) == 2
 
 
-@pytest.mark.parametrize("mode", ["latency", "throughput"])
-def test_a_real_gpu_answers_rightly_compiled_and_from_the_cache(gpu, model, mode):
-    for cached in (False, True):
-        predictor = Predictor(model, device=gpu.lower(), mode=mode)
-        assert {"device": gpu, "cached": cached, "inference_precision": "f32"}.items() <= predictor.settings.items()
-        assert_allclose(predictor(ROWS), answers(ROWS), atol=1e-3)
-        assert_allclose([row[0] for row in predictor.map(ROWS[:, None])], answers(ROWS), atol=1e-3)
+def test_an_npus_streams_cannot_be_set(model, monkeypatch):
+    FakeCore(monkeypatch, LAPTOP)
+    with pytest.raises(InputError, match="streams cannot be set"):
+        Predictor(model, device="NPU", inference_precision="f16", streams=2)
+    assert Predictor(model, device="NPU", fallback=True, inference_precision="f16", streams=2).device == "NPU"
 
 
-@pytest.mark.parametrize("precision", ["f32", "f16"])
-def test_a_real_gpu_runs_an_int8_bundle(gpu, precision):
-    predictor = Predictor(graphs.COLOURS, device=gpu, inference_precision=precision)
-    assert predictor.settings["inference_precision"] == precision
-    assert [p.label for p in predictor.predict_many(map(graphs.plain_colour, range(3)))] == ["red", "green", "blue"]
+@pytest.mark.parametrize(("machine", "is_set"), [("AMD64", True), ("aarch64", False), ("arm64", False)])
+def test_the_kernel_cache_stays_off_on_arm(monkeypatch, machine, is_set):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert ("CPU_RUNTIME_CACHE_CAPACITY" in Settings().properties("CPU")) == is_set
+
+
+VERDICT = {"name": "quantize", "met": True, "device": "CPU", "machine": {"system": "Linux x86_64"}}
+
+
+@pytest.mark.filterwarnings("ignore:The accuracy of")
+@pytest.mark.parametrize(
+    ("step", "judged_at", "options", "notice"),
+    [
+        (VERDICT, "f32", {}, None),
+        (VERDICT | {"device": "GPU.1"}, "f32", {"device": "GPU"}, None),
+        (VERDICT | {"met": None}, "f32", {"device": "GPU"}, None),
+        ({"name": "export"}, "f32", {"device": "GPU"}, None),
+        (VERDICT | {"device": "GPU"}, "f16", {"device": "GPU", "inference_precision": "f32"}, "GPU at f16, .* at f32"),
+        (VERDICT | {"machine": {"system": "Darwin arm64"}}, "f32", {}, "an Arm CPU at f32, .* an x86 CPU at f32"),
+        (
+            VERDICT,
+            "f32",
+            {"device": "NPU", "inference_precision": "auto"},
+            "with: ovdeploy evaluate 'my model.ov' --device NPU --inference-precision f16 --data LABELLED_DATA$",
+        ),
+    ],
+)
+def test_running_elsewhere_than_the_verdict_is_said_once(monkeypatch, caplog, step, judged_at, options, notice):
+    FakeCore(monkeypatch, LAPTOP)
+    monkeypatch.setattr(platform, "machine", lambda: "AMD64")
+    model = graphs.save_bundle(graphs.linear(), "my model.ov", steps=(step,), inference_precision=judged_at)
+    for _ in range(2):
+        Predictor(model, **options)
+    assert [bool(re.search(notice, message)) for message in caplog.messages] == [True] * bool(notice)
 
 
 def test_auto_passes_over_another_makers_card(monkeypatch):

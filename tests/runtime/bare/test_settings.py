@@ -66,7 +66,7 @@ def test_a_precision_that_the_device_lacks_is_never_ignored_in_silence(model, mo
         Predictor(model, inference_precision="bf16")
     widened = Predictor(graphs.save_bundle(graphs.linear(), "narrow.ov", inference_precision="bf16"))
     assert widened.settings["inference_precision"] == "f32"
-    assert "evaluated at bf16" in caplog.text
+    assert "no bf16 arithmetic, so narrow.ov runs at f32" in caplog.text
 
 
 @pytest.fixture

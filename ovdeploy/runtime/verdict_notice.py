@@ -1,0 +1,44 @@
+"""Says when a bundle runs on another device, or at another precision, than its verdict was taken on."""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+import sys
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.runtime.devices import is_arm, kind_of
+from ovdeploy.runtime.engine import Build
+
+_said: set[tuple[object, ...]] = set()
+
+
+def warn_if_judged_elsewhere(bundle: Bundle, build: Build) -> None:
+    """Once in a process, for each bundle, kind of device and precision."""
+    manifest = bundle.manifest
+    step = next((step for step in reversed(manifest.steps) if "met" in step), None)
+    if step is None or step["met"] is None:
+        return
+    # Early bundles name no machine.
+    system = str(step.get("machine", {}).get("system", "")).rpartition(" ")[2]
+    judged = _place(str(step.get("device", "CPU")), manifest.inference_precision, system)
+    here = _place(build.device, build.inference_precision)
+    key = (bundle.path.absolute(), bundle.fingerprint, here)
+    if here == judged or key in _said:
+        return
+    _said.add(key)
+    command = ["ovdeploy", "evaluate", str(bundle), "--device", build.device]
+    command += ["--inference-precision", build.inference_precision]
+    # evaluate finds the data that the bundle recorded, and needs labels in it.
+    if not (manifest.data and (bundle.path / manifest.data).exists()) or step.get("metric") == "agreement":
+        command += ["--data", "LABELLED_DATA"]
+    typed = subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
+    journal.warn_aloud(
+        f"The accuracy of {bundle} was measured on {judged}, and it runs on {here}. Check it with: {typed}"
+    )
+
+
+def _place(device: str, precision: str, machine: str | None = None) -> str:
+    names = {"CPU": "an Arm CPU" if is_arm(machine) else "an x86 CPU", "GPU": "a GPU", "NPU": "an NPU"}
+    return f"{names.get(kind_of(device), device)} at {precision}"
