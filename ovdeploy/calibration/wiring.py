@@ -184,7 +184,7 @@ def _takes_scales(node: ov.Node) -> bool:
 
 def _reduces_a_sequence(node: ov.Node) -> bool:
     """The CPU merges a scale for each channel into such a node, and then applies it along the wrong axis."""
-    return node.get_type_name().startswith("Reduce") and node.get_input_partial_shape(0).rank == ov.Dimension(3)
+    return bool(node.get_type_name().startswith("Reduce") and node.get_input_partial_shape(0).rank == ov.Dimension(3))
 
 
 def _kernel_before(node: ov.Node) -> ov.Node:
