@@ -15,7 +15,6 @@ from ovdeploy.calibration.groups import DYNAMIC, CalibratedGraph, QuantizedGraph
 from ovdeploy.evaluation.budget import LimitReached
 from ovdeploy.runtime.kernels import seconds_by_layer
 from ovdeploy.runtime.read_ahead import read_ahead
-from ovdeploy.signature import Array
 
 if TYPE_CHECKING:
     from ovdeploy.calibration.search import Search
@@ -38,6 +37,7 @@ class MixedPrecisionSearch:
         self._base, self._noise, self._search = base, noise, search
         self._calibrated: CalibratedGraph = base.calibrated
         self._tried: dict[frozenset[str], bool] = {frozenset(): False}
+        self._errors: dict[frozenset[str], float] = {}
         # The groups that were chosen by their noise alone, and were not enough.
         self._suspects = set[str]()
 
@@ -51,38 +51,52 @@ class MixedPrecisionSearch:
         rankings, is_stalled = 0, True
         while True:
             if is_stalled and rankings < _MAX_RANKINGS:
-                order, left = self._ranked(order[:missed])
+                order, gains = self._ranked(order[:missed])
                 rankings += 1
             if missed == len(order):
                 return
+            # The error that is left after each number of steps.
+            left = np.cumsum([0, *(gains.get(step, 0.0) for step in reversed(order))])[::-1]
             count = max(int(np.argmax(left <= left[missed] * search.error_to_keep())), missed + 1)
-            before = search.trials[-1].divergence if missed and search.trials else math.inf
             is_accepted = self._accepts(order[:count])
             # Steps that hardly cut the error show that the ranking has missed the group that matters.
-            is_stalled = not is_accepted and search.trials[-1].divergence > _STALLED * before
+            is_stalled = not is_accepted and missed > 0 and self._hardly_helped(order[:missed], order[:count])
             if is_accepted:
-                count = self._shortest(order, missed, count)
-                yield from self._offer(order[:count])
+                taken = self._fewest(order, missed, count)
+                order, count = taken + [step for step in order if step not in taken], len(taken)
+                yield from self._offer(taken)
             missed = count
 
-    def _ranked(self, taken: list[str]) -> tuple[list[str], Array]:
-        """All the steps, with the others in order after these; and the error that is left after each number of them."""
+    def _ranked(self, taken: list[str]) -> tuple[list[str], dict[str, float]]:
+        """All the steps, with the others in order after these; and the error that each of the others removes."""
         calibrated = self._calibrated
         others = [group.name for group in calibrated.groups if group.name not in taken]
         gains = with_dynamic_steps(measure_sensitivity(calibrated, others, self._noise, self._search), calibrated)
         gains = {step: gain for step, gain in gains.items() if step not in taken}
-        order = taken + keeping_some_int8(calibrated, taken, by_benefit(gains, self._costs.of_steps))
-        return order, np.cumsum([0, *(gains.get(step, 0.0) for step in reversed(order))])[::-1]
+        return taken + keeping_some_int8(calibrated, taken, by_benefit(gains, self._costs.of_steps)), gains
+
+    def _hardly_helped(self, before: list[str], after: list[str]) -> bool:
+        return self._errors.get(frozenset(after), 0) > _STALLED * self._errors.get(frozenset(before), math.inf)
 
     @functools.cached_property
     def _costs(self) -> Costs:
         return Costs(self._calibrated, self._search)
 
-    def _shortest(self, order: list[str], missed: int, enough: int) -> int:
+    def _fewest(self, order: list[str], missed: int, enough: int) -> list[str]:
+        """Of the first `enough` steps, those that are needed, as far as bisection finds."""
+        start = missed
         with contextlib.suppress(LimitReached):
             while (middle := (missed + enough) // 2) > missed and self._costs.are_notable(order[middle:enough]):
                 missed, enough = (missed, middle) if self._accepts(order[:middle]) else (middle, enough)
-        return enough
+            # The step that matters may be ranked after many that do nothing.
+            decisive = order[:start] + order[missed:enough]
+            if (
+                self._costs.are_notable(order[start:missed])
+                and self._hardly_helped(order[:start], order[:missed])
+                and self._accepts(decisive)
+            ):
+                return decisive
+        return order[:enough]
 
     def _offer(self, steps: list[str]) -> Iterator[QuantizedGraph]:
         needed = set(steps)
@@ -99,7 +113,8 @@ class MixedPrecisionSearch:
     def _accepts(self, steps: Collection[str]) -> bool:
         key = frozenset(steps)
         if key not in self._tried:
-            self._tried[key] = self._search.run(self._candidate(key)).accepted
+            trial = self._search.run(self._candidate(key))
+            self._tried[key], self._errors[key] = trial.accepted, trial.divergence
         return self._tried[key]
 
     def _candidate(self, steps: Collection[str]) -> QuantizedGraph:

@@ -13,7 +13,7 @@ from ovdeploy.calibration import fitting, mixed_precision
 from ovdeploy.calibration.groups import QuantizedGraph
 from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
 from ovdeploy.calibration.planning import QuantizationScope
-from ovdeploy.calibration.search import Search
+from ovdeploy.calibration.search import Search, Trial
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import split_data
 from ovdeploy.evaluation.budget import Budget, Limits, PairedScores
@@ -96,6 +96,20 @@ def test_a_ranking_that_misses_what_matters_is_made_again(calibrated, search, st
     noise = dict.fromkeys(calibrated.noise(), 0.01)
     graph = next(MixedPrecisionSearch(QuantizedGraph("plain", calibrated), noise, search).graphs())
     assert len(rankings) == 2 and len(rankings[1]) < len(rankings[0]) and search.run(graph).divergence < 0.01
+
+
+def test_steps_that_did_nothing_are_taken_back_together(calibrated, search):
+    order = [group.name for group in calibrated.groups]
+
+    def run(graph):
+        has_it = order[-2] in graph.reverted
+        return Trial(graph.title, 0.1 if has_it else 1.0, 0, None, 0, accepted=has_it)
+
+    search.run = run
+    mixed = MixedPrecisionSearch(QuantizedGraph("plain", calibrated), {}, search)
+    mixed._costs.are_notable = bool
+    assert len(order) > 5 and not mixed._accepts(order[:1])
+    assert mixed._fewest(order, 1, len(order) - 1) == [order[0], order[-2]]
 
 
 def test_other_settings_need_no_new_statistics(search, monkeypatch):
