@@ -53,7 +53,9 @@ def main(bundle_path: str, data: str, output: str, drop: str | None = None) -> N
     if drop is None:
         quantized = nncf.quantize(model, dataset, model_type=kind)
     else:
-        quantized = nncf.quantize_with_accuracy_control(model, dataset, dataset, validate, float(drop), model_type=kind)
+        quantized = nncf.quantize_with_accuracy_control(
+            model, dataset, dataset, validate, max_drop=float(drop), model_type=kind
+        )
     openvino.save_model(quantized, output, compress_to_fp16=False)
 
 
