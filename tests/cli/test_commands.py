@@ -208,6 +208,35 @@ def test_an_interrupt_leaves_the_earlier_bundle_whole(command, bundle, images, b
     assert ovdeploy.inspect(bundle_copy).precision == "fp32"
 
 
+@pytest.mark.parametrize("verb", ["quantize", "prune", "package"])
+def test_a_kill_half_way_leaves_the_earlier_result_and_the_next_run_clears_up(
+    command, cli, bundle, images, train_images, verb
+):
+    training = [
+        "--arch",
+        tiny.ARCH,
+        "--train-data",
+        train_images,
+        "--macs",
+        "0.2",
+        "--epochs",
+        "1",
+        "--epoch-size",
+        "64",
+    ]
+    flags = {"quantize": ["--drop", "0.9"], "prune": ["--drop", "0.9", *training], "package": []}[verb]
+    arguments = [verb, bundle.path, "--data", images, *flags, "-o", "out"]
+    ovdeploy.package(bundle, output="out") if verb == "package" else shutil.copytree(bundle.path, "out")
+    earlier = {path: path.read_bytes() for path in Path("out").iterdir()}
+    with subprocess.Popen([command, *arguments], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not list(Path().glob(".out.ovdeploy-*/*/model.xml")):
+            time.sleep(0.002)
+        process.kill()
+    assert process.returncode and {path: path.read_bytes() for path in Path("out").iterdir()} == earlier
+    assert {path.name for path in Path().glob("[!.]*")} <= {"out", "out.training"}
+    assert cli(*arguments).status == 0 and not list(Path().glob(".out.ovdeploy-*"))
+
+
 def test_the_demo_runs_and_leaves_its_files(cli):
     outcome = cli("demo", "--json")
     assert outcome.status == 0
