@@ -98,7 +98,10 @@ class Trainer:
         if self.loop.average and self.history and loss < _FALLING_LOSS * self.history[-1].loss:
             self._controller.stale = 0
         lowerings = self._controller.lowerings
-        is_best = self.loop.compression.is_settled and self._controller.observe(score.drop, score.divergence)
+        # Where training is only to meet the budget, luck sets the drops well inside it, and the error is surer.
+        only_for_budget = self.loop.average and math.isfinite(score.aim) and not self._config.min_epochs
+        drop = max(score.drop, self._evaluator.budget.allowed(score.baseline) / 2) if only_for_budget else score.drop
+        is_best = self.loop.compression.is_settled and self._controller.observe(drop, score.divergence)
         if self.loop.average and self._controller.lowerings > lowerings:
             # Training goes on from the best weights themselves.
             self.loop.average.lead = []
@@ -110,9 +113,9 @@ class Trainer:
             shutil.rmtree(loaded.bundle.path, ignore_errors=True)
         seconds = round(time.monotonic() - started, 2)
         self.history.append(Epoch(epoch, loss, rate, score.achieved, score.drop, is_best, seconds))
-        drop, aim = (format_drop(value, self._evaluator.metric.is_share) for value in (score.drop, score.aim))
+        lost, aim = (format_drop(value, self._evaluator.metric.is_share) for value in (score.drop, score.aim))
         when = f"Epoch {epoch}{' (cut short)' * (not is_whole)}, loss {loss:.4g}" if epoch else "Before training"
-        journal.note(f"{when}: drop {drop}" + f", aiming at {aim}" * math.isfinite(score.aim))
+        journal.note(f"{when}: drop {lost}" + f", aiming at {aim}" * math.isfinite(score.aim))
         if self._folder and self._group.is_main:
             # An epoch that was cut short could not be continued exactly.
             state = self.state_dict() if is_whole else None

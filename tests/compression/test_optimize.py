@@ -184,6 +184,14 @@ def test_a_version_1_recipe_runs(cli, checkpoint, images, train_images, scripted
     assert (title, parameters["lr"], len(history)) == ("33% pruned, INT8", 0.000667, 2)
 
 
+def test_a_version_2_study_opens_whole():
+    Path("old").mkdir()
+    shutil.copy(FIXTURE.with_name("study-v2.jsonl"), "old/study.jsonl")
+    first, *_, last = Study(Path("old")).candidates
+    assert (first.title, first.work, last.parameters, last.accepted) == ("FP32", 1, {"input_size": 14}, True)
+    assert last.work == pytest.approx((14 / 16) ** 2, abs=0.01)
+
+
 def test_a_version_1_study_opens_whole():
     Path("old").mkdir()
     shutil.copy(FIXTURE, "old/study.jsonl")

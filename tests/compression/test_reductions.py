@@ -179,6 +179,12 @@ def test_a_smaller_input_needs_its_flag_and_must_be_faster(cli, bundle, images, 
     assert Path("again.ov/model.bin").read_bytes() == Path("out.ov/model.bin").read_bytes()
 
 
+def test_a_smaller_input_that_only_int8_takes_over_the_budget_is_repaired(stubborn_bundle, images, scripted_speeds):
+    scripted_speeds(speed_by_side({side: 3200 // side for side in range(8, 17)}))
+    result = ovdeploy.optimize(stubborn_bundle, images, drop=0.05, allow_resize=True, max_trials=1, output="out.ov")
+    assert result.input_size == (14, 14) and result.float_layers
+
+
 def test_a_smaller_input_is_judged_on_what_it_loses(scripted_speeds):
     """Stripes one pixel wide tell the class, and no smaller image holds them. These are ready tensors."""
     scripted_speeds(speed_by_side({side: 3200 // side for side in range(8, 17)}))

@@ -317,6 +317,14 @@ def test_integer_convolution_weights_are_safe_with_several_streams():
         np.testing.assert_allclose(compiled(x)[0], wanted, atol=0.01)
 
 
+def test_a_version_1_package_runs_and_is_known_as_ours():
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    shutil.copytree(fixtures / "package-v1", "out")
+    wanted = ovdeploy.Predictor(fixtures / "bundle-v1.ov").predict(PHOTO)
+    np.testing.assert_allclose(run("out", np.asarray(PHOTO)[None])["scores"][0], wanted.scores, atol=1e-3)
+    assert ovdeploy.package(fixtures / "bundle-v1.ov", "ovms", output="out").command
+
+
 def test_only_an_unchanged_package_is_replaced():
     bundle = bundle_of(lambda x: {"y": means(x)})
     ovdeploy.package(bundle, "triton", output="out")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import errno
 import functools
@@ -16,6 +17,7 @@ import optuna
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.calibration.groups import QuantizedGraph
 from ovdeploy.calibration.search import Search
 from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
 from ovdeploy.compression.ptq import PostTrainingQuantization
@@ -28,7 +30,7 @@ from ovdeploy.compression.study.space import CALIBRATION
 from ovdeploy.compression.study.storage import record_of, save_record
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import InputError, OvdeployError, gist
-from ovdeploy.evaluation.budget import Limits
+from ovdeploy.evaluation.budget import LimitReached, Limits
 from ovdeploy.exporting.job import without_paths
 from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
 from ovdeploy.pruning.pruner import Pruner
@@ -49,6 +51,8 @@ _RANGES = {"minmax": "MINMAX", "quantile": "MEAN_QUANTILE"}
 LEAST_MACS = 0.02
 # Trials of unequal length are compared at the same tenths of their training.
 _REPORTS = 10
+# A reduced model that needs more is slower than a milder reduction.
+_REPAIR_TRIALS = 5
 
 
 @dataclass(frozen=True)
@@ -157,11 +161,13 @@ class TrialRunner:
             if evaluator.is_clearly_lost(evaluator.reference, title_of(parameters)):
                 raise optuna.TrialPruned("far over the budget even in float")
             with journal.muted():
-                search = Search(evaluator, scope, limits, self.session.settings)
+                search = Search(
+                    evaluator, scope, dataclasses.replace(limits, max_trials=_REPAIR_TRIALS), self.session.settings
+                )
         else:
             search = self.search
         if reduction and not parameters.keys() & {"smoothing", *CALIBRATION}:
-            return self.session.save(search.first().build(), like=source)
+            return self.session.save(_repaired_if_that_may_do(search).build(), like=source)
         # The search has the statistics of its own model already.
         is_own, usual = source is search.evaluator.source, search.config
         graph = search.model if is_own else source.read_model()
@@ -257,6 +263,15 @@ class TrialRunner:
             if trainer.best and not trainer.best.is_safe and 0 < reported < _REPORTS and trial.should_prune():
                 raise optuna.TrialPruned(f"behind the earlier trials after {epoch.epoch} of {epochs} epochs")
         return trainer.best_model()
+
+
+def _repaired_if_that_may_do(search: Search) -> QuantizedGraph:
+    """Plain INT8, unless the reduced model is inside the budget in float, and only INT8 takes it over."""
+    plain, evaluator = search.first(), search.evaluator
+    with contextlib.suppress(LimitReached), journal.muted():
+        if not search.run(plain).accepted and evaluator.validate(evaluator.reference).is_safe:
+            return next(search.improve(plain), plain)
+    return plain
 
 
 def _cut_short(trainer: Trainer) -> str:
