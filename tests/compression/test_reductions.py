@@ -18,6 +18,7 @@ from ovdeploy.compression.reductions.reducer import Level, Reduction
 from ovdeploy.compression.reductions.residuals import find_residuals, without_blocks
 from ovdeploy.compression.reductions.token_merging import MERGING, with_merged_tokens
 from ovdeploy.compression.study.reduction_path import ReductionPath
+from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.tasks.base import Task
@@ -183,6 +184,30 @@ def test_a_smaller_input_that_only_int8_takes_over_the_budget_is_repaired(stubbo
     scripted_speeds(speed_by_side({side: 3200 // side for side in range(8, 17)}))
     result = ovdeploy.optimize(stubborn_bundle, images, drop=0.05, allow_resize=True, max_trials=1, output="out.ov")
     assert result.input_size == (14, 14) and result.float_layers
+
+
+@pytest.mark.parametrize(
+    ("least", "expected"), [(12, ([8, 12], (12, 12), "int8", 2)), (99, ([8, 12, 14], None, "fp32", 4))]
+)
+def test_the_held_out_samples_send_the_search_back_to_a_milder_reduction(
+    bundle, images, scripted_speeds, monkeypatch, least, expected
+):
+    def rejecting(evaluator, model, title, **options):
+        verdict, scores = test(evaluator, model, title, **options)
+        is_kept = title == "FP32" or evaluator.signature.inputs[0].shape[-1] >= least
+        return dataclasses.replace(verdict, met=verdict.met and is_kept), scores
+
+    def in_one_leap(path, outcomes):
+        path._extend(lambda: False)
+        return None if any(outcomes) else path._points[-1].reduction
+
+    test = Evaluator.test
+    monkeypatch.setattr(Evaluator, "test", rejecting)
+    monkeypatch.setattr(ReductionPath, "next_point", in_one_leap)
+    scripted_speeds(speed_by_side({side: 3200 // side for side in range(8, 17)}))
+    result = ovdeploy.optimize(bundle, images, drop=0.5, allow_resize=True, output="out.ov")
+    tried = [trial.parameters["input_size"] for trial in result.candidates if trial.kind == "searched"]
+    assert (tried, result.input_size, result.precision, result.looks) == expected
 
 
 def test_a_smaller_input_is_judged_on_what_it_loses(scripted_speeds):

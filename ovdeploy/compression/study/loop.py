@@ -56,6 +56,7 @@ class SearchLoop:
         self.runner, self.study, self.options = runner, study, options
         self._session, self._limits = runner.session, runner.session.request.limits
         self._reserve = 0.0
+        self._planner: Planner | None = None
         # The candidates whose latest timing is not to be trusted.
         self._noisy: set[int] = set()
         self._timings: dict[int, Timing] = {}
@@ -70,6 +71,14 @@ class SearchLoop:
             self._record(candidate)
         self._fixed()
         self._searched(TimeEstimator(self._usual_seconds + 2 * _TIMING_SECONDS, scoring * 0.4 + 1))
+
+    def milder_than(self, rejected: StudyTrial) -> list[StudyTrial]:
+        """One more trial, if it may win: the search samples had let a reduction go too far."""
+        has_room = self.options.max_trials is None or len(self.study.trials) < self.options.max_trials
+        if not (self._planner and has_room and (trial := self._planner.ask_milder(rejected, self.seconds_left))):
+            return []
+        self._record(*self._run([trial], None, self.seconds_left))
+        return [candidate for candidate in self.ranked() if candidate.number == trial.number]
 
     @property
     def seconds_left(self) -> float:
@@ -158,7 +167,7 @@ class SearchLoop:
             return
         if setup and self._limits.timeout:
             estimator = dataclasses.replace(estimator, step=step_seconds(setup) * options.parallel)
-        planner = Planner(self.runner, self.study, estimator, reductions)
+        planner = self._planner = Planner(self.runner, self.study, estimator, reductions)
         workers = (
             self._session.enter_context(open_workers(options.launcher, options.parallel)) if self._packed else None
         )

@@ -32,6 +32,7 @@ _LEAST_STEPS = 20
 _FIRST_MACS, _FURTHER_MACS = 0.25, 0.1
 _MOST_MACS = 0.8
 _MOST_IN_A_ROW = 5
+_UNPRUNED = {"macs": 0.0, "quantization": "calibrate"}
 
 
 @dataclass(frozen=True)
@@ -144,15 +145,22 @@ class Planner:
         self, reductions: ReductionPlanner, waiting: Sequence[StudyTrial], seconds: float
     ) -> optuna.Trial | None:
         """The next on the path of reductions; once those miss, the first that missed, with training."""
-        untrained = {"macs": 0.0, "quantization": "calibrate"} if self._setup else {}
-        parameters: Mapping[str, Any] | None = None
         if reduction := reductions.untrained(waiting):
-            parameters = {**reduction.parameters, **untrained, **({"epochs": 0} if untrained else {})}
-        elif not waiting and (reduction := reductions.to_train()):
-            # Half of the time is kept for pruning.
-            parameters = self._completed({**reduction.parameters, **untrained}, seconds / 2)
-        if parameters is None:
+            return self._untrained(reduction)
+        if waiting or not (reduction := reductions.to_train()):
             return None
+        # Half of the time is kept for pruning.
+        parameters = self._completed({**reduction.parameters, **_UNPRUNED}, seconds / 2)
+        return None if parameters is None else self._study.ask(title_of(parameters), Space({}, parameters, {}))
+
+    def ask_milder(self, rejected: StudyTrial, seconds: float) -> optuna.Trial | None:
+        if not (self._reductions and is_only_reduced(rejected.parameters)) or seconds < self._estimator.candidate:
+            return None
+        reduction = self._reductions.milder_than(Reduction.of(rejected.parameters))
+        return self._untrained(reduction) if reduction else None
+
+    def _untrained(self, reduction: Reduction) -> optuna.Trial:
+        parameters = {**reduction.parameters, **({**_UNPRUNED, "epochs": 0} if self._setup else {})}
         return self._study.ask(title_of(parameters), Space({}, parameters, {}))
 
     def _is_planned(self, trial: StudyTrial) -> bool:

@@ -59,6 +59,13 @@ class ReductionPath:
         self._extend(lambda: len(self._points) > low + 1)
         return next((point.reduction for point in self._points[low + 1 :]), None)
 
+    def halfway_to(self, reduction: Reduction, outcomes: Mapping[Reduction, bool]) -> Reduction | None:
+        """From the strongest point before it that was tried. None where no point lies between them."""
+        points = [point.reduction for point in self._points]
+        before = points[: points.index(reduction)] if reduction in points else []
+        low = max((index for index, point in enumerate(before) if point in outcomes), default=-1)
+        return before[(low + len(before)) // 2] if len(before) - low > 1 else None
+
     def _bounds(self, outcomes: Mapping[Reduction, bool]) -> tuple[int, int | None]:
         known = [outcomes.get(point.reduction) for point in self._points]
         low = max((index for index, passed in enumerate(known) if passed), default=-1)

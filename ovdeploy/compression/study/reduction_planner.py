@@ -62,6 +62,9 @@ class ReductionPlanner:
         running = {Reduction.of(c.parameters): True for c in waiting if is_only_reduced(c.parameters)}
         return self._path.next_point(self._outcomes(trained_too=False) | running)
 
+    def milder_than(self, reduction: Reduction) -> Reduction | None:
+        return self._path.halfway_to(reduction, self._outcomes(trained_too=False))
+
     def to_train(self) -> Reduction | None:
         """The mildest that misses, if training can make up for it, and has not tried to."""
         if self._runner.setup is None or not (missed := self._path.first_miss(self._outcomes(trained_too=True))):

@@ -34,26 +34,29 @@ class StudySearch:
     loop: SearchLoop
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
-        """One held-out test is kept for the float model, the last resort, and another for a fixed candidate."""
+        """One held-out test is kept for a fixed candidate. The float model, the last resort, cannot pass by luck."""
         self.loop.run()
         ranked, rejected = self.loop.ranked(), None
         if (fallback := next(filter(is_float, ranked), None)) is None:
             problem = next((c.error for c in self.loop.study.candidates if is_float(c)), None)
             raise InputError(f"Even the float model could not be scored: {problem or 'its metric is not a number'}.")
-        for trial in itertools.takewhile(lambda trial: trial.number != fallback.number, self._finalists(ranked)):
-            tests_left = session.evaluator.tests_left
+        waiting = list(itertools.takewhile(lambda trial: trial.number != fallback.number, self._finalists(ranked)))
+        while waiting:
+            trial, tests_left = waiting.pop(0), session.evaluator.tests_left
             # A trial that is no better than one that was rejected, and no less reduced, could pass only by luck.
             has_a_chance = rejected is None or trial.drop < rejected.drop or trial.work > rejected.work
-            if tests_left > 1 if trial.kind == "fixed" else tests_left > 2 and has_a_chance:
+            if tests_left > 0 if trial.kind == "fixed" else tests_left > 1 and has_a_chance:
                 if (yield self._candidate(session, trial)).passed:
                     return None
                 rejected = trial
+                if trial.accepted and session.evaluator.tests_left > 1:
+                    waiting = self.loop.milder_than(trial) + waiting
         if self.loop.options.objective != "accuracy":
             journal.warn(
                 "Nothing better than the float model came safely inside the budget. "
                 "Try --train-data, or a larger --drop."
             )
-        yield self._candidate(session, fallback)
+        yield dataclasses.replace(self._candidate(session, fallback), is_repeat=not session.evaluator.tests_left)
         return None
 
     def _finalists(self, ranked: list[StudyTrial]) -> list[StudyTrial]:
