@@ -129,8 +129,11 @@ class ServedModel:
         async def one_file(index: int) -> T:
             async with self._decoded_files:
                 encoded = await self.in_thread(encode, index)
+                # Boxes and masks take long enough to leave a stream idle. The rest are not worth another thread.
+                if self.task.target_kind not in ("boxes", "masks", "images"):
+                    results: list[T] = await self._results([_Work(encoded, finish, modality.is_sequence)])
+                    return results[0]
                 (outputs,) = await self._results([_Work(encoded, _outputs_only, modality.is_sequence)])
-                # Boxes and masks take long enough to leave a stream idle.
                 return await self.in_thread(finish, encoded, outputs)
 
         if modality.suffixes:
