@@ -38,7 +38,7 @@ def model():
         {"properties": {"NUM_STREAMS": "AUTO"}},
         {"properties": {"NUM_STREAMS": ov.properties.streams.Num.AUTO}},
     ],
-    ids=str,
+    ids=lambda options: str(options).partition(" object at")[0],
 )
 def test_a_model_from_the_cache_runs_as_it_was_compiled(gpu, model, options):
     first, second = (Predictor(model, device=gpu.lower(), **options) for _ in range(2))
