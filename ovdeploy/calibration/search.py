@@ -154,8 +154,7 @@ class Search:
 
     def note_miss(self, distance: Distance, scores: PairedScores) -> None:
         """`scores` are on search samples only, since they steer the search."""
-        budget = self.evaluator.budget
-        allowed = budget.drop * (abs(scores.baseline) if budget.relative else 1)
+        allowed = self._budget_for(scores)
         self._allowed_share = allowed / scores.drop if scores.drop > 0 else math.inf
         if not self.trials and distance.divergence > 0:
             self._drop_per_error = (max(scores.drop, allowed) + scores.standard_error) / distance.divergence
@@ -185,8 +184,7 @@ class Search:
         if scores is None:
             outcome = "not scored, as its output error is too close to that of a trial that missed"
         else:
-            budget, share = self.evaluator.budget, scores.metric.is_share
-            allowed = budget.drop * (abs(scores.baseline) if budget.relative else 1)
+            allowed, share = self._budget_for(scores), scores.metric.is_share
             outcome = f"drop {format_drop(scores.drop, share)} on {len(scores):,} samples, "
             outcome += "; ".join([f"budget {format_drop(allowed, share)}", *faults[:1]])
             if not accepted:
@@ -197,6 +195,10 @@ class Search:
     def note_rejection(self, distance: Distance, earlier_tests: int) -> None:
         """The held-out samples rejected a graph with this output error."""
         self._ceiling = min(self._ceiling, distance.divergence * _AFTER_A_REJECTION[earlier_tests])
+
+    def _budget_for(self, scores: PairedScores) -> float:
+        budget = self.evaluator.budget
+        return budget.drop * (abs(scores.baseline) if budget.relative else 1)
 
     def _initial_config(self, ignored: frozenset[str], target: str | None) -> QuantizationConfig:
         return initial_config(self.model, ignored, self.settings.device, target)

@@ -319,9 +319,7 @@ class CompressionSession(contextlib.ExitStack):
         evaluator = self.evaluator
         task = Task.of(dataclasses.replace(evaluator.task.manifest, labels=self._labels))
         changes, indices = changes_of(best, task.manifest, self.stage.relative)
-        if not (changes and indices and task.target_kind in ("boxes", "masks", "images")) or self.is_resized(
-            best.bundle
-        ):
+        if not (changes and indices and task.answers_in_pixels) or self.is_resized(best.bundle):
             return changes, ()
         from ovdeploy.evaluation.answer_images import answer_images
 

@@ -130,7 +130,7 @@ class ServedModel:
             async with self._decoded_files:
                 encoded = await self.in_thread(encode, index)
                 # Boxes and masks take long enough to leave a stream idle. The rest are not worth another thread.
-                if self.task.target_kind not in ("boxes", "masks", "images"):
+                if not self.task.answers_in_pixels:
                     results: list[T] = await self._results([_Work(encoded, finish, modality.is_sequence)])
                     return results[0]
                 (outputs,) = await self._results([_Work(encoded, _outputs_only, modality.is_sequence)])

@@ -246,6 +246,11 @@ class Task:
         )
 
     @property
+    def answers_in_pixels(self) -> bool:
+        """Whether its answers are boxes, masks or images, which can be drawn, and take a while to decode."""
+        return self.target_kind in ("boxes", "masks", "images")
+
+    @property
     def embedding_output(self) -> TensorSpec:
         raise InputError(
             f"The model gives no embeddings: its task is '{self.name}'. If it is an encoder, export it with --task "
