@@ -32,7 +32,8 @@ ROWS = {
     "vit": ("hf:google/vit-base-patch16-224", "optimize --data given --drop 0.02"),
     "finetune": (
         "timm:mobilenetv3_small_100.lamb_in1k",
-        "quantize --data given --train-data photos --drop 0.01 --finetune --epoch-size 1600 --epochs 5",
+        # With one trial, calibration cannot meet the budget by leaving layers in float.
+        "quantize --data given --train-data photos --drop 0.01 --max-trials 1 --finetune --epoch-size 1600",
     ),
 }
 # Parts of the shuffled images.
@@ -98,6 +99,8 @@ def score(row: str) -> None:
 
 def time(row: str) -> None:
     """Each takes its own size, so `ovdeploy benchmark`, which gives every model one input, does not fit."""
+    if not Path(f"{row}.best.ov").exists():
+        return
     bundles = [ovdeploy.Bundle(path) for path in (plain_int8(row), f"{row}.best.ov")]
     # Any setting of our own keeps the winner from using the tuning that the search saved.
     calls = [(ovdeploy.Predictor(bundle, streams=1), example_inputs(bundle.signature)) for bundle in bundles]

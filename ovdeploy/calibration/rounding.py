@@ -23,7 +23,7 @@ from ovdeploy.signature import Array, Signature
 
 # Errors are passed on only within blocks of so many inputs, which keeps the cost in step with the layer's size.
 _BLOCK, _AT_ONCE = 384, 32
-_ROWS, _LEAST_SAMPLES, _DAMPING = 3072, 24, 0.01
+ROWS, _LEAST_SAMPLES, _DAMPING = 3072, 24, 0.01
 
 
 @dataclass(frozen=True)
@@ -44,19 +44,19 @@ def measure_covariances(
     readers = {(source, weights.kernel): weights for weights, source in layers}
     sources = list(dict.fromkeys(source for source, _ in readers))
     usual = np.median([statistics[source].counts.mean() for source in sources])
-    count = min(max(math.ceil(_ROWS / usual), _LEAST_SAMPLES), len(data))
+    count = min(max(math.ceil(ROWS / usual), _LEAST_SAMPLES), len(data))
     rng, drawn = np.random.default_rng(0), {key: list[Array]() for key in readers}
     for feed, outputs in activations_of(model, signature, data.subset(range(count)), sources, "Fitting the weights"):
         values = dict(zip(sources, outputs, strict=True))
         for (source, kernel), parts in drawn.items():
-            mean, most = statistics[source].mean.astype(np.float32), -(-_ROWS // count)
+            mean, most = statistics[source].mean.astype(np.float32), -(-ROWS // count)
             if math.prod(kernel) > 1:
-                parts.append(_patches(values[source], mean, kernel, most, rng))
+                parts.append(patches_of(values[source], mean, kernel, most, rng))
             else:
                 rows = rows_of(values[source], source[2], feed)
                 parts.append(rows[rng.permutation(len(rows))[:most]] - mean)
     with single_threaded():
-        found = {key: _covariance(np.nan_to_num(np.concatenate(drawn.pop(key)), posinf=0, neginf=0)) for key in readers}
+        found = {key: covariance_of(np.nan_to_num(np.concatenate(drawn.pop(key)), posinf=0, neginf=0)) for key in readers}
     return {weights.layer: found[source, weights.kernel] for weights, source in layers}
 
 
@@ -68,7 +68,7 @@ def single_threaded() -> AbstractContextManager[object]:
 _libraries = functools.cache(ThreadpoolController)
 
 
-def _patches(values: Array, mean: Array, kernel: tuple[int, ...], most: int, rng: np.random.Generator) -> Array:
+def patches_of(values: Array, mean: Array, kernel: tuple[int, ...], most: int, rng: np.random.Generator) -> Array:
     """What a filter sees at some places, less the mean. Maps that are smaller than the filter are padded."""
     short = [(0, max(size - has, 0)) for size, has in zip(kernel, values.shape[2:], strict=True)]
     values = np.pad(values, [(0, 0), (0, 0), *short]) if np.any(short) else values
@@ -79,7 +79,7 @@ def _patches(values: Array, mean: Array, kernel: tuple[int, ...], most: int, rng
     return np.asarray((chosen.reshape(len(chosen), len(mean), -1) - mean[:, None]).reshape(len(chosen), -1))
 
 
-def _covariance(rows: Array) -> Covariance:
+def covariance_of(rows: Array) -> Covariance:
     parts = np.array_split(rows, -(-rows.shape[1] // _BLOCK), 1)
     return Covariance([part.T @ part for part in parts], len(rows))
 

@@ -114,6 +114,13 @@ def switch_quantizer(quantizer: Any, *, on: bool) -> None:
     quantizer.enabled.fill_(int(on))
 
 
+def narrow_to_seven_bits(quantizer: Any) -> None:
+    """NNCF's own 7-bit weights have 8 bits and a range twice too wide, so training can take them past 7 bits."""
+    quantizer.num_bits = 7
+    for parameter in range_parameters(quantizer):
+        parameter.detach().div_(2)
+
+
 def range_parameters(quantizer: Any) -> list[torch.nn.Parameter]:
     """What sets a quantizer's range. Scaling them all scales the range."""
     return [parameter for parameter in quantizer.parameters() if parameter.is_floating_point()]

@@ -75,11 +75,12 @@ def while_training(trainer: Trainer, offer: Callable[[], Candidate]) -> Candidat
             result = (yield offer()) if group.is_main else None
             if group.broadcast(bool(result and result.verdict.met is not False)):
                 return trainer.stopped
+            trainer.reject_best()
     if not group.is_main or (result and trainer.best_epoch == trainer.tested_epoch):
         return trainer.stopped
     if trainer.best_epoch < 0:
         yield dataclasses.replace(offer(), title="an unfinished model", objection=lambda _: "training stopped early")
-        return f"{trainer.stopped} before the policies had made the model what was asked for"
+        return f"{trainer.stopped} before the target sparsity or precision was reached"
     # Only a resumed run comes here with weights that were tested already.
     yield dataclasses.replace(offer(), is_repeat=trainer.best_epoch == trainer.tested_epoch)
     return trainer.stopped

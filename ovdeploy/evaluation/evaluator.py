@@ -44,6 +44,7 @@ _DISTANCE_SAMPLES, _SANITY_SAMPLES, _FIRST_SCREEN = 16, 64, 64
 _HOPELESS_TAIL = 0.001
 _NOTABLE_ERROR = 0.02
 _LARGE_MODEL_BYTES = 100e6
+_TRAINING_SAMPLES, _SMALL_OUTPUT_BYTES = 96, 1e5
 # A class is rare if another has this many times its samples.
 _RARE, _RARE_SAMPLES = 10, 32
 # A budget that allows this share of the baseline hardly holds a model to anything.
@@ -69,7 +70,6 @@ class ValidationScore:
     achieved: float
     drop: float
     aim: float
-    divergence: float
     faults: tuple[str, ...]
 
     @property
@@ -216,10 +216,14 @@ class Evaluator:
     def validate(self, model: Model) -> ValidationScore:
         """On all the search samples."""
         scores = self._scorer.compare(model, self._split.search, "Scoring on the search samples")
-        aim, divergence = self.budget.aim(scores), self.distance(model).divergence
         return ValidationScore(
-            scores.baseline, scores.achieved, scores.drop, aim, divergence, self.budget.concerns(scores)
+            scores.baseline, scores.achieved, scores.drop, self.budget.aim(scores), self.budget.concerns(scores)
         )
+
+    def disagreement(self, model: Model) -> float:
+        """The output error of a trained model. Its raw outputs may have moved in ways that change no answer."""
+        some, expected = self._compared_in_training
+        return self.task.disagreement(expected, outputs_in_order(model, some))
 
     def test(
         self, model: Model, title: str, *, is_unsearched: bool = False, is_repeat: bool = False
@@ -287,6 +291,13 @@ class Evaluator:
     def _few(self) -> list[Sample]:
         indices = [*self._split.search[:_DISTANCE_SAMPLES], *self._rare[: _DISTANCE_SAMPLES // 2]]
         return list(self.data.subset(list(dict.fromkeys(indices))))
+
+    @functools.cached_property
+    def _compared_in_training(self) -> tuple[list[Sample], list[Tensors]]:
+        """Epochs differ by little, so this takes more samples than `distance`, unless their outputs are large."""
+        is_small = sum(array.nbytes for array in self._float_outputs[0].values()) < _SMALL_OUTPUT_BYTES
+        more = list(self.data.subset(self._split.search[_DISTANCE_SAMPLES:_TRAINING_SAMPLES])) if is_small else []
+        return self._few + more, self._float_outputs + (outputs_in_order(self.reference, more) if more else [])
 
     @functools.cached_property
     def _rare(self) -> list[int]:

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ovdeploy.calibration.equalising import balancing_scales
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import output_tensors
-from ovdeploy.training.layers import Layer, by_channel, forward, layers_of, watching
+from ovdeploy.signature import Array
+from ovdeploy.training.layers import Layer, by_channel, by_input, forward, layers_of, watching
 
-_PRODUCERS_TRIED = 3
+_PRODUCERS_TRIED, _MIN_PEAK_RATIO = 3, 6
 
 
 @torch.no_grad()
@@ -27,7 +27,7 @@ def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
     expected, changed = _outputs(module, calls[0]), []
     for names, producers in _shared_inputs(module, calls[0]):
         readers = [layers[name] for name in names]
-        reach = torch.stack([_by_input(reader).abs().amax((1, 3)).flatten() for reader in readers]).amax(0)
+        reach = torch.stack([by_input(reader).abs().amax((1, 3)).flatten() for reader in readers]).amax(0)
         factors = balancing_scales(peaks[names[0]].cpu().numpy(), reach.cpu().numpy())
         if factors is None:
             continue
@@ -41,6 +41,17 @@ def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
                 break
             _move(1 / scales, producer, readers)
     return changed
+
+
+def balancing_scales(peaks: Array, reach: Array) -> Array | None:
+    """The factors that leave each channel's activations (`peaks`) and weights (`reach`) equally hard to quantize."""
+    live = peaks > 0
+    if not live.any() or peaks.max() < _MIN_PEAK_RATIO * np.median(peaks[live]):
+        return None
+    balance = np.sqrt(peaks / np.maximum(reach, 1e-30))
+    # Only outliers are scaled, and only down to the others' level: a small channel may be large on other data.
+    scales: Array = np.minimum(balance / np.median(balance[live]), peaks / np.median(peaks[live])).clip(min=1)
+    return scales.astype(np.float32) if scales.max() >= 2 else None
 
 
 def _peaks(module: nn.Module, calls: Sequence[Arguments]) -> dict[str, Tensor]:
@@ -74,18 +85,12 @@ def _shared_inputs(module: nn.Module, call: Arguments) -> list[tuple[list[str], 
     return [(names, producers) for _, names, producers in shared.values()]
 
 
-def _by_input(layer: Layer) -> Tensor:
-    """The weights as (group, output, input, kernel)."""
-    weight, groups = layer.weight, getattr(layer, "groups", 1)
-    return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-
-
 def _move(scales: Tensor, producer: nn.Module, readers: Sequence[Layer]) -> None:
     for name, parameter in producer.named_parameters(recurse=False):
         if name in ("weight", "bias"):
             parameter.div_(scales.reshape(-1, *[1] * (parameter.ndim - 1)))
     for reader in readers:
-        grouped = _by_input(reader)
+        grouped = by_input(reader)
         reader.weight.copy_((grouped * scales.reshape(len(grouped), 1, -1, 1)).reshape(reader.weight.shape))
 
 

@@ -48,6 +48,12 @@ def by_channel(layer: nn.Module, values: Tensor) -> Tensor:
     return values.movedim(channel_axis(layer), -1).flatten(0, -2) if values.ndim > 1 else values[None]
 
 
+def by_input(layer: Layer) -> Tensor:
+    """The weights as (group, output, input, kernel)."""
+    weight, groups = layer.weight, getattr(layer, "groups", 1)
+    return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+
+
 @contextlib.contextmanager
 def watching(parts: Mapping[str, nn.Module], see: Callable[[str, Tensor, Any], None]) -> Iterator[None]:
     """Call `see` with the name, the input and the output of each part that runs."""

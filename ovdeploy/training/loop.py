@@ -18,6 +18,7 @@ from ovdeploy.errors import InputError, gist
 from ovdeploy.exporting.flattening import as_torch
 from ovdeploy.runtime.devices import capabilities
 from ovdeploy.training.batches import Batch
+from ovdeploy.training.initialising import weight_quantizers
 from ovdeploy.training.layers import BATCH_NORMS
 from ovdeploy.training.lr_updater import AccuracyAwareLrUpdater
 from ovdeploy.training.optimizers import QAT_LR_SCALE, RECOVERY_LR_SCALE, WeightAverage, make_optimizer, make_scheduler
@@ -40,9 +41,14 @@ class Loop:
         self._device = train_device(config.train_device, setup.group)
         self._bf16 = _uses_bf16(config.bf16, self._device)
         self._channels_last = _runs_channels_last(trainable)
+        is_fitted = bool(quantizers(trainable.module)) and setup.fits_weights
+        fitted = weight_quantizers(trainable.module, trainable.example_call) if is_fitted else {}
         module = trainable.module.to(self._device)
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(parameter.is_floating_point() and name not in trainable.model.frozen)
+        # One step of a range would undo the rounding that was chosen for it.
+        for quantizer in fitted.values():
+            quantizer.requires_grad_(False)
         self.optimizer = make_optimizer(module, config, RECOVERY_LR_SCALE if recovering else QAT_LR_SCALE)
         self.scheduler = make_scheduler(self.optimizer, config, max(config.epochs * len(setup.batches), 1))
         self.updater = AccuracyAwareLrUpdater(self.scheduler, host_steps=isinstance(self.scheduler, ReduceLROnPlateau))

@@ -29,6 +29,7 @@ from ovdeploy.tasks.samples import Sample
 from ovdeploy.training.batches import Batches
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.distillation import Distillation
+from ovdeploy.training.initialising import fit_weights
 from ovdeploy.training.layers import forward
 from ovdeploy.training.loop import train_device
 from ovdeploy.training.losses import Loss, decoded_heads, label_loss, loss_name, output_kind
@@ -96,6 +97,11 @@ class TrainingSetup:
     def kind(self) -> str:
         return output_kind(self.trainable, self.loss_name)
 
+    @property
+    def fits_weights(self) -> bool:
+        """Not where the user brought the quantizers, nor where a schedule moves the weights far before they count."""
+        return not is_wrapped(self.trainable.module) and not any(p.epochs_needed for p in self.named_policies())
+
     def with_config(self, config: TrainingConfig) -> TrainingSetup:
         """The same data and teacher, under other options."""
         batches, loss = self.batches, self.loss
@@ -116,8 +122,11 @@ class TrainingSetup:
             return trainable.with_module(unwrap(trainable.module))
         trainable = self.for_device(trainable, scope)
         if not is_wrapped(trainable.module):
-            calls = trainable.calls(self.evaluator.calibration, CALIBRATION_BATCH)
-            return trainable.with_module(wrap(trainable.module, calls, **vars(scope)))
+            calls = list(trainable.calls(self.evaluator.calibration, CALIBRATION_BATCH))
+            module = wrap(trainable.module, calls, **vars(scope))
+            if self.fits_weights:
+                fit_weights(module, calls, trainable.model.frozen)
+            return trainable.with_module(module)
         if scope.patterns or scope.quantize_postprocessing or scope.target_device:
             raise InputError("The model has its quantizers already, so --ignore and similar flags cannot move them.")
         return trainable.copy()

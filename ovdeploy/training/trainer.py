@@ -22,6 +22,8 @@ from ovdeploy.training.setup import TrainingSetup
 from ovdeploy.training.trainable import TrainableModel
 
 _FALLING_LOSS = 0.9
+# After a miss on the held-out samples, only luck would pass the same output error. It must fall to this share.
+_AFTER_A_REJECTION = 0.7
 
 
 class Trainer:
@@ -49,7 +51,7 @@ class Trainer:
         self.best: ValidationScore | None = None
         self.best_epoch = self.tested_epoch = -1
         self._loaded: LoadedModel | None = None
-        self._scoring_seconds = 0.0
+        self._scoring_seconds, self._error_to_beat = 0.0, math.inf
 
     def epochs(self) -> Iterator[Epoch]:
         """The state before any training, or that resumed from, and then each epoch's."""
@@ -75,7 +77,13 @@ class Trainer:
     @property
     def may_stop(self) -> bool:
         """Whether the best weights are safely inside the budget on the search samples."""
-        return self.best is not None and self.best.is_safe and self.history[-1].epoch >= self._config.min_epochs
+        is_safe = self.best is not None and self.best.is_safe and self._controller.best_error <= self._error_to_beat
+        return is_safe and self.history[-1].epoch >= self._config.min_epochs
+
+    def reject_best(self) -> None:
+        """The held-out samples did. Later epochs then need not beat it, and a plateau never leads back to it."""
+        self._error_to_beat = self._controller.best_error * _AFTER_A_REJECTION
+        self._controller.best_drop = math.inf
 
     def best_model(self) -> TrainableModel:
         """A copy with the best weights."""
@@ -91,17 +99,18 @@ class Trainer:
     def _assess(self, epoch: int, loss: float, started: float, *, is_whole: bool) -> Epoch:
         trained = time.monotonic()
         loaded = self.setup.export(self.loop.trainable) if self._group.is_main else None
-        score = self._group.broadcast(self._evaluator.validate(loaded.engine) if loaded else None)
+        measured = loaded and (self._evaluator.validate(loaded.engine), self._evaluator.disagreement(loaded.engine))
+        score, error = self._group.broadcast(measured) or (None, math.nan)
         assert score is not None
         rate, self._scoring_seconds = self.loop.learning_rate, time.monotonic() - trained
         # The averaged weights trail the last steps, so progress may show in the loss an epoch before the score.
         if self.loop.average and self.history and loss < _FALLING_LOSS * self.history[-1].loss:
             self._controller.stale = 0
         lowerings = self._controller.lowerings
-        # Where training is only to meet the budget, luck sets the drops well inside it, and the error is surer.
+        # Drops below half the budget are noise, so those epochs are ranked by their output error.
         only_for_budget = self.loop.average and math.isfinite(score.aim) and not self._config.min_epochs
         drop = max(score.drop, self._evaluator.budget.allowed(score.baseline) / 2) if only_for_budget else score.drop
-        is_best = self.loop.compression.is_settled and self._controller.observe(drop, score.divergence)
+        is_best = self.loop.compression.is_settled and self._controller.observe(drop, error)
         if self.loop.average and self._controller.lowerings > lowerings:
             # Training goes on from the best weights themselves.
             self.loop.average.lead = []
@@ -128,6 +137,8 @@ class Trainer:
             "controller": self._controller.state_dict(),
             "history": [vars(epoch) for epoch in self.history],
             "best_epoch": self.best_epoch,
+            "error_to_beat": self._error_to_beat,
+            # The stored names of the epoch last tested, and of the number of held-out tests.
             "judged_epoch": self.tested_epoch,
             "looks": self._evaluator.tests_used,
         }
@@ -137,6 +148,7 @@ class Trainer:
         self._controller.load_state_dict(state["controller"])
         self.history = [Epoch(**epoch) for epoch in state["history"]]
         self.best_epoch, self.tested_epoch = state["best_epoch"], state["judged_epoch"]
+        self._error_to_beat = state.get("error_to_beat", math.inf)
         self._evaluator.resume(state["looks"])
         if self.best_epoch >= 0:
             # Scored again, as the budget may have changed.

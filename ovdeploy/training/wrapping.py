@@ -23,7 +23,7 @@ from ovdeploy.exporting.flattening import parameter_names
 from ovdeploy.exporting.routes import plain_attention
 from ovdeploy.training.balancing import balance
 from ovdeploy.training.calibration_calls import calibration_calls
-from ovdeploy.training.layers import copied, evaluating, feeding_no_layer, is_named
+from ovdeploy.training.layers import copied, evaluating, feeding_no_layer, forward, is_named, watching
 from ovdeploy.training.operators import in_openvino_terms, operators_of
 from ovdeploy.training.saving import load_checkpoint
 
@@ -77,6 +77,7 @@ def wrap(
         if equalised := balance(module, calls):
             journal.note(f"Equalised the input channels of {first_few(equalised, 3)}")
         wrapped = _quantize(module, calls, config_for(kinds := in_openvino_terms(operators), target_device), ignored)
+        _hold_to_seven_bits(wrapped, calls[0])
         if decodes_boxes(kinds) and not quantize_postprocessing:
             for name in feeding_no_layer(wrapped, nncf_internals.quantizers(wrapped), calls[0]):
                 nncf_internals.remove_quantizer(wrapped, name)
@@ -160,6 +161,24 @@ def _quantize(
             ),
         )
     return wrapped
+
+
+@torch.no_grad()
+def _hold_to_seven_bits(module: nn.Module, call: Arguments) -> None:
+    """For the weights that NNCF gave half of their quantizer's range."""
+    quantizers, halved = nncf_internals.quantizers(module), set()
+
+    def see(name: str, values: torch.Tensor, _: object) -> None:
+        _, high, steps, _, axis = nncf_internals.quantizer_grid(quantizers[name])
+        if isinstance(values, nn.Parameter):
+            rows = values.movedim(axis or 0, 0).reshape(len(steps), -1)
+            if (rows.abs().amax(1) < 0.51 * high * steps).all():
+                halved.add(quantizers[name])
+
+    with watching(quantizers, see):
+        forward(module, call)
+    for quantizer in halved:
+        nncf_internals.narrow_to_seven_bits(quantizer)
 
 
 def _as_nncf_takes_it(module: nn.Module, call: Arguments) -> Any:

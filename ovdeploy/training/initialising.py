@@ -1,0 +1,200 @@
+"""Fits a newly wrapped model's weight ranges, rounding and biases to the calibration samples, before any training.
+
+Small steps would take hundreds of batches to get as far, and would not choose the rounding at all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ovdeploy import journal
+from ovdeploy.calibration.rounding import ROWS, covariance_of, patches_of, round_together
+from ovdeploy.checkpoints.metadata import Arguments
+from ovdeploy.checkpoints.nncf_internals import quantizer_grid, quantizers, range_parameters
+from ovdeploy.signature import Array
+from ovdeploy.training.layers import (
+    BATCH_NORMS,
+    Layer,
+    by_channel,
+    by_input,
+    channel_axis,
+    evaluating,
+    forward,
+    layers_of,
+    watching,
+)
+from ovdeploy.training.policies import HeldZeros
+from ovdeploy.training.wrapping import unwrap
+
+# Multiples of the range that holds a filter's largest weight. That weight may read a channel that is always zero.
+_FACTORS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.28, 0.18, 0.1, 0.05, 0.02, 0.008, 0.003)
+# A weight keeps this share of a step of its old value, so that none becomes an exact zero and passes for masked.
+_REMAINDER = 0.25
+
+
+@torch.no_grad()
+def fit_weights(module: nn.Module, calls: Sequence[Arguments], frozen: Collection[str]) -> None:
+    """Changes `module` in place. Frozen parameters and masked layers keep their values."""
+    reference, layers = unwrap(module).eval(), layers_of(module)
+    with evaluating(module), journal.progress("Fitting the weights"):
+        owners, masked = weight_quantizers(module, calls[0]), HeldZeros.of(module).masks
+        rows, biased = _input_rows(reference, calls), _biased_layers(reference, calls[0], frozen)
+        for name in (name for name in owners if name in rows):
+            layer, inputs = layers[name], np.nan_to_num(np.concatenate(rows.pop(name)), posinf=0, neginf=0)
+            # What the inputs' mean adds to the error is left to the bias, where there is one.
+            inputs -= inputs.mean(0) * (name in biased)
+            _clip(layer, owners[name], inputs)
+            if getattr(layer, "groups", 1) == 1 and name not in masked and _parameter(name, "weight") not in frozen:
+                _round(layer, owners[name], inputs)
+        _correct_biases(module, reference, calls, frozen)
+
+
+@torch.no_grad()
+def weight_quantizers(module: nn.Module, call: Arguments) -> dict[str, Any]:
+    """By layer, where the weights are that layer's alone and each filter has a symmetric range."""
+    uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+    names = {id(layer.weight): name for name, layer in layers_of(module).items() if uses[id(layer.weight)] == 1}
+    every, found = quantizers(module), {}
+
+    def see(name: str, values: Tensor, _: object) -> None:
+        if id(values) in names:
+            low, _, steps, zeros, _ = quantizer_grid(every[name])
+            if low < 0 and not zeros.any() and len(steps) == len(values):
+                found[names[id(values)]] = every[name]
+
+    with evaluating(module), watching(every, see):
+        forward(module, call)
+    return found
+
+
+def _input_rows(module: nn.Module, calls: Sequence[Arguments]) -> dict[str, list[Array]]:
+    """What each layer's filters read, at a few thousand places."""
+    layers, rows = layers_of(module), defaultdict[str, list[Array]](list)
+    rng, most = np.random.default_rng(0), -(-ROWS // len(calls))
+
+    def see(name: str, values: Tensor, _: object) -> None:
+        kernel, channels = tuple(layers[name].weight.shape[2:]), values.shape[channel_axis(layers[name])]
+        if values.numel() and kernel:
+            maps = values.float().reshape(-1, channels, *values.shape[-len(kernel) :]).cpu().numpy()
+            rows[name].append(patches_of(maps, np.zeros(channels, np.float32), kernel, most, rng))
+        elif values.numel():
+            vectors = values.float().reshape(-1, channels).cpu().numpy()
+            rows[name].append(vectors[rng.permutation(len(vectors))[:most]])
+
+    with watching(layers, see):
+        for call in calls:
+            forward(module, call)
+    return rows
+
+
+def _biased_layers(module: nn.Module, call: Arguments, frozen: Collection[str]) -> set[str]:
+    """The layers with a bias that may change, their own or that of a BatchNorm right after them."""
+    layers, with_bias = layers_of(module), _with_bias(module, frozen)
+    biased, last = set(layers) & set(with_bias), list[Any]([None, None])
+
+    def see(name: str, values: Tensor, output: object) -> None:
+        if name in layers:
+            last[:] = name, output
+        elif values is last[1]:
+            biased.add(last[0])
+
+    with watching({**with_bias, **layers}, see):
+        forward(module, call)
+    return biased
+
+
+def _clip(layer: Layer, quantizer: Any, inputs: Array) -> None:
+    """Gives each filter the range with the least error in its output."""
+    low, high, steps, *_ = quantizer_grid(quantizer)
+    weights = by_input(layer).flatten(2) / steps.reshape(getattr(layer, "groups", 1), -1, 1)
+    energy = torch.tensor(np.square(inputs).mean(0)).to(weights).reshape(len(weights), -1, 1)
+    errors = [((weights / f).round_().clamp_(low, high).mul_(f).sub_(weights).square_() @ energy) for f in _FACTORS]
+    factors = torch.tensor(_FACTORS).to(weights)[torch.stack(errors).argmin(0)]
+    for parameter in range_parameters(quantizer):
+        parameter.mul_(factors.reshape(parameter.shape))
+
+
+def _round(layer: Layer, quantizer: Any, inputs: Array) -> None:
+    low, high, steps, *_ = quantizer_grid(quantizer)
+    weights = layer.weight.flatten(1) / steps[:, None]
+    integers = round_together(weights.cpu().numpy(), covariance_of(inputs), np.ones(inputs.shape[1]), min(high, -low))
+    chosen = torch.tensor(integers).to(weights)
+    layer.weight.copy_(
+        (weights.clamp(chosen - _REMAINDER, chosen + _REMAINDER) * steps[:, None]).reshape(layer.weight.shape)
+    )
+
+
+def _correct_biases(
+    module: nn.Module, reference: nn.Module, calls: Sequence[Arguments], frozen: Collection[str]
+) -> None:
+    """Each layer's mean output becomes the float model's. That happens within a pass, so later layers see the change."""
+    corrections = {name: _BiasCorrection(part) for name, part in _with_bias(module, frozen).items()}
+    float_parts = {name: reference.get_submodule(name) for name in corrections}
+    with contextlib.ExitStack() as hooks:
+        for one in corrections.values():
+            hooks.enter_context(one.part.register_forward_pre_hook(one.before))
+            hooks.enter_context(one.part.register_forward_hook(one.after))
+        hooks.enter_context(watching(float_parts, lambda name, *tensors: corrections[name].expect(*tensors)))
+        for call in calls:
+            for one in corrections.values():
+                one.expected.clear()
+            forward(reference, call)
+            forward(module, call)
+
+
+class _BiasCorrection:
+    """A running mean of one part's error. A BatchNorm's is taken at its input, as some hold their activation too."""
+
+    def __init__(self, part: Any) -> None:
+        self.part, self.expected = part, list[Tensor]()
+        self._count, self._shift = 0, torch.zeros_like(part.bias)
+
+    def expect(self, values: Tensor, output: Tensor) -> None:
+        self.expected.append(self._means(values if _is_norm(self.part) else output))
+
+    def before(self, norm: Any, args: tuple[Tensor, ...]) -> None:
+        if _is_norm(norm) and args:
+            step = self._step(self._means(args[0]) + self._shift)
+            self._shift += step
+            norm.bias += step * norm.weight / (norm.running_var + norm.eps).sqrt()
+
+    def after(self, layer: Any, _: object, output: Tensor) -> Tensor:
+        if _is_norm(layer):
+            return output
+        step = self._step(self._means(output))
+        layer.bias += step
+        return output + step.reshape(-1, *[1] * (-1 - channel_axis(layer)))
+
+    def _step(self, means: Tensor) -> Tensor:
+        """A detector's later layers may run less often than the float model's, or on nothing."""
+        self._count += 1
+        error = self.expected.pop(0) - means if self.expected else torch.zeros_like(means)
+        return error.nan_to_num(0, 0, 0) / self._count
+
+    def _means(self, values: Tensor) -> Tensor:
+        return (values.movedim(1, -1).flatten(0, -2) if _is_norm(self.part) else by_channel(self.part, values)).mean(0)
+
+
+def _with_bias(module: nn.Module, frozen: Collection[str]) -> dict[str, Any]:
+    return {
+        name: part
+        for name, part in module.named_modules()
+        if (isinstance(part, Layer) or (_is_norm(part) and part.running_var is not None))
+        and part.bias is not None
+        and _parameter(name, "bias") not in frozen
+    }
+
+
+def _is_norm(part: nn.Module) -> bool:
+    return isinstance(part, BATCH_NORMS)
+
+
+def _parameter(module_name: str, name: str) -> str:
+    return f"{module_name}.{name}".lstrip(".")
