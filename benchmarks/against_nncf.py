@@ -29,7 +29,8 @@ import ovdeploy
 from cases import ROOT, unpacked
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
-from ovdeploy.evaluation.scoring import PairedScorer, resolve_metric
+from ovdeploy.evaluation.metric_choice import resolve_metric
+from ovdeploy.evaluation.scoring import PairedScorer
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine

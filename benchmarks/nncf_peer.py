@@ -18,7 +18,7 @@ import ovdeploy
 from ovdeploy.calibration.planning import has_attention
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
-from ovdeploy.evaluation.scoring import resolve_metric
+from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine

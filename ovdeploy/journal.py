@@ -41,19 +41,19 @@ class Messages:
     warnings: list[str] = field(default_factory=list)
 
 
-_remarks: ContextVar[tuple[Messages, ...]] = ContextVar("remarks", default=())
+_messages: ContextVar[tuple[Messages, ...]] = ContextVar("messages", default=())
 _is_muted = ContextVar("is_muted", default=False)
 _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[Messages]:
-    remarks = Messages()
-    token = _remarks.set((*_remarks.get(), remarks))
+    messages = Messages()
+    token = _messages.set((*_messages.get(), messages))
     try:
-        yield remarks
+        yield messages
     finally:
-        _remarks.reset(token)
+        _messages.reset(token)
 
 
 @contextlib.contextmanager
@@ -68,11 +68,11 @@ def displaying(display: Display) -> Iterator[None]:
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """For work that repeats what has been said, or will be: it reaches only the log."""
-    tokens = _remarks.set(()), _is_muted.set(True)
+    tokens = _messages.set(()), _is_muted.set(True)
     try:
         yield
     finally:
-        _remarks.reset(tokens[0])
+        _messages.reset(tokens[0])
         _is_muted.reset(tokens[1])
 
 
@@ -83,18 +83,18 @@ def note(message: str) -> None:
 
 def assume(guess: str) -> None:
     """Tell the user of a guess, and record it. `guess` continues the word "Assuming"."""
-    is_new = not any(guess in remarks.assumptions for remarks in _remarks.get())
-    for remarks in _remarks.get():
-        remarks.assumptions += [guess] * (guess not in remarks.assumptions)
+    is_new = not any(guess in messages.assumptions for messages in _messages.get())
+    for messages in _messages.get():
+        messages.assumptions += [guess] * (guess not in messages.assumptions)
     if is_new:
         note(f"Assuming {guess}")
 
 
 def warn(message: str) -> None:
     """A verb shows each warning once."""
-    is_old = any(message in remarks.warnings for remarks in _remarks.get())
-    for remarks in _remarks.get():
-        remarks.warnings.append(message)
+    is_old = any(message in messages.warnings for messages in _messages.get())
+    for messages in _messages.get():
+        messages.warnings += [message] * (message not in messages.warnings)
     log.log(logging.INFO if is_old or _is_muted.get() else logging.WARNING, "%s", message)
 
 
@@ -102,7 +102,7 @@ def warn_aloud(message: str) -> None:
     """For wrong answers with no result to carry the warning: a RuntimeWarning too, if nothing else would show it."""
     warn(message)
     handlers = [*log.handlers, *(logging.root.handlers if log.propagate else ())]
-    if not _remarks.get() and not _is_muted.get() and all(isinstance(one, logging.NullHandler) for one in handlers):
+    if not _messages.get() and not _is_muted.get() and all(isinstance(one, logging.NullHandler) for one in handlers):
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

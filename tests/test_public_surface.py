@@ -15,7 +15,7 @@ from ovdeploy.config.options import TrainingOptions
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy_cli.app import app
-from ovdeploy_cli.shared_options import export_option_names
+from ovdeploy_cli.shared_options import EXPORT, option_names
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = typer.main.get_command(app).commands
@@ -89,7 +89,7 @@ def test_every_training_option_has_a_default():
 
 
 def test_every_export_flag_is_a_keyword_of_the_functions():
-    assert export_option_names() <= ModelOptions.__annotations__.keys()
+    assert option_names(EXPORT) <= ModelOptions.__annotations__.keys()
 
 
 @pytest.mark.parametrize("verb", sorted(COMMANDS.keys() - {"demo", "init"}))

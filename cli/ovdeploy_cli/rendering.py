@@ -117,7 +117,7 @@ def render_verdict(
 
 
 def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
-    from ovdeploy.evaluation.budget import format_change, format_drop, format_metric, format_value
+    from ovdeploy.evaluation.formatting import format_change, format_drop, format_metric, format_value
 
     share = result.is_share
     low, high = (format_drop(bound, share).removesuffix(" points") for bound in result.drop_interval)

@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from ovdeploy.errors import InputError
-from ovdeploy_cli.shared_options import LOADING, TRAINING, export_option_names, option_names
+from ovdeploy_cli.shared_options import EXPORT, LOADING, TRAINING, option_names
 
 _FILE, _FOR_BUNDLES = "ovdeploy.settings", "ovdeploy.for_bundles"
 _NOT_SETTINGS = ("config", "help", "inputs", "first", "second")
@@ -52,7 +52,7 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
     if "first" not in values and all(map(is_bundle, [models] if isinstance(models, str) else models)):
         # Training needs the torch model again.
         for_module = {"example", "decoder", *(option.name for option in LOADING)}
-        unused |= export_option_names() - (for_module if needs_module else set())
+        unused |= option_names(EXPORT) - (for_module if needs_module else set())
         unused -= {*context.meta[_FOR_BUNDLES], *FOR_ANY_BUNDLE}
     values = {name: value for name, value in values.items() if name not in unused or name not in from_file}
     if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:

@@ -227,7 +227,3 @@ COMPRESSION: Groups = {
 
 def option_names(groups: Groups) -> set[str]:
     return {option.name for options in groups.values() for option in options}
-
-
-def export_option_names() -> set[str]:
-    return option_names(EXPORT)

@@ -14,14 +14,14 @@ from ovdeploy.config.defaults import display_name, find_data
 from ovdeploy.data.dataset import stack
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import format_value
+from ovdeploy.evaluation.formatting import format_value
 from ovdeploy.evaluation.parity import TOLERANCES, Parity
 from ovdeploy.evaluation.scoring import PairedScorer
 from ovdeploy.exporting.cases import make_cases
+from ovdeploy.exporting.checking import check
 from ovdeploy.exporting.compared_graph import ComparedModel, compared_graph
 from ovdeploy.exporting.describing import check_samples
 from ovdeploy.exporting.divergence import LayerDifference, compare_layers
-from ovdeploy.exporting.narrowing import check
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.probing import attempt, run_example
 from ovdeploy.exporting.reference import Case, Reference

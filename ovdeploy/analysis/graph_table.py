@@ -18,6 +18,7 @@ from ovdeploy.analysis.graph_layers import GraphLayer, computed_constant, layers
 from ovdeploy.bundle.folder import Bundle, is_graph
 from ovdeploy.bundle.graph import (
     AS_CONVOLUTION,
+    ATTENTION,
     CONVOLUTIONS,
     RECURRENT_WEIGHTS,
     constant_nodes,
@@ -37,8 +38,7 @@ from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.signature import Shape, Signature
 
-_ATTENTION = "ScaledDotProductAttention"
-_PRODUCTS = frozenset({*CONVOLUTIONS, *RECURRENT_WEIGHTS, "MatMul", _ATTENTION})
+_PRODUCTS = frozenset({*CONVOLUTIONS, *RECURRENT_WEIGHTS, "MatMul", ATTENTION})
 _NORMALISING = frozenset({"MVN", "BatchNormInference", "GroupNormalization"})
 # Their constant operands are ranges, sizes and states, not parameters.
 _WITHOUT_PARAMETERS = frozenset({"FakeQuantize", "Interpolate", "ShapeOf", "Result"})
@@ -147,7 +147,7 @@ class _Table:
 
 def _kind(nodes: Sequence[ov.Node]) -> str:
     kinds = {node.get_type_name() for node in nodes}
-    if _ATTENTION in kinds or {"MatMul", "Softmax"} <= kinds:
+    if ATTENTION in kinds or {"MatMul", "Softmax"} <= kinds:
         return "attention"
     return "normalisation" if kinds & _NORMALISING and not kinds & _PRODUCTS else "other"
 
@@ -183,14 +183,14 @@ def multiply_adds_by_node(model: ov.Model, input_shapes: Sequence[Sequence[int]]
 def _multiply_adds(node: ov.Node) -> int | None:
     """None where a size is known only when the model runs."""
     kind = node.get_type_name()
-    weights = RECURRENT_WEIGHTS.get(kind, (1, 2) if kind == _ATTENTION else (1,))
+    weights = RECURRENT_WEIGHTS.get(kind, (1, 2) if kind == ATTENTION else (1,))
     ports = [node.output(0), *(node.input_value(index) for index in (0, *weights))]
     if any(port.get_partial_shape().is_dynamic for port in ports):
         return None
     result, first, second, *others = ([int(size) for size in port.get_shape()] for port in ports)
     if kind == "MatMul":
         return math.prod(result) * first[-2 if node.get_attributes()["transpose_a"] and len(first) > 1 else -1]
-    if kind == _ATTENTION:
+    if kind == ATTENTION:
         return (math.prod(first) + math.prod(result)) * second[-2]
     if kind in RECURRENT_WEIGHTS:
         return first[0] * first[1] * (math.prod(second) + math.prod(others[0]))

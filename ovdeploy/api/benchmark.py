@@ -73,7 +73,7 @@ def benchmark(
     for name in config.devices:
         device_choices(name)
     named = [one for model in models for one in (model if isinstance(model, list | tuple) else [model])]
-    with journal.recording() as remarks, contextlib.ExitStack() as scope:
+    with journal.recording() as messages, contextlib.ExitStack() as scope:
         opener = ModelOpener(scope, options, loads_torch="torch" in config.baselines)
         entries = [opener.open(model, data, metric) for model in named or [None]]
         # Before the long work, since a baseline's model may be missing.
@@ -81,7 +81,7 @@ def benchmark(
         tunings = tuple(tune_each(entries, config))
         rows = measure_cases([*own_cases(entries, config), *baselines], config, profile=profile)
     failures = tuple(missed_limits(rows, max_latency, min_throughput))
-    assumptions, warnings = (tuple(dict.fromkeys(said)) for said in (remarks.assumptions, remarks.warnings))
+    assumptions, warnings = (tuple(dict.fromkeys(said)) for said in (messages.assumptions, messages.warnings))
     asked.pop("models", None)
     asked["backend_option"] = [f"{key}={value}" for key, value in asked.pop("backend_options", {}).items()] or None
     recipe = as_recipe({"model": [entry.source for entry in entries], **asked}, str)

@@ -17,7 +17,8 @@ from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.confusion import Confusion, ConfusionCounter
 from ovdeploy.evaluation.exits import ExitCounter, ExitScore
-from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, Scores, accuracy_metric, run_over, with_target
+from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, accuracy_metric
+from ovdeploy.evaluation.scoring import Scores, run_over, with_target
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
@@ -79,7 +80,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
             raise InputError("--inference-precision is for --backend openvino.")
     precision = None if inference_precision is None else precision_named(inference_precision)
     given = cast(ModelOptions, {**options, "exit_thresholds": exit_thresholds})
-    with journal.recording() as remarks, as_bundle(model, given) as bundle, contextlib.ExitStack() as scope:
+    with journal.recording() as messages, as_bundle(model, given) as bundle, contextlib.ExitStack() as scope:
         data = find_data(bundle) if data is None else data
         if data is None:
             raise InputError("There is no data to evaluate on. Name it with --data, or put it in ./data.")
@@ -129,8 +130,8 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         samples=len(scores.records),
         device=engine.device,
         is_share=chosen.is_share,
-        assumptions=tuple(remarks.assumptions),
-        warnings=tuple(remarks.warnings),
+        assumptions=tuple(messages.assumptions),
+        warnings=tuple(messages.warnings),
         confusion=matrix,
         exits=exits.scores(chosen) if exits else None,
         backend="onnxruntime" if session else "openvino",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack, cast
 
+from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.compression.qat import Training, open_training
 from ovdeploy.compression.results import TrainedResult
@@ -63,6 +64,8 @@ def finetune(
     """
     request = Request.of(finetune, locals())
     config, is_int8 = TrainingConfig(**request.training), choose("precision", precision, ("int8", "fp32")) == "int8"
+    if not is_int8 and (request.scope.patterns or request.scope.target_device):
+        journal.warn("--ignore and --target-device do nothing with --precision fp32, which has no quantizers.")
     destination = destination_for(request.model, output, "int8" if is_int8 else "finetuned")
     checkpoint_path(destination)
     near = next(folder for folder in destination.resolve().parents if folder.exists())

@@ -50,7 +50,7 @@ def inspect(
         # A graph has one set of weights.
         options.pop("key", None)
     with contextlib.ExitStack() as scope:
-        remarks = scope.enter_context(journal.recording())
+        messages = scope.enter_context(journal.recording())
         summary = _checkpoint(Path(model), options) if _is_checkpoint(model) else None
         bundle = (
             scope.enter_context(as_bundle(model, options, as_it_is=data is None))
@@ -71,7 +71,7 @@ def inspect(
 
         write_png(plot, activations_figure(activations, described.model))
     return dataclasses.replace(
-        described, activations=activations, assumptions=tuple(remarks.assumptions), warnings=tuple(remarks.warnings)
+        described, activations=activations, assumptions=tuple(messages.assumptions), warnings=tuple(messages.warnings)
     )
 
 

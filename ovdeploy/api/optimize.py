@@ -102,10 +102,9 @@ def optimize(
 
 
 def _check(options: SearchOptions, given: Collection[str], *, trains: bool) -> None:
-    if options.parallel < 1 or (options.max_trials or 0) < 0:
-        raise InputError(
-            f"--parallel is {options.parallel} and --max-trials {options.max_trials}; use 1 or more, and 0 or more."
-        )
+    for flag, value, least in (("parallel", options.parallel, 1), ("max-trials", options.max_trials or 0, 0)):
+        if value < least:
+            raise InputError(f"--{flag} is {value}; it must be {least} or more.")
     if options.launcher == "ray" and importlib.util.find_spec("ray") is None:
         import_extra("ray", "ray", "The Ray launcher")
     for name in set(given) & {"min_epochs", "checkpoints", "save_initial"}:

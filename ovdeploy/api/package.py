@@ -15,7 +15,7 @@ from ovdeploy.bundle.publishing import staging
 from ovdeploy.config.defaults import check_options, output_for
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, choose
-from ovdeploy.evaluation.budget import format_drop, format_metric
+from ovdeploy.evaluation.formatting import format_drop, format_metric
 from ovdeploy.evaluation.parity import Parity
 from ovdeploy.packaging import describing
 from ovdeploy.packaging.checking import Accuracy, check
@@ -82,7 +82,7 @@ def package(
             f"{destination} holds the model '{other}', and a package holds one model. Choose another -o, or delete "
             "that folder."
         )
-    with staging(destination, listing=describing.PACKAGE) as stage, journal.recording() as remarks:
+    with staging(destination, listing=describing.PACKAGE) as stage, journal.recording() as messages:
         if bundle.backend != "openvino":
             journal.warn(f"{bundle} was judged under ONNX Runtime, and the package runs under OpenVINO. Evaluate it.")
         if not bundle.is_folder:
@@ -125,8 +125,8 @@ def package(
         accuracy=checked.accuracy,
         command=shlex.join(server.command(destination.resolve().as_posix())) if server else None,
         notes=notes,
-        assumptions=tuple(remarks.assumptions),
-        warnings=tuple(remarks.warnings),
+        assumptions=tuple(messages.assumptions),
+        warnings=tuple(messages.warnings),
     )
 
 

@@ -6,7 +6,6 @@ import contextlib
 import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -16,7 +15,8 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.bundle.publishing import write_file
 from ovdeploy.config.defaults import as_bundle
-from ovdeploy.data.folders import files_below, is_item_file, note_ignored, readable, with_patterns_matched
+from ovdeploy.data.file_datasets import readable
+from ovdeploy.data.folders import files_below, is_item_file, note_ignored, with_patterns_matched
 from ovdeploy.data.sources import table_modality
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
@@ -28,55 +28,13 @@ from ovdeploy.reports.destinations import check_destination, write_result_file
 from ovdeploy.reports.drawing import drawn
 from ovdeploy.reports.image_files import image_paths, is_ours, saving_in
 from ovdeploy.reports.pixel_store import PixelStore
-from ovdeploy.results import Result
+from ovdeploy.reports.predictions import PredictResult
 from ovdeploy.runtime import Prediction, Predictor
 from ovdeploy.runtime.devices import device_choices
 from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Task
 from ovdeploy.tasks.pictures import as_image
 
 _DEFAULT_FOLDER = "predictions"
-_EDGES = ("left", "top", "right", "bottom")
-_ENDS = ("start", "end")
-
-
-@dataclass(frozen=True)
-class PredictResult(Result):
-    inputs: tuple[str, ...]
-    predictions: tuple[Prediction, ...]
-    device: str = "CPU"
-    # One for each input, where they were asked for.
-    drawings: tuple[Path, ...] = ()
-    # The same for the model's own images, or its masks.
-    images: tuple[Path, ...] = ()
-
-    @property
-    def has_only_images(self) -> bool:
-        return bool(self.images) and not any(one.labels for one in self.predictions)
-
-    def to_dict(self) -> dict[str, Any]:
-        rows = [{"input": name, **one.to_dict()} for name, one in zip(self.inputs, self.predictions, strict=True)]
-        for key, paths in (("drawing", self.drawings), ("image", self.images)):
-            for row, path in zip(rows, paths, strict=False):
-                row[key] = str(path)
-        return {"predictions": rows, "device": self.device}
-
-    def to_rows(self) -> list[dict[str, Any]]:
-        """One flat row for each class or object, as in the CSV file; an empty one where nothing was found."""
-        if self.has_only_images:
-            return [{"input": name, "image": str(path)} for name, path in zip(self.inputs, self.images, strict=True)]
-        rows: list[dict[str, Any]] = []
-        for name, one in zip(self.inputs, self.predictions, strict=True):
-            if one.spans is None and (one.text is not None or (one.values is not None and not one.labels)):
-                vector = {} if one.values is None else {f"value_{n}": v for n, v in enumerate(one.values.tolist())}
-                rows.append({"input": name, **(vector or {"text": one.text})})
-                continue
-            edges, places = (_EDGES, one.boxes) if one.spans is None else (_ENDS, one.spans)
-            blank = dict.fromkeys(("rank", "label", "index", "score", *(() if places is None else edges)))
-            for at, (label, index, score) in enumerate(zip(one.labels, one.indices, one.scores, strict=True)):
-                box = dict(zip(edges, places[at], strict=True)) if places else {}
-                rows.append({"input": name, "rank": at + 1, "label": label, "index": index, "score": score, **box})
-            rows += [] if one.labels else [{"input": name, **blank}]
-        return rows
 
 
 def predict(
@@ -174,7 +132,7 @@ def predict(
                 save_drawing(picture, drawings[index])
             store.add(prediction)
         # An output image is its own drawing.
-        images = images or (drawings if task.target_kind == "images" else [])
+        images = images or (drawings if task.gives_images else [])
         result = PredictResult(tuple(names), store.predictions(), used, tuple(drawings), tuple(images))
     if file is not None and is_array:
         np.save(content := io.BytesIO(), np.array([one.values for one in result.predictions], np.float32))
@@ -193,9 +151,9 @@ def _folders(
 ) -> tuple[Path | None, Path | None]:
     """Where the model's own images or masks go, and where the drawings."""
     if output is None:
-        is_lost = task.target_kind == "images" and draw is None and not is_kept
+        is_lost = task.gives_images and draw is None and not is_kept
         output = _DEFAULT_FOLDER if is_lost else None
-    elif task.target_kind not in ("images", "masks"):
+    elif not task.gives_pixels:
         raise InputError(
             f"--output writes a .json, .csv or .npy file; got '{output}'. A folder is for a model's masks or output "
             "images; for drawings, use --draw."

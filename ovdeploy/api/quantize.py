@@ -14,7 +14,7 @@ from ovdeploy.compression.session import CompressionSession, Request
 from ovdeploy.config.defaults import destination_for, find_data
 from ovdeploy.config.options import TrainingModelOptions
 from ovdeploy.errors import InputError, choose
-from ovdeploy.evaluation.budget import Limits
+from ovdeploy.evaluation.limits import Limits
 from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
 
 

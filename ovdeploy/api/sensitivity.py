@@ -16,7 +16,7 @@ from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.data.splits import require_finite
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, resolve_metric
+from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
@@ -49,7 +49,7 @@ def sensitivity(
     """
     sweep = Sweep.of(by, levels)
     with contextlib.ExitStack() as scope:
-        remarks = scope.enter_context(journal.recording())
+        messages = scope.enter_context(journal.recording())
         bundle = scope.enter_context(as_bundle(model, options))
         name = display_name(bundle if model is None else model)
         if bundle.manifest.precision not in (*FLOAT_PRECISIONS, "bf16"):
@@ -87,8 +87,8 @@ def sensitivity(
         by=sweep.by,
         levels=(sweep.untouched, *sweep.levels),
         layers=most_sensitive_first(found, sweep.by, Task.of(bundle.manifest)),
-        assumptions=tuple(remarks.assumptions),
-        warnings=tuple(remarks.warnings),
+        assumptions=tuple(messages.assumptions),
+        warnings=tuple(messages.warnings),
     )
     _write(result, csv, plot)
     return result

@@ -14,7 +14,8 @@ from ovdeploy.benchmarking.results import Accuracy
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.data.dataset import Indexed, shuffled, stack
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, Scores, accuracy_metric, run_over
+from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, accuracy_metric
+from ovdeploy.evaluation.scoring import Scores, run_over
 from ovdeploy.exporting.shapes import MAX_ELEMENTS, WantedShape, pair_with_inputs, parse_shapes
 from ovdeploy.runtime.examples import example_inputs, sized
 from ovdeploy.runtime.sequences import Runner

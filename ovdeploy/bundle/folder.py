@@ -305,7 +305,7 @@ class Bundle:
             ) from error
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return str(self.path if self.path.absolute() == self._location else self._location)
 
     def __str__(self) -> str:
         return str(self.path)

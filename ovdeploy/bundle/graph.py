@@ -14,6 +14,7 @@ CONVOLUTIONS = frozenset({"Convolution", "GroupConvolution", "ConvolutionBackpro
 # The inputs that hold a recurrent layer's input weights and hidden weights.
 RECURRENT_WEIGHTS = {"LSTMSequence": (4, 5), "GRUSequence": (3, 4), "RNNSequence": (3, 4)}
 RECURRENT = frozenset(RECURRENT_WEIGHTS)
+ATTENTION = "ScaledDotProductAttention"
 # Ends the name of a linear layer that runs as a 1×1 convolution.
 AS_CONVOLUTION = "as_convolution"
 LOW_BIT_TYPES = frozenset({"i8", "u8", "i4", "u4"})

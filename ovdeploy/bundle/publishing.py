@@ -29,6 +29,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import FORMAT, MANIFEST_FILE, XML_FILE, Bundle, Manifest, StrPath, file_hash
 from ovdeploy.errors import InputError, first_few
 
+DYNAMIC_QUANTIZATION = ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"]
 _DESKTOP_LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})
 # What is in here is put back in the target's place, if that is empty when the work folder goes.
 PREVIOUS = "previous"
@@ -98,7 +99,7 @@ class Staging:
 
 def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False, dynamic_quantization: bool = False) -> Path:
     # Left alone, OpenVINO quantizes the inputs of layers with integer weights on some CPUs and not on others.
-    model.set_rt_info("32" if dynamic_quantization else "0", ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"])
+    model.set_rt_info("32" if dynamic_quantization else "0", DYNAMIC_QUANTIZATION)
     try:
         ov.save_model(model, folder / XML_FILE, compress_to_fp16=fp16)
     except RuntimeError as error:

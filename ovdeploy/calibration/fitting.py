@@ -12,7 +12,8 @@ from openvino import opset13
 
 from ovdeploy import journal
 from ovdeploy.calibration.groups import RESCALED, SCALED, SHIFTED, CalibratedGraph
-from ovdeploy.calibration.quantizer import QuantizationConfig, fit_lstms_to_their_kernel, place_quantizers, set_limits
+from ovdeploy.calibration.lstm import fit_lstms_to_their_kernel
+from ovdeploy.calibration.quantizer import QuantizationConfig, place_quantizers, set_limits
 from ovdeploy.calibration.ranges import STEPS, RangeChooser, Ranges
 from ovdeploy.calibration.statistics import collect
 from ovdeploy.calibration.weights import Weights, add_to_bias, along, set_weights, steps_of
@@ -29,7 +30,7 @@ from ovdeploy.signature import Array, Signature
 if TYPE_CHECKING:
     from ovdeploy.calibration.rounding import Covariance
 
-# Weights are rounded with care once their noise, summed over the layers, is this share of the signal.
+# Weights are rounded by GPTQ once their noise, summed over the layers, is this share of the signal.
 _NOTABLE_WEIGHT_NOISE = 0.005
 
 
@@ -51,8 +52,8 @@ class Calibration:
         quantized = self._placed.clone()
         nodes = {node.get_friendly_name(): node for node in quantized.get_ops()}
         chosen = [RangeChooser(wiring, self._statistics, config).choose() for wiring in self._wirings]
-        is_careful = config.careful_rounding or sum(one.weight_noise for one in chosen) > _NOTABLE_WEIGHT_NOISE
-        covariances = self._covariances if is_careful else {}
+        uses_gptq = config.gptq or sum(one.weight_noise for one in chosen) > _NOTABLE_WEIGHT_NOISE
+        covariances = self._covariances if uses_gptq else {}
         for wiring, ranges in journal.track(list(zip(self._wirings, chosen, strict=True)), "Rounding the weights"):
             self._set_ranges(wiring, ranges, nodes)
             for weights, source, read in wiring.weights:
@@ -66,7 +67,7 @@ class Calibration:
 
             correct_biases(quantized, self._model, self._signature, self._data, [row[0] for row in self._layers])
         fits = list(zip(self._wirings, chosen, strict=True))
-        return CalibratedGraph(self._model, quantized, fits, pointwise=config.pointwise, is_careful=is_careful)
+        return CalibratedGraph(self._model, quantized, fits, pointwise=config.pointwise, uses_gptq=uses_gptq)
 
     @functools.cached_property
     def _covariances(self) -> dict[str, Covariance]:

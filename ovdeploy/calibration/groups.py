@@ -5,20 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import openvino as ov
-from openvino import opset13
 
 from ovdeploy.bundle.graph import (
-    AS_CONVOLUTION,
     bias_input,
     constant_nodes,
-    constant_values,
     consumers,
-    stored_constant,
-    weighted_layers,
 )
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
+from ovdeploy.calibration.pointwise import rewrite_as_convolutions
 from ovdeploy.calibration.ranges import Ranges
 from ovdeploy.calibration.wiring import Wiring, bypass
 
@@ -49,10 +44,10 @@ class CalibratedGraph:
         fits: Sequence[tuple[Wiring, Ranges]],
         *,
         pointwise: bool = False,
-        is_careful: bool = False,
+        uses_gptq: bool = False,
     ) -> None:
-        """`is_careful` tells whether the weights were rounded so that their errors cancel."""
-        self.source, self.quantized, self._pointwise, self.is_careful = source, quantized, pointwise, is_careful
+        """`uses_gptq` tells whether the weights were rounded so that their errors cancel."""
+        self.source, self.quantized, self._pointwise, self.uses_gptq = source, quantized, pointwise, uses_gptq
         self.ranges = {next(iter(wiring.quantizers)): ranges for wiring, ranges in fits}
         self.groups = [
             QuantizerGroup(
@@ -145,67 +140,3 @@ class QuantizedGraph:
 
     def build(self) -> ov.Model:
         return self.calibrated.build(self.reverted)
-
-
-def token_wise_layers(model: ov.Model) -> list[ov.Node]:
-    """The linear layers that see many rows for each sample, as in a transformer."""
-    return [
-        layer
-        for layer in weighted_layers(model)
-        if layer.get_type_name() == "MatMul"
-        and [len(source.get_partial_shape()) for source in layer.input_values()] in ([3, 2], [4, 2])
-        and layer.input_value(1).get_partial_shape().is_static
-        and not layer.get_attributes()["transpose_a"]
-    ]
-
-
-def rewrite_as_convolutions(model: ov.Model) -> None:
-    """Run quantized linear layers as 1×1 convolutions. The arithmetic is the same."""
-    for layer in token_wise_layers(model):
-        quantizer = layer.input_value(1).get_node()
-        parts = [source.get_node() for source in quantizer.input_values()]
-        if quantizer.get_type_name() == "FakeQuantize" and all(map(stored_constant, parts)):
-            _rewrite(layer, [constant_values(part) for part in parts], quantizer.get_attributes()["levels"])
-        elif trained := _dequantized(quantizer):
-            _rewrite(layer, trained, 256)
-    model.validate_nodes_and_infer_types()
-
-
-def _dequantized(node: ov.Node) -> list[np.ndarray] | None:
-    """The weights and limits behind what training exports: integers, times a scale for each row, transposed."""
-    product = node.input_value(0).get_node() if node.get_type_name() == "Transpose" else None
-    if product is None or product.get_type_name() != "Multiply":
-        return None
-    integers, scales = (source.get_node() for source in product.input_values())
-    scales = scales.input_value(0).get_node() if scales.get_type_name() == "Reshape" else scales
-    stored = stored_constant(integers)
-    if stored is None or stored.get_element_type() != ov.Type.i8 or stored_constant(scales) is None:
-        return None
-    steps = constant_values(scales).reshape(1, -1)
-    return [constant_values(integers).T * steps, *[-128 * steps, 127 * steps] * 2]
-
-
-def _rewrite(layer: ov.Node, weights_and_limits: list[np.ndarray], levels: int) -> None:
-    rows_first = layer.get_attributes()["transpose_b"]
-    weights, *limits = (np.atleast_2d(part) if rows_first else np.atleast_2d(part).T for part in weights_and_limits)
-    parts = (opset13.constant(np.ascontiguousarray(part[..., None, None])) for part in (weights, *limits))
-    kernel = opset13.fake_quantize(*parts, levels)
-    width, depth = weights.shape
-    values = layer.input_value(0)
-    is_sequence = len(values.get_partial_shape()) == 3
-    if is_sequence:
-        values = opset13.reshape(values, np.array([0, 1, -1, depth]), special_zero=True)
-    result = opset13.convolution(
-        opset13.transpose(values, np.array([0, 3, 1, 2])), kernel, [1, 1], [0, 0], [0, 0], [1, 1]
-    )
-    result.set_friendly_name(f"{layer.get_friendly_name()}/{AS_CONVOLUTION}")
-    last, bias = layer, bias_input(layer)
-    offsets = None if bias is None else constant_values(bias.get_source_output().get_node())
-    if bias is not None and offsets is not None and offsets.size == offsets.shape[-1:][0] == width:
-        last, result = bias.get_node(), opset13.add(result, offsets.reshape(1, width, 1, 1))
-        result.set_friendly_name(f"{last.get_friendly_name()}/bias")
-    result = opset13.transpose(result, np.array([0, 2, 3, 1]))
-    if is_sequence:
-        result = opset13.reshape(result, np.array([0, -1, width]), special_zero=True)
-    result.set_friendly_name(last.get_friendly_name())
-    last.output(0).replace(result.output(0))

@@ -12,7 +12,7 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.calibration.groups import DYNAMIC, CalibratedGraph, QuantizedGraph
-from ovdeploy.evaluation.budget import LimitReached
+from ovdeploy.evaluation.limits import LimitReached
 from ovdeploy.runtime.kernels import seconds_by_layer
 from ovdeploy.runtime.read_ahead import read_ahead
 

@@ -15,9 +15,9 @@ from openvino import opset13
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.bundle.graph import constant_nodes, consumers, folded_followers, module_of, weighted_layers
+from ovdeploy.bundle.graph import ATTENTION, constant_nodes, consumers, folded_followers, module_of, weighted_layers
 from ovdeploy.bundle.openvino_internals import fuse_operators
-from ovdeploy.calibration.groups import rewrite_as_convolutions, token_wise_layers
+from ovdeploy.calibration.pointwise import rewrite_as_convolutions, token_wise_layers
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError, choose, nearest
 from ovdeploy.runtime.devices import core, quantized, saturates
@@ -43,7 +43,6 @@ _TARGETS = {
 _CLEAR_GAIN = 1.25
 # Begins a key in a node's runtime info, which OpenVINO hands on to the nodes that replace it.
 _WAS_NAMED = "ovdeploy layer "
-ATTENTION = "ScaledDotProductAttention"
 _SKEWED_ACTIVATIONS = frozenset({"Swish", "HSwish", "Gelu", "Erf", "Mish", "Elu", "Selu", "PRelu"})
 
 

@@ -22,7 +22,7 @@ from ovdeploy.calibration.groups import CalibratedGraph, QuantizerGroup
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.data.dataset import Indexed, stack
 from ovdeploy.errors import InputError, gist
-from ovdeploy.runtime.onnx_layers import ACTIVATIONS, Wiring, module_behind, names_in_openvino
+from ovdeploy.runtime.onnx_layers import ACTIVATIONS, OnnxGraphIndex, module_behind, names_in_openvino
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, checked_onnx_file, onnxruntime
 from ovdeploy.signature import Signature, Tensors, TensorSpec
 
@@ -43,7 +43,7 @@ class QdqGraph(CalibratedGraph):
             n.name: name for n in original.graph.node if (name := module_behind(n, bundle.manifest.modules))
         }
         self.source, self._half_range = _folded(original), config.half_range
-        graph, self.wiring = self.source.graph, Wiring(self.source.graph)
+        graph, self.wiring = self.source.graph, OnnxGraphIndex(self.source.graph)
         self._ignored = {node.name for node in graph.node if module_of(node.name, ignored)}
         floats = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
         able = (node for node in self.wiring.layers if node.op_type in _LAYERS and node.input[1] in floats)
@@ -167,7 +167,7 @@ def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _fence_float_layers(graph: onnx.GraphProto) -> None:
     """ONNX Runtime quantizes, as it loads, a float layer that lies between quantizers. A no-op before it stops that."""
-    wiring, floor = Wiring(graph), "ovdeploy/lowest"
+    wiring, floor = OnnxGraphIndex(graph), "ovdeploy/lowest"
     exposed = [
         layer
         for layer in wiring.layers
@@ -196,7 +196,7 @@ def _mean_share(noise: np.ndarray, signal: np.ndarray) -> float:
     return float(np.minimum(noise[live] / signal[live], 1).mean()) if live.any() else 0.0
 
 
-Ranges = Mapping[str, tuple[float, float]]
+TensorLimits = Mapping[str, tuple[float, float]]
 
 
 class RangeObserver:
@@ -209,7 +209,7 @@ class RangeObserver:
         plain = OnnxSettings(graph_optimization="none")
         self._session = OnnxSession(exposed.SerializeToString(), Signature(signature.inputs, outputs), settings=plain)
 
-    def ranges(self, feeds: Iterable[Tensors], count: int) -> tuple[Ranges, Ranges]:
+    def ranges(self, feeds: Iterable[Tensors], count: int) -> tuple[TensorLimits, TensorLimits]:
         """The mean of each sample's extremes, which a stray value hardly moves, and the extremes of them all."""
         rows: dict[str, list[tuple[float, float]]] = {}
         for name, values in self._tensors(feeds, f"Calibrating on {count} samples", count):
@@ -218,7 +218,7 @@ class RangeObserver:
         usual = {name: (float(lows.mean()), float(highs.mean())) for name, (lows, highs) in sides.items()}
         return usual, {name: (float(lows.min()), float(highs.max())) for name, (lows, highs) in sides.items()}
 
-    def noise(self, feeds: Sequence[Tensors], ranges: Ranges, axes: Mapping[str, int]) -> dict[str, float]:
+    def noise(self, feeds: Sequence[Tensors], ranges: TensorLimits, axes: Mapping[str, int]) -> dict[str, float]:
         """Noise over signal, channel by channel: from 0, harmless, to 1, where every channel is lost."""
         sums: dict[str, list[np.ndarray]] = {}
         for name, values in self._tensors(feeds, "Measuring each quantizer's noise", len(feeds)):

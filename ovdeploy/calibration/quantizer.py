@@ -9,19 +9,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import openvino as ov
 from openvino import opset13
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import RECURRENT_WEIGHTS, constant_values, graph_precision
+from ovdeploy.bundle.graph import graph_precision
 from ovdeploy.calibration.statistics import feeds_of
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
 from ovdeploy.runtime.devices import capabilities
 from ovdeploy.signature import Array, Signature
 
-_LIMITS = range(1, 5)
+LIMIT_PORTS = range(1, 5)
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class QuantizationConfig:
     ranges: str = "AUTO"
     full_bias_correction: bool = False
     # Whether to make the weights' rounding errors cancel, even where they look too small to be worth the time.
-    careful_rounding: bool = False
+    gptq: bool = False
     # SmoothQuant's strength; None chooses it for each layer.
     smoothing: float | None = None
     # Whether samples of the rare classes join the calibration samples.
@@ -60,18 +59,25 @@ def place_quantizers(model: ov.Model, signature: Signature, data: Indexed, confi
             model.clone(),
             nncf.Dataset(feeds),
             subset_size=len(feeds),
-            preset=nncf.QuantizationPreset.MIXED if config.asymmetric else nncf.QuantizationPreset.PERFORMANCE,
-            target_device=nncf.TargetDevice[config.target],
-            model_type=nncf.ModelType.TRANSFORMER if config.transformer else None,
             ignored_scope=nncf.IgnoredScope(names=sorted(config.ignored), validate=False),
-            advanced_parameters=nncf.AdvancedQuantizationParameters(
-                overflow_fix=nncf.OverflowFix.ENABLE if config.half_range else nncf.OverflowFix.DISABLE,
-                batchwise_statistics=False,
-                disable_bias_correction=True,
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
-                backend_params={"compress_weights": False},
-            ),
+            **placement_options(nncf, config, backend_params={"compress_weights": False}),
         )
+
+
+def placement_options(nncf: Any, config: QuantizationConfig, **advanced: Any) -> dict[str, Any]:
+    """With which `nncf.quantize` places the quantizers, and leaves the weights and biases as they are."""
+    return {
+        "preset": nncf.QuantizationPreset.MIXED if config.asymmetric else nncf.QuantizationPreset.PERFORMANCE,
+        "target_device": nncf.TargetDevice[config.target],
+        "model_type": nncf.ModelType.TRANSFORMER if config.transformer else None,
+        "advanced_parameters": nncf.AdvancedQuantizationParameters(
+            overflow_fix=nncf.OverflowFix.ENABLE if config.half_range else nncf.OverflowFix.DISABLE,
+            batchwise_statistics=False,
+            disable_bias_correction=True,
+            smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
+            **advanced,
+        ),
+    }
 
 
 def compress_weights(model: ov.Model, precision: str, ignored: frozenset[str]) -> ov.Model:
@@ -178,56 +184,6 @@ def using_nncf() -> Iterator[Any]:
             del sys.modules[name]
 
 
-def fit_lstms_to_their_kernel(model: ov.Model, *, half_range: bool) -> None:
-    """Make each quantized LSTM mean what OpenVINO's INT8 kernel computes.
-
-    The kernel has one scale for both weights and one for the input and the hidden state, and takes the first state
-    as quantized already. NNCF's graph says none of this, and its outputs then come out far off.
-    """
-    for layer in (node for node in model.get_ops() if node.get_type_name() == "LSTMSequence"):
-        weights = [layer.input_value(port).get_node() for port in RECURRENT_WEIGHTS["LSTMSequence"]]
-        values = _quantizer_before(layer.input_value(0).get_node())
-        if values is not None and all(node.get_type_name() == "FakeQuantize" for node in weights):
-            # NNCF's own protection against saturation skips recurrent layers.
-            _share_range(weights, 2 if half_range else 1)
-            _quantize_state_as(values, layer)
-    model.validate_nodes_and_infer_types()
-
-
-def _quantizer_before(node: ov.Node) -> ov.Node | None:
-    while node.get_type_name() in ("Transpose", "Reshape", "Squeeze", "Unsqueeze"):
-        node = node.input_value(0).get_node()
-    return node if node.get_type_name() == "FakeQuantize" else None
-
-
-def _limits(quantizer: ov.Node) -> list[Array]:
-    return [constant_values(quantizer.input_value(port).get_node()) for port in _LIMITS]
-
-
 def set_limits(quantizer: ov.Node, limits: list[Array]) -> None:
-    for port, limit in zip(_LIMITS, limits, strict=True):
+    for port, limit in zip(LIMIT_PORTS, limits, strict=True):
         quantizer.input(port).replace_source_output(opset13.constant(limit).output(0))
-
-
-def _share_range(quantizers: list[ov.Node], headroom: int) -> None:
-    wider = [np.where(abs(a) > abs(b), a, b) * headroom for a, b in zip(*map(_limits, quantizers), strict=True)]
-    for quantizer in quantizers:
-        set_limits(quantizer, wider)
-
-
-def _quantize_state_as(values: ov.Node, layer: ov.Node) -> None:
-    # The hidden state runs from -1 to 1, whatever the input does.
-    reach = max(1.0, *(float(abs(limit).max()) for limit in _limits(values)))
-    limits = [np.array(limit, np.float32) for limit in (-reach * 128 / 127, reach) * 2]
-    set_limits(values, limits)
-    state = layer.input_value(1)
-    if (existing := _quantizer_before(state.get_node())) is not None:
-        set_limits(existing, limits)
-        return
-    # With fixed shapes the first state folds into a constant, and a quantized constant there does not compile.
-    source = values.input_value(0)
-    axes = np.arange(len(source.get_partial_shape()))
-    zero = opset13.clamp(opset13.reduce_max(source, axes), 0.0, 0.0)
-    quantizer = opset13.fake_quantize(opset13.add(state, zero), *limits, 256)
-    quantizer.set_friendly_name(f"{layer.get_friendly_name()}/fq_state")
-    layer.input(1).replace_source_output(quantizer.output(0))

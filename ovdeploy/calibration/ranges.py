@@ -26,7 +26,7 @@ _FACTORS = (2.0, 1.5, 1.2, 1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.12, 0.05, 0.02)
 # One range for all channels is the safest on new data, and is kept unless another choice cuts the noise to this share.
 _WORTH_SMOOTHING = 0.8
 # A channel that is small in calibration may be larger on other data, so none gets less of the median range than this.
-_LEAST_SMOOTHED, _LEAST_ALONE = 1 / 8, 1 / 64
+_LEAST_SMOOTHED, _LEAST_PER_CHANNEL = 1 / 8, 1 / 64
 # A map of this size is not expected to shrink to one pixel on other inputs.
 _LEAST_PIXELS = 64
 # A transformer's largest values steer its attention, so their loss counts for more than its size.
@@ -65,9 +65,9 @@ class _Reader:
         values = weights.values[:, :: -(-weights.values.shape[1] // _FILTERS_SEEN)]
         self.channels, self._variance = channels, inputs.variance.reshape(len(values), -1)
         self._sizes, squares = np.abs(values).max(3), np.square(values, dtype=np.float64).sum(3)
-        self._worth = _worth(np.einsum("gfc,gc->gf", squares, self._variance))
+        self._inverse_variances = _inverse_variances(np.einsum("gfc,gc->gf", squares, self._variance))
         self._noise = weights.values.shape[3] / 12 / weights.largest_integer(half_range) ** 2
-        self.importance: Array = np.einsum("gfc,gf->gc", squares, self._worth).ravel()
+        self.importance: Array = np.einsum("gfc,gf->gc", squares, self._inverse_variances).ravel()
         self.reach: Array = self._sizes.max(1).ravel()
 
     def noise(self, widths: Array) -> float:
@@ -75,10 +75,10 @@ class _Reader:
         scales = (widths[self.channels] / widths.max()).reshape(self._variance.shape)
         reach = (self._sizes * scales[:, None].astype(np.float32)).max(2)
         by_filter = np.square(reach, dtype=np.float64) * (self._variance / scales**2).sum(1, keepdims=True)
-        return float((by_filter * self._worth).sum() * self._noise)
+        return float((by_filter * self._inverse_variances).sum() * self._noise)
 
 
-def _worth(variances: Array) -> Array:
+def _inverse_variances(variances: Array) -> Array:
     """What noise counts in each channel: against its own signal, or one outlier would hide that the rest are lost."""
     live = variances[variances > 0]
     return np.asarray(1 / (variances + (0.1 * np.median(live) if live.size else 1)) / variances.size)
@@ -101,7 +101,7 @@ class RangeChooser:
             for weights, part in ((weights, statistics[source]) for weights, source, read in dense if read is None)
         )
         is_all_dense = len(self._readers) == len(wiring.layers) and not wiring.others and wiring.by_channel
-        self._importance = np.zeros(len(variance)) if is_all_dense else _worth(variance)
+        self._importance = np.zeros(len(variance)) if is_all_dense else _inverse_variances(variance)
         for reader in self._readers:
             np.add.at(self._importance, reader.channels, reader.importance)
         # The NPU's rules allow only one symmetric range for an operator without weights.
@@ -110,7 +110,7 @@ class RangeChooser:
         # Where a shape is free and an INT8 convolution gives a 1×1 map, the CPU drops a scale for each channel.
         least = 2 if wiring.weights and not dense else _LEAST_PIXELS
         self._by_channel &= not wiring.may_be_one_pixel or all(part.pixels >= least for part in self._parts)
-        self._is_alone = self._by_channel and not dense
+        self._is_per_channel = self._by_channel and not dense
         self._is_symmetric = wiring.is_multiplied or not config.asymmetric
         self._is_shifted = is_free and is_all_dense and all(weights.absorbs_offsets for weights, *_ in dense)
         self._is_dense, self._is_token_wise = bool(dense), wiring.is_token_wise
@@ -134,9 +134,9 @@ class RangeChooser:
 
     def _static(self) -> Ranges:
         low, high = self._extent()
-        if self._is_alone:
+        if self._is_per_channel:
             share = self._negative_share(low, high) if self._is_symmetric else _share_of(low, high)
-            widths = _floored(_widths(low, high, share), _LEAST_ALONE)
+            widths = _floored(_widths(low, high, share), _LEAST_PER_CHANNEL)
             return self._clipped(-share * widths, widths, np.zeros_like(widths))
         share = _share_of(low.min(), high.max()) if self._is_shifted else self._negative_share(low, high)
         widest = _floored(_widths(low, high, share), 0).max()
@@ -176,7 +176,7 @@ class RangeChooser:
         reach = np.zeros(len(low))
         for reader in self._readers:
             np.maximum.at(reach, reader.channels, reader.reach / max(reader.reach.mean(), _TINY))
-        reach, strength = _floored(reach, _LEAST_ALONE), self._config.smoothing
+        reach, strength = _floored(reach, _LEAST_PER_CHANNEL), self._config.smoothing
         for own, weights in _POWERS if strength is None else [(strength, 1 - strength)]:
             widths = needed**own / reach**weights
             yield widths * (needed / widths).max(), share
@@ -196,7 +196,7 @@ class RangeChooser:
         # Where channels hardly vary, rounding looks worse than any clipping. So a channel's usual value is never cut.
         usual = np.concatenate([np.median(part.means, 0) for part in self._parts])
         is_silent = (self._lows.min(0) == 0) & (self._highs.max(0) == 0)
-        is_unknown = is_silent if self._is_alone else is_silent.all()
+        is_unknown = is_silent if self._is_per_channel else is_silent.all()
         for factor in factors:
             bottom, narrowed = centres + (low - centres) * factor, widths * factor
             cuts_usual = (abs(usual - usual.clip(bottom, bottom + narrowed)) > widths / STEPS) & (factor < 1)
@@ -205,7 +205,7 @@ class RangeChooser:
             costs.append(np.where(cuts_usual | (is_unknown & (factor < 1)), np.inf, cost))
             if factor < 1 and np.sum(cost) > 2 * min(one.sum() for one in costs):
                 break
-        best = np.argmin(costs, 0) if self._is_alone else np.full(len(low), np.argmin(np.sum(costs, 1)))
+        best = np.argmin(costs, 0) if self._is_per_channel else np.full(len(low), np.argmin(np.sum(costs, 1)))
         chosen = np.array(factors)[best]
         steps = widths * chosen / STEPS
         zeros = np.rint(-(centres + (low - centres) * chosen) / steps)
@@ -228,7 +228,7 @@ class RangeChooser:
         """By channel, on the samples seen and on one more."""
         limits = zip(self._parts, np.split(low, self._ends), np.split(low + widths, self._ends), strict=True)
         errors = np.concatenate([part.clipping(bottom, top) for part, bottom, top in limits], 1) * importance
-        # A sample can be lost only once, so a wild one does not set the range for all.
+        # Each sample's error is capped at 1, so that an outlier cannot set the range.
         seen = (errors / np.maximum(errors.sum(1, keepdims=True), 1)).mean(0)
         if len(self._lows) < 2:
             return np.asarray(seen)

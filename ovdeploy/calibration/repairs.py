@@ -59,9 +59,9 @@ def _wrong_ranges(diagnosis: Diagnosis) -> Repair | None:
 
 
 def _noisy_weights(diagnosis: Diagnosis) -> Repair | None:
-    if diagnosis.calibrated.is_careful or diagnosis.total("weight_noise") < _FROM_WEIGHTS * diagnosis.total("noise"):
+    if diagnosis.calibrated.uses_gptq or diagnosis.total("weight_noise") < _FROM_WEIGHTS * diagnosis.total("noise"):
         return None
-    return _with(diagnosis, "careful rounding", careful_rounding=True)
+    return _with(diagnosis, "GPTQ rounding", gptq=True)
 
 
 def _shifted_outputs(diagnosis: Diagnosis) -> Repair | None:

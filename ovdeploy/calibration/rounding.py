@@ -56,7 +56,9 @@ def measure_covariances(
                 rows = rows_of(values[source], source[2], feed)
                 parts.append(rows[rng.permutation(len(rows))[:most]] - mean)
     with single_threaded():
-        found = {key: covariance_of(np.nan_to_num(np.concatenate(drawn.pop(key)), posinf=0, neginf=0)) for key in readers}
+        found = {
+            key: covariance_of(np.nan_to_num(np.concatenate(drawn.pop(key)), posinf=0, neginf=0)) for key in readers
+        }
     return {weights.layer: found[source, weights.kernel] for weights, source in layers}
 
 

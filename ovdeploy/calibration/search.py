@@ -17,8 +17,10 @@ from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
 from ovdeploy.calibration.planning import QuantizationScope, initial_config, normalised
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import LimitReached, Limits, PairedScores, format_drop
 from ovdeploy.evaluation.evaluator import Distance, Evaluator
+from ovdeploy.evaluation.formatting import format_drop
+from ovdeploy.evaluation.limits import LimitReached, Limits
+from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import KernelTime, profile
@@ -37,7 +39,10 @@ _ERROR_KEPT = (0.3, 0.7)
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate's record. `drop` is on search samples, and is None if it was not worth scoring."""
+    """One candidate's record. `drop` is None if it was not worth scoring.
+
+    That is on search samples; for plain INT8, which no search chose, it may be the verdict's.
+    """
 
     title: str
     divergence: float
@@ -136,7 +141,7 @@ class Search:
         if distance.divergence > self._ceiling:
             return self.record(graph, distance, None, accepted=False)
         scores = evaluator.screen(engine, graph.title)
-        faults, is_whole = evaluator.budget.concerns(scores), len(scores) == len(evaluator.search_samples)
+        faults, is_whole = evaluator.budget.harm_to_avoid(scores), len(scores) == len(evaluator.search_samples)
         accepted = is_whole and not faults and self._is_safe(distance, scores)
         if not accepted:
             self.note_miss(distance, scores)

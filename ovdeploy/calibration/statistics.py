@@ -18,7 +18,7 @@ from ovdeploy.signature import Array, Signature, Tensors
 
 # Of each activation, so many rows are kept, and more where that would be too few values.
 _ROWS, _VALUES = 256, 16384
-_LOUDEST = 4
+_MAX_ENERGY_RATIO = 4
 
 # A node's name, one of its outputs, and that output's channel axis, if it is known.
 Activation = tuple[str, int, int | None]
@@ -43,7 +43,7 @@ class Statistics:
     def shares(self) -> Array:
         """How much each sample counts. One that is far louder than most would pass for the signal of all."""
         energies = self.squares.sum(1)
-        most = _LOUDEST * np.median(energies)
+        most = _MAX_ENERGY_RATIO * np.median(energies)
         return np.asarray(most / np.maximum(energies, most) if most else np.ones(len(energies)))
 
     @functools.cached_property

@@ -9,7 +9,7 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import CONVOLUTIONS, constant_nodes, constant_values, consumers, weighted_layers
+from ovdeploy.bundle.graph import ATTENTION, CONVOLUTIONS, constant_nodes, constant_values, consumers, weighted_layers
 from ovdeploy.calibration.statistics import Activation
 from ovdeploy.calibration.weights import Weights
 from ovdeploy.signature import Array
@@ -173,7 +173,7 @@ def _wiring(quantizers: list[ov.Node], region: list[ov.Node], layers: set[str]) 
         else:
             read = None
         wiring.by_channel &= read is not None
-        wiring.is_multiplied |= not is_layer and reader.get_type_name() in ("MatMul", "ScaledDotProductAttention")
+        wiring.is_multiplied |= not is_layer and reader.get_type_name() in ("MatMul", ATTENTION)
     wiring.by_channel &= not any(_reduces_a_sequence(_kernel_before(quantizer)) for quantizer in quantizers)
     return wiring
 

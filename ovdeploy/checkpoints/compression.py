@@ -23,7 +23,7 @@ _SHOWN_CHARACTERS = 1500
 
 
 @dataclass(frozen=True)
-class Compression:
+class NncfState:
     """`api` is 3 for what NNCF restores today, and 2 for its removed create_compressed_model."""
 
     api: int
@@ -36,16 +36,16 @@ class Compression:
         return json.dumps(self.config, default=str)
 
 
-def find_compression(checkpoint: Checkpoint, weights: Weights) -> Compression | None:
+def find_compression(checkpoint: Checkpoint, weights: Weights) -> NncfState | None:
     meta = checkpoint.extras.get("meta")
     meta = meta if isinstance(meta, Mapping) else {}
     if meta.get("nncf_enable_compression") or any(map(_NNCF_2_STATE.search, weights)):
-        return Compression(2, _plain(meta.get("nncf_config", meta.get("config"))))
+        return NncfState(2, _plain(meta.get("nncf_config", meta.get("config"))))
     places = [checkpoint.extras, *checkpoint.extras.values()]
     config = next((p for p in places if isinstance(p, Mapping) and isinstance(p.get("compression_state"), list)), None)
     if config is None:
-        return Compression(3, None) if any(_HOOKS in name for name in weights) else None
-    return Compression(3, {"compression_state": _plain(config["compression_state"])})
+        return NncfState(3, None) if any(_HOOKS in name for name in weights) else None
+    return NncfState(3, {"compression_state": _plain(config["compression_state"])})
 
 
 def _plain(value: Any) -> Any:
@@ -66,7 +66,7 @@ def float_weights(weights: Weights) -> Weights:
     return StateDict.of(weights).renamed(rename)
 
 
-def require_restorable(compression: Compression, checkpoint: Checkpoint) -> None:
+def require_restorable(compression: NncfState, checkpoint: Checkpoint) -> None:
     way_out = "Pass --float-weights to export its float weights, then quantize those with 'ovdeploy quantize'."
     if compression.api == 2:
         text = compression.text
@@ -84,7 +84,7 @@ def require_restorable(compression: Compression, checkpoint: Checkpoint) -> None
         )
 
 
-def restore(module: torch.nn.Module, compression: Compression) -> None:
+def restore(module: torch.nn.Module, compression: NncfState) -> None:
     """Add the quantizers and masks to `module`; their values come with its weights."""
     with journal.quiet():
         import nncf.torch

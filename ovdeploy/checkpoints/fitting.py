@@ -176,7 +176,7 @@ def refuse_additions(names: Iterable[str]) -> None:
 
 
 def _likely_arguments(wanted: Weights, given: Weights, default_sizes: Mapping[str, int]) -> str:
-    """The flags that would change each default that the weights have another size in place of."""
+    """An --arch-arg for each default size that differs from the weights'."""
     if differences(wanted, given).keys() != {"of another shape"}:
         return ""
     built = {name: tensor for name, tensor in wanted.items() if not torch.nn.parameter.is_lazy(tensor)}

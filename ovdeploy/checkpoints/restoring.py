@@ -10,7 +10,7 @@ import torch
 from ovdeploy.checkpoints import hugging_face
 from ovdeploy.checkpoints.architectures import build_architecture
 from ovdeploy.checkpoints.baking import bake
-from ovdeploy.checkpoints.compression import Compression, float_weights, restore
+from ovdeploy.checkpoints.compression import NncfState, float_weights, restore
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import load_strictly
 from ovdeploy.checkpoints.model import TorchModel
@@ -38,7 +38,7 @@ def fill(module: torch.nn.Module, stored: Stored, weights: Weights, name: str, *
         bake(module)
     resize(module, stored.sizes, weights)
     if stored.nncf_config and not float_only:
-        restore(module, Compression(3, stored.nncf_config))
+        restore(module, NncfState(3, stored.nncf_config))
     # Our files hold no layer versions, and are not from older layers.
     weights = StateDict(weights, stored.extra_state, layer_versions(module.state_dict()))
     load_strictly(module, float_weights(weights) if float_only else weights, name)

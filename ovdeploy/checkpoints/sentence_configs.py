@@ -49,7 +49,9 @@ class SentenceConfig:
                     "encoder's raw outputs alone, pass --task other."
                 )
         if not later and whole.get("model_type") != "CrossEncoder":
-            raise InputError(f"{name} has no Pooling module, so it gives no one vector for a text. Add one.")
+            raise InputError(
+                f"{name} has no Pooling module, so it does not give a single vector for each text. Add one."
+            )
         steps = tuple(_step(kind, path, _json(locate, f"{path}/config.json")) for kind, path in later)
         encoder = _json(locate, Path(first[1], "sentence_bert_config.json").as_posix())
         if ignored := [key for key in _OTHER_LIMITS if encoder.get(key)]:

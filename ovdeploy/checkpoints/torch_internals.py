@@ -10,12 +10,21 @@ import torch
 
 # Where a state dict holds what a module's get_extra_state returned.
 EXTRA_STATE = "_extra_state"
+# The attributes that hold a module's children and its parameters.
+CHILDREN, PARAMETERS = "_modules", "_parameters"
+# The operators behind pack_padded_sequence and pad_packed_sequence.
+PACK, UNPACK = "_pack_padded_sequence", "_pad_packed_sequence"
 
 
-def tensor_rebuilders() -> dict[str, Callable[..., Any]]:
+def tensor_rebuilders(read_storage: Callable[[bytes], Any]) -> dict[str, Callable[..., Any]]:
     """The functions that torch's pickles call to make a tensor from a storage."""
     names = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
-    return {f"torch._utils.{name}": getattr(torch._utils, name) for name in names}
+    return {f"torch._utils.{name}": getattr(torch._utils, name) for name in names} | {
+        "torch._utils._rebuild_parameter": lambda data, *_: data,
+        "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+        "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
+        "torch.storage._load_from_bytes": read_storage,
+    }
 
 
 def is_module_state(attributes: Any) -> bool:

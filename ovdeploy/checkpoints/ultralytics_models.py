@@ -13,6 +13,7 @@ from ovdeploy import journal
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.programs import unpickle_module
 from ovdeploy.checkpoints.reading import Checkpoint
+from ovdeploy.checkpoints.torch_internals import CHILDREN, PARAMETERS
 from ovdeploy.checkpoints.ultralytics_metadata import metadata_from
 from ovdeploy.checkpoints.unpickling import StandIn
 from ovdeploy.errors import InputError, gist
@@ -55,11 +56,11 @@ def _rebuilt(value: Any, made: dict[int, Any], *, is_layer: bool = True) -> Any:
             raise TypeError(f"{value.class_name} is not a layer")
         module = made[id(value)] = object.__new__(kind)
         torch.nn.Module.__init__(module)
-        own = {name: item for name, item in value.items() if "hook" not in name and name != "_modules"}
+        own = {name: item for name, item in value.items() if "hook" not in name and name != CHILDREN}
         vars(module).update(_rebuilt(own, made, is_layer=False))
-        for name, tensor in value["_parameters"].items():
+        for name, tensor in value[PARAMETERS].items():
             module.register_parameter(name, None if tensor is None else torch.nn.Parameter(tensor))
-        vars(module)["_modules"] = _rebuilt(value["_modules"], made)
+        vars(module)[CHILDREN] = _rebuilt(value[CHILDREN], made)
         return module
     if isinstance(value, dict):
         return {key: _rebuilt(item, made, is_layer=is_layer) for key, item in value.items()}

@@ -90,11 +90,7 @@ def _allowed() -> dict[str, Callable[..., Any]]:
         "_codecs.encode": lambda text, _: str.encode(text, "latin1"),
         "copyreg._reconstructor": lambda cls, *_: cls(),
         "torch.Size": tuple,
-        "torch._utils._rebuild_parameter": lambda data, *_: data,
-        "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-        "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, __: rebuild(*arguments),
-        "torch.storage._load_from_bytes": lambda content: read_pickle(io.BytesIO(content)),
-        **tensor_rebuilders(),
+        **tensor_rebuilders(lambda content: read_pickle(io.BytesIO(content))),
     }
     for core in ("numpy.core", "numpy._core"):
         allowed[f"{core}.multiarray.scalar"] = _scalar

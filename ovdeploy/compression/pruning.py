@@ -66,6 +66,8 @@ class Target:
                 raise InputError(f"--{name} is {share}; it is the share to remove, between 0 and 1, such as 0.3.")
         if self.speedup is not None and not 1 < self.speedup < math.inf:
             raise InputError(f"--speedup is {self.speedup}; it must be above 1, such as 1.5.")
+        if self.granularity != "element" and self.sparsity is None:
+            journal.warn("--granularity does nothing without --sparsity.")
         if self.rewind is not None and not named:
             raise InputError("--rewind needs a fixed target: --sparsity, --ratio, --macs or --speedup.")
 

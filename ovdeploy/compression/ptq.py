@@ -14,7 +14,7 @@ from ovdeploy.calibration.search import Search
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import LimitReached
+from ovdeploy.evaluation.limits import LimitReached
 from ovdeploy.runtime.loading import LoadedModel
 
 
@@ -37,7 +37,7 @@ class PostTrainingQuantization:
             tested.append(graph)
             result = yield Candidate(graph.title, model, is_unsearched=True)
         accepted = bool(result and result.verdict.met)
-        faults = result.verdict.faults if result else evaluator.budget.concerns(scores)
+        faults = result.verdict.faults if result else evaluator.budget.harm_to_avoid(scores)
         distance = evaluator.distance(model.engine)
         if not accepted:
             search.note_miss(distance, scores)

@@ -12,7 +12,8 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.evaluation.budget import PairedScores, Verdict
+from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.runtime.kernels import Layer, float_layer_names
 from ovdeploy.runtime.loading import LoadedModel
 

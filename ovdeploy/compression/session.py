@@ -20,18 +20,10 @@ from ovdeploy.bundle.publishing import Staging, save_ir, staging, write_manifest
 from ovdeploy.calibration.planning import QuantizationScope, needs_half_range
 from ovdeploy.calibration.quantizer import INT8, Precision
 from ovdeploy.calibration.search import Trial
+from ovdeploy.compression.advice import explain_if_slow, explain_miss, explain_nothing_quantized
 from ovdeploy.compression.reductions.resizing import resampled_inputs
 from ovdeploy.compression.reductions.samples import resampled, resized_samples
-from ovdeploy.compression.results import (
-    QuantizeResult,
-    Speed,
-    TrainedResult,
-    changes_of,
-    explain_if_slow,
-    explain_miss,
-    explain_nothing_quantized,
-    profile_bundle,
-)
+from ovdeploy.compression.results import QuantizeResult, Speed, TrainedResult, changes_of, profile_bundle
 from ovdeploy.compression.select import EvaluatedModel, Outcome
 from ovdeploy.config.defaults import as_bundle, display_name, is_compressed, only_float_bundle
 from ovdeploy.config.options import DataSources, TrainingOptions
@@ -39,8 +31,9 @@ from ovdeploy.config.recipes import arguments_of, as_recipe
 from ovdeploy.data.sources import is_data_path, table_modality
 from ovdeploy.data.splits import open_splits
 from ovdeploy.errors import BudgetError, InputError
-from ovdeploy.evaluation.budget import Budget, Limits
+from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.evaluation.limits import Limits
 from ovdeploy.evaluation.speed import speedup_reaches
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder
@@ -120,7 +113,7 @@ class CompressionSession(contextlib.ExitStack):
 
     def __enter__(self) -> CompressionSession:
         with contextlib.ExitStack() as entering:
-            self.remarks = entering.enter_context(journal.recording())
+            self.messages = entering.enter_context(journal.recording())
             self.stage = entering.enter_context(staging(self.destination))
             self.push(entering.pop_all())
         return self
@@ -241,9 +234,7 @@ class CompressionSession(contextlib.ExitStack):
             before, after = (timing.latency_ms.p50 for timing in timings)
             speed = Speed(before / after, after, before)
         times = functools.cache(lambda: profile_bundle(best.bundle, self.feed_for(best.bundle), settings))
-        # Fine-tuning in float is for accuracy alone.
-        aims_at_speed = manifest.precision != "fp32" or self.request.verb != "finetune"
-        not_faster = explain_if_slow(speed, best, settings.device, times) if best.passed and aims_at_speed else None
+        not_faster = explain_if_slow(speed, best, self.request.verb, settings.device, times) if best.passed else None
         changes, answer_images = self._changes(best) if evaluator else (None, ())
         costs = time_by_module(times(), manifest.modules) if manifest.precision == "int8" and best.float_layers else ()
         fields = {
@@ -262,8 +253,8 @@ class CompressionSession(contextlib.ExitStack):
             "trials": tuple(self.trials),
             "seconds": round(time.monotonic() - self.request.limits.started, 2),
             "recipe": self.recipe(),
-            "assumptions": tuple(dict.fromkeys(self.remarks.assumptions)),
-            "warnings": tuple(dict.fromkeys(self.remarks.warnings)),
+            "assumptions": tuple(self.messages.assumptions),
+            "warnings": tuple(self.messages.warnings),
             "backend": best.bundle.backend,
             "higher_is_better": evaluator.metric.higher_is_better if evaluator else True,
             "destination": self.destination,

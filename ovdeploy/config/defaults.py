@@ -60,13 +60,18 @@ def display_name(model: Any) -> str:
     return str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
 
 
-def only_float_bundle() -> Bundle:
+def float_bundles() -> list[Bundle]:
+    """In the working folder."""
     found = []
     for folder in sorted(Path().iterdir()):
         with contextlib.suppress(InputError, OSError):
             if is_bundle(folder) and not is_compressed(bundle := Bundle(folder)):
                 found.append(bundle)
-    if not found:
+    return found
+
+
+def only_float_bundle() -> Bundle:
+    if not (found := float_bundles()):
         raise InputError("No model was named, and this folder has no float bundle. Run: ovdeploy export MODEL")
     if len(found) > 1:
         raise InputError(f"No model was named, and this folder has several: {first_few(found, 10)}. Name one.")

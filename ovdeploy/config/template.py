@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ import tomli_w
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
-from ovdeploy.config.defaults import find_data, is_compressed
+from ovdeploy.config.defaults import find_data, float_bundles
 from ovdeploy.config.recipes import relocated
 from ovdeploy.config.settings_file import DEFAULT_FILE
 from ovdeploy.errors import InputError, first_few
@@ -63,11 +62,7 @@ def _check(values: Mapping[str, Any]) -> None:
 
 def _only_model() -> Path | None:
     """A float bundle comes first, since it needs no further settings."""
-    entries, bundles = sorted(Path().iterdir()), []
-    for entry in entries:
-        with contextlib.suppress(InputError, OSError):
-            if is_bundle(entry) and not is_compressed(Bundle(entry)):
-                bundles.append(entry)
+    entries, bundles = sorted(Path().iterdir()), [bundle.path for bundle in float_bundles()]
     found = bundles or [entry for entry in entries if entry.suffix.lower() in _MODEL_SUFFIXES and entry.is_file()]
     if len(found) > 1:
         journal.note(f"This folder has several models ({first_few(found)}), so none is filled in")

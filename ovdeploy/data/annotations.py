@@ -17,7 +17,8 @@ from PIL import ExifTags, Image
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.folders import Entry, locate
+from ovdeploy.data.file_datasets import Entry
+from ovdeploy.data.folders import locate
 from ovdeploy.data.labels import match_numbered_classes
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
@@ -29,15 +30,17 @@ from ovdeploy.tasks.samples import InstanceMask, Objects
 _SIZES_CHECKED = 200
 
 
-def coco_entries(path: Path, manifest: Manifest) -> list[Entry]:
+def coco_entries(path: Path, manifest: Manifest, *, labelled: bool = True) -> list[Entry]:
     try:
         stored = json.loads(read_text(path))
         names = {_id(category["id"]): str(category.get("name", "")) for category in stored.get("categories", ())}
         annotations, images = stored["annotations"], stored["images"]
         by_image = _by_image(annotations, images, path)
+        folder = _image_folder(path, images[0]["file_name"])
+        if not labelled:
+            return [(locate(image["file_name"], folder), None) for image in images]
         used = {_id(annotation["category_id"]) for annotation in annotations}
         classes = match_numbered_classes(used, names, manifest, path)
-        folder = _image_folder(path, images[0]["file_name"])
         has_masks = Task.of(manifest).has_instance_masks and all(row.get("segmentation") for row in annotations)
         entries: list[Entry] = []
         for image in images:

@@ -17,7 +17,7 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.data.dataset import Indexed
-from ovdeploy.data.folders import choose_split
+from ovdeploy.data.folders import choose_split, warn_of_training_split
 from ovdeploy.data.items import find_keys, make_sample
 from ovdeploy.data.labels import match_classes
 from ovdeploy.data.options import DataOptions
@@ -103,6 +103,7 @@ def _columns(
             members = {"x": members["arr_0"], "y": members["arr_1"]}
         split = choose_split([part for name in members for part in name.split("_") if part != name], splits)
         if split:
+            warn_of_training_split(split, splits)
             journal.note(f"Using the '{split}' arrays of {path}")
             members = {
                 "_".join(part for part in name.split("_") if part != split): member

@@ -70,6 +70,6 @@ def _rows(item: Any, number: int, manifest: Manifest, options: DataOptions) -> I
         yield f"input {number}", item
         return
     if not _is_table(item):
-        raise InputError(f"This model takes rows of numbers, and {item} is no CSV or Parquet file that exists.")
+        raise InputError(f"This model takes rows of numbers, and {item} is not an existing CSV or Parquet file.")
     table = NumberTable(Path(item), manifest, options)
     yield from ((f"line {line} of {item}", row) for (line, _), row in zip(table.rows, table.values(), strict=True))

@@ -15,17 +15,18 @@ from PIL import Image
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.file_datasets import file_dataset
 from ovdeploy.data.folders import (
     TARGET_WORDS,
     children,
     choose_split,
     descend,
-    file_dataset,
     files_below,
     images_below,
     is_item_file,
     short_name,
     split_of,
+    warn_of_training_split,
 )
 from ovdeploy.data.label_files import PixelValue, read_labels, read_mask_classes
 from ovdeploy.data.labels import has_background, indices_by_name, match_pixel_classes
@@ -104,14 +105,17 @@ def open_pairs(pairs: Sequence[Pair], images: Path, masks: Path, encoder: Encode
 def _image_folder(folder: Path, manifest: Manifest, splits: Sequence[str]) -> Path:
     """images/ where masks/ is beside it, or else the folder itself."""
     subfolders = children(folder)[0]
-    with_targets = [sub.name for sub in subfolders if any(_are_twins(sub.name, other.name) for other in subfolders)]
+    with_targets = [
+        sub.name for sub in subfolders if any(_holds_targets_of(sub.name, other.name) for other in subfolders)
+    ]
     name = with_targets[0] if len(with_targets) == 1 else choose_split(with_targets, splits)
     if with_targets and not name:
         raise InputError(f"{folder} holds several sets of images and masks ({first_few(with_targets)}); name one.")
+    warn_of_training_split(name or "", splits)
     return descend(folder / name, manifest, splits) if name else folder
 
 
-def _are_twins(images: str, targets: str) -> bool:
+def _holds_targets_of(images: str, targets: str) -> bool:
     """As images and masks are, or val_images and val_masks, img_dir and ann_dir, val and valannot."""
     rests = {
         re.sub(r"[\W_]", "", _IMAGE_WORDS.sub("", TARGET_WORDS.sub("", name))).lower() for name in (images, targets)
@@ -125,7 +129,7 @@ def _target_folder(images: Path, is_target: Callable[[str], bool]) -> Path | Non
     for top in (images, *images.parents[:2]):
         # A parent need not be readable.
         with contextlib.suppress(InputError):
-            twins = [sibling for sibling in children(top.parent)[0] if _are_twins(top.name, sibling.name)]
+            twins = [sibling for sibling in children(top.parent)[0] if _holds_targets_of(top.name, sibling.name)]
             for twin in sorted(twins, key=lambda twin: "mask" not in twin.name.lower()):
                 found = twin / images.relative_to(top)
                 if found.is_dir() and any(is_target(file.name) for file in files_below(found)):
@@ -148,6 +152,7 @@ def _listed(files: list[Path], images: Path, splits: Sequence[str]) -> list[Path
     if not lists:
         return files
     if split := choose_split(lists, splits):
+        warn_of_training_split(split, splits)
         journal.note(f"Using the images that {_shown(lists[split])} lists")
         lists = {split: lists[split]}
     names = {line.strip().replace("\\", "/") for file in lists.values() for line in read_text(file).splitlines()}

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.folders import Entry, children, descend, files_below, images_below, is_item_file, short_name
+from ovdeploy.data.file_datasets import Entry
+from ovdeploy.data.folders import children, descend, files_below, images_below, is_item_file, short_name
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.image_to_image import ImageToImage

@@ -14,7 +14,8 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.data.dataset import Indexed
-from ovdeploy.data.folders import file_dataset, locate_all
+from ovdeploy.data.file_datasets import file_dataset
+from ovdeploy.data.folders import locate_all
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.labels import match_pixel_classes
 from ovdeploy.data.options import DataOptions

@@ -14,7 +14,7 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.data.dataset import Indexed, shuffled
-from ovdeploy.data.folders import children, choose_file, warn_of_training_split
+from ovdeploy.data.folders import children, choose_file
 from ovdeploy.data.questions import Question
 from ovdeploy.data.table_labels import read_numbers
 from ovdeploy.data.table_text import header_and_rows, parse_delimited, plain_name, records_in
@@ -69,7 +69,6 @@ def read_beir(folder: Path, named: Path, splits: Sequence[str]) -> Collection:
     queries = _texts_by_id(folder / "queries.jsonl")
     files = [named] if named.is_file() else _judgement_files(folder)
     file = choose_file(files, files[0].parent, splits)
-    warn_of_training_split(file.stem, splits)
     grades, places = _judgements(file), {key: place for place, key in enumerate(documents)}
     lacking = [key for key in grades if key not in queries]
     absent = sorted({key for own in grades.values() for key in own if key not in places})

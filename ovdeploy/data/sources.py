@@ -16,16 +16,15 @@ from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.annotations import coco_entries
 from ovdeploy.data.arrays import open_arrays
 from ovdeploy.data.dataset import Dataset, Indexed, Stream, shuffled
+from ovdeploy.data.file_datasets import file_dataset, open_class_folders
 from ovdeploy.data.folders import (
     FOR_CALIBRATING,
     FOR_EVALUATION,
     children,
     choose_file,
     descend,
-    file_dataset,
     files_below,
     is_item_file,
-    open_class_folders,
     tool_exports,
 )
 from ovdeploy.data.loaders import open_loader
@@ -93,15 +92,15 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     if task.target_kind == "boxes":
         from ovdeploy.data.box_sources import box_entries
 
-        if entries := box_entries(path, encoder.manifest, splits):
+        if entries := box_entries(path, encoder.manifest, splits, labelled=labelled):
             return file_dataset(entries, encoder, options)
     if path.suffix.lower() in (".yaml", ".yml") and task.for_masks():
-        # YOLO's polygons lie beside the file that names their classes.
+        journal.assume(f"the images and polygons lie beside {path.name}; its 'path' and splits are not read")
         path = path.parent
     if path.is_dir():
         folder = descend(path, encoder.manifest, splits)
         is_paired = task.target_kind in ("images", "masks") and not tool_exports(children(folder)[1], task)
-        if is_paired and (pairs := _open_pairs(folder, encoder, options, splits, labelled=labelled)):
+        if is_paired and (pairs := _open_paired_folders(folder, encoder, options, splits, labelled=labelled)):
             return pairs
         file = _data_file(folder, task, splits)
         if file is None:
@@ -117,7 +116,7 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     if suffix in TABLE_SUFFIXES or (suffix in (".json", ".xml") and _is_table(path, task, encoder)):
         return _open_table(path, encoder, options, splits, None, labelled=labelled)
     if suffix == ".json":
-        return file_dataset(coco_entries(path, encoder.manifest), encoder, options)
+        return file_dataset(coco_entries(path, encoder.manifest, labelled=labelled), encoder, options)
     if is_item_file(path.name, encoder.manifest.modality):
         return file_dataset([(path, None)], encoder, options)
     if suffix in (".zip", ".tar", ".gz", ".tgz"):
@@ -165,7 +164,7 @@ def _for_masks(encoder: Encoder) -> Encoder | None:
     return Encoder(segmenter.manifest, encoder.files) if segmenter else None
 
 
-def _open_pairs(
+def _open_paired_folders(
     folder: Path, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
 ) -> Dataset | None:
     """Images with a mask or a picture each. While the task is a guess, the files tell which."""

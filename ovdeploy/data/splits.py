@@ -4,12 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import hashlib
-import math
-import os
 from collections import Counter
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +14,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.related import MIN_SAMPLES, find_groups, one_call
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder, Modality
@@ -27,14 +23,10 @@ from ovdeploy.tasks.samples import Sample
 
 # Ranges are means over samples, and settle well before this.
 CALIBRATION_SAMPLES = 128
-MIN_SAMPLES = 4
+_CALIBRATION_GROUPS = 16
 _SEARCH_SHARE = 0.4
 _MAX_SEARCH_SAMPLES = 2000
-# With fewer groups than this, one or two would have to stand for all the data in calibration.
-_LEAST_GROUPS, _CALIBRATION_GROUPS = 8, 16
-_SKETCH_SIZE, _ROWS_AT_ONCE = 128, 256
-_CHANCE_NEIGHBOURS = 0.1
-_WILD = 100
+_OUTLIER_FACTOR = 100
 
 
 @dataclass(frozen=True)
@@ -54,7 +46,7 @@ class Split:
 
 
 def split_data(data: Indexed, calibration: Indexed | None = None, modality: Modality | None = None) -> Split:
-    """Related samples stay on one side, since a model that was fitted to one would be flattered by the rest."""
+    """Related samples stay in one split, to avoid leakage."""
     related, by_group = find_groups(data if calibration is None else data.followed_by(calibration), len(data), modality)
     order, groups = np.array(shuffled(len(data))), related.groups if by_group else np.arange(len(related.groups))
     if calibration is None:
@@ -85,7 +77,7 @@ def split_data(data: Indexed, calibration: Indexed | None = None, modality: Moda
     search, held_out = take_groups(
         order, groups, min(round(len(order) * _SEARCH_SHARE), _MAX_SEARCH_SAMPLES), 1, count // 2 or 1
     )
-    related.tell(len(data), is_kept_apart=by_group and not np.isin(groups[order], groups[taken]).any())
+    related.report(len(data), is_kept_apart=by_group and not np.isin(groups[order], groups[taken]).any())
     has_groups = len(np.unique(related.groups[order])) < len(order)
     return Split(data, calibration, search.tolist(), held_out.tolist(), related.groups if has_groups else None)
 
@@ -108,159 +100,6 @@ def _in_turns(order: Array, groups: Array) -> Array:
         turns.append(seen[group])
         seen[group] += 1
     return np.asarray(order[np.argsort(turns, kind="stable")])
-
-
-@dataclass(frozen=True)
-class Related:
-    """For each sample, a number that it shares with its exact copies, and one that it shares with all related to it."""
-
-    copies: Array
-    groups: Array
-    # Whether the user named groups.
-    is_named: bool
-
-    def tell(self, count: int, *, is_kept_apart: bool) -> None:
-        sizes = np.bincount(self.groups[:count])
-        groups, worth = np.count_nonzero(sizes), count**2 / float(sizes @ sizes)
-        if self.is_named and is_kept_apart:
-            journal.note(f"The {count:,} samples are in {groups:,} groups, each on one side of the split")
-        elif worth < count / 4 or (groups < count and not is_kept_apart):
-            sides = (
-                ""
-                if is_kept_apart
-                else " They could not be kept on one side of the split, which may make the result look better."
-            )
-            journal.warn(
-                f"The {count:,} samples are copies or near-copies of only {groups:,} distinct ones, so the interval "
-                f"counts them as about {worth:,.0f}.{sides} Add more varied samples for a verdict that holds on new "
-                "data."
-            )
-        elif groups < count:
-            journal.note(f"{count - groups:,} sample(s) are copies or near-copies, and stay on one side of the split")
-
-
-def find_groups(data: Indexed, count: int, modality: Modality | None = None) -> tuple[Related, bool]:
-    """With whether the first `count` samples can be split by these groups."""
-    modality, copies, names, classes, sketches = modality or Modality(), [], [], [], []
-    for sample in journal.track(data, "Reading the data"):
-        copies.append(fingerprint(sample))
-        names.append(sample.group)
-        classes.append(np.asarray(sample.target).item() if np.size(sample.target) == 1 else None)
-        sketches.append(_sketch(modality.features(sample.inputs)))
-    exact, is_named = _numbered(copies), any(name is not None for name in names[:count])
-    named = _numbered([row if name is None else name for row, name in enumerate(names)])
-    groups = _joined(exact, named, _near_copies(np.stack(sketches), modality.copy_distance))
-    found = len(np.unique(groups[:count]))
-    # Where each class is one group, a split by groups would leave whole classes out of the verdict.
-    are_classes = found == len({c for c in classes[:count] if isinstance(c, int)}) and found * MIN_SAMPLES <= count
-    if is_named and (found < _LEAST_GROUPS or are_classes):
-        groups = _joined(exact, named)
-    return Related(exact, groups, is_named), is_named or found == count or (found >= _LEAST_GROUPS and not are_classes)
-
-
-def _numbered(keys: Sequence[Hashable]) -> Array:
-    numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
-
-
-def _sketch(features: Array) -> Array:
-    """A short vector that keeps distances: long ones are summed in runs under fixed random signs."""
-    padded = np.zeros(-(-max(features.size, 1) // _SKETCH_SIZE) * _SKETCH_SIZE, np.float32)
-    padded[: features.size] = features
-    return np.asarray((padded * _signs(padded.size)).reshape(-1, _SKETCH_SIZE).sum(0))
-
-
-@functools.lru_cache(maxsize=8)
-def _signs(size: int) -> Array:
-    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), size)
-
-
-def _near_copies(sketches: Array, distance: float) -> Array:
-    """Chains of close samples, such as a video's frames, that stay in one small region.
-
-    A chain that runs through much of the data only shows that the inputs have few dimensions.
-    """
-    # Each feature on its own scale, and the usual distance between two samples at one.
-    points = sketches.astype(np.float64) - sketches.mean(0, np.float64)
-    points /= np.maximum(points.std(0), 1e-30)
-    points = (points / math.sqrt(max(2 * np.square(points).sum(1).mean(), 1e-30))).astype(np.float32)
-    groups, left = np.arange(len(points)), np.arange(len(points))
-    # In few dimensions, chance alone brings unrelated samples that close.
-    dimensions = int(np.count_nonzero(points.any(0))) or 1
-    distance = min(distance, (_CHANCE_NEIGHBOURS / len(points)) ** (1 / dimensions))
-    for link in (distance, distance / 10, distance / 100):
-        chains = _chains(points[left], link)
-        # Part of a dense cloud looks like a chain too, until slightly longer steps join it to the rest.
-        regions = _chains(points[left], 1.5 * link) if chains.max() + 1 < len(left) else chains
-        sizes, centres = np.bincount(regions), np.zeros((regions.max() + 1, points.shape[1]))
-        np.add.at(centres, regions, points[left])
-        spreads = np.bincount(regions, np.square(points[left] - (centres / sizes[:, None])[regions]).sum(1)) / sizes
-        is_tight = (spreads <= (1.5 * link) ** 2)[regions]
-        groups[left[is_tight]] = left[np.unique(chains, return_index=True)[1]][chains[is_tight]]
-        if not len(left := left[~is_tight]):
-            break
-    return groups
-
-
-def _chains(points: Array, link: float) -> Array:
-    """Numbers the sets of points that steps of at most `link` connect."""
-    # Points that are close are close along any one direction, so each need only meet its neighbours there.
-    direction = points[0]
-    for _ in range(8):
-        direction = points.T @ (points @ direction)
-        direction /= max(np.linalg.norm(direction), 1e-30)
-    order = np.argsort(places := points @ direction)
-    points, places, chains = points[order].astype(np.float64), places[order], np.arange(len(points))
-    lengths = np.square(points).sum(1)
-    for start in range(0, len(points), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        near = slice(start, np.searchsorted(places, places[rows][-1] + link, "right"))
-        first, second = np.nonzero(lengths[rows, None] + lengths[near] - 2 * points[rows] @ points[near].T <= link**2)
-        chains = _merged(chains, first + start, second + start)
-    return np.unique(chains[np.argsort(order)], return_inverse=True)[1]
-
-
-def _merged(groups: Array, first: Array, second: Array) -> Array:
-    """`groups`, each numbered by its first sample, with the groups of each pair of samples made one."""
-    while (apart := groups[first] != groups[second]).any():
-        pairs, parents = np.sort([groups[first[apart]], groups[second[apart]]], axis=0), np.arange(len(groups))
-        np.minimum.at(parents, pairs[1], pairs[0])
-        while (parents != parents[parents]).any():
-            parents = parents[parents]
-        groups = parents[groups]
-    return groups
-
-
-def _joined(*groupings: Array) -> Array:
-    """Samples are in one group if any of the groupings connects them."""
-    groups = rows = np.arange(len(groupings[0]))
-    for numbers in groupings:
-        _, firsts, index = np.unique(numbers, return_index=True, return_inverse=True)
-        groups = _merged(groups, rows, firsts[index])
-    return groups
-
-
-def identities(sample: Sample) -> list[bytes]:
-    """What a sample shares with its exact copies, and with the others of its named group."""
-    return [fingerprint(sample), *([] if sample.group is None else [os.fsencode(sample.group)])]
-
-
-def fingerprint(sample: Sample) -> bytes:
-    digest = hashlib.sha256()
-    for call in (sample.inputs, *sample.more):
-        for array in call.values():
-            digest.update(array.tobytes())
-    return digest.digest()
-
-
-def _one_call(sample: Sample) -> Sample:
-    """Calibration takes one call of a sample: any of its windows or passages, or of a query's documents."""
-    if not (sample.more or sample.corpus):
-        return sample
-    calls, draw = [sample.inputs, *sample.more], np.random.default_rng(list(fingerprint(sample))).integers
-    if sample.corpus:
-        calls.append(sample.corpus.encode(int(draw(sample.corpus.count))).inputs)
-    return Sample(calls[draw(len(calls))], name=sample.name)
 
 
 def open_splits(
@@ -286,7 +125,7 @@ def open_splits(
         calibration = open_data(calibration_data, encoder, options, labelled=False).stored(scope, CALIBRATION_SAMPLES)
     split = split_data(samples, calibration, encoder.manifest.modality)
     return dataclasses.replace(
-        split, calibration=checked_calibration(split.calibration.mapped(_one_call), encoder.manifest)
+        split, calibration=checked_calibration(split.calibration.mapped(one_call), encoder.manifest)
     )
 
 
@@ -310,7 +149,7 @@ def checked_calibration(data: Indexed, manifest: Manifest) -> Indexed:
     is_float = np.array([array.dtype.kind == "f" for array in first.inputs.values()])
     peaks = np.maximum(np.abs(lows), np.abs(highs))
     usual = np.quantile(peaks, 0.75, axis=0)
-    is_wild = ((peaks > _WILD * usual) & (usual > 0) & is_float).any(1)
+    is_wild = ((peaks > _OUTLIER_FACTOR * usual) & (usual > 0) & is_float).any(1)
     if is_wild.any():
         journal.warn(
             f"Left {is_wild.sum()} sample(s) out of calibration for extreme outliers, up to {peaks[is_wild].max():.3g} "

@@ -138,8 +138,8 @@ def _refuse_ambiguous(rows: list[Row], columns: list[int], path: Path) -> None:
         # A point is decimal as a rule, but hardly in a column that has both 1.250 and 3.
         if cell[-4] not in decimal and (cell[-4] == "," or decimal or (cell[-1] == "0" and column in with_whole)):
             raise InputError(
-                f"Line {number} of {path} has '{cell}', whose mark may part thousands or decimals. Write numbers with "
-                "a decimal point, and with nothing between thousands."
+                f"Line {number} of {path} has '{cell}', whose separator could mark thousands or decimals. Write "
+                "numbers with a decimal point, and with nothing between thousands."
             )
 
 
@@ -179,7 +179,10 @@ def _single(cells: list[tuple[int, str]], manifest: Manifest, path: Path) -> tup
     for number in (number for number, cell in cells if not cell):
         raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")
     words = [(number, cell) for number, cell in cells if number_in(cell) is None or cell.isalpha()]
-    if not words:
+    # Ratings from 1 to 5 are no indices of five classes, but they may be their names.
+    written, labels = {cell for _, cell in cells}, manifest.labels or ()
+    are_names = written <= set(labels) and not written <= set(map(str, range(len(labels))))
+    if not words and not are_names:
         _refuse_ambiguous([(number, [cell]) for number, cell in cells], [0], path)
         values = [number_in(cell) or 0.0 for _, cell in cells]
         return [int(value) for value in values] if all(value.is_integer() for value in values) else values, None

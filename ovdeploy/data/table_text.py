@@ -48,6 +48,7 @@ def parse_delimited(text: str, known_columns: Collection[str], where: str, *, ma
     hint = re.match(r'"?sep=(.)"?(?=[\r\n])', text)
     text = text[hint.end() :] if hint else text
     options, problem = [], ""
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     for delimiter in hint[1] if hint else _DELIMITERS:
         try:
             options.append(_rows(text, delimiter))
@@ -55,7 +56,7 @@ def parse_delimited(text: str, known_columns: Collection[str], where: str, *, ma
             problem = f"{where} has a broken quotation: {error}."
     headed = [rows[start:] for rows in options if (start := _header_index(rows, known_columns)) is not None]
     if headed:
-        return Table(max(headed, key=lambda rows: len(rows[0][1])), has_header=True)
+        return Table(max(headed, key=_fit), has_header=True)
     regular = [rows for rows in options if _usual_width(rows) > 1]
     if not regular and problem:
         raise InputError(problem)
@@ -64,6 +65,12 @@ def parse_delimited(text: str, known_columns: Collection[str], where: str, *, ma
     least = width // 2 + 1 if may_have_gaps else width
     first = next((n for n, (_, cells) in enumerate(rows) if len(cells) >= width and _filled(cells) >= least), 0)
     return Table(rows[first:], has_header=False)
+
+
+def _fit(rows: list[Row]) -> tuple[int, bool, int]:
+    """Among readings with one column, a quoted text that spans lines is one row in the right one."""
+    width = len(rows[0][1])
+    return width, width == 1 and all(len(cells) == 1 for _, cells in rows), -len(rows) * (width == 1)
 
 
 def _header_index(rows: list[Row], known_columns: Collection[str]) -> int | None:

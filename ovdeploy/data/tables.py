@@ -11,7 +11,8 @@ from pathlib import Path
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
-from ovdeploy.data.folders import file_dataset, is_item_file, locate_all
+from ovdeploy.data.file_datasets import file_dataset
+from ovdeploy.data.folders import is_item_file, locate_all
 from ovdeploy.data.items import TRANSCRIPT_NAMES
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.table_labels import ID_COLUMNS, LABEL_COLUMNS, label_columns, read_targets, without_unlabelled
@@ -59,24 +60,26 @@ def open_table(
         )
     header, rows, inputs = read_items(path, options, encoder.manifest, splits, table)
     group, wanted = group_column(header, options.get("group_by")), options.get("label_column")
-    if has_transcripts := Task.of(encoder.manifest).target_kind == "transcripts":
+    has_transcripts = Task.of(encoder.manifest).target_kind == "transcripts"
+    if not labelled:
+        labels = []
+    elif has_transcripts:
         labels = _transcript_column(header, rows, [*inputs, group], wanted, path)
     else:
         labels = label_columns(header, rows, [*inputs, group], wanted, encoder.manifest, path)
     told = f"labels in {first_few(repr(header[n]) for n in labels)}" if labels else "no labels"
     journal.note(
-        f"Reading {path}: {encoder.modality.plural} in {' and '.join(repr(header[n]) for n in inputs)}, {told}"
+        f"Reading {path}: {encoder.modality.plural} in {' and '.join(repr(header[n]) for n in inputs)}"
+        + f", {told}" * labelled
     )
-    has_target_files = labelled and len(labels) == 1 and all(is_item_file(cells[labels[0]]) for _, cells in rows)
+    has_target_files = len(labels) == 1 and all(is_item_file(cells[labels[0]]) for _, cells in rows)
     if has_target_files and Task.of(encoder.manifest).target_kind in ("images", "masks"):
         columns = (locate_all([cells[column] for _, cells in rows], path) for column in (inputs[0], labels[0]))
-        return _open_pairs(list(zip(*columns, strict=True)), header[labels[0]], path, encoder, options)
+        return _open_listed_pairs(list(zip(*columns, strict=True)), header[labels[0]], path, encoder, options)
     if labelled:
         rows = without_unlabelled(header, rows, encoder.manifest, path)
-    targets, names = read_targets(
-        header, rows, labels if labelled and not has_transcripts else [], encoder.manifest, path
-    )
-    if has_transcripts and labelled and labels:
+    targets, names = read_targets(header, rows, [] if has_transcripts else labels, encoder.manifest, path)
+    if has_transcripts and labels:
         targets = [Transcript(cells[labels[0]]) for _, cells in rows]
     groups = [None if group is None else cells[group] or None for _, cells in rows]
     if encoder.modality.suffixes:
@@ -112,7 +115,7 @@ def _transcript_column(
     return found
 
 
-def _open_pairs(
+def _open_listed_pairs(
     pairs: list[tuple[Path, Path]], column: str, path: Path, encoder: Encoder, options: DataOptions
 ) -> Indexed:
     """Images with a mask or a picture each. Where the task is a guess, the column's name may correct it."""

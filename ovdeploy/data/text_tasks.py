@@ -107,7 +107,7 @@ class _Reader:
                 (n for n in header if plain_name(n)[:6] == "answer" and "start" not in n), None
             )
             wanted = wanted or (header[2] if header[2:] == ["column 3"] and inputs == [0, 1] else None)
-            columns = [*inputs, *([column_named(header, wanted, self.path)] if wanted else [])]
+            columns = [*inputs, *([column_named(header, wanted, self.path)] if wanted and self.labelled else [])]
             keys = ("question", "context", "answer")
             records = [(number, dict(zip(keys, (cells[n] for n in columns), strict=False))) for number, cells in rows]
             asked = questions.from_cells(records, self.path)
@@ -247,7 +247,7 @@ class _Reader:
 
     def _with_labels_under(self, *keys: str) -> list[Record]:
         """The records, with what --label-column names in the place of their usual labels."""
-        if not (wanted := self.options.get("label_column")):
+        if not (self.labelled and (wanted := self.options.get("label_column"))):
             return self._records
         own = (names := sorted(self._keys))[column_named(names, wanted, self.path)]
         for number in (number for number, record in self._records if record.get(own) is None):

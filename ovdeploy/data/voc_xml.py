@@ -13,7 +13,8 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.annotations import check_sizes
-from ovdeploy.data.folders import Entry, short_name
+from ovdeploy.data.file_datasets import Entry
+from ovdeploy.data.folders import short_name
 from ovdeploy.data.labels import indices_by_name, match_numbered_classes
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist

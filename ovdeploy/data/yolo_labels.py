@@ -13,7 +13,8 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.annotations import with_masks
-from ovdeploy.data.folders import Entry, children, choose_split, images_below, split_of, warn_of_training_split
+from ovdeploy.data.file_datasets import Entry
+from ovdeploy.data.folders import children, choose_split, images_below, split_of, warn_of_training_split
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.labels import match_numbered_classes
 from ovdeploy.data.text_files import read_text
@@ -41,7 +42,9 @@ def read_config(file: Path) -> dict[str, Any]:
     return {key: value for key, value in stored.items() if value not in _NOTHING} if isinstance(stored, dict) else {}
 
 
-def config_entries(file: Path, manifest: Manifest, splits: Sequence[str], *, required: bool) -> list[Entry] | None:
+def config_entries(
+    file: Path, manifest: Manifest, splits: Sequence[str], *, required: bool, labelled: bool = True
+) -> list[Entry] | None:
     """The split that a data.yaml names. None if that is not there, and not `required`."""
     config = read_config(file)
     split = choose_split((key for key in config if str(key).lower() == split_of(str(key))), splits)
@@ -57,6 +60,8 @@ def config_entries(file: Path, manifest: Manifest, splits: Sequence[str], *, req
     images = [image for at in places if at for image in (images_below(at) if at.is_dir() else listed_images(at))]
     if not images:
         raise InputError(f"The split '{split}' of {file} holds no images.")
+    if not labelled:
+        return [(image, None) for image in images]
     return yolo_entries(images, _names_in(config, file), manifest, file, has_keypoints="kpt_shape" in config)
 
 

@@ -32,7 +32,7 @@ def answer_images(sample: Sample, models: Sequence[Callable[[Any], Tensors]], ta
     seen = load_image(np.rint(planes.transpose(1, 2, 0).clip(0, 1) * 255).astype(np.uint8))
     feed, count = stack([sample], signature.fixed_batch), signature.fixed_batch or 1
     outputs = [unstack(model(feed), signature, count)[0] for model in models]
-    if task.target_kind == "images":
+    if task.gives_images:
         return _detail(seen, *(task.decode(side, None) for side in outputs))
     size = seen.height, seen.width
     geometry: Geometry = sample.context or Geometry(size, size, 0, 0, size)

@@ -17,19 +17,15 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.data.dataset import Indexed, stack, unstack
-from ovdeploy.data.splits import Split, identities
+from ovdeploy.data.related import identities
+from ovdeploy.data.splits import Split
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import (
-    TEST_SHARES,
-    Budget,
-    PairedScores,
-    Verdict,
-    format_drop,
-    format_ratio,
-    value_on_part,
-)
+from ovdeploy.evaluation.budget import TEST_SHARES, Budget, Verdict
+from ovdeploy.evaluation.formatting import format_drop, format_ratio
+from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
+from ovdeploy.evaluation.paired_scores import PairedScores, value_on_part
 from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
-from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, PairedScorer, outputs_in_order, resolve_metric
+from ovdeploy.evaluation.scoring import PairedScorer, outputs_in_order
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
@@ -217,7 +213,7 @@ class Evaluator:
         """On all the search samples."""
         scores = self._scorer.compare(model, self._split.search, "Scoring on the search samples")
         return ValidationScore(
-            scores.baseline, scores.achieved, scores.drop, self.budget.aim(scores), self.budget.concerns(scores)
+            scores.baseline, scores.achieved, scores.drop, self.budget.aim(scores), self.budget.harm_to_avoid(scores)
         )
 
     def disagreement(self, model: Model) -> float:
@@ -270,9 +266,9 @@ class Evaluator:
                 f"{verdict.baseline:.3g}, so it allows almost anything. The result is at {verdict.achieved:.3g}. Pass "
                 "--relative to take --drop as a share of the baseline."
             )
-        if doubts := self.budget.doubts(scores):
+        if harms := self.budget.harm_to_report(scores):
             journal.warn(
-                f"The metric hides that {'; '.join(doubts)}. If that matters, lower --drop, add such samples to "
+                f"The metric hides that {'; '.join(harms)}. If that matters, lower --drop, add such samples to "
                 "--data, or choose a --metric that weighs them."
             )
         is_all_judged = self.task.lists_objects or self.task.judges_all_outputs or self.metric.imitate

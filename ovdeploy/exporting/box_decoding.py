@@ -45,7 +45,7 @@ def settle_decoder(
 ) -> ModelMetadata:
     """`metadata` with the task, the decoder, and the family's preprocessing and classes; unchanged for other models."""
     named = options.get("task") or (None if options.get("decoder") else metadata.task)
-    task = TASKS.get(str(named).replace("_", "-"), Detection)
+    task = TASKS[choose("task", str(named).replace("_", "-"), TASKS)] if named else Detection
     if options.get("decoder") and task is not Detection:
         raise InputError(f"--decoder is for detectors, and --task is {task.name}. Leave one of them out.")
     decoder = _decoder(signature, outputs, metadata, options) if task is Detection else None

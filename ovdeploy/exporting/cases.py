@@ -28,7 +28,7 @@ _STRESSES = ((-1, 0), (0, 0), (0.01, 0), (30, 0), (1, 5), (1, -5))
 
 
 @dataclass(frozen=True)
-class Leads:
+class Observations:
     """What watching a torch model on the example has shown."""
 
     log: SizeLog
@@ -69,21 +69,21 @@ def make_cases(
     example: Tensors,
     samples: Sequence[Sample],
     outputs: Tensors | None = None,
-    leads: Leads | None = None,
+    observed: Observations | None = None,
 ) -> Cases:
     """`outputs` are those of the example, where they are known already."""
     first = reference.case("the example", example) if outputs is None or reference.embedded else None
     first = first or reference.known("the example", example, outputs or run_example(reference.run, example))
-    first = dataclasses.replace(first, log=leads.log if leads else None)
+    first = dataclasses.replace(first, log=observed.log if observed else None)
     usual = [first, reference.varied("another input", example)]
     for number, sample in enumerate(samples, 1):
         usual.append(reference.case(f"sample {number} of the data", stack([sample], signature.fixed_batch)))
-    thresholds = leads.thresholds if leads else None
+    thresholds = observed.thresholds if observed else None
     for scale, shift in () if thresholds is None else _STRESSES:
         moved = {n: a * np.float32(scale) + np.float32(shift) if a.dtype.kind == "f" else a for n, a in example.items()}
         case = reference.case(f"the example times {scale} plus {shift}", moved)
         usual.append(None if case and _has_tied_objects(case.expected) else case)
-    sizes = SizeCases(reference, signature, first, leads.watch if leads else None)
+    sizes = SizeCases(reference, signature, first, observed.watch if observed else None)
     usable = [case for case in (*usual, *sizes.usual()) if case and case.is_informative]
     if not usable:
         raise InputError(

@@ -15,10 +15,10 @@ from ovdeploy.bundle.folder import ONNX_FILE, Manifest
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.parity import Parity
 from ovdeploy.exporting.cases import Cases
+from ovdeploy.exporting.checking import check, check_within_limits, warn_of_limits
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Attempt, Conversion, root_cause, summarise, without_paths
 from ovdeploy.exporting.mismatch_advice import why_it_differs
-from ovdeploy.exporting.narrowing import check, check_within_limits, warn_of_limits
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_runner
 from ovdeploy.exporting.probing import with_free_batch

@@ -71,7 +71,7 @@ def _with_task(manifest: Manifest, metadata: ModelMetadata, options: ConversionO
         manifest = dataclasses.replace(
             manifest, task=choose_task(signature, wanted, metadata.task), task_known=is_known
         )
-        if not isinstance(Task.of(manifest), ImageToImage):
+        if not Task.of(manifest).gives_images:
             if output_range is not None:
                 raise InputError(f"--output-range is for models that give images, and the task is '{manifest.task}'.")
             return manifest

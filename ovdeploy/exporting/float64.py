@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ovdeploy.errors import ParityError
+from ovdeploy.exporting.checking import check
 from ovdeploy.exporting.flattening import FlatModule, leaves
 from ovdeploy.exporting.job import FLOAT64_ADVICE
-from ovdeploy.exporting.narrowing import check
 from ovdeploy.exporting.probing import Run, attempt
 from ovdeploy.exporting.reference import Case
 from ovdeploy.signature import Array, Tensors, to_array

@@ -17,12 +17,12 @@ from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
 from ovdeploy.exporting.cases import in_pixel_range, make_cases, with_pixel_ranges
+from ovdeploy.exporting.checking import warn_of_limits
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.example_files import read_example
 from ovdeploy.exporting.image_input import wanted_size
 from ovdeploy.exporting.job import FLOAT64_ADVICE, Attempt, Conversion, Exported, Job, summarise, warn_of_float64
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules
-from ovdeploy.exporting.narrowing import warn_of_limits
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.padding import with_padding

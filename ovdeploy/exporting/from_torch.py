@@ -13,7 +13,7 @@ from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.errors import choose
 from ovdeploy.exporting import float64
 from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
-from ovdeploy.exporting.cases import Leads, in_pixel_range, make_cases, with_pixel_ranges
+from ovdeploy.exporting.cases import Observations, in_pixel_range, make_cases, with_pixel_ranges
 from ovdeploy.exporting.conversion import Converter
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.detectors import without_postprocessing
@@ -68,9 +68,11 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     save_options = job.save_options(manifest, "int8" if is_quantized else "fp32")
     with journal.progress("Making test inputs"), journal.quiet():
         reference = Reference(flat.run, save_options.embedded)
-        leads = Leads(observer.sizes, functools.partial(_watch, flat), observer.thresholds if observer.reads else None)
+        observed = Observations(
+            observer.sizes, functools.partial(_watch, flat), observer.thresholds if observer.reads else None
+        )
         pixels = in_pixel_range(example.tensors, manifest.preprocessing) if job.example is None else None
-        cases = make_cases(reference, widest, pixels or example.tensors, samples, None if pixels else outputs, leads)
+        cases = make_cases(reference, widest, pixels or example.tensors, samples, None if pixels else outputs, observed)
         if not samples and metadata.example is None and (images := job.unknown_range(manifest, metadata, save_options)):
             cases = with_pixel_ranges(cases, reference, images)
         if exact and not save_options.embedded:

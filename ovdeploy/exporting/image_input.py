@@ -69,7 +69,8 @@ def settle_preprocessing(
         )
     if "resize" in given and spec.crop and np.any(np.less(spec.resize or 0, spec.crop)):
         raise InputError(f"--resize is smaller than the crop, so part of each image would be black ({spec}).")
-    if max(spec.mean) > 1 and max(spec.std) > 1:
+    largest = max(spec.mean), max(spec.std)
+    if min(largest) > 1 or (max(largest) > 2 and spec.pixel_range is None):
         raise InputError(f"--mean and --std are on a 0–1 scale, and these look like 0–255 ({spec}). Divide by 255.")
     if base is not known and not {"mean", "std"} & given.keys():
         journal.assume(f"images are read as: {spec} (set --mean and --std if the model was trained with them)")

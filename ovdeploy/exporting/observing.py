@@ -17,9 +17,9 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
+from ovdeploy.checkpoints.torch_internals import PACK
 from ovdeploy.exporting import size_log
 from ovdeploy.exporting.flattening import FlatModule
-from ovdeploy.exporting.packed_sequences import PACK
 from ovdeploy.exporting.size_log import Kind, Place, SizeLog
 from ovdeploy.signature import Limit, Tensors
 

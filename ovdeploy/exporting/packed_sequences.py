@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-PACK = "_pack_padded_sequence"
+from ovdeploy.checkpoints.torch_internals import PACK, UNPACK
+
 _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 # A sigmoid this far from zero is 0 or 1 in float32.
 _SATURATED = 20
@@ -36,7 +37,7 @@ class PaddedSequences(TorchFunctionMode):
         if name == "__getitem__" and id(args[0]) in self._lengths and isinstance(args[1], int) and args[1] == 0:
             return self._lengths[id(args[0])][1].size(0)
         if len(args) > 1 and id(args[1]) in self._lengths:
-            if name == "_pad_packed_sequence":
+            if name == UNPACK:
                 return self._pad(*args)
             if name in _LAYERS:
                 return self._recur(func, *args)

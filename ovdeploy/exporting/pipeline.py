@@ -33,7 +33,7 @@ def export_bundle(
     started = time.perf_counter()
     if is_data_path(data) and not Path(data).exists():
         raise InputError(f"The data {data} does not exist.")
-    with staging(destination) as stage, journal.recording() as remarks:
+    with staging(destination) as stage, journal.recording() as messages:
         with journal.quiet_native(stage.root):
             exported, architecture = _convert(model, Job(example, data, options, stage.new_folder, onnx_only))
         conversion = exported.conversion
@@ -43,7 +43,7 @@ def export_bundle(
             "parity": conversion.parity,
             "attempts": conversion.attempts,
             "seconds": round(time.perf_counter() - started, 2),
-            **dataclasses.asdict(remarks),
+            **dataclasses.asdict(messages),
         }
         manifest = dataclasses.replace(
             _as_saved(exported, options),

@@ -75,8 +75,10 @@ class SizeCases:
                 self._first(number, (size for size in (1, 2, 3, 4, 8, 16, 32, 64) if size <= axis.size))
             self._sweep(number)
         self._take_other_branches()
-        cases = [self._marked(point, case) for point, case in self._tried.items() if case and point not in self._usual]
-        return [*cases, *self._apart(), *self._again()]
+        cases = [
+            self._with_extreme(point, case) for point, case in self._tried.items() if case and point not in self._usual
+        ]
+        return [*cases, *self._independent_axis_cases(), *self._repeated_cases()]
 
     def other_example(self) -> Case | None:
         """An input that takes the other way at the branches on each axis. That way may be the general one."""
@@ -143,7 +145,7 @@ class SizeCases:
                 return
             self._at(point)
 
-    def _apart(self) -> Iterator[Case]:
+    def _independent_axis_cases(self) -> Iterator[Case]:
         """Inputs that share a size in the example need not, where the model's own code compares sizes."""
         if self._example.log and self._example.log.has_own_branches:
             for axis in (axis for axis in self._axes if len(axis.inputs) > 1 and not axis.is_batch):
@@ -152,7 +154,7 @@ class SizeCases:
                     if (case := self._make({alone: _near(axis)[0]})) and case.differences:
                         yield case
 
-    def _again(self) -> Iterator[Case]:
+    def _repeated_cases(self) -> Iterator[Case]:
         """More values where the user's code went another way, since the two ways may agree on a few by chance."""
         differing = [(p, case) for p, case in self._tried.items() if case and case.differences]
         affordable = sorted(
@@ -165,7 +167,7 @@ class SizeCases:
                 if other := self._reference.widened(f"{case.name} (try {number})", case.inputs):
                     yield dataclasses.replace(other, differences=case.differences)
 
-    def _marked(self, point: Point, case: Case) -> Case:
+    def _with_extreme(self, point: Point, case: Case) -> Case:
         """A branch in the user's own code can be mended, so it is no reason to limit an axis."""
         moved = [number for number, size in enumerate(point) if size != self._origin[number]]
         number, axis = moved[0], self._axes[moved[0]]

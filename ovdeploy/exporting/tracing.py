@@ -10,11 +10,12 @@ import onnx
 import openvino as ov
 
 from ovdeploy.bundle.folder import ONNX_FILE
+from ovdeploy.checkpoints.torch_internals import PACK
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules, with_folded_layers
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_to_ir, tidy_onnx
-from ovdeploy.exporting.packed_sequences import PACK, PaddedSequences
+from ovdeploy.exporting.packed_sequences import PaddedSequences
 from ovdeploy.exporting.routes import TO_ONNX, StageFailure, convert_directly, stage
 from ovdeploy.exporting.torchvision_internals import masks_without_a_loop
 from ovdeploy.exporting.verification import conform

@@ -89,8 +89,8 @@ class AudioPreprocessing(Modality):
             starts = [start * step for start in steps]
         else:
             size, starts = fixed or len(wave), [0]
-            if len(wave) > size and "cut" not in encoder.said:
-                encoder.said.add("cut")
+            if len(wave) > size and "cut" not in encoder.warned:
+                encoder.warned.add("cut")
                 journal.warn_aloud(f"The model hears {size / self.sample_rate:g} s, so longer clips are cut to that.")
         first, *more = (self._call(wave[start : start + size], encoder, size if in_windows else 0) for start in starts)
         return Encoded(first, AudioWindows(tuple(starts), size), tuple(more))

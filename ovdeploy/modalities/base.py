@@ -193,7 +193,7 @@ class Encoder:
     def __init__(self, manifest: Manifest, files: Mapping[str, bytes] | None = None) -> None:
         self.manifest, self.inputs, self.files = manifest, manifest.signature.inputs, files or {}
         # What the modality has told the user, so that it does not repeat that for every item.
-        self.said: set[str] = set()
+        self.warned: set[str] = set()
 
     @classmethod
     def of(cls, bundle: Bundle) -> Encoder:

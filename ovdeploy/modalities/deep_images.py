@@ -88,8 +88,8 @@ class DeepImage:
             levels = levels @ _LUMA[:, None]
         return [Image.fromarray(np.ascontiguousarray(levels[..., n])) for n in range(levels.shape[2])]
 
-    def remark(self, stated: PixelRange, said: set[str]) -> None:
-        """Say how the values are read, unless that is in `said`. A Predictor may read millions of images."""
+    def report_range(self, stated: PixelRange, warned: set[str]) -> None:
+        """Say how the values are read, unless that is in `warned`. A Predictor may read millions of images."""
         tell: Callable[[str], None]
         if self.is_stretched:
             return
@@ -105,8 +105,8 @@ class DeepImage:
             message += f" If the camera has fewer bits, {_STATE_IT}."
         else:
             tell, message = journal.assume, f"16-bit images run from 0 to {_FULL} (set another with --pixel-range)"
-        if message not in said:
-            said.add(message)
+        if message not in warned:
+            warned.add(message)
             tell(message)
 
 

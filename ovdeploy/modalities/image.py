@@ -119,7 +119,7 @@ class ImagePreprocessing(Modality):
     def encode(self, item: Any, encoder: Encoder, *, bgr: bool = False, **options: Any) -> Encoded:
         image = open_image(item, bgr=bgr, shrink_for=self if self.fast_decode else None)
         if not isinstance(image, Image.Image):
-            image.remark(self.pixel_range, encoder.said)
+            image.report_range(self.pixel_range, encoder.warned)
             image = image if self.pixel_range else image.eight_bit(None, _name_of(item))
         tensor, geometry = preprocess_image(image, self)
         target = encoder.inputs[0]
@@ -266,7 +266,7 @@ def _shrink(image: Image.Image, spec: ImagePreprocessing) -> None:
     height, width = image.size[::order]
     rows, columns = geometry_for(spec, height, width).resized
     if drafted := image.draft(None, (rows, columns) if order == 1 else (columns, rows)):
-        # The last row and column may stand for fewer pixels than the rest. In a turned photo that is let go.
+        # The last row and column may stand for fewer pixels than the rest. That is ignored if EXIF rotates the photo.
         image.info[_SHRUNK_FROM] = (height, width), drafted[1] if orientation == 1 else None
 
 

@@ -63,10 +63,10 @@ class TablePreprocessing(Modality):
                 "The bundle does not know its columns' names. Pass the numbers in the model's order, or export it "
                 "with --data and a table that has a header."
             )
-        keys = [str(key) for key in row.keys()]  # noqa: SIM118
+        keys = {str(key): key for key in row.keys()}  # noqa: SIM118
         if missing := [name for name in self.names if name not in keys]:
             raise InputError(f"The row lacks {first_few(map(repr, missing))}.{nearest(missing[0], keys)}")
-        return [row[name] for name in self.names]
+        return [row[keys[name]] for name in self.names]
 
 
 def feature_count(inputs: Sequence[TensorSpec]) -> int | None:

@@ -20,8 +20,9 @@ from ovdeploy.data.dataset import Stream, stack
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError, ParityError
+from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.parity import TOLERANCES, OutputParity, Parity, compare_outputs
-from ovdeploy.evaluation.scoring import SAMPLES_TO_SEE, Scores, resolve_metric
+from ovdeploy.evaluation.scoring import Scores
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.modalities.image import ImagePreprocessing, open_image
@@ -110,7 +111,7 @@ def check(
 
 
 class _Pair:
-    """The bundle's model, and the saved package with the bundle's tensors in it laid open."""
+    """The bundle's model, and the saved package with the bundle's input and outputs as further outputs."""
 
     def __init__(self, bundle: Bundle, graph: PackagedGraph) -> None:
         self.graph, self.manifest, self.signature = graph, bundle.manifest, bundle.signature

@@ -14,7 +14,7 @@ from openvino import opset13 as ops
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.openvino_internals import keep_in_f32
-from ovdeploy.bundle.publishing import save_ir
+from ovdeploy.bundle.publishing import DYNAMIC_QUANTIZATION, save_ir
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.image_graph import IMAGE, Axes, preprocess
 from ovdeploy.runtime.engine import safe_for_streams
@@ -22,7 +22,6 @@ from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.symbolic import Symbol, Symbols, concatenate
 from ovdeploy.tasks.base import Task
 
-_DYNAMIC_QUANTIZATION = ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"]
 # A node's name, and which of its outputs. A tensor's name would not do: compiling can pass it on to a model's output.
 Port = tuple[str, int]
 
@@ -72,9 +71,7 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
     keep_in_f32(node for node in model.get_ops() if is_f32 or node.get_name() not in own_nodes)
     left, made = {node.get_name() for node in model.get_ops()}, _port_of(tensor) if tensor else None
     ports = {name: _port_of(output) for name, output in outputs.items() if output.port.get_node().get_name() in left}
-    is_dynamic = (
-        model.has_rt_info(_DYNAMIC_QUANTIZATION) and model.get_rt_info(_DYNAMIC_QUANTIZATION).astype(str) != "0"
-    )
+    is_dynamic = model.has_rt_info(DYNAMIC_QUANTIZATION) and model.get_rt_info(DYNAMIC_QUANTIZATION).astype(str) != "0"
     graph = PackagedGraph(save_ir(model, folder, dynamic_quantization=is_dynamic), signature, ports, made)
     graph = dataclasses.replace(graph, signature=_unbatched_signature(graph.read()))
     if not decoded:

@@ -16,8 +16,8 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.evaluation.budget import format_drop
 from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.exporting.examples import Example
 from ovdeploy.pruning.pruner import Probes, Pruned, Pruner
 from ovdeploy.runtime.loading import LoadedModel
@@ -44,8 +44,10 @@ class PruningSchedule:
     step_epochs: int = 1
 
     def __post_init__(self) -> None:
-        if not 0 < self.step <= 1 or self.step_epochs < 0:
-            raise InputError(f"--step is {self.step} and --step-epochs {self.step_epochs}; use 0 to 1, and 0 or more.")
+        if not 0 < self.step <= 1:
+            raise InputError(f"--step is {self.step}; it must be above 0, and at most 1.")
+        if self.step_epochs < 0:
+            raise InputError(f"--step-epochs is {self.step_epochs}; it must be 0 or more.")
 
 
 class IterativePruner:

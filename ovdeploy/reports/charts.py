@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ovdeploy.evaluation.budget import format_drop, format_metric, format_value
+from ovdeploy.evaluation.formatting import format_drop, format_metric, format_value
 
 
 @dataclass(frozen=True)

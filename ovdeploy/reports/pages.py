@@ -18,7 +18,7 @@ from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle, library_version
 from ovdeploy.bundle.publishing import staging, write_file
 from ovdeploy.config.recipes import recipe_text
 from ovdeploy.errors import InputError, gist
-from ovdeploy.evaluation.budget import format_change, format_drop, format_metric, format_value
+from ovdeploy.evaluation.formatting import format_change, format_drop, format_metric, format_value
 from ovdeploy.modalities.image import image_to_show
 from ovdeploy.reports.charts import Step, benchmark_chart, trade_off, training_curves
 from ovdeploy.tasks.changes import SHOWN_SIDE_BY_SIDE, AnswerImages

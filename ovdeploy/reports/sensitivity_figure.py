@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from ovdeploy.evaluation.budget import format_value
+from ovdeploy.evaluation.formatting import format_value
 from ovdeploy.reports.figures import BLUE, RED, literal, write_in_cell
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -36,8 +37,10 @@ def write_csv(destination: StrPath, rows: Iterable[Sequence[object]], *, marks_e
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, str) and (
-        value.lstrip().startswith(_STARTS_A_FORMULA) or value.startswith(("\t", "\r", "\n"))
+    if (
+        isinstance(value, str)
+        and not re.fullmatch(r"[+-]\d+(\.\d+)?", value)
+        and (value.lstrip().startswith(_STARTS_A_FORMULA) or value.startswith(("\t", "\r", "\n")))
     ):
         return f"'{value}"
     return None if isinstance(value, float) and math.isnan(value) else value

@@ -93,7 +93,7 @@ def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
         raise InputError(f"OpenVINO cannot compile the model for {device}: {gist(error)}.{advice}") from error
 
 
-def _as_it_is(model: ov.Model, settings: Settings, device: str) -> Build:
+def _compile_unless_npu(model: ov.Model, settings: Settings, device: str) -> Build:
     if devices.kind_of(device) == "NPU":
         raise InputError(
             "An NPU has no f32 arithmetic and does not show its layers, so only evaluate, benchmark, predict and serve "
@@ -227,7 +227,7 @@ class Engine:
         if isinstance(model, Build):
             self.build = model
         else:
-            self.build = on_first_device(settings.device, lambda device: _as_it_is(model, settings, device))
+            self.build = on_first_device(settings.device, lambda device: _compile_unless_npu(model, settings, device))
         self.signature, self.compiled, self.device = signature, self.build.compiled, self.build.device
         self.parallel_requests = int(self.compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS"))
         self._output_names = [spec.name for spec in signature.outputs]

@@ -26,7 +26,7 @@ _INTEGER_OPERATOR = re.compile("^QLinear|^QGemm|Integer|^DynamicQuantize(MatMul|
 _REWRITTEN = re.compile(r"(_token_\d+|_nchwc|_quant)+$")
 
 
-class Wiring:
+class OnnxGraphIndex:
     """Who makes and who reads each tensor of an onnx.GraphProto."""
 
     def __init__(self, graph: Any) -> None:
@@ -64,13 +64,13 @@ def module_behind(node: Any, modules: Mapping[str, str]) -> str | None:
     return next(filter(None, (module_of(name, modules) for name in names_in_openvino(node))), None)
 
 
-def wiring_of(bundle: Bundle) -> Wiring:
+def wiring_of(bundle: Bundle) -> OnnxGraphIndex:
     # By name, since onnx is not a dependency of the slim wheel.
     onnx = importlib.import_module("onnx")
-    return Wiring(onnx.load(checked_onnx_file(bundle), load_external_data=False).graph)
+    return OnnxGraphIndex(onnx.load(checked_onnx_file(bundle), load_external_data=False).graph)
 
 
-def kernel_times(session: OnnxSession, wiring: Wiring, feed: Tensors, runs: int = 8) -> list[KernelTime]:
+def kernel_times(session: OnnxSession, wiring: OnnxGraphIndex, feed: Tensors, runs: int = 8) -> list[KernelTime]:
     """A kernel's first source is the layer that it computes, where it is one."""
     own_names = {name: layer.name for layer in wiring.layers for name in wiring.fused_names(layer) if name}
     times = []

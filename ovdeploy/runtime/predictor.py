@@ -187,10 +187,10 @@ class Predictor:
         _check_top_k(top_k)
         engine = self._open()
         encoded = self._encoder(item, bgr=bgr)
-        if encoded.truncated and "truncated" not in self._encoder.said:
-            self._encoder.said.add("truncated")
+        if encoded.truncated and "truncated" not in self._encoder.warned:
+            self._encoder.warned.add("truncated")
             journal.warn_aloud(
-                f"A text is past the model's limit ({self._manifest.modality}), so its end was cut. Each "
+                f"A text is past the model's limit ({self._manifest.modality}), so it was cut. Each "
                 "prediction's `truncated` counts the tokens that were cut."
             )
         decode = self._decoder(top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)

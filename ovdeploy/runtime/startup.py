@@ -23,7 +23,7 @@ from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, onnxruntime
 from ovdeploy.signature import Tensors
 
-_CHILD = "import sys; from ovdeploy.runtime.startup import serve; serve(sys.argv[1])"
+_CHILD = "import sys; from ovdeploy.runtime.startup import run_child; run_child(sys.argv[1])"
 _CALLS_FOR_MEMORY = 4
 
 
@@ -80,7 +80,7 @@ class StartupJob:
         return lambda cache: Loader(Bundle(self.model), self.batch, cache).engine(self.settings)
 
 
-def serve(exchange: str) -> None:
+def run_child(exchange: str) -> None:
     file = Path(exchange)
     file.write_bytes(pickle.dumps(pickle.loads(file.read_bytes()).here(file.parent)))
 

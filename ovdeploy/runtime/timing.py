@@ -57,7 +57,7 @@ class Timing:
         return statistics.stdev(self.rates) / statistics.mean(self.rates)
 
     def is_noisy(self, *, calls_are_alike: bool) -> bool:
-        """An even load slows every round alike. It shows where the usual call takes far longer than the fixed ones."""
+        """An even load slows every round alike. It shows where the usual call takes far longer than the quick ones."""
         quick, usual = np.percentile(self.durations, [10, 50]).tolist()
         return self.spread > _NOISY_SPREAD or (calls_are_alike and usual > (1 + _NOISY_DELAY) * quick)
 

@@ -23,6 +23,7 @@ def warn_if_judged_elsewhere(bundle: Bundle, build: Build) -> None:
     # Early bundles name no machine.
     system = str(step.get("machine", {}).get("system", "")).rpartition(" ")[2]
     judged = _place(str(step.get("device", "CPU")), manifest.inference_precision, system)
+    judged += " under ONNX Runtime" * (bundle.backend != "openvino")
     here = _place(build.device, build.inference_precision)
     key = (bundle.path.absolute(), bundle.fingerprint, here)
     if here == judged or key in _said:

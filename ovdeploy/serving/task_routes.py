@@ -20,7 +20,6 @@ from ovdeploy.serving.messages import Message, documented_body, json_response, p
 from ovdeploy.serving.models import ServedModel
 from ovdeploy.serving.service import Service
 from ovdeploy.signature import Tensors
-from ovdeploy.tasks.base import BUNDLE_THRESHOLD
 from ovdeploy.tasks.pictures import as_image, save_png
 
 _TAG = "Tasks"
@@ -111,12 +110,15 @@ def add_task_routes(app: FastAPI, service: Service) -> None:
 async def _predictions(model: ServedModel, request: Request, body: bytes, options: PredictOptions) -> Response:
     if not (modality := model.encoder.manifest.preprocessing):
         raise InputError(f"'{model.name}' has no preprocessing. Send tensors to /v2/models/{model.name}/infer.")
-    threshold = BUNDLE_THRESHOLD if options.threshold is None else options.threshold
+    # No answer holds the objects' masks, which would each take the image's size.
+    chosen: dict[str, Any] = {
+        "threshold": options.threshold,
+        "nms_threshold": options.nms_threshold,
+        "with_masks": False,
+    }
 
     def row(encoded: Encoded, outputs: Tensors) -> dict[str, Any]:
-        prediction = model.task.decode(
-            outputs, encoded.context, top_k=options.top_k, threshold=threshold, nms_threshold=options.nms_threshold
-        )
+        prediction = model.task.decode(outputs, encoded.context, top_k=options.top_k, **chosen)
         entry = dataclasses.replace(prediction, truncated=encoded.truncated).to_dict()
         if prediction.is_image or (options.mask and prediction.mask is not None):
             save_png(as_image(prediction, model.encoder.manifest.class_count), png := io.BytesIO())

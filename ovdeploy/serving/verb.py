@@ -46,9 +46,11 @@ def serve(
     """Serve bundles over HTTP until SIGTERM or Ctrl-C, then finish the requests in flight. See docs/serving.md.
 
     A model's name is its folder's, without .ov. `max_body` is in megabytes. `port=0` takes any free port, and
-    `on_ready` is told the address once requests are answered.
+    `on_ready` is told the address once requests are answered. Without `api_key`, OVDEPLOY_API_KEY is read.
     """
     limits = Limits(max_body, max_pixels, max_seconds, max_batch, max_queue)
+    if api_key is None:
+        api_key = os.environ.get("OVDEPLOY_API_KEY") or None
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise InputError("The API key goes in a header, so it must be printable ASCII, with no spaces and not empty.")
     for module in ("fastapi_offline", "httptools", "prometheus_client", "python_multipart", "uvicorn"):

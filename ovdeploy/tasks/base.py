@@ -7,7 +7,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
@@ -39,6 +39,11 @@ TASKS: dict[str, type[Task]] = {}
 # Those that a runtime for bundle format 1 knows.
 VERSION_1_TASKS = ("other", "classification", "segmentation", "detection")
 # Fewer samples cannot tell a model from a guess.
+# The labels to look for in the data. Each kind has its reader in data/.
+TargetKind = Literal[
+    "classes", "label sets", "boxes", "masks", "images", "values", "similarities", "rankings", "entities", "answers",
+    "transcripts",
+]  # fmt: skip
 LEAST_FOR_BASELINE = 20
 LIKELY_CAUSES = (
     "Likely causes: the label order differs from the model's (export with --labels), the preprocessing is not that "
@@ -51,6 +56,12 @@ class _BundleThreshold(float):
 
 
 BUNDLE_THRESHOLD = _BundleThreshold(0.5)
+
+
+def threshold_or(given: float | None, default: float) -> float:
+    return default if given is None or given is BUNDLE_THRESHOLD else given
+
+
 _POINTS, _CLASSES_SHOWN, _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 256, 10, 12, 200
 
 
@@ -117,9 +128,10 @@ class Task:
     needs: ClassVar[str] = ""
     # How to read them, for the caller of a package that does not decode them.
     output_meaning: ClassVar[str] = ""
-    # The labels to look for in the data: classes, label sets, boxes, masks, images, values, similarities, rankings,
-    # entities, answers or transcripts.
-    target_kind: ClassVar[str] = "values"
+    target_kind: ClassVar[TargetKind] = "values"
+    # Whether its answer is an image; and whether it is that or a mask.
+    gives_images: ClassVar[bool] = False
+    gives_pixels: ClassVar[bool] = False
     # Where they are read from, for a user whose data has none.
     data_advice: ClassVar[str] = (
         "Put images in a subfolder for each class, add a 'labels' array or column, or put masks or target images in a "
@@ -139,8 +151,8 @@ class Task:
     # Whether the outputs together are one list of objects. Each is then judged, their order means nothing, and the
     # arithmetic that makes the list stays in float.
     lists_objects: ClassVar[bool] = False
-    # Whether labels that fit it are reason enough to take it in place of a task that they do not fit.
-    is_told_by_labels: ClassVar[bool] = False
+    # Whether the labels alone may select this task.
+    inferred_from_labels: ClassVar[bool] = False
     # Its metrics by name. The label-free one is `agreement_metric`.
     metrics: ClassVar[Mapping[str, Callable[[Any], Metric]]] = {
         "mse": lambda _: mean_error("mse", 2),
@@ -214,7 +226,7 @@ class Task:
         others = (
             kind(dataclasses.replace(manifest, task=name))
             for name, kind in reversed(TASKS.items())
-            if kind.is_told_by_labels
+            if kind.inferred_from_labels
         )
         task = next((task for task in others if task.accepts(self.outputs) and task.fits(targets)), self)
         if task is not self:

@@ -41,7 +41,7 @@ class Classification(Task):
     needs = "a first output with one score for each class"
     target_kind = "classes"
     confusion_unit = "samples"
-    is_told_by_labels = True
+    inferred_from_labels = True
     metrics: ClassVar = {
         "top1": lambda task: task.top_k(1),
         "top5": lambda task: task.top_k(5),

@@ -17,7 +17,7 @@ from ovdeploy.modalities.image import Geometry
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task, largest_changes
+from ovdeploy.tasks.base import Prediction, Task, largest_changes, threshold_or
 from ovdeploy.tasks.boxes import Detections, instance_mask, overlaps, suppress
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.coco import COCO_OVERLAPS, HIT, IGNORED, MOST_OF_A_CLASS, Matches, match, mean_average_precision
@@ -90,14 +90,14 @@ class Detection(Task):
         *,
         threshold: float | None = None,
         nms_threshold: float | None = None,
+        with_masks: bool = True,
         **options: Any,
     ) -> Prediction:
         if nms_threshold is not None:
             require_threshold("NMS", nms_threshold)
-        if threshold is BUNDLE_THRESHOLD or threshold is None:
-            threshold = self.decoder.score_threshold
+        threshold = threshold_or(threshold, self.decoder.score_threshold)
         found, masks = self.detections(outputs, context, threshold, nms_threshold), None
-        if context and (parts := self._masks(outputs, found, context)) is not None:
+        if with_masks and context and (parts := self._masks(outputs, found, context)) is not None:
             masks = np.array([part.within(0, 0, *context.original) for part in parts], bool)
             masks = masks.reshape(len(parts), *context.original)
         return self.prediction(found.classes, found.scores, boxes=tuple(map(tuple, found.boxes.tolist())), masks=masks)

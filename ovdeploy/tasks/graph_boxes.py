@@ -72,7 +72,7 @@ def _suppressed(found: _Candidates, least: float, decoder: Decoder) -> Symbol:
 
 
 def _masks(probabilities: Symbol, order: Symbol, axes: Axes) -> Symbol:
-    """As `instance_mask`. An empty plane goes along, since no axis can be worked out of an empty tensor."""
+    """As `instance_mask`. One blank plane is added, since reshape(-1) fails on an empty tensor."""
     height, width = probabilities.size(-2), probabilities.size(-1)
     planes = probabilities.astype(np.float32).reshape(-1, height, width).take(order)
     planes = planes.apply(ops.pad, np.array([1, 0, 0]), np.array([0, 0, 0]), "constant")

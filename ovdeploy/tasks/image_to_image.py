@@ -50,7 +50,8 @@ class ImageToImage(Task):
     name = "image-to-image"
     needs = "a float first output of shape [batch, 1 or 3, height, width], channels last, or [batch, height, width]"
     target_kind = "images"
-    is_told_by_labels = True
+    gives_images = gives_pixels = True
+    inferred_from_labels = True
     no_label = math.nan
     metrics: ClassVar = {
         "ssim": lambda task: task.against_targets("ssim", ssim),

@@ -15,7 +15,7 @@ from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
 from ovdeploy.tasks.samples import Sample
 
 _MOST_PARTS = 1024
-# Of this many parts with like spreads, the quietest quarter is measured against the quartile and not against itself.
+# With this many parts of like spread, a part's variance is floored at the lower quartile.
 _MANY_PARTS, _SPREAD_GAP = 32, 100
 
 

@@ -14,7 +14,7 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import Prediction, Task, are_binary, largest_changes, no_better_than_guessing
+from ovdeploy.tasks.base import Prediction, Task, are_binary, largest_changes, no_better_than_guessing, threshold_or
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.graph_decoding import Decoded, labels_that_apply
@@ -30,7 +30,7 @@ class MultiLabel(Task):
     name = "multi-label"
     needs = "a first output with one score for each label"
     target_kind = "label sets"
-    is_told_by_labels = True
+    inferred_from_labels = True
     metrics: ClassVar = {
         "f1": lambda task: Metric("f1", task.scores_and_truth, _macro_f1, step=_rarest_step),
         "map": lambda task: Metric("map", task.scores_and_truth, _mean_average_precision, step=_rarest_step),
@@ -56,9 +56,9 @@ class MultiLabel(Task):
         scores = first_output(outputs).ravel().astype(np.float64)
         return scores if self.manifest.probabilities else np.asarray((1 + np.tanh(scores / 2)) / 2)
 
-    def decode(self, outputs: Tensors, context: Any, *, threshold: float = _THRESHOLD, **options: Any) -> Prediction:
+    def decode(self, outputs: Tensors, context: Any, *, threshold: float | None = None, **options: Any) -> Prediction:
         shares = self.probabilities(outputs)
-        indices = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares >= threshold)]
+        indices = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares >= threshold_or(threshold, _THRESHOLD))]
         return self.prediction(indices, shares[indices])
 
     def scores_and_truth(self, outputs: Tensors, sample: Sample) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.text import TokenWindows
 from ovdeploy.signature import Array, Tensors, TensorSpec
-from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task, changes_in_words
+from ovdeploy.tasks.base import Prediction, Task, changes_in_words, threshold_or
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Answers, Sample
@@ -53,10 +53,10 @@ class QuestionAnswering(Task):
         return True
 
     def decode(
-        self, outputs: Tensors, context: Any, *, top_k: int = 5, threshold: float | None = BUNDLE_THRESHOLD, **_: Any
+        self, outputs: Tensors, context: Any, *, top_k: int = 5, threshold: float | None = None, **_: Any
     ) -> Prediction:
         """A score is the probability of the start times that of the end, over all windows."""
-        least = 0.0 if threshold is BUNDLE_THRESHOLD or threshold is None else threshold
+        least = threshold_or(threshold, 0.0)
         spans = {span: score for span, score in self._spans(outputs, context, top_k)[0].items() if score >= least}
         texts = tuple(context.text[start:end] for start, end in spans)
         return Prediction(

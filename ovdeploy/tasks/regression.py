@@ -23,7 +23,7 @@ _MOST_TARGETS = 4096
 class Regression(Task):
     name = "regression"
     needs = f"a first output with a fixed count of up to {_MOST_TARGETS:,} numbers for each sample"
-    is_told_by_labels = True
+    inferred_from_labels = True
     metrics: ClassVar = {"r2": lambda task: Metric("r2", task.values_and_targets, _mean_r2), **Task.metrics}
 
     @classmethod

@@ -44,6 +44,7 @@ class Segmentation(Task):
     name = "segmentation"
     needs = "a first output of shape [batch, classes, height, width], or with a depth before the height"
     target_kind = "masks"
+    gives_pixels = True
     confusion_unit = "pixels"
     metrics: ClassVar = {
         "miou": lambda task: task.overlap("miou"),
@@ -164,7 +165,7 @@ class Segmentation(Task):
             of_original, of_input = shared_part(context)
             inside = region(of_original, context.original)
             if getattr(self.manifest.preprocessing, "interpolation", None) == "nearest":
-                # The way back is as the way in.
+                # The input was resized by nearest neighbour, so the mask is too.
                 classes = self.class_map(outputs, context.size)[None]
                 mask = seen = resized(classes, size_of(inside), "nearest", of_input)[0].astype(np.int32)
             else:

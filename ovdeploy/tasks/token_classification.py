@@ -15,7 +15,7 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import stitched
 from ovdeploy.modalities.text import TokenWindows
 from ovdeploy.signature import Array, Tensors, TensorSpec
-from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task, changes_in_words
+from ovdeploy.tasks.base import Prediction, Task, changes_in_words, threshold_or
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, softmax, tally
 from ovdeploy.tasks.samples import Entities, Sample
@@ -61,10 +61,8 @@ class TokenClassification(Task):
     def fits(self, targets: Sequence[Any]) -> bool:
         return True
 
-    def decode(
-        self, outputs: Tensors, context: Any, *, threshold: float | None = BUNDLE_THRESHOLD, **options: Any
-    ) -> Prediction:
-        least = 0.0 if threshold is BUNDLE_THRESHOLD or threshold is None else threshold
+    def decode(self, outputs: Tensors, context: Any, *, threshold: float | None = None, **options: Any) -> Prediction:
+        least = threshold_or(threshold, 0.0)
         found = [entity for entity in self._entities(outputs, context) if entity[1] >= least]
         labels, scores, indices, spans = zip(*found, strict=True) if found else [()] * 4
         return Prediction(labels, scores, indices, spans=spans)

@@ -12,16 +12,13 @@ from torch import Tensor
 
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
-from ovdeploy.data.splits import identities
+from ovdeploy.data.related import identities
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import pad_and_stack
-from ovdeploy.signature import Array
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import UNLABELLED, Sample
+from ovdeploy.training.augmentation import augmented
 from ovdeploy.training.process_group import ProcessGroup
-
-# As in the usual CIFAR recipe: four pixels of 32.
-_SHIFT = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ class Batches:
             samples = [self._sample(index) for index in indices[group.rank :: group.size].tolist()]
             inputs = list(self.manifest.modality.collate([sample.inputs for sample in samples]).values())
             if self.augment != "none":
-                inputs[0] = self._augmented(inputs[0], own)
+                inputs[0] = augmented(inputs[0], self.augment, self.manifest, own)
             yield Batch(tuple(map(torch.from_numpy, inputs)), _targets(samples, no_label))
 
     def allowed(self, indices: Sequence[int]) -> Indexed:
@@ -68,18 +65,6 @@ class Batches:
                     return sample
                 self.duplicates.add(candidate)
         raise InputError("Every training sample is also in the evaluation data. Give other --train-data.")
-
-    def _augmented(self, images: Array, rng: np.random.Generator) -> Array:
-        is_planar = getattr(self.manifest.preprocessing, "layout", "NCHW") == "NCHW"
-        planes = images if is_planar else images.transpose(0, 3, 1, 2)
-        height, width = planes.shape[-2:]
-        down, across = int(height * _SHIFT), int(width * _SHIFT)
-        padded = np.pad(planes, ((0, 0), (0, 0), (down, down), (across, across)), "reflect")
-        for row, image in enumerate(padded):
-            top, left = rng.integers(2 * down + 1), rng.integers(2 * across + 1)
-            direction = -1 if self.augment == "shift-flip" and rng.integers(2) else 1
-            planes[row] = image[:, top : top + height, left : left + width][:, :, ::direction]
-        return images
 
 
 def _targets(samples: Sequence[Sample], no_label: float) -> Any:

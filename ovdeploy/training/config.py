@@ -59,6 +59,9 @@ class TrainingConfig:
         if self.teacher_arch and self.teacher is None:
             raise InputError("--teacher-arch needs the teacher's weights as well: pass --teacher.")
         object.__setattr__(self, "augment", choose("augmentation", self.augment, AUGMENTATIONS))
+        for name, known in (("optimizer", ("adam", "sgd")), ("scheduler", ("cosine", "constant"))):
+            if isinstance(value := getattr(self, name), str) and ":" not in value:
+                choose(name, value, known)
         if self.batch_norm is not None:
             object.__setattr__(self, "batch_norm", choose("BatchNorm mode", self.batch_norm, ("frozen", "adapt")))
 

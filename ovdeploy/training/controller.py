@@ -33,8 +33,10 @@ class AccuracyAwareController:
         patience: int = 3,
         factor: float = 0.5,
     ) -> None:
-        if patience < 1 or not 0 < factor < 1:
-            raise InputError(f"The patience is {patience} and the factor {factor}; use 1 or more, and 0 to 1.")
+        if patience < 1:
+            raise InputError(f"The patience is {patience}; it must be 1 or more.")
+        if not 0 < factor < 1:
+            raise InputError(f"The factor is {factor}; it must lie between 0 and 1.")
         self.model, self.updater, self.aim, self.patience, self.factor = model, updater, aim, patience, factor
         self._compression = compression
         self.best_drop = self.best_error = self.least_error = math.inf

@@ -15,8 +15,9 @@ from ovdeploy.config.options import DataSources
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.folders import FOR_EVALUATION, FOR_TRAINING, descend
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.related import find_groups, fingerprint
 from ovdeploy.data.sources import is_data_path, open_data
-from ovdeploy.data.splits import find_groups, fingerprint, require_finite, take_groups
+from ovdeploy.data.splits import require_finite, take_groups
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.training.config import TrainingConfig

@@ -134,7 +134,7 @@ def _round(layer: Layer, quantizer: Any, inputs: Array) -> None:
 def _correct_biases(
     module: nn.Module, reference: nn.Module, calls: Sequence[Arguments], frozen: Collection[str]
 ) -> None:
-    """Each layer's mean output becomes the float model's. That happens within a pass, so later layers see the change."""
+    """Each layer's mean output becomes the float model's. It changes within a pass, so later layers see that."""
     corrections = {name: _BiasCorrection(part) for name, part in _with_bias(module, frozen).items()}
     float_parts = {name: reference.get_submodule(name) for name in corrections}
     with contextlib.ExitStack() as hooks:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ovdeploy.calibration.planning import ATTENTION
+from ovdeploy.bundle.graph import ATTENTION
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.errors import InputError, gist
 from ovdeploy.training.layers import forward

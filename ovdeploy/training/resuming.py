@@ -11,7 +11,7 @@ from ovdeploy.bundle.folder import StrPath, file_hash
 from ovdeploy.checkpoints.reading import Checkpoint, read_checkpoint
 from ovdeploy.config.defaults import display_name
 from ovdeploy.data.dataset import Indexed
-from ovdeploy.data.splits import fingerprint
+from ovdeploy.data.related import fingerprint
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.results import jsonable

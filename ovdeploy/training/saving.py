@@ -11,7 +11,7 @@ from torch import nn
 
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.checkpoints import nncf_internals
-from ovdeploy.checkpoints.compression import Compression, find_compression, require_restorable, restore
+from ovdeploy.checkpoints.compression import NncfState, find_compression, require_restorable, restore
 from ovdeploy.checkpoints.fitting import load_strictly
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.metadata import EXAMPLE, Arguments, ModelMetadata
@@ -69,10 +69,10 @@ def nncf_config(source: StrPath | Mapping[str, Any] | nn.Module) -> Any:
     return compression and compression.config
 
 
-def _compression(source: StrPath | Mapping[str, Any] | nn.Module) -> Compression | None:
+def _compression(source: StrPath | Mapping[str, Any] | nn.Module) -> NncfState | None:
     if isinstance(source, nn.Module):
         configs = (nncf_internals.nncf_config_of(part) for part in source.modules())
-        return next((Compression(3, config) for config in configs if config), None)
+        return next((NncfState(3, config) for config in configs if config), None)
     is_path = isinstance(source, str | os.PathLike)
     checkpoint = read_checkpoint(Path(cast(StrPath, source))) if is_path else checkpoint_of(source, Path("The state"))
     return find_compression(checkpoint, checkpoint.state_dicts[checkpoint.usual_keys[0]])

@@ -7,25 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from ovdeploy import journal
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.nncf_internals import is_wrapped, quantizers
-from ovdeploy.data.dataset import Indexed, shuffled
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
-from ovdeploy.evaluation.budget import Limits
 from ovdeploy.evaluation.evaluator import Evaluator
-from ovdeploy.evaluation.scoring import outputs_in_order
+from ovdeploy.evaluation.limits import Limits
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.imports import import_named
-from ovdeploy.modalities.image import Geometry
-from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import LoadedModel
-from ovdeploy.tasks.metrics import first_output
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.training.augmentation import choose_augmentation
 from ovdeploy.training.batches import Batches
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.distillation import Distillation
@@ -39,7 +34,6 @@ from ovdeploy.training.process_group import ProcessGroup
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.wrapping import unwrap, wrap
 
-_MIRROR_SAMPLES, _MIRROR_AGREEMENT = 96, 0.8
 # Statistics of fewer samples are too noisy to adapt to.
 _LEAST_ADAPTING_BATCH = 8
 # A range is the mean of each batch's extremes.
@@ -84,7 +78,7 @@ class TrainingSetup:
             size = (trainable.source.signature.fixed_batch or 1) * group.size
             journal.note(f"The model takes no other batch size, so it trains on {size} sample(s) at a time")
         loss = label_loss(trainable, config, name, data) if config.label_weight or not config.distill else None
-        augment = _augmentation(config, kind, data, evaluator.reference)
+        augment = choose_augmentation(config, kind, data, evaluator.reference)
         batches = Batches(
             data, trainable.source.manifest, size, config.epoch_size or len(data), augment, evaluator.fingerprints()
         )
@@ -110,7 +104,9 @@ class TrainingSetup:
             batches,
             size=min(config.batch_size, len(batches.data)) if is_free else batches.size,
             epoch_size=config.epoch_size or len(batches.data),
-            augment=batches.augment if config.augment == "auto" else config.augment,
+            augment=batches.augment
+            if config.augment in ("auto", self.config.augment)
+            else choose_augmentation(config, self.kind, batches.data, self.evaluator.reference),
         )
         if loss is None and config.label_weight and not self.config.label_weight:
             loss = label_loss(self.trainable, config, self.loss_name, batches.data)
@@ -230,34 +226,3 @@ def _teacher(trainable: TrainableModel, config: TrainingConfig, kind: str) -> tu
         return teacher, kind
     adds_up = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-3).all())
     return teacher, "probabilities" if adds_up else "logits"
-
-
-def _augmentation(config: TrainingConfig, kind: str, data: Indexed, reference: Engine) -> str:
-    signature, first = reference.signature, data[0]
-    is_image = isinstance(first.context, Geometry) and len(signature.inputs[0].shape) == 4
-    # Labels with a place in the image, and values measured from it, would have to move with it.
-    is_safe = first.target is None or (kind != "values" and np.ndim(first.target) < 2)
-    if config.augment not in ("auto", "none") and not (len(signature.inputs[0].shape) == 4 and is_safe):
-        raise InputError("--augment is for images whose labels are classes, or that have none. Use --augment none.")
-    if config.augment != "auto" or not (is_image and is_safe):
-        return "none" if config.augment == "auto" else config.augment
-    if kind == "values" or len(signature.outputs[0].shape) != 2:
-        return "shift"
-    some = list(data.subset(shuffled(len(data))[:_MIRROR_SAMPLES]))
-    answers = (outputs_in_order(reference, side) for side in (some, list(map(_mirrored, some))))
-    same = np.mean([_decision(a) == _decision(b) for a, b in zip(*answers, strict=True)])
-    # Digits and text mean something else in a mirror, which the model shows by changing its answers.
-    augment = "shift-flip" if same >= _MIRROR_AGREEMENT else "shift"
-    journal.assume(f"--augment {augment}, as the model keeps {same:.0%} of its answers on mirrored images")
-    return augment
-
-
-def _mirrored(sample: Sample) -> Sample:
-    ((name, image),) = sample.inputs.items()
-    across = 3 if sample.context and image.shape[2:] == sample.context.size else 2
-    return dataclasses.replace(sample, inputs={name: np.flip(image, across).copy()})
-
-
-def _decision(outputs: dict[str, np.ndarray]) -> int:
-    scores = first_output(outputs).ravel()
-    return int(scores.argmax() if scores.size > 1 else scores[0] > (0.5 if 0 <= scores[0] <= 1 else 0))

@@ -19,8 +19,8 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import has_full_range_weights
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.bundle.publishing import save_ir, write_manifest_like
-from ovdeploy.calibration.groups import rewrite_as_convolutions
 from ovdeploy.calibration.planning import wants_convolutions
+from ovdeploy.calibration.pointwise import rewrite_as_convolutions
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.checkpoints.model import TorchModel

@@ -11,8 +11,8 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import format_drop
 from ovdeploy.evaluation.evaluator import ValidationScore
+from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.runtime.loading import LoadedModel
 from ovdeploy.training.controller import AccuracyAwareController
 from ovdeploy.training.loop import Loop

@@ -12,7 +12,7 @@ from torch import nn
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.calibration.planning import config_for, decodes_boxes
-from ovdeploy.calibration.quantizer import QuantizationConfig, calling_nncf
+from ovdeploy.calibration.quantizer import QuantizationConfig, calling_nncf, placement_options
 from ovdeploy.checkpoints import nncf_internals
 from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.loading import copy_module
@@ -32,7 +32,7 @@ M = TypeVar("M", bound=nn.Module)
 
 # The names by which OpenVINO and ONNX users know torch's operators.
 _OPERATOR_ALIASES = {"conv": "conv[123]d", "convolution": "conv[123]d", "gemm": "linear", "matmul": "linear|matmul|bmm"}
-# A squeeze-and-excitation gate, as calibration leaves it. Its input has wild channels that only the gate tames, and
+# A squeeze-and-excitation gate, as calibration leaves it. Its input has outlier channels that the gate scales down, and
 # one range for them all loses more than training can win back.
 _GATING = r".*/_*(r?mul|mean|adaptive_avg_pool2d)_*/\d+$"
 
@@ -148,17 +148,8 @@ def _quantize(
             module,
             nncf.Dataset(calls, lambda call: _as_nncf_takes_it(module, call)),
             subset_size=len(calls),
-            preset=nncf.QuantizationPreset.MIXED if config.asymmetric else nncf.QuantizationPreset.PERFORMANCE,
-            target_device=nncf.TargetDevice[config.target],
-            model_type=nncf.ModelType.TRANSFORMER if config.transformer else None,
             ignored_scope=nncf.IgnoredScope(patterns=ignored, validate=False),
-            # The weights stay those of the float model, so that it can be had back.
-            advanced_parameters=nncf.AdvancedQuantizationParameters(
-                overflow_fix=nncf.OverflowFix.ENABLE if config.half_range else nncf.OverflowFix.DISABLE,
-                disable_bias_correction=True,
-                batchwise_statistics=False,
-                smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=-1),
-            ),
+            **placement_options(nncf, config),
         )
     return wrapped
 

@@ -98,3 +98,9 @@ def test_a_file_that_is_no_model_is_named(name):
     Path(name).write_text("hello")
     with pytest.raises(ovdeploy.InputError, match=f"cannot read {name}"):
         ovdeploy.Bundle(name)
+
+
+def test_a_bundle_is_found_after_a_change_of_folder(bundle_copy, monkeypatch, tmp_path_factory):
+    bundle = ovdeploy.Bundle(bundle_copy)
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    assert ovdeploy.Predictor(bundle).run(np.zeros((1, 3, 16, 16), "f"))

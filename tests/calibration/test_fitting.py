@@ -176,17 +176,17 @@ def test_a_gate_after_an_int8_convolution_keeps_its_values_with_a_free_batch():
 
 
 @pytest.mark.parametrize("kernel", [None, 3])
-def test_careful_rounding_cuts_the_error_where_inputs_go_together(kernel, monkeypatch):
+def test_gptq_rounding_cuts_the_error_where_inputs_go_together(kernel, monkeypatch):
     monkeypatch.setattr(fitting, "_NOTABLE_WEIGHT_NOISE", np.inf)
     shape = (40, 24) if kernel is None else (24, 6, 6)
     common = torch.linspace(-1, 1, 32).repeat(2).view(-1, *[1] * len(shape))
     layer = reading(torch.ones(24), kernel)
     layer.weight.data *= 0.1 + 3 * (torch.rand_like(layer.weight) < 0.05)
     fitted = Fitted(layer, common + 0.2 * torch.rand(64, *shape))
-    assert "careful rounding" in fitted.proposals()
-    careful = fitted.graph(careful_rounding=True).build()
-    assert fitted.error(careful) < 0.6 * fitted.error(fitted.graph().build())
-    integers = [n.data for n in careful.get_ops() if n.get_type_name() == "Constant" and n.data.dtype == np.int8]
+    assert "GPTQ rounding" in fitted.proposals()
+    rounded = fitted.graph(gptq=True).build()
+    assert fitted.error(rounded) < 0.6 * fitted.error(fitted.graph().build())
+    integers = [n.data for n in rounded.get_ops() if n.get_type_name() == "Constant" and n.data.dtype == np.int8]
     assert max(np.abs(values).max() for values in integers) <= 64
 
 

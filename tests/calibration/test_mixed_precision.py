@@ -16,8 +16,10 @@ from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.search import Search, Trial
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import split_data
-from ovdeploy.evaluation.budget import Budget, Limits, PairedScores
+from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.evaluator import Distance, Evaluator
+from ovdeploy.evaluation.limits import Limits
+from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine

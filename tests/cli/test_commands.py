@@ -113,6 +113,8 @@ def bad_files(checkpoint):
         (["export", "tiny.pth", "--arch", tiny.ARCH, "--input-shape", "1,3,wide"], "is not a shape"),
         (["export", "tiny.pth", *TINY, "--mean", "0.5,0.5"], "one for each channel"),
         (["export", "tiny.pth", *TINY, "--mean", "124,116,104", "--std", "58,57,57"], "Divide by 255"),
+        (["export", "tiny.pth", *TINY, "--mean", "104,117,123", "--std", "1"], "Divide by 255"),
+        (["export", "tiny.pth", *TINY, "--std", "255"], "Divide by 255"),
         (["export", "tiny.pth", *TINY, "--crop", "12"], "does not give the model's input shape"),
         (["export", "tiny.pth", *TINY, "--resize", "8"], "would be black"),
         (["export", "tiny.pth", *TINY, "--data", "nothing"], "holds no images"),

@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import json
 import os
 import re
@@ -19,6 +20,8 @@ import tiny_text
 from cases import with_dead_weights
 from ovdeploy import BudgetError, InputError, training
 from ovdeploy.checkpoints.reading import read_checkpoint
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.training.run_folder import lock_run
 
 PLUGINS = """
@@ -58,7 +61,7 @@ def job(bundle, images, train_images):
 
 @pytest.fixture(scope="module")
 def untrained_bundle(store, model):
-    """Quantizers that start from the weights' own ranges ruin it, until training narrows those."""
+    """Quantizers that span the weights' own ranges ruin it."""
     torch.save(with_dead_weights(model.state_dict(), 300, ("blocks.0", "blocks.1")), store / "dead.pth")
     options = {"arch": tiny.ARCH, "input_shape": tiny.SHAPE, "labels": tiny.CLASSES}
     return ovdeploy.export(store / "dead.pth", **options, output=store / "dead.ov")
@@ -77,11 +80,13 @@ def test_it_trains_until_the_budget_is_met_without_labels(cli, untrained_bundle,
     for image in train_images.glob("*/*.png"):
         shutil.copy(image, "flat")
     given = ["--arch", tiny.ARCH, "--data", images, "--train-data", "flat", "--epoch-size", 2400, "--batch-size", 16]
-    outcome = cli("finetune", untrained_bundle, *given, "-o", "out.ov", "--json")
+    # The activations' ranges start too narrow.
+    np.save("dim.npy", tiny.tensors(tiny.pictures(16, seed=5)[0]) / 4)
+    outcome = cli("finetune", untrained_bundle, *given, "--calibration-data=dim.npy", "-o", "out.ov", "--json")
     assert outcome.status == 0, outcome.err
     result, rows = outcome.json, history("out.training")
     assert result["met"] and result["float_layers"] == [] and result["drop"] <= 0.01
-    assert float(rows[0]["drop"]) > 0.2 > 0.01 >= float(rows[-1]["drop"]) and 1 < len(rows) < 11
+    assert float(rows[0]["drop"]) > 0.05 > 0.01 >= float(rows[-1]["drop"]) and 1 < len(rows) < 11
     assert ovdeploy.evaluate("out.ov", images).value > 0.98
     again = ovdeploy.export(result["checkpoint"], arch=tiny.ARCH, output="again.ov")
     x = tiny.tensors(tiny.pictures(8, seed=5)[0])
@@ -89,6 +94,22 @@ def test_it_trains_until_the_budget_is_met_without_labels(cli, untrained_bundle,
     assert again.manifest.preprocessing == untrained_bundle.manifest.preprocessing
     assert str(Path.cwd()) not in Path("out.ov/manifest.json").read_text()
     assert "finetune" in cli("inspect", "out.ov").out
+
+
+def test_weights_that_read_only_zeros_are_clipped_before_any_training(cli, job, untrained_bundle):
+    outcome = cli("finetune", untrained_bundle, *job[1:], "--epochs", 0, "-o", "out.ov", "--json")
+    assert outcome.status == 0 and outcome.json["drop"] <= 0.01, outcome.err
+    assert not ovdeploy.Bundle("out.ov").manifest.full_range_weights
+
+
+def test_weights_that_failed_their_test_give_way_to_later_ones(cli, job, monkeypatch):
+    judge, errors = Budget.judge, iter([1.0, 3.0, 2.0, 0.5, 0.4])
+    monkeypatch.setattr(Evaluator, "disagreement", lambda *_: next(errors))
+    monkeypatch.setattr(Budget, "judge", lambda *given: dataclasses.replace(judge(*given), met=given[2] > 0))
+    result = cli("finetune", *job, "--epochs", 4, "--drop", 0.2, "-o", "out.ov", "--json").json
+    # The second test waits until the error is well below that of the first.
+    assert (result["method"], result["looks"]) == ("INT8, 3 epochs of training", 2)
+    assert [row["best"] for row in history("out.training")] == ["True"] * 4
 
 
 def test_quantize_trains_only_where_calibration_misses(cli, job, untrained_bundle):

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -6,11 +7,13 @@ import pytest
 
 import ovdeploy
 import tiny
+from ovdeploy import journal
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.compression.onnx_ptq import OnnxQuantization
 from ovdeploy.compression.session import CompressionSession, Request
 from ovdeploy.config.options import DataSources
-from ovdeploy.evaluation.budget import Budget, Limits
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.evaluation.limits import Limits
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -36,7 +39,9 @@ def test_the_result_is_standard_qdq_that_runs_in_int8(qdq, quantized):
     assert [(layer.name, layer.precision) for layer in qdq.layers] == [(name, "int8") for name in NAMES]
     assert operators(qdq.bundle).count("QLinearConv") == 5
     assert (qdq.met, qdq.backend, qdq.samples) == (True, "onnxruntime", quantized.samples)
-    assert ovdeploy.Predictor(qdq.bundle).predict(tiny.pictures(3, seed=5)[0][2]).label == "red"
+    with journal.recording() as messages:
+        assert ovdeploy.Predictor(shutil.copytree(qdq.bundle, "q.ov")).predict(tiny.pictures(3, 5)[0][2]).label == "red"
+    assert "under ONNX Runtime, and it runs on" in messages.warnings[0]
 
 
 def test_the_figures_are_those_of_the_file_under_plain_onnx_runtime(bundle, model):

@@ -88,6 +88,14 @@ def test_the_winners_recipe_makes_it_again(cli, small):
     assert Path("again.ov/model.bin").read_bytes() == Path("out.ov/model.bin").read_bytes()
 
 
+def test_an_unpruned_winners_recipe_does_not_pin_a_rate_that_it_never_used(cli, small, monkeypatch):
+    small[small.index("quantization=none")], small[small.index("macs=0.1..0.5")] = "quantization=train", "macs=0"
+    monkeypatch.setattr(StudyTrial, "score", lambda trial, _: float(trial.kind == "searched"))
+    first = cli(*small, "--max-trials", 1).json
+    assert first["method"] == "INT8 by training" and "lr" not in first["recipe"]["search"]
+    assert not any("ovdeploy optimize" in warning for warning in first["warnings"])
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_killed_search_repeats_no_finished_trial_and_a_crash_is_recorded(cli, small):
     for name in ("raise2", "kill3"):
@@ -145,6 +153,7 @@ def test_bad_searches_are_refused_before_any_work(bundle, images, train_images):
         ({"search": {"lrr": 1}, "train_data": train_images}, "Did you mean 'lr'"),
         ({"search": {"lr": "0.1..0.01"}, "train_data": train_images}, "search range of 'lr'"),
         ({"search": {"macs": [0.5, 30]}, "train_data": train_images}, "share below 1"),
+        ({"optimizer": "adamw", "train_data": train_images}, "Unknown optimizer"),
         ({"sampler": "grid"}, "Unknown sampler"),
         ({"resume": True}, "no search to resume"),
     ]:

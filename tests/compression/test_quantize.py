@@ -9,7 +9,7 @@ import torch
 
 import ovdeploy
 import tiny
-from ovdeploy.compression.results import explain_miss
+from ovdeploy.compression.advice import explain_miss
 
 
 def test_plain_int8_is_judged_on_all_samples_outside_calibration(quantized, bundle):

@@ -119,7 +119,7 @@ def test_a_pyramid_is_tried_at_the_sizes_that_it_takes(images, scripted_speeds):
     pyramid = Model(forward, a=nn.Conv2d(3, 8, 8, 8), b=nn.Conv2d(8, 8, 3, 2, 1), head=nn.Linear(8, 3))
     bundle = ovdeploy.export(pyramid.eval(), input_shape=(1, 3, 64, 64), mean=0.5, std=0.5, labels=tiny.CLASSES)
     result = ovdeploy.optimize(bundle, images, metric="agreement", drop=0.9, allow_resize=True, max_trials=3)
-    assert any("input at 32" in row.title or "input at 48" in row.title for row in result.candidates)
+    assert any("32-pixel input" in row.title or "48-pixel input" in row.title for row in result.candidates)
 
 
 class Residuals(nn.Module):
@@ -169,7 +169,7 @@ def test_a_smaller_input_needs_its_flag_and_must_be_faster(cli, bundle, images, 
         {"input_size": 12},
         {"input_size": 10},
     ]
-    assert "Skipping input at 14, which is no faster" in outcome.err
+    assert "Skipping 14-pixel input, which is no faster" in outcome.err
     assert (result["met"], result["input_size"], result["looks"]) == (True, [10, 10], 1)
     predictor, red = ovdeploy.Predictor("out.ov"), next((images / "red").iterdir())
     assert predictor.predict(Image.open(red).resize((40, 40))).label == "red"
@@ -234,7 +234,7 @@ def test_merging_and_a_smaller_input_combine_and_the_merging_stays_in_float(imag
     search = {"merged_tokens": 4, "input_size": 24}
     options = {"drop": 0.5, "metric": "agreement", "allow_resize": True, "search": search}
     result = ovdeploy.optimize("model.ov", images, output="out.ov", **options)
-    assert result.method == "input at 24, 4 tokens merged a block, INT8"
+    assert result.method == "24-pixel input, 4 tokens merged per block, INT8"
     # A Predictor fixes the batch, and so gets other kernels than the verdict did.
     assert ovdeploy.Predictor("out.ov").predict(next((images / "red").iterdir())).scores[0] > 0.3
     products = [
@@ -256,7 +256,7 @@ def test_training_for_a_smaller_input_shows_the_teacher_the_whole_one(model, ima
     search = {"input_size": 8, "macs": 0, "quantization": "calibrate", "epochs": 1, "lr": 1e-4}
     options = {"input_shape": tiny.SHAPE, "labels": tiny.CLASSES, "allow_resize": True, "max_trials": 1, "drop": 0.05}
     result = ovdeploy.optimize(watched, images, train_data=train_images, search=search, output="out.ov", **options)
-    assert (result.method, result.input_size, len(result.history)) == ("trained for input at 8, INT8", (8, 8), 2)
+    assert (result.method, result.input_size, len(result.history)) == ("trained for 8-pixel input, INT8", (8, 8), 2)
     assert seen == {(True, 8), (False, 16)}
 
 

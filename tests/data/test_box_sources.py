@@ -193,6 +193,9 @@ def test_other_class_names_are_refused(layout):
     other = Manifest(Signature((), ()), "detection", labels=("cat", "dog", "bird"), decoder=Decoder("yolov8", 3))
     with pytest.raises(ovdeploy.InputError, match=r"match no label of the model \(cat, dog, bird\)"):
         box_entries(Path(layout()[0]), other, FOR_EVALUATION)
+    # Calibration reads no labels, so another data set's images will do.
+    entries = box_entries(Path("set"), other, FOR_EVALUATION, labelled=False)
+    assert [(image.name, target) for image, target in entries] == [(f"a.{n}.png", None) for n in range(6)]
 
 
 def test_images_that_were_resized_after_labelling_get_a_warning():

@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import dataclasses
 import io
 import json
 from pathlib import Path
@@ -11,6 +12,7 @@ from PIL import Image
 
 import ovdeploy
 import tiny
+from ovdeploy import journal
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.table_text import parse_delimited
 from ovdeploy.modalities.base import Encoder
@@ -52,6 +54,38 @@ def test_every_spelling_gives_the_same_samples(text_bundle, name, content):
     encoder = Encoder.of(text_bundle)
     got = [(sample.inputs["input_ids"].tolist(), sample.target) for sample in read(name, content, text_bundle)]
     assert got == [(encoder(text).inputs["input_ids"].tolist(), label) for text, label in ROWS]
+
+
+def test_one_column_keeps_a_quoted_text_of_several_lines_whole():
+    table = parse_delimited('text\n"good,\nvery good"\nbad\n', {"text"}, "a.csv")
+    assert [cells for _, cells in table.rows] == [["text"], ["good,\nvery good"], ["bad"]]
+
+
+def test_a_cell_may_hold_a_long_document():
+    table = parse_delimited(f'text,label\n"{"a, " * 60_000}b",1\n', {"text"}, "a.csv")
+    assert [len(cell) for cell in table.rows[1][1]] == [180_001, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"label_column": "stars"}])
+def test_a_table_for_calibration_needs_no_labels(text_bundle, options):
+    Path("a.csv").write_text("text,source,year\na good film,web,2019\nthe plot was great,print,2020\n")
+    samples = open_data("a.csv", Encoder.of(text_bundle), options, labelled=False)
+    assert [sample.target for sample in samples] == [None, None]
+
+
+def test_numbers_that_are_no_indices_may_be_the_classes_names(text_bundle):
+    encoder = Encoder.of(text_bundle)
+    encoder = Encoder(dataclasses.replace(encoder.manifest, labels=("1", "2")), encoder.files)
+    Path("a.csv").write_text("text,label\na good film,2\nbad,1\n")
+    assert [sample.target for sample in open_data("a.csv", encoder, {})] == [1, 0]
+
+
+def test_a_folder_with_only_a_training_table_gets_a_warning(text_bundle):
+    Path("set").mkdir()
+    Path("set/train.csv").write_text("text,label\na good film,1\nbad,0\n")
+    with journal.recording() as messages:
+        open_data("set", Encoder.of(text_bundle), {})
+    assert "only a training split" in messages.warnings[0]
 
 
 def test_stray_quotes_in_a_tsv_swallow_no_line():

@@ -6,7 +6,8 @@ from scipy import stats
 
 import ovdeploy
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.evaluation.budget import TEST_SHARES, Budget, PairedScores
+from ovdeploy.evaluation.budget import TEST_SHARES, Budget
+from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.metrics import Metric
 

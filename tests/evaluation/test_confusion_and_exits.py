@@ -11,6 +11,7 @@ from torch import nn
 
 import ovdeploy
 import tiny
+from ovdeploy.reports.tables import write_csv
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
 
@@ -137,3 +138,8 @@ def test_a_bundle_with_thresholds_answers_and_is_judged_at_the_exit_taken():
     assert ovdeploy.evaluate(plain, data).value < result.baseline == 1
     assert result.bundle.manifest.exits == bundle.manifest.exits
     assert not any("output_" in warning for warning in result.warnings)
+
+
+def test_a_label_that_is_a_signed_number_is_no_formula():
+    write_csv("a.csv", [["-1", "+1.5", "-1+1"]])
+    assert Path("a.csv").read_text().strip() == "-1,+1.5,'-1+1"

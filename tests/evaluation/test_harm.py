@@ -14,7 +14,8 @@ import planted
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.evaluation.budget import Budget, NoBudget
-from ovdeploy.evaluation.scoring import PairedScorer, resolve_metric
+from ovdeploy.evaluation.metric_choice import resolve_metric
+from ovdeploy.evaluation.scoring import PairedScorer
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.tasks.metrics import OutputError
 from ovdeploy.tasks.samples import Objects, Sample
@@ -59,7 +60,7 @@ def test_a_lost_rare_class_is_a_miss_under_any_metric(metric):
 )
 def test_weaker_evidence_is_named_and_chance_is_not(rare, lost, met, is_named):
     scores = compared("classification", *with_rare_class(rare, lost))
-    assert (Budget().judge(scores).met, bool(Budget().doubts(scores))) == (met, is_named)
+    assert (Budget().judge(scores).met, bool(Budget().harm_to_report(scores))) == (met, is_named)
 
 
 def test_a_flood_of_false_alarms_harms_a_rare_class_too():
@@ -72,7 +73,7 @@ def test_a_flood_of_false_alarms_harms_a_rare_class_too():
 def test_a_wide_budget_or_none_lets_it_pass_and_names_it():
     scores = compared("classification", *with_rare_class(20, 20))
     for budget in (Budget(0.5), NoBudget()):
-        assert budget.judge(scores).met is not False and "class '3'" in budget.doubts(scores)[0]
+        assert budget.judge(scores).met is not False and "class '3'" in budget.harm_to_report(scores)[0]
 
 
 @pytest.mark.parametrize("classes", [2, 10, 200])
@@ -83,7 +84,9 @@ def test_many_classes_bring_no_more_false_alarms(classes):
         truth = rng.integers(classes, size=800)
         before = 3 * np.eye(classes)[truth] + rng.normal(size=(800, classes))
         alarms += bool(
-            Budget().doubts(compared("classification", before, before + rng.normal(size=before.shape) * 0.1, truth))
+            Budget().harm_to_report(
+                compared("classification", before, before + rng.normal(size=before.shape) * 0.1, truth)
+            )
         )
     assert alarms <= 1
 

@@ -11,6 +11,8 @@ from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantiz
 
 import ovdeploy
 from ovdeploy import InputError, training
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.loading import LoadedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = torch.randn(16, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -85,7 +87,9 @@ def test_every_layer_runs_in_int8_on_the_ranges_of_training(form):
     assert [layer.precision for layer in ovdeploy.inspect(bundle).layers].count("int8") == 4
     # Three times the training data is clipped, so other ranges would give other answers.
     wanted = with_fixed_ranges(model)(X * 3).detach().numpy()
-    assert np.abs(ovdeploy.Predictor(bundle)(X * 3) - wanted).mean() < ROUNDING * np.abs(wanted).max()
+    # Without VNNI, only emulation adds 8-bit weights' products exactly.
+    (got,) = LoadedModel.load(bundle, Settings()).engine({"x": (X * 3).numpy()}).values()
+    assert np.abs(got - wanted).mean() < ROUNDING * np.abs(wanted).max()
 
 
 def calibrated(*layers):

@@ -87,7 +87,7 @@ def test_a_file_that_states_its_depth_needs_no_range():
 
 
 def test_the_bundle_keeps_the_range_and_only_then_needs_version_2(cli, bundle, monkeypatch):
-    monkeypatch.setattr("ovdeploy.data.folders._threads_for", lambda _: 2)
+    monkeypatch.setattr("ovdeploy.data.file_datasets._threads_for", lambda _: 2)
     pixels, labels = tiny.pictures(6, seed=3)
     for number, image in enumerate(pixels):
         Path("data", tiny.CLASSES[labels[number]]).mkdir(parents=True, exist_ok=True)

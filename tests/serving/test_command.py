@@ -82,6 +82,12 @@ def test_it_does_not_start_with_bad_arguments(arguments, words, capsys):
     assert words in capsys.readouterr().err
 
 
+def test_the_function_reads_the_key_from_the_environment_too(monkeypatch):
+    monkeypatch.setenv("OVDEPLOY_API_KEY", "two words")
+    with pytest.raises(ovdeploy.InputError, match="The API key goes in a header"):
+        ovdeploy.serve(graphs.COLOURS, port=0)
+
+
 def test_a_port_in_use_and_a_missing_extra_are_named(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

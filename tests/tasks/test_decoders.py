@@ -295,3 +295,9 @@ def test_a_dense_head_agrees_with_itself():
         head = {"y": rng.uniform([0, 100, 5, 5, 0.3], [400, 300, 9, 9, 1], (1, 900, 5)).transpose(0, 2, 1)}
         records.append(metric.record(head, dataclasses.replace(sample, target=metric.imitate(head, sample))))
     assert metric.value(records) == 1
+
+
+def test_a_misspelt_task_is_not_taken_for_detection():
+    with pytest.raises(ovdeploy.InputError, match="Did you mean 'segmentation'"):
+        ovdeploy.export(Head("yolov8"), input_shape=SHAPE, task="segmentaton")
+    assert ovdeploy.export(Head("yolov8"), input_shape=SHAPE, task="Other").manifest.task == "other"

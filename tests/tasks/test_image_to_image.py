@@ -17,7 +17,8 @@ from ovdeploy.bundle.folder import Manifest
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.evaluation.budget import Budget
-from ovdeploy.evaluation.scoring import PairedScorer, resolve_metric
+from ovdeploy.evaluation.metric_choice import resolve_metric
+from ovdeploy.evaluation.scoring import PairedScorer
 from ovdeploy.exporting.describing import draft_manifest
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.signature import Signature, TensorSpec

@@ -132,3 +132,13 @@ def test_a_bundle_that_would_answer_by_another_task_than_was_judged_is_pointed_o
     assert any("records 'classification'" in one and "--task multi-label" in one for one in warned.warnings)
     named = ovdeploy.quantize(bundle, data, drop=0.1, task="multi-label", output="q.ov")
     assert named.bundle.manifest.task == "multi-label" and not any("--task" in one for one in named.warnings)
+
+
+def test_no_threshold_means_the_usual_one():
+    bundle = planted.exported(planted.linear(np.eye(4)), SCORES, task="multi-label", input_column="a,b,c,d")
+    assert ovdeploy.Predictor(bundle).predict(np.float32([1, -1, 2, -2]), threshold=None).indices == (2, 0)
+
+
+def test_a_rows_keys_need_not_be_strings():
+    bundle = planted.exported(planted.linear(np.eye(2)), SCORES[:, :2], task="regression", input_column="2019,2020")
+    assert ovdeploy.Predictor(bundle).predict({2020: 5, 2019: 3}).values.tolist() == [3, 5]

@@ -11,7 +11,7 @@ from sklearn.metrics import ndcg_score
 
 import lookup_models as made
 from ovdeploy import Bundle
-from ovdeploy.evaluation.scoring import resolve_metric
+from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.tasks import ranking
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Judgements, Sample, Similarity, Transcript

@@ -81,7 +81,7 @@ def test_masked_weights_stay_zero_and_an_unfinished_schedule_is_a_miss():
     model[0].weight.data[:, :3] = 0
     tuned(model, teacher=nn.Linear(6, 3))
     assert (load_file("out.training/last.safetensors")["0.weight"] == 0).float().mean() == 0.5
-    with pytest.raises(BudgetError, match="before the policies had made"):
+    with pytest.raises(BudgetError, match="before the target sparsity"):
         ovdeploy.prune(model, X[:40], train_data=X[40:], example=X[:1], sparsity=0.8, timeout=0.01)
 
 

@@ -90,7 +90,7 @@ class Sensitive(torch.nn.Module):
 
 def test_rounding_that_tips_a_few_outputs_of_a_quantized_model_is_no_failed_export():
     torch.manual_seed(0)
-    inputs = torch.randn(4, 500, 32)
+    inputs = torch.randn(1, 8000, 32)
     model = training.wrap(Sensitive().eval(), [inputs])
     assert ovdeploy.export(model, inputs[:1]).manifest.steps[0]["parity"]["max_abs_error"] > 1
 

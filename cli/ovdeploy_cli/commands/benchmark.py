@@ -125,7 +125,7 @@ def _whole(value: float | None) -> str:
 
 
 def _accuracy(row: Measurement) -> str:
-    from ovdeploy.evaluation.budget import format_value
+    from ovdeploy.evaluation.formatting import format_value
 
     return format_value(row.accuracy.value, row.accuracy.is_share) if row.accuracy else _UNKNOWN
 

@@ -45,7 +45,7 @@ def evaluate(model: shared.Model = None, **options: Any) -> Rendered:
 
 
 def _render(result: EvaluateResult) -> Rendered:
-    from ovdeploy.evaluation.budget import format_metric, format_value
+    from ovdeploy.evaluation.formatting import format_metric, format_value
 
     def shown(value: float | None) -> str:
         return "-" if value is None else format_value(value, result.is_share)

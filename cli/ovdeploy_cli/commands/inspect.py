@@ -124,7 +124,7 @@ def _bundle(summary: BundleSummary, *, layers: bool) -> Rendered:
 
 
 def _step(step: Mapping[str, Any]) -> list[tuple[str, object]]:
-    from ovdeploy.evaluation.budget import format_value
+    from ovdeploy.evaluation.formatting import format_value
 
     if step["name"] == "export":
         outcome = parity_line(step)
@@ -134,8 +134,8 @@ def _step(step: Mapping[str, Any]) -> list[tuple[str, object]]:
         before, after = (format_value(step[key], step["is_share"]) for key in ("baseline", "achieved"))
         speed = f", {step['speedup']:.2f}× as fast" if step.get("speedup") else ""
         outcome = f"{step['metric']} {before} to {after} on {step['samples']:,} samples{speed}"
-    remarks = [("assumed", guess) for guess in step["assumptions"]] + [("warning", text) for text in step["warnings"]]
-    return [(step["name"], outcome), *remarks]
+    messages = [("assumed", guess) for guess in step["assumptions"]] + [("warning", text) for text in step["warnings"]]
+    return [(step["name"], outcome), *messages]
 
 
 def _total_rows(totals: Totals) -> list[tuple[str, object]]:

@@ -82,7 +82,7 @@ def _render(result: OptimizeResult) -> Rendered:
 
 
 def _row(candidate: StudyTrial, result: OptimizeResult) -> tuple[object, ...]:
-    from ovdeploy.evaluation.budget import format_drop
+    from ovdeploy.evaluation.formatting import format_drop
 
     figures: tuple[object, ...] = ("",) * 4
     outcome = candidate.state

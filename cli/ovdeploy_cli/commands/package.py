@@ -37,7 +37,7 @@ def package(bundle: Annotated[str, typer.Argument(help="The bundle to package.")
 
 
 def _render(result: PackageResult) -> Rendered:
-    from ovdeploy.evaluation.budget import format_metric, format_value
+    from ovdeploy.evaluation.formatting import format_metric, format_value
 
     resizing, scores = None, None
     if result.pixel_error is not None:

@@ -17,13 +17,18 @@ from ovdeploy_cli.rendering import (
 from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
-    from ovdeploy.api.predict import PredictResult
+    from ovdeploy.reports.predictions import PredictResult
     from ovdeploy.tasks.base import Prediction
 
 _OPTIONS: Groups = {
     shared.COMMON: [
         Option("--top-k", "N", "The number of classes to show.", int, 5),
-        Option("--threshold", "SCORE", "The minimum score of a box or a label. Default: the export's, or 0.5.", float),
+        Option(
+            "--threshold",
+            "SCORE",
+            "The minimum score of a box or a label. Default: the export's, or 0.5; 0 for entities and answers.",
+            float,
+        ),
         shared.NMS_THRESHOLD,
         shared.OUTPUT.with_help("A .json, .csv or .npy file, or a folder for masks or output images.", metavar="PATH"),
         Option("--draw", "DIR", "Save the images here, with boxes, masks or labels drawn on them."),

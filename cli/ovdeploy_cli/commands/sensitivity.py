@@ -48,7 +48,7 @@ def sensitivity(model: shared.Model = None, **options: Any) -> Rendered:
 
 
 def _render(result: SensitivityResult) -> Rendered:
-    from ovdeploy.evaluation.budget import format_value
+    from ovdeploy.evaluation.formatting import format_value
 
     done = _DONE.get(result.by, f"pruned by {result.by}")
     rows = [

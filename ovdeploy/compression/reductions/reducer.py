@@ -58,8 +58,8 @@ class Reduction:
     @property
     def titles(self) -> list[str]:
         words = {
-            "input_size": f"input at {self.input_size}",
-            "merged_tokens": f"{self.merged_tokens} token{'s' * (self.merged_tokens > 1)} merged a block",
+            "input_size": f"{self.input_size}-pixel input",
+            "merged_tokens": f"{self.merged_tokens} token{'s' * (self.merged_tokens > 1)} merged per block",
             "dropped_blocks": f"{self.dropped_blocks} block{'s' * (self.dropped_blocks > 1)} dropped",
         }
         return [words[name] for name in self.parameters]
@@ -179,7 +179,7 @@ class Reducer:
         if manifest.signature.outputs != self._manifest.signature.outputs or (
             reduction.input_size and self._session.evaluator.task.lists_objects
         ):
-            # Its raw outputs are in other pixels. A detector's sizes compete with nothing, so their order is enough.
+            # Its outputs cannot be compared across sizes, so those are ranked by the work that they save.
             return Level(value, work, 1 - work)
         samples = resampled(self._samples, manifest) if reduction.input_size else self._samples
         with journal.progress(f"Measuring {reduction.titles[0]}"):

@@ -32,7 +32,7 @@ def preprocessing_of(manifest: Manifest) -> tuple[ImagePreprocessing, Size]:
         raise InputError("it does not take one image, with preprocessing that could follow")
     if images.size is None:
         raise InputError("its preprocessing gives no fixed size; export it with a smaller --resize")
-    if Task.of(manifest).target_kind in ("masks", "images"):
+    if Task.of(manifest).gives_pixels:
         raise InputError("its outputs are pixels, and would become smaller too")
     return images, images.size
 

@@ -13,8 +13,9 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
+from ovdeploy.bundle.graph import ATTENTION
 from ovdeploy.compression.reductions.residuals import reroute
-from ovdeploy.compression.reductions.tokens import FUSED_ATTENTION, Block, VisionTransformer, key_of
+from ovdeploy.compression.reductions.tokens import Block, VisionTransformer, key_of
 from ovdeploy.errors import InputError
 
 # How the names of the added nodes begin. They stay in float: rounding would change which tokens are merged.
@@ -148,7 +149,7 @@ def _weigh_attention(transformer: VisionTransformer, block: Block, sizes: ov.Nod
         bias = ops.tile(bias, np.array([1, shape[0] // transformer.batch, 1, 1]))
         bias = ops.reshape(bias, np.array([-1, 1, count]), special_zero=False)
     values = node.input_values()
-    if node.get_type_name() == FUSED_ATTENTION:
+    if node.get_type_name() == ATTENTION:
         node.set_arguments([*values[:3], bias.output(0), *values[4:]])
     else:
         node.input(0).replace_source_output(ops.add(values[0], bias).output(0))

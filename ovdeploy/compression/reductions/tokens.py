@@ -14,11 +14,10 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import stored_constant
+from ovdeploy.bundle.graph import ATTENTION, stored_constant
 from ovdeploy.compression.reductions.residuals import Residual, find_residuals
 from ovdeploy.errors import InputError, gist
 
-FUSED_ATTENTION = "ScaledDotProductAttention"
 _RESHAPING = frozenset({"Reshape", "Squeeze", "Unsqueeze"})
 _ELEMENTWISE = frozenset(
     {
@@ -187,7 +186,7 @@ class VisionTransformer:
             axes = next(filter(None, given))
             pairs = zip(given, values, strict=True)
             return axes if all(own == axes if own else self._is_even(value, axes) for own, value in pairs) else None
-        if kind == FUSED_ATTENTION:
+        if kind == ATTENTION:
             is_unmasked = all(math.prod(self.shape_of(value)) == 1 for value in values[3:])
             is_plain = given[:3] == [(TokenAxis(-2),)] * 3 and is_unmasked and not node.get_attributes()["causal"]
             return axes if is_plain else None
@@ -247,14 +246,14 @@ def _descendants(model: ov.Model, start: ov.Node) -> Iterator[ov.Node]:
 
 
 def _attention_in(residual: Residual) -> ov.Node | None:
-    found = [node for node in residual.branch if node.get_type_name() in (FUSED_ATTENTION, "Softmax")]
+    found = [node for node in residual.branch if node.get_type_name() in (ATTENTION, "Softmax")]
     return found[0] if len(found) == 1 and _product_before(found[0]) else None
 
 
 def _product_before(attention: ov.Node) -> ov.Node | None:
     """The operator that multiplies queries and keys."""
     node = attention
-    while node.get_type_name() not in (FUSED_ATTENTION, "MatMul"):
+    while node.get_type_name() not in (ATTENTION, "MatMul"):
         if node.get_type_name() not in (*_ELEMENTWISE, "Reshape", "Softmax"):
             return None
         sources = (value.get_node() for value in node.input_values())

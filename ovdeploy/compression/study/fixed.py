@@ -11,7 +11,7 @@ from ovdeploy.compression.onnx_ptq import OnnxQuantization
 from ovdeploy.compression.ptq import PrecisionConversion
 from ovdeploy.compression.study.trial_runner import TrialModel, TrialRunner
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import LimitReached, Limits
+from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.runtime.devices import capabilities
 
 FLOAT, PLAIN_INT8, REPAIRED_INT8 = "FP32", "plain INT8", "repaired INT8"

@@ -26,7 +26,7 @@ from ovdeploy.compression.study.reduction_planner import ReductionPlanner
 from ovdeploy.compression.study.storage import Study, quiet_optuna, record_of, save_record
 from ovdeploy.compression.study.trial_runner import BUNDLE, Job, TrialRunner
 from ovdeploy.errors import gist
-from ovdeploy.evaluation.budget import format_drop
+from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.evaluation.speed import are_told_apart
 from ovdeploy.runtime.devices import usable_cpus
 from ovdeploy.runtime.timing import Timing, time_for_a_choice

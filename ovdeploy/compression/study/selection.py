@@ -18,7 +18,7 @@ from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.compression.study.loop import SearchLoop, is_float, speed_of
 from ovdeploy.compression.study.records import OptimizeResult, StudyTrial
-from ovdeploy.compression.study.trial_runner import WEIGHTS
+from ovdeploy.compression.study.trial_runner import LEAST_MACS, WEIGHTS
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.runtime.devices import Settings
@@ -105,8 +105,11 @@ def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
     if loop.runner.setup:
         loop.runner.setup.warn_of_duplicates()
     tuning = _tuned(loop, best.bundle) if best.verdict.met and is_steady else None
+    # Without pruning, a trial ignores the rate that was sampled for it, where a repeat would take it for the user's.
+    uses_rate = winner.parameters.get("macs", 0) >= LEAST_MACS or "lr" in loop.runner.job.search
+    parameters = {name: value for name, value in winner.parameters.items() if name != "lr" or uses_rate}
     # One trial with nothing left to choose, or none at all.
-    pinned = {"search": dict(winner.parameters), "max_trials": 1} if winner.kind == "searched" else {"max_trials": 0}
+    pinned = {"search": parameters, "max_trials": 1} if winner.kind == "searched" else {"max_trials": 0}
     searching = ("timeout", "search", "sampler", "parallel", "launcher", "study", "baseline")
     return session.conclude(
         best,

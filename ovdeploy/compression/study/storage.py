@@ -44,9 +44,9 @@ class Study:
             storage = self._storage = JournalStorage(
                 JournalFileBackend(str(file.absolute()), JournalFileOpenLock(str(file.absolute())))
             )
-            poor = optuna.pruners.MedianPruner(n_startup_trials=2, n_warmup_steps=5)
+            pruner = optuna.pruners.MedianPruner(n_startup_trials=2, n_warmup_steps=5)
             self._study = optuna.create_study(
-                storage=storage, study_name=_NAME, direction="maximize", pruner=poor, load_if_exists=True
+                storage=storage, study_name=_NAME, direction="maximize", pruner=pruner, load_if_exists=True
             )
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise InputError(f"{file} is damaged: {gist(error)}. Leave out --resume to start over.") from error

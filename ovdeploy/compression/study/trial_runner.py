@@ -30,7 +30,7 @@ from ovdeploy.compression.study.space import CALIBRATION
 from ovdeploy.compression.study.storage import record_of, save_record
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import InputError, OvdeployError, gist
-from ovdeploy.evaluation.budget import LimitReached, Limits
+from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.exporting.job import without_paths
 from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
 from ovdeploy.pruning.pruner import Pruner
@@ -117,7 +117,7 @@ class TrialRunner:
             made = make()
             loaded, evaluator = self.session.load(made.bundle), self.session.evaluator_for(made.bundle)
             score = evaluator.validate(evaluator.reference if made.is_source else loaded.engine)
-            # No search tuned a fixed candidate, so its margin lies on the other side: the verdict may yet pass it.
+            # No search tuned a fixed candidate, so it may exceed the budget by the margin; the held-out test decides.
             allowed = evaluator.budget.allowed(score.baseline)
             lenient = 2 * allowed - score.aim
             is_inside = score.drop <= (lenient if record_of(trial).kind == "fixed" else score.aim)
@@ -167,7 +167,7 @@ class TrialRunner:
         else:
             search = self.search
         if reduction and not parameters.keys() & {"smoothing", *CALIBRATION}:
-            return self.session.save(_repaired_if_that_may_do(search).build(), like=source)
+            return self.session.save(_plain_or_repaired(search).build(), like=source)
         # The search has the statistics of its own model already.
         is_own, usual = source is search.evaluator.source, search.config
         graph = search.model if is_own else source.read_model()
@@ -195,7 +195,8 @@ class TrialRunner:
         base, smaller = self._setup_for(reduction, limits)
         setup, history = base.with_config(config), list[Epoch]()
         trainable, iterative = setup.trainable.copy(), self.iterative_pruner(setup)
-        is_pruned = bool(iterative and parameters["macs"] >= LEAST_MACS)
+        if (is_pruned := parameters["macs"] >= LEAST_MACS) and not iterative:
+            raise InputError("the model cannot be pruned")
         # The usual range of rates is for recovering from pruning, and far too high for anything else.
         rate = config.lr if "lr" in self.job.search and not is_pruned else self.job.config.lr
         if is_pruned or (smaller and how != "train"):
@@ -265,7 +266,7 @@ class TrialRunner:
         return trainer.best_model()
 
 
-def _repaired_if_that_may_do(search: Search) -> QuantizedGraph:
+def _plain_or_repaired(search: Search) -> QuantizedGraph:
     """Plain INT8, unless the reduced model is inside the budget in float, and only INT8 takes it over."""
     plain, evaluator = search.first(), search.evaluator
     with contextlib.suppress(LimitReached), journal.muted():

@@ -50,7 +50,7 @@ def check_within_limits(run: Run, signature: Signature, cases: Cases, tolerance:
 
 
 def warn_of_limits(saved: Signature, planned: Signature) -> None:
-    """Those that the original model has too are no news."""
+    """Only of those that the export added."""
     for limit in (limit for limit in saved.limits if limit not in planned.limits):
         journal.warn(f"In this export {limit}: {limit.reason}. Predictor refuses other inputs.")
 

@@ -1,0 +1,61 @@
+"""Gives a quantized LSTM the shared ranges that its kernel needs."""
+
+from __future__ import annotations
+
+import numpy as np
+import openvino as ov
+from openvino import opset13
+
+from ovdeploy.bundle.graph import RECURRENT_WEIGHTS, constant_values
+from ovdeploy.calibration.quantizer import LIMIT_PORTS, set_limits
+from ovdeploy.signature import Array
+
+
+def fit_lstms_to_their_kernel(model: ov.Model, *, half_range: bool) -> None:
+    """Make each quantized LSTM mean what OpenVINO's INT8 kernel computes.
+
+    The kernel has one scale for both weights and one for the input and the hidden state, and takes the first state
+    as quantized already. NNCF's graph says none of this, and its outputs then come out far off.
+    """
+    for layer in (node for node in model.get_ops() if node.get_type_name() == "LSTMSequence"):
+        weights = [layer.input_value(port).get_node() for port in RECURRENT_WEIGHTS["LSTMSequence"]]
+        values = _quantizer_before(layer.input_value(0).get_node())
+        if values is not None and all(node.get_type_name() == "FakeQuantize" for node in weights):
+            # NNCF's own protection against saturation skips recurrent layers.
+            _share_range(weights, 2 if half_range else 1)
+            _quantize_state_as(values, layer)
+    model.validate_nodes_and_infer_types()
+
+
+def _quantizer_before(node: ov.Node) -> ov.Node | None:
+    while node.get_type_name() in ("Transpose", "Reshape", "Squeeze", "Unsqueeze"):
+        node = node.input_value(0).get_node()
+    return node if node.get_type_name() == "FakeQuantize" else None
+
+
+def _limits(quantizer: ov.Node) -> list[Array]:
+    return [constant_values(quantizer.input_value(port).get_node()) for port in LIMIT_PORTS]
+
+
+def _share_range(quantizers: list[ov.Node], headroom: int) -> None:
+    wider = [np.where(abs(a) > abs(b), a, b) * headroom for a, b in zip(*map(_limits, quantizers), strict=True)]
+    for quantizer in quantizers:
+        set_limits(quantizer, wider)
+
+
+def _quantize_state_as(values: ov.Node, layer: ov.Node) -> None:
+    # The hidden state runs from -1 to 1, whatever the input does.
+    reach = max(1.0, *(float(abs(limit).max()) for limit in _limits(values)))
+    limits = [np.array(limit, np.float32) for limit in (-reach * 128 / 127, reach) * 2]
+    set_limits(values, limits)
+    state = layer.input_value(1)
+    if (existing := _quantizer_before(state.get_node())) is not None:
+        set_limits(existing, limits)
+        return
+    # With fixed shapes the first state folds into a constant, and a quantized constant there does not compile.
+    source = values.input_value(0)
+    axes = np.arange(len(source.get_partial_shape()))
+    zero = opset13.clamp(opset13.reduce_max(source, axes), 0.0, 0.0)
+    quantizer = opset13.fake_quantize(opset13.add(state, zero), *limits, 256)
+    quantizer.set_friendly_name(f"{layer.get_friendly_name()}/fq_state")
+    layer.input(1).replace_source_output(quantizer.output(0))

@@ -1,0 +1,35 @@
+"""Metrics, values and drops as users read them."""
+
+from __future__ import annotations
+
+import math
+
+
+def format_metric(name: str) -> str:
+    usual = {"map": "mAP", "miou": "mIoU", "r2": "R²", "psnr": "PSNR in dB", "ssim": "SSIM", "dice": "Dice"}
+    usual |= {"map50": "mAP at IoU 0.5", "mask-map": "mask mAP"}
+    usual |= {"spearman": "Spearman", "ndcg": "nDCG@10", "mrr": "MRR@10", "recall": "recall@10"}
+    usual |= {"recall100": "recall@100", "wer": "WER", "cer": "CER", "exact-match": "exact match"}
+    return "agreement with the float model" if name == "agreement" else usual.get(name, name)
+
+
+def format_value(value: float, is_share: bool) -> str:
+    return f"{value:.2%}" if is_share else f"{value:.4g}"
+
+
+def format_drop(drop: float, is_share: bool) -> str:
+    if not is_share:
+        return f"{drop:.3g}"
+    return f"{drop * 100:.2g} points" if 0 < abs(drop) < 1e-4 else f"{drop * 100:.2f} points"
+
+
+def format_ratio(ratio: float) -> str:
+    return f"{ratio:.0%} of" if ratio < 2 else f"{ratio:,.0f} times"
+
+
+def format_change(baseline: float, achieved: float) -> str:
+    """The relative change of a metric that has no fixed range."""
+    if not baseline or not math.isfinite(achieved):
+        return "no ratio"
+    change = (achieved - baseline) / abs(baseline)
+    return f"{change:+.1%}" if change < 9 else f"{change + 1:,.0f} times the baseline"

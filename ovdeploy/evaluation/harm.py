@@ -1,0 +1,90 @@
+"""Finds the classes or columns that lose much more than the metric shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from ovdeploy.evaluation.paired_scores import PairedScores, with_room
+from ovdeploy.signature import Array
+from ovdeploy.tasks.metrics import Parts
+
+# The share of a class's samples that chance is taken to flip, where it has too few for an interval.
+_CHANCE_OF_A_FLIP = 0.1
+
+
+@dataclass(frozen=True)
+class Harm:
+    description: str
+    loss: float
+    is_clear: bool
+
+
+def find_harm(scores: PairedScores, tolerance: float) -> list[Harm]:
+    """The classes or columns that lose more than `tolerance` of their score, worst first.
+
+    Each is tested at a level divided by their number, so that many classes do not mean many false alarms.
+    """
+    found = []
+    for check, records in zip(scores.metric.checks, scores.checked, strict=False):
+        sides = [check.parts(side) for side in records]
+        size = max(int(side.part.max(initial=0)) for side in sides) + 1
+        sums = [
+            [np.bincount(side.part, values, size) for values in (side.numerator, side.denominator)] for side in sides
+        ]
+        with np.errstate(all="ignore"):
+            before, after = (np.where(wholes > 0, parts / wholes, 0) for parts, wholes in sums)
+        count = np.count_nonzero(sums[0][1])
+        for part in np.flatnonzero((before - after > tolerance) & (sums[0][1] > 0)).tolist():
+            old, new = (_by_group(side, part, scores) for side in sides)
+            by_flips = _chance_of_flips(old[0], new[0]) * count if check.is_of_classes else 1.0
+            is_clear = by_flips < 0.002 or _least_loss(old, new, 0.025 / count) > tolerance
+            if is_clear or by_flips < 0.02:
+                samples = len(np.unique(sides[0].sample[sides[0].part == part]))
+                told = (
+                    f"the {check.score_name} of {check.part_name(part)} falls from {before[part]:.0%} to "
+                    f"{max(after[part], 0):.0%}"
+                )
+                found.append(Harm(f"{told}, on {samples:,} samples", before[part] - after[part], is_clear))
+    return sorted(found, key=lambda harm: -harm.loss)
+
+
+def _by_group(side: Parts, part: int, scores: PairedScores) -> Array:
+    """One part's numerators and denominators, summed over each group."""
+    rows = side.part == part
+    groups = scores.group_index[side.sample[rows]]
+    return np.stack(
+        [np.bincount(groups, values[rows], scores.group_count) for values in (side.numerator, side.denominator)]
+    )
+
+
+def _least_loss(old: Array, new: Array, tail: float) -> float:
+    """A lower bound on the fall of a ratio of sums, by the delta method."""
+    from scipy.special import stdtrit
+
+    loss, influence = 0.0, np.zeros(old.shape[1])
+    for sign, (parts, wholes) in ((1, old), (-1, new)):
+        if total := wholes.sum():
+            loss += sign * parts.sum() / total
+            influence += sign * (parts - wholes * parts.sum() / total) / total
+    if (count := np.count_nonzero(old[1] + new[1])) < 2:
+        return -math.inf
+    margin = math.sqrt(float(influence @ influence) * count / (count - 1)) * float(stdtrit(count - 1, 1 - tail))
+    return loss - with_room(margin, NormalDist().inv_cdf(1 - tail), 1 / np.count_nonzero(old[1]))
+
+
+def _chance_of_flips(old_hits: Array, new_hits: Array) -> float:
+    """How likely chance is to take most of a class's hits from so many more groups than it gives them to."""
+    from scipy.special import bdtrc
+
+    flips = np.count_nonzero(new_hits < old_hits / 2) - np.count_nonzero(old_hits < new_hits / 2)
+    return float(bdtrc(flips - 1, np.count_nonzero(old_hits), _CHANCE_OF_A_FLIP)) if flips > 0 else 1.0
+
+
+def summary_of(harms: Sequence[Harm]) -> tuple[str, ...]:
+    more = [f"{len(harms) - 3} more classes or columns are harmed"] * (len(harms) > 3)
+    return (*(harm.description for harm in harms[:3]), *more)

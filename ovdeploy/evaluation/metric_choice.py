@@ -1,0 +1,162 @@
+"""Chooses the metric: by the labels, by its name, or from the user's own code."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Manifest
+from ovdeploy.errors import InputError, choose, gist
+from ovdeploy.imports import import_named
+from ovdeploy.tasks.base import TASKS, Task
+from ovdeploy.tasks.metrics import Metric, Unstacked
+from ovdeploy.tasks.samples import Sample
+
+# Enough to tell classes from sets of labels, and those from numbers to regress.
+SAMPLES_TO_SEE = 64
+_SOUNDS_LIKE_A_COST = re.compile(
+    r"(\b|_)(errors?|loss|r?mse|mae|mape|distance|deviance|perplexity)(\b|_)", re.IGNORECASE
+)
+_TRUTH_FIRST = ("y_true", "targets", "target", "labels", "references")
+_OTHER_SPELLINGS = {"accuracy": "top1", "macrof1": "f1", "em": "exact-match"} | {
+    f"{name}10": name for name in ("ndcg", "mrr", "recall")
+}
+
+
+def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, lower_is_better: bool = False) -> Metric:
+    targets = [sample.target for sample in some if sample.target is not None]
+    task = Task.of(manifest).for_labels(targets)
+    if isinstance(wanted, str) and ":" in wanted:
+        wanted = import_named(wanted)
+    if wanted is None or isinstance(wanted, str):
+        if wanted is None:
+            wanted = "agreement" if some[0].target is None else task.default_metric(targets)
+        metric = _named(wanted, task)
+        metric = (not targets and task.without_labels(metric)) or metric
+        if lower_is_better and metric.higher_is_better:
+            raise InputError(f"--lower-is-better is for your own metric; for {metric.name}, higher is better.")
+        _tell_what_is_not_judged(metric, task)
+    else:
+        metric = own_metric(wanted, task, lower_is_better=lower_is_better)
+    if some[0].target is None and not metric.imitate:
+        raise InputError(f"The metric {metric.name} needs labels, and the data has none.")
+    return metric if metric.imitate else dataclasses.replace(metric, checks=task.checks(metric, targets))
+
+
+def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> Metric | None:
+    """For a model that is scored by itself. None where the data has no labels, and no metric was asked for."""
+    if wanted is None and some[0].target is None:
+        return None
+    metric = resolve_metric(wanted, manifest, some)
+    if metric.imitate and metric.name != "agreement":
+        raise InputError(f"The metric {metric.name} needs targets to score one model, and the data has none.")
+    if metric.imitate:
+        raise InputError("Agreement is between two models: see 'ovdeploy quantize' and 'ovdeploy compare'.")
+    return metric
+
+
+def _tell_what_is_not_judged(metric: Metric, task: Task) -> None:
+    names, exits = [spec.name for spec in task.outputs], task.exits
+    if len(names) == 1 or task.lists_objects or task.judges_all_outputs or metric.imitate or task.manifest.exits:
+        return
+    if len(exits) > 1 and metric.is_share:
+        journal.warn(
+            f"Of {len(exits)} outputs with class scores, only the first, '{exits[0]}', is scored, as predict uses it. "
+            "If they are exits, that is the earliest, and the answers that you use may be worse. Pass "
+            f"--exit-thresholds to score the exit that each sample takes; to score '{exits[-1]}' alone, make forward "
+            "return it first."
+        )
+    else:
+        journal.assume(f"the labels are for the first output, '{names[0]}'; the others are not scored")
+
+
+def _named(name: str, task: Task) -> Metric:
+    known = {"agreement": task.name} | {
+        name: owner.name for owner in reversed(TASKS.values()) for name in owner.metrics
+    }
+    spellings = {re.sub("[-_]", "", name): name for name in known} | _OTHER_SPELLINGS
+    name = choose("metric", spellings.get(re.sub("[-_@]", "", name.lower()), name), known)
+    if name == "agreement":
+        return task.agreement_metric()
+    if name not in task.metrics:
+        outputs = ", ".join(map(str, task.outputs))
+        raise InputError(
+            f"The metric {name} is for {known[name]}, and this model's task is '{task.name}', with the outputs "
+            f"{outputs}. Choose another task with --task."
+        )
+    return task.metrics[name](task)
+
+
+def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
+    """A function of all predictions and targets, or a torchmetrics object. Each sample's outputs are its record."""
+    is_object = all(hasattr(measure, method) for method in ("update", "compute", "clone"))
+    if isinstance(measure, type) or not callable(measure):
+        raise InputError(f"The metric must be a name, a function or a torchmetrics object, not {measure!r}.")
+    name = getattr(measure, "__name__", type(measure).__name__)
+
+    def value(records: Sequence[tuple[Any, Any]]) -> float:
+        try:
+            if is_object:
+                return _torchmetrics_value(measure, records)
+            arguments = [_stacked(side) for side in zip(*records, strict=True)]
+            return float(measure(*(arguments[::-1] if _takes_truth_first(measure) else arguments)))
+        except Exception as error:
+            raise InputError(
+                f"The metric {name} failed with {type(error).__name__}: {gist(error)}. It gets the model's outputs "
+                "and the targets of all samples, and must give one number."
+            ) from error
+
+    higher = False if lower_is_better else getattr(measure, "higher_is_better", None)
+    if higher is None:
+        higher = not _SOUNDS_LIKE_A_COST.search(name)
+        way = (
+            "higher is better for {} (override with --lower-is-better)"
+            if higher
+            else "lower is better for {}, by its name"
+        )
+        journal.assume(way.format(name))
+    return Metric(name, task.for_own_metric, value, higher, is_share=False)
+
+
+def _stacked(values: Sequence[Any]) -> Any:
+    if isinstance(values[0], Unstacked):
+        return list(values)
+    if isinstance(values[0], dict):
+        return {key: _stacked([value[key] for value in values]) for key in values[0]}
+    return np.stack(values) if len({np.shape(value) for value in values}) == 1 else list(values)
+
+
+def _takes_truth_first(function: Any) -> bool:
+    with contextlib.suppress(ValueError):
+        return next(iter(inspect.signature(function).parameters), "") in _TRUTH_FIRST
+    return False
+
+
+def _torchmetrics_value(original: Any, records: Sequence[tuple[Any, Any]]) -> float:
+    # Whoever made the object has loaded torch.
+    torch = sys.modules["torch"]
+
+    def tensors(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: tensors(item) for key, item in value.items()}
+        return [tensors(item) for item in value] if isinstance(value, list) else torch.tensor(value)
+
+    metric = original.clone()
+    metric.reset()
+    predictions, targets = (_stacked(side) for side in zip(*records, strict=True))
+    if isinstance(predictions, list) and not isinstance(predictions[0], dict):
+        for prediction, target in records:
+            metric.update(tensors(prediction)[None], tensors(target)[None])
+    else:
+        is_column = getattr(predictions, "shape", ())[1:] == (1,) and np.ndim(targets) == 1
+        metric.update(tensors(predictions[:, 0] if is_column else predictions), tensors(targets))
+    result = metric.compute()
+    return float(result["map"] if isinstance(result, dict) and "map" in result else result)
