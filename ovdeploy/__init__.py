@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # `import openvino` sends analytics unless this is set first. NNCF reads it too.
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")

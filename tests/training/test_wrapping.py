@@ -22,6 +22,7 @@ from ovdeploy.checkpoints import quantizer_kernels
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.checkpoints.nncf_internals import quantizers
 from ovdeploy.checkpoints.reading import read_checkpoint
+from ovdeploy.exporting import verification
 from ovdeploy.training.operators import in_openvino_terms, operators_of
 
 PIXELS, LABELS = tiny.pictures(32, seed=3)
@@ -88,9 +89,13 @@ class Sensitive(torch.nn.Module):
         return (300 * self.layers(x)[..., :1]).tanh()
 
 
-def test_rounding_that_tips_a_few_outputs_of_a_quantized_model_is_no_failed_export():
+def test_rounding_that_tips_a_few_outputs_of_a_quantized_model_is_no_failed_export(monkeypatch):
+    # Whether a CPU's kernels round any value the other way is chance, so the inputs are moved a little instead.
+    check = verification.check_within_limits
+    moved = lambda run: lambda feed: run({name: array * 1.0002 for name, array in feed.items()})  # noqa: E731
+    monkeypatch.setattr(verification, "check_within_limits", lambda run, *rest: check(moved(run), *rest))
     torch.manual_seed(0)
-    inputs = torch.randn(1, 8000, 32)
+    inputs = torch.randn(4, 500, 32)
     model = training.wrap(Sensitive().eval(), [inputs])
     assert ovdeploy.export(model, inputs[:1]).manifest.steps[0]["parity"]["max_abs_error"] > 1
 
