@@ -53,19 +53,3 @@ def with_outliers(
         changed[f"{block}.bn1.bias"][channel] *= factor
         changed[f"{block}.conv2.weight"][:, channel] /= factor
     return changed
-
-
-def with_dead_weights(
-    weights: dict[str, torch.Tensor], factor: float, blocks: tuple[str, ...] = OUTLIER_BLOCKS
-) -> dict[str, torch.Tensor]:
-    """Zero each block's weakest channel, and set the weights that read it to `factor` times the largest weight.
-
-    Those weights multiply only zeros, yet set every filter's range. Rescaling cannot fix that; training can.
-    """
-    changed = {name: tensor.clone() for name, tensor in weights.items()}
-    for block in blocks:
-        filters = changed[f"{block}.conv2.weight"]
-        channel = (changed[f"{block}.bn1.weight"].abs() * filters.abs().sum((0, 2, 3))).argmin()
-        changed[f"{block}.bn1.weight"][channel], changed[f"{block}.bn1.bias"][channel] = 0, -1
-        filters[:, channel, 1, 1] = factor * filters.abs().amax((1, 2, 3))
-    return changed

@@ -1,6 +1,6 @@
-"""finetune, prune and optimize on real models, through the installed command.
+"""A training step's cost, and prune and optimize on a real model, through the installed command.
 
-python benchmarks/training_jobs.py DATA_FOLDER [--rows step finetune prune optimize recipe]
+python benchmarks/training_jobs.py DATA_FOLDER [--rows step prune optimize recipe]
 
 `prune`, `optimize` and `recipe` take up to half an hour each on two cores. Results stay in .cache/training-jobs.
 """
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import ovdeploy
-from cases import RESNET20, ROOT, resnet20_weights, unpacked, with_outliers
+from cases import RESNET20, ROOT, resnet20_weights, unpacked
 from ovdeploy import training
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 from running import COMMAND, timed
@@ -70,9 +70,6 @@ class Jobs:
             plain, quantized = (timing.latency_ms.p50 for timing in time_in_turns(turns, 4, rounds=5))
             print(f"  {name}, batch {shape[0]}: float {plain:.0f} ms, QAT {quantized:.0f} ms, {quantized / plain:.2f}×")
 
-    def finetune(self) -> None:
-        run("finetune", *self.exported("mild", with_outliers(self.weights, 128)), *self.taught)
-
     def prune(self) -> None:
         result = run("prune", *self.exported("plain", self.weights), *self.taught, "--macs", 0.3)
         before, after = (ovdeploy.evaluate(name, self.test).value for name in ("plain.ov", result["bundle"]))
@@ -92,7 +89,7 @@ class Jobs:
 
 
 def main() -> None:
-    rows = ["step", "finetune", "prune", "optimize", "recipe"]
+    rows = ["step", "prune", "optimize", "recipe"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)

@@ -51,7 +51,7 @@ def measure_covariances(
         for (source, kernel), parts in drawn.items():
             mean, most = statistics[source].mean.astype(np.float32), -(-ROWS // count)
             if math.prod(kernel) > 1:
-                parts.append(patches_of(values[source], mean, kernel, most, rng))
+                parts.append(_patches(values[source], mean, kernel, most, rng))
             else:
                 rows = rows_of(values[source], source[2], feed)
                 parts.append(rows[rng.permutation(len(rows))[:most]] - mean)
@@ -70,7 +70,7 @@ def single_threaded() -> AbstractContextManager[object]:
 _libraries = functools.cache(ThreadpoolController)
 
 
-def patches_of(values: Array, mean: Array, kernel: tuple[int, ...], most: int, rng: np.random.Generator) -> Array:
+def _patches(values: Array, mean: Array, kernel: tuple[int, ...], most: int, rng: np.random.Generator) -> Array:
     """What a filter sees at some places, less the mean. Maps that are smaller than the filter are padded."""
     short = [(0, max(size - has, 0)) for size, has in zip(kernel, values.shape[2:], strict=True)]
     values = np.pad(values, [(0, 0), (0, 0), *short]) if np.any(short) else values

@@ -59,7 +59,7 @@ class NumberTable:
     def dataset(self, *, labelled: bool) -> Indexed:
         header, rows, path, group = self.header, self.rows, self.path, self._group
         taken, wanted = [*self.features, group], self._options.get("label_column")
-        # For a regressor, a column of words beside one of numbers holds messages.
+        # For a regressor, a column of words beside one of numbers holds remarks.
         words = [n for n in range(len(header)) if n not in taken and 2 * self._count_numbers(n) < len(rows)]
         is_regressor = self._manifest.task_known and Task.of(self._manifest).target_kind == "values"
         taken += [n for n in words if is_regressor and len({*taken, *words} - {None}) < len(header) and not wanted]

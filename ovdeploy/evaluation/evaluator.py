@@ -40,7 +40,7 @@ _DISTANCE_SAMPLES, _SANITY_SAMPLES, _FIRST_SCREEN = 16, 64, 64
 _HOPELESS_TAIL = 0.001
 _NOTABLE_ERROR = 0.02
 _LARGE_MODEL_BYTES = 100e6
-_TRAINING_SAMPLES, _SMALL_OUTPUT_BYTES = 96, 1e5
+_TRAINING_SAMPLES, _SMALL_SAMPLE_BYTES = 96, 1e6
 # A class is rare if another has this many times its samples.
 _RARE, _RARE_SAMPLES = 10, 32
 # A budget that allows this share of the baseline hardly holds a model to anything.
@@ -290,8 +290,9 @@ class Evaluator:
 
     @functools.cached_property
     def _compared_in_training(self) -> tuple[list[Sample], list[Tensors]]:
-        """Epochs differ by little, so this takes more samples than `distance`, unless their outputs are large."""
-        is_small = sum(array.nbytes for array in self._float_outputs[0].values()) < _SMALL_OUTPUT_BYTES
+        """Epochs differ by little, so this takes more samples than `distance`, unless they are large."""
+        arrays = (*self._few[0].inputs.values(), *self._float_outputs[0].values())
+        is_small = sum(array.nbytes for array in arrays) < _SMALL_SAMPLE_BYTES
         more = list(self.data.subset(self._split.search[_DISTANCE_SAMPLES:_TRAINING_SAMPLES])) if is_small else []
         return self._few + more, self._float_outputs + (outputs_in_order(self.reference, more) if more else [])
 

@@ -38,12 +38,12 @@ if TYPE_CHECKING:
 TASKS: dict[str, type[Task]] = {}
 # Those that a runtime for bundle format 1 knows.
 VERSION_1_TASKS = ("other", "classification", "segmentation", "detection")
-# Fewer samples cannot tell a model from a guess.
 # The labels to look for in the data. Each kind has its reader in data/.
 TargetKind = Literal[
     "classes", "label sets", "boxes", "masks", "images", "values", "similarities", "rankings", "entities", "answers",
     "transcripts",
 ]  # fmt: skip
+# Fewer samples cannot tell a model from a guess.
 LEAST_FOR_BASELINE = 20
 LIKELY_CAUSES = (
     "Likely causes: the label order differs from the model's (export with --labels), the preprocessing is not that "

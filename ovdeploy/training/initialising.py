@@ -6,6 +6,7 @@ Small steps would take hundreds of batches to get as far, and would not choose t
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -15,9 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from ovdeploy import journal
-from ovdeploy.calibration.rounding import ROWS, covariance_of, patches_of, round_together
+from ovdeploy.calibration.rounding import ROWS, covariance_of, round_together
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.checkpoints.nncf_internals import quantizer_grid, quantizers, range_parameters
+from ovdeploy.exporting.routes import plain_attention
 from ovdeploy.signature import Array
 from ovdeploy.training.layers import (
     BATCH_NORMS,
@@ -37,15 +39,16 @@ from ovdeploy.training.wrapping import unwrap
 _FACTORS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.28, 0.18, 0.1, 0.05, 0.02, 0.008, 0.003)
 # A weight keeps this share of a step of its old value, so that none becomes an exact zero and passes for masked.
 _REMAINDER = 0.25
+_MOST_VALUES_KEPT, _LEAST_ROWS = 200_000_000, 512
 
 
 @torch.no_grad()
 def fit_weights(module: nn.Module, calls: Sequence[Arguments], frozen: Collection[str]) -> None:
-    """Changes `module` in place. Frozen parameters and masked layers keep their values."""
+    """Changes `module` in place. Frozen parameters and masked weights keep their values."""
     reference, layers = unwrap(module).eval(), layers_of(module)
-    with evaluating(module), journal.progress("Fitting the weights"):
+    with evaluating(module), plain_attention(), journal.progress("Fitting the weights"):
         owners, masked = weight_quantizers(module, calls[0]), HeldZeros.of(module).masks
-        rows, biased = _input_rows(reference, calls), _biased_layers(reference, calls[0], frozen)
+        rows, biased = _input_rows(reference, calls, owners), _biased_layers(reference, calls[0], frozen)
         for name in (name for name in owners if name in rows):
             layer, inputs = layers[name], np.nan_to_num(np.concatenate(rows.pop(name)), posinf=0, neginf=0)
             # What the inputs' mean adds to the error is left to the bias, where there is one.
@@ -58,10 +61,10 @@ def fit_weights(module: nn.Module, calls: Sequence[Arguments], frozen: Collectio
 
 @torch.no_grad()
 def weight_quantizers(module: nn.Module, call: Arguments) -> dict[str, Any]:
-    """By layer, where the weights are that layer's alone and each filter has a symmetric range."""
+    """By layer, where it runs as a module, owns its weights, and has a symmetric range for each filter."""
     uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
     names = {id(layer.weight): name for name, layer in layers_of(module).items() if uses[id(layer.weight)] == 1}
-    every, found = quantizers(module), {}
+    every, found, ran = quantizers(module), {}, set()
 
     def see(name: str, values: Tensor, _: object) -> None:
         if id(values) in names:
@@ -69,29 +72,44 @@ def weight_quantizers(module: nn.Module, call: Arguments) -> dict[str, Any]:
             if low < 0 and not zeros.any() and len(steps) == len(values):
                 found[names[id(values)]] = every[name]
 
-    with evaluating(module), watching(every, see):
+    with evaluating(module), watching(every, see), watching(layers_of(module), lambda name, *_: ran.add(name)):
         forward(module, call)
-    return found
+    return {name: quantizer for name, quantizer in found.items() if name in ran}
 
 
-def _input_rows(module: nn.Module, calls: Sequence[Arguments]) -> dict[str, list[Array]]:
-    """What each layer's filters read, at a few thousand places."""
-    layers, rows = layers_of(module), defaultdict[str, list[Array]](list)
-    rng, most = np.random.default_rng(0), -(-ROWS // len(calls))
+def _input_rows(module: nn.Module, calls: Sequence[Arguments], names: Collection[str]) -> dict[str, list[Array]]:
+    """What each of these layers' filters read, at a few thousand places."""
+    layers = {name: layer for name, layer in layers_of(module).items() if name in names}
+    width = sum(layer.weight[0].numel() * getattr(layer, "groups", 1) for layer in layers.values())
+    most = -(-min(ROWS, max(_MOST_VALUES_KEPT // max(width, 1), _LEAST_ROWS)) // len(calls))
+    rng, rows = np.random.default_rng(0), defaultdict[str, list[Array]](list)
 
     def see(name: str, values: Tensor, _: object) -> None:
-        kernel, channels = tuple(layers[name].weight.shape[2:]), values.shape[channel_axis(layers[name])]
-        if values.numel() and kernel:
-            maps = values.float().reshape(-1, channels, *values.shape[-len(kernel) :]).cpu().numpy()
-            rows[name].append(patches_of(maps, np.zeros(channels, np.float32), kernel, most, rng))
-        elif values.numel():
-            vectors = values.float().reshape(-1, channels).cpu().numpy()
-            rows[name].append(vectors[rng.permutation(len(vectors))[:most]])
+        if values.numel():
+            windows = _windows(layers[name], values)
+            places = windows.shape[: windows.ndim + channel_axis(layers[name])]
+            chosen = np.unravel_index(rng.permutation(math.prod(places))[:most], places)
+            rows[name].append(windows[tuple(map(torch.tensor, chosen))].flatten(1).float().cpu().numpy())
 
     with watching(layers, see):
         for call in calls:
             forward(module, call)
     return rows
+
+
+def _windows(layer: Layer, values: Tensor) -> Tensor:
+    """A view by place, channel and tap."""
+    if isinstance(layer, nn.Linear):
+        return values.reshape(-1, layer.in_features)
+    maps = values.reshape(-1, *values.shape[channel_axis(layer) :])
+    for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True), 2):
+        span = (size - 1) * gap + 1
+        padding = span // 2 * (layer.padding == "same") if isinstance(layer.padding, str) else layer.padding[axis - 2]
+        # Some layers pad in their own forward.
+        padding = max(padding, -((maps.shape[axis] - span) // 2))
+        maps = nn.functional.pad(maps.movedim(axis, -1), (padding, padding)).movedim(-1, axis)
+        maps = maps.unfold(axis, span, stride)[..., ::gap]
+    return maps.movedim(1, channel_axis(layer))
 
 
 def _biased_layers(module: nn.Module, call: Arguments, frozen: Collection[str]) -> set[str]:
@@ -114,7 +132,10 @@ def _clip(layer: Layer, quantizer: Any, inputs: Array) -> None:
     """Gives each filter the range with the least error in its output."""
     low, high, steps, *_ = quantizer_grid(quantizer)
     weights = by_input(layer).flatten(2) / steps.reshape(getattr(layer, "groups", 1), -1, 1)
-    energy = torch.tensor(np.square(inputs).mean(0)).to(weights).reshape(len(weights), -1, 1)
+    # A tap that reads only padding here may read values in a larger input, so all of a channel's taps count alike.
+    taps = math.prod(layer.weight.shape[2:])
+    by_tap = np.square(inputs).reshape(len(inputs), -1, taps).mean((0, 2)).repeat(taps)
+    energy = torch.tensor(by_tap).to(weights).reshape(len(weights), -1, 1)
     errors = [((weights / f).round_().clamp_(low, high).mul_(f).sub_(weights).square_() @ energy) for f in _FACTORS]
     factors = torch.tensor(_FACTORS).to(weights)[torch.stack(errors).argmin(0)]
     for parameter in range_parameters(quantizer):

@@ -138,6 +138,7 @@ class Trainer:
             "history": [vars(epoch) for epoch in self.history],
             "best_epoch": self.best_epoch,
             "error_to_beat": self._error_to_beat,
+            "budget": vars(self._evaluator.budget),
             # The stored names of the epoch last tested, and of the number of held-out tests.
             "judged_epoch": self.tested_epoch,
             "looks": self._evaluator.tests_used,
@@ -148,7 +149,11 @@ class Trainer:
         self._controller.load_state_dict(state["controller"])
         self.history = [Epoch(**epoch) for epoch in state["history"]]
         self.best_epoch, self.tested_epoch = state["best_epoch"], state["judged_epoch"]
-        self._error_to_beat = state.get("error_to_beat", math.inf)
+        if "budget" not in state:
+            # Earlier checkpoints measured the output error in another way.
+            self._controller.best_error = self._controller.least_error = math.inf
+        elif state["budget"] == vars(self._evaluator.budget):
+            self._error_to_beat = state["error_to_beat"]
         self._evaluator.resume(state["looks"])
         if self.best_epoch >= 0:
             # Scored again, as the budget may have changed.

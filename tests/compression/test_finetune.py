@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 import ovdeploy
 import tiny
 import tiny_text
-from cases import with_dead_weights
 from ovdeploy import BudgetError, InputError, training
 from ovdeploy.checkpoints.reading import read_checkpoint
 from ovdeploy.evaluation.budget import Budget
@@ -57,6 +56,17 @@ def scheduler(optimizer, steps):
 def job(bundle, images, train_images):
     Path("plugins.py").write_text(PLUGINS)
     return [bundle.path, "--arch", tiny.ARCH, "--data", images, "--train-data", train_images]
+
+
+def with_dead_weights(weights, factor, blocks):
+    """Each block's weakest channel is zero, and the weights that read it set every filter's range."""
+    changed = {name: tensor.clone() for name, tensor in weights.items()}
+    for block in blocks:
+        filters = changed[f"{block}.conv2.weight"]
+        channel = (changed[f"{block}.bn1.weight"].abs() * filters.abs().sum((0, 2, 3))).argmin()
+        changed[f"{block}.bn1.weight"][channel], changed[f"{block}.bn1.bias"][channel] = 0, -1
+        filters[:, channel, 1, 1] = factor * filters.abs().amax((1, 2, 3))
+    return changed
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import tiny
 from ovdeploy import training
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.checkpoints.nncf_internals import quantizers, range_parameters
-from ovdeploy.training.initialising import fit_weights
+from ovdeploy.training.initialising import _windows, fit_weights
 
 X = torch.tensor(tiny.tensors(tiny.pictures(96, seed=3)[0]))
 CALLS = [Arguments((batch,), {}) for batch in X[:64].split(8)]
@@ -55,3 +55,47 @@ def test_weights_keep_to_seven_bits_however_far_training_narrows_their_ranges(mo
     training.save_checkpoint(wrapped, "m.safetensors")
     bundle = ovdeploy.export("m.safetensors", arch=tiny.ARCH, input_shape=tiny.SHAPE)
     assert bundle.manifest.full_range_weights == is_full
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 0), (1, 2), bias=False),
+        nn.Conv1d(4, 6, 3, padding="same", dilation=2, bias=False),
+        nn.Conv3d(4, 6, 3, padding=1, bias=False),
+    ],
+)
+@pytest.mark.parametrize("side", [3, 7])
+def test_the_windows_are_what_the_filters_read(layer, side):
+    x = torch.randn(2, 4, *[side] * len(layer.kernel_size))
+    products = _windows(layer, x).flatten(-len(layer.kernel_size) - 1) @ layer.weight.flatten(1).T
+    torch.testing.assert_close(products.movedim(-1, 1), layer(x))
+
+
+@torch.no_grad()
+def test_a_filter_that_is_larger_than_its_map_keeps_its_centre():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(16, 8, 3, padding=1)), torch.randn(64, 16, 1, 1)
+    model[0].weight[:, :, ::2] *= 0.01
+    wrapped = training.wrap(model, [x])
+    fit_weights(wrapped, [Arguments((x,), {})], ())
+    assert (wrapped(x) - model(x)).std() < 0.03 * model(x).std()
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), 1)
+
+    def forward(self, x):
+        return self.layers(x, src_key_padding_mask=(torch.arange(5) > 3).expand(len(x), 5))[:, 0]
+
+
+@torch.no_grad()
+def test_a_padding_mask_does_not_hide_an_encoders_layers():
+    torch.manual_seed(0)
+    x = torch.randn(32, 5, 8)
+    wrapped = training.wrap(Encoder().eval(), [x])
+    before = wrapped.layers.layers[0].linear1.weight.clone()
+    fit_weights(wrapped, [Arguments((x,), {})], ())
+    assert not torch.equal(wrapped.layers.layers[0].linear1.weight, before)
