@@ -144,7 +144,8 @@ def ssd(_: Sequence[Path], __: Path) -> Iterator[Case]:
         table, size = model(tensor_of(bundle, photo))[0], Image.open(photo).size
         found = SingleOutputParser({"rows": table})({"rows": table})
         listed = (np.cumsum(table[0, 0, :, 0] < 0) == 0) & (found.scores >= least)
-        return as_rows((found.bboxes * (size * 2)).clip(0, size * 2), found.scores, found.labels)[listed]
+        boxes = (found.bboxes * (size * 2)).clip(0, size * 2)
+        return as_rows(boxes[listed], found.scores[listed], found.labels[listed])
 
     yield "a DetectionOutput IR, random", bundle, rows
 

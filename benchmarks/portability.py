@@ -17,6 +17,7 @@ import torch
 
 import ovdeploy
 from cases import unpacked
+from ovdeploy.bundle.graph import folded
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.evaluation.scoring import Scores, run_over
@@ -42,9 +43,11 @@ def exported(name: str) -> ovdeploy.Bundle:
 def with_exact_sums(bundle: ovdeploy.Bundle, images: Path) -> float:
     """On this CPU if it has VNNI; otherwise with the quantizers run in float, where nothing saturates."""
     settings = Settings(mode="throughput", extra={"LP_TRANSFORMS_MODE": not saturates("CPU")})
+    # Folded, because the plugin's streams would race to scale the integer weights.
+    graph = folded(bundle.read_model()) if saturates("CPU") else bundle.read_model()
     samples = open_data(images, Encoder.of(bundle), {})
     scores = Scores(resolve_metric(None, bundle.manifest, [next(iter(samples))]))
-    for position, sample, outputs in run_over(Engine(bundle.read_model(), bundle.signature, settings), samples):
+    for position, sample, outputs in run_over(Engine(graph, bundle.signature, settings), samples):
         scores.add(position, outputs, sample)
     return scores.value
 

@@ -182,9 +182,10 @@ class Evaluator:
         if len({array.shape for pair in firsts for array in pair}) > 1:
             return Distance(divergence, 0.0)
         errors = np.nan_to_num([got.astype(np.float64) - wanted for wanted, got in firsts])
-        return Distance(
-            divergence, float(np.square(errors.mean(0)).sum() / max(np.square(errors).mean(0).sum(), 1e-30))
-        )
+        # An infinite output has become the largest float.
+        with np.errstate(over="ignore", invalid="ignore"):
+            offset_share = np.square(errors.mean(0)).sum() / max(np.square(errors).mean(0).sum(), 1e-30)
+        return Distance(divergence, float(offset_share))
 
     def rough_distance(self, model: Model) -> float:
         """For ranking many graphs. A large model runs on a third of the samples, as those take most of its time."""

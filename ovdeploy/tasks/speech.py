@@ -14,11 +14,12 @@ import numpy as np
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.audio import AudioWindows
 from ovdeploy.modalities.base import stitched
-from ovdeploy.signature import Tensors, TensorSpec
-from ovdeploy.tasks.base import Prediction, Task, changes_in_words
+from ovdeploy.signature import Tensors
+from ovdeploy.tasks.base import Prediction, changes_in_words
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output
 from ovdeploy.tasks.samples import Sample, Transcript
+from ovdeploy.tasks.sequence_labelling import SequenceLabelling
 
 BLANK, SPACE = "<pad>", "|"
 # The blank and the other special tokens write nothing. torchaudio's blank is a hyphen, as the first class.
@@ -26,7 +27,7 @@ _SILENT = re.compile(r"<.+>|\[.+\]")
 _HOPELESS_CER = 0.75
 
 
-class Speech(Task):
+class Speech(SequenceLabelling):
     name = "speech"
     needs = "a first output with a score for each frame and character"
     output_meaning = (
@@ -40,18 +41,6 @@ class Speech(Task):
         "wer": lambda task: task.error_rate("wer", str.split),
         "cer": lambda task: task.error_rate("cer", list),
     }
-
-    @classmethod
-    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
-        return outputs[0].dtype.startswith("float") and len(outputs[0].shape) == 3 and outputs[0].shape[2] is not None
-
-    @property
-    def class_count(self) -> int | None:
-        return self.outputs[0].shape[2]
-
-    @property
-    def answer_outputs(self) -> list[str]:
-        return [self.outputs[0].name]
 
     @functools.cached_property
     def pieces(self) -> list[str]:

@@ -14,18 +14,19 @@ import numpy as np
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import stitched
 from ovdeploy.modalities.text import TokenWindows
-from ovdeploy.signature import Array, Tensors, TensorSpec
-from ovdeploy.tasks.base import Prediction, Task, changes_in_words, threshold_or
+from ovdeploy.signature import Array, Tensors
+from ovdeploy.tasks.base import Prediction, changes_in_words, threshold_or
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, softmax, tally
 from ovdeploy.tasks.samples import Entities, Sample
+from ovdeploy.tasks.sequence_labelling import SequenceLabelling
 
 _TAG = re.compile(r"(?s)([BIESLU])(?:[-_](.+))?")
 # Scripts without spaces, in which a token is the only unit that there is: Thai, Lao, Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 
 
-class TokenClassification(Task):
+class TokenClassification(SequenceLabelling):
     name = "token-classification"
     needs = "a first output with a score for each token and tag"
     output_meaning = "Take each token's best tag, and join the tokens of an entity by the tokenizer's offsets."
@@ -33,18 +34,6 @@ class TokenClassification(Task):
     data_advice = "Give a CoNLL file, or JSON Lines with 'tokens' and 'ner_tags', or with 'text' and 'entities'."
     reads_in_windows = True
     metrics: ClassVar = {"f1": lambda task: task.f1("f1")}
-
-    @classmethod
-    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
-        return outputs[0].dtype.startswith("float") and len(outputs[0].shape) == 3 and outputs[0].shape[2] is not None
-
-    @property
-    def class_count(self) -> int | None:
-        return self.outputs[0].shape[2]
-
-    @property
-    def answer_outputs(self) -> list[str]:
-        return [self.outputs[0].name]
 
     @property
     def tags(self) -> tuple[str, ...]:

@@ -1,0 +1,24 @@
+"""What tasks share that score the classes at each position of a sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ovdeploy.signature import TensorSpec
+from ovdeploy.tasks.base import Task
+
+
+class SequenceLabelling(Task):
+    """The first output is [batch, positions, classes]."""
+
+    @classmethod
+    def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
+        return outputs[0].dtype.startswith("float") and len(outputs[0].shape) == 3 and outputs[0].shape[2] is not None
+
+    @property
+    def class_count(self) -> int | None:
+        return self.outputs[0].shape[2]
+
+    @property
+    def answer_outputs(self) -> list[str]:
+        return [self.outputs[0].name]
