@@ -81,7 +81,7 @@ def benchmark(
         tunings = tuple(tune_each(entries, config))
         rows = measure_cases([*own_cases(entries, config), *baselines], config, profile=profile)
     failures = tuple(missed_limits(rows, max_latency, min_throughput))
-    assumptions, warnings = (tuple(dict.fromkeys(said)) for said in (messages.assumptions, messages.warnings))
+    assumptions, warnings = tuple(messages.assumptions), tuple(messages.warnings)
     asked.pop("models", None)
     asked["backend_option"] = [f"{key}={value}" for key, value in asked.pop("backend_options", {}).items()] or None
     recipe = as_recipe({"model": [entry.source for entry in entries], **asked}, str)

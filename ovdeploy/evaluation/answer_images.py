@@ -15,9 +15,10 @@ from ovdeploy.data.dataset import stack, unstack
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.image import Geometry, image_to_show, load_image
 from ovdeploy.signature import Array, Tensors
-from ovdeploy.tasks.base import Prediction, Task
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import AnswerImages
 from ovdeploy.tasks.planes import input_planes, region
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
 
 _SIDE, _DETAIL = 448, 208

@@ -10,7 +10,7 @@ from ovdeploy import journal
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import InputError, choose
 from ovdeploy.signature import Signature, Tensors
-from ovdeploy.tasks.base import TASKS, choose_task
+from ovdeploy.tasks.base import choose_task, task_named
 from ovdeploy.tasks.coco_classes import COCO_CLASSES
 from ovdeploy.tasks.decoders import DECODED, FAMILIES, NAMED, TRACED, TRACED_OUTPUTS, Decoder
 from ovdeploy.tasks.detection import Detection
@@ -45,7 +45,7 @@ def settle_decoder(
 ) -> ModelMetadata:
     """`metadata` with the task, the decoder, and the family's preprocessing and classes; unchanged for other models."""
     named = options.get("task") or (None if options.get("decoder") else metadata.task)
-    task = TASKS[choose("task", str(named).replace("_", "-"), TASKS)] if named else Detection
+    task = task_named(named) if named else Detection
     if options.get("decoder") and task is not Detection:
         raise InputError(f"--decoder is for detectors, and --task is {task.name}. Leave one of them out.")
     decoder = _decoder(signature, outputs, metadata, options) if task is Detection else None

@@ -32,7 +32,8 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.signature import Array, Tensors
-from ovdeploy.tasks.base import Prediction, Task
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
 
 _REAL_SAMPLES = 16

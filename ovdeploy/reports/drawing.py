@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ovdeploy.tasks.base import Prediction
 from ovdeploy.tasks.pictures import colour_of
+from ovdeploy.tasks.prediction import Prediction
 
 _BACKGROUND = ("background", "__background__")
 _LEGEND_LINES = 8

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ovdeploy.tasks.base import Prediction
+from ovdeploy.tasks.prediction import Prediction
 
 MEMORY_BYTES = 8 << 20
 _ALIGNMENT = 64

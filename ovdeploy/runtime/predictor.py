@@ -29,8 +29,9 @@ from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
 from ovdeploy.runtime.sequences import map_by_length
 from ovdeploy.runtime.verdict_notice import warn_if_judged_elsewhere
 from ovdeploy.signature import Array, Signature, Tensors
-from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Prediction, Task
+from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Task
 from ovdeploy.tasks.metrics import first_output
+from ovdeploy.tasks.prediction import Prediction
 
 if TYPE_CHECKING:
     import torch

@@ -1,12 +1,13 @@
 """One module for each task. To add one, subclass `Task` and register it here."""
 
-from ovdeploy.tasks.base import Prediction, Task, register
+from ovdeploy.tasks.base import Task, register
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.detection import Detection
 from ovdeploy.tasks.embedding import Embedding
 from ovdeploy.tasks.image_to_image import ImageToImage
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.multi_label import MultiLabel
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.question_answering import QuestionAnswering
 from ovdeploy.tasks.regression import Regression
 from ovdeploy.tasks.reranking import Reranking

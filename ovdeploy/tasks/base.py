@@ -6,14 +6,12 @@ import dataclasses
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError, choose, first_few
-from ovdeploy.results import Result, jsonable
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, ClassChange, SampleChange
 from ovdeploy.tasks.heads import NAME_A_DECODER, looks_like_a_head
@@ -27,6 +25,7 @@ from ovdeploy.tasks.metrics import (
     mean_error,
     with_other_outputs,
 )
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import UNLABELLED, Objects, Sample
 
 if TYPE_CHECKING:
@@ -63,61 +62,6 @@ def threshold_or(given: float | None, default: float) -> float:
 
 
 _POINTS, _CLASSES_SHOWN, _SAMPLES_SHOWN, _CHARACTERS_SHOWN = 256, 10, 12, 200
-
-
-@dataclass(frozen=True)
-class Prediction(Result):
-    """What a model says of one input, best first.
-
-    A classifier gives its top classes and their probabilities. A detector gives one entry for each
-    object, with `boxes` as (left, top, right, bottom) in the original image's pixels, and with
-    `masks` as booleans of shape [objects, height, width] where the model has instance masks. A segmentation
-    model gives the classes that it found, their shares of the image, and a `mask` of class indices.
-    A multi-label model gives the labels that reach the threshold. A regressor gives its targets in their own
-    order, with its numbers as `scores` and as `values`. An image-to-image model gives only `values`: uint8 RGB or
-    grey pixels, or float32 depths.
-
-    An embedding model gives only `values`, and a reranker one score. A tagger gives each entity's type, in the
-    order of the text, with its characters in `spans`. A question's answers are the `labels`, with their `spans` in
-    the context. `text` is the best answer, or a transcript. `truncated` counts the tokens past the model's limit.
-    """
-
-    labels: tuple[str, ...]
-    scores: tuple[float, ...]
-    indices: tuple[int, ...]
-    boxes: tuple[tuple[float, ...], ...] | None = None
-    mask: Array | None = field(default=None, repr=False, compare=False)
-    values: Array | None = field(default=None, compare=False)
-    masks: Array | None = field(default=None, repr=False, compare=False)
-    spans: tuple[tuple[int, int], ...] | None = None
-    text: str | None = None
-    truncated: int = 0
-
-    @property
-    def label(self) -> str | None:
-        return self.labels[0] if self.labels else None
-
-    @property
-    def score(self) -> float | None:
-        return self.scores[0] if self.scores else None
-
-    @property
-    def is_image(self) -> bool:
-        """Whether `values` holds pixels."""
-        return self.values is not None and self.values.ndim > 1
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data; a mask and pixels are left out, being as large as the image."""
-        names = (
-            "label",
-            "score",
-            "labels",
-            "scores",
-            "indices",
-            *(name for name in ("boxes", "values", "spans", "text") if getattr(self, name) is not None),
-            *["truncated"] * bool(self.truncated),
-        )
-        return {name: jsonable(getattr(self, name)) for name in names if not (name == "values" and self.is_image)}
 
 
 class Task:
@@ -413,6 +357,10 @@ def register(task: type[Task]) -> None:
     TASKS[task.name] = task
 
 
+def task_named(name: str) -> type[Task]:
+    return TASKS[choose("task", str(name).replace("_", "-"), TASKS)]
+
+
 def guess_task(signature: Signature) -> str:
     task = next((task for task in reversed(TASKS.values()) if task.recognises(signature.outputs)), Task)
     is_mistaken = not task.lists_objects and len(signature.outputs[0].shape) > 2 and looks_like_a_head(signature)
@@ -432,7 +380,7 @@ def choose_task(signature: Signature, wanted: str | None, configured: str | None
             else:
                 journal.assume(f"the task is '{configured}', from the shapes of the outputs (override with --task)")
         return configured
-    task = TASKS[choose("task", str(wanted).replace("_", "-"), TASKS)]
+    task = task_named(wanted)
     if not task.accepts(signature.outputs):
         outputs = ", ".join(map(str, signature.outputs))
         raise InputError(f"--task {task.name} needs {task.needs}, and this model's outputs are {outputs}.")

@@ -10,7 +10,7 @@ from ovdeploy.results import added_field
 from ovdeploy.signature import Array
 
 if TYPE_CHECKING:
-    from ovdeploy.tasks.base import Prediction
+    from ovdeploy.tasks.prediction import Prediction
 
 SHOWN_SIDE_BY_SIDE = 6
 

@@ -17,18 +17,12 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import (
-    LEAST_FOR_BASELINE,
-    Prediction,
-    Task,
-    are_binary,
-    largest_changes,
-    no_better_than_guessing,
-)
+from ovdeploy.tasks.base import LEAST_FOR_BASELINE, Task, are_binary, largest_changes, no_better_than_guessing
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.early_exits import exit_taken
 from ovdeploy.tasks.graph_decoding import Decoded, top_classes
 from ovdeploy.tasks.metrics import Check, Metric, Parts, class_tallies, first_output, mean_ratio, softmax
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
 
 _FAR_FROM_BALANCED = 10

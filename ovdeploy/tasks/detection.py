@@ -17,7 +17,7 @@ from ovdeploy.modalities.image import Geometry
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import Prediction, Task, largest_changes, threshold_or
+from ovdeploy.tasks.base import Task, largest_changes, threshold_or
 from ovdeploy.tasks.boxes import Detections, instance_mask, overlaps, suppress
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.coco import COCO_OVERLAPS, HIT, IGNORED, MOST_OF_A_CLASS, Matches, match, mean_average_precision
@@ -26,6 +26,7 @@ from ovdeploy.tasks.graph_boxes import objects
 from ovdeploy.tasks.graph_decoding import Decoded
 from ovdeploy.tasks.heads import NAME_A_DECODER, evident_decoder, input_size
 from ovdeploy.tasks.metrics import Check, Metric, Unstacked, tally
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import InstanceMask, Objects, Sample
 
 # mAP needs the unlikely objects too, whatever threshold an application uses.

@@ -15,10 +15,11 @@ from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks import ranking
-from ovdeploy.tasks.base import Prediction, Task, largest_changes
+from ovdeploy.tasks.base import Task, largest_changes
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.graph_decoding import Decoded, embedding_alone
 from ovdeploy.tasks.metrics import Metric, OutputError
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Judgements, Sample, Similarity
 
 EMBEDDING = "embedding"

@@ -19,13 +19,14 @@ from ovdeploy.modalities.image import Geometry, ImagePreprocessing, load_image
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import Prediction, Task, largest_changes
+from ovdeploy.tasks.base import Task, largest_changes
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.depth import delta1, fitted, read_depth
 from ovdeploy.tasks.graph_decoding import Decoded, picture
 from ovdeploy.tasks.image_quality import mean_squared_error, psnr, ssim
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output
 from ovdeploy.tasks.planes import input_planes, region, resized, shared_part, size_of
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
 from ovdeploy.tasks.segmentation import Segmentation, are_colour_images
 

@@ -14,11 +14,12 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import Prediction, Task, are_binary, largest_changes, no_better_than_guessing, threshold_or
+from ovdeploy.tasks.base import Task, are_binary, largest_changes, no_better_than_guessing, threshold_or
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.graph_decoding import Decoded, labels_that_apply
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, mean_ratio
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
 
 _THRESHOLD, _LABELS_SEEN = 0.5, 64

@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from ovdeploy.tasks.base import Prediction
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import UNLABELLED
 
 # The text by which our own files are known.

@@ -13,9 +13,10 @@ import numpy as np
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.text import TokenWindows
 from ovdeploy.signature import Array, Tensors, TensorSpec
-from ovdeploy.tasks.base import Prediction, Task, changes_in_words, threshold_or
+from ovdeploy.tasks.base import Task, changes_in_words, threshold_or
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.metrics import Metric
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Answers, Sample
 
 _NAMES = ("start_logits", "end_logits")

@@ -12,9 +12,10 @@ from ovdeploy.errors import InputError
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import Prediction, Task, are_binary
+from ovdeploy.tasks.base import Task, are_binary
 from ovdeploy.tasks.graph_decoding import Decoded, plain_values
 from ovdeploy.tasks.metrics import Check, Metric, Parts, explained_variance, first_output
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
 
 _MOST_TARGETS = 4096

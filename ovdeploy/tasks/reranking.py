@@ -11,10 +11,11 @@ from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks import ranking
-from ovdeploy.tasks.base import Prediction, Task, changes_in_words
+from ovdeploy.tasks.base import Task, changes_in_words
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.graph_decoding import Decoded, relevance_score
 from ovdeploy.tasks.metrics import Metric, OutputError, first_output
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Judgements, Sample, Similarity
 
 # A pair that stands alone is ordered against so many others.

@@ -18,19 +18,13 @@ from ovdeploy.modalities.image import Geometry, place
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import (
-    Prediction,
-    Task,
-    are_binary,
-    comparable,
-    largest_changes,
-    no_better_than_guessing,
-)
+from ovdeploy.tasks.base import Task, are_binary, comparable, largest_changes, no_better_than_guessing
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.classification import classes_in
 from ovdeploy.tasks.graph_decoding import Decoded, class_mask
 from ovdeploy.tasks.metrics import Check, Metric, class_tallies, first_output, mean_ratio, tally
 from ovdeploy.tasks.planes import Box, region, resized, shared_part, size_of
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import UNLABELLED, Sample
 
 # In a mask: the pixels that a centre crop kept from the model.

@@ -15,9 +15,10 @@ from ovdeploy.errors import InputError
 from ovdeploy.modalities.audio import AudioWindows
 from ovdeploy.modalities.base import stitched
 from ovdeploy.signature import Tensors
-from ovdeploy.tasks.base import Prediction, changes_in_words
+from ovdeploy.tasks.base import changes_in_words
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample, Transcript
 from ovdeploy.tasks.sequence_labelling import SequenceLabelling
 

@@ -15,9 +15,10 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import stitched
 from ovdeploy.modalities.text import TokenWindows
 from ovdeploy.signature import Array, Tensors
-from ovdeploy.tasks.base import Prediction, changes_in_words, threshold_or
+from ovdeploy.tasks.base import changes_in_words, threshold_or
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, softmax, tally
+from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Entities, Sample
 from ovdeploy.tasks.sequence_labelling import SequenceLabelling
 

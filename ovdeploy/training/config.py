@@ -13,6 +13,7 @@ from ovdeploy.bundle.folder import StrPath
 from ovdeploy.errors import InputError, choose
 
 AUGMENTATIONS = ("auto", "none", "shift", "shift-flip")
+OPTIMIZERS, SCHEDULERS = ("adam", "sgd"), ("cosine", "constant")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class TrainingConfig:
         if self.teacher_arch and self.teacher is None:
             raise InputError("--teacher-arch needs the teacher's weights as well: pass --teacher.")
         object.__setattr__(self, "augment", choose("augmentation", self.augment, AUGMENTATIONS))
-        for name, known in (("optimizer", ("adam", "sgd")), ("scheduler", ("cosine", "constant"))):
+        for name, known in (("optimizer", OPTIMIZERS), ("scheduler", SCHEDULERS)):
             if isinstance(value := getattr(self, name), str) and ":" not in value:
                 choose(name, value, known)
         if self.batch_norm is not None:
@@ -69,7 +70,7 @@ class TrainingConfig:
         """What shapes the weights, as plain data without paths."""
         fields = (field.name for field in dataclasses.fields(self) if field.name not in ("checkpoints", "save_initial"))
         # Our own schedules can be stretched when a run is resumed; the user's was made for its length.
-        length = {} if self.scheduler in ("cosine", "constant") else {"epochs_of_the_scheduler": self.epochs}
+        length = {} if self.scheduler in SCHEDULERS else {"epochs_of_the_scheduler": self.epochs}
         return {name: describe(getattr(self, name)) for name in fields} | length
 
 

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from ovdeploy.checkpoints.nncf_internals import HOOKS, quantizers, range_parameters
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_named
-from ovdeploy.training.config import TrainingConfig
+from ovdeploy.training.config import OPTIMIZERS, SCHEDULERS, TrainingConfig
 
 # Adam moves every weight by about its rate, so the right rate goes with the weights' size. These are shares of it.
 # For SGD they are the rates themselves.
@@ -40,7 +40,7 @@ def make_optimizer(module: nn.Module, config: TrainingConfig, lr_scale: float) -
         if not isinstance(optimizer, Optimizer):
             raise InputError("The optimizer must be a function from parameter groups to a torch optimizer.")
         return optimizer
-    if choose("optimizer", config.optimizer, ("adam", "sgd")) == "sgd":
+    if choose("optimizer", config.optimizer, OPTIMIZERS) == "sgd":
         return torch.optim.SGD(groups, config.lr or usual_rate(module, config, lr_scale), momentum=0.9, nesterov=True)
     for group in groups[1:]:
         group["lr"] = _RANGE_RATE
@@ -113,7 +113,7 @@ def make_scheduler(optimizer: Optimizer, config: TrainingConfig, steps: int) -> 
     """It is stepped after every batch."""
     if not isinstance(config.scheduler, str) or ":" in config.scheduler:
         return _call("scheduler", config.scheduler, optimizer, steps)
-    decays = choose("scheduler", config.scheduler, ("cosine", "constant")) == "cosine"
+    decays = choose("scheduler", config.scheduler, SCHEDULERS) == "cosine"
     warmup = min(int(steps * _WARMUP_SHARE), _LONGEST_WARMUP)
 
     def share(step: int) -> float:

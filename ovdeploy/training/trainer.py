@@ -99,9 +99,12 @@ class Trainer:
     def _assess(self, epoch: int, loss: float, started: float, *, is_whole: bool) -> Epoch:
         trained = time.monotonic()
         loaded = self.setup.export(self.loop.trainable) if self._group.is_main else None
-        measured = loaded and (self._evaluator.validate(loaded.engine), self._evaluator.disagreement(loaded.engine))
-        score, error = self._group.broadcast(measured) or (None, math.nan)
-        assert score is not None
+        evaluator = self._evaluator
+        measured = self._group.broadcast(
+            (evaluator.validate(loaded.engine), evaluator.disagreement(loaded.engine)) if loaded else None
+        )
+        assert measured is not None
+        score, error = measured
         rate, self._scoring_seconds = self.loop.learning_rate, time.monotonic() - trained
         # The averaged weights trail the last steps, so progress may show in the loss an epoch before the score.
         if self.loop.average and self.history and loss < _FALLING_LOSS * self.history[-1].loss:

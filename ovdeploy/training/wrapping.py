@@ -160,8 +160,8 @@ def _hold_to_seven_bits(module: nn.Module, call: Arguments) -> None:
     quantizers, halved = nncf_internals.quantizers(module), set()
 
     def see(name: str, values: torch.Tensor, _: object) -> None:
-        _, high, steps, _, axis = nncf_internals.quantizer_grid(quantizers[name])
         if isinstance(values, nn.Parameter):
+            _, high, steps, _, axis = nncf_internals.quantizer_grid(quantizers[name])
             rows = values.movedim(axis or 0, 0).reshape(len(steps), -1)
             if (rows.abs().amax(1) < 0.51 * high * steps).all():
                 halved.add(quantizers[name])

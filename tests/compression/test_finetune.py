@@ -96,7 +96,7 @@ def test_it_trains_until_the_budget_is_met_without_labels(cli, untrained_bundle,
     assert outcome.status == 0, outcome.err
     result, rows = outcome.json, history("out.training")
     assert result["met"] and result["float_layers"] == [] and result["drop"] <= 0.01
-    assert float(rows[0]["drop"]) > 0.05 > 0.01 >= float(rows[-1]["drop"]) and 1 < len(rows) < 11
+    assert float(rows[0]["drop"]) > 0.2 > 0.01 >= float(rows[-1]["drop"]) and 1 < len(rows) < 11
     assert ovdeploy.evaluate("out.ov", images).value > 0.98
     again = ovdeploy.export(result["checkpoint"], arch=tiny.ARCH, output="again.ov")
     x = tiny.tensors(tiny.pictures(8, seed=5)[0])

@@ -18,7 +18,7 @@ from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
     from ovdeploy.reports.predictions import PredictResult
-    from ovdeploy.tasks.base import Prediction
+    from ovdeploy.tasks.prediction import Prediction
 
 _OPTIONS: Groups = {
     shared.COMMON: [
