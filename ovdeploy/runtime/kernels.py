@@ -167,12 +167,13 @@ def profile(
 def time_by_module(times: list[KernelTime], modules: Mapping[str, str]) -> tuple[ModuleTime, ...]:
     """Slowest first. A fused kernel counts for the first module in it: a convolution, and not its ReLU."""
     grouped: dict[str, list[KernelTime]] = {}
-    for time in (time for time in times if time.seconds > 0):
+    # Devices count whole microseconds, so a small layer that ran can read 0.
+    for time in (time for time in times if time.seconds > 0 or time.kernel.computes):
         kernel = time.kernel
         owners = (module_of(name, modules) for name in (*kernel.sources, kernel.name))
         unnamed = kernel.name if kernel.computes else f"({kernel.kind})"
         grouped.setdefault(next(filter(None, owners), unnamed), []).append(time)
-    total, rows = sum(time.seconds for time in times), []
+    total, rows = sum(time.seconds for time in times) or 1.0, []
     for module, own in grouped.items():
         own.sort(key=lambda time: (not time.kernel.computes, -time.seconds))
         seconds, kinds = sum(time.seconds for time in own), tuple(dict.fromkeys(time.kernel.kind for time in own))

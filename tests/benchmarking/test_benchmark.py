@@ -14,6 +14,7 @@ from ovdeploy import journal
 from ovdeploy.benchmarking import tuning
 from ovdeploy.evaluation.speed import speedup_of
 from ovdeploy.runtime import timing
+from ovdeploy.runtime.kernels import Kernel, KernelTime, time_by_module
 from ovdeploy.runtime.startup import Startup, StartupJob
 from ovdeploy.runtime.timing import Timing, time_in_turns
 from timings import at_rates
@@ -94,6 +95,13 @@ def test_the_profile_names_torch_modules_with_their_kernels_precision(quantized,
         convolutions, "int8"
     ).items()
     assert sum(entry.share for entry in row.profile) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("other", "rows"), [(0, [("small", 0)]), (2e-6, [("(Eltwise)", 1), ("small", 0)])])
+def test_a_layer_of_under_a_microsecond_stays_in_the_profile(other, rows):
+    seconds = {"FullyConnected": 0, "Reshape": 0, "Eltwise": other}
+    times = [KernelTime(Kernel(kind, kind, "fp32", ()), time) for kind, time in seconds.items()]
+    assert [(row.module, row.share) for row in time_by_module(times, {"FullyConnected": "small"})] == rows
 
 
 @pytest.mark.parametrize(
