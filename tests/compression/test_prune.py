@@ -66,7 +66,7 @@ def test_choices_never_see_the_samples_of_the_verdict(model, monkeypatch):
     assert result.samples == 30 and {i for i, row in enumerate(x) if row.tobytes() in seen} == set(shuffled(50)[:20])
 
 
-def test_bad_targets(model, images):
+def test_bad_targets(model, images, scripted_speeds):
     for options, message in [
         ({"macs": 0.3, "ratio": 0.3}, "different targets"),
         ({"ratio": 30}, "between 0 and 1"),
@@ -76,6 +76,7 @@ def test_bad_targets(model, images):
     ]:
         with pytest.raises(InputError, match=message):
             ovdeploy.prune(model, images, input_shape=tiny.SHAPE, **options)
+    scripted_speeds(lambda _: (100, 100))
     with pytest.raises(BudgetError, match="not 50×"):
         ovdeploy.prune(model, input_shape=tiny.SHAPE, speedup=50, step=1)
     assert not list(Path().iterdir())

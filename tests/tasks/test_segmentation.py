@@ -15,15 +15,13 @@ from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.tasks.base import Task
 
-RNG = np.random.default_rng(0)
-
 
 def task_for(scores):
     return Task.of(Manifest(Signature((), (TensorSpec("y", scores.shape, "float32", 0),)), "segmentation"))
 
 
 def test_a_large_mask_is_that_of_the_interpolated_scores():
-    scores = RNG.normal(size=(1, 12, 6, 6)).astype("f") - np.arange(12, dtype="f")[:, None, None]
+    scores = np.random.default_rng(0).normal(size=(1, 12, 6, 6)).astype("f") - np.arange(12, dtype="f")[:, None, None]
     mask = task_for(scores).decode({"y": scores}, Geometry((150, 230), (24, 24), 0, 0, (24, 24))).mask
     wanted = functional.interpolate(torch.tensor(scores), (150, 230), mode="bilinear")[0].argmax(0)
     assert np.mean(mask == wanted.numpy()) > 0.9999 and len(np.unique(mask)) > 2
@@ -45,11 +43,12 @@ def test_padding_is_cut_off_and_what_a_crop_hid_is_marked():
 @pytest.fixture(scope="module")
 def scans():
     """Blobs of two brightnesses, and a model that finds them at half the resolution."""
-    classes = RNG.integers(0, 3, (28, 2, 3, 3)).repeat(4, 1).repeat(4, 2).repeat(4, 3)
+    rng = np.random.default_rng(0)
+    classes = rng.integers(0, 3, (28, 2, 3, 3)).repeat(4, 1).repeat(4, 2).repeat(4, 3)
     model = nn.Conv3d(1, 3, 2, stride=2)
     model.weight.data[:] = torch.tensor([0.0, 1, 2]).reshape(3, 1, 1, 1, 1) / 8
     model.bias.data[:] = torch.tensor([0, -0.5, -2])
-    return model, (classes[:, None] + RNG.normal(0, 0.1, (28, 1, 8, 12, 12))).astype("f"), classes
+    return model, (classes[:, None] + rng.normal(0, 0.1, (28, 1, 8, 12, 12))).astype("f"), classes
 
 
 def test_volumes_are_scored_by_voxel_and_held_to_a_budget(scans):

@@ -167,7 +167,8 @@ def test_decoding_and_inference_share_the_threads_that_were_allowed(four_cpus, m
         def call(*arguments, **options):
             busy.append(count)
             peaks.append(sum(busy))
-            time.sleep(0.004)
+            # On a busy machine, the other threads may take a while to start.
+            time.sleep(0.004 if threads in peaks else 0.1)
             busy.remove(count)
             return work(*arguments, **options)
 
@@ -181,13 +182,14 @@ def test_decoding_and_inference_share_the_threads_that_were_allowed(four_cpus, m
 
 
 def test_leaving_early_frees_the_threads_for_the_next_stream(four_cpus):
+    others = set(threading.enumerate())
     predictor = Predictor(graphs.COLOURS, threads=2, mode="throughput")
     Image.fromarray(graphs.plain_colour(2)).save("blue.png")
     for _ in range(5):
         endless = predictor.predict_many(itertools.repeat("blue.png"))
         assert next(endless).indices[0] == 2
         endless.close()
-    for thread in threading.enumerate():
+    for thread in set(threading.enumerate()) - others:
         if thread.name.startswith("ovdeploy-"):
             thread.join(30)
             assert not thread.is_alive()
