@@ -79,7 +79,8 @@ def open_mask_folder(
         missing = f"beside it, as {short_name(next(iter(found)))} has"
     elif texts := _target_folder(images, _is_text):
         names = next(_class_files(images, texts), None)
-        return open_regions(yolo_polygons(files, images, texts, names), texts, encoder, options, labelled=labelled)
+        own = [texts / file.relative_to(images).with_suffix(".txt") for file in files]
+        return open_regions(yolo_polygons(files, own, names), texts, encoder, options, labelled=labelled)
     else:
         _refuse_brush_files(files, folder)
         return None

@@ -177,12 +177,12 @@ def _unpacked(text: str) -> list[int]:
     return runs
 
 
-def yolo_polygons(files: Sequence[Path], images: Path, labels: Path, names_in: Path | None) -> Annotations:
-    """An image without a label file is all background."""
+def yolo_polygons(files: Sequence[Path], texts: Sequence[Path | None], names_in: Path | None) -> Annotations:
+    """`texts` has each image's label file. An image without one is all background."""
     names, found = read_labels(names_in) if names_in else None, []
-    for file in files:
-        text, image = labels / file.relative_to(images).with_suffix(".txt"), AnnotatedImage(file)
-        for number, line in enumerate(read_text(text).splitlines() if text.is_file() else (), 1):
+    for file, text in zip(files, texts, strict=True):
+        image = AnnotatedImage(file)
+        for number, line in enumerate(read_text(text).splitlines() if text and text.is_file() else (), 1):
             if region := _yolo_line(line, names, f"Line {number} of {text}"):
                 image.regions.append(region)
         found.append(image)

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import numbers
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -94,8 +95,12 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
 
         if entries := box_entries(path, encoder.manifest, splits, labelled=labelled):
             return file_dataset(entries, encoder, options)
-    if path.suffix.lower() in (".yaml", ".yml") and task.for_masks():
-        journal.assume(f"the images and polygons lie beside {path.name}; its 'path' and splits are not read")
+    if (for_masks := _for_masks(encoder)) and (
+        polygons := _open_yolo_split(path, for_masks, options, splits, labelled=labelled)
+    ):
+        return polygons
+    if path.suffix.lower() in (".yaml", ".yml") and for_masks:
+        journal.assume(f"the data is the folder of {path.name}, which leads to no images with polygons")
         path = path.parent
     if path.is_dir():
         folder = descend(path, encoder.manifest, splits)
@@ -111,7 +116,7 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     suffix = path.suffix.lower()
     if suffix in _ARRAYS:
         return open_arrays(path, encoder, options, splits=splits, labelled=labelled)
-    if suffix in (".json", ".xml") and (for_masks := _for_masks(encoder)):
+    if suffix in (".json", ".xml") and for_masks:
         return _open_regions(path, for_masks, options, splits, labelled=labelled)
     if suffix in TABLE_SUFFIXES or (suffix in (".json", ".xml") and _is_table(path, task, encoder)):
         return _open_table(path, encoder, options, splits, None, labelled=labelled)
@@ -176,6 +181,22 @@ def _open_paired_folders(
     if not is_evident and (entries := paired_entries(folder, encoder.manifest, splits, labelled=labelled)):
         return file_dataset(entries, encoder, options)
     return open_mask_folder(folder, for_masks, options, splits, labelled=labelled) if for_masks else None
+
+
+def _open_yolo_split(
+    path: Path, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
+) -> Dataset | None:
+    """The split that a data.yaml names, if its images have polygons. `path` is that file, or its folder."""
+    from ovdeploy.data.regions import open_regions, yolo_polygons
+    from ovdeploy.data.yolo_labels import YAML_SUFFIXES, config_images, label_files
+
+    for file in children(path)[1] if path.is_dir() else [path]:
+        # Training leaves other settings in the folder, such as hparams.yaml.
+        if file.suffix.lower() in YAML_SUFFIXES and re.search(r"(?m)^names\s*:", read_text(file)):
+            images = config_images(file, splits, required=False) or []
+            if any(texts := label_files(images)):
+                return open_regions(yolo_polygons(images, texts, file), file, encoder, options, labelled=labelled)
+    return None
 
 
 def _open_regions(

@@ -45,6 +45,15 @@ def read_config(file: Path) -> dict[str, Any]:
 def config_entries(
     file: Path, manifest: Manifest, splits: Sequence[str], *, required: bool, labelled: bool = True
 ) -> list[Entry] | None:
+    if (images := config_images(file, splits, required=required)) is None:
+        return None
+    if not labelled:
+        return [(image, None) for image in images]
+    config = read_config(file)
+    return yolo_entries(images, _names_in(config, file), manifest, file, has_keypoints="kpt_shape" in config)
+
+
+def config_images(file: Path, splits: Sequence[str], *, required: bool) -> list[Path] | None:
     """The split that a data.yaml names. None if that is not there, and not `required`."""
     config = read_config(file)
     split = choose_split((key for key in config if str(key).lower() == split_of(str(key))), splits)
@@ -60,9 +69,7 @@ def config_entries(
     images = [image for at in places if at for image in (images_below(at) if at.is_dir() else listed_images(at))]
     if not images:
         raise InputError(f"The split '{split}' of {file} holds no images.")
-    if not labelled:
-        return [(image, None) for image in images]
-    return yolo_entries(images, _names_in(config, file), manifest, file, has_keypoints="kpt_shape" in config)
+    return images
 
 
 def _find(written: str, file: Path, config: Mapping[str, Any]) -> Path | None:

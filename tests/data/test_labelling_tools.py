@@ -251,6 +251,22 @@ def test_the_lists_of_pascal_voc_choose_the_split(segmenter):
     assert (len(read("data", segmenter)), len(read("data", segmenter, splits=FOR_TRAINING))) == (1, 2)
 
 
+@pytest.mark.parametrize("named", ["settings", "settings/roads.yaml"])
+def test_a_yolo_config_leads_to_the_polygons_of_its_split(segmenter, named):
+    roboflow_yolo()
+    write("data/train.txt", "valid/images/0.jpg\nvalid/images/1.jpg")
+    write("data/val.txt", "valid/images/2.jpg")
+    write("settings/roads.yaml", "path: ../data\ntrain: train.txt\nval: val.txt\nnames: {0: road, 1: sea lion}")
+    np.testing.assert_array_equal([sample.target for sample in read(named, segmenter)], MASKS[2:])
+    np.testing.assert_array_equal([one.target for one in read(named, segmenter, splits=FOR_TRAINING)], MASKS[:2])
+
+
+def test_an_unreadable_yaml_beside_masks_does_no_harm(segmenter):
+    cvat_masks()
+    write("data/hparams.yaml", "a: [")
+    np.testing.assert_array_equal([sample.target for sample in read("data", segmenter)], MASKS)
+
+
 def test_pixels_in_no_region_are_ignored_by_a_model_without_a_background(segmenter):
     studio_json()
     with journal.recording() as remarks:
