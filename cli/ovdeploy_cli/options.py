@@ -29,7 +29,6 @@ class Option:
     parse: Callable[[str, Any], Any] | None = None
     # The SDK's keyword, where it differs from the flag.
     keyword: str | None = None
-    envvar: str | None = None
 
     @property
     def flag(self) -> str:
@@ -48,7 +47,7 @@ class Option:
     def parameter(self, group: str, **settings: Any) -> inspect.Parameter:
         """The function parameter from which typer builds this option."""
         text = f"{self.help} Default: {self.default}." if self.metavar and self.default else self.help
-        settings |= {"envvar": self.envvar, "show_envvar": False, "show_default": False}
+        settings |= {"show_default": False}
         info = typer.Option(*self.flags.split(), help=text, metavar=self.metavar, rich_help_panel=group, **settings)
         annotation = Annotated[self.type | None, info]  # type: ignore[name-defined]
         return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=self.default, annotation=annotation)

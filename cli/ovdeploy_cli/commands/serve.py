@@ -20,7 +20,7 @@ _OPTIONS: Groups = {
     shared.COMMON: [
         Option("--host", "ADDRESS", "The address to listen on; 0.0.0.0 for every one.", default="127.0.0.1"),
         Option("--port", "N", "The port; 0 for any free one.", int, 8000),
-        Option("--api-key", "KEY", "Require this bearer token. Default: OVDEPLOY_API_KEY.", envvar="OVDEPLOY_API_KEY"),
+        Option("--api-key", "KEY", "Require this bearer token. Default: OVDEPLOY_API_KEY."),
     ],
     "Runtime": [
         shared.DEVICE,
