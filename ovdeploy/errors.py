@@ -94,8 +94,10 @@ _ANSI = re.compile(r"\x1b\[[0-9;]*m")
 
 def gist(error: BaseException, limit: int = 300) -> str:
     """The informative lines of another library's exception, without its source locations."""
-    lines = (line.strip() for line in _ANSI.sub("", str(error)).splitlines())
-    text = " ".join([line for line in lines if not _BOILERPLATE.match(line)][:3]) or type(error).__name__
+    lines = [line.strip() for line in _ANSI.sub("", str(error)).splitlines()]
+    # Some of OpenVINO's checks fail with no message of their own.
+    checks = [line.rpartition(" at ")[0] for line in lines if re.match("Check '.*' failed at ", line)]
+    text = " ".join([line for line in lines if not _BOILERPLATE.match(line)][:3] or checks[-1:]) or type(error).__name__
     return (text if len(text) <= limit else text[: limit - 1] + "…").rstrip(".")
 
 

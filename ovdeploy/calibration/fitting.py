@@ -20,6 +20,7 @@ from ovdeploy.calibration.weights import Weights, add_to_bias, along, set_weight
 from ovdeploy.calibration.wiring import (
     Wiring,
     leave_gates_in_float,
+    leave_single_rows_in_float,
     quantize_at_linear_layers,
     share_quantizers,
     wirings,
@@ -43,6 +44,7 @@ class Calibration:
         quantize_at_linear_layers(self._placed)
         share_quantizers(self._placed)
         leave_gates_in_float(self._placed)
+        leave_single_rows_in_float(self._placed)
         self._wirings = wirings(self._placed)
         self._layers = [(weights, source) for wiring in self._wirings for weights, source, _ in wiring.weights]
         wanted = [key for wiring in self._wirings for key in wiring.quantizers.values()] + [s for _, s in self._layers]

@@ -105,6 +105,18 @@ def leave_gates_in_float(model: ov.Model) -> None:
             bypass(node)
 
 
+def leave_single_rows_in_float(model: ov.Model) -> None:
+    """As RoBERTa's table of token types. With one scale for a whole table, the CPU plugin may fail to compile."""
+    constant = constant_nodes(model)
+    for table in (node.input_value(0).get_node() for node in model.get_ops() if node.get_type_name() == "Gather"):
+        if (
+            table.get_type_name() == "FakeQuantize"
+            and table.get_name() in constant
+            and table.get_input_shape(0)[0] == 1
+        ):
+            bypass(table)
+
+
 def _is_linear(node: ov.Node, constant: set[str]) -> bool:
     weights = node.input_value(1).get_node() if node.get_type_name() == "MatMul" else None
     return weights is not None and weights.get_name() in constant and weights.get_type_name() == "FakeQuantize"

@@ -149,6 +149,14 @@ def test_robertas_limit_leaves_out_the_positions_that_it_skips():
     assert load_model(folder, {}).metadata.preprocessing.max_length == 32
 
 
+def test_roberta_runs_in_int8_although_it_has_one_token_type():
+    folder = text_model("RobertaForSequenceClassification", "model", type_vocab_size=1, pad_token_id=0)
+    random, words = np.random.default_rng(0), [word for word in lookup_models.VOCABULARY if word.isalpha()]
+    Path("texts.csv").write_text("\n".join(["text", *(" ".join(random.choice(words, 8)) for _ in range(80))]))
+    result = ovdeploy.quantize(ovdeploy.export(folder), "texts.csv", drop=0.3, max_trials=1)
+    assert (result.met, result.float_layers) == (True, ())
+
+
 def test_a_model_that_does_not_mask_its_padding_is_never_padded():
     folder = text_model("ConvBertForSequenceClassification", "model", embedding_size=32, conv_kernel_size=9)
     predictor = ovdeploy.Predictor(ovdeploy.export(folder))
