@@ -33,6 +33,7 @@ from ovdeploy.data.labels import has_background, indices_by_name, match_pixel_cl
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.regions import open_regions, yolo_polygons
 from ovdeploy.data.text_files import read_text
+from ovdeploy.data.yolo_labels import config_images, label_files, read_config
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import Geometry
@@ -59,6 +60,17 @@ def holds_masks(folder: Path, manifest: Manifest, splits: Sequence[str]) -> bool
             first = (np.atleast_3d(np.asarray(open_mask(file))) for file in images_below(masks)[:_MASKS_SEEN])
             return all(len(np.unique(pixels[..., 0])) <= _MOST_CLASSES_IN_A_MASK for pixels in first)
         return _target_folder(images, _is_text) is not None
+    return False
+
+
+def leads_to_polygons(config: Path, splits: Sequence[str]) -> bool:
+    """Whether a YAML file is YOLO's, and its images have label files and no masks, which would come first."""
+    # Training leaves other settings beside the data, and those may not even be readable.
+    with journal.muted(), contextlib.suppress(InputError):
+        if "names" in read_config(config) and (files := config_images(config, splits, required=False)):
+            folder = files[0].parent
+            has_masks = _target_folder(folder, is_item_file) or _masks_beside(images_below(folder), folder)
+            return not has_masks and any(label_files(files))
     return False
 
 

@@ -7,7 +7,6 @@ import dataclasses
 import itertools
 import numbers
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -187,15 +186,16 @@ def _open_yolo_split(
     path: Path, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
 ) -> Dataset | None:
     """The split that a data.yaml names, if its images have polygons. `path` is that file, or its folder."""
+    from ovdeploy.data.masks import leads_to_polygons
     from ovdeploy.data.regions import open_regions, yolo_polygons
     from ovdeploy.data.yolo_labels import YAML_SUFFIXES, config_images, label_files
 
     for file in children(path)[1] if path.is_dir() else [path]:
-        # Training leaves other settings in the folder, such as hparams.yaml.
-        if file.suffix.lower() in YAML_SUFFIXES and re.search(r"(?m)^names\s*:", read_text(file)):
-            images = config_images(file, splits, required=False) or []
-            if any(texts := label_files(images)):
-                return open_regions(yolo_polygons(images, texts, file), file, encoder, options, labelled=labelled)
+        if file.suffix.lower() in YAML_SUFFIXES and leads_to_polygons(file, splits):
+            images = config_images(file, splits, required=True) or []
+            if not labelled:
+                return file_dataset([(image, None) for image in images], encoder, options)
+            return open_regions(yolo_polygons(images, label_files(images), file), file, encoder, options, labelled=True)
     return None
 
 

@@ -261,9 +261,21 @@ def test_a_yolo_config_leads_to_the_polygons_of_its_split(segmenter, named):
     np.testing.assert_array_equal([one.target for one in read(named, segmenter, splits=FOR_TRAINING)], MASKS[:2])
 
 
-def test_an_unreadable_yaml_beside_masks_does_no_harm(segmenter):
+@pytest.mark.parametrize(
+    "text", ["a: [", "\0\0", "names: !!python/tuple [a]", "names: [a]\nval: ImageSets/Segmentation/default.txt"]
+)
+def test_another_yaml_beside_masks_does_no_harm(segmenter, text):
     cvat_masks()
-    write("data/hparams.yaml", "a: [")
+    write("data/hparams.yaml", text)
+    np.testing.assert_array_equal([sample.target for sample in read("data", segmenter)], MASKS)
+
+
+def test_masks_come_before_the_label_files_of_a_yolo_config(segmenter):
+    write_all("data/images/val/{}.png", IMAGES)
+    write_all("data/labels/val/{}.txt", ["0 .5 .5 .1 .1"] * 3)
+    write("data/data.yaml", "val: images/val\nnames: [background, road, sea lion]")
+    assert len(read("data", segmenter, labelled=False)) == 3
+    write_all("data/masks/val/{}.png", MASKS)
     np.testing.assert_array_equal([sample.target for sample in read("data", segmenter)], MASKS)
 
 
