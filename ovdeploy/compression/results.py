@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from ovdeploy.bundle.folder import Bundle, Manifest, file_hash
+from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.search import Trial
-from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.evaluation.budget import Budget, Verdict
 from ovdeploy.results import NOT_JSON, Result
 from ovdeploy.runtime import onnx_layers
@@ -19,8 +17,7 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.kernels import KernelTime, Layer, ModuleTime, profile
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.signature import Tensors
-from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.changes import AnswerImages, Changes, SampleChange
+from ovdeploy.tasks.changes import AnswerImages, Changes
 
 if TYPE_CHECKING:
     from ovdeploy.training.run_folder import Epoch
@@ -68,44 +65,12 @@ class QuantizeResult(Speed, Verdict, Result):
     # For the report, and in no JSON: the first of the changed samples, with both models' answers.
     answer_images: tuple[AnswerImages | None, ...] = dataclasses.field(repr=False, compare=False, metadata=NOT_JSON)
 
-    # What a bundle's manifest leaves out: paths, and what its graph tells anyway.
-    not_stored: ClassVar = ("bundle", "layers", "checkpoint", "study", "recipe_file", "tuning", "destination")
-
 
 @dataclass(frozen=True)
 class TrainedResult(QuantizeResult):
     # The torch weights that the bundle was exported from.
     checkpoint: Path | None
     history: tuple[Epoch, ...] = dataclasses.field(repr=False)
-
-
-def changes_of(
-    model: EvaluatedModel, manifest: Manifest, relative: Callable[[str], str | None]
-) -> tuple[Changes | None, list[int]]:
-    """From the verdict's own pass over the data, with each changed sample's place in the data.
-
-    Its paths are relative, as it is kept in the bundle.
-    """
-    if model.scores is None or not model.scores.answers:
-        return None, []
-    task, answers = Task.of(manifest), model.scores.answers
-    if model.verdict.met is not False:
-        task.check_changes(answers)
-    # By number, since the samples of one batch share a name.
-    changes = task.changes([(dataclasses.replace(old, sample=str(n)), new) for n, (old, new) in enumerate(answers)])
-    rows = [int(sample.name) for sample in changes.samples]
-    named = (dataclasses.replace(one, name=answers[int(one.name)][0].sample) for one in changes.samples)
-    located = tuple(_located(sample, relative) for sample in named)
-    return dataclasses.replace(changes, samples=located), [model.scores.indices[row] for row in rows]
-
-
-def _located(sample: SampleChange, relative: Callable[[str], str | None]) -> SampleChange:
-    path = Path(sample.name)
-    if os.path.isfile(path):  # noqa: PTH113
-        return dataclasses.replace(sample, name=path.name, path=relative(sample.name), sha256=file_hash(path))
-    # Such as "line 3 of /data/texts.csv".
-    place, of, file = sample.name.partition(" of ")
-    return dataclasses.replace(sample, name=place + of + Path(file).name if of else path.name)
 
 
 def profile_bundle(bundle: Bundle, feed: Tensors, settings: Settings) -> list[KernelTime]:

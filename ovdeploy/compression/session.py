@@ -21,9 +21,10 @@ from ovdeploy.calibration.planning import QuantizationScope, needs_half_range
 from ovdeploy.calibration.quantizer import INT8, Precision
 from ovdeploy.calibration.search import Trial
 from ovdeploy.compression.advice import explain_if_slow, explain_miss, explain_nothing_quantized
+from ovdeploy.compression.changed_samples import changes_of
 from ovdeploy.compression.reductions.resizing import resampled_inputs
 from ovdeploy.compression.reductions.samples import resampled, resized_samples
-from ovdeploy.compression.results import QuantizeResult, Speed, TrainedResult, changes_of, profile_bundle
+from ovdeploy.compression.results import QuantizeResult, Speed, TrainedResult, profile_bundle
 from ovdeploy.compression.select import EvaluatedModel, Outcome
 from ovdeploy.config.defaults import as_bundle, display_name, is_compressed, only_float_bundle
 from ovdeploy.config.options import DataSources, TrainingOptions
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", bound=QuantizeResult)
 _TIMING_SECONDS = 0.25
+_NOT_STORED = ("bundle", "layers", "checkpoint", "study", "recipe_file", "tuning", "destination")
 
 
 @dataclass(frozen=True)
@@ -289,7 +291,7 @@ class CompressionSession(contextlib.ExitStack):
             result = dataclasses.replace(result, checkpoint=path)  # type: ignore[call-arg]
         elif origin.get("path"):
             origin["path"] = stage.relative(source.path.resolve() / origin["path"])
-        measured = {key: value for key, value in result.to_dict().items() if key not in result.not_stored}
+        measured = {key: value for key, value in result.to_dict().items() if key not in _NOT_STORED}
         libraries = library_versions(["openvino", "nncf" if result.backend == "openvino" else result.backend])
         manifest = dataclasses.replace(
             best.bundle.manifest,
