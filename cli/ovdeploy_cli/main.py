@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import gc
 import io
@@ -11,9 +10,6 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from ovdeploy_cli import interrupts
-
-ASCII_FALLBACK = "ovdeploy-ascii-fallback"
-_ASCII = {"×": "x", "–": "-", "±": "+-", "…": "...", "→": "->"}
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -38,7 +34,7 @@ def main() -> None:
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         # The help has characters that some code pages lack.
-        sys.stdout.reconfigure(errors=ASCII_FALLBACK)
+        sys.stdout.reconfigure(errors="backslashreplace")
     interrupts.watch()
     with fast_gc():
         status = run(sys.argv[1:])
@@ -67,14 +63,3 @@ def fast_gc() -> Iterator[None]:
     finally:
         gc.callbacks.remove(promote_after_import)
         gc.freeze()
-
-
-def _to_ascii(error: UnicodeError) -> tuple[str, int]:
-    """Replace a character that a stream's code page lacks."""
-    if not isinstance(error, UnicodeEncodeError):
-        raise error
-    letter = error.object[error.start]
-    return _ASCII.get(letter) or letter.encode("ascii", "backslashreplace").decode(), error.start + 1
-
-
-codecs.register_error(ASCII_FALLBACK, _to_ascii)

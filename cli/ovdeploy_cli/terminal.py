@@ -24,7 +24,6 @@ from rich.table import Column
 import ovdeploy
 from ovdeploy import journal
 from ovdeploy.user_cache import cache_folder
-from ovdeploy_cli.main import ASCII_FALLBACK
 from ovdeploy_cli.rendering import plain
 
 # Off a terminal, lines are not wrapped or cut.
@@ -147,7 +146,7 @@ class SafeStream(io.TextIOWrapper):
     """A text stream that drops what it cannot write, and records the first error."""
 
     def __init__(self, descriptor: int, encoding: str | None) -> None:
-        super().__init__(os.fdopen(descriptor, "wb"), encoding, ASCII_FALLBACK, line_buffering=True)
+        super().__init__(os.fdopen(descriptor, "wb"), encoding, "backslashreplace", line_buffering=True)
         self.failure: OSError | None = None
 
     @property

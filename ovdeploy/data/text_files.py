@@ -1,29 +1,32 @@
-"""Reads a text file as editors and spreadsheets save it."""
+"""Reads text files, which must be UTF-8."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from ovdeploy.errors import InputError, reject_lfs_pointer
+
+_HOW_TO_SAVE = "Save it as UTF-8: 'CSV UTF-8' in a spreadsheet, or the encoding UTF-8 in an editor."
 
 
 def read_text(path: Path) -> str:
+    """Return the text of a UTF-8 file, without its byte-order mark if it has one."""
     try:
         reject_lfs_pointer(path)
-        content = path.read_bytes()
+        text = path.read_bytes().decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    readings = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
-    # In a short file, the library may rank Windows-1252 above valid UTF-8, which is never an accident.
-    text = min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset, default=None)
-    if text is None or "\0" in str(text):
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return str(text).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.end].splitlines())
+        byte = error.object[error.start]
+        raise InputError(f"{path} is not UTF-8 text: line {line} has the byte 0x{byte:02X}. {_HOW_TO_SAVE}") from error
+    # UTF-16 without its mark is valid UTF-8, with a zero beside each letter.
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text: it has zero bytes, as UTF-16 does. {_HOW_TO_SAVE}")
+    return text
 
 
 def lines_of(text: str) -> list[str]:
-    """Not `splitlines`, which also ends a line at characters that a text may hold."""
+    """Split a text at its line ends. `splitlines` would also split at characters that a line may hold."""
     return re.split(r"\r\n|\r|\n", text.rstrip("\r\n"))

@@ -103,8 +103,8 @@ def test_a_signal_that_is_not_for_the_command_leaves_it_running(body, before):
     assert (process.returncode, process.stdout) == (0, "done\n")
 
 
-@pytest.mark.parametrize(("encoding", "shown"), [("ascii", "2x +-1 caf\\xe9"), ("cp437", "2x ±1 café")])
-def test_signs_that_a_code_page_lacks_are_spelled_out(encoding, shown):
+@pytest.mark.parametrize(("encoding", "shown"), [("ascii", r"2\xd7 \xb11 caf\xe9"), ("cp437", r"2\xd7 ±1 café")])
+def test_signs_that_a_code_page_lacks_are_escaped(encoding, shown):
     environment = os.environ | {"PYTHONIOENCODING": encoding}
     process = run('return Rendered({}, plain("2× ±1 café"))', encoding=encoding, env=environment)
     assert process.stdout == f"{shown}\n"

@@ -206,9 +206,3 @@ def test_a_mark_that_may_part_thousands_is_refused():
     for cells in (["3", "1,250"], ["3", "1.250"], ["0.5", "1,250"], ["0,5", "1.255"]):
         with pytest.raises(InputError, match=r"Line 2 .*thousands or decimals"):
             targets_of(cells, regressor)
-
-
-def test_short_utf_8_is_not_taken_for_windows_1252():
-    for encoding, name in (("utf-8", "戈焕辜辆戈焕辜辆"), ("cp1252", "sea lion")):
-        Path("data.yaml").write_text(f"path: ../set\nnc: 3\nnames:\n  0: cat\n  1: {name}\n  2: café\n", encoding)
-        assert read_labels(Path("data.yaml")) == ("cat", name, "café")

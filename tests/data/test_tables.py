@@ -43,7 +43,7 @@ def read(name, content, bundle, **options):
             "sep=|\nid|Review|Sentiment\n1|a good film|Positive\n2|bad , very bad|negative\n"
             "3|the plot was great|Positive",
         ),
-        ("a.txt", "a good film\t1\nbad , very bad\t0\nthe plot was great\t1\n".encode("utf-16")),
+        ("a.txt", "a good film\t1\nbad , very bad\t0\nthe plot was great\t1\n".encode("utf-8-sig")),
         ("a.csv", "Satz;Note\na good film;1\nbad , very bad;0\nthe plot was great;1"),
         ("a.jsonl", "\n\n".join(json.dumps({"text": text, "label": label, "idx": 4}) for text, label in ROWS)),
         ("a.json", "\n".join(json.dumps({"text": text, "label": label}) for text, label in ROWS)),
@@ -126,7 +126,7 @@ def test_a_table_of_paths_with_windows_separators_and_integer_labels(bundle):
     for number in range(2, 12, 3):
         Image.fromarray(pixels[number]).save(f"set/my pictures/é{number}.png")
         lines.append(f"my pictures\\é{number}.png;{labels[number]}")
-    Path("set/labels.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
+    Path("set/labels.csv").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     result = ovdeploy.evaluate(bundle, "set")
     assert (result.value, result.samples) == (1, 4)
 
