@@ -133,6 +133,7 @@ def _with_tokenizer(metadata: ModelMetadata, tokenizer: Any, module: Any) -> Mod
         ),
         files={TOKENIZER_FILE: stored.encode()},
         example=example,
+        example_is_made_up=True,
         free_axes=dict.fromkeys(range(len(example)), (1,)),
     )
 
@@ -165,6 +166,7 @@ def _with_audio(metadata: ModelMetadata, transformers: Any, name: str, module: A
         metadata,
         preprocessing=AudioPreprocessing(rate, bool(getattr(extractor, "do_normalize", False))),
         example={"input_values": np.random.default_rng(0).standard_normal((1, rate), np.float32)},
+        example_is_made_up=True,
         free_axes={0: (1,)},
     )
 

@@ -24,6 +24,7 @@ from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.checkpoints.reading import Checkpoint, StateDict, Weights, checkpoint_of, read_checkpoint
 from ovdeploy.checkpoints.restoring import restore_own
 from ovdeploy.checkpoints.torch_internals import EXTRA_STATE, uncompiled, uses_torch_ao
+from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, gist
 
 _ULTRALYTICS = "ultralytics.nn.tasks"
@@ -180,8 +181,11 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel
 
 
 def _config_in(folder: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        if isinstance(config := json.loads((folder / "config.json").read_bytes()), dict):
+    file = folder / "config.json"
+    text = read_text(file) if file.is_file() else ""
+    # Another tool's file may have the same name.
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(config := json.loads(text), dict):
             return config
     return {}
 

@@ -32,6 +32,8 @@ class ModelMetadata:
     # What the preprocessing keeps in a bundle, such as a tokenizer.
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     example: Any = field(default=None, repr=False)
+    # Whether ovdeploy made the example up. Any other may be a sample of the user's data, and is never stored.
+    example_is_made_up: bool = False
     # By input position. A program that lists its free axes allows no others, not even the batch.
     free_axes: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     shapes_are_final: bool = False

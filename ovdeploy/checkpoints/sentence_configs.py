@@ -15,6 +15,7 @@ from ovdeploy import journal
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.reading import read_content
 from ovdeploy.checkpoints.sentence_head import AFTER_POOLING, POOLING_MODES, Step, attach
+from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, gist
 from ovdeploy.modalities.text import TOKENIZER_FILE, TextPreprocessing
 
@@ -99,8 +100,8 @@ class SentenceConfig:
 
 def _json(locate: Locate, path: str) -> Any:
     try:
-        return json.loads(file.read_bytes()) if (file := locate(path)) else {}
-    except ValueError as error:
+        return json.loads(read_text(file)) if (file := locate(path)) else {}
+    except json.JSONDecodeError as error:
         raise InputError(f"The model's {path} is not JSON: {gist(error)}.") from error
 
 
