@@ -16,7 +16,7 @@ OPTIONAL = {
     "transformers": ("transformers", "hf: models"),
     "peft": ("peft", "LoRA and other PEFT adapters"),
     "tokenizers": ("text", "predicting on text"),
-    "soundfile": ("audio", "reading audio"),
+    "av": ("audio", "reading audio"),
     "pyarrow": ("parquet", "reading Parquet"),
     "onnxruntime": ("onnxruntime", "--baseline onnxruntime"),
     "lightning": ("lightning", "the Lightning callback"),

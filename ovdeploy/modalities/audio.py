@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import io
+import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ovdeploy import journal
-from ovdeploy.errors import InputError, gist, reject_lfs_pointer
+from ovdeploy.errors import InputError, reject_lfs_pointer
 from ovdeploy.imports import import_extra
+from ovdeploy.modalities.audio_files import sound_blocks
 from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_open_file, is_raw, read_stream, window_starts
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
 
@@ -24,7 +25,12 @@ _WINDOW, _OVERLAP, LONGEST_WHOLE, _LONGEST = 30, 6, 120, 3600
 _SHORTEST = 0.1
 # Windows start on this grid, which the usual frames of 10, 20, 40 and 80 ms divide, so that their frames line up.
 _GRID = 0.08
-_MOST_CHANNELS, _BLOCK, _RATES = 64, 1 << 16, range(1000, 768_001)
+_MOST_CHANNELS, _RATES = 64, range(1000, 768_001)
+# In seconds. MP3 and AAC lengthen a clip by about this much, to fill their last frames.
+_CODEC_PADDING = 0.1
+
+# Given the seconds read so far and their highest sample rate, it raises an InputError if they are too many.
+LengthCheck = Callable[[float, int], None]
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class AudioPreprocessing(Modality):
     normalize: bool = False
     kind: str = "audio"
 
-    suffixes = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3"})
+    suffixes = frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4a", ".aac", ".webm"})
     columns = (*Modality.columns, "audio", "audiopath", "audiofilepath", "wav", "wavfilename")
     is_image_like = False
     is_sequence = True
@@ -77,9 +83,11 @@ class AudioPreprocessing(Modality):
     def suits_version_1(self) -> bool:
         return False
 
-    def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
+    def encode(
+        self, item: Any, encoder: Encoder, *, check_length: LengthCheck | None = None, **options: Any
+    ) -> Encoded:
         in_windows, fixed = encoder.manifest.reads_in_windows, encoder.inputs[0].shape[-1]
-        wave = self._waveform(item, _LONGEST if in_windows or fixed else LONGEST_WHOLE)
+        wave = self._waveform(item, _LONGEST if in_windows or fixed else LONGEST_WHOLE, check_length)
         if in_windows:
             size = min(len(wave), fixed or _WINDOW * self.sample_rate)
             step = max(min(round(_GRID * self.sample_rate), size // 8), 1)
@@ -89,9 +97,12 @@ class AudioPreprocessing(Modality):
             starts = [start * step for start in steps]
         else:
             size, starts = fixed or len(wave), [0]
-            if len(wave) > size and "cut" not in encoder.warned:
-                encoder.warned.add("cut")
-                journal.warn_aloud(f"The model hears {size / self.sample_rate:g} s, so longer clips are cut to that.")
+            if len(wave) > size + min(_CODEC_PADDING * self.sample_rate, size / 10):
+                raise InputError(
+                    f"{_name_of(item)} lasts {len(wave) / self.sample_rate:,.2f} s, and the model hears only "
+                    f"{size / self.sample_rate:g} s. Cut it into parts, or export the model for any length, with a ? "
+                    "in --input-shape."
+                )
         first, *more = (self._call(wave[start : start + size], encoder, size if in_windows else 0) for start in starts)
         return Encoded(first, AudioWindows(tuple(starts), size), tuple(more))
 
@@ -112,22 +123,45 @@ class AudioPreprocessing(Modality):
             for spec, row in rows
         }
 
-    def _waveform(self, item: Any, longest: float) -> Array:
+    def _waveform(self, item: Any, longest: float, check_length: LengthCheck | None) -> Array:
+        """Read the item at the model's rate. Decoding stops as soon as the sound is too long."""
+        name = _name_of(item)
+        blocks, seconds, highest_rate = [], Fraction(0), 0
+        for block, rate in self._blocks(item, name):
+            if rate not in _RATES:
+                raise InputError(
+                    f"{name} has a sample rate of {rate} Hz; it must be from {_RATES[0]:,} to {_RATES[-1]:,}."
+                )
+            seconds += Fraction(len(block), int(rate))
+            highest_rate = max(highest_rate, int(rate))
+            if check_length:
+                check_length(float(seconds), highest_rate)
+            if seconds > longest:
+                raise InputError(
+                    f"{name} lasts at least {float(seconds):,.1f} s, and the limit is {longest:,} s. Cut it into parts."
+                )
+            if not np.isfinite(block).all():
+                raise InputError(f"{name} holds NaN or infinity.")
+            blocks.append((block, rate))
+        stretches = [
+            self._resampled(np.concatenate([block for block, _ in stretch]), rate)
+            for rate, stretch in itertools.groupby(blocks, lambda pair: pair[1])
+        ]
+        if not any(map(len, stretches)):
+            raise InputError(f"{name} holds no sound: it has no samples.")
+        return np.concatenate(stretches)
+
+    def _blocks(self, item: Any, name: str) -> Iterable[tuple[Array, int]]:
         if _is_record(item):
             item = item["array"], item["sampling_rate"]
-        name = os.fspath(item) if isinstance(item, str | os.PathLike) else "The audio"
         if is_raw(item):
-            wave, rate = _decoded(item, name, longest)
-        else:
-            samples, rate = item if _has_rate(item) else (item, self.sample_rate)
-            wave = _one_channel(to_array(samples))
-            _check_length(name, len(wave), rate, longest)
-        if not np.isfinite(wave).all():
-            raise InputError(f"{name} holds NaN or infinity.")
+            return sound_blocks(_content_of(item), name)
+        samples, rate = item if _has_rate(item) else (item, self.sample_rate)
+        return [(_one_channel(to_array(samples)), rate)]
+
+    def _resampled(self, wave: Array, rate: int) -> Array:
         if rate != self.sample_rate:
             wave = import_extra("soxr", "audio", "Resampling").resample(wave, rate, self.sample_rate)
-        if not len(wave):
-            raise InputError(f"{name} holds no sound: it has no samples.")
         return wave
 
 
@@ -141,28 +175,23 @@ def _has_rate(value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and hasattr(value[0], "shape") and np.ndim(value[1]) == 0
 
 
-def _decoded(item: Any, name: str, longest: float) -> tuple[Array, int]:
-    soundfile = import_extra("soundfile", "audio", "Reading audio")
+def _name_of(item: Any) -> str:
+    return os.fspath(item) if isinstance(item, str | os.PathLike) else "The audio"
+
+
+def _content_of(file: Any) -> bytes:
+    """Read a path or an open file here, since FFmpeg would take a name for an address."""
+    if is_open_file(file):
+        return read_stream(file)
+    if isinstance(file, bytes | bytearray | memoryview):
+        return bytes(file)
+    if not isinstance(file, str | os.PathLike):
+        raise InputError(f"This model takes a sound file, its bytes or a waveform, and not {type(file).__name__}.")
     try:
-        if isinstance(item, str | os.PathLike):
-            reject_lfs_pointer(item)
-            item = Path(item).read_bytes()
-        with soundfile.SoundFile(io.BytesIO(read_stream(item) if is_open_file(item) else item)) as file:
-            _check_length(name, file.frames, file.samplerate, longest)
-            blocks = [block.mean(1) for block in file.blocks(_BLOCK, dtype="float32", always_2d=True)]
-            return np.concatenate([np.zeros(0, np.float32), *blocks]), file.samplerate
+        reject_lfs_pointer(file)
+        return Path(file).read_bytes()
     except OSError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror}.") from error
-    except (soundfile.SoundFileError, TypeError) as error:
-        problem = getattr(error, "error_string", None) or gist(error)
-        raise InputError(f"{name} cannot be read as WAV, FLAC, Ogg or MP3: {problem.rstrip('.')}.") from error
-
-
-def _check_length(name: str, samples: int, rate: float, longest: float) -> None:
-    if rate not in _RATES:
-        raise InputError(f"{name} has a sample rate of {rate} Hz; it must be from {_RATES[0]:,} to {_RATES[-1]:,}.")
-    if samples > longest * rate:
-        raise InputError(f"{name} lasts {samples / rate:,.0f} s, and the limit is {longest:,} s. Cut it into parts.")
+        raise InputError(f"{os.fspath(file)} cannot be read: {error.strerror}.") from error
 
 
 def _one_channel(samples: Array) -> Array:

@@ -20,7 +20,6 @@ from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from ovdeploy.errors import InputError, gist
-from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import Modality
 from ovdeploy.modalities.image import ImagePreprocessing, geometry_for
 from ovdeploy.modalities.text import TextPreprocessing
@@ -85,7 +84,7 @@ def values_in_body(body: bytes, headers: Headers, modality: Modality) -> list[An
 
 
 def items_from(values: Sequence[Any], modality: Modality, limits: Limits) -> list[Any]:
-    """The values as items, if they are within the limits. Of a file, only the header is read."""
+    """The values as items, if they are within the limits. A sound's length is checked later, as it is decoded."""
     if not values:
         raise InputError("The request has no items.")
     limits.check_batch(len(values))
@@ -134,8 +133,6 @@ def _file(value: Any, modality: Modality, limits: Limits) -> bytes:
     content = value if isinstance(value, bytes) else _from_base64(value, modality)
     if isinstance(modality, ImagePreprocessing):
         _check_pixels(content, modality, limits.max_pixels)
-    elif isinstance(modality, AudioPreprocessing):
-        _check_duration(content, limits)
     return content
 
 
@@ -174,11 +171,3 @@ def _check_pixels(content: bytes, modality: ImagePreprocessing, most: int) -> No
     rows, columns = geometry_for(modality, height, width).resized
     if rows * columns > most:
         raise InputError(f"The image is {width}×{height}, which this model resizes to {columns}×{rows}, and {advice}")
-
-
-def _check_duration(content: bytes, limits: Limits) -> None:
-    import soundfile
-
-    # The modality says what is wrong with a file that cannot be read.
-    with contextlib.suppress(soundfile.SoundFileError), soundfile.SoundFile(io.BytesIO(content)) as file:
-        limits.check_seconds(file.frames, file.samplerate)

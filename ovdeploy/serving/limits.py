@@ -39,12 +39,12 @@ class Limits:
     def body_bytes(self) -> int:
         return round(self.max_body * 1e6)
 
-    def check_seconds(self, samples: int, rate: int, at_once: float = float("inf")) -> None:
-        """`at_once` is the model's own limit."""
+    def check_seconds(self, seconds: float, rate: int, at_once: float = float("inf")) -> None:
+        """Refuse audio that is too long. `at_once` is the model's own limit."""
         most = min(self.max_seconds * min(USUAL_SAMPLE_RATE / rate, 1), at_once)
-        if samples > most * rate:
+        if seconds > most:
             raise InputError(
-                f"The audio lasts {samples / rate:,.1f} s, and the limit is {most:g} s at {rate:,} Hz. Cut it into "
+                f"The audio lasts at least {seconds:,.1f} s, and the limit is {most:g} s at {rate:,} Hz. Cut it into "
                 f"parts{', or raise --max-seconds' * (most < at_once)}."
             )
 

@@ -114,7 +114,8 @@ class ServedModel:
             if spec.batch_axis is not None:
                 self.limits.check_batch(inputs[spec.name].shape[spec.batch_axis])
         if isinstance(audio := self.encoder.manifest.preprocessing, AudioPreprocessing):
-            self.limits.check_seconds(inputs[specs[0].name].shape[-1], audio.sample_rate, LONGEST_WHOLE)
+            seconds = inputs[specs[0].name].shape[-1] / audio.sample_rate
+            self.limits.check_seconds(seconds, audio.sample_rate, LONGEST_WHOLE)
         outputs: list[Tensors] = await self._results([_Work(Encoded(inputs), _outputs_only, is_sequence=False)])
         return outputs[0]
 
@@ -124,7 +125,7 @@ class ServedModel:
 
         def encode(index: int) -> Encoded:
             with naming_item(index, len(items)):
-                return self.encoder(items[index], **options)
+                return self.encoder(items[index], check_length=self.limits.check_seconds, **options)
 
         async def one_file(index: int) -> T:
             async with self._decoded_files:
@@ -183,7 +184,7 @@ class ServedModel:
         if modality := self.encoder.manifest.preprocessing:
             _ = self.encoder.resources
             if isinstance(modality, AudioPreprocessing):
-                import_extra("soundfile", "audio", "Reading audio")
+                import_extra("av", "audio", "Reading audio")
         if self._batch_rows > 1 and not any(None in spec.shape[1:] for spec in self.signature.inputs):
             # Made-up values may be outside what the model takes.
             with contextlib.suppress(InputError):

@@ -32,6 +32,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     api_key: str | None = None,
+    no_api_key: bool = False,
     device: str = "CPU",
     mode: str = "throughput",
     threads: int | None = None,
@@ -47,21 +48,19 @@ def serve(
 
     A model's name is its folder's, without .ov. `max_body` is in megabytes. `port=0` takes any free port, and
     `on_ready` is told the address once requests are answered. Without `api_key`, OVDEPLOY_API_KEY is read.
+    A `host` other than loopback needs a key, unless `no_api_key` says that there is none on purpose.
     """
     limits = Limits(max_body, max_pixels, max_seconds, max_batch, max_queue)
-    if api_key is None:
-        api_key = os.environ.get("OVDEPLOY_API_KEY") or None
-    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
-        raise InputError("The API key goes in a header, so it must be printable ASCII, with no spaces and not empty.")
+    api_key = _chosen_key(api_key, no_api_key)
     for module in ("fastapi_offline", "httptools", "prometheus_client", "python_multipart", "uvicorn"):
         import_extra(module, "serve", "Serving")
     from ovdeploy.serving.http_server import loaded_server
 
     named = _by_name([bundles] if isinstance(bundles, str | os.PathLike) else bundles)
     runtime = {"device": device, "mode": mode, "threads": threads, "inference_precision": inference_precision}
-    with _listening(host, port) as listener, loaded_server(named, limits, api_key, **runtime) as server:
+    listener = _listening(host, port, may_be_public=api_key is not None or no_api_key)
+    with listener, loaded_server(named, limits, api_key, **runtime) as server:
         address, port = listener.getsockname()[:2]
-        warn_if_open(address, api_key)
         serving = Serving(f"http://{f'[{address}]' if ':' in address else address}:{port}", tuple(named))
 
         def announce() -> None:
@@ -73,12 +72,15 @@ def serve(
         server.run([listener])
 
 
-def warn_if_open(address: str, api_key: str | None) -> None:
-    if not api_key and not ipaddress.ip_address(address).is_loopback:
-        journal.warn_aloud(
-            f"The server listens on {address} with no API key, so anyone who can reach this machine can use it. "
-            "Set OVDEPLOY_API_KEY, or pass --api-key."
-        )
+def _chosen_key(api_key: str | None, no_api_key: bool) -> str | None:
+    """Return the key that was passed, or else the environment's."""
+    if api_key is None:
+        api_key = os.environ.get("OVDEPLOY_API_KEY") or None
+    if api_key is not None and no_api_key:
+        raise InputError("--no-api-key was given, but --api-key or OVDEPLOY_API_KEY sets a key. Leave one of them out.")
+    if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+        raise InputError("The API key goes in a header, so it must be printable ASCII, with no spaces and not empty.")
+    return api_key
 
 
 def _by_name(paths: Sequence[StrPath]) -> dict[str, Bundle]:
@@ -95,17 +97,23 @@ def _by_name(paths: Sequence[StrPath]) -> dict[str, Bundle]:
     return bundles
 
 
-def _listening(host: str, port: int) -> socket.socket:
-    """Bound before the models load, so that a port in use is reported at once."""
+def _listening(host: str, port: int, *, may_be_public: bool) -> socket.socket:
+    """Bind the address. This comes before the models load, so that a port in use is reported at once."""
     if not 0 <= port <= 65535:
         raise InputError(f"--port must be from 0 to 65535; got {port}.")
     if not host.strip():
         raise InputError("--host is empty. Give an address, such as 127.0.0.1, or 0.0.0.0 for every one.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host.strip("[]"), port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except (OSError, TypeError) as error:
+        # A name is looked up once, so that the address which is judged is the one that is bound.
+        *_, address = socket.getaddrinfo(host.strip("[]"), port, family, socket.SOCK_STREAM)[0]
+        if not may_be_public and not ipaddress.ip_address(address[0]).is_loopback:
+            raise InputError(
+                f"--host {host} lets other machines use the server, and there is no API key. Set OVDEPLOY_API_KEY, or "
+                "pass --api-key. If something else guards it, pass --no-api-key (in Python, no_api_key=True)."
+            )
+        listener = socket.create_server(address, family=family)
+    except (OSError, TypeError, UnicodeError) as error:
         problem = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise InputError(f"Cannot listen on {host}:{port}: {problem}. Choose another --host or --port.") from error
     # Connections inherit this. Without it, an answer's body waits 40 ms for its headers to be acknowledged.

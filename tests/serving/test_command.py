@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import httpx
@@ -16,7 +15,6 @@ import pytest
 
 import graphs
 import ovdeploy
-from ovdeploy.serving.verb import warn_if_open
 from ovdeploy_cli.main import run
 from served_models import png, wait_until
 
@@ -74,6 +72,7 @@ def test_it_serves_on_loopback_and_a_signal_lets_a_request_in_flight_finish(stop
         (["--max-pixels", "200000000"], "at most 120,000,000"),
         (["--port", "70000"], "from 0 to 65535"),
         (["--api-key", ""], "not empty"),
+        (["--api-key", "k", "--no-api-key"], "Leave one of them out"),
         (["--mode", "quick"], "Unknown mode"),
     ],
 )
@@ -98,17 +97,39 @@ def test_a_port_in_use_and_a_missing_extra_are_named(monkeypatch):
         ovdeploy.serve(graphs.COLOURS, port=0)
 
 
+@pytest.fixture
+def asked_to_bind(monkeypatch):
+    """The addresses that `serve` went on to bind. None is really bound."""
+    addresses = []
+
+    def decline(address, **_):
+        addresses.append(address[0])
+        raise OSError(0, "declined by the test")
+
+    monkeypatch.delenv("OVDEPLOY_API_KEY", raising=False)
+    monkeypatch.setattr(socket, "create_server", decline)
+    return addresses
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "[::]", "192.0.2.1"])
+def test_it_does_not_start_beyond_loopback_with_no_key(host, asked_to_bind, monkeypatch, capsys):
+    with pytest.raises(ovdeploy.InputError, match=r"no API key.*no_api_key=True"):
+        ovdeploy.serve(graphs.COLOURS, host=host)
+    monkeypatch.setenv("OVDEPLOY_API_KEY", "")
+    assert run(["serve", str(graphs.COLOURS), "--host", host]) == 2
+    assert "--no-api-key" in capsys.readouterr().err
+    assert asked_to_bind == []
+
+
 @pytest.mark.parametrize(
-    ("address", "key", "warns"),
+    ("arguments", "address"),
     [
-        ("0.0.0.0", None, True),
-        ("::", None, True),
-        ("0.0.0.0", "k", False),
-        ("127.0.0.1", None, False),
-        ("::1", None, False),
+        (["--host", "0.0.0.0", "--api-key", "k"], "0.0.0.0"),
+        (["--host", "0.0.0.0", "--no-api-key"], "0.0.0.0"),
+        (["--host", "localhost"], "127.0.0.1"),
+        (["--host", "[::1]"], "::1"),
     ],
 )
-def test_it_warns_where_it_is_open_with_no_key(address, key, warns, caplog):
-    with warnings.catch_warnings(action="ignore"):
-        warn_if_open(address, key)
-    assert ("with no API key" in caplog.text) == warns
+def test_a_key_or_the_flag_or_loopback_lets_it_start(arguments, address, asked_to_bind):
+    run(["serve", str(graphs.COLOURS), *arguments])
+    assert asked_to_bind == [address]

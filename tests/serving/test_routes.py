@@ -15,6 +15,7 @@ import soundfile
 import graphs
 import served_models as models
 from served_models import COLOURS, COLUMNS, png, tensor_json, vector_of
+from sound_files import recording
 
 
 def predict(server, model, **request):
@@ -64,6 +65,24 @@ def test_audio_and_rows(server):
     for inputs, count in ((rows, 12), (rows[0], 1), (graphs.ROWS[0].tolist(), 1), (graphs.ROWS[:2].tolist(), 2)):
         values = [row["values"] for row in predict(server, "rows", json={"inputs": inputs})]
         np.testing.assert_allclose(values, graphs.answers(graphs.ROWS[:count]), atol=1e-5)
+
+
+def test_the_limit_on_audio_holds_on_the_sound_and_not_on_its_header(server):
+    for kind in ("wav", "mp3", "webm"):
+        joined = recording(kind, 440, 0.5) * 5
+        answer = server.http.post("/v2/models/loudness/predict", content=joined)
+        assert answer.status_code == 400 and "the limit is 2 s" in answer.json()["error"]
+    long = recording("mp3", 440, 20)
+    assert predict(server, "loudness", content=long[: len(long) // 20])[0]["label"] == "quiet"
+
+
+def test_a_cut_off_mp3_holds_nothing_of_the_request_before_it(server):
+    silence = sound(0, 1.9, "MP3")
+    cut_off = silence[: len(silence) // 2]
+    wanted = predict(server, "loudness", content=sound(0))[0]["scores"]
+    for _ in range(4):
+        assert predict(server, "loudness", content=sound(0.9, 1.9))[0]["label"] == "loud"
+        assert predict(server, "loudness", content=cut_off)[0]["scores"] == pytest.approx(wanted, abs=1e-4)
 
 
 def test_rerank_orders_the_documents(server):

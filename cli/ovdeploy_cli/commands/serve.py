@@ -18,9 +18,12 @@ from ovdeploy_cli.rendering import plain
 
 _OPTIONS: Groups = {
     shared.COMMON: [
-        Option("--host", "ADDRESS", "The address to listen on; 0.0.0.0 for every one.", default="127.0.0.1"),
+        Option(
+            "--host", "ADDRESS", "The address to listen on; 0.0.0.0 for every one, with a key.", default="127.0.0.1"
+        ),
         Option("--port", "N", "The port; 0 for any free one.", int, 8000),
         Option("--api-key", "KEY", "Require this bearer token. Default: OVDEPLOY_API_KEY."),
+        switch("--no-api-key", "Let anyone who can reach --host use the server, with no key."),
     ],
     "Runtime": [
         shared.DEVICE,
@@ -47,7 +50,7 @@ def serve(
     """Serve bundles over HTTP: predict, KServe v2, embeddings and rerank.
 
     ovdeploy serve model.int8.ov
-    ovdeploy serve embedder.ov reranker.ov --host 0.0.0.0 --port 9000
+    ovdeploy serve embedder.ov reranker.ov --host 0.0.0.0 --port 9000 --api-key KEY
     """
     interrupts.release()
     announce = (lambda serving: typer.echo(as_json(serving.to_dict()))) if options.pop("json") else None
