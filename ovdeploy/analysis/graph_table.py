@@ -19,7 +19,6 @@ from ovdeploy.bundle.folder import Bundle, is_graph
 from ovdeploy.bundle.graph import (
     AS_CONVOLUTION,
     ATTENTION,
-    CONVOLUTIONS,
     RECURRENT_WEIGHTS,
     constant_nodes,
     consumers,
@@ -30,6 +29,7 @@ from ovdeploy.bundle.graph import (
 )
 from ovdeploy.config.defaults import display_name
 from ovdeploy.errors import gist
+from ovdeploy.evaluation.cost import PRODUCTS, multiply_adds, with_input_shapes
 from ovdeploy.modalities.base import Modality
 from ovdeploy.results import Result
 from ovdeploy.runtime.devices import Settings
@@ -38,7 +38,6 @@ from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.signature import Shape, Signature
 
-_PRODUCTS = frozenset({*CONVOLUTIONS, *RECURRENT_WEIGHTS, "MatMul", ATTENTION})
 _NORMALISING = frozenset({"MVN", "BatchNormInference", "GroupNormalization"})
 # Their constant operands are ranges, sizes and states, not parameters.
 _WITHOUT_PARAMETERS = frozenset({"FakeQuantize", "Interpolate", "ShapeOf", "Result"})
@@ -60,13 +59,11 @@ def graph_rows(bundle: Bundle, model: ov.Model, compiled: ov.CompiledModel) -> l
 def _with_example_shapes(model: ov.Model, signature: Signature) -> ov.Model:
     if not model.is_dynamic() or any(port.get_partial_shape().rank.is_dynamic for port in model.inputs):
         return model
-    sized, example = model.clone(), example_inputs(signature).values()
     try:
-        sized.reshape({index: ov.PartialShape(list(array.shape)) for index, array in enumerate(example)})
+        return with_input_shapes(model, [array.shape for array in example_inputs(signature).values()])
     except RuntimeError as error:
         journal.warn(f"Multiply-adds need input sizes that the model takes ({gist(error)}). Give --input-shape.")
         return model
-    return sized
 
 
 def _by_module(
@@ -101,14 +98,14 @@ class _Table:
 
     def row(self, name: str, nodes: Sequence[ov.Node], layer: GraphLayer | None) -> ModuleRow:
         tables = [node for node in nodes if self._is_table(node)]
-        products = [node for node in nodes if node.get_type_name() in _PRODUCTS]
+        products = [node for node in nodes if node.get_type_name() in PRODUCTS]
         main = list(layer.nodes) if layer else tables or products or nodes
         by_name = {node.get_friendly_name(): node for node in nodes}
         sources = [by_name[weight.node].input_value(weight.port) for weight in layer.weights] if layer else []
         sources = sources or [node.input_value(0) for node in tables]
         distinct = {(source.get_node().get_name(), source.get_index()): source for source in sources}
         values = [computed_constant(source) for source in distinct.values()]
-        size, counts = sum(array.size for array in values), [_multiply_adds(node) for node in products]
+        size, counts = sum(array.size for array in values), [multiply_adds(node) for node in products]
         stored = origin(sources[0].get_node()).get_element_type().get_type_name() if sources else None
         runs_in = dict.fromkeys(self._precisions[node.get_friendly_name()] for node in layer.nodes) if layer else {}
         operands = (port for port in main[0].input_values() if port.get_node().get_name() not in self._constant)
@@ -149,7 +146,7 @@ def _kind(nodes: Sequence[ov.Node]) -> str:
     kinds = {node.get_type_name() for node in nodes}
     if ATTENTION in kinds or {"MatMul", "Softmax"} <= kinds:
         return "attention"
-    return "normalisation" if kinds & _NORMALISING and not kinds & _PRODUCTS else "other"
+    return "normalisation" if kinds & _NORMALISING and not kinds & PRODUCTS else "other"
 
 
 def _shape(port: ov.Output) -> Shape | None:
@@ -173,30 +170,9 @@ def _weight_shape(node: ov.Node, shape: tuple[int, ...]) -> Shape:
 
 def multiply_adds_by_node(model: ov.Model, input_shapes: Sequence[Sequence[int]]) -> dict[str, int]:
     """By friendly name. A node whose size is known only when the model runs counts as none."""
-    sized = model.clone()
-    if model.is_dynamic():
-        sized.reshape({index: ov.PartialShape(list(shape)) for index, shape in enumerate(input_shapes)})
-    products = (node for node in sized.get_ops() if node.get_type_name() in _PRODUCTS)
-    return {node.get_friendly_name(): _multiply_adds(node) or 0 for node in products}
-
-
-def _multiply_adds(node: ov.Node) -> int | None:
-    """None where a size is known only when the model runs."""
-    kind = node.get_type_name()
-    weights = RECURRENT_WEIGHTS.get(kind, (1, 2) if kind == ATTENTION else (1,))
-    ports = [node.output(0), *(node.input_value(index) for index in (0, *weights))]
-    if any(port.get_partial_shape().is_dynamic for port in ports):
-        return None
-    result, first, second, *others = ([int(size) for size in port.get_shape()] for port in ports)
-    if kind == "MatMul":
-        return math.prod(result) * first[-2 if node.get_attributes()["transpose_a"] and len(first) > 1 else -1]
-    if kind == ATTENTION:
-        return (math.prod(first) + math.prod(result)) * second[-2]
-    if kind in RECURRENT_WEIGHTS:
-        return first[0] * first[1] * (math.prod(second) + math.prod(others[0]))
-    # Each weight is used once at each position: of the output, or of the input where it is transposed.
-    positions = first if kind.endswith("BackpropData") else result
-    return positions[0] * math.prod(positions[2:]) * math.prod(second)
+    sized = with_input_shapes(model, input_shapes)
+    products = (node for node in sized.get_ops() if node.get_type_name() in PRODUCTS)
+    return {node.get_friendly_name(): multiply_adds(node) or 0 for node in products}
 
 
 @dataclass(frozen=True)

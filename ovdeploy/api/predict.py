@@ -13,7 +13,7 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.bundle.publishing import write_file
+from ovdeploy.bundle.output_files import write_output
 from ovdeploy.config.defaults import as_bundle
 from ovdeploy.data.file_datasets import readable
 from ovdeploy.data.folders import files_below, is_item_file, note_ignored, with_patterns_matched
@@ -26,7 +26,7 @@ from ovdeploy.modalities.table import TablePreprocessing
 from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.reports.destinations import check_destination, write_result_file
 from ovdeploy.reports.drawing import drawn
-from ovdeploy.reports.image_files import image_paths, is_ours, saving_in
+from ovdeploy.reports.image_files import image_paths, is_drawn_by_us, saving_in
 from ovdeploy.reports.pixel_store import PixelStore
 from ovdeploy.reports.predictions import PredictResult
 from ovdeploy.runtime import Prediction, Predictor
@@ -67,7 +67,7 @@ def predict(
     score_threshold, nms_threshold = options.pop("score_threshold", None), options.pop("nms_threshold", None)
     threshold = threshold if score_threshold is None else score_threshold
     if threshold is not None and threshold > 1:
-        journal.warn(f"Scores run from 0 to 1, so none can reach the threshold of {threshold:g}.")
+        raise InputError(f"--threshold is {threshold:g}, and scores run from 0 to 1. For 50%, give 0.5.")
     is_folder = output is not None and (Path(output).is_dir() or not Path(output).suffix)
     file = None if is_folder else output
     is_array = file is not None and Path(file).suffix.lower() == ".npy"
@@ -136,7 +136,7 @@ def predict(
         result = PredictResult(tuple(names), store.predictions(), used, tuple(drawings), tuple(images))
     if file is not None and is_array:
         np.save(content := io.BytesIO(), np.array([one.values for one in result.predictions], np.float32))
-        write_file(file, content.getvalue())
+        write_output(file, content.getvalue())
     elif file is not None:
         write_result_file(file, result)
     return result
@@ -178,7 +178,7 @@ def _with_advice(predictions: Iterator[Prediction], items: Sequence[Any]) -> Ite
 
 def _with_folders_opened(items: Iterable[Any], modality: Modality, written: Sequence[Path]) -> Iterator[Any]:
     def is_earlier_result(path: Path) -> bool:
-        return any(path.resolve().is_relative_to(folder.resolve()) for folder in written) and is_ours(path)
+        return any(path.resolve().is_relative_to(folder.resolve()) for folder in written) and is_drawn_by_us(path)
 
     for item in items:
         if not isinstance(item, str | os.PathLike) or not Path(item).is_dir():

@@ -22,6 +22,8 @@ def report(source: StrPath | QuantizeResult | BenchmarkResult, *, output: StrPat
     A BudgetError's `result` will do too. By default model.int8.ov gives model.int8.html beside it. Only an earlier
     report is ever replaced. See docs/report.md.
     """
+    if output is not None:
+        check_page(Path(output))
     if isinstance(source, BenchmarkResult):
         path = Path("benchmark.html" if output is None else output)
         page = benchmark_page(source, path)

@@ -48,6 +48,7 @@ def sensitivity(
     widths; or "int8". The arguments are the flags of `ovdeploy sensitivity`, described in docs/analysis.md.
     """
     sweep = Sweep.of(by, levels)
+    check_destinations(csv, plot, data)
     with contextlib.ExitStack() as scope:
         messages = scope.enter_context(journal.recording())
         bundle = scope.enter_context(as_bundle(model, options))
@@ -57,7 +58,6 @@ def sensitivity(
         data = find_data(bundle) if data is None else data
         if data is None:
             raise InputError("There is no data to score the layers on. Name it with --data, or put it in ./data.")
-        check_destinations(csv, plot, data)
         graph = bundle.read_model()
         every_layer = layers_by_module(graph, module_names(graph, bundle.manifest))
         layers = layers_matching(every_layer, [only] if isinstance(only, str) else only)

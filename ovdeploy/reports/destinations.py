@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ovdeploy.bundle.folder import StrPath, is_bundle
-from ovdeploy.bundle.publishing import staging, write_file
+from ovdeploy.bundle.output_files import require_replaceable, write_output
+from ovdeploy.bundle.publishing import staging
 from ovdeploy.errors import InputError
 from ovdeploy.reports.tables import write_csv
 from ovdeploy.results import as_json
@@ -32,8 +33,9 @@ def check_destination(flag: str, destination: StrPath | None, suffixes: Sequence
         raise InputError(f"{flag} would replace {path}, which is part of the data. Give another name.")
     if is_bundle(path.parent):
         raise InputError(f"{flag} names a file inside the bundle {path.parent}. Put it beside the bundle.")
+    # Making the work folder shows whether anything can be written there.
     with staging(path, single_file=True):
-        pass
+        require_replaceable(path)
 
 
 class Tabular(Protocol):
@@ -52,4 +54,4 @@ def write_result_file(path: StrPath, result: Tabular) -> None:
         columns = list(dict.fromkeys(column for row in rows for column in row))
         write_csv(path, [columns, *([row.get(column) for column in columns] for row in rows)], marks_encoding=False)
     else:
-        write_file(path, f"{as_json(result.to_dict())}\n".encode())
+        write_output(path, f"{as_json(result.to_dict())}\n".encode())

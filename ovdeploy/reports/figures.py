@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.bundle.publishing import write_file
+from ovdeploy.bundle.output_files import write_output
 
 BLUE, RED = "#3b6ea8", "#c23b32"
 _DOTS_PER_INCH = 110
@@ -37,4 +37,4 @@ def write_png(destination: StrPath, figure: Figure) -> None:
     with journal.progress("Drawing"), journal.quiet():
         resolution = min(_DOTS_PER_INCH, _MAX_PIXELS / max(figure.get_size_inches()))
         figure.savefig(content, format="png", dpi=resolution)
-    write_file(destination, content.getvalue())
+    write_output(destination, content.getvalue())

@@ -11,6 +11,7 @@ from typing import Any
 
 from PIL import Image
 
+from ovdeploy.bundle.output_files import mark_as_ours, require_replaceable
 from ovdeploy.bundle.publishing import staging
 from ovdeploy.errors import InputError
 from ovdeploy.tasks.pictures import MARK, save_png
@@ -32,16 +33,16 @@ def image_paths(items: Sequence[Any], folder: Path, flag: str) -> list[Path]:
         name = names.get(number, Path(f"input-{number}"))
         is_shared = stems[str(name.with_suffix("")).casefold()] > 1
         paths.append(path := folder / (f"{name}.png" if is_shared else name.with_suffix(".png")))
-        if path.exists() and not is_ours(path):
-            raise InputError(f"{path} was not drawn by ovdeploy, so it is not replaced. Give {flag} another folder.")
         if path.exists() and path.resolve() in inputs:
             raise InputError(f"{path} is one of the inputs, so it is not replaced. Give {flag} another folder.")
+        require_replaceable(path)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{flag} takes a folder, and {folder} is a file.")
     return paths
 
 
-def is_ours(path: Path) -> bool:
+def is_drawn_by_us(path: Path) -> bool:
+    """Return whether `path` began as a picture from `predict`, even if it has been edited since."""
     try:
         with Image.open(path, formats=["PNG"]) as image:
             return bool(image.info.get(MARK[0]) == MARK[1])
@@ -60,6 +61,10 @@ def saving_in(folder: Path) -> Iterator[Callable[[Image.Image, Path], None]]:
             save_png(image, drafts.setdefault(path, stage.root / str(len(drafts))))
 
         yield save
+        # The user may have saved a file there while the model ran.
+        for path in drafts:
+            require_replaceable(path)
         for path, draft in drafts.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             draft.replace(path)
+            mark_as_ours(path)

@@ -15,6 +15,7 @@ from PIL import Image
 
 from ovdeploy.benchmarking.results import BenchmarkResult
 from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle, library_versions
+from ovdeploy.bundle.output_files import mark_as_ours, require_replaceable
 from ovdeploy.bundle.publishing import staging, write_file
 from ovdeploy.config.recipes import recipe_text
 from ovdeploy.errors import InputError, gist
@@ -26,7 +27,9 @@ from ovdeploy.tasks.changes import SHOWN_SIDE_BY_SIDE, AnswerImages
 if TYPE_CHECKING:
     from ovdeploy.compression.results import QuantizeResult
 
-_OPENING = b"<!DOCTYPE html>\n<!-- Written by ovdeploy. -->\n"
+_DOCTYPE = b"<!DOCTYPE html>\n"
+# Up to 0.3.0, a report had this in place of a receipt. It may hold samples, so a new one must be able to replace it.
+_OLD_OPENING = _DOCTYPE + b"<!-- Written by ovdeploy. -->\n"
 # Control characters, and those that turn the direction of text.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _THUMBNAIL, _SHARP_UP_TO = 192, 64
@@ -38,8 +41,8 @@ def check_page(path: Path) -> None:
     if is_bundle(path.parent):
         raise InputError(f"The report {path} would be inside the bundle {path.parent}. Put it beside the bundle.")
     with staging(path, single_file=True):
-        if path.exists() and not _is_ours(path):
-            raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or give the report another name.")
+        if not _is_old_report(path):
+            require_replaceable(path)
 
 
 def render(template: str, values: Mapping[str, Any]) -> str:
@@ -62,14 +65,15 @@ def render(template: str, values: Mapping[str, Any]) -> str:
 
 def write_page(path: Path, page: str) -> None:
     check_page(path)
-    write_file(path, _OPENING + page.encode(errors="backslashreplace"))
+    write_file(path, _DOCTYPE + page.encode(errors="backslashreplace"))
+    mark_as_ours(path)
 
 
-def _is_ours(path: Path) -> bool:
+def _is_old_report(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(len(_OPENING)) == _OPENING
+        return file.read(len(_OLD_OPENING)) == _OLD_OPENING
 
 
 def _visible(value: object) -> object:

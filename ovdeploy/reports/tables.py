@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.bundle.publishing import write_file
+from ovdeploy.bundle.output_files import write_output
 
 if TYPE_CHECKING:
     from ovdeploy.analysis.findings import ModuleRow
@@ -33,7 +33,7 @@ def write_csv(destination: StrPath, rows: Iterable[Sequence[object]], *, marks_e
     content = text.getvalue()
     # Excel reads UTF-8 only after a byte order mark, which trips up scripts: so only where it is needed.
     encoding = "utf-8-sig" if marks_encoding and not content.isascii() else "utf-8"
-    write_file(destination, content.encode(encoding, "backslashreplace"))
+    write_output(destination, content.encode(encoding, "backslashreplace"))
 
 
 def _cell(value: object) -> object:

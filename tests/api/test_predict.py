@@ -76,12 +76,13 @@ def test_images_that_differ_only_in_suffix_get_a_drawing_each():
 def test_a_failure_replaces_no_image_and_no_earlier_result(cli, detector, photos):
     before = (photos / "a" / "x.png").read_bytes()
     outcome = cli("predict", detector, photos, "--draw", photos)
-    assert (outcome.status, "was not drawn by ovdeploy" in outcome.err) == (2, True)
+    assert (outcome.status, "is one of the inputs" in outcome.err) == (2, True)
     assert (photos / "a" / "x.png").read_bytes() == before
-    Path("out.csv").write_text("earlier")
+    cli("predict", detector, photos, "-o", "out.csv")
+    earlier = Path("out.csv").read_text()
     shutil.copy("out.csv", photos / "broken.jpg")
-    assert cli("predict", detector, photos, "-o", "out.csv").status == 2
-    assert Path("out.csv").read_text() == "earlier"
+    assert "broken.jpg" in cli("predict", detector, photos, "-o", "out.csv").err
+    assert Path("out.csv").read_text() == earlier
 
 
 def test_fallback_says_where_it_ran(cli, photos, monkeypatch):
