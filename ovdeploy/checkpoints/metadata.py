@@ -22,6 +22,14 @@ class Arguments(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Unfollowed:
+    """Why a model's own image preprocessing cannot be used, and the options with which the user replaces it."""
+
+    reason: str
+    options: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class ModelMetadata:
     preprocessing: Modality | None = None
     # Whether the preprocessing is only the architecture's usual one, not read from the model's own config.
@@ -43,6 +51,11 @@ class ModelMetadata:
     output_range: tuple[float, float] | str | None = None
     # A detector's decoder; or only its family's name, before the outputs have been seen.
     decoder: Decoder | str | None = None
+    # The options whose values in the preprocessing are a guess, where `guessed` does not say so of them all.
+    guessed_options: tuple[str, ...] = ()
+    unfollowed: Unfollowed | None = None
+    # For weights that a verb pruned or trained: the fingerprint of the model that their budget counts from.
+    original: str | None = None
 
 
 def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:
