@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import os
 import re
 from collections import Counter
@@ -19,6 +21,7 @@ from ovdeploy.results import jsonable
 
 if TYPE_CHECKING:
     from ovdeploy.compression.results import QuantizeResult
+    from ovdeploy.evaluation.budget import Verdict
     from ovdeploy.evaluation.parity import Parity
     from ovdeploy.runtime.kernels import Layer
     from ovdeploy.signature import Signature
@@ -32,6 +35,7 @@ class Rendered:
     data: dict[str, Any]
     view: RenderableType
     missed: bool = False
+    unconfirmed: bool = False
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -105,15 +109,25 @@ def render_verdict(
     ]
     title, style = {
         True: (f"{done} {result.bundle}: the budget is met", "bold green"),
-        None: (
-            f"{done} {result.bundle}: {'no budget was set' if result.metric else 'its accuracy is not measured'}",
-            "bold yellow",
-        ),
+        None: (f"{done} {result.bundle}: {why_not_met(result)}", "bold yellow"),
         False: ("The budget is missed; the best result was:", "bold red"),
     }[result.met]
     if result.not_faster:
         title, style = f"No faster than the float model ({result.speedup:.2f}×). {title}", "bold yellow"
-    return Rendered(result.to_dict(), facts(title, rows, style))
+    return Rendered(result.to_dict(), facts(title, rows, style), unconfirmed=result.is_unconfirmed)
+
+
+def why_not_met(verdict: Verdict) -> str:
+    """Describe a verdict that is neither met nor missed."""
+    from ovdeploy.evaluation.formatting import format_drop
+
+    if not verdict.is_unconfirmed:
+        return "no budget was set" if verdict.metric else "its accuracy is not measured"
+    if not math.isfinite(verdict.drop_bound):
+        return "the budget is not confirmed, as these samples set no limit on the drop"
+    return (
+        f"the budget is not confirmed, as the drop could be up to {format_drop(verdict.drop_bound, verdict.is_share)}"
+    )
 
 
 def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
@@ -124,14 +138,17 @@ def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
     widened = f", widened for {result.looks} held-out tests" if result.looks > 1 else ""
     grouped = f" in {result.groups:,} groups" if result.groups < result.samples else ""
     metric = format_metric(result.metric or "")
-    bound_note = f", applied to the {result.budget.confidence:.1%} upper bound" if result.budget.confidence else ""
+    bound_note = f", applied to the {result.budget.confidence:.1%} upper bound" if result.budget.needs_bound else ""
     return [
         ("metric", f"{metric}, on {result.samples:,} held-out samples{grouped}"),
         ("baseline", format_value(result.baseline, share)),
         ("result", f"{format_value(result.achieved, share)} ({result.method})"),
         ("drop", f"{format_drop(result.drop, share)} (95% interval {low} to {high}{widened})"),
         ("change", None if share else format_change(result.baseline, result.achieved)),
-        ("budget", None if result.met is None else format_drop(result.allowed_drop, share) + bound_note),
+        (
+            "budget",
+            format_drop(result.allowed_drop, share) + bound_note if math.isfinite(result.allowed_drop) else None,
+        ),
         *figure_rows(result.changes),
         ("rejected", "; ".join(result.faults) or None),
         ("certainty", None if result.certain else _uncertainty(result)),
@@ -183,4 +200,4 @@ class HtmlReport:
         except (InputError, OSError) as error:
             journal.warn(f"The result is unaffected, but its report was not written: {error}")
         view = Group(rendered.view, plain(f"Report: {path}")) if path else rendered.view
-        return Rendered(rendered.data | {"report": path}, view, rendered.missed)
+        return dataclasses.replace(rendered, data=rendered.data | {"report": path}, view=view)

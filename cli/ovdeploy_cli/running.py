@@ -23,7 +23,7 @@ from ovdeploy_cli.shared_options import OUTPUT_GROUP
 if TYPE_CHECKING:
     from ovdeploy_cli.terminal import Terminal
 
-BUG, BAD_INPUT, MISSED = 1, 2, 3
+BUG, BAD_INPUT, MISSED, UNCONFIRMED = 1, 2, 3, 4
 _CHECK_THE_DISK = "Check the path, its permissions and the free disk space."
 _HOW_TO_RESUME = {
     "finetune": "Repeat the command with --resume to continue.",
@@ -106,7 +106,10 @@ def _run(work: Callable[[], Rendered], terminal: Terminal, wants_json: bool, ver
     try:
         with terminal.showing_progress(), interrupts.allowed():
             rendered = work()
-        status = MISSED if rendered.missed else 0
+        if rendered.missed:
+            status = MISSED
+        elif rendered.unconfirmed:
+            status = UNCONFIRMED
     except (Exception, KeyboardInterrupt) as error:
         journal.log.info("The command stopped", exc_info=True, extra={"log_only": True})
         status, message, rendered = _explain(error)

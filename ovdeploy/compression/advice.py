@@ -94,13 +94,10 @@ def explain_miss(result: QuantizeResult, stopped: str | None, remedies: Sequence
         lines.append(f"It is rejected because {'; '.join(result.faults)}.")
     advice = [*["a larger --drop"] * (not math.isnan(result.achieved)), *(remedies or _usual_remedies(result))]
     needed = f"about {result.samples_needed:,} held-out samples" if result.samples_needed else "more data"
-    lacks_samples = result.budget.confidence and not result.faults and result.drop <= result.allowed_drop
-    if lacks_samples:
-        advice = [f"{needed}, so that the upper bound can fit", "a lower --confidence", advice[0]]
     if stopped:
         lines.append(f"It stopped because {stopped}.")
         advice = [f"a higher {stopped.split()[0]}"] * stopped.startswith("--") + advice
-    if not lacks_samples and not result.certain and result.drop > result.allowed_drop:
+    if not result.certain and result.drop > result.allowed_drop:
         # Further tries on the same few samples would pass or fail by luck, so this comes before them.
         lines.append(f"On {result.samples:,} samples the miss may be chance: the true drop may be as low as {low}.")
         advice.insert(0, "more --data" + f" ({needed} would settle it)" * bool(result.samples_needed))

@@ -11,7 +11,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.groups import QuantizedGraph
 from ovdeploy.calibration.quantizer import Precision, compress_weights
 from ovdeploy.calibration.search import Search
-from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel
+from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.limits import LimitReached
@@ -36,7 +36,7 @@ class PostTrainingQuantization:
         if not evaluator.is_hopeless(scores):
             tested.append(graph)
             result = yield Candidate(graph.title, model, is_unsearched=True)
-        accepted = bool(result and result.verdict.met)
+        accepted = bool(result and is_settled(result, session))
         faults = result.verdict.faults if result else evaluator.budget.harm_to_avoid(scores)
         distance = evaluator.distance(model.engine)
         if not accepted:
@@ -44,12 +44,10 @@ class PostTrainingQuantization:
         search.record(graph, distance, result.scores if result else scores, faults, accepted=accepted)
         if result and (accepted or not result.is_compressed):
             return None
-        if result and evaluator.has_too_few_samples(result.verdict):
-            return "no model could pass on so few samples"
         try:
             for improved in search.improve(graph):
                 model = session.load(self.save(session, improved))
-                if (yield Candidate(improved.title, model)).passed:
+                if is_settled((yield Candidate(improved.title, model)), session):
                     return None
                 search.note_rejection(evaluator.distance(model.engine), len(tested))
                 tested.append(improved)

@@ -49,6 +49,8 @@ class EvaluatedModel:
     scores: PairedScores | None
     save_weights: Callable[[Path], object] | None
     details: Any
+    # On the model that `select` returns: the title of a faster candidate that more samples might confirm.
+    faster_unconfirmed: str | None = None
 
     @property
     def float_layers(self) -> tuple[str, ...]:
@@ -60,7 +62,12 @@ class EvaluatedModel:
 
     @property
     def passed(self) -> bool:
+        """Whether it may be published: it is compressed, and has not missed the budget."""
         return self.verdict.met is not False and self.is_compressed
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.passed and not self.verdict.is_unconfirmed
 
 
 # Yields candidates, is sent each one's verdict, and returns why it stopped short, if it did.
@@ -76,25 +83,36 @@ class Pass(Protocol):
 
 @dataclass(frozen=True)
 class Outcome:
-    # The fastest that passed, or else the one that came closest.
+    # The fastest that is confirmed; else the fastest that passed; else the one that came closest.
     best: EvaluatedModel
     stopped: str | None
 
 
 def select(passes: Sequence[Pass], session: CompressionSession) -> Outcome:
+    """Test the candidates of each pass in turn, and return the best."""
     best, stopped = None, None
+    unconfirmed: EvaluatedModel | None = None
     for step in passes:
         candidates = step.candidates(session, best)
         try:
             candidate = next(candidates)
             while True:
                 evaluated = _test(candidate, session)
+                if evaluated.passed and not evaluated.is_confirmed:
+                    unconfirmed = evaluated if unconfirmed is None else _faster(unconfirmed, evaluated, session)
                 best = evaluated if best is None else _better(best, evaluated, session)
                 candidate = candidates.send(evaluated)
         except StopIteration as end:
             stopped = end.value or stopped
     assert best is not None
+    if best.is_confirmed and unconfirmed and _faster(best, unconfirmed, session) is unconfirmed:
+        best = dataclasses.replace(best, faster_unconfirmed=unconfirmed.title)
     return Outcome(best, stopped)
+
+
+def is_settled(model: EvaluatedModel, session: CompressionSession) -> bool:
+    """Return whether a pass should stop here: the model is confirmed, or it passed and no safer one could be."""
+    return model.is_confirmed or (model.passed and not session.evaluator.could_confirm())
 
 
 def count_int8(layers: Sequence[Layer]) -> int:
@@ -102,7 +120,7 @@ def count_int8(layers: Sequence[Layer]) -> int:
 
 
 def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
-    title, model, verdict, scores = candidate.title, candidate.model, Verdict.unjudged(), None
+    title, model, verdict, scores = candidate.title, candidate.model, Verdict(), None
     if session.has_data:
         verdict, scores = session.evaluator_for(model.bundle).test(
             model.engine, title, is_unsearched=candidate.is_unsearched, is_repeat=candidate.is_repeat
@@ -120,6 +138,12 @@ def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSessi
         return min(
             best, new, key=lambda m: (not m.is_compressed, not m.passed, np.nan_to_num(m.verdict.drop, nan=np.inf))
         )
+    if best.is_confirmed != new.is_confirmed:
+        return best if best.is_confirmed else new
+    return _faster(best, new, session)
+
+
+def _faster(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSession) -> EvaluatedModel:
     _, is_faster = session.is_faster(best.bundle, new.bundle)
     if is_faster is None:
         journal.assume(

@@ -18,62 +18,65 @@ _ROUNDING = 1e-12
 _PART_TOLERANCE, _PART_BUDGETS, _ALWAYS_NAMED = 0.05, 5, 0.25
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
-    met: bool | None
-    metric: str | None
-    baseline: float
-    achieved: float
-    drop: float
-    drop_interval: tuple[float, float]
-    allowed_drop: float
-    samples: int
-    # The number of held-out tests so far, this one included.
-    looks: int
-    # Whether the whole interval lies on one side of the budget; if not, about how many samples are needed.
-    certain: bool
-    samples_needed: int | None
-    is_share: bool
-    # The drop as a share of the baseline.
-    relative_drop: float
-    # How many independent groups the samples form, and the interval rests on.
-    groups: int
-    # Why it is a miss whatever the drop, such as a class that is lost.
-    faults: tuple[str, ...]
+    """The result of testing a model on held-out samples. The defaults describe a model that was not judged."""
 
-    @classmethod
-    def unjudged(cls) -> Verdict:
-        """For a result that needed no data, and had none."""
-        return cls(
-            None,
-            None,
-            math.nan,
-            math.nan,
-            math.nan,
-            (math.nan, math.nan),
-            math.nan,
-            0,
-            0,
-            False,
-            None,
-            False,
-            math.nan,
-            0,
-            (),
-        )
+    # True if `drop_bound` fits the budget, and False if the measured drop does not or there is a fault.
+    # None if the samples cannot confirm the budget, or if there were no samples.
+    met: bool | None = None
+    metric: str | None = None
+    baseline: float = math.nan
+    achieved: float = math.nan
+    # As measured on the samples. Positive is worse, whichever way the metric runs.
+    drop: float = math.nan
+    # The 95% interval of the true drop.
+    drop_interval: tuple[float, float] = (math.nan, math.nan)
+    # The most that the true drop could be, at `confidence`.
+    drop_bound: float = math.nan
+    confidence: float = math.nan
+    # What the interval and the bound rest on: one of the names in `evidence.py`.
+    evidence: str | None = None
+    allowed_drop: float = math.nan
+    samples: int = 0
+    # The number of held-out tests so far, this one included.
+    looks: int = 0
+    # Whether the whole interval lies on one side of the budget; if not, about how many samples are needed.
+    certain: bool = False
+    samples_needed: int | None = None
+    is_share: bool = False
+    # The drop as a share of the baseline.
+    relative_drop: float = math.nan
+    # How many independent groups the samples form, and the interval rests on.
+    groups: int = 0
+    # Why it is a miss whatever the drop, such as a class that is lost.
+    faults: tuple[str, ...] = ()
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        """Whether the measured drop fits the budget, but the samples cannot show that the true drop does."""
+        return self.met is None and self.metric is not None and math.isfinite(self.allowed_drop)
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The most that the metric may drop, and how sure of that a verdict must be."""
+
     drop: float = 0.01
     relative: bool = False
-    confidence: float | None = None
+    # At 0.5, the measured drop alone decides.
+    confidence: float = 0.5
 
     def __post_init__(self) -> None:
         if not 0 <= self.drop < math.inf:
             raise InputError(f"The budget is {self.drop}; it must be zero or more. 0.01 is one point.")
-        if self.confidence is not None and not 0.5 <= self.confidence < 1:
+        if not 0.5 <= self.confidence < 1:
             raise InputError(f"The confidence is {self.confidence}; it must be from 0.5 to below 1, such as 0.95.")
+
+    @property
+    def needs_bound(self) -> bool:
+        """Whether the drop's upper bound must fit, and not only the measured drop."""
+        return self.confidence > 0.5
 
     def allowed(self, baseline: float) -> float:
         if not math.isfinite(baseline):
@@ -93,14 +96,21 @@ class Budget:
     def judge(self, scores: PairedScores, test: int = 0) -> Verdict:
         allowed = self.allowed(scores.baseline)
         interval = scores.interval(0.05 * TEST_SHARES[test])
-        low, high = scores.interval((1 - self.confidence) * TEST_SHARES[test]) if self.confidence else interval
+        low, high = scores.interval((1 - self.confidence) * TEST_SHARES[test]) if self.needs_bound else interval
         # NaN compares false, so it is a certain miss.
         certain = not low <= allowed < high
         margin, gap = (high if scores.drop <= allowed else low) - scores.drop, allowed - scores.drop
         needed = len(scores) * (margin / gap) ** 2 if not certain and abs(gap) > _ROUNDING else math.inf
         faults = self.faults(scores)
+        bound = high if self.needs_bound else scores.drop
+        met: bool | None = scores.drop <= allowed + _ROUNDING and not faults
+        if met and not bound <= allowed + _ROUNDING:
+            met = None
         return Verdict(
-            met=(high if self.confidence else scores.drop) <= allowed + _ROUNDING and not faults,
+            met=met,
+            drop_bound=bound,
+            confidence=self.confidence,
+            evidence="metric",
             metric=scores.metric.name,
             baseline=scores.baseline,
             achieved=scores.achieved,

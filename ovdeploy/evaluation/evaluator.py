@@ -45,6 +45,8 @@ _TRAINING_SAMPLES, _SMALL_SAMPLE_BYTES = 96, 1e6
 _RARE, _RARE_SAMPLES = 10, 32
 # A budget that allows this share of the baseline hardly holds a model to anything.
 _LOOSE_BUDGET = 0.25
+# Where chance alone takes more of the budget than this, only a model that is all but float could be confirmed.
+_MOST_FOR_CHANCE = 0.7
 
 Model = Engine | OnnxSession
 
@@ -236,18 +238,20 @@ class Evaluator:
         if verdict.met is False and not is_unsearched:
             reason = "; ".join(verdict.faults) or f"drop {format_drop(verdict.drop, verdict.is_share)}"
             journal.note(f"It misses the budget on the {verdict.samples:,} held-out samples: {reason}")
-        if verdict.met and not self._is_batch_invariant(model):
+        if verdict.met is not False and not self._is_batch_invariant(model):
             verdict = dataclasses.replace(
                 verdict, met=False, faults=("a sample's outputs change with the batch that it is in",)
             )
             journal.note(f"Rejected {title}: {verdict.faults[0]}")
         return verdict, scores
 
-    def has_too_few_samples(self, verdict: Verdict) -> bool:
-        """Whether --confidence would reject even the float model itself on the held-out samples."""
-        if not self.budget.confidence or verdict.faults or verdict.drop > verdict.allowed_drop:
+    def could_confirm(self) -> bool:
+        """Return whether another test could confirm a model that is close to the float one, but not equal to it."""
+        if not self.tests_left:
             return False
-        return not self.budget.judge(self._scorer.compare(self.reference, self._split.held_out, ""), test=1).met
+        unchanged = self._scorer.compare(self.reference, self._split.held_out, "")
+        verdict = self.budget.judge(unchanged, self._tests.used)
+        return verdict.drop_bound <= _MOST_FOR_CHANCE * verdict.allowed_drop
 
     def warn_of_limits(self, verdict: Verdict, scores: PairedScores, model: Callable[[], Model]) -> None:
         """Warn of what a verdict that is no miss does not show."""

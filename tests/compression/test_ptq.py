@@ -68,11 +68,12 @@ def test_when_the_held_out_samples_reject_a_pick_the_search_goes_on_and_the_inte
     assert seen[1].drop_interval[1] > seen[0].drop_interval[1]
 
 
-def test_confidence_on_too_few_samples_is_a_miss_that_says_how_many_would_do(bundle, images):
-    with pytest.raises(ovdeploy.BudgetError, match=r"about [\d,]+ held-out samples") as caught:
-        ovdeploy.quantize(bundle, images, confidence=0.95, output="out.ov")
-    assert caught.value.result.drop == 0
-    assert len(caught.value.result.trials) == 1
+def test_too_few_samples_leave_the_budget_unconfirmed_and_say_how_many_would_do(cli, bundle, images):
+    done = cli("quantize", bundle.path, "--data", images, "--confidence", "0.95", "-o", "out.ov", "--json")
+    assert (done.status, done.json["met"], len(done.json["trials"])) == (4, None, 1)
+    assert done.json["drop"] <= 0.01 < done.json["drop_bound"]
+    assert done.json["samples_needed"] > done.json["samples"]
+    assert ovdeploy.Bundle("out.ov").manifest.precision == "int8"
 
 
 def spoiled(row, value):

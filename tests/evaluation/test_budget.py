@@ -124,4 +124,4 @@ def test_confidence_holds_for_pooled_metrics_where_damage_is_rare():
         pairs = [list(zip(truth.tolist(), side.tolist(), strict=True)) for side in (truth, predicted)]
         hits = [1.0] * 150, (rng.random(150) > 0.011).tolist()
         passes.append([budget.judge(PairedScores(f1, *pairs)).met, budget.judge(PairedScores(own, *hits)).met])
-    assert np.mean(passes, 0).max() <= 0.05
+    assert np.array(passes, bool).mean(0).max() <= 0.05
