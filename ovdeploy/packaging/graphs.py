@@ -11,13 +11,12 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
-from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.openvino_internals import keep_in_f32
 from ovdeploy.bundle.publishing import DYNAMIC_QUANTIZATION, save_ir
+from ovdeploy.bundle.stream_safety import safe_for_streams
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.image_graph import IMAGE, Axes, preprocess
-from ovdeploy.runtime.engine import safe_for_streams
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.symbolic import Symbol, Symbols, concatenate
 from ovdeploy.tasks.base import Task
@@ -47,7 +46,7 @@ class PackagedGraph:
 
 
 def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGraph:
-    manifest, model = bundle.manifest, _widened(bundle.read_model())
+    manifest, model = bundle.manifest, safe_for_streams(bundle.read_model())
     signature, own_nodes = manifest.signature, {node.get_name() for node in model.get_ops()}
     inputs, tensor, axes = [spec.name for spec in signature.inputs], None, None
     if standalone and isinstance(manifest.preprocessing, ImagePreprocessing):
@@ -87,17 +86,6 @@ def _unbatched_signature(model: ov.Model) -> Signature:
         tuple(dataclasses.replace(spec, batch_axis=None) for spec in side) for side in (found.inputs, found.outputs)
     )
     return Signature(inputs, outputs)
-
-
-def _widened(model: ov.Model) -> ov.Model:
-    """Whoever runs a package chooses its streams, so the file itself has to be safe with several."""
-    safe = safe_for_streams(model)
-    if safe is not model:
-        journal.warn(
-            "The convolutions' integer weights are stored as floats in the package, with the same values, so it is "
-            "larger than the bundle. With several streams, OpenVINO would often give wrong answers from the integers."
-        )
-    return safe
 
 
 def _take_pixels(model: ov.Model, images: ImagePreprocessing, target: TensorSpec) -> tuple[Symbol, Axes]:

@@ -6,6 +6,7 @@ OpenVINO's own cache goes by a file's path and trusts what it reads, so it can g
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -51,16 +52,17 @@ class CacheEntry:
 
     def load(self) -> Build | None:
         """None if the entry is absent, damaged, or refused by a newer driver; the caller then compiles."""
+        properties = self.settings.properties(self.device)
         try:
-            blob = self._read()
+            imported = functools.partial(devices.core().import_model, self._read(), self.device, properties)
             with lifecycle.in_openvino():
-                compiled = devices.core().import_model(blob, self.device, self.settings.properties(self.device))
+                compiled = imported()
         except (OSError, ValueError, RuntimeError) as error:
             journal.log.info("Compiling again, as %s is of no use: %s", self.path, gist(error))
             return None
         with contextlib.suppress(OSError):
             os.utime(self.path)
-        return Build(lifecycle.kept_after_fork(compiled), self.device, cached=True)
+        return Build(lifecycle.kept_after_fork(compiled), self.device, imported, cached=True)
 
     def store(self, build: Build) -> None:
         """A cache that cannot be written costs time, and nothing else."""

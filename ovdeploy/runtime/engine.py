@@ -13,8 +13,8 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import CONVOLUTIONS, LOW_BIT_TYPES, folded, origin
 from ovdeploy.bundle.openvino_internals import native_infer
+from ovdeploy.bundle.stream_safety import safe_for_streams
 from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime import devices, lifecycle
 from ovdeploy.runtime.devices import Settings
@@ -33,6 +33,8 @@ class Build:
 
     compiled: ov.CompiledModel
     device: str
+    # Makes a copy of `compiled` that has never run.
+    fresh_copy: Callable[[], ov.CompiledModel]
     cached: bool = False
     tuned: bool = False
     # A free batch axis may be fixed at `batch` for speed. `for_any_batch` then builds the model as it was, if it can.
@@ -84,13 +86,19 @@ def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
             "Export it with a number for each axis in --input-shape."
         )
     if device == "CPU" and (settings.mode != "latency" or settings.streams not in (None, 1) or settings.extra):
+        # Saved files are safe already, but earlier bundles, others' files and graphs in memory are not.
         model = safe_for_streams(model)
     try:
         with lifecycle.in_openvino():
-            return Build(lifecycle.kept_after_fork(devices.core().compile_model(model, device, properties)), device)
+            compiled = devices.core().compile_model(model, device, properties)
     except (RuntimeError, TypeError) as error:
         advice = f" Check the properties {', '.join(settings.extra)}." if settings.extra else ""
         raise InputError(f"OpenVINO cannot compile the model for {device}: {gist(error)}.{advice}") from error
+
+    def fresh_copy() -> ov.CompiledModel:
+        return devices.core().import_model(compiled.export_model(), device, properties)
+
+    return Build(lifecycle.kept_after_fork(compiled), device, fresh_copy)
 
 
 def _compile_unless_npu(model: ov.Model, settings: Settings, device: str) -> Build:
@@ -102,38 +110,36 @@ def _compile_unless_npu(model: ov.Model, settings: Settings, device: str) -> Bui
     return compile_graph(model, device, settings)
 
 
-def safe_for_streams(model: ov.Model) -> ov.Model:
-    """With a float convolution's integer weights widened, as they would be in memory anyway.
-
-    The CPU plugin scales such weights in place, once for each stream, and the streams race for the same buffer.
-    """
-
-    def integers(graph: ov.Model) -> list[ov.Node]:
-        weights = [node.input_value(1).get_node() for node in graph.get_ops() if node.get_type_name() in CONVOLUTIONS]
-        stored = [node for node in weights if origin(node).get_type_name() == "Constant"]
-        return [node for node in stored if origin(node).get_element_type().get_type_name() in LOW_BIT_TYPES]
-
-    if any(node.get_type_name() == "FakeQuantize" for node in model.get_ops()) or not integers(model):
-        return model
-    widened = model.clone()
-    for weights in integers(widened):
-        weights.output(0).replace(folded(ov.Model([weights], [])).get_results()[0].input_value(0))
-    return widened
-
-
 class Pool:
     """Grows to the number of calls that overlap. deque's pop and append are atomic, so it needs no lock."""
 
-    def __init__(self, compiled: ov.CompiledModel) -> None:
-        self._compiled, self._checks = compiled, _range_checks(compiled)
+    def __init__(self, build: Build) -> None:
+        self._build = build
+        self._compiled = build.compiled
+        self._checks = _range_checks(build.compiled)
         self.idle: deque[InferRequest] = deque()
+        self._is_spoilt = False
+        self._renewing = threading.Lock()
 
     def take(self) -> InferRequest:
         try:
             return self.idle.pop()
         except IndexError:
-            with lifecycle.in_openvino():
-                return InferRequest(self._compiled, self._checks)
+            with lifecycle.in_openvino(), self._renewing:
+                if self._is_spoilt:
+                    self._compiled = lifecycle.kept_after_fork(self._build.fresh_copy())
+                    self._is_spoilt = False
+                return InferRequest(self._compiled, self._checks, self.idle, self._note_failure)
+
+    def _note_failure(self) -> None:
+        """Have later calls run on a fresh copy of the model.
+
+        The CPU plugin keeps the shapes of a call that failed halfway, and applies them to later calls of any request.
+        """
+        if self._build.device == "CPU":
+            with self._renewing:
+                self._is_spoilt = True
+                self.idle = deque()
 
 
 def _range_checks(compiled: ov.CompiledModel) -> Callable[[list[Array]], list[Array]] | None:
@@ -148,8 +154,17 @@ def _range_checks(compiled: ov.CompiledModel) -> Callable[[list[Array]], list[Ar
 class InferRequest:
     """Inputs are copied into its own buffers and outputs out of them, so it never shares a caller's array."""
 
-    def __init__(self, compiled: ov.CompiledModel, checks: Callable[[list[Array]], list[Array]] | None) -> None:
+    def __init__(
+        self,
+        compiled: ov.CompiledModel,
+        checks: Callable[[list[Array]], list[Array]] | None,
+        idle: deque[InferRequest],
+        note_failure: Callable[[], None],
+    ) -> None:
         self._checks = checks
+        # Where it waits between calls. After a failure its pool no longer looks there.
+        self.idle = idle
+        self._note_failure = note_failure
         self._request = lifecycle.kept_after_fork(compiled.create_infer_request())
         self._types = [port.element_type for port in compiled.inputs]
         self._inputs: list[Array | None] = [None] * len(self._types)
@@ -212,12 +227,13 @@ class InferRequest:
         return view
 
     def _failure(self, error: RuntimeError) -> InputError:
+        self._note_failure()
         shapes = ", ".join(format_shape(view.shape) for view in self._inputs if view is not None)
         return InputError(f"The model cannot run on inputs of shape {shapes}: {gist(error)}.")
 
 
 # Each request under way, with the function that waits for its outputs and the one that gives it up.
-_Running = deque[tuple[Pool, InferRequest, Callable[[], list[Array]], Callable[[], object]]]
+_Running = deque[tuple[InferRequest, Callable[[], list[Array]], Callable[[], object]]]
 
 
 class Engine:
@@ -233,7 +249,7 @@ class Engine:
         self._output_names = [spec.name for spec in signature.outputs]
         self._batch = 1 if self.build.squeezed else self.build.batch or signature.fixed_batch
         self._check = InputChecker(signature, any_batch=self._batch is not None, narrow_integers=True)
-        self._pool = Pool(self.compiled)
+        self._pool = Pool(self.build)
         self._usual: tuple[tuple[int, ...], np.dtype[Any]] | None = None
         self._any_batch_pool: Pool | None = None
         self._build_any_batch, self._building = self.build.for_any_batch, threading.Lock()
@@ -256,7 +272,7 @@ class Engine:
         if type(inputs) is np.ndarray and (inputs.shape, inputs.dtype) == self._usual:
             request = self._pool.take()
             outputs = request.run(inputs)
-            self._pool.idle.append(request)
+            request.idle.append(request)
             return outputs
         arrays = self._check(inputs)
         pool = self._pool_for(arrays)
@@ -267,7 +283,7 @@ class Engine:
         request = pool.take()
         request.fill(arrays)
         outputs = request.run()
-        pool.idle.append(request)
+        request.idle.append(request)
         return outputs
 
     def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
@@ -317,7 +333,7 @@ class Engine:
                     if pool := self._pool_for(arrays):
                         request = pool.take()
                         request.fill(arrays)
-                        running.append((pool, request, *start(request)))
+                        running.append((request, *start(request)))
                 except Exception as stop:
                     # What came before a bad item is still delivered.
                     yield from _finished(running, keep=0)
@@ -344,7 +360,7 @@ class Engine:
         with self._building:
             if self._build_any_batch:
                 build = self._build_any_batch()
-                self._any_batch_pool = Pool(build.compiled) if build else None
+                self._any_batch_pool = Pool(build) if build else None
                 self._build_any_batch = None
         return self._any_batch_pool
 
@@ -355,7 +371,7 @@ class Engine:
 
 def _finished(running: _Running, keep: int) -> Iterator[list[Array]]:
     while len(running) > keep:
-        pool, request, finish, _ = running.popleft()
+        request, finish, _ = running.popleft()
         outputs = finish()
-        pool.idle.append(request)
+        request.idle.append(request)
         yield outputs

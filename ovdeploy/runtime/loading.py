@@ -41,6 +41,8 @@ class Loader:
     cache: Path | None = None
     use_tuning: bool = True
     checks_ranges: bool = True
+    # Whether a model whose INT8 sums would saturate here is computed in float. Without that it is good only for timing.
+    avoids_saturation: bool = True
 
     def engine(self, settings: Settings) -> Engine:
         lifecycle.require_safe()
@@ -110,6 +112,9 @@ class Loader:
         raise InputError(f"This {device} has no {wanted} arithmetic{reason}. Set the inference precision to {offered}.")
 
     def _build(self, device: str, settings: Settings) -> Build:
+        in_float = self.avoids_saturation and would_saturate(self.bundle, device)
+        if in_float:
+            settings = _without_int8_kernels(settings)
         if (entry := self._entry(device, settings)) and os.path.isfile(entry.path):  # noqa: PTH113
             # Hashing frees the interpreter, so the bundle is checked while the cached model loads.
             with ThreadPoolExecutor(1) as helper:
@@ -124,7 +129,7 @@ class Loader:
             from ovdeploy.runtime.range_checks import with_range_checks
 
             graph = with_range_checks(graph, self.bundle.signature)
-        build = compile_graph(graph, device, settings)
+        build = compile_graph(folded(graph) if in_float else graph, device, settings)
         # Named anew, as a plain file may have changed since it was first read.
         if entry := self._entry(device, settings):
             entry.store(build)
@@ -173,15 +178,24 @@ def exact_engine(graph: ov.Model, signature: Signature, settings: Settings) -> E
     if settings.device != "CPU" or not (has_full_range_weights(graph) and devices.saturates("CPU")):
         return None
     # Folded, because the plugin's streams would race to scale the integer weights.
-    return Engine(
-        folded(graph), signature, dataclasses.replace(settings, extra={**settings.extra, "LP_TRANSFORMS_MODE": False})
-    )
+    return Engine(folded(graph), signature, _without_int8_kernels(settings))
+
+
+def _without_int8_kernels(settings: Settings) -> Settings:
+    return dataclasses.replace(settings, extra={"LP_TRANSFORMS_MODE": False, **settings.extra})
+
+
+def would_saturate(bundle: Bundle, device: str) -> bool:
+    """Return whether the bundle's sums are too large for the device's INT8 kernels."""
+    may_saturate = bundle.manifest.precision == "int8" and bundle.manifest.full_range_weights is not False
+    return may_saturate and device == "CPU" and devices.saturates(device) and bundle.has_full_range_weights
 
 
 def warn_if_saturating(bundle: Bundle, device: str) -> None:
-    may_saturate = bundle.manifest.precision == "int8" and bundle.manifest.full_range_weights is not False
-    if may_saturate and device == "CPU" and devices.saturates(device) and bundle.has_full_range_weights:
+    """Say that the bundle runs slowly here, if it does so to keep its answers right."""
+    if would_saturate(bundle, device):
         journal.warn_aloud(
-            f"{bundle} has full-range INT8 weights, and their sums saturate on this CPU, which has no VNNI. That can "
-            "cost ten points of accuracy. Quantize the float model again without --target-device, for 7-bit weights."
+            f"{bundle} has full-range INT8 weights, whose sums would saturate on this CPU, which has no VNNI. So it "
+            "runs without the usual INT8 kernels, which keeps its answers and costs speed. Quantize the float model "
+            "again without --target-device, for 7-bit weights."
         )

@@ -7,7 +7,7 @@ import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -135,6 +135,10 @@ class OnnxSession(OtherRuntime):
 
     @classmethod
     def of(cls, bundle: Bundle, *, threads: int | None = None, settings: OnnxSettings | None = None) -> OnnxSession:
+        settings = settings or OnnxSettings()
+        if bundle.has_full_range_weights:
+            # Only on an x86 CPU without VNNI, this picks slower kernels whose sums do not saturate.
+            settings = replace(settings, options={"session.x64quantprecision": "1", **settings.options})
         return cls(checked_onnx_file(bundle), bundle.signature, threads=threads, settings=settings)
 
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:

@@ -311,7 +311,7 @@ def test_integer_convolution_weights_are_safe_with_several_streams():
     bundle, x = bundle_of(convolved, (1, 64, 4, 4), task="other"), rng.random((1, 64, 4, 4), np.float32)
     result, wanted = ovdeploy.package(bundle, "ovms"), ovdeploy.Predictor(bundle)(x)
     graph = result.path / "made" / "1" / "model.xml"
-    assert 'element_type="i8"' not in graph.read_text() and "several streams" in result.warnings[0]
+    assert 'element_type="i8"' in graph.read_text() and not result.warnings
     for _ in range(5):
         compiled = core().compile_model(graph, "CPU", {"NUM_STREAMS": "2", "INFERENCE_PRECISION_HINT": "f32"})
         np.testing.assert_allclose(compiled(x)[0], wanted, atol=0.01)

@@ -17,17 +17,19 @@ from ovdeploy.bundle.graph import has_full_range_weights
 from ovdeploy.runtime import devices
 from ovdeploy.runtime.kernels import layer_precisions
 from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
 
 # Large inputs and weights of one sign, whose sums saturate in 16 bits.
 INPUTS = np.random.default_rng(0).uniform(0.5, 1, (80, 32, 4, 4)).astype("f")
 
 ON_AVX2 = """
-import json, sys, numpy, ovdeploy
+import json, sys, numpy, openvino, ovdeploy
 from ovdeploy import journal
-inputs, found = numpy.load("inputs.npy"), {}
+inputs, found = numpy.load("inputs.npy"), []
 for name in sys.argv[1:]:
-    with journal.recording() as messages, ovdeploy.Predictor(name, cache=False) as predictor:
-        found[name] = {"outputs": predictor(inputs).tolist(), "warnings": messages.warnings}
+    with journal.recording() as messages, ovdeploy.Predictor(name, cache="cache") as predictor:
+        found.append({"outputs": predictor(inputs).tolist(), "warnings": messages.warnings})
+found.append({"outputs": openvino.Core().compile_model("vnni.ov/model.xml", "CPU")(inputs)[0].tolist()})
 print(json.dumps(found))
 """
 
@@ -43,17 +45,18 @@ def made(tmp_path_factory):
     return folder, model(torch.tensor(INPUTS)).detach().numpy()
 
 
-def test_on_an_older_cpu_the_default_holds_and_full_range_weights_are_warned_of(made):
+def test_on_an_older_cpu_full_range_weights_answer_rightly_and_the_lost_speed_is_told(made):
     folder, wanted = made
     if "avx2" not in torch.backends.cpu.get_cpu_capability().lower().replace("avx512", "avx2"):
         pytest.skip("needs x86")
     np.save(folder / "inputs.npy", INPUTS)
     older = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
-    command = [sys.executable, "-c", ON_AVX2, "default.ov", "vnni.ov", "vnni.ov/model.xml"]
-    default, full, plain = json.loads(subprocess.check_output(command, cwd=folder, env=older)).values()
+    command = [sys.executable, "-c", ON_AVX2, "default.ov", "vnni.ov", "vnni.ov/model.xml", "vnni.ov"]
+    default, full, plain, cached, unguarded = json.loads(subprocess.check_output(command, cwd=folder, env=older))
     assert np.abs(default["outputs"] - wanted).max() < 0.1
     assert not default["warnings"]
-    assert np.abs(full["outputs"] - wanted).max() > 1
+    assert all(np.abs(one["outputs"] - wanted).max() < 0.1 for one in (full, plain, cached))
+    assert np.abs(unguarded["outputs"] - wanted).max() > 1
     assert all("saturate on this CPU" in " ".join(one["warnings"]) for one in (full, plain))
 
 
@@ -113,3 +116,15 @@ def test_several_streams_scale_integer_weights_once(kind, monkeypatch):
         engine = LoadedModel.load(bundle, devices.Settings(mode="throughput", streams=2)).engine
         for outputs in engine.map([INPUTS[:1]] * 4):
             np.testing.assert_allclose(next(iter(outputs.values())), wanted, atol=0.1)
+
+
+def test_full_range_weights_answer_rightly_under_onnx_runtime(made):
+    folder, _ = made
+    options = {"format": "onnx", "target_device": "vnni", "drop": 0.5, "output": "q.ov"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ovdeploy.calibration.onnx_search.saturates", lambda _: False)
+        bundle = ovdeploy.quantize(folder / "float.ov", INPUTS, **options).bundle
+    (outputs,) = OnnxSession.of(bundle)(INPUTS).values()
+    # Without optimisations there are no INT8 kernels, and so no saturation.
+    (exact,) = OnnxSession.of(bundle, settings=OnnxSettings(graph_optimization="none"))(INPUTS).values()
+    assert bundle.has_full_range_weights and np.abs(outputs - exact).max() < 0.1
