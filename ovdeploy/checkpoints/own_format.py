@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,13 +11,14 @@ from typing import Any
 import torch
 
 import ovdeploy
-from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath, library_versions
 from ovdeploy.bundle.publishing import write_file
+from ovdeploy.checkpoints.file_names import without_file_names, without_local_folder
 from ovdeploy.checkpoints.metadata import Arguments, ModelMetadata
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.nncf_internals import nncf_config_of
 from ovdeploy.checkpoints.sizes import layer_sizes
+from ovdeploy.checkpoints.stand_ins import stand_in_for
 from ovdeploy.checkpoints.trees import flatten, unflatten
 from ovdeploy.errors import InputError, gist
 from ovdeploy.modalities.base import modality_from_json
@@ -53,42 +53,78 @@ class Stored:
 def write_checkpoint(
     path: StrPath, model: TorchModel, recipe: Mapping[str, Any] | None = None, training: Any = None
 ) -> Path:
+    """Write the model with no sample and no file's name. Only an earlier checkpoint of ours is replaced."""
+    if Path(path).is_file() and not is_own_checkpoint(Path(path)):
+        raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another name.")
+    state = model.module.state_dict()
+    weights = {name: item for name, item in state.items() if isinstance(item, torch.Tensor)}
+    stored = Stored(
+        architecture=model.architecture,
+        arguments=model.arguments,
+        sizes=layer_sizes(model.module),
+        nncf_config=nncf_config_of(model.module),
+        metadata=model.metadata,
+        recipe=recipe or {},
+        versions=library_versions(["torch", "nncf", "openvino"]),
+        training=training,
+        extra_state={name: item for name, item in state.items() if name not in weights},
+    )
+    write_stored(path, weights, stored)
+    return Path(path)
+
+
+def write_stored(path: StrPath, weights: Mapping[str, torch.Tensor], stored: Stored) -> None:
+    """Write what `parse_checkpoint` returns."""
     from safetensors.torch import save
 
-    state, extra_state = model.module.state_dict(), {}
-    tensors = {name: item for name, item in state.items() if isinstance(item, torch.Tensor)}
-    for name in [name for name in state if name not in tensors]:
+    tensors, extra_state = dict(weights), {}
+    for name, item in stored.extra_state.items():
         try:
-            extra_state[name] = flatten(state[name], tensors, _NOT_WEIGHTS)
+            extra_state[name] = flatten(item, tensors, _NOT_WEIGHTS)
         except InputError as error:
-            journal.warn(f"{name} is not saved. {error}")
-    metadata, example = model.metadata, None
-    if metadata.example is not None:
-        # Where the call holds objects, export asks for an example again.
-        with contextlib.suppress(InputError):
-            example = flatten(tuple(metadata.example), tensors, _NOT_WEIGHTS)
+            raise InputError(f"{name}, from the module's get_extra_state, cannot be saved. {error}") from error
     header = {
         "format_version": FORMAT_VERSION,
-        "architecture": model.architecture,
-        "arguments": model.arguments,
-        "sizes": layer_sizes(model.module),
+        "architecture": stored.architecture,
+        "arguments": without_local_folder(stored.arguments),
+        "sizes": stored.sizes,
         "extra_state": extra_state,
-        "nncf_config": nncf_config_of(model.module),
-        "inputs": {
-            **{name: getattr(metadata, name) for name in (*_INPUT_FIELDS, "preprocessing", "decoder")},
-            "tokenizer_json": metadata.files.get(TOKENIZER_FILE, b"").decode() or None,
-            "files": {name: content.hex() for name, content in metadata.files.items() if name != TOKENIZER_FILE},
-            "free_axes": list(metadata.free_axes.items()),
-            "example": example,
-        },
-        "recipe": recipe or {},
-        "versions": library_versions(["torch", "nncf", "openvino"]),
-        "training": flatten(training, tensors, _NOT_WEIGHTS),
+        "nncf_config": stored.nncf_config,
+        "inputs": _inputs(stored.metadata, tensors),
+        "recipe": without_file_names(stored.recipe),
+        "versions": stored.versions,
+        "training": flatten(stored.training, tensors, _NOT_WEIGHTS),
     }
     # Copies, because safetensors refuses tensors that share memory.
     apart = {n: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for n, t in tensors.items()}
     write_file(path, save(apart, {HEADER_KEY: json.dumps(jsonable(header))}))
-    return Path(path)
+
+
+def _inputs(metadata: ModelMetadata, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Return the header's `inputs`, and add the example's tensors to `tensors`."""
+    example = metadata.example
+    if example is not None and not metadata.example_is_made_up:
+        # Where there is no stand-in, export asks for an example again.
+        example = stand_in_for(example)
+    return {
+        **{name: getattr(metadata, name) for name in (*_INPUT_FIELDS, "preprocessing", "decoder")},
+        "tokenizer_json": metadata.files.get(TOKENIZER_FILE, b"").decode() or None,
+        "files": {name: content.hex() for name, content in metadata.files.items() if name != TOKENIZER_FILE},
+        "free_axes": list(metadata.free_axes.items()),
+        "example": None if example is None else flatten(tuple(example), tensors, _NOT_WEIGHTS),
+        "example_is_made_up": example is not None,
+    }
+
+
+def is_own_checkpoint(path: Path) -> bool:
+    """Return whether the file has our header. A tool that edits the tensors writes a file without it."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            return HEADER_KEY in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False
 
 
 def parse_checkpoint(
@@ -128,6 +164,7 @@ def _metadata(stored: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) ->
         guessed=False,
         decoder=Decoder(**with_tuples(decoder)) if isinstance(decoder := stored.get("decoder"), dict) else decoder,
         example=example and Arguments(*example),
+        example_is_made_up=bool(stored.get("example_is_made_up")),
         free_axes={position: tuple(axes) for position, axes in stored["free_axes"]},
         **with_tuples({name: stored.get(name) for name in _INPUT_FIELDS}),
     )

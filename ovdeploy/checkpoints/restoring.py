@@ -18,6 +18,7 @@ from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.checkpoints.own_format import Stored
 from ovdeploy.checkpoints.reading import StateDict, Weights
 from ovdeploy.checkpoints.sizes import resize
+from ovdeploy.checkpoints.stand_ins import with_ids_that_fit
 from ovdeploy.checkpoints.torch_internals import layer_versions
 from ovdeploy.errors import InputError
 
@@ -25,11 +26,13 @@ from ovdeploy.errors import InputError
 def restore_own(path: Path, stored: Stored, weights: Weights, options: LoadOptions) -> TorchModel:
     model = _build(path, stored, float_weights(weights), options)
     fill(model.module, stored, weights, model.architecture, float_only=options.get("float_weights", False))
-    if stored.metadata.task is None:
-        # Saved from the user's own loop, which knows the example and no more.
-        usual = dataclasses.replace(model.metadata, example=stored.metadata.example)
-        return dataclasses.replace(model, metadata=usual)
-    return dataclasses.replace(model, metadata=stored.metadata)
+    example = stored.metadata.example
+    if example is not None:
+        example = with_ids_that_fit(example, model.module)
+    # A checkpoint from the user's own loop knows the example and no more.
+    known = model.metadata if stored.metadata.task is None else stored.metadata
+    metadata = dataclasses.replace(known, example=example, example_is_made_up=stored.metadata.example_is_made_up)
+    return dataclasses.replace(model, metadata=metadata)
 
 
 def fill(module: torch.nn.Module, stored: Stored, weights: Weights, name: str, *, float_only: bool = False) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy.bundle.folder import StrPath, file_hash
+from ovdeploy.checkpoints.file_names import without_file_names
 from ovdeploy.checkpoints.reading import Checkpoint, read_checkpoint
 from ovdeploy.config.defaults import display_name
 from ovdeploy.data.dataset import Indexed
@@ -25,6 +26,7 @@ _NOT_FLAGS = {
     "model": "the float model",
     "data": "--data",
     "train_data": "--train-data",
+    "teacher": "--teacher",
     "calibration_data": "the calibration data",
     "epochs_of_the_scheduler": "the --epochs that your scheduler was made for",
 }
@@ -59,7 +61,7 @@ def identity_of(evaluator: Evaluator, setup: TrainingSetup | None, **more: Any) 
         "lower_is_better": not evaluator.metric.higher_is_better,
     }
     identity: dict[str, Any] = jsonable(known | more | (setup.config.described() if setup else {}))
-    return identity
+    return without_file_names(identity)
 
 
 def _digest(data: Indexed) -> str:
@@ -68,6 +70,8 @@ def _digest(data: Indexed) -> str:
 
 
 def require_same(where: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    # Earlier releases stored the names themselves.
+    stored = without_file_names(stored)
     changes = [
         f"{_NOT_FLAGS[name]} differs" if name in _NOT_FLAGS else f"--{name.replace('_', '-')} was {stored[name]}"
         for name, value in identity.items()

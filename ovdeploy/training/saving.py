@@ -16,9 +16,10 @@ from ovdeploy.checkpoints.fitting import load_strictly
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.metadata import EXAMPLE, Arguments, ModelMetadata
 from ovdeploy.checkpoints.model import TorchModel
-from ovdeploy.checkpoints.own_format import write_checkpoint
+from ovdeploy.checkpoints.own_format import write_checkpoint, write_stored
 from ovdeploy.checkpoints.reading import checkpoint_of, read_checkpoint
 from ovdeploy.checkpoints.restoring import fill
+from ovdeploy.checkpoints.stand_ins import CalibrationCall
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.flattening import Call
 
@@ -28,8 +29,9 @@ M = TypeVar("M", bound=nn.Module)
 def save_checkpoint(model: nn.Module, path: StrPath, *, example: Any = None, training_state: Any = None) -> Path:
     """Write a float, pruned or wrapped model, whole or not at all, for `ovdeploy export` or `load_checkpoint`.
 
-    `example` is what forward takes; a wrapped model remembers one. `training_state` is any nest of dicts,
-    lists, numbers and tensors, such as the state dicts of an optimizer and a scheduler.
+    `example` is what forward takes; a wrapped model remembers one. The file holds random numbers in its place.
+    `training_state` is any nest of dicts, lists, numbers and tensors, such as the state dicts of an optimizer and a
+    scheduler. Only an earlier checkpoint of ovdeploy's is replaced.
     """
     module = model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
     example = getattr(module, EXAMPLE, None) if example is None else example
@@ -46,7 +48,9 @@ def load_checkpoint(model: M, path: StrPath) -> tuple[M, Any]:
     weights = checkpoint.choose()[1]
     if checkpoint.own:
         fill(module, checkpoint.own, weights, name)
-        setattr(module, EXAMPLE, checkpoint.own.metadata.example)
+        # An earlier release stored a real batch.
+        example = checkpoint.own.metadata.example
+        setattr(module, EXAMPLE, None if example is None else CalibrationCall(*example))
     else:
         if compression := find_compression(checkpoint, weights):
             require_restorable(compression, checkpoint)
@@ -56,6 +60,14 @@ def load_checkpoint(model: M, path: StrPath) -> tuple[M, Any]:
         nncf_internals.use_plain_kernels()
         module.to(next(model.parameters()).device)
     return cast(M, module), checkpoint.own.training if checkpoint.own else None
+
+
+def clean_checkpoint(path: StrPath) -> None:
+    """Write one of ovdeploy's checkpoints again, without the samples and file names that releases up to 0.3.0 kept."""
+    checkpoint = read_checkpoint(Path(path))
+    if checkpoint.own is None:
+        raise InputError(f"{path} is not one of ovdeploy's checkpoints, so ovdeploy has put nothing into it.")
+    write_stored(path, checkpoint.choose()[1], checkpoint.own)
 
 
 def is_compressed(source: StrPath | Mapping[str, Any] | nn.Module) -> bool:

@@ -17,6 +17,7 @@ from ovdeploy.checkpoints import nncf_internals
 from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.metadata import EXAMPLE, Arguments
+from ovdeploy.checkpoints.stand_ins import CalibrationCall
 from ovdeploy.checkpoints.torch_internals import uses_torch_ao
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.exporting.flattening import parameter_names
@@ -86,7 +87,7 @@ def wrap(
     for name, part in wrapped.named_modules():
         part.training = was_training.get(name, model.training)
     nncf_internals.make_picklable(wrapped)
-    setattr(wrapped, EXAMPLE, copied(calls[0]))
+    setattr(wrapped, EXAMPLE, CalibrationCall(*copied(calls[0])))
     return cast(M, wrapped)
 
 
