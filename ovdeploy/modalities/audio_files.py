@@ -107,8 +107,9 @@ def _frames(container: InputContainer, name: str) -> Iterator[AudioFrame]:
 
 def _wave_of(frame: AudioFrame) -> Array:
     """Average a frame's channels, on a scale of -1 to 1."""
-    stored = frame.to_ndarray()
-    samples = (stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)).astype(np.float32)
+    stored: Array = frame.to_ndarray()
+    stored = stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)
+    samples: Array = stored.astype(np.float32)
     if stored.dtype == np.uint8:
         samples = (samples - 128) / 128
     elif stored.dtype.kind == "i":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +13,16 @@ from PIL import Image
 from ovdeploy import journal
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.orientation import upright
+from ovdeploy.modalities.transparency import levels_on_page
 from ovdeploy.signature import Array
 
 _FULL = 65535
 # An image with no brighter pixel may come from a camera of 14 bits or fewer.
 _DIM = 1 << 14
+# An 8-bit image that is saved with 16 has its values multiplied by this.
+_EIGHT_BIT_STEP = 257
+# The whites of cameras of 10 to 15 bits, and the share of an image that may be marks or text above that.
+_CAMERA_WHITES, _MOST_MARKS = {2**bits - 1 for bits in range(10, 16)}, 0.1
 _BITS_PER_SAMPLE, _PLANAR_CONFIGURATION = 258, 284
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _STATE_IT = "export with --pixel-range, such as 0,4095 for 12 bits"
@@ -34,10 +38,14 @@ class DeepImage:
     white: int | None
     # Whether the values were stretched from a range that the file states.
     is_stretched: bool = False
+    # [height, width], where the image may have transparent parts.
+    alpha: Array | None = None
 
     @classmethod
     def of_pixels(cls, pixels: Array) -> DeepImage:
-        return cls(np.atleast_3d(pixels)[..., :3], _FULL if pixels.dtype.name == "uint16" else None)
+        pixels = np.atleast_3d(pixels)
+        alpha = pixels[..., 3] if pixels.shape[2] == 4 else None
+        return cls(pixels[..., :3], _FULL if pixels.dtype.name == "uint16" else None, alpha=alpha)
 
     @classmethod
     def of_grey(cls, image: Image.Image) -> DeepImage:
@@ -46,7 +54,7 @@ class DeepImage:
         is_stretched = any(tile[0].startswith("ppm") for tile in getattr(image, "tile", ()))
         is_short = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
         values = np.asarray(upright(image))[..., None]
-        return cls(values, 2**bits - 1 if is_short else None, is_stretched)
+        return cls(values, 2**bits - 1 if is_short else None, is_stretched, _keyed_alpha(image, values))
 
     @classmethod
     def of_colour(cls, image: Any, file: Any) -> DeepImage:
@@ -56,10 +64,15 @@ class DeepImage:
             raise ValueError(
                 "16-bit colour in separate planes, or grey with alpha, is not read; save it as plain RGB or grey"
             )
-        high = np.asarray(upright(image))[..., :3].astype(np.uint16)
+        if image.format == "PPM":
+            # Pillow's own decoder for these rounds to 8 bits.
+            tiles = image.tile = [tile._replace(codec_name="raw", args="RGB;16B") for tile in tiles]
+        high = np.asarray(upright(image)).astype(np.uint16)
         with Image.open(file) as again:
             again.tile = [tile._replace(args=_other_byte(tile.args)) for tile in tiles]
-            return cls(high << 8 | np.asarray(upright(again))[..., :3], _FULL)
+            values = high << 8 | np.asarray(upright(again))
+        alpha = values[..., 3] if image.mode == "RGBA" else _keyed_alpha(image, values)
+        return cls(values[..., :3], _FULL, alpha=alpha)
 
     def levels(self, stated: PixelRange, name: str = "The image") -> Array:
         """From 0 to 255, in float."""
@@ -70,7 +83,8 @@ class DeepImage:
             )
         black, white = stated if stated and not self.is_stretched else (0, self.white or _FULL)
         levels = (self.values.astype(np.float32) - np.float32(black)) * np.float32(255 / (white - black))
-        return np.asarray(np.nan_to_num(levels).clip(0, 255))
+        levels = np.nan_to_num(levels).clip(0, 255)
+        return np.asarray(levels) if self.alpha is None else levels_on_page(levels, self.alpha)
 
     def eight_bit(self, stated: PixelRange, name: str = "The image") -> Image.Image:
         pixels = np.rint(self.levels(stated, name)).astype(np.uint8)
@@ -88,26 +102,46 @@ class DeepImage:
             levels = levels @ _LUMA[:, None]
         return [Image.fromarray(np.ascontiguousarray(levels[..., n])) for n in range(levels.shape[2])]
 
-    def report_range(self, stated: PixelRange, warned: set[str]) -> None:
-        """Say how the values are read, unless that is in `warned`. A Predictor may read millions of images."""
-        tell: Callable[[str], None]
+    def check_range(self, stated: PixelRange, name: str) -> None:
+        """Refuse values that contradict the stated range, or that do not show their own where none is stated."""
         if self.is_stretched:
             return
         if stated:
-            if np.mean(self.values > stated[1]) <= 0.5:
-                return
-            tell, message = journal.warn, f"Most of an image is above --pixel-range {stated[0]:g},{stated[1]:g}."
-            message += " Those pixels are read as white; check the range."
-        elif self.white != _FULL:
-            return
-        elif self.values.max() < _DIM:
-            tell, message = journal.warn, f"16-bit images are read as 0 to {_FULL}, and some are nearly black that way."
-            message += f" If the camera has fewer bits, {_STATE_IT}."
-        else:
-            tell, message = journal.assume, f"16-bit images run from 0 to {_FULL} (set another with --pixel-range)"
-        if message not in warned:
-            warned.add(message)
-            tell(message)
+            if self._overflows(*stated):
+                raise InputError(
+                    f"{name} has values up to {np.nanmax(self.values):g}, and too many are above the model's "
+                    f"--pixel-range {stated[0]:g},{stated[1]:g}: they would be read as white. Scale the image to that "
+                    "range, or export with the --pixel-range that it has."
+                )
+        elif self.white == _FULL and not self._uses_sixteen_bits():
+            raise InputError(
+                f"{name} is stored with 16 bits, but its values would fit in 14, so it is unclear which is white. "
+                f"Say so: {_STATE_IT}, or 0,{_FULL} if it is a dark image of 16."
+            )
+
+    def report_range(self, stated: PixelRange, warned: set[str]) -> None:
+        """Say how the values are read, unless that is in `warned`. A Predictor may read millions of images."""
+        if not stated and not self.is_stretched and self.white == _FULL and "16 bits" not in warned:
+            warned.add("16 bits")
+            journal.assume(f"16-bit images run from 0 to {_FULL} (set another with --pixel-range)")
+
+    def _uses_sixteen_bits(self) -> bool:
+        """Tell whether the values rule out a camera of fewer bits. The largest may be a mark or a dead pixel."""
+        has_bright_pixel = np.any((self.values >= _DIM) & (self.values < _FULL))
+        return bool(has_bright_pixel or not np.any(self.values % _EIGHT_BIT_STEP))
+
+    def _overflows(self, black: float, white: float) -> bool:
+        """Tell whether the image is on another scale. A camera has no values above its white; a CT window does."""
+        above = self.values > white
+        if black == 0 and white in _CAMERA_WHITES:
+            return bool(above.mean() > _MOST_MARKS)
+        return bool(above.all())
+
+
+def _keyed_alpha(image: Image.Image, values: Array) -> Array | None:
+    """Return the alpha of a PNG that names one colour as transparent."""
+    key = image.info.get("transparency")
+    return None if key is None else (values != key).any(2).astype(np.uint8)
 
 
 def _other_byte(args: Any) -> Any:

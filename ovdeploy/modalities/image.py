@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from ovdeploy import journal
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_open_file, read_stream
 from ovdeploy.modalities.orientation import upright
+from ovdeploy.modalities.transparency import on_page
 from ovdeploy.results import added_field
 from ovdeploy.signature import Array, Tensors, format_shape, to_array
 
@@ -119,6 +119,7 @@ class ImagePreprocessing(Modality):
     def encode(self, item: Any, encoder: Encoder, *, bgr: bool = False, **options: Any) -> Encoded:
         image = open_image(item, bgr=bgr, shrink_for=self if self.fast_decode else None)
         if not isinstance(image, Image.Image):
+            image.check_range(self.pixel_range, _name_of(item))
             image.report_range(self.pixel_range, encoder.warned)
             image = image if self.pixel_range else image.eight_bit(None, _name_of(item))
         tensor, geometry = preprocess_image(image, self)
@@ -169,7 +170,10 @@ class ImagePreprocessing(Modality):
                 "does take these, export it with the --mean and --std that produce them."
             )
         if least < -0.5 and low >= 0 and high <= 1:
-            journal.warn(f"{seen}: they may lack its normalisation.")
+            raise InputError(
+                f"{seen}: they lack its normalisation. Give uint8 images, or normalise the tensors; if the model does "
+                "take values from 0 to 1, export it with --mean 0 --std 1."
+            )
 
 
 def _numbers(values: tuple[float, ...]) -> str:
@@ -190,7 +194,10 @@ class Geometry:
 def load_image(source: Any, pixel_range: tuple[float, float] | None = None) -> Image.Image:
     """An upright 8-bit image, in RGB or greyscale."""
     image = open_image(source)
-    return image if isinstance(image, Image.Image) else image.eight_bit(pixel_range, _name_of(source))
+    if isinstance(image, Image.Image):
+        return image
+    image.check_range(pixel_range, _name_of(source))
+    return image.eight_bit(pixel_range, _name_of(source))
 
 
 def image_to_show(source: Any) -> Image.Image:
@@ -203,6 +210,9 @@ def open_image(
     source: Any, *, bgr: bool = False, shrink_for: ImagePreprocessing | None = None
 ) -> Image.Image | DeepImage:
     """With `shrink_for`, a JPEG may come smaller than it is, which `preprocess_image` allows for."""
+    if isinstance(source, ImageFile.ImageFile) and source.tile and not source.tell() and _has_deep_colour(source):
+        # Pillow has not read it yet, and would keep only 8 bits.
+        source = read_stream(source.fp)
     if isinstance(source, Image.Image):
         return _deep().of_grey(source) if source.mode[0] in "IF" else _rgb_or_grey(upright(source))
     if isinstance(source, str | os.PathLike):
@@ -220,7 +230,8 @@ def open_image(
             f"An image must be a file, bytes, a Pillow image or uint8 pixels of shape [height, width, 3]; "
             f"got {pixels.dtype} {format_shape(pixels.shape)}. Call the predictor itself with ready tensors."
         )
-    pixels = pixels[..., 2::-1] if bgr and pixels.ndim == 3 else pixels
+    if bgr and pixels.ndim == 3:
+        pixels = np.dstack([pixels[..., 2::-1], pixels[..., 3:]])
     return _rgb_or_grey(Image.fromarray(pixels)) if pixels.dtype == np.uint8 else _deep().of_pixels(pixels)
 
 
@@ -245,7 +256,7 @@ def _decode(file: Any, name: str, shrink_for: ImagePreprocessing | None) -> Imag
                 raise ValueError("PostScript is not accepted")
             if image.mode[0] in "IF":
                 return _deep().of_grey(image)
-            if image.mode.startswith("RGB") and _has_sixteen_bits(image):
+            if _has_deep_colour(image):
                 return _deep().of_colour(image, file)
             if shrink_for and image.format in ("JPEG", "MPO"):
                 _shrink(image, shrink_for)
@@ -270,15 +281,21 @@ def _shrink(image: Image.Image, spec: ImagePreprocessing) -> None:
         image.info[_SHRUNK_FROM] = (height, width), drafted[1] if orientation == 1 else None
 
 
-def _has_sixteen_bits(image: Any) -> bool:
-    """Pillow's mode does not tell. TIFF's tag 258 is the bits of each channel."""
-    return ";16" in str(image.tile) if image.format == "PNG" else 16 in getattr(image, "tag_v2", {}).get(258, ())
+def _has_deep_colour(image: Any) -> bool:
+    """Tell whether a file has colour channels of 16 bits, which Pillow's mode does not show."""
+    if not image.mode.startswith("RGB"):
+        return False
+    if image.format == "PNG":
+        return ";16" in str(image.tile)
+    if image.format == "PPM":
+        return bool(image.tile[0].codec_name == "ppm" and image.tile[0].args[-1] == 65535)
+    return 16 in getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, ())
 
 
 def _rgb_or_grey(image: Image.Image) -> Image.Image:
-    if image.mode in ("RGB", "L"):
-        return image
-    return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+    if image.has_transparency_data:
+        return on_page(image)
+    return image if image.mode in ("RGB", "L") else image.convert("RGB")
 
 
 def geometry_for(spec: ImagePreprocessing, height: int, width: int) -> Geometry:

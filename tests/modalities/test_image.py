@@ -106,3 +106,11 @@ def test_fast_decoding_is_stored_in_the_bundle_and_used_from_there(cli, bundle):
         assert (got != wanted).any() == differs and np.abs(got - wanted).mean() < 0.02
     with pytest.raises(ovdeploy.InputError, match="--resize"):
         ImagePreprocessing(fast_decode=True)
+
+
+def test_tensors_that_lack_the_normalisation_are_refused():
+    spec = ImagePreprocessing(mean=MEAN, std=STD)
+    with pytest.raises(ovdeploy.InputError, match=r"lack its normalisation.*--mean 0 --std 1"):
+        spec.check_range(0, 1)
+    spec.check_range(-2.1, 2.6)
+    ImagePreprocessing().check_range(0, 1)

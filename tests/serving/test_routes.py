@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+from PIL import Image
 
 import graphs
 import served_models as models
@@ -40,6 +41,19 @@ def test_an_image_comes_as_the_body_in_a_form_or_in_json(server):
     assert [(row["input"], row["label"]) for row in rows] == [(f"{name}é.png", name) for name in COLOURS]
     inputs = [as_base64(png(2)), "data:image/png;base64," + as_base64(png(0)), base64.encodebytes(png(1)).decode()]
     assert [row["label"] for row in predict(server, "colours", json={"inputs": inputs})] == ["blue", "red", "green"]
+
+
+def test_images_are_read_as_predict_reads_them(server):
+    def sent(pixels):
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+        return server.http.post("/v2/models/colours/predict", content=file.getvalue())
+
+    # Blue ink, on a transparent page whose hidden colour is red.
+    page = np.full((16, 16, 4), (255, 0, 0, 0), np.uint8)
+    page[6:10] = (0, 0, 255, 255)
+    assert sent(page).json()["predictions"][0]["label"] == "blue"
+    answer = sent(np.arange(0, 4096, 16, np.uint16).reshape(16, 16))
+    assert answer.status_code == 400 and "--pixel-range" in answer.json()["error"]
 
 
 def test_a_text_comes_as_the_body_in_a_form_or_in_json(server):

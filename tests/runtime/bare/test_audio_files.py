@@ -58,6 +58,11 @@ def test_joined_files_are_all_heard_at_their_own_pitch(kind, rate, layout, heard
     assert list(map(pitch, halves)) == [300, 700, 500]
 
 
+def test_a_short_mp3_is_heard_after_a_long_one_whose_header_nearly_fits_both(heard):
+    wave = heard(recording("mp3", 300, 27) + recording("mp3", 700, 1))
+    assert len(wave) / made.RATE == pytest.approx(28, abs=0.2) and pitch(wave[-made.RATE :]) == 700
+
+
 def test_the_cover_picture_between_two_mp3s_is_no_sound(heard):
     picture = random.Random(0).randbytes(1 << 17)
     tagged = b"ID3\x03\x00\x00\x00\x08\x00\x00" + picture + recording("mp3", 300, 2, id3v2_version="0")

@@ -1,0 +1,46 @@
+"""Lays an image with transparent parts on a page, as a viewer does. The colour under such a part is arbitrary."""
+
+from __future__ import annotations
+
+import numpy as np
+from PIL import Image
+
+from ovdeploy.signature import Array
+
+_WHITE, _BLACK = 255, 0
+# Ink with no darker channel than this would vanish on a white page.
+_LIGHT = 224
+
+
+def page_level(colours: Array, alpha: Array) -> int | None:
+    """Choose the page for colours from 0 to 255: white, or black under white ink. None says to ignore `alpha`."""
+    if not alpha.any():
+        # Screenshots often have a fourth channel that is unused, and zero.
+        is_blank = bool((colours == colours[0, 0]).all())
+        return _WHITE if is_blank else None
+    # A stroke's soft edges may be mixed with the hidden colour.
+    ink = colours[alpha >= 0.9 * alpha.max()]
+    return _BLACK if ink.min() >= _LIGHT else _WHITE
+
+
+def on_page(image: Image.Image) -> Image.Image:
+    """Return an 8-bit image that may have transparent parts as an opaque one in RGB."""
+    image = image.convert("RGBA")
+    colours, alpha = image.convert("RGB"), image.getchannel("A")
+    if alpha.getextrema() == (255, 255):
+        return colours
+    level = page_level(np.asarray(colours), np.asarray(alpha))
+    if level is None:
+        return colours
+    return Image.composite(colours, Image.new("RGB", image.size, (level, level, level)), alpha)
+
+
+def levels_on_page(levels: Array, alpha: Array) -> Array:
+    """Do as `on_page` does, for float levels from 0 to 255 and whole numbers of any depth as their alpha."""
+    level = page_level(levels, alpha)
+    if level is None:
+        return levels
+    # A camera of 12 bits writes 4095 for opaque, into a file of 16.
+    opaque = max(2 ** int(alpha.max()).bit_length() - 1, 1)
+    opacity = (alpha.astype(np.float32) / opaque)[..., None]
+    return np.asarray(levels * opacity + level * (1 - opacity))
