@@ -258,7 +258,9 @@ def open_pruning_data(
     check_outputs(session.destination, config, trainable.model.path, target.rewind)
     is_lossless = target.thin and not target.sparsity
     data = find_data(trainable.source) if sources.data is None else sources.data
-    if sources.train_data is not None or (not is_lossless and has_training_split(data, trainable.source)):
+    if sources.train_data is not None or (
+        not is_lossless and has_training_split(data, trainable.source, session.request.options)
+    ):
         return open_training(session, trainable, config, ProcessGroup(), dataclasses.replace(sources, data=data))
     session.source = trainable.source
     if data is None and not isinstance(session.request.budget, NoBudget):

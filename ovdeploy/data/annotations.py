@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.file_datasets import Entry
-from ovdeploy.data.folders import locate
+from ovdeploy.data.folders import locate, short_name
 from ovdeploy.data.labels import match_numbered_classes
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
@@ -27,7 +26,8 @@ from ovdeploy.modalities.image import Geometry
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import InstanceMask, Objects
 
-_SIZES_CHECKED = 200
+# Data sets seldom have more than a tenth of empty images.
+_MOST_BARE_SHARE, _FEW_BARE = 0.1, 2
 
 
 def coco_entries(path: Path, manifest: Manifest, *, labelled: bool = True) -> list[Entry]:
@@ -47,9 +47,9 @@ def coco_entries(path: Path, manifest: Manifest, *, labelled: bool = True) -> li
             own = by_image[_id(image["id"])]
             objects, shapes = _coco_objects(own, classes), [row.get("segmentation") for row in own]
             target = functools.partial(with_masks, objects, shapes) if has_masks else objects
-            entries.append((locate(image["file_name"], folder), target))
-        sizes = [(_id(image.get("width")), _id(image.get("height"))) for image in images]
-        check_sizes(sizes, [file for file, _ in entries], path.name)
+            size = _id(image.get("width")), _id(image.get("height"))
+            checked = checked_against_size(target, size, f"In {path}, {image['file_name']}")
+            entries.append((locate(image["file_name"], folder), checked))
         return entries
     except InputError:
         raise
@@ -91,25 +91,32 @@ def _image_folder(path: Path, first_image: str) -> Path:
     return next((folder for folder in places if locate(first_image, folder).is_file()), path.parent)
 
 
-def check_sizes(sizes: Sequence[tuple[Any, Any]], files: Sequence[Path], source: str) -> None:
-    """Boxes are in pixels, so they miss in images that were resized or turned after they were drawn."""
-    step = -(-len(files) // _SIZES_CHECKED)
-    for written, file in zip(sizes[::step], files[::step], strict=True):
-        if all(written) and (size := _upright_size(file)) and size != written:
-            journal.warn(
-                f"{source} says that {file.name} is {written[0]}×{written[1]} pixels, and upright it is "
-                f"{size[0]}×{size[1]}. Boxes are taken as written: if the images were resized or turned after they "
-                "were labelled, the score is wrong."
-            )
-            return
+def require_most_labelled(images: Sequence[Path], files: Sequence[Path | None], where: Path) -> None:
+    """Refuse data in which many images lack a label file. Tools write none for an empty image, or an unlabelled one."""
+    bare = [short_name(image) for image, file in zip(images, files, strict=True) if not (file and file.is_file())]
+    if len(bare) > max(_MOST_BARE_SHARE * len(images), _FEW_BARE):
+        raise InputError(
+            f"{len(bare):,} of the {len(images):,} images of {where} have no label file: {first_few(bare, 3)}. Remove "
+            "those that are not labelled yet, and give an empty label file to those that show no objects."
+        )
+    if bare:
+        journal.assume(f"the {len(bare):,} image(s) without a label file hold no objects")
 
 
-def _upright_size(file: Path) -> tuple[int, int] | None:
-    # A file that cannot be read is reported when it is decoded.
-    with contextlib.suppress(Exception), journal.quiet(), Image.open(file) as image:
-        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return image.size[::-1] if is_turned else image.size
-    return None
+def checked_against_size(target: Any, written: tuple[Any, Any], where: str) -> Any:
+    """Return `target` as one that first compares the image with the width and height that its annotation gives."""
+    return functools.partial(_at_size, target, written, where) if all(written) else target
+
+
+def _at_size(target: Any, written: tuple[Any, Any], where: str, geometry: Geometry) -> Any:
+    """Refuse an image that was resized or turned after its boxes were drawn, since those are in pixels."""
+    height, width = geometry.original
+    if (width, height) != written:
+        raise InputError(
+            f"{where} was labelled at {written[0]}×{written[1]} pixels, and upright it is {width}×{height}, so its "
+            "boxes would miss. Use the images that were labelled; or if the boxes do fit, correct that size."
+        )
+    return target(geometry) if callable(target) else target
 
 
 def _coco_objects(annotations: list[Any], classes: Mapping[int, int]) -> Objects:

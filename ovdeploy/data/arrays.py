@@ -17,10 +17,11 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.data.dataset import Indexed
-from ovdeploy.data.folders import choose_split, warn_of_training_split
+from ovdeploy.data.folders import check_split, choose_split
 from ovdeploy.data.items import find_keys, make_sample
 from ovdeploy.data.labels import match_classes
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.split_column import places_of_split
 from ovdeploy.errors import InputError, gist
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.samples import Sample
@@ -58,13 +59,13 @@ def open_arrays(
     path: Path, encoder: Encoder, options: DataOptions, *, splits: Sequence[str], labelled: bool
 ) -> Indexed:
     try:
-        columns, targets, groups = _columns(path, encoder, splits, options.get("group_by"))
+        columns, targets, groups, marks = _columns(path, encoder, splits, options.get("group_by"))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, struct.error) as error:
         if isinstance(error, InputError):
             raise
         raise InputError(f"{path} cannot be read as NumPy arrays: {gist(error)}.") from error
     targets = targets if labelled else None
-    lengths = [len(rows) for rows in (*columns, targets, groups) if rows is not None]
+    lengths = [len(rows) for rows in (*columns, targets, groups, marks) if rows is not None]
     if len(set(lengths)) > 1 or not lengths[0]:
         raise InputError(f"The arrays in {path} have {lengths} rows; each needs one row for every sample.")
     match = None
@@ -82,7 +83,11 @@ def open_arrays(
             None if groups is None else groups[index],
         )
 
-    return Indexed(lengths[0], load, match.learned_names if match else None)
+    dataset = Indexed(lengths[0], load, match.learned_names if match else None)
+    if marks is None:
+        return dataset
+    places = places_of_split("split", [_text(marks[row]) for row in range(len(marks))], splits, path)
+    return dataset if places is None else dataset.subset(places)
 
 
 def _text(label: Any) -> str:
@@ -91,11 +96,12 @@ def _text(label: Any) -> str:
 
 def _columns(
     path: Path, encoder: Encoder, splits: Sequence[str], group_by: str | None
-) -> tuple[list[_Rows], _Rows | None, _Rows | None]:
+) -> tuple[list[_Rows], _Rows | None, _Rows | None, _Rows | None]:
+    """Return the arrays of the inputs, the targets, the groups and the rows' splits."""
     if not zipfile.is_zipfile(path):
         if len(encoder.manifest.signature.inputs) > 1:
             raise InputError(f"{path} is one array, and the model has several inputs. Use an .npz with their names.")
-        return [_Rows(path.open("rb"))], None, None
+        return [_Rows(path.open("rb"))], None, None, None
     with zipfile.ZipFile(path) as archive:
         members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
         # np.savez(path, x, y) numbers its arrays, and Keras names them x_test and y_test.
@@ -103,7 +109,7 @@ def _columns(
             members = {"x": members["arr_0"], "y": members["arr_1"]}
         split = choose_split([part for name in members for part in name.split("_") if part != name], splits)
         if split:
-            warn_of_training_split(split, splits)
+            check_split(split, splits, path)
             journal.note(f"Using the '{split}' arrays of {path}")
             members = {
                 "_".join(part for part in name.split("_") if part != split): member
@@ -111,9 +117,10 @@ def _columns(
                 if split in name.split("_")
             }
         groups = _member_rows(path, archive, members.pop(group_by)) if group_by in members else None
+        marks = _member_rows(path, archive, members.pop("split")) if "split" in members else None
         inputs, target = find_keys(list(members), encoder.manifest, str(path))
         columns = [_member_rows(path, archive, members[name]) for name in inputs]
-        return columns, _member_rows(path, archive, members[target]) if target else None, groups
+        return columns, _member_rows(path, archive, members[target]) if target else None, groups, marks
 
 
 def _member_rows(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> _Rows:

@@ -9,7 +9,16 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.annotations import coco_entries
 from ovdeploy.data.file_datasets import Entry
-from ovdeploy.data.folders import children, choose_file, descend, file_of_split, files_below, images_below, is_item_file
+from ovdeploy.data.folders import (
+    check_split,
+    children,
+    choose_file,
+    descend,
+    file_of_split,
+    files_below,
+    images_below,
+    is_item_file,
+)
 from ovdeploy.data.text_files import read_text
 from ovdeploy.data.voc_xml import voc_entries
 from ovdeploy.data.yolo_labels import (
@@ -51,6 +60,7 @@ def _in_folder(start: Path, manifest: Manifest, splits: Sequence[str], *, labell
         journal.note(f"Using {file}")
         return coco_entries(file, manifest, labelled=labelled)
     if (lists := folder / "ImageSets" / "Main").is_dir() and (listing := file_of_split(children(lists)[1], splits)):
+        check_split(listing.stem, splits, lists)
         journal.note(f"Using {listing}")
         return _in_voc_root(folder, listing, manifest, labelled=labelled)
     inside = _named(folder, _IMAGE_FOLDERS)

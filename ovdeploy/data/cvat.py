@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.data.folders import choose_split, warn_of_training_split
+from ovdeploy.data.folders import check_split, choose_split
 from ovdeploy.data.regions import AnnotatedImage, Annotations, Shape, Size, from_runs, polygon, reading
 from ovdeploy.data.table_text import Table
 from ovdeploy.data.text_files import read_text
@@ -32,7 +32,7 @@ def read(path: Path, splits: Sequence[str] = ()) -> Annotations:
         images = root.findall("image")
         subsets = {image.get("subset", "") for image in images}
         if len(subsets) > 1 and (subset := choose_split(subsets, splits)):
-            warn_of_training_split(subset, splits)
+            check_split(subset, splits, path)
             journal.note(f"Using the subset '{subset}' of {path}")
             images = [image for image in images if image.get("subset") == subset]
         return Annotations(list(map(_image, images)), classes)

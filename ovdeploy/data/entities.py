@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.data.table_text import Record, Row
+from ovdeploy.data.table_text import Record, Row, plain_name
 from ovdeploy.data.text_files import lines_of
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.samples import Entities
@@ -21,7 +21,9 @@ WORD_KEYS = ("tokens", "words")
 SPAN_KEYS = ("entities", "spans", "ner", "label", "labels")
 _TAG_KEYS = ("ner_tags", "tags", "labels", "ner", "label")
 _TYPE_KEYS = ("label", "type", "entity_group", "entity", "tag")
-_TAG = re.compile(r"O|[BIESLU]([-_].+)?")
+_TAG = re.compile(r"[OoBIESLU]|[BIESLUbieslu][-_].+")
+_NUMBERED = re.compile(r"-?[0-9]{1,4}")
+_LINES_SEEN = 5000
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,29 @@ def parse_conll(text: str, known: Sequence[str], path: Path, column: str | None 
     filled = [fields for fields in filled if not fields[0].startswith("#")] or filled
     filled = [fields for fields in filled if fields[0] != "-DOCSTART-"]
     width = Counter(map(len, filled)).most_common(1)[0][0] if filled else 0
-    at = _tag_column([fields for fields in filled if len(fields) == width], known, column, path)
-    if at is None:
+    regular = [fields for fields in filled if len(fields) == width]
+    has_sentences = any(before and not after for (_, before), (_, after) in itertools.pairwise(lines))
+    # Lines of prose have many lengths, or spaces in a column.
+    has_words = len(regular) > 0.8 * len(filled) and 2 * sum(" " in fields[0] for fields in regular) < len(regular)
+    columns = list(zip(*regular[:_LINES_SEEN], strict=True))
+    named = [n for n, cells in enumerate(columns) if n and _is_mostly(cells, lambda cell: _is_tag(cell, known))]
+    numbered = []
+    if has_words and (has_sentences or width == 2):
+        numbered = [n for n, cells in enumerate(columns) if n and _is_mostly(cells, _NUMBERED.fullmatch)]
+    if not named and not numbered:
+        if has_words and width > 1 and has_sentences and 4 * len(set(columns[-1])) <= len(columns[-1]):
+            raise InputError(
+                f"{path} has a word on each line, but no column of the model's tags ({first_few(known)}). Its last "
+                f"column has {first_few(dict.fromkeys(columns[-1]))}; rename those."
+            )
         return None
+    at = _tag_column(columns, named, numbered, known, column, path)
     # Some files number the words of each sentence.
     word_at = int(at > 1 and sum(fields[0].isdecimal() for fields in filled) > 0.8 * len(filled))
     sentences: list[list[Row]] = [[]]
     for number, fields in lines:
-        is_word = len(fields) == width and _is_tag(fields[at], known)
+        tag = fields[at] if len(fields) == width else ""
+        is_word = _is_tag(tag, known) if at in named else _NUMBERED.fullmatch(tag)
         if not fields or fields[0] == "-DOCSTART-":
             sentences.append([])
         elif is_word:
@@ -59,22 +76,21 @@ def parse_conll(text: str, known: Sequence[str], path: Path, column: str | None 
                 f"Line {number} of {path} is {' '.join(fields)[:60]!r}, and the others have {width} columns, with a "
                 f"tag such as O or B-PER in column {at + 1}."
             )
-    return [
-        _of_words(rows[0][0], [fields[word_at] for _, fields in rows], [fields[at] for _, fields in rows])
-        for rows in sentences
-        if rows
-    ]
+    found = []
+    for rows in filter(None, sentences):
+        tags = [_named(fields[at], known, f"Line {number} of {path}") for number, fields in rows]
+        found.append(_of_words(rows[0][0], [fields[word_at] for _, fields in rows], tags))
+    return found
 
 
-def from_records(records: Sequence[Record], known: Sequence[str], path: Path) -> list[TaggedText]:
+def from_records(records: Sequence[Record], known: Sequence[str], path: Path, *, labelled: bool) -> list[TaggedText]:
+    """Read records of tagged words, or of a text with its spans."""
     found = []
     for number, record in records:
         words, where = _first_of(record, WORD_KEYS), f"Line {number} of {path}"
         if isinstance(words, list) and all(isinstance(word, str) for word in words):
-            tags = _first_of(record, _TAG_KEYS)
-            found.append(
-                _of_words(number, words, None if tags is None else list(_named(tags, len(words), known, where)))
-            )
+            tags = _tags_in(record, len(words), known, where) if labelled else None
+            found.append(_of_words(number, words, tags))
         elif isinstance(text := record.get("text"), str):
             spans = _first_of(record, SPAN_KEYS)
             found.append(TaggedText(number, text, None if spans is None else _of_spans(spans, text, where)))
@@ -92,6 +108,12 @@ def with_model_types(texts: Sequence[TaggedText], types: Sequence[str], path: Pa
         told = f"The types {first_few(unknown)} in {path} are not among the model's ({first_few(types)})"
         if len(unknown) == len(used):
             raise InputError(f"{told}. Rename them, or export the model with --labels.")
+        # As with PERSON and PER: the type would count as missed by every model, and harm to it would not show.
+        if unused := sorted(set(types) - set(own.values())):
+            raise InputError(
+                f"{told}, and the data never has {first_few(unused)}. Rename the types that are the same, and untag "
+                "those that the model lacks."
+            )
         journal.warn(f"{told}, so they count as missed.")
     return [
         text.entities
@@ -106,19 +128,54 @@ def _fields(line: str) -> list[str]:
 
 
 def _is_tag(field: str, known: Sequence[str]) -> bool:
-    return field in known or bool(_TAG.fullmatch(field))
+    return bool(_TAG.fullmatch(field)) or _spelled_as(field, known) is not None
 
 
-def _tag_column(rows: list[list[str]], known: Sequence[str], wanted: str | None, path: Path) -> int | None:
-    """Of several, such as chunks and entities, the one with the most of the model's tags; or else the last."""
-    columns = list(zip(*rows[:5000], strict=True))
-    tagged = [n for n, cells in enumerate(columns) if n and sum(_is_tag(c, known) for c in cells) > len(cells) / 2]
-    if tagged and wanted:
-        if (number := wanted.lower().removeprefix("column").strip()) not in [str(n + 1) for n in tagged]:
-            told = " or ".join(str(n + 1) for n in tagged)
-            raise InputError(f"The columns of {path} go by number, and its tags are in {told}; got '{wanted}'.")
+def _spelled_as(tag: str, known: Sequence[str]) -> str | None:
+    """Return the model's tag that differs from `tag` in letter case at most."""
+    return tag if tag in known else next((own for own in known if own.casefold() == tag.casefold()), None)
+
+
+def _is_mostly(cells: Sequence[str], test: Callable[[str], object]) -> bool:
+    return 2 * sum(bool(test(cell)) for cell in cells) > len(cells)
+
+
+def _tag_column(
+    columns: list[tuple[str, ...]],
+    named: list[int],
+    numbered: list[int],
+    known: Sequence[str],
+    wanted: str | None,
+    path: Path,
+) -> int:
+    """Choose among the columns of named tags, such as chunks and entities, and those of numbers."""
+    choices = [str(n + 1) for n in sorted({*named, *numbered})]
+    if wanted:
+        number = wanted.lower().removeprefix("column").strip()
+        if number not in choices:
+            raise InputError(
+                f"The columns of {path} go by number, and its tags are in {' or '.join(choices)}; got '{wanted}'."
+            )
         return int(number) - 1
-    return max(reversed(tagged), key=lambda n: sum(c != "O" and c in known for c in columns[n]), default=None)
+    if named:
+        own = {tag.casefold() for tag in known} - {"o"}
+        return max(reversed(named), key=lambda n: sum(cell.casefold() in own for cell in columns[n]))
+    if len(numbered) > 1:
+        raise InputError(f"Which column of {path} holds the tags: {' or '.join(choices)}? Name it with --label-column.")
+    return numbered[0]
+
+
+def refuse_unread_tags(header: list[str], rows: list[Row], known: Sequence[str], path: Path) -> None:
+    """Refuse a table with a column of tags, which would otherwise be taken as texts without labels."""
+    for column, name in enumerate(header):
+        parts = [part for _, cells in rows[:_LINES_SEEN] for part in re.findall(r"[\w-]+", cells[column])]
+        is_named = plain_name(name) in map(plain_name, ("tag", *_TAG_KEYS[:2], "ner", "ner_tag", "entities"))
+        are_tags = _is_mostly(parts, lambda part: _is_tag(part, known)) and any(len(part) > 2 for part in parts)
+        if parts and (is_named or are_tags):
+            raise InputError(
+                f"{path} has tags in '{name}', and they are not read from such a table. Save it as a CoNLL file, with "
+                "a word and its tag on each line, or as JSON Lines with lists under 'tokens' and 'ner_tags'."
+            )
 
 
 def _of_words(line: int, words: Sequence[str], tags: Sequence[str] | None) -> TaggedText:
@@ -128,17 +185,30 @@ def _of_words(line: int, words: Sequence[str], tags: Sequence[str] | None) -> Ta
     return TaggedText(line, " ".join(words), None if tags is None else Entities(spans, places))
 
 
-def _named(tags: Any, count: int, known: Sequence[str], where: str) -> Iterator[str]:
+def _tags_in(record: dict[str, Any], count: int, known: Sequence[str], where: str) -> list[str] | None:
+    """Return the tags of a record's `count` words, or None where it has none."""
+    tags = _first_of(record, _TAG_KEYS)
+    if tags is None:
+        others = [key for key, value in record.items() if isinstance(value, list) and len(value) == count > 0]
+        if others := [key for key in others if key not in WORD_KEYS and re.search("(?i)tag|label|ner|bio|iob", key)]:
+            raise InputError(f"{where} has no 'ner_tags'. Name the tags, such as {others[0]}, with --label-column.")
+        return None
     if not isinstance(tags, list) or len(tags) != count:
         raise InputError(f"{where} has {count} word(s), and needs a list with a tag for each.")
-    for tag in tags:
-        if isinstance(tag, int) and 0 <= tag < len(known):
-            journal.assume(f"the numbered tags are the model's, in its order: {first_few(known, 4)}")
-            yield known[tag]
-        elif isinstance(tag, str) and tag.strip():
-            yield tag.strip()
-        else:
-            raise InputError(f"{where} has the tag {tag!r}; give a name, or a number from 0 to {len(known) - 1}.")
+    return [_named(tag, known, where) for tag in tags]
+
+
+def _named(tag: Any, known: Sequence[str], where: str) -> str:
+    """Return a tag as the model writes it, from its name in any letter case or from its number."""
+    text = str(tag).strip() if isinstance(tag, str | int) else ""
+    if own := _spelled_as(text, known):
+        return own
+    if _NUMBERED.fullmatch(text) and 0 <= int(text) < len(known):
+        journal.assume(f"the numbered tags are the model's, in its order: {first_few(known, 4)}")
+        return known[int(text)]
+    if not text or _NUMBERED.fullmatch(text):
+        raise InputError(f"{where} has the tag {tag!r}; give a name, or a number from 0 to {len(known) - 1}.")
+    return text[0].upper() + text[1:] if _TAG.fullmatch(text) else text
 
 
 def _of_spans(spans: Any, text: str, where: str) -> Entities:

@@ -17,7 +17,7 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.labels import indices_by_name
-from ovdeploy.errors import InputError, first_few
+from ovdeploy.errors import InputError, choose, first_few
 from ovdeploy.modalities.base import MODALITIES, Modality
 from ovdeploy.tasks.base import Task
 
@@ -26,8 +26,15 @@ _TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet")
 _TOOL_EXPORT = re.compile(rb'(?s)<annotations>|\A[^{]*\[\s*\{.*"(annotations|annotation_id|rle|polygonlabels)"\s*:')
 _COCO_EXPORT = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*\{|"supercategory"')
 _MOST_EXPORTS, _EXPORT_START_BYTES = 8, 65536
-_HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")
-_TRAINING = ("train", "training")
+# Each split, with the words for it.
+SPLITS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev", "eval"),
+    "test": ("test", "testing"),
+    "calibration": ("calibration", "calib"),
+}
+_HELD_OUT = SPLITS["val"] + SPLITS["test"]
+_TRAINING = SPLITS["train"]
 FOR_EVALUATION = _HELD_OUT + _TRAINING
 FOR_TRAINING = _TRAINING + _HELD_OUT
 # Words that leave a split's name a split's, as in training_set or val_images.
@@ -36,7 +43,11 @@ _FILLERS = frozenset({"set", "sets", "split", "data", "dataset", "image", "image
 TARGET_WORDS = re.compile(
     "masks?|labels?|annot(ations?)?|ann|gt|segmentation(class)?|segs?|targets?|ground.?truths?", re.IGNORECASE
 )
-FOR_CALIBRATING = ("calibration", "calib", *_TRAINING, *_HELD_OUT)
+FOR_CALIBRATING = SPLITS["calibration"] + FOR_TRAINING
+
+
+class MissingSplitError(InputError):
+    """The data has splits, but not the one that is needed."""
 
 
 def is_item_file(name: str, modality: Modality | None = None) -> bool:
@@ -106,7 +117,7 @@ def locate_all(written: Sequence[str], listing: Path, modality: Modality | None 
             own = {split_of(part) for part in file.parent.relative_to(root).parts} - {None}
             if not split or not own or split in own:
                 by_name[file.name].append(file)
-    found = {name: _likeliest(name, by_name, split) for name in written}
+    found = {name: _likeliest(name, by_name, split, root) for name in written}
     matches = [file for file in found.values() if file]
     if matches and len(set(matches)) == len(matches):
         journal.assume(
@@ -121,7 +132,7 @@ def locate_all(written: Sequence[str], listing: Path, modality: Modality | None 
     return files
 
 
-def _likeliest(written: str, by_name: Mapping[str, list[Path]], split: str | None) -> Path | None:
+def _likeliest(written: str, by_name: Mapping[str, list[Path]], split: str | None, root: Path) -> Path | None:
     """The one file whose path ends most like `written`."""
     # Label Studio names a local file in the query, and puts eight hexadecimal digits before an upload's name.
     path = re.sub(r"^.*[?&]d=|[?&]\w[\w-]*=.*$", "", written).replace("\\", "/")
@@ -132,11 +143,19 @@ def _likeliest(written: str, by_name: Mapping[str, list[Path]], split: str | Non
                 split is not None and split in map(split_of, file.parts[:-1]),
             )
             for file in by_name.get(parts[-1]) or by_name.get(re.sub("^[0-9a-f]{8}-", "", parts[-1]), [])
+            if not _contradicts(parts[:-1], file.parent.relative_to(root).parts)
         }
         best = [file for file in scores if scores[file] == max(scores.values())]
         if best:
             return best[0] if len(best) == 1 else None
     return None
+
+
+def _contradicts(written: Sequence[str], found: Sequence[str]) -> bool:
+    """Say whether a file's folders show that it is not the one written: it is another split's, or it is its mask."""
+    splits = [{split_of(folder) for folder in folders} - {None} for folders in (written, found)]
+    has_masks = [any(re.fullmatch("(?i)masks?|gt", folder) for folder in folders) for folders in (written, found)]
+    return bool(all(splits) and not splits[0] & splits[1]) or (has_masks[1] and not has_masks[0] and bool(written))
 
 
 def tool_exports(files: Sequence[Path], task: Task) -> list[Path]:
@@ -156,15 +175,32 @@ def split_of(name: str) -> str | None:
     return next((word for word in re.findall("[a-z]+", name.lower()) if word in FOR_CALIBRATING), None)
 
 
+def words_for_split(name: str) -> tuple[str, ...]:
+    """Return the words for the split that --split names."""
+    word = choose("split", name, FOR_CALIBRATING)
+    return next(words for words in SPLITS.values() if word in words)
+
+
 def choose_split(names: Iterable[str], preferred: Sequence[str]) -> str | None:
+    """Return the name of the most preferred split. One that --split asked for must be there, if any split is."""
     # Of `test` and `test_small`, the plainer name is the split.
     present = {split_of(name): name for name in sorted(names, key=len, reverse=True)}
-    return next((present[split] for split in preferred if split in present), None)
+    chosen = next((present[split] for split in preferred if split in present), None)
+    others = sorted(name for split, name in present.items() if split)
+    if chosen is None and others and preferred in SPLITS.values():
+        raise MissingSplitError(f"--split asks for {preferred[0]}, and the data has only {first_few(others)}.")
+    return chosen
 
 
-def warn_of_training_split(split: str, preferred: Sequence[str]) -> None:
-    if split_of(split) in _TRAINING and preferred == FOR_EVALUATION:
-        journal.warn("The data has only a training split; accuracy on it is likely to be too optimistic.")
+def check_split(name: str, preferred: Sequence[str], where: Path) -> None:
+    """Refuse a split that is not the one asked for, or that is the training split where a score is wanted."""
+    # CVAT calls its folder this whatever the images are for.
+    split = None if name == "obj_train_data" else choose_split([name], preferred)
+    if split and split_of(split) in _TRAINING and preferred == FOR_EVALUATION:
+        raise MissingSplitError(
+            f"{where} has only a training split ({name}), and a model does better on the samples that it was trained "
+            "on than on new ones. Give validation data; or to use these samples all the same, pass --split train."
+        )
 
 
 def file_of_split(files: Sequence[Path], preferred: Sequence[str]) -> Path | None:
@@ -175,7 +211,7 @@ def file_of_split(files: Sequence[Path], preferred: Sequence[str]) -> Path | Non
 def choose_file(files: Sequence[Path], folder: Path, preferred: Sequence[str]) -> Path:
     """The only data file of `folder`, or that of a preferred split."""
     if file := (files[0] if len(files) == 1 else file_of_split(files, preferred)):
-        warn_of_training_split(file.stem, preferred)
+        check_split(file.stem, preferred, folder)
         return file
     raise InputError(f"{folder} holds several data files ({first_few(one.name for one in files)}); name one.")
 
@@ -191,7 +227,7 @@ def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
         splits = _splits_among(folders, manifest, has_images=has_images)
         split = choose_split([name for name in splits if not _holds_targets(name, splits)], preferred)
         if split:
-            warn_of_training_split(split, preferred)
+            check_split(split, preferred, folder)
             folder /= split
         elif not has_images and _only_wraps(names, files, manifest):
             folder = folders[0]

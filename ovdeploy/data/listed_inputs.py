@@ -10,6 +10,7 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.file_names import refuse_file_name
 from ovdeploy.data.number_tables import NumberTable
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.tables import TABLE_SUFFIXES, read_items
@@ -26,10 +27,14 @@ def listed_inputs(inputs: Sequence[Any], manifest: Manifest, options: DataOption
     task, query = Task.of(manifest), None
     if task.takes_pairs and inputs and isinstance(inputs[0], str) and not _is_table(inputs[0]):
         query, *inputs = inputs
+        refuse_file_name(query, is_alone=not inputs)
         if not inputs:
             raise InputError(
                 "This model takes a query or a question, and then one or more passages; or a table of pairs."
             )
+    for item in inputs:
+        if not _is_table(item):
+            refuse_file_name(item, is_alone=len(inputs) == 1)
     items = [text for item in inputs for text in _texts(item, task, options, are_pairs=query is None)]
     items = items if query is None else [(query, item) for item in items]
     return [(_name(item, number), item) for number, item in enumerate(items)]
@@ -42,13 +47,11 @@ def _name(item: Any, number: int) -> str:
 
 def _is_table(item: Any) -> bool:
     is_path = isinstance(item, str | os.PathLike)
-    return is_path and os.fspath(item).lower().endswith(TABLE_SUFFIXES) and os.path.isfile(item)  # noqa: PTH113
+    return is_path and os.fspath(item).lower().endswith((*TABLE_SUFFIXES, ".json")) and os.path.isfile(item)  # noqa: PTH113
 
 
 def _texts(item: Any, task: Task, options: DataOptions, *, are_pairs: bool) -> list[Any]:
     if not _is_table(item):
-        if isinstance(item, str) and item.lower().endswith(TABLE_SUFFIXES) and " " not in item:
-            journal.warn(f"There is no file {item}, so that is taken as a text.")
         return [item]
     path = Path(item)
     journal.note(f"Reading the texts in {path}")

@@ -10,16 +10,22 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream
+from ovdeploy.data.folders import MissingSplitError, check_split
 from ovdeploy.data.items import ID_NAMES, TARGET_NAMES, as_mapping, find_keys, make_sample, named_fields
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.split_column import is_split_name, records_of_split
+from ovdeploy.data.table_text import IN_PYTHON
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder, is_raw
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
 
 
-def open_loader(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Dataset:
+def open_loader(
+    source: Any, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
+) -> Dataset:
+    source = _of_split(source, options, splits)
     own_classes = _class_indices(source, encoder.manifest) if labelled else None
 
     def sample_of(values: list[Any], target: Any, name: str, group: Any) -> Sample:
@@ -27,6 +33,7 @@ def open_loader(source: Any, encoder: Encoder, options: DataOptions, *, labelled
 
     def samples_of(item: Any, number: int) -> Iterator[Sample]:
         name = f"item {number} of the data"
+        _refuse_other_splits(item, splits)
         item, group = _without_key(item, options.get("group_by"))
         values, target = _parts(item, encoder.manifest, name)
         target = target if labelled else None
@@ -61,6 +68,28 @@ def open_loader(source: Any, encoder: Encoder, options: DataOptions, *, labelled
     if not isinstance(source, Iterable):
         raise InputError(f"The data must be a path, a dataset or an iterable, not {type(source).__name__}.")
     return Stream(stream(source))
+
+
+def _of_split(source: Any, options: DataOptions, splits: Sequence[str]) -> Any:
+    """Return the dicts of a list that are in the preferred split, where a key names one."""
+    if not (isinstance(source, list) and source and isinstance(source[0], Mapping)):
+        return source
+    if not any(map(is_split_name, source[0])):
+        return source
+    return [source[place] for place in records_of_split(source, splits, options, IN_PYTHON)]
+
+
+def _refuse_other_splits(item: Any, splits: Sequence[str]) -> None:
+    """A loader is read only once, so its splits cannot be chosen from. Its training samples must not be scored."""
+    marked = (named_fields(item) or {}).get("split")
+    for name in [marked] if isinstance(marked, str) else marked if isinstance(marked, list | tuple) else ():
+        try:
+            check_split(str(name), splits, IN_PYTHON)
+        except MissingSplitError as error:
+            raise InputError(
+                f"The loader yields samples whose 'split' is {name}. Leave them out of it, or give a list of dicts or "
+                "a table, from which the split is chosen."
+            ) from error
 
 
 def _class_indices(source: Any, manifest: Manifest) -> list[int] | None:

@@ -17,7 +17,9 @@ from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.file_datasets import file_dataset
 from ovdeploy.data.folders import (
+    FOR_CALIBRATING,
     TARGET_WORDS,
+    check_split,
     children,
     choose_split,
     descend,
@@ -26,7 +28,6 @@ from ovdeploy.data.folders import (
     is_item_file,
     short_name,
     split_of,
-    warn_of_training_split,
 )
 from ovdeploy.data.label_files import PixelValue, read_labels, read_mask_classes
 from ovdeploy.data.labels import has_background, indices_by_name, match_pixel_classes
@@ -55,7 +56,7 @@ _MASKS_SEEN, _MOST_CLASSES_IN_A_MASK = 4, 24
 def holds_masks(folder: Path, manifest: Manifest, splits: Sequence[str]) -> bool:
     """Whether a folder of targets holds polygons, or images with too few colours to be pictures."""
     with journal.muted(), contextlib.suppress(InputError):
-        images = _image_folder(folder, manifest, splits)
+        images = _image_folder(folder, manifest, _any_of(splits))
         if masks := _target_folder(images, is_item_file):
             first = (np.atleast_3d(np.asarray(open_mask(file))) for file in images_below(masks)[:_MASKS_SEEN])
             return all(len(np.unique(pixels[..., 0])) <= _MOST_CLASSES_IN_A_MASK for pixels in first)
@@ -67,11 +68,16 @@ def leads_to_polygons(config: Path, splits: Sequence[str]) -> bool:
     """Whether a YAML file is YOLO's, and its images have label files and no masks, which would come first."""
     # Training leaves other settings beside the data, and those may not even be readable.
     with journal.muted(), contextlib.suppress(InputError):
-        if "names" in read_config(config) and (files := config_images(config, splits, required=False)):
+        if "names" in read_config(config) and (files := config_images(config, _any_of(splits), required=False)):
             folder = files[0].parent
             has_masks = _target_folder(folder, is_item_file) or _masks_beside(images_below(folder), folder)
             return not has_masks and any(label_files(files))
     return False
+
+
+def _any_of(splits: Sequence[str]) -> Sequence[str]:
+    """Return an order that refuses no split, for a look at the data's form. Opening the data checks the split."""
+    return (*splits, *FOR_CALIBRATING)
 
 
 def open_mask_folder(
@@ -124,7 +130,7 @@ def _image_folder(folder: Path, manifest: Manifest, splits: Sequence[str]) -> Pa
     name = with_targets[0] if len(with_targets) == 1 else choose_split(with_targets, splits)
     if with_targets and not name:
         raise InputError(f"{folder} holds several sets of images and masks ({first_few(with_targets)}); name one.")
-    warn_of_training_split(name or "", splits)
+    check_split(name or "", splits, folder)
     return descend(folder / name, manifest, splits) if name else folder
 
 
@@ -165,7 +171,7 @@ def _listed(files: list[Path], images: Path, splits: Sequence[str]) -> list[Path
     if not lists:
         return files
     if split := choose_split(lists, splits):
-        warn_of_training_split(split, splits)
+        check_split(split, splits, folder)
         journal.note(f"Using the images that {_shown(lists[split])} lists")
         lists = {split: lists[split]}
     names = {line.strip().replace("\\", "/") for file in lists.values() for line in read_text(file).splitlines()}
@@ -241,6 +247,11 @@ def _classes(file: Path, manifest: Manifest) -> tuple[dict[PixelValue, int], tup
     fit_as_they_are = all(isinstance(value, int) and value < (count or UNLABELLED) for value in names)
     # A plain list that leaves out the background does not tell each name's value.
     if count != len(names) and fit_as_they_are and not (known and (stated or has_background(names.values()))):
+        if list(known.values()) != sorted(known.values()):
+            raise InputError(
+                f"{file} lists {first_few(known)} in another order than the model's labels, and does not say which "
+                "value each has in the masks. List every class in the order of its value, the background too."
+            )
         journal.assume(f"the masks hold the model's own class numbers, whatever {file.name} calls them")
         return {}, None
     match = match_pixel_classes(list(names.values()), manifest, str(file))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,18 +10,21 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.cell_numbers import holds_quantities, is_quantity, number_in, read_numbers
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.table_labels import ID_COLUMNS, LABEL_COLUMNS, label_columns, number_in, read_numbers, read_targets
+from ovdeploy.data.table_labels import label_columns, read_targets
+from ovdeploy.data.table_rows import sample_rows
 from ovdeploy.data.table_text import (
+    ID_COLUMNS,
+    LABEL_COLUMNS,
     RECORD_SUFFIXES,
     Row,
     Table,
     are_numbered,
     column_named,
     group_column,
-    header_and_rows,
     parse_delimited,
     plain_name,
     records_in,
@@ -33,17 +37,28 @@ from ovdeploy.signature import Array
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
 
+_ID_NAME = re.compile(r"(?i:[ _.-]id)$|[a-z]I[dD]$")
+
 
 class NumberTable:
     """A table's rows, and which of its columns are the model's features."""
 
-    def __init__(self, path: Path, manifest: Manifest, options: DataOptions, table: Table | None = None) -> None:
-        """`table` is given for rows from Python."""
+    def __init__(
+        self,
+        path: Path,
+        manifest: Manifest,
+        options: DataOptions,
+        table: Table | None = None,
+        splits: Sequence[str] = (),
+    ) -> None:
+        """`table` is given for rows from Python. Without `splits`, the rows of every split are kept."""
         self.path, self._manifest, self._options = path, manifest, options
         self._count = feature_count(manifest.signature.inputs) or 0
         self._names: tuple[str, ...] = getattr(manifest.preprocessing, "names", ())
-        self.header, self.rows, self._has_header = self._read(table)
+        self.header, self.rows, self._has_header = self._read(table, splits)
         self._group = group_column(self.header, options.get("group_by"))
+        # Whether only their place at the end of the row told the targets from the features.
+        self.has_guessed_target = False
         self.features = self._feature_columns()
 
     @property
@@ -59,10 +74,9 @@ class NumberTable:
     def dataset(self, *, labelled: bool) -> Indexed:
         header, rows, path, group = self.header, self.rows, self.path, self._group
         taken, wanted = [*self.features, group], self._options.get("label_column")
-        # For a regressor, a column of words beside one of numbers holds remarks.
-        words = [n for n in range(len(header)) if n not in taken and 2 * self._count_numbers(n) < len(rows)]
         is_regressor = self._manifest.task_known and Task.of(self._manifest).target_kind == "values"
-        taken += [n for n in words if is_regressor and len({*taken, *words} - {None}) < len(header) and not wanted]
+        if is_regressor and not wanted:
+            taken += self._remarks()
         labels = label_columns(header, rows, taken, wanted, self._manifest, path) if labelled else []
         if is_regressor:
             read_numbers(header, rows, [n for n in labels if any(cells[n] for _, cells in rows)], path)
@@ -78,7 +92,7 @@ class NumberTable:
 
         return Indexed(len(rows), load, class_names)
 
-    def _read(self, table: Table | None) -> tuple[list[str], list[Row], bool]:
+    def _read(self, table: Table | None, splits: Sequence[str]) -> tuple[list[str], list[Row], bool]:
         if table is None and self.path.suffix.lower() in RECORD_SUFFIXES:
             table = table_of(records_in(self.path))
         elif table is None:
@@ -86,13 +100,31 @@ class NumberTable:
             known = {plain_name(name) for name in (*LABEL_COLUMNS, *named) if number_in(name) is None}
             table = parse_delimited(read_text(self.path), known, str(self.path), may_have_gaps=True)
         first = [cell for cell in table.rows[0][1] if cell] if table.rows else []
-        has_header = (
-            table.has_header or are_numbered(first) or 2 * sum(number_in(c) is None for c in first) > len(first)
-        )
-        return *header_and_rows(table, self.path, has_header=has_header), has_header
+        has_header = table.has_header or are_numbered(first) or 2 * sum(not is_quantity(c) for c in first) > len(first)
+        # A feature that the model is known to take is no column of splits, whatever its name.
+        options: DataOptions = {**self._options, "input_column": ",".join(self._listed("input_column") or self._names)}
+        return *sample_rows(table, self.path, options, splits, has_header=has_header), has_header
 
-    def _count_numbers(self, column: int) -> int:
-        return sum(number_in(cells[column]) is not None for _, cells in self.rows)
+    def _remarks(self) -> list[int]:
+        """Return the columns of words that a regressor can leave out, because another column holds its target."""
+        names = {n: name for n, name in enumerate(self.header) if n not in (*self.features, self._group)}
+        others = [n for n, name in names.items() if plain_name(name) not in ID_COLUMNS]
+        outputs = indices_by_name(self.header, self._manifest)
+        named = [n for n in others if plain_name(names[n]) in ("label", "target", "y") or names[n] in outputs]
+        targets = [n for n in others if n in named or holds_quantities(self.rows, n)]
+        return [n for n in others if n not in targets] if targets else []
+
+    def _refuse_row_numbers(self, column: int) -> None:
+        """Refuse a first column that only counts the rows: taken as a feature, it would shift all the others."""
+        name = self.header[column]
+        values = [number_in(cells[column]) for _, cells in self.rows]
+        steps = np.diff(np.array(values, np.float64))
+        if _ID_NAME.search(name) or (len(steps) > 2 and (steps == 1).all()):
+            raise InputError(
+                f"{self.path} has a column more than the model's {self._count} feature(s). Is '{name}' an id, or is "
+                f"'{self.header[-1]}' the target? Name the target with --label-column, or the features with "
+                "--input-column A,B,C."
+            )
 
     def _listed(self, option: str) -> list[str]:
         return [name.strip() for name in str(self._options.get(option) or "").split(",") if name.strip()]
@@ -137,6 +169,8 @@ class NumberTable:
                 return rest
         has_label = any(plain_name(header[n]) in ("label", "target") for n in found)
         if not has_label and len(found) - self._count in (1, *self._manifest.signature.outputs[0].shape[1:2]):
+            self._refuse_row_numbers(found[0])
+            self.has_guessed_target = True
             told = first_few(repr(header[n]) for n in found[self._count :])
             journal.assume(f"the target is in {told}, at the end of each row (override with --label-column)")
             return found[: self._count]

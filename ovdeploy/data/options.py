@@ -10,3 +10,4 @@ class DataOptions(TypedDict, total=False):
     input_column: str | None
     label_column: str | None
     group_by: str | None
+    split: str | None

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.data.annotations import require_most_labelled
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.file_datasets import file_dataset
 from ovdeploy.data.folders import locate_all
@@ -41,6 +42,8 @@ class AnnotatedImage:
     regions: list[tuple[str, Shape]] = field(default_factory=list)
     # The classes of the image as a whole.
     tags: list[str] = field(default_factory=list)
+    # Areas that hold an object whose outline is not known. Their pixels are ignored, unless a region covers them.
+    unknown: list[Shape] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,8 @@ def _drawn(image: AnnotatedImage, classes: Mapping[str, int], path: Path, geomet
         )
     mask = np.full(geometry.original, classes.get("", UNSEEN), np.int32)
     with reading(path, f"the mask of {image.name}"):
+        for shape in image.unknown:
+            mask[shape(geometry.original)] = UNSEEN
         for name, shape in image.regions:
             mask[shape(geometry.original)] = classes.get(name, UNSEEN)
     return placed_mask(mask, geometry)
@@ -144,8 +149,13 @@ def coco_regions(stored: Any, path: Path) -> Annotations:
             name, outline = names[str(one["category_id"])], one["segmentation"]
             shapes = [functools.partial(_coco_runs, outline)] if isinstance(outline, dict) else map(polygon, outline)
             images[str(one["image_id"])].regions.extend((name, shape) for shape in shapes)
-        if outlined and (boxes := len(stored["annotations"]) - len(outlined)):
-            journal.warn(f"Left out {boxes} annotation(s) in {path.name} that have a box but no outline.")
+        boxed = [one for one in stored["annotations"] if not one.get("segmentation") and one.get("bbox")]
+        for one in (one for one in boxed if str(one["image_id"]) in images):
+            left, top, width, height = map(float, one["bbox"])
+            right, bottom = left + width, top + height
+            images[str(one["image_id"])].unknown.append(polygon([left, top, right, top, right, bottom, left, bottom]))
+        if outlined and boxed:
+            journal.warn(f"Ignoring the pixels of {len(boxed)} object(s) in {path.name} with a box but no outline.")
         # Roboflow lists the project's name as the parent of the classes.
         unused = names.keys() - {str(one["category_id"]) for one in outlined}
         parents = {one.get("supercategory") for one in categories if one.get("supercategory") != one["name"]}
@@ -179,6 +189,7 @@ def _unpacked(text: str) -> list[int]:
 
 def yolo_polygons(files: Sequence[Path], texts: Sequence[Path | None], names_in: Path | None) -> Annotations:
     """`texts` has each image's label file. An image without one is all background."""
+    require_most_labelled(files, texts, files[0].parent if files else Path())
     names, found = read_labels(names_in) if names_in else None, []
     for file, text in zip(files, texts, strict=True):
         image = AnnotatedImage(file)

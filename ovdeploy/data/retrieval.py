@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.data.cell_numbers import read_numbers
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.folders import children, choose_file
 from ovdeploy.data.questions import Question
-from ovdeploy.data.table_labels import read_numbers
 from ovdeploy.data.table_text import header_and_rows, parse_delimited, plain_name, records_in
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
@@ -28,6 +28,7 @@ from ovdeploy.tasks.samples import Corpus, Judgements, Sample
 _MOST_DOCUMENTS, _MOST_CORPUS_BYTES = 200_000, 1 << 30
 # What a reranker gets for each query, where the data lists no passages for it.
 _CANDIDATES = 10
+_MOST_ABSENT_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,7 @@ def read_beir(folder: Path, named: Path, splits: Sequence[str]) -> Collection:
     if corpus.stat().st_size > _MOST_CORPUS_BYTES or len(documents := _texts_by_id(corpus)) > _MOST_DOCUMENTS:
         raise InputError(too_many)
     queries = _texts_by_id(folder / "queries.jsonl")
-    files = [named] if named.is_file() else _judgement_files(folder)
-    file = choose_file(files, files[0].parent, splits)
+    file = named if named.is_file() else choose_file(_judgement_files(folder), folder, splits)
     grades, places = _judgements(file), {key: place for place, key in enumerate(documents)}
     lacking = [key for key in grades if key not in queries]
     absent = sorted({key for own in grades.values() for key in own if key not in places})
@@ -82,6 +82,13 @@ def read_beir(folder: Path, named: Path, splits: Sequence[str]) -> Collection:
     if not any(place >= 0 for query in found if query.judgements for place in query.judgements.grades):
         raise InputError(
             f"{file} pairs no query of queries.jsonl with a relevant document of corpus.jsonl; check the ids."
+        )
+    # Every model misses these, which shrinks the metric and any drop in it. BEIR's own sets lack a few.
+    relevant = {key for own in grades.values() for key, grade in own.items() if grade > 0}
+    if len(missing := sorted(relevant & set(absent))) > max(_MOST_ABSENT_SHARE * len(relevant), 1):
+        raise InputError(
+            f"{len(missing):,} of the {len(relevant):,} relevant documents in {file} are not in corpus.jsonl: "
+            f"{first_few(missing, 3)}. Add them to the corpus, or remove their judgements."
         )
     if lacking:
         journal.warn(f"Left out {len(lacking):,} judged queries that queries.jsonl lacks: {first_few(lacking, 3)}.")

@@ -24,8 +24,10 @@ from ovdeploy.data.folders import (
     choose_file,
     descend,
     files_below,
+    images_below,
     is_item_file,
     tool_exports,
+    words_for_split,
 )
 from ovdeploy.data.loaders import open_loader
 from ovdeploy.data.options import DataOptions
@@ -53,6 +55,8 @@ def open_data(
     """`labelled=False` is for calibration and checks: it reads no labels, and prefers a training split."""
     if isinstance(source, Dataset):
         return source
+    if not splits and (named := options.get("split")):
+        splits = words_for_split(named)
     dataset = _open(source, encoder, options, labelled=labelled, splits=splits)
     return _with_usual_labels(dataset, Task.of(encoder.manifest)) if labelled else dataset
 
@@ -80,7 +84,7 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
         raise InputError(f"The data {source} does not exist.")
     source, rows = (source, None) if isinstance(source, Path) else as_records(source, encoder.manifest)
     if not (rows or isinstance(source, Path)):
-        return open_loader(source, encoder, options, labelled=labelled)
+        return open_loader(source, encoder, options, splits, labelled=labelled)
     path = IN_PYTHON if rows else source
     takes_texts = isinstance(encoder.manifest.preprocessing, TextPreprocessing)
     if task.target_kind in TEXT_KINDS and takes_texts and (rows or not _holds_arrays(path)):
@@ -99,8 +103,7 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
     ):
         return polygons
     if path.suffix.lower() in (".yaml", ".yml") and for_masks:
-        journal.assume(f"the data is the folder of {path.name}, which leads to no images with polygons")
-        path = path.parent
+        path = _folder_of_config(path, splits)
     if path.is_dir():
         folder = descend(path, encoder.manifest, splits)
         is_paired = task.target_kind in ("images", "masks") and not tool_exports(children(folder)[1], task)
@@ -135,7 +138,7 @@ def _open_table(
         return open_table(path, encoder, options, splits, table, labelled=labelled)
     from ovdeploy.data.number_tables import NumberTable
 
-    return NumberTable(path, encoder.manifest, options, table).dataset(labelled=labelled)
+    return NumberTable(path, encoder.manifest, options, table, splits).dataset(labelled=labelled)
 
 
 def _holds_arrays(path: Path) -> bool:
@@ -197,6 +200,23 @@ def _open_yolo_split(
                 return file_dataset([(image, None) for image in images], encoder, options)
             return open_regions(yolo_polygons(images, label_files(images), file), file, encoder, options, labelled=True)
     return None
+
+
+def _folder_of_config(file: Path, splits: Sequence[str]) -> Path:
+    """Return the folder of images that a data.yaml without polygons stands for: its split's, or else its own."""
+    from ovdeploy.data.yolo_labels import config_images, read_config
+
+    if not any(key in FOR_CALIBRATING for key in read_config(file)):
+        journal.note(f"Using the folder of {file}, which names no split")
+        return file.parent
+    images = config_images(file, splits, required=True) or []
+    folder = Path(os.path.commonpath([image.absolute().parent for image in images]))
+    if {image.absolute() for image in images} != set(images_below(folder)):
+        raise InputError(
+            f"The images that {file} lists have no polygons, and masks are read only for a whole folder of images. "
+            "Name that folder, or a table of the images and their masks."
+        )
+    return folder
 
 
 def _open_regions(

@@ -13,6 +13,7 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed, shuffled
+from ovdeploy.data.folders import FOR_CALIBRATING
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.related import MIN_SAMPLES, find_groups, one_call
 from ovdeploy.data.sources import open_data
@@ -122,7 +123,8 @@ def open_splits(
         return split_data(samples, samples.subset([]), encoder.manifest.modality)
     calibration = None
     if calibration_data is not None:
-        calibration = open_data(calibration_data, encoder, options, labelled=False).stored(scope, CALIBRATION_SAMPLES)
+        opened = open_data(calibration_data, encoder, options, labelled=False, splits=FOR_CALIBRATING)
+        calibration = opened.stored(scope, CALIBRATION_SAMPLES)
     split = split_data(samples, calibration, encoder.manifest.modality)
     return dataclasses.replace(
         split, calibration=checked_calibration(split.calibration.mapped(one_call), encoder.manifest)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import math
 import re
-import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -15,19 +13,11 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.cell_numbers import currency_of, holds_quantities, number_in, read_numbers
 from ovdeploy.data.labels import indices_by_name, match_classes
-from ovdeploy.data.table_text import NUMBER, Row, column_named, plain_name
+from ovdeploy.data.table_text import ID_COLUMNS, LABEL_COLUMNS, Row, column_named, plain_name
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.signature import Array
 from ovdeploy.tasks.base import Task, are_binary
-
-LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "choice", "y")
-_GROUPED = re.compile(
-    r"[+-]?[1-9]\d{0,2}(?P<mark>[.,' ])\d{3}(?P<more>(?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d*)?"
-)
-_PLAIN = re.compile(r"-?(?:[0-9]{1,30}(?:\.[0-9]*)?|\.[0-9]+)")
-_DOUBTFUL = re.compile(r"[+\u2212-]?[1-9]\d{0,2}[.,]\d{3}")
-ID_COLUMNS = ("", "id", "idx", "index", "unnamed:0", "indexlevel0")
 
 
 def label_columns(
@@ -95,52 +85,7 @@ def read_targets(
             values = values @ np.eye(manifest.class_count or 0)[places]
         return list(values), None
     labels = [(number, cells[columns[0]]) for number, cells in rows]
-    return _lists(labels, manifest, path) or _single(labels, manifest, path)
-
-
-def read_numbers(header: list[str], rows: list[Row], columns: list[int], path: Path) -> Array:
-    """A row for each of `rows`. A cell that is empty or holds no number is named."""
-    values = np.array([[number_in(cells[n]) for n in columns] for _, cells in rows], np.float64)
-    if len(bad := np.argwhere(np.isnan(values))):
-        (number, cells), column = rows[bad[0, 0]], columns[bad[0, 1]]
-        more = f" {len(bad) - 1:,} more cell(s) hold none." * (len(bad) > 1)
-        raise InputError(
-            f"{'Row' if path.suffix.lower() == '.parquet' else 'Line'} {number} of {path} has "
-            f"{repr(cells[column][:40]) if cells[column] else 'nothing'} in '{header[column]}', where a number is "
-            f"needed.{more}"
-        )
-    _refuse_ambiguous(rows, columns, path)
-    return values
-
-
-def number_in(cell: str) -> float | None:
-    """With a decimal point or comma, and with marks between thousands where they cannot be either."""
-    if _PLAIN.fullmatch(cell):
-        return float(cell)
-    cell = {"true": "1", "false": "0"}.get(cell.lower(), unicodedata.normalize("NFKC", cell).replace("\u2212", "-"))
-    if grouped := _GROUPED.fullmatch(cell):
-        is_plain = grouped["mark"] in "' " or grouped["more"] or grouped["decimals"]
-        cell = cell.replace(grouped["mark"], "") if is_plain else cell
-    value = float(cell.replace(",", ".")) if NUMBER.fullmatch(cell) else math.nan
-    return value if math.isfinite(value) else None
-
-
-def _refuse_ambiguous(rows: list[Row], columns: list[int], path: Path) -> None:
-    """1,250 may be a thousand times more than it seems, unless another number shows that its mark is decimal."""
-    if path.suffix.lower() == ".parquet":
-        return
-    cells = [(number, column, row[column]) for number, row in rows for column in columns]
-    doubtful = [(number, column, cell) for number, column, cell in cells if _DOUBTFUL.fullmatch(cell)]
-    others = {cell for *_, cell in cells if not _DOUBTFUL.fullmatch(cell)} if doubtful else set()
-    decimal = {found[1] for cell in others if (found := re.search(r"([.,])\d*$", cell)) and cell.count(found[1]) == 1}
-    with_whole = {column for _, column, cell in cells if cell.lstrip("+-").isdecimal()}
-    for number, column, cell in doubtful:
-        # A point is decimal as a rule, but hardly in a column that has both 1.250 and 3.
-        if cell[-4] not in decimal and (cell[-4] == "," or decimal or (cell[-1] == "0" and column in with_whole)):
-            raise InputError(
-                f"Line {number} of {path} has '{cell}', whose separator could mark thousands or decimals. Write "
-                "numbers with a decimal point, and with nothing between thousands."
-            )
+    return _lists(labels, manifest, path) or _single(header[columns[0]], labels, manifest, path)
 
 
 def _lists(
@@ -174,19 +119,26 @@ def _items(cell: str, *, by_spaces: bool) -> list[str]:
     return [item for part in parts if (item := part.strip(" '\""))]
 
 
-def _single(cells: list[tuple[int, str]], manifest: Manifest, path: Path) -> tuple[list[Any], tuple[str, ...] | None]:
-    """Whole numbers are class indices, other numbers are values to regress, and the rest are class names."""
-    for number in (number for number, cell in cells if not cell):
-        raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")
-    words = [(number, cell) for number, cell in cells if number_in(cell) is None or cell.isalpha()]
-    # Ratings from 1 to 5 are no indices of five classes, but they may be their names.
+def _single(
+    name: str, cells: list[tuple[int, str]], manifest: Manifest, path: Path
+) -> tuple[list[Any], tuple[str, ...] | None]:
+    """Read the column `name`: whole numbers as class indices, other numbers as values, and the rest as class names."""
+    for number, cell in cells:
+        if not cell:
+            raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")
+    rows = [(number, [cell]) for number, cell in cells]
     written, labels = {cell for _, cell in cells}, manifest.labels or ()
+    # Ratings from 1 to 5 are no indices of five classes, but they may be their names.
     are_names = written <= set(labels) and not written <= set(map(str, range(len(labels))))
-    if not words and not are_names:
-        _refuse_ambiguous([(number, [cell]) for number, cell in cells], [0], path)
-        values = [number_in(cell) or 0.0 for _, cell in cells]
-        return [int(value) for value in values] if all(value.is_integer() for value in values) else values, None
-    if len(words) < len(cells) / 2 and not all(cell in (manifest.labels or ()) for _, cell in words):
+    # So may $5 and 20%, where the model has a class for each.
+    may_be_classes = Task.of(manifest).target_kind == "classes" and len(written) <= (manifest.class_count or 0)
+    words = [(n, cell) for n, cell in cells if number_in(cell) is None or cell.isalpha() or currency_of(cell)]
+    are_amounts = not may_be_classes and not all(map(str.isalpha, written)) and holds_quantities(rows, 0)
+    if not are_names and (not words or are_amounts):
+        values = read_numbers([name], rows, [0], path)[:, 0].tolist()
+        are_indices = not words and all(value.is_integer() for value in values)
+        return [int(value) for value in values] if are_indices else values, None
+    if len(words) < len(cells) / 2 and not all(cell in labels for _, cell in words):
         raise InputError(f"Line {words[0][0]} of {path} has the label '{words[0][1]}', where the others are numbers.")
-    match = match_classes((cell for _, cell in cells), manifest, str(path))
+    match = match_classes(written, manifest, f"The column '{name}' of {path}")
     return [match.indices[cell] for _, cell in cells], match.learned_names

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ovdeploy import journal
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist, nearest
 from ovdeploy.imports import import_extra
@@ -20,6 +19,8 @@ from ovdeploy.imports import import_extra
 _DELIMITERS = "\t;,|"
 _TITLE_ROWS = 20
 NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]*)?([eE][+-]?[0-9]+)?")
+LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "target", "category", "sentiment", "choice", "y")
+ID_COLUMNS = ("", "id", "idx", "index", "unnamed:0", "indexlevel0")
 
 # A line number, and its cells.
 Row = tuple[int, list[str]]
@@ -166,9 +167,6 @@ def header_and_rows(table: Table, path: Path, *, has_header: bool) -> tuple[list
                 "Put quotes around a cell that holds the separator."
             )
         cells += [""] * (len(header) - len(cells))
-    for index in (index for index, name in enumerate(header) if plain_name(name) in ("split", "set", "subset")):
-        if len(parts := sorted({cells[index] for _, cells in rows if cells != header})) > 1:
-            journal.warn(f"Every row is used, whatever its '{header[index]}' ({first_few(parts)}).")
     while not has_header and not any(cells[len(header) - 1] for _, cells in rows):
         # Each line ends in a separator.
         header.pop()

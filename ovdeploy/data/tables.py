@@ -10,20 +10,23 @@ from pathlib import Path
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
+from ovdeploy.data.cell_numbers import is_quantity
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.file_datasets import file_dataset
 from ovdeploy.data.folders import is_item_file, locate_all
 from ovdeploy.data.items import TRANSCRIPT_NAMES
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.table_labels import ID_COLUMNS, LABEL_COLUMNS, label_columns, read_targets, without_unlabelled
+from ovdeploy.data.table_labels import label_columns, read_targets, without_unlabelled
+from ovdeploy.data.table_rows import sample_rows
 from ovdeploy.data.table_text import (
+    ID_COLUMNS,
+    LABEL_COLUMNS,
     NUMBER,
     Row,
     Table,
     are_numbered,
     column_named,
     group_column,
-    header_and_rows,
     json_records,
     parse_delimited,
     plain_name,
@@ -162,7 +165,7 @@ def read_items(
     known = {*usual, *LABEL_COLUMNS, *map(plain_name, filter(None, named))}
     table = table or _table(path, known, manifest, splits)
     has_header = table.has_header or (bool(table.rows) and _starts_with_header(table, modality))
-    header, rows = header_and_rows(table, path, has_header=has_header)
+    header, rows = sample_rows(table, path, options, splits, has_header=has_header)
     inputs = _input_columns(header, rows, options.get("input_column"), path, manifest)
     for (number, cells), column in itertools.product(rows, inputs if _scores_pairs(manifest) else inputs[:1]):
         if not cells[column]:
@@ -186,12 +189,16 @@ def _starts_with_header(table: Table, modality: Modality) -> bool:
         cell for n, cell in enumerate(first) if 2 * sum(_is_prose("".join(row[n : n + 1])) for row in rest) > len(rest)
     ]
     are_sentences = sum(cell.count(" ") > 1 or (_is_prose(cell) and " " not in cell) for cell in texts) > 1
-    return len(first) > 1 and not recurs and not are_sentences and not any(map(NUMBER.fullmatch, first))
+    return len(first) > 1 and not recurs and not are_sentences and not any(map(is_quantity, first))
 
 
 def _is_prose(cell: str) -> bool:
     """Some scripts have no spaces."""
     return " " in cell or sum(character.isalpha() and not character.isascii() for character in cell) > 5
+
+
+def _length(cells: list[str]) -> int:
+    return sum(map(len, cells))
 
 
 def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path: Path, manifest: Manifest) -> list[int]:
@@ -222,6 +229,11 @@ def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path:
     # For a classifier, a header may show that one of them is no input, such as a note.
     may_pair = needs_pair or _scores_pairs(manifest) or header[0] in ("column 1", "0")
     if is_text and len(texts) == 2 and may_pair:
+        if needs_pair and not queries and _length(columns[texts[0]]) > 2 * _length(columns[texts[1]]):
+            raise InputError(
+                f"This model takes a query or a question first, and in {path} '{header[texts[0]]}' has much longer "
+                f"texts than '{header[texts[1]]}'. Name both in the model's order, with --input-column A,B."
+            )
         journal.assume(
             f"'{header[texts[0]]}' and '{header[texts[1]]}' are a pair of texts (override with --input-column)"
         )

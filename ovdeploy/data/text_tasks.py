@@ -11,12 +11,15 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.data import entities, questions, retrieval
+from ovdeploy.data.cell_numbers import holds_quantities, read_numbers
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.folders import children, choose_file, descend
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.retrieval import Collection, Query
-from ovdeploy.data.table_labels import ID_COLUMNS, LABEL_COLUMNS, number_in, read_numbers
+from ovdeploy.data.split_column import records_of_split
 from ovdeploy.data.table_text import (
+    ID_COLUMNS,
+    LABEL_COLUMNS,
     RECORD_SUFFIXES,
     Record,
     Row,
@@ -37,7 +40,7 @@ from ovdeploy.tasks.samples import Answers, Judgements, Sample, Similarity
 from ovdeploy.tasks.token_classification import TokenClassification
 
 _SUFFIXES = (*TABLE_SUFFIXES, ".json", ".conll", ".iob", ".iob2", ".bio")
-_SCORES = ("score", "similarity", "similarityscore", "relatednessscore", "relevance", "relevant", *LABEL_COLUMNS)
+_SCORES = ("score", "similarity", "similarityscore", "relatednessscore", "relevance", "relevant")
 _GRADED = {"positive": 1.0, "positives": 1.0, "pos": 1.0, "negative": 0.0, "negatives": 0.0, "neg": 0.0}
 _TRIPLETS = re.compile(r"(?im)(^|[,;\t])\W*positive\W*[,;\t]\W*negative\W*($|[,;\t])")
 _LISTS = ("passages", "documents", "docs")
@@ -55,9 +58,9 @@ def open_texts(
     """`rows` are given for data from Python."""
     kind = Task.of(encoder.manifest).target_kind
     if not rows and kind in ("similarities", "rankings") and (folder := retrieval.beir_folder(path)):
-        return _Reader(path, encoder, options, labelled).ranked(retrieval.read_beir(folder, path, splits))
+        return _Reader(path, encoder, options, splits, labelled).ranked(retrieval.read_beir(folder, path, splits))
     file = _file_in(path, encoder, splits) if not rows and path.is_dir() else path
-    reader = _Reader(file, encoder, options, labelled, rows)
+    reader = _Reader(file, encoder, options, splits, labelled, rows)
     dataset = {"entities": reader.entities, "answers": reader.answers}.get(kind, reader.pairs)()
     if not len(dataset):
         raise InputError(f"{reader.path} has no rows of data.")
@@ -78,6 +81,7 @@ class _Reader:
     path: Path
     encoder: Encoder
     options: DataOptions
+    splits: Sequence[str]
     labelled: bool
     given: list[Record] | None = None
 
@@ -87,10 +91,15 @@ class _Reader:
         if keys & set(entities.WORD_KEYS) or (
             "text" in keys and keys & {*entities.SPAN_KEYS, self.options.get("label_column")}
         ):
-            texts = entities.from_records(self._with_labels_under("ner_tags", "entities"), task.tags, self.path)
+            texts = entities.from_records(
+                self._with_labels_under("ner_tags", "entities"), task.tags, self.path, labelled=self.labelled
+            )
         elif not keys and self.given is None:
             texts = entities.parse_conll(self._text, task.tags, self.path, self.options.get("label_column"))
         if texts is None:
+            if self.labelled and not self._is_lines:
+                header, rows, _ = self._table
+                entities.refuse_unread_tags(header, rows, task.tags, self.path)
             return self._plain()
         targets = entities.with_model_types(texts, task.types, self.path) if self.labelled else [None] * len(texts)
         journal.note(f"Reading {self.path}: {len(texts):,} texts")
@@ -225,10 +234,10 @@ class _Reader:
             return column_named(header, wanted, self.path)
         plain, group = [plain_name(name) for name in header], group_column(header, self.options.get("group_by"))
         others = [n for n, name in enumerate(plain) if n not in (*taken, group) and name not in ID_COLUMNS]
-        found = [n for n in others if 2 * sum(number_in(cells[n]) is not None for _, cells in rows) > len(rows)]
-        found = [n for name in _SCORES for n in found if plain[n] == name][:1] or [
-            n for n in found if plain[n][-2:] != "id"
-        ]
+        filled = [n for n in others if any(cells[n] for _, cells in rows)]
+        found = [n for n in filled if plain[n] in _SCORES or holds_quantities(rows, n)]
+        by_name = [n for name in (*_SCORES, *LABEL_COLUMNS) for n in found if plain[n] == name]
+        found = by_name[:1] or [n for n in found if not plain[n].endswith("id")]
         if len(found) > 1:
             raise InputError(
                 f"Which column of {self.path} holds the score: {first_few(header[n] for n in found)}? Name it with "
@@ -239,10 +248,10 @@ class _Reader:
     def _groups(self, count: int) -> list[str | None]:
         """For as many rows, from the column or the key that --group-by names."""
         wanted = self.options.get("group_by")
-        if wanted and wanted in self._keys:
-            return [None if record.get(wanted) is None else str(record[wanted]) for _, record in self._records]
         if "_table" in vars(self) and (column := group_column(self._table[0], wanted)) is not None:
             return [cells[column] or None for _, cells in self._table[1]]
+        if wanted and wanted in self._keys and "_table" not in vars(self):
+            return [None if record.get(wanted) is None else str(record[wanted]) for _, record in self._records]
         return [None] * count
 
     def _with_labels_under(self, *keys: str) -> list[Record]:
@@ -272,6 +281,13 @@ class _Reader:
 
     @functools.cached_property
     def _records(self) -> list[Record]:
+        """Return the records of the preferred split."""
+        stored = self._all_records
+        places = records_of_split([record for _, record in stored], self.splits, self.options, self.path)
+        return [stored[place] for place in places]
+
+    @functools.cached_property
+    def _all_records(self) -> list[Record]:
         if self.given is not None:
             return self.given
         if self.path.suffix.lower() in (".csv", ".tsv") and _TRIPLETS.search(self._text[:2000]):
@@ -282,13 +298,13 @@ class _Reader:
 
     @functools.cached_property
     def _keys(self) -> set[str]:
-        return {key for _, record in self._records for key in record}
+        return {key for _, record in self._all_records for key in record}
 
     @functools.cached_property
     def _table(self) -> tuple[list[str], list[Row], list[int]]:
-        table = table_of(self._records) if self._records else None
+        table = table_of(self._all_records) if self._all_records else None
         if self.given is None and self.path.suffix.lower() not in _SUFFIXES:
             raise InputError(
                 f"{self.path} is not a kind of data that this model reads. {Task.of(self.encoder.manifest).data_advice}"
             )
-        return read_items(self.path, self.options, self.encoder.manifest, table=table)
+        return read_items(self.path, self.options, self.encoder.manifest, self.splits, table)

@@ -10,11 +10,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.annotations import check_sizes
+from ovdeploy.data.annotations import checked_against_size, require_most_labelled
 from ovdeploy.data.file_datasets import Entry
-from ovdeploy.data.folders import short_name
 from ovdeploy.data.labels import indices_by_name, match_numbered_classes
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
@@ -32,6 +30,8 @@ class VocObject:
 
 def parse_voc(text: str, file: Path) -> tuple[list[VocObject], tuple[int, int]]:
     """The objects, and the image's width and height; 0 where the file does not say."""
+    if not text.strip():
+        return [], (0, 0)
     try:
         root = ElementTree.fromstring(text.strip())
         if root.tag != "annotation":
@@ -66,22 +66,18 @@ def voc_entries(images: Sequence[Path], files: Sequence[Path], manifest: Manifes
     paired = [_own_file(image, by_stem.get(image.stem) or by_stem.get(image.name, [])) for image in images]
     if not any(paired):
         raise InputError(f"No .xml file in {where} has the name of an image.")
-    if bare := [short_name(image) for image, file in zip(images, paired, strict=True) if file is None]:
-        journal.assume(f"{len(bare):,} image(s) without an .xml file hold no objects: {first_few(bare, 3)}")
-    found, sizes = zip(*(parse_voc(read_text(file), file) if file else ([], (0, 0)) for file in paired), strict=True)
-    check_sizes(sizes, images, "Its .xml file")
-    classes = _classes({one.name for objects in found for one in objects}, manifest, where)
-    return [
-        (
-            image,
-            Objects(
-                np.reshape([one.box for one in objects], (-1, 4)),
-                np.array([classes[one.name] for one in objects], np.int64),
-                difficult=np.array([one.is_difficult for one in objects], bool),
-            ),
+    require_most_labelled(images, paired, where)
+    parsed = [parse_voc(read_text(file), file) if file else ([], (0, 0)) for file in paired]
+    classes = _classes({one.name for objects, _ in parsed for one in objects}, manifest, where)
+    entries = []
+    for image, file, (objects, size) in zip(images, paired, parsed, strict=True):
+        target = Objects(
+            np.reshape([one.box for one in objects], (-1, 4)),
+            np.array([classes[one.name] for one in objects], np.int64),
+            difficult=np.array([one.is_difficult for one in objects], bool),
         )
-        for image, objects in zip(images, found, strict=True)
-    ]
+        entries.append((image, checked_against_size(target, size, f"In {file}, {image.name}")))
+    return entries
 
 
 def _own_file(image: Path, files: Sequence[Path]) -> Path | None:

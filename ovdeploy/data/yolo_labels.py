@@ -12,9 +12,9 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.annotations import with_masks
+from ovdeploy.data.annotations import require_most_labelled, with_masks
 from ovdeploy.data.file_datasets import Entry
-from ovdeploy.data.folders import children, choose_split, images_below, split_of, warn_of_training_split
+from ovdeploy.data.folders import check_split, children, choose_split, images_below, split_of
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.labels import match_numbered_classes
 from ovdeploy.data.text_files import read_text
@@ -64,7 +64,7 @@ def config_images(file: Path, splits: Sequence[str], *, required: bool) -> list[
             return None
         problem = f"its '{split}' is {written}, which is not there" if split else "it names no 'val', 'test' or 'train'"
         raise InputError(f"The images of {file} cannot be found: {problem}. Paths start at its 'path', or beside it.")
-    warn_of_training_split(split, splits)
+    check_split(split, splits, file)
     journal.note(f"Using the split '{split}' of {file}")
     images = [image for at in places if at for image in (images_below(at) if at.is_dir() else listed_images(at))]
     if not images:
@@ -117,6 +117,7 @@ def yolo_entries(
     """An image without a label file has no objects."""
     if not any(files := label_files(images)):
         raise InputError(f"There is no .txt file for any image of {where}, in labels/ or beside the images.")
+    require_most_labelled(images, files, where)
     rows = [parse_rows(read_text(file), file, has_keypoints=has_keypoints) if file else [] for file in files]
     used = {int(row[0]) for table in rows for row in table}
     if names and (strays := used - names.keys()):

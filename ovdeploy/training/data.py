@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.config.defaults import find_data
 from ovdeploy.config.options import DataSources
 from ovdeploy.data.dataset import Indexed, shuffled
-from ovdeploy.data.folders import FOR_EVALUATION, FOR_TRAINING, descend
+from ovdeploy.data.folders import FOR_TRAINING, MissingSplitError
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.related import find_groups, fingerprint
 from ovdeploy.data.sources import is_data_path, open_data
@@ -64,18 +63,24 @@ def split_training_data(
     return training_samples.subset(aside.tolist()), training_samples.subset(rest.tolist())
 
 
-def has_training_split(data: Any, source: Bundle) -> bool:
-    if not (is_data_path(data) and Path(data).is_dir()):
+def has_training_split(data: Any, source: Bundle, options: DataOptions) -> bool:
+    """Say whether the data at a path has samples to train on beside those to score."""
+    if not is_data_path(data):
         return False
-    with journal.muted():
-        return len({descend(Path(data), source.manifest, splits) for splits in (FOR_TRAINING, FOR_EVALUATION)}) == 2
+    encoder = Encoder.of(source)
+    with journal.muted(), contextlib.ExitStack() as scope:
+        training_samples = open_data(data, encoder, options, splits=FOR_TRAINING).stored(scope)
+        return not _are_same(data, training_samples, encoder, options, scope)
 
 
 def _are_same(
     data: Any, training_samples: Indexed, encoder: Encoder, options: DataOptions, scope: contextlib.ExitStack
 ) -> bool:
-    with journal.muted():
-        eval_data = open_data(data, encoder, options).stored(scope)
+    try:
+        with journal.muted():
+            eval_data = open_data(data, encoder, options).stored(scope)
+    except MissingSplitError:
+        return True
     probes = shuffled(len(training_samples))[:_SAMPLES_COMPARED]
     return len(eval_data) == len(training_samples) and all(
         fingerprint(eval_data[i]) == fingerprint(training_samples[i]) for i in probes

@@ -1,5 +1,6 @@
 """COCO and YOLO files as converters and people write them."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.annotations import coco_entries
 from ovdeploy.data.box_sources import box_entries
-from ovdeploy.modalities.image import Geometry
+from ovdeploy.modalities.image import Geometry, load_image
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.decoders import Decoder
 
@@ -83,15 +84,17 @@ def test_yolo_names_that_are_not_a_list_are_refused(text, message):
 
 
 @pytest.mark.parametrize(
-    ("size", "orientation", "warns"),
+    ("size", "orientation", "differs"),
     [((40, 20), 1, False), ((20, 10), 1, True), ((20, 40), 6, False), ((40, 20), 6, True)],
 )
-def test_images_of_another_size_than_cocos_are_reported(size, orientation, warns, caplog):
+def test_images_of_another_size_than_cocos_are_refused(size, orientation, differs):
     exif = Image.Exif()
     exif[0x112] = orientation
     Path("data").mkdir()
     Image.new("RGB", size).save("data/a.jpg", exif=exif)
     image = {"id": 1, "file_name": "a.jpg", "width": 40, "height": 20}
     Path("labels.json").write_text(json.dumps({"images": [image], "annotations": [BOX | {"category_id": 0}]}))
-    ((file, _),) = coco_entries(Path("labels.json"), MODEL)
-    assert file == Path("data/a.jpg") and ("40×20 pixels" in caplog.text) == warns
+    ((file, target),) = coco_entries(Path("labels.json"), MODEL)
+    upright = load_image(file).size[::-1]
+    with pytest.raises(ovdeploy.InputError, match="labelled at 40×20") if differs else contextlib.nullcontext():
+        assert target(Geometry(upright, upright, 0, 0, upright)).boxes.tolist() == [[1, 2, 4, 6]]

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import ovdeploy
 import tiny_heads
-from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.box_sources import box_entries
 from ovdeploy.data.folders import FOR_EVALUATION
@@ -198,12 +197,12 @@ def test_other_class_names_are_refused(layout):
     assert [(image.name, target) for image, target in entries] == [(f"a.{n}.png", None) for n in range(6)]
 
 
-def test_images_that_were_resized_after_labelling_get_a_warning():
+def test_images_that_were_resized_after_labelling_are_refused():
     labelimg_voc()
     put("set/a.0.xml", "<annotation><size><width>384</width><height>512</height></size></annotation>")
-    with journal.recording() as remarks:
-        box_entries(Path("set"), MANIFEST, FOR_EVALUATION)
-    assert "a.0.png is 384×512 pixels, and upright it is 192×256" in remarks.warnings[0]
+    _, target = box_entries(Path("set"), MANIFEST, FOR_EVALUATION)[0]
+    with pytest.raises(ovdeploy.InputError, match="png was labelled at 384×512 pixels, and upright it is 192×256"):
+        target(WHOLE)
 
 
 def test_a_split_that_is_not_there_is_named():

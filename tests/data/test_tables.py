@@ -12,7 +12,6 @@ from PIL import Image
 
 import ovdeploy
 import tiny
-from ovdeploy import journal
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.table_text import parse_delimited
 from ovdeploy.modalities.base import Encoder
@@ -80,12 +79,11 @@ def test_numbers_that_are_no_indices_may_be_the_classes_names(text_bundle):
     assert [sample.target for sample in open_data("a.csv", encoder, {})] == [1, 0]
 
 
-def test_a_folder_with_only_a_training_table_gets_a_warning(text_bundle):
+def test_a_folder_with_only_a_training_table_is_refused(text_bundle):
     Path("set").mkdir()
     Path("set/train.csv").write_text("text,label\na good film,1\nbad,0\n")
-    with journal.recording() as messages:
+    with pytest.raises(ovdeploy.InputError, match="only a training split"):
         open_data("set", Encoder.of(text_bundle), {})
-    assert "only a training split" in messages.warnings[0]
 
 
 def test_stray_quotes_in_a_tsv_swallow_no_line():

@@ -277,7 +277,7 @@ def test_a_model_learns_its_columns_from_the_table_that_it_is_exported_with():
         ("embedder", "t.csv", f"{ROWS}the cat,a dog,\n", "Line 5 .* nothing in 'column 3'"),
         ("embedder", "t.csv", f"a big cat,a small dog,n/a\n{ROWS}", "Line 1 .* 'n/a' in 'column 3'"),
         ("embedder", "t.csv", f"a big cat,a small dog,\n{ROWS}", "Line 1 .* nothing in 'column 3'"),
-        ("embedder", "t.csv", f"{ROWS}Total,,12.5\n", "Line 5 .* nothing in 'column 2'"),
+        ("embedder", "t.csv", f"{ROWS}the cat,,12.5\n", "Line 5 .* nothing in 'column 2'"),
         ("pricer", "t.csv", "rooms,area,age,y\n1,2,3,4 kg\n", "Line 2 .* '4 kg' in 'y'"),
         ("embedder", "t.txt", "one text, with a comma\nanother\na\ttab\n", "needs labels.*two texts and a score"),
         ("reranker", "t.csv", "text,label\nthe cat,1\n", "takes two texts"),
