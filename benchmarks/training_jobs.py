@@ -71,7 +71,9 @@ class Jobs:
             print(f"  {name}, batch {shape[0]}: float {plain:.0f} ms, QAT {quantized:.0f} ms, {quantized / plain:.2f}×")
 
     def prune(self) -> None:
-        result = run("prune", *self.exported("plain", self.weights), *self.taught, "--macs", 0.3)
+        result = run(
+            "prune", *self.exported("plain", self.weights), *self.taught, "--macs", 0.3, "--drop", 1, "--min-epochs", 10
+        )
         before, after = (ovdeploy.evaluate(name, self.test).value for name in ("plain.ov", result["bundle"]))
         print(f"  {result['macs_removed']:.1%} of the multiply-adds gone; all test images: {before:.2%} to {after:.2%}")
         print(f"  {result['size_bytes']:,} bytes, from {result['float_size_bytes']:,}")

@@ -89,7 +89,9 @@ def optimize(
             archive_run(folder, (FILE, MODELS))
         storage = Study(folder, sampler, config.seed)
         aims = {"mode": mode, "objective": objective, "device": session.settings.device}
-        identity = identity_of(session.evaluator, runner.setup, **vars(request.budget), **vars(request.scope), **aims)
+        # Only the verdict depends on the confidence, so a study may be resumed with another.
+        budget = {"drop": request.budget.drop, "relative": request.budget.relative}
+        identity = identity_of(session.evaluator, runner.setup, **budget, **vars(request.scope), **aims)
         # A study may go on to smaller inputs, but one that holds some must not publish them unasked.
         require_same(folder, storage.identity, identity | {"allow_resize": allow_resize})
         identity |= {"allow_resize": True} if allow_resize else {}

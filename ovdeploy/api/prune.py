@@ -14,7 +14,6 @@ from ovdeploy.compression.session import CompressionSession, Request
 from ovdeploy.config.defaults import destination_for
 from ovdeploy.config.options import TrainingModelOptions
 from ovdeploy.errors import choose
-from ovdeploy.evaluation.budget import NoBudget
 from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
 from ovdeploy.pruning.pruner import Pruner
 from ovdeploy.training.config import TrainingConfig
@@ -30,7 +29,7 @@ def prune(
     data: Any = None,
     *,
     train_data: Any = None,
-    drop: float | None = None,
+    drop: float = 0.01,
     relative: bool = False,
     confidence: float | None = None,
     metric: Any = None,
@@ -53,17 +52,15 @@ def prune(
 ) -> PruneResult:
     """Remove a share of the channels (`ratio`) or multiply-adds (`macs`), or enough for a `speedup`.
 
-    With no such target, remove as much as `drop` allows, which is then one point by default. With a target, `drop`
-    is optional, and a miss raises BudgetError. The arguments are the flags of `ovdeploy prune`: see docs/pruning.md.
+    With no such target, remove as much as `drop` allows. A target is held to `drop` too, and a miss raises
+    BudgetError. The arguments are the flags of `ovdeploy prune`: see docs/pruning.md.
     """
     target = Target(ratio, macs, speedup, sparsity, choose("granularity", granularity, GRANULARITIES), thin, rewind)
-    has_budget = drop is not None or not target.is_fixed
-    request = Request.of(prune, locals()) if has_budget else Request.of(prune, locals(), budget=NoBudget())
+    request = Request.of(prune, locals())
     config, schedule = TrainingConfig(**request.training), PruningSchedule(step, step_epochs)
     if rewind is not None and config.batch_norm is None:
         # The trained model's statistics say nothing of earlier weights.
         config = dataclasses.replace(config, batch_norm="adapt")
-    config = config if has_budget else dataclasses.replace(config, min_epochs=config.epochs)
     destination, patterns = destination_for(request.model, output, "pruned"), request.scope.patterns
     checkpoint_path(destination)
     with CompressionSession(request, destination) as session:

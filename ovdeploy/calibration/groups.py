@@ -12,6 +12,7 @@ from ovdeploy.bundle.graph import (
     constant_nodes,
     consumers,
 )
+from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.calibration.pointwise import rewrite_as_convolutions
 from ovdeploy.calibration.ranges import Ranges
@@ -91,6 +92,7 @@ class CalibratedGraph:
         if self._pointwise:
             rewrite_as_convolutions(model)
         store_weights_as_integers(model)
+        renumber_new_nodes(model, node_names(self.source))
         return model
 
     def editable(self, reverted: Collection[str]) -> ov.Model:
@@ -102,7 +104,7 @@ class CalibratedGraph:
         nodes, originals = (
             {node.get_friendly_name(): node for node in graph.get_ops()} for graph in (model, self.source.clone())
         )
-        for name in {name for group in groups for name in group.nodes} & nodes.keys():
+        for name in sorted({name for group in groups for name in group.nodes} & nodes.keys()):
             bypass(nodes[name])
         for group in self.dynamic_groups(reverted):
             from ovdeploy.calibration.dynamic import make_dynamic
@@ -111,7 +113,7 @@ class CalibratedGraph:
             assert centres is not None
             make_dynamic(nodes[group.name], [nodes[layer] for layer in group.layers], centres)
         constant = constant_nodes(model)
-        for name in {layer for group in groups for layer in group.layers}:
+        for name in sorted({layer for group in groups for layer in group.layers}):
             if name in self._fitted:
                 _restore(nodes[name], originals[name])
             for port in nodes[name].inputs():

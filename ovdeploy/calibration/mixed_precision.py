@@ -13,7 +13,6 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.calibration.groups import DYNAMIC, CalibratedGraph, QuantizedGraph
 from ovdeploy.evaluation.limits import LimitReached
-from ovdeploy.runtime.kernels import seconds_by_layer
 from ovdeploy.runtime.read_ahead import read_ahead
 
 if TYPE_CHECKING:
@@ -187,21 +186,23 @@ def with_dynamic_steps(sensitivity: Mapping[str, float], calibrated: CalibratedG
 
 
 class Costs:
-    """The seconds that each step adds to a call."""
+    """The estimated time that each step adds to a call."""
 
     def __init__(self, calibrated: CalibratedGraph, search: Search) -> None:
-        layers, times = calibrated.int8_layers(()), [search.layer_times(calibrated, in_float=s) for s in (True, False)]
-        slow, fast = (seconds_by_layer(side, layers) for side in times)
-        self._total = sum(time.seconds for time in times[1])
+        in_float, in_int8 = search.cost(calibrated, in_float=True), search.cost(calibrated, in_float=False)
+        layers = calibrated.int8_layers(())
+        slow = {layer: in_float.kernels.get(layer, 0.0) for layer in layers}
+        fast = {layer: in_int8.kernels.get(layer, 0.0) for layer in layers}
+        self._total = in_int8.total
         # A group without layers still costs a conversion.
-        floor = max(0.1 * sum(slow.values()) / max(len(calibrated.groups), 1), 1e-9)
+        floor = max(0.1 * math.fsum(slow.values()) / max(len(calibrated.groups), 1), 1e-9)
         self.of_steps: dict[str, float] = {}
         for group in calibrated.groups:
             added = sum(max(slow[layer] - fast[layer], 0) for layer in group.layers)
             self.of_steps |= {group.name: floor + added, group.name + DYNAMIC: floor + added * _DYNAMIC_COST}
 
     def are_notable(self, steps: Collection[str]) -> bool:
-        return sum(self.of_steps[step] for step in steps) >= _WORTH_A_TRIAL * self._total
+        return math.fsum(self.of_steps[step] for step in steps) >= _WORTH_A_TRIAL * self._total
 
 
 def by_benefit(gains: Mapping[str, float], costs: Mapping[str, float]) -> list[str]:

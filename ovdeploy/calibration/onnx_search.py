@@ -13,9 +13,9 @@ from ovdeploy.calibration.planning import needs_half_range
 from ovdeploy.calibration.qdq import QdqGraph
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.calibration.search import WORTH_KEEPING, Search
-from ovdeploy.runtime.devices import saturates
-from ovdeploy.runtime.kernels import KernelTime
-from ovdeploy.runtime.onnx_layers import kernel_times
+from ovdeploy.evaluation.cost import GraphCost, graph_cost
+from ovdeploy.runtime.devices import core, saturates
+from ovdeploy.runtime.onnx_layers import names_in_openvino
 from ovdeploy.runtime.onnx_session import OnnxSession, onnxruntime
 
 
@@ -41,10 +41,13 @@ class OnnxSearch(Search):
     def compile(self, graph: bytes) -> OnnxSession:
         return OnnxSession(graph, self.evaluator.signature)
 
-    def layer_times(self, calibrated: CalibratedGraph, *, in_float: bool) -> list[KernelTime]:
+    def cost(self, calibrated: CalibratedGraph, *, in_float: bool) -> GraphCost:
+        """Estimate it from the graph as OpenVINO reads it, and give the layers their ONNX names back."""
         assert isinstance(calibrated, QdqGraph)
-        session = self.compile(calibrated.build(calibrated.int8_layers(()) if in_float else ()))
-        return kernel_times(session, calibrated.wiring, self.evaluator.feeds[0])
+        model = core().read_model(calibrated.build(calibrated.int8_layers(()) if in_float else ()))
+        cost = graph_cost(model, self.evaluator.feeds[0], "CPU")
+        onnx_names = {name: layer.name for layer in calibrated.wiring.layers for name in names_in_openvino(layer)}
+        return GraphCost({onnx_names.get(name, name): time for name, time in cost.kernels.items()})
 
     def _prepared(self, model: ov.Model) -> ov.Model:
         """Its nodes must keep the names that they have in the ONNX file."""

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
-import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import openvino as ov
-from openvino import opset13
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.bundle.graph import ATTENTION, constant_nodes, consumers, folded_followers, module_of, weighted_layers
+from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.bundle.openvino_internals import fuse_operators
-from ovdeploy.calibration.pointwise import rewrite_as_convolutions, token_wise_layers
+from ovdeploy.calibration.pointwise import token_wise_layers
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError, choose, nearest
-from ovdeploy.runtime.devices import core, quantized, saturates
-from ovdeploy.runtime.timing import one_at_a_time, time_for_a_choice, time_in_turns
+from ovdeploy.runtime.devices import saturates
 from ovdeploy.tasks.base import Task
 
 # The names by which torch and ONNX users know OpenVINO's operators.
@@ -40,7 +37,6 @@ _TARGETS = {
     "gpu": (False, "GPU"),
     "npu": (False, "NPU"),
 }
-_CLEAR_GAIN = 1.25
 # Begins a key in a node's runtime info, which OpenVINO hands on to the nodes that replace it.
 _WAS_NAMED = "ovdeploy layer "
 _SKEWED_ACTIVATIONS = frozenset({"Swish", "HSwish", "Gelu", "Erf", "Mish", "Elu", "Selu", "PRelu"})
@@ -108,6 +104,7 @@ def normalised(model: ov.Model) -> ov.Model:
             node.set_friendly_name(marks[0].removeprefix(_WAS_NAMED))
         for key in marks:
             del node.get_rt_info()[key]
+    renumber_new_nodes(fused, node_names(model))
     # Quantizers and statistics find their nodes by name, and some files repeat one.
     seen = Counter[str]()
     for node in fused.get_ordered_ops():
@@ -210,22 +207,6 @@ class QuantizationScope:
         return frozenset(ignored_nodes(graph, manifest, self.patterns) | tail)
 
 
-@functools.cache
 def convolutions_are_faster(device: str) -> bool:
     """Without VNNI, an INT8 matrix product may be no quicker than in float, and a convolution twice as quick."""
-    rng, width = np.random.default_rng(0), 512
-    node = tokens = opset13.parameter([-1, -1, width], np.float32)
-    for _ in range(2):
-        weights = opset13.constant(rng.uniform(-1, 1, (width, width)).astype(np.float32))
-        node = opset13.matmul(quantized(node, -128, 127), quantized(weights, -127, 127), False, True)
-    plain = ov.Model([node], [tokens])
-    rewritten = plain.clone()
-    rewrite_as_convolutions(rewritten)
-    feed = [rng.standard_normal((1, 64, width), np.float32)]
-    settings = {"INFERENCE_PRECISION_HINT": "f32"}
-    requests = [core().compile_model(model, device, settings).create_infer_request() for model in (plain, rewritten)]
-    turns = [one_at_a_time(functools.partial(request.infer, feed)) for request in requests]
-    (before, after), is_steady = time_for_a_choice(lambda: time_in_turns(turns, 0.1))
-    gain = before.latency_ms.p50 / after.latency_ms.p50
-    # It pays on processors without VNNI, but by as little as 1.2×: a close timing would choose anew on each run.
-    return gain > 1 if is_steady and max(gain, 1 / gain) > _CLEAR_GAIN else saturates(device)
+    return saturates(device)

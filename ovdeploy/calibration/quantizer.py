@@ -14,6 +14,7 @@ from openvino import opset13
 
 from ovdeploy import journal
 from ovdeploy.bundle.graph import graph_precision
+from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.calibration.statistics import feeds_of
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
@@ -82,6 +83,12 @@ def placement_options(nncf: Any, config: QuantizationConfig, **advanced: Any) ->
 
 def compress_weights(model: ov.Model, precision: str, ignored: frozenset[str]) -> ov.Model:
     """A copy with INT8 or INT4 weights and float activations."""
+    compressed = _compressed_by_nncf(model, precision, ignored)
+    renumber_new_nodes(compressed, node_names(model))
+    return compressed
+
+
+def _compressed_by_nncf(model: ov.Model, precision: str, ignored: frozenset[str]) -> ov.Model:
     with calling_nncf("Compressing the weights") as nncf:
         scope = nncf.IgnoredScope(names=sorted(ignored), validate=False)
         if precision == "int8":

@@ -17,13 +17,13 @@ from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
 from ovdeploy.calibration.planning import QuantizationScope, initial_config, normalised
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.cost import GraphCost, graph_cost
 from ovdeploy.evaluation.evaluator import Distance, Evaluator
 from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.kernels import KernelTime, profile
 from ovdeploy.runtime.loading import exact_engine
 from ovdeploy.runtime.onnx_session import OnnxSession
 
@@ -122,9 +122,10 @@ class Search:
         exact = exact_engine(graph, self.evaluator.signature, self.settings)
         return exact or Engine(graph, self.evaluator.signature, self.settings)
 
-    def layer_times(self, calibrated: CalibratedGraph, *, in_float: bool) -> list[KernelTime]:
-        model = calibrated.source if in_float else calibrated.build()
-        return profile(model, self.evaluator.signature, self.evaluator.feeds[0], self.settings)
+    def cost(self, calibrated: CalibratedGraph, *, in_float: bool) -> GraphCost:
+        """Estimate the time of the graph with every group in float, or with none."""
+        model = calibrated.source if in_float else calibrated.quantized
+        return graph_cost(model, self.evaluator.feeds[0], self.settings.device)
 
     def check_limits(self) -> None:
         if self.limits.max_trials and len(self.trials) >= self.limits.max_trials:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,17 +14,17 @@ import torch
 from torch import nn
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.nncf_internals import is_wrapped
 from ovdeploy.checkpoints.own_format import write_checkpoint
 from ovdeploy.compression.qat import open_training, trained_title, while_training
 from ovdeploy.compression.results import PruneResult
-from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel
+from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import BudgetError, InputError, ParityError
-from ovdeploy.evaluation.budget import NoBudget
+from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.exporting.flattening import as_torch
 from ovdeploy.pruning import thinning
 from ovdeploy.pruning.iterative import IterativePruner, total_multiply_adds
@@ -41,6 +42,10 @@ from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.trainer import Trainer
 
 UNTRAINED = "untrained"
+# Narrow layers run less efficiently than the cost model takes them to, so its speed-up must exceed a target by this.
+_SPEEDUP_MARGIN = 1.05
+# A budget of 100 points holds a model to nothing, so it needs no samples.
+_ANY_DROP = 1.0
 _UNSTRUCTURED = (
     "Unstructured sparsity makes the model no faster and no smaller: the IR stores and multiplies the zeros too. "
     "Only removing channels helps, as with --macs, or --granularity filter with --thin."
@@ -97,17 +102,16 @@ class Pruning:
                 {"verb": "prune"},
             )
         if not target.is_fixed:
-            for pruned in iterative.within_budget(session.request.limits.deadline)[::-1][
-                : session.evaluator.tests_left
-            ]:
-                if (yield self._candidate(pruned)).passed:
+            smallest_first = iterative.within_budget(session.request.limits.deadline)[::-1]
+            for pruned in smallest_first[: session.evaluator.tests_left]:
+                if is_settled((yield self._candidate(pruned)), session):
                     break
             return None
         pruned, policy = Pruned(self.trainable.module), None
         if target.sparsity:
             pruned, policy = self._masked(rewound, config)
         elif target.speedup:
-            pruned = iterative.to_speedup(target.speedup, session.is_faster)
+            pruned = iterative.to_speedup(functools.partial(is_fast_enough, session, target.speedup))
         elif share := target.ratio or target.macs:
             pruned = iterative.to_share(share, in_channels=bool(target.ratio))
         pruned = pruned.applied_to(rewound) if rewound and not policy else pruned
@@ -116,7 +120,7 @@ class Pruning:
             return None
         trainer = iterative.start(pruned, more=[policy] if policy else [])
         stopped = yield from while_training(
-            trainer, lambda: self._candidate(iterative.finished(trainer, pruned), trainer)
+            session, trainer, lambda: self._candidate(iterative.finished(trainer, pruned), trainer)
         )
         iterative.history = trainer.whole_history
         return stopped
@@ -142,7 +146,7 @@ class Pruning:
             left_alone=iterative.pruner.left_alone | (unmasked(final) if target.sparsity else {}),
             **facts,
         )
-        if target.speedup and not iterative.speedup_reached:
+        if target.speedup and not iterative.speedup_reached and result.speedup < target.speedup:
             raise BudgetError(
                 f"With every prunable channel removed, the model is {result.speedup:.2f}× as fast, not "
                 f"{target.speedup:g}×, so nothing was written. Ask for less, or quantize the result as well.",
@@ -223,6 +227,22 @@ class Pruning:
         return module
 
 
+def is_fast_enough(session: CompressionSession, speedup: float, pruned: Bundle) -> bool:
+    """Return whether a pruned model reaches `speedup`.
+
+    The estimate decides, so that each run stops at the same step. Only a steady timing that is clearly short overrules
+    it, since the user asked for a time.
+    """
+    device = session.settings.device
+    estimate = bundle_cost(session.source, session.feed, device) / bundle_cost(pruned, session.feed, device)
+    if estimate < speedup * _SPEEDUP_MARGIN:
+        journal.note(f"That is an estimated {estimate:.2f}× as fast")
+        return False
+    measured, reaches = session.is_faster(session.source, pruned, speedup)
+    journal.note(f"That is an estimated {estimate:.2f}× as fast, and timed at {measured:.2f}×")
+    return reaches is not False
+
+
 def unmasked(trainable: TrainableModel) -> dict[str, str]:
     owners = (name.rpartition(".")[0] for name, weight in trainable.module.named_parameters() if weight.ndim > 1)
     layers = layers_of(trainable.module)
@@ -263,9 +283,11 @@ def open_pruning_data(
     ):
         return open_training(session, trainable, config, ProcessGroup(), dataclasses.replace(sources, data=data))
     session.source = trainable.source
-    if data is None and not isinstance(session.request.budget, NoBudget):
+    accepts_any_drop = target.is_fixed and session.request.budget.drop >= _ANY_DROP
+    if data is None and not (is_lossless or accepts_any_drop):
         raise InputError(
-            "A budget needs evaluation samples. Pass --data, or a target without --drop, such as --macs 0.3."
+            "Pruning can take a model's accuracy to chance, and there are no samples to measure it on. Pass --data. "
+            "To prune whatever the accuracy, give a target such as --macs 0.3 with --drop 100%."
         )
     if target.rewind is not None:
         raise InputError("--rewind trains the pruned model again from earlier weights, so it needs --train-data.")
@@ -276,5 +298,5 @@ def open_pruning_data(
             "There is no data, so channels are chosen by their weights alone, and the accuracy is not measured."
         )
     if not is_lossless:
-        journal.warn("There is no --train-data, so the model cannot recover: its accuracy will fall, often to chance.")
+        journal.note("There is no --train-data, so the model cannot recover the accuracy that it loses")
     return None

@@ -13,10 +13,11 @@ from ovdeploy.checkpoints.own_format import write_checkpoint
 from ovdeploy.checkpoints.reading import Checkpoint
 from ovdeploy.checkpoints.restoring import fill
 from ovdeploy.compression.ptq import PostTrainingQuantization
-from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, count_int8
+from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.options import DataSources
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.data import split_training_data
 from ovdeploy.training.magnitude import MagnitudePruning
@@ -60,7 +61,7 @@ def open_float_training(session: CompressionSession, config: TrainingConfig) -> 
     return open_training(session, trainable, config, ProcessGroup())
 
 
-def while_training(trainer: Trainer, offer: Callable[[], Candidate]) -> Candidates:
+def while_training(session: CompressionSession, trainer: Trainer, offer: Callable[[], Candidate]) -> Candidates:
     """Train, and offer the best weights whenever they are safely inside the budget, and at the end.
 
     Every process of a group runs this; only the main one yields.
@@ -73,7 +74,7 @@ def while_training(trainer: Trainer, offer: Callable[[], Candidate]) -> Candidat
         ):
             trainer.tested_epoch = trainer.best_epoch
             result = (yield offer()) if group.is_main else None
-            if group.broadcast(bool(result and result.verdict.met is not False)):
+            if group.broadcast(result is not None and _ends_training(result, session)):
                 return trainer.stopped
             trainer.reject_best()
     if not group.is_main or (result and trainer.best_epoch == trainer.tested_epoch):
@@ -84,6 +85,13 @@ def while_training(trainer: Trainer, offer: Callable[[], Candidate]) -> Candidat
     # Only a resumed run comes here with weights that were tested already.
     yield dataclasses.replace(offer(), is_repeat=trainer.best_epoch == trainer.tested_epoch)
     return trainer.stopped
+
+
+def _ends_training(tested: EvaluatedModel, session: CompressionSession) -> bool:
+    # No training gives a model the INT8 layers that it lacks.
+    if not tested.is_compressed:
+        return tested.verdict.met is not False
+    return is_settled(tested, session)
 
 
 def trained_title(method: str, trainer: Trainer) -> str:
@@ -128,21 +136,24 @@ class Training:
                 write_checkpoint(setup.config.save_initial, setup.trainable.model, self._recipe)
             journal.note(f"Checkpoints and history go to {folder}")
 
-        def save_weights(path: Path) -> None:
-            write_checkpoint(path, trainer.best_model().model, self._recipe | {"verb": session.request.verb})
-
         def offer() -> Candidate:
+            # A copy, since training may go on, and this candidate be published after all.
+            weights = trainer.best_model().model
+
+            def save_weights(path: Path) -> None:
+                write_checkpoint(path, weights, self._recipe | {"verb": session.request.verb})
+
             title = trained_title("INT8" if self._scope else "FP32", trainer)
             return Candidate(title, trainer.best_loaded(), save_weights=save_weights)
 
         self.history = trainer.history
-        stopped = yield from while_training(trainer, offer)
+        stopped = yield from while_training(session, trainer, offer)
         setup.warn_of_duplicates()
         return stopped
 
 
 class QatFallback:
-    """Training, only where calibration missed the budget or paid for it in speed."""
+    """Training, only where calibration did not confirm the budget, or paid for it in speed."""
 
     def __init__(self, setup: TrainingSetup, calibration: PostTrainingQuantization) -> None:
         self._setup, self._calibration = setup, calibration
@@ -151,6 +162,8 @@ class QatFallback:
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
         if not (best and best.passed):
             journal.note("Calibration missed the budget, so the model is trained")
+        elif not is_settled(best, session):
+            journal.note("The samples do not confirm the budget after calibration, so the model is trained")
         elif not self._has_costly_float_layers(session, best):
             return None
         session.enter_context(lock_run(run_path(session.destination, self._setup.config)))
@@ -161,13 +174,15 @@ class QatFallback:
 
     def _has_costly_float_layers(self, session: CompressionSession, calibrated: EvaluatedModel) -> bool:
         plain = self._calibration.first
-        if plain is None or count_int8(calibrated.layers) >= count_int8(plain.layers):
+        if plain is None:
             return False
-        speedup, is_faster = session.is_faster(calibrated.bundle, plain.bundle, _COSTLY)
-        slower = "slower, by how much is not known" if is_faster is None else f"{speedup - 1:.0%} slower"
-        is_costly = is_faster is not False
+        mixed_cost = bundle_cost(calibrated.bundle, session.feed, session.settings.device)
+        slowdown = mixed_cost / bundle_cost(plain.bundle, session.feed, session.settings.device)
+        if slowdown <= 1:
+            return False
+        is_costly = slowdown >= _COSTLY
         decision = "so it is trained with all of them in INT8" if is_costly else "which is not worth training for"
-        journal.note(f"Its layers in float make the calibrated model {slower}, {decision}")
+        journal.note(f"Layers in float make the calibrated model an estimated {slowdown - 1:.0%} slower, {decision}")
         return is_costly
 
 

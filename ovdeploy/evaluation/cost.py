@@ -42,21 +42,26 @@ _ELEMENT_WISE = frozenset(
     | {"HSigmoid", "HSwish", "Maximum", "Minimum", "Mish", "Multiply", "Power", "PRelu", "Relu", "Select", "Sigmoid"}
     | {"Sqrt", "Subtract", "Swish", "Tanh"}
 )
-# These take an exponential of each value, or several passes over them.
-_SLOW_FUNCTIONS = frozenset(
+# These take an exponential of each value or several passes over them, or move the values one by one.
+_SLOW_OPERATORS = frozenset(
     {"Elu", "Erf", "Exp", "Gelu", "GroupNormalization", "Mish", "MVN", "Sigmoid", "Softmax", "Swish", "Tanh"}
+    | {"Slice", "StridedSlice", "Transpose"}
 )
 
 # The microseconds of a call that does nothing, and of starting one kernel.
 _CALL, _LAUNCH = 20.0, 1.0
 # What one microsecond does.
-_FLOAT_MULTIPLY_ADDS = 45_000
+_FLOAT_MULTIPLY_ADDS = 47_000
 _DEPTHWISE_MULTIPLY_ADDS = 15_000
 _WEIGHT_BYTES = 25_000
 _ACTIVATION_BYTES = 60_000
 _SLOW_VALUES = 2_000
+# The sums of an INT8 layer, which are converted to floats and scaled.
+_SCALED_SUMS = 2_500
 # How many times as fast as FP32 the multiply-adds are. INT8 gains less on a CPU without VNNI.
-_INT8_GAIN, _INT8_GAIN_WITHOUT_VNNI, _16_BIT_GAIN = 3.6, 1.8, 1.8
+_INT8_GAIN, _INT8_GAIN_WITHOUT_VNNI, _16_BIT_GAIN = 4.0, 2.1, 1.8
+# A float layer that unpacks integer weights as it goes takes this much longer to multiply.
+_UNPACKING = 1.1
 # Kernels work on so many output channels at once, and on so many input channels in INT8.
 _OUTPUT_BLOCK, _INT8_INPUT_BLOCK = 8, 4
 
@@ -192,7 +197,7 @@ class _Estimator:
         for node in kernel:
             if node.get_type_name() in PRODUCTS:
                 cost += self._product_cost(node)
-            elif node.get_type_name() in _SLOW_FUNCTIONS:
+            elif node.get_type_name() in _SLOW_OPERATORS:
                 cost += _size(node.output(0)) / _SLOW_VALUES
         return cost
 
@@ -233,8 +238,13 @@ class _Estimator:
         operands = [node.input_value(index) for index in (0, *_weight_ports(node))]
         weights = [operand for operand in operands if operand.get_node().get_name() not in self._running]
         is_int8 = all(self._is_in_integers(operand) for operand in operands)
-        weight_bytes = sum(_size(weight) * self._weight_width(node, weight, is_int8=is_int8) for weight in weights)
-        return self._arithmetic_cost(node, is_int8=is_int8) + weight_bytes / _WEIGHT_BYTES
+        widths = [self._weight_width(node, weight, is_int8=is_int8) for weight in weights]
+        reading = sum(_size(weight) * width for weight, width in zip(weights, widths, strict=True)) / _WEIGHT_BYTES
+        arithmetic = self._arithmetic_cost(node, is_int8=is_int8)
+        if is_int8:
+            return reading + arithmetic + _size(node.output(0)) / _SCALED_SUMS
+        is_packed = any(width < self._float_bytes for width in widths)
+        return reading + arithmetic * (_UNPACKING if is_packed else 1)
 
     def _arithmetic_cost(self, node: ov.Node, *, is_int8: bool) -> float:
         count: float = _least_multiply_adds(node)

@@ -32,9 +32,6 @@ from ovdeploy.training.trainer import Trainer
 _PROBE_SAMPLES, _PROBE_COST, _PROBE_BATCHES = 512, 1e11, 64
 _FINEST_STEP = 1 / 4
 
-# As `CompressionSession.is_faster`.
-SpeedTest = Callable[[Bundle, Bundle, float], tuple[float, bool | None]]
-
 
 @dataclass(frozen=True)
 class PruningSchedule:
@@ -102,12 +99,12 @@ class IterativePruner:
             pruned = self._step(pruned, size, in_channels=in_channels) or _exhausted()
         return pruned
 
-    def to_speedup(self, speedup: float, is_faster: SpeedTest) -> Pruned:
-        """As far as it goes, if the speed-up is out of reach."""
+    def to_speedup(self, is_fast_enough: Callable[[Bundle], bool]) -> Pruned:
+        """Prune until the exported model is fast enough, or else as far as it goes."""
         self.require_room()
         pruned = Pruned(self.trainable.module)
         while further := self._step(pruned, self._schedule.step):
-            if self._reaches(speedup, further, is_faster):
+            if is_fast_enough(self.load(further).bundle):
                 self.speedup_reached = True
                 return further
             pruned = self._recovered(further, self._schedule.step_epochs)
@@ -143,14 +140,6 @@ class IterativePruner:
         return Trainer(
             setup, student, [*setup.named_policies(), *more], self.folder, recovering=True, earlier=self.history
         )
-
-    def _reaches(self, speedup: float, pruned: Pruned, is_faster: SpeedTest) -> bool:
-        measured, reaches = is_faster(self.trainable.source, self.load(pruned).bundle, speedup)
-        if reaches is None:
-            journal.assume("speed follows the multiply-adds where timings cannot tell, which is optimistic")
-            return 1 / (1 - self.share_of(pruned)) >= speedup
-        journal.note(f"That is {measured:.2f}× as fast")
-        return reaches
 
     def _tried(self, pruned: Pruned) -> tuple[Pruned, bool]:
         """The model after as little training as makes it safe, and whether it is."""

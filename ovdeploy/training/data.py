@@ -45,20 +45,26 @@ def split_training_data(
         opened = opened.stored(scope)
     training_samples = opened.mapped(require_finite)
     eval_data = train_data if data is None else data
-    if data is not None and not is_data_path(data):
+    if data is not None and data is not train_data and not is_data_path(data):
         return data, training_samples
     if is_data_path(eval_data) and not _are_same(eval_data, training_samples, encoder, options, scope):
         return eval_data, training_samples
     if train_data is None:
         raise _no_training_data()
+    if sources.data is None:
+        raise InputError(
+            "There is only training data. A model loses less on the samples that it was trained on than on new ones, "
+            "so they cannot show that a budget is met. Pass unseen samples with --data. If the float model never saw "
+            "these, pass them as both --data and --train-data, and a part is set aside."
+        )
     total = len(training_samples)
     related, by_group = find_groups(training_samples, total, source.manifest.modality)
     groups = related.groups if by_group else np.arange(total)
     count = min(round(total * _SET_ASIDE_SHARE), _MOST_SET_ASIDE)
     aside, rest = take_groups(np.array(shuffled(total)), groups, count, 1, len(np.unique(groups)) // 2)
     journal.warn(
-        f"There is no evaluation data, so {len(aside)} training samples are set aside for that. If the float model "
-        "was trained on them, its baseline is too optimistic; pass unseen samples with --data."
+        f"--data and --train-data are the same, so {len(aside)} training samples are set aside for evaluation. If the "
+        "float model was trained on them, the drop may be larger on new samples."
     )
     return training_samples.subset(aside.tolist()), training_samples.subset(rest.tolist())
 

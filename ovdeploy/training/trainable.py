@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.graph import has_full_range_weights
+from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.bundle.publishing import save_ir, write_manifest_like
 from ovdeploy.calibration.planning import wants_convolutions
@@ -106,8 +107,10 @@ class TrainableModel:
             tracer = Tracer(with_qdq_pairs(flat, example), example, observer)
             graph, modules = self._convert(tracer, folder)
         if is_quantized and wants_convolutions(graph, *self.devices):
+            exported_names = node_names(graph)
             rewrite_as_convolutions(graph)
             store_weights_as_integers(graph)
+            renumber_new_nodes(graph, exported_names)
         save_ir(graph, folder)
         return write_manifest_like(
             folder,

@@ -111,7 +111,7 @@ class Trainer:
             self._controller.stale = 0
         lowerings = self._controller.lowerings
         # Drops below half the budget are noise, so those epochs are ranked by their output error.
-        only_for_budget = self.loop.average and math.isfinite(score.aim) and not self._config.min_epochs
+        only_for_budget = self.loop.average and not self._config.min_epochs
         drop = max(score.drop, self._evaluator.budget.allowed(score.baseline) / 2) if only_for_budget else score.drop
         is_best = self.loop.compression.is_settled and self._controller.observe(drop, error)
         if self.loop.average and self._controller.lowerings > lowerings:
@@ -127,7 +127,7 @@ class Trainer:
         self.history.append(Epoch(epoch, loss, rate, score.achieved, score.drop, is_best, seconds))
         lost, aim = (format_drop(value, self._evaluator.metric.is_share) for value in (score.drop, score.aim))
         when = f"Epoch {epoch}{' (cut short)' * (not is_whole)}, loss {loss:.4g}" if epoch else "Before training"
-        journal.note(f"{when}: drop {lost}" + f", aiming at {aim}" * math.isfinite(score.aim))
+        journal.note(f"{when}: drop {lost}, aiming at {aim}")
         if self._folder and self._group.is_main:
             # An epoch that was cut short could not be continued exactly.
             state = self.state_dict() if is_whole else None

@@ -163,14 +163,15 @@ def test_where_calibration_and_training_both_miss_the_closer_is_reported(bundle,
     assert caught.value.result.drop < caught.value.result.history[-1].drop
 
 
-@pytest.mark.parametrize(("rates", "trains"), [((100, 100, 100), False), ((30, 100, 170), True)])
-def test_layers_in_float_count_as_free_only_by_a_steady_timing(
-    cli, job, stubborn_bundle, scripted_speeds, rates, trains
+@pytest.mark.parametrize(("costly", "trains"), [(1.03, True), (2.0, False)])
+def test_layers_in_float_are_trained_away_where_they_are_estimated_to_cost_speed(
+    cli, job, stubborn_bundle, scripted_speeds, monkeypatch, costly, trains
 ):
-    scripted_speeds(lambda _: rates)
+    scripted_speeds(lambda _: (100, 100, 100))
+    monkeypatch.setattr("ovdeploy.compression.qat._COSTLY", costly)
     outcome = cli("quantize", stubborn_bundle, *job[1:], "--finetune", "--epochs", 0, "-o", "out.ov", "--json")
     assert outcome.status == 0 and outcome.json["float_layers"], outcome.err
-    assert ("so it is trained" in outcome.err, outcome.err.count("Timings vary too much")) == (trains, int(trains))
+    assert ("so it is trained" in outcome.err, "not worth training for" in outcome.err) == (trains, not trains)
 
 
 @pytest.mark.parametrize("limit", [["--epochs", 1], ["--timeout", 0.1]])
@@ -290,8 +291,20 @@ def test_samples_that_judge_never_teach(model, images):
     result = ovdeploy.finetune(model, (judged, labels[:60]), train_data=mixed, calibration_data=fresh, **options)
     assert len(seen) > 100 and seen.isdisjoint(row.tobytes() for row in judged)
     assert any("were left out" in warning for warning in result.warnings)
-    alone = ovdeploy.finetune(model, train_data=images, input_shape=tiny.SHAPE, precision="fp32", output="alone.ov")
-    assert any("48 training samples are set aside" in warning for warning in alone.warnings)
+
+
+@pytest.mark.parametrize("verb", [ovdeploy.finetune, ovdeploy.prune, ovdeploy.optimize])
+def test_training_samples_are_not_scored_unasked(model, images, verb):
+    with pytest.raises(InputError, match="There is only training data"):
+        verb(model, train_data=images, input_shape=tiny.SHAPE, output="out.ov")
+
+
+def test_data_that_is_named_for_both_is_divided(model, images):
+    pixels, labels = tiny.pictures(240, seed=3)
+    for data in (images, (tiny.tensors(pixels), labels)):
+        options = {"input_shape": tiny.SHAPE, "precision": "fp32", "drop": 1, "output": "out.ov"}
+        result = ovdeploy.finetune(model, data, train_data=data, **options)
+        assert any("48 training samples are set aside" in warning for warning in result.warnings)
 
 
 class TwoExits(torch.nn.Module):

@@ -13,7 +13,6 @@ from ovdeploy.compression.study.planner import next_guess
 from ovdeploy.compression.study.records import StudyTrial
 from ovdeploy.compression.study.storage import Study
 from ovdeploy.evaluation.budget import Verdict
-from ovdeploy.runtime.timing import NOISY
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "study-v1.jsonl"
 PLUGINS = """
@@ -125,20 +124,12 @@ def test_trials_run_in_other_processes_and_outlive_a_dead_one(cli, small, launch
     assert not list(Path().glob(".*ovdeploy*"))
 
 
-@pytest.mark.parametrize(("rates", "winner"), [((700, 700, 700), "INT8 weights"), ((200, 700, 900), "plain INT8")])
-def test_the_fastest_wins_only_if_its_timing_is_steady(bundle, images, scripted_speeds, rates, winner):
+@pytest.mark.parametrize("rates", [(700, 700, 700), (200, 700, 900)], ids=["steady", "noisy"])
+def test_timings_are_reported_and_choose_nothing(bundle, images, scripted_speeds, rates):
     scripted_speeds(lambda timed: rates if timed.manifest.precision == "int8-weights" else (100, 100, 100))
     result = ovdeploy.optimize(bundle, images, max_trials=0, output="out.ov")
-    assert (result.method, NOISY in result.warnings) == (winner, winner == "plain INT8")
-
-
-def test_finalists_that_timings_cannot_tell_apart_are_named_and_the_simplest_wins(bundle, images, scripted_speeds):
-    # INT8 weights lead by a little on average, but not in every round.
-    rates = {"int8": (200, 203, 197), "int8-weights": (204, 199, 200)}
-    scripted_speeds(lambda timed: rates.get(timed.manifest.precision, (100, 100, 100)))
-    result = ovdeploy.optimize(bundle, images, max_trials=0, output="out.ov")
-    assert result.method == "plain INT8" and NOISY not in result.warnings
-    assert any(told.startswith("plain INT8, INT8 weights are equally fast") for told in result.assumptions)
+    timed = {candidate.title: candidate.speedup for candidate in result.candidates}
+    assert result.method == "plain INT8" and timed["INT8 weights"] > 5 * timed["plain INT8"]
 
 
 def test_with_no_time_it_still_publishes_a_valid_model(bundle, images):

@@ -13,7 +13,6 @@ from torch.nn.utils import prune as torch_prune
 import ovdeploy
 import tiny
 from ovdeploy import BudgetError, InputError
-from ovdeploy.runtime.timing import NOISY
 
 
 @pytest.fixture
@@ -41,14 +40,20 @@ def test_with_only_a_budget_it_prunes_as_far_as_is_safe(cli, job):
     assert outcome.status == 0 and outcome.json["drop"] <= 0.01 and outcome.json["macs_removed"] > 0.3, outcome.err
 
 
-def test_without_training_data_it_warns_and_measures(cli, job):
-    untrained = [*job[:5], *job[7:], "--align", 1, "--macs", 0.97, "--step", 1]
-    outcome = cli("prune", *untrained)
-    assert outcome.status == 0 and "accuracy will fall" in outcome.err
-    assert "no budget was set" in outcome.out and "drop  " in outcome.out
-    before = Path("out.ov/model.bin").read_bytes()
-    assert cli("prune", *untrained, "--drop", 0.01).status == 3
-    assert Path("out.ov/model.bin").read_bytes() == before
+def test_a_target_is_held_to_the_default_budget(cli, job):
+    untrained = [*job[:5], *job[7:], "--align", 1, "--macs", 0.97, "--step", 1, "--json"]
+    missed = cli("prune", *untrained)
+    assert (missed.status, missed.json["allowed_drop"]) == (3, 0.01) and missed.json["drop"] > 0.1
+    assert "--train-data" in missed.err and not Path("out.ov").exists()
+    allowed = cli("prune", *untrained, "--drop", "100%")
+    assert (allowed.status, allowed.json["drop"]) == (0, missed.json["drop"])
+
+
+@pytest.mark.parametrize("target", [{"macs": 0.3}, {"ratio": 0.3}, {"sparsity": 0.3}, {"speedup": 1.2}, {"drop": 1}])
+def test_without_data_nothing_is_pruned_unasked(model, target):
+    with pytest.raises(InputError, match="no samples to measure it on"):
+        ovdeploy.prune(model, input_shape=tiny.SHAPE, **target)
+    assert not list(Path().iterdir())
 
 
 def test_choices_never_see_the_samples_of_the_verdict(model, monkeypatch):
@@ -62,7 +67,7 @@ def test_choices_never_see_the_samples_of_the_verdict(model, monkeypatch):
         return forward(self, batch)
 
     monkeypatch.setattr(tiny.TinyNet, "forward", spying)
-    result = ovdeploy.prune(model, (x, labels), macs=0.2, input_shape=tiny.SHAPE)
+    result = ovdeploy.prune(model, (x, labels), macs=0.2, drop=1, input_shape=tiny.SHAPE)
     assert result.samples == 30 and {i for i, row in enumerate(x) if row.tobytes() in seen} == set(shuffled(50)[:20])
 
 
@@ -78,24 +83,37 @@ def test_bad_targets(model, images, scripted_speeds):
             ovdeploy.prune(model, images, input_shape=tiny.SHAPE, **options)
     scripted_speeds(lambda _: (100, 100))
     with pytest.raises(BudgetError, match="not 50×"):
-        ovdeploy.prune(model, input_shape=tiny.SHAPE, speedup=50, step=1)
+        ovdeploy.prune(model, input_shape=tiny.SHAPE, speedup=50, step=1, drop=1)
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize(("rates", "steps"), [((700, 700, 700), 1), ((200, 700, 900), 2)])
-def test_a_speedup_counts_only_if_its_timing_is_steady(bundle, scripted_speeds, rates, steps):
+def pruned_for_speed(bundle):
+    return ovdeploy.prune(bundle, arch=tiny.ARCH, speedup=1.15, step=0.3, align=1, drop=1, output="out.ov")
+
+
+@pytest.mark.parametrize("rates", [(700, 700, 700), (20, 700, 90), (50, 100, 150)], ids=["fast", "noisy", "noisy slow"])
+def test_the_step_that_reaches_a_speedup_does_not_depend_on_the_machines_load(bundle, scripted_speeds, rates):
     scripted_speeds(lambda timed: (100, 100, 100) if timed.path == bundle.path else rates)
-    result = ovdeploy.prune(bundle, arch=tiny.ARCH, speedup=2, step=0.3, align=1, output="out.ov")
-    assert result.macs_removed == pytest.approx(0.3 * steps, abs=0.05)
-    is_guessed = any("speed follows the multiply-adds" in guess for guess in result.assumptions)
-    assert (NOISY in result.warnings, is_guessed) == (steps == 2,) * 2
+    assert pruned_for_speed(bundle).macs_removed == pytest.approx(0.6, abs=0.05)
+
+
+def test_a_steady_timing_that_is_clearly_short_of_the_speedup_takes_another_step(bundle, scripted_speeds):
+    def rates(timed):
+        if timed.path == bundle.path:
+            return 100, 100, 100
+        return (110, 110, 110) if timed.size_bytes > 0.45 * bundle.size_bytes else (200, 200, 200)
+
+    scripted_speeds(rates)
+    result = pruned_for_speed(bundle)
+    assert result.macs_removed > 0.8 and result.speedup == pytest.approx(2)
 
 
 def test_scattered_zeros_are_said_to_bring_no_speed(cli, job):
-    outcome = cli("prune", *job, "--sparsity", 0.5, "--epochs", 3, "--json")
+    outcome = cli("prune", *job, "--sparsity", 0.5, "--drop", 1, "--epochs", 3, "--json")
     assert outcome.json["sparsity"] == pytest.approx(0.5, abs=0.01) and outcome.json["macs_removed"] == 0
     assert "Unstructured sparsity makes the model no faster" in outcome.err
-    thinned = cli("prune", *job, "--sparsity", 0.5, "--granularity", "channel", "--thin", "--epochs", 1, "--json")
+    channels = ["--sparsity", 0.5, "--granularity", "channel", "--thin"]
+    thinned = cli("prune", *job, *channels, "--drop", 1, "--epochs", 1, "--json")
     assert thinned.json["macs_removed"] > 0.6 and thinned.json["sparsity"] < 0.01
 
 
@@ -111,7 +129,7 @@ def test_thin_takes_a_checkpoint_of_torchs_pruning(cli, model):
 
 
 def test_a_lottery_ticket_has_the_trained_masks_and_the_initial_weights(cli, job, model):
-    ticket = ["prune", *job, "--epochs", 0]
+    ticket = ["prune", *job, "--drop", 1, "--epochs", 0]
     assert cli(*ticket, "--macs", 0.2, "--rewind", "untrained", "--save-initial", "start.safetensors").status == 0
     start, narrow = load_file("start.safetensors"), load_file("out.safetensors")
     assert all(torch.isin(narrow[name], start[name]).all() for name in model.state_dict())
@@ -140,7 +158,7 @@ def test_library_models_prune_restore_in_a_new_process_and_export_with_parity():
         torch.optim.swa_utils.update_bn([x], model)
         torch.save(model.state_dict(), f"{number}.pth")
         options = {"arch": arch, "arch_args": arguments, "input_shape": (1, 3, 32, 32)}
-        result = ovdeploy.prune(f"{number}.pth", macs=0.2, step=1, **options)
+        result = ovdeploy.prune(f"{number}.pth", macs=0.2, step=1, drop=1, **options)
         assert result.macs_removed >= 0.2 and result.parameters < result.float_parameters
         assert "vit" not in arch or {name.partition(".mlp.")[2] for name in result.widths} == {"fc1"}
     script = "import ovdeploy\nfor n in range(4): ovdeploy.export(f'{n}.pruned.safetensors', output=f'{n}.again.ov')"

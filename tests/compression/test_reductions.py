@@ -17,6 +17,7 @@ from ovdeploy.compression.reductions import resizing
 from ovdeploy.compression.reductions.reducer import Level, Reduction
 from ovdeploy.compression.reductions.residuals import find_residuals, without_blocks
 from ovdeploy.compression.reductions.token_merging import MERGING, with_merged_tokens
+from ovdeploy.compression.study.loop import SearchLoop
 from ovdeploy.compression.study.reduction_path import ReductionPath
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.modalities.base import Encoder
@@ -41,11 +42,6 @@ def work(graph):
 def _untuned(monkeypatch):
     """Tuning compiles each winner several times, for settings that no test here reads."""
     monkeypatch.setattr("ovdeploy.compression.study.selection._tuned", lambda *_: None)
-
-
-def speed_by_side(rates):
-    """Float runs 100 calls a second, and INT8 as given for each side."""
-    return lambda timed: [rates[timed.manifest.modality.size[0]] if timed.manifest.precision == "int8" else 100] * 3
 
 
 @pytest.mark.parametrize(
@@ -111,11 +107,10 @@ def test_a_model_that_flattens_its_pixels_keeps_its_size():
         resizing.resized_graph(bundle.read_model(), bundle.manifest, (4, 4))
 
 
-def test_a_pyramid_is_tried_at_the_sizes_that_it_takes(images, scripted_speeds):
+def test_a_pyramid_is_tried_at_the_sizes_that_it_takes(images):
     def forward(m, x):
         return m.head(((y := m.a(x).relu()) + nn.functional.interpolate(m.b(y), scale_factor=2.0)).mean((2, 3)))
 
-    scripted_speeds(lambda timed: [10**6 // timed.manifest.modality.size[0]] * 3)
     pyramid = Model(forward, a=nn.Conv2d(3, 8, 8, 8), b=nn.Conv2d(8, 8, 3, 2, 1), head=nn.Linear(8, 3))
     bundle = ovdeploy.export(pyramid.eval(), input_shape=(1, 3, 64, 64), mean=0.5, std=0.5, labels=tiny.CLASSES)
     result = ovdeploy.optimize(bundle, images, metric="agreement", drop=0.9, allow_resize=True, max_trials=3)
@@ -138,8 +133,7 @@ class Residuals(nn.Module):
         return self.trained(x)
 
 
-def test_the_block_that_matters_least_is_dropped(model, images, scripted_speeds):
-    scripted_speeds(lambda timed: [10**8 // sum(multiply_adds_by_node(timed.read_model(), [tiny.SHAPE]).values())] * 3)
+def test_the_block_that_matters_least_is_dropped(model, images):
     deep = Residuals(model).eval()
     graph = ovdeploy.export(deep, input_shape=tiny.SHAPE, labels=tiny.CLASSES, output="deep.ov").read_model()
     x = tiny.tensors(tiny.pictures(2, 0)[0])
@@ -150,8 +144,7 @@ def test_the_block_that_matters_least_is_dropped(model, images, scripted_speeds)
     assert [layer.name for layer in result.layers if "extra" in layer.name] == ["extra.0", "extra.2"]
 
 
-def test_a_smaller_input_needs_its_flag_and_must_be_faster(cli, bundle, images, scripted_speeds):
-    scripted_speeds(speed_by_side({16: 200, 14: 200, 12: 300, 10: 400, 8: 390}))
+def test_a_smaller_input_needs_its_flag(cli, bundle, images):
     given = ["optimize", bundle.path, "--data", images, "--drop", 0.03, "-o", "out.ov", "--json"]
     assert "needs --allow-resize" in cli(*given, "--search", "input-size=12").err
     assert cli(*given, "--max-trials", 0).json["input_size"] is None
@@ -165,23 +158,19 @@ def test_a_smaller_input_needs_its_flag_and_must_be_faster(cli, bundle, images, 
     outcome = cli(*given, "--allow-resize", "--resume")
     result = outcome.json
     assert [c["title"] for c in result["candidates"]].count("plain INT8") == 1
-    assert [c["parameters"] for c in result["candidates"] if c["kind"] == "searched"] == [
-        {"input_size": 12},
-        {"input_size": 10},
-    ]
-    assert "Skipping 14-pixel input, which is no faster" in outcome.err
-    assert (result["met"], result["input_size"], result["looks"]) == (True, [10, 10], 1)
+    assert [c["parameters"]["input_size"] for c in result["candidates"] if c["kind"] == "searched"] == [14, 12, 10, 8]
+    side = result["input_size"][0]
+    assert (result["met"], result["looks"]) == (True, 1) and side <= 10
     predictor, red = ovdeploy.Predictor("out.ov"), next((images / "red").iterdir())
     assert predictor.predict(Image.open(red).resize((40, 40))).label == "red"
-    assert [array.shape for array in predictor.encode(red).values()] == [(1, 3, 10, 10)]
+    assert [array.shape for array in predictor.encode(red).values()] == [(1, 3, side, side)]
     assert ovdeploy.evaluate("out.ov", images).value > 0.95
     assert "--allow-resize was True" in cli(*given, "--resume").err
     assert cli("optimize", "--config", "out.toml", "-o", "again.ov").status == 0
     assert Path("again.ov/model.bin").read_bytes() == Path("out.ov/model.bin").read_bytes()
 
 
-def test_a_smaller_input_that_only_int8_takes_over_the_budget_is_repaired(stubborn_bundle, images, scripted_speeds):
-    scripted_speeds(speed_by_side({side: 3200 // side for side in range(8, 17)}))
+def test_a_smaller_input_that_only_int8_takes_over_the_budget_is_repaired(stubborn_bundle, images):
     result = ovdeploy.optimize(stubborn_bundle, images, drop=0.05, allow_resize=True, max_trials=1, output="out.ov")
     assert result.input_size == (14, 14) and result.float_layers
 
@@ -189,9 +178,7 @@ def test_a_smaller_input_that_only_int8_takes_over_the_budget_is_repaired(stubbo
 @pytest.mark.parametrize(
     ("least", "expected"), [(12, ([8, 12], (12, 12), "int8", 2)), (99, ([8, 12, 14], None, "fp32", 4))]
 )
-def test_the_held_out_samples_send_the_search_back_to_a_milder_reduction(
-    bundle, images, scripted_speeds, monkeypatch, least, expected
-):
+def test_the_held_out_samples_send_the_search_back_to_a_milder_reduction(bundle, images, monkeypatch, least, expected):
     def rejecting(evaluator, model, title, **options):
         verdict, scores = test(evaluator, model, title, **options)
         is_kept = title == "FP32" or evaluator.signature.inputs[0].shape[-1] >= least
@@ -204,15 +191,13 @@ def test_the_held_out_samples_send_the_search_back_to_a_milder_reduction(
     test = Evaluator.test
     monkeypatch.setattr(Evaluator, "test", rejecting)
     monkeypatch.setattr(ReductionPath, "next_point", in_one_leap)
-    scripted_speeds(speed_by_side({side: 3200 // side for side in range(8, 17)}))
     result = ovdeploy.optimize(bundle, images, drop=0.5, allow_resize=True, output="out.ov")
     tried = [trial.parameters["input_size"] for trial in result.candidates if trial.kind == "searched"]
     assert (tried, result.input_size, result.precision, result.looks) == expected
 
 
-def test_a_smaller_input_is_judged_on_what_it_loses(scripted_speeds):
+def test_a_smaller_input_is_judged_on_what_it_loses():
     """Stripes one pixel wide tell the class, and no smaller image holds them. These are ready tensors."""
-    scripted_speeds(speed_by_side({side: 3200 // side for side in range(8, 17)}))
     model = nn.Sequential(nn.Conv2d(3, 2, 2, bias=False), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     model[0].weight.data[:] = torch.tensor([[[1.0, -1], [1, -1]], [[0, 0], [0, 0]]])[:, None]
     model.append(nn.Linear(2, 2))
@@ -223,13 +208,14 @@ def test_a_smaller_input_is_judged_on_what_it_loses(scripted_speeds):
     ovdeploy.export(model.eval(), input_shape=tiny.SHAPE, labels=["striped", "plain"], output="stripes.ov")
     np.savez("data.npz", x=x, y=labels)
     result = ovdeploy.optimize("stripes.ov", "data.npz", allow_resize=True, output="out.ov")
-    assert (result.precision, result.baseline, result.input_size) == ("int8", 1, None)
+    assert (result.met, result.baseline, result.input_size) == (True, 1, None)
     assert {c.state for c in result.candidates if c.kind == "searched"} == {"stopped"}
     assert any("tensors are scaled down" in told for told in result.assumptions)
 
 
-def test_merging_and_a_smaller_input_combine_and_the_merging_stays_in_float(images, scripted_speeds):
-    scripted_speeds(speed_by_side({32: 200, 24: 400}))
+def test_merging_and_a_smaller_input_combine_and_the_merging_stays_in_float(images, monkeypatch):
+    # A transformer this small would be fastest as it is.
+    monkeypatch.setattr(SearchLoop, "_cost", lambda _, bundle: bundle.manifest.modality.size[0])
     exported(tiny_vits.from_timm())
     search = {"merged_tokens": 4, "input_size": 24}
     options = {"drop": 0.5, "metric": "agreement", "allow_resize": True, "search": search}
@@ -244,8 +230,7 @@ def test_merging_and_a_smaller_input_combine_and_the_merging_stays_in_float(imag
     assert all(value.get_node().get_type_name() != "FakeQuantize" for node in products for value in node.input_values())
 
 
-def test_training_for_a_smaller_input_shows_the_teacher_the_whole_one(model, images, train_images, scripted_speeds):
-    scripted_speeds(speed_by_side({16: 200, 8: 400}))
+def test_training_for_a_smaller_input_shows_the_teacher_the_whole_one(model, images, train_images):
     seen, watched = set(), tiny.TinyNet().eval()
     watched.load_state_dict(model.state_dict())
     watched.stem.register_forward_pre_hook(
@@ -260,7 +245,7 @@ def test_training_for_a_smaller_input_shows_the_teacher_the_whole_one(model, ima
     assert seen == {(True, 8), (False, 16)}
 
 
-def test_a_detectors_boxes_stay_in_place_at_a_smaller_size(scripted_speeds):
+def test_a_detectors_boxes_stay_in_place_at_a_smaller_size():
     class Finder(nn.Module):
         """YOLOX's head for one class: an object four cells wide wherever a cell is bright."""
 
@@ -275,7 +260,6 @@ def test_a_detectors_boxes_stay_in_place_at_a_smaller_size(scripted_speeds):
             rows = torch.cat([layer(x).flatten(2) for layer in self.cells], 2).transpose(1, 2)
             return torch.cat([rows[..., :4], rows[..., 4:].sigmoid()], 2)
 
-    scripted_speeds(speed_by_side({64: 200, 32: 400}))
     ovdeploy.export(Finder(), input_shape=(1, 3, 64, 64), decoder="yolox", labels=["light"], output="finder.ov")
     Path("photos").mkdir()
     for number in range(16):

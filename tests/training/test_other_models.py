@@ -72,7 +72,7 @@ def test_an_awkward_model():
 def test_tied_weights_are_left_alone():
     model = nn.Sequential(*(nn.Linear(size, 32) for size in (6, 32, 32, 32, 32)), nn.Linear(32, 2))
     model[2].weight = model[1].weight
-    result = ovdeploy.prune(model, macs=0.05, example=X[:1])
+    result = ovdeploy.prune(model, macs=0.05, drop=1, example=X[:1])
     assert result.widths.keys() <= {"3", "4"} and "tied" in result.left_alone["1"]
 
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import dataclasses
 import os
 from functools import partial
 from typing import Any
@@ -40,4 +41,4 @@ def finetune(model: shared.Model = None, *, resume: str | None = None, **options
     options["resume"] = {"true": True, "false": False}.get(str(resume or False).lower(), resume)
     rendered = run_with_report(ovdeploy.finetune, model, options, partial(render_verdict, done="Fine-tuned"))
     # Under torchrun, only rank 0 prints.
-    return rendered if os.environ.get("RANK", "0") == "0" else Rendered(rendered.data, "")
+    return rendered if os.environ.get("RANK", "0") == "0" else dataclasses.replace(rendered, view="")

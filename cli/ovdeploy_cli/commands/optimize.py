@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import dataclasses
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -78,7 +79,7 @@ def _render(result: OptimizeResult) -> Rendered:
     ]
     verdict = render_verdict(result, "Optimized", more)
     rows = [_row(candidate, result) for candidate in result.candidates]
-    return Rendered(verdict.data, Group(table(_HEADERS, rows, text_columns=3), plain(""), verdict.view))
+    return dataclasses.replace(verdict, view=Group(verdict.view, plain(""), table(_HEADERS, rows, text_columns=3)))
 
 
 def _row(candidate: StudyTrial, result: OptimizeResult) -> tuple[object, ...]:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _MACS = Option("--macs", "FRACTION", "Remove this fraction of the multiply-adds.", parse=fraction)
 _DROP = shared.DROP.with_help(
-    "The accuracy drop allowed, such as 1%. With no target like --macs, prune as far as it allows."
+    "The accuracy drop allowed. Default: 1%. With no target like --macs, prune as far as it allows."
 )
 _OPTIONS: Groups = {
     shared.COMMON: [shared.DATA, shared.TRAIN_DATA, _MACS, _DROP, shared.OUTPUT],

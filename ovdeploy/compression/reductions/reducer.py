@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.analysis.graph_table import multiply_adds_by_node
 from ovdeploy.bundle.folder import Bundle, Manifest
+from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.bundle.publishing import save_ir, write_manifest_like
 from ovdeploy.compression.reductions import resizing
 from ovdeploy.compression.reductions.residuals import find_residuals, with_gates, without_blocks
@@ -33,8 +33,6 @@ from ovdeploy.signature import Signature, Tensors
 _SAMPLES, _SAMPLES_FOR_BLOCKS = 24, 6
 # Shares of the patches that all the blocks together merge.
 _MERGED_SHARES = (0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1.0, 1.25)
-# A size must be this much faster than the last.
-_FASTER = 1.03
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,11 @@ class Reducer:
         """`bundle` is the session's model, or that model after training."""
         if not reduction:
             return bundle
-        return self._saved(*self._rewritten(bundle.read_model(), reduction), like=bundle)
+        whole = bundle.read_model()
+        given_names = node_names(whole)
+        graph, manifest = self._rewritten(whole, reduction)
+        renumber_new_nodes(graph, given_names)
+        return self._saved(graph, manifest, like=bundle)
 
     def work(self, reduction: Reduction) -> float:
         """The share of the float model's multiply-adds that is left."""
@@ -98,31 +100,21 @@ class Reducer:
     def size_of(self, reduction: Reduction) -> resizing.Size:
         return resizing.size_for(reduction.input_size, self._model, self._manifest)
 
-    def sizes(self, quantized: Bundle | None) -> Iterator[Level]:
-        """Those that are really faster: kernels waste work on some. A transformer is timed in float."""
+    def sizes(self) -> Iterator[Level]:
+        """Yield the smaller sizes that the model takes, largest first."""
         try:
             sides = resizing.smaller_sides(self._model, self._manifest)
             self._require_one_of(sides)
         except InputError as error:
             journal.warn(f"--allow-resize does nothing for this model: {error}.")
             return
-        session = self._session
-        timed = last = quantized if quantized and not has_attention_blocks(self._model) else session.source
         for reduction in (Reduction(input_size=side) for side in sides):
             try:
-                smaller = self.reduced(timed, reduction)
+                self._rewritten(self._model, reduction)
             except InputError as error:
                 journal.note(f"Skipping {reduction.titles[0]}: {error}")
                 continue
-            speedup, is_faster = session.is_faster(last, smaller, _FASTER)
-            if is_faster is False:
-                journal.note(f"Skipping {reduction.titles[0]}, which is no faster than the size above ({speedup:.2f}×)")
-                last, smaller = smaller, last
-            if last is not timed:
-                shutil.rmtree(last.path)
-            last = smaller
-            if is_faster is not False:
-                yield self._level(reduction)
+            yield self._level(reduction)
 
     def _require_one_of(self, sides: list[int]) -> None:
         """A feature pyramid takes only the multiples of its largest stride."""

@@ -1,4 +1,7 @@
-"""Runs a search: the fixed candidates, then rounds of trials. Timing happens between rounds, when nothing else runs."""
+"""Runs a search: the fixed candidates, then rounds of trials.
+
+Candidates are ranked by their estimated cost. Their timings are only reported, and are taken when no trial runs.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ import math
 import pickle
 import tempfile
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,8 +28,8 @@ from ovdeploy.compression.study.reduction_planner import ReductionPlanner
 from ovdeploy.compression.study.storage import Study, quiet_optuna, record_of, save_record
 from ovdeploy.compression.study.trial_runner import BUNDLE, Job, TrialRunner
 from ovdeploy.errors import gist
+from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.formatting import format_drop
-from ovdeploy.evaluation.speed import are_told_apart
 from ovdeploy.runtime.devices import usable_cpus
 from ovdeploy.runtime.timing import Timing, time_for_a_choice
 from ovdeploy.training.workers import Workers, open_workers, packed
@@ -57,9 +59,8 @@ class SearchLoop:
         self._session, self._limits = runner.session, runner.session.request.limits
         self._reserve = 0.0
         self._planner: Planner | None = None
-        # The candidates whose latest timing is not to be trusted.
-        self._noisy: set[int] = set()
-        self._timings: dict[int, Timing] = {}
+        # Each candidate's estimated speed-up, by its number.
+        self._estimates: dict[int, float] = {}
         # Now, so that a job that cannot be pickled is refused before any search.
         self._packed = packed(runner.job) if options.parallel > 1 or options.launcher != "local" else None
 
@@ -88,35 +89,36 @@ class SearchLoop:
         return Bundle(self.study.models_of(candidate.number) / BUNDLE)
 
     def ranked(self) -> list[StudyTrial]:
+        """Return the candidates that can win, best first. Of equals, a fixed one comes first, and then the earliest."""
         accepted = (c for c in self.study.candidates if (c.accepted or c.borderline) and c.title != ONNX_BASELINE)
-        return sorted(accepted, key=lambda candidate: -self.score(candidate))
+        return sorted(accepted, key=lambda c: (-self.score(c), c.kind != "fixed", c.number))
 
     def score(self, candidate: StudyTrial) -> float:
-        if self.options.objective != "speed" or candidate.number not in self._noisy:
-            return candidate.score(self.options.objective)
-        journal.assume("where timings are noisy, the fastest has the fewest multiply-adds and the most layers in INT8")
-        layers = max((len(c.float_layers) for c in self.study.candidates if c.title == FLOAT), default=0)
-        return candidate.likely_speedup(layers)
+        """Return the objective's value for a candidate that can win. Higher is better."""
+        if self.options.objective == "speed":
+            return self._estimated_speedup(candidate)
+        return candidate.score(self.options.objective)
 
-    def timed(self, candidates: Sequence[StudyTrial], seconds: float) -> list[StudyTrial]:
-        """With their speeds, measured in turns with the float model's."""
+    def _estimated_speedup(self, candidate: StudyTrial) -> float:
+        if candidate.number not in self._estimates:
+            # Rounded, so that a gain too small to measure is a tie, which the simpler candidate wins.
+            self._estimates[candidate.number] = round(self._float_cost / self._cost(self.bundle_of(candidate)), 2)
+        return self._estimates[candidate.number]
+
+    @functools.cached_property
+    def _float_cost(self) -> float:
+        return self._cost(self._session.source)
+
+    def _cost(self, bundle: Bundle) -> float:
+        return bundle_cost(bundle, self._session.feed_for(bundle), self._session.settings.device)
+
+    def _timed(self, candidate: StudyTrial) -> StudyTrial:
+        """Return the candidate with its speed, measured in turns with the float model's."""
         session, mode = self._session, self.options.mode
-        bundles = [session.source, *map(self.bundle_of, candidates)]
-        (reference, *timings), is_steady = time_for_a_choice(lambda: session.timings(bundles, seconds, mode), mode)
-        self._timings = {candidate.number: timing for candidate, timing in zip(candidates, timings, strict=True)}
-        numbers = set(self._timings)
-        self._noisy = self._noisy - numbers if is_steady else self._noisy | numbers
-        return [
-            # The float model is the reference itself.
-            dataclasses.replace(candidate, **speed_of(timing, timing if is_float(candidate) else reference, mode))
-            for candidate, timing in zip(candidates, timings, strict=True)
-        ]
-
-    def are_tied(self, first: StudyTrial, second: StudyTrial) -> bool:
-        """Whether the last call of `timed`, though steady, could not tell which of the two is faster."""
-        return first.number not in self._noisy and not are_told_apart(
-            self._timings[first.number], self._timings[second.number]
-        )
+        bundles = [session.source, self.bundle_of(candidate)]
+        (reference, timing), _ = time_for_a_choice(lambda: session.timings(bundles, _TIMING_SECONDS, mode), mode)
+        # The float model is the reference itself.
+        return dataclasses.replace(candidate, **speed_of(timing, timing if is_float(candidate) else reference, mode))
 
     def _fixed(self) -> None:
         budget, trains = self._session.request.budget, self.runner.setup is not None
@@ -128,8 +130,9 @@ class SearchLoop:
             return any(c.accepted and c.drop <= budget.allowed(c.achieved + c.drop) / 2 for c in named(name))
 
         def is_far_ahead(name: str) -> bool:
-            is_fast = any(c.speedup > _BEYOND_FLOAT_ARITHMETIC for c in named(name))
-            return self.options.objective == "speed" and is_fast and is_well_inside(name)
+            if self.options.objective != "speed" or not is_well_inside(name):
+                return False
+            return any(c.accepted and self._estimated_speedup(c) > _BEYOND_FLOAT_ARITHMETIC for c in named(name))
 
         def seconds_to_repair() -> float:
             # Repairs must leave most of the time to training, which recovers more accuracy, or half to reductions.
@@ -209,7 +212,7 @@ class SearchLoop:
     def _record(self, candidate: StudyTrial) -> None:
         value = math.nan
         if candidate.state == "complete":
-            (candidate,) = self.timed([candidate], _TIMING_SECONDS)
+            candidate = self._timed(candidate)
             drop = math.inf if math.isnan(candidate.drop) else candidate.drop
             value = self.score(candidate) if candidate.accepted else _OUTSIDE - min(drop, -_OUTSIDE)
             where = "inside" if candidate.accepted else "not safely inside"

@@ -170,7 +170,7 @@ class Planner:
     def _keeps_failing(self) -> bool:
         last = self._study.trials[-_MOST_IN_A_ROW:]
         if is_stuck := len(last) == _MOST_IN_A_ROW and all(c.state == "failed" for c in last):
-            journal.warn(f"The search ended early, as {len(last)} trials in a row failed: {last[-1].error}.")
+            journal.warn(f"The search ended early, as {len(last)} trials in a row failed; each candidate says why.")
         return is_stuck
 
     def _guess(self, waiting: Sequence[StudyTrial], taken: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:

@@ -11,7 +11,7 @@ from ovdeploy.compression.reductions.reducer import Level, Reduction
 
 # The share of the multiply-adds that the first trial keeps; and that each keeps of the last, until one misses.
 _FIRST_WORK, _FURTHER_WORK = 0.75, 0.8
-# Points that are closer than this are hardly told apart by a timing.
+# Points that are closer than this hardly differ in speed.
 _LEAST_STEP = 0.95
 _LEAST_WORK = 0.2
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.reductions.reducer import REDUCTIONS, Level, Reduction
 from ovdeploy.compression.study.fixed import ONNX_BASELINE, PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.compression.study.records import StudyTrial
 from ovdeploy.compression.study.reduction_path import ReductionPath
 from ovdeploy.compression.study.storage import Study
-from ovdeploy.compression.study.trial_runner import BUNDLE, TrialRunner, is_only_reduced
+from ovdeploy.compression.study.trial_runner import TrialRunner, is_only_reduced
 from ovdeploy.errors import InputError, gist
 
 
@@ -25,12 +24,12 @@ def _until_failure(name: str, levels: Iterator[Level]) -> Iterator[Level]:
 
 
 class ReductionPlanner:
-    def __init__(self, runner: TrialRunner, study: Study, int8: StudyTrial, has_time: Callable[[], bool]) -> None:
+    def __init__(self, runner: TrialRunner, study: Study, has_time: Callable[[], bool]) -> None:
         self._runner, self._study = runner, study
         reducer, job = runner.reducer, runner.job
         levels: dict[str, Iterator[Level]] = {"merged_tokens": reducer.token_counts()}
         if job.allow_resize:
-            levels["input_size"] = reducer.sizes(Bundle(study.models_of(int8.number) / BUNDLE))
+            levels["input_size"] = reducer.sizes()
         levels = {name: _until_failure(name, levels[name]) for name in levels if name not in job.search}
         # Dropping blocks costs several times the accuracy of the others for the same work, and more than its distance
         # shows. Pruning does its job better too, as training follows.
@@ -45,17 +44,17 @@ class ReductionPlanner:
         """None where the user chose what is searched, as a recipe does; or where INT8 leaves none of the budget."""
         is_free = all(name in REDUCTIONS and value == 0 for name, value in runner.job.search.items())
         fixed = (c for c in study.candidates if c.kind == "fixed" and c.accepted and c.title != ONNX_BASELINE)
-        int8 = next((c for c in fixed if c.parameters.get("name") in (PLAIN_INT8, REPAIRED_INT8)), None)
+        has_int8 = any(c.parameters.get("name") in (PLAIN_INT8, REPAIRED_INT8) for c in fixed)
         if runner.job.allow_resize and objective != "speed":
             journal.warn(f"--allow-resize does nothing for --objective {objective}.")
         if runner.job.allow_resize and not is_free and "input_size" not in runner.job.search:
             journal.warn("With your own --search, name the sizes too, such as --search input-size=160,192.")
         if objective != "speed" or not is_free:
             return None
-        if int8 is None:
+        if not has_int8:
             journal.note("Skipping smaller inputs, merged tokens and dropped blocks, as INT8 alone is over the budget")
             return None
-        return cls(runner, study, int8, has_time)
+        return cls(runner, study, has_time)
 
     def untrained(self, waiting: Sequence[StudyTrial]) -> Reduction | None:
         """Those that are still running are taken to pass."""

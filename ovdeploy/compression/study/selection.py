@@ -1,4 +1,4 @@
-"""The pass of `optimize`: it runs the study, and offers its best trials, best first, until one passes."""
+"""The pass of `optimize`: it runs the study, and offers its best trials, best first, until one is confirmed."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from ovdeploy.benchmarking.results import Tuning
 from ovdeploy.benchmarking.tuning import tune
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.results import Speed
-from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel
+from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.compression.study.loop import SearchLoop, is_float, speed_of
 from ovdeploy.compression.study.records import OptimizeResult, StudyTrial
 from ovdeploy.compression.study.trial_runner import LEAST_MACS, WEIGHTS
-from ovdeploy.errors import InputError, first_few
+from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.timing import time_for_a_choice
@@ -41,16 +41,26 @@ class StudySearch:
             problem = next((c.error for c in self.loop.study.candidates if is_float(c)), None)
             raise InputError(f"Even the float model could not be scored: {problem or 'its metric is not a number'}.")
         waiting = list(itertools.takewhile(lambda trial: trial.number != fallback.number, self._finalists(ranked)))
+        has_passed = False
         while waiting:
-            trial, tests_left = waiting.pop(0), session.evaluator.tests_left
-            # A trial that is no better than one that was rejected, and no less reduced, could pass only by luck.
-            has_a_chance = rejected is None or trial.drop < rejected.drop or trial.work > rejected.work
-            if tests_left > 0 if trial.kind == "fixed" else tests_left > 1 and has_a_chance:
-                if (yield self._candidate(session, trial)).passed:
-                    return None
-                rejected = trial
-                if trial.accepted and session.evaluator.tests_left > 1:
-                    waiting = self.loop.milder_than(trial) + waiting
+            trial = waiting.pop(0)
+            if not self._is_worth_a_test(session, trial, rejected):
+                continue
+            candidate = self._candidate(session, trial)
+            # After a verdict that is not confirmed, the search samples ask for what the next test could confirm.
+            if (
+                has_passed
+                and not session.evaluator_for(candidate.model.bundle).validate(candidate.model.engine).is_safe
+            ):
+                continue
+            tested = yield candidate
+            if is_settled(tested, session):
+                return None
+            rejected, has_passed = trial, has_passed or tested.passed
+            if trial.accepted and session.evaluator.tests_left > 1:
+                waiting = self.loop.milder_than(trial) + waiting
+        if has_passed:
+            return None
         if self.loop.options.objective != "accuracy":
             journal.warn(
                 "Nothing better than the float model came safely inside the budget. "
@@ -59,31 +69,18 @@ class StudySearch:
         yield dataclasses.replace(self._candidate(session, fallback), is_repeat=not session.evaluator.tests_left)
         return None
 
+    @staticmethod
+    def _is_worth_a_test(session: CompressionSession, trial: StudyTrial, rejected: StudyTrial | None) -> bool:
+        if trial.kind == "fixed":
+            return session.evaluator.tests_left > 0
+        # A trial that is no better than one that was rejected, and no less reduced, could pass only by luck.
+        has_a_chance = rejected is None or trial.drop < rejected.drop or trial.work > rejected.work
+        return has_a_chance and session.evaluator.tests_left > 1
+
     def _finalists(self, ranked: list[StudyTrial]) -> list[StudyTrial]:
         """The best few and the two best fixed ones, best first."""
         fixed = [candidate for candidate in ranked if candidate.kind == "fixed"][:2]
-        finalists = [candidate for rank, candidate in enumerate(ranked) if rank < _FINALISTS or candidate in fixed]
-        if self.loop.options.objective != "speed" or len(finalists) == 1:
-            return finalists
-        # Their first timings were taken minutes apart.
-        ranked, tied = self._by_speed(finalists, FINAL_SECONDS)
-        if len(tied) > 1 and self.loop.seconds_left > 0:
-            closer, tied = self._by_speed(tied, 2 * FINAL_SECONDS)
-            ranked = closer + [trial for trial in ranked if trial.number not in {one.number for one in closer}]
-        if len(tied) > 1:
-            tied.sort(key=lambda trial: (trial.kind != "fixed", trial.number))
-            journal.assume(
-                f"{first_few(trial.title for trial in tied)} are equally fast, as timings cannot tell them apart, "
-                "so the simplest comes first"
-            )
-        return tied + [trial for trial in ranked if trial not in tied]
-
-    def _by_speed(self, trials: list[StudyTrial], seconds: float) -> tuple[list[StudyTrial], list[StudyTrial]]:
-        """Fastest first; and the fastest with those that its timing does not set it apart from."""
-        leader, *rest = sorted(
-            self.loop.timed(trials, seconds), key=lambda trial: (-self.loop.score(trial), trial.number)
-        )
-        return [leader, *rest], [leader, *(trial for trial in rest if self.loop.are_tied(leader, trial))]
+        return [candidate for rank, candidate in enumerate(ranked) if rank < _FINALISTS or candidate in fixed]
 
     def _candidate(self, session: CompressionSession, trial: StudyTrial) -> Candidate:
         def objection(verdict: Verdict) -> str | None:
@@ -104,7 +101,7 @@ def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
     (before, after), is_steady = time_for_a_choice(lambda: session.timings(bundles, FINAL_SECONDS, mode), mode)
     if loop.runner.setup:
         loop.runner.setup.warn_of_duplicates()
-    tuning = _tuned(loop, best.bundle) if best.verdict.met and is_steady else None
+    tuning = _tuned(loop, best.bundle) if best.passed and is_steady else None
     # Without pruning, a trial ignores the rate that was sampled for it, where a repeat would take it for the user's.
     uses_rate = winner.parameters.get("macs", 0) >= LEAST_MACS or "lr" in loop.runner.job.search
     parameters = {name: value for name, value in winner.parameters.items() if name != "lr" or uses_rate}

@@ -1,0 +1,59 @@
+"""Gives nodes names that are the same in every run.
+
+OpenVINO names a new node after its type and a count of all the nodes that the process has made, as in Constant_4711.
+Such names would make two saved copies of one graph differ, and change any order that rests on names.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+import openvino as ov
+
+# The start of such a name. The stable names have a zero before their number, so they never match.
+_AUTOMATIC = re.compile(r"[A-Z][A-Za-z0-9]*_[1-9]\d*")
+_STABLE = re.compile(r"[A-Z][A-Za-z0-9]*_0(\d+)")
+
+
+def node_names(model: ov.Model) -> list[str]:
+    """Return the friendly names of all the nodes, those inside loops and branches included."""
+    return [node.get_friendly_name() for node in _all_nodes(model)]
+
+
+def renumber_new_nodes(model: ov.Model, given: Iterable[str] = ()) -> None:
+    """Number the automatically named nodes in the order in which they run.
+
+    `given` are the names that the graph came with. They stay, since users and manifests may know them.
+    """
+    kept = {match[0] for name in given if (match := _AUTOMATIC.match(name))}
+    numbers = [int(match[1]) for name in node_names(model) if (match := _STABLE.match(name))]
+    first_free = max(numbers, default=0) + 1
+    renamed: dict[str, str] = {}
+    for node in _all_nodes(model):
+        name = node.get_friendly_name()
+        match = _AUTOMATIC.match(name)
+        if match is None or match[0] in kept:
+            continue
+        kind = match[0].partition("_")[0]
+        start = renamed.setdefault(match[0], f"{kind}_0{first_free + len(renamed)}")
+        node.set_friendly_name(start + name[match.end() :])
+    for graph in _graphs(model):
+        if re.fullmatch(r"Model\d+", graph.get_friendly_name()):
+            graph.set_friendly_name("model")
+
+
+def _all_nodes(model: ov.Model) -> Iterator[ov.Node]:
+    for graph in _graphs(model):
+        yield from graph.get_ordered_ops()
+
+
+def _graphs(model: ov.Model) -> Iterator[ov.Model]:
+    """Yield the model, and the bodies of its loops and branches."""
+    yield model
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "If":
+            yield from _graphs(node.get_then_body())
+            yield from _graphs(node.get_else_body())
+        elif node.get_type_name() in ("Loop", "TensorIterator"):
+            yield from _graphs(node.get_function())
