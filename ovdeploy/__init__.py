@@ -19,6 +19,7 @@ __all__ = [
     "Prediction",
     "Predictor",
     "benchmark",
+    "clean",
     "compare",
     "doctor",
     "evaluate",
@@ -37,6 +38,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ovdeploy.api.benchmark import benchmark
+    from ovdeploy.api.clean import clean
     from ovdeploy.api.compare import compare
     from ovdeploy.api.doctor import doctor
     from ovdeploy.api.evaluate import evaluate

@@ -34,6 +34,7 @@ _COMMANDS = (
     "sensitivity",
     "compare",
     "report",
+    "clean",
     "init",
     "doctor",
     "demo",

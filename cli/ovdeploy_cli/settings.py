@@ -22,6 +22,10 @@ def load(context: typer.Context, path: Path) -> None:
     flags = {name: _flags(command) for name, command in commands.items() if _reads_settings(command)}
     own = flags[str(context.info_name)]
     values = read_settings(path, str(context.info_name), flags)
+    if context.info_name == "report":
+        # With data, the page holds samples. The data of the other commands must not ask for that.
+        for shared in values.maps[1:]:
+            shared.pop("data", None)
     context.default_map = {own[key].name: _as_typed(key, value, own[key], path) for key, value in values.items()}
     context.meta[_FILE] = path
     # For benchmark, its own input-shape is the size to time a bundle at.
@@ -33,8 +37,9 @@ def load(context: typer.Context, path: Path) -> None:
 def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
     """Drop the file's settings that do not apply, such as export options for a bundle, and print the others."""
     from ovdeploy import journal
-    from ovdeploy.bundle.folder import is_bundle
+    from ovdeploy.bundle.folder import Bundle, is_bundle
     from ovdeploy.config.defaults import FOR_ANY_BUNDLE
+    from ovdeploy.exporting.origins import require_current
 
     sources = {name: context.get_parameter_source(name) for name in values}
     from_file = [name for name, source in sources.items() if source and source.name == "DEFAULT_MAP"]
@@ -55,6 +60,10 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
         unused |= option_names(EXPORT) - (for_module if needs_module else set())
         unused -= {*context.meta[_FOR_BUNDLES], *FOR_ANY_BUNDLE}
     values = {name: value for name, value in values.items() if name not in unused or name not in from_file}
+    if context.params.get("config") is None and {"model", "models"} & set(from_file):
+        # A bundle that only ovdeploy.toml names is a default, like the only one in the folder.
+        for bundle in filter(is_bundle, [models] if isinstance(models, str) else models):
+            require_current(Bundle(bundle))
     if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:
         journal.note(f"From {context.meta[_FILE]}: {', '.join(used)}")
     return values

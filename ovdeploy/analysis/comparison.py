@@ -10,6 +10,7 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_graph
+from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.config.defaults import display_name, find_data
 from ovdeploy.data.dataset import stack
 from ovdeploy.data.sources import open_data
@@ -167,7 +168,7 @@ def _answers(
 
 def _recorded_samples(model: Any, guide: ComparedModel, options: ModelOptions) -> tuple[Any, Sequence[Sample]]:
     bundle = Bundle(model) if is_graph(model) else None
-    data = find_data(bundle) if bundle and bundle.manifest.data else None
+    data = find_data(bundle) if bundle and LocalRecord.of(bundle).data else None
     try:
         return data, () if data is None else check_samples(data, guide.encoder(), options)[0]
     except InputError as error:

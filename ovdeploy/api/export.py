@@ -36,4 +36,6 @@ def export(
         raise InputError(
             f"The output is a folder that holds model{destination.suffix}; choose a name other than {destination}."
         )
-    return export_bundle(model, destination, options, example, data, onnx_only=onnx_only)
+    return export_bundle(
+        model, destination, options, example, data, onnx_only=onnx_only, is_default_name=output is None
+    )

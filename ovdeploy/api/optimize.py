@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.output_files import require_replaceable
 from ovdeploy.compression.select import select
 from ovdeploy.compression.session import CompressionSession, Request
 from ovdeploy.compression.study import space
@@ -19,7 +20,7 @@ from ovdeploy.compression.study.storage import FILE, MODELS, SAMPLERS, Study, qu
 from ovdeploy.compression.study.trial_runner import Job, TrialRunner
 from ovdeploy.config.defaults import beside, destination_for
 from ovdeploy.config.options import TrainingModelOptions
-from ovdeploy.config.recipes import check_recipe_file, write_recipe_file
+from ovdeploy.config.recipes import write_recipe_file
 from ovdeploy.errors import InputError, choose
 from ovdeploy.imports import import_extra
 from ovdeploy.runtime.devices import MODES
@@ -78,7 +79,7 @@ def optimize(
     destination = destination_for(request.model, output, "optimized")
     folder = beside(destination, ".study") if study is None else Path(study)
     checkpoint_path(destination)
-    check_recipe_file(beside(destination, ".toml"))
+    require_replaceable(beside(destination, ".toml"))
     with CompressionSession(request, destination) as session, quiet_optuna():
         session.enter_context(lock_run(folder))
         if resume and not (folder / FILE).exists():

@@ -19,12 +19,14 @@ import openvino as ov
 
 import ovdeploy
 from ovdeploy.bundle.graph import ends_in_probabilities, graph_precision, has_full_range_weights, last_operator
+from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.errors import InputError, gist
 from ovdeploy.imports import HUBS
 from ovdeploy.modalities.base import Modality, modality_from_json
 from ovdeploy.results import jsonable, with_tuples
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import VERSION_1_TASKS, Task, choose_task, guess_task
+from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.decoders import Decoder
 from ovdeploy.tasks.early_exits import Exit, exits_of
 
@@ -34,6 +36,7 @@ FORMAT_VERSION = 2
 XML_FILE, BIN_FILE, ONNX_FILE = "model.xml", "model.bin", "model.onnx"
 # Ultralytics writes a folder with an IR and this file.
 EXPORTER_METADATA = "metadata.yaml"
+GUESSABLE = ("mean", "std", "channel_order")
 _OLDEST_IR = 10
 _XML_HEAD_BYTES = 65536
 
@@ -63,7 +66,14 @@ class Manifest:
     output_range: tuple[float, float] | str | None = None
     # How a detector's outputs become boxes, where their names do not tell.
     decoder: Decoder | None = None
+    # The options of export whose values in an image's preprocessing are a guess, which labels can put to the test.
+    guessed: tuple[str, ...] = ()
     source: Mapping[str, Any] = field(default_factory=dict)
+    # The fingerprint of the float model that its accuracy counts from, where that is another model.
+    original: str | None = None
+    # A random name, under which the machine that made the bundle keeps its LocalRecord.
+    id: str | None = None
+    # Only bundles up to 0.3.0 have this, the relative path of their data.
     data: str | None = None
     hashes: Mapping[str, str] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -120,6 +130,7 @@ class Manifest:
         # Earlier bundles do not say how their task was chosen.
         is_from_library = str(stored.get("source", {}).get("architecture")).startswith(HUBS)
         fields.setdefault("task_known", bool(stored.get("labels")) or is_from_library)
+        fields.setdefault("guessed", GUESSABLE)
         if stored["preprocessing"]:
             fields["preprocessing"] = modality_from_json(stored["preprocessing"])
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in stored["hashes"]):
@@ -155,7 +166,7 @@ class Bundle:
                     f"{self.path} is not a bundle: it has no {MANIFEST_FILE}. "
                     "Name a folder written by 'ovdeploy export', or an .xml or .onnx file."
                 )
-            self.manifest = Manifest.read(self.path / MANIFEST_FILE)
+            self.manifest = _with_local_steps(Manifest.read(self.path / MANIFEST_FILE), self._location)
         elif self.path.suffix.lower() in (".xml", ".onnx"):
             self._graph = self.read_model()
             self.manifest = describe_graph(self._graph)
@@ -172,6 +183,15 @@ class Bundle:
         is_same = task == self.manifest.task
         return self._overridden(task=task if is_same else choose_task(self.signature, task), task_known=True, exits=())
 
+    def without_task_from_class_names(self) -> Bundle:
+        """The same files, with the task as a guess where 0.3.0 may have taken class names as proof of it."""
+        known = self.manifest
+        is_from_library = str(known.source.get("architecture")).startswith(HUBS) or known.modality.files
+        has_other_proof = known.probabilities or known.exits or is_from_library
+        if known.id is None and known.labels and known.task == Classification.name and not has_other_proof:
+            return self._overridden(task_known=False)
+        return self
+
     def with_exits(self, thresholds: float | Sequence[float]) -> Bundle:
         """The same files, answering by the first output whose top probability reaches its threshold."""
         graph, names = self.read_model(), [spec.name for spec in self.signature.outputs]
@@ -181,6 +201,11 @@ class Bundle:
 
     def with_preprocessing(self, preprocessing: Modality) -> Bundle:
         return self._overridden(preprocessing=preprocessing)
+
+    def with_outputs_like(self, other: Bundle) -> Bundle:
+        """The same files, with their outputs read as those of `other` are."""
+        names = ("task", "task_known", "labels", "label_ids", "exits", "output_range", "decoder")
+        return self._overridden(**{name: getattr(other.manifest, name) for name in names})
 
     def _overridden(self, **fields: Any) -> Bundle:
         other = copy.copy(self)
@@ -312,6 +337,15 @@ class Bundle:
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
+
+
+def _with_local_steps(manifest: Manifest, folder: Path) -> Manifest:
+    """On the machine that made a bundle, give its steps their messages and their whole recipes again."""
+    local = LocalRecord.stored_under(manifest.id, folder).steps if manifest.id else ()
+    if len(local) != len(manifest.steps):
+        return manifest
+    steps = tuple({**step, **own} for step, own in zip(manifest.steps, local, strict=True))
+    return dataclasses.replace(manifest, steps=steps)
 
 
 def _require_readable_version(xml: bytes, path: Path) -> None:

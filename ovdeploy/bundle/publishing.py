@@ -19,6 +19,7 @@ import stat
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,9 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import FORMAT, MANIFEST_FILE, XML_FILE, Bundle, Manifest, StrPath, file_hash
+from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.bundle.shareable import local_part, shareable, strip_ir_metadata
+from ovdeploy.bundle.stream_safety import make_safe_for_streams
 from ovdeploy.errors import InputError, first_few
 
 DYNAMIC_QUANTIZATION = ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"]
@@ -98,6 +102,8 @@ class Staging:
 
 
 def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False, dynamic_quantization: bool = False) -> Path:
+    make_safe_for_streams(model)
+    strip_ir_metadata(model)
     # Left alone, OpenVINO quantizes the inputs of layers with integer weights on some CPUs and not on others.
     model.set_rt_info("32" if dynamic_quantization else "0", DYNAMIC_QUANTIZATION)
     try:
@@ -111,11 +117,20 @@ def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False, dynamic_quanti
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Bundle:
-    """Write the manifest, with the hash of every other file in the folder."""
+    """Write what may be shared of the manifest, with the hash of every other file in the folder."""
     hashes = {path.name: file_hash(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST_FILE}
-    text = dataclasses.replace(manifest, hashes=hashes).to_text()
+    text = dataclasses.replace(shareable(manifest), hashes=hashes).to_text()
     (folder / MANIFEST_FILE).write_text(text, encoding="utf-8")
     return Bundle(folder)
+
+
+def publish_bundle(stage: Staging, folder: Path, manifest: Manifest, record: LocalRecord) -> Bundle:
+    """Publish the model in `folder` with this manifest, and keep `record` and the steps' messages on this machine."""
+    bundle_id = uuid.uuid4().hex
+    write_manifest(folder, dataclasses.replace(manifest, id=bundle_id))
+    steps = tuple(map(local_part, manifest.steps))
+    dataclasses.replace(record, steps=steps).save(bundle_id, stage.destination)
+    return stage.publish(folder)
 
 
 def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:

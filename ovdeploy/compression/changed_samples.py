@@ -4,39 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable
 from pathlib import Path
 
-from ovdeploy.bundle.folder import Manifest, file_hash
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.changes import Changes, SampleChange
+from ovdeploy.tasks.changes import Changes
 
 
-def changes_of(
-    model: EvaluatedModel, manifest: Manifest, relative: Callable[[str], str | None]
-) -> tuple[Changes | None, list[int]]:
-    """From the verdict's own pass over the data, with each changed sample's place in the data.
-
-    Its paths are relative, as it is kept in the bundle.
-    """
+def changes_of(model: EvaluatedModel, manifest: Manifest) -> Changes | None:
+    """Return the changes that the verdict's own pass over the data saw. A bundle stores none of their samples."""
     if model.scores is None or not model.scores.answers:
-        return None, []
+        return None
     task, answers = Task.of(manifest), model.scores.answers
     if model.verdict.met is not False:
         task.check_changes(answers)
-    # By number, since the samples of one batch share a name.
-    changes = task.changes([(dataclasses.replace(old, sample=str(n)), new) for n, (old, new) in enumerate(answers)])
-    rows = [int(sample.name) for sample in changes.samples]
-    named = (dataclasses.replace(one, name=answers[int(one.name)][0].sample) for one in changes.samples)
-    located = tuple(_located(sample, relative) for sample in named)
-    return dataclasses.replace(changes, samples=located), [model.scores.indices[row] for row in rows]
+    changes = task.changes(answers)
+    samples = tuple(dataclasses.replace(sample, name=_short_name(sample.name)) for sample in changes.samples)
+    return dataclasses.replace(changes, samples=samples)
 
 
-def _located(sample: SampleChange, relative: Callable[[str], str | None]) -> SampleChange:
-    path = Path(sample.name)
-    if os.path.isfile(path):  # noqa: PTH113
-        return dataclasses.replace(sample, name=path.name, path=relative(sample.name), sha256=file_hash(path))
-    # Such as "line 3 of /data/texts.csv".
-    place, of, file = sample.name.partition(" of ")
-    return dataclasses.replace(sample, name=place + of + Path(file).name if of else path.name)
+def _short_name(name: str) -> str:
+    """Return a sample's name without its folders: /data/cat.png, or line 3 of /data/texts.csv."""
+    place, of, file = name.partition(" of ")
+    # Unlike Path.is_file, this takes a text that is too long for a file's name.
+    if of and not os.path.isfile(name):  # noqa: PTH113
+        return place + of + Path(file).name
+    return Path(name).name

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.search import Trial
 from ovdeploy.evaluation.budget import Budget, Verdict
-from ovdeploy.results import NOT_JSON, Result
+from ovdeploy.results import Result
 from ovdeploy.runtime import onnx_layers
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.kernels import KernelTime, Layer, ModuleTime, profile
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.signature import Tensors
-from ovdeploy.tasks.changes import AnswerImages, Changes
+from ovdeploy.tasks.changes import Changes
 
 if TYPE_CHECKING:
     from ovdeploy.training.run_folder import Epoch
@@ -55,15 +55,15 @@ class QuantizeResult(Speed, Verdict, Result):
     # The runtime that evaluated and timed it: openvino or onnxruntime.
     backend: str
     higher_is_better: bool
-    # Where the bundle went, or would have gone. The paths in `recipe` and `changes` start from there.
+    # Where the bundle went, or would have gone. The paths in `recipe` start from there.
     destination: Path
     changes: Changes | None = dataclasses.field(repr=False)
     float_costs: tuple[ModuleTime, ...] = dataclasses.field(repr=False)
     # Where the result is no faster than the float model: why, and what would help.
     not_faster: str | None = dataclasses.field(repr=False)
+    # A faster candidate that more samples might confirm.
+    faster_unconfirmed: str | None = dataclasses.field(repr=False)
     machine: Mapping[str, str] = dataclasses.field(repr=False)
-    # For the report, and in no JSON: the first of the changed samples, with both models' answers.
-    answer_images: tuple[AnswerImages | None, ...] = dataclasses.field(repr=False, compare=False, metadata=NOT_JSON)
 
 
 @dataclass(frozen=True)

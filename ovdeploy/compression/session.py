@@ -14,14 +14,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, file_hash, library_versions
+from ovdeploy.bundle.folder import Bundle, is_graph
 from ovdeploy.bundle.graph import has_full_range_weights
-from ovdeploy.bundle.publishing import Staging, save_ir, staging, write_manifest, write_manifest_like
+from ovdeploy.bundle.originals import original_mark, original_of, remember_original
+from ovdeploy.bundle.publishing import Staging, save_ir, staging, write_manifest_like
 from ovdeploy.calibration.planning import QuantizationScope, needs_half_range
 from ovdeploy.calibration.quantizer import INT8, Precision
 from ovdeploy.calibration.search import Trial
 from ovdeploy.compression.advice import explain_if_slow, explain_miss, explain_nothing_quantized
 from ovdeploy.compression.changed_samples import changes_of
+from ovdeploy.compression.original import evaluator_against, open_original
+from ovdeploy.compression.publishing import publish_result
 from ovdeploy.compression.reductions.resizing import resampled_inputs
 from ovdeploy.compression.reductions.samples import resampled, resized_samples
 from ovdeploy.compression.results import QuantizeResult, Speed, TrainedResult, profile_bundle
@@ -37,6 +40,7 @@ from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.evaluation.speed import speedup_reaches
 from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.exporting.origins import changed_checkpoint
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings, resolve_device, saturates, this_machine
 from ovdeploy.runtime.examples import example_inputs
@@ -45,15 +49,13 @@ from ovdeploy.runtime.loading import LoadedModel, Loader
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.timing import Timing, one_at_a_time, settled, time_for_a_choice, time_in_turns, turn_for
 from ovdeploy.signature import Tensors
-from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.changes import SHOWN_SIDE_BY_SIDE, AnswerImages, Changes
+from ovdeploy.tasks.changes import Changes
 
 if TYPE_CHECKING:
     from ovdeploy.training.trainable import TrainableModel
 
 R = TypeVar("R", bound=QuantizeResult)
 _TIMING_SECONDS = 0.25
-_NOT_STORED = ("bundle", "layers", "checkpoint", "study", "recipe_file", "tuning", "destination")
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,12 @@ class Request:
     training: Mapping[str, Any]
     # All that the caller set, for the result's recipe.
     arguments: Mapping[str, Any]
+    # The model that the user said the budget counts from.
+    original: Any = None
+
+    @property
+    def has_default_output(self) -> bool:
+        return self.arguments.get("output") is None
 
     @classmethod
     def of(cls, verb: Callable[..., Any], values: Mapping[str, Any], **changes: Any) -> Request:
@@ -85,6 +93,7 @@ class Request:
         model, options = only_float_bundle() if values["model"] is None else values["model"], dict(values["options"])
         training = {name: options.pop(name) for name in TrainingOptions.__annotations__ if name in options}
         fields = {
+            "original": options.pop("original", None),
             **{name: values[name] for name in ("metric", "lower_is_better", "device")},
             "sources": part(DataSources),
             "budget": part(Budget),
@@ -125,6 +134,8 @@ class CompressionSession(contextlib.ExitStack):
         self.source = self.enter_context(as_bundle(self.request.model, self.request.options))
         if is_compressed(self.source):
             raise InputError(f"{display_name(self.request.model)} is quantized already. Start from its float model.")
+        if is_graph(self.request.model) and (changed := changed_checkpoint(self.source)):
+            journal.note(f"{changed} has changed since the export. The weights in {self.source} are used, as named")
         self._name_columns(self.request.sources.train_data, self.request.sources.data)
 
     def _name_columns(self, *sources: Any) -> None:
@@ -135,13 +146,36 @@ class CompressionSession(contextlib.ExitStack):
 
     def open_data(self, data: Any, calibration_data: Any, *, calibrates: bool = True) -> None:
         self._name_columns(data)
+        if not self.request.options.get("task"):
+            self.source = self.source.without_task_from_class_names()
         source, request, self._data = self.source, self.request, data
-        if earlier := [step["name"] for step in source.manifest.steps if step["name"] != "export"]:
-            journal.note(f"The baseline is this model after {earlier[-1]}; any accuracy lost there is not counted")
+        # Before the data is read, since it may not be found.
+        original = self._original
         split = open_splits(data, calibration_data, Encoder.of(source), request.options, self, calibrates=calibrates)
-        self.evaluator = Evaluator(
-            source, split, request.budget, self.settings.device, request.metric, lower_is_better=request.lower_is_better
-        )
+        self.evaluator = evaluator_against(original, self, split, data)
+        judged, recorded = self.evaluator.task.name, self.task_fields["task"]
+        if judged != recorded and not self._has_own_metric:
+            raise InputError(
+                f"The labels are those of the task '{judged}', but the model's task is '{recorded}', and predict would "
+                f"read its outputs that way. Pass --task {judged} if that is what it does; otherwise check the labels."
+            )
+
+    @functools.cached_property
+    def _original(self) -> Bundle:
+        """The model that the budget counts from. It is the source, unless that was pruned or trained before."""
+        if self.request.original is None:
+            return original_of(self.source)
+        return open_original(self)
+
+    def mark_of_original(self) -> str:
+        """Return what the result notes of the model that its budget counts from."""
+        if self.request.original is None and (mark := original_mark(self.source)):
+            return mark
+        return remember_original(self._original)
+
+    @property
+    def data_path(self) -> Path | None:
+        return Path(self._data).resolve() if is_data_path(self._data) else None
 
     @property
     def has_data(self) -> bool:
@@ -178,7 +212,7 @@ class CompressionSession(contextlib.ExitStack):
                 turns.append(settled(one_at_a_time(functools.partial(OnnxSession.of(bundle), self.feed))))
                 continue
             settings = Settings(self.settings.device, mode, bundle.manifest.inference_precision)
-            engine = Loader(bundle, use_tuning=False, checks_ranges=False).engine(settings)
+            engine = Loader(bundle, use_tuning=False, checks_ranges=False, avoids_saturation=False).engine(settings)
             turns.append(settled(turn_for(engine, [self.feed_for(bundle)], mode)))
         return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
 
@@ -225,19 +259,12 @@ class CompressionSession(contextlib.ExitStack):
             self.evaluator_for(best.bundle).warn_of_limits(
                 best.verdict, best.scores, lambda: self.load(best.bundle).engine
             )
-            judged, stored = evaluator.task.name, self._task_fields["task"]
-            if judged != stored and self.request.metric is None:
-                journal.warn(
-                    f"The verdict is for the task '{judged}', which the labels show, but the bundle records "
-                    f"'{stored}', and predict reads its outputs that way. Pass --task {judged} to record that."
-                )
         if speed is None:
             timings, _ = time_for_a_choice(lambda: self.timings([self.source, best.bundle], _TIMING_SECONDS))
             before, after = (timing.latency_ms.p50 for timing in timings)
             speed = Speed(before / after, after, before)
         times = functools.cache(lambda: profile_bundle(best.bundle, self.feed_for(best.bundle), settings))
         not_faster = explain_if_slow(speed, best, self.request.verb, settings.device, times) if best.passed else None
-        changes, answer_images = self._changes(best) if evaluator else (None, ())
         costs = time_by_module(times(), manifest.modules) if manifest.precision == "int8" and best.float_layers else ()
         fields = {
             **vars(best.verdict if best.is_compressed else dataclasses.replace(best.verdict, met=False)),
@@ -260,77 +287,41 @@ class CompressionSession(contextlib.ExitStack):
             "backend": best.bundle.backend,
             "higher_is_better": evaluator.metric.higher_is_better if evaluator else True,
             "destination": self.destination,
-            "changes": changes,
-            "answer_images": answer_images,
+            "changes": self._changes(best) if evaluator else None,
             "float_costs": tuple(row for row in costs if row.module in best.float_layers),
             "not_faster": not_faster,
+            "faster_unconfirmed": best.faster_unconfirmed,
             "machine": this_machine(settings.device),
         }
         return kind(**fields | more)
 
     def publish(self, outcome: Outcome, result: R, remedies: Sequence[str] = ()) -> R:
         """Publish the bundle, and beside it any new torch weights. A miss raises BudgetError, and writes nothing."""
-        best, source, stage = outcome.best, self.source, self.stage
+        best = outcome.best
         if result.met is False:
             has_model = best.is_compressed or isinstance(result, TrainedResult)
             raise BudgetError(
                 explain_miss(result, outcome.stopped, remedies) if has_model else explain_nothing_quantized(result),
                 result,
             )
-        origin, draft = dict(source.manifest.source), stage.root / "weights"
-        if best.save_weights:
-            from ovdeploy.training.run_folder import checkpoint_path
+        return publish_result(self, best, result)
 
-            best.save_weights(draft)
-            path = checkpoint_path(self.destination)
-            origin = {
-                "architecture": origin.get("architecture"),
-                "path": stage.relative(path),
-                "sha256": file_hash(draft),
-            }
-            result = dataclasses.replace(result, checkpoint=path)  # type: ignore[call-arg]
-        elif origin.get("path"):
-            origin["path"] = stage.relative(source.path.resolve() / origin["path"])
-        measured = {key: value for key, value in result.to_dict().items() if key not in _NOT_STORED}
-        libraries = library_versions(["openvino", "nncf" if result.backend == "openvino" else result.backend])
-        manifest = dataclasses.replace(
-            best.bundle.manifest,
-            **self._task_fields,
-            labels=self._labels,
-            source=origin,
-            data=stage.relative(self._data) if is_data_path(self._data) else None,
-            versions={**source.manifest.versions, **libraries},
-            steps=(*source.manifest.steps, {"name": self.request.verb, **measured}),
-        )
-        write_manifest(best.bundle.path, manifest)
-        result = dataclasses.replace(result, bundle=stage.publish(best.bundle.path))
-        if best.save_weights:
-            draft.replace(path)
-        return result
-
-    def _changes(self, best: EvaluatedModel) -> tuple[Changes | None, tuple[AnswerImages | None, ...]]:
-        evaluator = self.evaluator
-        task = Task.of(dataclasses.replace(evaluator.task.manifest, labels=self._labels))
-        changes, indices = changes_of(best, task.manifest, self.stage.relative)
-        if not (changes and indices and task.answers_in_pixels) or self.is_resized(best.bundle):
-            return changes, ()
-        from ovdeploy.evaluation.answer_images import answer_images
-
-        models = evaluator.reference, self.load(best.bundle).engine
-        images = tuple(answer_images(evaluator.data[index], models, task) for index in indices[:SHOWN_SIDE_BY_SIDE])
-        return dataclasses.replace(changes, float_fingerprint=self.source.fingerprint if any(images) else None), images
+    def _changes(self, best: EvaluatedModel) -> Changes | None:
+        return changes_of(best, dataclasses.replace(self.evaluator.task.manifest, labels=self.labels))
 
     @property
-    def _task_fields(self) -> dict[str, Any]:
-        """The task that the labels showed takes the place of a guess, unless the user chose the metric."""
-        known = self.source.manifest
-        shown = (
-            self.evaluator.task.manifest
-            if self.has_data and not known.task_known and self.request.metric is None
-            else known
-        )
-        return {"task": shown.task, "task_known": shown.task_known}
+    def task_fields(self) -> dict[str, Any]:
+        """The task that the labels showed takes the place of a guess. For the user's own metric they show nothing."""
+        manifest = self.source.manifest
+        if self.has_data and not manifest.task_known and not self._has_own_metric:
+            manifest = self.evaluator.task.manifest
+        return {"task": manifest.task, "task_known": manifest.task_known}
 
     @property
-    def _labels(self) -> tuple[str, ...] | None:
+    def _has_own_metric(self) -> bool:
+        metric = self.request.metric
+        return metric is not None and (not isinstance(metric, str) or ":" in metric)
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
         return self.source.manifest.labels or (self.evaluator.data.class_names if self.has_data else None)

@@ -11,17 +11,19 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle, is_graph
+from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.bundle.publishing import scratch_folder
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, first_few, nearest
+from ovdeploy.exporting.default_outputs import require_same_model
 from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.exporting.origins import MODEL_SUFFIXES, require_current
 from ovdeploy.imports import HUBS
 from ovdeploy.tasks.base import choose_task
 
 # The options of export that say how to read the outputs, and so apply to a bundle as it is.
 FOR_ANY_BUNDLE = ("task", "exit_thresholds")
 FLOAT_PRECISIONS = ("fp32", "fp16")
-_SUFFIXES = re.compile(r"(\.(pth|pt|pt2|th|ckpt|tar|bin|pkl|safetensors|jit|ts|onnx|xml|ov))+$", re.IGNORECASE)
 
 
 @contextlib.contextmanager
@@ -75,6 +77,7 @@ def only_float_bundle() -> Bundle:
         raise InputError("No model was named, and this folder has no float bundle. Run: ovdeploy export MODEL")
     if len(found) > 1:
         raise InputError(f"No model was named, and this folder has several: {first_few(found, 10)}. Name one.")
+    require_current(found[0])
     journal.note(f"Using {found[0]}, the only float bundle in this folder")
     return found[0]
 
@@ -85,9 +88,8 @@ def is_compressed(bundle: Bundle) -> bool:
 
 
 def find_data(bundle: Bundle | None) -> Path | None:
-    recorded = bundle.manifest.data if bundle else None
-    if bundle and recorded:
-        path = Path(os.path.normpath(bundle.path.resolve() / recorded))
+    """Return the data that the bundle was made with on this machine, or else ./data."""
+    if bundle and (path := LocalRecord.of(bundle).data):
         if path.exists():
             path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
             journal.note(f"Using the data that {bundle} recorded: {path}")
@@ -108,7 +110,7 @@ def output_for(model: Any, suffix: str) -> Path:
     path = Path(model)
     if path.name in ("", ".."):
         path = path.resolve()
-    name = (_SUFFIXES.sub("", path.name) or "model") + suffix
+    name = (MODEL_SUFFIXES.sub("", path.name) or "model") + suffix
     return path.with_name(name) if is_bundle(path) else Path(name)
 
 
@@ -121,6 +123,8 @@ def destination_for(model: Any, output: StrPath | None, kind: str) -> Path:
     destination = output_for(model, f".{kind}.ov") if output is None else Path(output)
     if is_graph(model) and destination.resolve() in (Path(model).resolve(), Path(model).resolve().parent):
         raise InputError(f"The output would replace the float model, {model}. Choose another with -o.")
+    if output is None:
+        require_same_model(model, destination)
     return destination
 
 

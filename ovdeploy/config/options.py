@@ -39,7 +39,8 @@ class TrainingOptions(TypedDict, total=False):
 
 
 class TrainingModelOptions(ModelOptions, TrainingOptions, total=False):
-    pass
+    # The model that the budget counts from, where the verb cannot find it.
+    original: Any
 
 
 @dataclass(frozen=True)

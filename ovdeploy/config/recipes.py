@@ -11,8 +11,8 @@ from typing import Any
 
 import tomli_w
 
-from ovdeploy.bundle.publishing import write_file
-from ovdeploy.errors import InputError
+from ovdeploy.bundle.output_files import write_output
+from ovdeploy.bundle.shareable import NOT_STORED
 from ovdeploy.imports import HUBS
 
 # Stands for an argument that was an object in memory.
@@ -21,10 +21,11 @@ _HEADING = "# Written by ovdeploy."
 _FLAGS = {"policies": "policy", "arch_args": "arch-arg"}
 FORMAT_VERSION = 1
 _PATHS = (
-    *("model", "data", "calibration-data", "train-data", "example", "labels", "output"),
+    *("model", "original", "data", "calibration-data", "train-data", "example", "labels", "output"),
     *("teacher", "checkpoints", "save-initial", "rewind", "study", "report", "csv", "plot", "draw"),
 )
 _CODE = ("arch", "decoder", "teacher-arch", "metric", "loss", "optimizer", "scheduler", "policy")
+_SAMPLES = ("data", "train-data", "calibration-data", "example")
 _NOT_REPEATED = ("output", "resume", "report", "checkpoints")
 
 
@@ -45,9 +46,11 @@ def as_recipe(arguments: Mapping[str, Any], relative: Callable[[str], str | None
     def plain(key: str, value: Any) -> Any:
         if isinstance(value, str | os.PathLike):
             return relocated(key, os.fspath(value), lambda path: relative(path) or Path(path).name)
+        if key in _SAMPLES:
+            return IN_PYTHON
         if isinstance(value, list | tuple):
             return [plain(key, "?" if item is None else item) for item in value]
-        if isinstance(value, Mapping) and key not in ("data", "train-data", "calibration-data", "example"):
+        if isinstance(value, Mapping):
             return {
                 str(name): plain(key if name == "name" else str(name) if key == "search" else "", item)
                 for name, item in value.items()
@@ -70,21 +73,17 @@ def recipe_text(verb: str, recipe: Mapping[str, Any], bundle: Path, folder: Path
             # On another drive.
             return (bundle / path).resolve().as_posix()
 
-    moved = as_recipe(recipe, from_folder)
+    left_out = [key for key, value in recipe.items() if value == NOT_STORED]
+    moved = as_recipe({key: value for key, value in recipe.items() if key not in left_out}, from_folder)
     plain = {key: value for key, value in moved.items() if IN_PYTHON not in (value, recipe.get(key))}
     comments = [f"{_HEADING} To make the result again: ovdeploy {verb} --config THIS_FILE"]
     comments += [f"# {key} was given in Python, and must be named in [{verb}]." for key in moved if key not in plain]
+    comments += [f"# {key} is not stored with the model, and must be named in [{verb}]." for key in left_out]
     return "\n".join([*comments, tomli_w.dumps({"format-version": FORMAT_VERSION, verb: plain})])
 
 
-def check_recipe_file(path: Path) -> None:
-    if path.exists() and not (path.is_file() and path.read_bytes().startswith(_HEADING.encode())):
-        raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another output with -o.")
-
-
 def write_recipe_file(path: Path, verb: str, recipe: Mapping[str, Any], bundle: Path) -> Path:
-    check_recipe_file(path)
-    write_file(path, recipe_text(verb, recipe, bundle, path.parent).encode())
+    write_output(path, recipe_text(verb, recipe, bundle, path.parent).encode())
     return path
 
 

@@ -12,6 +12,7 @@ import openvino as ov
 
 from ovdeploy.bundle.folder import ONNX_FILE, Bundle
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
+from ovdeploy.exporting.onnx_metadata import strip_metadata
 from ovdeploy.signature import Tensors
 
 _DATA_FILE = f"{ONNX_FILE}.data"
@@ -19,7 +20,7 @@ _DATA_FILE = f"{ONNX_FILE}.data"
 
 def tidy_onnx(model: onnx.ModelProto, source_folder: Path, folder: Path) -> None:
     """Save `model` in `folder` with at most one data file, and without the paths that exporters record."""
-    changed = _strip(model.graph) | any([_strip(function) for function in model.functions])  # noqa: C419
+    changed = strip_metadata(model)
     external = any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer))
     if not changed and not external and source_folder == folder:
         return
@@ -27,18 +28,6 @@ def tidy_onnx(model: onnx.ModelProto, source_folder: Path, folder: Path) -> None
     for stale in folder.iterdir():
         stale.unlink()
     onnx.save(model, folder / ONNX_FILE, save_as_external_data=external, location=_DATA_FILE)
-
-
-def _strip(graph: onnx.GraphProto | onnx.FunctionProto) -> bool:
-    changed = False
-    for node in graph.node:
-        changed |= bool(node.doc_string or node.metadata_props)
-        node.ClearField("doc_string")
-        node.ClearField("metadata_props")
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                changed |= _strip(attribute.g)
-    return changed
 
 
 def onnx_to_ir(path: Path, model: onnx.ModelProto) -> ov.Model:

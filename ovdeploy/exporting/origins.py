@@ -1,19 +1,23 @@
-"""The way back from a bundle to the torch model that it was exported from."""
+"""The way back from a bundle to the checkpoint that it was exported from."""
 
 from __future__ import annotations
 
-import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, file_hash
+from ovdeploy.bundle.folder import Bundle, is_bundle
+from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.exporting.source_files import is_unchanged
 from ovdeploy.imports import HUBS
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.embedding import EMBEDDING, Embedding
+
+MODEL_SUFFIXES = re.compile(r"(\.(pth|pt|pt2|th|ckpt|tar|bin|pkl|safetensors|jit|ts|onnx|xml|ov))+$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Origin:
 
 
 def origin_of(bundle: Bundle, purpose: str) -> Origin | None:
-    """None where the bundle records none. `purpose` is what needs it, and begins a sentence."""
+    """Return the torch model's source, or None if the bundle has none. `purpose` needs it, and begins a sentence."""
     recorded = bundle.manifest.source
     architecture = recorded.get("architecture")
     if not architecture:
@@ -33,7 +37,7 @@ def origin_of(bundle: Bundle, purpose: str) -> Origin | None:
     options: ModelOptions = {"key": recorded.get("key"), "arch_args": storable(recorded.get("arguments") or {})}
     # An encoder is loaded with or without pooling, as it was exported.
     options["task"] = Embedding.name if bundle.signature.outputs[-1].name == EMBEDDING else Task.name
-    if not recorded.get("path"):
+    if not is_from_disk(bundle):
         return Origin(architecture, options) if architecture.startswith(HUBS) else None
     # Only a library's own name is taken from a manifest. The user must name any other code again.
     if architecture.startswith(("timm:", "torchvision:")) and architecture.count(":") == 1:
@@ -41,14 +45,51 @@ def origin_of(bundle: Bundle, purpose: str) -> Origin | None:
     return Origin(_checkpoint_of(bundle, purpose), options)
 
 
-def _checkpoint_of(bundle: Bundle, purpose: str) -> Path:
-    recorded = bundle.manifest.source
-    path = Path(os.path.normpath(bundle.path.resolve() / recorded["path"]))
-    if not path.exists():
-        raise InputError(f"{purpose} needs the checkpoint of {bundle}, which is no longer at {path}. Name it as MODEL.")
-    if path.is_file() and file_hash(path) != recorded.get("sha256"):
+def is_from_disk(bundle: Bundle) -> bool:
+    """Tell whether the bundle's weights came from a file or a folder, and not from a hub or a module in memory."""
+    has_hash = any(bundle.manifest.source.get(name) for name in ("sha256", "files_sha256"))
+    return has_hash or LocalRecord.of(bundle).checkpoint is not None
+
+
+def changed_checkpoint(bundle: Bundle) -> Path | None:
+    """Return the bundle's checkpoint if it now holds another model, as after more training."""
+    places = _possible_checkpoints(bundle)
+    if places and all(is_unchanged(place, bundle.manifest.source) is False for place in places):
+        return places[0]
+    return None
+
+
+def require_current(bundle: Bundle) -> None:
+    """Refuse a bundle that the user did not name, if its checkpoint has newer weights."""
+    if changed := changed_checkpoint(bundle):
         raise InputError(
-            f"{path} has changed since {bundle} was exported from it. Export it again, or name it as MODEL."
+            f"{changed} has changed since {bundle} was exported from it, so the bundle has the old weights. Export it "
+            f"again, or name a model: {changed} for the new weights, {bundle} for the old."
         )
-    journal.note(f"Using the checkpoint that {bundle} recorded: {path}")
-    return path
+
+
+def _possible_checkpoints(bundle: Bundle) -> list[Path]:
+    """Return the recorded checkpoint. Without a record, return the files beside the bundle that it is named after."""
+    if not is_from_disk(bundle):
+        return []
+    if recorded := LocalRecord.of(bundle).checkpoint:
+        return [recorded] if recorded.exists() else []
+    here = Path(bundle).resolve()
+    stem = MODEL_SUFFIXES.sub("", here.name)
+    namesakes = [path for path in sorted(here.parent.iterdir()) if MODEL_SUFFIXES.sub("", path.name) == stem]
+    return [path for path in namesakes if not is_bundle(path)]
+
+
+def _checkpoint_of(bundle: Bundle, purpose: str) -> Path:
+    places = _possible_checkpoints(bundle)
+    for path in places:
+        if is_unchanged(path, bundle.manifest.source) is not False:
+            journal.note(f"Using the checkpoint that {bundle} recorded: {path}")
+            return path
+    if places:
+        raise InputError(
+            f"{places[0]} has changed since {bundle} was exported from it. Export it again, or name it as MODEL."
+        )
+    recorded = LocalRecord.of(bundle).checkpoint
+    where = f"which is no longer at {recorded}" if recorded else "and this machine has no record of where that is"
+    raise InputError(f"{purpose} needs the checkpoint of {bundle}, {where}. Name it as MODEL.")

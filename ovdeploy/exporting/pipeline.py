@@ -6,19 +6,34 @@ import dataclasses
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import BIN_FILE, XML_FILE, Bundle, Manifest, file_hash, is_graph, library_versions
-from ovdeploy.bundle.publishing import Staging, staging, write_manifest
+from ovdeploy.bundle.folder import (
+    BIN_FILE,
+    XML_FILE,
+    Bundle,
+    Manifest,
+    is_bundle,
+    is_graph,
+    library_versions,
+)
+from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.bundle.originals import UNKNOWN, original_mark
+from ovdeploy.bundle.publishing import publish_bundle, staging, write_manifest
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.data.sources import is_data_path
 from ovdeploy.errors import InputError
+from ovdeploy.exporting.default_outputs import require_same_model
 from ovdeploy.exporting.job import Exported, Job
 from ovdeploy.exporting.options import ExportOptions
+from ovdeploy.exporting.source_files import hashes_of, path_of
 from ovdeploy.imports import HUBS
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.results import jsonable
+
+if TYPE_CHECKING:
+    from ovdeploy.checkpoints.model import TorchModel
 
 
 def export_bundle(
@@ -29,13 +44,20 @@ def export_bundle(
     data: Any = None,
     *,
     onnx_only: bool = False,
+    is_default_name: bool = False,
 ) -> Bundle:
+    """Export `model` to `destination`. Under a default name, that must not be another checkpoint's bundle."""
     started = time.perf_counter()
     if is_data_path(data) and not Path(data).exists():
         raise InputError(f"The data {data} does not exist.")
+    if is_default_name:
+        require_same_model(model, destination)
+    checkpoint = path_of(model)
+    # Taken first: a checkpoint that is saved again during the export must count as changed.
+    hashes = hashes_of(checkpoint) if checkpoint else {}
     with staging(destination) as stage, journal.recording() as messages:
         with journal.quiet_native(stage.root):
-            exported, architecture = _convert(model, Job(example, data, options, stage.new_folder, onnx_only))
+            exported, architecture, original = _convert(model, Job(example, data, options, stage.new_folder, onnx_only))
         conversion = exported.conversion
         step = {
             "name": "export",
@@ -47,8 +69,8 @@ def export_bundle(
         }
         manifest = dataclasses.replace(
             _as_saved(exported, options),
-            source={"architecture": architecture, **_source_file(model, stage), **_loading(options)},
-            data=stage.relative(data) if is_data_path(data) else None,
+            source={"architecture": architecture, **hashes, **_loading(options)},
+            original=original,
             versions=library_versions(["openvino", "torch", "onnx"]),
             steps=(jsonable(step),),
         )
@@ -56,17 +78,24 @@ def export_bundle(
             (conversion.folder / name).write_bytes(exported.files[name])
         for name in (XML_FILE, BIN_FILE) if onnx_only else ():
             (conversion.folder / name).unlink(missing_ok=True)
-        bundle = write_manifest(conversion.folder, manifest)
+        record = LocalRecord(Path(data).resolve() if is_data_path(data) else None, checkpoint)
         if (thresholds := options.get("exit_thresholds")) is not None:
-            write_manifest(conversion.folder, bundle.with_exits(thresholds).manifest)
-        return stage.publish(conversion.folder)
+            with_exits = write_manifest(conversion.folder, manifest).with_exits(thresholds)
+            manifest = dataclasses.replace(with_exits.manifest, steps=manifest.steps)
+        if is_default_name:
+            # Another run may have taken the name since this one began.
+            require_same_model(model, destination)
+        return publish_bundle(stage, conversion.folder, manifest, record)
 
 
-def _convert(model: Any, job: Job) -> tuple[Exported, str | None]:
+def _convert(model: Any, job: Job) -> tuple[Exported, str | None, str | None]:
+    """Return the export, the architecture's name, and the mark of the original model if this is not it."""
     if is_graph(model):
         from ovdeploy.exporting.from_graph import export_graph
 
-        return export_graph(Path(model), job), None
+        exported = export_graph(Path(model), job)
+        folder = Path(model) if is_bundle(model) else Path(model).parent
+        return exported, None, original_mark(Bundle(folder)) if is_bundle(folder) else None
     is_file = isinstance(model, str | os.PathLike) and not os.fspath(model).startswith(HUBS)
     if is_file and not Path(model).exists():
         # Said before the seconds that importing torch takes.
@@ -75,7 +104,15 @@ def _convert(model: Any, job: Job) -> tuple[Exported, str | None]:
         from ovdeploy.checkpoints.loading import load_model
         from ovdeploy.exporting.from_torch import export_torch
     loaded = load_model(model, job.options)
-    return export_torch(loaded, job), loaded.architecture
+    return export_torch(loaded, job), loaded.architecture, _original_mark(loaded)
+
+
+def _original_mark(loaded: TorchModel) -> str | None:
+    from ovdeploy.checkpoints.reading import was_written_by_a_verb
+
+    # Up to 0.3.0 a checkpoint told only which verb had written it.
+    is_derived = loaded.path is not None and was_written_by_a_verb(loaded.path)
+    return loaded.metadata.original or (UNKNOWN if is_derived else None)
 
 
 def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:
@@ -103,10 +140,3 @@ def _loading(options: ExportOptions) -> dict[str, Any]:
     """What the training verbs need in order to load the same model again."""
     known = {"key": options.get("key"), "arguments": storable(options.get("arch_args") or {})}
     return {name: value for name, value in known.items() if value}
-
-
-def _source_file(model: Any, stage: Staging) -> dict[str, str | None]:
-    path = Path(model) if isinstance(model, str | os.PathLike) else getattr(model, "path", None)
-    if not isinstance(path, Path) or not path.exists():
-        return {}
-    return {"path": stage.relative(path), "sha256": file_hash(path) if path.is_file() else None}

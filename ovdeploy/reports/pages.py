@@ -116,13 +116,13 @@ def result_page(result: QuantizeResult, path: Path) -> str:
     if result.bundle:
         *earlier, last = result.bundle.manifest.steps
         steps, versions = [*earlier, {**last, **step}], result.bundle.manifest.versions
-        return _verdict_page(steps, versions, result.destination, path, result.answer_images)
+        return _verdict_page(steps, versions, result.destination, path, ())
     trained = "history" in step and not result.recipe.get("finetune")
     verb = (
         "optimize" if "candidates" in step else "prune" if "widths" in step else "finetune" if trained else "quantize"
     )
     versions = library_versions(dict.fromkeys(["openvino", "nncf", "torch", result.backend]))
-    return _verdict_page([{"name": verb, **step}], versions, result.destination, path, result.answer_images)
+    return _verdict_page([{"name": verb, **step}], versions, result.destination, path, ())
 
 
 def _verdict_page(

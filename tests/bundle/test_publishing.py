@@ -1,5 +1,4 @@
 import contextlib
-import json
 import os
 import shutil
 import subprocess
@@ -117,7 +116,7 @@ def test_a_bundle_holds_no_absolute_path_and_works_after_a_move(quantized, bundl
             assert str(Path(__file__).parents[2]).encode() not in content
     moved = shutil.copytree(quantized.bundle.path, "else where/é.ov")
     assert ovdeploy.Predictor(moved).labels == ("blue", "green", "red")
-    assert json.loads(Path(moved, "manifest.json").read_text())["source"]["path"] == "../tiny.pth"
+    assert "tiny.pth" not in Path(moved, "manifest.json").read_text()
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

@@ -63,7 +63,11 @@ class Study:
     @property
     def identity(self) -> Mapping[str, Any]:
         """What the stored results hold for."""
-        return dict(self._study.user_attrs.get("identity", {}))
+        identity = dict(self._study.user_attrs.get("identity", {}))
+        # Up to 0.3.0 null stood for the default. No held-out test is stored, so such a study suits any confidence.
+        if identity.get("confidence") is None:
+            identity.pop("confidence", None)
+        return identity
 
     def begin(self, identity: Mapping[str, Any]) -> None:
         self._study.set_user_attr("format_version", FORMAT_VERSION)

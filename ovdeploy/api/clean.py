@@ -1,0 +1,59 @@
+"""`clean`: a bundle or a checkpoint from an earlier version, without the samples, paths and names that it holds."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ovdeploy.bundle.folder import ONNX_FILE, XML_FILE, Bundle, StrPath, is_bundle
+from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.bundle.publishing import publish_bundle, staging
+from ovdeploy.bundle.shareable import IR_NAME, IR_NOTES
+from ovdeploy.errors import InputError
+
+
+def clean(path: StrPath) -> Path:
+    """Rewrite a bundle or one of ovdeploy's checkpoints in place, so that it can be shared, and return its path.
+
+    The weights stay as they are. This machine still finds a bundle's data and checkpoint. See docs/formats.md.
+    """
+    path = Path(path)
+    if is_bundle(path):
+        _clean_bundle(Bundle(path))
+    elif path.is_file():
+        from ovdeploy.training.saving import clean_checkpoint
+
+        clean_checkpoint(path)
+    else:
+        raise InputError(
+            f"{path} is not a bundle or a checkpoint. Clean the bundle of a package or a report, and make that again."
+        )
+    return path
+
+
+def _clean_bundle(bundle: Bundle) -> None:
+    bundle.verify()
+    with staging(bundle.path) as stage:
+        folder = stage.new_folder()
+        for name in bundle.manifest.hashes:
+            shutil.copyfile(bundle.path / name, folder / name)
+        if (folder / XML_FILE).exists():
+            _strip_xml(folder / XML_FILE)
+        if (folder / ONNX_FILE).exists():
+            from ovdeploy.exporting.onnx_metadata import strip_file_metadata
+
+            strip_file_metadata(folder / ONNX_FILE)
+        publish_bundle(stage, folder, bundle.without_task_from_class_names().manifest, LocalRecord.of(bundle))
+
+
+def _strip_xml(path: Path) -> None:
+    """Edit the text, since a graph that is loaded and saved again need not keep its .bin bit for bit."""
+    tree = ElementTree.parse(path)
+    tree.getroot().set("name", IR_NAME)
+    for notes in tree.getroot().findall("rt_info"):
+        for note in list(notes):
+            # A name that is no valid tag is stored as <info name="...">.
+            if note.get("name", note.tag) not in IR_NOTES:
+                notes.remove(note)
+    tree.write(path, encoding="utf-8", xml_declaration=True)

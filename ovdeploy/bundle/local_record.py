@@ -1,0 +1,91 @@
+"""What only the machine that made a bundle knows of it: where its checkpoint and data are, and all that was said.
+
+The record is in the user's cache folder, under the random `id` in the manifest, so it does not ship with the bundle.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ovdeploy import journal
+from ovdeploy.errors import gist
+from ovdeploy.results import jsonable
+from ovdeploy.user_cache import cache_folder, entry_name, write_entry
+
+if TYPE_CHECKING:
+    from ovdeploy.bundle.folder import Bundle
+
+_PATHS = ("data", "checkpoint", "made_from")
+
+
+@dataclass(frozen=True)
+class LocalRecord:
+    """Paths are absolute. A bundle from another machine has an empty record."""
+
+    data: Path | None = None
+    # The file or folder that holds the bundle's weights.
+    checkpoint: Path | None = None
+    # For a verb that trains or prunes, the checkpoint or bundle that it started from.
+    made_from: Path | None = None
+    # For each of the manifest's steps, its messages and its whole recipe.
+    steps: tuple[Mapping[str, Any], ...] = ()
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> LocalRecord:
+        here = Path(bundle)
+        if bundle.manifest.id is None:
+            return cls._in_old_manifest(bundle, here.resolve())
+        return cls.stored_under(bundle.manifest.id, here)
+
+    @classmethod
+    def stored_under(cls, key: str, here: Path) -> LocalRecord:
+        """Read the record of the bundle or checkpoint that is now at `here`."""
+        try:
+            stored = json.loads(_file_for(key).read_bytes())
+            then = Path(stored["place"])
+            paths = {name: _followed(Path(stored[name]), then, here.resolve()) for name in _PATHS if stored[name]}
+            return cls(steps=tuple(stored["steps"]), **paths)
+        # RuntimeError: the user has no home folder.
+        except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
+            journal.log.info("There is no local record of %s: %s", here, gist(error))
+            return cls()
+
+    @classmethod
+    def _in_old_manifest(cls, bundle: Bundle, here: Path) -> LocalRecord:
+        """Up to 0.3.0 the manifest held the paths, relative to the bundle."""
+
+        def located(path: Any) -> Path | None:
+            return Path(os.path.normpath(here / path)) if path and isinstance(path, str) else None
+
+        manifest = bundle.manifest
+        last = manifest.steps[-1] if manifest.steps else {}
+        started_from = last.get("recipe", {}).get("model") if "history" in last else None
+        return cls(located(manifest.data), located(manifest.source.get("path")), located(started_from))
+
+    def save(self, key: str, place: Path) -> None:
+        """Store the record of what is at `place`. A cache that cannot be written costs only the defaults."""
+        stored = {"place": str(place.resolve()), **jsonable(self)}
+        try:
+            write_entry(_file_for(key), json.dumps(stored).encode())
+        except (OSError, RuntimeError) as error:
+            journal.note(
+                f"Later commands will need the data and the checkpoint of {place} named again, since the cache folder "
+                f"cannot be written ({gist(error)}). OVDEPLOY_CACHE_DIR chooses another."
+            )
+
+
+def _file_for(key: str) -> Path:
+    return cache_folder() / "records" / f"{entry_name(key)}.json"
+
+
+def _followed(path: Path, then: Path, now: Path) -> Path:
+    """Return where `path` is, now that its bundle has moved: it has moved along, or else it has stayed."""
+    if then == now or path.anchor != then.anchor:
+        return path
+    moved = Path(os.path.normpath(now / os.path.relpath(path, then)))
+    return moved if moved.exists() else path

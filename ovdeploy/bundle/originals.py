@@ -1,0 +1,117 @@
+"""Finds the original model: the float model that a chain of commands began with, and that budgets count from.
+
+Bundles and checkpoints know it only by its fingerprint. The user's cache folder knows where it is, and holds a copy of
+one that a verb exported for itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import MANIFEST_FILE, ONNX_FILE, Bundle, is_bundle
+from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.bundle.publishing import is_work_folder, scratch_folder
+from ovdeploy.bundle.shareable import shareable_step
+from ovdeploy.errors import InputError, gist
+from ovdeploy.user_cache import cache_folder, entry_name, write_entry
+
+# For a model that is known to come from another, but not from which.
+UNKNOWN = "unknown"
+_MOST_BYTES_OF_COPIES = 4 * 2**30
+
+
+def original_mark(bundle: Bundle) -> str | None:
+    """Return the fingerprint of the model that `bundle` comes from; None where it is an original itself."""
+    folder = Path(bundle).parent
+    if not bundle.is_folder and is_bundle(folder):
+        return original_mark(Bundle(folder))
+    manifest = bundle.manifest
+    # Up to 0.3.0 only the steps showed it.
+    is_derived = any(step["name"] != "export" for step in manifest.steps)
+    return manifest.original or (UNKNOWN if is_derived else None)
+
+
+def original_of(bundle: Bundle) -> Bundle:
+    """Return the original model of `bundle`, which may be the bundle itself."""
+    mark = original_mark(bundle)
+    if mark is None:
+        return bundle
+    for place in _places_to_look(bundle, mark):
+        with contextlib.suppress(InputError):
+            found = Bundle(place)
+            if found.fingerprint == mark or (mark == UNKNOWN and _is_first_step_of(bundle, found)):
+                return found
+    raise InputError(
+        "This model was pruned, trained or quantized before, and its accuracy counts from the original model, which "
+        "is no longer where it was, or is on another machine. Name that model with --original."
+    )
+
+
+def remember_original(bundle: Bundle) -> str:
+    """Note where the original model `bundle` is, and return the mark for what is made from it."""
+    if bundle.fingerprint is None:
+        return UNKNOWN
+    place = Path(bundle).resolve()
+    try:
+        entry = _entry_for(bundle.fingerprint)
+        if any(map(is_work_folder, place.parents)):
+            _keep_copy(bundle, entry.with_suffix(".ov"))
+        elif place != entry.with_suffix(".ov").resolve():
+            write_entry(entry, os.fsencode(place))
+    # RuntimeError: the user has no home folder.
+    except (OSError, RuntimeError) as error:
+        journal.log.info("The original model is not noted in the cache: %s", gist(error))
+    return bundle.fingerprint
+
+
+def _entry_for(mark: str) -> Path:
+    return cache_folder() / "originals" / f"{entry_name(mark)}.path"
+
+
+def _places_to_look(bundle: Bundle, mark: str) -> Iterator[Path]:
+    with contextlib.suppress(OSError, RuntimeError):
+        yield Path(os.fsdecode(_entry_for(mark).read_bytes()))
+    if made_from := LocalRecord.of(bundle).made_from:
+        yield made_from
+    for folder in (Path(bundle).resolve().parent, Path()):
+        with contextlib.suppress(OSError):
+            yield from filter(is_bundle, sorted(folder.iterdir()))
+    with contextlib.suppress(RuntimeError):
+        yield _entry_for(mark).with_suffix(".ov")
+
+
+def _is_first_step_of(bundle: Bundle, other: Bundle) -> bool:
+    """A bundle repeats the export step of its original, whose timings and errors no other export shares."""
+    if original_mark(other) is not None or not other.manifest.steps or not bundle.manifest.steps:
+        return False
+    return shareable_step(other.manifest.steps[0]) == shareable_step(bundle.manifest.steps[0])
+
+
+def _keep_copy(bundle: Bundle, copy: Path) -> None:
+    """Keep the IR and the tokenizer of a bundle that is about to be deleted."""
+    if not copy.exists():
+        copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        hashes = {name: value for name, value in bundle.manifest.hashes.items() if not name.startswith(ONNX_FILE)}
+        with scratch_folder(copy.parent) as draft:
+            for name in hashes:
+                shutil.copyfile(Path(bundle) / name, draft / name)
+            manifest = dataclasses.replace(bundle.manifest, hashes=hashes)
+            (draft / MANIFEST_FILE).write_text(manifest.to_text(), encoding="utf-8")
+            draft.rename(copy)
+    os.utime(copy)
+    _remove_oldest_copies(copy.parent)
+
+
+def _remove_oldest_copies(folder: Path) -> None:
+    newest_first = sorted(folder.glob("*.ov"), key=lambda copy: -copy.stat().st_mtime_ns)
+    total = 0
+    for position, copy in enumerate(newest_first):
+        total += sum(file.stat().st_size for file in copy.iterdir())
+        if position > 0 and total > _MOST_BYTES_OF_COPIES:
+            shutil.rmtree(copy, ignore_errors=True)

@@ -1,0 +1,124 @@
+"""What a bundle may tell others of how it was made: numbers, and only the texts that are listed here.
+
+The rest could hold a sample, or a path or a name from the data or the machine. It is in `local_record.py`, or nowhere.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import openvino as ov
+
+if TYPE_CHECKING:
+    from ovdeploy.bundle.folder import Manifest
+
+# Stands for a setting's value in a recipe.
+NOT_STORED = "<not stored>"
+# Messages can name files, columns and samples, so only their number is stored.
+_COUNTS = {"assumptions": "assumption_count", "warnings": "warning_count"}
+
+_SOURCE_FIELDS = ("architecture", "sha256", "files_sha256", "key", "arguments")
+# The fields of a result that are paths, or that the graph tells anyway.
+_LEFT_OUT = ("bundle", "layers", "checkpoint", "study", "recipe_file", "tuning", "destination")
+# The places in a step, with all that is below them, whose texts are ovdeploy's own words or the model's names.
+_TEXT_FIELDS = frozenset(
+    {
+        *("name", "route", "metric", "evidence", "faults", "precision", "method", "float_layers", "float_costs"),
+        *("device", "backend", "machine", "not_faster", "faster_unconfirmed", "left_alone", "mode", "objective"),
+        *("parity.outputs.name", "parity.outputs.case", "trials.title", "trials.faults"),
+        *("attempts.route", "attempts.stage", "attempts.operator", "attempts.module"),
+        *("changes.counted", "changes.classes.label"),
+        *("candidates.title", "candidates.kind", "candidates.state", "candidates.float_layers"),
+    }
+)
+# Settings that name a part of the model, or one of a few choices.
+_PLAIN_SETTINGS = frozenset(
+    {
+        *("precision", "format", "ignore", "target-device", "device", "mode", "objective", "sampler", "launcher"),
+        *("baseline", "granularity", "task", "route", "weights-dtype", "key", "input-shape", "output-range"),
+        *("interpolation", "channel-order", "mean", "std", "resize", "crop", "pixel-range", "exit-thresholds"),
+        *("augment", "batch-norm", "train-device", "exit-weights", "cores"),
+    }
+)
+# Settings that may also name the user's code or files. They are stored where they are only words and numbers.
+_WORD_SETTINGS = frozenset(
+    {"metric", "arch", "arch-arg", "teacher-arch", "decoder", "optimizer", "scheduler", "loss", "policy", "search"}
+)
+_WORD = re.compile(r"(timm:|torchvision:)?[\w@-]*")
+IR_NAME = "model"
+# What OpenVINO and NNCF note in an IR, and what OpenVINO's Model API reads there.
+IR_NOTES = ("version", "Runtime_version", "OpenVINO Runtime", "runtime_options", "nncf", "model_info")
+
+
+def shareable(manifest: Manifest) -> Manifest:
+    """Return the manifest as it may be stored. One that an earlier version wrote loses its paths and samples."""
+    source = {name: value for name, value in manifest.source.items() if name in _SOURCE_FIELDS}
+    return dataclasses.replace(manifest, source=source, data=None, steps=tuple(map(shareable_step, manifest.steps)))
+
+
+def shareable_step(step: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a manifest's step, or a result as plain data, with null for each text that is not known to be safe."""
+    kept: dict[str, Any] = {}
+    for name, value in step.items():
+        if name in _COUNTS:
+            kept[name] = []
+            kept[_COUNTS[name]] = step.get(_COUNTS[name], len(value))
+        elif name == "recipe":
+            kept[name] = shareable_recipe(value)
+        elif name == "changes" and value:
+            kept[name] = _without_other_texts({**value, "samples": []}, name)
+        elif name == "candidates":
+            kept[name] = [_shareable_candidate(candidate) for candidate in value]
+        elif name not in _LEFT_OUT:
+            kept[name] = _without_other_texts(value, name)
+    return kept
+
+
+def local_part(step: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of a step that `shareable_step` cuts, and that its own machine keeps. No sample is kept."""
+    return {name: step[name] for name in ("recipe", "attempts", *_COUNTS) if name in step}
+
+
+def shareable_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the recipe with NOT_STORED in the place of paths, column names and samples."""
+    return {name: value if _is_shareable(name, value) else NOT_STORED for name, value in recipe.items()}
+
+
+def strip_ir_metadata(model: ov.Model) -> None:
+    """Remove the graph's name and its converter's notes, which can name files, folders and people."""
+    model.set_friendly_name(IR_NAME)
+    notes = model.get_rt_info()
+    for name in [name for name in notes if name not in IR_NOTES]:
+        del notes[name]
+
+
+def _shareable_candidate(candidate: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = {name: value for name, value in candidate.get("parameters", {}).items() if _is_words(value)}
+    return {**_without_other_texts(candidate, "candidates"), "parameters": parameters}
+
+
+def _without_other_texts(value: Any, place: str) -> Any:
+    if place in _TEXT_FIELDS:
+        return value
+    if isinstance(value, Mapping):
+        return {name: _without_other_texts(item, f"{place}.{name}") for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_other_texts(item, place) for item in value]
+    return None if isinstance(value, str) else value
+
+
+def _is_shareable(setting: str, value: Any) -> bool:
+    if isinstance(value, int | float) or setting in _PLAIN_SETTINGS:
+        return True
+    return setting in _WORD_SETTINGS and _is_words(value)
+
+
+def _is_words(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_is_words, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_words, value))
+    return not isinstance(value, str) or bool(_WORD.fullmatch(value))

@@ -1,0 +1,91 @@
+"""Measures a run against the original model, where the run starts from one that was pruned or trained before."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, cast
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle, is_bundle
+from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.sources import is_data_path, open_data
+from ovdeploy.data.splits import Split
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.exporting.source_files import path_of
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.table import TablePreprocessing
+
+if TYPE_CHECKING:
+    from ovdeploy.compression.session import CompressionSession
+
+_EXPORT_ALIKE = "Export the original model with the same options as this one, and name that bundle with --original."
+
+
+def open_original(session: CompressionSession) -> Bundle:
+    """Open the model that --original names. A checkpoint is exported with the run's own options."""
+    request, path = session.request, path_of(session.request.original)
+    if request.original is request.model or (path and path == path_of(request.model)):
+        return session.source
+    options = cast(ModelOptions, {}) if path and is_bundle(path) else request.options
+    original = session.enter_context(as_bundle(request.original, options))
+    if is_compressed(original):
+        raise InputError(f"--original takes a float model, and {display_name(request.original)} is quantized.")
+    return original
+
+
+def evaluator_against(original: Bundle, session: CompressionSession, split: Split, data: Any) -> Evaluator:
+    """Return the evaluator of the session's source, with drops from `original`. `split` was read from `data`."""
+    source, request = session.source, session.request
+
+    def evaluator_of(model: Bundle, samples: Split) -> Evaluator:
+        device, is_cost = session.settings.device, request.lower_is_better
+        return Evaluator(model, samples, request.budget, device, request.metric, lower_is_better=is_cost)
+
+    if original.fingerprint == source.fingerprint:
+        return evaluator_of(source, split)
+    _require_same_outputs(original, source)
+    original = original.with_outputs_like(source)
+    journal.note("The budget counts from the original model, so it includes what earlier pruning or training lost")
+    own_split = split
+    if not _take_same_inputs(original, source):
+        own_split = dataclasses.replace(split, data=_read_again(original, session, split, data))
+    return evaluator_of(original, own_split).for_model(source, split.data, split.calibration)
+
+
+def _require_same_outputs(original: Bundle, source: Bundle) -> None:
+    def form(bundle: Bundle) -> object:
+        return bundle.manifest.probabilities, [len(spec.shape) for spec in bundle.signature.outputs]
+
+    if form(original) != form(source) or original.manifest.class_count != source.manifest.class_count:
+        raise InputError(
+            f"The budget counts from the original model, whose outputs are not like this one's. {_EXPORT_ALIKE}"
+        )
+
+
+def _take_same_inputs(original: Bundle, source: Bundle) -> bool:
+    def tensors(bundle: Bundle) -> object:
+        return [(spec.name, spec.shape[1:], spec.dtype) for spec in bundle.signature.inputs]
+
+    if tensors(original) != tensors(source):
+        return False
+    steps = original.manifest.preprocessing, source.manifest.preprocessing
+    # Ready tensors and rows of numbers reach a model as they are.
+    if any(one is None or isinstance(one, TablePreprocessing) for one in steps):
+        return True
+    return steps[0] == steps[1] and original.modality_files() == source.modality_files()
+
+
+def _read_again(original: Bundle, session: CompressionSession, split: Split, data: Any) -> Indexed:
+    """Return the same samples as the original takes them, such as at its larger size."""
+    if is_data_path(data):
+        with journal.muted():
+            again = open_data(data, Encoder.of(original), session.request.options)
+        if isinstance(again, Indexed) and len(again) == len(split.data):
+            return again
+    raise InputError(
+        "The budget counts from the original model, which takes other inputs than this one, and this data cannot be "
+        f"read again for it. Give --data as files, or: {_EXPORT_ALIKE}"
+    )

@@ -1,0 +1,91 @@
+"""Keeps an output with a default name from replacing another model's, as runs/a/best.pth and runs/b/best.pth would."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle
+from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.errors import InputError
+from ovdeploy.exporting.origins import is_from_disk
+from ovdeploy.exporting.source_files import is_unchanged, path_of
+from ovdeploy.imports import HUBS
+
+
+def require_same_model(model: Any, destination: Path) -> None:
+    """Refuse `destination` if it holds what was made from another checkpoint. A retrained one is the same."""
+    if is_bundle(destination):
+        try:
+            existing = Bundle(destination)
+        except InputError:
+            # Exporting again is how a damaged bundle is mended.
+            return
+        if not _was_made_from(existing, model):
+            record = LocalRecord.of(existing)
+            raise _taken(destination, record.made_from or record.checkpoint or _hub_name(existing))
+    # Trained weights outlive their bundle.
+    weights = destination.with_suffix(".safetensors")
+    if weights.is_file() and weights.resolve() not in _places_of(model):
+        made_from = LocalRecord.stored_under(file_hash(weights), weights.resolve()).made_from
+        if made_from and made_from.resolve() not in _places_of(model):
+            raise _taken(weights, made_from)
+
+
+def checkpoint_behind(model: Any) -> Path | None:
+    """Return the checkpoint that `model` is, or that it was exported from, where this machine knows it."""
+    path = path_of(model)
+    if path and is_bundle(path):
+        return LocalRecord.of(Bundle(path)).checkpoint
+    return path
+
+
+def _was_made_from(existing: Bundle, model: Any) -> bool:
+    record, source, path = LocalRecord.of(existing), existing.manifest.source, path_of(model)
+    if started_from := record.made_from or record.checkpoint:
+        if started_from.resolve() in _places_of(model):
+            return True
+    elif hub_name := _hub_name(existing):
+        if hub_name == _hub_name_of(model):
+            return True
+    elif not is_from_disk(existing) or (record.steps and existing.manifest.original):
+        # It is from a module in memory, which has no name to tell it by.
+        return True
+    if path is None:
+        return False
+    # The model has moved, or the bundle is from another machine.
+    if not is_bundle(path):
+        return bool(is_unchanged(path, source))
+    given = Bundle(path)
+    has_same_source = is_from_disk(given) and given.manifest.source == source
+    return has_same_source or existing.manifest.original == given.fingerprint
+
+
+def _places_of(model: Any) -> set[Path]:
+    return {path.resolve() for path in (path_of(model), checkpoint_behind(model)) if path}
+
+
+def _hub_name(bundle: Bundle) -> str | None:
+    """Return the hub model that a bundle, or the one that it was trained from, holds."""
+    architecture = str(bundle.manifest.source.get("architecture"))
+    is_trained_here = bundle.manifest.original and LocalRecord.of(bundle).steps
+    is_hub = architecture.startswith(HUBS) and (is_trained_here or not is_from_disk(bundle))
+    return architecture if is_hub else None
+
+
+def _hub_name_of(model: Any) -> str | None:
+    if not isinstance(model, str | os.PathLike):
+        return None
+    with contextlib.suppress(OSError):
+        if is_bundle(model):
+            return _hub_name(Bundle(model))
+    return os.fspath(model).replace("hf:timm/", "timm:hf-hub:timm/")
+
+
+def _taken(path: Path, other: Path | str | None) -> InputError:
+    return InputError(
+        f"{path} was made from {other or 'another model'}, so it is not replaced under this default name. Choose "
+        "another output with -o, or give this one to replace it."
+    )
