@@ -150,6 +150,7 @@ READING: Groups = {
         INPUT_COLUMN,
         Option("--label-column", "NAME", "The table column with the labels; several as A,B."),
         Option("--group-by", "NAME", "Keep related samples in one split: a column, such as patient, or 'folder'."),
+        Option("--split", "NAME", "The split of --data to use: val, test or train. Default: val, then test."),
     ]
 }
 LOADING = [

@@ -57,8 +57,8 @@ class NumberTable:
         self._names: tuple[str, ...] = getattr(manifest.preprocessing, "names", ())
         self.header, self.rows, self._has_header = self._read(table, splits)
         self._group = group_column(self.header, options.get("group_by"))
-        # Whether only their place at the end of the row told the targets from the features.
-        self.has_guessed_target = False
+        # The columns that only their place at the end of the row tells from the features.
+        self.guessed_targets: list[int] = []
         self.features = self._feature_columns()
 
     @property
@@ -170,7 +170,7 @@ class NumberTable:
         has_label = any(plain_name(header[n]) in ("label", "target") for n in found)
         if not has_label and len(found) - self._count in (1, *self._manifest.signature.outputs[0].shape[1:2]):
             self._refuse_row_numbers(found[0])
-            self.has_guessed_target = True
+            self.guessed_targets = found[self._count :]
             told = first_few(repr(header[n]) for n in found[self._count :])
             journal.assume(f"the target is in {told}, at the end of each row (override with --label-column)")
             return found[: self._count]

@@ -30,6 +30,7 @@ from ovdeploy.data.folders import (
     words_for_split,
 )
 from ovdeploy.data.loaders import open_loader
+from ovdeploy.data.number_tables import NumberTable, require_count
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.python_rows import TEXT_KINDS, as_records
 from ovdeploy.data.table_text import IN_PYTHON, Table, table_of
@@ -136,8 +137,6 @@ def _open_table(
 ) -> Dataset:
     if not takes_rows(encoder.manifest):
         return open_table(path, encoder, options, splits, table, labelled=labelled)
-    from ovdeploy.data.number_tables import NumberTable
-
     return NumberTable(path, encoder.manifest, options, table, splits).dataset(labelled=labelled)
 
 
@@ -149,21 +148,26 @@ def table_modality(data: Any, manifest: Manifest, options: DataOptions) -> Table
     """The names of a model's features, if it does not know them yet, and a table or --input-column tells them."""
     if not takes_rows(manifest) or manifest.preprocessing not in (None, TablePreprocessing()):
         return None
-    from ovdeploy.data.number_tables import NumberTable, require_count
-
-    path = Path(data) if is_data_path(data) else None
-    if path and path.is_dir():
-        with journal.muted():
-            path = _data_file(descend(path, manifest, FOR_CALIBRATING), Task.of(manifest), FOR_CALIBRATING)
-    if path and path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
-        return NumberTable(path, manifest, options).modality
-    if not path and not isinstance(data, Iterator) and (rows := as_records(data, manifest)[1]):
-        return NumberTable(IN_PYTHON, manifest, options, table_of(rows)).modality
+    if table := number_table(data, manifest, options):
+        return table.modality
     if not (listed := options.get("input_column")):
         return None
     names = tuple(name.strip() for name in listed.split(","))
     require_count(names, feature_count(manifest.signature.inputs) or 0)
     return TablePreprocessing(names)
+
+
+def number_table(data: Any, manifest: Manifest, options: DataOptions) -> NumberTable | None:
+    """Return the data of a model of rows as a table with all its splits, if it is one."""
+    path = Path(data) if is_data_path(data) else None
+    if path and path.is_dir():
+        with journal.muted():
+            path = _data_file(descend(path, manifest, FOR_CALIBRATING), Task.of(manifest), FOR_CALIBRATING)
+    if path and path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
+        return NumberTable(path, manifest, options)
+    if not path and not isinstance(data, Iterator) and (rows := as_records(data, manifest)[1]):
+        return NumberTable(IN_PYTHON, manifest, options, table_of(rows))
+    return None
 
 
 def _for_masks(encoder: Encoder) -> Encoder | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.data.folders import FOR_CALIBRATING, SPLITS, check_split, choose_split, split_of
+from ovdeploy.data.folders import FOR_CALIBRATING, FOR_EVALUATION, SPLITS, check_split, choose_split, split_of
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.table_text import LABEL_COLUMNS, Row, plain_name
 from ovdeploy.errors import InputError, first_few
@@ -24,6 +25,7 @@ _FLAGS = {
     "istrain": ("train", "test"),
     "istraining": ("train", "test"),
 }
+_LIKENESS = 0.75
 _YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
 _SPELLINGS = {"trn": "train", "trainval": "train", "tst": "test", "holdout": "test", "heldout": "test"}
 
@@ -76,6 +78,15 @@ def places_of_split(name: str, cells: Sequence[str], splits: Sequence[str], path
             f"The column '{name}' of {path} holds {first_few(sorted(values))}, which do not say which rows are for "
             "training. Write train, val or test there, or remove the column to use every row."
         )
+    # Other parts, such as "extra", are just not the one wanted. A slip of the keyboard may be.
+    for value in sorted(values - named.keys()):
+        if difflib.get_close_matches(plain_name(value), FOR_CALIBRATING, 1, _LIKENESS):
+            raise InputError(f"The column '{name}' of {path} has '{value}'. Write train, val or test there.")
+    if chosen == "train" and splits == FOR_EVALUATION and (others := set(cells) - named.keys()):
+        raise InputError(
+            f"The column '{name}' of {path} marks training rows, and the others as "
+            f"{first_few(map(repr, sorted(others)))}. Write val or test in those to score."
+        )
     check_split(chosen, splits, path)
     places = [place for place, cell in enumerate(cells) if named.get(cell) == chosen]
     journal.note(f"Using the {len(places):,} of {len(cells):,} rows of {path} that '{name}' marks as {chosen}")
@@ -106,5 +117,6 @@ def _splits_named(column: str, values: Collection[str]) -> dict[str, str]:
 
 def _split_in(value: str) -> str | None:
     """Return train, val, test or calibration for a value such as Training, valid, PublicTest or test_2."""
-    word = _SPELLINGS.get(plain_name(value)) or split_of(re.sub("(?<=[a-z])(?=[A-Z])", " ", value))
+    words = re.sub("(?<=[a-z])(?=[A-Z])", " ", value)
+    word = _SPELLINGS.get(plain_name(value)) or split_of(plain_name(value)) or split_of(words)
     return next((split for split, words in SPLITS.items() if word in words), None)

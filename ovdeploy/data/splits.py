@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ _CALIBRATION_GROUPS = 16
 _SEARCH_SHARE = 0.4
 _MAX_SEARCH_SAMPLES = 2000
 _OUTLIER_FACTOR = 100
+_SCALE_SAMPLES = 32
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,7 @@ def open_splits(
             f"--group-by {name} finds no groups in the data. Name a table's column, an .npz file's array or a dict's "
             "key; or 'folder', where the files are in a subfolder for each group."
         )
+    check_scale(samples.subset(shuffled(len(samples))[:_SCALE_SAMPLES]), encoder.manifest)
     if not calibrates:
         return split_data(samples, samples.subset([]), encoder.manifest.modality)
     calibration = None
@@ -138,6 +141,23 @@ def require_finite(sample: Sample) -> Sample:
     return sample
 
 
+def check_scale(samples: Iterable[Sample], manifest: Manifest) -> None:
+    """Refuse ready tensors whose values cannot have come from the bundle's preprocessing."""
+    arrays = [next(iter(sample.inputs.values())) for sample in samples if sample.context is None]
+    extremes = np.array([(a.min(), a.max()) for a in arrays if a.dtype.kind == "f" and a.size], np.float64)
+    if not len(extremes) or not np.isfinite(extremes).all():
+        return
+    usual = extremes[~_are_wild(np.abs(extremes).max(1))]
+    if usual.min() < usual.max():
+        manifest.modality.check_range(usual.min(), usual.max())
+
+
+def _are_wild(peaks: Array) -> Array:
+    """Say which of the samples' largest values are far beyond the usual ones."""
+    usual = np.quantile(peaks, 0.75, axis=0)
+    return np.asarray((peaks > _OUTLIER_FACTOR * usual) & (usual > 0))
+
+
 def checked_calibration(data: Indexed, manifest: Manifest) -> Indexed:
     """The samples that are fit to calibrate on. NNCF would silently turn others into a model with constant outputs."""
     first, names, extremes, varies = data[0], [], [], False
@@ -150,12 +170,11 @@ def checked_calibration(data: Indexed, manifest: Manifest) -> Indexed:
         raise InputError(f"The calibration data is constant: all {len(data)} samples are the same. Give real samples.")
     is_float = np.array([array.dtype.kind == "f" for array in first.inputs.values()])
     peaks = np.maximum(np.abs(lows), np.abs(highs))
-    usual = np.quantile(peaks, 0.75, axis=0)
-    is_wild = ((peaks > _OUTLIER_FACTOR * usual) & (usual > 0) & is_float).any(1)
+    is_wild = (_are_wild(peaks) & is_float).any(1)
     if is_wild.any():
         journal.warn(
             f"Left {is_wild.sum()} sample(s) out of calibration for extreme outliers, up to {peaks[is_wild].max():.3g} "
-            f"where {usual.max():.3g} is usual."
+            f"where {np.median(peaks, 0).max():.3g} is usual."
         )
         journal.note(f"The outliers are in {first_few(np.array(names)[is_wild], 3)}")
     if is_float[0] and first.context is None:

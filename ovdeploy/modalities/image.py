@@ -161,7 +161,7 @@ class ImagePreprocessing(Modality):
         mean, std = np.array(self.mean), np.array(self.std)
         least, most = float((-mean / std).min()), float(((1 - mean) / std).max())
         seen = (
-            f"The calibration tensors run from {low:.3g} to {high:.3g}, and the bundle's preprocessing gives "
+            f"The tensors in the data run from {low:.3g} to {high:.3g}, and the bundle's preprocessing gives "
             f"{least + 0:.3g} to {most:.3g}"
         )
         if not 1 / _WRONG_SCALE < (high - low) / (most - least) < _WRONG_SCALE:

@@ -1,5 +1,6 @@
 """Data that could be read in more than one way is read rightly, or refused."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from PIL import Image
 
 import lookup_models as made
 import ovdeploy
+import tiny
 from ovdeploy import InputError
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.box_sources import box_entries
@@ -19,6 +21,7 @@ from ovdeploy.data.file_names import refuse_file_name
 from ovdeploy.data.folders import FOR_EVALUATION, locate_all
 from ovdeploy.data.retrieval import read_beir
 from ovdeploy.data.sources import open_data
+from ovdeploy.data.splits import open_splits
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.decoders import Decoder
@@ -162,3 +165,10 @@ def test_a_list_of_classes_in_another_order_is_not_ignored(segmenter):
     put("set/classes.txt", "blue\ngreen")
     with pytest.raises(InputError, match="lists blue, green in another order"):
         targets("set", segmenter)
+
+
+def test_scored_tensors_are_checked_when_calibration_has_data_of_its_own(bundle, images):
+    pixels, labels = tiny.pictures(20, seed=0)
+    unscaled = pixels.transpose(0, 3, 1, 2).astype(np.float32)
+    with contextlib.ExitStack() as scope, pytest.raises(InputError, match="their scale does not fit"):
+        open_splits((unscaled, labels), images, Encoder.of(bundle), {}, scope, calibrates=True)

@@ -93,11 +93,20 @@ def test_a_column_called_set_may_be_about_something_else(models):
 def test_splits_that_cannot_be_told_or_found_are_named(models):
     with pytest.raises(InputError, match=r"'split' .* holds 0, 1, which do not say"):
         samples(write("a.csv", houses(split=[0, 1] * 6)), models["pricer"])
+    with pytest.raises(InputError, match="has 'vall'"):
+        samples(write("a.csv", houses(split=["train", "val", "vall"] * 4)), models["pricer"])
+    with pytest.raises(InputError, match="and the others as '', 'new'"):
+        samples(write("a.csv", houses(split=["train", "", "new"] * 4)), models["pricer"])
     with pytest.raises(InputError, match=r"only a training split.*--split train"):
         samples(write("a.csv", houses(split=["train"] * 12)), models["pricer"])
     with pytest.raises(InputError, match="asks for test, and the data has only train"):
         samples("a.csv", models["pricer"], split="test")
     assert targets("a.csv", models["pricer"], split="train") == PRICES
+
+
+def test_the_command_line_names_the_split(models, cli):
+    write("a.csv", houses(split=SPLITS))
+    assert cli("evaluate", models["pricer"], "--data", "a.csv", "--split", "test", "--json").json["samples"] == 2
 
 
 def test_predict_answers_every_split_but_no_total(models):
