@@ -164,7 +164,8 @@ def tool_exports(files: Sequence[Path], task: Task) -> list[Path]:
     # More of them are one for each image.
     for file in candidates if len(candidates) <= _MOST_EXPORTS else ():
         with contextlib.suppress(OSError), file.open("rb") as opened:
-            start = opened.read(_EXPORT_START_BYTES)
+            # An export in UTF-16 must be found too, so that reading it can say how to save it.
+            start = opened.read(_EXPORT_START_BYTES).replace(b"\0", b"")
             if _TOOL_EXPORT.search(start) or (task.for_masks() and _COCO_EXPORT.search(start)):
                 found.append(file)
     return found

@@ -103,8 +103,8 @@ class _Reader:
             return self._plain()
         targets = entities.with_model_types(texts, task.types, self.path) if self.labelled else [None] * len(texts)
         journal.note(f"Reading {self.path}: {len(texts):,} texts")
-        rows = zip(texts, targets, self._groups(len(texts)), strict=True)
-        return self._dataset([(text.text, target, self._line(text.line), group) for text, target, group in rows])
+        each = zip(texts, targets, self._groups(len(texts)), strict=True)
+        return self._dataset([(text.text, target, self._line(text.line), group) for text, target, group in each])
 
     def answers(self) -> Indexed:
         asked = self._squad

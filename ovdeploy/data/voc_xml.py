@@ -70,13 +70,13 @@ def voc_entries(images: Sequence[Path], files: Sequence[Path], manifest: Manifes
     parsed = [parse_voc(read_text(file), file) if file else ([], (0, 0)) for file in paired]
     classes = _classes({one.name for objects, _ in parsed for one in objects}, manifest, where)
     entries = []
-    for image, file, (objects, size) in zip(images, paired, parsed, strict=True):
+    for image, xml, (objects, size) in zip(images, paired, parsed, strict=True):
         target = Objects(
             np.reshape([one.box for one in objects], (-1, 4)),
             np.array([classes[one.name] for one in objects], np.int64),
             difficult=np.array([one.is_difficult for one in objects], bool),
         )
-        entries.append((image, checked_against_size(target, size, f"In {file}, {image.name}")))
+        entries.append((image, checked_against_size(target, size, f"In {xml}, {image.name}")))
     return entries
 
 

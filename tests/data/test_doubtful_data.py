@@ -172,3 +172,10 @@ def test_scored_tensors_are_checked_when_calibration_has_data_of_its_own(bundle,
     unscaled = pixels.transpose(0, 3, 1, 2).astype(np.float32)
     with contextlib.ExitStack() as scope, pytest.raises(InputError, match="their scale does not fit"):
         open_splits((unscaled, labels), images, Encoder.of(bundle), {}, scope, calibrates=True)
+
+
+def test_annotations_in_utf_16_are_not_passed_over(bundle):
+    put("set/a.png", np.zeros((16, 16, 3)))
+    Path("set/annotations.xml").write_text('<annotations><image name="a.png"/></annotations>', "utf-16")
+    with pytest.raises(InputError, match=r"annotations\.xml is not UTF-8"):
+        targets("set", bundle)
