@@ -30,8 +30,9 @@ class LocalRecord:
     data: Path | None = None
     # The file or folder that holds the bundle's weights.
     checkpoint: Path | None = None
-    # For a verb that trains or prunes, the checkpoint or bundle that it started from.
+    # The checkpoint or the hub model that its verb started from. After training, that is not `checkpoint`.
     made_from: Path | None = None
+    hub_name: str | None = None
     # For each of the manifest's steps, its messages and its whole recipe.
     steps: tuple[Mapping[str, Any], ...] = ()
 
@@ -49,7 +50,7 @@ class LocalRecord:
             stored = json.loads(_file_for(key).read_bytes())
             then = Path(stored["place"])
             paths = {name: _followed(Path(stored[name]), then, here.resolve()) for name in _PATHS if stored[name]}
-            return cls(steps=tuple(stored["steps"]), **paths)
+            return cls(hub_name=stored.get("hub_name"), steps=tuple(stored["steps"]), **paths)
         # RuntimeError: the user has no home folder.
         except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
             journal.log.info("There is no local record of %s: %s", here, gist(error))
@@ -64,8 +65,9 @@ class LocalRecord:
 
         manifest = bundle.manifest
         last = manifest.steps[-1] if manifest.steps else {}
-        started_from = last.get("recipe", {}).get("model") if "history" in last else None
-        return cls(located(manifest.data), located(manifest.source.get("path")), located(started_from))
+        checkpoint = manifest.source.get("path")
+        started_from = last.get("recipe", {}).get("model") if "history" in last else checkpoint
+        return cls(located(manifest.data), located(checkpoint), located(started_from))
 
     def save(self, key: str, place: Path) -> None:
         """Store the record of what is at `place`. A cache that cannot be written costs only the defaults."""

@@ -15,7 +15,6 @@ from pathlib import Path
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import MANIFEST_FILE, ONNX_FILE, Bundle, is_bundle
-from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.bundle.publishing import is_work_folder, scratch_folder
 from ovdeploy.bundle.shareable import shareable_step
 from ovdeploy.errors import InputError, gist
@@ -43,7 +42,7 @@ def original_of(bundle: Bundle) -> Bundle:
     if mark is None:
         return bundle
     for place in _places_to_look(bundle, mark):
-        with contextlib.suppress(InputError):
+        with contextlib.suppress(InputError, OSError):
             found = Bundle(place)
             if found.fingerprint == mark or (mark == UNKNOWN and _is_first_step_of(bundle, found)):
                 return found
@@ -77,8 +76,9 @@ def _entry_for(mark: str) -> Path:
 def _places_to_look(bundle: Bundle, mark: str) -> Iterator[Path]:
     with contextlib.suppress(OSError, RuntimeError):
         yield Path(os.fsdecode(_entry_for(mark).read_bytes()))
-    if made_from := LocalRecord.of(bundle).made_from:
-        yield made_from
+    for step in bundle.manifest.steps[-1:]:
+        if isinstance(named := step.get("recipe", {}).get("model"), str):
+            yield Path(os.path.normpath(Path(bundle).resolve() / named))
     for folder in (Path(bundle).resolve().parent, Path()):
         with contextlib.suppress(OSError):
             yield from filter(is_bundle, sorted(folder.iterdir()))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from ovdeploy.bundle.folder import ONNX_FILE, file_hash, library_versions
@@ -11,7 +10,7 @@ from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.bundle.publishing import publish_bundle
 from ovdeploy.compression.results import QuantizeResult
 from ovdeploy.compression.select import EvaluatedModel
-from ovdeploy.exporting.default_outputs import checkpoint_behind, require_same_model
+from ovdeploy.exporting.default_outputs import checkpoint_behind, hub_name_behind, require_same_model
 
 if TYPE_CHECKING:
     from ovdeploy.compression.session import CompressionSession
@@ -31,7 +30,7 @@ def publish_result(session: CompressionSession, best: EvaluatedModel, result: R)
         strip_file_metadata(best.bundle.path / ONNX_FILE)
     step = {"name": request.verb, **result.to_dict()}
     started_from = checkpoint_behind(request.model)
-    record = LocalRecord(session.data_path, started_from)
+    record = LocalRecord(session.data_path, started_from, started_from, hub_name_behind(request.model))
     origin, weights = source.manifest.source, session.stage.root / "weights"
     if best.save_weights:
         from ovdeploy.training.run_folder import checkpoint_path
@@ -39,7 +38,7 @@ def publish_result(session: CompressionSession, best: EvaluatedModel, result: R)
         checkpoint = checkpoint_path(destination)
         best.save_weights(weights)
         origin = {"architecture": origin.get("architecture"), "sha256": file_hash(weights)}
-        record = dataclasses.replace(record, checkpoint=Path(checkpoint).resolve(), made_from=started_from)
+        record = dataclasses.replace(record, checkpoint=checkpoint.resolve())
         result = dataclasses.replace(result, checkpoint=checkpoint)  # type: ignore[call-arg]
     libraries = library_versions(["openvino", "nncf" if result.backend == "openvino" else result.backend])
     manifest = dataclasses.replace(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -24,8 +23,7 @@ def require_same_model(model: Any, destination: Path) -> None:
             # Exporting again is how a damaged bundle is mended.
             return
         if not _was_made_from(existing, model):
-            record = LocalRecord.of(existing)
-            raise _taken(destination, record.made_from or record.checkpoint or _hub_name(existing))
+            raise _taken(destination, LocalRecord.of(existing).made_from or hub_name_behind(existing))
     # Trained weights outlive their bundle.
     weights = destination.with_suffix(".safetensors")
     if weights.is_file() and weights.resolve() not in _places_of(model):
@@ -42,15 +40,28 @@ def checkpoint_behind(model: Any) -> Path | None:
     return path
 
 
+def hub_name_behind(model: Any) -> str | None:
+    """Return the hub model that `model` names, or that its bundle was made from."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    if os.fspath(model).startswith(HUBS):
+        return os.fspath(model)
+    if not is_bundle(model):
+        return None
+    bundle = Bundle(model)
+    architecture = str(bundle.manifest.source.get("architecture"))
+    is_from_hub = architecture.startswith(HUBS) and not is_from_disk(bundle)
+    return LocalRecord.of(bundle).hub_name or (architecture if is_from_hub else None)
+
+
 def _was_made_from(existing: Bundle, model: Any) -> bool:
     record, source, path = LocalRecord.of(existing), existing.manifest.source, path_of(model)
-    if started_from := record.made_from or record.checkpoint:
-        if started_from.resolve() in _places_of(model):
+    if record.made_from:
+        if record.made_from.resolve() in _places_of(model):
             return True
-    elif hub_name := _hub_name(existing):
-        if hub_name == _hub_name_of(model):
-            return True
-    elif not is_from_disk(existing) or (record.steps and existing.manifest.original):
+    elif hub_name := hub_name_behind(existing):
+        return hub_name == hub_name_behind(model)
+    elif record.steps or not is_from_disk(existing):
         # It is from a module in memory, which has no name to tell it by.
         return True
     if path is None:
@@ -65,23 +76,6 @@ def _was_made_from(existing: Bundle, model: Any) -> bool:
 
 def _places_of(model: Any) -> set[Path]:
     return {path.resolve() for path in (path_of(model), checkpoint_behind(model)) if path}
-
-
-def _hub_name(bundle: Bundle) -> str | None:
-    """Return the hub model that a bundle, or the one that it was trained from, holds."""
-    architecture = str(bundle.manifest.source.get("architecture"))
-    is_trained_here = bundle.manifest.original and LocalRecord.of(bundle).steps
-    is_hub = architecture.startswith(HUBS) and (is_trained_here or not is_from_disk(bundle))
-    return architecture if is_hub else None
-
-
-def _hub_name_of(model: Any) -> str | None:
-    if not isinstance(model, str | os.PathLike):
-        return None
-    with contextlib.suppress(OSError):
-        if is_bundle(model):
-            return _hub_name(Bundle(model))
-    return os.fspath(model).replace("hf:timm/", "timm:hf-hub:timm/")
 
 
 def _taken(path: Path, other: Path | str | None) -> InputError:

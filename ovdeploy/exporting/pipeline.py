@@ -24,7 +24,7 @@ from ovdeploy.bundle.publishing import publish_bundle, staging, write_manifest
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.data.sources import is_data_path
 from ovdeploy.errors import InputError
-from ovdeploy.exporting.default_outputs import require_same_model
+from ovdeploy.exporting.default_outputs import hub_name_behind, require_same_model
 from ovdeploy.exporting.job import Exported, Job
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.source_files import hashes_of, path_of
@@ -78,7 +78,8 @@ def export_bundle(
             (conversion.folder / name).write_bytes(exported.files[name])
         for name in (XML_FILE, BIN_FILE) if onnx_only else ():
             (conversion.folder / name).unlink(missing_ok=True)
-        record = LocalRecord(Path(data).resolve() if is_data_path(data) else None, checkpoint)
+        data_path = Path(data).resolve() if is_data_path(data) else None
+        record = LocalRecord(data_path, checkpoint, made_from=checkpoint, hub_name=hub_name_behind(model))
         if (thresholds := options.get("exit_thresholds")) is not None:
             with_exits = write_manifest(conversion.folder, manifest).with_exits(thresholds)
             manifest = dataclasses.replace(with_exits.manifest, steps=manifest.steps)
