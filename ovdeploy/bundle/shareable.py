@@ -6,11 +6,14 @@ The rest could hold a sample, or a path or a name from the data or the machine. 
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import openvino as ov
+
+from ovdeploy.signature import TensorSpec
 
 if TYPE_CHECKING:
     from ovdeploy.bundle.folder import Manifest
@@ -48,6 +51,8 @@ _WORD_SETTINGS = frozenset(
     {"metric", "arch", "arch-arg", "teacher-arch", "decoder", "optimizer", "scheduler", "loss", "policy", "search"}
 )
 _WORD = re.compile(r"(timm:|torchvision:)?[\w@-]*")
+# The least and the greatest of fewer values give away much of the example, such as a user's id.
+_MANY_VALUES = 16
 IR_NAME = "model"
 # What OpenVINO and NNCF note in an IR, and what OpenVINO's Model API reads there.
 IR_NOTES = ("version", "Runtime_version", "OpenVINO Runtime", "runtime_options", "nncf", "model_info")
@@ -56,7 +61,9 @@ IR_NOTES = ("version", "Runtime_version", "OpenVINO Runtime", "runtime_options",
 def shareable(manifest: Manifest) -> Manifest:
     """Return the manifest as it may be stored. One that an earlier version wrote loses its paths and samples."""
     source = {name: value for name, value in manifest.source.items() if name in _SOURCE_FIELDS}
-    return dataclasses.replace(manifest, source=source, data=None, steps=tuple(map(shareable_step, manifest.steps)))
+    signature = dataclasses.replace(manifest.signature, inputs=tuple(map(_with_rough_range, manifest.signature.inputs)))
+    steps = tuple(map(shareable_step, manifest.steps))
+    return dataclasses.replace(manifest, signature=signature, source=source, data=None, steps=steps)
 
 
 def shareable_step(step: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,6 +100,19 @@ def strip_ir_metadata(model: ov.Model) -> None:
     notes = model.get_rt_info()
     for name in [name for name in notes if name not in IR_NOTES]:
         del notes[name]
+
+
+def _with_rough_range(spec: TensorSpec) -> TensorSpec:
+    if spec.value_range is None or math.prod(spec.example_shape or ()) >= _MANY_VALUES:
+        return spec
+    low, high = map(_power_of_two_within, spec.value_range)
+    return dataclasses.replace(spec, value_range=(low, high))
+
+
+def _power_of_two_within(value: int) -> int:
+    """Round towards zero, so that an index stays valid, and a length stays above zero."""
+    size = 1 << (abs(value).bit_length() - 1) if value else 0
+    return size if value > 0 else -size
 
 
 def _shareable_candidate(candidate: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
+from ovdeploy.bundle.originals import original_mark
 from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.sources import is_data_path, open_data
@@ -20,7 +21,9 @@ from ovdeploy.modalities.table import TablePreprocessing
 
 if TYPE_CHECKING:
     from ovdeploy.compression.session import CompressionSession
+    from ovdeploy.training.trainable import TrainableModel
 
+_BY_CHANCE = 0.01
 _EXPORT_ALIKE = "Export the original model with the same options as this one, and name that bundle with --original."
 
 
@@ -89,3 +92,19 @@ def _read_again(original: Bundle, session: CompressionSession, split: Split, dat
         "The budget counts from the original model, which takes other inputs than this one, and this data cannot be "
         f"read again for it. Give --data as files, or: {_EXPORT_ALIKE}"
     )
+
+
+def require_fair_baseline(session: CompressionSession, quantized: TrainableModel) -> None:
+    """Refuse a checkpoint's float weights as the original, if they score clearly worse than it does with quantizers.
+
+    Weights that were trained behind quantizers elsewhere need not work without them.
+    """
+    if session.request.original is not None or original_mark(session.source):
+        return
+    scores = session.evaluator.screen(session.export(quantized).engine, "the model as it was given")
+    if scores.interval(_BY_CHANCE)[1] < 0:
+        raise InputError(
+            f"Without its quantizers this model's {scores.metric.name} is {scores.baseline:.3g}, and with them "
+            f"{scores.achieved:.3g}, so its float weights are no baseline. Name the float model that it was trained "
+            "from with --original."
+        )

@@ -12,6 +12,7 @@ from ovdeploy.checkpoints.nncf_internals import is_wrapped, use_plain_kernels
 from ovdeploy.checkpoints.own_format import write_checkpoint
 from ovdeploy.checkpoints.reading import Checkpoint
 from ovdeploy.checkpoints.restoring import fill
+from ovdeploy.compression.original import require_fair_baseline
 from ovdeploy.compression.ptq import PostTrainingQuantization
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
@@ -50,6 +51,8 @@ def open_training(
     with seeded(config.seed):
         data, samples = split_training_data(trainable.source, sources, config, request.options, session)
         session.open_data(data, samples if sources.calibration_data is None else sources.calibration_data)
+    if is_wrapped(trainable.module):
+        require_fair_baseline(session, trainable)
     return TrainingSetup.of(trainable, config, group, samples, session.evaluator, request.limits, session.export)
 
 

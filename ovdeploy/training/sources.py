@@ -35,7 +35,7 @@ _FOR_THE_MODULE = {*LoadOptions.__annotations__, "example", "decoder"}
 
 
 def open_trainable(model: Any, options: ModelOptions, scope: contextlib.ExitStack) -> TrainableModel:
-    """A model of our own to train. One that has quantizers keeps them; its float weights are the baseline."""
+    """A model of our own to train. One that has quantizers keeps them; its float weights are the source bundle."""
     check_options(options)
     if is_graph(model) and not is_bundle(model):
         raise InputError(f"Training needs the torch model, and {model} is only a graph. Name its checkpoint.")
@@ -47,7 +47,8 @@ def open_trainable(model: Any, options: ModelOptions, scope: contextlib.ExitStac
     loaded = plain = _trainable(load_model(model, options), model)
     if is_wrapped(loaded.module):
         use_plain_kernels()
-        journal.assume("the baseline is this model without its quantizers")
+        if loaded.metadata.original is None:
+            journal.assume("the original model is this one without its quantizers (name another with --original)")
         plain = dataclasses.replace(loaded, module=unwrap(loaded.module), in_float64=None)
     folder = scope.enter_context(scratch_folder())
     journal.note(f"Exporting {display_name(model)} first")

@@ -174,3 +174,8 @@ def test_a_recipe_keeps_its_settings_and_no_samples_columns_or_paths():
     kept = {"drop": 0.02, "metric": "f1", "ignore": ["blocks.1/*"], "arch": "timm:resnet18", "mean": [0.5]}
     private = {"data": [[1.5]], "group-by": SECRET, "loss": f"{SECRET}.py:f", "arch-arg": {"config": "/a/b.yaml"}}
     assert shareable_recipe(kept | private) == kept | dict.fromkeys(private, NOT_STORED)
+
+
+def test_the_range_of_a_few_integers_does_not_give_the_example_away():
+    bundle = ovdeploy.export(torch.nn.Embedding(9000, 4), torch.tensor([4711, 8123]), task="other")
+    assert bundle.signature.inputs[0].value_range == (4096, 4096)

@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import ovdeploy
 import tiny
+from ovdeploy import training
 
 ANY_DROP = {"drop": 1.0, "confidence": 0.5}
 TINY = {"arch": tiny.ARCH, "input_shape": tiny.SHAPE, "labels": tiny.CLASSES}
@@ -99,3 +101,40 @@ def test_an_original_with_other_outputs_is_refused(pruned, images):
     with_softmax = ovdeploy.export(pruned.checkpoint, arch=tiny.ARCH, softmax=True)
     with pytest.raises(ovdeploy.InputError, match="outputs are not like this one's"):
         ovdeploy.quantize(with_softmax, images)
+
+
+class Stepped(torch.nn.Module):
+    """Its class is the larger of two inputs, and it is right only while its quantizers round a weight to zero."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(3, 2, bias=False)
+        self.head.weight.data = torch.tensor([[1.0, 0, 0.003], [0, 1.0, -0.003]])
+
+    def forward(self, x):
+        return self.head(x)
+
+
+def test_float_weights_that_work_only_behind_their_quantizers_are_no_baseline():
+    inputs = torch.rand(600, 3) * 1000
+    inputs[:, :2] = 0
+    labels = torch.arange(600) % 2
+    inputs[torch.arange(600), labels] = 5
+    inputs[:, :2] += torch.rand(600, 1) * 4
+    wrapped = training.wrap(Stepped(), [(inputs[:64], labels[:64])])
+    data, train_data = (inputs[:400], labels[:400]), (inputs[400:], labels[400:])
+    with pytest.raises(ovdeploy.InputError, match=r"no baseline.*--original"):
+        ovdeploy.finetune(wrapped, data, train_data=train_data, example=inputs[:1], task="classification")
+
+
+def test_labels_of_another_task_than_the_bundle_s_are_refused():
+    model, inputs = torch.nn.Linear(4, 3), torch.randn(200, 4)
+    tags = (model(inputs) > 0).float()
+    bundle = ovdeploy.export(model, inputs[:1], task="classification")
+    with pytest.raises(ovdeploy.InputError, match="--task multi-label"):
+        ovdeploy.quantize(bundle, (inputs, tags))
+    guessed = ovdeploy.export(model, inputs[:1])
+    assert (
+        verdict_of(ovdeploy.quantize, guessed, (inputs, tags), metric="f1", drop=1.0).bundle.manifest.task
+        == "multi-label"
+    )

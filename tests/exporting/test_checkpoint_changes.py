@@ -104,11 +104,11 @@ def test_a_quantized_bundle_is_replaced_only_from_the_same_checkpoint():
 
 
 def test_pruned_weights_are_kept_even_after_their_bundle_has_gone():
-    ovdeploy.prune(train("runs/a/best.pth"), ratio=0.25, **TINY)
-    result = ovdeploy.prune("runs/a/best.pth", ratio=0.5, **TINY)
+    ovdeploy.prune(train("runs/a/best.pth"), ratio=0.25, drop=1.0, **TINY)
+    result = ovdeploy.prune("runs/a/best.pth", ratio=0.5, drop=1.0, **TINY)
     shutil.rmtree(result.bundle.path)
     with pytest.raises(ovdeploy.InputError, match=r"best.pruned.safetensors was made from"):
-        ovdeploy.prune(train("runs/b/best.pth"), ratio=0.25, **TINY)
+        ovdeploy.prune(train("runs/b/best.pth"), ratio=0.25, drop=1.0, **TINY)
 
 
 def test_a_default_name_that_another_run_takes_meanwhile_is_left_to_it(monkeypatch):
@@ -123,3 +123,10 @@ def test_a_default_name_that_another_run_takes_meanwhile_is_left_to_it(monkeypat
     with pytest.raises(ovdeploy.InputError, match="was made from"):
         ovdeploy.quantize(train("runs/a/best.pth"), weights_only=True, **TINY)
     assert ovdeploy.Bundle(taken[0].path).fingerprint == taken[0].fingerprint
+
+
+def test_a_module_in_memory_replaces_its_own_pruned_output(model):
+    sizes = [
+        ovdeploy.prune(model, ratio=ratio, drop=1.0, input_shape=tiny.SHAPE).bundle.size_bytes for ratio in (0.1, 0.5)
+    ]
+    assert ovdeploy.Bundle("model.pruned.ov").size_bytes == sizes[1] < sizes[0]

@@ -57,14 +57,9 @@ class StudyTrial:
         together = share * verdict.drop + (1 - share) * self.drop
         return not self.borderline or together <= verdict.allowed_drop - min(error, verdict.allowed_drop / 2)
 
-    def likely_speedup(self, layers: int) -> float:
-        """Without a timing, for a model of so many layers: INT8 is taken to be twice as fast as float."""
-        in_float = min(len(self.float_layers) / layers, 1) if layers else 1
-        return 2 / (1 + in_float) / (1 - float(self.parameters.get("macs", 0))) / self.work
-
     def score(self, objective: str) -> float:
-        """Higher is better."""
-        return {"speed": self.speedup, "size": -self.size_bytes / 1e6, "accuracy": -self.drop}[objective]
+        """Return the value of the size or accuracy objective. Higher is better."""
+        return {"size": -self.size_bytes / 1e6, "accuracy": -self.drop}[objective]
 
 
 @dataclass(frozen=True)
