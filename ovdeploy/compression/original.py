@@ -10,9 +10,11 @@ from ovdeploy.bundle.folder import Bundle, is_bundle
 from ovdeploy.bundle.originals import original_mark
 from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
 from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import is_data_path, open_data
 from ovdeploy.data.splits import Split
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.source_files import path_of
@@ -39,22 +41,31 @@ def open_original(session: CompressionSession) -> Bundle:
     return original
 
 
-def evaluator_against(original: Bundle, session: CompressionSession, split: Split, data: Any) -> Evaluator:
-    """Return the evaluator of the session's source, with drops from `original`. `split` was read from `data`."""
-    source, request = session.source, session.request
+def evaluator_against(
+    original: Bundle,
+    source: Bundle,
+    split: Split,
+    data: Any,
+    *,
+    budget: Budget,
+    device: str,
+    metric: Any,
+    lower_is_better: bool,
+    options: DataOptions,
+) -> Evaluator:
+    """Return the evaluator of `source`, with drops from `original`. `split` was read from `data` with `options`."""
 
     def evaluator_of(model: Bundle, samples: Split) -> Evaluator:
-        device, is_cost = session.settings.device, request.lower_is_better
-        return Evaluator(model, samples, request.budget, device, request.metric, lower_is_better=is_cost)
+        return Evaluator(model, samples, budget, device, metric, lower_is_better=lower_is_better)
 
     if original.fingerprint == source.fingerprint:
         return evaluator_of(source, split)
     _require_same_outputs(original, source)
     original = original.with_outputs_like(source)
-    journal.note("The budget counts from the original model, so it includes what earlier pruning or training lost")
+    journal.note("The budget counts from the original model, so it includes what earlier steps lost")
     own_split = split
     if not _take_same_inputs(original, source):
-        own_split = dataclasses.replace(split, data=_read_again(original, session, split, data))
+        own_split = dataclasses.replace(split, data=_read_again(original, split, data, options))
     return evaluator_of(original, own_split).for_model(source, split.data, split.calibration)
 
 
@@ -81,11 +92,11 @@ def _take_same_inputs(original: Bundle, source: Bundle) -> bool:
     return steps[0] == steps[1] and original.modality_files() == source.modality_files()
 
 
-def _read_again(original: Bundle, session: CompressionSession, split: Split, data: Any) -> Indexed:
+def _read_again(original: Bundle, split: Split, data: Any, options: DataOptions) -> Indexed:
     """Return the same samples as the original takes them, such as at its larger size."""
     if is_data_path(data):
         with journal.muted():
-            again = open_data(data, Encoder.of(original), session.request.options)
+            again = open_data(data, Encoder.of(original), options)
         if isinstance(again, Indexed) and len(again) == len(split.data):
             return again
     raise InputError(

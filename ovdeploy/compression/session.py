@@ -152,7 +152,17 @@ class CompressionSession(contextlib.ExitStack):
         # Before the data is read, since it may not be found.
         original = self._original
         split = open_splits(data, calibration_data, Encoder.of(source), request.options, self, calibrates=calibrates)
-        self.evaluator = evaluator_against(original, self, split, data)
+        self.evaluator = evaluator_against(
+            original,
+            source,
+            split,
+            data,
+            budget=request.budget,
+            device=self.settings.device,
+            metric=request.metric,
+            lower_is_better=request.lower_is_better,
+            options=request.options,
+        )
         judged, recorded = self.evaluator.task.name, self.task_fields["task"]
         if judged != recorded and not self._has_own_metric:
             raise InputError(
