@@ -88,7 +88,12 @@ def train_images(store):
 @pytest.fixture(scope="session")
 def bundle(store, checkpoint):
     return ovdeploy.export(
-        checkpoint, arch=tiny.ARCH, input_shape=tiny.SHAPE, labels=tiny.CLASSES, output=store / "tiny.ov"
+        checkpoint,
+        arch=tiny.ARCH,
+        input_shape=tiny.SHAPE,
+        labels=tiny.CLASSES,
+        task="classification",
+        output=store / "tiny.ov",
     )
 
 
@@ -97,7 +102,9 @@ def outlier_bundle(store, model):
     """The same function as `bundle`, with a channel in blocks.1 that ruins INT8 with one range for all channels."""
     planted = tiny.TinyNet().eval()
     planted.load_state_dict(with_outliers(model.state_dict(), 4096, ("blocks.1",)))
-    return ovdeploy.export(planted, input_shape=tiny.SHAPE, labels=tiny.CLASSES, output=store / "outlier.ov")
+    return ovdeploy.export(
+        planted, input_shape=tiny.SHAPE, labels=tiny.CLASSES, task="classification", output=store / "outlier.ov"
+    )
 
 
 @pytest.fixture(scope="session")
@@ -109,6 +116,7 @@ def stubborn_bundle(store, model):
         arch=tiny.ARCH,
         input_shape=tiny.SHAPE,
         labels=tiny.CLASSES,
+        task="classification",
         output=store / "stubborn.ov",
     )
 
@@ -196,7 +204,7 @@ def detector(store):
 @pytest.fixture(scope="session")
 def segmenter(store):
     options = {"input_shape": (1, 3, 32, 32), "interpolation": "nearest", "labels": ["red", "green", "blue"]}
-    return ovdeploy.export(tiny.colour_segmenter(), output=store / "segmenter.ov", **options)
+    return ovdeploy.export(tiny.colour_segmenter(), output=store / "segmenter.ov", task="segmentation", **options)
 
 
 @pytest.fixture(scope="session")

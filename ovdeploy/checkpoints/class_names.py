@@ -17,7 +17,9 @@ def with_saved_classes(model: TorchModel, checkpoint: Checkpoint) -> TorchModel:
     """Only where the last layer has one output for each name: a detector's list may lack its background."""
     weights = [tensor for tensor in tensors_of(model.module).values() if tensor.ndim > 1]
     count = max(len(weights[-1]), 2) if weights else 0
-    if len(model.metadata.labels or ()) == count:
+    known = model.metadata
+    has_names = len(known.labels or ()) == count
+    if has_names and not known.guessed:
         return model
     for key in _KEYS:
         with contextlib.suppress(ValueError):
@@ -25,6 +27,9 @@ def with_saved_classes(model: TorchModel, checkpoint: Checkpoint) -> TorchModel:
             labels = labels_in(stored)
             is_plain = all(isinstance(name, str | int) for name in stored or ())
             only_counts = labels == tuple(map(str, range(count)))
+            # ImageNet's folders are named by ids, which the architecture's usual names explain.
+            if has_names and labels == known.label_ids:
+                return model
             if is_plain and not only_counts and len(set(labels)) == len(labels) == count:
                 metadata = dataclasses.replace(model.metadata, labels=labels, label_ids=None)
                 return dataclasses.replace(model, metadata=metadata)

@@ -87,7 +87,12 @@ def fits(module: torch.nn.Module, weights: Weights) -> bool:
 
 
 def load_strictly(
-    module: torch.nn.Module, weights: Weights, architecture: str, default_sizes: Mapping[str, int] | None = None
+    module: torch.nn.Module,
+    weights: Weights,
+    architecture: str,
+    default_sizes: Mapping[str, int] | None = None,
+    *,
+    needs_extra_state: bool = False,
 ) -> None:
     """The module itself judges each view, since its load hooks may rename, convert or resize what they are given."""
     wanted = tensors_of(module)
@@ -96,7 +101,7 @@ def load_strictly(
     failures = {}
     for view, _ in options:
         if (failure := _load(module, wanted, view.weights)) is None:
-            return _review(module, view)
+            return _review(module, view, needs_extra_state=needs_extra_state)
         failures[id(view)] = failure
     if not problems:
         raise InputError(f"The weights cannot be loaded into {architecture}: {failures[id(closest)]}.")
@@ -143,13 +148,21 @@ def _load(module: torch.nn.Module, wanted: Weights, weights: StateDict) -> str |
     return failure
 
 
-def _review(module: torch.nn.Module, view: View) -> None:
+def _review(module: torch.nn.Module, view: View, *, needs_extra_state: bool) -> None:
     if view.prefix:
         journal.note(f"Removed the prefix '{view.prefix}' from the weights' names")
     if view.left_out:
         journal.assume(f"{first_few(view.left_out, 3)} are used only in training, so they are left out")
     given = view.weights.keys() | view.weights.others.keys()
-    if lacking := [name for name in module.state_dict() if name.endswith(EXTRA_STATE) and name not in given]:
+    state = module.state_dict()
+    lacking = [name for name in state if name.endswith(EXTRA_STATE) and name not in given and state[name] is not None]
+    if lacking and needs_extra_state:
+        raise InputError(
+            f"The checkpoint lacks {first_few(lacking, 3)}, which the model keeps beside its weights and may compute "
+            "with. Save the whole state_dict() with torch.save. If the values as built are right, load the weights "
+            "yourself and pass the module."
+        )
+    if lacking:
         journal.assume(f"{first_few(lacking, 3)} may stay as built, since the checkpoint has no such extra state")
     # Other buffers may hold NaN on purpose, to mean "not set".
     learned = [*module.named_parameters(), *((n, t) for n, t in module.named_buffers() if "running_" in n)]

@@ -27,9 +27,18 @@ from ovdeploy.tasks.reranking import Reranking
 
 # What a checkpoint keeps, in order to build the model again.
 CONFIG, _HEAD, _NO_POOLER = "transformers_config", "sentence_head", "without_pooler"
-_POOLED = {"cls": "the first token's output", "mean": "the mean of the tokens' outputs"}
+_POOLED = {
+    "cls": "the first token's output",
+    "mean": "the mean of the tokens' outputs",
+    "lasttoken": "the last token's output",
+}
 # Stored weights that a model may do without. Many heads for tokens were saved with the pooler that they never call.
-_HARMLESS = re.compile(r"num_batches_tracked$|\.pooler\.dense\.")
+_HARMLESS = re.compile(r"(num_batches_tracked|position_ids|masked_spec_embed|mask_token)$|(^|\.)pooler\.dense\.")
+# The heads with which encoders are pretrained.
+_PRETRAINING = re.compile(
+    r"^(cls|lm_head|pred_layer|vocab_(transform|layer_norm|projector)|(lm|mask|discriminator|generator)_predictions"
+    r"|predictions|sop_classifier|quantizer|project_(q|hid))\."
+)
 
 
 def load(name: str, options: LoadOptions, weights: Weights | None = None) -> TorchModel:
@@ -98,9 +107,16 @@ def _check_weights(module: Any, report: Mapping[str, Any], name: str, *, is_cut:
             f"The weights of {name} lack {first_few(missing, 3)}, which {type(module).__name__} would fill with "
             "random numbers."
         )
-    unused = sorted(key for key in report["unexpected_keys"] if not _HARMLESS.search(key))
-    if unused and not is_cut:
-        journal.warn(f"{type(module).__name__} does not use the stored weights {first_few(unused, 3)}.")
+    unused = sorted(key for key in report["unexpected_keys"] if not (_HARMLESS.search(key) or _PRETRAINING.match(key)))
+    if is_cut:
+        parts = tuple(f"{part}." for part, _ in module.named_children())
+        unused = [key for key in unused if key.removeprefix(f"{module.base_model_prefix}.").startswith(parts)]
+    if unused:
+        raise InputError(
+            f"{type(module).__name__} has no place for the weights {first_few(unused, 3)} of {name}, so it would not "
+            "be the model that was trained. Name your own class with --arch. If they are not needed, load the model "
+            "in transformers and save it again."
+        )
 
 
 def described(
@@ -146,7 +162,9 @@ def _assumed_pooling(module: Any, metadata: ModelMetadata, task: str) -> str | N
         return None
     if module.main_input_name == "pixel_values":
         return "cls" if getattr(module, "pooler", ...) is None else None
-    return "mean"
+    # As sentence-transformers reads such a model. In a causal one, only the last token has seen the whole text.
+    named = (module.config.architectures or [""])[0]
+    return "lasttoken" if named.endswith("ForCausalLM") and getattr(module.config, "is_causal", True) else "mean"
 
 
 def _has_one_score(module: Any) -> bool:

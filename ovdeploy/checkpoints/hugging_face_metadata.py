@@ -7,13 +7,12 @@ import inspect
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ovdeploy import journal
-from ovdeploy.checkpoints.metadata import ModelMetadata, imagenet_ids
+from ovdeploy.checkpoints.image_processors import with_image_processor
+from ovdeploy.checkpoints.metadata import ModelMetadata, Unfollowed, imagenet_ids
 from ovdeploy.errors import gist
 from ovdeploy.modalities.audio import AudioPreprocessing
-from ovdeploy.modalities.image import ImagePreprocessing, preprocess_image
 from ovdeploy.modalities.text import TOKEN_FIELDS, TOKENIZER_FILE, TextPreprocessing
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.classification import Classification
@@ -69,10 +68,9 @@ def metadata_of(transformers: Any, name: str, module: Any) -> ModelMetadata:
         output_range=DEPTH if outputs == ("predicted_depth",) else None,
         decoder=_decoder(module),
     )
+    if module.main_input_name == "pixel_values":
+        return _with_images(metadata, transformers, name, module)
     try:
-        if module.main_input_name == "pixel_values":
-            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-            return dataclasses.replace(metadata, preprocessing=_image_preprocessing(processor))
         if module.main_input_name == "input_ids":
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             return _with_tokenizer(metadata, tokenizer, module)
@@ -80,7 +78,7 @@ def metadata_of(transformers: Any, name: str, module: Any) -> ModelMetadata:
             return _with_audio(metadata, transformers, name, module)
     except (OSError, ValueError) as error:
         journal.log.info("No preprocessing: %s", gist(error))
-        journal.warn("The model comes without a usable tokenizer, image processor or feature extractor.")
+        journal.warn("The model comes without a usable tokenizer or feature extractor, so it takes only tensors.")
     return metadata
 
 
@@ -113,6 +111,30 @@ def _decoder(module: Any) -> str | None:
     head = getattr(module, "class_labels_classifier", None)
     last = [part for part in head.modules() if hasattr(part, "out_features")][-1:] if head else []
     return None if last and last[0].out_features == module.config.num_labels + 1 else "rt-detr"
+
+
+def _with_images(metadata: ModelMetadata, transformers: Any, name: str, module: Any) -> ModelMetadata:
+    try:
+        # Bundles resize with Pillow too.
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False, backend="pil")
+        if hasattr(processor, "data_config"):
+            return _with_timm_config(metadata, processor.data_config)
+        return with_image_processor(metadata, processor, getattr(module.config, "num_channels", 3))
+    # A processor may also lack a library, or need more than an image.
+    except (OSError, ValueError, ImportError, KeyError, TypeError) as error:
+        journal.log.info("No preprocessing: %s", gist(error))
+        reason = (
+            "The model comes without a usable image processor, so how its images are normalised is not known. Save "
+            "the processor that it was trained with beside it, with save_pretrained."
+        )
+        return dataclasses.replace(metadata, unfollowed=Unfollowed(reason, ("mean", "std")))
+
+
+def _with_timm_config(metadata: ModelMetadata, config: Any) -> ModelMetadata:
+    from ovdeploy.checkpoints import timm_models
+
+    own = timm_models.metadata(config, 0, guessed=False)
+    return dataclasses.replace(metadata, preprocessing=own.preprocessing, unfollowed=own.unfollowed)
 
 
 def _with_tokenizer(metadata: ModelMetadata, tokenizer: Any, module: Any) -> ModelMetadata:
@@ -169,37 +191,3 @@ def _with_audio(metadata: ModelMetadata, transformers: Any, name: str, module: A
         example_is_made_up=True,
         free_axes={0: (1,)},
     )
-
-
-def _image_preprocessing(processor: Any) -> ImagePreprocessing:
-    config = processor.to_dict()
-    size, crop_size = config.get("size") or {}, config.get("crop_size") or {}
-    crop = (crop_size["height"], crop_size["width"]) if config.get("do_center_crop") else None
-    resize = size.get("shortest_edge") or ((size["height"], size["width"]) if "height" in size else None)
-    if config.get("crop_pct") and isinstance(resize, int):
-        # ConvNeXt's rule, which ResNet shares: crop below 384 pixels, and squash from there on.
-        resize, crop = (
-            (int(resize / config["crop_pct"]), (resize, resize)) if resize < 384 else ((resize, resize), None)
-        )
-    mean, std = (config["image_mean"], config["image_std"]) if config.get("do_normalize") else (0, 1)
-    spec = ImagePreprocessing(
-        resize=resize if config.get("do_resize", True) else None,
-        longest_side=size.get("longest_edge"),
-        crop=crop,
-        interpolation=Image.Resampling(config.get("resample", 2)).name.lower(),
-        color="BGR" if config.get("do_flip_channel_order") else "RGB",
-        mean=tuple(np.atleast_1d(mean).astype(float).tolist()),
-        std=tuple(np.atleast_1d(std).astype(float).tolist()),
-        rounding="transformers",
-    )
-    if not _agrees(spec, processor):
-        journal.warn(f"{type(processor).__name__} differs from the bundle's preprocessing ({spec}); compare both.")
-    return spec
-
-
-def _agrees(spec: ImagePreprocessing, processor: Any) -> bool:
-    """transformers resizes with torchvision or Pillow, which round a pixel differently by a level or two."""
-    coarse = np.random.default_rng(0).integers(0, 256, (30, 41, 3), np.uint8)
-    image = Image.fromarray(coarse).resize((411, 300), Image.Resampling.BILINEAR)
-    ours, theirs = preprocess_image(image, spec)[0], processor(image, return_tensors="pt")["pixel_values"][0].numpy()
-    return bool(ours.shape == theirs.shape and np.abs(ours - theirs).max() <= 2.5 / 255 / min(spec.std))

@@ -176,7 +176,7 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel
     model = build_architecture(spec, arguments, plain)
     if compression:
         restore(model.module, compression)
-    load_strictly(model.module, weights, spec, model.default_sizes)
+    load_strictly(model.module, weights, spec, model.default_sizes, needs_extra_state=True)
     return with_saved_classes(model, checkpoint)
 
 

@@ -26,7 +26,8 @@ class Unfollowed:
     """Why a model's own image preprocessing cannot be used, and the options with which the user replaces it."""
 
     reason: str
-    options: tuple[str, ...]
+    # Empty where no option can, and the reason names the next step.
+    options: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

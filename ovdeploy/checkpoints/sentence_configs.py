@@ -56,7 +56,10 @@ class SentenceConfig:
         steps = tuple(_step(kind, path, _json(locate, f"{path}/config.json")) for kind, path in later)
         encoder = _json(locate, Path(first[1], "sentence_bert_config.json").as_posix())
         if ignored := [key for key in _OTHER_LIMITS if encoder.get(key)]:
-            journal.warn(f"The setting {ignored[0]} of {name} is not followed; compare the two models' answers.")
+            raise InputError(
+                f"A bundle cannot follow the setting {ignored[0]} of {name}, so its answers would differ from the "
+                "model's. To do without it, remove it from a copy of the model's sentence_bert_config.json."
+            )
         if steps and (similarity := whole.get("similarity_fn_name") or "cosine") != "cosine":
             journal.assume(f"embeddings are compared by cosine in the metrics, although the model names '{similarity}'")
         return cls(locate, first[1], encoder, whole, steps)

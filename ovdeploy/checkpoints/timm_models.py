@@ -7,11 +7,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ovdeploy import journal
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import fits, innermost
 from ovdeploy.checkpoints.meta_device import build_on_meta
-from ovdeploy.checkpoints.metadata import ModelMetadata, imagenet_classes
+from ovdeploy.checkpoints.metadata import ModelMetadata, Unfollowed, imagenet_classes
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.errors import InputError, nearest
@@ -80,8 +79,10 @@ def metadata(config: Mapping[str, Any], class_count: int, *, guessed: bool) -> M
     scaled = (math.floor(height / share), math.floor(width / share))
     mode = config.get("crop_mode", "center")
     keeps_aspect = mode != "squash" and height == width
-    if mode == "border" or (mode == "center" and height != width):
-        journal.warn(f"timm's '{mode}' crop at {height}×{width} is only approximated by this bundle's resize.")
+    unfollowed = None
+    # For other weights than the config's own, the crop is a guess in any case.
+    if not guessed and (mode == "border" or (mode == "center" and height != width)):
+        unfollowed = Unfollowed(f"A bundle cannot follow timm's '{mode}' crop at {height}×{width}.", ("resize",))
     mean, std = (
         tuple(values) if len(values) == channels else (sum(values) / len(values),)
         for values in (config["mean"], config["std"])
@@ -99,7 +100,7 @@ def metadata(config: Mapping[str, Any], class_count: int, *, guessed: bool) -> M
     if isinstance(names, list | tuple) and len(names) == class_count:
         labels = tuple(map(str, names))
     task = Classification.name if class_count else Task.name
-    return ModelMetadata(preprocessing, guessed=guessed, labels=labels, label_ids=ids, task=task)
+    return ModelMetadata(preprocessing, guessed=guessed, labels=labels, label_ids=ids, task=task, unfollowed=unfollowed)
 
 
 def arguments_from_config(config: Mapping[str, Any]) -> dict[str, Any]:

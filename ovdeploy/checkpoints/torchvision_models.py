@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -11,11 +12,10 @@ from typing import Any
 import torch
 from torchvision import models
 
-from ovdeploy import journal
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.checkpoints.fitting import fits, innermost
 from ovdeploy.checkpoints.meta_device import build_on_meta
-from ovdeploy.checkpoints.metadata import ModelMetadata, imagenet_ids
+from ovdeploy.checkpoints.metadata import ModelMetadata, Unfollowed, imagenet_ids
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.reading import Weights
 from ovdeploy.errors import InputError, nearest
@@ -49,15 +49,18 @@ def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> T
         raise InputError(f"torchvision has no model '{name}'.{nearest(name, models.list_models())}")
     implied = {"weights": "DEFAULT"} if weights is None else _implied_arguments(name, innermost(weights))
     arguments = implied | dict(arguments)
+    metadata = _metadata(name, arguments)
     if weights is not None and name in ("googlenet", "inception_v3") and "transform_input" not in arguments:
-        journal.warn(
-            f"{name} was built with transform_input=False, which the weights cannot confirm. If they come "
-            "from torchvision's pretrained ones, pass --arch-arg transform_input=true."
+        reason = (
+            f"The weights cannot tell whether {name} rescales its input, and the wrong choice costs accuracy. Pass "
+            "--arch-arg transform_input=true if training began from torchvision's pretrained weights, and --arch-arg "
+            "transform_input=false if it began from scratch."
         )
+        metadata = dataclasses.replace(metadata, unfollowed=Unfollowed(reason))
     module = _build(name, arguments)
     # Pretrained weights switch this on by themselves.
     implicit = {"transform_input": module.transform_input} if hasattr(module, "transform_input") else {}
-    return TorchModel(module, f"torchvision:{name}", _metadata(name, arguments), storable(arguments | implicit))
+    return TorchModel(module, f"torchvision:{name}", metadata, storable(arguments | implicit))
 
 
 def _build(name: str, arguments: Mapping[str, Any]) -> torch.nn.Module:

@@ -60,10 +60,7 @@ def metadata_from(recorded: Mapping[str, Any]) -> ModelMetadata:
         journal.note(f"Ultralytics' task '{task}' has no decoder here, so the outputs stay plain tensors")
         return ModelMetadata(padding, False, task=Task.name)
     if more := _BESIDE_BOXES[task]:
-        journal.warn(
-            f"Only this model's boxes are decoded and judged. Its {more} stay in the raw outputs; to hold those to a "
-            "budget too, quantize with --task other."
-        )
+        journal.note(f"Only this model's boxes are decoded. Its {more} stay in the raw outputs")
     return ModelMetadata(padding, False, labels, task=Detection.name, decoder=family)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.folder import GUESSABLE
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import InputError, choose
 from ovdeploy.signature import Signature, Tensors
@@ -37,7 +38,7 @@ def with_family(metadata: ModelMetadata, options: Mapping[str, Any]) -> ModelMet
     family = FAMILIES.get(_spelled(options.get("decoder")))
     if family is None or metadata.preprocessing:
         return metadata
-    return dataclasses.replace(metadata, preprocessing=family.preprocessing, guessed=False)
+    return dataclasses.replace(metadata, preprocessing=family.preprocessing, guessed=False, guessed_options=GUESSABLE)
 
 
 def settle_decoder(
@@ -60,7 +61,7 @@ def settle_decoder(
         raise InputError(f"--nms-threshold does not apply: this model chooses its objects itself ({decoder.name}).")
     is_new = decoder.name != DECODED and decoder != metadata.decoder
     if is_new and (size := input_size(signature)) and (reason := misreading(decoder, outputs, size)):
-        journal.warn(f"{reason}. Check the boxes with 'predict --draw'; if they are wrong, change the --decoder.")
+        raise InputError(f"{reason}. Name another --decoder, or your own as file.py:function that gives pixel corners.")
     metadata = dataclasses.replace(
         with_family(metadata, {"decoder": decoder.name}),
         task=Detection.name,
@@ -68,7 +69,8 @@ def settle_decoder(
     )
     if decoder.classes == len(COCO_CLASSES) and not metadata.labels and options.get("labels") is None:
         journal.assume("the 80 classes are COCO's: person, bicycle, car and so on (set others with --labels)")
-        return dataclasses.replace(metadata, labels=COCO_CLASSES, guessed=False)
+        guesses = GUESSABLE if metadata.guessed else metadata.guessed_options
+        return dataclasses.replace(metadata, labels=COCO_CLASSES, guessed=False, guessed_options=guesses)
     return metadata
 
 

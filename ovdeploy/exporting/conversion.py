@@ -17,16 +17,20 @@ from ovdeploy.evaluation.parity import Parity
 from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.checking import check, check_within_limits, warn_of_limits
 from ovdeploy.exporting.flattening import FlatModule
+from ovdeploy.exporting.frozen_values import harmful_read
 from ovdeploy.exporting.job import Attempt, Conversion, root_cause, summarise, without_paths
-from ovdeploy.exporting.mismatch_advice import why_it_differs
+from ovdeploy.exporting.mismatch_advice import advice_on_a_read, why_it_differs
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_runner
 from ovdeploy.exporting.probing import with_free_batch
 from ovdeploy.exporting.reference import Case
-from ovdeploy.exporting.routes import StageFailure, stage
+from ovdeploy.exporting.routes import TRACING, StageFailure, stage
+from ovdeploy.exporting.size_log import Place
 from ovdeploy.exporting.tracing import Tracer
 from ovdeploy.exporting.verification import SaveOptions, save_and_check
 from ovdeploy.signature import Signature, Tensors
+
+_FP16_STAGE, _FREEZING_STAGE = "FP16 weights", "tracing"
 
 
 @dataclass
@@ -40,9 +44,10 @@ class Converter:
     _attempts: list[Attempt] = dataclasses.field(default_factory=list)
     _mismatch: Parity | None = None
     _mismatched_cases: list[Case] = dataclasses.field(default_factory=list)
-    # Where the tracer warned that it froze something, in the last attempt and in any.
-    _frozen_lines: set[tuple[str, int]] = dataclasses.field(default_factory=set)
-    _ever_frozen: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    # Where the tracer warned that it froze something, in any attempt.
+    _warned_lines: set[tuple[str, int]] = dataclasses.field(default_factory=set)
+    # The value for which a trace was refused, although it agreed on every check input.
+    _frozen_read: Place | None = None
 
     def convert(self, signature: Signature, routes: Sequence[str], *, free_batch: bool) -> Conversion:
         """`free_batch` frees the batch axis where a route can, and settles for `signature` where none can."""
@@ -58,12 +63,17 @@ class Converter:
                     conversion = self._try(route, wanted, other)
             if conversion:
                 warn_of_limits(conversion.saved.signature, wanted)
-                self._remark(conversion, frozen_batch=wanted != freed)
+                if wanted != freed:
+                    _warn_of_fixed_batch(conversion)
                 return conversion
             last = self._attempts[-1]
             journal.note(f"Did not work: {last}")
-            if last.operator or last.stage == "FP16 weights":
-                hopeless.update([route] if last.operator else routes)
+            if last.stage == _FP16_STAGE:
+                break
+            if last.stage == _FREEZING_STAGE:
+                hopeless.update(TRACING)
+            if last.operator:
+                hopeless.add(route)
         raise summarise(self._attempts, self._mismatch, self._advice())
 
     def _other_example(self, signature: Signature) -> Tensors | None:
@@ -85,14 +95,12 @@ class Converter:
             seconds = round(time.perf_counter() - started, 2)
             self._attempts.append(Attempt(route, seconds, is_free, traced_shapes=shapes, **failure))
 
+        tracer = Tracer(self.flat, example, self.observer)
         try:
             with journal.quiet(), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                model, modules = Tracer(self.flat, example, self.observer).by_route(
-                    route, signature, folder, onnx_only=self.save_options.onnx_only
-                )
-            self._frozen_lines = {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
-            self._ever_frozen |= self._frozen_lines
+                model, modules = tracer.by_route(route, signature, folder, onnx_only=self.save_options.onnx_only)
+            self._warned_lines |= {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
             with stage("running the result"), journal.quiet():
                 if model is None:
                     outputs = (dataclasses.replace(s, shape=(None,) * len(s.shape)) for s in signature.outputs)
@@ -102,17 +110,22 @@ class Converter:
                     as_saved = Manifest(limited)
                 else:
                     as_saved, parity = save_and_check(model.clone(), signature, cases, self.save_options, folder)
-            if parity.passed:
+            if not parity.passed:
+                self._mismatch = parity
+                worst = [case for case in cases if case.name == parity.worst.case]
+                self._mismatched_cases += worst
+                at_fault = self._stage_at_fault(folder, worst)
+                if self.save_options.fp16 and model:
+                    exact = dataclasses.replace(self.save_options, fp16=False)
+                    if save_and_check(model, signature, cases, exact, folder)[1].passed:
+                        at_fault = _FP16_STAGE
+                record(stage=at_fault, problem=without_paths(str(parity.worst)))
+            elif frozen := self._harmful_read(tracer, cases):
+                self._frozen_read = frozen
+                record(stage=_FREEZING_STAGE, problem=f"it would keep the value that Python reads in {frozen}")
+            else:
                 record()
                 return Conversion(folder, as_saved, parity, modules, tuple(self._attempts))
-            self._mismatch = parity
-            worst = [case for case in cases if case.name == parity.worst.case]
-            self._mismatched_cases += worst
-            at_fault = self._stage_at_fault(folder, worst)
-            exact = dataclasses.replace(self.save_options, fp16=False)
-            if self.save_options.fp16 and model and save_and_check(model, signature, cases, exact, folder)[1].passed:
-                at_fault = "FP16 weights"
-            record(stage=at_fault, problem=without_paths(str(parity.worst)))
         except StageFailure as failure:
             journal.log.info("The %s route failed", route, exc_info=failure.cause)
             problem, operator = root_cause(failure.cause)
@@ -120,6 +133,12 @@ class Converter:
             record(stage=failure.stage, problem=problem, operator=operator, module=module)
         shutil.rmtree(folder, ignore_errors=True)
         return None
+
+    def _harmful_read(self, tracer: Tracer, cases: Cases) -> Place | None:
+        # An extreme case may have failed, and led to a limit.
+        agreed = [case for case in cases if not case.extreme]
+        with journal.quiet():
+            return harmful_read(self.flat, self.example, self.observer.values, tracer.reads.lines, agreed)
 
     def _stage_at_fault(self, folder: Path, cases: Sequence[Case]) -> str:
         if not (folder / ONNX_FILE).exists():
@@ -131,33 +150,28 @@ class Converter:
             return "torch to ONNX, or ONNX to IR"
         return "ONNX to IR" if check(run, cases, self.save_options.tolerance).passed else "torch to ONNX"
 
-    def _remark(self, conversion: Conversion, *, frozen_batch: bool) -> None:
-        if frozen_batch:
-            journal.warn(
-                f"The batch size is fixed at {conversion.saved.signature.inputs[0].shape[0]}, because no route kept it "
-                "free. Predictor splits larger batches."
-            )
-        frozen = [read for read in self.observer.reads if (read.file, read.line) in self._frozen_lines]
-        if frozen:
-            journal.warn(
-                f"Python reads a tensor's value in {frozen[0]}, and the export keeps what it read from the example. "
-                f"All {conversion.parity.inputs_checked} check inputs agreed, but an input that takes another "
-                "branch there would not."
-            )
-
     def _advice(self) -> str:
-        if self._attempts[-1].stage == "FP16 weights":
+        if self._attempts[-1].stage == _FP16_STAGE:
             return "The weights overflow or lose too much in FP16. Export with --weights-dtype fp32."
         if not check(self.flat.run, self.cases.usual[:1], self.save_options.tolerance).passed:
             return (
                 "The torch model itself gives different outputs on each run. Look for F.dropout without "
                 "training=self.training, or random numbers or state in forward."
             )
+        if self._frozen_read:
+            return advice_on_a_read(self._frozen_read)
         if self._mismatch is None:
             return (
                 "Rewrite that part of forward, or export a wrapper that stops before it and finish outside the model."
             )
-        return why_it_differs(self.observer, self.example, self._mismatched_cases, self._attempts, self._ever_frozen)
+        return why_it_differs(self.observer, self.example, self._mismatched_cases, self._attempts, self._warned_lines)
+
+
+def _warn_of_fixed_batch(conversion: Conversion) -> None:
+    journal.warn(
+        f"The batch size is fixed at {conversion.saved.signature.inputs[0].shape[0]}, because no route kept it free. "
+        "Predictor splits larger batches."
+    )
 
 
 def _order(routes: Sequence[str], freed: Signature, fixed: Signature) -> Iterator[tuple[str, Signature]]:

@@ -16,11 +16,12 @@ from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data, table_modality
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.exporting.image_input import settle_preprocessing
+from ovdeploy.exporting.image_input import guessed_options, require_preprocessing, settle_preprocessing
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.probing import Run
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import MODALITIES, Encoder
+from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import Task, choose_task
 from ovdeploy.tasks.decoders import DECODED, Decoder
@@ -42,7 +43,10 @@ def draft_manifest(
         if known is None and (known := modality.for_inputs(signature.inputs)):
             journal.assume(f"the model's inputs are of the kind '{known.kind}'")
     preprocessing = settle_preprocessing(signature.inputs, known, options, guessed=metadata.guessed)
-    manifest = _with_task(Manifest(signature, preprocessing=preprocessing), metadata, options, run)
+    if isinstance(preprocessing, ImagePreprocessing):
+        require_preprocessing(metadata, options)
+    guessed = guessed_options(preprocessing, metadata, options)
+    manifest = _with_task(Manifest(signature, preprocessing=preprocessing, guessed=guessed), metadata, options, run)
     if isinstance(metadata.decoder, Decoder) and not _is_implied(metadata.decoder, signature):
         manifest = dataclasses.replace(manifest, decoder=metadata.decoder)
     count, given = manifest.class_count, options.get("labels")
@@ -105,4 +109,13 @@ def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Se
         samples = list(dataset.stored(scope, _CHECK_SAMPLES))
     if dataset.class_names and (segmenter := Task.of(manifest).for_masks()):
         manifest = segmenter.manifest
+    if dataset.class_names and _labels_confirm_the_task(manifest, samples):
+        manifest = dataclasses.replace(manifest, task_known=True)
     return samples, dataclasses.replace(manifest, labels=manifest.labels or dataset.class_names)
+
+
+def _labels_confirm_the_task(manifest: Manifest, samples: Sequence[Sample]) -> bool:
+    """Names alone do not, since tags and regression targets have them too."""
+    with journal.muted():
+        shown = Task.of(manifest).for_labels([sample.target for sample in samples if sample.target is not None])
+    return shown.name == manifest.task and shown.manifest.task_known

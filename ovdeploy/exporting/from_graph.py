@@ -124,7 +124,12 @@ def _metadata(source: Bundle) -> ModelMetadata:
         raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
     task = known.task if source.is_folder and known.task_known else None
     metadata = ModelMetadata(known.preprocessing, False, known.labels, known.label_ids, task, source.modality_files())
-    return dataclasses.replace(metadata, output_range=known.output_range if task else None, decoder=known.decoder)
+    return dataclasses.replace(
+        metadata,
+        output_range=known.output_range if task else None,
+        decoder=known.decoder,
+        guessed_options=known.guessed,
+    )
 
 
 def graph_example(

@@ -20,6 +20,7 @@ from ovdeploy.exporting.detectors import without_postprocessing
 from ovdeploy.exporting.examples import make_example, program_limits
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.job import Exported, Job, warn_of_float64
+from ovdeploy.exporting.object_cases import with_objects
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.padding import with_padding
 from ovdeploy.exporting.probabilities import require_logits
@@ -30,7 +31,6 @@ from ovdeploy.exporting.routes import ROUTES, TO_ONNX, plain_attention
 from ovdeploy.exporting.size_log import SizeLog
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Tensors
-from ovdeploy.tasks.base import Task
 
 
 def export_torch(model: TorchModel, job: Job) -> Exported:
@@ -75,6 +75,7 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
         cases = make_cases(reference, widest, pixels or example.tensors, samples, None if pixels else outputs, observed)
         if not samples and metadata.example is None and (images := job.unknown_range(manifest, metadata, save_options)):
             cases = with_pixel_ranges(cases, reference, images)
+        cases = with_objects(cases, reference, manifest.preprocessing)
         if exact and not save_options.embedded:
             in_float64 = exact.cases(cases.usual[: 2 + len(samples)])
             float64.require_little_loss(flat.run, in_float64, save_options.tolerance)
@@ -86,7 +87,6 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     )
     if exact:
         warn_of_float64(conversion.parity)
-    Task.of(manifest).check_export([case.expected for case in cases])
     signature = with_padding(conversion.saved.signature, flat.run, Encoder(manifest, metadata.files))
     return Exported(conversion.with_signature(signature), manifest, metadata.files)
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
+from ovdeploy.bundle.folder import GUESSABLE
+from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.options import ImageOptions
 from ovdeploy.modalities.base import Modality
@@ -23,6 +25,33 @@ def wanted_size(options: ImageOptions) -> tuple[int, int] | None:
     """The image size that `crop` or `resize` imply."""
     size = options.get("crop") or options.get("resize")
     return None if size is None else _pair(size, "--crop or --resize")
+
+
+def require_preprocessing(metadata: ModelMetadata, options: Mapping[str, Any]) -> None:
+    """Refuse a model whose own preprocessing cannot be followed, unless the user states one in its place."""
+    unfollowed = metadata.unfollowed
+    if unfollowed is None:
+        return
+    if not unfollowed.options:
+        raise InputError(unfollowed.reason)
+    if all(options.get(name) is not None for name in unfollowed.options):
+        return
+    size = metadata.preprocessing.size if metadata.preprocessing else None
+    examples = {"resize": f"{size[0]}x{size[1]}" if size else "HEIGHTxWIDTH", "mean": "R,G,B", "std": "R,G,B"}
+    flags = " ".join(f"--{name} {examples[name]}" for name in unfollowed.options)
+    raise InputError(
+        f"{unfollowed.reason} To use a preprocessing of your own, pass {flags}, and check the accuracy with "
+        "'ovdeploy evaluate'."
+    )
+
+
+def guessed_options(images: Modality | None, metadata: ModelMetadata, options: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the options whose values in `images` come neither from the user nor from the model's own config."""
+    if not isinstance(images, ImagePreprocessing):
+        return ()
+    known = metadata.preprocessing
+    is_own = isinstance(known, ImagePreprocessing) and known.channels == images.channels and not metadata.guessed
+    return tuple(name for name in (metadata.guessed_options if is_own else GUESSABLE) if options.get(name) is None)
 
 
 def settle_preprocessing(

@@ -85,6 +85,11 @@ class Response:
         is_in_levels = self._stays_in(_RANGES[-1]) and self._extremes(LIKE_INPUT)[1] > 10 and self.output.mean() > 30
         return _RANGES[-1] if is_in_levels else LIKE_INPUT
 
+    @property
+    def has_unknown_range(self) -> bool:
+        """Whether it plainly shows the picture, with values that the likely range does not hold."""
+        return self._follows_the_picture() and not self._stays_in(self.likely_range)
+
     def _extremes(self, candidate: Range) -> Array:
         black, span = black_and_span(candidate, self.images, len(self.output))
         return np.quantile((self.output - black) / span, (0.02, 0.98))
@@ -136,6 +141,12 @@ def _settled_range(given: Any, response: Response | None) -> Range:
                 f"Got {given!r}."
             )
         return black, white
+    if response and response.has_unknown_range:
+        raise InputError(
+            f"The output for a test picture runs from {response.output.min():.3g} to {response.output.max():.3g}, "
+            "which is no usual range of pixels. Name the values of black and white with --output-range LOW,HIGH, or "
+            "check the input's --mean and --std."
+        )
     found = response.likely_range if response else LIKE_INPUT
     words = {LIKE_INPUT: "an image on the input's scale", DEPTH: "a depth map"}
     told = words[found] if isinstance(found, str) else f"an image from {found[0]:g} for black to {found[1]:g} for white"

@@ -24,6 +24,14 @@ _FROZEN = {
 }
 
 
+def advice_on_a_read(read: Place) -> str:
+    return (
+        f"Python reads a tensor's value in {read}, and tracing keeps only what it read from the example. "
+        "Use torch.where or torch.cond there, or pass on the tensor itself. If no input can change that value, export "
+        "the result of torch.jit.trace."
+    )
+
+
 def why_it_differs(
     observer: ForwardObserver,
     example: Tensors,
@@ -38,10 +46,7 @@ def why_it_differs(
         return "Do that integer arithmetic outside the model, and export a wrapper that takes its result."
     if observer.reads:
         read = next((read for read in observer.reads if (read.file, read.line) in warned_lines), observer.reads[0])
-        return (
-            f"Python reads a tensor's value in {read}, and tracing keeps only what it read from the example. "
-            "Use torch.where or torch.cond there, or pass on the tensor itself."
-        )
+        return advice_on_a_read(read)
     if observer.float64:
         return f"The model computes in float64 in {observer.float64}. {FLOAT64_ADVICE}"
     if all(case.inputs[name].shape == array.shape for case in failed for name, array in example.items()):

@@ -8,7 +8,6 @@ import functools
 import operator
 import re
 import sys
-import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -21,10 +20,12 @@ from ovdeploy.checkpoints.torch_internals import PACK
 from ovdeploy.exporting import size_log
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.size_log import Kind, Place, SizeLog
+from ovdeploy.exporting.value_log import COUNTS, READS, ValueLog
 from ovdeploy.signature import Limit, Tensors
 
-_READS = frozenset({"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"})
-_PACKING = ("torch.nn.utils.rnn", "torch.nn.modules.rnn")
+# torch reads values for its own checks, and the lengths of packed sequences, which are traced in another way.
+_HARMLESS_READERS = ("torch", "torch.nn.utils.rnn", "torch.nn.modules.rnn")
+_PASSING_ON = ("torch._tensor", "torch.overrides", "torch.functional")
 # These give the values that they are given.
 _MOVES = frozenset({"to", "cpu", "long", "int", "sort", "view", "reshape", "flatten", "squeeze", "contiguous"})
 _COMPARISONS = re.compile(r"(__)?(eq|ne|lt|le|gt|ge)(__)?")
@@ -39,9 +40,8 @@ class ForwardObserver(TorchFunctionMode):
         super().__init__()
         # None where the model failed.
         self.outputs: Tensors | None = None
-        # Where tracing would freeze a branch or a number that comes from an input's values.
-        self.reads: list[Place] = []
-        # The whole numbers that such values are compared with.
+        self.values = ValueLog()
+        # The whole numbers that the inputs' values are compared with.
         self.thresholds: set[int] = set()
         self.sizes = SizeLog(self._place_of_arithmetic)
         # The lengths of the embedding tables. Unlike indexing, they take no negative ids.
@@ -57,7 +57,6 @@ class ForwardObserver(TorchFunctionMode):
         self._makers: dict[int, str] = {}
         self._callers: dict[str, str] = {}
         self._running = [""]
-        self._from_inputs: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         # The integer tensors that hold an input's own values, with that input's name.
         self._copies: list[tuple[torch.Tensor, str]] = []
 
@@ -75,10 +74,16 @@ class ForwardObserver(TorchFunctionMode):
                     hooks.enter_context(module.register_forward_pre_hook(observer._entering(name)))
                     hooks.enter_context(module.register_forward_hook(observer._leave))
             observer.outputs = flat.run(example, functools.partial(observer._watching, list(example)))
+            observer.values.add_uses_of_sizes(observer.sizes)
             observer.sizes.activations += _KEPT_COST * sum(
                 a.size for a in (*example.values(), *observer.outputs.values())
             )
         return observer
+
+    @property
+    def reads(self) -> list[Place]:
+        """Where tracing would freeze a branch or a number that comes from an input's values."""
+        return [reading.place for reading in self.values.readings]
 
     def called(self, function: str) -> bool:
         return function in self._callers
@@ -94,7 +99,7 @@ class ForwardObserver(TorchFunctionMode):
         self._copies = [
             (tensor, name) for tensor, name in zip(tensors, names, strict=True) if not tensor.is_floating_point()
         ]
-        self._from_inputs.update({id(tensor): tensor for tensor in tensors})
+        self.values.start(tensors)
         return self
 
     def _entering(self, name: str) -> Any:
@@ -119,13 +124,11 @@ class ForwardObserver(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         self._callers.setdefault(name, self._running[-1])
         result = func(*args, **kwargs)
-        frame = _caller("torch._tensor", "torch.overrides", "torch.functional")
+        frame = _caller(*_PASSING_ON)
         given, made = list(_tensors((args, kwargs))), list(_tensors(result))
-        if any(id(tensor) in self._from_inputs for tensor in given):
-            self._from_inputs.update({id(tensor): tensor for tensor in made})
-            # torch reads the lengths of packed sequences, which are traced in another way.
-            if name in _READS and _module_of(frame) not in _PACKING:
-                self.reads.append(Place(self._running[-1], frame.f_code.co_filename, frame.f_lineno))
+        self.values.lines.add((frame.f_code.co_filename, frame.f_lineno))
+        if self.values.follow(name, given, made):
+            self._log_reading(name, given[0], result, frame)
             if _COMPARISONS.fullmatch(name) and not given[0].is_floating_point():
                 self.thresholds.update(value for value in args if type(value) is int)
         if made:
@@ -139,7 +142,20 @@ class ForwardObserver(TorchFunctionMode):
         if not self.float64 and any(tensor.dtype == torch.float64 for tensor in made):
             self.float64 = self._place(frame)
         is_shape = name == "__get__" and getattr(func.__self__, "__name__", "") == "shape"
-        return self._with_sizes_logged("size" if is_shape else name, args, kwargs, result, frame)
+        known = len(self.sizes.reads)
+        result = self._with_sizes_logged("size" if is_shape else name, args, kwargs, result, frame)
+        if given and (length := self.values.selection_length(given[0])) is not None:
+            new = list(self.sizes.reads.items())[known:]
+            self.values.note_sizes(key for key, size in new if size == length or name == "numel")
+        return result
+
+    def _log_reading(self, name: str, tensor: torch.Tensor, result: Any, frame: FrameType) -> None:
+        place = Place(self._running[-1], frame.f_code.co_filename, frame.f_lineno)
+        if name in READS and _module_of(frame) not in _HARMLESS_READERS:
+            self.values.read(place, result)
+        elif name == "unbind" and not place.in_library and self.values.selection_length(tensor) == len(result):
+            # A loop over the selected elements.
+            self.values.read(place, len(result))
 
     def _follow_values(self, name: str, given: list[torch.Tensor], made: torch.Tensor) -> None:
         if not given or name not in (*_MOVES, PACK, "embedding_bag"):
@@ -191,6 +207,20 @@ class ForwardObserver(TorchFunctionMode):
         if _module_of(frame).startswith(("torch.", "ovdeploy.exporting.")):
             return None
         return Place(self._running[-1], frame.f_code.co_filename, frame.f_lineno)
+
+
+class TracedReads(TorchFunctionMode):
+    """Collects the lines that read from a tensor during a trace. Libraries often skip theirs when they are traced."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: set[tuple[str, int]] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "").partition(".")[0] in READS | COUNTS:
+            frame = _caller(*_PASSING_ON)
+            self.lines.add((frame.f_code.co_filename, frame.f_lineno))
+        return func(*args, **(kwargs or {}))
 
 
 def _module_of(frame: FrameType) -> str:

@@ -26,6 +26,7 @@ from ovdeploy.data.sources import is_data_path
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.default_outputs import hub_name_behind, require_same_model
 from ovdeploy.exporting.job import Exported, Job
+from ovdeploy.exporting.labelled_check import check_against_labels
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.source_files import hashes_of, path_of
 from ovdeploy.imports import HUBS
@@ -78,6 +79,8 @@ def export_bundle(
             (conversion.folder / name).write_bytes(exported.files[name])
         for name in (XML_FILE, BIN_FILE) if onnx_only else ():
             (conversion.folder / name).unlink(missing_ok=True)
+        if data is not None and manifest.guessed:
+            check_against_labels(write_manifest(conversion.folder, manifest), data, options)
         data_path = Path(data).resolve() if is_data_path(data) else None
         record = LocalRecord(data_path, checkpoint, made_from=checkpoint, hub_name=hub_name_behind(model))
         if (thresholds := options.get("exit_thresholds")) is not None:
@@ -121,13 +124,9 @@ def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:
     preprocessing = exported.manifest.preprocessing
     if options.get("embed_preprocessing") and isinstance(preprocessing, ImagePreprocessing):
         preprocessing = dataclasses.replace(preprocessing, embedded=True, layout="NHWC")
-    # Class names speak for classes that exclude each other, unless each score has a sigmoid of its own.
-    has_classes = graph.task_known or (
-        bool(exported.manifest.labels) and not (graph.probabilities and graph.signature.outputs[0].shape[1:2] != (1,))
-    )
     return dataclasses.replace(
         exported.manifest,
-        task_known=exported.manifest.task_known or has_classes,
+        task_known=exported.manifest.task_known or graph.task_known,
         signature=graph.signature,
         precision=graph.precision,
         full_range_weights=graph.full_range_weights,

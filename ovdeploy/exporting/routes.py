@@ -101,3 +101,5 @@ TO_ONNX: dict[str, Callable[[FlatModule, Signature, Tensors, Path], None]] = {
     "script": _script,
 }
 ROUTES = (*TO_ONNX, "direct")
+# These keep only what Python did with the example. The others keep a branch on a value, or fail.
+TRACING = ("legacy", "direct")

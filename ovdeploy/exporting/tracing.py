@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
@@ -13,10 +13,10 @@ from ovdeploy.bundle.folder import ONNX_FILE
 from ovdeploy.checkpoints.torch_internals import PACK
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules, with_folded_layers
-from ovdeploy.exporting.observing import ForwardObserver
+from ovdeploy.exporting.observing import ForwardObserver, TracedReads
 from ovdeploy.exporting.onnx_files import onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.packed_sequences import PaddedSequences
-from ovdeploy.exporting.routes import TO_ONNX, StageFailure, convert_directly, stage
+from ovdeploy.exporting.routes import TO_ONNX, TRACING, StageFailure, convert_directly, stage
 from ovdeploy.exporting.torchvision_internals import masks_without_a_loop
 from ovdeploy.exporting.verification import conform
 from ovdeploy.signature import Signature, Tensors
@@ -27,19 +27,21 @@ class Tracer:
     flat: FlatModule
     example: Tensors
     observer: ForwardObserver
+    reads: TracedReads = field(default_factory=TracedReads)
 
     def by_route(
         self, route: str, signature: Signature, folder: Path, *, onnx_only: bool = False
     ) -> tuple[ov.Model | None, dict[str, str]]:
         """There is no graph where only ONNX is wanted and OpenVINO cannot read it."""
-        padded = PaddedSequences() if route in ("legacy", "direct") and self.observer.called(PACK) else nullcontext()
+        padded = PaddedSequences() if route in TRACING and self.observer.called(PACK) else nullcontext()
+        reads = self.reads if route in TRACING and self.observer.reads else nullcontext()
         if route not in TO_ONNX:
-            with stage("torch to IR"), padded, masks_without_a_loop():
+            with stage("torch to IR"), padded, masks_without_a_loop(), reads:
                 model = conform(convert_directly(self.flat, self.example), signature)
                 return model, self._named(model, {})
         path = folder / ONNX_FILE
         with stage("torch to ONNX"):
-            with padded, masks_without_a_loop():
+            with padded, masks_without_a_loop(), reads:
                 TO_ONNX[route](self.flat, signature, self.example, path)
             proto = onnx.load(path, load_external_data=False)
             names = onnx_modules(proto, (name for name, _ in self.flat.inner.named_modules(remove_duplicate=False)))

@@ -274,6 +274,11 @@ class ImageToImage(Task):
             image = load_image(label, getattr(self.manifest.preprocessing, "pixel_range", None))
             wanted = {1: "L", 3: "RGB", None: image.mode}[self._output_shape[0]]
             label = np.asarray(image if image.mode == wanted else image.convert(wanted))
+        if label.dtype == np.uint16:
+            from ovdeploy.modalities.deep_images import DeepImage
+
+            pixel_range = getattr(self.manifest.preprocessing, "pixel_range", None)
+            DeepImage.of_pixels(self._as_planes(label).transpose(1, 2, 0)).check_range(pixel_range, "A target")
         planes = self._in_model_order(self._as_planes(label)).astype(np.float32) / np.iinfo(label.dtype).max
         if label.dtype == np.uint16 and (stated := getattr(self.manifest.preprocessing, "pixel_range", None)):
             planes = ((planes * np.iinfo(label.dtype).max - stated[0]) / (stated[1] - stated[0])).clip(0, 1)

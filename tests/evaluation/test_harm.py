@@ -229,7 +229,7 @@ def test_outputs_of_unknown_meaning_are_not_judged_by_their_largest_column():
     [
         (nn.Identity(), {}, False),
         (nn.Softmax(1), {}, True),
-        (nn.Identity(), {"labels": list("abc")}, True),
+        (nn.Identity(), {"labels": list("abc")}, False),
         (nn.Sigmoid(), {"labels": list("abc")}, False),
     ],
 )
@@ -240,11 +240,12 @@ def test_what_counts_as_evidence_of_classes(tail, options, known):
 
 def test_a_regressor_with_named_targets_is_not_taken_for_a_classifier_in_silence():
     model, inputs = planted.Rounded(), planted.Rounded.inputs()
-    varied = ovdeploy.quantize(planted.exported(model, inputs, labels=list("abc")), inputs, drop=0.1, output="q.ov")
-    assert any("named outputs are classes" in told and "--task" in told for told in varied.assumptions)
-    assert not any("on all" in warning for warning in varied.warnings)
+    with pytest.raises(ovdeploy.BudgetError, match="column 2"):
+        ovdeploy.quantize(planted.exported(model, inputs, labels=list("abc")), inputs, drop=0.1, output="q.ov")
     model.layer.bias.data[0] = 1e4
-    result = ovdeploy.quantize(planted.exported(model, inputs, labels=list("abc")), inputs, output="q.ov")
+    result = ovdeploy.quantize(
+        planted.exported(model, inputs, task="classification", labels=list("abc")), inputs, output="q.ov"
+    )
     assert any("answers 'a' on all" in warning and "--task regression" in warning for warning in result.warnings)
 
 

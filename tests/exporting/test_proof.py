@@ -91,11 +91,6 @@ def test_a_traced_in_branch_is_exit_3_and_names_the_module(cli):
     assert not Path("net.ov").exists()
 
 
-def test_a_branch_that_no_check_input_takes_is_a_warning():
-    bundle = ovdeploy.export(Function(lambda x: x * 2 if x.max() < 1e9 else x), X)
-    assert "test_proof.py, line" in bundle.manifest.steps[0]["warnings"][0]
-
-
 def test_dropout_that_ignores_eval_is_named():
     with pytest.raises(ovdeploy.OvdeployError, match="gives different outputs on each run"):
         ovdeploy.export(Function(nn.functional.dropout), torch.rand(2, 50), route="legacy")

@@ -16,7 +16,9 @@ def guesses(bundle):
     return [guess for guess in bundle.manifest.steps[0]["assumptions"] if "--task" in guess]
 
 
-def test_a_guess_is_printed_and_recorded_and_a_config_needs_none(bundle, segmenter, detector, text_bundle):
+def test_a_guess_is_printed_and_recorded_and_a_config_needs_none(model, detector, text_bundle):
+    bundle = ovdeploy.export(model, input_shape=tiny.SHAPE, output="classifier.ov")
+    segmenter = ovdeploy.export(tiny.colour_segmenter(), input_shape=(1, 3, 32, 32), labels=tiny.CLASSES)
     for made, task in ((bundle, "classification"), (segmenter, "segmentation"), (detector, "detection")):
         assert made.manifest.task == task
         assert guesses(made) == [f"the task is '{task}', from the shapes of the outputs (override with --task)"]

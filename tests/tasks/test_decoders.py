@@ -163,13 +163,11 @@ def test_four_logits_are_told_from_the_boxes(change):
         (Changed("yolov5", lambda head: head / 96), "yolov5", "shares of the input"),
         (Changed("yolov8", lambda head: head.mT[:, :100]), "rt-detr", "far outside"),
         (Head("yolov5"), lambda head: (head[..., :4] * torch.tensor([1, 1, 0.1, 0.1]), head[..., 5:]), "a centre"),
-        *((Head(family), family, None) for family in ("yolov5", "yolox", "rt-detr")),
     ],
 )
-def test_a_decoder_that_fits_only_the_shapes_gives_a_warning(model, decoder, message, caplog):
-    ovdeploy.export(model, input_shape=SHAPE, decoder=decoder)
-    warnings = [text for text in caplog.messages if "change the --decoder" in text]
-    assert [message in text for text in warnings] == [True] * bool(message)
+def test_a_decoder_that_fits_only_the_shapes_is_refused(model, decoder, message):
+    with pytest.raises(ovdeploy.InputError, match=f"{message}.*Name another --decoder"):
+        ovdeploy.export(model, input_shape=SHAPE, decoder=decoder)
 
 
 def test_seven_columns_are_not_enough_for_ssd():

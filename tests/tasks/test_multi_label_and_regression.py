@@ -127,9 +127,9 @@ def test_they_train_with_their_own_loss(task):
 
 def test_a_bundle_that_would_answer_by_another_task_than_was_judged_is_pointed_out():
     inputs = np.random.default_rng(0).normal(size=(300, 3)).astype("f")
-    bundle, data = planted.exported(planted.linear(np.eye(3)), inputs, labels=list("abc")), (inputs, inputs > 0)
-    warned = ovdeploy.quantize(bundle, data, drop=0.1, output="q.ov")
-    assert any("records 'classification'" in one and "--task multi-label" in one for one in warned.warnings)
+    bundle, data = planted.exported(planted.linear(np.eye(3)), inputs, task="classification"), (inputs, inputs > 0)
+    with pytest.raises(ovdeploy.InputError, match="--task multi-label"):
+        ovdeploy.quantize(bundle, data, drop=0.1, output="q.ov")
     named = ovdeploy.quantize(bundle, data, drop=0.1, task="multi-label", output="q.ov")
     assert named.bundle.manifest.task == "multi-label" and not any("--task" in one for one in named.warnings)
 
@@ -142,3 +142,10 @@ def test_no_threshold_means_the_usual_one():
 def test_a_rows_keys_need_not_be_strings():
     bundle = planted.exported(planted.linear(np.eye(2)), SCORES[:, :2], task="regression", input_column="2019,2020")
     assert ovdeploy.Predictor(bundle).predict({2020: 5, 2019: 3}).values.tolist() == [3, 5]
+
+
+def test_class_names_do_not_keep_the_labels_from_correcting_the_task():
+    inputs = np.random.default_rng(0).normal(size=(300, 3)).astype("f")
+    bundle = planted.exported(planted.linear(np.eye(3)), inputs, labels=list("abc"))
+    result = ovdeploy.quantize(bundle, (inputs, inputs > 0), drop=0.1, output="q.ov")
+    assert result.bundle.manifest.task == "multi-label"
