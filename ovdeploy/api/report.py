@@ -4,33 +4,47 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Unpack
 
 from ovdeploy.benchmarking.results import BenchmarkResult
 from ovdeploy.bundle.folder import Bundle, StrPath
-from ovdeploy.config.defaults import beside
+from ovdeploy.bundle.originals import original_of
+from ovdeploy.config.defaults import as_bundle, beside, check_options, display_name, is_compressed
+from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError
 from ovdeploy.reports.pages import benchmark_page, bundle_page, check_page, result_page, write_page
 
 if TYPE_CHECKING:
     from ovdeploy.compression.results import QuantizeResult
+    from ovdeploy.reports.samples import ChangedSamples
 
 
-def report(source: StrPath | QuantizeResult | BenchmarkResult, *, output: StrPath | None = None) -> Path:
+def report(
+    source: StrPath | QuantizeResult | BenchmarkResult,
+    *,
+    data: Any = None,
+    original: Any = None,
+    output: StrPath | None = None,
+    **options: Unpack[DataOptions],
+) -> Path:
     """Write the page of a bundle, or of a result of quantize, finetune, prune, optimize or benchmark; return its path.
 
     A BudgetError's `result` will do too. By default model.int8.ov gives model.int8.html beside it. Only an earlier
-    report is ever replaced. See docs/report.md.
+    report is ever replaced.
+
+    The page holds no samples, unless `data` is given: then the bundle and its original model run on that, and the page
+    shows the samples that changed most. `original` names that model if it has moved. See docs/report.md.
     """
-    if output is not None:
-        check_page(Path(output))
+    check_options(options, DataOptions.__annotations__)
     if isinstance(source, BenchmarkResult):
-        path = Path("benchmark.html" if output is None else output)
-        page = benchmark_page(source, path)
+        if data is not None:
+            raise InputError("A benchmark's report shows no samples. Leave out the data, or name a bundle.")
+        path = _checked_path(output, Path("benchmark.html"))
+        page = benchmark_page(source)
     elif isinstance(source, str | os.PathLike):
+        path = _checked_path(output, beside(Path(source), ".html"))
         bundle = Bundle(source)
-        path = beside(bundle.path, ".html") if output is None else Path(output)
-        page = bundle_page(bundle, path)
+        page = bundle_page(bundle, _samples(bundle, data, original, options))
     else:
         from ovdeploy.compression.results import QuantizeResult
 
@@ -41,10 +55,39 @@ def report(source: StrPath | QuantizeResult | BenchmarkResult, *, output: StrPat
             )
         # A miss leaves the earlier bundle in place, and so its report too.
         suffix = ".html" if source.bundle else ".missed.html"
-        path = beside(source.destination, suffix) if output is None else Path(output)
-        page = result_page(source, path)
+        path = _checked_path(output, beside(source.destination, suffix))
+        page = result_page(source, _samples(source.bundle, data, original, options))
     write_page(path, page)
     return path
+
+
+def _checked_path(output: StrPath | None, default: Path) -> Path:
+    path = default if output is None else Path(output)
+    check_page(path)
+    return path
+
+
+def _samples(bundle: Bundle | None, data: Any, original: Any, options: DataOptions) -> ChangedSamples | None:
+    if data is None:
+        return None
+    from ovdeploy.reports.samples import changed_samples
+
+    if bundle is None:
+        raise InputError(
+            "This run missed its budget and wrote no bundle, so there is none to run on the data. Its result's "
+            "`changes` names the samples that changed most."
+        )
+    if all(step["name"] == "export" for step in bundle.manifest.steps):
+        raise InputError(
+            f"{bundle} has only been exported, so no samples have changed. Leave out --data, or name a bundle such as "
+            "the model.int8.ov of quantize."
+        )
+    if original is None:
+        return changed_samples(original_of(bundle), bundle, data, options)
+    with as_bundle(original, {}) as named:
+        if is_compressed(named):
+            raise InputError(f"--original takes a float model, and {display_name(original)} is quantized.")
+        return changed_samples(named, bundle, data, options)
 
 
 def check_report(path: StrPath, bundle: StrPath | None) -> None:

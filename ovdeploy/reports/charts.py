@@ -121,7 +121,8 @@ def trade_off(step: Step) -> Chart | None:
         interval = None
     else:
         interval = (min(max(low, 0), 1), min(max(high, 0), 1)) if share else (low, high)
-    role, is_faster = "missed" if step["met"] is False else "result", time <= float_time
+    is_faster = time <= float_time
+    role = "result" if step["met"] or allowed is None else "missed" if step["met"] is False else "unconfirmed"
     before, after = (format_value(value, share) for value in (baseline, step["achieved"]))
     ends = [
         Point(float_time, baseline, "float", f"float {before}", "The float model", label_on_left=not is_faster),

@@ -1,38 +1,35 @@
-"""The HTML report of a bundle or a result: one file, never written over a file that is not such a page."""
+"""The HTML report of a bundle or a result.
+
+A page is made to be passed on, so it is given only what a manifest may hold, and samples only on request.
+"""
 
 from __future__ import annotations
 
-import base64
-import io
-import itertools
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from PIL import Image
-
 from ovdeploy.benchmarking.results import BenchmarkResult
-from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle, library_versions
+from ovdeploy.bundle.folder import Bundle, is_bundle, library_versions
 from ovdeploy.bundle.output_files import mark_as_ours, require_replaceable
 from ovdeploy.bundle.publishing import staging, write_file
+from ovdeploy.bundle.shareable import MESSAGES, shareable_messages, shareable_recipe, shareable_step
 from ovdeploy.config.recipes import recipe_text
 from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.formatting import format_change, format_drop, format_metric, format_value
-from ovdeploy.modalities.image import image_to_show
+from ovdeploy.imports import HUBS
 from ovdeploy.reports.charts import Step, benchmark_chart, trade_off, training_curves
-from ovdeploy.tasks.changes import SHOWN_SIDE_BY_SIDE, AnswerImages
 
 if TYPE_CHECKING:
     from ovdeploy.compression.results import QuantizeResult
+    from ovdeploy.reports.samples import ChangedSamples
 
 _DOCTYPE = b"<!DOCTYPE html>\n"
 # Up to 0.3.0, a report had this in place of a receipt. It may hold samples, so a new one must be able to replace it.
 _OLD_OPENING = _DOCTYPE + b"<!-- Written by ovdeploy. -->\n"
 # Control characters, and those that turn the direction of text.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_THUMBNAIL, _SHARP_UP_TO = 192, 64
 
 
 def check_page(path: Path) -> None:
@@ -94,113 +91,101 @@ _FORMATS: dict[str, Callable[..., str]] = {
 }
 
 
-def bundle_page(bundle: Bundle, path: Path) -> str:
-    steps, versions = bundle.manifest.steps, bundle.manifest.versions
+def bundle_page(bundle: Bundle, samples: ChangedSamples | None = None) -> str:
+    steps, versions, title = bundle.manifest.steps, bundle.manifest.versions, bundle.path.resolve().name
     if not steps:
         raise InputError(f"{bundle} records no steps to report. Name a bundle, such as the model.int8.ov of quantize.")
     try:
-        if steps[-1]["name"] != "export":
-            return _verdict_page(steps, versions, bundle.path, path, _answers_of(steps[-1], bundle))
-        title = bundle.path.resolve().name
-        return render(
-            "export.html", {"title": title, "step": steps[-1], "size": bundle.size_bytes, "versions": versions}
-        )
+        shared = [shareable_step(step) for step in steps]
+        withheld = _count_messages(bundle.steps[-1]) - _count_messages(shared[-1])
+        values = {"title": title, "versions": versions, "withheld": withheld}
+        if shared[-1]["name"] == "export":
+            return render("export.html", {**values, "step": shared[-1], "size": bundle.size_bytes})
+        return _verdict_page(shared, {**values, "samples": samples})
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InputError(
             f"The steps in the manifest of {bundle} are damaged ({gist(error)}). Copy or make the bundle again."
         ) from error
 
 
-def result_page(result: QuantizeResult, path: Path) -> str:
-    step = result.to_dict()
+def result_page(result: QuantizeResult, samples: ChangedSamples | None = None) -> str:
+    # In plain data, a message no longer shows whether it may be shared.
+    step = {**result.to_dict(), "assumptions": result.assumptions, "warnings": result.warnings}
     if result.bundle:
         *earlier, last = result.bundle.manifest.steps
         steps, versions = [*earlier, {**last, **step}], result.bundle.manifest.versions
-        return _verdict_page(steps, versions, result.destination, path, ())
-    trained = "history" in step and not result.recipe.get("finetune")
-    verb = (
-        "optimize" if "candidates" in step else "prune" if "widths" in step else "finetune" if trained else "quantize"
-    )
-    versions = library_versions(dict.fromkeys(["openvino", "nncf", "torch", result.backend]))
-    return _verdict_page([{"name": verb, **step}], versions, result.destination, path, ())
-
-
-def _verdict_page(
-    steps: Sequence[Step], versions: Mapping[str, str], bundle: Path, path: Path, answers: Sequence[AnswerImages | None]
-) -> str:
-    *earlier, step = steps
-    samples = (step.get("changes") or {}).get("samples", ())
-    rows = [{**sample, "pictures": _pictures(one)} for sample, one in zip(samples, answers, strict=False) if one]
-    others = [sample for sample, one in itertools.zip_longest(samples, answers[: len(samples)]) if not one]
+    else:
+        steps = [{"name": _verb_of(step), **step}]
+        versions = library_versions(dict.fromkeys(["openvino", "nncf", "torch", result.backend]))
+    shared = [shareable_step(one) for one in steps]
     values = {
-        "title": bundle.resolve().name,
+        "title": result.destination.resolve().name,
+        "versions": versions,
+        "withheld": _count_messages(step) - _count_messages(shared[-1]),
+        "samples": samples,
+    }
+    return _verdict_page(shared, values)
+
+
+def _verb_of(step: Step) -> str:
+    """Tell from its fields which verb gave a result that has no bundle."""
+    if "candidates" in step:
+        return "optimize"
+    if "widths" in step:
+        return "prune"
+    return "finetune" if "history" in step and not step["recipe"].get("finetune") else "quantize"
+
+
+def _count_messages(step: Step) -> int:
+    return sum(len(step.get(name, ())) for name in MESSAGES)
+
+
+def _verdict_page(steps: Sequence[Step], values: Mapping[str, Any]) -> str:
+    *earlier, step = steps
+    shown = {
         "step": step,
+        "outcome": _outcome_of(step),
         "earlier": earlier,
         "chart": trade_off(step),
         "curves": training_curves(step),
-        "samples": [{**sample, "image": thumbnail(sample, bundle)} for sample in others],
-        "rows": rows,
         "machine": step.get("machine"),
-        "versions": versions,
-        "recipe": "recipe" in step and recipe_text(step["name"], step["recipe"], bundle, path.parent),
+        "recipe": "recipe" in step and recipe_text(step["name"], step["recipe"], Path(), Path()),
     }
-    return render("verdict.html", values)
+    return render("verdict.html", {**values, **shown})
 
 
-def benchmark_page(result: BenchmarkResult, path: Path) -> str:
+def _outcome_of(step: Step) -> str:
+    if step["met"] is not None:
+        return "met" if step["met"] else "missed"
+    if not step["metric"]:
+        return "unmeasured"
+    return "unbudgeted" if step["allowed_drop"] is None else "unconfirmed"
+
+
+def benchmark_page(result: BenchmarkResult) -> str:
     plain: dict[str, Any] = result.to_dict()
+    names = {row.model: _without_folders(row.model) for row in result.results}
+    for row in plain["results"]:
+        row["model"] = names[row["model"]]
+    # Each begins with its model's name.
+    for name in sorted(names, key=len, reverse=True):
+        plain["failures"] = [
+            names[name] + failure.removeprefix(name) if failure.startswith(name) else failure
+            for failure in plain["failures"]
+        ]
+    messages = {"assumptions": result.assumptions, "warnings": result.warnings}
+    plain |= {name: shareable_messages(texts) for name, texts in messages.items()}
     values = {
         "title": "benchmark",
         "result": plain,
+        "withheld": _count_messages(messages) - _count_messages(plain),
         "chart": benchmark_chart(plain["results"]),
         "machine": result.machine,
         "versions": library_versions(dict.fromkeys(["openvino", *(row.backend for row in result.results)])),
-        "recipe": result.recipe and recipe_text("benchmark", result.recipe, Path(), path.parent),
+        "recipe": result.recipe and recipe_text("benchmark", shareable_recipe(result.recipe), Path(), Path()),
     }
     return render("benchmark.html", values)
 
 
-def _answers_of(step: Step, bundle: Bundle) -> Sequence[AnswerImages | None]:
-    if not (step.get("changes") or {}).get("float_fingerprint"):
-        return ()
-    from ovdeploy.reports.side_by_side import answered_again
-
-    samples = step["changes"]["samples"][:SHOWN_SIDE_BY_SIDE]
-    return answered_again(step, bundle, [evaluated_file(sample, bundle.path) for sample in samples])
-
-
-def _pictures(answers: AnswerImages) -> dict[str, str]:
-    from ovdeploy.reports.side_by_side import pictures
-
-    # Output images go without loss, since JPEG's own noise is as large as INT8's.
-    return {caption: data_url(one, is_exact=answers.before.is_image) for caption, one in pictures(answers).items()}
-
-
-def evaluated_file(sample: Mapping[str, Any], bundle: Path) -> Path | None:
-    """Only the exact file that was evaluated is taken: a bundle from elsewhere could name any picture."""
-    if not sample.get("path"):
-        return None
-    try:
-        file = Path(os.path.normpath(bundle.resolve() / sample["path"]))
-        return file if file.is_file() and file_hash(file) == sample.get("sha256") else None
-    except OSError:
-        return None
-
-
-def thumbnail(sample: Mapping[str, Any], bundle: Path) -> str | None:
-    if (file := evaluated_file(sample, bundle)) is None:
-        return None
-    try:
-        image = image_to_show(file)
-    except InputError:
-        return None
-    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    return data_url(image, is_exact=max(image.size) <= _SHARP_UP_TO)
-
-
-def data_url(image: Image.Image, *, is_exact: bool) -> str:
-    # Comments and profiles are the user's, and are not passed on with the page.
-    image.info.clear()
-    kind, content = "png" if is_exact else "jpeg", io.BytesIO()
-    image.save(content, kind, quality=85)
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+def _without_folders(model: str) -> str:
+    return model if model.startswith(HUBS) else Path(model).name or model

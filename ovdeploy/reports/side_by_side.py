@@ -2,51 +2,28 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import base64
+import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, is_graph
-from ovdeploy.errors import OvdeployError, gist
-from ovdeploy.evaluation.answer_images import answer_images
-from ovdeploy.modalities.base import Encoder
+from ovdeploy.reports.answer_images import AnswerImages
 from ovdeploy.reports.drawing import drawn
-from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.loading import LoadedModel
-from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.changes import AnswerImages
-from ovdeploy.tasks.samples import Sample
 
 _GAIN = 8
 # The pictures of one sample, by their captions.
 Row = dict[str, Image.Image]
 
 
-def answered_again(step: Mapping[str, Any], bundle: Bundle, files: Sequence[Path | None]) -> list[AnswerImages | None]:
-    """A bundle holds no pixels, so this runs it and its float model, if that is still in its place and unchanged."""
-    changes, named = step["changes"], step["recipe"].get("model")
-    if not any(files) or not isinstance(named, str):
-        return []
-    path = Path(os.path.normpath(bundle.path.resolve() / named))
-    try:
-        if not is_graph(path) or (source := Bundle(path)).fingerprint != changes["float_fingerprint"]:
-            return []
-        models = [LoadedModel.load(side, Settings()).engine for side in (source, bundle)]
-        encoder, task = Encoder.of(bundle), Task.of(bundle.manifest)
-
-        def answered(file: Path) -> AnswerImages | None:
-            encoded = encoder(file)
-            return answer_images(Sample(encoded.inputs, None, encoded.context, str(file)), models, task)
-
-        return [answered(file) if file else None for file in files]
-    except OvdeployError as error:
-        journal.log.info("No pictures side by side: %s", gist(error))
-        return []
+def data_url(image: Image.Image, *, is_exact: bool) -> str:
+    # Comments and profiles are the user's, and are not passed on with the page.
+    image.info.clear()
+    kind, content = "png" if is_exact else "jpeg", io.BytesIO()
+    image.save(content, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
 
 
 def pictures(answers: AnswerImages) -> Row:

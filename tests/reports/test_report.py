@@ -1,4 +1,6 @@
+import base64
 import dataclasses
+import io
 import json
 import os
 import re
@@ -13,8 +15,9 @@ import ovdeploy
 import tiny
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.evaluation.answer_images import answer_images
+from ovdeploy.evaluation.budget import Budget
 from ovdeploy.modalities.base import Encoder
+from ovdeploy.reports.answer_images import answer_images
 from ovdeploy.reports.charts import Point, pareto_front
 from ovdeploy.reports.side_by_side import pictures
 from ovdeploy.signature import Signature
@@ -104,30 +107,75 @@ def test_a_moved_bundle_alone_gives_the_whole_report_and_hostile_text_stays_text
     assert "The budget is met" in page["verdict"] and f"{spoiled.achieved:.2%}" in page["verdict"]
     assert re.search(r"stem\s+[\d.]+ ms", page["float-layers"])
     assert all(label.replace("\u202e", r"\u202e") in page["changes"] for label in LABELS)
-    assert spoiled.changes.samples[0].name in page["changes"]
-    assert (count(browser, "figure img"), count(browser, ".limit"), count(browser, ".front")) == (12, 1, 1)
+    assert (count(browser, "img"), count(browser, ".limit"), count(browser, ".front")) == (0, 1, 1)
     assert spoiled.machine["processor"].split()[0] in page["machine"] and "openvino" in page["machine"]
-    Path("moved/again.toml").write_text(browser.find_element("css selector", "pre").text)
-    again = cli("quantize", "--config", "moved/again.toml", "-o", "again.ov", "--no-report", "--json").json
+    Path("again.toml").write_text(browser.find_element("css selector", "pre").text)
+    job = ("quantize", "moved/net.ov", "--data", "moved/data", "--config", "again.toml")
+    again = cli(*job, "-o", "again.ov", "--no-report", "--json").json
     assert (again["achieved"], again["float_layers"], again["report"]) == (spoiled.achieved, ["stem"], None)
 
 
-def test_the_changes_add_up_to_the_verdict_and_the_bundle_holds_no_absolute_path(spoiled):
+def test_with_data_the_page_shows_the_samples_whose_predictions_changed(read, browser, spoiled):
+    folder = spoiled.bundle.path.parent
+    page = read(ovdeploy.report(spoiled.bundle, data=folder / "data", output="samples.html"))
+    assert "This page holds samples" in page["verdict"] and count(browser, "figure img") == 12
+    files = sorted((folder / "data").glob("*/*.png"))
+    before, after = (ovdeploy.predict(model, files).predictions for model in (folder / "net.ov", spoiled.bundle))
+    changed = [file for file, old, new in zip(files, before, after, strict=True) if old.label != new.label]
+    assert f"differ on {len(changed)}." in page["samples"]
+    shown = {image.get_attribute("alt") for image in browser.find_elements("css selector", "img")}
+    assert len(shown) == 12 and shown <= {f"{file.parent.name}/{file.name}" for file in changed}
+    assert folder.name not in Path("samples.html").read_text(encoding="utf-8")
+
+
+def test_the_changes_add_up_to_the_verdict(spoiled):
     changes = spoiled.changes
     assert changes.compared == spoiled.samples and spoiled.drop > 0.2
     assert sum(row.before - row.after for row in changes.classes) == round(spoiled.drop * spoiled.samples)
-    sample = changes.samples[0]
-    assert sample.after.startswith(ovdeploy.Predictor(spoiled.bundle).predict(spoiled.bundle.path / sample.path).label)
-    assert spoiled.bundle.path.parent.name not in (spoiled.bundle.path / "manifest.json").read_text()
-    assert {path.suffix for path in spoiled.bundle.path.iterdir()} == {".xml", ".bin", ".json"}
 
 
-def test_only_the_image_that_was_judged_is_embedded(spoiled):
-    shutil.copytree(spoiled.bundle.path.parent, "moved")
-    first, second = (Path("moved/net.int8.ov", sample.path) for sample in spoiled.changes.samples[:2])
-    Image.new("RGB", (8, 8)).save(first)
-    second.unlink()
-    assert ovdeploy.report("moved/net.int8.ov").read_text(encoding="utf-8").count("<img ") == 10
+def test_no_default_page_holds_a_sample_or_a_name_from_the_data_or_the_machine(cli, bundle):
+    home = Path("alice").resolve()
+    shutil.copytree(bundle.path, home / "m.ov")
+    data = tiny.write_folder(home / "ward7", *tiny.pictures(60, seed=1))
+    for file in list(data.glob("*/*.png")):
+        file.rename(file.with_name(f"patient_{file.name}"))
+    (data / tiny.CLASSES[0] / "patient_broken.png").write_text("no image")
+    result = ovdeploy.quantize(home / "m.ov", data, drop=1, skip_bad=True)
+    assert any("patient_broken" in warning for warning in result.warnings)
+    timed = ovdeploy.benchmark(home / "m.ov", data=data, skip_bad=True, seconds=0.05, max_latency=1e-9)
+    missed = dataclasses.replace(result, met=False, bundle=None)
+    old = Path(shutil.copytree(RELEASED, "old.ov"))
+    manifest = json.loads((old / "manifest.json").read_bytes())
+    sample = {"name": "patient_1.png", "path": "../alice/ward7/patient_1.png", "before": "a", "after": "b"}
+    manifest["steps"][-1] |= {
+        "warnings": ["Skipped 1 unreadable image(s): patient_2.png."],
+        "assumptions": ["the labels are in the column 'ward7'"],
+        "recipe": {"model": "../alice/m.ov", "data": "../alice/ward7", "label-column": "ward7"},
+        "changes": {"compared": 9, "changed": 1, "counted": None, "classes": [], "samples": [sample]},
+    }
+    (old / "manifest.json").write_text(json.dumps(manifest))
+    for source in (result, result.bundle, missed, timed, old):
+        page = ovdeploy.report(source, output="page.html").read_text(encoding="utf-8")
+        assert not re.findall("alice|ward7|patient|<img", page)
+        assert "not on this page" in page
+
+
+@pytest.mark.parametrize(
+    ("fields", "heading", "tone", "said"),
+    [
+        ({"met": True, "drop_bound": 0.008}, "The budget is met", "met", "95% upper bound of 0.80 points"),
+        ({"met": None, "drop_bound": 0.031}, "The budget is not confirmed", "", "could be up to 3.10 points"),
+        ({"met": None, "drop_bound": np.inf}, "The budget is not confirmed", "", "no limit on the true drop"),
+        ({"met": False, "bundle": None}, "The budget is missed", "missed", "No bundle was written"),
+        ({"met": None, "allowed_drop": np.inf}, "No budget was set", "", "held-out samples"),
+    ],
+)
+def test_each_outcome_has_its_own_heading_and_colour(read, browser, quantized, fields, heading, tone, said):
+    usual = {"budget": Budget(0.01, confidence=0.95), "confidence": 0.95, "allowed_drop": 0.01, "not_faster": None}
+    page = read(ovdeploy.report(dataclasses.replace(quantized, **usual | fields), output="page.html"))
+    assert browser.find_element("css selector", "h1").text == heading and said in page["verdict"]
+    assert browser.find_element("css selector", "header").get_attribute("class") == tone
 
 
 def test_bundles_that_record_less_still_give_a_report(read, bundle):
@@ -146,12 +194,11 @@ def test_a_miss_writes_a_report_only_when_it_is_named(cli, read, stubborn_bundle
     outcome = cli(*job, "--report", "why.html")
     assert (outcome.status, outcome.json["report"]) == (3, "why.html")
     assert "The budget is missed" in read("why.html")["verdict"]
-    assert "<img " in Path("why.html").read_text(encoding="utf-8")
 
 
 def test_a_foreign_file_is_never_replaced(cli, bundle, images):
     Path("out.html").write_text("precious")
-    job = ("quantize", bundle, "--data", images, "-o", "out.ov", "--json")
+    job = ("quantize", bundle, "--data", images, "--confidence", 0.5, "-o", "out.ov", "--json")
     refusals = {"out.html": "did not write it", "out.txt": ".html file", "out.ov/r.html": "inside the output"}
     for name, message in refusals.items():
         assert message in cli(*job, "--report", name).json["error"]
@@ -219,22 +266,20 @@ def captions(browser):
     return [part.text for part in browser.find_elements("css selector", ".side-by-side figcaption")]
 
 
-def test_output_images_stand_side_by_side_for_as_long_as_the_float_model_is_there(read, browser, enlarger):
+def picture_in(browser, number):
+    address = browser.find_elements("css selector", ".side-by-side img")[number].get_attribute("src")
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))))
+
+
+def test_output_images_stand_side_by_side_as_predict_gives_them(read, browser, enlarger):
     tiny.write_pairs(Path("set"), 24)
-    result = ovdeploy.quantize(shutil.copytree(enlarger.path, "m.ov"), "set", drop=0.05)
-    first, name = result.answer_images[0], result.changes.samples[0].name
-    for model, shown in (("m.ov", first.before), ("m.int8.ov", first.after)):
-        np.testing.assert_array_equal(shown.values, ovdeploy.Predictor(model).predict(Path("set/lr", name)).values)
-    assert "answer_images" not in result.to_dict()
-    pages = []
-    for source in (result, "m.int8.ov"):
-        assert name in read(ovdeploy.report(source))["changes"]
-        assert captions(browser) == ["input", "float", "result", "difference × 8"] * 6
-        pages.append(re.findall('src="([^"]+)', Path("m.int8.html").read_text(encoding="utf-8")))
-    assert pages[0] == pages[1]
-    shutil.rmtree("m.ov")
-    assert "needs the float model" in read(ovdeploy.report("m.int8.ov"))["changes"]
-    assert (captions(browser), count(browser, "figure img")) == ([], 12)
+    result = ovdeploy.quantize(enlarger, "set", drop=0.05, output="q.ov")
+    read(ovdeploy.report(result, data="set"))
+    assert captions(browser) == ["input", "float", "result", "difference × 8"] * 6
+    name = browser.find_element("css selector", "img").get_attribute("alt").removesuffix(": input")
+    for number, model in ((1, enlarger), (2, "q.ov")):
+        wanted = ovdeploy.Predictor(model).predict(Path("set", name)).values
+        np.testing.assert_array_equal(picture_in(browser, number), wanted)
 
 
 def test_the_masks_drawn_are_those_of_the_samples_that_changed_even_in_one_batch(read, browser, segmenter):
@@ -244,11 +289,10 @@ def test_the_masks_drawn_are_those_of_the_samples_that_changed_even_in_one_batch
     tensors = pixels.transpose(0, 3, 1, 2) / np.float32(255)
     tensors[5::4, 1, 30:] -= 0.0035
     result = ovdeploy.quantize(segmenter, tensors, drop=0.5, output="q.ov")
-    assert result.answer_images
-    for shown in result.answer_images:
-        assert (shown.before.mask[-1] != shown.after.mask[-1]).all() and shown.image[-1, 0, 0] == 60
-    read(ovdeploy.report(result))
-    assert captions(browser)[:3] == ["float", "result", "pixels that changed class"]
+    read(ovdeploy.report(result, data=tensors))
+    assert captions(browser) == ["float", "result", "pixels that changed class"] * 5
+    for row in range(5):
+        np.testing.assert_allclose(picture_in(browser, 3 * row + 2)[-1, 100], (255, 48, 48), atol=12)
 
 
 def test_boxes_are_scaled_to_the_picture_of_the_report(detector):

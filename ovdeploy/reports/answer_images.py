@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import stack, unstack
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.image import Geometry, image_to_show, load_image
 from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.changes import AnswerImages
 from ovdeploy.tasks.planes import input_planes, region
 from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
@@ -24,25 +24,51 @@ from ovdeploy.tasks.samples import Sample
 _SIDE, _DETAIL = 448, 208
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class AnswerImages:
+    """A small picture of an input, with the float model's prediction for that picture and the result's."""
+
+    image: Array
+    before: Prediction
+    after: Prediction
+
+
+def input_image(sample: Sample, manifest: Manifest) -> Image.Image | None:
+    """Return the sample as a picture; None where the input is no image."""
+    seen = _as_seen(sample, manifest)
+    return None if seen is None else _original(sample, seen, _geometry(sample, seen))
+
+
 def answer_images(sample: Sample, models: Sequence[Callable[[Any], Tensors]], task: Task) -> AnswerImages | None:
-    """`models` are the float one and the result. None where the input is no image."""
-    signature, images = task.manifest.signature, task.manifest.preprocessing
-    if (planes := input_planes(sample.inputs, images)) is None:
+    """Run the float model and the result, which are `models`, on the sample. None where the input is no image."""
+    signature, seen = task.manifest.signature, _as_seen(sample, task.manifest)
+    if seen is None:
         return None
-    planes = planes[::-1] if getattr(images, "color", None) == "BGR" else planes
-    seen = load_image(np.rint(planes.transpose(1, 2, 0).clip(0, 1) * 255).astype(np.uint8))
     feed, count = stack([sample], signature.fixed_batch), signature.fixed_batch or 1
     outputs = [unstack(model(feed), signature, count)[0] for model in models]
     if task.gives_images:
         return _detail(seen, *(task.decode(side, None) for side in outputs))
-    size = seen.height, seen.width
-    geometry: Geometry = sample.context or Geometry(size, size, 0, 0, size)
+    geometry = _geometry(sample, seen)
     image = _original(sample, seen, geometry)
     scale = _SIDE / max(geometry.original)
     height, width = (max(round(side * scale), 1) for side in geometry.original)
     # Decoded as if the original had this size, so that boxes and masks fit the picture.
     before, after = (task.decode(side, dataclasses.replace(geometry, original=(height, width))) for side in outputs)
     return AnswerImages(np.asarray(image.resize((width, height), Image.Resampling.BICUBIC)), before, after)
+
+
+def _as_seen(sample: Sample, manifest: Manifest) -> Image.Image | None:
+    planes = input_planes(sample.inputs, manifest.preprocessing)
+    if planes is None:
+        return None
+    if getattr(manifest.preprocessing, "color", None) == "BGR":
+        planes = planes[::-1]
+    return load_image(np.rint(planes.transpose(1, 2, 0).clip(0, 1) * 255).astype(np.uint8))
+
+
+def _geometry(sample: Sample, seen: Image.Image) -> Geometry:
+    size = seen.height, seen.width
+    return sample.context if isinstance(sample.context, Geometry) else Geometry(size, size, 0, 0, size)
 
 
 def _original(sample: Sample, seen: Image.Image, geometry: Geometry) -> Image.Image:

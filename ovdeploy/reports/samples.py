@@ -1,0 +1,174 @@
+"""The samples that a bundle answers most differently from its original model, for a report that was given data."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle, Manifest
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.options import DataOptions
+from ovdeploy.data.sources import is_data_path, open_data
+from ovdeploy.errors import InputError, first_few
+from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
+from ovdeploy.evaluation.scoring import run_over
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.modalities.table import TablePreprocessing
+from ovdeploy.modalities.text import TextPreprocessing
+from ovdeploy.reports.answer_images import answer_images, input_image
+from ovdeploy.reports.side_by_side import data_url, pictures
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.runtime.sequences import Runner
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.changes import Answer, SampleChange
+from ovdeploy.tasks.metrics import Metric
+from ovdeploy.tasks.samples import Sample
+
+_SIDE_BY_SIDE = 6
+_THUMBNAIL, _SHARP_UP_TO = 192, 64
+_CHARACTERS, _TEXTS, _COLUMNS = 300, 2, 12
+
+
+@dataclass(frozen=True)
+class ShownSample:
+    """A sample as the page shows it. Images are data URLs."""
+
+    change: SampleChange
+    # Its texts, or a table's row.
+    texts: tuple[str, ...] = ()
+    image: str | None = None
+    # Both models' boxes, masks or output images, by their captions.
+    pictures: Mapping[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class ChangedSamples:
+    compared: int
+    # None for outputs that are plain numbers, which always differ a little.
+    changed: int | None
+    shown: tuple[ShownSample, ...]
+
+
+def changed_samples(original: Bundle, bundle: Bundle, data: Any, options: DataOptions) -> ChangedSamples:
+    """Run both models on all of `data`, on the CPU, and return the samples whose answers differ most."""
+    _require_same_outputs(original, bundle)
+    # The bundle knows the task, the classes and the columns that its data showed.
+    original = original.read_like(bundle)
+    manifest, encoder = original.manifest, Encoder.of(original)
+    is_same_input = manifest.preprocessing == bundle.manifest.preprocessing
+    with contextlib.ExitStack() as scope:
+        samples = open_data(data, encoder, options).stored(scope)
+        if not len(samples):
+            raise InputError("The data holds no samples.")
+        own_samples = samples if is_same_input else _as_the_bundle_takes_them(samples, data, original, bundle, options)
+        task, metric = _task_and_metric(manifest, samples)
+        models = [LoadedModel.load(side, Settings("CPU", "throughput")).engine for side in (original, bundle)]
+        before = _answers(models[0], samples, task, metric, "Running the original model")
+        after = _answers(models[1], own_samples, task, metric, "Running the bundle")
+        changes = task.changes(list(zip(before, after, strict=True)))
+        shown = []
+        for rank, change in enumerate(changes.samples):
+            sample = samples[int(change.name)]
+            is_drawn = task.answers_in_pixels and is_same_input and rank < _SIDE_BY_SIDE
+            drawn = _both_answers(sample, models, task) if is_drawn else None
+            shown.append(
+                ShownSample(
+                    change=dataclasses.replace(change, name=_short_name(sample.name, data)),
+                    texts=_texts_of(sample, encoder),
+                    image=None if drawn else _thumbnail(input_image(sample, manifest)),
+                    pictures=drawn,
+                )
+            )
+    return ChangedSamples(changes.compared, changes.changed, tuple(shown))
+
+
+def _require_same_outputs(original: Bundle, bundle: Bundle) -> None:
+    def form(side: Bundle) -> object:
+        return [(spec.name, len(spec.shape)) for spec in side.signature.outputs], side.manifest.class_count
+
+    if form(original) != form(bundle):
+        raise InputError(f"{original} has other outputs than {bundle}, so it is not the model that that was made from.")
+
+
+def _as_the_bundle_takes_them(
+    samples: Indexed, data: Any, original: Bundle, bundle: Bundle, options: DataOptions
+) -> Indexed:
+    """Return the original's samples for a bundle that takes smaller images."""
+    from ovdeploy.compression.reductions.samples import resized_samples
+
+    if original.manifest.modality.size == bundle.manifest.modality.size:
+        raise InputError(
+            f"{original} prepares its inputs in another way than {bundle}. Export the original model with the same "
+            "options, and name that bundle with --original."
+        )
+    return resized_samples(samples, data, bundle.manifest, options)
+
+
+def _task_and_metric(manifest: Manifest, samples: Indexed) -> tuple[Task, Metric]:
+    """Nothing is scored here. The metric only tells the task what kind of answer to compare."""
+    some = list(samples.subset(range(min(len(samples), SAMPLES_TO_SEE))))
+    task = Task.of(manifest).for_labels([sample.target for sample in some if sample.target is not None])
+    with journal.muted():
+        try:
+            return task, resolve_metric(None, manifest, some)
+        except InputError:
+            # Such labels are for a metric of the user's own.
+            return task, task.agreement_metric()
+
+
+def _answers(model: Runner, samples: Indexed, task: Task, metric: Metric, title: str) -> list[Answer]:
+    """Return an answer for each sample, named by its position, since the samples of one batch share a name."""
+    answers = {}
+    for position, sample, outputs in journal.track(run_over(model, samples), title, len(samples)):
+        answers[position] = dataclasses.replace(task.answer(outputs, sample, metric), sample=str(position))
+    return [answers[position] for position in range(len(samples))]
+
+
+def _both_answers(sample: Sample, models: Sequence[Runner], task: Task) -> dict[str, str] | None:
+    answers = answer_images(sample, models, task)
+    if answers is None:
+        return None
+    # Output images go without loss, since JPEG's own noise is as large as INT8's.
+    return {caption: data_url(one, is_exact=answers.before.is_image) for caption, one in pictures(answers).items()}
+
+
+def _thumbnail(image: Image.Image | None) -> str | None:
+    if image is None:
+        return None
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return data_url(image, is_exact=max(image.size) <= _SHARP_UP_TO)
+
+
+def _texts_of(sample: Sample, encoder: Encoder) -> tuple[str, ...]:
+    """Return what a model of texts or rows was given. A text is decoded from its tokens, so it may have lost case."""
+    modality = encoder.modality
+    if isinstance(modality, TextPreprocessing) and "input_ids" in sample.inputs:
+        calls = [sample.inputs, *sample.more][:_TEXTS]
+        texts = [encoder.resources.decode(call["input_ids"].ravel().tolist()) for call in calls]
+        return tuple(text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]}…" for text in texts)
+    if isinstance(modality, TablePreprocessing):
+        (row,) = sample.inputs.values()
+        cells = [f"{value:g}" for value in row.ravel().tolist()]
+        if modality.names:
+            cells = [f"{name} = {cell}" for name, cell in zip(modality.names, cells, strict=True)]
+        return (first_few(cells, _COLUMNS),)
+    return ()
+
+
+def _short_name(name: str, data: Any) -> str:
+    """Leave out the folders that lead to the data, as in "cats/1.png" or "line 3 of texts.csv"."""
+    if os.path.isfile(name):  # noqa: PTH113
+        file = Path(name)
+        is_below = is_data_path(data) and file.parent.is_relative_to(data)
+        return file.relative_to(data).as_posix() if is_below else file.name
+    place, of, source = name.partition(" of ")
+    return place + of + Path(source).name if of else Path(name).name
