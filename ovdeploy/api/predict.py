@@ -78,7 +78,7 @@ def predict(
         raise InputError(f"--output would replace {file}, which is an input. Give another name.")
     if not fallback:
         device_choices(device)
-    with as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
+    with journal.recording() as messages, as_bundle(model, options) as bundle, contextlib.ExitStack() as scope:
         first = inputs[0] if isinstance(inputs, list | tuple) and inputs else inputs
         if table := table_modality(first, bundle.manifest, options):
             bundle = bundle.with_preprocessing(table)
@@ -133,7 +133,15 @@ def predict(
             store.add(prediction)
         # An output image is its own drawing.
         images = images or (drawings if task.gives_images else [])
-        result = PredictResult(tuple(names), store.predictions(), used, tuple(drawings), tuple(images))
+        result = PredictResult(
+            inputs=tuple(names),
+            predictions=store.predictions(),
+            device=used,
+            drawings=tuple(drawings),
+            images=tuple(images),
+            assumptions=tuple(messages.assumptions),
+            warnings=tuple(messages.warnings),
+        )
     if file is not None and is_array:
         np.save(content := io.BytesIO(), np.array([one.values for one in result.predictions], np.float32))
         write_output(file, content.getvalue())

@@ -22,6 +22,9 @@ class PredictResult(Result):
     drawings: tuple[Path, ...] = ()
     # The same for the model's own images, or its masks.
     images: tuple[Path, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    # Such as of files that were skipped, or texts that were cut.
+    warnings: tuple[str, ...] = ()
 
     @property
     def has_only_images(self) -> bool:
@@ -32,7 +35,12 @@ class PredictResult(Result):
         for key, paths in (("drawing", self.drawings), ("image", self.images)):
             for row, path in zip(rows, paths, strict=False):
                 row[key] = str(path)
-        return {"predictions": rows, "device": self.device}
+        return {
+            "predictions": rows,
+            "device": self.device,
+            "assumptions": list(self.assumptions),
+            "warnings": list(self.warnings),
+        }
 
     def to_rows(self) -> list[dict[str, Any]]:
         """One flat row for each class or object, as in the CSV file; an empty one where nothing was found."""

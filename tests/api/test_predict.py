@@ -103,6 +103,7 @@ def test_a_bad_image_stops_before_any_drawing_is_published_unless_it_is_skipped(
         ("b", None),
     ]
     assert "image(s): b/cut.png" in outcome.err
+    assert any("b/cut.png" in warning for warning in ovdeploy.predict(detector, photos, skip_bad=True).warnings)
     assert "extension: b/phone.HEIC" in outcome.err
 
 
