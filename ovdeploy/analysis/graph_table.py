@@ -27,6 +27,7 @@ from ovdeploy.bundle.graph import (
     origin,
     weighted_layers,
 )
+from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.config.defaults import display_name
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.cost import PRODUCTS, multiply_adds, with_input_shapes
@@ -197,6 +198,7 @@ def summarise_graph(model: Any, bundle: Bundle, device: str) -> BundleSummary:
     manifest, graph = bundle.manifest, bundle.read_model()
     engine = Engine(graph, bundle.signature, Settings(device, inference_precision=manifest.inference_precision))
     rows = graph_rows(bundle, graph, engine.compiled)
+    checkpoint = LocalRecord.of(bundle).checkpoint
     kind = "bundle" if bundle.is_folder else "onnx" if bundle.path.suffix.lower() == ".onnx" else "ir"
     return BundleSummary(
         model=str(Path(model)) if is_graph(model) else display_name(model),
@@ -209,7 +211,7 @@ def summarise_graph(model: Any, bundle: Bundle, device: str) -> BundleSummary:
         labels=manifest.labels,
         device=engine.device,
         layers=tuple(layer_precisions(graph, engine.compiled, manifest.modules)),
-        source=manifest.source,
+        source={**manifest.source, **({"path": str(checkpoint)} if checkpoint else {})},
         versions=manifest.versions,
         steps=manifest.steps,
         modules=tuple(rows),

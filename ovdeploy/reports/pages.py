@@ -14,7 +14,7 @@ from ovdeploy.benchmarking.results import BenchmarkResult
 from ovdeploy.bundle.folder import Bundle, is_bundle, library_versions
 from ovdeploy.bundle.output_files import mark_as_ours, require_replaceable
 from ovdeploy.bundle.publishing import staging, write_file
-from ovdeploy.bundle.shareable import MESSAGES, shareable_messages, shareable_recipe, shareable_step
+from ovdeploy.bundle.shareable import shareable_recipe, shareable_step
 from ovdeploy.config.recipes import recipe_text
 from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.formatting import format_change, format_drop, format_metric, format_value
@@ -97,8 +97,7 @@ def bundle_page(bundle: Bundle, samples: ChangedSamples | None = None) -> str:
         raise InputError(f"{bundle} records no steps to report. Name a bundle, such as the model.int8.ov of quantize.")
     try:
         shared = [shareable_step(step) for step in steps]
-        withheld = _count_messages(bundle.steps[-1]) - _count_messages(shared[-1])
-        values = {"title": title, "versions": versions, "withheld": withheld}
+        values = {"title": title, "versions": versions}
         if shared[-1]["name"] == "export":
             return render("export.html", {**values, "step": shared[-1], "size": bundle.size_bytes})
         return _verdict_page(shared, {**values, "samples": samples})
@@ -109,22 +108,15 @@ def bundle_page(bundle: Bundle, samples: ChangedSamples | None = None) -> str:
 
 
 def result_page(result: QuantizeResult, samples: ChangedSamples | None = None) -> str:
-    # In plain data, a message no longer shows whether it may be shared.
-    step = {**result.to_dict(), "assumptions": result.assumptions, "warnings": result.warnings}
+    step = result.to_dict()
     if result.bundle:
         *earlier, last = result.bundle.manifest.steps
         steps, versions = [*earlier, {**last, **step}], result.bundle.manifest.versions
     else:
         steps = [{"name": _verb_of(step), **step}]
         versions = library_versions(dict.fromkeys(["openvino", "nncf", "torch", result.backend]))
-    shared = [shareable_step(one) for one in steps]
-    values = {
-        "title": result.destination.resolve().name,
-        "versions": versions,
-        "withheld": _count_messages(step) - _count_messages(shared[-1]),
-        "samples": samples,
-    }
-    return _verdict_page(shared, values)
+    values = {"title": result.destination.resolve().name, "versions": versions, "samples": samples}
+    return _verdict_page([shareable_step(one) for one in steps], values)
 
 
 def _verb_of(step: Step) -> str:
@@ -134,10 +126,6 @@ def _verb_of(step: Step) -> str:
     if "widths" in step:
         return "prune"
     return "finetune" if "history" in step and not step["recipe"].get("finetune") else "quantize"
-
-
-def _count_messages(step: Step) -> int:
-    return sum(len(step.get(name, ())) for name in MESSAGES)
 
 
 def _verdict_page(steps: Sequence[Step], values: Mapping[str, Any]) -> str:
@@ -164,22 +152,17 @@ def _outcome_of(step: Step) -> str:
 
 def benchmark_page(result: BenchmarkResult) -> str:
     plain: dict[str, Any] = result.to_dict()
-    names = {row.model: _without_folders(row.model) for row in result.results}
-    for row in plain["results"]:
-        row["model"] = names[row["model"]]
-    # Each begins with its model's name.
-    for name in sorted(names, key=len, reverse=True):
-        plain["failures"] = [
-            names[name] + failure.removeprefix(name) if failure.startswith(name) else failure
-            for failure in plain["failures"]
-        ]
-    messages = {"assumptions": result.assumptions, "warnings": result.warnings}
-    plain |= {name: shareable_messages(texts) for name, texts in messages.items()}
+    rows = [{**row, "model": _without_folders(row["model"])} for row in plain["results"]]
+    failures = list(result.failures)
+    # Each begins with the name of its model.
+    for model in {row.model for row in result.results}:
+        failures = [re.sub(f"^{re.escape(model)}", lambda match: _without_folders(match[0]), one) for one in failures]
     values = {
         "title": "benchmark",
-        "result": plain,
-        "withheld": _count_messages(messages) - _count_messages(plain),
-        "chart": benchmark_chart(plain["results"]),
+        "result": {"results": rows, "met": result.met, "failures": failures},
+        "warning_count": len(result.warnings),
+        "assumption_count": len(result.assumptions),
+        "chart": benchmark_chart(rows),
         "machine": result.machine,
         "versions": library_versions(dict.fromkeys(["openvino", *(row.backend for row in result.results)])),
         "recipe": result.recipe and recipe_text("benchmark", shareable_recipe(result.recipe), Path(), Path()),

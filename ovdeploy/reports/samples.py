@@ -29,7 +29,7 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.loading import LoadedModel
 from ovdeploy.runtime.sequences import Runner
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.changes import Answer, SampleChange
+from ovdeploy.tasks.changes import Answer, SampleChange, short_name
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Sample
 
@@ -82,7 +82,7 @@ def changed_samples(original: Bundle, bundle: Bundle, data: Any, options: DataOp
             drawn = _both_answers(sample, models, task) if is_drawn else None
             shown.append(
                 ShownSample(
-                    change=dataclasses.replace(change, name=_short_name(sample.name, data)),
+                    change=dataclasses.replace(change, name=_name_in(data, sample.name)),
                     texts=_texts_of(sample, encoder),
                     image=None if drawn else _thumbnail(input_image(sample, manifest)),
                     pictures=drawn,
@@ -164,11 +164,8 @@ def _texts_of(sample: Sample, encoder: Encoder) -> tuple[str, ...]:
     return ()
 
 
-def _short_name(name: str, data: Any) -> str:
+def _name_in(data: Any, name: str) -> str:
     """Leave out the folders that lead to the data, as in "cats/1.png" or "line 3 of texts.csv"."""
-    if os.path.isfile(name):  # noqa: PTH113
-        file = Path(name)
-        is_below = is_data_path(data) and file.parent.is_relative_to(data)
-        return file.relative_to(data).as_posix() if is_below else file.name
-    place, of, source = name.partition(" of ")
-    return place + of + Path(source).name if of else Path(name).name
+    if is_data_path(data) and Path(name).parent.is_relative_to(data) and os.path.isfile(name):  # noqa: PTH113
+        return Path(name).relative_to(data).as_posix()
+    return short_name(name)

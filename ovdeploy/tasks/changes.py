@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from ovdeploy.results import added_field
 from ovdeploy.signature import Array
-
-if TYPE_CHECKING:
-    from ovdeploy.tasks.prediction import Prediction
-
-SHOWN_SIDE_BY_SIDE = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +44,6 @@ class SampleChange:
     truth: str | None = None
     # Such as "lost", "gained" or "12% of pixels".
     outcome: str = "changed"
-    # Its image, as the bundle sees it.
-    path: str | None = None
-    sha256: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,16 +55,14 @@ class Changes:
     counted: str | None
     classes: tuple[ClassChange, ...]
     samples: tuple[SampleChange, ...]
-    # Where answers can be drawn: stands for the float model, so that a later report knows it again.
-    float_fingerprint: str | None = None
     # More that the task measures between the two models, such as `cosine_to_float`.
     figures: Mapping[str, float] | None = added_field(None)
 
 
-@dataclass(frozen=True, eq=False)
-class AnswerImages:
-    """A small picture of an input, with the float model's prediction for that picture and the result's."""
-
-    image: Array
-    before: Prediction
-    after: Prediction
+def short_name(name: str) -> str:
+    """Return a sample's name without its folders: /data/cat.png, or line 3 of /data/texts.csv."""
+    place, of, file = name.partition(" of ")
+    # Unlike Path.is_file, this takes a text that is too long for a file's name.
+    if of and not os.path.isfile(name):  # noqa: PTH113
+        return place + of + Path(file).name
+    return Path(name).name

@@ -134,7 +134,11 @@ def _step(step: Mapping[str, Any]) -> list[tuple[str, object]]:
         before, after = (format_value(step[key], step["is_share"]) for key in ("baseline", "achieved"))
         speed = f", {step['speedup']:.2f}× as fast" if step.get("speedup") else ""
         outcome = f"{step['metric']} {before} to {after} on {step['samples']:,} samples{speed}"
+        if step["met"] is None and step["allowed_drop"] is not None:
+            outcome += "; the budget is not confirmed"
     messages = [("assumed", guess) for guess in step["assumptions"]] + [("warning", text) for text in step["warnings"]]
+    if step.get("warning_count") and not step["warnings"]:
+        messages.append(("warning", f"{step['warning_count']} warning(s), kept only on the machine that made it"))
     return [(step["name"], outcome), *messages]
 
 
