@@ -28,6 +28,7 @@ from ovdeploy.reports.side_by_side import data_url, pictures
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.loading import LoadedModel
 from ovdeploy.runtime.sequences import Runner
+from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Answer, SampleChange, short_name
 from ovdeploy.tasks.metrics import Metric
@@ -62,7 +63,9 @@ def changed_samples(original: Bundle, bundle: Bundle, data: Any, options: DataOp
     """Run both models on all of `data`, on the CPU, and return the samples whose answers differ most."""
     _require_same_outputs(original, bundle)
     # The bundle knows the task, the classes and the columns that its data showed.
-    original = original.read_like(bundle)
+    original = original.with_outputs_like(bundle)
+    if isinstance(bundle.manifest.preprocessing, TablePreprocessing):
+        original = original.with_preprocessing(bundle.manifest.preprocessing)
     manifest, encoder = original.manifest, Encoder.of(original)
     is_same_input = manifest.preprocessing == bundle.manifest.preprocessing
     with contextlib.ExitStack() as scope:
@@ -153,7 +156,7 @@ def _texts_of(sample: Sample, encoder: Encoder) -> tuple[str, ...]:
     modality = encoder.modality
     if isinstance(modality, TextPreprocessing) and "input_ids" in sample.inputs:
         calls = [sample.inputs, *sample.more][:_TEXTS]
-        texts = [encoder.resources.decode(call["input_ids"].ravel().tolist()) for call in calls]
+        texts = [_decoded(call, encoder) for call in calls]
         return tuple(text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]}…" for text in texts)
     if isinstance(modality, TablePreprocessing):
         (row,) = sample.inputs.values()
@@ -162,6 +165,14 @@ def _texts_of(sample: Sample, encoder: Encoder) -> tuple[str, ...]:
             cells = [f"{name} = {cell}" for name, cell in zip(modality.names, cells, strict=True)]
         return (first_few(cells, _COLUMNS),)
     return ()
+
+
+def _decoded(call: Tensors, encoder: Encoder) -> str:
+    """Keep the special tokens, which show where a pair's second text begins and which words are unknown."""
+    ids = call["input_ids"]
+    if "attention_mask" in call:
+        ids = ids[call["attention_mask"] != 0]
+    return str(encoder.resources.decode(ids.ravel().tolist(), skip_special_tokens=False))
 
 
 def _name_in(data: Any, name: str) -> str:

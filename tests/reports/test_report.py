@@ -106,7 +106,8 @@ def test_a_moved_bundle_alone_gives_the_whole_report_and_hostile_text_stays_text
     page = read("moved/net.int8.html")
     assert "The budget is met" in page["verdict"] and f"{spoiled.achieved:.2%}" in page["verdict"]
     assert re.search(r"stem\s+[\d.]+ ms", page["float-layers"])
-    assert all(label.replace("\u202e", r"\u202e") in page["changes"] for label in LABELS)
+    classes = [row.label.replace("\u202e", r"\u202e") for row in spoiled.changes.classes]
+    assert classes and all(label in page["changes"] for label in classes)
     assert (count(browser, "img"), count(browser, ".limit"), count(browser, ".front")) == (0, 1, 1)
     assert spoiled.machine["processor"].split()[0] in page["machine"] and "openvino" in page["machine"]
     Path("again.toml").write_text(browser.find_element("css selector", "pre").text)
@@ -119,6 +120,7 @@ def test_with_data_the_page_shows_the_samples_whose_predictions_changed(read, br
     folder = spoiled.bundle.path.parent
     page = read(ovdeploy.report(spoiled.bundle, data=folder / "data", output="samples.html"))
     assert "This page holds samples" in page["verdict"] and count(browser, "figure img") == 12
+    assert all(label.replace("\u202e", r"\u202e") in page["changes"] + page["samples"] for label in LABELS)
     files = sorted((folder / "data").glob("*/*.png"))
     before, after = (ovdeploy.predict(model, files).predictions for model in (folder / "net.ov", spoiled.bundle))
     changed = [file for file, old, new in zip(files, before, after, strict=True) if old.label != new.label]
@@ -221,7 +223,7 @@ def test_what_has_no_report_is_refused(bundle):
 
 
 def test_prune_shows_its_training_and_optimize_its_candidates(cli, read, browser, bundle, images, train_images):
-    training = ("--arch", tiny.ARCH, "--train-data", train_images, "--epochs", 2, "--step", 1)
+    training = ("--arch", tiny.ARCH, "--train-data", train_images, "--epochs", 2, "--min-epochs", 2, "--step", 1)
     pruned = cli("prune", bundle, "--data", images, *training, "--macs", 0.3, "-o", "p.ov", "--json").json
     page = read(pruned["report"])
     assert f"{pruned['macs']:,}" in page["sizes"] and count(browser, "#training svg") == 2

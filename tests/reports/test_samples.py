@@ -42,22 +42,22 @@ TEXT_TASKS = {
             {"sentence1": "the sea", "sentence2": "a sun", "score": 1},
             {"sentence1": "a cat", "sentence2": "tea", "score": 2},
         ],
-        ("a cat", "tea"),
+        ("[CLS] a cat [SEP]", "[CLS] tea [SEP]"),
     ),
     "reranker": (
-        mistaking("cat", "the"),
-        [{"query": f"a {word}", "passages": ["ice", word], "labels": [0, 1]} for word in ("sea", "cat")],
-        ("a cat ice", "a cat cat"),
+        mistaking("ice", "cat"),
+        [{"query": f"a {word}", "passages": ["ice ice", word], "labels": [0, 1]} for word in ("sea", "cat")],
+        ("[CLS] a cat [SEP] ice ice [SEP]", "[CLS] a cat [SEP] cat [SEP]"),
     ),
     "tagger": (
         mistaking("zoe", "the"),
         [{"tokens": ["saw", name], "ner_tags": ["O", "B-PER"]} for name in ("ada", "zoe")],
-        ("saw zoe",),
+        ("[CLS] saw zoe [SEP]",),
     ),
     "answerer": (
         mistaking("paris", "the"),
         [{"question": "where", "context": f"to {text}", "answers": {"text": [text]}} for text in ("ada love", "paris")],
-        ("where to paris",),
+        ("[CLS] where [SEP] to paris [SEP]",),
     ),
 }
 
