@@ -11,6 +11,7 @@ import onnx
 import openvino as ov
 
 from ovdeploy.bundle.folder import ONNX_FILE, Bundle
+from ovdeploy.bundle.node_names import renumber_new_nodes
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.exporting.onnx_metadata import strip_metadata
 from ovdeploy.signature import Tensors
@@ -31,11 +32,13 @@ def tidy_onnx(model: onnx.ModelProto, source_folder: Path, folder: Path) -> None
 
 
 def onnx_to_ir(path: Path, model: onnx.ModelProto) -> ov.Model:
-    if not any(node.op_type == "QuantizeLinear" for node in model.graph.node):
-        return ov.convert_model(path)
-    # convert_model would rename nearly every layer of a quantized graph.
-    graph = Bundle(path).read_model()
-    store_weights_as_integers(graph)
+    if any(node.op_type == "QuantizeLinear" for node in model.graph.node):
+        # convert_model would rename nearly every layer of a quantized graph.
+        graph = Bundle(path).read_model()
+        store_weights_as_integers(graph)
+    else:
+        graph = ov.convert_model(path)
+    renumber_new_nodes(graph, (name for node in model.graph.node for name in (node.name, *node.input, *node.output)))
     return graph
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import openvino as ov
 import torch
 
+from ovdeploy.bundle.node_names import renumber_new_nodes
 from ovdeploy.exporting.flattening import FlatModule, as_torch
 from ovdeploy.signature import Signature, Tensors
 
@@ -91,7 +92,9 @@ def _dynamo(flat: FlatModule, signature: Signature, example: Tensors, path: Path
 
 def convert_directly(flat: FlatModule, example: Tensors) -> ov.Model:
     with torch.no_grad():
-        return ov.convert_model(flat, example_input=as_torch(example))
+        graph = ov.convert_model(flat, example_input=as_torch(example))
+    renumber_new_nodes(graph)
+    return graph
 
 
 # In the order they are tried: the legacy exporter is several times quicker, and handles more models.
