@@ -19,6 +19,7 @@ from ovdeploy.data.file_datasets import readable
 from ovdeploy.data.folders import files_below, is_item_file, note_ignored, with_patterns_matched
 from ovdeploy.data.sources import table_modality
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.layout_guesses import check_guessed_target
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder, Modality, read_stream
 from ovdeploy.modalities.image import ImagePreprocessing, load_image
@@ -82,6 +83,7 @@ def predict(
         first = inputs[0] if isinstance(inputs, list | tuple) and inputs else inputs
         if table := table_modality(first, bundle.manifest, options):
             bundle = bundle.with_preprocessing(table)
+            check_guessed_target(bundle, first, options)
         modality = (encoder := Encoder.of(bundle)).modality
         is_one = modality.is_one_item(inputs) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__"))
         items = [inputs] if is_one else list(modality.items_of(inputs))

@@ -14,6 +14,7 @@ from PIL import Image
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, Manifest
+from ovdeploy.compression.reductions.samples import resized_samples
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import is_data_path, open_data
@@ -26,7 +27,9 @@ from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.reports.answer_images import answer_images, input_image
 from ovdeploy.reports.side_by_side import data_url, pictures
 from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.sequences import Runner
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
@@ -61,18 +64,18 @@ class ChangedSamples:
 
 def changed_samples(original: Bundle, bundle: Bundle, data: Any, options: DataOptions) -> ChangedSamples:
     """Run both models on all of `data`, on the CPU, and return the samples whose answers differ most."""
-    _require_same_outputs(original, bundle)
-    # The bundle knows the task, the classes and the columns that its data showed.
+    _require_same_model(original, bundle)
+    # The bundle knows what its data showed: the task, the classes, the columns and the preprocessing.
     original = original.with_outputs_like(bundle)
-    if isinstance(bundle.manifest.preprocessing, TablePreprocessing):
+    is_resized = original.manifest.modality.size != bundle.manifest.modality.size
+    if bundle.manifest.preprocessing is not None and not is_resized:
         original = original.with_preprocessing(bundle.manifest.preprocessing)
     manifest, encoder = original.manifest, Encoder.of(original)
-    is_same_input = manifest.preprocessing == bundle.manifest.preprocessing
     with contextlib.ExitStack() as scope:
         samples = open_data(data, encoder, options).stored(scope)
         if not len(samples):
             raise InputError("The data holds no samples.")
-        own_samples = samples if is_same_input else _as_the_bundle_takes_them(samples, data, original, bundle, options)
+        own_samples = resized_samples(samples, data, bundle.manifest, options) if is_resized else samples
         task, metric = _task_and_metric(manifest, samples)
         models = [LoadedModel.load(side, Settings("CPU", "throughput")).engine for side in (original, bundle)]
         before = _answers(models[0], samples, task, metric, "Running the original model")
@@ -81,7 +84,7 @@ def changed_samples(original: Bundle, bundle: Bundle, data: Any, options: DataOp
         shown = []
         for rank, change in enumerate(changes.samples):
             sample = samples[int(change.name)]
-            is_drawn = task.answers_in_pixels and is_same_input and rank < _SIDE_BY_SIDE
+            is_drawn = task.answers_in_pixels and not is_resized and rank < _SIDE_BY_SIDE
             drawn = _both_answers(sample, models, task) if is_drawn else None
             shown.append(
                 ShownSample(
@@ -94,26 +97,16 @@ def changed_samples(original: Bundle, bundle: Bundle, data: Any, options: DataOp
     return ChangedSamples(changes.compared, changes.changed, tuple(shown))
 
 
-def _require_same_outputs(original: Bundle, bundle: Bundle) -> None:
+def _require_same_model(original: Bundle, bundle: Bundle) -> None:
     def form(side: Bundle) -> object:
-        return [(spec.name, len(spec.shape)) for spec in side.signature.outputs], side.manifest.class_count
+        specs = (*side.signature.inputs, *side.signature.outputs)
+        return [(spec.name, spec.dtype, len(spec.shape)) for spec in specs], side.manifest.class_count
 
     if form(original) != form(bundle):
-        raise InputError(f"{original} has other outputs than {bundle}, so it is not the model that that was made from.")
-
-
-def _as_the_bundle_takes_them(
-    samples: Indexed, data: Any, original: Bundle, bundle: Bundle, options: DataOptions
-) -> Indexed:
-    """Return the original's samples for a bundle that takes smaller images."""
-    from ovdeploy.compression.reductions.samples import resized_samples
-
-    if original.manifest.modality.size == bundle.manifest.modality.size:
         raise InputError(
-            f"{original} prepares its inputs in another way than {bundle}. Export the original model with the same "
-            "options, and name that bundle with --original."
+            f"{original} has other inputs or outputs than {bundle}. Export the original model with the same options, "
+            "and name that bundle with --original."
         )
-    return resized_samples(samples, data, bundle.manifest, options)
 
 
 def _task_and_metric(manifest: Manifest, samples: Indexed) -> tuple[Task, Metric]:
@@ -136,7 +129,7 @@ def _answers(model: Runner, samples: Indexed, task: Task, metric: Metric, title:
     return [answers[position] for position in range(len(samples))]
 
 
-def _both_answers(sample: Sample, models: Sequence[Runner], task: Task) -> dict[str, str] | None:
+def _both_answers(sample: Sample, models: Sequence[Engine | OnnxSession], task: Task) -> dict[str, str] | None:
     answers = answer_images(sample, models, task)
     if answers is None:
         return None

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import graphs
+import lookup_models
 import ovdeploy
 import tiny
 from fake_devices import FakeCore
@@ -132,6 +133,14 @@ def test_drawing_does_not_list_its_folder_for_each_image(monkeypatch):
     assert len(ovdeploy.predict(graphs.COLOURS, [graphs.plain_colour(0)] * 8, draw="drawn").drawings) == 8
     assert sum(path.endswith("drawn") for path in listed) <= 2
     assert len(list(Path("drawn").iterdir())) == 8
+
+
+def test_a_table_that_begins_with_its_target_is_not_read_one_column_off():
+    rows = np.random.default_rng(0).integers(1, 90, (40, 3))
+    lines = [f"{100 * rooms + 10 * area + age},{rooms},{area},{age}" for rooms, area, age in rows]
+    Path("houses.csv").write_text("\n".join(["worth,rooms,area,age", *lines]))
+    with pytest.raises(ovdeploy.InputError, match="column"):
+        ovdeploy.predict(lookup_models.pricer(names=None), "houses.csv")
 
 
 def test_half_a_character_is_bad_input(text_bundle):

@@ -8,20 +8,26 @@ from pathlib import Path
 import numpy as np
 import pytest
 from openvino import opset13 as ops
+from PIL import Image
 
 import lookup_models as made
 import ovdeploy
+import tiny
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.publishing import save_ir, write_manifest_like
 from ovdeploy.reports.samples import changed_samples
 
 
 def with_weights(bundle, change):
-    """A bundle whose largest float constant has been changed, and which records a step after its export."""
+    """A bundle whose largest float constant has been changed."""
     model = bundle.read_model()
     constants = [op for op in model.get_ops() if op.get_type_name() == "Constant" and op.get_element_type().is_real()]
     largest = max(constants, key=lambda constant: constant.data.size)
     largest.output(0).replace(ops.constant(change(largest.data.copy())).output(0))
+    return saved_like(bundle, model)
+
+
+def saved_like(bundle, model):
     Path("changed.ov").mkdir()
     save_ir(model, Path("changed.ov"))
     return write_manifest_like(Path("changed.ov"), bundle)
@@ -96,6 +102,29 @@ def test_rows_are_shown_with_their_columns_and_the_largest_change_first():
     ]
 
 
+def test_a_detectors_boxes_are_drawn_for_the_image_that_lost_its_object(detector):
+    Path("photos").mkdir()
+    for name, box in (("full.png", (32, 24, 96, 56)), ("empty.png", (0, 0, 0, 0))):
+        Image.fromarray(tiny.patches(box, 0)).save(Path("photos", name))
+    model = detector.read_model()
+    (image,) = model.get_parameters()
+    readers = image.output(0).get_target_inputs()
+    black = ops.multiply(image, ops.constant(np.zeros(1, np.float32)))
+    for reader in readers:
+        reader.replace_source_output(black.output(0))
+    (shown,) = changed_samples(detector, saved_like(detector, model), "photos", {}).shown
+    assert (shown.change.name, shown.change.before, shown.change.after) == ("full.png", "1 object(s)", "0 object(s)")
+    assert list(shown.pictures) == ["float", "result"] and len(set(shown.pictures.values())) == 2
+
+
+def test_a_bundle_with_a_smaller_input_is_compared_with_its_original_at_each_ones_size(checkpoint, bundle, images):
+    options = {"arch": tiny.ARCH, "labels": tiny.CLASSES, "input_shape": (1, 3, 2, 2)}
+    smaller = ovdeploy.export(checkpoint, output="small.ov", **options)
+    before, after = (ovdeploy.predict(model, images).predictions for model in (bundle, smaller))
+    changed = sum(old.label != new.label for old, new in zip(before, after, strict=True))
+    assert changed_samples(bundle, smaller, images, {}).changed == changed > 0
+
+
 def test_the_data_of_the_settings_file_puts_no_samples_on_the_page(cli, quantized, images):
     Path("ovdeploy.toml").write_text(f"data = {json.dumps(str(images))}")
     assert cli("report", quantized.bundle, "-o", "a.html").status == 0
@@ -113,7 +142,7 @@ def test_an_original_that_has_moved_is_asked_for(bundle, images, monkeypatch):
         ovdeploy.report("out/q.ov", data=images)
     with pytest.raises(ovdeploy.InputError, match="is quantized"):
         ovdeploy.report("out/q.ov", data=images, original="out/q.ov")
-    with pytest.raises(ovdeploy.InputError, match="other outputs"):
+    with pytest.raises(ovdeploy.InputError, match="other inputs or outputs"):
         ovdeploy.report("out/q.ov", data=images, original=made.pricer())
     assert "the 240 samples" in ovdeploy.report("out/q.ov", data=images, original="there/m.ov").read_text("utf-8")
 
