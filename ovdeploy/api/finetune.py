@@ -21,7 +21,6 @@ from ovdeploy.training.launcher import Join, Launcher
 from ovdeploy.training.process_group import ProcessGroup
 from ovdeploy.training.resuming import find_resumed
 from ovdeploy.training.run_folder import checkpoint_path, lock_run, run_path
-from ovdeploy.training.sources import open_trainable
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ def _work(job: _Job, group: ProcessGroup, join: Join) -> TrainedResult | BudgetE
         if group.is_main:
             session.enter_context(lock_run(folder))
         resumed = find_resumed(job.resume, folder, request.model) if job.resume else None
-        setup = open_training(session, open_trainable(request.model, request.options, session), job.config, group)
+        setup = open_training(session, session.open_trainable(), job.config, group)
         training = Training(session, setup, request.scope if job.is_int8 else None, resumed)
         with join():
             if not group.is_main:

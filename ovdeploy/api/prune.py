@@ -19,7 +19,6 @@ from ovdeploy.pruning.pruner import Pruner
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.magnitude import GRANULARITIES
 from ovdeploy.training.run_folder import RunFolder, archive_run, checkpoint_path, lock_run, run_path
-from ovdeploy.training.sources import open_trainable
 
 _REMEDIES = ("a smaller target", "--train-data, or more of it")
 
@@ -64,7 +63,7 @@ def prune(
     destination, patterns = destination_for(request.model, output, "pruned"), request.scope.patterns
     checkpoint_path(destination)
     with CompressionSession(request, destination) as session:
-        trainable = require_float(open_trainable(request.model, request.options, session))
+        trainable = require_float(session.open_trainable())
         setup = open_pruning_data(session, trainable, config, target)
         pruner = Pruner(trainable.module, trainable.example_call, patterns, align)
         iterative = IterativePruner(

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,8 @@ class LocalRecord:
     # The checkpoint or the hub model that its verb started from. After training, that is not `checkpoint`.
     made_from: Path | None = None
     hub_name: str | None = None
+    # After training, the hashes that `made_from` had.
+    made_from_hashes: Mapping[str, Any] = field(default_factory=dict)
     # For each of the manifest's steps, its messages and its whole recipe.
     steps: tuple[Mapping[str, Any], ...] = ()
 
@@ -50,7 +52,8 @@ class LocalRecord:
             stored = json.loads(_file_for(key).read_bytes())
             then = Path(stored["place"])
             paths = {name: _followed(Path(stored[name]), then, here.resolve()) for name in _PATHS if stored[name]}
-            return cls(hub_name=stored.get("hub_name"), steps=tuple(stored["steps"]), **paths)
+            hub_name, hashes = stored["hub_name"], stored["made_from_hashes"]
+            return cls(hub_name=hub_name, made_from_hashes=hashes, steps=tuple(stored["steps"]), **paths)
         # RuntimeError: the user has no home folder.
         except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
             journal.log.info("There is no local record of %s: %s", here, gist(error))

@@ -38,7 +38,7 @@ def publish_result(session: CompressionSession, best: EvaluatedModel, result: R)
         checkpoint = checkpoint_path(destination)
         best.save_weights(weights)
         origin = {"architecture": origin.get("architecture"), "sha256": file_hash(weights)}
-        record = dataclasses.replace(record, checkpoint=checkpoint.resolve())
+        record = dataclasses.replace(record, checkpoint=checkpoint.resolve(), made_from_hashes=source.manifest.source)
         result = dataclasses.replace(result, checkpoint=checkpoint)  # type: ignore[call-arg]
     libraries = library_versions(["openvino", "nncf" if result.backend == "openvino" else result.backend])
     manifest = dataclasses.replace(

@@ -27,7 +27,6 @@ from ovdeploy.training.resuming import identity_of, require_same
 from ovdeploy.training.run_folder import Epoch, RunFolder, archive_run, check_outputs, lock_run, run_path
 from ovdeploy.training.seeding import seeded
 from ovdeploy.training.setup import TrainingSetup
-from ovdeploy.training.sources import open_trainable
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.trainer import Trainer
 from ovdeploy.training.wrapping import unwrap
@@ -58,7 +57,7 @@ def open_training(
 
 def open_float_training(session: CompressionSession, config: TrainingConfig) -> TrainingSetup:
     """For the verbs that start from a float model, in one process."""
-    trainable = open_trainable(session.request.model, session.request.options, session)
+    trainable = session.open_trainable()
     if is_wrapped(trainable.module):
         raise InputError("The model is quantized already. Start from its float model, or train it with finetune.")
     return open_training(session, trainable, config, ProcessGroup())

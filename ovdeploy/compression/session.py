@@ -138,6 +138,15 @@ class CompressionSession(contextlib.ExitStack):
             journal.note(f"{changed} has changed since the export. The weights in {self.source} are used, as named")
         self._name_columns(self.request.sources.train_data, self.request.sources.data)
 
+    def open_trainable(self) -> TrainableModel:
+        """Take the torch model, with its float bundle as the source. Its checkpoints will name the original."""
+        from ovdeploy.training.sources import open_trainable
+
+        trainable = open_trainable(self.request.model, self.request.options, self)
+        self.source = trainable.source
+        metadata = dataclasses.replace(trainable.model.metadata, original=self.mark_of_original())
+        return dataclasses.replace(trainable, model=dataclasses.replace(trainable.model, metadata=metadata))
+
     def _name_columns(self, *sources: Any) -> None:
         """A model of rows learns its features' names from the first table that it meets."""
         for data in sources:

@@ -56,6 +56,11 @@ def changed_checkpoint(bundle: Bundle) -> Path | None:
     places = _possible_checkpoints(bundle)
     if places and all(is_unchanged(place, bundle.manifest.source) is False for place in places):
         return places[0]
+    record = LocalRecord.of(bundle)
+    # A pruned or trained bundle has weights of its own, which are as old as those that they came from.
+    started_from = record.made_from
+    if started_from and started_from.exists() and is_unchanged(started_from, record.made_from_hashes) is False:
+        return started_from
     return None
 
 
@@ -63,7 +68,7 @@ def require_current(bundle: Bundle) -> None:
     """Refuse a bundle that the user did not name, if its checkpoint has newer weights."""
     if changed := changed_checkpoint(bundle):
         raise InputError(
-            f"{changed} has changed since {bundle} was exported from it, so the bundle has the old weights. Export it "
+            f"{changed} has changed since {bundle} was made from it, so the bundle has the old weights. Make it "
             f"again, or name a model: {changed} for the new weights, {bundle} for the old."
         )
 

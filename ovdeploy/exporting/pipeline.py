@@ -24,6 +24,7 @@ from ovdeploy.bundle.publishing import publish_bundle, staging, write_manifest
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.data.sources import is_data_path
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.layout_guesses import check_guessed_target, check_learned_classes
 from ovdeploy.exporting.default_outputs import hub_name_behind, require_same_model
 from ovdeploy.exporting.job import Exported, Job
 from ovdeploy.exporting.labelled_check import check_against_labels
@@ -79,8 +80,8 @@ def export_bundle(
             (conversion.folder / name).write_bytes(exported.files[name])
         for name in (XML_FILE, BIN_FILE) if onnx_only else ():
             (conversion.folder / name).unlink(missing_ok=True)
-        if data is not None and manifest.guessed:
-            check_against_labels(write_manifest(conversion.folder, manifest), data, options)
+        if data is not None:
+            _check_guesses(write_manifest(conversion.folder, manifest), data, options, onnx_only=onnx_only)
         data_path = Path(data).resolve() if is_data_path(data) else None
         record = LocalRecord(data_path, checkpoint, made_from=checkpoint, hub_name=hub_name_behind(model))
         if (thresholds := options.get("exit_thresholds")) is not None:
@@ -90,6 +91,16 @@ def export_bundle(
             # Another run may have taken the name since this one began.
             require_same_model(model, destination)
         return publish_bundle(stage, conversion.folder, manifest, record)
+
+
+def _check_guesses(bundle: Bundle, data: Any, options: ExportOptions, *, onnx_only: bool) -> None:
+    """Put what the export guessed to the test of the data, before it is stored."""
+    if bundle.manifest.guessed:
+        check_against_labels(bundle, data, options)
+    if not onnx_only:
+        check_guessed_target(bundle, data, options)
+        if not options.get("labels"):
+            check_learned_classes(bundle, data, options)
 
 
 def _convert(model: Any, job: Job) -> tuple[Exported, str | None, str | None]:

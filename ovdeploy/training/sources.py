@@ -10,7 +10,6 @@ import torch
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle, is_graph
-from ovdeploy.bundle.originals import original_mark, remember_original
 from ovdeploy.bundle.publishing import scratch_folder
 from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.loading import load_model
@@ -127,7 +126,6 @@ def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, sof
         input_names=tuple(tensors),
         decoder=manifest.decoder,
         example_is_made_up=loaded.metadata.example_is_made_up and options.get("example") is None,
-        original=original_mark(source) or remember_original(source),
     )
     described = dataclasses.replace(loaded, metadata=metadata)
     return TrainableModel(described, example.call, tensors, source, softmax, own_decoder(options))

@@ -75,6 +75,12 @@ def test_an_original_that_is_not_found_must_be_named(pruned, bundle, checkpoint,
     assert on_purpose.baseline < 0.8
 
 
+def test_an_original_that_was_named_holds_for_the_checkpoint_too(pruned, images):
+    options = {"ratio": 0.1, "align": 1, "arch": tiny.ARCH, **ANY_DROP}
+    again = ovdeploy.prune(pruned.bundle, images, original=pruned.bundle, output="again.ov", **options)
+    assert verdict_of(ovdeploy.quantize, again.checkpoint, images, arch=tiny.ARCH, drop=1.0).baseline < 0.8
+
+
 def test_an_original_is_known_by_its_content_and_not_by_its_place(bundle_copy, stubborn_bundle, images, monkeypatch):
     smaller = ovdeploy.prune(bundle_copy, images, ratio=0.8, align=1, arch=tiny.ARCH, **ANY_DROP).bundle
     lose_the_cache(monkeypatch)

@@ -51,6 +51,14 @@ def test_a_bundle_that_only_the_settings_file_names_is_a_default_too(cli):
     assert cli("inspect", "model.ov").status == 0
 
 
+def test_a_pruned_bundle_is_as_old_as_the_checkpoint_that_it_was_pruned_from():
+    ovdeploy.prune(train("model.pth"), ratio=0.25, drop=1.0, **TINY)
+    assert ovdeploy.inspect().model == "model.pruned.ov"
+    train("model.pth")
+    with pytest.raises(ovdeploy.InputError, match=CHANGED):
+        ovdeploy.quantize(weights_only=True)
+
+
 def test_new_weights_in_a_hugging_face_folder_are_noticed_and_a_new_log_is_not(text_folder):
     folder = Path(shutil.copytree(text_folder, "bert"))
     ovdeploy.export(folder)
