@@ -44,7 +44,7 @@ from ovdeploy.training.trainer import Trainer
 UNTRAINED = "untrained"
 # Narrow layers run less efficiently than the cost model takes them to, so its speed-up must exceed a target by this.
 _SPEEDUP_MARGIN = 1.05
-# A budget of 100 points holds a model to nothing, so it needs no samples.
+# Who allows a drop of 100 points asks nothing of the accuracy, so needs no samples.
 _ANY_DROP = 1.0
 _UNSTRUCTURED = (
     "Unstructured sparsity makes the model no faster and no smaller: the IR stores and multiplies the zeros too. "

@@ -85,7 +85,8 @@ class Chooser:
 
     def _saving(self, group: Group, count: int) -> float:
         losses, saving = self._losses(group, count), 0.0
-        for name in {name for name, _ in losses}:
+        # In a fixed order, since the sum's last digit can break a tie between groups.
+        for name in sorted({name for name, _ in losses}):
             sides = [(name, True), (name, False)]
             before, after = 1.0, 1.0
             for side in sides:
