@@ -33,7 +33,7 @@ from ovdeploy.exporting.flattening import Call, FlatModule, as_torch
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.quantized import with_qdq_pairs
-from ovdeploy.exporting.routes import ROUTES, StageFailure, plain_attention
+from ovdeploy.exporting.routes import ROUTES, TRACING, StageFailure, plain_attention
 from ovdeploy.exporting.tracing import Tracer
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
@@ -137,7 +137,11 @@ class TrainableModel:
 
     def _convert(self, tracer: Tracer, folder: Path) -> tuple[ov.Model, dict[str, str]]:
         proven, failures = self.source.manifest.steps[0]["route"], []
-        for route in sorted(set(ROUTES) - {"script"} | {proven}, key=lambda r: (r != proven, ROUTES.index(r))):
+        others = [route for route in ROUTES if route not in (proven, "script")]
+        if proven not in TRACING and tracer.observer.reads:
+            # The model reads its inputs' values, and a trace would keep only the example's.
+            others = [route for route in others if route not in TRACING]
+        for route in (proven, *others):
             try:
                 graph, modules = tracer.by_route(route, self.source.signature, folder)
             except StageFailure as failure:

@@ -1,4 +1,3 @@
-import dataclasses
 import shutil
 import subprocess
 import sys
@@ -165,9 +164,7 @@ def test_the_first_trials_close_in_on_the_most_that_can_be_pruned():
 @pytest.mark.parametrize(("held_out", "wins"), [(0.004, True), (0.007, False)])
 def test_a_borderline_trial_needs_its_margin_over_all_samples(held_out, wins):
     interval = (held_out - 0.008, held_out + 0.008)
-    verdict = dataclasses.replace(
-        Verdict.unjudged(), drop=held_out, drop_interval=interval, allowed_drop=0.01, samples=3000
-    )
+    verdict = Verdict(drop=held_out, drop_interval=interval, allowed_drop=0.01, samples=3000)
     assert StudyTrial(0, "", "searched", "complete", drop=0.009, borderline=True).has_margin(verdict, 2000) == wins
     assert StudyTrial(0, "", "searched", "complete", drop=0.004, accepted=True).has_margin(verdict, 2000)
 
