@@ -19,6 +19,6 @@ def timed(arguments: list[Any], limit: float | None = None) -> tuple[float, str 
         finished = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, timeout=limit)
     except subprocess.TimeoutExpired:
         return time.perf_counter() - started, None
-    if finished.returncode not in (0, 3):
+    if finished.returncode not in (0, 3, 4):
         raise SystemExit(finished.stderr)
     return time.perf_counter() - started, finished.stdout
