@@ -112,14 +112,15 @@ def _metadata(name: str, arguments: Mapping[str, Any]) -> ModelMetadata:
     package, transform = _package(name), usual.transforms()
     if package == "detection":
         side = next((size for mark, size in _DETECTOR_SIZES.items() if mark in name), 800)
-        preprocessing = ImagePreprocessing(resize=(side, side))
+        # Only SSD is trained on stretched images. The others keep their shape, and are padded at the right and bottom.
+        preprocessing = ImagePreprocessing(resize=(side, side), letterbox=None if name.startswith("ssd") else "corner")
     else:
         side = transform.resize_size[0]
         crop = transform.crop_size[0] if package not in _TASKS else None
         if crop and arguments.get("image_size", crop) != crop:
             side = crop = arguments["image_size"]
         preprocessing = ImagePreprocessing(
-            resize=side if crop else (side, side),
+            resize=side if crop or pretrained else (side, side),
             crop=(crop, crop) if crop else None,
             interpolation=transform.interpolation.value,
             mean=tuple(transform.mean),

@@ -41,6 +41,8 @@ _FALSE_ALARMS = 0.005
 _GIVE_UP_TAIL, _GAIN_SOUGHT = 0.1, 0.05
 # A smaller difference is no reason to stop, or to prefer a rarer alternative.
 _NOTABLE_GAIN = 0.02
+# A rarer alternative is named only if chance would seldom put it so far ahead.
+_NAMING_TAIL = 0.025
 
 
 class WrongPreprocessing(InputError):
@@ -158,9 +160,14 @@ class _Contest:
     def best_of(self, alternatives: Sequence[ImagePreprocessing], winner: ImagePreprocessing) -> ImagePreprocessing:
         """Return the first alternative that does about as well as any."""
         gains = {images: self._gain(images, _SAMPLES_TO_NAME) for images in (*alternatives, winner)}
-        most = max(gains.values())
-        enough = max(most - _NOTABLE_GAIN, most / 2)
-        return next((images for images, gain in gains.items() if gain >= enough), winner)
+        best = max(gains, key=gains.__getitem__)
+
+        def is_as_good(images: ImagePreprocessing) -> bool:
+            before, after = (self.against_guess(side, _SAMPLES_TO_NAME).after for side in (best, images))
+            least_drop = PairedScores(self._metric, before, after).interval(_NAMING_TAIL)[0]
+            return least_drop <= 0 or gains[images] >= gains[best] - _NOTABLE_GAIN
+
+        return next((images for images in gains if gains[images] > gains[best] / 2 and is_as_good(images)), winner)
 
     def against_guess(self, images: ImagePreprocessing, count: int) -> PairedScores:
         count = min(count, len(self._data))

@@ -14,7 +14,7 @@ from torch import nn
 
 import ovdeploy
 import tiny_text
-from ovdeploy.checkpoints import timm_models
+from ovdeploy.checkpoints import timm_models, torchvision_models
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.sentence_configs import SentenceConfig
 from ovdeploy.modalities.image import preprocess_image
@@ -72,6 +72,17 @@ def test_an_image_model_without_its_processor_needs_a_mean_and_a_deviation():
 def test_timms_crop_modes(mode, width, is_followed):
     config = {"input_size": (3, 32, width), "crop_mode": mode, "interpolation": "bicubic", "mean": (0,), "std": (1,)}
     assert (timm_models.metadata(config, 5, guessed=False).unfollowed is None) == is_followed
+
+
+def test_torchvisions_segmenters_and_detectors_get_images_of_the_shape_that_they_know(monkeypatch):
+    monkeypatch.setattr(torchvision_models, "_build", lambda *_: nn.Identity())
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8))
+    segmenter = torchvision_models.build("fcn_resnet50", {}, None).metadata.preprocessing
+    own = torchvision.models.segmentation.FCN_ResNet50_Weights.DEFAULT.transforms()
+    np.testing.assert_allclose(preprocess_image(image, segmenter)[0], own(image), atol=1e-5)
+    for name, resized in (("retinanet_resnet50_fpn", (533, 800)), ("ssd300_vgg16", (300, 300))):
+        detector = torchvision_models.build(name, {}, None).metadata.preprocessing
+        assert preprocess_image(image, detector)[1].resized == resized
 
 
 def test_googlenets_weights_do_not_say_whether_it_rescales_its_input():
