@@ -7,10 +7,9 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ovdeploy.compression.results import QuantizeResult
     from ovdeploy.evaluation.parity import Parity
 
 
@@ -43,7 +42,7 @@ class ParityError(OvdeployError):
 class BudgetError(OvdeployError):
     """No candidate kept the accuracy asked for. `result` holds the best numbers reached."""
 
-    def __init__(self, message: str, result: QuantizeResult) -> None:
+    def __init__(self, message: str, result: Any) -> None:
         super().__init__(message)
         self.result = result
 

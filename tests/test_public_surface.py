@@ -31,6 +31,7 @@ def test_the_public_names():
         "optimize",
         "report",
         "serve",
+        "clean",
         "package",
     }
     assert all(callable(getattr(ovdeploy, name)) for name in ovdeploy.__all__)

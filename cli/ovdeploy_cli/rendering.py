@@ -122,23 +122,27 @@ def why_not_met(verdict: Verdict) -> str:
     from ovdeploy.evaluation.formatting import format_drop
 
     if not verdict.is_unconfirmed:
-        return "no budget was set" if verdict.metric else "its accuracy is not measured"
+        return "its accuracy is not measured"
     if not math.isfinite(verdict.drop_bound):
         return "the budget is not confirmed, as these samples set no limit on the drop"
-    return (
-        f"the budget is not confirmed, as the drop could be up to {format_drop(verdict.drop_bound, verdict.is_share)}"
-    )
+    most = f"the drop could be up to {format_drop(verdict.drop_bound, verdict.is_share)}"
+    if verdict.drop_bound <= verdict.allowed_drop:
+        return f"the budget is not confirmed: {most}, but {verdict.doubts[0]}"
+    return f"the budget is not confirmed, as {most}"
 
 
 def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
-    from ovdeploy.evaluation.formatting import format_change, format_drop, format_metric, format_value
+    from ovdeploy.evaluation.formatting import format_change, format_drop, format_evidence, format_metric, format_value
 
     share = result.is_share
     low, high = (format_drop(bound, share).removesuffix(" points") for bound in result.drop_interval)
     widened = f", widened for {result.looks} held-out tests" if result.looks > 1 else ""
     grouped = f" in {result.groups:,} groups" if result.groups < result.samples else ""
     metric = format_metric(result.metric or "")
-    bound_note = f", applied to the {result.budget.confidence:.1%} upper bound" if result.budget.needs_bound else ""
+    bound_note = ", for the measured drop alone"
+    if result.budget.needs_bound:
+        most = format_drop(result.drop_bound, share)
+        bound_note = f"; at {result.confidence * 100:g}% confidence the drop is at most {most}"
     return [
         ("metric", f"{metric}, on {result.samples:,} held-out samples{grouped}"),
         ("baseline", format_value(result.baseline, share)),
@@ -147,11 +151,14 @@ def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
         ("change", None if share else format_change(result.baseline, result.achieved)),
         (
             "budget",
-            format_drop(result.allowed_drop, share) + bound_note if math.isfinite(result.allowed_drop) else None,
+            format_drop(result.allowed_drop, share) + bound_note,
         ),
+        ("evidence", format_evidence(result.evidence)),
         *figure_rows(result.changes),
         ("rejected", "; ".join(result.faults) or None),
+        ("in doubt", "; ".join(result.doubts) or None),
         ("certainty", None if result.certain else _uncertainty(result)),
+        ("faster", result.faster_unconfirmed and f"{result.faster_unconfirmed}, which more samples might confirm"),
     ]
 
 
@@ -162,7 +169,7 @@ def figure_rows(changes: Changes | None) -> list[tuple[str, object]]:
 
 def _uncertainty(result: QuantizeResult) -> str:
     enough = f"; about {result.samples_needed:,} are needed" if result.samples_needed else ""
-    return f"too few samples to be sure, as the interval includes the budget{enough}"
+    return f"too few held-out samples to be sure{enough}"
 
 
 def precision_counts(layers: Sequence[Layer]) -> str:

@@ -36,7 +36,7 @@ _VERBOSE = switch("--verbose -v", "Show the log while running.")
 _CONFIG = Option("--config", "FILE", "Read default flags from a TOML or YAML file. Default: ovdeploy.toml.")
 
 
-class _BudgetMissed(Exception):
+class BudgetMissed(Exception):
     """A BudgetError with its best result already rendered."""
 
     def __init__(self, message: str, rendered: Rendered) -> None:
@@ -88,7 +88,7 @@ def run_with_report(
         result = verb(model, **options)
     except BudgetError as miss:
         report = dataclasses.replace(report, wanted=report.file is not None)
-        raise _BudgetMissed(str(miss), report.write(miss.result, render(miss.result))) from miss
+        raise BudgetMissed(str(miss), report.write(miss.result, render(miss.result))) from miss
     return report.write(result, render(result))
 
 
@@ -139,7 +139,7 @@ def _show(rendered: Rendered | None, message: str | None, terminal: Terminal, wa
 def _explain(error: BaseException) -> tuple[int, str, Rendered | None]:
     if isinstance(error, KeyboardInterrupt):
         return interrupts.INTERRUPTED, interrupts.MESSAGE, None
-    if isinstance(error, _BudgetMissed):
+    if isinstance(error, BudgetMissed):
         return MISSED, str(error), error.rendered
     if isinstance(error, BudgetError):
         return MISSED, str(error), render_verdict(error.result)

@@ -73,7 +73,12 @@ BUDGET: Groups = {
         DROP,
         METRIC,
         switch("--relative", "Treat --drop as a fraction of the baseline."),
-        Option("--confidence", "LEVEL", "Apply --drop to the upper confidence bound, such as at 0.95.", parse=fraction),
+        Option(
+            "--confidence",
+            "LEVEL",
+            "Default: 0.95. At 0.5, the measured drop alone decides.",
+            parse=fraction,
+        ),
         Option("--original", "MODEL", "The model that the budget counts from. Default: the one before any pruning."),
         LOWER_IS_BETTER,
         TIMEOUT,

@@ -13,11 +13,14 @@ from typing import Any, Unpack, cast
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.config.defaults import as_bundle, display_name, find_data
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.sources import open_data, some_of
+from ovdeploy.data.splits import check_scale
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.confusion import Confusion, ConfusionCounter
 from ovdeploy.evaluation.exits import ExitCounter, ExitScore
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, accuracy_metric
+from ovdeploy.evaluation.preprocessing_check import require_right_preprocessing
 from ovdeploy.evaluation.scoring import Scores, run_over, with_target
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder
@@ -93,6 +96,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         quota = ThreadQuota(threads)
         remaining = iter(dataset.within(quota))
         some = list(itertools.islice(remaining, SAMPLES_TO_SEE))
+        check_scale(some, manifest)
         chosen = accuracy_metric(metric, manifest, some)
         if chosen is None:
             raise InputError(f"evaluate needs labels, and the data has none. {Task.of(manifest).data_advice}")
@@ -107,6 +111,8 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         warn_if_saturating(bundle, engine.device if isinstance(engine, Engine) else "CPU")
         if not session and bundle.backend == "onnxruntime":
             journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime uses ONNX Runtime")
+        samples_to_try = dataset if isinstance(dataset, Indexed) else some
+        require_right_preprocessing(bundle, samples_to_try, engine, None if exits else chosen)
         scored, scores = run_over(engine, itertools.chain(some, remaining)), Scores(chosen)
         for position, sample, outputs in journal.track(scored, "Scoring", operator.length_hint(dataset)):
             answer = exits.take(outputs, with_target(sample), chosen) if exits else outputs
@@ -114,11 +120,9 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
             if counter:
                 counter.add(answer, sample)
         scores.warn_of_problems()
-        if math.isnan(value := scores.value) and not any(scores.not_finite.values()):
-            journal.warn(
-                f"The {chosen.name} is NaN, although the outputs are finite. Look for NaN in the labels, or for too "
-                "few samples of some class."
-            )
+        if math.isnan(value := scores.value):
+            cause = "the outputs" if any(scores.not_finite.values()) else "the labels, or for a class that is missing"
+            raise InputError(f"The {chosen.name} is NaN, so there is no score. Look for NaN in {cause}.")
         matrix = counter.matrix(dataset.class_names) if counter else None
     name = display_name(bundle if model is None else model)
     if matrix:

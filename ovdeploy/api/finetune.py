@@ -16,6 +16,7 @@ from ovdeploy.compression.session import CompressionSession, Request
 from ovdeploy.config.defaults import destination_for
 from ovdeploy.config.options import TrainingModelOptions
 from ovdeploy.errors import BudgetError, choose
+from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.launcher import Join, Launcher
 from ovdeploy.training.process_group import ProcessGroup
@@ -39,7 +40,7 @@ def finetune(
     train_data: Any = None,
     drop: float = 0.01,
     relative: bool = False,
-    confidence: float | None = None,
+    confidence: float = DEFAULT_CONFIDENCE,
     metric: Any = None,
     lower_is_better: bool = False,
     calibration_data: Any = None,

@@ -22,6 +22,7 @@ from ovdeploy.config.defaults import beside, destination_for
 from ovdeploy.config.options import TrainingModelOptions
 from ovdeploy.config.recipes import write_recipe_file
 from ovdeploy.errors import InputError, choose
+from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
 from ovdeploy.imports import import_extra
 from ovdeploy.runtime.devices import MODES
 from ovdeploy.training.config import TrainingConfig
@@ -37,7 +38,7 @@ def optimize(
     train_data: Any = None,
     drop: float = 0.01,
     relative: bool = False,
-    confidence: float | None = None,
+    confidence: float = DEFAULT_CONFIDENCE,
     metric: Any = None,
     lower_is_better: bool = False,
     timeout: float | None = None,

@@ -14,6 +14,7 @@ from ovdeploy.compression.session import CompressionSession, Request
 from ovdeploy.config.defaults import destination_for
 from ovdeploy.config.options import TrainingModelOptions
 from ovdeploy.errors import choose
+from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
 from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
 from ovdeploy.pruning.pruner import Pruner
 from ovdeploy.training.config import TrainingConfig
@@ -30,7 +31,7 @@ def prune(
     train_data: Any = None,
     drop: float = 0.01,
     relative: bool = False,
-    confidence: float | None = None,
+    confidence: float = DEFAULT_CONFIDENCE,
     metric: Any = None,
     lower_is_better: bool = False,
     ratio: float | None = None,

@@ -14,6 +14,7 @@ from ovdeploy.compression.session import CompressionSession, Request
 from ovdeploy.config.defaults import destination_for, find_data
 from ovdeploy.config.options import TrainingModelOptions
 from ovdeploy.errors import InputError, choose
+from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
 
@@ -24,7 +25,7 @@ def quantize(
     *,
     drop: float = 0.01,
     relative: bool = False,
-    confidence: float | None = None,
+    confidence: float = DEFAULT_CONFIDENCE,
     metric: Any = None,
     lower_is_better: bool = False,
     calibration_data: Any = None,

@@ -29,7 +29,18 @@ _LEFT_OUT = ("bundle", "layers", "checkpoint", "study", "recipe_file", "tuning",
 # The places in a step, with all that is below them, whose texts are ovdeploy's own words or the model's names.
 _TEXT_FIELDS = frozenset(
     {
-        *("name", "route", "metric", "evidence", "faults", "precision", "method", "float_layers", "float_costs"),
+        *(
+            "name",
+            "route",
+            "metric",
+            "evidence",
+            "faults",
+            "doubts",
+            "precision",
+            "method",
+            "float_layers",
+            "float_costs",
+        ),
         *("device", "backend", "machine", "not_faster", "faster_unconfirmed", "left_alone", "mode", "objective"),
         *("parity.outputs.name", "parity.outputs.case", "trials.title", "trials.faults"),
         *("attempts.route", "attempts.stage", "attempts.operator", "attempts.module"),

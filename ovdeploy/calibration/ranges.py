@@ -31,6 +31,8 @@ _LEAST_SMOOTHED, _LEAST_PER_CHANNEL = 1 / 8, 1 / 64
 _LEAST_PIXELS = 64
 # A transformer's largest values steer its attention, so their loss counts for more than its size.
 _TRANSFORMER_CLIPPING = 8
+# A channel has a lone peak where one sample reaches this multiple of all others. It matters from this share of them.
+_LONE_PEAK, _SHARE_WITH_PEAKS, _LEAST_FOR_PEAKS = 2, 0.05, 8
 _FILTERS_SEEN, _QUANTILE, _SPIKE, _TINY = 256, 1e-3, 100, 1e-12
 
 
@@ -155,11 +157,25 @@ class RangeChooser:
 
     def _extent(self) -> tuple[Array, Array]:
         if self._config.ranges != "MEAN_QUANTILE":
-            return self._lows.min(0), self._highs.max(0)
+            return self._lows.min(0), np.maximum(self._highs.max(0), self._unseen_peak())
         ends = [np.quantile(part.rows, [_QUANTILE, 1 - _QUANTILE], (0, 1)) for part in self._parts]
         low, high = np.concatenate(ends, 1).astype(np.float64)
         # A channel that is seldom active has no quantile above zero.
         return np.where(high > low, low, self._lows.mean(0)), np.where(high > low, high, self._highs.mean(0))
+
+    def _unseen_peak(self) -> float:
+        """Return how high any channel must reach, where many are loud on one sample alone.
+
+        Such channels stand for classes or rare patterns. Those that no calibration sample woke look quiet, and a
+        range that fitted them would cut off just what marks the other classes.
+        """
+        if len(self._highs) < _LEAST_FOR_PEAKS:
+            return -np.inf
+        second, first = np.partition(self._highs * np.sqrt(self._shares), -2, 0)[-2:]
+        peaks = first[(first > _LONE_PEAK * second) & (second >= 0)]
+        if len(peaks) < max(_LEAST_FOR_PEAKS, _SHARE_WITH_PEAKS * len(first)):
+            return -np.inf
+        return _LONE_PEAK * float(np.quantile(peaks, 0.9))
 
     def _negative_share(self, low: Array, high: Array) -> Array:
         """The part of the range that lies below zero, where all channels must agree on it."""

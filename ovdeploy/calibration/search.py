@@ -155,15 +155,16 @@ class Search:
         budget and its margin. The held-out samples then decide.
         """
         budget = self.evaluator.budget
-        aim, is_near = budget.aim(scores), scores.drop <= budget.allowed(scores.baseline) + scores.standard_error
-        return scores.drop <= aim or (is_near and self._drop_per_error * distance.divergence <= aim)
+        aim = self.evaluator.aim(scores)
+        is_near = scores.estimate <= budget.allowed(scores.baseline) + scores.standard_error
+        return scores.estimate <= aim or (is_near and self._drop_per_error * distance.divergence <= aim)
 
     def note_miss(self, distance: Distance, scores: PairedScores) -> None:
         """`scores` are on search samples only, since they steer the search."""
         allowed = self._budget_for(scores)
-        self._allowed_share = allowed / scores.drop if scores.drop > 0 else math.inf
+        self._allowed_share = allowed / scores.estimate if scores.estimate > 0 else math.inf
         if not self.trials and distance.divergence > 0:
-            self._drop_per_error = (max(scores.drop, allowed) + scores.standard_error) / distance.divergence
+            self._drop_per_error = (max(scores.estimate, allowed) + scores.standard_error) / distance.divergence
 
     def record(
         self,

@@ -15,8 +15,6 @@ def changes_of(model: EvaluatedModel, manifest: Manifest) -> Changes | None:
     if model.scores is None or not model.scores.answers:
         return None
     task, answers = Task.of(manifest), model.scores.answers
-    if model.verdict.met is not False:
-        task.check_changes(answers)
     changes = task.changes(answers)
     samples = tuple(dataclasses.replace(sample, name=short_name(sample.name)) for sample in changes.samples)
     return dataclasses.replace(changes, samples=samples)

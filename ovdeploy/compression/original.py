@@ -113,7 +113,7 @@ def require_fair_baseline(session: CompressionSession, quantized: TrainableModel
     if session.request.original is not None or original_mark(session.source):
         return
     scores = session.evaluator.screen(session.export(quantized).engine, "the model as it was given")
-    if scores.interval(_BY_CHANCE)[1] < 0:
+    if scores.is_clearly_better(_BY_CHANCE):
         raise InputError(
             f"Without its quantizers this model's {scores.metric.name} is {scores.baseline:.3g}, and with them "
             f"{scores.achieved:.3g}, so its float weights are no baseline. Name the float model that it was trained "

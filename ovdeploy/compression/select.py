@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,15 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.runtime.kernels import Layer, float_layer_names
 from ovdeploy.runtime.loading import LoadedModel
 
 if TYPE_CHECKING:
     from ovdeploy.compression.session import CompressionSession
+
+_SAME_COST = 0.01
 
 
 @dataclass(frozen=True)
@@ -115,16 +119,14 @@ def is_settled(model: EvaluatedModel, session: CompressionSession) -> bool:
     return model.is_confirmed or (model.passed and not session.evaluator.could_confirm())
 
 
-def count_int8(layers: Sequence[Layer]) -> int:
-    return sum(layer.precision == "int8" for layer in layers)
-
-
 def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
     title, model, verdict, scores = candidate.title, candidate.model, Verdict(), None
     if session.has_data:
         verdict, scores = session.evaluator_for(model.bundle).test(
             model.engine, title, is_unsearched=candidate.is_unsearched, is_repeat=candidate.is_repeat
         )
+        if verdict.is_unconfirmed and session.evaluator.is_original(model.bundle):
+            verdict = verdict.without_chance()
     if verdict.met is not False and candidate.objection and (reason := candidate.objection(verdict)):
         journal.note(f"Rejected {title}: {reason}")
         verdict = dataclasses.replace(verdict, met=False, faults=(reason,))
@@ -140,17 +142,17 @@ def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSessi
         )
     if best.is_confirmed != new.is_confirmed:
         return best if best.is_confirmed else new
-    return _faster(best, new, session)
+    faster = _faster(best, new, session)
+    if faster is best:
+        journal.note(f"Keeping {best.title}, since {new.title} is no faster")
+    return faster
 
 
 def _faster(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSession) -> EvaluatedModel:
-    _, is_faster = session.is_faster(best.bundle, new.bundle)
-    if is_faster is None:
-        journal.assume(
-            f"of {best.title} and {new.title}, the one with more layers in INT8 is faster; timings cannot tell"
-        )
-        return max(best, new, key=lambda model: count_int8(model.layers))
-    if is_faster:
-        return new
-    journal.note(f"Keeping {best.title}, since {new.title} is no faster")
-    return best
+    """Choose by the estimated cost, which a busy machine cannot change; between equals, by the smaller bound."""
+    old_cost, new_cost = (
+        bundle_cost(model.bundle, session.feed_for(model.bundle), session.settings.device) for model in (best, new)
+    )
+    if math.isclose(old_cost, new_cost, rel_tol=_SAME_COST):
+        return new if new.verdict.drop_bound < best.verdict.drop_bound else best
+    return new if new_cost < old_cost else best

@@ -173,7 +173,7 @@ class CompressionSession(contextlib.ExitStack):
             options=request.options,
         )
         judged, recorded = self.evaluator.task.name, self.task_fields["task"]
-        if judged != recorded and not self._has_own_metric:
+        if judged != recorded and request.metric is None:
             raise InputError(
                 f"The labels are those of the task '{judged}', but the model's task is '{recorded}', and predict would "
                 f"read its outputs that way. Pass --task {judged} if that is what it does; otherwise check the labels."
@@ -275,9 +275,7 @@ class CompressionSession(contextlib.ExitStack):
         evaluator, manifest = self.evaluator if self.has_data else None, best.bundle.manifest
         settings = dataclasses.replace(self.settings, inference_precision=manifest.inference_precision)
         if evaluator and best.scores and best.passed:
-            self.evaluator_for(best.bundle).warn_of_limits(
-                best.verdict, best.scores, lambda: self.load(best.bundle).engine
-            )
+            evaluator.warn_of_limits(best.scores)
         if speed is None:
             timings, _ = time_for_a_choice(lambda: self.timings([self.source, best.bundle], _TIMING_SECONDS))
             before, after = (timing.latency_ms.p50 for timing in timings)

@@ -122,10 +122,8 @@ class _Reader:
             asked = questions.from_cells(records, self.path)
         # A file made for a leaderboard has an empty list everywhere.
         has_answers = self.labelled and any(one.answers for one in asked)
-        if may_decline := has_answers and any(one.answers == () for one in asked):
-            journal.note("Some questions have no answer, so the model may give none")
         journal.note(f"Reading {self.path}: {len(asked):,} questions")
-        targets = [Answers(q.answers, may_decline) if has_answers and q.answers is not None else None for q in asked]
+        targets = [Answers(q.answers) if has_answers and q.answers is not None else None for q in asked]
         each = zip(asked, targets, self._groups(len(asked)), strict=True)
         return self._dataset([((one.text, one.context), target, one.name, group) for one, target, group in each])
 

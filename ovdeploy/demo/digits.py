@@ -16,7 +16,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from ovdeploy import journal
-from ovdeploy.bundle.publishing import is_work_folder, scratch_folder, write_file
+from ovdeploy.bundle.output_files import require_replaceable, write_output
+from ovdeploy.bundle.publishing import is_work_folder, scratch_folder
 from ovdeploy.demo import digits_cnn
 from ovdeploy.errors import InputError
 
@@ -52,8 +53,8 @@ def prepare_demo(folder: Path) -> DemoFiles:
         torch.manual_seed(0)
         model = _train(pixels, torch.tensor(digits.target[training]))
     torch.save(model.state_dict(), weights := io.BytesIO())
-    write_file(folder / "model.pth", weights.getvalue())
-    write_file(folder / "digits_cnn.py", Path(digits_cnn.__file__).read_bytes())
+    write_output(folder / "model.pth", weights.getvalue())
+    write_output(folder / "digits_cnn.py", Path(digits_cnn.__file__).read_bytes())
     return DemoFiles(folder / "model.pth", f"{folder / 'digits_cnn.py'}:digits_cnn", folder / "data")
 
 
@@ -62,6 +63,8 @@ def _claim(folder: Path) -> None:
     is_ours = marker.is_file() and marker.read_bytes().startswith(_HEADING.encode())
     if folder.is_file() or (folder.exists() and not all(map(is_work_folder, folder.iterdir())) and not is_ours):
         raise InputError(f"{folder} exists, and the demo did not write it. Choose another folder with -o.")
+    for name in ("model.pth", "digits_cnn.py"):
+        require_replaceable(folder / name)
     steps = (
         f"{_HEADING} To repeat its steps in this folder:\n\n"
         f"ovdeploy export model.pth --arch digits_cnn.py:digits_cnn --input-shape 1,1,{SIZE},{SIZE}\n"
@@ -69,7 +72,7 @@ def _claim(folder: Path) -> None:
         "ovdeploy benchmark model.ov model.int8.ov\n"
         "ovdeploy predict model.int8.ov data/7\n"
     )
-    write_file(marker, steps.encode())
+    write_output(marker, steps.encode())
 
 
 def _write_images(folder: Path, images: dict[Path, Image.Image]) -> None:

@@ -1,21 +1,29 @@
-"""The budget, and the verdict on a drop. docs/quantization.md has the method."""
+"""The budget, and the verdict on a drop. docs/verdict.md has the method."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.evidence import best_evidence, evidence_of
 from ovdeploy.evaluation.harm import find_harm, summary_of
 from ovdeploy.evaluation.paired_scores import PairedScores
+from ovdeploy.results import NOT_JSON
 
+DEFAULT_DROP = 0.01
+DEFAULT_CONFIDENCE = 0.5
 # Each test on the held-out samples is another chance to pass by luck, so the tests share one error
 # rate. The first has half of it: at 95%, that is one tail of the usual two-sided interval.
 TEST_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 8)
 _ROUNDING = 1e-12
 # One class or column may lose five points, or five times the budget. A loss of 25 points is always named.
 _PART_TOLERANCE, _PART_BUDGETS, _ALWAYS_NAMED = 0.05, 5, 0.25
+# A budget of this share or more lets pass the changes that a metric hardly shows.
+_WIDE_BUDGET = 0.1
+# The error rate of the interval that results show.
+_SHOWN_TAIL = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +43,7 @@ class Verdict:
     # The most that the true drop could be, at `confidence`.
     drop_bound: float = math.nan
     confidence: float = math.nan
-    # What the interval and the bound rest on: one of the names in `evidence.py`.
+    # What the interval and the bound rest on: "metric", or for a classifier its "margins".
     evidence: str | None = None
     allowed_drop: float = math.nan
     samples: int = 0
@@ -51,21 +59,32 @@ class Verdict:
     groups: int = 0
     # Why it is a miss whatever the drop, such as a class that is lost.
     faults: tuple[str, ...] = ()
+    # Why it is not confirmed whatever the bound, such as a class that the samples only suggest is lost.
+    doubts: tuple[str, ...] = ()
 
     @property
     def is_unconfirmed(self) -> bool:
         """Whether the measured drop fits the budget, but the samples cannot show that the true drop does."""
-        return self.met is None and self.metric is not None and math.isfinite(self.allowed_drop)
+        return self.met is None and self.metric is not None
+
+    def without_chance(self) -> Verdict:
+        """Return this verdict for the original model itself, which loses nothing on any sample."""
+        return dataclasses.replace(
+            self, met=True, drop_interval=(0.0, 0.0), drop_bound=0.0, certain=True, samples_needed=None, doubts=()
+        )
 
 
 @dataclass(frozen=True)
 class Budget:
     """The most that the metric may drop, and how sure of that a verdict must be."""
 
-    drop: float = 0.01
+    drop: float = DEFAULT_DROP
     relative: bool = False
     # At 0.5, the measured drop alone decides.
-    confidence: float = 0.5
+    confidence: float = DEFAULT_CONFIDENCE
+    # What earlier steps lost, in the metric's units, where the model before them is not at hand; and its upper bound.
+    spent: float = field(default=0.0, metadata=NOT_JSON)
+    spent_bound: float = field(default=0.0, metadata=NOT_JSON)
 
     def __post_init__(self) -> None:
         if not 0 <= self.drop < math.inf:
@@ -93,79 +112,102 @@ class Budget:
         allowed = self.allowed(scores.baseline)
         return allowed - min(allowed / 2, scores.standard_error) + _ROUNDING
 
+    def confirmable_drop(self, scores: PairedScores, samples: int, test: int) -> float:
+        """Return the largest drop that a test on so many samples could confirm, of a model as noisy as this one."""
+        margins = [evidence.margin_on(samples) for evidence in evidence_of(scores, self._tail(test))]
+        return max(self.allowed(scores.baseline) - min(margins), 0.0) + _ROUNDING
+
     def judge(self, scores: PairedScores, test: int = 0) -> Verdict:
+        """Return the verdict of a held-out test. `test` counts the earlier tests on the same samples."""
         allowed = self.allowed(scores.baseline)
-        interval = scores.interval(0.05 * TEST_SHARES[test])
-        low, high = scores.interval((1 - self.confidence) * TEST_SHARES[test]) if self.needs_bound else interval
-        # NaN compares false, so it is a certain miss.
-        certain = not low <= allowed < high
-        margin, gap = (high if scores.drop <= allowed else low) - scores.drop, allowed - scores.drop
-        needed = len(scores) * (margin / gap) ** 2 if not certain and abs(gap) > _ROUNDING else math.inf
+        drop = scores.drop + self.spent
+        most_spent = max(self.spent_bound, self.spent)
+        left = allowed - most_spent
+        kinds = evidence_of(scores, self._tail(test))
+        evidence = best_evidence(kinds if self.needs_bound and drop <= allowed else kinds[:1], left)
+        shown = next(one for one in evidence_of(scores, _SHOWN_TAIL * TEST_SHARES[test]) if one.name == evidence.name)
+        bound = evidence.high + most_spent if self.needs_bound else drop
         faults = self.faults(scores)
-        bound = high if self.needs_bound else scores.drop
-        met: bool | None = scores.drop <= allowed + _ROUNDING and not faults
-        if met and not bound <= allowed + _ROUNDING:
+        doubts = self._doubts(scores, test) if self.needs_bound and not faults else ()
+        met: bool | None = drop <= allowed + _ROUNDING and not faults
+        if met and (doubts or not bound <= allowed + _ROUNDING):
             met = None
+        # NaN compares false, so it is a certain miss.
+        certain = bool(faults) or not (doubts or evidence.low <= left < evidence.high)
         return Verdict(
             met=met,
-            drop_bound=bound,
-            confidence=self.confidence,
-            evidence="metric",
             metric=scores.metric.name,
             baseline=scores.baseline,
             achieved=scores.achieved,
-            drop=scores.drop,
-            drop_interval=interval,
+            drop=drop,
+            drop_interval=(shown.low + self.spent, shown.high + most_spent),
+            drop_bound=bound,
+            confidence=self.confidence,
+            evidence=evidence.name,
             allowed_drop=allowed,
             samples=len(scores),
             looks=test + 1,
-            certain=certain or bool(faults),
-            samples_needed=_round_up(needed) if math.isfinite(needed) and not faults else None,
+            certain=certain,
+            samples_needed=None if certain else evidence.samples_to_settle(left),
             is_share=scores.metric.is_share,
-            relative_drop=scores.drop / abs(scores.baseline) if scores.baseline else math.nan,
+            relative_drop=drop / abs(scores.baseline) if scores.baseline else math.nan,
             groups=scores.group_count,
             faults=faults,
+            doubts=doubts,
         )
 
     def faults(self, scores: PairedScores) -> tuple[str, ...]:
-        """What is a miss whatever the drop: numbers that are not finite, or a clearly harmed class or column."""
-        if scores.fault:
-            return (scores.fault,)
-        return summary_of([harm for harm in find_harm(scores, self._part_tolerance(scores)) if harm.is_clear])
-
-    def harm_to_report(self, scores: PairedScores) -> tuple[str, ...]:
-        """Harm that the samples only suggest, or that a wide budget lets pass."""
-        return summary_of(find_harm(scores, min(self._part_tolerance(scores), _ALWAYS_NAMED)))
+        """Return what is a miss whatever the drop, such as a clearly harmed class, or another output over budget."""
+        return self._harms(scores, only_clear=True)
 
     def harm_to_avoid(self, scores: PairedScores) -> tuple[str, ...]:
         """What a search should avoid. It has fewer samples and can try again, so suggested harm counts too."""
-        return (scores.fault,) if scores.fault else summary_of(find_harm(scores, self._part_tolerance(scores)))
+        return self._harms(scores, only_clear=False)
+
+    def harm_to_report(self, scores: PairedScores) -> tuple[str, ...]:
+        """Return the harm that a wide budget or a low confidence lets pass."""
+        harms = summary_of(find_harm(scores, min(self._part_tolerance(scores), _ALWAYS_NAMED)))
+        return (*harms, scores.hidden_change) if scores.hidden_change else harms
+
+    def _harms(self, scores: PairedScores, *, only_clear: bool) -> tuple[str, ...]:
+        if scores.fault:
+            return (scores.fault,)
+        harms = find_harm(scores, self._part_tolerance(scores))
+        found = list(summary_of([harm for harm in harms if harm.is_clear or not only_clear]))
+        # Training may change the answers for the better.
+        if scores.hidden_change and self._share(scores) < _WIDE_BUDGET and not scores.is_clearly_better(0.025):
+            found.append(scores.hidden_change)
+        if other := scores.unscored:
+            budget = self._for_unscored(scores)
+            if other.drop > budget.drop + _ROUNDING:
+                found.append(f"{other.metric.name}, which the metric does not read, lost {other.drop:.1%} of agreement")
+            else:
+                found += budget._harms(other, only_clear=only_clear)
+        return tuple(found)
+
+    def _doubts(self, scores: PairedScores, test: int) -> tuple[str, ...]:
+        """Return the harm that the samples suggest or cannot rule out, beside the drop itself."""
+        doubts = self.harm_to_avoid(scores)
+        if other := scores.unscored:
+            most = other.interval(self._tail(test))[1]
+            if not most <= self._for_unscored(scores).drop + _ROUNDING:
+                doubts += (f"{other.metric.name} may have lost up to {min(most, 1):.1%} of agreement",)
+        return doubts
+
+    def _tail(self, test: int) -> float:
+        """Return how often this test's upper bound may be wrong."""
+        return (1 - self.confidence if self.needs_bound else _SHOWN_TAIL) * TEST_SHARES[test]
+
+    def _share(self, scores: PairedScores) -> float:
+        """Return the budget as a share of what the model achieves."""
+        return self.drop if self.relative or scores.metric.is_share else self.drop / max(abs(scores.baseline), 1e-300)
+
+    def _for_unscored(self, scores: PairedScores) -> Budget:
+        """Return the budget of the outputs that the metric does not read. Units of its own say nothing of those."""
+        is_comparable = self.relative or scores.metric.is_share
+        return Budget(self.drop if is_comparable else DEFAULT_DROP, confidence=self.confidence)
 
     def _part_tolerance(self, scores: PairedScores) -> float:
         """What one class or column may lose of its own score."""
-        share = self.drop if self.relative or scores.metric.is_share else self.drop / max(abs(scores.baseline), 1e-300)
         # Agreement counts every change as a loss, so it moves twice as far.
-        return max(_PART_BUDGETS * share, _PART_TOLERANCE * (2 if scores.metric.imitate else 1))
-
-
-@dataclass(frozen=True)
-class NoBudget(Budget):
-    """The drop is measured, and decides nothing."""
-
-    drop: float = math.inf
-
-    def __post_init__(self) -> None:
-        pass
-
-    def aim(self, scores: PairedScores) -> float:
-        return math.inf
-
-    def judge(self, scores: PairedScores, test: int = 0) -> Verdict:
-        return dataclasses.replace(
-            super().judge(scores, test), met=False if scores.fault else None, certain=True, samples_needed=None
-        )
-
-
-def _round_up(count: float) -> int:
-    step = 10 ** max(len(str(int(count))) - 2, 0)
-    return int(math.ceil(count / step) * step)
+        return max(_PART_BUDGETS * self._share(scores), _PART_TOLERANCE * (2 if scores.metric.imitate else 1))

@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +18,13 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.data.dataset import Indexed, stack, unstack
 from ovdeploy.data.related import identities
 from ovdeploy.data.splits import Split
-from ovdeploy.errors import InputError
+from ovdeploy.evaluation.baseline import require_meaningful_baseline
 from ovdeploy.evaluation.budget import TEST_SHARES, Budget, Verdict
-from ovdeploy.evaluation.formatting import format_drop, format_ratio
+from ovdeploy.evaluation.formatting import format_drop, format_metric
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.paired_scores import PairedScores, value_on_part
 from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+from ovdeploy.evaluation.preprocessing_check import require_right_preprocessing
 from ovdeploy.evaluation.scoring import PairedScorer, outputs_in_order
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime.devices import Settings
@@ -32,19 +32,16 @@ from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.metrics import OutputError, first_output
+from ovdeploy.tasks.metrics import first_output
 from ovdeploy.tasks.samples import Sample
 
-_DISTANCE_SAMPLES, _SANITY_SAMPLES, _FIRST_SCREEN = 16, 64, 64
+_DISTANCE_SAMPLES, _FIRST_SCREEN = 16, 64
 # A candidate is dropped early only if chance would make it look so bad once in a thousand times.
 _HOPELESS_TAIL = 0.001
-_NOTABLE_ERROR = 0.02
 _LARGE_MODEL_BYTES = 100e6
 _TRAINING_SAMPLES, _SMALL_SAMPLE_BYTES = 96, 1e6
 # A class is rare if another has this many times its samples.
 _RARE, _RARE_SAMPLES = 10, 32
-# A budget that allows this share of the baseline hardly holds a model to anything.
-_LOOSE_BUDGET = 0.25
 # Where chance alone takes more of the budget than this, only a model that is all but float could be confirmed.
 _MOST_FOR_CHANCE = 0.7
 
@@ -78,6 +75,8 @@ class ValidationScore:
 @dataclass
 class _Count:
     used: int = 0
+    # Whether a model inside the budget could not be confirmed, so that the next must leave more room.
+    was_unconfirmed: bool = False
 
 
 class Evaluator:
@@ -97,24 +96,22 @@ class Evaluator:
         lower_is_better: bool = False,
     ) -> None:
         self.source, self.budget, self._split = source, budget, split
+        self._original = source
         self.signature, self.data, self.calibration = source.signature, split.data, split.calibration
         self.reference = Engine(source.read_model(), source.signature, Settings(device, "throughput"))
         indices = split.outside_calibration
         some = list(self.data.subset(indices[:SAMPLES_TO_SEE]))
         self.metric = resolve_metric(metric, source.manifest, some, lower_is_better=lower_is_better)
         if self.metric.imitate and metric is None:
-            journal.note("The data has no labels, so the metric is agreement with the float model")
+            journal.note(f"The data has no labels, so the metric is {format_metric(self.metric.name)}")
         self.task = Task.of(source.manifest).for_labels([sample.target for sample in some if sample.target is not None])
-        self._scorer, self._tests = (
-            PairedScorer(self.reference, self.data, self.metric, self.task, split.groups),
-            _Count(),
-        )
+        require_right_preprocessing(source, self.data, self.reference, self.metric, split.groups)
+        self._scorer = PairedScorer(self.reference, self.data, self.metric, self.task, split.groups)
+        self._tests = _Count()
         started, self._baseline = time.monotonic(), self._scorer.baseline(indices)
         self.baseline_seconds = time.monotonic() - started
         warn_of_truncation(self._baseline.truncated.values(), "sample(s)")
-        if problem := self._baseline.problem():
-            advice = " Any model would keep such a score; --metric agreement needs no labels."
-            raise InputError(problem if self.metric.imitate else problem + advice)
+        require_meaningful_baseline(self._baseline, budget)
 
     @property
     def tests_used(self) -> int:
@@ -145,6 +142,13 @@ class Evaluator:
         other._scorer = copy.copy(self._scorer)
         other._scorer.data = data
         return other
+
+    def is_original(self, bundle: Bundle) -> bool:
+        """Return whether `bundle` is the model that the drops count from, and runs at the same arithmetic."""
+        manifest, original = bundle.manifest, self._original
+        is_same_graph = bundle.fingerprint is not None and bundle.fingerprint == original.fingerprint
+        is_same_input = manifest.modality == original.manifest.modality
+        return is_same_graph and is_same_input and manifest.inference_precision == "f32"
 
     def is_clearly_lost(self, model: Model, title: str) -> bool:
         """Whether the first few search samples rule it out."""
@@ -212,11 +216,18 @@ class Evaluator:
             return False
         return not scores.interval(_HOPELESS_TAIL)[0] <= self.budget.allowed(scores.baseline)
 
+    def aim(self, scores: PairedScores) -> float:
+        """Return the drop that a search should reach, given a model's scores on the search samples."""
+        aim = self.budget.aim(scores)
+        if self._tests.was_unconfirmed and self.could_confirm():
+            return min(aim, self.budget.confirmable_drop(scores, len(self._split.held_out), self._tests.used))
+        return aim
+
     def validate(self, model: Model) -> ValidationScore:
         """On all the search samples."""
         scores = self._scorer.compare(model, self._split.search, "Scoring on the search samples")
         return ValidationScore(
-            scores.baseline, scores.achieved, scores.drop, self.budget.aim(scores), self.budget.harm_to_avoid(scores)
+            scores.baseline, scores.achieved, scores.drop, self.aim(scores), self.budget.harm_to_avoid(scores)
         )
 
     def disagreement(self, model: Model) -> float:
@@ -238,11 +249,15 @@ class Evaluator:
         if verdict.met is False and not is_unsearched:
             reason = "; ".join(verdict.faults) or f"drop {format_drop(verdict.drop, verdict.is_share)}"
             journal.note(f"It misses the budget on the {verdict.samples:,} held-out samples: {reason}")
+        if verdict.is_unconfirmed:
+            reason = "; ".join(verdict.doubts) or f"drop up to {format_drop(verdict.drop_bound, verdict.is_share)}"
+            journal.note(f"The {verdict.samples:,} held-out samples cannot confirm {title}: {reason}")
         if verdict.met is not False and not self._is_batch_invariant(model):
             verdict = dataclasses.replace(
                 verdict, met=False, faults=("a sample's outputs change with the batch that it is in",)
             )
             journal.note(f"Rejected {title}: {verdict.faults[0]}")
+        self._tests.was_unconfirmed |= verdict.is_unconfirmed
         return verdict, scores
 
     def could_confirm(self) -> bool:
@@ -251,42 +266,15 @@ class Evaluator:
             return False
         unchanged = self._scorer.compare(self.reference, self._split.held_out, "")
         verdict = self.budget.judge(unchanged, self._tests.used)
-        return verdict.drop_bound <= _MOST_FOR_CHANCE * verdict.allowed_drop
+        return not verdict.doubts and verdict.drop_bound <= _MOST_FOR_CHANCE * verdict.allowed_drop
 
-    def warn_of_limits(self, verdict: Verdict, scores: PairedScores, model: Callable[[], Model]) -> None:
-        """Warn of what a verdict that is no miss does not show."""
-        if verdict.drop_interval[1] < -verdict.allowed_drop:
-            journal.warn(
-                f"The result scores clearly better than the float model, which quantization rarely does. Check that "
-                f"{verdict.metric} fits the labels, and whether higher or lower is better."
-            )
-        if (
-            verdict.met
-            and not (verdict.is_share or self.budget.relative or self.metric.imitate)
-            and verdict.allowed_drop > _LOOSE_BUDGET * abs(verdict.baseline) > 0
-        ):
-            journal.warn(
-                f"The budget of {verdict.allowed_drop:.3g} is "
-                f"{format_ratio(verdict.allowed_drop / abs(verdict.baseline))} the float model's {verdict.metric} of "
-                f"{verdict.baseline:.3g}, so it allows almost anything. The result is at {verdict.achieved:.3g}. Pass "
-                "--relative to take --drop as a share of the baseline."
-            )
+    def warn_of_limits(self, scores: PairedScores) -> None:
+        """Warn of the harm that the user's wide budget or low confidence lets pass."""
         if harms := self.budget.harm_to_report(scores):
             journal.warn(
                 f"The metric hides that {'; '.join(harms)}. If that matters, lower --drop, add such samples to "
                 "--data, or choose a --metric that weighs them."
             )
-        is_all_judged = self.task.lists_objects or self.task.judges_all_outputs or self.metric.imitate
-        if len(self.signature.outputs) > 1 and not is_all_judged:
-            some = list(self.data.subset(self._split.held_out[:_SANITY_SAMPLES]))
-            sides = (outputs_in_order(side, some) for side in (self.reference, model()))
-            shares = OutputError(self.signature.outputs[1:], self.task.answer_outputs).between(*sides)
-            judged = [one.output for one in self.source.manifest.exits]
-            for name in (name for name in shares if shares[name] > _NOTABLE_ERROR and name not in judged):
-                journal.warn(
-                    f"The error in output '{name}' is {shares[name]:.0%} of its variance, and the metric does not read "
-                    "that output. To hold every output to the budget, use --metric agreement or your own metric."
-                )
 
     @functools.cached_property
     def _few(self) -> list[Sample]:

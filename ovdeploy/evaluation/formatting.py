@@ -10,7 +10,16 @@ def format_metric(name: str) -> str:
     usual |= {"map50": "mAP at IoU 0.5", "mask-map": "mask mAP"}
     usual |= {"spearman": "Spearman", "ndcg": "nDCG@10", "mrr": "MRR@10", "recall": "recall@10"}
     usual |= {"recall100": "recall@100", "wer": "WER", "cer": "CER", "exact-match": "exact match"}
-    return "agreement with the float model" if name == "agreement" else usual.get(name, name)
+    usual |= {"agreement": "agreement with the float model"}
+    usual |= {"weighted-agreement": "agreement with the float model, weighted by its margins"}
+    return usual.get(name, name)
+
+
+def format_evidence(name: str | None) -> str:
+    """Say what a verdict's interval rests on."""
+    if name == "margins":
+        return "the float model's margins, fitted to the labels and checked against them"
+    return "the metric on the samples"
 
 
 def format_value(value: float, is_share: bool) -> str:
@@ -21,10 +30,6 @@ def format_drop(drop: float, is_share: bool) -> str:
     if not is_share:
         return f"{drop:.3g}"
     return f"{drop * 100:.2g} points" if 0 < abs(drop) < 1e-4 else f"{drop * 100:.2f} points"
-
-
-def format_ratio(ratio: float) -> str:
-    return f"{ratio:.0%} of" if ratio < 2 else f"{ratio:,.0f} times"
 
 
 def format_change(baseline: float, achieved: float) -> str:

@@ -116,7 +116,7 @@ def check_learned_classes(bundle: Bundle, data: Any, options: DataOptions) -> No
         return
     truth = np.array([sample.target for sample in samples])
     predicted = np.array([task.class_scores(outputs).argmax() for outputs in _outputs(bundle, samples)])
-    if truth.ndim == 1 and (other := task._other_order(truth, predicted, len(manifest.labels))):
+    if truth.ndim == 1 and (other := task.other_order(truth, predicted, len(manifest.labels))):
         raise InputError(f"The model's classes are not those of {Path(data)} in sorted order. {other}")
 
 

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from ovdeploy.tasks.samples import Sample
 
 # Enough to tell classes from sets of labels, and those from numbers to regress.
 SAMPLES_TO_SEE = 64
+_SHUFFLES = 8
 _SOUNDS_LIKE_A_COST = re.compile(
     r"(\b|_)(errors?|loss|r?mse|mae|mape|distance|deviance|perplexity)(\b|_)", re.IGNORECASE
 )
@@ -37,13 +38,15 @@ def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, l
     if isinstance(wanted, str) and ":" in wanted:
         wanted = import_named(wanted)
     if wanted is None or isinstance(wanted, str):
-        if wanted is None:
-            wanted = "agreement" if some[0].target is None else task.default_metric(targets)
-        metric = _named(wanted, task)
+        if wanted is None and some[0].target is None:
+            metric = task.label_free_metric()
+        else:
+            metric = _named(task.default_metric(targets) if wanted is None else wanted, task)
         metric = (not targets and task.without_labels(metric)) or metric
         if lower_is_better and metric.higher_is_better:
             raise InputError(f"--lower-is-better is for your own metric; for {metric.name}, higher is better.")
         _tell_what_is_not_judged(metric, task)
+        metric = dataclasses.replace(metric, unscored=metric.unscored or task.unscored_metric(metric))
     else:
         metric = own_metric(wanted, task, lower_is_better=lower_is_better)
     if some[0].target is None and not metric.imitate:
@@ -56,7 +59,7 @@ def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> 
     if wanted is None and some[0].target is None:
         return None
     metric = resolve_metric(wanted, manifest, some)
-    if metric.imitate and metric.name != "agreement":
+    if metric.imitate and "agreement" not in metric.name:
         raise InputError(f"The metric {metric.name} needs targets to score one model, and the data has none.")
     if metric.imitate:
         raise InputError("Agreement is between two models: see 'ovdeploy quantize' and 'ovdeploy compare'.")
@@ -68,14 +71,12 @@ def _tell_what_is_not_judged(metric: Metric, task: Task) -> None:
     if len(names) == 1 or task.lists_objects or task.judges_all_outputs or metric.imitate or task.manifest.exits:
         return
     if len(exits) > 1 and metric.is_share:
-        journal.warn(
-            f"Of {len(exits)} outputs with class scores, only the first, '{exits[0]}', is scored, as predict uses it. "
-            "If they are exits, that is the earliest, and the answers that you use may be worse. Pass "
-            f"--exit-thresholds to score the exit that each sample takes; to score '{exits[-1]}' alone, make forward "
-            "return it first."
+        journal.assume(
+            f"of {len(exits)} outputs with class scores, the first, '{exits[0]}', is the answer, as in predict (if "
+            f"they are exits, pass --exit-thresholds; to score '{exits[-1]}' alone, make forward return it first)"
         )
     else:
-        journal.assume(f"the labels are for the first output, '{names[0]}'; the others are not scored")
+        journal.assume(f"the labels are for the first output, '{names[0]}'")
 
 
 def _named(name: str, task: Task) -> Metric:
@@ -123,7 +124,24 @@ def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
             else "lower is better for {}, by its name"
         )
         journal.assume(way.format(name))
-    return Metric(name, task.for_own_metric, value, higher, is_share=False)
+
+    def guesses(records: Sequence[tuple[Any, Any]]) -> list[float]:
+        values = []
+        for predictions in _guessed_predictions([prediction for prediction, _ in records]):
+            # A metric may have no value for such answers, which then do not count.
+            with contextlib.suppress(InputError), np.errstate(all="ignore"), journal.quiet():
+                values.append(value([(guess, target) for guess, (_, target) in zip(predictions, records, strict=True)]))
+        return values
+
+    return Metric(name, task.for_own_metric, value, higher, is_share=False, guesses=guesses)
+
+
+def _guessed_predictions(predictions: Sequence[Any]) -> Iterator[list[Any]]:
+    """Yield answers that ignore the inputs: the model's own for other samples, and then one answer for all."""
+    random = np.random.default_rng(0)
+    for _ in range(_SHUFFLES):
+        yield [predictions[index] for index in random.permutation(len(predictions))]
+    yield [predictions[0]] * len(predictions)
 
 
 def _stacked(values: Sequence[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Two models' scores on the same samples, and the drop with its interval. docs/quantization.md has the method."""
+"""Two models' scores on the same samples, and the drop with its interval. docs/verdict.md has the method."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.margin_evidence import MarginEvidence
 from ovdeploy.signature import Array
 from ovdeploy.tasks.changes import Answer
+from ovdeploy.tasks.margins import TopClasses
 from ovdeploy.tasks.metrics import Metric, mean
 
 _JACKKNIFE_GROUPS = 20
@@ -36,6 +38,12 @@ class PairedScores:
     not_finite: int = 0
     # Each sample's place in the data.
     indices: Sequence[int] = ()
+    # Each sample's top classes under both models, where the metric has them.
+    top_classes: Sequence[tuple[TopClasses, TopClasses]] = ()
+    # The same samples by the metric of the outputs that this one does not read.
+    unscored: PairedScores | None = None
+    # A harmful change in the answers that the metric hardly shows.
+    hidden_change: str | None = None
 
     def __len__(self) -> int:
         return len(self.before)
@@ -79,8 +87,30 @@ class PairedScores:
     def standard_error(self) -> float:
         return self._spread[0]
 
-    def interval(self, tail: float) -> tuple[float, float]:
-        """Bounds on the true drop, each of which is wrong with probability `tail`."""
+    @functools.cached_property
+    def margins(self) -> MarginEvidence | None:
+        """The evidence of a classifier's margins, unless the labels contradict it."""
+        if not self.top_classes or self.fault:
+            return None
+        evidence = MarginEvidence(self.top_classes, self.group_index)
+        return None if evidence.is_contradicted else evidence
+
+    @property
+    def estimate(self) -> float:
+        """The drop with the least noise, to steer a search among models that were not fitted to labels."""
+        return self.margins.estimate if self.margins else self.drop
+
+    @property
+    def unseen_step(self) -> float:
+        """How far one more group of samples could move the drop."""
+        return self._step / self._independence
+
+    def interval(self, tail: float, *, expects_ruin: bool = True) -> tuple[float, float]:
+        """Return bounds on the true drop, each of which is wrong with probability `tail`.
+
+        With `expects_ruin`, the upper one allows for rare samples that are wholly lost, even if the metric moves by
+        degrees on all that were seen.
+        """
         if self.fault:
             return math.nan, math.nan
         z = NormalDist().inv_cdf(1 - tail)
@@ -93,18 +123,38 @@ class PairedScores:
 
         error, freedom = self._spread
         margin = error * float(stdtrit(freedom, 1 - tail)) if freedom else math.inf
-        margin = with_room(margin, z, self._step / self._independence)
-        return self.drop - margin, self.drop + margin
+        gradual_step = self._gradual_step / self._independence
+        below = with_room(margin, z, gradual_step)
+        above = with_room(margin, z, self.unseen_step if expects_ruin else gradual_step)
+        return self.drop - below, self.drop + above
+
+    def is_clearly_better(self, tail: float) -> bool:
+        """Return whether the candidate beats the float model, with a chance of `tail` to say so wrongly."""
+        return self.interval(tail, expects_ruin=False)[1] < 0
+
+    @property
+    def _gradual_step(self) -> float:
+        """The most that one more sample like these can be expected to move the drop."""
+        if self.metric.is_share and not self.metric.is_gradual:
+            return self._step
+        return self._largest_difference if self.metric.value is mean else abs(self.baseline) / len(self)
 
     @property
     def _step(self) -> float:
         """The most that one sample can be expected to move the drop."""
+        whole = abs(self.baseline) / len(self)
         if self.metric.step:
-            return self.metric.step(self.before)
-        if self.metric.is_share and not self.metric.is_gradual:
+            return max(self.metric.step(self.before), whole)
+        if self.metric.is_share:
             return 1 / len(self)
         if self.metric.value is not mean:
-            return abs(self.baseline) / len(self)
+            return whole
+        # An error may double. A score such as PSNR has no level at which a sample is wholly lost.
+        return max(self._largest_difference, 0.0 if self.metric.higher_is_better else whole)
+
+    @property
+    def _largest_difference(self) -> float:
+        """The most that one of these samples moves a mean."""
         return float(np.abs(self._differences - self._differences.mean()).max()) / len(self)
 
     @functools.cached_property

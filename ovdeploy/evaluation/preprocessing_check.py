@@ -152,7 +152,7 @@ class _Contest:
             count *= 2
         for images in sorted(left, key=lambda images: -self._gain(images, count)):
             scores = self.against_guess(images, count)
-            is_sure = scores.interval(_FALSE_ALARMS / len(alternatives))[1] < 0
+            is_sure = scores.is_clearly_better(_FALSE_ALARMS / len(alternatives))
             if is_sure and self._gain(images, count) >= _NOTABLE_GAIN and self._reads_the_images(images):
                 return images
         return None

@@ -20,6 +20,7 @@ from ovdeploy.runtime.sequences import Runner, map_by_length, run_by_length, tak
 from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.base import LEAST_FOR_BASELINE, Task, no_better_than_guessing
 from ovdeploy.tasks.changes import Answer
+from ovdeploy.tasks.margins import TopClasses
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Corpus, Sample
 
@@ -80,6 +81,9 @@ class Scores:
         # The count of NaNs and infinities in each sample's outputs.
         self.not_finite: dict[int, int] = {}
         self.truncated: dict[int, int] = {}
+        self.top_classes: dict[int, TopClasses] = {}
+        # Only a comparison of two models fills these.
+        self.unscored = Scores(metric.unscored) if metric.unscored else None
 
     def add(self, index: int, outputs: Tensors, sample: Sample, target: Any = None) -> None:
         """`target` takes the place of the sample's own."""
@@ -91,6 +95,8 @@ class Scores:
         with np.errstate(all="ignore") if self.not_finite[index] else contextlib.nullcontext():
             if self._task:
                 self.answers[index] = self._task.answer(outputs, sample, self.metric)
+            if self._task and self.metric.top_classes:
+                self.top_classes[index] = self.metric.top_classes(outputs, scored)
             record = self.records[index] = self.metric.record(outputs, scored)
             self.checked[index] = [check.record(outputs, scored, record) for check in self.metric.checks]
 
@@ -104,22 +110,32 @@ class Scores:
 
     def problem(self) -> str | None:
         """Why the model and the data cannot belong together, as far as these samples can tell."""
-        if len(self.records) < LEAST_FOR_BASELINE:
-            return None
-        for check, records in zip(self.metric.checks, self.of_checks(self.records), strict=True):
-            if check.baseline_problem and (found := check.baseline_problem(records)):
-                return found
         is_accuracy = self.metric.is_share and self.metric.higher_is_better and not self.metric.imitate
+        if len(self.records) >= LEAST_FOR_BASELINE:
+            for check, records in zip(self.metric.checks, self.of_checks(self.records), strict=True):
+                if check.baseline_problem and (found := check.baseline_problem(records)):
+                    return found
+            if self.metric.imitate and self._has_one_answer:
+                return (
+                    f"The float model gives the same answer on all {len(self.records):,} samples, so a model that "
+                    "always gives it would agree fully. Add samples with other answers, and check the preprocessing "
+                    "and the --task."
+                )
         if is_accuracy and self.value < _NEXT_TO_NOTHING and (self.value >= 0 or self.metric.is_gradual):
             return no_better_than_guessing(f"{self.value:.1%} {self.metric.name}", len(self.records), "about as much")
         return None
+
+    @property
+    def _has_one_answer(self) -> bool:
+        answers = [answer.values for answer in self.answers.values()]
+        return bool(answers) and all(np.array_equal(answer, answers[0]) for answer in answers)
 
     def warn_of_problems(self) -> None:
         warn_of_truncation(self.truncated.values(), "sample(s)")
         if count := np.count_nonzero(list(self.not_finite.values())):
             journal.warn(
-                f"The outputs hold NaN or infinity on {count:,} of {len(self.records):,} samples, so the score cannot "
-                "be trusted. Check those inputs."
+                f"The outputs hold NaN or infinity on {count:,} of {len(self.records):,} samples, which are scored as "
+                "they are. Check those inputs."
             )
         if found := self.problem():
             journal.warn(found)
@@ -134,23 +150,30 @@ class PairedScorer:
         """`groups` numbers each sample's group, where some samples are related."""
         self.reference, self.data, self.metric, self._task, self._groups = reference, data, metric, task, groups
         self._scores = weakref.WeakKeyDictionary[Runner, Scores]()
-        self._imitated: dict[int, Any] = {}
+        # The targets that the float model's outputs stand for, by the metric's name and the sample.
+        self._imitated: dict[tuple[str, int], Any] = {}
 
     def baseline(self, indices: Sequence[int]) -> Scores:
         return self._score(self.reference, indices, "Scoring the float model")
 
     def compare(self, model: Runner, indices: Sequence[int], title: str) -> PairedScores:
-        old, new = self.baseline(indices), self._score(model, indices, title)
+        return self._paired(self.baseline(indices), self._score(model, indices, title), indices)
+
+    def _paired(self, old: Scores, new: Scores, indices: Sequence[int]) -> PairedScores:
+        answers = [(old.answers[index], new.answers[index]) for index in indices if index in new.answers]
         return PairedScores(
-            self.metric,
-            [old.records[index] for index in indices],
-            [new.records[index] for index in indices],
-            [(old.answers[index], new.answers[index]) for index in indices if index in new.answers],
-            None if self._groups is None else self._groups[list(indices)],
-            list(zip(old.of_checks(indices), new.of_checks(indices), strict=True)),
+            old.metric,
+            before=[old.records[index] for index in indices],
+            after=[new.records[index] for index in indices],
+            answers=answers,
+            groups=None if self._groups is None else self._groups[list(indices)],
+            checked=list(zip(old.of_checks(indices), new.of_checks(indices), strict=True)),
             # The float model may have its own, as where it masks scores with -inf.
-            sum(new.not_finite[index] > old.not_finite[index] for index in indices),
-            indices,
+            not_finite=sum(new.not_finite[index] > old.not_finite[index] for index in indices),
+            indices=indices,
+            top_classes=[(old.top_classes[i], new.top_classes[i]) for i in indices if i in new.top_classes],
+            unscored=self._paired(old.unscored, new.unscored, indices) if old.unscored and new.unscored else None,
+            hidden_change=self._task.hidden_change(answers) if self._task and answers else None,
         )
 
     def _score(self, model: Runner, indices: Sequence[int], title: str) -> Scores:
@@ -158,9 +181,11 @@ class PairedScorer:
         missing = [index for index in indices if index not in scores.records]
         scored = journal.track(run_over(model, self.data.subset(missing)), title, len(missing)) if missing else ()
         for position, sample, outputs in scored:
-            if self.metric.imitate and model is self.reference:
-                self._imitated[missing[position]] = self.metric.imitate(outputs, sample)
-            scores.add(missing[position], outputs, sample, self._imitated.get(missing[position]))
+            for own in filter(None, (scores, scores.unscored)):
+                key = own.metric.name, missing[position]
+                if own.metric.imitate and model is self.reference:
+                    self._imitated[key] = own.metric.imitate(outputs, sample)
+                own.add(missing[position], outputs, sample, self._imitated.get(key))
         return scores
 
 

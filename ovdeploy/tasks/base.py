@@ -20,9 +20,12 @@ from ovdeploy.tasks.metrics import (
     Metric,
     OutputError,
     Parts,
+    error_and_variance,
+    error_sums,
     explained_variance,
     first_output,
     mean_error,
+    pooled_r2,
     with_other_outputs,
 )
 from ovdeploy.tasks.prediction import Prediction
@@ -99,6 +102,7 @@ class Task:
     inferred_from_labels: ClassVar[bool] = False
     # Its metrics by name. The label-free one is `agreement_metric`.
     metrics: ClassVar[Mapping[str, Callable[[Any], Metric]]] = {
+        "r2": lambda _: pooled_r2(),
         "mse": lambda _: mean_error("mse", 2),
         "mae": lambda _: mean_error("mae", 1),
     }
@@ -239,10 +243,7 @@ class Task:
                 "The labels are several zeros and ones for each sample, and do not fit the outputs as a multi-label "
                 "model's would. Name a metric with --metric file.py:function, or use --metric agreement."
             )
-        journal.assume(
-            "the labels are regression targets, so the metric is mean squared error (override with --metric)"
-        )
-        return "mse"
+        return "r2"
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
         """What is scored by class or by target beside any metric, on labels like these."""
@@ -250,12 +251,27 @@ class Task:
             return ()
 
         def record(outputs: Tensors, sample: Sample, _: Any) -> Array:
-            target = np.asarray(sample.target, np.float64).ravel()
-            return np.array(
-                [target.size, target.sum(), target @ target, np.square(first_output(outputs).ravel() - target).sum()]
-            )
+            return error_sums(outputs, sample)
 
-        return (Check(str, "", record, Parts.none, _warn_if_no_better_than_a_constant, is_of_classes=False),)
+        return (Check(str, "", record, Parts.none, _no_better_than_a_constant, is_of_classes=False),)
+
+    def unscored_metric(self, metric: Metric) -> Metric | None:
+        """Return a label-free metric of the outputs that `metric` does not read, if there are any."""
+        if metric.imitate or self.judges_all_outputs:
+            return None
+        scored = {self.outputs[0].name, *(one.output for one in self.manifest.exits)}
+        return self.agreement_of([spec for spec in self.outputs if spec.name not in scored])
+
+    def agreement_of(self, outputs: Sequence[TensorSpec]) -> Metric | None:
+        """Return a label-free metric of just these outputs, if there are any."""
+        if not outputs:
+            return None
+        names = first_few((f"'{spec.name}'" for spec in outputs), 3)
+        return explained_variance(outputs, f"output {names}" if len(outputs) == 1 else f"outputs {names}", self.exits)
+
+    def label_free_metric(self) -> Metric:
+        """Return the metric that a budget is on where the data has no labels."""
+        return self.agreement_metric()
 
     def agreement_metric(self) -> Metric:
         """For data without labels: how well a model keeps the float model's answers."""
@@ -294,9 +310,6 @@ class Task:
         """The true classes, the predicted ones and the number of classes; None where the scores are NaN."""
         raise NotImplementedError
 
-    def check_export(self, outputs: Sequence[Tensors]) -> None:
-        """Warn if these outputs of the original model are too little to check an export by."""
-
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
         return Answer(sample.name, evenly_sampled(first_output(outputs).ravel()).astype(np.float32))
 
@@ -309,25 +322,25 @@ class Task:
                 moved.append((error, SampleChange(old.sample, outcome=f"RMS change {error:.3g}")))
         return Changes(len(pairs), None, None, (), largest_changes(moved))
 
-    def check_changes(self, pairs: AnswerPairs) -> None:
-        """Warn of a change that the metric hides."""
+    def hidden_change(self, pairs: AnswerPairs) -> str | None:
+        """Describe a harmful change in the answers that the task's metrics hardly show, if there is one."""
+        return None
 
     def label(self, index: int, unnamed: str = "class {}") -> str:
         names = self.manifest.labels or ()
         return names[index] if 0 <= index < len(names) else unnamed.format(index)
 
-    def swapped_columns(self, columns: Array, fits: Array) -> str | None:
+    def refuse_swapped_columns(self, columns: Array, fits: Array) -> None:
         """`fits` says whether each of these outputs, which miss their own column of labels, fits each other's."""
         pairs = [
             f"output {self.label(said, '{}')!r} fits the labels of {self.label(meant, '{}')!r}"
             for said, meant in columns[np.argwhere(fits)].tolist()
         ]
-        if not pairs:
-            return None
-        return (
-            f"The labels are in another order than the model's outputs: {first_few(pairs, 3)}. Reorder the data's "
-            "columns, or export the model with --labels in the order that it was trained with."
-        )
+        if pairs:
+            raise InputError(
+                f"The labels are in another order than the model's outputs: {first_few(pairs, 3)}. Reorder the data's "
+                "columns, or export the model with --labels in the order that it was trained with."
+            )
 
     def class_check(self, record: Callable[[Tensors, Sample], Any], **more: Any) -> Check:
         """Each class's F1. `record` gives a sample's `tally`."""
@@ -417,15 +430,14 @@ def changes_in_words(pairs: AnswerPairs) -> Changes:
     return Changes(len(pairs), len(moved), None, (), largest_changes(moved))
 
 
-def _warn_if_no_better_than_a_constant(records: Sequence[Array]) -> None:
-    """Only a warning, since nothing is known of what the outputs mean."""
-    count, total, squares, error = np.sum(records, 0)
-    if error >= (spread := squares - total**2 / max(count, 1)) > 0:
-        journal.warn(
-            f"The model's mean squared error is {error / count:.3g}, and guessing the targets' mean would give "
-            f"{spread / count:.3g}, so any model keeps its score. Check the targets' order and units, and the inputs' "
-            "scale."
-        )
+def _no_better_than_a_constant(records: Sequence[Array]) -> str | None:
+    error, variance = error_and_variance(records)
+    if not error >= variance > 0:
+        return None
+    return (
+        f"The model's mean squared error is {error:.3g}, and guessing the targets' mean would give {variance:.3g}. "
+        "Check the targets' order and units, and the inputs' scale."
+    )
 
 
 def no_better_than_guessing(score: str, count: int, guess: str) -> str:

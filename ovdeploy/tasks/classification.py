@@ -21,10 +21,12 @@ from ovdeploy.tasks.base import LEAST_FOR_BASELINE, Task, are_binary, largest_ch
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.early_exits import exit_taken
 from ovdeploy.tasks.graph_decoding import Decoded, top_classes
+from ovdeploy.tasks.margins import ASSUMED_ERROR, TopClasses, margins_of, weighted_agreement
 from ovdeploy.tasks.metrics import Check, Metric, Parts, class_tallies, first_output, mean_ratio, softmax
 from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
 
+WEIGHTED_AGREEMENT = "weighted-agreement"
 _FAR_FROM_BALANCED = 10
 # Another order of the classes is plainly right if it scores this much more.
 _PLAIN_GAIN = 0.15
@@ -43,6 +45,7 @@ class Classification(Task):
         "balanced-accuracy": lambda task: task.over_classes(
             "balanced-accuracy", lambda hits, wanted, _: mean_ratio(hits, wanted)
         ),
+        WEIGHTED_AGREEMENT: lambda task: task.weighted_agreement_metric(),
         **Task.metrics,
     }
 
@@ -139,7 +142,7 @@ class Classification(Task):
         count = self.manifest.class_count
         if count and count <= k:
             raise InputError(f"top{k} is always 100% on a model with {count} classes; use top1.")
-        return Metric(f"top{k}", is_hit)
+        return Metric(f"top{k}", is_hit, top_classes=self._labelled_top_classes if k == 1 else None)
 
     def over_classes(self, name: str, ratio: Callable[[Array, Array, Array], float]) -> Metric:
         """A mean over the classes that occur, from their hits and how often each was the truth and the answer."""
@@ -158,9 +161,6 @@ class Classification(Task):
         """A sample agrees if it keeps its class: at every exit, unless thresholds say which one answers."""
         if not self.chooses_classes:
             return super().agreement_metric()
-        if self.manifest.labels and not (self.manifest.probabilities or self.manifest.exits):
-            # Tags and regression targets have names too.
-            journal.assume("the named outputs are classes, so only the top one is compared (override with --task)")
         later = [] if self.manifest.exits else self.exits[1:]
 
         def classes(outputs: Tensors, _: Sample) -> list[int]:
@@ -173,9 +173,37 @@ class Classification(Task):
             "agreement",
             lambda outputs, sample: classes(outputs, sample) == sample.target,
             imitate=classes,
-            checks=(self.class_check(pair, parts=_class_parts, baseline_problem=self._warn_of_one_answer),),
+            checks=(self.class_check(pair, parts=_class_parts),),
         )
         return self.beside_other_outputs(agreement)
+
+    def label_free_metric(self) -> Metric:
+        has_one_answer = self.manifest.exits or len(self.exits) == 1
+        return self.weighted_agreement_metric() if self.chooses_classes and has_one_answer else self.agreement_metric()
+
+    def weighted_agreement_metric(self) -> Metric:
+        """Return the agreement in which a changed answer counts by how sure the float model was of its own."""
+        if not self.chooses_classes:
+            raise InputError(
+                f"{WEIGHTED_AGREEMENT} needs a score for each class. If the outputs are that, pass --task {self.name}."
+            )
+        journal.assume(
+            f"the float model is wrong on {ASSUMED_ERROR:.0%} of the samples or more, or no surer than it says, so a "
+            "close call that changes costs less than a whole answer (--metric agreement counts every change in full)"
+        )
+
+        def pair(outputs: Tensors, sample: Sample) -> tuple[int, int]:
+            return sample.target.best, int(self.answer_in(outputs).argmax())
+
+        answers = [one.output for one in self.manifest.exits] or [self.outputs[0].name]
+        return Metric(
+            WEIGHTED_AGREEMENT,
+            lambda outputs, sample: margins_of(sample.target, self._top_classes(outputs)),
+            weighted_agreement,
+            imitate=lambda outputs, _: self._top_classes(outputs),
+            checks=(self.class_check(pair, parts=_class_parts),),
+            unscored=self.agreement_of([spec for spec in self.outputs if spec.name not in answers]),
+        )
 
     def for_own_metric(self, outputs: Tensors, sample: Sample) -> tuple[Any, Any]:
         return (
@@ -229,6 +257,13 @@ class Classification(Task):
             len(pairs), len(flips), counted, self.class_changes(before, after, total), largest_changes(flips)
         )
 
+    def _top_classes(self, outputs: Tensors, truth: int | None = None) -> TopClasses:
+        scores = self.class_scores(outputs).astype(np.float64)
+        return TopClasses.of(np.log(scores.clip(1e-300)) if self.manifest.probabilities else scores, truth)
+
+    def _labelled_top_classes(self, outputs: Tensors, sample: Sample) -> TopClasses:
+        return self._top_classes(outputs, true_class(sample, len(self.class_scores(outputs))))
+
     def _classes(self, outputs: Tensors, sample: Sample) -> tuple[int, int]:
         """The true class, and the predicted one."""
         scores = self.class_scores(outputs)
@@ -245,8 +280,8 @@ class Classification(Task):
                 f"{wanted[rarest] / len(truth):.1%} of the samples (--metric balanced-accuracy or f1 weighs each "
                 "class alike)"
             )
-        if accuracy < 1 - _PLAIN_GAIN and (other := self._other_order(truth, predicted, count)):
-            return (
+        if accuracy < 1 - _PLAIN_GAIN and (other := self.other_order(truth, predicted, count)):
+            raise InputError(
                 f"The model scores {accuracy:.1%} top1 on {len(truth):,} samples, where guessing would score "
                 f"{1 / count:.1%}. {other}"
             )
@@ -260,15 +295,7 @@ class Classification(Task):
             return None
         return no_better_than_guessing(f"{accuracy:.1%} top1", len(truth), f"{chance:.1%}")
 
-    def _warn_of_one_answer(self, records: Sequence[tuple[int, int]]) -> None:
-        if len(answers := {answer for answer, _ in records}) == 1:
-            journal.warn(
-                f"The float model answers {self.label(answers.pop(), '{}')!r} on all {len(records):,} samples, so "
-                "agreement says nothing of its other outputs. Add samples of the other classes; if the outputs are no "
-                "classes, pass --task regression or multi-label."
-            )
-
-    def _other_order(self, truth: Array, predicted: Array, count: int) -> str | None:
+    def other_order(self, truth: Array, predicted: Array, count: int) -> str | None:
         """Where the model is plainly right under another order of its classes, what that order is."""
         from scipy.optimize import linear_sum_assignment
 

@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ovdeploy import journal
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
+from ovdeploy.tasks.attachments import attachment_in, loss_between
 from ovdeploy.tasks.base import Task, largest_changes, threshold_or
 from ovdeploy.tasks.boxes import Detections, instance_mask, overlaps, suppress
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
@@ -37,6 +37,7 @@ _NOTABLE_SHARE, _NOTABLE_OBJECTS = 0.15, 20
 _NOTABLE_CHANGE = 0.01
 # The distance looks at each image's best objects, and seeks their partners among this many candidates.
 _OBJECTS_COMPARED, _PARTNERS = 100, 3000
+_OBJECTS_WITH_ATTACHMENTS = 20
 
 
 class Detection(Task):
@@ -168,10 +169,6 @@ class Detection(Task):
         predicted = Unstacked(boxes=found.boxes, scores=found.scores, labels=found.classes)
         return predicted, Unstacked(boxes=truth.boxes, labels=truth.classes)
 
-    def check_export(self, outputs: Sequence[Tensors]) -> None:
-        if not any(len(case.get("scores", [0])) for case in outputs):
-            journal.warn("The detector found no object on any check input, so little was compared. Export with --data.")
-
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
         found = self._confident(outputs, sample)
         return Answer(sample.name, np.column_stack([found.classes, found.scores, found.boxes]).astype(np.float32))
@@ -193,19 +190,59 @@ class Detection(Task):
             len(pairs), len(moved), counted, self.class_changes(before, after, Counter()), largest_changes(moved)
         )
 
-    def check_changes(self, pairs: AnswerPairs) -> None:
+    def hidden_change(self, pairs: AnswerPairs) -> str | None:
         """mAP goes by the order of scores, so it hardly sees a detector whose scores have all risen or fallen."""
         before, after = (sum(len(answer.values) for answer in side) for side in zip(*pairs, strict=True))
-        if abs(after - before) >= max(_NOTABLE_SHARE * before, _NOTABLE_OBJECTS):
-            journal.warn(
-                f"The result finds {after:,} objects with a score of {self.decoder.score_threshold:g} or more, where "
-                f"the float model finds {before:,}. The metric hardly shows that: check 'predict --draw', and choose "
-                "your threshold again."
-            )
+        if abs(after - before) < max(_NOTABLE_SHARE * before, _NOTABLE_OBJECTS):
+            return None
+        return (
+            f"it finds {after:,} objects with a score of {self.decoder.score_threshold:g} or more, where the float "
+            f"model finds {before:,}"
+        )
+
+    def unscored_metric(self, metric: Metric) -> Metric | None:
+        """Return the agreement of the masks and keypoints that come with the objects, where `metric` ignores them."""
+        are_masks_scored = metric.name in ("mask-map", "agreement")
+        kind = attachment_in(self.decoder, self.outputs, skip_instance_masks=are_masks_scored)
+        if kind is None:
+            return self.agreement_of(self._unread_outputs)
+
+        def imitate(outputs: Tensors, sample: Sample) -> tuple[Detections, list[Array]]:
+            found = self._candidates(outputs, sample.context, self.decoder.score_threshold)
+            found = suppress(found, self.decoder.nms_threshold) if self.decoder.needs_nms else found
+            found = found[:_OBJECTS_WITH_ATTACHMENTS]
+            return found, kind.read(outputs, found.rows, found.boxes, self._input_size(sample.context))
+
+        def record(outputs: Tensors, sample: Sample) -> tuple[float, int]:
+            found, wanted = sample.target
+            others = self._candidates(outputs, sample.context, EVALUATION_THRESHOLD)[:_PARTNERS]
+            if not len(found) or not len(others):
+                return 0.0, 0
+            # An object that is lost altogether is for the main metric to count.
+            likeness = overlaps(found.boxes, others.boxes) * (found.classes[:, None] == others.classes)
+            kept = np.flatnonzero(likeness.max(1) >= _SAME_OBJECT[0])
+            rows = others.rows[likeness.argmax(1)[kept]]
+            got = kind.read(outputs, rows, found.boxes[kept], self._input_size(sample.context))
+            return sum(loss_between(wanted[index], own) for index, own in zip(kept, got, strict=True)), len(kept)
+
+        def value(records: Sequence[tuple[float, int]]) -> float:
+            loss, objects = np.sum(records, 0)
+            return float(1 - loss / max(objects, 1))
+
+        return Metric(kind.name, record, value, imitate=imitate)
+
+    @property
+    def _unread_outputs(self) -> list[TensorSpec]:
+        """The outputs beside a head that is one table, such as a map of the road beside the cars."""
+        is_one_table = self.decoder.name in ("yolov5", "yolov8", "yolox", "end-to-end", "ssd")
+        return list(self.outputs[1:]) if is_one_table else []
+
+    def _input_size(self, geometry: Geometry | None) -> tuple[int, int]:
+        size = geometry.size if geometry else self.manifest.modality.size or input_size(self.manifest.signature)
+        return size or (1, 1)
 
     def _candidates(self, outputs: Tensors, geometry: Geometry | None, threshold: float) -> Detections:
-        size = geometry.size if geometry else self.manifest.modality.size or input_size(self.manifest.signature)
-        return self.decoder.candidates(outputs, size or (1, 1), threshold)
+        return self.decoder.candidates(outputs, self._input_size(geometry), threshold)
 
     def _confident(self, outputs: Tensors, sample: Sample) -> Detections:
         return self.detections(outputs, sample.context, self.decoder.score_threshold)

@@ -210,25 +210,21 @@ class ImageToImage(Task):
                 )
         return Changes(len(pairs), None, None, (), largest_changes(moved))
 
-    def check_changes(self, pairs: AnswerPairs) -> None:
+    def hidden_change(self, pairs: AnswerPairs) -> str | None:
         before, after = (np.stack([answer.values for answer in side]) for side in zip(*pairs, strict=True))
         if self.is_depth:
             change = np.abs(after[:, 2:]).mean() / max(np.abs(before[:, 2:]).mean(), 1e-30) - 1
-            if abs(change) > _NOTABLE_SCALE:
-                journal.warn(
-                    f"The result's depths are {change:+.0%} from the float model's, which a metric that fits their "
-                    "scale does not show. If their units matter, use --metric agreement."
-                )
-            return
+            return f"its depths are {change:+.0%} from the float model's" if abs(change) > _NOTABLE_SCALE else None
         # A model may gain less over its own input than the budget lets it lose.
         errors = before[:, 0], after[:, 0], before[:, 1]
         old, new, plain = (float(side.mean()) for side in errors)
-        if new - old > (plain - old) / 2 > 0.01 * plain:
-            old, new, plain = (float(np.mean(-10 * np.log10(side + 1e-10))) for side in errors)
-            journal.warn(
-                f"The result loses most of what the model gains: its PSNR is {new:.2f} dB, the float model's "
-                f"{old:.2f}, and the input itself has {plain:.2f}. Lower --drop, or set it in dB with --metric psnr."
-            )
+        if not new - old > (plain - old) / 2 > 0.01 * plain:
+            return None
+        old, new, plain = (float(np.mean(-10 * np.log10(side + 1e-10))) for side in errors)
+        return (
+            f"it loses most of what the model gains: its PSNR is {new:.2f} dB, the float model's {old:.2f}, and the "
+            f"input itself has {plain:.2f}"
+        )
 
     @property
     def _has_channels_last(self) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ovdeploy.errors import InputError
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
+from ovdeploy.tasks.margins import TopClasses
 from ovdeploy.tasks.samples import Sample
 
 _MOST_PARTS = 1024
@@ -60,7 +61,8 @@ class Check:
     # From one sample's outputs, the sample, and the metric's own record of it.
     record: Callable[[Tensors, Sample, Any], Any]
     parts: Callable[[Sequence[Any]], Parts] = Parts.of_tallies
-    # From the float model's records: why the data and the model cannot belong together, if that is so.
+    # From the float model's records: why its score means nothing, if that is so. Where they show that the labels were
+    # misread, as in another order, it raises InputError.
     baseline_problem: Callable[[Sequence[Any]], str | None] | None = None
     # Whether the parts are classes, of which a sample has only a few.
     is_of_classes: bool = True
@@ -78,11 +80,17 @@ class Metric:
     is_share: bool = True
     # Set for a label-free metric: makes a sample's target from the float model's outputs.
     imitate: Callable[[Tensors, Sample], Any] | None = None
-    # The most that one of these samples can move the value, where that is not its even share.
+    # The most that one of these samples can move the value, where that may be more than its even share.
     step: Callable[[Sequence[Any]], float] | None = None
     checks: tuple[Check, ...] = ()
     # Whether a sample's share moves by degrees, as SSIM does, and never from right to wrong at once.
     is_gradual: bool = False
+    # Set for top-1, whose drop the margins between these classes estimate with less noise.
+    top_classes: Callable[[Tensors, Sample], TopClasses] | None = None
+    # A label-free metric of the outputs that this one does not read. The budget holds for it too.
+    unscored: Metric | None = None
+    # For a metric with units of its own: its values for answers that ignore the inputs, from the records of a model.
+    guesses: Callable[[Sequence[Any]], Sequence[float]] | None = None
 
 
 class Unstacked(dict[str, Any]):
@@ -108,20 +116,48 @@ def mean_ratio(parts: Array, wholes: Array) -> float:
     return float(np.mean(parts[wholes > 0] / wholes[wholes > 0])) if wholes.any() else math.nan
 
 
+def _values_and_target(metric_name: str, outputs: Tensors, sample: Sample) -> tuple[Array, Array]:
+    """Return the first output and the target as two flat arrays of one length."""
+    predicted, target = first_output(outputs).astype(np.float64), np.asarray(sample.target)
+    shapes = predicted.squeeze().shape, target.squeeze().shape
+    is_transposed = shapes[0] != shapes[1] and sorted(shapes[0]) == sorted(shapes[1])
+    if predicted.size != target.size or is_transposed or target.dtype.kind not in "iubf":
+        raise InputError(
+            f"{metric_name} compares the output, of shape {format_shape(predicted.shape)}, with a target of the "
+            f"same shape; that of {sample.name} has shape {format_shape(target.shape)}. Reshape the targets, "
+            "or choose another --metric."
+        )
+    return predicted.ravel(), target.ravel().astype(np.float64)
+
+
 def mean_error(name: str, power: int) -> Metric:
     def error(outputs: Tensors, sample: Sample) -> float:
-        predicted, target = first_output(outputs).astype(np.float64), np.asarray(sample.target)
-        shapes = predicted.squeeze().shape, target.squeeze().shape
-        is_transposed = shapes[0] != shapes[1] and sorted(shapes[0]) == sorted(shapes[1])
-        if predicted.size != target.size or is_transposed or target.dtype.kind not in "iubf":
-            raise InputError(
-                f"{name} compares the output, of shape {format_shape(predicted.shape)}, with a target of the "
-                f"same shape; that of {sample.name} has shape {format_shape(target.shape)}. Reshape the targets, "
-                "or choose another --metric."
-            )
-        return float(np.mean(np.abs(predicted.ravel() - target.ravel()) ** power))
+        predicted, target = _values_and_target(name, outputs, sample)
+        return float(np.mean(np.abs(predicted - target) ** power))
 
     return Metric(name, error, higher_is_better=False, is_share=False)
+
+
+def error_sums(outputs: Tensors, sample: Sample) -> Array:
+    """Return one sample's count of targets, their sum, the sum of their squares, and its squared error."""
+    predicted, target = _values_and_target("r2", outputs, sample)
+    return np.array([target.size, target.sum(), target @ target, np.square(predicted - target).sum()])
+
+
+def error_and_variance(records: Sequence[Array]) -> tuple[float, float]:
+    """Return the mean squared error and the targets' variance, from `error_sums`."""
+    count, total, squares, error = np.sum(records, 0)
+    return float(error / count), float(squares / count - (total / count) ** 2)
+
+
+def pooled_r2() -> Metric:
+    """Return the R² of all the first output's numbers together."""
+
+    def value(records: Sequence[Array]) -> float:
+        error, variance = error_and_variance(records)
+        return 1 - error / variance if variance > 0 else math.nan
+
+    return Metric("r2", error_sums, value)
 
 
 def tally(hits: Array, wanted: Array, given: Array) -> Array:
@@ -261,14 +297,13 @@ def _floored(spread: Array, energy: Array) -> Array:
     return scales
 
 
-def explained_variance(outputs: Sequence[TensorSpec]) -> Metric:
-    error = OutputError(outputs)
+def explained_variance(outputs: Sequence[TensorSpec], name: str = "agreement", whole: Collection[str] = ()) -> Metric:
+    error = OutputError(outputs, whole)
     return Metric(
-        "agreement",
+        name,
         lambda outputs, sample: error.record(outputs, sample.target),
         lambda records: 1 - error.worst(records),
         imitate=error.reference,
-        step=lambda _: 0.0,
         checks=(error.check(),),
     )
 

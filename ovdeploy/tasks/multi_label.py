@@ -105,7 +105,8 @@ class MultiLabel(Task):
         missed = np.flatnonzero((lift < 0.2 * wanted.sum(0) * (1 - given.mean(0))) & (wanted.sum(0) >= _LEAST_TO_MATCH))
         wanted, given = (side[:, missed] - side[:, missed].mean(0) for side in (wanted, given))
         scales = np.outer(np.linalg.norm(given, axis=0), np.linalg.norm(wanted, axis=0))
-        return _guessing(records) or self.swapped_columns(missed, given.T @ wanted > _PLAIN_CORRELATION * scales)
+        self.refuse_swapped_columns(missed, given.T @ wanted > _PLAIN_CORRELATION * scales)
+        return _guessing(records)
 
     def agreement_metric(self) -> Metric:
         """The F1 over all labels together, with the float model's as the truth."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import string
 from collections import Counter
@@ -56,19 +57,20 @@ class QuestionAnswering(Task):
     def decode(
         self, outputs: Tensors, context: Any, *, top_k: int = 5, threshold: float | None = None, **_: Any
     ) -> Prediction:
-        """A score is the probability of the start times that of the end, over all windows."""
-        least = threshold_or(threshold, 0.0)
-        spans = {span: score for span, score in self._spans(outputs, context, top_k)[0].items() if score >= least}
+        """Give the best answers, or none where the model declines. A `threshold` decides in place of the model.
+
+        A score is the probability of the start times that of the end, over all windows.
+        """
+        spans, declines = self._spans(outputs, context, top_k)
+        least = threshold_or(threshold, math.inf if declines else 0.0)
+        spans = {span: score for span, score in spans.items() if score >= least}
         texts = tuple(context.text[start:end] for start, end in spans)
         return Prediction(
             texts, tuple(spans.values()), tuple(range(len(texts))), spans=tuple(spans), text=texts[0] if texts else ""
         )
 
     def said(self, outputs: Tensors, sample: Sample) -> str:
-        spans, declines = self._spans(outputs, sample.context, 1)
-        if not spans or (declines and getattr(sample.target, "may_decline", False)):
-            return ""
-        return str(sample.context.text[slice(*next(iter(spans)))])
+        return self.decode(outputs, sample.context, top_k=1).text or ""
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         return "f1"
@@ -87,7 +89,7 @@ class QuestionAnswering(Task):
         """The F1 against the float model's answer."""
 
         def imitate(outputs: Tensors, sample: Sample) -> Answers:
-            return Answers((self.said(outputs, sample),), getattr(sample.target, "may_decline", False))
+            return Answers((self.said(outputs, sample),))
 
         return self.best_match("agreement", _word_f1, imitate=imitate)
 

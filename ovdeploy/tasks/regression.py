@@ -25,7 +25,7 @@ class Regression(Task):
     name = "regression"
     needs = f"a first output with a fixed count of up to {_MOST_TARGETS:,} numbers for each sample"
     inferred_from_labels = True
-    metrics: ClassVar = {"r2": lambda task: Metric("r2", task.values_and_targets, _mean_r2), **Task.metrics}
+    metrics: ClassVar = {**Task.metrics, "r2": lambda task: Metric("r2", task.values_and_targets, _mean_r2)}
 
     @classmethod
     def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
@@ -57,8 +57,7 @@ class Regression(Task):
         return plain_values(self.manifest, outputs)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
-        """A budget keeps the units of the mean squared error, unless the user or the model named this task."""
-        return "r2" if self.manifest.task_known else super().default_metric(targets)
+        return "r2"
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
         if not self._are_values(targets):
@@ -86,7 +85,8 @@ class Regression(Task):
         values, targets = np.stack(records, 1)[..., missed]
         # The squared error of each such output against each such target.
         crossed = np.square(values).sum(0)[:, None] + np.square(targets).sum(0) - 2 * values.T @ targets
-        return _guessing(records) or self.swapped_columns(missed, crossed < spreads[missed] / 2)
+        self.refuse_swapped_columns(missed, crossed < spreads[missed] / 2)
+        return _guessing(records)
 
     def _are_values(self, targets: Sequence[Any]) -> bool:
         return all(y.dtype.kind in "iubf" and y.size == self.class_count for y in map(np.asarray, targets))

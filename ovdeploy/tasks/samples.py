@@ -94,8 +94,6 @@ class Answers(Annotation):
     """The right answers to a question; none if its context holds no answer."""
 
     texts: tuple[str, ...]
-    # Whether any question of the data has none, so that the model may decline.
-    may_decline: bool = False
 
 
 @dataclass(frozen=True)

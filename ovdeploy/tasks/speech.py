@@ -72,7 +72,7 @@ class Speech(SequenceLabelling):
 
     def error_rate(self, name: str, units: Callable[[str], Sequence[Hashable]]) -> Metric:
         """The edits of all samples over the length of all their transcripts, as jiwer has it."""
-        return Metric(name, functools.partial(self._edits, units), _rate, higher_is_better=False, step=_one_edit)
+        return Metric(name, functools.partial(self._edits, units), _rate, higher_is_better=False)
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
         if not isinstance(targets[0], Transcript):
@@ -90,7 +90,6 @@ class Speech(SequenceLabelling):
             functools.partial(self._edits, list),
             lambda records: 1 - _rate(records),
             imitate=lambda outputs, sample: Transcript(self.transcript(outputs, sample.context)),
-            step=_one_edit,
         )
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
@@ -131,11 +130,7 @@ def _edit_distance(wanted: Sequence[Hashable], said: Sequence[Hashable]) -> int:
 
 
 def _rate(records: Sequence[tuple[int, int]]) -> float:
-    return sum(edits for edits, _ in records) * _one_edit(records)
-
-
-def _one_edit(records: Sequence[tuple[int, int]]) -> float:
-    return 1 / max(sum(length for _, length in records), 1)
+    return sum(edits for edits, _ in records) / max(sum(length for _, length in records), 1)
 
 
 def _unrelated(records: Sequence[tuple[int, int]]) -> str | None:

@@ -22,7 +22,7 @@ from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Entities, Sample
 from ovdeploy.tasks.sequence_labelling import SequenceLabelling
 
-_TAG = re.compile(r"(?s)([BIESLU])(?:[-_](.+))?")
+_TAG = re.compile(r"(?is)([BIESLU])(?:[-_](.+))?")
 # Scripts without spaces, in which a token is the only unit that there is: Thai, Lao, Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 
@@ -134,8 +134,8 @@ def chunks(tags: Iterable[str]) -> list[tuple[str, int, int]]:
     found: list[tuple[str, int, int]] = []
     is_open = False
     for place, tag in enumerate(tags):
-        mark, kind = (match[1], match[2] or "entity") if (match := _TAG.fullmatch(tag)) else ("I", tag)
-        if tag == "O":
+        mark, kind = (match[1].upper(), match[2] or "entity") if (match := _TAG.fullmatch(tag)) else ("I", tag)
+        if tag.upper() == "O":
             is_open = False
             continue
         if is_open and mark in "IEL" and found[-1][0] == kind:
@@ -174,7 +174,7 @@ def _f1(records: Sequence[tuple[Entities, Entities]]) -> float:
 
 
 def _mismatch(records: Sequence[tuple[Entities, Entities]]) -> str | None:
-    """Whether the model finds the entities, and calls them something else."""
+    """Refuse labels whose entities the model finds, and calls something else."""
     if not any(wanted.spans for wanted, _ in records):
         return f"The {len(records):,} samples hold no entity, so they cannot show that any is lost."
     pairs = [
@@ -188,7 +188,7 @@ def _mismatch(records: Sequence[tuple[Entities, Entities]]) -> str | None:
     if wrong.total() < max(len(pairs) / 2, 10):
         return None
     told = first_few((f"{said!r} for {meant!r}" for (said, meant), _ in wrong.most_common()), 3)
-    return (
+    raise InputError(
         f"The model finds the entities, but gives most of them another type: {told}. Name the data's tags as the model "
         "does, or export it with --labels in the order that it was trained with."
     )

@@ -312,3 +312,18 @@ def test_features_on_very_different_scales_need_one_calibration():
     inputs = (torch.randn(200, 16) * scales).numpy()
     result = ovdeploy.quantize(ovdeploy.export(module, inputs[:1]), inputs, metric="agreement", drop=0.01)
     assert ([trial.title for trial in result.trials], result.float_layers) == (["plain INT8"], ())
+
+
+def test_a_channel_that_marks_a_class_which_calibration_never_saw_is_not_clipped():
+    rng, classes = np.random.default_rng(0), 256
+
+    def features(wanted):
+        return (rng.uniform(0, 0.3, (len(wanted), classes)) + 8 * np.eye(classes)[wanted]).astype(np.float32)
+
+    model = torch.nn.Linear(classes, classes, bias=False)
+    model.weight.data = torch.eye(classes) + 0.05 * torch.randn(classes, classes)
+    bundle = ovdeploy.export(model, torch.rand(1, classes), task="classification", output="m.ov")
+    seen = rng.integers(0, 4, 300)
+    result = ovdeploy.quantize(bundle, (features(seen), seen), calibration_data=features(np.arange(60)), drop=0.5)
+    unseen = np.arange(100, classes)
+    assert (ovdeploy.Predictor(result.bundle)(features(unseen)).argmax(1) == unseen).all()

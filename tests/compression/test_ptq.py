@@ -190,10 +190,10 @@ class TwoHeads(nn.Module):
         return {"classes": self.model(x), "value": self.faint(x * 0.001 + x.flip(1) * 0 + 50).mean((1, 2, 3))}
 
 
-def test_damage_to_an_output_that_is_not_judged_is_a_warning(model, images):
+def test_damage_to_an_output_that_the_labels_do_not_score_counts_against_the_budget(model, images):
     result = ovdeploy.quantize(TwoHeads(model), images, input_shape=tiny.SHAPE)
     assert any("first output, 'classes'" in guess for guess in result.assumptions)
-    assert any("error in output 'value'" in warning for warning in result.warnings)
+    assert "output 'value'" in result.trials[0].faults[0] and result.method != "plain INT8"
 
 
 def test_copies_of_calibration_samples_do_not_judge(bundle):

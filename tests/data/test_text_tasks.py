@@ -211,9 +211,12 @@ def test_answers_are_scored_as_squad_scores_them(models, name, content):
     assert score(models["answerer"], name, "em") == ("exact-match", 1 / 3, 3)
 
 
-def test_the_model_may_decline_where_the_data_has_questions_without_answers(models):
+def test_a_model_that_declines_does_so_in_its_score_and_in_predict(models):
     data = write("dev.json", squad([("to Paris", ["Paris"]), ("dog sea", []), ("Paris sea", [])]))
     assert score(models["answerer"], data) == ("f1", 2 / 3, 3)
+    predictor = ovdeploy.Predictor(models["answerer"])
+    assert [predictor.predict(("where", text)).text for text in ("to Paris", "dog sea")] == ["Paris", ""]
+    assert predictor.predict(("where", "dog sea"), threshold=0).text
 
 
 def test_squads_paragraphs_are_a_set_to_rank(models):

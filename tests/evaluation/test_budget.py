@@ -55,7 +55,7 @@ def test_lower_is_better_makes_a_rise_the_drop_and_the_interval_holds_students()
     verdict = Budget(0.05).judge(PairedScores(ERROR, before.tolist(), after.tolist()))
     assert not verdict.met
     student, (low, high) = stats.ttest_rel(after, before).confidence_interval(), verdict.drop_interval
-    assert low < student.low < student.high < high < low + 1.5 * (student.high - student.low)
+    assert low < student.low < student.high < high < low + 2.5 * (student.high - student.low)
 
 
 def test_a_pooled_metrics_interval_comes_close_to_the_exact_one():

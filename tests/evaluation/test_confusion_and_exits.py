@@ -97,14 +97,13 @@ def test_all_exits_export_and_each_sample_leaves_at_the_first_that_is_sure(cli, 
     assert "from 0 to 1" in cli("evaluate", bundle, *flags[:3], "90").err
 
 
-def test_judging_only_the_earliest_exit_is_a_warning_and_agreement_judges_them_all():
+def test_judging_only_the_earliest_exit_is_said_and_agreement_judges_them_all():
     model, inputs = ThreeExits().eval(), torch.randn(40, 6)
     bundle, logits = ovdeploy.export(model, inputs[:2]), torch.stack(model(inputs)).detach()
     data = (inputs.numpy(), logits[-1].argmax(1).numpy())
     result = ovdeploy.evaluate(bundle, data)
     assert result.value == np.mean(logits[0].argmax(1).numpy() == data[1]) < 1
-    (warning,) = result.warnings
-    assert "only the first, 'output_0', is scored" in warning and "to score 'output_2'" in warning
+    assert any("the first, 'output_0', is the answer" in told for told in result.assumptions)
     assert ovdeploy.evaluate(bundle, data, exit_thresholds=0.9).warnings == ()
 
     task = Task.of(bundle.with_task("classification").manifest)

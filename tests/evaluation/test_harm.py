@@ -11,34 +11,11 @@ from torch import nn
 
 import ovdeploy
 import planted
-from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.dataset import Indexed
-from ovdeploy.evaluation.budget import Budget, NoBudget
-from ovdeploy.evaluation.metric_choice import resolve_metric
-from ovdeploy.evaluation.scoring import PairedScorer
-from ovdeploy.signature import Signature, TensorSpec
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.signature import TensorSpec
 from ovdeploy.tasks.metrics import OutputError
-from ovdeploy.tasks.samples import Objects, Sample
-
-
-class Lookup:
-    """A model whose outputs for each sample are given."""
-
-    def __init__(self, signature, outputs):
-        self.signature, self._outputs = signature, outputs
-
-    def map(self, feeds):
-        return ({name: rows[feed["index"]] for name, rows in self._outputs.items()} for feed in feeds)
-
-
-def compared(task, before, after, targets=None, metric=None, groups=None, known=True):
-    before, after = ({"output": side} if isinstance(side, np.ndarray) else side for side in (before, after))
-    outputs = tuple(TensorSpec(name, (None, *a.shape[1:]), str(a.dtype), 0) for name, a in before.items())
-    signature, count = Signature((TensorSpec("index", (None,), "int64", 0),), outputs), len(before[outputs[0].name])
-    data = Indexed(count, lambda row: Sample({"index": np.array([row])}, None if targets is None else targets[row]))
-    chosen = resolve_metric(metric, Manifest(signature, task, task_known=known), list(data)[:64])
-    scorer = PairedScorer(Lookup(signature, before), data, chosen, groups=groups)
-    return scorer.compare(Lookup(signature, after), range(count), "")
+from ovdeploy.tasks.samples import Objects
+from scripted_models import compared
 
 
 def with_rare_class(rare, lost, count=5000):
@@ -72,7 +49,7 @@ def test_a_flood_of_false_alarms_harms_a_rare_class_too():
 
 def test_a_wide_budget_or_none_lets_it_pass_and_names_it():
     scores = compared("classification", *with_rare_class(20, 20))
-    for budget in (Budget(0.5), NoBudget()):
+    for budget in (Budget(0.5), Budget(1)):
         assert budget.judge(scores).met is not False and "class '3'" in budget.harm_to_report(scores)[0]
 
 
@@ -157,9 +134,11 @@ def test_the_label_free_metric_of_a_classifier_sees_its_other_outputs():
     rng = np.random.default_rng(0)
     before = {"classes": rng.normal(size=(100, 4)), "size": rng.normal(size=(100, 1))}
     assert compared("classification", before, before).drop == 0
-    assert compared("classification", before, before | {"size": before["size"] * 0.8}).drop == pytest.approx(
-        0.04, abs=0.003
-    )
+    shrunk = before | {"size": before["size"] * 0.8}
+    assert compared("classification", before, shrunk, metric="agreement").drop == pytest.approx(0.04, abs=0.003)
+    for targets in (None, before["classes"].argmax(1)):
+        verdict = Budget(0.01).judge(compared("classification", before, shrunk, targets))
+        assert verdict.met is False and re.match(r"output 'size', .* lost [34]\.\d%", verdict.faults[0])
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
@@ -170,7 +149,7 @@ def test_one_number_that_is_not_finite_is_a_miss_with_its_cause(task, value):
     after[5, 1] = value
     for targets in (None, truth if task == "classification" else before):
         scores = compared(task, before, after, targets)
-        for budget in (Budget(1), NoBudget()):
+        for budget in (Budget(1), Budget(1, confidence=0.5)):
             verdict = budget.judge(scores)
             assert (verdict.met, verdict.faults) == (False, ("its outputs hold NaN or infinity on 1 of 400 samples",))
 
@@ -221,7 +200,6 @@ def test_outputs_of_unknown_meaning_are_not_judged_by_their_largest_column():
     with pytest.raises(ovdeploy.BudgetError, match="column 2 of output 'output'") as caught:
         ovdeploy.quantize(planted.exported(model, inputs), inputs, output="q.ov")
     assert any("own spread" in told and "--task" in told for told in caught.value.result.assumptions)
-    assert ovdeploy.quantize("m.ov", inputs, task="classification", output="q.ov").drop == 0
 
 
 @pytest.mark.parametrize(
@@ -243,26 +221,27 @@ def test_a_regressor_with_named_targets_is_not_taken_for_a_classifier_in_silence
     with pytest.raises(ovdeploy.BudgetError, match="column 2"):
         ovdeploy.quantize(planted.exported(model, inputs, labels=list("abc")), inputs, drop=0.1, output="q.ov")
     model.layer.bias.data[0] = 1e4
-    result = ovdeploy.quantize(
-        planted.exported(model, inputs, task="classification", labels=list("abc")), inputs, output="q.ov"
-    )
-    assert any("answers 'a' on all" in warning and "--task regression" in warning for warning in result.warnings)
+    with pytest.raises(ovdeploy.InputError, match=r"the same answer on all .* --task"):
+        ovdeploy.quantize(planted.exported(model, inputs, task="classification"), inputs, output="q.ov")
 
 
-def test_a_score_that_is_nan_from_its_labels_comes_with_a_warning():
+def test_a_score_that_is_nan_from_its_labels_is_refused():
     inputs = np.random.default_rng(0).normal(size=(50, 2)).astype("f")
     bundle, targets = planted.exported(planted.linear(np.eye(2)), inputs, task="regression"), inputs.copy()
     targets[3, 1] = np.nan
-    (warning,) = ovdeploy.evaluate(bundle, (inputs, targets)).warnings
-    assert "NaN in the labels" in warning
+    with pytest.raises(ovdeploy.InputError, match="NaN in the labels"):
+        ovdeploy.evaluate(bundle, (inputs, targets))
 
 
-def test_a_budget_that_dwarfs_the_error_is_pointed_out_and_the_change_is_shown(cli):
+def test_a_default_budget_that_dwarfs_the_error_is_refused_and_the_change_is_shown(cli):
     inputs = planted.Rounded.inputs()
     np.savez("data.npz", x=inputs, y=0.05 * inputs[:, 0] + np.random.default_rng(0).normal(size=len(inputs)) * 1e-3)
     arguments = ("quantize", planted.exported(planted.linear(0.05 * np.eye(8)[:1]), inputs), "--data", "data.npz")
-    outcome = cli(*arguments)
-    assert "times the float model's mse" in outcome.err and "--relative" in outcome.err
+    assert cli(*arguments, "--json").json["metric"] == "r2"
+    arguments += ("--metric", "mse")
+    refused = cli(*arguments)
+    assert refused.status == 2 and "in the units of mse" in refused.err and "--relative" in refused.err
+    outcome = cli(*arguments, "--drop", "0.001")
     assert re.search(r"change +(\+[0-9.]+%|[0-9,]+ times the baseline)\n", outcome.out)
     shown = cli(*arguments, "--relative", "--drop", "5", "--json").json
     assert shown["relative_drop"] == pytest.approx(shown["achieved"] / shown["baseline"] - 1)

@@ -13,7 +13,6 @@ from PIL import Image
 
 import ovdeploy
 import tiny
-from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.modalities.base import Encoder
@@ -244,17 +243,15 @@ def test_benchmark_writes_one_on_request(cli, read, browser, bundle, quantized, 
     assert "seconds = 0.1" in page["recipe"]
 
 
-def test_more_objects_are_a_warning_and_are_not_painted_as_a_gain(quantized, detector):
+def test_more_objects_are_noticed_and_are_not_painted_as_a_gain(quantized, detector):
     def pairs(before, after):
         rows = np.array([(1, 0.9, 20 * n, 0, 20 * n + 9, 9) for n in range(30)], np.float32)
         return [(Answer("a", rows[:before]), Answer("a", rows[:after]))] * 10
 
     task = Detection(detector.manifest)
-    with journal.recording() as remarks:
-        for counts in ((10, 13), (20, 22), (1, 2)):
-            task.check_changes(pairs(*counts))
-    (warning,) = remarks.warnings
-    assert "finds 130 objects with a score of 0.5 or more, where the float model finds 100" in warning
+    assert task.hidden_change(pairs(20, 22)) is None and task.hidden_change(pairs(1, 2)) is None
+    told = task.hidden_change(pairs(10, 13))
+    assert told == "it finds 130 objects with a score of 0.5 or more, where the float model finds 100"
     old, _ = pairs(2, 2)[0]
     moved = task.changes([(old, old), (old, Answer("a", old.values + np.eye(6)[2]))])
     assert [sample.outcome for sample in moved.samples] == ["boxes or scores moved"]

@@ -35,7 +35,8 @@ def test_two_swapped_classes_are_named():
     swapped = np.array([0, 3, 2, 1, 4])[labels]
     with pytest.raises(ovdeploy.InputError, match=r"under another label order: it answers '[bd]' for '[bd]'"):
         ovdeploy.quantize(bundle, (inputs, swapped), output="q.ov")
-    assert "another label order" in ovdeploy.evaluate(bundle, (inputs, swapped)).warnings[0]
+    with pytest.raises(ovdeploy.InputError, match="another label order"):
+        ovdeploy.evaluate(bundle, (inputs, swapped))
 
 
 def test_always_giving_the_commonest_class_is_guessing():
@@ -60,7 +61,7 @@ def test_other_tasks_have_their_own_chance(task, told):
     targets = inputs > 0 if task == "multi-label" else inputs
     assert ovdeploy.evaluate(bundle, {"x": inputs, "y": targets}).warnings == ()
     with pytest.raises(ovdeploy.InputError, match=told):
-        ovdeploy.quantize(bundle, {"x": inputs, "y": np.roll(targets, 1, 1)}, output="q.ov")
+        ovdeploy.quantize(bundle, {"x": inputs, "y": np.roll(targets, 1, 0)}, output="q.ov")
 
 
 def test_a_screening_model_with_many_false_alarms_is_no_guess():
@@ -108,7 +109,7 @@ def squares(save, count=24):
 def brightness(bias):
     layer = nn.Conv2d(3, 1, 1)
     layer.weight.data[:], layer.bias.data[:] = 1, bias
-    return ovdeploy.export(layer, torch.rand(1, 3, 16, 16), output=f"{bias}.ov")
+    return ovdeploy.export(layer, torch.rand(1, 3, 16, 16), mean=0, std=1, channel_order="RGB", output=f"{bias}.ov")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from torchmetrics.functional.image import peak_signal_noise_ratio, structural_si
 
 import ovdeploy
 import tiny
-from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.data.dataset import Indexed
@@ -208,9 +207,7 @@ def compared(before, after, *, labelled=True, output_range="input", size=(32, 32
     metric, task = resolve_metric(None, manifest, samples), Task.of(manifest)
     scorer = PairedScorer(Scripted(signature, before), Indexed(count, samples.__getitem__), metric, task)
     scores = scorer.compare(Scripted(signature, after), range(count), "")
-    with journal.recording() as remarks:
-        task.check_changes(scores.answers)
-    return Budget().judge(scores), remarks.warnings
+    return Budget(confidence=0.5).judge(scores), [scores.hidden_change] if scores.hidden_change else []
 
 
 @pytest.mark.parametrize("labelled", [True, False])
@@ -221,12 +218,12 @@ def test_a_colour_cast_is_a_miss_though_ssim_allows_it(labelled):
     verdict, _ = compared(right, lambda x: right(x) + np.array([0, 0.05, 0], "f")[:, None, None], labelled=labelled)
     assert verdict.drop < 0.01 and not verdict.met and "the green channel" in verdict.faults[0]
     verdict, warnings = compared(right, lambda x: right(x) + 0.001, labelled=labelled)
-    assert (verdict.met, verdict.certain, verdict.faults, warnings) == (True, True, (), [])
+    assert (verdict.met, verdict.faults, warnings) == (True, (), [])
 
 
-def test_losing_what_the_model_gains_over_its_input_is_a_warning():
+def test_losing_what_the_model_gains_over_its_input_is_a_miss():
     verdict, (warning,) = compared(lambda x: x * 1.012, lambda x: x * 1.002)
-    assert verdict.drop < 0.01 and "loses most of what the model gains" in warning
+    assert verdict.drop < 0.01 and "loses most of what the model gains" in warning and warning in verdict.faults
 
 
 def test_damage_shows_beyond_the_range_and_at_the_edge_of_a_large_image():

@@ -34,7 +34,8 @@ def identity(store):
         (None, LABELS, reference.accuracy_score(LABELS, SCORES.argmax(1))),
         ("Top-5", LABELS, reference.top_k_accuracy_score(LABELS, SCORES, k=5)),
         ("f1", LABELS, reference.f1_score(LABELS, SCORES.argmax(1), average="macro")),
-        (None, VALUES, reference.mean_squared_error(VALUES, SCORES)),
+        (None, VALUES, reference.r2_score(VALUES, SCORES)),
+        ("mse", VALUES, reference.mean_squared_error(VALUES, SCORES)),
         ("mae", VALUES, reference.mean_absolute_error(VALUES, SCORES)),
         (reference.r2_score, VALUES, reference.r2_score(VALUES, SCORES)),
         (lambda scores, labels: scores[np.arange(60), labels].mean(), LABELS, SCORES[np.arange(60), LABELS].mean()),
@@ -67,14 +68,14 @@ def test_a_function_in_a_file_with_lower_is_better(cli, identity):
     np.savez("data.npz", x=SCORES, y=SCORES)
     Path("mine.py").write_text("def worst(outputs, targets): return abs(outputs - targets).max()\ndef broken(a): pass")
     arguments = ("quantize", identity, "--data", "data.npz", "-o", "out.ov", "--drop", "0", "--metric")
-    assert cli(*arguments, "mine.py:worst").status == 0
+    assert "pass --lower-is-better" in cli(*arguments, "mine.py:worst").err
     assert cli(*arguments, "mine.py:worst", "--lower-is-better").status == 3
     assert "The metric broken failed with TypeError" in cli(*arguments, "mine.py:broken").err
 
 
 def test_a_zero_or_nan_baseline_gets_a_clear_answer(identity):
     with pytest.raises(ovdeploy.InputError, match="relative budget means nothing"):
-        ovdeploy.quantize(identity, {"x": SCORES, "y": SCORES}, relative=True, output="out.ov")
+        ovdeploy.quantize(identity, {"x": SCORES, "y": SCORES}, metric="mse", relative=True, output="out.ov")
     with pytest.raises(ovdeploy.InputError, match="metric is nan"):
         ovdeploy.quantize(identity, (SCORES, LABELS), metric=lambda *_: np.nan, output="out.ov")
 
@@ -121,14 +122,16 @@ def first_column(store):
     [
         ((SCORES[:, 0] > 0).astype(np.float32), "top1"),
         (SCORES[:, :1] > 0, "top1"),
-        (LABELS, "mse"),
-        (SCORES[:, 0], "mse"),
+        (LABELS, "r2"),
+        (SCORES[:, 0], "r2"),
     ],
 )
 def test_one_output_is_a_classifier_only_if_the_labels_are_0_or_1(first_column, targets, metric):
     result = ovdeploy.evaluate(first_column, {"x": SCORES, "y": targets})
     assert result.metric == metric
-    assert result.value == (1 if metric == "top1" else pytest.approx(np.mean((SCORES[:, 0] - targets) ** 2), abs=1e-6))
+    assert result.value == (
+        1 if metric == "top1" else pytest.approx(reference.r2_score(targets, SCORES[:, 0]), abs=1e-6)
+    )
 
 
 def test_zeros_and_ones_that_do_not_fit_the_outputs_ask_for_a_metric(identity):

@@ -106,12 +106,12 @@ def test_a_regressor_is_scored_by_each_targets_r2_and_predicts_numbers(cli, colo
     assert cli("predict", bundle, "0.png", "--json").json["predictions"][0]["values"] == pytest.approx(values[0])
 
 
-def test_labels_that_show_a_regressor_replace_a_guess_and_keep_the_budgets_units():
+def test_labels_that_show_a_regressor_replace_a_guess_and_put_the_budget_on_r2():
     result = ovdeploy.quantize(
         planted.exported(planted.linear(np.eye(4)), SCORES), {"x": SCORES, "y": SCORES + 0.3}, output="q.ov"
     )
-    assert (result.metric, result.bundle.manifest.task) == ("mse", "regression")
-    assert ovdeploy.evaluate(result.bundle, {"x": SCORES, "y": SCORES + 0.3}).metric == "mse"
+    assert (result.metric, result.bundle.manifest.task) == ("r2", "regression")
+    assert ovdeploy.evaluate(result.bundle, {"x": SCORES, "y": SCORES + 0.3}).metric == "r2"
 
 
 @pytest.mark.parametrize("task", ["multi-label", "regression"])

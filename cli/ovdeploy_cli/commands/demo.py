@@ -49,4 +49,4 @@ def demo(*, output: str = _FOLDER) -> Rendered:
     views = [part for step in steps.values() for part in (step.view, plain(""))]
     closing = plain(f"The files are in {folder}; its README.txt has the commands that repeat these steps.")
     data = {"folder": str(folder), **{name: step.data for name, step in steps.items()}}
-    return HtmlReport().write(result, Rendered(data, Group(*views, closing)))
+    return HtmlReport().write(result, Rendered(data, Group(*views, closing), unconfirmed=result.is_unconfirmed))

@@ -1,0 +1,73 @@
+"""A classifier's margins: by how much its top class leads, and so what a changed answer is likely to cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovdeploy.signature import Array
+
+_CLASSES_KEPT = 8
+# Without labels, a model is taken to be at least so sure that its second class is right on only this share of the
+# samples. Its own probabilities would understate the cost of a change if it was trained with label smoothing.
+ASSUMED_ERROR = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class TopClasses:
+    """One sample's best few classes with their logits, best first, and its true class if that is known."""
+
+    classes: Array
+    logits: Array
+    truth: int | None = None
+
+    @classmethod
+    def of(cls, logits: Array, truth: int | None = None) -> TopClasses:
+        logits = np.nan_to_num(logits.astype(np.float64), nan=-1e30, posinf=1e30, neginf=-1e30)
+        # A stable sort gives ties to the first class, as argmax does.
+        classes = np.argsort(-logits, kind="stable")[:_CLASSES_KEPT].copy()
+        return cls(classes, logits[classes], truth)
+
+    @property
+    def best(self) -> int:
+        return int(self.classes[0])
+
+    def best_other_than(self, excluded: int) -> int:
+        return int(self.classes[1] if self.best == excluded else self.classes[0])
+
+    def lead(self, first: int, second: int) -> float:
+        """Return the logit of `first` less that of `second`. A class that was not kept is infinitely far behind."""
+        kept = dict(zip(self.classes.tolist(), self.logits.tolist(), strict=True))
+        return float(kept.get(first, -math.inf) - kept.get(second, -math.inf))
+
+
+def cost_of_change(margins: Array, sharpness: float | Array) -> Array:
+    """Return how much likelier a class that leads by these margins is to be right than its rival.
+
+    `sharpness` is the inverse of the temperature at which the model's probabilities are true.
+    """
+    return np.asarray(np.tanh(sharpness * margins / 2))
+
+
+def margins_of(before: TopClasses, after: TopClasses) -> tuple[float, float]:
+    """Return the float model's lead over its second class, and over the class that the other model answers."""
+    return before.lead(before.best, before.best_other_than(before.best)), before.lead(before.best, after.best)
+
+
+def weighted_agreement(records: Sequence[tuple[float, float]]) -> float:
+    """Return one less the top-1 that the float model expects the changed answers to cost, from `margins_of`."""
+    over_second, over_answer = np.array(records).T
+    return 1 - float(cost_of_change(over_answer, _sharpness_without_labels(over_second)).mean())
+
+
+def _sharpness_without_labels(margins: Array) -> float:
+    """Return the lowest sharpness, from 1 up, at which the model expects no more than the assumed error."""
+    low, high = 0.0, math.log(1e9)
+    for _ in range(40):
+        middle = (low + high) / 2
+        expected_error = (1 - cost_of_change(margins, math.exp(middle)).mean()) / 2
+        low, high = (middle, high) if expected_error > ASSUMED_ERROR else (low, middle)
+    return math.exp(high)
