@@ -49,6 +49,7 @@ from ovdeploy.runtime.loading import LoadedModel, Loader
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.timing import Timing, one_at_a_time, settled, time_for_a_choice, time_in_turns, turn_for
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Changes
 
 if TYPE_CHECKING:
@@ -173,7 +174,9 @@ class CompressionSession(contextlib.ExitStack):
             options=request.options,
         )
         judged, recorded = self.evaluator.task.name, self.task_fields["task"]
-        if judged != recorded and request.metric is None:
+        # A metric such as mse, if the user asks for it, holds the raw outputs to the labels whatever the task.
+        is_on_raw_outputs = request.metric is not None and self.evaluator.metric.name in Task.metrics
+        if judged != recorded and not (is_on_raw_outputs or self._has_own_metric):
             raise InputError(
                 f"The labels are those of the task '{judged}', but the model's task is '{recorded}', and predict would "
                 f"read its outputs that way. Pass --task {judged} if that is what it does; otherwise check the labels."

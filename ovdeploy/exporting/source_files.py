@@ -61,7 +61,7 @@ def _parts_of(path: Path) -> list[Path]:
 
 def _external_weights(path: Path) -> list[Path]:
     import onnx
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     try:
         tensors = onnx.load(path, load_external_data=False).graph.initializer

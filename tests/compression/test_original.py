@@ -137,8 +137,9 @@ def test_labels_of_another_task_than_the_bundle_s_are_refused():
     model, inputs = torch.nn.Linear(4, 3), torch.randn(200, 4)
     tags = (model(inputs) > 0).float()
     bundle = ovdeploy.export(model, inputs[:1], task="classification")
-    with pytest.raises(ovdeploy.InputError, match="--task multi-label"):
-        ovdeploy.quantize(bundle, (inputs, tags))
+    for metric in (None, "f1"):
+        with pytest.raises(ovdeploy.InputError, match="--task multi-label"):
+            ovdeploy.quantize(bundle, (inputs, tags), metric=metric)
     guessed = ovdeploy.export(model, inputs[:1])
     assert (
         verdict_of(ovdeploy.quantize, guessed, (inputs, tags), metric="f1", drop=1.0).bundle.manifest.task
