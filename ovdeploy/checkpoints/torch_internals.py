@@ -71,3 +71,8 @@ def stop_observing(quantizer: Any) -> None:
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module that torch.compile wrapped; any other as it is."""
     return dict(module.named_children()).get("_orig_mod", module)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor whose memory a view shares, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base

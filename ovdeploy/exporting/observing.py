@@ -68,6 +68,8 @@ class ForwardObserver(TorchFunctionMode):
             hooks.callback(observer.sizes.close)
             for name, module in flat.inner.named_modules():
                 if isinstance(module, torch.jit.ScriptModule):
+                    # Through the base class, because TorchScript hides this method.
+                    hooks.enter_context(torch.nn.Module.register_forward_hook(module, observer._leave_script))
                     if module.original_name in ("Embedding", "EmbeddingBag"):
                         observer.embedding_rows.add(len(module.weight))
                 elif name:
@@ -119,6 +121,10 @@ class ForwardObserver(TorchFunctionMode):
         name = self._running.pop()
         if getattr(getattr(module, "weight", None), "ndim", 0) > 1:
             self._makers = {id(output): name}
+
+    def _leave_script(self, module: torch.nn.Module, args: Any, output: Any) -> None:
+        """The calls inside TorchScript are not seen."""
+        self.values.follow("", list(_tensors(args)), list(_tensors(output)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ovdeploy.checkpoints.torch_internals import base_of
 from ovdeploy.exporting.size_log import Key, Place, SizeLog
 
 # These hand a tensor's values to Python.
@@ -55,7 +56,10 @@ class ValueLog:
         sources = given[:1] if name in _VALUES_OF_THE_FIRST else given[1:] if name == "new_tensor" else given
         if name in _NO_VALUES or not any(id(tensor) in self._from_inputs for tensor in sources):
             return False
-        self.start(given[:1] if name == "__setitem__" else made)
+        self.start(made)
+        if name == "__setitem__" or any(tensor is given[0] for tensor in made):
+            # It may have been written in place, and through a view.
+            self.start([given[0], base_of(given[0])])
         lengths = [self._lengths[id(tensor)] for tensor in given if id(tensor) in self._selected]
         for tensor in made:
             kept = tensor.shape[:1] if _selects(name, given) else [size for size in tensor.shape if size in lengths]

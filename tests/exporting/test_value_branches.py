@@ -93,7 +93,23 @@ class Silenced(nn.Module):
             return x / 1000 if x.max() > 1000 else x * 2
 
 
-@pytest.mark.parametrize("kind", [ThroughNumpy, Compared, Silenced, Sentinel])
+class ThroughAView(nn.Module):
+    def forward(self, x):
+        kept = torch.zeros(8)
+        kept[:1].copy_(x.max())
+        return x / 1000 if kept.max() > 1000 else x * 2
+
+
+class AfterAScript(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scripted = torch.jit.script(nn.ReLU())
+
+    def forward(self, x):
+        return x / 1000 if self.scripted(x).max() > 1000 else x * 2
+
+
+@pytest.mark.parametrize("kind", [ThroughNumpy, Compared, Silenced, Sentinel, ThroughAView, AfterAScript])
 @pytest.mark.parametrize("route", ["legacy", "direct"])
 def test_a_trace_that_froze_a_value_is_refused_and_names_the_line(kind, route):
     with pytest.raises(ovdeploy.ExportError, match=r"test_value_branches\.py, line \d+.*\n.*torch\.where"):
