@@ -26,6 +26,9 @@ from ovdeploy.exporting.divergence import LayerDifference, compare_layers
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.probing import attempt, run_example
 from ovdeploy.exporting.reference import Case, Reference
+from ovdeploy.modalities.base import Modality
+from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.table import TablePreprocessing
 from ovdeploy.results import Result
 from ovdeploy.runtime.onnx_session import OnnxSettings
 from ovdeploy.signature import Signature, Tensors
@@ -50,6 +53,8 @@ class CompareResult(Result):
     # On real samples: the task's label-free metric of the second model against the first, and what changed most.
     agreement: float | None = None
     changes: Changes | None = None
+    # Each bundle's preprocessing, where they differ. Such bundles do not match, even if their graphs do.
+    preprocessing: tuple[str, str] | None = None
 
 
 def compare_forms(
@@ -80,12 +85,7 @@ def compare_forms(
             raise InputError(
                 f"One model takes {', '.join(reference.example)}, and the other {', '.join(other.example)}."
             )
-        if reference.has_manifest and other.has_manifest:
-            steps = [side.encoder().manifest.preprocessing for side in (reference, other)]
-            if steps[0] != steps[1]:
-                journal.warn(
-                    f"Tensors are compared, and the bundles prepare them differently: {steps[0]}, and {steps[1]}."
-                )
+        preparations = _different_preprocessing(reference, other)
         allowed = max(TOLERANCES.get(side.precision, TOLERANCES["int8"]) for side in (reference, other))
         allowed = allowed if tolerance is None else tolerance
         # Quantizers' ranges fit real inputs. On synthetic ones, even a good INT8 model differs from the float one.
@@ -117,7 +117,7 @@ def compare_forms(
     return CompareResult(
         display_name(first),
         display_name(second),
-        parity.passed,
+        parity.passed and preparations is None,
         allowed,
         parity,
         differences,
@@ -125,7 +125,27 @@ def compare_forms(
         "onnxruntime" if session else "openvino",
         agreement,
         changes,
+        preparations,
     )
+
+
+def _different_preprocessing(first: ComparedModel, second: ComparedModel) -> tuple[str, str] | None:
+    """Return how each bundle prepares its inputs, if the same item would give them different tensors."""
+    if not (first.has_manifest and second.has_manifest):
+        return None
+    one, other = (side.encoder().manifest.preprocessing for side in (first, second))
+    # A bundle learns the names of a table's columns from the first one that it meets.
+    if not one or not other or TablePreprocessing() in (one, other) or _spelled_out(one) == _spelled_out(other):
+        return None
+    return str(one), str(other)
+
+
+def _spelled_out(steps: Modality) -> Modality:
+    """Return the steps with a mean and a deviation for each channel, where one number stands for them all."""
+    if not isinstance(steps, ImagePreprocessing):
+        return steps
+    mean, std = (values * (steps.channels // len(values)) for values in (steps.mean, steps.std))
+    return dataclasses.replace(steps, mean=mean, std=std)
 
 
 @dataclass(eq=False)

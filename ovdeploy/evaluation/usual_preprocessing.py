@@ -69,7 +69,7 @@ def prepared_as(wanted: ImagePreprocessing, given: ImagePreprocessing, tensor: A
     if wanted == given:
         return tensor.astype(np.float32, copy=False)
     axis = -1 if given.layout == "NHWC" else -3
-    values = np.moveaxis(tensor, axis, -1).astype(np.float32)
+    values: Array = np.moveaxis(tensor, axis, -1).astype(np.float32)
     pixels = values / 255 if given.embedded else values * given.std + given.mean
     pixels = pixels if wanted.color == given.color else pixels[..., ::-1]
     values = (pixels - wanted.mean) / wanted.std

@@ -103,6 +103,33 @@ def test_the_named_flags_mend_the_bundle_itself(cli):
     assert ovdeploy.evaluate("mended.ov", data).value == 1
 
 
+def build():
+    """A model that can be trained and pruned, and answers by the level of red after ImageNet's normalisation."""
+    stem = nn.Conv2d(3, 3, 1, bias=False)
+    stem.weight.data = torch.eye(3)[:, :, None, None]
+    return nn.Sequential(stem, Expecting(RedLevel(), *IMAGENET))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["evaluate"],
+        ["quantize"],
+        ["quantize", "--metric", "agreement"],
+        ["finetune", "--train-data", "levels1"],
+        ["prune", "--train-data", "levels1"],
+        ["optimize"],
+    ],
+    ids=" ".join,
+)
+def test_every_verb_that_meets_labels_stops(cli, command):
+    torch.save(build().state_dict(), "net.pth")
+    write_levels(seed=1)
+    model = "net.pth", "--arch", f"{__file__}:build", "--input-shape", "1,3,8,8"
+    outcome = cli(command[0], *model, "--data", write_levels(), *command[1:])
+    assert outcome.status == 2 and "--mean 0.485,0.456,0.406" in " ".join(outcome.err.split())
+
+
 def test_what_the_user_states_is_not_tested():
     stated = {"mean": 0, "std": 1, "channel_order": "RGB"}
     bundle = ovdeploy.export(Expecting(RedLevel(), *IMAGENET), input_shape=SHAPE, data=write_levels(), **stated)

@@ -227,3 +227,11 @@ def test_softmax_suits_the_output():
         np.testing.assert_allclose(answer, single(X).sigmoid().detach(), atol=1e-6)
     with pytest.raises(ovdeploy.InputError, match="probabilities already"):
         ovdeploy.export(nn.Softmax(1), X, softmax=True)
+
+
+def test_bundles_that_prepare_images_differently_do_not_match(model, cli):
+    for name, mean in (("one.ov", 0.5), ("same.ov", (0.5, 0.5, 0.5)), ("other.ov", 0.1)):
+        ovdeploy.export(model, input_shape=tiny.SHAPE, mean=mean, output=name)
+    assert ovdeploy.compare("one.ov", "same.ov").match
+    outcome = cli("compare", "one.ov", "other.ov")
+    assert outcome.status == 3 and "mean 0.1" in outcome.out

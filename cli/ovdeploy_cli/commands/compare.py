@@ -52,6 +52,9 @@ def _render(result: CompareResult) -> Rendered:
     title = f"{result.first} and {result.second} {verb}, on {result.parity.inputs_checked} inputs"
     parts = [plain(title, "bold green" if result.match else "bold red"), parity_table(result.parity)]
     parts += [plain(output) for output in result.parity.outputs if output.problem]
+    if result.preprocessing:
+        sides = list(zip((result.first, result.second), result.preprocessing, strict=True))
+        parts += [plain(""), facts("They prepare their inputs differently", sides)]
     if changes := result.changes:
         rows = [("agreement", f"{result.agreement:.2%}"), ("changed", changes.changed), *figure_rows(changes)]
         rows += [(one.name, f"{one.before} → {one.after}") for one in changes.samples[:3] if one.before]
@@ -59,7 +62,7 @@ def _render(result: CompareResult) -> Rendered:
     if result.layers:
         layers = [(layer.module, f"{layer.error:.1e}", "" if layer.match else "differs") for layer in result.layers]
         parts += [plain(""), table(("module", "relative error", ""), layers)]
-        if not result.match:
+        if not result.parity.passed:
             place = f"in {result.first_divergence}" if result.first_divergence else "after the last shared module"
             parts.append(plain(f"They first diverge {place}.", "bold"))
     return Rendered(result.to_dict(), Group(*parts), missed=not result.match)
