@@ -138,13 +138,16 @@ def test_compare_takes_any_two_forms(checkpoint, bundle, quantized, images):
     assert not ovdeploy.compare(bundle, quantized.bundle, data=images, tolerance=1e-4).match
 
 
-def test_a_float_and_an_int8_model_are_compared_on_real_samples_or_the_difference_is_explained(cli, bundle, quantized):
+def test_a_float_and_an_int8_model_are_compared_on_real_samples_or_the_difference_is_explained(
+    cli, bundle, quantized, monkeypatch
+):
     outcome = cli("compare", bundle, quantized.bundle, "--json")
     assert (outcome.status, outcome.json["parity"]["inputs_checked"]) == (0, 4)
     assert outcome.json["parity"]["outputs"][0]["case"].endswith("of the data")
     assert "Using the data that" in outcome.err
 
-    # Away from the data that it recorded.
+    # On another machine, which has no record of the data.
+    monkeypatch.setenv("OVDEPLOY_CACHE_DIR", str(Path("other cache").resolve()))
     moved = shutil.copytree(quantized.bundle.path, "far/away.ov")
     outcome = cli("compare", bundle, moved, "--tolerance", "1e-6")
     assert outcome.status == 3
