@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import re
 import shlex
 from dataclasses import dataclass
@@ -12,26 +12,31 @@ from typing import Any, Unpack
 from ovdeploy import journal
 from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath, is_bundle, library_versions
 from ovdeploy.bundle.publishing import staging
+from ovdeploy.bundle.shareable import shareable
 from ovdeploy.config.defaults import check_options, output_for
 from ovdeploy.data.options import DataOptions
-from ovdeploy.errors import InputError, choose
+from ovdeploy.errors import BudgetError, InputError, choose
+from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.evaluation.formatting import format_drop, format_metric
 from ovdeploy.evaluation.parity import Parity
 from ovdeploy.packaging import describing
-from ovdeploy.packaging.checking import Accuracy, check
-from ovdeploy.packaging.graphs import save_graph
+from ovdeploy.packaging.checking import check
+from ovdeploy.packaging.graphs import PackagedGraph, save_graph
+from ovdeploy.packaging.judging import Accuracy, Terms, judge, verdict_of_bundle
 from ovdeploy.packaging.servers import SERVERS, VERSION_FOLDER
 from ovdeploy.results import Result
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import choose_task
 
 _STANDALONE = "standalone"
-_NOTABLE_DROP = 0.003
 _FROM_MANIFEST = ("task", "precision", "inference_precision", "preprocessing", "labels")
 
 
 @dataclass(frozen=True)
-class PackageResult(Result):
+class PackageResult(Verdict, Result):
+    """The verdict is on the package against the original model."""
+
+    # Where the package went, or would have gone.
     path: Path
     target: str
     # What a server calls the model.
@@ -57,7 +62,12 @@ def package(
     *,
     output: StrPath | None = None,
     data: Any = None,
+    drop: float | None = None,
+    relative: bool = False,
+    confidence: float | None = None,
     metric: Any = None,
+    lower_is_better: bool = False,
+    original: StrPath | None = None,
     samples: int | None = None,
     standalone_graph: bool = False,
     **options: Unpack[DataOptions],
@@ -65,15 +75,30 @@ def package(
     """Write a bundle as a folder for "standalone" OpenVINO, "ovms" or "triton", and check that against the bundle.
 
     A standalone graph takes an image's pixels and gives answers. A server gets the bundle's own graph, unless
-    `standalone_graph` is set. With `data`, the check uses real samples, and a graph that resizes is scored on them.
-    Raises ParityError, and writes nothing, where the package and the bundle differ.
+    `standalone_graph` is set. With `data`, the check uses real samples, and a graph that resizes is judged on them.
+    The budget is the bundle's unless `drop` is given, and counts from the `original` model.
+    Raises ParityError where the package and the bundle differ, or BudgetError after a miss, and writes nothing then.
     """
     check_options(options, DataOptions.__annotations__)
     target, bundle = choose("target", target, (_STANDALONE, *SERVERS)), Bundle(model)
     server, precision = SERVERS.get(target), bundle.manifest.inference_precision
     destination = output_for(bundle, f".{target}") if output is None else Path(output)
-    if data is None and (metric, samples) != (None, None):
-        raise InputError("--metric and --samples are for the check on real samples. Name those with --data.")
+    terms = Terms(
+        drop=drop,
+        relative=relative,
+        confidence=confidence,
+        metric=metric,
+        lower_is_better=lower_is_better,
+        original=original,
+    )
+    if data is None and (terms.is_set or samples is not None):
+        raise InputError("A budget, --metric and --samples are for the check on real samples. Name those with --data.")
+    changes_runtime = bundle.backend != "openvino"
+    if data is None and changes_runtime:
+        raise InputError(
+            f"{bundle} was judged under ONNX Runtime, and a package runs under OpenVINO. Name samples with --data to "
+            "judge it there, or package an IR from 'ovdeploy quantize' without --format onnx."
+        )
     if any(map(is_bundle, (destination, destination.resolve().parent))):
         raise InputError(f"{destination} is a bundle or lies in one, and a package needs its own folder. Change -o.")
     name = _model_name(bundle)
@@ -82,9 +107,11 @@ def package(
             f"{destination} holds the model '{other}', and a package holds one model. Choose another -o, or delete "
             "that folder."
         )
-    with staging(destination, listing=describing.PACKAGE) as stage, journal.recording() as messages:
-        if bundle.backend != "openvino":
-            journal.warn(f"{bundle} was judged under ONNX Runtime, and the package runs under OpenVINO. Evaluate it.")
+    with (
+        staging(destination, listing=describing.PACKAGE) as stage,
+        journal.recording() as messages,
+        contextlib.ExitStack() as scope,
+    ):
         if not bundle.is_folder:
             choose_task(bundle.signature, None)
         folder = stage.new_folder()
@@ -96,8 +123,12 @@ def package(
             start = "In this folder: " + " ".join(server.command('"$PWD"'))
         else:
             start = f"Compile {XML_FILE} in OpenVINO with INFERENCE_PRECISION_HINT set to {precision}."
-        checked = check(bundle, graph, data, options, metric, samples)
-        _warn_of_drop(checked.accuracy)
+        is_judged = data is not None and (bool(graph.bundle_input) or changes_runtime or terms.is_set)
+        checked = check(bundle, graph, data, options, scope, count=samples, is_judged=is_judged)
+        if checked.samples:
+            verdict, accuracy = judge(bundle, checked.samples, terms)
+        else:
+            verdict, accuracy = _inherited_verdict(bundle, graph), None
         notes = tuple(describing.left_to_the_caller(bundle, graph))
         describing.write_side_files(folder, bundle)
         describing.write_readme(folder, f"{name}, for {server.title if server else 'OpenVINO'}", start, graph, notes)
@@ -106,14 +137,19 @@ def package(
             "name": name,
             "signature": graph.signature,
             "threshold": graph.threshold,
-            **{key: getattr(bundle.manifest, key) for key in _FROM_MANIFEST},
-            **dataclasses.asdict(checked),
+            **{key: getattr(shareable(bundle.manifest), key) for key in _FROM_MANIFEST},
+            "parity": checked.parity,
+            "pixel_error": checked.pixel_error,
+            "accuracy": accuracy,
+            "verdict": verdict if verdict.metric else None,
             "bundle_hashes": bundle.manifest.hashes,
             "versions": library_versions(["openvino"]),
         }
         files = describing.write_listing(folder, facts)
-        stage.publish_folder(folder)
-    return PackageResult(
+        if verdict.met is not False:
+            stage.publish_folder(folder)
+    result = PackageResult(
+        **vars(verdict),
         path=destination,
         target=target,
         name=name,
@@ -122,12 +158,15 @@ def package(
         inference_precision=precision,
         parity=checked.parity,
         pixel_error=checked.pixel_error,
-        accuracy=checked.accuracy,
+        accuracy=accuracy,
         command=shlex.join(server.command(destination.resolve().as_posix())) if server else None,
         notes=notes,
         assumptions=tuple(messages.assumptions),
         warnings=tuple(messages.warnings),
     )
+    if result.met is False:
+        raise BudgetError(_explain_miss(result), result)
+    return result
 
 
 def _model_name(bundle: Bundle) -> str:
@@ -135,9 +174,22 @@ def _model_name(bundle: Bundle) -> str:
     return re.sub(r"[^\w.-]", "_", output_for(bundle, "").name, flags=re.ASCII).strip(".") or "model"
 
 
-def _warn_of_drop(accuracy: Accuracy | None) -> None:
-    if accuracy and accuracy.drop > _NOTABLE_DROP * (1 if accuracy.is_share else abs(accuracy.bundle)):
-        journal.warn(
-            f"The package's {format_metric(accuracy.metric)} is worse than the bundle's by "
-            f"{format_drop(accuracy.drop, accuracy.is_share)}, on top of the drop that the bundle was judged at."
-        )
+def _inherited_verdict(bundle: Bundle, graph: PackagedGraph) -> Verdict:
+    """Return the bundle's verdict, unless that says "met" and the package prepares its images in its own way."""
+    verdict = verdict_of_bundle(bundle)
+    return Verdict() if verdict.met and graph.bundle_input else verdict
+
+
+def _explain_miss(result: PackageResult) -> str:
+    drop, allowed = (format_drop(value, result.is_share) for value in (result.drop, result.allowed_drop))
+    reason = f"its {format_metric(result.metric or '')} is worse than the original model's by {drop}"
+    advice = ["a larger --drop"]
+    if result.accuracy:
+        reason += f", of which resizing in the graph costs {format_drop(result.accuracy.drop, result.is_share)}"
+        advice.append("--for ovms or triton, whose graph takes the bundle's own tensors")
+    if result.accuracy is None or result.accuracy.drop < result.drop:
+        advice.append("a bundle that is quantized to a smaller --drop")
+    return (
+        f"The package misses the budget of {allowed}, so nothing was written: {'; '.join(result.faults) or reason}. "
+        f"Try {'; '.join(advice)}."
+    )

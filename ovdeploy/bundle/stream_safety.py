@@ -38,11 +38,14 @@ def safe_for_streams(model: ov.Model) -> ov.Model:
 
 def _racing_conversions(model: ov.Model) -> list[ov.Node]:
     """Return the nodes that turn stored integers into the weights of a float layer which cannot unpack them."""
+    conversions = [node for node in model.get_ordered_ops() if _is_narrow_to_float(node)]
+    if not conversions:
+        return []
     constant = constant_nodes(model)
     rounded = _rounded_nodes(model)
     racing = []
-    for node in model.get_ordered_ops():
-        if node.get_name() not in constant or not _is_narrow_to_float(node):
+    for node in conversions:
+        if node.get_name() not in constant:
             continue
         uses = [use for use in _uses(node, constant) if use.get_node().get_type_name() in _LAYERS]
         operands = [port.get_node() for use in uses for port in use.get_node().input_values()]

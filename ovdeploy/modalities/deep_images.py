@@ -131,11 +131,14 @@ class DeepImage:
         return bool(has_bright_pixel or not np.any(self.values % _EIGHT_BIT_STEP))
 
     def _overflows(self, black: float, white: float) -> bool:
-        """Tell whether the image is on another scale. A camera has no values above its white; a CT window does."""
-        above = self.values > white
-        if black == 0 and white in _CAMERA_WHITES:
-            return bool(above.mean() > _MOST_MARKS)
-        return bool(above.all())
+        """Tell whether the image is on another scale."""
+        return bool(np.count_nonzero(self.values > white) > most_above_white(black, white, self.values.size))
+
+
+def most_above_white(black: float, white: float, count: Any) -> Any:
+    """Return how many of an image's `count` values may be above white. A camera has none there; a CT window does."""
+    is_camera = black == 0 and white in _CAMERA_WHITES
+    return count * _MOST_MARKS if is_camera else count - 1
 
 
 def _keyed_alpha(image: Image.Image, values: Array) -> Array | None:

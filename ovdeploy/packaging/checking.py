@@ -1,37 +1,38 @@
-"""Checks a saved package against its bundle, and measures what resizing in the graph does to the metric."""
+"""Checks that a saved package computes what its bundle does."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import itertools
-import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import openvino as ov
 from openvino import opset13 as ops
 from PIL import Image
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.data.dataset import Stream, stack
+from ovdeploy.data.dataset import Indexed, Stream, stack
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError, ParityError
-from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.parity import TOLERANCES, OutputParity, Parity, compare_outputs
-from ovdeploy.evaluation.scoring import Scores
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.modalities.image import ImagePreprocessing, open_image
 from ovdeploy.modalities.image_graph import IMAGE
 from ovdeploy.packaging.graphs import PackagedGraph, Port
+from ovdeploy.packaging.judging import Samples
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import example_inputs
-from ovdeploy.signature import Array, Tensors
+from ovdeploy.runtime.loading import exact_engine
+from ovdeploy.runtime.range_checks import wants_range_checks, with_range_checks
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
@@ -43,28 +44,16 @@ _MADE_UP_SIZES = ((375, 501), (641, 427), (45, 61))
 _PIXEL_ERROR = 0.5
 # A pixel at the edge of two classes may go to either, and a box at NMS's threshold may stay or go.
 _UNLIKE_SHARE = 0.03
-_PIXELS, _MADE_UP = "whole image", "a made-up"
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    """The bundle's metric and the package's, on the same samples."""
-
-    metric: str
-    bundle: float
-    package: float
-    # Positive where the package is worse.
-    drop: float
-    samples: int
-    is_share: bool
+_PIXELS, _PACKAGED = "whole image", "as the package makes it"
 
 
 @dataclass(frozen=True)
 class Checked:
     parity: Parity
     # The mean difference between the graph's resized pixels and the bundle's, in levels of 255.
-    pixel_error: float | None = None
-    accuracy: Accuracy | None = None
+    pixel_error: float | None
+    # What the package can be judged on, where that was asked for.
+    samples: Samples | None
 
 
 @dataclass(frozen=True)
@@ -86,29 +75,64 @@ class _WithPixels(ImagePreprocessing):
 
 
 def check(
-    bundle: Bundle, graph: PackagedGraph, data: Any, options: DataOptions, metric: Any = None, count: int | None = None
+    bundle: Bundle,
+    graph: PackagedGraph,
+    data: Any,
+    options: DataOptions,
+    scope: contextlib.ExitStack,
+    *,
+    count: int | None,
+    is_judged: bool,
 ) -> Checked:
-    """Raises ParityError where the two differ by more than rounding."""
+    """Run the package beside the bundle, and raise ParityError where the two differ by more than rounding.
+
+    With `is_judged`, the result has `count` samples of the data, or all, which last until `scope` closes.
+    """
     pair, manifest = _Pair(bundle, graph), bundle.manifest
     if graph.bundle_input:
         manifest = dataclasses.replace(manifest, preprocessing=_WithPixels(**vars(manifest.preprocessing)))
-    elif metric is not None:
-        raise InputError("--metric is for a package that resizes images. This one gives the bundle's own outputs.")
-    encoder, accuracy = Encoder(manifest, bundle.modality_files()), None
-    with contextlib.ExitStack() as scope:
-        dataset = Stream(()) if data is None else open_data(data, encoder, options, labelled=bool(graph.bundle_input))
-        dataset = dataset if count is None else some_of(dataset, count, scope)
+    encoder = Encoder(manifest, bundle.modality_files())
+    dataset = Stream(()) if data is None else open_data(data, encoder, options, labelled=is_judged)
+    dataset = dataset if count is None else some_of(dataset, count, scope)
+    if isinstance(dataset, Indexed):
+        real = list(dataset.subset(range(min(len(dataset), _REAL_SAMPLES))))
+    else:
         remaining = iter(dataset)
-        some = list(itertools.islice(remaining, SAMPLES_TO_SEE))
-        samples = [*_made_up(encoder), *some[:_REAL_SAMPLES]]
-        parity = Parity.of([pair.compare(sample) for sample in journal.track(samples, "Checking the package")])
-        if not parity.passed:
-            raise ParityError(f"The package differs from {bundle}: {parity.worst}. Nothing was written.", parity)
-        if some and graph.bundle_input:
-            chosen = resolve_metric(metric, bundle.manifest, [_without_pixels(sample) for sample in some])
-            tracked = journal.track(itertools.chain(some, remaining), "Scoring both", operator.length_hint(dataset))
-            accuracy = pair.score(tracked, Scores(chosen), Scores(chosen))
-    return Checked(parity, float(np.mean(pair.pixel_errors)) if pair.pixel_errors else None, accuracy)
+        real = list(itertools.islice(remaining, _REAL_SAMPLES))
+        dataset = Stream(itertools.chain(real, remaining))
+    parity = _parity(pair, list(_made_up(encoder)), real)
+    if not parity.passed:
+        raise ParityError(f"The package differs from {bundle}: {parity.worst}. Nothing was written.", parity)
+    pixel_error = float(np.mean(pair.pixel_errors)) if pair.pixel_errors else None
+    if not is_judged:
+        return Checked(parity, pixel_error, None)
+    if not graph.bundle_input:
+        return Checked(parity, pixel_error, Samples(data, options, dataset.stored(scope), None))
+    name, both = bundle.signature.inputs[0].name, dataset.mapped(pair.with_both_tensors).stored(scope)
+    of_bundle = both.mapped(lambda sample: dataclasses.replace(sample, inputs={name: sample.inputs[name]}))
+    of_package = both.mapped(lambda sample: dataclasses.replace(sample, inputs={name: sample.inputs[_PACKAGED]}))
+    return Checked(parity, pixel_error, Samples(data, options, of_bundle, of_package))
+
+
+def _parity(pair: _Pair, made_up: list[Sample], real: list[Sample]) -> Parity:
+    cases = []
+    for sample in made_up:
+        try:
+            cases.append(pair.compare(sample, is_made_up=True))
+        except InputError as error:
+            if not real:
+                raise InputError(
+                    f"The package cannot be checked on {sample.name}; name real samples with --data. {error}"
+                ) from error
+    for number, sample in enumerate(journal.track(real, "Checking the package"), 1):
+        # The package stores this name, so it must not be the file's.
+        numbered = dataclasses.replace(sample, name=f"sample {number} of the data")
+        cases.append(pair.compare(numbered, is_made_up=False))
+    return Parity.of(cases)
+
+
+def _engine(model: ov.Model, signature: Signature, settings: Settings) -> Engine:
+    return exact_engine(model, signature, settings) or Engine(model, signature, settings)
 
 
 class _Pair:
@@ -117,7 +141,10 @@ class _Pair:
     def __init__(self, bundle: Bundle, graph: PackagedGraph) -> None:
         self.graph, self.manifest, self.signature = graph, bundle.manifest, bundle.signature
         settings = Settings(inference_precision=self.manifest.inference_precision)
-        self.reference = Engine(bundle.read_model(), self.signature, settings)
+        own_graph = bundle.read_model()
+        if wants_range_checks(bundle):
+            own_graph = with_range_checks(own_graph, self.signature)
+        self.reference = _engine(own_graph, self.signature, settings)
         saved = graph.read()
 
         def engine(ports: Iterable[Port], *, keeps_outputs: bool) -> Engine:
@@ -126,7 +153,8 @@ class _Pair:
             model.add_results([ops.result(nodes[name].output(index)) for name, index in ports])
             for result in () if keeps_outputs else own:
                 model.remove_result(result)
-            return Engine.of_any_outputs(model, graph.signature, settings)
+            outputs = tuple(TensorSpec(str(index), (), "float32") for index in range(len(model.outputs)))
+            return _engine(model, Signature(graph.signature.inputs, outputs), settings)
 
         self._package = engine(graph.bundle_outputs.values(), keeps_outputs=True)
         self._preprocess = engine([graph.bundle_input], keeps_outputs=False) if graph.bundle_input else None
@@ -134,40 +162,39 @@ class _Pair:
         self._tolerance = TOLERANCES["fp32" if is_exact else "int8"]
         self.pixel_errors: list[float] = []
 
-    def compare(self, sample: Sample) -> list[OutputParity]:
+    def compare(self, sample: Sample, *, is_made_up: bool) -> list[OutputParity]:
         """Each stage by itself: an INT8 model would turn one rounded pixel into errors that hide a real one."""
         found, inputs = [], sample.inputs
-        outputs, answers = self._of_package(sample)
         if self._preprocess:
-            (name,), (tensor,) = _without_pixels(sample).inputs, self._preprocess(inputs[_PIXELS]).values()
-            found, inputs = [self._pixel_parity(inputs[name], tensor, sample.name)], {name: tensor}
-        found += compare_outputs(self._of_bundle(Sample(inputs)), outputs, sample.name, self._tolerance)
+            name, tensor = self.signature.inputs[0].name, self._packaged_tensor(sample)
+            found.append(self._pixel_parity(inputs[name], tensor, sample.name, is_made_up=is_made_up))
+            inputs = {name: tensor}
+        # The bundle goes first, as it has the clearer words for an input that both refuse.
+        wanted = self._of_bundle(Sample(inputs))
+        outputs, answers = self._of_package(sample)
+        found += compare_outputs(wanted, outputs, sample.name, self._tolerance)
         if answers:
             options = {} if self.graph.least_score is None else {"threshold": self.graph.least_score}
             prediction = Task.of(self.manifest).decode(outputs, sample.context, **options)
             found += _compare_answers(prediction, answers, self.graph.threshold, sample.name)
         return found
 
-    def score(self, samples: Iterable[Sample], before: Scores, after: Scores) -> Accuracy:
-        metric = before.metric
-        for index, whole in enumerate(samples):
-            sample = _without_pixels(whole)
-            reference = self._of_bundle(sample)
-            target = metric.imitate(reference, sample) if metric.imitate else None
-            before.add(index, reference, sample, target)
-            after.add(index, self._of_package(whole)[0], sample, target)
-        before.warn_of_problems()
-        old, new = before.value, after.value
-        drop = old - new if metric.higher_is_better else new - old
-        return Accuracy(metric.name, old, new, drop, len(before.records), metric.is_share)
+    def with_both_tensors(self, sample: Sample) -> Sample:
+        """Return the sample with the tensor that the package makes of its pixels, in place of those."""
+        name = self.signature.inputs[0].name
+        return dataclasses.replace(sample, inputs={name: sample.inputs[name], _PACKAGED: self._packaged_tensor(sample)})
+
+    def _packaged_tensor(self, sample: Sample) -> Array:
+        assert self._preprocess
+        if _PIXELS not in sample.inputs:
+            raise InputError("The data holds ready tensors, and this package takes whole images. Name some images.")
+        return self._preprocess.in_order(sample.inputs[_PIXELS])[0]
 
     def _of_bundle(self, sample: Sample) -> Tensors:
         return self._first(self.reference(stack([sample], self.signature.fixed_batch)))
 
     def _of_package(self, sample: Sample) -> tuple[Tensors, Tensors]:
         """The bundle's outputs as the package computes them, and its answers."""
-        if self._preprocess and _PIXELS not in sample.inputs:
-            raise InputError("The data holds ready tensors, and this package takes whole images. Name some images.")
         feed = {IMAGE: sample.inputs[_PIXELS]} if self._preprocess else stack([sample], self.signature.fixed_batch)
         arrays = iter(self._package.in_order(feed))
         given = {spec.name: next(arrays) for spec in self.graph.signature.outputs}
@@ -180,7 +207,7 @@ class _Pair:
         is_filled = (self.signature.fixed_batch or 1) > 1
         return {s.name: outputs[s.name].take([0], s.batch_axis) if is_filled else outputs[s.name] for s in specs}
 
-    def _pixel_parity(self, wanted: Array, got: Array, case: str) -> OutputParity:
+    def _pixel_parity(self, wanted: Array, got: Array, case: str, *, is_made_up: bool) -> OutputParity:
         images = self.manifest.preprocessing
         assert isinstance(images, ImagePreprocessing)
         if wanted.shape != got.shape:
@@ -188,19 +215,15 @@ class _Pair:
         errors = np.abs(wanted.astype(np.float32) - got) * (1 if images.embedded else 255 * np.mean(images.std))
         self.pixel_errors.append(float(errors.mean()))
         # The package gets whole photos, where such a bundle shrinks them as it decodes. Made-up images are no JPEGs.
-        is_comparable = not images.fast_decode or case.startswith(_MADE_UP)
+        is_comparable = not images.fast_decode or is_made_up
         return OutputParity("pixels", case, 0.0, self.pixel_errors[-1] * is_comparable, _PIXEL_ERROR)
-
-
-def _without_pixels(sample: Sample) -> Sample:
-    return dataclasses.replace(sample, inputs={name: x for name, x in sample.inputs.items() if name != _PIXELS})
 
 
 def _made_up(encoder: Encoder) -> Iterator[Sample]:
     images, signature = encoder.manifest.preprocessing, encoder.manifest.signature
     if isinstance(images, AudioPreprocessing):
-        noise = np.random.default_rng(0).uniform(-0.5, 0.5, images.sample_rate)
-        yield Sample(encoder(noise).inputs, name=f"{_MADE_UP} clip")
+        noise = np.random.default_rng(0).uniform(-0.5, 0.5, signature.inputs[0].shape[-1] or images.sample_rate)
+        yield Sample(encoder(noise).inputs, name="a made-up clip")
         return
     if not isinstance(images, _WithPixels):
         inputs = example_inputs(signature)
@@ -214,7 +237,7 @@ def _made_up(encoder: Encoder) -> Iterator[Sample]:
     for height, width in (exported, *(_MADE_UP_SIZES if images.size else ())):
         patches = Image.fromarray(rng.integers(0, 256, (12, 12, 3), np.uint8))
         encoded = encoder(patches.resize((width, height), Image.Resampling.BICUBIC))
-        yield Sample(encoded.inputs, None, encoded.context, f"{_MADE_UP} {width}×{height} image")
+        yield Sample(encoded.inputs, None, encoded.context, f"a made-up {width}×{height} image")
 
 
 def _compare_answers(wanted: Prediction, got: Tensors, threshold: float | None, case: str) -> list[OutputParity]:

@@ -29,7 +29,10 @@ def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
     if isinstance(modality, ImagePreprocessing) and graph.bundle_input:
         colour = "grey" if modality.color == "L" else "RGB"
         values = "{:g} to {:g}".format(*modality.pixel_range) if modality.pixel_range else "0 to 255"
-        yield f"Decode the image file, turn it upright, and pass its {colour} pixels at any size, from {values}."
+        yield (
+            f"Decode the image file, turn it upright, lay any transparent parts on white (on black under white ink), "
+            f"and pass its {colour} pixels at any size, from {values}."
+        )
     elif modality:
         how = "cannot go into a graph" if modality.files else "is not in the graph"
         files = "".join(f"{name} and " for name in modality.files)
@@ -40,12 +43,8 @@ def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
             yield "Split a long item into overlapping windows, and join their answers."
     if not graph.answers:
         yield f"The outputs are the model's own. {task.output_meaning}".strip()
-    for limit in manifest.signature.limits:
-        yield f"Nothing checks that {limit}: {limit.reason}."
-    if any(spec.dtype == "int64" for spec in graph.signature.inputs):
-        yield "Nothing checks the integers: OpenVINO cuts them to 32 bits, and gives zeros for an id outside a table."
     if bundle.has_full_range_weights:
-        yield "Its INT8 weights need VNNI. On an x86 CPU without it their sums saturate, which costs accuracy."
+        yield "Its INT8 weights need VNNI. On an x86 CPU without it their sums would saturate, so every call fails."
 
 
 def write_side_files(folder: Path, bundle: Bundle) -> None:
@@ -59,7 +58,13 @@ def write_readme(folder: Path, title: str, start: str, graph: PackagedGraph, not
     meanings = {name: f": {meaning}" for name, meaning in graph.answers.items()}
     outputs = [f"{spec}{meanings.get(spec.name, '')}" for spec in graph.signature.outputs]
     outputs += [f"Line n of {LABELS_FILE} names class n, from 0."] * (folder / LABELS_FILE).exists()
-    sections = {"To run it": [start], "Inputs": graph.signature.inputs, "Outputs": outputs, "Left to you": notes}
+    sections = {
+        "To run it": [start],
+        "Inputs": graph.signature.inputs,
+        "Rules: a call that breaks one fails, and OpenVINO's error names it": graph.rules,
+        "Outputs": outputs,
+        "Left to you": notes,
+    }
     parts = [f"{heading}\n" + "".join(f"  {line}\n" for line in lines) for heading, lines in sections.items() if lines]
     write_utf8(folder / README_FILE, "\n".join([f"{title}\n", *parts]))
 

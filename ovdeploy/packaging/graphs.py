@@ -14,9 +14,9 @@ from openvino import opset13 as ops
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.openvino_internals import keep_in_f32
 from ovdeploy.bundle.publishing import DYNAMIC_QUANTIZATION, save_ir
-from ovdeploy.bundle.stream_safety import safe_for_streams
 from ovdeploy.modalities.image import ImagePreprocessing
-from ovdeploy.modalities.image_graph import IMAGE, Axes, preprocess
+from ovdeploy.modalities.image_graph import IMAGE, preprocess
+from ovdeploy.packaging.guards import bundle_guards, guarded, image_guards
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.symbolic import Symbol, Symbols, concatenate
 from ovdeploy.tasks.base import Task
@@ -40,17 +40,22 @@ class PackagedGraph:
     # The lowest score that it gives, and the one that its output `count` counts from.
     least_score: float | None = None
     threshold: float | None = None
+    # The rules for its inputs. It fails on an input that breaks one.
+    rules: tuple[str, ...] = ()
 
     def read(self) -> ov.Model:
         return ov.Core().read_model(self.path, config={"ENABLE_MMAP": False})
 
 
 def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGraph:
-    manifest, model = bundle.manifest, safe_for_streams(bundle.read_model())
+    manifest, model = bundle.manifest, bundle.read_model()
     signature, own_nodes = manifest.signature, {node.get_name() for node in model.get_ops()}
     inputs, tensor, axes = [spec.name for spec in signature.inputs], None, None
+    guards = bundle_guards(bundle, model)
     if standalone and isinstance(manifest.preprocessing, ImagePreprocessing):
-        tensor, axes = _take_pixels(model, manifest.preprocessing, signature.inputs[0])
+        image, tensor, axes = preprocess(manifest.preprocessing, signature.inputs[0])
+        _replace_input(model, image, tensor, manifest.preprocessing, signature.inputs[0])
+        guards += image_guards(image, axes, manifest.preprocessing)
         inputs = [IMAGE]
     outputs: Symbols = {}
     for spec, result in zip(signature.outputs, model.get_results(), strict=True):
@@ -61,9 +66,10 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
     answers = {name: answer for name, (answer, _) in decoded.outputs.items()} if decoded else {}
     kept = {name: output for name, output in outputs.items() if not (decoded and name in decoded.read)}
     given = answers | {f"model_{name}" if name in answers else name: output for name, output in kept.items()}
+    first = next(iter(given))
     if tensor:
-        first = next(iter(given))
         given[first] = _depending_on(tensor, given[first])
+    given[first] = guarded(given[first], guards)
     _set_ports(model, inputs, given)
     # For callers that name no precision: OpenVINO would then choose BF16 on newer CPUs, and FP16 on GPUs.
     is_f32 = manifest.inference_precision == "f32"
@@ -72,7 +78,8 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
     ports = {name: _port_of(output) for name, output in outputs.items() if output.port.get_node().get_name() in left}
     is_dynamic = model.has_rt_info(DYNAMIC_QUANTIZATION) and model.get_rt_info(DYNAMIC_QUANTIZATION).astype(str) != "0"
     graph = PackagedGraph(save_ir(model, folder, dynamic_quantization=is_dynamic), signature, ports, made)
-    graph = dataclasses.replace(graph, signature=_unbatched_signature(graph.read()))
+    rules = tuple(dict.fromkeys(guard.rule for guard in guards))
+    graph = dataclasses.replace(graph, signature=_unbatched_signature(graph.read()), rules=rules)
     if not decoded:
         return graph
     meanings = {name: meaning for name, (_, meaning) in decoded.outputs.items()}
@@ -88,8 +95,10 @@ def _unbatched_signature(model: ov.Model) -> Signature:
     return Signature(inputs, outputs)
 
 
-def _take_pixels(model: ov.Model, images: ImagePreprocessing, target: TensorSpec) -> tuple[Symbol, Axes]:
-    image, tensor, axes = preprocess(images, target)
+def _replace_input(
+    model: ov.Model, image: Symbol, tensor: Symbol, images: ImagePreprocessing, target: TensorSpec
+) -> None:
+    """Make `image` the model's input, and feed the model with the `tensor` that is made from it."""
     batch = (target.shape[0] or 1) if len(target.shape) == 4 else 1
     fed = concatenate([tensor] * batch) if batch > 1 else tensor
     if fed.port.get_partial_shape().is_dynamic and images.size:
@@ -101,7 +110,6 @@ def _take_pixels(model: ov.Model, images: ImagePreprocessing, target: TensorSpec
     model.remove_parameter(old)
     model.add_parameters([image.port.get_node()])
     model.validate_nodes_and_infer_types()
-    return tensor, axes
 
 
 def _depending_on(tensor: Symbol, output: Symbol) -> Symbol:

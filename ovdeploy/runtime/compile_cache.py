@@ -23,7 +23,7 @@ from ovdeploy.runtime.engine import Build
 from ovdeploy.user_cache import cache_folder, entry_name, write_entry
 
 # An entry is this line, the SHA-256 of the rest, and the model as OpenVINO exports it.
-HEADER = b"ovdeploy-compiled 2\n"
+HEADER = b"ovdeploy-compiled 3\n"
 MAX_BYTES = 4 << 30
 _OWN_FILE = re.compile(r"[0-9a-f]{40}(\.compiled|\.\w+\.compiled\.draft)")
 

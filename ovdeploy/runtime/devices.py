@@ -29,6 +29,9 @@ MODES = ("latency", "throughput")
 _PRECISIONS = {"f32": "f32", "fp32": "f32", "f16": "f16", "fp16": "f16", "bf16": "bf16", "auto": "auto"}
 _OWN_CACHE = ("CACHE_DIR", "CACHE_PATH")
 _CHANNELS = 32
+# The input of `int8_layer`, and the least that it gives where no sum saturates.
+BRIGHTEST = np.full((1, _CHANNELS, 4, 4), 255, np.float32)
+UNSATURATED = 0.99 * 255 * 127 * _CHANNELS
 
 
 @functools.cache
@@ -240,16 +243,19 @@ def saturates(device: str) -> bool:
     Without VNNI, x86 adds pairs of 8-bit products in 16 bits, and two products of 255 and 127 do not fit.
     """
     with lifecycle.in_openvino():
-        total = int8_convolution(device)(np.full((1, _CHANNELS, 4, 4), 255, np.float32))[0].min()
-    return bool(total < 0.99 * 255 * 127 * _CHANNELS)
+        total = int8_convolution(device)(BRIGHTEST)[0].min()
+    return bool(total < UNSATURATED)
+
+
+def int8_layer(pixels: ov.Node) -> ov.Node:
+    """Return a small convolution of `pixels` whose weights are all 127, to see what a device makes of it."""
+    weights = opset13.constant(np.full((_CHANNELS, _CHANNELS, 1, 1), 127, np.float32))
+    return opset13.convolution(quantized(pixels, 0, 255), quantized(weights, -127, 127), [1, 1], [0, 0], [0, 0], [1, 1])
 
 
 def int8_convolution(device: str) -> ov.CompiledModel:
-    """A small layer whose weights are all 127, to see what the device makes of it."""
-    pixels = opset13.parameter([1, _CHANNELS, 4, 4], np.float32)
-    weights = opset13.constant(np.full((_CHANNELS, _CHANNELS, 1, 1), 127, np.float32))
-    layer = opset13.convolution(
-        quantized(pixels, 0, 255), quantized(weights, -127, 127), [1, 1], [0, 0], [0, 0], [1, 1]
-    )
+    """Compile `int8_layer` by itself."""
+    pixels = opset13.parameter(BRIGHTEST.shape, np.float32)
+    model = ov.Model([int8_layer(pixels)], [pixels])
     with lifecycle.in_openvino():
-        return core().compile_model(ov.Model([layer], [pixels]), device, {"INFERENCE_PRECISION_HINT": "f32"})
+        return core().compile_model(model, device, {"INFERENCE_PRECISION_HINT": "f32"})

@@ -73,7 +73,7 @@ def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
         try:
             return build(device)
         except InputError as error:
-            journal.warn(f"Skipping {device}: {error}")
+            journal.warn_aloud(f"Skipping {device}: {error}")
     return build(last)
 
 

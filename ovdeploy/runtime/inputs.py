@@ -16,7 +16,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape, to_array
 
 _INT32 = np.iinfo(np.int32)
-_WIDE_INTEGERS = ("int64", "uint64", "uint32")
+WIDE_INTEGERS = ("int64", "uint64", "uint32")
 
 
 class InputChecker:
@@ -28,7 +28,7 @@ class InputChecker:
     def __init__(self, signature: Signature, *, any_batch: bool, narrow_integers: bool) -> None:
         self._signature, self._any_batch = signature, any_batch
         specs = signature.inputs
-        self._wide = [i for i, spec in enumerate(specs) if narrow_integers and spec.dtype in _WIDE_INTEGERS]
+        self._wide = [i for i, spec in enumerate(specs) if narrow_integers and spec.dtype in WIDE_INTEGERS]
         names = [spec.name for spec in specs]
         self._limits = [(names.index(limit.input), limit) for limit in signature.limits]
         # Otherwise an input passes if one of its shape and type has.
@@ -55,11 +55,24 @@ class InputChecker:
     def _in_full(self, values: Sequence[Any]) -> list[Array]:
         specs = self._signature.inputs
         arrays = [checked(spec, value, any_batch=self._any_batch) for spec, value in zip(specs, values, strict=True)]
+        for spec, array in zip(specs, arrays, strict=True):
+            if array.size == 0 and not may_be_empty(spec):
+                raise InputError(
+                    f"Input '{spec.name}' is empty: its shape is {format_shape(array.shape)}. Give at least one value."
+                )
         if (self._shares_batch or self._any_batch) and len({len(array) for array in arrays}) > 1:
             sizes = ", ".join(f"{spec.name} {len(array)}" for spec, array in zip(specs, arrays, strict=True))
             raise InputError(f"The inputs have different batch sizes: {sizes}.")
         self._passed = [(array.shape, array.dtype) for array in arrays]
         return arrays
+
+
+def may_be_empty(spec: TensorSpec) -> bool:
+    """Return whether the model was made for an empty input here.
+
+    OpenVINO skips a layer whose input is empty, and so would answer with what the call before left in its output.
+    """
+    return 0 in spec.shape or 0 in (spec.example_shape or ())
 
 
 def _require_32_bits(spec: TensorSpec, array: Array) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import openvino as ov
@@ -179,12 +179,3 @@ def time_by_module(times: list[KernelTime], modules: Mapping[str, str]) -> tuple
         seconds, kinds = sum(time.seconds for time in own), tuple(dict.fromkeys(time.kernel.kind for time in own))
         rows.append(ModuleTime(module, kinds, own[0].kernel.precision, seconds * 1000, seconds / total))
     return tuple(sorted(rows, key=lambda row: -row.milliseconds))
-
-
-def seconds_by_layer(times: list[KernelTime], layers: Collection[str]) -> dict[str, float]:
-    own_names, seconds = {name: name for name in layers}, dict.fromkeys(layers, 0.0)
-    for time in times:
-        for layer in {module_of(source, own_names) for source in time.kernel.sources}:
-            if layer and time.kernel.computes:
-                seconds[layer] += time.seconds
-    return seconds

@@ -124,11 +124,11 @@ class Loader:
             if build:
                 return build
         graph = self.graph()
-        # An IR from elsewhere may count on the zeros that OpenVINO defines for an index outside a table.
-        if self.checks_ranges and self.bundle.path.suffix.lower() != ".xml":
-            from ovdeploy.runtime.range_checks import with_range_checks
+        if self.checks_ranges:
+            from ovdeploy.runtime.range_checks import wants_range_checks, with_range_checks
 
-            graph = with_range_checks(graph, self.bundle.signature)
+            if wants_range_checks(self.bundle):
+                graph = with_range_checks(graph, self.bundle.signature)
         build = compile_graph(folded(graph) if in_float else graph, device, settings)
         # Named anew, as a plain file may have changed since it was first read.
         if entry := self._entry(device, settings):

@@ -57,6 +57,7 @@ class _Arguments:
         loader = Loader(bundle, self.batch, compile_cache.chosen_folder(self.cache))
         try:
             engine = loader.engine(dataclasses.replace(self.settings, inference_precision=precision))
+            _refuse_state(bundle, engine)
             engine.quota = ThreadQuota(self.settings.threads)
             warn_if_saturating(bundle, engine.device)
             warn_if_judged_elsewhere(bundle, engine.build)
@@ -340,6 +341,17 @@ class Predictor:
             if self._closed:
                 raise OvdeployError("This Predictor is closed; make a new one.")
             return self._engine or self._load(self._arguments.path)
+
+
+def _refuse_state(bundle: Bundle, engine: Engine) -> None:
+    """Calls share their infer requests, so each would get the state that some other call left."""
+    with lifecycle.in_openvino():
+        keeps_state = bool(engine.compiled.create_infer_request().query_state())
+    if keeps_state:
+        raise InputError(
+            f"{bundle} keeps a state between calls, and a Predictor's calls must be independent. Convert the model "
+            "with its state as inputs and outputs, or run it in OpenVINO itself."
+        )
 
 
 def _counting_cuts(items: Iterable[Encoded]) -> Iterator[Encoded]:

@@ -15,6 +15,7 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
+from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.runtime.engine import RANGE_CHECKS
 from ovdeploy.signature import Array, Signature
@@ -43,13 +44,42 @@ class _Check(NamedTuple):
     high: ov.Output
 
 
+class MeasuredRange(NamedTuple):
+    """One integer tensor that the inputs steer. Each of the last four is a node's output, with one number."""
+
+    problem: str
+    operator: str
+    inputs: list[str]
+    least: ov.Output
+    greatest: ov.Output
+    low: ov.Output
+    high: ov.Output
+
+
+def wants_range_checks(bundle: Bundle) -> bool:
+    """Return False for an IR from elsewhere, which may count on OpenVINO's zeros for an index outside a table."""
+    return bundle.path.suffix.lower() != ".xml"
+
+
 def with_range_checks(model: ov.Model, signature: Signature) -> ov.Model:
-    """`model`, with the checks added to it if it needs any."""
+    """Return `model`, with the checks added to it if it needs any."""
+    ranges = measure_ranges(model, signature)
+    if ranges:
+        rows = [number for one in ranges for number in (one.least, one.greatest, one.low, one.high)]
+        told = [(one.problem, one.operator, one.inputs) for one in ranges]
+        output = ops.concat(rows, 0).output(0)
+        output.set_names({RANGE_CHECKS + json.dumps(told)})
+        model.add_results([ops.result(output)])
+    return model
+
+
+def measure_ranges(model: ov.Model, signature: Signature) -> list[MeasuredRange]:
+    """Make the nodes that measure each integer which may go out of range. No output of `model` uses them yet."""
     # The inputs whose values, and whose sizes, each node's outputs come from.
     values = {p.get_name(): {spec.name} for p, spec in zip(model.get_parameters(), signature.inputs, strict=True)}
     sizes = {name: set(inputs) for name, inputs in values.items()}
     counted: set[str] = set()
-    rows, told = [], []
+    ranges = []
     for node in model.get_ordered_ops():
         name, kind, ports = node.get_name(), node.get_type_name(), node.input_values()
         sources = [port.get_node().get_name() for port in ports]
@@ -64,13 +94,10 @@ def with_range_checks(model: ov.Model, signature: Signature) -> ov.Model:
         if kind == "Gather" and not checks and sources[1] in counted and sizes[sources[1]] and not sizes[sources[0]]:
             checks, inputs = [c._replace(problem="position") for c in _index(node, ())], sizes[sources[1]]
         for check in checks:
-            rows += _row(check)
-            told.append((check.problem, kind, sorted(inputs)))
-    if rows:
-        output = ops.concat(rows, 0).output(0)
-        output.set_names({RANGE_CHECKS + json.dumps(told)})
-        model.add_results([ops.result(output)])
-    return model
+            flat = _flat(check.tensor)
+            least, greatest = _reduced(ops.reduce_min, flat, 0), _reduced(ops.reduce_max, flat, 0)
+            ranges.append(MeasuredRange(check.problem, kind, sorted(inputs), least, greatest, check.low, check.high))
+    return ranges
 
 
 class RangeChecks:
@@ -140,11 +167,6 @@ def _index(node: ov.Node, embedding_rows: Collection[int]) -> Iterator[_Check]:
 
 def _within(problem: str, tensor: ov.Output, most: ov.Output) -> _Check:
     return _Check(problem, tensor, ops.negative(most).output(0), most)
-
-
-def _row(check: _Check) -> list[ov.Output]:
-    flat = _flat(check.tensor)
-    return [_reduced(ops.reduce_min, flat, 0), _reduced(ops.reduce_max, flat, 0), check.low, check.high]
 
 
 def _reduced(how: Callable[..., ov.Node], flat: ov.Output, neutral: int) -> ov.Output:

@@ -5,20 +5,29 @@ from __future__ import annotations
 import shlex
 import subprocess
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.folder import Bundle, Manifest
+from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.runtime.devices import is_arm, kind_of
 from ovdeploy.runtime.engine import Build
 
 _said: set[tuple[object, ...]] = set()
 
 
+def judged_step(manifest: Manifest) -> Mapping[str, Any] | None:
+    """Return the step that made the bundle, if it measured the accuracy."""
+    step = next((step for step in reversed(manifest.steps) if "met" in step), None)
+    return step if step and (step["met"] is not None or step.get("metric")) else None
+
+
 def warn_if_judged_elsewhere(bundle: Bundle, build: Build) -> None:
     """Once in a process, for each bundle, kind of device and precision."""
     manifest = bundle.manifest
-    step = next((step for step in reversed(manifest.steps) if "met" in step), None)
-    if step is None or step["met"] is None:
+    step = judged_step(manifest)
+    if step is None:
         return
     # Early bundles name no machine.
     system = str(step.get("machine", {}).get("system", "")).rpartition(" ")[2]
@@ -32,7 +41,8 @@ def warn_if_judged_elsewhere(bundle: Bundle, build: Build) -> None:
     command = ["ovdeploy", "evaluate", str(bundle), "--device", build.device]
     command += ["--inference-precision", build.inference_precision]
     # evaluate finds the data that the bundle recorded, and needs labels in it.
-    if not (manifest.data and (bundle.path / manifest.data).exists()) or step.get("metric") == "agreement":
+    data = LocalRecord.of(bundle).data
+    if not (data and data.exists()) or "agreement" in str(step.get("metric")):
         command += ["--data", "LABELLED_DATA"]
     typed = subprocess.list2cmdline(command) if sys.platform == "win32" else shlex.join(command)
     journal.warn_aloud(

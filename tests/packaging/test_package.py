@@ -218,11 +218,9 @@ def test_an_error_in_one_channel_is_found(monkeypatch):
         ovdeploy.package(bundle_of(lambda x: {"y": means(x)}, preprocessing=CROPPED))
 
 
-def test_a_speech_model_is_checked_on_a_clip_and_takes_no_metric():
+def test_a_speech_model_is_checked_on_a_clip():
     bundle = Path(__file__).parents[1] / "fixtures" / "bundle-v2-speech.ov"
     assert ovdeploy.package(bundle, output="out").parity.outputs[0].case == "a made-up clip"
-    with pytest.raises(ovdeploy.InputError, match="resizes images"):
-        ovdeploy.package(bundle, output="out", data="clips", metric="wer")
 
 
 def test_a_packaged_tokenizer_cuts_the_bundles_side_and_its_prompt_is_named(text_bundle):

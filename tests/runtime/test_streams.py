@@ -3,7 +3,9 @@
 import numpy as np
 import openvino as ov
 import pytest
+import torch
 from openvino import opset13 as ops
+from torch import nn
 
 import ovdeploy
 from ovdeploy.bundle.stream_safety import safe_for_streams
@@ -67,3 +69,15 @@ def test_a_predictor_is_safe_with_a_file_from_elsewhere():
     for _ in range(8):
         for outputs in ovdeploy.Predictor("m.xml", streams=2, cache=False).map([x] * 4):
             np.testing.assert_allclose(outputs, in_numpy(x, weights), atol=1e-3)
+
+
+def test_a_weights_only_bundle_and_its_package_are_safe_in_plain_openvino():
+    model = nn.Sequential(nn.Conv2d(32, 32, 1), nn.ReLU(), nn.Flatten(2), nn.Linear(3, 640), nn.Linear(640, 1))
+    x = torch.rand(1, 32, 1, 3)
+    source = ovdeploy.export(model, x, output="m.ov", task="other")
+    bundle, wanted = ovdeploy.quantize(source, weights_only=True).bundle, model(x).detach().numpy()
+    for folder in (bundle.path, ovdeploy.package(bundle, "ovms").path / "m.int8-weights" / "1"):
+        assert (folder / "model.bin").stat().st_size < 0.8 * (source.path / "model.bin").stat().st_size
+        for _ in range(8):
+            compiled = core().compile_model(folder / "model.xml", "CPU", {"NUM_STREAMS": "2"})
+            np.testing.assert_allclose(compiled(x.numpy())[0], wanted, atol=0.02)

@@ -1,15 +1,17 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+import math
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from rich.console import Group
 
 import ovdeploy
+from ovdeploy.errors import BudgetError
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option, switch
-from ovdeploy_cli.rendering import Rendered, facts, plain, tensor_rows
-from ovdeploy_cli.running import command
+from ovdeploy_cli.options import Groups, Option, fraction, switch
+from ovdeploy_cli.rendering import Rendered, facts, plain, tensor_rows, why_not_met
+from ovdeploy_cli.running import BudgetMissed, command
 
 if TYPE_CHECKING:
     from ovdeploy.api.package import PackageResult
@@ -19,9 +21,17 @@ _OPTIONS: Groups = {
         Option("--for", "TARGET", "standalone, ovms or triton.", default="standalone", keyword="target"),
         shared.OUTPUT.with_help("Where to write the package. Default: beside the bundle."),
         switch("--standalone-graph", "Give a server the graph that takes pixels and gives answers."),
-        shared.DATA.with_help("Check on these samples too, and score a graph that resizes."),
+        shared.DATA.with_help("Check on these samples too, and judge a graph that resizes."),
     ],
-    "Scoring": [shared.METRIC, shared.SAMPLES],
+    "Accuracy budget": [
+        shared.DROP.with_help("The drop allowed from the original model. Default: the bundle's budget."),
+        shared.METRIC,
+        switch("--relative", "Treat --drop as a fraction of the baseline."),
+        Option("--confidence", "LEVEL", "How sure 'met' must be. Default: as for the bundle.", parse=fraction),
+        shared.LOWER_IS_BETTER,
+        Option("--original", "BUNDLE", "The float model that the budget counts from, if it has moved."),
+        shared.SAMPLES,
+    ],
     **shared.READING,
 }
 
@@ -33,7 +43,10 @@ def package(bundle: Annotated[str, typer.Argument(help="The bundle to package.")
     ovdeploy package model.int8.ov --for standalone -o shipped --data val/
     ovdeploy package model.int8.ov --for ovms -o models
     """
-    return _render(ovdeploy.package(bundle, **options))
+    try:
+        return _render(ovdeploy.package(bundle, **options))
+    except BudgetError as miss:
+        raise BudgetMissed(str(miss), _render(cast("PackageResult", miss.result))) from miss
 
 
 def _render(result: PackageResult) -> Rendered:
@@ -50,18 +63,42 @@ def _render(result: PackageResult) -> Rendered:
         scores += f" on {accuracy.samples:,} samples"
     pinned = "set in the config" if result.command else "set it as INFERENCE_PRECISION_HINT"
     rows = [
-        ("files", ", ".join(result.files)),
+        ("files", None if result.met is False else ", ".join(result.files)),
         *tensor_rows(result.signature),
         ("precision", f"{result.inference_precision} ({pinned})"),
         ("parity", f"agrees with the bundle on {result.parity.inputs_checked} input(s)"),
         ("resizing", resizing),
         ("accuracy", scores),
+        ("drop", _drop_line(result)),
         *(("left to you", note) for note in result.notes),
     ]
-    parts = [facts(f"Packaged {result.path} for {result.target}", rows, "bold green")]
-    if result.command:
+    title, style = f"Packaged {result.path} for {result.target}", "bold green"
+    if result.met is False:
+        title, style = "The budget is missed by this package:", "bold red"
+    elif result.met:
+        title += ": the budget is met" if result.confidence > 0.5 else ": the measured drop is within the budget"
+    elif result.is_unconfirmed:
+        title, style = f"{title}: {why_not_met(result)}", "bold yellow"
+    parts = [facts(title, rows, style)]
+    if result.command and result.met is not False:
         start = plain(f"Start the server with:\n{result.command}")
         # A line break in it would spoil a paste.
         start.no_wrap, start.overflow = True, "ignore"
         parts.append(start)
-    return Rendered(result.to_dict(), Group(*parts))
+    return Rendered(result.to_dict(), Group(*parts), unconfirmed=result.is_unconfirmed)
+
+
+def _drop_line(result: PackageResult) -> str | None:
+    from ovdeploy.evaluation.formatting import format_drop, format_metric
+
+    if result.metric is None:
+        return None
+    drop, bound, allowed = (
+        format_drop(value, result.is_share) for value in (result.drop, result.drop_bound, result.allowed_drop)
+    )
+    line = f"{drop} of {format_metric(result.metric)} from the original model, on {result.samples:,} samples"
+    if result.confidence > 0.5 and math.isfinite(result.drop_bound):
+        line += f"; at most {bound} at {result.confidence:.0%}"
+    if math.isfinite(result.allowed_drop):
+        line += f"; the budget is {allowed}"
+    return line

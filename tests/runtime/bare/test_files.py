@@ -46,7 +46,7 @@ def test_only_a_predictor_that_may_writes_to_the_cache(model, cache_folder):
         lambda blob: blob[: len(blob) // 2] + bytes([blob[len(blob) // 2] ^ 1]) + blob[len(blob) // 2 + 1 :],
         lambda blob: blob[:-10],
         lambda blob: b"",
-        lambda blob: blob.replace(b"compiled 2", b"compiled 1"),
+        lambda blob: blob.replace(b"compiled 3", b"compiled 4"),
     ],
     ids=["a flipped bit", "cut short", "empty", "a newer format"],
 )
