@@ -123,7 +123,7 @@ def stubborn_bundle(store, model):
 
 @pytest.fixture(scope="session")
 def quantized(store, bundle, images):
-    return ovdeploy.quantize(bundle, images, output=store / "tiny.int8.ov")
+    return ovdeploy.quantize(bundle, images, confidence=0.5, output=store / "tiny.int8.ov")
 
 
 @pytest.fixture

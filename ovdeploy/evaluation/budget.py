@@ -13,7 +13,7 @@ from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.results import NOT_JSON
 
 DEFAULT_DROP = 0.01
-DEFAULT_CONFIDENCE = 0.5
+DEFAULT_CONFIDENCE = 0.95
 # Each test on the held-out samples is another chance to pass by luck, so the tests share one error
 # rate. The first has half of it: at 95%, that is one tail of the usual two-sided interval.
 TEST_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 8)
