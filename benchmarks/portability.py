@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import json
+import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -17,14 +19,12 @@ import torch
 
 import ovdeploy
 from cases import unpacked
-from ovdeploy.bundle.graph import folded
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.evaluation.scoring import Scores, run_over
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings, saturates
 from ovdeploy.runtime.engine import Engine
-from running import COMMAND, timed
 
 MODELS = ("timm:resnet18.a1_in1k", "timm:resnet50.a1_in1k", "efficientnet-lite0")
 
@@ -42,19 +42,24 @@ def exported(name: str) -> ovdeploy.Bundle:
 
 def with_exact_sums(bundle: ovdeploy.Bundle, images: Path) -> float:
     """On this CPU if it has VNNI; otherwise with the quantizers run in float, where nothing saturates."""
-    settings = Settings(mode="throughput", extra={"LP_TRANSFORMS_MODE": not saturates("CPU")})
-    # Folded, because the plugin's streams would race to scale the integer weights.
-    graph = folded(bundle.read_model()) if saturates("CPU") else bundle.read_model()
+    return ovdeploy.evaluate(bundle, images).value
+
+
+def in_plain_openvino(path: str, images: str) -> float:
+    """With this CPU's INT8 kernels, even where their sums saturate."""
+    bundle, settings = ovdeploy.Bundle(path), Settings(mode="throughput")
     samples = open_data(images, Encoder.of(bundle), {})
     scores = Scores(resolve_metric(None, bundle.manifest, [next(iter(samples))]))
-    for position, sample, outputs in run_over(Engine(graph, bundle.signature, settings), samples):
+    for position, sample, outputs in run_over(Engine(bundle.read_model(), bundle.signature, settings), samples):
         scores.add(position, outputs, sample)
     return scores.value
 
 
 def with_avx2(bundle: ovdeploy.Bundle, images: Path) -> float:
     older = ["env", "ONEDNN_MAX_CPU_ISA=AVX2", "OV_CPU_MAX_ISA=AVX2"]
-    return json.loads(timed([*older, COMMAND, "evaluate", bundle, "--data", images, "--json"])[1] or "")["value"]
+    code = "import runpy, sys; print(runpy.run_path(sys.argv[1])['in_plain_openvino'](*sys.argv[2:]))"
+    older.append(f"PYTHONPATH={Path(__file__).parent}{os.pathsep}{os.environ.get('PYTHONPATH', '')}")
+    return float(subprocess.check_output([*older, sys.executable, "-c", code, __file__, bundle, images]))
 
 
 def main() -> None:

@@ -50,7 +50,7 @@ def serve(
     """Serve bundles over HTTP: predict, KServe v2, embeddings and rerank.
 
     ovdeploy serve model.int8.ov
-    ovdeploy serve embedder.ov reranker.ov --host 0.0.0.0 --port 9000 --api-key KEY
+    ovdeploy serve embedder.ov reranker.ov --host 0.0.0.0 --api-key KEY
     """
     interrupts.release()
     announce = (lambda serving: typer.echo(as_json(serving.to_dict()))) if options.pop("json") else None
