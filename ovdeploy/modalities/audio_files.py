@@ -5,38 +5,26 @@ from __future__ import annotations
 import functools
 import io
 import itertools
-import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ovdeploy.errors import InputError
 from ovdeploy.imports import import_extra
+from ovdeploy.modalities.audio_layout import joined_files, require_true_length
 from ovdeploy.signature import Array
 
 if TYPE_CHECKING:
-    from av import AudioFrame
+    from av import AudioFrame, Packet
     from av.container import InputContainer
 
 # Each of these holds its own sound. FFmpeg also knows playlists and scripts, which open other files and addresses.
 _CONTAINERS = "wav,w64,aiff,au,caf,nistsphere,voc,ircam,flac,ogg,mp3,aac,amr,mov,matroska"
-# Bare runs of frames, with tags between them where files were joined. FFmpeg hands a tag on as a damaged frame.
+# Bare runs of frames. FFmpeg hands on whatever lies between two frames, such as a tag, as part of one.
 _BARE_STREAMS = ("mp3", "aac")
-# How the other kinds of file begin. Where these are joined, FFmpeg may stop at the end of the first.
-_OPENINGS = [
-    re.compile(opening, re.DOTALL)
-    for opening in (
-        rb"RIFF....WAVE",
-        rb"FORM....AIF[FC]",
-        rb"fLaC[\x00\x80]\x00\x00\x22",
-        rb"\x00\x00\x00.ftyp",
-        rb"\x1a\x45\xdf\xa3.{1,8}\x42\x86",
-        # Each stream of one Ogg file has such a page, and they stand together.
-        rb"OggS\x00\x02\x00{8}.{0,300}",
-    )
-]
-_MOST_JOINED_FILES = 10_000
+# Players pass over a glitch, and so do we: a stretch of no more bytes, or no more seconds, than these.
+_GLITCH_BYTES, _GLITCH_SECONDS = 2048, 0.25
 _FRAMES_IN_A_BLOCK = 64
 
 
@@ -45,7 +33,8 @@ def sound_blocks(content: bytes, name: str) -> Iterator[tuple[Array, int]]:
     av = import_extra("av", "audio", "Reading audio")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "codec_whitelist": _audio_decoders()}
     try:
-        for file in _joined_files(content, name):
+        for file in joined_files(content, name):
+            require_true_length(file, name)
             with av.open(io.BytesIO(file), container_options=options, metadata_errors="ignore") as container:
                 for rate, frames in itertools.groupby(_frames(container, name), lambda frame: frame.sample_rate):
                     waves = map(_wave_of, frames)
@@ -75,34 +64,82 @@ def _audio_decoders() -> str:
     return ",".join(names)
 
 
-def _joined_files(content: bytes, name: str) -> list[bytes]:
-    """Split `content` into the files that were written one after the other. Usually there is one."""
-    opening = next((opening for opening in _OPENINGS if opening.match(content)), None)
-    if opening is None:
-        return [content]
-    starts = [match.start() for match in itertools.islice(opening.finditer(content), _MOST_JOINED_FILES + 1)]
-    if len(starts) > _MOST_JOINED_FILES:
-        raise InputError(f"{name} is over {_MOST_JOINED_FILES:,} files joined together. Save it as one.")
-    return [content[start:end] for start, end in itertools.pairwise([*starts, len(content)])]
-
-
 def _frames(container: InputContainer, name: str) -> Iterator[AudioFrame]:
     """Decode the main sound track. Only its end may be damaged, as that of a file which was cut off is."""
     import av
 
     track = container.streams.best("audio")
-    if not isinstance(track, av.AudioStream):
+    if not isinstance(track, av.AudioStream) or not track.codec_context:
         raise InputError(f"{name} has no sound track that can be decoded.")
-    has_gap = False
+    damaged = InputError(f"{name} is damaged before its end, so part of its sound is lost. Use a whole copy.")
+    losses = _Losses(container, track.bit_rate or 0)
     for packet in container.demux(track):
         try:
             frames = track.decode(packet)
         except av.FFmpegError:
-            has_gap = container.format.name not in _BARE_STREAMS
-            continue
-        if has_gap and packet.size:
-            raise InputError(f"{name} is damaged before its end, so part of its sound is lost. Use a whole copy.")
-        yield from frames
+            frames = None
+        if frames and packet.size and losses.come_before(packet):
+            raise damaged
+        losses.add(packet, frames)
+        yield from frames or ()
+    if losses.ended_early():
+        raise damaged
+
+
+class _Losses:
+    """Follows a track's packets, to tell where the demuxer or the decoder has passed over sound."""
+
+    def __init__(self, container: InputContainer, bit_rate: int) -> None:
+        self._kind = container.format.name
+        self._is_sound_only = len(container.streams) == 1
+        self._file_size = container.size
+        self._byte_rate = bit_rate / 8
+        self._undecoded_bytes = 0
+        # Where the last packet ended, in the file and in time. The packets of an Ogg page all have the page's place.
+        self._place = self._end_place = 0
+        self._end_time: float | None = None
+
+    def add(self, packet: Packet[Any], frames: list[AudioFrame] | None) -> None:
+        """Note a packet with its frames, which are None if it could not be decoded."""
+        if not packet.size:
+            return
+        if packet.pos is not None and packet.pos != self._place:
+            self._place = self._end_place = packet.pos
+        self._end_place += packet.size
+        if frames is None:
+            self._undecoded_bytes += packet.size
+        elif frames:
+            seconds = sum(frame.samples / frame.sample_rate for frame in frames)
+            start = frames[0].time
+            self._end_time = ((self._end_time or 0) if start is None else start) + seconds
+            is_padded = self._kind in _BARE_STREAMS and packet.size > 2 * _GLITCH_BYTES
+            self._undecoded_bytes = packet.size if is_padded else 0
+
+    def come_before(self, packet: Packet[Any]) -> bool:
+        """Say whether sound was lost between the last packet that was decoded and this one."""
+        if self._kind in _BARE_STREAMS:
+            # Bytes before the first frame are not part of the recording.
+            lost = self._undecoded_bytes if self._end_time is not None else 0
+            return lost > max(_GLITCH_BYTES, _GLITCH_SECONDS * self._byte_rate)
+        if self._undecoded_bytes:
+            return True
+        if self._end_time is None or packet.pts is None or packet.time_base is None:
+            return False
+        has_skipped_time = packet.pts * packet.time_base - self._end_time > _GLITCH_SECONDS
+        has_skipped_bytes = self._is_sound_only and (packet.pos or 0) - self._end_place > _GLITCH_BYTES
+        if self._kind == "flac":
+            return has_skipped_time
+        # FFmpeg counts an Ogg file's time on across a lost page.
+        if self._kind == "ogg":
+            return has_skipped_bytes
+        # A call's recording may leave out its pauses, but then no bytes are passed over.
+        return has_skipped_time and has_skipped_bytes
+
+    def ended_early(self) -> bool:
+        """Say whether the packets of a WebM or AAC file fall far short of its size. FFmpeg gives no error there."""
+        unread = self._file_size - self._end_place
+        is_far = unread > max(4 * _GLITCH_BYTES, self._file_size / 10)
+        return self._kind in ("matroska,webm", "aac") and self._is_sound_only and is_far
 
 
 def _wave_of(frame: AudioFrame) -> Array:
