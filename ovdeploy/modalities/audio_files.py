@@ -92,7 +92,7 @@ class _Losses:
     def __init__(self, container: InputContainer, bit_rate: int) -> None:
         self._kind = container.format.name
         self._is_sound_only = len(container.streams) == 1
-        self._file_size = container.size
+        self._file_size = container.size or 0
         self._byte_rate = bit_rate / 8
         self._undecoded_bytes = 0
         # Where the last packet ended, in the file and in time. The packets of an Ogg page all have the page's place.
