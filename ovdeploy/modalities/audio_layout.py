@@ -26,6 +26,8 @@ _OPENINGS = [
         rb"OggS\x00\x02\x00{8}.{0,300}",
     )
 ]
+# The frame with which an encoder begins an MP3. WAV, MP4 and Matroska may hold one in a track of their own.
+_FIRST_MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]..\x00{9,32}(Xing|Info)\x00\x00\x00", re.DOTALL)
 _TAG = re.compile(rb"ID3[\x02-\x04]\x00.([\x00-\x7f]{4})", re.DOTALL)
 _FRAME = re.compile(rb"\xff[\xe2-\xfd]")
 _PADDING = re.compile(rb"\x00+(?=\xff|ID3|fLaC)")
@@ -49,7 +51,14 @@ def joined_files(content: bytes, name: str) -> list[bytes]:
         starts.difference_update(ordered[bisect.bisect_left(ordered, start) : bisect.bisect_right(ordered, end)])
         if begins_a_file:
             starts.add(start)
-    return [content[start:end] for start, end in itertools.pairwise([*sorted(starts | {0}), len(content)])]
+    for start, end in _spans(starts, len(content)):
+        if content.startswith((b"fLaC", b"OggS"), start) and (frame := _FIRST_MP3_FRAME.search(content, start, end)):
+            starts.add(frame.start())
+    return [content[start:end] for start, end in _spans(starts, len(content))]
+
+
+def _spans(starts: set[int], size: int) -> list[tuple[int, int]]:
+    return list(itertools.pairwise([*sorted(starts | {0}), size]))
 
 
 def _tags(content: bytes) -> Iterator[tuple[int, int]]:

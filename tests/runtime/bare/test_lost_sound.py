@@ -37,6 +37,12 @@ def test_a_ruined_stretch_in_the_middle_is_named(kind, fill):
         seconds(content[:start] + fill(size) + content[start + size :])
 
 
+@pytest.mark.parametrize("kind", ["flac", "ogg"])
+def test_an_mp3_without_an_id3_tag_is_heard_after_another_kind(kind):
+    content = recording(kind, 300, 1) + recording("mp3", 500, 2, id3v2_version="0")
+    assert seconds(content) == pytest.approx(3, abs=0.1)
+
+
 def test_one_bad_frame_does_not_refuse_an_mp3():
     content = recording("mp3", 440, 10)
     assert seconds(content[:9000] + bytes(100) + content[9100:]) == pytest.approx(10, abs=0.25)
