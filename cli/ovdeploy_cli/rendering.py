@@ -168,6 +168,8 @@ def figure_rows(changes: Changes | None) -> list[tuple[str, object]]:
 
 
 def _uncertainty(result: QuantizeResult) -> str:
+    if result.is_unconfirmed and result.allowed_drop == 0 and not result.samples_needed:
+        return "only a clear gain can confirm a budget of 0; --confidence 0.5 judges by the measured drop alone"
     enough = f"; about {result.samples_needed:,} are needed" if result.samples_needed else ""
     return f"too few held-out samples to be sure{enough}"
 

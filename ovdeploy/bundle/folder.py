@@ -66,6 +66,8 @@ class Manifest:
     output_range: tuple[float, float] | str | None = None
     # How a detector's outputs become boxes, where their names do not tell.
     decoder: Decoder | None = None
+    # How an embedding model's vectors are compared, where it names a way other than the cosine.
+    similarity: str | None = None
     # The options of export whose values in an image's preprocessing are a guess, which labels can put to the test.
     guessed: tuple[str, ...] = ()
     source: Mapping[str, Any] = field(default_factory=dict)
@@ -204,7 +206,7 @@ class Bundle:
 
     def with_outputs_like(self, other: Bundle) -> Bundle:
         """The same files, with their outputs read as those of `other` are."""
-        names = ("task", "task_known", "labels", "label_ids", "exits", "output_range", "decoder")
+        names = ("task", "task_known", "labels", "label_ids", "exits", "output_range", "decoder", "similarity")
         return self._overridden(**{name: getattr(other.manifest, name) for name in names})
 
     def _overridden(self, **fields: Any) -> Bundle:

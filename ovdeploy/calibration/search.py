@@ -189,7 +189,7 @@ class Search:
             )
         )
         if scores is None:
-            outcome = "not scored, as its output error is too close to that of a trial that missed"
+            outcome = "not scored, as its output error is too close to that of an earlier trial that was not accepted"
         else:
             allowed, share = self._budget_for(scores), scores.metric.is_share
             outcome = f"drop {format_drop(scores.drop, share)} on {len(scores):,} samples, "

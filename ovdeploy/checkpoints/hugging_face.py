@@ -139,6 +139,7 @@ def described(
         metadata = sentence.with_text_settings(metadata, position_count(module))
     if sentence and sentence.steps:
         rebuilding[_HEAD] = sentence.attach_to(module, metadata)
+        metadata = dataclasses.replace(metadata, similarity=sentence.similarity)
     elif mode := _assumed_pooling(module, metadata, task):
         journal.assume(f"the embedding is {_POOLED[mode]}, since the model does not say how it pools")
         rebuilding[_HEAD] = [{"type": "Pooling", "modes": [mode]}]

@@ -57,6 +57,8 @@ class ModelMetadata:
     unfollowed: Unfollowed | None = None
     # For weights that a verb pruned or trained: the fingerprint of the model that their budget counts from.
     original: str | None = None
+    # How its embeddings are compared, where that is not by cosine.
+    similarity: str | None = None
 
 
 def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:

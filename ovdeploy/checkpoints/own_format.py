@@ -31,7 +31,7 @@ HEADER_KEY = "ovdeploy"
 SUFFIX = ".safetensors"
 # No name in a state dict begins with a dot.
 _NOT_WEIGHTS = ".ovdeploy/"
-_INPUT_FIELDS = ("labels", "label_ids", "task", "outputs", "input_names", "output_range", "original")
+_INPUT_FIELDS = ("labels", "label_ids", "task", "outputs", "input_names", "output_range", "original", "similarity")
 
 
 @dataclass(frozen=True)

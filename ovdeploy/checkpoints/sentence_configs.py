@@ -11,13 +11,13 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from ovdeploy import journal
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.reading import read_content
 from ovdeploy.checkpoints.sentence_head import AFTER_POOLING, POOLING_MODES, Step, attach
 from ovdeploy.data.text_files import read_text
-from ovdeploy.errors import InputError, gist
+from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.modalities.text import TOKENIZER_FILE, TextPreprocessing
+from ovdeploy.tasks.embedding import COSINE, DISTANCES, DOT
 
 # From a path inside the model's folder or hub repository to the file, if there is one.
 Locate = Callable[[str], Path | None]
@@ -60,9 +60,13 @@ class SentenceConfig:
                 f"A bundle cannot follow the setting {ignored[0]} of {name}, so its answers would differ from the "
                 "model's. To do without it, remove it from a copy of the model's sentence_bert_config.json."
             )
-        if steps and (similarity := whole.get("similarity_fn_name") or "cosine") != "cosine":
-            journal.assume(f"embeddings are compared by cosine in the metrics, although the model names '{similarity}'")
         return cls(locate, first[1], encoder, whole, steps)
+
+    @property
+    def similarity(self) -> str | None:
+        """How the model's vectors are compared; None for the cosine."""
+        named = (self.whole.get("similarity_fn_name") or COSINE).removesuffix("_product")
+        return None if named == COSINE else choose("similarity_fn_name", named, (COSINE, DOT, *DISTANCES))
 
     def with_text_settings(self, metadata: ModelMetadata, positions: int) -> ModelMetadata:
         """The length limit, the prompts and lower-casing. `positions` is the most tokens that the encoder takes."""

@@ -130,7 +130,12 @@ def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
     if verdict.met is not False and candidate.objection and (reason := candidate.objection(verdict)):
         journal.note(f"Rejected {title}: {reason}")
         verdict = dataclasses.replace(verdict, met=False, faults=(reason,))
-    return EvaluatedModel(title, model.bundle, model.layers, verdict, scores, candidate.save_weights, candidate.details)
+    tested = EvaluatedModel(
+        title, model.bundle, model.layers, verdict, scores, candidate.save_weights, candidate.details
+    )
+    if verdict.met is not False and not tested.is_compressed:
+        journal.note(f"Rejected {title}: none of its layers is in {model.bundle.manifest.precision.upper()}")
+    return tested
 
 
 def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSession) -> EvaluatedModel:

@@ -113,7 +113,8 @@ def for_embedding(collection: Collection, encoder: Encoder, *, labelled: bool) -
     names = [name for name in ("document", "passage", "corpus") if name in prompts]
     for_document = max(names, key=lambda name: bool(prompts[name]), default=None)
     texts = collection.documents
-    corpus = Corpus(len(texts), lambda n: encoder(texts[n], prompt=for_document), Embedding(encoder.manifest).direction)
+    keep = Embedding(encoder.manifest).compared_vector
+    corpus = Corpus(len(texts), lambda n: encoder(texts[n], prompt=for_document), keep)
 
     def load(index: int) -> Sample:
         query = collection.queries[index]

@@ -26,12 +26,19 @@ def require_meaningful_baseline(scores: Scores, budget: Budget) -> None:
     baseline = scores.value
     allowed = budget.allowed(baseline)
     lead = _lead_over_guesses(scores, baseline) if metric.guesses else abs(baseline)
-    if budget.drop == DEFAULT_DROP and not budget.relative and allowed > _LOOSE_BUDGET * lead > 0:
+    if budget.drop != DEFAULT_DROP or not allowed > _LOOSE_BUDGET * lead > 0:
+        return
+    if DEFAULT_DROP * abs(baseline) > _LOOSE_BUDGET * lead:
         raise InputError(
-            f"The default budget of {allowed:g} is in the units of {metric.name}, which is only {baseline:.3g} for the "
-            "float model, so far worse models would keep it. Pass --relative to take --drop as a share of that, or "
-            "give a --drop in those units."
+            f"The float model's {metric.name} of {baseline:.4g} is only {lead:.2g} ahead of answers that ignore the "
+            f"inputs, so far worse models would keep the default budget of {allowed:.3g}. Give a smaller --drop in the "
+            f"units of {metric.name}, such as {lead * DEFAULT_DROP:.1g}, without --relative."
         )
+    raise InputError(
+        f"The default budget of {allowed:g} is in the units of {metric.name}, which is only {baseline:.3g} for the "
+        "float model, so far worse models would keep it. Pass --relative to take --drop as a share of that, or "
+        "give a --drop in those units."
+    )
 
 
 def _lead_over_guesses(scores: Scores, baseline: float) -> float:

@@ -49,6 +49,9 @@ def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, l
         metric = dataclasses.replace(metric, unscored=metric.unscored or task.unscored_metric(metric))
     else:
         metric = own_metric(wanted, task, lower_is_better=lower_is_better)
+        # Of a detector's outputs it gets only the boxes. Of other models', it gets all.
+        if task.lists_objects:
+            metric = dataclasses.replace(metric, unscored=task.unscored_metric(metric))
     if some[0].target is None and not metric.imitate:
         raise InputError(f"The metric {metric.name} needs labels, and the data has none.")
     return metric if metric.imitate else dataclasses.replace(metric, checks=task.checks(metric, targets))
@@ -68,7 +71,7 @@ def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> 
 
 def _tell_what_is_not_judged(metric: Metric, task: Task) -> None:
     names, exits = [spec.name for spec in task.outputs], task.exits
-    if len(names) == 1 or task.lists_objects or task.judges_all_outputs or metric.imitate or task.manifest.exits:
+    if len(names) == 1 or task.lists_objects or task.knows_its_outputs or metric.imitate or task.manifest.exits:
         return
     if len(exits) > 1 and metric.is_share:
         journal.assume(
@@ -133,7 +136,17 @@ def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
                 values.append(value([(guess, target) for guess, (_, target) in zip(predictions, records, strict=True)]))
         return values
 
-    return Metric(name, task.for_own_metric, value, higher, is_share=False, guesses=guesses)
+    def step(records: Sequence[tuple[Any, Any]]) -> float:
+        """A lost sample scores as a guess does, which for an error rate is far more than its share of the value."""
+        gaps = np.abs(np.array(guesses(records)) - value(records))
+        gaps = gaps[np.isfinite(gaps)]
+        return float(np.median(gaps)) / len(records) if gaps.size else 0.0
+
+    # Plain numbers are wrong by degrees, and are treated as under mse.
+    can_be_lost = task.target_kind not in ("values", "images")
+    return Metric(
+        name, task.for_own_metric, value, higher, is_share=False, step=step if can_be_lost else None, guesses=guesses
+    )
 
 
 def _guessed_predictions(predictions: Sequence[Any]) -> Iterator[list[Any]]:

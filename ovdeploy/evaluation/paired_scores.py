@@ -139,7 +139,7 @@ class PairedScores:
             return self._step
         return self._largest_difference if self.metric.value is mean else abs(self.baseline) / len(self)
 
-    @property
+    @functools.cached_property
     def _step(self) -> float:
         """The most that one sample can be expected to move the drop."""
         whole = abs(self.baseline) / len(self)

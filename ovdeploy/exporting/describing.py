@@ -46,7 +46,8 @@ def draft_manifest(
     if isinstance(preprocessing, ImagePreprocessing):
         require_preprocessing(metadata, options)
     guessed = guessed_options(preprocessing, metadata, options)
-    manifest = _with_task(Manifest(signature, preprocessing=preprocessing, guessed=guessed), metadata, options, run)
+    manifest = Manifest(signature, preprocessing=preprocessing, guessed=guessed, similarity=metadata.similarity)
+    manifest = _with_task(manifest, metadata, options, run)
     if isinstance(metadata.decoder, Decoder) and not _is_implied(metadata.decoder, signature):
         manifest = dataclasses.replace(manifest, decoder=metadata.decoder)
     count, given = manifest.class_count, options.get("labels")

@@ -128,6 +128,7 @@ def _metadata(source: Bundle) -> ModelMetadata:
         metadata,
         output_range=known.output_range if task else None,
         decoder=known.decoder,
+        similarity=known.similarity,
         guessed_options=known.guessed,
     )
 

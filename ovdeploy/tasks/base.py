@@ -89,8 +89,8 @@ class Task:
     reads_in_windows: ClassVar[bool] = False
     # Whether each item is two texts.
     takes_pairs: ClassVar[bool] = False
-    # Whether its metrics stand for the whole model, although they do not read the first output alone.
-    judges_all_outputs: ClassVar[bool] = False
+    # Whether its metrics find their outputs themselves, so that the labels are not taken to be for the first.
+    knows_its_outputs: ClassVar[bool] = False
     # What fills up a label where those of a training batch differ in size.
     no_label: ClassVar[float] = UNLABELLED
     # What its confusion matrix counts, if it has one.
@@ -257,7 +257,7 @@ class Task:
 
     def unscored_metric(self, metric: Metric) -> Metric | None:
         """Return a label-free metric of the outputs that `metric` does not read, if there are any."""
-        if metric.imitate or self.judges_all_outputs:
+        if metric.imitate:
             return None
         scored = {self.outputs[0].name, *(one.output for one in self.manifest.exits)}
         return self.agreement_of([spec for spec in self.outputs if spec.name not in scored])

@@ -291,9 +291,18 @@ class Classification(Task):
         luck = 2 * math.sqrt(chance * (1 - chance) / len(truth))
         margin = max(min(luck, 0.2 * (1 - chance)), min(chance, 0.03 * (1 - chance)), 1 / len(truth))
         # The user's own metric, such as an AUC, may not depend on which class is on top.
-        if accuracy > chance + margin or metric.name not in self.metrics or _finds_its_classes(hits, wanted, given):
+        if metric.name not in self.metrics:
             return None
-        return no_better_than_guessing(f"{accuracy:.1%} top1", len(truth), f"{chance:.1%}")
+        if accuracy <= chance + margin and not _finds_its_classes(hits, wanted, given):
+            return no_better_than_guessing(f"{accuracy:.1%} top1", len(truth), f"{chance:.1%}")
+        if np.count_nonzero(wanted) == 1:
+            return (
+                f"All {len(truth):,} labels are {self.label(int(truth[0]), '{}')!r}, so a model that always answers "
+                "that scores in full. Add samples of the other classes."
+            )
+        if np.count_nonzero(given) == 1 and metric.name != "top5":
+            return no_better_than_guessing(f"{accuracy:.1%} top1", len(truth), "as much")
+        return None
 
     def other_order(self, truth: Array, predicted: Array, count: int) -> str | None:
         """Where the model is plainly right under another order of its classes, what that order is."""

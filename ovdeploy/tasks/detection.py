@@ -25,7 +25,7 @@ from ovdeploy.tasks.decoders import DECODED, Decoder, require_threshold
 from ovdeploy.tasks.graph_boxes import objects
 from ovdeploy.tasks.graph_decoding import Decoded
 from ovdeploy.tasks.heads import NAME_A_DECODER, evident_decoder, input_size
-from ovdeploy.tasks.metrics import Check, Metric, Unstacked, tally
+from ovdeploy.tasks.metrics import Check, Metric, Unstacked, rarest_class_step, tally
 from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import InstanceMask, Objects, Sample
 
@@ -123,8 +123,7 @@ class Detection(Task):
             masks = self._masks(outputs, found, sample.context) if by_masks else None
             return match(found, sample.target, thresholds, masks)
 
-        # An image that loses all its objects takes about its share of the value with it.
-        return Metric(name, record, mean_average_precision, step=lambda rows: mean_average_precision(rows) / len(rows))
+        return Metric(name, record, mean_average_precision, step=_step_of_one_image)
 
     def agreement_metric(self) -> Metric:
         """AP at an IoU of 0.5, with the float model's confident objects as the truth."""
@@ -274,6 +273,13 @@ class Detection(Task):
             )
 
         return self.class_check(record, baseline_problem=problem)
+
+
+def _step_of_one_image(records: Sequence[Matches]) -> float:
+    """Return how far mAP falls if an image of the rarest class loses its objects. Each class is taken as average."""
+    classes = np.unique(np.concatenate([record.wanted for record in records]))
+    objects = np.array([np.bincount(classes.searchsorted(one.wanted), minlength=len(classes)) for one in records])
+    return rarest_class_step(np.full(len(classes), mean_average_precision(records)), objects)
 
 
 def _unmatched(found: Detections, others: Detections) -> float:

@@ -1,4 +1,4 @@
-"""Embedding: one vector for each text or image, whose cosine to another says how alike they are."""
+"""Embedding: one vector for each text or image, which is compared to others by cosine or as the model says."""
 
 from __future__ import annotations
 
@@ -24,6 +24,10 @@ from ovdeploy.tasks.samples import Judgements, Sample, Similarity
 
 EMBEDDING = "embedding"
 _NAMES = (EMBEDDING, "sentence_embedding", "image_embeds", "text_embeds")
+_ON_THE_WAY = ("last_hidden_state", "hidden_states", "token_embeddings", "pooler_output", "attentions")
+COSINE, DOT = "cosine", "dot"
+# The other ways to compare vectors, with scipy's names for them.
+DISTANCES = {"euclidean": "euclidean", "manhattan": "cityblock"}
 # Neighbours are sought in pools of this size, so that the metric does not change with the amount of data.
 _POOL, _NEIGHBOURS = 512, 5
 
@@ -33,7 +37,7 @@ class Embedding(Task):
     needs = "an output with one vector for each item (export a text encoder from its torch model, which adds pooling)"
     target_kind = "similarities"
     data_advice = "Give a table of two texts and a score in each row, or a folder in BEIR's layout."
-    judges_all_outputs = True
+    knows_its_outputs = True
     metrics: ClassVar = {
         "spearman": lambda task: ranking.spearman(task.similarities),
         "ndcg": lambda task: ranking.ndcg(task.similarities),
@@ -61,17 +65,18 @@ class Embedding(Task):
     def fits(self, targets: Sequence[Any]) -> bool:
         return True
 
-    def direction(self, outputs: Tensors) -> Array:
-        """One sample's vector at a length of one."""
-        return _unit(self.embedding(outputs))
+    def compared_vector(self, outputs: Tensors) -> Array:
+        """Return one sample's vector as the metrics compare it."""
+        return self._as_compared(self.embedding(outputs))
 
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
         return Prediction((), (), (), values=self.embedding(outputs))
 
     def similarities(self, outputs: Tensors, sample: Sample) -> Array:
-        """The cosine of the sample's first text to each document of its corpus, or else to its other texts."""
-        vectors = _unit(self._vectors(outputs))
-        return np.asarray((vectors[1:] if sample.corpus is None else sample.context) @ vectors[0])
+        """How alike the sample's first text is to each document of its corpus, or else to its other texts."""
+        vectors = self._as_compared(self._vectors(outputs))
+        others = vectors[1:] if sample.corpus is None else sample.context
+        return np.asarray(_likeness(others, vectors[:1], self.manifest.similarity)[:, 0])
 
     def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
         return embedding_alone(self.manifest, outputs, self.embedding_output.name)
@@ -89,16 +94,22 @@ class Embedding(Task):
         arrivals = itertools.count()
 
         def reference(outputs: Tensors, _: Sample) -> tuple[int, Array]:
-            return next(arrivals) // _POOL, self.direction(outputs)
+            return next(arrivals) // _POOL, self.compared_vector(outputs)
 
         def record(outputs: Tensors, sample: Sample) -> tuple[int, Array, Array]:
-            return sample.target[0], sample.target[1], self.direction(outputs)
+            return sample.target[0], sample.target[1], self.compared_vector(outputs)
 
-        return Metric("agreement", record, _neighbours_kept, imitate=reference, is_gradual=True)
+        value = functools.partial(_neighbours_kept, similarity=self.manifest.similarity)
+        return Metric("agreement", record, value, imitate=reference, is_gradual=True)
+
+    def unscored_metric(self, metric: Metric) -> Metric | None:
+        """Return the agreement of any other heads. What an encoder gives on the way to its vector is no head."""
+        others = [spec for spec in self.outputs if spec != self.embedding_output]
+        return self.agreement_of([spec for spec in others if not spec.name.startswith(_ON_THE_WAY)])
 
     def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
         spec = TensorSpec(EMBEDDING, (None, self._vectors(reference[0]).shape[1]), "float32", 0)
-        sides = ([{EMBEDDING: _unit(self._vectors(one))} for one in side] for side in (reference, outputs))
+        sides = ([{EMBEDDING: self._as_compared(self._vectors(one))} for one in side] for side in (reference, outputs))
         return OutputError([spec], [EMBEDDING]).between(*sides)[EMBEDDING]
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
@@ -114,6 +125,9 @@ class Embedding(Task):
         every = np.concatenate(cosines)
         figures = {"cosine_to_float": float(every.mean()), "lowest_cosine_to_float": float(every.min())}
         return Changes(len(pairs), None, None, (), largest_changes(moved), figures=figures)
+
+    def _as_compared(self, vectors: Array) -> Array:
+        return _unit(vectors) if self.manifest.similarity in (None, COSINE) else vectors
 
     def _vectors(self, outputs: Tensors) -> Array:
         """A row for each of the sample's calls."""
@@ -137,21 +151,33 @@ def _unit(vectors: Array) -> Array:
     return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12), np.float32)
 
 
-def _neighbours_kept(records: Sequence[tuple[int, Array, Array]]) -> float:
+def _likeness(rows: Array, columns: Array, similarity: str | None) -> Array:
+    """Return how alike each of `rows` is to each of `columns`. For the cosine, they have a length of one already."""
+    if similarity not in DISTANCES:
+        return np.asarray(rows @ columns.T)
+    from scipy.spatial.distance import cdist
+
+    return np.asarray(-cdist(rows, columns, DISTANCES[similarity]))
+
+
+def _neighbours_kept(records: Sequence[tuple[int, Array, Array]], similarity: str | None = None) -> float:
     pools = defaultdict(list)
     for pool, *vectors in records:
         pools[pool].append(vectors)
     # A few left over have no neighbours to speak of.
     most = max(map(len, pools.values()))
-    return float(np.concatenate([_kept(np.array(pool)) for pool in pools.values() if 10 * len(pool) >= most]).mean())
+    kept = [_kept(np.array(pool), similarity) for pool in pools.values() if 10 * len(pool) >= most]
+    return float(np.concatenate(kept).mean())
 
 
-def _kept(pool: Array) -> Array:
+def _kept(pool: Array, similarity: str | None) -> Array:
     """For each item of `[items, 2, size]`, the share of its neighbours that it keeps."""
     if np.array_equal(pool[:, 0], pool[:, 1]) or len(pool) < 3:
         return np.ones(len(pool))
     count = min(max(len(pool) // 10, 1), _NEIGHBOURS)
-    before, after = (side @ side.T - 3 * np.eye(len(pool), dtype=np.float32) for side in pool.swapaxes(0, 1))
+    before, after = (_likeness(side, side, similarity) for side in pool.swapaxes(0, 1))
+    for side in (before, after):
+        np.fill_diagonal(side, -np.inf)
     nearest = np.argpartition(-before, count - 1)[:, :count]
     # Those that are as near as the last one count only up to the 10 places that there are.
     ahead = (after[:, None] > np.take_along_axis(after, nearest, 1)[..., None]).sum(2)

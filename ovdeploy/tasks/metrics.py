@@ -16,6 +16,8 @@ from ovdeploy.tasks.margins import TopClasses
 from ovdeploy.tasks.samples import Sample
 
 _MOST_PARTS = 1024
+# An interval leaves room for about so many more samples, and together those can take no more than a class's score.
+_UNSEEN_SAMPLES = 4
 # With this many parts of like spread, a part's variance is floored at the lower quartile.
 _MANY_PARTS, _SPREAD_GAP = 32, 100
 
@@ -114,6 +116,20 @@ def class_tallies(truth: Array, predicted: Array, count: int) -> list[Array]:
 
 def mean_ratio(parts: Array, wholes: Array) -> float:
     return float(np.mean(parts[wholes > 0] / wholes[wholes > 0])) if wholes.any() else math.nan
+
+
+def rarest_class_step(scores: Array, sizes: Array) -> float:
+    """Return how far one sample can move a mean of class scores, through the class that rests on the fewest samples.
+
+    `sizes` has a row for each sample, with how much of each class it holds.
+    """
+    occurs = sizes.any(0)
+    if not occurs.any():
+        return 0.0
+    sizes = sizes[:, occurs].astype(np.float64)
+    # Kish's count: a few large regions outweigh many specks.
+    samples = np.square(sizes.sum(0)) / np.square(sizes).sum(0)
+    return float(np.max(scores[occurs] / (samples + _UNSEEN_SAMPLES)) / np.count_nonzero(occurs))
 
 
 def _values_and_target(metric_name: str, outputs: Tensors, sample: Sample) -> tuple[Array, Array]:

@@ -36,7 +36,7 @@ class QuestionAnswering(Task):
     data_advice = "Give SQuAD's JSON, or JSON Lines or a table with 'question', 'context' and 'answers'."
     reads_in_windows = True
     takes_pairs = True
-    judges_all_outputs = True
+    knows_its_outputs = True
     metrics: ClassVar = {
         "f1": lambda task: task.best_match("f1", _word_f1),
         "exact-match": lambda task: task.best_match("exact-match", list.__eq__),
@@ -92,6 +92,9 @@ class QuestionAnswering(Task):
             return Answers((self.said(outputs, sample),))
 
         return self.best_match("agreement", _word_f1, imitate=imitate)
+
+    def unscored_metric(self, metric: Metric) -> Metric | None:
+        return self.agreement_of([spec for spec in self.outputs if spec.name not in self.answer_outputs])
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
         said = self.said(outputs, sample)

@@ -22,7 +22,7 @@ from ovdeploy.tasks.base import Task, are_binary, comparable, largest_changes, n
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.classification import classes_in
 from ovdeploy.tasks.graph_decoding import Decoded, class_mask
-from ovdeploy.tasks.metrics import Check, Metric, class_tallies, first_output, mean_ratio, tally
+from ovdeploy.tasks.metrics import Check, Metric, class_tallies, first_output, mean_ratio, rarest_class_step, tally
 from ovdeploy.tasks.planes import Box, region, resized, shared_part, size_of
 from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import UNLABELLED, Sample
@@ -191,7 +191,11 @@ class Segmentation(Task):
             hits, wanted, given = class_tallies(*self.class_pairs(outputs, sample))
             return np.stack([2 * hits, wanted + given] if name == "dice" else [hits, wanted + given - hits])
 
-        return Metric(name, overlaps, lambda records: mean_ratio(*np.sum(records, 0)))
+        def step(records: Sequence[Array]) -> float:
+            shared, covered = np.stack(records, 1)
+            return rarest_class_step(shared.sum(0) / np.maximum(covered.sum(0), 1), covered)
+
+        return Metric(name, overlaps, lambda records: mean_ratio(*np.sum(records, 0)), step=step)
 
     def agreement_metric(self) -> Metric:
         if not self.chooses_classes:

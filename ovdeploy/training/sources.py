@@ -116,6 +116,7 @@ def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, sof
         label_ids=manifest.label_ids,
         task=manifest.task,
         output_range=manifest.output_range,
+        similarity=manifest.similarity,
         files=source.modality_files(),
         example=example.call.filled(as_torch(tensors)),
         free_axes={

@@ -52,8 +52,9 @@ class StudyTrial:
 
     def has_margin(self, verdict: Verdict, search_samples: int) -> bool:
         """Whether its drop over the search and held-out samples together is inside the budget by a standard error."""
-        share, (low, high) = verdict.samples / (verdict.samples + search_samples), verdict.drop_interval
-        error = (high - low) / 4 * math.sqrt(share)
+        share = verdict.samples / (verdict.samples + search_samples)
+        # From the interval's lower half, since the upper one also has room for damage that was not seen.
+        error = (verdict.drop - verdict.drop_interval[0]) / 2 * math.sqrt(share)
         together = share * verdict.drop + (1 - share) * self.drop
         return not self.borderline or together <= verdict.allowed_drop - min(error, verdict.allowed_drop / 2)
 

@@ -84,6 +84,9 @@ class StudySearch:
 
     def _candidate(self, session: CompressionSession, trial: StudyTrial) -> Candidate:
         def objection(verdict: Verdict) -> str | None:
+            # The bound allows for chance already, and says "not confirmed" where the margin is too small.
+            if session.request.budget.needs_bound:
+                return None
             has_margin = trial.has_margin(verdict, len(session.evaluator.search_samples))
             return None if has_margin else "its drop is too close to the budget"
 
