@@ -63,9 +63,8 @@ def test_the_readme(cli, capfd):
     torch.save(model.state_dict(), "model.pth")
     steps = [words for words in commands("README.md") if words[1] != "demo"]
     assert [words[1] for words in steps] == ["export", "quantize"]
-    for _, *arguments in steps:
-        outcome = cli(*arguments)
-        assert outcome.status == 0, outcome.err
+    # So few images cannot confirm the budget.
+    assert [cli(*arguments).status for _, *arguments in steps] == [0, 4]
     Image.fromarray(pixels[2]).save("cat.jpg", quality=100, subsampling=0)
     exec(blocks("README.md", "python")[0], {})
     assert capfd.readouterr().out.strip() == "red"

@@ -119,6 +119,8 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
             scores.add(position, answer, sample)
             if counter:
                 counter.add(answer, sample)
+        if messages.assumptions and (problem := scores.problem()):
+            raise InputError(f"{problem} One of these guesses may be wrong: {'; '.join(messages.assumptions)}.")
         scores.warn_of_problems()
         if math.isnan(value := scores.value):
             cause = "the outputs" if any(scores.not_finite.values()) else "the labels, or for a class that is missing"

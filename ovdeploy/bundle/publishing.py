@@ -29,6 +29,7 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import FORMAT, MANIFEST_FILE, XML_FILE, Bundle, Manifest, StrPath, file_hash
 from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.bundle.shareable import local_part, shareable, strip_ir_metadata
 from ovdeploy.bundle.stream_safety import make_safe_for_streams
 from ovdeploy.errors import InputError, first_few
@@ -102,7 +103,9 @@ class Staging:
 
 
 def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False, dynamic_quantization: bool = False) -> Path:
+    given_names = node_names(model)
     make_safe_for_streams(model)
+    renumber_new_nodes(model, given_names)
     strip_ir_metadata(model)
     # Left alone, OpenVINO quantizes the inputs of layers with integer weights on some CPUs and not on others.
     model.set_rt_info("32" if dynamic_quantization else "0", DYNAMIC_QUANTIZATION)

@@ -37,7 +37,8 @@ def test_the_two_commands_work_as_typed_on_a_torchvision_checkpoint(cli, images)
     assert "Assuming the architecture is torchvision:resnet18" in exported.err
     assert "centre crop 224×224; mean 0.485,0.456,0.406" in exported.err
     result = cli("quantize", "--drop", "0.01")
-    assert result.status == 0
+    assert result.status == 4
+    assert "the budget is not confirmed, as the drop could be up to" in " ".join(result.out.split()[:30])
     assert "model.ov, the only float bundle" in result.err
     assert "./data" in result.err
     for word in ("baseline", "result", "95% interval", "size", "speed-up", "in float"):

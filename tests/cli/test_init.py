@@ -17,7 +17,7 @@ def test_it_is_filled_in_and_works_as_written(cli, checkpoint, images):
     assert cli("init", "--arch", tiny.ARCH, "--input-shape", "1,3,16,16", "--drop", "2%").status == 0
     stored = tomllib.loads(FILE.read_text())
     assert (stored["model"], stored["data"], stored["arch"]) == ("my 'net'.pth", "val", tiny.ARCH)
-    result = cli("quantize", "--json").json
+    result = cli("quantize", "--confidence", 0.5, "--json").json
     assert (result["met"], result["allowed_drop"]) == (True, 0.02)
 
 

@@ -34,7 +34,7 @@ def test_the_service_gives_the_commands_json_and_images(cli, bundle, detector, s
                 file, url = (reply["predictions"][0].pop("image") for reply in (printed, served))
                 sent = base64.b64decode(url.removeprefix("data:image/png;base64,"))
                 np.testing.assert_array_equal(Image.open(io.BytesIO(sent)), Image.open(file))
-            del printed["log"]
+            del printed["log"], printed["warnings"], printed["assumptions"]
             assert rounded(served) == rounded(printed)
 
 

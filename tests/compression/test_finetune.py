@@ -55,7 +55,7 @@ def scheduler(optimizer, steps):
 @pytest.fixture
 def job(bundle, images, train_images):
     Path("plugins.py").write_text(PLUGINS)
-    return [bundle.path, "--arch", tiny.ARCH, "--data", images, "--train-data", train_images]
+    return [bundle.path, "--arch", tiny.ARCH, "--data", images, "--train-data", train_images, "--confidence=0.5"]
 
 
 def with_dead_weights(weights, factor, blocks):
@@ -90,6 +90,7 @@ def test_it_trains_until_the_budget_is_met_without_labels(cli, untrained_bundle,
     for image in train_images.glob("*/*.png"):
         shutil.copy(image, "flat")
     given = ["--arch", tiny.ARCH, "--data", images, "--train-data", "flat", "--epoch-size", 2400, "--batch-size", 16]
+    given.append("--confidence=0.5")
     # The activations' ranges start too narrow.
     np.save("dim.npy", tiny.tensors(tiny.pictures(16, seed=5)[0]) / 4)
     outcome = cli("finetune", untrained_bundle, *given, "--calibration-data=dim.npy", "-o", "out.ov", "--json")
@@ -250,6 +251,7 @@ def test_a_recipe_file_sets_policies_and_the_users_own_code(cli, job, bundle, im
         f"""
         arch = {json.dumps(tiny.ARCH)}
         input-shape = [1, 3, 16, 16]
+        confidence = 0.5
         data = {json.dumps(str(images))}
         train-data = {json.dumps(str(train_images))}
         [finetune]
@@ -327,6 +329,9 @@ def test_each_exit_has_its_loss_weight(images, train_images):
         images,
         train_data=train_images,
         input_shape=tiny.SHAPE,
+        mean=0,
+        std=1,
+        channel_order="RGB",
         exit_weights=[0, 1],
         metric="agreement",
         **options,
@@ -366,7 +371,7 @@ def test_a_text_model_trains_and_its_checkpoint_stands_alone(text_folder, monkey
     monkeypatch.setattr("ovdeploy.calibration.planning.convolutions_are_faster", lambda device: True)
     rows = list(zip(tiny_text.TEXTS, tiny_text.LABELS, strict=True))
     shutil.copytree(text_folder, "text")
-    result = ovdeploy.finetune("text", rows[::2], train_data=rows[1::2], min_epochs=1, batch_size=8)
+    result = ovdeploy.finetune("text", rows[::2], train_data=rows[1::2], min_epochs=1, batch_size=8, confidence=0.5)
     assert result.met and sum(layer.precision == "int8" for layer in result.layers) >= 6
     shutil.rmtree("text")
     bundle = ovdeploy.export(result.checkpoint, output="again.ov")

@@ -23,7 +23,7 @@ NAMES = ["stem", "blocks.0.conv1", "blocks.0.conv2", "blocks.1.conv1", "blocks.1
 
 @pytest.fixture(scope="module")
 def qdq(store, bundle, images):
-    return ovdeploy.quantize(bundle, images, format="onnx", output=store / "tiny.qdq.ov")
+    return ovdeploy.quantize(bundle, images, format="onnx", confidence=0.5, output=store / "tiny.qdq.ov")
 
 
 def operators(bundle, **settings):

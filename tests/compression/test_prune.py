@@ -17,7 +17,8 @@ from ovdeploy import BudgetError, InputError
 
 @pytest.fixture
 def job(bundle, images, train_images):
-    return [bundle.path, "--arch", tiny.ARCH, "--data", images, "--train-data", train_images, "-o", "out.ov"]
+    given = [bundle.path, "--arch", tiny.ARCH, "--data", images, "--train-data", train_images]
+    return [*given, "--confidence=0.5", "-o", "out.ov"]
 
 
 def test_a_pruned_model_is_smaller_and_goes_on_into_the_other_verbs(cli, job, bundle, images, train_images):
@@ -28,8 +29,9 @@ def test_a_pruned_model_is_smaller_and_goes_on_into_the_other_verbs(cli, job, bu
     assert all(after == 8 for _, after in result["widths"].values()) and "head" in result["left_alone"]
     assert ovdeploy.inspect("out.ov").totals.multiply_adds == result["macs"]
     assert ovdeploy.inspect(bundle).totals.multiply_adds == result["float_macs"]
-    assert ovdeploy.quantize("out.ov", images).met
-    assert ovdeploy.finetune("out.ov", images, train_data=train_images, arch=tiny.ARCH, output="tuned.ov").met
+    assert ovdeploy.quantize("out.ov", images, drop=0.02, confidence=0.5).met
+    options = {"arch": tiny.ARCH, "drop": 0.02, "confidence": 0.5, "output": "tuned.ov"}
+    assert ovdeploy.finetune("out.ov", images, train_data=train_images, **options).met
     assert ovdeploy.export("out.safetensors", arch=tiny.ARCH, output="again.ov").size_bytes == pytest.approx(
         result["size_bytes"], 0.02
     )
@@ -60,14 +62,16 @@ def test_choices_never_see_the_samples_of_the_verdict(model, monkeypatch):
     from ovdeploy.data.dataset import shuffled
 
     pixels, labels = tiny.pictures(50, seed=4)
-    x, seen, forward = tiny.tensors(pixels), set(), tiny.TinyNet.forward
+    x, batches, forward = tiny.tensors(pixels), [], tiny.TinyNet.forward
 
     def spying(self, batch):
-        seen.update(row.detach().numpy().tobytes() for row in batch if not torch.jit.is_tracing())
+        if not torch.jit.is_tracing():
+            batches.append(batch.detach().clone())
         return forward(self, batch)
 
     monkeypatch.setattr(tiny.TinyNet, "forward", spying)
     result = ovdeploy.prune(model, (x, labels), macs=0.2, drop=1, input_shape=tiny.SHAPE)
+    seen = {row.tobytes() for batch in batches for row in batch.numpy()}
     assert result.samples == 30 and {i for i, row in enumerate(x) if row.tobytes() in seen} == set(shuffled(50)[:20])
 
 

@@ -62,7 +62,7 @@ def test_when_the_held_out_samples_reject_a_pick_the_search_goes_on_and_the_inte
         return dataclasses.replace(seen[-1], met=seen[-1].met and test > 0)
 
     monkeypatch.setattr(Budget, "judge", unlucky_at_first)
-    result = ovdeploy.quantize(stubborn_bundle, images, output="out.ov")
+    result = ovdeploy.quantize(stubborn_bundle, images, confidence=0.5, output="out.ov")
     assert (result.met, result.looks) == (True, 2)
     assert len(result.float_layers) > 2 or "activation" in result.method
     assert seen[1].drop_interval[1] > seen[0].drop_interval[1]

@@ -114,9 +114,11 @@ def test_ignored_layers_stay_in_float(bundle, images, pattern, in_float):
     assert ovdeploy.quantize(bundle, images, ignore=[pattern], output="out.ov").float_layers == in_float
 
 
-def test_without_labels_the_metric_is_agreement(bundle, images):
-    result = ovdeploy.quantize(bundle, images / "red", output="out.ov")
-    assert (result.metric, result.baseline) == ("agreement", 1.0)
+def test_without_labels_the_metric_is_weighted_agreement(bundle, images):
+    result = ovdeploy.quantize(bundle, sorted(images.glob("*/*.png")), output="out.ov")
+    assert (result.metric, result.baseline) == ("weighted-agreement", 1.0)
+    with pytest.raises(ovdeploy.InputError, match="the same answer on all"):
+        ovdeploy.quantize(bundle, images / "red", output="out.ov")
 
 
 def test_a_module_is_exported_first_and_nothing_is_printed(model, capfd):

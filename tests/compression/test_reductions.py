@@ -112,8 +112,8 @@ def test_a_pyramid_is_tried_at_the_sizes_that_it_takes(images):
         return m.head(((y := m.a(x).relu()) + nn.functional.interpolate(m.b(y), scale_factor=2.0)).mean((2, 3)))
 
     pyramid = Model(forward, a=nn.Conv2d(3, 8, 8, 8), b=nn.Conv2d(8, 8, 3, 2, 1), head=nn.Linear(8, 3))
-    bundle = ovdeploy.export(pyramid.eval(), input_shape=(1, 3, 64, 64), mean=0.5, std=0.5, labels=tiny.CLASSES)
-    result = ovdeploy.optimize(bundle, images, metric="agreement", drop=0.9, allow_resize=True, max_trials=3)
+    bundle = ovdeploy.export(pyramid.eval(), input_shape=(1, 3, 64, 64), mean=0.5, std=0.5, task="other")
+    result = ovdeploy.optimize(bundle, sorted(images.glob("*/*.png")), drop=0.9, allow_resize=True, max_trials=3)
     assert any("32-pixel input" in row.title or "48-pixel input" in row.title for row in result.candidates)
 
 
@@ -139,7 +139,7 @@ def test_the_block_that_matters_least_is_dropped(model, images):
     x = tiny.tensors(tiny.pictures(2, 0)[0])
     assert len(find_residuals(graph)) == 3
     np.testing.assert_allclose(run(without_blocks(graph, [2]), x), deep(torch.tensor(x), 2).detach(), atol=1e-4)
-    result = ovdeploy.optimize("deep.ov", images, drop=0.02, output="out.ov")
+    result = ovdeploy.optimize("deep.ov", images, drop=0.02, confidence=0.5, output="out.ov")
     assert result.method == "1 block dropped, INT8" and result.met
     assert [layer.name for layer in result.layers if "extra" in layer.name] == ["extra.0", "extra.2"]
 
@@ -219,7 +219,7 @@ def test_merging_and_a_smaller_input_combine_and_the_merging_stays_in_float(imag
     exported(tiny_vits.from_timm())
     search = {"merged_tokens": 4, "input_size": 24}
     options = {"drop": 0.5, "metric": "agreement", "allow_resize": True, "search": search}
-    result = ovdeploy.optimize("model.ov", images, output="out.ov", **options)
+    result = ovdeploy.optimize("model.ov", sorted(images.glob("*/*.png")), output="out.ov", **options)
     assert result.method == "24-pixel input, 4 tokens merged per block, INT8"
     # A Predictor fixes the batch, and so gets other kernels than the verdict did.
     assert ovdeploy.Predictor("out.ov").predict(next((images / "red").iterdir())).scores[0] > 0.3

@@ -56,8 +56,12 @@ def test_a_study_goes_on_to_a_slower_candidate_that_is_confirmed(bundle, images,
     assert (result.met, result.method, result.input_size) == (True, "plain INT8", None)
 
 
-def test_an_earlier_epoch_that_is_published_comes_with_its_own_weights(bundle, images, train_images, verdicts):
+def test_an_earlier_epoch_that_is_published_comes_with_its_own_weights(
+    bundle, images, train_images, verdicts, monkeypatch
+):
     verdicts(None)
+    # Before training, this model is the original itself, which needs no confirming.
+    monkeypatch.setattr(Evaluator, "is_original", lambda *_: False)
     options = {"arch": tiny.ARCH, "precision": "fp32", "distill": False, "epochs": 2, "lr": 0.01, "drop": 1}
     result = ovdeploy.finetune(bundle, images, train_data=train_images, output="out.ov", **options)
     assert result.is_unconfirmed and "no epoch" in result.method and len(result.history) == 3

@@ -73,4 +73,4 @@ def test_a_squeezed_score_is_a_binary_classifiers(finish):
         result = ovdeploy.evaluate(bundle, data)
         assert (result.metric, result.value) == ("top1", 1)
     assert ovdeploy.Predictor(bundle).predict(PIXELS[2]).indices == (1, 0)
-    assert ovdeploy.evaluate(bundle, (TENSORS, np.linspace(0, 3, 6))).metric == "mse"
+    assert ovdeploy.evaluate(bundle, (TENSORS, np.linspace(0, 3, 6))).metric == "r2"

@@ -180,7 +180,8 @@ def test_a_header_of_several_words_is_still_a_header(models):
 
 def test_tags_numbered_in_another_order_are_noticed(models):
     rows = [{"tokens": ["Zoe", "saw", "Paris", *["a"] * n], "ner_tags": [3, 0, 1, *[0] * n]} for n in range(20)]
-    assert "'PER' for 'LOC'" in ovdeploy.evaluate(models["tagger"], rows).warnings[0]
+    with pytest.raises(ovdeploy.InputError, match="'PER' for 'LOC'"):
+        ovdeploy.evaluate(models["tagger"], rows)
 
 
 ASKED = [("Ada Love went", ["the Ada Love!", "Zoe"]), ("to Paris", ["to Paris"]), ("the sea", ["sea"])]

@@ -25,13 +25,13 @@ def simulated(rng, count, drop, churn):
 
 
 def test_a_drop_equal_to_the_budget_is_met_and_one_sample_more_is_not():
-    assert Budget(0.01).judge(hits(600, 7, 0, 93)).met
-    assert not Budget(0.01).judge(hits(600, 8, 0, 92)).met
+    assert Budget(0.01, confidence=0.5).judge(hits(600, 7, 0, 93)).met
+    assert Budget(0.01, confidence=0.5).judge(hits(600, 8, 0, 92)).met is False
 
 
 def test_a_relative_budget_is_a_share_of_the_baseline():
     scores = hits(492, 8, 0, 500)
-    assert Budget(0.01).judge(scores).met
+    assert Budget(0.01, confidence=0.5).judge(scores).met
     verdict = Budget(0.01, relative=True).judge(scores)
     assert (verdict.met, verdict.allowed_drop) == (False, pytest.approx(0.005))
 
@@ -68,8 +68,8 @@ def test_a_pooled_metrics_interval_comes_close_to_the_exact_one():
 
 def test_confidence_lets_the_upper_bound_decide():
     few, many = hits(90, 0, 0, 10), hits(9000, 20, 10, 970)
-    assert Budget(0.01).judge(few).met
-    assert not Budget(0.01, confidence=0.95).judge(few).met
+    assert Budget(0.01, confidence=0.5).judge(few).met
+    assert Budget(0.01).judge(few).met is None
     assert Budget(0.01, confidence=0.95).judge(many).met
 
 

@@ -33,7 +33,7 @@ def test_a_lost_rare_class_is_a_miss_under_any_metric(metric):
 
 
 @pytest.mark.parametrize(
-    ("rare", "lost", "met", "is_named"), [(20, 10, False, True), (3, 3, True, True), (20, 1, True, False)]
+    ("rare", "lost", "met", "is_named"), [(20, 10, False, True), (3, 3, None, True), (20, 1, True, False)]
 )
 def test_weaker_evidence_is_named_and_chance_is_not(rare, lost, met, is_named):
     scores = compared("classification", *with_rare_class(rare, lost))
@@ -116,7 +116,7 @@ def test_a_features_rare_activity_is_no_alarm():
     rng = np.random.default_rng(0)
     raw = rng.normal(size=(300, 256)) - np.linspace(0, 3.5, 256)
     sides = np.maximum(raw, 0), np.maximum(raw + 0.02 * rng.normal(size=raw.shape), 0)
-    assert Budget().judge(compared("other", *sides)).met
+    assert Budget(confidence=0.5).judge(compared("other", *sides)).met
 
 
 def test_free_axes_and_masked_scores_are_measured():
@@ -127,7 +127,7 @@ def test_free_axes_and_masked_scores_are_measured():
     assert shares["y"] == pytest.approx(0.25 / pooled[:, 0].var() / 2)
 
     logits = np.where(np.arange(4) == 3, -np.inf, rng.normal(size=(40, 4)))
-    assert Budget().judge(compared("other", logits, logits)).met
+    assert Budget(confidence=0.5).judge(compared("other", logits, logits)).met
 
 
 def test_the_label_free_metric_of_a_classifier_sees_its_other_outputs():

@@ -114,7 +114,7 @@ def test_format_onnx_stops_at_onnx(model):
 def test_embedded_preprocessing_takes_pixels_and_predicts_the_same(model, images, order):
     options = {"input_shape": tiny.SHAPE, "mean": (0.1, 0.2, 0.3), "std": (0.9, 1, 1.1), "channel_order": order}
     plain = ovdeploy.export(model, output="plain.ov", **options)
-    embedded = ovdeploy.export(model, embed_preprocessing=True, data=images, labels=tiny.CLASSES, **options)
+    embedded = ovdeploy.export(model, embed_preprocessing=True, data=images / "red", **options)
     assert str(embedded.signature.inputs[0]) == "x [?, 16, 16, 3] uint8"
     pixels = PIXELS if order == "RGB" else PIXELS[..., ::-1]
     normalised = ((pixels / 255 - options["mean"]) / options["std"]).transpose(0, 3, 1, 2).astype(np.float32)

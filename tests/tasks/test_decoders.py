@@ -249,7 +249,7 @@ def test_a_detector_is_quantized_and_judged_with_and_without_labels(exported):
     labelled = [
         (photo(o), {"boxes": np.array([b for _, b in o]), "labels": np.array([c for c, _ in o])}) for o in scenes
     ]
-    result = ovdeploy.quantize(exported("yolox"), labelled, output="q.ov")
+    result = ovdeploy.quantize(exported("yolox"), labelled, confidence=0.5, output="q.ov")
     assert (result.metric, result.met, result.baseline) == ("map", True, 1)
     assert_finds(ovdeploy.Predictor(result.bundle).predict(photo(OBJECTS)))
     quantizers = [op for op in result.bundle.read_model().get_ops() if op.get_type_name() == "FakeQuantize"]

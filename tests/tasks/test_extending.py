@@ -92,7 +92,7 @@ def test_they_go_through_export_quantize_evaluate_and_predict(counter, sequences
     rows = "".join(f"{text},{text.count('G') + text.count('C')}\n" for text in sequences)
     (tmp_path / "genes.csv").write_text(f"sequence,label\n{rows}", encoding="utf-8")
 
-    result = ovdeploy.quantize(counter, "genes.csv")
+    result = ovdeploy.quantize(counter, "genes.csv", confidence=0.5)
     assert (result.met, result.metric, result.achieved, result.float_layers) == (True, "exact-count", 1, ())
     assert result.trials[0].divergence == 0.125
     assert ovdeploy.report(result).exists()

@@ -79,7 +79,7 @@ def test_every_form_of_table_gives_the_same_labels(colours):
         Path(name).write_text("\n".join(filter(None, lines)), encoding="utf-8")
         result = ovdeploy.evaluate(bundle, name)
         assert (name, result.metric, result.value, result.samples) == (name, "f1", 1, 120)
-    result = ovdeploy.quantize(bundle, "pandas.csv")
+    result = ovdeploy.quantize(bundle, "pandas.csv", confidence=0.5)
     assert (result.met, result.achieved, result.bundle.manifest.task) == (True, 1, "multi-label")
     assert ovdeploy.report(result).exists()
     for number, row in enumerate(on[:8]):

@@ -27,9 +27,9 @@ def test_a_large_mask_is_that_of_the_interpolated_scores():
     assert np.mean(mask == wanted.numpy()) > 0.9999 and len(np.unique(mask)) > 2
 
 
-def test_the_interval_of_agreement_follows_the_pixels_and_not_the_count_of_images(segmenter):
+def test_a_few_images_confirm_nothing_however_many_pixels_they_have(segmenter):
     result = ovdeploy.quantize(segmenter, tiny.photos(24), drop=0.05, output="q.ov")
-    assert (result.metric, result.certain) == ("agreement", True)
+    assert (result.metric, result.met) == ("agreement", None) and result.drop < 0.01
 
 
 def test_padding_is_cut_off_and_what_a_crop_hid_is_marked():
@@ -61,7 +61,7 @@ def test_volumes_are_scored_by_voxel_and_held_to_a_budget(scans):
     for metric, wanted in ((None, hits / (both - hits)), ("dice", 2 * hits / both)):
         result = ovdeploy.evaluate(bundle, {"x": volumes, "y": classes[:, None]}, metric=metric, confusion=True)
         assert (result.metric, result.value) == (metric or "miou", pytest.approx(wanted.mean(), abs=1e-4))
-    result = ovdeploy.quantize(bundle, (volumes, classes), drop=0.05)
+    result = ovdeploy.quantize(bundle, (volumes, classes), drop=0.05, confidence=0.5)
     assert (result.metric, result.met, result.bundle.manifest.task_known) == ("miou", True, True)
     with pytest.raises(ovdeploy.InputError, match="guessing"):
         ovdeploy.quantize(bundle, (volumes, classes[::-1]))

@@ -30,6 +30,7 @@ def closeness(outputs, targets):
 def test_the_loss_fits_the_labels_whatever_the_metric(task):
     model = nn.Linear(6, 3 if task == "tags" else 1)
     y = {"regression": X[:, 0].sigmoid(), "tags": (X[:, :3] > 0).float(), "one logit": (X[:, 0] > 0).long()}[task]
+    model.weight.data += torch.eye(6)[: len(model.weight)]
     y[40] = torch.tensor([0, 1, 0]) if task == "tags" else y[40]
     result = tuned(model, y=y, metric=closeness, distill=False, batch_size=80, bf16=False)
     loss = functional.mse_loss if task == "regression" else functional.binary_cross_entropy_with_logits
