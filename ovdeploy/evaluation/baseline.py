@@ -57,7 +57,8 @@ def _lead_over_guesses(scores: Scores, baseline: float) -> float:
         )
     if moved.size == 1:
         return float(abs(moved[0]))
-    if np.median(moved) > 2 * moved.std():
+    # By the median deviation, as the constant answer may lie far from the shuffled ones.
+    if np.median(moved) > 3 * np.median(np.abs(moved - np.median(moved))):
         return float(np.median(moved))
     way, flag = ("higher", "pass --lower-is-better") if metric.higher_is_better else ("lower", "set higher_is_better")
     raise InputError(

@@ -333,7 +333,7 @@ def test_each_exit_has_its_loss_weight(images, train_images):
         std=1,
         channel_order="RGB",
         exit_weights=[0, 1],
-        metric="agreement",
+        metric=lambda outputs, _: next(iter(outputs.values())).std(),
         **options,
     )
     last = weights("model.finetuned.training/last.safetensors")
@@ -371,7 +371,8 @@ def test_a_text_model_trains_and_its_checkpoint_stands_alone(text_folder, monkey
     monkeypatch.setattr("ovdeploy.calibration.planning.convolutions_are_faster", lambda device: True)
     rows = list(zip(tiny_text.TEXTS, tiny_text.LABELS, strict=True))
     shutil.copytree(text_folder, "text")
-    result = ovdeploy.finetune("text", rows[::2], train_data=rows[1::2], min_epochs=1, batch_size=8, confidence=0.5)
+    data, train_data = rows[::4] + rows[1::4], rows[2::4] + rows[3::4]
+    result = ovdeploy.finetune("text", data, train_data=train_data, min_epochs=1, batch_size=8, confidence=0.5)
     assert result.met and sum(layer.precision == "int8" for layer in result.layers) >= 6
     shutil.rmtree("text")
     bundle = ovdeploy.export(result.checkpoint, output="again.ov")

@@ -146,6 +146,7 @@ def test_the_block_that_matters_least_is_dropped(model, images):
 
 def test_a_smaller_input_needs_its_flag(cli, bundle, images):
     given = ["optimize", bundle.path, "--data", images, "--drop", 0.03, "-o", "out.ov", "--json"]
+    given.append("--confidence=0.5")
     assert "needs --allow-resize" in cli(*given, "--search", "input-size=12").err
     assert cli(*given, "--max-trials", 0).json["input_size"] is None
     # As ovdeploy wrote it before there were reductions.

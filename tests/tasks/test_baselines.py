@@ -127,7 +127,7 @@ def test_black_and_white_masks_keep_their_foreground(save):
     images, masks = squares(save)
     for data in ("data", (images, masks.astype("u1") * 255)):
         assert ovdeploy.evaluate(brightness(-2), data).value == 1
-    blind = ovdeploy.evaluate(brightness(-100), "data")
+    blind = ovdeploy.evaluate(brightness(-100), (images, masks.astype("u1")), task="segmentation")
     assert blind.value == pytest.approx((1 - masks.mean()) / 2) and "guessing" in blind.warnings[0]
     with pytest.raises(ovdeploy.InputError, match="guessing"):
         ovdeploy.quantize(brightness(-100), images_twice(images, masks), output="q.ov")

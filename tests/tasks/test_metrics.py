@@ -122,7 +122,7 @@ def first_column(store):
     [
         ((SCORES[:, 0] > 0).astype(np.float32), "top1"),
         (SCORES[:, :1] > 0, "top1"),
-        (LABELS, "r2"),
+        (np.rint(SCORES[:, 0]).astype(int), "r2"),
         (SCORES[:, 0], "r2"),
     ],
 )
