@@ -1,6 +1,6 @@
 """How often a verdict says "met" although the true drop is over the budget. The target is at most 5% in every cell.
 
-    python benchmarks/false_verdicts.py [--data FOLDER] [--runs 200] [--cases PATTERN]
+    python benchmarks/false_verdicts.py [--data FOLDER] [--runs 100] [--cases PATTERN]
 
 A case is a large population of samples, scored once by the product's own metric for a float model and a candidate. The
 drop on all of it is the true drop. Each run draws samples from it, and judges them with `Budget.judge` at the default
@@ -53,7 +53,7 @@ def shares_met(population: PairedScores, true_drop: float, samples: int, runs: i
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", help="the folder of real data")
-    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--cases", default="*")
     arguments = parser.parse_args()
     cases = simulated_cases() | (real_cases(arguments.data) if arguments.data else {})

@@ -164,6 +164,7 @@ def simulated_cases() -> dict[str, Case]:
         "top-1, clear and unclear samples mixed": case(classifier, 0.3, labels="mixed"),
         "top-1, one sample in 70 wrecked": case(classifier, 0.05, wrecked=1 / 70),
         "top-1, biased against the commonest class": case(classifier, 0.1, labels="skewed", bias=0.35),
+        "top-1, the same with two classes": case(classifier, 0.1, labels="skewed", bias=0.2, classes=2, separation=2),
         "no labels, calibrated": case(classifier, 1.0, has_labels=False),
         "no labels, overconfident": case(classifier, 1.0, scale=4, has_labels=False),
         "no labels, underconfident": case(classifier, 1.0, scale=0.2, has_labels=False),

@@ -9,23 +9,79 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ovdeploy.signature import Array
-from ovdeploy.tasks.margins import TopClasses, cost_of_change
+from ovdeploy.tasks.margins import TopClasses
 
 _DRAWS = 8000
 # The closest calls that the cost of a change is fitted on: so many for each changed answer, within these limits.
-_CALLS_PER_CHANGE, _LEAST_CALLS, _MOST_CALLS = 8, 200, 4000
+_CALLS_PER_CHANGE, _LEAST_CALLS, _MOST_CALLS = 8, 200, 1000
 # Multiples of the sharpness that suits the typical margin of those calls. At the last, every change is a whole loss.
-_SHARPNESSES = np.geomspace(0.03, 1000, 90)
+_SHARPNESSES = np.r_[np.geomspace(0.03, 20, 44), np.geomspace(26, 1000, 12)]
+# How far the labels may go against the classes that the candidate favours, in logits.
+_TILTS = np.sinh(np.linspace(-1, 1, 19) * math.asinh(15)) / 3
 # The shares of labels that may be wrong at any margin. Without this, they would make a sure model look unsure.
-_LABEL_NOISES = np.array([0.001, 0.003, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3])
+_LABEL_NOISES = np.array([0.002, 0.008, 0.02, 0.04, 0.07, 0.12, 0.2, 0.3])
 # The labels contradict the fit if they are this many standard errors worse where the candidate is nearest to changing.
-_CONTRADICTION = 1.28
-# Changes beyond this many are pooled at random for the draws, which bounds their memory.
-_MOST_WEIGHTS = 200
+_CONTRADICTION = 2.33
+# Changes beyond this many are pooled for the draws, which bounds their memory.
+_MOST_POOLS = 200
+
+
+@dataclass(frozen=True)
+class _Contests:
+    """For each sample, the float model's class against its rival: the candidate's best other class."""
+
+    leaders: Array
+    rivals: Array
+    # The leader's logit less the rival's, under the float model and under the candidate.
+    margins: Array
+    new_margins: Array
+    # 1 where the leader is right, -1 where the rival is, and 0 where neither is.
+    outcomes: Array
+    is_changed: Array
+
+    @classmethod
+    def of(cls, pairs: Sequence[tuple[TopClasses, TopClasses]]) -> _Contests:
+        rows = []
+        for before, after in pairs:
+            leader = before.best
+            rival = after.best_other_than(leader)
+            outcome = (before.truth == leader) - (before.truth == rival)
+            margins = before.lead(leader, rival), after.lead(leader, rival)
+            rows.append((leader, rival, *margins, outcome, after.best != leader))
+        return cls(*map(np.array, zip(*rows, strict=True)))
+
+    def favour(self, seen: Array) -> Array:
+        """Return how much the candidate favours each sample's rival, by what it does to those classes on `seen`.
+
+        A sample's own shift is left out, so that noise does not pass for a bias. The usual size of the result is 1.
+        """
+        seen = seen[np.isfinite(self.margins[seen]) & np.isfinite(self.new_margins[seen])]
+        shifts, is_seen = np.zeros((2, len(self.margins)))
+        shifts[seen], is_seen[seen] = self.margins[seen] - self.new_margins[seen], 1
+        classes = np.r_[self.rivals, self.leaders]
+        totals, counts = np.bincount(classes, np.r_[shifts, -shifts]), np.bincount(classes, np.r_[is_seen, is_seen])
+        # One more sample with no shift keeps a class that is seldom seen near zero.
+        for_rival = (totals[self.rivals] - shifts) / (counts[self.rivals] - is_seen + 1)
+        for_leader = (totals[self.leaders] + shifts) / (counts[self.leaders] - is_seen + 1)
+        favour = for_rival - for_leader
+        size = math.sqrt(np.square(favour[seen]).mean()) if len(seen) else 0.0
+        return np.asarray(favour / size if size else favour)
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """The plausible curves from a margin to how often the leader is right, and how likely each is."""
+
+    sharpnesses: Array
+    tilts: Array
+    # One less twice the share of wrong labels.
+    trust: Array
+    weights: Array
 
 
 class MarginEvidence:
@@ -33,25 +89,18 @@ class MarginEvidence:
 
     def __init__(self, pairs: Sequence[tuple[TopClasses, TopClasses]], groups: Array) -> None:
         """`pairs` has the float model's top classes and the candidate's for each sample; `groups` counts from 0."""
-        rows = []
-        for before, after in pairs:
-            rival = after.best_other_than(before.best)
-            outcome = (before.truth == before.best) - (before.truth == rival)
-            margins = before.lead(before.best, rival), after.lead(before.best, rival)
-            rows.append((*margins, outcome, after.best != before.best))
-        # An outcome is 1 where the float model's class is right, -1 where its rival is, and 0 where neither is.
-        self._margins, self._new_margins, self._outcomes, changed = np.array(rows, np.float64).T
+        contests = self._contests = _Contests.of(pairs)
         self._groups, self._sizes = groups, np.bincount(groups)
-        self._changes = np.flatnonzero((changed > 0) & (self._outcomes != 0))
+        self._changes = np.flatnonzero(contests.is_changed & (contests.outcomes != 0))
         count = min(max(_CALLS_PER_CHANGE * len(self._changes), _LEAST_CALLS), _MOST_CALLS)
-        closest = np.argsort(self._margins, kind="stable")[:count]
-        self._calls = closest[(self._outcomes[closest] != 0) & np.isfinite(self._margins[closest])]
+        closest = np.argsort(contests.margins, kind="stable")[:count]
+        self._calls = closest[(contests.outcomes[closest] != 0) & np.isfinite(contests.margins[closest])]
+        self._favour = contests.favour(closest)
 
     @property
     def estimate(self) -> float:
         """The expected drop."""
-        sharpnesses, _, weights = self._fit
-        return float(self._costs(sharpnesses).sum(1) @ weights.sum(1)) / len(self._margins)
+        return float(self._fit.weights @ self._costs.sum(1)) / len(self._groups)
 
     def interval(self, tail: float) -> tuple[float, float]:
         """Return bounds on the true drop, each of which is wrong with probability `tail`."""
@@ -60,20 +109,22 @@ class MarginEvidence:
 
     @functools.cached_property
     def is_contradicted(self) -> bool:
-        """Whether the candidate leans against the float model just where the labels say that it is right.
-
-        That happens when a candidate favours a class that the data has less of than the float model expects.
-        """
-        margins, new_margins = self._margins[self._calls], self._new_margins[self._calls].clip(-1e30, 1e30)
-        if not len(self._changes) or not len(margins):
+        """Whether the labels are clearly worse than the fit says, where the candidate is nearest to changing."""
+        if not len(self._changes) or not len(self._calls):
             return False
-        sharpnesses, noises, weights = self._fit
-        fitted = (weights @ (1 - 2 * noises)) @ cost_of_change(margins, sharpnesses[:, None])
-        usual_shift = max(float(np.median(np.abs(new_margins - margins))), 1e-12)
+        contests, calls, fit = self._contests, self._calls, self._fit
+        new_margins = contests.new_margins[calls].clip(-1e30, 1e30)
+        fitted = (fit.weights * fit.trust) @ self._advantages(calls, fit.sharpnesses, fit.tilts)
+        usual_shift = max(float(np.median(np.abs(new_margins - contests.margins[calls]))), 1e-12)
         nearness = (1 - np.tanh(new_margins / usual_shift / 2)) / 2
-        excess = nearness @ (self._outcomes[self._calls] - fitted)
+        excess = nearness @ (contests.outcomes[calls] - fitted)
         variance = np.square(nearness) @ (1 - np.square(fitted)) * self._calls_per_group
         return bool(excess > _CONTRADICTION * math.sqrt(variance))
+
+    def _advantages(self, samples: Array, sharpnesses: Array, tilts: Array) -> Array:
+        """Return a row for each curve, with how much likelier each sample's leader is to be right than its rival."""
+        logits = sharpnesses[:, None] * self._contests.margins[samples] + tilts[:, None] * self._favour[samples]
+        return np.asarray(np.tanh(logits / 2))
 
     @functools.cached_property
     def _calls_per_group(self) -> float:
@@ -81,20 +132,24 @@ class MarginEvidence:
         return max(float(np.square(np.bincount(self._groups[self._calls])).sum()) / max(len(self._calls), 1), 1.0)
 
     @functools.cached_property
-    def _fit(self) -> tuple[Array, Array, Array]:
-        """The sharpnesses, the label noises, and how likely each pair of them is after seeing the close calls."""
-        margins, outcomes = self._margins[self._calls], self._outcomes[self._calls]
-        if not margins.any():
-            return np.array([1e30]), _LABEL_NOISES[:1], np.ones((1, 1))
-        sharpnesses = _SHARPNESSES / np.median(margins[margins > 0])
-        leanings = cost_of_change(margins, sharpnesses[:, None]) * outcomes
-        logs = np.stack([np.log1p((1 - 2 * noise) * leanings).sum(1) for noise in _LABEL_NOISES], 1)
-        weights = np.exp((logs - logs.max()) / self._calls_per_group)
-        return sharpnesses, _LABEL_NOISES, weights / weights.sum()
+    def _fit(self) -> _Fit:
+        margins = self._contests.margins[self._calls]
+        if not margins.any() or not len(self._changes):
+            return _Fit(sharpnesses=np.array([1e30]), tilts=np.zeros(1), trust=np.ones(1), weights=np.ones(1))
+        grid = np.meshgrid(_SHARPNESSES / np.median(margins[margins > 0]), _TILTS)
+        sharpnesses, tilts = (axis.ravel() for axis in grid)
+        leanings = self._advantages(self._calls, sharpnesses, tilts) * self._contests.outcomes[self._calls]
+        trusts = 1 - 2 * _LABEL_NOISES
+        logs = np.stack([np.log1p(trust * leanings).sum(1) for trust in trusts], 1)
+        likelihoods = np.exp((logs - logs.max()) / self._calls_per_group)
+        kept = likelihoods.sum(1) > 1e-6
+        weights = likelihoods[kept].sum(1)
+        return _Fit(sharpnesses[kept], tilts[kept], likelihoods[kept] @ trusts / weights, weights / weights.sum())
 
-    def _costs(self, sharpnesses: Array) -> Array:
-        """Return a row for each sharpness, with the cost of each changed answer."""
-        return cost_of_change(self._margins[self._changes], sharpnesses[:, None])
+    @functools.cached_property
+    def _costs(self) -> Array:
+        """A row for each curve, with the cost of each changed answer. No change is counted on as a gain."""
+        return self._advantages(self._changes, self._fit.sharpnesses, self._fit.tilts).clip(0)
 
     @functools.cached_property
     def _draws(self) -> tuple[Array, Array]:
@@ -104,14 +159,13 @@ class MarginEvidence:
         bound is Clopper and Pearson's.
         """
         random = np.random.default_rng(0)
-        sharpnesses, _, weights = self._fit
         changed_groups, places = np.unique(self._groups[self._changes], return_inverse=True)
-        pool_of_group = np.arange(len(changed_groups)) % _MOST_WEIGHTS
+        pool_of_group = np.arange(len(changed_groups)) % _MOST_POOLS
         pool_sizes = np.bincount(pool_of_group)
-        costs = np.stack([np.bincount(pool_of_group[places], row, len(pool_sizes)) for row in self._costs(sharpnesses)])
-        drawn = random.choice(len(sharpnesses), _DRAWS, p=weights.sum(1))
+        costs = np.stack([np.bincount(pool_of_group[places], row, len(pool_sizes)) for row in self._costs])
+        curves = random.choice(len(costs), _DRAWS, p=self._fit.weights)
         shares = random.gamma(pool_sizes, size=(_DRAWS, len(pool_sizes))) / pool_sizes
-        lost = (shares * costs[drawn]).sum(1)
+        lost = (shares * costs[curves]).sum(1)
         total = shares @ np.bincount(pool_of_group, self._sizes[changed_groups], len(pool_sizes))
         if others := len(self._sizes) - len(changed_groups):
             samples = len(self._groups) - self._sizes[changed_groups].sum()

@@ -44,7 +44,7 @@ class TopClasses:
         return float(kept.get(first, -math.inf) - kept.get(second, -math.inf))
 
 
-def cost_of_change(margins: Array, sharpness: float | Array) -> Array:
+def _cost_of_change(margins: Array, sharpness: float) -> Array:
     """Return how much likelier a class that leads by these margins is to be right than its rival.
 
     `sharpness` is the inverse of the temperature at which the model's probabilities are true.
@@ -60,7 +60,7 @@ def margins_of(before: TopClasses, after: TopClasses) -> tuple[float, float]:
 def weighted_agreement(records: Sequence[tuple[float, float]]) -> float:
     """Return one less the top-1 that the float model expects the changed answers to cost, from `margins_of`."""
     over_second, over_answer = np.array(records).T
-    return 1 - float(cost_of_change(over_answer, _sharpness_without_labels(over_second)).mean())
+    return 1 - float(_cost_of_change(over_answer, _sharpness_without_labels(over_second)).mean())
 
 
 def _sharpness_without_labels(margins: Array) -> float:
@@ -68,6 +68,6 @@ def _sharpness_without_labels(margins: Array) -> float:
     low, high = 0.0, math.log(1e9)
     for _ in range(40):
         middle = (low + high) / 2
-        expected_error = (1 - cost_of_change(margins, math.exp(middle)).mean()) / 2
+        expected_error = (1 - _cost_of_change(margins, math.exp(middle)).mean()) / 2
         low, high = (middle, high) if expected_error > ASSUMED_ERROR else (low, middle)
     return math.exp(high)

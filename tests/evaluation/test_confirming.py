@@ -49,8 +49,16 @@ def test_a_bias_against_the_class_that_the_data_is_full_of_is_not_taken_for_clos
     labels = (rng.random(3000) < 0.05).astype(int)
     before = 2 * (rng.normal(size=(3000, 2)) + 2 * np.eye(2)[labels])
     scores, drop = classified(before, before - [0.3, 0], labels)
-    assert scores.margins is None
+    assert scores.estimate == pytest.approx(drop, rel=0.15)
     assert not Budget(drop * 1.05, confidence=0.95).judge(scores).met
+
+
+def test_margins_are_not_trusted_where_the_labels_contradict_them():
+    before, _, labels = calibrated(3000, 0)
+    margins = np.diff(np.sort(before)[:, -2:])[:, 0]
+    is_lost = (margins < 0.5) & (before.argmax(1) == labels)
+    scores, _ = classified(before, before - 0.5 * is_lost[:, None] * np.eye(4)[labels], labels)
+    assert scores.margins is None
 
 
 @pytest.mark.parametrize("count", [50, 100, 250])
