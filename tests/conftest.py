@@ -36,7 +36,7 @@ def _brief_timings():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CompressionSession, "timings", brief)
-        patch.setattr("ovdeploy.compression.study.selection.FINAL_SECONDS", 0.01)
+        patch.setattr("ovdeploy.search.study.selection.FINAL_SECONDS", 0.01)
         yield
 
 

@@ -9,7 +9,6 @@ from typing import Any, Unpack, cast
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.compression.qat import Training, open_training
 from ovdeploy.compression.results import TrainedResult
 from ovdeploy.compression.select import select
 from ovdeploy.compression.session import CompressionSession, Request
@@ -17,6 +16,7 @@ from ovdeploy.config.defaults import destination_for
 from ovdeploy.config.options import TrainingModelOptions
 from ovdeploy.errors import BudgetError, choose
 from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
+from ovdeploy.search.qat import Training, open_training
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.launcher import Join, Launcher
 from ovdeploy.training.process_group import ProcessGroup

@@ -12,12 +12,6 @@ from ovdeploy.bundle.folder import StrPath
 from ovdeploy.bundle.output_files import require_replaceable
 from ovdeploy.compression.select import select
 from ovdeploy.compression.session import CompressionSession, Request
-from ovdeploy.compression.study import space
-from ovdeploy.compression.study.loop import SearchLoop, SearchOptions
-from ovdeploy.compression.study.records import OBJECTIVES, OptimizeResult
-from ovdeploy.compression.study.selection import StudySearch, conclude_study
-from ovdeploy.compression.study.storage import FILE, MODELS, SAMPLERS, Study, quiet_optuna
-from ovdeploy.compression.study.trial_runner import Job, TrialRunner
 from ovdeploy.config.defaults import beside, destination_for
 from ovdeploy.config.options import TrainingModelOptions
 from ovdeploy.config.recipes import write_recipe_file
@@ -25,6 +19,12 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
 from ovdeploy.imports import import_extra
 from ovdeploy.runtime.devices import MODES
+from ovdeploy.search.study import space
+from ovdeploy.search.study.loop import SearchLoop, SearchOptions
+from ovdeploy.search.study.records import OBJECTIVES, OptimizeResult
+from ovdeploy.search.study.selection import StudySearch, conclude_study
+from ovdeploy.search.study.storage import FILE, MODELS, SAMPLERS, Study, quiet_optuna
+from ovdeploy.search.study.trial_runner import Job, TrialRunner
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.resuming import identity_of, require_same
 from ovdeploy.training.run_folder import archive_run, checkpoint_path, lock_run

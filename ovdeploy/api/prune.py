@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.compression.pruning import Pruning, Target, open_pruning_data, require_float
 from ovdeploy.compression.results import PruneResult
 from ovdeploy.compression.select import select
 from ovdeploy.compression.session import CompressionSession, Request
@@ -17,6 +16,7 @@ from ovdeploy.errors import choose
 from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
 from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
 from ovdeploy.pruning.pruner import Pruner
+from ovdeploy.search.pruning import Pruning, Target, open_pruning_data, require_float
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.magnitude import GRANULARITIES
 from ovdeploy.training.run_folder import RunFolder, archive_run, checkpoint_path, lock_run, run_path

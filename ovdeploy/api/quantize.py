@@ -7,7 +7,6 @@ from typing import Any, Unpack
 
 from ovdeploy.bundle.folder import Bundle, StrPath, is_graph
 from ovdeploy.calibration.quantizer import Precision
-from ovdeploy.compression.ptq import PostTrainingQuantization, PrecisionConversion
 from ovdeploy.compression.results import QuantizeResult, TrainedResult
 from ovdeploy.compression.select import Pass, select
 from ovdeploy.compression.session import CompressionSession, Request
@@ -17,6 +16,7 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
+from ovdeploy.search.ptq import PostTrainingQuantization, PrecisionConversion
 
 
 def quantize(
@@ -86,14 +86,14 @@ def _open(session: CompressionSession, wanted: Precision, *, as_onnx: bool) -> P
     if data is not None:
         session.open_data(data, request.sources.calibration_data, calibrates=wanted.calibrates)
     if as_onnx:
-        from ovdeploy.compression.onnx_ptq import OnnxQuantization
+        from ovdeploy.search.onnx_ptq import OnnxQuantization
 
         return OnnxQuantization()
     return PostTrainingQuantization() if wanted.calibrates else PrecisionConversion(wanted)
 
 
 def _with_training(session: CompressionSession) -> QuantizeResult:
-    from ovdeploy.compression.qat import QatFallback, open_float_training
+    from ovdeploy.search.qat import QatFallback, open_float_training
     from ovdeploy.training.config import TrainingConfig
 
     # All that training needs is checked before calibration takes its time.

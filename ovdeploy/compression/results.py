@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.calibration.search import Trial
 from ovdeploy.evaluation.budget import Budget, Verdict
 from ovdeploy.results import Result
 from ovdeploy.runtime import onnx_layers
@@ -23,6 +22,23 @@ if TYPE_CHECKING:
     from ovdeploy.training.run_folder import Epoch
 
 _PROFILED_RUNS = 20
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate's record. `drop` is None if it was not worth scoring.
+
+    That is on search samples; for plain INT8, which no search chose, it may be the verdict's.
+    """
+
+    title: str
+    divergence: float
+    offset_share: float
+    drop: float | None
+    samples: int
+    accepted: bool
+    # Why it is not accepted whatever its drop.
+    faults: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

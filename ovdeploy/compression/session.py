@@ -20,14 +20,13 @@ from ovdeploy.bundle.originals import original_mark, original_of, remember_origi
 from ovdeploy.bundle.publishing import Staging, save_ir, staging, write_manifest_like
 from ovdeploy.calibration.planning import QuantizationScope, needs_half_range
 from ovdeploy.calibration.quantizer import INT8, Precision
-from ovdeploy.calibration.search import Trial
 from ovdeploy.compression.advice import explain_if_slow, explain_miss, explain_nothing_quantized
 from ovdeploy.compression.changed_samples import changes_of
 from ovdeploy.compression.original import evaluator_against, open_original
 from ovdeploy.compression.publishing import publish_result
 from ovdeploy.compression.reductions.resizing import resampled_inputs
 from ovdeploy.compression.reductions.samples import resampled, resized_samples
-from ovdeploy.compression.results import QuantizeResult, Speed, TrainedResult, profile_bundle
+from ovdeploy.compression.results import QuantizeResult, Speed, TrainedResult, Trial, profile_bundle
 from ovdeploy.compression.select import EvaluatedModel, Outcome
 from ovdeploy.config.defaults import as_bundle, display_name, is_compressed, only_float_bundle
 from ovdeploy.config.options import DataSources, TrainingOptions

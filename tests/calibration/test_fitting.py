@@ -16,7 +16,6 @@ from ovdeploy.calibration.fitting import Calibration
 from ovdeploy.calibration.groups import DYNAMIC
 from ovdeploy.calibration.planning import initial_config, normalised
 from ovdeploy.calibration.quantizer import QuantizationConfig
-from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
 from ovdeploy.calibration.statistics import collect
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.sources import open_data
@@ -24,6 +23,7 @@ from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
+from ovdeploy.search.precision.repairs import REPAIRS, Diagnosis
 from ovdeploy.tasks.samples import Sample
 from small_models import Model
 

@@ -9,11 +9,9 @@ from torch import nn
 import ovdeploy
 import tiny
 from ovdeploy.bundle.graph import module_of
-from ovdeploy.calibration import fitting, mixed_precision
+from ovdeploy.calibration import fitting
 from ovdeploy.calibration.groups import QuantizedGraph
-from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
 from ovdeploy.calibration.planning import QuantizationScope
-from ovdeploy.calibration.search import Search, Trial
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import split_data
 from ovdeploy.evaluation.budget import Budget
@@ -24,6 +22,9 @@ from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
+from ovdeploy.search.precision import mixed_precision
+from ovdeploy.search.precision.mixed_precision import MixedPrecisionSearch
+from ovdeploy.search.precision.search import Search, Trial
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ from torch import nn
 
 import ovdeploy
 import planted
-from ovdeploy.compression.study.records import StudyTrial
 from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.search.study.records import StudyTrial
 
 
 @pytest.fixture

@@ -170,7 +170,7 @@ def test_layers_in_float_are_trained_away_where_they_are_estimated_to_cost_speed
     cli, job, stubborn_bundle, scripted_speeds, monkeypatch, costly, trains
 ):
     scripted_speeds(lambda _: (100, 100, 100))
-    monkeypatch.setattr("ovdeploy.compression.qat._COSTLY", costly)
+    monkeypatch.setattr("ovdeploy.search.qat._COSTLY", costly)
     outcome = cli("quantize", stubborn_bundle, *job[1:], "--finetune", "--epochs", 0, "-o", "out.ov", "--json")
     assert outcome.status == 0 and outcome.json["float_layers"], outcome.err
     assert ("so it is trained" in outcome.err, "not worth training for" in outcome.err) == (trains, not trains)

@@ -9,12 +9,12 @@ import ovdeploy
 import tiny
 from ovdeploy import journal
 from ovdeploy.calibration.planning import QuantizationScope
-from ovdeploy.compression.onnx_ptq import OnnxQuantization
 from ovdeploy.compression.session import CompressionSession, Request
 from ovdeploy.config.options import DataSources
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
+from ovdeploy.search.onnx_ptq import OnnxQuantization
 
 onnxruntime = pytest.importorskip("onnxruntime")
 ORT = ("--backend", "onnxruntime")

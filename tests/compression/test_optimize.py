@@ -8,10 +8,10 @@ import pytest
 import ovdeploy
 import tiny
 from ovdeploy import InputError
-from ovdeploy.compression.study.planner import next_guess
-from ovdeploy.compression.study.records import StudyTrial
-from ovdeploy.compression.study.storage import Study
 from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.search.study.planner import next_guess
+from ovdeploy.search.study.records import StudyTrial
+from ovdeploy.search.study.storage import Study
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "study-v1.jsonl"
 PLUGINS = """
@@ -100,7 +100,7 @@ def test_a_killed_search_repeats_no_finished_trial_and_a_crash_is_recorded(cli, 
     for name in ("raise2", "kill3"):
         Path(name).touch()
     run = [*small, "--max-trials", 4]
-    hurried = "import ovdeploy.compression.study.loop as c; c._TIMING_SECONDS = 0.01; import ovdeploy_cli.__main__"
+    hurried = "import ovdeploy.search.study.loop as c; c._TIMING_SECONDS = 0.01; import ovdeploy_cli.__main__"
     assert subprocess.run([sys.executable, "-c", hurried, *map(str, run)], capture_output=True).returncode == -9
     with Path("out.study/study.jsonl").open("a") as journal:
         journal.write('{"op_code": 8, "cut sh')

@@ -17,11 +17,11 @@ from ovdeploy.compression.reductions import resizing
 from ovdeploy.compression.reductions.reducer import Level, Reduction
 from ovdeploy.compression.reductions.residuals import find_residuals, without_blocks
 from ovdeploy.compression.reductions.token_merging import MERGING, with_merged_tokens
-from ovdeploy.compression.study.loop import SearchLoop
-from ovdeploy.compression.study.reduction_path import ReductionPath
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.search.study.loop import SearchLoop
+from ovdeploy.search.study.reduction_path import ReductionPath
 from ovdeploy.tasks.base import Task
 from small_models import Model
 
@@ -41,7 +41,7 @@ def work(graph):
 @pytest.fixture(autouse=True)
 def _untuned(monkeypatch):
     """Tuning compiles each winner several times, for settings that no test here reads."""
-    monkeypatch.setattr("ovdeploy.compression.study.selection._tuned", lambda *_: None)
+    monkeypatch.setattr("ovdeploy.search.study.selection._tuned", lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from ovdeploy_cli.rendering import (
 from ovdeploy_cli.running import command, run_with_report
 
 if TYPE_CHECKING:
-    from ovdeploy.compression.study.records import OptimizeResult, StudyTrial
+    from ovdeploy.search.study.records import OptimizeResult, StudyTrial
 
 _HEADERS = ("", "candidate", "outcome", "validation drop", "ms", "speed-up", "size", "seconds")
 

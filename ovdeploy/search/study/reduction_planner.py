@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ovdeploy import journal
 from ovdeploy.compression.reductions.reducer import REDUCTIONS, Level, Reduction
-from ovdeploy.compression.study.fixed import ONNX_BASELINE, PLAIN_INT8, REPAIRED_INT8
-from ovdeploy.compression.study.records import StudyTrial
-from ovdeploy.compression.study.reduction_path import ReductionPath
-from ovdeploy.compression.study.storage import Study
-from ovdeploy.compression.study.trial_runner import TrialRunner, is_only_reduced
 from ovdeploy.errors import InputError, gist
+from ovdeploy.search.study.fixed import ONNX_BASELINE, PLAIN_INT8, REPAIRED_INT8
+from ovdeploy.search.study.records import StudyTrial
+from ovdeploy.search.study.reduction_path import ReductionPath
+from ovdeploy.search.study.storage import Study
+from ovdeploy.search.study.trial_runner import TrialRunner, is_only_reduced
 
 
 def _until_failure(name: str, levels: Iterator[Level]) -> Iterator[Level]:

@@ -15,10 +15,10 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 from optuna.trial import TrialState
 
 import ovdeploy
-from ovdeploy.compression.study.records import StudyTrial
-from ovdeploy.compression.study.space import Space
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.results import jsonable
+from ovdeploy.search.study.records import StudyTrial
+from ovdeploy.search.study.space import Space
 from ovdeploy.training.run_folder import STUDY
 
 FORMAT_VERSION = 2

@@ -13,12 +13,12 @@ from ovdeploy.checkpoints.own_format import write_checkpoint
 from ovdeploy.checkpoints.reading import Checkpoint
 from ovdeploy.checkpoints.restoring import fill
 from ovdeploy.compression.original import require_fair_baseline
-from ovdeploy.compression.ptq import PostTrainingQuantization
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.options import DataSources
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.cost import bundle_cost
+from ovdeploy.search.ptq import PostTrainingQuantization
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.data import split_training_data
 from ovdeploy.training.magnitude import MagnitudePruning

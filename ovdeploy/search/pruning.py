@@ -18,7 +18,6 @@ from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.nncf_internals import is_wrapped
 from ovdeploy.checkpoints.own_format import write_checkpoint
-from ovdeploy.compression.qat import open_training, trained_title, while_training
 from ovdeploy.compression.results import PruneResult
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
@@ -30,6 +29,7 @@ from ovdeploy.pruning import thinning
 from ovdeploy.pruning.iterative import IterativePruner, total_multiply_adds
 from ovdeploy.pruning.pruner import Pruned
 from ovdeploy.runtime.examples import made_up
+from ovdeploy.search.qat import open_training, trained_title, while_training
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.data import has_training_split
 from ovdeploy.training.layers import feeding_no_layer, is_named, layers_of

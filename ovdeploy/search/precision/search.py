@@ -6,7 +6,6 @@ import dataclasses
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import openvino as ov
@@ -16,6 +15,7 @@ from ovdeploy.calibration.fitting import Calibration
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
 from ovdeploy.calibration.planning import QuantizationScope, initial_config, normalised
 from ovdeploy.calibration.quantizer import QuantizationConfig
+from ovdeploy.compression.results import Trial
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.cost import GraphCost, graph_cost
 from ovdeploy.evaluation.evaluator import Distance, Evaluator
@@ -35,23 +35,6 @@ _AFTER_A_REJECTION = (0.7, 0.5, 0.25, 0.25)
 WORTH_KEEPING = 0.9
 # After a miss, the next graph is to keep at least the first share of the output error, and at most the second.
 _ERROR_KEPT = (0.3, 0.7)
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One candidate's record. `drop` is None if it was not worth scoring.
-
-    That is on search samples; for plain INT8, which no search chose, it may be the verdict's.
-    """
-
-    title: str
-    divergence: float
-    offset_share: float
-    drop: float | None
-    samples: int
-    accepted: bool
-    # Why it is not accepted whatever its drop.
-    faults: tuple[str, ...] = ()
 
 
 class Search:
@@ -91,8 +74,8 @@ class Search:
 
     def improve(self, first: QuantizedGraph) -> Iterator[QuantizedGraph]:
         """Accepted graphs, once `first` has had its trial. Repairs come first, as they cost no speed."""
-        from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
-        from ovdeploy.calibration.repairs import REPAIRS, Diagnosis
+        from ovdeploy.search.precision.mixed_precision import MixedPrecisionSearch
+        from ovdeploy.search.precision.repairs import REPAIRS, Diagnosis
 
         best, best_trial, config = first, self.trials[0], self.config
         for propose in REPAIRS:

@@ -14,12 +14,12 @@ import optuna
 
 from ovdeploy import journal
 from ovdeploy.compression.reductions.reducer import Reduction
-from ovdeploy.compression.study.fixed import ONNX_BASELINE, PLAIN_INT8
-from ovdeploy.compression.study.records import StudyTrial
-from ovdeploy.compression.study.reduction_planner import ReductionPlanner
-from ovdeploy.compression.study.space import Space, TrainingRanges
-from ovdeploy.compression.study.storage import GUIDED_TRIALS, Study, record_of, save_record
-from ovdeploy.compression.study.trial_runner import LEAST_MACS, TrialRunner, is_only_reduced, quantized_epochs, title_of
+from ovdeploy.search.study.fixed import ONNX_BASELINE, PLAIN_INT8
+from ovdeploy.search.study.records import StudyTrial
+from ovdeploy.search.study.reduction_planner import ReductionPlanner
+from ovdeploy.search.study.space import Space, TrainingRanges
+from ovdeploy.search.study.storage import GUIDED_TRIALS, Study, record_of, save_record
+from ovdeploy.search.study.trial_runner import LEAST_MACS, TrialRunner, is_only_reduced, quantized_epochs, title_of
 from ovdeploy.training.loop import Loop
 from ovdeploy.training.optimizers import RECOVERY_LR_SCALE, usual_rate
 from ovdeploy.training.setup import TrainingSetup

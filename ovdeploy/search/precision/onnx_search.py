@@ -8,15 +8,15 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
-from ovdeploy.calibration.mixed_precision import MixedPrecisionSearch
 from ovdeploy.calibration.planning import needs_half_range
 from ovdeploy.calibration.qdq import QdqGraph
 from ovdeploy.calibration.quantizer import QuantizationConfig
-from ovdeploy.calibration.search import WORTH_KEEPING, Search
 from ovdeploy.evaluation.cost import GraphCost, graph_cost
 from ovdeploy.runtime.devices import core, saturates
 from ovdeploy.runtime.onnx_layers import names_in_openvino
 from ovdeploy.runtime.onnx_session import OnnxSession, onnxruntime
+from ovdeploy.search.precision.mixed_precision import MixedPrecisionSearch
+from ovdeploy.search.precision.search import WORTH_KEEPING, Search
 
 
 class OnnxSearch(Search):

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ovdeploy.calibration.groups import CalibratedGraph
-from ovdeploy.calibration.mixed_precision import noisiest
 from ovdeploy.calibration.quantizer import QuantizationConfig
+from ovdeploy.search.precision.mixed_precision import noisiest
 
 _SYSTEMATIC, _FROM_WEIGHTS = 0.2, 0.25
 

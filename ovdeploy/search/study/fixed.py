@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 
 from ovdeploy.calibration.groups import QuantizedGraph
 from ovdeploy.calibration.quantizer import Precision
-from ovdeploy.compression.onnx_ptq import OnnxQuantization
-from ovdeploy.compression.ptq import PrecisionConversion
-from ovdeploy.compression.study.trial_runner import TrialModel, TrialRunner
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.runtime.devices import capabilities
+from ovdeploy.search.onnx_ptq import OnnxQuantization
+from ovdeploy.search.ptq import PrecisionConversion
+from ovdeploy.search.study.trial_runner import TrialModel, TrialRunner
 
 FLOAT, PLAIN_INT8, REPAIRED_INT8 = "FP32", "plain INT8", "repaired INT8"
 ONNX_BASELINE = "INT8 under ONNX Runtime, for comparison only"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from ovdeploy.bundle.folder import ONNX_FILE, Bundle
 from ovdeploy.bundle.publishing import write_manifest_like
 from ovdeploy.calibration.groups import QuantizedGraph
-from ovdeploy.calibration.onnx_search import OnnxSearch
 from ovdeploy.calibration.qdq import QdqGraph
-from ovdeploy.calibration.search import Search
-from ovdeploy.compression.ptq import PostTrainingQuantization
 from ovdeploy.compression.session import CompressionSession
+from ovdeploy.search.precision.onnx_search import OnnxSearch
+from ovdeploy.search.precision.search import Search
+from ovdeploy.search.ptq import PostTrainingQuantization
 
 
 class OnnxQuantization(PostTrainingQuantization):

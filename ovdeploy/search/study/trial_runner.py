@@ -18,16 +18,10 @@ import optuna
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.groups import QuantizedGraph
-from ovdeploy.calibration.search import Search
 from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
-from ovdeploy.compression.ptq import PostTrainingQuantization
-from ovdeploy.compression.qat import open_float_training
 from ovdeploy.compression.reductions.reducer import Reducer, Reduction
 from ovdeploy.compression.reductions.token_merging import MERGING
 from ovdeploy.compression.session import CompressionSession, Request
-from ovdeploy.compression.study.records import StudyTrial
-from ovdeploy.compression.study.space import CALIBRATION
-from ovdeploy.compression.study.storage import record_of, save_record
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.evaluation.limits import LimitReached, Limits
@@ -37,6 +31,12 @@ from ovdeploy.pruning.pruner import Pruner
 from ovdeploy.results import jsonable
 from ovdeploy.runtime.kernels import float_layer_names
 from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.search.precision.search import Search
+from ovdeploy.search.ptq import PostTrainingQuantization
+from ovdeploy.search.qat import open_float_training
+from ovdeploy.search.study.records import StudyTrial
+from ovdeploy.search.study.space import CALIBRATION
+from ovdeploy.search.study.storage import record_of, save_record
 from ovdeploy.training.balancing import balance
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.run_folder import Epoch

@@ -16,13 +16,13 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.results import Speed
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
-from ovdeploy.compression.study.loop import SearchLoop, is_float, speed_of
-from ovdeploy.compression.study.records import OptimizeResult, StudyTrial
-from ovdeploy.compression.study.trial_runner import LEAST_MACS, WEIGHTS
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.timing import time_for_a_choice
+from ovdeploy.search.study.loop import SearchLoop, is_float, speed_of
+from ovdeploy.search.study.records import OptimizeResult, StudyTrial
+from ovdeploy.search.study.trial_runner import LEAST_MACS, WEIGHTS
 from ovdeploy.training.run_folder import Epoch
 
 FINAL_SECONDS = 1.0

@@ -21,17 +21,17 @@ import optuna
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.session import CompressionSession
-from ovdeploy.compression.study.fixed import FLOAT, ONNX_BASELINE, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
-from ovdeploy.compression.study.planner import Planner, TimeEstimator, step_seconds
-from ovdeploy.compression.study.records import StudyTrial
-from ovdeploy.compression.study.reduction_planner import ReductionPlanner
-from ovdeploy.compression.study.storage import Study, quiet_optuna, record_of, save_record
-from ovdeploy.compression.study.trial_runner import BUNDLE, Job, TrialRunner
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.runtime.devices import usable_cpus
 from ovdeploy.runtime.timing import Timing, time_for_a_choice
+from ovdeploy.search.study.fixed import FLOAT, ONNX_BASELINE, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
+from ovdeploy.search.study.planner import Planner, TimeEstimator, step_seconds
+from ovdeploy.search.study.records import StudyTrial
+from ovdeploy.search.study.reduction_planner import ReductionPlanner
+from ovdeploy.search.study.storage import Study, quiet_optuna, record_of, save_record
+from ovdeploy.search.study.trial_runner import BUNDLE, Job, TrialRunner
 from ovdeploy.training.workers import Workers, open_workers, packed
 
 _TIMING_SECONDS = 0.5

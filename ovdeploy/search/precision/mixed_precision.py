@@ -16,7 +16,7 @@ from ovdeploy.evaluation.limits import LimitReached
 from ovdeploy.runtime.read_ahead import read_ahead
 
 if TYPE_CHECKING:
-    from ovdeploy.calibration.search import Search
+    from ovdeploy.search.precision.search import Search
 
 _MAX_PUT_BACK, _MAX_RANKINGS, _STALLED = 4, 2, 0.9
 _COMPILERS = 2

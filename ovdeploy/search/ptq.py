@@ -10,12 +10,12 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.groups import QuantizedGraph
 from ovdeploy.calibration.quantizer import Precision, compress_weights
-from ovdeploy.calibration.search import Search
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.limits import LimitReached
 from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.search.precision.search import Search
 
 
 class PostTrainingQuantization:

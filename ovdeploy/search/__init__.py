@@ -1,0 +1,1 @@
+"""The searches: each proposes candidates, and `compression/select.py` tests them."""
