@@ -32,6 +32,7 @@ _CLIENT_LEFT = 499
 
 
 def create_app(service: Service, metrics: Metrics, api_key: str | None) -> FastAPI:
+    """Return the application, with every route of the service."""
     app = FastAPIOffline(
         title="ovdeploy",
         version=ovdeploy.__version__,
@@ -58,6 +59,7 @@ def create_app(service: Service, metrics: Metrics, api_key: str | None) -> FastA
 
 
 async def _explained(request: Request, error: Exception) -> Response:
+    """Turn an error into a JSON response with the right status."""
     path = request.scope["path"]
     if isinstance(error, HTTPException):
         # The router's own errors have only the status's name.
@@ -76,8 +78,11 @@ async def _explained(request: Request, error: Exception) -> Response:
 
 
 class _RequireKey:
+    """Middleware that refuses a request without the API key, except on the open paths."""
+
     def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+        self._app = app
+        self._key = key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
@@ -90,7 +95,7 @@ class _RequireKey:
 
 
 def _complete(schema: dict[str, Any], *, has_key: bool) -> None:
-    """Add what FastAPI cannot see: the bodies that the routes read by themselves, and the key."""
+    """Add to the OpenAPI schema what FastAPI cannot see: the bodies that routes read themselves, and the key."""
     bodies = (InferRequest, PredictRequest, EmbeddingsRequest, RerankRequest)
     _, found = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"

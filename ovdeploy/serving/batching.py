@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,8 @@ Work = TypeVar("Work")
 
 @dataclass(eq=False)
 class Job(Generic[Work]):
+    """A piece of work that waits for its turn, and the future that gets its result."""
+
     work: Work
     # Only jobs with equal keys share a batch.
     key: Hashable
@@ -22,16 +25,20 @@ class Job(Generic[Work]):
 
 
 class Batcher(Generic[Work]):
-    """`run` gives one result for each piece of work. It is called from `workers` threads at once."""
+    """Runs waiting jobs in batches, on a pool of threads.
+
+    `run` gives one result for each piece of work, and is called from `workers` threads at once.
+    """
 
     def __init__(self, run: Callable[[list[Work]], Sequence[Any]], workers: int) -> None:
-        self._run, self._idle = run, workers
+        self._run = run
+        self._idle = workers
         self._threads = ThreadPoolExecutor(workers, "ovdeploy-model")
         self._waiting: list[Job[Work]] = []
         self._lock = threading.Lock()
 
     def submit(self, jobs: Sequence[Job[Work]]) -> None:
-        """Each job's future gets its result. A job whose future is cancelled before its turn is not run."""
+        """Queue the jobs. Each one's future gets its result; one that is cancelled before its turn is not run."""
         with self._lock:
             self._waiting += jobs
         for _ in jobs:
@@ -50,23 +57,30 @@ class Batcher(Generic[Work]):
         with self._lock:
             self._idle += 1
         for job, outcome in zip(batch, outcomes, strict=True):
-            (job.future.set_exception if isinstance(outcome, Exception) else job.future.set_result)(outcome)
+            if isinstance(outcome, Exception):
+                job.future.set_exception(outcome)
+            else:
+                job.future.set_result(outcome)
 
     def _take(self) -> list[Job[Work]]:
-        """The oldest job and those like it, less a fair part for each other idle worker."""
+        """Remove and return the next batch: the oldest job and those like it, leaving a fair part to idle workers."""
         waiting = [job for job in self._waiting if not job.future.cancelled()]
-        taken, filled = waiting[:1], sum(job.share for job in waiting[:1])
-        most = -(-len(waiting) // self._idle)
+        taken = waiting[:1]
+        filled = sum(job.share for job in taken)
+        most = math.ceil(len(waiting) / self._idle)
         for job in waiting[1:]:
-            if job.key == taken[0].key:
-                if len(taken) == most or (filled := filled + job.share) > 1 + 1e-9:
-                    break
-                taken.append(job)
+            if job.key != taken[0].key:
+                continue
+            filled += job.share
+            if len(taken) == most or filled > 1 + 1e-9:
+                break
+            taken.append(job)
         gone = set(taken)
         self._waiting = [job for job in waiting if job not in gone]
         return [job for job in taken if job.future.set_running_or_notify_cancel()]
 
     def _outcomes(self, batch: list[Job[Work]]) -> Sequence[Any]:
+        """Run a batch, and return each job's result or exception."""
         try:
             return self._run([job.work for job in batch])
         except Exception as error:

@@ -46,7 +46,10 @@ class HttpServer(uvicorn.Server):
         self.on_start()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn's own raises the signal again at the end, but a service that was asked to stop has not failed."""
+        """Begin to shut down on a signal, or exit at once on a second Ctrl-C.
+
+        uvicorn's own handler raises the signal again at the end, but a service that was asked to stop has not failed.
+        """
         self.force_exit = self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
@@ -55,6 +58,7 @@ class HttpServer(uvicorn.Server):
 def loaded_server(
     bundles: Mapping[str, Bundle], limits: Limits, api_key: str | None, **runtime: Any
 ) -> Iterator[HttpServer]:
+    """Load the bundles, and yield a server for them that is not running yet."""
     with contextlib.ExitStack() as scope:
         metrics = Metrics()
         models = {

@@ -1,4 +1,4 @@
-"""From a request's files and JSON values to a model's items.
+"""Turns a request's files and JSON values into a model's items.
 
 To an image or audio model a str is a path. So for those, nothing but bytes leaves this module.
 """
@@ -46,7 +46,7 @@ def is_form(headers: Headers) -> bool:
 
 
 async def values_in_form(body: bytes, headers: Headers, limits: Limits) -> list[tuple[str | None, Any]]:
-    """Each part's file name and bytes, or its text."""
+    """Return each part of a multipart form, as its file name and bytes, or as None and its text."""
 
     async def stream() -> AsyncGenerator[bytes]:
         yield body
@@ -64,16 +64,23 @@ async def values_in_form(body: bytes, headers: Headers, limits: Limits) -> list[
         raise InputError("The form cannot be read: it ends before its closing boundary.")
     values: list[tuple[str | None, Any]] = []
     for part in parts:
-        values.append((None, part) if isinstance(part, str) else (part.filename, await part.read()))
-        if not isinstance(part, str):
+        if isinstance(part, str):
+            values.append((None, part))
+        else:
+            values.append((part.filename, await part.read()))
             await part.close()
     return values
 
 
 def values_in_body(body: bytes, headers: Headers, modality: Modality) -> list[Any]:
-    """The JSON's inputs, or else the body itself. curl -d calls any body a form, so its start counts too."""
+    """Return the `inputs` of a JSON body, or else the body itself as the one value.
+
+    curl -d declares any body to be a form, so a body that starts like JSON is read as JSON too.
+    """
     declared = headers.get("content-type", "").lower()
-    kind, text, charset = declared.partition(";")[0].strip(), body.removeprefix(_BOM), _CHARSET.search(declared)
+    kind = declared.partition(";")[0].strip()
+    charset = _CHARSET.search(declared)
+    text = body.removeprefix(_BOM)
     is_text = isinstance(modality, TextPreprocessing)
     if kind == "application/json" or (_JSON_OBJECT.match(text) and not (is_text and kind == "text/plain")):
         inputs = parse(PredictRequest, text).inputs
@@ -84,7 +91,10 @@ def values_in_body(body: bytes, headers: Headers, modality: Modality) -> list[An
 
 
 def items_from(values: Sequence[Any], modality: Modality, limits: Limits) -> list[Any]:
-    """The values as items, if they are within the limits. A sound's length is checked later, as it is decoded."""
+    """Return the values as the model's items, refusing any beyond the limits.
+
+    A sound's length is checked later, as it is decoded.
+    """
     if not values:
         raise InputError("The request has no items.")
     limits.check_batch(len(values))
@@ -97,6 +107,7 @@ def items_from(values: Sequence[Any], modality: Modality, limits: Limits) -> lis
 
 @contextlib.contextmanager
 def naming_item(index: int, count: int) -> Iterator[None]:
+    """Add the item's number to an InputError, where the request has several items."""
     try:
         yield
     except InputError as error:
@@ -106,6 +117,7 @@ def naming_item(index: int, count: int) -> Iterator[None]:
 
 
 def _plain(value: Any, modality: Modality) -> Any:
+    """Return a value that is no file as an item: a text or a pair of texts within the limits, or a row as it is."""
     if not isinstance(modality, TextPreprocessing):
         return value
     value = _decoded(value.removeprefix(_BOM), "utf-8") if isinstance(value, bytes) else value
@@ -130,6 +142,7 @@ def _decoded(content: bytes, charset: str) -> str:
 
 
 def _file(value: Any, modality: Modality, limits: Limits) -> bytes:
+    """Return a file's bytes, given as such or in base64."""
     content = value if isinstance(value, bytes) else _from_base64(value, modality)
     if isinstance(modality, ImagePreprocessing):
         _check_pixels(content, modality, limits.max_pixels)
@@ -150,11 +163,12 @@ def _from_base64(value: Any, modality: Modality) -> bytes:
 
 @functools.cache
 def _image_formats() -> list[str]:
-    """Those of the modality. Others, such as icons, can hold a larger image than their header says."""
+    """Return the Pillow formats that are accepted. Others, such as icons, can hold more than their header says."""
     return sorted({name for end, name in Image.registered_extensions().items() if end in ImagePreprocessing.suffixes})
 
 
 def _check_pixels(content: bytes, modality: ImagePreprocessing, most: int) -> None:
+    """Refuse an image with more than `most` pixels, before or after resizing, without decoding it."""
     advice = f"the limit is {most:,} pixels. Send a smaller one, or raise --max-pixels."
     try:
         with Image.open(io.BytesIO(content), formats=_image_formats()) as image:

@@ -15,8 +15,10 @@ MAX_JSON_PARTS = 250_000
 MAX_HEADER_BYTES = 1_000_000
 # --max-seconds is at this rate or below. Silence at a higher one would fill the memory from a small file.
 USUAL_SAMPLE_RATE = 48_000
-# How long an upload may stall, and how long the requests in flight may take after a signal.
-STALL_SECONDS, GRACE_SECONDS = 30, 60
+# How long an upload may stall.
+STALL_SECONDS = 30
+# How long the requests in flight may take after a signal.
+GRACE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ class Limits:
         """Refuse audio that is too long. `at_once` is the model's own limit."""
         most = min(self.max_seconds * min(USUAL_SAMPLE_RATE / rate, 1), at_once)
         if seconds > most:
+            remedy = "Cut it into parts, or raise --max-seconds" if most < at_once else "Cut it into parts"
             raise InputError(
-                f"The audio lasts at least {seconds:,.1f} s, and the limit is {most:g} s at {rate:,} Hz. Cut it into "
-                f"parts{', or raise --max-seconds' * (most < at_once)}."
+                f"The audio lasts at least {seconds:,.1f} s, and the limit is {most:g} s at {rate:,} Hz. {remedy}."
             )
 
     def check_batch(self, count: int) -> None:

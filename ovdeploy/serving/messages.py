@@ -1,4 +1,4 @@
-"""JSON in and out."""
+"""Parses requests' JSON, and writes responses and errors as JSON."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _LONGEST_ERROR = 600
 
 
 class Message(pydantic.BaseModel):
-    """Strict, so that "3" or true is never taken for a number."""
+    """The base of request bodies. It is strict, so that "3" or true is never taken for a number."""
 
     model_config = pydantic.ConfigDict(strict=True)
 
@@ -25,6 +25,7 @@ Parsed = TypeVar("Parsed", bound=Message)
 
 
 def parse(kind: type[Parsed], text: bytes) -> Parsed:
+    """Return the JSON in `text` as a message of this kind, or raise InputError with its first problem."""
     if len(text) > MAX_JSON_PARTS and sum(map(text.count, b"[{:")) > MAX_JSON_PARTS:
         raise InputError(
             f"The JSON has over {MAX_JSON_PARTS:,} lists, objects and keys. Send a tensor's data flat, or as bytes."
@@ -41,7 +42,7 @@ def first_problem(errors: Sequence[Mapping[str, Any]]) -> str:
 
 
 def to_json(data: Any) -> bytes:
-    """Strict JSON, where NaN and infinity are null."""
+    """Return `data` as strict JSON, in which NaN and infinity are null."""
     return pydantic_core.to_json(data, inf_nan_mode="null")
 
 
@@ -50,7 +51,7 @@ def json_response(data: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def error_response(path: str, status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    """OpenAI's clients read an object under `error`, and the Open Inference Protocol's a string."""
+    """Return an error in the form that the route's clients read: an object for OpenAI's, else a string."""
     # A message may quote the request, at any length.
     message = message if len(message) <= _LONGEST_ERROR else message[: _LONGEST_ERROR - 1] + "…"
     if not path.startswith("/v1/"):
@@ -60,6 +61,9 @@ def error_response(path: str, status: int, message: str, headers: Mapping[str, s
 
 
 def documented_body(kind: type[Message], others: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """For the OpenAPI page. The routes read their own bodies, to hold them to the limits and off the event loop."""
+    """Return the description of a request body for the OpenAPI page.
+
+    FastAPI cannot derive it, since the routes read their own bodies, within the limits and off the event loop.
+    """
     content = {**(others or {}), "application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}
     return {"requestBody": {"required": True, "content": content}}

@@ -35,7 +35,8 @@ from ovdeploy.tasks.base import Task
 T = TypeVar("T")
 Finish = Callable[[Encoded, Tensors], T]
 # A larger batch is no faster, and makes its first request wait longer.
-_BATCH_ROWS, _BATCH_BYTES = 64, 2_500_000
+_BATCH_ROWS = 64
+_BATCH_BYTES = 2_500_000
 # As a share of an output's norm. It allows for INT8 values that round the other way.
 _BATCH_TOLERANCE = 0.02
 # The files that may be decoded and waiting, for each stream. The rest wait as the bytes that they came in.
@@ -44,6 +45,8 @@ _DECODED_FILES = 16
 
 @dataclass(frozen=True)
 class _Work:
+    """One encoded item, and the function that makes its result from the model's outputs."""
+
     encoded: Encoded
     finish: Finish[Any]
     # Whether it may be padded and sorted by length. A client's own tensors never are.
@@ -59,11 +62,14 @@ class _Work:
 
 
 class ServedModel:
-    """Its coroutines run on the event loop, and hand all long work to threads."""
+    """A loaded bundle with its queue. Its coroutines run on the event loop, and hand all long work to threads."""
 
     def __init__(self, bundle: Bundle, name: str, limits: Limits, metrics: Metrics, **runtime: Any) -> None:
-        self.name, self.limits, self.signature = name, limits, bundle.signature
-        self.encoder, self.task = Encoder.of(bundle), Task.of(bundle.manifest)
+        self.name = name
+        self.limits = limits
+        self.signature = bundle.signature
+        self.encoder = Encoder.of(bundle)
+        self.task = Task.of(bundle.manifest)
         self.predictor = Predictor(bundle, **runtime)
         self._check = InputChecker(self.signature, any_batch=bool(self.signature.fixed_batch), narrow_integers=True)
         # Only export has shown that a model's rows are independent, so a plain file's requests run one by one.
@@ -71,7 +77,8 @@ class ServedModel:
         self._batch_rows = min(self.signature.fixed_batch or _BATCH_ROWS, limits.max_batch) if is_batched else 1
         self._warm_up()
         self._requests = 0
-        self._batch_sizes, self._run_seconds = metrics.batch_rows.labels(name), metrics.run_seconds.labels(name)
+        self._batch_sizes = metrics.batch_rows.labels(name)
+        self._run_seconds = metrics.run_seconds.labels(name)
         metrics.queued.labels(name).set_function(lambda: self._requests)
         streams = self.predictor.settings["streams"] or 1
         self._decoded_files = asyncio.Semaphore(_DECODED_FILES * streams)
@@ -96,7 +103,7 @@ class ServedModel:
 
     @contextlib.contextmanager
     def admitted(self) -> Iterator[None]:
-        """A place in the queue, from the end of the upload to the answer."""
+        """Hold a place in the queue for a request, or refuse it with 503 if the queue is full."""
         self.require_room()
         self._requests += 1
         try:
@@ -108,6 +115,7 @@ class ServedModel:
         return asyncio.get_running_loop().run_in_executor(self._threads, self._quota.counted(function), *arguments)
 
     async def infer(self, given: Tensors) -> Tensors:
+        """Check a client's own tensors, run the model on them, and return its outputs."""
         specs = self.signature.inputs
         inputs = dict(zip((spec.name for spec in specs), self._check(given), strict=True))
         for spec in specs:
@@ -120,7 +128,7 @@ class ServedModel:
         return outputs[0]
 
     async def each(self, items: Sequence[Any], finish: Finish[T], **options: Any) -> list[T]:
-        """`finish` of each item's encoding and outputs, in order."""
+        """Encode and run each item, and return what `finish` makes of its encoding and outputs, in order."""
         modality = self.encoder.modality
 
         def encode(index: int) -> Encoded:
@@ -143,7 +151,7 @@ class ServedModel:
         return await self._results([_Work(encoded, finish, modality.is_sequence) for encoded in encodings])
 
     def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
-        """The model's outputs for each batch, on the calling worker's stream."""
+        """Run the model on each batch, on the calling worker's thread, and yield its outputs."""
         for inputs in stream:
             started = time.perf_counter()
             outputs = self.predictor.run(inputs)
@@ -180,7 +188,7 @@ class ServedModel:
         ]
 
     def _warm_up(self) -> None:
-        """A missing extra stops the start, and the first batch does not wait for the model to be compiled again."""
+        """Load what the first request will need, and stop batching if the model answers differently in a batch."""
         if modality := self.encoder.manifest.preprocessing:
             _ = self.encoder.resources
             if isinstance(modality, AudioPreprocessing):
@@ -193,7 +201,7 @@ class ServedModel:
                     self._batch_rows = 1
 
     def _batches_agree(self) -> bool:
-        """A batch runs on other kernels than one row does, and an answer must not depend on the server's load."""
+        """Return whether a row gets the same answer alone and in a batch, which runs on other kernels."""
         inputs = example_inputs(self.signature, batch=2)
         together = self.predictor.run(inputs)
         alone = self.predictor.run({name: array[:1] for name, array in inputs.items()})
@@ -215,7 +223,7 @@ def _size(inputs: Tensors) -> int:
 
 
 async def _all(futures: Sequence[asyncio.Future[T]]) -> list[T]:
-    """Their results. When one fails or the client leaves, the rest are dropped."""
+    """Wait for the futures and return their results. If one fails or the client leaves, cancel the rest."""
     try:
         return [await futures[0]] if len(futures) == 1 else await asyncio.gather(*futures)
     finally:

@@ -18,7 +18,10 @@ _LONGEST_PATH = 200
 
 
 class Metrics:
-    """Labels take only the names of served models and of routes, so no request can add a series without end."""
+    """The service's Prometheus metrics.
+
+    Labels take only the names of served models and of routes, so no request can add a series without end.
+    """
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
@@ -40,10 +43,13 @@ class Monitor:
     """Middleware that counts and logs every request."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+        self._app = app
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status, state = time.perf_counter(), None, scope.setdefault("state", {})
+        started = time.perf_counter()
+        status = None
+        state = scope.setdefault("state", {})
 
         async def noting_status(message: Message) -> None:
             nonlocal status
@@ -62,9 +68,11 @@ class Monitor:
         finally:
             status = status or 500
             seconds = time.perf_counter() - started
-            model, route = state.get("model", ""), getattr(scope.get("route"), "path", "")
+            model = state.get("model", "")
+            route = getattr(scope.get("route"), "path", "")
             self._metrics.requests.labels(model, route, status).inc()
             self._metrics.request_seconds.labels(model, route).observe(seconds)
             # Quoted, so that a path can neither end the line nor move a terminal's cursor.
-            path, client = quote(scope["path"])[:_LONGEST_PATH], scope["client"][0] if scope["client"] else "-"
+            path = quote(scope["path"])[:_LONGEST_PATH]
+            client = scope["client"][0] if scope["client"] else "-"
             log.info("%s %s %s %s %d %.1f ms", client, scope["method"], path, model or "-", status, seconds * 1000)

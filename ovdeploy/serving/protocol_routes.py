@@ -19,7 +19,8 @@ from ovdeploy.serving.tensors import (
 # A bundle has no versions, but the protocol's clients may name one.
 _VERSION = "1"
 # Up to these sizes, JSON takes less time than handing it to a thread.
-_SMALL_BYTES, _SMALL_VALUES = 16_384, 2048
+_SMALL_BYTES = 16_384
+_SMALL_VALUES = 2048
 # Declared by hand for `infer`: as an argument, FastAPI's checks of it take a tenth of the event loop's time.
 _MODEL = {"parameters": [{"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}]}
 _TAG = "Open Inference Protocol"
@@ -35,7 +36,7 @@ def add_protocol_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v2/models/{model}/versions/{version}/infer", include_in_schema=False)
     @app.post("/v2/models/{model}/infer", tags=[_TAG], openapi_extra=documented_body(InferRequest) | _MODEL)
     async def infer(request: Request) -> Response:
-        """Tensors in and out. With `Inference-Header-Content-Length`, raw tensors follow that many bytes of JSON."""
+        """Run the model on tensors. With `Inference-Header-Content-Length`, raw tensors follow that much JSON."""
         served = find(request, request.path_params["model"])
         served.require_room()
 
@@ -67,7 +68,7 @@ def add_protocol_routes(app: FastAPI, service: Service) -> None:
     @app.head("/v2/health/ready", include_in_schema=False)
     @app.get("/v2/health/ready", tags=[_TAG])
     async def server_ready() -> Response:
-        """The server answers only once every model has loaded."""
+        """Say that the server is ready. It answers only once every model has loaded."""
         return json_response({"ready": True})
 
     @app.get("/v2/models/{model}/versions/{version}", include_in_schema=False)

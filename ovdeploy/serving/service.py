@@ -20,14 +20,17 @@ _EITHER_HEADER = zlib.MAX_WBITS | 32
 
 
 class Service:
+    """The served models, and the memory that all uploads share."""
+
     def __init__(self, models: Mapping[str, ServedModel], limits: Limits) -> None:
-        self.models, self.limits = models, limits
+        self.models = models
+        self.limits = limits
         # Uploads take no place in a queue, so that slow clients cannot fill one. Together they may hold no more
         # memory than full queues could.
         self._free_bytes = (len(models) * limits.max_queue + 1) * limits.body_bytes
 
     def model(self, request: Request, name: str | None) -> ServedModel:
-        """The name may be left out where there is one model."""
+        """Return the served model of this name, which may be left out where there is only one."""
         served = first_few(self.models, 20)
         if name is None and len(self.models) > 1:
             raise InputError(f"Name a model; this server has {served}.")
@@ -37,7 +40,7 @@ class Service:
         return self.models[name]
 
     def require_some_room(self) -> None:
-        """For a request that names its model in the body, before that is read."""
+        """Refuse a request if every model's queue is full, before the body that names its model is read."""
         if not any(model.has_room for model in self.models.values()):
             next(iter(self.models.values())).require_room()
 
@@ -47,7 +50,8 @@ class Service:
         if encoding not in ("identity", "gzip", "deflate"):
             raise InputError(f"The Content-Encoding is '{encoding}'; send the body plain, or in gzip or deflate.")
         self._check_size(int(request.headers.get("content-length", 0)))
-        held, chunks = 0, list[bytes]()
+        held = 0
+        chunks: list[bytes] = []
 
         def hold(size: int) -> None:
             nonlocal held
@@ -94,8 +98,12 @@ class Service:
 
 
 async def _unless_client_leaves(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    """After the body, the only message that can come is that the connection has closed."""
-    answering, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    """Return the result of `work`, but cancel it if the client disconnects first.
+
+    After the body, the only message that can come is that the connection has closed.
+    """
+    answering = asyncio.ensure_future(work)
+    leaving = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
         if not answering.done():

@@ -69,7 +69,7 @@ def add_task_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v2/models/{model}/predict", tags=[_TAG], openapi_extra=_PREDICT_BODY)
     async def predict(request: Request, model: str, options: Annotated[PredictOptions, Query()]) -> Response:
-        """Images, audio, texts or rows in, and the JSON of `ovdeploy predict --json` out."""
+        """Answer for images, audio, texts or rows, with the JSON of `ovdeploy predict --json`."""
         return await predict_with(service.model(request, model), request, options)
 
     @app.post("/predict", tags=[_TAG], openapi_extra=_PREDICT_BODY)
@@ -78,7 +78,7 @@ def add_task_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/embeddings", tags=[_TAG], openapi_extra=documented_body(EmbeddingsRequest))
     async def embeddings(request: Request) -> Response:
-        """OpenAI's embeddings API."""
+        """Embed texts or images, as OpenAI's embeddings API does."""
 
         async def respond(body: bytes) -> Response:
             asked = await asyncio.to_thread(parse, EmbeddingsRequest, body)
@@ -89,7 +89,7 @@ def add_task_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/rerank", tags=[_TAG], openapi_extra=documented_body(RerankRequest))
     async def rerank(request: Request) -> Response:
-        """The documents in order of relevance to the query, best first."""
+        """Order the documents by their relevance to the query, best first."""
 
         async def respond(body: bytes) -> Response:
             asked = await asyncio.to_thread(parse, RerankRequest, body)
@@ -190,6 +190,7 @@ def _truncation(encoded: Encoded) -> dict[str, int]:
 
 
 def _tokens(model: ServedModel, encoded: Encoded) -> int:
+    """Return how many tokens an item has, or 0 if it is no text."""
     if not isinstance(model.encoder.modality, TextPreprocessing):
         return 0
     mask = encoded.inputs.get("attention_mask")

@@ -76,6 +76,7 @@ def described(spec: TensorSpec) -> dict[str, Any]:
 
 
 def json_length(body: bytes, header: str | None) -> int:
+    """Return how many bytes at the start of the body are JSON."""
     if header is None:
         return len(body)
     if not (header.isascii() and header.isdigit() and len(header) < 20 and int(header) <= len(body)):
@@ -84,8 +85,9 @@ def json_length(body: bytes, header: str | None) -> int:
 
 
 def read_inference(body: bytes, length: int, outputs: Sequence[TensorSpec]) -> Inference:
-    """`body` is `length` bytes of JSON, and then the raw tensors in the order that it lists them."""
-    request, rest = parse(InferRequest, body[:length]), memoryview(body)[length:]
+    """Parse an inference request: `length` bytes of JSON, and then the raw tensors in the order that it lists."""
+    request = parse(InferRequest, body[:length])
+    rest = memoryview(body)[length:]
     inputs = Tensors()
     for tensor in request.inputs:
         if tensor.name in inputs:
@@ -98,7 +100,8 @@ def read_inference(body: bytes, length: int, outputs: Sequence[TensorSpec]) -> I
         if size is None:
             inputs[tensor.name] = _from_json(tensor)
         else:
-            inputs[tensor.name], rest = _from_bytes(tensor, size, rest), rest[size:]
+            inputs[tensor.name] = _from_bytes(tensor, size, rest)
+            rest = rest[size:]
     if len(rest):
         raise InputError(f"The body has {len(rest):,} byte(s) after its last tensor.")
     return Inference(request.id, inputs, _wanted(request, [spec.name for spec in outputs]))
@@ -111,10 +114,10 @@ def inference_response(model: str, version: str, request: Inference, outputs: Te
         entry: dict[str, Any] = {"name": name, "datatype": _NAMES[array.dtype], "shape": array.shape}
         if is_binary:
             raw.append(array.tobytes())
-        entries.append(
-            entry
-            | ({"parameters": {"binary_data_size": array.nbytes}} if is_binary else {"data": array.ravel().tolist()})
-        )
+            entry["parameters"] = {"binary_data_size": array.nbytes}
+        else:
+            entry["data"] = array.ravel().tolist()
+        entries.append(entry)
     echoed = {} if request.id is None else {"id": request.id}
     text = to_json({"model_name": model, "model_version": version, **echoed, "outputs": entries})
     if not raw:
@@ -123,6 +126,7 @@ def inference_response(model: str, version: str, request: Inference, outputs: Te
 
 
 def _wanted(request: InferRequest, names: Sequence[str]) -> dict[str, bool]:
+    """Return the outputs that the request asks for, each with whether it goes back as raw bytes."""
     by_default = bool(request.parameters and request.parameters.binary_data_output)
     wanted = {}
     for output in request.outputs or ():
@@ -157,8 +161,13 @@ def _from_bytes(tensor: InputTensor, size: int, rest: memoryview) -> Array:
 
 
 def _from_json(tensor: InputTensor) -> Array:
-    """NumPy alone would take "1" or 1.5 for an integer, and null for NaN."""
-    dtype, values, sizes = _dtype(tensor), tensor.data or [], [len(tensor.data or [])]
+    """Return a tensor's JSON values as an array, checking their types and shape.
+
+    NumPy alone would take "1" or 1.5 for an integer, and null for NaN.
+    """
+    dtype = _dtype(tensor)
+    values = tensor.data or []
+    sizes = [len(values)]
     while (types := set(map(type, values))) == {list}:
         if len(lengths := set(map(len, values))) > 1:
             raise InputError(f"Input '{tensor.name}' has rows of different lengths.")

@@ -11,7 +11,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from ovdeploy.serving import limits
 from ovdeploy.serving.messages import to_json
 
-_UPGRADE, _END_OF_HEADERS = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE), b"\r\n\r\n"
+_UPGRADE = re.compile(rb"\r\nupgrade:[^\r]*", re.IGNORECASE)
+_END_OF_HEADERS = b"\r\n\r\n"
 
 
 class Connection(HttpToolsProtocol):
@@ -39,7 +40,8 @@ class Connection(HttpToolsProtocol):
             self._header_timer = self.loop.call_later(limits.STALL_SECONDS, self._refuse, 408, message)
 
     def on_message_begin(self) -> None:
-        self._is_between_requests, self._header_bytes = False, 0
+        self._is_between_requests = False
+        self._header_bytes = 0
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:

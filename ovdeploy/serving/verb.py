@@ -20,7 +20,12 @@ from ovdeploy.serving.limits import Limits
 
 @dataclass(frozen=True)
 class Serving(Result):
-    """Where a server answers, and its models' names."""
+    """A running server.
+
+    Attributes:
+        url: Where it answers.
+        models: The names of its models.
+    """
 
     url: str
     models: tuple[str, ...]
@@ -46,9 +51,22 @@ def serve(
 ) -> None:
     """Serve bundles over HTTP until SIGTERM or Ctrl-C, then finish the requests in flight. See docs/serving.md.
 
-    A model's name is its folder's, without .ov. `max_body` is in megabytes. `port=0` takes any free port, and
-    `on_ready` is told the address once requests are answered. Without `api_key`, OVDEPLOY_API_KEY is read.
-    A `host` other than loopback needs a key, unless `no_api_key` says that there is none on purpose.
+    Args:
+        bundles: One bundle or several. A model's name is its folder's, without .ov.
+        host: The address to listen on. Any other than loopback needs an API key, or `no_api_key`.
+        port: The port to listen on; 0 takes any free one.
+        api_key: The key that clients must send as a bearer token. By default, OVDEPLOY_API_KEY.
+        no_api_key: Serve other machines without a key, on purpose.
+        device: The OpenVINO device that runs the models.
+        mode: "throughput" or "latency".
+        threads: The most CPU threads for each model.
+        inference_precision: The float arithmetic. By default, the one that each bundle was judged at.
+        max_body: The largest request body, in megabytes.
+        max_pixels: The most pixels in an image.
+        max_seconds: The longest audio, in seconds.
+        max_batch: The most items in a request.
+        max_queue: The most requests that may wait for one model.
+        on_ready: Called with the server's address once it answers requests.
     """
     limits = Limits(max_body, max_pixels, max_seconds, max_batch, max_queue)
     api_key = _chosen_key(api_key, no_api_key)
