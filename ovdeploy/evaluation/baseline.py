@@ -43,7 +43,8 @@ def require_meaningful_baseline(scores: Scores, budget: Budget) -> None:
 
 def _lead_over_guesses(scores: Scores, baseline: float) -> float:
     """Return how far the float model is ahead of answers that ignore the inputs. Refuse it if it is not."""
-    metric, records = scores.metric, [scores.records[index] for index in sorted(scores.records)]
+    metric = scores.metric
+    records = [scores.records[index] for index in sorted(scores.records)]
     guesses = np.array(metric.guesses(records) if metric.guesses and len(records) >= _LEAST_FOR_GUESSES else [])
     leads = (baseline - guesses[np.isfinite(guesses)]) * (1 if metric.higher_is_better else -1)
     if not leads.size:

@@ -18,8 +18,11 @@ DEFAULT_CONFIDENCE = 0.95
 # rate. The first has half of it: at 95%, that is one tail of the usual two-sided interval.
 TEST_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 8)
 _ROUNDING = 1e-12
-# One class or column may lose five points, or five times the budget. A loss of 25 points is always named.
-_PART_TOLERANCE, _PART_BUDGETS, _ALWAYS_NAMED = 0.05, 5, 0.25
+# One class or column may lose five points, or five times the budget if that is more.
+_PART_TOLERANCE = 0.05
+_PART_BUDGETS = 5
+# A loss of this much in one of them is named, however wide the budget is.
+_ALWAYS_NAMED = 0.25
 # A budget of this share or more lets pass the changes that a metric hardly shows.
 _WIDE_BUDGET = 0.1
 # The error rate of the interval that results show.
@@ -28,38 +31,49 @@ _SHOWN_TAIL = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """The result of testing a model on held-out samples. The defaults describe a model that was not judged."""
+    """The result of testing a model on held-out samples. The defaults describe a model that was not judged.
 
-    # True if `drop_bound` fits the budget, and False if the measured drop does not or there is a fault.
-    # None if the samples cannot confirm the budget, or if there were no samples.
+    Attributes:
+        met: True if `drop_bound` fits the budget. False if the measured drop does not, or there is a fault. None if the
+            samples cannot confirm the budget, or if there were none.
+        metric: The name of the metric that the budget is on.
+        baseline: The original model's value of it.
+        achieved: This model's value, on the same samples.
+        drop: The measured loss. Positive is worse, whichever way the metric runs.
+        drop_interval: The 95% interval of the true drop.
+        drop_bound: The most that the true drop could be, at `confidence`.
+        confidence: How sure the bound is. At 0.5 it is the measured drop.
+        evidence: What the interval and the bound rest on: "metric", or a classifier's "margins".
+        allowed_drop: The budget, in the metric's units.
+        samples: How many samples the verdict is on.
+        looks: The number of held-out tests so far, this one included.
+        certain: Whether the whole interval lies on one side of the budget.
+        samples_needed: If it does not, about how many held-out samples would settle that.
+        is_share: Whether the metric runs from 0 to 1, so that its drops are shown in points.
+        relative_drop: The drop as a share of the baseline.
+        groups: How many independent groups the samples form.
+        faults: Why it is a miss whatever the drop, such as a class that is lost.
+        doubts: Why it is not confirmed whatever the bound, such as a class that the samples only suggest is lost.
+    """
+
     met: bool | None = None
     metric: str | None = None
     baseline: float = math.nan
     achieved: float = math.nan
-    # As measured on the samples. Positive is worse, whichever way the metric runs.
     drop: float = math.nan
-    # The 95% interval of the true drop.
     drop_interval: tuple[float, float] = (math.nan, math.nan)
-    # The most that the true drop could be, at `confidence`.
     drop_bound: float = math.nan
     confidence: float = math.nan
-    # What the interval and the bound rest on: "metric", or for a classifier its "margins".
     evidence: str | None = None
     allowed_drop: float = math.nan
     samples: int = 0
-    # The number of held-out tests so far, this one included.
     looks: int = 0
-    # Whether the whole interval lies on one side of the budget; if not, about how many samples are needed.
     certain: bool = False
     samples_needed: int | None = None
     is_share: bool = False
-    # The drop as a share of the baseline.
     relative_drop: float = math.nan
-    # How many independent groups the samples form, and the interval rests on.
     groups: int = 0
-    # Why it is a miss whatever the drop, such as a class that is lost.
     faults: tuple[str, ...] = ()
-    # Why it is not confirmed whatever the bound, such as a class that the samples only suggest is lost.
     doubts: tuple[str, ...] = ()
 
     @property
@@ -108,7 +122,10 @@ class Budget:
         return self.drop * abs(baseline) if self.relative else self.drop
 
     def aim(self, scores: PairedScores) -> float:
-        """What a search should reach: one that stops at the budget's edge misses half the time on new data."""
+        """Return the drop that a search should stay within.
+
+        It lies below the budget, since a search that stops at the budget's edge misses half the time on new data.
+        """
         allowed = self.allowed(scores.baseline)
         return allowed - min(allowed / 2, scores.standard_error) + _ROUNDING
 
@@ -161,7 +178,10 @@ class Budget:
         return self._harms(scores, only_clear=True)
 
     def harm_to_avoid(self, scores: PairedScores) -> tuple[str, ...]:
-        """What a search should avoid. It has fewer samples and can try again, so suggested harm counts too."""
+        """Describe the harm that should make a search pass a model over.
+
+        A search has fewer samples and can try again, so harm that they only suggest counts too.
+        """
         return self._harms(scores, only_clear=False)
 
     def harm_to_report(self, scores: PairedScores) -> tuple[str, ...]:
@@ -208,6 +228,6 @@ class Budget:
         return Budget(self.drop if is_comparable else DEFAULT_DROP, confidence=self.confidence)
 
     def _part_tolerance(self, scores: PairedScores) -> float:
-        """What one class or column may lose of its own score."""
+        """Return how much of its own score one class or column may lose."""
         # Agreement counts every change as a loss, so it moves twice as far.
         return max(_PART_BUDGETS * self._share(scores), _PART_TOLERANCE * (2 if scores.metric.imitate else 1))

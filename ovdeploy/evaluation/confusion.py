@@ -20,7 +20,7 @@ _ALL_CLASSES_UP_TO = 1000
 
 @dataclass(frozen=True)
 class Confusion:
-    """`counts[i][j]` samples, or pixels, of class `labels[i]` were taken for `labels[j]`."""
+    """A confusion matrix: `counts[i][j]` samples, or pixels, of class `labels[i]` were taken for `labels[j]`."""
 
     labels: tuple[str, ...]
     counts: tuple[tuple[int, ...], ...] = field(repr=False)
@@ -35,7 +35,9 @@ class ConfusionCounter:
             raise InputError(
                 f"A confusion matrix is for classification or segmentation, and this model's outputs are {outputs}."
             )
-        self._manifest, self._classes, self._unanswered = manifest, 0, 0
+        self._manifest = manifest
+        self._classes = 0
+        self._unanswered = 0
         self._pairs: Counter[tuple[int, int]] = Counter()
 
     def add(self, outputs: Tensors, sample: Sample) -> None:
@@ -47,7 +49,7 @@ class ConfusionCounter:
         self._pairs.update({divmod(int(c), self._classes): int(n) for c, n in zip(codes, totals, strict=True)})
 
     def matrix(self, class_names: tuple[str, ...] | None) -> Confusion:
-        """`class_names` are the data's, for a model that has none."""
+        """Return the matrix so far. `class_names` are the data's, and name the classes of a model that has no names."""
         if self._unanswered:
             journal.warn(f"{self._unanswered} sample(s) have NaN scores, and are not in the confusion matrix.")
         occurring = sorted({index for pair in self._pairs for index in pair})

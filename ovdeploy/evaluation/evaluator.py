@@ -35,13 +35,16 @@ from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.metrics import first_output
 from ovdeploy.tasks.samples import Sample
 
-_DISTANCE_SAMPLES, _FIRST_SCREEN = 16, 64
+_DISTANCE_SAMPLES = 16
+_FIRST_SCREEN = 64
 # A candidate is dropped early only if chance would make it look so bad once in a thousand times.
 _HOPELESS_TAIL = 0.001
 _LARGE_MODEL_BYTES = 100e6
-_TRAINING_SAMPLES, _SMALL_SAMPLE_BYTES = 96, 1e6
+_TRAINING_SAMPLES = 96
+_SMALL_SAMPLE_BYTES = 1e6
 # A class is rare if another has this many times its samples.
-_RARE, _RARE_SAMPLES = 10, 32
+_RARE = 10
+_RARE_SAMPLES = 32
 # Where chance alone takes more of the budget than this, only a model that is all but float could be confirmed.
 _MOST_FOR_CHANCE = 0.7
 
@@ -95,9 +98,13 @@ class Evaluator:
         *,
         lower_is_better: bool = False,
     ) -> None:
-        self.source, self.budget, self._split = source, budget, split
+        self.source = source
+        self.budget = budget
+        self._split = split
         self._original = source
-        self.signature, self.data, self.calibration = source.signature, split.data, split.calibration
+        self.signature = source.signature
+        self.data = split.data
+        self.calibration = split.calibration
         self.reference = Engine(source.read_model(), source.signature, Settings(device, "throughput"))
         indices = split.outside_calibration
         some = list(self.data.subset(indices[:SAMPLES_TO_SEE]))
@@ -108,7 +115,8 @@ class Evaluator:
         require_right_preprocessing(source, self.data, self.reference, self.metric, split.groups)
         self._scorer = PairedScorer(self.reference, self.data, self.metric, self.task, split.groups)
         self._tests = _Count()
-        started, self._baseline = time.monotonic(), self._scorer.baseline(indices)
+        started = time.monotonic()
+        self._baseline = self._scorer.baseline(indices)
         self.baseline_seconds = time.monotonic() - started
         warn_of_truncation(self._baseline.truncated.values(), "sample(s)")
         require_meaningful_baseline(self._baseline, budget)
@@ -126,16 +134,19 @@ class Evaluator:
         self._tests.used = max(self._tests.used, tests_used)
 
     def for_model(self, source: Bundle, data: Indexed, calibration: Indexed) -> Evaluator:
-        """For a rewritten float model, and the same samples as that takes them.
+        """Return an evaluator for a rewritten float model, given the same samples in the form that it takes.
 
-        Drops are still from the original model, and held-out tests count for both. Distances are from `source`.
+        Drops still count from the original model, and the two share their held-out tests. Distances are from `source`.
         """
         self._scorer.baseline(self._split.outside_calibration)
         other = copy.copy(self)
         for name, attribute in vars(Evaluator).items():
             if isinstance(attribute, functools.cached_property):
                 vars(other).pop(name, None)
-        other.source, other.signature, other.data, other.calibration = source, source.signature, data, calibration
+        other.source = source
+        other.signature = source.signature
+        other.data = data
+        other.calibration = calibration
         other._split = dataclasses.replace(self._split, data=data, calibration=calibration)
         other.task = Task.of(dataclasses.replace(source.manifest, task=self.task.manifest.task))
         other.reference = Engine(source.read_model(), source.signature, Settings(self.reference.device, "throughput"))
@@ -145,13 +156,14 @@ class Evaluator:
 
     def is_original(self, bundle: Bundle) -> bool:
         """Return whether `bundle` is the model that the drops count from, and runs at the same arithmetic."""
-        manifest, original = bundle.manifest, self._original
+        manifest = bundle.manifest
+        original = self._original
         is_same_graph = bundle.fingerprint is not None and bundle.fingerprint == original.fingerprint
         is_same_input = manifest.modality == original.manifest.modality
         return is_same_graph and is_same_input and manifest.inference_precision == "f32"
 
     def is_clearly_lost(self, model: Model, title: str) -> bool:
-        """Whether the first few search samples rule it out."""
+        """Return whether the first few search samples show that the model is far over the budget."""
         return self.is_hopeless(self._scorer.compare(model, self._split.search[:_FIRST_SCREEN], f"Trying {title}"))
 
     @property
@@ -164,7 +176,7 @@ class Evaluator:
         return self.data.subset(self._rare[:_RARE_SAMPLES])
 
     def fingerprints(self) -> frozenset[bytes]:
-        """Of the search and held-out samples, which training must leave out."""
+        """Return the hashes of the search and held-out samples, so that training can leave those out."""
         return frozenset(
             key for sample in self.data.subset(self._split.outside_calibration) for key in identities(sample)
         )
@@ -175,13 +187,13 @@ class Evaluator:
         return [stack([sample], self.signature.fixed_batch) for sample in self._few]
 
     def typical_feed(self) -> Tensors:
-        """A real sample of middling size, to time on."""
+        """Return a real sample of middling size, as the inputs to time a model on."""
         samples = list(self.data.subset(self._split.held_out[:9]))
         samples.sort(key=lambda sample: sum(array.size for array in sample.inputs.values()))
         return stack([samples[len(samples) // 2]], self.signature.fixed_batch)
 
     def distance(self, model: Model) -> Distance:
-        """On a few search samples, without labels."""
+        """Measure how far the model's outputs are from the float model's, on a few search samples without labels."""
         outputs = outputs_in_order(model, self._few)
         divergence = self.task.distance(self._float_outputs, outputs)
         firsts = [(first_output(a), first_output(b)) for a, b in zip(self._float_outputs, outputs, strict=True)]
@@ -194,13 +206,14 @@ class Evaluator:
         return Distance(divergence, float(offset_share))
 
     def rough_distance(self, model: Model) -> float:
-        """For ranking many graphs. A large model runs on a third of the samples, as those take most of its time."""
+        """Return the output error as `distance` does, but sooner: a large model runs on a third of the samples."""
         step = 3 if self.source.size_bytes > _LARGE_MODEL_BYTES else 1
         return self.task.distance(self._float_outputs[::step], outputs_in_order(model, self._few[::step]))
 
     def screen(self, model: Model, title: str) -> PairedScores:
-        """Score on more and more of the search samples, and stop once the model is hopeless."""
-        indices, count = self._split.search, _FIRST_SCREEN
+        """Score the model on more and more of the search samples, and stop early once it is hopeless."""
+        indices = self._split.search
+        count = _FIRST_SCREEN
         while True:
             scores = self._scorer.compare(model, indices[:count], f"Trying {title}")
             if count >= len(indices) or self.is_hopeless(scores):
@@ -208,6 +221,7 @@ class Evaluator:
             count *= 2
 
     def is_hopeless(self, scores: PairedScores) -> bool:
+        """Return whether these scores put the drop over the budget beyond all reasonable chance."""
         if scores.not_finite:
             return True
         # A few samples may have no baseline, or one of zero, where the whole data has.
@@ -224,23 +238,27 @@ class Evaluator:
         return aim
 
     def validate(self, model: Model) -> ValidationScore:
-        """On all the search samples."""
+        """Score the model on all the search samples."""
         scores = self._scorer.compare(model, self._split.search, "Scoring on the search samples")
         return ValidationScore(
             scores.baseline, scores.achieved, scores.drop, self.aim(scores), self.budget.harm_to_avoid(scores)
         )
 
     def disagreement(self, model: Model) -> float:
-        """The output error of a trained model. Its raw outputs may have moved in ways that change no answer."""
+        """Return how far a trained model's answers are from the float model's.
+
+        Unlike `distance`, this ignores moves of the raw outputs that change no answer.
+        """
         some, expected = self._compared_in_training
         return self.task.disagreement(expected, outputs_in_order(model, some))
 
     def test(
         self, model: Model, title: str, *, is_unsearched: bool = False, is_repeat: bool = False
     ) -> tuple[Verdict, PairedScores]:
-        """The verdict on the held-out samples. Each test widens the interval of the next, unless it repeats the last.
+        """Score the model on the held-out samples, and return its verdict with the scores.
 
-        The search samples count too for a model that they had no part in choosing.
+        Each test widens the interval of the next, unless `is_repeat` says that it repeats the last. With
+        `is_unsearched` the search samples count too, as they had no part in choosing the model.
         """
         indices = self._split.outside_calibration if is_unsearched else self._split.held_out
         scores = self._scorer.compare(model, indices, f"Testing {title}")
@@ -283,7 +301,10 @@ class Evaluator:
 
     @functools.cached_property
     def _compared_in_training(self) -> tuple[list[Sample], list[Tensors]]:
-        """Epochs differ by little, so this takes more samples than `distance`, unless they are large."""
+        """The samples that `disagreement` runs, and the float model's outputs on them.
+
+        Epochs differ by little, so these are more than `distance` takes, unless they are large.
+        """
         arrays = (*self._few[0].inputs.values(), *self._float_outputs[0].values())
         is_small = sum(array.nbytes for array in arrays) < _SMALL_SAMPLE_BYTES
         more = list(self.data.subset(self._split.search[_DISTANCE_SAMPLES:_TRAINING_SAMPLES])) if is_small else []
@@ -291,12 +312,14 @@ class Evaluator:
 
     @functools.cached_property
     def _rare(self) -> list[int]:
-        """Search samples of the classes that few samples have, taking the classes in turn."""
-        search, found = self._split.search, list[tuple[int, int, int]]()
+        """The indices of the search samples whose class is rare, taking the classes in turn."""
+        search = self._split.search
+        found = list[tuple[int, int, int]]()
         for check, records in zip(self.metric.checks, self._baseline.of_checks(search), strict=False):
             if check.is_of_classes:
                 parts = check.parts(records)
-                classes, rows = parts.part[parts.numerator > 0], parts.sample[parts.numerator > 0]
+                classes = parts.part[parts.numerator > 0]
+                rows = parts.sample[parts.numerator > 0]
                 counts = np.bincount(classes, minlength=1)
                 for rare in np.flatnonzero((counts > 0) & (counts * _RARE <= counts.max())):
                     found += [(turn, counts[rare], search[row]) for turn, row in enumerate(rows[classes == rare])]
@@ -307,7 +330,10 @@ class Evaluator:
         return outputs_in_order(self.reference, self._few)
 
     def _is_batch_invariant(self, model: Model) -> bool:
-        """OpenVINO has compiled partly quantized graphs that were right only for a batch's first sample."""
+        """Return whether a few samples get the same outputs together in a batch as one by one.
+
+        OpenVINO has compiled partly quantized graphs that were right only for a batch's first sample.
+        """
         if not self.signature.batched or self.signature.fixed_batch:
             return True
         shapes = [[array.shape for array in sample.inputs.values()] for sample in self._few]

@@ -9,7 +9,8 @@ from statistics import NormalDist
 
 from ovdeploy.evaluation.paired_scores import PairedScores
 
-BY_METRIC, BY_MARGINS = "metric", "margins"
+BY_METRIC = "metric"
+BY_MARGINS = "margins"
 # More samples are not asked for beyond this multiple of those at hand: the drop is then at the budget's edge.
 _MOST_TIMES_THE_SAMPLES = 100
 

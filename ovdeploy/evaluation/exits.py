@@ -27,15 +27,17 @@ class ExitScore:
 
 class ExitCounter:
     def __init__(self, manifest: Manifest) -> None:
-        self._exits, self._taken = manifest.exits, list[Exit]()
+        self._exits = manifest.exits
+        self._taken = list[Exit]()
         self._records: dict[Exit, list[Any]] = {one: [] for one in self._exits}
         # The model as a metric sees it: one output, that of the exit taken.
         signature = Signature(manifest.signature.inputs, manifest.signature.outputs[:1])
         self.manifest = dataclasses.replace(manifest, signature=signature, exits=())
 
     def take(self, outputs: Tensors, sample: Sample, metric: Metric) -> Tensors:
-        """The scores of the exit at which this sample leaves."""
-        first, form = self._exits[0].output, self.manifest.probabilities
+        """Note the exit at which this sample leaves, and return that exit's scores as the model's outputs."""
+        first = self._exits[0].output
+        form = self.manifest.probabilities
         answers = {one: {first: one.scores_in(outputs, as_probabilities=form)} for one in self._exits}
         for one, answer in answers.items():
             self._records[one].append(metric.record(answer, sample))
@@ -46,6 +48,7 @@ class ExitCounter:
         scores = []
         for one, records in self._records.items():
             own = [record for record, taken in zip(records, self._taken, strict=True) if taken == one]
-            value, share = metric.value(own) if own else None, len(own) / len(records)
+            value = metric.value(own) if own else None
+            share = len(own) / len(records)
             scores.append(ExitScore(one.output, one.threshold, len(own), share, value, metric.value(records)))
         return tuple(scores)

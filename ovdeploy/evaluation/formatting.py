@@ -33,7 +33,7 @@ def format_drop(drop: float, is_share: bool) -> str:
 
 
 def format_change(baseline: float, achieved: float) -> str:
-    """The relative change of a metric that has no fixed range."""
+    """Return the change from the baseline as a percentage, for a metric that has no fixed range."""
     if not baseline or not math.isfinite(achieved):
         return "no ratio"
     change = (achieved - baseline) / abs(baseline)

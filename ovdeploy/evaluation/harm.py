@@ -25,7 +25,7 @@ class Harm:
 
 
 def find_harm(scores: PairedScores, tolerance: float) -> list[Harm]:
-    """The classes or columns that lose more than `tolerance` of their score, worst first.
+    """Return the classes or columns that lose more than `tolerance` of their score, worst first.
 
     Each is tested at a level divided by their number, so that many classes do not mean many false alarms.
     """
@@ -54,7 +54,7 @@ def find_harm(scores: PairedScores, tolerance: float) -> list[Harm]:
 
 
 def _by_group(side: Parts, part: int, scores: PairedScores) -> Array:
-    """One part's numerators and denominators, summed over each group."""
+    """Return the numerators and denominators of one class's or column's score, summed over each group of samples."""
     rows = side.part == part
     groups = scores.group_index[side.sample[rows]]
     return np.stack(
@@ -63,10 +63,11 @@ def _by_group(side: Parts, part: int, scores: PairedScores) -> Array:
 
 
 def _least_loss(old: Array, new: Array, tail: float) -> float:
-    """A lower bound on the fall of a ratio of sums, by the delta method."""
+    """Return a lower confidence bound on how far a class's or column's score has fallen, by the delta method."""
     from scipy.special import stdtrit
 
-    loss, influence = 0.0, np.zeros(old.shape[1])
+    loss = 0.0
+    influence = np.zeros(old.shape[1])
     for sign, (parts, wholes) in ((1, old), (-1, new)):
         if total := wholes.sum():
             loss += sign * parts.sum() / total
@@ -78,7 +79,7 @@ def _least_loss(old: Array, new: Array, tail: float) -> float:
 
 
 def _chance_of_flips(old_hits: Array, new_hits: Array) -> float:
-    """How likely chance is to take most of a class's hits from so many more groups than it gives them to."""
+    """Return the probability that chance alone makes a class lose its right answers in this many groups."""
     from scipy.special import bdtrc
 
     flips = np.count_nonzero(new_hits < old_hits / 2) - np.count_nonzero(old_hits < new_hits / 2)
@@ -86,5 +87,8 @@ def _chance_of_flips(old_hits: Array, new_hits: Array) -> float:
 
 
 def summary_of(harms: Sequence[Harm]) -> tuple[str, ...]:
-    more = [f"{len(harms) - 3} more classes or columns are harmed"] * (len(harms) > 3)
-    return (*(harm.description for harm in harms[:3]), *more)
+    """Describe the three worst harms, and count the rest."""
+    told = [harm.description for harm in harms[:3]]
+    if len(harms) > 3:
+        told.append(f"{len(harms) - 3} more classes or columns are harmed")
+    return tuple(told)

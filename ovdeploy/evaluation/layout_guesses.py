@@ -32,7 +32,8 @@ from ovdeploy.tasks.samples import Sample
 
 _SAMPLES = 200
 # On a scale where guessing scores 0 and perfect answers score 1.
-_LEAST_FIT, _PLAIN_GAIN = 0.05, 0.3
+_LEAST_FIT = 0.05
+_PLAIN_GAIN = 0.3
 
 
 def check_guessed_target(bundle: Bundle, data: Any, options: DataOptions) -> None:
@@ -58,7 +59,8 @@ def check_guessed_target(bundle: Bundle, data: Any, options: DataOptions) -> Non
 
 def _check_fit(bundle: Bundle, table: NumberTable, values: Array) -> None:
     """Compare the model's fit to the last columns of `values` with its fit to the first, where targets also stand."""
-    count, spec = len(table.guessed_targets), bundle.signature.inputs[0]
+    count = len(table.guessed_targets)
+    spec = bundle.signature.inputs[0]
     inputs = np.concatenate([values[:, :-count], values[:, count:]]).astype(spec.dtype)
     samples = [Sample({spec.name: row[None]}) for row in inputs]
     outputs = np.array([first_output(one).ravel() for one in _outputs(bundle, samples)], np.float64)
@@ -99,7 +101,8 @@ def _kappa(said: Array, wanted: Array) -> float:
 
 def check_learned_classes(bundle: Bundle, data: Any, options: DataOptions) -> None:
     """Refuse class names that were taken from the data in sorted order, if the model plainly has another order."""
-    manifest, task = bundle.manifest, Task.of(bundle.manifest)
+    manifest = bundle.manifest
+    task = Task.of(bundle.manifest)
     if not (isinstance(task, Classification) and is_data_path(data) and manifest.labels):
         return
     if list(manifest.labels) != sorted(manifest.labels):

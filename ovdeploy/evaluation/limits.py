@@ -15,7 +15,7 @@ class LimitReached(Exception):
 
 @dataclass(frozen=True)
 class Limits:
-    """On the time and the trials that a search may take."""
+    """The most time and trials that a search may take."""
 
     timeout: float | None = None
     max_trials: int | None = None

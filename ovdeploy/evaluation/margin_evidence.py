@@ -18,7 +18,9 @@ from ovdeploy.tasks.margins import TopClasses
 
 _DRAWS = 8000
 # The closest calls that the cost of a change is fitted on: so many for each changed answer, within these limits.
-_CALLS_PER_CHANGE, _LEAST_CALLS, _MOST_CALLS = 8, 200, 1000
+_CALLS_PER_CHANGE = 8
+_LEAST_CALLS = 200
+_MOST_CALLS = 1000
 # Multiples of the sharpness that suits the typical margin of those calls. At the last, every change is a whole loss.
 _SHARPNESSES = np.r_[np.geomspace(0.03, 20, 44), np.geomspace(26, 1000, 12)]
 # How far the labels may go against the classes that the candidate favours, in logits.
@@ -64,7 +66,8 @@ class _Contests:
         shifts, is_seen = np.zeros((2, len(self.margins)))
         shifts[seen], is_seen[seen] = self.margins[seen] - self.new_margins[seen], 1
         classes = np.r_[self.rivals, self.leaders]
-        totals, counts = np.bincount(classes, np.r_[shifts, -shifts]), np.bincount(classes, np.r_[is_seen, is_seen])
+        totals = np.bincount(classes, np.r_[shifts, -shifts])
+        counts = np.bincount(classes, np.r_[is_seen, is_seen])
         # One more sample with no shift keeps a class that is seldom seen near zero.
         for_rival = (totals[self.rivals] - shifts) / (counts[self.rivals] - is_seen + 1)
         for_leader = (totals[self.leaders] + shifts) / (counts[self.leaders] - is_seen + 1)
@@ -88,9 +91,10 @@ class MarginEvidence:
     """What the float model's margins, fitted to the labels, say of the drop."""
 
     def __init__(self, pairs: Sequence[tuple[TopClasses, TopClasses]], groups: Array) -> None:
-        """`pairs` has the float model's top classes and the candidate's for each sample; `groups` counts from 0."""
+        """Take the float model's and the candidate's top classes for each sample, and its group, counted from 0."""
         contests = self._contests = _Contests.of(pairs)
-        self._groups, self._sizes = groups, np.bincount(groups)
+        self._groups = groups
+        self._sizes = np.bincount(groups)
         self._changes = np.flatnonzero(contests.is_changed & (contests.outcomes != 0))
         count = min(max(_CALLS_PER_CHANGE * len(self._changes), _LEAST_CALLS), _MOST_CALLS)
         closest = np.argsort(contests.margins, kind="stable")[:count]
@@ -99,7 +103,7 @@ class MarginEvidence:
 
     @property
     def estimate(self) -> float:
-        """The expected drop."""
+        """The drop in top-1 that the fitted margins expect."""
         return float(self._fit.weights @ self._costs.sum(1)) / len(self._groups)
 
     def interval(self, tail: float) -> tuple[float, float]:
@@ -112,7 +116,9 @@ class MarginEvidence:
         """Whether the labels are clearly worse than the fit says, where the candidate is nearest to changing."""
         if not len(self._changes) or not len(self._calls):
             return False
-        contests, calls, fit = self._contests, self._calls, self._fit
+        contests = self._contests
+        calls = self._calls
+        fit = self._fit
         new_margins = contests.new_margins[calls].clip(-1e30, 1e30)
         fitted = (fit.weights * fit.trust) @ self._advantages(calls, fit.sharpnesses, fit.tilts)
         usual_shift = max(float(np.median(np.abs(new_margins - contests.margins[calls]))), 1e-12)
@@ -148,7 +154,7 @@ class MarginEvidence:
 
     @functools.cached_property
     def _costs(self) -> Array:
-        """A row for each curve, with the cost of each changed answer. No change is counted on as a gain."""
+        """The top-1 that each changed answer is expected to lose, with a row for each fitted curve. None is a gain."""
         return self._advantages(self._changes, self._fit.sharpnesses, self._fit.tilts).clip(0)
 
     @functools.cached_property

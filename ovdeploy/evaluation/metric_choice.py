@@ -33,6 +33,7 @@ _OTHER_SPELLINGS = {"accuracy": "top1", "macrof1": "f1", "em": "exact-match"} | 
 
 
 def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, lower_is_better: bool = False) -> Metric:
+    """Return the metric that the user named or gave, or else the task's usual one for samples like `some`."""
     targets = [sample.target for sample in some if sample.target is not None]
     task = Task.of(manifest).for_labels(targets)
     if isinstance(wanted, str) and ":" in wanted:
@@ -58,7 +59,7 @@ def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, l
 
 
 def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> Metric | None:
-    """For a model that is scored by itself. None where the data has no labels, and no metric was asked for."""
+    """Return the metric for scoring one model against labels; None if there are no labels and none was named."""
     if wanted is None and some[0].target is None:
         return None
     metric = resolve_metric(wanted, manifest, some)
@@ -70,7 +71,8 @@ def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> 
 
 
 def _tell_what_is_not_judged(metric: Metric, task: Task) -> None:
-    names, exits = [spec.name for spec in task.outputs], task.exits
+    names = [spec.name for spec in task.outputs]
+    exits = task.exits
     if len(names) == 1 or task.lists_objects or task.knows_its_outputs or metric.imitate or task.manifest.exits:
         return
     if len(exits) > 1 and metric.is_share:
@@ -100,7 +102,7 @@ def _named(name: str, task: Task) -> Metric:
 
 
 def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
-    """A function of all predictions and targets, or a torchmetrics object. Each sample's outputs are its record."""
+    """Wrap the user's function of all predictions and targets, or their torchmetrics object, as a Metric."""
     is_object = all(hasattr(measure, method) for method in ("update", "compute", "clone"))
     if isinstance(measure, type) or not callable(measure):
         raise InputError(f"The metric must be a name, a function or a torchmetrics object, not {measure!r}.")
@@ -137,7 +139,7 @@ def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
         return values
 
     def step(records: Sequence[tuple[Any, Any]]) -> float:
-        """A lost sample scores as a guess does, which for an error rate is far more than its share of the value."""
+        """Return how far one ruined sample could move the value: from its present score to that of a guess."""
         gaps = np.abs(np.array(guesses(records)) - value(records))
         gaps = gaps[np.isfinite(gaps)]
         return float(np.median(gaps)) / len(records) if gaps.size else 0.0

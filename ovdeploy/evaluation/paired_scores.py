@@ -54,7 +54,7 @@ class PairedScores:
 
     @functools.cached_property
     def achieved(self) -> float:
-        """NaN where the outputs or the value are not finite, so that no comparison can pass it."""
+        """The candidate's value of the metric. It is NaN if the outputs are not finite, so that no budget passes it."""
         value = math.nan if self.not_finite else self.metric.value(self.after)
         return value if math.isfinite(value) else math.nan
 
@@ -80,7 +80,7 @@ class PairedScores:
 
     @property
     def drop(self) -> float:
-        """Positive is worse, whichever way the metric runs."""
+        """How much worse the candidate's value is than the float model's. Positive is worse for every metric."""
         return self._sign * (self.baseline - self.achieved) + 0.0
 
     @property
@@ -134,14 +134,14 @@ class PairedScores:
 
     @property
     def _gradual_step(self) -> float:
-        """The most that one more sample like these can be expected to move the drop."""
+        """The most that one more sample could move the drop, if it is like those seen and not ruined."""
         if self.metric.is_share and not self.metric.is_gradual:
             return self._step
         return self._largest_difference if self.metric.value is mean else abs(self.baseline) / len(self)
 
     @functools.cached_property
     def _step(self) -> float:
-        """The most that one sample can be expected to move the drop."""
+        """The most that one more sample could move the drop, if the candidate ruins it."""
         whole = abs(self.baseline) / len(self)
         if self.metric.step:
             return max(self.metric.step(self.before), whole)
@@ -154,7 +154,7 @@ class PairedScores:
 
     @property
     def _largest_difference(self) -> float:
-        """The most that one of these samples moves a mean."""
+        """The most that any one of these samples moves the drop, for a metric that is a mean."""
         return float(np.abs(self._differences - self._differences.mean()).max()) / len(self)
 
     @functools.cached_property
@@ -189,13 +189,16 @@ class PairedScores:
 
 
 def with_room(margin: float, z: float, step: float) -> float:
-    """A rare error shows little spread, or none. As in Wilson's interval, leave room for a few more such steps."""
+    """Widen an interval's margin to allow for a few more samples that each move the value by `step`.
+
+    A rare error shows little spread, or none. Wilson's interval allows for that in the same way.
+    """
     room = z * z * step / 2
     return room + math.hypot(room, margin)
 
 
 def value_on_part(metric: Metric, records: Sequence[Any]) -> float:
-    """NaN where a part of the data is too little for the metric, as when it lacks a class."""
+    """Return the metric's value on some of the samples, or NaN if they are too few, as when a class is missing."""
     try:
         return metric.value(records)
     except InputError:
@@ -203,7 +206,7 @@ def value_on_part(metric: Metric, records: Sequence[Any]) -> float:
 
 
 def _tango(lost: float, gained: float, count: float, z: float) -> tuple[float, float]:
-    """Tango's score interval for paired proportions, which holds when few samples changed or none did."""
+    """Return Tango's score interval for a difference of paired shares. It holds even when no sample changed."""
 
     def score(drop: float) -> float:
         linear = (2 * count - lost + gained) * drop - lost - gained

@@ -18,12 +18,13 @@ _NOISE_FLOOR = 1e-7
 # Rounding in the layers before a value near zero is not in proportion to it. So no value counts as smaller than this
 # share of the largest, or of 1 where the largest is more.
 NEAR_ZERO = 0.01
-_UNPAIRED_SHARE, _MOVED = 0.05, 0.01
+_UNPAIRED_SHARE = 0.05
+_MOVED = 0.01
 
 
 @dataclass(frozen=True)
 class OutputParity:
-    """One output on the input where it came closest to failing."""
+    """How far one output is from the original's, on the input where it came closest to failing the check."""
 
     name: str
     case: str
@@ -70,7 +71,10 @@ class Parity:
 def compare_outputs(
     expected: Tensors, actual: Tensors, case: str, tolerance: float, noise: Tensors | None = None
 ) -> list[OutputParity]:
-    """Outputs are paired by position, and named as in `expected`. `noise` is a further error allowed by element."""
+    """Compare two models' outputs on one input, and return each output's error against its tolerance.
+
+    Outputs are paired by position, and named as in `expected`. `noise` is a further error allowed for each element.
+    """
     if len(actual) != len(expected):
         return failed(expected, case, f"is one of {len(expected)} outputs, but there are {len(actual)}")
     if np.ndim(expected.get("scores", 0)) == 1 and has_decoded_boxes(expected):
@@ -79,7 +83,9 @@ def compare_outputs(
     elif [array.ndim for array in expected.values()] == [3] and is_object_table(first_output(expected)):
         tables = _paired_tables(first_output(expected), first_output(actual), tolerance)
         if tables:
-            expected, actual, noise = dict.fromkeys(expected, tables[0]), dict.fromkeys(actual, tables[1]), None
+            expected = dict.fromkeys(expected, tables[0])
+            actual = dict.fromkeys(actual, tables[1])
+            noise = None
     return [
         _compare(name, wanted, got, case, tolerance, (noise or {}).get(name, 0.0))
         for (name, wanted), got in zip(expected.items(), actual.values(), strict=True)
@@ -87,7 +93,7 @@ def compare_outputs(
 
 
 def _paired_detections(expected: Tensors, actual: Tensors, tolerance: float) -> tuple[Tensors, Tensors]:
-    """The same objects in the same order, where only rounding has reordered or replaced some.
+    """Return two detectors' objects in the same order, where only rounding has reordered or replaced some.
 
     Rounding swaps objects with nearly equal scores, decides which of them make the cut, and tips an
     overlap past the NMS threshold. So a few may lack a partner, as may those tied for last place.
@@ -113,7 +119,7 @@ def _paired_detections(expected: Tensors, actual: Tensors, tolerance: float) -> 
 
 
 def _paired_tables(expected: Array, actual: Array, tolerance: float) -> tuple[Array, Array] | None:
-    """The same for an end-to-end head, whose rows are box, score and class. None where nothing needs pairing."""
+    """Put two tables of box, score and class in the same order of objects; None where they are in it already."""
     if expected.shape != actual.shape or np.allclose(expected, actual, rtol=tolerance, atol=tolerance):
         return None
     paired = []
@@ -139,7 +145,8 @@ def _compare(name: str, wanted: Array, got: Array, case: str, tolerance: float, 
         return OutputParity(name, case, math.inf, math.inf, 0.0, "has NaN or infinity in other places")
     if not finite.any():
         return OutputParity(name, case, 0.0, 0.0, 0.0)
-    errors, sizes = np.abs(wanted[finite] - got[finite]), np.abs(wanted[finite])
+    errors = np.abs(wanted[finite] - got[finite])
+    sizes = np.abs(wanted[finite])
     scales = np.full_like(sizes, sizes.max())
     if tolerance < TOLERANCES["int8"] and sizes.any():
         # Pixel boxes beside scores, or a mask of -1e9, must not excuse every error in the small values.

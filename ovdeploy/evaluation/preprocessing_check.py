@@ -34,11 +34,14 @@ from ovdeploy.signature import Array, Signature, Tensors
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Sample
 
-_FIRST_SAMPLES, _SAMPLES_TO_NAME, MOST_SAMPLES = 16, 128, 512
+_FIRST_SAMPLES = 16
+_SAMPLES_TO_NAME = 128
+MOST_SAMPLES = 512
 # The most that chance may stop a right model, over all the alternatives.
 _FALSE_ALARMS = 0.005
 # An alternative is given up once it is this unlikely to gain so much.
-_GIVE_UP_TAIL, _GAIN_SOUGHT = 0.1, 0.05
+_GIVE_UP_TAIL = 0.1
+_GAIN_SOUGHT = 0.05
 # A smaller difference is no reason to stop, or to prefer a rarer alternative.
 _NOTABLE_GAIN = 0.02
 # A rarer alternative is named only if chance would seldom put it so far ahead.
@@ -61,7 +64,8 @@ def require_right_preprocessing(
     `model` runs the bundle, and `groups` numbers the related samples. Without a `metric` that reads labels, the task's
     default is used.
     """
-    manifest, images = bundle.manifest, bundle.manifest.preprocessing
+    manifest = bundle.manifest
+    images = bundle.manifest.preprocessing
     if not manifest.guessed or not isinstance(images, ImagePreprocessing):
         return
     data = _independent_samples(data, groups)
@@ -136,7 +140,11 @@ class _Contest:
     def __init__(
         self, manifest: Manifest, guess: ImagePreprocessing, model: Runner, metric: Metric, data: Indexed
     ) -> None:
-        self._manifest, self._guess, self._model, self._metric, self._data = manifest, guess, model, metric, data
+        self._manifest = manifest
+        self._guess = guess
+        self._model = model
+        self._metric = metric
+        self._data = data
         self._scores: dict[ImagePreprocessing, Scores] = {}
 
     def clear_winner(self, alternatives: Sequence[ImagePreprocessing]) -> ImagePreprocessing | None:
@@ -144,7 +152,8 @@ class _Contest:
 
         The early rounds only remove alternatives. Each is tested once, so that the rounds add no false alarms.
         """
-        left, count = list(alternatives), _FIRST_SAMPLES
+        left = list(alternatives)
+        count = _FIRST_SAMPLES
         while left and count < len(self._data):
             left = [images for images in left if self._may_win(images, count)]
             if count >= _SAMPLES_TO_NAME:
@@ -171,7 +180,8 @@ class _Contest:
 
     def against_guess(self, images: ImagePreprocessing, count: int) -> PairedScores:
         count = min(count, len(self._data))
-        guessed, other = self._scored(self._guess, count), self._scored(images, count)
+        guessed = self._scored(self._guess, count)
+        other = self._scored(images, count)
         return PairedScores(
             self._metric,
             [guessed.records[index] for index in range(count)],
@@ -208,7 +218,8 @@ class _Contest:
         count = min(_SAMPLES_TO_NAME, len(self._data))
 
         def with_another_image(index: int) -> Sample:
-            sample, other = self._data[index], self._data[(index + 1) % count]
+            sample = self._data[index]
+            other = self._data[(index + 1) % count]
             inputs = {name: np.resize(other.inputs[name], array.shape) for name, array in sample.inputs.items()}
             return dataclasses.replace(sample, inputs=inputs)
 
@@ -224,7 +235,7 @@ class _Contest:
         return scores
 
     def _score(self, images: ImagePreprocessing, samples: Indexed, scores: Scores) -> None:
-        """Add the samples' records after those that `scores` has."""
+        """Run the model on the samples, and append their records to `scores`."""
         model = _Alternative(self._model, self._model.signature, self._manifest, self._guess, images)
         start = len(scores.records)
         # A wrong scale may overflow in a decoder.

@@ -29,7 +29,7 @@ _indexes = weakref.WeakKeyDictionary[Runner, dict[Corpus, Array]]()
 
 
 def run_over(model: Runner, samples: Iterable[Sample]) -> Iterator[tuple[int, Sample, Tensors]]:
-    """Each sample's position, the sample as it is scored, and its outputs. Batching may change the order."""
+    """Run the model on the samples, and yield each one's position, itself and its outputs, in any order."""
     for position, sample, outputs in _in_batches(model, samples):
         if sample.corpus:
             sample = dataclasses.replace(sample, context=_index(model, sample.corpus))
@@ -37,7 +37,7 @@ def run_over(model: Runner, samples: Iterable[Sample]) -> Iterator[tuple[int, Sa
 
 
 def _index(model: Runner, corpus: Corpus) -> Array:
-    """A row for each document, made once for as long as the model lives."""
+    """Return the model's vector for each document of the corpus. They are computed once for each model."""
     own = _indexes.setdefault(model, {})
     if corpus not in own:
         documents = map(corpus.encode, range(corpus.count))
@@ -73,8 +73,9 @@ class Scores:
     """One model's records by sample: the metric's, each check's, and what it answered."""
 
     def __init__(self, metric: Metric, task: Task | None = None) -> None:
-        """With a `task`, each answer is kept too, for the report."""
-        self.metric, self._task = metric, task
+        """Start with no samples. With a `task`, each sample's answer is kept too, for the report."""
+        self.metric = metric
+        self._task = task
         self.records: dict[int, Any] = {}
         self.checked: dict[int, list[Any]] = {}
         self.answers: dict[int, Answer] = {}
@@ -86,7 +87,7 @@ class Scores:
         self.unscored = Scores(metric.unscored) if metric.unscored else None
 
     def add(self, index: int, outputs: Tensors, sample: Sample, target: Any = None) -> None:
-        """`target` takes the place of the sample's own."""
+        """Score one sample's outputs, against `target` if that is given and else against its own label."""
         self.truncated[index] = sample.truncated
         self.not_finite[index] = sum(
             a.size - int(np.count_nonzero(np.isfinite(a))) for a in outputs.values() if a.dtype.kind == "f"
@@ -105,11 +106,11 @@ class Scores:
         return self.metric.value([self.records[index] for index in sorted(self.records)])
 
     def of_checks(self, indices: Iterable[int]) -> list[list[Any]]:
-        """For each check, its records of these samples."""
+        """Return, for each of the metric's checks, its records of the samples at `indices`."""
         return [list(records) for records in zip(*(self.checked[index] for index in indices), strict=True)]
 
     def problem(self) -> str | None:
-        """Why the model and the data cannot belong together, as far as these samples can tell."""
+        """Say why the score means nothing, as when it is no better than guessing; None if it does mean something."""
         is_accuracy = self.metric.is_share and self.metric.higher_is_better and not self.metric.imitate
         if len(self.records) >= LEAST_FOR_BASELINE:
             for check, records in zip(self.metric.checks, self.of_checks(self.records), strict=True):
@@ -147,8 +148,12 @@ class PairedScorer:
     def __init__(
         self, reference: Runner, data: Indexed, metric: Metric, task: Task | None = None, groups: Array | None = None
     ) -> None:
-        """`groups` numbers each sample's group, where some samples are related."""
-        self.reference, self.data, self.metric, self._task, self._groups = reference, data, metric, task, groups
+        """Take the float model and the data. `groups` numbers each sample's group, where some are related."""
+        self.reference = reference
+        self.data = data
+        self.metric = metric
+        self._task = task
+        self._groups = groups
         self._scores = weakref.WeakKeyDictionary[Runner, Scores]()
         # The targets that the float model's outputs stand for, by the metric's name and the sample.
         self._imitated: dict[tuple[str, int], Any] = {}

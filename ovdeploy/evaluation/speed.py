@@ -13,7 +13,7 @@ _TRIES = 3
 
 
 def speedup_of(timing: Timing, reference: Timing, scale: float = 1.0) -> tuple[float, tuple[float, float]]:
-    """The ratio of speeds, and its 95% interval from the ratios within each round."""
+    """Return how many times as fast `timing` is as `reference`, with a 95% interval from their rounds."""
     from scipy.special import stdtrit
 
     estimate = timing.calls_per_second / reference.calls_per_second * scale
@@ -29,9 +29,9 @@ def are_told_apart(timing: Timing, reference: Timing, speedup: float = 1.0) -> b
 
 
 def speedup_reaches(measure: Callable[[], list[Timing]], wanted: float) -> tuple[float, bool | None]:
-    """The second timing's speed-up over the first, and whether it reaches `wanted`.
+    """Measure two models, and return the second one's speed-up and whether that reaches `wanted`.
 
-    Rounds are added while its interval holds `wanted`. None if it still does, or if the machine is too busy.
+    Rounds are added while the interval holds `wanted`. The answer is None if it still does, or if the machine is busy.
     """
     pair = [Timing(())] * 2
     for _ in range(_TRIES):
