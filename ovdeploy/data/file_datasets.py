@@ -17,7 +17,7 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder, Modality
 from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import ClassIndex, LabelSet, Sample
 
 # Where CVAT and Roboflow put the images that have no class.
 _NO_CLASS = ("no_label", "unlabeled", "unlabelled")
@@ -106,7 +106,7 @@ def open_class_folders(root: Path, encoder: Encoder, options: DataOptions, *, la
             "Put them in one subfolder for each class, or directly in it if they have no labels."
         )
     note_ignored((path for paths in by_class.values() for path in paths), modality)
-    if not classed or not labelled or Task.of(encoder.manifest).target_kind not in ("classes", "label sets"):
+    if not classed or not labelled or Task.of(encoder.manifest).label_type not in (ClassIndex, LabelSet):
         paths = unclassed + [path for path, _ in classed]
         return file_dataset([(path, None) for path in paths], encoder, options)
     if encoder.manifest.labels or len(by_class) != encoder.manifest.class_count:

@@ -20,6 +20,7 @@ from ovdeploy.data.labels import indices_by_name
 from ovdeploy.errors import InputError, choose, first_few
 from ovdeploy.modalities.base import MODALITIES, Modality
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import Objects
 
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"})
 _TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet")
@@ -275,7 +276,7 @@ def _holds_targets(name: str, splits: list[str]) -> bool:
 
 def _only_wraps(names: list[str], files: list[Path], manifest: Manifest) -> bool:
     """Whether a folder has nothing to offer but one subfolder that is not a class."""
-    listings = (".json",) if Task.of(manifest).target_kind == "boxes" else _TABLES
+    listings = (".json",) if Task.of(manifest).label_type is Objects else _TABLES
     has_listing = any(file.suffix.lower() in listings for file in files) or tool_exports(files, Task.of(manifest))
     return len(names) == 1 and not (has_listing or names[0].isdecimal() or indices_by_name(names, manifest))
 

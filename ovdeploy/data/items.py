@@ -17,7 +17,7 @@ from ovdeploy.modalities.image import Geometry
 from ovdeploy.runtime.inputs import checked
 from ovdeploy.signature import Array, TensorSpec, to_array
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import Annotation, InstanceMask, Objects, Sample
+from ovdeploy.tasks.samples import Annotation, InstanceMask, Objects, Sample, Transcript
 
 INPUT_NAMES = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data", "features", "text")
 TRANSCRIPT_NAMES = ("text", "transcript", "transcription", "sentence", "normalizedtext")
@@ -45,7 +45,7 @@ def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list
     inputs, target_names = [name for name in wanted if name in keys], TARGET_NAMES
     if not inputs and manifest.modality.suffixes and manifest.modality.kind in lowered:
         inputs, wanted = [lowered[manifest.modality.kind]], wanted[:1]
-    if Task.of(manifest).target_kind == "transcripts":
+    if Task.of(manifest).label_type is Transcript:
         target_names = (*TRANSCRIPT_NAMES, *TARGET_NAMES)
     if len(inputs) < len(wanted):
         usual = [lowered[name] for name in INPUT_NAMES if name in lowered]
@@ -70,7 +70,7 @@ def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str,
         else:
             specs = manifest.signature.inputs
             inputs = {spec.name: _tensor(spec, value) for spec, value in zip(specs, values, strict=True)}
-            has_boxes = Task.of(manifest).target_kind == "boxes"
+            has_boxes = Task.of(manifest).label_type is Objects
             encoded = Encoded(inputs, _unchanged_geometry(inputs[specs[0].name]) if has_boxes else None)
         target = None if target is None else Task.of(manifest).target_from(target, encoded.context)
         return Sample.of(

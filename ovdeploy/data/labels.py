@@ -13,6 +13,7 @@ from ovdeploy.bundle.folder import Manifest
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.coco_classes import OTHER_SPELLINGS
+from ovdeploy.tasks.samples import Objects
 
 # What tools write where the user gave no name.
 _NO_NAME = re.compile(r"((class|label|category)[ _-]?)?[0-9]*", re.IGNORECASE)
@@ -125,7 +126,7 @@ def indices_by_name(names: Iterable[str], manifest: Manifest) -> dict[str, int]:
             exact[label].add(index)
             for synonym in (label, *label.split(", ")):
                 loose[_plain(synonym)].add(index)
-    for spelling, name in OTHER_SPELLINGS.items() if Task.of(manifest).target_kind == "boxes" else ():
+    for spelling, name in OTHER_SPELLINGS.items() if Task.of(manifest).label_type is Objects else ():
         loose.setdefault(spelling, loose[name])
     matches = {name: exact.get(name) or loose.get(_plain(name), set()) for name in names}
     return {name: min(indices) for name, indices in matches.items() if len(indices) == 1}

@@ -18,6 +18,7 @@ from ovdeploy.data.text_files import lines_of, read_text
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.table import takes_rows
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import Entities, Similarity
 
 
 def listed_inputs(inputs: Sequence[Any], manifest: Manifest, options: DataOptions) -> list[tuple[str, Any]]:
@@ -62,7 +63,7 @@ def _texts(item: Any, task: Task, options: DataOptions, *, are_pairs: bool) -> l
     header, rows, columns = read_items(path, options, manifest)
     if len(columns) == 1:
         return [cells[columns[0]] for _, cells in rows]
-    if not are_pairs or task.target_kind in ("similarities", "entities"):
+    if not are_pairs or task.label_type in (Similarity, Entities):
         first, second = (header[n] for n in columns)
         raise InputError(f"{path} has texts in '{first}' and in '{second}'. Name one with --input-column.")
     return [tuple(cells[n] for n in columns) for _, cells in rows]

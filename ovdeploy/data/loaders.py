@@ -19,7 +19,7 @@ from ovdeploy.data.table_text import IN_PYTHON
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder, is_raw
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import ClassIndex, Sample
 
 
 def open_loader(
@@ -97,7 +97,7 @@ def _class_indices(source: Any, manifest: Manifest) -> list[int] | None:
     while not hasattr(source, "class_to_idx") and hasattr(source, "dataset"):
         source = source.dataset
     numbers = getattr(source, "class_to_idx", None)
-    if not numbers or getattr(source, "target_transform", None) or Task.of(manifest).target_kind != "classes":
+    if not numbers or getattr(source, "target_transform", None) or Task.of(manifest).label_type is not ClassIndex:
         return None
     if sorted(numbers.values()) != list(range(len(numbers))):
         return None

@@ -35,7 +35,7 @@ from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.modalities.table import TablePreprocessing, feature_count
 from ovdeploy.signature import Array
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import Sample, Values
 
 _ID_NAME = re.compile(r"(?i:[ _.-]id)$|[a-z]I[dD]$")
 
@@ -74,7 +74,7 @@ class NumberTable:
     def dataset(self, *, labelled: bool) -> Indexed:
         header, rows, path, group = self.header, self.rows, self.path, self._group
         taken, wanted = [*self.features, group], self._options.get("label_column")
-        is_regressor = self._manifest.task_known and Task.of(self._manifest).target_kind == "values"
+        is_regressor = self._manifest.task_known and Task.of(self._manifest).label_type is Values
         if is_regressor and not wanted:
             taken += self._remarks()
         labels = label_columns(header, rows, taken, wanted, self._manifest, path) if labelled else []

@@ -17,6 +17,7 @@ from ovdeploy.data.folders import children, descend, files_below, images_below, 
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.image_to_image import ImageToImage
+from ovdeploy.tasks.samples import TargetImage
 
 _INPUTS = {"lr", "lq", "low", "lowres", "noisy", "noise", "blur", "blurred", "blurry", "hazy", "rainy", "dark"}
 _INPUTS |= {"degraded", "input", "source", "src"}
@@ -30,7 +31,7 @@ _SCALE = re.compile(r"[_-]?x\d+$")
 
 def paired_entries(folder: Path, manifest: Manifest, splits: Sequence[str], *, labelled: bool) -> list[Entry]:
     """The pairs in a folder such as one with lr/ and hr/; none if it has no two such folders."""
-    is_expected = Task.of(manifest).target_kind == ImageToImage.target_kind
+    is_expected = Task.of(manifest).label_type is TargetImage
     if not is_expected and (manifest.task_known or not ImageToImage.accepts(manifest.signature.outputs)):
         return []
     folders = children(folder)[0]

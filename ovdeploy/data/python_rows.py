@@ -16,9 +16,10 @@ from ovdeploy.data.table_text import Record, plain_name
 from ovdeploy.modalities.table import takes_rows
 from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import Answers, Entities, Judgements, Similarity
 
 # The labels of the text tasks that have readers of their own.
-TEXT_KINDS = ("similarities", "rankings", "entities", "answers")
+TEXT_KINDS = (Similarity, Judgements, Entities, Answers)
 
 
 def as_records(source: Any, manifest: Manifest) -> tuple[Any, list[Record] | None]:
@@ -46,7 +47,7 @@ def _is_row(row: Any, manifest: Manifest) -> bool:
             and count >= (manifest.signature.inputs[0].shape[1] or 0)
             and not any(np.ndim(c) for c in row.values())
         )
-    has_own_reader = Task.of(manifest).target_kind in TEXT_KINDS
+    has_own_reader = Task.of(manifest).label_type in TEXT_KINDS
     if isinstance(row, Mapping):
         names = {plain_name(str(key)) for key in row}
         if has_own_reader:
@@ -69,7 +70,7 @@ def _flat(row: Any) -> list[Any]:
 def _record(row: Any, manifest: Manifest) -> dict[str, Any]:
     if isinstance(row, Mapping):
         return dict(row)
-    is_asked = Task.of(manifest).target_kind == "answers"
+    is_asked = Task.of(manifest).label_type is Answers
     return dict(
         zip(("question", "context", "answers") if is_asked else ("text1", "text2", "label"), _flat(row), strict=False)
     )

@@ -42,6 +42,7 @@ from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.table import TablePreprocessing, feature_count, takes_rows
 from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import Mask, Objects, TargetImage, Transcript
 
 _ARRAYS = (".npz", ".npy")
 _KINDS = (
@@ -88,13 +89,13 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
         return open_loader(source, encoder, options, splits, labelled=labelled)
     path = IN_PYTHON if rows else source
     takes_texts = isinstance(encoder.manifest.preprocessing, TextPreprocessing)
-    if task.target_kind in TEXT_KINDS and takes_texts and (rows or not _holds_arrays(path)):
+    if task.label_type in TEXT_KINDS and takes_texts and (rows or not _holds_arrays(path)):
         from ovdeploy.data.text_tasks import open_texts
 
         return open_texts(path, encoder, options, splits, rows, labelled=labelled)
     if rows:
         return _open_table(path, encoder, options, splits, table_of(rows), labelled=labelled)
-    if task.target_kind == "boxes":
+    if task.label_type is Objects:
         from ovdeploy.data.box_sources import box_entries
 
         if entries := box_entries(path, encoder.manifest, splits, labelled=labelled):
@@ -107,7 +108,7 @@ def _open(source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool
         path = _folder_of_config(path, splits)
     if path.is_dir():
         folder = descend(path, encoder.manifest, splits)
-        is_paired = task.target_kind in ("images", "masks") and not tool_exports(children(folder)[1], task)
+        is_paired = task.label_type in (TargetImage, Mask) and not tool_exports(children(folder)[1], task)
         if is_paired and (pairs := _open_paired_folders(folder, encoder, options, splits, labelled=labelled)):
             return pairs
         file = _data_file(folder, task, splits)
@@ -238,7 +239,7 @@ def _open_regions(
 
 def _is_table(path: Path, task: Task, encoder: Encoder) -> bool:
     """For JSON and XML. COCO's file still lists images for a model that is no detector."""
-    if task.target_kind == "boxes":
+    if task.label_type is Objects:
         return False
     if path.suffix.lower() == ".xml" or not encoder.modality.suffixes:
         return True
@@ -253,7 +254,7 @@ def _data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
     if task.for_masks() and (found := tool_exports(files, task) or tool_exports(nested, task)):
         found = [file for file in found if file.name.startswith("instances")] or found
     else:
-        modality, has_transcripts = task.manifest.modality, task.target_kind == "transcripts"
+        modality, has_transcripts = task.manifest.modality, task.label_type is Transcript
         tables = [file for file in files if file.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
         tables = tables or [file for file in files if has_transcripts and file.name.lower() == "transcripts.txt"]
         with_images = [sub for sub in folders if any(is_item_file(path.name, modality) for path in files_below(sub))]

@@ -18,6 +18,7 @@ from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.table_text import ID_COLUMNS, LABEL_COLUMNS, Row, column_named, plain_name
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.base import Task, are_binary
+from ovdeploy.tasks.samples import ClassIndex, LabelSet
 
 
 def label_columns(
@@ -42,12 +43,12 @@ def label_columns(
         return sorted((n for n in found if header[n] in indices), key=lambda n: indices[header[n]])
     names = first_few(header[n] for n in found)
     values = [[number_in(cells[n]) for n in found if cells[n]] for _, cells in rows[:200]]
-    kind, are_ticks = Task.of(manifest).target_kind, all(set(row) <= {0, 1} for row in values)
-    if are_ticks and len(set(indices.values())) == len(found) and kind in ("classes", "label sets"):
+    kind, are_ticks = Task.of(manifest).label_type, all(set(row) <= {0, 1} for row in values)
+    if are_ticks and len(set(indices.values())) == len(found) and kind in (ClassIndex, LabelSet):
         journal.assume(f"the model's labels other than {names} apply to no row of {path.name}")
         return found
     is_one_hot = are_ticks and all(row.count(1) <= 1 for row in values)
-    needs_one_label = manifest.task_known and kind == "classes" and not is_one_hot
+    needs_one_label = manifest.task_known and kind is ClassIndex and not is_one_hot
     if not wanted and (needs_one_label or any(None in row for row in values) or len(found) != manifest.class_count):
         raise InputError(
             f"Which column of {path} holds the label: {names}? Name it with --label-column, or several as A,B."
@@ -103,7 +104,7 @@ def _lists(
     is_evident = has_several and (
         len(indices_by_name(names, manifest)) == len(names) or any(cell.startswith("[") for _, cell in cells)
     )
-    if not (is_evident or Task.of(manifest).target_kind == "label sets") or not manifest.class_count:
+    if not (is_evident or Task.of(manifest).label_type is LabelSet) or not manifest.class_count:
         return None
     match, labels = match_classes(names, manifest, str(path)), np.arange(manifest.class_count)
     return [
@@ -131,7 +132,7 @@ def _single(
     # Ratings from 1 to 5 are no indices of five classes, but they may be their names.
     are_names = written <= set(labels) and not written <= set(map(str, range(len(labels))))
     # So may $5 and 20%, where the model has a class for each.
-    may_be_classes = Task.of(manifest).target_kind == "classes" and len(written) <= (manifest.class_count or 0)
+    may_be_classes = Task.of(manifest).label_type is ClassIndex and len(written) <= (manifest.class_count or 0)
     words = [(n, cell) for n, cell in cells if number_in(cell) is None or cell.isalpha() or currency_of(cell)]
     are_amounts = not may_be_classes and not all(map(str.isalpha, written)) and holds_quantities(rows, 0)
     if not are_names and (not words or are_amounts):

@@ -37,7 +37,7 @@ from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder, Modality
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import Sample, Transcript
+from ovdeploy.tasks.samples import Judgements, LabelSet, Mask, Sample, Similarity, TargetImage, Transcript
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".parquet")
 # What Label Studio's flat forms have, and its full JSON.
@@ -63,7 +63,7 @@ def open_table(
         )
     header, rows, inputs = read_items(path, options, encoder.manifest, splits, table)
     group, wanted = group_column(header, options.get("group_by")), options.get("label_column")
-    has_transcripts = Task.of(encoder.manifest).target_kind == "transcripts"
+    has_transcripts = Task.of(encoder.manifest).label_type is Transcript
     if not labelled:
         labels = []
     elif has_transcripts:
@@ -76,7 +76,7 @@ def open_table(
         + f", {told}" * labelled
     )
     has_target_files = len(labels) == 1 and all(is_item_file(cells[labels[0]]) for _, cells in rows)
-    if has_target_files and Task.of(encoder.manifest).target_kind in ("images", "masks"):
+    if has_target_files and Task.of(encoder.manifest).label_type in (TargetImage, Mask):
         columns = (locate_all([cells[column] for _, cells in rows], path) for column in (inputs[0], labels[0]))
         return _open_listed_pairs(list(zip(*columns, strict=True)), header[labels[0]], path, encoder, options)
     if labelled:
@@ -134,7 +134,7 @@ def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Seque
     if path.suffix.lower() == ".xml":
         from ovdeploy.data import cvat
 
-        return cvat.table(path, splits, is_multi_label=Task.of(manifest).target_kind == "label sets")
+        return cvat.table(path, splits, is_multi_label=Task.of(manifest).label_type is LabelSet)
     if path.suffix.lower() == ".parquet":
         return table_of(records_in(path))
     text = read_text(path)
@@ -174,7 +174,7 @@ def read_items(
 
 
 def _scores_pairs(manifest: Manifest) -> bool:
-    return Task.of(manifest).target_kind in ("similarities", "rankings")
+    return Task.of(manifest).label_type in (Similarity, Judgements)
 
 
 def _starts_with_header(table: Table, modality: Modality) -> bool:

@@ -36,7 +36,7 @@ from ovdeploy.data.text_files import lines_of, read_text
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import Answers, Judgements, Sample, Similarity
+from ovdeploy.tasks.samples import Answers, Entities, Judgements, Sample, Similarity
 from ovdeploy.tasks.token_classification import TokenClassification
 
 _SUFFIXES = (*TABLE_SUFFIXES, ".json", ".conll", ".iob", ".iob2", ".bio")
@@ -56,12 +56,12 @@ def open_texts(
     labelled: bool,
 ) -> Indexed:
     """`rows` are given for data from Python."""
-    kind = Task.of(encoder.manifest).target_kind
-    if not rows and kind in ("similarities", "rankings") and (folder := retrieval.beir_folder(path)):
+    kind = Task.of(encoder.manifest).label_type
+    if not rows and kind in (Similarity, Judgements) and (folder := retrieval.beir_folder(path)):
         return _Reader(path, encoder, options, splits, labelled).ranked(retrieval.read_beir(folder, path, splits))
     file = _file_in(path, encoder, splits) if not rows and path.is_dir() else path
     reader = _Reader(file, encoder, options, splits, labelled, rows)
-    dataset = {"entities": reader.entities, "answers": reader.answers}.get(kind, reader.pairs)()
+    dataset = {Entities: reader.entities, Answers: reader.answers}.get(kind, reader.pairs)()
     if not len(dataset):
         raise InputError(f"{reader.path} has no rows of data.")
     return dataset

@@ -18,7 +18,7 @@ from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_named
 from ovdeploy.tasks.base import TASKS, Task
 from ovdeploy.tasks.metrics import Metric, Unstacked
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import Sample, TargetImage, Values
 
 # Enough to tell classes from sets of labels, and those from numbers to regress.
 SAMPLES_TO_SEE = 64
@@ -145,7 +145,7 @@ def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
         return float(np.median(gaps)) / len(records) if gaps.size else 0.0
 
     # Plain numbers are wrong by degrees, and are treated as under mse.
-    can_be_lost = task.target_kind not in ("values", "images")
+    can_be_lost = task.label_type not in (Values, TargetImage)
     return Metric(
         name, task.for_own_metric, value, higher, is_share=False, step=step if can_be_lost else None, guesses=guesses
     )

@@ -6,7 +6,7 @@ import dataclasses
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from ovdeploy.tasks.metrics import (
     with_other_outputs,
 )
 from ovdeploy.tasks.prediction import Prediction
-from ovdeploy.tasks.samples import UNLABELLED, Objects, Sample
+from ovdeploy.tasks.samples import UNLABELLED, Label, Mask, Objects, Sample, TargetImage, Values
 
 if TYPE_CHECKING:
     from ovdeploy.bundle.folder import Manifest
@@ -40,11 +40,6 @@ if TYPE_CHECKING:
 TASKS: dict[str, type[Task]] = {}
 # Those that a runtime for bundle format 1 knows.
 VERSION_1_TASKS = ("other", "classification", "segmentation", "detection")
-# The labels to look for in the data. Each kind has its reader in data/.
-TargetKind = Literal[
-    "classes", "label sets", "boxes", "masks", "images", "values", "similarities", "rankings", "entities", "answers",
-    "transcripts",
-]  # fmt: skip
 # Fewer samples cannot tell a model from a guess.
 LEAST_FOR_BASELINE = 20
 LIKELY_CAUSES = (
@@ -75,7 +70,8 @@ class Task:
     needs: ClassVar[str] = ""
     # How to read them, for the caller of a package that does not decode them.
     output_meaning: ClassVar[str] = ""
-    target_kind: ClassVar[TargetKind] = "values"
+    # The type of the labels that it takes. It selects the readers in data/formats/.
+    label_type: ClassVar[type[Label]] = Values
     # Whether its answer is an image; and whether it is that or a mask.
     gives_images: ClassVar[bool] = False
     gives_pixels: ClassVar[bool] = False
@@ -208,7 +204,7 @@ class Task:
     @property
     def answers_in_pixels(self) -> bool:
         """Whether its answers are boxes, masks or images, which can be drawn, and take a while to decode."""
-        return self.target_kind in ("boxes", "masks", "images")
+        return self.label_type in (Objects, Mask, TargetImage)
 
     @property
     def embedding_output(self) -> TensorSpec:

@@ -24,7 +24,7 @@ from ovdeploy.tasks.graph_decoding import Decoded, top_classes
 from ovdeploy.tasks.margins import ASSUMED_ERROR, TopClasses, margins_of, weighted_agreement
 from ovdeploy.tasks.metrics import Check, Metric, Parts, class_tallies, first_output, mean_ratio, softmax
 from ovdeploy.tasks.prediction import Prediction
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import ClassIndex, Sample
 
 WEIGHTED_AGREEMENT = "weighted-agreement"
 _FAR_FROM_BALANCED = 10
@@ -35,7 +35,7 @@ _PLAIN_GAIN = 0.15
 class Classification(Task):
     name = "classification"
     needs = "a first output with one score for each class"
-    target_kind = "classes"
+    label_type = ClassIndex
     confusion_unit = "samples"
     inferred_from_labels = True
     metrics: ClassVar = {

@@ -43,7 +43,7 @@ _OBJECTS_WITH_ATTACHMENTS = 20
 class Detection(Task):
     name = "detection"
     needs = f"outputs named boxes, scores and labels, or a decoder ({NAME_A_DECODER})"
-    target_kind = "boxes"
+    label_type = Objects
     lists_objects = True
     metrics: ClassVar = {
         "map": lambda task: task.average_precision("map", COCO_OVERLAPS),

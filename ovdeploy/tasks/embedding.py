@@ -35,7 +35,7 @@ _POOL, _NEIGHBOURS = 512, 5
 class Embedding(Task):
     name = "embedding"
     needs = "an output with one vector for each item (export a text encoder from its torch model, which adds pooling)"
-    target_kind = "similarities"
+    label_type = Similarity
     data_advice = "Give a table of two texts and a score in each row, or a folder in BEIR's layout."
     knows_its_outputs = True
     metrics: ClassVar = {

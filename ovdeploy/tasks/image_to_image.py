@@ -27,7 +27,7 @@ from ovdeploy.tasks.image_quality import mean_squared_error, psnr, ssim
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output
 from ovdeploy.tasks.planes import input_planes, region, resized, shared_part, size_of
 from ovdeploy.tasks.prediction import Prediction
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import Sample, TargetImage
 from ovdeploy.tasks.segmentation import Segmentation, are_colour_images
 
 # The words that a manifest's `output_range` may be, in place of the values of black and white.
@@ -50,7 +50,7 @@ class ImageToImage(Task):
 
     name = "image-to-image"
     needs = "a float first output of shape [batch, 1 or 3, height, width], channels last, or [batch, height, width]"
-    target_kind = "images"
+    label_type = TargetImage
     gives_images = gives_pixels = True
     inferred_from_labels = True
     no_label = math.nan

@@ -20,7 +20,7 @@ from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.graph_decoding import Decoded, labels_that_apply
 from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, mean_ratio
 from ovdeploy.tasks.prediction import Prediction
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import LabelSet, Sample
 
 _THRESHOLD, _LABELS_SEEN = 0.5, 64
 # An output belongs to another label if it follows that so closely, and the label applies to so many samples.
@@ -30,7 +30,7 @@ _PLAIN_CORRELATION, _LEAST_TO_MATCH = 0.6, 8
 class MultiLabel(Task):
     name = "multi-label"
     needs = "a first output with one score for each label"
-    target_kind = "label sets"
+    label_type = LabelSet
     inferred_from_labels = True
     metrics: ClassVar = {
         "f1": lambda task: Metric("f1", task.scores_and_truth, _macro_f1, step=_rarest_step),

@@ -32,7 +32,7 @@ class QuestionAnswering(Task):
         "The answer is the span of the context's tokens with the highest start score plus end score; the tokenizer's "
         "offsets give its text."
     )
-    target_kind = "answers"
+    label_type = Answers
     data_advice = "Give SQuAD's JSON, or JSON Lines or a table with 'question', 'context' and 'answers'."
     reads_in_windows = True
     takes_pairs = True

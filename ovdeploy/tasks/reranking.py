@@ -25,7 +25,7 @@ _RIVALS = 32
 class Reranking(Task):
     name = "reranking"
     needs = "a first output with one score for each pair of texts, or two classes: irrelevant and relevant"
-    target_kind = "rankings"
+    label_type = Judgements
     data_advice = (
         "Give a table of query, passage and relevance; JSON Lines with 'query', 'positive' and 'negative'; a folder in "
         "BEIR's layout; or SQuAD's JSON."

@@ -43,8 +43,32 @@ class InstanceMask:
         return int(shared) / (int(union) or 1)
 
 
-class Annotation:
-    """The base of the labels that are no arrays."""
+class Label:
+    """The base of the label types. A task names the one that it takes, and a reader names those that it reads."""
+
+
+class ClassIndex(Label):
+    """The type of a label that is one class. A sample holds it as a plain number."""
+
+
+class LabelSet(Label):
+    """The type of a label that is any number of classes. A sample holds it as an array with a 0 or 1 for each."""
+
+
+class Mask(Label):
+    """The type of a label that gives each pixel a class. A sample holds it as an array."""
+
+
+class TargetImage(Label):
+    """The type of a label that is the image that the model should make. A sample holds it as an array."""
+
+
+class Values(Label):
+    """The type of a label that is one or more plain numbers. A sample holds it as a number or an array."""
+
+
+class Annotation(Label):
+    """The base of the label types that are no arrays. A sample holds an instance of such a type."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from ovdeploy.tasks.graph_decoding import Decoded, class_mask
 from ovdeploy.tasks.metrics import Check, Metric, class_tallies, first_output, mean_ratio, rarest_class_step, tally
 from ovdeploy.tasks.planes import Box, region, resized, shared_part, size_of
 from ovdeploy.tasks.prediction import Prediction
-from ovdeploy.tasks.samples import UNLABELLED, Sample
+from ovdeploy.tasks.samples import UNLABELLED, Mask, Sample
 
 # In a mask: the pixels that a centre crop kept from the model.
 UNSEEN = -1
@@ -37,7 +37,7 @@ _MASKS_SEEN, _WHITE, _POINTS = 32, 255, 4096
 class Segmentation(Task):
     name = "segmentation"
     needs = "a first output of shape [batch, classes, height, width], or with a depth before the height"
-    target_kind = "masks"
+    label_type = Mask
     gives_pixels = True
     confusion_unit = "pixels"
     metrics: ClassVar = {

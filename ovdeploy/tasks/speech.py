@@ -35,7 +35,7 @@ class Speech(SequenceLabelling):
         "For the text, take each frame's best class, merge repeats, drop blanks and special tokens, and join the "
         "labels, where | and ▁ are spaces."
     )
-    target_kind = "transcripts"
+    label_type = Transcript
     data_advice = "Put a table beside the audio files, with each one's path and its text."
     reads_in_windows = True
     metrics: ClassVar = {

@@ -31,7 +31,7 @@ class TokenClassification(SequenceLabelling):
     name = "token-classification"
     needs = "a first output with a score for each token and tag"
     output_meaning = "Take each token's best tag, and join the tokens of an entity by the tokenizer's offsets."
-    target_kind = "entities"
+    label_type = Entities
     data_advice = "Give a CoNLL file, or JSON Lines with 'tokens' and 'ner_tags', or with 'text' and 'entities'."
     reads_in_windows = True
     metrics: ClassVar = {"f1": lambda task: task.f1("f1")}
