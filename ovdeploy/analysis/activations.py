@@ -11,9 +11,11 @@ from ovdeploy import journal
 from ovdeploy.analysis.graph_layers import layers_by_module, module_names
 from ovdeploy.analysis.tally import Statistics, Tally
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.graph import CONVOLUTIONS, constant_nodes, folded_followers
 from ovdeploy.data.dataset import Indexed, batches, stack
 from ovdeploy.errors import InputError
+from ovdeploy.graph.layers import folded_followers
+from ovdeploy.graph.nodes import constant_nodes
+from ovdeploy.graph.operators import CONVOLUTIONS
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Signature

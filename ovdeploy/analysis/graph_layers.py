@@ -11,18 +11,11 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.bundle.graph import (
-    AS_CONVOLUTION,
-    CONVOLUTIONS,
-    RECURRENT_WEIGHTS,
-    constant_nodes,
-    constant_values,
-    module_of,
-    stored_constant,
-    weight_source,
-    weighted_layers,
-)
 from ovdeploy.errors import InputError, nearest
+from ovdeploy.graph.layers import weight_source, weighted_layers
+from ovdeploy.graph.names import AS_CONVOLUTION, module_of
+from ovdeploy.graph.nodes import constant_nodes, constant_values, stored_constant
+from ovdeploy.graph.operators import CONVOLUTIONS, RECURRENT_WEIGHTS
 from ovdeploy.runtime.devices import core
 from ovdeploy.signature import Array
 

@@ -16,21 +16,15 @@ from ovdeploy import journal
 from ovdeploy.analysis.findings import OWN_FORWARD, Findings, ModuleRow, Totals
 from ovdeploy.analysis.graph_layers import GraphLayer, computed_constant, layers_by_module, module_names
 from ovdeploy.bundle.folder import Bundle, is_graph
-from ovdeploy.bundle.graph import (
-    AS_CONVOLUTION,
-    ATTENTION,
-    RECURRENT_WEIGHTS,
-    constant_nodes,
-    consumers,
-    folded_followers,
-    module_of,
-    origin,
-    weighted_layers,
-)
 from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.config.defaults import display_name
 from ovdeploy.errors import gist
-from ovdeploy.evaluation.cost import PRODUCTS, multiply_adds, with_input_shapes
+from ovdeploy.graph.layers import folded_followers, weighted_layers
+from ovdeploy.graph.multiply_adds import multiply_adds
+from ovdeploy.graph.names import AS_CONVOLUTION, module_of
+from ovdeploy.graph.nodes import constant_nodes, consumers, origin
+from ovdeploy.graph.operators import ATTENTION, PRODUCTS, RECURRENT_WEIGHTS
+from ovdeploy.graph.shapes import with_input_shapes
 from ovdeploy.modalities.base import Modality
 from ovdeploy.results import Result
 from ovdeploy.runtime.devices import Settings
@@ -167,13 +161,6 @@ def _weight_shape(node: ov.Node, shape: tuple[int, ...]) -> Shape:
     if node.get_friendly_name().endswith(AS_CONVOLUTION):
         return shape[:2]
     return (shape[0] * shape[1], *shape[2:]) if node.get_type_name().startswith("GroupConv") else shape
-
-
-def multiply_adds_by_node(model: ov.Model, input_shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-    """By friendly name. A node whose size is known only when the model runs counts as none."""
-    sized = with_input_shapes(model, input_shapes)
-    products = (node for node in sized.get_ops() if node.get_type_name() in PRODUCTS)
-    return {node.get_friendly_name(): multiply_adds(node) or 0 for node in products}
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,10 @@ import numpy as np
 import openvino as ov
 
 import ovdeploy
-from ovdeploy.bundle.graph import ends_in_probabilities, graph_precision, has_full_range_weights, last_operator
 from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.errors import InputError, gist
+from ovdeploy.graph.nodes import ends_in_probabilities, last_operator
+from ovdeploy.graph.precision import graph_precision, has_full_range_weights
 from ovdeploy.imports import HUBS
 from ovdeploy.modalities.base import Modality, modality_from_json
 from ovdeploy.results import jsonable, with_tuples

@@ -29,10 +29,10 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import FORMAT, MANIFEST_FILE, XML_FILE, Bundle, Manifest, StrPath, file_hash
 from ovdeploy.bundle.local_record import LocalRecord
-from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.bundle.shareable import local_part, shareable, strip_ir_metadata
 from ovdeploy.bundle.stream_safety import make_safe_for_streams
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.graph.names import node_names, renumber_new_nodes
 
 DYNAMIC_QUANTIZATION = ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"]
 _DESKTOP_LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})

@@ -11,7 +11,8 @@ from __future__ import annotations
 import openvino as ov
 from openvino import opset13 as ops
 
-from ovdeploy.bundle.graph import CONVOLUTIONS, LOW_BIT_TYPES, constant_nodes
+from ovdeploy.graph.nodes import constant_nodes
+from ovdeploy.graph.operators import CONVOLUTIONS, LOW_BIT_TYPES
 
 _LAYERS = CONVOLUTIONS | {"MatMul"}
 # The kernel of a linear layer unpacks no matrix with fewer inputs, or with one output.

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 import openvino as ov
 
-from ovdeploy.bundle.graph import bias_input
 from ovdeploy.calibration.statistics import activations_of, rows_of
 from ovdeploy.calibration.weights import Weights, add_to_bias
 from ovdeploy.data.dataset import Indexed
+from ovdeploy.graph.layers import bias_input
 from ovdeploy.signature import Array, Signature
 
 _DEPTHS, _SAMPLES = 8, 48

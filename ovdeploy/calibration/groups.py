@@ -7,16 +7,13 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from ovdeploy.bundle.graph import (
-    bias_input,
-    constant_nodes,
-    consumers,
-)
-from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.calibration.pointwise import rewrite_as_convolutions
 from ovdeploy.calibration.ranges import Ranges
 from ovdeploy.calibration.wiring import Wiring, bypass
+from ovdeploy.graph.layers import bias_input
+from ovdeploy.graph.names import node_names, renumber_new_nodes
+from ovdeploy.graph.nodes import constant_nodes, consumers
 
 # End the names of the nodes that smooth a quantizer's input, and of those that give its channels their scales back.
 SCALED, SHIFTED, RESCALED = "/scaled", "/shifted", "/rescaled"

@@ -6,8 +6,9 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import RECURRENT_WEIGHTS, constant_values
 from ovdeploy.calibration.quantizer import LIMIT_PORTS, set_limits
+from ovdeploy.graph.nodes import constant_values
+from ovdeploy.graph.operators import RECURRENT_WEIGHTS
 from ovdeploy.signature import Array
 
 

@@ -12,12 +12,14 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.bundle.graph import ATTENTION, constant_nodes, consumers, folded_followers, module_of, weighted_layers
-from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.bundle.openvino_internals import fuse_operators
 from ovdeploy.calibration.pointwise import token_wise_layers
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError, choose, nearest
+from ovdeploy.graph.layers import folded_followers, weighted_layers
+from ovdeploy.graph.names import module_of, node_names, renumber_new_nodes
+from ovdeploy.graph.nodes import constant_nodes, consumers
+from ovdeploy.graph.operators import ATTENTION
 from ovdeploy.runtime.devices import saturates
 from ovdeploy.tasks.base import Task
 

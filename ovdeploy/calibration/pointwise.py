@@ -6,13 +6,9 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import (
-    AS_CONVOLUTION,
-    bias_input,
-    constant_values,
-    stored_constant,
-    weighted_layers,
-)
+from ovdeploy.graph.layers import bias_input, weighted_layers
+from ovdeploy.graph.names import AS_CONVOLUTION
+from ovdeploy.graph.nodes import constant_values, stored_constant
 
 
 def token_wise_layers(model: ov.Model) -> list[ov.Node]:

@@ -16,12 +16,12 @@ import onnx
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.graph import module_of
 from ovdeploy.bundle.publishing import scratch_folder
 from ovdeploy.calibration.groups import CalibratedGraph, QuantizerGroup
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.data.dataset import Indexed, stack
 from ovdeploy.errors import InputError, gist
+from ovdeploy.graph.names import module_of
 from ovdeploy.runtime.onnx_layers import ACTIVATIONS, OnnxGraphIndex, module_behind, names_in_openvino
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, checked_onnx_file, onnxruntime
 from ovdeploy.signature import Signature, Tensors, TensorSpec

@@ -13,11 +13,11 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy import journal
-from ovdeploy.bundle.graph import graph_precision
-from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.calibration.statistics import feeds_of
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
+from ovdeploy.graph.names import node_names, renumber_new_nodes
+from ovdeploy.graph.precision import graph_precision
 from ovdeploy.runtime.devices import capabilities
 from ovdeploy.signature import Array, Signature
 

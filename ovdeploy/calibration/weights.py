@@ -8,7 +8,8 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import bias_input, constant_values, consumers, stored_constant
+from ovdeploy.graph.layers import bias_input
+from ovdeploy.graph.nodes import constant_values, consumers, stored_constant
 from ovdeploy.signature import Array
 
 

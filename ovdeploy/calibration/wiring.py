@@ -9,9 +9,11 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import ATTENTION, CONVOLUTIONS, constant_nodes, constant_values, consumers, weighted_layers
 from ovdeploy.calibration.statistics import Activation
 from ovdeploy.calibration.weights import Weights
+from ovdeploy.graph.layers import weighted_layers
+from ovdeploy.graph.nodes import constant_nodes, constant_values, consumers
+from ovdeploy.graph.operators import ATTENTION, CONVOLUTIONS
 from ovdeploy.signature import Array
 
 _RESHAPING = frozenset(

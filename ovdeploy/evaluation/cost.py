@@ -1,80 +1,22 @@
-"""Estimates the time of one call from a graph alone, so that a choice between graphs never rests on a timing.
-
-The graph is divided into kernels, roughly as a compiler would fuse it. Each costs its launch, its multiply-adds, the
-weights that it reads, and the activations that it moves. Costs are in microseconds of one recent x86 core, and only
-their ratios mean anything. `benchmarks/cost_model.py` compares them with real timings.
-"""
+"""Estimates the time of one call on a given device, so that a choice between models never rests on a timing."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.graph import (
-    ATTENTION,
-    CONVOLUTIONS,
-    LOW_BIT_TYPES,
-    RECURRENT_WEIGHTS,
-    consumers,
-    origin,
-)
+from ovdeploy.graph.cost import GraphCost, estimate_cost
+from ovdeploy.graph.shapes import with_input_shapes
 from ovdeploy.runtime.devices import saturates
 from ovdeploy.runtime.kernels import runs_int8
 from ovdeploy.signature import Tensors
 
-PRODUCTS = frozenset({*CONVOLUTIONS, *RECURRENT_WEIGHTS, "MatMul", ATTENTION})
-# These only give a tensor another shape.
-_VIEWS = frozenset({"Reshape", "Squeeze", "Unsqueeze"})
-# These select or rearrange values, so integers pass through them as integers.
-_REARRANGING = _VIEWS | {
-    *("Broadcast", "Concat", "DepthToSpace", "Gather", "MaxPool", "Pad", "Roll", "ShuffleChannels", "Slice"),
-    *("SpaceToDepth", "Split", "StridedSlice", "Tile", "Transpose", "VariadicSplit"),
-}
-# These run inside the kernel that made their input.
-_ELEMENT_WISE = frozenset(
-    {"Abs", "Add", "BatchNormInference", "Clamp", "Convert", "Divide", "Elu", "Erf", "Exp", "FakeQuantize", "Gelu"}
-    | {"HSigmoid", "HSwish", "Maximum", "Minimum", "Mish", "Multiply", "Power", "PRelu", "Relu", "Select", "Sigmoid"}
-    | {"Sqrt", "Subtract", "Swish", "Tanh"}
-)
-# These take an exponential of each value or several passes over them, or move the values one by one.
-_SLOW_OPERATORS = frozenset(
-    {"Elu", "Erf", "Exp", "Gelu", "GroupNormalization", "Mish", "MVN", "Sigmoid", "Softmax", "Swish", "Tanh"}
-    | {"Slice", "StridedSlice", "Transpose"}
-)
-
-# The microseconds of a call that does nothing, and of starting one kernel.
-_CALL, _LAUNCH = 20.0, 1.0
-# What one microsecond does.
-_FLOAT_MULTIPLY_ADDS = 47_000
-_DEPTHWISE_MULTIPLY_ADDS = 15_000
-_WEIGHT_BYTES = 25_000
-_ACTIVATION_BYTES = 60_000
-_SLOW_VALUES = 2_000
-# The sums of an INT8 layer, which are converted to floats and scaled.
-_SCALED_SUMS = 2_500
-# How many times as fast as FP32 the multiply-adds are. INT8 gains less on a CPU without VNNI.
-_INT8_GAIN, _INT8_GAIN_WITHOUT_VNNI, _16_BIT_GAIN = 4.0, 2.1, 1.8
-# A float layer that unpacks integer weights as it goes takes this much longer to multiply.
-_UNPACKING = 1.1
-# Kernels work on so many output channels at once, and on so many input channels in INT8.
-_OUTPUT_BLOCK, _INT8_INPUT_BLOCK = 8, 4
-
-
-@dataclass(frozen=True)
-class GraphCost:
-    """The estimated microseconds of each kernel, under the friendly name of its first node, such as a layer."""
-
-    kernels: Mapping[str, float]
-
-    @property
-    def total(self) -> float:
-        return _CALL + math.fsum(self.kernels.values())
+# How many times as fast as FP32 the INT8 multiply-adds are.
+_INT8_GAIN = 4.0
+_INT8_GAIN_WITHOUT_VNNI = 2.1
 
 
 def bundle_cost(bundle: Bundle, feed: Tensors, device: str) -> float:
@@ -89,12 +31,7 @@ def graph_cost(model: ov.Model, feed: Tensors, device: str, inference_precision:
     except RuntimeError as error:
         journal.log.info("Costs are estimated without the inputs' shapes: %s", error)
         sized = model
-    estimator = _Estimator(sized, int8_gain(device), is_16_bit=inference_precision in ("bf16", "f16"))
-    costs: dict[str, float] = {}
-    for kernel in estimator.kernels():
-        name = kernel[0].get_friendly_name()
-        costs[name] = costs.get(name, 0.0) + estimator.cost(kernel)
-    return GraphCost(costs)
+    return estimate_cost(sized, int8_gain=int8_gain(device), is_16_bit=inference_precision in ("bf16", "f16"))
 
 
 @functools.cache
@@ -103,186 +40,3 @@ def int8_gain(device: str) -> float:
     if not runs_int8(device):
         return 1.0
     return _INT8_GAIN_WITHOUT_VNNI if device == "CPU" and saturates(device) else _INT8_GAIN
-
-
-def with_input_shapes(model: ov.Model, shapes: Sequence[Sequence[int]]) -> ov.Model:
-    """Return a copy whose free axes have these sizes, or the model itself if it has none."""
-    if not model.is_dynamic():
-        return model
-    sized = model.clone()
-    sized.reshape({index: ov.PartialShape(list(shape)) for index, shape in enumerate(shapes)})
-    return sized
-
-
-def multiply_adds(node: ov.Node) -> int | None:
-    """Count the multiply-adds of one of `PRODUCTS`; None where a size is known only when the model runs."""
-    ports = [node.output(0), *(node.input_value(index) for index in (0, *_weight_ports(node)))]
-    if any(port.get_partial_shape().is_dynamic for port in ports):
-        return None
-    return _least_multiply_adds(node)
-
-
-def _least_multiply_adds(node: ov.Node) -> int:
-    kind = node.get_type_name()
-    result, first = _least_shape(node.output(0)), _least_shape(node.input_value(0))
-    second, *others = (_least_shape(node.input_value(index)) for index in _weight_ports(node))
-    if kind == "MatMul":
-        is_transposed = node.get_attributes()["transpose_a"] and len(first) > 1
-        return math.prod(result) * first[-2 if is_transposed else -1]
-    if kind == ATTENTION:
-        return (math.prod(first) + math.prod(result)) * second[-2]
-    if kind in RECURRENT_WEIGHTS:
-        return first[0] * first[1] * (math.prod(second) + math.prod(others[0]))
-    # Each weight is used once at each position: of the output, or of the input where it is transposed.
-    positions = first if kind.endswith("BackpropData") else result
-    return positions[0] * math.prod(positions[2:]) * math.prod(second)
-
-
-def _weight_ports(product: ov.Node) -> tuple[int, ...]:
-    kind = product.get_type_name()
-    return RECURRENT_WEIGHTS.get(kind, (1, 2) if kind == ATTENTION else (1,))
-
-
-def _least_shape(tensor: ov.Output) -> list[int]:
-    """Return a tensor's shape. An axis whose size depends on the values, such as a count of boxes, counts as 1."""
-    shape = tensor.get_partial_shape()
-    if shape.rank.is_dynamic:
-        return [1, 1]
-    return [size.get_length() if size.is_static else 1 for size in shape] or [1]
-
-
-def _size(tensor: ov.Output) -> int:
-    return math.prod(_least_shape(tensor))
-
-
-def _padding(channels: int, block: int) -> float:
-    """Return the factor by which the work grows when `channels` are filled up to whole blocks."""
-    return math.ceil(channels / block) * block / channels if channels else 1.0
-
-
-class _Estimator:
-    def __init__(self, model: ov.Model, int8_gain: float, *, is_16_bit: bool) -> None:
-        self._int8_gain = int8_gain
-        self._float_gain = _16_BIT_GAIN if is_16_bit else 1.0
-        self._float_bytes = 2 if is_16_bit else 4
-        # The nodes that depend on the inputs' values. The others are weights, or work out shapes.
-        self._running: dict[str, ov.Node] = {}
-        # Those whose outputs a device holds as 8-bit integers.
-        self._quantized: set[str] = set()
-        for node in model.get_ordered_ops():
-            kind = node.get_type_name()
-            if kind in ("Parameter", "ReadValue") or (kind != "ShapeOf" and self._activations(node)):
-                self._running[node.get_name()] = node
-                if self._gives_integers(node):
-                    self._quantized.add(node.get_name())
-
-    def kernels(self) -> list[list[ov.Node]]:
-        """Group the running nodes: each kernel is one node, and the element-wise nodes that only it feeds."""
-        kernels: list[list[ov.Node]] = []
-        ending_in: dict[str, list[ov.Node]] = {}
-        for name, node in self._running.items():
-            if node.get_type_name() in ("Parameter", "Result"):
-                continue
-            kernel = self._kernel_to_join(node, ending_in)
-            if kernel is None:
-                kernel = []
-                kernels.append(kernel)
-            kernel.append(node)
-            ending_in[name] = kernel
-        return [kernel for kernel in kernels if any(node.get_type_name() not in _VIEWS for node in kernel)]
-
-    def cost(self, kernel: Sequence[ov.Node]) -> float:
-        """Return the microseconds of one kernel."""
-        cost = _LAUNCH + self._moved_bytes(kernel) / _ACTIVATION_BYTES
-        for node in kernel:
-            if node.get_type_name() in PRODUCTS:
-                cost += self._product_cost(node)
-            elif node.get_type_name() in _SLOW_OPERATORS:
-                cost += _size(node.output(0)) / _SLOW_VALUES
-        return cost
-
-    def _kernel_to_join(self, node: ov.Node, ending_in: Mapping[str, list[ov.Node]]) -> list[ov.Node] | None:
-        if node.get_type_name() not in _ELEMENT_WISE:
-            return None
-        for source in self._activations(node):
-            maker = source.get_node()
-            kernel = ending_in.get(maker.get_name())
-            if kernel is None or kernel[0].get_type_name() in _REARRANGING or _size(source) != _size(node.output(0)):
-                continue
-            # Two readers may be one function that is spelled out, as x * sigmoid(x) is.
-            if all(self._meets(reader, node) for reader in consumers(maker)):
-                return kernel
-        return None
-
-    @staticmethod
-    def _meets(reader: ov.Node, node: ov.Node) -> bool:
-        """Return whether `reader` is `node`, or one of the two is element-wise and feeds only the other."""
-
-        def only_feeds(first: ov.Node, second: ov.Node) -> bool:
-            return [after.get_name() for after in consumers(first)] == [second.get_name()]
-
-        if reader.get_name() == node.get_name():
-            return True
-        return reader.get_type_name() in _ELEMENT_WISE and (only_feeds(reader, node) or only_feeds(node, reader))
-
-    def _moved_bytes(self, kernel: Sequence[ov.Node]) -> float:
-        written = sum(self._bytes(output) for output in kernel[-1].outputs())
-        # Such a kernel reads only what it writes, as when it looks rows up in a table.
-        if kernel[0].get_type_name() in _REARRANGING - {"MaxPool"}:
-            return 2 * written
-        inside = {node.get_name() for node in kernel}
-        sources = (source for node in kernel for source in self._activations(node))
-        return written + sum(self._bytes(source) for source in sources if source.get_node().get_name() not in inside)
-
-    def _product_cost(self, node: ov.Node) -> float:
-        operands = [node.input_value(index) for index in (0, *_weight_ports(node))]
-        weights = [operand for operand in operands if operand.get_node().get_name() not in self._running]
-        is_int8 = all(self._is_in_integers(operand) for operand in operands)
-        widths = [self._weight_width(node, weight, is_int8=is_int8) for weight in weights]
-        reading = sum(_size(weight) * width for weight, width in zip(weights, widths, strict=True)) / _WEIGHT_BYTES
-        arithmetic = self._arithmetic_cost(node, is_int8=is_int8)
-        if is_int8:
-            return reading + arithmetic + _size(node.output(0)) / _SCALED_SUMS
-        is_packed = any(width < self._float_bytes for width in widths)
-        return reading + arithmetic * (_UNPACKING if is_packed else 1)
-
-    def _arithmetic_cost(self, node: ov.Node, *, is_int8: bool) -> float:
-        count: float = _least_multiply_adds(node)
-        filters = _least_shape(node.input_value(1))
-        # A depthwise kernel widens its values first, so narrower ones only save it bytes.
-        if node.get_type_name() == "GroupConvolution" and filters[1:3] == [1, 1]:
-            return count / _DEPTHWISE_MULTIPLY_ADDS
-        if node.get_type_name() == "Convolution":
-            count *= _padding(filters[0], _OUTPUT_BLOCK)
-            count *= _padding(filters[1], _INT8_INPUT_BLOCK) if is_int8 else 1
-        return count / (_FLOAT_MULTIPLY_ADDS * (self._int8_gain if is_int8 else self._float_gain))
-
-    def _weight_width(self, node: ov.Node, weight: ov.Output, *, is_int8: bool) -> float:
-        """Return the bytes of one weight in memory. Of the float layers, only linear ones keep theirs compressed."""
-        if is_int8:
-            return 1
-        if node.get_type_name() != "MatMul":
-            return self._float_bytes
-        return float(min(origin(weight.get_node()).get_output_element_type(0).bitwidth / 8, self._float_bytes))
-
-    def _is_in_integers(self, operand: ov.Output) -> bool:
-        node = operand.get_node()
-        if node.get_name() in self._running:
-            return node.get_name() in self._quantized
-        while node.get_input_size() and node.get_type_name() != "FakeQuantize":
-            node = node.input_value(0).get_node()
-        return node.get_type_name() == "FakeQuantize" or node.get_element_type().get_type_name() in LOW_BIT_TYPES
-
-    def _gives_integers(self, node: ov.Node) -> bool:
-        kind, sources = node.get_type_name(), self._activations(node)
-        if kind == "FakeQuantize":
-            return self._int8_gain > 1
-        # A conversion, zero point or scale after a quantizer moves on into the layer that reads it.
-        passes_them_on = kind in _REARRANGING or (kind in ("Convert", "Subtract", "Multiply") and len(sources) == 1)
-        return passes_them_on and all(source.get_node().get_name() in self._quantized for source in sources)
-
-    def _activations(self, node: ov.Node) -> list[ov.Output]:
-        return [source for source in node.input_values() if source.get_node().get_name() in self._running]
-
-    def _bytes(self, tensor: ov.Output) -> int:
-        return _size(tensor) * (1 if tensor.get_node().get_name() in self._quantized else self._float_bytes)

@@ -14,7 +14,6 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle
-from ovdeploy.bundle.graph import module_of
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
 from ovdeploy.errors import InputError, gist
@@ -25,6 +24,7 @@ from ovdeploy.exporting.image_input import to_pixels
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir
 from ovdeploy.exporting.probing import Run, describe_input
+from ovdeploy.graph.names import module_of
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.devices import Settings

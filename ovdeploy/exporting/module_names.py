@@ -9,7 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx
 import openvino as ov
 
-from ovdeploy.bundle.graph import RECURRENT, constant_nodes, consumers, folded_followers, module_of, weighted_layers
+from ovdeploy.graph.layers import folded_followers, weighted_layers
+from ovdeploy.graph.names import module_of
+from ovdeploy.graph.nodes import constant_nodes, consumers
+from ovdeploy.graph.operators import RECURRENT
 
 # The attribute under which FlatModule holds the user's module.
 INNER = "inner"

@@ -11,9 +11,9 @@ import onnx
 import openvino as ov
 
 from ovdeploy.bundle.folder import ONNX_FILE, Bundle
-from ovdeploy.bundle.node_names import renumber_new_nodes
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.exporting.onnx_metadata import strip_metadata
+from ovdeploy.graph.names import renumber_new_nodes
 from ovdeploy.signature import Tensors
 
 _DATA_FILE = f"{ONNX_FILE}.data"

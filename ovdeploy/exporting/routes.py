@@ -10,8 +10,8 @@ from typing import Any
 import openvino as ov
 import torch
 
-from ovdeploy.bundle.node_names import renumber_new_nodes
 from ovdeploy.exporting.flattening import FlatModule, as_torch
+from ovdeploy.graph.names import renumber_new_nodes
 from ovdeploy.signature import Signature, Tensors
 
 OPSET = 18

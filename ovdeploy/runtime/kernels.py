@@ -9,15 +9,9 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from ovdeploy.bundle.graph import (
-    AS_CONVOLUTION,
-    CONVOLUTIONS,
-    RECURRENT,
-    folded_followers,
-    module_of,
-    weight_source,
-    weighted_layers,
-)
+from ovdeploy.graph.layers import folded_followers, weight_source, weighted_layers
+from ovdeploy.graph.names import AS_CONVOLUTION, module_of
+from ovdeploy.graph.operators import CONVOLUTIONS, RECURRENT
 from ovdeploy.runtime.devices import Settings, capabilities, int8_convolution
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Signature, Tensors

@@ -13,8 +13,9 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.graph import folded, has_full_range_weights
 from ovdeploy.errors import InputError, gist
+from ovdeploy.graph.nodes import folded
+from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.runtime import devices, lifecycle, onnx_layers
 from ovdeploy.runtime.compile_cache import CacheEntry
 from ovdeploy.runtime.devices import Settings

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.graph import module_of
+from ovdeploy.graph.names import module_of
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.kernels import Kernel, KernelTime, Layer
 from ovdeploy.runtime.onnx_session import OnnxSession, checked_onnx_file

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ovdeploy.bundle.graph import ATTENTION
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.errors import InputError, gist
+from ovdeploy.graph.operators import ATTENTION
 from ovdeploy.training.layers import forward
 
 _IN_OPENVINO = {

@@ -16,8 +16,6 @@ from torch import Tensor, nn
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.graph import has_full_range_weights
-from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.bundle.publishing import save_ir, write_manifest_like
 from ovdeploy.calibration.planning import wants_convolutions
@@ -35,6 +33,8 @@ from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.quantized import with_qdq_pairs
 from ovdeploy.exporting.routes import ROUTES, TRACING, StageFailure, plain_attention
 from ovdeploy.exporting.tracing import Tracer
+from ovdeploy.graph.names import node_names, renumber_new_nodes
+from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Tensors

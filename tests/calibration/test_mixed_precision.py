@@ -8,7 +8,6 @@ from torch import nn
 
 import ovdeploy
 import tiny
-from ovdeploy.bundle.graph import module_of
 from ovdeploy.calibration import fitting
 from ovdeploy.calibration.groups import QuantizedGraph
 from ovdeploy.calibration.planning import QuantizationScope
@@ -18,6 +17,7 @@ from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.evaluator import Distance, Evaluator
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.evaluation.paired_scores import PairedScores
+from ovdeploy.graph.names import module_of
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine

@@ -12,12 +12,13 @@ import ovdeploy
 import tiny
 import tiny_vits
 from ovdeploy import InputError
-from ovdeploy.analysis.graph_table import multiply_adds_by_node
 from ovdeploy.compression.reductions import resizing
 from ovdeploy.compression.reductions.reducer import Level, Reduction
-from ovdeploy.compression.reductions.residuals import find_residuals, without_blocks
+from ovdeploy.compression.reductions.residuals import without_blocks
 from ovdeploy.compression.reductions.token_merging import MERGING, with_merged_tokens
 from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.graph.multiply_adds import multiply_adds_by_node
+from ovdeploy.graph.residuals import find_residuals
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.search.study.loop import SearchLoop

@@ -7,7 +7,8 @@ from openvino import opset13
 
 import graphs
 from ovdeploy.evaluation import cost
-from ovdeploy.evaluation.cost import graph_cost, multiply_adds
+from ovdeploy.evaluation.cost import graph_cost
+from ovdeploy.graph.multiply_adds import multiply_adds
 from ovdeploy.runtime.devices import quantized
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import ovdeploy
 from ovdeploy import journal
-from ovdeploy.bundle.graph import has_full_range_weights
+from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.runtime import devices
 from ovdeploy.runtime.kernels import layer_precisions
 from ovdeploy.runtime.loading import LoadedModel

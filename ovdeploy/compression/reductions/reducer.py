@@ -13,19 +13,20 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.analysis.graph_table import multiply_adds_by_node
 from ovdeploy.bundle.folder import Bundle, Manifest
-from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
 from ovdeploy.bundle.publishing import save_ir, write_manifest_like
 from ovdeploy.compression.reductions import resizing
-from ovdeploy.compression.reductions.residuals import find_residuals, with_gates, without_blocks
+from ovdeploy.compression.reductions.residuals import with_gates, without_blocks
 from ovdeploy.compression.reductions.samples import resampled
 from ovdeploy.compression.reductions.token_merging import mergeable, with_merged_tokens
-from ovdeploy.compression.reductions.tokens import has_attention_blocks
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.data.dataset import Indexed, stack, unstack
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.scoring import outputs_in_order
+from ovdeploy.graph.multiply_adds import multiply_adds_by_node
+from ovdeploy.graph.names import node_names, renumber_new_nodes
+from ovdeploy.graph.residuals import find_residuals
+from ovdeploy.graph.tokens import has_attention_blocks
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Signature, Tensors
 

@@ -12,9 +12,9 @@ from PIL import Image
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.bundle.graph import constant_values, stored_constant
-from ovdeploy.compression.reductions.tokens import VisionTransformer, has_attention_blocks, key_of, shapes_at
 from ovdeploy.errors import InputError
+from ovdeploy.graph.nodes import constant_values, stored_constant
+from ovdeploy.graph.tokens import VisionTransformer, has_attention_blocks, key_of, shapes_at
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.signature import Array, Signature, Tensors
 from ovdeploy.tasks.base import Task

@@ -13,10 +13,10 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
-from ovdeploy.bundle.graph import ATTENTION
-from ovdeploy.compression.reductions.residuals import reroute
-from ovdeploy.compression.reductions.tokens import Block, VisionTransformer, key_of
 from ovdeploy.errors import InputError
+from ovdeploy.graph.nodes import reroute
+from ovdeploy.graph.operators import ATTENTION
+from ovdeploy.graph.tokens import Block, VisionTransformer, key_of
 
 # How the names of the added nodes begin. They stay in float: rounding would change which tokens are merged.
 MERGING = "token_merging"

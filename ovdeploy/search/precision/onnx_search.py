@@ -11,7 +11,8 @@ from ovdeploy.calibration.groups import CalibratedGraph, QuantizedGraph
 from ovdeploy.calibration.planning import needs_half_range
 from ovdeploy.calibration.qdq import QdqGraph
 from ovdeploy.calibration.quantizer import QuantizationConfig
-from ovdeploy.evaluation.cost import GraphCost, graph_cost
+from ovdeploy.evaluation.cost import graph_cost
+from ovdeploy.graph.cost import GraphCost
 from ovdeploy.runtime.devices import core, saturates
 from ovdeploy.runtime.onnx_layers import names_in_openvino
 from ovdeploy.runtime.onnx_session import OnnxSession, onnxruntime

@@ -17,11 +17,12 @@ from ovdeploy.calibration.planning import QuantizationScope, initial_config, nor
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.compression.results import Trial
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.cost import GraphCost, graph_cost
+from ovdeploy.evaluation.cost import graph_cost
 from ovdeploy.evaluation.evaluator import Distance, Evaluator
 from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.evaluation.paired_scores import PairedScores
+from ovdeploy.graph.cost import GraphCost
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import exact_engine

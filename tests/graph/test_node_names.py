@@ -1,7 +1,7 @@
 from openvino import opset13
 
 import graphs
-from ovdeploy.bundle.node_names import node_names, renumber_new_nodes
+from ovdeploy.graph.names import node_names, renumber_new_nodes
 
 
 def two_products(x):

@@ -7,13 +7,24 @@ Such names would make two saved copies of one graph differ, and change any order
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import openvino as ov
 
+# Ends the name of a linear layer that runs as a 1×1 convolution.
+AS_CONVOLUTION = "as_convolution"
 # The start of such a name. The stable names have a zero before their number, so they never match.
 _AUTOMATIC = re.compile(r"[A-Z][A-Za-z0-9]*_[1-9]\d*")
 _STABLE = re.compile(r"[A-Z][A-Za-z0-9]*_0(\d+)")
+
+
+def module_of(node_name: str, modules: Mapping[str, str]) -> str | None:
+    """The torch module behind a node. OpenVINO and NNCF name the nodes they add `original/suffix`."""
+    while node_name:
+        if node_name in modules:
+            return modules[node_name]
+        node_name = node_name.rpartition("/")[0]
+    return None
 
 
 def node_names(model: ov.Model) -> list[str]:

@@ -14,9 +14,10 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.graph import ATTENTION, stored_constant
-from ovdeploy.compression.reductions.residuals import Residual, find_residuals
 from ovdeploy.errors import InputError, gist
+from ovdeploy.graph.nodes import stored_constant
+from ovdeploy.graph.operators import ATTENTION
+from ovdeploy.graph.residuals import Residual, find_residuals
 
 _RESHAPING = frozenset({"Reshape", "Squeeze", "Unsqueeze"})
 _ELEMENTWISE = frozenset(
