@@ -1,10 +1,10 @@
-"""From a PyTorch model to the fastest OpenVINO model that keeps the accuracy you ask for."""
+"""Turns a PyTorch model into the fastest OpenVINO model that keeps the accuracy you ask for."""
 
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.0"
+from ovdeploy.version import __version__ as __version__
 
 # `import openvino` sends analytics unless this is set first. NNCF reads it too.
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
@@ -36,6 +36,19 @@ __all__ = [
     "serve",
 ]
 
+# The module that defines each public name. Any other name is a verb, which has a module of its own in `api`.
+_MODULES = {
+    "BudgetError": "errors",
+    "ExportError": "errors",
+    "InputError": "errors",
+    "OvdeployError": "errors",
+    "ParityError": "errors",
+    "Bundle": "bundle.folder",
+    "Prediction": "runtime",
+    "Predictor": "runtime",
+    "serve": "serving.verb",
+}
+
 if TYPE_CHECKING:
     from ovdeploy.api.benchmark import benchmark
     from ovdeploy.api.clean import clean
@@ -62,11 +75,7 @@ else:
         # Lazy, so that an app that only predicts never loads torch, and --help loads nothing.
         if name not in __all__:
             raise AttributeError(f"module 'ovdeploy' has no attribute '{name}'")
-        if name.endswith("Error"):
-            home = "errors"
-        else:
-            slim = {"Bundle": "bundle.folder", "Prediction": "runtime", "Predictor": "runtime", "serve": "serving.verb"}
-            home = slim.get(name, f"api.{name}")
+        home = _MODULES.get(name, f"api.{name}")
         try:
             return getattr(importlib.import_module(f"ovdeploy.{home}"), name)
         except ModuleNotFoundError as error:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ovdeploy.evaluation.parity import Parity
+    from ovdeploy.parity import Parity
 
-
-_KEPT = "The progress so far is in "
+# The attribute in which `note_kept` records a folder, on an exception of any class.
+_KEPT_IN = "ovdeploy_kept_in"
 
 
 class OvdeployError(Exception):
@@ -29,7 +29,11 @@ class ExportError(OvdeployError):
 
 
 class ParityError(OvdeployError):
-    """The converted model's outputs differ from the original's."""
+    """The converted model's outputs differ from the original's.
+
+    Attributes:
+        parity: How far each output was from the original's, and how far it was allowed to be.
+    """
 
     def __init__(self, message: str, parity: Parity) -> None:
         super().__init__(message)
@@ -40,7 +44,11 @@ class ParityError(OvdeployError):
 
 
 class BudgetError(OvdeployError):
-    """No candidate kept the accuracy asked for. `result` holds the best numbers reached."""
+    """No candidate kept the accuracy that was asked for.
+
+    Attributes:
+        result: The best numbers that were reached, in the result class that the verb returns on success.
+    """
 
     def __init__(self, message: str, result: Any) -> None:
         super().__init__(message)
@@ -52,32 +60,36 @@ class BudgetError(OvdeployError):
 
 def note_kept(error: BaseException, folder: Path) -> None:
     """Record on `error` that the work which it cut short left its progress in `folder`."""
-    error.add_note(f"{_KEPT}{folder}")
+    setattr(error, _KEPT_IN, str(folder))
+    # A traceback shows the note.
+    error.add_note(f"The progress so far is in {folder}")
 
 
 def kept_in(error: BaseException | None) -> str | None:
-    """The folder that `note_kept` recorded, on `error` or on one that led to it."""
+    """Return the folder of saved progress that `note_kept` recorded on `error`, or on an error that led to it."""
     if error is None:
         return None
-    notes = (note.removeprefix(_KEPT) for note in getattr(error, "__notes__", ()) if note.startswith(_KEPT))
-    return next(notes, None) or kept_in(error.__context__)
+    return getattr(error, _KEPT_IN, None) or kept_in(error.__context__)
 
 
 def first_few(items: Iterable[object], limit: int = 5) -> str:
-    """List the first items, and count the rest."""
+    """Return the first `limit` items as text for a message, with a count of the rest: "a, b and 3 more"."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that suggests the closest choice, or nothing."""
+    """Return " Did you mean ...?" with the choice that is spelled most like `word`, or "" if none is close."""
     matches = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{matches[0]}'?" if matches else ""
 
 
 def choose(what: str, value: str, choices: Iterable[str]) -> str:
-    """Return `value` as spelled in `choices`, in whatever letter case it was typed."""
+    """Return `value` as it is spelled in `choices`, ignoring letter case. Raise InputError if it is not one of them.
+
+    `what` names the kind of value in the error, such as "device".
+    """
     spellings = {choice.lower(): choice for choice in choices}
     typed = str(value).strip().lower()
     if typed not in spellings:
@@ -92,16 +104,19 @@ _ANSI = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def gist(error: BaseException, limit: int = 300) -> str:
-    """The informative lines of another library's exception, without its source locations."""
+    """Return the informative lines of another library's exception as one line, without source locations."""
     lines = [line.strip() for line in _ANSI.sub("", str(error)).splitlines()]
     # Some of OpenVINO's checks fail with no message of their own.
     checks = [line.rpartition(" at ")[0] for line in lines if re.match("Check '.*' failed at ", line)]
-    text = " ".join([line for line in lines if not _BOILERPLATE.match(line)][:3] or checks[-1:]) or type(error).__name__
-    return (text if len(text) <= limit else text[: limit - 1] + "…").rstrip(".")
+    informative = [line for line in lines if not _BOILERPLATE.match(line)]
+    text = " ".join(informative[:3] or checks[-1:]) or type(error).__name__
+    if len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return text.rstrip(".")
 
 
 def reject_lfs_pointer(path: str | os.PathLike[str]) -> None:
-    """A clone made without Git LFS holds these in place of weights and data."""
+    """Raise InputError if the file is a Git LFS pointer, which a clone without LFS holds in place of the data."""
     with Path(path).open("rb") as file:
         if file.read(64).lstrip(b"\xef\xbb\xbf").startswith(b"version https://git-lfs"):
             raise InputError(f"{path} is a Git LFS pointer, not the file itself. Fetch it with: git lfs pull")

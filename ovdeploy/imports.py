@@ -1,4 +1,4 @@
-"""The two ways that ovdeploy imports on request: an optional extra, and code that the user names."""
+"""Imports what is needed only on request: the packages of optional extras, and code that the user names."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ HUBS = ("timm:", "torchvision:", "hf:")
 
 
 def is_slim_wheel() -> bool:
+    """Return whether this is the ovdeploy-runtime wheel, which can run bundles but not make them."""
     return importlib.util.find_spec("ovdeploy.api") is None
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional package, or raise InputError saying that `purpose` needs `extra` and how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -35,7 +37,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def import_named(spec: str) -> Any:
-    """The object named by `path/file.py:name` or `package.module:name`."""
+    """Import and return the object that `spec` names, as `path/file.py:name` or `package.module:name`."""
     where, _, name = spec.rpartition(":")
     if not where or not name or spec.endswith(".py"):
         raise InputError(f"'{spec}' names no code: write path/file.py:name or package.module:name.")
@@ -55,7 +57,7 @@ def import_named(spec: str) -> Any:
 
 
 def call_named(spec: str) -> Any:
-    """What the user's function returns when called without arguments."""
+    """Import the user's function that `spec` names, call it without arguments, and return its result."""
     function = import_named(spec)
     try:
         return function()
@@ -83,7 +85,8 @@ def _import_file(path: Path) -> ModuleType:
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     with searching(Path.cwd()), searching(path.parent):
         spec.loader.exec_module(module)
     return module

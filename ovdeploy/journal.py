@@ -1,4 +1,4 @@
-"""How the SDK reports guesses, warnings and progress without printing.
+"""Reports the SDK's guesses, warnings and progress without printing.
 
 Messages go to the `ovdeploy` logger. Progress goes to the display that the command line installs.
 """
@@ -35,7 +35,7 @@ Display = Callable[[str, int | None], contextlib.AbstractContextManager[Advance]
 
 @dataclass
 class Messages:
-    """What a verb guessed and warned of. These are stored in bundles, so they name no absolute path."""
+    """The guesses and warnings that a verb reported. Bundles store them, so they must name no absolute path."""
 
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -48,6 +48,7 @@ _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 @contextlib.contextmanager
 def recording() -> Iterator[Messages]:
+    """Collect the guesses and warnings that are reported inside the block, in the `Messages` that it yields."""
     messages = Messages()
     token = _messages.set((*_messages.get(), messages))
     try:
@@ -58,6 +59,7 @@ def recording() -> Iterator[Messages]:
 
 @contextlib.contextmanager
 def displaying(display: Display) -> Iterator[None]:
+    """Show the progress of the work inside the block on `display`."""
     token = _display.set(display)
     try:
         yield
@@ -67,55 +69,70 @@ def displaying(display: Display) -> Iterator[None]:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """For work that repeats what has been said, or will be: it reaches only the log."""
-    tokens = _messages.set(()), _is_muted.set(True)
+    """Keep the messages inside the block from the user and from any recording. They still reach the log.
+
+    Use it around work that would repeat what is said elsewhere.
+    """
+    messages_token = _messages.set(())
+    muted_token = _is_muted.set(True)
     try:
         yield
     finally:
-        _messages.reset(tokens[0])
-        _is_muted.reset(tokens[1])
+        _messages.reset(messages_token)
+        _is_muted.reset(muted_token)
 
 
 def note(message: str) -> None:
-    """Tell the user of a choice or a step; not recorded."""
+    """Tell the user of a choice or a step, without recording it in the result."""
     log.log(logging.INFO if _is_muted.get() else NOTICE, "%s", message)
 
 
 def assume(guess: str) -> None:
-    """Tell the user of a guess, and record it. `guess` continues the word "Assuming"."""
+    """Tell the user of a guess, and record it in the result. The message is "Assuming " followed by `guess`."""
     is_new = not any(guess in messages.assumptions for messages in _messages.get())
     for messages in _messages.get():
-        messages.assumptions += [guess] * (guess not in messages.assumptions)
+        if guess not in messages.assumptions:
+            messages.assumptions.append(guess)
     if is_new:
         note(f"Assuming {guess}")
 
 
 def warn(message: str) -> None:
-    """A verb shows each warning once."""
+    """Warn the user, and record the warning in the result. A warning that is already recorded is only logged."""
     is_old = any(message in messages.warnings for messages in _messages.get())
     for messages in _messages.get():
-        messages.warnings += [message] * (message not in messages.warnings)
+        if message not in messages.warnings:
+            messages.warnings.append(message)
     log.log(logging.INFO if is_old or _is_muted.get() else logging.WARNING, "%s", message)
 
 
 def warn_aloud(message: str) -> None:
-    """For wrong answers with no result to carry the warning: a RuntimeWarning too, if nothing else would show it."""
+    """Warn the user as `warn` does, and also issue a RuntimeWarning if no log handler or result would show it.
+
+    Use it where answers may be wrong, and the caller gets no result that could carry the warning.
+    """
     warn(message)
     handlers = [*log.handlers, *(logging.root.handlers if log.propagate else ())]
-    if not _messages.get() and not _is_muted.get() and all(isinstance(one, logging.NullHandler) for one in handlers):
+    is_unseen = not _messages.get() and all(isinstance(handler, logging.NullHandler) for handler in handlers)
+    if is_unseen and not _is_muted.get():
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int | None = None) -> Iterator[Advance]:
-    """A stretch of long work, shown as a bar where there is a display."""
-    display, started = _display.get(), time.perf_counter()
+    """Show the block as a progress bar, if a display is installed, and log how long it took.
+
+    It yields a function to call with the number of steps done since the last call.
+    """
+    display = _display.get()
+    started = time.perf_counter()
     with display(title, total) if display else contextlib.nullcontext(lambda *_: None) as advance:
         yield advance
     log.info("%s: %.2f s", title, time.perf_counter() - started)
 
 
 def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
+    """Yield the items, and advance a progress bar after each."""
     with progress(title, total or operator.length_hint(items) or None) as advance:
         for item in items:
             yield item
@@ -123,10 +140,12 @@ def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[
 
 
 class _Diverted(io.TextIOBase):
-    """Logs what one thread prints, and lets the application's other threads through."""
+    """A stand-in for stdout or stderr that logs what its own thread prints, and lets other threads print."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream, self._thread, self._logged = stream, threading.get_ident(), True
+        self._stream = stream
+        self._thread = threading.get_ident()
+        self._logged = True
 
     def write(self, text: str) -> int:
         if threading.get_ident() != self._thread:
@@ -143,7 +162,7 @@ class _Diverted(io.TextIOBase):
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Send a dependency's prints, bars, log records and warnings to our log."""
+    """Send what dependencies print, log or warn of inside the block to ovdeploy's log, instead of the terminal."""
     # torch gives many of its inner loggers a handler of their own.
     chatty = [
         logger
@@ -151,7 +170,9 @@ def quiet() -> Iterator[None]:
         if isinstance(logger, logging.Logger)
         and (name in _CHATTY_LOGGERS or (logger.handlers and name.partition(".")[0] in _CHATTY_LOGGERS))
     ]
-    root_handlers, root_level, root_filters = set(logging.root.handlers), logging.root.level, logging.root.filters[:]
+    root_handlers = set(logging.root.handlers)
+    root_level = logging.root.level
+    root_filters = logging.root.filters[:]
     saved = [(logger, logger.handlers, logger.propagate) for logger in chatty]
     with (
         warnings.catch_warnings(record=True) as caught,
@@ -160,12 +181,14 @@ def quiet() -> Iterator[None]:
     ):
         warnings.simplefilter("default")
         for logger in chatty:
-            logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
+            logger.handlers = [logging.StreamHandler(sys.stderr)]
+            logger.propagate = False
         try:
             yield
         finally:
             for logger, handlers, propagate in saved:
-                logger.handlers, logger.propagate = handlers, propagate
+                logger.handlers = handlers
+                logger.propagate = propagate
             # A conversion that fails leaves OpenVINO's level and filter on the application's root logger.
             logging.root.setLevel(root_level)
             logging.root.filters = root_filters
@@ -183,7 +206,10 @@ _descriptors = threading.Lock()
 
 @contextlib.contextmanager
 def quiet_native(folder: Path) -> Iterator[None]:
-    """`quiet`, for C++ too, which writes straight to the standard descriptors. `folder` holds the text meanwhile."""
+    """Send dependencies' output to the log as `quiet` does, including what C++ code writes to stdout and stderr.
+
+    A temporary file in `folder` holds that text until the block ends.
+    """
     with contextlib.ExitStack() as scope:
         # The descriptors belong to the process, so only one thread may move them.
         if sys.__stdout__ and sys.__stderr__ and _descriptors.acquire(blocking=False):
@@ -199,9 +225,10 @@ def quiet_native(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _captured(descriptor: int, stream: Any, file: IO[bytes]) -> Iterator[None]:
-    """Point `descriptor` at `file`. Python's `stream` keeps its destination, so the application is still heard."""
+    """Redirect a file descriptor to `file` inside the block, while Python's `stream` still writes where it did."""
     raw = getattr(stream.buffer, "raw", stream.buffer)
-    name, libc = raw.name, ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    name = raw.name
+    libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
     libc.fflush(None)
     original = os.dup(descriptor)
     try:

@@ -1,4 +1,4 @@
-"""The names, shapes and types of what a model takes and gives."""
+"""Describes the names, shapes and types of a model's inputs and outputs."""
 
 from __future__ import annotations
 
@@ -19,22 +19,32 @@ Shape = tuple[int | None, ...]
 
 
 def format_shape(shape: Sequence[int | None]) -> str:
+    """Return a shape as text, with ? for each free axis: "[?, 3, 224, 224]"."""
     return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One input or output. `None` in `shape` is a free axis, whose size at export is in `example_shape`."""
+    """The description of one input or output of a model.
+
+    Attributes:
+        name: The tensor's name.
+        shape: The size of each axis, or None for an axis that may have any size.
+        dtype: NumPy's name for the type of its elements.
+        batch_axis: The axis along which samples are stacked, or None if it has none.
+        example_shape: The shape that it had at export, with a size for each free axis.
+        value_range: The least and greatest value seen in an integer input, from which valid ones are made up.
+    """
 
     name: str
     shape: Shape
     dtype: str
     batch_axis: int | None = None
     example_shape: tuple[int, ...] | None = None
-    # The least and greatest value seen in an integer input, so that valid ones can be made up.
     value_range: tuple[int, int] | None = None
 
     def fits(self, shape: Sequence[int]) -> bool:
+        """Return whether a tensor of this `shape` has the right rank, and the right size on each fixed axis."""
         return len(shape) == len(self.shape) and all(
             wanted in (None, size) for wanted, size in zip(self.shape, shape, strict=True)
         )
@@ -45,25 +55,33 @@ class TensorSpec:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> TensorSpec:
         spec = cls(**with_tuples(stored))
+        # This raises for a type that does not exist.
         np.dtype(spec.dtype)
         return spec
 
 
 @dataclass(frozen=True)
 class Limit:
-    """The sizes of a free axis, or the values of an input, within which an export is right."""
+    """The sizes of a free axis, or the values of an input, within which an export is right.
+
+    Attributes:
+        input: The name of the input that is limited.
+        axis: The axis whose size is limited, or None if the input's values are.
+        least: The smallest size or value allowed, if there is one.
+        most: The largest size or value allowed, if there is one.
+        reason: Why the limit exists, in words for the user.
+        step: The sizes that are allowed go up from `least` in steps of this.
+    """
 
     input: str
-    # None for the values.
     axis: int | None
     least: int | None
     most: int | None
     reason: str
-    # Sizes go up from `least` by this.
     step: int = 1
 
     def outlier(self, array: Array) -> int | None:
-        """The size or the value that is outside the limit, if there is one."""
+        """Return the size or value of `array` that breaks this limit, or None if the array is within it."""
         if self.axis is not None:
             low = high = int(array.shape[self.axis])
         elif array.size:
@@ -83,23 +101,34 @@ class Limit:
 
 @dataclass(frozen=True)
 class Signature:
+    """The inputs that a model takes and the outputs that it gives.
+
+    Attributes:
+        inputs: The inputs, in the model's order.
+        outputs: The outputs, in the model's order.
+        limits: The sizes and values of the inputs outside which the model must not be run.
+        embedding_rows: The lengths of the embedding tables. Unlike indexing, these take no negative ids, which
+            a graph does not show.
+        padding: The value that fills up each input along axis 1. It is empty unless export has shown that
+            padding changes no output.
+    """
+
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     limits: tuple[Limit, ...] = ()
-    # The lengths of the embedding tables. A graph does not show that these, unlike indexing, take no negative ids.
     embedding_rows: tuple[int, ...] = ()
-    # What each input may be filled up with along axis 1, where export has shown that this changes no output.
     padding: tuple[int, ...] = added_field(())
 
     @property
     def batched(self) -> bool:
-        """Whether samples can be stacked into one call, and each one's outputs taken apart again."""
+        """Return whether samples can be stacked into one call, and each one's outputs taken apart again."""
         return all(spec.batch_axis == 0 for spec in self.inputs) and all(
             spec.batch_axis is not None for spec in self.outputs
         )
 
     @property
     def fixed_batch(self) -> int | None:
+        """Return the only batch size that the model takes, or None if it takes any or has no batch axis."""
         return self.inputs[0].shape[0] if self.batched else None
 
     @classmethod
@@ -108,11 +137,17 @@ class Signature:
         limits = tuple(Limit(**limit) for limit in stored.get("limits", ()))
         if not {limit.input for limit in limits} <= {spec.name for spec in inputs}:
             raise ValueError("it limits an input that the model lacks")
-        return cls(inputs, outputs, limits, *(tuple(stored.get(key, ())) for key in ("embedding_rows", "padding")))
+        return cls(
+            inputs=inputs,
+            outputs=outputs,
+            limits=limits,
+            embedding_rows=tuple(stored.get("embedding_rows", ())),
+            padding=tuple(stored.get("padding", ())),
+        )
 
     @classmethod
     def of(cls, model: ov.Model) -> Signature:
-        """What the graph alone tells: a leading axis that matches the first input's is the batch."""
+        """Read the signature from an OpenVINO graph. A leading axis that matches the first input's is the batch."""
         leading = _shape(model.inputs[0])[:1] if model.inputs else ()
 
         def describe(port: ov.Output, fallback: str) -> TensorSpec:
@@ -138,7 +173,7 @@ def _shape(port: ov.Output) -> Shape:
 
 
 def to_array(value: Any) -> Array:
-    """NumPy's view of an array, a torch tensor or nested lists."""
+    """Return an array, a torch tensor or nested lists as a NumPy array, without a copy where possible."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.float() if str(value.dtype) == "torch.bfloat16" else value

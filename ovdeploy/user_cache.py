@@ -1,4 +1,4 @@
-"""Where ovdeploy keeps what may be deleted at any time, such as logs and compiled models."""
+"""Keeps files that may be deleted at any time, such as logs and compiled models, in the user's cache folder."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
+# A half-written entry that is older than this was left by a process that died.
 _DRAFT_SECONDS = 600
 
 
 def cache_folder() -> Path:
+    """Return ovdeploy's cache folder: OVDEPLOY_CACHE_DIR if that is set, or else the platform's usual place."""
     if chosen := os.environ.get("OVDEPLOY_CACHE_DIR"):
         return Path(chosen)
     usual = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")
@@ -23,12 +25,12 @@ def cache_folder() -> Path:
 
 
 def entry_name(*facts: object) -> str:
-    """A file name that stands for `facts`."""
+    """Return a hash of `facts`, to be the name of their file in the cache."""
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:40]
 
 
 def write_entry(path: Path, *pieces: bytes | memoryview) -> None:
-    """Other processes see the whole file, or the one before it."""
+    """Write `pieces` to a cache file atomically, so that other processes never see it half written."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     for abandoned in path.parent.glob(f"{'[0-9a-f]' * 40}.*{path.suffix}.draft"):
         with contextlib.suppress(OSError):

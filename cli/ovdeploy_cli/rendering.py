@@ -22,7 +22,7 @@ from ovdeploy.results import jsonable
 if TYPE_CHECKING:
     from ovdeploy.compression.results import QuantizeResult
     from ovdeploy.evaluation.budget import Verdict
-    from ovdeploy.evaluation.parity import Parity
+    from ovdeploy.parity import Parity
     from ovdeploy.runtime.kernels import Layer
     from ovdeploy.signature import Signature
     from ovdeploy.tasks.changes import Changes

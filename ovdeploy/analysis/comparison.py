@@ -16,7 +16,7 @@ from ovdeploy.data.dataset import stack
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.formatting import format_value
-from ovdeploy.evaluation.parity import TOLERANCES, Parity
+from ovdeploy.evaluation.parity import TOLERANCES
 from ovdeploy.evaluation.scoring import PairedScorer
 from ovdeploy.exporting.cases import make_cases
 from ovdeploy.exporting.checking import check
@@ -29,6 +29,7 @@ from ovdeploy.exporting.reference import Case, Reference
 from ovdeploy.modalities.base import Modality
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.table import TablePreprocessing
+from ovdeploy.parity import Parity
 from ovdeploy.results import Result
 from ovdeploy.runtime.onnx_session import OnnxSettings
 from ovdeploy.signature import Signature, Tensors

@@ -5,10 +5,10 @@ from __future__ import annotations
 import platform
 from dataclasses import dataclass
 
-import ovdeploy
 from ovdeploy.diagnosis.machine import DeviceFacts, check_devices, check_environment
 from ovdeploy.diagnosis.packages import OPTIONAL, REPORTED, Finding, check_packages, installed_version
 from ovdeploy.results import Result
+from ovdeploy.version import __version__
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class DoctorResult(Result):
 
 def doctor() -> DoctorResult:
     """Check the versions, the devices and their precisions, and the cache. It changes nothing."""
-    versions: dict[str, str | None] = {"python": platform.python_version(), "ovdeploy": ovdeploy.__version__}
+    versions: dict[str, str | None] = {"python": platform.python_version(), "ovdeploy": __version__}
     versions |= {name: installed_version(name) for name in (*REPORTED, *OPTIONAL)}
     devices, about_devices = check_devices()
     findings = (*check_packages(), *about_devices, *(check_environment() if devices else ()))

@@ -18,12 +18,12 @@ from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import BudgetError, InputError, choose
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.evaluation.formatting import format_drop, format_metric
-from ovdeploy.evaluation.parity import Parity
 from ovdeploy.packaging import describing
 from ovdeploy.packaging.checking import check
 from ovdeploy.packaging.graphs import PackagedGraph, save_graph
 from ovdeploy.packaging.judging import Accuracy, Terms, judge, verdict_of_bundle
 from ovdeploy.packaging.servers import SERVERS, VERSION_FOLDER
+from ovdeploy.parity import Parity
 from ovdeploy.results import Result
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import choose_task

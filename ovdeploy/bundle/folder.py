@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-import ovdeploy
 from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.errors import InputError, gist
 from ovdeploy.graph.nodes import ends_in_probabilities, last_operator
@@ -30,6 +29,7 @@ from ovdeploy.tasks.base import VERSION_1_TASKS, Task, choose_task, guess_task
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.decoders import Decoder
 from ovdeploy.tasks.early_exits import Exit, exits_of
+from ovdeploy.version import __version__
 
 MANIFEST_FILE = "manifest.json"
 FORMAT = "ovdeploy-bundle"
@@ -120,7 +120,7 @@ class Manifest:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else gist(error)
             raise InputError(f"{path} cannot be read: {problem}. Export the model again.") from error
         raise InputError(
-            f"{path} has format version {version}, and ovdeploy {ovdeploy.__version__} reads up to "
+            f"{path} has format version {version}, and ovdeploy {__version__} reads up to "
             f"{FORMAT_VERSION}. Upgrade ovdeploy to open it."
         )
 
@@ -144,7 +144,7 @@ class Manifest:
 def library_versions(names: Iterable[str]) -> dict[str, str]:
     from importlib import metadata
 
-    return {"ovdeploy": ovdeploy.__version__} | {name: metadata.version(name) for name in names}
+    return {"ovdeploy": __version__} | {name: metadata.version(name) for name in names}
 
 
 StrPath = str | os.PathLike[str]

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-import ovdeploy
 from ovdeploy.bundle.folder import StrPath, library_versions
 from ovdeploy.bundle.publishing import write_file
 from ovdeploy.checkpoints.file_names import without_file_names, without_local_folder
@@ -25,6 +24,7 @@ from ovdeploy.modalities.base import modality_from_json
 from ovdeploy.modalities.text import TOKENIZER_FILE
 from ovdeploy.results import jsonable, with_tuples
 from ovdeploy.tasks.decoders import Decoder
+from ovdeploy.version import __version__
 
 FORMAT_VERSION = 1
 HEADER_KEY = "ovdeploy"
@@ -150,7 +150,7 @@ def parse_checkpoint(
         problem = f"it lacks {error}" if isinstance(error, KeyError) else gist(error)
         raise InputError(f"The header of {path} is damaged: {problem}. Copy the file again.") from error
     raise InputError(
-        f"{path} has format version {version}, and ovdeploy {ovdeploy.__version__} reads up to {FORMAT_VERSION}. "
+        f"{path} has format version {version}, and ovdeploy {__version__} reads up to {FORMAT_VERSION}. "
         "Upgrade ovdeploy to open it."
     )
 

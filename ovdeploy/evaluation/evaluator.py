@@ -23,10 +23,11 @@ from ovdeploy.evaluation.budget import TEST_SHARES, Budget, Verdict
 from ovdeploy.evaluation.formatting import format_drop, format_metric
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.paired_scores import PairedScores, value_on_part
-from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
 from ovdeploy.evaluation.preprocessing_check import require_right_preprocessing
 from ovdeploy.evaluation.scoring import PairedScorer, outputs_in_order
 from ovdeploy.modalities.text import warn_of_truncation
+from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.onnx_session import OnnxSession

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from ovdeploy.parity import OutputParity
 from ovdeploy.signature import Array, Tensors, format_shape
 from ovdeploy.tasks.heads import has_decoded_boxes, is_object_table
 from ovdeploy.tasks.metrics import first_output
@@ -20,52 +19,6 @@ _NOISE_FLOOR = 1e-7
 NEAR_ZERO = 0.01
 _UNPAIRED_SHARE = 0.05
 _MOVED = 0.01
-
-
-@dataclass(frozen=True)
-class OutputParity:
-    """How far one output is from the original's, on the input where it came closest to failing the check."""
-
-    name: str
-    case: str
-    max_abs_error: float
-    # The error, and the error allowed, at the element where the two came closest.
-    error: float
-    tolerance: float
-    problem: str | None = None
-
-    @property
-    def excess(self) -> float:
-        if self.tolerance:
-            return self.error / self.tolerance
-        return math.inf if self.error else 0.0
-
-    def __str__(self) -> str:
-        problem = self.problem or f"differs by {self.error:.3g}, where {self.tolerance:.3g} is allowed"
-        return f"on {self.case}, output '{self.name}' {problem}"
-
-
-@dataclass(frozen=True)
-class Parity:
-    passed: bool
-    max_abs_error: float
-    inputs_checked: int
-    outputs: tuple[OutputParity, ...]
-
-    @property
-    def worst(self) -> OutputParity:
-        return max(self.outputs, key=lambda output: output.excess)
-
-    @classmethod
-    def of(cls, cases: Sequence[Sequence[OutputParity]]) -> Parity:
-        everything = [output for case in cases for output in case]
-        worst = {output.name: output for output in sorted(everything, key=lambda output: output.excess)}
-        return cls(
-            passed=all(output.excess <= 1 for output in everything),
-            max_abs_error=max(output.max_abs_error for output in everything),
-            inputs_checked=len(cases),
-            outputs=tuple(worst[name] for name in dict.fromkeys(output.name for output in everything)),
-        )
 
 
 def compare_outputs(

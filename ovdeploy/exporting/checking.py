@@ -10,10 +10,11 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.errors import gist
-from ovdeploy.evaluation.parity import TOLERANCES, OutputParity, Parity, compare_outputs, failed
+from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs, failed
 from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.probing import Run
 from ovdeploy.exporting.reference import Case, Extreme
+from ovdeploy.parity import OutputParity, Parity
 from ovdeploy.signature import Limit, Signature, Tensors
 
 _MOST_HALVINGS = 8

@@ -13,7 +13,6 @@ from pathlib import Path
 from ovdeploy import journal
 from ovdeploy.bundle.folder import ONNX_FILE, Manifest
 from ovdeploy.errors import gist
-from ovdeploy.evaluation.parity import Parity
 from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.checking import check, check_within_limits, warn_of_limits
 from ovdeploy.exporting.flattening import FlatModule
@@ -28,6 +27,7 @@ from ovdeploy.exporting.routes import TRACING, StageFailure, stage
 from ovdeploy.exporting.size_log import Place
 from ovdeploy.exporting.tracing import Tracer
 from ovdeploy.exporting.verification import SaveOptions, save_and_check
+from ovdeploy.parity import Parity
 from ovdeploy.signature import Signature, Tensors
 
 _FP16_STAGE, _FREEZING_STAGE = "FP16 weights", "tracing"

@@ -13,10 +13,11 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import ExportError, InputError, OvdeployError, ParityError, choose, gist
-from ovdeploy.evaluation.parity import TOLERANCES, Parity
+from ovdeploy.evaluation.parity import TOLERANCES
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.verification import SaveOptions
 from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.parity import Parity
 from ovdeploy.signature import Signature, format_shape
 
 FLOAT64_ADVICE = (

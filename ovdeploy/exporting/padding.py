@@ -6,10 +6,11 @@ import dataclasses
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
 from ovdeploy.exporting.probing import Run, attempt
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.text import TextPreprocessing
+from ovdeploy.parity import Parity
 from ovdeploy.runtime.sequences import padded, unpadded
 from ovdeploy.signature import Signature
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ovdeploy.errors import InputError, OvdeployError, gist
-from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
+from ovdeploy.parity import Parity
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
 from ovdeploy.tasks.heads import has_decoded_boxes
 

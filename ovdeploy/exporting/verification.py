@@ -13,11 +13,11 @@ from openvino import opset13
 from ovdeploy.bundle.folder import Bundle, Manifest
 from ovdeploy.bundle.publishing import save_ir
 from ovdeploy.errors import ExportError
-from ovdeploy.evaluation.parity import Parity
 from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.checking import check_within_limits
 from ovdeploy.exporting.image_input import embed, to_pixels
 from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import layer_precisions

@@ -20,13 +20,14 @@ from ovdeploy.data.dataset import Indexed, Stream, stack
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError, ParityError
-from ovdeploy.evaluation.parity import TOLERANCES, OutputParity, Parity, compare_outputs
+from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.modalities.image import ImagePreprocessing, open_image
 from ovdeploy.modalities.image_graph import IMAGE
 from ovdeploy.packaging.graphs import PackagedGraph, Port
 from ovdeploy.packaging.judging import Samples
+from ovdeploy.parity import OutputParity, Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import example_inputs

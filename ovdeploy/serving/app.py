@@ -15,7 +15,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-import ovdeploy
 from ovdeploy.errors import InputError
 from ovdeploy.serving.items import PredictRequest
 from ovdeploy.serving.messages import error_response, first_problem
@@ -24,6 +23,7 @@ from ovdeploy.serving.protocol_routes import add_protocol_routes
 from ovdeploy.serving.service import Service
 from ovdeploy.serving.task_routes import EmbeddingsRequest, RerankRequest, add_task_routes
 from ovdeploy.serving.tensors import InferRequest
+from ovdeploy.version import __version__
 
 # Probes and browsers send no key, and these tell nothing of the models.
 _OPEN_PATHS = ("/v2/health/", "/docs", "/openapi.json")
@@ -35,7 +35,7 @@ def create_app(service: Service, metrics: Metrics, api_key: str | None) -> FastA
     """Return the application, with every route of the service."""
     app = FastAPIOffline(
         title="ovdeploy",
-        version=ovdeploy.__version__,
+        version=__version__,
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},
         static_url="/docs/static",

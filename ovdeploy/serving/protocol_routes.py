@@ -3,7 +3,6 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-import ovdeploy
 from ovdeploy.serving.messages import documented_body, json_response
 from ovdeploy.serving.models import ServedModel
 from ovdeploy.serving.service import Service
@@ -15,6 +14,7 @@ from ovdeploy.serving.tensors import (
     json_length,
     read_inference,
 )
+from ovdeploy.version import __version__
 
 # A bundle has no versions, but the protocol's clients may name one.
 _VERSION = "1"
@@ -56,9 +56,7 @@ def add_protocol_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v2", tags=[_TAG])
     async def server_metadata() -> Response:
-        return json_response(
-            {"name": "ovdeploy", "version": ovdeploy.__version__, "extensions": ["binary_tensor_data"]}
-        )
+        return json_response({"name": "ovdeploy", "version": __version__, "extensions": ["binary_tensor_data"]})
 
     @app.head("/v2/health/live", include_in_schema=False)
     @app.get("/v2/health/live", tags=[_TAG])

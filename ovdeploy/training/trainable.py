@@ -26,7 +26,7 @@ from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.nncf_internals import quantizers, runnable
 from ovdeploy.data.dataset import Indexed, stack
 from ovdeploy.errors import ExportError, gist
-from ovdeploy.evaluation.parity import TOLERANCES, Parity, compare_outputs
+from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
 from ovdeploy.exporting.flattening import Call, FlatModule, as_torch
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.probing import run_example
@@ -35,6 +35,7 @@ from ovdeploy.exporting.routes import ROUTES, TRACING, StageFailure, plain_atten
 from ovdeploy.exporting.tracing import Tracer
 from ovdeploy.graph.names import node_names, renumber_new_nodes
 from ovdeploy.graph.precision import has_full_range_weights
+from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Tensors

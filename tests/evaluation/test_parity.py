@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ovdeploy.evaluation.parity import Parity, compare_outputs
+from ovdeploy.evaluation.parity import compare_outputs
+from ovdeploy.parity import Parity
 
 
 def parity(expected, actual):

@@ -17,7 +17,8 @@ from torchvision.models.detection.ssdlite import SSDLiteHead
 from torchvision.ops import MultiScaleRoIAlign
 
 import ovdeploy
-from ovdeploy.evaluation.parity import Parity, compare_outputs
+from ovdeploy.evaluation.parity import compare_outputs
+from ovdeploy.parity import Parity
 
 SIZE = 64
 

@@ -14,12 +14,12 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import TrialState
 
-import ovdeploy
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.results import jsonable
 from ovdeploy.search.study.records import StudyTrial
 from ovdeploy.search.study.space import Space
 from ovdeploy.training.run_folder import STUDY
+from ovdeploy.version import __version__
 
 FORMAT_VERSION = 2
 FILE, MODELS, _NAME, _RECORD = STUDY, "candidates", "ovdeploy", "candidate"
@@ -52,7 +52,7 @@ class Study:
             raise InputError(f"{file} is damaged: {gist(error)}. Leave out --resume to start over.") from error
         if (version := self._study.user_attrs.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
             raise InputError(
-                f"{file} has format version {version}, and ovdeploy {ovdeploy.__version__} reads up to "
+                f"{file} has format version {version}, and ovdeploy {__version__} reads up to "
                 f"{FORMAT_VERSION}. Upgrade ovdeploy to open it."
             )
         name = SAMPLERS[choose("sampler", sampler, SAMPLERS)]
