@@ -38,11 +38,12 @@ _NAME_THE_BASE = (
 
 
 def load(name: str, options: LoadOptions) -> TorchModel:
-    """`name` is a hub id or a folder."""
+    """Load a PEFT adapter from a hub id or a folder, and return its base model with the adapter merged in."""
     with journal.quiet():
         peft = import_extra("peft", "peft", f"{name} is a LoRA or other PEFT adapter. Merging it")
         config, weights = _read(peft, name)
-        base, arguments = options.get("arch") or _recorded_base(config, name), dict(options.get("arch_args") or {})
+        base = options.get("arch") or _recorded_base(config, name)
+        arguments = dict(options.get("arch_args") or {})
         what = f"{name} is a PEFT adapter ({config.peft_type.value})"
         if config.is_prompt_learning:
             raise _cannot_merge(what)
@@ -52,14 +53,19 @@ def load(name: str, options: LoadOptions) -> TorchModel:
             return _on_transformers(
                 peft, config, weights, name, base.removeprefix("hf:"), arguments, hugging_face.task_in(options)
             )
-        model, again = (build_architecture(base, arguments, None) for _ in range(2))
-        first, second = tensors_of(model.module), tensors_of(again.module)
-        _require_trained([n for n in first if not torch.equal(first[n], second[n])], weights, base)
+        # A tensor that differs between two builds is random, so the adapter must hold it.
+        model = build_architecture(base, arguments, None)
+        first = tensors_of(model.module)
+        second = tensors_of(build_architecture(base, arguments, None).module)
+        _require_trained([key for key in first if not torch.equal(first[key], second[key])], weights, base)
         return dataclasses.replace(model, module=_merge(peft, model.module, config, weights, name, base))
 
 
 def merged(module: Any) -> Any:
-    """A model with PEFT's layers as a plain one, which is faster. One that cannot be merged runs as it is."""
+    """Merge a module's PEFT adapter into its weights, and return the plain module, which is faster.
+
+    A module whose adapter is switched off, or cannot be merged, is returned as it is.
+    """
     is_switched_off = any(getattr(part, "disable_adapters", False) is True for part in module.modules())
     if is_switched_off or not hasattr(module, "merge_and_unload"):
         return module
@@ -94,25 +100,35 @@ def _read(peft: Any, name: str) -> tuple[Any, Weights]:
 
 
 def _recorded_base(config: Any, name: str) -> str | None:
-    """A path was recorded as the training script saw it; the two folders may since have moved together."""
-    if not (base := config.base_model_name_or_path):
+    """Return the folder or hub id of the base model that the adapter's config names, or None if it names none.
+
+    A folder is also looked for beside the adapter, since the two may have moved together after training.
+    """
+    base: str | None = config.base_model_name_or_path
+    if not base:
         return None
+    if not Path(name).is_dir():
+        return base
     beside = Path(name).absolute().parent
-    places = (Path(base), beside / base, beside / Path(base).name) if Path(name).is_dir() else ()
-    is_hub_id = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", base)
-    return next((str(p) for p in places[: 2 if is_hub_id else 3] if (p / "config.json").is_file()), base)
+    places = [Path(base), beside / base]
+    may_be_hub_id = re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", base)
+    if not may_be_hub_id:
+        places.append(beside / Path(base).name)
+    return next((str(place) for place in places if (place / "config.json").is_file()), base)
 
 
 def _on_transformers(
     peft: Any, config: Any, weights: Weights, name: str, base: str, arguments: dict[str, Any], task: str
 ) -> TorchModel:
+    """Load the base model with transformers, merge the adapter into it, and describe the result."""
     transformers = import_extra("transformers", "transformers", "A Hugging Face model")
     # Training scripts may save the config, with its labels, and the tokenizer beside the adapter.
     config_in = name if Path(name, "config.json").is_file() else base
     try:
         settings = transformers.AutoConfig.from_pretrained(config_in, trust_remote_code=False, **arguments)
-        for head in [tensor for key, tensor in weights.items() if _HEAD.search(key)][-1:]:
-            settings.num_labels = len(head)
+        heads = [tensor for key, tensor in weights.items() if _HEAD.search(key)]
+        if heads:
+            settings.num_labels = len(heads[-1])
         recorded = (config.auto_mapping or {}).get("base_model_class") or (settings.architectures or ["AutoModel"])[0]
         kind = getattr(transformers, _CLASSES.get(config.task_type, recorded))
         module, report = kind.from_pretrained(
@@ -141,7 +157,7 @@ def _on_transformers(
 
 
 def _fit_vocabulary(module: Any, weights: Weights) -> None:
-    """Where training added tokens, the adapter holds the whole embedding table."""
+    """Resize the model's embedding table to the adapter's, where training added tokens."""
     table = module.get_input_embeddings()
     place = next(name for name, part in module.named_modules() if part is table)
     for key in (f"{_PREFIX}{place}.weight", f"{_PREFIX}{place}.base_layer.weight"):
@@ -150,6 +166,7 @@ def _fit_vocabulary(module: Any, weights: Weights) -> None:
 
 
 def _require_trained(untrained: list[str], weights: Weights, base: str) -> None:
+    """Raise InputError unless the adapter holds each tensor that is `untrained` in the base model."""
     if lacking := sorted(name for name in untrained if _PREFIX + name not in weights):
         raise InputError(
             f"Neither the adapter nor its base model, {base}, holds {first_few(lacking, 3)}, which would be random "
@@ -159,8 +176,9 @@ def _require_trained(untrained: list[str], weights: Weights, base: str) -> None:
 
 def _merge(peft: Any, module: torch.nn.Module, config: Any, weights: Weights, name: str, base: str) -> Any:
     misfit = f"The adapter {name} does not fit {base}: {{}}. {_NAME_THE_BASE}"
-    # With this set, PEFT would import the package that the file names.
-    vars(config).update({"megatron_config": None} if hasattr(config, "megatron_config") else {})
+    if hasattr(config, "megatron_config"):
+        # With this set, PEFT would import the package that the file names.
+        config.megatron_config = None
     try:
         adapted = peft.get_peft_model(module, config)
         result = peft.set_peft_model_state_dict(adapted, dict(weights))
@@ -171,7 +189,8 @@ def _merge(peft: Any, module: torch.nn.Module, config: Any, weights: Weights, na
     if lacking := [key for key in result.missing_keys if re.search(r"\.default(\.|$)", key)]:
         raise InputError(misfit.format(f"it lacks {first_few(lacking, 2)}"))
     journal.note(f"The base model is {base}")
-    if (plain := merged(adapted.eval())) is adapted:
+    plain = merged(adapted.eval())
+    if plain is adapted:
         raise _cannot_merge(f"{name} is a PEFT adapter ({config.peft_type.value})")
     return plain
 

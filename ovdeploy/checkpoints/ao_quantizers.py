@@ -14,13 +14,16 @@ WEIGHT_QUANTIZER = "weight_fake_quant"
 
 
 def fake_quantizers(module: torch.nn.Module) -> dict[str, Any]:
-    """By every name they have, enabled or not. torchao has a copy of the base class."""
+    """Return the module's torch.ao and torchao fake quantizers, enabled or not, under every name that they have."""
     parts = module.named_modules(remove_duplicate=False)
     return {name: part for name, part in parts if any(k.__name__ == "FakeQuantizeBase" for k in type(part).__mro__)}
 
 
 def fix_ranges(module: torch.nn.Module) -> None:
-    """eval() does not stop the observers, so each call would move the ranges that training found."""
+    """Stop the module's observers, so that running it no longer moves the ranges that training found.
+
+    eval() does not do this. Dynamic quantizers of activations have no fixed range, so they are switched off.
+    """
     for name, quantizer in fake_quantizers(module).items():
         stop_observing(quantizer)
         if _is_dynamic(quantizer) and not name.endswith(WEIGHT_QUANTIZER) and quantizer.fake_quant_enabled:
@@ -34,7 +37,7 @@ def _is_dynamic(quantizer: Any) -> bool:
 
 
 def rounds_activations(module: torch.nn.Module) -> bool:
-    """A model whose weights alone are quantized computes in float."""
+    """Return whether a torch.ao model quantizes its activations, and not only its weights."""
     from torch.ao.nn.quantized import Conv1d, Conv2d, Conv3d, Linear, dynamic
 
     is_converted = any(

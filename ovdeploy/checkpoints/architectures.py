@@ -20,7 +20,11 @@ ARCH_FORMS = "torchvision:NAME, timm:NAME, package.module:factory or path/file.p
 
 
 def build_architecture(spec: str, arguments: Mapping[str, Any], weights: Weights | None) -> TorchModel:
-    """`weights` only tell sizes, such as the class count; they are not loaded here."""
+    """Build the model that `spec` names: one of torchvision's, one of timm's, or the user's own.
+
+    `weights` only tell sizes, such as the class count, and are not loaded. Where they are None, a library's model comes
+    with its pretrained weights.
+    """
     library, colon, name = spec.partition(":")
     if not colon or not name:
         raise InputError(f"--arch '{spec}' must be {ARCH_FORMS}.")
@@ -50,8 +54,9 @@ def _from_code(spec: str, arguments: Mapping[str, Any]) -> TorchModel:
         raise InputError(f"{spec} gave {type(module).__name__}; it must return a torch.nn.Module.")
     where, _, name = spec.rpartition(":")
     # The name goes into the bundle, which holds no absolute path.
-    named, sizes = f"{Path(where).name}:{name}", {} if module is factory else _default_sizes(factory, arguments)
-    return TorchModel(module, named, arguments=storable(arguments), default_sizes=sizes)
+    architecture = f"{Path(where).name}:{name}"
+    sizes = {} if module is factory else _default_sizes(factory, arguments)
+    return TorchModel(module, architecture, arguments=storable(arguments), default_sizes=sizes)
 
 
 def _default_sizes(factory: Any, given: Mapping[str, Any]) -> dict[str, int]:

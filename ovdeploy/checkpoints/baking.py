@@ -11,7 +11,10 @@ _REMOVERS = (("_orig", prune.remove), ("_orig", remove_spectral_norm), ("_v", re
 
 
 def bake(module: nn.Module) -> None:
-    """Masks, weight norm, spectral norm and any other parametrization, in place."""
+    """Replace the module's computed weights with plain parameters, in place.
+
+    This covers pruning masks, weight norm, spectral norm and any other parametrization.
+    """
     for part in list(module.modules()):
         if parametrize.is_parametrized(part):
             # A deep copy shares its generated class with the original, and removal edits that class.

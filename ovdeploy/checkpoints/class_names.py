@@ -1,4 +1,4 @@
-"""The class names that a training script saved beside the weights."""
+"""Reads the class names that a training script saved beside the weights."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _KEYS = ("class_to_idx", "idx_to_class", "id2label", "label2id", "classes", "cla
 
 
 def with_saved_classes(model: TorchModel, checkpoint: Checkpoint) -> TorchModel:
-    """Only where the last layer has one output for each name: a detector's list may lack its background."""
+    """Return the model with the class names that its checkpoint holds, unless it has names of its own.
+
+    They are taken only if the last layer has one output for each, since a detector's list may lack its background.
+    """
     weights = [tensor for tensor in tensors_of(model.module).values() if tensor.ndim > 1]
     count = max(len(weights[-1]), 2) if weights else 0
     known = model.metadata

@@ -1,4 +1,4 @@
-"""Checkpoints of NNCF-compressed models: detecting them, restoring them, or taking their float weights."""
+"""Detects checkpoints that NNCF compressed, and either restores their quantizers or takes their float weights."""
 
 from __future__ import annotations
 
@@ -24,8 +24,9 @@ _SHOWN_CHARACTERS = 1500
 
 @dataclass(frozen=True)
 class NncfState:
-    """`api` is 3 for what NNCF restores today, and 2 for its removed create_compressed_model."""
+    """How NNCF compressed a checkpoint: the version of its API, and the config that places the quantizers."""
 
+    # 3 for what NNCF restores today, and 2 for its removed create_compressed_model.
     api: int
     config: Any = field(repr=False)
 
@@ -37,6 +38,7 @@ class NncfState:
 
 
 def find_compression(checkpoint: Checkpoint, weights: Weights) -> NncfState | None:
+    """Return how NNCF compressed the checkpoint, or None if it did not."""
     meta = checkpoint.extras.get("meta")
     meta = meta if isinstance(meta, Mapping) else {}
     if meta.get("nncf_enable_compression") or any(map(_NNCF_2_STATE.search, weights)):
@@ -60,13 +62,18 @@ def _plain(value: Any) -> Any:
 
 
 def float_weights(weights: Weights) -> Weights:
+    """Return the weights without the tensors of NNCF's quantizers and masks, under the plain model's names."""
+
     def rename(name: str) -> str | None:
-        return None if _HOOKS in name or _NNCF_2_STATE.search(name) else re.sub(r"(?<![^.])nncf_module\.", "", name)
+        if _HOOKS in name or _NNCF_2_STATE.search(name):
+            return None
+        return re.sub(r"(?<![^.])nncf_module\.", "", name)
 
     return StateDict.of(weights).renamed(rename)
 
 
 def require_restorable(compression: NncfState, checkpoint: Checkpoint) -> None:
+    """Raise InputError if the checkpoint's quantizers are from NNCF 2, or come without their config."""
     way_out = "Pass --float-weights to export its float weights, then quantize those with 'ovdeploy quantize'."
     if compression.api == 2:
         text = compression.text
@@ -85,7 +92,7 @@ def require_restorable(compression: NncfState, checkpoint: Checkpoint) -> None:
 
 
 def restore(module: torch.nn.Module, compression: NncfState) -> None:
-    """Add the quantizers and masks to `module`; their values come with its weights."""
+    """Add a checkpoint's NNCF quantizers and masks to `module`. Their values are loaded later, with the weights."""
     with journal.quiet():
         import nncf.torch
 

@@ -1,4 +1,4 @@
-"""Which of an architecture's arguments may be stored in a file, and taken from one."""
+"""Decides which of an architecture's arguments may be stored in a file, or taken from one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ _ABOUT_WEIGHTS = re.compile(r"pretrained.*|weights(_backbone)?|checkpoint.*|cach
 
 
 def storable(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The arguments, if they are all plain: a stored text must never name a file, a host or code."""
+    """Return the arguments that are safe to store, or None if any is more than a number, a word or a list of those.
+
+    A stored text must never name a file, a host or code. Arguments that only choose pretrained weights are dropped.
+    """
     kept = {name: value for name, value in arguments.items() if not _ABOUT_WEIGHTS.fullmatch(name)}
     return kept if all(map(_is_plain, kept.values())) else None
 

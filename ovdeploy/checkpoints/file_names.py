@@ -12,7 +12,7 @@ _DIGEST = re.compile(r"<file [0-9a-f]{8}>")
 
 
 def without_file_names(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """Put a digest in the place of each file's name, by which --resume still tells that it is the same."""
+    """Return the recipe with each file's name replaced by a hash, by which --resume can still recognise it."""
     cleaned = {}
     for key, value in recipe.items():
         # The patterns of --ignore name modules. A teacher may be a folder, whose name has no suffix.
@@ -21,7 +21,7 @@ def without_file_names(recipe: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_local_folder(arguments: Any) -> Any:
-    """Remove the folder that transformers loaded a model from, which it notes in each of the model's configs."""
+    """Return a transformers config without the folder that its model was loaded from, at any depth."""
     if not isinstance(arguments, Mapping):
         return arguments
     kept = {key: value for key, value in arguments.items() if key not in ("_name_or_path", "name_or_path")}

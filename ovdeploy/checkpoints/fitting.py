@@ -27,7 +27,7 @@ _TORCH_AO = re.compile(r"(^|\.)(weight_fake_quant|activation_post_process(_\d+)?
 
 @dataclass(frozen=True)
 class View:
-    """The weights under one prefix, without it."""
+    """One way to read a checkpoint's names: the weights under `prefix`, with that prefix removed."""
 
     prefix: str
     weights: StateDict
@@ -35,7 +35,7 @@ class View:
 
 
 def views(weights: Weights) -> Iterator[View]:
-    """Each way to read the names: as they are, then with more and more of the wrapping taken off."""
+    """Yield the weights under their stored names, and then with more and more of the wrappers' prefixes removed."""
     yield View("", StateDict.of(weights))
     cleaned = StateDict.of(weights).renamed(_clean)
     # torch.nn.utils.prune keeps a weight as its original values and a mask.
@@ -55,27 +55,49 @@ def views(weights: Weights) -> Iterator[View]:
 
 
 def innermost(weights: Weights) -> Weights:
-    """The names as a library's classifier would have them, whose layers never share one prefix."""
+    """Return the weights with every wrapper's prefix removed, as a torchvision or timm classifier names them."""
     return [*views(weights)][-1].weights
 
 
 def _clean(name: str) -> str:
-    """Drop the marks of torch.compile and DataParallel, and modernise old DenseNet names."""
+    """Return a weight's name without the marks of torch.compile and DataParallel, and in today's DenseNet form."""
     name = re.sub(r"(?<![^.])(_orig_mod|module)\.", "", name)
     return re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])\.", r"\1\2.", name)
 
 
-def differences(wanted: Weights, given: Weights) -> dict[str, list[str]]:
-    found = {
-        "missing from the checkpoint": [n for n in wanted if n not in given and not n.endswith(_COUNTER)],
-        "not in the architecture": [n for n in given if n not in wanted and not n.endswith(_COUNTER)],
-        "of another shape": [
+@dataclass(frozen=True)
+class Differences:
+    """The tensors in which a checkpoint and an architecture disagree."""
+
+    missing: list[str]
+    unexpected: list[str]
+    # Each is a name with its two shapes.
+    misshapen: list[str]
+
+    @property
+    def count(self) -> int:
+        return len(self.missing) + len(self.unexpected) + len(self.misshapen)
+
+    def __str__(self) -> str:
+        kinds = {
+            "missing from the checkpoint": self.missing,
+            "not in the architecture": self.unexpected,
+            "of another shape": self.misshapen,
+        }
+        return "; ".join(f"{len(names)} {kind} ({first_few(names, 3)})" for kind, names in kinds.items() if names)
+
+
+def differences(wanted: Weights, given: Weights) -> Differences:
+    """Compare the names and shapes of a checkpoint's `given` tensors with those `wanted` by an architecture."""
+    return Differences(
+        missing=[name for name in wanted if name not in given and not name.endswith(_COUNTER)],
+        unexpected=[name for name in given if name not in wanted and not name.endswith(_COUNTER)],
+        misshapen=[
             f"{name} is {format_shape(given[name].shape)}, not {format_shape(tensor.shape)}"
             for name, tensor in wanted.items()
             if name in given and not torch.nn.parameter.is_lazy(tensor) and given[name].shape != tensor.shape
         ],
-    }
-    return {kind: names for kind, names in found.items() if names}
+    )
 
 
 def tensors_of(module: torch.nn.Module) -> Weights:
@@ -83,7 +105,8 @@ def tensors_of(module: torch.nn.Module) -> Weights:
 
 
 def fits(module: torch.nn.Module, weights: Weights) -> bool:
-    return not differences(tensors_of(module), weights)
+    """Return whether the weights have exactly the names and shapes of the module's own tensors."""
+    return differences(tensors_of(module), weights).count == 0
 
 
 def load_strictly(
@@ -94,29 +117,34 @@ def load_strictly(
     *,
     needs_extra_state: bool = False,
 ) -> None:
-    """The module itself judges each view, since its load hooks may rename, convert or resize what they are given."""
+    """Load the weights into `module`, trying their names with and without prefixes, or raise InputError saying why not.
+
+    The module itself judges each try, since its load hooks may rename, convert or resize what they are given.
+    """
     wanted = tensors_of(module)
     options = [(view, differences(wanted, _with_tied(wanted, view.weights))) for view in views(weights)]
-    closest, problems = min(options, key=lambda option: sum(map(len, option[1].values())))
+    closest, problems = min(options, key=lambda option: option[1].count)
     failures = {}
     for view, _ in options:
-        if (failure := _load(module, wanted, view.weights)) is None:
-            return _review(module, view, needs_extra_state=needs_extra_state)
+        failure = _load(module, wanted, view.weights)
+        if failure is None:
+            _review(module, view, needs_extra_state=needs_extra_state)
+            return
         failures[id(view)] = failure
-    if not problems:
+    if problems.count == 0:
         raise InputError(f"The weights cannot be loaded into {architecture}: {failures[id(closest)]}.")
     refuse_additions(name for name in closest.weights if name not in wanted)
     _suggest_prefix(wanted, closest.weights, architecture)
-    details = "; ".join(f"{len(names)} {kind} ({first_few(names, 3)})" for kind, names in problems.items())
     advice = _likely_arguments(wanted, closest.weights, default_sizes or {}) or (
         "Check --arch, pass its arguments with --arch-arg, or choose other weights in the file with --key"
     )
-    raise InputError(f"The weights do not fit {architecture}. Tensors: {details}. {advice}.")
+    raise InputError(f"The weights do not fit {architecture}. Tensors: {problems}. {advice}.")
 
 
 def _load(module: torch.nn.Module, wanted: Weights, weights: StateDict) -> str | None:
-    """Why load_state_dict(strict=True) refuses the weights; None if it took them."""
-    own, state = module.state_dict(), dict[str, Any](_with_tied(wanted, weights))
+    """Load the weights into `module` strictly. Return None if that worked, or else the reason why it did not."""
+    own = module.state_dict()
+    state: dict[str, Any] = dict(_with_tied(wanted, weights))
     for name, item in weights.others.items():
         try:
             state[name] = plain_data(item)
@@ -135,7 +163,8 @@ def _load(module: torch.nn.Module, wanted: Weights, weights: StateDict) -> str |
         misfits[:] = [*keys.missing_keys, *keys.unexpected_keys]
 
     # A file without layer versions is old to torch, but it may as well have come through safetensors.
-    for versions in [weights.versions] if weights.versions else [{}, layer_versions(own)]:
+    possible_versions = [weights.versions] if weights.versions else [{}, layer_versions(own)]
+    for versions in possible_versions:
         try:
             # Through the base class, because TorchScript hides this method.
             with torch.nn.Module.register_load_state_dict_post_hook(module, judge):
@@ -149,6 +178,7 @@ def _load(module: torch.nn.Module, wanted: Weights, weights: StateDict) -> str |
 
 
 def _review(module: torch.nn.Module, view: View, *, needs_extra_state: bool) -> None:
+    """Tell the user what loading changed or left out, and refuse NaN weights and any lack of needed extra state."""
     if view.prefix:
         journal.note(f"Removed the prefix '{view.prefix}' from the weights' names")
     if view.left_out:
@@ -173,7 +203,7 @@ def _review(module: torch.nn.Module, view: View, *, needs_extra_state: bool) -> 
 
 
 def refuse_additions(names: Iterable[str]) -> None:
-    """Name what was added to a model after it was built, from weights that the model has no place for."""
+    """Raise InputError if these weights' names show a PEFT adapter or torch.ao's quantizers, which the model lacks."""
     names = list(names)
     if found := [name for name in names if _ADAPTER.search(name)]:
         raise InputError(
@@ -189,8 +219,9 @@ def refuse_additions(names: Iterable[str]) -> None:
 
 
 def _likely_arguments(wanted: Weights, given: Weights, default_sizes: Mapping[str, int]) -> str:
-    """An --arch-arg for each default size that differs from the weights'."""
-    if differences(wanted, given).keys() != {"of another shape"}:
+    """Return advice such as "Try --arch-arg classes=10" where a default size explains the misfit, or else ""."""
+    problems = differences(wanted, given)
+    if problems.missing or problems.unexpected or not problems.misshapen:
         return ""
     built = {name: tensor for name, tensor in wanted.items() if not torch.nn.parameter.is_lazy(tensor)}
     sizes = {pair for n in built.keys() & given.keys() for pair in zip(built[n].shape, given[n].shape, strict=False)}
@@ -200,10 +231,13 @@ def _likely_arguments(wanted: Weights, given: Weights, default_sizes: Mapping[st
 
 
 def _suggest_prefix(wanted: Weights, given: Weights, architecture: str) -> None:
-    """Where a part of the weights fits, the rest may or may not matter; only the user can say."""
+    """Raise InputError suggesting --key if the weights under one prefix would fit the architecture by themselves.
+
+    Only the user can say whether the rest matters.
+    """
     for prefix in dict.fromkeys(name.partition(".")[0] for name in given):
         part = {name.removeprefix(f"{prefix}."): t for name, t in given.items() if name.startswith(f"{prefix}.")}
-        if part and not differences(wanted, part):
+        if part and differences(wanted, part).count == 0:
             others = first_few((name for name in given if not name.startswith(f"{prefix}.")), 3)
             raise InputError(
                 f"The weights as a whole do not fit {architecture}: those under '{prefix}' do, but {others} would "
@@ -212,6 +246,6 @@ def _suggest_prefix(wanted: Weights, given: Weights, architecture: str) -> None:
 
 
 def _with_tied(wanted: Weights, given: Weights) -> Weights:
-    """safetensors stores a tensor that has several names only once."""
+    """Return the given weights with each tied tensor under all of its names, since safetensors stores it only once."""
     stored = {id(tensor): given[name] for name, tensor in wanted.items() if name in given}
     return {name: stored[id(tensor)] for name, tensor in wanted.items() if id(tensor) in stored} | given

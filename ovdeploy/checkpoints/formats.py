@@ -9,10 +9,12 @@ from typing import Literal
 from ovdeploy.errors import InputError, reject_lfs_pointer
 
 Format = Literal["pickle", "safetensors", "torchscript", "pt2"]
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model"
 
 
 def detect_format(path: Path) -> Format:
+    """Return the format of a torch model's file. Raise InputError if it is missing, empty, cut short or a folder."""
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     if any(path.glob(f"{ADAPTER_WEIGHTS}.*")):

@@ -26,7 +26,9 @@ from ovdeploy.tasks.embedding import Embedding
 from ovdeploy.tasks.reranking import Reranking
 
 # What a checkpoint keeps, in order to build the model again.
-CONFIG, _HEAD, _NO_POOLER = "transformers_config", "sentence_head", "without_pooler"
+CONFIG = "transformers_config"
+_HEAD = "sentence_head"
+_NO_POOLER = "without_pooler"
 _POOLED = {
     "cls": "the first token's output",
     "mean": "the mean of the tokens' outputs",
@@ -42,7 +44,7 @@ _PRETRAINING = re.compile(
 
 
 def load(name: str, options: LoadOptions, weights: Weights | None = None) -> TorchModel:
-    """`name` is a hub id or a folder; `weights` take the place of its own."""
+    """Load a transformers model from a hub id or a folder. Any `weights` are loaded in place of its own."""
     task = task_in(options)
     with journal.quiet():
         transformers = import_extra("transformers", "transformers", "A Hugging Face model")
@@ -66,16 +68,17 @@ def load(name: str, options: LoadOptions, weights: Weights | None = None) -> Tor
 
 
 def task_in(options: LoadOptions) -> str:
-    """The verbs' options hold --task too, which decides what is loaded of an encoder."""
+    """Return the --task in a verb's options, in lower case, or "". It decides how much of an encoder is loaded."""
     return str(options.get("task") or "").strip().lower()
 
 
 def sentence_config(name: str, task: str) -> SentenceConfig | None:
-    """The task "other" asks for the model's raw outputs."""
+    """Return the model's sentence-transformers config, or None if it has none or --task other asks for raw outputs."""
     return None if task == Task.name else SentenceConfig.read(name, functools.partial(_located, name))
 
 
 def _class_of(transformers: Any, config: Any, name: str, task: str, *, pools: bool) -> Any:
+    """Return the transformers class to load the model with. Refuse a generative model, unless --task is other."""
     named = (config.architectures or ["AutoModel"])[0]
     kind = getattr(transformers, named, None)
     if pools or (task == Embedding.name and re.search("For[A-Z]|LMHead", named) and not config.is_encoder_decoder):
@@ -93,7 +96,10 @@ def _class_of(transformers: Any, config: Any, name: str, task: str, *, pools: bo
 
 
 def _check_weights(module: Any, report: Mapping[str, Any], name: str, *, is_cut: bool) -> None:
-    """`is_cut` is for an encoder that was taken from a larger model."""
+    """Raise InputError if transformers' loading `report` shows weights that are missing or left unused.
+
+    `is_cut` says that the module is an encoder taken from a larger model, whose head is meant to be left over.
+    """
     refuse_additions(sorted(report["unexpected_keys"]))
     # wav2vec2 has this only to mask frames in training, and is often saved without it.
     missing = sorted(key for key in report["missing_keys"] if not key.endswith("masked_spec_embed"))
@@ -101,7 +107,8 @@ def _check_weights(module: Any, report: Mapping[str, Any], name: str, *, is_cut:
         module.get_parameter(key).data.zero_()
     if missing and all(key.startswith("pooler.") for key in missing) and module.base_model is module:
         # An encoder that was saved without its pooler.
-        module.pooler, missing = None, []
+        module.pooler = None
+        missing = []
     if missing:
         raise InputError(
             f"The weights of {name} lack {first_few(missing, 3)}, which {type(module).__name__} would fill with "
@@ -128,6 +135,11 @@ def described(
     sentence: SentenceConfig | None = None,
     task: str = "",
 ) -> TorchModel:
+    """Return a loaded transformers module with its metadata, and with what a checkpoint needs to build it again.
+
+    An embedding model also gets its pooling attached. `processors_in` is the folder or hub id with the tokenizer or
+    image processor.
+    """
     module.config.use_cache = False
     metadata = metadata_of(transformers, processors_in, module)
     rebuilding: dict[str, Any] = {
@@ -146,19 +158,17 @@ def described(
         attach(module, rebuilding[_HEAD])
     if _HEAD in rebuilding:
         metadata = dataclasses.replace(metadata, task=Embedding.name)
-    elif (
-        _has_one_score(module)
-        and not module.config.problem_type
-        and not (sentence or _is_cross_encoder(module) or task)
-    ):
-        journal.note("If the model's one score ranks passages, export it with --task reranking")
-    elif _has_one_score(module) and (sentence or _is_cross_encoder(module)):
-        metadata = dataclasses.replace(metadata, task=Reranking.name, labels=None)
-    return TorchModel(module, type(module).__name__ if Path(name).is_dir() else f"hf:{name}", metadata, rebuilding)
+    elif _has_one_score(module):
+        if sentence or _is_cross_encoder(module):
+            metadata = dataclasses.replace(metadata, task=Reranking.name, labels=None)
+        elif not module.config.problem_type and not task:
+            journal.note("If the model's one score ranks passages, export it with --task reranking")
+    architecture = type(module).__name__ if Path(name).is_dir() else f"hf:{name}"
+    return TorchModel(module, architecture, metadata, arguments=rebuilding)
 
 
 def _assumed_pooling(module: Any, metadata: ModelMetadata, task: str) -> str | None:
-    """For a bare encoder whose own outputs hold no embedding."""
+    """Return the pooling mode to assume for an embedding model that names none, or None if it needs no pooling."""
     if (task or metadata.task) != Embedding.name or module.base_model is not module or is_projected(module):
         return None
     if module.main_input_name == "pixel_values":
@@ -177,7 +187,7 @@ def _is_cross_encoder(module: Any) -> bool:
 
 
 def holds(name: str, file: str) -> bool:
-    """Whether a hub id or a folder has `file`."""
+    """Return whether the hub repository or the folder `name` has `file`."""
     return _located(name, file) is not None
 
 
@@ -192,7 +202,7 @@ def _located(name: str, file: str) -> Path | None:
 
 
 def build_empty(name: str, arguments: Mapping[str, Any]) -> TorchModel:
-    """The architecture that `load` described, without weights and without the hub."""
+    """Build a transformers model from the config that a checkpoint stored, without weights and without the hub."""
     with journal.quiet():
         transformers = import_extra("transformers", "transformers", "A Hugging Face model")
         try:

@@ -1,4 +1,4 @@
-"""A transformers model's task, labels and preprocessing, from its class and its own configs."""
+"""Reads a transformers model's task, labels and preprocessing from its class and its configs."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from ovdeploy.tasks.token_classification import TokenClassification
 
 # Two lengths, so that the traced call has padding to mask.
 _EXAMPLE_TEXTS = ["A short sentence.", "A longer sentence, which makes the tokenizer pad the first one to match."]
-# Those whose pooled output is a vector. Others of the name `...Model` are backbones, or need a second input.
+# The image models whose pooled output is a vector. Others named `...Model` are backbones, or need a second input.
 _IMAGE_ENCODERS = tuple(
     f"{family}Model"
     for family in (
@@ -53,7 +53,9 @@ def is_projected(module: Any) -> bool:
 
 
 def metadata_of(transformers: Any, name: str, module: Any) -> ModelMetadata:
-    config, (task, outputs) = module.config, _task_and_outputs(module)
+    """Return a transformers module's task, labels and preprocessing. `name` is where its processor is saved."""
+    config = module.config
+    task, outputs = _task_and_outputs(module)
     names = {int(index): str(label) for index, label in config.id2label.items()} if outputs else {}
     labels = tuple(names.get(index, str(index)) for index in range(max(names, default=-1) + 1))
     if all(label == f"LABEL_{index}" for index, label in enumerate(labels)):
@@ -83,7 +85,8 @@ def metadata_of(transformers: Any, name: str, module: Any) -> ModelMetadata:
 
 
 def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:
-    kind, config = type(module).__name__, module.config
+    kind = type(module).__name__
+    config = module.config
     if kind.endswith(("ForImageClassification", "ForSequenceClassification", "ForAudioClassification")):
         problems = {"multi_label_classification": MultiLabel, "regression": Regression}
         return problems.get(getattr(config, "problem_type", None) or "", Classification).name, ("logits",)
@@ -105,12 +108,16 @@ def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:
 
 
 def _decoder(module: Any) -> str | None:
-    """DETR's last class is "no object". Its successors have a sigmoid for each class instead."""
+    """Return "rt-detr" for a detector with a sigmoid for each class, and None for any other model.
+
+    DETR itself, whose last class is "no object", is recognised later from its outputs.
+    """
     if not type(module).__name__.endswith("ForObjectDetection"):
         return None
     head = getattr(module, "class_labels_classifier", None)
-    last = [part for part in head.modules() if hasattr(part, "out_features")][-1:] if head else []
-    return None if last and last[0].out_features == module.config.num_labels + 1 else "rt-detr"
+    layers = [part for part in head.modules() if hasattr(part, "out_features")] if head else []
+    has_no_object_class = bool(layers) and layers[-1].out_features == module.config.num_labels + 1
+    return None if has_no_object_class else "rt-detr"
 
 
 def _with_images(metadata: ModelMetadata, transformers: Any, name: str, module: Any) -> ModelMetadata:
@@ -161,7 +168,7 @@ def _with_tokenizer(metadata: ModelMetadata, tokenizer: Any, module: Any) -> Mod
 
 
 def position_count(module: Any) -> int:
-    """RoBERTa and its kin number their positions from after the padding token's id."""
+    """Return the most tokens that the model takes, given that RoBERTa's positions start after its padding id."""
     table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
     skipped = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
     return int(getattr(module.config, "max_position_embeddings", _NO_LIMIT) - skipped)
@@ -180,7 +187,8 @@ def _with_audio(metadata: ModelMetadata, transformers: Any, name: str, module: A
         spelled = str.lower if getattr(tokenizer, "do_lower_case", False) else str
         tokens = tokenizer.convert_ids_to_tokens(list(range(module.config.vocab_size)))
         # Phonemes are written apart.
-        after = dict.fromkeys(set(tokens) - set(tokenizer.all_special_tokens), " " * hasattr(tokenizer, "phonemize"))
+        separator = " " if hasattr(tokenizer, "phonemize") else ""
+        after = dict.fromkeys(set(tokens) - set(tokenizer.all_special_tokens), separator)
         labels = tuple(usual.get(token) or spelled(token) + after.get(token, "") for token in tokens)
         metadata = dataclasses.replace(metadata, labels=labels)
     rate = int(extractor.sampling_rate)

@@ -1,4 +1,4 @@
-"""A transformers image processor as a bundle's preprocessing, checked against the tensors that the processor gives."""
+"""Turns a transformers image processor into a bundle's preprocessing, and checks that both give the same tensors."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PROBE_COLOUR = (255, 0, 0)
 
 
 def with_image_processor(metadata: ModelMetadata, processor: Any, channels: int) -> ModelMetadata:
-    """Add the processor's steps to the metadata, or the reason why they cannot be followed."""
+    """Return the metadata with the image processor's steps, or with the reason why a bundle cannot follow them."""
     name = type(processor).__name__.removesuffix("Pil")
     # Swin2SR's processor pads to a whole number of windows, as its model does too. Only the model takes that off again.
     options = {"do_pad": False} if name.startswith("Swin2SR") else {}
@@ -44,8 +44,9 @@ def with_image_processor(metadata: ModelMetadata, processor: Any, channels: int)
 
 
 def _stated(config: Mapping[str, Any], name: str, channels: int) -> ImagePreprocessing:
-    """Return the steps that the processor's settings describe."""
-    size, crop_size = config.get("size") or {}, config.get("crop_size") or {}
+    """Return the preprocessing that an image processor's settings describe."""
+    size = config.get("size") or {}
+    crop_size = config.get("crop_size") or {}
     crop = (crop_size["height"], crop_size["width"]) if config.get("do_center_crop") and "height" in crop_size else None
     resize = size.get("shortest_edge") or ((size["height"], size["width"]) if "height" in size else None)
     if isinstance(resize, int) and name.startswith("Levit"):
@@ -55,14 +56,15 @@ def _stated(config: Mapping[str, Any], name: str, channels: int) -> ImagePreproc
         if resize < 384 or name.startswith("PoolFormer"):
             resize, crop = int(resize / config["crop_pct"]), crop or (resize, resize)
         else:
-            resize, crop = (resize, resize), None
+            resize = (resize, resize)
+            crop = None
     mean, std = (config["image_mean"], config["image_std"]) if config.get("do_normalize") else (0, 1)
     return ImagePreprocessing(
         resize=resize if config.get("do_resize", True) else None,
         longest_side=size.get("longest_edge"),
         crop=crop,
         interpolation=Image.Resampling(config.get("resample", 2)).name.lower(),
-        color="L" if channels == 1 else "BGR" if config.get("do_flip_channel_order") else "RGB",
+        color=_color(channels, is_flipped=bool(config.get("do_flip_channel_order"))),
         mean=tuple(np.atleast_1d(mean).astype(float).tolist()),
         std=tuple(np.atleast_1d(std).astype(float).tolist()),
         rounding="transformers",
@@ -70,30 +72,42 @@ def _stated(config: Mapping[str, Any], name: str, channels: int) -> ImagePreproc
 
 
 def _with_measured_normalisation(spec: ImagePreprocessing, prepare: Prepare) -> ImagePreprocessing | None:
-    """Read the mean, the deviation and the channel order off flat pictures. Return None if no such values fit.
+    """Return `spec` with the mean, deviation and channel order that `prepare` shows on pictures of one colour.
 
     That covers every setting which only scales or shifts, such as `rescale_factor` and EfficientNet's `include_top`.
+    Return None if no such values fit.
     """
 
     def centre_of(colour: tuple[int, int, int]) -> Array:
         planes = prepare(Image.new("RGB", _PROBE_SIZES[0], colour)).astype(np.float64)
         return planes[:, planes.shape[1] // 2, planes.shape[2] // 2] if planes.ndim == 3 else np.zeros(0)
 
-    black, white, grey = centre_of((0, 0, 0)), centre_of((255, 255, 255)), centre_of((51, 51, 51))
+    black = centre_of((0, 0, 0))
+    white = centre_of((255, 255, 255))
+    grey = centre_of((51, 51, 51))
     span = white - black
     if len(span) != spec.channels or not (span > 0).all() or not np.allclose((grey - black) / span, 0.2, atol=0.005):
         return None
     is_flipped = spec.channels == 3 and ((centre_of(_PROBE_COLOUR) - black) / span).argmax() == 2
     return dataclasses.replace(
         spec,
-        color="L" if spec.channels == 1 else "BGR" if is_flipped else "RGB",
+        color=_color(spec.channels, is_flipped=bool(is_flipped)),
+        # Adding zero turns -0.0 into 0.0.
         mean=tuple(float(f"{value:.6g}") + 0 for value in -black / span),
         std=tuple(float(f"{value:.6g}") for value in 1 / span),
     )
 
 
+def _color(channels: int, *, is_flipped: bool) -> str:
+    if channels == 1:
+        return "L"
+    return "BGR" if is_flipped else "RGB"
+
+
 def _agrees(spec: ImagePreprocessing, prepare: Prepare, size: tuple[int, int]) -> bool:
+    """Return whether `spec` and the processor's `prepare` give the same tensor for a random picture of this size."""
     coarse = np.random.default_rng(0).integers(0, 256, (size[1] // 10, size[0] // 10, 3), np.uint8)
     image = Image.fromarray(coarse).resize(size, Image.Resampling.BILINEAR)
-    ours, theirs = preprocess_image(image, spec)[0], prepare(image)
+    ours = preprocess_image(image, spec)[0]
+    theirs = prepare(image)
     return bool(ours.shape == theirs.shape and np.abs(ours - theirs).max() <= _LEVELS_APART / 255 / min(spec.std))

@@ -1,4 +1,4 @@
-"""From whatever names a torch model to a module of our own, in evaluation mode, on the CPU, in FP32."""
+"""Loads a torch model from a module, a file, a folder or a hub name."""
 
 from __future__ import annotations
 
@@ -32,6 +32,10 @@ _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 def load_model(source: Any, options: LoadOptions) -> TorchModel:
+    """Load `source` as a module that ovdeploy may change: in evaluation mode, on the CPU, and in float32.
+
+    `source` is a module, which is copied, or a path or a hub name.
+    """
     if isinstance(source, TorchModel):
         return source
     # Building a model draws random numbers; the caller's sequence must not notice.
@@ -55,9 +59,7 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
         from ovdeploy.checkpoints.adapters import merged
 
         module = merged(module)
-    learns = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
-    # A model that is frozen as a whole was only made ready for inference.
-    frozen = frozenset(name for name in learns if not learns[name]) if any(learns.values()) else frozenset()
+    frozen = _frozen_parameters(module)
     for parameter in module.parameters():
         parameter.requires_grad_(False)
     if uses_torch_ao(module):
@@ -69,13 +71,22 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
     return dataclasses.replace(model, module=module, frozen=frozen, path=path, in_float64=in_float64)
 
 
+def _frozen_parameters(module: torch.nn.Module) -> frozenset[str]:
+    """Return the names of the parameters that the module's author excluded from training."""
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        # A model that is frozen as a whole was only made ready for inference.
+        return frozenset()
+    return frozenset(name for name, parameter in module.named_parameters() if not parameter.requires_grad)
+
+
 def _load(source: Any, options: LoadOptions) -> TorchModel:
     arguments = options.get("arch_args") or {}
     if isinstance(source, torch.nn.Module):
         return _copy_of(source)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"The model must be a torch.nn.Module, a path or a hub name, not {type(source).__name__}.")
-    name, path = os.fspath(source), Path(source)
+    name = os.fspath(source)
+    path = Path(source)
     if name.startswith(("timm:", "torchvision:", "hf:timm/")):
         return build_architecture(name.replace("hf:", "timm:hf-hub:"), arguments, None)
     if adapter := _adapter_named(name):
@@ -100,7 +111,7 @@ def _load(source: Any, options: LoadOptions) -> TorchModel:
 
 
 def _adapter_named(name: str) -> str | None:
-    """The hub id or the folder of the PEFT adapter that `name` is, or is the weights of."""
+    """Return the hub id or folder of the PEFT adapter that `name` refers to, or None if it is not an adapter."""
     if name.startswith("hf:"):
         name = name.removeprefix("hf:")
         return name if hugging_face.holds(name, ADAPTER_CONFIG) else None
@@ -119,6 +130,7 @@ def _copy_of(module: torch.nn.Module) -> TorchModel:
 
 
 def copy_module(module: torch.nn.Module) -> torch.nn.Module:
+    """Return a deep copy of the module, even if it keeps computed tensors as attributes."""
     # weight_norm and pruning keep computed tensors as attributes, which deepcopy refuses.
     replaced: dict[int, Any] = {
         id(value): value.detach().clone()
@@ -136,6 +148,7 @@ def copy_module(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel:
+    """Choose the weights in a checkpoint, find and build their architecture, and load them into it."""
     key, weights = checkpoint.choose(options.get("key"))
     if checkpoint.own:
         return restore_own(checkpoint.path, checkpoint.own, weights, options)
@@ -161,14 +174,18 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel
         plain = float_weights(weights)
         if options.get("float_weights"):
             journal.note("Taking the float weights, without NNCF's quantizers and masks")
-            compression, weights = None, plain
+            compression = None
+            weights = plain
         else:
             require_restorable(compression, checkpoint)
-    spec, arguments = options.get("arch"), dict(options.get("arch_args") or {})
+    spec = options.get("arch")
+    arguments = dict(options.get("arch_args") or {})
     if spec is None and key not in checkpoint.pickled_classes:
         refuse_additions(plain)
-    if spec is None and not compression and (model := _from_config_beside(checkpoint.path, plain, arguments)):
-        return model
+    if spec is None and not compression:
+        model = _from_config_beside(checkpoint.path, plain, arguments)
+        if model is not None:
+            return model
     if spec is None:
         from ovdeploy.checkpoints.recognition import recognise
 
@@ -191,7 +208,10 @@ def _config_in(folder: Path) -> dict[str, Any]:
 
 
 def _from_config_beside(path: Path, weights: Weights, arguments: dict[str, Any]) -> TorchModel | None:
-    """The model that timm's or transformers' config.json describes, if these are its weights."""
+    """Load the weights into the timm or transformers model that the config.json beside them describes.
+
+    Return None if there is no such file, or if it is for other weights.
+    """
     config = _config_in(path.parent)
     try:
         if isinstance(config.get("pretrained_cfg"), dict) and str(config.get("architecture")).isidentifier():

@@ -35,16 +35,18 @@ class _SkipInitialisation(TorchFunctionMode):
 
 
 def build_on_meta(build: Callable[[], torch.nn.Module], weights: Weights) -> torch.nn.Module | None:
-    """The module with its parameters on the meta device, or None if `weights` lack their shapes."""
+    """Build a module without memory for its parameters. Return None once it needs shapes that `weights` lack."""
     unclaimed = Counter(tensor.shape for tensor in weights.values())
-    strays, thread = 0, threading.get_ident()
+    strays = 0
+    thread = threading.get_ident()
 
     def to_meta(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> Any:
         nonlocal strays
         if threading.get_ident() != thread or parameter.is_meta:
             return parameter
         unclaimed[parameter.shape] -= 1
-        strays += unclaimed[parameter.shape] < 0
+        if unclaimed[parameter.shape] < 0:
+            strays += 1
         if strays > _STRAY_PARAMETERS:
             raise _ShapeMismatch
         return torch.nn.Parameter(torch.empty(parameter.shape, device="meta"), requires_grad=False)

@@ -1,4 +1,4 @@
-"""What a model's origin says about how to use it."""
+"""Holds what a model's library or checkpoint says about how to use it, such as its task, labels and preprocessing."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ EXAMPLE = "ovdeploy_example"
 
 
 class Arguments(NamedTuple):
-    """An example with explicit positional and keyword arguments for forward."""
+    """An example call of a module's forward, as positional and keyword arguments."""
 
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -32,6 +32,8 @@ class Unfollowed:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What a model's library or checkpoint says about how to use it. Whatever is unknown keeps its default."""
+
     preprocessing: Modality | None = None
     # Whether the preprocessing is only the architecture's usual one, not read from the model's own config.
     guessed: bool = True
@@ -62,7 +64,7 @@ class ModelMetadata:
 
 
 def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names and WordNet ids of ImageNet's 1,000 classes."""
+    """Return the names and the WordNet ids of ImageNet's 1,000 classes."""
     from torchvision.models import ResNet18_Weights
 
     return tuple(ResNet18_Weights.DEFAULT.meta["categories"]), imagenet_ids()

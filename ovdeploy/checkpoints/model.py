@@ -1,4 +1,4 @@
-"""A loaded torch model."""
+"""Defines `TorchModel`, a loaded torch module together with what is known about it."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from ovdeploy.checkpoints.torch_internals import uses_torch_ao
 
 @dataclass(frozen=True)
 class TorchModel:
+    """A loaded torch module, with its architecture's name, its metadata and the file that it came from."""
+
     module: torch.nn.Module = field(repr=False)
     architecture: str
     metadata: ModelMetadata = field(default_factory=ModelMetadata)
@@ -31,7 +33,7 @@ class TorchModel:
 
 
 def precision_of(module: torch.nn.Module) -> str:
-    """The arithmetic that `module` does, or that its fake quantizers simulate."""
+    """Return "int8" if the module quantizes its activations or simulates that, and "fp32" otherwise."""
     if uses_torch_ao(module):
         from ovdeploy.checkpoints.ao_quantizers import rounds_activations
 

@@ -1,4 +1,4 @@
-"""The private parts of NNCF that ovdeploy relies on."""
+"""Wraps the private parts of NNCF that ovdeploy relies on, so that an upgrade can break only this module."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _extensions() -> tuple[Any, ...]:
 
 
 def use_plain_kernels() -> None:
-    """Run quantizers on plain torch from now on. NNCF would otherwise build a C++ extension."""
+    """Make NNCF run its quantizers in plain torch from now on, instead of building a C++ extension."""
     from nncf.torch.function_hook.hook_storage import HookStorage
 
     # NNCF adds this as a child of the model, which an nn.Sequential then calls.
@@ -35,7 +35,7 @@ def use_plain_kernels() -> None:
 
 @contextlib.contextmanager
 def reference_kernels() -> Iterator[None]:
-    """The same, for a while."""
+    """Make NNCF run its quantizers in plain torch inside the block, and restore its own kernels afterwards."""
     before = [(extension, extension._loaded_namespace) for extension in _extensions()]
     use_plain_kernels()
     try:
@@ -46,7 +46,7 @@ def reference_kernels() -> Iterator[None]:
 
 
 def runnable(module: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
-    """The context in which `module` runs without a compiler; NNCF is not imported for one that lacks it."""
+    """Return a context in which the module's NNCF quantizers, if it has any, run without a C++ compiler."""
     return reference_kernels() if quantizers(module) else contextlib.nullcontext()
 
 
@@ -55,7 +55,7 @@ def is_wrapped(module: torch.nn.Module) -> bool:
 
 
 def nncf_config_of(module: torch.nn.Module) -> dict[str, Any] | None:
-    """What places the quantizers, as JSON data; NNCF's own form holds enums."""
+    """Return the config that places the module's NNCF quantizers, as JSON data, or None if NNCF has not wrapped it."""
     if not is_wrapped(module):
         return None
     with journal.quiet():
@@ -66,17 +66,21 @@ def nncf_config_of(module: torch.nn.Module) -> dict[str, Any] | None:
 
 
 def make_picklable(module: torch.nn.Module) -> None:
-    """NNCF's quantizers hold a local class and a lambda, which torch.save refuses."""
+    """Replace the local class and the lambda that NNCF's quantizers hold, so that torch.save accepts the module."""
     for quantizer in quantizers(module, disabled_too=True).values():
         # It only sets a flag that nothing reads.
-        if listener := vars(quantizer).pop("load_listener", None):
+        listener = vars(quantizer).pop("load_listener", None)
+        if listener:
             listener.close()
             quantizer._load_state_dict_post_hooks.clear()
             quantizer.register_load_state_dict_post_hook(_SetLevels())
 
 
 class _SetLevels:
-    """What NNCF's lambda does after a load. Unpickling it also spares that process the need for a compiler."""
+    """A picklable load hook that sets a quantizer's levels, in place of NNCF's lambda.
+
+    Unpickling it also switches that process to the plain kernels, which need no compiler.
+    """
 
     def __call__(self, quantizer: Any, _: object) -> None:
         quantizer.set_levels()
@@ -94,7 +98,7 @@ def _unpickled_hook() -> _SetLevels:
 
 
 def hooks_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """Everything that NNCF has put into a wrapped module."""
+    """Return the quantizers, masks and other hooks that NNCF has put into a wrapped module, by name."""
     return dict(getattr(module, HOOKS).named_hooks(remove_duplicate=False))
 
 
@@ -110,24 +114,27 @@ def remove_quantizer(module: torch.nn.Module, name: str) -> None:
 
 
 def switch_quantizer(quantizer: Any, *, on: bool) -> None:
-    """Unlike NNCF's own switch, this leaves requires_grad alone, which DDP reads only once."""
+    """Turn a quantizer on or off. Unlike NNCF's own switch, this leaves requires_grad alone, which DDP reads once."""
     quantizer.enabled.fill_(int(on))
 
 
 def narrow_to_seven_bits(quantizer: Any) -> None:
-    """NNCF's own 7-bit weights have 8 bits and a range twice too wide, so training can take them past 7 bits."""
+    """Make a weight quantizer a true 7-bit one, by setting its bits and halving its range.
+
+    NNCF's own 7-bit weights have 8 bits and a range twice too wide, so training can take them past 7 bits.
+    """
     quantizer.num_bits = 7
     for parameter in range_parameters(quantizer):
         parameter.detach().div_(2)
 
 
 def range_parameters(quantizer: Any) -> list[torch.nn.Parameter]:
-    """What sets a quantizer's range. Scaling them all scales the range."""
+    """Return the parameters that set a quantizer's range. Scaling them all scales the range."""
     return [parameter for parameter in quantizer.parameters() if parameter.is_floating_point()]
 
 
 def quantizers(module: torch.nn.Module, *, disabled_too: bool = False) -> dict[str, Any]:
-    """The enabled quantizers of an NNCF-wrapped module, by every name they have."""
+    """Return the module's enabled NNCF quantizers, under every name that they have."""
     if not any(type(part).__module__.startswith("nncf.") for part in module.modules()):
         return {}
     from nncf.torch.quantization.layers import BaseQuantizer
@@ -140,7 +147,8 @@ def quantizers(module: torch.nn.Module, *, disabled_too: bool = False) -> dict[s
 
 
 def quantizer_grid(quantizer: Any) -> tuple[int, int, torch.Tensor, torch.Tensor, int | None]:
-    """The lowest and highest integer, the scales, the zero points, and the channel axis if there is one."""
+    """Return a quantizer's lowest and highest integer, its scales, its zero points, and its channel axis or None."""
     _, _, scale, zero_point = quantizer.get_parameters_for_torch_fq()
     axes = [axis for axis, size in enumerate(quantizer.scale_shape) if size > 1]
-    return quantizer.level_low, quantizer.level_high, scale.flatten(), zero_point.flatten(), axes[0] if axes else None
+    channel_axis = axes[0] if axes else None
+    return quantizer.level_low, quantizer.level_high, scale.flatten(), zero_point.flatten(), channel_axis

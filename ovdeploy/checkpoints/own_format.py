@@ -1,4 +1,4 @@
-"""ovdeploy's own checkpoint: one safetensors file with JSON in its header. docs/formats.md describes it."""
+"""Writes and reads ovdeploy's own checkpoint: one safetensors file with JSON in its header (see docs/formats.md)."""
 
 from __future__ import annotations
 
@@ -53,7 +53,10 @@ class Stored:
 def write_checkpoint(
     path: StrPath, model: TorchModel, recipe: Mapping[str, Any] | None = None, training: Any = None
 ) -> Path:
-    """Write the model with no sample and no file's name. Only an earlier checkpoint of ours is replaced."""
+    """Write the model as one of ovdeploy's checkpoints, with no sample and no file's name in it.
+
+    An existing file is replaced only if ovdeploy wrote it.
+    """
     if Path(path).is_file() and not is_own_checkpoint(Path(path)):
         raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another name.")
     state = model.module.state_dict()
@@ -74,10 +77,11 @@ def write_checkpoint(
 
 
 def write_stored(path: StrPath, weights: Mapping[str, torch.Tensor], stored: Stored) -> None:
-    """Write what `parse_checkpoint` returns."""
+    """Write a checkpoint file from its two parts: the weights, and everything that is stored beside them."""
     from safetensors.torch import save
 
-    tensors, extra_state = dict(weights), {}
+    tensors = dict(weights)
+    extra_state = {}
     for name, item in stored.extra_state.items():
         try:
             extra_state[name] = flatten(item, tensors, _NOT_WEIGHTS)
@@ -101,7 +105,7 @@ def write_stored(path: StrPath, weights: Mapping[str, torch.Tensor], stored: Sto
 
 
 def _inputs(metadata: ModelMetadata, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """Return the header's `inputs`, and add the example's tensors to `tensors`."""
+    """Return the header's description of the model's inputs and task, and add the example's tensors to `tensors`."""
     example = metadata.example
     if example is not None and not metadata.example_is_made_up:
         # Where there is no stand-in, export asks for an example again.
@@ -117,7 +121,7 @@ def _inputs(metadata: ModelMetadata, tensors: dict[str, torch.Tensor]) -> dict[s
 
 
 def is_own_checkpoint(path: Path) -> bool:
-    """Return whether the file has our header. A tool that edits the tensors writes a file without it."""
+    """Return whether the file is a checkpoint that ovdeploy wrote, and that no other tool has saved again."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -130,7 +134,7 @@ def is_own_checkpoint(path: Path) -> bool:
 def parse_checkpoint(
     path: Path, header: str, tensors: Mapping[str, torch.Tensor]
 ) -> tuple[dict[str, torch.Tensor], Stored]:
-    """The weights, and the rest."""
+    """Split one of ovdeploy's checkpoints into the model's weights and everything that is stored beside them."""
     try:
         stored = json.loads(header)
         if (version := stored["format_version"]) <= FORMAT_VERSION:

@@ -1,4 +1,4 @@
-"""Models that were saved with their own graph: TorchScript, .pt2, and whole pickled modules."""
+"""Loads models that were saved with their own code: TorchScript, .pt2 programs, and whole pickled modules."""
 
 from __future__ import annotations
 
@@ -30,15 +30,17 @@ def load_torchscript(path: Path) -> TorchModel:
 
 
 def _refuse_training_mode(path: Path, operator: str, arguments: Sequence[Any]) -> None:
-    """Tracing writes the mode into the graph, where eval() no longer reaches it."""
+    """Raise InputError if this call is a dropout or a batch norm traced in training mode, which eval() cannot undo."""
     drops = operator.rstrip("_").endswith("dropout") and arguments[2] is True and arguments[1] != 0
-    if drops or (operator == "batch_norm" and arguments[5] is True and arguments[3] is not None):
+    updates_statistics = operator == "batch_norm" and arguments[5] is True and arguments[3] is not None
+    if drops or updates_statistics:
         raise InputError(
             f"{path} was saved in training mode, which its {operator} keeps. Call eval() before saving it."
         )
 
 
 def load_pt2(path: Path, *, trusted: bool) -> TorchModel:
+    """Load a torch.export program with its example and free axes. Refuse an untrusted one that holds code."""
     if not trusted and (found := find_code(path)):
         raise InputError(
             f"{path} holds {found}, which loading could run as code. If you trust it, pass --trust-pickle."
@@ -60,13 +62,15 @@ def load_pt2(path: Path, *, trusted: bool) -> TorchModel:
         for position, tensor in enumerate(value for value in inputs if isinstance(value, torch.Tensor))
     }
     args, kwargs = program.example_inputs or ((), {})
-    example: Any = ((*args, kwargs) if args else kwargs) if kwargs else args
+    example: Any = args
+    if kwargs:
+        example = (*args, kwargs) if args else kwargs
     metadata = ModelMetadata(example=example or None, free_axes=free_axes, shapes_are_final=True)
     return TorchModel(module, "torch.export", metadata)
 
 
 def unpickle(path: Path) -> Any:
-    """Runs whatever code the file names, so it is only for files that the user has called trusted."""
+    """Load a file with torch's full unpickler, which runs any code in it. Use it only on files that the user trusts."""
     try:
         with journal.quiet(), searching(Path.cwd()), searching(path.parent), path.open("rb") as file:
             return torch.load(file, map_location="cpu", weights_only=False)
@@ -78,7 +82,9 @@ def unpickle(path: Path) -> Any:
 
 
 def unpickle_module(path: Path, key: str) -> TorchModel:
+    """Unpickle a file that the user trusts, and return the module that it holds under the dotted `key`."""
     found = unpickle(path)
-    for part in key.split(".") if key else ():
+    path_inside = key.split(".") if key else []
+    for part in path_inside:
         found = found[part] if isinstance(found, Mapping) else getattr(found, part)
     return TorchModel(found, type(found).__name__)

@@ -28,6 +28,7 @@ _RAW_DATA = re.compile(r"(weight|tensor)_\d+|version|byteorder|archive_\w+|seria
 
 
 def find_code(path: Path) -> str | None:
+    """Return a description of the first thing in a .pt2 archive that loading could run as code, or None."""
     try:
         with zipfile.ZipFile(path) as archive:
             return next((found for name in archive.namelist() for found in _in_entry(archive, name)), None)
@@ -55,7 +56,8 @@ def _in_json(value: Any, key: str) -> Iterator[str]:
         yield "pickled objects"
     elif isinstance(value, dict):
         for name, item in value.items():
-            yield from _in_json(name, "") if not _is_arithmetic(name) else ()
+            if not _is_arithmetic(name):
+                yield from _in_json(name, "")
             yield from _in_json(item, name)
     elif isinstance(value, list):
         for item in value:
@@ -63,14 +65,20 @@ def _in_json(value: Any, key: str) -> Iterator[str]:
     elif isinstance(value, str):
         if key in ("in_spec", "out_spec", "context") and value.startswith(("[", "{")):
             yield from _in_json(json.loads(value), "")
-        elif not (_is_arithmetic if key == "expr_str" else (_OPERATORS if key == "target" else _PLAIN_TEXT).fullmatch)(
-            value
-        ):
+        elif not _is_harmless(value, key):
             yield f"the text {value[:60]!r}"
 
 
+def _is_harmless(text: str, key: str) -> bool:
+    """Return whether the loader would take `text`, stored under this JSON `key`, as data and not as code."""
+    if key == "expr_str":
+        return _is_arithmetic(text)
+    allowed = _OPERATORS if key == "target" else _PLAIN_TEXT
+    return allowed.fullmatch(text) is not None
+
+
 def _is_arithmetic(text: str) -> bool:
-    """Whether `text` only combines numbers and symbols through SymPy's own classes."""
+    """Return whether `text` is an expression that only combines numbers and symbols through SymPy's own classes."""
     try:
         nodes = list(ast.walk(ast.parse(text, mode="eval")))
     except SyntaxError:

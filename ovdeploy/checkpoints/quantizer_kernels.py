@@ -1,6 +1,6 @@
-"""The arithmetic of NNCF's quantizers in plain torch, so that training needs no compiler.
+"""Computes NNCF's quantizers in plain torch, so that training needs no compiler.
 
-These take the place of its C++ and CUDA extensions, and touch each tensor half as often as its own fallback.
+These functions take the place of its C++ and CUDA extensions, and touch each tensor half as often as its own fallback.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from torch import Tensor
 
 
 def forward(x: Tensor, low: Tensor, span: Tensor, levels: int) -> Tensor:
+    """Round `x` to the nearest of `levels` evenly spaced values, from `low` to `low + span`."""
     scale = (levels - 1) / span.float()
     return _integers(x, low, scale, levels).div_(scale).to(x.dtype)
 
@@ -17,8 +18,9 @@ def forward(x: Tensor, low: Tensor, span: Tensor, levels: int) -> Tensor:
 def backward(
     gradient: Tensor, x: Tensor, low: Tensor, span: Tensor, levels: int, level_low: int, *_: object
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the input, of the range's low end and of its size, by the straight-through estimator."""
-    scale, high = (levels - 1) / span.float(), low + span
+    """Return a quantizer's straight-through gradients for its input, its range's low end and its range's width."""
+    scale = (levels - 1) / span.float()
+    high = low + span
     if low.numel() == 1:
         passed = torch.ops.aten.hardtanh_backward(gradient, x, low.item(), high.item())
     else:
@@ -36,7 +38,8 @@ def backward(
 
 
 def _integers(x: Tensor, low: Tensor, scale: Tensor, levels: int) -> Tensor:
-    least, scaled = (low * scale).round(), x.float() * scale
+    least = (low * scale).round()
+    scaled = x.float() * scale
     if least.numel() == 1:
         return scaled.clamp_(least.item(), least.item() + levels - 1).round_()
     return scaled.clamp_(least, least + levels - 1).round_()

@@ -29,18 +29,19 @@ _MAX_DEPTH = 3
 
 
 class StateDict(Weights):
-    """Weights, with the rest of what load_state_dict reads: entries that are not tensors, and each layer's version."""
+    """A dict of weights that also carries what else load_state_dict reads: other entries, and layers' versions."""
 
     def __init__(self, tensors: Weights, others: Mapping[str, Any], versions: Mapping[str, Any]) -> None:
         super().__init__(tensors)
-        self.others, self.versions = others, versions
+        self.others = others
+        self.versions = versions
 
     @classmethod
     def of(cls, weights: Weights) -> StateDict:
         return weights if isinstance(weights, StateDict) else cls(weights, {}, {})
 
     def renamed(self, rename: Callable[[str], str | None]) -> StateDict:
-        """Without the entries for which `rename` gives None."""
+        """Return a copy with each entry renamed by `rename`, leaving out the entries for which it gives None."""
 
         def moved(entries: Mapping[str, Any]) -> dict[str, Any]:
             return {new: item for name, item in entries.items() if (new := rename(name)) is not None}
@@ -49,11 +50,14 @@ class StateDict(Weights):
         return StateDict(moved(self), moved(self.others), {name.rstrip("."): v for name, v in versions.items()})
 
     def under(self, prefix: str) -> StateDict:
+        """Return the entries whose names begin with `prefix`, with that prefix removed."""
         return self.renamed(lambda name: name.removeprefix(prefix) if name.startswith(prefix) else None)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The content of a checkpoint file: its sets of weights, and what was saved beside them."""
+
     path: Path
     format: str
     # Every state dict in the file, under its dotted key; "" is the file itself.
@@ -67,16 +71,20 @@ class Checkpoint:
 
     @property
     def usual_keys(self) -> list[str]:
-        """The key to take by default, or several where none stands out."""
+        """Return the key of the weights to take by default, or several keys where none stands out."""
         keys = list(self.state_dicts)
         usual = [key for name in _USUAL_KEYS for key in keys if key == name]
         return usual[:1] or [key for key in keys if "ema" not in key.lower()] or keys
 
     def choose(self, key: str | None = None) -> tuple[str, Weights]:
-        """The weights under `key`, which may go on into a prefix of their names, or the usual ones."""
+        """Return a key and the weights under it: those that `key` names, or else the usual ones.
+
+        `key` may go on into a prefix of the weights' names, as in "state_dict.backbone".
+        """
         if key is not None:
             return key, self._under(key)
-        keys, candidates = list(self.state_dicts), self.usual_keys
+        keys = list(self.state_dicts)
+        candidates = self.usual_keys
         if len(candidates) > 1:
             raise InputError(f"{self.path} holds several sets of weights: {first_few(keys)}. Choose with --key.")
         return candidates[0], self.state_dicts[candidates[0]]
@@ -86,7 +94,8 @@ class Checkpoint:
             return self.state_dicts[key]
         for outer, weights in self.state_dicts.items():
             prefix = key.removeprefix(f"{outer}.").rstrip(".") + "."
-            if inner := StateDict.of(weights).under(prefix):
+            inner = StateDict.of(weights).under(prefix)
+            if inner:
                 return inner
         keys = [name for name in self.state_dicts if name]
         present = f"it has {first_few(keys)}" if keys else "it is a bare state dict"
@@ -94,11 +103,12 @@ class Checkpoint:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """The numbers and texts beside the weights, under dotted keys."""
+        """Return the numbers and texts that were saved beside the weights, such as the epoch, under dotted keys."""
         return dict(_scalars(self.extras, "", _MAX_DEPTH))
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Read a pickle or safetensors file as a `Checkpoint`, without running any code from it."""
     kind = detect_format(path)
     content = read_content(path)
     header = _safetensors_header(path) if kind == "safetensors" else {}
@@ -111,7 +121,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def checkpoint_of(content: Any, path: Path) -> Checkpoint:
-    """From what torch.load would return."""
+    """Find the state dicts in `content`, which is what torch.load would return, and return them as a `Checkpoint`."""
     found = dict(_state_dicts(content, "", _MAX_DEPTH))
     modules = {key: item for key, item in found.items() if is_module_state(item)}
     state_dicts = found | {key: dict(module_tensors(item)) for key, item in modules.items()}
@@ -122,11 +132,11 @@ def checkpoint_of(content: Any, path: Path) -> Checkpoint:
     if isinstance(content, Mapping) and not is_module_state(content):
         extras = {key: item for key, item in content.items() if key not in state_dicts.get("", ())}
     classes = {key: getattr(item, "class_name", "") for key, item in modules.items()}
-    return Checkpoint(path, "torch", state_dicts, extras, classes)
+    return Checkpoint(path=path, format="torch", state_dicts=state_dicts, extras=extras, pickled_classes=classes)
 
 
 def was_written_by_a_verb(path: Path) -> bool:
-    """Only such a file may be replaced; one from save_checkpoint is the user's."""
+    """Return whether one of ovdeploy's verbs wrote this checkpoint. A file from save_checkpoint does not count."""
     try:
         return "verb" in json.loads(_safetensors_header(path)[HEADER_KEY])["recipe"]
     # safetensors has an error type of its own.
@@ -149,6 +159,7 @@ def _own(path: Path, header: str, tensors: Weights) -> Checkpoint:
 
 
 def read_content(path: Path) -> Any:
+    """Return whatever a pickle or safetensors file holds, with inert stand-ins for objects of other classes."""
     kind = detect_format(path)
     try:
         with journal.quiet():
@@ -170,7 +181,7 @@ def read_content(path: Path) -> Any:
 
 
 def _state_dicts(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
-    """Each state dict, and each pickled module, with its key."""
+    """Yield the dotted key and the content of each state dict and each pickled module inside `value`."""
     if is_module_state(value):
         yield key, value
         return
@@ -189,9 +200,8 @@ def _state_dicts(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:
     # A best accuracy or a loss history is often a tensor too; a layer's tensors have other names.
     is_all_of_it = not nested and len(tensors.keys() - {EXTRA_STATE}) == len(value.keys() - {EXTRA_STATE})
     versions = layer_versions(value)
-    if tensors and (
-        versions or (is_all_of_it and key in _USUAL_KEYS) or any("." in n or n == "weight" for n in tensors)
-    ):
+    has_layer_names = any("." in name or name == "weight" for name in tensors)
+    if tensors and (versions or has_layer_names or (is_all_of_it and key in _USUAL_KEYS)):
         others = {name: item for name, item in items.items() if name not in tensors}
         weights = {n: t if isinstance(t, torch.Tensor) else torch.tensor(t) for n, t in tensors.items()}
         yield key, StateDict(weights, others, versions)

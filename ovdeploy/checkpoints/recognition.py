@@ -20,6 +20,10 @@ _NAMING_KEY = re.compile(r"(^|\.)(arch|architecture|model|model_name|backbone|ne
 
 
 def recognise(checkpoint: Checkpoint, weights: Weights, pickled: str | None) -> str:
+    """Return the torchvision or timm architecture that the weights fit, in the form of --arch, or raise InputError.
+
+    `pickled` names the class of a whole module in the file, for the error's advice.
+    """
     libraries: dict[str, ModuleType] = {"torchvision": torchvision_models}
     if importlib.util.find_spec("timm"):
         libraries["timm"] = timm_models
@@ -53,6 +57,7 @@ def recognise(checkpoint: Checkpoint, weights: Weights, pickled: str | None) -> 
 
 
 def _compute_alike(specs: list[str], weights: Weights) -> bool:
+    """Return whether these architectures all have one preprocessing, and give one output with these weights."""
     first = None
     for spec in specs:
         model = build_architecture(spec, {}, weights)
@@ -62,7 +67,9 @@ def _compute_alike(specs: list[str], weights: Weights) -> bool:
         batch = torch.randn(1, images.channels, *images.size, generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
             output = model.module.eval()(batch)
-        first = first or (images, output)
-        if images != first[0] or not torch.allclose(output, first[1], rtol=1e-4, atol=0):
+        if first is None:
+            first = (images, output)
+        first_images, first_output = first
+        if images != first_images or not torch.allclose(output, first_output, rtol=1e-4, atol=0):
             return False
     return True

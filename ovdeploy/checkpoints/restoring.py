@@ -24,6 +24,7 @@ from ovdeploy.errors import InputError
 
 
 def restore_own(path: Path, stored: Stored, weights: Weights, options: LoadOptions) -> TorchModel:
+    """Rebuild the model in one of ovdeploy's checkpoints, with its weights, quantizers and metadata."""
     model = _build(path, stored, float_weights(weights), options)
     fill(model.module, stored, weights, model.architecture, float_only=options.get("float_weights", False))
     example = stored.metadata.example
@@ -36,7 +37,7 @@ def restore_own(path: Path, stored: Stored, weights: Weights, options: LoadOptio
 
 
 def fill(module: torch.nn.Module, stored: Stored, weights: Weights, name: str, *, float_only: bool = False) -> None:
-    """Turn a freshly built module into the stored one."""
+    """Give a freshly built module a checkpoint's layer sizes, quantizers and weights, in place."""
     if not module.state_dict().keys() <= weights.keys():
         bake(module)
     resize(module, stored.sizes, weights)
@@ -48,7 +49,8 @@ def fill(module: torch.nn.Module, stored: Stored, weights: Weights, name: str, *
 
 
 def _build(path: Path, stored: Stored, weights: Weights, options: LoadOptions) -> TorchModel:
-    spec, given = options.get("arch"), dict(options.get("arch_args") or {})
+    spec = options.get("arch")
+    given = dict(options.get("arch_args") or {})
     if spec is None and stored.arguments and hugging_face.CONFIG in stored.arguments:
         return hugging_face.build_empty(stored.architecture, stored.arguments)
     arguments = storable(stored.arguments or {})
@@ -62,4 +64,6 @@ def _build(path: Path, stored: Stored, weights: Weights, options: LoadOptions) -
             )
         spec = stored.architecture
     is_same = Path(spec).name == stored.architecture
-    return build_architecture(spec, (arguments or {}) | given if is_same else given, weights)
+    if is_same:
+        given = (arguments or {}) | given
+    return build_architecture(spec, given, weights)

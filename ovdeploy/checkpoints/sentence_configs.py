@@ -21,12 +21,15 @@ from ovdeploy.tasks.embedding import COSINE, DISTANCES, DOT
 
 # From a path inside the model's folder or hub repository to the file, if there is one.
 Locate = Callable[[str], Path | None]
+_FIRST_MODULES = ("Transformer", "Pooling")
 _VECTORS = "sentence_embedding"
 _OTHER_LIMITS = ("query_length", "document_length", "processing_kwargs")
 
 
 @dataclass(frozen=True)
 class SentenceConfig:
+    """The settings that sentence-transformers saved with a model: its encoder's, and those of the modules after it."""
+
     locate: Locate
     # The folder of the transformers model, inside the whole.
     subfolder: str
@@ -37,12 +40,17 @@ class SentenceConfig:
 
     @classmethod
     def read(cls, name: str, locate: Locate) -> SentenceConfig | None:
-        if not (listed := _json(locate, "modules.json")):
+        """Read a model's sentence-transformers files, or return None if it has none. Refuse what a bundle cannot
+        follow.
+        """
+        listed = _json(locate, "modules.json")
+        if not listed:
             return None
-        first, *later = modules = [(module["type"], module["path"]) for module in listed]
-        whole, order = _json(locate, "config_sentence_transformers.json"), ("Transformer", "Pooling")
+        modules = [(module["type"], module["path"]) for module in listed]
+        (_, subfolder), *later = modules
+        whole = _json(locate, "config_sentence_transformers.json")
         for place, (kind, _) in enumerate(modules):
-            allowed = order[place : place + 1] or AFTER_POOLING.keys() - {"Truncate"}
+            allowed = {_FIRST_MODULES[place]} if place < len(_FIRST_MODULES) else AFTER_POOLING.keys() - {"Truncate"}
             if not kind.startswith("sentence_transformers.") or kind.rpartition(".")[2] not in allowed:
                 raise InputError(
                     f"Module {place} of {name} is {kind}, which ovdeploy cannot put in a graph there. It takes a "
@@ -54,23 +62,27 @@ class SentenceConfig:
                 f"{name} has no Pooling module, so it does not give a single vector for each text. Add one."
             )
         steps = tuple(_step(kind, path, _json(locate, f"{path}/config.json")) for kind, path in later)
-        encoder = _json(locate, Path(first[1], "sentence_bert_config.json").as_posix())
+        encoder = _json(locate, Path(subfolder, "sentence_bert_config.json").as_posix())
         if ignored := [key for key in _OTHER_LIMITS if encoder.get(key)]:
             raise InputError(
                 f"A bundle cannot follow the setting {ignored[0]} of {name}, so its answers would differ from the "
                 "model's. To do without it, remove it from a copy of the model's sentence_bert_config.json."
             )
-        return cls(locate, first[1], encoder, whole, steps)
+        return cls(locate=locate, subfolder=subfolder, encoder=encoder, whole=whole, steps=steps)
 
     @property
     def similarity(self) -> str | None:
-        """How the model's vectors are compared; None for the cosine."""
+        """Return the name of the measure by which the model's vectors are compared, or None for the cosine."""
         named = (self.whole.get("similarity_fn_name") or COSINE).removesuffix("_product")
         return None if named == COSINE else choose("similarity_fn_name", named, (COSINE, DOT, *DISTANCES))
 
     def with_text_settings(self, metadata: ModelMetadata, positions: int) -> ModelMetadata:
-        """The length limit, the prompts and lower-casing. `positions` is the most tokens that the encoder takes."""
-        if not isinstance(text := metadata.preprocessing, TextPreprocessing):
+        """Return the metadata with this config's length limit, prompts and lower-casing.
+
+        `positions` is the most tokens that the encoder takes.
+        """
+        text = metadata.preprocessing
+        if not isinstance(text, TextPreprocessing):
             return metadata
         tokenizer = json.loads(metadata.files[TOKENIZER_FILE])
         if self.encoder.get("do_lower_case"):
@@ -86,12 +98,14 @@ class SentenceConfig:
         return dataclasses.replace(metadata, preprocessing=text, files=files)
 
     def attach_to(self, encoder: Any, metadata: ModelMetadata) -> list[Step]:
-        """Add the modules with their weights, and give what builds them again."""
+        """Add the pooling and later modules to `encoder`, with their weights. Return the steps that rebuild them."""
         pooling, *later = self.steps
         if not pooling.get("include_prompt", True):
             pooling = {**pooling, "prompts": _prompt_tokens(metadata)}
         size = self.whole.get("truncate_dim")
-        steps = [pooling, *later, *[{"type": "Truncate", "size": size}] * bool(size)]
+        steps = [pooling, *later]
+        if size:
+            steps.append({"type": "Truncate", "size": size})
         for step, module in zip(steps, attach(encoder, steps), strict=True):
             if module.state_dict():
                 module.load_state_dict(self._weights(step["path"]))
@@ -107,7 +121,8 @@ class SentenceConfig:
 
 def _json(locate: Locate, path: str) -> Any:
     try:
-        return json.loads(read_text(file)) if (file := locate(path)) else {}
+        file = locate(path)
+        return json.loads(read_text(file)) if file else {}
     except json.JSONDecodeError as error:
         raise InputError(f"The model's {path} is not JSON: {gist(error)}.") from error
 
@@ -125,7 +140,10 @@ def _step(kind: str, path: str, config: dict[str, Any]) -> Step:
 
 
 def _prompt_tokens(metadata: ModelMetadata) -> list[tuple[list[int], int]]:
-    """For `Pooling`. A space at a prompt's end may join the next word, so it is no part of what is looked for."""
+    """Return each prompt's token ids and its number of tokens, by which `Pooling` finds it and leaves it out.
+
+    A space at a prompt's end may join the next word, so the ids do not include it.
+    """
     from tokenizers import Tokenizer
 
     prompts = getattr(metadata.preprocessing, "prompts", None) or {}

@@ -1,4 +1,4 @@
-"""What follows a sentence-transformers model's encoder: pooling, dense layers and normalising, as one torch module."""
+"""Builds the modules that follow a sentence-transformers encoder: pooling, dense layers and normalising."""
 
 from __future__ import annotations
 
@@ -25,19 +25,24 @@ Step = Mapping[str, Any]
 
 
 class Pooling(nn.Module):
-    """`prompts` are left out of the pooling: for each, the ids that it begins with and its count of tokens."""
+    """Pools the vectors of a text's tokens into one vector, in each of `modes`, and joins the results.
+
+    The tokens of `prompts` are left out. Each is given as the ids that it begins with, and its number of tokens.
+    """
 
     def __init__(self, modes: Sequence[str], prompts: Sequence[tuple[Sequence[int], int]] = ()) -> None:
         super().__init__()
         if unknown := [mode for mode in modes if mode not in POOLING_MODES]:
             raise InputError(f"The pooling mode '{unknown[0]}' is not known; these are: {', '.join(POOLING_MODES)}.")
-        self.modes, self.prompts = modes, prompts
+        self.modes = modes
+        self.prompts = prompts
 
     def forward(self, tokens: Tensor, mask: Tensor | None, ids: Tensor | None) -> Tensor:
         kept = torch.ones_like(tokens[..., 0]) if mask is None else mask.to(tokens.dtype)
         # Counted from the first real token, wherever the padding is.
         places = kept.cumsum(1) * kept
-        for prompt, length in self.prompts if ids is not None else ():
+        prompts = self.prompts if ids is not None else ()
+        for prompt, length in prompts:
             hits = sum(((places == place) & (ids == token)).to(kept.dtype) for place, token in enumerate(prompt, 1))
             begins = torch.as_tensor(hits).sum(1, keepdim=True) > len(prompt) - 0.5
             kept = kept.masked_fill(begins & (places < length + 0.5), 0)
@@ -58,11 +63,13 @@ class Pooling(nn.Module):
 class Dense(nn.Module):
     def __init__(self, step: Step) -> None:
         super().__init__()
-        sizes, named = (step["in_features"], step["out_features"]), step.get("activation_function", "torch.nn.Tanh")
+        sizes = (step["in_features"], step["out_features"])
+        named = step.get("activation_function", "torch.nn.Tanh")
         kind = getattr(nn, named.rpartition(".")[2], None) if named.startswith("torch.nn.") else None
         if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
             raise InputError(f"The activation {named} of a Dense module is not one of torch.nn's.")
-        self.linear, self.activation_function = nn.Linear(*sizes, bias=step.get("bias", True)), kind()
+        self.linear = nn.Linear(*sizes, bias=step.get("bias", True))
+        self.activation_function = kind()
         shortcut = nn.Identity() if sizes[0] == sizes[1] else nn.Linear(*sizes, bias=False)
         self.residual = shortcut if step.get("use_residual") else None
 
@@ -104,10 +111,14 @@ AFTER_POOLING = {
 
 
 def attach(encoder: nn.Module, steps: Sequence[Step]) -> nn.ModuleList:
-    """Give the encoder one more output, by a hook, so that its weights, modules and arguments keep their names."""
+    """Add pooling and the later `steps` to an encoder, so that it also outputs an embedding. Return the new modules.
+
+    They run in a hook, so that the encoder's weights, modules and arguments keep their names.
+    """
     pooling, *later = steps
     parts = [Pooling(pooling["modes"], pooling.get("prompts", ())), *(AFTER_POOLING[s["type"]](s) for s in later)]
-    encoder.sentence_head = head = nn.ModuleList(parts)
+    head = nn.ModuleList(parts)
+    encoder.sentence_head = head
     encoder.register_forward_hook(_with_embedding, with_kwargs=True)
     return head
 

@@ -1,4 +1,4 @@
-"""The sizes of a model's layers, by which a freshly built one takes the shapes that pruning left."""
+"""Records the sizes of a model's layers, and gives a freshly built model the sizes that pruning left."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _SIZES = (
 
 
 def layer_sizes(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
+    """Return the size attributes of each layer, such as `out_channels`, by the layer's name."""
     found = {
         name: {size: vars(layer)[size] for size in _SIZES if isinstance(vars(layer).get(size), int | tuple)}
         for name, layer in module.named_modules()
@@ -22,7 +23,7 @@ def layer_sizes(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
 
 
 def resize(module: torch.nn.Module, sizes: Mapping[str, Mapping[str, Any]], weights: Mapping[str, Any]) -> None:
-    """Give each layer whose sizes differ the stored ones, and empty tensors of the shapes in `weights`."""
+    """Change the module's layers to the stored `sizes`, in place, with zeroed tensors of the shapes in `weights`."""
     built = layer_sizes(module)
     for name, stored in sizes.items():
         wanted = {size: tuple(value) if isinstance(value, list) else value for size, value in stored.items()}

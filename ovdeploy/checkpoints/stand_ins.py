@@ -1,4 +1,4 @@
-"""Random stand-ins for an example call, which may be a sample of the user's data and so is never stored.
+"""Makes random stand-ins for an example call, which may be a sample of the user's data and so is never stored.
 
 An export traces and checks the model on its example. So a stand-in keeps what those need: the shapes and types, the
 rough range of the numbers, and the kind of each tensor, such as a padding mask, lengths or offsets.
@@ -26,7 +26,7 @@ _HIDDEN = -1e4
 
 
 class CalibrationCall(Arguments):
-    """A real batch that a wrapped module remembers. In a pickle of the module, a stand-in takes its place."""
+    """A real batch that a wrapped module remembers as its example. Pickling stores a random stand-in instead."""
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         return Arguments, tuple(stand_in_for(self) or Arguments((), {}))
@@ -36,7 +36,7 @@ class CalibrationCall(Arguments):
 
 
 def stand_in_for(call: Arguments) -> Arguments | None:
-    """Return a call of the same form with random values; None if it holds objects, or texts that may be data."""
+    """Return a call of the same form with random values, or None if it holds objects, or texts that may be data."""
     arguments = [*call.args, *call.kwargs.values()]
     # A word such as "eval" chooses what forward does.
     if any(_holds_text(item) for item in arguments if not (isinstance(item, str) and item.isalpha())):
@@ -126,7 +126,10 @@ def _is_mask(values: torch.Tensor, dtype: torch.dtype) -> bool:
 
 
 def _mask_like(mask: torch.Tensor) -> torch.Tensor:
-    """Keep a causal mask. Pad any other at the end of its last row only: a trace without padding may drop the mask."""
+    """Return a made-up mask of the same shape: a causal one as it is, and any other with only its last row padded.
+
+    Some padding must stay, since a trace without it may drop the mask.
+    """
     if len(mask.unique()) == 1:
         return mask
     rows = mask.reshape(-1, mask.shape[-1])
@@ -143,7 +146,7 @@ def _mask_like(mask: torch.Tensor) -> torch.Tensor:
 
 
 def _counts_positions(values: torch.Tensor, sizes: Collection[int]) -> bool:
-    """Return whether these may be lengths, the longest of which fills an axis, or offsets into one."""
+    """Return whether the integers may be sequence lengths or offsets along an axis with one of these `sizes`."""
     are_lengths = values.min() >= 1 and int(values.max()) in sizes
     are_offsets = values[0] == 0 and bool((values.diff() >= 0).all()) and 1 < values[-1] <= max(sizes)
     return bool(are_lengths or are_offsets)
@@ -159,19 +162,22 @@ def _positions_like(values: torch.Tensor, sizes: Collection[int]) -> torch.Tenso
 
 
 def _numbers_like(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Draw numbers within the range of `values`, of which only rounded figures are used."""
+    """Return random numbers in about the range of `values`. Only rounded figures of that range are used."""
     finite = values[values.isfinite()]
     if finite.numel() == 0:
         return torch.zeros_like(values)
-    least, most = float(finite.min()), float(finite.max())
+    least = float(finite.min())
+    most = float(finite.max())
     if bool((finite == finite.round()).all()):
         # They may be ids or counts, for which 0 is not always valid.
         low = 1 if least >= 1 else -_round_down(int(-least))
         high = max(_round_down(int(max(most, 0))), low)
         return (torch.rand(values.shape, generator=generator, dtype=torch.float64) * (high - low + 1)).floor() + low
-    mean, deviation = float(finite.mean()), float(finite.std(correction=0))
+    mean = float(finite.mean())
+    deviation = float(finite.std(correction=0))
     step = 10.0 ** math.floor(math.log10(deviation or abs(mean)))
-    centre, spread = round(mean / step) * step, round(deviation / step) * step
+    centre = round(mean / step) * step
+    spread = round(deviation / step) * step
     drawn = centre + spread * torch.randn(values.shape, generator=generator, dtype=torch.float64)
     return drawn.clamp(math.ceil(least / step) * step, math.floor(most / step) * step) if spread else drawn
 

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, shown without its architecture."""
+"""Describes what a checkpoint holds, without building its architecture."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ from ovdeploy.results import Result
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """One tensor in a checkpoint.
+
+    Attributes:
+        name: Its name in the state dict.
+        shape: The size of each axis.
+        dtype: torch's name for the type of its elements, such as "float32".
+    """
+
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -22,11 +30,28 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class CheckpointSummary(Result):
+    """What `inspect` reports of a checkpoint whose architecture it does not build.
+
+    Attributes:
+        model: The file's path.
+        kind: Always "checkpoint", which tells this result from the others of `inspect`.
+        format: How the file is stored, such as "safetensors" or "torch (zip)".
+        size_bytes: The file's size.
+        key: The key of the set of weights that is described; "" for a bare state dict.
+        keys: The key of every set of weights in the file.
+        pickled_class: The module's class, if it was pickled whole.
+        values: The number of elements in all of the tensors.
+        tensors: The name, shape and type of each tensor.
+        metadata: The numbers and texts that were saved beside the weights, under dotted keys.
+        nncf_compressed: Whether the file holds NNCF's quantizers or masks.
+        nncf_api: The major version of NNCF that made those, if any.
+        nncf_config: NNCF's config as text, if the file has one.
+    """
+
     model: str
     kind: str
     format: str
     size_bytes: int
-    # The set of weights that is described, and every set in the file.
     key: str
     keys: tuple[str, ...]
     pickled_class: str | None
@@ -39,7 +64,7 @@ class CheckpointSummary(Result):
 
 
 def summarise(path: Path, key: str | None) -> tuple[CheckpointSummary, Weights]:
-    """The description, and the weights that it describes."""
+    """Return a description of a checkpoint, and the weights that it describes: those under `key`, or the usual ones."""
     kind = detect_format(path)
     if kind in ("torchscript", "pt2"):
         checkpoint = Checkpoint(path, kind, {"": dict(load_model(path, {}).module.state_dict())}, {})

@@ -1,4 +1,4 @@
-"""timm's architectures, with the preprocessing of their own configs."""
+"""Builds and recognises timm's architectures, with the preprocessing from their configs."""
 
 from __future__ import annotations
 
@@ -25,11 +25,13 @@ def _timm() -> Any:
 
 
 def recognise(weights: Weights) -> list[str]:
+    """Return the names of the timm architectures that the weights fit."""
     weights = innermost(weights)
     return [name for name in _timm().list_models() if fitting_arguments(name, weights) is not None]
 
 
 def fitting_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
+    """Return the arguments with which timm's model `name` fits the weights, or None if it does not fit them."""
     arguments = _implied_arguments(name, weights) if _timm().is_model(name) else None
     if arguments is None:
         return None
@@ -38,7 +40,7 @@ def fitting_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
 
 
 def _implied_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
-    """The channel and class counts in the weights; None if they lack this architecture's first layer."""
+    """Return timm's arguments for the channel and class counts in the weights, or None if they lack its first layer."""
     config = _timm().models.get_pretrained_cfg(name.partition(".")[0])
     if config is None:
         return {}
@@ -55,11 +57,11 @@ def _implied_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
 
 
 def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> TorchModel:
-    """The architecture, ready for `weights`; without any, with timm's pretrained ones."""
+    """Build timm's model `name` in the sizes of `weights`, without loading them. If they are None, load timm's own."""
     timm = _timm()
     if not timm.is_model(name) and ":" not in name:
         raise InputError(f"timm has no model '{name}'.{nearest(name, timm.list_models())}")
-    implied = {"pretrained": True} if weights is None else _implied_arguments(name, innermost(weights)) or {}
+    implied = {"pretrained": True} if weights is None else (_implied_arguments(name, innermost(weights)) or {})
     arguments = implied | dict(arguments)
     module = timm.create_model(name, **arguments)
     config = dict(module.pretrained_cfg)
@@ -74,6 +76,7 @@ def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> T
 
 
 def metadata(config: Mapping[str, Any], class_count: int, *, guessed: bool) -> ModelMetadata:
+    """Return the preprocessing, labels and task that a timm config describes."""
     channels, height, width = config["input_size"]
     share = config.get("crop_pct") or 0.875
     scaled = (math.floor(height / share), math.floor(width / share))
@@ -104,7 +107,7 @@ def metadata(config: Mapping[str, Any], class_count: int, *, guessed: bool) -> M
 
 
 def arguments_from_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The factory arguments in a config.json that timm wrote. Nothing that names another file is taken."""
+    """Return the arguments for timm's create_model from a config.json that timm wrote, except any that name a file."""
     preprocessing = ("input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
     overlay = {key: value for key, value in config["pretrained_cfg"].items() if key in preprocessing}
     overlay["label_names"] = config.get("label_names")

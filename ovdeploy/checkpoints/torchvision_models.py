@@ -1,4 +1,4 @@
-"""torchvision's architectures: the arguments that given weights imply, and their usual preprocessing."""
+"""Builds and recognises torchvision's architectures, with their usual preprocessing."""
 
 from __future__ import annotations
 
@@ -30,12 +30,14 @@ _DETECTOR_SIZES = {"ssd300": 300, "ssdlite320": 320, "320_fpn": 320}
 
 
 def recognise(weights: Weights) -> list[str]:
+    """Return the names of torchvision's classifiers and segmenters that the weights fit."""
     weights = innermost(weights)
     names = models.list_models(models) + models.list_models(models.segmentation)
     return [name for name in names if fitting_arguments(name, weights) is not None]
 
 
 def fitting_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
+    """Return the arguments with which torchvision's model `name` fits the weights, or None if it does not fit them."""
     if name not in models.list_models():
         return None
     arguments = _implied_arguments(name, weights)
@@ -44,7 +46,10 @@ def fitting_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
 
 
 def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> TorchModel:
-    """The architecture, ready for `weights`; without any, with torchvision's pretrained ones."""
+    """Build torchvision's model `name` in the sizes of `weights`, without loading them.
+
+    If they are None, the model comes with torchvision's pretrained weights.
+    """
     if name not in models.list_models():
         raise InputError(f"torchvision has no model '{name}'.{nearest(name, models.list_models())}")
     implied = {"weights": "DEFAULT"} if weights is None else _implied_arguments(name, innermost(weights))
@@ -72,7 +77,7 @@ def _build(name: str, arguments: Mapping[str, Any]) -> torch.nn.Module:
 
 
 def _package(name: str) -> str:
-    """torchvision's subpackage for a model, such as resnet, detection or segmentation."""
+    """Return the subpackage of torchvision that defines a model, such as "resnet", "detection" or "segmentation"."""
     return str(models.get_model_builder(name).__module__.split(".")[2])
 
 
@@ -97,7 +102,7 @@ def _implied_arguments(name: str, tensors: Weights) -> dict[str, Any]:
 
 
 def _detector_arguments(name: str, tensors: Weights) -> dict[str, Any]:
-    """A detector's class count is the factor by which its class layer differs from one for two classes."""
+    """Return a detector's `num_classes` argument, by comparing its class layer's size with that for two classes."""
     with torch.device("meta"):
         two, three = (_build(name, {"num_classes": count}).state_dict() for count in (2, 3))
     layer = next((n for n in two if two[n].shape != three[n].shape and n in tensors), None)
@@ -109,7 +114,8 @@ def _metadata(name: str, arguments: Mapping[str, Any]) -> ModelMetadata:
     pretrained = published.verify(arguments.get("weights"))
     # The first weights have the architecture's classic sizes; later ones came with other training recipes.
     usual = pretrained or next(iter(published))
-    package, transform = _package(name), usual.transforms()
+    package = _package(name)
+    transform = usual.transforms()
     if package == "detection":
         side = next((size for mark, size in _DETECTOR_SIZES.items() if mark in name), 800)
         # Only SSD is trained on stretched images. The others keep their shape, and are padded at the right and bottom.

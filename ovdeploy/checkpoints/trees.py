@@ -1,4 +1,4 @@
-"""Nested data with tensors in it, as JSON and a flat set of tensors: the pickle-free form of any state dict."""
+"""Stores nested data that holds tensors without pickle, as JSON and a flat set of tensors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ovdeploy.errors import InputError
 
 
 def flatten(value: Any, tensors: dict[str, torch.Tensor], prefix: str) -> Any:
-    """`value` as strict JSON. Its tensors are added to `tensors`, under names that begin with `prefix`."""
+    """Return `value` as strict JSON data, and add its tensors to `tensors` under names that begin with `prefix`."""
     if isinstance(value, torch.Tensor | np.ndarray):
         name = f"{prefix}{len(tensors)}"
         tensors[name] = torch.tensor(value) if isinstance(value, np.ndarray) else value
@@ -36,6 +36,7 @@ def flatten(value: Any, tensors: dict[str, torch.Tensor], prefix: str) -> Any:
 
 
 def unflatten(stored: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Rebuild the nested data that `flatten` turned into the JSON data `stored` and `tensors`."""
     if isinstance(stored, list):
         return [unflatten(item, tensors) for item in stored]
     if not isinstance(stored, dict):

@@ -1,4 +1,4 @@
-"""What Ultralytics records with a model: its task, class names and image size. Reading it needs no other package."""
+"""Reads the task, class names and image size that Ultralytics records with a model, without importing it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _BESIDE_BOXES = {"detect": None, "segment": "masks", "pose": "keypoints"}
 
 
 def recorded_in(file: Bundle) -> dict[str, Any]:
-    """From an ONNX file's properties, or the YAML file beside an IR. Empty for anyone else's model."""
+    """Return what Ultralytics recorded in an ONNX file, or in the YAML file beside an IR; {} for any other model."""
     stored: Any = {}
     if file.model_files()[0].suffix.lower() == ".onnx":
         stored = file.properties()
@@ -44,24 +44,26 @@ def _value(stored: Any) -> Any:
 
 
 def metadata_from(recorded: Mapping[str, Any]) -> ModelMetadata:
+    """Return the preprocessing, labels, task and box decoder that Ultralytics' record of a model implies."""
     try:
         labels = labels_in(recorded["names"])
         sides = np.array(recorded.get("imgsz", 640), int).ravel().tolist()
-        size, color = (sides[0], sides[-1]), "L" if int(recorded.get("channels", 3)) == 1 else "RGB"
+        size = (sides[0], sides[-1])
+        color = "L" if int(recorded.get("channels", 3)) == 1 else "RGB"
     except (ValueError, TypeError, IndexError) as error:
         raise InputError(f"The model's Ultralytics metadata cannot be read: {gist(error)}. Export it again.") from error
     task = str(recorded.get("task", "detect"))
     if task == "classify":
         cropping = ImagePreprocessing(size[0] if size[0] == size[1] else size, crop=size, color=color)
-        return ModelMetadata(cropping, False, labels, task=Classification.name)
+        return ModelMetadata(preprocessing=cropping, guessed=False, labels=labels, task=Classification.name)
     family = _family(recorded)
     padding = ImagePreprocessing(size, letterbox=None if family == "rt-detr" else "centre", color=color)
     if task not in _BESIDE_BOXES:
         journal.note(f"Ultralytics' task '{task}' has no decoder here, so the outputs stay plain tensors")
-        return ModelMetadata(padding, False, task=Task.name)
+        return ModelMetadata(preprocessing=padding, guessed=False, task=Task.name)
     if more := _BESIDE_BOXES[task]:
         journal.note(f"Only this model's boxes are decoded. Its {more} stay in the raw outputs")
-    return ModelMetadata(padding, False, labels, task=Detection.name, decoder=family)
+    return ModelMetadata(preprocessing=padding, guessed=False, labels=labels, task=Detection.name, decoder=family)
 
 
 def _family(recorded: Mapping[str, Any]) -> str:
@@ -72,5 +74,7 @@ def _family(recorded: Mapping[str, Any]) -> str:
         return "rt-detr"
     # Releases before the key `end2end` had only YOLOv10 of that kind.
     is_end_to_end = str(recorded.get("end2end", "yolov10" in description)).lower() == "true"
+    if has_nms or is_end_to_end:
+        return "end-to-end"
     # The YOLOv5 repository records only the names and the stride.
-    return "end-to-end" if has_nms or is_end_to_end else "yolov8" if "imgsz" in recorded else "yolov5"
+    return "yolov8" if "imgsz" in recorded else "yolov5"

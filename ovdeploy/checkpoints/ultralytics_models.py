@@ -1,4 +1,4 @@
-"""Ultralytics' models, and their .pt files, which are whole pickled modules. The package is the user's own."""
+"""Loads Ultralytics' models and their .pt files, which are whole pickled modules. The user installs that package."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _TASKS = {"Classify": "classify", "Segment": "segment", "Pose": "pose", "OBB": "
 
 
 def load(checkpoint: Checkpoint, key: str, *, is_trusted: bool) -> TorchModel:
+    """Load the Ultralytics model under `key` in a checkpoint. Unless the file is trusted, no code from it is run."""
     try:
         with journal.quiet():
             importlib.import_module("ultralytics.nn.tasks")
@@ -42,7 +43,10 @@ def load(checkpoint: Checkpoint, key: str, *, is_trusted: bool) -> TorchModel:
 
 
 def _rebuilt(value: Any, made: dict[int, Any], *, is_layer: bool = True) -> Any:
-    """Layers from their stand-ins, without calling anything that the file names. Other objects are left out."""
+    """Rebuild Ultralytics' and torch's layers from a pickle's stand-ins, without calling anything that it names.
+
+    Objects of other classes become None, or raise TypeError where a layer is expected.
+    """
     if isinstance(value, StandIn):
         if id(value) in made:
             return made[id(value)]
@@ -54,7 +58,8 @@ def _rebuilt(value: Any, made: dict[int, Any], *, is_layer: bool = True) -> Any:
         kind = getattr(importlib.import_module(package), name)
         if not issubclass(kind, torch.nn.Module):
             raise TypeError(f"{value.class_name} is not a layer")
-        module = made[id(value)] = object.__new__(kind)
+        module = object.__new__(kind)
+        made[id(value)] = module
         torch.nn.Module.__init__(module)
         own = {name: item for name, item in value.items() if "hook" not in name and name != CHILDREN}
         vars(module).update(_rebuilt(own, made, is_layer=False))
@@ -70,18 +75,23 @@ def _rebuilt(value: Any, made: dict[int, Any], *, is_layer: bool = True) -> Any:
 
 
 def network_in(module: Any) -> torch.nn.Module:
-    """`YOLO(...)` is a module too, but its forward reads files and draws boxes."""
+    """Return the network inside an Ultralytics `YOLO(...)` object, whose own forward reads files and draws boxes."""
     network: torch.nn.Module = module.model if hasattr(module, "task_map") else module
     return network
 
 
 def described(module: Any, arguments: Any = None) -> TorchModel:
-    """Makes the head give the one output that Ultralytics' own exports have."""
+    """Put an Ultralytics network's head in export mode, and return it with its task, labels and preprocessing."""
     head = module.model[-1]
-    head.export, head.dynamic, head.format, head.shape = True, True, "onnx", None
+    head.export = True
+    head.dynamic = True
+    head.format = "onnx"
+    head.shape = None
     kinds = [kind.__name__ for kind in type(head).__mro__]
     arguments = arguments or getattr(module, "args", None)
-    settings = arguments if isinstance(arguments, Mapping) else vars(arguments) if arguments else {}
+    settings = arguments or {}
+    if not isinstance(settings, Mapping):
+        settings = vars(settings)
     is_rt_detr = "RTDETRDecoder" in kinds
     task = next((_TASKS[kind] for kind in kinds if kind in _TASKS), "detect" if is_rt_detr else kinds[0])
     recorded = {

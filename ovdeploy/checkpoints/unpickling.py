@@ -21,7 +21,7 @@ from ovdeploy.checkpoints.torch_internals import tensor_rebuilders
 
 
 class StandIn(dict[Any, Any]):
-    """An object of a class that was not imported. Its attributes and items are this dict's items."""
+    """An inert dict in place of a pickled object whose class was not imported. It holds its attributes and items."""
 
     class_name = ""
     # torch's legacy loader asks this of every pickled module class.
@@ -31,7 +31,8 @@ class StandIn(dict[Any, Any]):
 
     def __new__(cls, *arguments: Any, **_: Any) -> StandIn:
         made = super().__new__(cls)
-        made.arguments, made.elements = arguments, []
+        made.arguments = arguments
+        made.elements = []
         return made
 
     def __init__(self, *arguments: Any, **_: Any) -> None:
@@ -39,7 +40,8 @@ class StandIn(dict[Any, Any]):
             self.update(arguments[0])
 
     def __setstate__(self, state: Any) -> None:
-        for part in state if isinstance(state, tuple) else (state,):
+        parts = state if isinstance(state, tuple) else (state,)
+        for part in parts:
             if isinstance(part, dict):
                 self.update(part)
 
@@ -62,7 +64,7 @@ class StandIn(dict[Any, Any]):
 
 
 class _Array(StandIn):
-    """A pickled NumPy array. NumPy's own unpickling trusts the file, so the bytes are read here."""
+    """A stand-in for a pickled NumPy array, which reads the bytes itself because NumPy's unpickling trusts the file."""
 
     class_name = "numpy.ndarray"
 
@@ -118,7 +120,7 @@ def _load(file: IO[bytes], **options: Any) -> Any:
 
 
 def read_pickle(file: IO[bytes]) -> Any:
-    """What `torch.save` or `pickle.dump` wrote, with stand-ins for foreign objects."""
+    """Return what `torch.save` or `pickle.dump` wrote, with inert stand-ins for objects of other classes."""
     start = file.read(32)
     file.seek(0)
     torch_magic_number = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -129,12 +131,12 @@ def read_pickle(file: IO[bytes]) -> Any:
 
 
 def plain_array(value: Any) -> Any:
-    """The NumPy array behind a stand-in for one; any other value as it is."""
+    """Return the NumPy array behind a stand-in for one, and any other value as it is."""
     return value.get("array") if isinstance(value, _Array) else value
 
 
 def plain_data(value: Any) -> Any:
-    """A nest of lists and dicts with its NumPy arrays restored. Raises TypeError, naming the class, for any object."""
+    """Return nested lists and dicts with their NumPy arrays restored. Raise TypeError if they hold an object."""
     value = plain_array(value)
     if isinstance(value, StandIn) or (isinstance(value, type) and issubclass(value, StandIn)):
         raise TypeError(value.class_name)
