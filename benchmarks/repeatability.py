@@ -18,7 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cases import unpacked
-from ovdeploy.bundle.folder import BIN_FILE, XML_FILE, file_hash
+from ovdeploy.bundle.hashes import file_hash
+from ovdeploy.bundle.manifest import BIN_FILE, XML_FILE
 from running import COMMAND, timed
 
 MODEL = "timm:mobilenetv3_small_100.lamb_in1k"

@@ -13,7 +13,7 @@ import numpy as np
 import ovdeploy
 from cases import ROOT, resnet20_weights, unpacked
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.signature import Signature, TensorSpec

@@ -29,13 +29,8 @@ def as_json(data: Mapping[str, Any]) -> str:
 
 
 def added_field(default: T) -> T:
-    """A field that older readers do not know. It is left out of the JSON while it has its default."""
+    """Return a dataclass field that is left out of the JSON while it has its default."""
     return dataclasses.field(default=default, metadata={"added": True})
-
-
-def uses_added_fields(value: Any) -> bool:
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
-    return any(field.metadata.get("added") and getattr(value, field.name) != field.default for field in fields)
 
 
 def jsonable(value: Any) -> Any:

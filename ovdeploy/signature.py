@@ -134,14 +134,14 @@ class Signature:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Signature:
         inputs, outputs = (tuple(map(TensorSpec.from_json, stored[side])) for side in ("inputs", "outputs"))
-        limits = tuple(Limit(**limit) for limit in stored.get("limits", ()))
+        limits = tuple(Limit(**limit) for limit in stored["limits"])
         if not {limit.input for limit in limits} <= {spec.name for spec in inputs}:
             raise ValueError("it limits an input that the model lacks")
         return cls(
             inputs=inputs,
             outputs=outputs,
             limits=limits,
-            embedding_rows=tuple(stored.get("embedding_rows", ())),
+            embedding_rows=tuple(stored["embedding_rows"]),
             padding=tuple(stored.get("padding", ())),
         )
 

@@ -7,7 +7,7 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.folder import describe_graph
+from ovdeploy.bundle.describing import describe_graph
 from ovdeploy.bundle.publishing import write_manifest
 
 FIXTURES = Path(__file__).parent / "fixtures"

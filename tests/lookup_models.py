@@ -11,7 +11,7 @@ from openvino import opset13 as ops
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import graphs
-from ovdeploy.bundle.folder import describe_graph
+from ovdeploy.bundle.describing import describe_graph
 from ovdeploy.bundle.publishing import write_manifest
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.table import TablePreprocessing

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.evaluation.scoring import PairedScorer

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import graphs
 import ovdeploy
-from ovdeploy.bundle.folder import describe_graph
+from ovdeploy.bundle.describing import describe_graph
 from ovdeploy.bundle.publishing import write_manifest
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.table import TablePreprocessing

@@ -10,7 +10,7 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.graph.layers import weight_source, weighted_layers
 from ovdeploy.graph.names import AS_CONVOLUTION, module_of

@@ -10,7 +10,7 @@ from typing import Any
 import openvino as ov
 
 from ovdeploy.analysis.graph_layers import GraphLayer
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.calibration.fitting import Calibration
 from ovdeploy.calibration.planning import initial_config, normalised, postprocessing_nodes
 from ovdeploy.data.dataset import Indexed, shuffled

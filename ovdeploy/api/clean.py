@@ -6,8 +6,9 @@ import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ovdeploy.bundle.folder import ONNX_FILE, XML_FILE, Bundle, StrPath, is_bundle
+from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle
 from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.bundle.manifest import ONNX_FILE, XML_FILE
 from ovdeploy.bundle.publishing import publish_bundle, staging
 from ovdeploy.bundle.shareable import IR_NAME, IR_NOTES
 from ovdeploy.errors import InputError

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import XML_FILE, Bundle, StrPath, is_bundle, library_versions
+from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle
+from ovdeploy.bundle.manifest import XML_FILE, library_versions
 from ovdeploy.bundle.publishing import staging
 from ovdeploy.bundle.shareable import shareable
 from ovdeploy.config.defaults import check_options, output_for

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.migration import stored_paths
 from ovdeploy.errors import gist
 from ovdeploy.results import jsonable
 from ovdeploy.user_cache import cache_folder, entry_name, write_entry
@@ -42,7 +43,7 @@ class LocalRecord:
     def of(cls, bundle: Bundle) -> LocalRecord:
         here = Path(bundle)
         if bundle.manifest.id is None:
-            return cls._in_old_manifest(bundle, here.resolve())
+            return cls(**stored_paths(bundle.manifest, here.resolve()))
         return cls.stored_under(bundle.manifest.id, here)
 
     @classmethod
@@ -58,19 +59,6 @@ class LocalRecord:
         except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
             journal.log.info("There is no local record of %s: %s", here, gist(error))
             return cls()
-
-    @classmethod
-    def _in_old_manifest(cls, bundle: Bundle, here: Path) -> LocalRecord:
-        """Up to 0.3.0 the manifest held the paths, relative to the bundle."""
-
-        def located(path: Any) -> Path | None:
-            return Path(os.path.normpath(here / path)) if path and isinstance(path, str) else None
-
-        manifest = bundle.manifest
-        last = manifest.steps[-1] if manifest.steps else {}
-        checkpoint = manifest.source.get("path")
-        started_from = last.get("recipe", {}).get("model") if "history" in last else checkpoint
-        return cls(located(manifest.data), located(checkpoint), located(started_from))
 
     def save(self, key: str, place: Path) -> None:
         """Store the record of what is at `place`. A cache that cannot be written costs only the defaults."""

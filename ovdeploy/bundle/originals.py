@@ -14,14 +14,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import MANIFEST_FILE, ONNX_FILE, Bundle, is_bundle
+from ovdeploy.bundle.folder import Bundle, is_bundle
+from ovdeploy.bundle.manifest import MANIFEST_FILE, ONNX_FILE
+from ovdeploy.bundle.migration import UNKNOWN_ORIGINAL
 from ovdeploy.bundle.publishing import is_work_folder, scratch_folder
 from ovdeploy.bundle.shareable import shareable_step
 from ovdeploy.errors import InputError, gist
 from ovdeploy.user_cache import cache_folder, entry_name, write_entry
 
-# For a model that is known to come from another, but not from which.
-UNKNOWN = "unknown"
+# The oldest copies are removed from the cache when all together take more than this.
 _MOST_BYTES_OF_COPIES = 4 * 2**30
 
 
@@ -30,10 +31,7 @@ def original_mark(bundle: Bundle) -> str | None:
     folder = Path(bundle).parent
     if not bundle.is_folder and is_bundle(folder):
         return original_mark(Bundle(folder))
-    manifest = bundle.manifest
-    # Up to 0.3.0 only the steps showed it.
-    is_derived = any(step["name"] != "export" for step in manifest.steps)
-    return manifest.original or (UNKNOWN if is_derived else None)
+    return bundle.manifest.original
 
 
 def original_of(bundle: Bundle) -> Bundle:
@@ -44,7 +42,7 @@ def original_of(bundle: Bundle) -> Bundle:
     for place in _places_to_look(bundle, mark):
         with contextlib.suppress(InputError, OSError):
             found = Bundle(place)
-            if found.fingerprint == mark or (mark == UNKNOWN and _is_first_step_of(bundle, found)):
+            if found.fingerprint == mark or (mark == UNKNOWN_ORIGINAL and _is_first_step_of(bundle, found)):
                 return found
     raise InputError(
         "This model was pruned, trained or quantized before, and its accuracy counts from the original model, which "
@@ -55,7 +53,7 @@ def original_of(bundle: Bundle) -> Bundle:
 def remember_original(bundle: Bundle) -> str:
     """Note where the original model `bundle` is, and return the mark for what is made from it."""
     if bundle.fingerprint is None:
-        return UNKNOWN
+        return UNKNOWN_ORIGINAL
     place = Path(bundle).resolve()
     try:
         entry = _entry_for(bundle.fingerprint)

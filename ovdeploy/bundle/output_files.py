@@ -12,7 +12,8 @@ import sys
 from pathlib import Path
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import StrPath, file_hash
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.publishing import write_file
 from ovdeploy.errors import InputError
 from ovdeploy.user_cache import cache_folder, entry_name

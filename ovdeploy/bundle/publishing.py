@@ -20,15 +20,17 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import FORMAT, MANIFEST_FILE, XML_FILE, Bundle, Manifest, StrPath, file_hash
+from ovdeploy.bundle.folder import Bundle, StrPath
+from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.bundle.manifest import FORMAT, MANIFEST_FILE, ONLY_GRAPH, Manifest
 from ovdeploy.bundle.shareable import local_part, shareable, strip_ir_metadata
 from ovdeploy.bundle.stream_safety import make_safe_for_streams
 from ovdeploy.errors import InputError, first_few
@@ -102,7 +104,11 @@ class Staging:
         _move(file, self.destination.resolve())
 
 
-def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False, dynamic_quantization: bool = False) -> Path:
+def save_ir(
+    model: ov.Model, folder: Path, *, name: str = ONLY_GRAPH, fp16: bool = False, dynamic_quantization: bool = False
+) -> Path:
+    """Save a graph in `folder` as the IR called `name`, in the form that ships, and return the path of its .xml."""
+    path = folder / f"{name}.xml"
     given_names = node_names(model)
     make_safe_for_streams(model)
     renumber_new_nodes(model, given_names)
@@ -110,13 +116,21 @@ def save_ir(model: ov.Model, folder: Path, *, fp16: bool = False, dynamic_quanti
     # Left alone, OpenVINO quantizes the inputs of layers with integer weights on some CPUs and not on others.
     model.set_rt_info("32" if dynamic_quantization else "0", DYNAMIC_QUANTIZATION)
     try:
-        ov.save_model(model, folder / XML_FILE, compress_to_fp16=fp16)
+        ov.save_model(model, path, compress_to_fp16=fp16)
     except RuntimeError as error:
         # OpenVINO does not say why a write failed, and callers must not take it for a fault of the model.
         if not re.search("iostream|basic_ios|ios_base|Can't open", str(error)):
             raise
         raise OSError(errno.EIO, "The model could not be written; the disk may be full") from error
-    return folder / XML_FILE
+    return path
+
+
+def save_graphs(
+    graphs: Mapping[str, ov.Model], folder: Path, *, fp16: bool = False, dynamic_quantization: bool = False
+) -> None:
+    """Save each graph in `folder` as an IR of its name."""
+    for name, graph in graphs.items():
+        save_ir(graph, folder, name=name, fp16=fp16, dynamic_quantization=dynamic_quantization)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Bundle:

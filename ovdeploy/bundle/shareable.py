@@ -16,7 +16,7 @@ import openvino as ov
 from ovdeploy.signature import TensorSpec
 
 if TYPE_CHECKING:
-    from ovdeploy.bundle.folder import Manifest
+    from ovdeploy.bundle.manifest import Manifest
 
 # Stands for a setting's value in a recipe.
 NOT_STORED = "<not stored>"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.openvino_internals import fuse_operators
 from ovdeploy.calibration.pointwise import token_wise_layers
 from ovdeploy.calibration.quantizer import QuantizationConfig

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Changes, short_name

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, TypeVar
 
-from ovdeploy.bundle.folder import ONNX_FILE, file_hash, library_versions
+from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.bundle.manifest import ONNX_FILE, library_versions
 from ovdeploy.bundle.publishing import publish_bundle
 from ovdeploy.compression.results import QuantizeResult
 from ovdeploy.compression.select import EvaluatedModel

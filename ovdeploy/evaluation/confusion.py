@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task

@@ -6,7 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.early_exits import Exit, exit_taken
 from ovdeploy.tasks.metrics import Metric

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_named
 from ovdeploy.tasks.base import TASKS, Task

@@ -12,7 +12,8 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, Manifest
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.formatting import format_value

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.base import Task

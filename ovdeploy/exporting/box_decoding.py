@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import GUESSABLE
+from ovdeploy.bundle.manifest import GUESSABLE
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import InputError, choose
 from ovdeploy.signature import Signature, Tensors

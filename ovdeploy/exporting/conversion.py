@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import ONNX_FILE, Manifest
+from ovdeploy.bundle.manifest import ONNX_FILE, Manifest
 from ovdeploy.errors import gist
 from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.checking import check, check_within_limits, warn_of_limits

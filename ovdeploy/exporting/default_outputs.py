@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle
+from ovdeploy.bundle.folder import Bundle, is_bundle
+from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.origins import is_from_disk

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.options import DataOptions

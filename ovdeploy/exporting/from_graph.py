@@ -11,7 +11,8 @@ import onnx
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import ONNX_FILE, Bundle, is_bundle
+from ovdeploy.bundle.folder import Bundle, is_bundle
+from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer

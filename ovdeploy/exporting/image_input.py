@@ -10,7 +10,7 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import GUESSABLE
+from ovdeploy.bundle.manifest import GUESSABLE
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.options import ImageOptions

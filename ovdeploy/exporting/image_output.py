@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.image_input import from_pixels
 from ovdeploy.exporting.probing import Run, attempt

@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 import openvino as ov
 
-from ovdeploy.bundle.folder import ONNX_FILE, Bundle
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.exporting.onnx_metadata import strip_metadata
 from ovdeploy.graph.names import renumber_new_nodes

@@ -9,17 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import (
-    BIN_FILE,
-    XML_FILE,
-    Bundle,
-    Manifest,
-    is_bundle,
-    is_graph,
-    library_versions,
-)
+from ovdeploy.bundle.folder import Bundle, is_bundle, is_graph
 from ovdeploy.bundle.local_record import LocalRecord
-from ovdeploy.bundle.originals import UNKNOWN, original_mark
+from ovdeploy.bundle.manifest import BIN_FILE, XML_FILE, Manifest, library_versions
+from ovdeploy.bundle.migration import UNKNOWN_ORIGINAL
+from ovdeploy.bundle.originals import original_mark
 from ovdeploy.bundle.publishing import publish_bundle, staging, write_manifest
 from ovdeploy.checkpoints.factory_arguments import storable
 from ovdeploy.data.sources import is_data_path
@@ -127,7 +121,7 @@ def _original_mark(loaded: TorchModel) -> str | None:
 
     # Up to 0.3.0 a checkpoint told only which verb had written it.
     is_derived = loaded.path is not None and was_written_by_a_verb(loaded.path)
-    return loaded.metadata.original or (UNKNOWN if is_derived else None)
+    return loaded.metadata.original or (UNKNOWN_ORIGINAL if is_derived else None)
 
 
 def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ovdeploy.bundle.folder import Bundle, file_hash, is_bundle, is_graph
+from ovdeploy.bundle.folder import Bundle, is_bundle, is_graph
+from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.imports import HUBS
 
 # What makes the model in a Hugging Face folder. Logs, results and a trainer's checkpoints there do not.

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import openvino as ov
 
-from ovdeploy.bundle.folder import ONNX_FILE
+from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.checkpoints.torch_internals import PACK
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules, with_folded_layers

@@ -10,7 +10,8 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.bundle.folder import Bundle, Manifest
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.publishing import save_ir
 from ovdeploy.errors import ExportError
 from ovdeploy.exporting.cases import Cases

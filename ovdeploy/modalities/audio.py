@@ -79,10 +79,6 @@ class AudioPreprocessing(Modality):
     def plural(self) -> str:
         return "audio files"
 
-    @property
-    def suits_version_1(self) -> bool:
-        return False
-
     def encode(
         self, item: Any, encoder: Encoder, *, check_length: LengthCheck | None = None, **options: Any
     ) -> Encoded:

@@ -14,11 +14,12 @@ import numpy as np
 from PIL import Image
 
 from ovdeploy.errors import InputError, gist
-from ovdeploy.results import uses_added_fields, with_tuples
+from ovdeploy.results import with_tuples
 from ovdeploy.signature import Array, Tensors, TensorSpec
 
 if TYPE_CHECKING:
-    from ovdeploy.bundle.folder import Bundle, Manifest
+    from ovdeploy.bundle.folder import Bundle
+    from ovdeploy.bundle.manifest import Manifest
 
 MODALITIES: dict[str, type[Modality]] = {}
 
@@ -56,11 +57,6 @@ class Modality:
     def plural(self) -> str:
         """What several items are called."""
         return f"{self.kind}s"
-
-    @property
-    def suits_version_1(self) -> bool:
-        """Whether a runtime for bundle format 1 would prepare items in the same way."""
-        return not uses_added_fields(self)
 
     @property
     def size(self) -> tuple[int, int] | None:

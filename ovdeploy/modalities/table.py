@@ -15,7 +15,7 @@ from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_raw
 from ovdeploy.signature import TensorSpec
 
 if TYPE_CHECKING:
-    from ovdeploy.bundle.folder import Manifest
+    from ovdeploy.bundle.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,6 @@ class TablePreprocessing(Modality):
 
     def __str__(self) -> str:
         return f"the columns {first_few(self.names)}" if self.names else "a row of numbers"
-
-    @property
-    def suits_version_1(self) -> bool:
-        return False
 
     def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
         """From a mapping by name, such as a dict or a pandas row, or from numbers in the model's order."""

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ovdeploy.bundle.folder import Bundle, file_hash
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.publishing import Listing
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing

@@ -76,13 +76,7 @@ def verdict_of_bundle(bundle: Bundle) -> Verdict:
     verdict = Verdict(**{name: step[name] for name in names if step.get(name) is not None})
     # JSON has null for an end that is infinite.
     low, high = (math.nan if end is None else end for end in step.get("drop_interval") or (None, None))
-    verdict = dataclasses.replace(verdict, drop_interval=(low, high))
-    if step and "confidence" not in step:
-        # Up to 0.3.0, the measured drop alone decided unless a confidence was given.
-        confidence = step.get("budget", {}).get("confidence")
-        bound = high if confidence else verdict.drop
-        verdict = dataclasses.replace(verdict, confidence=confidence or 0.5, drop_bound=bound)
-    return verdict
+    return dataclasses.replace(verdict, drop_interval=(low, high))
 
 
 def judge(bundle: Bundle, samples: Samples, terms: Terms) -> tuple[Verdict, Accuracy | None]:

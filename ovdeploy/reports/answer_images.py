@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import stack, unstack
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.image import Geometry, image_to_show, load_image

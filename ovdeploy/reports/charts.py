@@ -109,7 +109,7 @@ def trade_off(step: Step) -> Chart | None:
     if step.get("baseline") is None or step.get("achieved") is None:
         return None
     baseline, share, allowed = step["baseline"], step["is_share"], step["allowed_drop"]
-    sign, by_throughput = 1 if _higher_is_better(step) else -1, step.get("mode") == "throughput"
+    sign, by_throughput = 1 if step["higher_is_better"] else -1, step.get("mode") == "throughput"
     time = 1000 / step["throughput"] if by_throughput else step["latency_ms"]
     float_time = time * step["speedup"]
 
@@ -167,15 +167,6 @@ def training_curves(step: Step) -> list[Chart]:
             up = Axis.over(title, [point.y for point in points], is_share=share)
             charts.append(Chart(across, up, points, width=430, height=260))
     return charts
-
-
-def _higher_is_better(step: Step) -> bool:
-    if "higher_is_better" in step:
-        return bool(step["higher_is_better"])
-    # Earlier bundles did not record it.
-    if step["drop"]:
-        return bool((step["baseline"] - step["achieved"]) * step["drop"] > 0)
-    return step["metric"] not in ("mse", "mae")
 
 
 def benchmark_chart(rows: Sequence[Mapping[str, Any]]) -> Chart | None:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovdeploy.benchmarking.results import BenchmarkResult
-from ovdeploy.bundle.folder import Bundle, is_bundle, library_versions
+from ovdeploy.bundle.folder import Bundle, is_bundle
+from ovdeploy.bundle.manifest import library_versions
 from ovdeploy.bundle.output_files import mark_as_ours, require_replaceable
 from ovdeploy.bundle.publishing import staging, write_file
 from ovdeploy.bundle.shareable import shareable_recipe, shareable_step

@@ -13,7 +13,8 @@ from typing import Any
 from PIL import Image
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, Manifest
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.compression.reductions.samples import resized_samples
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions

@@ -12,7 +12,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ovdeploy.bundle.folder import ONNX_FILE, Bundle, file_hash
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.hashes import file_hash
+from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_extra
 from ovdeploy.runtime.devices import require_count

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, Manifest, StrPath
+from ovdeploy.bundle.folder import Bundle, StrPath
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, OvdeployError, choose
 from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.modalities.text import warn_of_truncation

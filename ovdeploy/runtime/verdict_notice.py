@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, Manifest
+from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.local_record import LocalRecord
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.runtime.devices import is_arm, kind_of
 from ovdeploy.runtime.engine import Build
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ovdeploy.bundle.folder import ONNX_FILE, Bundle
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.bundle.publishing import write_manifest_like
 from ovdeploy.calibration.groups import QuantizedGraph
 from ovdeploy.calibration.qdq import QdqGraph

@@ -32,14 +32,12 @@ from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import UNLABELLED, Label, Mask, Objects, Sample, TargetImage, Values
 
 if TYPE_CHECKING:
-    from ovdeploy.bundle.folder import Manifest
+    from ovdeploy.bundle.manifest import Manifest
     from ovdeploy.modalities.image_graph import Axes
     from ovdeploy.symbolic import Symbols
     from ovdeploy.tasks.graph_decoding import Decoded
 
 TASKS: dict[str, type[Task]] = {}
-# Those that a runtime for bundle format 1 knows.
-VERSION_1_TASKS = ("other", "classification", "segmentation", "detection")
 # Fewer samples cannot tell a model from a guess.
 LEAST_FOR_BASELINE = 20
 LIKELY_CAUSES = (
@@ -130,11 +128,6 @@ class Task:
     def class_count(self) -> int | None:
         """As the outputs' shapes tell it."""
         return None
-
-    @property
-    def suits_version_1(self) -> bool:
-        """Whether a runtime for bundle format 1 would read these outputs rightly."""
-        return True
 
     @property
     def has_instance_masks(self) -> bool:

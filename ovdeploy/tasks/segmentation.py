@@ -60,10 +60,6 @@ class Segmentation(Task):
         return classes_in(dataclasses.replace(first, shape=first.shape[::3]) if self._has_classes_last else first)
 
     @property
-    def suits_version_1(self) -> bool:
-        return not self._has_classes_last
-
-    @property
     def chooses_classes(self) -> bool:
         return self.manifest.task_known
 

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.scoring import outputs_in_order

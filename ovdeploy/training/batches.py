@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.related import identities
 from ovdeploy.errors import InputError

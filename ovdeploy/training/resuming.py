@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ovdeploy.bundle.folder import StrPath, file_hash
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.checkpoints.file_names import without_file_names
 from ovdeploy.checkpoints.reading import Checkpoint, read_checkpoint
 from ovdeploy.config.defaults import display_name

@@ -12,7 +12,7 @@ import torch
 
 import ovdeploy
 import tiny
-from ovdeploy.bundle.folder import file_hash
+from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.shareable import NOT_STORED, shareable_recipe, shareable_step
 from ovdeploy.config.recipes import IN_PYTHON, as_recipe
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import ovdeploy
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.evaluation.budget import TEST_SHARES, Budget
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.tasks.classification import Classification

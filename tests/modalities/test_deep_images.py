@@ -13,7 +13,7 @@ from torch import nn
 import ovdeploy
 import tiny
 from ovdeploy import InputError, journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing, load_image
 from ovdeploy.signature import Signature, TensorSpec
@@ -139,7 +139,7 @@ def test_the_bundle_keeps_the_range_and_only_then_needs_version_2(cli, bundle, m
     result = ovdeploy.evaluate("deep.ov", "data")
     assert (result.value, result.warnings) == (1, ())
     old, new = (json.loads(Path(path, "manifest.json").read_text()) for path in (bundle.path, "deep.ov"))
-    assert (old["format_version"], "pixel_range" in old["preprocessing"]) == (1, False)
+    assert (old["format_version"], "pixel_range" in old["preprocessing"]) == (2, False)
     assert (new["format_version"], new["preprocessing"]["pixel_range"]) == (2, [0, 4080])
 
 

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 import ovdeploy
 import tiny
 import tiny_heads
-from ovdeploy.bundle.folder import describe_graph
+from ovdeploy.bundle.describing import describe_graph
 from ovdeploy.bundle.publishing import save_ir, write_manifest
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing

@@ -13,7 +13,7 @@ from PIL import Image
 
 import ovdeploy
 import tiny
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.answer_images import answer_images

@@ -15,7 +15,7 @@ from torchvision.ops import batched_nms
 
 import ovdeploy
 import tiny_heads
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Signature, TensorSpec

@@ -12,7 +12,7 @@ from torchmetrics.functional.image import peak_signal_noise_ratio, structural_si
 
 import ovdeploy
 import tiny
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.evaluation.budget import Budget

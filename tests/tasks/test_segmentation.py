@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import ovdeploy
 import tiny
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.tasks.base import Task

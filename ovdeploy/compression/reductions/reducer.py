@@ -13,7 +13,8 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, Manifest
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.publishing import save_ir, write_manifest_like
 from ovdeploy.compression.reductions import resizing
 from ovdeploy.compression.reductions.residuals import with_gates, without_blocks

@@ -11,7 +11,7 @@ from openvino import opset13
 from PIL import Image
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError
 from ovdeploy.graph.nodes import constant_values, stored_constant
 from ovdeploy.graph.tokens import VisionTransformer, has_attention_blocks, key_of, shapes_at

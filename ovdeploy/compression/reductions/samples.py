@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.compression.reductions.resizing import preprocessing_of, resampled_inputs
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions

@@ -1,0 +1,208 @@
+"""A bundle's manifest, which says how to use the model and how it was made. docs/formats.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ovdeploy.bundle.migration import migrated
+from ovdeploy.errors import InputError, gist
+from ovdeploy.modalities.base import Modality, modality_from_json
+from ovdeploy.results import added_field, jsonable, with_tuples
+from ovdeploy.signature import Signature
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.decoders import Decoder
+from ovdeploy.tasks.early_exits import Exit
+from ovdeploy.version import __version__
+
+MANIFEST_FILE = "manifest.json"
+FORMAT = "ovdeploy-bundle"
+# The newest version, which a bundle of several graphs needs.
+FORMAT_VERSION = 3
+_VERSION_FOR_ONE_GRAPH = 2
+# The name of the graph in a bundle that has only one. A graph's files are named after it.
+ONLY_GRAPH = "model"
+XML_FILE = f"{ONLY_GRAPH}.xml"
+BIN_FILE = f"{ONLY_GRAPH}.bin"
+ONNX_FILE = f"{ONLY_GRAPH}.onnx"
+# The options of export that it guesses where nobody states them.
+GUESSABLE = ("mean", "std", "channel_order")
+# The flow in which each graph runs once, on the bundle's inputs and the outputs of the graphs before it.
+IN_ORDER = "in-order"
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    """One of the graphs of a bundle that has several.
+
+    Attributes:
+        name: The graph's name, which is also the stem of its .xml and .bin files.
+        signature: What this graph takes and gives.
+    """
+
+    name: str
+    signature: Signature
+
+    def __post_init__(self) -> None:
+        # Lower case only, since some file systems would take two names for one.
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
+            raise InputError(f"'{self.name}' cannot name a graph: use lower-case letters, digits and underscores")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Everything that a bundle says about its model.
+
+    It is checked by hand: pydantic or jsonschema would add compiled packages to the slim wheel, and slow its import.
+
+    Attributes:
+        signature: What the whole model takes and gives.
+        task: The name of the task, which says what the outputs mean.
+        precision: What the weights and kernels were made for, such as "int8".
+        inference_precision: The float arithmetic at which the model was evaluated, such as "f32".
+        full_range_weights: Whether its INT8 sums can saturate on x86 without VNNI. None where only the graph can tell.
+        preprocessing: How an item becomes tensors. None for a model that takes only tensors.
+        labels: The names of the classes.
+        label_ids: Other names of the same classes in the same order, such as WordNet ids.
+        probabilities: Whether the first output has been through a softmax or a sigmoid.
+        task_known: Whether more than the outputs' shapes speaks for the task: the user, a config, or class labels.
+        exits: An early-exit classifier's exits, where thresholds were given.
+        output_range: An image output's values for black and white; or "input" for the input's, or "depth".
+        decoder: How a detector's outputs become boxes, where their names do not tell.
+        similarity: How an embedding model's vectors are compared, where that is not by the cosine.
+        guessed: The options of export whose values in an image's preprocessing are a guess.
+        source: The architecture, and the hashes of the checkpoint that the model came from.
+        original: The fingerprint of the float model that its accuracy counts from, where that is another model.
+        id: A random name, under which the machine that made the bundle keeps its LocalRecord.
+        data: The relative path of the data. Only bundles up to 0.3.0 have it.
+        hashes: The SHA-256 of every other file in the bundle.
+        versions: The versions of ovdeploy and of the libraries that made the bundle.
+        steps: Each verb that made the bundle, with its measurements and its recipe.
+        modules: The torch module behind each node. With several graphs, a node is named `graph/node`.
+        graphs: The graphs of a bundle that has several. Empty for a bundle of one.
+        flow: The name of the way in which several graphs run together. None for a bundle of one.
+    """
+
+    signature: Signature
+    task: str = Task.name
+    precision: str = "fp32"
+    inference_precision: str = "f32"
+    full_range_weights: bool | None = None
+    preprocessing: Modality | None = None
+    labels: tuple[str, ...] | None = None
+    label_ids: tuple[str, ...] | None = None
+    probabilities: bool = False
+    task_known: bool = False
+    exits: tuple[Exit, ...] = ()
+    output_range: tuple[float, float] | str | None = None
+    decoder: Decoder | None = None
+    similarity: str | None = None
+    guessed: tuple[str, ...] = ()
+    source: Mapping[str, Any] = field(default_factory=dict)
+    original: str | None = None
+    id: str | None = None
+    data: str | None = None
+    hashes: Mapping[str, str] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    steps: tuple[Mapping[str, Any], ...] = ()
+    modules: Mapping[str, str] = field(default_factory=dict)
+    graphs: tuple[GraphSpec, ...] = added_field(())
+    flow: str | None = added_field(None)
+
+    @property
+    def signatures(self) -> dict[str, Signature]:
+        """The signature of each graph, by the graph's name."""
+        return {graph.name: graph.signature for graph in self.graphs} or {ONLY_GRAPH: self.signature}
+
+    @property
+    def class_count(self) -> int | None:
+        """The number of classes that the model tells apart, or None if it has none."""
+        return len(self.labels) if self.labels else Task.of(self).class_count
+
+    @property
+    def modality(self) -> Modality:
+        """The model's preprocessing, or the base class with its defaults for a model that takes only tensors."""
+        return self.preprocessing or Modality()
+
+    @property
+    def reads_in_windows(self) -> bool:
+        return Task.of(self).reads_in_windows
+
+    @property
+    def takes_pairs(self) -> bool:
+        return Task.of(self).takes_pairs
+
+    def of_graph(self, name: str) -> Manifest:
+        """Return a manifest for one of the graphs alone, which takes and gives plain tensors."""
+        if not self.graphs:
+            return self
+        prefix = qualified(name, "")
+        modules = {node.removeprefix(prefix): own for node, own in self.modules.items() if node.startswith(prefix)}
+        return Manifest(
+            self.signatures[name],
+            precision=self.precision,
+            inference_precision=self.inference_precision,
+            # The bundle's True may be for another of its graphs.
+            full_range_weights=False if self.full_range_weights is False else None,
+            hashes=self.hashes,
+            modules=modules,
+        )
+
+    def to_text(self) -> str:
+        """Return the content of manifest.json."""
+        version = FORMAT_VERSION if self.graphs else _VERSION_FOR_ONE_GRAPH
+        stored = {"format": FORMAT, "format_version": version, **jsonable(self)}
+        return json.dumps(stored, indent=1, allow_nan=False) + "\n"
+
+    @classmethod
+    def read(cls, path: Path) -> Manifest:
+        """Read a manifest.json that this release or any earlier one wrote."""
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored.pop("format", None) != FORMAT:
+                raise ValueError("it was not written by ovdeploy")
+            version = stored.pop("format_version")
+            if version <= FORMAT_VERSION:
+                return cls._from_json(migrated(stored))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else gist(error)
+            raise InputError(f"{path} cannot be read: {problem}. Export the model again.") from error
+        raise InputError(
+            f"{path} has format version {version}, and ovdeploy {__version__} reads up to "
+            f"{FORMAT_VERSION}. Upgrade ovdeploy to open it."
+        )
+
+    @classmethod
+    def _from_json(cls, stored: dict[str, Any]) -> Manifest:
+        fields = {key: item for key, item in with_tuples(stored).items() if key in cls.__dataclass_fields__}
+        fields["signature"] = Signature.from_json(stored["signature"])
+        fields["exits"] = tuple(Exit(**one) for one in stored["exits"])
+        if stored["decoder"]:
+            fields["decoder"] = Decoder(**with_tuples(stored["decoder"]))
+        if stored["preprocessing"]:
+            fields["preprocessing"] = modality_from_json(stored["preprocessing"])
+        if "graphs" in stored:
+            graphs = stored["graphs"]
+            fields["graphs"] = tuple(GraphSpec(one["name"], Signature.from_json(one["signature"])) for one in graphs)
+            fields["flow"] = str(stored["flow"])
+            if len({one["name"] for one in graphs}) < len(graphs):
+                raise ValueError("two of its graphs have the same name")
+        if not all(re.fullmatch(r"\w[\w.-]*", name) for name in stored["hashes"]):
+            raise ValueError("it lists a file outside the bundle")
+        return cls(**fields)
+
+
+def qualified(graph: str, node: str) -> str:
+    """Return the name by which a bundle of several graphs knows a node of one of them."""
+    return f"{graph}/{node}"
+
+
+def library_versions(names: Iterable[str]) -> dict[str, str]:
+    """Return the installed versions of ovdeploy and of the named libraries, for a manifest's `versions`."""
+    from importlib import metadata
+
+    return {"ovdeploy": __version__} | {name: metadata.version(name) for name in names}
