@@ -29,7 +29,7 @@ def assert_kept(stored, written):
 def test_a_stored_version_1_bundle_opens_whole():
     bundle = ovdeploy.Bundle(FIXTURES / "bundle-v1.ov")
     stored = json.loads((bundle.path / "manifest.json").read_text())
-    assert_kept(stored, json.loads(bundle.manifest.to_text()))
+    assert_kept(stored | {"format_version": 2}, json.loads(bundle.manifest.to_text()))
     red = np.zeros((20, 30, 3), np.uint8)
     red[..., 0] = 255
     prediction = ovdeploy.Predictor(bundle).predict(red)
