@@ -13,34 +13,29 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from ovdeploy.graph.multiply_adds import least_multiply_adds, weight_ports
-from ovdeploy.graph.nodes import consumers, origin
+from ovdeploy.graph.multiply_adds import least_multiply_adds, other_operand_ports
+from ovdeploy.graph.nodes import consumers, origin, quantizer_or_origin
 from ovdeploy.graph.operators import (
+    ELEMENT_WISE,
     LOW_BIT_TYPES,
     PRODUCTS,
+    REARRANGING,
     VIEWS,
 )
 from ovdeploy.graph.shapes import least_shape, least_size
 
-# These select or rearrange values, so integers pass through them as integers.
-_REARRANGING = VIEWS | {
-    *("Broadcast", "Concat", "DepthToSpace", "Gather", "MaxPool", "Pad", "Roll", "ShuffleChannels", "Slice"),
-    *("SpaceToDepth", "Split", "StridedSlice", "Tile", "Transpose", "VariadicSplit"),
-}
 # These run inside the kernel that made their input.
-_ELEMENT_WISE = frozenset(
-    {"Abs", "Add", "BatchNormInference", "Clamp", "Convert", "Divide", "Elu", "Erf", "Exp", "FakeQuantize", "Gelu"}
-    | {"HSigmoid", "HSwish", "Maximum", "Minimum", "Mish", "Multiply", "Power", "PRelu", "Relu", "Select", "Sigmoid"}
-    | {"Sqrt", "Subtract", "Swish", "Tanh"}
-)
+_FUSED = ELEMENT_WISE | {"BatchNormInference", "Select"}
 # These take an exponential of each value or several passes over them, or move the values one by one.
 _SLOW_OPERATORS = frozenset(
     {"Elu", "Erf", "Exp", "Gelu", "GroupNormalization", "Mish", "MVN", "Sigmoid", "Softmax", "Swish", "Tanh"}
     | {"Slice", "StridedSlice", "Transpose"}
 )
 
-# The microseconds of a call that does nothing, and of starting one kernel.
-_CALL, _LAUNCH = 20.0, 1.0
+# The microseconds of a call that does nothing.
+_CALL = 20.0
+# The microseconds of starting one kernel.
+_LAUNCH = 1.0
 # What one microsecond does.
 _FLOAT_MULTIPLY_ADDS = 47_000
 _DEPTHWISE_MULTIPLY_ADDS = 15_000
@@ -53,18 +48,25 @@ _SCALED_SUMS = 2_500
 _16_BIT_GAIN = 1.8
 # A float layer that unpacks integer weights as it goes takes this much longer to multiply.
 _UNPACKING = 1.1
-# Kernels work on so many output channels at once, and on so many input channels in INT8.
-_OUTPUT_BLOCK, _INT8_INPUT_BLOCK = 8, 4
+# Kernels work on so many output channels at once.
+_OUTPUT_BLOCK = 8
+# INT8 kernels work on so many input channels at once.
+_INT8_INPUT_BLOCK = 4
 
 
 @dataclass(frozen=True)
 class GraphCost:
-    """The estimated microseconds of each kernel, under the friendly name of its first node, such as a layer."""
+    """The estimated time of one call of a graph.
+
+    Attributes:
+        kernels: The microseconds of each kernel, under the friendly name of its first node, such as a layer.
+    """
 
     kernels: Mapping[str, float]
 
     @property
     def total(self) -> float:
+        """The estimated microseconds of the whole call."""
         return _CALL + math.fsum(self.kernels.values())
 
 
@@ -90,6 +92,8 @@ def _padding(channels: int, block: int) -> float:
 
 
 class _Estimator:
+    """Divides one graph into kernels, and estimates the time of each."""
+
     def __init__(self, model: ov.Model, int8_gain: float, *, is_16_bit: bool) -> None:
         self._int8_gain = int8_gain
         self._float_gain = _16_BIT_GAIN if is_16_bit else 1.0
@@ -131,14 +135,15 @@ class _Estimator:
         return cost
 
     def _kernel_to_join(self, node: ov.Node, ending_in: Mapping[str, list[ov.Node]]) -> list[ov.Node] | None:
-        if node.get_type_name() not in _ELEMENT_WISE:
+        """Return the kernel that an element-wise node would be fused into, or None if it starts its own."""
+        if node.get_type_name() not in _FUSED:
             return None
         for source in self._activations(node):
             maker = source.get_node()
             kernel = ending_in.get(maker.get_name())
             if (
                 kernel is None
-                or kernel[0].get_type_name() in _REARRANGING
+                or kernel[0].get_type_name() in REARRANGING
                 or least_size(source) != least_size(node.output(0))
             ):
                 continue
@@ -156,19 +161,21 @@ class _Estimator:
 
         if reader.get_name() == node.get_name():
             return True
-        return reader.get_type_name() in _ELEMENT_WISE and (only_feeds(reader, node) or only_feeds(node, reader))
+        return reader.get_type_name() in _FUSED and (only_feeds(reader, node) or only_feeds(node, reader))
 
     def _moved_bytes(self, kernel: Sequence[ov.Node]) -> float:
+        """Return the bytes of activations that a kernel reads and writes."""
         written = sum(self._bytes(output) for output in kernel[-1].outputs())
         # Such a kernel reads only what it writes, as when it looks rows up in a table.
-        if kernel[0].get_type_name() in _REARRANGING - {"MaxPool"}:
+        if kernel[0].get_type_name() in REARRANGING - {"MaxPool"}:
             return 2 * written
         inside = {node.get_name() for node in kernel}
         sources = (source for node in kernel for source in self._activations(node))
         return written + sum(self._bytes(source) for source in sources if source.get_node().get_name() not in inside)
 
     def _product_cost(self, node: ov.Node) -> float:
-        operands = [node.input_value(index) for index in (0, *weight_ports(node))]
+        """Return the microseconds that a product takes to read its weights and to multiply."""
+        operands = [node.input_value(index) for index in (0, *other_operand_ports(node))]
         weights = [operand for operand in operands if operand.get_node().get_name() not in self._running]
         is_int8 = all(self._is_in_integers(operand) for operand in operands)
         widths = [self._weight_width(node, weight, is_int8=is_int8) for weight in weights]
@@ -180,6 +187,7 @@ class _Estimator:
         return reading + arithmetic * (_UNPACKING if is_packed else 1)
 
     def _arithmetic_cost(self, node: ov.Node, *, is_int8: bool) -> float:
+        """Return the microseconds of a product's multiply-adds alone."""
         count: float = least_multiply_adds(node)
         filters = least_shape(node.input_value(1))
         # A depthwise kernel widens its values first, so narrower ones only save it bytes.
@@ -199,22 +207,25 @@ class _Estimator:
         return float(min(origin(weight.get_node()).get_output_element_type(0).bitwidth / 8, self._float_bytes))
 
     def _is_in_integers(self, operand: ov.Output) -> bool:
+        """Return whether the device holds an operand, weights or activations, as low-bit integers."""
         node = operand.get_node()
         if node.get_name() in self._running:
             return node.get_name() in self._quantized
-        while node.get_input_size() and node.get_type_name() != "FakeQuantize":
-            node = node.input_value(0).get_node()
+        node = quantizer_or_origin(node)
         return node.get_type_name() == "FakeQuantize" or node.get_element_type().get_type_name() in LOW_BIT_TYPES
 
     def _gives_integers(self, node: ov.Node) -> bool:
-        kind, sources = node.get_type_name(), self._activations(node)
+        """Return whether the device holds a node's outputs as 8-bit integers."""
+        kind = node.get_type_name()
+        sources = self._activations(node)
         if kind == "FakeQuantize":
             return self._int8_gain > 1
         # A conversion, zero point or scale after a quantizer moves on into the layer that reads it.
-        passes_them_on = kind in _REARRANGING or (kind in ("Convert", "Subtract", "Multiply") and len(sources) == 1)
+        passes_them_on = kind in REARRANGING or (kind in ("Convert", "Subtract", "Multiply") and len(sources) == 1)
         return passes_them_on and all(source.get_node().get_name() in self._quantized for source in sources)
 
     def _activations(self, node: ov.Node) -> list[ov.Output]:
+        """Return the inputs of a node that depend on the values of the model's inputs."""
         return [source for source in node.input_values() if source.get_node().get_name() in self._running]
 
     def _bytes(self, tensor: ov.Output) -> int:

@@ -16,24 +16,29 @@ from ovdeploy.graph.shapes import least_shape, with_input_shapes
 
 
 def multiply_adds_by_node(model: ov.Model, input_shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-    """By friendly name. A node whose size is known only when the model runs counts as none."""
+    """Return the multiply-adds of each product on inputs of these shapes, under the node's friendly name.
+
+    A node whose size is known only when the model runs counts as 0.
+    """
     sized = with_input_shapes(model, input_shapes)
     products = (node for node in sized.get_ops() if node.get_type_name() in PRODUCTS)
     return {node.get_friendly_name(): multiply_adds(node) or 0 for node in products}
 
 
 def multiply_adds(node: ov.Node) -> int | None:
-    """Count the multiply-adds of one of `PRODUCTS`; None where a size is known only when the model runs."""
-    ports = [node.output(0), *(node.input_value(index) for index in (0, *weight_ports(node)))]
+    """Return the multiply-adds of a node that is one of `PRODUCTS`, or None if a size is not known before it runs."""
+    ports = [node.output(0), *(node.input_value(index) for index in (0, *other_operand_ports(node)))]
     if any(port.get_partial_shape().is_dynamic for port in ports):
         return None
     return least_multiply_adds(node)
 
 
 def least_multiply_adds(node: ov.Node) -> int:
+    """Return the multiply-adds of a node that is one of `PRODUCTS`, counting each axis of unknown size as 1."""
     kind = node.get_type_name()
-    result, first = least_shape(node.output(0)), least_shape(node.input_value(0))
-    second, *others = (least_shape(node.input_value(index)) for index in weight_ports(node))
+    result = least_shape(node.output(0))
+    first = least_shape(node.input_value(0))
+    second, *others = (least_shape(node.input_value(index)) for index in other_operand_ports(node))
     if kind == "MatMul":
         is_transposed = node.get_attributes()["transpose_a"] and len(first) > 1
         return math.prod(result) * first[-2 if is_transposed else -1]
@@ -46,6 +51,7 @@ def least_multiply_adds(node: ov.Node) -> int:
     return positions[0] * math.prod(positions[2:]) * math.prod(second)
 
 
-def weight_ports(product: ov.Node) -> tuple[int, ...]:
+def other_operand_ports(product: ov.Node) -> tuple[int, ...]:
+    """Return the numbers of the inputs that a product multiplies its first by: weights, or keys and values."""
     kind = product.get_type_name()
     return RECURRENT_WEIGHTS.get(kind, (1, 2) if kind == ATTENTION else (1,))

@@ -1,4 +1,4 @@
-"""Gives nodes names that are the same in every run.
+"""Maps node names to torch modules, and gives new nodes names that are the same in every run.
 
 OpenVINO names a new node after its type and a count of all the nodes that the process has made, as in Constant_4711.
 Such names would make two saved copies of one graph differ, and change any order that rests on names.
@@ -19,7 +19,10 @@ _STABLE = re.compile(r"[A-Z][A-Za-z0-9]*_0(\d+)")
 
 
 def module_of(node_name: str, modules: Mapping[str, str]) -> str | None:
-    """The torch module behind a node. OpenVINO and NNCF name the nodes they add `original/suffix`."""
+    """Return the name of the torch module that made a node, or None if `modules` does not know the node.
+
+    OpenVINO and NNCF name the nodes that they add `original/suffix`, so those belong to the original's module.
+    """
     while node_name:
         if node_name in modules:
             return modules[node_name]

@@ -7,7 +7,7 @@ operator but attention mixes them, is what allows that number to change.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,20 +15,14 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.errors import InputError, gist
-from ovdeploy.graph.nodes import stored_constant
-from ovdeploy.graph.operators import ATTENTION
+from ovdeploy.graph.attention import attention_in, scoring_product
+from ovdeploy.graph.nodes import descendants, stored_constant
+from ovdeploy.graph.operators import ATTENTION, ELEMENT_WISE, SLICES, SPLITS, VIEWS
 from ovdeploy.graph.residuals import Residual, find_residuals
 
-_RESHAPING = frozenset({"Reshape", "Squeeze", "Unsqueeze"})
-_ELEMENTWISE = frozenset(
-    {
-        *("Abs", "Add", "Clamp", "Convert", "Divide", "Elu", "Erf", "Exp", "FakeQuantize", "Gelu", "HSigmoid"),
-        *("HSwish", "Maximum", "Minimum", "Mish", "Multiply", "Negative", "Power", "PRelu", "Relu", "Sigmoid"),
-        *("SoftPlus", "Sqrt", "SquaredDifference", "Subtract", "Swish", "Tanh"),
-    }
-)
+_ELEMENTWISE = ELEMENT_WISE | {"Negative", "SoftPlus", "SquaredDifference"}
 # These leave the tokens alone if they keep the rank, and the size of the tokens' axis.
-_ALONG_AN_AXIS = frozenset({"Slice", "StridedSlice", "Split", "VariadicSplit", "ReduceMean", "ReduceSum", "ReduceL2"})
+_ALONG_AN_AXIS = SLICES | SPLITS | {"ReduceMean", "ReduceSum", "ReduceL2"}
 
 Shape = tuple[int, ...]
 Key = tuple[str, int]
@@ -36,7 +30,12 @@ Key = tuple[str, int]
 
 @dataclass(frozen=True)
 class TokenAxis:
-    """Counted from the end. A reshape may fold other axes into it: `step` entries then lie between two tokens."""
+    """The axis of a tensor along which its tokens lie.
+
+    Attributes:
+        axis: The axis, counted from the end.
+        step: How many entries lie from one token to the next, where a reshape has folded other axes into this one.
+    """
 
     axis: int
     step: int = 1
@@ -48,21 +47,29 @@ TokenAxes = tuple[TokenAxis, ...]
 
 @dataclass(frozen=True)
 class Block:
-    # The fused operator, or the softmax of attention that is written out.
+    """The attention block of a vision transformer.
+
+    Attributes:
+        attention: The fused operator, or the softmax of attention that is written out.
+        keys: The attention's keys.
+        add: The sum of the tokens and their attention.
+    """
+
     attention: ov.Node
     keys: ov.Output
-    # The sum of the tokens and their attention.
     add: ov.Node
 
 
 def key_of(value: ov.Output) -> Key:
+    """Return a key for a tensor that is the same in every copy of its graph."""
     return value.get_node().get_friendly_name(), value.get_index()
 
 
 def shapes_at(model: ov.Model, batch: int) -> dict[Key, Shape]:
-    """Of the values whose shape is fixed once a free batch is."""
+    """Return the shape of each tensor whose shape is fixed once a free batch axis has the size `batch`."""
     model = model.clone()
-    if (shape := model.input(0).get_partial_shape())[0].is_dynamic:
+    shape = model.input(0).get_partial_shape()
+    if shape[0].is_dynamic:
         try:
             model.reshape({0: ov.PartialShape([ov.Dimension(batch), *list(shape)[1:]])})
         except RuntimeError as error:
@@ -72,78 +79,106 @@ def shapes_at(model: ov.Model, batch: int) -> dict[Key, Shape]:
 
 
 def has_attention_blocks(model: ov.Model) -> bool:
-    return any(map(_attention_in, find_residuals(model)))
+    """Return whether some residual block of the model holds attention."""
+    return any(map(attention_in, find_residuals(model)))
 
 
 class VisionTransformer:
-    """Raises InputError, with the reason, for any other model. Its nodes are those of `model` itself."""
+    """A vision transformer's blocks, and where the tokens lie in each of its tensors.
+
+    Making one of any other model raises InputError, with the reason.
+
+    Attributes:
+        model: The graph itself, which the `set_` methods change.
+        entry: The tokens that go into the first block.
+        exit: The last residual sum.
+        batch: The batch size at which `shape_of` answers.
+        count: The number of tokens.
+        special: The number of tokens before the patches, such as the class token.
+        blocks: The attention blocks, in the order in which they run.
+        axes: The token axes of each tensor that has tokens.
+        head: The unique names of the nodes after `exit`.
+    """
 
     def __init__(self, model: ov.Model) -> None:
-        shape, residuals = model.input(0).get_partial_shape(), find_residuals(model)
-        first = next(filter(_attention_in, residuals), None)
+        shape = model.input(0).get_partial_shape()
+        residuals = find_residuals(model)
+        first = next(filter(attention_in, residuals), None)
         if first is None or len(model.inputs) > 1 or shape.rank != 4:
             raise InputError("it is not a vision transformer")
         if any(size.is_dynamic for size in list(shape)[1:]):
             raise InputError("its input has no fixed size")
-        self.model, self.entry = model, first.skip
-        self._shapes, self._at_another_batch = shapes_at(model, 2), shapes_at(model, 3)
+        self.model = model
+        self.entry = first.skip
+        self._shapes = shapes_at(model, 2)
+        self._at_another_batch = shapes_at(model, 3)
         if len(self.shape_of(self.entry)) != 3 or self.shape_of(self.entry)[0] != self.shape_of(model.input(0))[0]:
             raise InputError("its blocks do not take one sequence of tokens for each image")
         self.batch, self.count, _ = self.shape_of(self.entry)
-        # The class token and the like, which come before the patches.
         self.special = self._count_special()
         self.blocks: list[Block] = []
         self.axes: dict[Key, TokenAxes] = {key_of(self.entry): (TokenAxis(-2),)}
         # For each value with tokens, how many blocks' attention has been added to it.
         self._stages = {key_of(self.entry): 0}
-        # The last residual sum; and the nodes that take tokens, and do not treat them all alike.
-        self.exit, self._ends = first.add, list[ov.Node]()
+        self.exit = first.add
+        # The nodes that take tokens, and do not treat them all alike.
+        self._ends: list[ov.Node] = []
         self._follow({residual.add.get_name(): residual for residual in residuals})
-        self.head = self._after(self.exit)
+        self.head = descendants(model, self.exit)
         if not self.blocks or any(node.get_name() not in self.head for node in self._ends):
             if any(node.get_type_name() == "Result" for node in self._ends):
                 raise InputError("its outputs are per token")
             raise InputError("its blocks depend on where each token lies, as with windows, masks or relative positions")
 
     def shape_of(self, value: ov.Output) -> Shape:
+        """Return a tensor's shape at the batch size `self.batch`, or () if it is not fixed."""
         return self._shapes.get(key_of(value), ())
 
     @property
     def has_pooled_outputs(self) -> bool:
         """Whether each output is one vector for an image, and not one for each token, pixel or object."""
-        values = [result.input_value(0) for result in self.model.get_results()]
-        return all(
-            key_of(value) not in self.axes and sum(size > 1 for size in self.shape_of(value)[1:] or (2, 2)) <= 1
-            for value in values
-            if value.get_partial_shape().rank != 1
-        )
+        return all(self._is_pooled(result.input_value(0)) for result in self.model.get_results())
+
+    def _is_pooled(self, value: ov.Output) -> bool:
+        """Return whether a tensor is known to hold one number or one vector for each image."""
+        if value.get_partial_shape().rank == 1:
+            return True
+        sizes = self.shape_of(value)[1:]
+        return key_of(value) not in self.axes and bool(sizes) and sum(size > 1 for size in sizes) <= 1
 
     @property
     def reads_only_special_tokens(self) -> bool:
+        """Whether the head reads only tokens such as the class token, and no patches."""
         return all(0 < self._tokens_read(node) <= self.special for node in self._ends)
 
     def set_counts(self, count_after: Callable[[int], int], *, in_head: bool) -> None:
-        """Write new counts into the reshapes. `count_after` takes the number of blocks whose attention is past."""
+        """Write new numbers of tokens into the graph's reshapes.
+
+        Args:
+            count_after: Gives the number of tokens that are left after so many blocks' attention.
+            in_head: Whether to change the reshapes of the head too.
+        """
         for node in self.model.get_ordered_ops():
             key = node.get_friendly_name(), 0
-            if node.get_type_name() == "Reshape" and key in self.axes and (in_head or node.get_name() not in self.head):
-                if key == key_of(self.entry):
-                    continue
+            if node.get_type_name() != "Reshape" or key not in self.axes or key == key_of(self.entry):
+                continue
+            if in_head or node.get_name() not in self.head:
                 sizes = list(self._shapes[key])
                 for tokens in self.axes[key]:
                     sizes[tokens.axis] = sizes[tokens.axis] // self.count * count_after(self._stages[key])
                 self.set_shape(node, sizes)
 
     def set_shape(self, reshape: ov.Node, sizes: Sequence[int]) -> None:
-        """The axis that holds a free batch stays free."""
+        """Give a reshape node new sizes, leaving free the axis that holds a free batch."""
         key = key_of(reshape.output(0))
         pairs = zip(sizes, self._shapes[key], self._at_another_batch[key], strict=True)
         wanted = np.array([size if one == other else -1 for size, one, other in pairs], np.int64)
         reshape.input(1).replace_source_output(opset13.constant(wanted).output(0))
 
     def stem(self) -> list[ov.Node]:
-        """The nodes that turn pixels into tokens, latest first."""
-        found, waiting = dict[str, ov.Node](), [self.entry.get_node()]
+        """Return the nodes that turn pixels into tokens, latest first."""
+        found: dict[str, ov.Node] = {}
+        waiting = [self.entry.get_node()]
         while waiting:
             node = waiting.pop(0)
             if node.get_name() not in found and node.get_type_name() != "ShapeOf":
@@ -152,6 +187,7 @@ class VisionTransformer:
         return list(found.values())
 
     def _count_special(self) -> int:
+        """Return how many tokens the stem puts before the patches."""
         for node in self.stem():
             if node.get_type_name() == "Concat" and self.shape_of(node.output(0)) == self.shape_of(self.entry):
                 lengths = [self.shape_of(value)[1] for value in node.input_values()]
@@ -159,28 +195,35 @@ class VisionTransformer:
         return 0
 
     def _follow(self, residuals: dict[str, Residual]) -> None:
+        """Follow the tokens through the graph, and record their axes, the blocks, and the nodes where they end."""
         for node in self.model.get_ordered_ops():
             stages = {self._stages[key] for key in map(key_of, node.input_values()) if key in self.axes}
             if not stages or node.get_type_name() == "ShapeOf":
                 continue
             # Two stages meet where attention and the MLP run side by side.
-            if len(stages) > 1 or not (axes := self._axes_after(node)):
+            axes = self._axes_after(node) if len(stages) == 1 else None
+            if not axes:
                 self._ends.append(node)
                 continue
-            stage, residual = stages.pop(), residuals.get(node.get_name())
+            stage = stages.pop()
+            residual = residuals.get(node.get_name())
             if residual and self.shape_of(node.output(0)) == self.shape_of(self.entry):
                 self.exit = node
-                if attention := _attention_in(residual):
+                attention = attention_in(residual)
+                if attention is not None:
                     self.blocks.append(Block(attention, _keys_of(attention), node))
                     stage += 1
             for key in map(key_of, node.outputs()):
                 self.axes[key], self._stages[key] = axes, stage
 
     def _axes_after(self, node: ov.Node) -> TokenAxes | None:
-        """None unless the node treats every token alike, however many there are."""
-        kind, values = node.get_type_name(), node.input_values()
+        """Return the token axes of a node's output, or None unless it treats any number of tokens all alike."""
+        kind = node.get_type_name()
+        values = node.input_values()
         given = [self.axes.get(key_of(value), ()) for value in values]
-        axes, before, after = given[0], self.shape_of(values[0]), self.shape_of(node.output(0))
+        axes = given[0]
+        before = self.shape_of(values[0])
+        after = self.shape_of(node.output(0))
         if not after:
             return None
         if kind in _ELEMENTWISE:
@@ -197,7 +240,7 @@ class VisionTransformer:
             return axes if len(set(given)) == 1 and all(before[t.axis] == after[t.axis] for t in axes) else None
         if not axes or any(given[1:]):
             return None
-        if kind in _RESHAPING:
+        if kind in VIEWS:
             moved = tuple(_after_reshape(tokens, self.count, before, after) for tokens in axes)
             return None if None in moved else tuple(filter(None, moved))
         if kind == "Transpose":
@@ -208,67 +251,42 @@ class VisionTransformer:
             return axes if len(before) == len(after) and all(before[t.axis] == after[t.axis] for t in axes) else None
         if kind == "Softmax":
             is_over_channels_or_keys = len(axes) == 2 or axes[-1].axis != -1
-            return (
-                axes
-                if node.get_attributes()["axis"] % len(before) == len(before) - 1 and is_over_channels_or_keys
-                else None
-            )
+            is_over_last_axis = node.get_attributes()["axis"] % len(before) == len(before) - 1
+            return axes if is_over_last_axis and is_over_channels_or_keys else None
         if kind in ("MVN", "Gather"):
             along = [axis % len(before) - len(before) for axis in _integers(values[-1])]
             if not along or any(tokens.axis in along for tokens in axes):
                 return None
-            return tuple(TokenAxis(t.axis + (len(before) - len(after)) * (t.axis < along[0]), t.step) for t in axes)
+            lost_axes = len(before) - len(after)
+            return tuple(TokenAxis(t.axis + lost_axes, t.step) if t.axis < along[0] else t for t in axes)
         return None
 
     def _is_even(self, value: ov.Output, axes: TokenAxes) -> bool:
-        """Whether it is the same for every token."""
+        """Return whether a tensor without tokens is broadcast along these axes, and so is the same for every token."""
         shape = self.shape_of(value)
         return key_of(value) in self._shapes and all(-t.axis > len(shape) or shape[t.axis] == 1 for t in axes)
 
     def _tokens_read(self, node: ov.Node) -> int:
-        """How many of the first tokens an operator picks from; 0 if it does anything else."""
-        kind, values = node.get_type_name(), node.input_values()
+        """Return how many of the first tokens a node picks from, or 0 if it does anything but pick tokens."""
+        kind = node.get_type_name()
+        values = node.input_values()
         if self.shape_of(values[0])[:2] != (self.batch, self.count):
             return 0
-        if kind == "Gather" and _integers(values[2]) == [1] and min(picked := _integers(values[1]) or [-1]) >= 0:
-            return max(picked) + 1
-        return 0
-
-    def _after(self, start: ov.Node) -> set[str]:
-        return {node.get_name() for node in _descendants(self.model, start)}
-
-
-def _descendants(model: ov.Model, start: ov.Node) -> Iterator[ov.Node]:
-    reached = {start.get_name()}
-    for node in model.get_ordered_ops():
-        if any(value.get_node().get_name() in reached for value in node.input_values()):
-            reached.add(node.get_name())
-            yield node
-
-
-def _attention_in(residual: Residual) -> ov.Node | None:
-    found = [node for node in residual.branch if node.get_type_name() in (ATTENTION, "Softmax")]
-    return found[0] if len(found) == 1 and _product_before(found[0]) else None
-
-
-def _product_before(attention: ov.Node) -> ov.Node | None:
-    """The operator that multiplies queries and keys."""
-    node = attention
-    while node.get_type_name() not in (ATTENTION, "MatMul"):
-        if node.get_type_name() not in (*_ELEMENTWISE, "Reshape", "Softmax"):
-            return None
-        sources = (value.get_node() for value in node.input_values())
-        node = next((source for source in sources if not stored_constant(source)), node.input_value(0).get_node())
-    return None if stored_constant(node.input_value(1).get_node()) else node
+        if kind != "Gather" or _integers(values[2]) != [1]:
+            return 0
+        picked = _integers(values[1])
+        return max(picked) + 1 if picked and min(picked) >= 0 else 0
 
 
 def _keys_of(attention: ov.Node) -> ov.Output:
-    product = _product_before(attention)
+    product = scoring_product(attention)
     assert product is not None
     return product.input_value(1)
 
 
 def _after_product(node: ov.Node, left: TokenAxes, right: TokenAxes) -> TokenAxes | None:
+    """Return the token axes of a MatMul's output, or None unless it is a linear layer or part of attention."""
+
     def places(axes: TokenAxes, flag: str) -> list[int]:
         swapped = {-1: -2, -2: -1} if node.get_attributes()[flag] else {}
         return sorted(swapped.get(tokens.axis, tokens.axis) for tokens in axes)
@@ -283,7 +301,10 @@ def _after_product(node: ov.Node, left: TokenAxes, right: TokenAxes) -> TokenAxe
 
 
 def _after_reshape(tokens: TokenAxis, count: int, before: Shape, after: Shape) -> TokenAxis | None:
-    """A reshape keeps the order in memory, so the tokens stay as far apart. None if it splits them over two axes."""
+    """Return where the tokens lie after a reshape, or None if it splits them over two axes.
+
+    A reshape keeps the order in memory, so the tokens stay as far apart as they were.
+    """
     stride = tokens.step * math.prod(before[len(before) + tokens.axis + 1 :])
     for axis in range(-1, -len(after) - 1, -1):
         if after[axis] % (stride * count) == 0:
@@ -295,6 +316,6 @@ def _after_reshape(tokens: TokenAxis, count: int, before: Shape, after: Shape) -
 
 
 def _integers(value: ov.Output) -> list[int]:
-    """Of a constant; none for a value that is computed."""
+    """Return the integers in a constant, or an empty list for a value that is computed."""
     stored = stored_constant(value.get_node())
     return [] if stored is None else [int(number) for number in np.ravel(stored.data)]
