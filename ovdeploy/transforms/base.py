@@ -1,0 +1,318 @@
+"""The shape that every technique has: a `Transform`, the `Recipe` that chains several, and their `Context`."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
+
+import openvino as ov
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.publishing import Staging
+from ovdeploy.calibration.planning import QuantizationScope
+from ovdeploy.calibration.quantizer import Precision, QuantizationConfig
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.evaluation.limits import Limits
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.signature import Tensors
+from ovdeploy.transforms.model import Model
+from ovdeploy.transforms.parameters import BY_CALIBRATION, QUANTIZATION, parameters_of
+
+if TYPE_CHECKING:
+    from ovdeploy.training.policies import Policy
+    from ovdeploy.training.setup import TrainingSetup
+    from ovdeploy.training.trainer import Trainer
+
+T = TypeVar("T")
+
+
+class Stage(enum.IntEnum):
+    """When a transform runs. A recipe applies its transforms in this order."""
+
+    # Changes the torch module, which is exported afterwards.
+    TORCH = 1
+    # Removes layers that it has ranked in the source's graph, so it must find that graph's structure unchanged.
+    LAYERS = 2
+    # Changes the tensor that the model takes.
+    INPUT = 3
+    # Changes a float graph in any other way.
+    GRAPH = 4
+    # Changes the type of the graph's numbers.
+    PRECISION = 5
+
+
+@dataclass(frozen=True)
+class Transform:
+    """One technique with its settings. Subclass it as a frozen dataclass, whose fields are those settings.
+
+    A field made by `searchable` is a search parameter too. For a change to float graphs, subclass `Rewrite`.
+    """
+
+    # What a manifest calls the transform.
+    name: ClassVar[str]
+    stage: ClassVar[Stage] = Stage.GRAPH
+    # Whether it trains the model, and so needs --train-data.
+    trains: ClassVar[bool] = False
+    # Whether its training makes up for damage that it did itself.
+    recovers: ClassVar[bool] = False
+    # The value of the search parameter `quantization` that chooses it, if it gives a trial its precision.
+    quantization: ClassVar[str | None] = None
+
+    @classmethod
+    def applies_to(cls, model: Model, context: Context) -> str | None:
+        """Return None if the transform can be applied to the model, or else why not, in words for the user."""
+        return None
+
+    @classmethod
+    def levels(cls, model: Model, context: Context) -> Iterator[Self]:
+        """Yield the transform at each strength that is worth trying on the model, from mild to strong."""
+        return iter(())
+
+    def apply(self, model: Model, context: Context) -> Model:
+        """Return the transformed model; or `model` itself if there is nothing to do."""
+        raise NotImplementedError
+
+    @property
+    def title(self) -> str:
+        """The transform's part of a candidate's title, such as "2 blocks dropped". It may be empty."""
+        return " ".join([self.name, *map(str, self.settings.values())])
+
+    def retitle(self, title: str) -> str:
+        """Return a candidate's title as it should read once this transform has been applied."""
+        return title
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields whose values are not their defaults, by name."""
+        fields = dataclasses.fields(self)
+        return {one.name: getattr(self, one.name) for one in fields if getattr(self, one.name) != one.default}
+
+    @property
+    def training_cost(self) -> float:
+        """The time that the transform takes for each epoch of a trial, in epochs of the float model."""
+        return 0.0
+
+    @property
+    def scoring_cost(self) -> float:
+        """The time that the transform takes before it trains, in exports and scorings of the float model."""
+        return 0.0
+
+    @classmethod
+    def chosen_by(cls, parameters: Mapping[str, Any], earlier: Sequence[Transform]) -> Self | None:
+        """Return the transform that a trial's parameters ask for, or None if they do not ask for it.
+
+        `earlier` holds what the same parameters chose of the transforms that are listed before this one.
+        """
+        transform = cls.with_parameters(parameters)
+        if cls.quantization is not None:
+            return transform if parameters.get(QUANTIZATION, BY_CALIBRATION) == cls.quantization else None
+        return transform if transform.settings else None
+
+    @classmethod
+    def with_parameters(cls, parameters: Mapping[str, Any]) -> Self:
+        """Return the transform with those of a trial's parameters that are its settings."""
+        return cls(**{name: parameters[name] for name in parameters_of(cls) if name in parameters})
+
+    @classmethod
+    def usual_ranges(cls, context: Context) -> dict[str, Any]:
+        """Return what a sampler tries for the transform's parameters, unless the user says otherwise."""
+        return {name: one.usual for name, one in parameters_of(cls).items() if one.usual is not None}
+
+    @classmethod
+    def first_guess(cls, context: Context) -> dict[str, Any]:
+        """Return the values at which a search of the usual ranges begins: by default, each list's first choice."""
+        return {name: one.choices[0] for name, one in parameters_of(cls).items() if one.choices and one.usual}
+
+
+@dataclass(frozen=True)
+class Rewrite(Transform):
+    """A transform that cuts the work of float graphs, with no training. `optimize` tries its levels and combines them.
+
+    A subclass needs a `name`, `searchable` fields whose defaults leave the model as it is, `levels` and `rewrite`.
+    """
+
+    # Whether a search tries it only where no other rewrite applies, and the model cannot be trained.
+    is_last_resort: ClassVar[bool] = False
+    # The nodes that it adds and that must stay in float, as patterns of --ignore.
+    float_patterns: ClassVar[tuple[str, ...]] = ()
+
+    def rewrite(self, graph: ov.Model, model: Model, context: Context) -> ov.Model:
+        """Return the new form of one of the model's graphs. `graph` is a copy, which may be changed in place.
+
+        Raises:
+            InputError: With the reason, if the rewrite does not suit this graph.
+        """
+        raise NotImplementedError
+
+    def apply(self, model: Model, context: Context) -> Model:
+        """Rewrite each of the model's graphs that it suits. If it suits none, raise the first one's InputError."""
+        graphs = dict(model.graphs)
+        refusals = []
+        for name, graph in model.graphs.items():
+            try:
+                graphs[name] = self.rewrite(graph.clone(), model, context)
+            except InputError as error:
+                refusals.append(error)
+        if len(refusals) == len(graphs):
+            raise refusals[0]
+        return dataclasses.replace(model, graphs=graphs, float_patterns=model.float_patterns + self.float_patterns)
+
+    @classmethod
+    def report_skipped(cls, reason: str) -> None:
+        """Log that a search leaves the rewrite out, for the reason that `applies_to` gave."""
+        journal.log.info("Skipping %s: %s", cls.name, reason)
+
+    def training_policies(self, context: Context) -> list[Policy]:
+        """Return the policies that train the torch model for this rewrite; none if training cannot allow for it."""
+        return []
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The transforms that make a candidate from the float model, in the order in which its title names them."""
+
+    transforms: tuple[Transform, ...] = ()
+
+    def __iter__(self) -> Iterator[Transform]:
+        return iter(self.transforms)
+
+    def __len__(self) -> int:
+        return len(self.transforms)
+
+    @property
+    def steps(self) -> list[Transform]:
+        """The transforms in the order in which they are applied."""
+        return sorted(self.transforms, key=lambda transform: transform.stage)
+
+    @property
+    def rewrites(self) -> Recipe:
+        """The part of the recipe that rewrites float graphs."""
+        return Recipe(tuple(transform for transform in self if isinstance(transform, Rewrite)))
+
+    @property
+    def title(self) -> str:
+        """The recipe in words for the user, such as "30% pruned, 160-pixel input, INT8"."""
+        return ", ".join(transform.title for transform in self if transform.title)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The settings of all the transforms that are search parameters, and are not at their defaults."""
+        return {name: value for one in self for name, value in one.settings.items() if name in parameters_of(one)}
+
+    def to_json(self) -> list[dict[str, Any]]:
+        """Return the recipe as a manifest records it: each step's name and settings, in the order of the steps."""
+        return [{"name": step.name, "settings": step.settings} for step in self.steps]
+
+    def apply(self, model: Model, context: Context) -> tuple[Model, Recipe]:
+        """Apply each step in turn. Return the model, and the recipe without the steps that had nothing to do.
+
+        Raises:
+            InputError: With the reason, if a step does not apply to the model.
+        """
+        context = dataclasses.replace(context, recipe=self)
+        idle = []
+        for step in self.steps:
+            if step.stage > Stage.TORCH:
+                model = context.exported(model)
+            if reason := step.applies_to(model, context):
+                raise InputError(reason)
+            transformed = step.apply(model, context)
+            if transformed is model:
+                idle.append(step)
+            model = transformed
+        return model, Recipe(tuple(transform for transform in self if transform not in idle))
+
+
+class Session(Protocol):
+    """What transforms use of the run that they are part of. `CompressionSession` documents each member."""
+
+    source: Bundle
+    evaluator: Evaluator
+    settings: Settings
+    stage: Staging
+
+    @property
+    def feed(self) -> Tensors: ...
+
+    def save(self, model: ov.Model, precision: Precision = ..., like: Bundle | None = ...) -> Bundle: ...
+
+    def load(self, bundle: Bundle) -> LoadedModel: ...
+
+    def evaluator_from(self, bundle: Bundle) -> Evaluator: ...
+
+
+# Changes the calibration that suits a graph into the one that is wanted.
+Adjustment = Callable[[QuantizationConfig], QuantizationConfig]
+
+
+class Calibrator(Protocol):
+    """Calibrates models for a run, and keeps the statistics that several of them can share."""
+
+    def calibrate(self, source: Bundle, scope: QuantizationScope, adjust: Adjustment, context: Context) -> Bundle:
+        """Return `source` in INT8, calibrated with the settings that `adjust` gives."""
+
+    def calibrate_and_repair(self, source: Bundle, scope: QuantizationScope, context: Context) -> Bundle:
+        """Return `source` in plain INT8; or repaired, if it is only INT8 that takes it over the budget."""
+
+
+def _run_every_epoch(trainer: Trainer) -> None:
+    for _ in trainer.epochs():
+        pass
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a transform may use besides the model.
+
+    Attributes:
+        session: The run, with its float model, its samples and its work folder.
+        scope: Which layers the user wants left in float, and the target device.
+        limits: When training and repairs must end.
+        training: The training data and options, where the user gave training data.
+        calibrator: What makes INT8 graphs, where the run has calibration samples.
+        run_epochs: Runs a trainer to its end. A search may raise from it, to stop a poor trial early.
+        recipe: The whole recipe that is being applied, so that training can allow for the steps that follow it.
+    """
+
+    session: Session
+    scope: QuantizationScope
+    limits: Limits
+    training: TrainingSetup | None = None
+    calibrator: Calibrator | None = None
+    run_epochs: Callable[[Trainer], None] = _run_every_epoch
+    recipe: Recipe = Recipe()
+    _kept: dict[Callable[[Context], Any], Any] = field(default_factory=dict, repr=False)
+
+    def once(self, compute: Callable[[Context], T]) -> T:
+        """Return `compute(context)`, which is called only the first time in a run, whatever the recipe."""
+        if compute not in self._kept:
+            self._kept[compute] = compute(self)
+        kept: T = self._kept[compute]
+        return kept
+
+    @property
+    def source(self) -> Model:
+        """The float model that the run started from."""
+        return self.once(_read_source)
+
+    def exported(self, model: Model) -> Model:
+        """Return the model with graphs that are made from its present torch weights, exporting those if need be."""
+        if model.torch is None or model.torch.is_exported:
+            return model
+        bundle = model.torch.trainable.export(self.session.stage.new_folder())
+        return Model.of(bundle, dataclasses.replace(model.torch, is_exported=True))
+
+    def bundle_of(self, model: Model) -> Bundle:
+        """Return the model as a bundle, saving it in the work folder if it has changed since it was read."""
+        model = self.exported(model)
+        return model.stored.bundle if model.is_saved else model.save(self.session.stage.new_folder())
+
+
+def _read_source(context: Context) -> Model:
+    return Model.of(context.session.source)

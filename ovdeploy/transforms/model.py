@@ -1,0 +1,109 @@
+"""What a transform takes and returns: a manifest, named graphs, and the torch module where there is one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import openvino as ov
+
+from ovdeploy.bundle.folder import Bundle, Manifest
+from ovdeploy.bundle.publishing import save_ir, write_manifest_like
+from ovdeploy.graph.names import node_names, renumber_new_nodes
+
+if TYPE_CHECKING:
+    from ovdeploy.training.run_folder import Epoch
+    from ovdeploy.training.trainable import TrainableModel
+
+# The name of the graph of a model that has only one.
+MAIN_GRAPH = "model"
+
+
+class StoredGraphs(Mapping[str, ov.Model]):
+    """A bundle's graphs by name, each read when it is first used."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self._read: dict[str, ov.Model] = {}
+
+    def __getitem__(self, name: str) -> ov.Model:
+        if name not in list(self):
+            raise KeyError(name)
+        if name not in self._read:
+            self._read[name] = self.bundle.read_model()
+        return self._read[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([MAIN_GRAPH])
+
+    def __len__(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class TorchForm:
+    """A model as a torch module, with the record of its training.
+
+    Attributes:
+        trainable: The module, and what is needed to export it.
+        history: The epochs that it has been trained for.
+        timed_out: Whether the timeout ended any of that training.
+        is_exported: Whether the model's graphs were made from these weights. If not, they are out of date.
+    """
+
+    trainable: TrainableModel
+    history: tuple[Epoch, ...] = ()
+    timed_out: bool = False
+    is_exported: bool = False
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model on its way through a recipe. A transform returns a new one, and leaves the one it took as it is.
+
+    Attributes:
+        manifest: How to use the model.
+        graphs: Its graphs, by name.
+        stored: The graphs of the bundle that it was last read from, which also has its tokenizer.
+        torch: Its torch form, where it has one.
+        float_patterns: The layers that earlier transforms want left in float, as patterns of `--ignore`.
+    """
+
+    manifest: Manifest
+    graphs: Mapping[str, ov.Model]
+    stored: StoredGraphs
+    torch: TorchForm | None = None
+    float_patterns: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, bundle: Bundle, torch: TorchForm | None = None) -> Model:
+        """Return the model that a bundle holds."""
+        graphs = StoredGraphs(bundle)
+        return cls(bundle.manifest, graphs, graphs, torch)
+
+    @property
+    def graph(self) -> ov.Model:
+        """The model's first graph, which for most models is the only one."""
+        return self.graphs[next(iter(self.graphs))]
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether the bundle that the model was read from still holds its graphs and its manifest."""
+        return self.graphs is self.stored and self.manifest is self.stored.bundle.manifest
+
+    def with_bundle(self, bundle: Bundle) -> Model:
+        """Return the model with the manifest and the graphs of `bundle` in the place of its own."""
+        return dataclasses.replace(Model.of(bundle, self.torch), float_patterns=self.float_patterns)
+
+    def save(self, folder: Path) -> Bundle:
+        """Write the model into an empty folder, and return it as a bundle."""
+        for name, graph in self.graphs.items():
+            # Saving renames nodes, and the stored graphs may be shared with other models.
+            own = graph.clone() if graph is self.stored[name] else graph
+            renumber_new_nodes(own, node_names(self.stored[name]))
+            save_ir(own, folder)
+        fields = {field.name: getattr(self.manifest, field.name) for field in dataclasses.fields(self.manifest)}
+        return write_manifest_like(folder, self.stored.bundle, **fields)
