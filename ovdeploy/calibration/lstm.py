@@ -7,8 +7,8 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.calibration.quantizer import LIMIT_PORTS, set_limits
-from ovdeploy.graph.nodes import constant_values
-from ovdeploy.graph.operators import RECURRENT_WEIGHTS
+from ovdeploy.graph.nodes import back_through, constant_values
+from ovdeploy.graph.operators import LAYOUT_CHANGES, RECURRENT_WEIGHTS
 from ovdeploy.signature import Array
 
 
@@ -29,8 +29,7 @@ def fit_lstms_to_their_kernel(model: ov.Model, *, half_range: bool) -> None:
 
 
 def _quantizer_before(node: ov.Node) -> ov.Node | None:
-    while node.get_type_name() in ("Transpose", "Reshape", "Squeeze", "Unsqueeze"):
-        node = node.input_value(0).get_node()
+    node = back_through(node, LAYOUT_CHANGES)
     return node if node.get_type_name() == "FakeQuantize" else None
 
 

@@ -11,25 +11,18 @@ from openvino import opset13
 
 from ovdeploy.calibration.statistics import Activation
 from ovdeploy.calibration.weights import Weights
+from ovdeploy.graph.gates import is_channel_factor
 from ovdeploy.graph.layers import weighted_layers
-from ovdeploy.graph.nodes import constant_nodes, constant_values, consumers
-from ovdeploy.graph.operators import ATTENTION, CONVOLUTIONS
+from ovdeploy.graph.nodes import back_through, constant_nodes, constant_values, consumers
+from ovdeploy.graph.operators import ACTIVATIONS, ARITHMETIC, ATTENTION, CONVOLUTIONS, INDEXING, REARRANGING, SPLITS
 from ovdeploy.signature import Array
 
-_RESHAPING = frozenset(
-    {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Gather", "Roll", "Pad", "Slice", "StridedSlice"}
-)
 # NNCF moves a quantizer up through operators that only select or rearrange values.
-_REARRANGING = _RESHAPING | {
-    *("Broadcast", "Concat", "DepthToSpace", "MaxPool", "ReduceMax", "Relu", "ShuffleChannels", "SpaceToDepth"),
-    *("Split", "Tile", "VariadicSplit"),
-}
+_REARRANGING = REARRANGING | {"ReduceMax", "Relu"}
 # These take integers with a scale for each channel at no cost.
 _CHANNEL_WISE = frozenset({"Add", "Multiply", "ReduceMean", "AvgPool", "Interpolate"})
-_ELEMENT_WISE = frozenset(
-    {"FakeQuantize", "Add", "Subtract", "Multiply", "Divide", "Sqrt", "Abs", "Clamp"}
-    | {"Relu", "PRelu", "Elu", "Gelu", "Swish", "HSwish", "Mish", "Sigmoid", "HSigmoid", "Tanh"}
-)
+# The CPU merges these into the kernel before them.
+_MERGED = ACTIVATIONS | ARITHMETIC | {"FakeQuantize"}
 
 
 @dataclass
@@ -68,11 +61,11 @@ def quantize_at_linear_layers(model: ov.Model) -> None:
     constant = constant_nodes(model)
     for layer in weighted_layers(model):
         source = layer.input_value(0)
-        if not _is_linear(layer, constant) or source.get_node().get_type_name() not in _RESHAPING:
+        if not _is_linear(layer, constant) or source.get_node().get_type_name() not in INDEXING:
             continue
         readers, node = consumers(source.get_node()), source.get_node()
         is_private = all(_is_linear(reader, constant) for reader in readers)
-        while node.get_type_name() in _RESHAPING:
+        while node.get_type_name() in INDEXING:
             node = node.input_value(0).get_node()
             is_private = is_private and len(consumers(node)) == 1
         if node.get_type_name() != "FakeQuantize" or not (is_private or node.get_name() in constant):
@@ -100,10 +93,7 @@ def share_quantizers(model: ov.Model) -> None:
 def leave_gates_in_float(model: ov.Model) -> None:
     """As in squeeze-and-excitation. One number a channel takes no time, and a small one may scale a large map."""
     for node in model.get_ops():
-        shape = node.get_output_partial_shape(0) if node.get_type_name() == "FakeQuantize" else None
-        if shape is None or shape.rank.is_dynamic or len(shape) < 3 or any(size != 1 for size in list(shape)[2:]):
-            continue
-        if all(reader.get_type_name() in ("Multiply", "Add") for reader in consumers(node)):
+        if node.get_type_name() == "FakeQuantize" and is_channel_factor(node):
             bypass(node)
 
 
@@ -188,7 +178,7 @@ def _wiring(quantizers: list[ov.Node], region: list[ov.Node], layers: set[str]) 
             read = None
         wiring.by_channel &= read is not None
         wiring.is_multiplied |= not is_layer and reader.get_type_name() in ("MatMul", ATTENTION)
-    wiring.by_channel &= not any(_reduces_a_sequence(_kernel_before(quantizer)) for quantizer in quantizers)
+    wiring.by_channel &= not any(_reduces_a_sequence(back_through(quantizer, _MERGED)) for quantizer in quantizers)
     return wiring
 
 
@@ -199,13 +189,6 @@ def _takes_scales(node: ov.Node) -> bool:
 def _reduces_a_sequence(node: ov.Node) -> bool:
     """The CPU merges a scale for each channel into such a node, and then applies it along the wrong axis."""
     return bool(node.get_type_name().startswith("Reduce") and node.get_input_partial_shape(0).rank == ov.Dimension(3))
-
-
-def _kernel_before(node: ov.Node) -> ov.Node:
-    """The node whose kernel the CPU would merge this one into."""
-    while node.get_type_name() in _ELEMENT_WISE:
-        node = node.input_value(0).get_node()
-    return node
 
 
 def _may_be_one_pixel(quantizer: ov.Node) -> bool:
@@ -227,7 +210,7 @@ def _channel_axis(quantizers: list[ov.Node], readers: list[ov.Node]) -> int | No
         return None
     kinds, node = {reader.get_type_name() for reader in readers}, quantizers[0]
     # With no layer to read them, the channels are those of the layer that made them.
-    while not kinds & {*CONVOLUTIONS, "MatMul"} and node.get_input_size() and node.get_type_name() not in _RESHAPING:
+    while not kinds & {*CONVOLUTIONS, "MatMul"} and node.get_input_size() and node.get_type_name() not in INDEXING:
         node = node.input_value(0).get_node()
         kinds.add(node.get_type_name())
     axis = 1 if kinds & CONVOLUTIONS else len(shapes[0]) - 1 if "MatMul" in kinds else None
@@ -248,7 +231,7 @@ def _channels(quantizers: list[ov.Node], region: list[ov.Node], axis: int) -> di
             channels[node.output(0)] = parts[0]
         elif kind == "Concat" and node.get_attributes()["axis"] % rank == axis:
             channels[node.output(0)] = np.concatenate(parts)
-        elif kind in ("Split", "VariadicSplit") and _split_axis(node, rank) == axis:
+        elif kind in SPLITS and _split_axis(node, rank) == axis:
             ends = np.cumsum([output.get_partial_shape()[axis].get_length() for output in node.outputs()])
             channels.update(zip(node.outputs(), np.split(parts[0], ends[:-1]), strict=True))
     return channels

@@ -11,7 +11,7 @@ import openvino as ov
 
 from ovdeploy.graph.layers import folded_followers, weighted_layers
 from ovdeploy.graph.names import module_of
-from ovdeploy.graph.nodes import constant_nodes, consumers
+from ovdeploy.graph.nodes import computing_nodes, consumers
 from ovdeploy.graph.operators import RECURRENT
 
 # The attribute under which FlatModule holds the user's module.
@@ -64,11 +64,9 @@ def onnx_modules(model: onnx.ModelProto, module_names: Iterable[str] | None) -> 
 
 def graph_modules(model: ov.Model, from_onnx: dict[str, str] | None) -> dict[str, str]:
     """`from_onnx` is None for a graph of unknown origin."""
-    constant, found = constant_nodes(model), {}
-    for node in model.get_ordered_ops():
+    found = {}
+    for node in computing_nodes(model):
         name = node.get_friendly_name()
-        if node.get_name() in constant or node.get_type_name() in ("Parameter", "Result"):
-            continue
         # Direct conversion names a node __module.layer1.0.conv1/aten::_convolution/Convolution.
         if traced := re.match(r"__module\.([^/]+)/", name):
             module: str | None = _without_wrapper(traced[1])
