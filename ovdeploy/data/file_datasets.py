@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,17 +11,18 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.data.dataset import Indexed
-from ovdeploy.data.folders import children, files_below, is_item_file, note_ignored, short_name
-from ovdeploy.data.labels import indices_by_name, match_classes
+from ovdeploy.data.folders import short_name
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder, Modality
+from ovdeploy.modalities.image import Geometry
 from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
-from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import ClassIndex, LabelSet, Sample
+from ovdeploy.tasks.samples import Sample
 
-# Where CVAT and Roboflow put the images that have no class.
-_NO_CLASS = ("no_label", "unlabeled", "unlabelled")
+# Data sets seldom have a larger share of empty images.
+_MOST_BARE_SHARE = 0.1
+# This many images may lack a label file in a data set of any size.
+_FEW_BARE = 2
 # A file, and its target or a function that makes the target once the image's size is known.
 Entry = tuple[Path, Any]
 
@@ -29,7 +31,7 @@ def file_dataset(
     entries: Sequence[Entry], encoder: Encoder, options: DataOptions, groups: Mapping[Path, str | None] | None = None
 ) -> Indexed:
     """`groups` is for a source that knows each file's group better than its folder tells."""
-    _require_files(encoder.modality)
+    require_files(encoder.modality)
     if groups is None and groups_by_folder(options):
         top = Path(os.path.commonpath([path.absolute().parent for path, _ in entries]))
         groups = {path: "/".join(path.absolute().relative_to(top).parts[:-1]) or None for path, _ in entries}
@@ -60,7 +62,7 @@ def _threads_for(images: Sequence[Any]) -> int:
     return ThreadQuota().decoders if sum(sizes) > PHOTO_BYTES * len(sizes) else 1
 
 
-def _require_files(modality: Modality) -> None:
+def require_files(modality: Modality) -> None:
     if not modality.suffixes:
         raise InputError(
             f"The data is a set of files, but the model takes {modality.kind}. Give it a CSV, TSV or JSON Lines file."
@@ -93,40 +95,29 @@ def readable(items: Sequence[Any], encoder: Encoder) -> list[int]:
     return good
 
 
-def open_class_folders(root: Path, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Indexed:
-    """Subfolders are classes, as for torchvision's ImageFolder; a folder without any has no labels."""
-    modality, (folders, loose) = encoder.modality, children(root)
-    _require_files(modality)
-    by_class = {folder.name: list(files_below(folder)) for folder in folders}
-    classed = [(path, name) for name, paths in by_class.items() for path in paths if is_item_file(path.name, modality)]
-    unclassed = [path for path in loose if is_item_file(path.name, modality)]
-    if not classed and not unclassed:
+def require_most_labelled(images: Sequence[Path], files: Sequence[Path | None], where: Path) -> None:
+    """Refuse data in which many images lack a label file. Tools write none for an empty image, or an unlabelled one."""
+    bare = [short_name(image) for image, file in zip(images, files, strict=True) if not (file and file.is_file())]
+    if len(bare) > max(_MOST_BARE_SHARE * len(images), _FEW_BARE):
         raise InputError(
-            f"{root} holds no {modality.plural} ({', '.join(sorted(modality.suffixes))}). "
-            "Put them in one subfolder for each class, or directly in it if they have no labels."
+            f"{len(bare):,} of the {len(images):,} images of {where} have no label file: {first_few(bare, 3)}. Remove "
+            "those that are not labelled yet, and give an empty label file to those that show no objects."
         )
-    note_ignored((path for paths in by_class.values() for path in paths), modality)
-    if not classed or not labelled or Task.of(encoder.manifest).label_type not in (ClassIndex, LabelSet):
-        paths = unclassed + [path for path, _ in classed]
-        return file_dataset([(path, None) for path in paths], encoder, options)
-    if encoder.manifest.labels or len(by_class) != encoder.manifest.class_count:
-        for name in [n for n in by_class if n.lower() in _NO_CLASS and not indices_by_name([n], encoder.manifest)]:
-            unclassed += [path for path in by_class.pop(name) if is_item_file(path.name, modality)]
-            classed = [(path, own) for path, own in classed if own != name]
-    if not classed:
-        return file_dataset([(path, None) for path in unclassed], encoder, options)
-    if unclassed:
-        journal.warn(
-            f"Left out {len(unclassed)} {modality.kind}(s) in no class folder: {first_few(p.name for p in unclassed)}."
+    if bare:
+        journal.assume(f"the {len(bare):,} image(s) without a label file hold no objects")
+
+
+def checked_against_size(target: Any, written: tuple[Any, Any], where: str) -> Any:
+    """Return `target` as one that first compares the image with the width and height that its annotation gives."""
+    return functools.partial(_at_size, target, written, where) if all(written) else target
+
+
+def _at_size(target: Any, written: tuple[Any, Any], where: str, geometry: Geometry) -> Any:
+    """Refuse an image that was resized or turned after its boxes were drawn, since those are in pixels."""
+    height, width = geometry.original
+    if (width, height) != written:
+        raise InputError(
+            f"{where} was labelled at {written[0]}×{written[1]} pixels, and upright it is {width}×{height}, so its "
+            "boxes would miss. Use the images that were labelled; or if the boxes do fit, correct that size."
         )
-    if empty := sorted(by_class.keys() - {name for _, name in classed}):
-        journal.note(f"{len(empty)} class folder(s) hold no {modality.plural}: {first_few(empty)}")
-    # An empty folder keeps its place in the order only if it is one of the model's classes.
-    complete = len(by_class) == encoder.manifest.class_count
-    match = match_classes(by_class if complete else (name for _, name in classed), encoder.manifest, str(root))
-    # One patient may have a folder in each class's.
-    below = {path: path.relative_to(root).parts[1:-1] for path, _ in classed if groups_by_folder(options)}
-    groups = {path: parts[0] if parts else None for path, parts in below.items()}
-    dataset = file_dataset([(path, match.indices[name]) for path, name in classed], encoder, options, groups)
-    dataset.class_names = match.learned_names
-    return dataset
+    return target(geometry) if callable(target) else target

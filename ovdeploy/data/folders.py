@@ -44,6 +44,8 @@ _FILLERS = frozenset({"set", "sets", "split", "data", "dataset", "image", "image
 TARGET_WORDS = re.compile(
     "masks?|labels?|annot(ations?)?|ann|gt|segmentation(class)?|segs?|targets?|ground.?truths?", re.IGNORECASE
 )
+# What the folders of a detector's images are called.
+IMAGE_FOLDERS = ("images", "jpegimages")
 FOR_CALIBRATING = SPLITS["calibration"] + FOR_TRAINING
 
 
@@ -286,3 +288,8 @@ def with_patterns_matched(items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         is_pattern = isinstance(item, str) and not os.path.lexists(item) and ("*" in item or "?" in item)
         yield from (sorted(glob.glob(item.replace("[", "[[]"))) if is_pattern else ()) or [item]  # noqa: PTH207
+
+
+def subfolder_named(folder: Path, names: Sequence[str]) -> Path | None:
+    """Return the first subfolder that has one of these lower-case names, in any letter case."""
+    return next((sub for sub in children(folder)[0] if sub.name.lower() in names), None)

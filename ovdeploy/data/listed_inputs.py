@@ -11,9 +11,10 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.file_names import refuse_file_name
-from ovdeploy.data.number_tables import NumberTable
+from ovdeploy.data.formats.number_tables import NumberTable
+from ovdeploy.data.formats.tables import read_items
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.tables import TABLE_SUFFIXES, read_items
+from ovdeploy.data.table_text import TABLE_SUFFIXES
 from ovdeploy.data.text_files import lines_of, read_text
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.table import takes_rows

@@ -13,18 +13,18 @@ import numpy as np
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.table_text import Record, plain_name
+from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.modalities.table import takes_rows
-from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Answers, Entities, Judgements, Similarity
 
 # The labels of the text tasks that have readers of their own.
-TEXT_KINDS = (Similarity, Judgements, Entities, Answers)
+_TEXT_LABELS = (Similarity, Judgements, Entities, Answers)
 
 
 def as_records(source: Any, manifest: Manifest) -> tuple[Any, list[Record] | None]:
     """The source, still whole, and its rows if it is such data. Anything else is read as a loader is."""
-    if not (takes_rows(manifest) or isinstance(manifest.preprocessing, TextPreprocessing)):
+    if not (takes_rows(manifest) or isinstance(manifest.preprocessing, Tokenizing)):
         return source, None
     if hasattr(source, "itertuples"):
         return source, list(enumerate(source.rename(columns=str).to_dict("records"), 1))
@@ -47,7 +47,7 @@ def _is_row(row: Any, manifest: Manifest) -> bool:
             and count >= (manifest.signature.inputs[0].shape[1] or 0)
             and not any(np.ndim(c) for c in row.values())
         )
-    has_own_reader = Task.of(manifest).label_type in TEXT_KINDS
+    has_own_reader = Task.of(manifest).label_type in _TEXT_LABELS
     if isinstance(row, Mapping):
         names = {plain_name(str(key)) for key in row}
         if has_own_reader:

@@ -28,6 +28,7 @@ Row = tuple[int, list[str]]
 Record = tuple[int, dict[str, Any]]
 # What stands in messages for rows that were given in Python.
 IN_PYTHON = Path("the data")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".parquet")
 RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from ovdeploy.errors import InputError, reject_lfs_pointer
+from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 
 _HOW_TO_SAVE = "Save it as UTF-8: 'CSV UTF-8' in a spreadsheet, or the encoding UTF-8 in an editor."
 
@@ -13,10 +15,9 @@ _HOW_TO_SAVE = "Save it as UTF-8: 'CSV UTF-8' in a spreadsheet, or the encoding 
 def read_text(path: Path) -> str:
     """Return the text of a UTF-8 file, without its byte-order mark if it has one."""
     try:
-        reject_lfs_pointer(path)
-        text = path.read_bytes().decode("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        with reporting_unreadable(path):
+            reject_lfs_pointer(path)
+            text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = len(error.object[: error.end].splitlines())
         byte = error.object[error.start]
@@ -30,3 +31,24 @@ def read_text(path: Path) -> str:
 def lines_of(text: str) -> list[str]:
     """Split a text at its line ends. `splitlines` would also split at characters that a line may hold."""
     return re.split(r"\r\n|\r|\n", text.rstrip("\r\n"))
+
+
+@contextlib.contextmanager
+def reporting_unreadable(path: Path) -> Iterator[None]:
+    """Turn the system's failure to read a file into an InputError."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+@contextlib.contextmanager
+def reading(path: Path, what: str) -> Iterator[None]:
+    """Turn an error while a file is parsed into an InputError, which says that the file is not `what`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, SyntaxError, RecursionError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else gist(error)
+        raise InputError(f"{path} cannot be read as {what}: {problem}. Export it again.") from error

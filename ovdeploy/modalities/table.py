@@ -75,3 +75,8 @@ def feature_count(inputs: Sequence[TensorSpec]) -> int | None:
 def takes_rows(manifest: Manifest) -> bool:
     is_open = manifest.preprocessing is None or isinstance(manifest.preprocessing, TablePreprocessing)
     return is_open and bool(feature_count(manifest.signature.inputs))
+
+
+def lacks_feature_names(manifest: Manifest) -> bool:
+    """Tell whether a model takes rows of numbers, and does not know what their columns are called."""
+    return takes_rows(manifest) and manifest.preprocessing in (None, TablePreprocessing())

@@ -115,6 +115,10 @@ class TextPreprocessing(Modality):
         before = self.pad_side == "left"
         return {n: pad_and_stack([item[n] for item in items], self.fill_for(n), before=before) for n in items[0]}
 
+    def count_tokens(self, inputs: Tensors) -> int:
+        mask = inputs.get("attention_mask")
+        return int(next(iter(inputs.values())).size if mask is None else mask.sum())
+
     def fill_for(self, name: str) -> int:
         return self.pad_id if name == "input_ids" else 0
 

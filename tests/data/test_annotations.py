@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import ovdeploy
+from box_listing import box_entries
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.annotations import coco_entries
-from ovdeploy.data.box_sources import box_entries
+from ovdeploy.data.formats.coco import coco_entries
 from ovdeploy.modalities.image import Geometry, load_image
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.decoders import Decoder

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import ovdeploy
 import tiny_heads
+from box_listing import box_entries
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.box_sources import box_entries
 from ovdeploy.data.folders import FOR_EVALUATION
-from ovdeploy.data.voc_xml import parse_voc
-from ovdeploy.data.yolo_labels import parse_rows
+from ovdeploy.data.formats.voc import parse_voc
+from ovdeploy.data.formats.yolo import parse_rows
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.decoders import Decoder

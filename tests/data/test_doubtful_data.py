@@ -13,13 +13,13 @@ from PIL import Image
 import lookup_models as made
 import ovdeploy
 import tiny
+from box_listing import box_entries
 from ovdeploy import InputError
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.box_sources import box_entries
-from ovdeploy.data.entities import parse_conll
 from ovdeploy.data.file_names import refuse_file_name
 from ovdeploy.data.folders import FOR_EVALUATION, locate_all
-from ovdeploy.data.retrieval import read_beir
+from ovdeploy.data.formats.beir import read_beir
+from ovdeploy.data.formats.entities import parse_conll
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import open_splits
 from ovdeploy.modalities.base import Encoder

@@ -16,9 +16,11 @@ from pycocotools import mask as coco_masks
 
 from ovdeploy import InputError
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data import cvat, label_studio, regions
+from ovdeploy.data.formats import cvat, label_studio, regions
+from ovdeploy.data.formats.coco_masks import coco_regions
 from ovdeploy.data.label_files import read_labels, read_mask_classes
 from ovdeploy.data.table_labels import label_columns, read_targets
+from ovdeploy.data.text_files import reading
 from ovdeploy.signature import Signature, TensorSpec
 from packed_masks import pack_brush, runs_of
 
@@ -59,7 +61,7 @@ def damaged(stored, data):
 
 
 def draw_all(found, size):
-    with regions.reading(FILE, "a mask"):
+    with reading(FILE, "a mask"):
         return [shape(size) for image in found.images for _, shape in image.regions]
 
 
@@ -76,7 +78,7 @@ def coco_file(outline):
 def test_run_lengths_of_coco_and_cvat(inside):
     packed = coco_masks.encode(np.asfortranarray(inside, np.uint8))["counts"].decode()
     for counts in (packed, runs_of(inside.T)):
-        found = regions.coco_regions(coco_file({"size": inside.shape, "counts": counts}), FILE)
+        found = coco_regions(coco_file({"size": inside.shape, "counts": counts}), FILE)
         np.testing.assert_array_equal(draw_all(found, inside.shape), [inside])
     box = f'left="2" top="1" width="{inside.shape[1]}" height="{inside.shape[0]}" rle="{str(runs_of(inside))[1:-1]}"'
     FILE.write_text(f'<annotations><image name="a"><mask label="a" {box}/></image></annotations>')
@@ -112,7 +114,7 @@ def test_damaged_json_is_read_or_refused(data):
     task = damaged({"id": 1, "data": {"image": "a.png"}, "annotations": [{"result": result}]}, data)
     outline = data.draw(st.sampled_from([[[0, 0, 2, 0, 2, 2]], {"size": [2, 2], "counts": [1, 3]}]))
     for read in (
-        lambda: draw_all(regions.coco_regions(damaged(coco_file(outline), data), FILE), (2, 2)),
+        lambda: draw_all(coco_regions(damaged(coco_file(outline), data), FILE), (2, 2)),
         lambda: draw_all(label_studio.regions([task], FILE), (2, 2)),
         lambda: label_studio.table([(1, task)], FILE).rows,
     ):

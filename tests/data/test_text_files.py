@@ -4,10 +4,10 @@ import pytest
 
 from ovdeploy import InputError
 from ovdeploy.config.settings_file import read_settings
+from ovdeploy.data.formats.yolo import read_config
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.table_text import records_in
 from ovdeploy.data.text_files import read_text
-from ovdeploy.data.yolo_labels import read_config
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import lookup_models as made
 import ovdeploy
 from ovdeploy import InputError
-from ovdeploy.data.entities import parse_conll
-from ovdeploy.data.questions import parse_squad
-from ovdeploy.data.retrieval import read_beir
+from ovdeploy.data.formats.beir import read_beir
+from ovdeploy.data.formats.entities import parse_conll
+from ovdeploy.data.formats.squad import parse_squad
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from PIL import Image
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.file_datasets import file_dataset
 from ovdeploy.data.folders import (
     FOR_CALIBRATING,
@@ -28,13 +29,15 @@ from ovdeploy.data.folders import (
     is_item_file,
     short_name,
     split_of,
+    tool_exports,
 )
+from ovdeploy.data.formats.base import Evidence, MaskReader, Source
+from ovdeploy.data.formats.regions import open_regions
+from ovdeploy.data.formats.yolo import yolo_polygons
 from ovdeploy.data.label_files import PixelValue, read_labels, read_mask_classes
 from ovdeploy.data.labels import has_background, indices_by_name, match_pixel_classes
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.regions import open_regions, yolo_polygons
 from ovdeploy.data.text_files import read_text
-from ovdeploy.data.yolo_labels import config_images, label_files, read_config
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import Geometry
@@ -56,7 +59,7 @@ _MASKS_SEEN, _MOST_CLASSES_IN_A_MASK = 4, 24
 def holds_masks(folder: Path, manifest: Manifest, splits: Sequence[str]) -> bool:
     """Whether a folder of targets holds polygons, or images with too few colours to be pictures."""
     with journal.muted(), contextlib.suppress(InputError):
-        images = _image_folder(folder, manifest, _any_of(splits))
+        images = _image_folder(folder, manifest, any_split(splits))
         if masks := _target_folder(images, is_item_file):
             first = (np.atleast_3d(np.asarray(open_mask(file))) for file in images_below(masks)[:_MASKS_SEEN])
             return all(len(np.unique(pixels[..., 0])) <= _MOST_CLASSES_IN_A_MASK for pixels in first)
@@ -64,51 +67,80 @@ def holds_masks(folder: Path, manifest: Manifest, splits: Sequence[str]) -> bool
     return False
 
 
-def leads_to_polygons(config: Path, splits: Sequence[str]) -> bool:
-    """Whether a YAML file is YOLO's, and its images have label files and no masks, which would come first."""
-    # Training leaves other settings beside the data, and those may not even be readable.
-    with journal.muted(), contextlib.suppress(InputError):
-        if "names" in read_config(config) and (files := config_images(config, _any_of(splits), required=False)):
-            folder = files[0].parent
-            has_masks = _target_folder(folder, is_item_file) or _masks_beside(images_below(folder), folder)
-            return not has_masks and any(label_files(files))
-    return False
+def has_mask_files(images: Path) -> bool:
+    """Tell whether a folder's images have mask files, in a folder of masks or beside them."""
+    return bool(_target_folder(images, is_item_file) or _masks_beside(images_below(images), images))
 
 
-def _any_of(splits: Sequence[str]) -> Sequence[str]:
+def any_split(splits: Sequence[str]) -> Sequence[str]:
     """Return an order that refuses no split, for a look at the data's form. Opening the data checks the split."""
     return (*splits, *FOR_CALIBRATING)
 
 
-def open_mask_folder(
-    folder: Path, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
-) -> Indexed | None:
-    """None where the folder has no masks."""
-    images = _image_folder(folder, encoder.manifest, splits)
-    files = images_below(images)
-    if masks := _target_folder(images, is_item_file):
-        journal.note(f"Reading the images in {images}, and their masks in {_shown(masks)}")
-        files = _listed(files, images, splits)
-        found = _masks_of(files, images, images_below(masks), masks, is_apart=True)
-        missing = f"of the same name in {_shown(masks)}"
-    elif found := _masks_beside(files, images):
-        targets = set(found.values())
-        files = [file for file in files if file in found or not (file in targets or _is_named_as_mask(file))]
-        missing = f"beside it, as {short_name(next(iter(found)))} has"
-    elif texts := _target_folder(images, _is_text):
-        names = next(_class_files(images, texts), None)
-        own = [texts / file.relative_to(images).with_suffix(".txt") for file in files]
-        return open_regions(yolo_polygons(files, own, names), texts, encoder, options, labelled=labelled)
-    else:
-        _refuse_brush_files(files, folder)
+def may_hold_pairs(source: Source) -> bool:
+    """Tell whether the data is a folder without a labelling tool's export, which would hold the labels instead."""
+    return source.is_folder and not tool_exports(children(source.sample_folder)[1], source.task)
+
+
+@dataclass(frozen=True)
+class _MaskFolder:
+    """A folder of images, and where their labels are. One of the last three fields is set."""
+
+    encoder: Encoder
+    images: Path
+    files: list[Path]
+    masks: Path | None = None
+    masks_beside: dict[Path, Path] | None = None
+    polygons: Path | None = None
+
+
+class MaskFolderReader(MaskReader[_MaskFolder]):
+    """Reads images that each have a mask in a folder of masks, else a mask beside them, else a file of polygons."""
+
+    name = "images with a mask each"
+    evidence = Evidence.MATCHING_FILES
+
+    def detect(self, source: Source) -> _MaskFolder | None:
+        encoder = source.mask_encoder
+        if encoder is None or not may_hold_pairs(source):
+            return None
+        images = _image_folder(source.sample_folder, encoder.manifest, source.splits)
+        files = images_below(images)
+        if masks := _target_folder(images, is_item_file):
+            return _MaskFolder(encoder, images, files, masks=masks)
+        if beside := _masks_beside(files, images):
+            return _MaskFolder(encoder, images, files, masks_beside=beside)
+        if polygons := _target_folder(images, _is_text):
+            return _MaskFolder(encoder, images, files, polygons=polygons)
+        _refuse_brush_files(files, source.sample_folder)
         return None
-    if not files:
-        raise InputError(f"{images} holds no images. Export the data with its images, or copy them there.")
-    if not labelled:
-        return file_dataset([(file, None) for file in files], encoder, options)
-    if lacking := [file for file in files if file not in found]:
-        raise InputError(f"{lacking[0]} has no mask {missing}. Add the mask, or remove the image.")
-    return open_pairs([(file, found[file]) for file in files], images, masks or images, encoder, options)
+
+    def read(self, found: _MaskFolder, source: Source) -> Dataset:
+        encoder = found.encoder
+        images = found.images
+        if found.polygons:
+            names = next(_class_files(images, found.polygons), None)
+            texts = [found.polygons / file.relative_to(images).with_suffix(".txt") for file in found.files]
+            annotations = yolo_polygons(found.files, texts, names)
+            return open_regions(annotations, found.polygons, encoder, source.options, labelled=source.labelled)
+        if found.masks:
+            journal.note(f"Reading the images in {images}, and their masks in {_shown(found.masks)}")
+            files = _listed(found.files, images, source.splits)
+            mask_of = _masks_of(files, images, images_below(found.masks), found.masks, is_apart=True)
+            where = f"of the same name in {_shown(found.masks)}"
+        else:
+            mask_of = found.masks_beside or {}
+            masks = set(mask_of.values())
+            files = [file for file in found.files if file in mask_of or not (file in masks or _is_named_as_mask(file))]
+            where = f"beside it, as {short_name(next(iter(mask_of)))} has"
+        if not files:
+            raise InputError(f"{images} holds no images. Export the data with its images, or copy them there.")
+        if not source.labelled:
+            return file_dataset([(file, None) for file in files], encoder, source.options)
+        if lacking := [file for file in files if file not in mask_of]:
+            raise InputError(f"{lacking[0]} has no mask {where}. Add the mask, or remove the image.")
+        pairs = [(file, mask_of[file]) for file in files]
+        return open_pairs(pairs, images, found.masks or images, encoder, source.options)
 
 
 def open_pairs(pairs: Sequence[Pair], images: Path, masks: Path, encoder: Encoder, options: DataOptions) -> Indexed:

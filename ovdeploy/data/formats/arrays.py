@@ -16,15 +16,32 @@ from typing import IO, Any
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.folders import check_split, choose_split
+from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.items import find_keys, make_sample
 from ovdeploy.data.labels import match_classes
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.split_column import places_of_split
 from ovdeploy.errors import InputError, gist
 from ovdeploy.modalities.base import Encoder
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import Label, Sample
+
+ARRAY_SUFFIXES = (".npz", ".npy")
+
+
+class ArrayReader(Reader[Path]):
+    """Reads NumPy's files, which have a row for each sample."""
+
+    name = "NumPy's arrays"
+    evidence = Evidence.FILE_TYPE
+    label_types = (Label,)
+
+    def detect(self, source: Source) -> Path | None:
+        return source.path if source.suffix in ARRAY_SUFFIXES else None
+
+    def read(self, found: Path, source: Source) -> Dataset:
+        return _open_arrays(found, source.encoder, source.options, splits=source.splits, labelled=source.labelled)
 
 
 class _Rows:
@@ -55,7 +72,7 @@ class _Rows:
         return np.frombuffer(self._file.read(self._row_bytes), self.dtype).reshape(self.shape[1:])[()]
 
 
-def open_arrays(
+def _open_arrays(
     path: Path, encoder: Encoder, options: DataOptions, *, splits: Sequence[str], labelled: bool
 ) -> Indexed:
     try:

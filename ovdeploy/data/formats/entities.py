@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.formats.text_file import TextFile, TextReader
 from ovdeploy.data.table_text import Record, Row, plain_name
 from ovdeploy.data.text_files import lines_of
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.samples import Entities
-from ovdeploy.tasks.token_classification import chunks
+from ovdeploy.tasks.token_classification import TokenClassification, chunks
 
 WORD_KEYS = ("tokens", "words")
 SPAN_KEYS = ("entities", "spans", "ner", "label", "labels")
@@ -99,7 +101,7 @@ def from_records(records: Sequence[Record], known: Sequence[str], path: Path, *,
     return found
 
 
-def with_model_types(texts: Sequence[TaggedText], types: Sequence[str], path: Path) -> list[Entities | None]:
+def _with_model_types(texts: Sequence[TaggedText], types: Sequence[str], path: Path) -> list[Entities | None]:
     """Each text's entities, with their types spelled as the model spells them."""
     used = {kind for text in texts if text.entities for kind, _, _ in text.entities.spans}
     folded = {kind.casefold(): kind for kind in types}
@@ -165,7 +167,7 @@ def _tag_column(
     return numbered[0]
 
 
-def refuse_unread_tags(header: list[str], rows: list[Row], known: Sequence[str], path: Path) -> None:
+def _refuse_unread_tags(header: list[str], rows: list[Row], known: Sequence[str], path: Path) -> None:
     """Refuse a table with a column of tags, which would otherwise be taken as texts without labels."""
     for column, name in enumerate(header):
         parts = [part for _, cells in rows[:_LINES_SEEN] for part in re.findall(r"[\w-]+", cells[column])]
@@ -228,3 +230,35 @@ def _of_spans(spans: Any, text: str, where: str) -> Entities:
 
 def _first_of(record: dict[str, Any], keys: Sequence[str]) -> Any:
     return next((record[key] for key in keys if record.get(key) is not None), None)
+
+
+class EntityReader(TextReader):
+    """Reads texts with their entities, from CoNLL files or from records. Other texts have no labels."""
+
+    name = "texts with entities"
+    label_types = (Entities,)
+
+    def samples_in(self, file: TextFile) -> Indexed:
+        task = TokenClassification(file.encoder.manifest)
+        texts = _tagged_texts(file, task.tags)
+        if texts is None:
+            if file.labelled and not file.is_lines:
+                header, rows, _ = file.table
+                _refuse_unread_tags(header, rows, task.tags, file.path)
+            return file.plain()
+        targets = _with_model_types(texts, task.types, file.path) if file.labelled else [None] * len(texts)
+        journal.note(f"Reading {file.path}: {len(texts):,} texts")
+        each = zip(texts, targets, file.groups(len(texts)), strict=True)
+        return file.dataset([(text.text, target, file.line(text.line), group) for text, target, group in each])
+
+
+def _tagged_texts(file: TextFile, known: Sequence[str]) -> list[TaggedText] | None:
+    """Return the file's texts with their entities, or None if it holds neither CoNLL's lines nor such records."""
+    label_column = file.options.get("label_column")
+    has_words = bool(file.keys & set(WORD_KEYS))
+    has_spans = "text" in file.keys and bool(file.keys & {*SPAN_KEYS, label_column})
+    if has_words or has_spans:
+        return from_records(file.with_labels_under("ner_tags", "entities"), known, file.path, labelled=file.labelled)
+    if not file.keys and file.given is None:
+        return parse_conll(file.text, known, file.path, label_column)
+    return None

@@ -8,7 +8,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,17 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.file_datasets import Entry
-from ovdeploy.data.folders import locate, short_name
+from ovdeploy.data.dataset import Dataset
+from ovdeploy.data.file_datasets import Entry, checked_against_size, file_dataset
+from ovdeploy.data.folders import children, choose_file, locate, subfolder_named
+from ovdeploy.data.formats.base import BoxReader, Evidence, Reader, Source
 from ovdeploy.data.labels import match_numbered_classes
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
 from ovdeploy.imports import import_extra
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import InstanceMask, Objects
-
-# Data sets seldom have more than a tenth of empty images.
-_MOST_BARE_SHARE, _FEW_BARE = 0.1, 2
+from ovdeploy.tasks.samples import InstanceMask, Label, Objects
 
 
 def coco_entries(path: Path, manifest: Manifest, *, labelled: bool = True) -> list[Entry]:
@@ -91,34 +90,6 @@ def _image_folder(path: Path, first_image: str) -> Path:
     return next((folder for folder in places if locate(first_image, folder).is_file()), path.parent)
 
 
-def require_most_labelled(images: Sequence[Path], files: Sequence[Path | None], where: Path) -> None:
-    """Refuse data in which many images lack a label file. Tools write none for an empty image, or an unlabelled one."""
-    bare = [short_name(image) for image, file in zip(images, files, strict=True) if not (file and file.is_file())]
-    if len(bare) > max(_MOST_BARE_SHARE * len(images), _FEW_BARE):
-        raise InputError(
-            f"{len(bare):,} of the {len(images):,} images of {where} have no label file: {first_few(bare, 3)}. Remove "
-            "those that are not labelled yet, and give an empty label file to those that show no objects."
-        )
-    if bare:
-        journal.assume(f"the {len(bare):,} image(s) without a label file hold no objects")
-
-
-def checked_against_size(target: Any, written: tuple[Any, Any], where: str) -> Any:
-    """Return `target` as one that first compares the image with the width and height that its annotation gives."""
-    return functools.partial(_at_size, target, written, where) if all(written) else target
-
-
-def _at_size(target: Any, written: tuple[Any, Any], where: str, geometry: Geometry) -> Any:
-    """Refuse an image that was resized or turned after its boxes were drawn, since those are in pixels."""
-    height, width = geometry.original
-    if (width, height) != written:
-        raise InputError(
-            f"{where} was labelled at {written[0]}×{written[1]} pixels, and upright it is {width}×{height}, so its "
-            "boxes would miss. Use the images that were labelled; or if the boxes do fit, correct that size."
-        )
-    return target(geometry) if callable(target) else target
-
-
 def _coco_objects(annotations: list[Any], classes: Mapping[int, int]) -> Objects:
     boxes = np.array([_coco_box(annotation) for annotation in annotations], np.float64).reshape(len(annotations), 4)
     return Objects(
@@ -155,3 +126,53 @@ def _coco_box(annotation: Any) -> list[float]:
         if len(box) == 4 and all(map(math.isfinite, box)):
             return box
     raise ValueError(f"a bbox of image {annotation['image_id']} is {annotation['bbox']}, not four numbers")
+
+
+def _coco_files(folder: Path) -> list[Path]:
+    nested = subfolder_named(folder, ("annotations",))
+    files = [*children(folder)[1], *(children(nested)[1] if nested else ())]
+    found = [file for file in files if file.suffix.lower() == ".json"]
+    # Labelling tools leave other JSON beside YOLO's and VOC's files.
+    if any(file.suffix.lower() == ".xml" for file in files) or subfolder_named(folder, ("labels",)):
+        found = [file for file in found if '"annotations"' in read_text(file)]
+    return [file for file in found if file.name.startswith("instances")] or found
+
+
+class CocoBoxReader(BoxReader[Path]):
+    """Reads a detector's objects from COCO's JSON, which is named itself or lies in the folder that is named."""
+
+    name = "COCO's boxes"
+    evidence = Evidence.ANNOTATIONS
+
+    def detect(self, source: Source) -> Path | None:
+        if not source.is_folder:
+            return source.path if source.suffix == ".json" else None
+        folder = source.path
+        files = _coco_files(folder)
+        if not files and source.sample_folder != folder:
+            folder = source.sample_folder
+            files = _coco_files(folder)
+        return choose_file(files, folder, source.splits) if files else None
+
+    def entries(self, found: Path, source: Source) -> list[Entry]:
+        if source.is_folder:
+            journal.note(f"Using {found}")
+        return coco_entries(found, source.manifest, labelled=source.labelled)
+
+
+class CocoImageReader(Reader[Path]):
+    """Reads COCO's JSON for a model of files that is neither a detector nor a segmenter, since it lists images."""
+
+    name = "COCO's images"
+    evidence = Evidence.ANNOTATIONS
+    label_types = (Label,)
+
+    def detect(self, source: Source) -> Path | None:
+        if source.suffix != ".json" or not source.encoder.modality.suffixes:
+            return None
+        text = read_text(source.path)
+        return source.path if text.lstrip().startswith("{") and '"images"' in text else None
+
+    def read(self, found: Path, source: Source) -> Dataset:
+        entries = coco_entries(found, source.manifest, labelled=source.labelled)
+        return file_dataset(entries, source.encoder, source.options)

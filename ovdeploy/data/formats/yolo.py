@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.annotations import require_most_labelled, with_masks
-from ovdeploy.data.file_datasets import Entry
-from ovdeploy.data.folders import check_split, children, choose_split, images_below, split_of
+from ovdeploy.data.file_datasets import Entry, require_most_labelled
+from ovdeploy.data.folders import children
+from ovdeploy.data.formats.coco import with_masks
+from ovdeploy.data.formats.regions import AnnotatedImage, Annotations, Shape, polygon
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.labels import match_numbered_classes
 from ovdeploy.data.text_files import read_text
@@ -28,6 +29,9 @@ from ovdeploy.tasks.samples import Objects
 YAML_SUFFIXES = (".yaml", ".yml")
 # COCO numbers its 80 classes from 1 to 90, with gaps; YOLO numbers the same classes from 0 to 79.
 _COCO_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+# The fields in a box's line: its class, centre and size.
+_BOX_FIELDS = 5
+_MOST_UNNAMED_CLASSES = 10_000
 _NAME_FILES = ("classes.txt", "labels.txt")
 _NOTHING = ("", "null", "~", "None")
 
@@ -42,44 +46,7 @@ def read_config(file: Path) -> dict[str, Any]:
     return {key: value for key, value in stored.items() if value not in _NOTHING} if isinstance(stored, dict) else {}
 
 
-def config_entries(
-    file: Path, manifest: Manifest, splits: Sequence[str], *, required: bool, labelled: bool = True
-) -> list[Entry] | None:
-    if (images := config_images(file, splits, required=required)) is None:
-        return None
-    if not labelled:
-        return [(image, None) for image in images]
-    config = read_config(file)
-    return yolo_entries(images, _names_in(config, file), manifest, file, has_keypoints="kpt_shape" in config)
-
-
-def config_images(file: Path, splits: Sequence[str], *, required: bool) -> list[Path] | None:
-    """The split that a data.yaml names. None if that is not there, and not `required`."""
-    config = read_config(file)
-    split = choose_split((key for key in config if str(key).lower() == split_of(str(key))), splits)
-    written = config[split] if split else []
-    places = [_find(str(one), file, config) for one in (written if isinstance(written, list) else [written])]
-    if not split or None in places or not places:
-        if not required:
-            return None
-        problem = f"its '{split}' is {written}, which is not there" if split else "it names no 'val', 'test' or 'train'"
-        raise InputError(f"The images of {file} cannot be found: {problem}. Paths start at its 'path', or beside it.")
-    check_split(split, splits, file)
-    journal.note(f"Using the split '{split}' of {file}")
-    images = [image for at in places if at for image in (images_below(at) if at.is_dir() else listed_images(at))]
-    if not images:
-        raise InputError(f"The split '{split}' of {file} holds no images.")
-    return images
-
-
-def _find(written: str, file: Path, config: Mapping[str, Any]) -> Path | None:
-    """'path' often names a folder on another machine, and Roboflow's splits begin with a ../ that leads nowhere."""
-    name, root = (text.replace("\\", "/") for text in (written, str(config.get("path", ""))))
-    roots = (file.parent / root, file.parent, file.parent / Path(root).name, Path(root))
-    return next((top / tail for tail in _tails(name) for top in roots if (top / tail).exists()), None)
-
-
-def _tails(name: str) -> list[str]:
+def path_tails(name: str) -> list[str]:
     """The path, and then what is left of it without its leading folders; never less than a folder and a name."""
     parts = re.sub(r"^(\.\.?/)+", "", name).strip("/").split("/")
     return [name, *("/".join(parts[start:]) for start in range(max(len(parts) - 1, 1)))]
@@ -90,7 +57,7 @@ def listed_images(file: Path) -> list[Path]:
     images = []
     for number, line in enumerate(read_text(file).splitlines(), 1):
         if name := line.strip().replace("\\", "/"):
-            places = (top / tail for tail in _tails(name) for top in (file.parent, Path()))
+            places = (top / tail for tail in path_tails(name) for top in (file.parent, Path()))
             if (found := next((place for place in places if place.is_file()), None)) is None:
                 raise InputError(f"Line {number} of {file} names {name}, which does not exist.")
             images.append(found)
@@ -127,28 +94,80 @@ def yolo_entries(
         classes = dict(enumerate(_COCO_IDS))
     else:
         classes = match_numbered_classes(used, names, manifest, where)
-    has_masks = Task.of(manifest).has_instance_masks and all(len(row) > 5 for table in rows for row in table)
+    has_masks = Task.of(manifest).has_instance_masks and all(_is_polygon(row) for table in rows for row in table)
     return [
         (image, functools.partial(_objects, own, classes, has_masks)) for image, own in zip(images, rows, strict=True)
     ]
 
 
-def parse_rows(text: str, file: Path, *, has_keypoints: bool = False) -> list[Array]:
-    """A class, and then a centre and a size or a polygon's points, as shares of the image."""
-    rows = {}
+def _numbered_lines(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number and the fields of each line that is not empty."""
     for number, line in enumerate(text.splitlines(), 1):
-        try:
-            values = np.array(line.split()[: 5 if has_keypoints else None], np.float64)
-        except ValueError:
-            values = np.array([np.nan])
-        if not values.size:
-            continue
-        is_shape = values.size == 5 or (values.size > 6 and values.size % 2 == 1)
-        if not (is_shape and 0 <= values[0] < 1e9 and values[0].is_integer() and np.abs(values[1:] - 0.5).max() <= 1):
+        if fields := line.split():
+            yield number, fields
+
+
+def _parse_row(fields: Sequence[str]) -> Array | None:
+    """Return a line's class, followed by a box's centre and size or by a polygon's corners. Return None if it is bad.
+
+    The coordinates are shares of the image, and may lie up to half an image outside it.
+    """
+    try:
+        row = np.array(fields, np.float64)
+    except ValueError:
+        return None
+    is_shape = row.size >= _BOX_FIELDS and row.size % 2 == 1
+    has_class = 0 <= row[0] < 1e9 and row[0].is_integer()
+    return row if is_shape and has_class and np.abs(row[1:] - 0.5).max() <= 1 else None
+
+
+def _is_polygon(row: Array) -> bool:
+    return len(row) > _BOX_FIELDS
+
+
+def parse_rows(text: str, file: Path, *, has_keypoints: bool = False) -> list[Array]:
+    """Return the objects in a detector's label file, each as its class and then its box or its polygon."""
+    rows = {}
+    for number, fields in _numbered_lines(text):
+        row = _parse_row(fields[:_BOX_FIELDS] if has_keypoints else fields)
+        if row is None:
             raise InputError(f"Line {number} of {file} must be a class, then centre x, y, width and height in 0–1.")
         # A repeated line is one object, as it was in training.
-        rows[values.tobytes()] = values
+        rows[row.tobytes()] = row
     return list(rows.values())
+
+
+def yolo_polygons(files: Sequence[Path], texts: Sequence[Path | None], names_in: Path | None) -> Annotations:
+    """Return a segmenter's images with the polygons in their label files, `texts`.
+
+    An image without a label file is all background. `names_in` is the file that names the classes, if there is one.
+    """
+    require_most_labelled(files, texts, files[0].parent if files else Path())
+    names = read_labels(names_in) if names_in else None
+    images = [
+        AnnotatedImage(file, regions=_regions_in(text, names) if text and text.is_file() else [])
+        for file, text in zip(files, texts, strict=True)
+    ]
+    if names:
+        return Annotations(images, names)
+    highest = max((int(name) for image in images for name, _ in image.regions), default=-1)
+    return Annotations(images, [str(number) for number in range(highest + 1)])
+
+
+def _regions_in(file: Path, names: Sequence[str] | None) -> list[tuple[str, Shape]]:
+    """Return each polygon in a label file with its class's name, which is its number if there are no `names`."""
+    regions = []
+    for number, fields in _numbered_lines(read_text(file)):
+        row = _parse_row(fields)
+        if row is None or not _is_polygon(row) or row[0] >= (len(names) if names else _MOST_UNNAMED_CLASSES):
+            classes = f" from 0 to {len(names) - 1} ({first_few(names, 3)})" if names else ""
+            raise InputError(
+                f"Line {number} of {file} must be a class{classes}, then x and y in 0–1 for three corners or more. A "
+                "segmenter needs polygons, not boxes."
+            )
+        index = int(row[0])
+        regions.append((names[index] if names else str(index), polygon(row[1:], whole=1)))
+    return regions
 
 
 def _objects(rows: Sequence[Array], classes: Mapping[int, int], has_masks: bool, geometry: Geometry) -> Objects:
@@ -168,7 +187,9 @@ def class_names(folders: Sequence[Path]) -> dict[int, str]:
             ).strip():
                 return dict(enumerate(read_labels(file)))
         # Training leaves other settings there, such as hyp.yaml.
-        found = {file: _names_in(read_config(file), file) for file in files if file.suffix.lower() in YAML_SUFFIXES}
+        found = {
+            file: class_names_in(read_config(file), file) for file in files if file.suffix.lower() in YAML_SUFFIXES
+        }
         for names in filter(None, found.values()):
             return names
         if found and not position:
@@ -176,7 +197,7 @@ def class_names(folders: Sequence[Path]) -> dict[int, str]:
     return {}
 
 
-def _names_in(config: Mapping[str, Any], file: Path) -> dict[int, str]:
+def class_names_in(config: Mapping[str, Any], file: Path) -> dict[int, str]:
     names = config.get("names")
     pairs = names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else ())
     try:

@@ -11,7 +11,8 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.cell_numbers import holds_quantities, is_quantity, number_in, read_numbers
-from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.dataset import Dataset, Indexed
+from ovdeploy.data.formats.base import Source, TableReader
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.table_labels import label_columns, read_targets
@@ -32,7 +33,7 @@ from ovdeploy.data.table_text import (
 )
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, nearest
-from ovdeploy.modalities.table import TablePreprocessing, feature_count
+from ovdeploy.modalities.table import TablePreprocessing, feature_count, takes_rows
 from ovdeploy.signature import Array
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample, Values
@@ -180,3 +181,17 @@ class NumberTable:
 def require_count(names: Sequence[str], count: int) -> None:
     if len(names) != count or len(set(names)) < count:
         raise InputError(f"--input-column names {len(set(names))} column(s), and the model takes {count} number(s).")
+
+
+class NumberTableReader(TableReader):
+    """Reads a table of numbers for a model that takes one row at a time."""
+
+    name = "a table of numbers"
+
+    def detect(self, source: Source) -> Path | None:
+        return super().detect(source) if takes_rows(source.manifest) else None
+
+    def read(self, found: Path, source: Source) -> Dataset:
+        given = table_of(source.rows) if source.rows else None
+        table = NumberTable(found, source.manifest, source.options, given, source.splits)
+        return table.dataset(labelled=source.labelled)

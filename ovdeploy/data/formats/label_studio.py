@@ -11,10 +11,14 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.folders import is_item_file
-from ovdeploy.data.regions import AnnotatedImage, Annotations, Size, polygon, reading
+from ovdeploy.data.formats.base import Evidence, MaskReader, Source
+from ovdeploy.data.formats.regions import AnnotatedImage, Annotations, Size, open_regions, polygon
 from ovdeploy.data.table_text import Table, table_of
+from ovdeploy.data.text_files import reading
 from ovdeploy.errors import InputError
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Array
 
 Record = dict[str, Any]
@@ -130,3 +134,19 @@ def unpack_brush(packed: bytes, count: int) -> Array:
         length = take(length_widths[take(2)]) + 1
         values += bytes([take(8)]) * length if is_repeat else bytes(take(8) for _ in range(length))
     return np.frombuffer(values, np.uint8)[:count]
+
+
+class LabelStudioMaskReader(MaskReader[Encoder]):
+    """Reads a JSON file that is a list, as Label Studio's is, for a segmenter. Its choices are read as a table."""
+
+    name = "Label Studio's polygons and brush strokes"
+    evidence = Evidence.ANNOTATIONS
+
+    def detect(self, source: Source) -> Encoder | None:
+        if source.suffix != ".json" or not source.mask_encoder or not isinstance(source.json, list):
+            return None
+        return source.mask_encoder
+
+    def read(self, found: Encoder, source: Source) -> Dataset:
+        annotations = regions(source.json, source.path)
+        return open_regions(annotations, source.path, found, source.options, labelled=source.labelled)

@@ -13,11 +13,14 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.folders import check_split, choose_split
-from ovdeploy.data.regions import AnnotatedImage, Annotations, Shape, Size, from_runs, polygon, reading
+from ovdeploy.data.formats.base import Evidence, MaskReader, Source
+from ovdeploy.data.formats.regions import AnnotatedImage, Annotations, Shape, Size, from_runs, open_regions, polygon
 from ovdeploy.data.table_text import Table
-from ovdeploy.data.text_files import read_text
+from ovdeploy.data.text_files import read_text, reading
 from ovdeploy.errors import InputError, first_few
+from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Array
 
 
@@ -98,3 +101,17 @@ _SHAPES: dict[str, Callable[[Mapping[str, str]], Shape]] = {
     "box": _box,
     "ellipse": _ellipse,
 }
+
+
+class CvatMaskReader(MaskReader[Encoder]):
+    """Reads the shapes in CVAT's XML as a segmenter's masks. Its tags are read as a table."""
+
+    name = "CVAT's shapes"
+    evidence = Evidence.ANNOTATIONS
+
+    def detect(self, source: Source) -> Encoder | None:
+        return source.mask_encoder if source.suffix == ".xml" else None
+
+    def read(self, found: Encoder, source: Source) -> Dataset:
+        annotations = read(source.path, source.splits)
+        return open_regions(annotations, source.path, found, source.options, labelled=source.labelled)

@@ -1,59 +1,47 @@
-"""Queries, a corpus and judgements of which documents answer which query: BEIR's layout, or SQuAD's paragraphs."""
+"""Reads BEIR's layout: corpus.jsonl, queries.jsonl, and judgements of which documents answer which query."""
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ovdeploy import journal
 from ovdeploy.data.cell_numbers import read_numbers
-from ovdeploy.data.dataset import Indexed, shuffled
+from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.folders import children, choose_file
-from ovdeploy.data.questions import Question
+from ovdeploy.data.formats.base import Evidence, Reader, Source
+from ovdeploy.data.formats.retrieval import Collection, Query, open_collection
+from ovdeploy.data.formats.text_file import holds_texts
 from ovdeploy.data.table_text import header_and_rows, parse_delimited, plain_name, records_in
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.modalities.base import Encoder
-from ovdeploy.tasks.embedding import Embedding
-from ovdeploy.tasks.samples import Corpus, Judgements, Sample
+from ovdeploy.tasks.samples import Judgements, Similarity
 
-# Every model that is scored embeds the whole corpus.
-_MOST_DOCUMENTS, _MOST_CORPUS_BYTES = 200_000, 1 << 30
-# What a reranker gets for each query, where the data lists no passages for it.
-_CANDIDATES = 10
+# The limits on a corpus, all of which is embedded by every model that is scored.
+_MOST_DOCUMENTS = 200_000
+_MOST_CORPUS_BYTES = 1 << 30
+# The share of the relevant documents that the corpus may lack.
 _MOST_ABSENT_SHARE = 0.02
 
 
-@dataclass(frozen=True)
-class Query:
-    name: str
-    text: str
-    judgements: Judgements | None
-    # Its own passages, by their place among the documents; None where all are its passages.
-    passages: Sequence[int] | None = None
+class BeirReader(Reader[Path]):
+    """Reads a folder in BEIR's layout, or one file of judgements in its qrels/."""
+
+    name = "BEIR's layout"
+    evidence = Evidence.LAYOUT
+    label_types = (Similarity, Judgements)
+
+    def detect(self, source: Source) -> Path | None:
+        return _beir_folder(source.path) if source.is_on_disk and holds_texts(source) else None
+
+    def read(self, found: Path, source: Source) -> Dataset:
+        return open_collection(read_beir(found, source.path, source.splits), source.path, source)
 
 
-@dataclass(frozen=True)
-class Collection:
-    queries: Sequence[Query]
-    documents: Sequence[str]
-
-    @classmethod
-    def of_questions(cls, questions: Sequence[Question]) -> Collection:
-        """Each question's own paragraph is the relevant one."""
-        places = {context: place for place, context in enumerate(dict.fromkeys(one.context for one in questions))}
-        queries = [Query(q.name, q.text, Judgements({places[q.context]: 1})) for q in questions if q.answers != ()]
-        return cls(queries, list(places))
-
-
-def beir_folder(path: Path) -> Path | None:
+def _beir_folder(path: Path) -> Path | None:
     """The folder that `path` is, or wraps, or is a file of."""
     near = [path, *children(path)[0][:1]] if path.is_dir() else [path.parent.parent] * (path.parent.name == "qrels")
     return next((folder for folder in near if (folder / "corpus.jsonl").is_file()), None)
@@ -98,62 +86,6 @@ def read_beir(folder: Path, named: Path, splits: Sequence[str]) -> Collection:
         )
     journal.note(f"Reading {file}: {len(found):,} queries and {len(documents):,} documents")
     return Collection(found, list(documents.values()))
-
-
-class _Queries(Indexed):
-    def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
-        """Not in a file, where each would take a copy of the corpus along."""
-        return self if limit is None else self.subset(shuffled(len(self))[:limit])
-
-
-def for_embedding(collection: Collection, encoder: Encoder, *, labelled: bool) -> Indexed:
-    """Queries and documents get the model's prompts for them, where it has such."""
-    prompts: Mapping[str, str] = getattr(encoder.modality, "prompts", None) or {}
-    for_query = "query" if "query" in prompts else None
-    names = [name for name in ("document", "passage", "corpus") if name in prompts]
-    for_document = max(names, key=lambda name: bool(prompts[name]), default=None)
-    texts = collection.documents
-    keep = Embedding(encoder.manifest).compared_vector
-    corpus = Corpus(len(texts), lambda n: encoder(texts[n], prompt=for_document), keep)
-
-    def load(index: int) -> Sample:
-        query = collection.queries[index]
-        encoded = encoder(query.text, prompt=for_query)
-        target = query.judgements if labelled else None
-        return Sample(encoded.inputs, target, None, query.name, truncated=encoded.truncated, corpus=corpus)
-
-    return _Queries(len(collection.queries), load)
-
-
-def for_reranking(collection: Collection, encoder: Encoder, *, labelled: bool) -> Indexed:
-    queries = collection.queries
-    lists = _candidates(collection) if queries[0].passages is None else [query.passages or () for query in queries]
-
-    def load(index: int) -> Sample:
-        query, passages = queries[index], lists[index]
-        pairs = [encoder((query.text, collection.documents[place])) for place in passages]
-        if not (labelled and query.judgements):
-            return Sample.of_several(pairs, None, query.name)
-        grades = {number: query.judgements.grades.get(place, 0) for number, place in enumerate(passages)}
-        return Sample.of_several(pairs, Judgements(grades), query.name)
-
-    return Indexed(len(queries), load)
-
-
-def _candidates(collection: Collection) -> list[Sequence[int]]:
-    """For each query, up to half relevant documents, and the others that share the most words with it."""
-    from sklearn.feature_extraction.text import TfidfVectorizer
-
-    journal.assume(f"each query has {_CANDIDATES} passages to order: its relevant ones, and the nearest by TF-IDF")
-    vectorizer = TfidfVectorizer(sublinear_tf=True, token_pattern=r"[\u3040-\u9fff]|\w+|$")
-    documents, found = vectorizer.fit_transform(collection.documents).T.tocsr(), []
-    for query, words in zip(collection.queries, vectorizer.transform(q.text for q in collection.queries), strict=True):
-        judged = query.judgements or Judgements({})
-        order = np.argsort(-(words @ documents).toarray()[0], kind="stable").tolist()
-        relevant = [place for place in order if judged.grades.get(place, 0) > 0]
-        others = [p for p in order[: _CANDIDATES + len(relevant) + 1] if p not in relevant and p != judged.skipped]
-        found.append([*relevant[: _CANDIDATES // 2], *others][:_CANDIDATES])
-    return list(found)
 
 
 def _texts_by_id(path: Path) -> dict[str, str]:

@@ -11,6 +11,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream
 from ovdeploy.data.folders import MissingSplitError, check_split
+from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.items import ID_NAMES, TARGET_NAMES, as_mapping, find_keys, make_sample, named_fields
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.options import DataOptions
@@ -19,10 +20,24 @@ from ovdeploy.data.table_text import IN_PYTHON
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder, is_raw
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.samples import ClassIndex, Sample
+from ovdeploy.tasks.samples import ClassIndex, Label, Sample
 
 
-def open_loader(
+class LoaderReader(Reader[bool]):
+    """Reads any data in Python that is no table: a dataset, a loader, an iterable or arrays."""
+
+    name = "a dataset or an iterable"
+    evidence = Evidence.ITEMS
+    label_types = (Label,)
+
+    def detect(self, source: Source) -> bool | None:
+        return None if source.is_on_disk or source.rows else True
+
+    def read(self, found: bool, source: Source) -> Dataset:
+        return _open_loader(source.loader, source.encoder, source.options, source.splits, labelled=source.labelled)
+
+
+def _open_loader(
     source: Any, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
 ) -> Dataset:
     source = _of_split(source, options, splits)

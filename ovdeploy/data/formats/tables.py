@@ -11,9 +11,10 @@ from pathlib import Path
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.cell_numbers import is_quantity
-from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.file_datasets import file_dataset
 from ovdeploy.data.folders import is_item_file, locate_all
+from ovdeploy.data.formats.base import Source, TableReader
 from ovdeploy.data.items import TRANSCRIPT_NAMES
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.table_labels import label_columns, read_targets, without_unlabelled
@@ -36,24 +37,32 @@ from ovdeploy.data.table_text import (
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder, Modality
+from ovdeploy.modalities.table import takes_rows
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Judgements, LabelSet, Mask, Sample, Similarity, TargetImage, Transcript
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".parquet")
 # What Label Studio's flat forms have, and its full JSON.
 _STUDIO_KEYS = ({"annotation_id", "annotator"}, {"annotations", "data"})
 _AS_ARRAYS = "Numbers go in an .npz file: numpy.savez('data.npz', x=inputs, y=labels)."
 
 
-def open_table(
-    path: Path,
-    encoder: Encoder,
-    options: DataOptions,
-    splits: Sequence[str],
-    table: Table | None = None,
-    *,
-    labelled: bool,
-) -> Indexed:
+class ItemTableReader(TableReader):
+    """Reads a table whose rows hold texts, or the paths of images or sounds."""
+
+    name = "a table of items"
+
+    def detect(self, source: Source) -> Path | None:
+        return None if takes_rows(source.manifest) else super().detect(source)
+
+    def read(self, found: Path, source: Source) -> Dataset:
+        return _open_table(found, source)
+
+
+def _open_table(path: Path, source: Source) -> Indexed:
+    """Return the samples in a table's rows, with the labels from its label columns."""
+    encoder = source.encoder
+    options = source.options
+    labelled = source.labelled
     if encoder.manifest.preprocessing is None:
         tensors = ", ".join(map(str, encoder.manifest.signature.inputs))
         raise InputError(
@@ -61,7 +70,8 @@ def open_table(
             f"({tensors}). {_AS_ARRAYS} "
             "If it does take images, export it as a bundle with --mean, --std and --resize."
         )
-    header, rows, inputs = read_items(path, options, encoder.manifest, splits, table)
+    table = table_of(source.rows) if source.rows else None
+    header, rows, inputs = read_items(path, options, encoder.manifest, source.splits, table)
     group, wanted = group_column(header, options.get("group_by")), options.get("label_column")
     has_transcripts = Task.of(encoder.manifest).label_type is Transcript
     if not labelled:
@@ -122,7 +132,7 @@ def _open_listed_pairs(
     pairs: list[tuple[Path, Path]], column: str, path: Path, encoder: Encoder, options: DataOptions
 ) -> Indexed:
     """Images with a mask or a picture each. Where the task is a guess, the column's name may correct it."""
-    from ovdeploy.data.masks import open_pairs
+    from ovdeploy.data.formats.masks import open_pairs
 
     task = Task.of(encoder.manifest)
     if (segmenter := task.for_masks()) and (segmenter is task or "mask" in column.lower()):
@@ -132,7 +142,7 @@ def _open_listed_pairs(
 
 def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Sequence[str]) -> Table:
     if path.suffix.lower() == ".xml":
-        from ovdeploy.data import cvat
+        from ovdeploy.data.formats import cvat
 
         return cvat.table(path, splits, is_multi_label=Task.of(manifest).label_type is LabelSet)
     if path.suffix.lower() == ".parquet":
@@ -150,7 +160,7 @@ def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Seque
         records = [(number, dict(zip(table.rows[0][1], cells, strict=False))) for number, cells in table.rows[1:]]
     if not any(keys <= record.keys() for _, record in records for keys in _STUDIO_KEYS):
         return table_of(records)
-    from ovdeploy.data import label_studio
+    from ovdeploy.data.formats import label_studio
 
     return label_studio.table(records, path)
 

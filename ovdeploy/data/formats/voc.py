@@ -10,14 +10,27 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.annotations import checked_against_size, require_most_labelled
-from ovdeploy.data.file_datasets import Entry
+from ovdeploy.data.file_datasets import Entry, checked_against_size, require_most_labelled
+from ovdeploy.data.folders import (
+    IMAGE_FOLDERS,
+    check_split,
+    children,
+    file_of_split,
+    files_below,
+    images_below,
+    is_item_file,
+    subfolder_named,
+)
+from ovdeploy.data.formats.base import BoxReader, Evidence, Source
 from ovdeploy.data.labels import indices_by_name, match_numbered_classes
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
 from ovdeploy.tasks.samples import Objects
 
+# What the folders of the XML files are called.
+XML_FOLDERS = ("annotations", "labels", "xmls", "xml")
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -98,3 +111,41 @@ def _classes(names: set[str], manifest: Manifest, where: Path) -> dict[str, int]
         f"The classes {first_few(sorted(names - known.keys()))} in {where} match no label of the model{labels}. "
         "Rename them, or export the model with --labels."
     )
+
+
+def xml_files(folder: Path | None) -> list[Path]:
+    return [file for file in files_below(folder) if file.suffix.lower() == ".xml"] if folder else []
+
+
+def _in_voc_root(root: Path, listing: Path, manifest: Manifest, *, labelled: bool) -> list[Entry]:
+    pictures = subfolder_named(root, IMAGE_FOLDERS) or root
+    by_id = {image.relative_to(pictures).with_suffix("").as_posix(): image for image in images_below(pictures)}
+    ids = [line.strip() for line in read_text(listing).splitlines() if line.strip()]
+    ids = [name.rpartition(".")[0] if name not in by_id and is_item_file(name) else name for name in ids]
+    if not ids:
+        raise InputError(f"{listing} lists no images. Name the list of another split.")
+    if missing := [name for name in ids if name not in by_id]:
+        raise InputError(f"{listing} lists images that are not in {pictures}: {first_few(missing, 3)}.")
+    if not labelled:
+        return [(by_id[name], None) for name in ids]
+    return voc_entries([by_id[name] for name in ids], xml_files(subfolder_named(root, XML_FOLDERS)), manifest, root)
+
+
+class VocSplitReader(BoxReader[Path]):
+    """Reads the images that a split's list in Pascal VOC's ImageSets/ names, with their XML files."""
+
+    name = "a split of Pascal VOC"
+    evidence = Evidence.LAYOUT
+
+    def detect(self, source: Source) -> Path | None:
+        if not source.is_folder:
+            is_listing = source.suffix == ".txt" and source.path.parent.parent.name == "ImageSets"
+            return source.path if is_listing else None
+        lists = source.sample_folder / "ImageSets" / "Main"
+        return file_of_split(children(lists)[1], source.splits) if lists.is_dir() else None
+
+    def entries(self, found: Path, source: Source) -> list[Entry]:
+        if source.is_folder:
+            check_split(found.stem, source.splits, found.parent)
+            journal.note(f"Using {found}")
+        return _in_voc_root(found.parents[2], found, source.manifest, labelled=source.labelled)

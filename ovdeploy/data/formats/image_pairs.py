@@ -12,12 +12,14 @@ from pathlib import Path
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
-from ovdeploy.data.file_datasets import Entry
+from ovdeploy.data.dataset import Dataset
+from ovdeploy.data.file_datasets import file_dataset
 from ovdeploy.data.folders import children, descend, files_below, images_below, is_item_file, short_name
+from ovdeploy.data.formats.base import Evidence, Reader, Source
+from ovdeploy.data.formats.masks import holds_masks, may_hold_pairs
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.image_to_image import ImageToImage
-from ovdeploy.tasks.samples import TargetImage
+from ovdeploy.tasks.samples import Mask, TargetImage
 
 _INPUTS = {"lr", "lq", "low", "lowres", "noisy", "noise", "blur", "blurred", "blurry", "hazy", "rainy", "dark"}
 _INPUTS |= {"degraded", "input", "source", "src"}
@@ -29,44 +31,65 @@ _PLAIN_TARGETS = {"target", "gt", "groundtruth", "truth", "label", "output", "or
 _SCALE = re.compile(r"[_-]?x\d+$")
 
 
-def paired_entries(folder: Path, manifest: Manifest, splits: Sequence[str], *, labelled: bool) -> list[Entry]:
-    """The pairs in a folder such as one with lr/ and hr/; none if it has no two such folders."""
-    is_expected = Task.of(manifest).label_type is TargetImage
-    if not is_expected and (manifest.task_known or not ImageToImage.accepts(manifest.signature.outputs)):
-        return []
+class ImagePairReader(Reader[tuple[Path, Path]]):
+    """Reads a folder of inputs beside a folder of target images, such as lr/ and hr/.
+
+    It also serves a model that is only guessed to be a segmenter, unless the targets are evidently masks.
+    """
+
+    name = "pairs of images"
+    evidence = Evidence.LAYOUT
+    label_types = (TargetImage, Mask)
+
+    def detect(self, source: Source) -> tuple[Path, Path] | None:
+        manifest = source.manifest
+        is_expected = source.task.label_type is TargetImage
+        if not is_expected and (manifest.task_known or not ImageToImage.accepts(manifest.signature.outputs)):
+            return None
+        if not may_hold_pairs(source):
+            return None
+        if source.mask_encoder and holds_masks(source.sample_folder, manifest, source.splits):
+            return None
+        return _inputs_and_targets(source.sample_folder, is_expected=is_expected, labelled=source.labelled)
+
+    def read(self, found: tuple[Path, Path], source: Source) -> Dataset:
+        inputs, targets = (_inside(folder, source.manifest, source.splits) for folder in found)
+        images = images_below(inputs)
+        if not images:
+            raise InputError(f"{inputs} holds no images.")
+        if not source.labelled:
+            return file_dataset([(image, None) for image in images], source.encoder, source.options)
+        journal.note(f"Using the images in {inputs}, with their targets in {targets}")
+        task = ImageToImage(dataclasses.replace(source.manifest, task=ImageToImage.name, task_known=True))
+        files = [file for file in files_below(targets) if is_item_file(file.name) or file.suffix.lower() == ".npy"]
+        pairs = _matched(images, inputs, files, targets)
+        entries = [(image, functools.partial(task.target_from, file)) for image, file in pairs]
+        return file_dataset(entries, source.encoder, source.options)
+
+
+def _inputs_and_targets(folder: Path, *, is_expected: bool, labelled: bool) -> tuple[Path, Path] | None:
+    """Return the subfolder of inputs and that of targets, or None if the subfolders' names show no such two.
+
+    `is_expected` says that the model's task takes target images.
+    """
     folders = children(folder)[0]
     sides = {path: _side(path.name, is_expected=is_expected) for path in folders}
-    inputs, targets = ([path for path in folders if sides[path] == side] for side in ("input", "target"))
+    inputs = [path for path in folders if sides[path] == "input"]
+    targets = [path for path in folders if sides[path] == "target"]
     if not (inputs and targets):
-        if (
-            is_expected
-            and labelled
-            and len(folders) == 2
-            and _have_the_same_names(*folders)
-            and not _has_masks(folders)
-        ):
+        needs_pairs = is_expected and labelled
+        if needs_pairs and len(folders) == 2 and _have_the_same_names(*folders) and not _has_masks(folders):
             raise InputError(
                 f"{folder} holds pairs, in {folders[0].name} and {folders[1].name}, but those names do not say which "
                 "are the inputs. Name the folders input and target; or, for no targets, give just the one with --data."
             )
-        return []
+        return None
     if len(inputs) > 1 or len(targets) > 1:
         raise InputError(
             f"{folder} has several folders of inputs or of targets ({first_few(p.name for p in inputs + targets)}). "
             "Name a folder that holds, or links to, one of each."
         )
-    source, wanted = (_inside(side[0], manifest, splits) for side in (inputs, targets))
-    images = images_below(source)
-    if not images:
-        raise InputError(f"{source} holds no images.")
-    if not labelled:
-        return [(image, None) for image in images]
-    journal.note(f"Using the images in {source}, with their targets in {wanted}")
-    task = ImageToImage(dataclasses.replace(manifest, task=ImageToImage.name, task_known=True))
-    files = [file for file in files_below(wanted) if is_item_file(file.name) or file.suffix.lower() == ".npy"]
-    return [
-        (image, functools.partial(task.target_from, file)) for image, file in _matched(images, source, files, wanted)
-    ]
+    return inputs[0], targets[0]
 
 
 def _side(name: str, *, is_expected: bool) -> str | None:

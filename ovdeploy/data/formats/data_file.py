@@ -1,0 +1,63 @@
+"""Finds the one file that stands for a folder of data: a labelling tool's export, a table or arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovdeploy import journal
+from ovdeploy.data.folders import children, choose_file, files_below, is_item_file, tool_exports
+from ovdeploy.data.formats.arrays import ARRAY_SUFFIXES
+from ovdeploy.data.formats.base import Evidence, Reader, Source
+from ovdeploy.data.table_text import TABLE_SUFFIXES
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import Label, Transcript
+
+
+class DataFileReader(Reader[Path]):
+    """Points from a folder to the file in it that lists or holds the samples."""
+
+    name = "a folder with a data file"
+    evidence = Evidence.FILE_TYPE
+    label_types = (Label,)
+
+    def detect(self, source: Source) -> Path | None:
+        return data_file(source.sample_folder, source.task, source.splits) if source.is_folder else None
+
+    def read(self, found: Path, source: Source) -> Source:
+        journal.note(f"Using {found}")
+        return source.at(found)
+
+
+def data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
+    """Return the file that lists or holds a folder's samples of the preferred split, or None if there is none."""
+    found = _mask_exports(folder, task) or _listings_and_arrays(folder, task)
+    return choose_file(found, folder, splits) if found else None
+
+
+def _mask_exports(folder: Path, task: Task) -> list[Path]:
+    """Return the labelling tools' exports in a segmenter's folder, or else those in its annotations/."""
+    if not task.for_masks():
+        return []
+    folders, files = children(folder)
+    nested = [file for sub in folders if sub.name.lower() == "annotations" for file in children(sub)[1]]
+    found = tool_exports(files, task) or tool_exports(nested, task)
+    return [file for file in found if file.name.startswith("instances")] or found
+
+
+def _listings_and_arrays(folder: Path, task: Task) -> list[Path]:
+    """Return a folder's exports or else its tables, and also its files of arrays if it holds no items."""
+    folders, files = children(folder)
+    modality = task.manifest.modality
+    has_transcripts = task.label_type is Transcript
+    tables = [file for file in files if file.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
+    if has_transcripts and not tables:
+        tables = [file for file in files if file.name.lower() == "transcripts.txt"]
+    with_items = [sub for sub in folders if any(is_item_file(path.name, modality) for path in files_below(sub))]
+    if len(with_items) > 1 and not has_transcripts:
+        # Beside class folders, a table is not the data.
+        return []
+    listings = tool_exports(files, task) or tables
+    if with_items or any(is_item_file(file.name, modality) for file in files):
+        return listings
+    return listings + [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
