@@ -28,10 +28,10 @@ from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import confusion_table, write_csv
 from ovdeploy.results import Result
 from ovdeploy.runtime.devices import Settings, precision_named
-from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
 from ovdeploy.runtime.read_ahead import ThreadQuota
+from ovdeploy.runtime.several_graphs import ModelEngine
 from ovdeploy.tasks.base import Task
 
 
@@ -104,11 +104,11 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         engine = (
             OnnxSession.of(bundle, threads=threads, settings=session)
             if session
-            else Loader(bundle, batch=None, use_tuning=False, checks_ranges=False).engine(settings)
+            else Loader(bundle, batch=None, use_tuning=False, checks_ranges=False).model_engine(settings)
         )
-        if isinstance(engine, Engine):
+        if isinstance(engine, ModelEngine):
             engine.quota = quota
-        warn_if_saturating(bundle, engine.device if isinstance(engine, Engine) else "CPU")
+        warn_if_saturating(bundle, engine.device if isinstance(engine, ModelEngine) else "CPU")
         if not session and bundle.backend == "onnxruntime":
             journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime uses ONNX Runtime")
         samples_to_try = dataset if isinstance(dataset, Indexed) else some

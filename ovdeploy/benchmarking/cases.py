@@ -16,11 +16,11 @@ from ovdeploy.benchmarking.models import BenchmarkModel
 from ovdeploy.benchmarking.results import Setup
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.devices import Settings, device_name, kind_of
-from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.kernels import ModuleTime, kernels_of, profile, time_by_module
+from ovdeploy.runtime.kernels import ModuleTime, kernels_of, profile_graphs, time_by_module
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, checked_onnx_file, onnx_file
 from ovdeploy.runtime.sequences import Runner
+from ovdeploy.runtime.several_graphs import ModelEngine, engines_in
 from ovdeploy.runtime.startup import OnnxStartupJob, StartupJob
 from ovdeploy.runtime.timing import Turn, one_at_a_time, turn_for
 from ovdeploy.signature import Tensors
@@ -49,7 +49,7 @@ def batches_for(entry: BenchmarkModel, config: BenchmarkConfig) -> list[int]:
 def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> BenchmarkCase:
     """The Engine that a Predictor with these settings would run. It is not cached, so its kernels can be read."""
     bundle, feeds = entry.bundle, entry.inputs.feeds(batch)
-    engine, feed = Loader(bundle, batch).engine(settings), typical(feeds)
+    engine, feed = Loader(bundle, batch).model_engine(settings), typical(feeds)
     warn_if_saturating(bundle, engine.device)
     build = engine.build
     setup = Setup(
@@ -74,9 +74,8 @@ def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> Benchm
         own_size = entry.inputs.feeds(bundle.signature.fixed_batch or batch)
         # As the row ran: AUTO may have passed over a device, and a device may lack the bundle's precision.
         as_run = dataclasses.replace(settings, inference_precision=build.inference_precision).settled_on(engine.device)
-        times = profile(
-            Loader(bundle, build.batch).graph(), bundle.signature, typical(own_size), as_run, _PROFILED_RUNS
-        )
+        graphs = {name: Loader(bundle.part(name), build.batch).graph() for name in bundle.manifest.signatures}
+        times = profile_graphs(graphs, bundle.manifest, typical(own_size), as_run, _PROFILED_RUNS)
         return time_by_module(times, bundle.manifest.modules)
 
     startup = StartupJob(bundle.path.absolute(), settings, batch, feed)
@@ -146,10 +145,11 @@ def on_baseline(entry: BenchmarkModel, setup: Setup, runner: OtherRuntime) -> Be
     return BenchmarkCase(entry, setup, runner, typical(feeds), one_at_a_time(lambda: runner(next(endless))))
 
 
-def _kernel_precision(engine: Engine) -> str | None:
+def _kernel_precision(engine: ModelEngine) -> str | None:
     """Such as "int8+fp32", the most frequent first."""
     try:
-        used = [kernel.precision for kernel in kernels_of(engine.compiled) if kernel.computes]
+        kernels = [kernel for one in engines_in(engine).values() for kernel in kernels_of(one.compiled)]
+        used = [kernel.precision for kernel in kernels if kernel.computes]
     except RuntimeError as error:
         journal.log.info("%s does not show its kernels: %s", engine.device, error)
         return None

@@ -28,6 +28,7 @@ def tune(bundle: Bundle, settings: Settings, feeds: Sequence[Tensors], *, second
     The best of many noisy timings always looks good, so it is kept only if it clearly wins the second timing.
     """
     batch = len(next(iter(feeds[0].values()))) if bundle.signature.batched else 1
+    bundle.require_one_graph("--tune")
     loader = Loader(bundle, batch, use_tuning=False)
     settings = dataclasses.replace(settings, device=loader.engine(settings).device)
     file = loader.tuning_file(settings.device, settings)

@@ -136,11 +136,15 @@ class Manifest:
     def takes_pairs(self) -> bool:
         return Task.of(self).takes_pairs
 
+    def node_prefix(self, graph: str) -> str:
+        """Return what comes before the names of a graph's nodes in `modules` and in results; nothing for one graph."""
+        return f"{graph}/" if self.graphs else ""
+
     def of_graph(self, name: str) -> Manifest:
         """Return a manifest for one of the graphs alone, which takes and gives plain tensors."""
         if not self.graphs:
             return self
-        prefix = qualified(name, "")
+        prefix = self.node_prefix(name)
         modules = {node.removeprefix(prefix): own for node, own in self.modules.items() if node.startswith(prefix)}
         return Manifest(
             self.signatures[name],
@@ -194,11 +198,6 @@ class Manifest:
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in stored["hashes"]):
             raise ValueError("it lists a file outside the bundle")
         return cls(**fields)
-
-
-def qualified(graph: str, node: str) -> str:
-    """Return the name by which a bundle of several graphs knows a node of one of them."""
-    return f"{graph}/{node}"
 
 
 def library_versions(names: Iterable[str]) -> dict[str, str]:

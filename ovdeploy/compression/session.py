@@ -16,8 +16,9 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_graph
 from ovdeploy.bundle.graph import has_full_range_weights
+from ovdeploy.bundle.manifest import ONLY_GRAPH
 from ovdeploy.bundle.originals import original_mark, original_of, remember_original
-from ovdeploy.bundle.publishing import Staging, save_ir, staging, write_manifest_like
+from ovdeploy.bundle.publishing import Staging, save_graphs, staging, write_manifest_like
 from ovdeploy.calibration.planning import QuantizationScope, needs_half_range
 from ovdeploy.calibration.quantizer import INT8, Precision
 from ovdeploy.compression.advice import explain_if_slow, explain_miss, explain_nothing_quantized
@@ -233,7 +234,9 @@ class CompressionSession(contextlib.ExitStack):
                 turns.append(settled(one_at_a_time(functools.partial(OnnxSession.of(bundle), self.feed))))
                 continue
             settings = Settings(self.settings.device, mode, bundle.manifest.inference_precision)
-            engine = Loader(bundle, use_tuning=False, checks_ranges=False, avoids_saturation=False).engine(settings)
+            engine = Loader(bundle, use_tuning=False, checks_ranges=False, avoids_saturation=False).model_engine(
+                settings
+            )
             turns.append(settled(turn_for(engine, [self.feed_for(bundle)], mode)))
         return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
 
@@ -246,20 +249,23 @@ class CompressionSession(contextlib.ExitStack):
         found = {"data": self._data} if is_data_path(self._data) else {}
         return as_recipe({**self.request.arguments, **found, **(changes or {})}, self.stage.relative)
 
-    def save(self, model: ov.Model, precision: Precision = INT8, like: Bundle | None = None) -> Bundle:
-        """A graph made from the source, or from `like`, as a bundle in the work folder."""
+    def save(
+        self, model: ov.Model | Mapping[str, ov.Model], precision: Precision = INT8, like: Bundle | None = None
+    ) -> Bundle:
+        """Save a graph, or graphs by name, made from the source or from `like`, as a bundle in the work folder."""
+        graphs = model if isinstance(model, Mapping) else {ONLY_GRAPH: model}
         folder, like = self.stage.new_folder(), like or self.source
         # Only where the named target has it, and this device can evaluate it.
         is_dynamic = precision.weights_only and not (
             needs_half_range(self.request.scope.target_device) or saturates("CPU")
         )
-        save_ir(model, folder, fp16=precision.name == "fp16", dynamic_quantization=is_dynamic)
+        save_graphs(graphs, folder, fp16=precision.name == "fp16", dynamic_quantization=is_dynamic)
         return write_manifest_like(
             folder,
             like,
             precision=precision.name,
             inference_precision=precision.arithmetic,
-            full_range_weights=has_full_range_weights(model),
+            full_range_weights=any(map(has_full_range_weights, graphs.values())),
         )
 
     def load(self, bundle: Bundle) -> LoadedModel:

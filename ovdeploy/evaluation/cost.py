@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import openvino as ov
 
@@ -12,6 +13,7 @@ from ovdeploy.graph.cost import GraphCost, estimate_cost
 from ovdeploy.graph.shapes import with_input_shapes
 from ovdeploy.runtime.devices import saturates
 from ovdeploy.runtime.kernels import runs_int8
+from ovdeploy.runtime.several_graphs import feeds_by_graph
 from ovdeploy.signature import Tensors
 
 # How many times as fast as FP32 the INT8 multiply-adds are.
@@ -21,7 +23,12 @@ _INT8_GAIN_WITHOUT_VNNI = 2.1
 
 def bundle_cost(bundle: Bundle, feed: Tensors, device: str) -> float:
     """Return the estimated microseconds of one call of a bundle on `feed`. The lower of two costs is the faster."""
-    return graph_cost(bundle.read_model(), feed, device, bundle.manifest.inference_precision).total
+    graphs = bundle.read_graphs()
+    return math.fsum(
+        graph_cost(graphs[name], own_feed, device, bundle.manifest.inference_precision).total
+        for name, feeds in feeds_by_graph(graphs, bundle.manifest, feed, device).items()
+        for own_feed in feeds
+    )
 
 
 def graph_cost(model: ov.Model, feed: Tensors, device: str, inference_precision: str = "f32") -> GraphCost:

@@ -29,8 +29,8 @@ from ovdeploy.evaluation.scoring import PairedScorer, outputs_in_order
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.onnx_session import OnnxSession
+from ovdeploy.runtime.several_graphs import ModelEngine, engine_of
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.metrics import first_output
@@ -49,7 +49,7 @@ _RARE_SAMPLES = 32
 # Where chance alone takes more of the budget than this, only a model that is all but float could be confirmed.
 _MOST_FOR_CHANCE = 0.7
 
-Model = Engine | OnnxSession
+Model = ModelEngine | OnnxSession
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Evaluator:
         self.signature = source.signature
         self.data = split.data
         self.calibration = split.calibration
-        self.reference = Engine(source.read_model(), source.signature, Settings(device, "throughput"))
+        self.reference = engine_of(source.read_graphs(), source.manifest, Settings(device, "throughput"))
         indices = split.outside_calibration
         some = list(self.data.subset(indices[:SAMPLES_TO_SEE]))
         self.metric = resolve_metric(metric, source.manifest, some, lower_is_better=lower_is_better)
@@ -150,7 +150,9 @@ class Evaluator:
         other.calibration = calibration
         other._split = dataclasses.replace(self._split, data=data, calibration=calibration)
         other.task = Task.of(dataclasses.replace(source.manifest, task=self.task.manifest.task))
-        other.reference = Engine(source.read_model(), source.signature, Settings(self.reference.device, "throughput"))
+        other.reference = engine_of(
+            source.read_graphs(), source.manifest, Settings(self.reference.device, "throughput")
+        )
         other._scorer = copy.copy(self._scorer)
         other._scorer.data = data
         return other

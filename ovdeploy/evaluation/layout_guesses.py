@@ -125,6 +125,6 @@ def check_learned_classes(bundle: Bundle, data: Any, options: DataOptions) -> No
 
 def _outputs(bundle: Bundle, samples: Iterable[Sample]) -> list[Tensors]:
     loader = Loader(bundle, batch=None, use_tuning=False, checks_ranges=False)
-    engine = loader.engine(Settings("CPU", "latency", bundle.manifest.inference_precision))
+    engine = loader.model_engine(Settings("CPU", "latency", bundle.manifest.inference_precision))
     by_position = {position: outputs for position, _, outputs in run_over(engine, samples)}
     return [by_position[position] for position in sorted(by_position)]

@@ -28,10 +28,10 @@ from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.reports.answer_images import answer_images, input_image
 from ovdeploy.reports.side_by_side import data_url, pictures
 from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import LoadedModel
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.sequences import Runner
+from ovdeploy.runtime.several_graphs import ModelEngine
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Answer, SampleChange, short_name
@@ -130,7 +130,7 @@ def _answers(model: Runner, samples: Indexed, task: Task, metric: Metric, title:
     return [answers[position] for position in range(len(samples))]
 
 
-def _both_answers(sample: Sample, models: Sequence[Engine | OnnxSession], task: Task) -> dict[str, str] | None:
+def _both_answers(sample: Sample, models: Sequence[ModelEngine | OnnxSession], task: Task) -> dict[str, str] | None:
     answers = answer_images(sample, models, task)
     if answers is None:
         return None

@@ -18,7 +18,7 @@ from ovdeploy.bundle.stream_safety import safe_for_streams
 from ovdeploy.errors import InputError, gist
 from ovdeploy.runtime import devices, lifecycle
 from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.inputs import InputChecker, groups, joined, split
+from ovdeploy.runtime.inputs import InputChecker, in_batches, joined, split
 from ovdeploy.runtime.read_ahead import ThreadQuota, submitted
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
 
@@ -291,23 +291,16 @@ class Engine:
         yield from map(self._named, self._pipelined(map(self._check, stream)))
 
     def map_samples(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
-        """`map` for single samples that are slow to make. They run in the batches that the model was compiled for."""
-        checked, size = map(self._check, samples), self._batch or 1
-        # A deeper queue, so that no stream waits while a sample is made.
+        """Yield the outputs for each single sample, running the samples in the batches that were compiled for."""
+        # A deeper queue than `map` has, so that no stream waits while a sample is made.
         spare = self.parallel_requests if self.parallel_requests > 1 else 0
-        if size == 1:
-            yield from map(self._named, self._pipelined(checked, spare))
-            return
-        counts: deque[int] = deque()
 
-        def batches() -> Iterator[list[Array]]:
-            for group in groups(checked, size):
-                counts.append(len(group))
-                yield from split([np.concatenate(rows) for rows in zip(*group, strict=True)], size)
+        def run(calls: Iterator[list[Array]]) -> Iterator[Tensors]:
+            return map(self._named, self._pipelined(calls, spare))
 
-        for outputs in map(self._named, self._pipelined(batches(), spare)):
-            for row in range(counts.popleft()):
-                yield {spec.name: outputs[spec.name].take([row], spec.batch_axis) for spec in self.signature.outputs}
+        checked = map(self._check, samples)
+        size = self._batch or 1
+        yield from run(checked) if size == 1 else in_batches(run, checked, size, self.signature)
 
     def _named(self, outputs: Sequence[Array]) -> Tensors:
         return dict(zip(self._output_names, outputs, strict=True))

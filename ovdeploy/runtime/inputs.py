@@ -6,7 +6,8 @@ OpenVINO itself casts silently, and reuses an input that is left out.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -172,6 +173,25 @@ def groups(samples: Iterable[list[Array]], size: int) -> Iterator[list[list[Arra
         yield from filter(None, [group])
         raise
     yield from filter(None, [group])
+
+
+def in_batches(
+    run: Callable[[Iterator[list[Array]]], Iterator[Tensors]],
+    samples: Iterable[list[Array]],
+    size: int,
+    signature: Signature,
+) -> Iterator[Tensors]:
+    """Yield each sample's outputs, having `run` take the samples stacked in batches of exactly `size`."""
+    counts: deque[int] = deque()
+
+    def batches() -> Iterator[list[Array]]:
+        for group in groups(samples, size):
+            counts.append(len(group))
+            yield from split([np.concatenate(rows) for rows in zip(*group, strict=True)], size)
+
+    for outputs in run(batches()):
+        for row in range(counts.popleft()):
+            yield {spec.name: outputs[spec.name].take([row], spec.batch_axis) for spec in signature.outputs}
 
 
 def joined(

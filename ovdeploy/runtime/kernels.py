@@ -9,11 +9,13 @@ from dataclasses import dataclass
 
 import openvino as ov
 
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.graph.layers import folded_followers, weight_source, weighted_layers
 from ovdeploy.graph.names import AS_CONVOLUTION, module_of
 from ovdeploy.graph.operators import CONVOLUTIONS, RECURRENT
 from ovdeploy.runtime.devices import Settings, capabilities, int8_convolution
 from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.several_graphs import feeds_by_graph
 from ovdeploy.signature import Signature, Tensors
 
 _PRECISIONS = {"i8": "int8", "u8": "int8", "i4": "int4", "u4": "int4", "f32": "fp32", "f16": "fp16"}
@@ -77,7 +79,13 @@ def runs_int8(device: str) -> bool:
     return any(kernel.computes and kernel.precision == "int8" for kernel in kernels_of(int8_convolution(device)))
 
 
-def layer_precisions(model: ov.Model, compiled: ov.CompiledModel, modules: Mapping[str, str]) -> list[Layer]:
+def layer_precisions(
+    model: ov.Model, compiled: ov.CompiledModel, modules: Mapping[str, str], prefix: str = ""
+) -> list[Layer]:
+    """Return each weighted layer of `model` with the precision that its kernel in `compiled` runs in.
+
+    `modules` names the torch module behind each node, and `prefix` is what the manifest puts before a node's name.
+    """
     nodes = weighted_layers(model)
     # A kernel may go by the name of a scale or bias that was folded into the layer.
     own_names = {
@@ -93,7 +101,7 @@ def layer_precisions(model: ov.Model, compiled: ov.CompiledModel, modules: Mappi
     precisions.update(_of_two_way_layers(nodes, kernels, own_names))
     return [
         Layer(
-            name=module_of(node.get_friendly_name(), modules) or node.get_friendly_name(),
+            name=module_of(prefix + node.get_friendly_name(), modules) or prefix + node.get_friendly_name(),
             kind=_kind(node),
             precision=precisions.get(node.get_friendly_name(), "unknown"),
             weights=_named(weight_source(node).get_element_type().get_type_name()),
@@ -156,6 +164,22 @@ def profile(
     return [
         KernelTime(one, seconds.get(one.name, 0.0) if is_cpu else one.seconds) for one in kernels_of(engine.compiled)
     ]
+
+
+def profile_graphs(
+    graphs: Mapping[str, ov.Model], manifest: Manifest, feed: Tensors, settings: Settings, runs: int = 8
+) -> list[KernelTime]:
+    """Return the time that each kernel of each graph takes in one call of the model on `feed`."""
+    times = []
+    for name, feeds in feeds_by_graph(graphs, manifest, feed, settings.device).items():
+        if not feeds:
+            continue
+        prefix = manifest.node_prefix(name)
+        for time in profile(graphs[name], manifest.signatures[name], feeds[0], settings, runs):
+            sources = tuple(prefix + source for source in time.kernel.sources)
+            kernel = dataclasses.replace(time.kernel, name=prefix + time.kernel.name, sources=sources)
+            times.append(KernelTime(kernel, time.seconds * len(feeds)))
+    return times
 
 
 def time_by_module(times: list[KernelTime], modules: Mapping[str, str]) -> tuple[ModuleTime, ...]:

@@ -24,6 +24,7 @@ from ovdeploy.runtime.inputs import may_be_squeezed, squeezed_outputs
 from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.read_ahead import submitted
+from ovdeploy.runtime.several_graphs import ModelEngine, joined_engines
 from ovdeploy.runtime.tuned import TuningFile
 from ovdeploy.signature import Signature
 
@@ -45,7 +46,16 @@ class Loader:
     # Whether a model whose INT8 sums would saturate here is computed in float. Without that it is good only for timing.
     avoids_saturation: bool = True
 
+    def model_engine(self, settings: Settings) -> ModelEngine:
+        """Compile each of the bundle's graphs, or take it from the cache, and return the engine that runs the model."""
+
+        def engine_for(name: str) -> Engine:
+            return dataclasses.replace(self, bundle=self.bundle.part(name)).engine(settings)
+
+        return joined_engines(self.bundle.manifest, engine_for)
+
     def engine(self, settings: Settings) -> Engine:
+        """Return the engine for a bundle of one graph."""
         lifecycle.require_safe()
         signature, squeezed = self.bundle.signature, frozenset[str]()
         if may_be_squeezed(signature):
@@ -157,7 +167,7 @@ class LoadedModel:
     """A bundle as saved and read back, compiled under the runtime that it is made for. Only these are evaluated."""
 
     bundle: Bundle
-    engine: Engine | OnnxSession
+    engine: ModelEngine | OnnxSession
     layers: list[Layer]
 
     @classmethod
@@ -165,13 +175,19 @@ class LoadedModel:
         if bundle.backend == "onnxruntime":
             session = OnnxSession.of(bundle)
             return cls(bundle, session, onnx_layers.layers_under(session, bundle))
-        graph, settings = (
-            bundle.read_model(),
-            dataclasses.replace(settings, inference_precision=bundle.manifest.inference_precision),
-        )
-        engine = Engine(graph, bundle.signature, settings)
-        layers = layer_precisions(graph, engine.compiled, bundle.manifest.modules)
-        return cls(bundle, exact_engine(graph, bundle.signature, settings) or engine, layers)
+        manifest = bundle.manifest
+        settings = dataclasses.replace(settings, inference_precision=manifest.inference_precision)
+        layers: list[Layer] = []
+
+        def engine_for(name: str) -> Engine:
+            part = bundle.part(name)
+            graph = part.read_model()
+            engine = Engine(graph, part.signature, settings)
+            prefix = manifest.node_prefix(name)
+            layers.extend(layer_precisions(graph, engine.compiled, manifest.modules, prefix))
+            return exact_engine(graph, part.signature, settings) or engine
+
+        return cls(bundle, joined_engines(manifest, engine_for), layers)
 
 
 def exact_engine(graph: ov.Model, signature: Signature, settings: Settings) -> Engine | None:

@@ -77,7 +77,7 @@ class StartupJob:
     def _loading(self) -> Callable[[Path | None], Any]:
         """Loads the libraries, and gives the function that loads the model with a cache folder."""
         devices.device_name(devices.resolve_device(self.settings.device))
-        return lambda cache: Loader(Bundle(self.model), self.batch, cache).engine(self.settings)
+        return lambda cache: Loader(Bundle(self.model), self.batch, cache).model_engine(self.settings)
 
 
 def run_child(exchange: str) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.several_graphs import ModelEngine
 from ovdeploy.signature import Tensors
 
 # A turn runs for about the given seconds, and returns each call's duration and the turn's own.
@@ -76,7 +76,7 @@ def one_at_a_time(call: Callable[[], object]) -> Turn:
     return turn
 
 
-def pipelined(engine: Engine, feeds: Iterator[Tensors]) -> Turn:
+def pipelined(engine: ModelEngine, feeds: Iterator[Tensors]) -> Turn:
     """Keeps every stream of the device busy. A call's duration includes its wait for a free stream."""
 
     def turn(seconds: float) -> tuple[list[float], float]:
@@ -98,7 +98,7 @@ def pipelined(engine: Engine, feeds: Iterator[Tensors]) -> Turn:
     return turn
 
 
-def turn_for(engine: Engine, feeds: Sequence[Tensors], mode: str) -> Turn:
+def turn_for(engine: ModelEngine, feeds: Sequence[Tensors], mode: str) -> Turn:
     endless = itertools.cycle(feeds)
     return one_at_a_time(lambda: engine(next(endless))) if mode == "latency" else pipelined(engine, endless)
 

@@ -12,7 +12,7 @@ from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.modalities.image import Geometry
-from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.several_graphs import ModelEngine
 from ovdeploy.signature import Array
 from ovdeploy.tasks.metrics import first_output
 from ovdeploy.tasks.samples import Sample
@@ -23,7 +23,7 @@ _SHIFT = 1 / 8
 _MIRROR_SAMPLES, _MIRROR_AGREEMENT = 96, 0.8
 
 
-def choose_augmentation(config: TrainingConfig, kind: str, data: Indexed, reference: Engine) -> str:
+def choose_augmentation(config: TrainingConfig, kind: str, data: Indexed, reference: ModelEngine) -> str:
     signature, first = reference.signature, data[0]
     is_image = isinstance(first.context, Geometry) and len(signature.inputs[0].shape) == 4
     # Labels with a place in the image, and values measured from it, would have to move with it.
