@@ -27,8 +27,6 @@ from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.probing import attempt, run_example
 from ovdeploy.exporting.reference import Case, Reference
 from ovdeploy.modalities.base import Modality
-from ovdeploy.modalities.image import ImagePreprocessing
-from ovdeploy.modalities.table import TablePreprocessing
 from ovdeploy.parity import Parity
 from ovdeploy.results import Result
 from ovdeploy.runtime.onnx_session import OnnxSettings
@@ -136,15 +134,16 @@ def _different_preprocessing(first: ComparedModel, second: ComparedModel) -> tup
         return None
     one, other = (side.encoder().manifest.preprocessing for side in (first, second))
     # A bundle learns the names of a table's columns from the first one that it meets.
-    if not one or not other or TablePreprocessing() in (one, other) or _spelled_out(one) == _spelled_out(other):
+    if not one or not other or not (one.is_settled and other.is_settled) or _spelled_out(one) == _spelled_out(other):
         return None
     return str(one), str(other)
 
 
-def _spelled_out(steps: Modality) -> Modality:
+def _spelled_out(modality: Modality) -> Modality:
     """Return the steps with a mean and a deviation for each channel, where one number stands for them all."""
-    if not isinstance(steps, ImagePreprocessing):
-        return steps
+    steps = modality.image_steps
+    if steps is None:
+        return modality
     mean, std = (values * (steps.channels // len(values)) for values in (steps.mean, steps.std))
     return dataclasses.replace(steps, mean=mean, std=std)
 

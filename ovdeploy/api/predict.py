@@ -22,9 +22,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.evaluation.layout_guesses import check_guessed_target
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.modalities.base import Encoder, Modality, read_stream
-from ovdeploy.modalities.image import ImagePreprocessing, load_image
-from ovdeploy.modalities.table import TablePreprocessing
-from ovdeploy.modalities.text import TextPreprocessing
+from ovdeploy.modalities.image import load_image
 from ovdeploy.reports.destinations import check_destination, write_result_file
 from ovdeploy.reports.drawing import drawn
 from ovdeploy.reports.image_files import image_paths, is_drawn_by_us, saving_in
@@ -87,7 +85,7 @@ def predict(
         modality = (encoder := Encoder.of(bundle)).modality
         is_one = modality.is_one_item(inputs) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__"))
         items = [inputs] if is_one else list(modality.items_of(inputs))
-        if draw is not None and not isinstance(modality, ImagePreprocessing):
+        if draw is not None and modality.image_steps is None:
             raise InputError(f"--draw is for images, and this model takes {modality.kind}.")
         task = Task.of(bundle.manifest)
         images_in, drawn_in = _folders(task, output if is_folder else None, draw, is_kept=keep_masks)
@@ -95,7 +93,7 @@ def predict(
             written = [folder for folder in (images_in, drawn_in) if folder]
             items = list(_with_folders_opened(with_patterns_matched(items), modality, written))
         names = [str(item) if isinstance(item, str | os.PathLike) else f"input {n}" for n, item in enumerate(items)]
-        if isinstance(modality, TextPreprocessing | TablePreprocessing):
+        if modality.is_listed_in_tables:
             from ovdeploy.data.listed_inputs import listed_inputs
 
             listed = listed_inputs(items, bundle.manifest, options)

@@ -27,7 +27,6 @@ from ovdeploy.exporting.image_input import from_pixels
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.origins import origin_of
 from ovdeploy.exporting.probing import run_example
-from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.onnx_session import OtherRuntime
 from ovdeploy.signature import Array
 
@@ -108,7 +107,7 @@ def _load(entry: BenchmarkModel, source: Any, options: ModelOptions, scope: cont
 def _as_torch_takes(entry: BenchmarkModel, arrays: Sequence[Array]) -> dict[str, Array]:
     """A bundle with embedded preprocessing takes pixels, which its torch model never did."""
     manifest = entry.bundle.manifest
-    steps = manifest.preprocessing
-    if isinstance(steps, ImagePreprocessing) and steps.embedded:
+    steps = manifest.modality.image_steps
+    if steps and steps.embedded:
         arrays = [from_pixels(arrays[0], dataclasses.replace(steps, embedded=False, layout="NCHW"))]
     return {spec.name: array for spec, array in zip(manifest.signature.inputs, arrays, strict=True)}

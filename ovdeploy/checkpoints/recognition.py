@@ -14,7 +14,7 @@ from ovdeploy.checkpoints.architectures import ARCH_FORMS, build_architecture
 from ovdeploy.checkpoints.fitting import innermost, load_strictly
 from ovdeploy.checkpoints.reading import Checkpoint, Weights
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.base import image_steps_of
 
 _NAMING_KEY = re.compile(r"(^|\.)(arch|architecture|model|model_name|backbone|net)$")
 
@@ -62,8 +62,8 @@ def _compute_alike(specs: list[str], weights: Weights) -> bool:
     for spec in specs:
         model = build_architecture(spec, {}, weights)
         load_strictly(model.module, innermost(weights), spec)
-        images = model.metadata.preprocessing
-        assert isinstance(images, ImagePreprocessing) and images.size
+        images = image_steps_of(model.metadata.preprocessing)
+        assert images and images.size
         batch = torch.randn(1, images.channels, *images.size, generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
             output = model.module.eval()(batch)

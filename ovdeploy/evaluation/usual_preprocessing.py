@@ -81,10 +81,10 @@ def prepared_as(wanted: ImagePreprocessing, given: ImagePreprocessing, tensor: A
 
 def restated_image(outputs: Tensors, manifest: Manifest, used: ImagePreprocessing) -> Tensors:
     """Bring an image that the model made from an input of `used` to the manifest's scale and channel order."""
-    given = manifest.preprocessing
+    given = manifest.modality.image_steps
     if not Task.of(manifest).gives_images or manifest.output_range == DEPTH or used == given:
         return outputs
-    assert isinstance(given, ImagePreprocessing)
+    assert given is not None
     name, image = next(iter(outputs.items()))
     planes = image[:, None] if image.ndim == 3 else image
     axis = 1 if planes.shape[1] in (1, 3) else 3

@@ -17,7 +17,7 @@ from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.reference import Case, Reference, Watch
 from ovdeploy.exporting.size_cases import SizeCases
 from ovdeploy.exporting.size_log import SizeLog
-from ovdeploy.modalities.base import Modality
+from ovdeploy.modalities.base import Modality, image_steps_of
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.signature import Limit, Signature, Tensors
 from ovdeploy.tasks.heads import has_decoded_boxes
@@ -102,9 +102,10 @@ def _has_tied_objects(outputs: Tensors) -> bool:
     return bool(scores.size > 1 and np.mean(np.diff(np.sort(scores, None)) < 1e-6) > 0.5)
 
 
-def in_pixel_range(example: Tensors, images: Modality | None) -> Tensors | None:
+def in_pixel_range(example: Tensors, modality: Modality | None) -> Tensors | None:
     """Random pixels in place of a made-up example, where the model's own inputs are far larger than that."""
-    if not isinstance(images, ImagePreprocessing) or len(example) > 1:
+    images = image_steps_of(modality)
+    if images is None or len(example) > 1:
         return None
     ((name, like),) = example.items()
     if like.dtype.kind != "f" or min(images.std) > 0.05:

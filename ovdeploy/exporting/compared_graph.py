@@ -114,8 +114,9 @@ def compared_graph(
     if (decoder := own_decoder(options)) and all(spec.name not in TRACED_OUTPUTS for spec in bundle.signature.outputs):
         forward = _followed_by(forward, decoder.added_to)
     manifest, embedded = bundle.manifest, None
-    if isinstance(manifest.preprocessing, ImagePreprocessing) and manifest.preprocessing.embedded:
-        embedded = dataclasses.replace(manifest.preprocessing, embedded=False, layout="NCHW")
+    images = manifest.modality.image_steps
+    if images and images.embedded:
+        embedded = dataclasses.replace(images, embedded=False, layout="NCHW")
         signature = Signature((_before_embedding(bundle.signature.inputs[0]),), bundle.signature.outputs)
         manifest = dataclasses.replace(manifest, signature=signature, preprocessing=embedded)
     example, free = graph_example(manifest.signature, options.get("example"), options)

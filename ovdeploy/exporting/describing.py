@@ -20,8 +20,7 @@ from ovdeploy.exporting.image_input import guessed_options, require_preprocessin
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.probing import Run
 from ovdeploy.modalities.audio import AudioPreprocessing
-from ovdeploy.modalities.base import MODALITIES, Encoder
-from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.base import MODALITIES, Encoder, image_steps_of
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import Task, choose_task
 from ovdeploy.tasks.decoders import DECODED, Decoder
@@ -43,7 +42,7 @@ def draft_manifest(
         if known is None and (known := modality.for_inputs(signature.inputs)):
             journal.assume(f"the model's inputs are of the kind '{known.kind}'")
     preprocessing = settle_preprocessing(signature.inputs, known, options, guessed=metadata.guessed)
-    if isinstance(preprocessing, ImagePreprocessing):
+    if image_steps_of(preprocessing):
         require_preprocessing(metadata, options)
     guessed = guessed_options(preprocessing, metadata, options)
     manifest = Manifest(signature, preprocessing=preprocessing, guessed=guessed, similarity=metadata.similarity)

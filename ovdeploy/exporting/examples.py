@@ -18,7 +18,7 @@ from ovdeploy.exporting.flattening import Call, parameter_names
 from ovdeploy.exporting.image_input import wanted_size
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.shapes import WantedShape, pair_with_inputs, parse_shapes
-from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.base import image_steps_of
 from ovdeploy.runtime.examples import made_up, sized
 from ovdeploy.signature import Array, Limit, Tensors, TensorSpec, format_shape
 
@@ -87,8 +87,7 @@ def program_limits(module: torch.nn.Module, names: Iterable[str]) -> Iterator[Li
 
 
 def _image_shape(model: TorchModel, options: ConversionOptions) -> WantedShape:
-    known = model.metadata.preprocessing
-    images = known if isinstance(known, ImagePreprocessing) else None
+    images = image_steps_of(model.metadata.preprocessing)
     first = next((part for part in model.module.modules() if isinstance(part, torch.nn.Conv2d)), None)
     channels = images.channels if images else first.in_channels if first else None
     size = wanted_size(options) or (images.size if images else None)
@@ -107,8 +106,8 @@ def _image_shape(model: TorchModel, options: ConversionOptions) -> WantedShape:
 
 def _call_from_shapes(shapes: list[WantedShape], model: TorchModel, options: ConversionOptions) -> Call:
     rng = np.random.default_rng(0)
-    images = model.metadata.preprocessing
-    usual = (images.size or images.resize) if isinstance(images, ImagePreprocessing) else None
+    images = image_steps_of(model.metadata.preprocessing)
+    usual = (images.size or images.resize) if images else None
     side = wanted_size(options) or ((usual, usual) if isinstance(usual, int) else usual)
 
     def make(wanted: WantedShape) -> Array:

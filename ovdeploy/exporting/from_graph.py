@@ -33,7 +33,6 @@ from ovdeploy.exporting.reference import Reference
 from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.verification import checked_engine, conform, save_and_check
 from ovdeploy.modalities.base import Encoder, Modality
-from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.examples import made_up, sized
 from ovdeploy.runtime.inputs import by_position
 from ovdeploy.signature import Signature, Tensors, format_shape, to_array
@@ -121,7 +120,8 @@ def _metadata(source: Bundle) -> ModelMetadata:
     if not source.is_folder and (recorded := recorded_in(source)):
         return metadata_from(recorded)
     known = source.manifest
-    if isinstance(known.preprocessing, ImagePreprocessing) and known.preprocessing.embedded:
+    images = known.modality.image_steps
+    if images and images.embedded:
         raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
     task = known.task if source.is_folder and known.task_known else None
     metadata = ModelMetadata(known.preprocessing, False, known.labels, known.label_ids, task, source.modality_files())

@@ -14,7 +14,7 @@ from ovdeploy.bundle.manifest import GUESSABLE
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.options import ImageOptions
-from ovdeploy.modalities.base import Modality
+from ovdeploy.modalities.base import Modality, image_steps_of
 from ovdeploy.modalities.image import INTERPOLATIONS, ImagePreprocessing
 from ovdeploy.signature import Array, TensorSpec, format_shape
 
@@ -45,12 +45,13 @@ def require_preprocessing(metadata: ModelMetadata, options: Mapping[str, Any]) -
     )
 
 
-def guessed_options(images: Modality | None, metadata: ModelMetadata, options: Mapping[str, Any]) -> tuple[str, ...]:
-    """Return the options whose values in `images` come neither from the user nor from the model's own config."""
-    if not isinstance(images, ImagePreprocessing):
+def guessed_options(modality: Modality | None, metadata: ModelMetadata, options: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the image options whose values come neither from the user nor from the model's own config."""
+    images = image_steps_of(modality)
+    if images is None:
         return ()
-    known = metadata.preprocessing
-    is_own = isinstance(known, ImagePreprocessing) and known.channels == images.channels and not metadata.guessed
+    known = image_steps_of(metadata.preprocessing)
+    is_own = known is not None and known.channels == images.channels and not metadata.guessed
     return tuple(name for name in (metadata.guessed_options if is_own else GUESSABLE) if options.get(name) is None)
 
 
@@ -59,23 +60,24 @@ def settle_preprocessing(
 ) -> Modality | None:
     given: dict[str, Any] = {k: v for k, v in options.items() if k in _OPTIONS and v is not None and v is not False}
     layout = _image_layout(inputs)
-    if layout is None or not isinstance(known, ImagePreprocessing | None):
+    known_images = image_steps_of(known)
+    if layout is None or (known and not known_images):
         if given:
             flag = "--" + next(iter(given)).replace("_", "-")
             raise InputError(
                 f"{flag} is for a model with one image input of 1 or 3 channels; this one takes "
                 f"{', '.join(map(str, inputs))}."
             )
-        return None if isinstance(known, ImagePreprocessing) else known
+        return None if known_images else known
     sizes = dict(zip(layout[-len(inputs[0].shape) :], inputs[0].shape, strict=True))
     color = "L" if sizes["C"] == 1 else choose("channel order", given.get("channel_order", "RGB"), ("RGB", "BGR"))
-    base = known if known and known.channels == sizes["C"] else ImagePreprocessing(color=color)
+    base = known_images if known_images and known_images.channels == sizes["C"] else ImagePreprocessing(color=color)
     resize, crop = _geometry(base, given, (sizes["H"], sizes["W"]))
-    letterbox = known.letterbox if known and "crop" not in given else None
+    letterbox = known_images.letterbox if known_images and "crop" not in given else None
     if options.get("letterbox") is not None:
         letterbox = (letterbox or "corner") if options["letterbox"] else None
-    if "crop" not in given and (letterbox or (known and known.letterbox)):
-        size = crop or resize or (known.size if known else None)
+    if "crop" not in given and (letterbox or (known_images and known_images.letterbox)):
+        size = crop or resize or (known_images.size if known_images else None)
         resize, crop = None if size is None else _pair(size, "--resize"), None
     spec = dataclasses.replace(
         base,

@@ -37,8 +37,9 @@ class Response:
 
     @classmethod
     def of(cls, run: Run, manifest: Manifest) -> Response | None:
-        images, (spec, *_) = manifest.preprocessing, manifest.signature.inputs
-        if not isinstance(images, ImagePreprocessing) or len(spec.shape) != 4:
+        images = manifest.modality.image_steps
+        spec = manifest.signature.inputs[0]
+        if images is None or len(spec.shape) != 4:
             return None
         shape = spec.example_shape or sized(spec.shape)
         size = shape[1:3] if images.layout == "NHWC" else shape[2:]
@@ -118,8 +119,9 @@ def _blotches(size: tuple[int, ...], seed: int) -> Array:
 
 def with_image_output(manifest: Manifest, given: Any, response: Response | None) -> Manifest:
     """`given` is the output's range, where the user or the model's config tells it."""
-    output_range, images = _settled_range(given, response), manifest.preprocessing
-    if output_range != DEPTH and isinstance(images, ImagePreprocessing) and images.size:
+    output_range = _settled_range(given, response)
+    images = manifest.modality.image_steps
+    if output_range != DEPTH and images and images.size:
         journal.note(
             f"Each image is brought to {images.size[0]}×{images.size[1]}, so a larger one loses detail. If the model "
             f"runs at any size, export it with --input-shape 1,{images.channels},?,?"

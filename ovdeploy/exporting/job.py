@@ -92,9 +92,9 @@ class Job:
     def save_options(self, manifest: Manifest, precision: str) -> SaveOptions:
         """`precision` is that of the model being exported."""
         dtype = choose("weights type", self.options.get("weights_dtype", "fp32"), ("fp32", "fp16"))
-        images = manifest.preprocessing
+        images = manifest.modality.image_steps
         embeds = self.options.get("embed_preprocessing")
-        embedded = images if embeds and isinstance(images, ImagePreprocessing) else None
+        embedded = images if embeds else None
         if self.onnx_only and (embedded or dtype == "fp16"):
             raise InputError("--embed-preprocessing and --weights-dtype change the IR, so they need --format ir.")
         is_quantized = precision == "int8"
@@ -104,11 +104,11 @@ class Job:
 
     def unknown_range(self, manifest: Manifest, known: ModelMetadata, saving: SaveOptions) -> ImagePreprocessing | None:
         """The preprocessing of an FP32 image model that came with no example and no word of its input range."""
-        images = manifest.preprocessing
+        images = manifest.modality.image_steps
         is_plain = saving.tolerance == TOLERANCES["fp32"] and not saving.embedded
         is_unknown = self.example is None and known.preprocessing is None
         is_float = manifest.signature.inputs[0].dtype.startswith("float")
-        return images if is_plain and is_unknown and is_float and isinstance(images, ImagePreprocessing) else None
+        return images if is_plain and is_unknown and is_float else None
 
 
 @dataclass(frozen=True)

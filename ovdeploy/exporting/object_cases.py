@@ -11,20 +11,19 @@ from ovdeploy.errors import InputError
 from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.image_input import from_pixels, to_pixels
 from ovdeploy.exporting.reference import Case, Reference
-from ovdeploy.modalities.base import Modality
-from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.base import Modality, image_steps_of
 from ovdeploy.signature import Array
 from ovdeploy.tasks.heads import has_decoded_boxes
 
 _PICTURES, _SHAPES = 8, 6
 
 
-def with_objects(cases: Cases, reference: Reference, images: Modality | None) -> Cases:
+def with_objects(cases: Cases, reference: Reference, modality: Modality | None) -> Cases:
     """Add a drawing in which the model finds something, if it chooses its objects itself and has found none so far."""
     example = cases.usual[0]
     if not has_decoded_boxes(example.expected) or any(map(_has_objects, cases)):
         return cases
-    if isinstance(images, ImagePreprocessing):
+    if images := image_steps_of(modality):
         ((name, like),) = example.inputs.items()
         shape = to_pixels(like, images).shape
         for seed in range(_PICTURES):

@@ -8,8 +8,8 @@ from ovdeploy import journal
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
 from ovdeploy.exporting.probing import Run, attempt
+from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.modalities.base import Encoder
-from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.parity import Parity
 from ovdeploy.runtime.sequences import padded, unpadded
 from ovdeploy.signature import Signature
@@ -20,7 +20,7 @@ _TEXTS = ("Yes.", "The night train to the coast left nine minutes late, and so w
 def with_padding(signature: Signature, run: Run, encoder: Encoder) -> Signature:
     """`signature` with its `padding`, if that is harmless. Without it, only texts of one length share a batch."""
     text = encoder.manifest.preprocessing
-    if not isinstance(text, TextPreprocessing) or not signature.batched or signature.inputs[0].shape != (None, None):
+    if not isinstance(text, Tokenizing) or not signature.batched or signature.inputs[0].shape != (None, None):
         return signature
     trial = dataclasses.replace(signature, padding=tuple(text.fill_for(spec.name) for spec in signature.inputs))
     try:

@@ -25,7 +25,7 @@ from ovdeploy.exporting.labelled_check import check_against_labels
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.source_files import hashes_of, path_of
 from ovdeploy.imports import HUBS
-from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.base import image_steps_of
 from ovdeploy.results import jsonable
 
 if TYPE_CHECKING:
@@ -127,8 +127,9 @@ def _original_mark(loaded: TorchModel) -> str | None:
 def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:
     graph = exported.conversion.saved
     preprocessing = exported.manifest.preprocessing
-    if options.get("embed_preprocessing") and isinstance(preprocessing, ImagePreprocessing):
-        preprocessing = dataclasses.replace(preprocessing, embedded=True, layout="NHWC")
+    images = image_steps_of(preprocessing)
+    if options.get("embed_preprocessing") and images:
+        preprocessing = dataclasses.replace(images, embedded=True, layout="NHWC")
     return dataclasses.replace(
         exported.manifest,
         task_known=exported.manifest.task_known or graph.task_known,

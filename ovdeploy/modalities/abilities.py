@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Protocol, runtime_checkable
 
-from ovdeploy.signature import Tensors
+from ovdeploy.signature import Array, Tensors
 
 
 @runtime_checkable
@@ -16,3 +16,18 @@ class Tokenizing(Protocol):
 
     def fill_for(self, name: str) -> int:
         """Return the value that pads the input of this name."""
+
+    def prompt_named(self, name: str | None) -> str:
+        """Return the text that goes before each item: the prompt of this name, or for None the default one."""
+
+
+@runtime_checkable
+class Timed(Protocol):
+    """A modality whose items last some time, as sounds do."""
+
+    @property
+    def sample_rate(self) -> int:
+        """Return how many of a tensor's values make one second."""
+
+    def seconds_in(self, tensor: Array) -> float:
+        """Return how long each item in a tensor of the model's first input lasts."""

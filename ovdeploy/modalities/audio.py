@@ -58,6 +58,7 @@ class AudioPreprocessing(Modality):
     columns = (*Modality.columns, "audio", "audiopath", "audiofilepath", "wav", "wavfilename")
     is_image_like = False
     is_sequence = True
+    refuses_non_finite = True
 
     @classmethod
     def at(cls, rate: int, inputs: Sequence[TensorSpec], known: Modality | None) -> AudioPreprocessing:
@@ -101,6 +102,16 @@ class AudioPreprocessing(Modality):
                 )
         first, *more = (self._call(wave[start : start + size], encoder, size if in_windows else 0) for start in starts)
         return Encoded(first, AudioWindows(tuple(starts), size), tuple(more))
+
+    def seconds_in(self, tensor: Array) -> float:
+        return float(tensor.shape[-1] / self.sample_rate)
+
+    def import_decoders(self) -> None:
+        import_extra("av", "audio", "Reading audio")
+
+    def made_up_sample(self, encoder: Encoder) -> tuple[str, Tensors]:
+        noise = np.random.default_rng(0).uniform(-0.5, 0.5, encoder.inputs[0].shape[-1] or self.sample_rate)
+        return "a made-up clip", encoder(noise).inputs
 
     def item_in(self, value: Any) -> Any:
         return value if self.is_one_item(value) else None

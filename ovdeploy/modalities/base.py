@@ -20,6 +20,7 @@ from ovdeploy.signature import Array, Tensors, TensorSpec
 if TYPE_CHECKING:
     from ovdeploy.bundle.folder import Bundle
     from ovdeploy.bundle.manifest import Manifest
+    from ovdeploy.modalities.image import ImagePreprocessing
 
 MODALITIES: dict[str, type[Modality]] = {}
 
@@ -52,6 +53,22 @@ class Modality:
     is_image_like: ClassVar[bool] = True
     # Whether items differ in length, so that they run sorted by it.
     is_sequence: ClassVar[bool] = False
+    # Whether `predict` takes a table, or a text file, as a list of items.
+    is_listed_in_tables: ClassVar[bool] = False
+    # Whether it refuses an item that holds NaN or infinity, which a packaged graph must then do too.
+    refuses_non_finite: ClassVar[bool] = False
+    # Whether encoding computes anything. A row of numbers reaches the model as it is.
+    changes_items: ClassVar[bool] = True
+
+    @property
+    def image_steps(self) -> ImagePreprocessing | None:
+        """Return the steps that it applies to an image, or None if it prepares no images."""
+        return None
+
+    @property
+    def is_settled(self) -> bool:
+        """Tell whether it has all its settings, and will learn none from the first data that it meets."""
+        return True
 
     @property
     def plural(self) -> str:
@@ -82,6 +99,17 @@ class Modality:
 
     def load_resources(self, encoder: Encoder) -> Any:
         """What is costly to make, such as a tokenizer. It is made once, as `encoder.resources`."""
+
+    def import_decoders(self) -> None:
+        """Import the optional packages that reading its files needs, so that a missing one is reported early."""
+
+    def made_up_sample(self, encoder: Encoder) -> tuple[str, Tensors] | None:
+        """Return a name and the tensors of a made-up item, or None if any made-up tensors will do as well."""
+        return None
+
+    def cells_of(self, inputs: Tensors) -> list[str]:
+        """Return an encoded item's values as texts for a report, or none if they would mean nothing to a reader."""
+        return []
 
     def files_for_others(self, encoder: Encoder) -> Mapping[str, bytes]:
         """Its files as a package holds them: with the settings that `encode` applies by itself."""
@@ -119,6 +147,11 @@ class Modality:
 
 def register(modality: type[Modality]) -> None:
     MODALITIES[modality.kind] = modality
+
+
+def image_steps_of(modality: Modality | None) -> ImagePreprocessing | None:
+    """Return the steps that a model applies to an image, or None if it prepares no images or has no preprocessing."""
+    return modality.image_steps if modality else None
 
 
 def modality_from_json(stored: Mapping[str, Any]) -> Modality:

@@ -82,6 +82,10 @@ class ImagePreprocessing(Modality):
             raise InputError("--fast-decode shrinks photos towards the size of --resize, and this model has none.")
 
     @property
+    def image_steps(self) -> ImagePreprocessing:
+        return self
+
+    @property
     def channels(self) -> int:
         return 1 if self.color == "L" else 3
 

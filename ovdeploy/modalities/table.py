@@ -12,7 +12,7 @@ import numpy as np
 
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_raw
-from ovdeploy.signature import TensorSpec
+from ovdeploy.signature import Tensors, TensorSpec
 
 if TYPE_CHECKING:
     from ovdeploy.bundle.manifest import Manifest
@@ -24,8 +24,23 @@ class TablePreprocessing(Modality):
     names: tuple[str, ...] = ()
     kind: str = "table"
 
+    is_listed_in_tables = True
+    refuses_non_finite = True
+    changes_items = False
+
     def __str__(self) -> str:
         return f"the columns {first_few(self.names)}" if self.names else "a row of numbers"
+
+    @property
+    def is_settled(self) -> bool:
+        return bool(self.names)
+
+    def cells_of(self, inputs: Tensors) -> list[str]:
+        (row,) = inputs.values()
+        cells = [f"{value:g}" for value in row.ravel().tolist()]
+        if not self.names:
+            return cells
+        return [f"{name} = {cell}" for name, cell in zip(self.names, cells, strict=True)]
 
     def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
         """From a mapping by name, such as a dict or a pandas row, or from numbers in the model's order."""

@@ -52,6 +52,7 @@ class TextPreprocessing(Modality):
     # About nine in ten of the tokens and their pairs are the same.
     copy_distance = 0.3
     is_sequence = True
+    is_listed_in_tables = True
 
     def __str__(self) -> str:
         return f"the bundle's tokenizer, at most {self.max_length} tokens"

@@ -21,7 +21,6 @@ from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError, ParityError
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
-from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.modalities.image import ImagePreprocessing, open_image
 from ovdeploy.modalities.image_graph import IMAGE
@@ -209,8 +208,8 @@ class _Pair:
         return {s.name: outputs[s.name].take([0], s.batch_axis) if is_filled else outputs[s.name] for s in specs}
 
     def _pixel_parity(self, wanted: Array, got: Array, case: str, *, is_made_up: bool) -> OutputParity:
-        images = self.manifest.preprocessing
-        assert isinstance(images, ImagePreprocessing)
+        images = self.manifest.modality.image_steps
+        assert images is not None
         if wanted.shape != got.shape:
             return compare_outputs({"pixels": wanted}, {"pixels": got}, case, 0)[0]
         errors = np.abs(wanted.astype(np.float32) - got) * (1 if images.embedded else 255 * np.mean(images.std))
@@ -222,9 +221,9 @@ class _Pair:
 
 def _made_up(encoder: Encoder) -> Iterator[Sample]:
     images, signature = encoder.manifest.preprocessing, encoder.manifest.signature
-    if isinstance(images, AudioPreprocessing):
-        noise = np.random.default_rng(0).uniform(-0.5, 0.5, signature.inputs[0].shape[-1] or images.sample_rate)
-        yield Sample(encoder(noise).inputs, name="a made-up clip")
+    if made_up_sample := encoder.manifest.modality.made_up_sample(encoder):
+        name, tensors = made_up_sample
+        yield Sample(tensors, name=name)
         return
     if not isinstance(images, _WithPixels):
         inputs = example_inputs(signature)

@@ -10,9 +10,8 @@ from typing import Any
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.publishing import Listing
+from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.modalities.base import Encoder
-from ovdeploy.modalities.image import ImagePreprocessing
-from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.packaging.graphs import PackagedGraph
 from ovdeploy.results import jsonable
 from ovdeploy.tasks.base import Task
@@ -27,9 +26,10 @@ def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
     """What a Predictor does, and this package does not."""
     manifest, task = bundle.manifest, Task.of(bundle.manifest)
     modality = manifest.preprocessing
-    if isinstance(modality, ImagePreprocessing) and graph.bundle_input:
-        colour = "grey" if modality.color == "L" else "RGB"
-        values = "{:g} to {:g}".format(*modality.pixel_range) if modality.pixel_range else "0 to 255"
+    images = manifest.modality.image_steps
+    if images and graph.bundle_input:
+        colour = "grey" if images.color == "L" else "RGB"
+        values = "{:g} to {:g}".format(*images.pixel_range) if images.pixel_range else "0 to 255"
         yield (
             f"Decode the image file, turn it upright, lay any transparent parts on white (on black under white ink), "
             f"and pass its {colour} pixels at any size, from {values}."
@@ -38,7 +38,7 @@ def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
         how = "cannot go into a graph" if modality.files else "is not in the graph"
         files = "".join(f"{name} and " for name in modality.files)
         yield f"The {modality.kind} preprocessing {how}: {modality}. See {files}'preprocessing' in {PACKAGE.file}."
-        if isinstance(modality, TextPreprocessing) and (prompt := modality.prompt_named(None)):
+        if isinstance(modality, Tokenizing) and (prompt := modality.prompt_named(None)):
             yield f"Put the model's default prompt, {prompt!r}, before each text."
         if manifest.reads_in_windows:
             yield "Split a long item into overlapping windows, and join their answers."

@@ -52,10 +52,11 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
     signature, own_nodes = manifest.signature, {node.get_name() for node in model.get_ops()}
     inputs, tensor, axes = [spec.name for spec in signature.inputs], None, None
     guards = bundle_guards(bundle, model)
-    if standalone and isinstance(manifest.preprocessing, ImagePreprocessing):
-        image, tensor, axes = preprocess(manifest.preprocessing, signature.inputs[0])
-        _replace_input(model, image, tensor, manifest.preprocessing, signature.inputs[0])
-        guards += image_guards(image, axes, manifest.preprocessing)
+    images = manifest.modality.image_steps
+    if standalone and images:
+        image, tensor, axes = preprocess(images, signature.inputs[0])
+        _replace_input(model, image, tensor, images, signature.inputs[0])
+        guards += image_guards(image, axes, images)
         inputs = [IMAGE]
     outputs: Symbols = {}
     for spec, result in zip(signature.outputs, model.get_results(), strict=True):

@@ -14,11 +14,9 @@ import openvino as ov
 from openvino import opset13 as ops
 
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.deep_images import most_above_white
 from ovdeploy.modalities.image import MAX_PIXELS, ImagePreprocessing
 from ovdeploy.modalities.image_graph import IMAGE, Axes
-from ovdeploy.modalities.table import TablePreprocessing
 from ovdeploy.runtime.devices import BRIGHTEST, UNSATURATED, int8_layer
 from ovdeploy.runtime.inputs import WIDE_INTEGERS, may_be_empty
 from ovdeploy.runtime.range_checks import MeasuredRange, measure_ranges, wants_range_checks
@@ -52,7 +50,7 @@ def bundle_guards(bundle: Bundle, model: ov.Model) -> list[Guard]:
             guards += _in_32_bits(spec.name, inputs[spec.name])
     for limit in signature.limits:
         guards += _within_limit(limit, inputs[limit.input])
-    if isinstance(bundle.manifest.preprocessing, TablePreprocessing | AudioPreprocessing):
+    if bundle.manifest.modality.refuses_non_finite:
         name = signature.inputs[0].name
         guards.append(_finite(name, inputs[name]))
     if wants_range_checks(bundle):

@@ -20,9 +20,9 @@ from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from ovdeploy.errors import InputError, gist
+from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.modalities.base import Modality
 from ovdeploy.modalities.image import ImagePreprocessing, geometry_for
-from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.serving.limits import MAX_CHARACTERS, Limits
 from ovdeploy.serving.messages import Message, parse
 
@@ -81,7 +81,7 @@ def values_in_body(body: bytes, headers: Headers, modality: Modality) -> list[An
     kind = declared.partition(";")[0].strip()
     charset = _CHARSET.search(declared)
     text = body.removeprefix(_BOM)
-    is_text = isinstance(modality, TextPreprocessing)
+    is_text = isinstance(modality, Tokenizing)
     if kind == "application/json" or (_JSON_OBJECT.match(text) and not (is_text and kind == "text/plain")):
         inputs = parse(PredictRequest, text).inputs
         return inputs if isinstance(inputs, list) and not modality.is_one_item(inputs) else [inputs]
@@ -118,7 +118,7 @@ def naming_item(index: int, count: int) -> Iterator[None]:
 
 def _plain(value: Any, modality: Modality) -> Any:
     """Return a value that is no file as an item: a text or a pair of texts within the limits, or a row as it is."""
-    if not isinstance(modality, TextPreprocessing):
+    if not isinstance(modality, Tokenizing):
         return value
     value = _decoded(value.removeprefix(_BOM), "utf-8") if isinstance(value, bytes) else value
     texts = value if isinstance(value, list) and len(value) == 2 else [value]
@@ -144,8 +144,8 @@ def _decoded(content: bytes, charset: str) -> str:
 def _file(value: Any, modality: Modality, limits: Limits) -> bytes:
     """Return a file's bytes, given as such or in base64."""
     content = value if isinstance(value, bytes) else _from_base64(value, modality)
-    if isinstance(modality, ImagePreprocessing):
-        _check_pixels(content, modality, limits.max_pixels)
+    if modality.image_steps:
+        _check_pixels(content, modality.image_steps, limits.max_pixels)
     return content
 
 

@@ -17,8 +17,8 @@ from starlette.exceptions import HTTPException
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import InputError
-from ovdeploy.imports import import_extra
-from ovdeploy.modalities.audio import LONGEST_WHOLE, AudioPreprocessing
+from ovdeploy.modalities.abilities import Timed
+from ovdeploy.modalities.audio import LONGEST_WHOLE
 from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.runtime import Predictor
 from ovdeploy.runtime.examples import example_inputs
@@ -121,9 +121,9 @@ class ServedModel:
         for spec in specs:
             if spec.batch_axis is not None:
                 self.limits.check_batch(inputs[spec.name].shape[spec.batch_axis])
-        if isinstance(audio := self.encoder.manifest.preprocessing, AudioPreprocessing):
-            seconds = inputs[specs[0].name].shape[-1] / audio.sample_rate
-            self.limits.check_seconds(seconds, audio.sample_rate, LONGEST_WHOLE)
+        modality = self.encoder.manifest.preprocessing
+        if isinstance(modality, Timed):
+            self.limits.check_seconds(modality.seconds_in(inputs[specs[0].name]), modality.sample_rate, LONGEST_WHOLE)
         outputs: list[Tensors] = await self._results([_Work(Encoded(inputs), _outputs_only, is_sequence=False)])
         return outputs[0]
 
@@ -191,8 +191,7 @@ class ServedModel:
         """Load what the first request will need, and stop batching if the model answers differently in a batch."""
         if modality := self.encoder.manifest.preprocessing:
             _ = self.encoder.resources
-            if isinstance(modality, AudioPreprocessing):
-                import_extra("av", "audio", "Reading audio")
+            modality.import_decoders()
         if self._batch_rows > 1 and not any(None in spec.shape[1:] for spec in self.signature.inputs):
             # Made-up values may be outside what the model takes.
             with contextlib.suppress(InputError):

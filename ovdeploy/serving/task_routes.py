@@ -12,8 +12,8 @@ from fastapi import FastAPI, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from ovdeploy.errors import InputError
+from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.modalities.base import Encoded
-from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.results import SCHEMA_VERSION
 from ovdeploy.serving.items import PredictRequest, is_form, items_from, values_in_body, values_in_form
 from ovdeploy.serving.messages import Message, documented_body, json_response, parse
@@ -161,7 +161,8 @@ async def _embeddings(model: ServedModel, asked: EmbeddingsRequest) -> Response:
 
 
 async def _ranking(model: ServedModel, asked: RerankRequest) -> Response:
-    if not isinstance(modality := model.encoder.manifest.preprocessing, TextPreprocessing):
+    modality = model.encoder.manifest.modality
+    if not isinstance(modality, Tokenizing):
         raise InputError(f"'{model.name}' takes no text, so it cannot rerank.")
     model.limits.check_batch(len(asked.documents))
     texts = [one.get("text") if isinstance(one, dict) else one for one in asked.documents]
@@ -191,7 +192,5 @@ def _truncation(encoded: Encoded) -> dict[str, int]:
 
 def _tokens(model: ServedModel, encoded: Encoded) -> int:
     """Return how many tokens an item has, or 0 if it is no text."""
-    if not isinstance(model.encoder.modality, TextPreprocessing):
-        return 0
-    mask = encoded.inputs.get("attention_mask")
-    return int(next(iter(encoded.inputs.values())).size if mask is None else mask.sum())
+    modality = model.encoder.modality
+    return modality.count_tokens(encoded.inputs) if isinstance(modality, Tokenizing) else 0

@@ -27,8 +27,9 @@ _LARGEST_STEP = 32
 
 def preprocessing_of(manifest: Manifest) -> tuple[ImagePreprocessing, Size]:
     """Raises InputError with the reason why the input cannot be made smaller."""
-    images, inputs = manifest.preprocessing, manifest.signature.inputs
-    if not isinstance(images, ImagePreprocessing) or len(inputs) > 1 or len(inputs[0].shape) != 4:
+    images = manifest.modality.image_steps
+    inputs = manifest.signature.inputs
+    if images is None or len(inputs) > 1 or len(inputs[0].shape) != 4:
         raise InputError("it does not take one image, with preprocessing that could follow")
     if images.size is None:
         raise InputError("its preprocessing gives no fixed size; export it with a smaller --resize")
