@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+StrPath = str | os.PathLike[str]
 # Takes the flag and the value. Returns the value in its usual spelling, or raises InputError.
 Check = Callable[[str, Any], Any]
 _KEY = "ovdeploy.setting"
