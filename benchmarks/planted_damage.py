@@ -21,11 +21,11 @@ import torch
 
 import ovdeploy
 from ovdeploy import journal
-from ovdeploy.compression import session
+from ovdeploy.compression import conclusion
 from planted_cases import KINDS, TASKS, WITH_CLASSES, Case, label_order, near_copies, other_cpu
 
 # Timing would take most of each run, and decides nothing here.
-session._TIMING_SECONDS = 0.005
+conclusion._TIMING_SECONDS = 0.005
 
 OUTCOMES = ("refused", "repaired", "warned", "silent")
 # These models are too small to gain speed, and the warnings that say so are not about accuracy.

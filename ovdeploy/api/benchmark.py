@@ -14,20 +14,21 @@ from ovdeploy.benchmarking.results import BenchmarkResult
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.config.defaults import check_options
 from ovdeploy.config.recipes import arguments_of, as_recipe
-from ovdeploy.errors import InputError, choose
+from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.reports.destinations import check_result_file, write_result_file
-from ovdeploy.runtime.devices import MODES, device_choices, precision_named, this_machine
+from ovdeploy.runtime.devices import device_choices, precision_named, this_machine
 from ovdeploy.runtime.onnx_session import OnnxSettings
-
-Sweep = int | str | Sequence[int] | None
+from ovdeploy.settings.benchmarking import BenchmarkSettings, Sweep
+from ovdeploy.settings.fields import values_of
+from ovdeploy.settings.runtime import BackendSettings
 
 
 def benchmark(
     *models: Any,
-    device: str | Sequence[str] = "CPU",
-    mode: str = "latency",
-    seconds: float = 3.0,
+    device: str | Sequence[str] = BenchmarkSettings.device,
+    mode: str = BenchmarkSettings.mode,
+    seconds: float = BenchmarkSettings.seconds,
     batch: Sweep = None,
     streams: Sweep = None,
     threads: Sweep = None,
@@ -39,7 +40,7 @@ def benchmark(
     tune: bool = False,
     max_latency: float | None = None,
     min_throughput: float | None = None,
-    backend: str = "openvino",
+    backend: str = BackendSettings.backend,
     providers: str | Sequence[str] | None = None,
     graph_optimization: str | None = None,
     backend_options: Mapping[str, Any] | None = None,
@@ -51,11 +52,26 @@ def benchmark(
     `batch`, `streams` and `threads` take several values for a sweep. `max_latency` (the median, in milliseconds)
     and `min_throughput` (samples a second) decide the result's `met`. docs/benchmarking.md has the rest.
     """
-    asked = arguments_of(benchmark, locals())
+    asked = BenchmarkSettings(
+        device=device,
+        mode=mode,
+        seconds=seconds,
+        batch=batch,
+        streams=streams,
+        threads=threads,
+        baseline=baseline,
+        profile=profile,
+        tune=tune,
+        max_latency=max_latency,
+        min_throughput=min_throughput,
+    )
+    runtime = BackendSettings(
+        backend=backend, providers=providers, graph_optimization=graph_optimization, backend_options=backend_options
+    )
     check_options(options)
     config = BenchmarkConfig(
         devices=device_list(device),
-        mode=choose("mode", mode, MODES),
+        mode=asked.mode,
         seconds=seconds,
         batches=sweep("--batch", batch),
         streams=sweep("--streams", streams),
@@ -81,11 +97,26 @@ def benchmark(
         tunings = tuple(tune_each(entries, config))
         rows = measure_cases([*own_cases(entries, config), *baselines], config, profile=profile)
     failures = tuple(missed_limits(rows, max_latency, min_throughput))
-    assumptions, warnings = tuple(messages.assumptions), tuple(messages.warnings)
-    asked.pop("models", None)
-    asked["backend_option"] = [f"{key}={value}" for key, value in asked.pop("backend_options", {}).items()] or None
-    recipe = as_recipe({"model": [entry.source for entry in entries], **asked}, str)
-    result = BenchmarkResult(rows, not failures, failures, tunings, assumptions, warnings, this_machine(), recipe)
+    others = {"inference_precision": inference_precision, "data": data, "metric": metric, "output": output}
+    given = arguments_of(benchmark, values_of(asked) | values_of(runtime) | others) | dict(options)
+    result = BenchmarkResult(
+        results=rows,
+        met=not failures,
+        failures=failures,
+        tunings=tunings,
+        assumptions=tuple(messages.assumptions),
+        warnings=tuple(messages.warnings),
+        machine=this_machine(),
+        recipe=_recipe([entry.source for entry in entries], given),
+    )
     if output is not None:
         write_result_file(output, result)
     return result
+
+
+def _recipe(models: Sequence[Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that repeat a benchmark, as a settings file spells them."""
+    arguments = {"model": models, **given}
+    if backend_options := arguments.pop("backend_options", None):
+        arguments["backend_options"] = [f"{key}={value}" for key, value in backend_options.items()]
+    return as_recipe(arguments, str)

@@ -9,14 +9,22 @@ from typing import Any, Unpack, cast
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
+from ovdeploy.calibration.planning import QuantizationScope
+from ovdeploy.compression.conclusion import conclude
+from ovdeploy.compression.request import Request
 from ovdeploy.compression.results import TrainedResult
 from ovdeploy.compression.select import select
-from ovdeploy.compression.session import CompressionSession, Request
+from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.defaults import destination_for
 from ovdeploy.config.options import TrainingModelOptions
-from ovdeploy.errors import BudgetError, choose
-from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
+from ovdeploy.errors import BudgetError
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.evaluation.limits import Limits
 from ovdeploy.search.qat import Training, open_training
+from ovdeploy.settings.budget import BudgetSettings, Scoring
+from ovdeploy.settings.data import DataSources
+from ovdeploy.settings.runtime import RuntimeSettings
+from ovdeploy.settings.training import FinetuneSettings
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.launcher import Join, Launcher
 from ovdeploy.training.process_group import ProcessGroup
@@ -26,6 +34,8 @@ from ovdeploy.training.run_folder import checkpoint_path, lock_run, run_path
 
 @dataclass(frozen=True)
 class _Job:
+    """All that each training process needs to know."""
+
     request: Request
     config: TrainingConfig
     is_int8: bool
@@ -38,22 +48,22 @@ def finetune(
     data: Any = None,
     *,
     train_data: Any = None,
-    drop: float = 0.01,
+    drop: float = BudgetSettings.drop,
     relative: bool = False,
-    confidence: float = DEFAULT_CONFIDENCE,
+    confidence: float = BudgetSettings.confidence,
     metric: Any = None,
     lower_is_better: bool = False,
     calibration_data: Any = None,
-    precision: str = "int8",
+    precision: str = FinetuneSettings.precision,
     ignore: str | Sequence[str] = (),
     quantize_postprocessing: bool = False,
     target_device: str | None = None,
     timeout: float | None = None,
     resume: bool | StrPath = False,
-    processes: int = 1,
+    processes: int = FinetuneSettings.processes,
     cores: str | Sequence[str | Sequence[int]] | None = None,
-    launcher: str = "local",
-    device: str = "CPU",
+    launcher: str = FinetuneSettings.launcher,
+    device: str = RuntimeSettings.device,
     output: StrPath | None = None,
     **options: Unpack[TrainingModelOptions],
 ) -> TrainedResult:
@@ -62,22 +72,43 @@ def finetune(
     On a miss this raises BudgetError and publishes nothing; the run's checkpoints stay for `resume`.
     The arguments are the flags of `ovdeploy finetune`, described in docs/fine-tuning.md.
     """
-    request = Request.of(finetune, locals())
-    config, is_int8 = TrainingConfig(**request.training), choose("precision", precision, ("int8", "fp32")) == "int8"
+    asked = FinetuneSettings(precision=precision, resume=resume, processes=processes, cores=cores, launcher=launcher)
+    request = Request.of(
+        finetune,
+        model,
+        sources=DataSources(data=data, train_data=train_data, calibration_data=calibration_data),
+        budget=Budget(drop=drop, relative=relative, confidence=confidence),
+        scoring=Scoring(metric=metric, lower_is_better=lower_is_better),
+        limits=Limits(timeout=timeout),
+        scope=QuantizationScope(
+            ignore=ignore, quantize_postprocessing=quantize_postprocessing, target_device=target_device
+        ),
+        device=device,
+        output=output,
+        own=[asked],
+        options=options,
+    )
+    config = TrainingConfig(**request.training)
+    is_int8 = asked.precision == "int8"
     if not is_int8 and (request.scope.patterns or request.scope.target_device):
         journal.warn("--ignore and --target-device do nothing with --precision fp32, which has no quantizers.")
     destination = destination_for(request.model, output, "int8" if is_int8 else "finetuned")
     checkpoint_path(destination)
     near = next(folder for folder in destination.resolve().parents if folder.exists())
-    result = Launcher(processes, cores, launcher).run(_work, _Job(request, config, is_int8, resume, destination), near)
+    job = _Job(request=request, config=config, is_int8=is_int8, resume=asked.resume, destination=destination)
+    result = Launcher(asked.processes, asked.cores, asked.launcher).run(_work, job, near)
     if isinstance(result, BudgetError):
         raise result
     return cast(TrainedResult, result)
 
 
 def _work(job: _Job, group: ProcessGroup, join: Join) -> TrainedResult | BudgetError | None:
-    """What each process does. Only the main one has a result. A miss is returned, so that it can be broadcast."""
-    request, folder = job.request, run_path(job.destination, job.config)
+    """Train in one process of the group. The main one also publishes the model, and returns the result.
+
+    A missed budget is returned and not raised, so that it can be sent to the other processes.
+    """
+    request = job.request
+    folder = run_path(job.destination, job.config)
     with CompressionSession(request, job.destination) as session:
         if group.is_main:
             session.enter_context(lock_run(folder))
@@ -89,7 +120,7 @@ def _work(job: _Job, group: ProcessGroup, join: Join) -> TrainedResult | BudgetE
                 next(training.candidates(session, None), None)
                 return None
             outcome = select([training], session)
-        result = session.conclude(outcome.best, TrainedResult, checkpoint=None, history=tuple(training.history))
+        result = conclude(session, outcome.best, TrainedResult, checkpoint=None, history=tuple(training.history))
         try:
             return session.publish(outcome, result)
         except BudgetError as miss:

@@ -10,25 +10,30 @@ from typing import Any, Unpack
 
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.bundle.output_files import require_replaceable
+from ovdeploy.calibration.planning import QuantizationScope
+from ovdeploy.compression.request import Request
 from ovdeploy.compression.select import select
-from ovdeploy.compression.session import CompressionSession, Request
+from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.defaults import beside, destination_for
 from ovdeploy.config.options import TrainingModelOptions
 from ovdeploy.config.recipes import write_recipe_file
-from ovdeploy.errors import InputError, choose
-from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.evaluation.limits import Limits
 from ovdeploy.imports import import_extra
-from ovdeploy.runtime.devices import MODES
 from ovdeploy.search.study import space
 from ovdeploy.search.study.loop import SearchLoop, SearchOptions
-from ovdeploy.search.study.records import OBJECTIVES, OptimizeResult
+from ovdeploy.search.study.records import OptimizeResult
 from ovdeploy.search.study.selection import StudySearch, conclude_study
-from ovdeploy.search.study.storage import FILE, MODELS, SAMPLERS, Study, quiet_optuna
+from ovdeploy.search.study.storage import FILE, MODELS, Study, quiet_optuna
 from ovdeploy.search.study.trial_runner import Job, TrialRunner
+from ovdeploy.settings.budget import BudgetSettings, Scoring
+from ovdeploy.settings.data import DataSources
+from ovdeploy.settings.runtime import RuntimeSettings
+from ovdeploy.settings.search import SearchSettings
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.resuming import identity_of, require_same
 from ovdeploy.training.run_folder import archive_run, checkpoint_path, lock_run
-from ovdeploy.training.workers import LAUNCHERS
 
 
 def optimize(
@@ -36,28 +41,28 @@ def optimize(
     data: Any = None,
     *,
     train_data: Any = None,
-    drop: float = 0.01,
+    drop: float = BudgetSettings.drop,
     relative: bool = False,
-    confidence: float = DEFAULT_CONFIDENCE,
+    confidence: float = BudgetSettings.confidence,
     metric: Any = None,
     lower_is_better: bool = False,
     timeout: float | None = None,
     max_trials: int | None = None,
-    mode: str = "latency",
-    objective: str = "speed",
+    mode: str = SearchSettings.mode,
+    objective: str = SearchSettings.objective,
     allow_resize: bool = False,
-    sampler: str = "tpe",
+    sampler: str = SearchSettings.sampler,
     search: Mapping[str, Any] | None = None,
     study: StrPath | None = None,
     resume: bool = False,
-    parallel: int = 1,
-    launcher: str = "local",
+    parallel: int = SearchSettings.parallel,
+    launcher: str = SearchSettings.launcher,
     baseline: str | None = None,
     calibration_data: Any = None,
     ignore: str | Sequence[str] = (),
     quantize_postprocessing: bool = False,
     target_device: str | None = None,
-    device: str = "CPU",
+    device: str = RuntimeSettings.device,
     output: StrPath | None = None,
     **options: Unpack[TrainingModelOptions],
 ) -> OptimizeResult:
@@ -67,15 +72,44 @@ def optimize(
     With `train_data` the search includes pruning, distillation and quantization-aware training. `candidates` in the
     result sums up all that was tried. The arguments are the flags of `ovdeploy optimize`: see docs/optimize.md.
     """
-    request = Request.of(optimize, locals())
-    config, own = (
-        TrainingConfig(**request.training),
-        space.checked(search, trains=train_data is not None, resizes=allow_resize),
+    asked = SearchSettings(
+        mode=mode,
+        objective=objective,
+        allow_resize=allow_resize,
+        max_trials=max_trials,
+        sampler=sampler,
+        search=search,
+        study=study,
+        resume=resume,
+        parallel=parallel,
+        launcher=launcher,
+        baseline=baseline,
     )
-    mode, objective = choose("mode", mode, MODES), choose("objective", objective, OBJECTIVES)
-    shows_onnx = baseline is not None and bool(choose("baseline", baseline, ["onnxruntime"]))
-    wanted = SearchOptions(mode, objective, max_trials, parallel, choose("launcher", launcher, LAUNCHERS), shows_onnx)
-    choose("sampler", sampler, SAMPLERS)
+    request = Request.of(
+        optimize,
+        model,
+        sources=DataSources(data=data, train_data=train_data, calibration_data=calibration_data),
+        budget=Budget(drop=drop, relative=relative, confidence=confidence),
+        scoring=Scoring(metric=metric, lower_is_better=lower_is_better),
+        limits=Limits(timeout=timeout),
+        scope=QuantizationScope(
+            ignore=ignore, quantize_postprocessing=quantize_postprocessing, target_device=target_device
+        ),
+        device=device,
+        output=output,
+        own=[asked],
+        options=options,
+    )
+    config = TrainingConfig(**request.training)
+    own = space.checked(search, trains=train_data is not None, resizes=allow_resize)
+    wanted = SearchOptions(
+        mode=asked.mode,
+        objective=asked.objective,
+        max_trials=asked.max_trials,
+        parallel=asked.parallel,
+        launcher=asked.launcher,
+        shows_onnx_runtime=asked.baseline is not None,
+    )
     _check(wanted, request.training, trains=train_data is not None)
     destination = destination_for(request.model, output, "optimized")
     folder = beside(destination, ".study") if study is None else Path(study)
@@ -89,14 +123,15 @@ def optimize(
         runner = TrialRunner(Job(request, config, session.stage.root / "trial.ov", own, allow_resize), session)
         if not resume:
             archive_run(folder, (FILE, MODELS))
-        storage = Study(folder, sampler, config.seed)
-        aims = {"mode": mode, "objective": objective, "device": session.settings.device}
+        storage = Study(folder, asked.sampler, config.seed)
+        aims = {"mode": asked.mode, "objective": asked.objective, "device": session.settings.device}
         # Only the verdict depends on the confidence, so a study may be resumed with another.
         budget = {"drop": request.budget.drop, "relative": request.budget.relative}
         identity = identity_of(session.evaluator, runner.setup, **budget, **vars(request.scope), **aims)
         # A study may go on to smaller inputs, but one that holds some must not publish them unasked.
         require_same(folder, storage.identity, identity | {"allow_resize": allow_resize})
-        identity |= {"allow_resize": True} if allow_resize else {}
+        if allow_resize:
+            identity["allow_resize"] = True
         storage.begin(identity)
         loop = SearchLoop(runner, storage, wanted)
         outcome = select([StudySearch(loop)], session)
@@ -106,12 +141,12 @@ def optimize(
 
 
 def _check(options: SearchOptions, given: Collection[str], *, trains: bool) -> None:
-    for flag, value, least in (("parallel", options.parallel, 1), ("max-trials", options.max_trials or 0, 0)):
-        if value < least:
-            raise InputError(f"--{flag} is {value}; it must be {least} or more.")
+    """Refuse a launcher that is not installed, and training options that the search would not use."""
     if options.launcher == "ray" and importlib.util.find_spec("ray") is None:
         import_extra("ray", "ray", "The Ray launcher")
-    for name in set(given) & {"min_epochs", "checkpoints", "save_initial"}:
-        raise InputError(f"--{name.replace('_', '-')} applies to a single training run, not to a search.")
-    for name in set(given) - {"seed"} if not trains else ():
-        raise InputError(f"--{name.replace('_', '-')} is for training; add --train-data.")
+    for name in given:
+        if name in ("min_epochs", "checkpoints", "save_initial"):
+            raise InputError(f"--{name.replace('_', '-')} applies to a single training run, not to a search.")
+    unused = [name for name in given if name != "seed"]
+    if unused and not trains:
+        raise InputError(f"--{unused[0].replace('_', '-')} is for training; add --train-data.")

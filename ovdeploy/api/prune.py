@@ -7,18 +7,23 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from ovdeploy.bundle.folder import StrPath
+from ovdeploy.calibration.planning import QuantizationScope
+from ovdeploy.compression.request import Request
 from ovdeploy.compression.results import PruneResult
 from ovdeploy.compression.select import select
-from ovdeploy.compression.session import CompressionSession, Request
+from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.defaults import destination_for
 from ovdeploy.config.options import TrainingModelOptions
-from ovdeploy.errors import choose
-from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
-from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
+from ovdeploy.evaluation.budget import Budget
+from ovdeploy.evaluation.limits import Limits
+from ovdeploy.pruning.iterative import IterativePruner
 from ovdeploy.pruning.pruner import Pruner
-from ovdeploy.search.pruning import Pruning, Target, open_pruning_data, require_float
+from ovdeploy.search.pruning import Pruning, open_pruning_data, require_float
+from ovdeploy.settings.budget import BudgetSettings, Scoring
+from ovdeploy.settings.data import DataSources
+from ovdeploy.settings.pruning import ChannelSettings, PruningSchedule, Target
+from ovdeploy.settings.runtime import RuntimeSettings
 from ovdeploy.training.config import TrainingConfig
-from ovdeploy.training.magnitude import GRANULARITIES
 from ovdeploy.training.run_folder import RunFolder, archive_run, checkpoint_path, lock_run, run_path
 
 _REMEDIES = ("a smaller target", "--train-data, or more of it")
@@ -29,24 +34,24 @@ def prune(
     data: Any = None,
     *,
     train_data: Any = None,
-    drop: float = 0.01,
+    drop: float = BudgetSettings.drop,
     relative: bool = False,
-    confidence: float = DEFAULT_CONFIDENCE,
+    confidence: float = BudgetSettings.confidence,
     metric: Any = None,
     lower_is_better: bool = False,
     ratio: float | None = None,
     macs: float | None = None,
     speedup: float | None = None,
     sparsity: float | None = None,
-    granularity: str = "element",
+    granularity: str = Target.granularity,
     thin: bool = False,
     rewind: StrPath | None = None,
-    step: float = 0.1,
-    step_epochs: int = 1,
+    step: float = PruningSchedule.step,
+    step_epochs: int = PruningSchedule.step_epochs,
     align: int | None = None,
     ignore: str | Sequence[str] = (),
     timeout: float | None = None,
-    device: str = "CPU",
+    device: str = RuntimeSettings.device,
     output: StrPath | None = None,
     **options: Unpack[TrainingModelOptions],
 ) -> PruneResult:
@@ -55,13 +60,29 @@ def prune(
     With no such target, remove as much as `drop` allows. A target is held to `drop` too, and a miss raises
     BudgetError. The arguments are the flags of `ovdeploy prune`: see docs/pruning.md.
     """
-    target = Target(ratio, macs, speedup, sparsity, choose("granularity", granularity, GRANULARITIES), thin, rewind)
-    request = Request.of(prune, locals())
-    config, schedule = TrainingConfig(**request.training), PruningSchedule(step, step_epochs)
+    target = Target(
+        ratio=ratio, macs=macs, speedup=speedup, sparsity=sparsity, granularity=granularity, thin=thin, rewind=rewind
+    )
+    schedule = PruningSchedule(step=step, step_epochs=step_epochs)
+    request = Request.of(
+        prune,
+        model,
+        sources=DataSources(data=data, train_data=train_data),
+        budget=Budget(drop=drop, relative=relative, confidence=confidence),
+        scoring=Scoring(metric=metric, lower_is_better=lower_is_better),
+        limits=Limits(timeout=timeout),
+        scope=QuantizationScope(ignore=ignore),
+        device=device,
+        output=output,
+        own=[target, schedule, ChannelSettings(align=align)],
+        options=options,
+    )
+    config = TrainingConfig(**request.training)
     if rewind is not None and config.batch_norm is None:
         # The trained model's statistics say nothing of earlier weights.
         config = dataclasses.replace(config, batch_norm="adapt")
-    destination, patterns = destination_for(request.model, output, "pruned"), request.scope.patterns
+    destination = destination_for(request.model, output, "pruned")
+    patterns = request.scope.patterns
     checkpoint_path(destination)
     with CompressionSession(request, destination) as session:
         trainable = require_float(session.open_trainable())

@@ -6,32 +6,39 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from ovdeploy.bundle.folder import Bundle, StrPath, is_graph
+from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.quantizer import Precision
+from ovdeploy.compression.conclusion import conclude
+from ovdeploy.compression.request import Request
 from ovdeploy.compression.results import QuantizeResult, TrainedResult
 from ovdeploy.compression.select import Pass, select
-from ovdeploy.compression.session import CompressionSession, Request
+from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.defaults import destination_for, find_data
 from ovdeploy.config.options import TrainingModelOptions
-from ovdeploy.errors import InputError, choose
-from ovdeploy.evaluation.budget import DEFAULT_CONFIDENCE
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
 from ovdeploy.search.ptq import PostTrainingQuantization, PrecisionConversion
+from ovdeploy.settings.budget import BudgetSettings, Scoring
+from ovdeploy.settings.data import DataSources
+from ovdeploy.settings.quantization import QuantizeSettings
+from ovdeploy.settings.runtime import RuntimeSettings
 
 
 def quantize(
     model: Any = None,
     data: Any = None,
     *,
-    drop: float = 0.01,
+    drop: float = BudgetSettings.drop,
     relative: bool = False,
-    confidence: float = DEFAULT_CONFIDENCE,
+    confidence: float = BudgetSettings.confidence,
     metric: Any = None,
     lower_is_better: bool = False,
     calibration_data: Any = None,
-    precision: str = "int8",
+    precision: str = QuantizeSettings.precision,
     weights_only: bool = False,
-    format: str = "ir",
+    format: str = QuantizeSettings.format,
     ignore: str | Sequence[str] = (),
     quantize_postprocessing: bool = False,
     target_device: str | None = None,
@@ -39,7 +46,7 @@ def quantize(
     max_trials: int | None = None,
     finetune: bool = False,
     train_data: Any = None,
-    device: str = "CPU",
+    device: str = RuntimeSettings.device,
     output: StrPath | None = None,
     **options: Unpack[TrainingModelOptions],
 ) -> QuantizeResult:
@@ -51,11 +58,24 @@ def quantize(
     On a miss this raises BudgetError, whose `result` has the best numbers reached, and writes nothing.
     The arguments are the flags of `ovdeploy quantize`, described in docs/quantization.md.
     """
-    request = Request.of(quantize, locals(), limits=Limits(timeout, max_trials))
-    wanted, as_onnx = (
-        Precision.of(precision, weights_only=weights_only),
-        choose("format", format, ("ir", "onnx")) == "onnx",
+    asked = QuantizeSettings(precision=precision, weights_only=weights_only, format=format, finetune=finetune)
+    request = Request.of(
+        quantize,
+        model,
+        sources=DataSources(data=data, train_data=train_data, calibration_data=calibration_data),
+        budget=Budget(drop=drop, relative=relative, confidence=confidence),
+        scoring=Scoring(metric=metric, lower_is_better=lower_is_better),
+        limits=Limits(timeout=timeout, max_trials=max_trials),
+        scope=QuantizationScope(
+            ignore=ignore, quantize_postprocessing=quantize_postprocessing, target_device=target_device
+        ),
+        device=device,
+        output=output,
+        own=[asked],
+        options=options,
     )
+    wanted = Precision.of(asked.precision, weights_only=asked.weights_only)
+    as_onnx = asked.format == "onnx"
     _check_for_training(request, wanted, finetune=finetune)
     if as_onnx:
         _check_for_onnx(wanted, device, finetune=finetune)
@@ -65,12 +85,13 @@ def quantize(
         if finetune:
             return _with_training(session)
         outcome = select([_open(session, wanted, as_onnx=as_onnx)], session)
-        return session.publish(outcome, session.conclude(outcome.best, QuantizeResult))
+        return session.publish(outcome, conclude(session, outcome.best, QuantizeResult))
 
 
 def _open(session: CompressionSession, wanted: Precision, *, as_onnx: bool) -> Pass:
-    """Open the model and the data, and give the pass. Bad arguments are refused before the data is read."""
-    request, data = session.request, session.request.sources.data
+    """Open the model and the data, and return the search to run. Bad arguments are refused before the data is read."""
+    request = session.request
+    data = request.sources.data
     if data is None:
         data = find_data(Bundle(request.model) if is_graph(request.model) else None)
     if data is None and wanted.calibrates:
@@ -93,6 +114,7 @@ def _open(session: CompressionSession, wanted: Precision, *, as_onnx: bool) -> P
 
 
 def _with_training(session: CompressionSession) -> QuantizeResult:
+    """Quantize by calibration, then by training where that falls short, and publish the better model."""
     from ovdeploy.search.qat import QatFallback, open_float_training
     from ovdeploy.training.config import TrainingConfig
 
@@ -102,13 +124,14 @@ def _with_training(session: CompressionSession) -> QuantizeResult:
     training = QatFallback(setup, calibration)
     outcome = select([calibration, training], session)
     if outcome.best.passed and not outcome.best.save_weights:
-        return session.publish(outcome, session.conclude(outcome.best, QuantizeResult))
+        return session.publish(outcome, conclude(session, outcome.best, QuantizeResult))
     return session.publish(
-        outcome, session.conclude(outcome.best, TrainedResult, checkpoint=None, history=tuple(training.history))
+        outcome, conclude(session, outcome.best, TrainedResult, checkpoint=None, history=tuple(training.history))
     )
 
 
 def _check_for_training(request: Request, wanted: Precision, *, finetune: bool) -> None:
+    """Refuse training options without --finetune, and --finetune with a precision that it cannot train."""
     given = list(request.training) if request.sources.train_data is None else ["train_data"]
     if given and not finetune:
         raise InputError(f"--{given[0].replace('_', '-')} is for training; add --finetune.")
@@ -119,6 +142,7 @@ def _check_for_training(request: Request, wanted: Precision, *, finetune: bool) 
 
 
 def _check_for_onnx(wanted: Precision, device: str, *, finetune: bool) -> None:
+    """Refuse the options that --format onnx cannot honour, and make sure that ONNX Runtime is installed."""
     if finetune or not wanted.calibrates or device.strip().upper() != "CPU":
         raise InputError(
             "--format onnx calibrates INT8 weights and activations for ONNX Runtime on the CPU. "

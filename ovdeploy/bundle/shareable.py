@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import openvino as ov
 
+from ovdeploy.settings.catalog import keys_holding
+from ovdeploy.settings.fields import Holds
 from ovdeploy.signature import TensorSpec
 
 if TYPE_CHECKING:
@@ -49,18 +51,9 @@ _TEXT_FIELDS = frozenset(
     }
 )
 # Settings that name a part of the model, or one of a few choices.
-_PLAIN_SETTINGS = frozenset(
-    {
-        *("precision", "format", "ignore", "target-device", "device", "mode", "objective", "sampler", "launcher"),
-        *("baseline", "granularity", "task", "route", "weights-dtype", "key", "input-shape", "output-range"),
-        *("interpolation", "channel-order", "mean", "std", "resize", "crop", "pixel-range", "exit-thresholds"),
-        *("augment", "batch-norm", "train-device", "exit-weights", "cores"),
-    }
-)
+_PLAIN_SETTINGS = keys_holding(Holds.PUBLIC)
 # Settings that may also name the user's code or files. They are stored where they are only words and numbers.
-_WORD_SETTINGS = frozenset(
-    {"metric", "arch", "arch-arg", "teacher-arch", "decoder", "optimizer", "scheduler", "loss", "policy", "search"}
-)
+_WORD_SETTINGS = keys_holding(Holds.CODE, Holds.WORDS)
 _WORD = re.compile(r"(timm:|torchvision:)?[\w@-]*")
 # The least and the greatest of fewer values give away much of the example, such as a user's id.
 _MANY_VALUES = 16

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import openvino as ov
@@ -21,6 +21,7 @@ from ovdeploy.graph.names import module_of, node_names, renumber_new_nodes
 from ovdeploy.graph.nodes import constant_nodes, consumers
 from ovdeploy.graph.operators import ATTENTION
 from ovdeploy.runtime.devices import saturates
+from ovdeploy.settings.quantization import ScopeSettings
 from ovdeploy.tasks.base import Task
 
 # The names by which torch and ONNX users know OpenVINO's operators.
@@ -192,12 +193,8 @@ def _is_named(node_name: str, manifest: Manifest, pattern: str) -> bool:
 
 
 @dataclass(frozen=True)
-class QuantizationScope:
+class QuantizationScope(ScopeSettings):
     """Where quantizers go."""
-
-    ignore: str | Sequence[str] = ()
-    quantize_postprocessing: bool = False
-    target_device: str | None = None
 
     @property
     def patterns(self) -> list[str]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import TYPE_CHECKING, Any, cast
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
 from ovdeploy.bundle.originals import original_mark
+from ovdeploy.compression.request import Request
 from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions
@@ -29,13 +31,13 @@ _BY_CHANCE = 0.01
 _EXPORT_ALIKE = "Export the original model with the same options as this one, and name that bundle with --original."
 
 
-def open_original(session: CompressionSession) -> Bundle:
+def open_original(request: Request, source: Bundle, scope: contextlib.ExitStack) -> Bundle:
     """Open the model that --original names. A checkpoint is exported with the run's own options."""
-    request, path = session.request, path_of(session.request.original)
+    path = path_of(request.original)
     if request.original is request.model or (path and path == path_of(request.model)):
-        return session.source
+        return source
     options = cast(ModelOptions, {}) if path and is_bundle(path) else request.options
-    original = session.enter_context(as_bundle(request.original, options))
+    original = scope.enter_context(as_bundle(request.original, options))
     if is_compressed(original):
         raise InputError(f"--original takes a float model, and {display_name(request.original)} is quantized.")
     return original

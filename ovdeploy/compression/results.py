@@ -11,17 +11,11 @@ from typing import TYPE_CHECKING, Any
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.evaluation.budget import Budget, Verdict
 from ovdeploy.results import Result
-from ovdeploy.runtime import onnx_layers
-from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.kernels import KernelTime, Layer, ModuleTime, profile
-from ovdeploy.runtime.onnx_session import OnnxSession
-from ovdeploy.signature import Tensors
+from ovdeploy.runtime.kernels import Layer, ModuleTime
 from ovdeploy.tasks.changes import Changes
 
 if TYPE_CHECKING:
     from ovdeploy.training.run_folder import Epoch
-
-_PROFILED_RUNS = 20
 
 
 @dataclass(frozen=True)
@@ -87,12 +81,6 @@ class TrainedResult(QuantizeResult):
     # The torch weights that the bundle was exported from.
     checkpoint: Path | None
     history: tuple[Epoch, ...] = dataclasses.field(repr=False)
-
-
-def profile_bundle(bundle: Bundle, feed: Tensors, settings: Settings) -> list[KernelTime]:
-    if bundle.backend == "onnxruntime":
-        return onnx_layers.kernel_times(OnnxSession.of(bundle), onnx_layers.wiring_of(bundle), feed, _PROFILED_RUNS)
-    return profile(bundle.read_model(), bundle.signature, feed, settings, _PROFILED_RUNS)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ovdeploy.exporting.default_outputs import require_same_model
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.origins import MODEL_SUFFIXES, require_current
 from ovdeploy.imports import HUBS
+from ovdeploy.settings.export import ConversionSettings
 from ovdeploy.tasks.base import choose_task
 
 # The options of export that say how to read the outputs, and so apply to a bundle as it is.
@@ -28,10 +29,13 @@ FLOAT_PRECISIONS = ("fp32", "fp16")
 
 @contextlib.contextmanager
 def as_bundle(model: Any, options: ModelOptions, *, as_it_is: bool = False) -> Iterator[Bundle]:
-    """`as_it_is` leaves a plain graph unexported even if its metadata tells how to use it."""
+    """Yield the model as a bundle, exporting it into a temporary folder first if it is not one.
+
+    `as_it_is` leaves a plain IR or ONNX file unexported, even if its metadata tells how to use it.
+    """
     check_options(options)
     model = only_float_bundle() if model is None else model
-    switches = {"postprocess": True}
+    switches = {"postprocess": ConversionSettings.postprocess}
     given = (name for name, value in options.items() if value is not None and value is not switches.get(name, False))
     for_export = [name for name in given if name not in (*DataOptions.__annotations__, *FOR_ANY_BUNDLE)]
     bundle = Bundle(model) if is_graph(model) and not for_export else None
@@ -40,7 +44,8 @@ def as_bundle(model: Any, options: ModelOptions, *, as_it_is: bool = False) -> I
             bundle = bundle.with_task(task)
         elif not bundle.is_folder:
             choose_task(bundle.signature, None)
-        yield bundle if (thresholds := options.get("exit_thresholds")) is None else bundle.with_exits(thresholds)
+        thresholds = options.get("exit_thresholds")
+        yield bundle if thresholds is None else bundle.with_exits(thresholds)
         return
     if is_graph(model) and is_bundle(model):
         flag = "--" + for_export[0].replace("_", "-")
@@ -53,17 +58,19 @@ def as_bundle(model: Any, options: ModelOptions, *, as_it_is: bool = False) -> I
 
 
 def _has_metadata(file: Bundle) -> bool:
+    """Return whether Ultralytics recorded in a plain graph how to use it."""
     from ovdeploy.checkpoints.ultralytics_metadata import recorded_in
 
     return bool(recorded_in(file))
 
 
 def display_name(model: Any) -> str:
+    """Return what messages call a model: its path, or the class of an object in memory."""
     return str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
 
 
 def float_bundles() -> list[Bundle]:
-    """In the working folder."""
+    """Return the bundles in the working folder that are not compressed."""
     found = []
     for folder in sorted(Path().iterdir()):
         with contextlib.suppress(InputError, OSError):
@@ -73,7 +80,9 @@ def float_bundles() -> list[Bundle]:
 
 
 def only_float_bundle() -> Bundle:
-    if not (found := float_bundles()):
+    """Return the one float bundle in the working folder, for a verb that was given no model."""
+    found = float_bundles()
+    if not found:
         raise InputError("No model was named, and this folder has no float bundle. Run: ovdeploy export MODEL")
     if len(found) > 1:
         raise InputError(f"No model was named, and this folder has several: {first_few(found, 10)}. Name one.")
@@ -83,6 +92,7 @@ def only_float_bundle() -> Bundle:
 
 
 def is_compressed(bundle: Bundle) -> bool:
+    """Return whether a bundle was quantized, or has another precision than FP32 or FP16."""
     quantized = any(step["name"] == "quantize" for step in bundle.manifest.steps)
     return quantized or bundle.manifest.precision not in FLOAT_PRECISIONS
 
@@ -102,7 +112,10 @@ def find_data(bundle: Bundle | None) -> Path | None:
 
 
 def output_for(model: Any, suffix: str) -> Path:
-    """model.pth becomes model.ov in this folder; what is made from a bundle goes beside it."""
+    """Return the default path of what is made from a model: its name with `suffix`.
+
+    That is beside the model if it is a bundle, and otherwise in the working folder.
+    """
     if not isinstance(model, str | os.PathLike):
         return Path(f"model{suffix}")
     if str(model).startswith(HUBS):
@@ -115,11 +128,13 @@ def output_for(model: Any, suffix: str) -> Path:
 
 
 def beside(destination: Path, suffix: str) -> Path:
+    """Return the path next to a bundle that has its name, with `suffix` in the place of .ov."""
     destination = destination.resolve() if destination.name in ("", "..") else destination
     return destination.with_name(destination.name.removesuffix(".ov") + suffix)
 
 
 def destination_for(model: Any, output: StrPath | None, kind: str) -> Path:
+    """Return where to publish a result: `output`, or else NAME.KIND.ov. Refuse to replace the float model."""
     destination = output_for(model, f".{kind}.ov") if output is None else Path(output)
     if is_graph(model) and destination.resolve() in (Path(model).resolve(), Path(model).resolve().parent):
         raise InputError(f"The output would replace the float model, {model}. Choose another with -o.")
@@ -129,5 +144,7 @@ def destination_for(model: Any, output: StrPath | None, kind: str) -> Path:
 
 
 def check_options(options: Mapping[str, Any], known: Mapping[str, Any] = ModelOptions.__annotations__) -> None:
-    for name in options.keys() - known.keys():
-        raise TypeError(f"Unexpected keyword argument '{name}'.{nearest(name, known)}")
+    """Raise TypeError for a keyword in a verb's `**options` that is not among `known`."""
+    unknown = [name for name in options if name not in known]
+    if unknown:
+        raise TypeError(f"Unexpected keyword argument '{unknown[0]}'.{nearest(unknown[0], known)}")

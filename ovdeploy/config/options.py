@@ -1,9 +1,8 @@
-"""The options of the verbs that quantize and train. Nothing here loads torch."""
+"""The types of the `**options` that the verbs which train take. `settings/training.py` declares their defaults."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from ovdeploy.bundle.folder import StrPath
@@ -11,6 +10,8 @@ from ovdeploy.exporting.options import ModelOptions
 
 
 class TrainingOptions(TypedDict, total=False):
+    """The keywords that say how to train, for type checkers and editors."""
+
     epochs: int
     min_epochs: int
     epoch_size: int | None
@@ -39,14 +40,7 @@ class TrainingOptions(TypedDict, total=False):
 
 
 class TrainingModelOptions(ModelOptions, TrainingOptions, total=False):
+    """The keywords for exporting, reading data and training, with `original`."""
+
     # The model that the budget counts from, where the verb cannot find it.
     original: Any
-
-
-@dataclass(frozen=True)
-class DataSources:
-    """The data as the user named it."""
-
-    data: Any = None
-    train_data: Any = None
-    calibration_data: Any = None

@@ -14,57 +14,73 @@ import tomli_w
 from ovdeploy.bundle.output_files import write_output
 from ovdeploy.bundle.shareable import NOT_STORED
 from ovdeploy.imports import HUBS
+from ovdeploy.settings.catalog import SETTINGS, keys_holding
+from ovdeploy.settings.fields import Holds
 
 # Stands for an argument that was an object in memory.
 IN_PYTHON = "<given in Python>"
 _HEADING = "# Written by ovdeploy."
-_FLAGS = {"policies": "policy", "arch_args": "arch-arg"}
 FORMAT_VERSION = 1
-_PATHS = (
-    *("model", "original", "data", "calibration-data", "train-data", "example", "labels", "output"),
-    *("teacher", "checkpoints", "save-initial", "rewind", "study", "report", "csv", "plot", "draw"),
-)
-_CODE = ("arch", "decoder", "teacher-arch", "metric", "loss", "optimizer", "scheduler", "policy")
-_SAMPLES = ("data", "train-data", "calibration-data", "example")
-_NOT_REPEATED = ("output", "resume", "report", "checkpoints")
+_KEYS = {declared.name: declared.key for declared in SETTINGS}
+_PATHS = keys_holding(Holds.PATH, Holds.SAMPLES)
+_CODE = keys_holding(Holds.CODE)
+_SAMPLES = keys_holding(Holds.SAMPLES)
+_NOT_REPEATED = frozenset(declared.name for declared in SETTINGS if not declared.in_recipe)
 
 
 def arguments_of(verb: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that the caller set. `values` is the verb's locals() as it begins."""
+    """Return the verb's named arguments that differ from its defaults. `values` must hold every one of them."""
     given = {}
     for name, parameter in inspect.signature(verb).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
         value = values[name]
         is_default = isinstance(value, str | int | float | None) and value == parameter.default
-        if name != "options" and not is_default and not (isinstance(value, tuple | list) and not value):
+        is_empty = isinstance(value, tuple | list) and not value
+        if not (is_default or is_empty):
             given[name] = value
-    return given | dict(values["options"])
+    return given
 
 
 def as_recipe(arguments: Mapping[str, Any], relative: Callable[[str], str | None]) -> dict[str, Any]:
-    """Plain data under the flags' names. `relative` rewrites each path, so that none is absolute."""
+    """Return a verb's arguments as plain data under the flags' names.
 
-    def plain(key: str, value: Any) -> Any:
-        if isinstance(value, str | os.PathLike):
-            return relocated(key, os.fspath(value), lambda path: relative(path) or Path(path).name)
-        if key in _SAMPLES:
-            return IN_PYTHON
-        if isinstance(value, list | tuple):
-            return [plain(key, "?" if item is None else item) for item in value]
-        if isinstance(value, Mapping):
-            return {
-                str(name): plain(key if name == "name" else str(name) if key == "search" else "", item)
-                for name, item in value.items()
-            }
-        return value if isinstance(value, int | float) else IN_PYTHON
+    `relative` rewrites each path, so that none is absolute. An argument that holds an object becomes IN_PYTHON.
+    """
+    recipe = {}
+    for name, value in arguments.items():
+        if name in _NOT_REPEATED or value is None:
+            continue
+        key = _KEYS.get(name, name.replace("_", "-"))
+        plain = _plain(key, value, relative)
+        recipe[key] = IN_PYTHON if IN_PYTHON in json.dumps(plain) else plain
+    return recipe
 
-    kept = {name: value for name, value in arguments.items() if name not in _NOT_REPEATED and value is not None}
-    flags = {_FLAGS.get(name, name.replace("_", "-")): value for name, value in kept.items()}
-    recipe = {key: plain(key, value) for key, value in flags.items()}
-    return {key: IN_PYTHON if IN_PYTHON in json.dumps(value) else value for key, value in recipe.items()}
+
+def _plain(key: str, value: Any, relative: Callable[[str], str | None]) -> Any:
+    """Return the value of the setting `key` as plain data, with IN_PYTHON in the place of each object."""
+    if isinstance(value, str | os.PathLike):
+        return relocated(key, os.fspath(value), lambda path: relative(path) or Path(path).name)
+    if key in _SAMPLES:
+        return IN_PYTHON
+    if isinstance(value, list | tuple):
+        return [_plain(key, "?" if item is None else item, relative) for item in value]
+    if isinstance(value, Mapping):
+        return {str(name): _plain(_key_of_entry(key, str(name)), item, relative) for name, item in value.items()}
+    return value if isinstance(value, int | float) else IN_PYTHON
+
+
+def _key_of_entry(key: str, entry: str) -> str:
+    """Return the setting whose rules for paths apply to one entry of the table `key`, or "" if none does."""
+    if entry == "name":
+        # A policy's name may be file.py:function.
+        return key
+    # The entries of `search` are settings themselves.
+    return entry if key == "search" else ""
 
 
 def recipe_text(verb: str, recipe: Mapping[str, Any], bundle: Path, folder: Path) -> str:
-    """A settings file for `folder`. The recipe's own paths are relative to `bundle`."""
+    """Return a recipe as the text of a settings file in `folder`. The recipe's own paths are relative to `bundle`."""
 
     def from_folder(path: str) -> str:
         try:
@@ -83,14 +99,15 @@ def recipe_text(verb: str, recipe: Mapping[str, Any], bundle: Path, folder: Path
 
 
 def write_recipe_file(path: Path, verb: str, recipe: Mapping[str, Any], bundle: Path) -> Path:
+    """Write a bundle's recipe as a settings file, and return its path."""
     write_output(path, recipe_text(verb, recipe, bundle, path.parent).encode())
     return path
 
 
 def relocated(key: str, text: str, move: Callable[[str], str]) -> str:
-    """A setting's value, with the path in it moved if it has one."""
+    """Return a setting's text with `move` applied to the path in it, if it has one."""
     where, colon, name = text.rpartition(":")
-    if where.endswith(".py") and key in (*_PATHS, *_CODE):
+    if where.endswith(".py") and key in _PATHS | _CODE:
         return f"{move(where)}{colon}{name}"
     is_name = text.startswith(HUBS) or (key, text) == ("rewind", "untrained")
     return move(text) if key in _PATHS and not is_name else text

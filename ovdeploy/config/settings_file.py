@@ -12,20 +12,24 @@ from typing import Any
 from ovdeploy.config.recipes import FORMAT_VERSION
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, gist, nearest
+from ovdeploy.settings.catalog import SETTINGS
 
 DEFAULT_FILE = "ovdeploy.toml"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
 MAX_VALUES = 100_000
 # One value for every command would make them overwrite each other's work.
-_PER_COMMAND = ("output", "csv", "plot", "report", "checkpoints", "study", "resume")
+_PER_COMMAND = frozenset(declared.key for declared in SETTINGS if declared.per_command)
 # These commands have the flag in another sense than a key at the top has, so they take it only from their own table.
 _NOT_INHERITED = {"benchmark": ("data", "metric"), "quantize": ("format",)}
 _INHERITED_BY_INSPECT = ("model", "device", "key", "layers", "json", "verbose")
 
 
 def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]) -> ChainMap[str, Any]:
-    """The values for `command`: those in its own table, then those at the top that it has a flag for."""
+    """Return a settings file's values for `command`: its own table's, then those at the top that it has a flag for.
+
+    `flags` holds the flags of every command, so that a misspelt key anywhere in the file is refused.
+    """
     stored = _normalised(_parse(path), path)
     version = stored.pop("format-version", FORMAT_VERSION)
     if version not in (FORMAT_VERSION, str(FORMAT_VERSION)):
@@ -36,24 +40,28 @@ def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]
     tables = {name: _normalised(stored.pop(name) or {}, path) for name in commands}
     for name, table in tables.items():
         _check_keys(table, flags[name], f"the [{name}] table of {path}")
-    for key in stored.keys() & set(_PER_COMMAND):
-        raise InputError(f"In {path}, '{key}' belongs in a command's own table, such as [export].")
+    misplaced = [key for key in stored if key in _PER_COMMAND]
+    if misplaced:
+        raise InputError(f"In {path}, '{misplaced[0]}' belongs in a command's own table, such as [export].")
     _check_keys(stored, {*flags, *every_flag}, str(path))
-    inherited = (
-        _INHERITED_BY_INSPECT if command == "inspect" else set(flags[command]) - set(_NOT_INHERITED.get(command, ()))
-    )
+    if command == "inspect":
+        inherited = set(_INHERITED_BY_INSPECT)
+    else:
+        inherited = set(flags[command]) - set(_NOT_INHERITED.get(command, ()))
     own = tables.get(command, {})
     top = {key: value for key, value in stored.items() if key in inherited and key not in own}
     return ChainMap(*({key: value for key, value in part.items() if value is not None} for part in (own, top)))
 
 
 def _check_keys(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
+    """Refuse a key that is not among `known`, and suggest the nearest one."""
     for key in table:
         if key not in known:
             raise InputError(f"Unknown key '{key}' in {where}.{nearest(key, known)}")
 
 
 def _normalised(table: Any, path: Path) -> dict[str, Any]:
+    """Return a table with its keys spelled as flags are: in lower case, and with dashes."""
     if not isinstance(table, dict):
         raise InputError(f"{path} must hold keys with values, and a table of them under each command's name.")
     keys = [str(key).strip().lower().replace("_", "-") for key in table]
@@ -63,6 +71,7 @@ def _normalised(table: Any, path: Path) -> dict[str, Any]:
 
 
 def _parse(path: Path) -> Any:
+    """Read a TOML, YAML or JSON file, refusing one that is too large or too deeply nested."""
     from ovdeploy.data.yaml_text import parse_yaml
 
     if path.is_file() and path.stat().st_size > MAX_BYTES:
@@ -83,7 +92,7 @@ def _parse(path: Path) -> Any:
 
 
 def _check_size(stored: Any) -> None:
-    """YAML aliases can make a small file enormous, so values are counted level by level."""
+    """Refuse data with too many values or levels. YAML aliases can make a small file enormous."""
     level = [stored]
     for _ in range(MAX_DEPTH + 1):
         containers = [

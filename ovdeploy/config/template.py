@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import string
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
@@ -19,6 +20,7 @@ from ovdeploy.config.settings_file import DEFAULT_FILE
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.exporting.shapes import parse_shapes
+from ovdeploy.settings.catalog import SETTINGS
 
 _MODEL_SUFFIXES = (".pth", ".pt", ".pt2", ".th", ".ckpt", ".safetensors", ".onnx")
 _DATA_FOLDERS = {"data": ("data", "val", "valid", "validation", "test"), "train-data": ("train", "training")}
@@ -34,7 +36,7 @@ def write_template(given: Mapping[str, Any]) -> dict[str, Any]:
     if "model" not in values and (model := _only_model()):
         values["model"] = model.name
     values = _data_for(values.get("model")) | values
-    text = resources.files("ovdeploy.config").joinpath("template.toml").read_text(encoding="utf-8")
+    text = _template()
     for key, value in values.items():
         line = tomli_w.dumps({key: value}).strip()
         text = re.sub(rf"(?m)^(# )?{key} = .*$", line.replace("\\", "\\\\"), text, count=1)
@@ -47,7 +49,15 @@ def write_template(given: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def _template() -> str:
+    """Return the commented settings file, with the declared default in the place of each $name."""
+    text = resources.files("ovdeploy.config").joinpath("template.txt").read_text(encoding="utf-8")
+    return string.Template(text).substitute({declared.name: declared.default for declared in SETTINGS})
+
+
 def _check(values: Mapping[str, Any]) -> None:
+    """Refuse a path that does not exist, a malformed shape or a negative budget, before the file is written."""
+
     def require(path: str) -> str:
         if not Path(path).exists():
             raise InputError(f"{path} does not exist. Name one that does, or leave it out and edit the file later.")
@@ -61,8 +71,12 @@ def _check(values: Mapping[str, Any]) -> None:
 
 
 def _only_model() -> Path | None:
-    """A float bundle comes first, since it needs no further settings."""
-    entries, bundles = sorted(Path().iterdir()), [bundle.path for bundle in float_bundles()]
+    """Return the only model in the working folder, if there is just one.
+
+    Float bundles are preferred to checkpoints, since they need no further settings.
+    """
+    entries = sorted(Path().iterdir())
+    bundles = [bundle.path for bundle in float_bundles()]
     found = bundles or [entry for entry in entries if entry.suffix.lower() in _MODEL_SUFFIXES and entry.is_file()]
     if len(found) > 1:
         journal.note(f"This folder has several models ({first_few(found)}), so none is filled in")
@@ -70,6 +84,7 @@ def _only_model() -> Path | None:
 
 
 def _data_for(model: str | None) -> dict[str, Any]:
+    """Return the data settings to fill in: what the model's bundle recorded, or folders with the usual names."""
     found = {key: next((name for name in names if Path(name).is_dir()), None) for key, names in _DATA_FOLDERS.items()}
     with journal.muted():
         if model and is_bundle(model) and (recorded := find_data(Bundle(model))):

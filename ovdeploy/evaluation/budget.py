@@ -11,9 +11,9 @@ from ovdeploy.evaluation.evidence import best_evidence, evidence_of
 from ovdeploy.evaluation.harm import find_harm, summary_of
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.results import NOT_JSON
+from ovdeploy.settings.budget import BudgetSettings
 
-DEFAULT_DROP = 0.01
-DEFAULT_CONFIDENCE = 0.95
+DEFAULT_DROP = BudgetSettings.drop
 # Each test on the held-out samples is another chance to pass by luck, so the tests share one error
 # rate. The first has half of it: at 95%, that is one tail of the usual two-sided interval.
 TEST_SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 8)
@@ -89,22 +89,19 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Budget:
-    """The most that the metric may drop, and how sure of that a verdict must be."""
+class Budget(BudgetSettings):
+    """The most that the metric may drop, and how sure of that a verdict must be.
 
-    drop: float = DEFAULT_DROP
-    relative: bool = False
-    # At 0.5, the measured drop alone decides.
-    confidence: float = DEFAULT_CONFIDENCE
-    # What earlier steps lost, in the metric's units, where the model before them is not at hand; and its upper bound.
+    Attributes:
+        drop: The most that may be lost. For a metric from 0 to 1, 0.01 is one point.
+        relative: Whether `drop` is a share of the original model's score.
+        confidence: How sure "met" must be. At 0.5, the measured drop alone decides.
+        spent: What earlier steps lost, in the metric's units, where the model before them is not at hand.
+        spent_bound: The upper bound of `spent`.
+    """
+
     spent: float = field(default=0.0, metadata=NOT_JSON)
     spent_bound: float = field(default=0.0, metadata=NOT_JSON)
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.drop < math.inf:
-            raise InputError(f"The budget is {self.drop}; it must be zero or more. 0.01 is one point.")
-        if not 0.5 <= self.confidence < 1:
-            raise InputError(f"The confidence is {self.confidence}; it must be from 0.5 to below 1, such as 0.95.")
 
     @property
     def needs_bound(self) -> bool:

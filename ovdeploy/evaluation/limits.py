@@ -6,7 +6,7 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from ovdeploy.errors import InputError
+from ovdeploy.settings.budget import LimitSettings
 
 
 class LimitReached(Exception):
@@ -14,17 +14,10 @@ class LimitReached(Exception):
 
 
 @dataclass(frozen=True)
-class Limits:
+class Limits(LimitSettings):
     """The most time and trials that a search may take."""
 
-    timeout: float | None = None
-    max_trials: int | None = None
     started: float = field(default_factory=time.monotonic)
-
-    def __post_init__(self) -> None:
-        for name, limit in (("timeout", self.timeout), ("max-trials", self.max_trials)):
-            if limit is not None and not limit > 0:
-                raise InputError(f"--{name} is {limit}; it must be above zero.")
 
     @property
     def deadline(self) -> float:

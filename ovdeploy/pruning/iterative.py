@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -21,6 +20,7 @@ from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.exporting.examples import Example
 from ovdeploy.pruning.pruner import Probes, Pruned, Pruner
 from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.settings.pruning import PruningSchedule
 from ovdeploy.training.losses import decoded_heads, loss_name, output_kind
 from ovdeploy.training.policies import Policy
 from ovdeploy.training.run_folder import Epoch, RunFolder
@@ -31,20 +31,6 @@ from ovdeploy.training.trainer import Trainer
 # Importance is measured on at most this many samples, or this many multiply-adds' worth, in so many batches.
 _PROBE_SAMPLES, _PROBE_COST, _PROBE_BATCHES = 512, 1e11, 64
 _FINEST_STEP = 1 / 4
-
-
-@dataclass(frozen=True)
-class PruningSchedule:
-    """The share that one step removes, and the epochs of training after it."""
-
-    step: float = 0.1
-    step_epochs: int = 1
-
-    def __post_init__(self) -> None:
-        if not 0 < self.step <= 1:
-            raise InputError(f"--step is {self.step}; it must be above 0, and at most 1.")
-        if self.step_epochs < 0:
-            raise InputError(f"--step-epochs is {self.step_epochs}; it must be 0 or more.")
 
 
 class IterativePruner:

@@ -17,6 +17,7 @@ from openvino import opset13
 
 from ovdeploy.errors import InputError, choose
 from ovdeploy.runtime import lifecycle
+from ovdeploy.settings.runtime import MODES
 
 DRIVER_HINTS = {
     "GPU": "An Intel GPU needs Intel's graphics driver; on Linux that is intel-opencl-icd, and a user in the render "
@@ -25,7 +26,6 @@ DRIVER_HINTS = {
     "group. A container needs --device /dev/accel.",
 }
 _NAME = re.compile(r"CPU|IGPU|(GPU|NPU)(\.\w+)?")
-MODES = ("latency", "throughput")
 _PRECISIONS = {"f32": "f32", "fp32": "f32", "f16": "f16", "fp16": "f16", "bf16": "bf16", "auto": "auto"}
 _OWN_CACHE = ("CACHE_DIR", "CACHE_PATH")
 _CHANNELS = 32

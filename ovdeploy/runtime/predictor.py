@@ -23,12 +23,13 @@ from ovdeploy.errors import InputError, OvdeployError, choose
 from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime import compile_cache, lifecycle
-from ovdeploy.runtime.devices import MODES, Settings, or_cpu, precision_named, require_count
+from ovdeploy.runtime.devices import Settings, or_cpu, precision_named, require_count
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
 from ovdeploy.runtime.sequences import map_by_length
 from ovdeploy.runtime.verdict_notice import warn_if_judged_elsewhere
+from ovdeploy.settings.runtime import MODES
 from ovdeploy.signature import Array, Signature, Tensors
 from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Task
 from ovdeploy.tasks.metrics import first_output

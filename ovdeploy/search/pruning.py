@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,10 +12,11 @@ import torch
 from torch import nn
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle, StrPath
+from ovdeploy.bundle.folder import Bundle
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.nncf_internals import is_wrapped
 from ovdeploy.checkpoints.own_format import write_checkpoint
+from ovdeploy.compression.conclusion import conclude
 from ovdeploy.compression.results import PruneResult
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
@@ -30,6 +29,7 @@ from ovdeploy.pruning.iterative import IterativePruner, total_multiply_adds
 from ovdeploy.pruning.pruner import Pruned
 from ovdeploy.runtime.examples import made_up
 from ovdeploy.search.qat import open_training, trained_title, while_training
+from ovdeploy.settings.pruning import Target
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.data import has_training_split
 from ovdeploy.training.layers import feeding_no_layer, is_named, layers_of
@@ -50,35 +50,6 @@ _UNSTRUCTURED = (
     "Unstructured sparsity makes the model no faster and no smaller: the IR stores and multiplies the zeros too. "
     "Only removing channels helps, as with --macs, or --granularity filter with --thin."
 )
-
-
-@dataclass(frozen=True)
-class Target:
-    ratio: float | None
-    macs: float | None
-    speedup: float | None
-    sparsity: float | None
-    granularity: str
-    thin: bool
-    rewind: StrPath | None
-
-    def __post_init__(self) -> None:
-        named = [f"--{name}" for name in ("ratio", "macs", "speedup", "sparsity") if getattr(self, name) is not None]
-        if len(named) > 1 or (self.thin and named and self.sparsity is None):
-            raise InputError(f"{' and '.join([*named, '--thin'][:2])} are different targets; give one.")
-        for name in ("ratio", "macs", "sparsity"):
-            if (share := getattr(self, name)) is not None and not 0 < share < 1:
-                raise InputError(f"--{name} is {share}; it is the share to remove, between 0 and 1, such as 0.3.")
-        if self.speedup is not None and not 1 < self.speedup < math.inf:
-            raise InputError(f"--speedup is {self.speedup}; it must be above 1, such as 1.5.")
-        if self.granularity != "element" and self.sparsity is None:
-            journal.warn("--granularity does nothing without --sparsity.")
-        if self.rewind is not None and not named:
-            raise InputError("--rewind needs a fixed target: --sparsity, --ratio, --macs or --speedup.")
-
-    @property
-    def is_fixed(self) -> bool:
-        return bool(self.ratio or self.macs or self.speedup or self.sparsity or self.thin)
 
 
 class Pruning:
@@ -137,7 +108,8 @@ class Pruning:
             self.setup.warn_of_duplicates()
         if facts["sparsity"] > 0.05 and (target.sparsity or target.thin):
             journal.warn(_UNSTRUCTURED)
-        result = session.conclude(
+        result = conclude(
+            session,
             best,
             PruneResult,
             checkpoint=None,

@@ -15,10 +15,10 @@ from ovdeploy.checkpoints.restoring import fill
 from ovdeploy.compression.original import require_fair_baseline
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
-from ovdeploy.config.options import DataSources
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.search.ptq import PostTrainingQuantization
+from ovdeploy.settings.data import DataSources
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.data import split_training_data
 from ovdeploy.training.magnitude import MagnitudePruning

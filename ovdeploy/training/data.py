@@ -10,7 +10,6 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.config.defaults import find_data
-from ovdeploy.config.options import DataSources
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.folders import FOR_TRAINING, MissingSplitError
 from ovdeploy.data.options import DataOptions
@@ -19,6 +18,7 @@ from ovdeploy.data.sources import is_data_path, open_data
 from ovdeploy.data.splits import require_finite, take_groups
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder
+from ovdeploy.settings.data import DataSources
 from ovdeploy.training.config import TrainingConfig
 
 _SET_ASIDE_SHARE, _MOST_SET_ASIDE = 0.2, 5000

@@ -21,8 +21,9 @@ import torch
 from ovdeploy import journal
 from ovdeploy.bundle.publishing import clear_abandoned, scratch_folder
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
+from ovdeploy.settings.training import LAUNCHERS, FinetuneSettings
 from ovdeploy.training.process_group import ProcessGroup
-from ovdeploy.training.workers import LAUNCHERS, open_workers, packed
+from ovdeploy.training.workers import open_workers, packed
 
 # Within this context the group's processes are connected.
 Join = Callable[[], contextlib.AbstractContextManager[object]]
@@ -31,10 +32,10 @@ Work = Callable[[Any, ProcessGroup, Join], Any]
 
 @dataclass(frozen=True)
 class Launcher:
-    processes: int = 1
+    processes: int = FinetuneSettings.processes
     # For each process, its cores: "0-3", "0-3+8-11", or their numbers.
     cores: Sequence[str | Sequence[int]] | str | None = None
-    launcher: str = "local"
+    launcher: str = FinetuneSettings.launcher
 
     def run(self, work: Work, job: Any, near: Path) -> Any:
         """The main process's result. `near` is a folder that every process can reach."""

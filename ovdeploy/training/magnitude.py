@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from ovdeploy.errors import InputError, choose, nearest
+from ovdeploy.settings.pruning import GRANULARITIES
 from ovdeploy.training.layers import is_named, layers_of
 from ovdeploy.training.policies import HeldZeros, Step
-
-GRANULARITIES = ("element", "filter", "channel")
 
 
 def magnitude_mask(weight: torch.Tensor, sparsity: float, granularity: str) -> torch.Tensor:

@@ -16,7 +16,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from ovdeploy.checkpoints.nncf_internals import HOOKS, quantizers, range_parameters
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_named
-from ovdeploy.training.config import OPTIMIZERS, SCHEDULERS, TrainingConfig
+from ovdeploy.settings.training import OPTIMIZERS, SCHEDULERS
+from ovdeploy.training.config import TrainingConfig
 
 # Adam moves every weight by about its rate, so the right rate goes with the weights' size. These are shares of it.
 # For SGD they are the rates themselves.

@@ -17,8 +17,7 @@ import psutil
 from ovdeploy import journal
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_extra
-
-LAUNCHERS = ("local", "ray")
+from ovdeploy.settings.training import LAUNCHERS
 
 
 class Workers(Protocol):

@@ -9,12 +9,14 @@ import ovdeploy
 import tiny
 from ovdeploy import journal
 from ovdeploy.calibration.planning import QuantizationScope
-from ovdeploy.compression.session import CompressionSession, Request
-from ovdeploy.config.options import DataSources
+from ovdeploy.compression.request import Request
+from ovdeploy.compression.session import CompressionSession
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
 from ovdeploy.search.onnx_ptq import OnnxQuantization
+from ovdeploy.settings.budget import Scoring
+from ovdeploy.settings.data import DataSources
 
 onnxruntime = pytest.importorskip("onnxruntime")
 ORT = ("--backend", "onnxruntime")
@@ -77,7 +79,18 @@ def test_an_ignored_layer_stays_in_float_between_quantized_ones(model, images):
 
 def test_a_candidate_for_optimize_takes_no_held_out_test(bundle, images):
     request = Request(
-        "optimize", bundle, DataSources(), Budget(), Limits(), QuantizationScope(), None, False, "CPU", {}, {}, {}
+        verb="optimize",
+        model=bundle,
+        sources=DataSources(),
+        budget=Budget(),
+        scoring=Scoring(),
+        limits=Limits(),
+        scope=QuantizationScope(),
+        device="CPU",
+        options={},
+        training={},
+        original=None,
+        arguments={},
     )
     with CompressionSession(request, Path("out.ov")) as session:
         session.open_source()

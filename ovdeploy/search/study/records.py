@@ -12,8 +12,6 @@ from ovdeploy.benchmarking.results import Tuning
 from ovdeploy.compression.results import TrainedResult
 from ovdeploy.evaluation.budget import Verdict
 
-OBJECTIVES = ("speed", "size", "accuracy")
-
 
 @dataclass(frozen=True)
 class StudyTrial:

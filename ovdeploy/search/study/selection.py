@@ -13,6 +13,7 @@ from ovdeploy import journal
 from ovdeploy.benchmarking.results import Tuning
 from ovdeploy.benchmarking.tuning import tune
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.compression.conclusion import conclude
 from ovdeploy.compression.results import Speed
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
@@ -111,7 +112,8 @@ def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
     # One trial with nothing left to choose, or none at all.
     pinned = {"search": parameters, "max_trials": 1} if winner.kind == "searched" else {"max_trials": 0}
     searching = ("timeout", "search", "sampler", "parallel", "launcher", "study", "baseline")
-    return session.conclude(
+    return conclude(
+        session,
         best,
         OptimizeResult,
         Speed(speed_of(after, before, options.mode)["speedup"], after.latency_ms.p50, before.latency_ms.p50),

@@ -21,12 +21,13 @@ from ovdeploy.calibration.groups import QuantizedGraph
 from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
 from ovdeploy.compression.reductions.reducer import Reducer, Reduction
 from ovdeploy.compression.reductions.token_merging import MERGING
-from ovdeploy.compression.session import CompressionSession, Request
+from ovdeploy.compression.request import Request
+from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.exporting.job import without_paths
-from ovdeploy.pruning.iterative import IterativePruner, PruningSchedule
+from ovdeploy.pruning.iterative import IterativePruner
 from ovdeploy.pruning.pruner import Pruner
 from ovdeploy.results import jsonable
 from ovdeploy.runtime.kernels import float_layer_names
@@ -37,6 +38,7 @@ from ovdeploy.search.qat import open_float_training
 from ovdeploy.search.study.records import StudyTrial
 from ovdeploy.search.study.space import CALIBRATION
 from ovdeploy.search.study.storage import record_of, save_record
+from ovdeploy.settings.pruning import PruningSchedule
 from ovdeploy.training.balancing import balance
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.run_folder import Epoch

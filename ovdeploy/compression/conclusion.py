@@ -1,0 +1,83 @@
+"""Puts together a run's result, from the model that `select` chose."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from typing import Any, TypeVar
+
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.compression.advice import explain_if_slow
+from ovdeploy.compression.changed_samples import changes_of
+from ovdeploy.compression.results import QuantizeResult, Speed
+from ovdeploy.compression.select import EvaluatedModel
+from ovdeploy.compression.session import CompressionSession
+from ovdeploy.compression.timing import profile_bundle
+from ovdeploy.runtime.devices import this_machine
+from ovdeploy.runtime.kernels import time_by_module
+from ovdeploy.runtime.timing import time_for_a_choice
+from ovdeploy.tasks.changes import Changes
+
+R = TypeVar("R", bound=QuantizeResult)
+_TIMING_SECONDS = 0.25
+
+
+def conclude(
+    session: CompressionSession, best: EvaluatedModel, kind: type[R], speed: Speed | None = None, **more: Any
+) -> R:
+    """Return a result of the class `kind`, with the verdict, speed and layers of `best`.
+
+    The model is timed unless `speed` is given. `more` adds fields, or replaces them.
+    """
+    request = session.request
+    evaluator = session.evaluator if session.has_data else None
+    manifest = best.bundle.manifest
+    settings = dataclasses.replace(session.settings, inference_precision=manifest.inference_precision)
+    if evaluator and best.scores and best.passed:
+        evaluator.warn_of_limits(best.scores)
+    if speed is None:
+        speed = _measure_speed(session, best.bundle)
+    times = functools.cache(lambda: profile_bundle(best.bundle, session.feed_for(best.bundle), settings))
+    not_faster = explain_if_slow(speed, best, request.verb, settings.device, times) if best.passed else None
+    costs = time_by_module(times(), manifest.modules) if manifest.precision == "int8" and best.float_layers else ()
+    fields = {
+        **vars(best.verdict if best.is_compressed else dataclasses.replace(best.verdict, met=False)),
+        **vars(speed),
+        "bundle": None,
+        "precision": manifest.precision,
+        "method": best.title,
+        "float_layers": best.float_layers,
+        "layers": tuple(best.layers),
+        "size_bytes": best.bundle.size_bytes,
+        "float_size_bytes": session.source.size_bytes,
+        "device": settings.device,
+        "budget": request.budget,
+        "calibration_samples": len(evaluator.calibration) if evaluator else 0,
+        "trials": tuple(session.trials),
+        "seconds": round(time.monotonic() - request.limits.started, 2),
+        "recipe": session.recipe(),
+        "assumptions": tuple(session.messages.assumptions),
+        "warnings": tuple(session.messages.warnings),
+        "backend": best.bundle.backend,
+        "higher_is_better": evaluator.metric.higher_is_better if evaluator else True,
+        "destination": session.destination,
+        "changes": _changes(session, best) if evaluator else None,
+        "float_costs": tuple(row for row in costs if row.module in best.float_layers),
+        "not_faster": not_faster,
+        "faster_unconfirmed": best.faster_unconfirmed,
+        "machine": this_machine(settings.device),
+    }
+    return kind(**fields | more)
+
+
+def _measure_speed(session: CompressionSession, bundle: Bundle) -> Speed:
+    """Time `bundle` against the float model."""
+    timings, _ = time_for_a_choice(lambda: session.timings([session.source, bundle], _TIMING_SECONDS))
+    before, after = (timing.latency_ms.p50 for timing in timings)
+    return Speed(speedup=before / after, latency_ms=after, float_latency_ms=before)
+
+
+def _changes(session: CompressionSession, best: EvaluatedModel) -> Changes | None:
+    """Return how the model's answers differ from the float model's, with the classes under their names."""
+    return changes_of(best, dataclasses.replace(session.evaluator.task.manifest, labels=session.labels))

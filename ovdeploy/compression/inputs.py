@@ -1,0 +1,182 @@
+"""Opens what a run works on: the float model, the original that its budget counts from, and the data."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ovdeploy import journal
+from ovdeploy.bundle.folder import Bundle, is_graph
+from ovdeploy.bundle.originals import original_mark, original_of, remember_original
+from ovdeploy.compression.original import evaluator_against, open_original
+from ovdeploy.compression.reductions.resizing import resampled_inputs
+from ovdeploy.compression.reductions.samples import resampled, resized_samples
+from ovdeploy.compression.request import Request
+from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
+from ovdeploy.data.sources import is_data_path, table_modality
+from ovdeploy.data.splits import open_splits
+from ovdeploy.errors import InputError
+from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.exporting.origins import changed_checkpoint
+from ovdeploy.modalities.base import Encoder
+from ovdeploy.runtime.devices import Settings, resolve_device
+from ovdeploy.runtime.examples import example_inputs
+from ovdeploy.signature import Tensors
+from ovdeploy.tasks.base import Task
+
+if TYPE_CHECKING:
+    from ovdeploy.training.trainable import TrainableModel
+
+
+class SessionInputs(contextlib.ExitStack):
+    """A context that keeps a request's model and data open.
+
+    Attributes:
+        request: What the verb was asked.
+        settings: How models are compiled for scoring.
+        source: The float bundle. `open_source` or `open_trainable` sets it.
+        evaluator: Holds the samples, and scores models on them. `open_data` sets it.
+    """
+
+    source: Bundle
+    evaluator: Evaluator
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self.request = request
+        self.settings = Settings(resolve_device(request.device), "throughput")
+        self._data: Any = None
+
+    def open_source(self) -> None:
+        """Open the float model as the `source` bundle, exporting it first if need be."""
+        self.source = self.enter_context(as_bundle(self.request.model, self.request.options))
+        if is_compressed(self.source):
+            raise InputError(f"{display_name(self.request.model)} is quantized already. Start from its float model.")
+        if is_graph(self.request.model) and (changed := changed_checkpoint(self.source)):
+            journal.note(f"{changed} has changed since the export. The weights in {self.source} are used, as named")
+        self._name_columns(self.request.sources.train_data, self.request.sources.data)
+
+    def open_trainable(self) -> TrainableModel:
+        """Open the torch model, with its float bundle as the `source`. Its checkpoints will name the original."""
+        from ovdeploy.training.sources import open_trainable
+
+        trainable = open_trainable(self.request.model, self.request.options, self)
+        self.source = trainable.source
+        metadata = dataclasses.replace(trainable.model.metadata, original=self.mark_of_original())
+        return dataclasses.replace(trainable, model=dataclasses.replace(trainable.model, metadata=metadata))
+
+    def _name_columns(self, *sources: Any) -> None:
+        """Give a model of table rows the names of its features, from the first table that it meets."""
+        for data in sources:
+            if table := table_modality(data, self.source.manifest, self.request.options):
+                self.source = self.source.with_preprocessing(table)
+
+    def open_data(self, data: Any, calibration_data: Any, *, calibrates: bool = True) -> None:
+        """Read the data, divide it into calibration, search and held-out samples, and set `evaluator`."""
+        self._name_columns(data)
+        if not self.request.options.get("task"):
+            self.source = self.source.without_task_from_class_names()
+        source = self.source
+        request = self.request
+        self._data = data
+        # Before the data is read, since it may not be found.
+        original = self._original
+        split = open_splits(data, calibration_data, Encoder.of(source), request.options, self, calibrates=calibrates)
+        self.evaluator = evaluator_against(
+            original,
+            source,
+            split,
+            data,
+            budget=request.budget,
+            device=self.settings.device,
+            metric=request.scoring.metric,
+            lower_is_better=request.scoring.lower_is_better,
+            options=request.options,
+        )
+        self._require_same_task()
+
+    def _require_same_task(self) -> None:
+        """Refuse labels that belong to another task than the model's."""
+        judged = self.evaluator.task.name
+        recorded = self.task_fields["task"]
+        # A metric such as mse, if the user asks for it, holds the raw outputs to the labels whatever the task.
+        is_on_raw_outputs = self.request.scoring.metric is not None and self.evaluator.metric.name in Task.metrics
+        if judged != recorded and not (is_on_raw_outputs or self._has_own_metric):
+            raise InputError(
+                f"The labels are those of the task '{judged}', but the model's task is '{recorded}', and predict would "
+                f"read its outputs that way. Pass --task {judged} if that is what it does; otherwise check the labels."
+            )
+
+    @functools.cached_property
+    def _original(self) -> Bundle:
+        """The model that the budget counts from. It is the source, unless that was pruned or trained before."""
+        if self.request.original is None:
+            return original_of(self.source)
+        return open_original(self.request, self.source, self)
+
+    def mark_of_original(self) -> str:
+        """Return the mark by which a later run finds the model that the budget counts from."""
+        if self.request.original is None and (mark := original_mark(self.source)):
+            return mark
+        return remember_original(self._original)
+
+    @property
+    def data_path(self) -> Path | None:
+        """The absolute path of the data, or None if it was given in memory or not at all."""
+        return Path(self._data).resolve() if is_data_path(self._data) else None
+
+    @property
+    def has_data(self) -> bool:
+        """Whether data was opened, so that `evaluator` is set."""
+        return self._data is not None
+
+    @functools.cached_property
+    def feed(self) -> Tensors:
+        """The input tensors that models are timed on: a typical sample, or made-up values if there is no data."""
+        return self.evaluator.typical_feed() if self.has_data else example_inputs(self.source.signature)
+
+    def is_resized(self, bundle: Bundle) -> bool:
+        """Return whether `bundle` takes another input size than the source."""
+        return bundle.manifest.modality.size != self.source.manifest.modality.size
+
+    def feed_for(self, bundle: Bundle) -> Tensors:
+        """Return the tensors to time `bundle` on, at the input size that it takes."""
+        return resampled_inputs(self.feed, bundle.manifest) if self.is_resized(bundle) else self.feed
+
+    def evaluator_for(self, bundle: Bundle) -> Evaluator:
+        """Return an evaluator whose samples have the input size that `bundle` takes."""
+        return self.evaluator_from(bundle) if self.is_resized(bundle) else self.evaluator
+
+    def evaluator_from(self, bundle: Bundle) -> Evaluator:
+        """Return an evaluator that measures output errors against `bundle`, which was made from the source."""
+        data = self.evaluator.data
+        calibration = self.evaluator.calibration
+        if self.is_resized(bundle):
+            data = resized_samples(data, self._data, bundle.manifest, self.request.options)
+            calibration = resampled(calibration, bundle.manifest)
+        return self.evaluator.for_model(bundle, data, calibration)
+
+    @property
+    def task_fields(self) -> dict[str, Any]:
+        """The task to record in the result's manifest.
+
+        The task that the labels showed takes the place of a guess, unless the metric is the user's own.
+        """
+        manifest = self.source.manifest
+        if self.has_data and not manifest.task_known and not self._has_own_metric:
+            manifest = self.evaluator.task.manifest
+        return {"task": manifest.task, "task_known": manifest.task_known}
+
+    @property
+    def _has_own_metric(self) -> bool:
+        """Whether the metric is the user's own function, and not one of ours by name."""
+        metric = self.request.scoring.metric
+        return metric is not None and (not isinstance(metric, str) or ":" in metric)
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        """The class names: the model's own, or else those of the data."""
+        return self.source.manifest.labels or (self.evaluator.data.class_names if self.has_data else None)
