@@ -11,7 +11,8 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.publishing import Staging, save_ir, staging, write_manifest_like
+from ovdeploy.bundle.manifest import ONLY_GRAPH
+from ovdeploy.bundle.publishing import Staging, save_graphs, staging, write_manifest_like
 from ovdeploy.calibration.planning import needs_half_range
 from ovdeploy.calibration.quantizer import INT8, Precision
 from ovdeploy.compression.advice import explain_miss, explain_nothing_quantized
@@ -74,21 +75,24 @@ class CompressionSession(SessionInputs):
         found = {"data": self._data} if is_data_path(self._data) else {}
         return as_recipe({**self.request.arguments, **found, **(changes or {})}, self.stage.relative)
 
-    def save(self, model: ov.Model, precision: Precision = INT8, like: Bundle | None = None) -> Bundle:
-        """Save a graph as a bundle in the work folder, with a manifest like the source's, or like that of `like`."""
+    def save(
+        self, model: ov.Model | Mapping[str, ov.Model], precision: Precision = INT8, like: Bundle | None = None
+    ) -> Bundle:
+        """Save a graph, or graphs by name, made from the source or from `like`, as a bundle in the work folder."""
+        graphs = model if isinstance(model, Mapping) else {ONLY_GRAPH: model}
         folder = self.stage.new_folder()
         like = like or self.source
         # Activations are quantized at run time only where the named target can do so, and this device can evaluate it.
         is_dynamic = precision.weights_only and not (
             needs_half_range(self.request.scope.target_device) or saturates("CPU")
         )
-        save_ir(model, folder, fp16=precision.name == "fp16", dynamic_quantization=is_dynamic)
+        save_graphs(graphs, folder, fp16=precision.name == "fp16", dynamic_quantization=is_dynamic)
         return write_manifest_like(
             folder,
             like,
             precision=precision.name,
             inference_precision=precision.arithmetic,
-            full_range_weights=has_full_range_weights(model),
+            full_range_weights=any(map(has_full_range_weights, graphs.values())),
         )
 
     def load(self, bundle: Bundle) -> LoadedModel:

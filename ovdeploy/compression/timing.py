@@ -30,7 +30,8 @@ def time_bundles(
             turns.append(settled(one_at_a_time(functools.partial(OnnxSession.of(bundle), feed_for(bundle)))))
             continue
         settings = Settings(device, mode, bundle.manifest.inference_precision)
-        engine = Loader(bundle, use_tuning=False, checks_ranges=False, avoids_saturation=False).engine(settings)
+        loader = Loader(bundle, use_tuning=False, checks_ranges=False, avoids_saturation=False)
+        engine = loader.model_engine(settings)
         turns.append(settled(turn_for(engine, [feed_for(bundle)], mode)))
     return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
 
