@@ -24,6 +24,10 @@ class InputError(OvdeployError, ValueError):
     """A file, argument or tensor is missing or is not what was needed."""
 
 
+class IntegerRangeError(InputError):
+    """An input leads to an integer that is too large for OpenVINO to compute exactly."""
+
+
 class ExportError(OvdeployError):
     """No route could convert the model."""
 

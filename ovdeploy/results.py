@@ -1,4 +1,4 @@
-"""Results are frozen dataclasses; this is how they become JSON."""
+"""Turns the verbs' results, which are frozen dataclasses, into JSON."""
 
 from __future__ import annotations
 
@@ -16,20 +16,21 @@ T = TypeVar("T")
 
 
 class Result:
-    """Base of what the verbs return."""
+    """The base class of what the verbs return."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as plain JSON data, as `--json` prints it."""
+        """Return the result as plain JSON data, as `--json` prints it."""
         plain: dict[str, Any] = jsonable(self)
         return plain
 
 
 def as_json(data: Mapping[str, Any]) -> str:
+    """Return `data` as the JSON text that `--json` prints, with the schema's version added."""
     return json.dumps({"schema_version": SCHEMA_VERSION, **data}, indent=2, allow_nan=False)
 
 
 def added_field(default: T) -> T:
-    """Return a dataclass field that is left out of the JSON while it has its default."""
+    """Declare a dataclass field that the JSON leaves out while it has its default, so that older readers cope."""
     return dataclasses.field(default=default, metadata={"added": True})
 
 
@@ -52,5 +53,5 @@ def jsonable(value: Any) -> Any:
 
 
 def with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A JSON object as the fields of a frozen dataclass."""
+    """Return a JSON object with its lists turned into tuples, ready to be the fields of a frozen dataclass."""
     return {key: tuple(item) if isinstance(item, list) else item for key, item in stored.items()}

@@ -23,9 +23,9 @@ from ovdeploy.exporting.box_decoding import own_decoder
 from ovdeploy.exporting.detectors import without_postprocessing
 from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import FlatModule
-from ovdeploy.exporting.image_input import from_pixels
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.origins import origin_of
+from ovdeploy.exporting.pixels import from_pixels
 from ovdeploy.exporting.probing import run_example
 from ovdeploy.runtime.onnx_session import OtherRuntime
 from ovdeploy.signature import Array

@@ -1,1 +1,1 @@
-"""torch to ONNX to IR, with parity checked on the saved result."""
+"""Converts a torch model to ONNX and then to OpenVINO IR, and checks that the saved result gives the same outputs."""

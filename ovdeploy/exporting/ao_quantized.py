@@ -43,23 +43,27 @@ _KEEP_THE_GRID = (
 
 
 def replace_fake_quantizers(flat: FlatModule, example: Tensors) -> None:
-    """In place."""
-    model, quantizers = flat.inner, fake_quantizers(flat.inner)
+    """Replace the model's torch.ao fake quantizers with Q/DQ pairs, and fold its BatchNorms, in place."""
+    model = flat.inner
+    quantizers = fake_quantizers(flat.inner)
     for layer in [layer for layer in model.modules() if type(layer) in _WITHOUT_BATCH_NORM]:
         _fold_batch_norm(layer)
     run = _Run.of(flat, example)
-    if blind := [name for name, quantizer in quantizers.items() if quantizer in run.ranks and _has_no_range(quantizer)]:
+    blind = [name for name, quantizer in quantizers.items() if quantizer in run.ranks and _has_no_range(quantizer)]
+    if blind:
         raise InputError(
             f"The fake quantizers {first_few(blind, 3)} have seen no data, so they have no range. Train or calibrate "
             "the prepared model with its observers enabled, or load its trained weights."
         )
-    if not (in_integers := rounds_activations(model)) and run.ranks:
+    in_integers = rounds_activations(model)
+    if run.ranks and not in_integers:
         journal.warn(
             "Only the weights have fake quantizers with fixed ranges, so the model runs in float, on the rounded "
             "weights. For INT8, run ovdeploy quantize on the result."
         )
     for layer, sources in run.sources.items():
-        if len(sources) == 1 and (source := sources.pop()) is not None and len(source.scale) == 1:
+        source = sources.pop() if len(sources) == 1 else None
+        if source is not None and len(source.scale) == 1:
             # The values are inside the range already, so all eight bits will do.
             grid = _grid(source, 0)
             limits = torch.iinfo(torch.int8 if grid.low < 0 else torch.uint8)
@@ -84,7 +88,10 @@ def _round_input(layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _fold_batch_norm(layer: Any) -> None:
-    """Training rounded the folded weights, so the ranges fit them. The layer keeps its hooks and its quantizers."""
+    """Fold a fused QAT layer's BatchNorm into its weights, in place, keeping its hooks and quantizers.
+
+    Training rounded the folded weights, so the quantizers' ranges already fit them.
+    """
     norm = layer.bn
     layer.weight, layer.bias = fuse_conv_bn_weights(
         layer.weight, layer.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
@@ -94,7 +101,7 @@ def _fold_batch_norm(layer: Any) -> None:
 
 
 def _has_no_range(quantizer: Any) -> bool:
-    """Neither from an observer, nor set by hand or learned."""
+    """Return whether a fake quantizer's range was never observed, learned or set by hand."""
     least = getattr(getattr(quantizer, "activation_post_process", None), "min_val", torch.zeros(1))
     has_observed = least.numel() and least.isfinite().all()
     # The fused kind works its scale out from the observer on each call.
@@ -118,7 +125,7 @@ def _grid(quantizer: Any, rank: int) -> Grid:
 
 
 class _Run(TorchFunctionMode):
-    """What one forward pass shows of the enabled quantizers."""
+    """Records, during one forward pass, which fake quantizers ran and which of them rounded each layer's input."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -131,7 +138,8 @@ class _Run(TorchFunctionMode):
 
     @classmethod
     def of(cls, flat: FlatModule, example: Tensors) -> _Run:
-        run, quantizers = cls(), fake_quantizers(flat.inner)
+        run = cls()
+        quantizers = fake_quantizers(flat.inner)
         enabled = {name: quantizer for name, quantizer in quantizers.items() if quantizer.fake_quant_enabled}
         with contextlib.ExitStack() as hooks:
             for name, quantizer in enabled.items():
@@ -144,7 +152,8 @@ class _Run(TorchFunctionMode):
         return run
 
     def _rounded(self, quantizer: nn.Module, args: tuple[Any, ...], output: torch.Tensor) -> None:
-        self.ranks[quantizer], self._grids[output] = output.ndim, (quantizer, True)
+        self.ranks[quantizer] = output.ndim
+        self._grids[output] = (quantizer, True)
 
     def _entered(self, layer: nn.Module, args: tuple[Any, ...]) -> None:
         quantizer, is_direct = self._grids.get(args[0], (None, True)) if args else (None, True)
@@ -153,8 +162,10 @@ class _Run(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if args and isinstance(args[0], torch.Tensor) and args[0] in self._grids:
-            name, quantizer = getattr(func, "__name__", ""), self._grids[args[0]][0]
-            for tensor in result if isinstance(result, tuple) else (result,):
+            name = getattr(func, "__name__", "")
+            quantizer = self._grids[args[0]][0]
+            made = result if isinstance(result, tuple) else (result,)
+            for tensor in made:
                 if isinstance(tensor, torch.Tensor) and name.startswith(_KEEP_THE_GRID):
                     self._grids[tensor] = (quantizer, False)
                 elif tensor is args[0]:

@@ -1,4 +1,4 @@
-"""Settles a detector's decoder from the user's options, the model's metadata and its outputs."""
+"""Chooses how a detector's outputs become boxes, from the user's options, the model's metadata and its outputs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _THRESHOLDS = ("score_threshold", "nms_threshold")
 
 
 def own_decoder(options: Mapping[str, Any]) -> OwnDecoder | None:
-    """The user's function, where the option `decoder` is one or names one."""
+    """Return the user's own box decoder as a torch module, or None if the `decoder` option is not such a function."""
     wanted = options.get("decoder")
     if not (callable(wanted) or ":" in str(wanted) or str(wanted).endswith(".py")):
         return None
@@ -34,7 +34,7 @@ def own_decoder(options: Mapping[str, Any]) -> OwnDecoder | None:
 
 
 def with_family(metadata: ModelMetadata, options: Mapping[str, Any]) -> ModelMetadata:
-    """With the preprocessing of the family that `decoder` names, unless the model has its own."""
+    """Return the metadata with the usual preprocessing of the detector family that --decoder names, if it has none."""
     family = FAMILIES.get(_spelled(options.get("decoder")))
     if family is None or metadata.preprocessing:
         return metadata
@@ -44,7 +44,10 @@ def with_family(metadata: ModelMetadata, options: Mapping[str, Any]) -> ModelMet
 def settle_decoder(
     signature: Signature, outputs: Tensors, metadata: ModelMetadata, options: Mapping[str, Any]
 ) -> ModelMetadata:
-    """`metadata` with the task, the decoder, and the family's preprocessing and classes; unchanged for other models."""
+    """Return a detector's metadata with its task, box decoder, preprocessing and classes filled in.
+
+    For any other model, return the metadata without a decoder.
+    """
     named = options.get("task") or (None if options.get("decoder") else metadata.task)
     task = task_named(named) if named else Detection
     if options.get("decoder") and task is not Detection:
@@ -52,15 +55,18 @@ def settle_decoder(
     decoder = _decoder(signature, outputs, metadata, options) if task is Detection else None
     thresholds = {name: options[name] for name in _THRESHOLDS if options.get(name) is not None}
     if decoder is None:
-        if thresholds and task is not Detection:
-            raise InputError(f"--{next(iter(thresholds)).replace('_', '-')} is for detectors, and the task is {named}.")
         if thresholds:
-            raise InputError(f"--{next(iter(thresholds)).replace('_', '-')} is for detectors. Name the --decoder.")
+            flag = "--" + next(iter(thresholds)).replace("_", "-")
+            if task is not Detection:
+                raise InputError(f"{flag} is for detectors, and the task is {named}.")
+            raise InputError(f"{flag} is for detectors. Name the --decoder.")
         return dataclasses.replace(metadata, decoder=None)
     if "nms_threshold" in thresholds and not decoder.needs_nms:
         raise InputError(f"--nms-threshold does not apply: this model chooses its objects itself ({decoder.name}).")
     is_new = decoder.name != DECODED and decoder != metadata.decoder
-    if is_new and (size := input_size(signature)) and (reason := misreading(decoder, outputs, size)):
+    size = input_size(signature)
+    reason = misreading(decoder, outputs, size) if is_new and size else None
+    if reason:
         raise InputError(f"{reason}. Name another --decoder, or your own as file.py:function that gives pixel corners.")
     metadata = dataclasses.replace(
         with_family(metadata, {"decoder": decoder.name}),
@@ -77,7 +83,10 @@ def settle_decoder(
 def _decoder(
     signature: Signature, outputs: Tensors, metadata: ModelMetadata, options: Mapping[str, Any]
 ) -> Decoder | None:
-    wanted, known, size = options.get("decoder"), metadata.decoder, input_size(signature)
+    """Return the box decoder that the user named, the metadata holds or the outputs suggest; None if there is none."""
+    wanted = options.get("decoder")
+    known = metadata.decoder
+    size = input_size(signature)
     if not wanted and isinstance(known, Decoder):
         if known.name == TRACED and TRACED_OUTPUTS[1] not in outputs:
             raise InputError(
@@ -99,15 +108,18 @@ def _decoder(
             raise InputError(f"--decoder is for a model with one image input; this one takes {inputs}.")
         if not wanted:
             journal.note(f"Decoding boxes as {name}, as the model's metadata says")
-        return fit_decoder(name, outputs, size, len(metadata.labels or ()) or None if known else None)
-    if decoder := evident_decoder(signature.outputs):
+        class_count = len(metadata.labels) if known and metadata.labels else None
+        return fit_decoder(name, outputs, size, class_count)
+    decoder = evident_decoder(signature.outputs)
+    if decoder:
         if decoder.name in NAMED and not metadata.task:
             journal.assume(f"the model is a detector of the {decoder.name} family (override with --decoder or --task)")
         elif not (metadata.task or options.get("task")):
             # It prints the guess.
             choose_task(signature, None)
         return decoder
-    if size and (family := guess_family(outputs, size)):
+    family = guess_family(outputs, size) if size else None
+    if size and family:
         journal.assume(f"the model is a detector of the {family} family, from its outputs (override with --decoder)")
         return fit_decoder(family, outputs, size)
     return None

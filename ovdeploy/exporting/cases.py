@@ -1,4 +1,4 @@
-"""The inputs on which an export is checked. Tracing freezes branches and sizes, so one input proves little."""
+"""Makes the inputs on which an export is checked. Tracing freezes branches and sizes, so one input proves little."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 from ovdeploy.data.dataset import stack
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.parity import TOLERANCES
-from ovdeploy.exporting.image_input import from_pixels, to_pixels
 from ovdeploy.exporting.integer_cases import integer_cases
+from ovdeploy.exporting.pixels import from_pixels, to_pixels
 from ovdeploy.exporting.probing import run_example
 from ovdeploy.exporting.reference import Case, Reference, Watch
 from ovdeploy.exporting.size_cases import SizeCases
@@ -29,7 +29,7 @@ _STRESSES = ((-1, 0), (0, 0), (0.01, 0), (30, 0), (1, 5), (1, -5))
 
 @dataclass(frozen=True)
 class Observations:
-    """What watching a torch model on the example has shown."""
+    """What a torch model's Python did with sizes and values on the example, and a way to watch other inputs."""
 
     log: SizeLog
     watch: Watch
@@ -39,6 +39,8 @@ class Observations:
 
 @dataclass(frozen=True)
 class Cases:
+    """All the inputs on which an export is checked, each with the outputs that the original gives for it."""
+
     # The example first. A mismatch on these is the easier one to understand, so they are run first.
     usual: Sequence[Case]
     further: Sequence[Case] = ()
@@ -50,16 +52,18 @@ class Cases:
         yield from (*self.usual, *self.further)
 
     def within(self, signature: Signature) -> Cases:
-        """Those that the signature's shapes and limits allow."""
+        """Return only the cases whose inputs have shapes and values that the signature allows."""
 
         def fits(case: Case) -> bool:
-            return all(spec.fits(case.inputs[spec.name].shape) for spec in signature.inputs) and all(
+            has_right_shapes = all(spec.fits(case.inputs[spec.name].shape) for spec in signature.inputs)
+            return has_right_shapes and all(
                 limit.outlier(case.inputs[limit.input]) is None for limit in signature.limits
             )
 
         free = {(spec.name, axis) for spec in signature.inputs for axis, size in enumerate(spec.shape) if size is None}
         unchecked = [limit for limit in self.unchecked if (limit.input, limit.axis) in free]
-        usual, further = ([*filter(fits, cases)] for cases in (self.usual, self.further))
+        usual = [case for case in self.usual if fits(case)]
+        further = [case for case in self.further if fits(case)]
         return dataclasses.replace(self, usual=usual, further=further, unchecked=unchecked)
 
 
@@ -71,7 +75,10 @@ def make_cases(
     outputs: Tensors | None = None,
     observed: Observations | None = None,
 ) -> Cases:
-    """`outputs` are those of the example, where they are known already."""
+    """Return the inputs to check an export on: the example, real samples, and other values and sizes.
+
+    `outputs` are the model's outputs for the example, if they are known already.
+    """
     first = reference.case("the example", example) if outputs is None or reference.embedded else None
     first = first or reference.known("the example", example, outputs or run_example(reference.run, example))
     first = dataclasses.replace(first, log=observed.log if observed else None)
@@ -79,7 +86,8 @@ def make_cases(
     for number, sample in enumerate(samples, 1):
         usual.append(reference.case(f"sample {number} of the data", stack([sample], signature.fixed_batch)))
     thresholds = observed.thresholds if observed else None
-    for scale, shift in () if thresholds is None else _STRESSES:
+    stresses = () if thresholds is None else _STRESSES
+    for scale, shift in stresses:
         moved = {n: a * np.float32(scale) + np.float32(shift) if a.dtype.kind == "f" else a for n, a in example.items()}
         case = reference.case(f"the example times {scale} plus {shift}", moved)
         usual.append(None if case and _has_tied_objects(case.expected) else case)
@@ -93,17 +101,17 @@ def make_cases(
     further = [
         case for case in (*integer_cases(reference, example, thresholds), *sizes.further()) if case.is_informative
     ]
-    return Cases(usable, further, sizes.unchecked, sizes.other_example)
+    return Cases(usual=usable, further=further, unchecked=sizes.unchecked, other_example=sizes.other_example)
 
 
 def _has_tied_objects(outputs: Tensors) -> bool:
-    """In a blank image every place scores alike, so rounding alone decides which of them a detector lists."""
+    """Return whether most of a detector's objects score alike, as in a blank image, so that rounding picks them."""
     scores = outputs["scores"] if has_decoded_boxes(outputs) else np.zeros(0)
     return bool(scores.size > 1 and np.mean(np.diff(np.sort(scores, None)) < 1e-6) > 0.5)
 
 
 def in_pixel_range(example: Tensors, modality: Modality | None) -> Tensors | None:
-    """Random pixels in place of a made-up example, where the model's own inputs are far larger than that."""
+    """Return an example of random pixels for an image model whose inputs are far larger than 1, and else None."""
     images = image_steps_of(modality)
     if images is None or len(example) > 1:
         return None
@@ -115,14 +123,16 @@ def in_pixel_range(example: Tensors, modality: Modality | None) -> Tensors | Non
 
 
 def with_pixel_ranges(cases: Cases, reference: Reference, images: ImagePreprocessing) -> Cases:
-    """For an image model whose input range is not known: pixels as the bundle prepares them, and from 0 to 255.
+    """Return the cases plus random pixels, both normalised and from 0 to 255, for a model of unknown input range.
 
     A model may hardly respond to a range that it was not made for, and then any export of it agrees.
     """
     ((name, like),) = cases.usual[0].inputs.items()
     pixels = reference.rng.integers(0, 256, to_pixels(like, images).shape, np.uint8)
     unscaled = dataclasses.replace(images, mean=(0.0,), std=(1 / 255,))
-    ranges = {"random pixels": images} | ({} if images == unscaled else {"pixels from 0 to 255": unscaled})
+    ranges = {"random pixels": images}
+    if images != unscaled:
+        ranges["pixels from 0 to 255"] = unscaled
     made = (reference.case(told, {name: from_pixels(pixels, spec).astype(like.dtype)}) for told, spec in ranges.items())
 
     def unless_unstable(case: Case) -> Case:

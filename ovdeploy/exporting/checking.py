@@ -1,4 +1,4 @@
-"""Runs the check. An export that is wrong only at extreme sizes or values gets limits that keep them out."""
+"""Compares an export with its original. One that is wrong only at extreme sizes or values gets limits instead."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.errors import gist
+from ovdeploy.errors import IntegerRangeError, gist
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs, failed
 from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.probing import Run
@@ -20,12 +20,17 @@ from ovdeploy.signature import Limit, Signature, Tensors
 _MOST_HALVINGS = 8
 
 
+class IntegerRangeFailure(OutputParity):
+    """An output that the export could not compute, because an integer grew beyond what OpenVINO holds exactly."""
+
+
 def check(run: Run, cases: Sequence[Case], tolerance: float) -> Parity:
+    """Run a model on each case, and return how closely its outputs match the expected ones."""
     return Parity.of([_compare(run, case, tolerance) for case in cases])
 
 
 def check_within_limits(run: Run, signature: Signature, cases: Cases, tolerance: float) -> tuple[Parity, Signature]:
-    """The signature with the limits that the export needs, and the parity inside them."""
+    """Check a model on all cases. Return its parity, and the signature with limits that keep out failing extremes."""
     results: list[list[OutputParity]] = []
     for group in (cases.usual, cases.further):
         results += [_compare(run, case, tolerance) for case in group if not case.extreme]
@@ -33,8 +38,10 @@ def check_within_limits(run: Run, signature: Signature, cases: Cases, tolerance:
             return Parity.of(results), signature
     sides: dict[object, list[tuple[Extreme, Case]]] = defaultdict(list)
     for case in cases:
-        if extreme := case.extreme:
-            sides[extreme.inputs, extreme.axis, extreme.value < extreme.usual].append((extreme, case))
+        extreme = case.extreme
+        if extreme:
+            is_below_usual = extreme.value < extreme.usual
+            sides[extreme.inputs, extreme.axis, is_below_usual].append((extreme, case))
     limits = [*signature.limits, *cases.unchecked]
     for side in sides.values():
         passed = [side[0][0].usual]
@@ -51,29 +58,33 @@ def check_within_limits(run: Run, signature: Signature, cases: Cases, tolerance:
 
 
 def warn_of_limits(saved: Signature, planned: Signature) -> None:
-    """Only of those that the export added."""
-    for limit in (limit for limit in saved.limits if limit not in planned.limits):
-        journal.warn(f"In this export {limit}: {limit.reason}. Predictor refuses other inputs.")
+    """Warn the user of each limit on the inputs that the `saved` export has, and the `planned` one did not."""
+    for limit in saved.limits:
+        if limit not in planned.limits:
+            journal.warn(f"In this export {limit}: {limit.reason}. Predictor refuses other inputs.")
 
 
 def _tightest(limits: Sequence[Limit]) -> tuple[Limit, ...]:
     loosest_first = sorted(limits, key=lambda limit: (limit.least or 0) - (limit.most or 0))
-    return tuple(
-        {
-            (limit.input, limit.axis, limit.least is None, limit.most is None, limit.step): limit
-            for limit in loosest_first
-        }.values()
-    )
+    tightest = {}
+    for limit in loosest_first:
+        kind = (limit.input, limit.axis, limit.least is None, limit.most is None, limit.step)
+        tightest[kind] = limit
+    return tuple(tightest.values())
 
 
 def _last_good(run: Run, extreme: Extreme, good: int, tolerance: float) -> int:
+    """Return the size nearest to a failing extreme at which the export still passes, by bisecting from `good`."""
     bad = extreme.value
     for _ in range(_MOST_HALVINGS):
         if abs(good - bad) < 2:
             break
         middle = (good + bad) // 2
         case = extreme.remake(middle)
-        good, bad = (middle, bad) if case and check(run, [case], tolerance).passed else (good, middle)
+        if case and check(run, [case], tolerance).passed:
+            good = middle
+        else:
+            bad = middle
     return good
 
 
@@ -88,7 +99,10 @@ def _compare(run: Run, case: Case, tolerance: float) -> list[OutputParity]:
         outputs = run(case.inputs)
     # Each runtime has error types of its own.
     except Exception as error:
-        return failed(case.expected, case.name, f"cannot be computed ({gist(error.__cause__ or error, 260)})")
+        failures = failed(case.expected, case.name, f"cannot be computed ({gist(error.__cause__ or error, 260)})")
+        if isinstance(error, IntegerRangeError):
+            return [IntegerRangeFailure(**dataclasses.asdict(failure)) for failure in failures]
+        return failures
     results = compare_outputs(case.expected, outputs, case.name, tolerance)
     if case.noise and Parity.of([results]).worst.excess > 1 and all(result.problem is None for result in results):
         noise = case.noise(tolerance)
@@ -99,7 +113,7 @@ def _compare(run: Run, case: Case, tolerance: float) -> list[OutputParity]:
 
 
 def _within_scatter(expected: Tensors, outputs: Tensors, scatter: Mapping[str, float]) -> Tensors:
-    """The errors of the outputs that are about as near as the quantized original is to itself.
+    """Return the errors to forgive in a quantized export: those about as small as the original's own `scatter`.
 
     In a deep model, one value that rounds the other way tips many more, until single outputs are far apart.
     """

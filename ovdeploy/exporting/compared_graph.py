@@ -1,4 +1,4 @@
-"""One side of a comparison: a model in any form, fed by position and opened up module by module."""
+"""Opens a bundle, IR or ONNX file as one of the two models of a comparison."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from ovdeploy.errors import InputError, gist
 from ovdeploy.exporting.box_decoding import own_decoder, with_family
 from ovdeploy.exporting.describing import draft_manifest
 from ovdeploy.exporting.from_graph import graph_example
-from ovdeploy.exporting.image_input import to_pixels
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir
+from ovdeploy.exporting.pixels import to_pixels
 from ovdeploy.exporting.probing import Run, describe_input
 from ovdeploy.graph.names import module_of
 from ovdeploy.modalities.base import Encoder
@@ -39,7 +39,10 @@ Activations = dict[str, list[Array]]
 
 @dataclass(frozen=True)
 class ComparedModel:
-    """Inputs are always the torch model's own tensors, even where the graph has preprocessing embedded."""
+    """One of the two models of a comparison, which can be run whole or give each module's outputs.
+
+    It takes inputs by position, and always as the torch model would, even where the graph has preprocessing embedded.
+    """
 
     signature: Signature
     example: Tensors
@@ -60,7 +63,7 @@ class ComparedModel:
         return self.modules_forward(self._own(inputs))
 
     def shared_signature(self, other: ComparedModel) -> Signature:
-        """This signature with every axis fixed that `other` has fixed."""
+        """Return the signature that both models accept: this one's, with every axis fixed that `other` has fixed."""
         if not other.is_graph:
             return self.signature
         inputs = []
@@ -91,12 +94,14 @@ class ComparedModel:
 def compared_graph(
     path: StrPath, options: Any, session: OnnxSettings | None = None, threads: int | None = None
 ) -> ComparedModel:
+    """Open a bundle, IR or ONNX file for a comparison. With `session`, an ONNX file runs under ONNX Runtime."""
     bundle = Bundle(path)
     file = bundle.model_files()[0]
     # A file inside a bundle still has that bundle's module names.
     modules: Mapping[str, str] = Bundle(file.parent).manifest.modules if is_bundle(file.parent) else {}
     forward: Run | None = None
-    if in_onnxruntime := bool(session and onnx_file(bundle)):
+    in_onnxruntime = bool(session and onnx_file(bundle))
+    if in_onnxruntime:
         journal.note(f"Running {bundle} under ONNX Runtime")
         forward = OnnxSession.of(bundle, threads=threads, settings=session)
     if file.suffix.lower() == ".onnx":
@@ -111,9 +116,11 @@ def compared_graph(
         model = bundle.read_model()
         modules = modules or graph_modules(model, None)
         forward = forward or Engine(model, bundle.signature, Settings(threads=threads))
-    if (decoder := own_decoder(options)) and all(spec.name not in TRACED_OUTPUTS for spec in bundle.signature.outputs):
+    decoder = own_decoder(options)
+    if decoder and all(spec.name not in TRACED_OUTPUTS for spec in bundle.signature.outputs):
         forward = _followed_by(forward, decoder.added_to)
-    manifest, embedded = bundle.manifest, None
+    manifest = bundle.manifest
+    embedded = None
     images = manifest.modality.image_steps
     if images and images.embedded:
         embedded = dataclasses.replace(images, embedded=False, layout="NCHW")
@@ -124,20 +131,21 @@ def compared_graph(
 
     def encoder() -> Encoder:
         if not bundle.is_folder:
-            metadata = metadata_from(recorded) if (recorded := recorded_in(bundle)) else ModelMetadata()
+            recorded = recorded_in(bundle)
+            metadata = metadata_from(recorded) if recorded else ModelMetadata()
             metadata = dataclasses.replace(with_family(metadata, options), task=None, decoder=None)
             return Encoder(draft_manifest(manifest.signature, metadata, options))
         return Encoder(manifest) if embedded else Encoder.of(bundle)
 
     return ComparedModel(
-        Signature(tuple(inputs), manifest.signature.outputs),
-        example,
-        manifest.precision,
-        encoder,
-        forward,
-        lambda feed: _graph_activations(model.clone(), modules, bundle.signature, feed),
-        embedded,
-        bundle.is_folder,
+        signature=Signature(tuple(inputs), manifest.signature.outputs),
+        example=example,
+        precision=manifest.precision,
+        encoder=encoder,
+        forward=forward,
+        modules_forward=lambda feed: _graph_activations(model.clone(), modules, bundle.signature, feed),
+        embedded=embedded,
+        has_manifest=bundle.is_folder,
         in_onnxruntime=in_onnxruntime,
     )
 
@@ -155,7 +163,7 @@ def _before_embedding(spec: TensorSpec) -> TensorSpec:
 
 
 def _graph_activations(model: ov.Model, modules: Mapping[str, str], signature: Signature, feed: Tensors) -> Activations:
-    """A module's outputs are the values that leave it, counting the modules inside it as its own."""
+    """Run the graph on `feed`, and return each torch module's outputs: the values that leave it or its children."""
 
     def is_inside(node: ov.Node, module: str) -> bool:
         return f"{module_of(node.get_friendly_name(), modules)}.".startswith(f"{module}.")
@@ -168,7 +176,8 @@ def _graph_activations(model: ov.Model, modules: Mapping[str, str], signature: S
         for port in (port for port in node.outputs() if port.get_element_type().is_real()):
             users = [_past_quantizer(target.get_node()) for target in port.get_target_inputs()]
             left = [owner for owner in owners if any(u is None or not is_inside(u, owner) for u in users)]
-            exits += [(port, left)] if left else []
+            if left:
+                exits.append((port, left))
     if not exits:
         return {}
     graph = ov.Model([port for port, _ in exits], model.get_parameters(), "activations")
@@ -181,7 +190,7 @@ def _graph_activations(model: ov.Model, modules: Mapping[str, str], signature: S
 
 
 def _past_quantizer(node: ov.Node) -> ov.Node | None:
-    """The node that uses a value; None where it is an output of the model."""
+    """Return the first node from `node` on that is not a quantizer, or None if that is an output of the model."""
     while node.get_type_name() == "FakeQuantize" and (targets := node.output(0).get_target_inputs()):
         node = next(iter(targets)).get_node()
     return None if node.get_type_name() == "Result" else node

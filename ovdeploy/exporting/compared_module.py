@@ -1,4 +1,4 @@
-"""A torch model as one side of a comparison."""
+"""Loads a torch model as one of the two models of a comparison."""
 
 from __future__ import annotations
 
@@ -27,9 +27,13 @@ from ovdeploy.signature import Tensors, to_array
 def compared_module(
     source: Any, guide: ComparedModel | None, given: Any, options: ExportOptions, scope: contextlib.ExitStack
 ) -> ComparedModel:
-    """`guide` is the other side where that is a graph; it tells the inputs that a checkpoint does not."""
+    """Load a torch model for a comparison, with `given` as its example.
+
+    `guide` is the other model, if that is a graph. It supplies the example where a checkpoint has none.
+    """
     model = load_model(source, options)
-    model = model if options.get("postprocess", True) else without_postprocessing(model)
+    if not options.get("postprocess", True):
+        model = without_postprocessing(model)
     scope.enter_context(runnable(model.module))
     metadata = model.metadata
     if given is None and guide and metadata.example is None:
@@ -38,15 +42,18 @@ def compared_module(
     flat = FlatModule(model.module, example.call, metadata.outputs, options.get("softmax", False), own_decoder(options))
     outputs = run_example(flat.run, example.tensors)
     signature, _ = probe_signature(flat.run, example.tensors, outputs, example.free_axes)
+
+    def encoder() -> Encoder:
+        settled = settle_decoder(signature, outputs, metadata, options)
+        return Encoder(draft_manifest(signature, settled, options), metadata.files)
+
     return ComparedModel(
-        signature,
-        example.tensors,
-        precision_of(model.module),
-        lambda: Encoder(
-            draft_manifest(signature, settle_decoder(signature, outputs, metadata, options), options), metadata.files
-        ),
-        flat.run,
-        functools.partial(_activations, flat),
+        signature=signature,
+        example=example.tensors,
+        precision=precision_of(model.module),
+        encoder=encoder,
+        forward=flat.run,
+        modules_forward=functools.partial(_activations, flat),
         is_graph=False,
     )
 

@@ -1,4 +1,4 @@
-"""Tries each route until one gives a saved IR that gives torch's outputs."""
+"""Tries each export route in turn, until one saves an IR that gives the torch model's outputs."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from pathlib import Path
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import ONNX_FILE, Manifest
 from ovdeploy.errors import gist
+from ovdeploy.exporting.attempts import Attempt, Stage, root_cause, summarise, without_paths
 from ovdeploy.exporting.cases import Cases
-from ovdeploy.exporting.checking import check, check_within_limits, warn_of_limits
+from ovdeploy.exporting.checking import IntegerRangeFailure, check, check_within_limits, warn_of_limits
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.frozen_values import harmful_read
-from ovdeploy.exporting.job import Attempt, Conversion, root_cause, summarise, without_paths
-from ovdeploy.exporting.mismatch_advice import advice_on_a_read, why_it_differs
+from ovdeploy.exporting.job import Conversion
+from ovdeploy.exporting.mismatch_advice import INTEGER_ADVICE, advice_on_a_read, why_it_differs
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.onnx_files import onnx_runner
 from ovdeploy.exporting.probing import with_free_batch
@@ -30,11 +31,11 @@ from ovdeploy.exporting.verification import SaveOptions, save_and_check
 from ovdeploy.parity import Parity
 from ovdeploy.signature import Signature, Tensors
 
-_FP16_STAGE, _FREEZING_STAGE = "FP16 weights", "tracing"
-
 
 @dataclass
 class Converter:
+    """Converts one torch model by each route in turn, and remembers the failures in order to explain them."""
+
     flat: FlatModule
     example: Tensors
     cases: Cases
@@ -44,13 +45,18 @@ class Converter:
     _attempts: list[Attempt] = dataclasses.field(default_factory=list)
     _mismatch: Parity | None = None
     _mismatched_cases: list[Case] = dataclasses.field(default_factory=list)
+    # Whether an attempt failed on an integer that OpenVINO cannot compute exactly.
+    _exceeded_integers: bool = False
     # Where the tracer warned that it froze something, in any attempt.
     _warned_lines: set[tuple[str, int]] = dataclasses.field(default_factory=set)
     # The value for which a trace was refused, although it agreed on every check input.
     _frozen_read: Place | None = None
 
     def convert(self, signature: Signature, routes: Sequence[str], *, free_batch: bool) -> Conversion:
-        """`free_batch` frees the batch axis where a route can, and settles for `signature` where none can."""
+        """Return the first conversion by `routes` that passes the check, or raise an error that lists every attempt.
+
+        With `free_batch`, the routes first try to free the batch axis, and settle for `signature` if none can.
+        """
         freed = with_free_batch(signature) if free_batch else signature
         hopeless: set[str] = set()
         for route, wanted in _order(routes, freed, signature):
@@ -58,9 +64,11 @@ class Converter:
                 continue
             with journal.progress(f"Converting by the {route} route"):
                 conversion = self._try(route, wanted, self.example)
-                if not conversion and route == "legacy" and len(routes) > 1 and (other := self._other_example(wanted)):
-                    journal.note(f"Did not work: {self._attempts[-1]}")
-                    conversion = self._try(route, wanted, other)
+                if not conversion and route == "legacy" and len(routes) > 1:
+                    other = self._other_example(wanted)
+                    if other:
+                        journal.note(f"Did not work: {self._attempts[-1]}")
+                        conversion = self._try(route, wanted, other)
             if conversion:
                 warn_of_limits(conversion.saved.signature, wanted)
                 if wanted != freed:
@@ -68,26 +76,34 @@ class Converter:
                 return conversion
             last = self._attempts[-1]
             journal.note(f"Did not work: {last}")
-            if last.stage == _FP16_STAGE:
+            if last.stage == Stage.FP16_WEIGHTS:
                 break
-            if last.stage == _FREEZING_STAGE:
+            if last.stage == Stage.TRACING:
                 hopeless.update(TRACING)
             if last.operator:
                 hopeless.add(route)
         raise summarise(self._attempts, self._mismatch, self._advice())
 
     def _other_example(self, signature: Signature) -> Tensors | None:
-        """Where "pad if needed" did not pad the example, a trace of an input that it pads may suit every size."""
-        if not any(kind == "branch" for case in self._mismatched_cases[-1:] for kind, _ in case.differences):
+        """Return an example of another size to trace, if the last mismatch came from a branch on a size; else None.
+
+        Where "pad if needed" did not pad the example, a trace of an input that it pads may suit every size.
+        """
+        differences = self._mismatched_cases[-1].differences if self._mismatched_cases else ()
+        if not any(difference.kind == "branch" for difference in differences):
             return None
         with journal.quiet():
             case = self.cases.other_example()
         return case.inputs if case and Cases([case]).within(signature).usual else None
 
     def _try(self, route: str, signature: Signature, example: Tensors) -> Conversion | None:
-        folder, started, cases = self.new_folder(), time.perf_counter(), self.cases.within(signature)
-        # Scripting keeps every branch.
-        cases = dataclasses.replace(cases, unchecked=()) if route == "script" else cases
+        """Convert by one route, and save and check the result. Record the attempt, and return None if it failed."""
+        folder = self.new_folder()
+        started = time.perf_counter()
+        cases = self.cases.within(signature)
+        if route == "script":
+            # Scripting keeps every branch.
+            cases = dataclasses.replace(cases, unchecked=())
         shapes = None if example is self.example else tuple(array.shape for array in example.values())
 
         def record(**failure: str | None) -> None:
@@ -101,7 +117,7 @@ class Converter:
                 warnings.simplefilter("always")
                 model, modules = tracer.by_route(route, signature, folder, onnx_only=self.save_options.onnx_only)
             self._warned_lines |= {(w.filename, w.lineno) for w in caught if w.category.__name__ == "TracerWarning"}
-            with stage("running the result"), journal.quiet():
+            with stage(Stage.RUNNING), journal.quiet():
                 if model is None:
                     outputs = (dataclasses.replace(s, shape=(None,) * len(s.shape)) for s in signature.outputs)
                     unshaped = dataclasses.replace(signature, outputs=tuple(outputs))
@@ -112,20 +128,24 @@ class Converter:
                     as_saved, parity = save_and_check(model.clone(), signature, cases, self.save_options, folder)
             if not parity.passed:
                 self._mismatch = parity
+                self._exceeded_integers |= isinstance(parity.worst, IntegerRangeFailure)
                 worst = [case for case in cases if case.name == parity.worst.case]
                 self._mismatched_cases += worst
                 at_fault = self._stage_at_fault(folder, worst)
                 if self.save_options.fp16 and model:
                     exact = dataclasses.replace(self.save_options, fp16=False)
-                    if save_and_check(model, signature, cases, exact, folder)[1].passed:
-                        at_fault = _FP16_STAGE
+                    _, parity_in_fp32 = save_and_check(model, signature, cases, exact, folder)
+                    if parity_in_fp32.passed:
+                        at_fault = Stage.FP16_WEIGHTS
                 record(stage=at_fault, problem=without_paths(str(parity.worst)))
             elif frozen := self._harmful_read(tracer, cases):
                 self._frozen_read = frozen
-                record(stage=_FREEZING_STAGE, problem=f"it would keep the value that Python reads in {frozen}")
+                record(stage=Stage.TRACING, problem=f"it would keep the value that Python reads in {frozen}")
             else:
                 record()
-                return Conversion(folder, as_saved, parity, modules, tuple(self._attempts))
+                return Conversion(
+                    folder=folder, saved=as_saved, parity=parity, modules=modules, attempts=tuple(self._attempts)
+                )
         except StageFailure as failure:
             journal.log.info("The %s route failed", route, exc_info=failure.cause)
             problem, operator = root_cause(failure.cause)
@@ -140,18 +160,19 @@ class Converter:
         with journal.quiet():
             return harmful_read(self.flat, self.example, self.observer.values, tracer.reads.lines, agreed)
 
-    def _stage_at_fault(self, folder: Path, cases: Sequence[Case]) -> str:
+    def _stage_at_fault(self, folder: Path, cases: Sequence[Case]) -> Stage:
         if not (folder / ONNX_FILE).exists():
-            return "torch to IR"
+            return Stage.TORCH_TO_IR
         try:
             run = onnx_runner(folder / ONNX_FILE)
         except Exception as error:
             journal.log.info("The ONNX model cannot be run on its own: %s", gist(error))
-            return "torch to ONNX, or ONNX to IR"
-        return "ONNX to IR" if check(run, cases, self.save_options.tolerance).passed else "torch to ONNX"
+            return Stage.EITHER_ONNX_STAGE
+        onnx_is_right = check(run, cases, self.save_options.tolerance).passed
+        return Stage.ONNX_TO_IR if onnx_is_right else Stage.TORCH_TO_ONNX
 
     def _advice(self) -> str:
-        if self._attempts[-1].stage == _FP16_STAGE:
+        if self._attempts[-1].stage == Stage.FP16_WEIGHTS:
             return "The weights overflow or lose too much in FP16. Export with --weights-dtype fp32."
         if not check(self.flat.run, self.cases.usual[:1], self.save_options.tolerance).passed:
             return (
@@ -164,7 +185,9 @@ class Converter:
             return (
                 "Rewrite that part of forward, or export a wrapper that stops before it and finish outside the model."
             )
-        return why_it_differs(self.observer, self.example, self._mismatched_cases, self._attempts, self._warned_lines)
+        if self._exceeded_integers and not any(case.differences for case in self._mismatched_cases):
+            return INTEGER_ADVICE
+        return why_it_differs(self.observer, self.example, self._mismatched_cases, self._warned_lines)
 
 
 def _warn_of_fixed_batch(conversion: Conversion) -> None:
@@ -175,7 +198,7 @@ def _warn_of_fixed_batch(conversion: Conversion) -> None:
 
 
 def _order(routes: Sequence[str], freed: Signature, fixed: Signature) -> Iterator[tuple[str, Signature]]:
-    """Through ONNX with a free batch, then with a fixed one; direct conversion is the last resort."""
+    """Yield the routes and signatures to try: through ONNX with a free batch, then a fixed one, then directly."""
     signatures = [freed] if freed == fixed else [freed, fixed]
     yield from ((route, signature) for signature in signatures for route in routes if route != "direct")
     yield from (("direct", signature) for signature in signatures if "direct" in routes)

@@ -16,7 +16,7 @@ from ovdeploy.imports import HUBS
 
 
 def require_same_model(model: Any, destination: Path) -> None:
-    """Refuse `destination` if it holds what was made from another checkpoint. A retrained one is the same."""
+    """Raise InputError if `destination` was made from another checkpoint. One saved again at its path is the same."""
     if is_bundle(destination):
         try:
             existing = Bundle(destination)
@@ -34,7 +34,7 @@ def require_same_model(model: Any, destination: Path) -> None:
 
 
 def checkpoint_behind(model: Any) -> Path | None:
-    """Return the checkpoint that `model` is, or that it was exported from, where this machine knows it."""
+    """Return the path of `model`, or for a bundle that of the checkpoint it was exported from, if that is known."""
     path = path_of(model)
     if path and is_bundle(path):
         return LocalRecord.of(Bundle(path)).checkpoint
@@ -42,7 +42,7 @@ def checkpoint_behind(model: Any) -> Path | None:
 
 
 def hub_name_behind(model: Any) -> str | None:
-    """Return the hub model that `model` names, or that its bundle was made from."""
+    """Return the hub name, such as "timm:resnet18", that `model` is or that its bundle was made from; else None."""
     if not isinstance(model, str | os.PathLike):
         return None
     if os.fspath(model).startswith(HUBS):
@@ -56,7 +56,9 @@ def hub_name_behind(model: Any) -> str | None:
 
 
 def _was_made_from(existing: Bundle, model: Any) -> bool:
-    record, source, path = LocalRecord.of(existing), existing.manifest.source, path_of(model)
+    record = LocalRecord.of(existing)
+    source = existing.manifest.source
+    path = path_of(model)
     if record.made_from:
         if record.made_from.resolve() in _places_of(model):
             return True

@@ -1,4 +1,4 @@
-"""The manifest of a model that is about to be exported, and the real samples to check it on."""
+"""Drafts the manifest of a model that is about to be exported, and reads the real samples to check it on."""
 
 from __future__ import annotations
 
@@ -34,9 +34,13 @@ _CHECK_SAMPLES = 4
 def draft_manifest(
     signature: Signature, metadata: ModelMetadata, options: ConversionOptions, run: Run | None = None
 ) -> Manifest:
-    """`run` is the model, whose output for a test picture shows whether that is an image."""
+    """Return a manifest with the preprocessing, task and labels that the metadata and the user's options imply.
+
+    `run` runs the model. If it is given, a test picture shows whether the model's output is an image.
+    """
     known = metadata.preprocessing
-    if (rate := options.get("sample_rate")) is not None:
+    rate = options.get("sample_rate")
+    if rate is not None:
         known = AudioPreprocessing.at(rate, signature.inputs, known)
     for modality in MODALITIES.values():
         if known is None and (known := modality.for_inputs(signature.inputs)):
@@ -49,7 +53,8 @@ def draft_manifest(
     manifest = _with_task(manifest, metadata, options, run)
     if isinstance(metadata.decoder, Decoder) and not _is_implied(metadata.decoder, signature):
         manifest = dataclasses.replace(manifest, decoder=metadata.decoder)
-    count, given = manifest.class_count, options.get("labels")
+    count = manifest.class_count
+    given = options.get("labels")
     if given is not None:
         labels = read_labels(Path(given)) if isinstance(given, str | os.PathLike) else tuple(map(str, given))
         if count not in (None, len(labels)):
@@ -63,13 +68,16 @@ def draft_manifest(
 
 
 def _is_implied(decoder: Decoder, signature: Signature) -> bool:
-    """Whether a runtime for bundle format 1 reads these outputs in the same way."""
+    """Return whether the outputs alone imply this box decoder, so that the manifest need not store it."""
     return decoder.name in (DECODED, "detr") and decoder == evident_decoder(signature.outputs)
 
 
 def _with_task(manifest: Manifest, metadata: ModelMetadata, options: ConversionOptions, run: Run | None) -> Manifest:
-    signature, output_range = manifest.signature, options.get("output_range")
-    wanted = None if metadata.decoder else options.get("task") or (None if output_range is None else ImageToImage.name)
+    signature = manifest.signature
+    output_range = options.get("output_range")
+    wanted = None
+    if not metadata.decoder:
+        wanted = options.get("task") or (None if output_range is None else ImageToImage.name)
     is_known = bool(wanted or metadata.task)
     if is_known or len(signature.outputs[0].shape) < 3 or not ImageToImage.accepts(signature.outputs):
         manifest = dataclasses.replace(
@@ -92,10 +100,15 @@ def _with_task(manifest: Manifest, metadata: ModelMetadata, options: ConversionO
 
 
 def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Sequence[Sample], Manifest]:
-    """A few real samples, and the manifest with the data's class names if it had none."""
+    """Return a few samples of `data` to check an export on, and the manifest with what the data adds to it.
+
+    The data may give class names, a table's columns, or proof of the task.
+    """
     manifest = encoder.manifest
-    if table := table_modality(data, manifest, options):
-        encoder = Encoder(manifest := dataclasses.replace(manifest, preprocessing=table))
+    table = table_modality(data, manifest, options)
+    if table:
+        manifest = dataclasses.replace(manifest, preprocessing=table)
+        encoder = Encoder(manifest)
     if data is None:
         return (), manifest
     dataset = None
@@ -115,7 +128,7 @@ def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Se
 
 
 def _labels_confirm_the_task(manifest: Manifest, samples: Sequence[Sample]) -> bool:
-    """Names alone do not, since tags and regression targets have them too."""
+    """Return whether the samples' labels prove the guessed task. Class names do not, since other tasks have names."""
     with journal.muted():
         shown = Task.of(manifest).for_labels([sample.target for sample in samples if sample.target is not None])
     return shown.name == manifest.task and shown.manifest.task_known

@@ -1,4 +1,4 @@
-"""torchvision's one-stage detectors without their box decoding and NMS."""
+"""Cuts the box decoding and NMS off torchvision's one-stage detectors, for `--no-postprocess`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from ovdeploy.tasks.base import Task
 class _RawHeads(torch.nn.Module):
     def __init__(self, detector: Any) -> None:
         super().__init__()
-        self.backbone, self.head = detector.backbone, detector.head
+        self.backbone = detector.backbone
+        self.head = detector.head
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(getattr(detector.transform, f"image_{name}"))[:, None, None])
 
@@ -28,6 +29,7 @@ class _RawHeads(torch.nn.Module):
 
 
 def without_postprocessing(model: TorchModel) -> TorchModel:
+    """Return torchvision's SSD, RetinaNet or FCOS as a model that gives the raw outputs of its heads."""
     if not all(hasattr(model.module, part) for part in ("transform", "backbone", "head", "anchor_generator")):
         raise InputError(
             f"--no-postprocess is for torchvision's SSD, RetinaNet and FCOS, not {model.architecture}. "

@@ -15,8 +15,15 @@ from ovdeploy.signature import Array, Tensors
 
 @dataclass(frozen=True)
 class LayerDifference:
+    """How far two models' outputs are apart at one module.
+
+    Attributes:
+        module: The module's name in the torch model.
+        error: The largest difference, as a share of the module's largest output.
+        match: Whether that is within the tolerance.
+    """
+
     module: str
-    # As a share of the module's largest output.
     error: float
     match: bool
 
@@ -24,8 +31,10 @@ class LayerDifference:
 def compare_layers(
     first: ComparedModel, second: ComparedModel, inputs: Tensors, tolerance: float
 ) -> tuple[LayerDifference, ...]:
+    """Run both models on `inputs`, and return their difference at each module that both have."""
     run_example(second.run, inputs)
-    ours, theirs = first.activations(inputs), second.activations(inputs)
+    ours = first.activations(inputs)
+    theirs = second.activations(inputs)
     differences = []
     for module in (name for name in ours if name in theirs):
         errors = list(_errors(ours[module], theirs[module]))
@@ -40,8 +49,9 @@ def compare_layers(
 
 
 def _folded_into(module: str, side: Activations, other: Activations) -> list[Array]:
-    """The outputs of the modules straight after `module` that the other side does not have."""
-    names, outputs = list(side), []
+    """Return the outputs of the modules right after `module` that the `other` model lacks, as if folded into it."""
+    names = list(side)
+    outputs = []
     for name in names[names.index(module) + 1 :]:
         if name in other and not module.startswith(f"{name}."):
             break
@@ -51,6 +61,7 @@ def _folded_into(module: str, side: Activations, other: Activations) -> list[Arr
 
 def _errors(expected: list[Array], actual: list[Array]) -> Iterable[float]:
     for wanted in expected:
-        for got in (got for got in actual if got.shape == wanted.shape and got.size):
-            wanted, got = np.nan_to_num(wanted).astype(np.float64), np.nan_to_num(got)
-            yield float(np.abs(wanted - got).max() / max(np.abs(wanted).max(), 1e-7))
+        for got in actual:
+            if got.shape == wanted.shape and got.size:
+                exact = np.nan_to_num(wanted).astype(np.float64)
+                yield float(np.abs(exact - np.nan_to_num(got)).max() / max(np.abs(exact).max(), 1e-7))

@@ -14,7 +14,7 @@ from ovdeploy.imports import call_named
 
 
 def read_example(source: Any) -> Any:
-    """What the file holds; anything that is not a path is an example already."""
+    """Return the example that a file holds or a named function returns. Anything but a path is returned as it is."""
     if not isinstance(source, str | os.PathLike):
         return source
     if names_code(str(source)):

@@ -1,4 +1,4 @@
-"""The example call that a torch model is traced with, and the axes that must stay free."""
+"""Makes the example call that a torch model is traced with, and finds the axes that must stay free."""
 
 from __future__ import annotations
 
@@ -31,8 +31,10 @@ class Example:
 
 
 def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> Example:
+    """Return the example to trace: the `given` one, one that the model remembers, or random tensors of its shape."""
     shapes = parse_shapes(options.get("input_shape"))
-    module, metadata = model.module, model.metadata
+    module = model.module
+    metadata = model.metadata
     given = read_example(given)
     remembered = (metadata.example, getattr(module, "example_input_array", None), getattr(module, EXAMPLE, None))
     known = next((example for example in remembered if example is not None), None)
@@ -43,8 +45,9 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
         call = _call_from_shapes(shapes, model, options)
     tensors = call.tensors(module)
     free = {name: metadata.free_axes.get(position, ()) for position, name in enumerate(tensors)}
-    is_named = len(metadata.input_names or ()) == len(tensors)
-    names = dict(zip(tensors, metadata.input_names or () if is_named else tensors, strict=True))
+    names = {name: name for name in tensors}
+    if metadata.input_names and len(metadata.input_names) == len(tensors):
+        names = dict(zip(tensors, metadata.input_names, strict=True))
     for name, wanted in pair_with_inputs(shapes, list(tensors)).items():
         names[name] = wanted.name or names[name]
         asked = tuple(axis for axis, size in enumerate(wanted.shape) if size is None)
@@ -64,20 +67,27 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
         free[name] = asked
     if len(set(names.values())) < len(names):
         raise InputError("--input-shape gives two inputs the same name.")
-    return Example(call, {names[n]: t for n, t in tensors.items()}, {names[n]: a for n, a in free.items()})
+    return Example(
+        call=call,
+        tensors={names[name]: tensor for name, tensor in tensors.items()},
+        free_axes={names[name]: axes for name, axes in free.items()},
+    )
 
 
 def program_limits(module: torch.nn.Module, names: Iterable[str]) -> Iterator[Limit]:
-    """The sizes that a torch.export program was saved for. It holds only the branches that those take."""
+    """Yield a limit for each axis that a torch.export program was saved for only some sizes of."""
     if not isinstance(module, torch.fx.GraphModule):
         return
     ranges = {str(size): bounds for size, bounds in dict(getattr(module, "range_constraints", ())).items()}
     values = (node.meta.get("val") for node in module.graph.nodes if node.op == "placeholder")
     for name, tensor in zip(names, (value for value in values if isinstance(value, torch.Tensor)), strict=False):
         for axis, size in enumerate(map(str, tensor.shape)):
-            if size in ranges and (form := re.fullmatch(r"(?:(\d+)\*)?\w+( [+-] \d+)?", size)):
-                step, offset = int(form[1] or 1), int((form[2] or "0").replace(" ", ""))
-                lower, upper = int(ranges[size].lower), ranges[size].upper
+            form = re.fullmatch(r"(?:(\d+)\*)?\w+( [+-] \d+)?", size)
+            if size in ranges and form:
+                step = int(form[1] or 1)
+                offset = int((form[2] or "0").replace(" ", ""))
+                lower = int(ranges[size].lower)
+                upper = ranges[size].upper
                 # torch writes a lower bound of 2 where there is none.
                 least = lower if lower > 2 else 1
                 least += (offset - least) % step
@@ -89,7 +99,9 @@ def program_limits(module: torch.nn.Module, names: Iterable[str]) -> Iterator[Li
 def _image_shape(model: TorchModel, options: ConversionOptions) -> WantedShape:
     images = image_steps_of(model.metadata.preprocessing)
     first = next((part for part in model.module.modules() if isinstance(part, torch.nn.Conv2d)), None)
-    channels = images.channels if images else first.in_channels if first else None
+    channels = first.in_channels if first else None
+    if images:
+        channels = images.channels
     size = wanted_size(options) or (images.size if images else None)
     resize = options.get("resize")
     if images and images.crop and not options.get("crop") and isinstance(resize, int) and resize >= max(images.crop):

@@ -30,7 +30,7 @@ class Call:
 
     @classmethod
     def of(cls, example: Any, module: torch.nn.Module) -> Call:
-        """A tuple is positional arguments, a dict of parameter names is keywords, the rest one argument."""
+        """Read an example as a call: a tuple as positional arguments, a dict as keywords, and anything else as one."""
         if isinstance(example, Call):
             return example
         if isinstance(example, Arguments):
@@ -46,7 +46,7 @@ class Call:
         return cls((example,), {})
 
     def filled(self, tensors: Iterable[torch.Tensor]) -> Arguments:
-        """The same call with other tensors."""
+        """Return this call's arguments with their tensors replaced by `tensors`, in order."""
         feed = iter(tensors)
         return Arguments(*_rebuild((self.args, self.kwargs), lambda: next(feed)))
 
@@ -67,6 +67,12 @@ def parameter_names(module: torch.nn.Module) -> list[str]:
 
 
 class FlatModule(torch.nn.Module):
+    """Wraps a module so that it takes tensors by position and returns a flat tuple of tensors.
+
+    `call` is the form of the module's own arguments, and `keep` names the outputs to keep. A softmax and the user's box
+    decoder can be added after it.
+    """
+
     def __init__(
         self,
         module: torch.nn.Module,
@@ -76,8 +82,11 @@ class FlatModule(torch.nn.Module):
         decoder: torch.nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.inner, self.decoder = module, decoder
-        self.call, self.keep, self.softmax = call, keep, softmax
+        self.inner = module
+        self.decoder = decoder
+        self.call = call
+        self.keep = keep
+        self.softmax = softmax
         self.training = False
         # For each input, whether the module needs it in float64; empty where it needs none so.
         self.widened: tuple[bool, ...] = ()
@@ -96,14 +105,18 @@ class FlatModule(torch.nn.Module):
             axis = class_axis(scores.ndim)
             outputs[name] = scores.sigmoid() if scores.shape[axis] == 1 else scores.softmax(axis)
         if self.decoder:
-            outputs |= zip(TRACED_OUTPUTS, self.decoder(*outputs.values()), strict=True)
+            decoded = self.decoder(*outputs.values())
+            outputs.update(zip(TRACED_OUTPUTS, decoded, strict=True))
         return outputs
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(self.named_outputs(*tensors).values())
 
     def run(self, inputs: Tensors, around: Callable[..., AbstractContextManager[Any]] = nullcontext) -> Tensors:
-        """`around` is given the input tensors, and holds only the forward pass."""
+        """Run the module on NumPy inputs, and return its outputs by name.
+
+        `around` is called with the input tensors, and returns a context that encloses only the forward pass.
+        """
         tensors = as_torch(inputs)
         with torch.no_grad(), around(tensors):
             outputs = self.named_outputs(*tensors)
@@ -116,7 +129,7 @@ class FlatModule(torch.nn.Module):
 
 
 def output_tensors(result: Any, keep: Sequence[str] | None = None) -> dict[str, torch.Tensor]:
-    """The tensors in whatever forward returned, under the names that an export gives them."""
+    """Return the tensors in whatever forward returned, under the names that an export gives them."""
     while isinstance(result, list | tuple) and len(result) == 1:
         result = result[0]
     root = "output" if isinstance(result, torch.Tensor | list) or type(result) is tuple else ""
@@ -142,6 +155,7 @@ def _children(value: Any) -> Mapping[Any, Any]:
 
 
 def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield each tensor or array inside nested containers, with a name made of `name` and the keys that lead to it."""
     if isinstance(value, torch.Tensor | np.ndarray):
         yield name, value
     for key, child in _children(value).items():
@@ -149,7 +163,7 @@ def leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _rebuild(value: Any, next_tensor: Callable[[], torch.Tensor]) -> Any:
-    """`value` with each tensor replaced, in the order of `leaves`."""
+    """Return a copy of `value` with each tensor replaced by `next_tensor()`, in the order of `leaves`."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return next_tensor()
     children = {key: _rebuild(child, next_tensor) for key, child in _children(value).items()}

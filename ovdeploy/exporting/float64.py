@@ -1,4 +1,4 @@
-"""A model or an example in float64 is exported in float32, and compared with what it gives in float64."""
+"""Checks that a model or an example in float64 loses little by being exported in float32."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ovdeploy.errors import ParityError
+from ovdeploy.exporting.attempts import FLOAT64_ADVICE
 from ovdeploy.exporting.checking import check
 from ovdeploy.exporting.flattening import FlatModule, leaves
-from ovdeploy.exporting.job import FLOAT64_ADVICE
 from ovdeploy.exporting.probing import Run, attempt
 from ovdeploy.exporting.reference import Case
 from ovdeploy.signature import Array, Tensors, to_array
@@ -19,7 +19,7 @@ from ovdeploy.signature import Array, Tensors, to_array
 
 @dataclasses.dataclass(frozen=True)
 class Float64Model:
-    """The model as the user runs it."""
+    """A model and its example as the user runs them, before their float64 tensors were rounded to float32."""
 
     flat: FlatModule
     # The example before it was rounded.
@@ -27,7 +27,10 @@ class Float64Model:
 
     @classmethod
     def of(cls, flat: FlatModule, original: torch.nn.Module | None, example: Tensors) -> Float64Model | None:
-        """`original` is the module with its float64 tensors, if it had any. None where nothing runs in float64."""
+        """Return the model and its example in float64, or None if the user runs no part of them in float64.
+
+        `original` is the module with its float64 tensors, if it had any.
+        """
         given = (to_array(leaf) for _, leaf in leaves((flat.call.args, flat.call.kwargs), ""))
         own = {
             name: exact if exact.dtype == np.float64 and exact.shape == array.shape else array
@@ -37,17 +40,21 @@ class Float64Model:
         if original is None:
             options = [own] if any(array.dtype == np.float64 for array in own.values()) else []
         else:
-            flat, options = flat.with_inner(original), [own, doubled]
+            flat = flat.with_inner(original)
+            options = [own, doubled]
         return next((cls(flat, inputs) for inputs in options if attempt(flat.run, inputs) is not None), None)
 
     def taking_float32(self) -> FlatModule:
-        """For a model that runs only with its float64 tensors, since its forward makes more of them."""
+        """Return the float64 model wrapped to take float32 inputs, for one that cannot run in float32 itself."""
         flat = self.flat.with_inner(self.flat.inner)
         flat.widened = tuple(array.dtype == np.float64 for array in self.example.values())
         return flat
 
     def cases(self, usual: Sequence[Case]) -> list[Case]:
-        """The example, and `usual` with digits beyond float32's. Each has the inputs that the export would get."""
+        """Return check cases that pair inputs rounded to float32 with the outputs that float64 gives before rounding.
+
+        They are made from the example, and from the `usual` cases with digits added beyond float32's.
+        """
         rng = np.random.default_rng(2)
 
         def refined(array: Array) -> Array:
@@ -67,8 +74,11 @@ class Float64Model:
 
 
 def require_little_loss(run: Run, cases: Sequence[Case], tolerance: float) -> None:
-    """`run` is the torch model in float32. No conversion can be closer than that."""
-    if cases and not (parity := check(run, cases, tolerance)).passed:
+    """Raise ParityError if the torch model in float32, `run`, already misses the float64 outputs in `cases`."""
+    if not cases:
+        return
+    parity = check(run, cases, tolerance)
+    if not parity.passed:
         told = f"The model needs float64, so nothing was written: {parity.worst}.\n{FLOAT64_ADVICE}"
         raise ParityError(told, parity)
 

@@ -16,13 +16,14 @@ from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
+from ovdeploy.exporting.attempts import FLOAT64_ADVICE, Attempt, Stage, summarise, warn_of_float64
 from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
 from ovdeploy.exporting.cases import in_pixel_range, make_cases, with_pixel_ranges
 from ovdeploy.exporting.checking import warn_of_limits
 from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.example_files import read_example
 from ovdeploy.exporting.image_input import wanted_size
-from ovdeploy.exporting.job import FLOAT64_ADVICE, Attempt, Conversion, Exported, Job, summarise, warn_of_float64
+from ovdeploy.exporting.job import Conversion, Exported, Job
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir, tidy_onnx
 from ovdeploy.exporting.options import ConversionOptions
@@ -41,9 +42,13 @@ _TORCH_ONLY = ("arch", "arch_args", "key", "route", "float_weights")
 
 
 def export_graph(path: Path, job: Job) -> Exported:
-    options, started, folder = job.options, time.perf_counter(), job.new_folder()
-    for name in (name for name in _TORCH_ONLY if options.get(name)):
-        raise InputError(f"--{name.replace('_', '-')} is for torch models, and {path} is a graph already.")
+    """Convert an ONNX file, an IR or a bundle into a work folder, and check the result against the original."""
+    options = job.options
+    started = time.perf_counter()
+    folder = job.new_folder()
+    misplaced = [name for name in _TORCH_ONLY if options.get(name)]
+    if misplaced:
+        raise InputError(f"--{misplaced[0].replace('_', '-')} is for torch models, and {path} is a graph already.")
     if job.onnx_only:
         raise InputError(f"--format onnx is for torch models, and {path} is a graph already.")
     if path.is_file():
@@ -55,7 +60,8 @@ def export_graph(path: Path, job: Job) -> Exported:
     if options.get("softmax"):
         run_example(reference, example)
         reference = append_to_graph(model, reference, example)
-    if decoder := own_decoder(options):
+    decoder = own_decoder(options)
+    if decoder:
         from ovdeploy.exporting.own_decoder import append_decoder
 
         reference = append_decoder(decoder, model, reference, run_example(reference, example))
@@ -74,28 +80,34 @@ def export_graph(path: Path, job: Job) -> Exported:
         original = Reference(reference, save_options.embedded)
         pixels = in_pixel_range(example, manifest.preprocessing) if job.example is None else None
         cases = make_cases(original, signature, pixels or example, samples, None if pixels else outputs)
-        if not samples and (images := job.unknown_range(manifest, metadata, save_options)):
+        images = job.unknown_range(manifest, metadata, save_options)
+        if images and not samples:
             cases = with_pixel_ranges(cases, original, images)
     as_saved, parity = save_and_check(conform(model, signature), signature, cases, save_options, folder)
     route = "onnx" if source.model_files()[0].suffix.lower() == ".onnx" else "ir"
-    attempt = Attempt(route, round(time.perf_counter() - started, 2), signature.inputs[0].shape[:1] == (None,))
+    seconds = round(time.perf_counter() - started, 2)
+    attempt = Attempt(route, seconds, free_batch=signature.inputs[0].shape[:1] == (None,))
     has_float64 = any(spec.dtype == "float64" for spec in (*signature.inputs, *signature.outputs))
     if not parity.passed:
-        failure = dataclasses.replace(attempt, stage=f"{route.upper()} to IR", problem=str(parity.worst))
-        advice = (
-            "Export with --weights-dtype fp32." if save_options.fp16 else "Export from the torch model, if you have it."
-        )
-        raise summarise([failure], parity, FLOAT64_ADVICE if has_float64 and not save_options.fp16 else advice)
+        stage = Stage.ONNX_TO_IR if route == "onnx" else Stage.IR_TO_IR
+        failure = dataclasses.replace(attempt, stage=stage, problem=str(parity.worst))
+        if save_options.fp16:
+            advice = "Export with --weights-dtype fp32."
+        elif has_float64:
+            advice = FLOAT64_ADVICE
+        else:
+            advice = "Export from the torch model, if you have it."
+        raise summarise([failure], parity, advice)
     warn_of_limits(as_saved.signature, signature)
     if has_float64:
         warn_of_float64(parity)
     signature = with_padding(as_saved.signature, reference, Encoder(manifest, metadata.files))
-    conversion = Conversion(folder, as_saved, parity, modules, (attempt,))
+    conversion = Conversion(folder=folder, saved=as_saved, parity=parity, modules=modules, attempts=(attempt,))
     return Exported(conversion.with_signature(signature), manifest, metadata.files)
 
 
 def _open(source: Bundle, folder: Path) -> tuple[ov.Model, Run, dict[str, str]]:
-    """The graph to save, the original to compare it with, and its module names."""
+    """Return the source as an OpenVINO graph, a function that runs the original, and the module behind each node."""
     file = source.model_files()[0]
     if file.suffix.lower() != ".onnx":
         model = source.read_model()
@@ -124,9 +136,13 @@ def _metadata(source: Bundle) -> ModelMetadata:
     if images and images.embedded:
         raise InputError(f"{source} has its preprocessing embedded, so it cannot be exported again.")
     task = known.task if source.is_folder and known.task_known else None
-    metadata = ModelMetadata(known.preprocessing, False, known.labels, known.label_ids, task, source.modality_files())
-    return dataclasses.replace(
-        metadata,
+    return ModelMetadata(
+        preprocessing=known.preprocessing,
+        guessed=False,
+        labels=known.labels,
+        label_ids=known.label_ids,
+        task=task,
+        files=source.modality_files(),
         output_range=known.output_range if task else None,
         decoder=known.decoder,
         similarity=known.similarity,
@@ -137,11 +153,13 @@ def _metadata(source: Bundle) -> ModelMetadata:
 def graph_example(
     signature: Signature, given: object, options: ConversionOptions, known: Modality | None = None
 ) -> tuple[Tensors, dict[str, tuple[int, ...]]]:
-    """Inputs for a graph, and the axes of each that stay free."""
-    names, rng = [spec.name for spec in signature.inputs], np.random.default_rng(0)
+    """Return example inputs for a graph, either the `given` ones or random ones, and each input's free axes."""
+    names = [spec.name for spec in signature.inputs]
+    rng = np.random.default_rng(0)
     wanted = pair_with_inputs(parse_shapes(options.get("input_shape")), names)
     values = None if given is None else by_position(signature, read_example(given))
-    example, free = {}, {}
+    example = {}
+    free = {}
     for position, spec in enumerate(signature.inputs):
         shape = wanted[spec.name].shape if spec.name in wanted else spec.shape
         if spec.shape and not spec.fits([-1 if size is None else size for size in shape]):
@@ -154,7 +172,10 @@ def graph_example(
         example[spec.name] = (
             made_up(spec, sizes, rng) if values is None else to_array(values[position]).astype(spec.dtype)
         )
-        stays_free = spec.shape[:1] == (None,)
-        axes = {axis for axis, size in enumerate(shape) if size is None} | ({0} if stays_free else set())
-        free[spec.name] = tuple(sorted(axes - {0} if options.get("fixed_batch") else axes))
+        axes = {axis for axis, size in enumerate(shape) if size is None}
+        if options.get("fixed_batch"):
+            axes.discard(0)
+        elif spec.shape[:1] == (None,):
+            axes.add(0)
+        free[spec.name] = tuple(sorted(axes))
     return example, free

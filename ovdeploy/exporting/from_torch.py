@@ -12,6 +12,7 @@ from ovdeploy.checkpoints.model import TorchModel, precision_of
 from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.errors import choose
 from ovdeploy.exporting import float64
+from ovdeploy.exporting.attempts import warn_of_float64
 from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
 from ovdeploy.exporting.cases import Observations, in_pixel_range, make_cases, with_pixel_ranges
 from ovdeploy.exporting.conversion import Converter
@@ -19,7 +20,7 @@ from ovdeploy.exporting.describing import check_samples, draft_manifest
 from ovdeploy.exporting.detectors import without_postprocessing
 from ovdeploy.exporting.examples import make_example, program_limits
 from ovdeploy.exporting.flattening import FlatModule
-from ovdeploy.exporting.job import Exported, Job, warn_of_float64
+from ovdeploy.exporting.job import Exported, Job
 from ovdeploy.exporting.object_cases import with_objects
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.padding import with_padding
@@ -34,6 +35,7 @@ from ovdeploy.signature import Tensors
 
 
 def export_torch(model: TorchModel, job: Job) -> Exported:
+    """Convert a loaded torch model into a work folder, and check the result against the model on many inputs."""
     if not job.options.get("postprocess", True):
         model = without_postprocessing(model)
     model = dataclasses.replace(model, metadata=with_family(model.metadata, job.options))
@@ -42,7 +44,8 @@ def export_torch(model: TorchModel, job: Job) -> Exported:
 
 
 def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
-    options, metadata = job.options, model.metadata
+    options = job.options
+    metadata = model.metadata
     with journal.progress("Running the torch model"), journal.quiet():
         example = make_example(model, job.example, options)
         flat = FlatModule(
@@ -53,7 +56,8 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
             flat = exact.taking_float32()
         if flat.softmax:
             plain = flat.with_inner(flat.inner)
-            plain.softmax, plain.decoder = False, None
+            plain.softmax = False
+            plain.decoder = None
             require_logits(run_example(plain.run, example.tensors))
         outputs = run_example(flat.run, example.tensors)
         observer = ForwardObserver.watch(flat, example.tensors)
@@ -73,7 +77,8 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
         )
         pixels = in_pixel_range(example.tensors, manifest.preprocessing) if job.example is None else None
         cases = make_cases(reference, widest, pixels or example.tensors, samples, None if pixels else outputs, observed)
-        if not samples and metadata.example is None and (images := job.unknown_range(manifest, metadata, save_options)):
+        images = job.unknown_range(manifest, metadata, save_options)
+        if images and not samples and metadata.example is None:
             cases = with_pixel_ranges(cases, reference, images)
         cases = with_objects(cases, reference, manifest.preprocessing)
         if exact and not save_options.embedded:
@@ -81,7 +86,14 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
             float64.require_little_loss(flat.run, in_float64, save_options.tolerance)
             cases = dataclasses.replace(cases, usual=[*cases.usual, *in_float64])
     exportable = with_qdq_pairs(flat, example.tensors)
-    converter = Converter(exportable, example.tensors, cases, observer, save_options, job.new_folder)
+    converter = Converter(
+        flat=exportable,
+        example=example.tensors,
+        cases=cases,
+        observer=observer,
+        save_options=save_options,
+        new_folder=job.new_folder,
+    )
     conversion = converter.convert(
         signature, _routes(job, observer, is_program=metadata.shapes_are_final), free_batch=free_batch
     )
@@ -97,6 +109,7 @@ def _watch(flat: FlatModule, inputs: Tensors) -> tuple[Tensors, SizeLog] | None:
 
 
 def _routes(job: Job, observer: ForwardObserver, *, is_program: bool) -> list[str]:
+    """Return the export routes to try, in order: the one that --route names, or else all that may help."""
     possible = list(TO_ONNX if job.onnx_only else ROUTES)
     if forced := job.options.get("route"):
         return [choose("route", forced, possible)]

@@ -1,4 +1,4 @@
-"""Decides whether a trace may keep what Python read from the example's values."""
+"""Decides whether a trace is still right, although it keeps values that Python read from the example's tensors."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ _REPORTING = frozenset({"print", "warn", "warning", "warning_once", "info", "deb
 def harmful_read(
     flat: FlatModule, example: Tensors, log: ValueLog, traced: Collection[tuple[str, int]], agreed: Sequence[Case]
 ) -> Place | None:
-    """Return a place where the trace froze a value, and nothing shows that the outputs do not depend on it.
+    """Return a line of the model at which the trace froze a value that may affect the outputs, or None.
 
-    `log` is the example's, `traced` holds the lines that read a value during the trace, and `agreed` the inputs on
-    which the export matched the model.
+    `log` holds the values read on the example, `traced` the lines that read a value during the trace, and `agreed` the
+    inputs on which the export matched the model.
     """
     places = dict.fromkeys(reading.place for reading in log.readings)
     doubtful = [
@@ -42,10 +42,10 @@ def harmful_read(
 
 
 def _is_cleared(place: Place, traced: ValueLog, other: ValueLog, *, keeps_floats: bool) -> bool:
-    """Return whether an input on which the export agreed shows that the value at `place` does not matter.
+    """Return whether a run that read another value at `place`, yet matched the export, proves that value harmless.
 
-    Two ways may agree on one input by chance. So the user's own code, which can be scripted or mended, passes only
-    with a shortcut on masks or ids: one that skips some of the traced lines, and runs no other.
+    Two ways may agree on one input by chance. So the user's own code, which can be scripted or mended, passes only with
+    a shortcut on masks or ids: one that skips some of the traced lines, and runs no other.
     """
     before, after = traced.values_at(place), other.values_at(place)
     if not after or set(before) == set(after):
@@ -57,7 +57,7 @@ def _is_cleared(place: Place, traced: ValueLog, other: ValueLog, *, keeps_floats
 
 
 def _only_reports(file: str, line: int) -> bool:
-    """Return whether all that a line does with a value is to raise an error or to print."""
+    """Return whether a line of source only uses values to raise an error, to print or to log."""
     source = "".join(linecache.getlines(file))
     statements = [statement for statement in _statements(source) if _is_on(statement, line)]
     return bool(statements) and all(map(_reports, statements))

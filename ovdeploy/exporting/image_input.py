@@ -1,4 +1,4 @@
-"""Settles a model's image preprocessing from its metadata, the user's options and its input shape."""
+"""Works out a model's image preprocessing from its metadata, the user's options and its input shape."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import GUESSABLE
@@ -16,13 +15,13 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.options import ImageOptions
 from ovdeploy.modalities.base import Modality, image_steps_of
 from ovdeploy.modalities.image import INTERPOLATIONS, ImagePreprocessing
-from ovdeploy.signature import Array, TensorSpec, format_shape
+from ovdeploy.signature import TensorSpec, format_shape
 
 _OPTIONS = tuple(ImageOptions.__annotations__)
 
 
 def wanted_size(options: ImageOptions) -> tuple[int, int] | None:
-    """The image size that `crop` or `resize` imply."""
+    """Return the image's height and width that the `crop` or `resize` option implies, or None if neither is given."""
     size = options.get("crop") or options.get("resize")
     return None if size is None else _pair(size, "--crop or --resize")
 
@@ -46,7 +45,7 @@ def require_preprocessing(metadata: ModelMetadata, options: Mapping[str, Any]) -
 
 
 def guessed_options(modality: Modality | None, metadata: ModelMetadata, options: Mapping[str, Any]) -> tuple[str, ...]:
-    """Return the image options whose values come neither from the user nor from the model's own config."""
+    """Return the names of the preprocessing options that were guessed, since neither user nor model gave them."""
     images = image_steps_of(modality)
     if images is None:
         return ()
@@ -58,6 +57,10 @@ def guessed_options(modality: Modality | None, metadata: ModelMetadata, options:
 def settle_preprocessing(
     inputs: Sequence[TensorSpec], known: Modality | None, options: ImageOptions, *, guessed: bool
 ) -> Modality | None:
+    """Return the model's preprocessing: the `known` one, changed by the user's options and fitted to the inputs.
+
+    `guessed` says that `known` is only the architecture's usual one, which the user is then told.
+    """
     given: dict[str, Any] = {k: v for k, v in options.items() if k in _OPTIONS and v is not None and v is not False}
     layout = _image_layout(inputs)
     known_images = image_steps_of(known)
@@ -78,7 +81,8 @@ def settle_preprocessing(
         letterbox = (letterbox or "corner") if options["letterbox"] else None
     if "crop" not in given and (letterbox or (known_images and known_images.letterbox)):
         size = crop or resize or (known_images.size if known_images else None)
-        resize, crop = None if size is None else _pair(size, "--resize"), None
+        resize = None if size is None else _pair(size, "--resize")
+        crop = None
     spec = dataclasses.replace(
         base,
         resize=resize,
@@ -119,7 +123,9 @@ def _image_layout(inputs: Sequence[TensorSpec]) -> str | None:
         return "NCHW"
     if len(shape) != 4:
         return None
-    return "NCHW" if shape[1] in (1, 3) else "NHWC" if shape[3] in (1, 3) else None
+    if shape[1] in (1, 3):
+        return "NCHW"
+    return "NHWC" if shape[3] in (1, 3) else None
 
 
 def _geometry(
@@ -158,7 +164,8 @@ def _pair(size: int | Sequence[int], flag: str) -> tuple[int, int]:
 def _pixel_range(given: float | Sequence[float]) -> tuple[float, float]:
     ends = np.atleast_1d(given)
     if ends.dtype.kind in "iuf" and ends.shape in ((1,), (2,)) and np.isfinite(ends).all():
-        black, white = float(ends[0]) if len(ends) == 2 else 0.0, float(ends[-1])
+        black = float(ends[0]) if len(ends) == 2 else 0.0
+        white = float(ends[-1])
         # One small number is more likely a count of bits.
         if black < white and (len(ends) == 2 or white > 32):
             return black, white
@@ -170,30 +177,3 @@ def _numbers(values: float | Sequence[float]) -> tuple[float, ...]:
         return tuple(map(float, np.atleast_1d(values)))
     except ValueError as error:
         raise InputError(f"mean and std must be numbers; got {values!r}.") from error
-
-
-def _per_channel(values: tuple[float, ...], spec: ImagePreprocessing) -> Array:
-    return np.broadcast_to(np.array(values, np.float32), spec.channels)
-
-
-def to_pixels(tensor: Array, spec: ImagePreprocessing) -> Array:
-    """The uint8 NHWC pixels nearest to a normalised tensor."""
-    values = tensor if spec.layout == "NHWC" else np.moveaxis(tensor, -3, -1)
-    pixels = np.rint((values * _per_channel(spec.std, spec) + _per_channel(spec.mean, spec)) * 255)
-    return np.ascontiguousarray(pixels.clip(0, 255), np.uint8)
-
-
-def from_pixels(pixels: Array, spec: ImagePreprocessing) -> Array:
-    values = (pixels / np.float32(255) - _per_channel(spec.mean, spec)) / _per_channel(spec.std, spec)
-    return np.ascontiguousarray(values if spec.layout == "NHWC" else np.moveaxis(values, -1, -3))
-
-
-def embed(model: ov.Model, spec: ImagePreprocessing) -> ov.Model:
-    """Make the graph take uint8 NHWC pixels. Resizing stays outside, where it can keep the aspect ratio."""
-    rank = len(model.inputs[0].get_partial_shape())
-    steps = ov.preprocess.PrePostProcessor(model)
-    steps.input().tensor().set_element_type(ov.Type.u8).set_layout(ov.Layout("NHWC"[-rank:]))
-    steps.input().model().set_layout(ov.Layout(spec.layout[-rank:]))
-    mean, std = ((_per_channel(values, spec) * 255).tolist() for values in (spec.mean, spec.std))
-    steps.input().preprocess().convert_element_type(ov.Type.f32).mean(mean).scale(std)
-    return steps.build()

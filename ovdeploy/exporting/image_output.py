@@ -1,4 +1,7 @@
-"""Whether a model's output is an image, and in which range. Shapes cannot tell three colours from three classes."""
+"""Finds out whether a model's output is an image, and in which range, by running it on a test picture.
+
+Shapes alone cannot tell three colours from three classes.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from PIL import Image
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, choose
-from ovdeploy.exporting.image_input import from_pixels
+from ovdeploy.exporting.pixels import from_pixels
 from ovdeploy.exporting.probing import Run, attempt
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.examples import sized
@@ -37,6 +40,7 @@ class Response:
 
     @classmethod
     def of(cls, run: Run, manifest: Manifest) -> Response | None:
+        """Run an image model on a test picture. Return None if it fails, or gives other than 1 or 3 finite channels."""
         images = manifest.modality.image_steps
         spec = manifest.signature.inputs[0]
         if images is None or len(spec.shape) != 4:
@@ -54,6 +58,7 @@ class Response:
 
     @property
     def is_image(self) -> bool:
+        """Return whether the output looks like an image or a depth map, and not like class scores."""
         down, across = np.divide(self.output.shape[1:], self.picture.shape[1:])
         if not math.isclose(down, across, rel_tol=0.1):
             return False
@@ -70,13 +75,15 @@ class Response:
 
     @property
     def is_depth(self) -> bool:
-        """One channel without a negative value, unlike a logit, that is no probability and no copy of the input."""
+        """Return whether the output looks like a depth map: one channel, never negative, beyond 1, and unlike the
+        input.
+        """
         is_unbounded = self.output.min() >= 0 and self.output.max() > 1.5
         return bool(len(self.output) == 1 and is_unbounded and not self._follows_the_picture())
 
     @property
     def likely_range(self) -> Range:
-        """The input's, unless the output plainly fills another."""
+        """Return the likely values of black and white in the output: the input's, unless it plainly fills others."""
         if self.is_depth:
             return DEPTH
         for candidate in _RANGES:
@@ -88,7 +95,7 @@ class Response:
 
     @property
     def has_unknown_range(self) -> bool:
-        """Whether it plainly shows the picture, with values that the likely range does not hold."""
+        """Return whether the output plainly shows the test picture, but in none of the usual ranges of pixels."""
         return self._follows_the_picture() and not self._stays_in(self.likely_range)
 
     def _extremes(self, candidate: Range) -> Array:
@@ -101,9 +108,10 @@ class Response:
         return bool(dark >= (-0.05 if candidate == _RANGES[-1] else -_OVERSHOOT) and bright <= 1 + _OVERSHOOT)
 
     def _follows_the_picture(self) -> bool:
-        """Whether it rises with the brightness through the greys, as a mask does not."""
+        """Return whether the output rises with the picture's brightness through the greys, as a mask would not."""
         size = self.picture.shape[1:]
-        given, made = self.picture.mean(0).ravel(), resized(self.output, size).mean(0).ravel()
+        given = self.picture.mean(0).ravel()
+        made = resized(self.output, size).mean(0).ravel()
         is_grey = (given > 0.1) & (given < 0.9)
         if is_grey.sum() < 8 or not (made[is_grey].std() > 0 and given[is_grey].std() > 0):
             return False
@@ -111,14 +119,14 @@ class Response:
 
 
 def _blotches(size: tuple[int, ...], seed: int) -> Array:
-    """Smooth enough to pass a denoiser, and reaching both black and white."""
+    """Return a smooth random grey picture that reaches both black and white, and that a denoiser leaves alone."""
     coarse = np.random.default_rng(seed).permutation(np.linspace(-100, 355, 16)).reshape(4, 4).astype(np.float32)
     smooth = Image.fromarray(coarse).resize((size[1], size[0]), Image.Resampling.BICUBIC)
     return np.asarray(smooth).clip(0, 255).astype(np.uint8)
 
 
 def with_image_output(manifest: Manifest, given: Any, response: Response | None) -> Manifest:
-    """`given` is the output's range, where the user or the model's config tells it."""
+    """Return the manifest with the image-to-image task, and the output range that is `given` or else guessed."""
     output_range = _settled_range(given, response)
     images = manifest.modality.image_steps
     if output_range != DEPTH and images and images.size:

@@ -1,4 +1,4 @@
-"""Other valid values of the inputs that steer a model: lengths, masks, offsets, ids and switches."""
+"""Makes check inputs with other values for what steers a model: lengths, masks, offsets, ids and switches."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LARGEST_THRESHOLD = 10_000
 
 
 def integer_cases(reference: Reference, example: Tensors, thresholds: Collection[int] | None = None) -> Iterator[Case]:
-    """One input changes at a time, to whatever the model itself takes.
+    """Yield check cases in which one integer or mask input of the example has other values that the model takes.
 
     `thresholds` is given where the user's Python reads the inputs' values, and holds what it compares them with.
     """
@@ -30,7 +30,8 @@ def integer_cases(reference: Reference, example: Tensors, thresholds: Collection
             variants += _numbers(name, array, sizes, reference)
             limits = np.iinfo(array.dtype)
             near = {t + step for t in thresholds or () for step in (-1, 0, 1) if abs(t) <= _LARGEST_THRESHOLD}
-            near |= set() if thresholds is None else {int(array.max()) + 1, 2 * int(array.max()) + 3}
+            if thresholds is not None:
+                near |= {int(array.max()) + 1, 2 * int(array.max()) + 3}
             variants += [
                 (f"at {v}", np.full_like(array, v), None) for v in sorted(near) if limits.min <= v <= limits.max
             ]
@@ -38,13 +39,18 @@ def integer_cases(reference: Reference, example: Tensors, thresholds: Collection
         for told, values, extreme in variants:
             if values.tobytes() not in seen:
                 seen.add(values.tobytes())
-                if case := reference.case(f"the example with '{name}' {told}", example | {name: np.asarray(values)}):
+                case = reference.case(f"the example with '{name}' {told}", example | {name: np.asarray(values)})
+                if case:
                     yield dataclasses.replace(case, extreme=extreme)
 
 
 def _masks(like: Array, reference: Reference, *, left: bool) -> Iterator[tuple[str, Array]]:
-    """Either value may mean padding, so each row's first is taken for what is kept."""
-    kept, steps = like[..., :1].astype(bool), np.arange(like.shape[-1])
+    """Yield masks shaped as `like`, padded in several ways, each with its description.
+
+    Either value may mean padding, so each row's first is taken to mean "kept". `left` adds padding at the start.
+    """
+    kept = like[..., :1].astype(bool)
+    steps = np.arange(like.shape[-1])
     lengths = reference.rng.integers(1, max(len(steps), 2), kept.shape)
     patterns = {
         "without padding": np.ones(like.shape, bool),
@@ -60,7 +66,8 @@ def _masks(like: Array, reference: Reference, *, left: bool) -> Iterator[tuple[s
 def _numbers(
     name: str, like: Array, sizes: Collection[int], reference: Reference
 ) -> Iterator[tuple[str, Array, Extreme | None]]:
-    least, most = int(like.min()), int(like.max())
+    least = int(like.min())
+    most = int(like.max())
     low = min(least, 1)
     # A length or an offset goes up to the size of some axis, and torch does not always check that.
     high = min(min((size for size in sizes if size >= max(most, 2)), default=most + 1), np.iinfo(like.dtype).max)
@@ -71,17 +78,19 @@ def _numbers(
             values.flat[: first.size] = first
             yield f"at {value}", values, None
         for _ in range(2):
-            yield f"from {low} to {high}", (values := reference.between(like, low, high)), None
+            values = reference.between(like, low, high)
+            yield f"from {low} to {high}", values, None
         if not are_offsets(like):
             yield "in another order", np.flip(values), None
     elif low < least:
         yield f"from {low} to {most}", reference.between(like, low, most), None
     if least > 0:
-        yield "ending in 0", _with_last(like, 0), Extreme((name,), None, 0, 1)
+        yield "ending in 0", _with_last(like, 0), Extreme((name,), axis=None, value=0, usual=1)
     if like.dtype.kind == "i" and least >= 0:
         # Division rounds these differently in some exporters. Odd values show it.
-        yield "ending in -1", _with_last(like, -1), Extreme((name,), None, -1, 0)
-        yield "negative", -like - 1, Extreme((name,), None, -1, 0)
+        below_zero = Extreme((name,), axis=None, value=-1, usual=0)
+        yield "ending in -1", _with_last(like, -1), below_zero
+        yield "negative", -like - 1, below_zero
 
 
 def _with_last(like: Array, value: int) -> Array:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from ovdeploy.exporting.job import FLOAT64_ADVICE, Attempt
+from ovdeploy.exporting.attempts import FLOAT64_ADVICE
 from ovdeploy.exporting.observing import ForwardObserver
 from ovdeploy.exporting.reference import Case
 from ovdeploy.exporting.size_log import Place
 from ovdeploy.signature import Tensors
 
+INTEGER_ADVICE = "Do that integer arithmetic outside the model, and export a wrapper that takes its result."
 _FIX_THE_AXIS = "or give that axis a fixed size in --input-shape."
 _FROZEN = {
     "branch": "Python branches on a size in {}, and tracing keeps only the example's branch. Write that line without "
@@ -36,14 +37,15 @@ def why_it_differs(
     observer: ForwardObserver,
     example: Tensors,
     failed: Sequence[Case],
-    attempts: Sequence[Attempt],
     warned_lines: Collection[tuple[str, int]],
 ) -> str:
-    """`warned_lines` are those of the tracer's warnings."""
-    if frozen := next((difference for case in failed for difference in case.differences), None):
+    """Return advice for the user on the likeliest reason why an export differed on the `failed` cases.
+
+    `warned_lines` holds the file and line of each of the tracer's warnings.
+    """
+    frozen = next((difference for case in failed for difference in case.differences), None)
+    if frozen:
         return f"{_FROZEN[frozen.kind].format(frozen.place)}, {_FIX_THE_AXIS}"
-    if any("OpenVINO computes" in str(attempt.problem) for attempt in attempts):
-        return "Do that integer arithmetic outside the model, and export a wrapper that takes its result."
     if observer.reads:
         read = next((read for read in observer.reads if (read.file, read.line) in warned_lines), observer.reads[0])
         return advice_on_a_read(read)
@@ -54,7 +56,9 @@ def why_it_differs(
             "An operator is converted wrongly for such values. Export ever smaller parts of the model to find it, "
             "and write that part in another way."
         )
-    if own := sorted(line for line in warned_lines if not Place("", *line).in_library):
-        where = f"{Path(own[0][0]).name}, line {own[0][1]}"
+    own_lines = [line for line in warned_lines if not Place("", *line).in_library]
+    if own_lines:
+        file, number = min(own_lines)
+        where = f"{Path(file).name}, line {number}"
         return f"A size may be frozen into the graph: the tracer warned of {where}. Rewrite that, {_FIX_THE_AXIS}"
     return f"A size may be frozen into the graph. Look for split, chunk or adaptive pooling on it, {_FIX_THE_AXIS}"

@@ -20,10 +20,10 @@ _UNNAMED_RUN = 5
 
 
 class _Scopes:
-    """The legacy exporter names a node by the modules being called: /layer1/layer1.0/conv1/Conv.
+    """Finds the torch module behind a node name of the legacy exporter, such as /layer1/layer1.0/conv1/Conv.
 
-    Each step is a module's last name with any indices behind it. Containers that are never called
-    leave no step, and a module's second call gets a suffix.
+    Each step is a module's last name with any indices behind it. Containers that are never called leave no step, and a
+    module's second call gets a suffix.
     """
 
     def __init__(self, module_names: Iterable[str]) -> None:
@@ -41,9 +41,10 @@ class _Scopes:
 
 
 def _guessed_module(node_name: str) -> str:
-    """Without the module tree: a step that repeats the one before it adds only an index."""
+    """Guess the torch module behind a node name of the legacy exporter, where the model's modules are not known."""
     path = ""
-    for step in node_name.split("/")[1:-1] if node_name.startswith("/") else ():
+    steps = node_name.split("/")[1:-1] if node_name.startswith("/") else []
+    for step in steps:
         head, dot, _ = step.partition(".")
         repeated = re.search(rf"(^|\.){re.escape(head)}(\.\d+)*$", path) if dot else None
         path = f"{path[: repeated.start()] if repeated else path}.{step}".lstrip(".")
@@ -51,19 +52,28 @@ def _guessed_module(node_name: str) -> str:
 
 
 def onnx_modules(model: onnx.ModelProto, module_names: Iterable[str] | None) -> dict[str, str]:
-    """The module behind each node name and each tensor name."""
+    """Return the torch module behind each node name and each tensor name of an ONNX model."""
     from_name = _guessed_module if module_names is None else _Scopes(module_names).module
     found: dict[str, str] = {}
     for node in model.graph.node:
         recorded = next((p.value for p in node.metadata_props if p.key == "pkg.torch.onnx.name_scopes"), None)
-        path = ["", "", *re.findall(r"'([^']*)'", recorded)][-2] if recorded else from_name(node.name)
-        if module := _without_wrapper(path):
+        if recorded:
+            # The last scope is the operator itself, and the one before it is its module.
+            scopes = re.findall(r"'([^']*)'", recorded)
+            path = scopes[-2] if len(scopes) > 1 else ""
+        else:
+            path = from_name(node.name)
+        module = _without_wrapper(path)
+        if module:
             found |= dict.fromkeys((node.name, *node.output), module)
     return found
 
 
 def graph_modules(model: ov.Model, from_onnx: dict[str, str] | None) -> dict[str, str]:
-    """`from_onnx` is None for a graph of unknown origin."""
+    """Return the torch module behind each node of an OpenVINO graph, by the node's name.
+
+    `from_onnx` is the same for the ONNX model that it was converted from, or None for a graph of unknown origin.
+    """
     found = {}
     for node in computing_nodes(model):
         name = node.get_friendly_name()
@@ -83,7 +93,10 @@ def graph_modules(model: ov.Model, from_onnx: dict[str, str] | None) -> dict[str
 def with_folded_layers(
     model: ov.Model, modules: dict[str, str], layer_before: Mapping[str, str], recurrent: Sequence[str]
 ) -> dict[str, str]:
-    """Conversion can leave a layer without a name, or with that of a BatchNorm folded into it; restore its own."""
+    """Return `modules` mended for layers that conversion left without a module, or with a folded BatchNorm's.
+
+    `layer_before` maps each BatchNorm to the layer before it. `recurrent` lists the recurrent modules in order.
+    """
     restored = dict(modules)
     for layer in weighted_layers(model):
         names = [node.get_friendly_name() for node in (layer, *folded_followers(layer))]
@@ -91,14 +104,18 @@ def with_folded_layers(
             restored |= dict.fromkeys(names if known in layer_before else names[:1], layer_before.get(known, known))
     # Nothing near a recurrent layer keeps its name, so those go by their order.
     nodes = [layer.get_friendly_name() for layer in weighted_layers(model) if layer.get_type_name() in RECURRENT]
-    return restored | (dict(zip(nodes, recurrent, strict=True)) if len(nodes) == len(recurrent) else {})
+    if len(nodes) == len(recurrent):
+        restored.update(zip(nodes, recurrent, strict=True))
+    return restored
 
 
 def _nearest_module(layer: ov.Node, modules: Mapping[str, str]) -> str | None:
-    """An operator that becomes several nodes leaves its name on the last of them."""
+    """Return the module of `layer`, or else of a node soon after it, where a split operator leaves its name."""
     nodes = [layer]
     for _ in range(_UNNAMED_RUN):
-        if known := next((modules[name] for node in nodes if (name := node.get_friendly_name()) in modules), None):
+        names = (node.get_friendly_name() for node in nodes)
+        known = next((modules[name] for name in names if name in modules), None)
+        if known:
             return known
         # A node that kept a name, but has no module, belongs to the model's own forward.
         nodes = [after for node in nodes if not _is_own_forward(node) for after in consumers(node)]

@@ -1,4 +1,4 @@
-"""Inputs in which a detector finds objects. An export that agrees only on empty lists has not been checked."""
+"""Makes check inputs in which a detector finds objects, since agreeing on empty lists proves nothing of an export."""
 
 from __future__ import annotations
 
@@ -9,17 +9,21 @@ from PIL import Image, ImageDraw
 
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.cases import Cases
-from ovdeploy.exporting.image_input import from_pixels, to_pixels
+from ovdeploy.exporting.pixels import from_pixels, to_pixels
 from ovdeploy.exporting.reference import Case, Reference
 from ovdeploy.modalities.base import Modality, image_steps_of
 from ovdeploy.signature import Array
 from ovdeploy.tasks.heads import has_decoded_boxes
 
-_PICTURES, _SHAPES = 8, 6
+_PICTURES = 8
+_SHAPES = 6
 
 
 def with_objects(cases: Cases, reference: Reference, modality: Modality | None) -> Cases:
-    """Add a drawing in which the model finds something, if it chooses its objects itself and has found none so far."""
+    """Return the cases plus a drawing in which the detector finds an object, if it found none in any of them.
+
+    Raise InputError if it finds none in the drawings either. Other models' cases are returned as they are.
+    """
     example = cases.usual[0]
     if not has_decoded_boxes(example.expected) or any(map(_has_objects, cases)):
         return cases

@@ -29,13 +29,17 @@ _PASSING_ON = ("torch._tensor", "torch.overrides", "torch.functional")
 # These give the values that they are given.
 _MOVES = frozenset({"to", "cpu", "long", "int", "sort", "view", "reshape", "flatten", "squeeze", "contiguous"})
 _COMPARISONS = re.compile(r"(__)?(eq|ne|lt|le|gt|ge)(__)?")
-# What a call costs beside its elements, and how much cheaper a weight is than an activation.
-_CALL_COST, _WEIGHTS_PER_ELEMENT = 2000, 4
+# What a call costs beside its elements.
+_CALL_COST = 2000
+# How many weights cost as much as one element of an activation.
+_WEIGHTS_PER_ELEMENT = 4
 # An element of an input or an output is also made up, kept and compared.
 _KEPT_COST = 32
 
 
 class ForwardObserver(TorchFunctionMode):
+    """Records what a torch model does in one forward pass, above all whatever a trace of it would freeze."""
+
     def __init__(self) -> None:
         super().__init__()
         # None where the model failed.
@@ -62,6 +66,7 @@ class ForwardObserver(TorchFunctionMode):
 
     @classmethod
     def watch(cls, flat: FlatModule, example: Tensors) -> ForwardObserver:
+        """Run the model once on `example`, and return what was observed. If the model fails, `outputs` stays None."""
         observer = cls()
         # What is seen here only improves messages and checks, so a model that objects is still exported.
         with contextlib.suppress(Exception), contextlib.ExitStack() as hooks:
@@ -84,14 +89,14 @@ class ForwardObserver(TorchFunctionMode):
 
     @property
     def reads(self) -> list[Place]:
-        """Where tracing would freeze a branch or a number that comes from an input's values."""
+        """Return the lines at which the model's Python read a value from its inputs, which tracing would freeze."""
         return [reading.place for reading in self.values.readings]
 
     def called(self, function: str) -> bool:
         return function in self._callers
 
     def caller_of(self, operator: str) -> str | None:
-        """The first module that called an operator such as `aten::fft_fft` or `aten.cummax.default`."""
+        """Return the first module that called an operator such as `aten::fft_fft` or `aten.cummax.default`, or None."""
         names = re.split(r"::|\.", operator)[1:] or [operator]
         called = {re.sub(r"^_*(linalg_|special_)?", "", key): module for key, module in self._callers.items()}
         stem = re.sub(r"^_*(linalg_|special_)?", "", names[0])
@@ -111,7 +116,8 @@ class ForwardObserver(TorchFunctionMode):
             if isinstance(module, torch.nn.RNNBase):
                 # The two directions of a packed sequence become a layer each.
                 apart = module.bidirectional and any(isinstance(arg, PackedSequence) for arg in args)
-                self.recurrent_layers += [name] * module.num_layers * (1 + apart)
+                layer_count = 2 * module.num_layers if apart else module.num_layers
+                self.recurrent_layers += [name] * layer_count
             if hasattr(module, "running_var") and args and id(args[0]) in self._makers:
                 self.normalised_layers[name] = self._makers[id(args[0])]
 
@@ -123,15 +129,17 @@ class ForwardObserver(TorchFunctionMode):
             self._makers = {id(output): name}
 
     def _leave_script(self, module: torch.nn.Module, args: Any, output: Any) -> None:
-        """The calls inside TorchScript are not seen."""
+        """Note that a TorchScript module's outputs come from its inputs, since the calls inside it are not seen."""
         self.values.follow("", list(_tensors(args)), list(_tensors(output)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
+        name = getattr(func, "__name__", "").partition(".")[0]
+        kwargs = kwargs or {}
         self._callers.setdefault(name, self._running[-1])
         result = func(*args, **kwargs)
         frame = _caller(*_PASSING_ON)
-        given, made = list(_tensors((args, kwargs))), list(_tensors(result))
+        given = list(_tensors((args, kwargs)))
+        made = list(_tensors(result))
         self.values.lines.add((frame.f_code.co_filename, frame.f_lineno))
         if self.values.follow(name, given, made):
             self._log_reading(name, given[0], result, frame)
@@ -150,7 +158,8 @@ class ForwardObserver(TorchFunctionMode):
         is_shape = name == "__get__" and getattr(func.__self__, "__name__", "") == "shape"
         known = len(self.sizes.reads)
         result = self._with_sizes_logged("size" if is_shape else name, args, kwargs, result, frame)
-        if given and (length := self.values.selection_length(given[0])) is not None:
+        length = self.values.selection_length(given[0]) if given else None
+        if length is not None:
             new = list(self.sizes.reads.items())[known:]
             self.values.note_sizes(key for key, size in new if size == length or name == "numel")
         return result
@@ -167,24 +176,30 @@ class ForwardObserver(TorchFunctionMode):
         if not given or name not in (*_MOVES, PACK, "embedding_bag"):
             return
         watched = given[-1] if name == PACK else given[0]
-        for origin in [origin for tensor, origin in self._copies if tensor is watched][:1]:
-            if name == PACK:
-                self.limits[origin] = Limit(origin, None, 1, None, "a packed sequence has at least one step")
-            elif name == "embedding_bag":
-                rows = len(given[1])
-                self.limits[origin] = Limit(origin, None, 0, rows - 1, f"its embedding table has {rows:,} rows")
-            else:
-                self._copies.append((made, origin))
+        origin = next((origin for tensor, origin in self._copies if tensor is watched), None)
+        if origin is None:
+            return
+        if name == PACK:
+            reason = "a packed sequence has at least one step"
+            self.limits[origin] = Limit(origin, axis=None, least=1, most=None, reason=reason)
+        elif name == "embedding_bag":
+            rows = len(given[1])
+            reason = f"its embedding table has {rows:,} rows"
+            self.limits[origin] = Limit(origin, axis=None, least=0, most=rows - 1, reason=reason)
+        else:
+            self._copies.append((made, origin))
 
     def _with_sizes_logged(self, name: str, args: Any, kwargs: Any, result: Any, frame: FrameType) -> Any:
-        if name not in ("size", "numel", "__len__", "__getitem__", "split") or not (place := self._place(frame)):
+        if name not in ("size", "numel", "__len__", "__getitem__", "split"):
+            return result
+        place = self._place(frame)
+        if place is None:
             return result
         if name in ("__getitem__", "split"):
             # A loop over pieces runs once while the axis is shorter than one piece.
             kind: Kind = "pieces" if name == "split" else "division"
-            for size, stop in (
-                _split(*args, **kwargs) if name == "split" else _slices_past_the_end(args[0].shape, args[1])
-            ):
+            cuts = _split(*args, **kwargs) if name == "split" else _slices_past_the_end(args[0].shape, args[1])
+            for size, stop in cuts:
                 self.sizes.apply(operator.gt, (self.sizes.read(size, place), stop), kind, place)
             return result
         if isinstance(result, torch.Size):
@@ -199,7 +214,8 @@ class ForwardObserver(TorchFunctionMode):
         self.sizes.weights += sum(t.numel() for t in given if isinstance(t, torch.nn.Parameter)) // _WEIGHTS_PER_ELEMENT
 
     def _count_loop(self, frame: FrameType) -> None:
-        if self._place(frame) and (line := _loop_around(frame.f_code, frame.f_lasti)):
+        line = _loop_around(frame.f_code, frame.f_lasti) if self._place(frame) else None
+        if line:
             self.sizes.loops[Place(self._running[-1], frame.f_code.co_filename, line)] += 1
 
     def _place_of_arithmetic(self) -> Place | None:
@@ -209,7 +225,7 @@ class ForwardObserver(TorchFunctionMode):
         return self._place(frame)
 
     def _place(self, frame: FrameType) -> Place | None:
-        """None in torch's own code, which the exporters know, and in ours."""
+        """Return the model's line that `frame` is running, or None if the frame is in torch's code or in ours."""
         if _module_of(frame).startswith(("torch.", "ovdeploy.exporting.")):
             return None
         return Place(self._running[-1], frame.f_code.co_filename, frame.f_lineno)
@@ -241,7 +257,7 @@ def _caller(*passed_through: str) -> FrameType:
 
 
 def _loop_around(code: CodeType, offset: int) -> int | None:
-    """The line of the innermost `for` around an instruction."""
+    """Return the line of the innermost `for` loop around a bytecode instruction, or None if it is in no loop."""
     return next((line for start, end, line in reversed(_loops(code)) if start < offset < end), None)
 
 
@@ -252,7 +268,7 @@ def _loops(code: CodeType) -> list[tuple[int, int, int | None]]:
 
 
 def _split(tensor: torch.Tensor, *rest: Any, dim: int = 0, **named: Any) -> Iterator[tuple[int, int]]:
-    """The axis's size and one piece's, where the number of pieces follows from them."""
+    """Yield the axis's size and one piece's size for a call of `Tensor.split`, if all its pieces have one size."""
     piece, dim = (*rest, *named.values(), dim)[:2]
     if type(piece) is int:
         yield tensor.shape[dim], piece
@@ -273,5 +289,6 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from _tensors(item)

@@ -1,4 +1,4 @@
-"""Keeps an ONNX model in a bundle, and runs one without OpenVINO, as a reference."""
+"""Saves an ONNX model into a bundle, converts it to IR, and runs it without OpenVINO as a reference."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def has_onnx_runtime() -> bool:
 
 
 def onnx_runner(path: Path) -> Callable[[Tensors], Tensors]:
-    """ONNX Runtime where it is installed, else the slower evaluator that comes with onnx."""
+    """Return a function that runs an ONNX file, under ONNX Runtime if installed and else under onnx's own evaluator."""
     if has_onnx_runtime():
         import onnxruntime
 
@@ -62,7 +62,8 @@ def onnx_runner(path: Path) -> Callable[[Tensors], Tensors]:
         from onnx.reference import ReferenceEvaluator
 
         session = ReferenceEvaluator(onnx.load(path))
-        inputs, outputs = session.input_names, session.output_names
+        inputs = session.input_names
+        outputs = session.output_names
 
     def run(feed: Tensors) -> Tensors:
         results = session.run(None, {name: array for name, array in feed.items() if name in inputs})

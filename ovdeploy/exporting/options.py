@@ -1,4 +1,4 @@
-"""The options of `export`, which every verb that exports first takes too."""
+"""Declares the options of `export`, which every verb that exports first takes too."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The way back from a bundle to the checkpoint that it was exported from."""
+"""Finds the checkpoint that a bundle was exported from, and tells whether it has changed since."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ class Origin:
 
 
 def origin_of(bundle: Bundle, purpose: str) -> Origin | None:
-    """Return the torch model's source, or None if the bundle has none. `purpose` needs it, and begins a sentence."""
+    """Return the checkpoint or hub name from which a bundle's torch model can be loaded again, or None.
+
+    `purpose` names what needs that model, and begins the error if the checkpoint is gone.
+    """
     recorded = bundle.manifest.source
     architecture = recorded.get("architecture")
     if not architecture:
@@ -46,13 +49,13 @@ def origin_of(bundle: Bundle, purpose: str) -> Origin | None:
 
 
 def is_from_disk(bundle: Bundle) -> bool:
-    """Tell whether the bundle's weights came from a file or a folder, and not from a hub or a module in memory."""
+    """Return whether the bundle's weights came from a file or a folder, and not from a hub or a module in memory."""
     has_hash = any(bundle.manifest.source.get(name) for name in ("sha256", "files_sha256"))
     return has_hash or LocalRecord.of(bundle).checkpoint is not None
 
 
 def changed_checkpoint(bundle: Bundle) -> Path | None:
-    """Return the bundle's checkpoint if it now holds another model, as after more training."""
+    """Return the bundle's checkpoint if it now holds other weights, as after more training; otherwise None."""
     places = _possible_checkpoints(bundle)
     if places and all(is_unchanged(place, bundle.manifest.source) is False for place in places):
         return places[0]
@@ -65,8 +68,9 @@ def changed_checkpoint(bundle: Bundle) -> Path | None:
 
 
 def require_current(bundle: Bundle) -> None:
-    """Refuse a bundle that the user did not name, if its checkpoint has newer weights."""
-    if changed := changed_checkpoint(bundle):
+    """Raise InputError if the bundle's checkpoint has changed since the bundle was made from it."""
+    changed = changed_checkpoint(bundle)
+    if changed:
         raise InputError(
             f"{changed} has changed since {bundle} was made from it, so the bundle has the old weights. Make it "
             f"again, or name a model: {changed} for the new weights, {bundle} for the old."
@@ -74,7 +78,7 @@ def require_current(bundle: Bundle) -> None:
 
 
 def _possible_checkpoints(bundle: Bundle) -> list[Path]:
-    """Return the recorded checkpoint. Without a record, return the files beside the bundle that it is named after."""
+    """Return where the bundle's checkpoint may be: its recorded path, or else the files of the same name beside it."""
     if not is_from_disk(bundle):
         return []
     if recorded := LocalRecord.of(bundle).checkpoint:

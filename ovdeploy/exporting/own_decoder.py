@@ -1,4 +1,4 @@
-"""A user's own box decoder: a torch function of the model's outputs, which is traced into the graph."""
+"""Traces a user's own box decoder, a torch function of the model's outputs, into the graph."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from ovdeploy.tasks.decoders import TRACED_OUTPUTS
 
 
 class OwnDecoder(torch.nn.Module):
+    """The user's box decoder as a torch module, which checks that it returns boxes and scores of the right shapes."""
+
     def __init__(self, function: Callable[..., Any] | str) -> None:
         super().__init__()
         self._is_checked = False
@@ -57,7 +59,10 @@ def _shapes(parts: Sequence[Any]) -> str:
 def append_decoder(
     decoder: OwnDecoder, model: ov.Model, reference: Callable[[Tensors], Tensors], outputs: Tensors
 ) -> Callable[[Tensors], Tensors]:
-    """Change `model`, and return `reference` with the same change. `outputs` are those of an example."""
+    """Add the user's box decoder to the end of `model`, in place, and return `reference` with the decoder added too.
+
+    `outputs` are the model's outputs for an example, on which the decoder is traced.
+    """
     if TRACED_OUTPUTS[0] in outputs:
         raise InputError(
             "The model has a decoder of your own in its graph already. Leave out --decoder, or export the original."

@@ -22,7 +22,10 @@ _SATURATED = 20
 
 
 class PaddedSequences(TorchFunctionMode):
-    """The packed data is traced too, for models that use it. Where none does, the exporter drops it."""
+    """A torch mode in which packing, unpacking and recurrent layers work on padded tensors, for tracing.
+
+    The packed data is traced too, for models that use it. Where none does, the exporter drops it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,7 +59,7 @@ class PaddedSequences(TorchFunctionMode):
         return data
 
     def _unpacked(self, data: Tensor, is_real: Tensor) -> Tensor:
-        """As [steps, batch, ...], with anything in the padding."""
+        """Return packed data as a padded tensor of [steps, batch, ...], with arbitrary values in the padding."""
         if id(data) in self._padded:
             return self._padded[id(data)][1]
         return data[(is_real.flatten().long().cumsum(0) - 1).reshape(is_real.shape)]
@@ -72,14 +75,18 @@ class PaddedSequences(TorchFunctionMode):
     def _recur(self, func: Any, data: Tensor, batch_sizes: Tensor, first: Any, weights: Any, *settings: Any) -> Any:
         has_biases, layers, _, _, is_bidirectional = settings
         _, lengths, is_real = self._lengths[id(batch_sizes)]
-        steps, directions, is_lstm = self._unpacked(data, is_real), 1 + is_bidirectional, func.__name__ == "lstm"
+        steps = self._unpacked(data, is_real)
+        directions = 2 if is_bidirectional else 1
+        is_lstm = func.__name__ == "lstm"
         times = torch.arange(steps.size(0))[:, None]
         # Each sequence reversed within its own length, so that its padding still comes last.
         backwards = torch.where(is_real, lengths - 1 - times, times)
         # Multiplying by this changes no real step. It keeps NNCF from moving a layer's quantizer back across a gather,
         # where OpenVINO's INT8 kernels do not find it.
         weight = is_real[..., None].to(steps.dtype)
-        each, hidden, cells = len(weights) // (layers * directions), [], []
+        each = len(weights) // (layers * directions)
+        hidden = []
+        cells = []
 
         def run(inputs: Tensor, row: int, own: Sequence[Tensor]) -> Any:
             state = [part[row : row + 1] for part in first] if is_lstm else first[row : row + 1]
@@ -89,7 +96,8 @@ class PaddedSequences(TorchFunctionMode):
             sides = []
             for is_backward in range(directions):
                 row = layer * directions + is_backward
-                inputs, own = _at(steps, backwards) if is_backward else steps, weights[row * each : (row + 1) * each]
+                inputs = _at(steps, backwards) if is_backward else steps
+                own = weights[row * each : (row + 1) * each]
                 outputs = run(inputs * weight, row, own)[0]
                 sides.append(_at(outputs, backwards) if is_backward else outputs)
                 hidden.append(_at(outputs, lengths[None] - 1) * weight[:1])
@@ -104,12 +112,12 @@ class PaddedSequences(TorchFunctionMode):
 
 
 def _at(steps: Tensor, times: Tensor) -> Tensor:
-    """From [steps, batch, features], each sequence's steps at its own column of `times`."""
+    """Pick steps from a [steps, batch, features] tensor: for each sequence, those in its own column of `times`."""
     return steps.gather(0, times[..., None].expand(-1, -1, steps.size(2)))
 
 
 def _holding_the_cell(weights: Sequence[Tensor], has_biases: bool) -> Tensor:
-    """An LSTM's input weights, with one more feature that shuts the input gate and opens the forget gate."""
+    """Return an LSTM's input weights with one more feature, which keeps the cell unchanged while that feature is 1."""
     most = weights[1].abs().sum(1) + ((weights[2] + weights[3]).abs() if has_biases else 0) + _SATURATED
     signs = torch.tensor([-1.0, 1.0, 0.0, 0.0]).repeat_interleave(int(weights[0].size(0)) // 4)
     return torch.cat([weights[0], (most * signs)[:, None]], 1)

@@ -18,20 +18,23 @@ _TEXTS = ("Yes.", "The night train to the coast left nine minutes late, and so w
 
 
 def with_padding(signature: Signature, run: Run, encoder: Encoder) -> Signature:
-    """`signature` with its `padding`, if that is harmless. Without it, only texts of one length share a batch."""
+    """Return the signature with its `padding` set, if a trial shows that padding leaves a text model's answers alone.
+
+    Without it, only texts of one length share a batch.
+    """
     text = encoder.manifest.preprocessing
     if not isinstance(text, Tokenizing) or not signature.batched or signature.inputs[0].shape != (None, None):
         return signature
     trial = dataclasses.replace(signature, padding=tuple(text.fill_for(spec.name) for spec in signature.inputs))
     try:
         # A pair beside a single text, since a model such as BART needs as many separators in each row.
-        calls = [
-            encoder(one).inputs for one in ((_TEXTS[0],) * 2 if encoder.manifest.takes_pairs else _TEXTS[0], _TEXTS)
-        ]
+        short = (_TEXTS[0], _TEXTS[0]) if encoder.manifest.takes_pairs else _TEXTS[0]
+        calls = [encoder(short).inputs, encoder(_TEXTS).inputs]
     except InputError:
         return signature
     with journal.quiet():
-        alone, together = attempt(run, calls[0]), attempt(run, padded(calls, trial))
+        alone = attempt(run, calls[0])
+        together = attempt(run, padded(calls, trial))
     if alone is None or together is None or alone.keys() != {spec.name for spec in signature.outputs}:
         return signature
     difference = compare_outputs(alone, unpadded(together, calls, trial)[0], "", TOLERANCES["fp32"])

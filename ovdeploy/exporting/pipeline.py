@@ -1,4 +1,4 @@
-"""A whole export: load, convert, check, and publish the bundle."""
+"""Runs a whole export: loads the model, converts it, checks it, and publishes the bundle."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ def export_bundle(
     onnx_only: bool = False,
     is_default_name: bool = False,
 ) -> Bundle:
-    """Export `model` to `destination`. Under a default name, that must not be another checkpoint's bundle."""
+    """Export `model` as a checked bundle at `destination`, and return that bundle.
+
+    With `is_default_name`, a bundle there that was made from another checkpoint is not replaced.
+    """
     started = time.perf_counter()
     if is_data_path(data) and not Path(data).exists():
         raise InputError(f"The data {data} does not exist.")
@@ -72,13 +75,15 @@ def export_bundle(
         )
         for name in manifest.modality.files:
             (conversion.folder / name).write_bytes(exported.files[name])
-        for name in (XML_FILE, BIN_FILE) if onnx_only else ():
-            (conversion.folder / name).unlink(missing_ok=True)
+        if onnx_only:
+            for name in (XML_FILE, BIN_FILE):
+                (conversion.folder / name).unlink(missing_ok=True)
         if data is not None:
             _check_guesses(write_manifest(conversion.folder, manifest), data, options, onnx_only=onnx_only)
         data_path = Path(data).resolve() if is_data_path(data) else None
         record = LocalRecord(data_path, checkpoint, made_from=checkpoint, hub_name=hub_name_behind(model))
-        if (thresholds := options.get("exit_thresholds")) is not None:
+        thresholds = options.get("exit_thresholds")
+        if thresholds is not None:
             with_exits = write_manifest(conversion.folder, manifest).with_exits(thresholds)
             manifest = dataclasses.replace(with_exits.manifest, steps=manifest.steps)
         if is_default_name:
@@ -88,7 +93,7 @@ def export_bundle(
 
 
 def _check_guesses(bundle: Bundle, data: Any, options: ExportOptions, *, onnx_only: bool) -> None:
-    """Put what the export guessed to the test of the data, before it is stored."""
+    """Test the preprocessing, target and classes that the export guessed against the user's data."""
     if bundle.manifest.guessed:
         check_against_labels(bundle, data, options)
     if not onnx_only:
@@ -98,7 +103,10 @@ def _check_guesses(bundle: Bundle, data: Any, options: ExportOptions, *, onnx_on
 
 
 def _convert(model: Any, job: Job) -> tuple[Exported, str | None, str | None]:
-    """Return the export, the architecture's name, and the mark of the original model if this is not it."""
+    """Convert a graph or a torch model. Return the export, the architecture's name, and the original's fingerprint.
+
+    The fingerprint is None unless a verb pruned or trained the model from another one.
+    """
     if is_graph(model):
         from ovdeploy.exporting.from_graph import export_graph
 
@@ -143,6 +151,6 @@ def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:
 
 
 def _loading(options: ExportOptions) -> dict[str, Any]:
-    """What the training verbs need in order to load the same model again."""
+    """Return the loading options to record in the manifest, with which the same torch model can be loaded again."""
     known = {"key": options.get("key"), "arguments": storable(options.get("arch_args") or {})}
     return {name: value for name, value in known.items() if value}

@@ -1,4 +1,4 @@
-"""`--softmax`: the first output as probabilities. A single score gets a sigmoid, as its softmax is always 1."""
+"""Turns a model's first output into probabilities, for `--softmax`. A single score gets a sigmoid instead."""
 
 from __future__ import annotations
 
@@ -25,10 +25,11 @@ def require_logits(outputs: Tensors) -> None:
 
 
 def append_to_graph(model: ov.Model, reference: Run, example: Tensors) -> Run:
-    """Change `model`, and return `reference` with the same change."""
+    """Add a softmax or a sigmoid to the graph's first output, in place, and return `reference` with it added too."""
     outputs = reference(example)
     require_logits(outputs)
-    name, axis = next(iter(outputs)), class_axis(first_output(outputs).ndim)
+    name = next(iter(outputs))
+    axis = class_axis(first_output(outputs).ndim)
     is_single = outputs[name].shape[axis] == 1
     port = model.get_results()[0].input(0)
     logits = port.get_source_output()

@@ -1,4 +1,4 @@
-"""Runs the torch model to learn its signature: its outputs, and whether it has a batch axis to free."""
+"""Runs a model to learn its signature: its outputs, and whether it has a batch axis that can be freed."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ Run = Callable[[Tensors], Tensors]
 
 
 def run_example(run: Run, example: Tensors) -> Tensors:
+    """Run the model on its example, and turn any failure into an InputError that names the inputs."""
     try:
         return run(example)
     except OvdeployError:
@@ -29,7 +30,7 @@ def run_example(run: Run, example: Tensors) -> Tensors:
 
 
 def attempt(run: Run, inputs: Tensors) -> Tensors | None:
-    """The outputs, or None where the model refuses these inputs."""
+    """Run the model on `inputs` and return its outputs, or None if it fails on them."""
     try:
         return run(inputs)
     except Exception:
@@ -51,7 +52,10 @@ def describe_input(name: str, array: Array, free: tuple[int, ...], batch_axis: i
 def probe_signature(
     run: Run, example: Tensors, outputs: Tensors, free: dict[str, tuple[int, ...]]
 ) -> tuple[Signature, bool]:
-    """The signature with only the axes in `free` free, and whether the model takes another batch size."""
+    """Try the model on a larger batch, and return its signature and whether it takes other batch sizes.
+
+    Only the axes in `free` are free in that signature.
+    """
     size = next((len(array) for array in example.values() if array.ndim), 0)
     batched = [name for name, array in example.items() if array.ndim and len(array) == size]
     # One more row, in front: a sequence axis would let it change the rows behind it.
@@ -68,8 +72,9 @@ def probe_signature(
             swapped = {name: np.concatenate([extra[name], example[name][1:]]) for name in batched}
             changed = attempt(run, example | swapped)
             has_batch = changed is not None and 0 in axes.values() and _same_rows(outputs, changed, axes, size - 1)
-    if has_decoded_boxes(outputs):
-        axes = dict.fromkeys(outputs) if outputs["scores"].ndim == 1 else axes
+    if has_decoded_boxes(outputs) and outputs["scores"].ndim == 1:
+        # A list of objects has no batch axis, whatever its length.
+        axes = dict.fromkeys(outputs)
     inputs = tuple(
         describe_input(name, array, free.get(name, ()), 0 if has_batch and name in batched else None)
         for name, array in example.items()
@@ -107,7 +112,7 @@ def _grown_axes(before: Tensors, after: Tensors | None, size: int) -> dict[str, 
 
 
 def _same_rows(first: Tensors, second: Tensors, axes: dict[str, int | None], count: int) -> bool:
-    """Whether the last `count` samples got the same outputs, whatever came before them in the batch."""
+    """Return whether the last `count` samples of two batches got the same outputs."""
     ends = [
         {name: side[name].take(np.arange(-count, 0), axis) for name, axis in axes.items() if axis is not None}
         for side in (first, second)

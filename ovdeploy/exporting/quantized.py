@@ -28,11 +28,13 @@ class Grid(NamedTuple):
 
 
 class QdqPair(torch.nn.Module):
+    """A module that rounds a tensor to a quantizer's grid, and is exported as QuantizeLinear and DequantizeLinear."""
+
     scale: torch.Tensor
     zero_point: torch.Tensor
 
     def __init__(self, grid: Grid, rank: int) -> None:
-        """`rank` is that of the tensors that it rounds."""
+        """Set the pair up to round tensors that have `rank` axes to `grid`."""
         super().__init__()
         self.low, self.high, scale, zero_point, self.axis = grid
         if self.high - self.low > 255:
@@ -55,7 +57,8 @@ class QdqPair(torch.nn.Module):
             # Q/DQ always spans eight bits, so a narrower range is cut first: for a weight, once and for all.
             cut = torch.minimum(torch.maximum(x, self.get_buffer("lowest")), self.get_buffer("highest"))
             if isinstance(x, torch.nn.Parameter):
-                x.data, self.must_cut = cut, False
+                x.data = cut
+                self.must_cut = False
             x = cut
         if torch.compiler.is_exporting():
             attributes: dict[str, Any] = {} if self.axis is None else {"axis": self.axis}
@@ -70,7 +73,7 @@ class QdqPair(torch.nn.Module):
 
 
 def with_qdq_pairs(flat: FlatModule, example: Tensors) -> FlatModule:
-    """A copy; or `flat` itself, if it has no quantizers."""
+    """Return a copy of the model with a Q/DQ pair in place of each quantizer, or the model itself if it has none."""
     is_ao = uses_torch_ao(flat.inner)
     if not is_ao and not quantizers(flat.inner):
         return flat

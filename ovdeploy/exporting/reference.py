@@ -1,4 +1,4 @@
-"""The original model, which gives each input of a check its expected outputs."""
+"""Runs the original model on each input of an export's check, to find the outputs that are expected."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovdeploy.evaluation.parity import NEAR_ZERO
-from ovdeploy.exporting.image_input import from_pixels, to_pixels
+from ovdeploy.exporting.pixels import from_pixels, to_pixels
 from ovdeploy.exporting.probing import Run, attempt
 from ovdeploy.exporting.size_log import Difference, SizeLog
 from ovdeploy.modalities.image import ImagePreprocessing
@@ -18,8 +18,12 @@ from ovdeploy.signature import Array, Tensors
 
 # A run that also logs what Python does with sizes. It gives None where the model fails.
 Watch = Callable[[Tensors], tuple[Tensors, SizeLog] | None]
-# Rounding is measured by moving each input value by this share, a few times. An export may be off by a multiple of it.
-_NUDGE, _NUDGES, _MARGIN = 2.0**-22, 3, 4
+# Rounding is measured by moving each input value by this share.
+_NUDGE = 2.0**-22
+# How many times the inputs are moved.
+_NUDGES = 3
+# An export may be off by this multiple of the rounding that was measured.
+_MARGIN = 4
 # Of the largest input value: about a tenth of an INT8 step.
 _PART_OF_A_STEP = 1e-3
 
@@ -40,6 +44,8 @@ class Extreme:
 
 @dataclass(frozen=True)
 class Case:
+    """One input on which an export is checked, with the outputs that the original model gives for it."""
+
     name: str
     inputs: Tensors
     expected: Tensors
@@ -58,36 +64,42 @@ class Case:
 
 
 class Reference:
+    """Makes check cases by running the original model, and measures how much its own rounding moves its outputs."""
+
     def __init__(self, run: Run, embedded: ImagePreprocessing | None) -> None:
-        self.run, self.embedded = run, embedded
+        self.run = run
+        self.embedded = embedded
         self.rng = np.random.default_rng(1)
         # Each output's largest value in each case.
         self._largest: dict[str, list[float]] = defaultdict(list)
 
     def case(self, name: str, inputs: Tensors, watch: Watch | None = None) -> Case | None:
-        """None where the model refuses the inputs."""
+        """Run the original on `inputs` and return them as a check case, or None if it fails on them."""
         if self.embedded:
             inputs = {key: from_pixels(to_pixels(array, self.embedded), self.embedded) for key, array in inputs.items()}
-        expected, log = (watch and watch(inputs)) or (attempt(self.run, inputs), None)
+        watched = watch(inputs) if watch else None
+        expected, log = watched or (attempt(self.run, inputs), None)
         return None if expected is None else self.known(name, inputs, expected, log)
 
     def known(self, name: str, inputs: Tensors, expected: Tensors, log: SizeLog | None = None) -> Case:
         for key, array in expected.items():
             self._largest[key].append(float(_sizes(array).max(initial=0)))
         noise = functools.cache(lambda tolerance: self._noise(inputs, expected, tolerance))
-        return Case(
-            name, inputs, expected, log, noise=noise, scatter=functools.cache(lambda: self._scatter(inputs, expected))
-        )
+        scatter = functools.cache(lambda: self._scatter(inputs, expected))
+        return Case(name, inputs, expected, log, noise=noise, scatter=scatter)
 
     def varied(self, name: str, like: Tensors, watch: Watch | None = None) -> Case | None:
-        """New values in the shapes of `like`. Integers may have rules of their own, so fall back to those given."""
+        """Return a check case of random values in the shapes of `like`, or None if the model fails on them.
+
+        Integers may have rules of their own, so if new ones fail, those of `like` are kept.
+        """
         floats = like | {key: self._floats(array) for key, array in like.items() if array.dtype.kind == "f"}
         integers = {key: self._integers(array) for key, array in like.items() if array.dtype.kind != "f"}
         case = self.case(name, floats | integers, watch)
         return self.case(name, floats, watch) if integers and not (case and case.is_informative) else case
 
     def widened(self, name: str, like: Tensors) -> Case | None:
-        """`varied`, with ids from a range several times as wide if the model takes those."""
+        """Return a check case of random values, with ids from a range four times as wide if the model takes those."""
         ids = {key: a for key, a in like.items() if a.dtype.kind == "i" and a.ndim > 1 and a.size and not is_mask(a)}
         wider = {
             key: self.between(a, int(a.min()), min(4 * abs(int(a.max())), np.iinfo(a.dtype).max))
@@ -96,14 +108,14 @@ class Reference:
         return self.varied(name, like | wider) or self.varied(name, like)
 
     def between(self, like: Array, low: int, high: int) -> Array:
-        """Random integers. Sorted ones stay so, and offsets keep their leading zero."""
+        """Return random integers from `low` to `high`, shaped as `like`. They are sorted, or offsets, if it is."""
         values = self.rng.integers(low, high, like.shape, endpoint=True).astype(like.dtype)
         if are_offsets(like):
             return np.concatenate([like[:1], np.sort(values[1:])])
         return np.sort(values)[::-1].copy() if like.ndim == 1 and (like[:-1] >= like[1:]).all() else values
 
     def rounding(self, inputs: Tensors, expected: Tensors) -> Tensors:
-        """How far each output value moves when the inputs move by a rounding error. Empty for a random model."""
+        """Return how far each output value moves when the inputs move by a rounding error; {} for a random model."""
         rng = np.random.default_rng(0)
 
         def moved(share: float) -> Tensors:
@@ -125,7 +137,8 @@ class Reference:
         for key, change in self.rounding(inputs, expected).items():
             if expected[key].dtype.kind != "f":
                 # A near tie, as in an argmax.
-                noise[key] = change * (np.count_nonzero(change) <= change.size / 100)
+                is_rare = np.count_nonzero(change) <= change.size / 100
+                noise[key] = change if is_rare else np.zeros_like(change)
             elif change.size:
                 sizes = _sizes(expected[key])
                 # An output with few values may be near zero by chance in one case.
@@ -135,7 +148,8 @@ class Reference:
         return noise
 
     def _scatter(self, inputs: Tensors, expected: Tensors) -> dict[str, float]:
-        rng, floats = np.random.default_rng(0), {key: a for key, a in inputs.items() if a.dtype.kind == "f" and a.size}
+        rng = np.random.default_rng(0)
+        floats = {key: a for key, a in inputs.items() if a.dtype.kind == "f" and a.size}
         steps = {key: _PART_OF_A_STEP * np.abs(a).max() * rng.uniform(-1, 1, a.shape) for key, a in floats.items()}
         moved = attempt(self.run, inputs | {key: np.asarray(a + steps[key], a.dtype) for key, a in floats.items()})
         return {
@@ -145,7 +159,7 @@ class Reference:
         }
 
     def _floats(self, like: Array) -> Array:
-        """Values like the example's own, since a model may only make sense in their range."""
+        """Return random floats with the shape and distribution of `like`, since a model may only work in that range."""
         if like.size < 2 or not like.std() > 0:
             return self.rng.standard_normal(like.shape).astype(like.dtype)
         pool = np.sort(like.ravel()[:: like.size // 4096 | 1])
@@ -169,7 +183,10 @@ def _sizes(array: Array) -> Array:
 
 
 def _largest_nearby(change: Array, sizes: Array) -> Array:
-    """For each value, the largest change among those that are at most 30 times its size. One alone is too erratic."""
+    """Return, for each output value, the largest change among the values that are at most 30 times its size.
+
+    One value's own change is too erratic to go by.
+    """
     order = np.argsort(sizes, axis=None)
     ends = sizes.ravel()[order].searchsorted(30 * sizes, "right")
     return np.asarray(np.maximum.accumulate(change.ravel()[order])[ends - 1])

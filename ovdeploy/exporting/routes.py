@@ -1,4 +1,4 @@
-"""The ways from a torch module to ONNX or OpenVINO."""
+"""Defines the routes by which a torch module is converted to ONNX or straight to OpenVINO."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ OPSET = 18
 
 
 class StageFailure(Exception):
+    """A failure in one named stage of a conversion, after which another route may be tried."""
+
     def __init__(self, stage: str, cause: BaseException) -> None:
         super().__init__(stage)
-        self.stage, self.cause = stage, cause
+        self.stage = stage
+        self.cause = cause
 
 
 @contextlib.contextmanager
 def stage(name: str) -> Iterator[None]:
+    """Turn a failure inside the block into a `StageFailure` of this name, unless disk or memory ran out."""
     try:
         yield
     except Exception as error:
@@ -70,18 +74,20 @@ def _legacy(flat: FlatModule, signature: Signature, example: Tensors, path: Path
 
 
 def _script(flat: FlatModule, signature: Signature, example: Tensors, path: Path) -> None:
-    """Compiling the source keeps the branches that tracing would freeze."""
+    """Export to ONNX through TorchScript, which compiles the source and so keeps branches that tracing would freeze."""
     _legacy(flat.with_inner(torch.jit.script(flat.inner)), signature, example, path)
 
 
 def _dynamo(flat: FlatModule, signature: Signature, example: Tensors, path: Path) -> None:
-    axes, roomy = [], dict(example)
+    axes = []
+    roomy = dict(example)
     for spec in signature.inputs:
         free = [axis for axis, size in enumerate(spec.shape) if size is None]
         axes.append(dict.fromkeys(free, torch.export.Dim.DYNAMIC))
         # torch.export treats a size of one as fixed.
-        for axis in (axis for axis in free if roomy[spec.name].shape[axis] == 1):
-            roomy[spec.name] = roomy[spec.name].repeat(2, axis)
+        for axis in free:
+            if roomy[spec.name].shape[axis] == 1:
+                roomy[spec.name] = roomy[spec.name].repeat(2, axis)
     shapes = (tuple(axes),) if any(axes) else None
     program = torch.onnx.export(
         flat, as_torch(roomy), dynamo=True, dynamic_shapes=shapes, verbose=False, **_names(signature)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -34,11 +35,11 @@ class WantedShape:
 
 
 def parse_shapes(given: Any) -> list[WantedShape]:
-    """From one shape or several: texts, sequences of sizes, or a mapping of names to either."""
+    """Parse `--input-shape`: one shape or several, as texts, sequences of sizes, or a mapping of names to either."""
     if given is None:
         return []
     if isinstance(given, Mapping):
-        return [WantedShape(name, (one := parse_shape(shape)).shape, one.dtype) for name, shape in given.items()]
+        return [dataclasses.replace(parse_shape(shape), name=name) for name, shape in given.items()]
     if isinstance(given, str) or not isinstance(given, Sequence):
         return [parse_shape(given)]
     if given and all(size is None or size == "?" or isinstance(size, Integral) for size in given):
@@ -64,7 +65,7 @@ def parse_shape(given: Any) -> WantedShape:
 
 
 def pair_with_inputs(shapes: Sequence[WantedShape], names: Sequence[str]) -> dict[str, WantedShape]:
-    """Shapes by input name. A full list may also be given by position, under names of the user's own."""
+    """Return the wanted shapes by the names of the model's inputs, matching them by name or else by position."""
     if all(wanted.name in names for wanted in shapes):
         return {str(wanted.name): wanted for wanted in shapes}
     if len(shapes) == len(names):

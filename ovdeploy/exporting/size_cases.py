@@ -1,4 +1,4 @@
-"""The sizes at which an export is checked: usual, odd, tiny and large ones, and those that take another branch."""
+"""Chooses the sizes at which an export is checked: usual, odd, tiny and large ones, and any that take a branch."""
 
 from __future__ import annotations
 
@@ -18,15 +18,20 @@ from ovdeploy.signature import Array, Limit, Signature, Tensors, format_shape
 # A size for each free axis.
 Point = tuple[int, ...]
 
-# In the elements that SizeLog counts: all further sizes of one axis, and one size that takes another branch.
-_SWEEP_COST, _BRANCH_COST = 1 << 25, 1 << 29
-_MOST_BRANCH_RUNS, _REPEATS = 32, 6
+# What all further sizes of one axis may cost together, in the elements that SizeLog counts.
+_SWEEP_COST = 1 << 25
+# What one size that takes another branch may cost.
+_BRANCH_COST = 1 << 29
+# The most runs that are spent on reaching other branches.
+_MOST_BRANCH_RUNS = 32
+# How many more random inputs are tried where the model took another branch.
+_REPEATS = 6
 _CANDIDATES = np.unique(np.r_[np.arange(1, 1 << 14), np.geomspace(1 << 14, 1 << 24, 1000).astype(int)])
 
 
 @dataclass(frozen=True)
 class Axis:
-    """A free axis. Those at one position with one size, as of ids and their mask, count as one."""
+    """A free axis of the inputs. Axes with the same position and size, as of ids and their mask, count as one."""
 
     index: int
     size: int
@@ -35,15 +40,22 @@ class Axis:
 
 
 class SizeCases:
+    """Makes check cases by running the original model at other sizes of its free axes."""
+
     def __init__(self, reference: Reference, signature: Signature, example: Case, watch: Watch | None = None) -> None:
-        self._reference, self._example = reference, example
+        self._reference = reference
+        self._example = example
         self._watch = watch if example.log and (example.log.reads or example.log.loops) else None
         groups: dict[tuple[int, int], list[str]] = defaultdict(list)
         for spec in signature.inputs:
-            for axis in (axis for axis, size in enumerate(spec.shape) if size is None):
-                groups[axis, example.inputs[spec.name].shape[axis]].append(spec.name)
+            for axis, size in enumerate(spec.shape):
+                if size is None:
+                    groups[axis, example.inputs[spec.name].shape[axis]].append(spec.name)
         batch = {(spec.batch_axis, spec.name) for spec in signature.inputs}
-        self._axes = [Axis(*key, tuple(names), (key[0], names[0]) in batch) for key, names in groups.items()]
+        self._axes = [
+            Axis(index, size, tuple(names), is_batch=(index, names[0]) in batch)
+            for (index, size), names in groups.items()
+        ]
         self._origin: Point = tuple(axis.size for axis in self._axes)
         self._tried: dict[Point, Case | None] = {self._origin: example}
         self._usual: list[Point] = []
@@ -51,12 +63,17 @@ class SizeCases:
         self.unchecked: list[Limit] = []
 
     def usual(self) -> list[Case]:
-        """On each axis by itself, a size near the example's and one far from it."""
+        """Return cases that change one axis at a time, to a size near the example's and to one far from it."""
         stuck = [n for n, axis in enumerate(self._axes) if not self._first(n, _near(axis))]
         for number, axis in enumerate(self._axes):
             is_image = self._example.inputs[axis.inputs[0]].ndim > 3
-            half = axis.size // 2
-            self._first(number, [1] if axis.index == 0 else [_prime_from(half), half] if is_image else [384, 96])
+            if axis.index == 0:
+                far_sizes = [1]
+            elif is_image:
+                far_sizes = [_prime_from(axis.size // 2), axis.size // 2]
+            else:
+                far_sizes = [384, 96]
+            self._first(number, far_sizes)
         if stuck and not any(map(self._at, zip(*map(_near, self._axes), strict=True))):
             axis = self._axes[stuck[0]]
             raise InputError(
@@ -67,7 +84,7 @@ class SizeCases:
         return [case for point in self._usual[1:] if (case := self._tried[point])]
 
     def further(self) -> list[Case]:
-        """The rest, after `usual`."""
+        """Return cases at odd, tiny and large sizes, and at sizes that take another branch. Call `usual` first."""
         for number, axis in enumerate(self._axes):
             if not axis.is_batch:
                 if not any(point[number] == _prime_from(point[number]) for point in self._usual):
@@ -81,7 +98,7 @@ class SizeCases:
         return [*cases, *self._independent_axis_cases(), *self._repeated_cases()]
 
     def other_example(self) -> Case | None:
-        """An input that takes the other way at the branches on each axis. That way may be the general one."""
+        """Return a case whose sizes take other branches than the example's, to trace in its place; None if none do."""
         point = self._origin
         for number, axis in enumerate(self._axes):
             cases = {p[number]: case for p, case in self._tried.items() if p == _moved(self._origin, number, p[number])}
@@ -91,12 +108,14 @@ class SizeCases:
                 if case and size > 1
             }
             best = max(counts, key=lambda size: (counts[size], size > axis.size, -abs(size - axis.size)), default=0)
-            point = _moved(point, number, best) if counts.get(best) else point
+            if counts.get(best):
+                point = _moved(point, number, best)
         return None if point == self._origin else self._at(point)
 
     def _sweep(self, number: int) -> None:
-        """More sizes where the model is quick. Its Python can freeze a size in ways that the log does not show."""
-        axis, line = self._axes[number], self._line(self._origin, number)
+        """Run the model at more sizes of one axis, as far as that is cheap, in case it freezes a size unnoticed."""
+        axis = self._axes[number]
+        line = self._line(self._origin, number)
         sizes = [1, 2, 3] if self._example.log else []
         if any(log.reads != line[axis.size].reads for log in line.values() if axis.size in line):
             large = [67, 263] if axis.is_batch else [1031, 4099]
@@ -106,18 +125,26 @@ class SizeCases:
                 sizes += range(axis.size + 2, axis.size + 16)
         left: float = _SWEEP_COST
         for point in (_moved(self._origin, number, size) for size in sizes if size):
-            if point not in self._tried and (cost := self._cost(point)) <= left:
+            if point in self._tried:
+                continue
+            cost = self._cost(point)
+            if cost <= left:
                 left -= cost
                 self._at(point)
 
     def _take_other_branches(self) -> None:
-        """For each use of a size that has had one outcome only, try the nearest size that should give another.
+        """Run the model at the nearest size that should flip each comparison or rounding that has had only one outcome.
 
         Each axis does so by itself, because the batch axis may end up fixed.
         """
-        most, seen = len(self._tried) + _MOST_BRANCH_RUNS, set[Key]()
+        most = len(self._tried) + _MOST_BRANCH_RUNS
+        seen = set[Key]()
         # A branch that is taken for the first time may hold more.
-        while new := {k: (p, use) for p, log in reversed(self._logs()) for k, use in log.uses.items() if k not in seen}:
+        while True:
+            logs = reversed(self._logs())
+            new = {key: (point, use) for point, log in logs for key, use in log.uses.items() if key not in seen}
+            if not new:
+                return
             seen |= new.keys()
             for key, (point, use) in sorted(new.items(), key=lambda item: item[1][1].kind != "branch"):
                 for number in range(len(self._axes)):
@@ -125,7 +152,8 @@ class SizeCases:
                         self._change_outcome(key, use, point, number)
 
     def _change_outcome(self, key: Key, use: Use, start: Point, number: int) -> None:
-        axis, size = self._axes[number], start[number]
+        axis = self._axes[number]
+        size = start[number]
         # The estimate may be off, or the model may run only at multiples of its stride.
         for multiple in (1, 1, 1, 8, 32, axis.size):
             if any(log.uses.get(key, use).outcome != use.outcome for log in self._line(start, number).values()):
@@ -146,16 +174,17 @@ class SizeCases:
             self._at(point)
 
     def _independent_axis_cases(self) -> Iterator[Case]:
-        """Inputs that share a size in the example need not, where the model's own code compares sizes."""
+        """Yield cases in which inputs that share a size in the example differ in it, if the model then branches."""
         if self._example.log and self._example.log.has_own_branches:
             for axis in (axis for axis in self._axes if len(axis.inputs) > 1 and not axis.is_batch):
                 for name in axis.inputs:
                     alone = dataclasses.replace(axis, inputs=(name,))
-                    if (case := self._make({alone: _near(axis)[0]})) and case.differences:
+                    case = self._make({alone: _near(axis)[0]})
+                    if case and case.differences:
                         yield case
 
     def _repeated_cases(self) -> Iterator[Case]:
-        """More values where the user's code went another way, since the two ways may agree on a few by chance."""
+        """Yield more random cases at sizes where the user's code took another branch, as a few may agree by chance."""
         differing = [(p, case) for p, case in self._tried.items() if case and case.differences]
         affordable = sorted(
             (pair for pair in differing if self._cost(pair[0]) <= _SWEEP_COST / _REPEATS), key=lambda pair: pair[0]
@@ -168,9 +197,13 @@ class SizeCases:
                     yield dataclasses.replace(other, differences=case.differences)
 
     def _with_extreme(self, point: Point, case: Case) -> Case:
-        """A branch in the user's own code can be mended, so it is no reason to limit an axis."""
+        """Mark the case as extreme if its size is far from the usual ones, so that a mismatch only limits the axis.
+
+        A case that takes another branch in the user's own code is not marked, since that code can be mended.
+        """
         moved = [number for number, size in enumerate(point) if size != self._origin[number]]
-        number, axis = moved[0], self._axes[moved[0]]
+        number = moved[0]
+        axis = self._axes[moved[0]]
         if len(moved) > 1 or axis.is_batch or not all(place.in_library for _, place in case.differences):
             return case
         usual = [axis.size // 2, axis.size * 2, *(point[number] for point in self._usual)]
@@ -181,13 +214,14 @@ class SizeCases:
         def remake(size: int) -> Case | None:
             return self._at(_moved(point, number, size))
 
-        return dataclasses.replace(case, extreme=Extreme(axis.inputs, axis.index, point[number], nearest, remake))
+        extreme = Extreme(inputs=axis.inputs, axis=axis.index, value=point[number], usual=nearest, remake=remake)
+        return dataclasses.replace(case, extreme=extreme)
 
     def _logs(self) -> list[tuple[Point, SizeLog]]:
         return [(point, case.log) for point, case in self._tried.items() if case and case.log]
 
     def _line(self, through: Point, number: int) -> dict[int, SizeLog]:
-        """The logs of the runs that differ from `through` on one axis alone, by their size there."""
+        """Return the size logs of the runs that differ from `through` only on axis `number`, by their size on it."""
         return {p[number]: log for p, log in self._logs() if p == _moved(through, number, p[number])}
 
     def _cost(self, point: Point) -> float:
@@ -196,7 +230,8 @@ class SizeCases:
         cost = float(log.activations)
         for number, axis in enumerate(self._axes):
             line = self._line(self._origin, number)
-            largest, ratio = max(line), point[number] / axis.size
+            largest = max(line)
+            ratio = point[number] / axis.size
             if ratio <= 1 or largest == axis.size:
                 cost *= ratio
                 continue
@@ -207,7 +242,7 @@ class SizeCases:
         return cost + log.weights
 
     def _first(self, number: int, sizes: Iterable[int], start: Point | None = None) -> bool:
-        """Try sizes on one axis until the model runs."""
+        """Try `sizes` on axis `number` until the model runs at one, and return whether it did."""
         return any(self._at(_moved(start or self._origin, number, size)) for size in sizes if size)
 
     def _at(self, point: Point) -> Case | None:
@@ -218,14 +253,20 @@ class SizeCases:
     def _make(self, sizes: Mapping[Axis, int]) -> Case | None:
         for inputs in _resized(self._example.inputs, sizes):
             shapes = ", ".join(format_shape(array.shape) for array in inputs.values())
-            if case := self._reference.varied(f"an input of shape {shapes}", inputs, self._watch):
+            case = self._reference.varied(f"an input of shape {shapes}", inputs, self._watch)
+            if case:
                 differences = case.log.differences(self._example.log) if case.log and self._example.log else ()
                 return dataclasses.replace(case, differences=tuple(differences))
         return None
 
 
 def _near(axis: Axis) -> list[int]:
-    step = 1 if axis.index == 0 else 3 if axis.size < 32 else 32
+    if axis.index == 0:
+        step = 1
+    elif axis.size < 32:
+        step = 3
+    else:
+        step = 32
     return [axis.size + step, axis.size * 2, axis.size // 2 or 2, axis.size - 1 or 2]
 
 
@@ -241,13 +282,20 @@ def _moved(point: Point, number: int, size: int) -> Point:
 
 
 def _resized(example: Tensors, sizes: Mapping[Axis, int]) -> Iterator[Tensors]:
-    """The example at other sizes: with its lengths and offsets in proportion, then as they are if they still fit."""
-    inputs, scaled, has_shrunk = dict(example), dict[str, float](), False
-    for axis, size in ((axis, size) for axis, size in sizes.items() if size != axis.size):
+    """Yield the example's inputs at other sizes: first with lengths and offsets scaled along, then without that."""
+    inputs = dict(example)
+    # The factor for each input that holds lengths or offsets.
+    scaled: dict[str, float] = {}
+    has_shrunk = False
+    for axis, size in sizes.items():
+        if size == axis.size:
+            continue
         # Rows stay in their order, as they may be sorted by length.
         rows = np.arange(size) * axis.size // size if axis.index == 0 else np.arange(size) % axis.size
         inputs |= {name: inputs[name].take(rows, axis.index) for name in axis.inputs}
-        for name, array in example.items() if not axis.is_batch else ():
+        if axis.is_batch:
+            continue
+        for name, array in example.items():
             if name not in axis.inputs and array.dtype.kind in "iu" and array.ndim < 2 and (array <= axis.size).all():
                 scaled[name] = min(scaled.get(name, math.inf), size / axis.size)
                 has_shrunk |= size < array.max(initial=0)
@@ -258,7 +306,10 @@ def _resized(example: Tensors, sizes: Mapping[Axis, int]) -> Iterator[Tensors]:
 
 
 def _sizes_that_change(use: Use, line: Mapping[int, SizeLog], start: int) -> Array:
-    """The sizes that should give `use` another outcome, nearest first. What it reads is interpolated between runs."""
+    """Return the sizes of an axis that should change the outcome of `use`, those nearest to `start` first.
+
+    The sizes that it reads inside the model are interpolated between the runs in `line`.
+    """
     known = {key: {n: line[n].reads[key] for n in sorted(line) if key in line[n].reads} for key in use.formula.reads}
     if all(len(set(values.values())) == 1 for values in known.values()):
         return _CANDIDATES[:0]
@@ -272,7 +323,8 @@ def _sizes_that_change(use: Use, line: Mapping[int, SizeLog], start: int) -> Arr
 
 
 def _interpolated(values: Mapping[int, int]) -> Array:
-    sizes, reads = list(values), list(values.values())
+    sizes = list(values)
+    reads = list(values.values())
     slope = (reads[-1] - reads[0]) / max(sizes[-1] - sizes[0], 1)
     outside = _CANDIDATES - _CANDIDATES.clip(sizes[0], sizes[-1])
     estimates: Array = np.rint(np.interp(_CANDIDATES, sizes, reads) + slope * outside).astype(np.int64)

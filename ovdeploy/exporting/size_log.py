@@ -1,4 +1,4 @@
-"""What a model's Python code does with sizes in one forward pass.
+"""Logs what a model's Python code does with tensors' sizes in one forward pass.
 
 Tracing keeps only the outcome of such code. So sizes are handed out as numbers that remember how they were computed,
 and each comparison or rounding is logged with its formula. The formulas tell at which sizes an outcome changes.
@@ -16,8 +16,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-# A loop would otherwise log without end, and build formulas too deep to evaluate.
-_MOST_REPEATS, _MOST_DEPTH = 16, 24
+# A loop would otherwise log one line without end.
+_MOST_REPEATS = 16
+# A loop would otherwise build formulas too deep to evaluate.
+_MOST_DEPTH = 24
 _FROZEN = ("branch", "number", "pieces")
 
 
@@ -66,7 +68,10 @@ class Use:
 
 
 class SizeLog:
-    """`locate` gives the line that is running, or None where that is not the model's own."""
+    """A log of the sizes that a model's Python read in one forward pass, and of how it compared or rounded them.
+
+    `locate` returns the line that is running, or None where that is not the model's own.
+    """
 
     def __init__(self, locate: Callable[[], Place | None] = lambda: None) -> None:
         self._locate: Callable[[], Place | None] | None = locate
@@ -76,13 +81,15 @@ class SizeLog:
         # The calls to torch that each loop made.
         self.loops: Counter[Place] = Counter()
         # Rough costs of the pass, in elements: one that grows with the input, and one that does not.
-        self.activations = self.weights = 0
+        self.activations = 0
+        self.weights = 0
 
     def close(self) -> None:
-        """A model may keep a size for later. From now on it is a plain number."""
+        """Stop logging, so that a size which the model kept for later behaves as a plain number."""
         self._locate = None
 
     def read(self, size: int, place: Place | None) -> int:
+        """Log that the model read `size` at `place`, and return it as a number that tracks what is computed from it."""
         key = self._key(place, "read")
         if key is None:
             return size
@@ -91,7 +98,7 @@ class SizeLog:
         return tracked
 
     def apply(self, function: Callable[..., Any], operands: tuple[Any, ...], kind: Kind | None, at: Any = None) -> Any:
-        """`function` of some numbers, logged as `kind` at the running line, or at the place `at`."""
+        """Compute `function` of some tracked numbers, and log it as a use of this `kind`, here or `at` a place."""
         values = [_plain(operand) for operand in operands]
         result = function(*values)
         if self._locate is None or not isinstance(result, int | float):
@@ -103,8 +110,10 @@ class SizeLog:
             frozenset().union(*(part.reads for part in parts)),
             1 + max(part.depth for part in parts),
         )
-        if kind and formula.reads and (key := self._key(at or self._locate(), function.__name__)):
-            self.uses[key] = Use(kind, formula, result)
+        if kind and formula.reads:
+            key = self._key(at or self._locate(), function.__name__)
+            if key:
+                self.uses[key] = Use(kind, formula, result)
         return result if isinstance(result, bool) or formula.depth > _MOST_DEPTH else self._tracked(result, formula)
 
     @property
@@ -112,7 +121,7 @@ class SizeLog:
         return any(use.kind == "branch" and not key[0].in_library for key, use in self.uses.items())
 
     def differences(self, other: SizeLog) -> list[Difference]:
-        """What tracing would freeze, and the two passes did differently."""
+        """Return the branches, numbers and loops in which two passes differed, and which tracing would freeze."""
         changed = [(key, use) for key, use in self.uses.items() if other.uses.get(key, use).outcome != use.outcome]
         found = [Difference(kind, key[0]) for kind in _FROZEN for key, use in changed if use.kind == kind]
         loops = (place for place in self.loops + other.loops if self.loops[place] != other.loops[place])
@@ -127,7 +136,8 @@ class SizeLog:
 
     def _tracked(self, value: float, formula: Formula) -> Any:
         number = _Int(value) if isinstance(value, int) else _Float(value)
-        number.log, number.formula = self, formula
+        number.log = self
+        number.formula = formula
         return number
 
 
@@ -179,13 +189,20 @@ class _Tracked:
     __rshift__ = _method(operator.rshift, "division")
     __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv, "division")
     __mod__, __rmod__ = _both_ways(operator.mod, "division")
-    __neg__, __abs__ = _method(operator.neg), _method(abs)
-    __lt__, __le__ = _method(operator.lt, "branch"), _method(operator.le, "branch")
-    __gt__, __ge__ = _method(operator.gt, "branch"), _method(operator.ge, "branch")
-    __eq__, __ne__ = _method(operator.eq, "branch"), _method(operator.ne, "branch")
+    __neg__ = _method(operator.neg)
+    __abs__ = _method(abs)
+    __lt__ = _method(operator.lt, "branch")
+    __le__ = _method(operator.le, "branch")
+    __gt__ = _method(operator.gt, "branch")
+    __ge__ = _method(operator.ge, "branch")
+    __eq__ = _method(operator.eq, "branch")
+    __ne__ = _method(operator.ne, "branch")
     __bool__ = _method(bool, "branch")
-    __int__, __float__, __round__ = _method(int, "number"), _method(float, "number"), _method(round, "number")
-    __ceil__, __floor__ = _method(math.ceil, "number"), _method(math.floor, "number")
+    __int__ = _method(int, "number")
+    __float__ = _method(float, "number")
+    __round__ = _method(round, "number")
+    __ceil__ = _method(math.ceil, "number")
+    __floor__ = _method(math.floor, "number")
 
     def __hash__(self) -> int:
         return hash(_plain(self))

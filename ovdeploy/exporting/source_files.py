@@ -1,4 +1,4 @@
-"""The files that a model was exported from, and whether they are still the same."""
+"""Hashes the files that a model was exported from, to tell later whether they are still the same."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SENTENCE_MODULES = "[0-9]*_*"
 
 
 def path_of(model: Any) -> Path | None:
-    """Return the absolute path of a model that is on disk. A loaded model knows its own."""
+    """Return the absolute path of a model's file or folder, or None for a hub name or a module in memory."""
     if isinstance(model, str | os.PathLike):
         path = None if os.fspath(model).startswith(HUBS) else Path(model)
     else:
@@ -32,15 +32,16 @@ def path_of(model: Any) -> Path | None:
 
 
 def hashes_of(path: Path) -> dict[str, str]:
-    """Return the `sha256` of a file, and `files_sha256` for a folder's files or the weights beside a graph."""
+    """Return a model's hashes: `sha256` of its file, and `files_sha256` of its folder or its separate weights."""
     hashes = {"sha256": file_hash(path)} if path.is_file() else {}
-    if parts := _parts_of(path):
+    parts = _parts_of(path)
+    if parts:
         hashes["files_sha256"] = hashlib.sha256(" ".join(map(file_hash, parts)).encode()).hexdigest()
     return hashes
 
 
 def is_unchanged(path: Path, source: Mapping[str, Any]) -> bool | None:
-    """Tell whether `path` holds what a manifest's `source` describes; None where that has no hash to compare."""
+    """Return whether `path` still has the hashes in a manifest's `source`, or None if that holds no hash."""
     recorded = {name: source[name] for name in ("sha256", "files_sha256") if source.get(name)}
     return recorded.items() <= hashes_of(path).items() if recorded else None
 

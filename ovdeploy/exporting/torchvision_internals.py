@@ -1,4 +1,4 @@
-"""Mask R-CNN pastes masks into the image in a loop that OpenVINO cannot convert. Tracing gets a form without one."""
+"""Replaces the loop in which Mask R-CNN pastes masks into the image, which OpenVINO cannot convert."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from torch.nn import functional
 
 @contextlib.contextmanager
 def masks_without_a_loop() -> Iterator[None]:
-    """Only for the conversion: the export is still checked against torchvision's own code."""
+    """Make torchvision paste masks without a loop inside the block. The export is checked against its own code."""
     transform: Any = sys.modules.get("torchvision.models.detection.transform")
     if transform is None:
         yield
         return
-    original, transform.paste_masks_in_image = transform.paste_masks_in_image, _pasted
+    original = transform.paste_masks_in_image
+    transform.paste_masks_in_image = _pasted
     try:
         yield
     finally:
@@ -27,13 +28,15 @@ def masks_without_a_loop() -> Iterator[None]:
 
 
 def _pasted(masks: Tensor, boxes: Tensor, size: Sequence[Any]) -> Tensor:
-    """Bilinear resizing is a matrix product along each axis. A border of zeros lets each mask fade out."""
+    """Resize each mask to its box and place it in an image of `size`, with matrix products in place of a loop."""
     side = int(masks.shape[-1]) + 2
-    centres, halves = (boxes[:, 2:] + boxes[:, :2]) * 0.5, (boxes[:, 2:] - boxes[:, :2]) * 0.5 * (side / (side - 2))
+    centres = (boxes[:, 2:] + boxes[:, :2]) * 0.5
+    halves = (boxes[:, 2:] - boxes[:, :2]) * 0.5 * (side / (side - 2))
     first, last = ((centres + sign * halves).to(torch.int64).float() for sign in (-1, 1))
 
     def weights(axis: int, length: Any) -> Tensor:
-        places, width = torch.arange(length).float() - first[:, axis, None], (last - first + 1)[:, axis, None]
+        places = torch.arange(length).float() - first[:, axis, None]
+        width = (last - first + 1)[:, axis, None]
         sources = ((places + 0.5) * side / width.clamp(min=1) - 0.5).clamp(0, side - 1)
         is_inside = ((places >= 0) & (places < width)).float()
         return (1 - (sources[..., None] - torch.arange(side)).abs()).clamp(min=0) * is_inside[..., None]

@@ -1,4 +1,4 @@
-"""One conversion by one route: the graph, and the torch module behind each of its nodes."""
+"""Converts a torch model by one route, and finds the torch module behind each node of the result."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import openvino as ov
 
 from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.checkpoints.torch_internals import PACK
+from ovdeploy.exporting.attempts import Stage
 from ovdeploy.exporting.flattening import FlatModule
 from ovdeploy.exporting.module_names import graph_modules, onnx_modules, with_folded_layers
 from ovdeploy.exporting.observing import ForwardObserver, TracedReads
@@ -32,22 +33,25 @@ class Tracer:
     def by_route(
         self, route: str, signature: Signature, folder: Path, *, onnx_only: bool = False
     ) -> tuple[ov.Model | None, dict[str, str]]:
-        """There is no graph where only ONNX is wanted and OpenVINO cannot read it."""
+        """Convert the model by `route`, and return the OpenVINO graph with the torch module behind each node.
+
+        The graph is None if only ONNX is wanted, and OpenVINO cannot read that file.
+        """
         padded = PaddedSequences() if route in TRACING and self.observer.called(PACK) else nullcontext()
         reads = self.reads if route in TRACING and self.observer.reads else nullcontext()
         if route not in TO_ONNX:
-            with stage("torch to IR"), padded, masks_without_a_loop(), reads:
+            with stage(Stage.TORCH_TO_IR), padded, masks_without_a_loop(), reads:
                 model = conform(convert_directly(self.flat, self.example), signature)
                 return model, self._named(model, {})
         path = folder / ONNX_FILE
-        with stage("torch to ONNX"):
+        with stage(Stage.TORCH_TO_ONNX):
             with padded, masks_without_a_loop(), reads:
                 TO_ONNX[route](self.flat, signature, self.example, path)
             proto = onnx.load(path, load_external_data=False)
             names = onnx_modules(proto, (name for name, _ in self.flat.inner.named_modules(remove_duplicate=False)))
             tidy_onnx(proto, folder, folder)
         try:
-            with stage("ONNX to IR"):
+            with stage(Stage.ONNX_TO_IR):
                 model = conform(onnx_to_ir(path, proto), signature)
         except StageFailure:
             if onnx_only:

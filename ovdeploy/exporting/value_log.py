@@ -1,4 +1,4 @@
-"""Where a model's Python code reads values that come from its inputs, in one forward pass."""
+"""Logs where a model's Python code reads values that come from its inputs, in one forward pass."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ class Reading:
 
 
 class ValueLog:
+    """Follows which tensors derive from the model's inputs, and logs where Python reads their values."""
+
     def __init__(self) -> None:
         self.readings: list[Reading] = []
         # The file and line of each call to torch.
@@ -53,7 +55,11 @@ class ValueLog:
 
     def follow(self, name: str, given: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> bool:
         """Note the tensors that a call made, and return whether it took values that come from the inputs."""
-        sources = given[:1] if name in _VALUES_OF_THE_FIRST else given[1:] if name == "new_tensor" else given
+        sources = given
+        if name in _VALUES_OF_THE_FIRST:
+            sources = given[:1]
+        elif name == "new_tensor":
+            sources = given[1:][1:] if name == "new_tensor" else given
         if name in _NO_VALUES or not any(id(tensor) in self._from_inputs for tensor in sources):
             return False
         self.start(made)
@@ -64,7 +70,8 @@ class ValueLog:
         for tensor in made:
             kept = tensor.shape[:1] if _selects(name, given) else [size for size in tensor.shape if size in lengths]
             if kept:
-                self._selected[id(tensor)], self._lengths[id(tensor)] = tensor, kept[0]
+                self._selected[id(tensor)] = tensor
+                self._lengths[id(tensor)] = kept[0]
         return True
 
     def read(self, place: Place, value: Any) -> None:
@@ -72,15 +79,15 @@ class ValueLog:
         self.readings.append(Reading(place, plain))
 
     def selection_length(self, tensor: torch.Tensor) -> int | None:
-        """Return how many elements were selected, for a tensor whose size follows the inputs' values."""
+        """Return how many elements a mask or the like selected, if the tensor's size depends on that; else None."""
         return self._lengths[id(tensor)] if id(tensor) in self._selected else None
 
     def note_sizes(self, keys: Iterable[Key]) -> None:
-        """Remember that these entries of the size log are the lengths of selections."""
+        """Remember that these entries of the size log count selected elements, and so depend on input values."""
         self._selected_sizes.update(keys)
 
     def add_uses_of_sizes(self, sizes: SizeLog) -> None:
-        """Count a branch on the length of a selection, as in `if x[mask].numel()`, as a reading."""
+        """Log each branch on a count of selected elements, as in `if x[mask].numel()`, as a value read."""
         for (place, _, _), use in sizes.uses.items():
             if use.kind != "division" and use.formula.reads & self._selected_sizes and not place.in_library:
                 self.read(place, use.outcome)

@@ -16,7 +16,7 @@ from ovdeploy.bundle.publishing import save_ir
 from ovdeploy.errors import ExportError
 from ovdeploy.exporting.cases import Cases
 from ovdeploy.exporting.checking import check_within_limits
-from ovdeploy.exporting.image_input import embed, to_pixels
+from ovdeploy.exporting.pixels import embed, to_pixels
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
@@ -29,7 +29,7 @@ from ovdeploy.signature import Signature, Tensors, TensorSpec
 
 @dataclass(frozen=True)
 class SaveOptions:
-    """How a converted graph is stored, and how close it must come."""
+    """How a converted graph is stored, and how close its outputs must come to the original's."""
 
     fp16: bool
     tolerance: float
@@ -39,7 +39,7 @@ class SaveOptions:
 
 
 def conform(model: ov.Model, signature: Signature) -> ov.Model:
-    """Give the graph the signature's names and shapes. Exporters drop unused inputs; callers still pass them."""
+    """Return the graph with the signature's names and shapes, and with any unused input that the exporter dropped."""
     parameters = model.get_parameters()
     if len(parameters) != len(signature.inputs):
         by_name = {name: parameter for parameter in parameters for name in parameter.output(0).names}
@@ -56,25 +56,26 @@ def conform(model: ov.Model, signature: Signature) -> ov.Model:
 
 
 def checked_engine(graph: ov.Model, signature: Signature) -> Engine:
-    """It refuses what a Predictor would."""
+    """Compile the graph with range checks, so that it refuses the same inputs as a Predictor would."""
     return Engine(with_range_checks(graph, signature), signature, Settings())
 
 
 def save_and_check(
     model: ov.Model, signature: Signature, cases: Cases, save_options: SaveOptions, folder: Path
 ) -> tuple[Manifest, Parity]:
-    """A description of the file as saved, with the limits that it needs, and its parity within them."""
+    """Save the graph in `folder`, load it again and check it. Return a manifest of the saved file, and its parity.
+
+    The manifest's signature holds any limits that the export needs, and the parity is measured within them.
+    """
     images = save_options.embedded
     saved = Bundle(save_ir(embed(model, images) if images else model, folder, fp16=save_options.fp16))
     as_saved = _as_saved(signature, saved.signature, images)
     graph = saved.read_model()
     engine = checked_engine(graph, dataclasses.replace(as_saved, limits=()))
-    if save_options.int8 and not any(
-        layer.precision == "int8" for layer in layer_precisions(graph, engine.compiled, {})
-    ):
-        raise ExportError("The model has quantizers, but no layer of the compiled graph runs in INT8.")
-    # Sums that saturate on this CPU are no fault of the conversion.
     if save_options.int8:
+        if not any(layer.precision == "int8" for layer in layer_precisions(graph, engine.compiled, {})):
+            raise ExportError("The model has quantizers, but no layer of the compiled graph runs in INT8.")
+        # Sums that saturate on this CPU are no fault of the conversion.
         engine = exact_engine(with_range_checks(graph, engine.signature), engine.signature, Settings()) or engine
 
     def run(inputs: Tensors) -> Tensors:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from ovdeploy.errors import InputError
+from ovdeploy.errors import InputError, IntegerRangeError
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape, to_array
 
 _INT32 = np.iinfo(np.int32)
@@ -27,7 +27,8 @@ class InputChecker:
     """
 
     def __init__(self, signature: Signature, *, any_batch: bool, narrow_integers: bool) -> None:
-        self._signature, self._any_batch = signature, any_batch
+        self._signature = signature
+        self._any_batch = any_batch
         specs = signature.inputs
         self._wide = [i for i, spec in enumerate(specs) if narrow_integers and spec.dtype in WIDE_INTEGERS]
         names = [spec.name for spec in specs]
@@ -78,7 +79,7 @@ def may_be_empty(spec: TensorSpec) -> bool:
 
 def _require_32_bits(spec: TensorSpec, array: Array) -> None:
     if array.size and not _INT32.min <= int(array.min()) <= int(array.max()) <= _INT32.max:
-        raise InputError(
+        raise IntegerRangeError(
             f"Input '{spec.name}' has values from {array.min()} to {array.max()}, but OpenVINO computes {spec.dtype} "
             f"in 32 bits, up to {_INT32.max:,}. Renumber or scale the values before the model."
         )
@@ -222,7 +223,8 @@ def squeezed_outputs(model: ov.Model, signature: Signature) -> frozenset[str]:
 
 def _follows_squeeze(port: ov.Output) -> bool:
     """Whether, going back from `port`, the leading axis of one returns at a Squeeze."""
-    waiting, seen = [port.get_node()], set()
+    waiting = [port.get_node()]
+    seen = set()
     while waiting:
         node = waiting.pop()
         if node.get_name() in seen or node.get_type_name().startswith("Reduce"):

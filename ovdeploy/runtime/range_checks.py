@@ -16,12 +16,13 @@ import openvino as ov
 from openvino import opset13 as ops
 
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.errors import InputError, first_few
+from ovdeploy.errors import InputError, IntegerRangeError, first_few
 from ovdeploy.runtime.engine import RANGE_CHECKS
 from ovdeploy.signature import Array, Signature
 
 # Every integer up to the first is a float32. The second leaves room for the rounding of the checks themselves.
-_EXACT, _LARGEST = 2**24 - 1, 2**31 - 2**10
+_EXACT = 2**24 - 1
+_LARGEST = 2**31 - 2**10
 _DIVISIONS = frozenset({"Divide", "Mod", "FloorMod"})
 _IN_FLOAT = frozenset({"Power", "Relu", "MatMul", "ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"})
 # What these give is in range whatever the inputs hold, or is the model's own finding.
@@ -81,7 +82,9 @@ def measure_ranges(model: ov.Model, signature: Signature) -> list[MeasuredRange]
     counted: set[str] = set()
     ranges = []
     for node in model.get_ordered_ops():
-        name, kind, ports = node.get_name(), node.get_type_name(), node.input_values()
+        name = node.get_name()
+        kind = node.get_type_name()
+        ports = node.input_values()
         sources = [port.get_node().get_name() for port in ports]
         sizes.setdefault(name, set()).update(*(sizes[source] for source in sources))
         steering = [set() if _is_ranking(p) else values[source] for p, source in zip(ports, sources, strict=True)]
@@ -92,10 +95,12 @@ def measure_ranges(model: ov.Model, signature: Signature) -> list[MeasuredRange]
         checks = list(_checks(node, steering, signature.embedding_rows)) if any(steering) else []
         inputs = steering[1] if kind.startswith("Gather") else set().union(*steering)
         if kind == "Gather" and not checks and sources[1] in counted and sizes[sources[1]] and not sizes[sources[0]]:
-            checks, inputs = [c._replace(problem="position") for c in _index(node, ())], sizes[sources[1]]
+            checks = [c._replace(problem="position") for c in _index(node, ())]
+            inputs = sizes[sources[1]]
         for check in checks:
             flat = _flat(check.tensor)
-            least, greatest = _reduced(ops.reduce_min, flat, 0), _reduced(ops.reduce_max, flat, 0)
+            least = _reduced(ops.reduce_min, flat, 0)
+            greatest = _reduced(ops.reduce_max, flat, 0)
             ranges.append(MeasuredRange(check.problem, kind, sorted(inputs), least, greatest, check.low, check.high))
     return ranges
 
@@ -115,7 +120,8 @@ class RangeChecks:
             if (least < low or greatest > high) and (low <= high or problem == "overflow"):
                 value = greatest if greatest > high else least
                 what = _PROBLEMS[problem].format(value=value, low=low, high=high, size=high + 1, operator=operator)
-                raise InputError(f"Input {first_few(map(repr, inputs), 3)} {what}")
+                error_class = IntegerRangeError if problem in ("float", "overflow") else InputError
+                raise error_class(f"Input {first_few(map(repr, inputs), 3)} {what}")
         return outputs
 
 
@@ -124,7 +130,8 @@ def _is_ranking(port: ov.Output) -> bool:
 
 
 def _checks(node: ov.Node, steering: list[set[str]], embedding_rows: Collection[int]) -> Iterator[_Check]:
-    kind, ports = node.get_type_name(), node.input_values()
+    kind = node.get_type_name()
+    ports = node.input_values()
     if kind in ("Gather", "GatherElements"):
         yield from _index(node, embedding_rows) if steering[1] else ()
     elif kind == "OneHot" and steering[0]:
@@ -132,7 +139,8 @@ def _checks(node: ov.Node, steering: list[set[str]], embedding_rows: Collection[
         if (depth := node.get_output_partial_shape(0)[-1]).is_static and depth.get_length() in embedding_rows:
             yield _Check("index", ports[0], _number(0), _number(depth.get_length() - 1))
     elif node.get_output_size() and node.get_output_element_type(0) in (ov.Type.i64, ov.Type.i32):
-        result, is_wide = node.output(0), node.get_output_element_type(0) == ov.Type.i64
+        result = node.output(0)
+        is_wide = node.get_output_element_type(0) == ov.Type.i64
         if kind in _DIVISIONS or kind in _IN_FLOAT:
             # A remainder takes its divisor's size only where the signs differ, and then shows in the result.
             for tensor in (ports[0], result) if kind != "Divide" else ports[:1]:
@@ -159,7 +167,8 @@ def _index(node: ov.Node, embedding_rows: Collection[int]) -> Iterator[_Check]:
         axis = int(constant.get_data().item())
     else:
         return
-    size, shape = _size(table, axis), table.get_partial_shape()
+    size = _size(table, axis)
+    shape = table.get_partial_shape()
     is_table = axis == 0 and shape.is_static and len(shape) == 2 and table.get_element_type().is_real()
     is_embedding = is_table and shape[0].get_length() in embedding_rows
     yield _Check("index", indices, _number(0) if is_embedding else ops.negative(size).output(0), _minus_one(size))

@@ -26,7 +26,7 @@ from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import InputError, OvdeployError, gist
 from ovdeploy.evaluation.limits import LimitReached, Limits
-from ovdeploy.exporting.job import without_paths
+from ovdeploy.exporting.attempts import without_paths
 from ovdeploy.pruning.iterative import IterativePruner
 from ovdeploy.pruning.pruner import Pruner
 from ovdeploy.results import jsonable
