@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -182,9 +183,16 @@ class BundleSummary(Findings, Result):
 
 
 def summarise_graph(model: Any, bundle: Bundle, device: str) -> BundleSummary:
-    manifest, graph = bundle.manifest, bundle.read_model()
-    engine = Engine(graph, bundle.signature, Settings(device, inference_precision=manifest.inference_precision))
-    rows = graph_rows(bundle, graph, engine.compiled)
+    manifest = bundle.manifest
+    settings = Settings(device, inference_precision=manifest.inference_precision)
+    rows: list[ModuleRow] = []
+    layers: list[Layer] = []
+    for name, graph in bundle.read_graphs().items():
+        part = bundle.part(name)
+        prefix = manifest.node_prefix(name)
+        engine = Engine(graph, part.signature, settings)
+        rows += [dataclasses.replace(row, name=prefix + row.name) for row in graph_rows(part, graph, engine.compiled)]
+        layers += layer_precisions(graph, engine.compiled, manifest.modules, prefix)
     checkpoint = LocalRecord.of(bundle).checkpoint
     kind = "bundle" if bundle.is_folder else "onnx" if bundle.path.suffix.lower() == ".onnx" else "ir"
     return BundleSummary(
@@ -197,7 +205,7 @@ def summarise_graph(model: Any, bundle: Bundle, device: str) -> BundleSummary:
         preprocessing=manifest.preprocessing,
         labels=manifest.labels,
         device=engine.device,
-        layers=tuple(layer_precisions(graph, engine.compiled, manifest.modules)),
+        layers=tuple(layers),
         source={**manifest.source, **({"path": str(checkpoint)} if checkpoint else {})},
         versions=manifest.versions,
         steps=manifest.steps,

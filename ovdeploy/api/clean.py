@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle
 from ovdeploy.bundle.local_record import LocalRecord
-from ovdeploy.bundle.manifest import ONNX_FILE, XML_FILE
+from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.bundle.publishing import publish_bundle, staging
 from ovdeploy.bundle.shareable import IR_NAME, IR_NOTES
 from ovdeploy.errors import InputError
@@ -39,8 +39,8 @@ def _clean_bundle(bundle: Bundle) -> None:
         folder = stage.new_folder()
         for name in bundle.manifest.hashes:
             shutil.copyfile(bundle.path / name, folder / name)
-        if (folder / XML_FILE).exists():
-            _strip_xml(folder / XML_FILE)
+        for graph in folder.glob("*.xml"):
+            _strip_xml(graph)
         if (folder / ONNX_FILE).exists():
             from ovdeploy.exporting.onnx_metadata import strip_file_metadata
 

@@ -59,6 +59,7 @@ def inspect(
         )
         activations: Activations | None = None
         if bundle and data is not None:
+            bundle.require_one_graph("inspect --data")
             some = some_of(open_data(data, Encoder.of(bundle), options, labelled=False), samples, scope)
             activations = measure_activations(bundle, some, device)
         described = summarise_graph(model, bundle, device) if bundle and summary is None else summary

@@ -81,7 +81,9 @@ def package(
     Raises ParityError where the package and the bundle differ, or BudgetError after a miss, and writes nothing then.
     """
     check_options(options, DataOptions.__annotations__)
-    target, bundle = choose("target", target, (_STANDALONE, *SERVERS)), Bundle(model)
+    target = choose("target", target, (_STANDALONE, *SERVERS))
+    bundle = Bundle(model)
+    bundle.require_one_graph("package")
     server, precision = SERVERS.get(target), bundle.manifest.inference_precision
     destination = output_for(bundle, f".{target}") if output is None else Path(output)
     terms = Terms(

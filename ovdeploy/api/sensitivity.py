@@ -52,6 +52,7 @@ def sensitivity(
     with contextlib.ExitStack() as scope:
         messages = scope.enter_context(journal.recording())
         bundle = scope.enter_context(as_bundle(model, options))
+        bundle.require_one_graph("sensitivity")
         name = display_name(bundle if model is None else model)
         if bundle.manifest.precision not in (*FLOAT_PRECISIONS, "bf16"):
             raise InputError(f"{name} is quantized already. Start from its float model.")

@@ -158,7 +158,7 @@ class Bundle:
         if self.manifest.graphs:
             raise InputError(
                 f"{what} needs a model of one graph, and {self} has several ({', '.join(self.manifest.signatures)}). "
-                "quantize, evaluate, benchmark, predict and serve take such a bundle."
+                "quantize, evaluate, predict, serve, benchmark, inspect and report take such a bundle."
             )
 
     def properties(self) -> dict[str, str]:

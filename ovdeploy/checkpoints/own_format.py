@@ -14,6 +14,7 @@ from ovdeploy.bundle.folder import StrPath, library_versions
 from ovdeploy.bundle.publishing import write_file
 from ovdeploy.checkpoints.file_names import without_file_names, without_local_folder
 from ovdeploy.checkpoints.metadata import Arguments, ModelMetadata
+from ovdeploy.checkpoints.migration import migrated
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.nncf_internals import nncf_config_of
 from ovdeploy.checkpoints.sizes import layer_sizes
@@ -138,6 +139,7 @@ def parse_checkpoint(
     try:
         stored = json.loads(header)
         if (version := stored["format_version"]) <= FORMAT_VERSION:
+            stored = migrated(stored)
             weights = {name: tensor for name, tensor in tensors.items() if not name.startswith(_NOT_WEIGHTS)}
             return weights, Stored(
                 architecture=str(stored["architecture"]),
@@ -148,7 +150,7 @@ def parse_checkpoint(
                 recipe=dict(stored["recipe"]),
                 versions=dict(stored["versions"]),
                 training=unflatten(stored["training"], tensors),
-                extra_state={n: unflatten(item, tensors) for n, item in stored.get("extra_state", {}).items()},
+                extra_state={n: unflatten(item, tensors) for n, item in stored["extra_state"].items()},
             )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else gist(error)
@@ -161,14 +163,15 @@ def parse_checkpoint(
 
 def _metadata(stored: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> ModelMetadata:
     example = unflatten(stored["example"], tensors)
-    files = {name: bytes.fromhex(content) for name, content in stored.get("files", {}).items()}
+    files = {name: bytes.fromhex(content) for name, content in stored["files"].items()}
+    decoder = stored["decoder"]
     return ModelMetadata(
         files=files | ({TOKENIZER_FILE: stored["tokenizer_json"].encode()} if stored["tokenizer_json"] else {}),
         preprocessing=stored["preprocessing"] and modality_from_json(stored["preprocessing"]),
         guessed=False,
-        decoder=Decoder(**with_tuples(decoder)) if isinstance(decoder := stored.get("decoder"), dict) else decoder,
+        decoder=Decoder(**with_tuples(decoder)) if isinstance(decoder, dict) else decoder,
         example=example and Arguments(*example),
-        example_is_made_up=bool(stored.get("example_is_made_up")),
+        example_is_made_up=stored["example_is_made_up"],
         free_axes={position: tuple(axes) for position, axes in stored["free_axes"]},
-        **with_tuples({name: stored.get(name) for name in _INPUT_FIELDS}),
+        **with_tuples({name: stored[name] for name in _INPUT_FIELDS}),
     )

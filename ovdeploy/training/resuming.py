@@ -71,8 +71,6 @@ def _digest(data: Indexed) -> str:
 
 
 def require_same(where: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    # Earlier releases stored the names themselves.
-    stored = without_file_names(stored)
     changes = [
         f"{_NOT_FLAGS[name]} differs" if name in _NOT_FLAGS else f"--{name.replace('_', '-')} was {stored[name]}"
         for name, value in identity.items()

@@ -42,7 +42,9 @@ def open_trainable(model: Any, options: ModelOptions, scope: contextlib.ExitStac
         raise _export_afterwards()
     if is_graph(model):
         others = cast(ModelOptions, {name: value for name, value in options.items() if name not in _FOR_THE_MODULE})
-        return _from_bundle(scope.enter_context(as_bundle(model, others)), options)
+        bundle = scope.enter_context(as_bundle(model, others))
+        bundle.require_one_graph("Training")
+        return _from_bundle(bundle, options)
     loaded = plain = _trainable(load_model(model, options), model)
     if is_wrapped(loaded.module):
         use_plain_kernels()

@@ -16,6 +16,7 @@ from optuna.trial import TrialState
 
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.results import jsonable
+from ovdeploy.search.study.migration import migrated_identity, migrated_record
 from ovdeploy.search.study.records import StudyTrial
 from ovdeploy.search.study.space import Space
 from ovdeploy.training.run_folder import STUDY
@@ -63,11 +64,7 @@ class Study:
     @property
     def identity(self) -> Mapping[str, Any]:
         """What the stored results hold for."""
-        identity = dict(self._study.user_attrs.get("identity", {}))
-        # Up to 0.3.0 null stood for the default. No held-out test is stored, so such a study suits any confidence.
-        if identity.get("confidence") is None:
-            identity.pop("confidence", None)
-        return identity
+        return migrated_identity(self._study.user_attrs.get("identity", {}))
 
     def begin(self, identity: Mapping[str, Any]) -> None:
         self._study.set_user_attr("format_version", FORMAT_VERSION)
@@ -77,7 +74,7 @@ class Study:
     def candidates(self) -> list[StudyTrial]:
         for trial in self._study.get_trials(deepcopy=False):
             if trial.number not in self._finished and trial.state.is_finished() and trial.user_attrs.get(_RECORD):
-                self._finished[trial.number] = StudyTrial.from_json(trial.user_attrs[_RECORD])
+                self._finished[trial.number] = StudyTrial.from_json(migrated_record(trial.user_attrs[_RECORD]))
         return [self._finished[number] for number in sorted(self._finished)]
 
     @property
