@@ -15,10 +15,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import ovdeploy
-from ovdeploy.calibration.planning import has_attention
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.metric_choice import resolve_metric
+from ovdeploy.graph.attention import has_attention
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine

@@ -1,1 +1,1 @@
-"""What is inside a model, and how sensitive each layer is to compression."""
+"""Finds out what is inside a model, and how sensitive each layer is to compression."""

@@ -1,4 +1,4 @@
-"""A checkpoint's table by module: from its weights alone, or from the model where that can be built."""
+"""Makes a checkpoint's table by module, from its weights alone or from the model where that can be built."""
 
 from __future__ import annotations
 
@@ -20,10 +20,11 @@ _ASKS_FOR_THE_MODEL = ("arch", "arch_args", "trust_pickle", "input_shape", "resi
 
 @dataclass(frozen=True)
 class CheckpointFindings(Findings, CheckpointSummary):
-    pass
+    """What `inspect` finds in a checkpoint: the fields of a `CheckpointSummary`, and those of `Findings`."""
 
 
 def checkpoint_findings(path: Path, example: Any, options: ExportOptions) -> CheckpointFindings:
+    """Describe a checkpoint and its modules. The model is built only if an example or an option asks for it."""
     summary, weights = summarise(path, options.get("key"))
     builds = example is not None or any(options.get(name) for name in _ASKS_FOR_THE_MODEL)
     rows = _built_rows(path, example, options) if builds and not is_program(summary) else weight_rows(weights)
@@ -31,10 +32,12 @@ def checkpoint_findings(path: Path, example: Any, options: ExportOptions) -> Che
 
 
 def is_program(summary: CheckpointSummary) -> bool:
+    """Return whether a checkpoint holds a traced or exported program, and not only weights."""
     return summary.format in ("torchscript", "pt2")
 
 
 def _built_rows(path: Path, given: Any, options: ExportOptions) -> list[ModuleRow]:
+    """Build the checkpoint's model and return its rows, with shapes and multiply-adds if an input can be made."""
     model = load_model(path, options)
     try:
         example = make_example(model, given, options)

@@ -40,19 +40,34 @@ _ANSWERS_COMPARED = 64
 
 @dataclass(frozen=True)
 class CompareResult(Result):
+    """The result of comparing two forms of a model on the same inputs.
+
+    Attributes:
+        first: The name of the model that is taken as right.
+        second: The name of the model that is compared with it.
+        match: Whether all outputs are within the tolerance, and both models prepare their inputs alike.
+        tolerance: The error allowed, as a share of each output's largest value.
+        parity: How far each output of the second model was from the first's.
+        layers: The difference at each module, if that was asked for.
+        first_divergence: The first module whose outputs differ, if the models' outputs do and the modules were
+            compared.
+        backend: The runtime that ran the graphs: "openvino" or "onnxruntime".
+        agreement: The task's label-free metric of the second model against the first, if there were real samples.
+        changes: The classes and samples whose answers changed most, if there were real samples.
+        preprocessing: Each bundle's preprocessing, where they differ. Such bundles do not match, even if their
+            graphs do.
+    """
+
     first: str
     second: str
     match: bool
-    # The error allowed, as a share of each output's largest value.
     tolerance: float
     parity: Parity
     layers: tuple[LayerDifference, ...]
     first_divergence: str | None
     backend: str = "openvino"
-    # On real samples: the task's label-free metric of the second model against the first, and what changed most.
     agreement: float | None = None
     changes: Changes | None = None
-    # Each bundle's preprocessing, where they differ. Such bundles do not match, even if their graphs do.
     preprocessing: tuple[str, str] | None = None
 
 
@@ -67,6 +82,18 @@ def compare_forms(
     layers: bool,
     tolerance: float | None,
 ) -> CompareResult:
+    """Run two forms of a model on the same inputs, and return how far their outputs differ.
+
+    Args:
+        first: The model that is taken as right: a torch model, a checkpoint, a graph or a bundle.
+        second: The model that is compared with it.
+        data: Real samples, or None for synthetic inputs.
+        options: How to load the models and read the data.
+        session: The settings of ONNX Runtime, if ONNX files are to run there.
+        threads: The number of threads for the graphs, or None for the default.
+        layers: Whether to compare each module's outputs too.
+        tolerance: The error allowed, or None for the usual one of the less precise model.
+    """
     with contextlib.ExitStack() as scope:
         graphs = [
             compared_graph(model, options, session, threads) if is_graph(model) else None for model in (first, second)
@@ -85,8 +112,9 @@ def compare_forms(
                 f"One model takes {', '.join(reference.example)}, and the other {', '.join(other.example)}."
             )
         preparations = _different_preprocessing(reference, other)
-        allowed = max(TOLERANCES.get(side.precision, TOLERANCES["int8"]) for side in (reference, other))
-        allowed = allowed if tolerance is None else tolerance
+        allowed = tolerance
+        if allowed is None:
+            allowed = max(TOLERANCES.get(side.precision, TOLERANCES["int8"]) for side in (reference, other))
         # Quantizers' ranges fit real inputs. On synthetic ones, even a good INT8 model differs from the float one.
         int8 = [model for model, side in ((first, reference), (second, other)) if side.precision == "int8"]
         needs_real = len(int8) == 1
@@ -114,17 +142,17 @@ def compare_forms(
         journal.warn(_why_int8_differs(int8[0], on_real_samples=bool(samples)))
     diverging = (layer.module for layer in differences if not layer.match)
     return CompareResult(
-        display_name(first),
-        display_name(second),
-        parity.passed and preparations is None,
-        allowed,
-        parity,
-        differences,
-        None if parity.passed else next(diverging, None),
-        "onnxruntime" if session else "openvino",
-        agreement,
-        changes,
-        preparations,
+        first=display_name(first),
+        second=display_name(second),
+        match=parity.passed and preparations is None,
+        tolerance=allowed,
+        parity=parity,
+        layers=differences,
+        first_divergence=None if parity.passed else next(diverging, None),
+        backend="onnxruntime" if session else "openvino",
+        agreement=agreement,
+        changes=changes,
+        preprocessing=preparations,
     )
 
 
@@ -168,7 +196,7 @@ def _answers(
     data: Any,
     options: ModelOptions,
 ) -> tuple[float | None, Changes | None]:
-    """How far the two would tell a user the same, which a difference between tensors does not show."""
+    """Return how well two models' answers agree on real samples, and what changed. Both are None without a task."""
     with journal.muted():
         encoder = guide.encoder()
     signature = dataclasses.replace(shared, outputs=encoder.manifest.signature.outputs)
@@ -187,6 +215,7 @@ def _answers(
 
 
 def _recorded_samples(model: Any, guide: ComparedModel, options: ModelOptions) -> tuple[Any, Sequence[Sample]]:
+    """Return the data that a bundle was made with and a few of its samples, or (None, ()) if it cannot be read."""
     bundle = Bundle(model) if is_graph(model) else None
     data = find_data(bundle) if bundle and LocalRecord.of(bundle).data else None
     try:
@@ -199,6 +228,7 @@ def _recorded_samples(model: Any, guide: ComparedModel, options: ModelOptions) -
 def _made_up_cases(
     reference: ComparedModel, other: ComparedModel, signature: Signature, example: Tensors, samples: Sequence[Sample]
 ) -> list[Case]:
+    """Return the usual inputs of an export's check, and those further ones that both models take."""
     cases = make_cases(Reference(reference.run, reference.embedded or other.embedded), signature, example, samples)
     # Either side may have limits that the other lacks, and a graph runs on much that torch refuses.
     further = [case for case in cases.further if not case.extreme and attempt(other.run, case.inputs) is not None]
@@ -206,11 +236,13 @@ def _made_up_cases(
 
 
 def _real_cases(reference: ComparedModel, samples: Sequence[Sample], signature: Signature) -> list[Case]:
+    """Return one case for each real sample, with the reference model's outputs on it."""
     feeds = (stack([sample], signature.fixed_batch) for sample in samples)
     return [Case(f"sample {n} of the data", feed, run_example(reference.run, feed)) for n, feed in enumerate(feeds, 1)]
 
 
 def _why_int8_differs(model: Any, *, on_real_samples: bool) -> str:
+    """Return the warning that explains why a quantized model does not match a float one."""
     told = [f"Only {display_name(model)} is quantized, which changes the outputs by design."]
     if not on_real_samples:
         told.append("These inputs are synthetic, and may be outside its calibrated ranges. Pass --data for real ones.")

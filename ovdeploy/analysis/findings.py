@@ -1,4 +1,4 @@
-"""What `inspect` finds inside a model: its table by module, with totals, and its activations."""
+"""Holds what `inspect` finds inside a model: its table by module, with totals, and its activations."""
 
 from __future__ import annotations
 
@@ -15,36 +15,64 @@ WEIGHTED_KINDS = ("convolution", "linear", "recurrent", "embedding")
 
 @dataclass(frozen=True)
 class ModuleRow:
-    """What a module holds and computes itself, without the modules inside it. None is not known."""
+    """What one module holds and computes itself, without the modules inside it. None stands for not known.
+
+    Attributes:
+        name: The module's name, or "(model)" for the model's own forward.
+        kind: Its kind, such as "convolution", "linear" or "normalisation".
+        parameters: The number of its parameters. Shared ones count for the first module that has them.
+        weight_shape: The shape of the weights that multiply.
+        weight_count: The number of the weights that multiply, without biases and scales.
+        sparsity: The share of those weights that are zero.
+        precision: The precision that it computes in.
+        weights: The precision that its weights are stored in.
+        input_shape: The shape of its input.
+        output_shape: The shape of its output.
+        multiply_adds: Its multiply-adds for one sample, over all of its calls.
+    """
 
     name: str
     kind: str
     parameters: int
-    # Of the weights that multiply: biases and scales are left out.
     weight_shape: Shape | None
     weight_count: int
     sparsity: float | None
-    # What it computes in, and what its weights are stored in.
     precision: str | None
     weights: str | None
     input_shape: Shape | None = None
     output_shape: Shape | None = None
-    # For one sample, over all of the module's calls.
     multiply_adds: int | None = None
 
     @property
     def is_quantized(self) -> bool:
+        """Whether the module computes in integers or stores its weights as integers."""
         return any(name and name.startswith("int") for name in (self.precision, self.weights))
 
 
 @dataclass(frozen=True)
 class KindCount:
+    """The number of layers of one kind.
+
+    Attributes:
+        layers: How many the model has.
+        quantized: How many of them are quantized.
+    """
+
     layers: int
     quantized: int
 
 
 @dataclass(frozen=True)
 class Totals:
+    """The sums over all of a model's modules.
+
+    Attributes:
+        parameters: The number of parameters.
+        multiply_adds: The multiply-adds for one sample, or None if those of some module are not known.
+        sparsity: The share of the weights that are zero, or None if there are no weights.
+        kinds: The number of layers of each kind that has weights.
+    """
+
     parameters: int
     multiply_adds: int | None
     sparsity: float | None
@@ -66,6 +94,16 @@ class Totals:
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
+    """What `inspect` finds in a model of any format.
+
+    Attributes:
+        totals: The sums over all modules.
+        modules: One row for each module.
+        activations: The statistics of each layer's input and output, if they were asked for.
+        assumptions: What was guessed on the way, as sentences.
+        warnings: The warnings that were given, as sentences.
+    """
+
     totals: Totals
     modules: tuple[ModuleRow, ...] = field(repr=False)
     activations: Activations | None = field(default=None, repr=False)

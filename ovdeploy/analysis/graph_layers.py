@@ -1,4 +1,4 @@
-"""The layers of a graph under their modules' names, and their weights."""
+"""Groups the layers of a graph under their modules' names, and finds their weights."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from openvino import opset13
 
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, nearest
-from ovdeploy.graph.layers import weight_source, weighted_layers
-from ovdeploy.graph.names import AS_CONVOLUTION, module_of
+from ovdeploy.graph.layers import layer_kind, weight_ports, weight_source, weighted_layers
+from ovdeploy.graph.names import module_of
 from ovdeploy.graph.nodes import constant_nodes, constant_values, stored_constant
-from ovdeploy.graph.operators import CONVOLUTIONS, RECURRENT_WEIGHTS
+from ovdeploy.graph.operators import RECURRENT_WEIGHTS
 from ovdeploy.runtime.devices import core
 from ovdeploy.signature import Array
 
@@ -31,7 +31,14 @@ _AXES = {
 
 @dataclass(frozen=True)
 class Weight:
-    """The input of a node that takes a weight tensor."""
+    """The input of a node that takes a weight tensor.
+
+    Attributes:
+        node: The node's friendly name.
+        port: The number of the input.
+        output_axes: The axes of the tensor that count the layer's outputs.
+        input_axes: The axes that count its inputs.
+    """
 
     node: str
     port: int
@@ -50,7 +57,7 @@ class GraphLayer:
 
 
 def module_names(model: ov.Model, manifest: Manifest) -> Mapping[str, str]:
-    """The module behind each node. A plain file has only its nodes' names to go by."""
+    """Return the name of the module behind each node: from the manifest, or else guessed from the nodes' names."""
     if manifest.modules:
         return manifest.modules
     from ovdeploy.exporting.module_names import graph_modules, with_folded_layers
@@ -59,7 +66,10 @@ def module_names(model: ov.Model, manifest: Manifest) -> Mapping[str, str]:
 
 
 def layers_by_module(model: ov.Model, modules: Mapping[str, str]) -> list[GraphLayer]:
-    """A module's second weight, such as an attention's output projection, is a layer named `module#2`."""
+    """Return the graph's layers, one for each module with weights, in the order in which they run.
+
+    A module's second weight, such as an attention's output projection, is a layer named `module#2`.
+    """
     constant = constant_nodes(model)
     grouped: dict[str, list[ov.Node]] = {}
     numbers: dict[str, dict[str, int]] = {}
@@ -70,22 +80,21 @@ def layers_by_module(model: ov.Model, modules: Mapping[str, str]) -> list[GraphL
         number = known.setdefault(stored, len(known) + 1)
         grouped.setdefault(module if number == 1 else f"{module}#{number}", []).append(node)
     return [
-        GraphLayer(name, _kind(nodes[0]), tuple(nodes), tuple(w for node in nodes for w in _weights(node, constant)))
+        GraphLayer(
+            name=name,
+            kind=layer_kind(nodes[0]),
+            nodes=tuple(nodes),
+            weights=tuple(weight for node in nodes for weight in _weights(node, constant)),
+        )
         for name, nodes in grouped.items()
     ]
 
 
-def _kind(node: ov.Node) -> str:
-    if node.get_type_name() in RECURRENT_WEIGHTS:
-        return "recurrent"
-    is_convolution = node.get_type_name() in CONVOLUTIONS and not node.get_friendly_name().endswith(AS_CONVOLUTION)
-    return "convolution" if is_convolution else "linear"
-
-
 def _weights(node: ov.Node, constant: set[str]) -> list[Weight]:
-    """A convolution whose kernel is computed from the input has none."""
-    kind, name = node.get_type_name(), node.get_friendly_name()
-    candidates = (0, 1) if kind == "MatMul" else RECURRENT_WEIGHTS.get(kind, (1,))
+    """Return the inputs of a layer that take constant weights. A kernel that is computed from the input is none."""
+    kind = node.get_type_name()
+    name = node.get_friendly_name()
+    candidates = (0, 1) if kind == "MatMul" else weight_ports(node)
     ports = [port for port in candidates if node.input_value(port).get_node().get_name() in constant]
     if kind != "MatMul":
         return [Weight(name, port, *_AXES[kind]) for port in ports]
@@ -97,7 +106,7 @@ def _weights(node: ov.Node, constant: set[str]) -> list[Weight]:
 
 
 def computed_constant(source: ov.Output) -> Array:
-    """The values that a layer gets, after any dequantizing or rearranging of what is stored."""
+    """Return the values of a constant tensor as a layer gets them, after any dequantizing or rearranging."""
     if stored_constant(source.get_node()) is not None:
         return constant_values(source.get_node())
     alone = ov.Model([opset13.convert(source, np.float32)], [], "constant")
@@ -106,10 +115,14 @@ def computed_constant(source: ov.Output) -> Array:
 
 
 def layers_matching(layers: Sequence[GraphLayer], patterns: Sequence[str]) -> list[GraphLayer]:
-    """A pattern is a module, with all inside it, or a glob."""
+    """Return the layers that the patterns of `--only` name, or all of them if there are no patterns.
+
+    A pattern is a module, with all inside it, or a glob. One that matches nothing raises InputError.
+    """
     if not layers:
         raise InputError("The model has no convolution, linear or recurrent layer to try.")
-    names, wanted = [layer.name for layer in layers], set[str]()
+    names = [layer.name for layer in layers]
+    wanted: set[str] = set()
     for pattern in patterns:
         globs = (pattern, f"{pattern}[.#]*")
         matched = [name for name in names if name == pattern or any(fnmatch.fnmatchcase(name, glob) for glob in globs)]

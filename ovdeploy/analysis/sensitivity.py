@@ -23,29 +23,53 @@ from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Sample
 
 # How much of the untouched model's outputs is kept, to measure the others' error against.
-_KEPT_SAMPLES, _KEPT_VALUES = 1000, 32_000_000
+_KEPT_SAMPLES = 1000
+_KEPT_VALUES = 32_000_000
+# The user is told how long the rest will take, if it is longer than this.
 _WORTH_A_NOTE_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class LayerSensitivity:
-    """One entry for each level, the untouched model first."""
+    """What compressing one layer alone does to the model. Each tuple has the untouched model, then each level.
+
+    Attributes:
+        name: The layer's module.
+        kind: "convolution", "linear" or "recurrent".
+        position: Its place among the layers, in the order in which they run.
+        values: The metric at each level.
+        drops: The metric lost at each level. Positive is worse.
+        output_errors: The squared error of the model's outputs at each level, over their variance.
+        together_with: The names of the layers that had to be compressed with it.
+    """
 
     name: str
     kind: str
-    # Its place among the layers, in the order they run.
     position: int
     values: tuple[float, ...]
-    # Positive is worse.
     drops: tuple[float, ...]
-    # The squared error of the model's outputs, over their variance.
     output_errors: tuple[float, ...]
-    # The layers that had to be compressed with it.
     together_with: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class SensitivityResult(Result):
+    """How much the model loses when each of its layers is compressed alone.
+
+    Attributes:
+        model: The model's name.
+        metric: The name of the metric.
+        baseline: The metric of the untouched model.
+        samples: The number of samples that were scored.
+        device: The device that ran the models.
+        is_share: Whether the metric is a share from 0 to 1.
+        by: What was done to each layer: "element", "filter" or "channel" sparsity, "bits" or "int8".
+        levels: The sparsities or bit widths that were tried, after the untouched model's.
+        layers: One entry for each layer, the most sensitive first.
+        assumptions: What was guessed on the way, as sentences.
+        warnings: The warnings that were given, as sentences.
+    """
+
     model: str
     metric: str
     baseline: float
@@ -54,13 +78,13 @@ class SensitivityResult(Result):
     is_share: bool
     by: str
     levels: tuple[Level, ...]
-    # The most sensitive first.
     layers: tuple[LayerSensitivity, ...]
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
 
     @property
     def level_names(self) -> list[str]:
+        """The levels as they are printed, such as "8 bits" or "50%"."""
         spelling = "{:g} bits" if self.by == "bits" else "{:g}%"
         factor = 1 if self.by == "bits" else 100
         return [level if isinstance(level, str) else spelling.format(level * factor) for level in self.levels]
@@ -78,21 +102,28 @@ class _OutputErrors:
         self._room = _KEPT_VALUES
 
     def record(self, outputs: Tensors, sample: Sample) -> Any:
+        """Return the metric's record of one sample, and keep a copy of its outputs while there is room."""
         if self._room > 0 and len(self._kept) < _KEPT_SAMPLES:
             self._kept.append({name: array.copy() for name, array in outputs.items()})
             self._room -= sum(array.size for array in outputs.values())
         return self._record(outputs, sample)
 
     def take(self) -> list[Tensors]:
-        """The outputs of the last run."""
-        kept, self._kept, self._room = self._kept, [], _KEPT_VALUES
+        """Return the outputs that were kept in the last run, and make room for the next."""
+        kept = self._kept
+        self._kept = []
+        self._room = _KEPT_VALUES
         return kept
 
 
 class Scorer:
+    """Scores the untouched model once, and then each variant on the same samples."""
+
     def __init__(self, reference: Engine, data: Indexed, metric: Metric, task: Task, settings: Settings) -> None:
         self._task = task
-        self._errors, self._settings, self._indices = _OutputErrors(metric), settings, shuffled(len(data))
+        self._errors = _OutputErrors(metric)
+        self._settings = settings
+        self._indices = shuffled(len(data))
         self._scorer = PairedScorer(reference, data, replace(metric, record=self._errors.record))
         # Run in random order, so that the outputs kept are of every class; summed in the data's own.
         self.float_scores = self._scorer.baseline(self._indices)
@@ -101,15 +132,27 @@ class Scorer:
     def score(
         self, variants: Sequence[Variant], levels: Sequence[Level], order: Sequence[str]
     ) -> list[LayerSensitivity]:
-        """`order` names the layers as they run."""
-        found, started = [], time.perf_counter()
+        """Score each variant at each level, and return one entry for each layer.
+
+        `order` has the names of all the layers, in the order in which they run.
+        """
+        found = []
+        started = time.perf_counter()
         for number, variant in enumerate(journal.track(variants, "Trying each layer")):
             columns = [(self.baseline, 0.0, 0.0), *(self._measure(variant, level) for level in levels)]
             values, drops, errors = zip(*columns, strict=True)
             for layer in variant.layers:
                 others = tuple(other.name for other in variant.layers if other is not layer)
-                position = order.index(layer.name)
-                found.append(LayerSensitivity(layer.name, layer.kind, position, values, drops, errors, others))
+                sensitivity = LayerSensitivity(
+                    name=layer.name,
+                    kind=layer.kind,
+                    position=order.index(layer.name),
+                    values=values,
+                    drops=drops,
+                    output_errors=errors,
+                    together_with=others,
+                )
+                found.append(sensitivity)
             remaining = (time.perf_counter() - started) * (len(variants) - 1)
             if number == 0 and remaining > _WORTH_A_NOTE_SECONDS:
                 journal.note(
@@ -119,6 +162,7 @@ class Scorer:
         return found
 
     def _measure(self, variant: Variant, level: Level) -> tuple[float, float, float]:
+        """Return the metric, the drop and the output error of one variant at one level."""
         engine = Engine(variant.build(level), self._scorer.reference.signature, self._settings)
         scores = self._scorer.compare(engine, self._indices, "Scoring")
         outputs = self._errors.take()[: len(self._float_outputs)]
@@ -126,12 +170,14 @@ class Scorer:
 
 
 def most_sensitive_first(layers: Sequence[LayerSensitivity], by: str, task: Task) -> tuple[LayerSensitivity, ...]:
-    """By the metric lost. One layer's INT8 drop is below the metric's noise, so there the output error decides.
+    """Return the layers sorted by the metric that they lose, largest loss first.
 
-    Not for a detector, whose outputs are lists that change their order.
+    One layer's INT8 drop is below the metric's noise, so there the output error decides. A detector is the exception,
+    since its outputs are lists that change their order.
     """
 
     def harm(layer: LayerSensitivity) -> list[float]:
+        """Return a layer's mean drop and mean output error, with the one that decides first."""
         drop, error = np.nan_to_num([np.mean(layer.drops), np.mean(layer.output_errors)], nan=np.inf)
         return [error, drop] if by == "int8" and not task.lists_objects else [drop, error]
 

@@ -1,4 +1,4 @@
-"""The table by module of a torch model, or of its weights alone."""
+"""Makes the table by module of a torch model, or of its weights alone."""
 
 from __future__ import annotations
 
@@ -43,12 +43,16 @@ _KINDS: dict[str, tuple[type[nn.Module], ...]] = {
 
 
 def weight_rows(weights: Weights) -> list[ModuleRow]:
-    """What a state dict shows. Kinds go by names and shapes, and a buffer may pass for a parameter."""
+    """Return one row for each module of a state dict.
+
+    The kinds are guessed from names and shapes, and a buffer may pass for a parameter.
+    """
     grouped: dict[str, Weights] = {}
     for name, tensor in float_weights(weights).items():
         module, _, leaf = name.rpartition(".")
         grouped.setdefault(module, {})[leaf] = tensor
-    bits, rows = _quantized_bits(weights), []
+    bits = _quantized_bits(weights)
+    rows = []
     for name, tensors in grouped.items():
         own = {
             leaf: tensor
@@ -61,8 +65,13 @@ def weight_rows(weights: Weights) -> list[ModuleRow]:
 
 
 def module_rows(model: TorchModel, example: Example | None) -> list[ModuleRow]:
-    """With an example, the model is run once for its shapes and multiply-adds."""
-    bits, seen, rows = _quantized_bits(model.module.state_dict()), set[int](), []
+    """Return one row for each module of a torch model.
+
+    With an example, the model is run once to find the shapes and multiply-adds.
+    """
+    bits = _quantized_bits(model.module.state_dict())
+    seen: set[int] = set()
+    rows = []
     calls = _Calls.watch(model, example) if example else None
     for name, part in _own_modules(model.module).items():
         own: Weights = dict(part.named_parameters(recurse=False))
@@ -83,17 +92,23 @@ def module_rows(model: TorchModel, example: Example | None) -> list[ModuleRow]:
 
 
 def _own_modules(module: nn.Module) -> dict[str, nn.Module]:
+    """Return the model's modules by name, without those that NNCF added."""
     return {name: part for name, part in module.named_modules() if "__nncf_hooks" not in name}
 
 
 def _row(name: str, kind: str, own: Weights, beside: Weights, bits: int | None) -> ModuleRow:
-    sizes, zeros, matrices = 0, 0, {leaf: tensor for leaf, tensor in own.items() if tensor.ndim > 1}
+    """Return the row of a module with the parameters `own`. Any pruning masks are among the tensors `beside`."""
+    sizes = 0
+    zeros = 0
+    matrices = {leaf: tensor for leaf, tensor in own.items() if tensor.ndim > 1}
     for leaf, tensor in matrices.items():
         kept = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()) != 0
         # torch.nn.utils.prune keeps the weights whole, beside their mask.
-        if (mask := beside.get(leaf.removesuffix("_orig") + "_mask")) is not None and mask.shape == kept.shape:
+        mask = beside.get(leaf.removesuffix("_orig") + "_mask")
+        if mask is not None and mask.shape == kept.shape:
             kept &= mask != 0
-        sizes, zeros = sizes + kept.numel(), zeros + int((~kept).sum())
+        sizes += kept.numel()
+        zeros += int((~kept).sum())
     first = next(iter((matrices or own).values()), None)
     stored = None if first is None else str(first.dtype).removeprefix("torch.")
     stored = stored and _STORAGE.get(stored, stored)
@@ -110,6 +125,7 @@ def _row(name: str, kind: str, own: Weights, beside: Weights, bits: int | None) 
 
 
 def _quantized_bits(weights: Mapping[str, Any]) -> dict[str, int]:
+    """Return the bit width of each module whose weights have one of NNCF's quantizers."""
     found = ((_WEIGHT_QUANTIZER.search(name), tensor) for name, tensor in weights.items())
     return {re.sub("[/:]", ".", match[1] or ""): int(tensor) for match, tensor in found if match}
 
@@ -122,6 +138,7 @@ def _kind(module: nn.Module) -> str:
 
 
 def _guessed_kind(name: str, own: Weights) -> str:
+    """Guess the kind of a module from its name, and from the names and shapes of its tensors."""
     if any(leaf.startswith("weight_hh") for leaf in own):
         return "recurrent"
     weight = own.get("weight", own.get("weight_orig"))
@@ -135,17 +152,20 @@ def _guessed_kind(name: str, own: Weights) -> str:
 
 
 class _Calls:
-    """Each module's shapes at its first call, and the operations of all its calls, without its children's."""
+    """Records each module's shapes at its first call, and its operations in all calls, without its children's."""
 
     def __init__(self, batch: int) -> None:
         self.batch = batch
         self.flops: Counter[str] = Counter()
         self.inputs: dict[str, Shape | None] = {}
         self.outputs: dict[str, Shape | None] = {}
-        self._counter, self._counted, self._running = FlopCounterMode(display=False), 0, [""]
+        self._counter = FlopCounterMode(display=False)
+        self._counted = 0
+        self._running = [""]
 
     @classmethod
     def watch(cls, model: TorchModel, example: Example) -> _Calls:
+        """Run the model once on the example, and return what was recorded."""
         leading = {array.shape[0] if array.ndim else 1 for array in example.tensors.values()}
         calls = cls(max(leading.pop(), 1) if len(leading) == 1 else 1)
         with contextlib.ExitStack() as scope:
@@ -172,6 +192,7 @@ class _Calls:
         self.outputs.setdefault(self._running.pop(), _first_shape(output))
 
     def _charge(self) -> None:
+        """Add the operations since the last charge to the module that is running."""
         total = self._counter.get_total_flops()
         self.flops[self._running[-1]] += total - self._counted
         self._counted = total

@@ -1,4 +1,4 @@
-"""Copies of a float graph in which one layer's weights are pruned, or rounded to fixed point."""
+"""Makes copies of a float graph in which one layer's weights are pruned, or rounded to fixed point."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from ovdeploy.training.magnitude import magnitude_mask
 
 
 def with_edited_weights(model: ov.Model, layer: GraphLayer, by: str, level: float) -> ov.Model:
-    """`by` is a granularity, with `level` the sparsity; or "bits", with `level` the bit width."""
+    """Return a copy of the model with one layer's weights pruned or rounded.
+
+    If `by` is "bits", `level` is the bit width. Otherwise `by` is what is pruned as a whole, and `level` the sparsity.
+    """
     edited = model.clone()
     nodes = {node.get_friendly_name(): node for node in edited.get_ops()}
     for weight in layer.weights:
@@ -29,7 +32,7 @@ def with_edited_weights(model: ov.Model, layer: GraphLayer, by: str, level: floa
 
 
 def _pruned(values: torch.Tensor, weight: Weight, granularity: str, sparsity: float) -> torch.Tensor:
-    """Grouped, transposed and linear layers each keep their filters and channels on other axes than torch's."""
+    """Return the weights with their smallest elements, filters or channels set to zero."""
     axes = weight.input_axes if granularity == "channel" else weight.output_axes
     front = tuple(range(len(axes)))
     moved = values.movedim(axes, front)

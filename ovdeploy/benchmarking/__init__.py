@@ -1,1 +1,1 @@
-"""The parts of `benchmark`: what to time, on which inputs, against which baselines, and tuning."""
+"""Does the work of `benchmark`: opens the models, makes their inputs, and times and tunes them."""

@@ -1,4 +1,4 @@
-"""The rows of a benchmark, ready to be timed: a model on OpenVINO, or on a baseline (a --baseline runtime)."""
+"""Prepares the rows of a benchmark for timing: each is a model on OpenVINO, or on another runtime."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ovdeploy import journal
 from ovdeploy.benchmarking.config import BenchmarkConfig
@@ -18,21 +17,30 @@ from ovdeploy.errors import InputError
 from ovdeploy.runtime.devices import Settings, device_name, kind_of
 from ovdeploy.runtime.kernels import ModuleTime, kernels_of, profile_graphs, time_by_module
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
-from ovdeploy.runtime.onnx_session import OnnxSession, checked_onnx_file, onnx_file
+from ovdeploy.runtime.onnx_session import OnnxSession, OtherRuntime, checked_onnx_file, onnx_file
 from ovdeploy.runtime.sequences import Runner
 from ovdeploy.runtime.several_graphs import ModelEngine, engines_in
 from ovdeploy.runtime.startup import OnnxStartupJob, StartupJob
 from ovdeploy.runtime.timing import Turn, one_at_a_time, turn_for
 from ovdeploy.signature import Tensors
 
-if TYPE_CHECKING:
-    from ovdeploy.runtime.onnx_session import OtherRuntime
-
 _PROFILED_RUNS = 30
 
 
 @dataclass(frozen=True)
 class BenchmarkCase:
+    """One row of a benchmark, loaded and ready to be timed.
+
+    Attributes:
+        entry: The model.
+        setup: How it is run, as the result will tell.
+        runner: The loaded model, for scoring its accuracy.
+        feed: An input of typical size.
+        turn: Runs the model for one turn of the timing.
+        startup: Measures its load time and memory in a new process, where that can be done.
+        profile: Measures the time of each of its modules.
+    """
+
     entry: BenchmarkModel
     setup: Setup
     runner: Runner
@@ -43,13 +51,19 @@ class BenchmarkCase:
 
 
 def batches_for(entry: BenchmarkModel, config: BenchmarkConfig) -> list[int]:
+    """Return the batch sizes to time a model at, with its own default where none was given."""
     return [batch or entry.inputs.default_batch for batch in config.batches]
 
 
 def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> BenchmarkCase:
-    """The Engine that a Predictor with these settings would run. It is not cached, so its kernels can be read."""
-    bundle, feeds = entry.bundle, entry.inputs.feeds(batch)
-    engine, feed = Loader(bundle, batch).model_engine(settings), typical(feeds)
+    """Return the case of a model on OpenVINO, compiled as a Predictor with these settings would compile it.
+
+    The compile cache is not used, so that the kernels can be read.
+    """
+    bundle = entry.bundle
+    feeds = entry.inputs.feeds(batch)
+    engine = Loader(bundle, batch).model_engine(settings)
+    feed = typical(feeds)
     warn_if_saturating(bundle, engine.device)
     build = engine.build
     setup = Setup(
@@ -79,10 +93,12 @@ def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> Benchm
         return time_by_module(times, bundle.manifest.modules)
 
     startup = StartupJob(bundle.path.absolute(), settings, batch, feed)
-    return BenchmarkCase(entry, setup, engine, feed, turn_for(engine, feeds, settings.mode), startup, by_module)
+    turn = turn_for(engine, feeds, settings.mode)
+    return BenchmarkCase(entry, setup, runner=engine, feed=feed, turn=turn, startup=startup, profile=by_module)
 
 
 def onnxruntime_baselines(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
+    """Yield the ONNX Runtime cases of each model that has an ONNX form, and raise InputError if none has."""
     able = [entry for entry in entries if onnx_file(entry.bundle)]
     if not able:
         raise InputError(
@@ -94,7 +110,9 @@ def onnxruntime_baselines(entries: list[BenchmarkModel], config: BenchmarkConfig
 
 
 def on_onnxruntime(entry: BenchmarkModel, config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
-    bundle, file = entry.bundle, checked_onnx_file(entry.bundle)
+    """Yield a case of the model under ONNX Runtime for each number of threads and each batch size."""
+    bundle = entry.bundle
+    file = checked_onnx_file(entry.bundle)
     size = sum(part.stat().st_size for part in (file, file.with_name(f"{file.name}.data")) if part.exists())
     # FP16 weights are made after the ONNX file.
     precision = "fp32" if bundle.manifest.precision == "fp16" and bundle.is_folder else bundle.manifest.precision
@@ -116,16 +134,18 @@ def on_onnxruntime(entry: BenchmarkModel, config: BenchmarkConfig) -> Iterator[B
 def _onnx_profile(session: OnnxSession, entry: BenchmarkModel, batch: int) -> tuple[ModuleTime, ...]:
     from ovdeploy.runtime.onnx_layers import kernel_times, module_behind, wiring_of
 
-    bundle, wiring = entry.bundle, wiring_of(entry.bundle)
+    bundle = entry.bundle
+    wiring = wiring_of(entry.bundle)
     feed = typical(entry.inputs.feeds(bundle.signature.fixed_batch or batch))
-    modules = {node.name: name for node in wiring.nodes if (name := module_behind(node, bundle.manifest.modules))}
+    owners = {node.name: module_behind(node, bundle.manifest.modules) for node in wiring.nodes}
+    modules = {name: module for name, module in owners.items() if module}
     return time_by_module(kernel_times(session, wiring, feed, _PROFILED_RUNS), modules)
 
 
 def baseline_setup(
     entry: BenchmarkModel, backend: str, precision: str, *, batch: int, threads: int | None, size_bytes: int
 ) -> Setup:
-    """Baselines have no streams: they run one call at a time, whatever the mode."""
+    """Return the setup of a row on another runtime. Those run one call at a time on the CPU, whatever the mode."""
     return Setup(
         model=entry.title,
         backend=backend,
@@ -140,13 +160,15 @@ def baseline_setup(
 
 
 def on_baseline(entry: BenchmarkModel, setup: Setup, runner: OtherRuntime) -> BenchmarkCase:
+    """Return the case of a model that is already loaded in another runtime."""
     feeds = entry.inputs.feeds(setup.batch)
     endless = itertools.cycle(feeds)
-    return BenchmarkCase(entry, setup, runner, typical(feeds), one_at_a_time(lambda: runner(next(endless))))
+    turn = one_at_a_time(lambda: runner(next(endless)))
+    return BenchmarkCase(entry, setup, runner=runner, feed=typical(feeds), turn=turn)
 
 
 def _kernel_precision(engine: ModelEngine) -> str | None:
-    """Such as "int8+fp32", the most frequent first."""
+    """Return the precisions that a compiled model's layers compute in, most frequent first, as in "int8+fp32"."""
     try:
         kernels = [kernel for one in engines_in(engine).values() for kernel in kernels_of(one.compiled)]
         used = [kernel.precision for kernel in kernels if kernel.computes]

@@ -1,4 +1,4 @@
-"""What a benchmark was asked to do, checked before anything is loaded."""
+"""Holds what a benchmark was asked to do, and checks it before anything is loaded."""
 
 from __future__ import annotations
 
@@ -20,7 +20,20 @@ MAX_VARIANTS = 64
 
 @dataclass(frozen=True)
 class BenchmarkConfig:
-    """A None in a sweep stands for the default."""
+    """The settings of a benchmark. Each combination of them is one row, and None stands for the default.
+
+    Attributes:
+        devices: The devices to run on.
+        mode: "latency" or "throughput".
+        seconds: How long to time each row.
+        batches: The batch sizes.
+        streams: The numbers of streams.
+        threads: The numbers of threads.
+        inference_precision: The precision of the float layers, or None for each bundle's own.
+        baselines: The other runtimes to time the models on.
+        tune: Whether to search for the fastest streams and threads first.
+        session: The settings of ONNX Runtime, if the models run there instead of on OpenVINO.
+    """
 
     devices: tuple[str, ...]
     mode: str
@@ -31,7 +44,6 @@ class BenchmarkConfig:
     inference_precision: str | None
     baselines: tuple[str, ...]
     tune: bool
-    # Set where the models run under ONNX Runtime instead of OpenVINO.
     session: OnnxSettings | None = None
 
     def __post_init__(self) -> None:
@@ -47,13 +59,17 @@ class BenchmarkConfig:
                 "--inference-precision": self.inference_precision,
                 "--baseline onnxruntime": "onnxruntime" in self.baselines,
             }
-            for flag in filter(unfit.get, unfit):
-                raise InputError(f"{flag} is for --backend openvino. Under ONNX Runtime, vary --batch and --threads.")
+            given = [flag for flag, is_given in unfit.items() if is_given]
+            if given:
+                raise InputError(
+                    f"{given[0]} is for --backend openvino. Under ONNX Runtime, vary --batch and --threads."
+                )
         count = math.prod(map(len, (self.devices, self.batches, self.streams, self.threads)))
         if count > MAX_VARIANTS:
             raise InputError(f"The sweep has {count} combinations, and the limit is {MAX_VARIANTS}. Run it in parts.")
 
     def variants(self, bundle_precision: str) -> list[Settings]:
+        """Return the runtime's settings for each combination of device, streams and threads."""
         precision = self.inference_precision or bundle_precision
         return [
             Settings(device, self.mode, precision, threads, streams=streams)
@@ -62,12 +78,13 @@ class BenchmarkConfig:
 
 
 def require_positive(flag: str, value: float | None) -> None:
+    """Raise InputError unless a flag's value is None, or finite and above zero."""
     if value is not None and not 0 < value < math.inf:
         raise InputError(f"{flag} is {value}; it must be above zero.")
 
 
 def device_list(given: str | Iterable[str]) -> tuple[str, ...]:
-    """In a text, all that follows AUTO: is one device."""
+    """Return the devices in a list, or in a text with commas. In a text, all that follows AUTO: is one device."""
     names = re.findall(r"(?i)\s*AUTO:.*|[^,]+", given) if isinstance(given, str) else list(given)
     if not names:
         raise InputError("--device names no device; try CPU.")
@@ -75,12 +92,13 @@ def device_list(given: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def baseline_list(given: str | Iterable[str]) -> tuple[str, ...]:
+    """Return the baselines in a list or in a text with commas, checked and without repeats."""
     names = filter(str.strip, given.split(",")) if isinstance(given, str) else given
     return tuple(dict.fromkeys(choose("baseline", name, BASELINES) for name in names))
 
 
 def sweep(flag: str, given: Any) -> tuple[int | None, ...]:
-    """From a number, several, or a text such as "1,4,8"."""
+    """Return the distinct counts that a flag gives as a number, a list, or a text such as "1,4,8"."""
     if isinstance(given, str):
         if not re.fullmatch(r"\s*[0-9]{1,9}(\s*,\s*[0-9]{1,9})*\s*", given):
             raise InputError(f"{flag} takes whole numbers with commas between them, such as 1,2,4; got '{given}'.")

@@ -1,4 +1,4 @@
-"""What a model is timed on: synthetic inputs in a given shape, or real samples, which also give its accuracy."""
+"""Makes the inputs that a model is timed on: synthetic ones, or real samples, which also give its accuracy."""
 
 from __future__ import annotations
 
@@ -23,19 +23,31 @@ from ovdeploy.signature import Signature, Tensors, TensorSpec, format_shape
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Sample
 
-_ELEMENTS_HELD, _SAMPLES_TIMED = 20_000_000, 16
+# The batches that are timed in turn hold at most so many values together, unless one alone has more.
+_ELEMENTS_HELD = 20_000_000
+# So many real samples take turns as the input.
+_SAMPLES_TIMED = 16
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The inputs that one model is timed and scored on.
+
+    Attributes:
+        signature: The model's inputs and outputs.
+        examples: One made-up example, or a few real samples.
+        default_batch: The batch size where `--batch` gives none.
+        labelled: All the samples and their metric, if the data has labels.
+    """
+
     signature: Signature
-    # One made-up example, or a few real samples.
     examples: list[Sample]
     default_batch: int
     labelled: tuple[Indexed, Metric] | None = None
 
     @classmethod
     def made_up(cls, signature: Signature, input_shape: Any) -> Inputs:
+        """Return one synthetic example, in the shape of `--input-shape` if that is given."""
         wanted = pair_with_inputs(parse_shapes(input_shape), [spec.name for spec in signature.inputs])
         specs = tuple(_in_shape(spec, wanted[spec.name]) if spec.name in wanted else spec for spec in signature.inputs)
         given = [shape.shape[0] for shape in wanted.values() if shape.shape[0]] if signature.batched else []
@@ -44,18 +56,20 @@ class Inputs:
 
     @classmethod
     def real(cls, bundle: Bundle, samples: Indexed, metric: Any) -> Inputs:
+        """Return a few of the samples for timing, and all of them for scoring if they have labels."""
         some = list(samples.subset(shuffled(len(samples))[:SAMPLES_TO_SEE]))
-        if (chosen := accuracy_metric(metric, bundle.manifest, some)) is None:
+        chosen = accuracy_metric(metric, bundle.manifest, some)
+        if chosen is None:
             journal.note("The data has no labels, so it is used for timing only")
         return cls(
-            bundle.signature,
-            some[:_SAMPLES_TIMED],
-            bundle.signature.fixed_batch or 1,
-            (samples, chosen) if chosen else None,
+            signature=bundle.signature,
+            examples=some[:_SAMPLES_TIMED],
+            default_batch=bundle.signature.fixed_batch or 1,
+            labelled=(samples, chosen) if chosen else None,
         )
 
     def feeds(self, batch: int) -> list[Tensors]:
-        """A batch for each example. Samples of different shapes cannot share one, so each is repeated."""
+        """Return one batch for each example, made by repeating it: samples of different shapes cannot share one."""
         if not self.signature.batched:
             if batch != 1:
                 raise InputError(f"--batch is {batch}, but the model has no batch axis. Leave it out.")
@@ -67,6 +81,7 @@ class Inputs:
         return [stack([Sample({name: rows[:1] for name, rows in one.inputs.items()})], batch) for one in some]
 
     def accuracy(self, runner: Runner, title: str) -> Accuracy | None:
+        """Score a loaded model on all the labelled samples. Return None if there are none."""
         if self.labelled is None:
             return None
         samples, metric = self.labelled
@@ -75,15 +90,22 @@ class Inputs:
         for position, sample, outputs in scored:
             scores.add(position, outputs, sample)
         scores.warn_of_problems()
-        return Accuracy(metric.name, scores.value, len(samples), metric.is_share, metric.higher_is_better)
+        return Accuracy(
+            metric=metric.name,
+            value=scores.value,
+            samples=len(samples),
+            is_share=metric.is_share,
+            higher_is_better=metric.higher_is_better,
+        )
 
 
 def typical(feeds: list[Tensors]) -> Tensors:
-    """The feed of middling size."""
+    """Return the feed whose size is the median."""
     return sorted(feeds, key=lambda feed: sum(map(np.size, feed.values())))[len(feeds) // 2]
 
 
 def _in_shape(spec: TensorSpec, wanted: WantedShape) -> TensorSpec:
+    """Return an input's spec with the example shape that the user asked for, or raise InputError if it does not fit."""
     usual = spec.example_shape or sized(spec.shape)
     sizes = [size or own for size, own in zip(wanted.shape, usual, strict=False)]
     if spec.batch_axis == 0:

@@ -20,6 +20,7 @@ from ovdeploy.runtime.timing import check_steady, settled, time_in_turns
 
 
 def own_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
+    """Yield a case for each model and each combination of settings, on the benchmark's own back end."""
     for entry in journal.track(entries, "Compiling"):
         if config.session:
             yield from on_onnxruntime(entry, config)
@@ -32,6 +33,7 @@ def own_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterato
 def baseline_cases(
     entries: list[BenchmarkModel], config: BenchmarkConfig, options: ModelOptions, scope: contextlib.ExitStack
 ) -> Iterator[BenchmarkCase]:
+    """Yield the cases of the runtimes that `--baseline` names."""
     for baseline in config.baselines:
         if baseline == "torch":
             from ovdeploy.benchmarking.torch_baseline import on_torch
@@ -42,7 +44,10 @@ def baseline_cases(
 
 
 def tune_each(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[Tuning]:
-    for entry in entries if config.tune else ():
+    """Tune each model for each device and batch size if `--tune` was given, and yield what was found."""
+    if not config.tune:
+        return
+    for entry in entries:
         variants = config.variants(entry.bundle.manifest.inference_precision)
         for settings, batch in itertools.product(variants, batches_for(entry, config)):
             tuning = tune_model(entry.bundle, settings, entry.inputs.feeds(batch), seconds=config.seconds)
@@ -50,13 +55,15 @@ def tune_each(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterato
 
 
 def measure_cases(cases: list[BenchmarkCase], config: BenchmarkConfig, *, profile: bool) -> tuple[Measurement, ...]:
+    """Time the cases in turns, measure their accuracy, load time and memory, and return one row for each."""
     timings = time_in_turns([settled(case.turn) for case in cases], config.seconds)
     has_one_input = all(len(case.entry.inputs.examples) == 1 for case in cases)
     check_steady(timings, calls_are_alike=config.mode == "latency" and has_one_input)
     accuracies: dict[object, Accuracy | None] = {}
     rows = []
     for case, timing in zip(journal.track(cases, "Load time and memory"), timings, strict=True):
-        setup, entry = case.setup, case.entry
+        setup = case.setup
+        entry = case.entry
         # Batch, streams and threads do not change the answers.
         arithmetic = (id(entry), setup.backend, setup.device)
         if arithmetic not in accuracies:
@@ -82,6 +89,7 @@ def measure_cases(cases: list[BenchmarkCase], config: BenchmarkConfig, *, profil
 def missed_limits(
     rows: Sequence[Measurement], max_latency: float | None, min_throughput: float | None
 ) -> Iterator[str]:
+    """Yield a sentence for each row that is slower than `--max-latency` or `--min-throughput`, baselines aside."""
     for row in (row for row in rows if row.backend == rows[0].backend):
         case = f"{row.model} on {row.device} at batch {row.batch}"
         if max_latency is not None and row.latency_ms.p50 > max_latency:

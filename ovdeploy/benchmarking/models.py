@@ -1,4 +1,4 @@
-"""The models named in a benchmark, each opened and given its inputs."""
+"""Opens the models that a benchmark names, and gives each its inputs."""
 
 from __future__ import annotations
 
@@ -20,34 +20,52 @@ from ovdeploy.modalities.base import Encoder
 
 @dataclass(frozen=True)
 class BenchmarkModel:
+    """One model of a benchmark.
+
+    Attributes:
+        title: Its name in the results.
+        source: What the caller named, which may still be a torch model.
+        bundle: The model as a bundle.
+        inputs: What it is timed and scored on.
+    """
+
     title: str
-    # What the caller named, which may be a torch model still.
     source: Any
     bundle: Bundle
     inputs: Inputs
 
 
 class ModelOpener:
-    """What it opens lasts until `scope` closes. With `loads_torch`, --arch and the like are for the torch model."""
+    """Opens a benchmark's models and their data, which stay open until `scope` closes.
+
+    With `loads_torch`, options such as --arch are meant for the torch baseline, and not for a graph.
+    """
 
     def __init__(self, scope: contextlib.ExitStack, options: ModelOptions, *, loads_torch: bool) -> None:
-        self._scope, self._options, self._loads_torch = scope, options, loads_torch
+        self._scope = scope
+        self._options = options
+        self._loads_torch = loads_torch
         self._opened: dict[object, Indexed] = {}
 
     def open(self, model: Any, data: Any, metric: Any) -> BenchmarkModel:
+        """Open a model, exporting it if need be, with samples from `data` or else a synthetic input."""
         options = self._for_export(model)
         bundle = self._scope.enter_context(as_bundle(model, options, as_it_is=True))
-        source, input_shape = bundle if model is None else model, self._options.get("input_shape")
+        source = bundle if model is None else model
+        input_shape = self._options.get("input_shape")
         if data is None:
-            return BenchmarkModel(display_name(source), source, bundle, Inputs.made_up(bundle.signature, input_shape))
-        if input_shape and "input_shape" not in options:
+            inputs = Inputs.made_up(bundle.signature, input_shape)
+        elif input_shape and "input_shape" not in options:
             raise InputError("--data gives the inputs their shapes, so leave out --input-shape; --batch sets the rows.")
-        return BenchmarkModel(
-            display_name(source), source, bundle, Inputs.real(bundle, self._samples(bundle, data), metric)
-        )
+        else:
+            inputs = Inputs.real(bundle, self._samples(bundle, data), metric)
+        return BenchmarkModel(display_name(source), source, bundle, inputs)
 
     def _for_export(self, model: Any) -> ModelOptions:
-        """A graph is timed as it is, so its --input-shape only says what to feed it."""
+        """Return the options that apply to opening a model.
+
+        A graph is timed as it is, so its --input-shape is left out: that only says what to feed it.
+        """
         if model is not None and not is_graph(model):
             return self._options
         ours = {"input_shape", *(LoadOptions.__annotations__ if self._loads_torch else ())}
@@ -56,7 +74,7 @@ class ModelOpener:
         return self._options if is_converted else cast(ModelOptions, rest)
 
     def _samples(self, bundle: Bundle, data: Any) -> Indexed:
-        """Models that prepare their inputs alike share the samples, which are then read once."""
+        """Return the data as this bundle's inputs. It is read once for all the models that prepare inputs alike."""
         manifest = bundle.manifest
         key = (
             manifest.signature,

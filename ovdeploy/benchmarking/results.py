@@ -1,4 +1,4 @@
-"""What `benchmark` returns."""
+"""Defines the results that `benchmark` returns."""
 
 from __future__ import annotations
 
@@ -13,14 +13,29 @@ from ovdeploy.runtime.timing import Latency
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What was run, and how. None is what the runtime does not tell."""
+    """What one row of a benchmark ran, and how. None stands for what the runtime does not tell.
+
+    Attributes:
+        model: The model's name.
+        backend: The runtime: "openvino", "onnxruntime" or "torch".
+        device: The device, such as "CPU".
+        device_name: The device's product name.
+        mode: "latency" or "throughput".
+        precision: The precision that the model was made for.
+        kernel_precision: The precisions that its layers computed in, such as "int8+fp32".
+        inference_precision: The precision that its float layers computed in.
+        batch: The number of samples in one call.
+        streams: The number of calls that ran at once.
+        threads: The number of threads.
+        tuned: Whether the streams and threads came from a saved tuning.
+        size_bytes: The size of the model's files.
+    """
 
     model: str
     backend: str = "openvino"
     device: str
     device_name: str
     mode: str
-    # What the model was made for; what its heavy kernels computed in; and what its float layers did.
     precision: str
     kernel_precision: str | None = None
     inference_precision: str | None = None
@@ -33,11 +48,26 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement(Setup):
+    """One row of a benchmark: the fields of its `Setup`, and what was measured.
+
+    Attributes:
+        input_shapes: The shape of each input, for a feed of typical size.
+        latency_ms: The statistics of one call's time, in milliseconds.
+        spread: The standard deviation of the rounds' speeds, as a share of their mean.
+        throughput: The samples per second.
+        speedup: How many times the first row's speed that is.
+        speedup_interval: The 95% confidence interval of the speed-up.
+        load_cold_ms: The time to load the model with an empty compile cache.
+        load_cached_ms: The time to load it from the compile cache.
+        first_inference_ms: The time of the first call after loading.
+        peak_memory_bytes: The peak memory of a new process that loads and runs it.
+        accuracy: Its score on the data, if that has labels.
+        profile: The time of each module, slowest first, if that was asked for.
+    """
+
     input_shapes: dict[str, tuple[int, ...]]
     latency_ms: Latency
-    # The standard deviation of the rounds' speeds, as a share of their mean.
     spread: float
-    # Samples a second, how many times the first row's speed that is, and the 95% interval of that.
     throughput: float
     speedup: float
     speedup_interval: tuple[float, float]
@@ -51,6 +81,16 @@ class Measurement(Setup):
 
 @dataclass(frozen=True)
 class Accuracy:
+    """A benchmarked model's score on the labelled data.
+
+    Attributes:
+        metric: The name of the metric.
+        value: The score.
+        samples: The number of samples that were scored.
+        is_share: Whether the metric is a share from 0 to 1.
+        higher_is_better: Whether a higher score is the better one.
+    """
+
     metric: str
     value: float
     samples: int
@@ -60,7 +100,14 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class TunedSettings:
-    """Settings that tuning tried, as the device reports them, with their samples a second."""
+    """Settings that tuning tried, as the device reports them, and their speed.
+
+    Attributes:
+        streams: The number of calls that ran at once.
+        threads: The number of threads.
+        pinning: Whether the threads were pinned to cores.
+        throughput: The samples per second.
+    """
 
     streams: int | None
     threads: int | None
@@ -70,7 +117,18 @@ class TunedSettings:
 
 @dataclass(frozen=True)
 class Tuning:
-    """`chosen` is None where nothing was clearly faster than OpenVINO's choice, which is the first candidate."""
+    """The result of searching for the fastest streams, threads and pinning for one model.
+
+    Attributes:
+        model: The model's name.
+        device: The device that it was tuned on.
+        mode: "latency" or "throughput".
+        batch: The batch size that it was tuned at.
+        chosen: The fastest settings, or None if nothing was clearly faster than OpenVINO's own choice.
+        speedup: How many times as fast as OpenVINO's own choice they are.
+        candidates: All the settings that were tried, with OpenVINO's own choice first.
+        file: The file in which the choice is saved for the Predictor.
+    """
 
     model: str
     device: str
@@ -84,7 +142,18 @@ class Tuning:
 
 @dataclass(frozen=True)
 class BenchmarkResult(Result):
-    """`failures` are the limits that were missed, as sentences; `met` is true where there are none."""
+    """The timings of a benchmark, and whether they meet its limits.
+
+    Attributes:
+        results: One row for each model and combination of settings, and then the baselines.
+        met: Whether no limit on latency or throughput was missed.
+        failures: The limits that were missed, as sentences.
+        tunings: What tuning found, if it was asked for.
+        assumptions: What was guessed on the way, as sentences.
+        warnings: The warnings that were given, as sentences.
+        machine: Facts about the machine that it ran on.
+        recipe: The settings that run it again, with paths from the folder that it ran in.
+    """
 
     results: tuple[Measurement, ...]
     met: bool = True
@@ -93,15 +162,15 @@ class BenchmarkResult(Result):
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     machine: Mapping[str, str] = field(default_factory=dict, repr=False)
-    # The settings that run it again, with paths from the folder that it ran in.
     recipe: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def to_rows(self) -> list[dict[str, Any]]:
-        """One flat row for each measurement, as in the CSV file."""
+        """Return one flat row for each measurement, as in the CSV file."""
         rows = []
         for measurement in self.results:
             row = jsonable(measurement)
-            latency, accuracy = row.pop("latency_ms"), row.pop("accuracy") or {}
+            latency = row.pop("latency_ms")
+            accuracy = row.pop("accuracy") or {}
             row["speedup_low"], row["speedup_high"] = row.pop("speedup_interval")
             row["input_shapes"] = " ".join("x".join(map(str, shape)) for shape in row["input_shapes"].values())
             del row["profile"]

@@ -23,9 +23,10 @@ _MOST_SIZES = 5
 
 
 def tune(bundle: Bundle, settings: Settings, feeds: Sequence[Tensors], *, seconds: float = 3.0) -> Tuning:
-    """Time the candidates briefly, then time the best against OpenVINO's own choice again, for `seconds` each.
+    """Find the fastest streams, threads and pinning for a bundle on this machine, and save them.
 
-    The best of many noisy timings always looks good, so it is kept only if it clearly wins the second timing.
+    The candidates are timed briefly, and then the best against OpenVINO's own choice, for `seconds` each. The best of
+    many noisy timings always looks good, so it is kept only if it clearly wins the second timing.
     """
     batch = len(next(iter(feeds[0].values()))) if bundle.signature.batched else 1
     bundle.require_one_graph("--tune")
@@ -43,17 +44,31 @@ def tune(bundle: Bundle, settings: Settings, feeds: Sequence[Tensors], *, second
     rows = [
         TunedSettings(*facts, timing.calls_per_second * batch) for facts, timing in zip(tried, timings, strict=True)
     ]
-    best, speedup = max(range(len(rows)), key=lambda index: rows[index].throughput), 1.0
+    best = max(range(len(rows)), key=lambda index: rows[index].throughput)
+    speedup = 1.0
     if best:
         default, challenger = time_in_turns([turns[0], turns[best]], seconds, rounds=10)
-        speedup, (low, _) = speedup_of(challenger, default)
-        best, speedup = (best, speedup) if low > 1 else (0, 1.0)
+        measured, (low, _) = speedup_of(challenger, default)
+        if low > 1:
+            speedup = measured
+        else:
+            best = 0
     file.save(list(tried.values())[best][0])
     chosen = rows[best] if best else None
-    return Tuning(str(bundle), settings.device, settings.mode, batch, chosen, speedup, tuple(rows), str(file.path))
+    return Tuning(
+        model=str(bundle),
+        device=settings.device,
+        mode=settings.mode,
+        batch=batch,
+        chosen=chosen,
+        speedup=speedup,
+        candidates=tuple(rows),
+        file=str(file.path),
+    )
 
 
 def _candidates(default: Settings) -> list[Settings]:
+    """Return the settings to try on a device, with OpenVINO's own choice first."""
     if default.device != "CPU":
         counts = _GPU_STREAMS if default.device.startswith("GPU") and default.mode == "throughput" else ()
         return [default, *(dataclasses.replace(default, streams=count) for count in counts)]
@@ -68,5 +83,6 @@ def _candidates(default: Settings) -> list[Settings]:
 
 
 def _facts(engine: Engine) -> _Facts:
+    """Return the streams, threads and pinning that a compiled model really got."""
     build = engine.build
     return build.streams, build.threads, build.pinning

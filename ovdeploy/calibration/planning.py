@@ -13,13 +13,14 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.openvino_internals import fuse_operators
-from ovdeploy.calibration.pointwise import token_wise_layers
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError, choose, nearest
-from ovdeploy.graph.layers import folded_followers, weighted_layers
+from ovdeploy.graph.attention import has_attention
+from ovdeploy.graph.layers import token_wise_layers, weighted_layers
 from ovdeploy.graph.names import module_of, node_names, renumber_new_nodes
-from ovdeploy.graph.nodes import constant_nodes, consumers
-from ovdeploy.graph.operators import ATTENTION
+from ovdeploy.graph.nodes import computing_nodes, operator_kinds
+from ovdeploy.graph.operators import ATTENTION, SKEWED_ACTIVATIONS
+from ovdeploy.graph.postprocessing import decodes_boxes, tail_nodes
 from ovdeploy.runtime.devices import saturates
 from ovdeploy.settings.quantization import ScopeSettings
 from ovdeploy.tasks.base import Task
@@ -42,7 +43,6 @@ _TARGETS = {
 }
 # Begins a key in a node's runtime info, which OpenVINO hands on to the nodes that replace it.
 _WAS_NAMED = "ovdeploy layer "
-_SKEWED_ACTIVATIONS = frozenset({"Swish", "HSwish", "Gelu", "Erf", "Mish", "Elu", "Selu", "PRelu"})
 
 
 def _target(name: str | None) -> tuple[bool, str]:
@@ -63,17 +63,12 @@ def config_for(operators: set[str], target: str | None) -> QuantizationConfig:
     """For a graph or a torch model with these kinds of operator, under OpenVINO's names."""
     (half_range, rules), transformer = _target(target), ATTENTION in operators
     return QuantizationConfig(
-        transformer, transformer or bool(operators & _SKEWED_ACTIVATIONS), half_range, target=rules
+        transformer, transformer or bool(operators & SKEWED_ACTIVATIONS), half_range, target=rules
     )
 
 
-def decodes_boxes(operators: set[str]) -> bool:
-    has_nms = any(kind.startswith("NonMaxSuppression") for kind in operators)
-    return has_nms or (bool(operators & {"Sigmoid", "Exp"}) and {"Multiply", "Concat"} <= operators)
-
-
 def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target: str | None) -> QuantizationConfig:
-    operators = {node.get_type_name() for node in model.get_ops()} | ({ATTENTION} if has_attention(model) else set())
+    operators = operator_kinds(model.get_ops()) | ({ATTENTION} if has_attention(model) else set())
     config = dataclasses.replace(
         config_for(operators, target),
         pointwise=wants_convolutions(model, device, target),
@@ -120,55 +115,15 @@ def normalised(model: ov.Model) -> ov.Model:
 
 def postprocessing_nodes(model: ov.Model, manifest: Manifest) -> set[str]:
     """Box decoding and NMS: what follows the last layers of a detector, and what leads up to any NMS."""
-    constant = constant_nodes(model)
-    learned = (layer for layer in weighted_layers(model) if not _takes_an_expectation(layer))
-    layers = {node.get_name() for layer in learned for node in (layer, *folded_followers(layer))}
-    # For each node, whether a layer comes after it, and whether an NMS comes before any layer does.
-    feeds_layer: dict[str, bool] = {}
-    feeds_nms: dict[str, bool] = {}
-    nodes = model.get_ordered_ops()
-    for node in reversed(nodes):
-        name, after = node.get_name(), [user.get_name() for user in consumers(node)]
-        feeds_layer[name] = name in layers or any(feeds_layer[user] for user in after)
-        is_nms = node.get_type_name().startswith("NonMaxSuppression")
-        feeds_nms[name] = name not in layers and (is_nms or any(feeds_nms[user] for user in after))
-    tail = [
-        n for n in nodes if n.get_name() not in constant and (feeds_nms[n.get_name()] or not feeds_layer[n.get_name()])
-    ]
-    if not Task.of(manifest).lists_objects and not decodes_boxes({node.get_type_name() for node in tail}):
+    tail = tail_nodes(model)
+    if not Task.of(manifest).lists_objects and not decodes_boxes(operator_kinds(tail)):
         return set()
-    return {node.get_friendly_name() for node in tail if node.get_type_name() not in ("Parameter", "Result")}
-
-
-def _takes_an_expectation(layer: ov.Node) -> bool:
-    """As YOLOv8's last convolution does, of a softmax over the distances to a box's edge."""
-    source = layer.input_value(0).get_node()
-    while source.get_type_name() in ("Transpose", "Reshape"):
-        source = source.input_value(0).get_node()
-    return bool(source.get_type_name() == "Softmax")
-
-
-def has_attention(model: ov.Model) -> bool:
-    """A softmax whose result is soon multiplied with another activation."""
-    constant = constant_nodes(model)
-    for node in model.get_ops():
-        if node.get_type_name() == ATTENTION:
-            return True
-        following = [node] if node.get_type_name() == "Softmax" else []
-        for _ in range(4):
-            following = [after for before in following for after in consumers(before)]
-            for product in (after for after in following if after.get_type_name() == "MatMul"):
-                if not any(source.get_node().get_name() in constant for source in product.input_values()):
-                    return True
-    return False
+    return {node.get_friendly_name() for node in tail}
 
 
 def ignored_nodes(model: ov.Model, manifest: Manifest, patterns: Iterable[str]) -> set[str]:
     """A pattern is a module (with all inside it), a glob over modules or nodes, or an operator type."""
-    constant = constant_nodes(model)
-    nodes = [
-        n for n in model.get_ops() if n.get_name() not in constant and n.get_type_name() not in ("Parameter", "Result")
-    ]
+    nodes = computing_nodes(model)
     ignored: set[str] = set()
     for pattern in patterns:
         kinds = _OPERATOR_ALIASES.get(pattern.lower(), (pattern.lower(),))

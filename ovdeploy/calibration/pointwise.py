@@ -6,21 +6,9 @@ import numpy as np
 import openvino as ov
 from openvino import opset13
 
-from ovdeploy.graph.layers import bias_input, weighted_layers
+from ovdeploy.graph.layers import bias_input, token_wise_layers
 from ovdeploy.graph.names import AS_CONVOLUTION
 from ovdeploy.graph.nodes import constant_values, stored_constant
-
-
-def token_wise_layers(model: ov.Model) -> list[ov.Node]:
-    """The linear layers that see many rows for each sample, as in a transformer."""
-    return [
-        layer
-        for layer in weighted_layers(model)
-        if layer.get_type_name() == "MatMul"
-        and [len(source.get_partial_shape()) for source in layer.input_values()] in ([3, 2], [4, 2])
-        and layer.input_value(1).get_partial_shape().is_static
-        and not layer.get_attributes()["transpose_a"]
-    ]
 
 
 def rewrite_as_convolutions(model: ov.Model) -> None:

@@ -1,1 +1,1 @@
-"""The model and the data that `ovdeploy demo` starts from."""
+"""Makes the model and the data that `ovdeploy demo` starts from."""

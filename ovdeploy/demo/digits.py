@@ -1,4 +1,4 @@
-"""What `ovdeploy demo` starts from: a small CNN trained on scikit-learn's handwritten digits.
+"""Trains the small CNN that `ovdeploy demo` starts from, on scikit-learn's handwritten digits.
 
 The digits were collected and labelled by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository).
 """
@@ -31,6 +31,15 @@ _BATCH = 32
 
 @dataclass(frozen=True)
 class DemoFiles:
+    """The files that the demo starts from.
+
+    Attributes:
+        checkpoint: The trained weights.
+        arch: The function that builds the model, as `--arch` takes it.
+        data: The folder of images that training did not see.
+        input_shape: The shape of the model's input.
+    """
+
     checkpoint: Path
     arch: str
     data: Path
@@ -46,19 +55,22 @@ def prepare_demo(folder: Path) -> DemoFiles:
         for image in digits.images
     ]
     order = np.random.default_rng(0).permutation(len(images))
-    training, unseen = order[:_TRAINING_SAMPLES], order[_TRAINING_SAMPLES:]
+    training = order[:_TRAINING_SAMPLES]
+    unseen = order[_TRAINING_SAMPLES:]
     _write_images(folder / "data", {Path(str(digits.target[i]), f"{i:04}.png"): images[i] for i in unseen})
     pixels = torch.tensor(np.stack([np.asarray(images[index]) for index in training]))[:, None] / 255
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = _train(pixels, torch.tensor(digits.target[training]))
-    torch.save(model.state_dict(), weights := io.BytesIO())
+    weights = io.BytesIO()
+    torch.save(model.state_dict(), weights)
     write_output(folder / "model.pth", weights.getvalue())
     write_output(folder / "digits_cnn.py", Path(digits_cnn.__file__).read_bytes())
     return DemoFiles(folder / "model.pth", f"{folder / 'digits_cnn.py'}:digits_cnn", folder / "data")
 
 
 def _claim(folder: Path) -> None:
+    """Mark a folder as the demo's with a README, or raise InputError if it holds someone else's files."""
     marker = folder / _MARKER
     is_ours = marker.is_file() and marker.read_bytes().startswith(_HEADING.encode())
     if folder.is_file() or (folder.exists() and not all(map(is_work_folder, folder.iterdir())) and not is_ours):
@@ -76,14 +88,18 @@ def _claim(folder: Path) -> None:
 
 
 def _write_images(folder: Path, images: dict[Path, Image.Image]) -> None:
-    """A new folder appears whole. In an earlier demo's, each image is replaced whole."""
+    """Save the images under their paths in `folder`.
+
+    A new folder appears whole. In an earlier demo's folder, each image is replaced whole.
+    """
     with scratch_folder(folder.parent, private=False) as drafts:
         for name, image in images.items():
             (drafts / name).parent.mkdir(exist_ok=True)
             image.save(drafts / name)
         with contextlib.suppress(OSError):
             drafts.rename(folder)
-        for name in images if drafts.exists() else ():
+            return
+        for name in images:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (drafts / name).replace(folder / name)
 

@@ -1,1 +1,1 @@
-"""The checks behind `doctor`: of the installed packages, and of the machine."""
+"""Checks the installed packages and the machine, for `doctor`."""

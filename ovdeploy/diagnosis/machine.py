@@ -1,4 +1,4 @@
-"""The devices that OpenVINO sees, what they can do, and why one may be missing."""
+"""Checks which devices OpenVINO sees, what they can do, and why one may be missing."""
 
 from __future__ import annotations
 
@@ -11,23 +11,36 @@ from pathlib import Path
 from ovdeploy.diagnosis.packages import Finding
 from ovdeploy.errors import gist
 
-# Where Linux lists graphics cards, and the files through which they are used.
-CARDS, CARD_NODES = Path("/sys/class/drm"), Path("/dev/dri")
+# Where Linux lists graphics cards.
+CARDS = Path("/sys/class/drm")
+# The files through which the cards are used.
+CARD_NODES = Path("/dev/dri")
+# Intel's PCI vendor id.
 _INTEL = "0x8086"
 _PRECISIONS = ("FP32", "FP16", "BF16", "INT8")
 
 
 @dataclass(frozen=True)
 class DeviceFacts:
+    """What one device can do.
+
+    Attributes:
+        device: OpenVINO's name for it, such as "GPU.0".
+        name: Its product name.
+        integrated: Whether a GPU is integrated; None for other devices.
+        precisions: The precisions that it computes in.
+        int8_saturates: Whether its INT8 sums can saturate; None where that was not tested.
+    """
+
     device: str
     name: str
     integrated: bool | None
     precisions: tuple[str, ...]
-    # None where the test convolution did not run.
     int8_saturates: bool | None
 
 
 def check_devices() -> tuple[tuple[DeviceFacts, ...], list[Finding]]:
+    """Return the facts of each device that OpenVINO sees, and the findings about those and the missing ones."""
     try:
         from ovdeploy.runtime import devices
         from ovdeploy.runtime.devices import saturates
@@ -38,14 +51,23 @@ def check_devices() -> tuple[tuple[DeviceFacts, ...], list[Finding]]:
     except Exception as error:
         advice = "Run: pip install --force-reinstall openvino"
         return (), [Finding("OpenVINO", "problem", f"it cannot be loaded: {gist(error)}", advice)]
-    facts, findings = [], []
+    facts = []
+    findings = []
     for device in present:
         try:
             listed = [name for name in _PRECISIONS if name in devices.capabilities(device)]
             precisions = tuple(name for name in listed if name != "INT8" or runs_int8(device))
             integrated = devices.is_integrated(device) if device.startswith("GPU") else None
             saturating = saturates(device) if device == "CPU" else None
-            facts.append(DeviceFacts(device, devices.device_name(device), integrated, precisions, saturating))
+            facts.append(
+                DeviceFacts(
+                    device=device,
+                    name=devices.device_name(device),
+                    integrated=integrated,
+                    precisions=precisions,
+                    int8_saturates=saturating,
+                )
+            )
         except RuntimeError as error:
             advice = devices.DRIVER_HINTS.get(devices.kind_of(device), "Run: pip install --force-reinstall openvino")
             findings.append(Finding(device, "problem", f"it is listed, but fails: {gist(error)}", advice))
@@ -61,6 +83,7 @@ def check_devices() -> tuple[tuple[DeviceFacts, ...], list[Finding]]:
 
 
 def _about(facts: DeviceFacts) -> Iterator[Finding]:
+    """Yield the findings about one device: what it computes in, and what that means for a bundle."""
     kind = {True: ", integrated", False: ", discrete", None: ""}[facts.integrated]
     yield Finding(facts.device, "ok", f"{facts.name}{kind}; computes in {', '.join(facts.precisions)}")
     narrower = [name for name in ("BF16", "FP16") if name in facts.precisions]
@@ -92,6 +115,7 @@ def _about(facts: DeviceFacts) -> Iterator[Finding]:
 
 
 def _missing_gpu(driver_hint: str) -> Finding:
+    """Return the finding for a machine on which OpenVINO sees no GPU, with the likely cause if it has Intel's."""
     for vendor in CARDS.glob("renderD*/device/vendor"):
         if os.access(vendor, os.R_OK) and vendor.read_text().strip() == _INTEL:
             node = CARD_NODES / vendor.parents[1].name
@@ -106,19 +130,21 @@ def _missing_gpu(driver_hint: str) -> Finding:
 
 
 def check_environment() -> Iterator[Finding]:
+    """Yield the findings about the compile cache's folder and about limits on threads."""
     from ovdeploy.runtime.compile_cache import chosen_folder, entries_in
 
-    folder, advice = chosen_folder(), "Models are compiled at every start. Set OVDEPLOY_CACHE_DIR to another folder."
+    folder = chosen_folder()
+    advice = "Models are compiled at every start. Set OVDEPLOY_CACHE_DIR to another folder."
     try:
         if folder is None:
             raise OSError("there is no home folder")
-        tempfile.TemporaryFile(
-            dir=next(place for place in (folder, *folder.absolute().parents) if place.exists())
-        ).close()
+        existing = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+        tempfile.TemporaryFile(dir=existing).close()
         sizes = [size for _, size in entries_in(folder)]
         yield Finding("cache", "ok", f"{folder} holds {len(sizes)} compiled model(s), {sum(sizes) / 1e6:,.0f} MB")
     except OSError as error:
         yield Finding("cache", "note", f"{folder or 'it'} cannot be written: {error.strerror or error}", advice)
-    if threads := os.environ.get("OMP_NUM_THREADS"):
+    threads = os.environ.get("OMP_NUM_THREADS")
+    if threads:
         detail = f"OMP_NUM_THREADS={threads} limits torch, but not OpenVINO"
         yield Finding("threads", "note", detail, "To limit OpenVINO: Predictor(threads=N), or benchmark --threads N")

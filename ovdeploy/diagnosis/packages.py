@@ -1,4 +1,4 @@
-"""Whether the installed packages fit together, read from their metadata so that a broken one is never imported."""
+"""Checks whether the installed packages fit together. It reads only metadata, so a broken one is never imported."""
 
 from __future__ import annotations
 
@@ -32,7 +32,14 @@ _CLASHING = {
 
 @dataclass(frozen=True)
 class Finding:
-    """A "note" limits what can be done; a "problem" breaks something. Both come with `advice`."""
+    """One line of the report of `doctor`.
+
+    Attributes:
+        topic: What was checked, such as "packages" or a device.
+        status: "ok"; "note" if it limits what can be done; or "problem" if it breaks something.
+        detail: What was found.
+        advice: What to do about it. Every note and problem has some.
+    """
 
     topic: str
     status: Literal["ok", "note", "problem"]
@@ -41,6 +48,7 @@ class Finding:
 
 
 def installed_version(name: str) -> str | None:
+    """Return the version of an installed package, or None if it is not installed."""
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -48,12 +56,12 @@ def installed_version(name: str) -> str | None:
 
 
 def check_packages() -> Iterator[Finding]:
+    """Yield the findings about packages that are missing, clash, or have the wrong version."""
     misfits = [finding for name in ("ovdeploy", *REPORTED, *OPTIONAL) for finding in _unmet_requirements(name)]
-    misfits += [
-        Finding("packages", "problem", f"{name} {version} is installed beside ovdeploy", advice)
-        for name, advice in _CLASHING.items()
-        if (version := installed_version(name))
-    ]
+    for name, advice in _CLASHING.items():
+        version = installed_version(name)
+        if version:
+            misfits.append(Finding("packages", "problem", f"{name} {version} is installed beside ovdeploy", advice))
     yield from misfits
     if installed_version("ovdeploy") is None:
         detail = "ovdeploy is run without being installed, so its requirements are unknown"
@@ -67,6 +75,7 @@ def check_packages() -> Iterator[Finding]:
 
 
 def _unmet_requirements(owner: str) -> Iterator[Finding]:
+    """Yield a problem for each requirement of the package `owner` that is missing or has the wrong version."""
     if installed_version(owner) is None:
         return
     for line in metadata.requires(owner) or ():
@@ -78,6 +87,7 @@ def _unmet_requirements(owner: str) -> Iterator[Finding]:
         is_needed = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
         is_our_extra = owner == "ovdeploy" and wanted.name in OPTIONAL and version is not None
         if (is_needed or is_our_extra) and not (version and wanted.specifier.contains(version, prereleases=True)):
-            spec, found = f"{wanted.name}{wanted.specifier}", f"{version} is" if version else "it is not"
+            spec = f"{wanted.name}{wanted.specifier}"
+            found = f"{version} is" if version else "it is not"
             detail = f"{owner} needs {spec}, and {found} installed"
             yield Finding("packages", "problem", detail, f'Run: pip install "{spec}"')

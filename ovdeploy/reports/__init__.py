@@ -1,1 +1,1 @@
-"""Results as files: tables, figures and HTML pages."""
+"""Writes results as files: tables, figures and HTML pages."""

@@ -1,4 +1,4 @@
-"""A histogram of each layer's input and output."""
+"""Draws a histogram of each layer's input and output."""
 
 from __future__ import annotations
 
@@ -20,16 +20,19 @@ _HEADING_INCHES = 0.65
 
 
 def activations_figure(activations: Activations, model: str) -> Figure:
+    """Return a figure with a panel for each layer, which has the histograms of its input and its output."""
     count = len(activations.layers)
     columns = min(math.ceil(math.sqrt(count / 3)), 5)
     rows = math.ceil(count / columns)
     width, height = max(_PANEL_INCHES[0] * columns, 7), _PANEL_INCHES[1] * rows + _HEADING_INCHES
     # Placed by hand: a layout engine takes minutes over hundreds of panels.
     figure = Figure((width, height))
-    across, down = 1 / columns, _PANEL_INCHES[1] / height
+    across = 1 / columns
+    down = _PANEL_INCHES[1] / height
     for index, layer in enumerate(activations.layers):
         row, column = divmod(index, columns)
-        left, bottom = column * across, (rows - 1 - row) * down
+        left = column * across
+        bottom = (rows - 1 - row) * down
         figure.text(left + 0.04 * across, bottom + 0.85 * down, literal(layer.name), fontsize=8, weight="bold")
         for offset, side, statistics in ((0.04, "input", layer.input), (0.52, "output", layer.output)):
             place = (left + offset * across, bottom + 0.24 * down, 0.42 * across, 0.56 * down)
@@ -43,7 +46,8 @@ def activations_figure(activations: Activations, model: str) -> Figure:
 
 
 def _histogram(axes: Axes, side: str, statistics: Statistics) -> None:
-    histogram, outliers = statistics.histogram, statistics.outlier_channels
+    histogram = statistics.histogram
+    outliers = statistics.outlier_channels
     if histogram.counts:
         heights = np.log10(np.array(histogram.counts) + 1.0)
         axes.stairs(heights, histogram.edges, fill=True, color=RED if outliers else BLUE)

@@ -1,4 +1,4 @@
-"""Two models' answers on one image, at the size at which the report shows them."""
+"""Gets two models' answers on one image, at the size at which the report shows them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from ovdeploy.tasks.planes import input_planes, region
 from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
 
-_SIDE, _DETAIL = 448, 208
+# The longer side of a picture with boxes or masks, in pixels.
+_SIDE = 448
+# The side of the part that is shown of an output image.
+_DETAIL = 208
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,17 +37,22 @@ class AnswerImages:
 
 
 def input_image(sample: Sample, manifest: Manifest) -> Image.Image | None:
-    """Return the sample as a picture; None where the input is no image."""
+    """Return a sample as a picture, or None if its input is no image."""
     seen = _as_seen(sample, manifest)
     return None if seen is None else _original(sample, seen, _geometry(sample, seen))
 
 
 def answer_images(sample: Sample, models: Sequence[Callable[[Any], Tensors]], task: Task) -> AnswerImages | None:
-    """Run the float model and the result, which are `models`, on the sample. None where the input is no image."""
-    signature, seen = task.manifest.signature, _as_seen(sample, task.manifest)
+    """Run both `models`, the float one first, on a sample, and return its picture with their predictions.
+
+    Return None if the input is no image.
+    """
+    signature = task.manifest.signature
+    seen = _as_seen(sample, task.manifest)
     if seen is None:
         return None
-    feed, count = stack([sample], signature.fixed_batch), signature.fixed_batch or 1
+    feed = stack([sample], signature.fixed_batch)
+    count = signature.fixed_batch or 1
     outputs = [unstack(model(feed), signature, count)[0] for model in models]
     if task.gives_images:
         return _detail(seen, *(task.decode(side, None) for side in outputs))
@@ -58,6 +66,7 @@ def answer_images(sample: Sample, models: Sequence[Callable[[Any], Tensors]], ta
 
 
 def _as_seen(sample: Sample, manifest: Manifest) -> Image.Image | None:
+    """Return the picture that the model's input tensor holds, or None if it is no image."""
     planes = input_planes(sample.inputs, manifest.preprocessing)
     if planes is None:
         return None
@@ -72,7 +81,7 @@ def _geometry(sample: Sample, seen: Image.Image) -> Geometry:
 
 
 def _original(sample: Sample, seen: Image.Image, geometry: Geometry) -> Image.Image:
-    """The sample's file; for one from an array or a loader, what the model saw of it."""
+    """Return the image in the sample's file, or for a sample without a file, what the model saw of it."""
     with contextlib.suppress(InputError):
         if os.path.isfile(sample.name):  # noqa: PTH113
             return image_to_show(sample.name)
@@ -82,7 +91,7 @@ def _original(sample: Sample, seen: Image.Image, geometry: Geometry) -> Image.Im
 
 
 def _detail(seen: Image.Image, before: Prediction, after: Prediction) -> AnswerImages | None:
-    """The part where two output images differ most, at its own size: a thumbnail would average the difference away."""
+    """Return the part where two output images differ most, unscaled: a thumbnail would average the difference away."""
     if before.values is None or after.values is None or before.values.shape != after.values.shape:
         return None
     size = before.values.shape[:2]
@@ -99,6 +108,7 @@ def _detail(seen: Image.Image, before: Prediction, after: Prediction) -> AnswerI
 
 
 def _worst_corner(errors: Array, height: int, width: int) -> tuple[int, int]:
+    """Return the top and left of the window of this size in which the errors add up to the most."""
     sums = np.pad(errors.cumsum(0, np.float64).cumsum(1), ((1, 0), (1, 0)))
     windows = sums[height:, width:] - sums[:-height, width:] - sums[height:, :-width] + sums[:-height, :-width]
     top, left = np.unravel_index(windows.argmax(), windows.shape)

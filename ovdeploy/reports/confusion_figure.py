@@ -1,6 +1,8 @@
-"""A confusion matrix, coloured by each true class's share."""
+"""Draws a confusion matrix."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 from matplotlib.colors import PowerNorm
@@ -14,6 +16,7 @@ _LABELS_UP_TO = 100
 
 
 def confusion_figure(confusion: Confusion, title: str) -> Figure:
+    """Return a figure of the confusion matrix, with each cell coloured by its share of the true class."""
     size = len(confusion.labels)
     counts = np.array(confusion.counts).reshape(size, size)
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
@@ -26,7 +29,7 @@ def confusion_figure(confusion: Confusion, title: str) -> Figure:
     if size <= _COUNTS_UP_TO:
         for row, column in zip(*np.nonzero(counts), strict=True):
             write_in_cell(axes, row, column, str(counts[row, column]), is_dark=shares[row, column] > 0.4)
-    places = range(0, size, max(-(-size // _LABELS_UP_TO), 1))
+    places = range(0, size, max(math.ceil(size / _LABELS_UP_TO), 1))
     labels = [literal(confusion.labels[place], 24) for place in places]
     axes.set_xticks(places, labels, rotation=90, fontsize=8)
     axes.set_yticks(places, labels, fontsize=8)

@@ -1,4 +1,4 @@
-"""The JSON, CSV and PNG files that verbs are asked to write. A bad name is refused before the long work."""
+"""Checks and writes the JSON, CSV and PNG files that verbs are asked for. A bad name is refused before the work."""
 
 from __future__ import annotations
 
@@ -16,12 +16,16 @@ from ovdeploy.results import as_json
 
 
 def check_destinations(csv: StrPath | None, plot: StrPath | None, data: Any) -> None:
-    """`data` is what the verb reads, which a report must not replace."""
+    """Raise InputError unless the files of --csv and --plot can be written without replacing any of `data`."""
     check_destination("--csv", csv, (".csv",), data)
     check_destination("--plot", plot, (".png",), data)
 
 
 def check_destination(flag: str, destination: StrPath | None, suffixes: Sequence[str], data: Any = None) -> None:
+    """Raise InputError unless the file that `flag` names has one of the suffixes and can safely be written.
+
+    It may not be part of `data`, lie inside a bundle, or replace a file that ovdeploy did not write.
+    """
     if destination is None:
         return
     path = Path(destination)
@@ -39,16 +43,20 @@ def check_destination(flag: str, destination: StrPath | None, suffixes: Sequence
 
 
 class Tabular(Protocol):
+    """A result that can be written both as JSON and as CSV."""
+
     def to_dict(self) -> dict[str, Any]: ...
 
     def to_rows(self) -> list[dict[str, Any]]: ...
 
 
 def check_result_file(path: StrPath | None, data: Any = None) -> None:
+    """Raise InputError unless the file of --output is a JSON or CSV file that can safely be written."""
     check_destination("--output", path, (".json", ".csv"), data)
 
 
 def write_result_file(path: StrPath, result: Tabular) -> None:
+    """Write a result as CSV if the path ends in .csv, and otherwise as JSON."""
     if Path(path).suffix.lower() == ".csv":
         rows = result.to_rows()
         columns = list(dict.fromkeys(column for row in rows for column in row))

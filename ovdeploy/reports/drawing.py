@@ -1,4 +1,4 @@
-"""Copies of images with a prediction drawn on them."""
+"""Draws predictions on copies of images."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LEGEND_LINES = 8
 
 
 def drawn(image: Image.Image, prediction: Prediction) -> Image.Image:
-    """A detector's boxes, a segmenter's mask with its legend, or a classifier's best class."""
+    """Return a copy of the image with a detector's boxes, a segmenter's mask and legend, or the best class on it."""
     canvas = image.convert("RGB")
     entries = list(zip(prediction.labels, prediction.scores, prediction.indices, strict=True))
     if prediction.mask is not None:
@@ -28,8 +28,10 @@ def drawn(image: Image.Image, prediction: Prediction) -> Image.Image:
         for inside, index in zip(prediction.masks[::-1], prediction.indices[::-1], strict=True):
             pixels[inside] = pixels[inside] // 2 + np.array(colour_of(index), np.uint8) // 2
         canvas = Image.fromarray(pixels)
-    pen, size = ImageDraw.Draw(canvas), max(round(min(canvas.size) / 32), 10)
-    font, line = ImageFont.load_default(size), round(size * 1.3)
+    pen = ImageDraw.Draw(canvas)
+    size = max(round(min(canvas.size) / 32), 10)
+    font = ImageFont.load_default(size)
+    line = round(size * 1.3)
 
     def caption(left: float, top: float, label: str, score: float, index: int) -> None:
         text = f"{' '.join(label.split())} {score:.0%}"

@@ -1,4 +1,4 @@
-"""The PNG files of `predict`: where each goes, and writing all of them or none."""
+"""Chooses where the PNG files of `predict` go, and writes all of them or none."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from ovdeploy.tasks.pictures import MARK, save_png
 
 
 def image_paths(items: Sequence[Any], folder: Path, flag: str) -> list[Path]:
-    """Where each item's image goes: files keep their places below the folder that they share."""
+    """Return the path in `folder` for each item's image, and raise InputError if one may not be written.
+
+    Items that are files keep their places below the folder that they share.
+    """
     files = {n: Path(item).absolute() for n, item in enumerate(items) if isinstance(item, str | os.PathLike)}
     files = {n: Path(os.path.normpath(file)) for n, file in files.items()}
     try:
@@ -28,11 +31,13 @@ def image_paths(items: Sequence[Any], folder: Path, flag: str) -> list[Path]:
         # No files, or files on several drives.
         names = {n: Path(f"{n}-{file.name}") for n, file in files.items()}
     stems = Counter(str(name.with_suffix("")).casefold() for name in set(names.values()))
-    paths, inputs = [], {file.resolve() for file in files.values()}
+    paths = []
+    inputs = {file.resolve() for file in files.values()}
     for number in range(len(items)):
         name = names.get(number, Path(f"input-{number}"))
         is_shared = stems[str(name.with_suffix("")).casefold()] > 1
-        paths.append(path := folder / (f"{name}.png" if is_shared else name.with_suffix(".png")))
+        path = folder / (f"{name}.png" if is_shared else name.with_suffix(".png"))
+        paths.append(path)
         if path.exists() and path.resolve() in inputs:
             raise InputError(f"{path} is one of the inputs, so it is not replaced. Give {flag} another folder.")
         require_replaceable(path)
@@ -52,8 +57,8 @@ def is_drawn_by_us(path: Path) -> bool:
 
 @contextlib.contextmanager
 def saving_in(folder: Path) -> Iterator[Callable[[Image.Image, Path], None]]:
-    """Gives a function that saves an image for a path. The files take their places only if all succeed."""
-    drafts = dict[Path, Path]()
+    """Yield a function that saves an image for a path in `folder`. The files appear only if all goes well."""
+    drafts: dict[Path, Path] = {}
     # One work folder for all: making one looks through everything that is in `folder`.
     with staging(folder / "drawings.png", single_file=True) as stage:
 

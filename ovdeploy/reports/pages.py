@@ -1,4 +1,4 @@
-"""The HTML report of a bundle or a result.
+"""Writes the HTML report of a bundle or a result.
 
 A page is made to be passed on, so it is given only what a manifest may hold, and samples only on request.
 """
@@ -34,6 +34,7 @@ _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 
 
 def check_page(path: Path) -> None:
+    """Raise InputError unless `path` is an HTML file outside any bundle, which may be written or replaced."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"A report is an .html file; got '{path}'. Give a name such as report.html.")
     if is_bundle(path.parent):
@@ -44,6 +45,7 @@ def check_page(path: Path) -> None:
 
 
 def render(template: str, values: Mapping[str, Any]) -> str:
+    """Fill in an HTML template, with all of the users' text escaped."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -62,12 +64,14 @@ def render(template: str, values: Mapping[str, Any]) -> str:
 
 
 def write_page(path: Path, page: str) -> None:
+    """Write a page to a file, and mark the file as one that a later report may replace."""
     check_page(path)
     write_file(path, _DOCTYPE + page.encode(errors="backslashreplace"))
     mark_as_ours(path)
 
 
 def _is_old_report(path: Path) -> bool:
+    """Return whether a file is a report from a release that did not yet mark its files."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -75,11 +79,13 @@ def _is_old_report(path: Path) -> bool:
 
 
 def _visible(value: object) -> object:
+    """Return a text with its invisible characters spelled out as escapes, and any other value as it is."""
     # Not its subclass Markup, which is a macro's finished HTML.
     return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], value) if type(value) is str else value
 
 
 def _or_dash(show: Callable[..., str]) -> Callable[..., str]:
+    """Wrap a function that formats a number, so that it gives a dash for a missing value."""
     return lambda value, *more: show(value, *more) if isinstance(value, int | float) else "–"
 
 
@@ -93,7 +99,10 @@ _FORMATS: dict[str, Callable[..., str]] = {
 
 
 def bundle_page(bundle: Bundle, samples: ChangedSamples | None = None) -> str:
-    steps, versions, title = bundle.manifest.steps, bundle.manifest.versions, bundle.path.resolve().name
+    """Return the HTML report of the last step that a bundle's manifest records."""
+    steps = bundle.manifest.steps
+    versions = bundle.manifest.versions
+    title = bundle.path.resolve().name
     if not steps:
         raise InputError(f"{bundle} records no steps to report. Name a bundle, such as the model.int8.ov of quantize.")
     try:
@@ -109,10 +118,12 @@ def bundle_page(bundle: Bundle, samples: ChangedSamples | None = None) -> str:
 
 
 def result_page(result: QuantizeResult, samples: ChangedSamples | None = None) -> str:
+    """Return the HTML report of a compression's result, whether or not it wrote a bundle."""
     step = result.to_dict()
     if result.bundle:
         *earlier, last = result.bundle.manifest.steps
-        steps, versions = [*earlier, {**last, **step}], result.bundle.manifest.versions
+        steps = [*earlier, {**last, **step}]
+        versions = result.bundle.manifest.versions
     else:
         steps = [{"name": _verb_of(step), **step}]
         versions = library_versions(dict.fromkeys(["openvino", "nncf", "torch", result.backend]))
@@ -121,7 +132,7 @@ def result_page(result: QuantizeResult, samples: ChangedSamples | None = None) -
 
 
 def _verb_of(step: Step) -> str:
-    """Tell from its fields which verb gave a result that has no bundle."""
+    """Return the name of the verb that gave a result, going by the fields that the result has."""
     if "candidates" in step:
         return "optimize"
     if "widths" in step:
@@ -130,6 +141,7 @@ def _verb_of(step: Step) -> str:
 
 
 def _verdict_page(steps: Sequence[Step], values: Mapping[str, Any]) -> str:
+    """Return the HTML report of the last step's verdict, with the earlier steps as its history."""
     *earlier, step = steps
     shown = {
         "step": step,
@@ -144,6 +156,7 @@ def _verdict_page(steps: Sequence[Step], values: Mapping[str, Any]) -> str:
 
 
 def _outcome_of(step: Step) -> str:
+    """Return the outcome of a step: "met", "missed", "unconfirmed", "unbudgeted" or "unmeasured"."""
     if step["met"] is not None:
         return "met" if step["met"] else "missed"
     if not step["metric"]:
@@ -152,6 +165,7 @@ def _outcome_of(step: Step) -> str:
 
 
 def benchmark_page(result: BenchmarkResult) -> str:
+    """Return the HTML report of a benchmark, with the models' names stripped of their folders."""
     plain: dict[str, Any] = result.to_dict()
     rows = [{**row, "model": _without_folders(row["model"])} for row in plain["results"]]
     failures = list(result.failures)

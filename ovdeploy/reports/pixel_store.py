@@ -9,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from ovdeploy.signature import Array
 from ovdeploy.tasks.prediction import Prediction
 
 MEMORY_BYTES = 8 << 20
@@ -16,16 +17,22 @@ _ALIGNMENT = 64
 
 
 class PixelStore(contextlib.ExitStack):
-    """Beyond the first few megabytes, arrays go to a temporary file, and come back mapped from it."""
+    """Collects predictions, and moves their masks and images to a temporary file beyond the first few megabytes.
+
+    Without `keeps_pixels`, those arrays are dropped instead.
+    """
 
     def __init__(self, *, keeps_pixels: bool) -> None:
         super().__init__()
-        self._keeps_pixels, self._held, self._predictions = keeps_pixels, 0, list[Prediction]()
+        self._keeps_pixels = keeps_pixels
+        self._held = 0
+        self._predictions: list[Prediction] = []
         self._file: IO[bytes] | None = None
         # The prediction's position and field; then the array's shape, type and place in the file.
         self._written: list[tuple[int, str, tuple[Any, Any, int]]] = []
 
     def add(self, prediction: Prediction) -> None:
+        """Keep one more prediction."""
         gone: dict[str, Any] = {}
         for name, array in vars(prediction).items():
             if not isinstance(array, np.ndarray) or array.ndim < 2 or not array.size:
@@ -35,13 +42,22 @@ class PixelStore(contextlib.ExitStack):
                 continue
             gone[name] = None
             if self._keeps_pixels:
-                file = self._file = self._file or self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                self._written.append((len(self._predictions), name, (array.shape, array.dtype, file.tell())))
-                file.writelines([np.ascontiguousarray(array).data, bytes(-array.nbytes % _ALIGNMENT)])
+                self._write(name, array)
         self._predictions.append(dataclasses.replace(prediction, **gone) if gone else prediction)
 
+    def _write(self, name: str, array: Array) -> None:
+        """Append to the file the array in the field `name` of the prediction that is being added."""
+        if self._file is None:
+            self._file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._written.append((len(self._predictions), name, (array.shape, array.dtype, self._file.tell())))
+        padding = bytes(-array.nbytes % _ALIGNMENT)
+        self._file.writelines([np.ascontiguousarray(array).data, padding])
+
     def predictions(self) -> tuple[Prediction, ...]:
-        """The mapping outlives this store, and the file goes with the last array."""
+        """Return all the predictions, with the arrays that went to the file mapped back from it.
+
+        The mapping outlives this store, and the file goes with the last array.
+        """
         found = list(self._predictions)
         if self._file:
             self._file.flush()

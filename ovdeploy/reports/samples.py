@@ -1,4 +1,4 @@
-"""The samples that a bundle answers most differently from its original model, for a report that was given data."""
+"""Finds the samples that a bundle answers most differently from its original model, for a report with data."""
 
 from __future__ import annotations
 
@@ -38,27 +38,49 @@ from ovdeploy.tasks.changes import Answer, SampleChange, short_name
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Sample
 
+# So many samples are shown with both models' answers drawn on them.
 _SIDE_BY_SIDE = 6
-_THUMBNAIL, _SHARP_UP_TO = 192, 64
-_CHARACTERS, _TEXTS, _COLUMNS = 300, 2, 12
+# The longer side of a thumbnail, in pixels.
+_THUMBNAIL = 192
+# A picture up to this size is stored without loss.
+_SHARP_UP_TO = 64
+# The most that is shown of one text.
+_CHARACTERS = 300
+# The most texts that are shown of a sample that takes several calls.
+_TEXTS = 2
+# The most cells that are shown of a table's row.
+_COLUMNS = 12
 
 
 @dataclass(frozen=True)
 class ShownSample:
-    """A sample as the page shows it. Images are data URLs."""
+    """A sample as the report shows it.
+
+    Attributes:
+        change: How its answer changed.
+        texts: Its texts, or its row of a table.
+        image: Its thumbnail, as a data URL.
+        pictures: Both models' boxes, masks or output images as data URLs, by their captions.
+    """
 
     change: SampleChange
-    # Its texts, or a table's row.
     texts: tuple[str, ...] = ()
     image: str | None = None
-    # Both models' boxes, masks or output images, by their captions.
     pictures: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True)
 class ChangedSamples:
+    """The samples whose answers changed most.
+
+    Attributes:
+        compared: The number of samples that both models answered.
+        changed: The number with another answer; None for outputs that are plain numbers, which always differ a
+            little.
+        shown: The samples to show, the most changed first.
+    """
+
     compared: int
-    # None for outputs that are plain numbers, which always differ a little.
     changed: int | None
     shown: tuple[ShownSample, ...]
 
@@ -71,7 +93,8 @@ def changed_samples(original: Bundle, bundle: Bundle, data: Any, options: DataOp
     is_resized = original.manifest.modality.size != bundle.manifest.modality.size
     if bundle.manifest.preprocessing is not None and not is_resized:
         original = original.with_preprocessing(bundle.manifest.preprocessing)
-    manifest, encoder = original.manifest, Encoder.of(original)
+    manifest = original.manifest
+    encoder = Encoder.of(original)
     with contextlib.ExitStack() as scope:
         samples = open_data(data, encoder, options).stored(scope)
         if not len(samples):
@@ -111,7 +134,7 @@ def _require_same_model(original: Bundle, bundle: Bundle) -> None:
 
 
 def _task_and_metric(manifest: Manifest, samples: Indexed) -> tuple[Task, Metric]:
-    """Nothing is scored here. The metric only tells the task what kind of answer to compare."""
+    """Return the task and the metric that suit the samples' labels, which decide what kind of answer is compared."""
     some = list(samples.subset(range(min(len(samples), SAMPLES_TO_SEE))))
     task = Task.of(manifest).for_labels([sample.target for sample in some if sample.target is not None])
     with journal.muted():
@@ -131,6 +154,7 @@ def _answers(model: Runner, samples: Indexed, task: Task, metric: Metric, title:
 
 
 def _both_answers(sample: Sample, models: Sequence[ModelEngine | OnnxSession], task: Task) -> dict[str, str] | None:
+    """Return pictures of both models' answers on a sample as data URLs by caption, or None if it is no image."""
     answers = answer_images(sample, models, task)
     if answers is None:
         return None
@@ -162,7 +186,7 @@ def _texts_of(sample: Sample, encoder: Encoder) -> tuple[str, ...]:
 
 
 def _decoded(call: Tensors, encoder: Encoder) -> str:
-    """Keep the special tokens, which show where a pair's second text begins and which words are unknown."""
+    """Return the text of one call's tokens, with the special ones that mark a second text and unknown words."""
     ids = call["input_ids"]
     if "attention_mask" in call:
         ids = ids[call["attention_mask"] != 0]
@@ -170,7 +194,7 @@ def _decoded(call: Tensors, encoder: Encoder) -> str:
 
 
 def _name_in(data: Any, name: str) -> str:
-    """Leave out the folders that lead to the data, as in "cats/1.png" or "line 3 of texts.csv"."""
+    """Return a sample's name without the folders that lead to the data, as in "cats/1.png" or "line 3 of texts.csv"."""
     if is_data_path(data) and Path(name).parent.is_relative_to(data) and os.path.isfile(name):  # noqa: PTH113
         return Path(name).relative_to(data).as_posix()
     return short_name(name)

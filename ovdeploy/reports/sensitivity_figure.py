@@ -1,4 +1,4 @@
-"""Sensitivity with a row for each layer, so that the figure grows where lines would tangle."""
+"""Draws the sensitivity of a model's layers."""
 
 from __future__ import annotations
 
@@ -21,13 +21,14 @@ _TITLES = {"bits": "fixed-point weights", "int8": "INT8"}
 
 
 def sensitivity_figure(result: SensitivityResult) -> Figure:
+    """Return a figure with one row for each layer, which shows what compressing that layer alone loses."""
     layers = sorted(result.layers, key=lambda layer: layer.position)
     names = [literal(layer.name) for layer in layers]
     drops = np.array([layer.drops for layer in layers]) * (100 if result.is_share else 1)
     width = max(0.07 * max(map(len, names)) + 2.5 + 0.7 * len(result.levels), 8.5)
     figure = Figure((width, 2 + _ROW_INCHES * len(layers)), layout="constrained")
     metric = literal(result.metric)
-    lost = f"{metric} lost" + ", in points" * result.is_share
+    lost = f"{metric} lost, in points" if result.is_share else f"{metric} lost"
     axes = _bars(figure, layers, drops[:, 1], lost) if result.by == "int8" else _grid(figure, result, drops, lost)
     axes.set_yticks(range(len(layers)), names, fontsize=8)
     axes.set_ylim(len(layers) - 0.5, -0.5)
@@ -41,6 +42,7 @@ def sensitivity_figure(result: SensitivityResult) -> Figure:
 
 
 def _grid(figure: Figure, result: SensitivityResult, drops: np.ndarray, lost: str) -> Axes:
+    """Draw the drops as a heat map of layers by levels, and return its axes."""
     axes = figure.subplots()
     # The square root keeps small losses visible beside a layer that loses everything.
     norm = PowerNorm(0.5, 0, max(drops[np.isfinite(drops)].max(), 1 if result.is_share else 1e-12), clip=True)
@@ -55,6 +57,7 @@ def _grid(figure: Figure, result: SensitivityResult, drops: np.ndarray, lost: st
 
 
 def _bars(figure: Figure, layers: Sequence[LayerSensitivity], drops: np.ndarray, lost: str) -> Axes:
+    """Draw each layer's drop and output error as two bar charts, and return the axes of the first."""
     errors = 100 * np.array([layer.output_errors[1] for layer in layers])
     sides: list[Axes] = list(figure.subplots(1, 2, sharey=True))
     titles = (lost, "output error, % of variance")

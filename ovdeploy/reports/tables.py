@@ -1,4 +1,4 @@
-"""Results as CSV that a spreadsheet opens safely."""
+"""Writes results as CSV that a spreadsheet opens safely."""
 
 from __future__ import annotations
 
@@ -21,13 +21,23 @@ Rows = list[Sequence[object]]
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@")
 _MODULE_COLUMNS = (
-    *("kind", "input_shape", "output_shape", "weight_shape", "parameters", "multiply_adds", "sparsity"),
-    *("precision", "weights"),
+    "kind",
+    "input_shape",
+    "output_shape",
+    "weight_shape",
+    "parameters",
+    "multiply_adds",
+    "sparsity",
+    "precision",
+    "weights",
 )
 
 
 def write_csv(destination: StrPath, rows: Iterable[Sequence[object]], *, marks_encoding: bool = True) -> None:
-    """The first row is the header. None and NaN are empty cells, and text is never taken for a formula."""
+    """Write rows as a CSV file. None and NaN become empty cells, and text is never taken for a formula.
+
+    With `marks_encoding`, a file that is not plain ASCII begins with the byte order mark that Excel needs.
+    """
     text = io.StringIO()
     csv.writer(text).writerows(map(_cell, row) for row in rows)
     content = text.getvalue()
@@ -37,6 +47,7 @@ def write_csv(destination: StrPath, rows: Iterable[Sequence[object]], *, marks_e
 
 
 def _cell(value: object) -> object:
+    """Return a value as it goes into a cell: with a quote before text that looks like a formula, and None for NaN."""
     if (
         isinstance(value, str)
         and not re.fullmatch(r"[+-]\d+(\.\d+)?", value)
@@ -47,6 +58,8 @@ def _cell(value: object) -> object:
 
 
 def module_table(modules: Sequence[ModuleRow]) -> Rows:
+    """Return the header and the rows of the table by module."""
+
     def cell(value: object) -> object:
         return "x".join("?" if size is None else str(size) for size in value) if isinstance(value, tuple) else value
 
@@ -55,11 +68,13 @@ def module_table(modules: Sequence[ModuleRow]) -> Rows:
 
 
 def confusion_table(confusion: Confusion) -> Rows:
+    """Return a confusion matrix as a header of predicted classes and a row for each true class."""
     rows = [(label, *counts) for label, counts in zip(confusion.labels, confusion.counts, strict=True)]
     return [("true \\ predicted", *confusion.labels), *rows]
 
 
 def sensitivity_table(result: SensitivityResult) -> Rows:
+    """Return a header, and for each layer a row with its metric and output error at each level."""
     names = result.level_names
     header = (
         "layer",

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import openvino as ov
 
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.graph.layers import folded_followers, weight_source, weighted_layers
-from ovdeploy.graph.names import AS_CONVOLUTION, module_of
-from ovdeploy.graph.operators import CONVOLUTIONS, RECURRENT
+from ovdeploy.graph.layers import folded_followers, layer_kind, weight_source, weighted_layers
+from ovdeploy.graph.names import module_of
+from ovdeploy.graph.operators import RECURRENT
 from ovdeploy.runtime.devices import Settings, capabilities, int8_convolution
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.several_graphs import feeds_by_graph
@@ -102,7 +102,7 @@ def layer_precisions(
     return [
         Layer(
             name=module_of(prefix + node.get_friendly_name(), modules) or prefix + node.get_friendly_name(),
-            kind=_kind(node),
+            kind=layer_kind(node),
             precision=precisions.get(node.get_friendly_name(), "unknown"),
             weights=_named(weight_source(node).get_element_type().get_type_name()),
         )
@@ -126,12 +126,6 @@ def float_layer_names(layers: Sequence[Layer], wanted: str = "int8") -> tuple[st
 
 def _named(element_type: str) -> str:
     return _PRECISIONS.get(element_type.lower(), element_type.lower())
-
-
-def _kind(layer: ov.Node) -> str:
-    if layer.get_type_name() == "MatMul" or layer.get_friendly_name().endswith(AS_CONVOLUTION):
-        return "linear"
-    return "convolution" if layer.get_type_name() in CONVOLUTIONS else "recurrent"
 
 
 @dataclass(frozen=True)

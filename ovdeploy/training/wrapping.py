@@ -11,7 +11,7 @@ from torch import nn
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
-from ovdeploy.calibration.planning import config_for, decodes_boxes
+from ovdeploy.calibration.planning import config_for
 from ovdeploy.calibration.quantizer import QuantizationConfig, calling_nncf, placement_options
 from ovdeploy.checkpoints import nncf_internals
 from ovdeploy.checkpoints.baking import bake
@@ -22,6 +22,7 @@ from ovdeploy.checkpoints.torch_internals import uses_torch_ao
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.exporting.flattening import parameter_names
 from ovdeploy.exporting.routes import plain_attention
+from ovdeploy.graph.postprocessing import decodes_boxes
 from ovdeploy.training.balancing import balance
 from ovdeploy.training.calibration_calls import calibration_calls
 from ovdeploy.training.layers import copied, evaluating, feeding_no_layer, forward, is_named, watching

@@ -17,7 +17,7 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.answer_images import answer_images
-from ovdeploy.reports.charts import Point, pareto_front
+from ovdeploy.reports.chart_layout import Point, pareto_front
 from ovdeploy.reports.side_by_side import pictures
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import Task
@@ -32,7 +32,8 @@ LABELS = ["</svg><script>document.title=1</script>", SCRIPT, "{{ 7*7 }} &amp; \u
 
 @pytest.fixture(scope="session")
 def browser():
-    binary, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
+    binary = shutil.which("chromium") or shutil.which("google-chrome")
+    driver = shutil.which("chromedriver")
     if not binary or not driver:
         pytest.skip("needs chromium and chromedriver on PATH")
     from selenium import webdriver
@@ -296,7 +297,8 @@ def test_the_masks_drawn_are_those_of_the_samples_that_changed_even_in_one_batch
 
 def test_boxes_are_scaled_to_the_picture_of_the_report(detector):
     Image.fromarray(tiny.patches((32, 24, 96, 56), 0)).save("a.png")
-    encoded, run = Encoder.of(detector)("a.png"), ovdeploy.Predictor(detector).run
+    encoded = Encoder.of(detector)("a.png")
+    run = ovdeploy.Predictor(detector).run
     blind = lambda feed: run({name: array * 0 for name, array in feed.items()})  # noqa: E731
     shown = answer_images(
         Sample(encoded.inputs, None, encoded.context, "a.png"), (run, blind), Task.of(detector.manifest)
