@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle, is_graph
 from ovdeploy.bundle.output_files import require_replaceable
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.compression.request import Request
@@ -111,6 +111,8 @@ def optimize(
         shows_onnx_runtime=asked.baseline is not None,
     )
     _check(wanted, request.training, trains=train_data is not None)
+    if is_graph(request.model) and is_bundle(request.model):
+        Bundle(request.model).require_one_graph("optimize")
     destination = destination_for(request.model, output, "optimized")
     folder = beside(destination, ".study") if study is None else Path(study)
     checkpoint_path(destination)

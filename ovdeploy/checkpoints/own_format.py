@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from ovdeploy.bundle.folder import StrPath, library_versions
+from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.manifest import library_versions
 from ovdeploy.bundle.publishing import write_file
 from ovdeploy.checkpoints.file_names import without_file_names, without_local_folder
 from ovdeploy.checkpoints.metadata import Arguments, ModelMetadata

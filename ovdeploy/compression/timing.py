@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.runtime import onnx_layers
 from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.kernels import KernelTime, profile
+from ovdeploy.runtime.kernels import KernelTime, profile_graphs
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.timing import Timing, one_at_a_time, settled, time_in_turns, turn_for
@@ -40,4 +40,4 @@ def profile_bundle(bundle: Bundle, feed: Tensors, settings: Settings) -> list[Ke
     """Return the time that each of the bundle's kernels takes on `feed`."""
     if bundle.backend == "onnxruntime":
         return onnx_layers.kernel_times(OnnxSession.of(bundle), onnx_layers.wiring_of(bundle), feed, _PROFILED_RUNS)
-    return profile(bundle.read_model(), bundle.signature, feed, settings, _PROFILED_RUNS)
+    return profile_graphs(bundle.read_graphs(), bundle.manifest, feed, settings, _PROFILED_RUNS)

@@ -96,6 +96,7 @@ def compared_graph(
 ) -> ComparedModel:
     """Open a bundle, IR or ONNX file for a comparison. With `session`, an ONNX file runs under ONNX Runtime."""
     bundle = Bundle(path)
+    bundle.require_one_graph("compare")
     file = bundle.model_files()[0]
     # A file inside a bundle still has that bundle's module names.
     modules: Mapping[str, str] = Bundle(file.parent).manifest.modules if is_bundle(file.parent) else {}

@@ -54,6 +54,7 @@ def export_graph(path: Path, job: Job) -> Exported:
     if path.is_file():
         reject_lfs_pointer(path)
     source = Bundle(path)
+    source.require_one_graph("export")
     model, reference, modules = _open(source, folder)
     metadata = with_family(_metadata(source), options)
     example, free = graph_example(source.signature, job.example, options, metadata.preprocessing)

@@ -12,7 +12,6 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle, is_graph
 from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.bundle.manifest import BIN_FILE, XML_FILE, Manifest, library_versions
-from ovdeploy.bundle.migration import UNKNOWN_ORIGINAL
 from ovdeploy.bundle.originals import original_mark
 from ovdeploy.bundle.publishing import publish_bundle, staging, write_manifest
 from ovdeploy.checkpoints.factory_arguments import storable
@@ -29,7 +28,7 @@ from ovdeploy.modalities.base import image_steps_of
 from ovdeploy.results import jsonable
 
 if TYPE_CHECKING:
-    from ovdeploy.checkpoints.model import TorchModel
+    pass
 
 
 def export_bundle(
@@ -121,15 +120,7 @@ def _convert(model: Any, job: Job) -> tuple[Exported, str | None, str | None]:
         from ovdeploy.checkpoints.loading import load_model
         from ovdeploy.exporting.from_torch import export_torch
     loaded = load_model(model, job.options)
-    return export_torch(loaded, job), loaded.architecture, _original_mark(loaded)
-
-
-def _original_mark(loaded: TorchModel) -> str | None:
-    from ovdeploy.checkpoints.reading import was_written_by_a_verb
-
-    # Up to 0.3.0 a checkpoint told only which verb had written it.
-    is_derived = loaded.path is not None and was_written_by_a_verb(loaded.path)
-    return loaded.metadata.original or (UNKNOWN_ORIGINAL if is_derived else None)
+    return export_torch(loaded, job), loaded.architecture, loaded.metadata.original
 
 
 def _as_saved(exported: Exported, options: ExportOptions) -> Manifest:

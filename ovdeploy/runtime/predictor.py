@@ -24,10 +24,10 @@ from ovdeploy.modalities.base import Encoded, Encoder
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime import compile_cache, lifecycle
 from ovdeploy.runtime.devices import Settings, or_cpu, precision_named, require_count
-from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
 from ovdeploy.runtime.sequences import map_by_length
+from ovdeploy.runtime.several_graphs import ModelEngine, engines_in
 from ovdeploy.runtime.verdict_notice import warn_if_judged_elsewhere
 from ovdeploy.settings.runtime import MODES
 from ovdeploy.signature import Array, Signature, Tensors
@@ -54,11 +54,11 @@ class _Arguments:
     batch: int | None
     cache: Path | bool
 
-    def load(self, bundle: Bundle) -> tuple[Engine, Encoder]:
+    def load(self, bundle: Bundle) -> tuple[ModelEngine, Encoder]:
         precision = self.inference_precision or bundle.manifest.inference_precision
         loader = Loader(bundle, self.batch, compile_cache.chosen_folder(self.cache))
         try:
-            engine = loader.engine(dataclasses.replace(self.settings, inference_precision=precision))
+            engine = loader.model_engine(dataclasses.replace(self.settings, inference_precision=precision))
             _refuse_state(bundle, engine)
             engine.quota = ThreadQuota(self.settings.threads)
             warn_if_saturating(bundle, engine.device)
@@ -84,7 +84,7 @@ class Predictor:
     models, or False. The `threads` that you give hold for `predict_many`'s decoding and inference together.
     """
 
-    _engine: Engine | None
+    _engine: ModelEngine | None
     _encoder: Encoder
 
     def __init__(
@@ -330,12 +330,12 @@ class Predictor:
 
         return (finish(waiting.popleft(), outputs) for outputs in engine.map_samples(inputs()))
 
-    def _load(self, model: StrPath) -> Engine:
+    def _load(self, model: StrPath) -> ModelEngine:
         engine, self._encoder = self._arguments.load(Bundle(model))
         self._engine = engine
         return engine
 
-    def _open(self) -> Engine:
+    def _open(self) -> ModelEngine:
         if engine := self._engine:
             return engine
         lifecycle.require_safe()
@@ -345,10 +345,10 @@ class Predictor:
             return self._engine or self._load(self._arguments.path)
 
 
-def _refuse_state(bundle: Bundle, engine: Engine) -> None:
+def _refuse_state(bundle: Bundle, engine: ModelEngine) -> None:
     """Calls share their infer requests, so each would get the state that some other call left."""
     with lifecycle.in_openvino():
-        keeps_state = bool(engine.compiled.create_infer_request().query_state())
+        keeps_state = any(one.compiled.create_infer_request().query_state() for one in engines_in(engine).values())
     if keeps_state:
         raise InputError(
             f"{bundle} keeps a state between calls, and a Predictor's calls must be independent. Convert the model "

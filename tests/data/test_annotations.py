@@ -10,7 +10,7 @@ from PIL import Image
 import ovdeploy
 from box_listing import box_entries
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.formats.coco import coco_entries
 from ovdeploy.modalities.image import Geometry, load_image
 from ovdeploy.signature import Signature

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ovdeploy
 import tiny_heads
 from box_listing import box_entries
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.folders import FOR_EVALUATION
 from ovdeploy.data.formats.voc import parse_voc
 from ovdeploy.data.formats.yolo import parse_rows

@@ -15,7 +15,7 @@ import ovdeploy
 import tiny
 from box_listing import box_entries
 from ovdeploy import InputError
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.file_names import refuse_file_name
 from ovdeploy.data.folders import FOR_EVALUATION, locate_all
 from ovdeploy.data.formats.beir import read_beir

@@ -15,7 +15,7 @@ from matplotlib.path import Path as Outline
 from pycocotools import mask as coco_masks
 
 from ovdeploy import InputError
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.formats import cvat, label_studio, regions
 from ovdeploy.data.formats.coco_masks import coco_regions
 from ovdeploy.data.label_files import read_labels, read_mask_classes

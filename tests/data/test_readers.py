@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from ovdeploy import InputError
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.formats import registry
 from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.modalities.base import Encoder

@@ -153,7 +153,7 @@ def test_some_of_the_classes_are_matched_by_name_index_or_not_at_all(bundle, mod
 
 
 def test_imagenet_classes_are_matched_by_wordnet_id_or_name():
-    from ovdeploy.bundle.folder import Manifest
+    from ovdeploy.bundle.manifest import Manifest
     from ovdeploy.checkpoints.metadata import imagenet_classes
     from ovdeploy.data.labels import match_classes
 
