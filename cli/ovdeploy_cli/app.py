@@ -66,8 +66,9 @@ class _GroupedCommand(TyperCommand):
 
 
 def _help_texts(docstring: str | None) -> dict[str, Any]:
-    """A docstring is a summary and then examples. The backspace keeps click from re-wrapping those."""
+    """Return a command's long and short help, from a docstring that holds a summary and then examples."""
     summary, _, examples = cleandoc(docstring or "").partition("\n\n")
+    # The backspace keeps click from wrapping the examples.
     return {"help": f"{summary}\n\n\b\nExamples:\n{textwrap.indent(examples, '  ')}", "short_help": summary}
 
 
@@ -100,28 +101,28 @@ def _options(
 
 
 def _expand_optional_values(arguments: Sequence[str]) -> list[str]:
-    """`--weights-only int4` is short for `--weights-only --precision int4`, and finetune's `--resume` may go
-    without a path; typer has no optional values."""
+    """Spell out the flags whose value may be left out, since typer has no such flags.
+
+    `--weights-only int4` becomes `--weights-only --precision int4`, and finetune's bare `--resume` gets a value.
+    """
     words: list[str] = []
     for word, following in zip(arguments, [*arguments[1:], "-"], strict=False):
         if word == "--resume" and arguments[0] == "finetune" and following.startswith("-"):
             words.append("--resume=true")
         elif word.startswith("--weights-only="):
             words += ["--weights-only", "--precision", word.partition("=")[2]]
+        elif words[-1:] == ["--weights-only"] and word.lower() in ("int8", "int4"):
+            words += ["--precision", word]
         else:
-            words += (
-                ["--precision", word]
-                if words[-1:] == ["--weights-only"] and word.lower() in ("int8", "int4")
-                else [word]
-            )
+            words.append(word)
     return words
 
 
 def dispatch(arguments: Sequence[str]) -> int:
+    """Run the command that the arguments name, and return its exit status."""
+    words = _expand_optional_values(arguments) or ["--help"]
     try:
-        return int(
-            app(_expand_optional_values(arguments) or ["--help"], prog_name="ovdeploy", standalone_mode=False) or 0
-        )
+        return int(app(words, prog_name="ovdeploy", standalone_mode=False) or 0)
     except (typer.TyperException, ovdeploy.OvdeployError) as error:
         message = f"{error.format_message()} See --help." if isinstance(error, typer.TyperException) else str(error)
         typer.echo(f"Error: {message}", err=True)

@@ -22,13 +22,19 @@ MESSAGE = "Interrupted; nothing is left half-written."
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _GRACE_SECONDS = 8.0
 
+# The first signal that came, if one has.
 _received: int | None = None
-_is_allowed = _was_raised = False
+# Whether the main thread is inside `allowed`.
+_is_allowed = False
+_was_raised = False
 _earlier_handlers: dict[int, Any] = {}
 
 
 def watch() -> None:
-    """From now on a signal stops the process only inside `allowed`. One that is ignored, as by nohup, stays so."""
+    """Take over the stopping signals, so that they interrupt the process only inside `allowed`.
+
+    A signal that is being ignored, as under nohup, stays ignored.
+    """
     numbers = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     _earlier_handlers.update({number: signal.signal(number, _on_signal) for number in numbers})
     reader, writer = socket.socketpair()
@@ -72,6 +78,7 @@ def allowed() -> Iterator[None]:
 
 
 def exit_with(status: int) -> NoReturn:
+    """End the process with `status`, or by the SIGTERM or SIGHUP that interrupted it."""
     if status == INTERRUPTED and _received == signal.SIGINT:
         # Otherwise a second Ctrl-C changes the status.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -83,6 +90,7 @@ def exit_with(status: int) -> NoReturn:
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
+    """Record a signal, and raise KeyboardInterrupt if this is a safe moment for it."""
     global _received, _was_raised
     _received = _received or number
     is_cleaning_up = _was_raised and sys.exception() is not None
@@ -92,14 +100,17 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 
 
 def _is_importing_package(frame: FrameType | None) -> bool:
-    """Packages load native code on import, and torch's aborts the process if an exception passes through it."""
+    """Return whether the code at `frame` runs as part of importing a package.
+
+    Packages load native code then, and torch's aborts the process if an exception passes through it.
+    """
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     return frame is not None and frame.f_code.co_filename.endswith("__init__.py")
 
 
 def _signal_main_thread(number: int) -> None:
-    """A real signal, since only that wakes a thread that sleeps or waits."""
+    """Send a real signal to the main thread, since only that wakes it from a sleep or a wait."""
     if sys.platform == "win32":
         signal.raise_signal(number)
     else:
@@ -107,7 +118,10 @@ def _signal_main_thread(number: int) -> None:
 
 
 def _repeat_signal(reader: socket.socket, numbers: list[int], stderr: int) -> None:
-    """Repeat the interrupt until the process ends. A forced exit is safe, as outputs survive any kill."""
+    """Wait for a signal, repeat it until the process ends, and force an exit after a few seconds.
+
+    A forced exit is safe, as outputs survive any kill.
+    """
     while (number := reader.recv(1)[0]) not in numbers:
         pass
     deadline = time.monotonic() + _GRACE_SECONDS

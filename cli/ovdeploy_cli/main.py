@@ -13,6 +13,7 @@ from ovdeploy_cli import interrupts
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Run a command line in this process, and return its exit status."""
     from ovdeploy.errors import InputError
     from ovdeploy.imports import import_extra
 
@@ -28,6 +29,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    """Set up the standard streams and the signals, run the command line, and exit."""
     # The next file to be opened would take the place of a stream that was closed, as by `>&-`.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:

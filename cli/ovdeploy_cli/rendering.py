@@ -39,12 +39,12 @@ class Rendered:
 
 
 def plain(value: object, style: str = "") -> Text:
-    """`value` as literal text, with control characters made visible."""
+    """Return `value` as literal text, with control characters made visible."""
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(value)), style)
 
 
 def facts(title: object, rows: Iterable[tuple[str, object]], style: str = "bold") -> RenderableType:
-    """A heading over named values; a value of None is left out."""
+    """Return a heading over a list of named values. A value of None is left out."""
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", no_wrap=True)
     grid.add_column(overflow="fold")
@@ -55,7 +55,7 @@ def facts(title: object, rows: Iterable[tuple[str, object]], style: str = "bold"
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, text_columns: int = 1) -> Table:
-    """The first `text_columns` are left-aligned, and the numbers after them right-aligned."""
+    """Return a table whose first `text_columns` are aligned left, and whose numbers after them are aligned right."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for index, header in enumerate(headers):
         grid.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
@@ -65,28 +65,36 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, text_colu
 
 
 def file_size(size: int) -> str:
+    """Format a number of bytes in kB or MB."""
     return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
 
 
 def milliseconds(value: float) -> str:
-    return f"{value:.3f}" if value < 1 else f"{value:.2f}" if value < 100 else f"{value:,.0f}"
+    """Format a time in milliseconds, with fewer decimals the longer it is."""
+    if value < 1:
+        return f"{value:.3f}"
+    return f"{value:.2f}" if value < 100 else f"{value:,.0f}"
 
 
 def render_mismatch(error: ParityError) -> Rendered:
+    """Show by how much a converted model's outputs differ from the original's."""
     return Rendered({"bundle": None, "route": None, "parity": jsonable(error.parity)}, parity_table(error.parity))
 
 
 def parity_table(parity: Parity) -> RenderableType:
+    """Return a table of each output's worst error, and the error that it is allowed."""
     rows = [(o.name, o.case, f"{o.error:.3g}", f"{o.tolerance:.3g}") for o in parity.outputs]
     return table(("output", "worst input", "error", "allowed"), rows, text_columns=2)
 
 
 def tensor_rows(signature: Signature) -> Sequence[tuple[str, object]]:
+    """Return a row for each of a model's inputs, limits and outputs."""
     sides = {"input": signature.inputs, "limit": signature.limits, "output": signature.outputs}
     return [(side, item) for side, items in sides.items() for item in items]
 
 
 def parity_line(step: Mapping[str, Any]) -> str:
+    """Say in one line how closely an export matched the original model."""
     parity = step["parity"]
     return f"largest error {parity['max_abs_error']:.2g} on {parity['inputs_checked']} inputs (route: {step['route']})"
 
@@ -94,6 +102,7 @@ def parity_line(step: Mapping[str, Any]) -> str:
 def render_verdict(
     result: QuantizeResult, done: str = "Quantized", more: Sequence[tuple[str, object]] = ()
 ) -> Rendered:
+    """Show a compressed model's verdict, size and speed. `done` starts the title, and `more` adds rows."""
     timing = f"{milliseconds(result.latency_ms)} ms, from {milliseconds(result.float_latency_ms)} ms"
     where = f"on {result.device}" if result.backend == "openvino" else "under ONNX Runtime, against the float IR"
     stored = Counter(layer.weights for layer in result.layers).most_common()
@@ -113,7 +122,8 @@ def render_verdict(
         False: ("The budget is missed; the best result was:", "bold red"),
     }[result.met]
     if result.not_faster:
-        title, style = f"No faster than the float model ({result.speedup:.2f}×). {title}", "bold yellow"
+        title = f"No faster than the float model ({result.speedup:.2f}×). {title}"
+        style = "bold yellow"
     return Rendered(result.to_dict(), facts(title, rows, style), unconfirmed=result.is_unconfirmed)
 
 
@@ -132,6 +142,7 @@ def why_not_met(verdict: Verdict) -> str:
 
 
 def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
+    """Return the rows that give the metric, the drop and the budget, and how certain the verdict is."""
     from ovdeploy.evaluation.formatting import format_change, format_drop, format_evidence, format_metric, format_value
 
     share = result.is_share
@@ -163,11 +174,13 @@ def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
 
 
 def figure_rows(changes: Changes | None) -> list[tuple[str, object]]:
+    """Return a row for each figure that the task computed from two models' answers."""
     figures = changes.figures if changes else None
     return [(name.replace("_", " "), f"{value:.4f}") for name, value in (figures or {}).items()]
 
 
 def _uncertainty(result: QuantizeResult) -> str:
+    """Say why a verdict is not certain, and how many samples would settle it."""
     if result.is_unconfirmed and result.allowed_drop == 0 and not result.samples_needed:
         return "only a clear gain can confirm a budget of 0; --confidence 0.5 judges by the measured drop alone"
     enough = f"; about {result.samples_needed:,} are needed" if result.samples_needed else ""
@@ -175,19 +188,23 @@ def _uncertainty(result: QuantizeResult) -> str:
 
 
 def precision_counts(layers: Sequence[Layer]) -> str:
+    """Count the layers in each precision, as in "20 in INT8, 2 in FP32"."""
     counts = Counter(layer.precision for layer in layers).most_common()
     return ", ".join(f"{count} in {precision.upper()}" for precision, count in counts) or "none with weights"
 
 
 @dataclass(frozen=True)
 class HtmlReport:
+    """Whether a command writes an HTML report, and to which file if the user named one."""
+
     file: str | None = None
     wanted: bool = True
 
     @classmethod
     def take_from(cls, options: dict[str, Any], bundle: str | None = None, *, by_default: bool = True) -> HtmlReport:
         """Remove the report flags from `options`, and check the file before any work is done."""
-        file, disabled = options.pop("report", None), options.pop("no_report", False)
+        file = options.pop("report", None)
+        disabled = options.pop("no_report", False)
         if disabled and file is not None:
             raise InputError("--report and --no-report contradict each other; give one.")
         # Under torchrun, only rank 0 writes it.

@@ -23,7 +23,14 @@ from ovdeploy_cli.shared_options import OUTPUT_GROUP
 if TYPE_CHECKING:
     from ovdeploy_cli.terminal import Terminal
 
-BUG, BAD_INPUT, MISSED, UNCONFIRMED = 1, 2, 3, 4
+# The exit statuses, besides 0 for success.
+BUG = 1
+BAD_INPUT = 2
+# The budget, a speed limit or the check of the outputs is missed.
+MISSED = 3
+# The model is written, but the samples cannot confirm its budget.
+UNCONFIRMED = 4
+
 _CHECK_THE_DISK = "Check the path, its permissions and the free disk space."
 _HOW_TO_RESUME = {
     "finetune": "Repeat the command with --resume to continue.",
@@ -33,7 +40,12 @@ _HOW_TO_RESUME = {
 }
 _JSON = switch("--json", "Print the result as one JSON object.")
 _VERBOSE = switch("--verbose -v", "Show the log while running.")
-_CONFIG = Option("--config", "FILE", "Read default flags from a TOML or YAML file. Default: ovdeploy.toml.")
+_CONFIG = Option(
+    name="config",
+    flags="--config",
+    metavar="FILE",
+    help="Read default flags from a TOML or YAML file. Default: ovdeploy.toml.",
+)
 
 
 class BudgetMissed(Exception):
@@ -45,9 +57,10 @@ class BudgetMissed(Exception):
 
 
 def command(groups: Groups) -> Callable[[Callable[..., Rendered]], Callable[..., None]]:
-    """The function's positional parameters are the command's arguments. Options that are set arrive parsed, by keyword.
+    """Return a decorator that makes a function into a command with the flags in `groups`.
 
-    An option that is in several groups goes in the first, so a command can promote one from a shared group.
+    The function's positional parameters are the command's arguments. Flags that are set arrive parsed, by keyword. A
+    flag that is in several groups goes in the first, so a command can promote one from a shared group.
     """
     options: dict[str, Option] = {}
     parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
@@ -57,12 +70,18 @@ def command(groups: Groups) -> Callable[[Callable[..., Rendered]], Callable[...,
     parameters += [_JSON.parameter(OUTPUT_GROUP), _VERBOSE.parameter(OUTPUT_GROUP)]
     parameters.append(_CONFIG.parameter(OUTPUT_GROUP, is_eager=True, callback=_load_settings))
 
+    def is_unset(name: str, value: Any) -> bool:
+        return name in options and value in (options[name].unset, [], ())
+
+    def parsed(name: str, value: Any) -> Any:
+        return options[name].parsed(value) if name in options else value
+
     def decorate(function: Callable[..., Rendered]) -> Callable[..., None]:
         def call(context: typer.Context, values: dict[str, Any]) -> Rendered:
-            values = {k: v for k, v in values.items() if k not in options or v not in (options[k].default, [], ())}
+            values = {name: value for name, value in values.items() if not is_unset(name, value)}
             if context.default_map:
                 values = settings.applicable(context, values)
-            return function(**{k: options[k].parsed(v) if k in options else v for k, v in values.items()})
+            return function(**{name: parsed(name, value) for name, value in values.items()})
 
         @functools.wraps(function)
         def wrapper(context: typer.Context, json: bool, verbose: bool, config: str | None, **values: Any) -> None:
@@ -93,6 +112,7 @@ def run_with_report(
 
 
 def _load_settings(context: typer.Context, named: str | None) -> str | None:
+    """Take the flags' defaults from the file that --config names, or from ovdeploy.toml if there is one."""
     path = Path(named or "ovdeploy.toml")
     if named is not None or path.is_file():
         settings.load(context, path)
@@ -100,9 +120,12 @@ def _load_settings(context: typer.Context, named: str | None) -> str | None:
 
 
 def _run(work: Callable[[], Rendered], terminal: Terminal, wants_json: bool, verb: str) -> int:
+    """Do a command's work, print its result or its error, and return the exit status."""
     from ovdeploy import journal
 
-    status, message, rendered = 0, None, None
+    status = 0
+    message = None
+    rendered = None
     try:
         with terminal.showing_progress(), interrupts.allowed():
             rendered = work()
@@ -116,8 +139,10 @@ def _run(work: Callable[[], Rendered], terminal: Terminal, wants_json: bool, ver
         if folder := kept_in(error):
             message += f" The progress so far is in {folder}. {_HOW_TO_RESUME[verb]}"
     _show(rendered, message, terminal, wants_json)
-    if (failure := terminal.out.stream.failure) and not terminal.out.stream.has_no_reader and not message:
-        status, message = BAD_INPUT, f"The command is done, but its result cannot be printed: {failure.strerror}."
+    failure = terminal.out.stream.failure
+    if failure and not terminal.out.stream.has_no_reader and not message:
+        status = BAD_INPUT
+        message = f"The command is done, but its result cannot be printed: {failure.strerror}."
     if message:
         prefix = "" if status == interrupts.INTERRUPTED else "Error: "
         terminal.err.print(plain(prefix + message, "red"), soft_wrap=True)
@@ -126,6 +151,7 @@ def _run(work: Callable[[], Rendered], terminal: Terminal, wants_json: bool, ver
 
 
 def _show(rendered: Rendered | None, message: str | None, terminal: Terminal, wants_json: bool) -> None:
+    """Print a result on stdout, as JSON or as text. The JSON also holds the error `message`."""
     if wants_json:
         data = (rendered.data if rendered else {}) | ({"error": message} if message else {})
         terminal.out.out(as_json(data | {"log": terminal.log and str(terminal.log)}))
@@ -137,6 +163,7 @@ def _show(rendered: Rendered | None, message: str | None, terminal: Terminal, wa
 
 
 def _explain(error: BaseException) -> tuple[int, str, Rendered | None]:
+    """Return the exit status and the message for an error, and any result that it carries."""
     if isinstance(error, KeyboardInterrupt):
         return interrupts.INTERRUPTED, interrupts.MESSAGE, None
     if isinstance(error, BudgetMissed):

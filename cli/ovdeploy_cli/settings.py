@@ -11,11 +11,15 @@ import typer
 from ovdeploy.errors import InputError
 from ovdeploy_cli.shared_options import EXPORT, LOADING, TRAINING, option_names
 
-_FILE, _FOR_BUNDLES = "ovdeploy.settings", "ovdeploy.for_bundles"
+# Where the context keeps the file's path.
+_FILE = "ovdeploy.settings"
+# Where it keeps the export options that this command applies to a bundle too.
+_FOR_BUNDLES = "ovdeploy.for_bundles"
 _NOT_SETTINGS = ("config", "help", "inputs", "first", "second")
 
 
 def load(context: typer.Context, path: Path) -> None:
+    """Read a settings file, and make its values the defaults of the running command's flags."""
     from ovdeploy.config.settings_file import read_settings
 
     commands = context.find_root().command.commands  # type: ignore[attr-defined]
@@ -50,9 +54,10 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
     models = values.get("model") or values.get("models") or []
     trains = context.params.get("finetune", "train_data" in context.params)
     needs_module = trains or "torch" in str(values.get("baseline"))
-    is_untrained = (
-        not values.get("train_data") if context.info_name == "optimize" else context.params.get("finetune") is False
-    )
+    if context.info_name == "optimize":
+        is_untrained = not values.get("train_data")
+    else:
+        is_untrained = context.params.get("finetune") is False
     unused = option_names(TRAINING) if is_untrained else set()
     if "first" not in values and all(map(is_bundle, [models] if isinstance(models, str) else models)):
         # Training needs the torch model again.
@@ -64,16 +69,19 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
         # A bundle that only ovdeploy.toml names is a default, like the only one in the folder.
         for bundle in filter(is_bundle, [models] if isinstance(models, str) else models):
             require_current(Bundle(bundle))
-    if used := [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]:
+    used = [f"{name.replace('_', '-')} = {values[name]}" for name in from_file if name in values]
+    if used:
         journal.note(f"From {context.meta[_FILE]}: {', '.join(used)}")
     return values
 
 
 def _reads_settings(command: Any) -> bool:
+    """Return whether a command takes --config."""
     return any(parameter.name == "config" for parameter in command.params)
 
 
 def _flags(command: Any) -> dict[str, Any]:
+    """Return a command's parameters by their keys in a settings file."""
     flags = {}
     for parameter in command.params:
         name = next((flag[2:] for flag in parameter.opts if flag.startswith("--")), parameter.name)
@@ -82,7 +90,7 @@ def _flags(command: Any) -> dict[str, Any]:
 
 
 def _as_typed(key: str, value: Any, parameter: Any, file: Path) -> Any:
-    """The value as it would be typed after its flag."""
+    """Return a value from a settings file as it would be typed after its flag."""
     if key == "policy":
         return [_policy(item, file) for item in (value if isinstance(value, list) else [value])]
     if key == "search" and isinstance(value, dict):
@@ -101,6 +109,7 @@ def _as_typed(key: str, value: Any, parameter: Any, file: Path) -> Any:
 
 
 def _policy(value: Any, file: Path) -> str:
+    """Return a training policy from a settings file as text that --policy takes."""
     if not isinstance(value, dict):
         return _located("policy", str(value), file)
     named = {"name": _located("policy", str(value["name"]), file)} if "name" in value else {}
@@ -108,11 +117,12 @@ def _policy(value: Any, file: Path) -> str:
 
 
 def _joined(value: Any) -> str:
+    """Return a value as text, with commas between the items of a list."""
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _located(key: str, text: str, file: Path) -> str:
-    """Paths are relative to the settings file, and may use Windows separators."""
+    """Return a setting's text with its path taken from the settings file's folder. Windows separators may be used."""
     from ovdeploy.config.recipes import relocated
 
     def relative_to_file(path: str) -> str:

@@ -34,6 +34,8 @@ _LOGS_KEPT = 100
 
 @dataclass(frozen=True)
 class Terminal:
+    """A running command's consoles for stdout and stderr, and its log file."""
+
     out: _Console
     err: _Console
     # None if no log could be written.
@@ -42,6 +44,7 @@ class Terminal:
 
     @contextlib.contextmanager
     def showing_progress(self) -> Iterator[None]:
+        """Show progress bars within this block, if stderr is a terminal."""
         with contextlib.ExitStack() as scope:
             if self.err.is_interactive:
                 scope.enter_context(
@@ -50,6 +53,7 @@ class Terminal:
             yield
 
     def print_log_path(self) -> None:
+        """Print where the log is, or that none could be written."""
         if self.log is None:
             line = "No log could be written. Set OVDEPLOY_CACHE_DIR to a writable folder."
         else:
@@ -60,6 +64,7 @@ class Terminal:
 
 @contextlib.contextmanager
 def open_terminal(command: str, *, verbose: bool) -> Iterator[Terminal]:
+    """Open a command's log and consoles. Within this block, whatever libraries print goes to the log."""
     with contextlib.ExitStack() as scope:
         log_file, path = _open_log(command, f"ovdeploy {ovdeploy.__version__} on Python {sys.version.split()[0]}")
         scope.enter_context(log_file)
@@ -78,6 +83,8 @@ def open_terminal(command: str, *, verbose: bool) -> Iterator[Terminal]:
 
 
 class _Console(Console):
+    """A console that prints text as it is, and wraps lines only on a terminal."""
+
     def __init__(self, stream: SafeStream) -> None:
         width = None if stream.isatty() else _UNLIMITED_WIDTH
         if width is None:
@@ -87,11 +94,13 @@ class _Console(Console):
         self.stream = stream
 
     def show_cursor(self, show: bool = True) -> bool:
-        """The cursor is never hidden, as a process that is killed or suspended could not bring it back."""
+        """Leave the cursor visible, since a process that is killed or suspended could not bring it back."""
         return False
 
 
 class _ConsoleHandler(logging.Handler):
+    """Prints log records on a console, with warnings in yellow."""
+
     def __init__(self, console: Console, level: int) -> None:
         super().__init__(level)
         self._console = console
@@ -127,6 +136,7 @@ class _ProgressBars:
 
     @contextlib.contextmanager
     def task(self, title: str, total: int | None) -> Iterator[journal.Advance]:
+        """Show one progress bar within this block, and yield the function that advances it."""
         progress = self._progress
         task = progress.add_task(title, total=total)
         progress.start()
@@ -138,7 +148,7 @@ class _ProgressBars:
                 progress.stop()
 
     def close(self) -> None:
-        """An exception leaves suspended generators with their tasks open, so stop the display here."""
+        """Stop the display, even if an exception has left suspended generators with their tasks open."""
         self._progress.stop()
 
 
@@ -151,7 +161,7 @@ class SafeStream(io.TextIOWrapper):
 
     @property
     def has_no_reader(self) -> bool:
-        """As after `| head`. Windows says EINVAL."""
+        """Whether a write failed because the pipe was closed, as by `| head`. Windows reports that as EINVAL."""
         return self.failure is not None and self.failure.errno in (errno.EPIPE, errno.EINVAL)
 
     def write(self, text: str) -> int:
@@ -195,6 +205,7 @@ def _open_log(command: str, first_line: str) -> tuple[SafeStream, Path | None]:
 
 
 def _new_log(folder: Path, prefix: str, command: str) -> Path:
+    """Create an empty log file in `folder`, and remove the oldest logs there."""
     folder.mkdir(parents=True, exist_ok=True)
     for old in sorted(folder.glob(f"{prefix}{'[0-9]' * 8}-*-*.log"))[:-_LOGS_KEPT]:
         with contextlib.suppress(OSError):

@@ -1,3 +1,5 @@
+"""The `benchmark` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
@@ -7,16 +9,10 @@ import typer
 from rich.console import Group, RenderableType
 
 import ovdeploy
+from ovdeploy.settings.benchmarking import BenchmarkSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option, switch
-from ovdeploy_cli.rendering import (
-    HtmlReport,
-    Rendered,
-    file_size,
-    milliseconds,
-    plain,
-    table,
-)
+from ovdeploy_cli.options import Groups, option, options_of
+from ovdeploy_cli.rendering import HtmlReport, Rendered, file_size, milliseconds, plain, table
 from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
@@ -34,29 +30,18 @@ _SETTINGS: Columns = {
 }
 _OPTIONS: Groups = {
     shared.COMMON: [
-        shared.DEVICE.with_help("OpenVINO devices, such as CPU,iGPU.", metavar="NAMES"),
-        shared.MODE,
+        *options_of(BenchmarkSettings, "device", "mode"),
         shared.DATA.with_help("Time on these samples, and also measure accuracy."),
-        shared.BASELINE,
-        shared.RESULT_FILE,
+        option(BenchmarkSettings, "baseline"),
+        shared.OUTPUT.with_help("Write the results to a .json or .csv file.", metavar="FILE"),
     ],
     "Measurement": [
-        Option("--seconds", "S", "How long to time each configuration.", float, 3.0),
+        option(BenchmarkSettings, "seconds"),
         shared.METRIC,
-        switch("--profile", "Show the time spent in each torch module."),
-        switch("--tune", "Find the fastest settings for this machine, and save them for Predictor."),
+        *options_of(BenchmarkSettings, "profile", "tune"),
     ],
-    "Sweeps (every combination is timed)": [
-        Option("--batch", "N,N", "Batch sizes."),
-        Option("--streams", "N,N", "Numbers of parallel inference streams."),
-        shared.THREADS.with_help("Numbers of CPU threads.", metavar="N,N", type=str),
-    ],
-    "Limits": [
-        Option("--max-latency", "MS", "Exit with status 3 if a median latency is above this.", float),
-        Option(
-            "--min-throughput", "N", "Exit with status 3 if a throughput is below this many samples per second.", float
-        ),
-    ],
+    "Sweeps (every combination is timed)": options_of(BenchmarkSettings, "batch", "streams", "threads"),
+    "Limits": options_of(BenchmarkSettings, "max_latency", "min_throughput"),
     "Runtime": [shared.INFERENCE_PRECISION, *shared.BACKEND],
     **shared.READING,
     **shared.EXPORT,
@@ -80,6 +65,7 @@ def benchmark(
 
 
 def render_benchmark(result: BenchmarkResult) -> Rendered:
+    """Show a table of speeds and a table of costs, followed by any profiles, tunings and missed limits."""
     rows = result.results
     own = [row for row in rows if row.backend == rows[0].backend]
     # A setting gets a column only if it differs between rows; the footer has the others.
@@ -116,6 +102,7 @@ def _table(rows: Sequence[Measurement], columns: Columns) -> RenderableType:
 
 
 def _speedup(row: Measurement) -> str:
+    """Format a row's speed-up with its interval."""
     low, high = row.speedup_interval
     return f"{row.speedup:.2f}× ({low:.2f}–{high:.2f})"
 
@@ -131,6 +118,7 @@ def _accuracy(row: Measurement) -> str:
 
 
 def _footer(rows: Sequence[Measurement], first: Measurement, varied: Columns) -> Iterator[str]:
+    """Yield the lines under the tables: the settings that all rows share, and how to read the rows."""
     shared = [f"{name} {cell(first)}" for name, cell in _SETTINGS.items() if name not in varied]
     tuned = dict.fromkeys(row.model for row in rows if row.tuned)
     hardware = ", ".join(dict.fromkeys(row.device_name for row in rows))
@@ -145,12 +133,15 @@ def _footer(rows: Sequence[Measurement], first: Measurement, varied: Columns) ->
 
 
 def _profile(row: Measurement, names: Columns) -> Iterator[RenderableType]:
-    shown, rest = row.profile[:_MODULES_SHOWN], row.profile[_MODULES_SHOWN:]
+    """Yield a heading, and a table of the modules in which one row's time went."""
+    shown = row.profile[:_MODULES_SHOWN]
+    rest = row.profile[_MODULES_SHOWN:]
     lines = [
         (m.module, "+".join(m.kernels), m.precision, milliseconds(m.milliseconds), f"{m.share:.1%}") for m in shown
     ]
     if rest:
-        time, share = sum(m.milliseconds for m in rest), sum(m.share for m in rest)
+        time = sum(m.milliseconds for m in rest)
+        share = sum(m.share for m in rest)
         lines.append((f"{len(rest)} more, in --json", "", "", milliseconds(time), f"{share:.1%}"))
     settings = ", ".join(f"{name} {cell(row)}" for name, cell in names.items() if name != "model")
     yield plain(f"\nTime by module: {row.model}, {settings}", "bold")
@@ -158,6 +149,7 @@ def _profile(row: Measurement, names: Columns) -> Iterator[RenderableType]:
 
 
 def _tuning(tuning: Tuning) -> Iterator[RenderableType]:
+    """Yield a heading, a table of the settings that tuning tried, and which of them it kept."""
     lines = []
     for one in tuning.candidates:
         role = "chosen" if one is tuning.chosen else "default" if one is tuning.candidates[0] else ""

@@ -1,3 +1,5 @@
+"""The `clean` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from typing import Annotated

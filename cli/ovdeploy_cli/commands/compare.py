@@ -1,3 +1,5 @@
+"""The `compare` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated, Any
@@ -6,27 +8,17 @@ import typer
 from rich.console import Group
 
 import ovdeploy
+from ovdeploy.settings.analysis import CompareSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option
-from ovdeploy_cli.rendering import (
-    Rendered,
-    facts,
-    figure_rows,
-    parity_table,
-    plain,
-    table,
-)
+from ovdeploy_cli.options import Groups, options_of
+from ovdeploy_cli.rendering import Rendered, facts, figure_rows, parity_table, plain, table
 from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
     from ovdeploy.analysis.comparison import CompareResult
 
 _OPTIONS: Groups = {
-    shared.COMMON: [
-        shared.DATA.with_help("Also compare on these samples."),
-        shared.LAYERS.with_help("Find the first module whose outputs differ."),
-        Option("--tolerance", "FRACTION", "The error allowed, relative to the largest output value.", float),
-    ],
+    shared.COMMON: [shared.DATA.with_help("Also compare on these samples."), *options_of(CompareSettings)],
     "Runtime": [shared.THREADS, *shared.BACKEND],
     **shared.READING,
     **shared.EXPORT,
@@ -48,6 +40,7 @@ def compare(
 
 
 def _render(result: CompareResult) -> Rendered:
+    """Show whether the two models agree, and where their outputs, answers or preprocessing differ."""
     verb = "agree" if result.match else "differ"
     title = f"{result.first} and {result.second} {verb}, on {result.parity.inputs_checked} inputs"
     parts = [plain(title, "bold green" if result.match else "bold red"), parity_table(result.parity)]

@@ -1,3 +1,5 @@
+"""The `demo` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -10,12 +12,7 @@ from ovdeploy_cli import shared_options as shared
 from ovdeploy_cli.commands.benchmark import render_benchmark
 from ovdeploy_cli.commands.export import render_export
 from ovdeploy_cli.commands.predict import render_predictions
-from ovdeploy_cli.rendering import (
-    HtmlReport,
-    Rendered,
-    plain,
-    render_verdict,
-)
+from ovdeploy_cli.rendering import HtmlReport, Rendered, plain, render_verdict
 from ovdeploy_cli.running import command
 
 _FOLDER = "ovdeploy-demo"

@@ -1,14 +1,12 @@
+"""The `doctor` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from rich.console import Group
 from rich.table import Table
 
 import ovdeploy
-from ovdeploy_cli.rendering import (
-    Rendered,
-    facts,
-    plain,
-)
+from ovdeploy_cli.rendering import Rendered, facts, plain
 from ovdeploy_cli.running import command
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
@@ -23,8 +21,9 @@ def doctor() -> Rendered:
     """
     result = ovdeploy.doctor()
     grid = Table.grid(padding=(0, 2))
-    for overflow in ("ellipsis", "ellipsis", "fold"):
-        grid.add_column(no_wrap=overflow != "fold", overflow=overflow)
+    grid.add_column(no_wrap=True, overflow="ellipsis")
+    grid.add_column(no_wrap=True, overflow="ellipsis")
+    grid.add_column(overflow="fold")
     for finding in result.findings:
         grid.add_row(plain(f"  {finding.status}", _STYLES[finding.status]), plain(finding.topic), plain(finding.detail))
         if finding.advice:

@@ -1,3 +1,5 @@
+"""The `evaluate` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 import heapq
@@ -6,13 +8,10 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Group, RenderableType
 
 import ovdeploy
+from ovdeploy.settings.analysis import EvaluateSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, switch
-from ovdeploy_cli.rendering import (
-    Rendered,
-    plain,
-    table,
-)
+from ovdeploy_cli.options import Groups, option
+from ovdeploy_cli.rendering import Rendered, plain, table
 from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ _CLASSES_SHOWN = 12
 _OPTIONS: Groups = {
     shared.COMMON: [shared.DATA, shared.METRIC, shared.SAMPLES, shared.DEVICE],
     "Detailed results": [
-        switch("--confusion", "Show the confusion matrix."),
+        option(EvaluateSettings, "confusion"),
         shared.CSV.with_help("Write the confusion matrix as CSV."),
         shared.PLOT.with_help("Plot the confusion matrix as PNG."),
     ],
@@ -45,6 +44,7 @@ def evaluate(model: shared.Model = None, **options: Any) -> Rendered:
 
 
 def _render(result: EvaluateResult) -> Rendered:
+    """Show the score, and the tables of early exits and of confused classes where there are any."""
     from ovdeploy.evaluation.formatting import format_metric, format_value
 
     def shown(value: float | None) -> str:
@@ -72,7 +72,9 @@ def _render(result: EvaluateResult) -> Rendered:
 
 
 def _confusion(confusion: Confusion) -> list[RenderableType]:
-    labels, counts = confusion.labels, confusion.counts
+    """Show the whole confusion matrix of a few classes, or the most frequent mistakes among many."""
+    labels = confusion.labels
+    counts = confusion.counts
     if len(labels) <= _CLASSES_SHOWN:
         # Columns go by number, so that long names do not push the matrix off the screen.
         rows = [(f"{index} {labels[index]}", *row) for index, row in enumerate(counts)]

@@ -1,3 +1,5 @@
+"""The `export` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from typing import Annotated, Any
@@ -6,15 +8,10 @@ import typer
 
 import ovdeploy
 from ovdeploy.results import jsonable
+from ovdeploy.settings.quantization import QuantizeSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups
-from ovdeploy_cli.rendering import (
-    Rendered,
-    facts,
-    file_size,
-    parity_line,
-    tensor_rows,
-)
+from ovdeploy_cli.options import Groups, option
+from ovdeploy_cli.rendering import Rendered, facts, file_size, parity_line, tensor_rows
 from ovdeploy_cli.running import command
 
 _MODEL_HELP = "A checkpoint, TorchScript, .pt2, ONNX, IR, timm:NAME, hf:ORG/NAME or a Hugging Face folder."
@@ -23,7 +20,9 @@ _OPTIONS: Groups = {
     shared.COMMON: [shared.ARCH, shared.INPUT_SHAPE, _DATA, shared.OUTPUT],
     **shared.EXPORT,
     **shared.READING,
-    shared.OUTPUT_GROUP: [shared.FORMAT],
+    shared.OUTPUT_GROUP: [
+        option(QuantizeSettings, "format").with_help("ir, or onnx for a bundle with only model.onnx.")
+    ],
 }
 
 
@@ -39,7 +38,9 @@ def export(model: Annotated[str, typer.Argument(help=_MODEL_HELP)], **options: A
 
 
 def render_export(bundle: ovdeploy.Bundle) -> Rendered:
-    manifest, step = bundle.manifest, dict(bundle.manifest.steps[-1])
+    """Show an exported bundle's inputs, outputs and size, and how closely it matches its source."""
+    manifest = bundle.manifest
+    step = dict(manifest.steps[-1])
     del step["name"]
     data = {
         "bundle": str(bundle),

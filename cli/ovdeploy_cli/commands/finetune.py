@@ -1,3 +1,5 @@
+"""The `finetune` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -6,26 +8,17 @@ from functools import partial
 from typing import Any
 
 import ovdeploy
+from ovdeploy.settings.training import FinetuneSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option
-from ovdeploy_cli.rendering import (
-    Rendered,
-    render_verdict,
-)
+from ovdeploy_cli.options import Groups, option, options_of
+from ovdeploy_cli.rendering import Rendered, render_verdict
 from ovdeploy_cli.running import command, run_with_report
 
 _OPTIONS: Groups = {
     shared.COMMON: [shared.DATA, shared.TRAIN_DATA, shared.DROP, shared.EPOCHS, shared.OUTPUT],
     **shared.BUDGET,
-    "Quantization": [shared.PRECISION.with_help("int8, or fp32 to train without quantizers."), *shared.QUANTIZATION],
-    "Resuming and distributed training": [
-        shared.RESUME.with_help(
-            "Continue this command's last run, or the one at PATH.", metavar="[PATH]", type=str, default=None
-        ),
-        Option("--processes", "N", "Train in this many processes, with DDP.", int, 1),
-        Option("--cores", "RANGES", "The CPU cores of each process, such as 0-3,4-7. Default: an even split."),
-        shared.LAUNCHER,
-    ],
+    "Quantization": [option(FinetuneSettings, "precision"), *shared.QUANTIZATION],
+    "Resuming and distributed training": options_of(FinetuneSettings, "resume", "processes", "cores", "launcher"),
     **shared.COMPRESSION,
 }
 

@@ -1,3 +1,5 @@
+"""The `init` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from typing import Annotated, Any
@@ -5,23 +7,19 @@ from typing import Annotated, Any
 import typer
 from rich.console import Group
 
+from ovdeploy.settings.budget import BudgetSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.rendering import (
-    Rendered,
-    facts,
-    plain,
-)
+from ovdeploy_cli.rendering import Rendered, facts, plain
 from ovdeploy_cli.running import command
 
 _DATA = shared.DATA.with_help("Labelled validation data.")
-_DROP = shared.DROP.with_help("The accuracy drop allowed; 0.01 or 1% is one point.", default="0.01")
 
 
-@command({shared.COMMON: [shared.ARCH, shared.INPUT_SHAPE, _DATA, shared.TRAIN_DATA, _DROP]})
+@command({shared.COMMON: [shared.ARCH, shared.INPUT_SHAPE, _DATA, shared.TRAIN_DATA, shared.DROP]})
 def init(
     model: Annotated[str | None, typer.Argument(help="The model. Default: the only one in this folder.")] = None,
     *,
-    drop: float = 0.01,
+    drop: float = BudgetSettings.drop,
     **options: Any,
 ) -> Rendered:
     """Write a commented ovdeploy.toml from the given flags and the files in this folder.

@@ -1,56 +1,29 @@
+"""The `optimize` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 import dataclasses
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Group
 
 import ovdeploy
+from ovdeploy.settings.search import SearchSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option, key_values, literal, switch
-from ovdeploy_cli.rendering import (
-    Rendered,
-    file_size,
-    milliseconds,
-    plain,
-    render_verdict,
-    table,
-)
+from ovdeploy_cli.options import Groups, options_of
+from ovdeploy_cli.rendering import Rendered, file_size, milliseconds, plain, render_verdict, table
 from ovdeploy_cli.running import command, run_with_report
 
 if TYPE_CHECKING:
     from ovdeploy.search.study.records import OptimizeResult, StudyTrial
 
 _HEADERS = ("", "candidate", "outcome", "validation drop", "ms", "speed-up", "size", "seconds")
-
-
-def _search_range(text: str) -> Any:
-    """A range is text from the command line, or JSON from a settings file."""
-    return literal(text) if text.startswith(("{", "[", '"')) else text
-
-
 _OPTIONS: Groups = {
     shared.COMMON: [shared.DATA, shared.TRAIN_DATA, shared.DROP, shared.TIMEOUT, shared.OUTPUT],
     **shared.BUDGET,
     "Search": [
-        Option("--objective", "NAME", "What to optimize within the budget: speed, size or accuracy."),
-        shared.MODE,
-        switch("--allow-resize", "Also try smaller inputs. The bundle's preprocessing follows."),
-        shared.MAX_TRIALS.with_help("The number of trials to run after the fixed candidates."),
-        Option("--sampler", "NAME", "The Optuna sampler: tpe, random, gp or qmc."),
-        Option(
-            "--search",
-            "NAME=RANGE",
-            "A search range, such as macs=0.2..0.5, lr=1e-4..1e-2:log or epochs=4,8; repeatable.",
-            list[str],
-            parse=partial(key_values, "macs=0.2..0.5", _search_range),
-        ),
-        Option("--study", "DIR", "Where to keep the study. Default: beside the output."),
-        shared.RESUME.with_help("Continue the study without repeating finished trials."),
-        Option("--parallel", "N", "Run this many trials at a time.", int),
-        shared.LAUNCHER,
-        shared.BASELINE.with_help("onnxruntime: also show ONNX Runtime's own INT8 result.", metavar="NAME"),
+        *options_of(SearchSettings, "objective", "mode", "allow_resize", "max_trials", "sampler", "search"),
+        *options_of(SearchSettings, "study", "resume", "parallel", "launcher", "baseline"),
     ],
     "Quantization": shared.QUANTIZATION,
     **shared.COMPRESSION,
@@ -69,6 +42,7 @@ def optimize(model: shared.Model = None, **options: Any) -> Rendered:
 
 
 def _render(result: OptimizeResult) -> Rendered:
+    """Show the winner's verdict, and then a table of every candidate."""
     chosen = result.tuning and result.tuning.chosen
     more: list[tuple[str, object]] = [
         ("input", result.input_size and "{}×{}, smaller than the float model's".format(*result.input_size)),
@@ -83,13 +57,22 @@ def _render(result: OptimizeResult) -> Rendered:
 
 
 def _row(candidate: StudyTrial, result: OptimizeResult) -> tuple[object, ...]:
+    """Return the cells of one candidate's row in the table."""
     from ovdeploy.evaluation.formatting import format_drop
 
-    figures: tuple[object, ...] = ("",) * 4
-    outcome = candidate.state
+    figures: tuple[object, ...] = ("", "", "", "")
     if candidate.state == "complete":
-        outcome = "in budget" if candidate.accepted else "borderline" if candidate.borderline else "over budget"
-        outcome = "winner" if candidate.number == result.winner else outcome
         speed = (milliseconds(candidate.latency_ms), f"{candidate.speedup:.2f}×")
         figures = (format_drop(candidate.drop, result.is_share), *speed, file_size(candidate.size_bytes))
-    return candidate.number, candidate.title, outcome, *figures, f"{candidate.seconds:.0f}"
+    return candidate.number, candidate.title, _outcome(candidate, result), *figures, f"{candidate.seconds:.0f}"
+
+
+def _outcome(candidate: StudyTrial, result: OptimizeResult) -> str:
+    """Say in a word or two how a candidate fared, such as "in budget"."""
+    if candidate.state != "complete":
+        return candidate.state
+    if candidate.number == result.winner:
+        return "winner"
+    if candidate.accepted:
+        return "in budget"
+    return "borderline" if candidate.borderline else "over budget"

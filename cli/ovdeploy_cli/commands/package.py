@@ -1,3 +1,5 @@
+"""The `package` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 import math
@@ -8,8 +10,9 @@ from rich.console import Group
 
 import ovdeploy
 from ovdeploy.errors import BudgetError
+from ovdeploy.settings.deployment import PackageSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option, fraction, switch
+from ovdeploy_cli.options import Groups, option
 from ovdeploy_cli.rendering import Rendered, facts, plain, tensor_rows, why_not_met
 from ovdeploy_cli.running import BudgetMissed, command
 
@@ -18,18 +21,18 @@ if TYPE_CHECKING:
 
 _OPTIONS: Groups = {
     shared.COMMON: [
-        Option("--for", "TARGET", "standalone, ovms or triton.", default="standalone", keyword="target"),
+        option(PackageSettings, "target"),
         shared.OUTPUT.with_help("Where to write the package. Default: beside the bundle."),
-        switch("--standalone-graph", "Give a server the graph that takes pixels and gives answers."),
+        option(PackageSettings, "standalone_graph"),
         shared.DATA.with_help("Check on these samples too, and judge a graph that resizes."),
     ],
     "Accuracy budget": [
-        shared.DROP.with_help("The drop allowed from the original model. Default: the bundle's budget."),
+        shared.DROP.with_help("The drop allowed from the original model. Default: the bundle's budget.", default=None),
         shared.METRIC,
-        switch("--relative", "Treat --drop as a fraction of the baseline."),
-        Option("--confidence", "LEVEL", "How sure 'met' must be. Default: as for the bundle.", parse=fraction),
+        shared.RELATIVE,
+        shared.CONFIDENCE.with_help("How sure 'met' must be. Default: as for the bundle.", default=None),
         shared.LOWER_IS_BETTER,
-        Option("--original", "BUNDLE", "The float model that the budget counts from, if it has moved."),
+        shared.ORIGINAL.with_help("The float model that the budget counts from, if it has moved.", metavar="BUNDLE"),
         shared.SAMPLES,
     ],
     **shared.READING,
@@ -50,9 +53,11 @@ def package(bundle: Annotated[str, typer.Argument(help="The bundle to package.")
 
 
 def _render(result: PackageResult) -> Rendered:
+    """Show a package's files, its checks and its verdict, and the command that starts its server."""
     from ovdeploy.evaluation.formatting import format_metric, format_value
 
-    resizing, scores = None, None
+    resizing = None
+    scores = None
     if result.pixel_error is not None:
         resizing = f"pixels differ from the bundle's by {result.pixel_error:.2g} of 255 levels on average"
         scores = "not measured; name images with --data"
@@ -72,23 +77,32 @@ def _render(result: PackageResult) -> Rendered:
         ("drop", _drop_line(result)),
         *(("left to you", note) for note in result.notes),
     ]
-    title, style = f"Packaged {result.path} for {result.target}", "bold green"
-    if result.met is False:
-        title, style = "The budget is missed by this package:", "bold red"
-    elif result.met:
-        title += ": the budget is met" if result.confidence > 0.5 else ": the measured drop is within the budget"
-    elif result.is_unconfirmed:
-        title, style = f"{title}: {why_not_met(result)}", "bold yellow"
+    title, style = _heading(result)
     parts = [facts(title, rows, style)]
     if result.command and result.met is not False:
         start = plain(f"Start the server with:\n{result.command}")
         # A line break in it would spoil a paste.
-        start.no_wrap, start.overflow = True, "ignore"
+        start.no_wrap = True
+        start.overflow = "ignore"
         parts.append(start)
     return Rendered(result.to_dict(), Group(*parts), unconfirmed=result.is_unconfirmed)
 
 
+def _heading(result: PackageResult) -> tuple[str, str]:
+    """Return the line that states the package's verdict, and its style."""
+    title = f"Packaged {result.path} for {result.target}"
+    if result.met is False:
+        return "The budget is missed by this package:", "bold red"
+    if result.met:
+        verdict = "the budget is met" if result.confidence > 0.5 else "the measured drop is within the budget"
+        return f"{title}: {verdict}", "bold green"
+    if result.is_unconfirmed:
+        return f"{title}: {why_not_met(result)}", "bold yellow"
+    return title, "bold green"
+
+
 def _drop_line(result: PackageResult) -> str | None:
+    """Describe the package's drop against its budget, or return None if it was not judged."""
     from ovdeploy.evaluation.formatting import format_drop, format_metric
 
     if result.metric is None:

@@ -1,3 +1,5 @@
+"""The `predict` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 import os
@@ -8,12 +10,12 @@ from rich.console import Group
 from rich.text import Text
 
 import ovdeploy
+from ovdeploy.settings.data import ReadingSettings
+from ovdeploy.settings.deployment import PredictSettings
+from ovdeploy.settings.export import DetectorSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option, switch
-from ovdeploy_cli.rendering import (
-    Rendered,
-    plain,
-)
+from ovdeploy_cli.options import Groups, option, options_of
+from ovdeploy_cli.rendering import Rendered, plain
 from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
@@ -22,27 +24,13 @@ if TYPE_CHECKING:
 
 _OPTIONS: Groups = {
     shared.COMMON: [
-        Option("--top-k", "N", "The number of classes to show.", int, 5),
-        Option(
-            "--threshold",
-            "SCORE",
-            "The minimum score of a box or a label. Default: the export's, or 0.5; 0 for entities and answers.",
-            float,
-        ),
-        shared.NMS_THRESHOLD,
+        *options_of(PredictSettings, "top_k", "threshold"),
+        option(DetectorSettings, "nms_threshold"),
         shared.OUTPUT.with_help("A .json, .csv or .npy file, or a folder for masks or output images.", metavar="PATH"),
-        Option("--draw", "DIR", "Save the images here, with boxes, masks or labels drawn on them."),
+        option(PredictSettings, "draw"),
     ],
-    "Runtime": [
-        shared.DEVICE,
-        switch("--fallback", "Use the CPU if the device is missing or fails."),
-        shared.INFERENCE_PRECISION,
-    ],
-    "Reading data": [
-        shared.SKIP_BAD,
-        shared.INPUT_COLUMN,
-        Option("--prompt", "NAME", "One of an embedding model's own prompts, such as query."),
-    ],
+    "Runtime": [shared.DEVICE, option(PredictSettings, "fallback"), shared.INFERENCE_PRECISION],
+    "Reading data": [*options_of(ReadingSettings, "skip_bad", "input_column"), option(PredictSettings, "prompt")],
     **shared.EXPORT,
 }
 
@@ -66,6 +54,7 @@ def predict(
 
 
 def render_predictions(result: PredictResult, file: str | None = None, drawn_in: str | None = None) -> Rendered:
+    """Show the predictions, or the `file` that they were written to, and where any images were saved."""
     is_file = file is not None and not os.path.isdir(file)  # noqa: PTH112
     lines = (
         [plain(f"Wrote the predictions for {len(result.inputs):,} input(s) to {file}")] if is_file else _lines(result)
@@ -79,6 +68,7 @@ def render_predictions(result: PredictResult, file: str | None = None, drawn_in:
 
 
 def _lines(result: PredictResult) -> list[Text]:
+    """Return one line for each input, with its labels, boxes, spans, text or the path of its output image."""
     if result.has_only_images:
         written = zip(result.inputs, result.images, strict=True)
         return [plain(f"{name}: ", "bold") + plain(path, "not bold") for name, path in written]
@@ -94,7 +84,7 @@ def _lines(result: PredictResult) -> list[Text]:
         ]
         if prediction.spans is not None:
             # An answer is its own label.
-            quoted = (f"{name[start:end]!r} " * (prediction.text is None) for start, end in prediction.spans)
+            quoted = (f"{name[start:end]!r} " if prediction.text is None else "" for start, end in prediction.spans)
             each = zip(quoted, entries, prediction.spans, strict=True)
             entries = [f"{words}{entry} at {start}:{end}" for words, entry, (start, end) in each]
         if prediction.boxes is not None:
@@ -105,6 +95,7 @@ def _lines(result: PredictResult) -> list[Text]:
 
 
 def _text_or_vector(prediction: Prediction) -> str | None:
+    """Return a prediction's text or the start of its vector, or None if it has neither."""
     if prediction.values is None or prediction.labels:
         return prediction.text
     return f"{len(prediction.values)} numbers: {', '.join(f'{value:.4f}' for value in prediction.values[:4])}, ..."

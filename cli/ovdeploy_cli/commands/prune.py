@@ -1,3 +1,5 @@
+"""The `prune` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from collections import defaultdict
@@ -5,40 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 import ovdeploy
 from ovdeploy.errors import first_few
+from ovdeploy.settings.pruning import ChannelSettings, PruningSchedule, Target
+from ovdeploy.settings.quantization import ScopeSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option, fraction, switch
-from ovdeploy_cli.rendering import (
-    Rendered,
-    render_verdict,
-)
+from ovdeploy_cli.options import Groups, option, options_of
+from ovdeploy_cli.rendering import Rendered, render_verdict
 from ovdeploy_cli.running import command, run_with_report
 
 if TYPE_CHECKING:
     from ovdeploy.compression.results import PruneResult
 
-_MACS = Option("--macs", "FRACTION", "Remove this fraction of the multiply-adds.", parse=fraction)
-_DROP = shared.DROP.with_help(
-    "The accuracy drop allowed. Default: 1%. With no target like --macs, prune as far as it allows."
-)
+_DROP = shared.DROP.with_help("The accuracy drop allowed. With no target like --macs, prune as far as it allows.")
 _OPTIONS: Groups = {
-    shared.COMMON: [shared.DATA, shared.TRAIN_DATA, _MACS, _DROP, shared.OUTPUT],
-    "Other pruning targets": [
-        Option("--ratio", "FRACTION", "Remove this fraction of the channels.", parse=fraction),
-        Option("--speedup", "N", "Prune until the exported model is this many times as fast.", float),
-        Option(
-            "--sparsity", "FRACTION", "Gradually zero this fraction of the weights, keeping all shapes.", parse=fraction
-        ),
-        Option("--granularity", "NAME", "What --sparsity zeroes: element, filter or channel."),
-        switch("--thin", "Remove the channels that are already masked; the outputs do not change."),
-    ],
+    shared.COMMON: [shared.DATA, shared.TRAIN_DATA, option(Target, "macs"), _DROP, shared.OUTPUT],
+    "Other pruning targets": options_of(Target, "ratio", "speedup", "sparsity", "granularity", "thin"),
     "Pruning schedule": [
-        Option(
-            "--step", "FRACTION", "The fraction removed per step; 1 prunes in one shot. Default: 0.1.", parse=fraction
-        ),
-        Option("--step-epochs", "N", "Epochs of training between steps. Default: 1.", int),
-        Option("--align", "N", "Keep channel counts at multiples of this. Default: 8, or 16 above 64 channels.", int),
-        shared.IGNORE.with_help("Do not prune this module or glob; repeatable."),
-        Option("--rewind", "FILE", "Reset the remaining weights to this checkpoint, or to 'untrained', and retrain."),
+        *options_of(PruningSchedule),
+        *options_of(ChannelSettings),
+        option(ScopeSettings, "ignore").with_help("Do not prune this module or glob; repeatable."),
+        option(Target, "rewind"),
     ],
     **shared.BUDGET,
     **shared.COMPRESSION,
@@ -56,6 +43,7 @@ def prune(model: shared.Model = None, **options: Any) -> Rendered:
 
 
 def _render(result: PruneResult) -> Rendered:
+    """Show the verdict, with what was removed and which layers could not be pruned."""
     reasons = defaultdict(list)
     for name, why in result.left_alone.items():
         reasons[why].append(name)

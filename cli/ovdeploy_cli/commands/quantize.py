@@ -1,26 +1,25 @@
+"""The `quantize` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from typing import Any
 
 import ovdeploy
+from ovdeploy.settings.budget import LimitSettings
+from ovdeploy.settings.quantization import QuantizeSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, switch
-from ovdeploy_cli.rendering import (
-    Rendered,
-    render_verdict,
-)
+from ovdeploy_cli.options import Groups, option, options_of
+from ovdeploy_cli.rendering import Rendered, render_verdict
 from ovdeploy_cli.running import command, run_with_report
 
 _OPTIONS: Groups = {
     shared.COMMON: [shared.DATA, shared.DROP, shared.METRIC, shared.OUTPUT],
     **shared.BUDGET,
     "Quantization": [
-        shared.PRECISION,
-        switch("--weights-only", "Compress only the weights, which needs no data."),
-        shared.FORMAT.with_help("ir, or onnx for a QDQ ONNX model validated in ONNX Runtime."),
+        *options_of(QuantizeSettings, "precision", "weights_only", "format"),
         *shared.QUANTIZATION,
-        shared.MAX_TRIALS,
-        switch("--finetune", "Train if calibration misses the budget or leaves slow layers in float."),
+        option(LimitSettings, "max_trials"),
+        option(QuantizeSettings, "finetune"),
     ],
     **shared.COMPRESSION,
 }

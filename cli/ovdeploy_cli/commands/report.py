@@ -1,3 +1,5 @@
+"""The `report` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from typing import Annotated, Any
@@ -5,21 +7,19 @@ from typing import Annotated, Any
 import typer
 
 import ovdeploy
+from ovdeploy.settings.data import ReadingSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option
-from ovdeploy_cli.rendering import (
-    Rendered,
-    plain,
-)
+from ovdeploy_cli.options import Groups, options_of
+from ovdeploy_cli.rendering import Rendered, plain
 from ovdeploy_cli.running import command
 
 _OPTIONS: Groups = {
     shared.COMMON: [
         shared.DATA.with_help("Show the samples of this data that changed most. The page then holds them."),
-        Option("--original", "MODEL", "The float bundle to compare with on --data. Default: the one it was made from."),
+        shared.ORIGINAL.with_help("The float bundle to compare with on --data. Default: the one it was made from."),
         shared.OUTPUT.with_help("The HTML file to write. Default: beside the bundle.", metavar="FILE"),
     ],
-    "Reading data": [option for option in shared.READING["Reading data"] if option.name != "group_by"],
+    "Reading data": options_of(ReadingSettings, "skip_bad", "input_column", "label_column", "split"),
 }
 
 

@@ -1,3 +1,5 @@
+"""The `sensitivity` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
@@ -5,13 +7,10 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Group
 
 import ovdeploy
+from ovdeploy.settings.analysis import SensitivitySettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option, fractions
-from ovdeploy_cli.rendering import (
-    Rendered,
-    plain,
-    table,
-)
+from ovdeploy_cli.options import Groups, options_of
+from ovdeploy_cli.rendering import Rendered, plain, table
 from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
@@ -19,14 +18,7 @@ if TYPE_CHECKING:
 
 _DONE = {"bits": "in fixed point", "int8": "in INT8"}
 _OPTIONS: Groups = {
-    shared.COMMON: [
-        shared.DATA,
-        Option(
-            "--by", "KIND", "element, filter or channel for sparsity; bits for fixed point; or int8.", default="element"
-        ),
-        Option("--levels", "N,N", "Sparsities, such as 0.5,0.9, or bit widths, such as 8,4.", parse=fractions),
-        Option("--only", "PATTERN", "Test only this module or glob; repeatable.", list[str]),
-    ],
+    shared.COMMON: [shared.DATA, *options_of(SensitivitySettings)],
     "Evaluation": [shared.SAMPLES, shared.METRIC, shared.LOWER_IS_BETTER, shared.DEVICE],
     **shared.READING,
     **shared.EXPORT,
@@ -48,23 +40,22 @@ def sensitivity(model: shared.Model = None, **options: Any) -> Rendered:
 
 
 def _render(result: SensitivityResult) -> Rendered:
+    """Show a table of the layers, with the metric at each level and the error in the model's outputs."""
     from ovdeploy.evaluation.formatting import format_value
 
     done = _DONE.get(result.by, f"pruned by {result.by}")
     rows = [
         (
-            layer.name + " *" * bool(layer.together_with),
+            f"{layer.name} *" if layer.together_with else layer.name,
             *(format_value(value, result.is_share) for value in layer.values),
             _percent(sum(layer.output_errors) / (len(result.levels) - 1)),
         )
         for layer in result.layers
     ]
-    notes = [
-        "The most sensitive come first. Output error is relative to the outputs' variance"
-        + (", averaged over the levels." if len(result.levels) > 2 else "."),
-        *["* Quantized together with the layers that read the same tensor."]
-        * any(layer.together_with for layer in result.layers),
-    ]
+    ending = ", averaged over the levels." if len(result.levels) > 2 else "."
+    notes = [f"The most sensitive come first. Output error is relative to the outputs' variance{ending}"]
+    if any(layer.together_with for layer in result.layers):
+        notes.append("* Quantized together with the layers that read the same tensor.")
     view = Group(
         plain(f"{result.model}: {result.metric} on {result.samples:,} samples, one layer at a time {done}", "bold"),
         table(("layer", *result.level_names, "output error"), rows),

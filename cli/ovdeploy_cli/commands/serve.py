@@ -1,4 +1,4 @@
-"""The one command that the slim wheel has too. It runs for months, so it logs to stderr and keeps no log file."""
+"""The `serve` command, which the slim wheel has too. It runs for months, so it logs to stderr and not to a file."""
 
 from __future__ import annotations
 
@@ -11,38 +11,26 @@ import typer
 
 import ovdeploy
 from ovdeploy.results import as_json
+from ovdeploy.settings.deployment import RequestLimits, ServeSettings
 from ovdeploy_cli import interrupts
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, Option, switch, with_parameters
+from ovdeploy_cli.options import Groups, option, options_of, switch, with_parameters
 from ovdeploy_cli.rendering import plain
 
 _OPTIONS: Groups = {
-    shared.COMMON: [
-        Option(
-            "--host", "ADDRESS", "The address to listen on; 0.0.0.0 for every one, with a key.", default="127.0.0.1"
-        ),
-        Option("--port", "N", "The port; 0 for any free one.", int, 8000),
-        Option("--api-key", "KEY", "Require this bearer token. Default: OVDEPLOY_API_KEY."),
-        switch("--no-api-key", "Let anyone who can reach --host use the server, with no key."),
-    ],
+    shared.COMMON: options_of(ServeSettings, "host", "port", "api_key", "no_api_key"),
     "Runtime": [
         shared.DEVICE,
-        shared.MODE.with_help("throughput, or latency for one client at a time.", default="throughput"),
+        option(ServeSettings, "mode"),
         shared.THREADS.with_help("The number of CPU threads for each model."),
         shared.INFERENCE_PRECISION,
     ],
-    "Limits": [
-        Option("--max-body", "MB", "The largest request body.", float, 32),
-        Option("--max-pixels", "N", "The most pixels in an image.", int, 50_000_000),
-        Option("--max-seconds", "S", "The longest audio clip.", float, 600),
-        Option("--max-batch", "N", "The most items in a request or a batch.", int, 256),
-        Option("--max-queue", "N", "The most requests that a model holds, waiting or running.", int, 128),
-    ],
+    "Limits": options_of(RequestLimits),
     shared.OUTPUT_GROUP: [switch("--json", "When ready, print the address and the models as one JSON object.")],
 }
 
 
-@with_parameters([option.parameter(group) for group, options in _OPTIONS.items() for option in options])
+@with_parameters([one.parameter(group) for group, options in _OPTIONS.items() for one in options])
 def serve(
     bundles: Annotated[list[str], typer.Argument(help="Bundles, or IR or ONNX files. model.ov is served as 'model'.")],
     **options: Any,
@@ -59,6 +47,8 @@ def serve(
 
 
 class _Formatter(logging.Formatter):
+    """Formats a log record as one line with its time, and with control characters made visible."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
         text = record.message.strip()
@@ -67,6 +57,7 @@ class _Formatter(logging.Formatter):
 
 @contextlib.contextmanager
 def _logging_to_stderr() -> Iterator[None]:
+    """Send ovdeploy's notices, the log of requests and uvicorn's warnings to stderr, within this block."""
     from ovdeploy import journal
 
     handler = logging.StreamHandler()
