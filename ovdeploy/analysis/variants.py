@@ -12,6 +12,7 @@ import openvino as ov
 from ovdeploy.analysis.graph_layers import GraphLayer
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.calibration.fitting import Calibration
+from ovdeploy.calibration.plan import PrecisionPlan
 from ovdeploy.calibration.planning import initial_config, normalised, postprocessing_nodes
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.splits import CALIBRATION_SAMPLES, checked_calibration
@@ -91,6 +92,8 @@ def int8_variants(
             grouped.setdefault(groups, []).append(layer)
 
     def variant(groups: frozenset[str]) -> Variant:
-        return Variant(tuple(grouped[groups]), lambda _: calibrated.build(everything - groups))
+        return Variant(
+            tuple(grouped[groups]), lambda _: calibrated.build(PrecisionPlan.with_float(everything - groups))
+        )
 
     return list(map(variant, grouped))

@@ -1,1 +1,1 @@
-"""Post-training quantization: NNCF calibrates, and the search here decides what stays in INT8."""
+"""Post-training quantization: placing quantizers, fitting them to samples, and building the quantized graphs."""

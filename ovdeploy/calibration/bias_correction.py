@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import openvino as ov
 
+from ovdeploy.calibration.corrections import bias_shift
 from ovdeploy.calibration.statistics import activations_of, rows_of
 from ovdeploy.calibration.weights import Weights, add_to_bias
 from ovdeploy.data.dataset import Indexed
@@ -39,7 +40,7 @@ def correct_biases(
     for stage in stages:
         found = means(quantized, stage)
         for weights in stage:
-            add_to_bias(nodes[weights.layer], weights, np.nan_to_num(in_float[weights.layer] - found[weights.layer]))
+            add_to_bias(nodes[weights.layer], weights, bias_shift(in_float[weights.layer], found[weights.layer]))
 
 
 def _stages(model: ov.Model, layers: set[str]) -> list[set[str]]:

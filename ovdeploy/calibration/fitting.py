@@ -11,10 +11,12 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy import journal
-from ovdeploy.calibration.groups import RESCALED, SCALED, SHIFTED, CalibratedGraph
+from ovdeploy.calibration.corrections import bias_shift, mean_output
+from ovdeploy.calibration.ir_graph import RESCALED, SCALED, SHIFTED, IrGraph
 from ovdeploy.calibration.lstm import fit_lstms_to_their_kernel
+from ovdeploy.calibration.noise import STEPS
 from ovdeploy.calibration.quantizer import QuantizationConfig, place_quantizers, set_limits
-from ovdeploy.calibration.ranges import STEPS, RangeChooser, Ranges
+from ovdeploy.calibration.ranges import Ranges, choose_ranges
 from ovdeploy.calibration.statistics import collect
 from ovdeploy.calibration.weights import Weights, add_to_bias, along, set_weights, steps_of
 from ovdeploy.calibration.wiring import (
@@ -50,10 +52,10 @@ class Calibration:
         wanted = [key for wiring in self._wirings for key in wiring.quantizers.values()] + [s for _, s in self._layers]
         self._statistics = collect(model, signature, data, list(dict.fromkeys(wanted)))
 
-    def fitted(self, config: QuantizationConfig) -> CalibratedGraph:
+    def fitted(self, config: QuantizationConfig) -> IrGraph:
         quantized = self._placed.clone()
         nodes = {node.get_friendly_name(): node for node in quantized.get_ops()}
-        chosen = [RangeChooser(wiring, self._statistics, config).choose() for wiring in self._wirings]
+        chosen = [choose_ranges(wiring, self._statistics, config) for wiring in self._wirings]
         uses_gptq = config.gptq or sum(one.weight_noise for one in chosen) > _NOTABLE_WEIGHT_NOISE
         covariances = self._covariances if uses_gptq else {}
         for wiring, ranges in journal.track(list(zip(self._wirings, chosen, strict=True)), "Rounding the weights"):
@@ -61,15 +63,22 @@ class Calibration:
             for weights, source, read in wiring.weights:
                 mean = self._statistics[source].mean
                 read = np.zeros(len(mean), int) if read is None else read
-                smoothing = ranges.scales[read], ranges.offsets[read]
-                _fit_layer(nodes[weights.layer], weights, mean, *smoothing, covariances.get(weights.layer), config)
+                _fit_layer(
+                    nodes[weights.layer],
+                    weights,
+                    mean=mean,
+                    scales=ranges.scales[read],
+                    offsets=ranges.offsets[read],
+                    covariance=covariances.get(weights.layer),
+                    config=config,
+                )
         fit_lstms_to_their_kernel(quantized, half_range=config.half_range)
         if config.full_bias_correction:
             from ovdeploy.calibration.bias_correction import correct_biases
 
             correct_biases(quantized, self._model, self._signature, self._data, [row[0] for row in self._layers])
         fits = list(zip(self._wirings, chosen, strict=True))
-        return CalibratedGraph(self._model, quantized, fits, pointwise=config.pointwise, uses_gptq=uses_gptq)
+        return IrGraph(self._model, quantized, fits, pointwise=config.pointwise, uses_gptq=uses_gptq)
 
     @functools.cached_property
     def _covariances(self) -> dict[str, Covariance]:
@@ -133,8 +142,5 @@ def _fit_layer(
         values = round_together(matrix, covariance, scales.repeat(values.shape[3]), largest).reshape(values.shape)
     rounded = np.rint(values) * steps
     set_weights(layer, rounded, steps)
-
-    def times(matrix: Array, vector: Array) -> Array:
-        return np.asarray(np.einsum("gfck,gc->gf", matrix, vector.reshape(len(matrix), -1)).ravel())
-
-    add_to_bias(layer, weights, times(weights.values, mean) - times(rounded, (mean - offsets) / scales))
+    shift = bias_shift(mean_output(weights.values, mean), mean_output(rounded, (mean - offsets) / scales))
+    add_to_bias(layer, weights, shift)

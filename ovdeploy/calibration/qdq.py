@@ -7,7 +7,6 @@ for each choice of layers, so the ranges are measured here, once.
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +16,15 @@ import onnx
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.publishing import scratch_folder
-from ovdeploy.calibration.groups import CalibratedGraph, QuantizerGroup
+from ovdeploy.calibration.backend import CalibrationData
+from ovdeploy.calibration.plan import ALL_INT8, PrecisionPlan, QuantizerGroup
+from ovdeploy.calibration.qdq_ranges import RangeObserver, TensorLimits
 from ovdeploy.calibration.quantizer import QuantizationConfig
-from ovdeploy.data.dataset import Indexed, stack
+from ovdeploy.data.dataset import stack
 from ovdeploy.errors import InputError, gist
 from ovdeploy.graph.names import module_of
 from ovdeploy.runtime.onnx_layers import ACTIVATIONS, OnnxGraphIndex, module_behind, names_in_openvino
-from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings, checked_onnx_file, onnxruntime
-from ovdeploy.signature import Signature, Tensors, TensorSpec
+from ovdeploy.runtime.onnx_session import checked_onnx_file, onnxruntime
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
 # Between convolutions these run in INT8 too, which saves converting back and forth.
@@ -33,53 +33,73 @@ _PER_CHANNEL_OPSET = 13
 _MAX_BYTES = 2**31 - 2**24
 
 
-class QdqGraph(CalibratedGraph):
-    """Each layer is a group, since ONNX Runtime's INT8 convolution needs both its input and its output quantized."""
+class QdqGraph:
+    """A calibrated ONNX graph, whose layers can each run in INT8 or in float.
 
-    def __init__(self, bundle: Bundle, data: Indexed, config: QuantizationConfig) -> None:
+    Each layer is a group, since ONNX Runtime's INT8 convolution needs both its input and its output quantized.
+
+    Attributes:
+        groups: One group for each layer that can be quantized.
+        index: The float graph's nodes, and how they are connected.
+        modules: The torch module behind each ONNX node.
+        dynamic_gains: Empty, since no QDQ layer can have dynamic ranges.
+        noise_causes: None, since the noise is measured as a whole.
+    """
+
+    def __init__(self, bundle: Bundle, data: CalibrationData, config: QuantizationConfig) -> None:
         original = _load(bundle)
         ignored = {n.name: n.name for n in original.graph.node if config.ignored.intersection(names_in_openvino(n))}
-        self.modules = {
-            n.name: name for n in original.graph.node if (name := module_behind(n, bundle.manifest.modules))
-        }
-        self.source, self._half_range = _folded(original), config.half_range
-        graph, self.wiring = self.source.graph, OnnxGraphIndex(self.source.graph)
+        modules = {node.name: module_behind(node, bundle.manifest.modules) for node in original.graph.node}
+        self.modules = {name: module for name, module in modules.items() if module}
+        self._data = data
+        self._half_range = config.half_range
+        self._source = _folded(original)
+
+        graph = self._source.graph
+        self.index = OnnxGraphIndex(graph)
         self._ignored = {node.name for node in graph.node if module_of(node.name, ignored)}
         floats = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT}
-        able = (node for node in self.wiring.layers if node.op_type in _LAYERS and node.input[1] in floats)
+        able = (node for node in self.index.layers if node.op_type in _LAYERS and node.input[1] in floats)
         self._layers = [node for node in able if node.name not in self._ignored]
-        self.ranges = {}
         self.groups = [QuantizerGroup(node.name, (node.name,)) for node in self._layers]
-        tensors = {name for node in self._in_int8((), any_subset=True) for name in (*node.input, *node.output)}
-        self._observer = (
-            RangeObserver(self.source, bundle.signature, tensors - self.wiring.constants) if tensors else None
-        )
-        feeds = (stack([sample], bundle.signature.fixed_batch) for sample in data)
-        self._ranges, self._extremes = self._observer.ranges(feeds, len(data)) if self._observer else ({}, {})
+        self.dynamic_gains: dict[str, float] = {}
+        self.noise_causes = None
+
+        self._observer: RangeObserver | None = None
+        self._ranges: TensorLimits = {}
+        self._extremes: TensorLimits = {}
+        tensors = {name for node in self._in_int8(ALL_INT8, any_plan=True) for name in (*node.input, *node.output)}
+        if tensors:
+            self._observer = RangeObserver(self._source, bundle.signature, tensors - self.index.constants)
+            feeds = (stack([sample], bundle.signature.fixed_batch) for sample in data.calibration)
+            self._ranges, self._extremes = self._observer.ranges(feeds, len(data.calibration))
 
     def unclipped(self) -> QdqGraph:
-        """With ranges from the least and greatest values seen."""
+        """Return a copy whose ranges reach from the least to the greatest value seen in calibration."""
         other = copy.copy(self)
         other._ranges = self._extremes
         return other
 
-    def measured_noise(self, feeds: Sequence[Tensors]) -> dict[str, float]:
-        """For each layer, that of the worse of its quantizers."""
-        own = {
-            node.name: {node.input[0]: 1, self.wiring.activated(node): 1}
-            if node.op_type == "Conv"
-            else {node.input[0]: -1}
-            for node in self._layers
-        }
-        axes = {name: axis for tensors in own.values() for name, axis in tensors.items()}
-        shares = self._observer.noise(feeds, self._ranges, axes) if self._observer else {}
-        return {layer: max(shares.get(name, 0.0) for name in tensors) for layer, tensors in own.items()}
+    def noise(self) -> dict[str, float]:
+        """Measure each layer's noise on a few batches, as that of the worse of its input and output quantizers."""
+        quantized = {node.name: self._quantized_tensors(node) for node in self._layers}
+        axes = {name: axis for tensors in quantized.values() for name, axis in tensors.items()}
+        shares = self._observer.noise(self._data.feeds, self._ranges, axes) if self._observer else {}
+        return {layer: max(shares.get(name, 0.0) for name in tensors) for layer, tensors in quantized.items()}
 
-    def build(self, reverted: Collection[str] = ()) -> bytes:
+    def _quantized_tensors(self, layer: onnx.NodeProto) -> dict[str, int]:
+        """Return the activations that are quantized for `layer`, each with its channel axis."""
+        if layer.op_type == "Conv":
+            return {layer.input[0]: 1, self.index.activated(layer): 1}
+        return {layer.input[0]: -1}
+
+    def build(self, plan: PrecisionPlan = ALL_INT8) -> bytes:
+        """Return the serialized QDQ graph that computes as `plan` says."""
         from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
         from onnxruntime.quantization.calibrate import TensorsData
 
-        nodes, model = self._in_int8(reverted), copy.deepcopy(self.source)
+        nodes = self._in_int8(plan)
+        model = copy.deepcopy(self._source)
         if not nodes:
             return bytes(model.SerializeToString())
         ranges = {name: tuple(np.array(end, np.float32) for end in pair) for name, pair in self._ranges.items()}
@@ -108,15 +128,21 @@ class QdqGraph(CalibratedGraph):
         _fence_float_layers(model.graph)
         return bytes(_tidied(model).SerializeToString())
 
-    def _in_int8(self, reverted: Collection[str], *, any_subset: bool = False) -> list[Any]:
-        """The layers, and what lies between them, where that quantizes no input of a layer in float."""
-        wiring, chosen, made = self.wiring, [], set[str]()
-        layers = {node.name for node in self._layers} - set(reverted)
-        exact = set() if any_subset else {node.input[0] for node in wiring.layers if node.name not in layers}
-        for node in wiring.nodes:
+    def _in_int8(self, plan: PrecisionPlan, *, any_plan: bool = False) -> list[Any]:
+        """Return the nodes to quantize: the plan's INT8 layers, and the operators between them.
+
+        An operator is left out if it would quantize the input of a float layer, unless `any_plan` asks for every
+        node that some plan could need.
+        """
+        index = self.index
+        chosen = []
+        made = set[str]()
+        layers = plan.int8_layers(self.groups)
+        exact = set() if any_plan else {node.input[0] for node in index.layers if node.name not in layers}
+        for node in index.nodes:
             if node.op_type in _BETWEEN:
                 is_fed = (any if node.op_type == "Add" else all)(name in made for name in node.input)
-                is_barred = (exact | wiring.constants).intersection([*node.input, wiring.activated(node)])
+                is_barred = (exact | index.constants).intersection([*node.input, index.activated(node)])
                 is_wanted = is_fed and not is_barred and len(node.output) == 1 and node.name not in self._ignored
             else:
                 is_wanted = node.name in layers or (node.op_type in ACTIVATIONS and node.input[0] in made)
@@ -127,6 +153,7 @@ class QdqGraph(CalibratedGraph):
 
 
 def _load(bundle: Bundle) -> onnx.ModelProto:
+    """Read the bundle's ONNX file, at an opset that has a scale for each channel, and give every node a name."""
     file = checked_onnx_file(bundle)
     if sum(part.stat().st_size for part in (file, Path(f"{file}.data")) if part.exists()) > _MAX_BYTES:
         raise InputError(f"{bundle} is over 2 GB, the limit for --format onnx. Leave that out to make an IR.")
@@ -141,7 +168,7 @@ def _load(bundle: Bundle) -> onnx.ModelProto:
 
 
 def _name_each(graph: onnx.GraphProto) -> None:
-    """ONNX lets nodes go without names; OpenVINO then takes their outputs', and so do we."""
+    """Name each node that has no name of its own after its first output, as OpenVINO does."""
     seen = {""}
     for node in graph.node:
         node.name = node.output[0] if node.name in seen else node.name
@@ -149,7 +176,7 @@ def _name_each(graph: onnx.GraphProto) -> None:
 
 
 def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With constants and batch norms folded, in standard operators."""
+    """Return a copy of the model with its constants and batch norms folded, in standard operators."""
     runtime = onnxruntime()
     with scratch_folder() as folder:
         options = runtime.SessionOptions()
@@ -166,72 +193,28 @@ def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _fence_float_layers(graph: onnx.GraphProto) -> None:
-    """ONNX Runtime quantizes, as it loads, a float layer that lies between quantizers. A no-op before it stops that."""
-    wiring, floor = OnnxGraphIndex(graph), "ovdeploy/lowest"
+    """Put a no-op before each float layer between quantizers, or ONNX Runtime would quantize it while loading."""
+    index, floor = OnnxGraphIndex(graph), "ovdeploy/lowest"
     exposed = [
         layer
-        for layer in wiring.layers
-        if layer.input[1] not in wiring.maker
-        and getattr(wiring.maker.get(layer.input[0]), "op_type", "") == "DequantizeLinear"
-        and any(node.op_type == "QuantizeLinear" for node in wiring.readers[wiring.activated(layer)])
+        for layer in index.layers
+        if layer.input[1] not in index.maker
+        and getattr(index.maker.get(layer.input[0]), "op_type", "") == "DequantizeLinear"
+        and any(node.op_type == "QuantizeLinear" for node in index.readers[index.activated(layer)])
     ]
     if exposed:
         graph.initializer.append(onnx.numpy_helper.from_array(np.array(np.finfo(np.float32).min), floor))
     for layer in exposed:
-        name, place = f"{layer.name}_in_float", [node.name for node in graph.node].index(layer.name)
-        fence, layer.input[0] = onnx.helper.make_node("Max", [layer.input[0], floor], [name], name), name
+        name = f"{layer.name}_in_float"
+        place = [node.name for node in graph.node].index(layer.name)
+        fence = onnx.helper.make_node("Max", [layer.input[0], floor], [name], name)
+        layer.input[0] = name
         graph.node.insert(place, fence)
 
 
 def _tidied(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Without the operator sets that ONNX Runtime lists and no node uses, which other tools stumble on."""
+    """Remove the operator sets that no node uses, which other tools stumble on, and return the model."""
     used = {"", *(node.domain for node in model.graph.node), *(function.domain for function in model.functions)}
     for entry in [entry for entry in model.opset_import if entry.domain not in used]:
         model.opset_import.remove(entry)
     return model
-
-
-def _mean_share(noise: np.ndarray, signal: np.ndarray) -> float:
-    live = signal > 0
-    return float(np.minimum(noise[live] / signal[live], 1).mean()) if live.any() else 0.0
-
-
-TensorLimits = Mapping[str, tuple[float, float]]
-
-
-class RangeObserver:
-    def __init__(self, model: onnx.ModelProto, signature: Signature, tensors: Iterable[str]) -> None:
-        names, exposed = sorted(tensors), onnx.ModelProto()
-        exposed.CopyFrom(model)
-        del exposed.graph.output[:]
-        exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-        outputs = tuple(TensorSpec(name, (), "float32") for name in names)
-        plain = OnnxSettings(graph_optimization="none")
-        self._session = OnnxSession(exposed.SerializeToString(), Signature(signature.inputs, outputs), settings=plain)
-
-    def ranges(self, feeds: Iterable[Tensors], count: int) -> tuple[TensorLimits, TensorLimits]:
-        """The mean of each sample's extremes, which a stray value hardly moves, and the extremes of them all."""
-        rows: dict[str, list[tuple[float, float]]] = {}
-        for name, values in self._tensors(feeds, f"Calibrating on {count} samples", count):
-            rows.setdefault(name, []).append((values.min(initial=0), values.max(initial=0)))
-        sides = {name: np.nan_to_num(np.array(pairs, float).T, posinf=0, neginf=0) for name, pairs in rows.items()}
-        usual = {name: (float(lows.mean()), float(highs.mean())) for name, (lows, highs) in sides.items()}
-        return usual, {name: (float(lows.min()), float(highs.max())) for name, (lows, highs) in sides.items()}
-
-    def noise(self, feeds: Sequence[Tensors], ranges: TensorLimits, axes: Mapping[str, int]) -> dict[str, float]:
-        """Noise over signal, channel by channel: from 0, harmless, to 1, where every channel is lost."""
-        sums: dict[str, list[np.ndarray]] = {}
-        for name, values in self._tensors(feeds, "Measuring each quantizer's noise", len(feeds)):
-            if name not in axes or values.ndim < 2 or not values.size:
-                continue
-            low, high = ranges[name]
-            step, rows = max((high - low) / 255, 1e-30), np.moveaxis(values, axes[name], 0)
-            rows = rows.reshape(len(rows), -1)
-            error = np.rint(rows.clip(low, high) / step) * step - rows
-            sums.setdefault(name, []).append(np.square([rows, error]).sum(-1, np.float64))
-        totals = {name: np.nan_to_num(np.sum(parts, 0)) for name, parts in sums.items()}
-        return {name: _mean_share(noise, signal) for name, (signal, noise) in totals.items()}
-
-    def _tensors(self, feeds: Iterable[Tensors], title: str, count: int) -> Iterator[tuple[str, np.ndarray]]:
-        for feed in journal.track(feeds, title, count):
-            yield from self._session(feed).items()

@@ -46,6 +46,12 @@ class Wiring:
     may_be_one_pixel: bool = False
 
     @property
+    def feeds_only_dense_layers(self) -> bool:
+        """Whether every reader is a layer that mixes channels and whose weights can take a scale for each."""
+        dense = [weights for weights, _, read in self.weights if not weights.is_depthwise and read is not None]
+        return len(dense) == len(self.layers) and not self.others and self.by_channel
+
+    @property
     def is_token_wise(self) -> bool:
         """Whether only linear layers read it, and directly."""
         sources = list(self.quantizers.values())

@@ -9,6 +9,7 @@ from ovdeploy import journal
 from ovdeploy.compression.results import QuantizeResult, Speed, TrainedResult
 from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.evaluation.formatting import format_drop, format_value
+from ovdeploy.evaluation.limits import StopReason
 from ovdeploy.runtime.devices import capabilities, saturates
 from ovdeploy.runtime.kernels import KernelTime, runs_int8
 
@@ -76,7 +77,7 @@ def explain_nothing_quantized(result: QuantizeResult) -> str:
     )
 
 
-def explain_miss(result: QuantizeResult, stopped: str | None, remedies: Sequence[str] = ()) -> str:
+def explain_miss(result: QuantizeResult, stopped: StopReason | None, remedies: Sequence[str] = ()) -> str:
     drop, allowed, low, high = (
         format_drop(value, result.is_share) for value in (result.drop, result.allowed_drop, *result.drop_interval)
     )
@@ -96,7 +97,8 @@ def explain_miss(result: QuantizeResult, stopped: str | None, remedies: Sequence
     needed = f"about {result.samples_needed:,} held-out samples" if result.samples_needed else "more data"
     if stopped:
         lines.append(f"It stopped because {stopped}.")
-        advice = [f"a higher {stopped.split()[0]}"] * stopped.startswith("--") + advice
+        if stopped.limit:
+            advice.insert(0, f"a higher {stopped.limit.value}")
     if not result.certain and result.drop > result.allowed_drop:
         # Further tries on the same few samples would pass or fail by luck, so this comes before them.
         lines.append(f"On {result.samples:,} samples the miss may be chance: the true drop may be as low as {low}.")

@@ -15,6 +15,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.evaluation.cost import bundle_cost
+from ovdeploy.evaluation.limits import StopReason
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.runtime.kernels import Layer, float_layer_names
 from ovdeploy.runtime.loading import LoadedModel
@@ -75,7 +76,7 @@ class EvaluatedModel:
 
 
 # Yields candidates, is sent each one's verdict, and returns why it stopped short, if it did.
-Candidates = Generator[Candidate, EvaluatedModel, str | None]
+Candidates = Generator[Candidate, EvaluatedModel, StopReason | None]
 
 
 class Pass(Protocol):
@@ -89,7 +90,7 @@ class Pass(Protocol):
 class Outcome:
     # The fastest that is confirmed; else the fastest that passed; else the one that came closest.
     best: EvaluatedModel
-    stopped: str | None
+    stopped: StopReason | None
 
 
 def select(passes: Sequence[Pass], session: CompressionSession) -> Outcome:

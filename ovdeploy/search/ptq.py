@@ -5,78 +5,115 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.calibration.groups import QuantizedGraph
+from ovdeploy.calibration.backend import Backend
+from ovdeploy.calibration.ir_backend import IrBackend
+from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.quantizer import Precision, compress_weights
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.limits import LimitReached
+from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.evaluation.limits import LimitReached, StopReason
+from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.loading import LoadedModel
-from ovdeploy.search.precision.search import Search
+from ovdeploy.search.precision.quantized_graph import QuantizedGraph
+from ovdeploy.search.precision.search import PrecisionSearch
 
 
 class PostTrainingQuantization:
-    """Plain INT8 first; after a miss, whatever the calibration search finds."""
+    """The pass that offers plain INT8, and after a miss the graphs that the precision search finds.
+
+    Args:
+        share: Its part of the time and of the held-out tests, where a later pass needs some.
+
+    Attributes:
+        first: The first candidate, with every layer in INT8 that can be. It is None until the pass has run.
+    """
 
     def __init__(self, share: float = 1.0) -> None:
-        """`share` is its part of the time and of the held-out tests, where a later pass needs some."""
         self._share = share
-        # The first candidate, with every layer in INT8 that can be.
         self.first: LoadedModel | None = None
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
-        evaluator, search, tested = session.evaluator, self.search(session), list[QuantizedGraph]()
-        most_tests, stopped = math.ceil(evaluator.tests_left * self._share), None
-        session.trials, graph = search.trials, search.first()
-        model = self.first = session.load(self.save(session, graph))
-        scores, result = evaluator.screen(model.engine, graph.title), None
+        """Yield plain INT8 and then safer graphs, until one passes its held-out test or a limit is reached."""
+        evaluator = session.evaluator
+        search = self.search(session)
+        judge = search.judge
+        session.trials = judge.trials
+        most_tests = math.ceil(evaluator.tests_left * self._share)
+        tested: list[QuantizedGraph] = []
+
+        plain = search.first()
+        model = self.first = session.load(self.save(session, plain))
+        scores = evaluator.screen(model.engine, plain.title)
+        result = None
         if not evaluator.is_hopeless(scores):
-            tested.append(graph)
-            result = yield Candidate(graph.title, model, is_unsearched=True)
+            tested.append(plain)
+            result = yield Candidate(plain.title, model, is_unsearched=True)
         accepted = bool(result and is_settled(result, session))
         faults = result.verdict.faults if result else evaluator.budget.harm_to_avoid(scores)
         distance = evaluator.distance(model.engine)
         if not accepted:
-            search.note_miss(distance, scores)
-        search.record(graph, distance, result.scores if result else scores, faults, accepted=accepted)
+            judge.note_miss(distance, scores)
+        judge.record(plain, distance, result.scores if result else scores, faults, accepted=accepted)
         if result and (accepted or not result.is_compressed):
             return None
+
+        stopped = None
         try:
-            for improved in search.improve(graph):
+            for improved in search.improve(plain):
                 model = session.load(self.save(session, improved))
-                if is_settled((yield Candidate(improved.title, model)), session):
+                result = yield Candidate(improved.title, model)
+                if is_settled(result, session):
                     return None
-                search.note_rejection(evaluator.distance(model.engine), len(tested))
+                judge.note_rejection(evaluator.distance(model.engine), len(tested))
                 tested.append(improved)
                 if len(tested) == most_tests:
-                    return f"{most_tests} candidates missed the budget on the held-out samples"
+                    return StopReason(f"{most_tests} candidates missed the budget on the held-out samples")
         except LimitReached as limit:
-            stopped = str(limit)
-        if (closest := search.closest) and closest not in tested:
-            yield Candidate(
-                closest.title, session.load(self.save(session, closest)), is_unsearched=len(search.trials) == 1
-            )
+            stopped = limit.reason
+        if judge.closest and judge.closest not in tested:
+            model = session.load(self.save(session, judge.closest))
+            yield Candidate(judge.closest.title, model, is_unsearched=len(judge.trials) == 1)
         return stopped
 
-    def search(self, session: CompressionSession) -> Search:
+    def search(self, session: CompressionSession) -> PrecisionSearch:
+        """Return a new precision search on the session's float model, with this pass's share of the time."""
         limits = session.request.limits
-        limits = dataclasses.replace(limits, timeout=limits.timeout and limits.timeout * self._share)
-        return Search(session.evaluator, session.request.scope, limits, session.settings)
+        if limits.timeout:
+            limits = dataclasses.replace(limits, timeout=limits.timeout * self._share)
+        return PrecisionSearch(self.backend(session), session.evaluator, limits)
+
+    def backend(self, session: CompressionSession) -> Backend[Any]:
+        """Return the back end that calibrates the session's float model as IR."""
+        return ir_backend(session.evaluator, session.request.scope, session.settings)
 
     def save(self, session: CompressionSession, graph: QuantizedGraph) -> Bundle:
+        """Build `graph`, and save it as a bundle in the session's work folder."""
         return session.save(graph.build())
+
+
+def ir_backend(evaluator: Evaluator, scope: QuantizationScope, settings: Settings) -> Backend[Any]:
+    """Return the back end that calibrates the evaluator's float model as IR, on the evaluator's samples."""
+    source = evaluator.source
+    return IrBackend(source.read_model(), evaluator.signature, source.manifest, evaluator, scope, settings)
 
 
 @dataclass(frozen=True)
 class PrecisionConversion:
-    """Compressed weights, or 16-bit arithmetic. No sample is used to make the candidate, so all of them test it."""
+    """The pass that compresses only the weights, or switches to 16-bit arithmetic.
+
+    No sample is used to make its candidate, so all of them test it.
+    """
 
     precision: Precision
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
+        """Yield the converted model, which is this pass's only candidate."""
         if session.request.scope.patterns and not self.precision.weights_only:
             raise InputError(f"--ignore has no effect on {self.title}, which the device applies to every layer.")
         model = session.load(self.convert(session))
@@ -89,9 +126,12 @@ class PrecisionConversion:
 
     @property
     def title(self) -> str:
-        return self.precision.type.upper() + " weights" * self.precision.weights_only
+        """The candidate's name in messages, such as "INT4 weights" or "BF16"."""
+        name = self.precision.type.upper()
+        return f"{name} weights" if self.precision.weights_only else name
 
     def convert(self, session: CompressionSession) -> Bundle:
+        """Convert the session's float model to this precision, and save it as a bundle in the work folder."""
         graph = session.source.read_model()
         if self.precision.weights_only:
             ignored = session.request.scope.float_nodes(graph, session.source.manifest, calibrates=False)

@@ -83,7 +83,8 @@ def while_training(session: CompressionSession, trainer: Trainer, offer: Callabl
         return trainer.stopped
     if trainer.best_epoch < 0:
         yield dataclasses.replace(offer(), title="an unfinished model", objection=lambda _: "training stopped early")
-        return f"{trainer.stopped} before the target sparsity or precision was reached"
+        text = f"{trainer.stopped} before the target sparsity or precision was reached"
+        return dataclasses.replace(trainer.stopped, text=text)
     # Only a resumed run comes here with weights that were tested already.
     yield dataclasses.replace(offer(), is_repeat=trainer.best_epoch == trainer.tested_epoch)
     return trainer.stopped

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ovdeploy.calibration.corrections import outlier_scales
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import output_tensors
-from ovdeploy.signature import Array
 from ovdeploy.training.layers import Layer, by_channel, by_input, forward, layers_of, watching
 
-_PRODUCERS_TRIED, _MIN_PEAK_RATIO = 3, 6
+# So many of the modules that ran before a layer are tried as the maker of its input.
+_PRODUCERS_TRIED = 3
 
 
 @torch.no_grad()
@@ -28,7 +29,7 @@ def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
     for names, producers in _shared_inputs(module, calls[0]):
         readers = [layers[name] for name in names]
         reach = torch.stack([by_input(reader).abs().amax((1, 3)).flatten() for reader in readers]).amax(0)
-        factors = balancing_scales(peaks[names[0]].cpu().numpy(), reach.cpu().numpy())
+        factors = outlier_scales(peaks[names[0]].cpu().numpy(), reach.cpu().numpy())
         if factors is None:
             continue
         # Powers of two change no bit of the outputs, and can be taken back exactly.
@@ -41,17 +42,6 @@ def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
                 break
             _move(1 / scales, producer, readers)
     return changed
-
-
-def balancing_scales(peaks: Array, reach: Array) -> Array | None:
-    """The factors that leave each channel's activations (`peaks`) and weights (`reach`) equally hard to quantize."""
-    live = peaks > 0
-    if not live.any() or peaks.max() < _MIN_PEAK_RATIO * np.median(peaks[live]):
-        return None
-    balance = np.sqrt(peaks / np.maximum(reach, 1e-30))
-    # Only outliers are scaled, and only down to the others' level: a small channel may be large on other data.
-    scales: Array = np.minimum(balance / np.median(balance[live]), peaks / np.median(peaks[live])).clip(min=1)
-    return scales.astype(np.float32) if scales.max() >= 2 else None
 
 
 def _peaks(module: nn.Module, calls: Sequence[Arguments]) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ovdeploy import journal
+from ovdeploy.calibration.corrections import bias_shift
 from ovdeploy.calibration.rounding import ROWS, covariance_of, round_together
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.checkpoints.nncf_internals import quantizer_grid, quantizers, range_parameters
@@ -196,11 +197,18 @@ class _BiasCorrection:
     def _step(self, means: Tensor) -> Tensor:
         """A detector's later layers may run less often than the float model's, or on nothing."""
         self._count += 1
-        error = self.expected.pop(0) - means if self.expected else torch.zeros_like(means)
-        return error.nan_to_num(0, 0, 0) / self._count
+        if not self.expected:
+            return torch.zeros_like(means)
+        shift = bias_shift(_known_values(self.expected.pop(0)), _known_values(means))
+        return torch.from_numpy(shift).to(means) / self._count
 
     def _means(self, values: Tensor) -> Tensor:
         return (values.movedim(1, -1).flatten(0, -2) if _is_norm(self.part) else by_channel(self.part, values)).mean(0)
+
+
+def _known_values(means: Tensor) -> Array:
+    """Return the means as an array, with NaN in place of any that overflowed."""
+    return means.masked_fill(means.isinf(), torch.nan).float().cpu().numpy()
 
 
 def _with_bias(module: nn.Module, frozen: Collection[str]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ovdeploy import journal
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.evaluator import ValidationScore
 from ovdeploy.evaluation.formatting import format_drop
+from ovdeploy.evaluation.limits import Limit, StopReason
 from ovdeploy.runtime.loading import LoadedModel
 from ovdeploy.training.controller import AccuracyAwareController
 from ovdeploy.training.loop import Loop
@@ -47,7 +48,7 @@ class Trainer:
             )
         self._controller = AccuracyAwareController(loop.trainable.module, loop.updater, patience=self._config.patience)
         self.history: list[Epoch] = []
-        self.stopped = f"--epochs {self._config.epochs} was reached"
+        self.stopped = StopReason.reached(Limit.EPOCHS, self._config.epochs)
         self.best: ValidationScore | None = None
         self.best_epoch = self.tested_epoch = -1
         self._loaded: LoadedModel | None = None
@@ -63,11 +64,16 @@ class Trainer:
             if is_whole:
                 loss, is_whole = self.loop.run_epoch(epoch, deadline)
             if not is_whole:
-                self.stopped = f"--timeout {self.setup.limits.timeout:g} was reached"
+                self.stopped = StopReason.reached(Limit.TIMEOUT, self.setup.limits.timeout)
             if loss is not None:
                 yield self._assess(epoch + 1, loss, started, is_whole=is_whole)
             if not is_whole:
                 return
+
+    @property
+    def timed_out(self) -> bool:
+        """Whether the time limit cut the training short."""
+        return self.stopped.limit is Limit.TIMEOUT
 
     @property
     def whole_history(self) -> list[Epoch]:

@@ -13,7 +13,7 @@ import ovdeploy
 import tiny_text
 from ovdeploy.calibration import fitting
 from ovdeploy.calibration.fitting import Calibration
-from ovdeploy.calibration.groups import DYNAMIC
+from ovdeploy.calibration.plan import PrecisionPlan, Scheme
 from ovdeploy.calibration.planning import initial_config, normalised
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.calibration.statistics import collect
@@ -23,6 +23,7 @@ from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions
+from ovdeploy.search.precision.ranking import Step, plan_of
 from ovdeploy.search.precision.repairs import REPAIRS, Diagnosis
 from ovdeploy.tasks.samples import Sample
 from small_models import Model
@@ -101,8 +102,8 @@ def test_uneven_channels_are_smoothed_in_int8_and_any_group_can_go_back(wiring):
     fitted = Fitted(WIRINGS[wiring](), torch.randn(48, 8, 6, 6))
     graph = fitted.graph()
     assert fitted.error(graph.build()) < 0.003 and not fitted.in_float(graph.build())
-    assert all(fitted.error(graph.build([group.name])) < 0.003 for group in graph.groups)
-    assert fitted.error(graph.build([group.name for group in graph.groups])) < 1e-9
+    assert all(fitted.error(graph.build(PrecisionPlan.with_float([group.name]))) < 0.003 for group in graph.groups)
+    assert fitted.error(graph.build(PrecisionPlan.with_float(group.name for group in graph.groups))) < 1e-9
 
 
 def test_each_layer_gets_its_own_strength_and_a_fixed_one_is_obeyed():
@@ -197,9 +198,10 @@ def test_dynamic_activations_save_quiet_tokens_and_stay_in_int8():
     graph = fitted.graph()
     name, norm = graph.dynamic_gains
     assert graph.dynamic_gains[name] > 0.2
-    dynamic = graph.build([name + DYNAMIC, norm])
-    assert fitted.error(dynamic) < 0.05 * fitted.error(graph.build([norm])) and not fitted.in_float(dynamic)
-    assert fitted.error(graph.build([name, name + DYNAMIC, norm])) < 1e-9
+    dynamic = graph.build(PrecisionPlan({name: Scheme.DYNAMIC_INT8, norm: Scheme.FLOAT}))
+    assert fitted.error(dynamic) < 0.05 * fitted.error(graph.build(PrecisionPlan.with_float([norm])))
+    assert not fitted.in_float(dynamic)
+    assert fitted.error(graph.build(plan_of([Step(name), Step(name, Scheme.DYNAMIC_INT8), Step(norm)]))) < 1e-9
 
 
 def test_full_bias_correction_removes_an_offset_that_comes_from_earlier_layers():

@@ -10,6 +10,7 @@ import torch
 import ovdeploy
 import tiny
 from ovdeploy.compression.advice import explain_miss
+from ovdeploy.evaluation.limits import Limit, StopReason
 
 
 def test_plain_int8_is_judged_on_all_samples_outside_calibration(quantized, bundle):
@@ -75,7 +76,9 @@ def test_a_miss_has_the_best_numbers_and_leaves_the_earlier_bundle_whole(stubbor
 def test_a_miss_that_may_be_chance_says_so_and_asks_for_data_before_more_trials(quantized):
     figures = {"met": False, "drop": 0.02, "drop_interval": (-0.03, 0.07), "samples_needed": 4500}
     unsure, sure = (
-        explain_miss(dataclasses.replace(quantized, **figures, certain=certain), "--max-trials 1 was reached")
+        explain_miss(
+            dataclasses.replace(quantized, **figures, certain=certain), StopReason.reached(Limit.MAX_TRIALS, 1)
+        )
         for certain in (False, True)
     )
     assert "On 180 samples the miss may be chance: the true drop may be as low as -3.00 points." in unsure

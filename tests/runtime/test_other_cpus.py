@@ -122,7 +122,7 @@ def test_full_range_weights_answer_rightly_under_onnx_runtime(made):
     folder, _ = made
     options = {"format": "onnx", "target_device": "vnni", "drop": 0.5, "output": "q.ov"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ovdeploy.search.precision.onnx_search.saturates", lambda _: False)
+        patch.setattr("ovdeploy.calibration.onnx_backend.saturates", lambda _: False)
         bundle = ovdeploy.quantize(folder / "float.ov", INPUTS, **options).bundle
     (outputs,) = OnnxSession.of(bundle)(INPUTS).values()
     # Without optimisations there are no INT8 kernels, and so no saturation.

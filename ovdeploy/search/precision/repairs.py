@@ -1,76 +1,108 @@
-"""Other ways to calibrate, which keep every layer in INT8. Each is tried only when its diagnostic fires."""
+"""Proposes other ways to calibrate, which keep every layer in INT8. Each is proposed only if its symptom shows."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ovdeploy.calibration.groups import CalibratedGraph
+from ovdeploy.calibration.backend import CalibratedGraph
 from ovdeploy.calibration.quantizer import QuantizationConfig
-from ovdeploy.search.precision.mixed_precision import noisiest
+from ovdeploy.search.precision.ranking import noisiest
 
-_SYSTEMATIC, _FROM_WEIGHTS = 0.2, 0.25
+# The outputs count as shifted if more than this share of their error is the same on every sample.
+_SYSTEMATIC = 0.2
+# The weights count as noisy if they cause this share of all noise.
+_FROM_WEIGHTS = 0.25
+# A group whose noise is above this share of its signal has lost whole channels.
+_WIPED_OUT = 0.5
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What is known of a graph that missed the budget.
+
+    Attributes:
+        calibrated: The graph that missed.
+        config: The settings that it was calibrated with.
+        offset_share: The share of the outputs' error that is the same on every sample.
+        harms_rare_classes: Whether a class is harmed, and some classes are rare.
+    """
+
     calibrated: CalibratedGraph
     config: QuantizationConfig
-    # The share of the outputs' error that is the same on every sample.
     offset_share: float
-    # Whether a class is harmed, and some classes are rare.
     harms_rare_classes: bool = False
-
-    def total(self, cause: str) -> float:
-        return sum(min(getattr(ranges, cause), 1.0) for ranges in self.calibrated.ranges.values())
-
-    @property
-    def wipes_out_channels(self) -> bool:
-        """Then the outputs shift too, but no rounding or bias brings the signal back."""
-        noise = self.calibrated.noise()
-        return any(noise[name] > 0.5 for name in noisiest(noise))
 
 
 @dataclass(frozen=True)
 class Repair:
+    """Another way to calibrate.
+
+    Attributes:
+        title: Its name in messages and results.
+        config: The settings to calibrate with.
+    """
+
     title: str
     config: QuantizationConfig
 
 
-def _with(diagnosis: Diagnosis, title: str, **changes: object) -> Repair:
-    return Repair(title, dataclasses.replace(diagnosis.config, **changes))  # type: ignore[arg-type]
+def _unknown_cause(diagnosis: Diagnosis) -> Repair | None:
+    """Propose ranges that clip nothing, if the back end cannot say where the noise comes from.
+
+    The other repairs are only for back ends that can.
+    """
+    if diagnosis.calibrated.noise_causes is not None:
+        return None
+    return Repair("unclipped ranges", replace(diagnosis.config, ranges="MINMAX"))
 
 
 def _clipped_rare_classes(diagnosis: Diagnosis) -> Repair | None:
-    """The calibration samples may lack the large values that mark a rare class."""
-    if not diagnosis.harms_rare_classes:
+    """Propose to calibrate on the rare classes too if one is harmed, since the usual samples may lack its values."""
+    if diagnosis.calibrated.noise_causes is None or not diagnosis.harms_rare_classes:
         return None
-    return _with(diagnosis, "ranges that cover the rare classes", ranges="MINMAX", rare_classes=True)
+    return Repair("ranges that cover the rare classes", replace(diagnosis.config, ranges="MINMAX", rare_classes=True))
 
 
 def _wrong_ranges(diagnosis: Diagnosis) -> Repair | None:
-    if diagnosis.total("clipping") > diagnosis.total("rounding") and diagnosis.config.ranges != "MINMAX":
-        return _with(diagnosis, "wider ranges", ranges="MINMAX")
+    """Propose wider ranges if clipping does more harm than rounding, or tighter ones if spikes have set a range."""
+    causes = diagnosis.calibrated.noise_causes
+    if causes is None:
+        return None
+    if causes.clipping > causes.rounding and diagnosis.config.ranges != "MINMAX":
+        return Repair("wider ranges", replace(diagnosis.config, ranges="MINMAX"))
     # A range that is set by a few extreme values leaves the usual ones only a step or two.
-    if any(ranges.is_heavy_tailed for ranges in diagnosis.calibrated.ranges.values()):
-        return _with(diagnosis, "tighter ranges", ranges="MEAN_QUANTILE")
+    if causes.has_heavy_tails:
+        return Repair("tighter ranges", replace(diagnosis.config, ranges="MEAN_QUANTILE"))
     return None
 
 
 def _noisy_weights(diagnosis: Diagnosis) -> Repair | None:
-    if diagnosis.calibrated.uses_gptq or diagnosis.total("weight_noise") < _FROM_WEIGHTS * diagnosis.total("noise"):
+    """Propose GPTQ rounding if the weights cause much of the noise, and it is not in use yet."""
+    causes = diagnosis.calibrated.noise_causes
+    if causes is None or causes.uses_gptq or causes.weights < _FROM_WEIGHTS * causes.total:
         return None
-    return _with(diagnosis, "GPTQ rounding", gptq=True)
+    return Repair("GPTQ rounding", replace(diagnosis.config, gptq=True))
 
 
 def _shifted_outputs(diagnosis: Diagnosis) -> Repair | None:
-    if diagnosis.offset_share > _SYSTEMATIC and not diagnosis.wipes_out_channels:
-        return _with(diagnosis, "full bias correction", full_bias_correction=True)
+    """Propose full bias correction if much of the outputs' error is the same on every sample."""
+    if diagnosis.calibrated.noise_causes is None:
+        return None
+    if diagnosis.offset_share > _SYSTEMATIC and not _wipes_out_channels(diagnosis.calibrated):
+        return Repair("full bias correction", replace(diagnosis.config, full_bias_correction=True))
     return None
 
 
+def _wipes_out_channels(calibrated: CalibratedGraph) -> bool:
+    """Return whether some group loses most of its signal. That shifts the outputs too, but no bias can undo it."""
+    noise = calibrated.noise()
+    return any(noise[name] > _WIPED_OUT for name in noisiest(noise))
+
+
+# In the order in which they are tried.
 REPAIRS: tuple[Callable[[Diagnosis], Repair | None], ...] = (
+    _unknown_cause,
     _clipped_rare_classes,
     _wrong_ranges,
     _noisy_weights,

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 
-from ovdeploy.calibration.groups import QuantizedGraph
 from ovdeploy.calibration.quantizer import Precision
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.runtime.devices import capabilities
 from ovdeploy.search.onnx_ptq import OnnxQuantization
+from ovdeploy.search.precision.quantized_graph import QuantizedGraph
 from ovdeploy.search.ptq import PrecisionConversion
 from ovdeploy.search.study.trial_runner import TrialModel, TrialRunner
 
@@ -41,12 +41,13 @@ def fixed_candidates(
 
     @functools.cache
     def plain() -> QuantizedGraph:
-        return runner.search.calibrated(PLAIN_INT8, runner.search.model, runner.search.config)
+        return runner.search.first()
 
     def repaired() -> TrialModel:
         search = runner.search
-        search.limits, session.trials = Limits(max(seconds_to_repair(), 1e-3)), search.trials
-        search.run(plain(), ignore_limits=True)
+        search.judge.limits = Limits(max(seconds_to_repair(), 1e-3))
+        session.trials = search.judge.trials
+        search.judge.run(plain(), ignore_limits=True)
         try:
             graph = next(search.improve(plain()), None)
         except LimitReached:

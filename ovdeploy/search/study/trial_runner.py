@@ -17,7 +17,8 @@ import optuna
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.calibration.groups import QuantizedGraph
+from ovdeploy.calibration.fitting import Calibration
+from ovdeploy.calibration.planning import normalised
 from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
 from ovdeploy.compression.reductions.reducer import Reducer, Reduction
 from ovdeploy.compression.reductions.token_merging import MERGING
@@ -32,8 +33,9 @@ from ovdeploy.pruning.pruner import Pruner
 from ovdeploy.results import jsonable
 from ovdeploy.runtime.kernels import float_layer_names
 from ovdeploy.runtime.loading import LoadedModel
-from ovdeploy.search.precision.search import Search
-from ovdeploy.search.ptq import PostTrainingQuantization
+from ovdeploy.search.precision.quantized_graph import QuantizedGraph
+from ovdeploy.search.precision.search import PrecisionSearch
+from ovdeploy.search.ptq import PostTrainingQuantization, ir_backend
 from ovdeploy.search.qat import open_float_training
 from ovdeploy.search.study.records import StudyTrial
 from ovdeploy.search.study.space import CALIBRATION
@@ -89,7 +91,7 @@ class TrialRunner:
         self.reducer = Reducer(session)
 
     @functools.cached_property
-    def search(self) -> Search:
+    def search(self) -> PrecisionSearch:
         """The calibration search of `quantize`."""
         return PostTrainingQuantization().search(self.session)
 
@@ -163,26 +165,29 @@ class TrialRunner:
             if evaluator.is_clearly_lost(evaluator.reference, title_of(parameters)):
                 raise optuna.TrialPruned("far over the budget even in float")
             with journal.muted():
-                search = Search(
-                    evaluator, scope, dataclasses.replace(limits, max_trials=_REPAIR_TRIALS), self.session.settings
-                )
+                backend = ir_backend(evaluator, scope, self.session.settings)
+            search = PrecisionSearch(backend, evaluator, dataclasses.replace(limits, max_trials=_REPAIR_TRIALS))
         else:
             search = self.search
         if reduction and not parameters.keys() & {"smoothing", *CALIBRATION}:
             return self.session.save(_plain_or_repaired(search).build(), like=source)
-        # The search has the statistics of its own model already.
-        is_own, usual = source is search.evaluator.source, search.config
-        graph = search.model if is_own else source.read_model()
+        usual = search.backend.config
         activations = parameters.get("activations", "auto")
         quantization = dataclasses.replace(
             usual,
-            ignored=usual.ignored if is_own else scope.float_nodes(graph, source.manifest),
             ranges=_RANGES.get(parameters.get("ranges", ""), usual.ranges),
             asymmetric=usual.asymmetric if activations == "auto" else activations == "asymmetric",
             full_bias_correction=parameters.get("bias_correction") == "full",
             smoothing=parameters.get("smoothing", usual.smoothing),
         )
-        return self.session.save(search.calibrated("INT8", graph, quantization).build(), like=source)
+        if source is search.evaluator.source:
+            # The back end has the statistics of its own model already.
+            return self.session.save(search.backend.calibrate(quantization).build(), like=source)
+        graph = source.read_model()
+        quantization = dataclasses.replace(quantization, ignored=scope.float_nodes(graph, source.manifest))
+        evaluator = search.evaluator
+        calibration = Calibration(normalised(graph), evaluator.signature, evaluator.calibration, quantization)
+        return self.session.save(calibration.fitted(quantization).build(), like=source)
 
     def searched(self, trial: optuna.Trial, seconds: float) -> TrialModel:
         """Prune, train, reduce and quantize as the trial's parameters say; training must end within `seconds`."""
@@ -268,18 +273,18 @@ class TrialRunner:
         return trainer.best_model()
 
 
-def _plain_or_repaired(search: Search) -> QuantizedGraph:
+def _plain_or_repaired(search: PrecisionSearch) -> QuantizedGraph:
     """Plain INT8, unless the reduced model is inside the budget in float, and only INT8 takes it over."""
     plain, evaluator = search.first(), search.evaluator
     with contextlib.suppress(LimitReached), journal.muted():
-        if not search.run(plain).accepted and evaluator.validate(evaluator.reference).is_safe:
+        if not search.judge.run(plain).accepted and evaluator.validate(evaluator.reference).is_safe:
             return next(search.improve(plain), plain)
     return plain
 
 
 def _cut_short(trainer: Trainer) -> str:
     """A title's suffix where the timeout ended training, since the recipe would then train for longer."""
-    return ", cut short" * trainer.stopped.startswith("--timeout")
+    return ", cut short" if trainer.timed_out else ""
 
 
 def quantized_epochs(epochs: int, *, is_pruned: bool) -> int:

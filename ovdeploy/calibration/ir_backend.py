@@ -1,0 +1,74 @@
+"""The back end that calibrates a model as OpenVINO IR."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import openvino as ov
+
+from ovdeploy.bundle.folder import Manifest
+from ovdeploy.calibration.backend import CalibrationData
+from ovdeploy.calibration.fitting import Calibration
+from ovdeploy.calibration.ir_graph import IrGraph
+from ovdeploy.calibration.planning import QuantizationScope, initial_config, normalised
+from ovdeploy.calibration.quantizer import QuantizationConfig
+from ovdeploy.evaluation.cost import graph_cost
+from ovdeploy.graph.cost import GraphCost
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.loading import exact_engine
+from ovdeploy.signature import Signature
+
+
+class IrBackend:
+    """Calibrates one float IR graph, and runs its quantized forms with OpenVINO.
+
+    Args:
+        model: The float graph. It is not changed.
+        signature: The graph's inputs and outputs.
+        manifest: The bundle's manifest, which names the modules and the task.
+        data: The samples to calibrate on.
+        scope: The nodes to leave in float, and the target device.
+        settings: The device and settings under which graphs are compiled.
+    """
+
+    def __init__(
+        self,
+        model: ov.Model,
+        signature: Signature,
+        manifest: Manifest,
+        data: CalibrationData,
+        scope: QuantizationScope,
+        settings: Settings,
+    ) -> None:
+        self._model = normalised(model)
+        self._signature = signature
+        self._data = data
+        self._settings = settings
+        # The user names nodes as they were exported, and fusing adds new ones.
+        tail = dataclasses.replace(scope, ignore=()).float_nodes(self._model, manifest)
+        ignored = scope.float_nodes(model, manifest) | tail
+        self.config = initial_config(self._model, ignored, settings.device, scope.target_device)
+        self._calibrations: dict[tuple[frozenset[str], bool], Calibration] = {}
+
+    def calibrate(self, config: QuantizationConfig) -> IrGraph:
+        """Return the model with its quantizers fitted under `config`.
+
+        The samples are run again only if the ignored nodes or the choice of samples differ from earlier calls.
+        """
+        key = (config.ignored, config.rare_classes)
+        if key not in self._calibrations:
+            samples = self._data.calibration
+            if config.rare_classes:
+                samples = samples.followed_by(self._data.rare_samples)
+            self._calibrations[key] = Calibration(self._model, self._signature, samples, config)
+        return self._calibrations[key].fitted(config)
+
+    def compile(self, graph: ov.Model) -> Engine:
+        """Return an engine for `graph`. It emulates the INT8 sums if this CPU's own would saturate."""
+        return exact_engine(graph, self._signature, self._settings) or Engine(graph, self._signature, self._settings)
+
+    def cost(self, calibrated: IrGraph, *, in_float: bool) -> GraphCost:
+        """Estimate the time of each layer, with every group in float or with every group in INT8."""
+        model = calibrated.source if in_float else calibrated.quantized
+        return graph_cost(model, self._data.feeds[0], self._settings.device)
