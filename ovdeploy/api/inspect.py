@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from ovdeploy import journal
 from ovdeploy.analysis.activations import Activations, measure_activations
+from ovdeploy.analysis.bundle_summary import BundleSummary, summarise_graph
 from ovdeploy.analysis.findings import Totals
-from ovdeploy.analysis.graph_table import BundleSummary, summarise_graph
 from ovdeploy.bundle.folder import StrPath, is_graph
 from ovdeploy.config.defaults import as_bundle, check_options, only_float_bundle
 from ovdeploy.data.sources import open_data, some_of

@@ -1,4 +1,4 @@
-"""The torch model behind a benchmarked one, run eagerly as its baseline."""
+"""Runs the torch model behind a benchmarked one eagerly, as its baseline."""
 
 from __future__ import annotations
 
@@ -32,9 +32,13 @@ from ovdeploy.signature import Array
 
 
 class TorchRunner(OtherRuntime):
+    """Runs a torch model on a bundle's inputs, with a given number of threads."""
+
     def __init__(self, flat: FlatModule, entry: BenchmarkModel, threads: int) -> None:
         super().__init__(entry.bundle.signature)
-        self._flat, self._entry, self._threads = flat, entry, threads
+        self._flat = flat
+        self._entry = entry
+        self._threads = threads
 
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
         before = torch.get_num_threads()
@@ -50,10 +54,14 @@ class TorchRunner(OtherRuntime):
 def on_torch(
     entries: list[BenchmarkModel], config: BenchmarkConfig, options: ModelOptions, scope: contextlib.ExitStack
 ) -> Iterator[BenchmarkCase]:
-    """A float bundle and its INT8 form have one source, and so one baseline."""
+    """Yield the cases of the torch models behind the benchmarked ones.
+
+    A float bundle and its INT8 form have one source, and so one baseline.
+    """
     sources: dict[object, tuple[BenchmarkModel, Any, ModelOptions]] = {}
     for entry in entries:
-        if found := _source_of(entry, options):
+        found = _source_of(entry, options)
+        if found:
             sources.setdefault(entry.bundle.manifest.source.get("sha256") or found[0], (entry, *found))
     if not sources:
         raise InputError(
@@ -71,6 +79,7 @@ def on_torch(
 
 
 def _source_of(entry: BenchmarkModel, options: ModelOptions) -> tuple[Any, ModelOptions] | None:
+    """Return the torch model or checkpoint behind a benchmarked model and its options, or None if it is unknown."""
     if not is_graph(entry.source):
         return entry.source, options
     origin = origin_of(entry.bundle, "--baseline torch")
@@ -79,6 +88,7 @@ def _source_of(entry: BenchmarkModel, options: ModelOptions) -> tuple[Any, Model
 
 
 def _load(entry: BenchmarkModel, source: Any, options: ModelOptions, scope: contextlib.ExitStack) -> FlatModule:
+    """Load a torch model, wrapped so that it takes and gives the same tensors as the benchmarked bundle."""
     manifest = entry.bundle.manifest
     with journal.quiet():
         model = load_model(source, options)
@@ -105,7 +115,7 @@ def _load(entry: BenchmarkModel, source: Any, options: ModelOptions, scope: cont
 
 
 def _as_torch_takes(entry: BenchmarkModel, arrays: Sequence[Array]) -> dict[str, Array]:
-    """A bundle with embedded preprocessing takes pixels, which its torch model never did."""
+    """Return a bundle's inputs by name, as its torch model takes them: with any embedded preprocessing applied."""
     manifest = entry.bundle.manifest
     steps = manifest.modality.image_steps
     if steps and steps.embedded:

@@ -24,9 +24,9 @@ from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
     from ovdeploy.analysis.activations import Activations
+    from ovdeploy.analysis.bundle_summary import BundleSummary
     from ovdeploy.analysis.checkpoint_findings import CheckpointFindings
     from ovdeploy.analysis.findings import Findings, ModuleRow, Totals
-    from ovdeploy.analysis.graph_table import BundleSummary
     from ovdeploy.analysis.tally import Statistics
     from ovdeploy.signature import Shape
 
@@ -59,7 +59,7 @@ def inspect(
     ovdeploy inspect model.pth --layers
     ovdeploy inspect model.ov --data val/ --plot activations.png
     """
-    from ovdeploy.analysis.graph_table import BundleSummary
+    from ovdeploy.analysis.bundle_summary import BundleSummary
 
     summary = ovdeploy.inspect(model, **options)
     return (
