@@ -1,4 +1,4 @@
-"""The ways in which sensitivity compresses one layer at a time."""
+"""Makes the variants of a model that `sensitivity` scores, each with one layer compressed."""
 
 from __future__ import annotations
 
@@ -32,23 +32,31 @@ _USUAL_LEVELS: dict[str, tuple[Level, ...]] = {
 
 @dataclass(frozen=True)
 class Sweep:
-    """What is done to each layer. `levels` run from mild to harsh, and leave out the untouched model."""
+    """What is done to each layer in turn.
+
+    Attributes:
+        by: The kind of compression, as `--by` names it.
+        levels: The levels to try, from mild to harsh, without that of the untouched model.
+    """
 
     by: str
     levels: tuple[Level, ...]
 
     @classmethod
     def of(cls, by: str, levels: Sequence[float] | None) -> Sweep:
+        """Check the user's `--by` and `--levels`, and return their sweep. Without levels, it has the usual ones."""
         by = choose("kind of sensitivity", by, _USUAL_LEVELS)
         if levels is None:
             return cls(by, _USUAL_LEVELS[by])
         if by == "int8":
             raise InputError("--by int8 has one level, so it takes no --levels. For other widths, use --by bits.")
         given: list[Any] = list(levels) if hasattr(levels, "__iter__") else [levels]
-        wanted = "whole bit widths from 2 to 32, such as 8,4" if by == "bits" else "sparsities up to 1, such as 0.5,0.9"
-        fits = all(
-            isinstance(n, numbers.Real) and (n in range(2, 33) if by == "bits" else 0 <= float(n) <= 1) for n in given
-        )
+        if by == "bits":
+            wanted = "whole bit widths from 2 to 32, such as 8,4"
+            fits = all(isinstance(level, numbers.Real) and level in range(2, 33) for level in given)
+        else:
+            wanted = "sparsities up to 1, such as 0.5,0.9"
+            fits = all(isinstance(level, numbers.Real) and 0 <= float(level) <= 1 for level in given)
         if not fits or not any(given):
             raise InputError(f"With --by {by}, --levels takes {wanted}; got {levels!r}.")
         values = {float(level) for level in given if level}
@@ -56,6 +64,7 @@ class Sweep:
 
     @property
     def untouched(self) -> Level:
+        """The level that stands for the untouched model."""
         return "float" if self.by in ("bits", "int8") else 0.0
 
 
@@ -68,6 +77,7 @@ class Variant:
 
 
 def weight_variants(model: ov.Model, layers: Sequence[GraphLayer], by: str) -> list[Variant]:
+    """Return one variant for each layer, in which that layer's weights are pruned or rounded."""
     from ovdeploy.analysis.weight_edits import with_edited_weights
 
     def variant(layer: GraphLayer) -> Variant:
@@ -79,7 +89,11 @@ def weight_variants(model: ov.Model, layers: Sequence[GraphLayer], by: str) -> l
 def int8_variants(
     model: ov.Model, layers: Sequence[GraphLayer], manifest: Manifest, data: Indexed, device: str
 ) -> list[Variant]:
-    """One calibration, the one that `quantize` starts from. Layers that read the same tensor share a quantizer."""
+    """Return one variant for each layer, in which only that layer is in INT8.
+
+    All come from one calibration, the one that `quantize` starts from. Layers that read the same tensor share a
+    quantizer, and so a variant.
+    """
     calibration = checked_calibration(data.subset(shuffled(len(data))[:CALIBRATION_SAMPLES]), manifest)
     model = normalised(model)
     config = initial_config(model, frozenset(postprocessing_nodes(model, manifest)), device, None)
@@ -88,7 +102,8 @@ def int8_variants(
     grouped: dict[frozenset[str], list[GraphLayer]] = {}
     for layer in layers:
         nodes = {node.get_friendly_name() for node in layer.nodes}
-        if groups := frozenset(group.name for group in calibrated.groups if nodes & set(group.layers)):
+        groups = frozenset(group.name for group in calibrated.groups if nodes & set(group.layers))
+        if groups:
             grouped.setdefault(groups, []).append(layer)
 
     def variant(groups: frozenset[str]) -> Variant:
