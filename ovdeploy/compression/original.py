@@ -21,7 +21,6 @@ from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.source_files import path_of
 from ovdeploy.modalities.base import Encoder
-from ovdeploy.modalities.table import TablePreprocessing
 
 if TYPE_CHECKING:
     from ovdeploy.compression.session import CompressionSession
@@ -89,7 +88,7 @@ def _take_same_inputs(original: Bundle, source: Bundle) -> bool:
         return False
     steps = original.manifest.preprocessing, source.manifest.preprocessing
     # Ready tensors and rows of numbers reach a model as they are.
-    if any(one is None or isinstance(one, TablePreprocessing) for one in steps):
+    if any(one is None or not one.changes_items for one in steps):
         return True
     return steps[0] == steps[1] and original.modality_files() == source.modality_files()
 

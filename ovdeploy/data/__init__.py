@@ -1,1 +1,1 @@
-"""Files, folders and loaders as one lazy, re-iterable dataset."""
+"""Reads files, folders and loaders as one lazy dataset, and divides it into splits."""

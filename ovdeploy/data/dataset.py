@@ -1,4 +1,4 @@
-"""The two kinds of dataset, one read in order and one by index, and their samples as batches."""
+"""Defines the two kinds of dataset, one read in order and one by index, and puts their samples in batches."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _WAITING_ELEMENTS = 4_000_000
 
 
 class Dataset:
-    """Samples in order. `class_names` is set where the data itself named every class of the model."""
+    """A source of samples that can be read in order.
+
+    `class_names` is set where the data itself named every class of the model.
+    """
 
     class_names: tuple[str, ...] | None = None
 
@@ -35,23 +38,36 @@ class Dataset:
         raise NotImplementedError
 
     def mapped(self, function: Callable[[Sample], Sample]) -> Dataset:
+        """Return a dataset that passes each of these samples through `function` as it is read."""
         return Stream(map(function, self))
 
     def within(self, quota: ThreadQuota) -> Dataset:
-        """The same samples, decoded on those threads. A loader of the user's keeps its own."""
+        """Return the same samples, to be decoded on the threads that `quota` allows. A user's loader keeps its own
+        threads.
+        """
         return self
 
     def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
-        """The samples, or `limit` of them, by index and decoded only once, until `scope` closes."""
+        """Return the samples, or `limit` of them, as a dataset with an index that decodes each only once.
+
+        The stored samples last until `scope` closes.
+        """
         raise NotImplementedError
 
 
 class Indexed(Dataset):
+    """A dataset of known length, which loads any sample by its index."""
+
     def __init__(
         self, count: int, load: Callable[[int], Sample], class_names: tuple[str, ...] | None = None, threads: int = 1
     ) -> None:
-        """`threads` is how many may call `load` at once when the samples are read in order."""
-        self._count, self._load, self.class_names, self._threads = count, load, class_names, threads
+        """Make a dataset of `count` samples, each made by `load`. Up to `threads` load at once when it is read in
+        order.
+        """
+        self._count = count
+        self._load = load
+        self.class_names = class_names
+        self._threads = threads
 
     def __len__(self) -> int:
         return self._count
@@ -63,6 +79,7 @@ class Indexed(Dataset):
         return read_ahead(self._load, range(self._count), self._threads, lambda _: True)
 
     def subset(self, indices: Sequence[int]) -> Indexed:
+        """Return a dataset of the samples at these indices, in this order."""
         return self._like(len(indices), lambda position: self._load(indices[position]))
 
     def mapped(self, function: Callable[[Sample], Sample]) -> Indexed:
@@ -72,6 +89,7 @@ class Indexed(Dataset):
         return Indexed(self._count, quota.counted(self._load), self.class_names, min(self._threads, quota.decoders))
 
     def followed_by(self, other: Indexed) -> Indexed:
+        """Return a dataset of these samples and then those of `other`."""
         return self._like(len(self) + len(other), lambda i: self[i] if i < len(self) else other[i - len(self)])
 
     def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
@@ -95,7 +113,7 @@ class Indexed(Dataset):
 
 
 class Stream(Dataset):
-    """A source that may be readable only once."""
+    """A dataset that is read in order, and perhaps only once, as a generator is."""
 
     def __init__(self, samples: Iterable[Sample]) -> None:
         self._samples = samples
@@ -104,14 +122,15 @@ class Stream(Dataset):
         return iter(self._samples)
 
     def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
-        store, count = _Store(scope), 0
+        store = _Store(scope)
+        count = 0
         for count, sample in enumerate(journal.track(itertools.islice(self, limit), "Reading the data"), 1):
             store.put(count - 1, sample)
         return Indexed(count, store.get)
 
 
 class _Store:
-    """Samples in a private temporary file. Only what this process pickled is ever unpickled."""
+    """Keeps samples in a private temporary file. Only what this process pickled is ever unpickled."""
 
     def __init__(self, scope: contextlib.ExitStack) -> None:
         self._file: IO[bytes] = scope.enter_context(tempfile.SpooledTemporaryFile(CACHE_MEMORY_BYTES))  # noqa: SIM115
@@ -127,7 +146,8 @@ class _Store:
             self._file.seek(self.size)
             pickle.dump(sample, self._file, protocol=5)
             self._file.flush()
-            self._offsets[index], self.size = self.size, self._file.tell()
+            self._offsets[index] = self.size
+            self.size = self._file.tell()
 
     def get(self, index: int) -> Sample:
         with self._lock:
@@ -137,19 +157,20 @@ class _Store:
 
 
 def shuffled(count: int) -> list[int]:
-    """The same order in every run, so that a result can be repeated."""
+    """Return the numbers below `count` in a random order that is the same in every run, so that results repeat."""
     order: list[int] = np.random.default_rng(0).permutation(count).tolist()
     return order
 
 
 def batch_size(sample: Sample, signature: Signature) -> int:
+    """Return how many samples of this one's size should run in one call of the model."""
     elements = sum(array.size for array in sample.inputs.values())
     roomy = min(max(_BATCH_ELEMENTS // max(elements, 1), 1), _MAX_BATCH)
     return (signature.fixed_batch or roomy) if signature.batched else 1
 
 
 def batches(samples: Iterable[Sample], signature: Signature) -> Iterator[list[tuple[int, Sample]]]:
-    """Groups of samples of one shape, each with its position in `samples`."""
+    """Yield the samples in batches of one shape, each sample with its position in `samples`."""
     waiting: dict[object, list[tuple[int, Sample]]] = {}
     held = 0
     for position, sample in enumerate(samples):
@@ -163,17 +184,19 @@ def batches(samples: Iterable[Sample], signature: Signature) -> Iterator[list[tu
             yield waiting.pop(shapes)
         elif held > _WAITING_ELEMENTS and len(waiting) > 1:
             yield from waiting.values()
-            waiting, held = {}, 0
+            waiting = {}
+            held = 0
     yield from waiting.values()
 
 
 def stack(samples: Sequence[Sample], size: int | None = None) -> Tensors:
-    """One batch of inputs, filled up to `size` with repeats."""
+    """Return the samples' inputs as one batch, filled up to `size` with repeats."""
     rows = [samples[index % len(samples)].inputs for index in range(size or len(samples))]
     return rows[0] if len(rows) == 1 else {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
 
 def unstack(outputs: Tensors, signature: Signature, count: int) -> list[Tensors]:
+    """Split a batch's outputs into those of its first `count` samples."""
     if count == 1:
         return [outputs]
     return [

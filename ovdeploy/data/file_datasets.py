@@ -1,4 +1,4 @@
-"""Reads files as a dataset: a list of them with their targets, or a folder for each class."""
+"""Turns a list of files with their labels into a dataset, and checks such lists."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ Entry = tuple[Path, Any]
 def file_dataset(
     entries: Sequence[Entry], encoder: Encoder, options: DataOptions, groups: Mapping[Path, str | None] | None = None
 ) -> Indexed:
-    """`groups` is for a source that knows each file's group better than its folder tells."""
+    """Return a dataset that encodes each entry's file as it is read, and pairs it with the entry's label.
+
+    `groups` gives each file's group, for a source that knows it better than the file's folder tells.
+    """
     require_files(encoder.modality)
     if groups is None and groups_by_folder(options):
         top = Path(os.path.commonpath([path.absolute().parent for path, _ in entries]))
@@ -51,10 +54,12 @@ def file_dataset(
 
 
 def groups_by_folder(options: DataOptions) -> bool:
+    """Tell whether the user asked for the files of each folder to be one group."""
     return str(options.get("group_by")).strip().lower() == "folder"
 
 
 def _threads_for(images: Sequence[Any]) -> int:
+    """Return how many threads should decode these items: several for large photos, and otherwise one."""
     sizes = []
     for image in images[:: len(images) // 8 + 1]:
         with contextlib.suppress(OSError, ValueError):
@@ -63,6 +68,7 @@ def _threads_for(images: Sequence[Any]) -> int:
 
 
 def require_files(modality: Modality) -> None:
+    """Refuse a model whose items are not files, such as a model of texts."""
     if not modality.suffixes:
         raise InputError(
             f"The data is a set of files, but the model takes {modality.kind}. Give it a CSV, TSV or JSON Lines file."
@@ -70,7 +76,7 @@ def require_files(modality: Modality) -> None:
 
 
 def readable(items: Sequence[Any], encoder: Encoder) -> list[int]:
-    """The positions of the items that can be read. The others are reported."""
+    """Return the positions of the items that can be read, and warn of the others."""
 
     def fault_of(item: Any) -> str | None:
         try:
@@ -79,7 +85,9 @@ def readable(items: Sequence[Any], encoder: Encoder) -> list[int]:
             return str(error)
         return None
 
-    good, bad, kind = [], [], encoder.modality.plural
+    good = []
+    bad = []
+    kind = encoder.modality.plural
     faults = read_ahead(fault_of, items, _threads_for(items), lambda _: True)
     for index, fault in enumerate(journal.track(faults, f"Checking the {kind}", len(items))):
         if fault is None:
@@ -108,12 +116,12 @@ def require_most_labelled(images: Sequence[Path], files: Sequence[Path | None], 
 
 
 def checked_against_size(target: Any, written: tuple[Any, Any], where: str) -> Any:
-    """Return `target` as one that first compares the image with the width and height that its annotation gives."""
+    """Return a label that first checks its image against `written`, the width and height in its annotation."""
     return functools.partial(_at_size, target, written, where) if all(written) else target
 
 
 def _at_size(target: Any, written: tuple[Any, Any], where: str, geometry: Geometry) -> Any:
-    """Refuse an image that was resized or turned after its boxes were drawn, since those are in pixels."""
+    """Return an image's label, but refuse an image that was resized or turned after its boxes were drawn."""
     height, width = geometry.original
     if (width, height) != written:
         raise InputError(

@@ -58,6 +58,7 @@ def _reads_as_path(name: str) -> bool:
 
 
 def _similar_file(name: str) -> Path | None:
+    """Return a data file in the same folder whose name is nearly this one, or None if there is none."""
     path = Path(name)
     with contextlib.suppress(OSError, ValueError):
         files = {file.name.lower(): file for file in path.parent.iterdir() if _FILE_ENDING.search(file.name)}

@@ -27,24 +27,26 @@ ID_NAMES = ("id", "ids", "idx", "index", "name", "path", "filename", "meta", "me
 
 
 def as_mapping(item: Any) -> Mapping[str, Any] | None:
-    """The fields of a dict, a dataclass or a namespace."""
+    """Return the fields of a dict, a dataclass or a namespace, or None for any other item."""
     if dataclasses.is_dataclass(item):
         return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
     return vars(item) if isinstance(item, types.SimpleNamespace) else item if isinstance(item, Mapping) else None
 
 
 def named_fields(item: Any) -> Mapping[str, Any] | None:
-    """The same, or those of a named tuple."""
+    """Return the fields of a dict, a dataclass, a namespace or a named tuple, or None for any other item."""
     return item._asdict() if isinstance(item, tuple) and hasattr(item, "_asdict") else as_mapping(item)
 
 
 def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list[str], str | None]:
-    """Which keys hold the model's inputs, in its order, and which the target."""
+    """Return the keys that hold the model's inputs, in its order, and the key of the label if there is one."""
     wanted = [spec.name for spec in manifest.signature.inputs]
     lowered = {str(key).lower(): key for key in keys}
-    inputs, target_names = [name for name in wanted if name in keys], TARGET_NAMES
+    inputs = [name for name in wanted if name in keys]
+    target_names = TARGET_NAMES
     if not inputs and manifest.modality.suffixes and manifest.modality.kind in lowered:
-        inputs, wanted = [lowered[manifest.modality.kind]], wanted[:1]
+        inputs = [lowered[manifest.modality.kind]]
+        wanted = wanted[:1]
     if Task.of(manifest).label_type is Transcript:
         target_names = (*TRANSCRIPT_NAMES, *TARGET_NAMES)
     if len(inputs) < len(wanted):
@@ -62,7 +64,10 @@ def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list
 
 
 def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str, group: Any = None) -> Sample:
-    """`values` have no batch axis. Images and texts are preprocessed; tensors are taken as ready."""
+    """Return a sample of one item's values, which have no batch axis, and its label.
+
+    Images and texts are preprocessed, and tensors are taken as ready.
+    """
     manifest = encoder.manifest
     try:
         if len(values) == 1 and (item := manifest.modality.item_in(values[0])) is not None:
@@ -81,6 +86,7 @@ def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str,
 
 
 def _tensor(spec: TensorSpec, value: Any) -> Array:
+    """Return a copy of one sample's value as the model's input takes it, with a batch axis where that has one."""
     array = to_array(value)
     # NumPy makes float64 unasked, so stored data is often that.
     if array.dtype.kind == "f" and spec.dtype.startswith("float"):
@@ -98,6 +104,7 @@ def _unchanged_geometry(image: Array) -> Geometry:
 
 
 def _target(target: Any, manifest: Manifest) -> Any:
+    """Return a label from Python in the form that tasks take: objects, a class index, or arrays."""
     if target is None or isinstance(target, Annotation):
         return target
     fields = named_fields(target)

@@ -26,7 +26,10 @@ PixelValue = int | tuple[int, ...]
 
 
 def read_labels(path: Path) -> tuple[str, ...]:
-    """One name a line, a table of indices and names, JSON, YOLO's YAML, or names with colours."""
+    """Return the class names in a file, in class order.
+
+    The file may have one name a line, a table of indices and names, JSON, YOLO's YAML, or names with colours.
+    """
     text = read_text(path)
     try:
         if path.suffix.lower() == ".json":
@@ -52,7 +55,7 @@ def read_labels(path: Path) -> tuple[str, ...]:
 
 
 def read_mask_classes(path: Path) -> dict[PixelValue, str]:
-    """Each class's name by its colour or its value, which may leave gaps. Empty for a plain list of names."""
+    """Return each class's name by its colour or its value in the masks. A plain list of names gives an empty dict."""
     text = read_text(path)
     if colours := _by_colour(text, path):
         return colours
@@ -63,8 +66,9 @@ def read_mask_classes(path: Path) -> dict[PixelValue, str]:
     columns = [next((header.index(n) for n in names if n in header), -1) for names in (_VALUE_COLUMNS, _NAME_COLUMNS)]
     if min(columns) >= 0:
         pairs = [(n, [(cells + [""] * len(header))[c] for c in columns]) for n, cells in rows if cells != rows[0][1]]
-        for number in (number for number, (value, name) in pairs if not (name and _INDEX.fullmatch(value))):
-            raise InputError(f"Line {number} of {path} must have a name, and a whole number as its pixel value.")
+        for number, (value, name) in pairs:
+            if not (name and _INDEX.fullmatch(value)):
+                raise InputError(f"Line {number} of {path} must have a name, and a whole number as its pixel value.")
     else:
         # Each row but a header has a number and a name, in either order.
         pairs = [(n, sorted(filter(None, cells), key=lambda cell: not _INDEX.fullmatch(cell))) for n, cells in rows]
@@ -75,16 +79,17 @@ def read_mask_classes(path: Path) -> dict[PixelValue, str]:
 
 
 def _by_colour(text: str, path: Path) -> dict[PixelValue, str]:
-    """Empty unless the file gives each class a colour."""
+    """Return each class's name by its colour, or an empty dict if the file gives no colours."""
     lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1)]
     lines = [(number, line) for number, line in lines if line and not line.startswith("#")]
     for pattern in _COLOUR_LINES:
         matches = [match for _, line in lines if (match := pattern.fullmatch(line))]
         if 2 * len(matches) > len(lines):
-            for number, line in (one for one in lines if not pattern.fullmatch(one[1])):
-                raise InputError(
-                    f"Line {number} of {path}, '{line}', must give a class and its colour as the others do."
-                )
+            for number, line in lines:
+                if not pattern.fullmatch(line):
+                    raise InputError(
+                        f"Line {number} of {path}, '{line}', must give a class and its colour as the others do."
+                    )
             return _once_each([(tuple(int(match[band]) for band in "rgb"), match["name"]) for match in matches], path)
     if path.suffix.lower() != ".csv":
         return {}
@@ -101,6 +106,7 @@ def _by_colour(text: str, path: Path) -> dict[PixelValue, str]:
 
 
 def _once_each(pairs: Sequence[tuple[PixelValue, str]], path: Path) -> dict[PixelValue, str]:
+    """Return the names by their pixel values, refusing a value that two classes share or that is no colour."""
     names: dict[PixelValue, str] = {}
     for value, name in pairs:
         if isinstance(value, tuple) and max(value) > 255:
@@ -111,10 +117,13 @@ def _once_each(pairs: Sequence[tuple[PixelValue, str]], path: Path) -> dict[Pixe
 
 
 def labels_in(stored: Any) -> tuple[str, ...]:
-    """From a list, or a map from index to name or from name to index. Raises ValueError."""
+    """Return the class names in a list, or in a map from index to name or from name to index. Raise ValueError
+    otherwise.
+    """
     if isinstance(stored, dict):
         is_by_name = all(isinstance(value, int) for value in stored.values()) or not _are_indices(list(stored))
-        keys, values = list(stored), list(stored.values())
+        keys = list(stored)
+        values = list(stored.values())
         indices, names = (values, keys) if is_by_name else (keys, values)
         if not _are_indices(indices):
             raise ValueError(f"neither its keys ({first_few(stored, 3)}) nor its values are all class indices")
@@ -142,6 +151,7 @@ def _in_order(indices: Sequence[Any], names: Sequence[Any]) -> list[Any]:
 
 
 def _from_lines(text: str) -> tuple[str, ...]:
+    """Return the class names in a text with one on each line, without any numbers before them."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     # CVAT's labelmap.txt for masks of indices has fields for colours, and leaves them empty.
     fields = [line.split(":") for line in lines if not line.startswith("#")]
@@ -152,6 +162,7 @@ def _from_lines(text: str) -> tuple[str, ...]:
 
 
 def _from_table(text: str, path: Path) -> tuple[str, ...]:
+    """Return the class names in a CSV or TSV text, ordered by its column of indices if it has one."""
     table = parse_delimited(text, _NAME_COLUMNS, str(path))
     rows = [cells for _, cells in table.rows]
     # In a table without a header, a class may itself be called "label".

@@ -23,12 +23,15 @@ _BACKGROUND = ("background", "bg", "void", "unlabeled", "unlabelled", "none")
 
 @dataclass(frozen=True)
 class ClassMatch:
+    """The model's class index for each class name in the data."""
+
     indices: dict[str, int]
     # The data's names in class order, where the model had none.
     learned_names: tuple[str, ...] | None = None
 
 
 def match_classes(found: Iterable[str], manifest: Manifest, where: str) -> ClassMatch:
+    """Match the data's class names with the model's classes: by name, else as indices, else in sorted order."""
     names = sorted(set(found))
     known = indices_by_name(names, manifest)
     count = manifest.class_count
@@ -57,8 +60,14 @@ def match_classes(found: Iterable[str], manifest: Manifest, where: str) -> Class
 def match_pixel_classes(
     names: Sequence[str], manifest: Manifest, where: str, used: Collection[str] | None = None
 ) -> ClassMatch:
-    """`names` are in the data's order. "" stands for the pixels in no region. One without an index is ignored."""
-    known, labels, count = indices_by_name(names, manifest), manifest.labels or (), manifest.class_count
+    """Match the classes of a segmenter's data, given in the data's order, with the model's classes.
+
+    In the result, "" stands for the pixels in no region, and the pixels of a name without an index are to be ignored.
+    Only the names in `used`, if it is given, must match.
+    """
+    known = indices_by_name(names, manifest)
+    labels = manifest.labels or ()
+    count = manifest.class_count
     backgrounds = [name for name in names if name not in known and _plain(name) in _BACKGROUND]
     objects = [name for name in names if name not in backgrounds]
     if known and all(name in known for name in objects if used is None or name in used):
@@ -86,15 +95,19 @@ def match_pixel_classes(
 
 
 def has_background(names: Iterable[str]) -> bool:
+    """Tell whether one of these class names means the background."""
     return any(_plain(name) in _BACKGROUND for name in names)
 
 
 def match_numbered_classes(
     used: Collection[int], names: Mapping[int, str], manifest: Manifest, where: object
 ) -> dict[int, int]:
-    """The model's class for each number that annotations use: by name where both sides have names."""
+    """Return the model's class for each class number that annotations use, matched by name where
+    both sides have names.
+    """
     own = {number: names.get(number, "") for number in used}
-    by_name, count = indices_by_name(own.values(), manifest), manifest.class_count
+    by_name = indices_by_name(own.values(), manifest)
+    count = manifest.class_count
     if all(name in by_name for name in own.values()):
         return {number: by_name[name] for number, name in own.items()}
     unknown = first_few(name or number for number, name in own.items() if name not in by_name)
@@ -118,7 +131,7 @@ def match_numbered_classes(
 
 
 def indices_by_name(names: Iterable[str], manifest: Manifest) -> dict[str, int]:
-    """The class of each name that is exactly one label, id or synonym of the model."""
+    """Return the class index of each name that matches exactly one label, id or synonym of the model."""
     exact: dict[str, set[int]] = defaultdict(set)
     loose: dict[str, set[int]] = defaultdict(set)
     for labels in (manifest.labels, manifest.label_ids):
@@ -126,8 +139,9 @@ def indices_by_name(names: Iterable[str], manifest: Manifest) -> dict[str, int]:
             exact[label].add(index)
             for synonym in (label, *label.split(", ")):
                 loose[_plain(synonym)].add(index)
-    for spelling, name in OTHER_SPELLINGS.items() if Task.of(manifest).label_type is Objects else ():
-        loose.setdefault(spelling, loose[name])
+    if Task.of(manifest).label_type is Objects:
+        for spelling, name in OTHER_SPELLINGS.items():
+            loose.setdefault(spelling, loose[name])
     matches = {name: exact.get(name) or loose.get(_plain(name), set()) for name in names}
     return {name: min(indices) for name, indices in matches.items() if len(indices) == 1}
 

@@ -1,4 +1,4 @@
-"""The texts and the rows of numbers that `predict` reads from files, or makes pairs of."""
+"""Reads the texts and the rows of numbers that `predict` is given in files, and pairs a query with its passages."""
 
 from __future__ import annotations
 
@@ -23,10 +23,14 @@ from ovdeploy.tasks.samples import Entities, Similarity
 
 
 def listed_inputs(inputs: Sequence[Any], manifest: Manifest, options: DataOptions) -> list[tuple[str, Any]]:
-    """Each item with its name. A model of pairs takes the first of several texts with each of the others."""
+    """Return each item that the inputs hold or list, with a name for it.
+
+    For a model of pairs, the first of several texts is paired with each of the others.
+    """
     if takes_rows(manifest):
         return [row for number, item in enumerate(inputs) for row in _rows(item, number, manifest, options)]
-    task, query = Task.of(manifest), None
+    task = Task.of(manifest)
+    query = None
     if task.takes_pairs and inputs and isinstance(inputs[0], str) and not _is_table(inputs[0]):
         query, *inputs = inputs
         refuse_file_name(query, is_alone=not inputs)
@@ -53,6 +57,7 @@ def _is_table(item: Any) -> bool:
 
 
 def _texts(item: Any, task: Task, options: DataOptions, *, are_pairs: bool) -> list[Any]:
+    """Return the texts, or pairs of texts, in the file that `item` names; or else `item` itself."""
     if not _is_table(item):
         return [item]
     path = Path(item)
@@ -71,6 +76,7 @@ def _texts(item: Any, task: Task, options: DataOptions, *, are_pairs: bool) -> l
 
 
 def _rows(item: Any, number: int, manifest: Manifest, options: DataOptions) -> Iterator[tuple[str, Any]]:
+    """Yield the named rows of numbers in the table that `item` names; or else `item` itself."""
     if not isinstance(item, str | os.PathLike):
         yield f"input {number}", item
         return

@@ -1,4 +1,4 @@
-"""Data in Python that is a table: a data frame, or dicts or tuples with several texts or numbers in each."""
+"""Recognises data in Python that is a table: a data frame, or dicts or tuples with several texts or numbers in each."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _TEXT_LABELS = (Similarity, Judgements, Entities, Answers)
 
 
 def as_records(source: Any, manifest: Manifest) -> tuple[Any, list[Record] | None]:
-    """The source, still whole, and its rows if it is such data. Anything else is read as a loader is."""
+    """Return the data, still whole, and its numbered rows if it is a table. The rows are None for a loader's data."""
     if not (takes_rows(manifest) or isinstance(manifest.preprocessing, Tokenizing)):
         return source, None
     if hasattr(source, "itertuples"):
@@ -40,6 +40,7 @@ def as_records(source: Any, manifest: Manifest) -> tuple[Any, list[Record] | Non
 
 
 def _is_row(row: Any, manifest: Manifest) -> bool:
+    """Tell whether an item is a table's row for this model, and not a sample that a loader might yield."""
     if takes_rows(manifest):
         count = sum(isinstance(cell, numbers.Real) for cell in row.values()) if isinstance(row, Mapping) else 0
         return (
@@ -61,13 +62,14 @@ def _is_row(row: Any, manifest: Manifest) -> bool:
 
 
 def _flat(row: Any) -> list[Any]:
-    """The cells of `(a, b, label)` or of `((a, b), label)`."""
+    """Return the cells of `(a, b, label)` or of `((a, b), label)` as one list."""
     if not isinstance(row, tuple) or not row:
         return []
     return [*row[0], *row[1:]] if isinstance(row[0], tuple) and len(row[0]) == len(row) == 2 else list(row)
 
 
 def _record(row: Any, manifest: Manifest) -> dict[str, Any]:
+    """Return a row as a dict, naming a tuple's cells after the task's usual columns."""
     if isinstance(row, Mapping):
         return dict(row)
     is_asked = Task.of(manifest).label_type is Answers

@@ -20,13 +20,19 @@ from ovdeploy.tasks.samples import Sample
 MIN_SAMPLES = 4
 # With fewer groups than this, one or two would have to stand for all the data in calibration.
 _LEAST_GROUPS = 8
-_SKETCH_SIZE, _ROWS_AT_ONCE = 128, 256
+# The length of the vector by which samples are compared.
+_SKETCH_SIZE = 128
+# How many samples are compared with their neighbours in one matrix product.
+_ROWS_AT_ONCE = 256
+# How many unrelated samples may, on average, be as close to a sample as its near-copies are.
 _CHANCE_NEIGHBOURS = 0.1
 
 
 @dataclass(frozen=True)
 class Related:
-    """For each sample, a number that it shares with its exact copies, and one that it shares with all related to it."""
+    """Which samples belong together. Exact copies share a number in `copies`, and all related
+    samples one in `groups`.
+    """
 
     copies: Array
     groups: Array
@@ -34,8 +40,10 @@ class Related:
     is_named: bool
 
     def report(self, count: int, *, is_kept_apart: bool) -> None:
+        """Tell the user how many distinct groups the first `count` samples make, and warn if they are few."""
         sizes = np.bincount(self.groups[:count])
-        groups, worth = np.count_nonzero(sizes), count**2 / float(sizes @ sizes)
+        groups = np.count_nonzero(sizes)
+        worth = count**2 / float(sizes @ sizes)
         if self.is_named and is_kept_apart:
             journal.note(f"The {count:,} samples are in {groups:,} groups, each on one side of the split")
         elif worth < count / 4 or (groups < count and not is_kept_apart):
@@ -54,14 +62,19 @@ class Related:
 
 
 def find_groups(data: Indexed, count: int, modality: Modality | None = None) -> tuple[Related, bool]:
-    """With whether the first `count` samples can be split by these groups."""
-    modality, copies, names, classes, sketches = modality or Modality(), [], [], [], []
+    """Return which samples are related, and whether the first `count` of them can be split by those groups."""
+    modality = modality or Modality()
+    copies = []
+    names = []
+    classes = []
+    sketches = []
     for sample in journal.track(data, "Reading the data"):
         copies.append(fingerprint(sample))
         names.append(sample.group)
         classes.append(np.asarray(sample.target).item() if np.size(sample.target) == 1 else None)
         sketches.append(_sketch(modality.features(sample.inputs)))
-    exact, is_named = _numbered(copies), any(name is not None for name in names[:count])
+    exact = _numbered(copies)
+    is_named = any(name is not None for name in names[:count])
     named = _numbered([row if name is None else name for row, name in enumerate(names)])
     groups = _joined(exact, named, _near_copies(np.stack(sketches), modality.copy_distance))
     found = len(np.unique(groups[:count]))
@@ -69,16 +82,18 @@ def find_groups(data: Indexed, count: int, modality: Modality | None = None) -> 
     are_classes = found == len({c for c in classes[:count] if isinstance(c, int)}) and found * MIN_SAMPLES <= count
     if is_named and (found < _LEAST_GROUPS or are_classes):
         groups = _joined(exact, named)
-    return Related(exact, groups, is_named), is_named or found == count or (found >= _LEAST_GROUPS and not are_classes)
+    can_split = is_named or found == count or (found >= _LEAST_GROUPS and not are_classes)
+    return Related(exact, groups, is_named), can_split
 
 
 def _numbered(keys: Sequence[Hashable]) -> Array:
+    """Return a number for each key, the same for equal keys."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
 
 
 def _sketch(features: Array) -> Array:
-    """A short vector that keeps distances: long ones are summed in runs under fixed random signs."""
+    """Shorten a vector in a way that keeps distances, by summing its runs under fixed random signs."""
     padded = np.zeros(-(-max(features.size, 1) // _SKETCH_SIZE) * _SKETCH_SIZE, np.float32)
     padded[: features.size] = features
     return np.asarray((padded * _signs(padded.size)).reshape(-1, _SKETCH_SIZE).sum(0))
@@ -90,15 +105,17 @@ def _signs(size: int) -> Array:
 
 
 def _near_copies(sketches: Array, distance: float) -> Array:
-    """Chains of close samples, such as a video's frames, that stay in one small region.
+    """Return a group number for each sample, shared by a chain of close samples, such as a video's frames.
 
-    A chain that runs through much of the data only shows that the inputs have few dimensions.
+    The chain must stay in one small region. One that runs through much of the data only shows that the inputs have few
+    dimensions.
     """
     # Each feature on its own scale, and the usual distance between two samples at one.
     points = sketches.astype(np.float64) - sketches.mean(0, np.float64)
     points /= np.maximum(points.std(0), 1e-30)
     points = (points / math.sqrt(max(2 * np.square(points).sum(1).mean(), 1e-30))).astype(np.float32)
-    groups, left = np.arange(len(points)), np.arange(len(points))
+    groups = np.arange(len(points))
+    left = np.arange(len(points))
     # In few dimensions, chance alone brings unrelated samples that close.
     dimensions = int(np.count_nonzero(points.any(0))) or 1
     distance = min(distance, (_CHANCE_NEIGHBOURS / len(points)) ** (1 / dimensions))
@@ -106,25 +123,30 @@ def _near_copies(sketches: Array, distance: float) -> Array:
         chains = _chains(points[left], link)
         # Part of a dense cloud looks like a chain too, until slightly longer steps join it to the rest.
         regions = _chains(points[left], 1.5 * link) if chains.max() + 1 < len(left) else chains
-        sizes, centres = np.bincount(regions), np.zeros((regions.max() + 1, points.shape[1]))
+        sizes = np.bincount(regions)
+        centres = np.zeros((regions.max() + 1, points.shape[1]))
         np.add.at(centres, regions, points[left])
         spreads = np.bincount(regions, np.square(points[left] - (centres / sizes[:, None])[regions]).sum(1)) / sizes
         is_tight = (spreads <= (1.5 * link) ** 2)[regions]
         groups[left[is_tight]] = left[np.unique(chains, return_index=True)[1]][chains[is_tight]]
-        if not len(left := left[~is_tight]):
+        left = left[~is_tight]
+        if not len(left):
             break
     return groups
 
 
 def _chains(points: Array, link: float) -> Array:
-    """Numbers the sets of points that steps of at most `link` connect."""
+    """Return a number for each point, shared by the points that steps of at most `link` connect."""
     # Points that are close are close along any one direction, so each need only meet its neighbours there.
     direction = points[0]
     for _ in range(8):
         direction = points.T @ (points @ direction)
         direction /= max(np.linalg.norm(direction), 1e-30)
-    order = np.argsort(places := points @ direction)
-    points, places, chains = points[order].astype(np.float64), places[order], np.arange(len(points))
+    places = points @ direction
+    order = np.argsort(places)
+    points = points[order].astype(np.float64)
+    places = places[order]
+    chains = np.arange(len(points))
     lengths = np.square(points).sum(1)
     for start in range(0, len(points), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
@@ -135,9 +157,13 @@ def _chains(points: Array, link: float) -> Array:
 
 
 def _merged(groups: Array, first: Array, second: Array) -> Array:
-    """`groups`, each numbered by its first sample, with the groups of each pair of samples made one."""
+    """Return the samples' group numbers after joining the groups of each pair `first[i]` and `second[i]`.
+
+    Each group is numbered by its first sample.
+    """
     while (apart := groups[first] != groups[second]).any():
-        pairs, parents = np.sort([groups[first[apart]], groups[second[apart]]], axis=0), np.arange(len(groups))
+        pairs = np.sort([groups[first[apart]], groups[second[apart]]], axis=0)
+        parents = np.arange(len(groups))
         np.minimum.at(parents, pairs[1], pairs[0])
         while (parents != parents[parents]).any():
             parents = parents[parents]
@@ -146,7 +172,9 @@ def _merged(groups: Array, first: Array, second: Array) -> Array:
 
 
 def _joined(*groupings: Array) -> Array:
-    """Samples are in one group if any of the groupings connects them."""
+    """Combine several groupings of the samples into one, in which samples share a group if any
+    grouping connects them.
+    """
     groups = rows = np.arange(len(groupings[0]))
     for numbers in groupings:
         _, firsts, index = np.unique(numbers, return_index=True, return_inverse=True)
@@ -155,11 +183,12 @@ def _joined(*groupings: Array) -> Array:
 
 
 def identities(sample: Sample) -> list[bytes]:
-    """What a sample shares with its exact copies, and with the others of its named group."""
+    """Return the keys that a sample shares with its exact copies, and with the others of its named group."""
     return [fingerprint(sample), *([] if sample.group is None else [os.fsencode(sample.group)])]
 
 
 def fingerprint(sample: Sample) -> bytes:
+    """Return a hash of all of a sample's input tensors."""
     digest = hashlib.sha256()
     for call in (sample.inputs, *sample.more):
         for array in call.values():
@@ -168,10 +197,13 @@ def fingerprint(sample: Sample) -> bytes:
 
 
 def one_call(sample: Sample) -> Sample:
-    """Calibration takes one call of a sample: any of its windows or passages, or of a query's documents."""
+    """Return a sample with just one of its calls, for calibration: any of its windows or passages, or of a query's
+    documents.
+    """
     if not (sample.more or sample.corpus):
         return sample
-    calls, draw = [sample.inputs, *sample.more], np.random.default_rng(list(fingerprint(sample))).integers
+    calls = [sample.inputs, *sample.more]
+    draw = np.random.default_rng(list(fingerprint(sample))).integers
     if sample.corpus:
         calls.append(sample.corpus.encode(int(draw(sample.corpus.count))).inputs)
     return Sample(calls[draw(len(calls))], name=sample.name)

@@ -1,4 +1,4 @@
-"""Opens whatever a user calls their data."""
+"""Opens whatever a user gives as data, by the reader in `formats/` that fits it."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream, shuffled
-from ovdeploy.data.folders import FOR_CALIBRATING, FOR_EVALUATION, descend, words_for_split
 from ovdeploy.data.formats.base import Source
 from ovdeploy.data.formats.data_file import data_file
 from ovdeploy.data.formats.number_tables import NumberTable, require_count
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.python_rows import as_records
+from ovdeploy.data.sample_folders import descend
+from ovdeploy.data.split_names import FOR_CALIBRATING, FOR_EVALUATION, words_for_split
 from ovdeploy.data.table_text import IN_PYTHON, TABLE_SUFFIXES, table_of
 from ovdeploy.errors import InputError
 from ovdeploy.imports import call_named
@@ -31,7 +32,15 @@ from ovdeploy.tasks.base import Task
 def open_data(
     source: Any, encoder: Encoder, options: DataOptions, *, labelled: bool = True, splits: Sequence[str] = ()
 ) -> Dataset:
-    """`labelled=False` is for calibration and checks: it reads no labels, and prefers a training split."""
+    """Return the user's data as a dataset of samples for one model.
+
+    Args:
+        source: A path, a `file.py:function` that returns the data, or a dataset, loader or table in Python.
+        encoder: The model's preprocessing.
+        options: The user's choices, such as the label column.
+        labelled: Whether to read the labels. Without them, as for calibration, a training split is preferred.
+        splits: The names of the splits to look for, the most wanted first. They override the options' split.
+    """
     if isinstance(source, Dataset):
         return source
     if not splits and (named := options.get("split")):
@@ -41,12 +50,16 @@ def open_data(
 
 
 def _with_usual_labels(dataset: Dataset, task: Task) -> Dataset:
-    """What a label means may show only in the labels of other samples."""
+    """Return the dataset with its labels in the task's usual form.
+
+    What a label means may show only in the labels of other samples, so the task sees those first.
+    """
     if isinstance(dataset, Indexed):
         read = task.label_reader(dataset[index].target for index in shuffled(len(dataset)))
     else:
         first, samples = itertools.tee(dataset)
-        read, dataset = task.label_reader(sample.target for sample in first), Stream(samples)
+        read = task.label_reader(sample.target for sample in first)
+        dataset = Stream(samples)
     if read is None:
         return dataset
     return dataset.mapped(
@@ -73,12 +86,16 @@ def _open(data: Any, encoder: Encoder, options: DataOptions, *, labelled: bool, 
 
 
 def table_modality(data: Any, manifest: Manifest, options: DataOptions) -> TablePreprocessing | None:
-    """The names of a model's features, if it does not know them yet, and a table or --input-column tells them."""
+    """Return a preprocessing with the names of a model's features, from a table or from --input-column.
+
+    Return None if the model takes no rows of numbers, if it knows the names already, or if nothing tells them.
+    """
     if not lacks_feature_names(manifest):
         return None
     if table := number_table(data, manifest, options):
         return table.modality
-    if not (listed := options.get("input_column")):
+    listed = options.get("input_column")
+    if not listed:
         return None
     names = tuple(name.strip() for name in listed.split(","))
     require_count(names, feature_count(manifest.signature.inputs) or 0)
@@ -86,7 +103,7 @@ def table_modality(data: Any, manifest: Manifest, options: DataOptions) -> Table
 
 
 def number_table(data: Any, manifest: Manifest, options: DataOptions) -> NumberTable | None:
-    """Return the data of a model of rows as a table with all its splits, if it is one."""
+    """Return the data as a table of numbers with all its splits, or None if it is no table."""
     path = Path(data) if is_data_path(data) else None
     if path and path.is_dir():
         with journal.muted():
@@ -99,17 +116,23 @@ def number_table(data: Any, manifest: Manifest, options: DataOptions) -> NumberT
 
 
 def names_code(text: str) -> bool:
-    """Whether `text` has the form `path/file.py:name`."""
+    """Tell whether a text names a Python file or a function in one, as `path/file.py:name` does."""
     return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
 
 
 def is_data_path(data: Any) -> bool:
-    """Only paths are recorded in a bundle: code is run only where the user names it."""
+    """Tell whether the data is the path of a file or a folder, and not code or a Python object.
+
+    Only such paths are recorded in a bundle, since code is run only where the user names it.
+    """
     return isinstance(data, str | os.PathLike) and not names_code(os.fspath(data))
 
 
 def some_of(dataset: Dataset, samples: int | None, scope: contextlib.ExitStack) -> Indexed:
-    """A fixed random choice, or the first of a loader; all of them for None."""
+    """Return `samples` of the dataset's samples, or all of them for None, stored until `scope` closes.
+
+    They are a fixed random choice, or the first ones if the data can only be read in order.
+    """
     if samples is not None and (not isinstance(samples, numbers.Integral) or samples < 1):
         raise InputError(f"--samples takes a count of 1 or more, such as 500; got {samples!r}.")
     return dataset.stored(scope, samples)

@@ -1,4 +1,4 @@
-"""Obeys a column that says which split each row belongs to."""
+"""Picks the rows of the wanted split, where a column says which split each row belongs to."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.data.folders import FOR_CALIBRATING, FOR_EVALUATION, SPLITS, check_split, choose_split, split_of
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.split_names import FOR_CALIBRATING, FOR_EVALUATION, SPLITS, check_split, choose_split, split_of
 from ovdeploy.data.table_text import LABEL_COLUMNS, Row, plain_name
 from ovdeploy.errors import InputError, first_few
 
@@ -26,7 +26,8 @@ _FLAGS = {
     "istraining": ("train", "test"),
 }
 _LIKENESS = 0.75
-_YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
+_YES = ("1", "true", "yes")
+_NO = ("0", "false", "no")
 _SPELLINGS = {"trn": "train", "trainval": "train", "tst": "test", "holdout": "test", "heldout": "test"}
 
 
@@ -94,6 +95,7 @@ def places_of_split(name: str, cells: Sequence[str], splits: Sequence[str], path
 
 
 def _is_taken(name: str, options: DataOptions) -> bool:
+    """Tell whether a column holds the inputs or the labels, and so cannot name splits."""
     listed = f"{options.get('input_column') or ''},{options.get('label_column') or ''}".split(",")
     return plain_name(name) in (*LABEL_COLUMNS, *map(plain_name, filter(None, listed)))
 

@@ -14,10 +14,10 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Indexed, shuffled
-from ovdeploy.data.folders import FOR_CALIBRATING
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.related import MIN_SAMPLES, find_groups, one_call
 from ovdeploy.data.sources import open_data
+from ovdeploy.data.split_names import FOR_CALIBRATING
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder, Modality
 from ovdeploy.signature import Array
@@ -34,13 +34,20 @@ _SCALE_SAMPLES = 32
 
 @dataclass(frozen=True)
 class Split:
-    """`search` and `held_out` index `data`, in random order, and neither overlaps calibration."""
+    """The data, divided into three parts that do not overlap.
+
+    Attributes:
+        data: All the samples that were given for evaluation.
+        calibration: The samples that set the quantizers' ranges.
+        search: The indices in `data` of the samples that a search may score on, in random order.
+        held_out: The indices in `data` of the test samples, in random order.
+        groups: Each sample's group, or None if no two samples are related.
+    """
 
     data: Indexed
     calibration: Indexed
     search: list[int]
     held_out: list[int]
-    # Each sample's group; None where no two samples are related.
     groups: Array | None = None
 
     @property
@@ -49,31 +56,33 @@ class Split:
 
 
 def split_data(data: Indexed, calibration: Indexed | None = None, modality: Modality | None = None) -> Split:
-    """Related samples stay in one split, to avoid leakage."""
+    """Divide the data into calibration, search and held-out samples, keeping related samples in one split.
+
+    If `calibration` is given, the data's copies of those samples are left out, and none is taken for calibration.
+    """
     related, by_group = find_groups(data if calibration is None else data.followed_by(calibration), len(data), modality)
-    order, groups = np.array(shuffled(len(data))), related.groups if by_group else np.arange(len(related.groups))
+    order = np.array(shuffled(len(data)))
+    groups = related.groups if by_group else np.arange(len(related.groups))
     if calibration is None:
-        count, most = (
-            min(CALIBRATION_SAMPLES, len(order) // 4),
-            max(len(np.unique(groups)) // 4, min(len(order) // 4, 1)),
-        )
+        count = min(CALIBRATION_SAMPLES, len(order) // 4)
+        most = max(len(np.unique(groups)) // 4, min(len(order) // 4, 1))
         taken, order = take_groups(order, groups, count, min(_CALIBRATION_GROUPS, most), most)
         calibration = data.subset(_in_turns(taken, groups)[:CALIBRATION_SAMPLES].tolist())
     else:
         taken = np.arange(len(data), len(groups))
     shared = related.groups if by_group and np.isin(groups[order], groups[taken]).mean() < 0.5 else related.copies
-    offered, order = len(order), order[~np.isin(shared[order], shared[taken])]
+    offered = len(order)
+    order = order[~np.isin(shared[order], shared[taken])]
     same = (
         f"{offered - len(order)} sample(s) are the same as calibration samples, or related to them, and are not "
         "evaluated."
     )
     if len(data) < MIN_SAMPLES or len(order) < MIN_SAMPLES - 1:
-        raise InputError(
-            f"There are only {len(order)} sample(s) to evaluate on; a few hundred make a useful verdict."
-            + f" {same}" * (len(order) < offered)
-        )
+        problem = f"There are only {len(order)} sample(s) to evaluate on; a few hundred make a useful verdict."
+        raise InputError(f"{problem} {same}" if len(order) < offered else problem)
     if len(order) < offered:
-        (journal.warn if len(order) < 0.9 * offered else journal.note)(same)
+        tell = journal.warn if len(order) < 0.9 * offered else journal.note
+        tell(same)
     count = len(np.unique(groups[order]))
     if count < 2:
         raise InputError("The samples to evaluate on are all in one group. --group-by needs at least three groups.")
@@ -86,7 +95,10 @@ def split_data(data: Indexed, calibration: Indexed | None = None, modality: Moda
 
 
 def take_groups(order: Array, groups: Array, samples: int, least: int, most: int) -> tuple[Array, Array]:
-    """The first whole groups in `order` that hold so many samples, between `least` and `most` of them; and the rest."""
+    """Divide the indices in `order` into the first whole groups that hold `samples` samples, and the rest.
+
+    At least `least` groups are taken, and at most `most`.
+    """
     # A group's place is that of its lowest index. By whichever came first, the largest groups would always lead.
     places = np.argsort(order)
     numbers, members, sizes = np.unique(groups[order[places]], return_index=True, return_counts=True)
@@ -97,8 +109,9 @@ def take_groups(order: Array, groups: Array, samples: int, least: int, most: int
 
 
 def _in_turns(order: Array, groups: Array) -> Array:
-    """One sample of each group, then a second of each, and so on."""
-    seen, turns = Counter[int](), []
+    """Reorder the indices so that one sample of each group comes first, then a second of each, and so on."""
+    seen = Counter[int]()
+    turns = []
     for group in groups[order].tolist():
         turns.append(seen[group])
         seen[group] += 1
@@ -114,7 +127,7 @@ def open_splits(
     *,
     calibrates: bool,
 ) -> Split:
-    """The user's data, read, checked and divided. It lasts until `scope` closes."""
+    """Read the user's data, check it, and divide it into splits that last until `scope` closes."""
     samples = open_data(data, encoder, options).stored(scope).mapped(require_finite)
     if (name := options.get("group_by")) and all(sample.group is None for sample in samples):
         raise InputError(
@@ -135,6 +148,7 @@ def open_splits(
 
 
 def require_finite(sample: Sample) -> Sample:
+    """Return the sample, or refuse it if an input holds NaN or infinity."""
     for name, array in sample.inputs.items():
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise InputError(f"Input '{name}' of {sample.name} holds NaN or infinity. Repair or remove that sample.")
@@ -159,8 +173,14 @@ def _are_wild(peaks: Array) -> Array:
 
 
 def checked_calibration(data: Indexed, manifest: Manifest) -> Indexed:
-    """The samples that are fit to calibrate on. NNCF would silently turn others into a model with constant outputs."""
-    first, names, extremes, varies = data[0], [], [], False
+    """Return the calibration samples without extreme outliers, refusing data that is constant or on a wrong scale.
+
+    NNCF would silently turn such data into a model with constant outputs.
+    """
+    first = data[0]
+    names = []
+    extremes = []
+    varies = False
     for sample in journal.track(data, "Checking the calibration data"):
         names.append(require_finite(sample).name)
         extremes.append([(a.min(), a.max()) if a.size else (0, 0) for a in sample.inputs.values()])

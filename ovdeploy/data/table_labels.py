@@ -1,4 +1,4 @@
-"""A table's labels: a class, a number, a list of labels, or several columns of numbers."""
+"""Reads a table's labels: a class, a number, a list of labels, or several columns of numbers."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ def label_columns(
     manifest: Manifest,
     path: Path,
 ) -> list[int]:
-    """Several are one for each of the model's labels or targets, in the model's order."""
+    """Return the places of the columns that hold the labels, among those that are not `taken`.
+
+    Where there are several, each is one of the model's labels or targets, in the model's order.
+    """
     others = [n for n, name in enumerate(header) if n not in taken and plain_name(name) not in ID_COLUMNS]
     others = [n for n in others if n != _unlabelled_column(header, manifest)]
     if wanted:
@@ -43,7 +46,8 @@ def label_columns(
         return sorted((n for n in found if header[n] in indices), key=lambda n: indices[header[n]])
     names = first_few(header[n] for n in found)
     values = [[number_in(cells[n]) for n in found if cells[n]] for _, cells in rows[:200]]
-    kind, are_ticks = Task.of(manifest).label_type, all(set(row) <= {0, 1} for row in values)
+    kind = Task.of(manifest).label_type
+    are_ticks = all(set(row) <= {0, 1} for row in values)
     if are_ticks and len(set(indices.values())) == len(found) and kind in (ClassIndex, LabelSet):
         journal.assume(f"the model's labels other than {names} apply to no row of {path.name}")
         return found
@@ -58,7 +62,7 @@ def label_columns(
 
 
 def _unlabelled_column(header: list[str], manifest: Manifest) -> int | None:
-    """Roboflow adds one to the columns of the classes, for the images that have none."""
+    """Return the place of the column in which Roboflow marks the images without a class, or None if there is none."""
     is_extra = len(header) > 2 and not indices_by_name(["Unlabeled"], manifest)
     if "Unlabeled" in header and is_extra and (manifest.labels or len(header) - 1 != manifest.class_count):
         return header.index("Unlabeled")
@@ -66,6 +70,7 @@ def _unlabelled_column(header: list[str], manifest: Manifest) -> int | None:
 
 
 def without_unlabelled(header: list[str], rows: list[Row], manifest: Manifest, path: Path) -> list[Row]:
+    """Return the rows that Roboflow has not marked as unlabelled, or all of them if it has marked every one."""
     column = _unlabelled_column(header, manifest)
     kept = [(number, cells) for number, cells in rows if column is None or not number_in(cells[column])]
     if 0 < len(kept) < len(rows):
@@ -76,7 +81,7 @@ def without_unlabelled(header: list[str], rows: list[Row], manifest: Manifest, p
 def read_targets(
     header: list[str], rows: list[Row], columns: list[int], manifest: Manifest, path: Path
 ) -> tuple[list[Any], tuple[str, ...] | None]:
-    """Each row's target, and the class names where the table gives them and the model has none."""
+    """Return each row's label, and the class names if the table gives them and the model has none."""
     if not any(cells[n] for _, cells in rows for n in columns):
         return [None] * len(rows), None
     if len(columns) > 1:
@@ -92,7 +97,11 @@ def read_targets(
 def _lists(
     cells: list[tuple[int, str]], manifest: Manifest, path: Path
 ) -> tuple[list[Any], tuple[str, ...] | None] | None:
-    """For cells such as "cat; dog", "['cat', 'dog']", "0 3" or "[0.5, 1.2]". None where each holds one label."""
+    """Read cells such as "cat; dog", "['cat', 'dog']", "0 3" or "[0.5, 1.2]" as a vector each, with any class names
+    learned.
+
+    Return None if each cell holds one label.
+    """
     whole = indices_by_name({cell for _, cell in cells}, manifest)
     by_spaces = not any(re.search("[;,|]", cell) for _, cell in cells)
     lists = [[cell] if cell in whole else _items(cell, by_spaces=by_spaces) for _, cell in cells]
@@ -100,19 +109,21 @@ def _lists(
         vectors = [np.array(list(map(number_in, items))) for items in lists]
         if all(cell.startswith(("[", "(")) for _, cell in cells) or are_binary(vectors):
             return vectors, None
-    names, has_several = {item for items in lists for item in items}, any(len(items) > 1 for items in lists)
+    names = {item for items in lists for item in items}
+    has_several = any(len(items) > 1 for items in lists)
     is_evident = has_several and (
         len(indices_by_name(names, manifest)) == len(names) or any(cell.startswith("[") for _, cell in cells)
     )
     if not (is_evident or Task.of(manifest).label_type is LabelSet) or not manifest.class_count:
         return None
-    match, labels = match_classes(names, manifest, str(path)), np.arange(manifest.class_count)
-    return [
-        np.isin(labels, [match.indices[item] for item in items]).astype(np.float32) for items in lists
-    ], match.learned_names
+    match = match_classes(names, manifest, str(path))
+    labels = np.arange(manifest.class_count)
+    ticks = [np.isin(labels, [match.indices[item] for item in items]).astype(np.float32) for items in lists]
+    return ticks, match.learned_names
 
 
 def _items(cell: str, *, by_spaces: bool) -> list[str]:
+    """Split a cell that lists several labels into those labels."""
     if cell.startswith(("[", "(")):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return [str(item).strip() for item in ast.literal_eval(cell)]
@@ -128,7 +139,8 @@ def _single(
         if not cell:
             raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")
     rows = [(number, [cell]) for number, cell in cells]
-    written, labels = {cell for _, cell in cells}, manifest.labels or ()
+    written = {cell for _, cell in cells}
+    labels = manifest.labels or ()
     # Ratings from 1 to 5 are no indices of five classes, but they may be their names.
     are_names = written <= set(labels) and not written <= set(map(str, range(len(labels))))
     # So may $5 and 20%, where the model has a class for each.

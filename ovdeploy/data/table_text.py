@@ -34,23 +34,28 @@ RECORD_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
 
 @dataclass(frozen=True)
 class Table:
+    """A table's rows as text, each with the number of its line."""
+
     rows: list[Row]
     # Whether the first row is known to be the header.
     has_header: bool
 
 
 def plain_name(name: str) -> str:
+    """Return a column's name in lower case, without spaces, underscores and hyphens, so that spellings match."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def parse_delimited(text: str, known_columns: Collection[str], where: str, *, may_have_gaps: bool = False) -> Table:
-    """The header is the first row that names a known column; what is above it is a title.
+    """Split CSV or TSV text into rows, finding its separator and dropping any title above the table.
 
-    Without such a row, a title is what fills fewer cells than usual; with `may_have_gaps`, half of them at most.
+    The header is the first row that names one of `known_columns`. Without such a row, a title is a row that fills fewer
+    cells than usual; with `may_have_gaps`, half of them at most.
     """
     hint = re.match(r'"?sep=(.)"?(?=[\r\n])', text)
     text = text[hint.end() :] if hint else text
-    options, problem = [], ""
+    options = []
+    problem = ""
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     for delimiter in hint[1] if hint else _DELIMITERS:
         try:
@@ -71,12 +76,18 @@ def parse_delimited(text: str, known_columns: Collection[str], where: str, *, ma
 
 
 def _fit(rows: list[Row]) -> tuple[int, bool, int]:
-    """Among readings with one column, a quoted text that spans lines is one row in the right one."""
+    """Return a sort key that is highest for the rows that were split at the right separator.
+
+    The widest header wins. Among readings with one column, the right one has a quoted text that spans lines as one row.
+    """
     width = len(rows[0][1])
-    return width, width == 1 and all(len(cells) == 1 for _, cells in rows), -len(rows) * (width == 1)
+    if width != 1:
+        return width, False, 0
+    return width, all(len(cells) == 1 for _, cells in rows), -len(rows)
 
 
 def _header_index(rows: list[Row], known_columns: Collection[str]) -> int | None:
+    """Return the place of the header among the first rows, or None if no row names a known column."""
     named = [n for n, (_, cells) in enumerate(rows[:_TITLE_ROWS]) if any(plain_name(c) in known_columns for c in cells)]
     # A title may itself be a word such as "Images", or hold one between commas.
     return max(named, key=lambda n: min(_filled(rows[n][1]), _usual_width(rows[n + 1 :][:50])), default=None)
@@ -91,6 +102,7 @@ def _usual_width(rows: list[Row]) -> int:
 
 
 def _rows(text: str, delimiter: str) -> list[Row]:
+    """Split text at one separator into its rows that are not empty, with their cells stripped."""
     rows: list[Row] = []
     lines = [line.split("\t") for line in re.split(r"\r\n|\r|\n", text)] if delimiter == "\t" else []
     widths = [len(cells) for cells in lines if any(cells)]
@@ -112,19 +124,20 @@ def _unquoted(cell: str) -> str:
 
 
 def json_records(text: str, where: str) -> list[Record]:
-    """JSON Lines, or one array of objects; the rows of an array are numbered as if each were a line."""
+    """Return the numbered objects in JSON Lines text, or in one JSON array, whose objects are numbered like lines."""
     lines = re.split(r"\r\n|\r|\n", text)
     if re.match(r"\s*\[\s*\{", text):
         records = list(enumerate(_json("\n".join(lines), 1, where), 1))
     else:
         records = [(number, _json(line, number, where)) for number, line in enumerate(lines, 1) if line.strip()]
-    for number in (number for number, record in records if not isinstance(record, dict)):
-        raise InputError(f'Line {number} of {where} must be an object, such as {{"text": ..., "label": ...}}.')
+    for number, record in records:
+        if not isinstance(record, dict):
+            raise InputError(f'Line {number} of {where} must be an object, such as {{"text": ..., "label": ...}}.')
     return records
 
 
 def parquet_records(path: Path) -> list[Record]:
-    """Its rows are numbered as if each were a line."""
+    """Return a Parquet file's rows as dicts, numbered like lines."""
     parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
     try:
         return list(enumerate(parquet.read_table(path).to_pylist(), 1))
@@ -133,10 +146,12 @@ def parquet_records(path: Path) -> list[Record]:
 
 
 def records_in(path: Path) -> list[Record]:
+    """Return the numbered records of a Parquet, JSON or JSON Lines file."""
     return parquet_records(path) if path.suffix.lower() == ".parquet" else json_records(read_text(path), str(path))
 
 
 def table_of(records: Sequence[Record]) -> Table:
+    """Return records as a table of text, with a column for each key."""
     header = list(dict.fromkeys(key for _, record in records for key in record))
     rows = [(number, [_cell(record.get(key)) for key in header]) for number, record in records]
     return Table([(0, header), *rows] if rows else [], has_header=True)
@@ -157,8 +172,11 @@ def _cell(value: object) -> str:
 
 
 def header_and_rows(table: Table, path: Path, *, has_header: bool) -> tuple[list[str], list[Row]]:
-    """Columns without a header are called "column 1" and so on. Every row gets the header's width."""
-    rows = table.rows[has_header:]
+    """Return a table's header and its rows of data, each filled up to the header's width.
+
+    Columns without a header are called "column 1" and so on.
+    """
+    rows = table.rows[1:] if has_header else table.rows
     if not rows:
         raise InputError(f"{path} has no rows of data.")
     header = table.rows[0][1] if has_header else [f"column {n + 1}" for n in range(len(rows[0][1]))]
@@ -176,16 +194,18 @@ def header_and_rows(table: Table, path: Path, *, has_header: bool) -> tuple[list
 
 
 def are_numbered(cells: list[str]) -> bool:
-    """Whether they are the header that pandas writes for columns without names."""
+    """Tell whether the cells are 0, 1, 2 and so on, which pandas writes as the header of columns without names."""
     names = [cell for cell in cells if cell]
     return len(names) > 2 and names == list(map(str, range(len(names))))
 
 
 def group_column(header: list[str], wanted: str | None) -> int | None:
+    """Return the place of the column that --group-by names, or None if there is none."""
     return next((n for n, name in enumerate(header) if wanted and plain_name(name) == plain_name(wanted)), None)
 
 
 def column_named(header: list[str], name: str, path: Path) -> int:
+    """Return the place of the one column with this name, in any spelling, or refuse the name."""
     matches = [index for index, column in enumerate(header) if plain_name(column) == plain_name(name)]
     if len(matches) != 1:
         count = "several columns" if matches else "no column"

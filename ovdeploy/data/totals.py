@@ -25,8 +25,10 @@ _SUM_TITLE = re.compile(rf"(?i)\W*(\w+ )?({_SUMS})\W*(\(.*\))?")
 _TITLE = re.compile(rf"(?i)\W*(\w+ )?({_SUMS}|{_STATISTICS})\b(\W+\w+){{0,3}}\W*")
 # A number, an id such as A-17, or a file's name.
 _KEY = re.compile(r"\S*\d\S*|.*\.[A-Za-z]\w{2,3}")
-# Untitled totals are sought in this many rows at each end, of a table with enough rows to rule out chance.
-_END_ROWS, _LEAST_ROWS = 3, 5
+# Untitled totals are sought in this many rows at the end.
+_END_ROWS = 3
+# With fewer rows than this, one may sum up the others by chance.
+_LEAST_ROWS = 5
 _ROWS_SEEN = 200
 _ALL_STATISTICS = ("sum", "mean", "median", "min", "max", "std", "count")
 
@@ -49,7 +51,8 @@ def _titled_totals(rows: list[Row], columns: list[int], path: Path) -> set[int]:
         return set()
     totals = {number for number, cells in rows if number in titles and untitled.holds_keys(cells.index(titles[number]))}
     # Among names, texts or classes, such a word needs its numbers to bear it out.
-    first, last = untitled.rows[0][0], untitled.rows[-1][0]
+    first = untitled.rows[0][0]
+    last = untitled.rows[-1][0]
     doubtful = {n for n, title in titles.items() if not first < n < last or _SUM_TITLE.fullmatch(title)} - totals
     samples = _Rows([row for row in rows if row[0] not in totals and row[0] not in doubtful], columns)
     section: list[Row] = []
@@ -98,7 +101,7 @@ def _untitled_totals(rows: list[Row], columns: list[int], path: Path) -> set[int
 
 
 class _Rows:
-    """Rows that another may sum up, with the columns that count for that."""
+    """A table's rows, with the means to test whether another row holds their sums or other statistics."""
 
     def __init__(self, rows: Sequence[Row], columns: list[int]) -> None:
         self.rows = rows

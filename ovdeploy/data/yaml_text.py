@@ -10,7 +10,8 @@ import yaml
 
 class _Strict(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
             if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
@@ -33,7 +34,10 @@ _Typed.add_implicit_resolver(
 
 
 def parse_yaml(text: str, *, as_text: bool = False) -> Any:
-    """`as_text` keeps every value as it is spelled, for names such as `no` and `007`. Raises ValueError."""
+    """Return the values in a YAML text, or raise ValueError with the line at fault.
+
+    `as_text` keeps every value as it is spelled, for names such as `no` and `007`.
+    """
     try:
         return yaml.load(text, _AsText if as_text else _Typed)
     except yaml.MarkedYAMLError as error:

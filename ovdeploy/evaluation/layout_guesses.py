@@ -14,10 +14,10 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.data.cell_numbers import number_in
 from ovdeploy.data.dataset import shuffled
-from ovdeploy.data.folders import FOR_TRAINING
 from ovdeploy.data.formats.number_tables import NumberTable
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import is_data_path, number_table, open_data
+from ovdeploy.data.split_names import FOR_TRAINING
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.scoring import run_over
 from ovdeploy.modalities.base import Encoder

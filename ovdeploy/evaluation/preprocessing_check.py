@@ -66,8 +66,8 @@ def require_right_preprocessing(
     default is used.
     """
     manifest = bundle.manifest
-    images = bundle.manifest.preprocessing
-    if not manifest.guessed or not isinstance(images, ImagePreprocessing):
+    images = manifest.modality.image_steps
+    if not manifest.guessed or images is None:
         return
     data = _independent_samples(data, groups)
     # Ready tensors have no context, and did not pass through the preprocessing.

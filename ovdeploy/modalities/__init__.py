@@ -1,4 +1,4 @@
-"""One module for each kind of input. To add one, subclass `Modality` and register it here."""
+"""Has one module for each kind of input. To add a kind, subclass `Modality` and register it here."""
 
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import Encoded, Modality, register

@@ -1,4 +1,6 @@
-"""Protocols for what only some modalities can do. Other packages test for these, and never for a modality's class."""
+"""Declares protocols for what only some modalities can do. Other packages test for these, and not for a modality's
+class.
+"""
 
 from __future__ import annotations
 

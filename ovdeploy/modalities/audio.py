@@ -1,4 +1,4 @@
-"""Sound files and waveforms, as one channel at the model's sample rate."""
+"""Encodes sound files and waveforms as one channel at the model's sample rate."""
 
 from __future__ import annotations
 
@@ -19,13 +19,22 @@ from ovdeploy.modalities.audio_files import sound_blocks
 from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_open_file, is_raw, read_stream, window_starts
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
 
-# In seconds. Attention's memory grows with the square of what a model hears at once.
-_WINDOW, _OVERLAP, LONGEST_WHOLE, _LONGEST = 30, 6, 120, 3600
+# The seconds in a window. Attention's memory grows with the square of what a model hears at once.
+_WINDOW = 30
+# The seconds that neighbouring windows share.
+_OVERLAP = 6
+# The most seconds that a model may hear in one call.
+LONGEST_WHOLE = 120
+# The most seconds of a clip that is read.
+_LONGEST = 3600
 # A shorter clip is filled with silence, as a model's convolutions need a few hundred samples.
 _SHORTEST = 0.1
 # Windows start on this grid, which the usual frames of 10, 20, 40 and 80 ms divide, so that their frames line up.
 _GRID = 0.08
-_MOST_CHANNELS, _RATES = 64, range(1000, 768_001)
+# An array with more than this along both axes is no waveform.
+_MOST_CHANNELS = 64
+# The sample rates that are accepted, in Hz.
+_RATES = range(1000, 768_001)
 # In seconds. MP3 and AAC lengthen a clip by about this much, to fill their last frames.
 _CODEC_PADDING = 0.1
 
@@ -35,20 +44,26 @@ LengthCheck = Callable[[float, int], None]
 
 @dataclass(frozen=True)
 class AudioWindows:
-    """The samples at which a clip's windows start, and their size."""
+    """Records how a clip was cut into windows: the sample at which each starts, and their size."""
 
     starts: tuple[int, ...]
     size: int
 
     def first_frames(self, frames: int) -> list[int]:
-        """Where each window starts, for a model that makes so many frames of one. It loses a few at the edges."""
-        most, grid = self.size / frames, math.gcd(*self.starts)
+        """Return the output frame at which each window starts, for a model that makes `frames` frames of one window.
+
+        The model loses a few frames at a window's edges, so their length is inferred from the windows' starts.
+        """
+        most = self.size / frames
+        grid = math.gcd(*self.starts)
         hop = next((hop for hop in range(int(most), int(0.9 * most), -1) if grid % hop == 0), most)
         return [round(start / hop) for start in self.starts]
 
 
 @dataclass(frozen=True)
 class AudioPreprocessing(Modality):
+    """The modality of a model that takes a waveform."""
+
     sample_rate: int
     # To a mean of 0 and a variance of 1.
     normalize: bool = False
@@ -62,7 +77,7 @@ class AudioPreprocessing(Modality):
 
     @classmethod
     def at(cls, rate: int, inputs: Sequence[TensorSpec], known: Modality | None) -> AudioPreprocessing:
-        """For --sample-rate."""
+        """Return the preprocessing for the rate that --sample-rate gives, refusing a model that takes no waveform."""
         if rate not in _RATES:
             raise InputError(f"--sample-rate is {rate}; it must be from {_RATES[0]:,} to {_RATES[-1]:,} Hz.")
         sound = inputs[0]
@@ -74,7 +89,8 @@ class AudioPreprocessing(Modality):
         return cls(int(rate), getattr(known, "normalize", False))
 
     def __str__(self) -> str:
-        return f"one channel at {self.sample_rate:,} Hz" + ", normalized" * self.normalize
+        steps = f"one channel at {self.sample_rate:,} Hz"
+        return f"{steps}, normalized" if self.normalize else steps
 
     @property
     def plural(self) -> str:
@@ -83,7 +99,8 @@ class AudioPreprocessing(Modality):
     def encode(
         self, item: Any, encoder: Encoder, *, check_length: LengthCheck | None = None, **options: Any
     ) -> Encoded:
-        in_windows, fixed = encoder.manifest.reads_in_windows, encoder.inputs[0].shape[-1]
+        in_windows = encoder.model.reads_in_windows
+        fixed = encoder.inputs[0].shape[-1]
         wave = self._waveform(item, _LONGEST if in_windows or fixed else LONGEST_WHOLE, check_length)
         if in_windows:
             size = min(len(wave), fixed or _WINDOW * self.sample_rate)
@@ -93,7 +110,8 @@ class AudioPreprocessing(Modality):
             )
             starts = [start * step for start in steps]
         else:
-            size, starts = fixed or len(wave), [0]
+            size = fixed or len(wave)
+            starts = [0]
             if len(wave) > size + min(_CODEC_PADDING * self.sample_rate, size / 10):
                 raise InputError(
                     f"{_name_of(item)} lasts {len(wave) / self.sample_rate:,.2f} s, and the model hears only "
@@ -120,6 +138,9 @@ class AudioPreprocessing(Modality):
         return is_raw(value) or _has_rate(value) or _is_record(value) or getattr(value, "ndim", None) == 1
 
     def _call(self, wave: Array, encoder: Encoder, least: int) -> Tensors:
+        """Return the tensors for one window of sound, normalised and filled with silence up to the length that is
+        needed.
+        """
         if self.normalize:
             wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
         sound, *masks = encoder.inputs
@@ -133,7 +154,9 @@ class AudioPreprocessing(Modality):
     def _waveform(self, item: Any, longest: float, check_length: LengthCheck | None) -> Array:
         """Read the item at the model's rate. Decoding stops as soon as the sound is too long."""
         name = _name_of(item)
-        blocks, seconds, highest_rate = [], Fraction(0), 0
+        blocks = []
+        seconds = Fraction(0)
+        highest_rate = 0
         for block, rate in self._blocks(item, name):
             if rate not in _RATES:
                 raise InputError(
@@ -159,6 +182,7 @@ class AudioPreprocessing(Modality):
         return np.concatenate(stretches)
 
     def _blocks(self, item: Any, name: str) -> Iterable[tuple[Array, int]]:
+        """Return a file's or a waveform's sound as blocks of one channel, each with its sample rate."""
         if _is_record(item):
             item = item["array"], item["sampling_rate"]
         if is_raw(item):
@@ -173,12 +197,12 @@ class AudioPreprocessing(Modality):
 
 
 def _is_record(value: Any) -> bool:
-    """As Hugging Face's datasets hold a clip."""
+    """Tell whether a value is a dict with 'array' and 'sampling_rate', as Hugging Face's datasets hold a clip."""
     return isinstance(value, Mapping) and {"array", "sampling_rate"} <= value.keys()
 
 
 def _has_rate(value: Any) -> bool:
-    """Whether it is `(samples, rate)`, as audio libraries give."""
+    """Tell whether a value is a pair `(samples, rate)`, as audio libraries give."""
     return isinstance(value, tuple) and len(value) == 2 and hasattr(value[0], "shape") and np.ndim(value[1]) == 0
 
 
@@ -187,7 +211,7 @@ def _name_of(item: Any) -> str:
 
 
 def _content_of(file: Any) -> bytes:
-    """Read a path or an open file here, since FFmpeg would take a name for an address."""
+    """Return the bytes of a path or an open file. FFmpeg is never given a name, which it might take for an address."""
     if is_open_file(file):
         return read_stream(file)
     if isinstance(file, bytes | bytearray | memoryview):
@@ -202,7 +226,9 @@ def _content_of(file: Any) -> bytes:
 
 
 def _one_channel(samples: Array) -> Array:
-    """Channels may come first or last. Integers have the full range of their type."""
+    """Return a waveform as one channel of floats. Channels may come first or last, and integers span their type's
+    range.
+    """
     if (
         samples.dtype.kind not in "if"
         or samples.ndim not in (1, 2)

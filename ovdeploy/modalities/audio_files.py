@@ -24,7 +24,8 @@ _CONTAINERS = "wav,w64,aiff,au,caf,nistsphere,voc,ircam,flac,ogg,mp3,aac,amr,mov
 # Bare runs of frames. FFmpeg hands on whatever lies between two frames, such as a tag, as part of one.
 _BARE_STREAMS = ("mp3", "aac")
 # Players pass over a glitch, and so do we: a stretch of no more bytes, or no more seconds, than these.
-_GLITCH_BYTES, _GLITCH_SECONDS = 2048, 0.25
+_GLITCH_BYTES = 2048
+_GLITCH_SECONDS = 0.25
 _FRAMES_IN_A_BLOCK = 64
 
 

@@ -77,9 +77,11 @@ def _tags(content: bytes) -> Iterator[tuple[int, int]]:
 def require_true_length(file: bytes, name: str) -> None:
     """Refuse a WAV or AIFF file that goes on after its chunks, as when a recorder stopped before it wrote the size."""
     orders: dict[bytes, Literal["little", "big"]] = {b"RIFF": "little", b"FORM": "big"}
-    if (order := orders.get(file[:4])) is None:
+    order = orders.get(file[:4])
+    if order is None:
         return
-    place, has_sound = 12, False
+    place = 12
+    has_sound = False
     while _CHUNK_NAME.match(file, place):
         is_sound = file[place : place + 4] in (b"data", b"SSND")
         size = int.from_bytes(file[place + 4 : place + 8], order)

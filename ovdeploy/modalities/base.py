@@ -1,4 +1,4 @@
-"""What a modality is: the way from a user's item to tensors, and from items to a batch."""
+"""Defines a modality, which turns a user's item into tensors and items into a batch."""
 
 from __future__ import annotations
 
@@ -8,18 +8,16 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 from PIL import Image
 
 from ovdeploy.errors import InputError, gist
 from ovdeploy.results import with_tuples
-from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 
 if TYPE_CHECKING:
-    from ovdeploy.bundle.folder import Bundle
-    from ovdeploy.bundle.manifest import Manifest
     from ovdeploy.modalities.image import ImagePreprocessing
 
 MODALITIES: dict[str, type[Modality]] = {}
@@ -27,6 +25,8 @@ MODALITIES: dict[str, type[Modality]] = {}
 
 @dataclass(frozen=True)
 class Encoded:
+    """One item as the model's input tensors, with what is needed to decode the model's answer to it."""
+
     inputs: Tensors
     # What decoding needs to know of the item, such as where the input lies in the original image.
     context: Any = None
@@ -37,7 +37,10 @@ class Encoded:
 
 
 class Modality:
-    """Each subclass is a frozen dataclass, whose fields a manifest stores as `preprocessing`. `kind` is one of them."""
+    """The base of the kinds of input, such as images or texts, each of which turns items into tensors.
+
+    Each subclass is a frozen dataclass, whose fields a manifest stores as `preprocessing`. `kind` is one of them.
+    """
 
     kind: str
     # The endings of the files that hold items. With none, an item is a string, and stands in a table's cell itself.
@@ -72,33 +75,35 @@ class Modality:
 
     @property
     def plural(self) -> str:
-        """What several items are called."""
+        """Return what several items are called in messages, such as "images"."""
         return f"{self.kind}s"
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """The height and width of every encoded item, where items are images."""
+        """Return the height and width of every encoded item, or None if the items are not images of one size."""
         return None
 
     @classmethod
     def for_inputs(cls, inputs: Sequence[TensorSpec]) -> Self | None:
-        """Its settings for a model that came without any, if it recognises the inputs."""
+        """Return this modality's settings for a model that came without any, or None if it does not recognise the
+        inputs.
+        """
         return None
 
     def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
-        """One item's tensors, with a batch axis of one where the model has a batch."""
+        """Turn one item into the model's tensors, with a batch axis of one where the model has a batch."""
         raise NotImplementedError
 
     def collate(self, items: Sequence[Tensors]) -> Tensors:
-        """One batch of encoded items, whose sizes may differ."""
+        """Join encoded items into one batch, padding them where their sizes differ."""
         return {name: pad_and_stack([item[name] for item in items]) for name in items[0]}
 
     def features(self, inputs: Tensors) -> Array:
-        """A vector that is nearly the same for near-copies of an item."""
+        """Return a vector for an encoded item that is nearly the same for the item's near-copies."""
         return np.concatenate([array.ravel() for array in inputs.values()], dtype=np.float32, casting="unsafe")
 
     def load_resources(self, encoder: Encoder) -> Any:
-        """What is costly to make, such as a tokenizer. It is made once, as `encoder.resources`."""
+        """Make what encoding needs and is costly to make, such as a tokenizer. It is kept as `encoder.resources`."""
 
     def import_decoders(self) -> None:
         """Import the optional packages that reading its files needs, so that a missing one is reported early."""
@@ -112,33 +117,33 @@ class Modality:
         return []
 
     def files_for_others(self, encoder: Encoder) -> Mapping[str, bytes]:
-        """Its files as a package holds them: with the settings that `encode` applies by itself."""
+        """Return this modality's files for a package, with the settings written in that `encode` applies by itself."""
         return encoder.files
 
     def prompt_named(self, name: str | None) -> str:
-        """The text that goes before each item. None is the model's default."""
+        """Return the text that goes before each item: the prompt of this name, or for None the model's default."""
         raise InputError(f"The model has no prompts, so none named {name!r}. Put your own before each text.")
 
     def item_in(self, value: Any) -> Any:
-        """The item that a dataset's value holds; None where the value is a ready tensor."""
+        """Return the raw item that a dataset's value holds, or None if the value is a ready tensor."""
         return value if is_raw(value) else None
 
     def holds_items(self, array: Any) -> bool:
-        """Whether an array holds raw items, such as pixels, and not ready tensors."""
+        """Tell whether an array holds raw items, such as pixels, and not ready tensors."""
         return False
 
     def is_one_item(self, value: Any) -> bool:
-        """Whether `value` is one item, although it may be iterable."""
+        """Tell whether `value` is one item, and not a collection of them, although it may be iterable."""
         return is_raw(value)
 
     def items_of(self, values: Any) -> Any:
-        """What to iterate over, for the items of a collection."""
+        """Return an iterable over the items in a collection, refusing one that would give its keys instead."""
         if isinstance(values, Mapping) or hasattr(values, "itertuples"):
             raise InputError(f"A {type(values).__name__} would give its keys. Pass its values, or one of its columns.")
         return values
 
     def is_batch(self, shape: Sequence[int]) -> bool:
-        """Whether an array of raw items holds several."""
+        """Tell whether an array of raw items with this shape holds several items."""
         return False
 
     def check_range(self, low: float, high: float) -> None:
@@ -146,6 +151,7 @@ class Modality:
 
 
 def register(modality: type[Modality]) -> None:
+    """Make a modality known by its `kind`, so that bundles which use it can be opened."""
     MODALITIES[modality.kind] = modality
 
 
@@ -155,13 +161,14 @@ def image_steps_of(modality: Modality | None) -> ImagePreprocessing | None:
 
 
 def modality_from_json(stored: Mapping[str, Any]) -> Modality:
+    """Return the modality whose fields a manifest stores as `preprocessing`."""
     if stored["kind"] not in MODALITIES:
         raise InputError(f"its inputs are of an unknown kind, '{stored['kind']}'; upgrade ovdeploy, or register it")
     return MODALITIES[stored["kind"]](**with_tuples(stored))
 
 
 def is_raw(value: Any) -> bool:
-    """Whether `value` is a file, a text or an image, and not an array."""
+    """Tell whether `value` is a file, a text or an image, and not an array."""
     if is_open_file(value):
         # A text file is rather a list of its lines.
         return not isinstance(value, io.TextIOBase)
@@ -169,12 +176,14 @@ def is_raw(value: Any) -> bool:
 
 
 def is_open_file(value: Any) -> bool:
-    """Web frameworks wrap their uploads in classes of their own. A video reader has `read` too."""
+    """Tell whether `value` acts as an open file, as a web framework's upload does. A video reader has `read` but no
+    `tell`.
+    """
     return hasattr(value, "read") and hasattr(value, "tell")
 
 
 def read_stream(file: Any) -> bytes:
-    """All of an open file, which stays open and keeps its position if it can seek."""
+    """Return all the bytes of an open file, which stays open and keeps its position if it can seek."""
     try:
         if isinstance(file, io.TextIOBase):
             raise ValueError("it is in text mode; open it with 'rb'")
@@ -191,13 +200,15 @@ def read_stream(file: Any) -> bytes:
 
 
 def window_starts(length: int, size: int, overlap: int) -> list[int]:
-    """Evenly spaced windows of one size that cover `length`, each sharing at least `overlap` with the next."""
+    """Return the starts of evenly spaced windows of `size` that cover `length`, each sharing at least `overlap` with
+    the next.
+    """
     count = max(-(-(length - overlap) // (size - overlap)), 1) if length > size else 1
     return [number * (length - size) // max(count - 1, 1) for number in range(count)]
 
 
 def stitched(rows: Array, starts: Sequence[int]) -> Array:
-    """Overlapping windows as one sequence. Each step comes from the window in which it has more context."""
+    """Join overlapping windows into one sequence, taking each step from the window in which it has more context."""
     size = rows.shape[1]
     cuts = [0, *((start + size + later) // 2 for start, later in itertools.pairwise(starts)), starts[-1] + size]
     spans = zip(rows, starts, itertools.pairwise(cuts), strict=True)
@@ -205,7 +216,7 @@ def stitched(rows: Array, starts: Sequence[int]) -> Array:
 
 
 def pad_and_stack(arrays: Sequence[Array], fill: float = 0, *, before: bool = False) -> Array:
-    """The arrays as one new batch, filled up to the largest where their sizes differ."""
+    """Join the arrays into one new batch, filling them up to the largest where their sizes differ."""
     largest = np.max([array.shape for array in arrays], 0)
 
     def filled(array: Array) -> Array:
@@ -216,16 +227,48 @@ def pad_and_stack(arrays: Sequence[Array], fill: float = 0, *, before: bool = Fa
     return np.concatenate(arrays if is_even else list(map(filled, arrays))) if arrays[0].ndim else arrays[0].copy()
 
 
-class Encoder:
-    """A model's modality with its inputs and files: the one preprocessing of `predict`, evaluation and training."""
+class ModelFacts(Protocol):
+    """What a modality needs to know of a model. A bundle's manifest has these."""
 
-    def __init__(self, manifest: Manifest, files: Mapping[str, bytes] | None = None) -> None:
-        self.manifest, self.inputs, self.files = manifest, manifest.signature.inputs, files or {}
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def preprocessing(self) -> Modality | None: ...
+
+    @property
+    def reads_in_windows(self) -> bool: ...
+
+    @property
+    def takes_pairs(self) -> bool: ...
+
+
+class StoredModel(Protocol):
+    """A model with the files of its modality, such as a tokenizer. A bundle is one."""
+
+    @property
+    def manifest(self) -> ModelFacts: ...
+
+    def modality_files(self) -> Mapping[str, bytes]: ...
+
+
+class Encoder:
+    """Turns items into one model's tensors when it is called. `predict`, evaluation and training all preprocess with
+    it.
+    """
+
+    def __init__(self, manifest: ModelFacts, files: Mapping[str, bytes] | None = None) -> None:
+        # Higher layers read the whole manifest from here, and this layer cannot name its class.
+        self.manifest: Any = manifest
+        self.model = manifest
+        self.inputs = manifest.signature.inputs
+        self.files = files or {}
         # What the modality has told the user, so that it does not repeat that for every item.
         self.warned: set[str] = set()
 
     @classmethod
-    def of(cls, bundle: Bundle) -> Encoder:
+    def of(cls, bundle: StoredModel) -> Encoder:
+        """Return the encoder of a bundle's model."""
         return cls(bundle.manifest, bundle.modality_files())
 
     def __call__(self, item: Any, **options: Any) -> Encoded:
@@ -233,14 +276,16 @@ class Encoder:
 
     @property
     def modality(self) -> Modality:
-        if self.manifest.preprocessing is None:
+        """Return the model's preprocessing, or refuse a model that has none and takes only tensors."""
+        if self.model.preprocessing is None:
             raise InputError(
                 "This model has no image or text preprocessing; it takes tensors "
                 f"({', '.join(map(str, self.inputs))}). Call a Predictor with those, "
                 "or export it as a bundle, with --mean, --std and --resize unless its metadata or --decoder has them."
             )
-        return self.manifest.preprocessing
+        return self.model.preprocessing
 
     @functools.cached_property
     def resources(self) -> Any:
+        """Return what the modality needs for encoding, such as its tokenizer, made at the first use."""
         return self.modality.load_resources(self)

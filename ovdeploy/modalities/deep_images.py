@@ -1,4 +1,4 @@
-"""Images of more than eight bits, whose files seldom say which value is white."""
+"""Reads images of more than eight bits, whose files seldom say which value is white."""
 
 from __future__ import annotations
 
@@ -21,9 +21,13 @@ _FULL = 65535
 _DIM = 1 << 14
 # An 8-bit image that is saved with 16 has its values multiplied by this.
 _EIGHT_BIT_STEP = 257
-# The whites of cameras of 10 to 15 bits, and the share of an image that may be marks or text above that.
-_CAMERA_WHITES, _MOST_MARKS = {2**bits - 1 for bits in range(10, 16)}, 0.1
-_BITS_PER_SAMPLE, _PLANAR_CONFIGURATION = 258, 284
+# The whites of cameras of 10 to 15 bits.
+_CAMERA_WHITES = {2**bits - 1 for bits in range(10, 16)}
+# The share of an image that may be marks or text above the camera's white.
+_MOST_MARKS = 0.1
+# The numbers of two TIFF tags.
+_BITS_PER_SAMPLE = 258
+_PLANAR_CONFIGURATION = 284
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _STATE_IT = "export with --pixel-range, such as 0,4095 for 12 bits"
 
@@ -32,6 +36,8 @@ PixelRange = tuple[float, float] | None
 
 @dataclass(frozen=True)
 class DeepImage:
+    """An image of more than eight bits, with its values as they are stored."""
+
     # [height, width, 1 or 3], as stored.
     values: Array
     # The largest value of the file's type; None where that means nothing, as for floats.
@@ -58,7 +64,10 @@ class DeepImage:
 
     @classmethod
     def of_colour(cls, image: Any, file: Any) -> DeepImage:
-        """Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it gives the low one."""
+        """Read an opened file of 16-bit colour.
+
+        Pillow keeps only the high byte of each value. Told the other byte order, it gives the low one.
+        """
         tiles = image.tile
         if getattr(image, "tag_v2", {}).get(_PLANAR_CONFIGURATION) == 2 or "LA;" in str(tiles):
             raise ValueError(
@@ -75,7 +84,9 @@ class DeepImage:
         return cls(values[..., :3], _FULL, alpha=alpha)
 
     def levels(self, stated: PixelRange, name: str = "The image") -> Array:
-        """From 0 to 255, in float."""
+        """Return the pixels as floats from 0 to 255, scaled from the stated range or else from that
+        of the file's type.
+        """
         if not stated and not self.white:
             raise InputError(
                 f"{name} has {self.values.dtype} pixels, which have no fixed range. Convert it to 8 or 16 bits, or "
@@ -87,16 +98,17 @@ class DeepImage:
         return np.asarray(levels) if self.alpha is None else levels_on_page(levels, self.alpha)
 
     def eight_bit(self, stated: PixelRange, name: str = "The image") -> Image.Image:
+        """Return the image in 8 bits, scaled from the stated range or else from that of the file's type."""
         pixels = np.rint(self.levels(stated, name)).astype(np.uint8)
         return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
 
     def stretched(self) -> Image.Image:
-        """For the eye, whatever its range."""
+        """Return the image in 8 bits for display, with its darkest value as black and its brightest as white."""
         low, high = float(np.nanmin(self.values)), float(np.nanmax(self.values))
         return self.eight_bit((low, high if high > low else low + 1))
 
     def bands(self, stated: PixelRange, channels: int) -> list[Image.Image]:
-        """Float images from 0 to 255, since Pillow resizes only one such channel at a time."""
+        """Return each channel as a float image from 0 to 255, since Pillow resizes only one such channel at a time."""
         levels = self.levels(stated)
         if levels.shape[2] > channels:
             levels = levels @ _LUMA[:, None]
@@ -120,7 +132,9 @@ class DeepImage:
             )
 
     def report_range(self, stated: PixelRange, warned: set[str]) -> None:
-        """Say how the values are read, unless that is in `warned`. A Predictor may read millions of images."""
+        """Tell the user that 16-bit images are taken to use their full range, unless `warned` shows
+        that this was said.
+        """
         if not stated and not self.is_stretched and self.white == _FULL and "16 bits" not in warned:
             warned.add("16 bits")
             journal.assume(f"16-bit images run from 0 to {_FULL} (set another with --pixel-range)")
@@ -131,7 +145,7 @@ class DeepImage:
         return bool(has_bright_pixel or not np.any(self.values % _EIGHT_BIT_STEP))
 
     def _overflows(self, black: float, white: float) -> bool:
-        """Tell whether the image is on another scale."""
+        """Tell whether so many values are above `white` that the image must be on another scale."""
         return bool(np.count_nonzero(self.values > white) > most_above_white(black, white, self.values.size))
 
 
@@ -148,6 +162,7 @@ def _keyed_alpha(image: Image.Image, values: Array) -> Array | None:
 
 
 def _other_byte(args: Any) -> Any:
+    """Return a Pillow decoder's arguments with the opposite byte order."""
     if isinstance(args, tuple):
         return _other_byte(args[0]), *args[1:]
     is_big_endian = args.endswith("B") or (args.endswith("N") and sys.byteorder == "big")

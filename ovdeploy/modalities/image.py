@@ -1,4 +1,4 @@
-"""Images: from a file, bytes, a Pillow image or pixels to the model's tensor."""
+"""Encodes an image, given as a file, bytes, a Pillow image or pixels, as the model's tensor."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 COLORS = ("RGB", "BGR", "L")
-_WRONG_SCALE, _THUMBNAIL = 20, 32
+# Ready tensors whose range is off by this factor did not come from the preprocessing.
+_WRONG_SCALE = 20
+# The side of the thumbnail by which near-copies are found.
+_THUMBNAIL = 32
 _LETTERBOX_GREY = 114
 MAX_PIXELS = 120_000_000
 # In the `info` of an image that was shrunk while it was decoded: its file's upright height and width, and the part
@@ -34,7 +37,10 @@ _SHRUNK_FROM = "ovdeploy shrunk from"
 
 @dataclass(frozen=True)
 class ImagePreprocessing(Modality):
-    """Resize, crop the centre, scale to 0–1, then normalise. Sizes are (height, width)."""
+    """The modality of a model that takes an image: it resizes, crops the centre, scales to 0–1 and normalises.
+
+    Sizes are (height, width).
+    """
 
     # One number is the shorter side, with the aspect ratio kept; two are the exact size.
     resize: int | tuple[int, int] | None = None
@@ -91,11 +97,12 @@ class ImagePreprocessing(Modality):
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """The size of every result, or None where it follows the image."""
+        """Return the height and width of every encoded image, or None if they depend on the image."""
         return self.crop or (self.resize if isinstance(self.resize, tuple) else None)
 
     @property
     def padding(self) -> int:
+        """Return the grey level that fills the parts of the input which the image does not cover."""
         return _LETTERBOX_GREY if self.letterbox else 0
 
     def __str__(self) -> str:
@@ -132,7 +139,9 @@ class ImagePreprocessing(Modality):
         return Encoded({target.name: tensor.astype(target.dtype, copy=False)}, geometry)
 
     def features(self, inputs: Tensors) -> Array:
-        """A thumbnail, in which noise and a shift of a few pixels make little difference."""
+        """Return a thumbnail of an encoded image as a vector, in which noise and a small shift make
+        little difference.
+        """
         (image,) = inputs.values()
         for axis in (-3, -2) if self.layout == "NHWC" else (-2, -1):
             if (size := image.shape[axis]) > _THUMBNAIL:
@@ -162,8 +171,10 @@ class ImagePreprocessing(Modality):
         return len(shape) == 4 or (len(shape) == 3 and self.color == "L" and 1 not in shape and shape[2] != 3)
 
     def check_range(self, low: float, high: float) -> None:
-        mean, std = np.array(self.mean), np.array(self.std)
-        least, most = float((-mean / std).min()), float(((1 - mean) / std).max())
+        mean = np.array(self.mean)
+        std = np.array(self.std)
+        least = float((-mean / std).min())
+        most = float(((1 - mean) / std).max())
         seen = (
             f"The tensors in the data run from {low:.3g} to {high:.3g}, and the bundle's preprocessing gives "
             f"{least + 0:.3g} to {most:.3g}"
@@ -186,7 +197,9 @@ def _numbers(values: tuple[float, ...]) -> str:
 
 @dataclass(frozen=True)
 class Geometry:
-    """Where the model's input lies in the original image. Sizes are (height, width)."""
+    """Records how an image was resized and cropped, so that answers can be mapped back to it. Sizes are (height,
+    width).
+    """
 
     original: tuple[int, int]
     resized: tuple[int, int]
@@ -196,7 +209,7 @@ class Geometry:
 
 
 def load_image(source: Any, pixel_range: tuple[float, float] | None = None) -> Image.Image:
-    """An upright 8-bit image, in RGB or greyscale."""
+    """Open an image as an upright one of 8 bits, in RGB or greyscale."""
     image = open_image(source)
     if isinstance(image, Image.Image):
         return image
@@ -205,7 +218,7 @@ def load_image(source: Any, pixel_range: tuple[float, float] | None = None) -> I
 
 
 def image_to_show(source: Any) -> Image.Image:
-    """As `load_image`, with an image of more than eight bits stretched over its own range."""
+    """Open an image for display, upright and in 8 bits. One of more bits is stretched over its own range of values."""
     image = open_image(source)
     return image if isinstance(image, Image.Image) else image.stretched()
 
@@ -213,7 +226,10 @@ def image_to_show(source: Any) -> Image.Image:
 def open_image(
     source: Any, *, bgr: bool = False, shrink_for: ImagePreprocessing | None = None
 ) -> Image.Image | DeepImage:
-    """With `shrink_for`, a JPEG may come smaller than it is, which `preprocess_image` allows for."""
+    """Open a file, bytes, a Pillow image or pixels as an upright image, keeping its depth if it has more than 8 bits.
+
+    With `shrink_for`, a JPEG may come smaller than it is, which `preprocess_image` allows for.
+    """
     if isinstance(source, ImageFile.ImageFile) and source.tile and not source.tell() and _has_deep_colour(source):
         # Pillow has not read it yet, and would keep only 8 bits.
         source = read_stream(source.fp)
@@ -245,12 +261,14 @@ def _name_of(source: Any) -> str:
 
 
 def _deep() -> type[DeepImage]:
+    """Return the class of images with more than 8 bits, importing it only when such an image is met."""
     from ovdeploy.modalities.deep_images import DeepImage
 
     return DeepImage
 
 
 def _decode(file: Any, name: str, shrink_for: ImagePreprocessing | None) -> Image.Image | DeepImage:
+    """Decode an image file, refusing one that is too large, unsafe or damaged."""
     try:
         with Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -276,6 +294,7 @@ def _decode(file: Any, name: str, shrink_for: ImagePreprocessing | None) -> Imag
 
 
 def _shrink(image: Image.Image, spec: ImagePreprocessing) -> None:
+    """Have the JPEG decoder shrink a photo as it reads, to no less than the size that `spec` resizes it to."""
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     order = 1 if orientation in (5, 6, 7, 8) else -1
     height, width = image.size[::order]
@@ -303,26 +322,31 @@ def _rgb_or_grey(image: Image.Image) -> Image.Image:
 
 
 def geometry_for(spec: ImagePreprocessing, height: int, width: int) -> Geometry:
+    """Return how the preprocessing resizes and crops an image of this size."""
     if spec.letterbox and spec.size:
-        scale, is_centred = min(spec.size[0] / height, spec.size[1] / width), spec.letterbox == "centre"
+        scale = min(spec.size[0] / height, spec.size[1] / width)
+        is_centred = spec.letterbox == "centre"
         # Ultralytics rounds to the nearest pixel, and YOLOX down.
         rows, columns = (
             max(round(side * scale) if is_centred else int(side * scale + 1e-9), 1) for side in (height, width)
         )
-        offsets = -((spec.size[0] - rows) // 2) * is_centred, -((spec.size[1] - columns) // 2) * is_centred
-        return Geometry((height, width), (rows, columns), *offsets, spec.size)
+        top = -((spec.size[0] - rows) // 2) if is_centred else 0
+        left = -((spec.size[1] - columns) // 2) if is_centred else 0
+        return Geometry(original=(height, width), resized=(rows, columns), top=top, left=left, size=spec.size)
     resized = _resized(spec, height, width)
     size = spec.crop or resized
     margins = [(whole - part) / 2 for whole, part in zip(resized, size, strict=True)]
     top, left = (round(m) if spec.rounding == "torchvision" and m > 0 else int(m) for m in margins)
-    return Geometry((height, width), resized, top, left, size)
+    return Geometry(original=(height, width), resized=resized, top=top, left=left, size=size)
 
 
 def _resized(spec: ImagePreprocessing, height: int, width: int) -> tuple[int, int]:
+    """Return the height and width of an image after resizing, and before any crop."""
     if not isinstance(spec.resize, int):
         return spec.resize or (height, width)
     short, long = sorted((height, width))
-    new_short, new_long = spec.resize, int(spec.resize * long / short)
+    new_short = spec.resize
+    new_long = int(spec.resize * long / short)
     if spec.longest_side and spec.resize * long / short > spec.longest_side:
         exact = spec.longest_side * short / long
         new_short = max(round(exact), 1)
@@ -333,7 +357,7 @@ def _resized(spec: ImagePreprocessing, height: int, width: int) -> tuple[int, in
 
 
 def place(image: Image.Image, geometry: Geometry, resampling: Image.Resampling, fill: int = 0) -> Image.Image:
-    """Resize and crop; where the crop is larger than the image, the rest is `fill`."""
+    """Resize and crop an image as `geometry` says. Where the crop is larger than the image, the rest is `fill`."""
     _, part = image.info.get(_SHRUNK_FROM, (None, None))
     image = image.resize(geometry.resized[::-1], resampling, part)
     if geometry.size == geometry.resized:
@@ -344,7 +368,7 @@ def place(image: Image.Image, geometry: Geometry, resampling: Image.Resampling, 
 
 
 def preprocess_image(image: Image.Image | DeepImage, spec: ImagePreprocessing) -> tuple[Array, Geometry]:
-    """The tensor of one image, without a batch axis."""
+    """Return an image's tensor, without a batch axis, and how the image was resized and cropped."""
     mode = "L" if spec.color == "L" else "RGB"
     if isinstance(image, Image.Image):
         bands = [image if image.mode == mode else image.convert(mode)]

@@ -1,4 +1,6 @@
-"""An image's preprocessing as nodes of a graph: the same sizes, filters and rounding as `image.py` gets from Pillow."""
+"""Builds an image's preprocessing as nodes of a graph, with the sizes, filters and rounding that Pillow gives
+`image.py`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +21,10 @@ IMAGE = "image"
 
 @dataclass(frozen=True)
 class Axis:
-    """`Geometry` along the height or the width. The size is a plain number where it is the same for every image."""
+    """Holds, as graph nodes, how an image is resized and cropped along its height or its width.
+
+    The size is a plain number where it is the same for every image.
+    """
 
     original: Symbol
     resized: Symbol
@@ -50,7 +55,7 @@ _FILTERS: dict[str, tuple[float, Callable[[Symbol], Symbol]]] = {
 
 
 def resample(rows: Symbol, places: Symbol, step: Symbol, interpolation: str) -> Symbol:
-    """The rows of a matrix at `places`, which are `step` apart. The first row reaches from 0 to 1.
+    """Return a matrix's rows interpolated at `places`, which are `step` apart. The first row reaches from 0 to 1.
 
     OpenVINO's Interpolate has two of Pillow's filters, but takes over ten times as long, and cannot crop or pad.
     """
@@ -72,24 +77,32 @@ def resample(rows: Symbol, places: Symbol, step: Symbol, interpolation: str) -> 
 
 
 def along_both_axes(planes: Symbol, change: Callable[[Symbol, int], Symbol]) -> Symbol:
-    """Of [channels, height, width]: the width first, as in Pillow. `change` gets that axis as a matrix's rows."""
-    channels, height = planes.fixed_size(0) or planes.size(0), planes.size(1)
+    """Apply `change` to planes of [channels, height, width] along the width and then the height, as Pillow does.
+
+    `change` gets a matrix whose rows are that axis, and the axis's index: 0 for the height, 1 for the width.
+    """
+    channels = planes.fixed_size(0) or planes.size(0)
+    height = planes.size(1)
     columns = change(planes.transpose(2, 0, 1).reshape(0, -1), 1)
     rows = change(columns.reshape(0, channels, height).transpose(2, 1, 0).reshape(0, -1), 0)
     return rows.reshape(0, channels, columns.fixed_size(0) or columns.size(0)).transpose(1, 0, 2)
 
 
 def preprocess(spec: ImagePreprocessing, target: TensorSpec) -> tuple[Symbol, Symbol, Axes]:
-    """A new input for one image of any size, the tensor that the model takes for it, and their geometry."""
+    """Return a new graph input for one image of any size, the tensor that the model takes for it,
+    and their geometry.
+    """
     image = Symbol(ops.parameter([1, -1, -1, spec.channels], np.float32 if spec.pixel_range else np.uint8, name=IMAGE))
-    axes, planes = _axes(spec, image.size(1), image.size(2)), image[0].transpose(2, 0, 1)
+    axes = _axes(spec, image.size(1), image.size(2))
+    planes = image[0].transpose(2, 0, 1)
     if spec.pixel_range:
         black, white = spec.pixel_range
         planes = ((planes - black) * (255 / (white - black))).clip(0, 255)
 
     def placed(rows: Symbol, index: int) -> Symbol:
         axis = axes[index]
-        lines, step = arange(axis.size) + axis.offset, axis.original / axis.resized
+        lines = arange(axis.size) + axis.offset
+        step = axis.original / axis.resized
         rows = resample(rows, (lines + 0.5) * step, step, spec.interpolation)
         rows = rows if spec.pixel_range else rows.round("half_away_from_zero").clip(0, 255)
         return where(((lines >= 0) & (lines < axis.resized))[:, None], rows, spec.padding)
@@ -106,11 +119,14 @@ def preprocess(spec: ImagePreprocessing, target: TensorSpec) -> tuple[Symbol, Sy
 
 
 def _axes(spec: ImagePreprocessing, height: Symbol, width: Symbol) -> Axes:
-    """`geometry_for`, in whole numbers."""
+    """Return the nodes that compute, in whole numbers, how an image of this size is resized and
+    cropped on each axis.
+    """
     original = height, width
     if spec.letterbox and spec.size:
         is_tall = width * spec.size[0] <= height * spec.size[1]
-        new, old = where(is_tall, *spec.size), where(is_tall, *original)
+        new = where(is_tall, *spec.size)
+        old = where(is_tall, *original)
         is_centred = spec.letterbox == "centre"
         resized = [(_nearest(side * new, old) if is_centred else side * new // old).at_least(1) for side in original]
         offsets = [(size - side) // 2 * -int(is_centred) for size, side in zip(spec.size, resized, strict=True)]
@@ -128,16 +144,19 @@ def _axes(spec: ImagePreprocessing, height: Symbol, width: Symbol) -> Axes:
 def _resized(spec: ImagePreprocessing, height: Symbol, width: Symbol) -> list[Symbol]:
     if not isinstance(spec.resize, int):
         return list(map(symbol, spec.resize or (height, width)))
-    short, long = height.at_most(width), height.at_least(width)
-    new_short, new_long = symbol(spec.resize), long * spec.resize // short
+    short = height.at_most(width)
+    long = height.at_least(width)
+    new_short = symbol(spec.resize)
+    new_long = long * spec.resize // short
     if most := spec.longest_side:
-        is_over, less = long * spec.resize > short * most, _nearest(short * most, long).at_least(1)
+        is_over = long * spec.resize > short * most
+        less = _nearest(short * most, long).at_least(1)
         new_short = where(is_over, less, new_short)
         new_long = where(is_over, where(less.equals(short), long, most), new_long)
     return [where(height <= width, new_short, new_long), where(height <= width, new_long, new_short)]
 
 
 def _nearest(top: Symbol, bottom: Symbol) -> Symbol:
-    """The quotient as Python rounds it, with a tie to the even number."""
+    """Return the quotient rounded as Python rounds it, with a tie going to the even number."""
     whole = top // bottom
     return (whole + 0.5 + 0.25 * (2 * (top - whole * bottom) - bottom).clip(-1, 1)).round()

@@ -18,9 +18,13 @@ _METADATA = ("exif", "Raw profile type exif", "XML:com.adobe.xmp", "xmp")
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """Pillow's exif_transpose also writes the other tags again, and fails on any that a camera gave the wrong type."""
+    """Return the image turned as its EXIF orientation says.
+
+    Pillow's exif_transpose also writes the other tags again, and fails on any that a camera gave the wrong type.
+    """
     image.load()
-    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is None:
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if turn is None:
         return image
     turned = image.transpose(turn)
     turned.info = {key: value for key, value in image.info.items() if key not in _METADATA}

@@ -1,4 +1,4 @@
-"""Rows of numbers, whose columns are matched to the model's features by name."""
+"""Encodes rows of numbers, matching their columns to the model's features by name."""
 
 from __future__ import annotations
 
@@ -6,20 +6,19 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
 from ovdeploy.errors import InputError, first_few, nearest
-from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_raw
+from ovdeploy.modalities.base import Encoded, Encoder, Modality, ModelFacts, is_raw
 from ovdeploy.signature import Tensors, TensorSpec
-
-if TYPE_CHECKING:
-    from ovdeploy.bundle.manifest import Manifest
 
 
 @dataclass(frozen=True)
 class TablePreprocessing(Modality):
+    """The modality of a model that takes one row of numbers."""
+
     # The model's features in its order. There are none where its table had no header.
     names: tuple[str, ...] = ()
     kind: str = "table"
@@ -43,7 +42,9 @@ class TablePreprocessing(Modality):
         return [f"{name} = {cell}" for name, cell in zip(self.names, cells, strict=True)]
 
     def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
-        """From a mapping by name, such as a dict or a pandas row, or from numbers in the model's order."""
+        """Turn one row into the model's tensor. The row is a mapping by name, such as a dict, or numbers in the model's
+        order.
+        """
         spec = encoder.inputs[0]
         if is_raw(item) or not hasattr(item, "__len__") or getattr(item, "ndim", 1) != 1:
             raise InputError(f"This model takes one row of numbers, as a dict or a list, not {type(item).__name__}.")
@@ -81,17 +82,18 @@ class TablePreprocessing(Modality):
 
 
 def feature_count(inputs: Sequence[TensorSpec]) -> int | None:
-    """How many numbers the model takes of each row, if it takes rows."""
+    """Return how many numbers the model takes in each row, or None if it does not take rows of a fixed length."""
     spec = inputs[0]
     is_row = len(inputs) == 1 and len(spec.shape) == 2 and spec.batch_axis == 0 and spec.dtype.startswith("float")
     return spec.shape[1] if is_row else None
 
 
-def takes_rows(manifest: Manifest) -> bool:
+def takes_rows(manifest: ModelFacts) -> bool:
+    """Tell whether a model takes one row of numbers, with no other preprocessing."""
     is_open = manifest.preprocessing is None or isinstance(manifest.preprocessing, TablePreprocessing)
     return is_open and bool(feature_count(manifest.signature.inputs))
 
 
-def lacks_feature_names(manifest: Manifest) -> bool:
+def lacks_feature_names(manifest: ModelFacts) -> bool:
     """Tell whether a model takes rows of numbers, and does not know what their columns are called."""
     return takes_rows(manifest) and manifest.preprocessing in (None, TablePreprocessing())

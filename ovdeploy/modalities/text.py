@@ -1,4 +1,4 @@
-"""Texts and pairs of texts, tokenized with the bundle's tokenizer.json."""
+"""Encodes texts and pairs of texts with the bundle's tokenizer.json."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _OVERLAP = 128
 
 @dataclass(frozen=True)
 class TextPreprocessing(Modality):
+    """The modality of a model that takes a text or a pair of texts, of at most `max_length` tokens."""
+
     max_length: int
     pad_id: int = 0
     pad_side: str = "right"
@@ -58,25 +60,30 @@ class TextPreprocessing(Modality):
         return f"the bundle's tokenizer, at most {self.max_length} tokens"
 
     def encode(self, item: Any, encoder: Encoder, *, prompt: str | None = None, **options: Any) -> Encoded:
+        """Tokenize a text or a pair. What is past the model's limit is cut, or goes into further windows if the task
+        reads so.
+        """
         texts = _texts_in(item)
-        if len(texts) == 1 and encoder.manifest.takes_pairs:
+        if len(texts) == 1 and encoder.model.takes_pairs:
             raise InputError("This model takes a pair of texts: (question, context), or (query, passage).")
         if prefix := self.prompt_named(prompt):
             texts = (prefix + texts[0], *texts[1:])
-        tokens, limit = encoder.resources.encode(*texts), encoder.inputs[0].shape[1] or self.max_length
+        tokens = encoder.resources.encode(*texts)
+        limit = encoder.inputs[0].shape[1] or self.max_length
         if unknown := [spec.name for spec in encoder.inputs if spec.name not in TOKEN_FIELDS]:
             raise InputError(f"The tokenizer does not make the model's input '{unknown[0]}'. Pass tensors instead.")
         fields = {
             spec.name: np.array([getattr(tokens, TOKEN_FIELDS[spec.name])], spec.dtype) for spec in encoder.inputs
         }
-        in_windows = encoder.manifest.reads_in_windows
+        in_windows = encoder.model.reads_in_windows
         if 0 < len(tokens) <= limit and not in_windows:
             return Encoded(self._filled(fields, encoder))
         if not len(tokens):
             raise InputError("The text is empty, and this model's tokenizer adds no token of its own to run on.")
         owners = np.array([-1 if owner is None else owner for owner in tokens.sequence_ids])
         special, *places = (np.flatnonzero(owners == owner) for owner in range(-1, len(texts)))
-        if (room := limit - len(special)) < 2 * len(texts):
+        room = limit - len(special)
+        if room < 2 * len(texts):
             raise InputError(f"The model takes {limit} tokens, which leaves no room for this item. Export it longer.")
 
         def call(kept: Sequence[Array]) -> Tensors:
@@ -89,14 +96,16 @@ class TextPreprocessing(Modality):
             kept = [own[::step][:count] for own, count in zip(places, counts, strict=True)]
             return Encoded(call(kept), truncated=len(tokens) - limit)
         # A question stands in every window, and leaves the context at least half of the room.
-        leading, body, size = [own[: counts[0]] for own in places[:-1]], places[-1], counts[-1]
+        leading = [own[: counts[0]] for own in places[:-1]]
+        body = places[-1]
+        size = counts[-1]
         starts = window_starts(len(body), size, min(_OVERLAP, size // 2))
         first, *more = (call([*leading, body[start : start + size]]) for start in starts)
         at = int(np.count_nonzero(special < body[0])) + sum(map(len, leading)) if len(body) else 0
         if self.pad_side == "left" and encoder.inputs[0].shape[1]:
             at += room - sum(counts)
         offsets = np.array(tokens.offsets, np.int64).reshape(-1, 2)[body]
-        windows = TokenWindows(texts[-1], offsets, tuple(starts), size, at)
+        windows = TokenWindows(text=texts[-1], offsets=offsets, starts=tuple(starts), size=size, at=at)
         return Encoded(first, windows, tuple(more), sum(map(len, places[:-1])) - sum(map(len, leading)))
 
     def prompt_named(self, name: str | None) -> str:
@@ -106,7 +115,7 @@ class TextPreprocessing(Modality):
         return prompts[choose("prompt", name, prompts)] if prompts else super().prompt_named(name)
 
     def _filled(self, fields: Tensors, encoder: Encoder) -> Tensors:
-        """Padded to the model's length, where that is fixed."""
+        """Return the tokens' tensors padded to the model's length, or unchanged if it takes any length."""
         if not (length := encoder.inputs[0].shape[1]):
             return fields
         sizing = {name: np.zeros((0, length), row.dtype) for name, row in fields.items()}
@@ -124,7 +133,7 @@ class TextPreprocessing(Modality):
         return self.pad_id if name == "input_ids" else 0
 
     def features(self, inputs: Tensors) -> Array:
-        """The set of tokens and of neighbouring pairs, hashed to a vector of length one."""
+        """Return the set of the item's tokens and neighbouring pairs of tokens, hashed to a vector of length one."""
         ids = next(iter(inputs.values())).ravel().astype(np.uint64)
         hashes = np.unique(np.concatenate([ids, (ids[:-1] + 1 << 32) + ids[1:]])) * np.uint64(0x9E3779B97F4A7C15)
         hashes = (hashes ^ hashes >> 32) * np.uint64(0x9E3779B97F4A7C15)
@@ -132,8 +141,9 @@ class TextPreprocessing(Modality):
         return np.asarray(vector / max(float(np.linalg.norm(vector)), 1), np.float32)
 
     def files_for_others(self, encoder: Encoder) -> Mapping[str, bytes]:
-        tokenizer, fixed = self.load_resources(encoder), encoder.inputs[0].shape[1]
-        if not encoder.manifest.reads_in_windows:
+        tokenizer = self.load_resources(encoder)
+        fixed = encoder.inputs[0].shape[1]
+        if not encoder.model.reads_in_windows:
             tokenizer.enable_truncation(fixed or self.max_length, direction=self.cut_side)
         token = tokenizer.id_to_token(self.pad_id) or ""
         tokenizer.enable_padding(direction=self.pad_side, pad_id=self.pad_id, pad_token=token, length=fixed)
@@ -149,7 +159,9 @@ class TextPreprocessing(Modality):
 
 @dataclass(frozen=True)
 class TokenWindows:
-    """Where a text's tokens lie: in the text, and in the model's inputs. Of a pair, it is the second text."""
+    """Records where a text's tokens lie, in the text and in the model's inputs. Of a pair, it
+    covers the second text.
+    """
 
     text: str
     # For each token, its first and last-plus-one character.
@@ -160,11 +172,13 @@ class TokenWindows:
     at: int
 
     def own(self, outputs: Array) -> Array:
-        """Of an output with a row for each window, the positions that belong to the text."""
+        """Return the part of an output, which has a row for each window, that belongs to the text's own tokens."""
         return outputs[:, self.at : self.at + self.size]
 
     def span(self, first: int, last: int) -> tuple[int, int]:
-        """The characters of these tokens, without the spaces around them, and with the accents that follow."""
+        """Return where the tokens from `first` to `last` start and end in the text, without spaces and with the accents
+        that follow.
+        """
         start, end = int(self.offsets[first, 0]), int(self.offsets[last, 1])
         while end < len(self.text) and unicodedata.category(self.text[end]).startswith("M"):
             end += 1
@@ -174,7 +188,7 @@ class TokenWindows:
 
 
 def warn_of_truncation(counts: Iterable[int], what: str = "text(s)") -> None:
-    """`counts` are the tokens that were cut from each item."""
+    """Warn if any items were too long for the model. `counts` gives how many tokens were cut from each."""
     tallied = Counter(counts)
     if tokens := sum(count * items for count, items in tallied.items()):
         journal.warn_aloud(
@@ -184,6 +198,7 @@ def warn_of_truncation(counts: Iterable[int], what: str = "text(s)") -> None:
 
 
 def _texts_in(item: Any) -> tuple[str, ...]:
+    """Return an item's one or two texts, refusing anything else and invalid Unicode."""
     texts = tuple(item) if isinstance(item, tuple | list) and len(item) == 2 else (item,)
     if not all(isinstance(text, str) for text in texts):
         raise InputError(f"This model takes a text or a pair of texts, not {type(item).__name__}.")
@@ -198,7 +213,9 @@ def _texts_in(item: Any) -> tuple[str, ...]:
 
 
 def _longest_first(lengths: Sequence[int], room: int) -> list[int]:
-    """How many tokens each text keeps. As in transformers, the longer of a pair gives way first."""
+    """Return how many tokens each text keeps, so that all fit in `room`. As in transformers, the longer gives way
+    first.
+    """
     if len(lengths) == 1:
         return [min(lengths[0], room)]
     shorter = min(*lengths, room // 2)

@@ -7,13 +7,16 @@ from PIL import Image
 
 from ovdeploy.signature import Array
 
-_WHITE, _BLACK = 255, 0
+_WHITE = 255
+_BLACK = 0
 # Ink with no darker channel than this would vanish on a white page.
 _LIGHT = 224
 
 
 def page_level(colours: Array, alpha: Array) -> int | None:
-    """Choose the page for colours from 0 to 255: white, or black under white ink. None says to ignore `alpha`."""
+    """Return the grey level of the page to lay colours on: white, or black under white ink. None says to ignore
+    `alpha`.
+    """
     if not alpha.any():
         # Screenshots often have a fourth channel that is unused, and zero.
         is_blank = bool((colours == colours[0, 0]).all())
@@ -26,7 +29,8 @@ def page_level(colours: Array, alpha: Array) -> int | None:
 def on_page(image: Image.Image) -> Image.Image:
     """Return an 8-bit image that may have transparent parts as an opaque one in RGB."""
     image = image.convert("RGBA")
-    colours, alpha = image.convert("RGB"), image.getchannel("A")
+    colours = image.convert("RGB")
+    alpha = image.getchannel("A")
     if alpha.getextrema() == (255, 255):
         return colours
     level = page_level(np.asarray(colours), np.asarray(alpha))
@@ -36,7 +40,9 @@ def on_page(image: Image.Image) -> Image.Image:
 
 
 def levels_on_page(levels: Array, alpha: Array) -> Array:
-    """Do as `on_page` does, for float levels from 0 to 255 and whole numbers of any depth as their alpha."""
+    """Lay float levels from 0 to 255 on a page, by an alpha of whole numbers of any depth, and return the opaque
+    result.
+    """
     level = page_level(levels, alpha)
     if level is None:
         return levels

@@ -22,9 +22,8 @@ from ovdeploy.data.sources import is_data_path, open_data
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.scoring import run_over
+from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.modalities.base import Encoder
-from ovdeploy.modalities.table import TablePreprocessing
-from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.reports.answer_images import answer_images, input_image
 from ovdeploy.reports.side_by_side import data_url, pictures
 from ovdeploy.runtime.devices import Settings
@@ -172,17 +171,12 @@ def _thumbnail(image: Image.Image | None) -> str | None:
 def _texts_of(sample: Sample, encoder: Encoder) -> tuple[str, ...]:
     """Return what a model of texts or rows was given. A text is decoded from its tokens, so it may have lost case."""
     modality = encoder.modality
-    if isinstance(modality, TextPreprocessing) and "input_ids" in sample.inputs:
+    if isinstance(modality, Tokenizing) and "input_ids" in sample.inputs:
         calls = [sample.inputs, *sample.more][:_TEXTS]
         texts = [_decoded(call, encoder) for call in calls]
         return tuple(text if len(text) <= _CHARACTERS else f"{text[:_CHARACTERS]}…" for text in texts)
-    if isinstance(modality, TablePreprocessing):
-        (row,) = sample.inputs.values()
-        cells = [f"{value:g}" for value in row.ravel().tolist()]
-        if modality.names:
-            cells = [f"{name} = {cell}" for name, cell in zip(modality.names, cells, strict=True)]
-        return (first_few(cells, _COLUMNS),)
-    return ()
+    cells = modality.cells_of(sample.inputs)
+    return (first_few(cells, _COLUMNS),) if cells else ()
 
 
 def _decoded(call: Tensors, encoder: Encoder) -> str:

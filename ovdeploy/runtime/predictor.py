@@ -290,7 +290,8 @@ class Predictor:
     def _manifest(self) -> Manifest:
         if not hasattr(self, "_encoder"):
             self._open()
-        return self._encoder.manifest
+        manifest: Manifest = self._encoder.manifest
+        return manifest
 
     def _decoder(self, **options: Any) -> Callable[[Encoded, Tensors], Prediction]:
         task = Task.of(self._manifest)

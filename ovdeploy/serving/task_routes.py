@@ -161,7 +161,7 @@ async def _embeddings(model: ServedModel, asked: EmbeddingsRequest) -> Response:
 
 
 async def _ranking(model: ServedModel, asked: RerankRequest) -> Response:
-    modality = model.encoder.manifest.modality
+    modality = model.encoder.model.preprocessing
     if not isinstance(modality, Tokenizing):
         raise InputError(f"'{model.name}' takes no text, so it cannot rerank.")
     model.limits.check_batch(len(asked.documents))

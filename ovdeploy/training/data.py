@@ -11,10 +11,10 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.config.defaults import find_data
 from ovdeploy.data.dataset import Indexed, shuffled
-from ovdeploy.data.folders import FOR_TRAINING, MissingSplitError
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.related import find_groups, fingerprint
 from ovdeploy.data.sources import is_data_path, open_data
+from ovdeploy.data.split_names import FOR_TRAINING, MissingSplitError
 from ovdeploy.data.splits import require_finite, take_groups
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder

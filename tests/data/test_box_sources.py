@@ -12,9 +12,9 @@ import ovdeploy
 import tiny_heads
 from box_listing import box_entries
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.data.folders import FOR_EVALUATION
 from ovdeploy.data.formats.voc import parse_voc
 from ovdeploy.data.formats.yolo import parse_rows
+from ovdeploy.data.split_names import FOR_EVALUATION
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.decoders import Decoder

@@ -17,10 +17,11 @@ from box_listing import box_entries
 from ovdeploy import InputError
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.file_names import refuse_file_name
-from ovdeploy.data.folders import FOR_EVALUATION, locate_all
 from ovdeploy.data.formats.beir import read_beir
 from ovdeploy.data.formats.entities import parse_conll
+from ovdeploy.data.listed_files import locate_all
 from ovdeploy.data.sources import open_data
+from ovdeploy.data.split_names import FOR_EVALUATION
 from ovdeploy.data.splits import open_splits
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Signature

@@ -16,8 +16,8 @@ import ovdeploy
 import tiny
 from ovdeploy import InputError
 from ovdeploy.data.cell_numbers import number_in
-from ovdeploy.data.folders import FOR_TRAINING
 from ovdeploy.data.sources import open_data
+from ovdeploy.data.split_names import FOR_TRAINING
 from ovdeploy.data.totals import without_totals
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.training.data import has_training_split

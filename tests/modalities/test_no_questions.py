@@ -10,8 +10,8 @@ import ovdeploy_cli
 from ovdeploy.modalities.base import MODALITIES
 
 ROOT = Path(ovdeploy.__file__).parent
-PACKAGES = [ROOT / name for name in ("api", "data", "exporting", "packaging", "runtime", "serving")]
-PACKAGES.append(Path(ovdeploy_cli.__file__).parent)
+# Loaders of checkpoints build a modality, and tasks decode its outputs, so these two may name its class.
+EXEMPT = {"modalities", "checkpoints", "tasks"}
 CLASSES = {modality.__name__ for modality in MODALITIES.values()}
 
 
@@ -35,7 +35,8 @@ def questions_in(code):
 
 
 def test_no_package_asks_which_modality_it_has():
-    files = [file for package in PACKAGES for file in package.rglob("*.py")]
+    files = [file for file in ROOT.rglob("*.py") if file.relative_to(ROOT).parts[0] not in EXEMPT]
+    files += Path(ovdeploy_cli.__file__).parent.rglob("*.py")
     assert len(files) > 100
     assert [f"{file}:{line}" for file in files for line in questions_in(file.read_text(encoding="utf-8"))] == []
 

@@ -1,4 +1,4 @@
-""".npz and .npy files, read a row at a time so that their size does not matter."""
+"""Reads .npz and .npy files a row at a time, so that their size does not matter."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.data.dataset import Dataset, Indexed
-from ovdeploy.data.folders import check_split, choose_split
 from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.items import find_keys, make_sample
 from ovdeploy.data.labels import match_classes
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.split_column import places_of_split
+from ovdeploy.data.split_names import check_split, choose_split
 from ovdeploy.errors import InputError, gist
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.samples import Label, Sample
@@ -45,7 +45,7 @@ class ArrayReader(Reader[Path]):
 
 
 class _Rows:
-    """The rows of the .npy array that starts at the file's position."""
+    """Reads single rows of the .npy array that starts at an open file's position."""
 
     def __init__(self, file: IO[bytes]) -> None:
         weakref.finalize(self, file.close)
@@ -56,7 +56,8 @@ class _Rows:
             raise ValueError("it holds pickled Python objects, which are never loaded; save plain arrays")
         if not self.shape:
             raise ValueError("it holds a single number, not a row for each sample")
-        self._file, self._start = file, file.tell()
+        self._file = file
+        self._start = file.tell()
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         if file.seek(0, 2) < self._start + len(self) * self._row_bytes:
             raise ValueError("it is shorter than its header says")
@@ -75,6 +76,7 @@ class _Rows:
 def _open_arrays(
     path: Path, encoder: Encoder, options: DataOptions, *, splits: Sequence[str], labelled: bool
 ) -> Indexed:
+    """Return a sample for each row of the file's arrays that is in the preferred split."""
     try:
         columns, targets, groups, marks = _columns(path, encoder, splits, options.get("group_by"))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, struct.error) as error:
@@ -141,6 +143,7 @@ def _columns(
 
 
 def _member_rows(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> _Rows:
+    """Open one array of an .npz file: in place if it is stored plainly, and else unpacked into a temporary file."""
     file: IO[bytes]
     if member.compress_type == zipfile.ZIP_STORED:
         # The array follows the member's 30-byte header, its name and its extra field.

@@ -1,4 +1,4 @@
-"""What a reader is, the data that it is shown, and the kinds of evidence by which it claims that data."""
+"""Defines a reader, the data that it is shown, and the kinds of evidence by which it claims that data."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.file_datasets import Entry, file_dataset
-from ovdeploy.data.folders import children, descend
+from ovdeploy.data.folders import children
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.sample_folders import descend
 from ovdeploy.data.table_text import IN_PYTHON, TABLE_SUFFIXES, Record
 from ovdeploy.data.text_files import read_text, reading
 from ovdeploy.modalities.base import Encoder
@@ -68,7 +69,8 @@ class Source:
 
     @property
     def manifest(self) -> Manifest:
-        return self.encoder.manifest
+        manifest: Manifest = self.encoder.manifest
+        return manifest
 
     @functools.cached_property
     def task(self) -> Task:

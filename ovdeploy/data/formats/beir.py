@@ -11,10 +11,11 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.data.cell_numbers import read_numbers
 from ovdeploy.data.dataset import Dataset
-from ovdeploy.data.folders import children, choose_file
+from ovdeploy.data.folders import children
 from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.formats.retrieval import Collection, Query, open_collection
 from ovdeploy.data.formats.text_file import holds_texts
+from ovdeploy.data.split_names import choose_file
 from ovdeploy.data.table_text import header_and_rows, parse_delimited, plain_name, records_in
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
@@ -42,22 +43,32 @@ class BeirReader(Reader[Path]):
 
 
 def _beir_folder(path: Path) -> Path | None:
-    """The folder that `path` is, or wraps, or is a file of."""
-    near = [path, *children(path)[0][:1]] if path.is_dir() else [path.parent.parent] * (path.parent.name == "qrels")
+    """Return the folder with corpus.jsonl that `path` is, wraps, or has in its qrels/. Return None if there is none."""
+    if path.is_dir():
+        near = [path, *children(path)[0][:1]]
+    else:
+        near = [path.parent.parent] if path.parent.name == "qrels" else []
     return next((folder for folder in near if (folder / "corpus.jsonl").is_file()), None)
 
 
 def read_beir(folder: Path, named: Path, splits: Sequence[str]) -> Collection:
+    """Return a BEIR folder's documents and judged queries. `named` is the path that the user gave, which may be the
+    judgements.
+    """
     corpus = folder / "corpus.jsonl"
     too_many = (
         f"{corpus} is past the limit of {_MOST_DOCUMENTS:,} documents or 1 GB, as each model that is tried embeds "
         "all of it. Keep the judged documents, and a random part of the others."
     )
-    if corpus.stat().st_size > _MOST_CORPUS_BYTES or len(documents := _texts_by_id(corpus)) > _MOST_DOCUMENTS:
+    if corpus.stat().st_size > _MOST_CORPUS_BYTES:
+        raise InputError(too_many)
+    documents = _texts_by_id(corpus)
+    if len(documents) > _MOST_DOCUMENTS:
         raise InputError(too_many)
     queries = _texts_by_id(folder / "queries.jsonl")
     file = named if named.is_file() else choose_file(_judgement_files(folder), folder, splits)
-    grades, places = _judgements(file), {key: place for place, key in enumerate(documents)}
+    grades = _judgements(file)
+    places = {key: place for place, key in enumerate(documents)}
     lacking = [key for key in grades if key not in queries]
     absent = sorted({key for own in grades.values() for key in own if key not in places})
     places |= {key: -number for number, key in enumerate(absent, 1)}
@@ -73,7 +84,8 @@ def read_beir(folder: Path, named: Path, splits: Sequence[str]) -> Collection:
         )
     # Every model misses these, which shrinks the metric and any drop in it. BEIR's own sets lack a few.
     relevant = {key for own in grades.values() for key, grade in own.items() if grade > 0}
-    if len(missing := sorted(relevant & set(absent))) > max(_MOST_ABSENT_SHARE * len(relevant), 1):
+    missing = sorted(relevant & set(absent))
+    if len(missing) > max(_MOST_ABSENT_SHARE * len(relevant), 1):
         raise InputError(
             f"{len(missing):,} of the {len(relevant):,} relevant documents in {file} are not in corpus.jsonl: "
             f"{first_few(missing, 3)}. Add them to the corpus, or remove their judgements."
@@ -89,6 +101,7 @@ def read_beir(folder: Path, named: Path, splits: Sequence[str]) -> Collection:
 
 
 def _texts_by_id(path: Path) -> dict[str, str]:
+    """Return the texts of a JSON Lines file by their ids, each with its title before it."""
     found: dict[str, str] = {}
     for number, record in records_in(path):
         key: Any = record.get("_id", record.get("id"))
@@ -113,7 +126,7 @@ def _judgement_files(folder: Path) -> list[Path]:
 
 
 def _judgements(path: Path) -> dict[str, dict[str, float]]:
-    """BEIR's three columns of query, document and grade, or TREC's four."""
+    """Return the grades by query and document, from BEIR's table of three columns or from TREC's of four."""
     text = read_text(path)
     text = text if any(mark in text for mark in "\t,;|") else re.sub(" +", "\t", text)
     table = parse_delimited(text, ("queryid", "corpusid", "qid"), str(path), may_have_gaps=True)

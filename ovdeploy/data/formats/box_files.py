@@ -7,10 +7,11 @@ from pathlib import Path
 
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.file_datasets import Entry
-from ovdeploy.data.folders import IMAGE_FOLDERS, descend, images_below, subfolder_named
+from ovdeploy.data.folders import IMAGE_FOLDERS, images_below, subfolder_named
 from ovdeploy.data.formats.base import BoxReader, Evidence, Source
 from ovdeploy.data.formats.voc import XML_FOLDERS, voc_entries, xml_files
 from ovdeploy.data.formats.yolo import class_names, label_files, listed_images, yolo_entries
+from ovdeploy.data.sample_folders import descend
 from ovdeploy.errors import InputError
 
 
@@ -48,12 +49,16 @@ class ImageListReader(BoxReader[list[Path]]):
 
 
 def _with_labels(images: Sequence[Path], folder: Path, manifest: Manifest, *, labelled: bool) -> list[Entry]:
-    """The folder named may be the one that holds images/, or lie inside images/."""
+    """Return each image with the objects in its YOLO text file, or else in its VOC XML file, or else without labels.
+
+    `folder` may be the one that holds images/, or lie inside images/.
+    """
     if not labelled:
         return [(image, None) for image in images]
     lineage = [folder.absolute(), *folder.absolute().parents[:2]]
     root = next((top.parent for top in lineage if top.name.lower() in IMAGE_FOLDERS), folder)
-    labels, stems = label_files(images), {name for image in images for name in (image.stem, image.name)}
+    labels = label_files(images)
+    stems = {name for image in images for name in (image.stem, image.name)}
     if first := next(filter(None, labels), None):
         # Roboflow keeps its data.yaml above each split's folder.
         places = (root, root / "labels", first.parent, root.absolute().parent)

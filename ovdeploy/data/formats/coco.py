@@ -1,4 +1,4 @@
-"""Images with boxes or instance masks in COCO's JSON."""
+"""Reads images with boxes or instance masks from COCO's JSON."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.file_datasets import Entry, checked_against_size, file_dataset
-from ovdeploy.data.folders import children, choose_file, locate, subfolder_named
+from ovdeploy.data.folders import children, subfolder_named
 from ovdeploy.data.formats.base import BoxReader, Evidence, Reader, Source
 from ovdeploy.data.labels import match_numbered_classes
+from ovdeploy.data.listed_files import locate
+from ovdeploy.data.split_names import choose_file
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
 from ovdeploy.imports import import_extra
@@ -30,10 +32,12 @@ from ovdeploy.tasks.samples import InstanceMask, Label, Objects
 
 
 def coco_entries(path: Path, manifest: Manifest, *, labelled: bool = True) -> list[Entry]:
+    """Return each image that a COCO file lists, with its objects unless `labelled` is false."""
     try:
         stored = json.loads(read_text(path))
         names = {_id(category["id"]): str(category.get("name", "")) for category in stored.get("categories", ())}
-        annotations, images = stored["annotations"], stored["images"]
+        annotations = stored["annotations"]
+        images = stored["images"]
         by_image = _by_image(annotations, images, path)
         folder = _image_folder(path, images[0]["file_name"])
         if not labelled:
@@ -44,7 +48,8 @@ def coco_entries(path: Path, manifest: Manifest, *, labelled: bool = True) -> li
         entries: list[Entry] = []
         for image in images:
             own = by_image[_id(image["id"])]
-            objects, shapes = _coco_objects(own, classes), [row.get("segmentation") for row in own]
+            objects = _coco_objects(own, classes)
+            shapes = [row.get("segmentation") for row in own]
             target = functools.partial(with_masks, objects, shapes) if has_masks else objects
             size = _id(image.get("width")), _id(image.get("height"))
             checked = checked_against_size(target, size, f"In {path}, {image['file_name']}")
@@ -58,11 +63,12 @@ def coco_entries(path: Path, manifest: Manifest, *, labelled: bool = True) -> li
 
 
 def _id(value: Any) -> Any:
-    """Converters write 7 as "7" in one place and not in another."""
+    """Return an id as a number if it is one in quotes. Converters write 7 as "7" in one place and not in another."""
     return int(value) if isinstance(value, str) and re.fullmatch("0|[1-9][0-9]*", value) else value
 
 
 def _by_image(annotations: list[Any], images: list[Any], path: Path) -> dict[Any, list[Any]]:
+    """Return the annotations of each image by its id, and warn of annotations whose image is not listed."""
     if not images:
         raise ValueError("it lists no images")
     files: dict[Any, str] = {}
@@ -84,8 +90,12 @@ def _by_image(annotations: list[Any], images: list[Any], path: Path) -> dict[Any
 
 
 def _image_folder(path: Path, first_image: str) -> Path:
-    """COCO itself keeps annotations/instances_val2017.json beside val2017/, and FiftyOne labels.json beside data/."""
-    split, above = path.stem.rpartition("_")[2], path.parent / ".."
+    """Return the folder near an annotation file that holds its first image.
+
+    COCO itself keeps annotations/instances_val2017.json beside val2017/, and FiftyOne labels.json beside data/.
+    """
+    split = path.stem.rpartition("_")[2]
+    above = path.parent / ".."
     places = (path.parent, path.parent / split, above / split, above / "images" / split, above, path.parent / "data")
     return next((folder for folder in places if locate(first_image, folder).is_file()), path.parent)
 
@@ -100,8 +110,12 @@ def _coco_objects(annotations: list[Any], classes: Mapping[int, int]) -> Objects
 
 
 def with_masks(objects: Objects, shapes: list[Any], geometry: Geometry) -> Objects:
-    """Each shape is a list of polygons, or a run-length code. COCO's own code draws them, as its figures assume."""
-    coco, masks = import_extra("pycocotools.mask", "detection", "Reading instance masks"), []
+    """Return the objects with a mask each, drawn from its shape: a list of polygons, or a run-length code.
+
+    COCO's own code draws them, as its published figures assume.
+    """
+    coco = import_extra("pycocotools.mask", "detection", "Reading instance masks")
+    masks = []
     height, width = geometry.original
     for shape in shapes:
         try:
@@ -129,6 +143,7 @@ def _coco_box(annotation: Any) -> list[float]:
 
 
 def _coco_files(folder: Path) -> list[Path]:
+    """Return the JSON files in a folder or in its annotations/ that may be COCO's, preferring instances*.json."""
     nested = subfolder_named(folder, ("annotations",))
     files = [*children(folder)[1], *(children(nested)[1] if nested else ())]
     found = [file for file in files if file.suffix.lower() == ".json"]

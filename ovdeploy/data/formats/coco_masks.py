@@ -33,6 +33,7 @@ class CocoMaskReader(MaskReader[Encoder]):
 
 
 def coco_regions(stored: Any, path: Path) -> Annotations:
+    """Return the images in parsed COCO JSON, each with the outlines and masks of its objects."""
     with reading(path, "COCO annotations with polygons or masks"):
         categories = sorted(stored["categories"], key=lambda category: int(category["id"]))
         names = {str(category["id"]): str(category["name"] or category["id"]).strip() for category in categories}
@@ -50,13 +51,15 @@ def coco_regions(stored: Any, path: Path) -> Annotations:
                 raise ValueError(
                     f"an annotation's image, {one['image_id']}, or class, {one['category_id']}, is not listed"
                 )
-            name, outline = names[str(one["category_id"])], one["segmentation"]
+            name = names[str(one["category_id"])]
+            outline = one["segmentation"]
             shapes = [functools.partial(_coco_runs, outline)] if isinstance(outline, dict) else map(polygon, outline)
             images[str(one["image_id"])].regions.extend((name, shape) for shape in shapes)
         boxed = [one for one in stored["annotations"] if not one.get("segmentation") and one.get("bbox")]
         for one in (one for one in boxed if str(one["image_id"]) in images):
             left, top, width, height = map(float, one["bbox"])
-            right, bottom = left + width, top + height
+            right = left + width
+            bottom = top + height
             images[str(one["image_id"])].unknown.append(polygon([left, top, right, top, right, bottom, left, bottom]))
         if outlined and boxed:
             journal.warn(f"Ignoring the pixels of {len(boxed)} object(s) in {path.name} with a box but no outline.")
@@ -71,7 +74,7 @@ def coco_regions(stored: Any, path: Path) -> Annotations:
 
 
 def _coco_runs(stored: Mapping[str, Any], size: Size) -> Array:
-    """COCO counts down the columns."""
+    """Return the pixels inside a mask that COCO stores as run lengths, which go down the columns."""
     if tuple(stored["size"]) != size:
         raise ValueError(f"a mask's height and width are {stored['size']}, and the image's are {list(size)}")
     runs = _unpacked(stored["counts"]) if isinstance(stored["counts"], str) else stored["counts"]
@@ -79,8 +82,12 @@ def _coco_runs(stored: Mapping[str, Any], size: Size) -> Array:
 
 
 def _unpacked(text: str) -> list[int]:
-    """A character holds five bits of a signed number, and a sixth if more follow. Later runs are differences."""
-    runs, digits = list[int](), list[int]()
+    """Return the run lengths in COCO's compressed text.
+
+    A character holds five bits of a signed number, and a sixth if more follow. Later runs are differences.
+    """
+    runs = list[int]()
+    digits = list[int]()
     for code in (ord(character) - ord("0") for character in text):
         digits.append(code % 32)
         if code < 32:

@@ -1,4 +1,4 @@
-"""The XML that CVAT calls "CVAT for images": tags for a classifier, and shapes for a segmenter."""
+"""Reads the XML that CVAT calls "CVAT for images": tags for a classifier, and shapes for a segmenter."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.data.dataset import Dataset
-from ovdeploy.data.folders import check_split, choose_split
 from ovdeploy.data.formats.base import Evidence, MaskReader, Source
 from ovdeploy.data.formats.regions import AnnotatedImage, Annotations, Shape, Size, from_runs, open_regions, polygon
+from ovdeploy.data.split_names import check_split, choose_split
 from ovdeploy.data.table_text import Table
 from ovdeploy.data.text_files import read_text, reading
 from ovdeploy.errors import InputError, first_few
@@ -25,7 +25,7 @@ from ovdeploy.signature import Array
 
 
 def read(path: Path, splits: Sequence[str] = ()) -> Annotations:
-    """A project's export holds all its subsets."""
+    """Return the images in CVAT's XML with their shapes and tags. Of a project's subsets, the preferred one is kept."""
     with reading(path, "CVAT's XML"):
         root = ElementTree.fromstring(read_text(path))
         if root.tag != "annotations" or root.find("image") is None:
@@ -42,7 +42,7 @@ def read(path: Path, splits: Sequence[str] = ()) -> Annotations:
 
 
 def table(path: Path, splits: Sequence[str] = (), *, is_multi_label: bool) -> Table:
-    """Each image with its tags. Rows are numbered as if each image were a line."""
+    """Return CVAT's XML as a table of each image and its tags. Rows are numbered as if each image were a line."""
     images = read(path, splits).images
     is_multi_label = is_multi_label or any(len(image.tags) > 1 for image in images)
     untagged = [image.name for image in images if not image.tags]
@@ -67,6 +67,7 @@ def _image(element: ElementTree.Element) -> AnnotatedImage:
 
 
 def _turned(offsets: Array, centre: tuple[float, float], shape: Mapping[str, str]) -> Shape:
+    """Return the polygon whose corners lie at `offsets` from `centre`, turned by the shape's rotation."""
     angle = math.radians(float(shape.get("rotation", 0)))
     return polygon(
         offsets @ np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]]) + centre
@@ -86,11 +87,12 @@ def _ellipse(shape: Mapping[str, str]) -> Shape:
 
 
 def _brushed(shape: Mapping[str, str], size: Size) -> Array:
-    """The runs go along the rows of the mask's own box."""
+    """Return the pixels of a brush mask, whose run lengths go along the rows of its own box."""
     left, top, width, height = (int(float(shape[name])) for name in ("left", "top", "width", "height"))
     if not (0 <= left <= left + width <= size[1] and 0 <= top <= top + height <= size[0]):
         raise ValueError("a mask lies outside the image")
-    inside, runs = np.zeros(size, bool), [int(run) for run in shape["rle"].split(",")]
+    inside = np.zeros(size, bool)
+    runs = [int(run) for run in shape["rle"].split(",")]
     inside[top : top + height, left : left + width] = from_runs(runs, width * height).reshape(height, width)
     return inside
 
@@ -104,7 +106,7 @@ _SHAPES: dict[str, Callable[[Mapping[str, str]], Shape]] = {
 
 
 class CvatMaskReader(MaskReader[Encoder]):
-    """Reads the shapes in CVAT's XML as a segmenter's masks. Its tags are read as a table."""
+    """Reads the shapes in CVAT's XML as a segmenter's masks. For other models, the reader of tables takes its tags."""
 
     name = "CVAT's shapes"
     evidence = Evidence.ANNOTATIONS

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ovdeploy import journal
-from ovdeploy.data.folders import children, choose_file, files_below, is_item_file, tool_exports
+from ovdeploy.data.folders import children, files_below, is_item_file
 from ovdeploy.data.formats.arrays import ARRAY_SUFFIXES
 from ovdeploy.data.formats.base import Evidence, Reader, Source
+from ovdeploy.data.sample_folders import tool_exports
+from ovdeploy.data.split_names import choose_file
 from ovdeploy.data.table_text import TABLE_SUFFIXES
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Label, Transcript

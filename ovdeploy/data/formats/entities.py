@@ -1,4 +1,4 @@
-"""Texts with their entities: CoNLL files, and records of tagged words or of character spans."""
+"""Reads texts with their entities: CoNLL files, and records of tagged words or of character spans."""
 
 from __future__ import annotations
 
@@ -30,15 +30,17 @@ _LINES_SEEN = 5000
 
 @dataclass(frozen=True)
 class TaggedText:
+    """A text with the line where it starts, and with its entities if the data gives them."""
+
     line: int
     text: str
     entities: Entities | None
 
 
 def parse_conll(text: str, known: Sequence[str], path: Path, column: str | None = None) -> list[TaggedText] | None:
-    """A word and its tags on each line, and an empty line after each sentence. None for a file that is not that.
+    """Return the sentences of a CoNLL text with their entities, or None if the text is not in that form.
 
-    `known` are the model's tags.
+    The form is a word and its tags on each line, and an empty line after each sentence. `known` are the model's tags.
     """
     lines = [(number, _fields(line)) for number, line in enumerate(lines_of(text), 1)]
     filled = [fields for _, fields in lines if fields]
@@ -89,7 +91,8 @@ def from_records(records: Sequence[Record], known: Sequence[str], path: Path, *,
     """Read records of tagged words, or of a text with its spans."""
     found = []
     for number, record in records:
-        words, where = _first_of(record, WORD_KEYS), f"Line {number} of {path}"
+        words = _first_of(record, WORD_KEYS)
+        where = f"Line {number} of {path}"
         if isinstance(words, list) and all(isinstance(word, str) for word in words):
             tags = _tags_in(record, len(words), known, where) if labelled else None
             found.append(_of_words(number, words, tags))
@@ -102,7 +105,7 @@ def from_records(records: Sequence[Record], known: Sequence[str], path: Path, *,
 
 
 def _with_model_types(texts: Sequence[TaggedText], types: Sequence[str], path: Path) -> list[Entities | None]:
-    """Each text's entities, with their types spelled as the model spells them."""
+    """Return each text's entities, with their types spelled as the model spells them."""
     used = {kind for text in texts if text.entities for kind, _, _ in text.entities.spans}
     folded = {kind.casefold(): kind for kind in types}
     own = {kind: kind if kind in types else folded.get(kind.casefold(), kind) for kind in used}
@@ -125,7 +128,7 @@ def _with_model_types(texts: Sequence[TaggedText], types: Sequence[str], path: P
 
 
 def _fields(line: str) -> list[str]:
-    """Only tabs and plain spaces part them: a word may be a no-break space."""
+    """Split a CoNLL line at its tabs, or else at its plain spaces. A word may itself be a no-break space."""
     return [field for part in line.split("\t" if "\t" in line.strip(" \t") else " ") if (field := part.strip(" \t"))]
 
 
@@ -150,7 +153,7 @@ def _tag_column(
     wanted: str | None,
     path: Path,
 ) -> int:
-    """Choose among the columns of named tags, such as chunks and entities, and those of numbers."""
+    """Return the place of the column of entity tags, chosen among the columns of named tags and those of numbers."""
     choices = [str(n + 1) for n in sorted({*named, *numbered})]
     if wanted:
         number = wanted.lower().removeprefix("column").strip()
@@ -181,6 +184,7 @@ def _refuse_unread_tags(header: list[str], rows: list[Row], known: Sequence[str]
 
 
 def _of_words(line: int, words: Sequence[str], tags: Sequence[str] | None) -> TaggedText:
+    """Join words into a text, and turn their tags into entities with character positions."""
     starts = [0, *itertools.accumulate(len(word) + 1 for word in words)]
     places = tuple((start, start + len(word)) for start, word in zip(starts, words, strict=False))
     spans = tuple((kind, places[first][0], places[last - 1][1]) for kind, first, last in chunks(tags or ()))
@@ -214,6 +218,7 @@ def _named(tag: Any, known: Sequence[str], where: str) -> str:
 
 
 def _of_spans(spans: Any, text: str, where: str) -> Entities:
+    """Return the entities that a record lists by start, end and label, without the spaces at their edges."""
     found = []
     for span in spans if isinstance(spans, list) else [spans]:
         match [span.get("start"), span.get("end"), _first_of(span, _TYPE_KEYS)] if isinstance(span, dict) else span:

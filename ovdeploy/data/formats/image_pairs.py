@@ -1,4 +1,4 @@
-"""Pairs of an image and its target, in two folders side by side."""
+"""Reads pairs of an image and its target image, in two folders side by side."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.file_datasets import file_dataset
-from ovdeploy.data.folders import children, descend, files_below, images_below, is_item_file, short_name
+from ovdeploy.data.folders import children, files_below, images_below, is_item_file, short_name
 from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.formats.masks import holds_masks, may_hold_pairs
+from ovdeploy.data.sample_folders import descend
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.image_to_image import ImageToImage
 from ovdeploy.tasks.samples import Mask, TargetImage
@@ -93,6 +94,7 @@ def _inputs_and_targets(folder: Path, *, is_expected: bool, labelled: bool) -> t
 
 
 def _side(name: str, *, is_expected: bool) -> str | None:
+    """Return "input" or "target" for a folder whose name says that it holds those, or else None."""
     words = {form for word in re.findall("[a-z]+", name.lower()) for form in (word, word.removesuffix("s"))}
     plain = _PLAIN_TARGETS if is_expected else set()
     order = [("input", _INPUTS), ("target", _TARGETS | plain), ("input", _PLAIN_INPUTS)]
@@ -114,7 +116,9 @@ def _have_the_same_names(first: Path, second: Path) -> bool:
 
 
 def _matched(images: list[Path], source: Path, files: list[Path], wanted: Path) -> list[tuple[Path, Path]]:
-    """By name; else by what is left of it without a scale, or without what all of a side's names share."""
+    """Pair each image with its target file: by name, else without a scale such as x2, else without the words that all
+    share.
+    """
 
     def plain(paths: list[Path], top: Path) -> list[str]:
         return [path.relative_to(top).with_suffix("").as_posix().casefold() for path in paths]
@@ -123,7 +127,8 @@ def _matched(images: list[Path], source: Path, files: list[Path], wanted: Path) 
     forms: tuple[Callable[[list[str]], list[str]], ...] = (list, _without_scale, _without_shared_words)
     for form in forms:
         keys, others = map(form, exact)
-        by_key, counts = dict(zip(others, files, strict=True)), Counter(others)
+        by_key = dict(zip(others, files, strict=True))
+        counts = Counter(others)
         if all(counts[key] == 1 for key in keys):
             return [(image, by_key[key]) for image, key in zip(images, keys, strict=True)]
     found = Counter(_without_scale(exact[1]))
@@ -135,7 +140,7 @@ def _matched(images: list[Path], source: Path, files: list[Path], wanted: Path) 
 
 
 def _without_scale(names: list[str]) -> list[str]:
-    """DIV2K pairs 0801x2 with 0801."""
+    """Return the names without a scale at their end, since DIV2K pairs 0801x2 with 0801."""
     return [_SCALE.sub("", name) for name in names]
 
 
@@ -144,7 +149,7 @@ def _shared_start(names: list[str]) -> str:
 
 
 def _without_shared_words(names: list[str]) -> list[str]:
-    """Such as noisy_ or _gt. Digits stay, since they are what tells the files apart."""
+    """Return the names without the start and end that all share, such as noisy_ or _gt. Digits stay."""
     start = re.sub(r"\d.*", "", _shared_start(names))
     end = re.sub(r"\d.*", "", _shared_start([name[::-1] for name in names]))[::-1]
     return [name.removeprefix(start).removesuffix(end) for name in names]

@@ -49,8 +49,12 @@ class ClassFolderReader(Reader[Path]):
 
 
 def _open_class_folders(root: Path, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Indexed:
-    """Subfolders are classes, as for torchvision's ImageFolder; a folder without any has no labels."""
-    modality, (folders, loose) = encoder.modality, children(root)
+    """Return the items below a folder, each labelled by its subfolder, as in torchvision's ImageFolder.
+
+    They have no labels if there are no subfolders, or if the model has no classes.
+    """
+    modality = encoder.modality
+    folders, loose = children(root)
     require_files(modality)
     by_class = {folder.name: list(files_below(folder)) for folder in folders}
     classed = [(path, name) for name, paths in by_class.items() for path in paths if is_item_file(path.name, modality)]

@@ -1,4 +1,6 @@
-"""Label Studio's JSON, JSON-MIN and CSV: choices for a classifier, and polygons and brush strokes for a segmenter."""
+"""Reads Label Studio's JSON, JSON-MIN and CSV: choices for a classifier, and polygons and brush strokes for a
+segmenter.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +30,7 @@ _WHAT = "Label Studio's export"
 
 
 def table(records: Sequence[tuple[int, Record]], path: Path) -> Table:
-    """The tasks' data, and a column for each question. The records are those of any of the three forms."""
+    """Return the records of a Label Studio export as a table: each task's data, and a column for each question."""
     with reading(path, _WHAT):
         rows = [
             (number, {key: _choices(item) for key, item in row.items()}) for number, row in _labelled(records, path)
@@ -37,19 +39,26 @@ def table(records: Sequence[tuple[int, Record]], path: Path) -> Table:
         for _, row in rows:
             for key, item in row.items():
                 if key in several:
-                    row[key] = json.dumps(item if isinstance(item, list) else [item] * bool(item))
+                    row[key] = json.dumps(_as_list(item))
                 elif isinstance(item, list):
                     row[key] = "".join(item)
     return table_of(rows)
 
 
+def _as_list(answer: Any) -> list[Any]:
+    if isinstance(answer, list):
+        return answer
+    return [answer] if answer else []
+
+
 def regions(tasks: list[Any], path: Path) -> Annotations:
+    """Return the images in Label Studio's tasks, each with its polygons and brush strokes."""
     with reading(path, _WHAT):
         return Annotations([_image(row) for _, row in _labelled(list(enumerate(tasks, 1)), path)])
 
 
 def _labelled(records: Sequence[tuple[int, Record]], path: Path) -> list[tuple[int, Record]]:
-    """One flat record for each task that has an annotation: its ground truth, or else its last."""
+    """Return one flat record for each task that has an annotation: its ground truth, or else its last."""
     by_task: dict[Any, list[tuple[int, Record]]] = {}
     for number, record in records:
         by_task.setdefault(record.get("id") or f"row {number}", []).extend((number, one) for one in _flat(record))
@@ -63,7 +72,7 @@ def _labelled(records: Sequence[tuple[int, Record]], path: Path) -> list[tuple[i
 
 
 def _flat(record: Record) -> list[Record]:
-    """A task's annotations, each as JSON-MIN writes it."""
+    """Return a task's annotations, each as one flat record, as the JSON-MIN export writes it."""
     if "annotations" not in record:
         is_annotated = record.get("annotation_id") not in (None, "")
         return [{key: item for key, item in record.items() if key not in _BOOKKEEPING}] if is_annotated else []
@@ -80,7 +89,7 @@ def _flat(record: Record) -> list[Record]:
 
 
 def _choices(item: Any) -> Any:
-    """A list of the choices in an answer, or else the value as it is."""
+    """Return the choices in an answer as a list of texts. A value that is no answer is returned as it is."""
     if isinstance(item, str) and item.startswith(('{"', '[{"')) and '"choices"' in item:
         item = json.loads(item)
     if not isinstance(item, dict | list):
@@ -108,6 +117,7 @@ def _image(record: Record) -> AnnotatedImage:
 
 
 def _brushed(value: Mapping[str, Any], size: Size) -> Array:
+    """Return the pixels that a brush stroke covers in an image of this size."""
     painted = (value.get("original_height", size[0]), value.get("original_width", size[1]))
     if painted != size:
         raise ValueError(f"it was painted at {painted[1]}×{painted[0]}, and the image is {size[1]}×{size[0]}")
@@ -116,8 +126,13 @@ def _brushed(value: Mapping[str, Any], size: Size) -> Array:
 
 
 def unpack_brush(packed: bytes, count: int) -> Array:
-    """A stream of bits: a header with the sizes of its fields, then runs of one value and runs of different ones."""
-    bits, position = "".join(f"{byte:08b}" for byte in packed), 0
+    """Return the `count` bytes of a brush stroke's RGBA image from Label Studio's run-length code.
+
+    The code is a stream of bits: a header with the sizes of its fields, then runs of one value and runs of different
+    ones.
+    """
+    bits = "".join(f"{byte:08b}" for byte in packed)
+    position = 0
 
     def take(width: int) -> int:
         nonlocal position
@@ -128,7 +143,8 @@ def unpack_brush(packed: bytes, count: int) -> Array:
 
     if take(32) != count or take(5) != 7:
         raise ValueError("a brush stroke does not have the image's size, in 8-bit RGBA")
-    length_widths, values = [take(4) + 1 for _ in range(4)], bytearray()
+    length_widths = [take(4) + 1 for _ in range(4)]
+    values = bytearray()
     while len(values) < count:
         is_repeat = take(1)
         length = take(length_widths[take(2)]) + 1
@@ -137,7 +153,7 @@ def unpack_brush(packed: bytes, count: int) -> Array:
 
 
 class LabelStudioMaskReader(MaskReader[Encoder]):
-    """Reads a JSON file that is a list, as Label Studio's is, for a segmenter. Its choices are read as a table."""
+    """Reads a JSON file that is a list, as Label Studio's is, for a segmenter."""
 
     name = "Label Studio's polygons and brush strokes"
     evidence = Evidence.ANNOTATIONS

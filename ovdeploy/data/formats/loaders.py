@@ -1,4 +1,4 @@
-"""Datasets, loaders and iterables that are already in Python. torch is never imported for them."""
+"""Reads datasets, loaders and iterables that are already in Python, without importing torch."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream
-from ovdeploy.data.folders import MissingSplitError, check_split
 from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.items import ID_NAMES, TARGET_NAMES, as_mapping, find_keys, make_sample, named_fields
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.split_column import is_split_name, records_of_split
+from ovdeploy.data.split_names import MissingSplitError, check_split
 from ovdeploy.data.table_text import IN_PYTHON
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder, is_raw
@@ -40,6 +40,9 @@ class LoaderReader(Reader[bool]):
 def _open_loader(
     source: Any, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
 ) -> Dataset:
+    """Return the samples of Python data whose items are single samples or batches: by index if it has one, else in
+    order.
+    """
     source = _of_split(source, options, splits)
     own_classes = _class_indices(source, encoder.manifest) if labelled else None
 
@@ -95,7 +98,7 @@ def _of_split(source: Any, options: DataOptions, splits: Sequence[str]) -> Any:
 
 
 def _refuse_other_splits(item: Any, splits: Sequence[str]) -> None:
-    """A loader is read only once, so its splits cannot be chosen from. Its training samples must not be scored."""
+    """Refuse a loader's item whose 'split' is not the wanted one, since training samples must not be scored."""
     marked = (named_fields(item) or {}).get("split")
     for name in [marked] if isinstance(marked, str) else marked if isinstance(marked, list | tuple) else ():
         try:
@@ -108,7 +111,9 @@ def _refuse_other_splits(item: Any, splits: Sequence[str]) -> None:
 
 
 def _class_indices(source: Any, manifest: Manifest) -> list[int] | None:
-    """The model's class for each of a torchvision dataset's, which numbers only those that it has."""
+    """Return the model's class for each class number of a torchvision dataset, or None if the
+    numbers need no mapping.
+    """
     while not hasattr(source, "class_to_idx") and hasattr(source, "dataset"):
         source = source.dataset
     numbers = getattr(source, "class_to_idx", None)
@@ -124,12 +129,13 @@ def _class_indices(source: Any, manifest: Manifest) -> list[int] | None:
 
 
 def _is_whole_data(source: Any, manifest: Manifest) -> bool:
-    """Whether `source` is all the data as one batch: an array, `(inputs, labels)` or named arrays."""
+    """Tell whether `source` is all the data as one batch: an array, `(inputs, labels)` or named arrays."""
     if named_fields(source) is not None or hasattr(source, "dtype"):
         return not dataclasses.is_dataclass(source) or not (isinstance(source, Iterable) or hasattr(source, "__len__"))
     if not isinstance(source, tuple) or len(source) < 2 or not all(getattr(x, "shape", None) for x in source[:-1]):
         return False
-    inputs, last = manifest.signature.inputs, source[-1]
+    inputs = manifest.signature.inputs
+    last = source[-1]
     if len({_length(part) for part in source}) > 1:
         return False
     if not hasattr(last, "shape") or len({len(part.shape) for part in source}) > 1 or len(source) == len(inputs):
@@ -152,14 +158,14 @@ def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
 
 
 def _without_key(item: Any, key: str | None) -> tuple[Any, Any]:
-    """The item without that key, and the key's value."""
+    """Return the item without that key, and the key's value, which is None if the item lacks it."""
     if key is None or key not in (mapping := named_fields(item) or {}):
         return item, None
     return {name: value for name, value in mapping.items() if name != key}, mapping[key]
 
 
 def _parts(item: Any, manifest: Manifest, name: str) -> tuple[list[Any], Any]:
-    """An item's values for the model's inputs, in order, and its target."""
+    """Return an item's values for the model's inputs, in order, and its label."""
     if (mapping := as_mapping(item)) is not None:
         return _by_name(mapping, manifest, name)
     # A named tuple whose names say nothing is read by position.
@@ -170,13 +176,17 @@ def _parts(item: Any, manifest: Manifest, name: str) -> tuple[list[Any], Any]:
     count = len(manifest.signature.inputs)
     first = parts[0] if parts else None
     if named_fields(first) is not None:
-        values, rest = _parts(first, manifest, name)[0], parts[1:]
+        values = _parts(first, manifest, name)[0]
+        rest = parts[1:]
     elif is_raw(first) or (isinstance(first, tuple | list) and first and is_raw(first[0])):
-        values, rest = [first], parts[1:]
+        values = [first]
+        rest = parts[1:]
     elif count > 1 and isinstance(first, tuple | list) and len(first) == count and len(parts) <= 2:
-        values, rest = list(first), parts[1:]
+        values = list(first)
+        rest = parts[1:]
     elif len(parts) >= count:
-        values, rest = parts[:count], parts[count:]
+        values = parts[:count]
+        rest = parts[count:]
     else:
         raise InputError(f"{name.capitalize()} has {len(parts)} part(s), and the model takes {count} input(s).")
     return values, rest[0] if rest else None
@@ -188,6 +198,7 @@ def _by_name(fields: Mapping[str, Any], manifest: Manifest, name: str) -> tuple[
 
 
 def _is_batch(value: Any, manifest: Manifest) -> bool:
+    """Tell whether the value for the model's first input holds several samples."""
     if is_raw(value) or (isinstance(value, tuple) and manifest.modality.is_one_item(value)):
         return False
     if isinstance(value, tuple | list):

@@ -1,4 +1,6 @@
-"""Images with a mask file each, in a folder of masks or beside them, and the file that names the masks' classes."""
+"""Reads images with a mask file each, in a folder of masks or beside them, and the file that names
+the masks' classes.
+"""
 
 from __future__ import annotations
 
@@ -17,26 +19,15 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.file_datasets import file_dataset
-from ovdeploy.data.folders import (
-    FOR_CALIBRATING,
-    TARGET_WORDS,
-    check_split,
-    children,
-    choose_split,
-    descend,
-    files_below,
-    images_below,
-    is_item_file,
-    short_name,
-    split_of,
-    tool_exports,
-)
+from ovdeploy.data.folders import TARGET_WORDS, children, files_below, images_below, is_item_file, short_name
 from ovdeploy.data.formats.base import Evidence, MaskReader, Source
 from ovdeploy.data.formats.regions import open_regions
 from ovdeploy.data.formats.yolo import yolo_polygons
 from ovdeploy.data.label_files import PixelValue, read_labels, read_mask_classes
 from ovdeploy.data.labels import has_background, indices_by_name, match_pixel_classes
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.sample_folders import descend, tool_exports
+from ovdeploy.data.split_names import FOR_CALIBRATING, check_split, choose_split, split_of
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder
@@ -53,11 +44,14 @@ _CLASS_FILE = re.compile(
 )
 # Pascal VOC draws the outlines to ignore in this colour.
 _VOID_COLOUR = (224, 224, 192)
-_MASKS_SEEN, _MOST_CLASSES_IN_A_MASK = 4, 24
+# How many target images are looked at, to tell masks from pictures.
+_MASKS_SEEN = 4
+# An image with more different values than this is a picture.
+_MOST_CLASSES_IN_A_MASK = 24
 
 
 def holds_masks(folder: Path, manifest: Manifest, splits: Sequence[str]) -> bool:
-    """Whether a folder of targets holds polygons, or images with too few colours to be pictures."""
+    """Tell whether the folder's targets are polygons, or images with too few colours to be pictures."""
     with journal.muted(), contextlib.suppress(InputError):
         images = _image_folder(folder, manifest, any_split(splits))
         if masks := _target_folder(images, is_item_file):
@@ -73,7 +67,7 @@ def has_mask_files(images: Path) -> bool:
 
 
 def any_split(splits: Sequence[str]) -> Sequence[str]:
-    """Return an order that refuses no split, for a look at the data's form. Opening the data checks the split."""
+    """Return the splits followed by all the others, so that looking at the data's form refuses none of them."""
     return (*splits, *FOR_CALIBRATING)
 
 
@@ -144,7 +138,9 @@ class MaskFolderReader(MaskReader[_MaskFolder]):
 
 
 def open_pairs(pairs: Sequence[Pair], images: Path, masks: Path, encoder: Encoder, options: DataOptions) -> Indexed:
-    """Images and their masks, which lie below the two folders."""
+    """Return a dataset of pairs of an image and its mask file. A file that names the classes is sought near the two
+    folders.
+    """
     class_file = next(_class_files(images, masks), None)
     classes, names = _classes(class_file, encoder.manifest) if class_file else ({}, None)
     read = functools.partial(_mask, classes=classes, class_file=class_file)
@@ -154,7 +150,7 @@ def open_pairs(pairs: Sequence[Pair], images: Path, masks: Path, encoder: Encode
 
 
 def _image_folder(folder: Path, manifest: Manifest, splits: Sequence[str]) -> Path:
-    """images/ where masks/ is beside it, or else the folder itself."""
+    """Return the subfolder of images that has a folder of masks beside it, or else the folder itself."""
     subfolders = children(folder)[0]
     with_targets = [
         sub.name for sub in subfolders if any(_holds_targets_of(sub.name, other.name) for other in subfolders)
@@ -167,7 +163,7 @@ def _image_folder(folder: Path, manifest: Manifest, splits: Sequence[str]) -> Pa
 
 
 def _holds_targets_of(images: str, targets: str) -> bool:
-    """As images and masks are, or val_images and val_masks, img_dir and ann_dir, val and valannot."""
+    """Tell whether the second folder name is the labels' twin of the first, as val_masks is of val_images."""
     rests = {
         re.sub(r"[\W_]", "", _IMAGE_WORDS.sub("", TARGET_WORDS.sub("", name))).lower() for name in (images, targets)
     }
@@ -175,7 +171,7 @@ def _holds_targets_of(images: str, targets: str) -> bool:
 
 
 def _target_folder(images: Path, is_target: Callable[[str], bool]) -> Path | None:
-    """The folder named may lie inside the one that has a twin, as images/val does."""
+    """Return the folder with the label files of a folder of images, such as masks/val for images/val, or None."""
     images = images.absolute()
     for top in (images, *images.parents[:2]):
         # A parent need not be readable.
@@ -193,11 +189,14 @@ def _is_text(name: str) -> bool:
 
 
 def _shown(path: Path) -> Path:
+    """Return a path as messages show it: relative, if it is below the working folder."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def _listed(files: list[Path], images: Path, splits: Sequence[str]) -> list[Path]:
-    """Pascal VOC and CVAT keep all the images in one folder, and a list for each split."""
+    """Return the images that the preferred split's list in ImageSets/Segmentation names, or all if
+    there are no lists.
+    """
     folder = images.absolute().parent / "ImageSets" / "Segmentation"
     lists = {file.stem: file for file in children(folder)[1] if _is_text(file.name)} if folder.is_dir() else {}
     if not lists:
@@ -211,7 +210,7 @@ def _listed(files: list[Path], images: Path, splits: Sequence[str]) -> list[Path
 
 
 def _masks_beside(files: list[Path], folder: Path) -> dict[Path, Path]:
-    """As 7_mask.png, masks/7.png or 7.png is to 7.jpg."""
+    """Return each image's mask within the same folder, as 7_mask.png, masks/7.png or 7.png is for 7.jpg."""
     for inner in (sub for sub in children(folder)[0] if TARGET_WORDS.fullmatch(sub.name)):
         own = [file for file in files if not file.is_relative_to(inner)]
         if found := _masks_of(own, folder, images_below(inner), inner, is_apart=True):
@@ -228,12 +227,16 @@ def _is_named_as_mask(file: Path) -> bool:
 
 
 def _masks_of(files: list[Path], images: Path, targets: list[Path], masks: Path, *, is_apart: bool) -> dict[Path, Path]:
-    """By the plainest likeness of their names. In a folder of its own, a mask's name may have any ending."""
+    """Return the mask among `targets` of each image in `files`, matched by the plainest likeness of their names.
+
+    `is_apart` says that the masks have a folder of their own, where their names may have any ending.
+    """
     found: dict[Path, Path] = {}
     affixes = [f"[-_. ]?({TARGET_WORDS.pattern})$", f"^({TARGET_WORDS.pattern})[-_. ]?"]
     image_affix = f"[-_. ]?({_IMAGE_WORDS.pattern})$|^({_IMAGE_WORDS.pattern})[-_. ]?"
     for affix in ["$", *affixes, "[-_.][^-_.]+$"] if is_apart else affixes:
-        taken, by_name = set(found.values()), dict[tuple[Path, str], list[Path]]()
+        taken = set(found.values())
+        by_name = dict[tuple[Path, str], list[Path]]()
         for mask in targets:
             stem, count = re.subn(affix, "", mask.stem, count=1, flags=re.IGNORECASE)
             if count and mask not in taken and mask not in found:
@@ -253,6 +256,7 @@ def _masks_of(files: list[Path], images: Path, targets: list[Path], masks: Path,
 
 
 def _refuse_brush_files(files: list[Path], folder: Path) -> None:
+    """Refuse a folder of Label Studio's brush masks, whose names do not tell their images."""
     if files and all(re.match(r"task-\d+-annotation-\d+", file.name) for file in files):
         raise InputError(
             f"{folder} holds Label Studio's brush masks, whose names do not tell their images. Export the project as "
@@ -261,8 +265,9 @@ def _refuse_brush_files(files: list[Path], folder: Path) -> None:
 
 
 def _class_files(images: Path, masks: Path) -> Iterator[Path]:
-    """Up to the folder that holds both, and above it if that is a split's."""
-    images, masks = images.absolute(), masks.absolute()
+    """Yield the files that may name the masks' classes, from the masks' folder up to the data set's root."""
+    images = images.absolute()
+    masks = masks.absolute()
     root = next(folder for folder in (images, *images.parents) if masks.is_relative_to(folder))
     root = root.parent if split_of(root.name) else root
     for folder in dict.fromkeys([masks, *masks.parents, images, *images.parents]):
@@ -272,8 +277,9 @@ def _class_files(images: Path, masks: Path) -> Iterator[Path]:
 
 
 def _classes(file: Path, manifest: Manifest) -> tuple[dict[PixelValue, int], tuple[str, ...] | None]:
-    """The model's class for each value or colour in the masks, and the names if the model had none."""
-    stated, count = read_mask_classes(file), manifest.class_count
+    """Return the model's class for each value or colour in the masks, and the class names if the model had none."""
+    stated = read_mask_classes(file)
+    count = manifest.class_count
     names: Mapping[PixelValue, str] = stated or dict(enumerate(read_labels(file)))
     known = indices_by_name(names.values(), manifest)
     fit_as_they_are = all(isinstance(value, int) and value < (count or UNLABELLED) for value in names)
@@ -295,6 +301,7 @@ def _classes(file: Path, manifest: Manifest) -> tuple[dict[PixelValue, int], tup
 
 
 def _mask(path: Path, geometry: Geometry, classes: Mapping[PixelValue, int], class_file: Path | None) -> Array:
+    """Read a mask file as the model's class indices, cropped as its image is."""
     image = open_mask(path)
     if image.size[::-1] != geometry.original:
         raise InputError(
@@ -318,7 +325,7 @@ def _mask(path: Path, geometry: Geometry, classes: Mapping[PixelValue, int], cla
 
 
 def _values_in(image: Image.Image, classes: Mapping[PixelValue, int]) -> tuple[Array, list[PixelValue]]:
-    """The different values or colours in a mask, and for each pixel its place among them."""
+    """Return for each pixel its place among the mask's different values or colours, and the list of those."""
     if image.mode == "P" and any(isinstance(value, tuple) for value in classes):
         numbers, colours = _values_in(image.convert("RGBA"), classes)
         if all(colour in classes or colour == _VOID_COLOUR for colour in colours):

@@ -1,4 +1,4 @@
-"""Tables of numbers, for a model that takes one row at a time."""
+"""Reads tables of numbers, for a model that takes one row at a time."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _ID_NAME = re.compile(r"(?i:[ _.-]id)$|[a-z]I[dD]$")
 
 
 class NumberTable:
-    """A table's rows, and which of its columns are the model's features."""
+    """A table of numbers, in which the columns that are the model's features have been found."""
 
     def __init__(
         self,
@@ -52,8 +52,12 @@ class NumberTable:
         table: Table | None = None,
         splits: Sequence[str] = (),
     ) -> None:
-        """`table` is given for rows from Python. Without `splits`, the rows of every split are kept."""
-        self.path, self._manifest, self._options = path, manifest, options
+        """Read the table at `path`, or take `table` for rows from Python. Without `splits`, every split's rows are
+        kept.
+        """
+        self.path = path
+        self._manifest = manifest
+        self._options = options
         self._count = feature_count(manifest.signature.inputs) or 0
         self._names: tuple[str, ...] = getattr(manifest.preprocessing, "names", ())
         self.header, self.rows, self._has_header = self._read(table, splits)
@@ -64,17 +68,24 @@ class NumberTable:
 
     @property
     def modality(self) -> TablePreprocessing:
+        """Return the preprocessing that knows the features by their columns' names."""
         names = tuple(self.header[n] for n in self.features)
         return TablePreprocessing(self._names or (names if self._has_header else ()))
 
     def values(self) -> Array:
+        """Return the features of all the rows as one array of the model's type."""
         numbers = read_numbers(self.header, self.rows, self.features, self.path)
         with np.errstate(over="ignore"):
             return numbers.astype(self._manifest.signature.inputs[0].dtype)
 
     def dataset(self, *, labelled: bool) -> Indexed:
-        header, rows, path, group = self.header, self.rows, self.path, self._group
-        taken, wanted = [*self.features, group], self._options.get("label_column")
+        """Return a sample for each row, with its label if `labelled`."""
+        header = self.header
+        rows = self.rows
+        path = self.path
+        group = self._group
+        taken = [*self.features, group]
+        wanted = self._options.get("label_column")
         is_regressor = self._manifest.task_known and Task.of(self._manifest).label_type is Values
         if is_regressor and not wanted:
             taken += self._remarks()
@@ -82,8 +93,10 @@ class NumberTable:
         if is_regressor:
             read_numbers(header, rows, [n for n in labels if any(cells[n] for _, cells in rows)], path)
         told = f"labels in {first_few(repr(header[n]) for n in labels)}" if labels else "no labels"
-        journal.note(f"Reading {path}: {len(self.features)} features" + f", {told}" * labelled)
-        values, name = self.values(), self._manifest.signature.inputs[0].name
+        note = f"Reading {path}: {len(self.features)} features"
+        journal.note(f"{note}, {told}" if labelled else note)
+        values = self.values()
+        name = self._manifest.signature.inputs[0].name
         targets, class_names = read_targets(header, rows, labels, self._manifest, path)
         places = [(number, None if group is None else cells[group] or None) for number, cells in rows]
 
@@ -94,6 +107,7 @@ class NumberTable:
         return Indexed(len(rows), load, class_names)
 
     def _read(self, table: Table | None, splits: Sequence[str]) -> tuple[list[str], list[Row], bool]:
+        """Return the table's header, its rows of samples, and whether the header is the table's own."""
         if table is None and self.path.suffix.lower() in RECORD_SUFFIXES:
             table = table_of(records_in(self.path))
         elif table is None:
@@ -131,6 +145,7 @@ class NumberTable:
         return [name.strip() for name in str(self._options.get(option) or "").split(",") if name.strip()]
 
     def _feature_columns(self) -> list[int]:
+        """Return the places of the features: those that are named, or else all but the ids and the labels."""
         if names := self._listed("input_column") or (self._names if self._has_header else ()):
             require_count(names, self._count)
             return [self._column(name) for name in names]
@@ -156,7 +171,9 @@ class NumberTable:
         return column_named(self.header, name, self.path)
 
     def _without_labels(self) -> list[int]:
-        header, wanted = self.header, self._options.get("label_column")
+        """Return the places of the columns that hold no id, group or label, guessing a label at the end of the row."""
+        header = self.header
+        wanted = self._options.get("label_column")
         named = [wanted] if wanted in header else self._listed("label_column")
         taken = {self._group, *(column_named(header, name, self.path) for name in named)}
         found = [n for n, name in enumerate(header) if n not in taken and plain_name(name) not in ID_COLUMNS]
@@ -179,6 +196,7 @@ class NumberTable:
 
 
 def require_count(names: Sequence[str], count: int) -> None:
+    """Refuse a list of features that has repeats, or not as many names as the model takes numbers."""
     if len(names) != count or len(set(names)) < count:
         raise InputError(f"--input-column names {len(set(names))} column(s), and the model takes {count} number(s).")
 

@@ -1,4 +1,4 @@
-"""Masks that are stored as outlines or run lengths, as in COCO's and YOLO's files, and drawing them."""
+"""Draws masks that are stored as outlines or run lengths, as the labelling tools and YOLO store them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.file_datasets import file_dataset
-from ovdeploy.data.folders import locate_all
 from ovdeploy.data.labels import match_pixel_classes
+from ovdeploy.data.listed_files import locate_all
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.text_files import reading
 from ovdeploy.errors import InputError
@@ -29,6 +29,8 @@ Shape = Callable[[Size], Array]
 
 @dataclass(frozen=True)
 class AnnotatedImage:
+    """An image that a labelling tool lists, with the regions that were drawn on it and its tags."""
+
     # As the file writes it, or a path where that is known.
     name: str | Path
     # Its height and width, where the shapes are in pixels.
@@ -43,12 +45,15 @@ class AnnotatedImage:
 
 @dataclass(frozen=True)
 class Annotations:
+    """The images in a labelling tool's export, and the names of its classes."""
+
     images: list[AnnotatedImage]
     # In the tool's order, where the file lists them.
     classes: Sequence[str] = ()
 
 
 def open_regions(found: Annotations, path: Path, encoder: Encoder, options: DataOptions, *, labelled: bool) -> Indexed:
+    """Return a dataset of the annotated images, each with a mask that is drawn from its regions as it is read."""
     if not found.images:
         raise InputError(f"{path} lists no images with annotations. Label some, and export them again.")
     names = [image.name for image in found.images]
@@ -66,6 +71,7 @@ def open_regions(found: Annotations, path: Path, encoder: Encoder, options: Data
 
 
 def _drawn(image: AnnotatedImage, classes: Mapping[str, int], path: Path, geometry: Geometry) -> Array:
+    """Draw an image's regions as a mask of class indices, cropped as the image is."""
     if image.size and image.size != geometry.original:
         raise InputError(
             f"{path} annotates {image.name} at {image.size[1]}×{image.size[0]}, and the image is "
@@ -81,7 +87,10 @@ def _drawn(image: AnnotatedImage, classes: Mapping[str, int], path: Path, geomet
 
 
 def polygon(points: Any, *, whole: float | None = None) -> Shape:
-    """`points` are x and y in turn: in pixels, or on a scale where `whole` is the image's width and height."""
+    """Return a polygon as a function from an image's size to the pixels inside.
+
+    `points` are x and y in turn: in pixels, or on a scale where `whole` is the image's width and height.
+    """
     corners = np.array(points, np.float64).reshape(-1, 2)
     if not (np.abs(corners) < 1e9).all():
         raise ValueError("a polygon has a corner that is no finite number")
@@ -89,11 +98,13 @@ def polygon(points: Any, *, whole: float | None = None) -> Shape:
 
 
 def _inside(corners: Array, size: Size) -> Array:
-    """The pixels whose centres are inside. Pillow would add the outline, and make each shape a pixel too large."""
-    start, end = corners, np.roll(corners, 1, axis=0)
+    """Return which pixels have their centres inside a polygon. Pillow would add the outline, a pixel too much."""
+    start = corners
+    end = np.roll(corners, 1, axis=0)
     centres = np.arange(size[0]) + 0.5
     edges, rows = np.nonzero((start[:, 1:] <= centres) != (end[:, 1:] <= centres))
-    start, step = start[edges], (end - start)[edges]
+    step = (end - start)[edges]
+    start = start[edges]
     crossings = start[:, 0] + (centres[rows] - start[:, 1]) * step[:, 0] / step[:, 1]
     flips = np.zeros((size[0], size[1] + 1), bool)
     np.logical_xor.at(flips, (rows, np.ceil(crossings - 0.5).clip(0, size[1]).astype(int)), True)
@@ -101,7 +112,7 @@ def _inside(corners: Array, size: Size) -> Array:
 
 
 def from_runs(runs: Sequence[int], count: int) -> Array:
-    """`count` pixels, from the lengths of the runs outside and inside in turn."""
+    """Return `count` pixels as true or false, from the lengths of the runs outside and inside a mask in turn."""
     if min(runs, default=0) < 0 or sum(runs) != count:
         raise ValueError(f"its run lengths do not add up to {count} pixels")
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs)

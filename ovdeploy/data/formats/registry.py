@@ -1,4 +1,4 @@
-"""The registered readers, and the rule that chooses one of them for the user's data."""
+"""Holds the registered readers, and chooses one of them for the user's data."""
 
 from __future__ import annotations
 

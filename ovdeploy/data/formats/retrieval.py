@@ -1,4 +1,4 @@
-"""Queries, a corpus and judgements of which documents answer which query: BEIR's layout, or SQuAD's paragraphs."""
+"""Turns queries, documents and judgements of their relevance into samples for an embedding model or a reranker."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _CANDIDATES = 10
 
 @dataclass(frozen=True)
 class Query:
+    """A query's text, with the grades of its documents if the data gives them."""
+
     name: str
     text: str
     judgements: Judgements | None
@@ -33,12 +35,14 @@ class Query:
 
 @dataclass(frozen=True)
 class Collection:
+    """Queries, and the documents among which their answers are sought."""
+
     queries: Sequence[Query]
     documents: Sequence[str]
 
     @classmethod
     def of_questions(cls, questions: Sequence[Question]) -> Collection:
-        """Each question's own paragraph is the relevant one."""
+        """Return questions as a collection in which each one's own paragraph is its relevant document."""
         places = {context: place for place, context in enumerate(dict.fromkeys(one.context for one in questions))}
         queries = [Query(q.name, q.text, Judgements({places[q.context]: 1})) for q in questions if q.answers != ()]
         return cls(queries, list(places))
@@ -53,13 +57,19 @@ def open_collection(collection: Collection, path: Path, source: Source) -> Index
 
 
 class _Queries(Indexed):
+    """A dataset of queries that all refer to one corpus."""
+
     def stored(self, scope: contextlib.ExitStack, limit: int | None = None) -> Indexed:
-        """Not in a file, where each would take a copy of the corpus along."""
+        """Return the queries, or `limit` of them, without caching them: in a file, each would take a copy of the corpus
+        along.
+        """
         return self if limit is None else self.subset(shuffled(len(self))[:limit])
 
 
 def _for_embedding(collection: Collection, encoder: Encoder, *, labelled: bool) -> Indexed:
-    """Queries and documents get the model's prompts for them, where it has such."""
+    """Return a sample for each query, with the whole corpus. Both get the model's prompts for them,
+    where it has such.
+    """
     prompts: Mapping[str, str] = getattr(encoder.modality, "prompts", None) or {}
     for_query = "query" if "query" in prompts else None
     names = [name for name in ("document", "passage", "corpus") if name in prompts]
@@ -78,11 +88,13 @@ def _for_embedding(collection: Collection, encoder: Encoder, *, labelled: bool) 
 
 
 def _for_reranking(collection: Collection, encoder: Encoder, *, labelled: bool) -> Indexed:
+    """Return a sample for each query, with a call for each pair of it and one of its passages."""
     queries = collection.queries
     lists = _candidates(collection) if queries[0].passages is None else [query.passages or () for query in queries]
 
     def load(index: int) -> Sample:
-        query, passages = queries[index], lists[index]
+        query = queries[index]
+        passages = lists[index]
         pairs = [encoder((query.text, collection.documents[place])) for place in passages]
         if not (labelled and query.judgements):
             return Sample.of_several(pairs, None, query.name)
@@ -93,12 +105,13 @@ def _for_reranking(collection: Collection, encoder: Encoder, *, labelled: bool) 
 
 
 def _candidates(collection: Collection) -> list[Sequence[int]]:
-    """For each query, up to half relevant documents, and the others that share the most words with it."""
+    """Choose each query's passages to rerank: up to half are relevant, and the others share the most words with it."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     journal.assume(f"each query has {_CANDIDATES} passages to order: its relevant ones, and the nearest by TF-IDF")
     vectorizer = TfidfVectorizer(sublinear_tf=True, token_pattern=r"[\u3040-\u9fff]|\w+|$")
-    documents, found = vectorizer.fit_transform(collection.documents).T.tocsr(), []
+    documents = vectorizer.fit_transform(collection.documents).T.tocsr()
+    found = []
     for query, words in zip(collection.queries, vectorizer.transform(q.text for q in collection.queries), strict=True):
         judged = query.judgements or Judgements({})
         order = np.argsort(-(words @ documents).toarray()[0], kind="stable").tolist()

@@ -1,4 +1,4 @@
-"""Questions with their contexts and answers: SQuAD's JSON, and its flat form of one question a record."""
+"""Parses questions with their contexts and answers: SQuAD's JSON, and its flat form of one question a record."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from ovdeploy.errors import InputError
 
 @dataclass(frozen=True)
 class Question:
+    """A question with the passage that it is about, and a name by which messages refer to it."""
+
     name: str
     text: str
     context: str
@@ -25,7 +27,7 @@ class Question:
 
 
 def parse_squad(text: str, path: Path) -> list[Question] | None:
-    """None for a file that is not one JSON object with `data` in it."""
+    """Return the questions in SQuAD's JSON, or None if the text is not in that form."""
     try:
         stored = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -50,11 +52,14 @@ def parse_squad(text: str, path: Path) -> list[Question] | None:
 
 
 def from_records(records: Sequence[Record], path: Path) -> list[Question]:
+    """Return the question in each record that has a 'question', a 'context' and perhaps 'answers'."""
     return [_question(record, f"line {number} of {path}") for number, record in records]
 
 
 def from_cells(records: Sequence[Record], path: Path) -> list[Question]:
-    """For a table's rows. A cell may hold SQuAD's lists and objects as text, as pandas writes them."""
+    """Return the question in each of a table's rows. An answer's cell may hold a list or a dict, as
+    pandas writes it.
+    """
     for number, record in records:
         if re.match(r"\{['\"]|\[['\"{\]]", cell := record.get("answer", "")):
             try:
@@ -68,7 +73,8 @@ def from_cells(records: Sequence[Record], path: Path) -> list[Question]:
 
 def _question(record: Any, name: str) -> Question:
     with contextlib.suppress(TypeError, KeyError, AttributeError):
-        question, context = record["question"], record["context"]
+        question = record["question"]
+        context = record["context"]
         answers = [] if record.get("is_impossible") else record.get("answers", record.get("answer"))
         answers = answers["text"] if isinstance(answers, dict) else answers
         listed = answers if isinstance(answers, list) else [answers] if answers else []

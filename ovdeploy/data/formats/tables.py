@@ -1,4 +1,4 @@
-"""Tables of texts, or of the paths of images or sounds, with or without labels."""
+"""Reads tables of texts, or of the paths of images or sounds, with or without labels."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.cell_numbers import is_quantity
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.file_datasets import file_dataset
-from ovdeploy.data.folders import is_item_file, locate_all
+from ovdeploy.data.folders import is_item_file
 from ovdeploy.data.formats.base import Source, TableReader
 from ovdeploy.data.items import TRANSCRIPT_NAMES
+from ovdeploy.data.listed_files import locate_all
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.table_labels import label_columns, read_targets, without_unlabelled
 from ovdeploy.data.table_rows import sample_rows
@@ -72,7 +73,8 @@ def _open_table(path: Path, source: Source) -> Indexed:
         )
     table = table_of(source.rows) if source.rows else None
     header, rows, inputs = read_items(path, options, encoder.manifest, source.splits, table)
-    group, wanted = group_column(header, options.get("group_by")), options.get("label_column")
+    group = group_column(header, options.get("group_by"))
+    wanted = options.get("label_column")
     has_transcripts = Task.of(encoder.manifest).label_type is Transcript
     if not labelled:
         labels = []
@@ -81,10 +83,8 @@ def _open_table(path: Path, source: Source) -> Indexed:
     else:
         labels = label_columns(header, rows, [*inputs, group], wanted, encoder.manifest, path)
     told = f"labels in {first_few(repr(header[n]) for n in labels)}" if labels else "no labels"
-    journal.note(
-        f"Reading {path}: {encoder.modality.plural} in {' and '.join(repr(header[n]) for n in inputs)}"
-        + f", {told}" * labelled
-    )
+    note = f"Reading {path}: {encoder.modality.plural} in {' and '.join(repr(header[n]) for n in inputs)}"
+    journal.note(f"{note}, {told}" if labelled else note)
     has_target_files = len(labels) == 1 and all(is_item_file(cells[labels[0]]) for _, cells in rows)
     if has_target_files and Task.of(encoder.manifest).label_type in (TargetImage, Mask):
         columns = (locate_all([cells[column] for _, cells in rows], path) for column in (inputs[0], labels[0]))
@@ -113,9 +113,10 @@ def _open_table(path: Path, source: Source) -> Indexed:
 def _transcript_column(
     header: list[str], rows: list[Row], taken: Collection[int | None], wanted: str | None, path: Path
 ) -> list[int]:
+    """Return the place of the column of transcripts as a list of one, or an empty list if there is none."""
     if wanted:
         return [column_named(header, wanted, path)]
-    plain = [plain_name(name) * any(cells[n] for _, cells in rows) for n, name in enumerate(header)]
+    plain = [plain_name(name) if any(cells[n] for _, cells in rows) else "" for n, name in enumerate(header)]
     by_name = [plain.index(name) for name in TRANSCRIPT_NAMES if name in plain][:1]
     others = [n for n, name in enumerate(plain) if n not in taken and name not in ID_COLUMNS]
     words = [n for n in others if any(cells[n] and not NUMBER.fullmatch(cells[n]) for _, cells in rows)]
@@ -131,7 +132,9 @@ def _transcript_column(
 def _open_listed_pairs(
     pairs: list[tuple[Path, Path]], column: str, path: Path, encoder: Encoder, options: DataOptions
 ) -> Indexed:
-    """Images with a mask or a picture each. Where the task is a guess, the column's name may correct it."""
+    """Return a dataset of images with a mask or a picture each. Where the task is a guess, the column's name may
+    correct it.
+    """
     from ovdeploy.data.formats.masks import open_pairs
 
     task = Task.of(encoder.manifest)
@@ -141,6 +144,7 @@ def _open_listed_pairs(
 
 
 def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Sequence[str]) -> Table:
+    """Read a file as a table, whether it is delimited text, JSON, Parquet or a labelling tool's export."""
     if path.suffix.lower() == ".xml":
         from ovdeploy.data.formats import cvat
 
@@ -168,7 +172,10 @@ def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Seque
 def read_items(
     path: Path, options: DataOptions, manifest: Manifest, splits: Sequence[str] = (), table: Table | None = None
 ) -> tuple[list[str], list[Row], list[int]]:
-    """The header, the rows, and the columns that hold the input. `table` is given where the file is read already."""
+    """Return a table's header, its rows of samples, and the places of the columns that hold the input.
+
+    `table` is given where the file has been read already.
+    """
     modality = manifest.modality
     named = [*(options.get("input_column") or "").split(","), *(options.get("label_column") or "").split(",")]
     usual = (*modality.columns, *itertools.chain(*modality.column_pairs))
@@ -188,7 +195,7 @@ def _scores_pairs(manifest: Manifest) -> bool:
 
 
 def _starts_with_header(table: Table, modality: Modality) -> bool:
-    """For a first row that has no familiar name in it."""
+    """Guess whether a table's first row is a header, where no familiar column name shows it."""
     first, *rest = (cells for _, cells in table.rows)
     if modality.suffixes:
         return not any(is_item_file(cell, modality) for cell in first)
@@ -203,7 +210,7 @@ def _starts_with_header(table: Table, modality: Modality) -> bool:
 
 
 def _is_prose(cell: str) -> bool:
-    """Some scripts have no spaces."""
+    """Tell whether a cell looks like running text: it has a space, or several letters of a script that may use none."""
     return " " in cell or sum(character.isalpha() and not character.isascii() for character in cell) > 5
 
 
@@ -212,8 +219,11 @@ def _length(cells: list[str]) -> int:
 
 
 def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path: Path, manifest: Manifest) -> list[int]:
-    modality, needs_pair = manifest.modality, Task.of(manifest).takes_pairs
-    is_text, what = not modality.suffixes, modality.kind + " path" * bool(modality.suffixes)
+    """Return the place of the column of items, or the two places of a pair of texts, by their names or contents."""
+    modality = manifest.modality
+    needs_pair = Task.of(manifest).takes_pairs
+    is_text = not modality.suffixes
+    what = modality.kind if is_text else f"{modality.kind} path"
     if wanted:
         names = wanted.split(",", 1) if is_text and wanted not in header else [wanted]
         if len(names) > 1 or not needs_pair:
@@ -228,10 +238,11 @@ def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path:
         by_content = [n for n, cells in enumerate(columns) if any(is_item_file(cell, modality) for cell in cells)]
     by_name = [n for n, name in enumerate(plain) if name in modality.columns]
     others = [n for n in by_content if plain[n] not in LABEL_COLUMNS]
-    for found in () if needs_pair else ([n for n in by_name if n in by_content], by_name or others):
-        if len(found) == 1:
-            return found
-    queries = [n for n, name in enumerate(plain) if name in ("query", "question")] * needs_pair
+    if not needs_pair:
+        for found in ([n for n in by_name if n in by_content], by_name or others):
+            if len(found) == 1:
+                return found
+    queries = [n for n, name in enumerate(plain) if name in ("query", "question")] if needs_pair else []
     # Class names may have spaces too, but they repeat.
     texts = list(
         dict.fromkeys([*queries, *(n for n in others if needs_pair or 4 * len(set(columns[n])) > len(columns[n]))])
@@ -257,5 +268,5 @@ def _input_columns(header: list[str], rows: list[Row], wanted: str | None, path:
         )
     raise InputError(
         f"Which column of {path} holds the {what}? Its columns are "
-        f"{first_few(header, 12)}; name one with --input-column{', or a pair as A,B' * is_text}."
+        f"{first_few(header, 12)}; name one with --input-column{', or a pair as A,B' if is_text else ''}."
     )

@@ -1,4 +1,4 @@
-"""Opens the data of the text tasks whose labels are no classes: similarities, rankings, entities and answers."""
+"""Opens a file of texts for the tasks whose labels are no classes: similarities, rankings, entities and answers."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.data.dataset import Dataset, Indexed
-from ovdeploy.data.folders import children, choose_file
+from ovdeploy.data.folders import children
 from ovdeploy.data.formats.arrays import ARRAY_SUFFIXES
 from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.formats.squad import Question, parse_squad
 from ovdeploy.data.formats.tables import read_items
 from ovdeploy.data.split_column import records_of_split
+from ovdeploy.data.split_names import choose_file
 from ovdeploy.data.table_text import (
     RECORD_SUFFIXES,
     TABLE_SUFFIXES,
@@ -92,7 +93,9 @@ class TextFile:
         self.given = source.rows
 
     def plain(self) -> Indexed:
-        """Texts without labels: each line of a text file, or each cell of a table's columns of texts."""
+        """Return a dataset of texts without labels: each line of a text file, or each cell of a table's columns of
+        texts.
+        """
         if self.is_lines:
             if self.source.task.takes_pairs:
                 raise InputError(f"{self.path} has one text on each line. {self.source.task.data_advice}")
@@ -105,7 +108,7 @@ class TextFile:
         return self.dataset([(text, None, self.line(number), group) for number, text, group in texts])
 
     def dataset(self, rows: Sequence[tuple[Any, Any, str, str | None]]) -> Indexed:
-        """From each sample's item, target, name and group."""
+        """Return a dataset of rows that each hold a sample's item, label, name and group."""
         encoder = self.encoder
 
         def load(index: int) -> Sample:
@@ -118,24 +121,29 @@ class TextFile:
         return Indexed(len(rows), load)
 
     def groups(self, count: int) -> list[str | None]:
-        """For as many rows, from the column or the key that --group-by names."""
+        """Return the group of each of the file's `count` rows, from the column or the key that --group-by names."""
         wanted = self.options.get("group_by")
-        if "table" in vars(self) and (column := group_column(self.table[0], wanted)) is not None:
+        was_read_as_table = "table" in vars(self)
+        if was_read_as_table and (column := group_column(self.table[0], wanted)) is not None:
             return [cells[column] or None for _, cells in self.table[1]]
-        if wanted and wanted in self.keys and "table" not in vars(self):
+        if wanted and wanted in self.keys and not was_read_as_table:
             return [None if record.get(wanted) is None else str(record[wanted]) for _, record in self.records]
         return [None] * count
 
     def with_labels_under(self, *keys: str) -> list[Record]:
-        """The records, with what --label-column names in the place of their usual labels."""
-        if not (self.labelled and (wanted := self.options.get("label_column"))):
+        """Return the records, with the value that --label-column names copied to each of these keys."""
+        wanted = self.options.get("label_column")
+        if not (self.labelled and wanted):
             return self.records
-        own = (names := sorted(self.keys))[column_named(names, wanted, self.path)]
-        for number in (number for number, record in self.records if record.get(own) is None):
-            raise InputError(f"Line {number} of {self.path} has nothing under '{own}'.")
+        names = sorted(self.keys)
+        own = names[column_named(names, wanted, self.path)]
+        for number, record in self.records:
+            if record.get(own) is None:
+                raise InputError(f"Line {number} of {self.path} has nothing under '{own}'.")
         return [(number, record | dict.fromkeys(keys, record[own])) for number, record in self.records]
 
     def line(self, number: int) -> str:
+        """Return the name of the sample on this line."""
         return f"line {number} of {self.path}"
 
     @functools.cached_property
@@ -144,11 +152,13 @@ class TextFile:
 
     @property
     def is_lines(self) -> bool:
+        """Tell whether the file is plain text with one text on each line, and not a table."""
         lines = lines_of(self.text) if self.path.suffix.lower() == ".txt" else []
         return 2 * sum("\t" in line for line in lines) < sum(map(bool, lines))
 
     @functools.cached_property
     def squad(self) -> list[Question] | None:
+        """Return the file's questions if it is SQuAD's JSON, or else None."""
         return parse_squad(self.text, self.path) if self.path.suffix.lower() == ".json" else None
 
     @functools.cached_property
@@ -160,6 +170,7 @@ class TextFile:
 
     @functools.cached_property
     def _all_records(self) -> list[Record]:
+        """Return the records of every split, or none if the file is not made of records."""
         if self.given is not None:
             return self.given
         if self.path.suffix.lower() in (".csv", ".tsv") and _TRIPLETS.search(self.text[:2000]):
@@ -170,10 +181,12 @@ class TextFile:
 
     @functools.cached_property
     def keys(self) -> set[str]:
+        """Return the keys that any of the records has."""
         return {key for _, record in self._all_records for key in record}
 
     @functools.cached_property
     def table(self) -> tuple[list[str], list[Row], list[int]]:
+        """Return the file as a table: its header, its rows, and the places of its columns of texts."""
         table = table_of(self._all_records) if self._all_records else None
         if self.given is None and self.path.suffix.lower() not in _SUFFIXES:
             raise InputError(f"{self.path} is not a kind of data that this model reads. {self.source.task.data_advice}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovdeploy import journal
 from ovdeploy.data.cell_numbers import holds_quantities, read_numbers
@@ -27,48 +27,60 @@ class TextPairReader(TextReader):
     label_types = (Similarity, Judgements)
 
     def samples_in(self, file: TextFile) -> Indexed:
-        return _pairs(file)
+        if file.squad or {"question", "context", "answers"} <= file.keys:
+            questions = file.squad or from_records(file.records, file.path)
+            return open_collection(Collection.of_questions(questions), file.path, file.source)
+        if file.keys & {"query", "question", "anchor"} and file.keys & {*GRADED, *_LISTS}:
+            lists = [_passages(file, number, record) for number, record in file.with_labels_under("labels")]
+            return _ranked(file, lists)
+        if file.is_lines:
+            return file.plain()
+        _, _, text_columns = file.table
+        return file.plain() if len(text_columns) == 1 else _table_of_pairs(file)
 
 
-def _ranked(file: TextFile, collection: Collection) -> Indexed:
-    return open_collection(collection, file.path, file.source)
+class _PassageList(NamedTuple):
+    """A query with its line's number, and its passages, each with a grade if the data gives one."""
+
+    line: int
+    query: str
+    passages: list[tuple[str, float | None]]
 
 
-def _pairs(file: TextFile) -> Indexed:
-    if file.squad or {"question", "context", "answers"} <= file.keys:
-        return _ranked(file, Collection.of_questions(file.squad or from_records(file.records, file.path)))
-    if file.keys & {"query", "question", "anchor"} and file.keys & {*GRADED, *_LISTS}:
-        return _ranked(file, _listed(file, [_passages(file, *record) for record in file.with_labels_under("labels")]))
-    if file.is_lines or len(file.table[2]) == 1:
-        return file.plain()
+def _table_of_pairs(file: TextFile) -> Indexed:
+    """Return a table's pairs of texts with their scores, or as ranked queries if the first texts recur."""
     header, rows, (first, second) = file.table
     column = _score_column(file, header, rows, [first, second])
     told = "no scores" if column is None else f"scores in '{header[column]}'"
     journal.note(f"Reading {file.path}: pairs of texts in '{header[first]}' and '{header[second]}', {told}")
     scores = [None] * len(rows) if column is None else read_numbers(header, rows, [column], file.path)[:, 0].tolist()
-    by_query: dict[str, tuple[int, str, list[tuple[str, float | None]]]] = {}
+    by_query: dict[str, _PassageList] = {}
     for (number, cells), score in zip(rows, scores, strict=True):
-        by_query.setdefault(cells[first], (number, cells[first], []))[2].append((cells[second], score))
+        listed = by_query.setdefault(cells[first], _PassageList(number, cells[first], []))
+        listed.passages.append((cells[second], score))
     takes_pairs = file.source.task.takes_pairs
-    if 2 * len(by_query) <= len(rows) and (
-        takes_pairs or (column is not None and plain_name(header[first]) == "query")
-    ):
-        return _ranked(file, _listed(file, list(by_query.values())))
+    has_scored_queries = column is not None and plain_name(header[first]) == "query"
+    if 2 * len(by_query) <= len(rows) and (takes_pairs or has_scored_queries):
+        return _ranked(file, list(by_query.values()))
     if column is None and not takes_pairs:
         return file.plain()
+    groups = file.groups(len(rows))
 
     def load(index: int) -> Sample:
-        (number, cells), score = rows[index], scores[index]
-        pair, target = (cells[first], cells[second]), None if score is None else Similarity(score)
+        number, cells = rows[index]
+        pair = (cells[first], cells[second])
+        score = scores[index]
+        target = None if score is None else Similarity(score)
         parts = [file.encoder(pair)] if takes_pairs else list(map(file.encoder, pair))
         return Sample.of_several(parts, target, file.line(number), groups[index])
 
-    groups = file.groups(len(rows))
     return Indexed(len(rows), load)
 
 
-def _passages(file: TextFile, number: int, record: dict[str, Any]) -> tuple[int, str, list[tuple[str, float | None]]]:
-    """From lists of relevant and irrelevant passages, or from one list with grades beside it or without."""
+def _passages(file: TextFile, number: int, record: dict[str, Any]) -> _PassageList:
+    """Return a record's query and passages, from lists of relevant and irrelevant ones, or from one list and its
+    grades.
+    """
     query = next((record[key] for key in ("query", "question", "anchor") if key in record), None)
     lists = {key: value if isinstance(value, list) else [value] for key, value in record.items() if value}
     found: list[tuple[Any, Any]] = [(text, GRADED[key]) for key in GRADED for text in lists.get(key, ())]
@@ -81,10 +93,11 @@ def _passages(file: TextFile, number: int, record: dict[str, Any]) -> tuple[int,
             f"Line {number} of {file.path} needs a 'query', and texts under 'positive' and 'negative', or under "
             "'passages' with a number for each under 'labels'."
         )
-    return number, str(query), found
+    return _PassageList(number, str(query), found)
 
 
-def _listed(file: TextFile, lists: Sequence[tuple[int, str, list[tuple[str, float | None]]]]) -> Collection:
+def _ranked(file: TextFile, lists: Sequence[_PassageList]) -> Indexed:
+    """Return a sample for each query that has a relevant passage, or for every query if none is graded."""
     places: dict[str, int] = {}
     queries = []
     is_judged = any(grade is not None for _, _, passages in lists for _, grade in passages)
@@ -96,15 +109,17 @@ def _listed(file: TextFile, lists: Sequence[tuple[int, str, list[tuple[str, floa
         journal.warn(
             f"Left out {len(lists) - len(queries):,} of {len(lists):,} queries, which have no relevant passage."
         )
-    return Collection(queries, list(places))
+    return open_collection(Collection(queries, list(places)), file.path, file.source)
 
 
 def _score_column(file: TextFile, header: list[str], rows: list[Row], taken: list[int]) -> int | None:
+    """Return the place of the column of scores, or None if there is none or no labels are wanted."""
     if not file.labelled:
         return None
     if wanted := file.options.get("label_column"):
         return column_named(header, wanted, file.path)
-    plain, group = [plain_name(name) for name in header], group_column(header, file.options.get("group_by"))
+    plain = [plain_name(name) for name in header]
+    group = group_column(header, file.options.get("group_by"))
     others = [n for n, name in enumerate(plain) if n not in (*taken, group) and name not in ID_COLUMNS]
     filled = [n for n in others if any(cells[n] for _, cells in rows)]
     found = [n for n in filled if plain[n] in _SCORES or holds_quantities(rows, n)]

@@ -1,4 +1,4 @@
-"""Pascal VOC's annotations: an XML file for each image, as LabelImg, CVAT and Roboflow write them too."""
+"""Reads Pascal VOC's annotations: an XML file for each image, as LabelImg, CVAT and Roboflow write them too."""
 
 from __future__ import annotations
 
@@ -13,18 +13,10 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Manifest
 from ovdeploy.data.file_datasets import Entry, checked_against_size, require_most_labelled
-from ovdeploy.data.folders import (
-    IMAGE_FOLDERS,
-    check_split,
-    children,
-    file_of_split,
-    files_below,
-    images_below,
-    is_item_file,
-    subfolder_named,
-)
+from ovdeploy.data.folders import IMAGE_FOLDERS, children, files_below, images_below, is_item_file, subfolder_named
 from ovdeploy.data.formats.base import BoxReader, Evidence, Source
 from ovdeploy.data.labels import indices_by_name, match_numbered_classes
+from ovdeploy.data.split_names import check_split, file_of_split
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
 from ovdeploy.tasks.samples import Objects
@@ -36,13 +28,17 @@ _EDGES = ("xmin", "ymin", "xmax", "ymax")
 
 @dataclass(frozen=True)
 class VocObject:
+    """An object in a VOC file. Its box is left, top, right and bottom, in pixels from 0."""
+
     name: str
     box: tuple[float, ...]
     is_difficult: bool
 
 
 def parse_voc(text: str, file: Path) -> tuple[list[VocObject], tuple[int, int]]:
-    """The objects, and the image's width and height; 0 where the file does not say."""
+    """Return the objects in a VOC file's text, and the image's width and height, which are 0 if it
+    does not give them.
+    """
     if not text.strip():
         return [], (0, 0)
     try:
@@ -60,7 +56,8 @@ def parse_voc(text: str, file: Path) -> tuple[list[VocObject], tuple[int, int]]:
 
 
 def _object(element: ElementTree.Element, shifts: Sequence[int]) -> VocObject:
-    name, texts = element.findtext("name", "").strip(), [element.findtext(f"bndbox/{edge}", "") for edge in _EDGES]
+    name = element.findtext("name", "").strip()
+    texts = [element.findtext(f"bndbox/{edge}", "") for edge in _EDGES]
     if not name or not all(text.strip() for text in texts):
         raise ValueError(f"an object lacks its name, or a bndbox with {', '.join(_EDGES)}")
     left, top, right, bottom = edges = [float(text.replace(",", ".")) for text in texts]
@@ -72,7 +69,9 @@ def _object(element: ElementTree.Element, shifts: Sequence[int]) -> VocObject:
 
 
 def voc_entries(images: Sequence[Path], files: Sequence[Path], manifest: Manifest, where: Path) -> list[Entry]:
-    """Images and `files` pair up by name; by their folder too, where a name recurs."""
+    """Return each image with the objects in the XML file of its name. Where a name recurs, the
+    folders must match too.
+    """
     by_stem: dict[str, list[Path]] = {}
     for file in files:
         by_stem.setdefault(file.stem, []).append(file)
@@ -101,7 +100,9 @@ def _own_file(image: Path, files: Sequence[Path]) -> Path | None:
 
 
 def _classes(names: set[str], manifest: Manifest, where: Path) -> dict[str, int]:
-    if len(known := indices_by_name(names, manifest)) == len(names):
+    """Return the model's class for each object name, matched by name or as a number."""
+    known = indices_by_name(names, manifest)
+    if len(known) == len(names):
         return known
     if all(name.isdecimal() for name in names):
         numbers = match_numbered_classes({int(name) for name in names}, {}, manifest, where)
@@ -114,10 +115,12 @@ def _classes(names: set[str], manifest: Manifest, where: Path) -> dict[str, int]
 
 
 def xml_files(folder: Path | None) -> list[Path]:
+    """Return the XML files in a folder and its subfolders, or none if there is no folder."""
     return [file for file in files_below(folder) if file.suffix.lower() == ".xml"] if folder else []
 
 
 def _in_voc_root(root: Path, listing: Path, manifest: Manifest, *, labelled: bool) -> list[Entry]:
+    """Return the images that a split's list names, with their objects, from a folder in Pascal VOC's layout."""
     pictures = subfolder_named(root, IMAGE_FOLDERS) or root
     by_id = {image.relative_to(pictures).with_suffix("").as_posix(): image for image in images_below(pictures)}
     ids = [line.strip() for line in read_text(listing).splitlines() if line.strip()]

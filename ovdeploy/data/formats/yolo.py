@@ -1,4 +1,4 @@
-"""YOLO's annotations: a text file for each image, and a data.yaml that names the classes and the splits."""
+"""Parses YOLO's annotations: a text file of boxes or polygons for each image, and the files that name the classes."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ _NOTHING = ("", "null", "~", "None")
 
 
 def read_config(file: Path) -> dict[str, Any]:
+    """Return the settings in a YAML file as texts, without those that are empty."""
     try:
         stored = parse_yaml(read_text(file), as_text=True)
     except InputError:
@@ -47,25 +48,26 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 def path_tails(name: str) -> list[str]:
-    """The path, and then what is left of it without its leading folders; never less than a folder and a name."""
+    """Return a path, and then what is left of it as each leading folder is dropped, down to one folder and a name."""
     parts = re.sub(r"^(\.\.?/)+", "", name).strip("/").split("/")
     return [name, *("/".join(parts[start:]) for start in range(max(len(parts) - 1, 1)))]
 
 
 def listed_images(file: Path) -> list[Path]:
-    """From a text file with a path on each line."""
+    """Return the images that a text file lists, with a path on each line."""
     images = []
     for number, line in enumerate(read_text(file).splitlines(), 1):
         if name := line.strip().replace("\\", "/"):
             places = (top / tail for tail in path_tails(name) for top in (file.parent, Path()))
-            if (found := next((place for place in places if place.is_file()), None)) is None:
+            found = next((place for place in places if place.is_file()), None)
+            if found is None:
                 raise InputError(f"Line {number} of {file} names {name}, which does not exist.")
             images.append(found)
     return images
 
 
 def label_files(images: Sequence[Path]) -> list[Path | None]:
-    """In labels/ where the image is in images/, or else beside the image."""
+    """Return each image's label file, or None: in labels/ where the image is in images/, or else beside the image."""
 
     @functools.cache
     def texts_for(folder: Path) -> dict[str, Path]:
@@ -81,8 +83,9 @@ def label_files(images: Sequence[Path]) -> list[Path | None]:
 def yolo_entries(
     images: Sequence[Path], names: Mapping[int, str], manifest: Manifest, where: Path, *, has_keypoints: bool = False
 ) -> list[Entry]:
-    """An image without a label file has no objects."""
-    if not any(files := label_files(images)):
+    """Return each image with the objects in its label file. An image without a label file has no objects."""
+    files = label_files(images)
+    if not any(files):
         raise InputError(f"There is no .txt file for any image of {where}, in labels/ or beside the images.")
     require_most_labelled(images, files, where)
     rows = [parse_rows(read_text(file), file, has_keypoints=has_keypoints) if file else [] for file in files]
@@ -171,6 +174,7 @@ def _regions_in(file: Path, names: Sequence[str] | None) -> list[tuple[str, Shap
 
 
 def _objects(rows: Sequence[Array], classes: Mapping[int, int], has_masks: bool, geometry: Geometry) -> Objects:
+    """Return a label file's rows as objects, with their boxes in the image's pixels."""
     points = [row[1:].reshape(-1, 2) * geometry.original[::-1] for row in rows]
     boxes = [[*(p[0] - p[1] / 2), *(p[0] + p[1] / 2)] if len(p) == 2 else [*p.min(0), *p.max(0)] for p in points]
     objects = Objects(np.reshape(boxes, (-1, 4)), np.array([classes[int(row[0])] for row in rows], np.int64))
@@ -178,19 +182,18 @@ def _objects(rows: Sequence[Array], classes: Mapping[int, int], has_masks: bool,
 
 
 def class_names(folders: Sequence[Path]) -> dict[int, str]:
-    """From the first of these folders that has a list of them."""
+    """Return the class names by number, from the first of these folders that has a list of them."""
     for position, folder in enumerate(folder for folder in folders if folder.is_dir()):
         files = children(folder)[1]
         for file in files:
-            if (file.suffix.lower() in (".names", ".labels") or file.name.lower() in _NAME_FILES) and read_text(
-                file
-            ).strip():
+            is_list = file.suffix.lower() in (".names", ".labels") or file.name.lower() in _NAME_FILES
+            if is_list and read_text(file).strip():
                 return dict(enumerate(read_labels(file)))
         # Training leaves other settings there, such as hyp.yaml.
         found = {
             file: class_names_in(read_config(file), file) for file in files if file.suffix.lower() in YAML_SUFFIXES
         }
-        for names in filter(None, found.values()):
+        if names := next(filter(None, found.values()), None):
             return names
         if found and not position:
             raise InputError(f"There is no list of class names under 'names' in {first_few(found)}.")
@@ -198,6 +201,7 @@ def class_names(folders: Sequence[Path]) -> dict[int, str]:
 
 
 def class_names_in(config: Mapping[str, Any], file: Path) -> dict[int, str]:
+    """Return the class names by number that a data.yaml gives under 'names'."""
     names = config.get("names")
     pairs = names.items() if isinstance(names, dict) else enumerate(names if isinstance(names, list) else ())
     try:

@@ -11,7 +11,7 @@ from pathlib import Path
 from ovdeploy import journal
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.file_datasets import Entry, file_dataset
-from ovdeploy.data.folders import FOR_CALIBRATING, check_split, choose_split, images_below, split_of
+from ovdeploy.data.folders import images_below
 from ovdeploy.data.formats.base import BoxReader, Evidence, MaskReader, Source
 from ovdeploy.data.formats.masks import any_split, has_mask_files
 from ovdeploy.data.formats.regions import open_regions
@@ -25,6 +25,7 @@ from ovdeploy.data.formats.yolo import (
     yolo_entries,
     yolo_polygons,
 )
+from ovdeploy.data.split_names import FOR_CALIBRATING, check_split, choose_split, split_of
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder
 
