@@ -54,7 +54,8 @@ def _stated(config: Mapping[str, Any], name: str, channels: int) -> ImagePreproc
     elif isinstance(resize, int) and config.get("crop_pct"):
         # ConvNeXt's rule, which ResNet shares: crop below 384 pixels, and squash from there on.
         if resize < 384 or name.startswith("PoolFormer"):
-            resize, crop = int(resize / config["crop_pct"]), crop or (resize, resize)
+            crop = crop or (resize, resize)
+            resize = int(resize / config["crop_pct"])
         else:
             resize = (resize, resize)
             crop = None

@@ -22,7 +22,7 @@ from ovdeploy import journal
 from ovdeploy.checkpoints.ao_quantizers import WEIGHT_QUANTIZER, fake_quantizers, rounds_activations
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.exporting.flattening import FlatModule
-from ovdeploy.exporting.quantized import Grid, QdqPair
+from ovdeploy.exporting.qdq_pairs import Grid, QdqPair
 from ovdeploy.signature import Tensors
 
 _WITHOUT_BATCH_NORM: dict[type, type[nn.Module]] = {

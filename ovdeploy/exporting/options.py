@@ -11,6 +11,8 @@ from ovdeploy.data.options import DataOptions
 
 
 class ImageOptions(TypedDict, total=False):
+    """The options of `export` that say how an image is resized and normalised."""
+
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
     resize: int | Sequence[int] | None
@@ -24,6 +26,8 @@ class ImageOptions(TypedDict, total=False):
 
 
 class ConversionOptions(ImageOptions, total=False):
+    """The options of `export` that say what the model's inputs and outputs are, and how it is converted."""
+
     input_shape: Any
     fixed_batch: bool
     sample_rate: int | None
@@ -41,8 +45,10 @@ class ConversionOptions(ImageOptions, total=False):
 
 
 class ExportOptions(LoadOptions, ConversionOptions, DataOptions, total=False):
-    pass
+    """All keyword options of `export`: how to load the model, convert it, and read the data that checks it."""
 
 
 class ModelOptions(ExportOptions, total=False):
+    """The options of a verb that may export its model first: those of `export`, and an example input."""
+
     example: Any

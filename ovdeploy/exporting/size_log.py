@@ -98,7 +98,10 @@ class SizeLog:
         return tracked
 
     def apply(self, function: Callable[..., Any], operands: tuple[Any, ...], kind: Kind | None, at: Any = None) -> Any:
-        """Compute `function` of some tracked numbers, and log it as a use of this `kind`, here or `at` a place."""
+        """Return `function` of some tracked numbers, and log that as a use of sizes of this `kind`.
+
+        The use is logged at the place `at`, or else at the line that is running.
+        """
         values = [_plain(operand) for operand in operands]
         result = function(*values)
         if self._locate is None or not isinstance(result, int | float):
