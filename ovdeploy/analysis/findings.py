@@ -80,6 +80,7 @@ class Totals:
 
     @classmethod
     def of(cls, rows: Sequence[ModuleRow]) -> Totals:
+        """Add up the rows of a table by module."""
         weights = sum(row.weight_count for row in rows)
         zeros = sum((row.sparsity or 0) * row.weight_count for row in rows)
         counted = [row.multiply_adds for row in rows if row.multiply_adds is not None]

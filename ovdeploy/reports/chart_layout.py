@@ -33,6 +33,16 @@ class Point:
 
 @dataclass(frozen=True)
 class Axis:
+    """One axis of a chart.
+
+    Attributes:
+        title: The text beside it.
+        low: The value at its start.
+        high: The value at its end.
+        step: The distance between two ticks.
+        is_share: Whether its values are shares, which are shown as percentages.
+    """
+
     title: str
     low: float
     high: float
