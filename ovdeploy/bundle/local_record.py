@@ -1,4 +1,4 @@
-"""What only the machine that made a bundle knows of it: where its checkpoint and data are, and all that was said.
+"""Keeps what only the machine that made a bundle may know: where its checkpoint and data are, and its messages.
 
 The record is in the user's cache folder, under the random `id` in the manifest, so it does not ship with the bundle.
 """
@@ -26,21 +26,27 @@ _PATHS = ("data", "checkpoint", "made_from")
 
 @dataclass(frozen=True)
 class LocalRecord:
-    """Paths are absolute. A bundle from another machine has an empty record."""
+    """What this machine knows of a bundle. Paths are absolute. A bundle from another machine has an empty record.
+
+    Attributes:
+        data: The data that the bundle was made with.
+        checkpoint: The file or folder that holds the bundle's weights.
+        made_from: The checkpoint that its verb started from. After training, that is not `checkpoint`.
+        hub_name: The hub model that its verb started from.
+        made_from_hashes: After training, the hashes that `made_from` had.
+        steps: For each of the manifest's steps, its messages and its whole recipe.
+    """
 
     data: Path | None = None
-    # The file or folder that holds the bundle's weights.
     checkpoint: Path | None = None
-    # The checkpoint or the hub model that its verb started from. After training, that is not `checkpoint`.
     made_from: Path | None = None
     hub_name: str | None = None
-    # After training, the hashes that `made_from` had.
     made_from_hashes: Mapping[str, Any] = field(default_factory=dict)
-    # For each of the manifest's steps, its messages and its whole recipe.
     steps: tuple[Mapping[str, Any], ...] = ()
 
     @classmethod
     def of(cls, bundle: Bundle) -> LocalRecord:
+        """Return this machine's record of a bundle."""
         here = Path(bundle)
         if bundle.manifest.id is None:
             return cls(**stored_paths(bundle.manifest, here.resolve()))
@@ -53,7 +59,8 @@ class LocalRecord:
             stored = json.loads(_file_for(key).read_bytes())
             then = Path(stored["place"])
             paths = {name: _followed(Path(stored[name]), then, here.resolve()) for name in _PATHS if stored[name]}
-            hub_name, hashes = stored["hub_name"], stored["made_from_hashes"]
+            hub_name = stored["hub_name"]
+            hashes = stored["made_from_hashes"]
             return cls(hub_name=hub_name, made_from_hashes=hashes, steps=tuple(stored["steps"]), **paths)
         # RuntimeError: the user has no home folder.
         except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
@@ -77,7 +84,10 @@ def _file_for(key: str) -> Path:
 
 
 def _followed(path: Path, then: Path, now: Path) -> Path:
-    """Return where `path` is, now that its bundle has moved: it has moved along, or else it has stayed."""
+    """Return where a recorded path is, now that its bundle has moved from `then` to `now`.
+
+    The path has moved along if a file is there, or else it has stayed.
+    """
     if then == now or path.anchor != then.anchor:
         return path
     moved = Path(os.path.normpath(now / os.path.relpath(path, then)))

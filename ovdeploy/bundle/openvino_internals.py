@@ -1,4 +1,4 @@
-"""The private parts of OpenVINO that ovdeploy relies on."""
+"""Wraps the private parts of OpenVINO that ovdeploy relies on."""
 
 from __future__ import annotations
 
@@ -28,5 +28,5 @@ def store_weights_as_integers(model: ov.Model) -> None:
 
 
 def fuse_operators(model: ov.Model) -> None:
-    """The rewrites that `convert_model` applies, and `read_model` does not."""
+    """Fuse a graph's operators in place, with the rewrites that `convert_model` applies and `read_model` does not."""
     apply_moc_transformations(model, cf=False)

@@ -17,8 +17,8 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle
 from ovdeploy.bundle.manifest import MANIFEST_FILE, ONNX_FILE
 from ovdeploy.bundle.migration import UNKNOWN_ORIGINAL
-from ovdeploy.bundle.publishing import is_work_folder, scratch_folder
 from ovdeploy.bundle.shareable import shareable_step
+from ovdeploy.bundle.work_folders import is_work_folder, scratch_folder
 from ovdeploy.errors import InputError, gist
 from ovdeploy.user_cache import cache_folder, entry_name, write_entry
 
@@ -51,7 +51,7 @@ def original_of(bundle: Bundle) -> Bundle:
 
 
 def remember_original(bundle: Bundle) -> str:
-    """Note where the original model `bundle` is, and return the mark for what is made from it."""
+    """Note in the cache where this original model is, and return the fingerprint by which later bundles name it."""
     if bundle.fingerprint is None:
         return UNKNOWN_ORIGINAL
     place = Path(bundle).resolve()
@@ -72,11 +72,13 @@ def _entry_for(mark: str) -> Path:
 
 
 def _places_to_look(bundle: Bundle, mark: str) -> Iterator[Path]:
+    """Yield the paths at which the original of `bundle` may be, the likeliest first."""
     with contextlib.suppress(OSError, RuntimeError):
         yield Path(os.fsdecode(_entry_for(mark).read_bytes()))
-    for step in bundle.manifest.steps[-1:]:
-        if isinstance(named := step.get("recipe", {}).get("model"), str):
-            yield Path(os.path.normpath(Path(bundle).resolve() / named))
+    steps = bundle.manifest.steps
+    named = steps[-1].get("recipe", {}).get("model") if steps else None
+    if isinstance(named, str):
+        yield Path(os.path.normpath(Path(bundle).resolve() / named))
     for folder in (Path(bundle).resolve().parent, Path()):
         with contextlib.suppress(OSError):
             yield from filter(is_bundle, sorted(folder.iterdir()))
@@ -85,14 +87,17 @@ def _places_to_look(bundle: Bundle, mark: str) -> Iterator[Path]:
 
 
 def _is_first_step_of(bundle: Bundle, other: Bundle) -> bool:
-    """A bundle repeats the export step of its original, whose timings and errors no other export shares."""
+    """Return whether `bundle` was made from the float model `other`, going by the export step that it repeats.
+
+    No two exports share their timings and errors.
+    """
     if original_mark(other) is not None or not other.manifest.steps or not bundle.manifest.steps:
         return False
     return shareable_step(other.manifest.steps[0]) == shareable_step(bundle.manifest.steps[0])
 
 
 def _keep_copy(bundle: Bundle, copy: Path) -> None:
-    """Keep the IR and the tokenizer of a bundle that is about to be deleted."""
+    """Copy the IR and the tokenizer of a bundle that is about to be deleted into the cache, at `copy`."""
     if not copy.exists():
         copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         hashes = {name: value for name, value in bundle.manifest.hashes.items() if not name.startswith(ONNX_FILE)}

@@ -52,10 +52,10 @@ def is_ours(file: Path) -> bool:
 
 
 def mark_as_ours(destination: StrPath) -> None:
-    """Keep the receipt of a file that has just been written.
+    """Store a receipt for a file that ovdeploy has just written, so that a later run may replace it.
 
-    An extended attribute stays with the file when its folder moves, or when the next run is in another container.
-    Where there are none, the receipt goes to the user's cache.
+    The receipt is an extended attribute, which stays with the file when its folder moves or the next run is in another
+    container. Where there are none, it goes to the user's cache.
     """
     file = Path(destination).resolve()
     receipt = _receipt(file)

@@ -1,7 +1,4 @@
-"""Outputs appear whole or not at all, and replace only what ovdeploy wrote.
-
-They are made in hidden work folders. Each goes when its run ends; after a kill, the next run in that place removes it.
-"""
+"""Saves bundles and publishes outputs, which appear whole or not at all and replace only what ovdeploy wrote."""
 
 from __future__ import annotations
 
@@ -9,15 +6,10 @@ import contextlib
 import ctypes
 import dataclasses
 import errno
-import itertools
 import json
 import os
-import platform
 import re
-import shutil
-import stat
 import sys
-import tempfile
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -33,26 +25,30 @@ from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.bundle.manifest import FORMAT, MANIFEST_FILE, ONLY_GRAPH, Manifest
 from ovdeploy.bundle.shareable import local_part, shareable, strip_ir_metadata
 from ovdeploy.bundle.stream_safety import make_safe_for_streams
+from ovdeploy.bundle.work_folders import PREVIOUS, clear_abandoned, work_folder
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.graph.names import node_names, renumber_new_nodes
 
+# The place in an IR's notes that says whether OpenVINO may quantize activations as the model runs.
 DYNAMIC_QUANTIZATION = ["runtime_options", "DYNAMIC_QUANTIZATION_GROUP_SIZE"]
+# File managers leave these in any folder, so they do not count as the user's files.
 _DESKTOP_LITTER = frozenset({".DS_Store", "Thumbs.db", "desktop.ini"})
-# What is in here is put back in the target's place, if that is empty when the work folder goes.
-PREVIOUS = "previous"
-_NAME = re.compile(r"\.(.+)\.ovdeploy-[a-z0-9_]{8}", re.DOTALL)
-_LOCK, _STARTED = "lock", "started"
-_SECONDS_TO_START = 60
+# The seconds to wait before each further try of a rename.
 _WAITS_ON_WINDOWS = (0.1, 0.2, 0.5, 1, 2)
 _FAILED_WRITES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
 
 
 class Listing(NamedTuple):
-    """The JSON file in which an output folder lists what ovdeploy wrote there, as `hashes`."""
+    """Describes the JSON file in which an output folder lists what ovdeploy wrote there, as `hashes`.
+
+    Attributes:
+        file: The file's name.
+        format: The value of its `format` field.
+        keeps_edits: Whether a file that has changed since counts as the user's.
+    """
 
     file: str
     format: str
-    # Whether a file that has changed since counts as the user's.
     keeps_edits: bool = False
 
 
@@ -63,28 +59,33 @@ class Staging:
     """A hidden work folder beside the destination, so that publishing is one rename."""
 
     def __init__(self, destination: Path, root: Path, listing: Listing = _BUNDLE) -> None:
-        self.destination, self.root, self._listing = destination, root, listing
+        self.destination = destination
+        self.root = root
+        self._listing = listing
         self._count = 0
         self._found = _listing_in(destination, listing)
 
     def new_folder(self) -> Path:
+        """Make and return an empty folder inside the work folder."""
         self._count += 1
         folder = self.root / str(self._count)
         folder.mkdir()
         return folder
 
     def relative(self, path: StrPath) -> str | None:
-        """`path` as the published bundle will see it; None on another drive."""
+        """Return `path` relative to the published bundle, or None if it is on another drive."""
         try:
             return Path(os.path.relpath(Path(path).resolve(), self.destination.resolve())).as_posix()
         except ValueError:
             return None
 
     def publish(self, folder: Path) -> Bundle:
+        """Move a finished bundle to the destination, and return it as it is there."""
         self.publish_folder(folder)
         return Bundle(self.destination)
 
     def publish_folder(self, folder: Path) -> None:
+        """Move a finished folder to the destination, in the place of any that ovdeploy wrote there before."""
         for path in filter(Path.is_file, folder.rglob("*")):
             _flush(path)
         target = self.destination.resolve()
@@ -100,6 +101,7 @@ class Staging:
                 _replace_in_two_steps(folder, target, self.root / PREVIOUS)
 
     def publish_file(self, file: Path) -> None:
+        """Move a finished file to the destination."""
         _flush(file)
         _move(file, self.destination.resolve())
 
@@ -151,7 +153,7 @@ def publish_bundle(stage: Staging, folder: Path, manifest: Manifest, record: Loc
 
 
 def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
-    """The graph in `folder` as a bundle, with the tokenizer of `like` and these changes to its manifest."""
+    """Make a bundle of the graphs in `folder`, with the tokenizer and manifest of `like` and these changes to it."""
     for name, content in like.modality_files().items():
         (folder / name).write_bytes(content)
     changes.setdefault("full_range_weights", None)
@@ -160,7 +162,7 @@ def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
 
 @contextlib.contextmanager
 def staging(destination: StrPath, *, single_file: bool = False, listing: Listing = _BUNDLE) -> Iterator[Staging]:
-    """Check the destination before any long work, and remove the work folder afterwards."""
+    """Open a work folder beside `destination`, having checked that it may be written, and remove it afterwards."""
     destination = Path(destination)
     target = destination.resolve()
     with contextlib.ExitStack() as scope:
@@ -186,6 +188,7 @@ def staging(destination: StrPath, *, single_file: bool = False, listing: Listing
 
 
 def write_file(destination: StrPath, content: bytes) -> None:
+    """Write a file whole or not at all."""
     with staging(destination, single_file=True) as stage:
         draft = stage.root / "draft"
         draft.write_bytes(content)
@@ -193,6 +196,7 @@ def write_file(destination: StrPath, content: bytes) -> None:
 
 
 def check_replaceable(destination: Path, listing: Listing = _BUNDLE) -> None:
+    """Refuse a destination that is a file, is read-only, or holds files that ovdeploy did not write."""
     if not destination.exists():
         return
     if not destination.is_dir():
@@ -210,6 +214,7 @@ def check_replaceable(destination: Path, listing: Listing = _BUNDLE) -> None:
 
 
 def _foreign_files(folder: Path, listing: Listing) -> list[str]:
+    """Return the names of the files in an output folder that ovdeploy did not write."""
     hashes: dict[str, str | None] = {}
     with contextlib.suppress(ValueError, KeyError, TypeError):
         stored = json.loads(_listing_in(folder, listing) or b"")
@@ -222,7 +227,8 @@ def _foreign_files(folder: Path, listing: Listing) -> list[str]:
             if path.is_dir() and any(listed.startswith(f"{name}/") for listed in hashes):
                 yield from foreign(path)
             elif name not in hashes:
-                yield from [name] * (path.name not in _DESKTOP_LITTER)
+                if path.name not in _DESKTOP_LITTER:
+                    yield name
             elif listing.keeps_edits and hashes[name] not in (None, file_hash(path)):
                 yield f"{name} as it is now"
 
@@ -248,7 +254,7 @@ def _replace_in_two_steps(new: Path, target: Path, previous: Path) -> None:
 
 
 def _move(source: Path, target: Path) -> None:
-    """Windows refuses while any file in it is open, and virus scanners open new files for a moment."""
+    """Rename a file or folder. On Windows it tries for a few seconds, since virus scanners hold new files open."""
     for seconds in _WAITS_ON_WINDOWS if sys.platform == "win32" else ():
         with contextlib.suppress(PermissionError):
             source.replace(target)
@@ -258,109 +264,14 @@ def _move(source: Path, target: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system and the file system can."""
+    """Swap two folders in one step, and return whether the system and the file system could do that."""
     if sys.platform not in ("linux", "darwin"):
         return False
-    libc, swap, current_folder = ctypes.CDLL(None), 2, -100
+    libc = ctypes.CDLL(None)
+    # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS.
+    swap = 2
+    # AT_FDCWD.
+    current_folder = -100
     if hasattr(libc, "renameat2"):
         return bool(libc.renameat2(current_folder, bytes(first), current_folder, bytes(second), swap) == 0)
     return hasattr(libc, "renamex_np") and libc.renamex_np(bytes(first), bytes(second), swap) == 0
-
-
-@contextlib.contextmanager
-def work_folder(target: Path, *, private: bool = False) -> Iterator[Path]:
-    """A folder beside `target`, and so on its file system. Parents made for it stay only if they come to be used."""
-    from filelock import FileLock
-
-    with contextlib.ExitStack() as scope:
-        for parent in reversed(list(itertools.takewhile(lambda folder: not folder.exists(), target.parents))):
-            scope.callback(_remove_if_empty, parent)
-        root = _new_root(target, private=private)
-        scope.callback(_discard, root, target)
-        with FileLock(root / _LOCK):
-            (root / _STARTED).write_bytes(_host())
-            yield root
-
-
-@contextlib.contextmanager
-def scratch_folder(parent: Path | None = None, *, private: bool = True) -> Iterator[Path]:
-    """An empty folder for what is not kept: in `parent`, or in the system's temporary folder.
-
-    On Windows, files that are moved out of a `private` one can still be read by their owner only.
-    """
-    target = Path(parent or tempfile.gettempdir()).absolute() / "scratch"
-    clear_abandoned(target.parent)
-    with contextlib.ExitStack() as scope:
-        try:
-            root = scope.enter_context(work_folder(target, private=private))
-            (root / "files").mkdir()
-        except OSError as error:
-            error.filename = str(target.parent)
-            raise
-        yield root / "files"
-
-
-def is_work_folder(path: Path) -> bool:
-    return bool(_NAME.fullmatch(path.name))
-
-
-def clear_abandoned(parent: Path, name: str | None = None) -> None:
-    """Remove the work folders that killed runs left in `parent`. A live run holds its folder's lock.
-
-    Not every shared file system shows one machine's locks to another, so other machines' folders are removed only
-    where they are for the output called `name`.
-    """
-    from filelock import FileLock
-
-    try:
-        found = [match for entry in os.listdir(parent) if (match := _NAME.fullmatch(entry))]  # noqa: PTH208
-    except OSError:
-        return
-    for match in found:
-        root = parent / match[0]
-        with contextlib.suppress(OSError):
-            if _is_ours_to_clear(root, from_any_host=match[1] == name):
-                with FileLock(root / _LOCK, timeout=0):
-                    pass
-                _discard(root, parent / match[1])
-
-
-def _is_ours_to_clear(root: Path, *, from_any_host: bool) -> bool:
-    facts = root.lstat()
-    if not stat.S_ISDIR(facts.st_mode) or (hasattr(os, "geteuid") and facts.st_uid != os.geteuid()):
-        return False
-    if (root / _STARTED).exists() and (host := (root / _STARTED).read_bytes()):
-        return from_any_host or host == _host()
-    # Its run is about to take the lock, or was killed while making or removing it.
-    return time.time() - facts.st_mtime > _SECONDS_TO_START
-
-
-def _host() -> bytes:
-    return os.fsencode(platform.node()) + b"\n"
-
-
-def _new_root(target: Path, *, private: bool) -> Path:
-    def make() -> Path:
-        if not target.parent.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-        root = target.with_name(f".{target.name}.ovdeploy-{os.urandom(4).hex()}")
-        # On Windows, 0o700 sets an owner-only ACL. What is made inside inherits it, and keeps it when published.
-        root.mkdir(0o777 if sys.platform == "win32" and not private else 0o700)
-        return root
-
-    try:
-        return make()
-    except (FileNotFoundError, FileExistsError):
-        # Another run has just removed the empty parent that it had made, or has drawn the same name.
-        return make()
-
-
-def _discard(root: Path, target: Path) -> None:
-    if (root / PREVIOUS).exists() and not target.exists():
-        (root / PREVIOUS).rename(target)
-    shutil.rmtree(root, ignore_errors=True)
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()

@@ -17,8 +17,10 @@ from ovdeploy.graph.operators import CONVOLUTIONS, LOW_BIT_TYPES
 _LAYERS = CONVOLUTIONS | {"MatMul"}
 # The kernel of a linear layer unpacks no matrix with fewer inputs, or with one output.
 _LEAST_INPUTS = 4
-# On a CPU with AMX it also leaves out a matrix within one tile, and a small one whose inputs fill no whole tiles.
-_TILE, _SMALL_SIDE = 32, 512
+# On a CPU with AMX it also leaves out a matrix within one tile of this side...
+_TILE = 32
+# ...and one up to this side whose inputs fill no whole tiles.
+_SMALL_SIDE = 512
 
 
 def make_safe_for_streams(model: ov.Model) -> None:
@@ -84,7 +86,9 @@ def _uses(node: ov.Node, constant: set[str]) -> list[ov.Input]:
 
 
 def _is_unpacked_by_kernel(weights: ov.Input) -> bool:
-    layer, shape = weights.get_node(), weights.get_partial_shape()
+    """Return whether the layer that reads these integer weights has a kernel that unpacks them itself."""
+    layer = weights.get_node()
+    shape = weights.get_partial_shape()
     if layer.get_type_name() != "MatMul" or weights.get_index() != 1 or shape.is_dynamic or len(shape) != 2:
         return False
     rank = layer.get_input_partial_shape(0).rank

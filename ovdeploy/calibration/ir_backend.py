@@ -6,7 +6,7 @@ import dataclasses
 
 import openvino as ov
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.calibration.backend import CalibrationData
 from ovdeploy.calibration.fitting import Calibration
 from ovdeploy.calibration.ir_graph import IrGraph

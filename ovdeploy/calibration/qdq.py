@@ -15,7 +15,7 @@ import onnx
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.publishing import scratch_folder
+from ovdeploy.bundle.work_folders import scratch_folder
 from ovdeploy.calibration.backend import CalibrationData
 from ovdeploy.calibration.plan import ALL_INT8, PrecisionPlan, QuantizerGroup
 from ovdeploy.calibration.qdq_ranges import RangeObserver, TensorLimits

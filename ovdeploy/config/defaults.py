@@ -12,7 +12,7 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle, is_graph
 from ovdeploy.bundle.local_record import LocalRecord
-from ovdeploy.bundle.publishing import scratch_folder
+from ovdeploy.bundle.work_folders import scratch_folder
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.exporting.default_outputs import require_same_model

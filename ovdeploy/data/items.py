@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoded, Encoder

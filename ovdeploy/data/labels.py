@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.coco_classes import OTHER_SPELLINGS

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.file_names import refuse_file_name
 from ovdeploy.data.formats.number_tables import NumberTable
 from ovdeploy.data.formats.tables import read_items

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.table_text import Record, plain_name
 from ovdeploy.modalities.abilities import Tokenizing

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.folders import TARGET_WORDS, children, is_item_file
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.split_names import FOR_CALIBRATING, check_split, choose_split, split_of

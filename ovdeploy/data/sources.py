@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream, shuffled
 from ovdeploy.data.formats.base import Source
 from ovdeploy.data.formats.data_file import data_file

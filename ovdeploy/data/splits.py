@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.related import MIN_SAMPLES, find_groups, one_call

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.cell_numbers import currency_of, holds_quantities, number_in, read_numbers
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.table_text import ID_COLUMNS, LABEL_COLUMNS, Row, column_named, plain_name

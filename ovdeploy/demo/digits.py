@@ -17,7 +17,7 @@ from sklearn.datasets import load_digits
 
 from ovdeploy import journal
 from ovdeploy.bundle.output_files import require_replaceable, write_output
-from ovdeploy.bundle.publishing import is_work_folder, scratch_folder
+from ovdeploy.bundle.work_folders import is_work_folder, scratch_folder
 from ovdeploy.demo import digits_cnn
 from ovdeploy.errors import InputError
 

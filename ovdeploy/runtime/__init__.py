@@ -1,4 +1,4 @@
-"""What runs in an application. It needs OpenVINO, NumPy and Pillow, and never imports torch or NNCF."""
+"""Runs bundles in an application. It needs OpenVINO, NumPy and Pillow, and never imports torch or NNCF."""
 
 from ovdeploy.runtime.predictor import Predictor
 from ovdeploy.tasks import Prediction

@@ -1,4 +1,4 @@
-"""Compiled models on disk, found by content and checked before use.
+"""Keeps compiled models on disk, where they are found by content and checked before use.
 
 OpenVINO's own cache goes by a file's path and trusts what it reads, so it can give stale answers or garbage.
 """
@@ -24,11 +24,13 @@ from ovdeploy.user_cache import cache_folder, entry_name, write_entry
 
 # An entry is this line, the SHA-256 of the rest, and the model as OpenVINO exports it.
 HEADER = b"ovdeploy-compiled 3\n"
+# The most that all entries together may take.
 MAX_BYTES = 4 << 30
 _OWN_FILE = re.compile(r"[0-9a-f]{40}(\.compiled|\.\w+\.compiled\.draft)")
 
 
 def chosen_folder(cache: Path | bool = True) -> Path | None:
+    """Return the folder for compiled models: the given one, the default for True, or None where there is no cache."""
     if isinstance(cache, Path):
         return cache
     try:
@@ -40,18 +42,20 @@ def chosen_folder(cache: Path | bool = True) -> Path | None:
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """The cache file for one graph, compiled for one device with one set of settings."""
+
     path: Path
     device: str
     settings: Settings
 
     @classmethod
     def of(cls, folder: Path, graph: object, device: str, settings: Settings) -> CacheEntry:
-        """`graph` is whatever tells one graph from another."""
+        """Return the entry in `folder` for a graph on this hardware. `graph` is any value that identifies the graph."""
         facts = (HEADER, graph, ov.get_version(), device, devices.hardware_of(device), settings.properties(device))
         return cls(folder / f"{entry_name(*facts)}.compiled", device, settings)
 
     def load(self) -> Build | None:
-        """None if the entry is absent, damaged, or refused by a newer driver; the caller then compiles."""
+        """Load the compiled model. Return None if the entry is absent, damaged, or refused by a newer driver."""
         properties = self.settings.properties(self.device)
         try:
             imported = functools.partial(devices.core().import_model, self._read(), self.device, properties)
@@ -65,7 +69,7 @@ class CacheEntry:
         return Build(lifecycle.kept_after_fork(compiled), self.device, imported, cached=True)
 
     def store(self, build: Build) -> None:
-        """A cache that cannot be written costs time, and nothing else."""
+        """Write a compiled model to the cache, removing old entries if it is full. A failure is only logged."""
         try:
             with lifecycle.in_openvino():
                 blob = build.compiled.export_model().getbuffer()
@@ -76,7 +80,8 @@ class CacheEntry:
 
     def _read(self) -> ov.Tensor:
         with self.path.open("rb") as file:
-            header, digest = file.read(len(HEADER)), file.read(32)
+            header = file.read(len(HEADER))
+            digest = file.read(32)
             if header != HEADER:
                 raise ValueError("it has another format")
             # Read, not mapped: the model goes on using these bytes, whatever becomes of the file.
@@ -88,7 +93,7 @@ class CacheEntry:
 
 
 def entries_in(folder: Path) -> list[tuple[Path, int]]:
-    """Each entry with its size, the most recently used first."""
+    """Return the path and size of each cache entry in `folder`, the most recently used first."""
     found = []
     for path in folder.glob("*.compiled*"):
         with contextlib.suppress(FileNotFoundError):
@@ -98,6 +103,7 @@ def entries_in(folder: Path) -> list[tuple[Path, int]]:
 
 
 def _trim(folder: Path) -> None:
+    """Remove the least recently used entries until the cache fits in MAX_BYTES. The newest always stays."""
     total = 0
     for position, (path, size) in enumerate(entries_in(folder)):
         total += size

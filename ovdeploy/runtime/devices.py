@@ -1,4 +1,4 @@
-"""The devices: which one a name means, what it can do, and the settings that a model runs with on it."""
+"""Finds the device that a name means, tells what it can do, and holds the settings that a model runs with on it."""
 
 from __future__ import annotations
 
@@ -29,25 +29,28 @@ _NAME = re.compile(r"CPU|IGPU|(GPU|NPU)(\.\w+)?")
 _PRECISIONS = {"f32": "f32", "fp32": "f32", "f16": "f16", "fp16": "f16", "bf16": "bf16", "auto": "auto"}
 _OWN_CACHE = ("CACHE_DIR", "CACHE_PATH")
 _CHANNELS = 32
-# The input of `int8_layer`, and the least that it gives where no sum saturates.
+# The input of `int8_layer`.
 BRIGHTEST = np.full((1, _CHANNELS, 4, 4), 255, np.float32)
+# The least that it gives for that input where no sum saturates.
 UNSATURATED = 0.99 * 255 * 127 * _CHANNELS
 
 
 @functools.cache
 def core() -> ov.Core:
+    """Return the one OpenVINO Core that this process shares."""
     return lifecycle.kept_after_fork(ov.Core())
 
 
 def present_devices() -> list[str]:
+    """Return OpenVINO's names for the devices on this machine."""
     return list(core().available_devices)
 
 
 def device_choices(name: str) -> list[str]:
-    """The devices here that `name` allows, best first. Only AUTO allows more than one.
+    """Return the devices here that `name` allows, best first. Only AUTO allows more than one.
 
-    AUTO is settled here and not by OpenVINO's plugin, which starts on the CPU and moves over later, and fails
-    if its list names a device without a driver.
+    AUTO is settled here and not by OpenVINO's plugin, which starts on the CPU and moves over later, and fails if its
+    list names a device without a driver.
     """
     wanted = str(name).strip().upper()
     # Listing devices loads every plugin, which the CPU does not need.
@@ -58,7 +61,8 @@ def device_choices(name: str) -> list[str]:
         return [*sorted(filter(_is_intel, _of_kind("GPU", present)), key=is_integrated), "CPU"]
     parts = [part.strip() for part in wanted.removeprefix("AUTO:").split(",")] if "AUTO:" in wanted else [wanted]
     known = all(_NAME.fullmatch(part) or part in present for part in parts)
-    if known and (found := [device for part in parts if (device := _find(part, present))]):
+    found = [device for part in parts if (device := _find(part, present))] if known else []
+    if found:
         return list(dict.fromkeys(found))
     hints = [hint for kind, hint in DRIVER_HINTS.items() if kind in wanted and not _of_kind(kind, present)]
     advice = hints if known else ["The names are CPU, GPU, GPU.n, iGPU, NPU, AUTO and lists such as AUTO:GPU,CPU."]
@@ -68,11 +72,12 @@ def device_choices(name: str) -> list[str]:
 
 
 def resolve_device(name: str) -> str:
+    """Return the best device here that `name` allows, such as "GPU.1" for "AUTO"."""
     return device_choices(name)[0]
 
 
 def or_cpu(name: str) -> str:
-    """The name for `name` with the CPU to fall back on."""
+    """Return a device name that means `name`, with the CPU to fall back on."""
     wanted = name.strip().upper()
     return wanted if wanted in ("AUTO", "CPU") else f"AUTO:{wanted.removeprefix('AUTO:')},CPU"
 
@@ -87,7 +92,7 @@ def _find(wanted: str, present: list[str]) -> str | None:
 
 
 def kind_of(device: str) -> str:
-    """CPU, GPU or NPU."""
+    """Return a device's kind, which is CPU, GPU or NPU."""
     return device.partition(".")[0]
 
 
@@ -96,34 +101,37 @@ def _of_kind(kind: str, present: list[str]) -> list[str]:
 
 
 def is_arm(machine: str | None = None) -> bool:
-    """`machine` is as `platform.machine` gives it, and is this one's by default."""
+    """Return whether a processor is an Arm. `machine` is as `platform.machine` gives it, and defaults to this one's."""
     return (machine or platform.machine()).lower().startswith(("arm", "aarch"))
 
 
 def _is_intel(device: str) -> bool:
-    """OpenVINO lists any card that has an OpenCL driver, but is made for these."""
+    """Return whether Intel made the device. OpenVINO lists any card with an OpenCL driver, but is made for Intel's."""
     return "intel" in device_name(device).lower()
 
 
 def is_integrated(device: str) -> bool:
+    """Return whether a GPU is part of the processor, and not a card of its own."""
     return bool(core().get_property(device, "DEVICE_TYPE") == ov.properties.device.Type.INTEGRATED)
 
 
 def device_name(device: str) -> str:
+    """Return the product name of a device."""
     return str(core().get_property(device, "FULL_DEVICE_NAME")).strip()
 
 
 def capabilities(device: str) -> list[str]:
-    """The precisions that a device computes in, such as FP32, BF16 and INT8."""
+    """Return the precisions that a device computes in, such as FP32, BF16 and INT8."""
     return list(core().get_property(device, "OPTIMIZATION_CAPABILITIES"))
 
 
 def usable_cpus() -> int:
+    """Return the number of processors that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def hardware_of(device: str) -> dict[str, str]:
-    """What must be the same for a compiled model, or a tuning, to carry over."""
+    """Return the facts about a device that must be the same for a compiled model, or a tuning, to carry over."""
     facts = {"name": device_name(device), "capabilities": " ".join(capabilities(device))}
     supported = core().get_property(device, "SUPPORTED_PROPERTIES")
     for key in ("DEVICE_ARCHITECTURE", "GPU_EXECUTION_UNITS_COUNT", "NPU_DRIVER_VERSION"):
@@ -138,7 +146,7 @@ def hardware_of(device: str) -> dict[str, str]:
 
 
 def this_machine(device: str = "CPU") -> dict[str, str]:
-    """Nothing here names the computer or its user."""
+    """Describe the processor, the device and the system for a result. Nothing in it names the computer or its user."""
     return {
         "processor": device_name("CPU"),
         **({} if device == "CPU" else {"device": device_name(device)}),
@@ -150,15 +158,26 @@ def this_machine(device: str = "CPU") -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Settings:
+    """How OpenVINO is to compile and run a model.
+
+    Attributes:
+        device: The device's name, as the user may write it.
+        mode: "latency" or "throughput".
+        inference_precision: What float layers compute in. With "auto", newer Xeons pick bf16 and GPUs f16.
+        threads: The number of CPU threads, or None for OpenVINO's choice.
+        profile: Whether each kernel is timed.
+        streams: The number of calls that run at once, or None for OpenVINO's choice.
+        pinning: Whether threads stay on their cores, or None for OpenVINO's choice.
+        extra: Any other OpenVINO properties. They override the settings above.
+    """
+
     device: str = "CPU"
     mode: str = "latency"
-    # Named unless "auto": left alone, newer Xeons pick bf16 and GPUs f16, at which nothing was evaluated.
     inference_precision: str = "f32"
     threads: int | None = None
     profile: bool = False
     streams: int | None = None
     pinning: bool | None = None
-    # Any other OpenVINO properties. They override the settings above.
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
@@ -172,11 +191,11 @@ class Settings:
 
     @property
     def is_adjusted(self) -> bool:
-        """Whether the caller chose any of what tuning would."""
+        """Whether the caller set threads, streams, pinning or other properties, which tuning would otherwise choose."""
         return (self.threads, self.streams, self.pinning) != (None, None, None) or bool(self.extra)
 
     def settled_on(self, device: str) -> Settings:
-        """For the device that was chosen. Under AUTO, that may be one that passes over the CPU's settings."""
+        """Return these settings for the chosen device. Under AUTO it may still pass over the CPU's settings."""
         return replace(self, device=f"AUTO:{device}" if self._is_auto else device)
 
     @property
@@ -184,6 +203,7 @@ class Settings:
         return self.device.strip().upper().startswith("AUTO")
 
     def properties(self, device: str) -> dict[str, Any]:
+        """Return the OpenVINO properties with which to compile for `device`. Refuse settings that it cannot honour."""
         properties: dict[str, Any] = {
             "PERFORMANCE_HINT": choose("mode", self.mode, MODES).upper(),
             "PERF_COUNT": self.profile,
@@ -211,6 +231,7 @@ class Settings:
 
 
 def _for_gpu(properties: dict[str, Any], device: str) -> dict[str, Any]:
+    """Return the properties with automatic batching off, and with the number of streams spelled out."""
     # OpenVINO's BATCH plugin makes a lone request wait a second for others, and cannot be cached.
     properties = {"ALLOW_AUTO_BATCHING": False} | properties
     # The GPU plugin turns a hint into streams only while it compiles, so a model from the cache would have one.
@@ -221,24 +242,25 @@ def _for_gpu(properties: dict[str, Any], device: str) -> dict[str, Any]:
 
 
 def precision_named(name: str) -> str:
-    """OpenVINO's spelling of an inference precision."""
+    """Return OpenVINO's spelling of an inference precision, such as "f16" for "fp16"."""
     return _PRECISIONS[choose("inference precision", name, _PRECISIONS)]
 
 
 def require_count(name: str, value: object) -> None:
+    """Refuse a value of the option `name` that is neither None nor a whole number from 1 up."""
     if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1):
         raise InputError(f"{name} must be a whole number, 1 or more; got {value!r}.")
 
 
 def quantized(node: ov.Node, low: int, high: int) -> ov.Node:
-    """`node` rounded to the integers from `low` to `high`."""
+    """Return a quantizer that rounds `node` to the integers from `low` to `high`."""
     limits = [opset13.constant(np.float32(limit)) for limit in (low, high, low, high)]
     return opset13.fake_quantize(node, *limits, high - low + 1)
 
 
 @functools.cache
 def saturates(device: str) -> bool:
-    """Whether INT8 sums saturate, which no OpenVINO property tells.
+    """Return whether the device's INT8 sums saturate, by trying a small layer, since no OpenVINO property tells.
 
     Without VNNI, x86 adds pairs of 8-bit products in 16 bits, and two products of 255 and 127 do not fit.
     """
@@ -254,7 +276,7 @@ def int8_layer(pixels: ov.Node) -> ov.Node:
 
 
 def int8_convolution(device: str) -> ov.CompiledModel:
-    """Compile `int8_layer` by itself."""
+    """Compile a tiny model of one INT8 convolution for the device, to see how it runs such layers."""
     pixels = opset13.parameter(BRIGHTEST.shape, np.float32)
     model = ov.Model([int8_layer(pixels)], [pixels])
     with lifecycle.in_openvino():

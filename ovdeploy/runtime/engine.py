@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,23 +30,31 @@ RANGE_CHECKS = "ovdeploy range checks "
 
 @dataclass(frozen=True)
 class Build:
-    """A compiled model, and how it came about."""
+    """A compiled model, and how it came about.
+
+    Attributes:
+        compiled: OpenVINO's compiled model.
+        device: The device that it was compiled for.
+        fresh_copy: Makes a copy of `compiled` that has never run.
+        cached: Whether it came from the compile cache.
+        tuned: Whether it has the settings that tuning found.
+        batch: The size at which a free batch axis was fixed for speed, if it was.
+        for_any_batch: Builds the model with that axis free again, or gives None if it cannot.
+        squeezed: The outputs that lost their batch axis to a squeeze().
+    """
 
     compiled: ov.CompiledModel
     device: str
-    # Makes a copy of `compiled` that has never run.
     fresh_copy: Callable[[], ov.CompiledModel]
     cached: bool = False
     tuned: bool = False
-    # A free batch axis may be fixed at `batch` for speed. `for_any_batch` then builds the model as it was, if it can.
     batch: int | None = None
     for_any_batch: Callable[[], Build | None] | None = None
-    # The outputs that lost their batch axis to a squeeze().
     squeezed: frozenset[str] = frozenset()
 
     @property
     def inference_precision(self) -> str:
-        """What the float layers compute in, according to the device."""
+        """The precision that the model's float layers compute in, according to the device."""
         precision = self.compiled.get_property("INFERENCE_PRECISION_HINT")
         # A GPU's model from the cache gives its properties back as they were passed.
         return precision if isinstance(precision, str) else str(precision.get_type_name())
@@ -68,6 +77,7 @@ class Build:
 
 
 def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
+    """Build a model on the first device that `name` allows and that accepts it, warning of each that does not."""
     *preferred, last = devices.device_choices(name)
     for device in preferred:
         try:
@@ -78,6 +88,7 @@ def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
 
 
 def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
+    """Compile a graph for one device with these settings. Raise InputError if OpenVINO refuses."""
     properties = settings.properties(device)
     free = [port for port in model.inputs if port.partial_shape.is_dynamic] if devices.kind_of(device) == "NPU" else []
     if free:
@@ -111,7 +122,10 @@ def _compile_unless_npu(model: ov.Model, settings: Settings, device: str) -> Bui
 
 
 class Pool:
-    """Grows to the number of calls that overlap. deque's pop and append are atomic, so it needs no lock."""
+    """Keeps a compiled model's idle infer requests, and makes another whenever calls overlap.
+
+    deque's pop and append are atomic, so the usual path needs no lock.
+    """
 
     def __init__(self, build: Build) -> None:
         self._build = build
@@ -122,6 +136,7 @@ class Pool:
         self._renewing = threading.Lock()
 
     def take(self) -> InferRequest:
+        """Return an idle request, or a new one. The caller puts it back in the request's `idle` queue."""
         try:
             return self.idle.pop()
         except IndexError:
@@ -143,6 +158,7 @@ class Pool:
 
 
 def _range_checks(compiled: ov.CompiledModel) -> Callable[[list[Array]], list[Array]] | None:
+    """Return the function that reads the model's range checks, or None if it was compiled without any."""
     name = next((name for name in compiled.outputs[-1].names if name.startswith(RANGE_CHECKS)), None)
     if name is None:
         return None
@@ -152,7 +168,10 @@ def _range_checks(compiled: ov.CompiledModel) -> Callable[[list[Array]], list[Ar
 
 
 class InferRequest:
-    """Inputs are copied into its own buffers and outputs out of them, so it never shares a caller's array."""
+    """Runs one call at a time on a compiled model.
+
+    Inputs are copied into its own buffers and outputs out of them, so it never shares a caller's array.
+    """
 
     def __init__(
         self,
@@ -171,6 +190,7 @@ class InferRequest:
         self._output_indices = range(len(compiled.outputs))
 
     def fill(self, arrays: Sequence[Array]) -> None:
+        """Copy the inputs of the next call into the request's buffers."""
         for index, array in enumerate(arrays):
             view = self._inputs[index]
             if view is None or view.shape != array.shape:
@@ -178,9 +198,10 @@ class InferRequest:
             view[...] = array
 
     def run(self, only_input: Array | None = None) -> list[Array]:
-        """On what `fill` gave, or on `only_input`."""
+        """Run the model and return its outputs. It reads `only_input` if given, or else what `fill` copied in."""
         if only_input is not None:
-            if (view := self._inputs[0]) is not None and view.shape == only_input.shape:
+            view = self._inputs[0]
+            if view is not None and view.shape == only_input.shape:
                 view[...] = only_input
             else:
                 self.fill([only_input])
@@ -197,11 +218,15 @@ class InferRequest:
         return self._checks(outputs) if self._checks else outputs
 
     def start(self) -> None:
+        """Begin a call on what `fill` copied in, without waiting for it."""
         with lifecycle.in_openvino():
             self._request.start_async()
 
     def finish(self) -> list[Array]:
-        """Waits rather than being called back: an exception in OpenVINO's callback aborts the process."""
+        """Wait for the call that `start` began, and return its outputs.
+
+        It waits and uses no callback, since an exception in OpenVINO's callback aborts the process.
+        """
         try:
             with lifecycle.in_openvino():
                 self._request.wait()
@@ -237,14 +262,22 @@ _Running = deque[tuple[InferRequest, Callable[[], list[Array]], Callable[[], obj
 
 
 class Engine:
-    """Given a graph, it compiles it as it is and caches nothing. `loading.Loader` makes a Predictor's."""
+    """Runs one compiled graph on checked inputs, from any number of threads.
+
+    Args:
+        model: A compiled model, or a graph, which is then compiled as it is and not cached.
+        signature: The graph's inputs and outputs.
+        settings: How to compile a graph.
+    """
 
     def __init__(self, model: ov.Model | Build, signature: Signature, settings: Settings) -> None:
         if isinstance(model, Build):
             self.build = model
         else:
             self.build = on_first_device(settings.device, lambda device: _compile_unless_npu(model, settings, device))
-        self.signature, self.compiled, self.device = signature, self.build.compiled, self.build.device
+        self.signature = signature
+        self.compiled = self.build.compiled
+        self.device = self.build.device
         self.parallel_requests = int(self.compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS"))
         self._output_names = [spec.name for spec in signature.outputs]
         self._batch = 1 if self.build.squeezed else self.build.batch or signature.fixed_batch
@@ -252,13 +285,14 @@ class Engine:
         self._pool = Pool(self.build)
         self._usual: tuple[tuple[int, ...], np.dtype[Any]] | None = None
         self._any_batch_pool: Pool | None = None
-        self._build_any_batch, self._building = self.build.for_any_batch, threading.Lock()
+        self._build_any_batch = self.build.for_any_batch
+        self._building = threading.Lock()
         # Set by an owner that decodes beside `map` and `map_samples`, on the same threads.
         self.quota = ThreadQuota()
 
     @classmethod
     def of_any_outputs(cls, model: ov.Model, signature: Signature, settings: Settings) -> Engine:
-        """For a graph with the inputs of `signature` and other outputs, which are then named by position."""
+        """Return an engine for a graph with the inputs of `signature` but other outputs, named by position."""
         outputs = tuple(TensorSpec(str(index), (), "float32") for index in range(len(model.outputs)))
         return cls(model, Signature(signature.inputs, outputs), settings)
 
@@ -266,7 +300,7 @@ class Engine:
         return self._named(self.in_order(inputs))
 
     def in_order(self, inputs: Any) -> list[Array]:
-        """The outputs, in the signature's order."""
+        """Run the model once, and return its outputs in the signature's order."""
         # A model leaves the processor's caches cold, and each function on the way then takes microseconds. So one
         # array like the last goes straight to a request.
         if type(inputs) is np.ndarray and (inputs.shape, inputs.dtype) == self._usual:
@@ -287,7 +321,7 @@ class Engine:
         return outputs
 
     def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
-        """Results in order, with the next inputs being made while earlier ones run."""
+        """Yield the outputs for each set of inputs, in order. The next inputs are made while earlier ones run."""
         yield from map(self._named, self._pipelined(map(self._check, stream)))
 
     def map_samples(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
@@ -306,11 +340,12 @@ class Engine:
         return dict(zip(self._output_names, outputs, strict=True))
 
     def _pipelined(self, source: Iterator[list[Array]], spare: int = 0) -> Iterator[list[Array]]:
+        """Yield each call's outputs in order, with as many calls under way as the device can run, plus `spare`."""
         running: _Running = deque()
         # Only a thread that waits for a request can give its share of a quota back the moment that it ends.
         is_counted = self.quota.is_limited and self.device == "CPU"
         waiters = ThreadPoolExecutor(self.parallel_requests, "ovdeploy-infer") if is_counted else None
-        share = -(-(self.build.threads or 1) // (self.build.streams or 1)) if is_counted else 0
+        share = math.ceil((self.build.threads or 1) / (self.build.streams or 1)) if is_counted else 0
 
         def start(request: InferRequest) -> tuple[Callable[[], list[Array]], Callable[[], object]]:
             if waiters:
@@ -323,7 +358,8 @@ class Engine:
             while True:
                 try:
                     arrays = next(source)
-                    if pool := self._pool_for(arrays):
+                    pool = self._pool_for(arrays)
+                    if pool:
                         request = pool.take()
                         request.fill(arrays)
                         running.append((request, *start(request)))
@@ -345,7 +381,7 @@ class Engine:
                 waiters.shutdown(wait=False)
 
     def _pool_for(self, arrays: Sequence[Array]) -> Pool | None:
-        """None where the batch has to be split."""
+        """Return the pool whose model takes this batch size, or None if the batch has to be split."""
         if self._batch is None or len(arrays[0]) == self._batch:
             return self._pool
         # After a fork the lock may be held by a thread that is gone.
@@ -358,11 +394,13 @@ class Engine:
         return self._any_batch_pool
 
     def _in_parts(self, arrays: Sequence[Array]) -> Tensors:
+        """Run a batch in parts of the size that the model takes, and join their outputs."""
         parts = self._pipelined(split(arrays, self._batch or 1))
         return joined(parts, self.signature, len(arrays[0]), self.build.squeezed)
 
 
 def _finished(running: _Running, keep: int) -> Iterator[list[Array]]:
+    """Wait for the oldest running calls and yield their outputs, until only `keep` are left."""
     while len(running) > keep:
         request, finish, _ = running.popleft()
         outputs = finish()

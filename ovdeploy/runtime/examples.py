@@ -1,4 +1,4 @@
-"""Synthetic inputs of the right shape and type, for timing and for checks; never for calibration."""
+"""Makes up inputs of the right shape and type, for timing and for checks; never for calibration."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ovdeploy.signature import Array, Shape, Signature, Tensors, TensorSpec, for
 
 
 def made_up(spec: TensorSpec, shape: Sequence[int], rng: np.random.Generator) -> Array:
+    """Return a random array of `shape` whose type and values are valid for the input `spec`."""
     dtype = np.dtype(spec.dtype)
     if dtype.kind == "f":
         return rng.standard_normal(shape, np.float32).astype(dtype)
@@ -20,14 +21,15 @@ def made_up(spec: TensorSpec, shape: Sequence[int], rng: np.random.Generator) ->
 
 
 def sized(shape: Shape, image_size: tuple[int, int] | None = None) -> tuple[int, ...]:
-    """A shape with a modest size for each free axis."""
+    """Return `shape` with a modest size in the place of each free axis."""
     usual = (1, 3, *(image_size or (224, 224))) if len(shape) == 4 else (1, *[16] * len(shape))
     return tuple(size or usual[axis] for axis, size in enumerate(shape))
 
 
 def example_inputs(signature: Signature, batch: int = 1) -> Tensors:
-    """Inputs in the shapes of the exported example, with `batch` rows where the batch is free."""
-    rng, inputs = np.random.default_rng(0), {}
+    """Return random inputs in the shapes of the exported example, with `batch` rows where the batch is free."""
+    rng = np.random.default_rng(0)
+    inputs = {}
     for spec in signature.inputs:
         sizes = list(spec.example_shape or sized(spec.shape))
         if spec.example_shape is None and None in spec.shape[1:]:

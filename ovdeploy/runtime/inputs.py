@@ -23,7 +23,10 @@ WIDE_INTEGERS = ("int64", "uint64", "uint32")
 class InputChecker:
     """Gives a caller's inputs as arrays in the model's order and types, or says what is wrong with them.
 
-    `narrow_integers` is for OpenVINO, which computes 64-bit integers in 32 bits.
+    Args:
+        signature: What the model takes.
+        any_batch: Whether to allow any batch size, because the caller splits batches to fit the model.
+        narrow_integers: Whether integers must fit in 32 bits, in which OpenVINO computes 64-bit ones.
     """
 
     def __init__(self, signature: Signature, *, any_batch: bool, narrow_integers: bool) -> None:
@@ -70,7 +73,7 @@ class InputChecker:
 
 
 def may_be_empty(spec: TensorSpec) -> bool:
-    """Return whether the model was made for an empty input here.
+    """Return whether the model was exported with this input empty. Any other empty input is refused.
 
     OpenVINO skips a layer whose input is empty, and so would answer with what the call before left in its output.
     """
@@ -86,7 +89,7 @@ def _require_32_bits(spec: TensorSpec, array: Array) -> None:
 
 
 def by_position(signature: Signature, inputs: Any) -> Sequence[Any]:
-    """One value for each model input, from a tensor, a tuple of tensors or a mapping by name."""
+    """Return one value for each of the model's inputs, from a tensor, a tuple of tensors or a mapping by name."""
     names = [spec.name for spec in signature.inputs]
     if isinstance(inputs, Mapping):
         # Tokenizers give these even to models that have no use for them.
@@ -104,7 +107,7 @@ def by_position(signature: Signature, inputs: Any) -> Sequence[Any]:
 
 
 def checked(spec: TensorSpec, value: Any, *, any_batch: bool = False) -> Array:
-    """`value` as the model's type, if its shape fits and no number changes on the way."""
+    """Return `value` as an array of the input's type. Refuse it if its shape is wrong or a number would change."""
     array = to_array(value)
     wanted = np.dtype(spec.dtype)
     if array.dtype != wanted:
@@ -139,6 +142,7 @@ def _cast(spec: TensorSpec, array: Array) -> Array:
 
 
 def _shape_hint(spec: TensorSpec, shape: tuple[int, ...]) -> str:
+    """Return advice for an input that lacks its batch axis or has its channels in the wrong place, or else ""."""
     if spec.fits((1, *shape)):
         return ": it lacks the batch axis; pass x[None]"
     if len(shape) == 4 and shape[0]:
@@ -151,7 +155,7 @@ def _shape_hint(spec: TensorSpec, shape: tuple[int, ...]) -> str:
 
 
 def split(arrays: Sequence[Array], size: int) -> Iterator[list[Array]]:
-    """Parts of `size` rows; the last is filled with repeats."""
+    """Yield a batch in parts of exactly `size` rows. The last part is filled with repeats of the last row."""
     total = len(arrays[0])
     for start in range(0, total, size):
         rows = np.arange(start, start + size).clip(max=total - 1)
@@ -159,7 +163,7 @@ def split(arrays: Sequence[Array], size: int) -> Iterator[list[Array]]:
 
 
 def groups(samples: Iterable[list[Array]], size: int) -> Iterator[list[list[Array]]]:
-    """Runs of up to `size` samples of one shape. Those before a failure come before its error."""
+    """Yield the samples in runs of up to `size` that have one shape. Those before a failure come before its error."""
     group: list[list[Array]] = []
     try:
         for sample in samples:
@@ -171,9 +175,11 @@ def groups(samples: Iterable[list[Array]], size: int) -> Iterator[list[list[Arra
                 yield group
                 group = []
     except Exception:
-        yield from filter(None, [group])
+        if group:
+            yield group
         raise
-    yield from filter(None, [group])
+    if group:
+        yield group
 
 
 def in_batches(
@@ -198,6 +204,7 @@ def in_batches(
 def joined(
     parts: Iterable[Sequence[Array]], signature: Signature, total: int, squeezed: Collection[str] = ()
 ) -> Tensors:
+    """Join the outputs of a batch that ran in parts, and keep its first `total` rows."""
     outputs = {}
     for spec, pieces in zip(signature.outputs, zip(*parts, strict=True), strict=True):
         if spec.name in squeezed:
@@ -208,12 +215,16 @@ def joined(
 
 
 def may_be_squeezed(signature: Signature) -> bool:
+    """Return whether the model takes a batch of one, yet has an output without a batch axis."""
     takes_one = all(spec.batch_axis == 0 and spec.shape[0] == 1 for spec in signature.inputs)
     return takes_one and not signature.batched
 
 
 def squeezed_outputs(model: ov.Model, signature: Signature) -> frozenset[str]:
-    """The outputs without a batch axis, if a squeeze() took it from each; at a larger batch torch would keep it."""
+    """Return the names of the outputs without a batch axis, if a squeeze() took it from each, or else none.
+
+    At a larger batch, torch would keep that axis.
+    """
     lacking = {
         spec.name: port for spec, port in zip(signature.outputs, model.outputs, strict=True) if spec.batch_axis is None
     }
@@ -222,7 +233,7 @@ def squeezed_outputs(model: ov.Model, signature: Signature) -> frozenset[str]:
 
 
 def _follows_squeeze(port: ov.Output) -> bool:
-    """Whether, going back from `port`, the leading axis of one returns at a Squeeze."""
+    """Return whether a Squeeze on the way to `port` removed a leading axis of size one."""
     waiting = [port.get_node()]
     seen = set()
     while waiting:

@@ -1,4 +1,4 @@
-"""A compiled graph's kernels: the precision that each layer really runs in, and the time that it takes."""
+"""Reads a compiled graph's kernels, to tell the precision that each layer really runs in and the time it takes."""
 
 from __future__ import annotations
 
@@ -27,35 +27,51 @@ _COMPUTES = re.compile("convolution|fullyconnected|matmul|gemm|rnn|lstm|gru", re
 
 @dataclass(frozen=True)
 class Layer:
-    """A convolution, linear or recurrent layer, under its torch name where that is known."""
+    """A convolution, linear or recurrent layer of a compiled model.
+
+    Attributes:
+        name: Its torch module's name where that is known, or else its node's.
+        kind: "convolution", "linear" or "recurrent".
+        precision: What it computes in.
+        weights: What its weights are stored in.
+    """
 
     name: str
     kind: str
-    # What it computes in, and what its weights are stored in.
     precision: str
     weights: str
 
     def has_precision(self, wanted: str) -> bool:
+        """Return whether the layer got the precision `wanted`. For "int8-weights", only its weights count."""
         return self.weights.startswith("int") if wanted.endswith("-weights") else self.precision == wanted
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A node of the compiled graph. `sources` are the nodes that were fused into it."""
+    """A node of the compiled graph.
+
+    Attributes:
+        name: The device's name for it.
+        kind: The device's name for its operator.
+        precision: The type of its first input.
+        sources: The nodes of the saved graph that were fused into it.
+        seconds: Its mean time so far, where the model was compiled for profiling.
+    """
 
     name: str
     kind: str
     precision: str
     sources: tuple[str, ...]
-    # Its mean time so far, where the model was compiled for profiling.
     seconds: float = 0.0
 
     @property
     def computes(self) -> bool:
+        """Whether the kernel is a convolution, a matrix product or a recurrent layer."""
         return bool(_COMPUTES.search(self.kind))
 
 
 def kernels_of(compiled: ov.CompiledModel) -> list[Kernel]:
+    """Return the kernels of a compiled model, in the order in which they run."""
     kernels = []
     for node in compiled.get_runtime_model().get_ordered_ops():
         facts = node.get_rt_info()
@@ -73,7 +89,7 @@ def kernels_of(compiled: ov.CompiledModel) -> list[Kernel]:
 
 
 def runs_int8(device: str) -> bool:
-    """Older GPUs run quantized layers in float. So may Arm CPUs, although they list INT8."""
+    """Return whether the device has INT8 kernels. Older GPUs lack them, and so may Arm CPUs that list INT8."""
     if device != "CPU":
         return "INT8" in capabilities(device)
     return any(kernel.computes and kernel.precision == "int8" for kernel in kernels_of(int8_convolution(device)))
@@ -111,7 +127,10 @@ def layer_precisions(
 
 
 def _of_two_way_layers(nodes: list[ov.Node], kernels: list[Kernel], known: Mapping[str, str]) -> dict[str | None, str]:
-    """A bidirectional layer becomes two kernels, and neither keeps its name. Their order tells whose they are."""
+    """Return the precision of each bidirectional recurrent layer, by the layer's name.
+
+    Such a layer becomes two kernels, and neither keeps its name. Their order tells whose they are.
+    """
     layers = [n for n in nodes if n.get_type_name() in RECURRENT and n.get_attributes()["direction"] == "bidirectional"]
     halves = [k for k in kernels if k.kind in _SEQUENCES and not any(module_of(name, known) for name in k.sources)]
     if len(halves) != 2 * len(layers):
@@ -120,7 +139,7 @@ def _of_two_way_layers(nodes: list[ov.Node], kernels: list[Kernel], known: Mappi
 
 
 def float_layer_names(layers: Sequence[Layer], wanted: str = "int8") -> tuple[str, ...]:
-    """Those that did not get the precision asked for; in a float model, all of them."""
+    """Return the names of the layers that did not get the precision `wanted`. For "fp32" that is all of them."""
     return tuple(dict.fromkeys(layer.name for layer in layers if wanted == "fp32" or not layer.has_precision(wanted)))
 
 
@@ -130,13 +149,23 @@ def _named(element_type: str) -> str:
 
 @dataclass(frozen=True)
 class KernelTime:
+    """A kernel, with the seconds that it takes in one call of the model."""
+
     kernel: Kernel
     seconds: float
 
 
 @dataclass(frozen=True)
 class ModuleTime:
-    """A torch module's kernels together. Where no module is known, `module` is the kind of kernel in brackets."""
+    """The time that one torch module's kernels take together.
+
+    Attributes:
+        module: The module's name. Where none is known, it is the kind of kernel in brackets.
+        kernels: The kinds of its kernels, the main one first.
+        precision: What its main kernel computes in.
+        milliseconds: Its time in one call.
+        share: Its part of the time of all kernels.
+    """
 
     module: str
     kernels: tuple[str, ...]
@@ -148,6 +177,7 @@ class ModuleTime:
 def profile(
     model: ov.Model, signature: Signature, feed: Tensors, settings: Settings, runs: int = 8
 ) -> list[KernelTime]:
+    """Compile one graph for profiling, run it `runs` times on `feed`, and return each kernel's time."""
     engine = Engine(model, signature, dataclasses.replace(settings, mode="latency", profile=True))
     request = engine.compiled.create_infer_request()
     for _ in range(runs):
@@ -177,7 +207,10 @@ def profile_graphs(
 
 
 def time_by_module(times: list[KernelTime], modules: Mapping[str, str]) -> tuple[ModuleTime, ...]:
-    """Slowest first. A fused kernel counts for the first module in it: a convolution, and not its ReLU."""
+    """Add up the kernels' times for each torch module, and return the slowest module first.
+
+    A fused kernel counts for the first module in it: a convolution, and not its ReLU.
+    """
     grouped: dict[str, list[KernelTime]] = {}
     # Devices count whole microseconds, so a small layer that ran can read 0.
     for time in (time for time in times if time.seconds > 0 or time.kernel.computes):
@@ -185,9 +218,12 @@ def time_by_module(times: list[KernelTime], modules: Mapping[str, str]) -> tuple
         owners = (module_of(name, modules) for name in (*kernel.sources, kernel.name))
         unnamed = kernel.name if kernel.computes else f"({kernel.kind})"
         grouped.setdefault(next(filter(None, owners), unnamed), []).append(time)
-    total, rows = sum(time.seconds for time in times) or 1.0, []
+    total = sum(time.seconds for time in times) or 1.0
+    rows = []
     for module, own in grouped.items():
         own.sort(key=lambda time: (not time.kernel.computes, -time.seconds))
-        seconds, kinds = sum(time.seconds for time in own), tuple(dict.fromkeys(time.kernel.kind for time in own))
-        rows.append(ModuleTime(module, kinds, own[0].kernel.precision, seconds * 1000, seconds / total))
+        seconds = sum(time.seconds for time in own)
+        kinds = tuple(dict.fromkeys(time.kernel.kind for time in own))
+        precision = own[0].kernel.precision
+        rows.append(ModuleTime(module, kinds, precision, milliseconds=seconds * 1000, share=seconds / total))
     return tuple(sorted(rows, key=lambda row: -row.milliseconds))

@@ -20,11 +20,14 @@ _EXIT_WAIT_SECONDS = 30
 inside: list[None] = []
 # Read on every call, so that the usual case costs one look-up.
 is_unsafe = False
-_has_threads = _is_forked = False
+# Whether OpenVINO has been used, and so has started threads of its own.
+_has_threads = False
+_is_forked = False
 _native: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def require_safe() -> None:
+    """Refuse to enter OpenVINO in a forked process, and end a daemon thread that would enter it at exit."""
     if _is_forked:
         raise OvdeployError(
             "This process is a fork of one that had loaded a model, and OpenVINO's threads do not survive a fork. "
@@ -37,6 +40,7 @@ def require_safe() -> None:
 
 @contextlib.contextmanager
 def in_openvino() -> Iterator[None]:
+    """Mark a block that calls OpenVINO, so that the process waits for it before it exits."""
     global _has_threads
     inside.append(None)
     try:
@@ -54,6 +58,7 @@ def kept_after_fork(native: T) -> T:
 
 
 def _after_fork() -> None:
+    """Bar OpenVINO in a forked child whose parent had used it, and keep its objects from being freed."""
     global is_unsafe, _is_forked
     if _has_threads:
         import ctypes

@@ -1,4 +1,4 @@
-"""From a bundle to the Engine that a Predictor runs: tuned, compiled for its batch size, and cached."""
+"""Makes the engine that runs a bundle: tuned, compiled for its batch size, and cached."""
 
 from __future__ import annotations
 
@@ -32,18 +32,28 @@ _CAPABILITY = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
 
 
 class _NotAtThisBatch(InputError):
-    """The graph has a free batch axis, yet cannot take this size."""
+    """Raised when a graph has a free batch axis, yet cannot be compiled for the batch size that was asked for."""
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Compiles a bundle as a Predictor runs it.
+
+    Attributes:
+        bundle: The model.
+        batch: The batch size to compile for, since fixed shapes run faster. None leaves the axis free.
+        cache: The folder of compiled models, or None to cache nothing.
+        use_tuning: Whether to use the settings that `benchmark --tune` found.
+        checks_ranges: Whether to refuse inputs that take the model's integers out of range.
+        avoids_saturation: Whether a model whose INT8 sums would saturate here is computed in float. Without
+            that it is good only for timing.
+    """
+
     bundle: Bundle
-    # The batch size to compile for; fixed shapes run faster than free ones.
     batch: int | None = 1
     cache: Path | None = None
     use_tuning: bool = True
     checks_ranges: bool = True
-    # Whether a model whose INT8 sums would saturate here is computed in float. Without that it is good only for timing.
     avoids_saturation: bool = True
 
     def model_engine(self, settings: Settings) -> ModelEngine:
@@ -55,20 +65,23 @@ class Loader:
         return joined_engines(self.bundle.manifest, engine_for)
 
     def engine(self, settings: Settings) -> Engine:
-        """Return the engine for a bundle of one graph."""
+        """Compile a bundle of one graph, or take it from the cache, and return its engine."""
         lifecycle.require_safe()
-        signature, squeezed = self.bundle.signature, frozenset[str]()
+        signature = self.bundle.signature
+        squeezed = frozenset[str]()
         if may_be_squeezed(signature):
             squeezed = squeezed_outputs(self.bundle.read_model(), signature)
         build = on_first_device(settings.device, functools.partial(self._on_device, settings))
         return Engine(dataclasses.replace(build, squeezed=squeezed), signature, settings)
 
     def tuning_file(self, device: str, settings: Settings) -> TuningFile | None:
-        fingerprint, batch = self.bundle.fingerprint, self.bundle.signature.fixed_batch or self.batch or 1
+        """Return the file for this model's tuning on `device`, or None if the model has no fingerprint."""
+        fingerprint = self.bundle.fingerprint
+        batch = self.bundle.signature.fixed_batch or self.batch or 1
         return TuningFile.of(fingerprint, device, settings, batch) if fingerprint else None
 
     def graph(self) -> ov.Model:
-        """The graph as it is compiled."""
+        """Return the bundle's graph as it is compiled, with its batch axis fixed where that applies."""
         model = self.bundle.read_model()
         if self._fixed_batch:
             specs = self.bundle.signature.inputs
@@ -80,7 +93,10 @@ class Loader:
 
     @property
     def _fixed_batch(self) -> int | None:
-        """Only export has shown that a model's rows are independent, so a plain file stays as it is."""
+        """The size at which to fix the batch axis, or None to leave the graph as it is.
+
+        Only export has shown that a model's rows are independent, so a plain file is never changed.
+        """
         signature = self.bundle.signature
         only_batch_is_free = signature.batched and all(
             spec.shape[0] is None and None not in spec.shape[1:] for spec in signature.inputs
@@ -88,6 +104,7 @@ class Loader:
         return self.batch if self.bundle.is_folder and only_batch_is_free else None
 
     def _on_device(self, asked: Settings, device: str) -> Build:
+        """Build the model for one device with its tuning, and with a free batch axis if a fixed one is refused."""
         needs_fixed_shapes = devices.kind_of(device) == "NPU"
         if needs_fixed_shapes and self.batch is None:
             return dataclasses.replace(self, batch=1)._on_device(asked, device)
@@ -110,8 +127,9 @@ class Loader:
         return dataclasses.replace(build, batch=self._fixed_batch, for_any_batch=general)
 
     def _with_available_precision(self, settings: Settings, device: str) -> Settings:
-        """OpenVINO ignores a precision that the device lacks."""
-        wanted, available = settings.inference_precision, devices.capabilities(device)
+        """Return settings whose precision the device has, or refuse. OpenVINO itself would ignore one that it lacks."""
+        wanted = settings.inference_precision
+        available = devices.capabilities(device)
         if wanted not in _CAPABILITY or _CAPABILITY[wanted] in available:
             return settings
         was_evaluated = wanted == self.bundle.manifest.inference_precision
@@ -123,10 +141,12 @@ class Loader:
         raise InputError(f"This {device} has no {wanted} arithmetic{reason}. Set the inference precision to {offered}.")
 
     def _build(self, device: str, settings: Settings) -> Build:
+        """Load the compiled model from the cache, or else compile it and store it there."""
         in_float = self.avoids_saturation and would_saturate(self.bundle, device)
         if in_float:
             settings = _without_int8_kernels(settings)
-        if (entry := self._entry(device, settings)) and os.path.isfile(entry.path):  # noqa: PTH113
+        entry = self._entry(device, settings)
+        if entry and os.path.isfile(entry.path):  # noqa: PTH113
             # Hashing frees the interpreter, so the bundle is checked while the cached model loads.
             with ThreadPoolExecutor(1) as helper:
                 verified = submitted(helper, self.bundle.verify)
@@ -154,7 +174,7 @@ class Loader:
         return CacheEntry.of(self.cache, (fingerprint, self._fixed_batch, checks), device, settings)
 
     def _if_unchanged(self, device: str, settings: Settings) -> Build | None:
-        """None where the bundle has been replaced since, or the device refuses free shapes."""
+        """Build the model, or return None if the bundle has been replaced since or the device refuses free shapes."""
         try:
             return self._build(device, settings)
         except InputError as error:
@@ -164,7 +184,13 @@ class Loader:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A bundle as saved and read back, compiled under the runtime that it is made for. Only these are evaluated."""
+    """A bundle as saved and read back, compiled under the runtime that it is made for. Only these are evaluated.
+
+    Attributes:
+        bundle: The model's files.
+        engine: What runs it.
+        layers: Its weighted layers, with the precision that each runs in.
+    """
 
     bundle: Bundle
     engine: ModelEngine | OnnxSession
@@ -172,6 +198,7 @@ class LoadedModel:
 
     @classmethod
     def load(cls, bundle: Bundle, settings: Settings) -> LoadedModel:
+        """Compile a bundle at the precision that its manifest names, and read what its layers run in."""
         if bundle.backend == "onnxruntime":
             session = OnnxSession.of(bundle)
             return cls(bundle, session, onnx_layers.layers_under(session, bundle))
@@ -191,7 +218,7 @@ class LoadedModel:
 
 
 def exact_engine(graph: ov.Model, signature: Signature, settings: Settings) -> Engine | None:
-    """For a graph whose sums would saturate here: one that answers as its target would, by rounding in float."""
+    """Return an engine that emulates INT8 sums in float, if the graph's would saturate on this CPU, or else None."""
     if settings.device != "CPU" or not (has_full_range_weights(graph) and devices.saturates("CPU")):
         return None
     # Folded, because the plugin's streams would race to scale the integer weights.
@@ -209,7 +236,7 @@ def would_saturate(bundle: Bundle, device: str) -> bool:
 
 
 def warn_if_saturating(bundle: Bundle, device: str) -> None:
-    """Say that the bundle runs slowly here, if it does so to keep its answers right."""
+    """Warn that the bundle runs without INT8 kernels on this device, if its sums would otherwise saturate."""
     if would_saturate(bundle, device):
         journal.warn_aloud(
             f"{bundle} has full-range INT8 weights, whose sums would saturate on this CPU, which has no VNNI. So it "

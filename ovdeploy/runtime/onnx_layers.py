@@ -1,4 +1,4 @@
-"""The layers of an ONNX graph, and what ONNX Runtime really runs each of them in."""
+"""Finds the layers of an ONNX graph, and the precision that ONNX Runtime really runs each of them in."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _REWRITTEN = re.compile(r"(_token_\d+|_nchwc|_quant)+$")
 
 
 class OnnxGraphIndex:
-    """Who makes and who reads each tensor of an onnx.GraphProto."""
+    """Looks up the node that makes each tensor of an onnx.GraphProto, and the nodes that read it."""
 
     def __init__(self, graph: Any) -> None:
         self.nodes = list(graph.node)
@@ -46,32 +46,34 @@ class OnnxGraphIndex:
         ]
 
     def activated(self, node: Any) -> str:
-        """The node's output, behind the ReLU that is fused into it."""
+        """Return the name of a node's output, or of its ReLU's output if one is fused into it."""
         readers = self.readers[node.output[0]]
         return str((readers[0] if len(readers) == 1 and readers[0].op_type in ACTIVATIONS else node).output[0])
 
     def fused_names(self, layer: Any) -> list[str]:
-        """The names that a layer's kernel may go by."""
+        """Return the names that ONNX Runtime may give to a layer's kernel."""
         return [layer.name, layer.output[0], self.activated(layer)]
 
 
 def names_in_openvino(node: Any) -> list[str]:
-    """OpenVINO names a node as ONNX does, or after its output, and splits a bias off."""
+    """Return the names that an ONNX node may have in OpenVINO: its own or its output's, with or without its bias."""
     return [name + part for name in (node.name, *node.output[:1]) for part in ("/WithoutBiases", "")]
 
 
 def module_behind(node: Any, modules: Mapping[str, str]) -> str | None:
+    """Return the torch module that an ONNX node came from, or None if that is unknown."""
     return next(filter(None, (module_of(name, modules) for name in names_in_openvino(node))), None)
 
 
 def wiring_of(bundle: Bundle) -> OnnxGraphIndex:
+    """Read a bundle's ONNX graph without its weights, and return its index."""
     # By name, since onnx is not a dependency of the slim wheel.
     onnx = importlib.import_module("onnx")
     return OnnxGraphIndex(onnx.load(checked_onnx_file(bundle), load_external_data=False).graph)
 
 
 def kernel_times(session: OnnxSession, wiring: OnnxGraphIndex, feed: Tensors, runs: int = 8) -> list[KernelTime]:
-    """A kernel's first source is the layer that it computes, where it is one."""
+    """Return each kernel's time under ONNX Runtime. A kernel's first source is the layer that it computes, if any."""
     own_names = {name: layer.name for layer in wiring.layers for name in wiring.fused_names(layer) if name}
     times = []
     for name, operator, seconds in session.profile(feed, runs):
@@ -84,6 +86,7 @@ def kernel_times(session: OnnxSession, wiring: OnnxGraphIndex, feed: Tensors, ru
 
 
 def layers_under(session: OnnxSession, bundle: Bundle) -> list[Layer]:
+    """Return the model's weighted layers, with the precision that ONNX Runtime runs each of them in."""
     wiring = wiring_of(bundle)
     kernels = (time.kernel for time in kernel_times(session, wiring, example_inputs(bundle.signature), runs=1))
     ran_in = {kernel.sources[0]: kernel.precision for kernel in kernels if kernel.computes}

@@ -1,4 +1,4 @@
-"""Runtimes other than OpenVINO, called like an Engine. ONNX Runtime is imported only once a session is made."""
+"""Lets runtimes other than OpenVINO be called like an Engine. ONNX Runtime is imported only once it is needed."""
 
 from __future__ import annotations
 
@@ -28,13 +28,16 @@ _PROVIDER = "ExecutionProvider"
 
 
 class OtherRuntime(abc.ABC):
+    """The base of a model that runs outside OpenVINO. It checks inputs and splits batches as an Engine does."""
+
     def __init__(self, signature: Signature) -> None:
-        self.signature, self._batch = signature, signature.fixed_batch
+        self.signature = signature
+        self._batch = signature.fixed_batch
         self._check = InputChecker(signature, any_batch=self._batch is not None, narrow_integers=False)
 
     @abc.abstractmethod
     def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
-        """Checked inputs in, outputs out, both in the signature's order."""
+        """Run the model on checked inputs and return its outputs, both in the signature's order."""
 
     def __call__(self, inputs: Any) -> Tensors:
         arrays = self._check(inputs)
@@ -48,18 +51,26 @@ class OtherRuntime(abc.ABC):
 
 @dataclass(frozen=True)
 class OnnxSettings:
+    """How ONNX Runtime is to run a model.
+
+    Attributes:
+        providers: The execution providers, best first.
+        graph_optimization: "none", "basic", "extended" or "all".
+        options: Entries of the session's configuration, and options of the first provider.
+    """
+
     providers: tuple[str, ...] = (f"CPU{_PROVIDER}",)
     graph_optimization: str = "all"
-    # Entries of the session's configuration, and options of the first provider.
     options: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def for_backend(cls, backend: str, providers: Any, graph_optimization: Any, options: Any) -> OnnxSettings | None:
-        """A verb's arguments, checked. None stands for OpenVINO."""
+        """Check a verb's arguments for ONNX Runtime and return them as settings, or None for OpenVINO."""
         if choose("backend", backend, BACKENDS) == "openvino":
             flags = {"providers": providers, "graph-optimization": graph_optimization, "backend-option": options}
-            for flag in filter(flags.get, flags):
-                raise InputError(f"--{flag} is an option of ONNX Runtime; add --backend onnxruntime.")
+            given = [flag for flag, value in flags.items() if value]
+            if given:
+                raise InputError(f"--{given[0]} is an option of ONNX Runtime; add --backend onnxruntime.")
             return None
         present = [name.removesuffix(_PROVIDER) for name in onnxruntime().get_available_providers()]
         names = providers.split(",") if isinstance(providers, str) else providers
@@ -72,12 +83,14 @@ class OnnxSettings:
 
     def __post_init__(self) -> None:
         # The CPU provider has no options, and would pass over a mistyped one in silence.
-        for key in self.provider_options if self.device == "CPU" else ():
+        if self.device == "CPU" and self.provider_options:
+            key = next(iter(self.provider_options))
             raise InputError(
                 f"The CPU provider has no option '{key}'. A session's keys start with {', '.join(_SESSION_KEYS)}"
             )
 
     def refuse_device(self, device: str) -> None:
+        """Refuse any --device but the CPU, since ONNX Runtime chooses its device by provider."""
         if device.strip().upper() != "CPU":
             raise InputError(f"--device {device} is OpenVINO's. Under ONNX Runtime, choose with --providers.")
 
@@ -91,11 +104,12 @@ class OnnxSettings:
 
 
 def onnxruntime() -> Any:
+    """Import and return ONNX Runtime, or say how to install it."""
     return import_extra("onnxruntime", "onnxruntime", "ONNX Runtime")
 
 
 def onnx_file(bundle: Bundle) -> Path | None:
-    """The ONNX form of a model, where it has one."""
+    """Return the path of a model's ONNX form, or None if it has none."""
     graph = bundle.model_files()[0]
     if bundle.is_folder:
         return graph.with_name(ONNX_FILE) if ONNX_FILE in bundle.manifest.hashes else None
@@ -103,6 +117,7 @@ def onnx_file(bundle: Bundle) -> Path | None:
 
 
 def checked_onnx_file(bundle: Bundle) -> Path:
+    """Return the path of a model's ONNX form. Refuse one that is missing, damaged or lacks the preprocessing."""
     file = onnx_file(bundle)
     if file is None:
         raise InputError(
@@ -119,6 +134,8 @@ def checked_onnx_file(bundle: Bundle) -> Path:
 
 
 class OnnxSession(OtherRuntime):
+    """Runs an ONNX file, or its content, under ONNX Runtime."""
+
     def __init__(
         self,
         file: Path | bytes,
@@ -129,14 +146,18 @@ class OnnxSession(OtherRuntime):
     ) -> None:
         super().__init__(signature)
         require_count("threads", threads)
-        self._file, self._threads, self._settings = file, threads, settings or OnnxSettings()
-        self.device, self._session = self._settings.device, self._open()
+        self._file = file
+        self._threads = threads
+        self._settings = settings or OnnxSettings()
+        self.device = self._settings.device
+        self._session = self._open()
         # Exporters drop the inputs that a model does not use.
         used = {port.name for port in self._session.get_inputs()}
         self._positions = {spec.name: index for index, spec in enumerate(signature.inputs) if spec.name in used}
 
     @classmethod
     def of(cls, bundle: Bundle, *, threads: int | None = None, settings: OnnxSettings | None = None) -> OnnxSession:
+        """Open a bundle's ONNX form, with kernels whose INT8 sums do not saturate."""
         settings = settings or OnnxSettings()
         if bundle.has_full_range_weights:
             # Only on an x86 CPU without VNNI, this picks slower kernels whose sums do not saturate.
@@ -147,7 +168,9 @@ class OnnxSession(OtherRuntime):
         return self._run(self._session, arrays)
 
     def profile(self, feed: Tensors, runs: int = 8) -> list[tuple[str, str, float]]:
-        """The name, operator and median seconds of each node of the optimised graph."""
+        """Run the model on `feed`, and return the name, operator and median seconds of each node of the optimised
+        graph.
+        """
         with tempfile.TemporaryDirectory(prefix="ovdeploy-") as folder:
             session = self._open(profile_to=Path(folder, "profile"))
             for _ in range(runs):
@@ -159,14 +182,16 @@ class OnnxSession(OtherRuntime):
         return [(name, operator, median(times)) for (name, operator), times in seconds.items()]
 
     def _open(self, profile_to: Path | None = None) -> Any:
-        runtime, settings = onnxruntime(), self._settings
+        runtime = onnxruntime()
+        settings = self._settings
         options = runtime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = self._threads or 0
         level = f"ORT_{_LEVELS[settings.graph_optimization]}"
         options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, level)
         if profile_to:
-            options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
+            options.enable_profiling = True
+            options.profile_file_prefix = str(profile_to)
         # Its threads would otherwise go on spinning after a call, at the cost of whatever runs next.
         entries = {"session.force_spinning_stop": "1", **settings.options}
         providers = [(settings.providers[0], settings.provider_options), *settings.providers[1:]]
@@ -180,8 +205,11 @@ class OnnxSession(OtherRuntime):
             raise InputError(f"ONNX Runtime cannot open {name}: {gist(error)}.") from error
         # It takes the CPU in place of a provider that fails to start, or to run.
         session.disable_fallback()
-        for missing in set(settings.providers) - set(session.get_providers()):
-            raise InputError(f"ONNX Runtime could not start {missing}. Check its libraries, or name other --providers.")
+        missing = [name for name in settings.providers if name not in session.get_providers()]
+        if missing:
+            raise InputError(
+                f"ONNX Runtime could not start {missing[0]}. Check its libraries, or name other --providers."
+            )
         return session
 
     def _run(self, session: Any, arrays: Sequence[Array]) -> Sequence[Array]:

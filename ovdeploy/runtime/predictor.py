@@ -1,4 +1,4 @@
-"""The class that applications embed."""
+"""Holds `Predictor`, the class with which an application runs a model."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ Made = TypeVar("Made")
 
 @dataclass(frozen=True)
 class _Arguments:
-    """All that is needed to make the Predictor again in another process."""
+    """Holds what is needed to make a Predictor again in another process."""
 
     path: Path
     settings: Settings
@@ -55,6 +55,7 @@ class _Arguments:
     cache: Path | bool
 
     def load(self, bundle: Bundle) -> tuple[ModelEngine, Encoder]:
+        """Compile the bundle, and return its engine with the encoder that prepares its items."""
         precision = self.inference_precision or bundle.manifest.inference_precision
         loader = Loader(bundle, self.batch, compile_cache.chosen_folder(self.cache))
         try:
@@ -66,7 +67,8 @@ class _Arguments:
             return engine, Encoder.of(bundle)
         except InputError:
             # A new version may have been published between reading the manifest and reading the weights.
-            if bundle.is_folder and (newer := Bundle(self.path)).manifest != bundle.manifest:
+            newer = Bundle(self.path) if bundle.is_folder else bundle
+            if newer.manifest != bundle.manifest:
                 return self.load(newer)
             raise
 
@@ -74,14 +76,22 @@ class _Arguments:
 class Predictor:
     """Runs a bundle, an IR or an ONNX file. One Predictor may be shared by any number of threads.
 
-    `mode` is "latency" for the quickest single answer, or "throughput" for the most answers a second
-    from `map`, `predict_many` or several threads. Results are the caller's own arrays.
+    Results are the caller's own arrays. `threads`, `streams` and `pinning` default to what `benchmark --tune` found on
+    this hardware, or else to OpenVINO's choice.
 
-    `fallback` allows the CPU where `device` is missing or refuses the model. `threads`, `streams` and `pinning`
-    default to what `benchmark --tune` found on this hardware, else to OpenVINO's choice; `properties` are any
-    others of OpenVINO's. `inference_precision` defaults to the one that the bundle was evaluated at. `batch` is
-    the batch size to be fastest at, which `predict_many` fills; others work too. `cache` is a folder for compiled
-    models, or False. The `threads` that you give hold for `predict_many`'s decoding and inference together.
+    Args:
+        model: The path of the model.
+        device: The device to run on, such as "CPU", "GPU", "NPU" or "AUTO".
+        fallback: Whether to use the CPU where `device` is missing or refuses the model.
+        mode: "latency" for the quickest single answer, or "throughput" for the most answers a second from
+            `map`, `predict_many` or several threads.
+        threads: The number of CPU threads. It holds for `predict_many`'s decoding and inference together.
+        streams: The number of calls that the device runs at once.
+        pinning: Whether threads stay on their cores.
+        inference_precision: What float layers compute in. The default is what the bundle was evaluated at.
+        properties: Any other properties of OpenVINO's.
+        batch: The batch size to be fastest at, which `predict_many` fills. Other sizes work too.
+        cache: A folder for compiled models, True for the default folder, or False for none.
     """
 
     _engine: ModelEngine | None
@@ -113,15 +123,18 @@ class Predictor:
         )
         precision = None if inference_precision is None else precision_named(inference_precision)
         folder = Path(cache).absolute() if isinstance(cache, str | os.PathLike) else bool(cache)
-        self.__setstate__(_Arguments(Path(model).absolute(), settings, precision, batch, folder))
+        path = Path(model).absolute()
+        self.__setstate__(_Arguments(path, settings, inference_precision=precision, batch=batch, cache=folder))
         self._load(model)
 
     @property
     def signature(self) -> Signature:
+        """The names, shapes and types of the model's inputs and outputs."""
         return self._manifest.signature
 
     @property
     def labels(self) -> tuple[str, ...] | None:
+        """The names of the model's classes, or None if it has none."""
         return self._manifest.labels
 
     @property
@@ -131,7 +144,7 @@ class Predictor:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """How the model really runs, as the device reports it, and whether a tuning or the cache was used."""
+        """The settings that the model really runs with, and whether a tuning or the compile cache was used."""
         build = self._open().build
         return {
             "device": build.device,
@@ -145,14 +158,24 @@ class Predictor:
         }
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        """The model's tensors in; an array out where the model has one output, else a dict."""
+        """Run the model on tensors, and return an array if it has one output, or else a dict of arrays.
+
+        Args:
+            *inputs: The model's tensors by position, or one dict of them by name.
+            **named: The model's tensors by name.
+        """
         engine = self._engine or self._open()
         if len(inputs) == 1 == len(engine.signature.outputs) and not named:
             return engine.in_order(inputs[0])[0]
         return _unwrapped(self.run(*inputs, **named))
 
     def run(self, *inputs: Any, **named: Any) -> Tensors:
-        """The model's tensors in, by position, by keyword or as one dict; a dict of outputs out."""
+        """Run the model on tensors, and return a dict of its outputs by name.
+
+        Args:
+            *inputs: The model's tensors by position, or one dict of them by name.
+            **named: The model's tensors by name.
+        """
         if named:
             names = [spec.name for spec in self.signature.inputs]
             if len(inputs) > len(names) or named.keys() & names[: len(inputs)]:
@@ -161,13 +184,22 @@ class Predictor:
         return self._open()(inputs[0] if len(inputs) == 1 else inputs)
 
     async def run_async(self, *inputs: Any, **named: Any) -> Tensors:
-        """`run`, without blocking the event loop."""
+        """Run the model on tensors in another thread, so that the event loop goes on, and return its outputs by name.
+
+        Args:
+            *inputs: The model's tensors by position, or one dict of them by name.
+            **named: The model's tensors by name.
+        """
         import asyncio
 
         return await asyncio.to_thread(self.run, *inputs, **named)
 
     def map(self, inputs: Iterable[Any]) -> Iterator[Any]:
-        """Call the model on each item, in order, keeping the device busy."""
+        """Call the model on each set of tensors, and yield the answers in order, keeping the device busy.
+
+        Args:
+            inputs: For each call, one tensor, a tuple of them, or a dict of them by name.
+        """
         return (_unwrapped(outputs) for outputs in self._open().map(inputs))
 
     def predict(
@@ -179,14 +211,16 @@ class Predictor:
         bgr: bool = False,
         nms_threshold: float | None = None,
     ) -> Prediction:
-        """Labels and scores for a path, an open file, bytes, a Pillow image or pixels.
+        """Prepare one item, run the model on it, and return the answer, such as its labels and scores.
 
-        A text model takes a text or a pair of texts, an audio model also a waveform or `(waveform, rate)`, and a
-        table's model a row: a dict by column, or the numbers in order.
-
-        `top_k` limits a classifier's classes, and `threshold` a detector's boxes. NMS drops a box whose IoU with a
-        better one is over `nms_threshold`. Both thresholds default to the export's. `bgr` says that pixels are in
-        OpenCV's order.
+        Args:
+            item: A path, an open file, bytes, a Pillow image or pixels. A text model takes a text or a pair of
+                texts, an audio model also a waveform or `(waveform, rate)`, and a table's model a row: a dict by
+                column, or the numbers in order.
+            top_k: The most classes that a classifier lists.
+            threshold: The least score of a detector's boxes. The default is the export's.
+            bgr: Whether pixels are in OpenCV's order.
+            nms_threshold: NMS drops a box whose IoU with a better one is over this. The default is the export's.
         """
         _check_top_k(top_k)
         engine = self._open()
@@ -198,9 +232,9 @@ class Predictor:
                 "prediction's `truncated` counts the tokens that were cut."
             )
         decode = self._decoder(top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
-        return (
-            next(map_by_length(engine, [encoded], decode)) if encoded.more else decode(encoded, engine(encoded.inputs))
-        )
+        if encoded.more:
+            return next(map_by_length(engine, [encoded], decode))
+        return decode(encoded, engine(encoded.inputs))
 
     async def predict_async(
         self,
@@ -211,7 +245,15 @@ class Predictor:
         bgr: bool = False,
         nms_threshold: float | None = None,
     ) -> Prediction:
-        """`predict`, without blocking the event loop."""
+        """Return the answer for one item, working in another thread so that the event loop goes on.
+
+        Args:
+            item: Anything that `predict` takes.
+            top_k: The most classes that a classifier lists.
+            threshold: The least score of a detector's boxes. The default is the export's.
+            bgr: Whether pixels are in OpenCV's order.
+            nms_threshold: NMS drops a box whose IoU with a better one is over this. The default is the export's.
+        """
         import asyncio
 
         return await asyncio.to_thread(
@@ -227,20 +269,39 @@ class Predictor:
         bgr: bool = False,
         nms_threshold: float | None = None,
     ) -> Iterator[Prediction]:
-        """`predict` on each item, in order. Files are decoded while the model runs, and texts run sorted by length."""
+        """Yield the answer for each item, in order. Files are decoded while the model runs, and texts run by length.
+
+        Args:
+            items: Any number of items that `predict` takes.
+            top_k: The most classes that a classifier lists.
+            threshold: The least score of a detector's boxes. The default is the export's.
+            bgr: Whether pixels are in OpenCV's order.
+            nms_threshold: NMS drops a box whose IoU with a better one is over this. The default is the export's.
+        """
         _check_top_k(top_k)
         decode = self._decoder(top_k=top_k, threshold=threshold, nms_threshold=nms_threshold)
         return self._each("predict_many", items, lambda item: self._encoder(item, bgr=bgr), decode)
 
     def encode(self, item: Any, *, bgr: bool = False) -> Tensors:
-        """The bundle's preprocessing alone: the tensors for `run`. Where an item runs in windows, each is a row."""
+        """Prepare an item as the bundle says, and return the tensors for `run`. A long text gives a row for each
+        window.
+
+        Args:
+            item: Anything that `predict` takes.
+            bgr: Whether pixels are in OpenCV's order.
+        """
         self._open()
         encoded = self._encoder(item, bgr=bgr)
         warn_of_truncation([encoded.truncated])
         return self._manifest.modality.collate([encoded.inputs, *encoded.more]) if encoded.more else encoded.inputs
 
     def embed(self, items: Iterable[Any], *, prompt: str | None = None) -> Array:
-        """float32 [N, D]: the vector of each text or image. `prompt` names one of the model's, such as "query"."""
+        """Return the vector of each item, as a float32 array of shape [N, D].
+
+        Args:
+            items: The texts or images.
+            prompt: The name of one of the model's prompts, such as "query".
+        """
         task = Task.of(self._manifest)
         size = task.embedding_output.shape[1] or 0
         if prompt is not None:
@@ -250,7 +311,12 @@ class Predictor:
         return np.stack(vectors) if vectors else np.zeros((0, size), np.float32)
 
     def rerank(self, query: str, passages: Iterable[str]) -> Array:
-        """float32 [N]: a score for each passage, in their order. Higher is more relevant to the query."""
+        """Return a score for each passage in their order, as a float32 array. Higher is more relevant.
+
+        Args:
+            query: The text that is searched for.
+            passages: The texts to score against it.
+        """
         task = Task.of(self._manifest)
         scores = self._each(
             "rerank", passages, lambda passage: self._encoder((query, passage)), lambda _, out: task.relevance(out)[0]
@@ -258,14 +324,15 @@ class Predictor:
         return np.fromiter(scores, np.float32)
 
     def as_module(self) -> torch.nn.Module:
-        """A stand-in for the torch model in evaluation code: torch tensors in and out, and no gradients."""
+        """Return a torch module that stands in for the model in evaluation code. It has no gradients."""
         from ovdeploy.runtime.torch_module import PredictorModule
 
         return PredictorModule(self, from_torch=bool(self._manifest.source.get("architecture")))
 
     def close(self) -> None:
         """Free the compiled model. Calls that are under way finish first."""
-        self._closed, self._engine = True, None
+        self._closed = True
+        self._engine = None
 
     def __enter__(self) -> Self:
         return self
@@ -274,7 +341,8 @@ class Predictor:
         self.close()
 
     def __repr__(self) -> str:
-        arguments, engine = self._arguments, self._engine
+        arguments = self._arguments
+        engine = self._engine
         device = engine.device if engine else arguments.settings.device
         return f"Predictor({str(arguments.path)!r}, device={device!r}, mode={arguments.settings.mode!r})"
 
@@ -283,7 +351,9 @@ class Predictor:
 
     def __setstate__(self, arguments: _Arguments) -> None:
         # Loading waits for the first use: an error while unpickling would hang a multiprocessing.Pool.
-        self._arguments, self._closed, self._loading = arguments, False, threading.Lock()
+        self._arguments = arguments
+        self._closed = False
+        self._loading = threading.Lock()
         self._engine = None
 
     @property
@@ -294,6 +364,7 @@ class Predictor:
         return manifest
 
     def _decoder(self, **options: Any) -> Callable[[Encoded, Tensors], Prediction]:
+        """Return the function that turns an encoded item and the model's outputs into a Prediction."""
         task = Task.of(self._manifest)
 
         def decode(encoded: Encoded, outputs: Tensors) -> Prediction:
@@ -305,14 +376,21 @@ class Predictor:
     def _each(
         self, method: str, items: Any, encode: Callable[[Any], Encoded], finish: Callable[[Encoded, Tensors], Made]
     ) -> Iterator[Made]:
+        """Encode each item, run the model, and yield what `finish` makes of its outputs, in order.
+
+        `method` is the public method's name, for the error if `items` is only one item.
+        """
         modality = self._manifest.modality
         if modality.is_one_item(items) or not (isinstance(items, Iterable) or hasattr(items, "__getitem__")):
             raise InputError(
                 f"{method} takes several items, and this {type(items).__name__} is one. "
                 "Use predict, or pass a list of items."
             )
-        engine, waiting, is_live = self._open(), deque[Encoded](), not operator.length_hint(items)
-        items, workers = modality.items_of(items), engine.quota.decoders if modality.suffixes else 1
+        engine = self._open()
+        waiting = deque[Encoded]()
+        is_live = not operator.length_hint(items)
+        items = modality.items_of(items)
+        workers = engine.quota.decoders if modality.suffixes else 1
         # Reading ahead would hold back a camera's answers, which latency mode is not to do.
         with_frames = workers > 1 and (not is_live or self._arguments.settings.mode == "throughput")
         if with_frames:
@@ -337,6 +415,7 @@ class Predictor:
         return engine
 
     def _open(self) -> ModelEngine:
+        """Return the engine, loading the model first if this Predictor was unpickled."""
         if engine := self._engine:
             return engine
         lifecycle.require_safe()
@@ -347,7 +426,7 @@ class Predictor:
 
 
 def _refuse_state(bundle: Bundle, engine: ModelEngine) -> None:
-    """Calls share their infer requests, so each would get the state that some other call left."""
+    """Refuse a model that keeps a state: calls share their requests, so each would get what another left."""
     with lifecycle.in_openvino():
         keeps_state = any(one.compiled.create_infer_request().query_state() for one in engines_in(engine).values())
     if keeps_state:
@@ -358,6 +437,7 @@ def _refuse_state(bundle: Bundle, engine: ModelEngine) -> None:
 
 
 def _counting_cuts(items: Iterable[Encoded]) -> Iterator[Encoded]:
+    """Yield the items unchanged, and warn at the end of how many were cut to the model's limit."""
     counts = Counter[int]()
     for item in items:
         counts[item.truncated] += 1
@@ -366,11 +446,12 @@ def _counting_cuts(items: Iterable[Encoded]) -> Iterator[Encoded]:
 
 
 def _is_frame(item: Any) -> bool:
+    """Return whether an item is an array of pixels that is large enough to be prepared in another thread."""
     return isinstance(item, np.ndarray) and item.nbytes > _FRAME_BYTES
 
 
 def _is_photo(item: Any) -> bool:
-    """Whether it is a file, or a file's content, that is slow to decode."""
+    """Return whether an item is a file, or a file's content, that is large enough to be slow to decode."""
     if isinstance(item, str | os.PathLike):
         with contextlib.suppress(OSError, ValueError):
             return Path(item).stat().st_size > PHOTO_BYTES

@@ -20,8 +20,9 @@ from ovdeploy.errors import InputError, IntegerRangeError, first_few
 from ovdeploy.runtime.engine import RANGE_CHECKS
 from ovdeploy.signature import Array, Signature
 
-# Every integer up to the first is a float32. The second leaves room for the rounding of the checks themselves.
+# Every integer up to this is exact as a float32.
 _EXACT = 2**24 - 1
+# The greatest 32-bit integer, less room for the rounding of the checks themselves.
 _LARGEST = 2**31 - 2**10
 _DIVISIONS = frozenset({"Divide", "Mod", "FloorMod"})
 _IN_FLOAT = frozenset({"Power", "Relu", "MatMul", "ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"})
@@ -39,6 +40,8 @@ _PROBLEMS = {
 
 
 class _Check(NamedTuple):
+    """An integer tensor, with the lowest and highest values that it may have."""
+
     problem: str
     tensor: ov.Output
     low: ov.Output
@@ -46,7 +49,17 @@ class _Check(NamedTuple):
 
 
 class MeasuredRange(NamedTuple):
-    """One integer tensor that the inputs steer. Each of the last four is a node's output, with one number."""
+    """The nodes that measure one integer tensor which depends on the model's inputs.
+
+    Attributes:
+        problem: The kind of fault if it is out of range: "index", "position", "float" or "overflow".
+        operator: The type of the node that would go wrong.
+        inputs: The names of the model's inputs that it comes from.
+        least: The output that gives its least value.
+        greatest: The output that gives its greatest value.
+        low: The output that gives the lowest value allowed.
+        high: The output that gives the highest value allowed.
+    """
 
     problem: str
     operator: str
@@ -58,7 +71,7 @@ class MeasuredRange(NamedTuple):
 
 
 def wants_range_checks(bundle: Bundle) -> bool:
-    """Return False for an IR from elsewhere, which may count on OpenVINO's zeros for an index outside a table."""
+    """Return whether to add range checks to a model. A plain IR gets none, as it may count on OpenVINO's zeros."""
     return bundle.path.suffix.lower() != ".xml"
 
 
@@ -101,18 +114,28 @@ def measure_ranges(model: ov.Model, signature: Signature) -> list[MeasuredRange]
             flat = _flat(check.tensor)
             least = _reduced(ops.reduce_min, flat, 0)
             greatest = _reduced(ops.reduce_max, flat, 0)
-            ranges.append(MeasuredRange(check.problem, kind, sorted(inputs), least, greatest, check.low, check.high))
+            ranges.append(
+                MeasuredRange(
+                    problem=check.problem,
+                    operator=kind,
+                    inputs=sorted(inputs),
+                    least=least,
+                    greatest=greatest,
+                    low=check.low,
+                    high=check.high,
+                )
+            )
     return ranges
 
 
 class RangeChecks:
-    """Reads the last output of a model that has the checks."""
+    """Reads the output that `with_range_checks` added to a model, and refuses a call that went out of range."""
 
     def __init__(self, name: str) -> None:
         self._told = json.loads(name.removeprefix(RANGE_CHECKS))
 
     def __call__(self, outputs: list[Array]) -> list[Array]:
-        """The model's own outputs."""
+        """Return the model's own outputs, or raise an InputError if the checks' output shows a value out of range."""
         numbers = outputs.pop().tolist()
         for row, (problem, operator, inputs) in enumerate(self._told):
             least, greatest, low, high = numbers[4 * row : 4 * row + 4]
@@ -126,17 +149,21 @@ class RangeChecks:
 
 
 def _is_ranking(port: ov.Output) -> bool:
+    """Return whether `port` gives the indices of a TopK, which are always in range."""
     return bool(port.get_index() == 1 and port.get_node().get_type_name() == "TopK")
 
 
 def _checks(node: ov.Node, steering: list[set[str]], embedding_rows: Collection[int]) -> Iterator[_Check]:
+    """Yield the checks that a node needs. `steering` names the model's inputs behind each of the node's inputs."""
     kind = node.get_type_name()
     ports = node.input_values()
     if kind in ("Gather", "GatherElements"):
-        yield from _index(node, embedding_rows) if steering[1] else ()
+        if steering[1]:
+            yield from _index(node, embedding_rows)
     elif kind == "OneHot" and steering[0]:
         # ONNX defines zeros outside the depth. Only torch refuses that.
-        if (depth := node.get_output_partial_shape(0)[-1]).is_static and depth.get_length() in embedding_rows:
+        depth = node.get_output_partial_shape(0)[-1]
+        if depth.is_static and depth.get_length() in embedding_rows:
             yield _Check("index", ports[0], _number(0), _number(depth.get_length() - 1))
     elif node.get_output_size() and node.get_output_element_type(0) in (ov.Type.i64, ov.Type.i32):
         result = node.output(0)
@@ -160,11 +187,12 @@ def _checks(node: ov.Node, steering: list[set[str]], embedding_rows: Collection[
 
 
 def _index(node: ov.Node, embedding_rows: Collection[int]) -> Iterator[_Check]:
+    """Yield the check that a Gather's indices lie inside the axis that it picks from."""
     table, indices = node.input_values()[:2]
     if node.get_type_name() == "GatherElements":
         axis = node.get_attributes()["axis"]
-    elif (constant := node.input_value(2).get_node()).get_type_name() == "Constant":
-        axis = int(constant.get_data().item())
+    elif node.input_value(2).get_node().get_type_name() == "Constant":
+        axis = int(node.input_value(2).get_node().get_data().item())
     else:
         return
     size = _size(table, axis)
@@ -179,11 +207,12 @@ def _within(problem: str, tensor: ov.Output, most: ov.Output) -> _Check:
 
 
 def _reduced(how: Callable[..., ov.Node], flat: ov.Output, neutral: int) -> ov.Output:
-    """`neutral` is the answer for an empty tensor."""
+    """Return the least or greatest value of a flat tensor, as `how` says, or `neutral` if the tensor is empty."""
     return how(ops.concat([flat, _number(neutral)], 0), _number(0), True).output(0)
 
 
 def _magnitude(tensor: ov.Output) -> ov.Node:
+    """Return a node that gives the largest absolute value in a tensor, and at least 1."""
     flat = _flat(tensor)
     return ops.maximum(_reduced(ops.reduce_max, flat, 1), ops.negative(_reduced(ops.reduce_min, flat, 0)))
 

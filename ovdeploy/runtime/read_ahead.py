@@ -34,10 +34,11 @@ class ThreadQuota:
         self.threads = min(threads or devices.usable_cpus(), devices.usable_cpus())
         self.is_limited = self.threads < devices.usable_cpus()
         self.decoders = min(self.threads, _MOST_DECODERS)
-        self._free, self._turn = threading.Semaphore(self.threads), threading.Lock()
+        self._free = threading.Semaphore(self.threads)
+        self._turn = threading.Lock()
 
     def counted(self, work: Callable[Arguments, Made], threads: int = 1) -> Callable[Arguments, Made]:
-        """`work`, which first waits until so many threads are free."""
+        """Return a function that does `work` once `threads` of the quota's threads are free."""
 
         def when_free(*arguments: Arguments.args, **named: Arguments.kwargs) -> Made:
             # After a fork the locks may be held by threads that are gone.
@@ -53,7 +54,7 @@ class ThreadQuota:
 
 
 def submitted(pool: ThreadPoolExecutor, work: Callable[[], Made]) -> Future[Made]:
-    """Does the work in this thread once the main one has ended, when Python's pools take no more."""
+    """Hand `work` to the pool and return its future. Once the main thread has ended, do it in this thread instead."""
     try:
         return pool.submit(work)
     except RuntimeError:
@@ -61,6 +62,7 @@ def submitted(pool: ThreadPoolExecutor, work: Callable[[], Made]) -> Future[Made
 
 
 def _done(work: Callable[[], Made]) -> Future[Made]:
+    """Do `work` now, and return a finished future with its result or its error."""
     done: Future[Made] = Future()
     try:
         done.set_result(work())
@@ -72,9 +74,10 @@ def _done(work: Callable[[], Made]) -> Future[Made]:
 def read_ahead(
     make: Callable[[Item], Made], items: Iterable[Item], workers: int, can_wait: Callable[[Item], bool]
 ) -> Iterator[Made]:
-    """`map(make, items)`, in order, with at most twice `workers` items under way.
+    """Yield `make(item)` for each item in order, working on the next few in up to `workers` threads.
 
-    An item that cannot wait, such as a buffer that its source will overwrite, is made before the next is taken.
+    An item for which `can_wait` is false, such as a buffer that its source will overwrite, is made before the next is
+    taken.
     """
     if workers < 2:
         yield from map(make, items)
@@ -85,7 +88,8 @@ def read_ahead(
         while len(pending) > keep:
             yield pending.popleft().result()
 
-    source, pool = iter(items), ThreadPoolExecutor(workers, "ovdeploy-decode")
+    source = iter(items)
+    pool = ThreadPoolExecutor(workers, "ovdeploy-decode")
     try:
         while True:
             try:

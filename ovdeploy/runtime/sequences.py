@@ -10,23 +10,33 @@ import numpy as np
 from ovdeploy.modalities.base import pad_and_stack
 from ovdeploy.signature import Signature, Tensors
 
-# A window is sorted as a whole. It ends at so many calls, or so many elements of the first input.
-_WINDOW_CALLS, _WINDOW_ELEMENTS = 2048, 1 << 20
+# A window of items is sorted as a whole. It ends at so many calls...
+_WINDOW_CALLS = 2048
+# ...or at so many elements of the first input.
+_WINDOW_ELEMENTS = 1 << 20
 # A stream's first answers should not wait for a whole window, so its windows start at this size and double.
 _FIRST_WINDOW = 16
-# Beyond these a batch gains nothing, and leaves the cache. A token costs far more than one number of a waveform.
-_BATCH_ROWS, _BATCH_TOKENS, _BATCH_NUMBERS = 64, 512, 32768
+# With more rows than this a batch gains nothing.
+_BATCH_ROWS = 64
+# With more tokens than this it leaves the processor's cache.
+_BATCH_TOKENS = 512
+# The same for the numbers of a waveform, each of which costs far less than a token.
+_BATCH_NUMBERS = 32768
 # The share of a batch that may be padding.
 _MOST_PADDING = 0.15
 
 
 class Runner(Protocol):
+    """Anything that runs a model on a stream of inputs, such as an Engine."""
+
     signature: Signature
 
     def map(self, stream: Iterable[Any]) -> Iterator[Tensors]: ...
 
 
 class Item(Protocol):
+    """An item's tensors: `inputs` for its first call, and `more` for further ones, such as a text's windows."""
+
     @property
     def inputs(self) -> Tensors: ...
 
@@ -39,14 +49,14 @@ Made = TypeVar("Made")
 
 
 def takes_sequences(signature: Signature) -> bool:
-    """Whether a sample has just one axis of any size, as tokens, a waveform or a table's row have."""
+    """Return whether each input has only one long axis for a sample, as tokens, a waveform or a table's row have."""
     return all(set(spec.shape[1:-1]) <= {1} for spec in signature.inputs)
 
 
 def run_by_length(model: Runner, items: Iterable[Own], *, is_live: bool = False) -> Iterator[tuple[int, Own, Tensors]]:
-    """Each item's position, the item and its outputs, in any order within a window. They hold no padding.
+    """Run the items in batches of similar length, and yield each one's position, the item and its unpadded outputs.
 
-    `is_live` is for a source that may be slow to give its next item.
+    They come in any order within a window. `is_live` is for a source that may be slow to give its next item.
     """
     done = 0
     for window in _windows(items, _FIRST_WINDOW if is_live else _WINDOW_CALLS):
@@ -66,7 +76,7 @@ def run_by_length(model: Runner, items: Iterable[Own], *, is_live: bool = False)
 def map_by_length(
     model: Runner, items: Iterable[Own], finish: Callable[[Own, Tensors], Made], *, is_live: bool = False
 ) -> Iterator[Made]:
-    """`finish` of each item and its outputs, in order. Only what it makes is held while earlier items run."""
+    """Run the items in batches of similar length, and yield `finish(item, outputs)` for each in its original order."""
     ready: dict[int, Made] = {}
     due = 0
     for position, item, outputs in run_by_length(model, items, is_live=is_live):
@@ -77,6 +87,7 @@ def map_by_length(
 
 
 def padded(calls: Sequence[Tensors], signature: Signature) -> Tensors:
+    """Stack several calls into one batch, filling up the shorter ones with the signature's padding."""
     if len(calls) == 1:
         return calls[0]
     lengths = [_length(call) for call in calls]
@@ -91,12 +102,14 @@ def padded(calls: Sequence[Tensors], signature: Signature) -> Tensors:
 
 
 def unpadded(outputs: Tensors, calls: Sequence[Tensors], signature: Signature) -> list[Tensors]:
-    """Each call's own part of a batch's outputs, as views."""
+    """Return each call's own part of a batch's outputs, without the padding, as views."""
     if len(calls) == 1:
         return [outputs]
-    lengths, rows = [_length(call) for call in calls], [Tensors() for _ in calls]
+    lengths = [_length(call) for call in calls]
+    rows = [Tensors() for _ in calls]
     for spec in signature.outputs:
-        array, before = outputs[spec.name], (slice(None),) * (spec.batch_axis or 0)
+        array = outputs[spec.name]
+        before = (slice(None),) * (spec.batch_axis or 0)
         by_token = not before and spec.shape[1:2] == (None,) and array.shape[1] == max(lengths)
         for number, (row, length) in enumerate(zip(rows, lengths, strict=True)):
             own = array[(*before, slice(number, number + 1))]
@@ -113,36 +126,47 @@ def _length(call: Tensors) -> int:
 
 
 def _separators(call: Tensors, signature: Signature) -> int:
-    """How often its last token occurs. BART finds each row's end by that, and needs the same count in all rows."""
+    """Count how often a call's last token occurs in it. BART needs the same count in all rows of a batch."""
     ids = call.get("input_ids")
     return 0 if ids is None or signature.padding or not ids.size else int(np.count_nonzero(ids == ids.flat[-1]))
 
 
 def _joined(rows: Sequence[Tensors]) -> Tensors:
+    """Stack the outputs of one item's calls, padding them to one length."""
     if len(rows) == 1:
         return rows[0]
     return {name: pad_and_stack([np.atleast_1d(row[name]) for row in rows]) for name in rows[0]}
 
 
 def _windows(items: Iterable[Own], most: int) -> Iterator[list[Own]]:
-    """The items before a bad one come before its error."""
+    """Yield the items in runs that are sorted together, beginning with `most` calls and doubling from there.
+
+    The items before a bad one come before its error.
+    """
     window: list[Own] = []
-    calls = elements = 0
+    calls = 0
+    elements = 0
     try:
         for item in items:
             window.append(item)
-            calls, elements = calls + 1 + len(item.more), elements + sum(map(_length, _calls(item)))
+            calls = calls + 1 + len(item.more)
+            elements = elements + sum(map(_length, _calls(item)))
             if calls >= most or elements >= _WINDOW_ELEMENTS:
                 yield window
-                window, calls, elements, most = [], 0, 0, min(2 * most, _WINDOW_CALLS)
+                window = []
+                calls = 0
+                elements = 0
+                most = min(2 * most, _WINDOW_CALLS)
     except Exception:
-        yield from filter(None, [window])
+        if window:
+            yield window
         raise
-    yield from filter(None, [window])
+    if window:
+        yield window
 
 
 def _batches(calls: Sequence[Tensors], signature: Signature) -> Iterator[list[int]]:
-    """The calls' positions, longest first, so that the model's buffers are allocated once."""
+    """Yield the positions of the calls that form each batch, longest first, so that buffers are allocated once."""
     budget = _BATCH_NUMBERS if signature.inputs[0].dtype.startswith("float") else _BATCH_TOKENS
     shapes = [(_length(call), [array.shape for array in call.values()], _separators(call, signature)) for call in calls]
     batch: list[int] = []
@@ -150,11 +174,14 @@ def _batches(calls: Sequence[Tensors], signature: Signature) -> Iterator[list[in
     for index in sorted(range(len(calls)), key=shapes.__getitem__, reverse=True):
         if batch:
             width = shapes[batch[0]][0]
-            rows = signature.fixed_batch or min(budget // max(width, 1), _BATCH_ROWS) * signature.batched
+            rows_that_fit = min(budget // max(width, 1), _BATCH_ROWS) if signature.batched else 1
+            rows = signature.fixed_batch or rows_that_fit
             is_tight = filled + shapes[index][0] >= (1 - _MOST_PADDING) * width * (len(batch) + 1)
             if len(batch) >= rows or not (is_tight if signature.padding else shapes[index] == shapes[batch[0]]):
                 yield batch
-                batch, filled = [], 0
+                batch = []
+                filled = 0
         batch.append(index)
         filled += shapes[index][0]
-    yield from filter(None, [batch])
+    if batch:
+        yield batch

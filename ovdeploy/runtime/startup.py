@@ -1,4 +1,4 @@
-"""What starting a model costs, measured in a new process: in this one, memory and caches are everyone's."""
+"""Measures what starting a model costs. It uses a new process, since this one's memory and caches are shared."""
 
 from __future__ import annotations
 
@@ -29,7 +29,14 @@ _CALLS_FOR_MEMORY = 4
 
 @dataclass(frozen=True)
 class Startup:
-    """None is what could not be measured. Load times leave out Python's imports."""
+    """What it costs to start a model. A value is None if it could not be measured.
+
+    Attributes:
+        load_cold_ms: The time to read and compile the model, without Python's imports.
+        load_cached_ms: The same with the compile cache filled.
+        first_inference_ms: The time of the first call.
+        peak_memory_bytes: The most memory that the process had resident.
+    """
 
     load_cold_ms: float | None = None
     load_cached_ms: float | None = None
@@ -39,6 +46,8 @@ class Startup:
 
 @dataclass(frozen=True)
 class StartupJob:
+    """Describes one model whose start is to be measured, in a form that can be sent to another process."""
+
     model: Path
     settings: Settings
     batch: int
@@ -46,6 +55,7 @@ class StartupJob:
     backend: str = "openvino"
 
     def in_new_process(self) -> Startup:
+        """Measure the start in a new process. If that fails, warn and return an empty result."""
         with tempfile.TemporaryDirectory(prefix="ovdeploy-") as folder:
             exchange = Path(folder, "exchange")
             exchange.write_bytes(pickle.dumps(self))
@@ -61,12 +71,13 @@ class StartupJob:
         return startup
 
     def here(self, cache: Path) -> Startup:
+        """Measure the start in this process, with `cache` as the folder for compiled models."""
         load = self._loading()
         cold, runner = _timed(lambda: load(None))
         first, _ = _timed(lambda: runner(self.feed))
         for _ in runner.map([self.feed] * max(_CALLS_FOR_MEMORY, 2 * getattr(runner, "parallel_requests", 1))):
             pass
-        startup = Startup(cold, None, first, peak_memory())
+        startup = Startup(load_cold_ms=cold, first_inference_ms=first, peak_memory_bytes=peak_memory())
         if self.backend != "openvino":
             return startup
         runner = None
@@ -75,18 +86,19 @@ class StartupJob:
         return dataclasses.replace(startup, load_cached_ms=cached if engine.build.cached else None)
 
     def _loading(self) -> Callable[[Path | None], Any]:
-        """Loads the libraries, and gives the function that loads the model with a cache folder."""
+        """Load the runtime's libraries, and return the function that loads the model given a cache folder."""
         devices.device_name(devices.resolve_device(self.settings.device))
         return lambda cache: Loader(Bundle(self.model), self.batch, cache).model_engine(self.settings)
 
 
 def run_child(exchange: str) -> None:
+    """Run the job that is pickled in the file `exchange`, and write its result over it."""
     file = Path(exchange)
     file.write_bytes(pickle.dumps(pickle.loads(file.read_bytes()).here(file.parent)))
 
 
 def peak_memory() -> int | None:
-    """The most memory that this process has had resident."""
+    """Return the most bytes that this process has had resident, or None if the system does not say."""
     if sys.platform == "linux":
         # Not ru_maxrss, which a child inherits from its parent.
         found = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
@@ -109,6 +121,8 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
 
 @dataclass(frozen=True)
 class OnnxStartupJob(StartupJob):
+    """Describes a model whose start is to be measured under ONNX Runtime."""
+
     backend: str = "onnxruntime"
     session: OnnxSettings | None = None
 

@@ -18,13 +18,23 @@ from ovdeploy.signature import Tensors
 # A turn runs for about the given seconds, and returns each call's duration and the turn's own.
 Turn = Callable[[float], tuple[list[float], float]]
 
-# Beyond these, a timing shows the machine's load more than the model.
-_NOISY_SPREAD, _NOISY_DELAY = 0.15, 0.25
+# A timing shows the machine's load more than the model if its rounds' speeds spread by more than this share...
+_NOISY_SPREAD = 0.15
+# ...or if the usual call takes this much longer than the quick ones.
+_NOISY_DELAY = 0.25
 NOISY = "Timings vary too much to be trusted, as on a busy machine. Close other programs, and run it again."
 
 
 @dataclass(frozen=True)
 class Latency:
+    """The duration of a call in milliseconds.
+
+    Attributes:
+        p50: The median.
+        p90: The duration that nine calls in ten stay within.
+        p99: The duration that 99 calls in a hundred stay within.
+    """
+
     p50: float
     p90: float
     p99: float
@@ -32,6 +42,12 @@ class Latency:
 
 @dataclass(frozen=True)
 class Timing:
+    """The measured calls of one model.
+
+    Attributes:
+        rounds: For each round, the seconds of each call and of the whole round.
+    """
+
     rounds: tuple[tuple[list[float], float], ...]
 
     @property
@@ -44,7 +60,7 @@ class Timing:
 
     @property
     def rates(self) -> list[float]:
-        """Each round's calls a second."""
+        """The number of calls a second in each round."""
         return [len(calls) / elapsed for calls, elapsed in self.rounds]
 
     @property
@@ -57,12 +73,18 @@ class Timing:
         return statistics.stdev(self.rates) / statistics.mean(self.rates)
 
     def is_noisy(self, *, calls_are_alike: bool) -> bool:
-        """An even load slows every round alike. It shows where the usual call takes far longer than the quick ones."""
+        """Return whether the machine's load has disturbed the timing too much to trust it.
+
+        An even load slows every round alike. If `calls_are_alike`, it shows in a usual call that takes far longer than
+        the quick ones.
+        """
         quick, usual = np.percentile(self.durations, [10, 50]).tolist()
         return self.spread > _NOISY_SPREAD or (calls_are_alike and usual > (1 + _NOISY_DELAY) * quick)
 
 
 def one_at_a_time(call: Callable[[], object]) -> Turn:
+    """Return a turn that repeats `call`, each time after the last has ended."""
+
     def turn(seconds: float) -> tuple[list[float], float]:
         durations: list[float] = []
         started = last = time.perf_counter()
@@ -77,7 +99,7 @@ def one_at_a_time(call: Callable[[], object]) -> Turn:
 
 
 def pipelined(engine: ModelEngine, feeds: Iterator[Tensors]) -> Turn:
-    """Keeps every stream of the device busy. A call's duration includes its wait for a free stream."""
+    """Return a turn that keeps every stream of the device busy. A call's duration includes its wait for a stream."""
 
     def turn(seconds: float) -> tuple[list[float], float]:
         sent: deque[float] = deque()
@@ -99,12 +121,13 @@ def pipelined(engine: ModelEngine, feeds: Iterator[Tensors]) -> Turn:
 
 
 def turn_for(engine: ModelEngine, feeds: Sequence[Tensors], mode: str) -> Turn:
+    """Return the turn that times an engine on `feeds`: one call at a time for latency, or else many at once."""
     endless = itertools.cycle(feeds)
     return one_at_a_time(lambda: engine(next(endless))) if mode == "latency" else pipelined(engine, endless)
 
 
 def settled(turn: Turn) -> Turn:
-    """Leaves out a turn's first moments, when the last one's threads still spin and its weights fill the caches."""
+    """Return a turn that leaves out its first moments, while the last turn's threads and weights still linger."""
 
     def after_settling(seconds: float) -> tuple[list[float], float]:
         turn(min(seconds / 8, 0.05))
@@ -114,7 +137,7 @@ def settled(turn: Turn) -> Turn:
 
 
 def time_in_turns(turns: Sequence[Turn], seconds: float, rounds: int = 8) -> list[Timing]:
-    """Give each turn `seconds` in all, after one round of warm-up."""
+    """Time the turns in alternating rounds, each for `seconds` in all after a warm-up, and return their timings."""
     measured: list[list[tuple[list[float], float]]] = [[] for _ in turns]
     for index in journal.track(range(rounds + 1), "Timing"):
         order = list(zip(turns, measured, strict=True))
@@ -124,15 +147,17 @@ def time_in_turns(turns: Sequence[Turn], seconds: float, rounds: int = 8) -> lis
 
 
 def check_steady(timings: Sequence[Timing], *, calls_are_alike: bool) -> bool:
-    """Whether the timings can be trusted; the user is warned if not."""
-    if is_noisy := any(timing.is_noisy(calls_are_alike=calls_are_alike) for timing in timings):
+    """Return whether the timings can be trusted, and warn the user if not."""
+    is_noisy = any(timing.is_noisy(calls_are_alike=calls_are_alike) for timing in timings)
+    if is_noisy:
         journal.warn(NOISY)
     return not is_noisy
 
 
 def time_for_a_choice(measure: Callable[[], list[Timing]], mode: str = "latency") -> tuple[list[Timing], bool]:
-    """Timings on one input, and whether to choose by them. A disturbance may pass, so it gets a second try."""
-    timings, alike = measure(), mode == "latency"
+    """Return the timings that `measure` gives, and whether they are steady. Noisy ones are measured once more."""
+    timings = measure()
+    alike = mode == "latency"
     if any(timing.is_noisy(calls_are_alike=alike) for timing in timings):
         timings = measure()
     return timings, check_steady(timings, calls_are_alike=alike)

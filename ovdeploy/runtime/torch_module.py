@@ -1,4 +1,4 @@
-"""A Predictor wrapped as a torch module. This file is imported only by `Predictor.as_module`."""
+"""Wraps a Predictor as a torch module. This file is imported only by `Predictor.as_module`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ else:
 
 
 class NamedOutputs(dict[str, Any]):
-    """Answers to `.logits`, `["logits"]` and `[0]`, as the outputs of transformers do."""
+    """A dict of outputs that can be read as `.logits`, `["logits"]` or `[0]`, as those of transformers can."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -38,9 +38,12 @@ class NamedOutputs(dict[str, Any]):
 
 
 class PredictorModule(torch.nn.Module):
+    """A torch module that runs a Predictor, and gives its outputs in the form that the torch model gave them."""
+
     def __init__(self, predictor: Predictor, *, from_torch: bool) -> None:
         super().__init__()
-        self.predictor, self._from_torch = predictor, from_torch
+        self.predictor = predictor
+        self._from_torch = from_torch
         # Evaluation code often asks next(model.parameters()).device. Outputs go to this device.
         self.placement = torch.nn.Parameter(torch.empty(0), requires_grad=False)
         self.eval()
@@ -59,7 +62,7 @@ class PredictorModule(torch.nn.Module):
         return tuple(outputs.values()) if all(re.fullmatch(r"output_\d+", name) for name in names) else outputs
 
     def _each_image(self, images: Any) -> Iterator[NamedOutputs]:
-        """torchvision's detectors take a list of images, and give a dict for each."""
+        """Run the model on each image of a list, and yield a dict for each, as torchvision's detectors do."""
         has_batch_axis = len(self.predictor.signature.inputs[0].shape) == 4
         for image in images:
             yield self._as_torch(self.predictor.run(image[None] if has_batch_axis else image))

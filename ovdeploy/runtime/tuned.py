@@ -1,4 +1,4 @@
-"""The settings that tuning found, kept for one model, mode, precision and batch on one kind of hardware."""
+"""Stores the settings that tuning found for one model, mode, precision and batch on one kind of hardware."""
 
 from __future__ import annotations
 
@@ -14,18 +14,24 @@ from ovdeploy.runtime import devices
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.user_cache import cache_folder, entry_name, write_entry
 
-FORMAT, FORMAT_VERSION = "ovdeploy-tuning", 1
+FORMAT = "ovdeploy-tuning"
+FORMAT_VERSION = 1
 TUNABLE = ("streams", "threads", "pinning")
 
 
 @dataclass(frozen=True)
 class TuningFile:
-    """`scope` is what the tuning holds for. It names the file, so no other hardware ever finds it."""
+    """The file in the cache folder that holds one tuning.
+
+    Attributes:
+        scope: What the tuning holds for. It names the file, so no other hardware ever finds it.
+    """
 
     scope: dict[str, Any]
 
     @classmethod
     def of(cls, fingerprint: str, device: str, settings: Settings, batch: int) -> TuningFile:
+        """Return the tuning file for the model with this fingerprint, run in this way on this device."""
         how = {"mode": settings.mode, "inference_precision": settings.inference_precision, "batch": batch}
         return cls({"model": fingerprint, "hardware": devices.hardware_of(device), **how})
 
@@ -34,6 +40,7 @@ class TuningFile:
         return cache_folder() / "tuning" / f"{entry_name(self.scope)}.json"
 
     def save(self, settings: Settings) -> None:
+        """Store the streams, threads and pinning of `settings`."""
         chosen = {name: getattr(settings, name) for name in TUNABLE}
         stored = {"format": FORMAT, "format_version": FORMAT_VERSION, "scope": self.scope, "settings": chosen}
         try:
@@ -45,7 +52,7 @@ class TuningFile:
             ) from error
 
     def applied_to(self, settings: Settings) -> Settings:
-        """`settings` with what was saved; unchanged where nothing usable was."""
+        """Return `settings` with the stored streams, threads and pinning, or unchanged if nothing usable is stored."""
         try:
             stored = json.loads(self.path.read_bytes())
             if (stored["format"], stored["format_version"], stored["scope"]) != (FORMAT, FORMAT_VERSION, self.scope):

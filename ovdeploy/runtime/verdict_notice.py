@@ -25,15 +25,18 @@ def judged_step(manifest: Manifest) -> Mapping[str, Any] | None:
 
 
 def warn_if_judged_elsewhere(bundle: Bundle, build: Build) -> None:
-    """Once in a process, for each bundle, kind of device and precision."""
+    """Warn if the bundle runs on another kind of device, or at another precision, than its accuracy was measured on.
+
+    The warning comes once in a process for each bundle, kind of device and precision.
+    """
     manifest = bundle.manifest
     step = judged_step(manifest)
     if step is None:
         return
-    # Early bundles name no machine.
     system = str(step.get("machine", {}).get("system", "")).rpartition(" ")[2]
     judged = _place(str(step.get("device", "CPU")), manifest.inference_precision, system)
-    judged += " under ONNX Runtime" * (bundle.backend != "openvino")
+    if bundle.backend != "openvino":
+        judged += " under ONNX Runtime"
     here = _place(build.device, build.inference_precision)
     key = (bundle.path.absolute(), bundle.fingerprint, here)
     if here == judged or key in _said:
@@ -52,5 +55,6 @@ def warn_if_judged_elsewhere(bundle: Bundle, build: Build) -> None:
 
 
 def _place(device: str, precision: str, machine: str | None = None) -> str:
+    """Return a device and a precision in words, such as "an x86 CPU at f32"."""
     names = {"CPU": "an Arm CPU" if is_arm(machine) else "an x86 CPU", "GPU": "a GPU", "NPU": "an NPU"}
     return f"{names.get(kind_of(device), device)} at {precision}"

@@ -19,7 +19,7 @@ import psutil
 import torch
 
 from ovdeploy import journal
-from ovdeploy.bundle.publishing import clear_abandoned, scratch_folder
+from ovdeploy.bundle.work_folders import clear_abandoned, scratch_folder
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
 from ovdeploy.settings.training import LAUNCHERS, FinetuneSettings
 from ovdeploy.training.process_group import ProcessGroup

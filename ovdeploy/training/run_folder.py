@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
-from ovdeploy.bundle.publishing import clear_abandoned, write_file
+from ovdeploy.bundle.publishing import write_file
+from ovdeploy.bundle.work_folders import clear_abandoned
 from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.own_format import SUFFIX, write_checkpoint
 from ovdeploy.checkpoints.reading import was_written_by_a_verb

@@ -10,7 +10,7 @@ import torch
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle, is_graph
-from ovdeploy.bundle.publishing import scratch_folder
+from ovdeploy.bundle.work_folders import scratch_folder
 from ovdeploy.checkpoints.baking import bake
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.metadata import ModelMetadata

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import ovdeploy
-from ovdeploy.bundle import publishing
+from ovdeploy.bundle import publishing, work_folders
 from ovdeploy.bundle.publishing import save_ir, staging, write_manifest
 
 
@@ -135,14 +135,15 @@ def test_a_failed_write_names_the_output():
 
 @pytest.fixture
 def as_on_windows(monkeypatch):
-    monkeypatch.setattr(publishing, "sys", SimpleNamespace(platform="win32"))
+    for module in (publishing, work_folders):
+        monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.setattr(publishing, "_WAITS_ON_WINDOWS", (0, 0))
 
 
 def test_on_windows_only_scratch_folders_get_the_mode_that_sets_an_owner_only_acl(as_on_windows, monkeypatch):
     modes, mkdir = {}, os.mkdir
     monkeypatch.setattr(os, "mkdir", lambda path, mode: (modes.setdefault(Path(path), mode), mkdir(path, mode)))
-    with staging("out.ov") as stage, publishing.scratch_folder(Path()) as scratch:
+    with staging("out.ov") as stage, work_folders.scratch_folder(Path()) as scratch:
         assert (modes[stage.root], modes[scratch.parent]) == (0o777, 0o700)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ovdeploy.bundle.publishing import clear_abandoned, scratch_folder, work_folder
+from ovdeploy.bundle.work_folders import clear_abandoned, scratch_folder, work_folder
 from ovdeploy.user_cache import entry_name, write_entry
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.file_datasets import Entry
 from ovdeploy.data.folders import IMAGE_FOLDERS, images_below, subfolder_named
 from ovdeploy.data.formats.base import BoxReader, Evidence, Source

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.file_datasets import Entry, checked_against_size, file_dataset
 from ovdeploy.data.folders import children, subfolder_named

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.file_datasets import file_dataset
 from ovdeploy.data.folders import children, files_below, images_below, is_item_file, short_name

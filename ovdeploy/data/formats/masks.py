@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.file_datasets import file_dataset
 from ovdeploy.data.folders import TARGET_WORDS, children, files_below, images_below, is_item_file, short_name

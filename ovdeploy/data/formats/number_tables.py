@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.cell_numbers import holds_quantities, is_quantity, number_in, read_numbers
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.formats.base import Source, TableReader

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.cell_numbers import is_quantity
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.file_datasets import file_dataset

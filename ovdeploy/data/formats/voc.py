@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.file_datasets import Entry, checked_against_size, require_most_labelled
 from ovdeploy.data.folders import IMAGE_FOLDERS, children, files_below, images_below, is_item_file, subfolder_named
 from ovdeploy.data.formats.base import BoxReader, Evidence, Source

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Manifest
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.file_datasets import Entry, require_most_labelled
 from ovdeploy.data.folders import children
 from ovdeploy.data.formats.coco import with_masks
