@@ -47,10 +47,37 @@ def benchmark(
     output: StrPath | None = None,
     **options: Unpack[ModelOptions],
 ) -> BenchmarkResult:
-    """Time each model on each device for `seconds`, through the code that a Predictor runs.
+    """Time each model on each device, through the code that a Predictor runs.
 
-    `batch`, `streams` and `threads` take several values for a sweep. `max_latency` (the median, in milliseconds)
-    and `min_throughput` (samples a second) decide the result's `met`. docs/benchmarking.md has the rest.
+    Every combination of `batch`, `streams` and `threads` is timed. See docs/benchmarking.md.
+
+    Args:
+        *models: Bundles, or any models that `export` takes. By default, the only float bundle in the working folder.
+        device: One OpenVINO device, or several.
+        mode: Whether to compile and time for "latency" or "throughput".
+        seconds: How long to time each configuration.
+        batch: One batch size, or several.
+        streams: One number of parallel inference streams, or several.
+        threads: One number of CPU threads, or several.
+        inference_precision: The float arithmetic: "f32", "f16", "bf16" or "auto". By default, the one that the bundle
+            was judged at.
+        data: Samples to time on, and to measure accuracy on.
+        metric: A metric's name, a function, or "file.py:function". By default, the usual one for the task.
+        baseline: Other runtimes to time the model in: "torch", "onnxruntime" or both.
+        profile: Also measure the time spent in each torch module.
+        tune: Find the fastest settings for this machine, and save them for Predictor.
+        max_latency: The highest median latency, in milliseconds, at which the result is `met`.
+        min_throughput: The fewest samples a second at which the result is `met`.
+        backend: "openvino", or "onnxruntime" to run the ONNX form of a model.
+        providers: ONNX Runtime's execution providers, in order.
+        graph_optimization: ONNX Runtime's optimization level: "none", "basic", "extended" or "all".
+        backend_options: Options for ONNX Runtime's session or providers.
+        output: A .json or .csv file to write the results to.
+        **options: The flags for exporting the model and reading the data, such as `arch`, `input_shape` and
+            `label_column`. See docs/export.md and docs/data.md.
+
+    Returns:
+        A measurement of each model in each configuration, and whether they keep the limits.
     """
     asked = BenchmarkSettings(
         device=device,

@@ -15,9 +15,15 @@ from ovdeploy.errors import InputError
 
 
 def clean(path: StrPath) -> Path:
-    """Rewrite a bundle or one of ovdeploy's checkpoints in place, so that it can be shared, and return its path.
+    """Remove the samples, paths and names that an earlier version left in a bundle or a checkpoint.
 
     The weights stay as they are. This machine still finds a bundle's data and checkpoint. See docs/formats.md.
+
+    Args:
+        path: A bundle, or a checkpoint that ovdeploy wrote. It is rewritten in place.
+
+    Returns:
+        The same path.
     """
     path = Path(path)
     if is_bundle(path):
@@ -34,6 +40,7 @@ def clean(path: StrPath) -> Path:
 
 
 def _clean_bundle(bundle: Bundle) -> None:
+    """Publish a bundle again in its own place, with only what may be shared."""
     bundle.verify()
     with staging(bundle.path) as stage:
         folder = stage.new_folder()
@@ -49,7 +56,10 @@ def _clean_bundle(bundle: Bundle) -> None:
 
 
 def _strip_xml(path: Path) -> None:
-    """Edit the text, since a graph that is loaded and saved again need not keep its .bin bit for bit."""
+    """Remove the graph's name and its converter's notes from an IR's .xml file.
+
+    The text is edited, since a graph that is loaded and saved again need not keep its .bin bit for bit.
+    """
     tree = ElementTree.parse(path)
     tree.getroot().set("name", IR_NAME)
     for notes in tree.getroot().findall("rt_info"):

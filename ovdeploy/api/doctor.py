@@ -13,7 +13,15 @@ from ovdeploy.version import __version__
 
 @dataclass(frozen=True)
 class DoctorResult(Result):
-    """`ok` is true unless a finding is a problem. The version of what is not installed is None."""
+    """What `doctor` found out about this installation and this machine.
+
+    Attributes:
+        ok: Whether none of the findings is a problem.
+        system: The operating system and the processor's architecture.
+        versions: The version of Python and of each package, or None for one that is not installed.
+        devices: The devices that OpenVINO sees, with what each can do.
+        findings: The outcome of each check, with advice where there is something to do.
+    """
 
     ok: bool
     system: str
@@ -29,4 +37,5 @@ def doctor() -> DoctorResult:
     devices, about_devices = check_devices()
     findings = (*check_packages(), *about_devices, *(check_environment() if devices else ()))
     is_well = all(finding.status != "problem" for finding in findings)
-    return DoctorResult(is_well, f"{platform.system()} {platform.machine()}", versions, devices, findings)
+    system = f"{platform.system()} {platform.machine()}"
+    return DoctorResult(ok=is_well, system=system, versions=versions, devices=devices, findings=findings)

@@ -32,11 +32,28 @@ from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
 from ovdeploy.runtime.read_ahead import ThreadQuota
 from ovdeploy.runtime.several_graphs import ModelEngine
+from ovdeploy.settings.runtime import BackendSettings, RuntimeSettings
 from ovdeploy.tasks.base import Task
 
 
 @dataclass(frozen=True)
 class EvaluateResult(Result):
+    """A model's score on labelled data.
+
+    Attributes:
+        model: The model's path, or its class if it was given in memory.
+        metric: The metric's name.
+        value: The metric's value.
+        samples: How many samples were scored.
+        device: The device that the model ran on.
+        is_share: Whether the metric runs from 0 to 1, so that it is shown as a percentage.
+        assumptions: The guesses that were made, such as the preprocessing.
+        warnings: The warnings that were given.
+        confusion: The confusion matrix, if it was asked for.
+        exits: For a model with early exits, how many samples took each exit, and their score there.
+        backend: The runtime that ran the model: "openvino" or "onnxruntime".
+    """
+
     model: str
     metric: str
     value: float
@@ -55,13 +72,13 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
     data: Any = None,
     *,
     metric: Any = None,
-    device: str = "CPU",
+    device: str = RuntimeSettings.device,
     samples: int | None = None,
     exit_thresholds: float | Sequence[float] | None = None,
     confusion: bool = False,
     csv: StrPath | None = None,
     plot: StrPath | None = None,
-    backend: str = "openvino",
+    backend: str = BackendSettings.backend,
     providers: str | Sequence[str] | None = None,
     graph_optimization: str | None = None,
     backend_options: Mapping[str, Any] | None = None,
@@ -69,12 +86,31 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
     inference_precision: str | None = None,
     **options: Unpack[ModelOptions],
 ) -> EvaluateResult:
-    """Score a model on all of `data`, at the precision that it runs in. Any other form is exported first.
+    """Score a model on labelled data, at the precision that it runs in. Any other form is exported first.
 
-    With `exit_thresholds`, each sample is scored at the first output whose top probability reaches its
-    threshold. `confusion` adds the confusion matrix, which `csv` and `plot` also write to files.
-    `inference_precision` defaults to the one that the bundle was evaluated at.
-    `backend="onnxruntime"` runs the model's ONNX form; docs/onnx-runtime.md has its options.
+    Args:
+        model: A bundle, or any model that `export` takes. By default, the only float bundle in the working folder.
+        data: Labelled samples, as a path or in memory. By default, the data that the bundle recorded, or ./data.
+        metric: A metric's name, a function, or "file.py:function". By default, the usual one for the task.
+        device: The OpenVINO device to run on.
+        samples: Use only this many samples. By default, all.
+        exit_thresholds: For a model with early exits. A sample is scored at the first output whose top probability
+            reaches its threshold.
+        confusion: Add the confusion matrix to the result.
+        csv: A file to write the confusion matrix to.
+        plot: A PNG file to draw the confusion matrix in.
+        backend: "openvino", or "onnxruntime" to run the ONNX form of a model.
+        providers: ONNX Runtime's execution providers, in order.
+        graph_optimization: ONNX Runtime's optimization level: "none", "basic", "extended" or "all".
+        backend_options: Options for ONNX Runtime's session or providers.
+        threads: The number of CPU threads.
+        inference_precision: The float arithmetic: "f32", "f16", "bf16" or "auto". By default, the one that the bundle
+            was judged at.
+        **options: The flags for exporting the model and reading the data, such as `arch`, `input_shape` and
+            `label_column`. See docs/export.md and docs/data.md.
+
+    Returns:
+        The metric's value, with the confusion matrix and the scores of early exits where they apply.
     """
     session = OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options)
     if session:
@@ -113,7 +149,8 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
             journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime uses ONNX Runtime")
         samples_to_try = dataset if isinstance(dataset, Indexed) else some
         require_right_preprocessing(bundle, samples_to_try, engine, None if exits else chosen)
-        scored, scores = run_over(engine, itertools.chain(some, remaining)), Scores(chosen)
+        scored = run_over(engine, itertools.chain(some, remaining))
+        scores = Scores(chosen)
         for position, sample, outputs in journal.track(scored, "Scoring", operator.length_hint(dataset)):
             answer = exits.take(outputs, with_target(sample), chosen) if exits else outputs
             scores.add(position, answer, sample)
@@ -122,7 +159,8 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         if messages.assumptions and (problem := scores.problem()):
             raise InputError(f"{problem} One of these guesses may be wrong: {'; '.join(messages.assumptions)}.")
         scores.warn_of_problems()
-        if math.isnan(value := scores.value):
+        value = scores.value
+        if math.isnan(value):
             cause = "the outputs" if any(scores.not_finite.values()) else "the labels, or for a class that is missing"
             raise InputError(f"The {chosen.name} is NaN, so there is no score. Look for NaN in {cause}.")
         matrix = counter.matrix(dataset.class_names) if counter else None
@@ -145,6 +183,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
 
 
 def _write(matrix: Confusion, model: str, csv: StrPath | None, plot: StrPath | None) -> None:
+    """Write the confusion matrix to the CSV and PNG files that were asked for."""
     if csv is not None:
         write_csv(csv, confusion_table(matrix))
     if plot is not None:

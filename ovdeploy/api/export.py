@@ -7,9 +7,10 @@ from typing import Any, Unpack
 
 from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.config.defaults import check_options, output_for
-from ovdeploy.errors import InputError, choose
+from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.pipeline import export_bundle
+from ovdeploy.settings.quantization import QuantizeSettings
 
 
 def export(
@@ -18,19 +19,31 @@ def export(
     *,
     output: StrPath | None = None,
     data: Any = None,
-    format: str = "ir",
+    format: str = QuantizeSettings.format,
     **options: Unpack[ExportOptions],
 ) -> Bundle:
-    """Convert a module, a checkpoint or a hub model to a bundle, and check it against the original.
+    """Convert a model to a bundle, and check that the bundle gives the original's outputs.
 
-    `example` is what `forward` takes: a tensor, a tuple of arguments or a dict of keywords. `data` adds
-    real samples to the check; a path is also recorded for later verbs. The options are the flags of
-    `ovdeploy export`, described in docs/export.md.
+    Nothing is written unless that succeeds. See docs/export.md.
 
-    Raises ParityError if the saved model's outputs differ. Nothing is written unless it succeeds.
+    Args:
+        model: A torch module, a checkpoint, TorchScript, .pt2, ONNX, IR, "timm:NAME", "hf:ORG/NAME" or a Hugging Face
+            folder.
+        example: What `forward` takes: a tensor, a tuple of arguments or a dict of keywords.
+        output: Where to write the bundle. By default it is named after the model.
+        data: Real samples to add to the check. A path is also recorded for later verbs.
+        format: "ir", or "onnx" for a bundle that holds only model.onnx.
+        **options: The other flags of `ovdeploy export`, such as `arch`, `input_shape`, `mean` and `task`.
+
+    Returns:
+        The published bundle.
+
+    Raises:
+        ExportError: No route could convert the model.
+        ParityError: The saved model's outputs differ from the original's.
     """
     check_options(options, ExportOptions.__annotations__)
-    onnx_only = choose("format", format, ("ir", "onnx")) == "onnx"
+    onnx_only = QuantizeSettings(format=format).format == "onnx"
     destination = output_for(model, ".ov") if output is None else Path(output)
     if destination.suffix.lower() in (".onnx", ".xml"):
         raise InputError(

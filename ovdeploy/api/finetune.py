@@ -67,10 +67,42 @@ def finetune(
     output: StrPath | None = None,
     **options: Unpack[TrainingModelOptions],
 ) -> TrainedResult:
-    """Train on `train_data` until the compiled IR loses at most `drop` on `data`. Labels are not needed.
+    """Train a model with quantizers in place until its compiled form loses at most `drop`, and publish it.
 
-    On a miss this raises BudgetError and publishes nothing; the run's checkpoints stay for `resume`.
-    The arguments are the flags of `ovdeploy finetune`, described in docs/fine-tuning.md.
+    See docs/fine-tuning.md.
+
+    Args:
+        model: A torch module, a checkpoint, or a bundle that was exported from one. By default, the only float bundle
+            in the working folder.
+        data: Validation samples, as a path or in memory. By default, the data that the bundle recorded, or ./data.
+        train_data: Training samples. They need no labels.
+        drop: The most that the metric may drop. The default, 0.01, is one point.
+        relative: Take `drop` as a share of the original model's score.
+        confidence: How sure "met" must be. At 0.5, the measured drop alone decides.
+        metric: A metric's name, a function, or "file.py:function". By default, the usual one for the task.
+        lower_is_better: Whether lower values of your own metric are better.
+        calibration_data: Samples to calibrate on, so that all of `data` is kept for validation.
+        precision: "int8", or "fp32" to train without quantizers.
+        ignore: Modules, globs or operator types to keep in float.
+        quantize_postprocessing: Also quantize a detector's box decoding and NMS.
+        target_device: Where the model will run. "any" (the default), "cpu" and "avx2" get 7-bit weights, which are safe
+            on every x86 CPU; "vnni", "gpu" and "npu" get all 8 bits.
+        timeout: The seconds after which to stop, and use the best result so far.
+        resume: True continues the last run with this output. A path continues the run that is there.
+        processes: How many processes train together, with DDP.
+        cores: The CPU cores of each process, such as "0-3,4-7". By default they are shared evenly.
+        launcher: How other processes are started: "local" or "ray".
+        device: The OpenVINO device to run on.
+        output: Where to write the bundle. By default it is named after the model.
+        **options: The flags for training, such as `epochs` and `lr` (docs/fine-tuning.md), for exporting the model
+            (docs/export.md) and for reading the data (docs/data.md). `original` names the model that the budget counts
+            from.
+
+    Returns:
+        The verdict, the speed-up, the bundle, the trained weights and the history of the epochs.
+
+    Raises:
+        BudgetError: The budget is missed, and nothing was published. The run's checkpoints stay for `resume`.
     """
     asked = FinetuneSettings(precision=precision, resume=resume, processes=processes, cores=cores, launcher=launcher)
     request = Request.of(

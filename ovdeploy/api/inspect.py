@@ -21,6 +21,8 @@ from ovdeploy.imports import HUBS
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import module_table, write_csv
+from ovdeploy.settings.analysis import InspectSettings
+from ovdeploy.settings.runtime import RuntimeSettings
 
 if TYPE_CHECKING:
     from ovdeploy.analysis.checkpoint_findings import CheckpointFindings
@@ -30,16 +32,28 @@ def inspect(
     model: Any = None,
     data: Any = None,
     *,
-    device: str = "CPU",
-    samples: int = 100,
+    device: str = RuntimeSettings.device,
+    samples: int = InspectSettings.samples,
     csv: StrPath | None = None,
     plot: StrPath | None = None,
     **options: Unpack[ModelOptions],
 ) -> BundleSummary | CheckpointFindings:
-    """Describe a bundle, an IR, an ONNX file or a checkpoint, with a table by module that `csv` also writes.
+    """Describe a model: its inputs, outputs and history, and the size, cost and precision of each module.
 
-    A checkpoint needs no architecture; with export's options, its table gains shapes and multiply-adds.
-    With `data`, each layer's activations are measured on `samples` of it, and `plot` draws their histograms.
+    A checkpoint needs no architecture. With export's options, its table gains shapes and multiply-adds.
+
+    Args:
+        model: A bundle, an IR, an ONNX file or a checkpoint. By default, the only float bundle in the working folder.
+        data: Samples to measure each layer's activations on.
+        device: The OpenVINO device to run on.
+        samples: How many of those samples to run.
+        csv: A file to write the table of modules to.
+        plot: A PNG file to draw the histograms of the activations in.
+        **options: The flags for exporting the model and reading the data, such as `arch`, `input_shape` and
+            `label_column`. See docs/export.md and docs/data.md.
+
+    Returns:
+        The findings on a checkpoint, or the summary of any other model.
     """
     check_options(options)
     check_destinations(csv, plot, data)
@@ -77,13 +91,14 @@ def inspect(
 
 
 def _is_checkpoint(model: Any) -> bool:
-    """A module, a hub's model or its folder is not one: those are exported, and described as graphs."""
+    """Return whether a model is a file of weights. Modules and hub models are exported, and described as graphs."""
     if not isinstance(model, str | os.PathLike) or is_graph(model):
         return False
     return not str(model).startswith(HUBS) and not any(Path(model).glob("*config.json"))
 
 
 def _checkpoint(path: Path, options: ModelOptions) -> CheckpointFindings:
+    """Describe a checkpoint. A TorchScript or .pt2 program is exported for its shapes, if its input is known."""
     from ovdeploy.analysis.checkpoint_findings import checkpoint_findings, is_program
 
     found = checkpoint_findings(path, options.get("example"), options)

@@ -68,9 +68,45 @@ def optimize(
 ) -> OptimizeResult:
     """Search for the fastest model that loses at most `drop`, and publish it after a verdict on held-out samples.
 
-    It merges a vision transformer's tokens, drops residual blocks and, with `allow_resize`, makes the input smaller.
-    With `train_data` the search includes pruning, distillation and quantization-aware training. `candidates` in the
-    result sums up all that was tried. The arguments are the flags of `ovdeploy optimize`: see docs/optimize.md.
+    The search tries precisions, merges a vision transformer's tokens and drops residual blocks. See docs/optimize.md.
+
+    Args:
+        model: A bundle, or any model that `export` takes. By default, the only float bundle in the working folder.
+        data: Validation samples, as a path or in memory. By default, the data that the bundle recorded, or ./data.
+        train_data: Training samples, which add pruning, distillation and quantization-aware training to the search.
+        drop: The most that the metric may drop. The default, 0.01, is one point.
+        relative: Take `drop` as a share of the original model's score.
+        confidence: How sure "met" must be. At 0.5, the measured drop alone decides.
+        metric: A metric's name, a function, or "file.py:function". By default, the usual one for the task.
+        lower_is_better: Whether lower values of your own metric are better.
+        timeout: The seconds after which to stop, and use the best result so far.
+        max_trials: How many trials to run after the fixed candidates.
+        mode: Whether speed means "latency" or "throughput".
+        objective: What to make best within the budget: "speed", "size" or "accuracy".
+        allow_resize: Also try smaller inputs. The bundle's preprocessing follows.
+        sampler: Optuna's sampler: "tpe", "random", "gp" or "qmc".
+        search: Your own search ranges by name. Each is a value, a list of choices, or a dict of low, high and log.
+        study: The folder that keeps the study. By default, beside the output.
+        resume: Continue the study, without repeating its finished trials.
+        parallel: How many trials run at a time.
+        launcher: How other processes are started: "local" or "ray".
+        baseline: "onnxruntime" also shows ONNX Runtime's own INT8 result.
+        calibration_data: Samples to calibrate on, so that all of `data` is kept for validation.
+        ignore: Modules, globs or operator types to keep in float.
+        quantize_postprocessing: Also quantize a detector's box decoding and NMS.
+        target_device: Where the model will run. "any" (the default), "cpu" and "avx2" get 7-bit weights, which are safe
+            on every x86 CPU; "vnni", "gpu" and "npu" get all 8 bits.
+        device: The OpenVINO device to run on.
+        output: Where to write the bundle. By default it is named after the model.
+        **options: The flags for training, such as `epochs` and `lr` (docs/fine-tuning.md), for exporting the model
+            (docs/export.md) and for reading the data (docs/data.md). `original` names the model that the budget counts
+            from.
+
+    Returns:
+        The winner's verdict, speed-up and bundle, with a record of every candidate that was tried.
+
+    Raises:
+        BudgetError: No model met the budget, and nothing was published. Its `result` has the best numbers reached.
     """
     asked = SearchSettings(
         mode=mode,

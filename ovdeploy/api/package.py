@@ -26,6 +26,7 @@ from ovdeploy.packaging.judging import Accuracy, Terms, judge, verdict_of_bundle
 from ovdeploy.packaging.servers import SERVERS, VERSION_FOLDER
 from ovdeploy.parity import Parity
 from ovdeploy.results import Result
+from ovdeploy.settings.deployment import PackageSettings
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import choose_task
 
@@ -35,23 +36,34 @@ _FROM_MANIFEST = ("task", "precision", "inference_precision", "preprocessing", "
 
 @dataclass(frozen=True)
 class PackageResult(Verdict, Result):
-    """The verdict is on the package against the original model."""
+    """A package, with the verdict on it against the original model. `Verdict` describes the verdict's fields.
 
-    # Where the package went, or would have gone.
+    Attributes:
+        path: Where the package went, or would have gone.
+        target: What it is for: "standalone", "ovms" or "triton".
+        name: What a server calls the model.
+        files: The files in the package.
+        signature: The inputs and outputs of the packaged graph.
+        inference_precision: The float arithmetic that the graph must be compiled with.
+        parity: How closely the package's outputs match the bundle's.
+        pixel_error: Where the graph resizes images, its pixels' mean difference from the bundle's, in levels of 255.
+        accuracy: The package's and the bundle's scores on `data`, where they were measured.
+        command: The command that starts the server.
+        notes: What the package leaves to its caller, such as tokenizing.
+        assumptions: The guesses that were made, such as the preprocessing.
+        warnings: The warnings that were given.
+    """
+
     path: Path
     target: str
-    # What a server calls the model.
     name: str
     files: tuple[str, ...]
     signature: Signature
     inference_precision: str
     parity: Parity
-    # Where the graph resizes: its pixels' mean difference from the bundle's in levels of 255, and the effect on `data`.
     pixel_error: float | None
     accuracy: Accuracy | None
-    # Starts the server.
     command: str | None
-    # What is left to the package's caller.
     notes: tuple[str, ...]
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -59,7 +71,7 @@ class PackageResult(Verdict, Result):
 
 def package(
     model: StrPath,
-    target: str = _STANDALONE,
+    target: str = PackageSettings.target,
     *,
     output: StrPath | None = None,
     data: Any = None,
@@ -73,18 +85,37 @@ def package(
     standalone_graph: bool = False,
     **options: Unpack[DataOptions],
 ) -> PackageResult:
-    """Write a bundle as a folder for "standalone" OpenVINO, "ovms" or "triton", and check that against the bundle.
+    """Write a bundle as a folder for plain OpenVINO or for a model server, and check that against the bundle.
 
-    A standalone graph takes an image's pixels and gives answers. A server gets the bundle's own graph, unless
-    `standalone_graph` is set. With `data`, the check uses real samples, and a graph that resizes is judged on them.
-    The budget is the bundle's unless `drop` is given, and counts from the `original` model.
-    Raises ParityError where the package and the bundle differ, or BudgetError after a miss, and writes nothing then.
+    Args:
+        model: The bundle to package.
+        target: "standalone", whose graph takes an image's pixels and gives answers; or "ovms" or "triton", which get
+            the bundle's own graph.
+        output: Where to write the package. By default, beside the bundle.
+        data: Real samples for the check. A graph that resizes is judged on them.
+        drop: The most that the metric may drop from the original model's. By default, the bundle's budget.
+        relative: Take `drop` as a share of the original model's score.
+        confidence: How sure "met" must be. By default, as for the bundle.
+        metric: A metric's name, a function, or "file.py:function". By default, the usual one for the task.
+        lower_is_better: Whether lower values of your own metric are better.
+        original: The float bundle that the budget counts from, if it has moved.
+        samples: Use only this many samples. By default, all.
+        standalone_graph: Give a server the graph that takes pixels and gives answers.
+        **options: The flags for reading the data, such as `label_column` and `skip_bad`. See docs/data.md.
+
+    Returns:
+        The package's files, its checks and its verdict.
+
+    Raises:
+        ParityError: The package's outputs differ from the bundle's. Nothing was written.
+        BudgetError: The package misses the budget. Nothing was written.
     """
     check_options(options, DataOptions.__annotations__)
     target = choose("target", target, (_STANDALONE, *SERVERS))
     bundle = Bundle(model)
     bundle.require_one_graph("package")
-    server, precision = SERVERS.get(target), bundle.manifest.inference_precision
+    server = SERVERS.get(target)
+    precision = bundle.manifest.inference_precision
     destination = output_for(bundle, f".{target}") if output is None else Path(output)
     terms = Terms(
         drop=drop,
@@ -105,7 +136,8 @@ def package(
     if any(map(is_bundle, (destination, destination.resolve().parent))):
         raise InputError(f"{destination} is a bundle or lies in one, and a package needs its own folder. Change -o.")
     name = _model_name(bundle)
-    if server and (other := describing.name_in(destination)) not in (None, name):
+    other = describing.name_in(destination) if server else None
+    if other not in (None, name):
         raise InputError(
             f"{destination} holds the model '{other}', and a package holds one model. Choose another -o, or delete "
             "that folder."
@@ -118,7 +150,8 @@ def package(
         if not bundle.is_folder:
             choose_task(bundle.signature, None)
         folder = stage.new_folder()
-        (model_folder := folder / name / VERSION_FOLDER if server else folder).mkdir(parents=True, exist_ok=True)
+        model_folder = folder / name / VERSION_FOLDER if server else folder
+        model_folder.mkdir(parents=True, exist_ok=True)
         graph = save_graph(bundle, model_folder, standalone=standalone_graph or not server)
         if server:
             place, config = server.config(name, graph.signature, precision)
@@ -131,7 +164,8 @@ def package(
         if checked.samples:
             verdict, accuracy = judge(bundle, checked.samples, terms)
         else:
-            verdict, accuracy = _inherited_verdict(bundle, graph), None
+            verdict = _inherited_verdict(bundle, graph)
+            accuracy = None
         notes = tuple(describing.left_to_the_caller(bundle, graph))
         describing.write_side_files(folder, bundle)
         describing.write_readme(folder, f"{name}, for {server.title if server else 'OpenVINO'}", start, graph, notes)
@@ -173,7 +207,10 @@ def package(
 
 
 def _model_name(bundle: Bundle) -> str:
-    """Its folder's, in the characters that suit a URL. A dot at either end would hide the folder, or leave it."""
+    """Return the name of the bundle's folder in characters that suit a URL.
+
+    A dot at either end is dropped, since it would hide the model's folder or lead out of it.
+    """
     return re.sub(r"[^\w.-]", "_", output_for(bundle, "").name, flags=re.ASCII).strip(".") or "model"
 
 
@@ -184,6 +221,7 @@ def _inherited_verdict(bundle: Bundle, graph: PackagedGraph) -> Verdict:
 
 
 def _explain_miss(result: PackageResult) -> str:
+    """Return the message for a package that misses its budget, with what to try."""
     drop, allowed = (format_drop(value, result.is_share) for value in (result.drop, result.allowed_drop))
     reason = f"its {format_metric(result.metric or '')} is worse than the original model's by {drop}"
     advice = ["a larger --drop"]

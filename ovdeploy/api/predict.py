@@ -30,6 +30,8 @@ from ovdeploy.reports.pixel_store import PixelStore
 from ovdeploy.reports.predictions import PredictResult
 from ovdeploy.runtime import Prediction, Predictor
 from ovdeploy.runtime.devices import device_choices
+from ovdeploy.settings.deployment import PredictSettings
+from ovdeploy.settings.runtime import RuntimeSettings
 from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Task
 from ovdeploy.tasks.pictures import as_image
 
@@ -40,9 +42,9 @@ def predict(
     model: Any,
     inputs: Any,
     *,
-    top_k: int = 5,
+    top_k: int = PredictSettings.top_k,
     threshold: float = BUNDLE_THRESHOLD,
-    device: str = "CPU",
+    device: str = RuntimeSettings.device,
     fallback: bool = False,
     inference_precision: str | None = None,
     output: StrPath | None = None,
@@ -51,19 +53,33 @@ def predict(
     prompt: str | None = None,
     **options: Unpack[ModelOptions],
 ) -> PredictResult:
-    """Predict for one input or several; apps should keep a Predictor.
+    """Predict for one input or several. An app that predicts again and again should keep a Predictor.
 
-    A folder stands for the files in it, and a table for its texts or rows. A reranker or a question-answering model
-    takes pairs, or one query and then its passages. `prompt` names one of an embedding model's prompts.
+    Args:
+        model: A bundle, or any model that `export` takes.
+        inputs: One input or several. A folder stands for the files in it, and a table for its texts or rows. A reranker
+            or a question-answering model takes pairs, or one query and then its passages.
+        top_k: How many classes to return for each input.
+        threshold: The least score of a box or a label. By default the export's, or 0.5; for entities and answers, 0.
+        device: The OpenVINO device to run on.
+        fallback: Use the CPU if the device is missing or fails.
+        inference_precision: The float arithmetic: "f32", "f16", "bf16" or "auto". By default, the one that the bundle
+            was judged at.
+        output: A .json or .csv file for the predictions, a .npy file for their `values`, or a folder for a model's
+            masks or output images.
+        draw: A folder for the images with the predictions drawn on them.
+        keep_masks: Whether the result holds masks and output images; of many, most stay in a temporary file. If not,
+            output images go to ./predictions, unless a folder is named.
+        prompt: The name of one of an embedding model's own prompts.
+        **options: The flags for exporting the model and reading the data, such as `arch`, `input_shape` and
+            `label_column`. See docs/export.md and docs/data.md.
 
-    `output` is a .json or .csv file for the predictions, a .npy file for their `values`, or a folder for a model's
-    masks or output images. `draw` is a folder for the images with the predictions drawn in.
-
-    Of many masks or output images, most are kept in a temporary file and not in memory. `keep_masks=False` keeps
-    none; output images then go to ./predictions, unless a folder is named.
+    Returns:
+        Each input's name and prediction, and the paths of any images that were written.
     """
     # These apply to any bundle as it is.
-    score_threshold, nms_threshold = options.pop("score_threshold", None), options.pop("nms_threshold", None)
+    score_threshold = options.pop("score_threshold", None)
+    nms_threshold = options.pop("nms_threshold", None)
     threshold = threshold if score_threshold is None else score_threshold
     if threshold is not None and threshold > 1:
         raise InputError(f"--threshold is {threshold:g}, and scores run from 0 to 1. For 50%, give 0.5.")
@@ -82,7 +98,8 @@ def predict(
         if table := table_modality(first, bundle.manifest, options):
             bundle = bundle.with_preprocessing(table)
             check_guessed_target(bundle, first, options)
-        modality = (encoder := Encoder.of(bundle)).modality
+        encoder = Encoder.of(bundle)
+        modality = encoder.modality
         is_one = modality.is_one_item(inputs) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__"))
         items = [inputs] if is_one else list(modality.items_of(inputs))
         if draw is not None and modality.image_steps is None:
@@ -97,23 +114,25 @@ def predict(
             from ovdeploy.data.listed_inputs import listed_inputs
 
             listed = listed_inputs(items, bundle.manifest, options)
-            names, items = [name for name, _ in listed], [item for _, item in listed]
+            names = [name for name, _ in listed]
+            items = [item for _, item in listed]
         if modality.suffixes:
             # An item may be read again, to check or to draw it, which a pipe does not allow.
             items = [read_stream(item) if hasattr(item, "read") else item for item in items]
         if options.get("skip_bad") and items and modality.suffixes:
             kept = readable(items, encoder)
-            items, names = [items[index] for index in kept], [names[index] for index in kept]
+            items = [items[index] for index in kept]
+            names = [names[index] for index in kept]
         images = image_paths(items, images_in, "--output") if images_in else []
         drawings = image_paths(items, drawn_in, "--draw") if drawn_in else []
-        save_image, save_drawing = (
-            folder and scope.enter_context(saving_in(folder)) for folder in (images_in, drawn_in)
-        )
+        save_image = scope.enter_context(saving_in(images_in)) if images_in else None
+        save_drawing = scope.enter_context(saving_in(drawn_in)) if drawn_in else None
         mode = "throughput" if len(items) > 1 else "latency"
         predictor = scope.enter_context(
             Predictor(bundle, device=device, fallback=fallback, mode=mode, inference_precision=inference_precision)
         )
-        used, store = predictor.device, scope.enter_context(PixelStore(keeps_pixels=keep_masks))
+        used = predictor.device
+        store = scope.enter_context(PixelStore(keeps_pixels=keep_masks))
         if fallback or device.strip().upper() != used:
             journal.note(f"Running on {used}")
         tracked = journal.track(items, "Predicting")
@@ -143,7 +162,8 @@ def predict(
             warnings=tuple(messages.warnings),
         )
     if file is not None and is_array:
-        np.save(content := io.BytesIO(), np.array([one.values for one in result.predictions], np.float32))
+        content = io.BytesIO()
+        np.save(content, np.array([one.values for one in result.predictions], np.float32))
         write_output(file, content.getvalue())
     elif file is not None:
         write_result_file(file, result)
@@ -157,7 +177,7 @@ def _is_same_file(item: Any, file: StrPath) -> bool:
 def _folders(
     task: Task, output: StrPath | None, draw: StrPath | None, *, is_kept: bool
 ) -> tuple[Path | None, Path | None]:
-    """Where the model's own images or masks go, and where the drawings."""
+    """Return the folder for the model's own images or masks, and the folder for drawings. Either may be None."""
     if output is None:
         is_lost = task.gives_images and draw is None and not is_kept
         output = _DEFAULT_FOLDER if is_lost else None
@@ -172,6 +192,7 @@ def _folders(
 
 
 def _with_advice(predictions: Iterator[Prediction], items: Sequence[Any]) -> Iterator[Prediction]:
+    """Yield the predictions, and add advice to an error that is about one file among several."""
     done = 0
     try:
         for prediction in predictions:
@@ -185,6 +206,11 @@ def _with_advice(predictions: Iterator[Prediction], items: Sequence[Any]) -> Ite
 
 
 def _with_folders_opened(items: Iterable[Any], modality: Modality, written: Sequence[Path]) -> Iterator[Any]:
+    """Yield the items, with each folder replaced by the model's kind of files in it.
+
+    Images that an earlier run drew in one of the `written` folders are left out.
+    """
+
     def is_earlier_result(path: Path) -> bool:
         return any(path.resolve().is_relative_to(folder.resolve()) for folder in written) and is_drawn_by_us(path)
 

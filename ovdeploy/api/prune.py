@@ -55,10 +55,44 @@ def prune(
     output: StrPath | None = None,
     **options: Unpack[TrainingModelOptions],
 ) -> PruneResult:
-    """Remove a share of the channels (`ratio`) or multiply-adds (`macs`), or enough for a `speedup`.
+    """Remove channels or weights from a model, train it to recover, and publish it.
 
-    With no such target, remove as much as `drop` allows. A target is held to `drop` too, and a miss raises
-    BudgetError. The arguments are the flags of `ovdeploy prune`: see docs/pruning.md.
+    Give at most one of `ratio`, `macs`, `speedup` and `sparsity`. With none, as much is removed as `drop` allows. A
+    target is held to `drop` too. See docs/pruning.md.
+
+    Args:
+        model: A torch module, a checkpoint, or a bundle that was exported from one. By default, the only float bundle
+            in the working folder.
+        data: Validation samples, as a path or in memory. By default, the data that the bundle recorded, or ./data.
+        train_data: Training samples. They need no labels.
+        drop: The most that the metric may drop. The default, 0.01, is one point.
+        relative: Take `drop` as a share of the original model's score.
+        confidence: How sure "met" must be. At 0.5, the measured drop alone decides.
+        metric: A metric's name, a function, or "file.py:function". By default, the usual one for the task.
+        lower_is_better: Whether lower values of your own metric are better.
+        ratio: The share of the channels to remove.
+        macs: The share of the multiply-adds to remove.
+        speedup: Prune until the exported model is this many times as fast.
+        sparsity: The share of the weights to set to zero. All shapes stay as they are.
+        granularity: What `sparsity` sets to zero: each "element", "filter" or "channel".
+        thin: Remove the channels that are already masked, which leaves the outputs unchanged.
+        rewind: A checkpoint, or "untrained", to reset the remaining weights to before training again.
+        step: The share that one step removes. 1 prunes all at once.
+        step_epochs: The epochs of training between steps.
+        align: Keep channel counts at multiples of this. By default 8, or 16 above 64 channels.
+        ignore: Modules or globs not to prune.
+        timeout: The seconds after which to stop, and use the best result so far.
+        device: The OpenVINO device to run on.
+        output: Where to write the bundle. By default it is named after the model.
+        **options: The flags for training, such as `epochs` and `lr` (docs/fine-tuning.md), for exporting the model
+            (docs/export.md) and for reading the data (docs/data.md). `original` names the model that the budget counts
+            from.
+
+    Returns:
+        The verdict, the speed-up, the bundle, the pruned weights and what was removed.
+
+    Raises:
+        BudgetError: The budget or the `speedup` is missed, and nothing was published.
     """
     target = Target(
         ratio=ratio, macs=macs, speedup=speedup, sparsity=sparsity, granularity=granularity, thin=thin, rewind=rewind

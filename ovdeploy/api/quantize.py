@@ -50,13 +50,42 @@ def quantize(
     output: StrPath | None = None,
     **options: Unpack[TrainingModelOptions],
 ) -> QuantizeResult:
-    """Quantize, losing at most `drop` of the metric: 0.01 is one point.
+    """Quantize a model so that it loses at most `drop` of its metric, and publish it as a bundle.
 
-    The verdict is measured on the saved file, on samples that neither calibration nor the search used.
-    With `finetune`, it trains on `train_data` where calibration misses, or leaves costly layers in float.
-    With `format="onnx"` the result is QDQ ONNX, evaluated and timed under ONNX Runtime.
-    On a miss this raises BudgetError, whose `result` has the best numbers reached, and writes nothing.
-    The arguments are the flags of `ovdeploy quantize`, described in docs/quantization.md.
+    The verdict is measured on the saved file, on samples that neither calibration nor the search used. See
+    docs/quantization.md.
+
+    Args:
+        model: A bundle, or any model that `export` takes. By default, the only float bundle in the working folder.
+        data: Validation samples, as a path or in memory. By default, the data that the bundle recorded, or ./data.
+        drop: The most that the metric may drop. The default, 0.01, is one point.
+        relative: Take `drop` as a share of the original model's score.
+        confidence: How sure "met" must be. At 0.5, the measured drop alone decides.
+        metric: A metric's name, a function, or "file.py:function". By default, the usual one for the task.
+        lower_is_better: Whether lower values of your own metric are better.
+        calibration_data: Samples to calibrate on, so that all of `data` is kept for validation.
+        precision: "int8", "fp16" or "bf16"; or "int4", with `weights_only`.
+        weights_only: Compress only the weights, which needs no data.
+        format: "ir", or "onnx" for a QDQ ONNX model that is judged and timed under ONNX Runtime.
+        ignore: Modules, globs or operator types to keep in float.
+        quantize_postprocessing: Also quantize a detector's box decoding and NMS.
+        target_device: Where the model will run. "any" (the default), "cpu" and "avx2" get 7-bit weights, which are safe
+            on every x86 CPU; "vnni", "gpu" and "npu" get all 8 bits.
+        timeout: The seconds after which to stop, and use the best result so far.
+        max_trials: The most candidates to try.
+        finetune: Train where calibration misses the budget, or leaves slow layers in float.
+        train_data: Training samples for `finetune`. They need no labels.
+        device: The OpenVINO device to run on.
+        output: Where to write the bundle. By default it is named after the model.
+        **options: The flags for training, such as `epochs` and `lr` (docs/fine-tuning.md), for exporting the model
+            (docs/export.md) and for reading the data (docs/data.md). `original` names the model that the budget counts
+            from.
+
+    Returns:
+        The verdict, the speed-up and the bundle. `met` is None if the samples cannot confirm the budget.
+
+    Raises:
+        BudgetError: No model met the budget, and nothing was published. Its `result` has the best numbers reached.
     """
     asked = QuantizeSettings(precision=precision, weights_only=weights_only, format=format, finetune=finetune)
     request = Request.of(

@@ -27,13 +27,20 @@ def report(
     output: StrPath | None = None,
     **options: Unpack[DataOptions],
 ) -> Path:
-    """Write the page of a bundle, or of a result of quantize, finetune, prune, optimize or benchmark; return its path.
+    """Write a bundle's or a result's accuracy and speed as one HTML page. See docs/report.md.
 
-    A BudgetError's `result` will do too. By default model.int8.ov gives model.int8.html beside it. Only an earlier
-    report is ever replaced.
+    Args:
+        source: A bundle, or a result of quantize, finetune, prune, optimize or benchmark. A BudgetError's `result` will
+            do too.
+        data: Samples to run the bundle and its original model on. The page then holds those that changed most; without
+            `data` it holds none.
+        original: The float model to compare with on `data`, if it has moved.
+        output: The file to write. By default model.int8.ov gives model.int8.html beside it. Only an earlier report is
+            ever replaced.
+        **options: The flags for reading the data, such as `label_column` and `skip_bad`. See docs/data.md.
 
-    The page holds no samples, unless `data` is given: then the bundle and its original model run on that, and the page
-    shows the samples that changed most. `original` names that model if it has moved. See docs/report.md.
+    Returns:
+        The page's path.
     """
     check_options(options, DataOptions.__annotations__)
     if isinstance(source, BenchmarkResult):
@@ -62,12 +69,14 @@ def report(
 
 
 def _checked_path(output: StrPath | None, default: Path) -> Path:
+    """Return where the page goes, after checking that it may be written there."""
     path = default if output is None else Path(output)
     check_page(path)
     return path
 
 
 def _samples(bundle: Bundle | None, data: Any, original: Any, options: DataOptions) -> ChangedSamples | None:
+    """Return the samples of `data` that the bundle answers most differently from its original, or None without data."""
     if data is None:
         return None
     from ovdeploy.reports.samples import changed_samples
@@ -91,7 +100,7 @@ def _samples(bundle: Bundle | None, data: Any, original: Any, options: DataOptio
 
 
 def check_report(path: StrPath, bundle: StrPath | None) -> None:
-    """Refuse a report's name before the work. `bundle` is where that work is to go."""
+    """Refuse, before any work, a report's path that cannot be written or lies inside the output `bundle`."""
     if bundle is not None and Path(path).resolve().is_relative_to(Path(bundle).resolve()):
         raise InputError(f"The report {path} would be inside the output {bundle}. Put it beside that.")
     check_page(Path(path))

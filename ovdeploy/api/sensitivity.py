@@ -23,6 +23,8 @@ from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import sensitivity_table, write_csv
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
+from ovdeploy.settings.analysis import SensitivitySettings
+from ovdeploy.settings.runtime import RuntimeSettings
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.metrics import Metric
 
@@ -31,21 +33,36 @@ def sensitivity(
     model: Any = None,
     data: Any = None,
     *,
-    by: str = "element",
+    by: str = SensitivitySettings.by,
     levels: Sequence[float] | None = None,
     only: str | Sequence[str] = (),
     samples: int | None = None,
     metric: Any = None,
     lower_is_better: bool = False,
-    device: str = "CPU",
+    device: str = RuntimeSettings.device,
     csv: StrPath | None = None,
     plot: StrPath | None = None,
     **options: Unpack[ModelOptions],
 ) -> SensitivityResult:
-    """Score the model with one layer compressed at a time, and list the most sensitive layers first.
+    """Score a model with one layer compressed at a time, to find the layers that matter most. See docs/analysis.md.
 
-    `by` is "element", "filter" or "channel", with sparsities as `levels`; "bits", with fixed-point bit
-    widths; or "int8". The arguments are the flags of `ovdeploy sensitivity`, described in docs/analysis.md.
+    Args:
+        model: A bundle, or any model that `export` takes. By default, the only float bundle in the working folder.
+        data: Validation samples, as a path or in memory. By default, the data that the bundle recorded, or ./data.
+        by: What is done to a layer: pruning by "element", "filter" or "channel", fixed point of some "bits", or "int8".
+        levels: The sparsities, or the bit widths, to try.
+        only: Modules or globs to test. By default, all layers.
+        samples: Use only this many samples. By default, all.
+        metric: A metric's name, a function, or "file.py:function". By default, the usual one for the task.
+        lower_is_better: Whether lower values of your own metric are better.
+        device: The OpenVINO device to run on.
+        csv: A file to write the table to.
+        plot: A PNG file to plot the table in.
+        **options: The flags for exporting the model and reading the data, such as `arch`, `input_shape` and
+            `label_column`. See docs/export.md and docs/data.md.
+
+    Returns:
+        Each layer's scores, with the most sensitive layers first.
     """
     sweep = Sweep.of(by, levels)
     check_destinations(csv, plot, data)
@@ -96,6 +113,7 @@ def sensitivity(
 
 
 def _metric(wanted: Any, bundle: Bundle, data: Indexed, *, lower_is_better: bool) -> Metric:
+    """Return the metric to score layers by. Without labels, it is agreement with the untouched model."""
     some = list(data.subset(range(min(len(data), SAMPLES_TO_SEE))))
     chosen = resolve_metric(wanted, bundle.manifest, some, lower_is_better=lower_is_better)
     if chosen.imitate and wanted is None:
@@ -104,6 +122,7 @@ def _metric(wanted: Any, bundle: Bundle, data: Indexed, *, lower_is_better: bool
 
 
 def _write(result: SensitivityResult, csv: StrPath | None, plot: StrPath | None) -> None:
+    """Write the result to the CSV and PNG files that were asked for."""
     if csv is not None:
         write_csv(csv, sensitivity_table(result))
     if plot is not None:

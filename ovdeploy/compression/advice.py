@@ -17,21 +17,28 @@ _NOTHING_QUANTIZED = (
     "No layer of the model runs in INT8, so there is no quantized model to publish. It needs a convolution, a linear "
     "or a recurrent layer that is not ignored."
 )
-_WORTHWHILE_SPEEDUP, _TOO_SMALL_MS = 1.05, 0.5
+# A smaller speed-up counts as none.
+_WORTHWHILE_SPEEDUP = 1.05
+# In a quicker call, the fixed costs hide any gain.
+_TOO_SMALL_MS = 0.5
 _CONVERSIONS = ("Reorder", "FakeQuantize", "Quantize", "Convert", "QuantizeLinear", "DequantizeLinear")
 
 
 def explain_if_slow(
     speed: Speed, result: EvaluatedModel, verb: str, device: str, kernel_times: Callable[[], list[KernelTime]]
 ) -> str | None:
-    """Why a compressed model is no faster than the float one, and what would help. It is given as a warning too."""
+    """Warn if a compressed model is no faster than the float one, and return the reason and what would help."""
     precision = result.bundle.manifest.precision
     # Fine-tuning in float is for accuracy alone.
     if speed.speedup >= _WORTHWHILE_SPEEDUP or (verb, precision) == ("finetune", "fp32"):
         return None
     # optimize has tried the other precisions and itself.
     has_searched = verb == "optimize"
-    remedies = ["a larger --drop"] if has_searched else ["INT8"] * (precision == "fp32")
+    remedies = []
+    if has_searched:
+        remedies += ["a larger --drop"]
+    elif precision == "fp32":
+        remedies += ["INT8"]
     if precision == "int8" and result.float_layers and verb == "quantize":
         remedies += ["a larger --drop, or --finetune --train-data PATH, to keep more layers in INT8"]
     if precision.endswith("-weights") and not has_searched:
@@ -52,6 +59,7 @@ def explain_if_slow(
 
 
 def _why_slow(times: list[KernelTime], latency_ms: float) -> str:
+    """Say how a model's time divides between INT8 layers, float layers, conversions and other operators."""
     total = sum(time.seconds for time in times) or 1.0
     int8 = sum(time.seconds for time in times if time.kernel.computes and time.kernel.precision == "int8")
     in_float = sum(time.seconds for time in times if time.kernel.computes) - int8
@@ -61,14 +69,13 @@ def _why_slow(times: list[KernelTime], latency_ms: float) -> str:
         f"of its kernels' time, {int8 / total:.0%} is in INT8 layers, {in_float / total:.0%} in float layers, "
         f"{converting / total:.0%} in conversions and {other / total:.0%} in other operators"
     )
-    return (
-        f"a call takes only {latency_ms:.2f} ms, so the model is too small to gain; {shares}"
-        if latency_ms < _TOO_SMALL_MS
-        else shares
-    )
+    if latency_ms < _TOO_SMALL_MS:
+        return f"a call takes only {latency_ms:.2f} ms, so the model is too small to gain; {shares}"
+    return shares
 
 
 def explain_nothing_quantized(result: QuantizeResult) -> str:
+    """Return the message for a run in which no layer ended up in INT8."""
     if result.backend != "openvino" or result.precision != "int8" or runs_int8(result.device):
         return _NOTHING_QUANTIZED
     return (
@@ -78,6 +85,7 @@ def explain_nothing_quantized(result: QuantizeResult) -> str:
 
 
 def explain_miss(result: QuantizeResult, stopped: StopReason | None, remedies: Sequence[str] = ()) -> str:
+    """Return the message for a missed budget: the best result, why the search stopped, and what to try."""
     drop, allowed, low, high = (
         format_drop(value, result.is_share) for value in (result.drop, result.allowed_drop, *result.drop_interval)
     )
@@ -93,8 +101,8 @@ def explain_miss(result: QuantizeResult, stopped: StopReason | None, remedies: S
         lines = [f"{missed}, so no bundle was written. The best is {result.method}."]
     if result.faults:
         lines.append(f"It is rejected because {'; '.join(result.faults)}.")
-    advice = [*["a larger --drop"] * (not math.isnan(result.achieved)), *(remedies or _usual_remedies(result))]
-    needed = f"about {result.samples_needed:,} held-out samples" if result.samples_needed else "more data"
+    advice = [] if math.isnan(result.achieved) else ["a larger --drop"]
+    advice += remedies or _usual_remedies(result)
     if stopped:
         lines.append(f"It stopped because {stopped}.")
         if stopped.limit:
@@ -102,16 +110,22 @@ def explain_miss(result: QuantizeResult, stopped: StopReason | None, remedies: S
     if not result.certain and result.drop > result.allowed_drop:
         # Further tries on the same few samples would pass or fail by luck, so this comes before them.
         lines.append(f"On {result.samples:,} samples the miss may be chance: the true drop may be as low as {low}.")
-        advice.insert(0, "more --data" + f" ({needed} would settle it)" * bool(result.samples_needed))
+        needed = result.samples_needed
+        enough = f" (about {needed:,} held-out samples would settle it)" if needed else ""
+        advice.insert(0, f"more --data{enough}")
     return "\n".join([*lines, f"Try {'; '.join(advice)}."])
 
 
 def _usual_remedies(result: QuantizeResult) -> list[str]:
-    closer, ignoring = "--calibration-data that is closer to real use", "--ignore for the layers that matter most"
+    """Return what to try after a miss, for the way that this result was made."""
+    closer = "--calibration-data that is closer to real use"
+    ignoring = "--ignore for the layers that matter most"
     if isinstance(result, TrainedResult):
         return ["more --train-data", "another --lr", ignoring]
     if result.backend == "onnxruntime":
         return [closer, "--format ir, whose search can also repair outliers and train"]
     if result.precision == "int8":
         return [closer, "training, with --finetune --train-data PATH", "--weights-only, for size rather than speed"]
-    return [ignoring, *["--weights-only int8"] * (result.precision == "int4-weights")]
+    if result.precision == "int4-weights":
+        return [ignoring, "--weights-only int8"]
+    return [ignoring]

@@ -14,7 +14,8 @@ def changes_of(model: EvaluatedModel, manifest: Manifest) -> Changes | None:
     """Return the changes that the verdict's own pass over the data saw. A bundle stores none of their samples."""
     if model.scores is None or not model.scores.answers:
         return None
-    task, answers = Task.of(manifest), model.scores.answers
+    task = Task.of(manifest)
+    answers = model.scores.answers
     changes = task.changes(answers)
     samples = tuple(dataclasses.replace(sample, name=short_name(sample.name)) for sample in changes.samples)
     return dataclasses.replace(changes, samples=samples)

@@ -71,6 +71,8 @@ def evaluator_against(
 
 
 def _require_same_outputs(original: Bundle, source: Bundle) -> None:
+    """Refuse an original model whose outputs cannot be scored as the source's are."""
+
     def form(bundle: Bundle) -> object:
         return bundle.manifest.probabilities, [len(spec.shape) for spec in bundle.signature.outputs]
 
@@ -81,6 +83,8 @@ def _require_same_outputs(original: Bundle, source: Bundle) -> None:
 
 
 def _take_same_inputs(original: Bundle, source: Bundle) -> bool:
+    """Return whether two models take the same tensors for a sample, so that the data need be read only once."""
+
     def tensors(bundle: Bundle) -> object:
         return [(spec.name, spec.shape[1:], spec.dtype) for spec in bundle.signature.inputs]
 

@@ -1,4 +1,4 @@
-"""What the verbs with a budget report: the verdict, the measured speed, what changed, and what to try after a miss."""
+"""The results of the verbs with a budget: the verdict, the measured speed and what changed."""
 
 from __future__ import annotations
 
@@ -20,9 +20,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate's record. `drop` is None if it was not worth scoring.
+    """The record of one model that the calibration search tried.
 
-    That is on search samples; for plain INT8, which no search chose, it may be the verdict's.
+    Attributes:
+        title: How the model was made.
+        divergence: The error in its outputs against the float model's.
+        offset_share: The share of that error which is a constant shift, and not noise.
+        drop: Its drop on the search samples, or None if it was not worth scoring. For plain INT8, which no search
+            chose, it may be the verdict's drop.
+        samples: How many samples that drop is on.
+        accepted: Whether the search found it good enough for a held-out test.
+        faults: Why it is not accepted whatever its drop.
     """
 
     title: str
@@ -31,13 +39,18 @@ class Trial:
     drop: float | None
     samples: int
     accepted: bool
-    # Why it is not accepted whatever its drop.
     faults: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Median latency on one real sample, against the float IR in the same run."""
+    """A model's median latency on one real sample, against the float IR's in the same run.
+
+    Attributes:
+        speedup: How many times as fast as the float model it is.
+        latency_ms: The time of one call, in milliseconds.
+        float_latency_ms: The float model's time for the same call.
+    """
 
     speedup: float
     latency_ms: float
@@ -46,6 +59,36 @@ class Speed:
 
 @dataclass(frozen=True)
 class QuantizeResult(Speed, Verdict, Result):
+    """A compressed model, with its verdict and its speed.
+
+    `Verdict` describes fields such as `met` and `drop`, and `Speed` describes `speedup` and the latencies.
+
+    Attributes:
+        bundle: The published bundle, or None after a miss.
+        precision: What the model was compressed to, such as "int8" or "int4-weights".
+        method: How the model was made, in words.
+        float_layers: The layers that were left in float.
+        layers: Every layer with weights, and the precision that it runs in.
+        size_bytes: The size of the model's files.
+        float_size_bytes: The size of the float model's files.
+        device: The device that it was judged and timed on.
+        budget: The budget that was asked for.
+        calibration_samples: How many samples set the quantizers' ranges.
+        trials: The models that the calibration search tried.
+        seconds: How long the run took.
+        recipe: The settings that make the model again, under the flags' names.
+        assumptions: The guesses that were made, such as the preprocessing.
+        warnings: The warnings that were given.
+        backend: The runtime that judged and timed it: "openvino" or "onnxruntime".
+        higher_is_better: Whether higher values of the metric are better.
+        destination: Where the bundle went, or would have gone. The paths in `recipe` start from there.
+        changes: How its answers differ from the float model's, or None without data.
+        float_costs: The time that each layer in float takes.
+        not_faster: If it is no faster than the float model: why, and what would help.
+        faster_unconfirmed: A faster candidate that more samples might confirm, if there was one.
+        machine: The hardware that it was measured on.
+    """
+
     bundle: Bundle | None
     precision: str
     method: str
@@ -58,43 +101,54 @@ class QuantizeResult(Speed, Verdict, Result):
     calibration_samples: int
     trials: tuple[Trial, ...] = dataclasses.field(repr=False)
     seconds: float
-    # The settings that make it again, under the flags' names.
     recipe: Mapping[str, Any] = dataclasses.field(repr=False)
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
-    # The runtime that evaluated and timed it: openvino or onnxruntime.
     backend: str
     higher_is_better: bool
-    # Where the bundle went, or would have gone. The paths in `recipe` start from there.
     destination: Path
     changes: Changes | None = dataclasses.field(repr=False)
     float_costs: tuple[ModuleTime, ...] = dataclasses.field(repr=False)
-    # Where the result is no faster than the float model: why, and what would help.
     not_faster: str | None = dataclasses.field(repr=False)
-    # A faster candidate that more samples might confirm.
     faster_unconfirmed: str | None = dataclasses.field(repr=False)
     machine: Mapping[str, str] = dataclasses.field(repr=False)
 
 
 @dataclass(frozen=True)
 class TrainedResult(QuantizeResult):
-    # The torch weights that the bundle was exported from.
+    """The result of a run that may have trained the model. It has all the fields of `QuantizeResult` too.
+
+    Attributes:
+        checkpoint: The torch weights that the bundle was exported from, if they are new.
+        history: The record of each epoch of training.
+    """
+
     checkpoint: Path | None
     history: tuple[Epoch, ...] = dataclasses.field(repr=False)
 
 
 @dataclass(frozen=True)
 class PruneResult(TrainedResult):
-    # The shares that are really gone: of the channels that could be pruned, and of all multiply-adds.
+    """A pruned model, with what was removed from it. It has all the fields of `TrainedResult` too.
+
+    Attributes:
+        ratio: The share of the prunable channels that is gone.
+        macs_removed: The share of all multiply-adds that is gone.
+        macs: The multiply-adds that remain.
+        float_macs: The multiply-adds before pruning.
+        parameters: The number of parameters that remain.
+        float_parameters: The number of parameters before pruning.
+        sparsity: The share of zeros in the weights that remain.
+        widths: Each layer that changed, with its output width before and after.
+        left_alone: The layers whose channels could not be pruned, and why.
+    """
+
     ratio: float
     macs_removed: float
     macs: int
     float_macs: int
     parameters: int
     float_parameters: int
-    # The share of zeros in the weights that remain.
     sparsity: float
-    # Each layer that changed, with its output width before and after.
     widths: Mapping[str, tuple[int, int]] = field(repr=False)
-    # The layers whose channels could not be pruned, and why.
     left_alone: Mapping[str, str] = field(repr=False)

@@ -16,6 +16,8 @@ from ovdeploy.errors import InputError
 from ovdeploy.imports import import_extra
 from ovdeploy.results import Result
 from ovdeploy.serving.limits import Limits
+from ovdeploy.settings.deployment import RequestLimits, ServeSettings
+from ovdeploy.settings.runtime import RuntimeSettings
 
 
 @dataclass(frozen=True)
@@ -34,19 +36,19 @@ class Serving(Result):
 def serve(
     bundles: StrPath | Sequence[StrPath],
     *,
-    host: str = "127.0.0.1",
-    port: int = 8000,
+    host: str = ServeSettings.host,
+    port: int = ServeSettings.port,
     api_key: str | None = None,
     no_api_key: bool = False,
-    device: str = "CPU",
-    mode: str = "throughput",
+    device: str = RuntimeSettings.device,
+    mode: str = ServeSettings.mode,
     threads: int | None = None,
     inference_precision: str | None = None,
-    max_body: float = 32,
-    max_pixels: int = 50_000_000,
-    max_seconds: float = 600,
-    max_batch: int = 256,
-    max_queue: int = 128,
+    max_body: float = RequestLimits.max_body,
+    max_pixels: int = RequestLimits.max_pixels,
+    max_seconds: float = RequestLimits.max_seconds,
+    max_batch: int = RequestLimits.max_batch,
+    max_queue: int = RequestLimits.max_queue,
     on_ready: Callable[[Serving], object] | None = None,
 ) -> None:
     """Serve bundles over HTTP until SIGTERM or Ctrl-C, then finish the requests in flight. See docs/serving.md.

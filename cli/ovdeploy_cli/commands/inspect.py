@@ -1,3 +1,5 @@
+"""The `inspect` command: its flags, its call of the SDK, and what it prints."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
@@ -8,18 +10,10 @@ from rich.console import Group, RenderableType
 
 import ovdeploy
 from ovdeploy.errors import first_few
+from ovdeploy.settings.analysis import InspectSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups
-from ovdeploy_cli.rendering import (
-    Rendered,
-    facts,
-    file_size,
-    parity_line,
-    plain,
-    precision_counts,
-    table,
-    tensor_rows,
-)
+from ovdeploy_cli.options import Groups, option, switch
+from ovdeploy_cli.rendering import Rendered, facts, file_size, parity_line, plain, precision_counts, table, tensor_rows
 from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
@@ -34,10 +28,13 @@ _ROWS_SHOWN = 20
 _MODULES_SHOWN = 40
 _COLUMNS = ("module", "kind", "output", "weights", "parameters", "mult-adds", "zeros", "precision")
 _OPTIONS: Groups = {
-    shared.COMMON: [shared.LAYERS, shared.CSV.with_help("Write the table of modules as CSV.")],
+    shared.COMMON: [
+        switch("--layers", "List every module, layer or tensor."),
+        shared.CSV.with_help("Write the table of modules as CSV."),
+    ],
     "Activation statistics": [
         shared.DATA.with_help("Measure activations on these samples."),
-        shared.SAMPLES.with_help("The number of samples to run.", default=100),
+        option(InspectSettings, "samples"),
         shared.PLOT.with_help("Plot the activation histograms as PNG."),
         shared.DEVICE,
     ],
@@ -62,21 +59,19 @@ def inspect(
     from ovdeploy.analysis.bundle_summary import BundleSummary
 
     summary = ovdeploy.inspect(model, **options)
-    return (
-        _bundle(summary, layers=layers) if isinstance(summary, BundleSummary) else _checkpoint(summary, layers=layers)
-    )
+    if isinstance(summary, BundleSummary):
+        return _bundle(summary, layers=layers)
+    return _checkpoint(summary, layers=layers)
 
 
 def _checkpoint(summary: CheckpointFindings, *, layers: bool) -> Rendered:
+    """Show what a checkpoint holds. `layers` lists every tensor and module, and not only the first."""
     apis = {None: "no", 2: "yes, by NNCF 2's removed API; export it with --float-weights", 3: "yes"}
     limit = None if layers else _ROWS_SHOWN
+    under_key = f", under '{summary.key}'" if summary.key else ""
     rows = [
         ("format", f"{summary.format}, {file_size(summary.size_bytes)}"),
-        (
-            "weights",
-            f"{len(summary.tensors):,} tensors, {summary.values:,} values"
-            + f", under '{summary.key}'" * bool(summary.key),
-        ),
+        ("weights", f"{len(summary.tensors):,} tensors, {summary.values:,} values{under_key}"),
         *_total_rows(summary.totals),
         ("other weights", first_few(key for key in summary.keys if key != summary.key) or None),
         ("pickled class", summary.pickled_class),
@@ -98,6 +93,7 @@ def _checkpoint(summary: CheckpointFindings, *, layers: bool) -> Rendered:
 
 
 def _bundle(summary: BundleSummary, *, layers: bool) -> Rendered:
+    """Show a bundle's facts, its history and its modules. `layers` lists every module, and not only the first."""
     from ovdeploy.runtime.kernels import float_layer_names
 
     is_mixed = any(layer.precision == "int8" for layer in summary.layers)
@@ -124,6 +120,7 @@ def _bundle(summary: BundleSummary, *, layers: bool) -> Rendered:
 
 
 def _step(step: Mapping[str, Any]) -> list[tuple[str, object]]:
+    """Return the rows for one step of a bundle's history: its outcome, its guesses and its warnings."""
     from ovdeploy.evaluation.formatting import format_value
 
     if step["name"] == "export":
@@ -143,6 +140,7 @@ def _step(step: Mapping[str, Any]) -> list[tuple[str, object]]:
 
 
 def _total_rows(totals: Totals) -> list[tuple[str, object]]:
+    """Return the rows for a whole model's parameters, multiply-adds and quantized layers."""
     counts = ", ".join(f"{count.quantized} of {count.layers} {kind}" for kind, count in totals.kinds.items())
     zeros = "" if totals.sparsity is None else f"; {totals.sparsity:.1%} of the weights are zero"
     return [
@@ -153,6 +151,7 @@ def _total_rows(totals: Totals) -> list[tuple[str, object]]:
 
 
 def _module_tables(found: Findings, *, everything: bool) -> list[RenderableType]:
+    """Show the table of modules without its empty columns, and then any activation statistics."""
     rows = [_cells(row) for row in found.modules[: None if everything else _MODULES_SHOWN]]
     parts: list[RenderableType] = []
     if rows:
@@ -165,6 +164,7 @@ def _module_tables(found: Findings, *, everything: bool) -> list[RenderableType]
 
 
 def _cells(row: ModuleRow) -> tuple[str, ...]:
+    """Return the cells of one module's row, in the order of the table's columns."""
     precision = (row.precision or row.weights or "").upper()
     differs = row.precision and row.weights and row.weights != row.precision
     return (
@@ -184,6 +184,7 @@ def _shape(shape: Shape | None) -> str:
 
 
 def _activations(activations: Activations) -> list[RenderableType]:
+    """Show a table of the statistics of each layer's input and output."""
     rows = [
         row
         for layer in activations.layers
@@ -195,6 +196,7 @@ def _activations(activations: Activations) -> list[RenderableType]:
 
 
 def _statistics_cells(statistics: Statistics) -> list[str]:
+    """Return the cells for one tensor: its range, mean, deviation, share of zeros and outlier channels."""
     outliers = first_few((f"{found.channel} ({found.ratio:.0f}×)" for found in statistics.outlier_channels), 2)
     broken = f"{statistics.not_finite:,} not finite" if statistics.not_finite else ""
     values = (statistics.min, statistics.max, statistics.mean, statistics.std)
