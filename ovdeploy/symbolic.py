@@ -9,10 +9,13 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
+# The end of a slice that runs to the end of its axis.
 _END = 2**31 - 1
 
 
 def _operator(make: Callable[..., ov.Node], *, reflected: bool = False) -> Callable[[Symbol, Any], Symbol]:
+    """Return a method that applies a node with two inputs to a symbol and another operand."""
+
     def method(self: Symbol, other: Any) -> Symbol:
         ports = self.port, symbol(other, self.dtype).port
         return Symbol(make(*(ports[::-1] if reflected else ports)))
@@ -31,22 +34,37 @@ class Symbol:
 
     __add__ = __radd__ = _operator(ops.add)
     __mul__ = __rmul__ = _operator(ops.multiply)
-    __sub__, __rsub__ = _operator(ops.subtract), _operator(ops.subtract, reflected=True)
-    __truediv__, __rtruediv__ = _operator(ops.divide), _operator(ops.divide, reflected=True)
-    __lt__, __le__ = _operator(ops.less), _operator(ops.less_equal)
-    __gt__, __ge__ = _operator(ops.greater), _operator(ops.greater_equal)
+    __sub__ = _operator(ops.subtract)
+    __rsub__ = _operator(ops.subtract, reflected=True)
+    __truediv__ = _operator(ops.divide)
+    __rtruediv__ = _operator(ops.divide, reflected=True)
+    __lt__ = _operator(ops.less)
+    __le__ = _operator(ops.less_equal)
+    __gt__ = _operator(ops.greater)
+    __ge__ = _operator(ops.greater_equal)
     __and__ = _operator(ops.logical_and)
-    equals, differs = _operator(ops.equal), _operator(ops.not_equal)
-    at_least, at_most = _operator(ops.maximum), _operator(ops.minimum)
+    __or__ = _operator(ops.logical_or)
+    equals = _operator(ops.equal)
+    differs = _operator(ops.not_equal)
+    at_least = _operator(ops.maximum)
+    at_most = _operator(ops.minimum)
+
+    def __neg__(self) -> Symbol:
+        return self.apply(ops.negative)
+
+    def __invert__(self) -> Symbol:
+        return self.apply(ops.logical_not)
 
     def __floordiv__(self, other: Any) -> Symbol:
-        """For whole numbers held as floats. The half keeps an exact quotient from being rounded to just under it."""
+        """Divide whole numbers that are held as floats, and round down."""
+        # The half keeps an exact quotient from being rounded to just under it.
         quotient: Symbol = (self + 0.5) / other
         return quotient.floor()
 
     def __getitem__(self, key: Any) -> Symbol:
-        """Indices, slices and new axes, from the first axis on."""
-        result, axis = self, 0
+        """Index the tensor with numbers, symbols, slices and new axes, from its first axis on."""
+        result = self
+        axis = 0
         for part in key if isinstance(key, tuple) else (key,):
             if part is None:
                 result = result.apply(ops.unsqueeze, _ints(axis))
@@ -68,24 +86,27 @@ class Symbol:
         return len(self.port.get_partial_shape())
 
     def fixed_size(self, axis: int) -> int | None:
+        """Return the length of an axis, or None if it is known only when the graph runs."""
         size = self.port.get_partial_shape()[axis % self.ndim]
         return size.get_length() if size.is_static else None
 
     def size(self, axis: int) -> Symbol:
-        """As a float, to compute with."""
+        """Return the length of an axis when the graph runs, as a float to compute with."""
         return self.apply(ops.shape_of).take(axis, 0).astype(np.float32)
 
     def apply(self, make: Callable[..., ov.Node], *operands: Any, **attributes: Any) -> Symbol:
+        """Add the node that `make` builds from this tensor and the operands, and return its output."""
         return Symbol(make(self.port, *(x.port if isinstance(x, Symbol) else x for x in operands), **attributes))
 
     def astype(self, dtype: Any) -> Symbol:
         return self if self.dtype == dtype else self.apply(ops.convert, dtype)
 
     def take(self, indices: Any, axis: int = 0, batch_dims: int = 0) -> Symbol:
+        """Return the entries at these indices along an axis."""
         return self.apply(ops.gather, symbol(indices, np.int64), np.int64(axis), batch_dims)
 
     def reshape(self, *sizes: Any) -> Symbol:
-        """A size of 0 keeps that axis as it is."""
+        """Return the tensor in another shape. A size of 0 keeps that axis as it is."""
         return self.apply(ops.reshape, _ints(*sizes), True)
 
     def transpose(self, *axes: int) -> Symbol:
@@ -98,11 +119,11 @@ class Symbol:
         return self.apply(ops.reduce_max, _ints(axis), keepdims)
 
     def count(self, axis: int) -> Symbol:
-        """How many are true."""
+        """Return how many values are true along an axis."""
         return self.astype(np.int32).sum(axis).astype(np.int64)
 
     def top(self, count: Any, axis: int) -> tuple[Symbol, Symbol]:
-        """The largest values in order, and their indices. Of equal ones the first wins."""
+        """Return the `count` largest values along an axis in order, and their indices. Of equal ones the first wins."""
         node = ops.topk(self.port, symbol(count, np.int64).port, axis % self.ndim, "max", "value", "i64", stable=True)
         return Symbol(node.output(0)), Symbol(node.output(1))
 
@@ -123,10 +144,12 @@ Symbols = dict[str, Symbol]
 
 
 def symbol(value: Any, dtype: Any = np.float32) -> Symbol:
+    """Return a number, an array or a symbol as a symbol of this type."""
     return value.astype(dtype) if isinstance(value, Symbol) else Symbol(ops.constant(np.asarray(value, dtype)))
 
 
 def where(condition: Symbol, chosen: Any, otherwise: Any) -> Symbol:
+    """Take each element from `chosen` where the condition is true, and from `otherwise` elsewhere."""
     dtype = next((side.dtype for side in (chosen, otherwise) if isinstance(side, Symbol)), np.float32)
     return condition.apply(ops.select, symbol(chosen, dtype), symbol(otherwise, dtype))
 
@@ -136,13 +159,14 @@ def concatenate(parts: Sequence[Symbol], axis: int = 0) -> Symbol:
 
 
 def vector(*numbers: Any, dtype: Any = np.float32) -> Symbol:
+    """Return a vector of these numbers, of which any may be a symbol."""
     if any(isinstance(number, Symbol) for number in numbers):
         return concatenate([symbol(number, dtype)[None] for number in numbers])
     return symbol(numbers, dtype)
 
 
 def arange(count: Any) -> Symbol:
-    """As floats."""
+    """Return the numbers from 0 to `count - 1` as floats."""
     if not isinstance(count, Symbol):
         return symbol(np.arange(count))
     return Symbol(ops.range(np.int64(0), count.astype(np.int64).port, np.int64(1), "i64")).astype(np.float32)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Array
+from ovdeploy.tasks.array_ops import NUMPY, ArrayOps, Operand
 from ovdeploy.tasks.samples import InstanceMask
 
 MAX_OBJECTS = 300
@@ -31,20 +34,27 @@ class Detections:
     def __getitem__(self, chosen: Array | slice) -> Detections:
         return Detections(self.boxes[chosen], self.scores[chosen], self.classes[chosen], self.rows[chosen])
 
-    def best_first(self) -> Detections:
-        return self[np.argsort(-self.scores, kind="stable")]
-
     def in_original_pixels(self, geometry: Geometry) -> Detections:
-        (height, width), (resized_height, resized_width) = geometry.original, geometry.resized
-        boxes = (self.boxes + (geometry.left, geometry.top) * 2) * (
-            (width / resized_width, height / resized_height) * 2
-        )
-        return Detections(np.minimum(np.maximum(boxes, 0), (width, height) * 2), self.scores, self.classes, self.rows)
+        """Return the same objects, with their boxes moved from the model's input to the original image."""
+        offset = (geometry.top, geometry.left)
+        boxes = to_original_pixels(NUMPY, self.boxes, offset, geometry.resized, geometry.original)
+        return Detections(boxes, self.scores, self.classes, self.rows)
 
 
-def corners(centres: Array, sizes: Array) -> Array:
-    half = sizes / 2
-    return np.concatenate([centres - half, centres + half], -1)
+def to_original_pixels(
+    xp: ArrayOps, boxes: Operand, offset: Sequence[Any], resized: Sequence[Any], original: Sequence[Any]
+) -> Operand:
+    """Move boxes from the model's input to the original image, and clip them to it.
+
+    The input starts at `offset` in the resized image. Each pair has the rows' value first, and then the columns'.
+    """
+    start, scaled, whole = (xp.vector(x, y, x, y) for y, x in (offset, resized, original))
+    return xp.minimum(xp.maximum((boxes + start) * (whole / scaled), 0), whole)
+
+
+def have_area(boxes: Operand) -> Operand:
+    """Return which boxes are not empty. One that lay wholly in a letterbox's padding is empty once it is clipped."""
+    return (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
 
 
 def overlaps(boxes: Array, others: Array, crowd: Array | None = None) -> Array:

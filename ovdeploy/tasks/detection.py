@@ -18,7 +18,7 @@ from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks.attachments import attachment_in, loss_between
 from ovdeploy.tasks.base import Task, largest_changes, threshold_or
-from ovdeploy.tasks.boxes import Detections, instance_mask, overlaps, suppress
+from ovdeploy.tasks.boxes import Detections, have_area, instance_mask, overlaps, suppress
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.coco import COCO_OVERLAPS, HIT, IGNORED, MOST_OF_A_CLASS, Matches, match, mean_average_precision
 from ovdeploy.tasks.decoders import DECODED, Decoder, require_threshold
@@ -82,8 +82,7 @@ class Detection(Task):
         if self.decoder.needs_nms or nms_threshold is not None:
             found = suppress(found, self.decoder.nms_threshold if nms_threshold is None else nms_threshold)
         found = found.in_original_pixels(geometry) if geometry else found
-        # A box that lay wholly in a letterbox's padding has no area left.
-        return found[(found.boxes[:, 2:] - found.boxes[:, :2]).min(1) > 0] if self.decoder.needs_nms else found
+        return found[have_area(found.boxes)] if self.decoder.needs_nms else found
 
     def decode(
         self,

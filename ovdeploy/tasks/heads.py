@@ -9,6 +9,7 @@ import numpy as np
 
 from ovdeploy.errors import InputError
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
+from ovdeploy.tasks.array_ops import NUMPY
 from ovdeploy.tasks.decoders import (
     DECODED,
     FAMILIES,
@@ -17,10 +18,10 @@ from ovdeploy.tasks.decoders import (
     TRACED_OUTPUTS,
     Decoder,
     Size,
+    is_in_ssd_list,
     query_outputs,
-    ssd_rows,
 )
-from ovdeploy.tasks.metrics import first_output
+from ovdeploy.tasks.outputs import first_output
 
 NAME_A_DECODER = f"--decoder {' | '.join(NAMED)}, or file.py:function for any other head"
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (8, 16), (8, 16, 32, 64, 128))
@@ -154,17 +155,24 @@ def misreading(decoder: Decoder, outputs: Tensors, size: Size) -> str | None:
 def _fitted(name: str, outputs: Tensors, size: Size, classes: int | None) -> Decoder | None:
     head = first_output(outputs)
     if name == "ssd":
-        fits = head.ndim > 1 and head.shape[-1] == 7 and (ssd_rows(head)[:, :2] % 1 == 0).all()
-        return Decoder(name) if fits else None
+        return Decoder(name) if _is_ssd_table(head) else None
     if name == "end-to-end":
         table = head.reshape(-1, head.shape[-1]) if head.ndim in (2, 3) and head.shape[-1] >= 6 else None
         fits = table is not None and (not len(table) or (_are_scores(table[:, 4]) and _are_classes(table[:, 5])))
         return Decoder(name) if fits else None
     if name == "detr" or (name == "rt-detr" and len(outputs) > 1):
-        logits, boxes = query_outputs(outputs)
+        logits, boxes, _ = query_outputs(NUMPY, outputs)
         is_pair = logits.ndim == 3 and logits is not boxes and boxes.shape == (*logits.shape[:2], 4)
         return Decoder(name, logits.shape[2] if name == "rt-detr" else None) if is_pair else None
     return _fitted_to_table(name, head[0], size, classes) if head.ndim == 3 else None
+
+
+def _is_ssd_table(head: Array) -> bool:
+    """Return whether the output has rows of seven, which begin with an image's and a class's index."""
+    if head.ndim < 2 or head.shape[-1] != 7:
+        return False
+    table = head.reshape(-1, 7)
+    return bool((table[is_in_ssd_list(NUMPY, table), :2] % 1 == 0).all())
 
 
 def _fitted_to_table(name: str, table: Array, size: Size, classes: int | None) -> Decoder | None:

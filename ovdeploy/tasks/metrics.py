@@ -13,6 +13,7 @@ import numpy as np
 from ovdeploy.errors import InputError
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
 from ovdeploy.tasks.margins import TopClasses
+from ovdeploy.tasks.outputs import first_output, softmax  # noqa: F401
 from ovdeploy.tasks.samples import Sample
 
 _MOST_PARTS = 1024
@@ -97,16 +98,6 @@ class Metric:
 
 class Unstacked(dict[str, Any]):
     """One sample's part of what a user's own metric gets, where that is a list of dicts and not one array."""
-
-
-def first_output(outputs: Tensors) -> Array:
-    return next(iter(outputs.values()))
-
-
-def softmax(logits: Array) -> Array:
-    powers = np.exp(logits - logits.max(-1, keepdims=True), dtype=np.float64)
-    shares: Array = powers / powers.sum(-1, keepdims=True)
-    return shares
 
 
 def class_tallies(truth: Array, predicted: Array, count: int) -> list[Array]:
