@@ -14,7 +14,7 @@ import numpy as np
 
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.tasks.decoders import DECODED, Decoder, Size
-from ovdeploy.tasks.metrics import first_output
+from ovdeploy.tasks.outputs import first_output
 
 # The variance of a score that is 0 as often as 1.
 _SCORE_VARIANCE = 0.25

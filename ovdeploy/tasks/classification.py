@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -13,31 +12,66 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.errors import InputError, first_few
+from ovdeploy.errors import InputError
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import LEAST_FOR_BASELINE, Task, are_binary, largest_changes, no_better_than_guessing
+from ovdeploy.tasks.abilities import (
+    ChecksParts,
+    ChoosesLabelFreeMetric,
+    ChoosesLoss,
+    CountsConfusion,
+    DecodesInGraph,
+    FeedsOwnMetrics,
+    HasExits,
+    InferredFromLabels,
+    MeasuresDisagreement,
+    RecognisesOutputs,
+    ReportsChanges,
+    ReviewsLabels,
+)
+from ovdeploy.tasks.array_ops import NUMPY
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
+from ovdeploy.tasks.choosing import inferred_task
+from ovdeploy.tasks.class_baseline import baseline_problem
+from ovdeploy.tasks.class_metrics import class_check, class_tallies, mean_ratio
 from ovdeploy.tasks.early_exits import exit_taken
 from ovdeploy.tasks.graph_decoding import Decoded, top_classes
+from ovdeploy.tasks.judging import agreement_of, beside_other_outputs, outputs_and_target, plain_loss
 from ovdeploy.tasks.margins import ASSUMED_ERROR, TopClasses, margins_of, weighted_agreement
-from ovdeploy.tasks.metrics import Check, Metric, Parts, class_tallies, first_output, mean_ratio, softmax
-from ovdeploy.tasks.prediction import Prediction
-from ovdeploy.tasks.samples import ClassIndex, Sample
+from ovdeploy.tasks.metrics import Check, Metric, Parts
+from ovdeploy.tasks.model_facts import class_title
+from ovdeploy.tasks.outputs import first_output
+from ovdeploy.tasks.prediction import Prediction, prediction_of
+from ovdeploy.tasks.reporting import PLAIN_NUMBERS, class_changes, largest_changes
+from ovdeploy.tasks.samples import ClassIndex, Sample, are_binary
+from ovdeploy.tasks.scores import class_probabilities, class_scores
 
 WEIGHTED_AGREEMENT = "weighted-agreement"
-_FAR_FROM_BALANCED = 10
-# Another order of the classes is plainly right if it scores this much more.
-_PLAIN_GAIN = 0.15
 
 
-class Classification(Task):
+class Classification(
+    Task,
+    RecognisesOutputs,
+    InferredFromLabels,
+    ReviewsLabels,
+    HasExits,
+    ChecksParts,
+    ChoosesLabelFreeMetric,
+    MeasuresDisagreement,
+    FeedsOwnMetrics,
+    CountsConfusion,
+    ChoosesLoss,
+    ReportsChanges,
+    DecodesInGraph,
+):
+    """Gives each sample one class."""
+
     name = "classification"
     needs = "a first output with one score for each class"
     label_type = ClassIndex
     confusion_unit = "samples"
-    inferred_from_labels = True
     metrics: ClassVar = {
         "top1": lambda task: task.top_k(1),
         "top5": lambda task: task.top_k(5),
@@ -69,14 +103,13 @@ class Classification(Task):
     def chooses_classes(self) -> bool:
         return not self.has_one_score and self.manifest.task_known
 
-    @property
-    def exits(self) -> list[str]:
+    def exit_outputs(self) -> list[str]:
         forms = {spec.name: (spec.shape[1:] or spec.shape, spec.dtype.startswith("float")) for spec in self.outputs}
         return [name for name, form in forms.items() if form == forms[self.outputs[0].name]]
 
     @property
     def answer_outputs(self) -> list[str]:
-        return self.exits if self.chooses_classes else []
+        return self.exit_outputs() if self.chooses_classes else []
 
     def fits(self, targets: Sequence[Any]) -> bool:
         if self.has_one_score:
@@ -84,8 +117,10 @@ class Classification(Task):
         labels = map(np.asarray, targets)
         return all(y.dtype.kind in "iubf" and (y % 1 == 0 if y.size == 1 else is_one_hot(y)) for y in labels)
 
-    def confirmed(self) -> Task:
-        return type(self)(dataclasses.replace(self.manifest, task_known=True))
+    def for_labels(self, targets: Sequence[Any]) -> Task:
+        if self.fits(targets):
+            return type(self)(dataclasses.replace(self.manifest, task_known=True))
+        return inferred_task(self.manifest, targets) or self
 
     def answer_in(self, outputs: Tensors) -> Array:
         """The output that answers: the first, or with exit thresholds the first that is sure enough."""
@@ -95,15 +130,14 @@ class Classification(Task):
 
     def class_scores(self, outputs: Tensors) -> Array:
         """One sample's score for each class. A single output is the score of class 1 against class 0."""
-        scores = self.answer_in(outputs).reshape(-1)
-        if scores.size == 1:
-            return np.array([1 - scores[0] if self.manifest.probabilities else 0, scores[0]])
+        flat = self.answer_in(outputs).reshape(-1)
+        scores: Array = class_scores(NUMPY, flat, are_probabilities=self.manifest.probabilities)
         return scores
 
     def decode(self, outputs: Tensors, context: Any, *, top_k: int = 5, **options: Any) -> Prediction:
         shares = self._probabilities(self.class_scores(outputs))
         indices = np.argsort(-shares, kind="stable")[:top_k]
-        return self.prediction(indices, shares[indices])
+        return prediction_of(self.manifest, indices, shares[indices])
 
     def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
         return top_classes(self.manifest, outputs)
@@ -125,11 +159,10 @@ class Classification(Task):
         classes = range(self.manifest.class_count or 2)
         if not self.fits(targets) or not all(np.size(y) > 1 or np.asarray(y).item() in classes for y in targets):
             return ()
-        return (
-            self.class_check(
-                self._classes, parts=_class_parts, baseline_problem=functools.partial(self._baseline_problem, metric)
-            ),
+        problem = functools.partial(
+            baseline_problem, self.manifest, metric.name, is_built_in=metric.name in self.metrics
         )
+        return (class_check(self.manifest, self._classes, parts=_class_parts, baseline_problem=problem),)
 
     def top_k(self, k: int) -> Metric:
         def is_hit(outputs: Tensors, sample: Sample) -> bool:
@@ -161,7 +194,7 @@ class Classification(Task):
         """A sample agrees if it keeps its class: at every exit, unless thresholds say which one answers."""
         if not self.chooses_classes:
             return super().agreement_metric()
-        later = [] if self.manifest.exits else self.exits[1:]
+        later = [] if self.manifest.exits else self.exit_outputs()[1:]
 
         def classes(outputs: Tensors, _: Sample) -> list[int]:
             return [int(scores.argmax()) for scores in (self.answer_in(outputs), *(outputs[name] for name in later))]
@@ -173,12 +206,12 @@ class Classification(Task):
             "agreement",
             lambda outputs, sample: classes(outputs, sample) == sample.target,
             imitate=classes,
-            checks=(self.class_check(pair, parts=_class_parts),),
+            checks=(class_check(self.manifest, pair, parts=_class_parts),),
         )
-        return self.beside_other_outputs(agreement)
+        return beside_other_outputs(self, agreement)
 
     def label_free_metric(self) -> Metric:
-        has_one_answer = self.manifest.exits or len(self.exits) == 1
+        has_one_answer = self.manifest.exits or len(self.exit_outputs()) == 1
         return self.weighted_agreement_metric() if self.chooses_classes and has_one_answer else self.agreement_metric()
 
     def weighted_agreement_metric(self) -> Metric:
@@ -201,23 +234,24 @@ class Classification(Task):
             lambda outputs, sample: margins_of(sample.target, self._top_classes(outputs)),
             weighted_agreement,
             imitate=lambda outputs, _: self._top_classes(outputs),
-            checks=(self.class_check(pair, parts=_class_parts),),
-            unscored=self.agreement_of([spec for spec in self.outputs if spec.name not in answers]),
+            checks=(class_check(self.manifest, pair, parts=_class_parts),),
+            unscored=agreement_of(self, [spec for spec in self.outputs if spec.name not in answers]),
         )
 
     def for_own_metric(self, outputs: Tensors, sample: Sample) -> tuple[Any, Any]:
-        return (
-            (self.answer_in(outputs)[0], sample.target)
-            if self.manifest.exits
-            else super().for_own_metric(outputs, sample)
-        )
+        if self.manifest.exits:
+            return self.answer_in(outputs)[0], sample.target
+        return outputs_and_target(self.outputs, outputs, sample)
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
         classes = range(self.manifest.class_count or 2)
-        fit = metric.name not in Task.metrics and all(
-            y.item() in classes if y.size == 1 else is_one_hot(y) for y in targets
-        )
-        return "cross-entropy" if (self.chooses_classes if metric.imitate else fit) else super().loss(metric, targets)
+        if metric.imitate:
+            is_of_classes = self.chooses_classes
+        else:
+            is_of_classes = metric.name not in Task.metrics and all(
+                y.item() in classes if y.size == 1 else is_one_hot(y) for y in targets
+            )
+        return "cross-entropy" if is_of_classes else plain_loss(targets)
 
     def class_pairs(self, outputs: Tensors, sample: Sample) -> tuple[Array, Array, int] | None:
         scores = self.class_scores(outputs)
@@ -227,7 +261,7 @@ class Classification(Task):
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
         if not (self.chooses_classes if metric.imitate else self.manifest.task_known):
-            return super().answer(outputs, sample, metric)
+            return PLAIN_NUMBERS.answer(outputs, sample, metric)
         scores, truth = np.nan_to_num(self.class_scores(outputs)), None
         if sample.target is not None:
             # The user's own metric may take labels that are not classes.
@@ -238,7 +272,7 @@ class Classification(Task):
 
     def changes(self, pairs: AnswerPairs) -> Changes:
         if pairs[0][0].values.dtype.kind == "f":
-            return super().changes(pairs)
+            return PLAIN_NUMBERS.changes(pairs)
         is_labelled = all(old.truth is not None for old, _ in pairs)
         total, before, after, flips = Counter[int](), Counter[int](), Counter[int](), []
         for old, new in pairs:
@@ -249,12 +283,20 @@ class Classification(Task):
             after[wanted] += now == wanted
             if was != now:
                 outcome = {was: "lost", now: "gained"}.get(wanted, "changed") if is_labelled else "changed"
-                told = f"{self.label(was)} ({old.confidence:.0%})", f"{self.label(now)} ({new.confidence:.0%})"
-                truth = self.label(wanted) if is_labelled else None
-                flips.append((old.confidence + new.confidence, SampleChange(old.sample, *told, truth, outcome)))
-        counted = "samples answered correctly" if is_labelled else "samples that keep the float model's class"
+                change = SampleChange(
+                    old.sample,
+                    before=f"{class_title(self.manifest, was)} ({old.confidence:.0%})",
+                    after=f"{class_title(self.manifest, now)} ({new.confidence:.0%})",
+                    truth=class_title(self.manifest, wanted) if is_labelled else None,
+                    outcome=outcome,
+                )
+                flips.append((old.confidence + new.confidence, change))
         return Changes(
-            len(pairs), len(flips), counted, self.class_changes(before, after, total), largest_changes(flips)
+            compared=len(pairs),
+            changed=len(flips),
+            counted="samples answered correctly" if is_labelled else "samples that keep the float model's class",
+            classes=class_changes(self.manifest, before, after, total),
+            samples=largest_changes(flips),
         )
 
     def _top_classes(self, outputs: Tensors, truth: int | None = None) -> TopClasses:
@@ -269,89 +311,9 @@ class Classification(Task):
         scores = self.class_scores(outputs)
         return true_class(sample, len(scores)), int(scores.argmax())
 
-    def _baseline_problem(self, metric: Metric, records: Sequence[tuple[int, int]]) -> str | None:
-        truth, predicted = np.array(records).T
-        count = max(self.manifest.class_count or 2, truth.max() + 1, predicted.max() + 1)
-        hits, wanted, given = class_tallies(truth, predicted, count)
-        accuracy, rarest = hits.sum() / len(truth), int(np.where(wanted > 0, wanted, len(truth) + 1).argmin())
-        if metric.name in ("top1", "top5") and wanted.max() >= max(_FAR_FROM_BALANCED * wanted[rarest], 50):
-            journal.assume(
-                f"{metric.name} is the metric wanted, although class {self.label(rarest, '{}')!r} is only "
-                f"{wanted[rarest] / len(truth):.1%} of the samples (--metric balanced-accuracy or f1 weighs each "
-                "class alike)"
-            )
-        if accuracy < 1 - _PLAIN_GAIN and (other := self.other_order(truth, predicted, count)):
-            raise InputError(
-                f"The model scores {accuracy:.1%} top1 on {len(truth):,} samples, where guessing would score "
-                f"{1 / count:.1%}. {other}"
-            )
-        # A model that gives the commonest class to everything guesses too, if enough samples of the others show it.
-        has_minority = len(truth) - wanted.max() >= LEAST_FOR_BASELINE
-        chance = float(wanted @ given) / len(truth) ** 2 if has_minority else 1 / count
-        luck = 2 * math.sqrt(chance * (1 - chance) / len(truth))
-        margin = max(min(luck, 0.2 * (1 - chance)), min(chance, 0.03 * (1 - chance)), 1 / len(truth))
-        # The user's own metric, such as an AUC, may not depend on which class is on top.
-        if metric.name not in self.metrics:
-            return None
-        if accuracy <= chance + margin and not _finds_its_classes(hits, wanted, given):
-            return no_better_than_guessing(f"{accuracy:.1%} top1", len(truth), f"{chance:.1%}")
-        if np.count_nonzero(wanted) == 1:
-            return (
-                f"All {len(truth):,} labels are {self.label(int(truth[0]), '{}')!r}, so a model that always answers "
-                "that scores in full. Add samples of the other classes."
-            )
-        if np.count_nonzero(given) == 1 and metric.name != "top5":
-            return no_better_than_guessing(f"{accuracy:.1%} top1", len(truth), "as much")
-        return None
-
-    def other_order(self, truth: Array, predicted: Array, count: int) -> str | None:
-        """Where the model is plainly right under another order of its classes, what that order is."""
-        from scipy.optimize import linear_sum_assignment
-
-        def is_plain(renamed: Array) -> bool:
-            gain = np.mean(renamed == truth) - np.mean(predicted == truth)
-            return bool(np.mean(renamed == truth) > 0.5 and gain >= max(_PLAIN_GAIN, 8 / len(truth)))
-
-        def order_from(rows: Array) -> Array:
-            classes, codes = np.unique([predicted[rows], truth[rows]], return_inverse=True)
-            table = np.eye(len(classes)) / 2
-            np.add.at(table, tuple(codes.reshape(2, -1)), 1)
-            order = np.arange(count)
-            order[classes] = classes[linear_sum_assignment(table, maximize=True)[1]]
-            return order
-
-        as_text = np.array(sorted(range(count), key=str))
-        if is_plain(as_text[predicted]):
-            return (
-                f"It scores {np.mean(as_text[predicted] == truth):.1%} if its label order is the numbers sorted as "
-                f"text ({first_few(as_text, 4)}), as torchvision's ImageFolder sorts its folders. Export it with "
-                "--labels and a file that lists the numbers in that order, one on each line."
-            )
-        # Each half is renamed by the order that fits the other, since some order fits any samples a little.
-        is_odd = np.arange(len(truth)) % 2 == 1
-        renamed = np.where(is_odd, order_from(~is_odd)[predicted], order_from(is_odd)[predicted])
-        if not is_plain(renamed):
-            return None
-        moved = Counter(
-            zip(predicted[renamed != predicted].tolist(), renamed[renamed != predicted].tolist(), strict=True)
-        )
-        pairs = (
-            f"{self.label(said, '{}')!r} for {self.label(meant, '{}')!r}" for (said, meant), _ in moved.most_common()
-        )
-        return (
-            f"It scores {np.mean(renamed == truth):.1%} under another label order: it answers {first_few(pairs, 3)}. "
-            "Export it with --labels in the order that it was trained with, or renumber the data's labels."
-        )
-
     def _probabilities(self, scores: Array) -> Array:
-        return scores if self.manifest.probabilities else softmax(scores)
-
-
-def _finds_its_classes(hits: Array, wanted: Array, given: Array) -> bool:
-    """Whether the recalls are far above chance. A screening model's false alarms keep its top-1 near chance."""
-    hits, chance, wanted = (side[wanted > 0] for side in (hits, given / given.sum(), wanted))
-    luck = 3 * math.sqrt((chance * (1 - chance) / wanted).sum())
-    return bool((hits / wanted - chance).sum() > max(luck, _PLAIN_GAIN * len(wanted)))
+        shares: Array = class_probabilities(NUMPY, scores, are_probabilities=self.manifest.probabilities)
+        return shares
 
 
 def _is_one_score(output: TensorSpec) -> bool:

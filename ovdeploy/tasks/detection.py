@@ -16,17 +16,30 @@ from ovdeploy.modalities.image import Geometry
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
+from ovdeploy.tasks.abilities import (
+    ChecksParts,
+    DecodesInGraph,
+    FeedsOwnMetrics,
+    FindsItsOutputs,
+    ListsObjects,
+    RecognisesOutputs,
+    ReportsChanges,
+    SeesHiddenChanges,
+)
 from ovdeploy.tasks.attachments import attachment_in, loss_between
-from ovdeploy.tasks.base import Task, largest_changes, threshold_or
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.boxes import Detections, have_area, instance_mask, overlaps, suppress
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
+from ovdeploy.tasks.class_metrics import class_check, rarest_class_step, tally
 from ovdeploy.tasks.coco import COCO_OVERLAPS, HIT, IGNORED, MOST_OF_A_CLASS, Matches, match, mean_average_precision
 from ovdeploy.tasks.decoders import DECODED, Decoder, require_threshold
 from ovdeploy.tasks.graph_boxes import objects
 from ovdeploy.tasks.graph_decoding import Decoded
 from ovdeploy.tasks.heads import NAME_A_DECODER, evident_decoder, input_size
-from ovdeploy.tasks.metrics import Check, Metric, Unstacked, rarest_class_step, tally
-from ovdeploy.tasks.prediction import Prediction
+from ovdeploy.tasks.judging import agreement_of, outputs_and_target
+from ovdeploy.tasks.metrics import Check, Metric, Unstacked
+from ovdeploy.tasks.prediction import Prediction, prediction_of
+from ovdeploy.tasks.reporting import class_changes, largest_changes
 from ovdeploy.tasks.samples import InstanceMask, Objects, Sample
 
 # mAP needs the unlikely objects too, whatever threshold an application uses.
@@ -40,11 +53,22 @@ _OBJECTS_COMPARED, _PARTNERS = 100, 3000
 _OBJECTS_WITH_ATTACHMENTS = 20
 
 
-class Detection(Task):
+class Detection(
+    Task,
+    RecognisesOutputs,
+    ListsObjects,
+    ChecksParts,
+    FindsItsOutputs,
+    FeedsOwnMetrics,
+    ReportsChanges,
+    SeesHiddenChanges,
+    DecodesInGraph,
+):
+    """Finds the objects in an image, each with a box, a class and a score."""
+
     name = "detection"
     needs = f"outputs named boxes, scores and labels, or a decoder ({NAME_A_DECODER})"
     label_type = Objects
-    lists_objects = True
     metrics: ClassVar = {
         "map": lambda task: task.average_precision("map", COCO_OVERLAPS),
         "map50": lambda task: task.average_precision("map50", _SAME_OBJECT),
@@ -70,7 +94,6 @@ class Detection(Task):
     def class_count(self) -> int | None:
         return self.manifest.decoder.classes if self.manifest.decoder else None
 
-    @property
     def has_instance_masks(self) -> bool:
         return self.decoder.name == DECODED and any(spec.name == "masks" for spec in self.outputs)
 
@@ -96,22 +119,25 @@ class Detection(Task):
     ) -> Prediction:
         if nms_threshold is not None:
             require_threshold("NMS", nms_threshold)
-        threshold = threshold_or(threshold, self.decoder.score_threshold)
+        if threshold is None:
+            threshold = self.decoder.score_threshold
         found, masks = self.detections(outputs, context, threshold, nms_threshold), None
         if with_masks and context and (parts := self._masks(outputs, found, context)) is not None:
             masks = np.array([part.within(0, 0, *context.original) for part in parts], bool)
             masks = masks.reshape(len(parts), *context.original)
-        return self.prediction(found.classes, found.scores, boxes=tuple(map(tuple, found.boxes.tolist())), masks=masks)
+        return prediction_of(
+            self.manifest, found.classes, found.scores, boxes=tuple(map(tuple, found.boxes.tolist())), masks=masks
+        )
 
     def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
-        return axes and objects(self.decoder, outputs, axes, EVALUATION_THRESHOLD, with_masks=self.has_instance_masks)
+        return axes and objects(self.decoder, outputs, axes, EVALUATION_THRESHOLD, with_masks=self.has_instance_masks())
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         are_masks = all(isinstance(target, Objects) and target.masks is not None for target in targets)
-        return "mask-map" if are_masks and self.has_instance_masks else super().default_metric(targets)
+        return "mask-map" if are_masks and self.has_instance_masks() else super().default_metric(targets)
 
     def average_precision(self, name: str, thresholds: Array, *, by_masks: bool = False) -> Metric:
-        if by_masks and not self.has_instance_masks:
+        if by_masks and not self.has_instance_masks():
             raise InputError(f"The metric {name} needs an output named masks, as Mask R-CNN has. Use --metric map.")
 
         def record(outputs: Tensors, sample: Sample) -> Matches:
@@ -133,7 +159,7 @@ class Detection(Task):
             beyond = np.arange(len(found)) >= MOST_OF_A_CLASS
             return Objects(found.boxes, found.classes, None, self._masks(outputs, found, sample.context), beyond)
 
-        agreement = self.average_precision("agreement", _SAME_OBJECT, by_masks=self.has_instance_masks)
+        agreement = self.average_precision("agreement", _SAME_OBJECT, by_masks=self.has_instance_masks())
         return dataclasses.replace(agreement, imitate=imitate, checks=(self._class_check(labelled=False),))
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
@@ -162,7 +188,7 @@ class Detection(Task):
 
     def for_own_metric(self, outputs: Tensors, sample: Sample) -> tuple[Any, Any]:
         if not isinstance(truth := sample.target, Objects):
-            return super().for_own_metric(outputs, sample)
+            return outputs_and_target(self.outputs, outputs, sample)
         found = self.detections(outputs, sample.context, EVALUATION_THRESHOLD if self.decoder.needs_nms else -math.inf)
         predicted = Unstacked(boxes=found.boxes, scores=found.scores, labels=found.classes)
         return predicted, Unstacked(boxes=truth.boxes, labels=truth.classes)
@@ -180,12 +206,15 @@ class Detection(Task):
             if (error := _unmatched(was, now) + _unmatched(now, was)) > _NOTABLE_CHANGE:
                 hits = match(now, Objects(was.boxes, was.classes), _SAME_OBJECT).outcomes == HIT
                 count = len(was) + len(now) - 2 * int(hits.sum())
-                told = f"{len(was)} object(s)", f"{len(now)} object(s)"
                 outcome = f"{count} differ" if count else "boxes or scores moved"
-                moved.append((error, SampleChange(old.sample, *told, outcome=outcome)))
-        counted = "objects found with confidence"
+                change = SampleChange(old.sample, f"{len(was)} object(s)", f"{len(now)} object(s)", outcome=outcome)
+                moved.append((error, change))
         return Changes(
-            len(pairs), len(moved), counted, self.class_changes(before, after, Counter()), largest_changes(moved)
+            compared=len(pairs),
+            changed=len(moved),
+            counted="objects found with confidence",
+            classes=class_changes(self.manifest, before, after, Counter()),
+            samples=largest_changes(moved),
         )
 
     def hidden_change(self, pairs: AnswerPairs) -> str | None:
@@ -203,7 +232,7 @@ class Detection(Task):
         are_masks_scored = metric.name in ("mask-map", "agreement")
         kind = attachment_in(self.decoder, self.outputs, skip_instance_masks=are_masks_scored)
         if kind is None:
-            return self.agreement_of(self._unread_outputs)
+            return agreement_of(self, self._unread_outputs)
 
         def imitate(outputs: Tensors, sample: Sample) -> tuple[Detections, list[Array]]:
             found = self._candidates(outputs, sample.context, self.decoder.score_threshold)
@@ -246,7 +275,7 @@ class Detection(Task):
         return self.detections(outputs, sample.context, self.decoder.score_threshold)
 
     def _masks(self, outputs: Tensors, found: Detections, geometry: Geometry) -> list[InstanceMask] | None:
-        if not self.has_instance_masks:
+        if not self.has_instance_masks():
             return None
         planes = outputs["masks"].reshape(-1, *outputs["masks"].shape[-2:])
         return [instance_mask(planes[row], geometry) for row in found.rows]
@@ -271,7 +300,7 @@ class Detection(Task):
                 f"{len(records):,} images. Check its preprocessing, or export it with a lower --score-threshold."
             )
 
-        return self.class_check(record, baseline_problem=problem)
+        return class_check(self.manifest, record, baseline_problem=problem)
 
 
 def _step_of_one_image(records: Sequence[Matches]) -> float:

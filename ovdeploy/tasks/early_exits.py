@@ -11,9 +11,8 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.signature import Array, Tensors
-from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.metrics import softmax
+from ovdeploy.signature import Array, Tensors, TensorSpec
+from ovdeploy.tasks.outputs import softmax
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,26 @@ def exit_taken(exits: Sequence[Exit], outputs: Tensors) -> Exit:
     return next(one for one in exits if one.is_sure(outputs))
 
 
-def exits_of(task: Task, thresholds: float | Sequence[float], probabilities: Mapping[str, bool]) -> tuple[Exit, ...]:
-    """`probabilities` says of each output whether it gives them."""
-    if len(names := task.exits) < 2:
+def exits_of(
+    outputs: Sequence[TensorSpec],
+    names: Sequence[str],
+    thresholds: float | Sequence[float],
+    probabilities: Mapping[str, bool],
+) -> tuple[Exit, ...]:
+    """Return a model's exits with the user's thresholds.
+
+    Args:
+        outputs: All of the model's outputs.
+        names: The outputs that could each be the answer, the earliest first.
+        thresholds: One for each exit but the last, or one for all.
+        probabilities: Whether each output has been through a softmax or a sigmoid.
+    """
+    if len(names) < 2:
         raise InputError(
             "--exit-thresholds needs a model that returns class scores for each exit, the earliest first; this "
-            f"one gives {', '.join(map(str, task.outputs))}. Make forward return them all, and export again."
+            f"one gives {', '.join(map(str, outputs))}. Make forward return them all, and export again."
         )
-    if others := [spec.name for spec in task.outputs if spec.name not in names]:
+    if others := [spec.name for spec in outputs if spec.name not in names]:
         journal.assume(f"the exits are {first_few(names)}, and not {first_few(others)}, whose shapes differ")
     limits = [*_checked(thresholds, names), None]
     return tuple(Exit(name, limit, probabilities[name]) for name, limit in zip(names, limits, strict=True))

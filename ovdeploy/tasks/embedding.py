@@ -15,11 +15,15 @@ from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks import ranking
-from ovdeploy.tasks.base import Task, largest_changes
+from ovdeploy.tasks.abilities import DecodesInGraph, Embeds, FindsItsOutputs, RecognisesOutputs, ReportsChanges
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.graph_decoding import Decoded, embedding_alone
-from ovdeploy.tasks.metrics import Metric, OutputError
+from ovdeploy.tasks.judging import agreement_of
+from ovdeploy.tasks.metrics import Metric
+from ovdeploy.tasks.output_error import OutputError
 from ovdeploy.tasks.prediction import Prediction
+from ovdeploy.tasks.reporting import largest_changes
 from ovdeploy.tasks.samples import Judgements, Sample, Similarity
 
 EMBEDDING = "embedding"
@@ -32,12 +36,12 @@ DISTANCES = {"euclidean": "euclidean", "manhattan": "cityblock"}
 _POOL, _NEIGHBOURS = 512, 5
 
 
-class Embedding(Task):
+class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges, DecodesInGraph):
+    """Gives each text or image a vector, which is near those of similar items."""
+
     name = "embedding"
     needs = "an output with one vector for each item (export a text encoder from its torch model, which adds pooling)"
     label_type = Similarity
-    data_advice = "Give a table of two texts and a score in each row, or a folder in BEIR's layout."
-    knows_its_outputs = True
     metrics: ClassVar = {
         "spearman": lambda task: ranking.spearman(task.similarities),
         "ndcg": lambda task: ranking.ndcg(task.similarities),
@@ -62,8 +66,11 @@ class Embedding(Task):
             raise InputError(f"An embedding model needs {self.needs}.")
         return spec
 
-    def fits(self, targets: Sequence[Any]) -> bool:
-        return True
+    def embedding(self, outputs: Tensors) -> Array:
+        return np.array(outputs[self.embedding_output.name][0], np.float32).ravel()
+
+    def embedding_size(self) -> int | None:
+        return self.embedding_output.shape[1]
 
     def compared_vector(self, outputs: Tensors) -> Array:
         """Return one sample's vector as the metrics compare it."""
@@ -105,7 +112,7 @@ class Embedding(Task):
     def unscored_metric(self, metric: Metric) -> Metric | None:
         """Return the agreement of any other heads. What an encoder gives on the way to its vector is no head."""
         others = [spec for spec in self.outputs if spec != self.embedding_output]
-        return self.agreement_of([spec for spec in others if not spec.name.startswith(_ON_THE_WAY)])
+        return agreement_of(self, [spec for spec in others if not spec.name.startswith(_ON_THE_WAY)])
 
     def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
         spec = TensorSpec(EMBEDDING, (None, self._vectors(reference[0]).shape[1]), "float32", 0)
@@ -124,7 +131,9 @@ class Embedding(Task):
         ]
         every = np.concatenate(cosines)
         figures = {"cosine_to_float": float(every.mean()), "lowest_cosine_to_float": float(every.min())}
-        return Changes(len(pairs), None, None, (), largest_changes(moved), figures=figures)
+        return Changes(
+            compared=len(pairs), changed=None, counted=None, classes=(), samples=largest_changes(moved), figures=figures
+        )
 
     def _as_compared(self, vectors: Array) -> Array:
         return _unit(vectors) if self.manifest.similarity in (None, COSINE) else vectors

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from openvino import opset13 as ops
@@ -12,9 +11,16 @@ from openvino import opset13 as ops
 from ovdeploy.modalities.image_graph import Axes, Axis, along_both_axes, resample
 from ovdeploy.signature import Array
 from ovdeploy.symbolic import Symbol, Symbols, arange, concatenate, symbol, where
-
-if TYPE_CHECKING:
-    from ovdeploy.bundle.folder import Manifest
+from ovdeploy.tasks.array_ops import GRAPH
+from ovdeploy.tasks.early_exits import Exit
+from ovdeploy.tasks.model_facts import ModelFacts
+from ovdeploy.tasks.scores import (
+    class_probabilities,
+    class_scores,
+    is_foreground,
+    label_probabilities,
+    relevance_scores,
+)
 
 _TOP_K = 5
 _EVERY_SCORE = "each class's probability"
@@ -34,23 +40,28 @@ class Decoded:
     least_score: float | None = None
 
 
-def top_classes(manifest: Manifest, outputs: Symbols) -> Decoded:
-    first = next(iter(outputs))
-    exits = [(one.output, one.probabilities, one.threshold) for one in manifest.exits]
-    *earlier, (last, are_shares, _) = exits or [(first, manifest.probabilities, None)]
-    shares = _class_shares(_rows(manifest, outputs, last), are_shares)
-    for name, are_shares, threshold in reversed(earlier):
-        own = _class_shares(_rows(manifest, outputs, name), are_shares)
-        shares = where(own.max(1, keepdims=True) >= threshold, own, shares)
+def top_classes(manifest: ModelFacts, outputs: Symbols) -> Decoded:
+    """Build the outputs of a classifier: every class's probability, and the best few classes with their scores."""
+    exits = manifest.exits or (Exit(next(iter(outputs)), None, manifest.probabilities),)
+
+    def shares_at(one: Exit) -> Symbol:
+        scores = class_scores(GRAPH, _rows(manifest, outputs, one.output), are_probabilities=one.probabilities)
+        shares: Symbol = class_probabilities(GRAPH, scores, are_probabilities=one.probabilities)
+        return shares
+
+    shares = shares_at(exits[-1])
+    for earlier in reversed(exits[:-1]):
+        own = shares_at(earlier)
+        shares = where(own.max(1, keepdims=True) >= earlier.threshold, own, shares)
     count = shares.fixed_size(1)
     scores, labels = shares.top(min(count, _TOP_K) if count else shares.size(1).at_most(_TOP_K), 1)
     return Decoded(
         {"probabilities": (shares, _EVERY_SCORE), "labels": (labels, _NAMED), "scores": (scores, "their scores")},
-        [name for name, _, _ in exits] or [first],
+        [one.output for one in exits],
     )
 
 
-def _rows(manifest: Manifest, outputs: Symbols, name: str) -> Symbol:
+def _rows(manifest: ModelFacts, outputs: Symbols, name: str) -> Symbol:
     """One flat row for each sample, even after a squeeze()."""
     spec = next(spec for spec in manifest.signature.outputs if spec.name == name)
     output = outputs[name].astype(np.float32)
@@ -59,17 +70,9 @@ def _rows(manifest: Manifest, outputs: Symbols, name: str) -> Symbol:
     return output.reshape(0 if spec.batch_axis == 0 else 1, -1)
 
 
-def _class_shares(scores: Symbol, are_shares: bool) -> Symbol:
-    if scores.fixed_size(1) != 1:
-        return scores if are_shares else scores.apply(ops.softmax, 1)
-    share = scores if are_shares else scores.apply(ops.sigmoid)
-    return concatenate([1 - share, share], 1)
-
-
-def labels_that_apply(manifest: Manifest, outputs: Symbols, threshold: float) -> Decoded:
+def labels_that_apply(manifest: ModelFacts, outputs: Symbols, threshold: float) -> Decoded:
     first = next(iter(outputs))
-    shares = _rows(manifest, outputs, first)
-    shares = shares if manifest.probabilities else shares.apply(ops.sigmoid)
+    shares = label_probabilities(GRAPH, _rows(manifest, outputs, first), are_probabilities=manifest.probabilities)
     scores, labels = shares.top(shares.fixed_size(1), 1)
     answers = {
         "probabilities": (shares, _EVERY_SCORE),
@@ -80,31 +83,33 @@ def labels_that_apply(manifest: Manifest, outputs: Symbols, threshold: float) ->
     return Decoded(answers, [first], threshold)
 
 
-def plain_values(manifest: Manifest, outputs: Symbols) -> Decoded:
+def plain_values(manifest: ModelFacts, outputs: Symbols) -> Decoded:
     first = next(iter(outputs))
     return Decoded({"values": (_rows(manifest, outputs, first), "one number for each target")}, [first])
 
 
-def embedding_alone(manifest: Manifest, outputs: Symbols, name: str) -> Decoded:
+def embedding_alone(manifest: ModelFacts, outputs: Symbols, name: str) -> Decoded:
     """Without each token's state, which is far larger."""
     return Decoded({"values": (_rows(manifest, outputs, name), "the embedding")}, list(outputs))
 
 
-def relevance_score(manifest: Manifest, outputs: Symbols) -> Decoded:
+def relevance_score(manifest: ModelFacts, outputs: Symbols) -> Decoded:
     first = next(iter(outputs))
-    scores = _rows(manifest, outputs, first)
-    if scores.fixed_size(1) == 2:
-        scores = scores[:, 1:] if manifest.probabilities else scores[:, 1:] - scores[:, :1]
+    scores = relevance_scores(GRAPH, _rows(manifest, outputs, first), are_probabilities=manifest.probabilities)
     return Decoded({"values": (scores, "each pair's score; higher is more relevant")}, [first])
 
 
-def class_mask(manifest: Manifest, outputs: Symbols, axes: Axes | None, *, classes_last: bool, unseen: int) -> Decoded:
+def class_mask(
+    manifest: ModelFacts, outputs: Symbols, axes: Axes | None, *, classes_last: bool, unseen: int
+) -> Decoded:
     first, scores = next(iter(outputs.items()))
     scores = (scores.transpose(0, 3, 1, 2) if classes_last else scores).astype(np.float32)
 
     def classes(batch: Symbol) -> Symbol:
-        is_binary = batch.fixed_size(1) == 1
-        return (batch[:, 0] > (0.5 if manifest.probabilities else 0) if is_binary else batch.argmax(1)).astype(np.int32)
+        if batch.fixed_size(1) != 1:
+            return batch.argmax(1).astype(np.int32)
+        foreground: Symbol = is_foreground(batch[:, 0], are_probabilities=manifest.probabilities)
+        return foreground.astype(np.int32)
 
     if axes is None:
         return Decoded({"mask": (classes(scores), "each pixel's class index")}, [first])
@@ -122,7 +127,7 @@ def class_mask(manifest: Manifest, outputs: Symbols, axes: Axes | None, *, class
 
 
 def picture(
-    manifest: Manifest, outputs: Symbols, axes: Axes, scale: tuple[Array, Array] | None, *, channels_last: bool
+    manifest: ModelFacts, outputs: Symbols, axes: Axes, scale: tuple[Array, Array] | None, *, channels_last: bool
 ) -> Decoded:
     """`scale` is the output's black and its span to white, or None for depths."""
     first, batch = next(iter(outputs.items()))

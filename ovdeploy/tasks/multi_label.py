@@ -14,24 +14,41 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import Task, are_binary, largest_changes, no_better_than_guessing, threshold_or
+from ovdeploy.tasks.abilities import (
+    ChecksParts,
+    ChoosesLoss,
+    ConvertsLabels,
+    DecodesInGraph,
+    InferredFromLabels,
+    ReportsChanges,
+)
+from ovdeploy.tasks.array_ops import NUMPY
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.baselines import no_better_than_guessing, refuse_swapped_columns
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
+from ovdeploy.tasks.class_metrics import class_check, mean_ratio
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.graph_decoding import Decoded, labels_that_apply
-from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, mean_ratio
-from ovdeploy.tasks.prediction import Prediction
-from ovdeploy.tasks.samples import LabelSet, Sample
+from ovdeploy.tasks.judging import beside_other_outputs
+from ovdeploy.tasks.metrics import Check, Metric, Parts
+from ovdeploy.tasks.model_facts import class_title
+from ovdeploy.tasks.outputs import first_output
+from ovdeploy.tasks.prediction import Prediction, prediction_of
+from ovdeploy.tasks.reporting import class_changes, largest_changes
+from ovdeploy.tasks.samples import LabelSet, Sample, are_binary
+from ovdeploy.tasks.scores import label_probabilities
 
 _THRESHOLD, _LABELS_SEEN = 0.5, 64
 # An output belongs to another label if it follows that so closely, and the label applies to so many samples.
 _PLAIN_CORRELATION, _LEAST_TO_MATCH = 0.6, 8
 
 
-class MultiLabel(Task):
+class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesLoss, ReportsChanges, DecodesInGraph):
+    """Gives each sample every label whose probability reaches a threshold."""
+
     name = "multi-label"
     needs = "a first output with one score for each label"
     label_type = LabelSet
-    inferred_from_labels = True
     metrics: ClassVar = {
         "f1": lambda task: Metric("f1", task.scores_and_truth, _macro_f1, step=_rarest_step),
         "map": lambda task: Metric("map", task.scores_and_truth, _mean_average_precision, step=_rarest_step),
@@ -54,13 +71,15 @@ class MultiLabel(Task):
         return self.manifest.task_known or (self.class_count != 1 and self._are_vectors(targets))
 
     def probabilities(self, outputs: Tensors) -> Array:
-        scores = first_output(outputs).ravel().astype(np.float64)
-        return scores if self.manifest.probabilities else np.asarray((1 + np.tanh(scores / 2)) / 2)
+        scores = first_output(outputs).ravel()
+        shares: Array = label_probabilities(NUMPY, scores, are_probabilities=self.manifest.probabilities)
+        return shares
 
     def decode(self, outputs: Tensors, context: Any, *, threshold: float | None = None, **options: Any) -> Prediction:
         shares = self.probabilities(outputs)
-        indices = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares >= threshold_or(threshold, _THRESHOLD))]
-        return self.prediction(indices, shares[indices])
+        least = _THRESHOLD if threshold is None else threshold
+        indices = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares >= least)]
+        return prediction_of(self.manifest, indices, shares[indices])
 
     def scores_and_truth(self, outputs: Tensors, sample: Sample) -> Array:
         shares, target = self.probabilities(outputs), np.asarray(sample.target).ravel()
@@ -96,7 +115,11 @@ class MultiLabel(Task):
         return "f1"
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
-        return (self.class_check(self.scores_and_truth, parts=_label_parts, baseline_problem=self._baseline_problem),)
+        return (
+            class_check(
+                self.manifest, self.scores_and_truth, parts=_label_parts, baseline_problem=self._baseline_problem
+            ),
+        )
 
     def _baseline_problem(self, records: Sequence[Array]) -> str | None:
         hits, wanted, given = _tallies(records)
@@ -105,7 +128,7 @@ class MultiLabel(Task):
         missed = np.flatnonzero((lift < 0.2 * wanted.sum(0) * (1 - given.mean(0))) & (wanted.sum(0) >= _LEAST_TO_MATCH))
         wanted, given = (side[:, missed] - side[:, missed].mean(0) for side in (wanted, given))
         scales = np.outer(np.linalg.norm(given, axis=0), np.linalg.norm(wanted, axis=0))
-        self.refuse_swapped_columns(missed, given.T @ wanted > _PLAIN_CORRELATION * scales)
+        refuse_swapped_columns(self.manifest, missed, given.T @ wanted > _PLAIN_CORRELATION * scales)
         return _guessing(records)
 
     def agreement_metric(self) -> Metric:
@@ -121,9 +144,9 @@ class MultiLabel(Task):
             value,
             imitate=lambda outputs, _: self.probabilities(outputs) >= _THRESHOLD,
             step=lambda records: 1 / max(int(_tallies(records)[1].any(1).sum()), 1),
-            checks=(self.class_check(self.scores_and_truth, parts=_label_parts),),
+            checks=(class_check(self.manifest, self.scores_and_truth, parts=_label_parts),),
         )
-        return self.beside_other_outputs(agreement)
+        return beside_other_outputs(self, agreement)
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
         return "binary-cross-entropy"
@@ -134,15 +157,24 @@ class MultiLabel(Task):
     def changes(self, pairs: AnswerPairs) -> Changes:
         before, after, moved = Counter[int](), Counter[int](), []
         for old, new in pairs:
-            before.update(was := old.values.tolist())
-            after.update(now := new.values.tolist())
+            was = old.values.tolist()
+            now = new.values.tolist()
+            before.update(was)
+            after.update(now)
             if count := len(set(was) ^ set(now)):
-                told = (first_few(map(self.label, side), 3) or "no label" for side in (was, now))
-                moved.append(
-                    (float(count), SampleChange(old.sample, next(told), next(told), outcome=f"{count} differ"))
-                )
-        classes = self.class_changes(before, after, Counter())
-        return Changes(len(pairs), len(moved), "samples given the label", classes, largest_changes(moved))
+                change = SampleChange(old.sample, self._in_words(was), self._in_words(now), outcome=f"{count} differ")
+                moved.append((float(count), change))
+        return Changes(
+            compared=len(pairs),
+            changed=len(moved),
+            counted="samples given the label",
+            classes=class_changes(self.manifest, before, after, Counter()),
+            samples=largest_changes(moved),
+        )
+
+    def _in_words(self, indices: Sequence[int]) -> str:
+        """Return the names of the first few of these labels."""
+        return first_few((class_title(self.manifest, index) for index in indices), 3) or "no label"
 
 
 def _tallies(records: Sequence[Array]) -> tuple[Array, Array, Array]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ovdeploy.results import Result, jsonable
 from ovdeploy.signature import Array
+from ovdeploy.tasks.model_facts import ModelFacts, class_name
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,9 @@ class Prediction(Result):
             *["truncated"] * bool(self.truncated),
         )
         return {name: jsonable(getattr(self, name)) for name in names if not (name == "values" and self.is_image)}
+
+
+def prediction_of(model: ModelFacts, indices: Array, scores: Array, **more: Any) -> Prediction:
+    """Return a prediction of the classes at `indices`, with their names and scores. `more` sets its other fields."""
+    labels = tuple(class_name(model, index) for index in indices)
+    return Prediction(labels, tuple(scores.tolist()), tuple(indices.tolist()), **more)

@@ -14,10 +14,13 @@ import numpy as np
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.text import TokenWindows
 from ovdeploy.signature import Array, Tensors, TensorSpec
-from ovdeploy.tasks.base import Task, changes_in_words, threshold_or
+from ovdeploy.tasks.abilities import ExplainsOutputs, FindsItsOutputs, ReportsChanges
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
+from ovdeploy.tasks.judging import agreement_of
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.prediction import Prediction
+from ovdeploy.tasks.reporting import changes_in_words
 from ovdeploy.tasks.samples import Answers, Sample
 
 _NAMES = ("start_logits", "end_logits")
@@ -25,7 +28,9 @@ _LONGEST_ANSWER = 30
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-class QuestionAnswering(Task):
+class QuestionAnswering(Task, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
+    """Finds the span of a context that answers a question."""
+
     name = "question-answering"
     needs = "two outputs that score each token, as the answer's start and as its end"
     output_meaning = (
@@ -33,10 +38,8 @@ class QuestionAnswering(Task):
         "offsets give its text."
     )
     label_type = Answers
-    data_advice = "Give SQuAD's JSON, or JSON Lines or a table with 'question', 'context' and 'answers'."
     reads_in_windows = True
     takes_pairs = True
-    knows_its_outputs = True
     metrics: ClassVar = {
         "f1": lambda task: task.best_match("f1", _word_f1),
         "exact-match": lambda task: task.best_match("exact-match", list.__eq__),
@@ -51,9 +54,6 @@ class QuestionAnswering(Task):
         names = [spec.name for spec in self.outputs]
         return list(_NAMES) if set(_NAMES) <= set(names) else names[:2]
 
-    def fits(self, targets: Sequence[Any]) -> bool:
-        return True
-
     def decode(
         self, outputs: Tensors, context: Any, *, top_k: int = 5, threshold: float | None = None, **_: Any
     ) -> Prediction:
@@ -62,8 +62,9 @@ class QuestionAnswering(Task):
         A score is the probability of the start times that of the end, over all windows.
         """
         spans, declines = self._spans(outputs, context, top_k)
-        least = threshold_or(threshold, math.inf if declines else 0.0)
-        spans = {span: score for span, score in spans.items() if score >= least}
+        if threshold is None:
+            threshold = math.inf if declines else 0.0
+        spans = {span: score for span, score in spans.items() if score >= threshold}
         texts = tuple(context.text[start:end] for start, end in spans)
         return Prediction(
             texts, tuple(spans.values()), tuple(range(len(texts))), spans=tuple(spans), text=texts[0] if texts else ""
@@ -80,7 +81,7 @@ class QuestionAnswering(Task):
 
         def record(outputs: Tensors, sample: Sample) -> float:
             if not isinstance(sample.target, Answers):
-                raise InputError(f"The label of {sample.name} holds no answer. {self.data_advice}")
+                raise InputError(f"The label of {sample.name} holds no answer. {self.label_type.advice}")
             return _best(match, self.said(outputs, sample), sample.target)
 
         return Metric(name, record, **more)
@@ -94,7 +95,7 @@ class QuestionAnswering(Task):
         return self.best_match("agreement", _word_f1, imitate=imitate)
 
     def unscored_metric(self, metric: Metric) -> Metric | None:
-        return self.agreement_of([spec for spec in self.outputs if spec.name not in self.answer_outputs])
+        return agreement_of(self, [spec for spec in self.outputs if spec.name not in self.answer_outputs])
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
         said = self.said(outputs, sample)

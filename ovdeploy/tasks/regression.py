@@ -12,19 +12,25 @@ from ovdeploy.errors import InputError
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import Task, are_binary
+from ovdeploy.tasks.abilities import ChecksParts, ChoosesLoss, DecodesInGraph, InferredFromLabels
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.baselines import refuse_swapped_columns
 from ovdeploy.tasks.graph_decoding import Decoded, plain_values
-from ovdeploy.tasks.metrics import Check, Metric, Parts, explained_variance, first_output
-from ovdeploy.tasks.prediction import Prediction
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.metrics import Check, Metric, Parts
+from ovdeploy.tasks.model_facts import class_name
+from ovdeploy.tasks.output_error import explained_variance
+from ovdeploy.tasks.outputs import first_output
+from ovdeploy.tasks.prediction import Prediction, prediction_of
+from ovdeploy.tasks.samples import Sample, are_binary
 
 _MOST_TARGETS = 4096
 
 
-class Regression(Task):
+class Regression(Task, InferredFromLabels, ChecksParts, ChoosesLoss, DecodesInGraph):
+    """Gives each sample a number for each target."""
+
     name = "regression"
     needs = f"a first output with a fixed count of up to {_MOST_TARGETS:,} numbers for each sample"
-    inferred_from_labels = True
     metrics: ClassVar = {**Task.metrics, "r2": lambda task: Metric("r2", task.values_and_targets, _mean_r2)}
 
     @classmethod
@@ -41,7 +47,7 @@ class Regression(Task):
 
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
         values = first_output(outputs).ravel()
-        return self.prediction(np.arange(values.size), values, values=values)
+        return prediction_of(self.manifest, np.arange(values.size), values, values=values)
 
     def values_and_targets(self, outputs: Tensors, sample: Sample) -> Array:
         values, target = first_output(outputs).ravel(), np.asarray(sample.target)
@@ -64,7 +70,7 @@ class Regression(Task):
             return ()
         return (
             Check(
-                lambda index: f"target {self.label(index, '{}')!r}",
+                lambda index: f"target {class_name(self.manifest, index)!r}",
                 "R²",
                 lambda outputs, sample, _: self.values_and_targets(outputs, sample),
                 _target_parts,
@@ -85,7 +91,7 @@ class Regression(Task):
         values, targets = np.stack(records, 1)[..., missed]
         # The squared error of each such output against each such target.
         crossed = np.square(values).sum(0)[:, None] + np.square(targets).sum(0) - 2 * values.T @ targets
-        self.refuse_swapped_columns(missed, crossed < spreads[missed] / 2)
+        refuse_swapped_columns(self.manifest, missed, crossed < spreads[missed] / 2)
         return _guessing(records)
 
     def _are_values(self, targets: Sequence[Any]) -> bool:

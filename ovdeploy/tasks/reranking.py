@@ -11,25 +11,29 @@ from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks import ranking
-from ovdeploy.tasks.base import Task, changes_in_words
+from ovdeploy.tasks.abilities import DecodesInGraph, Ranks, ReportsChanges
+from ovdeploy.tasks.array_ops import NUMPY
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.graph_decoding import Decoded, relevance_score
-from ovdeploy.tasks.metrics import Metric, OutputError, first_output
+from ovdeploy.tasks.metrics import Metric
+from ovdeploy.tasks.output_error import OutputError
+from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.prediction import Prediction
+from ovdeploy.tasks.reporting import PLAIN_NUMBERS, changes_in_words
 from ovdeploy.tasks.samples import Judgements, Sample, Similarity
+from ovdeploy.tasks.scores import relevance_scores
 
 # A pair that stands alone is ordered against so many others.
 _RIVALS = 32
 
 
-class Reranking(Task):
+class Reranking(Task, Ranks, ReportsChanges, DecodesInGraph):
+    """Scores how relevant a passage is to a query."""
+
     name = "reranking"
     needs = "a first output with one score for each pair of texts, or two classes: irrelevant and relevant"
     label_type = Judgements
-    data_advice = (
-        "Give a table of query, passage and relevance; JSON Lines with 'query', 'positive' and 'negative'; a folder in "
-        "BEIR's layout; or SQuAD's JSON."
-    )
     takes_pairs = True
     metrics: ClassVar = {
         "ndcg": lambda task: ranking.ndcg(task.scores),
@@ -42,14 +46,11 @@ class Reranking(Task):
     def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
         return outputs[0].dtype.startswith("float") and outputs[0].shape[1:] in ((), (1,), (2,))
 
-    def fits(self, targets: Sequence[Any]) -> bool:
-        return True
-
     def relevance(self, outputs: Tensors) -> Array:
         scores = first_output(outputs)
-        if scores.shape[1:] != (2,):
-            return scores.reshape(-1)
-        return scores[:, 1] if self.manifest.probabilities else scores[:, 1] - scores[:, 0]
+        if scores.ndim == 2:
+            scores = relevance_scores(NUMPY, scores, are_probabilities=self.manifest.probabilities)
+        return scores.reshape(-1)
 
     def scores(self, outputs: Tensors, _: Sample) -> Array:
         return self.relevance(outputs).copy()
@@ -90,7 +91,7 @@ class Reranking(Task):
 
     def changes(self, pairs: AnswerPairs) -> Changes:
         orders = [pair for pair in pairs if pair[0].values.dtype.kind == "U"]
-        return changes_in_words(orders) if orders else super().changes(pairs)
+        return changes_in_words(orders) if orders else PLAIN_NUMBERS.changes(pairs)
 
 
 def _order_kept(records: Sequence[Array]) -> float:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -44,7 +45,19 @@ class InstanceMask:
 
 
 class Label:
-    """The base of the label types. A task names the one that it takes, and a reader names those that it reads."""
+    """The base of the label types. A task names the one that it takes, and a reader names those that it reads.
+
+    Attributes:
+        advice: Where such labels are read from, for a user whose data has none.
+        padding: What fills up a label where those of a training batch differ in size.
+    """
+
+    advice: ClassVar[str] = (
+        "Put images in a subfolder for each class, add a 'labels' array or column, or put masks or target images in a "
+        "folder beside the inputs'. A detector's boxes are read from YOLO's labels/ folder, COCO's JSON or Pascal "
+        "VOC's XML."
+    )
+    padding: ClassVar[float] = UNLABELLED
 
 
 class ClassIndex(Label):
@@ -61,6 +74,8 @@ class Mask(Label):
 
 class TargetImage(Label):
     """The type of a label that is the image that the model should make. A sample holds it as an array."""
+
+    padding = math.nan
 
 
 class Values(Label):
@@ -94,6 +109,8 @@ class Similarity(Annotation):
 
     score: float
 
+    advice = "Give a table of two texts and a score in each row, or a folder in BEIR's layout."
+
 
 @dataclass(frozen=True)
 class Judgements(Annotation):
@@ -102,6 +119,11 @@ class Judgements(Annotation):
     grades: Mapping[int, float]
     # The query's own text, where the corpus holds it.
     skipped: int | None = None
+
+    advice = (
+        "Give a table of query, passage and relevance; JSON Lines with 'query', 'positive' and 'negative'; a folder in "
+        "BEIR's layout; or SQuAD's JSON."
+    )
 
 
 @dataclass(frozen=True)
@@ -112,6 +134,8 @@ class Entities(Annotation):
     # The characters of each word, where the data came as words.
     words: tuple[tuple[int, int], ...] | None = None
 
+    advice = "Give a CoNLL file, or JSON Lines with 'tokens' and 'ner_tags', or with 'text' and 'entities'."
+
 
 @dataclass(frozen=True)
 class Answers(Annotation):
@@ -119,10 +143,14 @@ class Answers(Annotation):
 
     texts: tuple[str, ...]
 
+    advice = "Give SQuAD's JSON, or JSON Lines or a table with 'question', 'context' and 'answers'."
+
 
 @dataclass(frozen=True)
 class Transcript(Annotation):
     text: str
+
+    advice = "Put a table beside the audio files, with each one's path and its text."
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,3 +189,8 @@ class Sample:
         """For items that are scored together, such as a query's passages."""
         first, *more = (part.inputs for part in parts)
         return cls(first, target, None, name, group, tuple(more), sum(part.truncated for part in parts))
+
+
+def are_binary(targets: Sequence[Any]) -> bool:
+    """Return whether these labels hold nothing but zeros and ones."""
+    return all(array.dtype.kind in "iubf" and np.isin(array, (0, 1)).all() for array in map(np.asarray, targets))

@@ -12,33 +12,64 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from ovdeploy import journal
-from ovdeploy.errors import InputError, gist
-from ovdeploy.modalities.image import Geometry, place
+from ovdeploy.errors import InputError
+from ovdeploy.modalities.image import Geometry
 from ovdeploy.modalities.image_graph import Axes
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
 from ovdeploy.symbolic import Symbols
-from ovdeploy.tasks.base import Task, are_binary, comparable, largest_changes, no_better_than_guessing
+from ovdeploy.tasks.abilities import (
+    ChecksParts,
+    ChoosesLoss,
+    ConvertsLabels,
+    CountsConfusion,
+    DecodesInGraph,
+    MakesMasks,
+    MayTakeMasks,
+    PreparesTargets,
+    RecognisesOutputs,
+    ReportsChanges,
+    ReviewsLabels,
+)
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.baselines import no_better_than_guessing
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
+from ovdeploy.tasks.choosing import inferred_task
+from ovdeploy.tasks.class_maps import best_classes
+from ovdeploy.tasks.class_metrics import class_check, class_tallies, mean_ratio, rarest_class_step, tally
 from ovdeploy.tasks.classification import classes_in
 from ovdeploy.tasks.graph_decoding import Decoded, class_mask
-from ovdeploy.tasks.metrics import Check, Metric, class_tallies, first_output, mean_ratio, rarest_class_step, tally
+from ovdeploy.tasks.judging import beside_other_outputs, plain_loss
+from ovdeploy.tasks.mask_labels import UNSEEN, are_colour_images, black_and_white_reader, open_mask, placed_mask
+from ovdeploy.tasks.metrics import Check, Metric
+from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.planes import Box, region, resized, shared_part, size_of
-from ovdeploy.tasks.prediction import Prediction
-from ovdeploy.tasks.samples import UNLABELLED, Mask, Sample
+from ovdeploy.tasks.prediction import Prediction, prediction_of
+from ovdeploy.tasks.reporting import PLAIN_NUMBERS, class_changes, comparable, largest_changes
+from ovdeploy.tasks.samples import UNLABELLED, Mask, Sample, are_binary
 
-# In a mask: the pixels that a centre crop kept from the model.
-UNSEEN = -1
-
-
-_MASKS_SEEN, _WHITE, _POINTS = 32, 255, 4096
+# How many pixels of each sample are kept to report its changes.
+_POINTS = 4096
 
 
-class Segmentation(Task):
+class Segmentation(
+    Task,
+    RecognisesOutputs,
+    ReviewsLabels,
+    PreparesTargets,
+    ConvertsLabels,
+    MayTakeMasks,
+    MakesMasks,
+    ChecksParts,
+    CountsConfusion,
+    ChoosesLoss,
+    ReportsChanges,
+    DecodesInGraph,
+):
+    """Gives each pixel of an image, or each voxel of a volume, one class."""
+
     name = "segmentation"
     needs = "a first output of shape [batch, classes, height, width], or with a depth before the height"
     label_type = Mask
-    gives_pixels = True
     confusion_unit = "pixels"
     metrics: ClassVar = {
         "miou": lambda task: task.overlap("miou"),
@@ -72,15 +103,13 @@ class Segmentation(Task):
         """A mask's number of axes."""
         return len(self.outputs[0].shape) - 2
 
-    def fits(self, targets: Sequence[Any]) -> bool:
-        return self.manifest.task_known or self.rank != 2 or self.class_count != 3 or not are_colour_images(targets)
-
     def for_labels(self, targets: Sequence[Any]) -> Task:
-        """Masks confirm a guess."""
-        task = super().for_labels(targets)
-        if task is self and targets and self._are_class_maps(targets):
+        """Return this task as a known one if the labels are masks. Colour images as labels show another task."""
+        if self._are_pictures(targets) and (other := inferred_task(self.manifest, targets)):
+            return other
+        if self._are_class_maps(targets):
             return Segmentation(dataclasses.replace(self.manifest, task_known=True))
-        return task
+        return self
 
     def for_masks(self) -> Task | None:
         return self
@@ -90,7 +119,8 @@ class Segmentation(Task):
         label = open_mask(label) if isinstance(label, str | os.PathLike) else label
         if not (isinstance(label, Image.Image) or hasattr(label, "shape")):
             return label
-        if not self.fits([label := to_array(label)]):
+        label = to_array(label)
+        if self._are_pictures([label]):
             # Pictures will correct the guess of this task.
             from ovdeploy.tasks.image_to_image import ImageToImage
 
@@ -99,54 +129,14 @@ class Segmentation(Task):
         return placed_mask(label.squeeze(), context) if context and is_cropped and label.dtype.kind in "iub" else label
 
     def label_reader(self, targets: Iterable[Any]) -> Callable[[Any], Any] | None:
-        """In Pascal VOC's masks 255 is "ignore". In black-and-white ones it is the foreground, and no pixel is 1."""
-        with_white = 0
-        for mask in map(np.asarray, targets):
-            if (
-                mask.dtype.kind not in "iuf"
-                or mask.squeeze().ndim != self.rank
-                or np.mean((mask > 15) & (mask < 240)) > 0.2
-            ):
-                return None
-            # Smoothed or compressed edges have any grey value, and not only a few class indices.
-            greys = mask[(mask > 0) & (mask != _WHITE)]
-            if greys.size and greys.max() < (self.class_count or 2):
-                return None
-            with_white += bool((mask == _WHITE).any())
-            if with_white == _MASKS_SEEN:
-                break
-        if not with_white:
-            return None
-        if self.class_count != 2:
-            raise InputError(
-                f"The masks are black and white, and the model has {self.class_count} classes. A mask must hold each "
-                f"pixel's class index; {UNLABELLED} marks the pixels to ignore."
-            )
-        journal.assume("the masks are black and white, so 255 is the foreground and not a pixel to ignore")
-        return lambda mask: np.where(np.asarray(mask) < 0, mask, np.asarray(mask) > _WHITE // 2).astype(np.int32)
+        return black_and_white_reader(targets, self.rank, self.class_count)
 
     def class_map(self, outputs: Tensors, size: tuple[int, ...] | None = None, box: Box | None = None) -> Array:
         """One sample's class at each pixel. For another `size`, or the part in `box`, the scores are interpolated."""
         return self._classes(self._scores(outputs), size, box)
 
     def _classes(self, scores: Array, size: tuple[int, ...] | None = None, box: Box | None = None) -> Array:
-        size = size or scores.shape[1:]
-
-        def plane(index: int) -> Array:
-            return resized(scores[index, None], size, box=box)[0] if len(size) == 2 else _volume(scores[index], size)
-
-        if len(scores) == 1:
-            return (plane(0) > (0.5 if self.manifest.probabilities else 0)).astype(np.int32)
-        if size == scores.shape[1:] and box in (None, (0, 0, 1, 1)):
-            return np.asarray(scores.argmax(0), np.int32)
-        # A class at a time: all of them at a photo's size would take gigabytes.
-        first, *others = _contenders(scores) if np.all(np.greater_equal(size, scores.shape[1:])) else range(len(scores))
-        best, classes = plane(first), np.full(size, first, np.int32)
-        for index in others:
-            rival = plane(index)
-            classes[rival > best] = index
-            best = np.maximum(best, rival, out=None if np.shares_memory(best, scores) else best)
-        return classes
+        return best_classes(scores, size, box, are_probabilities=self.manifest.probabilities)
 
     def decode(self, outputs: Tensors, context: Geometry | None, **options: Any) -> Prediction:
         if context is None:
@@ -165,7 +155,7 @@ class Segmentation(Task):
                 mask[inside] = seen
         counts = np.bincount(seen.ravel())
         indices = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        return self.prediction(indices, counts[indices] / mask.size, mask=mask)
+        return prediction_of(self.manifest, indices, counts[indices] / mask.size, mask=mask)
 
     def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
         return class_mask(self.manifest, outputs, axes, classes_last=self._has_classes_last, unseen=UNSEEN)
@@ -178,7 +168,7 @@ class Segmentation(Task):
             return tally(*class_tallies(*self.class_pairs(outputs, sample)))
 
         is_usual = metric.name not in Task.metrics and self._are_class_maps(targets)
-        return (self.class_check(record, baseline_problem=_baseline_problem),) if is_usual else ()
+        return (class_check(self.manifest, record, baseline_problem=_baseline_problem),) if is_usual else ()
 
     def overlap(self, name: str) -> Metric:
         """The mean of each class's intersection over union, or of its Dice score, pooled over all pixels."""
@@ -208,17 +198,20 @@ class Segmentation(Task):
             "agreement",
             lambda outputs, sample: float(np.mean(self.class_map(outputs) == sample.target)),
             imitate=lambda outputs, _: self.class_map(outputs).astype(np.int16),
-            checks=(self.class_check(record),),
+            checks=(class_check(self.manifest, record),),
             is_gradual=True,
         )
-        return self.beside_other_outputs(agreement)
+        return beside_other_outputs(self, agreement)
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
         if self._has_classes_last:
             # Cross-entropy would take the rows for classes. By values, the model can still be distilled.
             return "mse"
-        fit = metric.name not in Task.metrics and not any((y % 1).any() for y in targets)
-        return "cross-entropy" if (self.chooses_classes if metric.imitate else fit) else super().loss(metric, targets)
+        if metric.imitate:
+            is_of_classes = self.chooses_classes
+        else:
+            is_of_classes = metric.name not in Task.metrics and not any((y % 1).any() for y in targets)
+        return "cross-entropy" if is_of_classes else plain_loss(targets)
 
     def class_pairs(self, outputs: Tensors, sample: Sample) -> tuple[Array, Array, int]:
         """The true and the predicted class of each pixel that has a label, and the number of classes."""
@@ -234,7 +227,7 @@ class Segmentation(Task):
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
         if not self.chooses_classes:
-            return super().answer(outputs, sample, metric)
+            return PLAIN_NUMBERS.answer(outputs, sample, metric)
         planes = self._scores(outputs)
         # A grid, as points along the flattened image could all fall in a few columns.
         side = round(_POINTS ** (1 / (planes.ndim - 1)))
@@ -244,7 +237,7 @@ class Segmentation(Task):
 
     def changes(self, pairs: AnswerPairs) -> Changes:
         if not self.chooses_classes:
-            return super().changes(pairs)
+            return PLAIN_NUMBERS.changes(pairs)
         pairs = comparable(pairs)
         total, kept, moved = Counter[int](), Counter[int](), []
         for old, new in pairs:
@@ -252,8 +245,13 @@ class Segmentation(Task):
                 counter.update(dict(enumerate(np.bincount(classes).tolist())))
             if share := float(np.mean(old.values != new.values)):
                 moved.append((share, SampleChange(old.sample, outcome=f"{share:.1%} of pixels")))
-        counted = "sampled pixels that keep the float model's class"
-        return Changes(len(pairs), len(moved), counted, self.class_changes(total, kept, total), largest_changes(moved))
+        return Changes(
+            compared=len(pairs),
+            changed=len(moved),
+            counted="sampled pixels that keep the float model's class",
+            classes=class_changes(self.manifest, total, kept, total),
+            samples=largest_changes(moved),
+        )
 
     @functools.cached_property
     def _has_classes_last(self) -> bool:
@@ -279,44 +277,13 @@ class Segmentation(Task):
             mask = mask[0] if len(mask) == 1 else mask[..., 0]
         return mask
 
+    def _are_pictures(self, targets: Sequence[Any]) -> bool:
+        """Return whether the task was only guessed from an output of three channels, and these are colour images."""
+        may_be_wrong = not self.manifest.task_known and self.rank == 2 and self.class_count == 3
+        return may_be_wrong and are_colour_images(targets)
+
     def _are_class_maps(self, targets: Sequence[Any]) -> bool:
         return _are_masks(targets) and self._without_channel(targets[0]).ndim == self.rank
-
-
-def _contenders(scores: Array) -> list[int]:
-    """The classes that can come first somewhere between neighbouring pixels."""
-    low = high = scores
-    for axis in (axis for axis in range(1, scores.ndim) if scores.shape[axis] > 1):
-        before, after = ((*[slice(None)] * axis, part) for part in (slice(-1), slice(1, None)))
-        low, high = np.minimum(low[before], low[after]), np.maximum(high[before], high[after])
-    return np.flatnonzero((high >= low.max(0)).reshape(len(scores), -1).any(1)).tolist() or [0]
-
-
-def _volume(scores: Array, size: tuple[int, ...]) -> Array:
-    """Trilinear: each slice, and then across the slices."""
-    slices = resized(scores, size[1:])
-    return resized(slices.reshape(1, len(slices), -1), (size[0], size[1] * size[2])).reshape(size)
-
-
-def open_mask(path: str | os.PathLike[str]) -> Image.Image:
-    """As it is stored: a palette's indices are classes."""
-    try:
-        with Image.open(path) as image:
-            return image.copy()
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} cannot be read as a mask: {gist(error)}.") from error
-
-
-def placed_mask(classes: Array, geometry: Geometry) -> Array:
-    return np.asarray(place(Image.fromarray(classes.astype(np.int32)), geometry, Image.Resampling.NEAREST, UNSEEN))
-
-
-def are_colour_images(targets: Sequence[Any]) -> bool:
-    """With three channels, and unlike one-hot masks or class probabilities."""
-    arrays = list(map(np.asarray, targets))
-    if not all(y.dtype.kind in "uf" and y.ndim == 3 and 3 in (len(y), y.shape[2]) for y in arrays):
-        return False
-    return not (are_binary(arrays) or all(np.allclose(y.sum(0), 1, atol=1e-3) for y in arrays))
 
 
 def _are_masks(targets: Sequence[Any]) -> bool:

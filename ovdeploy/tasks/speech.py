@@ -15,10 +15,12 @@ from ovdeploy.errors import InputError
 from ovdeploy.modalities.audio import AudioWindows
 from ovdeploy.modalities.base import stitched
 from ovdeploy.signature import Tensors
-from ovdeploy.tasks.base import changes_in_words
+from ovdeploy.tasks.abilities import ChecksParts, ExplainsOutputs, PreparesTargets, ReportsChanges
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
-from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output
+from ovdeploy.tasks.metrics import Check, Metric
+from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.prediction import Prediction
+from ovdeploy.tasks.reporting import changes_in_words
 from ovdeploy.tasks.samples import Sample, Transcript
 from ovdeploy.tasks.sequence_labelling import SequenceLabelling
 
@@ -28,7 +30,9 @@ _SILENT = re.compile(r"<.+>|\[.+\]")
 _HOPELESS_CER = 0.75
 
 
-class Speech(SequenceLabelling):
+class Speech(SequenceLabelling, PreparesTargets, ChecksParts, ReportsChanges, ExplainsOutputs):
+    """Writes down what is said in a recording."""
+
     name = "speech"
     needs = "a first output with a score for each frame and character"
     output_meaning = (
@@ -36,7 +40,6 @@ class Speech(SequenceLabelling):
         "labels, where | and ▁ are spaces."
     )
     label_type = Transcript
-    data_advice = "Put a table beside the audio files, with each one's path and its text."
     reads_in_windows = True
     metrics: ClassVar = {
         "wer": lambda task: task.error_rate("wer", str.split),
@@ -50,9 +53,6 @@ class Speech(SequenceLabelling):
             raise InputError(f"The model has no vocabulary. Export it with --labels, and {BLANK} for the blank.")
         written = ["" if _SILENT.fullmatch(token) else re.sub("[|▁]", " ", token) for token in labels]
         return ["", *written[1:]] if all(written) and labels[0] in ("-", "_") else written
-
-    def fits(self, targets: Sequence[Any]) -> bool:
-        return True
 
     def target_from(self, label: Any, context: Any) -> Any:
         return Transcript(label) if isinstance(label, str) else label
@@ -81,7 +81,7 @@ class Speech(SequenceLabelling):
         def record(outputs: Tensors, sample: Sample, _: Any) -> tuple[int, int]:
             return self._edits(list, outputs, sample)
 
-        return (Check(str, "", record, Parts.none, _unrelated, is_of_classes=False),)
+        return (Check.of_baseline(record, _unrelated),)
 
     def agreement_metric(self) -> Metric:
         """One less the character error rate against the float model's transcript."""
@@ -103,7 +103,7 @@ class Speech(SequenceLabelling):
 
     def _edits(self, units: Callable[[str], Sequence[Hashable]], outputs: Tensors, sample: Sample) -> tuple[int, int]:
         if not isinstance(sample.target, Transcript):
-            raise InputError(f"The label of {sample.name} is no transcript. {self.data_advice}")
+            raise InputError(f"The label of {sample.name} is no transcript. {self.label_type.advice}")
         wanted, said = (
             units(self._as_spelled(t)) for t in (sample.target.text, self.transcript(outputs, sample.context))
         )

@@ -15,10 +15,13 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import stitched
 from ovdeploy.modalities.text import TokenWindows
 from ovdeploy.signature import Array, Tensors
-from ovdeploy.tasks.base import changes_in_words, threshold_or
+from ovdeploy.tasks.abilities import ChecksParts, ExplainsOutputs, ReportsChanges
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
-from ovdeploy.tasks.metrics import Check, Metric, Parts, first_output, softmax, tally
+from ovdeploy.tasks.class_metrics import tally
+from ovdeploy.tasks.metrics import Check, Metric
+from ovdeploy.tasks.outputs import first_output, softmax
 from ovdeploy.tasks.prediction import Prediction
+from ovdeploy.tasks.reporting import changes_in_words
 from ovdeploy.tasks.samples import Entities, Sample
 from ovdeploy.tasks.sequence_labelling import SequenceLabelling
 
@@ -27,12 +30,13 @@ _TAG = re.compile(r"(?is)([BIESLU])(?:[-_](.+))?")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 
 
-class TokenClassification(SequenceLabelling):
+class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, ExplainsOutputs):
+    """Finds the entities in a text, each with its type and its place."""
+
     name = "token-classification"
     needs = "a first output with a score for each token and tag"
     output_meaning = "Take each token's best tag, and join the tokens of an entity by the tokenizer's offsets."
     label_type = Entities
-    data_advice = "Give a CoNLL file, or JSON Lines with 'tokens' and 'ner_tags', or with 'text' and 'entities'."
     reads_in_windows = True
     metrics: ClassVar = {"f1": lambda task: task.f1("f1")}
 
@@ -48,11 +52,8 @@ class TokenClassification(SequenceLabelling):
     def types(self) -> list[str]:
         return sorted({kind for tag in self.tags for kind, _, _ in chunks([tag])})
 
-    def fits(self, targets: Sequence[Any]) -> bool:
-        return True
-
     def decode(self, outputs: Tensors, context: Any, *, threshold: float | None = None, **options: Any) -> Prediction:
-        least = threshold_or(threshold, 0.0)
+        least = threshold or 0.0
         found = [entity for entity in self._entities(outputs, context) if entity[1] >= least]
         labels, scores, indices, spans = zip(*found, strict=True) if found else [()] * 4
         return Prediction(labels, scores, indices, spans=spans)
@@ -77,7 +78,7 @@ class TokenClassification(SequenceLabelling):
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
         if metric.name not in self.metrics:
             return ()
-        return self._by_type(), Check(str, "", lambda _, __, record: record, Parts.none, _mismatch, is_of_classes=False)
+        return self._by_type(), Check.of_baseline(lambda _, __, record: record, _mismatch)
 
     def agreement_metric(self) -> Metric:
         """The F1 against the float model's entities."""
@@ -94,7 +95,7 @@ class TokenClassification(SequenceLabelling):
 
     def _wanted_and_found(self, outputs: Tensors, sample: Sample) -> tuple[Entities, Entities]:
         if not isinstance(sample.target, Entities):
-            raise InputError(f"The label of {sample.name} holds no entities. {self.data_advice}")
+            raise InputError(f"The label of {sample.name} holds no entities. {self.label_type.advice}")
         # Without the words, which would be most of a record.
         return Entities(sample.target.spans), Entities(self.found(outputs, sample).spans)
 

@@ -1,0 +1,50 @@
+"""Turns a segmentation model's scores into a class for each pixel, at any size and with little memory."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ovdeploy.signature import Array
+from ovdeploy.tasks.planes import Box, resized
+from ovdeploy.tasks.scores import is_foreground
+
+
+def best_classes(scores: Array, size: tuple[int, ...] | None, box: Box | None, *, are_probabilities: bool) -> Array:
+    """Return the best class at each pixel, from one sample's scores with the classes first.
+
+    For another `size`, or for only the part in `box`, the scores are interpolated before they are compared.
+    """
+    size = size or scores.shape[1:]
+
+    def plane(index: int) -> Array:
+        return resized(scores[index, None], size, box=box)[0] if len(size) == 2 else _volume(scores[index], size)
+
+    if len(scores) == 1:
+        return np.asarray(is_foreground(plane(0), are_probabilities=are_probabilities), np.int32)
+    if size == scores.shape[1:] and box in (None, (0, 0, 1, 1)):
+        return np.asarray(scores.argmax(0), np.int32)
+    # A class at a time: all of them at a photo's size would take gigabytes.
+    is_enlarged = np.all(np.greater_equal(size, scores.shape[1:]))
+    first, *others = _contenders(scores) if is_enlarged else range(len(scores))
+    best = plane(first)
+    classes = np.full(size, first, np.int32)
+    for index in others:
+        rival = plane(index)
+        classes[rival > best] = index
+        best = np.maximum(best, rival, out=None if np.shares_memory(best, scores) else best)
+    return classes
+
+
+def _contenders(scores: Array) -> list[int]:
+    """The classes that can come first somewhere between neighbouring pixels."""
+    low = high = scores
+    for axis in (axis for axis in range(1, scores.ndim) if scores.shape[axis] > 1):
+        before, after = ((*[slice(None)] * axis, part) for part in (slice(-1), slice(1, None)))
+        low, high = np.minimum(low[before], low[after]), np.maximum(high[before], high[after])
+    return np.flatnonzero((high >= low.max(0)).reshape(len(scores), -1).any(1)).tolist() or [0]
+
+
+def _volume(scores: Array, size: tuple[int, ...]) -> Array:
+    """Trilinear: each slice, and then across the slices."""
+    slices = resized(scores, size[1:])
+    return resized(slices.reshape(1, len(slices), -1), (size[0], size[1] * size[2])).reshape(size)

@@ -1,0 +1,132 @@
+"""How a model writes its output image, and how a target image is brought to the same form."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ovdeploy.errors import InputError
+from ovdeploy.modalities.base import is_raw
+from ovdeploy.modalities.image import Geometry, ImagePreprocessing, load_image
+from ovdeploy.signature import Array, Tensors, format_shape
+from ovdeploy.tasks.depth import read_depth
+from ovdeploy.tasks.model_facts import ModelFacts
+from ovdeploy.tasks.outputs import first_output
+from ovdeploy.tasks.planes import region, resized, shared_part, size_of
+
+# The words that a manifest's `output_range` may be, in place of the values of black and white.
+LIKE_INPUT = "input"
+DEPTH = "depth"
+
+
+@dataclass(frozen=True)
+class ImageForm:
+    """The layout, channel order and range of a model's output image. "Planes" are [channels, height, width]."""
+
+    manifest: ModelFacts
+
+    @property
+    def is_depth(self) -> bool:
+        """Whether the output is a depth map, and not a picture."""
+        return self.manifest.output_range == DEPTH
+
+    def planes(self, outputs: Tensors) -> Array:
+        """The first sample's output as [channels, height, width]."""
+        output = first_output(outputs)[0].astype(np.float32, copy=False)
+        return np.asarray(
+            output[None] if output.ndim == 2 else output.transpose(2, 0, 1) if self.has_channels_last else output
+        )
+
+    def pixels(self, planes: Array) -> Array:
+        """uint8 in RGB order, [height, width, 3] or [height, width]."""
+        levels = np.rint(np.nan_to_num(planes).clip(0, 1) * 255).astype(np.uint8)
+        return np.ascontiguousarray(levels[0] if len(levels) == 1 else self.in_model_order(levels).transpose(1, 2, 0))
+
+    @property
+    def has_channels_last(self) -> bool:
+        shape = self.manifest.signature.outputs[0].shape
+        return len(shape) == 4 and shape[1] not in (1, 3) and shape[3] in (1, 3)
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """Channels, height and width, as far as they are fixed."""
+        shape = self.manifest.signature.outputs[0].shape[1:]
+        return (1, *shape) if len(shape) == 2 else (shape[2], *shape[:2]) if self.has_channels_last else shape
+
+    def in_model_order(self, planes: Array) -> Array:
+        """From RGB, and back."""
+        return planes[::-1] if getattr(self.manifest.preprocessing, "color", None) == "BGR" else planes
+
+    def black_and_span(self, channels: int) -> tuple[Array, Array]:
+        given = self.manifest.output_range
+        return black_and_span((0, 1) if given == DEPTH else given or LIKE_INPUT, self.manifest.preprocessing, channels)
+
+    def scaled(self, planes: Array) -> Array:
+        black, span = self.black_and_span(len(planes))
+        return np.asarray((planes - black) / span)
+
+    def target_planes(self, label: Any) -> Array:
+        if self.is_depth:
+            return read_depth(label)
+        if not is_raw(label) and label.dtype not in (np.uint8, np.uint16):
+            return self.as_planes(label).astype(np.float32)
+        if is_raw(label):
+            image = load_image(label, getattr(self.manifest.preprocessing, "pixel_range", None))
+            wanted = {1: "L", 3: "RGB", None: image.mode}[self.shape[0]]
+            label = np.asarray(image if image.mode == wanted else image.convert(wanted))
+        if label.dtype == np.uint16:
+            from ovdeploy.modalities.deep_images import DeepImage
+
+            pixel_range = getattr(self.manifest.preprocessing, "pixel_range", None)
+            DeepImage.of_pixels(self.as_planes(label).transpose(1, 2, 0)).check_range(pixel_range, "A target")
+        planes = self.in_model_order(self.as_planes(label)).astype(np.float32) / np.iinfo(label.dtype).max
+        if label.dtype == np.uint16 and (stated := getattr(self.manifest.preprocessing, "pixel_range", None)):
+            planes = ((planes * np.iinfo(label.dtype).max - stated[0]) / (stated[1] - stated[0])).clip(0, 1)
+        black, span = self.black_and_span(len(planes))
+        return np.asarray(planes * span + black)
+
+    def as_planes(self, image: Array) -> Array:
+        """From either layout."""
+        is_last = image.ndim == 3 and image.shape[2] in (1, 3) and (self.has_channels_last or len(image) not in (1, 3))
+        return image[None] if image.ndim == 2 else image.transpose(2, 0, 1) if is_last else image
+
+    def placed(self, planes: Array, geometry: Geometry) -> Array:
+        """The target, cropped and resized as its input was."""
+        if geometry.original == geometry.resized == geometry.size:
+            return planes
+        factors = (1, 1) if self.is_depth else np.divide(planes.shape[1:], geometry.original)
+        sizes = zip(self.shape[1:], geometry.size, factors, strict=True)
+        size = tuple(fixed or round(side * factor) for fixed, side, factor in sizes)
+        of_original, of_input = shared_part(geometry)
+        inside = region(of_input, size)
+        interpolation = (
+            "nearest" if self.is_depth else getattr(self.manifest.preprocessing, "interpolation", "bilinear")
+        )
+        placed = np.full((len(planes), *size), np.nan, np.float32)
+        placed[:, *inside] = resized(planes, size_of(inside), interpolation, of_original)
+        return placed
+
+
+def black_and_span(output_range: Sequence[float] | str, images: Any, channels: int) -> tuple[Array, Array]:
+    """For each channel, the output's value for black, and the step from there to white."""
+    black, span = np.zeros(1), np.ones(1)
+    if not isinstance(output_range, str):
+        black, span = black + output_range[0], span * (output_range[1] - output_range[0])
+    elif isinstance(images, ImagePreprocessing):
+        black, span = -np.divide(images.mean, images.std), 1 / np.array(images.std)
+    black, span = (a if len(a) == channels else a.mean(keepdims=True) for a in (black, span))
+    return black.astype(np.float32)[:, None, None], span.astype(np.float32)[:, None, None]
+
+
+def read_target_array(path: str | os.PathLike[str]) -> Array:
+    try:
+        array: Array = np.load(path)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"{path} cannot be read as a NumPy array. Save it again, or remove it.") from error
+    if array.ndim not in (2, 3) or array.dtype.kind not in "iuf":
+        raise InputError(f"{path} is {format_shape(array.shape)} {array.dtype}; a target must be one image.")
+    return array
