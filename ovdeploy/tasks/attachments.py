@@ -24,9 +24,11 @@ _END_TO_END_COLUMNS = 6
 
 
 class Attachment(Protocol):
+    """Something that a detector gives with each box, and the way to read it from the outputs."""
+
     @property
     def name(self) -> str:
-        """What users call it."""
+        """The attachment's name in a verdict, such as "the masks"."""
 
     def read(self, outputs: Tensors, rows: Array, boxes: Array, size: Size) -> list[Array]:
         """Return the values of the objects at `rows`, scaled so that a squared error of 1 is a whole loss.
@@ -36,6 +38,7 @@ class Attachment(Protocol):
 
 
 def loss_between(wanted: Array, got: Array) -> float:
+    """Return the loss of one object's attachment against the float model's, from 0 to 1."""
     return float(np.square(got - wanted).clip(max=1).mean()) if wanted.size else 0.0
 
 
@@ -47,6 +50,7 @@ class _Columns:
     transposed: bool
 
     def of(self, outputs: Tensors, rows: Array) -> Array:
+        """Return these columns for the objects at `rows`."""
         head = first_output(outputs)
         table = head.reshape(head.shape[-2:])
         return np.asarray((table.T if self.transposed else table)[rows, self.first :], np.float64)
@@ -54,7 +58,7 @@ class _Columns:
 
 @dataclass(frozen=True)
 class _PrototypeMasks:
-    """Masks that are sums of shared planes, with a column for each plane's weight, as in Ultralytics' segmenters."""
+    """Reads masks that are weighted sums of shared planes, as Ultralytics' segmenters give them."""
 
     weights: _Columns
     planes: str
@@ -70,7 +74,7 @@ class _PrototypeMasks:
 
 @dataclass(frozen=True)
 class _PlaneMasks:
-    """A plane of probabilities for each object, as in Mask R-CNN."""
+    """Reads masks that are a plane of probabilities for each object, as Mask R-CNN gives them."""
 
     name = "the masks"
 
@@ -81,7 +85,7 @@ class _PlaneMasks:
 
 @dataclass(frozen=True)
 class _Keypoints:
-    """Points in pixels, each with a score for being visible if there are three values for it."""
+    """Reads an object's keypoints in pixels. With three values for a point, the third scores its visibility."""
 
     # None for an output called keypoints, as in Keypoint R-CNN.
     columns: _Columns | None
@@ -101,7 +105,7 @@ class _Keypoints:
 
 @dataclass(frozen=True)
 class _PlainColumns:
-    """Columns of unknown meaning, such as a box's angle, in their own units."""
+    """Reads a head's extra columns of unknown meaning, such as a box's angle, in their own units."""
 
     columns: _Columns
     name = "the columns after the classes"

@@ -15,13 +15,22 @@ from ovdeploy.signature import Array
 from ovdeploy.tasks.array_ops import NUMPY, ArrayOps, Operand
 from ovdeploy.tasks.samples import InstanceMask
 
+# The most objects that NMS keeps of one image.
 MAX_OBJECTS = 300
+# NMS takes so many objects at a time, which keeps its IoU matrices small.
 _NMS_BLOCK = 256
 
 
 @dataclass(frozen=True)
 class Detections:
-    """Boxes are (left, top, right, bottom). `rows` are the objects' places in the model's outputs."""
+    """The objects that a detector found in one image.
+
+    Attributes:
+        boxes: Each one's left, top, right and bottom.
+        scores: Each one's score.
+        classes: Each one's class index.
+        rows: Each one's place in the model's outputs.
+    """
 
     boxes: Array
     scores: Array
@@ -58,8 +67,9 @@ def have_area(boxes: Operand) -> Operand:
 
 
 def overlaps(boxes: Array, others: Array, crowd: Array | None = None) -> Array:
-    """The IoU of each box with each other one. Against a crowd, it is the share of the box that lies inside."""
-    (left, top, right, bottom), (left2, top2, right2, bottom2) = boxes.T[:, :, None], others.T
+    """Return the IoU of each box with each of `others`. Against a crowd, it is the share of the box inside it."""
+    left, top, right, bottom = boxes.T[:, :, None]
+    left2, top2, right2, bottom2 = others.T
     shared = np.maximum(np.minimum(right, right2) - np.maximum(left, left2), 0)
     shared *= np.maximum(np.minimum(bottom, bottom2) - np.maximum(top, top2), 0)
     area = (right - left) * (bottom - top)
@@ -68,13 +78,14 @@ def overlaps(boxes: Array, others: Array, crowd: Array | None = None) -> Array:
 
 
 def suppress(found: Detections, threshold: float) -> Detections:
-    """Greedy NMS within each class, of objects that are best first. Blocks keep the IoU matrices small."""
+    """Drop each object that overlaps a better one of its class by more than `threshold`. `found` is best first."""
     kept = found[:0]
     for start in range(0, len(found), _NMS_BLOCK):
         block = found[start : start + _NMS_BLOCK]
         if len(kept):
             block = block[_covers(kept, block, threshold).sum(0) == 0]
-        covers, is_kept = _covers(block, block, threshold), np.ones(len(block), bool)
+        covers = _covers(block, block, threshold)
+        is_kept = np.ones(len(block), bool)
         for row in np.flatnonzero(covers.sum(1) > 1).tolist():
             if is_kept[row]:
                 is_kept[row + 1 :] &= ~covers[row, row + 1 :]
@@ -85,6 +96,7 @@ def suppress(found: Detections, threshold: float) -> Detections:
 
 
 def _covers(better: Detections, worse: Detections, threshold: float) -> Array:
+    """Return a matrix of whether each of `better` overlaps each of `worse` enough to suppress it."""
     covers: Array = (overlaps(better.boxes, worse.boxes) > threshold) & (better.classes[:, None] == worse.classes)
     # A box of no area covers itself too, so that a count over one means another box.
     if better is worse:
@@ -97,12 +109,14 @@ def _joined(first: Detections, second: Detections) -> Detections:
 
 
 def instance_mask(probabilities: Array, geometry: Geometry) -> InstanceMask:
-    """One object's pixels in the original image, from its probability at each pixel of the model's input."""
+    """Return one object's pixels in the original image, from its probability at each pixel of the input."""
     is_inside = probabilities > 0.5
     rows, columns = np.flatnonzero(is_inside.any(1)), np.flatnonzero(is_inside.any(0))
-    spans, extents = [], []
+    spans = []
+    extents = []
     for axis, (lines, offset) in enumerate(((rows, geometry.top), (columns, geometry.left))):
-        whole, cell = geometry.original[axis], geometry.size[axis] / probabilities.shape[axis]
+        whole = geometry.original[axis]
+        cell = geometry.size[axis] / probabilities.shape[axis]
         scale = whole / geometry.resized[axis]
         first, last = (lines[0] - 1, lines[-1] + 2) if lines.size else (0, 0)
         span = (
@@ -113,7 +127,8 @@ def instance_mask(probabilities: Array, geometry: Geometry) -> InstanceMask:
             return InstanceMask(0, 0, np.zeros((0, 0), bool))
         spans.append(span)
         extents.append([(edge / scale - offset) / cell for edge in span])
-    ((top, bottom), (left, right)), (ys, xs) = spans, extents
+    (top, bottom), (left, right) = spans
+    ys, xs = extents
     part = Image.fromarray(probabilities.astype(np.float32)).transform(
         (right - left, bottom - top), Image.Transform.EXTENT, (xs[0], ys[0], xs[1], ys[1]), Image.Resampling.BILINEAR
     )

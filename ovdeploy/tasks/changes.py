@@ -13,10 +13,16 @@ from ovdeploy.signature import Array
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """A small summary of a model's outputs on one sample, kept while it is scored."""
+    """A small summary of a model's outputs on one sample, kept while it is scored.
+
+    Attributes:
+        sample: The sample's name.
+        values: What the task keeps, such as the top class, the class at some pixels, or some of the outputs.
+        confidence: How sure the model was, or how good its answer is.
+        truth: The sample's true class, where it has one.
+    """
 
     sample: str
-    # By task: the top class; the class at some pixels; each confident object's class; some of the outputs.
     values: Array
     confidence: float = 1.0
     truth: int | None = None
@@ -28,7 +34,14 @@ AnswerPairs = Sequence[tuple[Answer, Answer]]
 
 @dataclass(frozen=True)
 class ClassChange:
-    """`before` and `after` are counts, out of `total` where there is one."""
+    """How one class's count differs between the float model and the candidate.
+
+    Attributes:
+        label: The class's name.
+        before: The float model's count.
+        after: The candidate's count.
+        total: What both counts are out of, where there is such a number.
+    """
 
     label: str
     before: int
@@ -38,24 +51,41 @@ class ClassChange:
 
 @dataclass(frozen=True)
 class SampleChange:
+    """How one sample's answer differs between the float model and the candidate.
+
+    Attributes:
+        name: The sample's name.
+        before: The float model's answer, in words.
+        after: The candidate's answer, in words.
+        truth: The right answer, where the sample has a label.
+        outcome: What the change amounts to, such as "lost", "gained" or "12% of pixels".
+    """
+
     name: str
     before: str | None = None
     after: str | None = None
     truth: str | None = None
-    # Such as "lost", "gained" or "12% of pixels".
     outcome: str = "changed"
 
 
 @dataclass(frozen=True)
 class Changes:
+    """How a candidate's answers differ from the float model's.
+
+    Attributes:
+        compared: The number of samples that both answered.
+        changed: How many have another answer; None for plain numbers, which always differ a little.
+        counted: What the counts in `classes` are of.
+        classes: The classes whose counts changed most.
+        samples: The samples whose answers changed most.
+        figures: More that the task measures between the two models, such as `cosine_to_float`.
+    """
+
     compared: int
-    # Samples with another answer; None for outputs that are plain numbers, which always differ a little.
     changed: int | None
-    # What the classes' counts are of.
     counted: str | None
     classes: tuple[ClassChange, ...]
     samples: tuple[SampleChange, ...]
-    # More that the task measures between the two models, such as `cosine_to_float`.
     figures: Mapping[str, float] | None = added_field(None)
 
 

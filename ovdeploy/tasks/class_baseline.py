@@ -115,7 +115,7 @@ def _other_order(model: ModelFacts, truth: Array, predicted: Array, count: int) 
 
 
 def _finds_its_classes(hits: Array, wanted: Array, given: Array) -> bool:
-    """Whether the recalls are far above chance. A screening model's false alarms keep its top-1 near chance."""
+    """Return whether the recalls are far above chance, as a screening model's are despite its many false alarms."""
     hits, chance, wanted = (side[wanted > 0] for side in (hits, given / given.sum(), wanted))
     luck = 3 * math.sqrt((chance * (1 - chance) / wanted).sum())
     return bool((hits / wanted - chance).sum() > max(luck, _PLAIN_GAIN * len(wanted)))

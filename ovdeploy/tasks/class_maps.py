@@ -36,7 +36,7 @@ def best_classes(scores: Array, size: tuple[int, ...] | None, box: Box | None, *
 
 
 def _contenders(scores: Array) -> list[int]:
-    """The classes that can come first somewhere between neighbouring pixels."""
+    """Return the classes that can come first somewhere between neighbouring pixels."""
     low = high = scores
     for axis in (axis for axis in range(1, scores.ndim) if scores.shape[axis] > 1):
         before, after = ((*[slice(None)] * axis, part) for part in (slice(-1), slice(1, None)))
@@ -45,6 +45,6 @@ def _contenders(scores: Array) -> list[int]:
 
 
 def _volume(scores: Array, size: tuple[int, ...]) -> Array:
-    """Trilinear: each slice, and then across the slices."""
+    """Resize one class's scores over a volume trilinearly: each slice, and then across the slices."""
     slices = resized(scores, size[1:])
     return resized(slices.reshape(1, len(slices), -1), (size[0], size[1] * size[2])).reshape(size)

@@ -18,11 +18,12 @@ _UNSEEN_SAMPLES = 4
 
 
 def class_tallies(truth: Array, predicted: Array, count: int) -> list[Array]:
-    """For each class: how often it was answered rightly, was the truth, and was answered."""
+    """Return three counts for each class: how often it was answered rightly, was the truth, and was answered."""
     return [np.bincount(side, minlength=count) for side in (truth[truth == predicted], truth, predicted)]
 
 
 def mean_ratio(parts: Array, wholes: Array) -> float:
+    """Return the mean of `parts / wholes` over the classes whose whole is not zero, or NaN if there are none."""
     return float(np.mean(parts[wholes > 0] / wholes[wholes > 0])) if wholes.any() else math.nan
 
 
@@ -41,7 +42,7 @@ def rarest_class_step(scores: Array, sizes: Array) -> float:
 
 
 def tally(hits: Array, wanted: Array, given: Array) -> Array:
-    """`class_tallies` as rows of class, hits, wanted and given, for only the classes that occur."""
+    """Pack `class_tallies` into rows of class, hits, wanted and given, for only the classes that occur."""
     classes = np.flatnonzero(wanted + given)
     return np.stack([classes, hits[classes], wanted[classes], given[classes]]).astype(np.int64)
 

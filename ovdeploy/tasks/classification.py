@@ -97,10 +97,12 @@ class Classification(
 
     @property
     def has_one_score(self) -> bool:
+        """Whether the first output is a single score, that of class 1 against class 0."""
         return _is_one_score(self.outputs[0])
 
     @property
     def chooses_classes(self) -> bool:
+        """Whether the outputs can be read as classes even without labels to confirm it."""
         return not self.has_one_score and self.manifest.task_known
 
     def exit_outputs(self) -> list[str]:
@@ -123,13 +125,13 @@ class Classification(
         return inferred_task(self.manifest, targets) or self
 
     def answer_in(self, outputs: Tensors) -> Array:
-        """The output that answers: the first, or with exit thresholds the first that is sure enough."""
+        """Return the output that answers: the first, or with exit thresholds the first that is sure enough."""
         if not self.manifest.exits:
             return first_output(outputs)
         return exit_taken(self.manifest.exits, outputs).scores_in(outputs, as_probabilities=self.manifest.probabilities)
 
     def class_scores(self, outputs: Tensors) -> Array:
-        """One sample's score for each class. A single output is the score of class 1 against class 0."""
+        """Return one sample's score for each class. A single output is the score of class 1 against class 0."""
         flat = self.answer_in(outputs).reshape(-1)
         scores: Array = class_scores(NUMPY, flat, are_probabilities=self.manifest.probabilities)
         return scores
@@ -143,7 +145,10 @@ class Classification(
         return top_classes(self.manifest, outputs)
 
     def disagreement(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
-        """The mean KL divergence. A smaller input shifts every logit, which a squared error would count as damage."""
+        """Return the mean KL divergence from the float model's probabilities.
+
+        A smaller input shifts every logit, which a squared error would count as damage.
+        """
         wanted, got = (
             np.array([self._probabilities(self.class_scores(one)) for one in side], np.float64).clip(1e-12)
             for side in (reference, outputs)
@@ -165,6 +170,8 @@ class Classification(
         return (class_check(self.manifest, self._classes, parts=_class_parts, baseline_problem=problem),)
 
     def top_k(self, k: int) -> Metric:
+        """Return the metric that counts a sample as right if its true class is among the `k` best."""
+
         def is_hit(outputs: Tensors, sample: Sample) -> bool:
             scores = self.class_scores(outputs)
             label = true_class(sample, len(scores))
@@ -178,7 +185,7 @@ class Classification(
         return Metric(f"top{k}", is_hit, top_classes=self._labelled_top_classes if k == 1 else None)
 
     def over_classes(self, name: str, ratio: Callable[[Array, Array, Array], float]) -> Metric:
-        """A mean over the classes that occur, from their hits and how often each was the truth and the answer."""
+        """Return a metric that averages over the classes. `ratio` computes it from their `class_tallies`."""
 
         def value(records: Sequence[tuple[int, int]]) -> float:
             truth, predicted = np.array(records).T
@@ -191,7 +198,7 @@ class Classification(
         return Metric(name, self._classes, value, step=step)
 
     def agreement_metric(self) -> Metric:
-        """A sample agrees if it keeps its class: at every exit, unless thresholds say which one answers."""
+        """Return the share of samples that keep their class: at every exit, unless thresholds say which one answers."""
         if not self.chooses_classes:
             return super().agreement_metric()
         later = [] if self.manifest.exits else self.exit_outputs()[1:]
@@ -260,9 +267,11 @@ class Classification(
         return np.array([true_class(sample, len(scores))]), np.array([scores.argmax()]), len(scores)
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
-        if not (self.chooses_classes if metric.imitate else self.manifest.task_known):
+        is_of_classes = self.chooses_classes if metric.imitate else self.manifest.task_known
+        if not is_of_classes:
             return PLAIN_NUMBERS.answer(outputs, sample, metric)
-        scores, truth = np.nan_to_num(self.class_scores(outputs)), None
+        scores = np.nan_to_num(self.class_scores(outputs))
+        truth = None
         if sample.target is not None:
             # The user's own metric may take labels that are not classes.
             with contextlib.suppress(InputError, ValueError):
@@ -274,13 +283,17 @@ class Classification(
         if pairs[0][0].values.dtype.kind == "f":
             return PLAIN_NUMBERS.changes(pairs)
         is_labelled = all(old.truth is not None for old, _ in pairs)
-        total, before, after, flips = Counter[int](), Counter[int](), Counter[int](), []
+        total = Counter[int]()
+        before = Counter[int]()
+        after = Counter[int]()
+        flips = []
         for old, new in pairs:
-            was, now = int(old.values[0]), int(new.values[0])
+            was = int(old.values[0])
+            now = int(new.values[0])
             wanted = int(old.truth or 0) if is_labelled else was
             total[wanted] += 1
-            before[wanted] += was == wanted
-            after[wanted] += now == wanted
+            before[wanted] += int(was == wanted)
+            after[wanted] += int(now == wanted)
             if was != now:
                 outcome = {was: "lost", now: "gained"}.get(wanted, "changed") if is_labelled else "changed"
                 change = SampleChange(
@@ -300,6 +313,7 @@ class Classification(
         )
 
     def _top_classes(self, outputs: Tensors, truth: int | None = None) -> TopClasses:
+        """Return one sample's best few classes with their logits, from which its margins are measured."""
         scores = self.class_scores(outputs).astype(np.float64)
         return TopClasses.of(np.log(scores.clip(1e-300)) if self.manifest.probabilities else scores, truth)
 
@@ -307,7 +321,7 @@ class Classification(
         return self._top_classes(outputs, true_class(sample, len(self.class_scores(outputs))))
 
     def _classes(self, outputs: Tensors, sample: Sample) -> tuple[int, int]:
-        """The true class, and the predicted one."""
+        """Return one sample's true class and its predicted one."""
         scores = self.class_scores(outputs)
         return true_class(sample, len(scores)), int(scores.argmax())
 
@@ -317,20 +331,24 @@ class Classification(
 
 
 def _is_one_score(output: TensorSpec) -> bool:
-    """Whether it is a single number for each sample, even after a squeeze()."""
-    return output.shape[1] == 1 if len(output.shape) > 1 else output.batch_axis == 0 or output.shape in ((), (1,))
+    """Return whether an output is a single number for each sample, even after a squeeze()."""
+    if len(output.shape) > 1:
+        return output.shape[1] == 1
+    return output.batch_axis == 0 or output.shape in ((), (1,))
 
 
 def classes_in(output: TensorSpec) -> int | None:
-    """A single score decides between two classes."""
+    """Return the number of classes that an output scores along its second axis. A single score stands for two."""
     return max(output.shape[1], 2) if len(output.shape) > 1 and output.shape[1] is not None else None
 
 
 def is_one_hot(target: Any) -> bool:
+    """Return whether a label is a vector with a single 1 among zeros."""
     return bool(target.size > 1 and np.count_nonzero(target) == 1 and target.sum() == 1)
 
 
 def true_class(sample: Sample, count: int) -> int:
+    """Return a sample's label as a class index, or raise InputError if it is none of `count` classes."""
     target = np.asarray(sample.target)
     label = target.argmax() if target.size == count and is_one_hot(target) else target
     if label.size != 1 or label.dtype.kind not in "iubf" or label.item() not in range(count):
@@ -343,6 +361,7 @@ def true_class(sample: Sample, count: int) -> int:
 
 
 def _class_parts(records: Sequence[tuple[int, int]]) -> Parts:
+    """Return the entries of each class's F1, from each sample's true and predicted class."""
     classes = np.array(records)
     hits = np.stack([2.0 * (classes[:, 0] == classes[:, 1]), np.zeros(len(classes))], 1)
     return Parts(np.arange(len(classes)).repeat(2), classes.ravel(), hits.ravel(), np.ones(classes.size))

@@ -17,14 +17,25 @@ from ovdeploy.tasks.boxes import Detections, overlaps
 from ovdeploy.tasks.samples import InstanceMask, Objects
 
 COCO_OVERLAPS = np.linspace(0.5, 0.95, 10)
+# Only so many of an image's detections of one class are scored.
 MOST_OF_A_CLASS = 100
 _RECALLS = np.linspace(0, 1, 101)
-HIT, MISS, IGNORED = 1, 0, -1
+# What a detection can be, once it is matched.
+HIT = 1
+MISS = 0
+IGNORED = -1
 
 
 @dataclass(frozen=True)
 class Matches:
-    """One image's detections, with a column of HIT, MISS or IGNORED for each IoU threshold; and its true classes."""
+    """One image's detections, matched to its annotated objects.
+
+    Attributes:
+        classes: Each detection's class.
+        scores: Each detection's score.
+        outcomes: HIT, MISS or IGNORED for each detection, with a column for each IoU threshold.
+        wanted: The class of each annotated object that counts.
+    """
 
     classes: Array
     scores: Array
@@ -33,7 +44,10 @@ class Matches:
 
 
 def match(found: Detections, truth: Objects, thresholds: Array, masks: Sequence[InstanceMask] | None = None) -> Matches:
-    """`found` is best first. With its `masks`, objects are matched by their pixels, and not by their boxes."""
+    """Match an image's detections, which are best first, to its annotated objects at each IoU threshold.
+
+    With `masks`, objects are matched by their pixels, and not by their boxes.
+    """
     is_same = found.classes[:, None] == truth.classes
     is_crowd = np.zeros(len(truth.classes), bool) if truth.crowd is None else truth.crowd.astype(bool)
     if masks is None or truth.masks is None:
@@ -42,7 +56,8 @@ def match(found: Detections, truth: Objects, thresholds: Array, masks: Sequence[
         ious = np.zeros(is_same.shape)
         for row, column in zip(*np.nonzero(is_same), strict=True):
             ious[row, column] = masks[row].overlap(truth.masks[column], is_crowd=is_crowd[column])
-    outcomes, is_ignored = np.full((len(found), len(thresholds)), MISS, np.int8), truth.is_ignored
+    outcomes = np.full((len(found), len(thresholds)), MISS, np.int8)
+    is_ignored = truth.is_ignored
     is_free = np.ones((len(thresholds), len(truth.classes)), bool)
     for row in np.flatnonzero(ious.max(1, initial=0) >= thresholds[0]).tolist():
         # An object that counts goes before one that is ignored; of equal ones, COCO takes the last.
@@ -58,12 +73,14 @@ def match(found: Detections, truth: Objects, thresholds: Array, masks: Sequence[
 
 
 def mean_average_precision(records: Sequence[Matches]) -> float:
-    """Over the IoU thresholds, and the classes that the images hold. NaN where they hold none."""
+    """Return the average precision, averaged over IoU thresholds and the classes that occur; NaN if none does."""
     if not any(len(record.wanted) for record in records):
         return math.nan
     classes, scores, outcomes, wanted = map(np.concatenate, zip(*(vars(r).values() for r in records), strict=True))
     order = np.lexsort((-scores, classes))
-    classes, outcomes, precisions = classes[order], outcomes[order], []
+    classes = classes[order]
+    outcomes = outcomes[order]
+    precisions = []
     for number, count in zip(*np.unique(wanted, return_counts=True), strict=True):
         for own in outcomes[slice(*np.searchsorted(classes, [number, number + 1]))].T:
             # Precision peaks at the hits, so the curve needs no other points.

@@ -16,7 +16,7 @@ _CLOSE = 1.25
 
 
 def read_depth(source: Any) -> Array:
-    """[1, height, width] in the source's units. NaN marks pixels without a measurement, which sensors store as 0."""
+    """Read a depth map as [1, height, width] in its own units. Unmeasured pixels, stored as 0, become NaN."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "A target"
     try:
         if not isinstance(source, str | os.PathLike):
@@ -40,9 +40,10 @@ def read_depth(source: Any) -> Array:
 
 
 def fitted(depths: Array, target: Array) -> Array:
-    """`depths` under the scale and shift that fit the target best; or its inverse, if they fall as it rises."""
+    """Return `depths` under the scale and shift that fit the target best, inverted if they fall as it rises."""
     is_known = np.isfinite(target)
-    given, wanted = depths[is_known].astype(np.float64), target[is_known].astype(np.float64)
+    given = depths[is_known].astype(np.float64)
+    wanted = target[is_known].astype(np.float64)
     is_inverse = _line(given, wanted)[0] < 0 and wanted.min() > 0
     slope, offset = _line(given, 1 / wanted if is_inverse else wanted)
     line = depths * slope + offset
@@ -50,13 +51,14 @@ def fitted(depths: Array, target: Array) -> Array:
 
 
 def _line(x: Array, y: Array) -> tuple[float, float]:
+    """Return the slope and the offset of the least-squares line through these points."""
     centred = x - x.mean()
     slope = float(centred @ y) / max(float(centred @ centred), 1e-30)
     return slope, float(y.mean() - slope * x.mean())
 
 
 def delta1(depths: Array, target: Array) -> float:
-    """The share of the measured pixels that are within a factor of 1.25 of the target."""
+    """Return the share of the measured pixels that are within a factor of 1.25 of the target."""
     is_known = np.isfinite(target)
     ratios = depths[is_known] / target[is_known]
     return float(np.mean((ratios < _CLOSE) & (ratios > 1 / _CLOSE)))

@@ -44,12 +44,18 @@ from ovdeploy.tasks.samples import InstanceMask, Objects, Sample
 
 # mAP needs the unlikely objects too, whatever threshold an application uses.
 EVALUATION_THRESHOLD = 0.001
+# The IoU from which two boxes show the same object.
 _SAME_OBJECT = np.array([0.5])
-_NOTABLE_SHARE, _NOTABLE_OBJECTS = 0.15, 20
+# A change in the number of confident objects is notable from this share of them, and from this count.
+_NOTABLE_SHARE = 0.15
+_NOTABLE_OBJECTS = 20
 # In one image: about what a score that moves by 0.07 causes, or a box that loses a twentieth of its IoU.
 _NOTABLE_CHANGE = 0.01
-# The distance looks at each image's best objects, and seeks their partners among this many candidates.
-_OBJECTS_COMPARED, _PARTNERS = 100, 3000
+# The distance looks at so many of each image's best objects.
+_OBJECTS_COMPARED = 100
+# It seeks their partners among so many candidates.
+_PARTNERS = 3000
+# Masks and keypoints are compared for so many of each image's best objects.
 _OBJECTS_WITH_ATTACHMENTS = 20
 
 
@@ -86,6 +92,7 @@ class Detection(
 
     @functools.cached_property
     def decoder(self) -> Decoder:
+        """The decoder that reads this model's outputs: the manifest's, or else the one that their names show."""
         if decoder := self.manifest.decoder or evident_decoder(self.outputs):
             return decoder
         raise InputError(f"The detector's outputs cannot be read. Export it again with {NAME_A_DECODER}.")
@@ -100,7 +107,6 @@ class Detection(
     def detections(
         self, outputs: Tensors, geometry: Geometry | None, threshold: float, nms_threshold: float | None = None
     ) -> Detections:
-        """The objects that reach the threshold, best first, in the original image's pixels where those are known."""
         found = self._candidates(outputs, geometry, threshold)
         if self.decoder.needs_nms or nms_threshold is not None:
             found = suppress(found, self.decoder.nms_threshold if nms_threshold is None else nms_threshold)
@@ -121,8 +127,10 @@ class Detection(
             require_threshold("NMS", nms_threshold)
         if threshold is None:
             threshold = self.decoder.score_threshold
-        found, masks = self.detections(outputs, context, threshold, nms_threshold), None
-        if with_masks and context and (parts := self._masks(outputs, found, context)) is not None:
+        found = self.detections(outputs, context, threshold, nms_threshold)
+        masks = None
+        parts = self._masks(outputs, found, context) if with_masks and context else None
+        if context and parts is not None:
             masks = np.array([part.within(0, 0, *context.original) for part in parts], bool)
             masks = masks.reshape(len(parts), *context.original)
         return prediction_of(
@@ -130,13 +138,16 @@ class Detection(
         )
 
     def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
-        return axes and objects(self.decoder, outputs, axes, EVALUATION_THRESHOLD, with_masks=self.has_instance_masks())
+        if axes is None:
+            return None
+        return objects(self.decoder, outputs, axes, EVALUATION_THRESHOLD, with_masks=self.has_instance_masks())
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         are_masks = all(isinstance(target, Objects) and target.masks is not None for target in targets)
         return "mask-map" if are_masks and self.has_instance_masks() else super().default_metric(targets)
 
     def average_precision(self, name: str, thresholds: Array, *, by_masks: bool = False) -> Metric:
+        """Return the metric that is COCO's mAP over these IoU thresholds, of the boxes or of the masks."""
         if by_masks and not self.has_instance_masks():
             raise InputError(f"The metric {name} needs an output named masks, as Mask R-CNN has. Use --metric map.")
 
@@ -151,13 +162,14 @@ class Detection(
         return Metric(name, record, mean_average_precision, step=_step_of_one_image)
 
     def agreement_metric(self) -> Metric:
-        """AP at an IoU of 0.5, with the float model's confident objects as the truth."""
+        """Return the mAP at an IoU of 0.5, with the float model's confident objects as the truth."""
 
         def imitate(outputs: Tensors, sample: Sample) -> Objects:
             found = self._confident(outputs, sample)
             # mAP reads only so many objects of an image, so the rest must not count as missed.
             beyond = np.arange(len(found)) >= MOST_OF_A_CLASS
-            return Objects(found.boxes, found.classes, None, self._masks(outputs, found, sample.context), beyond)
+            masks = self._masks(outputs, found, sample.context)
+            return Objects(found.boxes, found.classes, masks=masks, difficult=beyond)
 
         agreement = self.average_precision("agreement", _SAME_OBJECT, by_masks=self.has_instance_masks())
         return dataclasses.replace(agreement, imitate=imitate, checks=(self._class_check(labelled=False),))
@@ -170,7 +182,7 @@ class Detection(
         return [spec.name for spec in self.outputs]
 
     def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
-        """Each side's objects against the other's candidates: the error in scores and boxes, weighted by the scores.
+        """Return the error in scores and boxes between each model's objects and the other's, weighted by the scores.
 
         Partners are sought before NMS, so that it makes no difference which of two like boxes NMS keeps.
         """
@@ -187,7 +199,8 @@ class Detection(
         return error / energy
 
     def for_own_metric(self, outputs: Tensors, sample: Sample) -> tuple[Any, Any]:
-        if not isinstance(truth := sample.target, Objects):
+        truth = sample.target
+        if not isinstance(truth, Objects):
             return outputs_and_target(self.outputs, outputs, sample)
         found = self.detections(outputs, sample.context, EVALUATION_THRESHOLD if self.decoder.needs_nms else -math.inf)
         predicted = Unstacked(boxes=found.boxes, scores=found.scores, labels=found.classes)
@@ -198,12 +211,16 @@ class Detection(
         return Answer(sample.name, np.column_stack([found.classes, found.scores, found.boxes]).astype(np.float32))
 
     def changes(self, pairs: AnswerPairs) -> Changes:
-        before, after, moved = Counter[int](), Counter[int](), []
+        before = Counter[int]()
+        after = Counter[int]()
+        moved = []
         for old, new in pairs:
-            was, now = (Detections(a[:, 2:], a[:, 1], a[:, 0].astype(int), a[:, 0]) for a in (old.values, new.values))
+            was = _detections_in(old)
+            now = _detections_in(new)
             before.update(was.classes.tolist())
             after.update(now.classes.tolist())
-            if (error := _unmatched(was, now) + _unmatched(now, was)) > _NOTABLE_CHANGE:
+            error = _unmatched(was, now) + _unmatched(now, was)
+            if error > _NOTABLE_CHANGE:
                 hits = match(now, Objects(was.boxes, was.classes), _SAME_OBJECT).outcomes == HIT
                 count = len(was) + len(now) - 2 * int(hits.sum())
                 outcome = f"{count} differ" if count else "boxes or scores moved"
@@ -218,7 +235,7 @@ class Detection(
         )
 
     def hidden_change(self, pairs: AnswerPairs) -> str | None:
-        """mAP goes by the order of scores, so it hardly sees a detector whose scores have all risen or fallen."""
+        """Describe a large change in the number of confident objects, which mAP misses as it only reads their order."""
         before, after = (sum(len(answer.values) for answer in side) for side in zip(*pairs, strict=True))
         if abs(after - before) < max(_NOTABLE_SHARE * before, _NOTABLE_OBJECTS):
             return None
@@ -260,7 +277,7 @@ class Detection(
 
     @property
     def _unread_outputs(self) -> list[TensorSpec]:
-        """The outputs beside a head that is one table, such as a map of the road beside the cars."""
+        """The outputs that the decoder does not read, such as a map of the road beside the table of cars."""
         is_one_table = self.decoder.name in ("yolov5", "yolov8", "yolox", "end-to-end", "ssd")
         return list(self.outputs[1:]) if is_one_table else []
 
@@ -269,19 +286,22 @@ class Detection(
         return size or (1, 1)
 
     def _candidates(self, outputs: Tensors, geometry: Geometry | None, threshold: float) -> Detections:
+        """Return the objects that reach the threshold before NMS, in the pixels of the model's input."""
         return self.decoder.candidates(outputs, self._input_size(geometry), threshold)
 
     def _confident(self, outputs: Tensors, sample: Sample) -> Detections:
+        """Return the objects that `predict` gives by default."""
         return self.detections(outputs, sample.context, self.decoder.score_threshold)
 
     def _masks(self, outputs: Tensors, found: Detections, geometry: Geometry) -> list[InstanceMask] | None:
+        """Return the mask of each found object in the original image, or None if the model gives no masks."""
         if not self.has_instance_masks():
             return None
         planes = outputs["masks"].reshape(-1, *outputs["masks"].shape[-2:])
         return [instance_mask(planes[row], geometry) for row in found.rows]
 
     def _class_check(self, *, labelled: bool) -> Check:
-        """Of the objects that `predict` gives: each is a hit if it covers a true one of its class."""
+        """Return the check of each class's F1, in which a confident object is a hit if it covers a true one."""
 
         def record(outputs: Tensors, sample: Sample) -> Array:
             matches = match(self._confident(outputs, sample), sample.target, _SAME_OBJECT)
@@ -303,6 +323,14 @@ class Detection(
         return class_check(self.manifest, record, baseline_problem=problem)
 
 
+def _detections_in(answer: Answer) -> Detections:
+    """Return the objects that `Detection.answer` kept as rows of class, score and box."""
+    table = answer.values
+    return Detections(
+        boxes=table[:, 2:], scores=table[:, 1], classes=table[:, 0].astype(int), rows=np.arange(len(table))
+    )
+
+
 def _step_of_one_image(records: Sequence[Matches]) -> float:
     """Return how far mAP falls if an image of the rarest class loses its objects. Each class is taken as average."""
     classes = np.unique(np.concatenate([record.wanted for record in records]))
@@ -311,10 +339,11 @@ def _step_of_one_image(records: Sequence[Matches]) -> float:
 
 
 def _unmatched(found: Detections, others: Detections) -> float:
-    """The squared distance from each object to its nearest among `others`, or to nothing."""
+    """Return the sum of squared distances from each object to its nearest among `others`, or to nothing."""
     # Squared, so that small errors add up over layers as they do in the outputs. It is zero from an IoU of 0.5 down.
     likeness = np.maximum(1 - np.square(2 * (1 - overlaps(found.boxes, others.boxes))), 0)
     likeness *= found.classes[:, None] == others.classes
-    own, theirs = found.scores.astype(np.float64), others.scores.astype(np.float64)
+    own = found.scores.astype(np.float64)
+    theirs = others.scores.astype(np.float64)
     gains = 2 * own[:, None] * theirs * likeness - np.square(theirs)
     return float((np.square(own) - gains.max(1, initial=0)).sum())

@@ -17,21 +17,26 @@ from ovdeploy.tasks.outputs import softmax
 
 @dataclass(frozen=True)
 class Exit:
-    """As a manifest stores it."""
+    """One exit of an early-exit classifier, as a manifest stores it.
+
+    Attributes:
+        output: The name of the output with its class scores.
+        threshold: The top probability from which it answers. None for the last exit, which takes whatever is left.
+        probabilities: Whether that output has been through a softmax or a sigmoid.
+    """
 
     output: str
-    # None for the last exit, which takes whatever is left.
     threshold: float | None
-    # Whether this output has been through a softmax or a sigmoid.
     probabilities: bool
 
     def is_sure(self, outputs: Tensors) -> bool:
+        """Return whether this exit is sure enough to answer for one sample."""
         shares = self.scores_in(outputs, as_probabilities=True)
         surest = max(shares.max(), 1 - shares.max() if shares.size == 1 else 0)
         return self.threshold is None or bool(surest >= self.threshold)
 
     def scores_in(self, outputs: Tensors, *, as_probabilities: bool) -> Array:
-        """--softmax changes only the first output, and a metric expects one form."""
+        """Return this exit's scores as probabilities or as logits, whichever form it has itself."""
         scores = outputs[self.output]
         if self.probabilities == as_probabilities:
             return scores
@@ -44,6 +49,7 @@ class Exit:
 
 
 def exit_taken(exits: Sequence[Exit], outputs: Tensors) -> Exit:
+    """Return the first exit that is sure enough to answer for one sample."""
     return next(one for one in exits if one.is_sure(outputs))
 
 
@@ -73,6 +79,7 @@ def exits_of(
 
 
 def _checked(thresholds: Any, exits: Sequence[str]) -> list[float]:
+    """Return a threshold for each exit but the last, or raise InputError if the given ones do not fit."""
     given = list(thresholds) if hasattr(thresholds, "__iter__") else [thresholds]
     if not all(isinstance(value, numbers.Real) and 0 <= float(value) <= 1 for value in given):
         raise InputError(f"An exit threshold is a probability from 0 to 1, such as 0.9; got {thresholds!r}.")
@@ -81,4 +88,6 @@ def _checked(thresholds: Any, exits: Sequence[str]) -> list[float]:
             f"The model has {len(exits)} exits ({first_few(exits)}), and {len(given)} thresholds were given. Give "
             "one for each exit but the last, which takes what is left, or one for all."
         )
-    return [float(value) for value in given] * (len(exits) - 1 if len(given) == 1 else 1)
+    if len(given) == 1:
+        given *= len(exits) - 1
+    return [float(value) for value in given]

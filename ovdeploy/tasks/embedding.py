@@ -27,13 +27,17 @@ from ovdeploy.tasks.reporting import largest_changes
 from ovdeploy.tasks.samples import Judgements, Sample, Similarity
 
 EMBEDDING = "embedding"
+# The usual names of an embedding, the likeliest first.
 _NAMES = (EMBEDDING, "sentence_embedding", "image_embeds", "text_embeds")
+# What an encoder gives on the way to its vector.
 _ON_THE_WAY = ("last_hidden_state", "hidden_states", "token_embeddings", "pooler_output", "attentions")
-COSINE, DOT = "cosine", "dot"
+COSINE = "cosine"
+DOT = "dot"
 # The other ways to compare vectors, with scipy's names for them.
 DISTANCES = {"euclidean": "euclidean", "manhattan": "cityblock"}
 # Neighbours are sought in pools of this size, so that the metric does not change with the amount of data.
-_POOL, _NEIGHBOURS = 512, 5
+_POOL = 512
+_NEIGHBOURS = 5
 
 
 class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges, DecodesInGraph):
@@ -58,11 +62,14 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
     @classmethod
     def recognises(cls, outputs: Sequence[TensorSpec]) -> bool:
         # Such a name on the first output, or beside class scores, may belong to a classifier.
-        return len(outputs[0].shape) == 3 and (spec := _vector_in(outputs)) is not None and spec.name in _NAMES
+        spec = _vector_in(outputs) if len(outputs[0].shape) == 3 else None
+        return spec is not None and spec.name in _NAMES
 
     @functools.cached_property
     def embedding_output(self) -> TensorSpec:
-        if (spec := _vector_in(self.outputs)) is None:
+        """The output that holds each item's vector."""
+        spec = _vector_in(self.outputs)
+        if spec is None:
             raise InputError(f"An embedding model needs {self.needs}.")
         return spec
 
@@ -80,7 +87,7 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
         return Prediction((), (), (), values=self.embedding(outputs))
 
     def similarities(self, outputs: Tensors, sample: Sample) -> Array:
-        """How alike the sample's first text is to each document of its corpus, or else to its other texts."""
+        """Return how alike the sample's first text is to each document of its corpus, or else to its other texts."""
         vectors = self._as_compared(self._vectors(outputs))
         others = vectors[1:] if sample.corpus is None else sample.context
         return np.asarray(_likeness(others, vectors[:1], self.manifest.similarity)[:, 0])
@@ -94,7 +101,7 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
         return "agreement" if np.size(targets[0]) == 1 else super().default_metric(targets)
 
     def agreement_metric(self) -> Metric:
-        """Of each item's 5 nearest neighbours under the float model, the share that are still among its 10 nearest.
+        """Return the share of each item's 5 nearest neighbours under the float model that stay among its 10 nearest.
 
         The same 5 would be too strict: neighbours that are equally near swap places under any rounding.
         """
@@ -136,15 +143,17 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
         )
 
     def _as_compared(self, vectors: Array) -> Array:
+        """Return the vectors as they are compared: with a length of one for the cosine, and otherwise unchanged."""
         return _unit(vectors) if self.manifest.similarity in (None, COSINE) else vectors
 
     def _vectors(self, outputs: Tensors) -> Array:
-        """A row for each of the sample's calls."""
+        """Return a sample's vectors, with a row for each of its calls."""
         values = outputs[self.embedding_output.name]
         return values.reshape(len(values), -1)
 
 
 def _vector_in(outputs: Sequence[TensorSpec]) -> TensorSpec | None:
+    """Return the output that most likely holds an embedding, if any has that shape."""
     vectors = [
         spec
         for spec in outputs
@@ -157,6 +166,7 @@ def _vector_in(outputs: Sequence[TensorSpec]) -> TensorSpec | None:
 
 
 def _unit(vectors: Array) -> Array:
+    """Scale each vector to a length of one."""
     return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12), np.float32)
 
 
@@ -170,6 +180,7 @@ def _likeness(rows: Array, columns: Array, similarity: str | None) -> Array:
 
 
 def _neighbours_kept(records: Sequence[tuple[int, Array, Array]], similarity: str | None = None) -> float:
+    """Return the mean share of neighbours kept, from each item's pool, float vector and new vector."""
     pools = defaultdict(list)
     for pool, *vectors in records:
         pools[pool].append(vectors)
@@ -180,7 +191,7 @@ def _neighbours_kept(records: Sequence[tuple[int, Array, Array]], similarity: st
 
 
 def _kept(pool: Array, similarity: str | None) -> Array:
-    """For each item of `[items, 2, size]`, the share of its neighbours that it keeps."""
+    """Return, for each item, the share of its neighbours that it keeps. `pool` is [items, before and after, size]."""
     if np.array_equal(pool[:, 0], pool[:, 1]) or len(pool) < 3:
         return np.ones(len(pool))
     count = min(max(len(pool) // 10, 1), _NEIGHBOURS)

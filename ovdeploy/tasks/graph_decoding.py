@@ -1,4 +1,4 @@
-"""What each task's `decode` does, as nodes of a graph, for programs that have only OpenVINO."""
+"""Builds the outputs of a package's graph for each task but detection, for programs that have only OpenVINO."""
 
 from __future__ import annotations
 
@@ -29,14 +29,18 @@ _NAMED = "class indices, best first"
 
 @dataclass(frozen=True)
 class Decoded:
-    """The outputs that take the place of the model's. Those of the model that they do not `read` stay."""
+    """The outputs that take the place of the model's in a package.
 
-    # Each with what it holds, in words. A name that a `Prediction` has too is checked against that.
+    Attributes:
+        outputs: Each one with what it holds, in words. A name that a `Prediction` has too is checked against that.
+        read: The names of the model's outputs that they replace. The others stay.
+        threshold: The score that the output `count` counts from, where there is such an output.
+        least_score: The lowest score that is listed, where some are left out.
+    """
+
     outputs: dict[str, tuple[Symbol, str]]
     read: Sequence[str]
-    # The score that `count` counts from, where there is such an output.
     threshold: float | None = None
-    # The lowest score that it lists, where it leaves some out.
     least_score: float | None = None
 
 
@@ -62,7 +66,7 @@ def top_classes(manifest: ModelFacts, outputs: Symbols) -> Decoded:
 
 
 def _rows(manifest: ModelFacts, outputs: Symbols, name: str) -> Symbol:
-    """One flat row for each sample, even after a squeeze()."""
+    """Return an output as one flat float32 row for each sample, even after a squeeze()."""
     spec = next(spec for spec in manifest.signature.outputs if spec.name == name)
     output = outputs[name].astype(np.float32)
     if spec.batch_axis == 0 and None not in spec.shape[1:]:
@@ -71,6 +75,7 @@ def _rows(manifest: ModelFacts, outputs: Symbols, name: str) -> Symbol:
 
 
 def labels_that_apply(manifest: ModelFacts, outputs: Symbols, threshold: float) -> Decoded:
+    """Build the outputs of a multi-label model: the labels by their probability, and how many of them apply."""
     first = next(iter(outputs))
     shares = label_probabilities(GRAPH, _rows(manifest, outputs, first), are_probabilities=manifest.probabilities)
     scores, labels = shares.top(shares.fixed_size(1), 1)
@@ -80,20 +85,22 @@ def labels_that_apply(manifest: ModelFacts, outputs: Symbols, threshold: float) 
         "scores": (scores, "their scores"),
         "count": ((shares >= threshold).count(1), f"how many of them apply, with a score of {threshold:g} or more"),
     }
-    return Decoded(answers, [first], threshold)
+    return Decoded(answers, [first], threshold=threshold)
 
 
 def plain_values(manifest: ModelFacts, outputs: Symbols) -> Decoded:
+    """Build the output of a regressor: one number for each target."""
     first = next(iter(outputs))
     return Decoded({"values": (_rows(manifest, outputs, first), "one number for each target")}, [first])
 
 
 def embedding_alone(manifest: ModelFacts, outputs: Symbols, name: str) -> Decoded:
-    """Without each token's state, which is far larger."""
+    """Build the output of an embedding model: only its vector, without each token's far larger state."""
     return Decoded({"values": (_rows(manifest, outputs, name), "the embedding")}, list(outputs))
 
 
 def relevance_score(manifest: ModelFacts, outputs: Symbols) -> Decoded:
+    """Build the output of a reranker: one score for each pair of texts."""
     first = next(iter(outputs))
     scores = relevance_scores(GRAPH, _rows(manifest, outputs, first), are_probabilities=manifest.probabilities)
     return Decoded({"values": (scores, "each pair's score; higher is more relevant")}, [first])
@@ -102,6 +109,7 @@ def relevance_score(manifest: ModelFacts, outputs: Symbols) -> Decoded:
 def class_mask(
     manifest: ModelFacts, outputs: Symbols, axes: Axes | None, *, classes_last: bool, unseen: int
 ) -> Decoded:
+    """Build the output of a segmentation model: each pixel's class, in the original image if `axes` place it."""
     first, scores = next(iter(outputs.items()))
     scores = (scores.transpose(0, 3, 1, 2) if classes_last else scores).astype(np.float32)
 
@@ -113,7 +121,8 @@ def class_mask(
 
     if axes is None:
         return Decoded({"mask": (classes(scores), "each pixel's class index")}, [first])
-    planes, parts = scores[0], [_SeenPart(axis, axis.original) for axis in axes]
+    planes = scores[0]
+    parts = [_SeenPart(axis, axis.original) for axis in axes]
     if getattr(manifest.preprocessing, "interpolation", None) == "nearest":
         sizes = [symbol(axis.size) for axis in axes]
         whole = [_SeenPart(Axis(size, size, symbol(0), size), size) for size in sizes]
@@ -129,10 +138,16 @@ def class_mask(
 def picture(
     manifest: ModelFacts, outputs: Symbols, axes: Axes, scale: tuple[Array, Array] | None, *, channels_last: bool
 ) -> Decoded:
-    """`scale` is the output's black and its span to white, or None for depths."""
+    """Build the output of an image-to-image model: pixels or depths at the original image's scale.
+
+    `scale` is the output's black and its span to white, or None for depths.
+    """
     first, batch = next(iter(outputs.items()))
     planes = batch[0].astype(np.float32)
-    planes = planes[None] if planes.ndim == 2 else planes.transpose(2, 0, 1) if channels_last else planes
+    if planes.ndim == 2:
+        planes = planes[None]
+    elif channels_last:
+        planes = planes.transpose(2, 0, 1)
     # A model that enlarges does so to the original too.
     factors = [(planes.size(n) / axis.size).at_least(1) if scale else 1 for n, axis in enumerate(axes, 1)]
     parts = [_SeenPart(axis, (axis.original * factor).round()) for axis, factor in zip(axes, factors, strict=True)]
@@ -145,16 +160,19 @@ def picture(
 
 
 class _SeenPart:
-    """`shared_part` and `region` along one axis: what the model saw of an image that is `whole` pixels long."""
+    """The stretch that the model saw along one axis of an image that is `whole` pixels long."""
 
     def __init__(self, axis: Axis, whole: Symbol) -> None:
         low, high = axis.offset.at_least(0), (axis.offset + axis.size).at_most(axis.resized)
-        self.whole, self.start = whole, (low * whole / axis.resized).round().at_most(whole - 1)
+        self.whole = whole
+        self.start = (low * whole / axis.resized).round().at_most(whole - 1)
         self.end = (high * whole / axis.resized).round().at_least(self.start + 1)
         self.shares_of_input = (low - axis.offset) / axis.size, (high - axis.offset) / axis.size
 
 
 def _resized(planes: Symbol, parts: Sequence[_SeenPart], interpolation: str) -> Symbol:
+    """Resample the planes to the pixels of the original image that the model saw."""
+
     def change(rows: Symbol, index: int) -> Symbol:
         part = parts[index]
         low, high = (share * rows.size(0) for share in part.shares_of_input)

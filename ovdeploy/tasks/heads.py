@@ -24,21 +24,26 @@ from ovdeploy.tasks.decoders import (
 from ovdeploy.tasks.outputs import first_output
 
 NAME_A_DECODER = f"--decoder {' | '.join(NAMED)}, or file.py:function for any other head"
+# The strides that detectors commonly have.
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (8, 16), (8, 16, 32, 64, 128))
 _ANCHORS_IN_A_CELL = (1, 2, 3, 4, 6, 9)
 # No offset in grid cells, and no share of the input, is typically larger.
 _PIXELS = 4
-_ENOUGH_BOXES, _MOST = 5, 0.8
+# Fewer boxes cannot show that a decoder misreads them.
+_ENOUGH_BOXES = 5
+# The share of the boxes that counts as most of them.
+_MOST = 0.8
 
 
 def has_decoded_boxes(output_names: Iterable[str]) -> bool:
-    """Whether the model itself has chosen the objects, so that their count and order follow the values."""
+    """Return whether the model itself chooses the objects, so that their count and order depend on the input."""
     return {"boxes", "scores", "labels"} <= set(output_names)
 
 
 def evident_decoder(outputs: Sequence[TensorSpec]) -> Decoder | None:
-    """For outputs whose names or shape leave no doubt."""
-    names, shape = {spec.name for spec in outputs}, outputs[0].shape
+    """Return the decoder for outputs whose names or shape leave no doubt, and otherwise None."""
+    names = {spec.name for spec in outputs}
+    shape = outputs[0].shape
     if has_decoded_boxes(names):
         return Decoder(DECODED)
     if {"logits", "pred_boxes"} <= names:
@@ -49,7 +54,7 @@ def evident_decoder(outputs: Sequence[TensorSpec]) -> Decoder | None:
 
 
 def input_size(signature: Signature) -> Size | None:
-    """The height and width of the example, for a model with one image input."""
+    """Return the height and width that the model was exported with, or None unless its one input is an image."""
     spec = signature.inputs[0]
     shape = spec.example_shape or spec.shape
     if len(signature.inputs) != 1 or len(shape) not in (3, 4) or not {shape[-3], shape[-1]} & {1, 3}:
@@ -59,7 +64,7 @@ def input_size(signature: Signature) -> Size | None:
 
 
 def _strides(count: int | None, size: Size, anchors: int = 1) -> tuple[int, ...] | None:
-    """The strides at which an input of this size has so many anchors."""
+    """Return the strides at which an input of this size has `count` anchors, with `anchors` in each grid cell."""
 
     def cells(stride: int) -> int:
         return -(-size[0] // stride) * -(-size[1] // stride)
@@ -68,19 +73,22 @@ def _strides(count: int | None, size: Size, anchors: int = 1) -> tuple[int, ...]
 
 
 def _are_scores(values: Array) -> bool:
+    """Return whether there are values, and all lie from 0 to 1."""
     return bool(values.size and values.min() >= 0 and values.max() <= 1 + 1e-5)
 
 
 def _are_pixels(boxes: Array) -> bool:
+    """Return whether the boxes are in pixels, and not in grid cells or shares of the input."""
     return bool(boxes.size and np.median(np.abs(boxes[:, :2])) > _PIXELS)
 
 
 def _are_classes(values: Array) -> bool:
+    """Return whether all the values could be class indices."""
     return bool((values >= 0).all() and (values % 1 == 0).all())
 
 
 def is_object_table(head: Array) -> bool:
-    """Whether each image has rows of box, score and class, best first."""
+    """Return whether the output has rows of box, score and class for each image, best first."""
     if head.ndim != 3 or head.shape[1] < 2 or head.shape[2] < 6:
         return False
     is_ranked = _are_scores(head[..., 4]) and bool((np.diff(head[..., 4]) <= 0).all())
@@ -88,8 +96,9 @@ def is_object_table(head: Array) -> bool:
 
 
 def guess_family(outputs: Tensors, size: Size) -> str | None:
-    """Both the shape and the values must fit, since other heads have the same shapes."""
-    if {"pred_logits", "pred_boxes"} <= outputs.keys() or (head := first_output(outputs)).ndim != 3:
+    """Return the family of detectors that both the outputs' shapes and their values fit, if there is one."""
+    head = first_output(outputs)
+    if {"pred_logits", "pred_boxes"} <= outputs.keys() or head.ndim != 3:
         return None
     table = head[0]
     rows, columns = table.shape
@@ -108,7 +117,7 @@ def guess_family(outputs: Tensors, size: Size) -> str | None:
 
 
 def looks_like_a_head(signature: Signature) -> bool:
-    """Whether the outputs have the shapes of some detector's, known or not."""
+    """Return whether the outputs have the shapes of some detector's head, known or not."""
     if (size := input_size(signature)) is None:
         return False
     shapes = [spec.shape for spec in signature.outputs]
@@ -123,7 +132,10 @@ def looks_like_a_head(signature: Signature) -> bool:
 
 
 def fit_decoder(name: str, outputs: Tensors, size: Size, classes: int | None = None) -> Decoder:
-    """A family's decoder for these outputs. `classes` is their number, where the model's own metadata gives it."""
+    """Return the named family's decoder for these outputs, or raise InputError if they do not fit it.
+
+    `classes` is the number of classes, where the model's own metadata gives it.
+    """
     if decoder := _fitted(name, outputs, size, classes):
         return decoder
     found = ", ".join(f"{key} {format_shape(array.shape)}" for key, array in outputs.items())
@@ -136,8 +148,9 @@ def fit_decoder(name: str, outputs: Tensors, size: Size, classes: int | None = N
 
 
 def misreading(decoder: Decoder, outputs: Tensors, size: Size) -> str | None:
-    """Why a decoder that fits the outputs' shapes probably gives wrong boxes."""
-    if decoder.name in NAMED and (likely := guess_family(outputs, size)) not in (None, decoder.name):
+    """Return why a decoder that fits the outputs' shapes probably gives wrong boxes, if it does."""
+    likely = guess_family(outputs, size) if decoder.name in NAMED else None
+    if likely not in (None, decoder.name):
         return f"The outputs look like those of {likely}, and are decoded as {decoder.name}"
     # The least threshold that leaves out the zeros which fill a list.
     boxes = decoder.candidates(outputs, size, 1e-30).boxes
@@ -153,6 +166,7 @@ def misreading(decoder: Decoder, outputs: Tensors, size: Size) -> str | None:
 
 
 def _fitted(name: str, outputs: Tensors, size: Size, classes: int | None) -> Decoder | None:
+    """Return the named family's decoder for these outputs, or None if they do not fit it."""
     head = first_output(outputs)
     if name == "ssd":
         return Decoder(name) if _is_ssd_table(head) else None
@@ -176,6 +190,7 @@ def _is_ssd_table(head: Array) -> bool:
 
 
 def _fitted_to_table(name: str, table: Array, size: Size, classes: int | None) -> Decoder | None:
+    """Return the decoder for a head that is one table of boxes and class scores, or None if it does not fit."""
     first_class = 4 if name in ("yolov8", "rt-detr") else 5
     # Converters swap the two axes, so the family's own order is only tried first.
     for transposed in (name == "yolov8", name != "yolov8"):

@@ -28,10 +28,13 @@ def colour_check(
     pair: Callable[[Tensors, Sample], tuple[Array, Array]],
     baseline_problem: Callable[[Sequence[Array]], str | None] | None = None,
 ) -> Check:
-    """SSIM hardly sees a colour cast, and PSNR's mean hides one channel."""
+    """Return the check of each colour channel, since SSIM hardly sees a cast and PSNR's mean hides one channel.
+
+    `pair` gives a sample's output image and its target.
+    """
 
     def record(outputs: Tensors, sample: Sample, _: Any) -> Array:
-        """For each channel: the share of blocks that are right, the squared error, and the target's moments."""
+        """Return, for each channel, the share of right blocks, the squared error, and the target's two moments."""
         image, target = pair(outputs, sample)
         errors = image - target
         rows = (np.abs(_block_means(errors)) < _VISIBLE_CAST, np.square(errors), target, np.square(target))
@@ -79,16 +82,18 @@ def flat_colour_problem(records: Sequence[Array]) -> str | None:
 
 
 def value_spread(values: Array) -> float:
+    """Return the range of the finite values; if that is zero, their size; and if that is zero too, 1."""
     finite = values[np.isfinite(values)]
     return (float(np.ptp(finite)) or float(np.abs(finite).max()) or 1.0) if finite.size else 1.0
 
 
 def compact(values: Array) -> Array:
+    """Return the values as finite float16 numbers, to keep many images in memory."""
     return np.nan_to_num(values).clip(-6e4, 6e4).astype(np.float16)
 
 
 def tiles_of(planes: Array) -> Array:
-    """[channels, rows, columns, height, width]: the whole image, or tiles that reach from edge to edge."""
+    """Return an image as [channels, rows, columns, height, width]: whole, or if large as a grid of tiles."""
     rows, columns = (
         np.linspace(0, size - _TILE, _TILES).astype(int)[:, None] + np.arange(_TILE)
         if size > _TILE * _TILES
@@ -99,6 +104,7 @@ def tiles_of(planes: Array) -> Array:
 
 
 def _block_means(values: Array) -> Array:
+    """Return the mean of each small block of pixels."""
     for axis in (-2, -1):
         starts = np.arange(0, max(values.shape[axis] - _BLOCK + 1, 1), _BLOCK)
         counts = np.diff(starts, append=values.shape[axis]).astype(np.float32)

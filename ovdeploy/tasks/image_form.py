@@ -35,41 +35,47 @@ class ImageForm:
         return self.manifest.output_range == DEPTH
 
     def planes(self, outputs: Tensors) -> Array:
-        """The first sample's output as [channels, height, width]."""
+        """Return the first sample's output as planes, in the model's own units."""
         output = first_output(outputs)[0].astype(np.float32, copy=False)
-        return np.asarray(
-            output[None] if output.ndim == 2 else output.transpose(2, 0, 1) if self.has_channels_last else output
-        )
+        if output.ndim == 2:
+            return np.asarray(output[None])
+        return np.asarray(output.transpose(2, 0, 1) if self.has_channels_last else output)
 
     def pixels(self, planes: Array) -> Array:
-        """uint8 in RGB order, [height, width, 3] or [height, width]."""
+        """Turn planes on a 0–1 scale into uint8 pixels: [height, width, 3] in RGB order, or [height, width]."""
         levels = np.rint(np.nan_to_num(planes).clip(0, 1) * 255).astype(np.uint8)
         return np.ascontiguousarray(levels[0] if len(levels) == 1 else self.in_model_order(levels).transpose(1, 2, 0))
 
     @property
     def has_channels_last(self) -> bool:
+        """Whether the output is [batch, height, width, channels]."""
         shape = self.manifest.signature.outputs[0].shape
         return len(shape) == 4 and shape[1] not in (1, 3) and shape[3] in (1, 3)
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        """Channels, height and width, as far as they are fixed."""
+        """The output's channels, height and width, with None for any that is not fixed."""
         shape = self.manifest.signature.outputs[0].shape[1:]
-        return (1, *shape) if len(shape) == 2 else (shape[2], *shape[:2]) if self.has_channels_last else shape
+        if len(shape) == 2:
+            return (1, *shape)
+        return (shape[2], *shape[:2]) if self.has_channels_last else shape
 
     def in_model_order(self, planes: Array) -> Array:
-        """From RGB, and back."""
+        """Reorder planes from RGB to the model's channel order, or back."""
         return planes[::-1] if getattr(self.manifest.preprocessing, "color", None) == "BGR" else planes
 
     def black_and_span(self, channels: int) -> tuple[Array, Array]:
+        """Return, for each channel, this output's value for black and the step from there to white."""
         given = self.manifest.output_range
         return black_and_span((0, 1) if given == DEPTH else given or LIKE_INPUT, self.manifest.preprocessing, channels)
 
     def scaled(self, planes: Array) -> Array:
+        """Bring planes from the model's own units to a 0–1 scale. Depths stay as they are."""
         black, span = self.black_and_span(len(planes))
         return np.asarray((planes - black) / span)
 
     def target_planes(self, label: Any) -> Array:
+        """Read a target image or depth map as planes in the model's own units and channel order."""
         if self.is_depth:
             return read_depth(label)
         if not is_raw(label) and label.dtype not in (np.uint8, np.uint16):
@@ -90,12 +96,14 @@ class ImageForm:
         return np.asarray(planes * span + black)
 
     def as_planes(self, image: Array) -> Array:
-        """From either layout."""
+        """Return an image as planes, whether its channels come first, come last or are missing."""
         is_last = image.ndim == 3 and image.shape[2] in (1, 3) and (self.has_channels_last or len(image) not in (1, 3))
-        return image[None] if image.ndim == 2 else image.transpose(2, 0, 1) if is_last else image
+        if image.ndim == 2:
+            return image[None]
+        return image.transpose(2, 0, 1) if is_last else image
 
     def placed(self, planes: Array, geometry: Geometry) -> Array:
-        """The target, cropped and resized as its input was."""
+        """Crop and resize a target as its input was. Pixels that only pad the input get NaN."""
         if geometry.original == geometry.resized == geometry.size:
             return planes
         factors = (1, 1) if self.is_depth else np.divide(planes.shape[1:], geometry.original)
@@ -112,17 +120,21 @@ class ImageForm:
 
 
 def black_and_span(output_range: Sequence[float] | str, images: Any, channels: int) -> tuple[Array, Array]:
-    """For each channel, the output's value for black, and the step from there to white."""
-    black, span = np.zeros(1), np.ones(1)
+    """Return, for each channel, the value for black in an output range, and the step from there to white."""
+    black = np.zeros(1)
+    span = np.ones(1)
     if not isinstance(output_range, str):
-        black, span = black + output_range[0], span * (output_range[1] - output_range[0])
+        black = black + output_range[0]
+        span = span * (output_range[1] - output_range[0])
     elif isinstance(images, ImagePreprocessing):
-        black, span = -np.divide(images.mean, images.std), 1 / np.array(images.std)
+        black = -np.divide(images.mean, images.std)
+        span = 1 / np.array(images.std)
     black, span = (a if len(a) == channels else a.mean(keepdims=True) for a in (black, span))
     return black.astype(np.float32)[:, None, None], span.astype(np.float32)[:, None, None]
 
 
 def read_target_array(path: str | os.PathLike[str]) -> Array:
+    """Read one target image from a .npy file."""
     try:
         array: Array = np.load(path)
     except (OSError, ValueError, EOFError) as error:

@@ -9,7 +9,10 @@ import numpy as np
 from ovdeploy.signature import Array
 
 # The window and the constants of Wang et al. (2004).
-_WINDOW, _SIGMA, _C1, _C2 = 11, 1.5, 0.01**2, 0.03**2
+_WINDOW = 11
+_SIGMA = 1.5
+_C1 = 0.01**2
+_C2 = 0.03**2
 
 
 def mean_squared_error(image: Array, target: Array) -> float:
@@ -17,13 +20,13 @@ def mean_squared_error(image: Array, target: Array) -> float:
 
 
 def psnr(image: Array, target: Array, most: float = 100.0) -> float:
-    """In decibels. Equal images score `most`, since one infinity would ruin a mean."""
+    """Return the peak signal-to-noise ratio in decibels. Equal images score `most`, as infinity would ruin a mean."""
     error = mean_squared_error(image, target)
     return most if error == 0 else min(-10 * math.log10(error), most)
 
 
 def ssim(image: Array, target: Array) -> float:
-    """The mean over the channels, and over all the windows that lie inside the image."""
+    """Return the structural similarity, averaged over the channels and all the windows that lie inside the image."""
     planes = (array.reshape(-1, *array.shape[-2:]) for array in (image, target))
     # Many small planes go together, and large ones singly, so that the arrays stay in the processor's cache.
     count = min(max(image.size // 50_000, 1), math.prod(image.shape[:-2]))
@@ -33,9 +36,11 @@ def ssim(image: Array, target: Array) -> float:
 
 
 def _similarities(first: Array, second: Array) -> Array:
+    """Return the structural similarity of each window of two stacks of planes."""
     # By way of the difference, so that equal images give exactly 1 in float32.
     difference = first - second
-    mean, gap = _blurred(first), _blurred(difference)
+    mean = _blurred(first)
+    gap = _blurred(difference)
     means = np.square(mean) + np.square(mean - gap)
     variances = np.maximum(_blurred(np.square(first) + np.square(second)) - means, 0)
     unshared = _blurred(np.square(difference)) - np.square(gap)
@@ -43,6 +48,7 @@ def _similarities(first: Array, second: Array) -> Array:
 
 
 def _blurred(planes: Array) -> Array:
+    """Return the Gaussian-weighted mean of each window that lies inside the planes."""
     for _ in range(2):
         taps = min(_WINDOW, planes.shape[1])
         weights = np.exp(-np.square(np.arange(taps) - (taps - 1) / 2) / (2 * _SIGMA**2))

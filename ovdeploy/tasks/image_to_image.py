@@ -84,7 +84,10 @@ class ImageToImage(
     SeesHiddenChanges,
     DecodesInGraph,
 ):
-    """Targets are kept as the model would give them, so that any metric or loss can compare the two."""
+    """Makes an image or a depth map from an image.
+
+    Targets are kept as the model would give them, so that any metric or loss can compare the two.
+    """
 
     name = "image-to-image"
     needs = "a float first output of shape [batch, 1 or 3, height, width], channels last, or [batch, height, width]"
@@ -130,13 +133,19 @@ class ImageToImage(
         return self._as_segmenter().label_reader(itertools.chain(first, rest)) if self._are_masks(first) else None
 
     def for_masks(self) -> Task | None:
-        """Masks correct a guess that the output is an image."""
+        """Return the model as a segmenter if its task is only a guess, which masks in the data would correct."""
         return None if self.manifest.task_known or not Segmentation.accepts(self.outputs) else self._as_segmenter()
 
     def target_from(self, label: Any, context: Geometry | None) -> Any:
-        """Files, Pillow images and uint8 arrays are pictures. Other arrays are in the model's own units."""
+        """Return a target image as the model would give it, cropped and resized as its input was.
+
+        Files, Pillow images and uint8 arrays are read as pictures. Other arrays are in the model's own units.
+        """
         if not is_raw(label):
-            if not hasattr(label, "shape") or (label := to_array(label)).ndim not in (2, 3):
+            if not hasattr(label, "shape"):
+                return label
+            label = to_array(label)
+            if label.ndim not in (2, 3):
                 return label
             if not self.manifest.task_known and self._are_masks([label]):
                 return self._as_segmenter().target_from(label, context)
@@ -160,20 +169,23 @@ class ImageToImage(
         return Prediction((), (), (), values=np.array(planes[0]) if self.is_depth else self._form.pixels(planes))
 
     def image(self, outputs: Tensors) -> Array:
-        """The same on a 0–1 scale; depths stay as they are."""
+        """Return one sample's output as [channels, height, width] on a 0–1 scale. Depths stay as they are."""
         return self._form.scaled(self._form.planes(outputs))
 
     def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
         scale = None if self.is_depth else self._form.black_and_span(self._form.shape[0] or 3)
-        return axes and picture(self.manifest, outputs, axes, scale, channels_last=self._form.has_channels_last)
+        if axes is None:
+            return None
+        return picture(self.manifest, outputs, axes, scale, channels_last=self._form.has_channels_last)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
-        """Not PSNR: the default budget of 0.01 would be a hundredth of a decibel."""
+        """Return SSIM for images and delta1 for depths. Under PSNR the default budget would be 0.01 dB."""
         if np.ndim(targets[0]) not in (2, 3):
             return super().default_metric(targets)
         return "delta1" if self.is_depth else "ssim"
 
     def against_targets(self, name: str, measure: Measure) -> Metric:
+        """Return a metric that applies `measure` to each output image and its target."""
         return Metric(
             name,
             lambda outputs, sample: measure(*self._pair(outputs, sample)),
@@ -182,6 +194,7 @@ class ImageToImage(
         )
 
     def depth_accuracy(self) -> Metric:
+        """Return the metric delta1: the share of pixels whose depth is close to the target's."""
         if not self.is_depth:
             raise InputError("delta1 is for depth maps. Export with --output-range depth, or use psnr or ssim.")
         return Metric("delta1", lambda outputs, sample: delta1(*self._depth_pair(outputs, sample)), is_gradual=True)
@@ -214,11 +227,14 @@ class ImageToImage(
         return plain_checks(metric)
 
     def loss(self, metric: Metric, targets: Sequence[Array]) -> str:
-        return "mse" if metric.name == "mse" else "fitted-l1" if self.is_depth else "l1"
+        if metric.name == "mse":
+            return "mse"
+        return "fitted-l1" if self.is_depth else "l1"
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
-        """The model's error and the input's, where there is a target to tell them by; then some of the pixels."""
-        image, errors = self.image(outputs), [math.nan, math.nan]
+        """Return the model's error and the plain input's, where a target shows them, followed by some of the pixels."""
+        image = self.image(outputs)
+        errors = [math.nan, math.nan]
         has_target = metric.name in ("psnr", "ssim") and not (metric.imitate or self.is_depth)
         seen = input_planes(sample.inputs, self.manifest.preprocessing) if has_target else None
         if seen is not None and len(seen) == len(image):
@@ -259,7 +275,7 @@ class ImageToImage(
         return Segmentation(dataclasses.replace(self.manifest, task=Segmentation.name, output_range=None))
 
     def _are_masks(self, targets: Sequence[Any]) -> bool:
-        """Whole numbers, one for each pixel, that could be this output's classes."""
+        """Return whether the labels are whole numbers, one for each pixel, that could be this output's classes."""
         if not Segmentation.accepts(self.outputs):
             return False
         return all(
@@ -268,13 +284,16 @@ class ImageToImage(
         )
 
     def _pair(self, outputs: Tensors, sample: Sample) -> tuple[Array, Array]:
-        """The output and its target, of one size and on a 0–1 scale. They are equal where the target has no value."""
+        """Return the output and its target at one size, on a 0–1 scale, and equal where the target has no value."""
         if self.is_depth:
             image, target = self._depth_pair(outputs, sample)
-            low, spread = np.nanmin(target), value_spread(target)
-            image, target = (image - low) / spread, (target - low) / spread
+            low = np.nanmin(target)
+            spread = value_spread(target)
+            image = (image - low) / spread
+            target = (target - low) / spread
         else:
-            image, target = self.image(outputs), self._form.scaled(self._target_of(sample))
+            image = self.image(outputs)
+            target = self._form.scaled(self._target_of(sample))
             gaps = np.subtract(target.shape, image.shape)
             if gaps[0] or np.abs(gaps[1:]).max() >= min(_SPARE_PIXELS, min(image.shape[1:]) / 4):
                 raise InputError(
@@ -282,19 +301,22 @@ class ImageToImage(
                     f"is {format_shape(target.shape)}. Check that the pairs are for this model's scale and colours."
                 )
             height, width = np.minimum(image.shape, target.shape)[1:]
-            image, target = image[:, :height, :width], target[:, :height, :width]
+            image = image[:, :height, :width]
+            target = target[:, :height, :width]
             # As in the file that predict writes, unless the target itself goes further.
             image = image.clip(np.fmin(target, 0), np.fmax(target, 1))
         is_known = np.isfinite(target)
         return (image, target) if is_known.all() else (np.where(is_known, image, 0), np.where(is_known, target, 0))
 
     def _depth_pair(self, outputs: Tensors, sample: Sample) -> tuple[Array, Array]:
+        """Return the model's depths, fitted to the target's scale, and the target."""
         target = self._target_of(sample)
         if not np.isfinite(target).any():
             raise InputError(f"The depth map of {sample.name} has no measured pixel. Remove that sample.")
         return fitted(resized(self.image(outputs), target.shape[1:]), target), target
 
     def _target_of(self, sample: Sample) -> Array:
+        """Return a sample's target as planes in the model's own units, or raise InputError if it is no image."""
         target = np.asarray(sample.target)
         if target.ndim not in (2, 3) or target.dtype.kind not in "iuf":
             raise InputError(
@@ -306,6 +328,8 @@ class ImageToImage(
         return self._form.as_planes(target if is_ready else self.target_from(target, sample.context))
 
     def _against_float(self, name: str, measure: Measure) -> Metric:
+        """Return a label-free metric that applies `measure` to each output image and the float model's."""
+
         def imitate(outputs: Tensors, _: Sample) -> tuple[Array, float]:
             tiles = tiles_of(self.image(outputs))
             # Nothing is clipped, and a wider range is scaled, so that a wrong --output-range cannot hide the error.

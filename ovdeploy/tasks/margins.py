@@ -26,6 +26,7 @@ class TopClasses:
 
     @classmethod
     def of(cls, logits: Array, truth: int | None = None) -> TopClasses:
+        """Keep the best few classes of one sample's logits."""
         logits = np.nan_to_num(logits.astype(np.float64), nan=-1e30, posinf=1e30, neginf=-1e30)
         # A stable sort gives ties to the first class, as argmax does.
         classes = np.argsort(-logits, kind="stable")[:_CLASSES_KEPT].copy()
@@ -33,9 +34,11 @@ class TopClasses:
 
     @property
     def best(self) -> int:
+        """The index of the top class."""
         return int(self.classes[0])
 
     def best_other_than(self, excluded: int) -> int:
+        """Return the best class apart from `excluded`."""
         return int(self.classes[1] if self.best == excluded else self.classes[0])
 
     def lead(self, first: int, second: int) -> float:

@@ -23,7 +23,7 @@ _MASKS_SEEN = 32
 
 
 def open_mask(path: str | os.PathLike[str]) -> Image.Image:
-    """As it is stored: a palette's indices are classes."""
+    """Open a mask's file without converting its colours, since a palette's indices are the classes."""
     try:
         with Image.open(path) as image:
             return image.copy()
@@ -32,11 +32,12 @@ def open_mask(path: str | os.PathLike[str]) -> Image.Image:
 
 
 def placed_mask(classes: Array, geometry: Geometry) -> Array:
+    """Resize and crop a mask as its image was. Pixels that only pad the input get `UNSEEN`."""
     return np.asarray(place(Image.fromarray(classes.astype(np.int32)), geometry, Image.Resampling.NEAREST, UNSEEN))
 
 
 def are_colour_images(targets: Sequence[Any]) -> bool:
-    """With three channels, and unlike one-hot masks or class probabilities."""
+    """Return whether the labels have three channels, and are neither one-hot masks nor class probabilities."""
     arrays = list(map(np.asarray, targets))
     if not all(y.dtype.kind in "uf" and y.ndim == 3 and 3 in (len(y), y.shape[2]) for y in arrays):
         return False

@@ -1,4 +1,4 @@
-"""What a metric is, and the measures of error that suit any outputs. Other metrics are in their task's module."""
+"""What a metric is, and what a check by class or by column is. The metrics themselves are in other modules."""
 
 from __future__ import annotations
 
@@ -19,7 +19,16 @@ def mean(records: Sequence[Any]) -> float:
 
 @dataclass(frozen=True)
 class Parts:
-    """Entries by sample and part. A part's score is the sum of its numerators over the sum of its denominators."""
+    """What each sample adds to the score of each part, such as a class or a column.
+
+    A part's score is the sum of its numerators over the sum of its denominators.
+
+    Attributes:
+        sample: Each entry's sample.
+        part: Each entry's part.
+        numerator: What each entry adds above the line.
+        denominator: What each entry adds below it.
+    """
 
     sample: Array
     part: Array
@@ -28,13 +37,13 @@ class Parts:
 
     @classmethod
     def of_tallies(cls, records: Sequence[Array]) -> Parts:
-        """Each class's F1, from `tally` for each sample."""
+        """Return the entries of each class's F1, from each sample's `tally`."""
         part, hits, wanted, given = np.concatenate(records, axis=1)
         return cls(np.repeat(np.arange(len(records)), [r.shape[1] for r in records]), part, 2 * hits, wanted + given)
 
     @classmethod
     def of_columns(cls, numerators: Array, denominators: Array) -> Parts:
-        """From arrays with a row for each sample and a column for each part."""
+        """Return the entries of two arrays that have a row for each sample and a column for each part."""
         sample, part = np.indices(numerators.shape).reshape(2, -1)
         return cls(sample, part, numerators.ravel(), denominators.ravel())
 

@@ -38,9 +38,13 @@ from ovdeploy.tasks.reporting import class_changes, largest_changes
 from ovdeploy.tasks.samples import LabelSet, Sample, are_binary
 from ovdeploy.tasks.scores import label_probabilities
 
-_THRESHOLD, _LABELS_SEEN = 0.5, 64
+# The probability from which a label applies.
+_THRESHOLD = 0.5
+# So many samples show the form of the data's labels.
+_LABELS_SEEN = 64
 # An output belongs to another label if it follows that so closely, and the label applies to so many samples.
-_PLAIN_CORRELATION, _LEAST_TO_MATCH = 0.6, 8
+_PLAIN_CORRELATION = 0.6
+_LEAST_TO_MATCH = 8
 
 
 class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesLoss, ReportsChanges, DecodesInGraph):
@@ -71,6 +75,7 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
         return self.manifest.task_known or (self.class_count != 1 and self._are_vectors(targets))
 
     def probabilities(self, outputs: Tensors) -> Array:
+        """Return one sample's probability for each label."""
         scores = first_output(outputs).ravel()
         shares: Array = label_probabilities(NUMPY, scores, are_probabilities=self.manifest.probabilities)
         return shares
@@ -82,7 +87,9 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
         return prediction_of(self.manifest, indices, shares[indices])
 
     def scores_and_truth(self, outputs: Tensors, sample: Sample) -> Array:
-        shares, target = self.probabilities(outputs), np.asarray(sample.target).ravel()
+        """Return one sample's record: a row of each label's probability, and a row of whether it applies."""
+        shares = self.probabilities(outputs)
+        target = np.asarray(sample.target).ravel()
         if target.size != shares.size or not are_binary([target]):
             raise InputError(
                 f"The label of {sample.name} is {first_few(target)}. A multi-label model needs {shares.size} zeros "
@@ -91,13 +98,11 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
         return np.stack([shares, target])
 
     def label_reader(self, targets: Iterable[Any]) -> Callable[[Any], Any] | None:
-        """For lists of the indices, or the names, of the labels that apply."""
+        """Return a function that turns lists of the labels' indices or names into zeros and ones, if that is needed."""
         if self._are_vectors(list(itertools.islice(targets, _LABELS_SEEN))):
             return None
-        indices, by_name = (
-            np.arange(self.class_count or 0),
-            {name: n for n, name in enumerate(self.manifest.labels or ())},
-        )
+        indices = np.arange(self.class_count or 0)
+        by_name = {name: n for n, name in enumerate(self.manifest.labels or ())}
 
         def as_vector(target: Any) -> Any:
             given = [by_name.get(one, one) for one in np.asarray(target).ravel().tolist()]
@@ -106,6 +111,7 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
         return as_vector
 
     def _are_vectors(self, targets: Sequence[Any]) -> bool:
+        """Return whether each of these targets has a 0 or a 1 for every label."""
         return are_binary(targets) and all(np.size(y) == self.class_count for y in targets)
 
     def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
@@ -122,8 +128,9 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
         )
 
     def _baseline_problem(self, records: Sequence[Array]) -> str | None:
+        """Return a message if the float model only guesses. Raise InputError if the labels' columns are swapped."""
         hits, wanted, given = _tallies(records)
-        # Those that are right hardly more often than an answer given at random would be.
+        # A label is missed if it is right hardly more often than an answer given at random would be.
         lift = hits.sum(0) - wanted.sum(0) * given.mean(0)
         missed = np.flatnonzero((lift < 0.2 * wanted.sum(0) * (1 - given.mean(0))) & (wanted.sum(0) >= _LEAST_TO_MATCH))
         wanted, given = (side[:, missed] - side[:, missed].mean(0) for side in (wanted, given))
@@ -132,7 +139,7 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
         return _guessing(records)
 
     def agreement_metric(self) -> Metric:
-        """The F1 over all labels together, with the float model's as the truth."""
+        """Return the F1 over all labels together, with the float model's labels as the truth."""
 
         def value(records: Sequence[Array]) -> float:
             hits, wanted, given = (side.sum() for side in _tallies(records))
@@ -155,7 +162,9 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
         return Answer(sample.name, np.flatnonzero(self.probabilities(outputs) >= _THRESHOLD))
 
     def changes(self, pairs: AnswerPairs) -> Changes:
-        before, after, moved = Counter[int](), Counter[int](), []
+        before = Counter[int]()
+        after = Counter[int]()
+        moved = []
         for old, new in pairs:
             was = old.values.tolist()
             now = new.values.tolist()
@@ -178,9 +187,10 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
 
 
 def _tallies(records: Sequence[Array]) -> tuple[Array, Array, Array]:
-    """Hits, true labels and given labels, with a row for each sample."""
+    """Return the hits, the true labels and the given labels, each with a row for each sample."""
     shares, truth = np.stack(records, 1)
-    return (shares >= _THRESHOLD) * truth, truth, (shares >= _THRESHOLD) * 1.0
+    given = (shares >= _THRESHOLD).astype(np.float64)
+    return given * truth, truth, given
 
 
 def _macro_f1(records: Sequence[Array]) -> float:
@@ -189,18 +199,20 @@ def _macro_f1(records: Sequence[Array]) -> float:
 
 
 def _label_parts(records: Sequence[Array]) -> Parts:
+    """Return the entries of each label's F1."""
     hits, wanted, given = _tallies(records)
     sample, label = np.nonzero(wanted + given)
     return Parts(sample, label, 2 * hits[sample, label], (wanted + given)[sample, label])
 
 
 def _rarest_step(records: Sequence[Array]) -> float:
+    """Return how far one sample of the rarest label can move a mean over the labels."""
     counts = np.sum([truth for _, truth in records], 0)
     return 1 / float(np.count_nonzero(counts) * counts[counts > 0].min()) if counts.any() else 1.0
 
 
 def _mean_average_precision(records: Sequence[Array]) -> float:
-    """Over the labels that occur. Samples with equal scores are taken together, so their order earns nothing."""
+    """Return the mean average precision of the labels that occur. The order of tied samples earns nothing."""
     precisions = []
     for shares, truth in np.stack(records, 2).swapaxes(0, 1):
         if truth.any():
@@ -212,10 +224,13 @@ def _mean_average_precision(records: Sequence[Array]) -> float:
 
 
 def _guessing(records: Sequence[Array]) -> str | None:
-    """By the area under the ROC curve, which no threshold changes."""
-    areas, variance = [], 0.0
+    """Return a message if the model is no better than guessing, by its mean AUC, which no threshold changes."""
+    areas = []
+    variance = 0.0
     for shares, truth in np.stack(records, 2).swapaxes(0, 1):
-        if (true := shares[truth > 0]).size and (false := np.sort(shares[truth == 0])).size:
+        true = shares[truth > 0]
+        false = np.sort(shares[truth == 0])
+        if true.size and false.size:
             areas.append(np.mean(np.searchsorted(false, true) + np.searchsorted(false, true, "right")) / 2 / false.size)
             variance += (len(truth) + 1) / (12 * true.size * false.size)
     if not areas or np.mean(areas) > 0.5 + min(max(2 * math.sqrt(variance) / len(areas), 0.03), 0.1):

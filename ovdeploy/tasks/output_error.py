@@ -29,13 +29,16 @@ class OutputError:
     """
 
     def __init__(self, outputs: Sequence[TensorSpec], whole: Collection[str] = ()) -> None:
-        """The outputs in `whole` have one unit throughout, as class scores do, and are one part each."""
+        """Prepare to measure these outputs. Each one in `whole` has a single unit, like logits, and is one part."""
         self._specs = {spec.name: spec for spec in outputs}
         self._axes = {spec.name: [] if spec.name in whole else _part_axes(spec) for spec in outputs}
         self._means: dict[str, tuple[int, Array]] = {}
 
     def reference(self, outputs: Tensors, _: object = None) -> dict[str, tuple[Array, Array]]:
-        """Call it once for each sample: the float outputs, with what they add to each part's variance and energy."""
+        """Return one sample's float outputs, with what they add to each part's variance and energy.
+
+        Call it once for each sample, since it updates the running means.
+        """
         kept = {}
         for name in self._specs:
             values = np.nan_to_num(outputs[name].astype(np.float64), posinf=0, neginf=0)
@@ -46,7 +49,7 @@ class OutputError:
         return kept
 
     def record(self, outputs: Tensors, reference: Mapping[str, tuple[Array, Array]]) -> dict[str, Array]:
-        """For each output, rows of error, variance and energy, with a column for each part."""
+        """Return, for each output, rows of one sample's error, variance and energy, with a column for each part."""
         rows = {}
         for name, (wanted, sizes) in reference.items():
             error = sizes[1]
@@ -58,8 +61,11 @@ class OutputError:
         return rows
 
     def shares(self, records: Sequence[Mapping[str, Array]]) -> dict[str, float]:
-        """For each output, the mean over its parts, along the axis where that is worst: 0 if equal, 1 if no better
-        than a constant. Beyond 1 a part's share grows slowly, so that one part does not hide the rest."""
+        """Return each output's error: 0 if it equals the float model's, and 1 if it is no better than a constant.
+
+        That is the mean over its parts, along the axis where the mean is worst. Beyond 1 a part's share grows slowly,
+        so that one part does not hide the rest.
+        """
         found = {}
         for name in self._specs:
             error, spread, energy = np.sum([record[name] for record in records], 0)
@@ -69,18 +75,21 @@ class OutputError:
         return found
 
     def worst(self, records: Sequence[Mapping[str, Array]]) -> float:
+        """Return the error of the output that differs most."""
         return max(self.shares(records).values())
 
     def between(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> dict[str, float]:
+        """Return each output's error between two models' outputs on the same samples."""
         return self.shares(
             [self.record(got, self.reference(wanted)) for wanted, got in zip(reference, outputs, strict=True)]
         )
 
     def check(self, record_in: Callable[[Any], Mapping[str, Array]] = lambda record: record) -> Check:
-        """`record_in` finds this object's record in the metric's."""
+        """Return the check of each part's agreement. `record_in` finds this object's record within the metric's."""
 
         def parts(records: Sequence[Mapping[str, Array]]) -> Parts:
-            errors, scales = [], []
+            errors = []
+            scales = []
             for name in self._specs:
                 error, spread, energy = np.stack([record[name] for record in records], 1)
                 errors.append(error)
@@ -97,12 +106,13 @@ class OutputError:
         )
 
     def _spread(self, name: str, values: Array) -> Array:
-        """Each element's part in the variance, by Welford's method. Elements along a free axis share one mean."""
+        """Return what each element adds to the variance, by Welford's method. A free axis shares one mean."""
         shape = self._specs[name].shape
         free = tuple(
             axis for axis in range(values.ndim) if len(shape) != values.ndim or shape[axis] != values.shape[axis]
         )
-        count, own = math.prod(values.shape[axis] for axis in free), values.sum(free, keepdims=True)
+        count = math.prod(values.shape[axis] for axis in free)
+        own = values.sum(free, keepdims=True)
         seen, mean = self._means.get(name, (0, np.zeros_like(own)))
         if not count or mean.shape != own.shape:
             return np.zeros_like(values)
@@ -111,6 +121,7 @@ class OutputError:
         return np.asarray(np.square(values - own / count) + step**2 * seen / (seen + count))
 
     def _by_part(self, name: str, values: Array) -> Array:
+        """Sum an output's values within each of its parts."""
         sums = []
         for axis, starts in self._axes[name]:
             slices = np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1).sum(1) if values.size else np.zeros(1)
@@ -118,9 +129,11 @@ class OutputError:
         return np.concatenate(sums) if sums else np.array([values.sum()])
 
     def _split(self, name: str, values: Array) -> list[Array]:
+        """Divide a vector with a value for each part into one vector for each axis."""
         return np.split(values, np.cumsum([len(starts) for _, starts in self._axes[name]][:-1], dtype=int))
 
     def _scales(self, name: str, spread: Array, energy: Array) -> Array:
+        """Return what the error of each of an output's parts is measured against."""
         return np.concatenate(list(map(_floored, self._split(name, spread), self._split(name, energy))))
 
     def _part_names(self, name: str) -> list[str]:
@@ -134,14 +147,15 @@ class OutputError:
 
 
 def _part_axes(spec: TensorSpec) -> list[tuple[int, Array]]:
-    """Each fixed axis, with where its parts start. A long one is cut into runs, so that a record stays small."""
+    """Return each fixed axis with where its parts start. A long one is cut into runs, to keep records small."""
     sizes = [(axis, size) for axis, size in enumerate(spec.shape) if axis != spec.batch_axis and size and size > 1]
     return [(axis, np.linspace(0, size, min(size, _MOST_PARTS), endpoint=False).astype(int)) for axis, size in sizes]
 
 
 def _floored(spread: Array, energy: Array) -> Array:
-    """What each part's error is measured against. One that is the same on every sample has only its size to go by."""
-    live = np.flatnonzero(is_live := spread > 1e-12 * energy)
+    """Return the scale of each part's error: its variance with a floor, or its energy if it never varies."""
+    is_live = spread > 1e-12 * energy
+    live = np.flatnonzero(is_live)
     order = live[np.argsort(spread[live])]
     scales: Array = energy.copy()
     for alike in np.split(order, np.flatnonzero(spread[order[1:]] > _SPREAD_GAP * spread[order[:-1]]) + 1):
@@ -153,6 +167,7 @@ def _floored(spread: Array, energy: Array) -> Array:
 
 
 def explained_variance(outputs: Sequence[TensorSpec], name: str = "agreement", whole: Collection[str] = ()) -> Metric:
+    """Return the label-free metric that is one less the `OutputError` of the worst of these outputs."""
     error = OutputError(outputs, whole)
     return Metric(
         name,
@@ -164,7 +179,7 @@ def explained_variance(outputs: Sequence[TensorSpec], name: str = "agreement", w
 
 
 def with_other_outputs(agreement: Metric, others: Sequence[TensorSpec]) -> Metric:
-    """The worse of a task's label-free metric and the agreement of the outputs that it does not read."""
+    """Return a metric that is the worse of a task's agreement and that of the outputs which it does not read."""
     if not others or (imitate := agreement.imitate) is None:
         return agreement
     error = OutputError(others)

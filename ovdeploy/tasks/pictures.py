@@ -18,8 +18,9 @@ _DEEPEST = 65535
 
 
 def as_image(prediction: Prediction, classes: int | None) -> Image.Image:
-    """The model's own picture, or a mask in the form that `evaluate` reads."""
-    if (mask := prediction.mask) is not None:
+    """Return a prediction's picture or depths as an image, or its mask in the form that `evaluate` reads."""
+    mask = prediction.mask
+    if mask is not None:
         if max(classes or 0, mask.max() + 1) > UNLABELLED:
             return Image.fromarray(np.where(mask < 0, _DEEPEST, mask).astype(np.uint16))
         image = Image.fromarray(np.where(mask < 0, UNLABELLED, mask).astype(np.uint8))
@@ -38,11 +39,12 @@ def as_image(prediction: Prediction, classes: int | None) -> Image.Image:
 
 
 def colour_of(index: int) -> tuple[int, ...]:
-    """Steps of the golden ratio keep neighbouring classes apart in hue."""
+    """Return a class's RGB colour. Steps of the golden ratio keep neighbouring classes apart in hue."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.7, 1))
 
 
 def save_png(image: Image.Image, file: Path | IO[bytes]) -> None:
+    """Save an image as a PNG file that is marked as ours."""
     facts = PngImagePlugin.PngInfo()
     for key, text in (MARK, *image.info.get("texts", {}).items()):
         facts.add_text(key, text)

@@ -14,7 +14,7 @@ Box = tuple[float, float, float, float]
 
 
 def resized(planes: Array, size: tuple[int, ...], interpolation: str = "bilinear", box: Box | None = None) -> Array:
-    """`size` is height and width. `box` is the part to take, in shares of the whole."""
+    """Resize planes to a height and width. `box` is the part of them to take, in shares of the whole."""
     height, width = planes.shape[1:]
     if (height, width) == size and box in (None, (0, 0, 1, 1)):
         return planes
@@ -25,7 +25,7 @@ def resized(planes: Array, size: tuple[int, ...], interpolation: str = "bilinear
 
 
 def input_planes(inputs: Tensors, images: Modality | None) -> Array | None:
-    """The image that a model saw, on a 0–1 scale and in its own channel order; None if it takes no image."""
+    """Return the image that a model saw, on a 0–1 scale and in its own channel order; None if it takes no image."""
     if not isinstance(images, ImagePreprocessing):
         return None
     (tensor,) = inputs.values()
@@ -36,18 +36,20 @@ def input_planes(inputs: Tensors, images: Modality | None) -> Array | None:
 
 
 def shared_part(geometry: Geometry) -> tuple[Box, Box]:
-    """What the model saw of an image, in shares of the original and in shares of the model's input.
+    """Return what the model saw of an image, in shares of the original and in shares of the model's input.
 
     A crop leaves out some of the first, and padding some of the second.
     """
-    start, whole, size = np.array([geometry.left, geometry.top]), geometry.resized[::-1], geometry.size[::-1]
+    start = np.array([geometry.left, geometry.top])
+    whole = geometry.resized[::-1]
+    size = geometry.size[::-1]
     corners = np.stack([np.maximum(start, 0), np.minimum(start + size, whole)])
     of_original, of_input = (tuple(part.ravel().tolist()) for part in (corners / whole, (corners - start) / size))
     return of_original, of_input
 
 
 def region(box: Box, size: tuple[int, ...]) -> tuple[slice, slice]:
-    """The rows and columns of `box` in an image of this height and width; at least one of each."""
+    """Return the rows and the columns that `box` covers in an image of this size; at least one of each."""
 
     def span(start: float, end: float, length: int) -> slice:
         first = min(round(start * length), length - 1)
@@ -57,4 +59,5 @@ def region(box: Box, size: tuple[int, ...]) -> tuple[slice, slice]:
 
 
 def size_of(spans: tuple[slice, slice]) -> tuple[int, int]:
+    """Return the height and width of a `region`."""
     return spans[0].stop - spans[0].start, spans[1].stop - spans[1].start

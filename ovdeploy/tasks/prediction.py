@@ -14,17 +14,19 @@ from ovdeploy.tasks.model_facts import ModelFacts, class_name
 class Prediction(Result):
     """What a model says of one input, best first.
 
-    A classifier gives its top classes and their probabilities. A detector gives one entry for each
-    object, with `boxes` as (left, top, right, bottom) in the original image's pixels, and with
-    `masks` as booleans of shape [objects, height, width] where the model has instance masks. A segmentation
-    model gives the classes that it found, their shares of the image, and a `mask` of class indices.
-    A multi-label model gives the labels that reach the threshold. A regressor gives its targets in their own
-    order, with its numbers as `scores` and as `values`. An image-to-image model gives only `values`: uint8 RGB or
-    grey pixels, or float32 depths.
-
-    An embedding model gives only `values`, and a reranker one score. A tagger gives each entity's type, in the
-    order of the text, with its characters in `spans`. A question's answers are the `labels`, with their `spans` in
-    the context. `text` is the best answer, or a transcript. `truncated` counts the tokens past the model's limit.
+    Attributes:
+        labels: A classifier's top classes, the labels that apply, each object's class, the classes in a mask, a
+            regressor's targets, each entity's type in the order of the text, or a question's answers.
+        scores: A number for each label: its probability, its share of a mask, or a regressor's value.
+        indices: Each label's class index.
+        boxes: Each object's left, top, right and bottom, in the original image's pixels.
+        mask: A segmentation model's class index for each pixel.
+        values: A regressor's numbers, an embedding, a reranker's score, an output image as uint8 RGB or grey pixels, or
+            float32 depths.
+        masks: Booleans of shape [objects, height, width], where a detector has instance masks.
+        spans: The first and last-plus-one character of each entity or answer.
+        text: The best answer to a question, or a transcript.
+        truncated: The number of tokens that were cut, being past the model's limit.
     """
 
     labels: tuple[str, ...]
@@ -40,10 +42,12 @@ class Prediction(Result):
 
     @property
     def label(self) -> str | None:
+        """The best label, or None if there is none."""
         return self.labels[0] if self.labels else None
 
     @property
     def score(self) -> float | None:
+        """The best label's score, or None if there is none."""
         return self.scores[0] if self.scores else None
 
     @property
@@ -52,17 +56,14 @@ class Prediction(Result):
         return self.values is not None and self.values.ndim > 1
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data; a mask and pixels are left out, being as large as the image."""
-        names = (
-            "label",
-            "score",
-            "labels",
-            "scores",
-            "indices",
-            *(name for name in ("boxes", "values", "spans", "text") if getattr(self, name) is not None),
-            *["truncated"] * bool(self.truncated),
-        )
-        return {name: jsonable(getattr(self, name)) for name in names if not (name == "values" and self.is_image)}
+        """Return the prediction as plain JSON data. A mask and pixels are left out, being as large as the image."""
+        names = ["label", "score", "labels", "scores", "indices"]
+        names += [name for name in ("boxes", "values", "spans", "text") if getattr(self, name) is not None]
+        if self.is_image:
+            names.remove("values")
+        if self.truncated:
+            names.append("truncated")
+        return {name: jsonable(getattr(self, name)) for name in names}
 
 
 def prediction_of(model: ModelFacts, indices: Array, scores: Array, **more: Any) -> Prediction:

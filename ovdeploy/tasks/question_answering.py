@@ -24,6 +24,7 @@ from ovdeploy.tasks.reporting import changes_in_words
 from ovdeploy.tasks.samples import Answers, Sample
 
 _NAMES = ("start_logits", "end_logits")
+# In tokens.
 _LONGEST_ANSWER = 30
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -71,13 +72,14 @@ class QuestionAnswering(Task, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
         )
 
     def said(self, outputs: Tensors, sample: Sample) -> str:
+        """Return the model's best answer to a sample, or an empty text where it declines."""
         return self.decode(outputs, sample.context, top_k=1).text or ""
 
     def default_metric(self, targets: Sequence[Any]) -> str:
         return "f1"
 
     def best_match(self, name: str, match: Callable[[list[str], list[str]], float], **more: Any) -> Metric:
-        """As SQuAD scores: against the closest right answer, without case, punctuation and articles."""
+        """Return a metric that scores as SQuAD does: by the closest right answer, without case, marks and articles."""
 
         def record(outputs: Tensors, sample: Sample) -> float:
             if not isinstance(sample.target, Answers):
@@ -87,7 +89,7 @@ class QuestionAnswering(Task, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
         return Metric(name, record, **more)
 
     def agreement_metric(self) -> Metric:
-        """The F1 against the float model's answer."""
+        """Return the F1 of each answer's words against those of the float model's answer."""
 
         def imitate(outputs: Tensors, sample: Sample) -> Answers:
             return Answers((self.said(outputs, sample),))
@@ -99,7 +101,8 @@ class QuestionAnswering(Task, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
         said = self.said(outputs, sample)
-        if not isinstance(right := sample.target, Answers):
+        right = sample.target
+        if not isinstance(right, Answers):
             return Answer(sample.name, np.array([said]))
         return Answer(sample.name, np.array([said, *(right.texts[:1] or [""])]), _best(_word_f1, said, right))
 
@@ -107,7 +110,7 @@ class QuestionAnswering(Task, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
         return changes_in_words(pairs)
 
     def _spans(self, outputs: Tensors, tokens: Any, count: int) -> tuple[dict[tuple[int, int], float], bool]:
-        """The best answers' characters and scores, and whether the model would rather give none."""
+        """Return the `count` best answers' places and scores, and whether the model would rather give no answer."""
         if not isinstance(tokens, TokenWindows):
             raise InputError("Answers are found in texts, and this is a tensor. Give texts, or name another --task.")
         if not tokens.size:
@@ -129,13 +132,14 @@ class QuestionAnswering(Task, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
             if len(found) == count or np.isneginf(scores.flat[place]):
                 break
             first = tokens.starts[window] + int(start)
-            if (span := tokens.span(first, first + int(length)))[0] < span[1]:
+            span = tokens.span(first, first + int(length))
+            if span[0] < span[1]:
                 found.setdefault(span, min(float(np.exp(scores.flat[place] - total)), 1.0))
         return found, bool(null.sum() > scores.max())
 
 
 def _log_total(logits: Array, null: float, tokens: TokenWindows) -> float:
-    """A softmax's denominator over the whole context, in which each token has its best score in any window."""
+    """Return the log of a softmax's denominator over the whole context, with each token's best score in any window."""
     best = np.full(len(tokens.offsets), -np.inf)
     for row, start in zip(logits, tokens.starts, strict=True):
         best[start : start + len(row)] = np.maximum(best[start : start + len(row)], row)
@@ -143,10 +147,12 @@ def _log_total(logits: Array, null: float, tokens: TokenWindows) -> float:
 
 
 def _best(match: Callable[[list[str], list[str]], float], said: str, right: Answers) -> float:
+    """Return how well an answer matches the closest of the right ones."""
     return max(float(match(_words(said), _words(text))) for text in right.texts or ("",))
 
 
 def _words(text: str) -> list[str]:
+    """Split a text into lower-case words, without punctuation and articles."""
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 

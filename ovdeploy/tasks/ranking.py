@@ -18,6 +18,8 @@ _TOP = 10
 
 
 def spearman(scoring: Scoring) -> Metric:
+    """Return the metric that is the rank correlation between the model's scores and the labelled similarities."""
+
     def record(outputs: Tensors, sample: Sample) -> tuple[float, float]:
         if not isinstance(sample.target, Similarity):
             raise InputError("spearman needs pairs of texts with a score each: a table with those three columns.")
@@ -33,7 +35,7 @@ def spearman(scoring: Scoring) -> Metric:
 
 
 def ndcg(scoring: Scoring) -> Metric:
-    """At 10, with each grade as its own gain, as trec_eval and BEIR have it."""
+    """Return the metric nDCG at 10, with each grade as its own gain, as trec_eval and BEIR have it."""
 
     def gain(grades: Array) -> float:
         return float((grades / np.log2(np.arange(len(grades)) + 2)).sum())
@@ -42,26 +44,32 @@ def ndcg(scoring: Scoring) -> Metric:
 
 
 def mrr(scoring: Scoring) -> Metric:
+    """Return the metric that is the reciprocal rank of the first relevant passage among the top 10."""
     return _of_order("mrr", scoring, _TOP, lambda found, _: 1 / (int((found > 0).argmax()) + 1) if found.any() else 0.0)
 
 
 def recall(scoring: Scoring, top: int = _TOP) -> Metric:
+    """Return the metric that is the share of the relevant passages that are among the `top` best."""
     name = "recall" if top == _TOP else f"recall{top}"
     return _of_order(name, scoring, top, lambda found, best: np.count_nonzero(found) / len(best))
 
 
 def best_first(scores: Array, top: int) -> Array:
-    """Ties go by a fixed shuffle, as data often lists the relevant passages first."""
+    """Return the places of the `top` best scores. Ties go by a fixed shuffle, as relevant passages often come first."""
     scores = np.nan_to_num(scores, nan=-np.inf)
     near = np.flatnonzero(scores >= np.partition(scores, -top)[-top]) if len(scores) > top else np.arange(len(scores))
     return np.asarray(near[np.lexsort(((near + 1) * 0.618034 % 1, -scores[near]))][:top])
 
 
 def _of_order(name: str, scoring: Scoring, top: int, measure: Callable[[Array, Array], float]) -> Metric:
-    """`measure` gets the grades of the top passages in the model's order, and all grades above 0, best first."""
+    """Return a metric that scores the order in which the model puts a query's passages.
+
+    `measure` gets the grades of the top passages in the model's order, and all grades above 0, best first.
+    """
 
     def record(outputs: Tensors, sample: Sample) -> float:
-        if not isinstance(judged := sample.target, Judgements):
+        judged = sample.target
+        if not isinstance(judged, Judgements):
             raise InputError(f"{name} needs queries with judged passages, such as a folder in BEIR's layout.")
         order = [place for place in best_first(scoring(outputs, sample), top + 1).tolist() if place != judged.skipped]
         found = np.array([max(judged.grades.get(place, 0), 0) for place in order[:top]], float)
@@ -71,6 +79,6 @@ def _of_order(name: str, scoring: Scoring, top: int, measure: Callable[[Array, A
 
 
 def _ranks(values: Array) -> Array:
-    """Tied values share their mean rank."""
+    """Return each value's rank, from 1 for the smallest. Tied values share their mean rank."""
     _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((counts.cumsum() - (counts - 1) / 2)[codes])

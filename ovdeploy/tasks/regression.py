@@ -39,7 +39,7 @@ class Regression(Task, InferredFromLabels, ChecksParts, ChoosesLoss, DecodesInGr
 
     @property
     def class_count(self) -> int | None:
-        """--labels names the targets."""
+        """The number of targets, which --labels names as it does a classifier's classes."""
         return _width(self.outputs[0])
 
     def fits(self, targets: Sequence[Any]) -> bool:
@@ -50,7 +50,9 @@ class Regression(Task, InferredFromLabels, ChecksParts, ChoosesLoss, DecodesInGr
         return prediction_of(self.manifest, np.arange(values.size), values, values=values)
 
     def values_and_targets(self, outputs: Tensors, sample: Sample) -> Array:
-        values, target = first_output(outputs).ravel(), np.asarray(sample.target)
+        """Return one sample's record: a row of the model's numbers, and a row of their targets."""
+        values = first_output(outputs).ravel()
+        target = np.asarray(sample.target)
         if not self._are_values([target]):
             raise InputError(
                 f"The model gives {values.size} number(s), and the target of {sample.name} is "
@@ -70,11 +72,11 @@ class Regression(Task, InferredFromLabels, ChecksParts, ChoosesLoss, DecodesInGr
             return ()
         return (
             Check(
-                lambda index: f"target {class_name(self.manifest, index)!r}",
-                "R²",
-                lambda outputs, sample, _: self.values_and_targets(outputs, sample),
-                _target_parts,
-                self._baseline_problem if metric.name in self.metrics else None,
+                part_name=lambda index: f"target {class_name(self.manifest, index)!r}",
+                score_name="R²",
+                record=lambda outputs, sample, _: self.values_and_targets(outputs, sample),
+                parts=_target_parts,
+                baseline_problem=self._baseline_problem if metric.name in self.metrics else None,
                 is_of_classes=False,
             ),
         )
@@ -86,6 +88,7 @@ class Regression(Task, InferredFromLabels, ChecksParts, ChoosesLoss, DecodesInGr
         return "mse"
 
     def _baseline_problem(self, records: Sequence[Array]) -> str | None:
+        """Return a message if the float model only guesses. Raise InputError if the targets' columns are swapped."""
         errors, spreads = (side.sum(0) for side in _squares(records))
         missed = np.flatnonzero((errors >= spreads) & (spreads > 0))
         values, targets = np.stack(records, 1)[..., missed]
@@ -95,36 +98,43 @@ class Regression(Task, InferredFromLabels, ChecksParts, ChoosesLoss, DecodesInGr
         return _guessing(records)
 
     def _are_values(self, targets: Sequence[Any]) -> bool:
+        """Return whether each of these labels has a number for every target."""
         return all(y.dtype.kind in "iubf" and y.size == self.class_count for y in map(np.asarray, targets))
 
 
 def _width(output: TensorSpec) -> int:
+    """Return how many numbers an output has for each sample, or 0 if that is not fixed."""
     return math.prod(size or 0 for axis, size in enumerate(output.shape) if axis != output.batch_axis)
 
 
 def _squares(records: Sequence[Array]) -> tuple[Array, Array]:
-    """Each sample's squared error and squared distance from the mean; 0 for a target that never varies."""
+    """Return each sample's squared error and squared distance from the mean; both 0 for a constant target."""
     values, targets = np.stack(records, 1)
     varies = ~(np.ptp(targets, axis=0) == 0)
     return np.square(values - targets) * varies, np.square(targets - targets.mean(0)) * varies
 
 
 def _r2(records: Sequence[Array]) -> Array:
+    """Return the R² of each target that varies."""
     errors, spreads = (side.sum(0) for side in _squares(records))
     return np.asarray(1 - errors[spreads != 0] / spreads[spreads != 0])
 
 
 def _mean_r2(records: Sequence[Array]) -> float:
-    return float(each.mean()) if (each := _r2(records)).size else math.nan
+    each = _r2(records)
+    return float(each.mean()) if each.size else math.nan
 
 
 def _target_parts(records: Sequence[Array]) -> Parts:
+    """Return the entries of each target's R²."""
     errors, spreads = _squares(records)
     return Parts.of_columns(spreads - errors, spreads)
 
 
 def _guessing(records: Sequence[Array]) -> str | None:
-    if not (each := _r2(records)).size or not np.median(each) <= 0:
+    """Return a message if the model is no better than guessing each target's mean."""
+    each = _r2(records)
+    if not each.size or not np.median(each) <= 0:
         return None
     return (
         f"The model has an R² of {np.median(each):.3g} on {len(records):,} samples, and guessing the mean would have "

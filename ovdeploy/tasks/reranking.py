@@ -53,6 +53,7 @@ class Reranking(Task, Ranks, ReportsChanges, DecodesInGraph):
         return scores.reshape(-1)
 
     def scores(self, outputs: Tensors, _: Sample) -> Array:
+        """Return a copy of the relevance of each of a sample's passages."""
         return self.relevance(outputs).copy()
 
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
@@ -68,7 +69,7 @@ class Reranking(Task, Ranks, ReportsChanges, DecodesInGraph):
         return "agreement"
 
     def agreement_metric(self) -> Metric:
-        """The share of pairs of passages that keep their order. Each counts by the gap between its float scores."""
+        """Return the share of pairs of passages that keep their order, each weighted by the gap in its float scores."""
 
         def record(outputs: Tensors, sample: Sample) -> Array:
             return np.stack([sample.target, self.relevance(outputs)]).astype(np.float64)
@@ -84,7 +85,8 @@ class Reranking(Task, Ranks, ReportsChanges, DecodesInGraph):
         if len(scores) == 1:
             return Answer(sample.name, scores.copy())
         top = int(ranking.best_first(scores, 1)[0])
-        if not isinstance(judged := sample.target, Judgements):
+        judged = sample.target
+        if not isinstance(judged, Judgements):
             return Answer(sample.name, np.array([f"passage {top + 1} first"]))
         best = max(judged.grades, key=judged.grades.__getitem__)
         return Answer(sample.name, np.array([f"passage {n + 1} first" for n in (top, best)]), judged.grades.get(top, 0))
@@ -95,6 +97,7 @@ class Reranking(Task, Ranks, ReportsChanges, DecodesInGraph):
 
 
 def _order_kept(records: Sequence[Array]) -> float:
+    """Return the weighted share of pairs that keep their order, from rows of float scores and new scores."""
     gaps = [(record[:, :, None] - record[:, None]).reshape(2, -1) for record in records if record.shape[1] > 1]
     if alone := [record for record in records if record.shape[1] == 1]:
         scores = np.hstack(alone)

@@ -26,19 +26,23 @@ class InstanceMask:
 
     @classmethod
     def of(cls, whole: Array) -> InstanceMask:
+        """Return the mask of the pixels that are set in an array as large as the image."""
         rows, columns = np.flatnonzero(whole.any(1)), np.flatnonzero(whole.any(0))
         if not rows.size:
             return cls(0, 0, np.zeros((0, 0), bool))
         return cls(int(rows[0]), int(columns[0]), whole[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] > 0)
 
     def within(self, top: int, left: int, height: int, width: int) -> Array:
-        """The pixels of a rectangle of the image."""
-        canvas, (down, right) = np.zeros((height, width), bool), (self.top - top, self.left - left)
+        """Return the object's pixels within a rectangle of the image, as booleans."""
+        canvas = np.zeros((height, width), bool)
+        down = self.top - top
+        right = self.left - left
         part = self.pixels[max(-down, 0) : max(height - down, 0), max(-right, 0) : max(width - right, 0)]
         canvas[max(down, 0) :, max(right, 0) :][: part.shape[0], : part.shape[1]] = part
         return canvas
 
     def overlap(self, other: InstanceMask, *, is_crowd: bool = False) -> float:
+        """Return the IoU with another mask. Against a crowd, it is the share of this mask that lies inside it."""
         shared = np.count_nonzero(self.pixels & other.within(self.top, self.left, *self.pixels.shape))
         union = np.count_nonzero(self.pixels) + (0 if is_crowd else np.count_nonzero(other.pixels) - shared)
         return int(shared) / (int(union) or 1)
@@ -88,24 +92,32 @@ class Annotation(Label):
 
 @dataclass(frozen=True)
 class Objects(Annotation):
-    """An image's annotated objects; boxes are (left, top, right, bottom) in its own pixels."""
+    """An image's annotated objects.
+
+    Attributes:
+        boxes: Each one's left, top, right and bottom, in the image's own pixels.
+        classes: Each one's class index.
+        crowd: Which of them are COCO's crowds, which any number of detections may match.
+        masks: Each one's pixels, where those were read.
+        difficult: Which of them count neither when they are found nor when they are missed, as in Pascal VOC.
+    """
 
     boxes: Array
     classes: Array
     crowd: Array | None = None
     masks: Sequence[InstanceMask] | None = None
-    # Pascal VOC's objects that count neither when they are found nor when they are missed.
     difficult: Array | None = None
 
     @property
     def is_ignored(self) -> Array:
+        """Which objects are crowds or difficult, and so need not be found."""
         flags = [side.astype(bool) for side in (self.crowd, self.difficult) if side is not None]
         return np.asarray(np.any([np.zeros(len(self.classes), bool), *flags], 0))
 
 
 @dataclass(frozen=True)
 class Similarity(Annotation):
-    """How alike a sample's two texts are."""
+    """A label that says how alike a sample's two texts are."""
 
     score: float
 
@@ -114,7 +126,10 @@ class Similarity(Annotation):
 
 @dataclass(frozen=True)
 class Judgements(Annotation):
-    """How relevant passages are to a query, by their place among the sample's calls or in its corpus. 0 is not."""
+    """A label that grades each passage's relevance to a query; 0 is irrelevant.
+
+    Passages are numbered by their place among the sample's calls, or in its corpus.
+    """
 
     grades: Mapping[int, float]
     # The query's own text, where the corpus holds it.
@@ -128,7 +143,7 @@ class Judgements(Annotation):
 
 @dataclass(frozen=True)
 class Entities(Annotation):
-    """Each entity's type, with its first and last-plus-one character."""
+    """A label that lists a text's entities, each as its type with its first and last-plus-one character."""
 
     spans: tuple[tuple[str, int, int], ...]
     # The characters of each word, where the data came as words.
@@ -148,6 +163,8 @@ class Answers(Annotation):
 
 @dataclass(frozen=True)
 class Transcript(Annotation):
+    """A label that holds the words spoken in a recording."""
+
     text: str
 
     advice = "Put a table beside the audio files, with each one's path and its text."
@@ -155,40 +172,63 @@ class Transcript(Annotation):
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """The documents that the queries of a dataset are answered from."""
+    """The documents that the queries of a dataset are answered from.
+
+    Attributes:
+        count: The number of documents.
+        encode: Gives the tensors of the document with an index.
+        keep: Gives what is kept of a document's outputs.
+    """
 
     count: int
     encode: Callable[[int], Encoded]
-    # What is kept of a document's outputs.
     keep: Callable[[Tensors], Array]
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One item as the model takes it, with a batch axis of one where the model has a batch."""
+    """One item as the model takes it, with its label.
+
+    Attributes:
+        inputs: The tensors of its first call, with a batch axis of one where the model has a batch.
+        target: Its label, or None.
+        context: What the modality kept of the item, such as where the input lies in the image. None for ready tensors.
+        name: What messages call it, such as its file.
+        group: What the user grouped it by, such as a patient or a video.
+        more: The tensors of its further calls. The outputs of all calls are stacked, with a row for each.
+        truncated: The number of tokens that were cut.
+        corpus: For a query, the documents to search. It is scored with a `context` that has a row for each.
+    """
 
     inputs: Tensors
     target: Any = None
-    # From `Encoded`; None for ready tensors.
     context: Any = None
     name: str = ""
-    # What the user grouped it by, such as a patient or a video.
     group: str | None = None
-    # As in `Encoded`. The outputs of all its calls are stacked, so the task gets a row for each.
     more: tuple[Tensors, ...] = ()
     truncated: int = 0
-    # For a query. It is scored with a `context` that has a row for each of these documents.
     corpus: Corpus | None = None
 
     @classmethod
     def of(cls, encoded: Encoded, target: Any, name: str, group: str | None = None) -> Sample:
-        return cls(encoded.inputs, target, encoded.context, name, group, encoded.more, encoded.truncated)
+        """Return the sample of one encoded item."""
+        return cls(
+            encoded.inputs,
+            target,
+            context=encoded.context,
+            name=name,
+            group=group,
+            more=encoded.more,
+            truncated=encoded.truncated,
+        )
 
     @classmethod
     def of_several(cls, parts: Sequence[Encoded], target: Any, name: str, group: str | None = None) -> Sample:
-        """For items that are scored together, such as a query's passages."""
+        """Return one sample of several items that are scored together, such as a query's passages."""
         first, *more = (part.inputs for part in parts)
-        return cls(first, target, None, name, group, tuple(more), sum(part.truncated for part in parts))
+        return cls(
+            first, target, name=name, group=group, more=tuple(more), truncated=sum(part.truncated for part in parts)
+        )
 
 
 def are_binary(targets: Sequence[Any]) -> bool:

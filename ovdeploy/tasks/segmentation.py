@@ -92,6 +92,7 @@ class Segmentation(
 
     @property
     def chooses_classes(self) -> bool:
+        """Whether the outputs can be read as classes even without labels to confirm it."""
         return self.manifest.task_known
 
     @property
@@ -100,7 +101,7 @@ class Segmentation(
 
     @property
     def rank(self) -> int:
-        """A mask's number of axes."""
+        """The number of axes that a mask has: 2 for an image, and 3 for a volume."""
         return len(self.outputs[0].shape) - 2
 
     def for_labels(self, targets: Sequence[Any]) -> Task:
@@ -115,7 +116,7 @@ class Segmentation(
         return self
 
     def target_from(self, label: Any, context: Geometry | None) -> Any:
-        """A mask is cropped with its image. Without a crop, the scores are resized to the mask."""
+        """Return a mask as an array, cropped as its image was. Without a crop it keeps its own size."""
         label = open_mask(label) if isinstance(label, str | os.PathLike) else label
         if not (isinstance(label, Image.Image) or hasattr(label, "shape")):
             return label
@@ -132,7 +133,7 @@ class Segmentation(
         return black_and_white_reader(targets, self.rank, self.class_count)
 
     def class_map(self, outputs: Tensors, size: tuple[int, ...] | None = None, box: Box | None = None) -> Array:
-        """One sample's class at each pixel. For another `size`, or the part in `box`, the scores are interpolated."""
+        """Return one sample's class at each pixel. For another `size` or a `box`, scores are interpolated."""
         return self._classes(self._scores(outputs), size, box)
 
     def _classes(self, scores: Array, size: tuple[int, ...] | None = None, box: Box | None = None) -> Array:
@@ -171,7 +172,7 @@ class Segmentation(
         return (class_check(self.manifest, record, baseline_problem=_baseline_problem),) if is_usual else ()
 
     def overlap(self, name: str) -> Metric:
-        """The mean of each class's intersection over union, or of its Dice score, pooled over all pixels."""
+        """Return the metric that is the mean of each class's IoU, or of its Dice score, pooled over all pixels."""
 
         def overlaps(outputs: Tensors, sample: Sample) -> Array:
             hits, wanted, given = class_tallies(*self.class_pairs(outputs, sample))
@@ -214,8 +215,9 @@ class Segmentation(
         return "cross-entropy" if is_of_classes else plain_loss(targets)
 
     def class_pairs(self, outputs: Tensors, sample: Sample) -> tuple[Array, Array, int]:
-        """The true and the predicted class of each pixel that has a label, and the number of classes."""
-        truth, count = self._without_channel(sample.target), max(len(self._scores(outputs)), 2)
+        """Return the true and the predicted class of each pixel that has a label, and the number of classes."""
+        truth = self._without_channel(sample.target)
+        count = max(len(self._scores(outputs)), 2)
         wanted = f"The mask of {sample.name} must hold a class from 0 to {count - 1} for each pixel, or {UNLABELLED}"
         if truth.ndim != self.rank or not _are_masks([truth]):
             raise InputError(f"{wanted}; it is {format_shape(truth.shape)} {truth.dtype}.")
@@ -239,7 +241,9 @@ class Segmentation(
         if not self.chooses_classes:
             return PLAIN_NUMBERS.changes(pairs)
         pairs = comparable(pairs)
-        total, kept, moved = Counter[int](), Counter[int](), []
+        total = Counter[int]()
+        kept = Counter[int]()
+        moved = []
         for old, new in pairs:
             for counter, classes in ((total, old.values), (kept, old.values[old.values == new.values])):
                 counter.update(dict(enumerate(np.bincount(classes).tolist())))
@@ -255,9 +259,13 @@ class Segmentation(
 
     @functools.cached_property
     def _has_classes_last(self) -> bool:
-        """As in models from TensorFlow: the input has its channels last, and the output has the input's proportions."""
+        """Whether the output is [batch, height, width, classes], as in models from TensorFlow.
+
+        The signs are that the input has its channels last, and that the output has the input's proportions.
+        """
         inputs = self.manifest.signature.inputs
-        given, made = inputs[0].shape if inputs else (), self.outputs[0].shape
+        given = inputs[0].shape if inputs else ()
+        made = self.outputs[0].shape
         if not len(given) == len(made) == 4 or given[1] in (1, 3) or given[3] not in (1, 3) or made[3] is None:
             return False
         (height, width), (rows, columns) = given[1:3], made[1:3]
@@ -266,12 +274,12 @@ class Segmentation(
         return made[3] < rows and abs(rows / height - columns / width) < 1 / min(height, width)
 
     def _scores(self, outputs: Tensors) -> Array:
-        """One sample's, with the classes first."""
+        """Return one sample's scores, with the classes on the first axis."""
         scores: Array = first_output(outputs)[0]
         return scores.transpose(2, 0, 1) if self._has_classes_last else scores
 
     def _without_channel(self, target: Any) -> Array:
-        """Not by `squeeze`, since a volume may have one slice."""
+        """Return a mask without its channel axis. Unlike `squeeze`, this keeps the axis of a volume of one slice."""
         mask = np.asarray(target)
         while mask.ndim > self.rank and 1 in (mask.shape[0], mask.shape[-1]):
             mask = mask[0] if len(mask) == 1 else mask[..., 0]
@@ -283,19 +291,25 @@ class Segmentation(
         return may_be_wrong and are_colour_images(targets)
 
     def _are_class_maps(self, targets: Sequence[Any]) -> bool:
+        """Return whether the labels are masks with as many axes as the model's."""
         return _are_masks(targets) and self._without_channel(targets[0]).ndim == self.rank
 
 
 def _are_masks(targets: Sequence[Any]) -> bool:
+    """Return whether the labels hold whole numbers, or only zeros and ones."""
     return np.asarray(targets[0]).dtype.kind in "iub" or are_binary(targets)
 
 
 def _baseline_problem(records: Sequence[Array]) -> str | None:
-    """By Cohen's kappa over all pixels, since a model that finds nothing gets most of them right."""
+    """Return a message if the masks hold one class, or if the float model is no better than guessing.
+
+    It goes by Cohen's kappa over all pixels, since a model that finds nothing gets most of them right.
+    """
     classes, *counts = np.concatenate(records, axis=1)
     hits, wanted, given = (np.bincount(classes, side) / max(counts[1].sum(), 1) for side in counts)
     if np.count_nonzero(wanted) < 2:
         return "The masks hold at most one class, so any model that answers with it scores in full. Check their values."
-    if hits.sum() - (chance := wanted @ given) > 0.05 * (1 - chance):
+    chance = wanted @ given
+    if hits.sum() - chance > 0.05 * (1 - chance):
         return None
     return no_better_than_guessing(f"{hits.sum():.1%} of the pixels", len(records), f"{chance:.1%}")

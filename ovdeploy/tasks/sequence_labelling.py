@@ -9,7 +9,7 @@ from ovdeploy.tasks.base import Task
 
 
 class SequenceLabelling(Task):
-    """The first output is [batch, positions, classes]."""
+    """The base of the tasks whose first output is [batch, positions, classes]."""
 
     @classmethod
     def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:

@@ -24,7 +24,8 @@ from ovdeploy.tasks.reporting import changes_in_words
 from ovdeploy.tasks.samples import Sample, Transcript
 from ovdeploy.tasks.sequence_labelling import SequenceLabelling
 
-BLANK, SPACE = "<pad>", "|"
+BLANK = "<pad>"
+SPACE = "|"
 # The blank and the other special tokens write nothing. torchaudio's blank is a hyphen, as the first class.
 _SILENT = re.compile(r"<.+>|\[.+\]")
 _HOPELESS_CER = 0.75
@@ -48,8 +49,9 @@ class Speech(SequenceLabelling, PreparesTargets, ChecksParts, ReportsChanges, Ex
 
     @functools.cached_property
     def pieces(self) -> list[str]:
-        """What each class writes."""
-        if not (labels := self.manifest.labels):
+        """The text that each class writes, which is empty for the blank and other special tokens."""
+        labels = self.manifest.labels
+        if not labels:
             raise InputError(f"The model has no vocabulary. Export it with --labels, and {BLANK} for the blank.")
         written = ["" if _SILENT.fullmatch(token) else re.sub("[|▁]", " ", token) for token in labels]
         return ["", *written[1:]] if all(written) and labels[0] in ("-", "_") else written
@@ -58,7 +60,7 @@ class Speech(SequenceLabelling, PreparesTargets, ChecksParts, ReportsChanges, Ex
         return Transcript(label) if isinstance(label, str) else label
 
     def transcript(self, outputs: Tensors, windows: AudioWindows | None) -> str:
-        """Greedy decoding: the best class of each frame, without repeats and blanks."""
+        """Return what the model heard, by taking each frame's best class and dropping repeats and blanks."""
         classes = first_output(outputs).argmax(-1)
         if windows and len(windows.starts) > 1:
             classes = stitched(classes, windows.first_frames(classes.shape[1]))
@@ -71,7 +73,10 @@ class Speech(SequenceLabelling, PreparesTargets, ChecksParts, ReportsChanges, Ex
         return "wer"
 
     def error_rate(self, name: str, units: Callable[[str], Sequence[Hashable]]) -> Metric:
-        """The edits of all samples over the length of all their transcripts, as jiwer has it."""
+        """Return the metric that is all samples' edits over their transcripts' total length, as jiwer has it.
+
+        `units` splits a text into words or characters.
+        """
         return Metric(name, functools.partial(self._edits, units), _rate, higher_is_better=False)
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
@@ -84,7 +89,7 @@ class Speech(SequenceLabelling, PreparesTargets, ChecksParts, ReportsChanges, Ex
         return (Check.of_baseline(record, _unrelated),)
 
     def agreement_metric(self) -> Metric:
-        """One less the character error rate against the float model's transcript."""
+        """Return the metric that is one less the character error rate against the float model's transcript."""
         return Metric(
             "agreement",
             functools.partial(self._edits, list),
@@ -102,6 +107,7 @@ class Speech(SequenceLabelling, PreparesTargets, ChecksParts, ReportsChanges, Ex
         return changes_in_words(pairs)
 
     def _edits(self, units: Callable[[str], Sequence[Hashable]], outputs: Tensors, sample: Sample) -> tuple[int, int]:
+        """Return the edit distance between what was said and what the model heard, and the length of what was said."""
         if not isinstance(sample.target, Transcript):
             raise InputError(f"The label of {sample.name} is no transcript. {self.label_type.advice}")
         wanted, said = (
@@ -110,7 +116,7 @@ class Speech(SequenceLabelling, PreparesTargets, ChecksParts, ReportsChanges, Ex
         return _edit_distance(wanted, said), len(wanted)
 
     def _as_spelled(self, text: str) -> str:
-        """Without the case and the punctuation that the model has no way to write."""
+        """Return a text without the case and the punctuation that the model has no way to write."""
         known = "".join(self.pieces)
         text = unicodedata.normalize("NFC", text if "\u2019" in known else text.replace("\u2019", "'"))
         text = text if known.lower() != known != known.upper() else text.lower()
@@ -119,6 +125,7 @@ class Speech(SequenceLabelling, PreparesTargets, ChecksParts, ReportsChanges, Ex
 
 
 def _edit_distance(wanted: Sequence[Hashable], said: Sequence[Hashable]) -> int:
+    """Return the fewest insertions, deletions and substitutions that turn one sequence into the other."""
     codes: dict[Hashable, int] = {}
     others = np.array([codes.setdefault(unit, len(codes)) for unit in said], np.int64)
     row = steps = np.arange(len(said) + 1)
@@ -134,6 +141,7 @@ def _rate(records: Sequence[tuple[int, int]]) -> float:
 
 
 def _unrelated(records: Sequence[tuple[int, int]]) -> str | None:
+    """Return a message if so many characters are wrong that the transcripts cannot belong to the recordings."""
     if (rate := _rate(records)) < _HOPELESS_CER:
         return None
     return (

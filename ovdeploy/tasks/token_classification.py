@@ -42,6 +42,7 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
 
     @property
     def tags(self) -> tuple[str, ...]:
+        """The name of each class, such as B-PER. A model without names raises InputError."""
         if not self.manifest.labels:
             raise InputError(
                 "The model's tags have no names. Export it with --labels and a file of O, B-PER and so on."
@@ -50,6 +51,7 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
 
     @functools.cached_property
     def types(self) -> list[str]:
+        """The types of entity that the tags stand for, in alphabetical order."""
         return sorted({kind for tag in self.tags for kind, _, _ in chunks([tag])})
 
     def decode(self, outputs: Tensors, context: Any, *, threshold: float | None = None, **options: Any) -> Prediction:
@@ -59,7 +61,9 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
         return Prediction(labels, scores, indices, spans=spans)
 
     def found(self, outputs: Tensors, sample: Sample) -> Entities:
-        """In the words of the sample's label, where that has any."""
+        """Return the entities that the model finds in a sample. If its label divides the text into words, those are
+        used.
+        """
         words = getattr(sample.target, "words", None)
         entities = self._entities(outputs, sample.context, words)
         return Entities(tuple((kind, *span) for kind, _, _, span in entities), words)
@@ -68,7 +72,7 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
         return "f1"
 
     def f1(self, name: str, **more: Any) -> Metric:
-        """Over all entities, as seqeval has it: one is right only with its type and both its ends."""
+        """Return the F1 over all entities, as seqeval has it: one is right only with its type and both its ends."""
 
         def step(records: Sequence[tuple[Entities, Entities]]) -> float:
             return 1 / max(sum(len(wanted.spans) for wanted, _ in records), 1)
@@ -81,11 +85,12 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
         return self._by_type(), Check.of_baseline(lambda _, __, record: record, _mismatch)
 
     def agreement_metric(self) -> Metric:
-        """The F1 against the float model's entities."""
+        """Return the F1 of the entities against those that the float model finds."""
         return self.f1("agreement", imitate=self.found, checks=(self._by_type(),))
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
-        found, text = self.found(outputs, sample), sample.context.text
+        found = self.found(outputs, sample)
+        text = sample.context.text
         sides = [found, sample.target] if isinstance(sample.target, Entities) else [found]
         told = ["; ".join(f"{text[start:end]} ({kind})" for kind, start, end in side.spans) for side in sides]
         return Answer(sample.name, np.array(told), _f1([(sides[-1], found)]))
@@ -100,6 +105,8 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
         return Entities(sample.target.spans), Entities(self.found(outputs, sample).spans)
 
     def _by_type(self) -> Check:
+        """Return the check of each entity type's F1."""
+
         def record(_: Tensors, __: Sample, sides: tuple[Entities, Entities]) -> Array:
             wanted, given = (set(side.spans) for side in sides)
             kinds = ([kind for kind, *_ in spans] for spans in (wanted & given, wanted, given))
@@ -110,7 +117,7 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
     def _entities(
         self, outputs: Tensors, tokens: Any, words: Sequence[tuple[int, int]] | None = None
     ) -> Iterator[tuple[str, float, int, tuple[int, int]]]:
-        """Each one's type, score, first class and characters. A word has the tag of its first token, as in training."""
+        """Yield each entity's type, score, first class and span. A word takes the tag of its first token."""
         if not isinstance(tokens, TokenWindows):
             raise InputError("Entities are found in texts, and this is a tensor. Give texts, or name another --task.")
         if not len(tokens.offsets):
@@ -131,11 +138,13 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
 
 
 def chunks(tags: Iterable[str]) -> list[tuple[str, int, int]]:
-    """Each entity's type, first word and last-plus-one, from IOB1, IOB2, IOBES or BILOU tags, or bare types."""
+    """Return each entity's type, first word and last-plus-one word, from IOB1, IOB2, IOBES, BILOU or bare tags."""
     found: list[tuple[str, int, int]] = []
     is_open = False
     for place, tag in enumerate(tags):
-        mark, kind = (match[1].upper(), match[2] or "entity") if (match := _TAG.fullmatch(tag)) else ("I", tag)
+        match = _TAG.fullmatch(tag)
+        mark = match[1].upper() if match else "I"
+        kind = (match[2] or "entity") if match else tag
         if tag.upper() == "O":
             is_open = False
             continue
@@ -148,10 +157,10 @@ def chunks(tags: Iterable[str]) -> list[tuple[str, int, int]]:
 
 
 def _words_of(tokens: TokenWindows) -> list[tuple[int, int]]:
-    """Tokens that only split a word are joined. Punctuation stands apart, although some tokenizers join it."""
+    """Return the span of each word in a text, by joining the tokens that split one. Punctuation stands apart."""
 
     def is_inside(part: str) -> bool:
-        """Persian and Indic words hold joiners, and any word may hold a soft hyphen."""
+        """Return whether these characters can lie within one word, which may hold joiners and soft hyphens."""
         is_letters = all(unicodedata.category(c)[0] in "LMN" or c in "\u200c\u200d\u00ad" for c in part)
         return is_letters and not _UNSPACED.search(part)
 
@@ -175,7 +184,7 @@ def _f1(records: Sequence[tuple[Entities, Entities]]) -> float:
 
 
 def _mismatch(records: Sequence[tuple[Entities, Entities]]) -> str | None:
-    """Refuse labels whose entities the model finds, and calls something else."""
+    """Return a message if the labels hold no entity. Raise InputError if most found ones have another type."""
     if not any(wanted.spans for wanted, _ in records):
         return f"The {len(records):,} samples hold no entity, so they cannot show that any is lost."
     pairs = [

@@ -16,7 +16,8 @@ from ovdeploy.tasks.samples import Sample
 
 def _values_and_target(metric_name: str, outputs: Tensors, sample: Sample) -> tuple[Array, Array]:
     """Return the first output and the target as two flat arrays of one length."""
-    predicted, target = first_output(outputs).astype(np.float64), np.asarray(sample.target)
+    predicted = first_output(outputs).astype(np.float64)
+    target = np.asarray(sample.target)
     shapes = predicted.squeeze().shape, target.squeeze().shape
     is_transposed = shapes[0] != shapes[1] and sorted(shapes[0]) == sorted(shapes[1])
     if predicted.size != target.size or is_transposed or target.dtype.kind not in "iubf":
@@ -29,6 +30,8 @@ def _values_and_target(metric_name: str, outputs: Tensors, sample: Sample) -> tu
 
 
 def mean_error(name: str, power: int) -> Metric:
+    """Return the metric that is the mean absolute error raised to `power`: 1 for MAE, and 2 for MSE."""
+
     def error(outputs: Tensors, sample: Sample) -> float:
         predicted, target = _values_and_target(name, outputs, sample)
         return float(np.mean(np.abs(predicted - target) ** power))
