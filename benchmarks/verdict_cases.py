@@ -18,7 +18,7 @@ from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.tasks.decoders import Decoder
-from ovdeploy.tasks.metrics import softmax
+from ovdeploy.tasks.outputs import softmax
 from ovdeploy.tasks.samples import Judgements, Objects, Sample, Similarity, Transcript
 
 POPULATION = 30000

@@ -33,6 +33,7 @@ from ovdeploy.runtime.onnx_session import OnnxSettings
 from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Changes
+from ovdeploy.tasks.reporting import reporter_of
 from ovdeploy.tasks.samples import Sample
 
 _ANSWERS_COMPARED = 64
@@ -211,7 +212,7 @@ def _answers(
         some = some.mapped(lambda sample: dataclasses.replace(sample, corpus=None))
         scorer = PairedScorer(_Runner(first, signature), some, task.agreement_metric(), task)
         scores = scorer.compare(_Runner(second, signature), range(len(some)), "Comparing the answers")
-    return scores.achieved, task.changes(scores.answers)
+    return scores.achieved, reporter_of(task).changes(scores.answers)
 
 
 def _recorded_samples(model: Any, guide: ComparedModel, options: ModelOptions) -> tuple[Any, Sequence[Sample]]:

@@ -18,6 +18,7 @@ from ovdeploy.results import Result
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.abilities import ListsObjects
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Sample
@@ -179,6 +180,6 @@ def most_sensitive_first(layers: Sequence[LayerSensitivity], by: str, task: Task
     def harm(layer: LayerSensitivity) -> list[float]:
         """Return a layer's mean drop and mean output error, with the one that decides first."""
         drop, error = np.nan_to_num([np.mean(layer.drops), np.mean(layer.output_errors)], nan=np.inf)
-        return [error, drop] if by == "int8" and not task.lists_objects else [drop, error]
+        return [error, drop] if by == "int8" and not isinstance(task, ListsObjects) else [drop, error]
 
     return tuple(sorted(layers, key=harm, reverse=True))

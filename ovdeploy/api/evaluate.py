@@ -135,7 +135,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         check_scale(some, manifest)
         chosen = accuracy_metric(metric, manifest, some)
         if chosen is None:
-            raise InputError(f"evaluate needs labels, and the data has none. {Task.of(manifest).data_advice}")
+            raise InputError(f"evaluate needs labels, and the data has none. {Task.of(manifest).label_type.advice}")
         settings = Settings(device, "throughput", precision or bundle.manifest.inference_precision, threads)
         engine = (
             OnnxSession.of(bundle, threads=threads, settings=session)

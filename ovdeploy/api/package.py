@@ -28,7 +28,7 @@ from ovdeploy.parity import Parity
 from ovdeploy.results import Result
 from ovdeploy.settings.deployment import PackageSettings
 from ovdeploy.signature import Signature
-from ovdeploy.tasks.base import choose_task
+from ovdeploy.tasks.choosing import choose_task
 
 _STANDALONE = "standalone"
 _FROM_MANIFEST = ("task", "precision", "inference_precision", "preprocessing", "labels")

@@ -32,7 +32,9 @@ from ovdeploy.runtime import Prediction, Predictor
 from ovdeploy.runtime.devices import device_choices
 from ovdeploy.settings.deployment import PredictSettings
 from ovdeploy.settings.runtime import RuntimeSettings
-from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Task
+from ovdeploy.tasks.abilities import MakesImages
+from ovdeploy.tasks.answers import gives_pixels
+from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.pictures import as_image
 
 _DEFAULT_FOLDER = "predictions"
@@ -43,7 +45,7 @@ def predict(
     inputs: Any,
     *,
     top_k: int = PredictSettings.top_k,
-    threshold: float = BUNDLE_THRESHOLD,
+    threshold: float | None = None,
     device: str = RuntimeSettings.device,
     fallback: bool = False,
     inference_precision: str | None = None,
@@ -151,7 +153,7 @@ def predict(
                 save_drawing(picture, drawings[index])
             store.add(prediction)
         # An output image is its own drawing.
-        images = images or (drawings if task.gives_images else [])
+        images = images or (drawings if isinstance(task, MakesImages) else [])
         result = PredictResult(
             inputs=tuple(names),
             predictions=store.predictions(),
@@ -179,9 +181,9 @@ def _folders(
 ) -> tuple[Path | None, Path | None]:
     """Return the folder for the model's own images or masks, and the folder for drawings. Either may be None."""
     if output is None:
-        is_lost = task.gives_images and draw is None and not is_kept
+        is_lost = isinstance(task, MakesImages) and draw is None and not is_kept
         output = _DEFAULT_FOLDER if is_lost else None
-    elif not task.gives_pixels:
+    elif not gives_pixels(task):
         raise InputError(
             f"--output writes a .json, .csv or .npy file; got '{output}'. A folder is for a model's masks or output "
             "images; for drawings, use --draw."

@@ -11,7 +11,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.graph.nodes import ends_in_probabilities, last_operator
 from ovdeploy.graph.precision import graph_precision, has_full_range_weights
 from ovdeploy.signature import Signature, TensorSpec
-from ovdeploy.tasks.base import guess_task
+from ovdeploy.tasks.choosing import guess_task
 
 # A model of several graphs goes by the first of these that any of them has.
 _MOST_COMPRESSED_FIRST = ("int8", "int4-weights", "int8-weights", "fp16", "fp32")

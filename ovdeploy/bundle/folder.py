@@ -33,7 +33,9 @@ from ovdeploy.graph.nodes import ends_in_probabilities
 from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.modalities.base import Modality
 from ovdeploy.signature import Signature
-from ovdeploy.tasks.base import Task, choose_task
+from ovdeploy.tasks.answers import exit_outputs
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.choosing import choose_task
 from ovdeploy.tasks.early_exits import exits_of
 
 __all__ = [
@@ -126,7 +128,10 @@ class Bundle:
         names = [spec.name for spec in self.signature.outputs]
         probabilities = {name: ends_in_probabilities(graph, index) for index, name in enumerate(names)}
         probabilities[names[0]] = self.manifest.probabilities
-        return self._overridden(exits=exits_of(Task.of(self.manifest), thresholds, probabilities), task_known=True)
+        return self._overridden(
+            exits=exits_of(self.signature.outputs, exit_outputs(Task.of(self.manifest)), thresholds, probabilities),
+            task_known=True,
+        )
 
     def with_preprocessing(self, preprocessing: Modality) -> Bundle:
         """Return a view of the same files whose items are prepared in another way."""

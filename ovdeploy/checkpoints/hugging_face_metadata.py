@@ -18,7 +18,8 @@ from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.classification import Classification
 from ovdeploy.tasks.detection import Detection
 from ovdeploy.tasks.embedding import Embedding
-from ovdeploy.tasks.image_to_image import DEPTH, ImageToImage
+from ovdeploy.tasks.image_form import DEPTH
+from ovdeploy.tasks.image_to_image import ImageToImage
 from ovdeploy.tasks.multi_label import MultiLabel
 from ovdeploy.tasks.question_answering import QuestionAnswering
 from ovdeploy.tasks.regression import Regression

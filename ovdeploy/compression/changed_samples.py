@@ -8,6 +8,7 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Changes, short_name
+from ovdeploy.tasks.reporting import reporter_of
 
 
 def changes_of(model: EvaluatedModel, manifest: Manifest) -> Changes | None:
@@ -16,6 +17,6 @@ def changes_of(model: EvaluatedModel, manifest: Manifest) -> Changes | None:
         return None
     task = Task.of(manifest)
     answers = model.scores.answers
-    changes = task.changes(answers)
+    changes = reporter_of(task).changes(answers)
     samples = tuple(dataclasses.replace(sample, name=short_name(sample.name)) for sample in changes.samples)
     return dataclasses.replace(changes, samples=samples)

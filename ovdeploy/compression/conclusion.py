@@ -18,6 +18,7 @@ from ovdeploy.runtime.devices import this_machine
 from ovdeploy.runtime.kernels import time_by_module
 from ovdeploy.runtime.timing import time_for_a_choice
 from ovdeploy.tasks.changes import Changes
+from ovdeploy.tasks.choosing import with_task_of
 
 R = TypeVar("R", bound=QuantizeResult)
 _TIMING_SECONDS = 0.25
@@ -80,4 +81,5 @@ def _measure_speed(session: CompressionSession, bundle: Bundle) -> Speed:
 
 def _changes(session: CompressionSession, best: EvaluatedModel) -> Changes | None:
     """Return how the model's answers differ from the float model's, with the classes under their names."""
-    return changes_of(best, dataclasses.replace(session.evaluator.task.manifest, labels=session.labels))
+    manifest = with_task_of(session.evaluator.task, session.source.manifest)
+    return changes_of(best, dataclasses.replace(manifest, labels=session.labels))

@@ -20,7 +20,7 @@ from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.origins import MODEL_SUFFIXES, require_current
 from ovdeploy.imports import HUBS
 from ovdeploy.settings.export import ConversionSettings
-from ovdeploy.tasks.base import choose_task
+from ovdeploy.tasks.choosing import choose_task
 
 # The options of export that say how to read the outputs, and so apply to a bundle as it is.
 FOR_ANY_BUNDLE = ("task", "exit_thresholds")

@@ -17,6 +17,7 @@ from ovdeploy.modalities.image import Geometry
 from ovdeploy.runtime.inputs import checked
 from ovdeploy.signature import Array, TensorSpec, to_array
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.label_reading import target_from
 from ovdeploy.tasks.samples import Annotation, InstanceMask, Objects, Sample, Transcript
 
 INPUT_NAMES = ("x", "image", "images", "img", "input", "inputs", "pixel_values", "data", "features", "text")
@@ -77,7 +78,7 @@ def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str,
             inputs = {spec.name: _tensor(spec, value) for spec, value in zip(specs, values, strict=True)}
             has_boxes = Task.of(manifest).label_type is Objects
             encoded = Encoded(inputs, _unchanged_geometry(inputs[specs[0].name]) if has_boxes else None)
-        target = None if target is None else Task.of(manifest).target_from(target, encoded.context)
+        target = None if target is None else target_from(Task.of(manifest), target, encoded.context)
         return Sample.of(
             encoded, _target(target, manifest), name, None if group is None else str(to_array(group).tolist())
         )

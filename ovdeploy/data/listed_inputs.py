@@ -41,7 +41,7 @@ def listed_inputs(inputs: Sequence[Any], manifest: Manifest, options: DataOption
     for item in inputs:
         if not _is_table(item):
             refuse_file_name(item, is_alone=len(inputs) == 1)
-    items = [text for item in inputs for text in _texts(item, task, options, are_pairs=query is None)]
+    items = [text for item in inputs for text in _texts(item, manifest, options, are_pairs=query is None)]
     items = items if query is None else [(query, item) for item in items]
     return [(_name(item, number), item) for number, item in enumerate(items)]
 
@@ -56,16 +56,16 @@ def _is_table(item: Any) -> bool:
     return is_path and os.fspath(item).lower().endswith((*TABLE_SUFFIXES, ".json")) and os.path.isfile(item)  # noqa: PTH113
 
 
-def _texts(item: Any, task: Task, options: DataOptions, *, are_pairs: bool) -> list[Any]:
+def _texts(item: Any, manifest: Manifest, options: DataOptions, *, are_pairs: bool) -> list[Any]:
     """Return the texts, or pairs of texts, in the file that `item` names; or else `item` itself."""
     if not _is_table(item):
         return [item]
-    path = Path(item)
+    task, path = Task.of(manifest), Path(item)
     journal.note(f"Reading the texts in {path}")
     if path.suffix.lower() == ".txt" and not (are_pairs and task.takes_pairs):
         # A question's context is a whole document.
         return [read_text(path)] if task.takes_pairs and task.reads_in_windows else lines_of(read_text(path))
-    manifest = task.manifest if are_pairs else dataclasses.replace(task.manifest, task=Task.name)
+    manifest = manifest if are_pairs else dataclasses.replace(manifest, task=Task.name)
     header, rows, columns = read_items(path, options, manifest)
     if len(columns) == 1:
         return [cells[columns[0]] for _, cells in rows]

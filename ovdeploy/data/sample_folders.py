@@ -12,7 +12,9 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.folders import TARGET_WORDS, children, is_item_file
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.split_names import FOR_CALIBRATING, check_split, choose_split, split_of
+from ovdeploy.tasks.answers import answers_in_pixels
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.label_reading import takes_masks
 from ovdeploy.tasks.samples import Objects
 
 _TABLES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".parquet")
@@ -36,7 +38,7 @@ def tool_exports(files: Sequence[Path], task: Task) -> list[Path]:
         with contextlib.suppress(OSError), file.open("rb") as opened:
             # An export in UTF-16 must be found too, so that reading it can say how to save it.
             start = opened.read(_EXPORT_START_BYTES).replace(b"\0", b"")
-            if _TOOL_EXPORT.search(start) or (task.for_masks() and _COCO_EXPORT.search(start)):
+            if _TOOL_EXPORT.search(start) or (takes_masks(task) and _COCO_EXPORT.search(start)):
                 found.append(file)
     return found
 
@@ -74,7 +76,7 @@ def _splits_among(folders: list[Path], manifest: Manifest, *, has_images: bool) 
     if not are_several(named):
         return []
     is_evident = (
-        Task.of(manifest).answers_in_pixels
+        answers_in_pixels(Task.of(manifest))
         or are_several(path for path in named if not words[path])
         # As in seg_train, seg_test and seg_pred.
         or (len(folders) > 1 and set.intersection(*words.values()))

@@ -27,6 +27,7 @@ from ovdeploy.imports import call_named
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.table import TablePreprocessing, feature_count, lacks_feature_names
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.label_reading import label_reader
 
 
 def open_data(
@@ -55,10 +56,10 @@ def _with_usual_labels(dataset: Dataset, task: Task) -> Dataset:
     What a label means may show only in the labels of other samples, so the task sees those first.
     """
     if isinstance(dataset, Indexed):
-        read = task.label_reader(dataset[index].target for index in shuffled(len(dataset)))
+        read = label_reader(task, (dataset[index].target for index in shuffled(len(dataset))))
     else:
         first, samples = itertools.tee(dataset)
-        read = task.label_reader(sample.target for sample in first)
+        read = label_reader(task, (sample.target for sample in first))
         dataset = Stream(samples)
     if read is None:
         return dataset

@@ -17,8 +17,8 @@ from ovdeploy.data.cell_numbers import currency_of, holds_quantities, number_in,
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.table_text import ID_COLUMNS, LABEL_COLUMNS, Row, column_named, plain_name
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.tasks.base import Task, are_binary
-from ovdeploy.tasks.samples import ClassIndex, LabelSet
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.samples import ClassIndex, LabelSet, are_binary
 
 
 def label_columns(

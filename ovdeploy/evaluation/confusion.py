@@ -11,6 +11,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.abilities import CountsConfusion
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
 
@@ -29,12 +30,13 @@ class Confusion:
 
 class ConfusionCounter:
     def __init__(self, manifest: Manifest) -> None:
-        self._task = Task.of(manifest)
-        if self._task.confusion_unit is None:
+        task = Task.of(manifest)
+        if not isinstance(task, CountsConfusion):
             outputs = ", ".join(map(str, manifest.signature.outputs))
             raise InputError(
                 f"A confusion matrix is for classification or segmentation, and this model's outputs are {outputs}."
             )
+        self._task: CountsConfusion = task
         self._manifest = manifest
         self._classes = 0
         self._unanswered = 0
@@ -58,5 +60,5 @@ class ConfusionCounter:
         return Confusion(
             labels=tuple(names[index] if index < len(names) else str(index) for index in shown),
             counts=tuple(tuple(self._pairs.get((truth, given), 0) for given in shown) for truth in shown),
-            unit=str(self._task.confusion_unit),
+            unit=self._task.confusion_unit,
         )

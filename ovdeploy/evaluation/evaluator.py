@@ -33,7 +33,9 @@ from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.several_graphs import ModelEngine, engine_of
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.metrics import first_output
+from ovdeploy.tasks.choosing import task_for_labels
+from ovdeploy.tasks.judging import disagreement
+from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.samples import Sample
 
 _DISTANCE_SAMPLES = 16
@@ -112,7 +114,7 @@ class Evaluator:
         self.metric = resolve_metric(metric, source.manifest, some, lower_is_better=lower_is_better)
         if self.metric.imitate and metric is None:
             journal.note(f"The data has no labels, so the metric is {format_metric(self.metric.name)}")
-        self.task = Task.of(source.manifest).for_labels([sample.target for sample in some if sample.target is not None])
+        self.task = task_for_labels(source.manifest, [sample.target for sample in some if sample.target is not None])
         require_right_preprocessing(source, self.data, self.reference, self.metric, split.groups)
         self._scorer = PairedScorer(self.reference, self.data, self.metric, self.task, split.groups)
         self._tests = _Count()
@@ -253,7 +255,7 @@ class Evaluator:
         Unlike `distance`, this ignores moves of the raw outputs that change no answer.
         """
         some, expected = self._compared_in_training
-        return self.task.disagreement(expected, outputs_in_order(model, some))
+        return disagreement(self.task, expected, outputs_in_order(model, some))
 
     def test(
         self, model: Model, title: str, *, is_unsearched: bool = False, is_repeat: bool = False

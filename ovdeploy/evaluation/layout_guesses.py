@@ -26,8 +26,9 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.class_baseline import other_order
 from ovdeploy.tasks.classification import Classification
-from ovdeploy.tasks.metrics import first_output
+from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.samples import Sample
 
 _SAMPLES = 200
@@ -119,7 +120,7 @@ def check_learned_classes(bundle: Bundle, data: Any, options: DataOptions) -> No
         return
     truth = np.array([sample.target for sample in samples])
     predicted = np.array([task.class_scores(outputs).argmax() for outputs in _outputs(bundle, samples)])
-    if truth.ndim == 1 and (other := task.other_order(truth, predicted, len(manifest.labels))):
+    if truth.ndim == 1 and (other := other_order(task.manifest, truth, predicted, len(manifest.labels))):
         raise InputError(f"The model's classes are not those of {Path(data)} in sorted order. {other}")
 
 

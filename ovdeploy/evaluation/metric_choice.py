@@ -16,7 +16,11 @@ from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_named
+from ovdeploy.tasks.abilities import FindsItsOutputs, ListsObjects
+from ovdeploy.tasks.answers import exit_outputs
 from ovdeploy.tasks.base import TASKS, Task
+from ovdeploy.tasks.choosing import task_for_labels
+from ovdeploy.tasks.judging import checks_of, label_free_metric, own_metric_record, unscored_metric, without_labels
 from ovdeploy.tasks.metrics import Metric, Unstacked
 from ovdeploy.tasks.samples import Sample, TargetImage, Values
 
@@ -35,27 +39,27 @@ _OTHER_SPELLINGS = {"accuracy": "top1", "macrof1": "f1", "em": "exact-match"} | 
 def resolve_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample], *, lower_is_better: bool = False) -> Metric:
     """Return the metric that the user named or gave, or else the task's usual one for samples like `some`."""
     targets = [sample.target for sample in some if sample.target is not None]
-    task = Task.of(manifest).for_labels(targets)
+    task = task_for_labels(manifest, targets)
     if isinstance(wanted, str) and ":" in wanted:
         wanted = import_named(wanted)
     if wanted is None or isinstance(wanted, str):
         if wanted is None and some[0].target is None:
-            metric = task.label_free_metric()
+            metric = label_free_metric(task)
         else:
             metric = _named(task.default_metric(targets) if wanted is None else wanted, task)
-        metric = (not targets and task.without_labels(metric)) or metric
+        metric = (not targets and without_labels(task, metric)) or metric
         if lower_is_better and metric.higher_is_better:
             raise InputError(f"--lower-is-better is for your own metric; for {metric.name}, higher is better.")
         _tell_what_is_not_judged(metric, task)
-        metric = dataclasses.replace(metric, unscored=metric.unscored or task.unscored_metric(metric))
+        metric = dataclasses.replace(metric, unscored=metric.unscored or unscored_metric(task, metric))
     else:
         metric = own_metric(wanted, task, lower_is_better=lower_is_better)
         # Of a detector's outputs it gets only the boxes. Of other models', it gets all.
-        if task.lists_objects:
-            metric = dataclasses.replace(metric, unscored=task.unscored_metric(metric))
+        if isinstance(task, ListsObjects):
+            metric = dataclasses.replace(metric, unscored=unscored_metric(task, metric))
     if some[0].target is None and not metric.imitate:
         raise InputError(f"The metric {metric.name} needs labels, and the data has none.")
-    return metric if metric.imitate else dataclasses.replace(metric, checks=task.checks(metric, targets))
+    return metric if metric.imitate else dataclasses.replace(metric, checks=checks_of(task, metric, targets))
 
 
 def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> Metric | None:
@@ -72,8 +76,8 @@ def accuracy_metric(wanted: Any, manifest: Manifest, some: Sequence[Sample]) -> 
 
 def _tell_what_is_not_judged(metric: Metric, task: Task) -> None:
     names = [spec.name for spec in task.outputs]
-    exits = task.exits
-    if len(names) == 1 or task.lists_objects or task.knows_its_outputs or metric.imitate or task.manifest.exits:
+    exits = exit_outputs(task)
+    if len(names) == 1 or isinstance(task, FindsItsOutputs) or metric.imitate or task.manifest.exits:
         return
     if len(exits) > 1 and metric.is_share:
         journal.assume(
@@ -147,7 +151,13 @@ def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
     # Plain numbers are wrong by degrees, and are treated as under mse.
     can_be_lost = task.label_type not in (Values, TargetImage)
     return Metric(
-        name, task.for_own_metric, value, higher, is_share=False, step=step if can_be_lost else None, guesses=guesses
+        name,
+        own_metric_record(task),
+        value,
+        higher,
+        is_share=False,
+        step=step if can_be_lost else None,
+        guesses=guesses,
     )
 
 

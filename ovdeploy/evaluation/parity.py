@@ -9,7 +9,7 @@ import numpy as np
 from ovdeploy.parity import OutputParity
 from ovdeploy.signature import Array, Tensors, format_shape
 from ovdeploy.tasks.heads import has_decoded_boxes, is_object_table
-from ovdeploy.tasks.metrics import first_output
+from ovdeploy.tasks.outputs import first_output
 
 # The error allowed, as a share of the output's largest value. FP32 conversions land near 1e-6.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 1e-1}

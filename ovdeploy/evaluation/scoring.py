@@ -18,10 +18,12 @@ from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime.sequences import Runner, map_by_length, run_by_length, takes_sequences
 from ovdeploy.signature import Array, Tensors
-from ovdeploy.tasks.base import LEAST_FOR_BASELINE, Task, no_better_than_guessing
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.baselines import LEAST_FOR_BASELINE, no_better_than_guessing
 from ovdeploy.tasks.changes import Answer
 from ovdeploy.tasks.margins import TopClasses
 from ovdeploy.tasks.metrics import Metric
+from ovdeploy.tasks.reporting import hidden_change, reporter_of
 from ovdeploy.tasks.samples import Corpus, Sample
 
 _NEXT_TO_NOTHING = 0.01
@@ -75,7 +77,7 @@ class Scores:
     def __init__(self, metric: Metric, task: Task | None = None) -> None:
         """Start with no samples. With a `task`, each sample's answer is kept too, for the report."""
         self.metric = metric
-        self._task = task
+        self._reporter = reporter_of(task) if task else None
         self.records: dict[int, Any] = {}
         self.checked: dict[int, list[Any]] = {}
         self.answers: dict[int, Answer] = {}
@@ -94,9 +96,9 @@ class Scores:
         )
         scored = with_target(sample if target is None else dataclasses.replace(sample, target=target))
         with np.errstate(all="ignore") if self.not_finite[index] else contextlib.nullcontext():
-            if self._task:
-                self.answers[index] = self._task.answer(outputs, sample, self.metric)
-            if self._task and self.metric.top_classes:
+            if self._reporter:
+                self.answers[index] = self._reporter.answer(outputs, sample, self.metric)
+            if self._reporter and self.metric.top_classes:
                 self.top_classes[index] = self.metric.top_classes(outputs, scored)
             record = self.records[index] = self.metric.record(outputs, scored)
             self.checked[index] = [check.record(outputs, scored, record) for check in self.metric.checks]
@@ -178,7 +180,7 @@ class PairedScorer:
             indices=indices,
             top_classes=[(old.top_classes[i], new.top_classes[i]) for i in indices if i in new.top_classes],
             unscored=self._paired(old.unscored, new.unscored, indices) if old.unscored and new.unscored else None,
-            hidden_change=self._task.hidden_change(answers) if self._task and answers else None,
+            hidden_change=hidden_change(self._task, answers) if self._task and answers else None,
         )
 
     def _score(self, model: Runner, indices: Sequence[int], title: str) -> Scores:

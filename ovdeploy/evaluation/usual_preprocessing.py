@@ -10,8 +10,9 @@ import numpy as np
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.signature import Array, Tensors
+from ovdeploy.tasks.abilities import MakesImages
 from ovdeploy.tasks.base import Task
-from ovdeploy.tasks.image_to_image import DEPTH, LIKE_INPUT, black_and_span
+from ovdeploy.tasks.image_form import DEPTH, LIKE_INPUT, black_and_span
 from ovdeploy.tasks.planes import input_planes
 from ovdeploy.tasks.samples import Sample
 
@@ -82,7 +83,7 @@ def prepared_as(wanted: ImagePreprocessing, given: ImagePreprocessing, tensor: A
 def restated_image(outputs: Tensors, manifest: Manifest, used: ImagePreprocessing) -> Tensors:
     """Bring an image that the model made from an input of `used` to the manifest's scale and channel order."""
     given = manifest.modality.image_steps
-    if not Task.of(manifest).gives_images or manifest.output_range == DEPTH or used == given:
+    if not isinstance(Task.of(manifest), MakesImages) or manifest.output_range == DEPTH or used == given:
         return outputs
     assert given is not None
     name, image = next(iter(outputs.items()))

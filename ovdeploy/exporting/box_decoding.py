@@ -11,7 +11,7 @@ from ovdeploy.bundle.manifest import GUESSABLE
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.errors import InputError, choose
 from ovdeploy.signature import Signature, Tensors
-from ovdeploy.tasks.base import choose_task, task_named
+from ovdeploy.tasks.choosing import choose_task, task_named
 from ovdeploy.tasks.coco_classes import COCO_CLASSES
 from ovdeploy.tasks.decoders import DECODED, FAMILIES, NAMED, TRACED, TRACED_OUTPUTS, Decoder
 from ovdeploy.tasks.detection import Detection

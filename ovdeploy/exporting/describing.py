@@ -22,10 +22,13 @@ from ovdeploy.exporting.probing import Run
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import MODALITIES, Encoder, image_steps_of
 from ovdeploy.signature import Signature
-from ovdeploy.tasks.base import Task, choose_task
+from ovdeploy.tasks.abilities import MakesImages
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.choosing import choose_task, task_for_labels
 from ovdeploy.tasks.decoders import DECODED, Decoder
 from ovdeploy.tasks.heads import evident_decoder
 from ovdeploy.tasks.image_to_image import ImageToImage
+from ovdeploy.tasks.label_reading import manifest_for_masks
 from ovdeploy.tasks.samples import Sample
 
 _CHECK_SAMPLES = 4
@@ -83,7 +86,7 @@ def _with_task(manifest: Manifest, metadata: ModelMetadata, options: ConversionO
         manifest = dataclasses.replace(
             manifest, task=choose_task(signature, wanted, metadata.task), task_known=is_known
         )
-        if not Task.of(manifest).gives_images:
+        if not isinstance(Task.of(manifest), MakesImages):
             if output_range is not None:
                 raise InputError(f"--output-range is for models that give images, and the task is '{manifest.task}'.")
             return manifest
@@ -120,8 +123,8 @@ def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Se
         dataset = open_data(data, encoder, options, labelled=False)
     with contextlib.ExitStack() as scope:
         samples = list(dataset.stored(scope, _CHECK_SAMPLES))
-    if dataset.class_names and (segmenter := Task.of(manifest).for_masks()):
-        manifest = segmenter.manifest
+    if dataset.class_names and (for_masks := manifest_for_masks(manifest)):
+        manifest = for_masks
     if dataset.class_names and _labels_confirm_the_task(manifest, samples):
         manifest = dataclasses.replace(manifest, task_known=True)
     return samples, dataclasses.replace(manifest, labels=manifest.labels or dataset.class_names)
@@ -130,5 +133,5 @@ def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Se
 def _labels_confirm_the_task(manifest: Manifest, samples: Sequence[Sample]) -> bool:
     """Return whether the samples' labels prove the guessed task. Class names do not, since other tasks have names."""
     with journal.muted():
-        shown = Task.of(manifest).for_labels([sample.target for sample in samples if sample.target is not None])
+        shown = task_for_labels(manifest, [sample.target for sample in samples if sample.target is not None])
     return shown.name == manifest.task and shown.manifest.task_known

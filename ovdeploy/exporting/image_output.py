@@ -21,7 +21,8 @@ from ovdeploy.exporting.probing import Run, attempt
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.examples import sized
 from ovdeploy.signature import Array
-from ovdeploy.tasks.image_to_image import DEPTH, LIKE_INPUT, ImageToImage, black_and_span
+from ovdeploy.tasks.image_form import DEPTH, LIKE_INPUT, ImageForm, black_and_span
+from ovdeploy.tasks.image_to_image import ImageToImage
 from ovdeploy.tasks.planes import resized
 
 Range = tuple[float, float] | str
@@ -51,7 +52,7 @@ class Response:
         outputs = attempt(run, {spec.name: from_pixels(np.repeat(pixels[None], shape[0], 0), images)})
         if outputs is None:
             return None
-        output = ImageToImage(manifest).planes(outputs)
+        output = ImageForm(manifest).planes(outputs)
         if len(output) not in (1, 3) or not output.size or not np.isfinite(output).all():
             return None
         return cls(pixels.transpose(2, 0, 1) / np.float32(255), output, images)

@@ -9,7 +9,7 @@ from openvino import opset13
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.probing import Run
 from ovdeploy.signature import Tensors
-from ovdeploy.tasks.metrics import first_output, softmax
+from ovdeploy.tasks.outputs import first_output, softmax
 
 
 def class_axis(rank: int) -> int:

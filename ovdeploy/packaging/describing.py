@@ -14,6 +14,7 @@ from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.packaging.graphs import PackagedGraph
 from ovdeploy.results import jsonable
+from ovdeploy.tasks.abilities import ExplainsOutputs
 from ovdeploy.tasks.base import Task
 
 # Users edit a server's config, and packaging again must not undo that.
@@ -43,7 +44,8 @@ def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
         if manifest.reads_in_windows:
             yield "Split a long item into overlapping windows, and join their answers."
     if not graph.answers:
-        yield f"The outputs are the model's own. {task.output_meaning}".strip()
+        meaning = f" {task.output_meaning}" if isinstance(task, ExplainsOutputs) else ""
+        yield f"The outputs are the model's own.{meaning}"
     if bundle.has_full_range_weights:
         yield "Its INT8 weights need VNNI. On an x86 CPU without it their sums would saturate, so every call fails."
 

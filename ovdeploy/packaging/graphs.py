@@ -19,6 +19,7 @@ from ovdeploy.modalities.image_graph import IMAGE, preprocess
 from ovdeploy.packaging.guards import bundle_guards, guarded, image_guards
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.symbolic import Symbol, Symbols, concatenate
+from ovdeploy.tasks.abilities import DecodesInGraph
 from ovdeploy.tasks.base import Task
 
 # A node's name, and which of its outputs. A tensor's name would not do: compiling can pass it on to a model's output.
@@ -63,7 +64,8 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
         output = outputs[spec.name] = Symbol(result.input_value(0))
         if axes and spec.batch_axis is not None and output.fixed_size(spec.batch_axis) not in (1, None):
             outputs[spec.name] = output.take([0], spec.batch_axis)
-    decoded = Task.of(manifest).decode_in_graph(outputs, axes) if standalone else None
+    task = Task.of(manifest)
+    decoded = task.decode_in_graph(outputs, axes) if standalone and isinstance(task, DecodesInGraph) else None
     answers = {name: answer for name, (answer, _) in decoded.outputs.items()} if decoded else {}
     kept = {name: output for name, output in outputs.items() if not (decoded and name in decoded.read)}
     given = answers | {f"model_{name}" if name in answers else name: output for name, output in kept.items()}

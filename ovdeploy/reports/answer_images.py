@@ -16,7 +16,9 @@ from ovdeploy.data.dataset import stack, unstack
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.image import Geometry, image_to_show, load_image
 from ovdeploy.signature import Array, Tensors
+from ovdeploy.tasks.abilities import MakesImages
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.model_facts import ModelFacts
 from ovdeploy.tasks.planes import input_planes, region
 from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.samples import Sample
@@ -54,7 +56,7 @@ def answer_images(sample: Sample, models: Sequence[Callable[[Any], Tensors]], ta
     feed = stack([sample], signature.fixed_batch)
     count = signature.fixed_batch or 1
     outputs = [unstack(model(feed), signature, count)[0] for model in models]
-    if task.gives_images:
+    if isinstance(task, MakesImages):
         return _detail(seen, *(task.decode(side, None) for side in outputs))
     geometry = _geometry(sample, seen)
     image = _original(sample, seen, geometry)
@@ -65,7 +67,7 @@ def answer_images(sample: Sample, models: Sequence[Callable[[Any], Tensors]], ta
     return AnswerImages(np.asarray(image.resize((width, height), Image.Resampling.BICUBIC)), before, after)
 
 
-def _as_seen(sample: Sample, manifest: Manifest) -> Image.Image | None:
+def _as_seen(sample: Sample, manifest: ModelFacts) -> Image.Image | None:
     """Return the picture that the model's input tensor holds, or None if it is no image."""
     planes = input_planes(sample.inputs, manifest.preprocessing)
     if planes is None:

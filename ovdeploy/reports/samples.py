@@ -32,9 +32,12 @@ from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.sequences import Runner
 from ovdeploy.runtime.several_graphs import ModelEngine
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.answers import answers_in_pixels
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Answer, SampleChange, short_name
+from ovdeploy.tasks.choosing import task_for_labels
 from ovdeploy.tasks.metrics import Metric
+from ovdeploy.tasks.reporting import reporter_of
 from ovdeploy.tasks.samples import Sample
 
 # So many samples are shown with both models' answers drawn on them.
@@ -103,11 +106,11 @@ def changed_samples(original: Bundle, bundle: Bundle, data: Any, options: DataOp
         models = [LoadedModel.load(side, Settings("CPU", "throughput")).engine for side in (original, bundle)]
         before = _answers(models[0], samples, task, metric, "Running the original model")
         after = _answers(models[1], own_samples, task, metric, "Running the bundle")
-        changes = task.changes(list(zip(before, after, strict=True)))
+        changes = reporter_of(task).changes(list(zip(before, after, strict=True)))
         shown = []
         for rank, change in enumerate(changes.samples):
             sample = samples[int(change.name)]
-            is_drawn = task.answers_in_pixels and not is_resized and rank < _SIDE_BY_SIDE
+            is_drawn = answers_in_pixels(task) and not is_resized and rank < _SIDE_BY_SIDE
             drawn = _both_answers(sample, models, task) if is_drawn else None
             shown.append(
                 ShownSample(
@@ -135,7 +138,7 @@ def _require_same_model(original: Bundle, bundle: Bundle) -> None:
 def _task_and_metric(manifest: Manifest, samples: Indexed) -> tuple[Task, Metric]:
     """Return the task and the metric that suit the samples' labels, which decide what kind of answer is compared."""
     some = list(samples.subset(range(min(len(samples), SAMPLES_TO_SEE))))
-    task = Task.of(manifest).for_labels([sample.target for sample in some if sample.target is not None])
+    task = task_for_labels(manifest, [sample.target for sample in some if sample.target is not None])
     with journal.muted():
         try:
             return task, resolve_metric(None, manifest, some)
@@ -148,7 +151,7 @@ def _answers(model: Runner, samples: Indexed, task: Task, metric: Metric, title:
     """Return an answer for each sample, named by its position, since the samples of one batch share a name."""
     answers = {}
     for position, sample, outputs in journal.track(run_over(model, samples), title, len(samples)):
-        answers[position] = dataclasses.replace(task.answer(outputs, sample, metric), sample=str(position))
+        answers[position] = dataclasses.replace(reporter_of(task).answer(outputs, sample, metric), sample=str(position))
     return [answers[position] for position in range(len(samples))]
 
 

@@ -31,8 +31,9 @@ from ovdeploy.runtime.several_graphs import ModelEngine, engines_in
 from ovdeploy.runtime.verdict_notice import warn_if_judged_elsewhere
 from ovdeploy.settings.runtime import MODES
 from ovdeploy.signature import Array, Signature, Tensors
-from ovdeploy.tasks.base import BUNDLE_THRESHOLD, Task
-from ovdeploy.tasks.metrics import first_output
+from ovdeploy.tasks.answers import embedder_of, ranker_of
+from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.prediction import Prediction
 
 if TYPE_CHECKING:
@@ -207,7 +208,7 @@ class Predictor:
         item: Any,
         *,
         top_k: int = 5,
-        threshold: float = BUNDLE_THRESHOLD,
+        threshold: float | None = None,
         bgr: bool = False,
         nms_threshold: float | None = None,
     ) -> Prediction:
@@ -241,7 +242,7 @@ class Predictor:
         item: Any,
         *,
         top_k: int = 5,
-        threshold: float = BUNDLE_THRESHOLD,
+        threshold: float | None = None,
         bgr: bool = False,
         nms_threshold: float | None = None,
     ) -> Prediction:
@@ -265,7 +266,7 @@ class Predictor:
         items: Iterable[Any],
         *,
         top_k: int = 5,
-        threshold: float = BUNDLE_THRESHOLD,
+        threshold: float | None = None,
         bgr: bool = False,
         nms_threshold: float | None = None,
     ) -> Iterator[Prediction]:
@@ -302,8 +303,8 @@ class Predictor:
             items: The texts or images.
             prompt: The name of one of the model's prompts, such as "query".
         """
-        task = Task.of(self._manifest)
-        size = task.embedding_output.shape[1] or 0
+        task = embedder_of(Task.of(self._manifest))
+        size = task.embedding_size() or 0
         if prompt is not None:
             self._manifest.modality.prompt_named(prompt)
         encode = functools.partial(self._encoder, prompt=prompt)
@@ -317,7 +318,7 @@ class Predictor:
             query: The text that is searched for.
             passages: The texts to score against it.
         """
-        task = Task.of(self._manifest)
+        task = ranker_of(Task.of(self._manifest))
         scores = self._each(
             "rerank", passages, lambda passage: self._encoder((query, passage)), lambda _, out: task.relevance(out)[0]
         )

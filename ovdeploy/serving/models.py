@@ -30,6 +30,7 @@ from ovdeploy.serving.items import naming_item
 from ovdeploy.serving.limits import Limits
 from ovdeploy.serving.monitoring import Metrics
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.answers import answers_in_pixels, ranker_of
 from ovdeploy.tasks.base import Task
 
 T = TypeVar("T")
@@ -70,6 +71,8 @@ class ServedModel:
         self.signature = bundle.signature
         self.encoder = Encoder.of(bundle)
         self.task = Task.of(bundle.manifest)
+        self._decodes_slowly = answers_in_pixels(self.task)
+        self.ranker = ranker_of(self.task)
         self.predictor = Predictor(bundle, **runtime)
         self._check = InputChecker(self.signature, any_batch=bool(self.signature.fixed_batch), narrow_integers=True)
         # Only export has shown that a model's rows are independent, so a plain file's requests run one by one.
@@ -139,7 +142,7 @@ class ServedModel:
             async with self._decoded_files:
                 encoded = await self.in_thread(encode, index)
                 # Boxes and masks take long enough to leave a stream idle. The rest are not worth another thread.
-                if not self.task.answers_in_pixels:
+                if not self._decodes_slowly:
                     results: list[T] = await self._results([_Work(encoded, finish, modality.is_sequence)])
                     return results[0]
                 (outputs,) = await self._results([_Work(encoded, _outputs_only, modality.is_sequence)])

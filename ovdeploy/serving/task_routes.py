@@ -20,6 +20,7 @@ from ovdeploy.serving.messages import Message, documented_body, json_response, p
 from ovdeploy.serving.models import ServedModel
 from ovdeploy.serving.service import Service
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.answers import embedder_of
 from ovdeploy.tasks.pictures import as_image, save_png
 
 _TAG = "Tasks"
@@ -140,14 +141,16 @@ async def _predictions(model: ServedModel, request: Request, body: bytes, option
 
 
 async def _embeddings(model: ServedModel, asked: EmbeddingsRequest) -> Response:
-    modality, size = model.encoder.modality, model.task.embedding_output.shape[1]
+    modality = model.encoder.modality
+    embedder = embedder_of(model.task)
+    size = embedder.embedding_size()
     if asked.dimensions not in (None, size):
         raise InputError(f"'{model.name}' gives {size} dimensions, not {asked.dimensions}. Leave 'dimensions' out.")
     if asked.prompt is not None:
         modality.prompt_named(asked.prompt)
 
     def entry(encoded: Encoded, outputs: Tensors) -> tuple[dict[str, Any], int]:
-        vector = model.task.embedding(outputs)
+        vector = embedder.embedding(outputs)
         value = base64.b64encode(vector.tobytes()).decode() if asked.encoding_format == "base64" else vector.tolist()
         return {"embedding": value, **_truncation(encoded)}, _tokens(model, encoded)
 
@@ -170,7 +173,7 @@ async def _ranking(model: ServedModel, asked: RerankRequest) -> Response:
         raise InputError(f"Document {strays[0]} is not a text, or an object with a 'text'.")
 
     def entry(encoded: Encoded, outputs: Tensors) -> tuple[dict[str, Any], int]:
-        score = float(model.task.relevance(outputs)[0])
+        score = float(model.ranker.relevance(outputs)[0])
         return {"relevance_score": score, **_truncation(encoded)}, _tokens(model, encoded)
 
     with model.admitted():

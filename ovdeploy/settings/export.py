@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ovdeploy.built_in_tasks import BUILT_IN_TASKS
 from ovdeploy.settings.fields import Holds, StrPath, setting
 from ovdeploy.settings.parsing import (
     fractions,
@@ -120,8 +121,7 @@ class ConversionSettings:
 
     task: str | None = setting(
         None,
-        "What the outputs mean: classification, multi-label, regression, detection, segmentation, "
-        "image-to-image, embedding, reranking, token-classification, question-answering, speech or other.",
+        f"What the outputs mean: {', '.join(BUILT_IN_TASKS)}.",
         metavar="NAME",
         holds=Holds.PUBLIC,
     )

@@ -39,7 +39,7 @@ def baseline_problem(
     accuracy = hits.sum() / samples
     if metric_name in ("top1", "top5"):
         _tell_of_imbalance(model, metric_name, wanted)
-    if accuracy < 1 - _PLAIN_GAIN and (other := _other_order(model, truth, predicted, count)):
+    if accuracy < 1 - _PLAIN_GAIN and (other := other_order(model, truth, predicted, count)):
         raise InputError(
             f"The model scores {accuracy:.1%} top1 on {samples:,} samples, where guessing would score "
             f"{1 / count:.1%}. {other}"
@@ -75,7 +75,7 @@ def _tell_of_imbalance(model: ModelFacts, metric_name: str, wanted: Array) -> No
         )
 
 
-def _other_order(model: ModelFacts, truth: Array, predicted: Array, count: int) -> str | None:
+def other_order(model: ModelFacts, truth: Array, predicted: Array, count: int) -> str | None:
     """Describe another order of the classes under which the model is plainly right, if there is one."""
     from scipy.optimize import linear_sum_assignment
 

@@ -14,7 +14,7 @@ from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.runtime.several_graphs import ModelEngine
 from ovdeploy.signature import Array
-from ovdeploy.tasks.metrics import first_output
+from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.samples import Sample
 from ovdeploy.training.config import TrainingConfig
 

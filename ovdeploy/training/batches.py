@@ -45,7 +45,7 @@ class Batches:
     def epoch(self, seed: int, epoch: int, group: ProcessGroup) -> Iterator[Batch]:
         """This process's share of each batch."""
         shared, own = np.random.default_rng([seed, epoch]), np.random.default_rng([seed, epoch, group.rank + 1])
-        size, no_label = max(self.size, group.size), Task.of(self.manifest).no_label
+        size, no_label = max(self.size, group.size), Task.of(self.manifest).label_type.padding
         order = np.resize(shared.permutation(len(self.data)), (len(self), size))
         for indices in order:
             samples = [self._sample(index) for index in indices[group.rank :: group.size].tolist()]

@@ -17,8 +17,9 @@ from ovdeploy.errors import InputError, OvdeployError, choose, gist
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.imports import import_named
 from ovdeploy.signature import format_shape
-from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.choosing import task_for_labels
 from ovdeploy.tasks.heads import has_decoded_boxes
+from ovdeploy.tasks.judging import loss_of
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import UNLABELLED
 from ovdeploy.training.config import TrainingConfig
@@ -35,7 +36,7 @@ def loss_name(trainable: TrainableModel, metric: Metric, data: Indexed) -> str:
     """The task's loss for this metric and these labels."""
     targets = (np.asarray(sample.target) for sample in data.subset(shuffled(len(data))[:_LABELS_SEEN]))
     numbers = [y for y in targets if y.dtype.kind in "iubf"]
-    return Task.of(trainable.source.manifest).for_labels(numbers).loss(metric, [y.astype(float) for y in numbers])
+    return loss_of(task_for_labels(trainable.source.manifest, numbers), metric, [y.astype(float) for y in numbers])
 
 
 def output_kind(trainable: TrainableModel, loss: str) -> str:
@@ -55,6 +56,9 @@ def label_loss(trainable: TrainableModel, config: TrainingConfig, name: str, dat
         )
     if first.target is None:
         return None
+    if ":" in name:
+        # The task names a function of its own, as --loss does.
+        return _own(import_named(name))
     if not isinstance(first.target, int | float | np.ndarray | np.generic):
         journal.note("No built-in loss fits these labels, so only distillation is used (name yours with --loss)")
         return None

@@ -13,7 +13,7 @@ import ovdeploy
 import planted
 from ovdeploy.evaluation.budget import Budget
 from ovdeploy.signature import TensorSpec
-from ovdeploy.tasks.metrics import OutputError
+from ovdeploy.tasks.output_error import OutputError
 from ovdeploy.tasks.samples import Objects
 from scripted_models import compared
 

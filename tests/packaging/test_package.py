@@ -202,8 +202,8 @@ def test_a_package_that_differs_is_not_written(cli, detector, monkeypatch, stage
     if stage == "pixels":
         monkeypatch.setattr("ovdeploy.modalities.image_graph.arange", lambda count: graph_decoding.arange(count) + 1)
     else:
-        own = graph_boxes.HEADS["decoded"]
-        monkeypatch.setitem(graph_boxes.HEADS, "decoded", lambda *a: own(*a)._replace(boxes=own(*a).boxes + 1))
+        own = graph_boxes.to_original_pixels
+        monkeypatch.setattr(graph_boxes, "to_original_pixels", lambda *a, **k: own(*a, **k) + 1)
     outcome = cli("package", detector.path, "-o", "out")
     assert outcome.status == 3 and f"output '{stage}" in outcome.err and not list(Path().iterdir())
 
@@ -254,7 +254,7 @@ def test_every_task_decodes_in_the_graph_or_says_how(task):
         return {"speech": by_token, "token-classification": by_token, **forms}.get(task, {"y": ops.abs(x)})
 
     result = ovdeploy.package(bundle_of(outputs, (-1, 2), task=task))
-    if meaning := TASKS[task].output_meaning:
+    if meaning := getattr(TASKS[task], "output_meaning", ""):
         assert meaning in (result.path / "README.txt").read_text(encoding="utf-8")
     else:
         assert any(output.name.startswith("decoded") for output in result.parity.outputs) and not result.notes

@@ -49,7 +49,8 @@ def test_map_equals_pycocotools_with_crowds_ties_empty_images_and_many_boxes(see
         named = np.where(
             rng.random(len(sources)) < 0.8, np.append(labels, 4)[sources], rng.integers(4, size=len(sources))
         )
-        found = Detections(guessed, rng.random(len(sources)).round(1), named, sources).best_first()
+        found = Detections(guessed, rng.random(len(sources)).round(1), named, sources)
+        found = found[np.argsort(-found.scores, kind="stable")]
         masks = [
             [InstanceMask.of(ellipse(box)) for box in side] if kind == "segm" else None for side in (boxes, found.boxes)
         ]

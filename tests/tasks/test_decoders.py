@@ -225,7 +225,8 @@ def test_nms_equals_torchvisions(count):
     )
     for threshold in (0.3, 0.8):
         wanted = batched_nms(*map(torch.tensor, (found.boxes, found.scores, found.classes)), threshold)
-        assert suppress(found.best_first(), threshold).rows.tolist() == wanted.tolist()[:MAX_OBJECTS]
+        best_first = found[np.argsort(-found.scores, kind="stable")]
+        assert suppress(best_first, threshold).rows.tolist() == wanted.tolist()[:MAX_OBJECTS]
 
 
 def test_the_distance_is_between_detections():

@@ -13,7 +13,7 @@ import ovdeploy
 import tiny
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.signature import TensorSpec
-from ovdeploy.tasks.metrics import OutputError
+from ovdeploy.tasks.output_error import OutputError
 
 RNG = np.random.default_rng(0)
 SCORES = RNG.standard_normal((60, 8), np.float32)

@@ -21,6 +21,7 @@ from ovdeploy.data.table_text import IN_PYTHON, TABLE_SUFFIXES, Record
 from ovdeploy.data.text_files import read_text, reading
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.label_reading import manifest_for_masks
 from ovdeploy.tasks.samples import Label, Mask, Objects, TargetImage
 
 
@@ -114,8 +115,8 @@ class Source:
     @functools.cached_property
     def mask_encoder(self) -> Encoder | None:
         """Return the encoder of the model taken as a segmenter, or None if masks cannot be its labels."""
-        segmenter = self.task.for_masks() if self.manifest.modality.suffixes else None
-        return Encoder(segmenter.manifest, self.encoder.files) if segmenter else None
+        segmenter = manifest_for_masks(self.manifest) if self.manifest.modality.suffixes else None
+        return Encoder(segmenter, self.encoder.files) if segmenter else None
 
 
 Found = TypeVar("Found")

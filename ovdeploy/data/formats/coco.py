@@ -28,6 +28,7 @@ from ovdeploy.errors import InputError, first_few, gist
 from ovdeploy.imports import import_extra
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.label_reading import has_instance_masks
 from ovdeploy.tasks.samples import InstanceMask, Label, Objects
 
 
@@ -44,7 +45,7 @@ def coco_entries(path: Path, manifest: Manifest, *, labelled: bool = True) -> li
             return [(locate(image["file_name"], folder), None) for image in images]
         used = {_id(annotation["category_id"]) for annotation in annotations}
         classes = match_numbered_classes(used, names, manifest, path)
-        has_masks = Task.of(manifest).has_instance_masks and all(row.get("segmentation") for row in annotations)
+        has_masks = has_instance_masks(Task.of(manifest)) and all(row.get("segmentation") for row in annotations)
         entries: list[Entry] = []
         for image in images:
             own = by_image[_id(image["id"])]

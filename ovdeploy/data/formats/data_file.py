@@ -13,6 +13,7 @@ from ovdeploy.data.sample_folders import tool_exports
 from ovdeploy.data.split_names import choose_file
 from ovdeploy.data.table_text import TABLE_SUFFIXES
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.label_reading import takes_masks
 from ovdeploy.tasks.samples import Label, Transcript
 
 
@@ -39,7 +40,7 @@ def data_file(folder: Path, task: Task, splits: Sequence[str]) -> Path | None:
 
 def _mask_exports(folder: Path, task: Task) -> list[Path]:
     """Return the labelling tools' exports in a segmenter's folder, or else those in its annotations/."""
-    if not task.for_masks():
+    if not takes_masks(task):
         return []
     folders, files = children(folder)
     nested = [file for sub in folders if sub.name.lower() == "annotations" for file in children(sub)[1]]

@@ -20,6 +20,7 @@ from ovdeploy.data.formats.masks import holds_masks, may_hold_pairs
 from ovdeploy.data.sample_folders import descend
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.image_to_image import ImageToImage
+from ovdeploy.tasks.label_reading import target_from
 from ovdeploy.tasks.samples import Mask, TargetImage
 
 _INPUTS = {"lr", "lq", "low", "lowres", "noisy", "noise", "blur", "blurred", "blurry", "hazy", "rainy", "dark"}
@@ -64,7 +65,7 @@ class ImagePairReader(Reader[tuple[Path, Path]]):
         task = ImageToImage(dataclasses.replace(source.manifest, task=ImageToImage.name, task_known=True))
         files = [file for file in files_below(targets) if is_item_file(file.name) or file.suffix.lower() == ".npy"]
         pairs = _matched(images, inputs, files, targets)
-        entries = [(image, functools.partial(task.target_from, file)) for image, file in pairs]
+        entries = [(image, functools.partial(target_from, task, file)) for image, file in pairs]
         return file_dataset(entries, source.encoder, source.options)
 
 

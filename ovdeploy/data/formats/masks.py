@@ -33,8 +33,8 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Array
+from ovdeploy.tasks.mask_labels import UNSEEN, open_mask, placed_mask
 from ovdeploy.tasks.samples import UNLABELLED
-from ovdeploy.tasks.segmentation import UNSEEN, open_mask, placed_mask
 
 Pair = tuple[Path, Path]
 

@@ -20,7 +20,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Array
-from ovdeploy.tasks.segmentation import UNSEEN, placed_mask
+from ovdeploy.tasks.mask_labels import UNSEEN, placed_mask
 
 Size = tuple[int, int]
 # From the image's height and width to the pixels inside.

@@ -40,6 +40,7 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import Encoder, Modality
 from ovdeploy.modalities.table import takes_rows
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.label_reading import manifest_for_masks, target_from
 from ovdeploy.tasks.samples import Judgements, LabelSet, Mask, Sample, Similarity, TargetImage, Transcript
 
 # What Label Studio's flat forms have, and its full JSON.
@@ -138,9 +139,13 @@ def _open_listed_pairs(
     from ovdeploy.data.formats.masks import open_pairs
 
     task = Task.of(encoder.manifest)
-    if (segmenter := task.for_masks()) and (segmenter is task or "mask" in column.lower()):
-        return open_pairs(pairs, path.parent, path.parent, Encoder(segmenter.manifest, encoder.files), options)
-    return file_dataset([(image, functools.partial(task.target_from, file)) for image, file in pairs], encoder, options)
+    if (segmenter := manifest_for_masks(encoder.manifest)) and (
+        segmenter.task == task.name or "mask" in column.lower()
+    ):
+        return open_pairs(pairs, path.parent, path.parent, Encoder(segmenter, encoder.files), options)
+    return file_dataset(
+        [(image, functools.partial(target_from, task, file)) for image, file in pairs], encoder, options
+    )
 
 
 def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Sequence[str]) -> Table:

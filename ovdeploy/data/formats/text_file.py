@@ -74,7 +74,7 @@ def _file_in_folder(source: Source) -> Path:
     folder = source.sample_folder
     files = [file for file in children(folder)[1] if file.suffix.lower() in _SUFFIXES]
     if not files:
-        raise InputError(f"{folder} holds no file of texts. {source.task.data_advice}")
+        raise InputError(f"{folder} holds no file of texts. {source.task.label_type.advice}")
     file = choose_file(files, folder, source.splits)
     journal.note(f"Using {file}")
     return file
@@ -98,7 +98,7 @@ class TextFile:
         """
         if self.is_lines:
             if self.source.task.takes_pairs:
-                raise InputError(f"{self.path} has one text on each line. {self.source.task.data_advice}")
+                raise InputError(f"{self.path} has one text on each line. {self.source.task.label_type.advice}")
             texts = [(number, line.strip(), None) for number, line in enumerate(lines_of(self.text), 1) if line.strip()]
         else:
             _, rows, inputs = self.table
@@ -189,5 +189,7 @@ class TextFile:
         """Return the file as a table: its header, its rows, and the places of its columns of texts."""
         table = table_of(self._all_records) if self._all_records else None
         if self.given is None and self.path.suffix.lower() not in _SUFFIXES:
-            raise InputError(f"{self.path} is not a kind of data that this model reads. {self.source.task.data_advice}")
+            raise InputError(
+                f"{self.path} is not a kind of data that this model reads. {self.source.task.label_type.advice}"
+            )
         return read_items(self.path, self.options, self.encoder.manifest, self.splits, table)

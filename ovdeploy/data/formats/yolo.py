@@ -24,6 +24,7 @@ from ovdeploy.errors import InputError, first_few, gist
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Array
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.label_reading import has_instance_masks
 from ovdeploy.tasks.samples import Objects
 
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -97,7 +98,7 @@ def yolo_entries(
         classes = dict(enumerate(_COCO_IDS))
     else:
         classes = match_numbered_classes(used, names, manifest, where)
-    has_masks = Task.of(manifest).has_instance_masks and all(_is_polygon(row) for table in rows for row in table)
+    has_masks = has_instance_masks(Task.of(manifest)) and all(_is_polygon(row) for table in rows for row in table)
     return [
         (image, functools.partial(_objects, own, classes, has_masks)) for image, own in zip(images, rows, strict=True)
     ]
