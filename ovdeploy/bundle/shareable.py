@@ -83,6 +83,8 @@ def shareable_step(step: Mapping[str, Any]) -> dict[str, Any]:
             kept[name] = _without_other_texts({**value, "samples": []}, name)
         elif name == "candidates":
             kept[name] = [_shareable_candidate(candidate) for candidate in value]
+        elif name == "transforms":
+            kept[name] = [_shareable_transform(transform) for transform in value]
         elif name not in _LEFT_OUT:
             kept[name] = _without_other_texts(value, name)
     return kept
@@ -122,6 +124,12 @@ def _power_of_two_within(value: int) -> int:
 def _shareable_candidate(candidate: Mapping[str, Any]) -> dict[str, Any]:
     parameters = {name: value for name, value in candidate.get("parameters", {}).items() if _is_words(value)}
     return {**_without_other_texts(candidate, "candidates"), "parameters": parameters}
+
+
+def _shareable_transform(transform: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the record of a transform with NOT_STORED for each setting that is more than words and numbers."""
+    settings = {name: value if _is_words(value) else NOT_STORED for name, value in transform["settings"].items()}
+    return {"name": transform["name"], "settings": settings}
 
 
 def _without_other_texts(value: Any, place: str) -> Any:

@@ -12,8 +12,6 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_graph
 from ovdeploy.bundle.originals import original_mark, original_of, remember_original
 from ovdeploy.compression.original import evaluator_against, open_original
-from ovdeploy.compression.reductions.resizing import resampled_inputs
-from ovdeploy.compression.reductions.samples import resampled, resized_samples
 from ovdeploy.compression.request import Request
 from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
 from ovdeploy.data.sources import is_data_path, table_modality
@@ -26,6 +24,8 @@ from ovdeploy.runtime.devices import Settings, resolve_device
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
+from ovdeploy.transforms.resized_samples import resampled, resized_samples
+from ovdeploy.transforms.resizing import resampled_inputs
 
 if TYPE_CHECKING:
     from ovdeploy.training.trainable import TrainableModel

@@ -29,7 +29,7 @@ def publish_result(session: CompressionSession, best: EvaluatedModel, result: R)
         from ovdeploy.exporting.onnx_metadata import strip_file_metadata
 
         strip_file_metadata(best.bundle.path / ONNX_FILE)
-    step = {"name": request.verb, **result.to_dict()}
+    step = {"name": request.verb, **result.to_dict(), "transforms": best.recipe.to_json()}
     started_from = checkpoint_behind(request.model)
     record = LocalRecord(session.data_path, started_from, started_from, hub_name_behind(request.model))
     origin, weights = source.manifest.source, session.stage.root / "weights"

@@ -19,6 +19,7 @@ from ovdeploy.evaluation.limits import StopReason
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.runtime.kernels import Layer, float_layer_names
 from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.transforms.base import Recipe
 
 if TYPE_CHECKING:
     from ovdeploy.compression.session import CompressionSession
@@ -32,6 +33,8 @@ class Candidate:
 
     title: str
     model: LoadedModel
+    # The transforms that made it, which the manifest records.
+    recipe: Recipe
     # As for `Evaluator.test`.
     is_unsearched: bool = False
     is_repeat: bool = False
@@ -48,6 +51,7 @@ class EvaluatedModel:
     """A candidate with its verdict, and without its compiled model."""
 
     title: str
+    recipe: Recipe
     bundle: Bundle
     layers: list[Layer]
     verdict: Verdict
@@ -132,7 +136,14 @@ def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
         journal.note(f"Rejected {title}: {reason}")
         verdict = dataclasses.replace(verdict, met=False, faults=(reason,))
     tested = EvaluatedModel(
-        title, model.bundle, model.layers, verdict, scores, candidate.save_weights, candidate.details
+        title=title,
+        recipe=candidate.recipe,
+        bundle=model.bundle,
+        layers=model.layers,
+        verdict=verdict,
+        scores=scores,
+        save_weights=candidate.save_weights,
+        details=candidate.details,
     )
     if verdict.met is not False and not tested.is_compressed:
         journal.note(f"Rejected {title}: none of its layers is in {model.bundle.manifest.precision.upper()}")

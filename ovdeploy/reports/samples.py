@@ -15,7 +15,6 @@ from PIL import Image
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.compression.reductions.samples import resized_samples
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import is_data_path, open_data
@@ -39,6 +38,7 @@ from ovdeploy.tasks.choosing import task_for_labels
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.reporting import reporter_of
 from ovdeploy.tasks.samples import Sample
+from ovdeploy.transforms.resized_samples import resized_samples
 
 # So many samples are shown with both models' answers drawn on them.
 _SIDE_BY_SIDE = 6

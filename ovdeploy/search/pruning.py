@@ -7,7 +7,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -23,16 +22,13 @@ from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import BudgetError, InputError, ParityError
 from ovdeploy.evaluation.cost import bundle_cost
-from ovdeploy.exporting.flattening import as_torch
-from ovdeploy.pruning import thinning
 from ovdeploy.pruning.iterative import IterativePruner, total_multiply_adds
 from ovdeploy.pruning.pruner import Pruned
-from ovdeploy.runtime.examples import made_up
 from ovdeploy.search.qat import open_training, trained_title, while_training
 from ovdeploy.settings.pruning import Target
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.data import has_training_split
-from ovdeploy.training.layers import feeding_no_layer, is_named, layers_of
+from ovdeploy.training.layers import layers_of
 from ovdeploy.training.magnitude import MagnitudePruning
 from ovdeploy.training.process_group import ProcessGroup
 from ovdeploy.training.run_folder import check_outputs
@@ -40,6 +36,11 @@ from ovdeploy.training.saving import load_checkpoint
 from ovdeploy.training.setup import TrainingSetup
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.trainer import Trainer
+from ovdeploy.transforms.base import Recipe, Transform
+from ovdeploy.transforms.channel_pruning import ChannelPruning
+from ovdeploy.transforms.float_training import FloatTraining
+from ovdeploy.transforms.masking import Masking, masked_copy
+from ovdeploy.transforms.thinning import Thinning, thinned
 
 UNTRAINED = "untrained"
 # Narrow layers run less efficiently than the cost model takes them to, so its speed-up must exceed a target by this.
@@ -80,7 +81,7 @@ class Pruning:
             return None
         pruned, policy = Pruned(self.trainable.module), None
         if target.sparsity:
-            pruned, policy = self._masked(rewound, config)
+            pruned, policy = self._masked(target.sparsity, rewound)
         elif target.speedup:
             pruned = iterative.to_speedup(functools.partial(is_fast_enough, session, target.speedup))
         elif share := target.ratio or target.macs:
@@ -133,48 +134,49 @@ class Pruning:
         return result
 
     def _candidate(self, pruned: Pruned, trainer: Trainer | None = None) -> Candidate:
+        """Return a pruned model as a candidate, thinning it first if that was asked for."""
+        recipe = self._recipe_of(pruned, trainer)
+        method = recipe.title if self.target.sparsity or self.target.thin else "pruned"
+        if self.target.thin:
+            pruned = thinned(pruned.module, self.trainable, self.iterative.pruner)
         if trainer and not self.target.thin:
-            title, model = trained_title(self._method, trainer), trainer.best_loaded()
+            title = trained_title(method, trainer)
+            model = trainer.best_loaded()
         else:
-            pruned = self._thinned(pruned) if self.target.thin else pruned
-            title, model = self._method, self.iterative.load(pruned)
+            title = method
+            model = self.iterative.load(pruned)
         weights = self.trainable.with_module(pruned.module).model
         return Candidate(
-            title, model, save_weights=lambda path: write_checkpoint(path, weights, self._recipe), details=pruned
+            title,
+            model,
+            recipe,
+            save_weights=lambda path: write_checkpoint(path, weights, self._recipe),
+            details=pruned,
         )
 
-    @property
-    def _method(self) -> str:
-        target = self.target
-        masks = [f"{target.sparsity:.0%} masked by {target.granularity}"] if target.sparsity else []
-        return ", ".join([*masks, *["thinned"] * target.thin]) or "pruned"
+    def _recipe_of(self, pruned: Pruned, trainer: Trainer | None) -> Recipe:
+        """Return the transforms that made a pruned model, with the share removed and the epochs run."""
+        options = {"epochs": max(trainer.best_epoch, 0)} if trainer else {}
+        transforms: list[Transform] = []
+        if self.target.sparsity:
+            transforms.append(Masking(self.target.sparsity, self.target.granularity))
+            if trainer:
+                transforms.append(FloatTraining(options=options))
+        elif not self.target.thin:
+            transforms.append(ChannelPruning(round(self.iterative.share_of(pruned), 4), options=options))
+        if self.target.thin:
+            transforms.append(Thinning())
+        return Recipe(tuple(transforms))
 
-    def _masked(self, rewound: nn.Module | None, config: TrainingConfig) -> tuple[Pruned, MagnitudePruning]:
-        target, module = self.target, self.trainable.module
-        layers = layers_of(module)
-        ends = {"filter": feeding_no_layer(module, layers, self.trainable.example_call), "channel": list(layers)[:1]}
-        names = [n for n in layers if n not in ends.get(target.granularity, ()) and not is_named(n, self.ignore)]
-        if not names or not target.sparsity:
-            raise InputError(f"The model has no layer that can be masked by {target.granularity}.")
+    def _masked(self, sparsity: float, rewound: nn.Module | None) -> tuple[Pruned, MagnitudePruning]:
+        """Return the model to start from, and the policy that masks it. Without training, it is masked at once."""
+        module = self.trainable.module
         # The last third of the epochs is for recovering at the final sparsity.
-        ramp = max(config.epochs * 2 // 3, 1)
-        policy = MagnitudePruning(target.sparsity, granularity=target.granularity, layers=names, end_epoch=ramp)
-        if self.setup and config.epochs and not rewound:
+        ramp_epochs = max(self._config.epochs * 2 // 3, 1)
+        policy = Masking(sparsity, self.target.granularity).policy(self.trainable, self.ignore, ramp_epochs)
+        if self.setup and self._config.epochs and not rewound:
             return Pruned(module), policy
-        policy.hold_masks_of(module)
-        masked = copy_module(rewound or module)
-        policy.apply(masked)
-        return Pruned(masked), policy
-
-    def _thinned(self, pruned: Pruned) -> Pruned:
-        trainable, random = self.trainable, np.random.default_rng(0)
-        other = {s.name: made_up(s, trainable.example[s.name].shape, random) for s in trainable.source.signature.inputs}
-        other = {name: other[name] if a.dtype.kind == "f" else a for name, a in trainable.example.items()}
-        calls = [trainable.example_call, trainable.call.filled(as_torch(other))]
-        thinned = thinning.thin(pruned.module, self.iterative.pruner.groups, calls)
-        if not thinned.channels_removed:
-            journal.warn("No whole channel is masked in all the layers that share it, so none could be removed.")
-        return thinned
+        return Pruned(masked_copy(rewound or module, policy, chosen_on=module)), policy
 
     def _rewound(self, seed: int) -> nn.Module | None:
         if self.target.rewind is None:

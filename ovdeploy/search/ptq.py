@@ -12,7 +12,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.backend import Backend
 from ovdeploy.calibration.ir_backend import IrBackend
 from ovdeploy.calibration.planning import QuantizationScope
-from ovdeploy.calibration.quantizer import Precision, compress_weights
+from ovdeploy.calibration.quantizer import Precision
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
@@ -22,6 +22,13 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.loading import LoadedModel
 from ovdeploy.search.precision.quantized_graph import QuantizedGraph
 from ovdeploy.search.precision.search import PrecisionSearch
+from ovdeploy.transforms.base import Context, Recipe
+from ovdeploy.transforms.conversion import Conversion
+from ovdeploy.transforms.int8 import Int8
+from ovdeploy.transforms.model import Model
+
+# The search chooses all of its settings, and the result's `method` and `float_layers` tell what it chose.
+_CALIBRATED = Recipe((Int8(),))
 
 
 class PostTrainingQuantization:
@@ -53,7 +60,7 @@ class PostTrainingQuantization:
         result = None
         if not evaluator.is_hopeless(scores):
             tested.append(plain)
-            result = yield Candidate(plain.title, model, is_unsearched=True)
+            result = yield Candidate(plain.title, model, _CALIBRATED, is_unsearched=True)
         accepted = bool(result and is_settled(result, session))
         faults = result.verdict.faults if result else evaluator.budget.harm_to_avoid(scores)
         distance = evaluator.distance(model.engine)
@@ -67,7 +74,7 @@ class PostTrainingQuantization:
         try:
             for improved in search.improve(plain):
                 model = session.load(self.save(session, improved))
-                result = yield Candidate(improved.title, model)
+                result = yield Candidate(improved.title, model, _CALIBRATED)
                 if is_settled(result, session):
                     return None
                 judge.note_rejection(evaluator.distance(model.engine), len(tested))
@@ -78,7 +85,7 @@ class PostTrainingQuantization:
             stopped = limit.reason
         if judge.closest and judge.closest not in tested:
             model = session.load(self.save(session, judge.closest))
-            yield Candidate(judge.closest.title, model, is_unsearched=len(judge.trials) == 1)
+            yield Candidate(judge.closest.title, model, _CALIBRATED, is_unsearched=len(judge.trials) == 1)
         return stopped
 
     def search(self, session: CompressionSession) -> PrecisionSearch:
@@ -114,26 +121,14 @@ class PrecisionConversion:
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
         """Yield the converted model, which is this pass's only candidate."""
+        recipe = Recipe((Conversion(self.precision.type, self.precision.weights_only),))
         if session.request.scope.patterns and not self.precision.weights_only:
-            raise InputError(f"--ignore has no effect on {self.title}, which the device applies to every layer.")
-        model = session.load(self.convert(session))
+            raise InputError(f"--ignore has no effect on {recipe.title}, which the device applies to every layer.")
+        context = Context(session, session.request.scope, session.request.limits)
+        model = session.load(context.bundle_of(recipe.apply(Model.of(session.source), context)))
         if not session.has_data:
             journal.warn(
                 "There is no data, so the accuracy is not measured. Pass --data to hold the result to a budget."
             )
-        yield Candidate(self.title, model, is_unsearched=True)
+        yield Candidate(recipe.title, model, recipe, is_unsearched=True)
         return None
-
-    @property
-    def title(self) -> str:
-        """The candidate's name in messages, such as "INT4 weights" or "BF16"."""
-        name = self.precision.type.upper()
-        return f"{name} weights" if self.precision.weights_only else name
-
-    def convert(self, session: CompressionSession) -> Bundle:
-        """Convert the session's float model to this precision, and save it as a bundle in the work folder."""
-        graph = session.source.read_model()
-        if self.precision.weights_only:
-            ignored = session.request.scope.float_nodes(graph, session.source.manifest, calibrates=False)
-            graph = compress_weights(graph, self.precision.type, ignored)
-        return session.save(graph, self.precision)

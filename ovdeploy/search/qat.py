@@ -30,6 +30,9 @@ from ovdeploy.training.setup import TrainingSetup
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.trainer import Trainer
 from ovdeploy.training.wrapping import unwrap
+from ovdeploy.transforms.base import Recipe
+from ovdeploy.transforms.float_training import FloatTraining
+from ovdeploy.transforms.quantized_training import QuantizedTraining
 
 # Layers in float are worth training for if they make the model this much slower.
 _COSTLY = 1.03
@@ -147,7 +150,9 @@ class Training:
                 write_checkpoint(path, weights, self._recipe | {"verb": session.request.verb})
 
             title = trained_title("INT8" if self._scope else "FP32", trainer)
-            return Candidate(title, trainer.best_loaded(), save_weights=save_weights)
+            options = {"epochs": max(trainer.best_epoch, 0)}
+            training = QuantizedTraining(options=options) if self._scope else FloatTraining(options=options)
+            return Candidate(title, trainer.best_loaded(), Recipe((training,)), save_weights=save_weights)
 
         self.history = trainer.history
         stopped = yield from while_training(session, trainer, offer)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
@@ -13,16 +13,18 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.publishing import Staging
+from ovdeploy.calibration.ir_backend import IrBackend
 from ovdeploy.calibration.planning import QuantizationScope
-from ovdeploy.calibration.quantizer import Precision, QuantizationConfig
+from ovdeploy.calibration.quantizer import Precision
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.limits import Limits
+from ovdeploy.results import jsonable
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.loading import LoadedModel
+from ovdeploy.settings.fields import Setting, settings_of
 from ovdeploy.signature import Tensors
 from ovdeploy.transforms.model import Model
-from ovdeploy.transforms.parameters import BY_CALIBRATION, QUANTIZATION, parameters_of
 
 if TYPE_CHECKING:
     from ovdeploy.training.policies import Policy
@@ -30,6 +32,13 @@ if TYPE_CHECKING:
     from ovdeploy.training.trainer import Trainer
 
 T = TypeVar("T")
+
+# The one search parameter that is no transform's setting: it chooses the transform that gives a trial its precision.
+QUANTIZATION = "quantization"
+BY_CALIBRATION = "calibrate"
+BY_TRAINING = "train"
+IN_FLOAT = "none"
+QUANTIZATIONS = (BY_CALIBRATION, BY_TRAINING, IN_FLOAT)
 
 
 class Stage(enum.IntEnum):
@@ -51,7 +60,8 @@ class Stage(enum.IntEnum):
 class Transform:
     """One technique with its settings. Subclass it as a frozen dataclass, whose fields are those settings.
 
-    A field made by `searchable` is a search parameter too. For a change to float graphs, subclass `Rewrite`.
+    A field that `setting` declares with `search` or `searchable` is a search parameter too, under the field's name.
+    For a change to float graphs, subclass `Rewrite`.
     """
 
     # What a manifest calls the transform.
@@ -63,6 +73,10 @@ class Transform:
     recovers: ClassVar[bool] = False
     # The value of the search parameter `quantization` that chooses it, if it gives a trial its precision.
     quantization: ClassVar[str | None] = None
+    # Its search parameter, if it has one, whose largest value within the budget the first trials close in on.
+    bisected: ClassVar[str | None] = None
+    # Its search parameters whose usual ranges suit only a recipe that `recovers`.
+    only_for_recovery: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
@@ -75,8 +89,12 @@ class Transform:
         return iter(())
 
     def apply(self, model: Model, context: Context) -> Model:
-        """Return the transformed model; or `model` itself if there is nothing to do."""
+        """Return the transformed model, and leave `model` as it is."""
         raise NotImplementedError
+
+    def is_idle(self, context: Context) -> bool:
+        """Return whether the transform would do nothing in this run, so that its recipe can do without it."""
+        return False
 
     @property
     def title(self) -> str:
@@ -104,41 +122,54 @@ class Transform:
         return 0.0
 
     @classmethod
-    def chosen_by(cls, parameters: Mapping[str, Any], earlier: Sequence[Transform]) -> Self | None:
+    def search_parameters(cls) -> dict[str, Setting]:
+        """Return the settings that `--search` can vary, by name."""
+        return {name: declared for name, declared in settings_of(cls).items() if declared.searchable}
+
+    @classmethod
+    def chosen_by(cls, parameters: Mapping[str, Any], earlier: Recipe) -> Self | None:
         """Return the transform that a trial's parameters ask for, or None if they do not ask for it.
 
-        `earlier` holds what the same parameters chose of the transforms that are listed before this one.
+        `earlier` holds what the same parameters chose of the transforms that the registry lists before this one.
         """
-        transform = cls.with_parameters(parameters)
         if cls.quantization is not None:
-            return transform if parameters.get(QUANTIZATION, BY_CALIBRATION) == cls.quantization else None
-        return transform if transform.settings else None
+            return cls.with_parameters(parameters) if quantization_of(parameters) == cls.quantization else None
+        declared = cls.search_parameters()
+        is_asked_for = any(parameters.get(name, one.default) != one.default for name, one in declared.items())
+        return cls.with_parameters(parameters) if is_asked_for else None
 
     @classmethod
     def with_parameters(cls, parameters: Mapping[str, Any]) -> Self:
         """Return the transform with those of a trial's parameters that are its settings."""
-        return cls(**{name: parameters[name] for name in parameters_of(cls) if name in parameters})
+        return cls(**{name: parameters[name] for name in cls.search_parameters() if name in parameters})
 
     @classmethod
     def usual_ranges(cls, context: Context) -> dict[str, Any]:
-        """Return what a sampler tries for the transform's parameters, unless the user says otherwise."""
-        return {name: one.usual for name, one in parameters_of(cls).items() if one.usual is not None}
+        """Return what a sampler tries for each parameter by default: a `Range`, a tuple of choices, or one value."""
+        return {name: declared.search for name, declared in cls.search_parameters().items() if declared.search}
 
     @classmethod
     def first_guess(cls, context: Context) -> dict[str, Any]:
-        """Return the values at which a search of the usual ranges begins: by default, each list's first choice."""
-        return {name: one.choices[0] for name, one in parameters_of(cls).items() if one.choices and one.usual}
+        """Return the values at which a search begins. By default, that is the first of each parameter's choices."""
+        return {name: usual[0] for name, usual in cls.usual_ranges(context).items() if isinstance(usual, tuple)}
 
 
 @dataclass(frozen=True)
 class Rewrite(Transform):
     """A transform that cuts the work of float graphs, with no training. `optimize` tries its levels and combines them.
 
-    A subclass needs a `name`, `searchable` fields whose defaults leave the model as it is, `levels` and `rewrite`.
+    A subclass needs a `name`, a `rewrite` method, and a setting whose default stands for no change. That setting's
+    `search` lists its values from mild to strong, unless `levels` works them out from the model.
     """
 
+    # What messages call it in a list, such as "dropped blocks". If this is empty, they use its name.
+    plural: ClassVar[str] = ""
     # Whether a search tries it only where no other rewrite applies, and the model cannot be trained.
     is_last_resort: ClassVar[bool] = False
+    # Whether it changes the tensor that the model takes, and so needs --allow-resize.
+    changes_input: ClassVar[bool] = False
+    # Whether training can allow for it, through `training_policies`.
+    can_be_trained_for: ClassVar[bool] = False
     # The nodes that it adds and that must stay in float, as patterns of --ignore.
     float_patterns: ClassVar[tuple[str, ...]] = ()
 
@@ -162,6 +193,18 @@ class Rewrite(Transform):
         if len(refusals) == len(graphs):
             raise refusals[0]
         return dataclasses.replace(model, graphs=graphs, float_patterns=model.float_patterns + self.float_patterns)
+
+    @classmethod
+    def levels(cls, model: Model, context: Context) -> Iterator[Self]:
+        """Yield the rewrite with each of the choices that its settings declare, from mild to strong."""
+        for name, declared in cls.search_parameters().items():
+            if isinstance(declared.search, tuple):
+                yield from (cls.with_parameters({name: value}) for value in declared.search)
+
+    @classmethod
+    def usual_ranges(cls, context: Context) -> dict[str, Any]:
+        """Return no ranges, since a search follows a rewrite's levels and leaves it out of the sampler's draws."""
+        return {}
 
     @classmethod
     def report_skipped(cls, reason: str) -> None:
@@ -196,6 +239,17 @@ class Recipe:
         return Recipe(tuple(transform for transform in self if isinstance(transform, Rewrite)))
 
     @property
+    def only_rewrites(self) -> bool:
+        """Whether the recipe rewrites the float graphs and calibrates them, and leaves its torch module alone."""
+        calibrates = any(transform.quantization == BY_CALIBRATION for transform in self)
+        return bool(self.rewrites) and calibrates and all(transform.stage > Stage.TORCH for transform in self)
+
+    @property
+    def recovers(self) -> bool:
+        """Whether one of the transforms damages the model, and then trains it to recover."""
+        return any(transform.recovers for transform in self)
+
+    @property
     def title(self) -> str:
         """The recipe in words for the user, such as "30% pruned, 160-pixel input, INT8"."""
         return ", ".join(transform.title for transform in self if transform.title)
@@ -203,30 +257,40 @@ class Recipe:
     @property
     def parameters(self) -> dict[str, Any]:
         """The settings of all the transforms that are search parameters, and are not at their defaults."""
-        return {name: value for one in self for name, value in one.settings.items() if name in parameters_of(one)}
+        return {name: value for one in self for name, value in one.settings.items() if name in one.search_parameters()}
 
     def to_json(self) -> list[dict[str, Any]]:
         """Return the recipe as a manifest records it: each step's name and settings, in the order of the steps."""
-        return [{"name": step.name, "settings": step.settings} for step in self.steps]
+        return [{"name": step.name, "settings": jsonable(step.settings)} for step in self.steps]
 
-    def apply(self, model: Model, context: Context) -> tuple[Model, Recipe]:
-        """Apply each step in turn. Return the model, and the recipe without the steps that had nothing to do.
+    def training_policies(self, context: Context) -> list[Policy]:
+        """Return the policies that train the torch model for the recipe's rewrites."""
+        return [policy for one in self if isinstance(one, Rewrite) for policy in one.training_policies(context)]
+
+    def without_idle(self, context: Context) -> Recipe:
+        """Return the recipe without the transforms that would do nothing in this run."""
+        context = dataclasses.replace(context, recipe=self)
+        return Recipe(tuple(transform for transform in self if not transform.is_idle(context)))
+
+    def apply(self, model: Model, context: Context) -> Model:
+        """Apply each step in turn, and return the model that the last one gives.
 
         Raises:
             InputError: With the reason, if a step does not apply to the model.
         """
         context = dataclasses.replace(context, recipe=self)
-        idle = []
         for step in self.steps:
             if step.stage > Stage.TORCH:
                 model = context.exported(model)
             if reason := step.applies_to(model, context):
                 raise InputError(reason)
-            transformed = step.apply(model, context)
-            if transformed is model:
-                idle.append(step)
-            model = transformed
-        return model, Recipe(tuple(transform for transform in self if transform not in idle))
+            model = step.apply(model, context)
+        return model
+
+
+def quantization_of(parameters: Mapping[str, Any]) -> str:
+    """Return how a trial with these parameters is quantized: one of `QUANTIZATIONS`."""
+    return str(parameters.get(QUANTIZATION, BY_CALIBRATION))
 
 
 class Session(Protocol):
@@ -240,30 +304,29 @@ class Session(Protocol):
     @property
     def feed(self) -> Tensors: ...
 
-    def save(self, model: ov.Model, precision: Precision = ..., like: Bundle | None = ...) -> Bundle: ...
+    def save(
+        self, model: ov.Model | Mapping[str, ov.Model], precision: Precision = ..., like: Bundle | None = ...
+    ) -> Bundle: ...
 
     def load(self, bundle: Bundle) -> LoadedModel: ...
 
     def evaluator_from(self, bundle: Bundle) -> Evaluator: ...
 
 
-# Changes the calibration that suits a graph into the one that is wanted.
-Adjustment = Callable[[QuantizationConfig], QuantizationConfig]
+class Supervisor:
+    """The points at which a search can step in while a recipe is applied. This base class never does."""
 
+    def run_epochs(self, trainer: Trainer) -> None:
+        """Run all of a trainer's epochs. A search may raise from here, to stop a poor trial early."""
+        for _ in trainer.epochs():
+            pass
 
-class Calibrator(Protocol):
-    """Calibrates models for a run, and keeps the statistics that several of them can share."""
+    def check_in_float(self, evaluator: Evaluator) -> None:
+        """Look at a rewritten model before it is calibrated. A search may raise from here, if it is already lost."""
 
-    def calibrate(self, source: Bundle, scope: QuantizationScope, adjust: Adjustment, context: Context) -> Bundle:
-        """Return `source` in INT8, calibrated with the settings that `adjust` gives."""
-
-    def calibrate_and_repair(self, source: Bundle, scope: QuantizationScope, context: Context) -> Bundle:
-        """Return `source` in plain INT8; or repaired, if it is only INT8 that takes it over the budget."""
-
-
-def _run_every_epoch(trainer: Trainer) -> None:
-    for _ in trainer.epochs():
-        pass
+    def calibrate(self, backend: IrBackend, evaluator: Evaluator) -> ov.Model:
+        """Return a rewritten model's graph in plain INT8. A search may return a repaired graph in its place."""
+        return backend.calibrate(backend.config).build()
 
 
 @dataclass(frozen=True)
@@ -273,10 +336,9 @@ class Context:
     Attributes:
         session: The run, with its float model, its samples and its work folder.
         scope: Which layers the user wants left in float, and the target device.
-        limits: When training and repairs must end.
+        limits: When training must end.
         training: The training data and options, where the user gave training data.
-        calibrator: What makes INT8 graphs, where the run has calibration samples.
-        run_epochs: Runs a trainer to its end. A search may raise from it, to stop a poor trial early.
+        supervisor: What watches over training and calibration.
         recipe: The whole recipe that is being applied, so that training can allow for the steps that follow it.
     """
 
@@ -284,8 +346,7 @@ class Context:
     scope: QuantizationScope
     limits: Limits
     training: TrainingSetup | None = None
-    calibrator: Calibrator | None = None
-    run_epochs: Callable[[Trainer], None] = _run_every_epoch
+    supervisor: Supervisor = field(default_factory=Supervisor)
     recipe: Recipe = Recipe()
     _kept: dict[Callable[[Context], Any], Any] = field(default_factory=dict, repr=False)
 
@@ -300,6 +361,12 @@ class Context:
     def source(self) -> Model:
         """The float model that the run started from."""
         return self.once(_read_source)
+
+    def require_training(self) -> TrainingSetup:
+        """Return the training data and options, or raise InputError if the run has none."""
+        if self.training is None:
+            raise InputError("it trains the model, so it needs --train-data")
+        return self.training
 
     def exported(self, model: Model) -> Model:
         """Return the model with graphs that are made from its present torch weights, exporting those if need be."""

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING
 
 import openvino as ov
 
-from ovdeploy.bundle.folder import Bundle, Manifest
-from ovdeploy.bundle.publishing import save_ir, write_manifest_like
+from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.publishing import save_graphs, write_manifest_like
+from ovdeploy.errors import InputError
 from ovdeploy.graph.names import node_names, renumber_new_nodes
 
 if TYPE_CHECKING:
     from ovdeploy.training.run_folder import Epoch
     from ovdeploy.training.trainable import TrainableModel
-
-# The name of the graph of a model that has only one.
-MAIN_GRAPH = "model"
 
 
 class StoredGraphs(Mapping[str, ov.Model]):
@@ -30,17 +29,17 @@ class StoredGraphs(Mapping[str, ov.Model]):
         self._read: dict[str, ov.Model] = {}
 
     def __getitem__(self, name: str) -> ov.Model:
-        if name not in list(self):
+        if name not in self.bundle.manifest.signatures:
             raise KeyError(name)
         if name not in self._read:
-            self._read[name] = self.bundle.read_model()
+            self._read[name] = self.bundle.part(name).read_model()
         return self._read[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([MAIN_GRAPH])
+        return iter(self.bundle.manifest.signatures)
 
     def __len__(self) -> int:
-        return 1
+        return len(self.bundle.manifest.signatures)
 
 
 @dataclass(frozen=True)
@@ -94,16 +93,27 @@ class Model:
         """Whether the bundle that the model was read from still holds its graphs and its manifest."""
         return self.graphs is self.stored and self.manifest is self.stored.bundle.manifest
 
+    def require_torch(self) -> TorchForm:
+        """Return the model's torch form, or raise InputError if it is only a graph."""
+        if self.torch is None:
+            raise InputError("it needs the torch model, and this is only a graph")
+        return self.torch
+
+    def with_weights(self, trainable: TrainableModel) -> Model:
+        """Return the model with another torch module, from which its graphs are yet to be exported."""
+        torch = dataclasses.replace(self.require_torch(), trainable=trainable, is_exported=False)
+        return dataclasses.replace(self, torch=torch)
+
     def with_bundle(self, bundle: Bundle) -> Model:
         """Return the model with the manifest and the graphs of `bundle` in the place of its own."""
         return dataclasses.replace(Model.of(bundle, self.torch), float_patterns=self.float_patterns)
 
     def save(self, folder: Path) -> Bundle:
         """Write the model into an empty folder, and return it as a bundle."""
-        for name, graph in self.graphs.items():
-            # Saving renames nodes, and the stored graphs may be shared with other models.
-            own = graph.clone() if graph is self.stored[name] else graph
-            renumber_new_nodes(own, node_names(self.stored[name]))
-            save_ir(own, folder)
+        # Saving renames nodes, and other models may share these graphs.
+        copies = {name: graph.clone() for name, graph in self.graphs.items()}
+        for name, graph in copies.items():
+            renumber_new_nodes(graph, node_names(self.stored[name]))
+        save_graphs(copies, folder)
         fields = {field.name: getattr(self.manifest, field.name) for field in dataclasses.fields(self.manifest)}
         return write_manifest_like(folder, self.stored.bundle, **fields)

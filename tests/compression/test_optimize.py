@@ -156,7 +156,7 @@ def test_bad_searches_are_refused_before_any_work(bundle, images, train_images):
 def test_the_first_trials_close_in_on_the_most_that_can_be_pruned():
     def guess(*outcomes, pending=()):
         done = [StudyTrial(0, "", "searched", "complete", {"macs": macs}, accepted=ok) for macs, ok in outcomes]
-        return next_guess(done, pending, 0.8, calibrates=True)["macs"]
+        return next_guess("macs", done, pending, 0.8, calibrates=True)["macs"]
 
     assert [guess(), guess((0.25, True)), guess((0.3, False))] == [0.25, 0.35, 0.15]
     assert (guess((0.3, True), (0.5, False)), guess(pending=[0.25])) == (0.4, 0.35)

@@ -12,18 +12,19 @@ import ovdeploy
 import tiny
 import tiny_vits
 from ovdeploy import InputError
-from ovdeploy.compression.reductions import resizing
-from ovdeploy.compression.reductions.reducer import Level, Reduction
-from ovdeploy.compression.reductions.residuals import without_blocks
-from ovdeploy.compression.reductions.token_merging import MERGING, with_merged_tokens
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.graph.multiply_adds import multiply_adds_by_node
 from ovdeploy.graph.residuals import find_residuals
 from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.search.study.loop import SearchLoop
-from ovdeploy.search.study.reduction_path import ReductionPath
+from ovdeploy.search.study.rewrite_path import RewritePath
 from ovdeploy.tasks.base import Task
+from ovdeploy.transforms import resizing
+from ovdeploy.transforms.dropped_blocks import without_blocks
+from ovdeploy.transforms.measuring import Level
+from ovdeploy.transforms.merged_graph import MERGING, with_merged_tokens
+from ovdeploy.transforms.registry import recipe_for
 from small_models import Model
 
 
@@ -188,11 +189,11 @@ def test_the_held_out_samples_send_the_search_back_to_a_milder_reduction(bundle,
 
     def in_one_leap(path, outcomes):
         path._extend(lambda: False)
-        return None if any(outcomes) else path._points[-1].reduction
+        return None if any(outcomes) else path._points[-1].recipe
 
     test = Evaluator.test
     monkeypatch.setattr(Evaluator, "test", rejecting)
-    monkeypatch.setattr(ReductionPath, "next_point", in_one_leap)
+    monkeypatch.setattr(RewritePath, "next_point", in_one_leap)
     result = ovdeploy.optimize(bundle, images, drop=0.5, allow_resize=True, output="out.ov")
     tried = [trial.parameters["input_size"] for trial in result.candidates if trial.kind == "searched"]
     assert (tried, result.input_size, result.precision, result.looks) == expected
@@ -283,22 +284,25 @@ def test_a_detectors_boxes_stay_in_place_at_a_smaller_size():
 def test_the_path_takes_the_cheapest_step_and_is_measured_only_as_far_as_it_is_tried():
     measured = []
 
-    def levels(*rows):
-        for row in rows:
-            measured.append(row[0])
-            yield Level(*row)
+    def rewrites(**parameters):
+        return recipe_for(parameters).rewrites
 
-    path = ReductionPath(
-        {
-            "merged_tokens": levels((4, 0.86, 0.01), (8, 0.72, 0.04), (12, 0.6, 0.2), (16, 0.5, 0.6)),
-            "input_size": levels((192, 0.73, 0.15), (160, 0.5, 0.9), (128, 0.3, 2)),
-        },
+    def levels(name, *rows):
+        for value, work, distance in rows:
+            measured.append(value)
+            yield Level(*rewrites(**{name: value}), work, distance)
+
+    path = RewritePath(
+        [
+            levels("merged_tokens", (4, 0.86, 0.01), (8, 0.72, 0.04), (12, 0.6, 0.2), (16, 0.5, 0.6)),
+            levels("input_size", (192, 0.73, 0.15), (160, 0.5, 0.9), (128, 0.3, 2)),
+        ],
         lambda: True,
     )
     first = path.next_point({})
-    assert first == Reduction(merged_tokens=8) and measured == [4, 192, 8]
-    assert path.next_point({first: False}) == Reduction(merged_tokens=4)
+    assert first == rewrites(merged_tokens=8) and measured == [4, 192, 8]
+    assert path.next_point({first: False}) == rewrites(merged_tokens=4)
     second = path.next_point({first: True})
-    assert second == Reduction(input_size=192, merged_tokens=8)
+    assert second == rewrites(input_size=192, merged_tokens=8)
     assert path.next_point({first: True, second: False}) is None
     assert path.first_miss({first: True, second: False}) == second and 128 not in measured

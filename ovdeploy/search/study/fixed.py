@@ -1,72 +1,89 @@
-"""The fixed candidates that every search begins with, the most promising first."""
+"""The fixed candidates that every search begins with, before any trial is drawn."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from ovdeploy.calibration.quantizer import Precision
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.runtime.devices import capabilities
 from ovdeploy.search.onnx_ptq import OnnxQuantization
 from ovdeploy.search.precision.quantized_graph import QuantizedGraph
-from ovdeploy.search.ptq import PrecisionConversion
-from ovdeploy.search.study.trial_runner import TrialModel, TrialRunner
+from ovdeploy.search.precision.search import PrecisionSearch
+from ovdeploy.search.study.trial_runner import LEAST_SECONDS, TrialModel, TrialRunner
+from ovdeploy.transforms.base import Recipe
+from ovdeploy.transforms.conversion import Conversion
+from ovdeploy.transforms.int8 import Int8, source_backend
+from ovdeploy.transforms.model import Model
 
-FLOAT, PLAIN_INT8, REPAIRED_INT8 = "FP32", "plain INT8", "repaired INT8"
+# The names by which a study stores its fixed candidates. They must not change, or stored studies would repeat them.
+FLOAT = "FP32"
+PLAIN_INT8 = "plain INT8"
+REPAIRED_INT8 = "repaired INT8"
+BF16 = "BF16"
+FP16 = "FP16"
+INT8_WEIGHTS = "INT8 weights"
 ONNX_BASELINE = "INT8 under ONNX Runtime, for comparison only"
 
+# The recipe of each one that can win.
+FIXED_RECIPES = {
+    FLOAT: Recipe((Conversion("fp32"),)),
+    PLAIN_INT8: Recipe((Int8(),)),
+    REPAIRED_INT8: Recipe((Int8(),)),
+    BF16: Recipe((Conversion("bf16"),)),
+    FP16: Recipe((Conversion("fp16"),)),
+    INT8_WEIGHTS: Recipe((Conversion("int8", weights_only=True),)),
+}
 
-def fixed_candidates(
-    runner: TrialRunner,
-    is_well_inside: Callable[[str], bool],
-    is_far_ahead: Callable[[str], bool],
-    seconds_to_repair: Callable[[], float],
-    *,
-    baseline: bool,
-) -> Iterator[tuple[str, Callable[[], TrialModel]]]:
-    """Each one's name and its maker.
 
-    `is_well_inside` tells whether an earlier one is well inside the budget, and `is_far_ahead` whether it is also
-    too fast for any that computes in float.
+def in_float_arithmetic(device: str) -> list[str]:
+    """Return the names of the compressed fixed candidates that compute in float, of those that the device can run."""
+    offered = capabilities(device)
+    return [*(name for name in (BF16, FP16) if name in offered), INT8_WEIGHTS]
+
+
+class FixedCandidates:
+    """Makes the fixed candidates by their names.
+
+    Args:
+        runner: The study's model and data.
+        seconds_to_repair: Tells how long the repair of INT8 may take, when that begins.
     """
-    session = runner.session
 
-    def converted(precision: Precision) -> tuple[str, Callable[[], TrialModel]]:
-        conversion = PrecisionConversion(precision)
-        return conversion.title, lambda: TrialModel(
-            conversion.convert(session), conversion.title, is_source=conversion.title == FLOAT
-        )
+    def __init__(self, runner: TrialRunner, seconds_to_repair: Callable[[], float]) -> None:
+        self._session = runner.session
+        self._context = runner.context
+        self._seconds_to_repair = seconds_to_repair
 
-    @functools.cache
-    def plain() -> QuantizedGraph:
-        return runner.search.first()
+    def make(self, name: str) -> TrialModel:
+        """Make the fixed candidate of this name, and save it in the work folder."""
+        if name == PLAIN_INT8:
+            return TrialModel(self._session.save(self._plain.build()), name)
+        if name == REPAIRED_INT8:
+            return self._repaired()
+        if name == ONNX_BASELINE:
+            quantization = OnnxQuantization()
+            return TrialModel(quantization.save(self._session, quantization.search(self._session).first()), name)
+        model = FIXED_RECIPES[name].apply(Model.of(self._session.source), self._context)
+        return TrialModel(self._context.bundle_of(model), name, is_source=name == FLOAT)
 
-    def repaired() -> TrialModel:
-        search = runner.search
-        search.judge.limits = Limits(max(seconds_to_repair(), 1e-3))
-        session.trials = search.judge.trials
-        search.judge.run(plain(), ignore_limits=True)
+    @functools.cached_property
+    def _plain(self) -> QuantizedGraph:
+        """Plain INT8 with its calibration, which the repairs start from."""
+        backend = self._context.once(source_backend)
+        return QuantizedGraph(backend.calibrate(backend.config))
+
+    def _repaired(self) -> TrialModel:
+        """Return the first graph that the precision search of `quantize` accepts after plain INT8."""
+        limits = Limits(timeout=max(self._seconds_to_repair(), LEAST_SECONDS))
+        search = PrecisionSearch(self._context.once(source_backend), self._session.evaluator, limits)
+        self._session.trials = search.judge.trials
+        search.judge.run(self._plain, ignore_limits=True)
         try:
-            graph = next(search.improve(plain()), None)
+            graph = next(search.improve(self._plain), None)
         except LimitReached:
             raise InputError("the time ran out") from None
         if graph is None:
             raise InputError("no calibration fix met the budget, even with layers in float")
-        return TrialModel(session.save(graph.build()), graph.title)
-
-    def under_onnxruntime() -> TrialModel:
-        quantization = OnnxQuantization()
-        return TrialModel(quantization.save(session, quantization.search(session).first()), ONNX_BASELINE)
-
-    yield converted(Precision("fp32"))
-    yield PLAIN_INT8, lambda: TrialModel(session.save(plain().build()), PLAIN_INT8)
-    if not is_well_inside(PLAIN_INT8):
-        yield REPAIRED_INT8, repaired
-    if not is_far_ahead(PLAIN_INT8):
-        offered = capabilities(session.settings.device)
-        yield from (converted(Precision(name)) for name in ("bf16", "fp16") if name.upper() in offered)
-        yield converted(Precision("int8", weights_only=True))
-    if baseline:
-        yield ONNX_BASELINE, under_onnxruntime
+        return TrialModel(self._session.save(graph.build()), graph.title)

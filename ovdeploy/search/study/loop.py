@@ -5,46 +5,67 @@ Candidates are ranked by their estimated cost. Their timings are only reported, 
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
 import functools
 import math
-import pickle
-import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import optuna
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.formatting import format_drop
-from ovdeploy.runtime.devices import usable_cpus
 from ovdeploy.runtime.timing import Timing, time_for_a_choice
-from ovdeploy.search.study.fixed import FLOAT, ONNX_BASELINE, PLAIN_INT8, REPAIRED_INT8, fixed_candidates
-from ovdeploy.search.study.planner import Planner, TimeEstimator, step_seconds
+from ovdeploy.search.study.fixed import (
+    FLOAT,
+    ONNX_BASELINE,
+    PLAIN_INT8,
+    REPAIRED_INT8,
+    FixedCandidates,
+    in_float_arithmetic,
+)
+from ovdeploy.search.study.planner import Planner
 from ovdeploy.search.study.records import StudyTrial
-from ovdeploy.search.study.reduction_planner import ReductionPlanner
-from ovdeploy.search.study.storage import Study, quiet_optuna, record_of, save_record
-from ovdeploy.search.study.trial_runner import BUNDLE, Job, TrialRunner
+from ovdeploy.search.study.rewrite_planner import RewritePlanner
+from ovdeploy.search.study.storage import Study, record_of, save_record
+from ovdeploy.search.study.time_estimator import TimeEstimator, step_seconds
+from ovdeploy.search.study.trial_runner import BUNDLE, TrialRunner
+from ovdeploy.search.study.worker import run_trial
 from ovdeploy.training.workers import Workers, open_workers, packed
 
 _TIMING_SECONDS = 0.5
-# Without a limit on trials or time.
-_USUAL_TRIALS, _CALIBRATION_TRIALS, _REDUCTION_TRIALS = 8, 4, 4
+# The number of trials where the user sets no limit on trials or time, with training data.
+_TRAINING_TRIALS = 8
+# The same, without training data.
+_CALIBRATION_TRIALS = 4
+# The trials that are added to either where rewrites are tried.
+_REWRITE_TRIALS = 4
 # Where INT8 is this much faster than float, 16-bit arithmetic and INT8 weights will not beat it.
 _BEYOND_FLOAT_ARITHMETIC = 2.5
+# The time kept for the last timings, tuning and the report, beside that for a verdict.
+_CLOSING_SECONDS = 25
 # Any candidate outside the budget is worth less than any inside it.
 _OUTSIDE = -1e4
 
 
 @dataclass(frozen=True)
 class SearchOptions:
+    """How a search runs, and what it aims at.
+
+    Attributes:
+        mode: Whether speed means "latency" or "throughput".
+        objective: What ranks the candidates: "speed", "size" or "accuracy".
+        max_trials: The most trials after the fixed candidates, or None for the usual number.
+        parallel: How many trials run at once.
+        launcher: What starts their processes.
+        shows_onnx_runtime: Whether INT8 under ONNX Runtime is added for comparison.
+    """
+
     mode: str
     objective: str
     max_trials: int | None
@@ -54,44 +75,58 @@ class SearchOptions:
 
 
 class SearchLoop:
+    """Fills a study with scored candidates until the trials or the time run out, and ranks them."""
+
     def __init__(self, runner: TrialRunner, study: Study, options: SearchOptions) -> None:
-        self.runner, self.study, self.options = runner, study, options
-        self._session, self._limits = runner.session, runner.session.request.limits
+        self.runner = runner
+        self.study = study
+        self.options = options
+        self._session = runner.session
+        self._limits = runner.session.request.limits
+        # The seconds before the deadline that no trial may use.
         self._reserve = 0.0
         self._planner: Planner | None = None
         # Each candidate's estimated speed-up, by its number.
         self._estimates: dict[int, float] = {}
-        # Now, so that a job that cannot be pickled is refused before any search.
+        # Packed now, so that a job that cannot be pickled is refused before any search.
         self._packed = packed(runner.job) if options.parallel > 1 or options.launcher != "local" else None
 
     def run(self) -> None:
+        """Record what an earlier run left unfinished, then try the fixed candidates, and then the planner's trials."""
         scoring = self._session.evaluator.baseline_seconds
-        # For a verdict or two, the last timings, tuning and the report.
-        self._reserve = min(scoring + 25, (self._limits.timeout or 0) / 2)
+        self._reserve = min(scoring + _CLOSING_SECONDS, (self._limits.timeout or 0) / 2)
         for candidate in self.study.unfinished():
             self._record(candidate)
-        self._fixed()
-        self._searched(TimeEstimator(self._usual_seconds + 2 * _TIMING_SECONDS, scoring * 0.4 + 1))
+        self._try_fixed()
+        self._try_searched(
+            TimeEstimator(candidate=self._usual_seconds + 2 * _TIMING_SECONDS, validation=scoring * 0.4 + 1)
+        )
 
     def milder_than(self, rejected: StudyTrial) -> list[StudyTrial]:
-        """One more trial, if it may win: the search samples had let a reduction go too far."""
+        """Run one trial with milder rewrites than those of a rejected one, and return it in a list if it can win."""
         has_room = self.options.max_trials is None or len(self.study.trials) < self.options.max_trials
-        if not (self._planner and has_room and (trial := self._planner.ask_milder(rejected, self.seconds_left))):
+        if self._planner is None or not has_room:
             return []
-        self._record(*self._run([trial], None, self.seconds_left))
+        trial = self._planner.ask_milder(rejected, self.seconds_left)
+        if trial is None:
+            return []
+        self._record(self._run_here(trial, self.seconds_left))
         return [candidate for candidate in self.ranked() if candidate.number == trial.number]
 
     @property
     def seconds_left(self) -> float:
+        """The time that trials may still take, after what is kept for the verdict and for publishing."""
         return self._limits.deadline - self._reserve - time.monotonic()
 
     def bundle_of(self, candidate: StudyTrial) -> Bundle:
+        """Return a candidate's model, from the study's folder."""
         return Bundle(self.study.models_of(candidate.number) / BUNDLE)
 
     def ranked(self) -> list[StudyTrial]:
         """Return the candidates that can win, best first. Of equals, a fixed one comes first, and then the earliest."""
-        accepted = (c for c in self.study.candidates if (c.accepted or c.borderline) and c.title != ONNX_BASELINE)
-        return sorted(accepted, key=lambda c: (-self.score(c), c.kind != "fixed", c.number))
+        inside = [one for one in self.study.candidates if one.accepted or one.borderline]
+        can_win = [one for one in inside if one.fixed_name != ONNX_BASELINE]
+        return sorted(can_win, key=lambda one: (-self.score(one), one.kind != "fixed", one.number))
 
     def score(self, candidate: StudyTrial) -> float:
         """Return the objective's value for a candidate that can win. Higher is better."""
@@ -114,102 +149,146 @@ class SearchLoop:
 
     def _timed(self, candidate: StudyTrial) -> StudyTrial:
         """Return the candidate with its speed, measured in turns with the float model's."""
-        session, mode = self._session, self.options.mode
-        bundles = [session.source, self.bundle_of(candidate)]
-        (reference, timing), _ = time_for_a_choice(lambda: session.timings(bundles, _TIMING_SECONDS, mode), mode)
-        # The float model is the reference itself.
-        return dataclasses.replace(candidate, **speed_of(timing, timing if is_float(candidate) else reference, mode))
+        mode = self.options.mode
+        bundles = [self._session.source, self.bundle_of(candidate)]
+        (reference, timing), _ = time_for_a_choice(lambda: self._session.timings(bundles, _TIMING_SECONDS, mode), mode)
+        return dataclasses.replace(
+            candidate,
+            speedup=1.0 if candidate.fixed_name == FLOAT else speedup_of(timing, reference, mode),
+            latency_ms=timing.latency_ms.p50,
+            throughput=timing.calls_per_second,
+        )
 
-    def _fixed(self) -> None:
-        budget, trains = self._session.request.budget, self.runner.setup is not None
-
-        def named(name: str) -> list[StudyTrial]:
-            return [c for c in self.study.candidates if c.parameters.get("name") == name]
-
-        def is_well_inside(name: str) -> bool:
-            return any(c.accepted and c.drop <= budget.allowed(c.achieved + c.drop) / 2 for c in named(name))
-
-        def is_far_ahead(name: str) -> bool:
-            if self.options.objective != "speed" or not is_well_inside(name):
-                return False
-            return any(c.accepted and self._estimated_speedup(c) > _BEYOND_FLOAT_ARITHMETIC for c in named(name))
-
-        def seconds_to_repair() -> float:
-            # Repairs must leave most of the time to training, which recovers more accuracy, or half to reductions.
-            shares = 4 if trains else 2 if any(c.accepted for c in named(PLAIN_INT8)) else 1
-            return (self.seconds_left - self._usual_seconds) / shares
-
-        for name, make in fixed_candidates(
-            self.runner, is_well_inside, is_far_ahead, seconds_to_repair, baseline=self.options.shows_onnx_runtime
-        ):
-            # One that was interrupted twice may be what kills the process.
-            if len(named(name)) > (name == FLOAT) + 1 or any(c.state != "interrupted" for c in named(name)):
+    def _try_fixed(self) -> None:
+        """Make and record each fixed candidate that is worth a try, unless the study has it already."""
+        candidates = FixedCandidates(self.runner, self._seconds_to_repair)
+        for name in self._fixed_names():
+            earlier = self._named(name)
+            # One that was interrupted twice may be what kills the process. The float model gets a third try.
+            most_tries = 3 if name == FLOAT else 2
+            if len(earlier) >= most_tries or any(one.state != "interrupted" for one in earlier):
                 continue
-            if name != FLOAT and self.seconds_left < self._usual_seconds * (1 if name == REPAIRED_INT8 else 0.5):
+            needed_seconds = self._usual_seconds if name == REPAIRED_INT8 else self._usual_seconds / 2
+            if name != FLOAT and self.seconds_left < needed_seconds:
                 journal.note(f"No time is left for {name}")
                 continue
             trial = self.study.ask(name)
             save_record(trial, record_of(trial, parameters={"name": name}))
+            make = functools.partial(candidates.make, name)
             self._record(self.runner.attempt(trial, self.study.models_of(trial.number), make))
+
+    def _fixed_names(self) -> Iterator[str]:
+        """Yield the fixed candidates to try, the most promising first. The later ones depend on how plain INT8 went."""
+        yield FLOAT
+        yield PLAIN_INT8
+        budget = self._session.request.budget
+        passed = [one for one in self._named(PLAIN_INT8) if one.accepted]
+        is_well_inside = any(one.drop <= budget.allowed(one.achieved + one.drop) / 2 for one in passed)
+        if not is_well_inside:
+            yield REPAIRED_INT8
+        is_far_ahead = (
+            is_well_inside
+            and self.options.objective == "speed"
+            and any(self._estimated_speedup(one) > _BEYOND_FLOAT_ARITHMETIC for one in passed)
+        )
+        if not is_far_ahead:
+            yield from in_float_arithmetic(self._session.settings.device)
+        if self.options.shows_onnx_runtime:
+            yield ONNX_BASELINE
+
+    def _named(self, name: str) -> list[StudyTrial]:
+        """Return each of the study's tries at the fixed candidate of this name."""
+        return [candidate for candidate in self.study.candidates if candidate.fixed_name == name]
+
+    def _seconds_to_repair(self) -> float:
+        """Return the time that repairing INT8 may take: a quarter if training follows, and half if rewrites do."""
+        seconds = self.seconds_left - self._usual_seconds
+        if self.runner.setup:
+            return seconds / 4
+        return seconds / 2 if any(one.accepted for one in self._named(PLAIN_INT8)) else seconds
 
     @property
     def _usual_seconds(self) -> float:
-        """What one calibration and its scoring take."""
-        fixed = (c for c in self.study.candidates if c.parameters.get("name") in (FLOAT, PLAIN_INT8))
-        return max((candidate.seconds for candidate in fixed), default=0.0)
+        """The time that one calibration and its scoring take, as the first fixed candidates showed."""
+        return max((one.seconds for one in (*self._named(FLOAT), *self._named(PLAIN_INT8))), default=0.0)
 
-    def _searched(self, estimator: TimeEstimator) -> None:
-        options, setup = self.options, self.runner.setup
-        usual = _CALIBRATION_TRIALS if setup is None else math.inf if self._limits.timeout else _USUAL_TRIALS
-        reductions = ReductionPlanner.of(
+    def _try_searched(self, estimator: TimeEstimator) -> None:
+        """Run the planner's trials in rounds of `parallel`, until there are enough or it has no more."""
+        options = self.options
+        rewrites = RewritePlanner.of(
             self.runner, self.study, options.objective, lambda: self.seconds_left > estimator.candidate
         )
-        usual += _REDUCTION_TRIALS if reductions else 0
-        most = usual if options.max_trials is None else options.max_trials
+        most = self._most_trials(has_rewrites=rewrites is not None)
         if len(self.study.trials) >= most or self.seconds_left < estimator.candidate:
             return
-        if setup and self._limits.timeout:
-            estimator = dataclasses.replace(estimator, step=step_seconds(setup) * options.parallel)
-        planner = self._planner = Planner(self.runner, self.study, estimator, reductions)
-        workers = (
-            self._session.enter_context(open_workers(options.launcher, options.parallel)) if self._packed else None
-        )
-        while (room := most - len(self.study.trials)) > 0:
-            trials: list[optuna.Trial] = []
-            while len(trials) < min(room, options.parallel) and (trial := planner.ask(trials, self.seconds_left)):
-                trials.append(trial)
+        if self.runner.setup and self._limits.timeout:
+            estimator = dataclasses.replace(estimator, step=step_seconds(self.runner.setup) * options.parallel)
+        self._planner = Planner(self.runner, self.study, estimator, rewrites)
+        workers = None
+        if self._packed:
+            workers = self._session.enter_context(open_workers(options.launcher, options.parallel))
+        while len(self.study.trials) < most:
+            trials = self._next_round(self._planner, min(most - len(self.study.trials), options.parallel))
             if not trials:
                 break
-            for candidate in self._run(trials, workers, self.seconds_left - estimator.candidate):
-                self._record(candidate)
-
-    def _run(self, trials: list[optuna.Trial], workers: Workers | None, seconds: float) -> list[StudyTrial]:
-        results, futures = [], {}
-        for slot, trial in enumerate(trials):
-            folder = self.study.models_of(trial.number).absolute()
-            journal.note(f"Trying candidate {trial.number}: {record_of(trial).title}")
+            seconds = self.seconds_left - estimator.candidate
             if workers:
-                order = (self._packed, trial, folder, time.time() + seconds, self.options.parallel)
-                futures[trial] = workers.submit(slot, _run_in_worker, *order)
+                records = self._run_in(workers, trials, seconds)
             else:
-                results.append(
-                    self.runner.attempt(trial, folder, functools.partial(self.runner.searched, trial, seconds))
-                )
-        for trial, future in journal.track(futures.items(), "Waiting for the trials"):
+                records = [self._run_here(trial, seconds) for trial in trials]
+            for record in records:
+                self._record(record)
+
+    def _most_trials(self, *, has_rewrites: bool) -> float:
+        """Return how many trials may follow the fixed candidates. A search that trains under a timeout has no limit."""
+        if self.options.max_trials is not None:
+            return self.options.max_trials
+        if self.runner.setup and self._limits.timeout:
+            return math.inf
+        usual = _TRAINING_TRIALS if self.runner.setup else _CALIBRATION_TRIALS
+        return usual + _REWRITE_TRIALS if has_rewrites else usual
+
+    def _next_round(self, planner: Planner, size: float) -> list[optuna.Trial]:
+        """Return up to `size` trials to run side by side."""
+        trials: list[optuna.Trial] = []
+        while len(trials) < size:
+            trial = planner.ask(trials, self.seconds_left)
+            if trial is None:
+                break
+            trials.append(trial)
+        return trials
+
+    def _begin(self, trial: optuna.Trial) -> Path:
+        """Tell the user that a trial begins, and return the folder for its files."""
+        journal.note(f"Trying candidate {trial.number}: {record_of(trial).title}")
+        return self.study.models_of(trial.number).absolute()
+
+    def _run_here(self, trial: optuna.Trial, seconds: float) -> StudyTrial:
+        return self.runner.attempt(trial, self._begin(trial), functools.partial(self.runner.searched, trial, seconds))
+
+    def _run_in(self, workers: Workers, trials: list[optuna.Trial], seconds: float) -> list[StudyTrial]:
+        """Run each trial in a process of its own, and return their records. A dead or late one fails its trial."""
+        futures = [
+            workers.submit(
+                slot, run_trial, self._packed, trial, self._begin(trial), time.time() + seconds, self.options.parallel
+            )
+            for slot, trial in enumerate(trials)
+        ]
+        records = []
+        for slot in journal.track(range(len(trials)), "Waiting for the trials"):
+            timeout = None if math.isinf(seconds) else max(self.seconds_left + self._reserve / 4, 0)
             try:
-                results.append(
-                    future.result(None if math.isinf(seconds) else max(self.seconds_left + self._reserve / 4, 0))
-                )
+                records.append(futures[slot].result(timeout))
             except Exception as error:
                 told = (
                     "the time ran out" if isinstance(error, TimeoutError) else f"its process died: {gist(error, 120)}"
                 )
-                results.append(record_of(trial, state="failed", error=told))
-                assert workers is not None
-                workers.stop(trials.index(trial))
-        return results
+                records.append(record_of(trials[slot], state="failed", error=told))
+                workers.stop(slot)
+        return records
 
     def _record(self, candidate: StudyTrial) -> None:
+        """Time a candidate if it is complete, store it in the study with its value, and tell the user how it went."""
         value = math.nan
         if candidate.state == "complete":
             candidate = self._timed(candidate)
@@ -218,37 +297,19 @@ class SearchLoop:
             where = "inside" if candidate.accepted else "not safely inside"
             lost = format_drop(candidate.drop, self._session.evaluator.metric.is_share)
             told = f"drop {lost}, {where} the budget; {candidate.speedup:.2f}×"
+        elif candidate.error:
+            told = f"{candidate.state} ({candidate.error})"
         else:
-            told = f"{candidate.state}{f' ({candidate.error})' if candidate.error else ''}"
+            told = candidate.state
         self.study.tell(candidate, value)
-        is_best = [c.number for c in self.ranked() if c.accepted][:1] == [candidate.number]
-        journal.note(f"Candidate {candidate.number}, {candidate.title}: {told}{', the best so far' * is_best}")
+        best = next((one for one in self.ranked() if one.accepted), None)
+        if best and best.number == candidate.number:
+            told += ", the best so far"
+        journal.note(f"Candidate {candidate.number}, {candidate.title}: {told}")
 
 
-def is_float(candidate: StudyTrial) -> bool:
-    return candidate.title == FLOAT and candidate.kind == "fixed"
-
-
-def speed_of(timing: Timing, reference: Timing, mode: str) -> dict[str, Any]:
-    by_latency = reference.latency_ms.p50 / timing.latency_ms.p50
-    speedup = by_latency if mode == "latency" else timing.calls_per_second / reference.calls_per_second
-    return {"speedup": speedup, "latency_ms": timing.latency_ms.p50, "throughput": timing.calls_per_second}
-
-
-@functools.lru_cache(maxsize=1)
-def _runner(content: bytes) -> TrialRunner:
-    """Kept for the process's next trial. Its work folder is cleared by the process that publishes."""
-    # Only what the main process of this search pickled is ever unpickled.
-    job: Job = pickle.loads(content)
-    # This process ends by being killed, so its temporary files go there too.
-    tempfile.tempdir = str(job.destination.parent)
-    return TrialRunner(job, CompressionSession(job.request, job.destination).__enter__())
-
-
-def _run_in_worker(content: bytes, trial: optuna.Trial, folder: Path, until: float, sharing: int) -> StudyTrial:
-    import torch
-
-    torch.set_num_threads(max(usable_cpus() // sharing, 1))
-    with journal.muted(), quiet_optuna():
-        runner = contextvars.copy_context().run(_runner, content)
-        return runner.attempt(trial, folder, functools.partial(runner.searched, trial, until - time.time()))
+def speedup_of(timing: Timing, reference: Timing, mode: str) -> float:
+    """Return how many times faster `timing` is than `reference`: by median latency, or by throughput in that mode."""
+    if mode == "latency":
+        return reference.latency_ms.p50 / timing.latency_ms.p50
+    return timing.calls_per_second / reference.calls_per_second

@@ -4,198 +4,207 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import optuna
 
 from ovdeploy import journal
-from ovdeploy.compression.reductions.reducer import Reduction
-from ovdeploy.search.study.fixed import ONNX_BASELINE, PLAIN_INT8
+from ovdeploy.search.study.fixed import INT8_WEIGHTS, PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.search.study.records import StudyTrial
-from ovdeploy.search.study.reduction_planner import ReductionPlanner
-from ovdeploy.search.study.space import Space, TrainingRanges
+from ovdeploy.search.study.rewrite_planner import RewritePlanner
+from ovdeploy.search.study.space import Space
 from ovdeploy.search.study.storage import GUIDED_TRIALS, Study, record_of, save_record
-from ovdeploy.search.study.trial_runner import LEAST_MACS, TrialRunner, is_only_reduced, quantized_epochs, title_of
-from ovdeploy.training.loop import Loop
-from ovdeploy.training.optimizers import RECOVERY_LR_SCALE, usual_rate
-from ovdeploy.training.setup import TrainingSetup
+from ovdeploy.search.study.time_estimator import TimeEstimator
+from ovdeploy.search.study.trial_runner import TrialRunner
+from ovdeploy.settings.fields import Range
+from ovdeploy.transforms.base import BY_CALIBRATION, BY_TRAINING, IN_FLOAT, QUANTIZATION, Recipe, quantization_of
+from ovdeploy.transforms.registry import recipe_for, registered
 
-_TIMED_STEPS = 4
-# A step with quantizers against one without.
-_QUANTIZED_COST = 1.7
-# Fewer steps than this are not worth a trial.
-_LEAST_STEPS = 20
-_FIRST_MACS, _FURTHER_MACS = 0.25, 0.1
-_MOST_MACS = 0.8
+# The share that the first guided trial removes.
+_FIRST_SHARE = 0.25
+# Accuracy falls quickly, so a guess goes at most this far beyond the largest share that has passed.
+_FURTHER_SHARE = 0.1
+# A trial that removes this share trains the fastest of all.
+_CHEAPEST_SHARE = 0.8
+# The search gives up after so many failed trials, or so many useless draws, in a row.
 _MOST_IN_A_ROW = 5
-_UNPRUNED = {"macs": 0.0, "quantization": "calibrate"}
-
-
-@dataclass(frozen=True)
-class TimeEstimator:
-    """What things take on this machine, in seconds."""
-
-    # To make, score and time a candidate that needs no training.
-    candidate: float
-    # To export and score once, and to train on one batch.
-    validation: float
-    step: float = 0.0
-
-    def length(self, setup: TrainingSetup, parameters: Mapping[str, Any], seconds: float) -> dict[str, int] | None:
-        """The epochs that fit a trial into `seconds`; None if too few do. Nothing is set that the user has set."""
-        if "epochs" in parameters or math.isinf(seconds):
-            return {}
-        is_pruned, batches = parameters["macs"] >= LEAST_MACS, setup.batches
-        extra = quantized_epochs(4, is_pruned=is_pruned) / 4 * _QUANTIZED_COST * (parameters["quantization"] == "train")
-        # Pruning saves less time than multiply-adds, and the teacher stays as it was.
-        is_for_size = bool(parameters.get("input_size")) and parameters["quantization"] != "train"
-        weight = (is_pruned or is_for_size) * (1 - parameters["macs"] / 3) + extra
-        if not weight:
-            return {}
-        # Wrapping or calibrating comes on top, as does each step of pruning.
-        spare = seconds - 2 * self.candidate - (6 + 40 * parameters["macs"]) * self.validation / 4
-        fitting = spare / (weight * (self.step * len(batches) + self.validation))
-        if fitting >= 1:
-            usual = setup.config.epochs
-            # What is left after this trial may be too little for another.
-            return {"epochs": int(fitting) if fitting < 1.6 * usual else usual}
-        steps = int((spare / weight - self.validation) / self.step)
-        return {"epochs": 1, "epoch_size": steps * batches.size} if steps >= _LEAST_STEPS else None
-
-
-def step_seconds(setup: TrainingSetup) -> float:
-    """Measured on a few batches, after as many to warm up."""
-    brief = setup.with_config(dataclasses.replace(setup.config, epoch_size=_TIMED_STEPS * setup.batches.size))
-    loop = Loop(brief, setup.trainable.copy(), recovering=True)
-    with journal.muted():
-        loop.run_epoch(0, math.inf)
-        started = time.monotonic()
-        loop.run_epoch(0, math.inf)
-    return (time.monotonic() - started) / _TIMED_STEPS
 
 
 def next_guess(
-    done: Sequence[StudyTrial], pending: Sequence[float], most_macs: float, *, calibrates: bool
+    name: str, done: Sequence[StudyTrial], pending: Sequence[float], most: float, *, calibrates: bool
 ) -> dict[str, Any]:
-    """Bisect the share of MACs removed, between the most that passed and the least that did not.
+    """Return the parameters of the next guided trial, which bisects a share between the passes and the misses so far.
 
-    Training with quantizers comes last in each, since it ends at once where it is not needed.
+    Every guess ends in training with quantizers, since that stops at once where it is not needed.
+
+    Args:
+        name: The parameter that holds the share to remove.
+        done: The trials that have ended.
+        pending: The shares of the trials that are still running.
+        most: The largest share that may be tried.
+        calibrates: Whether calibration alone has met the budget. If not, the first guess removes nothing.
     """
-    tried = [(c.parameters["macs"], c.accepted) for c in done if c.state in ("complete", "stopped")]
+    tried = [(trial.parameters[name], trial.accepted) for trial in done if trial.state in ("complete", "stopped")]
     if not calibrates and not tried and not pending:
-        return {"macs": 0.0, "quantization": "train"}
+        return {name: 0.0, QUANTIZATION: BY_TRAINING}
     low = max((share for share, accepted in tried if accepted), default=0.0)
     high = min((share for share, accepted in tried if not accepted and share > low), default=None)
-    edges = sorted({low, *(share for share in pending if low < share < (high or 1)), high or most_macs})
+    edges = sorted({low, *(share for share in pending if low < share < (high or 1)), high or most})
     below, above = max(itertools.pairwise(edges), key=lambda gap: gap[1] - gap[0], default=(low, low))
     share = (below + above) / 2
-    if high is None and above == most_macs:
-        # Accuracy falls quickly, so steps beyond what has passed are short.
-        share = min(below + _FURTHER_MACS, share) if below else min(_FIRST_MACS, above)
-    return {"macs": round(share, 2), "quantization": "train"}
+    if high is None and above == most:
+        share = min(below + _FURTHER_SHARE, share) if below else min(_FIRST_SHARE, above)
+    return {name: round(share, 2), QUANTIZATION: BY_TRAINING}
 
 
 class Planner:
+    """Proposes a study's trials: the rewrites in their own order, then a few guided guesses, then the sampler's."""
+
     def __init__(
-        self, runner: TrialRunner, study: Study, estimator: TimeEstimator, reductions: ReductionPlanner | None
+        self, runner: TrialRunner, study: Study, estimator: TimeEstimator, rewrites: RewritePlanner | None
     ) -> None:
-        self._reductions = reductions
-        self._setup, self._study, self._estimator = runner.setup, study, estimator
+        context = runner.context
+        self._rewrites = rewrites
+        self._setup = context.training
+        self._study = study
+        self._estimator = estimator
         self._given = sorted(runner.job.request.training)
-        self._most_macs, training = 0.0, None
-        if setup := runner.setup:
-            iterative = runner.iterative_pruner(setup)
-            most = round(min(0.9 * iterative.most_macs, _MOST_MACS), 2) if iterative else 0.0
-            self._most_macs = most * (most > LEAST_MACS)
-            rate = setup.config.lr or usual_rate(setup.trainable.module, setup.config, RECOVERY_LR_SCALE)
-            training = TrainingRanges(setup.config, self._given, float(f"{rate:.3g}"), self._most_macs)
-        self._space = Space.of(runner.job.search, training=training)
+        self._space = Space.of(runner.job.search, self._given, context)
+        # Every trial that the sampler draws has these parameters, and none that `rewrites` proposes does.
+        self._always_drawn = {name for kind in registered() if not kind.trains for name in kind.usual_ranges(context)}
+        # The parameter that the guided trials bisect, and its largest usual value.
+        guided = next(kind for kind in registered() if kind.trains and kind.bisected)
+        self._share = str(guided.bisected)
+        usual = guided.usual_ranges(context)[self._share] if self._setup else None
+        self._most_share = usual.high if isinstance(usual, Range) else 0.0
 
     def ask(self, pending: Sequence[optuna.Trial], seconds: float) -> optuna.Trial | None:
-        """None where no further trial fits in `seconds`, or none is new."""
-        space, waiting = self._space, [record_of(trial) for trial in pending]
+        """Return the next trial to run beside those in `pending`; or None if no new trial fits in `seconds`."""
         if seconds < self._estimator.candidate or self._keeps_failing():
             return None
-        if self._reductions:
-            if reduced := self._reduced(self._reductions, waiting, seconds):
-                return reduced
-            # What follows builds on their outcome.
-            if any(is_only_reduced(c.parameters) for c in waiting) or self._reductions.is_final:
-                return None
-            space = dataclasses.replace(space, fixed={**space.fixed, **self._reductions.carried.parameters})
-        taken = [c.parameters for c in (*self._study.trials, *waiting) if not self._is_planned(c)]
-        guess = self._guess([c for c in waiting if not self._is_planned(c)], taken)
-        cheapest = {"macs": _MOST_MACS, "quantization": "calibrate"} | dict(space.fixed) | space.within(guess or {})
-        if (taken and not space.ranges) or self._completed(cheapest, seconds) is None:
+        waiting = [record_of(trial) for trial in pending]
+        if self._rewrites is None:
+            return self._drawn(self._space, waiting, seconds)
+        trial = self._next_rewritten(self._rewrites, waiting, seconds)
+        if trial is not None:
+            return trial
+        # The sampler's trials build on the outcome of the rewrites.
+        if any(recipe_for(one.parameters).only_rewrites for one in waiting) or self._rewrites.is_final:
+            return None
+        fixed = {**self._space.fixed, **self._rewrites.carried.parameters}
+        return self._drawn(dataclasses.replace(self._space, fixed=fixed), waiting, seconds)
+
+    def ask_milder(self, rejected: StudyTrial, seconds: float) -> optuna.Trial | None:
+        """Return a trial with milder rewrites than those of one that the held-out samples rejected; or None."""
+        recipe = recipe_for(rejected.parameters)
+        if self._rewrites is None or not recipe.only_rewrites or seconds < self._estimator.candidate:
+            return None
+        milder = self._rewrites.milder_than(recipe.rewrites)
+        return self._untrained(milder) if milder else None
+
+    def _drawn(self, space: Space, waiting: Sequence[StudyTrial], seconds: float) -> optuna.Trial | None:
+        """Return a guided guess or the sampler's next draw; or None if no draw is both new and quick enough."""
+        taken = [trial.parameters for trial in (*self._study.trials, *waiting) if not self._is_planned(trial)]
+        guess = self._guess([trial for trial in waiting if not self._is_planned(trial)], taken)
+        cheapest = {
+            self._share: _CHEAPEST_SHARE,
+            QUANTIZATION: BY_CALIBRATION,
+            **space.fixed,
+            **space.within(guess or {}),
+        }
+        if (taken and not space.ranges) or self._with_length(cheapest, seconds) is None:
             return None
         for _ in range(_MOST_IN_A_ROW):
-            trial, guess = self._study.ask("trial", space, guess), None
-            drawn = record_of(trial, title=title_of(record_of(trial).parameters))
-            if not _is_among(drawn.parameters, taken) and (whole := self._completed(drawn.parameters, seconds)):
-                save_record(trial, dataclasses.replace(drawn, parameters=whole))
+            trial = self._study.ask("trial", space, guess)
+            guess = None
+            drawn = record_of(trial).parameters
+            whole = None if _is_among(drawn, taken) else self._with_length(drawn, seconds)
+            if whole:
+                save_record(trial, record_of(trial, title=recipe_for(drawn).title, parameters=whole))
                 return trial
             self._study.discard(trial)
         return None
 
-    def _reduced(
-        self, reductions: ReductionPlanner, waiting: Sequence[StudyTrial], seconds: float
+    def _next_rewritten(
+        self, planner: RewritePlanner, waiting: Sequence[StudyTrial], seconds: float
     ) -> optuna.Trial | None:
-        """The next on the path of reductions; once those miss, the first that missed, with training."""
-        if reduction := reductions.untrained(waiting):
-            return self._untrained(reduction)
-        if waiting or not (reduction := reductions.to_train()):
+        """Return the next trial on the path of rewrites; or once those miss, the first miss with training; or None."""
+        untrained = planner.untrained(waiting)
+        if untrained:
+            return self._untrained(untrained)
+        missed = None if waiting else planner.to_train()
+        if not missed:
             return None
-        # Half of the time is kept for pruning.
-        parameters = self._completed({**reduction.parameters, **_UNPRUNED}, seconds / 2)
-        return None if parameters is None else self._study.ask(title_of(parameters), Space({}, parameters, {}))
+        # Half of the time is kept for the trials that follow.
+        parameters = self._with_length(self._nothing_but(missed), seconds / 2)
+        return None if parameters is None else self._exactly(parameters)
 
-    def ask_milder(self, rejected: StudyTrial, seconds: float) -> optuna.Trial | None:
-        if not (self._reductions and is_only_reduced(rejected.parameters)) or seconds < self._estimator.candidate:
-            return None
-        reduction = self._reductions.milder_than(Reduction.of(rejected.parameters))
-        return self._untrained(reduction) if reduction else None
+    def _untrained(self, rewrites: Recipe) -> optuna.Trial:
+        """Return a trial that applies these rewrites and calibrates, with no training."""
+        return self._exactly({**self._nothing_but(rewrites), "epochs": 0} if self._setup else rewrites.parameters)
 
-    def _untrained(self, reduction: Reduction) -> optuna.Trial:
-        parameters = {**reduction.parameters, **({**_UNPRUNED, "epochs": 0} if self._setup else {})}
-        return self._study.ask(title_of(parameters), Space({}, parameters, {}))
+    def _nothing_but(self, rewrites: Recipe) -> dict[str, Any]:
+        """Return the parameters of a trial that, in a study with training data, only rewrites and calibrates."""
+        return {**rewrites.parameters, self._share: 0.0, QUANTIZATION: BY_CALIBRATION}
+
+    def _exactly(self, parameters: Mapping[str, Any]) -> optuna.Trial:
+        return self._study.ask(recipe_for(parameters).title, Space.only(parameters))
 
     def _is_planned(self, trial: StudyTrial) -> bool:
-        """Whether it came from `_reduced`. Only the sampler's trials have calibration settings."""
-        return bool(self._reductions and Reduction.of(trial.parameters) and "ranges" not in trial.parameters)
+        """Return whether a trial came from the path of rewrites, and not from a guess or the sampler."""
+        has_rewrites = bool(self._rewrites and recipe_for(trial.parameters).rewrites)
+        return has_rewrites and self._always_drawn.isdisjoint(trial.parameters)
 
     def _keeps_failing(self) -> bool:
+        """Return whether the last few trials all failed, and warn the user if they did."""
         last = self._study.trials[-_MOST_IN_A_ROW:]
-        if is_stuck := len(last) == _MOST_IN_A_ROW and all(c.state == "failed" for c in last):
+        is_stuck = len(last) == _MOST_IN_A_ROW and all(trial.state == "failed" for trial in last)
+        if is_stuck:
             journal.warn(f"The search ended early, as {len(last)} trials in a row failed; each candidate says why.")
         return is_stuck
 
     def _guess(self, waiting: Sequence[StudyTrial], taken: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:
-        everything = [c for c in self._study.candidates if not self._is_planned(c)]
-        done = [c for c in self._study.trials if not self._is_planned(c)]
-        interrupted = [c.parameters for c in everything if c.kind == "searched" and c.state == "interrupted"]
+        """Return the parameters of an interrupted trial or of a guided one; or None to let the sampler choose."""
+        candidates = [one for one in self._study.candidates if not self._is_planned(one)]
+        interrupted = [one.parameters for one in candidates if one.kind == "searched" and one.state == "interrupted"]
         # Once only, since it may be what killed the process.
         guesses = [parameters for parameters in interrupted if interrupted.count(parameters) == 1]
         if self._setup and len(taken) < GUIDED_TRIALS:
-            whole = min((len(c.float_layers) for c in everything if c.title == PLAIN_INT8), default=0)
-            passed = (c for c in everything if c.accepted and "INT8" in c.title and c.title != ONNX_BASELINE)
-            calibrates = any(len(c.float_layers) <= whole for c in passed)
-            shares = [c.parameters["macs"] for c in waiting]
-            guesses.append(next_guess(done, shares, self._most_macs, calibrates=calibrates))
+            done = [trial for trial in self._study.trials if not self._is_planned(trial)]
+            pending = [trial.parameters[self._share] for trial in waiting]
+            calibrates = _has_whole_int8(candidates)
+            guesses.append(next_guess(self._share, done, pending, self._most_share, calibrates=calibrates))
         return next((guess for guess in guesses if not _is_among(self._space.within(guess), taken)), None)
 
-    def _completed(self, parameters: Mapping[str, Any], seconds: float) -> dict[str, Any] | None:
-        """With the length of its training, so that its recipe is whole; None if it does not fit."""
+    def _with_length(self, parameters: Mapping[str, Any], seconds: float) -> dict[str, Any] | None:
+        """Return the parameters with the length of their training, so that they repeat it; None if it does not fit.
+
+        A length that the user has set is kept.
+        """
         if self._setup is None:
             return dict(parameters)
-        fitted = {} if "epochs" in self._given else self._estimator.length(self._setup, parameters, seconds)
+        usual = {"epochs": self._setup.config.epochs, **parameters}
+        if "epochs" in self._given or "epochs" in parameters:
+            return usual
+        fitted = self._estimator.length(self._setup, recipe_for(usual), seconds)
         if fitted is None or ("epoch_size" in fitted and "epoch_size" in (*self._given, *parameters)):
             return None
-        return {"epochs": self._setup.config.epochs, **parameters, **fitted}
+        return usual | fitted
+
+
+def _has_whole_int8(candidates: Sequence[StudyTrial]) -> bool:
+    """Return whether a candidate in INT8 has passed with no more layers in float than plain INT8 has."""
+
+    def is_int8(candidate: StudyTrial) -> bool:
+        if candidate.kind == "fixed":
+            return candidate.fixed_name in (PLAIN_INT8, REPAIRED_INT8, INT8_WEIGHTS)
+        return quantization_of(candidate.parameters) != IN_FLOAT
+
+    fewest = min((len(one.float_layers) for one in candidates if one.fixed_name == PLAIN_INT8), default=0)
+    return any(one.accepted and is_int8(one) and len(one.float_layers) <= fewest for one in candidates)
 
 
 def _is_among(parameters: Mapping[str, Any], taken: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether one of the trials in `taken` has all of these parameters, with the same values."""
     return any(parameters.items() <= other.items() for other in taken)

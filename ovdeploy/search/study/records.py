@@ -48,6 +48,11 @@ class StudyTrial:
         known.update({name: math.nan for name in numbers if known.get(name, 0) is None})
         return cls(**known)
 
+    @property
+    def fixed_name(self) -> str | None:
+        """The name by which a fixed candidate is stored, or None for a searched one."""
+        return self.parameters.get("name") if self.kind == "fixed" else None
+
     def has_margin(self, verdict: Verdict, search_samples: int) -> bool:
         """Whether its drop over the search and held-out samples together is inside the budget by a standard error."""
         share = verdict.samples / (verdict.samples + search_samples)

@@ -1,70 +1,91 @@
-"""What a search varies: our ranges, and the user's own."""
+"""What a search varies: the ranges that the transforms declare, and the user's own."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from ovdeploy.compression.reductions.reducer import REDUCTIONS
 from ovdeploy.errors import InputError, choose
-from ovdeploy.training.config import TrainingConfig
+from ovdeploy.settings.checks import one_of
+from ovdeploy.settings.fields import Range, Setting, setting, settings_of
+from ovdeploy.transforms.base import QUANTIZATIONS, Context
+from ovdeploy.transforms.registry import registered, registered_rewrites
 
-CALIBRATION = {
-    "ranges": ("auto", "minmax", "quantile"),
-    "activations": ("auto", "symmetric", "asymmetric"),
-    "bias_correction": ("fast", "full"),
-}
-QUANTIZATIONS = ("calibrate", "train", "none")
-_WHOLE = ("epochs", "epoch_size", "batch_size", "patience", "seed", "distill_start", *REDUCTIONS)
-_REAL = ("macs", "smoothing", "lr", "temperature", "distill_weight", "label_weight")
-_NAMED = ("quantization", *CALIBRATION, "optimizer", "scheduler", "augment", "batch_norm")
-_NEEDS_NO_TRAINING = ("smoothing", *CALIBRATION, *REDUCTIONS)
-_LR_SPAN = 3
+# A range as the user types it, such as 1e-4..1e-2:log.
+_TYPED_RANGE = re.compile(r"\s*(.+?)\s*\.\.\s*([^:]+?)\s*(:\s*log\s*)?")
+
+
+@dataclass(frozen=True)
+class _RecipeChoices:
+    """The search parameters that belong to no one transform."""
+
+    quantization: str | None = setting(
+        None,
+        "Which transform gives a trial its precision.",
+        check=one_of("quantization", QUANTIZATIONS),
+        searchable=True,
+    )
 
 
 @dataclass(frozen=True)
 class Space:
+    """The parameters of a study's trials.
+
+    Attributes:
+        ranges: What Optuna draws, in the order in which it draws them. A seed's trials depend on that order.
+        fixed: The values that every trial has.
+        start: Where the search of the ranges begins.
+    """
+
     ranges: Mapping[str, BaseDistribution]
     fixed: Mapping[str, Any]
-    # Where the search begins.
     start: Mapping[str, Any]
 
     @classmethod
-    def of(cls, own: Mapping[str, Any], *, training: TrainingRanges | None) -> Space:
-        """`own` has been through `checked`."""
-        usual: dict[str, Any] = {name: list(choices) for name, choices in CALIBRATION.items()}
-        start: dict[str, Any] = {name: choices[0] for name, choices in CALIBRATION.items()}
-        # The full correction takes many times as long, so it is tried only on request.
-        usual["bias_correction"] = "fast"
-        if any(own.get(name) for name in REDUCTIONS):
-            # A reduced model is calibrated as `quantize` would, unless the user says otherwise.
-            usual, start = {}, {}
-        if training:
-            config, rate = training.config, training.rate
-            usual |= {
-                "macs": {"low": 0.0, "high": training.most_macs} if training.most_macs else 0.0,
-                "quantization": list(QUANTIZATIONS),
-                "lr": {"low": rate / _LR_SPAN, "high": rate * _LR_SPAN, "log": True},
-                "temperature": {"low": 1.0, "high": 6.0},
-                "label_weight": {"low": 0.0, "high": 1.0},
-            }
-            # A flag that was given is not searched.
-            usual |= {name: getattr(config, name) for name in training.given if name in usual}
-            start |= {"lr": rate, "temperature": config.temperature, "label_weight": config.label_weight}
+    def of(cls, own: Mapping[str, Any], given: Collection[str], context: Context) -> Space:
+        """Return the transforms' usual ranges, with the user's own ranges in their place.
+
+        Args:
+            own: The user's own ranges, as `checked` returns them.
+            given: The training options that the user set, which are not searched.
+            context: The run.
+        """
+        # A rewritten model is calibrated as `quantize` would, unless the user says otherwise.
+        kinds = [] if _asks_for_rewrites(own) else [kind for kind in registered() if not kind.trains]
+        if context.training:
+            kinds += [kind for kind in registered() if kind.trains]
+        usual: dict[str, Any] = {}
+        start: dict[str, Any] = {}
+        for kind in kinds:
+            usual |= {name: _as_plain_data(value) for name, value in kind.usual_ranges(context).items()}
+            start |= kind.first_guess(context)
+        if context.training:
+            usual |= {name: getattr(context.training.config, name) for name in given if name in usual}
         wanted = usual | dict(own)
-        ranges = {name: _distribution(name, value) for name, value in wanted.items() if isinstance(value, list | dict)}
+        declared = _search_parameters()
+        ranges = {
+            name: _distribution(declared[name], value)
+            for name, value in wanted.items()
+            if isinstance(value, list | dict)
+        }
         fixed = {name: value for name, value in wanted.items() if name not in ranges}
         return cls(ranges, fixed, start)
 
+    @classmethod
+    def only(cls, parameters: Mapping[str, Any]) -> Space:
+        """Return the space of one trial, which has these parameters and draws none."""
+        return cls(ranges={}, fixed=parameters, start={})
+
     def within(self, guess: Mapping[str, Any]) -> dict[str, Any]:
-        """The part of a guess that is searched, moved into its ranges."""
+        """Return the starting values, updated by `guess`, of the parameters that are drawn, moved into their ranges."""
         kept = {}
-        for name, value in (dict(self.start) | dict(guess)).items():
+        for name, value in {**self.start, **guess}.items():
             allowed = self.ranges.get(name)
             if isinstance(allowed, FloatDistribution | IntDistribution):
                 kept[name] = min(max(value, allowed.low), allowed.high)
@@ -73,32 +94,26 @@ class Space:
         return kept
 
 
-@dataclass(frozen=True)
-class TrainingRanges:
-    config: TrainingConfig
-    # The options that the user set.
-    given: Sequence[str]
-    rate: float
-    most_macs: float
-
-
 def checked(search: Mapping[str, Any] | None, *, trains: bool, resizes: bool = False) -> dict[str, Any]:
-    """Each entry is one value, a list of choices, or a table of low, high and log; or the same as typed."""
+    """Check the user's `--search`, and return each entry as one value, a list, or a dict of low, high and log.
+
+    Args:
+        search: Each parameter's range in one of those forms, or as it is typed on the command line.
+        trains: Whether the run has training data.
+        resizes: Whether the user allows a smaller input.
+    """
+    declared = _search_parameters()
+    untrained = {name for kind in registered() if not kind.trains for name in kind.search_parameters()}
+    resizing = {name for kind in registered_rewrites() if kind.changes_input for name in kind.search_parameters()}
     own: dict[str, Any] = {}
     for key, given in (search or {}).items():
-        name = choose("search parameter", str(key).replace("-", "_"), (*_REAL, *_WHOLE, *_NAMED))
-        if not trains and name not in _NEEDS_NO_TRAINING:
+        name = choose("search parameter", str(key).replace("-", "_"), declared)
+        if not trains and name not in untrained:
             raise InputError(f"Searching '{key}' means training, so it needs --train-data.")
-        if name == "input_size" and not resizes:
+        if not resizes and name in resizing:
             raise InputError(f"Searching '{key}' changes the tensor that the model takes, so it needs --allow-resize.")
-        value = _typed(given) if isinstance(given, str) else list(given) if isinstance(given, tuple) else given
         try:
-            if isinstance(value, Mapping):
-                own[name] = {**value, "low": _one(name, value["low"]), "high": _one(name, value["high"])}
-            else:
-                own[name] = [_one(name, item) for item in value] if isinstance(value, list) else _one(name, value)
-            if isinstance(own[name], list | dict):
-                _distribution(name, own[name])
+            own[name] = _checked_range(declared[name], given)
         except InputError:
             raise
         except (ValueError, TypeError, KeyError) as error:
@@ -109,31 +124,72 @@ def checked(search: Mapping[str, Any] | None, *, trains: bool, resizes: bool = F
     return own
 
 
-def _typed(text: str) -> Any:
-    if match := re.fullmatch(r"\s*(.+?)\s*\.\.\s*([^:]+?)\s*(:\s*log\s*)?", text):
+def _search_parameters() -> dict[str, Setting]:
+    """Return every parameter that `--search` takes, by name."""
+    declared = {name: one for kind in registered() for name, one in kind.search_parameters().items()}
+    return declared | settings_of(_RecipeChoices)
+
+
+def _asks_for_rewrites(own: Mapping[str, Any]) -> bool:
+    """Return whether the user's ranges give some rewrite another value than the one that turns it off."""
+    declared = [one for kind in registered_rewrites() for one in kind.search_parameters().values()]
+    return any(own.get(one.name, one.default) != one.default for one in declared)
+
+
+def _as_plain_data(usual: Any) -> Any:
+    """Return a declared range in the form that `checked` gives. A single choice becomes a fixed value."""
+    if isinstance(usual, Range):
+        return dataclasses.asdict(usual)
+    if isinstance(usual, tuple):
+        return list(usual) if len(usual) > 1 else usual[0]
+    return usual
+
+
+def _checked_range(declared: Setting, given: Any) -> Any:
+    """Return one parameter's value, choices or range, with every value checked and in the parameter's own type."""
+    value = _parsed(given) if isinstance(given, str) else given
+    several: list[Any] | dict[str, Any]
+    if isinstance(value, Mapping):
+        several = {
+            **value,
+            "low": _checked_value(declared, value["low"]),
+            "high": _checked_value(declared, value["high"]),
+        }
+    elif isinstance(value, list | tuple):
+        several = [_checked_value(declared, choice) for choice in value]
+    else:
+        return _checked_value(declared, value)
+    # Optuna refuses a range that is empty or upside down.
+    _distribution(declared, several)
+    return several
+
+
+def _parsed(text: str) -> Any:
+    """Split a range or a list of choices as it is typed on the command line. The values stay texts."""
+    match = _TYPED_RANGE.fullmatch(text)
+    if match:
         return {"low": match[1], "high": match[2], "log": bool(match[3])}
     return [part.strip() for part in text.split(",")] if "," in text else text.strip()
 
 
-def _one(name: str, value: Any) -> Any:
-    if name in CALIBRATION or name == "quantization":
-        return choose(name.replace("_", " "), value, CALIBRATION.get(name, QUANTIZATIONS))
-    if name in _NAMED:
-        value = str(value)
-    elif not math.isfinite(number := float(value)) or number < 0 or (name in _WHOLE and number % 1):
+def _checked_value(declared: Setting, value: Any) -> Any:
+    """Return one value in the parameter's own type. Raise ValueError for a negative number, or one of another kind."""
+    if declared.type is str:
+        return declared.checked(str(value))
+    if declared.type is bool:
+        return choose(declared.key, value, ("true", "false")) == "true"
+    number = float(value)
+    if not math.isfinite(number) or number < 0 or (declared.type is int and not number.is_integer()):
         raise ValueError(value)
-    else:
-        value = int(number) if name in _WHOLE else number
-    if name in ("macs", "smoothing") and value >= 1:
-        raise InputError(f"'{name}' is a share below 1; got {value}.")
-    if name in TrainingConfig.__dataclass_fields__:
-        TrainingConfig(**{name: value})
-    return value
+    return declared.checked(declared.type(number))
 
 
-def _distribution(name: str, value: Any) -> BaseDistribution:
+def _distribution(declared: Setting, value: Any) -> BaseDistribution:
+    """Return Optuna's distribution for a list of choices, or for a dict of low, high and log."""
     if isinstance(value, list):
         return CategoricalDistribution(value)
-    if name in _NAMED:
-        raise ValueError(value)
-    return (IntDistribution if name in _WHOLE else FloatDistribution)(**value)
+    if declared.type is int:
+        return IntDistribution(**value)
+    if declared.type is float:
+        return FloatDistribution(**value)
+    raise ValueError(value)

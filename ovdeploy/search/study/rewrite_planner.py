@@ -1,0 +1,128 @@
+"""Decides which rewrites a study tries, from how its trials have gone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ovdeploy import journal
+from ovdeploy.errors import InputError, gist
+from ovdeploy.search.study.fixed import PLAIN_INT8, REPAIRED_INT8
+from ovdeploy.search.study.records import StudyTrial
+from ovdeploy.search.study.rewrite_path import RewritePath
+from ovdeploy.search.study.storage import Study
+from ovdeploy.search.study.trial_runner import TrialRunner
+from ovdeploy.transforms.base import Context, Recipe, Rewrite
+from ovdeploy.transforms.measuring import Level, Yardstick
+from ovdeploy.transforms.registry import recipe_for, registered_rewrites
+
+
+class RewritePlanner:
+    """Proposes recipes of rewrites along a `RewritePath`, built from each registered rewrite that may be used."""
+
+    def __init__(self, runner: TrialRunner, study: Study, has_time: Callable[[], bool]) -> None:
+        self._context = runner.context
+        self._study = study
+        job = runner.job
+        kinds = [
+            kind
+            for kind in registered_rewrites()
+            if job.search.keys().isdisjoint(kind.search_parameters()) and (job.allow_resize or not kind.changes_input)
+        ]
+        # Of two equal steps, the one that leaves the input as it is comes first.
+        kinds.sort(key=lambda kind: kind.changes_input)
+        usual = [_measured_levels(kind, self._context) for kind in kinds if not kind.is_last_resort]
+        last_resorts = [_measured_levels(kind, self._context) for kind in kinds if kind.is_last_resort]
+        self._path = RewritePath(usual, has_time, [] if self._context.training else last_resorts)
+
+    @classmethod
+    def of(
+        cls, runner: TrialRunner, study: Study, objective: str, has_time: Callable[[], bool]
+    ) -> RewritePlanner | None:
+        """Return a planner if the study should try rewrites in their own order, and otherwise None.
+
+        It should not where the objective is not speed, where the user chose what is searched, as a recipe does, or
+        where INT8 alone leaves none of the budget.
+        """
+        job = runner.job
+        is_free = _only_turns_off(job.search)
+        if job.allow_resize and objective != "speed":
+            journal.warn(f"--allow-resize does nothing for --objective {objective}.")
+        resizing = [name for kind in registered_rewrites() if kind.changes_input for name in kind.search_parameters()]
+        if job.allow_resize and not is_free and job.search.keys().isdisjoint(resizing):
+            journal.warn("With your own --search, name the sizes too, such as --search input-size=160,192.")
+        if objective != "speed" or not is_free:
+            return None
+        if not any(one.accepted and one.fixed_name in (PLAIN_INT8, REPAIRED_INT8) for one in study.candidates):
+            *others, last = (kind.plural or kind.name for kind in registered_rewrites())
+            journal.note(f"Skipping {', '.join(others)} and {last}, as INT8 alone is over the budget")
+            return None
+        return cls(runner, study, has_time)
+
+    def untrained(self, waiting: Sequence[StudyTrial]) -> Recipe | None:
+        """Return the next rewrites to try without training, counting the unfinished trials in `waiting` as passes."""
+        recipes = [recipe_for(trial.parameters) for trial in waiting]
+        running = {recipe.rewrites: True for recipe in recipes if recipe.only_rewrites}
+        return self._path.next_point(self._outcomes(trained_too=False) | running)
+
+    def milder_than(self, rewrites: Recipe) -> Recipe | None:
+        """Return untried rewrites that are milder than these, which the held-out samples rejected; or None."""
+        return self._path.halfway_to(rewrites, self._outcomes(trained_too=False))
+
+    def to_train(self) -> Recipe | None:
+        """Return the mildest rewrites that missed the budget, if training can allow for them and has not tried yet."""
+        if self._context.training is None:
+            return None
+        missed = self._path.first_miss(self._outcomes(trained_too=True))
+        recipes = [recipe_for(trial.parameters) for trial in self._study.trials]
+        trained = [recipe.rewrites for recipe in recipes if not recipe.only_rewrites]
+        if missed is None or missed in trained or not missed.training_policies(self._context):
+            return None
+        return missed
+
+    @property
+    def carried(self) -> Recipe:
+        """The strongest rewrites that are safely inside the budget, which the sampler's trials then all include."""
+        passed = [trial for trial in self._study.trials if trial.accepted]
+        strongest = min(passed, key=lambda trial: trial.work, default=None)
+        return recipe_for(strongest.parameters).rewrites if strongest else Recipe()
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the search ends with the rewrites, as it does without training: other calibrations are no faster."""
+        return self._context.training is None and bool(self._outcomes(trained_too=False))
+
+    def _outcomes(self, *, trained_too: bool) -> dict[Recipe, bool]:
+        """Return, for each combination of rewrites that the study has tried, whether any trial passed with it."""
+        outcomes: dict[Recipe, bool] = {}
+        seen = set()
+        for trial in self._study.candidates:
+            recipe = recipe_for(trial.parameters)
+            if not (trained_too or recipe.only_rewrites):
+                continue
+            # An interrupted trial is tried again; but one that was interrupted twice may be what kills the process.
+            if trial.state != "interrupted" or recipe.rewrites in seen:
+                outcomes[recipe.rewrites] = outcomes.get(recipe.rewrites) or trial.accepted
+            seen.add(recipe.rewrites)
+        return outcomes
+
+
+def _only_turns_off(search: Mapping[str, Any]) -> bool:
+    """Return whether the user's own `--search` does nothing but turn rewrites off, by giving their defaults."""
+    defaults = {name: one.default for kind in registered_rewrites() for name, one in kind.search_parameters().items()}
+    return all(name in defaults and value == defaults[name] for name, value in search.items())
+
+
+def _measured_levels(kind: type[Rewrite], context: Context) -> Iterator[Level]:
+    """Yield a rewrite's levels, measuring each when it is asked for. A failure ends them, and the search goes on."""
+    try:
+        reason = kind.applies_to(context.source, context)
+        if reason:
+            kind.report_skipped(reason)
+            return
+        for transform in kind.levels(context.source, context):
+            yield context.once(Yardstick).level(transform)
+    except (InputError, RuntimeError, ValueError) as error:
+        journal.log.info("Measuring %s failed", kind.name, exc_info=True)
+        names = ", ".join(declared.key for declared in kind.search_parameters().values())
+        journal.note(f"Skipping further values of {names}: {gist(error)}")

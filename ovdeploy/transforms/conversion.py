@@ -1,0 +1,58 @@
+"""The transforms that give a model a precision without calibration: compressed weights, 16-bit arithmetic, or FP32."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ovdeploy.calibration.quantizer import Precision, compress_weights
+from ovdeploy.transforms.base import IN_FLOAT, Context, Stage, Transform
+from ovdeploy.transforms.model import Model
+
+
+@dataclass(frozen=True)
+class Conversion(Transform):
+    """Compresses only the weights to integers, or has the device compute in another float type. It uses no samples.
+
+    Attributes:
+        precision: int8 or int4 for the weights; or bf16, fp16 or fp32 for the arithmetic.
+        weights_only: Whether the activations stay in float.
+    """
+
+    name = "conversion"
+    stage = Stage.PRECISION
+
+    precision: str
+    weights_only: bool = False
+
+    @property
+    def title(self) -> str:
+        """The precision in words, such as "INT4 weights" or "BF16"."""
+        return f"{self.precision.upper()} weights" if self.weights_only else self.precision.upper()
+
+    def apply(self, model: Model, context: Context) -> Model:
+        """Return the model with each of its graphs at this precision."""
+        bundle = context.bundle_of(model)
+        graphs = bundle.read_graphs()
+        if self.weights_only:
+            for name, graph in graphs.items():
+                ignored = context.scope.float_nodes(graph, bundle.part(name).manifest, calibrates=False)
+                graphs[name] = compress_weights(graph, self.precision, ignored)
+        return model.with_bundle(context.session.save(graphs, Precision(self.precision, self.weights_only), bundle))
+
+
+@dataclass(frozen=True)
+class KeepFloat(Transform):
+    """Ends a recipe that is to stay in FP32, as `--search quantization=none` asks."""
+
+    name = "keep-float"
+    stage = Stage.PRECISION
+    quantization = IN_FLOAT
+
+    @property
+    def title(self) -> str:
+        """The word FP32."""
+        return "FP32"
+
+    def apply(self, model: Model, context: Context) -> Model:
+        """Return the model as it is."""
+        return model

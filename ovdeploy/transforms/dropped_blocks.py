@@ -1,0 +1,127 @@
+"""The transform that drops the residual blocks, x + f(x), that matter least."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import openvino as ov
+from openvino import opset13
+
+from ovdeploy import journal
+from ovdeploy.data.dataset import stack, unstack
+from ovdeploy.errors import InputError
+from ovdeploy.graph.nodes import reroute
+from ovdeploy.graph.residuals import find_residuals
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.settings.fields import setting
+from ovdeploy.signature import Signature
+from ovdeploy.transforms.base import Context, Rewrite, Stage
+from ovdeploy.transforms.measuring import Yardstick
+from ovdeploy.transforms.model import Model
+
+# Every block is tried, so each gets only a few samples.
+_SAMPLES = 6
+
+
+@dataclass(frozen=True)
+class DroppedBlocks(Rewrite):
+    """Drops the blocks whose loss changes the outputs least for the work that it saves."""
+
+    name = "dropped-blocks"
+    plural = "dropped blocks"
+    stage = Stage.LAYERS
+    # It costs several times the accuracy of the other rewrites for the same work, and more than its distance shows.
+    # Pruning does its job better too, as training follows.
+    is_last_resort = True
+
+    dropped_blocks: int = setting(0, "The number of residual blocks to drop.", searchable=True)
+
+    @classmethod
+    def applies_to(cls, model: Model, context: Context) -> str | None:
+        """Return why not for a model of several graphs, since blocks are ranked by running one graph."""
+        return "it has several graphs" if len(model.graphs) > 1 else None
+
+    @classmethod
+    def levels(cls, model: Model, context: Context) -> Iterator[Self]:
+        """Yield one dropped block, then two, and so on up to half of those that can be dropped."""
+        for count in range(1, len(context.once(_ranked_blocks)) // 2 + 1):
+            yield cls(count)
+
+    @property
+    def title(self) -> str:
+        """The count in words, such as "2 blocks dropped"."""
+        return "1 block dropped" if self.dropped_blocks == 1 else f"{self.dropped_blocks} blocks dropped"
+
+    def rewrite(self, graph: ov.Model, model: Model, context: Context) -> ov.Model:
+        """Return the graph without the blocks that rank lowest in the float model."""
+        ranked = context.once(_ranked_blocks)
+        if self.dropped_blocks > len(ranked):
+            raise InputError(f"it has only {len(ranked)} residual block(s) that can be dropped")
+        return without_blocks(graph, ranked[: self.dropped_blocks])
+
+
+def without_blocks(model: ov.Model, dropped: Collection[int]) -> ov.Model:
+    """Return a copy of the graph in which the blocks at these places in `find_residuals` pass x on as it is."""
+    model = model.clone()
+    for number, block in enumerate(find_residuals(model)):
+        if number not in dropped:
+            continue
+        readers = block.add.output(0).get_target_inputs()
+        # The sum stays in place if it is an output, whose name it carries.
+        if any(port.get_node().get_type_name() == "Result" for port in readers):
+            zero = opset13.constant(0, block.add.get_element_type())
+            block.add.input(1 - block.skip_port).replace_source_output(zero.output(0))
+        else:
+            reroute(readers, block.skip)
+    model.validate_nodes_and_infer_types()
+    return model
+
+
+def _with_gates(model: ov.Model) -> ov.Model:
+    """Return a copy with one more input, a factor for each block's f, so that one compiled model can omit any block."""
+    model = model.clone()
+    blocks = find_residuals(model)
+    gates = opset13.parameter([len(blocks)], np.float32, name="ovdeploy gates")
+    for number, block in enumerate(blocks):
+        port = block.add.input(1 - block.skip_port)
+        gate = opset13.convert(opset13.gather(gates, number, 0), port.get_element_type())
+        port.replace_source_output(opset13.multiply(port.get_source_output(), gate).output(0))
+    model.add_parameters([gates])
+    model.validate_nodes_and_infer_types()
+    return model
+
+
+def _ranked_blocks(context: Context) -> list[int]:
+    """Return the float model's droppable blocks, ordered by the output error of dropping each for the work it saves.
+
+    A block with a layer that the user ignores is never dropped.
+    """
+    source = context.source
+    signature = source.manifest.signature
+    yardstick = context.once(Yardstick)
+    ignored = context.scope.float_nodes(source.graph, source.manifest, calibrates=False)
+    blocks = find_residuals(source.graph)
+    saved_work = {}
+    for number, block in enumerate(blocks):
+        names = [node.get_friendly_name() for node in block.branch]
+        work = sum(yardstick.float_multiply_adds.get(name, 0) for name in names)
+        if work and ignored.isdisjoint(names):
+            saved_work[number] = work
+    if not saved_work:
+        return []
+
+    gated = _with_gates(source.graph)
+    gates = Signature.of(gated).inputs[-1]
+    engine = Engine(gated, Signature((*signature.inputs, gates), signature.outputs), context.session.settings)
+    feeds = [stack([sample], signature.fixed_batch) for sample in itertools.islice(yardstick.samples, _SAMPLES)]
+    costs = {}
+    for number in journal.track(saved_work, "Ranking the blocks"):
+        factors = (np.arange(len(blocks)) != number).astype(np.float32)
+        batches = engine.map(feed | {gates.name: factors} for feed in feeds)
+        outputs = [unstack(batch, signature, signature.fixed_batch or 1)[0] for batch in batches]
+        costs[number] = yardstick.distance(outputs) / saved_work[number]
+    return sorted(costs, key=costs.__getitem__)
