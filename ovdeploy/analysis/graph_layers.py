@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from openvino import opset13
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, nearest
 from ovdeploy.graph.layers import layer_kind, weight_ports, weight_source, weighted_layers
+from ovdeploy.graph.name_patterns import is_named
 from ovdeploy.graph.names import module_of
 from ovdeploy.graph.nodes import constant_nodes, constant_values, stored_constant
 from ovdeploy.graph.operators import RECURRENT_WEIGHTS
@@ -124,8 +124,7 @@ def layers_matching(layers: Sequence[GraphLayer], patterns: Sequence[str]) -> li
     names = [layer.name for layer in layers]
     wanted: set[str] = set()
     for pattern in patterns:
-        globs = (pattern, f"{pattern}[.#]*")
-        matched = [name for name in names if name == pattern or any(fnmatch.fnmatchcase(name, glob) for glob in globs)]
+        matched = [name for name in names if name == pattern or is_named(name, [pattern, f"{pattern}#*"])]
         if not matched:
             raise InputError(
                 f"--only '{pattern}' matches no layer.{nearest(pattern, names)} 'ovdeploy inspect --layers' lists them."

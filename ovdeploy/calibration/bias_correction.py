@@ -18,17 +18,25 @@ from ovdeploy.data.dataset import Indexed
 from ovdeploy.graph.layers import bias_input
 from ovdeploy.signature import Array, Signature
 
-_DEPTHS, _SAMPLES = 8, 48
+# The biases are corrected at about so many depths of the graph.
+_DEPTHS = 8
+# The means are measured on so many samples.
+_SAMPLES = 48
 
 
 def correct_biases(
     quantized: ov.Model, source: ov.Model, signature: Signature, data: Indexed, layers: Sequence[Weights]
 ) -> None:
-    nodes, data = {n.get_friendly_name(): n for n in quantized.get_ops()}, data.subset(range(min(len(data), _SAMPLES)))
-    sums = {w.layer: bias.get_node().get_friendly_name() for w in layers if (bias := bias_input(nodes[w.layer]))}
+    """Change the biases of `layers` in `quantized`, so that their mean outputs on `data` match those in `source`."""
+    nodes = {node.get_friendly_name(): node for node in quantized.get_ops()}
+    data = data.subset(range(min(len(data), _SAMPLES)))
+    biases = {weights.layer: bias_input(nodes[weights.layer]) for weights in layers}
+    # For each layer, the node that adds its bias.
+    sums = {layer: bias.get_node().get_friendly_name() for layer, bias in biases.items() if bias}
     stages = [[w for w in layers if w.layer in stage] for stage in _stages(quantized, set(sums))]
 
     def means(model: ov.Model, some: Sequence[Weights]) -> dict[str, Array]:
+        """Run `model`, and return the mean output of each of these layers by channel."""
         wanted = [(sums[weights.layer], 0, weights.axis) for weights in some]
         runs = [
             [rows_of(values, weights.axis, feed).mean(0) for weights, values in zip(some, outputs, strict=True)]
@@ -44,11 +52,15 @@ def correct_biases(
 
 
 def _stages(model: ov.Model, layers: set[str]) -> list[set[str]]:
-    """Sets of layers, in order, none of which feeds another of its set."""
+    """Return the sets of layers to correct in turn: those at a few evenly spaced depths, and then the last ones.
+
+    No layer feeds another of its own set, so one run of the model serves a whole set.
+    """
     depths: dict[str, int] = {}
     last: dict[str, set[str]] = {}
     for node in model.get_ordered_ops():
-        name, sources = node.get_name(), [source.get_node().get_name() for source in node.input_values()]
+        name = node.get_name()
+        sources = [source.get_node().get_name() for source in node.input_values()]
         is_layer = node.get_friendly_name() in layers
         depths[name] = max((depths[source] for source in sources), default=0) + is_layer
         last[name] = {name} if is_layer else set().union(*(last[source] for source in sources))

@@ -17,7 +17,10 @@ from ovdeploy.signature import Array
 
 
 def make_dynamic(quantizer: ov.Node, layers: Sequence[ov.Node], centres: Array) -> None:
-    """`centres` are taken from the quantizer's input first, and made up for in the linear layers' biases."""
+    """Rewire `quantizer` and the linear `layers` that read it, so that each token is quantized over its own range.
+
+    `centres` are taken from the quantizer's input first, and made up for in the layers' biases.
+    """
     values = quantizer.input_value(0)
     if centres.any():
         values = opset13.add(values, -centres.astype(np.float32)).output(0)
@@ -28,7 +31,8 @@ def make_dynamic(quantizer: ov.Node, layers: Sequence[ov.Node], centres: Array) 
         weights = Weights.of(layer)
         assert weights is not None
         add_to_bias(layer, weights, weights.values[0, :, :, 0] @ centres)
-        readers, names = layer.output(0).get_target_inputs(), layer.output(0).get_names()
+        readers = layer.output(0).get_target_inputs()
+        names = layer.output(0).get_names()
         restored = opset13.multiply(layer, reach)
         restored.set_friendly_name(f"{layer.get_friendly_name()}/range")
         for reader in readers:

@@ -15,18 +15,17 @@ from ovdeploy.calibration.corrections import bias_shift, mean_output
 from ovdeploy.calibration.ir_graph import RESCALED, SCALED, SHIFTED, IrGraph
 from ovdeploy.calibration.lstm import fit_lstms_to_their_kernel
 from ovdeploy.calibration.noise import STEPS
-from ovdeploy.calibration.quantizer import QuantizationConfig, place_quantizers, set_limits
-from ovdeploy.calibration.ranges import Ranges, choose_ranges
-from ovdeploy.calibration.statistics import collect
-from ovdeploy.calibration.weights import Weights, add_to_bias, along, set_weights, steps_of
-from ovdeploy.calibration.wiring import (
-    Wiring,
+from ovdeploy.calibration.placement import (
     leave_gates_in_float,
     leave_single_rows_in_float,
     quantize_at_linear_layers,
     share_quantizers,
-    wirings,
 )
+from ovdeploy.calibration.quantizer import QuantizationConfig, place_quantizers, set_limits
+from ovdeploy.calibration.ranges import Ranges, choose_ranges
+from ovdeploy.calibration.statistics import collect
+from ovdeploy.calibration.weights import Weights, add_to_bias, along, set_weights, steps_of
+from ovdeploy.calibration.wiring import Wiring, wirings
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.signature import Array, Signature
 
@@ -38,10 +37,19 @@ _NOTABLE_WEIGHT_NOISE = 0.005
 
 
 class Calibration:
-    """The quantizers' places and their statistics, from which graphs are fitted under any settings."""
+    """Places a graph's quantizers and collects their statistics once, so that they can be fitted under many settings.
+
+    Args:
+        model: The float graph, with its operators fused.
+        signature: The graph's inputs and outputs.
+        data: The calibration samples.
+        config: The settings that decide where the quantizers go.
+    """
 
     def __init__(self, model: ov.Model, signature: Signature, data: Indexed, config: QuantizationConfig) -> None:
-        self._model, self._signature, self._data = model, signature, data
+        self._model = model
+        self._signature = signature
+        self._data = data
         self._placed = place_quantizers(model, signature, data, config)
         quantize_at_linear_layers(self._placed)
         share_quantizers(self._placed)
@@ -53,6 +61,7 @@ class Calibration:
         self._statistics = collect(model, signature, data, list(dict.fromkeys(wanted)))
 
     def fitted(self, config: QuantizationConfig) -> IrGraph:
+        """Return the graph with its ranges, weights and biases fitted to the statistics under `config`."""
         quantized = self._placed.clone()
         nodes = {node.get_friendly_name(): node for node in quantized.get_ops()}
         chosen = [choose_ranges(wiring, self._statistics, config) for wiring in self._wirings]
@@ -82,12 +91,14 @@ class Calibration:
 
     @functools.cached_property
     def _covariances(self) -> dict[str, Covariance]:
+        """The covariance of each ungrouped layer's inputs, for GPTQ. Measuring them runs some samples again."""
         from ovdeploy.calibration.rounding import measure_covariances
 
         layers = [(weights, source) for weights, source in self._layers if len(weights.values) == 1]
         return measure_covariances(self._model, self._signature, self._data, layers, self._statistics) if layers else {}
 
     def _set_ranges(self, wiring: Wiring, ranges: Ranges, nodes: Mapping[str, ov.Node]) -> None:
+        """Write the chosen ranges into a wiring's quantizers, and undo their scales for readers that have no weights."""
         inputs = [-ranges.zeros * ranges.steps, (STEPS - ranges.zeros) * ranges.steps]
         outputs = [(limit - ranges.offsets) / ranges.scales for limit in inputs]
         ends = np.cumsum([len(self._statistics[key].mean) for key in wiring.quantizers.values()])[:-1]
@@ -104,7 +115,10 @@ class Calibration:
 
 
 def _smooth_before(quantizer: ov.Node, wiring: Wiring, scales: Array, offsets: Array) -> None:
-    """The CPU has quantizers with a range for each channel only on axis 1. It merges these steps into a layer norm."""
+    """Insert nodes before `quantizer` that scale and shift each channel, so that one range suits them all.
+
+    The CPU has quantizers with a range for each channel only on axis 1. It merges these nodes into a layer norm.
+    """
     for operator, numbers, neutral, suffix in (
         (opset13.multiply, 1 / scales, 1, SCALED),
         (opset13.add, -offsets / scales, 0, SHIFTED),
@@ -116,6 +130,7 @@ def _smooth_before(quantizer: ov.Node, wiring: Wiring, scales: Array, offsets: A
 
 
 def _shaped(limits: list[Array], wiring: Wiring) -> list[Array]:
+    """Return the limits as scalars if all channels agree, or else shaped to lie along the wiring's channel axis."""
     span = max(float(np.abs(limit).max()) for limit in limits)
     if wiring.axis is None or all(np.ptp(limit) <= 1e-9 * span for limit in limits):
         return [np.array(limit[0] * (abs(limit[0]) > 1e-9 * span), np.float32) for limit in limits]
@@ -131,8 +146,13 @@ def _fit_layer(
     covariance: Covariance | None,
     config: QuantizationConfig,
 ) -> None:
-    """The layer reads (x - offsets) / scales. Its bias is corrected so that its mean output stays the float one."""
-    values, largest = weights.values * weights.by_input(scales), weights.largest_integer(config.half_range)
+    """Round the weights of a layer that now reads `(x - offsets) / scales`, and correct its bias to keep its mean
+    output.
+
+    `mean` is the mean of `x`. With a `covariance`, the weights are rounded by GPTQ.
+    """
+    values = weights.values * weights.by_input(scales)
+    largest = weights.largest_integer(config.half_range)
     steps = steps_of(values, largest)
     values /= steps
     if covariance:

@@ -9,10 +9,11 @@ import openvino as ov
 from ovdeploy.bundle.openvino_internals import store_weights_as_integers
 from ovdeploy.calibration.backend import NoiseCauses
 from ovdeploy.calibration.dynamic import make_dynamic
+from ovdeploy.calibration.placement import bypass
 from ovdeploy.calibration.plan import ALL_INT8, PrecisionPlan, QuantizerGroup, Scheme
 from ovdeploy.calibration.pointwise import rewrite_as_convolutions
 from ovdeploy.calibration.ranges import Ranges
-from ovdeploy.calibration.wiring import Wiring, bypass
+from ovdeploy.calibration.wiring import Wiring
 from ovdeploy.graph.layers import bias_input
 from ovdeploy.graph.names import node_names, renumber_new_nodes
 from ovdeploy.graph.nodes import constant_nodes, consumers

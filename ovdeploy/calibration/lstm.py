@@ -29,21 +29,25 @@ def fit_lstms_to_their_kernel(model: ov.Model, *, half_range: bool) -> None:
 
 
 def _quantizer_before(node: ov.Node) -> ov.Node | None:
+    """Return the quantizer that `node` is, or that it follows through reshaping alone; None if there is none."""
     node = back_through(node, LAYOUT_CHANGES)
     return node if node.get_type_name() == "FakeQuantize" else None
 
 
 def _limits(quantizer: ov.Node) -> list[Array]:
+    """Return a quantizer's input low, input high, output low and output high."""
     return [constant_values(quantizer.input_value(port).get_node()) for port in LIMIT_PORTS]
 
 
 def _share_range(quantizers: list[ov.Node], headroom: int) -> None:
+    """Give two quantizers the same limits: the wider of their own, times `headroom`."""
     wider = [np.where(abs(a) > abs(b), a, b) * headroom for a, b in zip(*map(_limits, quantizers), strict=True)]
     for quantizer in quantizers:
         set_limits(quantizer, wider)
 
 
 def _quantize_state_as(values: ov.Node, layer: ov.Node) -> None:
+    """Give an LSTM's input quantizer, `values`, and its first hidden state one range that holds both."""
     # The hidden state runs from -1 to 1, whatever the input does.
     reach = max(1.0, *(float(abs(limit).max()) for limit in _limits(values)))
     limits = [np.array(limit, np.float32) for limit in (-reach * 128 / 127, reach) * 2]

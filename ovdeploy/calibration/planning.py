@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import fnmatch
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import openvino as ov
 
@@ -17,6 +17,7 @@ from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.errors import InputError, choose, nearest
 from ovdeploy.graph.attention import has_attention
 from ovdeploy.graph.layers import token_wise_layers, weighted_layers
+from ovdeploy.graph.name_patterns import OPENVINO_ALIASES, match_pattern
 from ovdeploy.graph.names import module_of, node_names, renumber_new_nodes
 from ovdeploy.graph.nodes import computing_nodes, operator_kinds
 from ovdeploy.graph.operators import ATTENTION, SKEWED_ACTIVATIONS
@@ -25,49 +26,61 @@ from ovdeploy.runtime.devices import saturates
 from ovdeploy.settings.quantization import ScopeSettings
 from ovdeploy.tasks.base import Task
 
-# The names by which torch and ONNX users know OpenVINO's operators.
-_OPERATOR_ALIASES = {
-    "conv": ("convolution", "groupconvolution"),
-    "conv2d": ("convolution", "groupconvolution"),
-    "linear": ("matmul",),
-    "gemm": ("matmul",),
-}
-# Whether each target's INT8 sums can saturate, and the name of its rules in NNCF.
+
+class _Target(NamedTuple):
+    """What calibration needs to know of a target device."""
+
+    # Whether its INT8 sums can saturate.
+    may_saturate: bool
+    # The name of its rules in NNCF.
+    rules: str
+
+
 _TARGETS = {
-    "any": (True, "ANY"),
-    "cpu": (True, "CPU"),
-    "avx2": (True, "CPU"),
-    "vnni": (False, "CPU"),
-    "gpu": (False, "GPU"),
-    "npu": (False, "NPU"),
+    "any": _Target(may_saturate=True, rules="ANY"),
+    "cpu": _Target(may_saturate=True, rules="CPU"),
+    "avx2": _Target(may_saturate=True, rules="CPU"),
+    "vnni": _Target(may_saturate=False, rules="CPU"),
+    "gpu": _Target(may_saturate=False, rules="GPU"),
+    "npu": _Target(may_saturate=False, rules="NPU"),
 }
 # Begins a key in a node's runtime info, which OpenVINO hands on to the nodes that replace it.
 _WAS_NAMED = "ovdeploy layer "
 
 
-def _target(name: str | None) -> tuple[bool, str]:
+def _target(name: str | None) -> _Target:
     return _TARGETS[choose("target device", name, _TARGETS)] if name else _TARGETS["any"]
 
 
 def needs_half_range(target: str | None) -> bool:
-    """Whether weights must have seven bits. They do by default, so that a verdict holds on every x86 CPU."""
-    return _target(target)[0]
+    """Return whether weights for `target` must have only seven bits, so that their sums cannot saturate.
+
+    They must by default, so that a verdict holds on every x86 CPU.
+    """
+    return _target(target).may_saturate
 
 
 def wants_convolutions(model: ov.Model, device: str, target: str | None) -> bool:
-    """In place of linear layers. What is faster here says nothing of another kind of device."""
+    """Return whether the model's INT8 linear layers would be faster as 1×1 convolutions on `device`.
+
+    The answer is no if `target` is another kind of device, since what is faster here says nothing of that.
+    """
     return needs_half_range(target) and bool(token_wise_layers(model)) and convolutions_are_faster(device)
 
 
 def config_for(operators: set[str], target: str | None) -> QuantizationConfig:
-    """For a graph or a torch model with these kinds of operator, under OpenVINO's names."""
-    (half_range, rules), transformer = _target(target), ATTENTION in operators
+    """Return the usual calibration settings for a model with these kinds of operator, under OpenVINO's names."""
+    transformer = ATTENTION in operators
     return QuantizationConfig(
-        transformer, transformer or bool(operators & SKEWED_ACTIVATIONS), half_range, target=rules
+        transformer=transformer,
+        asymmetric=transformer or bool(operators & SKEWED_ACTIVATIONS),
+        half_range=needs_half_range(target),
+        target=_target(target).rules,
     )
 
 
 def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target: str | None) -> QuantizationConfig:
+    """Choose the settings of plain INT8 from the graph and the devices, report them, and return them."""
     operators = operator_kinds(model.get_ops()) | ({ATTENTION} if has_attention(model) else set())
     config = dataclasses.replace(
         config_for(operators, target),
@@ -75,11 +88,13 @@ def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target
         ignored=ignored,
     )
     choices = [
-        *["transformer mode, for its attention"] * config.transformer,
         f"{'asymmetric' if config.asymmetric else 'symmetric'} activations",
         "7-bit weights, which are safe on any x86 CPU" if config.half_range else f"8-bit weights, for {target}",
-        *["linear layers as 1×1 convolutions, for speed"] * config.pointwise,
     ]
+    if config.transformer:
+        choices.insert(0, "transformer mode, for its attention")
+    if config.pointwise:
+        choices.append("linear layers as 1×1 convolutions, for speed")
     journal.note(f"Calibrating with {'; '.join(choices)}")
     if not config.half_range and saturates(device):
         journal.assume(
@@ -89,7 +104,10 @@ def initial_config(model: ov.Model, ignored: frozenset[str], device: str, target
 
 
 def normalised(model: ov.Model) -> ov.Model:
-    """A copy with SiLU, GELU, layer norm and the like fused. Spelled out, each of their steps would get a quantizer."""
+    """Return a copy of the graph with SiLU, GELU, layer norm and the like fused, and with a unique name on each node.
+
+    Spelled out, each step of such an operator would get a quantizer.
+    """
     fused = model.clone()
     for layer in weighted_layers(fused):
         layer.get_rt_info()[_WAS_NAMED + layer.get_friendly_name()] = ""
@@ -107,60 +125,66 @@ def normalised(model: ov.Model) -> ov.Model:
     seen = Counter[str]()
     for node in fused.get_ordered_ops():
         name = node.get_friendly_name()
-        if seen[name] and node.get_type_name() != "Result":
+        if node.get_type_name() == "Result":
+            continue
+        if seen[name]:
             node.set_friendly_name(f"{name}/{seen[name]}")
-        seen[name] += node.get_type_name() != "Result"
+        seen[name] += 1
     return fused
 
 
 def postprocessing_nodes(model: ov.Model, manifest: Manifest) -> set[str]:
-    """Box decoding and NMS: what follows the last layers of a detector, and what leads up to any NMS."""
+    """Return the names of the nodes that decode a detector's boxes and run its NMS; none for other models."""
     tail = tail_nodes(model)
     if not Task.of(manifest).lists_objects and not decodes_boxes(operator_kinds(tail)):
         return set()
     return {node.get_friendly_name() for node in tail}
 
 
-def ignored_nodes(model: ov.Model, manifest: Manifest, patterns: Iterable[str]) -> set[str]:
-    """A pattern is a module (with all inside it), a glob over modules or nodes, or an operator type."""
+def ignored_nodes(model: ov.Model, manifest: Manifest, patterns: Sequence[str]) -> set[str]:
+    """Return the names of the nodes that these `--ignore` patterns match, and refuse one that matches none.
+
+    A pattern is a module (with all inside it), a glob over modules or nodes, or an operator type.
+    """
     nodes = computing_nodes(model)
+    names = (node.get_friendly_name() for node in nodes)
+    modules = {name: module_of(name, manifest.modules) or name for name in names} if patterns else {}
     ignored: set[str] = set()
     for pattern in patterns:
-        kinds = _OPERATOR_ALIASES.get(pattern.lower(), (pattern.lower(),))
-        by_name = {n.get_friendly_name() for n in nodes if _is_named(n.get_friendly_name(), manifest, pattern)}
-        matched = by_name or {n.get_friendly_name() for n in nodes if n.get_type_name().lower() in kinds}
-        if not matched:
+        match = match_pattern(pattern, modules, operator_kinds(nodes), OPENVINO_ALIASES)
+        if match is None:
             known = {*manifest.modules.values(), *(node.get_type_name() for node in nodes)}
             raise InputError(
                 f"--ignore '{pattern}' matches no module, node or operator type.{nearest(pattern, known)} "
                 "'ovdeploy inspect --layers' lists the layers."
             )
-        ignored |= matched
+        ignored.update(match.parts)
+        ignored.update(node.get_friendly_name() for node in nodes if node.get_type_name().lower() in match.operators)
     return ignored
-
-
-def _is_named(node_name: str, manifest: Manifest, pattern: str) -> bool:
-    module = module_of(node_name, manifest.modules)
-    return (
-        any(fnmatch.fnmatchcase(module or node_name, glob) for glob in (pattern, f"{pattern}.*"))
-        or node_name == pattern
-    )
 
 
 @dataclass(frozen=True)
 class QuantizationScope(ScopeSettings):
-    """Where quantizers go."""
+    """The user's choice of which parts of a model get quantizers, and for which target device."""
 
     @property
     def patterns(self) -> list[str]:
+        """The `--ignore` patterns, as a list even if only one was given."""
         return [self.ignore] if isinstance(self.ignore, str) else list(self.ignore)
 
     def float_nodes(self, graph: ov.Model, manifest: Manifest, *, calibrates: bool = True) -> frozenset[str]:
+        """Return the names of the nodes that must stay in float: the ignored ones, and a detector's postprocessing.
+
+        With `calibrates` false, as when only weights are compressed, the postprocessing is not among them.
+        """
         spares_tail = calibrates and not self.quantize_postprocessing
         tail = postprocessing_nodes(graph, manifest) if spares_tail else set()
         return frozenset(ignored_nodes(graph, manifest, self.patterns) | tail)
 
 
 def convolutions_are_faster(device: str) -> bool:
-    """Without VNNI, an INT8 matrix product may be no quicker than in float, and a convolution twice as quick."""
+    """Return whether `device` runs an INT8 convolution faster than the same INT8 matrix product.
+
+    Without VNNI, the product may be no quicker than in float, and the convolution twice as quick.
+    """
     return saturates(device)

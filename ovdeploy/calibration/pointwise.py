@@ -1,4 +1,4 @@
-"""Linear layers as 1×1 convolutions, which some CPUs run faster in INT8."""
+"""Rewrites linear layers as 1×1 convolutions, which some CPUs run faster in INT8."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ovdeploy.graph.nodes import constant_values, stored_constant
 
 
 def rewrite_as_convolutions(model: ov.Model) -> None:
-    """Run quantized linear layers as 1×1 convolutions. The arithmetic is the same."""
+    """Replace the graph's quantized linear layers, in place, by 1×1 convolutions that compute the same."""
     for layer in token_wise_layers(model):
         quantizer = layer.input_value(1).get_node()
         parts = [source.get_node() for source in quantizer.input_values()]
@@ -24,7 +24,10 @@ def rewrite_as_convolutions(model: ov.Model) -> None:
 
 
 def _dequantized(node: ov.Node) -> list[np.ndarray] | None:
-    """The weights and limits behind what training exports: integers, times a scale for each row, transposed."""
+    """Return the float weights and the four limits of a weight that training exported, or None for any other node.
+
+    Training exports a weight as integers, times a scale for each row, transposed.
+    """
     product = node.input_value(0).get_node() if node.get_type_name() == "Transpose" else None
     if product is None or product.get_type_name() != "Multiply":
         return None
@@ -38,6 +41,7 @@ def _dequantized(node: ov.Node) -> list[np.ndarray] | None:
 
 
 def _rewrite(layer: ov.Node, weights_and_limits: list[np.ndarray], levels: int) -> None:
+    """Replace one linear layer and its bias by a 1×1 convolution with these weights and quantizer limits."""
     rows_first = layer.get_attributes()["transpose_b"]
     weights, *limits = (np.atleast_2d(part) if rows_first else np.atleast_2d(part).T for part in weights_and_limits)
     parts = (opset13.constant(np.ascontiguousarray(part[..., None, None])) for part in (weights, *limits))
@@ -51,10 +55,12 @@ def _rewrite(layer: ov.Node, weights_and_limits: list[np.ndarray], levels: int) 
         opset13.transpose(values, np.array([0, 3, 1, 2])), kernel, [1, 1], [0, 0], [0, 0], [1, 1]
     )
     result.set_friendly_name(f"{layer.get_friendly_name()}/{AS_CONVOLUTION}")
-    last, bias = layer, bias_input(layer)
+    last = layer
+    bias = bias_input(layer)
     offsets = None if bias is None else constant_values(bias.get_source_output().get_node())
     if bias is not None and offsets is not None and offsets.size == offsets.shape[-1:][0] == width:
-        last, result = bias.get_node(), opset13.add(result, offsets.reshape(1, width, 1, 1))
+        last = bias.get_node()
+        result = opset13.add(result, offsets.reshape(1, width, 1, 1))
         result.set_friendly_name(f"{last.get_friendly_name()}/bias")
     result = opset13.transpose(result, np.array([0, 2, 3, 1]))
     if is_sequence:

@@ -19,7 +19,8 @@ class RangeObserver:
     """Runs a float ONNX graph, and watches the named tensors inside it."""
 
     def __init__(self, model: onnx.ModelProto, signature: Signature, tensors: Iterable[str]) -> None:
-        names, exposed = sorted(tensors), onnx.ModelProto()
+        names = sorted(tensors)
+        exposed = onnx.ModelProto()
         exposed.CopyFrom(model)
         del exposed.graph.output[:]
         exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)

@@ -1,4 +1,4 @@
-"""The calls to NNCF, for calibration or weight compression, with their settings and the fix for INT8 LSTMs."""
+"""Calls NNCF to place quantizers or to compress weights, and defines the settings of those calls."""
 
 from __future__ import annotations
 
@@ -21,35 +21,43 @@ from ovdeploy.graph.precision import graph_precision
 from ovdeploy.runtime.devices import capabilities
 from ovdeploy.signature import Array, Signature
 
+# A FakeQuantize node's inputs for its input low, input high, output low and output high.
 LIMIT_PORTS = range(1, 5)
 
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    """The choices behind one calibration."""
+    """The settings of one calibration.
+
+    Attributes:
+        transformer: Whether quantizers are placed as suits a model with attention.
+        asymmetric: Whether activations get a zero point, for values that are not centred on zero or clipped at it.
+        half_range: Whether weights have seven bits, so that their sums cannot saturate.
+        pointwise: Whether linear layers become 1×1 convolutions.
+        target: The name of the device's rules in NNCF.
+        ignored: The names of the nodes that get no quantizers.
+        ranges: AUTO weighs clipping against rounding; MINMAX clips nothing; MEAN_QUANTILE clips the rarest values.
+        full_bias_correction: Whether the quantized model is run to correct its biases.
+        gptq: Whether the weights' rounding errors are made to cancel, even where they look too small to matter.
+        smoothing: SmoothQuant's strength. None chooses it for each layer.
+        rare_classes: Whether samples of the rare classes join the calibration samples.
+    """
 
     transformer: bool = False
-    # Asymmetric activations, for values that are not centred on zero or clipped at it.
     asymmetric: bool = False
-    # Seven-bit weights, whose sums cannot saturate.
     half_range: bool = False
-    # Linear layers as 1×1 convolutions.
     pointwise: bool = False
     target: str = "ANY"
     ignored: frozenset[str] = frozenset()
-    # AUTO weighs clipping against rounding; MINMAX clips nothing; MEAN_QUANTILE clips the rarest values.
     ranges: str = "AUTO"
     full_bias_correction: bool = False
-    # Whether to make the weights' rounding errors cancel, even where they look too small to be worth the time.
     gptq: bool = False
-    # SmoothQuant's strength; None chooses it for each layer.
     smoothing: float | None = None
-    # Whether samples of the rare classes join the calibration samples.
     rare_classes: bool = False
 
 
 def place_quantizers(model: ov.Model, signature: Signature, data: Indexed, config: QuantizationConfig) -> ov.Model:
-    """A copy with quantizers where the target's kernels want them. Its weights are still floats.
+    """Return a copy of the graph with quantizers where the target's kernels want them, and weights still in float.
 
     Their ranges are set later, so NNCF sees one sample; but all of them where it alone can look into a branch.
     """
@@ -66,7 +74,7 @@ def place_quantizers(model: ov.Model, signature: Signature, data: Indexed, confi
 
 
 def placement_options(nncf: Any, config: QuantizationConfig, **advanced: Any) -> dict[str, Any]:
-    """With which `nncf.quantize` places the quantizers, and leaves the weights and biases as they are."""
+    """Return the arguments that make `nncf.quantize` place quantizers without changing any weight or bias."""
     return {
         "preset": nncf.QuantizationPreset.MIXED if config.asymmetric else nncf.QuantizationPreset.PERFORMANCE,
         "target_device": nncf.TargetDevice[config.target],
@@ -82,13 +90,14 @@ def placement_options(nncf: Any, config: QuantizationConfig, **advanced: Any) ->
 
 
 def compress_weights(model: ov.Model, precision: str, ignored: frozenset[str]) -> ov.Model:
-    """A copy with INT8 or INT4 weights and float activations."""
+    """Return a copy of the graph with INT8 or INT4 weights and float activations, except in the `ignored` nodes."""
     compressed = _compressed_by_nncf(model, precision, ignored)
     renumber_new_nodes(compressed, node_names(model))
     return compressed
 
 
 def _compressed_by_nncf(model: ov.Model, precision: str, ignored: frozenset[str]) -> ov.Model:
+    """Return NNCF's copy of the graph with compressed weights. Refuse INT4 if no layer can take it."""
     with calling_nncf("Compressing the weights") as nncf:
         scope = nncf.IgnoredScope(names=sorted(ignored), validate=False)
         if precision == "int8":
@@ -111,6 +120,7 @@ def _compressed_by_nncf(model: ov.Model, precision: str, ignored: frozenset[str]
 
 @contextlib.contextmanager
 def calling_nncf(title: str) -> Iterator[Any]:
+    """Yield the NNCF module under a progress title, and turn a failure inside the block into an `InputError`."""
     with journal.progress(title), using_nncf() as nncf:
         try:
             yield nncf
@@ -125,13 +135,19 @@ def calling_nncf(title: str) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class Precision:
-    """What `quantize` is to make."""
+    """The number format that `quantize` is asked to produce.
+
+    Attributes:
+        type: One of int8, int4, fp16, bf16 and fp32.
+        weights_only: Whether only the weights get that format, and the activations stay in float.
+    """
 
     type: str
     weights_only: bool = False
 
     @classmethod
     def of(cls, name: str, *, weights_only: bool) -> Precision:
+        """Return the precision that the user named, or refuse a combination that does not exist."""
         kind = choose("precision", name, ("int8", "int4", "fp16", "bf16"))
         if weights_only and not kind.startswith("int"):
             raise InputError("--weights-only makes INT8 or INT4. For FP16 weights, export with --weights-dtype fp16.")
@@ -141,19 +157,21 @@ class Precision:
 
     @property
     def name(self) -> str:
+        """The precision as a manifest records it, such as "int8" or "int4-weights"."""
         return f"{self.type}-weights" if self.weights_only else self.type
 
     @property
     def calibrates(self) -> bool:
+        """Whether this precision needs calibration samples, which only full INT8 does."""
         return self.name == "int8"
 
     @property
     def arithmetic(self) -> str:
-        """OpenVINO's name for what the float layers compute in."""
+        """OpenVINO's name for the type that the float layers compute in, such as "f32"."""
         return {"fp16": "f16", "bf16": "bf16"}.get(self.type, "f32")
 
     def require_support(self, device: str) -> None:
-        """A device that lacks a precision ignores the request, and runs in f32."""
+        """Refuse a 16-bit precision that `device` lacks, since it would silently run in FP32."""
         if self.arithmetic != "f32" and self.type.upper() not in capabilities(device):
             raise InputError(
                 f"This {device} has no {self.type.upper()} arithmetic: the model would run in FP32, so the result "
@@ -165,18 +183,25 @@ class Precision:
 INT8 = Precision("int8")
 
 
+# The frameworks that NNCF is kept from importing.
 _hidden: tuple[str, ...] = ()
 
 
 def skip_other_frameworks() -> None:
-    """Saves seconds, but leaves NNCF unable to handle torch or ONNX models: only for a process of our own."""
+    """Keep NNCF from importing torch and onnx in this process, which saves seconds.
+
+    NNCF then cannot handle torch or ONNX models, so this is only for a process that ovdeploy owns.
+    """
     global _hidden
     _hidden = ("torch", "onnx")
 
 
 @contextlib.contextmanager
 def using_nncf() -> Iterator[Any]:
-    """NNCF, quiet. It looks for each framework again on every call, so they stay hidden throughout."""
+    """Yield the NNCF module, with its logging silenced and any skipped frameworks hidden from it.
+
+    It looks for each framework again on every call, so they stay hidden throughout the block.
+    """
     absent = [] if "torch" in sys.modules else [name for name in _hidden if name not in sys.modules]
     # None in sys.modules is Python's way to make an import fail.
     sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
@@ -192,5 +217,6 @@ def using_nncf() -> Iterator[Any]:
 
 
 def set_limits(quantizer: ov.Node, limits: list[Array]) -> None:
+    """Give a FakeQuantize node new limits: input low, input high, output low and output high."""
     for port, limit in zip(LIMIT_PORTS, limits, strict=True):
         quantizer.input(port).replace_source_output(opset13.constant(limit).output(0))

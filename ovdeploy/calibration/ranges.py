@@ -185,13 +185,15 @@ class RangeOptimiser:
     def _clipped(self, low: Array, widths: Array, centres: Array) -> Ranges:
         """Return these ranges, grown or shrunk around `centres` so that clipping and rounding do the least harm."""
         factors = {"MINMAX": _FACTORS[:4], "MEAN_QUANTILE": (1.0,)}.get(self._config.ranges, _FACTORS)
-        clipping, costs = list[Array](), list[Array]()
+        clipping = list[Array]()
+        costs = list[Array]()
         # Where channels hardly vary, rounding looks worse than any clipping. So a channel's usual value is never cut.
         usual = np.concatenate([np.median(part.means, 0) for part in self._noise.parts])
         is_silent = (self._noise.lows.min(0) == 0) & (self._noise.highs.max(0) == 0)
         is_unknown = is_silent if self._rules.channels_are_independent else is_silent.all()
         for factor in factors:
-            bottom, narrowed = centres + (low - centres) * factor, widths * factor
+            bottom = centres + (low - centres) * factor
+            narrowed = widths * factor
             cuts_usual = (abs(usual - usual.clip(bottom, bottom + narrowed)) > widths / STEPS) & (factor < 1)
             clipping.append(self._noise.clipping(bottom, narrowed, ~cuts_usual))
             cost = (_TRANSFORMER_CLIPPING if self._config.transformer else 1) * clipping[-1] + self._noise.rounding(
@@ -208,10 +210,12 @@ class RangeOptimiser:
         chosen = np.array(factors)[best]
         steps = widths * chosen / STEPS
         zeros = np.rint(-(centres + (low - centres) * chosen) / steps)
-        scales, offsets = np.ones(len(steps)), np.zeros(len(steps))
+        scales = np.ones(len(steps))
+        offsets = np.zeros(len(steps))
         if self._rules.scales_move_to_weights:
             # A layer reads integers with one scale; and with no zero point, where its bias can take that.
-            scales, offsets = steps / np.median(steps), -zeros * steps * self._rules.may_shift
+            scales = steps / np.median(steps)
+            offsets = -zeros * steps * self._rules.may_shift
         return Ranges(
             steps=steps,
             zeros=zeros,
@@ -226,7 +230,8 @@ class RangeOptimiser:
 
 def _mostly_rounds_to_zero(part: Statistics, steps: Array) -> bool:
     """Return whether spikes have made the steps so large that most nonzero values round to zero."""
-    sizes, peaks = np.abs(part.rows), np.maximum(part.highs.max(0), -part.lows.min(0))
+    sizes = np.abs(part.rows)
+    peaks = np.maximum(part.highs.max(0), -part.lows.min(0))
     if np.count_nonzero(sizes > steps / 2) * 2 >= np.count_nonzero(sizes):
         return False
     return bool(np.median(peaks) > _SPIKE * np.median(sizes[sizes > 0]))
@@ -234,7 +239,8 @@ def _mostly_rounds_to_zero(part: Statistics, steps: Array) -> bool:
 
 def _share_of(low: Array, high: Array) -> Array:
     """Return the share of a range that lies below zero, in whole steps, with at least one step for each sign."""
-    below, above = np.maximum(-low, 0), np.maximum(high, 0)
+    below = np.maximum(-low, 0)
+    above = np.maximum(high, 0)
     return np.asarray(
         np.rint(STEPS * below / np.maximum(below + above, 1e-300)).clip(below > 0, STEPS - (above > 0)) / STEPS
     )

@@ -22,13 +22,25 @@ from ovdeploy.data.dataset import Indexed
 from ovdeploy.signature import Array, Signature
 
 # Errors are passed on only within blocks of so many inputs, which keeps the cost in step with the layer's size.
-_BLOCK, _AT_ONCE = 384, 32
-ROWS, _LEAST_SAMPLES, _DAMPING = 3072, 24, 0.01
+_BLOCK = 384
+# Within a block, so many inputs take the earlier errors in one matrix product.
+_AT_ONCE = 32
+# A covariance is estimated from about so many pixels or tokens...
+ROWS = 3072
+# ...of at least so many samples.
+_LEAST_SAMPLES = 24
+# This share of the mean variance is added to each input's, which keeps the matrix invertible.
+_DAMPING = 0.01
 
 
 @dataclass(frozen=True)
 class Covariance:
-    """Of a layer's inputs, in blocks."""
+    """The covariance of a layer's inputs, kept only within blocks of neighbouring inputs.
+
+    Attributes:
+        blocks: For each block, the sums of the products of its inputs.
+        rows: The number of pixels or tokens that were summed.
+    """
 
     blocks: list[Array]
     rows: int
@@ -41,15 +53,18 @@ def measure_covariances(
     layers: Sequence[tuple[Weights, Activation]],
     statistics: Mapping[Activation, Statistics],
 ) -> dict[str, Covariance]:
+    """Run some of the samples through the float graph, and return the covariance of each layer's inputs."""
     readers = {(source, weights.kernel): weights for weights, source in layers}
     sources = list(dict.fromkeys(source for source, _ in readers))
     usual = np.median([statistics[source].counts.mean() for source in sources])
     count = min(max(math.ceil(ROWS / usual), _LEAST_SAMPLES), len(data))
-    rng, drawn = np.random.default_rng(0), {key: list[Array]() for key in readers}
+    rng = np.random.default_rng(0)
+    drawn = {key: list[Array]() for key in readers}
     for feed, outputs in activations_of(model, signature, data.subset(range(count)), sources, "Fitting the weights"):
         values = dict(zip(sources, outputs, strict=True))
         for (source, kernel), parts in drawn.items():
-            mean, most = statistics[source].mean.astype(np.float32), -(-ROWS // count)
+            mean = statistics[source].mean.astype(np.float32)
+            most = -(-ROWS // count)
             if math.prod(kernel) > 1:
                 parts.append(_patches(values[source], mean, kernel, most, rng))
             else:
@@ -63,7 +78,7 @@ def measure_covariances(
 
 
 def single_threaded() -> AbstractContextManager[object]:
-    """On matrices this small, the threads of NumPy's BLAS spend more time waiting than they save."""
+    """Return a context in which NumPy's BLAS uses one thread, which is faster on matrices this small."""
     return _libraries().limit(limits=1, user_api="blas")  # type: ignore[no-any-return]
 
 
@@ -71,7 +86,10 @@ _libraries = functools.cache(ThreadpoolController)
 
 
 def _patches(values: Array, mean: Array, kernel: tuple[int, ...], most: int, rng: np.random.Generator) -> Array:
-    """What a filter sees at some places, less the mean. Maps that are smaller than the filter are padded."""
+    """Return up to `most` random patches that a filter reads, one to a row, with the channels' means taken out.
+
+    Maps that are smaller than the filter are padded.
+    """
     short = [(0, max(size - has, 0)) for size, has in zip(kernel, values.shape[2:], strict=True)]
     values = np.pad(values, [(0, 0), (0, 0), *short]) if np.any(short) else values
     windows = sliding_window_view(values, kernel, tuple(range(2, values.ndim)))
@@ -82,15 +100,21 @@ def _patches(values: Array, mean: Array, kernel: tuple[int, ...], most: int, rng
 
 
 def covariance_of(rows: Array) -> Covariance:
+    """Return the covariance of a layer's inputs, given one row of them for each pixel or token."""
     parts = np.array_split(rows, -(-rows.shape[1] // _BLOCK), 1)
     return Covariance([part.T @ part for part in parts], len(rows))
 
 
 def round_together(values: Array, covariance: Covariance, scales: Array, largest: int) -> Array:
-    """`values` are by filter and input, in steps. The inputs have been divided by `scales`."""
-    rounded, start = np.empty_like(values), 0
+    """Round a layer's weights to integers of at most `largest`, so that their errors cancel in its output.
+
+    `values` are by filter and input, in steps. The layer reads its inputs divided by `scales`.
+    """
+    rounded = np.empty_like(values)
+    start = 0
     for block in covariance.blocks:
-        own = np.arange(start, start := start + len(block))
+        own = np.arange(start, start + len(block))
+        start += len(block)
         matrix = block / np.outer(scales[own], scales[own])
         # The inputs that vary most go first, while the most weights are left to make up for them.
         order = np.argsort(-matrix.diagonal(), kind="stable")
@@ -104,6 +128,7 @@ def round_together(values: Array, covariance: Covariance, scales: Array, largest
 
 
 def _round_in_turn(columns: Array, matrix: Array, largest: int) -> Array:
+    """Round each input's weights in order, making up for the errors before it as the covariance `matrix` suggests."""
     upper = np.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1]
     # Each column's share of the errors before it. This form needs no inverse (Chee et al., 2023).
     shares = np.ascontiguousarray((upper / upper.diagonal()).T, np.float32)

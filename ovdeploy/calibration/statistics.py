@@ -1,4 +1,4 @@
-"""One pass of the float model over the calibration samples. Every later choice is made from what it keeps."""
+"""Runs the float model once over the calibration samples, and keeps the statistics from which ranges are chosen."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Array, Signature, Tensors
 
 # Of each activation, so many rows are kept, and more where that would be too few values.
-_ROWS, _VALUES = 256, 16384
+_ROWS = 256
+_VALUES = 16384
+# No sample counts for more than this multiple of the median sample's energy.
 _MAX_ENERGY_RATIO = 4
 
 # A node's name, one of its outputs, and that output's channel axis, if it is known.
@@ -26,45 +28,62 @@ Activation = tuple[str, int, int | None]
 
 @dataclass(frozen=True)
 class Statistics:
-    """An activation's values, by sample on the first axis and by channel on the last."""
+    """A summary of one activation. Its arrays have the samples on their first axis, and any channels on their last.
+
+    Attributes:
+        lows: The least value.
+        highs: The greatest value.
+        means: The mean value.
+        squares: The mean squared value.
+        rows: A few of each sample's pixels or tokens, drawn at random.
+        counts: How many pixels or tokens each sample has.
+        pixels: The fewest that one item of a batch had.
+    """
 
     lows: Array
     highs: Array
     means: Array
     squares: Array
-    # A few of each sample's pixels or tokens, drawn at random.
     rows: Array
-    # How many of them each sample has.
     counts: Array
-    # The fewest that one item of a batch had.
     pixels: int
 
     @functools.cached_property
     def shares(self) -> Array:
-        """How much each sample counts. One that is far louder than most would pass for the signal of all."""
+        """How much each sample counts, from 0 to 1. One that is far louder than most counts less, or it would drown
+        them.
+        """
         energies = self.squares.sum(1)
         most = _MAX_ENERGY_RATIO * np.median(energies)
         return np.asarray(most / np.maximum(energies, most) if most else np.ones(len(energies)))
 
     @functools.cached_property
     def mean(self) -> Array:
+        """Each channel's mean over all samples."""
         return np.asarray(np.average(self.means, 0, self.counts * self.shares))
 
     @functools.cached_property
     def variance(self) -> Array:
+        """Each channel's variance over all samples."""
         variance = np.average(self.squares, 0, self.counts * self.shares) - self.mean**2
         # Without the upper bound, rounding in the sums would pass for a constant channel's signal.
         return np.asarray(variance.clip(0, np.square(self.highs.max(0) - self.lows.min(0), dtype=np.float64) / 4))
 
     def clipping(self, low: Array, high: Array) -> Array:
-        """The mean squared error from these limits, by sample and channel. The rows may miss the rare extremes."""
+        """Return the mean squared error from clipping to these limits, by sample and channel.
+
+        The drawn rows may miss the rare extremes, so the error of those alone is a lower bound.
+        """
         drawn = np.square(self.rows - self.rows.clip(low.astype(np.float32), high.astype(np.float32))).mean(1)
         extremes = np.square(np.maximum(self.highs - high, 0)) + np.square(np.maximum(low - self.lows, 0))
         return np.asarray(np.maximum(drawn, extremes / self.counts[:, None]) * self.shares[:, None])
 
 
 def feeds_of(data: Indexed, signature: Signature) -> Iterator[Tensors]:
-    """One sample at a time, so that none is padded to another's length. A fixed batch is filled with real samples."""
+    """Return the model's inputs for each sample alone, so that none is padded to another's length.
+
+    A model with a fixed batch size gets full batches of real samples.
+    """
     size = signature.fixed_batch or 1
     if size == 1:
         return (sample.inputs for sample in data)
@@ -74,11 +93,12 @@ def feeds_of(data: Indexed, signature: Signature) -> Iterator[Tensors]:
 def activations_of(
     model: ov.Model, signature: Signature, data: Indexed, wanted: Sequence[Activation], title: str
 ) -> Iterator[tuple[Tensors, list[Array]]]:
-    """Each feed, with the values that it gives these activations."""
+    """Run the graph on the samples, and yield each feed with the values that it gives the wanted activations."""
     model = model.clone()
     nodes = {node.get_friendly_name(): node for node in model.get_ops()}
     exposed = ov.Model([nodes[name].output(index) for name, index, _ in wanted], model.get_parameters(), "statistics")
-    engine, waiting = Engine.of_any_outputs(exposed, signature, Settings(mode="throughput")), deque[Tensors]()
+    engine = Engine.of_any_outputs(exposed, signature, Settings(mode="throughput"))
+    waiting = deque[Tensors]()
 
     def feeds() -> Iterator[Tensors]:
         for feed in feeds_of(data, signature):
@@ -90,19 +110,22 @@ def activations_of(
 
 
 def rows_of(values: Array, axis: int | None, feed: Tensors) -> Array:
-    """One row for each pixel or token, without the positions that the sample itself marks as padding."""
+    """Return an activation as one row of channels for each pixel or token, without positions that are padding."""
     mask = feed.get("attention_mask")
     if mask is not None and values.ndim == 3 and axis != 1 and values.shape[:2] == mask.shape and not mask.all():
-        values, axis = values[mask != 0], None if axis is None else 1
+        values = values[mask != 0]
+        axis = None if axis is None else 1
     return values.reshape(-1, 1) if axis is None else np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
 
 
 def collect(
     model: ov.Model, signature: Signature, data: Indexed, wanted: Sequence[Activation]
 ) -> dict[Activation, Statistics]:
+    """Run the graph on the samples, and return the statistics of each wanted activation."""
     if not wanted:
         return {}
-    rng, found = np.random.default_rng(0), {activation: list[tuple[Array, ...]]() for activation in wanted}
+    rng = np.random.default_rng(0)
+    found = {activation: list[tuple[Array, ...]]() for activation in wanted}
     count = -(-len(data) // (signature.fixed_batch or 1))
     for feed, outputs in activations_of(model, signature, data, wanted, f"Calibrating on {len(data)} samples"):
         for activation, values in zip(wanted, outputs, strict=True):
@@ -113,11 +136,21 @@ def collect(
 
 
 def _joined(summaries: list[tuple[Array, ...]], batch: int) -> Statistics:
+    """Stack the summaries of all feeds into one activation's statistics."""
     lows, highs, means, squares, rows, counts = map(np.array, zip(*summaries, strict=True))
-    return Statistics(lows, highs, means, squares, rows, counts, int(counts.min()) // batch)
+    return Statistics(
+        lows=lows,
+        highs=highs,
+        means=means,
+        squares=squares,
+        rows=rows,
+        counts=counts,
+        pixels=int(counts.min()) // batch,
+    )
 
 
 def _summary(rows: Array, places: Array) -> tuple[Array, ...]:
+    """Return one feed's lows, highs, means, mean squares, drawn rows and row count. `places` says which rows to draw."""
     rows = rows if len(rows) else np.zeros((1, rows.shape[1]), np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         squares = np.einsum("ij,ij->j", rows, rows)
@@ -125,6 +158,7 @@ def _summary(rows: Array, places: Array) -> tuple[Array, ...]:
             # As where attention masks scores with -inf, or with the lowest float.
             rows = np.where(np.abs(rows) < 1e15, rows, 0)
             squares = np.einsum("ij,ij->j", rows, rows)
-    sums, drawn = np.einsum("ij->j", rows), rows[(places * len(rows)).astype(int)]
+    sums = np.einsum("ij->j", rows)
+    drawn = rows[(places * len(rows)).astype(int)]
     means, squares = (total.astype(np.float64) / len(rows) for total in (sums, squares))
     return rows.min(0), rows.max(0), means, squares, drawn, np.array(len(rows))

@@ -1,4 +1,4 @@
-"""Which of NNCF's quantizers share a scale, who reads each, and so how freely their ranges can be chosen."""
+"""Finds which of a graph's quantizers share a scale, and which nodes read each of them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import openvino as ov
-from openvino import opset13
 
 from ovdeploy.calibration.statistics import Activation
 from ovdeploy.calibration.weights import Weights
-from ovdeploy.graph.gates import is_channel_factor
 from ovdeploy.graph.layers import weighted_layers
 from ovdeploy.graph.nodes import back_through, constant_nodes, constant_values, consumers
 from ovdeploy.graph.operators import ACTIVATIONS, ARITHMETIC, ATTENTION, CONVOLUTIONS, INDEXING, REARRANGING, SPLITS
@@ -27,22 +25,31 @@ _MERGED = ACTIVATIONS | ARITHMETIC | {"FakeQuantize"}
 
 @dataclass
 class Wiring:
-    """Quantizers whose outputs are concatenated, or just one. Their channels are numbered through."""
+    """One quantizer, or several whose outputs are concatenated, with the nodes that read them.
+
+    The channels of all the quantizers are numbered through.
+
+    Attributes:
+        quantizers: Each quantizer's name, with the float activation that it reads.
+        layers: The names of all the layers that read them.
+        weights: For each layer whose weights can take a scale for each channel: the weights, the layer's input, and
+            the channels that it reads, if they are known.
+        others: For each other reader that can take such scales: its name, its port, and the channels that it reads.
+        by_channel: Whether every reader can do with a scale for each channel.
+        axis: The channel axis, if it is known.
+        rank: The number of axes of the quantized tensors.
+        is_multiplied: Whether they feed a product of two activations, which runs in INT8 only without zero points.
+        may_be_one_pixel: Whether they may follow a convolution whose output is a 1×1 map.
+    """
 
     quantizers: dict[str, Activation] = field(default_factory=dict)
-    # All the layers that read them.
     layers: list[str] = field(default_factory=list)
-    # Those whose weights can take a scale for each channel: the weights, their input, and the channels that they read.
     weights: list[tuple[Weights, Activation, Array | None]] = field(default_factory=list)
-    # The other readers: a node, its port, and the channels that it reads.
     others: list[tuple[str, int, Array]] = field(default_factory=list)
-    # Whether every reader can do with a scale for each channel, and the shape that such scales then have.
     by_channel: bool = True
     axis: int | None = None
     rank: int = 0
-    # A product of two activations runs in INT8 only without zero points.
     is_multiplied: bool = False
-    # Whether they may follow a convolution whose output is a 1×1 map.
     may_be_one_pixel: bool = False
 
     @property
@@ -53,89 +60,27 @@ class Wiring:
 
     @property
     def is_token_wise(self) -> bool:
-        """Whether only linear layers read it, and directly."""
+        """Whether the only readers are linear layers that read the one quantizer directly."""
         sources = list(self.quantizers.values())
         is_direct = all([source] == sources and not weights.kernel for weights, source, _ in self.weights)
         return self.by_channel and is_direct and bool(self.weights) and not self.others
 
 
-def quantize_at_linear_layers(model: ov.Model) -> None:
-    """Move quantizers down past reshapes to the linear layers that they are for, whose channels they then have.
-
-    NNCF gives a layer no quantizer where it reads an embedding table, and OpenVINO then runs it in float.
-    """
-    constant = constant_nodes(model)
-    for layer in weighted_layers(model):
-        source = layer.input_value(0)
-        if not _is_linear(layer, constant) or source.get_node().get_type_name() not in INDEXING:
-            continue
-        readers, node = consumers(source.get_node()), source.get_node()
-        is_private = all(_is_linear(reader, constant) for reader in readers)
-        while node.get_type_name() in INDEXING:
-            node = node.input_value(0).get_node()
-            is_private = is_private and len(consumers(node)) == 1
-        if node.get_type_name() != "FakeQuantize" or not (is_private or node.get_name() in constant):
-            continue
-        if node.get_name() not in constant:
-            bypass(node)
-        quantizer = opset13.fake_quantize(source, *np.array([0, 1, 0, 1], np.float32), 256)
-        quantizer.set_friendly_name(f"{layer.get_friendly_name()}/fq_input")
-        for reader in (reader for reader in readers if _is_linear(reader, constant)):
-            reader.input(0).replace_source_output(quantizer.output(0))
-    model.validate_nodes_and_infer_types()
-
-
-def share_quantizers(model: ov.Model) -> None:
-    """NNCF gives each linear layer its own where their input also goes on in float, as in BERT. One does for all."""
-    constant, first = constant_nodes(model), dict[ov.Output, ov.Node]()
-    for node in model.get_ordered_ops():
-        is_activation = node.get_type_name() == "FakeQuantize" and node.get_name() not in constant
-        if is_activation and all(_is_linear(reader, constant) for reader in consumers(node)):
-            shared = first.setdefault(node.input_value(0), node)
-            for target in node.output(0).get_target_inputs():
-                target.replace_source_output(shared.output(0))
-
-
-def leave_gates_in_float(model: ov.Model) -> None:
-    """As in squeeze-and-excitation. One number a channel takes no time, and a small one may scale a large map."""
-    for node in model.get_ops():
-        if node.get_type_name() == "FakeQuantize" and is_channel_factor(node):
-            bypass(node)
-
-
-def leave_single_rows_in_float(model: ov.Model) -> None:
-    """As RoBERTa's table of token types. With one scale for a whole table, the CPU plugin may fail to compile."""
-    constant = constant_nodes(model)
-    for table in (node.input_value(0).get_node() for node in model.get_ops() if node.get_type_name() == "Gather"):
-        if (
-            table.get_type_name() == "FakeQuantize"
-            and table.get_name() in constant
-            and table.get_input_shape(0)[0] == 1
-        ):
-            bypass(table)
-
-
-def _is_linear(node: ov.Node, constant: set[str]) -> bool:
-    weights = node.input_value(1).get_node() if node.get_type_name() == "MatMul" else None
-    return weights is not None and weights.get_name() in constant and weights.get_type_name() == "FakeQuantize"
-
-
-def bypass(node: ov.Node) -> None:
-    for target in node.output(0).get_target_inputs():
-        target.replace_source_output(node.input_value(0))
-
-
 def wirings(model: ov.Model) -> list[Wiring]:
-    constant, nodes = constant_nodes(model), model.get_ordered_ops()
+    """Return the graph's activation quantizers as wirings, joining those whose outputs meet before any layer."""
+    constant = constant_nodes(model)
+    nodes = model.get_ordered_ops()
     layers = {layer.get_name() for layer in weighted_layers(model)}
     quantizers = [n for n in nodes if n.get_type_name() == "FakeQuantize" and n.get_name() not in constant]
     order = {node.get_name(): place for place, node in enumerate(nodes)}
     joined: list[tuple[list[ov.Node], dict[str, ov.Node]]] = []
     for quantizer in quantizers:
-        members, region = [quantizer], {node.get_name(): node for node in _rearranged(quantizer)}
+        members = [quantizer]
+        region = {node.get_name(): node for node in _rearranged(quantizer)}
         for other in [other for other in joined if region.keys() & other[1].keys()]:
             joined = [kept for kept in joined if kept is not other]
-            members, region = other[0] + members, region | other[1]
+            members = other[0] + members
+            region = region | other[1]
         joined.append((members, region))
     return [
         _wiring(members, sorted(region.values(), key=lambda node: order[node.get_name()]), layers)
@@ -144,7 +89,9 @@ def wirings(model: ov.Model) -> list[Wiring]:
 
 
 def _rearranged(quantizer: ov.Node) -> Iterator[ov.Node]:
-    waiting, seen = [quantizer], set[str]()
+    """Yield the nodes after a quantizer that only select or rearrange its values."""
+    waiting = [quantizer]
+    seen = set[str]()
     while waiting:
         for node in consumers(waiting.pop()):
             if node.get_type_name() in _REARRANGING and node.get_name() not in seen:
@@ -154,6 +101,7 @@ def _rearranged(quantizer: ov.Node) -> Iterator[ov.Node]:
 
 
 def _wiring(quantizers: list[ov.Node], region: list[ov.Node], layers: set[str]) -> Wiring:
+    """Return the wiring of these quantizers, given the `region` of nodes that rearrange their values."""
     inside = {node.get_name() for node in region}
     ports = [
         port
@@ -170,7 +118,8 @@ def _wiring(quantizers: list[ov.Node], region: list[ov.Node], layers: set[str]) 
     wiring.may_be_one_pixel = any(map(_may_be_one_pixel, quantizers))
     channels = {} if wiring.axis is None else _channels(quantizers, region, wiring.axis)
     for port in ports:
-        reader, read = port.get_node(), channels.get(port.get_source_output())
+        reader = port.get_node()
+        read = channels.get(port.get_source_output())
         is_layer = reader.get_name() in layers
         weights = Weights.of(reader) if is_layer and port.get_index() == 0 else None
         if is_layer and reader.get_friendly_name() not in wiring.layers:
@@ -189,32 +138,41 @@ def _wiring(quantizers: list[ov.Node], region: list[ov.Node], layers: set[str]) 
 
 
 def _takes_scales(node: ov.Node) -> bool:
+    """Return whether a node without weights can read integers with a scale for each channel at no cost."""
     return node.get_type_name() in _CHANNEL_WISE and not _reduces_a_sequence(node)
 
 
 def _reduces_a_sequence(node: ov.Node) -> bool:
-    """The CPU merges a scale for each channel into such a node, and then applies it along the wrong axis."""
+    """Return whether `node` reduces a tensor with three axes.
+
+    The CPU merges a scale for each channel into such a node, and then applies it along the wrong axis.
+    """
     return bool(node.get_type_name().startswith("Reduce") and node.get_input_partial_shape(0).rank == ov.Dimension(3))
 
 
 def _may_be_one_pixel(quantizer: ov.Node) -> bool:
-    shape, source = quantizer.get_output_partial_shape(0), quantizer.input_value(0).get_node()
+    """Return whether the quantized tensor could be a 1×1 map that a convolution has made."""
+    shape = quantizer.get_output_partial_shape(0)
+    source = quantizer.input_value(0).get_node()
     if shape.rank.is_dynamic or len(shape) < 3 or source.get_type_name() in ("ReduceMean", "AvgPool", "Parameter"):
         return False
     return all(size.compatible(ov.Dimension(1)) for size in list(shape)[2:])
 
 
 def _in_float(output: ov.Output, axis: int | None) -> Activation:
+    """Return the float activation behind `output`, looking back through any quantizers."""
     while output.get_node().get_type_name() == "FakeQuantize":
         output = output.get_node().input_value(0)
     return output.get_node().get_friendly_name(), output.get_index(), axis
 
 
 def _channel_axis(quantizers: list[ov.Node], readers: list[ov.Node]) -> int | None:
+    """Return the quantizers' channel axis, as the layers around them imply it; None if it is unknown or not fixed."""
     shapes = [quantizer.get_output_partial_shape(0) for quantizer in quantizers]
     if any(shape.rank.is_dynamic or len(shape) != len(shapes[0]) or len(shape) < 2 for shape in shapes):
         return None
-    kinds, node = {reader.get_type_name() for reader in readers}, quantizers[0]
+    kinds = {reader.get_type_name() for reader in readers}
+    node = quantizers[0]
     # With no layer to read them, the channels are those of the layer that made them.
     while not kinds & {*CONVOLUTIONS, "MatMul"} and node.get_input_size() and node.get_type_name() not in INDEXING:
         node = node.input_value(0).get_node()
@@ -224,13 +182,14 @@ def _channel_axis(quantizers: list[ov.Node], readers: list[ov.Node]) -> int | No
 
 
 def _channels(quantizers: list[ov.Node], region: list[ov.Node], axis: int) -> dict[ov.Output, Array]:
-    """For each tensor whose channels are still the quantizers' own, which of those they are."""
+    """Return, for each tensor in the region that keeps the quantizers' channels, the numbers of those that it holds."""
     ends = np.cumsum([quantizer.get_output_partial_shape(0)[axis].get_length() for quantizer in quantizers])
     channels = dict(zip((q.output(0) for q in quantizers), np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
     for node in region:
         kind = node.get_type_name()
         known = [channels.get(source) for source in node.input_values()[: None if kind == "Concat" else 1]]
-        if len(parts := [part for part in known if part is not None]) < len(known):
+        parts = [part for part in known if part is not None]
+        if len(parts) < len(known):
             continue
         rank = len(node.get_input_partial_shape(0))
         if kind == "MaxPool" and axis == 1:
@@ -244,6 +203,7 @@ def _channels(quantizers: list[ov.Node], region: list[ov.Node], axis: int) -> di
 
 
 def _split_axis(node: ov.Node, rank: int) -> int | None:
+    """Return the axis along which a Split node cuts, or None if that or its outputs' channels are not fixed."""
     axis = node.input_value(1).get_node()
     is_fixed = all(size.is_static for output in node.outputs() for size in list(output.get_partial_shape())[1:2])
     return int(constant_values(axis).item()) % rank if axis.get_type_name() == "Constant" and is_fixed else None

@@ -11,11 +11,11 @@ from ovdeploy import journal
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.errors import InputError, nearest
+from ovdeploy.graph.name_patterns import is_named
 from ovdeploy.pruning.choosing import Chooser, multiply_adds
 from ovdeploy.pruning.groups import Group, Removal, cut, trace_groups
 from ovdeploy.pruning.importance import Importance
 from ovdeploy.pruning.verifying import unsound_groups
-from ovdeploy.training.layers import is_named
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from ovdeploy.errors import InputError, nearest
-from ovdeploy.training.layers import is_named
+from ovdeploy.graph.name_patterns import is_named
 
 T = TypeVar("T")
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import Call, leaves
+from ovdeploy.graph.name_patterns import is_named as is_named
 
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -31,11 +31,6 @@ def copied(call: Arguments) -> Arguments:
 def forward(module: nn.Module, call: Arguments) -> Any:
     args, kwargs = copied(call)
     return module(*args, **kwargs)
-
-
-def is_named(name: str, patterns: Sequence[str]) -> bool:
-    """A pattern is a glob, and covers all inside the modules that it matches."""
-    return any(fnmatch.fnmatchcase(name, glob) for pattern in patterns for glob in (pattern, f"{pattern}.*"))
 
 
 def channel_axis(layer: nn.Module) -> int:

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from ovdeploy.errors import InputError, choose, nearest
+from ovdeploy.graph.name_patterns import is_named
 from ovdeploy.settings.pruning import GRANULARITIES
-from ovdeploy.training.layers import is_named, layers_of
+from ovdeploy.training.layers import layers_of
 from ovdeploy.training.policies import HeldZeros, Step
 
 

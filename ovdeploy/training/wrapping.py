@@ -22,18 +22,17 @@ from ovdeploy.checkpoints.torch_internals import uses_torch_ao
 from ovdeploy.errors import InputError, first_few, nearest
 from ovdeploy.exporting.flattening import parameter_names
 from ovdeploy.exporting.routes import plain_attention
+from ovdeploy.graph.name_patterns import TORCH_ALIASES, match_pattern
 from ovdeploy.graph.postprocessing import decodes_boxes
 from ovdeploy.training.balancing import balance
 from ovdeploy.training.calibration_calls import calibration_calls
-from ovdeploy.training.layers import copied, evaluating, feeding_no_layer, forward, is_named, watching
+from ovdeploy.training.layers import copied, evaluating, feeding_no_layer, forward, watching
 from ovdeploy.training.operators import in_openvino_terms, operators_of
 from ovdeploy.training.saving import load_checkpoint
 
 M = TypeVar("M", bound=nn.Module)
 
 
-# The names by which OpenVINO and ONNX users know torch's operators.
-_OPERATOR_ALIASES = {"conv": "conv[123]d", "convolution": "conv[123]d", "gemm": "linear", "matmul": "linear|matmul|bmm"}
 # A squeeze-and-excitation gate, as calibration leaves it. Its input has outlier channels that the gate scales down, and
 # one range for them all loses more than training can win back.
 _GATING = r".*/_*(r?mul|mean|adaptive_avg_pool2d)_*/\d+$"
@@ -117,15 +116,17 @@ def unwrap(model: M) -> M:
 
 def _ignored(module: nn.Module, patterns: Iterable[str], operators: set[str], call: Arguments) -> list[str]:
     """Regular expressions over NNCF's node names, which read module/operator/count."""
-    names, modules, expressions = [name for name, _ in module.named_modules() if name], list[str](), []
+    names = {name: name for name, _ in module.named_modules() if name}
+    modules: list[str] = []
+    expressions = []
     for pattern in patterns:
-        operator = _OPERATOR_ALIASES.get(pattern.lower(), re.escape(pattern.lower()))
-        if matched := [name for name in names if is_named(name, [pattern])]:
-            modules += matched
-        elif any(re.fullmatch(operator, known) for known in operators):
-            expressions.append(f".*/_*({operator})_*/\\d+$")
-        else:
-            raise InputError(f"--ignore '{pattern}' matches no module or operator.{nearest(pattern, names)}")
+        match = match_pattern(pattern, names, operators, TORCH_ALIASES)
+        if match is None:
+            raise InputError(f"--ignore '{pattern}' matches no module or operator.{nearest(pattern, list(names))}")
+        modules += match.parts
+        if match.operators:
+            kinds = "|".join(map(re.escape, match.operators))
+            expressions.append(f".*/_*({kinds})_*/\\d+$")
     inside = [f"^{re.escape(name.replace('.', '/'))}/.*" for name in modules]
     return [*expressions, *inside, *(f"^{re.escape(name)}$" for name in _weighted_nodes(module, modules, call))]
 
