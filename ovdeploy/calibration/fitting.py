@@ -98,7 +98,7 @@ class Calibration:
         return measure_covariances(self._model, self._signature, self._data, layers, self._statistics) if layers else {}
 
     def _set_ranges(self, wiring: Wiring, ranges: Ranges, nodes: Mapping[str, ov.Node]) -> None:
-        """Write the chosen ranges into a wiring's quantizers, and undo their scales for readers that have no weights."""
+        """Write the chosen ranges into a wiring's quantizers, and undo their scales for readers without weights."""
         inputs = [-ranges.zeros * ranges.steps, (STEPS - ranges.zeros) * ranges.steps]
         outputs = [(limit - ranges.offsets) / ranges.scales for limit in inputs]
         ends = np.cumsum([len(self._statistics[key].mean) for key in wiring.quantizers.values()])[:-1]

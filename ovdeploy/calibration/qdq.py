@@ -194,7 +194,8 @@ def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _fence_float_layers(graph: onnx.GraphProto) -> None:
     """Put a no-op before each float layer between quantizers, or ONNX Runtime would quantize it while loading."""
-    index, floor = OnnxGraphIndex(graph), "ovdeploy/lowest"
+    index = OnnxGraphIndex(graph)
+    floor = "ovdeploy/lowest"
     exposed = [
         layer
         for layer in index.layers

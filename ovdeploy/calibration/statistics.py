@@ -150,7 +150,7 @@ def _joined(summaries: list[tuple[Array, ...]], batch: int) -> Statistics:
 
 
 def _summary(rows: Array, places: Array) -> tuple[Array, ...]:
-    """Return one feed's lows, highs, means, mean squares, drawn rows and row count. `places` says which rows to draw."""
+    """Return one feed's lows, highs, means, mean squares, rows drawn at the random `places`, and row count."""
     rows = rows if len(rows) else np.zeros((1, rows.shape[1]), np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         squares = np.einsum("ij,ij->j", rows, rows)

@@ -23,9 +23,11 @@ _PRODUCERS_TRIED = 3
 
 @torch.no_grad()
 def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
-    """Change `module` in place, and return the layers whose inputs were equalised."""
-    layers, peaks = layers_of(module), _peaks(module, calls)
-    expected, changed = _outputs(module, calls[0]), []
+    """Smooth the outlier channels of `module` in place, and return the names of the layers whose inputs changed."""
+    layers = layers_of(module)
+    peaks = _peaks(module, calls)
+    expected = _outputs(module, calls[0])
+    changed = []
     for names, producers in _shared_inputs(module, calls[0]):
         readers = [layers[name] for name in names]
         reach = torch.stack([by_input(reader).abs().amax((1, 3)).flatten() for reader in readers]).amax(0)
@@ -45,7 +47,9 @@ def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
 
 
 def _peaks(module: nn.Module, calls: Sequence[Arguments]) -> dict[str, Tensor]:
-    layers, peaks = layers_of(module), dict[str, Tensor]()
+    """Run the calls, and return the largest magnitude that each layer sees in each of its input channels."""
+    layers = layers_of(module)
+    peaks = dict[str, Tensor]()
 
     def see(name: str, values: Tensor, _: object) -> None:
         if values.numel():
@@ -59,7 +63,7 @@ def _peaks(module: nn.Module, calls: Sequence[Arguments]) -> dict[str, Tensor]:
 
 
 def _shared_inputs(module: nn.Module, call: Arguments) -> list[tuple[list[str], list[nn.Module]]]:
-    """The layers that share an input, with the modules that ran before them, latest first."""
+    """Return each set of layers that read one tensor, with the modules that ran before them, latest first."""
     parts = {n: part for n, part in module.named_modules() if "weight" in dict(part.named_parameters(recurse=False))}
     order: list[nn.Module] = []
     # The tensors are kept, so that no two have the same id.
@@ -76,6 +80,7 @@ def _shared_inputs(module: nn.Module, call: Arguments) -> list[tuple[list[str], 
 
 
 def _move(scales: Tensor, producer: nn.Module, readers: Sequence[Layer]) -> None:
+    """Divide the output channels of `producer` by `scales`, and multiply the weights that read them to match."""
     for name, parameter in producer.named_parameters(recurse=False):
         if name in ("weight", "bias"):
             parameter.div_(scales.reshape(-1, *[1] * (parameter.ndim - 1)))
@@ -85,7 +90,7 @@ def _move(scales: Tensor, producer: nn.Module, readers: Sequence[Layer]) -> None
 
 
 def _outputs(module: nn.Module, call: Arguments) -> list[Tensor]:
-    """With what the last layer gives, since a detector's own outputs may be empty."""
+    """Run `module`, and return its outputs together with its last layer's, since a detector's own may be empty."""
     last: list[Tensor] = []
     with watching(layers_of(module), lambda name, _, output: last.append(output.clone())):
         outputs = output_tensors(forward(module, call))
@@ -93,4 +98,5 @@ def _outputs(module: nn.Module, call: Arguments) -> list[Tensor]:
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
+    """Return whether two tensors are equal but for rounding."""
     return first.shape == second.shape and torch.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)

@@ -18,11 +18,16 @@ from ovdeploy.exporting.flattening import Call, leaves, parameter_names
 
 
 def calibration_calls(model: nn.Module, data: Iterable[Any]) -> list[Arguments]:
-    """`model` may be run, so it should be a copy in evaluation mode."""
+    """Return the calls of `model` that the first batches of `data` stand for, enough to calibrate on.
+
+    `model` may be run, so it should be a copy in evaluation mode.
+    """
     if isinstance(data, str | os.PathLike):
         raise InputError("wrap takes batches of tensors, such as a DataLoader. For a path, use ovdeploy.finetune.")
     device = next((parameter.device for parameter in model.parameters()), None)
-    calls, samples, choice = list[Arguments](), 0, None
+    calls = list[Arguments]()
+    samples = 0
+    choice = None
 
     def tensors_in(call: Call) -> list[torch.Tensor]:
         return [torch.as_tensor(leaf, device=device) for _, leaf in leaves((call.args, call.kwargs), "")]
@@ -46,7 +51,10 @@ def calibration_calls(model: nn.Module, data: Iterable[Any]) -> list[Arguments]:
 
 
 def _without_labels(batch: Any, model: nn.Module) -> list[Call]:
-    """The calls that a batch may stand for, the likeliest first. A forward may take a whole dataclass or dict."""
+    """Return the calls that a batch may stand for once its labels are dropped, the likeliest first.
+
+    There may be several, since a forward may take a whole dataclass or dict.
+    """
     if isinstance(batch, Arguments):
         return [Call(*batch)]
     ways = []
@@ -56,7 +64,10 @@ def _without_labels(batch: Any, model: nn.Module) -> list[Call]:
         inputs = {key: value for key, value in accepted.items() if key not in TARGET_NAMES or "mask" in key}
         others = [key for key in fields if key not in (*TARGET_NAMES, *ID_NAMES) and fields[key] is not None]
         others = others if len(others) == 1 else [key for key in others if key in INPUT_NAMES]
-        ways = [Call((), inputs)] if inputs else [Call((fields[others[0]],), {})] if len(others) == 1 else []
+        if inputs:
+            ways.append(Call((), inputs))
+        elif len(others) == 1:
+            ways.append(Call((fields[others[0]],), {}))
     if isinstance(batch, list | tuple):
         parameters = inspect.signature(model.forward).parameters
         required = [name for name in parameter_names(model) if parameters[name].default is inspect.Parameter.empty]
@@ -68,6 +79,7 @@ def _without_labels(batch: Any, model: nn.Module) -> list[Call]:
 
 
 def _runs(model: nn.Module, call: Arguments) -> bool:
+    """Return whether the model runs on `call` without an error."""
     try:
         with torch.no_grad():
             model(*call.args, **call.kwargs)

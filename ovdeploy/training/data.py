@@ -21,15 +21,20 @@ from ovdeploy.modalities.base import Encoder
 from ovdeploy.settings.data import DataSources
 from ovdeploy.training.config import TrainingConfig
 
-_SET_ASIDE_SHARE, _MOST_SET_ASIDE = 0.2, 5000
+# Where the same data is named for both uses, this share of it is set aside for evaluation...
+_SET_ASIDE_SHARE = 0.2
+# ...but no more samples than this.
+_MOST_SET_ASIDE = 5000
+# Two data sets of one length count as the same if so many of their samples are.
 _SAMPLES_COMPARED = 16
 
 
 def split_training_data(
     source: Bundle, sources: DataSources, config: TrainingConfig, options: DataOptions, scope: contextlib.ExitStack
 ) -> tuple[Any, Indexed]:
-    """The evaluation data and the training samples. One folder with both splits can give both."""
-    data, train_data = sources.data, sources.train_data
+    """Return the evaluation data and the training samples. One folder with both splits can give both."""
+    data = sources.data
+    train_data = sources.train_data
     data = find_data(source) if data is None else data
     if train_data is None and not is_data_path(data):
         raise _no_training_data()
@@ -70,7 +75,7 @@ def split_training_data(
 
 
 def has_training_split(data: Any, source: Bundle, options: DataOptions) -> bool:
-    """Say whether the data at a path has samples to train on beside those to score."""
+    """Return whether the data at a path has samples to train on beside those to score."""
     if not is_data_path(data):
         return False
     encoder = Encoder.of(source)
@@ -82,6 +87,7 @@ def has_training_split(data: Any, source: Bundle, options: DataOptions) -> bool:
 def _are_same(
     data: Any, training_samples: Indexed, encoder: Encoder, options: DataOptions, scope: contextlib.ExitStack
 ) -> bool:
+    """Return whether `data`, opened for evaluation, gives just the training samples or has no split of its own."""
     try:
         with journal.muted():
             eval_data = open_data(data, encoder, options).stored(scope)

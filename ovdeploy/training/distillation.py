@@ -20,11 +20,21 @@ KINDS = ("logits", "probabilities", "values")
 
 
 class Distillation(Policy):
-    """Makes the loss `label_weight` times your own, plus `weight` times the distance from the teacher's outputs.
+    """A policy that trains the model to match a teacher's outputs.
 
-    `kind` says what the first output is, and `teacher_kind` the teacher's if that differs. Logits and probabilities
-    are compared as distributions, softened by `temperature`; values and further outputs by their squared error.
-    `outputs` picks some by name. `layers` compares those modules' outputs instead, as for a detector's heads.
+    The loss becomes `label_weight` times your own, plus `weight` times the distance from the teacher's outputs. Logits
+    and probabilities are compared as distributions; values and further outputs by their squared error.
+
+    Args:
+        teacher: The model to imitate. It gets the same inputs, and is not trained.
+        temperature: How much both distributions are softened before they are compared.
+        weight: The weight of the distance from the teacher.
+        label_weight: The weight of your own loss.
+        kind: What the model's first output holds: "logits", "probabilities" or "values".
+        teacher_kind: The same for the teacher, if that differs.
+        outputs: The names of the outputs to compare. By default it is all of them.
+        layers: Modules whose outputs are compared in place of the model's, as for a detector's heads.
+        **schedule: `start_epoch`, `end_epoch` and `frequency`, as for any `Policy`.
     """
 
     def __init__(
@@ -46,8 +56,13 @@ class Distillation(Policy):
                 f"Distillation has temperature {temperature}, weight {weight} and label weight {label_weight}; "
                 "the first must be above zero, and the others zero or more."
             )
-        self.teacher, self.temperature, self.weight, self.label_weight = teacher, temperature, weight, label_weight
-        self.kind, self.outputs, self.layers = choose("kind of output", kind, KINDS), outputs, layers
+        self.teacher = teacher
+        self.temperature = temperature
+        self.weight = weight
+        self.label_weight = label_weight
+        self.kind = choose("kind of output", kind, KINDS)
+        self.outputs = outputs
+        self.layers = layers
         self.teacher_kind = choose("kind of output", teacher_kind or kind, KINDS)
         self._scope = contextlib.ExitStack()
         self._heads: list[Tensor] = []
@@ -85,6 +100,7 @@ class Distillation(Policy):
         self._heads = []
 
     def _teacher_outputs(self, step: Step, device: torch.device) -> list[Tensor]:
+        """Run the teacher on the step's inputs, and return the tensors that are to be compared."""
         if any(parameter.device != device for parameter in self.teacher.parameters()):
             self.teacher.to(device)
         with contextlib.ExitStack() as scope, torch.no_grad(), evaluating(self.teacher):
@@ -93,6 +109,7 @@ class Distillation(Policy):
         return heads or _floats(outputs, self.outputs)
 
     def _watch(self, model: nn.Module, scope: contextlib.ExitStack) -> list[Tensor]:
+        """Return a list that fills with the outputs of the compared layers whenever `model` runs inside `scope`."""
         seen: list[Tensor] = []
         try:
             parts = {name: model.get_submodule(name) for name in self.layers}
@@ -104,6 +121,7 @@ class Distillation(Policy):
         return seen
 
     def _divergence(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        """Return the Kullback-Leibler divergence between the teacher's and the model's softened class distributions."""
         sides = (
             class_logits(ours, self.kind == "probabilities"),
             class_logits(theirs, self.teacher_kind == "probabilities"),
@@ -114,7 +132,10 @@ class Distillation(Policy):
 
 
 def class_logits(scores: Tensor, are_probabilities: bool) -> Tensor:
-    """One row for each sample, pixel or token. A single score decides between two classes."""
+    """Return class scores as logits, with one row for each sample, pixel or token.
+
+    A single score is taken to decide between two classes.
+    """
     scores = scores[:, None] if scores.ndim == 1 else scores
     rows = (scores if scores.ndim == 3 else scores.movedim(1, -1)).flatten(0, -2)
     if rows.shape[1] == 1:
@@ -123,11 +144,13 @@ def class_logits(scores: Tensor, are_probabilities: bool) -> Tensor:
 
 
 def _floats(result: Any, names: Sequence[str] | None) -> list[Tensor]:
+    """Return the floating-point tensors that a forward gave: the named ones, or else all but a loss."""
     named = output_tensors(result)
     chosen = [named[name] for name in names or () if name in named] or [t for n, t in named.items() if n != "loss"]
     return [tensor for tensor in chosen if tensor.is_floating_point()]
 
 
 def _squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Return the mean squared difference between two tensors, as a share of the variance of `theirs`."""
     spread = theirs.var(correction=0)
     return functional.mse_loss(ours, theirs) / torch.where(spread > 0, spread, 1)

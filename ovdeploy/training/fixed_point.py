@@ -46,12 +46,19 @@ def fixed_point(
     *,
     scale: float | Mapping[str, float | None] | None = None,
 ) -> Iterator[Simulation]:
-    """Inside the block, `module` computes with its parameters and BatchNorm statistics in fixed point.
+    """Make `module` compute with its parameters and BatchNorm statistics in fixed point, inside a `with` block.
 
-    The float values stay in the module: gradients pass straight through to them, and statistics go on
-    updating. `bits` and `scale` are one value, or a mapping from tensor names, module names or globs,
-    where the last match wins. A tensor whose width is None, or that no key matches, stays in float.
-    `scale` is the power of two that one integer step is worth; by default, the finest that fits the tensor.
+    The float values stay in the module: gradients pass straight through to them, and statistics go on updating.
+
+    Args:
+        module: Any torch module that is not TorchScript.
+        bits: One width, or a mapping from tensor names, module names or globs to widths, where the last match wins.
+            A tensor whose width is None, or that no key matches, stays in float.
+        scale: The power of two that one integer step is worth, as one value or as such a mapping. By default it is
+            the finest that fits the tensor.
+
+    Yields:
+        A `Simulation`, which lists the layers that ran and makes a rounded copy of the module.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"fixed_point takes a torch.nn.Module, not {type(module).__name__}.")
@@ -76,6 +83,8 @@ def fixed_point(
 
 @dataclass(frozen=True)
 class _Held:
+    """A parameter or buffer to round, with its dotted name and the module that holds it."""
+
     name: str
     tensor: torch.Tensor
     owner: nn.Module
@@ -86,6 +95,7 @@ class _Held:
 
 
 def _tensors_of(module: nn.Module, prefix: str) -> Iterator[_Held]:
+    """Yield the module's floating-point parameters and BatchNorm buffers, with `prefix` before their names."""
     for path, part in module.named_modules(prefix=prefix):
         buffers = [(name, tensor) for name, tensor in part.named_buffers(recurse=False) if name in _BUFFERS]
         for name, tensor in (*part.named_parameters(recurse=False), *buffers):
@@ -94,21 +104,22 @@ def _tensors_of(module: nn.Module, prefix: str) -> Iterator[_Held]:
 
 
 class Simulation:
-    """What `fixed_point` yields. It stays usable after the block."""
+    """The record of a `fixed_point` block, which can also make a rounded copy of the module, even after the block."""
 
     def __init__(self, module: nn.Module, formats: Formats) -> None:
-        self._module, self._formats = module, formats
+        self._module = module
+        self._formats = formats
         self._paths = {part: name for name, part in module.named_modules()}
         self._kinds: dict[str, str] = {}
 
     @property
     def layers(self) -> dict[str, tuple[str, ...]]:
-        """The layers that have run in fixed point so far, under their class names."""
+        """The names of the layers that have run in fixed point so far, grouped by their class names."""
         kinds = self._kinds
         return {kind: tuple(name for name in kinds if kinds[name] == kind) for kind in dict.fromkeys(kinds.values())}
 
     def rounded_copy(self) -> nn.Module:
-        """A plain copy of the module that holds the fixed-point values, to export."""
+        """Return a plain copy of the module that holds the fixed-point values, ready to export."""
         # Pruning and weight_norm keep computed tensors as attributes, which deepcopy refuses.
         attributes = (value for part in self._module.modules() for value in vars(part).values())
         computed = {id(v): v.detach().clone() for v in attributes if isinstance(v, torch.Tensor) and not v.is_leaf}
@@ -120,6 +131,7 @@ class Simulation:
         return rounded
 
     def _round(self, held: _Held, tensor: torch.Tensor) -> torch.Tensor:
+        """Return `tensor`, which is `held` or a slice of it, in the format of `held`, and note that its layer ran."""
         form = self._formats.of(held.name)
         if form is None:
             return tensor
@@ -128,7 +140,7 @@ class Simulation:
 
 
 def _by_identity(module: nn.Module, prefix: str) -> dict[int, _Held]:
-    """A tensor that two layers share goes by its first name."""
+    """Return the module's tensors to round, by their `id`. A tensor that two layers share goes by its first name."""
     return {id(held.tensor): held for held in reversed(list(_tensors_of(module, prefix)))}
 
 
@@ -155,20 +167,25 @@ class _Switch(threading.local):
 
 
 class _Rounding(TorchFunctionMode):
+    """A torch function mode that hands each operator rounded copies of the module's tensors."""
+
     def __init__(self, simulation: Simulation, held: dict[int, _Held]) -> None:
         super().__init__()
-        self._simulation, self._held = simulation, held
+        self._simulation = simulation
+        self._held = held
         # Kept alive, so that no other tensor takes over their identities.
         self._slices: list[torch.Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         if name in _READING_NO_VALUES or (name == "__get__" and func.__self__.__name__ not in _TRANSPOSING):
             return func(*args, **kwargs)
         first = self._held.get(id(args[0])) if args else None
         if first and first.is_statistic and name in _SLICING:
             # An update must reach the real statistics, so their slices are rounded only where they are used.
-            self._slices.append(part := func(*args, **kwargs))
+            part = func(*args, **kwargs)
+            self._slices.append(part)
             self._held[id(part)] = first
             return part
         position, keyword = _UPDATES_STATISTICS.get(func, (len(args), ""))
@@ -181,6 +198,7 @@ class _Rounding(TorchFunctionMode):
         )
 
     def _rounded(self, value: Any, updates_statistics: bool) -> Any:
+        """Return an operator's argument with the module's tensors rounded, except statistics that it updates."""
         if type(value) in (list, tuple):
             return type(value)(self._rounded(item, updates_statistics) for item in value)
         held = self._held.get(id(value))

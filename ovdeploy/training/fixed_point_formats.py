@@ -1,4 +1,4 @@
-"""Signed fixed-point numbers with a power-of-two scale, and which tensor gets which format."""
+"""Defines signed fixed-point formats with a power-of-two scale, and finds each tensor's format by its name."""
 
 from __future__ import annotations
 
@@ -15,12 +15,18 @@ from ovdeploy.graph.name_patterns import is_named
 
 T = TypeVar("T")
 
-MIN_BITS, MAX_BITS = 2, 32
+MIN_BITS = 2
+MAX_BITS = 32
 
 
 @dataclass(frozen=True)
 class Format:
-    """Values are `scale` times an integer of `bits` bits. Without a scale, each tensor gets the finest that fits."""
+    """A fixed-point format, whose values are `scale` times a signed integer.
+
+    Attributes:
+        bits: The width of the integer.
+        scale: A power of two. If it is None, each tensor gets the finest that fits.
+    """
 
     bits: int
     scale: float | None = None
@@ -32,7 +38,10 @@ class Format:
             raise InputError(f"A fixed-point scale is a power of two, such as 2**-7; got {self.scale!r}.")
 
     def rounded(self, tensor: torch.Tensor, whole: torch.Tensor | None = None) -> torch.Tensor:
-        """The nearest values, with gradients that pass straight through. `whole` is what `tensor` is a slice of."""
+        """Return `tensor` rounded to this format, with gradients that pass straight through.
+
+        If `tensor` is a slice, `whole` is the tensor that it was cut from, and sets the scale.
+        """
         if not tensor.numel():
             return tensor
         # Half precision cannot hold the integers of the wider formats.
@@ -45,12 +54,13 @@ class Format:
 
 
 def _finest_scale(values: torch.Tensor, top: int) -> float:
+    """Return the smallest power of two at which all the values fit in integers up to `top`."""
     mantissa, exponent = math.frexp(float(values.abs().max()) / top)
     return max(math.ldexp(1, exponent - (mantissa == 0.5)), torch.finfo(torch.float32).tiny)
 
 
 class Formats:
-    """The format of each tensor by its name. A key is a tensor, a module or a glob, and the last match wins."""
+    """Gives each tensor a format by its name. A key is a tensor, a module or a glob, and the last match wins."""
 
     def __init__(self, bits: int | Mapping[str, int | None], scale: float | Mapping[str, float | None] | None) -> None:
         self._bits = dict(bits) if isinstance(bits, Mapping) else {"*": Format(bits).bits}
@@ -63,6 +73,7 @@ class Formats:
             Format(MAX_BITS, step)
 
     def require_matches(self, names: Collection[str]) -> None:
+        """Refuse any key that matches none of these tensor names."""
         for pattern in (*self._bits, *self._scales):
             if not any(is_named(name, [pattern]) for name in names):
                 raise InputError(
@@ -70,7 +81,7 @@ class Formats:
                 )
 
     def of(self, name: str) -> Format | None:
-        """None for a tensor that stays in float."""
+        """Return the format of the named tensor, or None if it stays in float."""
         if name not in self._known:
             bits = _last_match(name, self._bits)
             self._known[name] = None if bits is None else Format(bits, _last_match(name, self._scales))
@@ -78,4 +89,5 @@ class Formats:
 
 
 def _last_match(name: str, choices: Mapping[str, T]) -> T | None:
+    """Return the value of the last key of `choices` that matches `name`, or None if none does."""
     return next((choices[pattern] for pattern in reversed(list(choices)) if is_named(name, [pattern])), None)

@@ -40,20 +40,31 @@ from ovdeploy.training.wrapping import unwrap
 _FACTORS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.28, 0.18, 0.1, 0.05, 0.02, 0.008, 0.003)
 # A weight keeps this share of a step of its old value, so that none becomes an exact zero and passes for masked.
 _REMAINDER = 0.25
-_MOST_VALUES_KEPT, _LEAST_ROWS = 200_000_000, 512
+# To bound the memory, about so many input values are kept over all layers...
+_MOST_VALUES_KEPT = 200_000_000
+# ...but at least so many rows of each layer's.
+_LEAST_ROWS = 512
 
 
 @torch.no_grad()
 def fit_weights(module: nn.Module, calls: Sequence[Arguments], frozen: Collection[str]) -> None:
-    """Changes `module` in place. Frozen parameters and masked weights keep their values."""
-    reference, layers = unwrap(module).eval(), layers_of(module)
+    """Fit a wrapped module's weight ranges, rounding and biases to the calibration `calls`, in place.
+
+    The `frozen` parameters and masked weights keep their values.
+    """
+    reference = unwrap(module).eval()
+    layers = layers_of(module)
     with evaluating(module), plain_attention(), journal.progress("Fitting the weights"):
-        owners, masked = weight_quantizers(module, calls[0]), HeldZeros.of(module).masks
-        rows, biased = _input_rows(reference, calls, owners), _biased_layers(reference, calls[0], frozen)
+        owners = weight_quantizers(module, calls[0])
+        masked = HeldZeros.of(module).masks
+        rows = _input_rows(reference, calls, owners)
+        biased = _biased_layers(reference, calls[0], frozen)
         for name in (name for name in owners if name in rows):
-            layer, inputs = layers[name], np.nan_to_num(np.concatenate(rows.pop(name)), posinf=0, neginf=0)
+            layer = layers[name]
+            inputs = np.nan_to_num(np.concatenate(rows.pop(name)), posinf=0, neginf=0)
             # What the inputs' mean adds to the error is left to the bias, where there is one.
-            inputs -= inputs.mean(0) * (name in biased)
+            if name in biased:
+                inputs -= inputs.mean(0)
             _clip(layer, owners[name], inputs)
             if getattr(layer, "groups", 1) == 1 and name not in masked and _parameter(name, "weight") not in frozen:
                 _round(layer, owners[name], inputs)
@@ -62,10 +73,15 @@ def fit_weights(module: nn.Module, calls: Sequence[Arguments], frozen: Collectio
 
 @torch.no_grad()
 def weight_quantizers(module: nn.Module, call: Arguments) -> dict[str, Any]:
-    """By layer, where it runs as a module, owns its weights, and has a symmetric range for each filter."""
+    """Return the weight quantizers that can be fitted, by the names of their layers.
+
+    Such a layer runs as a module, owns its weights, and has a symmetric range for each filter.
+    """
     uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
     names = {id(layer.weight): name for name, layer in layers_of(module).items() if uses[id(layer.weight)] == 1}
-    every, found, ran = quantizers(module), {}, set()
+    every = quantizers(module)
+    found = {}
+    ran = set()
 
     def see(name: str, values: Tensor, _: object) -> None:
         if id(values) in names:
@@ -79,11 +95,12 @@ def weight_quantizers(module: nn.Module, call: Arguments) -> dict[str, Any]:
 
 
 def _input_rows(module: nn.Module, calls: Sequence[Arguments], names: Collection[str]) -> dict[str, list[Array]]:
-    """What each of these layers' filters read, at a few thousand places."""
+    """Run the calls, and return the inputs that each named layer's filters read at a few thousand random places."""
     layers = {name: layer for name, layer in layers_of(module).items() if name in names}
     width = sum(layer.weight[0].numel() * getattr(layer, "groups", 1) for layer in layers.values())
     most = -(-min(ROWS, max(_MOST_VALUES_KEPT // max(width, 1), _LEAST_ROWS)) // len(calls))
-    rng, rows = np.random.default_rng(0), defaultdict[str, list[Array]](list)
+    rng = np.random.default_rng(0)
+    rows = defaultdict[str, list[Array]](list)
 
     def see(name: str, values: Tensor, _: object) -> None:
         if values.numel():
@@ -99,13 +116,16 @@ def _input_rows(module: nn.Module, calls: Sequence[Arguments], names: Collection
 
 
 def _windows(layer: Layer, values: Tensor) -> Tensor:
-    """A view by place, channel and tap."""
+    """Return the patches of `values` that the layer's filters read, as a view by place, channel and tap."""
     if isinstance(layer, nn.Linear):
         return values.reshape(-1, layer.in_features)
     maps = values.reshape(-1, *values.shape[channel_axis(layer) :])
     for axis, (size, stride, gap) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True), 2):
         span = (size - 1) * gap + 1
-        padding = span // 2 * (layer.padding == "same") if isinstance(layer.padding, str) else layer.padding[axis - 2]
+        if isinstance(layer.padding, str):
+            padding = span // 2 if layer.padding == "same" else 0
+        else:
+            padding = layer.padding[axis - 2]
         # Some layers pad in their own forward.
         padding = max(padding, -((maps.shape[axis] - span) // 2))
         maps = nn.functional.pad(maps.movedim(axis, -1), (padding, padding)).movedim(-1, axis)
@@ -114,9 +134,11 @@ def _windows(layer: Layer, values: Tensor) -> Tensor:
 
 
 def _biased_layers(module: nn.Module, call: Arguments, frozen: Collection[str]) -> set[str]:
-    """The layers with a bias that may change, their own or that of a BatchNorm right after them."""
-    layers, with_bias = layers_of(module), _with_bias(module, frozen)
-    biased, last = set(layers) & set(with_bias), list[Any]([None, None])
+    """Return the layers with a bias that may change: their own, or that of a BatchNorm right after them."""
+    layers = layers_of(module)
+    with_bias = _with_bias(module, frozen)
+    biased = set(layers) & set(with_bias)
+    last = list[Any]([None, None])
 
     def see(name: str, values: Tensor, output: object) -> None:
         if name in layers:
@@ -130,7 +152,7 @@ def _biased_layers(module: nn.Module, call: Arguments, frozen: Collection[str]) 
 
 
 def _clip(layer: Layer, quantizer: Any, inputs: Array) -> None:
-    """Gives each filter the range with the least error in its output."""
+    """Narrow each filter's weight range to the one that gives the least error in its output."""
     low, high, steps, *_ = quantizer_grid(quantizer)
     weights = by_input(layer).flatten(2) / steps.reshape(getattr(layer, "groups", 1), -1, 1)
     # A tap that reads only padding here may read values in a larger input, so all of a channel's taps count alike.
@@ -144,6 +166,7 @@ def _clip(layer: Layer, quantizer: Any, inputs: Array) -> None:
 
 
 def _round(layer: Layer, quantizer: Any, inputs: Array) -> None:
+    """Move the layer's weights close to the integers that GPTQ chooses, so that its quantizer rounds to those."""
     low, high, steps, *_ = quantizer_grid(quantizer)
     weights = layer.weight.flatten(1) / steps[:, None]
     integers = round_together(weights.cpu().numpy(), covariance_of(inputs), np.ones(inputs.shape[1]), min(high, -low))
@@ -156,7 +179,10 @@ def _round(layer: Layer, quantizer: Any, inputs: Array) -> None:
 def _correct_biases(
     module: nn.Module, reference: nn.Module, calls: Sequence[Arguments], frozen: Collection[str]
 ) -> None:
-    """Each layer's mean output becomes the float model's. It changes within a pass, so later layers see that."""
+    """Change the biases of `module` so that each layer's mean output matches that in the float `reference`.
+
+    A bias changes during the forward pass, so that later layers see its effect.
+    """
     corrections = {name: _BiasCorrection(part) for name, part in _with_bias(module, frozen).items()}
     float_parts = {name: reference.get_submodule(name) for name in corrections}
     with contextlib.ExitStack() as hooks:
@@ -172,22 +198,30 @@ def _correct_biases(
 
 
 class _BiasCorrection:
-    """A running mean of one part's error. A BatchNorm's is taken at its input, as some hold their activation too."""
+    """Hooks that shift one layer's or BatchNorm's bias by the running mean of its error against the float model.
+
+    A BatchNorm's error is taken at its input, as some hold their activation too.
+    """
 
     def __init__(self, part: Any) -> None:
-        self.part, self.expected = part, list[Tensor]()
-        self._count, self._shift = 0, torch.zeros_like(part.bias)
+        self.part = part
+        self.expected = list[Tensor]()
+        self._count = 0
+        self._shift = torch.zeros_like(part.bias)
 
     def expect(self, values: Tensor, output: Tensor) -> None:
+        """Note the means that the float model has at this part, for the quantized model's next pass to match."""
         self.expected.append(self._means(values if _is_norm(self.part) else output))
 
     def before(self, norm: Any, args: tuple[Tensor, ...]) -> None:
+        """Correct a BatchNorm's bias from its input, just before it runs."""
         if _is_norm(norm) and args:
             step = self._step(self._means(args[0]) + self._shift)
             self._shift += step
             norm.bias += step * norm.weight / (norm.running_var + norm.eps).sqrt()
 
     def after(self, layer: Any, _: object, output: Tensor) -> Tensor:
+        """Correct a layer's bias from its output, and return that output with the correction added."""
         if _is_norm(layer):
             return output
         step = self._step(self._means(output))
@@ -195,7 +229,10 @@ class _BiasCorrection:
         return output + step.reshape(-1, *[1] * (-1 - channel_axis(layer)))
 
     def _step(self, means: Tensor) -> Tensor:
-        """A detector's later layers may run less often than the float model's, or on nothing."""
+        """Return the change of bias that brings this batch's error into the running mean.
+
+        It is zero if the float model did not run the part as often, as happens in a detector's later layers.
+        """
         self._count += 1
         if not self.expected:
             return torch.zeros_like(means)
@@ -203,6 +240,7 @@ class _BiasCorrection:
         return torch.from_numpy(shift).to(means) / self._count
 
     def _means(self, values: Tensor) -> Tensor:
+        """Return each channel's mean."""
         return (values.movedim(1, -1).flatten(0, -2) if _is_norm(self.part) else by_channel(self.part, values)).mean(0)
 
 
@@ -212,6 +250,7 @@ def _known_values(means: Tensor) -> Array:
 
 
 def _with_bias(module: nn.Module, frozen: Collection[str]) -> dict[str, Any]:
+    """Return the layers and BatchNorms that have a bias that is not frozen, by name."""
     return {
         name: part
         for name, part in module.named_modules()
@@ -226,4 +265,5 @@ def _is_norm(part: nn.Module) -> bool:
 
 
 def _parameter(module_name: str, name: str) -> str:
+    """Return the dotted name of a module's parameter. The root module's name is empty."""
     return f"{module_name}.{name}".lstrip(".")

@@ -32,14 +32,25 @@ Work = Callable[[Any, ProcessGroup, Join], Any]
 
 @dataclass(frozen=True)
 class Launcher:
+    """Runs one piece of training work in one or several processes, each on its own cores.
+
+    Attributes:
+        processes: How many processes train together.
+        cores: For each process, its cores: "0-3", "0-3+8-11", or their numbers. By default they are shared evenly.
+        launcher: What starts the other processes: "local" or "ray".
+    """
+
     processes: int = FinetuneSettings.processes
-    # For each process, its cores: "0-3", "0-3+8-11", or their numbers.
     cores: Sequence[str | Sequence[int]] | str | None = None
     launcher: str = FinetuneSettings.launcher
 
     def run(self, work: Work, job: Any, near: Path) -> Any:
-        """The main process's result. `near` is a folder that every process can reach."""
-        shares, launcher = self._shares(), choose("launcher", self.launcher, LAUNCHERS)
+        """Call `work` on `job` in every process, and return the main process's result.
+
+        `near` is a folder that every process can reach.
+        """
+        shares = self._shares()
+        launcher = choose("launcher", self.launcher, LAUNCHERS)
         if group := ProcessGroup.from_torchrun():
             if len(shares) > 1:
                 raise InputError("torchrun has started the processes already; leave out --processes and --cores.")
@@ -61,6 +72,7 @@ class Launcher:
             return work(job, workers[0].group, lambda: _joined_as_main(workers, futures))
 
     def _shares(self) -> list[list[int]]:
+        """Return the numbers of the cores that each process gets."""
         process = psutil.Process()
         usable = process.cpu_affinity() if hasattr(process, "cpu_affinity") else list(range(os.cpu_count() or 1))
         if not isinstance(self.processes, int) or self.processes < 1:
@@ -77,6 +89,7 @@ class Launcher:
 
 
 def _cores(given: str | Sequence[int], usable: list[int]) -> list[int]:
+    """Return the core numbers in one process's part of `--cores`, and refuse any that are not `usable`."""
     cores = [] if isinstance(given, str) else list(given)
     for span in given.split("+") if isinstance(given, str) else ():
         if not (match := re.fullmatch(r"\s*([0-9]{1,5})(?:-([0-9]{1,5}))?\s*", span)):
@@ -89,23 +102,30 @@ def _cores(given: str | Sequence[int], usable: list[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class _Worker:
+    """One training process: its place in the group, the folder where all meet, and its cores.
+
+    `cores` is None where the processes are on several machines.
+    """
+
     group: ProcessGroup
     folder: Path
-    # None where the processes are on several machines.
     cores: list[int] | None
 
     @property
     def ready(self) -> Path:
+        """The file that this process creates when it is about to join the others."""
         return self.folder / f"ready-{self.group.rank}"
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:
+        """Connect this process to the others and pin it to its cores, for the length of the block."""
         self.ready.touch()
         with _on_loopback(bool(self.cores)), self.group.joined(self.folder / "store"), _on_cores(self.cores):
             yield
 
 
 def _run_worker(content: bytes, worker: _Worker) -> None:
+    """Unpickle the work and its job, and run it silently as one of the other processes."""
     # Only what the main process of this run pickled is ever unpickled.
     work, job = pickle.loads(content)
     # This process may end by being killed, so its temporary files go where the main one removes them.
@@ -116,6 +136,7 @@ def _run_worker(content: bytes, worker: _Worker) -> None:
 
 @contextlib.contextmanager
 def _joined_as_main(workers: list[_Worker], futures: list[Future[Any]]) -> Iterator[None]:
+    """Wait for the other processes and connect the main one to them. If one of them fails, raise its error."""
     with journal.progress("Waiting for the other processes"):
         while not all(worker.ready.exists() for worker in workers[1:]):
             _raise_failure(futures)
@@ -132,6 +153,7 @@ def _joined_as_main(workers: list[_Worker], futures: list[Future[Any]]) -> Itera
 
 
 def _raise_failure(futures: list[Future[Any]]) -> None:
+    """Raise an error that names the first of the other processes to have failed, if any has."""
     for rank, future in enumerate(futures, 1):
         if future.done() and (error := future.exception()):
             raise OvdeployError(
@@ -142,7 +164,10 @@ def _raise_failure(futures: list[Future[Any]]) -> None:
 
 @contextlib.contextmanager
 def _on_loopback(wanted: bool) -> Iterator[None]:
-    """Left alone, gloo listens on the address that the host's name has."""
+    """Make gloo listen only on the loopback interface during the block, if `wanted` and the user has chosen none.
+
+    Left alone, it listens on the address that the host's name has.
+    """
     interface = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     if not wanted or not interface or "GLOO_SOCKET_IFNAME" in os.environ:
         yield
@@ -156,6 +181,7 @@ def _on_loopback(wanted: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_cores(cores: list[int] | None) -> Iterator[None]:
+    """Run the block on these cores with one torch thread for each, or unchanged if `cores` is None."""
     process = psutil.Process()
     with contextlib.ExitStack() as scope:
         if cores:
@@ -168,6 +194,7 @@ def _on_cores(cores: list[int] | None) -> Iterator[None]:
 
 
 def _pin(process: psutil.Process, cores: list[int]) -> None:
+    """Restrict every thread of a process to these cores."""
     # On Linux each thread has an affinity of its own.
     for part in [thread.id for thread in process.threads()] if sys.platform == "linux" else [process.pid]:
         with contextlib.suppress(psutil.Error):

@@ -1,4 +1,4 @@
-"""A torch model's convolutions and linear layers, and where each stands in its forward pass."""
+"""Finds a torch model's convolutions and linear layers, and watches them as the model runs."""
 
 from __future__ import annotations
 
@@ -20,38 +20,41 @@ Layer = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear
 
 
 def layers_of(module: nn.Module) -> dict[str, Layer]:
+    """Return the module's convolutions and linear layers by name, without transposed convolutions."""
     return {name: part for name, part in module.named_modules() if isinstance(part, Layer)}
 
 
 def copied(call: Arguments) -> Arguments:
-    """A forward may write into its inputs."""
+    """Return a call with copies of its tensors, since a forward may write into its inputs."""
     return Call(*call).filled(torch.as_tensor(leaf).detach().clone() for _, leaf in leaves(tuple(call), ""))
 
 
 def forward(module: nn.Module, call: Arguments) -> Any:
+    """Run `module` on a copy of the call's arguments, and return its result."""
     args, kwargs = copied(call)
     return module(*args, **kwargs)
 
 
 def channel_axis(layer: nn.Module) -> int:
-    """Where a layer's input and output have their channels, with a batch axis or without."""
+    """Return the channel axis of a layer's input and output, counted from the end so that a batch axis is optional."""
     return -1 - len(getattr(layer, "kernel_size", ()))
 
 
 def by_channel(layer: nn.Module, values: Tensor) -> Tensor:
-    """A layer's input or output with one column for each channel."""
+    """Return a layer's input or output as a matrix with one column for each channel."""
     return values.movedim(channel_axis(layer), -1).flatten(0, -2) if values.ndim > 1 else values[None]
 
 
 def by_input(layer: Layer) -> Tensor:
-    """The weights as (group, output, input, kernel)."""
-    weight, groups = layer.weight, getattr(layer, "groups", 1)
+    """Return a layer's weights reshaped to (group, output, input, kernel)."""
+    weight = layer.weight
+    groups = getattr(layer, "groups", 1)
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
 
 
 @contextlib.contextmanager
 def watching(parts: Mapping[str, nn.Module], see: Callable[[str, Tensor, Any], None]) -> Iterator[None]:
-    """Call `see` with the name, the input and the output of each part that runs."""
+    """Call `see` with the name, the first input and the output of each of `parts` that runs inside the block."""
 
     def hook(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if isinstance(first := next(iter((*args, *kwargs.values())), None), Tensor):
@@ -65,6 +68,7 @@ def watching(parts: Mapping[str, nn.Module], see: Callable[[str, Tensor, Any], N
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
+    """Put `module` in evaluation mode for the block, and then give each of its parts its own mode back."""
     modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
@@ -76,6 +80,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def with_gradients(module: nn.Module) -> Iterator[None]:
+    """Track gradients for all of the module's float parameters during the block, even the frozen ones."""
     frozen = [p for p in module.parameters() if p.is_floating_point() and not p.requires_grad]
     try:
         for parameter in frozen:
@@ -88,7 +93,7 @@ def with_gradients(module: nn.Module) -> Iterator[None]:
 
 
 def feeding_no_layer(module: nn.Module, parts: Mapping[str, nn.Module], call: Arguments) -> list[str]:
-    """The `parts` that run, but whose output reaches no layer: the heads, and all that follows them."""
+    """Return the names of the `parts` that run, but whose output reaches no layer: the heads, and what follows them."""
     made: dict[str, list[Any]] = {}
     upstream: set[Any] = set()
     readers = {name: part for name, part in module.named_modules() if isinstance(part, (Layer, *TRANSPOSED))}
@@ -107,7 +112,10 @@ def feeding_no_layer(module: nn.Module, parts: Mapping[str, nn.Module], call: Ar
 
 
 def _add_ancestors(values: Tensor, seen: set[Any]) -> None:
-    """Takes the tensor, since in torch 2.9 a custom function's `grad_fn` alone does not keep its graph alive."""
+    """Add to `seen` every autograd node that `values` was computed from.
+
+    This takes the tensor, since in torch 2.9 a custom function's `grad_fn` alone does not keep its graph alive.
+    """
     waiting: list[Any] = [values.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

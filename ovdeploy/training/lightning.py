@@ -1,4 +1,4 @@
-"""Compression and the accuracy-aware controller as a Lightning callback."""
+"""Runs compression and the accuracy-aware controller as a Lightning callback."""
 
 from __future__ import annotations
 
@@ -22,13 +22,23 @@ __all__ = ["CompressionCallback"]
 
 
 class CompressionCallback(Callback):
-    """Runs `compression`'s hooks. With `monitor`, the name of a logged drop in accuracy, it also keeps the best
-    weights, lowers the learning rate on a plateau, and stops once the drop is at most `aim`."""
+    """A Lightning callback that calls the hooks of a `Compression`, and can steer training by its accuracy.
+
+    Args:
+        compression: The model's policies.
+        monitor: The name of a logged drop in accuracy. With it, the callback also keeps the best weights, and lowers
+            the learning rate on a plateau.
+        aim: Training stops once the monitored drop is at most this.
+        patience: How many epochs without progress make a plateau.
+    """
 
     def __init__(
         self, compression: Compression, *, monitor: str | None = None, aim: float = -math.inf, patience: int = 3
     ) -> None:
-        self.compression, self.monitor, self.aim, self.patience = compression, monitor, aim, patience
+        self.compression = compression
+        self.monitor = monitor
+        self.aim = aim
+        self.patience = patience
         self.controller: AccuracyAwareController | None = None
         self._resumed: dict[str, Any] | None = None
         self._is_in_epoch = False
@@ -89,6 +99,7 @@ class CompressionCallback(Callback):
         self._resumed = state_dict["controller"]
 
     def _end_epoch(self) -> None:
+        """End the policies' epoch, unless that has been done already."""
         if self._is_in_epoch:
             self.compression.epoch_end()
             self._is_in_epoch = False

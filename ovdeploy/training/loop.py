@@ -1,4 +1,4 @@
-"""The training loop: one epoch at a time, with all that is needed to continue it exactly."""
+"""Runs the training loop one epoch at a time, and keeps all that is needed to continue it exactly."""
 
 from __future__ import annotations
 
@@ -32,11 +32,21 @@ if TYPE_CHECKING:
 
 
 class Loop:
+    """Trains one model with its optimizer, schedule and policies.
+
+    Args:
+        setup: The data, loss, teacher and settings.
+        trainable: The model, which is trained in place.
+        policies: The policies to use beside the default ones.
+        recovering: Whether the model has been pruned, and so needs a higher learning rate.
+    """
+
     def __init__(
         self, setup: TrainingSetup, trainable: TrainableModel, policies: Sequence[Policy] = (), *, recovering: bool
     ) -> None:
-        """`recovering` is for a model that has been pruned, and needs a higher learning rate."""
-        config, self.trainable, self.setup = setup.config, trainable, setup
+        config = setup.config
+        self.trainable = trainable
+        self.setup = setup
         self.policies = setup.with_default_policies(trainable, policies, recovering=recovering)
         self._device = train_device(config.train_device, setup.group)
         self._bf16 = _uses_bf16(config.bf16, self._device)
@@ -61,17 +71,21 @@ class Loop:
 
     @property
     def learning_rate(self) -> float:
+        """The present learning rate of the weights."""
         return float(self.optimizer.param_groups[0]["lr"])
 
     def run_epoch(self, epoch: int, deadline: float) -> tuple[float, bool]:
-        """The mean loss, and whether the epoch was finished before the deadline."""
-        setup, losses = self.setup, []
+        """Train for one epoch, and return the mean loss and whether the epoch was finished before `deadline`."""
+        setup = self.setup
+        losses = []
         title = f"Epoch {epoch + 1} of {setup.config.epochs}"
         with seeded(setup.config.seed, epoch, setup.group.rank), _training_mode(self.trainable.module):
-            if average := self.average:
+            average = self.average
+            if average:
                 average.begin()
             self.compression.epoch_begin(epoch)
-            batches, steps = setup.batches.epoch(setup.config.seed, epoch, setup.group), len(setup.batches)
+            batches = setup.batches.epoch(setup.config.seed, epoch, setup.group)
+            steps = len(setup.batches)
             for batch in journal.track(batches, title, steps):
                 losses.append(self._step(batch))
                 is_late = deadline < math.inf and setup.group.broadcast(time.monotonic() > deadline)
@@ -96,7 +110,9 @@ class Loop:
         return loss, len(losses) == len(setup.batches)
 
     def _step(self, batch: Batch) -> float:
-        compression, label_loss = self.compression, self.setup.loss
+        """Train on one batch and return its loss. If the gradient is not finite, skip the update and return NaN."""
+        compression = self.compression
+        label_loss = self.setup.loss
         self.optimizer.zero_grad()
         compression.batch_begin()
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
@@ -119,10 +135,14 @@ class Loop:
         return loss.item() if is_sound else math.nan
 
     def state_dict(self) -> dict[str, Any]:
-        names = ["optimizer", "scheduler", "compression", *["average"] * bool(self.average)]
+        """Return the state of the optimizer, the schedule, the policies and the weights' average."""
+        names = ["optimizer", "scheduler", "compression"]
+        if self.average:
+            names.append("average")
         return {name: getattr(self, name).state_dict() for name in names}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         for name in ("optimizer", "scheduler", "compression"):
             getattr(self, name).load_state_dict(state[name])
         # Earlier checkpoints have none.
@@ -131,6 +151,7 @@ class Loop:
 
 
 def train_device(name: str, group: ProcessGroup) -> torch.device:
+    """Return the torch device on which this process trains, or refuse one that does not work here."""
     try:
         device = torch.device(name.strip().lower())
         if device.type == "cuda" and device.index is None and torch.cuda.is_available():
@@ -146,6 +167,7 @@ def train_device(name: str, group: ProcessGroup) -> torch.device:
 
 
 def _uses_bf16(wanted: bool | None, device: torch.device) -> bool:
+    """Return whether to train in BF16: as `wanted`, or by default where the device has it in hardware."""
     if device.type == "cuda":
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -156,12 +178,16 @@ def _uses_bf16(wanted: bool | None, device: torch.device) -> bool:
 
 
 def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
+    """Return a batch of images in channels-last memory order if that is asked for, and any other tensor as it is."""
     is_image = channels_last and tensor.ndim == 4 and tensor.is_floating_point()
     return tensor.contiguous(memory_format=torch.channels_last) if is_image else tensor
 
 
 def _runs_channels_last(trainable: TrainableModel) -> bool:
-    """Convolutions train faster on pixels that keep their channels together, but a `view` may refuse them."""
+    """Return whether the model has 2D convolutions and accepts channels-last images, on which those train faster.
+
+    A `view` in its forward may refuse them.
+    """
     inputs = trainable.small_batch() if trainable.takes_batches else as_torch(trainable.example)
     try:
         with torch.no_grad():
@@ -173,7 +199,10 @@ def _runs_channels_last(trainable: TrainableModel) -> bool:
 
 @contextlib.contextmanager
 def _training_mode(module: nn.Module) -> Iterator[None]:
-    """The model trains as it will be exported, without dropout or auxiliary heads: only BatchNorm may adapt."""
+    """Put the module in the mode in which it trains here: without dropout or auxiliary heads, as it will be exported.
+
+    Only BatchNorm may adapt. After the block, the module is in evaluation mode.
+    """
     for part in module.modules():
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.
         needs_cudnn = isinstance(part, nn.RNNBase) and next(part.parameters()).is_cuda

@@ -1,4 +1,4 @@
-"""One interface to any learning-rate schedule, so that the accuracy-aware controller can lower it."""
+"""Gives any learning-rate schedule one interface, so that the accuracy-aware controller can lower it."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ _LONGEST_WARMUP = 100_000
 
 
 class AccuracyAwareLrUpdater:
-    """Drives a torch scheduler, a bare optimizer, a Lightning trainer, or an MMCV-style hook with `base_lr`.
+    """Reads and changes the learning rates of a schedule, whichever framework it comes from.
 
-    Lightning and MMCV step their schedules themselves, so `step` does nothing there; `host_steps=True` says the
-    same of your own loop. With a hook, `optimizer` makes a change show at once instead of at its next update.
+    Args:
+        schedule: A torch scheduler, a bare optimizer, a Lightning trainer, or an MMCV-style hook with `base_lr`.
+        optimizer: With a hook, this makes a change show at once instead of at the hook's next update.
+        host_steps: Whether your own loop steps the scheduler, as Lightning and MMCV do. `step` then does nothing.
     """
 
     def __init__(self, schedule: Any, *, optimizer: Optimizer | None = None, host_steps: bool = False) -> None:
@@ -33,7 +35,8 @@ class AccuracyAwareLrUpdater:
         elif hasattr(schedule, "base_lr") and hasattr(schedule, "warmup_iters"):
             self._parts = [_Hook(schedule, optimizer)]
         elif isinstance(getattr(schedule, "optimizer", None), Optimizer) and hasattr(schedule, "step"):
-            self._parts, self._stepped = [_Torch(schedule.optimizer, [schedule])], None if host_steps else schedule
+            self._parts = [_Torch(schedule.optimizer, [schedule])]
+            self._stepped = None if host_steps else schedule
         else:
             raise InputError(
                 f"A {type(schedule).__name__} is not a torch scheduler or optimizer, a Lightning trainer, or a hook "
@@ -58,24 +61,29 @@ class AccuracyAwareLrUpdater:
             part.rebase([next(feed) for _ in part.base_rates()])
 
     def disable_warmup(self) -> None:
-        """Go to the full rate at once. What follows the warm-up keeps its timing."""
+        """End the warm-up, so that the full learning rate applies at once. What follows it keeps its timing."""
         for part in self._parts:
             part.disable_warmup()
 
     def step(self, *metrics: float) -> None:
+        """Step the torch scheduler with these metrics, unless its host does that."""
         if self._stepped is not None:
             self._stepped.step(*metrics)
 
 
 class _Torch:
+    """Changes the rates of one torch optimizer and its schedulers."""
+
     def __init__(self, optimizer: Optimizer, schedulers: list[Any]) -> None:
-        self._optimizer, self._schedulers = optimizer, schedulers
+        self._optimizer = optimizer
+        self._schedulers = schedulers
 
     def base_rates(self) -> list[float]:
         start = "initial_lr" if self._schedulers else "lr"
         return [float(group.get(start, group["lr"])) for group in self._optimizer.param_groups]
 
     def rebase(self, rates: list[float]) -> None:
+        """Scale each parameter group's whole schedule, so that it starts from the given rate."""
         before = self.base_rates()
         for group, old, new in zip(self._optimizer.param_groups, before, rates, strict=True):
             group.update({key: group[key] / old * new if old else new for key in _GROUP_RATES if key in group})
@@ -94,12 +102,15 @@ class _Torch:
             refresh_last_rates(scheduler)
 
     def _all(self, schedulers: list[Any]) -> Iterator[Any]:
+        """Yield these schedulers and all that are nested in them."""
         for scheduler in schedulers:
             yield scheduler
             yield from self._all(parts_of(scheduler))
 
     def _flatten(self, scheduler: Any, length: int) -> None:
-        groups, now = self._optimizer.param_groups, getattr(scheduler, "last_epoch", 0)
+        """Remove the warm-up from one scheduler, looking at most `length` steps ahead for its end."""
+        groups = self._optimizer.param_groups
+        now = getattr(scheduler, "last_epoch", 0)
         if isinstance(scheduler, lr_scheduler.SequentialLR):
             if now < first_milestone(scheduler):
                 self._flatten(parts_of(scheduler)[0], first_milestone(scheduler))
@@ -107,7 +118,8 @@ class _Torch:
             for part in parts_of(scheduler):
                 self._flatten(part, length)
         elif isinstance(scheduler, lr_scheduler.LinearLR) and scheduler.start_factor < scheduler.end_factor:
-            rise, done = scheduler.end_factor - scheduler.start_factor, min(now / scheduler.total_iters, 1)
+            rise = scheduler.end_factor - scheduler.start_factor
+            done = min(now / scheduler.total_iters, 1)
             self._scale(scheduler.end_factor / (scheduler.start_factor + rise * done))
             scheduler.start_factor = scheduler.end_factor
         elif isinstance(scheduler, lr_scheduler.ConstantLR) and scheduler.factor:
@@ -129,21 +141,24 @@ class _Torch:
 
 
 def _quietly(scheduler: Any) -> list[float]:
+    """Return the scheduler's present rates, without torch's warning about asking outside a step."""
     # torch warns whenever get_lr is called outside a step.
     with warnings.catch_warnings(action="ignore"):
         return list(scheduler.get_lr())
 
 
 def _from_its_peak(curve: Callable[[int], float], length: int) -> Callable[[int], float]:
+    """Return `curve` with its initial rise replaced by its peak value, looking at most `length` steps ahead."""
     peak = next((step for step in range(length) if curve(step + 1) <= curve(step)), length)
     return (lambda step: curve(max(step, peak))) if peak else curve
 
 
 class _Hook:
-    """MMCV keeps a list of rates, or a dict of them by optimizer."""
+    """Changes the rates of an MMCV-style hook, which keeps a list of them or a dict of lists by optimizer."""
 
     def __init__(self, hook: Any, optimizer: Optimizer | None) -> None:
-        self._hook, self._optimizer = hook, optimizer
+        self._hook = hook
+        self._optimizer = optimizer
 
     def base_rates(self) -> list[float]:
         return _flat(self._hook.base_lr)
@@ -158,7 +173,8 @@ class _Hook:
             group.update(lr=group["lr"] * ratio, initial_lr=rate)
 
     def disable_warmup(self) -> None:
-        self._hook.warmup_iters, self._hook.warmup = 0, None
+        self._hook.warmup_iters = 0
+        self._hook.warmup = None
         if hasattr(self._hook, "warmup_epochs"):
             self._hook.warmup_epochs = 0
         regular = getattr(self._hook, "regular_lr", None) or self._hook.base_lr
@@ -170,12 +186,14 @@ class _Hook:
 
 
 def _flat(rates: Any) -> list[float]:
+    """Return the numbers in a nest of lists and dicts as one list."""
     if isinstance(rates, int | float):
         return [rates]
     return [rate for part in (rates.values() if isinstance(rates, dict) else rates) for rate in _flat(part)]
 
 
 def _shaped_like(rates: Any, feed: Iterator[float]) -> Any:
+    """Return a nest of lists and dicts like `rates`, filled with the next numbers from `feed`."""
     if isinstance(rates, dict):
         return {name: _shaped_like(part, feed) for name, part in rates.items()}
     return next(feed) if isinstance(rates, int | float) else [_shaped_like(part, feed) for part in rates]

@@ -1,4 +1,4 @@
-"""Magnitude pruning: which weights are smallest, and the policy that zeroes more of them over time."""
+"""Magnitude pruning finds a layer's smallest weights, and zeroes more of them as training goes on."""
 
 from __future__ import annotations
 
@@ -16,10 +16,14 @@ from ovdeploy.training.policies import HeldZeros, Step
 
 
 def magnitude_mask(weight: torch.Tensor, sparsity: float, granularity: str) -> torch.Tensor:
-    """Ones in the weight's shape and type, with zeros at the smallest `sparsity` of it.
+    """Return a mask of ones in the weight's shape and type, with zeros at its smallest values.
 
-    A filter is a slice along axis 0 and a channel one along axis 1, each ranked by its L1 norm. The
-    count is rounded to the nearest, and one is always kept unless `sparsity` is 1. Ties go in order.
+    The count of zeros is rounded to the nearest, and one value is always kept unless `sparsity` is 1. Ties go in order.
+
+    Args:
+        weight: A layer's weights.
+        sparsity: The share to zero, from 0 to 1.
+        granularity: "element"; or "filter" or "channel", for slices along axis 0 or 1, ranked by their L1 norms.
     """
     granularity = choose("granularity", granularity, GRANULARITIES)
     if not 0 <= sparsity <= 1:
@@ -45,10 +49,14 @@ def magnitude_mask(weight: torch.Tensor, sparsity: float, granularity: str) -> t
 
 
 class MagnitudePruning(HeldZeros):
-    """Reaches `sparsity` in its last scheduled epoch, quickly at first; without an `end_epoch`, at once.
+    """A policy that zeroes the smallest weights, quickly at first, and holds them at zero.
 
-    `layers` are module names or globs. By default it is every convolution and linear layer, but for the last
-    one's filters and the first one's channels, which are the model's outputs and inputs.
+    Args:
+        sparsity: The share of zeros in the last scheduled epoch. Without an `end_epoch` it is reached at once.
+        granularity: What is zeroed together: an "element", a "filter" or a "channel".
+        layers: Module names or globs. By default it is every convolution and linear layer, but for the last one's
+            filters and the first one's channels, which are the model's outputs and inputs.
+        **schedule: `start_epoch`, `end_epoch` and `frequency`, as for any `Policy`.
     """
 
     def __init__(
@@ -57,7 +65,8 @@ class MagnitudePruning(HeldZeros):
         super().__init__(**schedule)
         if not 0 < sparsity < 1:
             raise InputError(f"The sparsity is {sparsity}; it must be between 0 and 1, such as 0.8.")
-        self.sparsity, self.granularity = sparsity, choose("granularity", granularity, GRANULARITIES)
+        self.sparsity = sparsity
+        self.granularity = choose("granularity", granularity, GRANULARITIES)
         self.layers = [layers] if isinstance(layers, str) else list(layers)
         self._epochs = range(self.start_epoch, self.end_epoch or self.start_epoch + 1, self.frequency)
 
@@ -76,15 +85,17 @@ class MagnitudePruning(HeldZeros):
         self.apply(step.model)
 
     def hold_masks_of(self, model: nn.Module) -> None:
-        """Take the final masks from these weights, and never change them: for training a lottery ticket."""
+        """Take the final masks from the weights of `model` and never change them, as for training a lottery ticket."""
         self._mask(model, self.sparsity)
         self._epochs = range(0)
 
     def _mask(self, model: nn.Module, sparsity: float) -> None:
+        """Choose new masks that zero `sparsity` of each pruned layer's weights."""
         weights = {name: layers_of(model)[name].weight.detach() for name in self._chosen(model)}
         self.masks = {name: magnitude_mask(w, sparsity, self.granularity).bool() for name, w in weights.items()}
 
     def _chosen(self, model: nn.Module) -> list[str]:
+        """Return the names of the layers to prune, and refuse a pattern that matches none."""
         names = list(layers_of(model))
         for pattern in self.layers:
             if not any(is_named(name, [pattern]) for name in names):

@@ -1,4 +1,4 @@
-"""The operators that a torch model runs, for `calibration.planning` to choose by. In training there is no graph yet."""
+"""Lists the operators that a torch model runs, so that its quantizers can be planned before it has a graph."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _IN_OPENVINO = {
 
 
 class _Recorder(TorchFunctionMode):
+    """A torch function mode that notes the name of every operator that runs."""
+
     def __init__(self) -> None:
         super().__init__()
         self.operators: set[str] = set()
@@ -36,6 +38,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def operators_of(module: nn.Module, call: Arguments) -> set[str]:
+    """Run `module` on `call`, and return the names of the torch operators that it used."""
     recorder = _Recorder()
     try:
         with torch.no_grad(), recorder:
@@ -49,5 +52,6 @@ def operators_of(module: nn.Module, call: Arguments) -> set[str]:
 
 
 def in_openvino_terms(operators: set[str]) -> set[str]:
+    """Return torch's operator names as OpenVINO's, with attention added if they look like it."""
     has_attention = "softmax" in operators and operators & {"matmul", "bmm"}
     return {_IN_OPENVINO.get(name, name) for name in operators} | ({ATTENTION} if has_attention else set())

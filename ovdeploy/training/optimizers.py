@@ -1,4 +1,4 @@
-"""The optimizer and the learning-rate schedule: ours by name, or the user's."""
+"""Makes the optimizer and the learning-rate schedule, and averages the weights over an epoch."""
 
 from __future__ import annotations
 
@@ -21,21 +21,29 @@ from ovdeploy.training.config import TrainingConfig
 
 # Adam moves every weight by about its rate, so the right rate goes with the weights' size. These are shares of it.
 # For SGD they are the rates themselves.
-QAT_LR_SCALE, RECOVERY_LR_SCALE = 1e-3, 5e-3
+QAT_LR_SCALE = 1e-3
+# The same, for a model that recovers from pruning.
+RECOVERY_LR_SCALE = 5e-3
 # A range is stretched by this share of itself in a step, since ranges differ by orders of magnitude.
 _RANGE_RATE = 1e-2
 # How far back the average of the weights reaches, as a share of an epoch.
 _AVERAGED_SHARE = 0.3
-_WARMUP_SHARE, _LONGEST_WARMUP = 0.05, 100
+# The warm-up takes this share of all steps...
+_WARMUP_SHARE = 0.05
+# ...but no more steps than this.
+_LONGEST_WARMUP = 100
 
 
 def make_optimizer(module: nn.Module, config: TrainingConfig, lr_scale: float) -> Optimizer:
+    """Return the configured optimizer for the module's weights and, in a second group, its quantizers' ranges."""
     ranges = list(dict.fromkeys(p for quantizer in quantizers(module).values() for p in range_parameters(quantizer)))
     taken = set(ranges)
     weights = [parameter for parameter in module.parameters() if parameter.requires_grad and parameter not in taken]
     if not weights:
         raise InputError("The model has no weights to train.")
-    groups: list[dict[str, Any]] = [{"params": weights}, *([{"params": ranges, "weight_decay": 0}] if ranges else [])]
+    groups: list[dict[str, Any]] = [{"params": weights}]
+    if ranges:
+        groups.append({"params": ranges, "weight_decay": 0})
     if not isinstance(config.optimizer, str) or ":" in config.optimizer:
         optimizer = _call("optimizer", config.optimizer, groups, **({"lr": config.lr} if config.lr else {}))
         if not isinstance(optimizer, Optimizer):
@@ -51,6 +59,7 @@ def make_optimizer(module: nn.Module, config: TrainingConfig, lr_scale: float) -
 
 
 def usual_rate(module: nn.Module, config: TrainingConfig, lr_scale: float) -> float:
+    """Return the default learning rate: `lr_scale` itself for SGD, or else that share of a typical weight's size."""
     if str(config.optimizer).lower() == "sgd":
         return lr_scale
     weights = (p.detach() for name, p in module.named_parameters() if p.ndim > 1 and HOOKS not in name)
@@ -58,6 +67,7 @@ def usual_rate(module: nn.Module, config: TrainingConfig, lr_scale: float) -> fl
 
 
 def _step_by_shares(optimizer: Optimizer, ranges: list[nn.Parameter]) -> None:
+    """Make the optimizer change each range by a factor instead of a sum, so that all sizes learn equally fast."""
     before: list[torch.Tensor] = []
 
     def remember(*_: Any) -> None:
@@ -75,7 +85,7 @@ def _step_by_shares(optimizer: Optimizer, ranges: list[nn.Parameter]) -> None:
 
 
 class WeightAverage:
-    """A moving average over each epoch, which stands in for the weights and ranges between epochs.
+    """Keeps a moving average of the weights and ranges over each epoch, which stands in for them between epochs.
 
     Rounding keeps the gradients noisy however good the model is, and Adam's steps keep their size. So the weights
     circle around the best ones, further out at a higher rate, and their mean is better than any one of them.
@@ -83,21 +93,28 @@ class WeightAverage:
 
     def __init__(self, optimizer: Optimizer, steps: int) -> None:
         self._parameters = [parameter.detach() for group in optimizer.param_groups for parameter in group["params"]]
-        self._span, self._seen, self._means = max(steps * _AVERAGED_SHARE, 1), 0, list[torch.Tensor]()
+        self._span = max(steps * _AVERAGED_SHARE, 1)
+        self._seen = 0
+        self._means = list[torch.Tensor]()
         # How far the last step is ahead of the average. Going on from the average would lose that progress.
         self.lead: list[torch.Tensor] = []
 
     def begin(self) -> None:
+        """Start an epoch: put back the weights of the last real step, and begin a new average."""
         for parameter, lead in zip(self._parameters, self.lead, strict=False):
             parameter.add_(lead.to(parameter.device))
-        self._means, self._seen, self.lead = [parameter.clone() for parameter in self._parameters], 0, []
+        self._means = [parameter.clone() for parameter in self._parameters]
+        self._seen = 0
+        self.lead = []
 
     def update(self) -> None:
+        """Add the present weights to the average."""
         self._seen += 1
         for mean, parameter in zip(self._means, self._parameters, strict=True):
             mean.lerp_(parameter, 1 / min(self._seen, self._span))
 
     def apply(self) -> None:
+        """Replace the weights by their average, and remember the difference for `begin`."""
         for mean, parameter in zip(self._means, self._parameters, strict=True):
             self.lead.append((parameter - mean).cpu())
             parameter.copy_(mean)
@@ -111,7 +128,7 @@ class WeightAverage:
 
 
 def make_scheduler(optimizer: Optimizer, config: TrainingConfig, steps: int) -> Any:
-    """It is stepped after every batch."""
+    """Return the configured learning-rate schedule for a run of `steps` batches. It is stepped after every batch."""
     if not isinstance(config.scheduler, str) or ":" in config.scheduler:
         return _call("scheduler", config.scheduler, optimizer, steps)
     decays = choose("scheduler", config.scheduler, SCHEDULERS) == "cosine"
@@ -126,6 +143,7 @@ def make_scheduler(optimizer: Optimizer, config: TrainingConfig, steps: int) -> 
 
 
 def _call(what: str, given: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call the user's factory for an optimizer or a scheduler, with those of the keywords that it accepts."""
     factory: Callable[..., Any] = import_named(given) if isinstance(given, str) else given
     try:
         accepted = inspect.signature(factory).parameters

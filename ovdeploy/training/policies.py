@@ -1,4 +1,4 @@
-"""Compression as a list of policies, each with a schedule and six hooks into a training loop."""
+"""Defines compression as a list of policies, each with a schedule and six hooks into a training loop."""
 
 from __future__ import annotations
 
@@ -18,7 +18,17 @@ from ovdeploy.training.layers import BATCH_NORMS, copied, layers_of
 
 @dataclass
 class Step:
-    """Where training stands. The model's arguments and outputs are there from its forward pass to the batch's end."""
+    """Where training stands, as every hook of a policy sees it.
+
+    Attributes:
+        model: The model that is trained.
+        optimizer: Its optimizer, if one was given.
+        epoch: The present epoch, counted from zero.
+        batch: The present batch of that epoch, counted from zero.
+        args: The model's positional arguments, from its forward pass until the batch ends.
+        kwargs: Its keyword arguments, for the same time.
+        outputs: What it returned, for the same time.
+    """
 
     model: nn.Module = field(repr=False)
     optimizer: torch.optim.Optimizer | None = field(default=None, repr=False)
@@ -30,8 +40,13 @@ class Step:
 
 
 class Policy:
-    """Override the hooks that you need. They run in every `frequency`-th epoch from `start_epoch`, counted from
-    zero, up to but not including `end_epoch`."""
+    """The base class for a technique that acts during training. Override the hooks that you need.
+
+    Args:
+        start_epoch: The first epoch in which the hooks run, counted from zero.
+        end_epoch: The first epoch in which they no longer run. By default they run to the end.
+        frequency: They run in every so many epochs.
+    """
 
     def __init__(self, *, start_epoch: int = 0, end_epoch: int | None = None, frequency: int = 1) -> None:
         if start_epoch < 0 or frequency < 1 or (end_epoch is not None and end_epoch <= start_epoch):
@@ -39,14 +54,17 @@ class Policy:
                 f"{type(self).__name__} has start epoch {start_epoch}, end epoch {end_epoch} and frequency "
                 f"{frequency}. It must start at 0 or later, end after it starts, and have a frequency of 1 or more."
             )
-        self.start_epoch, self.end_epoch, self.frequency = start_epoch, end_epoch, frequency
+        self.start_epoch = start_epoch
+        self.end_epoch = end_epoch
+        self.frequency = frequency
 
     def is_scheduled(self, epoch: int) -> bool:
+        """Return whether `epoch` is one of those that the start, end and frequency select."""
         has_ended = self.end_epoch is not None and epoch >= self.end_epoch
         return epoch >= self.start_epoch and not has_ended and (epoch - self.start_epoch) % self.frequency == 0
 
     def runs_in(self, epoch: int) -> bool:
-        """Whether the hooks are called. A policy that must keep something up outside its schedule overrides this."""
+        """Return whether the hooks are called in `epoch`. Override this to act outside the schedule too."""
         return self.is_scheduled(epoch)
 
     @property
@@ -54,27 +72,41 @@ class Policy:
         """How many epochs must pass before the model is what was asked for, so that training may stop."""
         return 0
 
-    def epoch_begin(self, step: Step) -> None: ...
+    def epoch_begin(self, step: Step) -> None:
+        """Act before an epoch's first batch."""
 
-    def batch_begin(self, step: Step) -> None: ...
+    def batch_begin(self, step: Step) -> None:
+        """Act before a batch's forward pass."""
 
     def before_backward(self, step: Step, loss: Tensor) -> Tensor:
+        """Return the loss to run backward on, given the loss so far."""
         return loss
 
-    def before_step(self, step: Step) -> None: ...
+    def before_step(self, step: Step) -> None:
+        """Act after the backward pass, before the optimizer's step."""
 
-    def batch_end(self, step: Step) -> None: ...
+    def batch_end(self, step: Step) -> None:
+        """Act after the optimizer's step."""
 
-    def epoch_end(self, step: Step) -> None: ...
+    def epoch_end(self, step: Step) -> None:
+        """Act after an epoch's last batch."""
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what this policy needs in order to resume from a checkpoint."""
         return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
 
 
 class Compression:
-    """The policies of one model. Call the six hooks from your loop, or hand it to the Lightning callback."""
+    """Runs the policies of one model. Call its six hooks from your loop, or hand it to the Lightning callback.
+
+    Args:
+        model: The model that is trained.
+        policies: The policies, in the order in which their hooks run.
+        optimizer: The model's optimizer, for policies that need it.
+    """
 
     def __init__(
         self, model: nn.Module, policies: Iterable[Policy], *, optimizer: torch.optim.Optimizer | None = None
@@ -91,12 +123,15 @@ class Compression:
         return all(policy.epochs_needed <= self.step.epoch + 1 for policy in self.policies)
 
     def epoch_begin(self, epoch: int | None = None) -> None:
-        self.step.epoch, self.step.batch = self.step.epoch + 1 if epoch is None else epoch, -1
+        """Start `epoch`, or by default the next one, and tell the policies that run in it."""
+        self.step.epoch = self.step.epoch + 1 if epoch is None else epoch
+        self.step.batch = -1
         self._running = [policy for policy in self.policies if policy.runs_in(self.step.epoch)]
         for policy in self._running:
             policy.epoch_begin(self.step)
 
     def batch_begin(self) -> None:
+        """Start a batch. Call this before the forward pass."""
         if self.step.epoch < 0:
             raise InputError("Call epoch_begin() before the first batch_begin().")
         self._forget()
@@ -108,30 +143,35 @@ class Compression:
             policy.batch_begin(self.step)
 
     def before_backward(self, loss: Tensor | None = None) -> Tensor:
-        """The loss to run backward on. Without labels, pass none."""
+        """Return the loss to run backward on: yours, as the policies have changed it. Without labels, pass none."""
         total = torch.zeros(()) if loss is None else loss
         for policy in self._running:
             total = policy.before_backward(self.step, total)
         return total
 
     def before_step(self) -> None:
+        """Let the policies change the gradients. Call this between the backward pass and the optimizer's step."""
         for policy in self._running:
             policy.before_step(self.step)
 
     def batch_end(self) -> None:
+        """End a batch. Call this after the optimizer's step."""
         for policy in self._running:
             policy.batch_end(self.step)
         self._forget()
 
     def epoch_end(self) -> None:
+        """End an epoch. Call this before you evaluate or save the model."""
         self._forget()
         for policy in self._running:
             policy.epoch_end(self.step)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the epoch and the state of every policy, for a checkpoint."""
         return {"epoch": self.step.epoch, "policies": [policy.state_dict() for policy in self.policies]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned for the same list of policies."""
         if len(state["policies"]) != len(self.policies):
             raise InputError(f"The state is of {len(state['policies'])} policies, and there are {len(self.policies)}.")
         self.step.epoch = state["epoch"]
@@ -145,8 +185,11 @@ class Compression:
         self.step.outputs = outputs
 
     def _forget(self) -> None:
+        """Stop listening to the model, and drop the last batch's arguments and outputs."""
         self._listeners.close()
-        self.step.args, self.step.kwargs, self.step.outputs = (), {}, None
+        self.step.args = ()
+        self.step.kwargs = {}
+        self.step.outputs = None
 
 
 class Quantization(Policy):
@@ -159,7 +202,7 @@ class Quantization(Policy):
 
     @property
     def epochs_needed(self) -> int:
-        return self.start_epoch and self.start_epoch + 1
+        return self.start_epoch + 1 if self.start_epoch else 0
 
     def epoch_begin(self, step: Step) -> None:
         self._quantizers = self._quantizers or tuple(nncf_internals.quantizers(step.model).values())
@@ -169,7 +212,9 @@ class Quantization(Policy):
             nncf_internals.switch_quantizer(quantizer, on=step.epoch >= self.start_epoch)
 
     def before_step(self, step: Step) -> None:
-        for quantizer in () if self.is_scheduled(step.epoch) else self._quantizers:
+        if self.is_scheduled(step.epoch):
+            return
+        for quantizer in self._quantizers:
             quantizer.zero_grad(set_to_none=True)
 
     def epoch_end(self, step: Step) -> None:
@@ -201,8 +246,9 @@ class HeldZeros(Policy):
 
     @classmethod
     def of(cls, model: nn.Module) -> HeldZeros:
-        """For the layers with more zeros than training leaves by chance."""
-        policy, masks = cls(), {name: layer.weight != 0 for name, layer in layers_of(model).items()}
+        """Return a policy that holds the present zeros of each layer that has more of them than chance would leave."""
+        policy = cls()
+        masks = {name: layer.weight != 0 for name, layer in layers_of(model).items()}
         policy.masks = {name: mask for name, mask in masks.items() if 0 < mask.float().mean() < 0.9}
         return policy
 
@@ -211,6 +257,7 @@ class HeldZeros(Policy):
 
     @torch.no_grad()
     def apply(self, model: nn.Module) -> None:
+        """Set the masked weights of `model` to zero."""
         for name, mask in self.masks.items():
             weight = model.get_parameter(f"{name}.weight".lstrip("."))
             self.masks[name] = mask.to(weight.device)

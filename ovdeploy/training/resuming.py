@@ -23,6 +23,7 @@ from ovdeploy.training.setup import TrainingSetup
 
 # These change how long a run goes on, or where, and not what it is.
 _MAY_CHANGE = ("epochs", "min_epochs", "train_device", "bf16")
+# How a message names the parts of a run's identity that are compared by a digest, or have no flag.
 _NOT_FLAGS = {
     "model": "the float model",
     "data": "--data",
@@ -34,6 +35,10 @@ _NOT_FLAGS = {
 
 
 def find_resumed(resume: bool | StrPath, folder: Path, model: Any) -> Checkpoint:
+    """Return the checkpoint that `--resume` continues from: the named one, or else the last one in `folder`.
+
+    A checkpoint that is missing, or that holds no state of a finetune run, is refused.
+    """
     path = folder if resume is True else Path(resume)  # type: ignore[arg-type]
     path = path / LAST if resume is True or path.is_dir() else path
     if not path.exists():
@@ -52,12 +57,12 @@ def find_resumed(resume: bool | StrPath, folder: Path, model: Any) -> Checkpoint
 
 
 def identity_of(evaluator: Evaluator, setup: TrainingSetup | None, **more: Any) -> dict[str, Any]:
-    """The model, data and settings that a resumed run must share."""
+    """Return a description of a run's model, data and settings, which a resumed run must share."""
     known = {
         "model": file_hash(evaluator.source.model_files()[-1]),
         "data": _digest(evaluator.data),
         "train_data": setup and _digest(setup.batches.data),
-        "calibration_data": _digest(calibration) if len(calibration := evaluator.calibration) else None,
+        "calibration_data": _digest(evaluator.calibration) if len(evaluator.calibration) else None,
         "metric": evaluator.metric.name,
         "lower_is_better": not evaluator.metric.higher_is_better,
     }
@@ -66,11 +71,13 @@ def identity_of(evaluator: Evaluator, setup: TrainingSetup | None, **more: Any) 
 
 
 def _digest(data: Indexed) -> str:
+    """Return a hash of a data set's length and of its first and last samples."""
     with seeded(0):
         return hashlib.sha256(b"%d " % len(data) + fingerprint(data[0]) + fingerprint(data[len(data) - 1])).hexdigest()
 
 
 def require_same(where: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    """Refuse to resume if the `stored` identity differs from this run's in a way that would change the result."""
     changes = [
         f"{_NOT_FLAGS[name]} differs" if name in _NOT_FLAGS else f"--{name.replace('_', '-')} was {stored[name]}"
         for name, value in identity.items()

@@ -1,4 +1,4 @@
-"""What a training run leaves as it goes: the last checkpoint, the best one, and its history."""
+"""Keeps the folder in which a training run leaves its last checkpoint, its best one and its history."""
 
 from __future__ import annotations
 
@@ -24,15 +24,29 @@ from ovdeploy.config.defaults import beside
 from ovdeploy.errors import InputError, OvdeployError, first_few, note_kept
 from ovdeploy.training.config import TrainingConfig
 
-LAST, BEST, HISTORY = f"last{SUFFIX}", f"best{SUFFIX}", "history.csv"
+LAST = f"last{SUFFIX}"
+BEST = f"best{SUFFIX}"
+HISTORY = "history.csv"
 # A search keeps its journal where training keeps these.
 STUDY = "study.jsonl"
-_MARKER, _LOCK = ".ovdeploy-run", ".lock"
+# This file shows that ovdeploy made the folder.
+_MARKER = ".ovdeploy-run"
+_LOCK = ".lock"
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """The state after `epoch` epochs. The metric and its drop are those of the IR on the search samples."""
+    """One row of a training run's history.
+
+    Attributes:
+        epoch: How many epochs had been trained. Row 0 is the model before training.
+        loss: The epoch's mean training loss.
+        learning_rate: The learning rate at its end.
+        metric: The exported IR's score on the search samples.
+        drop: How much worse that is than the float model's score.
+        best: Whether these were the best weights so far.
+        seconds: The time that the epoch and its scoring took.
+    """
 
     epoch: int
     loss: float
@@ -44,17 +58,28 @@ class Epoch:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Epoch:
+        """Return the row that was stored as JSON, in which null stands for NaN."""
         fields: dict[str, Any] = {name: math.nan if value is None else value for name, value in stored.items()}
         return cls(**fields)
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder for one run's checkpoints and history.
+
+    Attributes:
+        path: Where it is.
+        recipe: The run's settings, which each checkpoint records.
+    """
+
     path: Path
     recipe: Mapping[str, Any]
 
     def write(self, model: TorchModel, history: Sequence[Epoch], state: Any, *, is_best: bool) -> None:
-        """Each file is replaced whole. The last checkpoint holds the best weights too, so it stands alone."""
+        """Save the history, the best checkpoint if `is_best`, and the last checkpoint if there is a `state`.
+
+        Each file is replaced whole. The last checkpoint holds the best weights too, so it stands alone.
+        """
         if is_best:
             write_checkpoint(self.path / BEST, model, self.recipe)
         if state is not None:
@@ -67,7 +92,10 @@ class RunFolder:
 
 @contextlib.contextmanager
 def lock_run(path: Path) -> Iterator[None]:
-    """Hold `path` for one run. It must be new, empty, or an earlier run's."""
+    """Lock the folder `path` for one run, and remove it afterwards if the run left nothing in it.
+
+    It must be new, empty, or an earlier run's.
+    """
     from filelock import FileLock, Timeout
 
     if path.is_file() or (path.exists() and any(path.iterdir()) and not (path / _MARKER).exists()):
@@ -102,6 +130,7 @@ def lock_run(path: Path) -> Iterator[None]:
 
 
 def _progress_in(path: Path) -> set[tuple[str, int]]:
+    """Return the name and the time of last change of each checkpoint or study in a run's folder."""
     return {(name, (path / name).stat().st_mtime_ns) for name in (LAST, BEST, STUDY) if (path / name).exists()}
 
 
@@ -117,18 +146,19 @@ def archive_run(path: Path, names: Sequence[str] = (LAST, BEST, HISTORY)) -> Non
 
 
 def run_path(destination: Path, config: TrainingConfig) -> Path:
+    """Return the folder for a run's checkpoints: the one that the user named, or else one beside the output."""
     return Path(config.checkpoints) if config.checkpoints else beside(destination, ".training")
 
 
 def checkpoint_path(destination: Path) -> Path:
-    """Where the result's torch weights go. It is checked before any long work."""
+    """Return the path for the result's torch weights, and refuse it if a file of the user's is there."""
     path = beside(destination, SUFFIX)
     _require_replaceable(path)
     return path
 
 
 def check_outputs(destination: Path, config: TrainingConfig, *inputs: Any) -> None:
-    """No checkpoint that is written may take the place of one that is read."""
+    """Refuse a run that would write a checkpoint over one of its `inputs`, its teacher, or a file of the user's."""
     read = {Path(given).resolve() for given in (*inputs, config.teacher) if isinstance(given, str | os.PathLike)}
     for path in (checkpoint_path(destination), *([Path(config.save_initial)] if config.save_initial else [])):
         _require_replaceable(path)
@@ -137,5 +167,6 @@ def check_outputs(destination: Path, config: TrainingConfig, *inputs: Any) -> No
 
 
 def _require_replaceable(path: Path) -> None:
+    """Refuse `path` if it exists and no verb of ovdeploy wrote it."""
     if path.exists() and not was_written_by_a_verb(path):
         raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another output.")

@@ -29,9 +29,15 @@ M = TypeVar("M", bound=nn.Module)
 def save_checkpoint(model: nn.Module, path: StrPath, *, example: Any = None, training_state: Any = None) -> Path:
     """Write a float, pruned or wrapped model, whole or not at all, for `ovdeploy export` or `load_checkpoint`.
 
-    `example` is what forward takes; a wrapped model remembers one. The file holds random numbers in its place.
-    `training_state` is any nest of dicts, lists, numbers and tensors, such as the state dicts of an optimizer and a
-    scheduler. Only an earlier checkpoint of ovdeploy's is replaced.
+    Args:
+        model: The model to save.
+        path: The file to write. Only an earlier checkpoint of ovdeploy's is replaced.
+        example: What forward takes; a wrapped model remembers one. The file holds random numbers in its place.
+        training_state: Any nest of dicts, lists, numbers and tensors, such as the state dicts of an optimizer and a
+            scheduler.
+
+    Returns:
+        The path of the file.
     """
     module = model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
     example = getattr(module, EXAMPLE, None) if example is None else example
@@ -41,10 +47,20 @@ def save_checkpoint(model: nn.Module, path: StrPath, *, example: Any = None, tra
 
 
 def load_checkpoint(model: M, path: StrPath) -> tuple[M, Any]:
-    """A copy of the freshly built `model` with the file's shapes, quantizers and weights; and its training state."""
+    """Restore a checkpoint's shapes, quantizers and weights into a copy of `model`.
+
+    Args:
+        model: The float architecture, freshly built. It is not changed.
+        path: The checkpoint file.
+
+    Returns:
+        The restored copy, and the `training_state` that was saved with it or else None.
+    """
     if nncf_internals.is_wrapped(model):
         raise InputError("The model has NNCF's quantizers already. Pass the float architecture.")
-    checkpoint, module, name = read_checkpoint(Path(path)), copy_module(model), type(model).__name__
+    checkpoint = read_checkpoint(Path(path))
+    module = copy_module(model)
+    name = type(model).__name__
     weights = checkpoint.choose()[1]
     if checkpoint.own:
         fill(module, checkpoint.own, weights, name)
@@ -63,7 +79,11 @@ def load_checkpoint(model: M, path: StrPath) -> tuple[M, Any]:
 
 
 def clean_checkpoint(path: StrPath) -> None:
-    """Write one of ovdeploy's checkpoints again, without the samples and file names that releases up to 0.3.0 kept."""
+    """Write one of ovdeploy's checkpoints again, without the samples and file names that releases up to 0.3.0 kept.
+
+    Args:
+        path: The checkpoint file, which is replaced.
+    """
     checkpoint = read_checkpoint(Path(path))
     if checkpoint.own is None:
         raise InputError(f"{path} is not one of ovdeploy's checkpoints, so ovdeploy has put nothing into it.")
@@ -71,17 +91,26 @@ def clean_checkpoint(path: StrPath) -> None:
 
 
 def is_compressed(source: StrPath | Mapping[str, Any] | nn.Module) -> bool:
-    """Whether a checkpoint file, a loaded one, a state dict or a module has been compressed by NNCF."""
+    """Return whether NNCF has compressed a model.
+
+    Args:
+        source: A checkpoint's path, a loaded checkpoint, a state dict or a module.
+    """
     return _compression(source) is not None
 
 
 def nncf_config(source: StrPath | Mapping[str, Any] | nn.Module) -> Any:
-    """The config that places NNCF's quantizers, as plain data; None if there is none, as in a bare state dict."""
+    """Return the config that places a model's NNCF quantizers, as plain data, or None if it has none.
+
+    Args:
+        source: A checkpoint's path, a loaded checkpoint or a module. A bare state dict holds no config.
+    """
     compression = _compression(source)
     return compression and compression.config
 
 
 def _compression(source: StrPath | Mapping[str, Any] | nn.Module) -> NncfState | None:
+    """Return what NNCF recorded in a checkpoint or a module, or None if it has not compressed it."""
     if isinstance(source, nn.Module):
         configs = (nncf_internals.nncf_config_of(part) for part in source.modules())
         return next((NncfState(3, config) for config in configs if config), None)

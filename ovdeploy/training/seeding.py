@@ -1,4 +1,4 @@
-"""Random numbers that depend on a few keys alone, and leave the caller's sequences as they were."""
+"""Makes random numbers repeatable within a block, without disturbing the caller's sequences."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ import torch
 
 @contextlib.contextmanager
 def seeded(*keys: int) -> Iterator[None]:
+    """Seed Python, NumPy and torch from `keys` for the block, and restore their random states afterwards."""
     seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
         random.seed(seed)
         np.random.seed(seed)

@@ -1,4 +1,4 @@
-"""What training needs besides the weights: batches, loss, teacher and policies, with defaults from the data."""
+"""Prepares the batches, loss, teacher and policies for training, with defaults that follow from the data."""
 
 from __future__ import annotations
 
@@ -43,15 +43,28 @@ _BUILT_IN = {"quantization": Quantization, "frozen-batch-norm": FrozenBatchNorm,
 
 @dataclass(frozen=True)
 class TrainingSetup:
-    """What stays the same over every stretch of training on one model."""
+    """Everything that stays the same over every stretch of training on one model.
 
-    # The model as it came, which is never trained itself.
+    Attributes:
+        trainable: The model as it came, which is never trained itself.
+        config: The training settings.
+        group: The processes that train together.
+        evaluator: Scores each epoch's model on the search samples.
+        limits: The most time that training may take.
+        export: Exports weights as the bundle that would be published, and loads it.
+        batches: The training samples.
+        loss_name: The name of the built-in loss that suits the task.
+        loss: The loss on the labels, or None if only distillation is used.
+        teacher: The model to distil from, or None if distillation is off.
+        teacher_kind: What the teacher's first output holds: "logits", "probabilities" or "values".
+        heads: The layers that distillation compares in place of a detector's decoded boxes.
+    """
+
     trainable: TrainableModel
     config: TrainingConfig
     group: ProcessGroup
     evaluator: Evaluator
     limits: Limits
-    # Exports weights as the bundle that would be published, and loads it.
     export: Callable[[TrainableModel], LoadedModel]
     batches: Batches
     loss_name: str
@@ -71,34 +84,57 @@ class TrainingSetup:
         limits: Limits,
         export: Callable[[TrainableModel], LoadedModel],
     ) -> TrainingSetup:
+        """Return the setup for training on `data`, choosing the loss, batch size, augmentation and teacher."""
         train_device(config.train_device, group)
         name = loss_name(trainable, evaluator.metric, data if data[0].target is not None else evaluator.data)
-        kind, size = output_kind(trainable, name), min(config.batch_size, len(data))
+        kind = output_kind(trainable, name)
+        size = min(config.batch_size, len(data))
         if not trainable.takes_batches:
             size = (trainable.source.signature.fixed_batch or 1) * group.size
             journal.note(f"The model takes no other batch size, so it trains on {size} sample(s) at a time")
         loss = label_loss(trainable, config, name, data) if config.label_weight or not config.distill else None
         augment = choose_augmentation(config, kind, data, evaluator.reference)
         batches = Batches(
-            data, trainable.source.manifest, size, config.epoch_size or len(data), augment, evaluator.fingerprints()
+            data=data,
+            manifest=trainable.source.manifest,
+            size=size,
+            epoch_size=config.epoch_size or len(data),
+            augment=augment,
+            eval_fingerprints=evaluator.fingerprints(),
         )
-        teacher = _teacher(trainable, config, kind)
+        teacher, teacher_kind = _teacher(trainable, config, kind)
         return cls(
-            trainable, config, group, evaluator, limits, export, batches, name, loss, *teacher, decoded_heads(trainable)
+            trainable=trainable,
+            config=config,
+            group=group,
+            evaluator=evaluator,
+            limits=limits,
+            export=export,
+            batches=batches,
+            loss_name=name,
+            loss=loss,
+            teacher=teacher,
+            teacher_kind=teacher_kind,
+            heads=decoded_heads(trainable),
         )
 
     @property
     def kind(self) -> str:
+        """What the model's first output holds: "logits", "probabilities" or "values"."""
         return output_kind(self.trainable, self.loss_name)
 
     @property
     def fits_weights(self) -> bool:
-        """Not where the user brought the quantizers, nor where a schedule moves the weights far before they count."""
+        """Whether the weights are fitted to their new quantizers before training starts.
+
+        They are not if the user brought the quantizers, or if a policy's schedule will move the weights far first.
+        """
         return not is_wrapped(self.trainable.module) and not any(p.epochs_needed for p in self.named_policies())
 
     def with_config(self, config: TrainingConfig) -> TrainingSetup:
-        """The same data and teacher, under other options."""
-        batches, loss = self.batches, self.loss
+        """Return a setup with the same data and teacher, under other training settings."""
+        batches = self.batches
+        loss = self.loss
         is_free = config.batch_size != self.config.batch_size and self.trainable.takes_batches
         batches = dataclasses.replace(
             batches,
@@ -113,7 +149,7 @@ class TrainingSetup:
         return dataclasses.replace(self, config=config, batches=batches, loss=loss)
 
     def student(self, trainable: TrainableModel, scope: QuantizationScope | None) -> TrainableModel:
-        """A copy to train, with quantizers where `scope` wants them; with no scope, in float."""
+        """Return a copy of the model to train, with quantizers where `scope` wants them, or in float if it is None."""
         if scope is None:
             return trainable.with_module(unwrap(trainable.module))
         trainable = self.for_device(trainable, scope)
@@ -128,17 +164,22 @@ class TrainingSetup:
         return trainable.copy()
 
     def for_device(self, trainable: TrainableModel, scope: QuantizationScope | None) -> TrainableModel:
+        """Return the model marked with the device that scores it and with the target device, for its export."""
         return dataclasses.replace(
             trainable, devices=(self.evaluator.reference.device, scope.target_device if scope else None)
         )
 
     def named_policies(self) -> list[Policy]:
-        """Those that the user asked for."""
+        """Return the policies that the user asked for in the settings, as objects."""
         return list(map(self._policy, self.config.policies))
 
     def with_default_policies(
         self, trainable: TrainableModel, given: Sequence[Policy], *, recovering: bool
     ) -> list[Policy]:
+        """Return the `given` policies together with those that the model needs and that they lack.
+
+        The defaults are quantization, distillation, holding masked weights at zero, and frozen BatchNorm statistics.
+        """
         config = self.config
         policies = list(given)
 
@@ -162,10 +203,12 @@ class TrainingSetup:
         return policies
 
     def warn_of_duplicates(self) -> None:
+        """Warn if any training samples were left out because they are also evaluation samples."""
         if count := len(self.batches.duplicates):
             journal.warn(f"{count} training sample(s) are also in the evaluation data, and were left out of training.")
 
     def _distillation(self, **changes: object) -> Distillation:
+        """Return the distillation policy for this setup's teacher and settings, with `changes` to its arguments."""
         if self.teacher is None:
             raise InputError("The policies include distillation, and --no-distill turns it off. Drop one of them.")
         settings = {
@@ -181,6 +224,7 @@ class TrainingSetup:
         return Distillation(self.teacher, **settings | changes)  # type: ignore[arg-type]
 
     def _policy(self, given: Any) -> Policy:
+        """Return the policy that one entry of the settings stands for: an object, a name, or a table with a name."""
         if isinstance(given, Policy):
             return given
         given = {"name": given} if isinstance(given, str) else given
@@ -206,6 +250,7 @@ class TrainingSetup:
 
 
 def _as_number(value: Any) -> Any:
+    """Return text that spells a number as that number, a whole float as an int, and any other value as it is."""
     try:
         number = float(value) if isinstance(value, str | float) else value
     except ValueError:
@@ -214,9 +259,14 @@ def _as_number(value: Any) -> Any:
 
 
 def _teacher(trainable: TrainableModel, config: TrainingConfig, kind: str) -> tuple[nn.Module | None, str]:
-    """With what its first output is."""
-    if not config.distill or config.teacher is None:
-        return unwrap(trainable.module).requires_grad_(False) if config.distill else None, kind
+    """Return the model to distil from, or None without distillation, and the kind of its first output.
+
+    By default the teacher is a float copy of the model itself.
+    """
+    if not config.distill:
+        return None, kind
+    if config.teacher is None:
+        return unwrap(trainable.module).requires_grad_(False), kind
     teacher = load_model(config.teacher, {"arch": config.teacher_arch}).module
     try:
         scores = next(iter(output_tensors(forward(teacher, trainable.example_call)).values()))

@@ -16,14 +16,21 @@ from ovdeploy.training.trainable import TrainableModel
 
 
 class SmallerInput(Policy):
-    """Scales the images down as the model is called. The call has been noted by then, for the teacher to repeat."""
+    """A policy that scales the images down to `size` each time the model is called.
+
+    The call has been noted by then, so the teacher repeats it at full size.
+    """
 
     def __init__(self, size: tuple[int, int]) -> None:
         super().__init__()
-        self.size, self._hooks = size, contextlib.ExitStack()
+        self.size = size
+        self._hooks = contextlib.ExitStack()
 
     def suits(self, trainable: TrainableModel) -> bool:
-        """Whether the torch model takes the size. A vision transformer's graph may, where its module does not."""
+        """Return whether the torch model runs at the smaller size.
+
+        A vision transformer's graph may do so where its module does not.
+        """
         if getattr(trainable.source.manifest.preprocessing, "layout", None) != "NCHW":
             return False
         try:
@@ -42,6 +49,8 @@ class SmallerInput(Policy):
         self._hooks.close()
 
     def _scaled(self, _: nn.Module, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return a call's arguments with every batch of images scaled to the smaller size."""
+
         def smaller(value: Any) -> Any:
             is_image = isinstance(value, Tensor) and value.ndim == 4
             return functional.interpolate(value, self.size, mode="bicubic", antialias=True) if is_image else value

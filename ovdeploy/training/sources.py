@@ -34,7 +34,10 @@ _FOR_THE_MODULE = {*LoadOptions.__annotations__, "example", "decoder"}
 
 
 def open_trainable(model: Any, options: ModelOptions, scope: contextlib.ExitStack) -> TrainableModel:
-    """A model of our own to train. One that has quantizers keeps them; its float weights are the source bundle."""
+    """Load a private copy of the torch model behind `model`, together with the float bundle to measure it against.
+
+    A model that has quantizers keeps them; the bundle is then exported from its float weights.
+    """
     check_options(options)
     if is_graph(model) and not is_bundle(model):
         raise InputError(f"Training needs the torch model, and {model} is only a graph. Name its checkpoint.")
@@ -58,6 +61,7 @@ def open_trainable(model: Any, options: ModelOptions, scope: contextlib.ExitStac
 
 
 def _export_afterwards() -> InputError:
+    """Return the error for a model whose export has added preprocessing or removed postprocessing."""
     return InputError(
         "Training needs the model's own inputs and outputs. Leave out --embed-preprocessing and --no-postprocess, "
         "and export the trained checkpoint with them afterwards."
@@ -65,6 +69,7 @@ def _export_afterwards() -> InputError:
 
 
 def _trainable(loaded: TorchModel, name: Any) -> TorchModel:
+    """Return the loaded model with its computed weights made plain, or refuse a kind that cannot be trained."""
     refuse_torch_ao(loaded.module)
     if isinstance(loaded.module, torch.jit.ScriptModule | torch.fx.GraphModule):
         raise InputError(f"{display_name(name)} is a traced program. Training needs its weights and --arch.")
@@ -73,6 +78,7 @@ def _trainable(loaded: TorchModel, name: Any) -> TorchModel:
 
 
 def _from_bundle(bundle: Bundle, options: ModelOptions) -> TrainableModel:
+    """Load the torch model that a float bundle was exported from, and check that it still gives the same outputs."""
     manifest = bundle.manifest
     if is_compressed(bundle):
         raise InputError(f"{bundle} is quantized already. Start from its float bundle, or from a checkpoint.")
@@ -81,7 +87,8 @@ def _from_bundle(bundle: Bundle, options: ModelOptions) -> TrainableModel:
     own = cast(
         ModelOptions, {name: value for name, value in options.items() if name not in DataOptions.__annotations__}
     )
-    if (origin := origin_of(bundle, "Training")) is None:
+    origin = origin_of(bundle, "Training")
+    if origin is None:
         raise InputError(f"Training needs the torch model, and {bundle} was not exported from a checkpoint. Pass that.")
     architecture = manifest.source["architecture"]
     if ":" in architecture and not architecture.startswith(HUBS) and not own.get("arch"):
@@ -94,9 +101,10 @@ def _from_bundle(bundle: Bundle, options: ModelOptions) -> TrainableModel:
         spec.name: f"{','.join(map(str, spec.example_shape or ()))}:{spec.dtype}" for spec in manifest.signature.inputs
     }
     tracing: ModelOptions = own if loaded.metadata.example is not None or "example" in own else {"input_shape": shapes}
-    for softmax in (False, True)[: 1 + manifest.probabilities]:
+    for softmax in (False, True) if manifest.probabilities else (False,):
         trainable = _described(loaded, bundle, {**tracing, "decoder": own.get("decoder")}, softmax=softmax)
-        if (parity := trainable.parity_with(bundle)).passed:
+        parity = trainable.parity_with(bundle)
+        if parity.passed:
             return trainable
     raise InputError(
         f"The torch model is not the one in {bundle}: {parity.worst}. Pass the --arch, --arch-arg, --key, "
@@ -105,8 +113,9 @@ def _from_bundle(bundle: Bundle, options: ModelOptions) -> TrainableModel:
 
 
 def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, softmax: bool) -> TrainableModel:
-    """The model with all that the bundle knows of its use, so that its checkpoints export as the bundle did."""
-    manifest, inputs = source.manifest, source.signature.inputs
+    """Return the model with the bundle's preprocessing, labels and task, so that its checkpoints export as that did."""
+    manifest = source.manifest
+    inputs = source.signature.inputs
     example = make_example(loaded, options.get("example"), options)
     if len(example.tensors) != len(inputs):
         raise InputError(f"{source} takes {len(inputs)} input(s). Pass the --example that it was exported with.")
@@ -131,4 +140,11 @@ def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, sof
         example_is_made_up=loaded.metadata.example_is_made_up and options.get("example") is None,
     )
     described = dataclasses.replace(loaded, metadata=metadata)
-    return TrainableModel(described, example.call, tensors, source, softmax, own_decoder(options))
+    return TrainableModel(
+        model=described,
+        call=example.call,
+        example=tensors,
+        source=source,
+        softmax=softmax,
+        decoder=own_decoder(options),
+    )

@@ -1,4 +1,4 @@
-"""A torch model under training, with the float bundle that it is measured against and must stand in for."""
+"""Holds a torch model under training, and exports it as a bundle like the float one that it must stand in for."""
 
 from __future__ import annotations
 
@@ -43,15 +43,24 @@ from ovdeploy.signature import Tensors
 
 @dataclass(frozen=True)
 class TrainableModel:
+    """A torch model under training, with all that is needed to call it and to export it.
+
+    Attributes:
+        model: The module and its metadata.
+        call: How the flat inputs are arranged into the arguments of forward.
+        example: One example of those inputs, by name.
+        source: The float bundle that the model is measured against.
+        softmax: Whether the export adds a softmax that the module lacks.
+        decoder: The user's own box decoder, which the export appends.
+        devices: The device that it is evaluated on, and the target device if that differs.
+    """
+
     model: TorchModel
     call: Call
     example: Tensors = dataclasses.field(repr=False)
     source: Bundle
-    # Whether the export adds a softmax that the module lacks.
     softmax: bool
-    # The user's own box decoder, which the export appends.
     decoder: nn.Module | None = None
-    # The device that it is evaluated on, and the target device if that differs.
     devices: tuple[str, str | None] = ("CPU", None)
 
     @property
@@ -60,29 +69,38 @@ class TrainableModel:
 
     @property
     def gives_probabilities(self) -> bool:
+        """Whether the torch module itself returns probabilities, before any softmax that the export adds."""
         return self.source.manifest.probabilities and not self.softmax
 
     @property
     def example_call(self) -> Arguments:
+        """The example as the arguments of forward."""
         return self.call.filled(as_torch(self.example))
 
     def with_module(self, module: nn.Module) -> TrainableModel:
+        """Return the same description around another torch module."""
         return dataclasses.replace(self, model=dataclasses.replace(self.model, module=module, in_float64=None))
 
     def copy(self) -> TrainableModel:
+        """Return a copy with weights of its own."""
         return self.with_module(copy_module(self.module))
 
     def flat(self) -> FlatModule:
+        """Return the module wrapped so that it takes and returns flat tuples of tensors."""
         return FlatModule(self.module, self.call, self.model.metadata.outputs, softmax=False)
 
     def calls(self, data: Indexed, size: int) -> Iterator[Arguments]:
-        """The samples in batches of up to `size`, without padding; full ones, where the batch is fixed."""
+        """Yield the samples as calls of forward, in batches of up to `size` that need no padding.
+
+        A model with a fixed batch size gets full batches of that size.
+        """
         fixed = None if self.takes_batches else self.source.signature.fixed_batch
         for _, alike in itertools.groupby(data, lambda sample: [array.shape for array in sample.inputs.values()]):
             while samples := list(itertools.islice(alike, fixed or (size if self.source.signature.batched else 1))):
                 yield self.call.filled(as_torch(stack(samples, fixed)))
 
     def small_batch(self) -> tuple[Tensor, ...]:
+        """Return flat inputs that hold the example's first sample three times."""
         return tuple(torch.cat([tensor[:1]] * 3) for tensor in as_torch(self.example))
 
     @functools.cached_property
@@ -98,7 +116,7 @@ class TrainableModel:
         return first.shape[:1] == (3,)
 
     def export(self, folder: Path) -> Bundle:
-        """The present weights as a bundle like the source, by the route that was proven on that."""
+        """Export the weights into `folder` as a bundle like the source, by the source's own route if that works."""
         module = copy_module(self.module).to("cpu").eval().requires_grad_(False)
         is_quantized = bool(quantizers(module))
         flat = FlatModule(module, self.call, self.model.metadata.outputs, self.softmax, self.decoder)
@@ -122,13 +140,17 @@ class TrainableModel:
         )
 
     def parity_with(self, bundle: Bundle) -> Parity:
+        """Compare the torch module's outputs on the example with those of `bundle`, and return the result."""
         flat = FlatModule(self.module, self.call, self.model.metadata.outputs, self.softmax, self.decoder)
         outputs = Engine(bundle.read_model(), bundle.signature, Settings())(self.example)
         tolerance = TOLERANCES[bundle.manifest.precision]
         return Parity.of([compare_outputs(run_example(flat.run, self.example), outputs, "an example", tolerance)])
 
     def _traced_example(self) -> Tensors:
-        """The source may be right at every size only because it was traced at other ones than the example's."""
+        """Return the example at the shapes at which the source was traced.
+
+        The source may be right at every size only because those were not the example's own.
+        """
         shapes = self.source.manifest.steps[0].get("attempts", [{}])[-1].get("traced_shapes")
         if not shapes:
             return self.example
@@ -137,7 +159,9 @@ class TrainableModel:
         }
 
     def _convert(self, tracer: Tracer, folder: Path) -> tuple[ov.Model, dict[str, str]]:
-        proven, failures = self.source.manifest.steps[0]["route"], []
+        """Convert the model by the first route that works, and return the graph and each node's torch module."""
+        proven = self.source.manifest.steps[0]["route"]
+        failures = []
         others = [route for route in ROUTES if route not in (proven, "script")]
         if proven not in TRACING and tracer.observer.reads:
             # The model reads its inputs' values, and a trace would keep only the example's.

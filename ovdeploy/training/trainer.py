@@ -22,12 +22,31 @@ from ovdeploy.training.run_folder import Epoch, RunFolder
 from ovdeploy.training.setup import TrainingSetup
 from ovdeploy.training.trainable import TrainableModel
 
+# The loss counts as falling if an epoch cuts it to this share.
 _FALLING_LOSS = 0.9
 # After a miss on the held-out samples, only luck would pass the same output error. It must fall to this share.
 _AFTER_A_REJECTION = 0.7
 
 
 class Trainer:
+    """Trains a model epoch by epoch, scores its exported IR after each, and keeps the best weights.
+
+    Args:
+        setup: The data, loss, teacher and settings.
+        student: The model, which is trained in place.
+        policies: The policies to use beside the default ones.
+        folder: Where checkpoints and the history are written, if anywhere.
+        recovering: Whether the model has been pruned, and so needs a higher learning rate.
+        earlier: The history of the steps that led here.
+
+    Attributes:
+        history: One row for the start and for each epoch so far.
+        stopped: The limit that ends this training, unless the caller stops it first.
+        best: The score of the best weights on the search samples, or None if no epoch has counted yet.
+        best_epoch: The epoch of those weights, or -1.
+        tested_epoch: The epoch whose weights were last tested on the held-out samples, or -1.
+    """
+
     def __init__(
         self,
         setup: TrainingSetup,
@@ -38,29 +57,35 @@ class Trainer:
         recovering: bool,
         earlier: Sequence[Epoch] = (),
     ) -> None:
-        """`earlier` is the history of the steps that led here."""
-        self.setup, self._folder, self._earlier = setup, folder, earlier
-        self._group, self._config, self._evaluator = setup.group, setup.config, setup.evaluator
+        self.setup = setup
+        self._folder = folder
+        self._earlier = earlier
+        self._group = setup.group
+        self._config = setup.config
+        self._evaluator = setup.evaluator
         loop = self.loop = Loop(setup, student, policies, recovering=recovering)
-        for policy in (policy for policy in loop.policies if policy.epochs_needed > self._config.epochs):
-            raise InputError(
-                f"{type(policy).__name__} needs {policy.epochs_needed} epochs, and --epochs is {self._config.epochs}."
-            )
+        for policy in loop.policies:
+            if policy.epochs_needed > self._config.epochs:
+                name = type(policy).__name__
+                raise InputError(f"{name} needs {policy.epochs_needed} epochs, and --epochs is {self._config.epochs}.")
         self._controller = AccuracyAwareController(loop.trainable.module, loop.updater, patience=self._config.patience)
         self.history: list[Epoch] = []
         self.stopped = StopReason.reached(Limit.EPOCHS, self._config.epochs)
         self.best: ValidationScore | None = None
         self.best_epoch = self.tested_epoch = -1
         self._loaded: LoadedModel | None = None
-        self._scoring_seconds, self._error_to_beat = 0.0, math.inf
+        self._scoring_seconds = 0.0
+        self._error_to_beat = math.inf
 
     def epochs(self) -> Iterator[Epoch]:
-        """The state before any training, or that resumed from, and then each epoch's."""
+        """Train, and yield a row of history for the starting point and then after each epoch."""
         yield self.history[-1] if self.history else self._assess(0, math.nan, time.monotonic(), is_whole=True)
         for epoch in range(self.history[-1].epoch, self._config.epochs):
             # Room is left for scoring the last epoch, and for the verdict.
-            started, deadline = time.monotonic(), self.setup.limits.deadline - 3 * self._scoring_seconds
-            loss, is_whole = None, not self._group.broadcast(started > deadline)
+            started = time.monotonic()
+            deadline = self.setup.limits.deadline - 3 * self._scoring_seconds
+            loss = None
+            is_whole = not self._group.broadcast(started > deadline)
             if is_whole:
                 loss, is_whole = self.loop.run_epoch(epoch, deadline)
             if not is_whole:
@@ -77,32 +102,40 @@ class Trainer:
 
     @property
     def whole_history(self) -> list[Epoch]:
+        """The history of the earlier steps and of this one, with the epochs numbered through."""
         before = self._earlier[-1].epoch if self._earlier else 0
         return [*self._earlier, *(dataclasses.replace(row, epoch=before + row.epoch) for row in self.history)]
 
     @property
     def may_stop(self) -> bool:
-        """Whether the best weights are safely inside the budget on the search samples."""
+        """Whether the best weights are safely inside the budget on the search samples, after the least number of
+        epochs.
+        """
         is_safe = self.best is not None and self.best.is_safe and self._controller.best_error <= self._error_to_beat
         return is_safe and self.history[-1].epoch >= self._config.min_epochs
 
     def reject_best(self) -> None:
-        """The held-out samples did. Later epochs then need not beat it, and a plateau never leads back to it."""
+        """Note that the held-out samples rejected the best weights, so that training must cut their output error.
+
+        Later epochs then need not beat their drop, and a plateau never leads back to them.
+        """
         self._error_to_beat = self._controller.best_error * _AFTER_A_REJECTION
         self._controller.best_drop = math.inf
 
     def best_model(self) -> TrainableModel:
-        """A copy with the best weights."""
+        """Return a copy of the model, on the CPU, with the best weights so far."""
         trainable = self.loop.trainable.copy()
         trainable.module.load_state_dict(trainable.module.state_dict() | self._controller.best_weights)
         trainable.module.to("cpu")
         return trainable
 
     def best_loaded(self) -> LoadedModel:
+        """Return the best weights as an exported and loaded bundle, exporting them only if that was not done yet."""
         self._loaded = self._loaded or self.setup.export(self.best_model())
         return self._loaded
 
     def _assess(self, epoch: int, loss: float, started: float, *, is_whole: bool) -> Epoch:
+        """Export and score the present weights, keep them if they are the best, and record and return the epoch's row."""
         trained = time.monotonic()
         loaded = self.setup.export(self.loop.trainable) if self._group.is_main else None
         evaluator = self._evaluator
@@ -111,7 +144,8 @@ class Trainer:
         )
         assert measured is not None
         score, error = measured
-        rate, self._scoring_seconds = self.loop.learning_rate, time.monotonic() - trained
+        rate = self.loop.learning_rate
+        self._scoring_seconds = time.monotonic() - trained
         # The averaged weights trail the last steps, so progress may show in the loss an epoch before the score.
         if self.loop.average and self.history and loss < _FALLING_LOSS * self.history[-1].loss:
             self._controller.stale = 0
@@ -126,13 +160,27 @@ class Trainer:
         # A file that has had its verdict may yet be published.
         is_tested = is_best and self.best_epoch == self.tested_epoch
         if is_best:
-            self.best, self.best_epoch, (self._loaded, loaded) = score, epoch, (loaded, self._loaded)
+            self.best = score
+            self.best_epoch = epoch
+            # The new files are kept, and those of the earlier best are removed instead.
+            self._loaded, loaded = loaded, self._loaded
         if loaded and not is_tested:
             shutil.rmtree(loaded.bundle.path, ignore_errors=True)
         seconds = round(time.monotonic() - started, 2)
-        self.history.append(Epoch(epoch, loss, rate, score.achieved, score.drop, is_best, seconds))
+        self.history.append(
+            Epoch(
+                epoch=epoch,
+                loss=loss,
+                learning_rate=rate,
+                metric=score.achieved,
+                drop=score.drop,
+                best=is_best,
+                seconds=seconds,
+            )
+        )
         lost, aim = (format_drop(value, self._evaluator.metric.is_share) for value in (score.drop, score.aim))
-        when = f"Epoch {epoch}{' (cut short)' * (not is_whole)}, loss {loss:.4g}" if epoch else "Before training"
+        cut_short = "" if is_whole else " (cut short)"
+        when = f"Epoch {epoch}{cut_short}, loss {loss:.4g}" if epoch else "Before training"
         journal.note(f"{when}: drop {lost}, aiming at {aim}")
         if self._folder and self._group.is_main:
             # An epoch that was cut short could not be continued exactly.
@@ -141,6 +189,7 @@ class Trainer:
         return self.history[-1]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return all that is needed to resume this training exactly."""
         return {
             **self.loop.state_dict(),
             "controller": self._controller.state_dict(),
@@ -154,10 +203,12 @@ class Trainer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned, and score the best weights again."""
         self.loop.load_state_dict(state)
         self._controller.load_state_dict(state["controller"])
         self.history = [Epoch(**epoch) for epoch in state["history"]]
-        self.best_epoch, self.tested_epoch = state["best_epoch"], state["judged_epoch"]
+        self.best_epoch = state["best_epoch"]
+        self.tested_epoch = state["judged_epoch"]
         if "budget" not in state:
             # Earlier checkpoints measured the output error in another way.
             self._controller.best_error = self._controller.least_error = math.inf

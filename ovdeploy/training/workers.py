@@ -1,4 +1,4 @@
-"""Other processes to run work in: on this machine, or wherever Ray puts them."""
+"""Runs work in other processes: on this machine, or wherever Ray puts them."""
 
 from __future__ import annotations
 
@@ -21,25 +21,30 @@ from ovdeploy.settings.training import LAUNCHERS
 
 
 class Workers(Protocol):
+    """A set of other processes, each of which is known by the number of its slot."""
+
     # Whether they all run on this machine.
     are_local: bool
 
     def submit(self, slot: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        """Work in one slot runs after the work before it, and a crash there leaves the other slots alone."""
+        """Start `function(*args)` in a slot, after that slot's earlier work, and return its future.
+
+        A crash there leaves the other slots alone.
+        """
 
     def stop(self, slot: int) -> None:
-        """Kill what runs there."""
+        """Kill the work that is running in a slot."""
 
 
 @contextlib.contextmanager
 def open_workers(launcher: str, count: int) -> Iterator[Workers]:
-    """Whatever still runs at the end is killed."""
+    """Yield `count` slots of the named launcher, and kill whatever still runs in them when the block ends."""
     with contextlib.ExitStack() as scope:
         yield _Ray(count, scope) if choose("launcher", launcher, LAUNCHERS) == "ray" else _Local(scope)
 
 
 def packed(job: Any) -> bytes:
-    """The pickled job. One that cannot be pickled is refused before any work."""
+    """Return `job` pickled for another process, or refuse one that cannot be pickled."""
     import cloudpickle
 
     try:
@@ -53,12 +58,13 @@ def packed(job: Any) -> bytes:
 
 
 class _Local:
-    """loky, unlike multiprocessing, does not run the caller's script again in each process."""
+    """Workers on this machine. They use loky, which unlike multiprocessing does not run the caller's script again."""
 
     are_local = True
 
     def __init__(self, scope: contextlib.ExitStack) -> None:
-        self._scope, self._pools = scope, dict[int, Any]()
+        self._scope = scope
+        self._pools = dict[int, Any]()
 
     def submit(self, slot: int, function: Callable[..., Any], *args: Any) -> Future[Any]:
         from loky import ProcessPoolExecutor
@@ -74,6 +80,8 @@ class _Local:
 
 
 def _die_with(parent: int) -> None:
+    """Start a thread that ends this process as soon as the process `parent` is gone."""
+
     def watch(process: psutil.Process) -> None:
         with contextlib.suppress(psutil.Error):
             while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
@@ -84,7 +92,7 @@ def _die_with(parent: int) -> None:
 
 
 class _Ray:
-    """Uses the Ray that is initialised or that RAY_ADDRESS names, else starts a private one on loopback."""
+    """Workers under Ray: the one that is initialised or that RAY_ADDRESS names, or else a private one on loopback."""
 
     def __init__(self, count: int, scope: contextlib.ExitStack) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -92,7 +100,8 @@ class _Ray:
         if is_private and "ray" not in sys.modules:
             # Ray's own switch for staying on this machine; it is read at import.
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        self._ray, self._scope = import_extra("ray", "ray", "The Ray launcher"), scope
+        self._ray = import_extra("ray", "ray", "The Ray launcher")
+        self._scope = scope
         if not self._ray.is_initialized():
             private = {"address": "local", "num_cpus": max(count, 1), "include_dashboard": False}
             with journal.progress("Starting Ray"), journal.quiet():
@@ -112,7 +121,10 @@ class _Ray:
 
 
 def _as_here(folder: str, search_path: list[str], function: Callable[..., Any], *args: Any) -> Any:
-    """Jobs name their files by path, so every node must see the same file system."""
+    """Call `function` in a Ray worker, with the caller's working folder and import path.
+
+    Jobs name their files by path, so every node must see the same file system.
+    """
     os.chdir(folder)
     sys.path[:0] = [entry for entry in search_path if entry not in sys.path]
     return function(*args)

@@ -47,10 +47,15 @@ def wrap(
     quantize_postprocessing: bool = False,
     target_device: str | None = None,
 ) -> M:
-    """A copy of `model` with INT8 quantizers, ready to train or to export. It needs no compiler.
+    """Return a copy of `model` with INT8 quantizers, ready to train or to export. It needs no compiler.
 
-    `calibration_data` yields batches, as a DataLoader does; labels in them are ignored. Or `checkpoint`
-    restores the quantizers and weights of a compressed checkpoint, with no data at all.
+    Args:
+        model: The float model. It is not changed.
+        calibration_data: Batches to set the ranges from, as a DataLoader yields them. Labels in them are ignored.
+        checkpoint: A compressed checkpoint to restore the quantizers and weights from, in place of any data.
+        ignore: Modules, globs or kinds of operator to leave in float.
+        quantize_postprocessing: Whether a detector's box decoding gets quantizers too.
+        target_device: The device that the model is for, such as "vnni". By default it is safe on any x86 CPU.
     """
     if (calibration_data is None) == (checkpoint is None):
         raise InputError(
@@ -75,9 +80,11 @@ def wrap(
         ignored = _ignored(module, [ignore] if isinstance(ignore, str) else ignore, operators, calls[0])
         if operators & {"sigmoid", "hardsigmoid"} and operators & {"mean", "adaptive_avg_pool2d"}:
             ignored.append(_GATING)
-        if equalised := balance(module, calls):
+        equalised = balance(module, calls)
+        if equalised:
             journal.note(f"Equalised the input channels of {first_few(equalised, 3)}")
-        wrapped = _quantize(module, calls, config_for(kinds := in_openvino_terms(operators), target_device), ignored)
+        kinds = in_openvino_terms(operators)
+        wrapped = _quantize(module, calls, config_for(kinds, target_device), ignored)
         _hold_to_seven_bits(wrapped, calls[0])
         if decodes_boxes(kinds) and not quantize_postprocessing:
             for name in feeding_no_layer(wrapped, nncf_internals.quantizers(wrapped), calls[0]):
@@ -92,6 +99,7 @@ def wrap(
 
 
 def refuse_torch_ao(module: nn.Module) -> None:
+    """Refuse a module that has torch.ao's quantizers, which cannot be trained together with NNCF's."""
     if not uses_torch_ao(module):
         return
     from ovdeploy.checkpoints.ao_quantizers import fake_quantizers, rounds_activations
@@ -104,7 +112,11 @@ def refuse_torch_ao(module: nn.Module) -> None:
 
 
 def unwrap(model: M) -> M:
-    """A float copy of a wrapped model, with its weights as they are now."""
+    """Return a float copy of a model, with its weights as they are now.
+
+    Args:
+        model: A model that `wrap` returned. One without quantizers is simply copied.
+    """
     module = copy_module(model)
     if nncf_internals.is_wrapped(module):
         known = set(nncf_internals.quantizers(module, disabled_too=True).values())
@@ -115,7 +127,7 @@ def unwrap(model: M) -> M:
 
 
 def _ignored(module: nn.Module, patterns: Iterable[str], operators: set[str], call: Arguments) -> list[str]:
-    """Regular expressions over NNCF's node names, which read module/operator/count."""
+    """Turn `--ignore` patterns into regular expressions over NNCF's node names, which read module/operator/count."""
     names = {name: name for name, _ in module.named_modules() if name}
     modules: list[str] = []
     expressions = []
@@ -132,7 +144,10 @@ def _ignored(module: nn.Module, patterns: Iterable[str], operators: set[str], ca
 
 
 def _weighted_nodes(module: nn.Module, names: list[str], call: Arguments) -> list[str]:
-    """The operators that use these modules' weights. NNCF's own names leave out containers such as ModuleList."""
+    """Return NNCF's names for the operators that use the named modules' weights.
+
+    They cannot be derived from the modules' names, since NNCF leaves out containers such as ModuleList.
+    """
     if not names:
         return []
     with calling_nncf("Finding the ignored layers") as nncf:
@@ -145,6 +160,7 @@ def _weighted_nodes(module: nn.Module, names: list[str], call: Arguments) -> lis
 def _quantize(
     module: nn.Module, calls: Sequence[Arguments], config: QuantizationConfig, ignored: list[str]
 ) -> nn.Module:
+    """Have NNCF insert quantizers into `module` and set their ranges from the calls, and return the result."""
     with calling_nncf("Placing the quantizers") as nncf:
         nncf_internals.use_plain_kernels()
         wrapped: nn.Module = nncf.quantize(
@@ -159,8 +175,9 @@ def _quantize(
 
 @torch.no_grad()
 def _hold_to_seven_bits(module: nn.Module, call: Arguments) -> None:
-    """For the weights that NNCF gave half of their quantizer's range."""
-    quantizers, halved = nncf_internals.quantizers(module), set()
+    """Narrow to seven bits each weight quantizer whose range NNCF left half empty, so that training cannot fill it."""
+    quantizers = nncf_internals.quantizers(module)
+    halved = set()
 
     def see(name: str, values: torch.Tensor, _: object) -> None:
         if isinstance(values, nn.Parameter):
@@ -176,6 +193,6 @@ def _hold_to_seven_bits(module: nn.Module, call: Arguments) -> None:
 
 
 def _as_nncf_takes_it(module: nn.Module, call: Arguments) -> Any:
-    """A tuple of arguments or a dict of keywords, never both."""
+    """Return a copy of the call as a tuple of arguments or a dict of keywords, since NNCF cannot take both."""
     call = copied(call)
     return dict(zip(parameter_names(module), call.args, strict=False)) | dict(call.kwargs) if call.kwargs else call.args
