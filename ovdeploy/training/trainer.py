@@ -135,7 +135,7 @@ class Trainer:
         return self._loaded
 
     def _assess(self, epoch: int, loss: float, started: float, *, is_whole: bool) -> Epoch:
-        """Export and score the present weights, keep them if they are the best, and record and return the epoch's row."""
+        """Export and score the present weights, keep them if they are the best, and return the new row of history."""
         trained = time.monotonic()
         loaded = self.setup.export(self.loop.trainable) if self._group.is_main else None
         evaluator = self._evaluator
