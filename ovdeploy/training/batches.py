@@ -1,4 +1,4 @@
-"""Training batches. Each epoch's order and augmentation follow from the seed alone, so a run resumes exactly."""
+"""Makes training batches. Their order and augmentation follow from the seed alone, so a run resumes exactly."""
 
 from __future__ import annotations
 
@@ -23,19 +23,36 @@ from ovdeploy.training.process_group import ProcessGroup
 
 @dataclass(frozen=True)
 class Batch:
+    """The samples of one training step.
+
+    Attributes:
+        inputs: One tensor for each of the model's inputs.
+        targets: The labels, as one tensor if they are arrays and otherwise as a list. None without labels.
+    """
+
     inputs: tuple[Tensor, ...]
-    # One tensor where the labels are arrays, else a list of them; None without labels.
     targets: Any
 
 
 @dataclass
 class Batches:
+    """Draws each epoch's batches from the training samples, leaving out any that are also evaluation samples.
+
+    Attributes:
+        data: The training samples.
+        manifest: The float bundle's manifest, which says how samples are stacked.
+        size: The samples in one batch, over all processes.
+        epoch_size: The samples in one epoch.
+        augment: "none", "shift" or "shift-flip".
+        eval_fingerprints: The fingerprints of the evaluation samples.
+        duplicates: The positions of the training samples that were found among those so far.
+    """
+
     data: Indexed
     manifest: Manifest
     size: int
     epoch_size: int
     augment: str = "none"
-    # Fingerprints of the evaluation samples, which are never trained on.
     eval_fingerprints: frozenset[bytes] = field(default=frozenset(), repr=False)
     duplicates: set[int] = field(default_factory=set, repr=False)
 
@@ -43,9 +60,11 @@ class Batches:
         return max(self.epoch_size // self.size, 1)
 
     def epoch(self, seed: int, epoch: int, group: ProcessGroup) -> Iterator[Batch]:
-        """This process's share of each batch."""
-        shared, own = np.random.default_rng([seed, epoch]), np.random.default_rng([seed, epoch, group.rank + 1])
-        size, no_label = max(self.size, group.size), Task.of(self.manifest).label_type.padding
+        """Yield this process's share of each batch of one epoch."""
+        shared = np.random.default_rng([seed, epoch])
+        own = np.random.default_rng([seed, epoch, group.rank + 1])
+        size = max(self.size, group.size)
+        no_label = Task.of(self.manifest).label_type.padding
         order = np.resize(shared.permutation(len(self.data)), (len(self), size))
         for indices in order:
             samples = [self._sample(index) for index in indices[group.rank :: group.size].tolist()]
@@ -55,9 +74,11 @@ class Batches:
             yield Batch(tuple(map(torch.from_numpy, inputs)), _targets(samples, no_label))
 
     def allowed(self, indices: Sequence[int]) -> Indexed:
+        """Return the training samples at `indices`, with a substitute for each that is also an evaluation sample."""
         return Indexed(len(indices), lambda position: self._sample(indices[position]))
 
     def _sample(self, index: int) -> Sample:
+        """Return the first training sample from `index` on that is not an evaluation sample."""
         for candidate in (row % len(self.data) for row in range(index, index + len(self.data))):
             if candidate not in self.duplicates:
                 sample = self.data[candidate]
@@ -68,6 +89,7 @@ class Batches:
 
 
 def _targets(samples: Sequence[Sample], no_label: float) -> Any:
+    """Return a batch's labels as one padded tensor, as a list if they are not arrays, or None if any is missing."""
     targets = [sample.target for sample in samples]
     if any(target is None for target in targets):
         return None

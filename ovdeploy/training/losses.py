@@ -1,4 +1,4 @@
-"""The loss on the labels, and whether the model's outputs are logits, probabilities or other values."""
+"""Chooses and computes the loss on the labels."""
 
 from __future__ import annotations
 
@@ -27,28 +27,37 @@ from ovdeploy.training.distillation import class_logits
 from ovdeploy.training.layers import feeding_no_layer, layers_of
 from ovdeploy.training.trainable import TrainableModel
 
-# From what forward returned, and a batch's labels.
+# A loss takes what forward returned, and a batch's labels.
 Loss = Callable[[Any, Any], Tensor]
-_LABELS_SEEN, _LOSSES = 64, ("cross-entropy", "binary-cross-entropy", "mse", "l1", "fitted-l1")
+# The loss is chosen from so many samples' labels.
+_LABELS_SEEN = 64
+_LOSSES = ("cross-entropy", "binary-cross-entropy", "mse", "l1", "fitted-l1")
 
 
 def loss_name(trainable: TrainableModel, metric: Metric, data: Indexed) -> str:
-    """The task's loss for this metric and these labels."""
+    """Return the name of the built-in loss that the model's task chooses for this metric and these labels."""
     targets = (np.asarray(sample.target) for sample in data.subset(shuffled(len(data))[:_LABELS_SEEN]))
     numbers = [y for y in targets if y.dtype.kind in "iubf"]
     return loss_of(task_for_labels(trainable.source.manifest, numbers), metric, [y.astype(float) for y in numbers])
 
 
 def output_kind(trainable: TrainableModel, loss: str) -> str:
-    """Whether the first output scores classes, as logits or probabilities, or holds other values."""
-    return "values" if loss != "cross-entropy" else "probabilities" if trainable.gives_probabilities else "logits"
+    """Return what the model's first output holds: class "logits", class "probabilities", or other "values"."""
+    if loss != "cross-entropy":
+        return "values"
+    return "probabilities" if trainable.gives_probabilities else "logits"
 
 
 def label_loss(trainable: TrainableModel, config: TrainingConfig, name: str, data: Indexed) -> Loss | None:
+    """Return the loss on the labels: the user's own, or else the built-in one called `name`.
+
+    The result is None if the data has no labels that a built-in loss can use.
+    """
     first = data[0]
     if config.loss is not None:
         return _own(import_named(config.loss) if isinstance(config.loss, str) else config.loss)
-    outputs, weights = trainable.source.signature.outputs, config.exit_weights or (1.0,)
+    outputs = trainable.source.signature.outputs
+    weights = config.exit_weights or (1.0,)
     if config.exit_weights and (len(weights) != len(outputs) or min(weights) < 0 or first.target is None):
         raise InputError(
             f"--exit-weights needs labelled training data, and a weight of zero or more for each of the model's "
@@ -74,6 +83,7 @@ def label_loss(trainable: TrainableModel, config: TrainingConfig, name: str, dat
 
 
 def _built_in(name: str, are_probabilities: bool, scores: Tensor, targets: Tensor) -> Tensor:
+    """Compute the named built-in loss between one output and a batch's labels."""
     if name in ("l1", "fitted-l1"):
         return _image_loss(scores, targets.float(), is_fitted=name == "fitted-l1")
     if name != "cross-entropy":
@@ -85,20 +95,25 @@ def _built_in(name: str, are_probabilities: bool, scores: Tensor, targets: Tenso
             return functional.mse_loss(scores, torch.where(wanted.isnan(), scores.detach(), wanted))
         return functional.binary_cross_entropy_with_logits(scores.logit(1e-6) if are_probabilities else scores, wanted)
     is_mask = scores.ndim in (4, 5) and targets.ndim > 2
-    if is_mask and scores.shape[2:] != (size := targets.shape[2 - scores.ndim :]):
+    size = targets.shape[2 - scores.ndim :]
+    if is_mask and scores.shape[2:] != size:
         scores = functional.interpolate(scores, size, mode="bilinear" if scores.ndim == 4 else "trilinear")
     logits = class_logits(scores, are_probabilities)
     classes = targets.argmax(1) if targets.shape == logits.shape else targets.flatten().long()
     if is_mask and logits.shape[1] <= UNLABELLED:
         known = (classes != UNLABELLED) & (classes >= 0)
-        logits, classes = logits[known], classes[known]
+        logits = logits[known]
+        classes = classes[known]
     if len(classes) != len(logits) or ((classes < 0) | (classes >= logits.shape[1])).any():
         raise InputError(f"A training label is not one of the model's classes, 0 to {logits.shape[1] - 1}.")
     return functional.cross_entropy(logits, classes, reduction="sum") / max(len(classes), 1)
 
 
 def _image_loss(images: Tensor, targets: Tensor, *, is_fitted: bool) -> Tensor:
-    """The mean absolute error, over the pixels whose target is not NaN."""
+    """Return the mean absolute error between two batches of images, over the pixels whose target is not NaN.
+
+    With `is_fitted` they are depth maps, which are first brought to one size, mean and spread.
+    """
     images, targets = (side[:, None] if side.ndim == 3 else side for side in (images, targets))
     if is_fitted:
         # One channel, whether it comes first or last.
@@ -115,8 +130,12 @@ def _image_loss(images: Tensor, targets: Tensor, *, is_fitted: bool) -> Tensor:
 
 
 def _depth_error(depths: Tensor, target: Tensor) -> Tensor:
-    """Between maps brought to one mean and spread, since the model's units need not be the sensor's."""
-    given, wanted = depths[target.isfinite()], target[target.isfinite()]
+    """Return the mean absolute error between two depth maps, after bringing both to one mean and spread.
+
+    The model's units need not be the sensor's, and it may give inverse depth.
+    """
+    given = depths[target.isfinite()]
+    wanted = target[target.isfinite()]
     if len(given) < 2:
         return given.sum() * 0
     if ((given - given.mean()) * wanted).sum() < 0 and wanted.min() > 0:
@@ -128,6 +147,7 @@ def _depth_error(depths: Tensor, target: Tensor) -> Tensor:
 
 
 def _own(function: Any) -> Loss:
+    """Wrap the user's loss, so that a failure or a result that is not one number becomes an `InputError`."""
     function = function() if isinstance(function, type) else function
 
     def loss(result: Any, targets: Any) -> Tensor:
@@ -145,7 +165,10 @@ def _own(function: Any) -> Loss:
 
 
 def decoded_heads(trainable: TrainableModel) -> tuple[str, ...]:
-    """The last layers of a detector. Which boxes come out of NMS has no gradient, and differs from model to model."""
+    """Return the last layers of a model that decodes its own boxes, for distillation to compare; none for others.
+
+    Which boxes come out of NMS has no gradient, and differs from model to model.
+    """
     if not has_decoded_boxes(spec.name for spec in trainable.source.signature.outputs):
         return ()
     return tuple(feeding_no_layer(trainable.module, layers_of(trainable.module), trainable.example_call))
