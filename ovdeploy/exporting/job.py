@@ -17,6 +17,7 @@ from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.verification import SaveOptions
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.parity import Parity
+from ovdeploy.settings.export import ConversionSettings
 from ovdeploy.signature import Signature
 
 
@@ -32,7 +33,8 @@ class Job:
 
     def save_options(self, manifest: Manifest, precision: str) -> SaveOptions:
         """Return how to save the converted graph and how close it must come, for a model of this `precision`."""
-        dtype = choose("weights type", self.options.get("weights_dtype", "fp32"), ("fp32", "fp16"))
+        asked = self.options.get("weights_dtype", ConversionSettings.weights_dtype)
+        dtype = choose("weights type", asked, ("fp32", "fp16"))
         images = manifest.modality.image_steps
         embeds = self.options.get("embed_preprocessing")
         embedded = images if embeds else None
