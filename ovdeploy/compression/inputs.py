@@ -167,7 +167,8 @@ class SessionInputs(contextlib.ExitStack):
         """
         manifest = self.source.manifest
         if self.has_data and not manifest.task_known and not self._has_own_metric:
-            manifest = self.evaluator.task.manifest
+            shown = self.evaluator.task.manifest
+            return {"task": shown.task, "task_known": shown.task_known}
         return {"task": manifest.task, "task_known": manifest.task_known}
 
     @property
