@@ -132,7 +132,7 @@ def _open(session: CompressionSession, wanted: Precision, *, as_onnx: bool) -> P
     if as_onnx:
         checked_onnx_file(session.source)
     if request.scope.patterns:
-        request.scope.float_nodes(session.source.read_model(), session.source.manifest, calibrates=False)
+        request.scope.by_graph(session.source.read_graphs(), session.source.manifest)
     if data is not None:
         session.open_data(data, request.sources.calibration_data, calibrates=wanted.calibrates)
     if as_onnx:

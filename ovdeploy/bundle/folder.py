@@ -14,18 +14,14 @@ import numpy as np
 import openvino as ov
 
 from ovdeploy.bundle.describing import describe_graph
-from ovdeploy.bundle.hashes import HashedFiles, file_hash
+from ovdeploy.bundle.hashes import HashedFiles
 from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.bundle.manifest import (
-    BIN_FILE,
-    FORMAT,
-    GUESSABLE,
     MANIFEST_FILE,
     ONLY_GRAPH,
     ONNX_FILE,
     XML_FILE,
     Manifest,
-    library_versions,
 )
 from ovdeploy.bundle.migration import task_rests_on_class_names
 from ovdeploy.errors import InputError, gist
@@ -37,24 +33,6 @@ from ovdeploy.tasks.answers import exit_outputs
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.choosing import choose_task
 from ovdeploy.tasks.early_exits import exits_of
-
-__all__ = [
-    "BIN_FILE",
-    "EXPORTER_METADATA",
-    "FORMAT",
-    "GUESSABLE",
-    "MANIFEST_FILE",
-    "ONNX_FILE",
-    "XML_FILE",
-    "Bundle",
-    "Manifest",
-    "StrPath",
-    "describe_graph",
-    "file_hash",
-    "is_bundle",
-    "is_graph",
-    "library_versions",
-]
 
 StrPath = str | os.PathLike[str]
 

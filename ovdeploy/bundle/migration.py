@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovdeploy.imports import HUBS
+from ovdeploy.tasks.classification import Classification
 
 if TYPE_CHECKING:
     from ovdeploy.bundle.manifest import Manifest
@@ -82,7 +83,7 @@ def task_rests_on_class_names(manifest: Manifest) -> bool:
     is_old = manifest.id is None
     is_from_library = _is_from_library(manifest.source) or manifest.modality.files
     has_other_proof = manifest.probabilities or manifest.exits or is_from_library
-    return bool(is_old and manifest.labels and manifest.task == "classification" and not has_other_proof)
+    return bool(is_old and manifest.labels and manifest.task == Classification.name and not has_other_proof)
 
 
 def _is_from_library(source: Mapping[str, Any]) -> bool:

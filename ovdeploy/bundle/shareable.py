@@ -1,4 +1,4 @@
-"""What a bundle may tell others of how it was made: numbers, and only the texts that are listed here.
+"""Cuts a manifest down to what a bundle may tell others: numbers, and only the texts that are listed here.
 
 The rest could hold a sample, or a path or a name from the data or the machine. It is in `local_record.py`, or nowhere.
 """
@@ -91,7 +91,7 @@ def shareable_step(step: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def local_part(step: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fields of a step that `shareable_step` cuts, and that its own machine keeps. No sample is kept."""
+    """Return the fields of a step that stay on this machine only: its whole recipe, attempts and messages."""
     return {name: step[name] for name in ("recipe", "attempts", *_COUNTS) if name in step}
 
 
@@ -109,6 +109,7 @@ def strip_ir_metadata(model: ov.Model) -> None:
 
 
 def _with_rough_range(spec: TensorSpec) -> TensorSpec:
+    """Return an input's spec with its value range rounded, if the example is so small that the range gives it away."""
     if spec.value_range is None or math.prod(spec.example_shape or ()) >= _MANY_VALUES:
         return spec
     low, high = map(_power_of_two_within, spec.value_range)
@@ -116,7 +117,7 @@ def _with_rough_range(spec: TensorSpec) -> TensorSpec:
 
 
 def _power_of_two_within(value: int) -> int:
-    """Round towards zero, so that an index stays valid, and a length stays above zero."""
+    """Round an integer towards zero to a power of two, so that an index stays valid and a length stays above zero."""
     size = 1 << (abs(value).bit_length() - 1) if value else 0
     return size if value > 0 else -size
 
@@ -133,6 +134,7 @@ def _shareable_transform(transform: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_other_texts(value: Any, place: str) -> Any:
+    """Return `value` with None for each text, except at the places in a step that are known to be safe."""
     if place in _TEXT_FIELDS:
         return value
     if isinstance(value, Mapping):

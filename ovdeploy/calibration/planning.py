@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -180,6 +180,26 @@ class QuantizationScope(ScopeSettings):
         spares_tail = calibrates and not self.quantize_postprocessing
         tail = postprocessing_nodes(graph, manifest) if spares_tail else set()
         return frozenset(ignored_nodes(graph, manifest, self.patterns) | tail)
+
+    def by_graph(self, graphs: Mapping[str, ov.Model], manifest: Manifest) -> dict[str, QuantizationScope]:
+        """Return a scope for each of a model's graphs, with only the patterns of --ignore that match in that graph.
+
+        A pattern that begins with `graph/` is for that graph alone. One that matches in no graph is refused.
+        """
+        matching: dict[str, list[str]] = {name: [] for name in graphs}
+        for pattern in self.patterns:
+            refusals = []
+            for name, graph in graphs.items():
+                own_pattern = pattern.removeprefix(manifest.node_prefix(name))
+                try:
+                    ignored_nodes(graph, manifest.of_graph(name), [own_pattern])
+                except InputError as error:
+                    refusals.append(error)
+                else:
+                    matching[name].append(own_pattern)
+            if len(refusals) == len(graphs):
+                raise refusals[0]
+        return {name: dataclasses.replace(self, ignore=tuple(own)) for name, own in matching.items()}
 
 
 def convolutions_are_faster(device: str) -> bool:

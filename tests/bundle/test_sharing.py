@@ -141,7 +141,8 @@ def test_clean_keeps_how_a_stored_bundle_is_used(fixture):
     after = ovdeploy.Bundle(ovdeploy.clean(shutil.copytree(fixture, "old.ov")))
     for name in ("signature", "task", "preprocessing", "labels", "decoder", "exits", "precision", "modules"):
         assert getattr(after.manifest, name) == getattr(before, name)
-    assert len(after.read_model().get_ops()) == len(ovdeploy.Bundle(fixture).read_model().get_ops())
+    for name, graph in ovdeploy.Bundle(fixture).read_graphs().items():
+        assert len(after.read_graphs()[name].get_ops()) == len(graph.get_ops())
 
 
 def test_clean_refuses_a_damaged_bundle_and_other_folders(bundle_copy, images):
