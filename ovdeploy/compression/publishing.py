@@ -21,7 +21,9 @@ R = TypeVar("R", bound=QuantizeResult)
 
 def publish_result(session: CompressionSession, best: EvaluatedModel, result: R) -> R:
     """Publish the model, and return the result with its bundle and its checkpoint."""
-    source, request, destination = session.source, session.request, session.destination
+    source = session.source
+    request = session.request
+    destination = session.destination
     if request.has_default_output:
         # Another run may have taken the name since this one began.
         require_same_model(request.model, destination)
@@ -32,7 +34,8 @@ def publish_result(session: CompressionSession, best: EvaluatedModel, result: R)
     step = {"name": request.verb, **result.to_dict(), "transforms": best.recipe.to_json()}
     started_from = checkpoint_behind(request.model)
     record = LocalRecord(session.data_path, started_from, started_from, hub_name_behind(request.model))
-    origin, weights = source.manifest.source, session.stage.root / "weights"
+    origin = source.manifest.source
+    weights = session.stage.root / "weights"
     if best.save_weights:
         from ovdeploy.training.run_folder import checkpoint_path
 

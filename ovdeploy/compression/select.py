@@ -24,25 +24,32 @@ from ovdeploy.transforms.base import Recipe
 if TYPE_CHECKING:
     from ovdeploy.compression.session import CompressionSession
 
+# Estimated costs that differ by less than this share count as equal.
 _SAME_COST = 0.01
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A model that a pass offers for a held-out test."""
+    """A model that a search offers for a held-out test.
+
+    Attributes:
+        title: What messages call it.
+        model: The model as it was saved and loaded again.
+        recipe: The transforms that made it, which the manifest records.
+        is_unsearched: Whether the search samples had no part in choosing it, so that they count in its test too.
+        is_repeat: Whether its test repeats the last one, and so does not widen the next interval.
+        objection: Returns the search's own reason, if it has one, to reject the model despite its verdict.
+        save_weights: Writes the torch weights behind the model, where those are no longer the source's.
+        details: The search's own record of it.
+    """
 
     title: str
     model: LoadedModel
-    # The transforms that made it, which the manifest records.
     recipe: Recipe
-    # As for `Evaluator.test`.
     is_unsearched: bool = False
     is_repeat: bool = False
-    # The pass's own reason, if it has one, to reject the model despite its verdict.
     objection: Callable[[Verdict], str | None] | None = None
-    # Writes the torch weights behind the model, where those are no longer the source's.
     save_weights: Callable[[Path], object] | None = None
-    # The pass's own record of it.
     details: Any = None
 
 
@@ -63,10 +70,12 @@ class EvaluatedModel:
 
     @property
     def float_layers(self) -> tuple[str, ...]:
+        """The names of the layers that were left in float."""
         return float_layer_names(self.layers, self.bundle.manifest.precision)
 
     @property
     def is_compressed(self) -> bool:
+        """Whether any layer really runs in the precision that was asked for."""
         return any(layer.has_precision(self.bundle.manifest.precision) for layer in self.layers)
 
     @property
@@ -76,6 +85,7 @@ class EvaluatedModel:
 
     @property
     def is_confirmed(self) -> bool:
+        """Whether it passed, and not merely by a measured drop that the samples cannot confirm."""
         return self.passed and not self.verdict.is_unconfirmed
 
 
@@ -87,11 +97,16 @@ class Pass(Protocol):
     """One way to compress. It ends when a candidate has passed, or when it has no more worth a test."""
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
-        """`best` is the best of the earlier passes. A pass may offer at most `evaluator.tests_left` candidates."""
+        """Yield candidates for a held-out test, and receive each one's verdict.
+
+        `best` is the best model of the earlier searches. At most `evaluator.tests_left` candidates may be offered.
+        """
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The model that `select` chose, and why the search stopped short if it did."""
+
     # The fastest that is confirmed; else the fastest that passed; else the one that came closest.
     best: EvaluatedModel
     stopped: StopReason | None
@@ -99,7 +114,8 @@ class Outcome:
 
 def select(passes: Sequence[Pass], session: CompressionSession) -> Outcome:
     """Test the candidates of each pass in turn, and return the best."""
-    best, stopped = None, None
+    best = None
+    stopped = None
     unconfirmed: EvaluatedModel | None = None
     for step in passes:
         candidates = step.candidates(session, best)
@@ -125,14 +141,19 @@ def is_settled(model: EvaluatedModel, session: CompressionSession) -> bool:
 
 
 def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
-    title, model, verdict, scores = candidate.title, candidate.model, Verdict(), None
+    """Test a candidate on the held-out samples, if there is data, and return it with its verdict."""
+    title = candidate.title
+    model = candidate.model
+    verdict = Verdict()
+    scores = None
     if session.has_data:
         verdict, scores = session.evaluator_for(model.bundle).test(
             model.engine, title, is_unsearched=candidate.is_unsearched, is_repeat=candidate.is_repeat
         )
         if verdict.is_unconfirmed and session.evaluator.is_original(model.bundle):
             verdict = verdict.without_chance()
-    if verdict.met is not False and candidate.objection and (reason := candidate.objection(verdict)):
+    reason = candidate.objection(verdict) if candidate.objection and verdict.met is not False else None
+    if reason:
         journal.note(f"Rejected {title}: {reason}")
         verdict = dataclasses.replace(verdict, met=False, faults=(reason,))
     tested = EvaluatedModel(
@@ -151,6 +172,10 @@ def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
 
 
 def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSession) -> EvaluatedModel:
+    """Return the model to keep of two: a pass before a miss, a confirmed one before others, and then the faster.
+
+    Of two misses, the one with the smaller drop is kept.
+    """
     if best.passed and not new.passed:
         journal.note(f"Keeping {best.title}, since {new.title} missed the budget")
     if not (best.passed and new.passed):
@@ -166,7 +191,10 @@ def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSessi
 
 
 def _faster(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSession) -> EvaluatedModel:
-    """Choose by the estimated cost, which a busy machine cannot change; between equals, by the smaller bound."""
+    """Return the model with the lower estimated cost, or between equals the one with the smaller bound on its drop.
+
+    The cost is estimated and not timed, so that a busy machine cannot change the choice.
+    """
     old_cost, new_cost = (
         bundle_cost(model.bundle, session.feed_for(model.bundle), session.settings.device) for model in (best, new)
     )

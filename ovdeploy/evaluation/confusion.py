@@ -21,7 +21,13 @@ _ALL_CLASSES_UP_TO = 1000
 
 @dataclass(frozen=True)
 class Confusion:
-    """A confusion matrix: `counts[i][j]` samples, or pixels, of class `labels[i]` were taken for `labels[j]`."""
+    """A confusion matrix, which counts how often each class was taken for each other one.
+
+    Attributes:
+        labels: The names of the classes.
+        counts: `counts[i][j]` is how many of class `labels[i]` were taken for `labels[j]`.
+        unit: What is counted: samples or pixels.
+    """
 
     labels: tuple[str, ...]
     counts: tuple[tuple[int, ...], ...] = field(repr=False)

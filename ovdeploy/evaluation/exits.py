@@ -15,12 +15,21 @@ from ovdeploy.tasks.samples import Sample
 
 @dataclass(frozen=True)
 class ExitScore:
+    """How many samples left a model at one of its early exits, and how well they were answered.
+
+    Attributes:
+        output: The name of the exit's output.
+        threshold: The confidence that a sample needs to leave here. None for the last exit, which takes what is left.
+        samples: How many samples left here.
+        share: Their share of all samples.
+        value: The metric on those samples, or None if there were none.
+        value_on_all: The metric on all samples, had they all left here.
+    """
+
     output: str
-    # None for the last exit, which takes whatever is left.
     threshold: float | None
     samples: int
     share: float
-    # The metric on the samples that left here, if any did; and on all, had they all left here.
     value: float | None
     value_on_all: float
 

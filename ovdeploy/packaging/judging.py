@@ -31,12 +31,20 @@ from ovdeploy.tasks.metrics import Metric
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The bundle's metric and the package's, on the same samples."""
+    """The bundle's metric and the package's, on the same samples.
+
+    Attributes:
+        metric: The metric's name.
+        bundle: The bundle's value of it.
+        package: The package's value of it.
+        drop: The difference, which is positive where the package is worse.
+        samples: How many samples were scored.
+        is_share: Whether the metric runs from 0 to 1, so that it is shown as a percentage.
+    """
 
     metric: str
     bundle: float
     package: float
-    # Positive where the package is worse.
     drop: float
     samples: int
     is_share: bool
