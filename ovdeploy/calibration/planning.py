@@ -24,6 +24,7 @@ from ovdeploy.graph.operators import ATTENTION, SKEWED_ACTIVATIONS
 from ovdeploy.graph.postprocessing import decodes_boxes, tail_nodes
 from ovdeploy.runtime.devices import saturates
 from ovdeploy.settings.quantization import ScopeSettings
+from ovdeploy.tasks.abilities import ListsObjects
 from ovdeploy.tasks.base import Task
 
 
@@ -136,7 +137,7 @@ def normalised(model: ov.Model) -> ov.Model:
 def postprocessing_nodes(model: ov.Model, manifest: Manifest) -> set[str]:
     """Return the names of the nodes that decode a detector's boxes and run its NMS; none for other models."""
     tail = tail_nodes(model)
-    if not Task.of(manifest).lists_objects and not decodes_boxes(operator_kinds(tail)):
+    if not isinstance(Task.of(manifest), ListsObjects) and not decodes_boxes(operator_kinds(tail)):
         return set()
     return {node.get_friendly_name() for node in tail}
 

@@ -22,6 +22,7 @@ class OnnxQuantization(PostTrainingQuantization):
     def save(self, session: CompressionSession, graph: QuantizedGraph) -> Bundle:
         """Build `graph`, and save it as an ONNX bundle in the session's work folder."""
         assert isinstance(graph.calibrated, QdqGraph)
-        folder, modules = session.stage.new_folder(), graph.calibrated.modules | dict(session.source.manifest.modules)
+        folder = session.stage.new_folder()
+        modules = graph.calibrated.modules | dict(session.source.manifest.modules)
         (folder / ONNX_FILE).write_bytes(graph.build())
         return write_manifest_like(folder, session.source, precision="int8", modules=modules)

@@ -127,7 +127,8 @@ class Judge:
         if scores is None:
             outcome = "not scored, as its output error is too close to that of an earlier trial that was not accepted"
         else:
-            allowed, share = self._budget_for(scores), scores.metric.is_share
+            allowed = self._budget_for(scores)
+            share = scores.metric.is_share
             outcome = f"drop {format_drop(scores.drop, share)} on {len(scores):,} samples, "
             outcome += "; ".join([f"budget {format_drop(allowed, share)}", *faults[:1]])
             if not accepted:
