@@ -13,12 +13,16 @@ from ovdeploy.pruning.groups import Group, input_axis, weighted_layers
 from ovdeploy.training.layers import TRANSPOSED, forward, watching
 
 # AVX2 works on 8 channels at a time, and AVX-512 on 16, which is too coarse a step for narrow layers.
-_NARROW, _NARROW_BLOCK, _WIDE_BLOCK = 64, 8, 16
+_NARROW_BLOCK = 8
+_WIDE_BLOCK = 16
+# A layer with up to this many channels is narrow.
+_NARROW = 64
 
 
 def multiply_adds(module: nn.Module, call: Arguments) -> Counter[str]:
-    """Of each convolution and linear layer, in this call."""
-    layers, counts = weighted_layers(module), Counter[str]()
+    """Return the multiply-adds of each convolution and linear layer in this call, by the layer's name."""
+    layers = weighted_layers(module)
+    counts = Counter[str]()
 
     def see(name: str, values: Tensor, output: Tensor) -> None:
         per_value = layers[name].get_parameter("weight")[0].numel()
@@ -30,21 +34,28 @@ def multiply_adds(module: nn.Module, call: Arguments) -> Counter[str]:
 
 
 def next_block(width: int, align: int | None) -> int:
-    """How many channels to take from `width` to reach the next aligned one; 0 if it is the last."""
+    """Return how many channels to take from `width` to reach the next aligned width; 0 if none is left below it."""
     unit = align or (_NARROW_BLOCK if width <= _NARROW else _WIDE_BLOCK)
     return 0 if width <= unit else width % unit or unit
 
 
 class Chooser:
-    """Keeps count of what the channels taken so far have saved."""
+    """Takes channels from groups in aligned blocks, and keeps count of what they save. It cuts nothing.
+
+    Attributes:
+        taken: How many channels each group has lost, by its name.
+        saved: The multiply-adds that this saves.
+    """
 
     def __init__(self, module: nn.Module, groups: Sequence[Group], call: Arguments, align: int | None) -> None:
-        self._groups, self._align = groups, align
+        self._groups = groups
+        self._align = align
         self._costs = multiply_adds(module, call)
         self._sizes: dict[tuple[str, bool], int] = {}
         for name in self._costs:
             layer = module.get_submodule(name)
-            shape, axis = layer.get_parameter("weight").shape, input_axis(layer)
+            shape = layer.get_parameter("weight").shape
+            axis = input_axis(layer)
             is_depthwise = getattr(layer, "groups", 1) > 1
             self._sizes |= {(name, True): shape[axis], (name, False): shape[0 if is_depthwise else 1 - axis]}
         self._left: dict[tuple[str, bool], float] = dict(self._sizes)
@@ -52,7 +63,7 @@ class Chooser:
         self.saved = 0.0
 
     def choose(self, scores: Mapping[str, Tensor], wanted: float, *, in_channels: bool) -> dict[str, list[int]]:
-        """Take blocks until `wanted` multiply-adds, or channels, are gone.
+        """Return each group's channels to remove, so that `wanted` multiply-adds or channels go with the least harm.
 
         No group loses more than half, since the scores hold only near the model that they were measured on.
         """
@@ -60,7 +71,8 @@ class Chooser:
         harm = {name: [0.0, *order.values.cumsum(0).tolist()] for name, order in ordered.items()}
 
         def price(group: Group) -> float:
-            taken, block = self.taken[group.name], self._block(group)
+            taken = self.taken[group.name]
+            block = self._block(group)
             gain = block if in_channels else self._saving(group, block)
             return (harm[group.name][taken + block] - harm[group.name][taken]) / max(gain, 1e-9)
 
@@ -72,23 +84,29 @@ class Chooser:
         return {name: ordered[name].indices[:count].tolist() for name, count in self.taken.items()}
 
     def take_all(self) -> None:
+        """Take every block that can go, so that `taken` and `saved` tell the most that pruning could remove."""
         for group in self._groups:
             while self._block(group):
                 self._take(group)
 
     def _block(self, group: Group) -> int:
+        """Return the size of the next block that a group can lose, or 0 if it can lose no more."""
         return next_block(group.width - self.taken[group.name], self._align)
 
     def _losses(self, group: Group, count: int) -> dict[tuple[str, bool], float]:
+        """Return how many inputs (True) and outputs (False) each layer loses with `count` of a group's channels."""
         places = (place for place in group.places if place.module in self._costs)
         return {(place.module, place.reads): count * len(place.positions) / group.width for place in places}
 
     def _saving(self, group: Group, count: int) -> float:
-        losses, saving = self._losses(group, count), 0.0
+        """Return the multiply-adds that removing `count` more of a group's channels would save."""
+        losses = self._losses(group, count)
+        saving = 0.0
         # In a fixed order, since the sum's last digit can break a tie between groups.
         for name in sorted({name for name, _ in losses}):
             sides = [(name, True), (name, False)]
-            before, after = 1.0, 1.0
+            before = 1.0
+            after = 1.0
             for side in sides:
                 before *= self._left[side] / self._sizes[side]
                 after *= (self._left[side] - losses.get(side, 0)) / self._sizes[side]
@@ -96,6 +114,7 @@ class Chooser:
         return saving
 
     def _take(self, group: Group) -> None:
+        """Count a group's next block as removed."""
         block = self._block(group)
         self.saved += self._saving(group, block)
         for side, loss in self._losses(group, block).items():

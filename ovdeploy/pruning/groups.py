@@ -1,4 +1,4 @@
-"""The sets of channels that must go together, as torch-pruning traces them, and the cutting of them."""
+"""Traces the sets of channels that must be removed together, with torch-pruning, and cuts them out."""
 
 from __future__ import annotations
 
@@ -25,43 +25,62 @@ _BY_CHANNEL = (*BATCH_NORMS, nn.PReLU, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.
 
 @dataclass(frozen=True)
 class Place:
-    """Where a group's channels are in one module: `channels[i]` lies at `positions[i]`."""
+    """Where a group's channels are in one module.
+
+    Attributes:
+        module: The module's name.
+        reads: Whether the module mixes them into its own outputs, rather than making them or passing them on.
+        positions: The module's own indices of them.
+        channels: For each of `positions`, the group's channel that lies there.
+        cut: Removes the given positions from the module.
+    """
 
     module: str
-    # Whether the module mixes them into its own outputs, rather than making them or passing them on.
     reads: bool
     positions: Tensor = field(repr=False)
     channels: Tensor = field(repr=False)
     cut: Callable[[nn.Module, list[int]], object] = field(repr=False)
 
     def positions_of(self, channels: Sequence[int]) -> list[int]:
+        """Return the module's own indices of these channels of the group."""
         return self.positions[torch.isin(self.channels, torch.tensor(list(channels)))].tolist()
 
 
 @dataclass(frozen=True)
 class Group:
-    """Named after the first layer that makes its channels."""
+    """Channels that several modules share, so that each must be removed from all of them at once.
+
+    Attributes:
+        name: The name of the first layer that makes the channels.
+        width: The number of channels.
+        places: Where they are in each module.
+        obstacle: Why the group must be left alone, if that shows without trying.
+    """
 
     name: str
     width: int
     places: tuple[Place, ...]
-    # Why it must be left alone, if that shows without trying.
     obstacle: str | None
 
     @property
     def readers(self) -> list[Place]:
+        """The places where a layer takes the group's channels as its inputs."""
         return [place for place in self.places if place.reads]
 
 
 def weighted_layers(module: nn.Module) -> dict[str, nn.Module]:
+    """Return a model's convolutions and linear layers, by name."""
     return {name: part for name, part in module.named_modules() if isinstance(part, WEIGHTED)}
 
 
 def readers_of(module: nn.Module, groups: Sequence[Group]) -> dict[str, nn.Module]:
+    """Return the layers that take any of these groups' channels as inputs, by name."""
     return {place.module: module.get_submodule(place.module) for group in groups for place in group.readers}
 
 
 def trace_groups(module: nn.Module, call: Arguments) -> list[Group]:
+    """Run the model once, and return its groups of channels. Raise InputError if it cannot be traced."""
+
     def outputs(model: nn.Module, _: object) -> list[Tensor]:
         return [t for t in output_tensors(forward(model, call)).values() if t.grad_fn is not None]
 
@@ -77,7 +96,8 @@ def trace_groups(module: nn.Module, call: Arguments) -> list[Group]:
             raise InputError(
                 f"The model's connections cannot be traced, so it cannot be pruned: {gist(error)}."
             ) from error
-        groups, seen = [], set[str]()
+        groups = []
+        seen = set[str]()
         for layer, name in names.items():
             if (
                 isinstance(layer, WEIGHTED)
@@ -91,7 +111,10 @@ def trace_groups(module: nn.Module, call: Arguments) -> list[Group]:
 
 
 def _group(graph: Any, layer: nn.Module, names: Mapping[nn.Module, str], shared: set[nn.Parameter]) -> Group:
-    width, places, obstacle = graph.get_out_channels(layer), [], None
+    """Return the group of a layer's output channels, with the obstacle to pruning it if there is one."""
+    width = graph.get_out_channels(layer)
+    places = []
+    obstacle = None
     try:
         items = graph.get_pruning_group(layer, graph.get_pruner_of_module(layer).prune_out_channels, list(range(width)))
     # torch-pruning fails in any way at all on a connection that it does not know.
@@ -121,11 +144,11 @@ def _is_depthwise(layer: nn.Module) -> bool:
 
 
 def positions_by_module(groups: Sequence[Group], removal: Removal, *, reads: bool) -> dict[str, list[int]]:
-    """The inputs, or else the outputs, that each module loses."""
+    """Return the indices that each module loses by a removal: of its inputs if `reads`, and else of its outputs."""
     lost: dict[str, set[int]] = defaultdict(set)
     for group in groups:
-        for place in group.places if removal.get(group.name) else ():
-            if place.reads == reads:
+        for place in group.places:
+            if removal.get(group.name) and place.reads == reads:
                 lost[place.module].update(place.positions_of(removal[group.name]))
     return {name: sorted(positions) for name, positions in lost.items()}
 
@@ -140,5 +163,5 @@ def cut(module: nn.Module, groups: Sequence[Group], removal: Removal) -> None:
 
 
 def input_axis(layer: nn.Module) -> int:
-    """Where a layer's weight has its input channels."""
+    """Return the axis of a layer's weight that holds its input channels."""
     return 0 if isinstance(layer, TRANSPOSED) else 1

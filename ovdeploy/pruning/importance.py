@@ -1,4 +1,4 @@
-"""What losing each channel would cost, and how the remaining ones can stand in for it."""
+"""Measures what losing each channel would cost, and fits the remaining channels to stand in for it."""
 
 from __future__ import annotations
 
@@ -14,19 +14,27 @@ from ovdeploy.pruning.groups import Group, Removal, input_axis, positions_by_mod
 from ovdeploy.training.distillation import class_logits
 from ovdeploy.training.layers import by_channel, forward, watching, with_gradients
 
-_WIDEST_REFIT, _ROWS_A_BATCH = 4096, 2048
+# A layer with more input channels is not refitted, since its moments would take too much memory.
+_WIDEST_REFIT = 4096
+# The most rows that one batch adds to a layer's moments.
+_ROWS_A_BATCH = 2048
 
 
 @dataclass(frozen=True)
 class Importance:
-    # By group, a number for each channel, comparable across groups.
+    """How much each of a model's channels matters.
+
+    Attributes:
+        scores: By group, a number for each channel, comparable across groups.
+        moments: By reading layer, the second moments of its input channels, and how many rows they sum.
+    """
+
     scores: Mapping[str, Tensor]
-    # By reading layer, the second moments of its input channels, and how many rows they sum.
     moments: Mapping[str, tuple[Tensor, int]]
 
     @classmethod
     def from_weights(cls, module: nn.Module, groups: Sequence[Group]) -> Importance:
-        """Without data: a channel's share of the squared weights that read its group."""
+        """Score each channel without data, by its share of the squared weights that read its group."""
         squares = {
             p.module: _by_input(module, p.module, _weight(module, p.module) ** 2) for g in groups for p in g.readers
         }
@@ -37,15 +45,17 @@ class Importance:
     def from_data(
         cls, module: nn.Module, groups: Sequence[Group], calls: Iterable[Arguments], kind: str, heads: Sequence[str]
     ) -> Importance:
-        """The Fisher information of a gate on each channel: to second order, how far the outputs move without it.
+        """Score each channel by how far the outputs would move without it, on these calls.
 
-        It is drawn from the model's own outputs, so it needs no labels.
+        The score is the Fisher information of a gate on the channel. It is drawn from the model's own outputs, so it
+        needs no labels.
         """
         readers = readers_of(module, groups)
         # Where the data says nothing, as behind a head of zeros, the weights decide.
         scores = {name: 1e-20 * score for name, score in cls.from_weights(module, groups).scores.items()}
         moments: dict[str, tuple[Tensor, int]] = {}
-        random, ends = torch.Generator().manual_seed(0), list[Tensor]()
+        random = torch.Generator().manual_seed(0)
+        ends = list[Tensor]()
 
         def see(name: str, values: Tensor, _: object) -> None:
             rows = by_channel(readers[name], values.detach())
@@ -71,7 +81,7 @@ class Importance:
 
     @torch.no_grad()
     def refit(self, module: nn.Module, groups: Sequence[Group], removal: Removal) -> None:
-        """Before the cut: fold into the channels that stay what they predict of those that go, by least squares."""
+        """Change the weights that stay so that they make up for the channels about to be cut, by least squares."""
         for name, gone in positions_by_module(groups, removal, reads=True).items():
             if name in self.moments:
                 moments, rows = self.moments[name]
@@ -84,7 +94,7 @@ class Importance:
 
 
 def _probe(outputs: Sequence[Tensor], kind: str, random: torch.Generator) -> Tensor:
-    """A random loss whose squared gradient is, on average, the curvature of the distance from these outputs."""
+    """Return a random loss whose squared gradient is, on average, the curvature of the distance from these outputs."""
     total = torch.zeros(())
     for output in (output for output in outputs if output.numel()):
         if kind != "values" and output.shape == outputs[0].shape:
@@ -102,10 +112,12 @@ def _weight(module: nn.Module, name: str) -> Tensor:
 
 
 def _by_input(module: nn.Module, name: str, values: Tensor) -> Tensor:
+    """Sum a tensor of the shape of a layer's weight into one number for each of the layer's input channels."""
     return values.detach().movedim(input_axis(module.get_submodule(name)), 0).flatten(1).sum(1).double()
 
 
 def _by_group(group: Group, by_reader: Mapping[str, Tensor]) -> Tensor:
+    """Sum the readers' numbers for their input channels into one number for each of the group's channels."""
     total = torch.zeros(group.width, dtype=torch.float64)
     for place in group.readers:
         total.index_add_(0, place.channels, by_reader[place.module][place.positions])

@@ -28,12 +28,28 @@ from ovdeploy.training.setup import TrainingSetup
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.trainer import Trainer
 
-# Importance is measured on at most this many samples, or this many multiply-adds' worth, in so many batches.
-_PROBE_SAMPLES, _PROBE_COST, _PROBE_BATCHES = 512, 1e11, 64
+# Importance is measured on at most this many samples.
+_PROBE_SAMPLES = 512
+# It is measured on fewer where those would take more multiply-adds than this.
+_PROBE_COST = 1e11
+# The samples are run in about this many batches.
+_PROBE_BATCHES = 64
+# Without training, a step that misses the budget is halved, down to this share of the usual step.
 _FINEST_STEP = 1 / 4
 
 
 class IterativePruner:
+    """Prunes a model in steps, and trains it between them where there is training data.
+
+    Attributes:
+        trainable: The unpruned model.
+        pruner: What chooses and cuts the channels of one step.
+        setup: The training data and options, if there are any.
+        history: The epochs that have been trained so far.
+        speedup_reached: Whether `to_speedup` reached its target.
+        folder: Where training writes its checkpoints, if anywhere.
+    """
+
     def __init__(
         self,
         trainable: TrainableModel,
@@ -43,8 +59,12 @@ class IterativePruner:
         evaluator: Evaluator | None,
         setup: TrainingSetup | None,
     ) -> None:
-        self.trainable, self._export, self._evaluator, self.setup = trainable, export, evaluator, setup
-        self.pruner, self._schedule = pruner, schedule
+        self.trainable = trainable
+        self._export = export
+        self._evaluator = evaluator
+        self.setup = setup
+        self.pruner = pruner
+        self._schedule = schedule
         self.history: list[Epoch] = []
         self.speedup_reached = False
         self.folder: RunFolder | None = None
@@ -55,9 +75,11 @@ class IterativePruner:
 
     @property
     def most_macs(self) -> float:
+        """The largest share of the model's multiply-adds that pruning can remove."""
         return self.pruner.most_saved / self._total
 
     def share_of(self, pruned: Pruned, *, in_channels: bool = False) -> float:
+        """Return the share of the multiply-adds, or of the prunable channels, that a pruned model has lost."""
         return (
             pruned.channels_removed / max(self.pruner.channels, 1)
             if in_channels
@@ -65,6 +87,7 @@ class IterativePruner:
         )
 
     def require_room(self, share: float = 0.0, *, in_channels: bool = False) -> None:
+        """Raise InputError if the model cannot lose this share of its multiply-adds or channels, or any at all."""
         pruner = self.pruner
         most = pruner.most_channels / max(pruner.channels, 1) if in_channels else self.most_macs
         if not most or share > most:
@@ -75,14 +98,20 @@ class IterativePruner:
             )
 
     def to_share(self, share: float, *, in_channels: bool = False) -> Pruned:
-        """The training after the last step is left to the caller."""
+        """Prune until this share of the multiply-adds or channels is gone. The caller trains after the last step."""
         self.require_room(share, in_channels=in_channels)
         pruned = Pruned(self.trainable.module)
-        while (missing := share - self.share_of(pruned, in_channels=in_channels)) > 1e-9:
-            pruned = self._recovered(pruned, self._schedule.step_epochs) if pruned.steps else pruned
+        missing = share - self.share_of(pruned, in_channels=in_channels)
+        while missing > 1e-9:
+            if pruned.steps:
+                pruned = self._recovered(pruned, self._schedule.step_epochs)
             # A last step that would be tiny joins the one before it.
             size = missing if missing < 1.25 * self._schedule.step else self._schedule.step
-            pruned = self._step(pruned, size, in_channels=in_channels) or _exhausted()
+            further = self._step(pruned, size, in_channels=in_channels)
+            if further is None:
+                raise InputError("No more channels can be removed, and the target is not reached. Ask for less.")
+            pruned = further
+            missing = share - self.share_of(pruned, in_channels=in_channels)
         return pruned
 
     def to_speedup(self, is_fast_enough: Callable[[Bundle], bool]) -> Pruned:
@@ -97,15 +126,23 @@ class IterativePruner:
         return pruned
 
     def within_budget(self, deadline: float) -> list[Pruned]:
-        """Each model that is safely inside the budget, the smallest last; if there is none, the nearest."""
+        """Prune until the budget is missed, and return each step's model that was safely inside it, smallest last.
+
+        If none was, the list holds the one that came nearest.
+        """
         self.require_room()
-        pruned, size = Pruned(self.trainable.module), self._schedule.step
+        pruned = Pruned(self.trainable.module)
+        size = self._schedule.step
         safe: list[Pruned] = []
         nearest = None
-        while (not nearest or time.monotonic() < deadline) and (further := self._step(pruned, size)):
+        while nearest is None or time.monotonic() < deadline:
+            further = self._step(pruned, size)
+            if further is None:
+                break
             nearest, is_safe = self._tried(further)
             if is_safe:
-                safe.append(pruned := nearest)
+                pruned = nearest
+                safe.append(pruned)
             elif self.setup or size <= _FINEST_STEP * self._schedule.step:
                 break
             else:
@@ -114,10 +151,14 @@ class IterativePruner:
         return safe or [nearest]
 
     def load(self, pruned: Pruned) -> LoadedModel:
+        """Export a pruned model, and compile it for scoring."""
         return self._export(self.trainable.with_module(pruned.module))
 
     def start(self, pruned: Pruned, epochs: int | None = None, more: Sequence[Policy] = ()) -> Trainer:
-        """`epochs` is for a short run between steps; the last one follows the user's options."""
+        """Return a trainer for a copy of the pruned model, with the user's policies and those in `more`.
+
+        `epochs` is for a short run between steps. Without it, the run follows the user's options.
+        """
         setup = self.setup
         assert setup is not None
         student = self.trainable.with_module(pruned.module).copy()
@@ -128,7 +169,7 @@ class IterativePruner:
         )
 
     def _tried(self, pruned: Pruned) -> tuple[Pruned, bool]:
-        """The model after as little training as makes it safe, and whether it is."""
+        """Train a pruned model only until it is safely inside the budget, and return it with whether it got there."""
         if not self.setup:
             assert self._evaluator is not None
             score = self._evaluator.validate(self.load(pruned).engine)
@@ -144,6 +185,7 @@ class IterativePruner:
         return pruned, is_safe
 
     def _recovered(self, pruned: Pruned, epochs: int) -> Pruned:
+        """Return a pruned model after so many epochs of training, or as it is if there is no training data."""
         if not self.setup or not epochs:
             return pruned
         trainer = self.start(pruned, epochs)
@@ -151,16 +193,19 @@ class IterativePruner:
         return self.finished(trainer, pruned)
 
     def finished(self, trainer: Trainer, pruned: Pruned) -> Pruned:
+        """Keep a trainer's history, and return the pruned model with the trainer's best weights."""
         self.history = trainer.whole_history
         return Pruned(trainer.best_model().module.requires_grad_(False), pruned.steps)
 
     def _step(self, pruned: Pruned, share: float, *, in_channels: bool = False) -> Pruned | None:
+        """Remove a further share of the multiply-adds or channels, and tell the user. Return None if none can go."""
         wanted = share * (self.pruner.channels if in_channels else self._total)
         probes = self._probes and dataclasses.replace(self._probes, calls=self._calls())
         with torch.random.fork_rng(devices=[]):
             further = self.pruner.step(pruned, wanted, probes, in_channels=in_channels)
         if further:
-            macs, channels = self.share_of(further), self.share_of(further, in_channels=True)
+            macs = self.share_of(further)
+            channels = self.share_of(further, in_channels=True)
             journal.note(
                 f"Step {len(further.steps)}: {macs:.1%} of multiply-adds and {channels:.1%} of channels are removed"
             )
@@ -168,9 +213,11 @@ class IterativePruner:
 
     @functools.cached_property
     def _probes(self) -> Probes | None:
+        """How importance is read from the model's outputs, without the calls to run; None if there is no data."""
         if self.setup:
             return Probes((), self.setup.kind, self.setup.heads)
-        if (evaluator := self._evaluator) is None:
+        evaluator = self._evaluator
+        if evaluator is None:
             return None
         return Probes(
             (),
@@ -179,7 +226,7 @@ class IterativePruner:
         )
 
     def _calls(self) -> Iterator[Arguments]:
-        """From the training data, or else the search samples: never from those of the verdict."""
+        """Return the batches to measure importance on, from the training or search samples and never the held-out."""
         count = int(min(max(_PROBE_COST / self._sample_cost, _PROBE_BATCHES / 2), _PROBE_SAMPLES))
         if self.setup:
             batches = self.setup.batches
@@ -191,11 +238,7 @@ class IterativePruner:
         return self.trainable.calls(data, max(len(data) // _PROBE_BATCHES, 1))
 
 
-def _exhausted() -> Pruned:
-    raise InputError("No more channels can be removed, and the target is not reached. Ask for less.")
-
-
 def total_multiply_adds(trainable: TrainableModel) -> int:
-    """For one sample, as `inspect` counts them."""
+    """Return a model's multiply-adds for one sample, as `inspect` counts them."""
     rows = module_rows(trainable.model, Example(trainable.call, trainable.example, {}))
     return sum(row.multiply_adds or 0 for row in rows)

@@ -20,7 +20,13 @@ from ovdeploy.pruning.verifying import unsound_groups
 
 @dataclass(frozen=True)
 class Probes:
-    """Batches to measure importance on, what the first output is, and the layers to go by instead of the outputs."""
+    """The data on which the importance of channels is measured.
+
+    Attributes:
+        calls: The batches to run.
+        kind: What the model's first output holds, such as "probabilities".
+        heads: The layers whose outputs count in the place of the model's own.
+    """
 
     calls: Iterable[Arguments]
     kind: str
@@ -29,11 +35,18 @@ class Probes:
 
 @dataclass(frozen=True)
 class Pruned:
+    """A pruned model, with the record of how it was cut.
+
+    Attributes:
+        module: The model.
+        steps: Each step's groups and what it took from them.
+    """
+
     module: nn.Module
-    # Each step's groups and what it took from them, by which other weights can be cut alike.
     steps: tuple[tuple[Sequence[Group], Removal], ...] = ()
 
     def applied_to(self, module: nn.Module) -> Pruned:
+        """Return a copy of another model of the unpruned shape, cut in the same way as this one."""
         other = copy_module(module)
         for groups, removal in self.steps:
             cut(other, groups, removal)
@@ -41,16 +54,29 @@ class Pruned:
 
     @property
     def channels_removed(self) -> int:
+        """The number of channels that all the steps have removed."""
         return sum(len(channels) for _, removal in self.steps for channels in removal.values())
 
 
 class Pruner:
+    """Finds which of a model's channels can be removed, and removes the least important of them in steps.
+
+    Attributes:
+        groups: The groups of channels that can be pruned.
+        left_alone: The other groups' names, each with the reason.
+        channels: The number of channels in `groups`.
+        cost: The multiply-adds of the model's layers in the example call.
+        most_saved: The most of those multiply-adds that pruning can remove.
+        most_channels: The most channels that it can remove.
+    """
+
     def __init__(
         self, module: nn.Module, call: Arguments, ignore: Sequence[str] = (), align: int | None = None
     ) -> None:
         if align is not None and align < 1:
             raise InputError(f"--align is {align}; it must be 1 or more.")
-        self._call, self._align = call, align
+        self._call = call
+        self._align = align
         with journal.progress("Finding what can be pruned"):
             traced = trace_groups(module, call)
             self.left_alone = {group.name: group.obstacle for group in traced if group.obstacle}
@@ -63,14 +89,15 @@ class Pruner:
         self.cost = multiply_adds(module, call).total()
         limit = Chooser(module, self.groups, call, align)
         limit.take_all()
-        # The most that can go: multiply-adds in this call, and channels.
-        self.most_saved, self.most_channels = limit.saved, limit.taken.total()
+        self.most_saved = limit.saved
+        self.most_channels = limit.taken.total()
 
     def saved(self, pruned: Pruned) -> int:
+        """Return how many fewer multiply-adds the pruned model needs for the example call."""
         return self.cost - multiply_adds(pruned.module, self._call).total()
 
     def step(self, pruned: Pruned, wanted: float, probes: Probes | None, *, in_channels: bool = False) -> Pruned | None:
-        """A copy with `wanted` fewer multiply-adds, or channels; None where nothing more can go."""
+        """Return a copy of the model with `wanted` fewer multiply-adds or channels; None if no more can go."""
         module = copy_module(pruned.module).eval()
         groups = self._free(trace_groups(module, self._call)) if pruned.steps else self.groups
         with journal.progress("Measuring channel importance"):
@@ -88,11 +115,12 @@ class Pruner:
         return Pruned(module, (*pruned.steps, (groups, removal)))
 
     def _free(self, groups: Iterable[Group]) -> list[Group]:
+        """Return the groups that may be pruned."""
         return [group for group in groups if group.name not in self.left_alone and not group.obstacle]
 
 
 def _ignored(module: nn.Module, groups: Sequence[Group], patterns: Sequence[str]) -> list[str]:
-    """The groups that would change the output width of a module that is named."""
+    """Return the names of the groups whose pruning would change the output width of a module that --ignore names."""
     names = [name for name, _ in module.named_modules()]
     for pattern in patterns:
         if not any(is_named(name, [pattern]) for name in names):

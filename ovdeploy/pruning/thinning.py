@@ -22,26 +22,30 @@ Constants = Mapping[str, tuple[Tensor, Tensor]]
 
 @torch.no_grad()
 def thin(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments]) -> Pruned:
-    """A channel can go if no weight reads it, or if its filters are zero, which leaves it a constant."""
-    constants, expected = _constants(module, groups, calls), _outputs(module, calls)
+    """Return a copy of the model without its masked channels, keeping those whose loss would change these calls.
+
+    A channel can go if no weight reads it, or if its filters are zero, which leaves it a constant.
+    """
+    constants = _constants(module, groups, calls)
+    expected = _outputs(module, calls)
 
     def attempt(chosen: Sequence[Group]) -> Pruned | None:
         trial = copy_module(module)
-        removal = {group.name: gone for group in chosen if (gone := _absorb(trial, group, constants))}
+        absorbed = {group.name: _absorb(trial, group, constants) for group in chosen}
+        removal = {name: gone for name, gone in absorbed.items() if gone}
         cut(trial, groups, removal)
         found = _outputs(trial, calls)
-        return (
-            Pruned(trial, ((groups, removal),))
-            if len(found) == len(expected) and all(map(nearly_equal, expected, found))
-            else None
-        )
+        is_same = len(found) == len(expected) and all(map(nearly_equal, expected, found))
+        return Pruned(trial, ((groups, removal),)) if is_same else None
 
     thinned = attempt(groups)
     if thinned is None:
         sound: list[Group] = []
         for group in groups:
-            if trial := attempt([*sound, group]):
-                thinned, sound = trial, [*sound, group]
+            trial = attempt([*sound, group])
+            if trial:
+                thinned = trial
+                sound.append(group)
             else:
                 journal.note(f"Left {group.name} as it is: its masked channels still affect the outputs")
     return thinned or Pruned(copy_module(module))
@@ -52,11 +56,13 @@ def _outputs(module: nn.Module, calls: Sequence[Arguments]) -> list[Tensor]:
 
 
 def _constants(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments]) -> Constants:
+    """Run the calls, and return for each reading layer which input channels never vary, and their values."""
     readers = readers_of(module, groups)
     extremes: dict[str, list[Tensor]] = {name: [] for name in readers}
 
     def see(name: str, values: Tensor, _: object) -> None:
-        extremes[name] += by_channel(readers[name], values).aminmax(dim=0) if values.numel() else ()
+        if values.numel():
+            extremes[name] += by_channel(readers[name], values).aminmax(dim=0)
 
     with watching(readers, see):
         _outputs(module, calls)
@@ -65,10 +71,15 @@ def _constants(module: nn.Module, groups: Sequence[Group], calls: Sequence[Argum
 
 
 def _absorb(module: nn.Module, group: Group, constants: Constants) -> list[int]:
-    """Move what the group's constant channels add into biases, or into one of them; return those that can go."""
+    """Return the group's channels that can go, after moving what the constant ones add into biases or one channel."""
     if any(place.module not in constants for place in group.readers):
         return []
-    is_silent, is_needed, is_dead = (torch.full((group.width,), start) for start in (True, False, True))
+    # No weight reads a silent channel.
+    is_silent = torch.full((group.width,), True)
+    # A needed channel is read somewhere that its value varies.
+    is_needed = torch.full((group.width,), False)
+    # All the filters that make a dead channel are zero.
+    is_dead = torch.full((group.width,), True)
     for place in group.places:
         layer = module.get_submodule(place.module)
         if place.reads:
@@ -88,10 +99,13 @@ def _absorb(module: nn.Module, group: Group, constants: Constants) -> list[int]:
         if (sizes * (gone & ~is_silent)[place.channels]).any():
             stays = sizes * ~gone[place.channels]
             best = int((stays if stays.any() else sizes).argmax())
-            carriers[place.module], gone[place.channels[best]] = int(place.positions[best]), False
+            carriers[place.module] = int(place.positions[best])
+            gone[place.channels[best]] = False
     for place in group.readers:
-        layer, lost = module.get_submodule(place.module), place.positions[gone[place.channels]]
-        (is_constant, values), weight = constants[place.module], _by_input(layer)
+        layer = module.get_submodule(place.module)
+        lost = place.positions[gone[place.channels]]
+        is_constant, values = constants[place.module]
+        weight = _by_input(layer)
         added = torch.tensordot((values * is_constant)[lost], weight[lost], 1)
         if place.module in carriers:
             weight[carriers[place.module]] += added / values[carriers[place.module]]
@@ -101,10 +115,12 @@ def _absorb(module: nn.Module, group: Group, constants: Constants) -> list[int]:
 
 
 def _by_input(layer: nn.Module) -> Tensor:
+    """Return a view of a layer's weight with the input channels as its first axis."""
     return layer.get_parameter("weight").movedim(input_axis(layer), 0)
 
 
 def _takes_bias(layer: nn.Module) -> bool:
+    """Return whether a constant input channel adds the same everywhere, so that the layer's bias can replace it."""
     padding = getattr(layer, "padding", ())
     is_padded = padding != "valid" and any(padding) and getattr(layer, "padding_mode", None) == "zeros"
     return layer.bias is not None and not is_padded and not isinstance(layer, TRANSPOSED)

@@ -23,7 +23,10 @@ _TOLERANCE = 1e-3
 
 
 def unsound_groups(module: nn.Module, groups: Sequence[Group], call: Arguments) -> list[Group]:
-    """All are tried at once, and only a set that fails is halved."""
+    """Return the groups for which removing a channel does not do the same as zeroing it.
+
+    All are tried at once, and only a set that fails is halved.
+    """
     if not groups or _is_sound(module, groups, call):
         return []
     if len(groups) == 1:
@@ -34,6 +37,7 @@ def unsound_groups(module: nn.Module, groups: Sequence[Group], call: Arguments) 
 
 @torch.no_grad()
 def _is_sound(module: nn.Module, groups: Sequence[Group], call: Arguments) -> bool:
+    """Return whether cutting two channels from each group gives the same as zeroing the weights that read them."""
     removal = {group.name: sorted({0, (group.width - 1) // 2}) for group in groups}
     trial = copy_module(module)
     try:
@@ -50,8 +54,12 @@ def _is_sound(module: nn.Module, groups: Sequence[Group], call: Arguments) -> bo
 
 
 def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]]) -> list[Tensor]:
-    """Each layer's output, since the model's own may not show a fault; then the shapes of those."""
-    layers, seen = weighted_layers(module), []
+    """Run the model, and return every layer's output without the given channels, and then the model's outputs.
+
+    The model's outputs alone may not show a fault.
+    """
+    layers = weighted_layers(module)
+    seen = []
 
     def see(name: str, _: Tensor, output: Tensor) -> None:
         columns = by_channel(layers[name], output)
@@ -66,6 +74,7 @@ def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]
 
 
 def nearly_equal(expected: Tensor, found: Tensor) -> bool:
+    """Return whether two tensors have one shape, and differ by at most a thousandth of the largest expected value."""
     if expected.shape != found.shape or not expected.numel():
         return expected.shape == found.shape
     allowed = _TOLERANCE * float(expected.float().nan_to_num(0, 0, 0).abs().max())

@@ -47,6 +47,8 @@ UNTRAINED = "untrained"
 _SPEEDUP_MARGIN = 1.05
 # Who allows a drop of 100 points asks nothing of the accuracy, so needs no samples.
 _ANY_DROP = 1.0
+# A model with a larger share of zero weights gets the warning below.
+_NOTABLE_SPARSITY = 0.05
 _UNSTRUCTURED = (
     "Unstructured sparsity makes the model no faster and no smaller: the IR stores and multiplies the zeros too. "
     "Only removing channels helps, as with --macs, or --granularity filter with --thin."
@@ -54,19 +56,38 @@ _UNSTRUCTURED = (
 
 
 class Pruning:
+    """The pass of `prune`: it prunes to a fixed target, or as far as the budget allows, and trains if it has the data.
+
+    Args:
+        iterative: What prunes and trains the model.
+        target: What to remove.
+        ignore: The modules to leave as they are.
+        config: The training options.
+        identity: What the checkpoint notes of the run that made it.
+    """
+
     def __init__(
         self,
         iterative: IterativePruner,
         target: Target,
         ignore: Sequence[str],
         config: TrainingConfig,
-        recipe: Mapping[str, Any],
+        identity: Mapping[str, Any],
     ) -> None:
-        self.iterative, self.target, self.ignore, self._config, self._recipe = iterative, target, ignore, config, recipe
-        self.trainable, self.setup = iterative.trainable, iterative.setup
+        self.iterative = iterative
+        self.target = target
+        self.ignore = ignore
+        self._config = config
+        self._identity = identity
+        self.trainable = iterative.trainable
+        self.setup = iterative.setup
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
-        target, config, iterative, rewound = self.target, self._config, self.iterative, self._rewound(self._config.seed)
+        """Yield the model at the fixed target; or with none, the models inside the budget from the smallest up."""
+        target = self.target
+        config = self._config
+        iterative = self.iterative
+        rewound = self._rewound(self._config.seed)
         if config.save_initial:
             write_checkpoint(
                 config.save_initial,
@@ -76,17 +97,20 @@ class Pruning:
         if not target.is_fixed:
             smallest_first = iterative.within_budget(session.request.limits.deadline)[::-1]
             for pruned in smallest_first[: session.evaluator.tests_left]:
-                if is_settled((yield self._candidate(pruned)), session):
+                tested = yield self._candidate(pruned)
+                if is_settled(tested, session):
                     break
             return None
-        pruned, policy = Pruned(self.trainable.module), None
+        pruned = Pruned(self.trainable.module)
+        policy = None
         if target.sparsity:
             pruned, policy = self._masked(target.sparsity, rewound)
         elif target.speedup:
             pruned = iterative.to_speedup(functools.partial(is_fast_enough, session, target.speedup))
         elif share := target.ratio or target.macs:
             pruned = iterative.to_share(share, in_channels=bool(target.ratio))
-        pruned = pruned.applied_to(rewound) if rewound and not policy else pruned
+        if rewound and not policy:
+            pruned = pruned.applied_to(rewound)
         if not (self.setup and (policy or pruned.steps)):
             yield self._candidate(pruned)
             return None
@@ -98,16 +122,22 @@ class Pruning:
         return stopped
 
     def conclude(self, session: CompressionSession, best: EvaluatedModel) -> PruneResult:
-        """The result, once the exported model is known to answer as the pruned one does."""
-        iterative, target, final = self.iterative, self.target, self.trainable.with_module(best.details.module)
-        if not (parity := final.parity_with(best.bundle)).passed:
+        """Check that the exported model answers as the pruned one does, and return the result of `prune`.
+
+        It raises BudgetError if a --speedup cannot be reached at all.
+        """
+        iterative = self.iterative
+        target = self.target
+        final = self.trainable.with_module(best.details.module)
+        parity = final.parity_with(best.bundle)
+        if not parity.passed:
             raise ParityError(
                 f"The pruned model's IR gives different outputs, so nothing was written: {parity.worst}.", parity
             )
         facts = differences(self.trainable, final)
         if self.setup:
             self.setup.warn_of_duplicates()
-        if facts["sparsity"] > 0.05 and (target.sparsity or target.thin):
+        if facts["sparsity"] > _NOTABLE_SPARSITY and (target.sparsity or target.thin):
             journal.warn(_UNSTRUCTURED)
         result = conclude(
             session,
@@ -150,7 +180,7 @@ class Pruning:
             title,
             model,
             recipe,
-            save_weights=lambda path: write_checkpoint(path, weights, self._recipe),
+            save_weights=lambda path: write_checkpoint(path, weights, self._identity),
             details=pruned,
         )
 
@@ -179,6 +209,7 @@ class Pruning:
         return Pruned(masked_copy(rewound or module, policy, chosen_on=module)), policy
 
     def _rewound(self, seed: int) -> nn.Module | None:
+        """Return the model with the earlier or fresh weights that --rewind names, or None without that option."""
         if self.target.rewind is None:
             return None
         if self.target.rewind != UNTRAINED:
@@ -192,7 +223,9 @@ class Pruning:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             for part in module.modules():
-                getattr(part, "reset_parameters", lambda: None)()
+                reset = getattr(part, "reset_parameters", None)
+                if reset:
+                    reset()
             pairs = zip(module.named_parameters(), self.trainable.module.parameters(), strict=True)
             # Attention's own projections, tokens and positions have no such method.
             for (_, weight), trained in pairs:
@@ -218,14 +251,17 @@ def is_fast_enough(session: CompressionSession, speedup: float, pruned: Bundle) 
 
 
 def unmasked(trainable: TrainableModel) -> dict[str, str]:
+    """Return the modules with weight matrices that masking leaves alone, each with the reason."""
     owners = (name.rpartition(".")[0] for name, weight in trainable.module.named_parameters() if weight.ndim > 1)
     layers = layers_of(trainable.module)
     return {name: "only convolutions and linear layers are masked" for name in owners if name and name not in layers}
 
 
 def differences(before: TrainableModel, after: TrainableModel) -> dict[str, Any]:
+    """Return the fields of a `PruneResult` that compare the pruned model with the one it came from."""
     old, new = (layers_of(side.module) for side in (before, after))
-    macs, float_macs = total_multiply_adds(after), total_multiply_adds(before)
+    macs = total_multiply_adds(after)
+    float_macs = total_multiply_adds(before)
     weights = [parameter for parameter in after.module.parameters() if parameter.ndim > 1]
     widths = {name: (len(old[name].weight), len(layer.weight)) for name, layer in new.items()}
     return {
@@ -240,6 +276,7 @@ def differences(before: TrainableModel, after: TrainableModel) -> dict[str, Any]
 
 
 def require_float(trainable: TrainableModel) -> TrainableModel:
+    """Return the model, or raise InputError if it has quantizers."""
     if is_wrapped(trainable.module):
         raise InputError("The model is quantized already. Prune its float weights (--float-weights), then quantize.")
     return trainable
@@ -248,6 +285,10 @@ def require_float(trainable: TrainableModel) -> TrainableModel:
 def open_pruning_data(
     session: CompressionSession, trainable: TrainableModel, config: TrainingConfig, target: Target
 ) -> TrainingSetup | None:
+    """Open whatever data `prune` was given, and return the set-up for training, or None with no training data.
+
+    It raises InputError where pruning could harm a model and there are no samples to show it.
+    """
     sources = session.request.sources
     check_outputs(session.destination, config, trainable.model.path, target.rewind)
     is_lossless = target.thin and not target.sparsity

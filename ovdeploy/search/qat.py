@@ -45,8 +45,12 @@ def open_training(
     group: ProcessGroup,
     sources: DataSources | None = None,
 ) -> TrainingSetup:
-    """Opens the session's data too. Calibration draws on the training data, unless it has its own."""
-    request, session.source = session.request, trainable.source
+    """Open the session's data and the training data, and return the set-up for training on them.
+
+    Calibration draws on the training data, unless the user gave calibration data.
+    """
+    request = session.request
+    session.source = trainable.source
     sources = sources or request.sources
     check_outputs(session.destination, config, trainable.model.path)
     # A loader that shuffles must give every process, and a resumed run, the same order.
@@ -59,7 +63,7 @@ def open_training(
 
 
 def open_float_training(session: CompressionSession, config: TrainingConfig) -> TrainingSetup:
-    """For the verbs that start from a float model, in one process."""
+    """Open the session's torch model, which must not be quantized, and return the set-up to train it in one process."""
     trainable = session.open_trainable()
     if is_wrapped(trainable.module):
         raise InputError("The model is quantized already. Start from its float model, or train it with finetune.")
@@ -71,12 +75,13 @@ def while_training(session: CompressionSession, trainer: Trainer, offer: Callabl
 
     Every process of a group runs this; only the main one yields.
     """
-    group, evaluator, result = trainer.setup.group, trainer.setup.evaluator, None
+    group = trainer.setup.group
+    evaluator = trainer.setup.evaluator
+    result = None
     for _ in trainer.epochs():
         # The last test is kept for the end.
-        if group.broadcast(
-            trainer.may_stop and trainer.best_epoch != trainer.tested_epoch and evaluator.tests_left > 1
-        ):
+        is_worth_a_test = trainer.may_stop and trainer.best_epoch != trainer.tested_epoch and evaluator.tests_left > 1
+        if group.broadcast(is_worth_a_test):
             trainer.tested_epoch = trainer.best_epoch
             result = (yield offer()) if group.is_main else None
             if group.broadcast(result is not None and _ends_training(result, session)):
@@ -94,6 +99,7 @@ def while_training(session: CompressionSession, trainer: Trainer, offer: Callabl
 
 
 def _ends_training(tested: EvaluatedModel, session: CompressionSession) -> bool:
+    """Return whether a tested model leaves nothing that further training could gain."""
     # No training gives a model the INT8 layers that it lacks.
     if not tested.is_compressed:
         return tested.verdict.met is not False
@@ -101,12 +107,22 @@ def _ends_training(tested: EvaluatedModel, session: CompressionSession) -> bool:
 
 
 def trained_title(method: str, trainer: Trainer) -> str:
-    epochs = trainer.best_epoch
-    return f"{method}, {f'{epochs} epoch' + 's' * (epochs > 1) if epochs > 0 else 'no epoch'} of training"
+    """Return a candidate's title with its best epoch, such as "INT8, 3 epochs of training"."""
+    if trainer.best_epoch <= 0:
+        return f"{method}, no epoch of training"
+    epochs = "1 epoch" if trainer.best_epoch == 1 else f"{trainer.best_epoch} epochs"
+    return f"{method}, {epochs} of training"
 
 
 class Training:
-    """Quantization-aware training; with no `scope`, training in float."""
+    """The pass of `finetune`: quantization-aware training, or training in float.
+
+    Args:
+        session: The run, whose data is open.
+        setup: The model, the training data and the options.
+        scope: Which layers get quantizers, or None to train in float.
+        resumed: The checkpoint to continue from, if any.
+    """
 
     def __init__(
         self,
@@ -115,12 +131,14 @@ class Training:
         scope: QuantizationScope | None,
         resumed: Checkpoint | None = None,
     ) -> None:
-        self.setup, self._scope, self._resumed = setup, scope, resumed
+        self.setup = setup
+        self._scope = scope
+        self._resumed = resumed
         self.history: list[Epoch] = []
         how = {"verb": "finetune", "precision": "int8" if scope else "fp32", "processes": setup.group.size}
-        self._recipe = identity_of(session.evaluator, setup, **how, **vars(scope or QuantizationScope()))
+        self._identity = identity_of(session.evaluator, setup, **how, **vars(scope or QuantizationScope()))
         if resumed and resumed.own:
-            require_same(resumed.path, resumed.own.recipe, self._recipe)
+            require_same(resumed.path, resumed.own.recipe, self._identity)
         self._student = (
             _restored(setup.for_device(setup.trainable, scope), resumed)
             if resumed
@@ -128,10 +146,13 @@ class Training:
         )
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
-        setup, resumed, folder = self.setup, self._resumed, run_path(session.destination, self.setup.config)
+        """Train, with checkpoints in the run's folder, and yield the best weights whenever they are worth a test."""
+        setup = self.setup
+        resumed = self._resumed
+        folder = run_path(session.destination, self.setup.config)
         policies = setup.named_policies()
         is_pruned = any(isinstance(policy, MagnitudePruning) for policy in policies)
-        trainer = Trainer(setup, self._student, policies, RunFolder(folder, self._recipe), recovering=is_pruned)
+        trainer = Trainer(setup, self._student, policies, RunFolder(folder, self._identity), recovering=is_pruned)
         if resumed and resumed.own:
             trainer.load_state_dict(resumed.own.training)
             journal.note(f"Resuming after epoch {trainer.history[-1].epoch}, from {resumed.path}")
@@ -139,7 +160,7 @@ class Training:
             if not resumed or resumed.path.parent.resolve() != folder.resolve():
                 archive_run(folder)
             if setup.config.save_initial and not resumed:
-                write_checkpoint(setup.config.save_initial, setup.trainable.model, self._recipe)
+                write_checkpoint(setup.config.save_initial, setup.trainable.model, self._identity)
             journal.note(f"Checkpoints and history go to {folder}")
 
         def offer() -> Candidate:
@@ -147,7 +168,7 @@ class Training:
             weights = trainer.best_model().model
 
             def save_weights(path: Path) -> None:
-                write_checkpoint(path, weights, self._recipe | {"verb": session.request.verb})
+                write_checkpoint(path, weights, self._identity | {"verb": session.request.verb})
 
             title = trained_title("INT8" if self._scope else "FP32", trainer)
             options = {"epochs": max(trainer.best_epoch, 0)}
@@ -161,13 +182,15 @@ class Training:
 
 
 class QatFallback:
-    """Training, only where calibration did not confirm the budget, or paid for it in speed."""
+    """The pass that trains after calibration, if that did not confirm the budget or paid for it in speed."""
 
     def __init__(self, setup: TrainingSetup, calibration: PostTrainingQuantization) -> None:
-        self._setup, self._calibration = setup, calibration
+        self._setup = setup
+        self._calibration = calibration
         self.history: list[Epoch] = []
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
+        """Yield the candidates of quantization-aware training; or none, if calibration's result is good enough."""
         if not (best and best.passed):
             journal.note("Calibration missed the budget, so the model is trained")
         elif not is_settled(best, session):
@@ -181,6 +204,7 @@ class QatFallback:
         return stopped
 
     def _has_costly_float_layers(self, session: CompressionSession, calibrated: EvaluatedModel) -> bool:
+        """Return whether the calibrated model's float layers slow it enough to train for, and tell the user."""
         plain = self._calibration.first
         if plain is None:
             return False
@@ -195,6 +219,7 @@ class QatFallback:
 
 
 def _restored(trainable: TrainableModel, resumed: Checkpoint) -> TrainableModel:
+    """Return the model with the weights, and any quantizers, of the checkpoint that is resumed."""
     assert resumed.own is not None
     module = unwrap(trainable.module)
     fill(module, resumed.own, resumed.choose()[1], trainable.model.architecture)

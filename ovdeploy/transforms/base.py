@@ -294,7 +294,14 @@ def quantization_of(parameters: Mapping[str, Any]) -> str:
 
 
 class Session(Protocol):
-    """What transforms use of the run that they are part of. `CompressionSession` documents each member."""
+    """What transforms use of the run that they are part of. A `CompressionSession` is one.
+
+    Attributes:
+        source: The float bundle that the run started from.
+        evaluator: The samples, the metric and the budget.
+        settings: The device on which models are run.
+        stage: The work folder.
+    """
 
     source: Bundle
     evaluator: Evaluator
@@ -302,15 +309,19 @@ class Session(Protocol):
     stage: Staging
 
     @property
-    def feed(self) -> Tensors: ...
+    def feed(self) -> Tensors:
+        """The inputs of one typical call of the float model."""
 
     def save(
         self, model: ov.Model | Mapping[str, ov.Model], precision: Precision = ..., like: Bundle | None = ...
-    ) -> Bundle: ...
+    ) -> Bundle:
+        """Save graphs of this precision as a bundle in the work folder, with the manifest of `like` or the source."""
 
-    def load(self, bundle: Bundle) -> LoadedModel: ...
+    def load(self, bundle: Bundle) -> LoadedModel:
+        """Compile a bundle for scoring."""
 
-    def evaluator_from(self, bundle: Bundle) -> Evaluator: ...
+    def evaluator_from(self, bundle: Bundle) -> Evaluator:
+        """Return an evaluator that has the samples as `bundle` takes them, and measures distances from `bundle`."""
 
 
 class Supervisor:

@@ -9,7 +9,8 @@ from torch import nn
 
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.errors import InputError
-from ovdeploy.training.layers import feeding_no_layer, is_named, layers_of
+from ovdeploy.graph.name_patterns import is_named
+from ovdeploy.training.layers import feeding_no_layer, layers_of
 from ovdeploy.training.magnitude import MagnitudePruning
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.transforms.base import Context, Stage, Transform

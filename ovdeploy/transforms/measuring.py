@@ -12,6 +12,8 @@ from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.graph.multiply_adds import multiply_adds_by_node
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.abilities import ListsObjects
+from ovdeploy.tasks.judging import disagreement
 from ovdeploy.transforms.base import Context, Recipe, Transform
 from ovdeploy.transforms.model import Model
 from ovdeploy.transforms.resized_samples import resampled
@@ -50,7 +52,7 @@ class Yardstick:
         work = self._work_of(model)
         is_resized = self._is_resized(model)
         has_other_outputs = model.manifest.signature.outputs != self._source.manifest.signature.outputs
-        if has_other_outputs or (is_resized and self._session.evaluator.task.lists_objects):
+        if has_other_outputs or (is_resized and isinstance(self._session.evaluator.task, ListsObjects)):
             # Its outputs cannot be compared with the float model's, so it is ranked by the work that it saves.
             return Level(transform, work, 1 - work)
         samples = resampled(self.samples, model.manifest) if is_resized else self.samples
@@ -64,7 +66,7 @@ class Yardstick:
 
     def distance(self, outputs: list[Tensors]) -> float:
         """Return how far a model's outputs for the first of `samples` are from the float model's."""
-        distance = self._session.evaluator.task.disagreement(self._float_outputs[: len(outputs)], outputs)
+        distance = disagreement(self._session.evaluator.task, self._float_outputs[: len(outputs)], outputs)
         return distance if math.isfinite(distance) else math.inf
 
     @functools.cached_property

@@ -1,6 +1,7 @@
-"""Token merging (Bolya et al., 2023): after each block's attention, the most similar tokens are averaged.
+"""Builds a vision transformer's graph with token merging (Bolya et al., 2023).
 
-Each block merges a fixed number, so every shape stays static, and only the choice of tokens depends on the image.
+After each block's attention, the most similar tokens are averaged. Each block merges a fixed number, so every shape
+stays static, and only the choice of tokens depends on the image.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ MERGING = "token_merging"
 
 
 def mergeable(model: ov.Model) -> VisionTransformer:
-    """Raises InputError with the reason why tokens cannot be merged."""
+    """Return the graph as a vision transformer whose tokens can be merged, or raise InputError with why they cannot."""
     transformer = VisionTransformer(model)
     if not transformer.has_pooled_outputs:
         raise InputError("its outputs are per token")
@@ -31,10 +32,13 @@ def mergeable(model: ov.Model) -> VisionTransformer:
 
 
 def with_merged_tokens(model: ov.Model, per_block: int) -> ov.Model:
-    """A copy in which each block merges so many tokens, or half of its patches if that is fewer."""
+    """Return a copy of the graph in which each block merges `per_block` tokens, or half of its patches if fewer."""
     model = model.clone()
-    transformer, known = mergeable(model), {node.get_name() for node in model.get_ops()}
-    special, blocks, ends_early = transformer.special, transformer.blocks, transformer.reads_only_special_tokens
+    transformer = mergeable(model)
+    known = {node.get_name() for node in model.get_ops()}
+    special = transformer.special
+    blocks = transformer.blocks
+    ends_early = transformer.reads_only_special_tokens
     counts = [transformer.count]
     for _ in blocks:
         counts.append(counts[-1] - min(per_block, (counts[-1] - special) // 2))
@@ -43,10 +47,12 @@ def with_merged_tokens(model: ov.Model, per_block: int) -> ov.Model:
         counts[-1] = special
     transformer.set_counts(counts.__getitem__, in_head=ends_early)
     head = list(transformer.exit.output(0).get_target_inputs())
-    # How many patches each token stands for; and for each patch, the token that it has become.
+    # How many patches each token stands for.
     sizes: ov.Node | None = None
+    # For each patch, the token that it has become.
     places: ov.Node | None = None
-    last, nodes = transformer.exit, iter(model.get_ordered_ops())
+    last = transformer.exit
+    nodes = iter(model.get_ordered_ops())
     for block, count, left in zip(blocks, counts, counts[1:], strict=False):
         _infer_shapes(nodes, up_to=block.attention)
         if sizes is not None:
@@ -64,7 +70,8 @@ def with_merged_tokens(model: ov.Model, per_block: int) -> ov.Model:
             tokens, sizes = _merge(block.add, sizes, matching)
             places = matching.places if places is None else _pick_numbers(matching.places, places)
         reroute(readers, tokens.output(0))
-        last = tokens if block.add.get_name() == transformer.exit.get_name() else last
+        if block.add.get_name() == transformer.exit.get_name():
+            last = tokens
     if places is not None and not ends_early:
         # Pooling gets every patch back, and so weighs each token by its size.
         reroute(head, _pick(last, places).output(0))
@@ -75,39 +82,54 @@ def with_merged_tokens(model: ov.Model, per_block: int) -> ov.Model:
 
 
 def _infer_shapes(nodes: Iterator[ov.Node], up_to: ov.Node) -> None:
-    """A block at a time, since the reshapes further on expect merges that are not there yet."""
+    """Work out the shapes of the next nodes, up to the given one.
+
+    This goes a block at a time, since the reshapes further on expect merges that are not there yet.
+    """
     for node in itertools.takewhile(lambda node: node.get_name() != up_to.get_name(), nodes):
         node.validate_and_infer_types()
 
 
 @dataclass(frozen=True)
 class _Matching:
-    """Indices of tokens, in a row for each image."""
+    """Which tokens one block merges into which, as nodes that give a row of indices for each image.
+
+    Attributes:
+        kept: The tokens that stay.
+        merged: The tokens that join another.
+        partners: For each of `merged`, the place in `kept` of the token that it joins.
+        left: The number of tokens after the merge.
+        count: The number of tokens before it.
+    """
 
     kept: ov.Node
     merged: ov.Node
-    # For each of `merged`, the place in `kept` of the token that it joins.
     partners: ov.Node
     left: int
     count: int
 
     @property
     def places(self) -> ov.Node:
-        """For each token, its place after the merge."""
+        """The node that gives each token's place after the merge."""
         order = ops.concat([self.kept, self.merged], 1)
         new = _between(np.arange(self.left), self.partners, np.arange(0), self.count - self.left)
         return ops.scatter_elements_update(order, order, new, np.int32(1))
 
 
 def _match(keys: ov.Node, special: int, count: int, merged: int) -> _Matching:
-    """Every second patch proposes the most similar of the others, and the best proposals are taken."""
-    proposing, others = range(special, count, 2), np.arange(special + 1, count, 2)
+    """Build the nodes that choose which tokens to merge.
+
+    Every second patch proposes the most similar of the others, and the best proposals are taken.
+    """
+    proposing = range(special, count, 2)
+    others = np.arange(special + 1, count, 2)
     keys = ops.normalize_l2(keys, np.array([2]), 1e-12, "add")
     similarity = ops.matmul(_part(keys, special, count, 2), _part(keys, special + 1, count, 2), False, True)
     best = ops.topk(similarity, 1, 2, "max", "none")
     scores, choices = (ops.squeeze(value, 2) for value in best.outputs())
     order = ops.topk(scores, len(proposing), 1, "max", "value").output(1)
-    tokens, staying = ops.add(ops.multiply(order, np.int32(2)), np.int32(special)), len(proposing) - merged
+    tokens = ops.add(ops.multiply(order, np.int32(2)), np.int32(special))
+    staying = len(proposing) - merged
     return _Matching(
         kept=_between(np.arange(special), _part(tokens, merged, len(proposing)), others, staying),
         merged=_part(tokens, 0, merged),
@@ -118,7 +140,10 @@ def _match(keys: ov.Node, special: int, count: int, merged: int) -> _Matching:
 
 
 def _merge(tokens: ov.Node, sizes: ov.Node | None, matching: _Matching) -> tuple[ov.Node, ov.Node]:
-    """The means, weighted by size, and the new sizes. A small product adds them up, since scattering is slow."""
+    """Build the nodes that average the matched tokens by size, and return the new tokens and their sizes.
+
+    A small matrix product adds them up, since scattering is slow.
+    """
     rows = np.arange(matching.left, dtype=np.int32)[None, :, None]
     joins = ops.convert(ops.equal(rows, ops.unsqueeze(matching.partners, 1)), np.float32)
     own = ops.constant(np.float32(1))
@@ -132,8 +157,9 @@ def _merge(tokens: ov.Node, sizes: ov.Node | None, matching: _Matching) -> tuple
 
 
 def _mean_keys(transformer: VisionTransformer, block: Block, count: int) -> ov.Node:
-    """[batch, tokens, a head's width], as the mean over the heads."""
-    (tokens,), shape = transformer.axes[key_of(block.keys)], list(transformer.shape_of(block.keys))
+    """Return a block's keys, averaged over the heads, in the shape [batch, tokens, a head's width]."""
+    (tokens,) = transformer.axes[key_of(block.keys)]
+    shape = list(transformer.shape_of(block.keys))
     shape[tokens.axis] = count
     heads = int(np.prod(shape[:-2])) // transformer.batch
     mean = ops.reduce_mean(ops.reshape(block.keys, np.array([-1, heads, *shape[-2:]]), special_zero=False), 1)
@@ -141,8 +167,9 @@ def _mean_keys(transformer: VisionTransformer, block: Block, count: int) -> ov.N
 
 
 def _weigh_attention(transformer: VisionTransformer, block: Block, sizes: ov.Node, count: int) -> None:
-    """A token gets as much attention as the patches in it would together."""
-    node, shape = block.attention, transformer.shape_of(block.attention.output(0))
+    """Bias a block's attention so that a merged token gets as much as the patches in it would together."""
+    node = block.attention
+    shape = transformer.shape_of(block.attention.output(0))
     bias = ops.reshape(ops.log(sizes), np.array([-1, 1, 1, count]), special_zero=False)
     if len(shape) != 4:
         # The heads share an axis with the batch.
@@ -156,19 +183,24 @@ def _weigh_attention(transformer: VisionTransformer, block: Block, sizes: ov.Nod
 
 
 def _pick(rows: ov.Node, indices: ov.Node) -> ov.Node:
+    """Return the tokens at these indices, for each image."""
     return ops.gather(rows, indices, 1, batch_dims=1)
 
 
 def _pick_numbers(rows: ov.Node, indices: ov.Node) -> ov.Node:
-    """Not by Gather, whose CPU kernel for single numbers has crashed the process on short rows of a static shape."""
+    """Return the single numbers at these indices, for each row.
+
+    It avoids Gather, whose CPU kernel for single numbers has crashed the process on short rows of a static shape.
+    """
     return ops.gather_elements(rows, indices, 1)
 
 
 def _part(rows: ov.Node | ov.Output, start: int, stop: int, step: int = 1) -> ov.Node:
+    """Return the slice `start:stop:step` of each row."""
     return ops.slice(rows, *(np.array([number]) for number in (start, stop, step, 1)))
 
 
 def _between(before: np.ndarray, indices: ov.Node, after: np.ndarray, length: int) -> ov.Node:
-    """The same indices on either side of each row, for a batch of any size."""
+    """Return each row of `indices`, which has this `length`, with `before` in front of it and `after` behind it."""
     padded = ops.pad(indices, np.array([0, len(before)]), np.array([0, len(after)]), "constant")
     return ops.add(padded, np.concatenate([before, np.zeros(length), after]).astype(np.int32)[None])

@@ -1,4 +1,4 @@
-"""The same samples for a model with a smaller input."""
+"""Gives a run's samples in the form that a model with a smaller input takes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from ovdeploy.transforms.resizing import preprocessing_of, resampled_inputs
 
 
 def resized_samples(samples: Indexed, data: Any, manifest: Manifest, options: DataOptions) -> Indexed:
-    """`samples` came from `data`. Its images are read again, as `predict` will read them, wherever that can be done."""
+    """Return `samples`, which were read from `data`, at the size that `manifest` takes.
+
+    Wherever it can be done, the images are read again as `predict` will read them. Otherwise the tensors are scaled.
+    """
     # A loader may shuffle, and ready tensors have no image behind them.
     if is_data_path(data) and _came_from_an_image(samples[0], data):
         with journal.muted():
@@ -29,7 +32,7 @@ def resized_samples(samples: Indexed, data: Any, manifest: Manifest, options: Da
 
 
 def resampled(samples: Indexed, manifest: Manifest) -> Indexed:
-    """Scaled down a second time, which blurs them a little more than the preprocessing alone."""
+    """Return the samples with their tensors scaled down to the manifest's size, which blurs them a little."""
     size = preprocessing_of(manifest)[1]
 
     def smaller(sample: Sample) -> Sample:
@@ -40,12 +43,15 @@ def resampled(samples: Indexed, manifest: Manifest) -> Indexed:
 
 
 def _came_from_an_image(sample: Sample, data: Any) -> bool:
+    """Return whether a sample was preprocessed from an image, and was not a ready tensor."""
     # A detector's ready tensors get a geometry too, in which nothing moves.
     is_array = str(data).lower().endswith((".npz", ".npy"))
     return isinstance(sample.context, Geometry) and not (is_array and sample.context.original == sample.context.size)
 
 
 def _scaled(old: Geometry, size: tuple[int, int]) -> Geometry:
-    down, across = size[0] / old.size[0], size[1] / old.size[1]
+    """Return where an image lies in the model's input, once that input is scaled to `size`."""
+    down = size[0] / old.size[0]
+    across = size[1] / old.size[1]
     resized = round(old.resized[0] * down), round(old.resized[1] * across)
     return Geometry(old.original, resized, round(old.top * down), round(old.left * across), size)

@@ -1,4 +1,4 @@
-"""A smaller input: the graph, its preprocessing and ready tensors at another size."""
+"""Changes a graph, its manifest and ready tensors to a smaller image size."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from ovdeploy.graph.nodes import constant_values, stored_constant
 from ovdeploy.graph.tokens import VisionTransformer, has_attention_blocks, key_of, shapes_at
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.signature import Array, Signature, Tensors
+from ovdeploy.tasks.abilities import ListsObjects
+from ovdeploy.tasks.answers import gives_pixels
 from ovdeploy.tasks.base import Task
 
 # Height and width.
@@ -26,72 +28,85 @@ _LARGEST_STEP = 32
 
 
 def preprocessing_of(manifest: Manifest) -> tuple[ImagePreprocessing, Size]:
-    """Raises InputError with the reason why the input cannot be made smaller."""
+    """Return a model's image preprocessing and its size, or raise InputError with why it cannot be made smaller."""
     images = manifest.modality.image_steps
     inputs = manifest.signature.inputs
     if images is None or len(inputs) > 1 or len(inputs[0].shape) != 4:
         raise InputError("it does not take one image, with preprocessing that could follow")
     if images.size is None:
         raise InputError("its preprocessing gives no fixed size; export it with a smaller --resize")
-    if Task.of(manifest).gives_pixels:
+    if gives_pixels(Task.of(manifest)):
         raise InputError("its outputs are pixels, and would become smaller too")
     return images, images.size
 
 
 def smaller_sides(model: ov.Model, manifest: Manifest) -> list[int]:
-    """The lengths of the shorter side that are worth a try, from the longest down to half of the model's."""
-    side, step = min(preprocessing_of(manifest)[1]), _step(model, manifest)
+    """Return the lengths of the shorter side that are worth a try, from the longest down to half of the model's."""
+    side = min(preprocessing_of(manifest)[1])
+    step = _step(model, manifest)
     return [smaller for smaller in range((side - 1) // step * step, 0, -step) if 2 * smaller >= side]
 
 
 def size_for(side: int, model: ov.Model, manifest: Manifest) -> Size:
-    """With the shorter side at `side`, and the proportions kept as nearly as the steps allow."""
-    size, step = preprocessing_of(manifest)[1], _step(model, manifest)
+    """Return the height and width whose shorter side is `side`, in the model's proportions as nearly as it allows."""
+    size = preprocessing_of(manifest)[1]
+    step = _step(model, manifest)
     if side > min(size):
         raise InputError(f"its shorter side is {min(size)}, so {side} is not smaller")
-    height, width = (side if n == min(size) else max(round(n * side / min(size) / step) * step, side) for n in size)
-    return height, width
+
+    def scaled(length: int) -> int:
+        return side if length == min(size) else max(round(length * side / min(size) / step) * step, side)
+
+    return scaled(size[0]), scaled(size[1])
 
 
 def resized_manifest(manifest: Manifest, size: Size, graph: ov.Model) -> Manifest:
-    """Its preprocessing shows the model the same part of each image as before."""
+    """Return the manifest for the resized `graph`, whose preprocessing shows the same part of each image as before."""
+    images = _resized_preprocessing(manifest, size)
+    return dataclasses.replace(manifest, preprocessing=images, signature=_resized_signature(manifest, size, graph))
+
+
+def _resized_preprocessing(manifest: Manifest, size: Size) -> ImagePreprocessing:
+    """Return the manifest's preprocessing with each of its lengths scaled, so that it ends at `size`."""
     images, old = preprocessing_of(manifest)
-    scales = size[0] / old[0], size[1] / old[1]
-    resize = images.resize or old
     if images.resize is None and images.crop:
         raise InputError("its preprocessing only crops, so a smaller input would see less of the image")
-    images = dataclasses.replace(
-        images,
-        resize=round(resize * max(scales))
-        if isinstance(resize, int)
-        else (round(resize[0] * scales[0]), round(resize[1] * scales[1])),
-        longest_side=images.longest_side and round(images.longest_side * max(scales)),
-        crop=images.crop and size,
-    )
-    (spec,), new = manifest.signature.inputs, Signature.of(graph)
-    example = list(spec.example_shape or ())
-    example[_axes(manifest)] = size if example else ()
-    outputs = zip(manifest.signature.outputs, new.outputs, strict=True)
-    signature = dataclasses.replace(
-        manifest.signature,
-        inputs=(dataclasses.replace(spec, shape=new.inputs[0].shape, example_shape=tuple(example) or None),),
-        outputs=tuple(
-            dataclasses.replace(
-                one, shape=tuple(a and b for a, b in zip(one.shape, other.shape or one.shape, strict=True))
-            )
-            for one, other in outputs
-        ),
-    )
-    return dataclasses.replace(manifest, preprocessing=images, signature=signature)
+    down = size[0] / old[0]
+    across = size[1] / old[1]
+    resize = images.resize or old
+    if isinstance(resize, int):
+        resize = round(resize * max(down, across))
+    else:
+        resize = round(resize[0] * down), round(resize[1] * across)
+    longest_side = images.longest_side and round(images.longest_side * max(down, across))
+    return dataclasses.replace(images, resize=resize, longest_side=longest_side, crop=images.crop and size)
+
+
+def _resized_signature(manifest: Manifest, size: Size, graph: ov.Model) -> Signature:
+    """Return the manifest's signature with the shapes of the resized graph. An output's free axes stay free."""
+    resized = Signature.of(graph)
+    (image,) = manifest.signature.inputs
+    example = list(image.example_shape or ())
+    if example:
+        example[_axes(manifest)] = size
+    image = dataclasses.replace(image, shape=resized.inputs[0].shape, example_shape=tuple(example) or None)
+    outputs = []
+    for old, new in zip(manifest.signature.outputs, resized.outputs, strict=True):
+        lengths = zip(old.shape, new.shape or old.shape, strict=True)
+        outputs.append(dataclasses.replace(old, shape=tuple(before and after for before, after in lengths)))
+    return dataclasses.replace(manifest.signature, inputs=(image,), outputs=tuple(outputs))
 
 
 def resized_graph(model: ov.Model, manifest: Manifest, size: Size) -> ov.Model:
-    """A copy for images of this size. Raises InputError if the graph holds only for its own."""
-    old, axes = preprocessing_of(manifest)[1], _axes(manifest)
-    shape, resized = list(model.input(0).get_partial_shape()), model.clone()
+    """Return a copy of the graph for images of this size. Raise InputError if it holds only for its own size."""
+    old = preprocessing_of(manifest)[1]
+    axes = _axes(manifest)
+    shape = list(model.input(0).get_partial_shape())
+    resized = model.clone()
     if all(side.is_dynamic for side in shape[axes]):
         return resized
-    if transformer := _transformer(resized):
+    transformer = _transformer(resized)
+    if transformer:
         _fit_patches(transformer, old, size)
     _pool_globally(resized)
     shape[axes] = map(ov.Dimension, size)
@@ -106,7 +121,8 @@ def resized_graph(model: ov.Model, manifest: Manifest, size: Size) -> ov.Model:
     except (RuntimeError, InputError) as error:
         journal.log.info("The graph takes no other size: %s", error)
         raise InputError(f"its graph holds only for {old[0]}×{old[1]} images; export it at a smaller size") from error
-    kept = 1 if Task.of(manifest).lists_objects else None
+    # A detector finds fewer objects in a smaller image, so only its batch must stay.
+    kept = 1 if isinstance(Task.of(manifest), ListsObjects) else None
     for key in (key_of(result.output(0)) for result in model.get_results()):
         if before.get(key, ())[:kept] != after.get(key, ())[:kept]:
             raise InputError("its outputs are per token or pixel, and would change their shape")
@@ -114,20 +130,27 @@ def resized_graph(model: ov.Model, manifest: Manifest, size: Size) -> ov.Model:
 
 
 def resampled_inputs(inputs: Tensors, manifest: Manifest) -> Tensors:
-    """Ready tensors at the size that this manifest's preprocessing gives."""
-    (images, size), ((name, pixels),) = preprocessing_of(manifest), inputs.items()
+    """Return ready input tensors, scaled to the size that this manifest's preprocessing gives."""
+    images, size = preprocessing_of(manifest)
+    ((name, pixels),) = inputs.items()
     planes = _resampled(pixels.transpose(0, 3, 1, 2) if images.layout == "NHWC" else pixels, size, images.interpolation)
-    planes = planes.transpose(0, 2, 3, 1) if images.layout == "NHWC" else planes
-    planes = np.rint(planes).clip(0, 255) if pixels.dtype == np.uint8 else planes
+    if images.layout == "NHWC":
+        planes = planes.transpose(0, 2, 3, 1)
+    if pixels.dtype == np.uint8:
+        planes = np.rint(planes).clip(0, 255)
     return {name: np.ascontiguousarray(planes, pixels.dtype)}
 
 
 def _axes(manifest: Manifest) -> slice:
+    """Return where the height and the width are among the input's axes."""
     return slice(1, 3) if preprocessing_of(manifest)[0].layout == "NHWC" else slice(2, 4)
 
 
 def _transformer(model: ov.Model) -> VisionTransformer | None:
-    """None too for a network that only has some attention in it, whose graph may well take another size as it is."""
+    """Return the model as a vision transformer, or None if it is not one.
+
+    A network that only has some attention in it gives None too, since its graph may well take another size as it is.
+    """
     try:
         return VisionTransformer(model) if has_attention_blocks(model) else None
     except InputError:
@@ -135,14 +158,17 @@ def _transformer(model: ov.Model) -> VisionTransformer | None:
 
 
 def _step(model: ov.Model, manifest: Manifest) -> int:
+    """Return the pixels between two sizes that are tried: one patch, or a power of two near an eighth of a side."""
     size = preprocessing_of(manifest)[1]
-    if (transformer := _transformer(model)) and (grid := _grid(transformer)):
+    transformer = _transformer(model)
+    grid = _grid(transformer) if transformer else None
+    if grid:
         return size[0] // grid[0]
     return min(1 << max((min(size) // 8).bit_length() - 1, 0), _LARGEST_STEP)
 
 
 def _grid(transformer: VisionTransformer) -> Size | None:
-    """The rows and columns of patches."""
+    """Return the rows and columns of a transformer's patches, or None if no convolution shows them."""
     maps = (
         transformer.shape_of(node.output(0)) for node in transformer.stem() if node.get_type_name() == "Convolution"
     )
@@ -152,12 +178,15 @@ def _grid(transformer: VisionTransformer) -> Size | None:
 
 def _fit_patches(transformer: VisionTransformer, old: Size, size: Size) -> None:
     """Interpolate the position embeddings, and write the new number of tokens into the reshapes."""
-    if (grid := _grid(transformer)) is None:
+    grid = _grid(transformer)
+    if grid is None:
         return
     if size[0] * grid[0] % old[0] or size[1] * grid[1] % old[1]:
         raise InputError(f"{size[0]}×{size[1]} is not a whole number of its {old[0] // grid[0]}-pixel patches")
     new = size[0] * grid[0] // old[0], size[1] * grid[1] // old[1]
-    patches, fewer, width = grid[0] * grid[1], new[0] * new[1], transformer.shape_of(transformer.entry)[2]
+    patches = grid[0] * grid[1]
+    fewer = new[0] * new[1]
+    width = transformer.shape_of(transformer.entry)[2]
     for node in transformer.stem():
         shape = transformer.shape_of(node.output(0))
         if (
@@ -178,7 +207,7 @@ def _fit_patches(transformer: VisionTransformer, old: Size, size: Size) -> None:
 
 
 def _pool_globally(model: ov.Model) -> None:
-    """Exports write global pooling as a window of the size that they saw."""
+    """Replace each pooling window that covers its whole input by a reduction, which suits any size."""
     for node in model.get_ops():
         reduce = {"AvgPool": opset13.reduce_mean, "MaxPool": opset13.reduce_max}.get(node.get_type_name())
         if reduce is None or any(node.get_attributes()["pads_begin"]):
@@ -191,12 +220,13 @@ def _pool_globally(model: ov.Model) -> None:
 
 
 def _resampled(planes: Array, size: Size, interpolation: str) -> Array:
+    """Return the array with its last two axes scaled to `size`, as Pillow would scale an image."""
     rows, columns = (_weights(old, new, interpolation) for old, new in zip(planes.shape[-2:], size, strict=True))
     return np.asarray(rows @ planes.astype(np.float32) @ columns.T)
 
 
 @functools.cache
 def _weights(old: int, new: int, interpolation: str) -> Array:
-    """Pillow's filter along one axis, as a matrix."""
+    """Return the matrix that scales one axis from length `old` to length `new` with Pillow's filter."""
     identity = Image.fromarray(np.eye(old, dtype=np.float32))
     return np.asarray(identity.resize((old, new), Image.Resampling[interpolation.upper()]))

@@ -12,6 +12,7 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.errors import InputError
 from ovdeploy.settings.fields import setting
+from ovdeploy.tasks.abilities import ListsObjects
 from ovdeploy.training import smaller_input
 from ovdeploy.training.policies import Policy
 from ovdeploy.transforms import resizing
@@ -79,7 +80,7 @@ class SmallerInput(Rewrite):
 
     def training_policies(self, context: Context) -> list[Policy]:
         """Return the policy that trains at this size, if the torch model takes it. A detector's heads would differ."""
-        if context.training is None or context.session.evaluator.task.lists_objects:
+        if context.training is None or isinstance(context.session.evaluator.task, ListsObjects):
             return []
         policy = smaller_input.SmallerInput(self._size(context))
         return [policy] if policy.suits(context.training.trainable) else []

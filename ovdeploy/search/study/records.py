@@ -15,20 +15,37 @@ from ovdeploy.evaluation.budget import Verdict
 
 @dataclass(frozen=True)
 class StudyTrial:
-    """The metric and its drop are on the search samples, and the speed-up is against the float IR."""
+    """The record of one candidate that `optimize` tried.
+
+    Attributes:
+        number: Its number in the study.
+        title: How it was made, in words.
+        kind: "fixed" for a candidate that every search tries, or "searched" for one of Optuna's trials.
+        state: "complete"; "stopped" early as a poor trial; "failed"; or "interrupted" by a kill, and tried again.
+        parameters: Its search parameters, or the `name` of a fixed candidate.
+        achieved: Its metric on the search samples.
+        drop: How far that is below the float model's.
+        accepted: Whether its drop is far enough inside the budget for it to win.
+        borderline: Whether it is inside the budget by so little that only the held-out samples can make it win.
+        speedup: Its measured speed-up over the float IR.
+        latency_ms: Its median latency.
+        throughput: Its calls a second.
+        size_bytes: The size of its model's files.
+        float_layers: Its layers that are not in INT8.
+        seconds: How long it took to make and score.
+        error: Why it failed or was stopped, or the faults that rule it out.
+        history: Its epochs of training.
+        work: The share of the multiply-adds that its rewrites leave.
+    """
 
     number: int
     title: str
-    # "fixed" for a fixed candidate that is always tried, "searched" for one of Optuna's trials.
     kind: str
-    # complete, stopped (early, as a poor trial), failed, or interrupted (by a kill; it is tried again).
     state: str
     parameters: Mapping[str, Any] = field(default_factory=dict)
     achieved: float = math.nan
     drop: float = math.nan
-    # Whether its drop is far enough inside the budget for it to win.
     accepted: bool = False
-    # Inside the budget, but not by enough: it wins only if the held-out samples make up the margin.
     borderline: bool = False
     speedup: float = math.nan
     latency_ms: float = math.nan
@@ -38,11 +55,11 @@ class StudyTrial:
     seconds: float = 0.0
     error: str | None = None
     history: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
-    # The share of the multiply-adds that its reductions leave.
     work: float = 1.0
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> StudyTrial:
+        """Return the record that a study stored, where null stands for a number that is not known."""
         numbers = [name for name, spec in cls.__dataclass_fields__.items() if spec.type == "float"]
         known = {name: value for name, value in stored.items() if name in cls.__dataclass_fields__}
         known.update({name: math.nan for name in numbers if known.get(name, 0) is None})
@@ -54,7 +71,7 @@ class StudyTrial:
         return self.parameters.get("name") if self.kind == "fixed" else None
 
     def has_margin(self, verdict: Verdict, search_samples: int) -> bool:
-        """Whether its drop over the search and held-out samples together is inside the budget by a standard error."""
+        """Return whether the drop over search and held-out samples together is a standard error inside the budget."""
         share = verdict.samples / (verdict.samples + search_samples)
         # From the interval's lower half, since the upper one also has room for damage that was not seen.
         error = (verdict.drop - verdict.drop_interval[0]) / 2 * math.sqrt(share)
@@ -68,14 +85,26 @@ class StudyTrial:
 
 @dataclass(frozen=True)
 class OptimizeResult(TrainedResult):
+    """What `optimize` published, and all that it tried. It also has the fields of `TrainedResult`.
+
+    Attributes:
+        mode: Whether speed was measured as "latency" or as "throughput".
+        objective: What ranked the candidates: "speed", "size" or "accuracy".
+        winner: The number of the candidate that was published.
+        candidates: The record of every candidate that was tried.
+        throughput: The winner's calls a second.
+        tuning: The runtime settings that were timed for the winner, or None if they were not.
+        study: The folder of the study, which --resume continues.
+        recipe_file: The settings file that makes the winner again.
+        input_size: The height and width that the bundle takes, where that is smaller than the float model's.
+    """
+
     mode: str
     objective: str
-    # The number of the candidate that was published.
     winner: int
     candidates: tuple[StudyTrial, ...] = field(repr=False)
     throughput: float
     tuning: Tuning | None = field(repr=False)
     study: Path
     recipe_file: Path | None
-    # The height and width that the bundle takes, where that is smaller than the float model's.
     input_size: tuple[int, int] | None = None

@@ -23,7 +23,15 @@ from ovdeploy.training.run_folder import STUDY
 from ovdeploy.version import __version__
 
 FORMAT_VERSION = 2
-FILE, MODELS, _NAME, _RECORD = STUDY, "candidates", "ovdeploy", "candidate"
+# The journal, in the study's folder.
+FILE = STUDY
+# The folder beside it that holds the candidates' files.
+MODELS = "candidates"
+# The study's name in the journal.
+_NAME = "ovdeploy"
+# The attribute of an Optuna trial that holds its `StudyTrial`.
+_RECORD = "candidate"
+# Optuna's class for each value of --sampler.
 SAMPLERS = {"tpe": "TPESampler", "random": "RandomSampler", "gp": "GPSampler", "qmc": "QMCSampler"}
 # So many trials are chosen by bisection before a sampler has anything to learn from.
 GUIDED_TRIALS = 3
@@ -31,15 +39,16 @@ _STATES = {"complete": TrialState.COMPLETE, "stopped": TrialState.PRUNED}
 
 
 class Study:
+    """The stored record of a search, which a later run can resume."""
+
     def __init__(self, folder: Path, sampler: str = "tpe", seed: int = 0) -> None:
-        """The folder must be locked: whatever a killed run left half-written is removed."""
-        self.folder, file = folder, folder / FILE
+        """Open the study in `folder`, or begin one. The folder must be locked, as a killed run's leftovers go."""
+        self.folder = folder
+        file = folder / FILE
         # A finished trial never changes, so its record is parsed once.
         self._finished: dict[int, StudyTrial] = {}
         Path(f"{file}.lock").unlink(missing_ok=True)
-        if file.exists() and not (content := file.read_bytes()).endswith(b"\n"):
-            with file.open("rb+") as journal_file:
-                journal_file.truncate(content.rfind(b"\n") + 1)
+        _drop_unfinished_line(file)
         try:
             # A journal, unlike a database, needs no upgrade with Optuna, and works on a shared file system.
             storage = self._storage = JournalStorage(
@@ -51,7 +60,8 @@ class Study:
             )
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise InputError(f"{file} is damaged: {gist(error)}. Leave out --resume to start over.") from error
-        if (version := self._study.user_attrs.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+        version = self._study.user_attrs.get("format_version", FORMAT_VERSION)
+        if version > FORMAT_VERSION:
             raise InputError(
                 f"{file} has format version {version}, and ovdeploy {__version__} reads up to "
                 f"{FORMAT_VERSION}. Upgrade ovdeploy to open it."
@@ -63,15 +73,17 @@ class Study:
 
     @property
     def identity(self) -> Mapping[str, Any]:
-        """What the stored results hold for."""
+        """The model, the data and the settings that the stored results hold for."""
         return migrated_identity(self._study.user_attrs.get("identity", {}))
 
     def begin(self, identity: Mapping[str, Any]) -> None:
+        """Store the format's version, and the model, data and settings that this run's results hold for."""
         self._study.set_user_attr("format_version", FORMAT_VERSION)
         self._study.set_user_attr("identity", dict(identity))
 
     @property
     def candidates(self) -> list[StudyTrial]:
+        """The records of all the candidates that have ended, fixed and searched, in the order of their numbers."""
         for trial in self._study.get_trials(deepcopy=False):
             if trial.number not in self._finished and trial.state.is_finished() and trial.user_attrs.get(_RECORD):
                 self._finished[trial.number] = StudyTrial.from_json(migrated_record(trial.user_attrs[_RECORD]))
@@ -79,34 +91,46 @@ class Study:
 
     @property
     def trials(self) -> list[StudyTrial]:
-        """The searched candidates that ran to some end."""
+        """The records of the searched candidates, without those that a kill interrupted."""
         return [c for c in self.candidates if c.kind == "searched" and c.state != "interrupted"]
 
     def discard(self, trial: optuna.Trial) -> None:
-        """For one that was drawn, and is not worth running."""
+        """Close a trial that was drawn but is not worth running, so that it is not among the candidates."""
         trial.set_user_attr(_RECORD, None)
         self._study.tell(trial, state=TrialState.FAIL)
 
     def unfinished(self) -> list[StudyTrial]:
-        """Those that a kill left open. One that is complete only waits for its timing."""
+        """Return the records of the trials that a kill left open. One that is complete only waits for its timing."""
         running = self._study.get_trials(states=(TrialState.RUNNING,))
         blank = {"title": "unknown", "kind": "searched", "state": "interrupted"}
         return [StudyTrial.from_json(t.user_attrs.get(_RECORD) or blank | {"number": t.number}) for t in running]
 
     def models_of(self, number: int) -> Path:
+        """Return the folder that holds the files of the candidate with this number."""
         return self.folder / MODELS / str(number)
 
     def ask(self, title: str, space: Space | None = None, guess: Mapping[str, Any] | None = None) -> optuna.Trial:
-        """Without a space, a fixed candidate. Its record says "interrupted" until something better is known."""
+        """Open a trial with parameters from `space`, starting at `guess`; or with no space, a fixed candidate.
+
+        Its record says "interrupted" until something better is known.
+        """
         if space and guess is not None:
             self._study.enqueue_trial(space.within(guess))
         trial = self._study.ask(dict(space.ranges) if space else None)
-        parameters = {**space.fixed, **trial.params} if space else {}
-        save_record(trial, StudyTrial(trial.number, title, "searched" if space else "fixed", "interrupted", parameters))
+        record = StudyTrial(
+            number=trial.number,
+            title=title,
+            kind="searched" if space else "fixed",
+            state="interrupted",
+            parameters={**space.fixed, **trial.params} if space else {},
+        )
+        save_record(trial, record)
         return trial
 
     def tell(self, candidate: StudyTrial, value: float) -> None:
-        storage, number = self._storage, candidate.number
+        """Close a candidate's trial with its record and its value, and delete its files if it cannot win."""
+        storage = self._storage
+        number = candidate.number
         trial_id = storage.get_trial_id_from_study_id_trial_number(storage.get_study_id_from_name(_NAME), number)
         storage.set_trial_user_attr(trial_id, _RECORD, jsonable(candidate))
         state = _STATES.get(candidate.state, TrialState.FAIL)
@@ -115,17 +139,28 @@ class Study:
             shutil.rmtree(self.models_of(number), ignore_errors=True)
 
 
+def _drop_unfinished_line(file: Path) -> None:
+    """Cut off the last line of a journal if a kill left it half-written."""
+    content = file.read_bytes() if file.exists() else b""
+    if content and not content.endswith(b"\n"):
+        with file.open("rb+") as journal_file:
+            journal_file.truncate(content.rfind(b"\n") + 1)
+
+
 def save_record(trial: optuna.Trial, candidate: StudyTrial) -> StudyTrial:
+    """Store a candidate's record with its open trial, and return the record."""
     trial.set_user_attr(_RECORD, jsonable(candidate))
     return candidate
 
 
 def record_of(trial: optuna.Trial, **changes: Any) -> StudyTrial:
+    """Return the record that is stored with a trial, with `changes` to its fields."""
     return dataclasses.replace(StudyTrial.from_json(trial.user_attrs[_RECORD]), **changes)
 
 
 @contextlib.contextmanager
 def quiet_optuna() -> Iterator[None]:
+    """Silence Optuna's log and its warnings about experimental features, inside the block."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
