@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from ovdeploy.checkpoints.metadata import Arguments
 from ovdeploy.exporting.flattening import Call, leaves
-from ovdeploy.graph.name_patterns import is_named as is_named
 
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
