@@ -34,9 +34,9 @@ class Conversion(Transform):
         bundle = context.bundle_of(model)
         graphs = bundle.read_graphs()
         if self.weights_only:
-            for name, graph in graphs.items():
-                ignored = context.scope.float_nodes(graph, bundle.part(name).manifest, calibrates=False)
-                graphs[name] = compress_weights(graph, self.precision, ignored)
+            for name, scope in context.scope.by_graph(graphs, bundle.manifest).items():
+                ignored = scope.float_nodes(graphs[name], bundle.part(name).manifest, calibrates=False)
+                graphs[name] = compress_weights(graphs[name], self.precision, ignored)
         return model.with_bundle(context.session.save(graphs, Precision(self.precision, self.weights_only), bundle))
 
 

@@ -81,8 +81,9 @@ def test_a_model_with_a_fixed_batch_is_calibrated_too(made):
 
 
 def test_weights_alone_are_compressed_in_each_graph(made):
-    result = ovdeploy.quantize(made[0], data=made[1], drop=0.05, weights_only=True, output="out.ov")
-    assert {layer.name: layer.weights for layer in result.layers} == dict.fromkeys(LAYERS, "int8")
+    result = ovdeploy.quantize(made[0], data=made[1], drop=0.05, weights_only=True, ignore="skip", output="out.ov")
+    stored = {layer.name: layer.weights for layer in result.layers}
+    assert stored == {"encoder/fc": "int8", "head/fc": "int8", "head/skip": "fp32"}
 
 
 def test_inspect_benchmark_and_report_cover_both_graphs(made):
