@@ -44,24 +44,34 @@ _MADE_UP_SIZES = ((375, 501), (641, 427), (45, 61))
 _PIXEL_ERROR = 0.5
 # A pixel at the edge of two classes may go to either, and a box at NMS's threshold may stay or go.
 _UNLIKE_SHARE = 0.03
-_PIXELS, _PACKAGED = "whole image", "as the package makes it"
+# The key of a sample's whole image among its inputs.
+_PIXELS = "whole image"
+# The key of the tensor that the package makes of that image.
+_PACKAGED = "as the package makes it"
 
 
 @dataclass(frozen=True)
 class Checked:
+    """What the check of a package found.
+
+    Attributes:
+        parity: How far each of its outputs is from the bundle's.
+        pixel_error: The mean difference between the graph's resized pixels and the bundle's, in levels of 255.
+        samples: What the package can be judged on, where that was asked for.
+    """
+
     parity: Parity
-    # The mean difference between the graph's resized pixels and the bundle's, in levels of 255.
     pixel_error: float | None
-    # What the package can be judged on, where that was asked for.
     samples: Samples | None
 
 
 @dataclass(frozen=True)
 class _WithPixels(ImagePreprocessing):
-    """Keeps each whole image beside its tensor, so that any reader of data gives both."""
+    """Image preprocessing that keeps each whole image beside its tensor, so that any reader of data gives both."""
 
     def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
-        encoded, image = super().encode(item, encoder, **options), open_image(item)
+        encoded = super().encode(item, encoder, **options)
+        image = open_image(item)
         if not isinstance(image, Image.Image) and self.pixel_range:
             bands = [np.asarray(band) for band in image.bands(self.pixel_range, self.channels)]
             levels = np.dstack(bands * (self.channels // len(bands)))
@@ -88,7 +98,8 @@ def check(
 
     With `is_judged`, the result has `count` samples of the data, or all, which last until `scope` closes.
     """
-    pair, manifest = _Pair(bundle, graph), bundle.manifest
+    pair = _Pair(bundle, graph)
+    manifest = bundle.manifest
     if graph.bundle_input:
         manifest = dataclasses.replace(manifest, preprocessing=_WithPixels(**vars(manifest.preprocessing)))
     encoder = Encoder(manifest, bundle.modality_files())
@@ -108,13 +119,15 @@ def check(
         return Checked(parity, pixel_error, None)
     if not graph.bundle_input:
         return Checked(parity, pixel_error, Samples(data, options, dataset.stored(scope), None))
-    name, both = bundle.signature.inputs[0].name, dataset.mapped(pair.with_both_tensors).stored(scope)
+    name = bundle.signature.inputs[0].name
+    both = dataset.mapped(pair.with_both_tensors).stored(scope)
     of_bundle = both.mapped(lambda sample: dataclasses.replace(sample, inputs={name: sample.inputs[name]}))
     of_package = both.mapped(lambda sample: dataclasses.replace(sample, inputs={name: sample.inputs[_PACKAGED]}))
     return Checked(parity, pixel_error, Samples(data, options, of_bundle, of_package))
 
 
 def _parity(pair: _Pair, made_up: list[Sample], real: list[Sample]) -> Parity:
+    """Compare the package with the bundle on made-up samples and on real ones, and return the differences."""
     cases = []
     for sample in made_up:
         try:
@@ -136,10 +149,12 @@ def _engine(model: ov.Model, signature: Signature, settings: Settings) -> Engine
 
 
 class _Pair:
-    """The bundle's model, and the saved package with the bundle's input and outputs as further outputs."""
+    """Runs a bundle and its saved package side by side, with the bundle's own tensors exposed inside the package."""
 
     def __init__(self, bundle: Bundle, graph: PackagedGraph) -> None:
-        self.graph, self.manifest, self.signature = graph, bundle.manifest, bundle.signature
+        self.graph = graph
+        self.manifest = bundle.manifest
+        self.signature = bundle.signature
         settings = Settings(inference_precision=self.manifest.inference_precision)
         own_graph = bundle.read_model()
         if wants_range_checks(bundle):
@@ -149,10 +164,12 @@ class _Pair:
 
         def engine(ports: Iterable[Port], *, keeps_outputs: bool) -> Engine:
             model = saved.clone()
-            nodes, own = {node.get_friendly_name(): node for node in model.get_ops()}, model.get_results()
+            nodes = {node.get_friendly_name(): node for node in model.get_ops()}
+            own = model.get_results()
             model.add_results([ops.result(nodes[name].output(index)) for name, index in ports])
-            for result in () if keeps_outputs else own:
-                model.remove_result(result)
+            if not keeps_outputs:
+                for result in own:
+                    model.remove_result(result)
             outputs = tuple(TensorSpec(str(index), (), "float32") for index in range(len(model.outputs)))
             return _engine(model, Signature(graph.signature.inputs, outputs), settings)
 
@@ -163,10 +180,15 @@ class _Pair:
         self.pixel_errors: list[float] = []
 
     def compare(self, sample: Sample, *, is_made_up: bool) -> list[OutputParity]:
-        """Each stage by itself: an INT8 model would turn one rounded pixel into errors that hide a real one."""
-        found, inputs = [], sample.inputs
+        """Compare the two on one sample, stage by stage: the preprocessing, the model and the decoding.
+
+        Each stage gets equal inputs, since an INT8 model would turn one rounded pixel into errors that hide a real one.
+        """
+        found = []
+        inputs = sample.inputs
         if self._preprocess:
-            name, tensor = self.signature.inputs[0].name, self._packaged_tensor(sample)
+            name = self.signature.inputs[0].name
+            tensor = self._packaged_tensor(sample)
             found.append(self._pixel_parity(inputs[name], tensor, sample.name, is_made_up=is_made_up))
             inputs = {name: tensor}
         # The bundle goes first, as it has the clearer words for an input that both refuse.
@@ -185,6 +207,7 @@ class _Pair:
         return dataclasses.replace(sample, inputs={name: sample.inputs[name], _PACKAGED: self._packaged_tensor(sample)})
 
     def _packaged_tensor(self, sample: Sample) -> Array:
+        """Return the input tensor that the package makes of a sample's pixels."""
         assert self._preprocess
         if _PIXELS not in sample.inputs:
             raise InputError("The data holds ready tensors, and this package takes whole images. Name some images.")
@@ -194,7 +217,7 @@ class _Pair:
         return self._first(self.reference(stack([sample], self.signature.fixed_batch)))
 
     def _of_package(self, sample: Sample) -> tuple[Tensors, Tensors]:
-        """The bundle's outputs as the package computes them, and its answers."""
+        """Run the package on a sample. Return the bundle's outputs as it computes them, and its decoded answers."""
         feed = {IMAGE: sample.inputs[_PIXELS]} if self._preprocess else stack([sample], self.signature.fixed_batch)
         arrays = iter(self._package.in_order(feed))
         given = {spec.name: next(arrays) for spec in self.graph.signature.outputs}
@@ -202,12 +225,13 @@ class _Pair:
         return self._first(outputs), {name: given[name] for name in self.graph.answers}
 
     def _first(self, outputs: Tensors) -> Tensors:
-        """Those that the package has, without the repeats that fill a fixed batch."""
+        """Return the outputs that the package has too, without the repeated rows that fill a fixed batch."""
         specs = [spec for spec in self.signature.outputs if spec.name in self.graph.bundle_outputs]
         is_filled = (self.signature.fixed_batch or 1) > 1
         return {s.name: outputs[s.name].take([0], s.batch_axis) if is_filled else outputs[s.name] for s in specs}
 
     def _pixel_parity(self, wanted: Array, got: Array, case: str, *, is_made_up: bool) -> OutputParity:
+        """Return how far the package's preprocessed image is from the bundle's, in levels of 255."""
         images = self.manifest.modality.image_steps
         assert images is not None
         if wanted.shape != got.shape:
@@ -216,11 +240,14 @@ class _Pair:
         self.pixel_errors.append(float(errors.mean()))
         # The package gets whole photos, where such a bundle shrinks them as it decodes. Made-up images are no JPEGs.
         is_comparable = not images.fast_decode or is_made_up
-        return OutputParity("pixels", case, 0.0, self.pixel_errors[-1] * is_comparable, _PIXEL_ERROR)
+        error = self.pixel_errors[-1] if is_comparable else 0.0
+        return OutputParity("pixels", case, 0.0, error, _PIXEL_ERROR)
 
 
 def _made_up(encoder: Encoder) -> Iterator[Sample]:
-    images, signature = encoder.manifest.preprocessing, encoder.manifest.signature
+    """Yield made-up samples that the model can take, so that a package can be checked without data."""
+    images = encoder.manifest.preprocessing
+    signature = encoder.manifest.signature
     if made_up_sample := encoder.manifest.modality.made_up_sample(encoder):
         name, tensors = made_up_sample
         yield Sample(tensors, name=name)
@@ -241,13 +268,18 @@ def _made_up(encoder: Encoder) -> Iterator[Sample]:
 
 
 def _compare_answers(wanted: Prediction, got: Tensors, threshold: float | None, case: str) -> list[OutputParity]:
-    found, pairs, noise = [], dict[str, tuple[Any, Any]](), {}
+    """Return how far each of a package's decoded outputs is from what `predict` gives."""
+    found = []
+    pairs: dict[str, tuple[Any, Any]] = {}
+    noise = {}
     if "boxes" in got:
         pairs["boxes"] = np.reshape(wanted.boxes or (), (-1, 4)), got["boxes"]
-        pairs["scores"], pairs["labels"] = (wanted.scores, got["scores"]), (np.array(wanted.indices), got["labels"])
+        pairs["scores"] = wanted.scores, got["scores"]
+        pairs["labels"] = np.array(wanted.indices), got["labels"]
     elif "labels" in got:
         # By their probabilities, since classes that tie may come in any order.
-        shares, count = got["probabilities"][0], len(wanted.scores)
+        shares = got["probabilities"][0]
+        count = len(wanted.scores)
         pairs["probabilities"] = wanted.scores, shares[list(wanted.indices)]
         pairs["labels"] = wanted.scores, shares[got["labels"][0, :count]]
         pairs["scores"] = wanted.scores, got["scores"][0, :count]
@@ -269,6 +301,7 @@ def _compare_answers(wanted: Prediction, got: Tensors, threshold: float | None, 
 
 
 def _compare_masks(name: str, wanted: Any, got: Any, case: str) -> OutputParity:
+    """Return the share of pixels in which two masks differ."""
     if wanted.shape != got.shape:
         return compare_outputs({name: wanted}, {name: got}, case, 0)[0]
     return OutputParity(name, case, 0.0, float(np.mean(wanted != got)), _UNLIKE_SHARE)

@@ -19,13 +19,15 @@ from ovdeploy.tasks.base import Task
 
 # Users edit a server's config, and packaging again must not undo that.
 PACKAGE = Listing("ovdeploy-package.json", "ovdeploy-package", keeps_edits=True)
-LABELS_FILE, README_FILE = "labels.txt", "README.txt"
+LABELS_FILE = "labels.txt"
+README_FILE = "README.txt"
 _FORMAT_VERSION = 1
 
 
 def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
-    """What a Predictor does, and this package does not."""
-    manifest, task = bundle.manifest, Task.of(bundle.manifest)
+    """Yield a sentence for each thing that a Predictor does, and that this package leaves to its caller."""
+    manifest = bundle.manifest
+    task = Task.of(bundle.manifest)
     modality = manifest.preprocessing
     images = manifest.modality.image_steps
     if images and graph.bundle_input:
@@ -51,6 +53,7 @@ def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
 
 
 def write_side_files(folder: Path, bundle: Bundle) -> None:
+    """Write the files that a package's caller needs beside the model, such as a tokenizer and the class names."""
     for name, content in bundle.manifest.modality.files_for_others(Encoder.of(bundle)).items():
         (folder / name).write_bytes(content)
     if labels := bundle.manifest.labels:
@@ -58,9 +61,11 @@ def write_side_files(folder: Path, bundle: Bundle) -> None:
 
 
 def write_readme(folder: Path, title: str, start: str, graph: PackagedGraph, notes: Sequence[str]) -> None:
+    """Write a package's README: how to `start` it, its inputs, rules and outputs, and what is left to the caller."""
     meanings = {name: f": {meaning}" for name, meaning in graph.answers.items()}
     outputs = [f"{spec}{meanings.get(spec.name, '')}" for spec in graph.signature.outputs]
-    outputs += [f"Line n of {LABELS_FILE} names class n, from 0."] * (folder / LABELS_FILE).exists()
+    if (folder / LABELS_FILE).exists():
+        outputs.append(f"Line n of {LABELS_FILE} names class n, from 0.")
     sections = {
         "To run it": [start],
         "Inputs": graph.signature.inputs,
@@ -73,7 +78,7 @@ def write_readme(folder: Path, title: str, start: str, graph: PackagedGraph, not
 
 
 def write_listing(folder: Path, facts: Mapping[str, Any]) -> tuple[str, ...]:
-    """Gives the names of all the files."""
+    """Write the JSON file with a package's facts and its files' hashes, and return the names of all its files."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     hashes = {path.relative_to(folder).as_posix(): file_hash(path) for path in files}
     stored = {"format": PACKAGE.format, "format_version": _FORMAT_VERSION, **facts, "hashes": hashes}
@@ -82,7 +87,7 @@ def write_listing(folder: Path, facts: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def name_in(folder: Path) -> str | None:
-    """Of the model in the package that is there, if one is."""
+    """Return the name of the model that is packaged in a folder, or None if the folder holds no package."""
     try:
         return str(json.loads((folder / PACKAGE.file).read_bytes())["name"])
     except (OSError, ValueError, LookupError, TypeError):

@@ -28,20 +28,26 @@ Port = tuple[str, int]
 
 @dataclass(frozen=True)
 class PackagedGraph:
-    """A saved graph, and how it relates to the bundle's."""
+    """A package's saved graph, and how it relates to the bundle's.
+
+    Attributes:
+        path: Its .xml file.
+        signature: Its inputs and outputs.
+        bundle_outputs: Where the bundle's outputs are in it. One that nothing needs is gone.
+        bundle_input: Where the bundle's input is in it, if the graph makes that from pixels.
+        answers: What each output that decoding added holds, in words.
+        least_score: The lowest score that it lists, where it leaves some out.
+        threshold: The score that its output `count` counts from.
+        rules: The rules for its inputs. It fails on an input that breaks one.
+    """
 
     path: Path
     signature: Signature
-    # Where the bundle's outputs are in it. One that nothing needs is gone.
     bundle_outputs: dict[str, Port]
-    # The same for the bundle's input, where the graph makes that from pixels.
     bundle_input: Port | None = None
-    # What each output that decoding added holds.
     answers: dict[str, str] = field(default_factory=dict)
-    # The lowest score that it gives, and the one that its output `count` counts from.
     least_score: float | None = None
     threshold: float | None = None
-    # The rules for its inputs. It fails on an input that breaks one.
     rules: tuple[str, ...] = ()
 
     def read(self) -> ov.Model:
@@ -49,9 +55,17 @@ class PackagedGraph:
 
 
 def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGraph:
-    manifest, model = bundle.manifest, bundle.read_model()
-    signature, own_nodes = manifest.signature, {node.get_name() for node in model.get_ops()}
-    inputs, tensor, axes = [spec.name for spec in signature.inputs], None, None
+    """Save a bundle's graph for a package, with guards on its inputs.
+
+    A `standalone` graph also prepares whole images and decodes its outputs, as far as its modality and task allow.
+    """
+    manifest = bundle.manifest
+    model = bundle.read_model()
+    signature = manifest.signature
+    own_nodes = {node.get_name() for node in model.get_ops()}
+    inputs = [spec.name for spec in signature.inputs]
+    tensor = None
+    axes = None
     guards = bundle_guards(bundle, model)
     images = manifest.modality.image_steps
     if standalone and images:
@@ -61,9 +75,10 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
         inputs = [IMAGE]
     outputs: Symbols = {}
     for spec, result in zip(signature.outputs, model.get_results(), strict=True):
-        output = outputs[spec.name] = Symbol(result.input_value(0))
+        output = Symbol(result.input_value(0))
         if axes and spec.batch_axis is not None and output.fixed_size(spec.batch_axis) not in (1, None):
-            outputs[spec.name] = output.take([0], spec.batch_axis)
+            output = output.take([0], spec.batch_axis)
+        outputs[spec.name] = output
     task = Task.of(manifest)
     decoded = task.decode_in_graph(outputs, axes) if standalone and isinstance(task, DecodesInGraph) else None
     answers = {name: answer for name, (answer, _) in decoded.outputs.items()} if decoded else {}
@@ -77,7 +92,8 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
     # For callers that name no precision: OpenVINO would then choose BF16 on newer CPUs, and FP16 on GPUs.
     is_f32 = manifest.inference_precision == "f32"
     keep_in_f32(node for node in model.get_ops() if is_f32 or node.get_name() not in own_nodes)
-    left, made = {node.get_name() for node in model.get_ops()}, _port_of(tensor) if tensor else None
+    left = {node.get_name() for node in model.get_ops()}
+    made = _port_of(tensor) if tensor else None
     ports = {name: _port_of(output) for name, output in outputs.items() if output.port.get_node().get_name() in left}
     is_dynamic = model.has_rt_info(DYNAMIC_QUANTIZATION) and model.get_rt_info(DYNAMIC_QUANTIZATION).astype(str) != "0"
     graph = PackagedGraph(save_ir(model, folder, dynamic_quantization=is_dynamic), signature, ports, made)
@@ -90,7 +106,7 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
 
 
 def _unbatched_signature(model: ov.Model) -> Signature:
-    """No axis counts as a batch, so an Engine passes tensors on as they are."""
+    """Return a model's signature with no axis marked as a batch, so that an Engine passes tensors on as they are."""
     found = Signature.of(model)
     inputs, outputs = (
         tuple(dataclasses.replace(spec, batch_axis=None) for spec in side) for side in (found.inputs, found.outputs)
@@ -116,7 +132,7 @@ def _replace_input(
 
 
 def _depending_on(tensor: Symbol, output: Symbol) -> Symbol:
-    """`output` unchanged, by way of `tensor`, so that the preprocessing stays in f32 where the model runs in BF16.
+    """Return `output` unchanged but dependent on `tensor`, so that the preprocessing stays in f32 under BF16.
 
     The CPU plugin keeps in f32 whatever reaches an output without passing a convolution or a matrix product.
     """
@@ -125,7 +141,7 @@ def _depending_on(tensor: Symbol, output: Symbol) -> Symbol:
 
 
 def _set_ports(model: ov.Model, inputs: Sequence[str], outputs: Symbols) -> None:
-    """Each gets one name and no other, since a server goes by whichever OpenVINO gives it."""
+    """Give the model these outputs, and each input and output exactly one name, as a server may pick any of several."""
     for result in model.get_results():
         model.remove_result(result)
     results = [ops.result(output.port) for output in outputs.values()]
@@ -143,7 +159,7 @@ def _set_ports(model: ov.Model, inputs: Sequence[str], outputs: Symbols) -> None
 
 
 def _port_of(tensor: Symbol) -> Port:
-    """Saving changes a name that two nodes share, so the node gets one of its own."""
+    """Return where a tensor can be found after saving. Its node is renamed, since saving changes shared names."""
     node = tensor.port.get_node()
     node.set_friendly_name(f"bundle/{node.get_name()}")
     return node.get_friendly_name(), tensor.port.get_index()

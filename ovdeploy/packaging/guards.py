@@ -33,8 +33,14 @@ _RANGE_RULES = {
 
 @dataclass(frozen=True)
 class Guard:
+    """A rule for a package's inputs, with the nodes that test it.
+
+    Attributes:
+        rule: The rule in words, as an error shows it.
+        broken: Booleans of any shape. The rule is broken if one of them is true.
+    """
+
     rule: str
-    # Booleans of any shape. The rule is broken if one of them is true.
     broken: Symbol
 
 
@@ -89,6 +95,7 @@ def guarded(output: Symbol, guards: Sequence[Guard]) -> Symbol:
 
 
 def _zero_or_failure(rule: str, count: Symbol) -> Symbol:
+    """Return a zero whose computation fails, in a node named after the rule, if `count` is above zero."""
     size = (count > 0).astype(np.int64) + 2
     two_zeros = ops.broadcast(np.zeros(2, np.int64), size[None].port)
     two_zeros.set_friendly_name(f"Broken rule: {rule}")
@@ -96,7 +103,7 @@ def _zero_or_failure(rule: str, count: Symbol) -> Symbol:
 
 
 def _same_batch(signature: Signature, inputs: Symbols) -> Iterator[Guard]:
-    """OpenVINO would pair a batch of one with every row of another input."""
+    """Yield guards that all inputs have one batch size. OpenVINO would pair a batch of one with every row."""
     if not signature.batched or signature.fixed_batch:
         return
     first, *others = inputs.values()
@@ -109,8 +116,9 @@ def _not_empty(tensor: Symbol) -> Guard:
 
 
 def _in_32_bits(name: str, values: Symbol) -> Iterator[Guard]:
-    """Only a conversion that directly follows an input sees all 64 bits. Other nodes get the lower 32."""
+    """Yield guards that an input's 64-bit integers fit in the 32 bits that OpenVINO computes with."""
     rule = f"the values of '{name}' must fit in 32 bits"
+    # Only a conversion that directly follows an input sees all 64 bits. Other nodes get the lower 32.
     whole = values.astype(np.float32)
     yield Guard(rule, whole.apply(ops.absolute) > 2**31)
     # A float rounds the integers next to the limit. Those beyond it change their sign when they are cut.
@@ -118,6 +126,7 @@ def _in_32_bits(name: str, values: Symbol) -> Iterator[Guard]:
 
 
 def _within_limit(limit: Limit, tensor: Symbol) -> Iterator[Guard]:
+    """Yield guards that an input's values, or the length of one of its axes, keep a limit of the signature."""
     rule = str(limit)
     numbers = tensor.astype(np.int64) if limit.axis is None else tensor.apply(ops.shape_of).take(limit.axis)
     if limit.least is not None:
@@ -129,12 +138,13 @@ def _within_limit(limit: Limit, tensor: Symbol) -> Iterator[Guard]:
 
 
 def _finite(name: str, values: Symbol) -> Guard:
-    return Guard(f"'{name}' must hold no NaN or infinity", values.apply(ops.is_finite).apply(ops.logical_not))
+    return Guard(f"'{name}' must hold no NaN or infinity", ~values.apply(ops.is_finite))
 
 
 def _within_range(measured: MeasuredRange) -> Guard:
+    """Return the guard that integers which the graph computes from its inputs stay within their allowed range."""
     least, greatest, low, high = map(Symbol, (measured.least, measured.greatest, measured.low, measured.high))
-    broken = (least < low).apply(ops.logical_or, greatest > high)
+    broken = (least < low) | (greatest > high)
     if measured.problem != "overflow":
         # Nothing is picked from an empty axis.
         broken &= low <= high
@@ -143,7 +153,7 @@ def _within_range(measured: MeasuredRange) -> Guard:
 
 
 def _no_saturation(any_input: Symbol) -> Guard:
-    """Run the layer with which `devices.saturates` tries a CPU."""
+    """Return the guard that the CPU sums INT8 products without saturating, which it tries on a small layer."""
     # It has to depend on an input, or it would be worked out in float while compiling.
     zero = (any_input.reshape(-1)[:1].astype(np.float32) > np.finfo(np.float32).max / 2).count(0)
     pixels = symbol(BRIGHTEST) + zero.astype(np.float32)

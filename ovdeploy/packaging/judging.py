@@ -63,17 +63,24 @@ class Terms:
 
     @property
     def is_set(self) -> bool:
+        """Whether the user set any of the terms."""
         return self != Terms()
 
 
 @dataclass(frozen=True)
 class Samples:
-    """The user's data, as the bundle prepares it for its model and as the package does."""
+    """The user's data, as the bundle prepares it for its model and as the package does.
+
+    Attributes:
+        data: The data as the user named it.
+        options: How it is read.
+        of_bundle: The samples with the bundle's preprocessing.
+        of_package: The same with the package's; None where the package takes the bundle's own tensors.
+    """
 
     data: Any
     options: DataOptions
     of_bundle: Indexed
-    # None where the package takes the bundle's own tensors.
     of_package: Indexed | None
 
 
@@ -99,7 +106,8 @@ def judge(bundle: Bundle, samples: Samples, terms: Terms) -> tuple[Verdict, Accu
         evaluator = evaluator.for_model(bundle, samples.of_package, split.calibration)
     # The held-out samples may also have had the bundle's tests, and this one repeats the last of those.
     evaluator.resume(min(max(step.get("looks") or 1, 1), len(TEST_SHARES)) - 1)
-    graph, settings = bundle.read_model(), Settings("CPU", "throughput", bundle.manifest.inference_precision)
+    graph = bundle.read_model()
+    settings = Settings("CPU", "throughput", bundle.manifest.inference_precision)
     engine = exact_engine(graph, bundle.signature, settings) or Engine(graph, bundle.signature, settings)
     verdict, _ = evaluator.test(engine, "the package", is_unsearched=not is_searched)
     if samples.of_package is None:
@@ -173,6 +181,7 @@ def _evaluator(bundle: Bundle, samples: Samples, split: Split, terms: Terms) -> 
 
 
 def _side_by_side(engine: Engine, of_bundle: Indexed, of_package: Indexed, metric: Metric) -> Accuracy:
+    """Score the model on the bundle's tensors and on the package's, and return both values."""
     before, after = Scores(metric), Scores(metric)
     imitated = {}
     for index, sample, outputs in journal.track(run_over(engine, of_bundle), "Scoring the bundle", len(of_bundle)):
@@ -182,4 +191,6 @@ def _side_by_side(engine: Engine, of_bundle: Indexed, of_package: Indexed, metri
         after.add(index, outputs, sample, imitated[index])
     old, new = before.value, after.value
     drop = old - new if metric.higher_is_better else new - old
-    return Accuracy(metric.name, old, new, drop, len(of_bundle), metric.is_share)
+    return Accuracy(
+        metric=metric.name, bundle=old, package=new, drop=drop, samples=len(of_bundle), is_share=metric.is_share
+    )

@@ -24,10 +24,16 @@ _TRITON_PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
 
 @dataclass(frozen=True)
 class Server:
+    """A model server that a package can be made for.
+
+    Attributes:
+        title: Its name, as users read it.
+        config: Gives the config's place in the package and its text, from the model's name, signature and precision.
+        command: Gives the command that starts the server, from the package's folder.
+    """
+
     title: str
-    # From the model's name, its tensors and its inference precision: the config's place in the package, and its text.
     config: Callable[[str, Signature, str], tuple[str, str]]
-    # From the package's folder.
     command: Callable[[str], list[str]]
 
 
@@ -58,6 +64,7 @@ def _triton_config(name: str, signature: Signature, precision: str) -> tuple[str
 
 
 def _triton_tensor(side: str, spec: TensorSpec) -> str:
+    """Return the line of Triton's config for one input or output, or raise InputError if Triton cannot take it."""
     if not spec.shape or np.dtype(spec.dtype).name not in _TRITON_TYPES:
         lack = f"no {spec.dtype} tensors" if spec.shape else "no tensors without an axis"
         raise InputError(
@@ -69,7 +76,7 @@ def _triton_tensor(side: str, spec: TensorSpec) -> str:
 
 
 def _quoted(text: str) -> str:
-    """A string in protobuf's text format, which escapes bytes in octal."""
+    """Quote a string for protobuf's text format, which escapes bytes in octal."""
     return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:03o}" for b in text.encode()) + '"'
 
 

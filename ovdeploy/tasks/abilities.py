@@ -223,7 +223,7 @@ class SeesHiddenChanges(Protocol):
     """A task whose answers can change harmfully in a way that its metrics hardly show."""
 
     def hidden_change(self, pairs: AnswerPairs) -> str | None:
-        """Describe such a change between the two models' answers, if there is one."""
+        """Describe a harmful change between two models' answers that the metrics hardly show, if there is one."""
 
 
 @runtime_checkable

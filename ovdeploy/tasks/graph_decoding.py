@@ -123,7 +123,8 @@ def class_mask(
         return Decoded({"mask": (classes(scores), "each pixel's class index")}, [first])
     planes = scores[0]
     parts = [_SeenPart(axis, axis.original) for axis in axes]
-    if getattr(manifest.preprocessing, "interpolation", None) == "nearest":
+    steps = manifest.modality.image_steps
+    if steps and steps.interpolation == "nearest":
         sizes = [symbol(axis.size) for axis in axes]
         whole = [_SeenPart(Axis(size, size, symbol(0), size), size) for size in sizes]
         mask = _resized(classes(_resized(planes, whole, "bilinear")[None]), parts, "nearest").astype(np.int32)
@@ -154,7 +155,8 @@ def picture(
     if scale is None:
         return Decoded({"values": (_resized(planes, parts, "bilinear"), "each pixel's depth")}, [first])
     planes = _resized((planes - scale[0]) / scale[1], parts, "bicubic")
-    is_bgr = getattr(manifest.preprocessing, "color", None) == "BGR" and planes.fixed_size(0) != 1
+    steps = manifest.modality.image_steps
+    is_bgr = steps is not None and steps.color == "BGR" and planes.fixed_size(0) != 1
     levels = ((planes.take([2, 1, 0]) if is_bgr else planes).clip(0, 1) * 255).round().astype(np.uint8)
     return Decoded({"values": (levels.transpose(1, 2, 0)[None], "the output image, in RGB or grey")}, [first])
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.base import is_raw
+from ovdeploy.modalities.base import Modality, image_steps_of, is_raw
 from ovdeploy.modalities.image import Geometry, ImagePreprocessing, load_image
 from ovdeploy.signature import Array, Tensors, format_shape
 from ovdeploy.tasks.depth import read_depth
@@ -33,6 +33,11 @@ class ImageForm:
     def is_depth(self) -> bool:
         """Whether the output is a depth map, and not a picture."""
         return self.manifest.output_range == DEPTH
+
+    @property
+    def _steps(self) -> ImagePreprocessing | None:
+        """The steps that prepare the model's input, if that is an image."""
+        return image_steps_of(self.manifest.preprocessing)
 
     def planes(self, outputs: Tensors) -> Array:
         """Return the first sample's output as planes, in the model's own units."""
@@ -62,7 +67,7 @@ class ImageForm:
 
     def in_model_order(self, planes: Array) -> Array:
         """Reorder planes from RGB to the model's channel order, or back."""
-        return planes[::-1] if getattr(self.manifest.preprocessing, "color", None) == "BGR" else planes
+        return planes[::-1] if self._steps and self._steps.color == "BGR" else planes
 
     def black_and_span(self, channels: int) -> tuple[Array, Array]:
         """Return, for each channel, this output's value for black and the step from there to white."""
@@ -74,24 +79,32 @@ class ImageForm:
         black, span = self.black_and_span(len(planes))
         return np.asarray((planes - black) / span)
 
-    def target_planes(self, label: Any) -> Array:
+    def target(self, label: Any, geometry: Geometry | None) -> Array:
+        """Return a target image or depth map as the model would give it, cropped and resized as its input was."""
+        planes = self._target_planes(label)
+        if geometry is not None:
+            planes = self._placed(planes, geometry)
+        return planes.transpose(1, 2, 0) if self.has_channels_last else planes
+
+    def _target_planes(self, label: Any) -> Array:
         """Read a target image or depth map as planes in the model's own units and channel order."""
         if self.is_depth:
             return read_depth(label)
         if not is_raw(label) and label.dtype not in (np.uint8, np.uint16):
             return self.as_planes(label).astype(np.float32)
+        pixel_range = self._steps.pixel_range if self._steps else None
         if is_raw(label):
-            image = load_image(label, getattr(self.manifest.preprocessing, "pixel_range", None))
+            image = load_image(label, pixel_range)
             wanted = {1: "L", 3: "RGB", None: image.mode}[self.shape[0]]
             label = np.asarray(image if image.mode == wanted else image.convert(wanted))
         if label.dtype == np.uint16:
             from ovdeploy.modalities.deep_images import DeepImage
 
-            pixel_range = getattr(self.manifest.preprocessing, "pixel_range", None)
             DeepImage.of_pixels(self.as_planes(label).transpose(1, 2, 0)).check_range(pixel_range, "A target")
         planes = self.in_model_order(self.as_planes(label)).astype(np.float32) / np.iinfo(label.dtype).max
-        if label.dtype == np.uint16 and (stated := getattr(self.manifest.preprocessing, "pixel_range", None)):
-            planes = ((planes * np.iinfo(label.dtype).max - stated[0]) / (stated[1] - stated[0])).clip(0, 1)
+        if label.dtype == np.uint16 and pixel_range:
+            low, high = pixel_range
+            planes = ((planes * np.iinfo(label.dtype).max - low) / (high - low)).clip(0, 1)
         black, span = self.black_and_span(len(planes))
         return np.asarray(planes * span + black)
 
@@ -102,7 +115,7 @@ class ImageForm:
             return image[None]
         return image.transpose(2, 0, 1) if is_last else image
 
-    def placed(self, planes: Array, geometry: Geometry) -> Array:
+    def _placed(self, planes: Array, geometry: Geometry) -> Array:
         """Crop and resize a target as its input was. Pixels that only pad the input get NaN."""
         if geometry.original == geometry.resized == geometry.size:
             return planes
@@ -111,22 +124,24 @@ class ImageForm:
         size = tuple(fixed or round(side * factor) for fixed, side, factor in sizes)
         of_original, of_input = shared_part(geometry)
         inside = region(of_input, size)
-        interpolation = (
-            "nearest" if self.is_depth else getattr(self.manifest.preprocessing, "interpolation", "bilinear")
-        )
+        interpolation = self._steps.interpolation if self._steps else "bilinear"
+        if self.is_depth:
+            interpolation = "nearest"
         placed = np.full((len(planes), *size), np.nan, np.float32)
         placed[:, *inside] = resized(planes, size_of(inside), interpolation, of_original)
         return placed
 
 
-def black_and_span(output_range: Sequence[float] | str, images: Any, channels: int) -> tuple[Array, Array]:
+def black_and_span(
+    output_range: Sequence[float] | str, modality: Modality | None, channels: int
+) -> tuple[Array, Array]:
     """Return, for each channel, the value for black in an output range, and the step from there to white."""
     black = np.zeros(1)
     span = np.ones(1)
     if not isinstance(output_range, str):
         black = black + output_range[0]
         span = span * (output_range[1] - output_range[0])
-    elif isinstance(images, ImagePreprocessing):
+    elif images := image_steps_of(modality):
         black = -np.divide(images.mean, images.std)
         span = 1 / np.array(images.std)
     black, span = (a if len(a) == channels else a.mean(keepdims=True) for a in (black, span))

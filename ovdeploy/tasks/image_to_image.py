@@ -151,9 +151,7 @@ class ImageToImage(
                 return self._as_segmenter().target_from(label, context)
         elif isinstance(label, str | os.PathLike) and os.fspath(label).lower().endswith(".npy") and not self.is_depth:
             label = read_target_array(label)
-        planes = self._form.target_planes(label)
-        planes = planes if context is None else self._form.placed(planes, context)
-        return planes.transpose(1, 2, 0) if self._form.has_channels_last else planes
+        return self._form.target(label, context)
 
     def decode(self, outputs: Tensors, context: Geometry | None, **options: Any) -> Prediction:
         planes = self.image(outputs)

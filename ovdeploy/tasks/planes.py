@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from PIL import Image
 
-from ovdeploy.modalities.base import Modality
-from ovdeploy.modalities.image import Geometry, ImagePreprocessing
+from ovdeploy.modalities.base import Modality, image_steps_of
+from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Array, Tensors
 
 # Left, top, right and bottom.
@@ -24,9 +24,10 @@ def resized(planes: Array, size: tuple[int, ...], interpolation: str = "bilinear
     return np.stack([np.asarray(image.resize((size[1], size[0]), resampling, part)) for image in images])
 
 
-def input_planes(inputs: Tensors, images: Modality | None) -> Array | None:
+def input_planes(inputs: Tensors, modality: Modality | None) -> Array | None:
     """Return the image that a model saw, on a 0–1 scale and in its own channel order; None if it takes no image."""
-    if not isinstance(images, ImagePreprocessing):
+    images = image_steps_of(modality)
+    if images is None:
         return None
     (tensor,) = inputs.values()
     image = tensor[0] if tensor.ndim == 4 else tensor

@@ -38,6 +38,7 @@ from ovdeploy.tasks.class_maps import best_classes
 from ovdeploy.tasks.class_metrics import class_check, class_tallies, mean_ratio, rarest_class_step, tally
 from ovdeploy.tasks.classification import classes_in
 from ovdeploy.tasks.graph_decoding import Decoded, class_mask
+from ovdeploy.tasks.image_form import ImageForm
 from ovdeploy.tasks.judging import beside_other_outputs, plain_loss
 from ovdeploy.tasks.mask_labels import UNSEEN, are_colour_images, black_and_white_reader, open_mask, placed_mask
 from ovdeploy.tasks.metrics import Check, Metric
@@ -123,9 +124,7 @@ class Segmentation(
         label = to_array(label)
         if self._are_pictures([label]):
             # Pictures will correct the guess of this task.
-            from ovdeploy.tasks.image_to_image import ImageToImage
-
-            return ImageToImage(self.manifest).target_from(label, context)
+            return ImageForm(self.manifest).target(label, context)
         is_cropped = context and context.size != context.resized and label.squeeze().shape == context.original
         return placed_mask(label.squeeze(), context) if context and is_cropped and label.dtype.kind in "iub" else label
 
@@ -145,7 +144,8 @@ class Segmentation(
         else:
             of_original, of_input = shared_part(context)
             inside = region(of_original, context.original)
-            if getattr(self.manifest.preprocessing, "interpolation", None) == "nearest":
+            steps = self.manifest.modality.image_steps
+            if steps and steps.interpolation == "nearest":
                 # The input was resized by nearest neighbour, so the mask is too.
                 classes = self.class_map(outputs, context.size)[None]
                 mask = seen = resized(classes, size_of(inside), "nearest", of_input)[0].astype(np.int32)

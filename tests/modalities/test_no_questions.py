@@ -10,8 +10,8 @@ import ovdeploy_cli
 from ovdeploy.modalities.base import MODALITIES
 
 ROOT = Path(ovdeploy.__file__).parent
-# Loaders of checkpoints build a modality, and tasks decode its outputs, so these two may name its class.
-EXEMPT = {"modalities", "checkpoints", "tasks"}
+# Loaders of checkpoints build a modality, so they may name its class.
+EXEMPT = {"modalities", "checkpoints"}
 CLASSES = {modality.__name__ for modality in MODALITIES.values()}
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import ovdeploy
 import tiny
+from ovdeploy.built_in_tasks import BUILT_IN_TASKS
 from ovdeploy.tasks.base import TASKS
 
 ROOT = Path(__file__).parents[2]
@@ -58,6 +59,12 @@ def test_nothing_outside_tasks_compares_a_tasks_name():
         if isinstance(node, ast.Compare) and has_name(node) and any(map(is_task, ast.walk(node)))
     ]
     assert len(files) > 100 and found == []
+
+
+def test_each_built_in_task_is_listed_under_its_own_name():
+    assert {name: TASKS[name].__name__ for name in BUILT_IN_TASKS} == {
+        name: class_name for name, (_, class_name) in BUILT_IN_TASKS.items()
+    }
 
 
 def test_the_help_lists_every_task(cli):

@@ -12,9 +12,11 @@ from torch import nn
 import ovdeploy
 from ovdeploy import modalities, tasks
 from ovdeploy.modalities.base import MODALITIES
+from ovdeploy.tasks.abilities import ChoosesLoss
 from ovdeploy.tasks.base import TASKS
 
-BASES, LENGTH = "ACGT", 16
+BASES = "ACGT"
+LENGTH = 16
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,21 @@ def test_they_go_through_export_quantize_evaluate_and_predict(counter, sequences
 def test_without_labels_the_tasks_own_agreement_judges(counter, sequences):
     result = ovdeploy.quantize(counter, sequences)
     assert (result.metric, result.achieved) == ("agreement", 1)
+
+
+def test_a_task_names_a_training_loss_of_its_own(sequences, tmp_path):
+    class TrainedCounting(Counting, ChoosesLoss):
+        def loss(self, metric, targets):
+            return "counting_loss.py:loss"
+
+    tasks.register(TrainedCounting)
+    (tmp_path / "counting_loss.py").write_text("def loss(outputs, labels):\n    raise ValueError('it was called')\n")
+    for name, part in (("genes.csv", sequences[:80]), ("train.csv", sequences[80:])):
+        rows = "".join(f"{text},{text.count('G') + text.count('C')}\n" for text in part)
+        (tmp_path / name).write_text(f"sequence,label\n{rows}", encoding="utf-8")
+    options = {"example": torch.rand(1, 4, LENGTH), "task": "counting", "epochs": 1}
+    with pytest.raises(ovdeploy.InputError, match="The loss failed with ValueError: it was called"):
+        ovdeploy.finetune(GcCounter(), "genes.csv", train_data="train.csv", **options)
 
 
 def test_a_bundle_of_an_unregistered_task_or_modality_is_refused_by_name(counter):
