@@ -115,13 +115,6 @@ class Task:
         errors = OutputError(self.outputs, self.answer_outputs).between(reference, outputs)
         return float(np.mean(list(errors.values())))
 
-    # Until the last callers ask the protocols.
-    lists_objects = property(lambda self: hasattr(self, "detections"))
-    gives_pixels = property(lambda self: hasattr(self, "class_map") or hasattr(self, "image"))
-
-    def disagreement(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
-        return self.distance(reference, outputs)
-
 
 def register(task: type[Task]) -> None:
     """Make a task known by its name. Where several recognise a model or its labels, the last one registered wins."""
