@@ -86,10 +86,12 @@ def classifier(
     return classified(scale * logits, scale * changed, truth, has_labels=has_labels)
 
 
-def regressor(*, clipped: bool, has_labels: bool = True) -> tuple[PairedScores, float]:
+def regressor(*, clipped: bool, has_labels: bool = True, is_skewed: bool = False) -> tuple[PairedScores, float]:
     """Simulate even noise in the outputs, or a range that clips a long tail of them."""
     random = np.random.default_rng(0)
     values = random.standard_t(6, size=(POPULATION, 1, 1))
+    if is_skewed:
+        values = 1.15 * random.lognormal(0, 0.5, size=values.shape)
     targets = values[:, 0] + 0.3 * random.normal(size=(POPULATION, 1))
     changed = values.clip(-3.5, 3.5) if clipped else values + 0.16 * random.normal(size=values.shape)
     return with_drop(scored("regression", values, changed, targets if has_labels else None))
@@ -171,6 +173,7 @@ def simulated_cases() -> dict[str, Case]:
         "no labels, underconfident, 98% right": case(classifier, 1.9, separation=3.9, scale=0.2, has_labels=False),
         "R², noise": case(regressor, clipped=False),
         "R², clipped tails": case(regressor, clipped=True),
+        "R², a clipped log-normal tail": case(regressor, clipped=True, is_skewed=True),
         "regression without labels, clipped tails": case(regressor, clipped=True, has_labels=False),
         "multi-label F1": tagger_of_labels,
         "mIoU": segmenter,

@@ -19,6 +19,8 @@ from ovdeploy.tasks.margins import TopClasses
 from ovdeploy.tasks.metrics import Metric, mean
 
 _JACKKNIFE_GROUPS = 20
+# A range that clips a long tail gives squared errors of which the next may be this many times the worst so far.
+_NEXT_OUTLIER = 10
 
 
 @dataclass(frozen=True)
@@ -100,10 +102,13 @@ class PairedScores:
         """The drop with the least noise, to steer a search among models that were not fitted to labels."""
         return self.margins.estimate if self.margins else self.drop
 
-    @property
+    @functools.cached_property
     def unseen_step(self) -> float:
         """How far one more group of samples could move the drop."""
-        return self._step / self._independence
+        step = self._step
+        if self.metric.largest_change and not self.fault:
+            step = max(step, _NEXT_OUTLIER * self.metric.largest_change(self.before, self.after))
+        return step / self._independence
 
     def interval(self, tail: float, *, expects_ruin: bool = True) -> tuple[float, float]:
         """Return bounds on the true drop, each of which is wrong with probability `tail`.

@@ -98,6 +98,8 @@ class Metric:
         is_share: Whether the value lies from 0 to 1, and is shown as a percentage.
         imitate: For a label-free metric, makes a sample's target from the float model's outputs.
         step: Gives the most that one of these samples can move the value, where that may exceed its even share.
+        largest_change: For a squared error, which has no upper limit: gives the most that the change in one sample's
+            outputs could cost by itself, from both models' records.
         checks: What is scored by class or by column beside it.
         is_gradual: Whether a sample's share moves by degrees, as SSIM does, and never from right to wrong at once.
         top_classes: For top-1, gives a sample's best classes, whose margins estimate the drop with less noise.
@@ -114,6 +116,7 @@ class Metric:
     step: Callable[[Sequence[Any]], float] | None = None
     checks: tuple[Check, ...] = ()
     is_gradual: bool = False
+    largest_change: Callable[[Sequence[Any], Sequence[Any]], float] | None = None
     top_classes: Callable[[Tensors, Sample], TopClasses] | None = None
     unscored: Metric | None = None
     guesses: Callable[[Sequence[Any]], Sequence[float]] | None = None

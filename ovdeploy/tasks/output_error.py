@@ -84,6 +84,15 @@ class OutputError:
             [self.record(got, self.reference(wanted)) for wanted, got in zip(reference, outputs, strict=True)]
         )
 
+    def largest_share(self, records: Sequence[Mapping[str, Array]]) -> float:
+        """Return the most that any one of these samples adds to an output's share of error."""
+        largest = 0.0
+        for name in self._specs:
+            error, spread, energy = np.stack([record[name] for record in records], 1)
+            shares = error / self._scales(name, spread.sum(0), energy.sum(0))
+            largest = max(largest, *(float(part.mean(0).max()) for part in self._split(name, shares.T)))
+        return largest
+
     def check(self, record_in: Callable[[Any], Mapping[str, Array]] = lambda record: record) -> Check:
         """Return the check of each part's agreement. `record_in` finds this object's record within the metric's."""
 
@@ -174,6 +183,7 @@ def explained_variance(outputs: Sequence[TensorSpec], name: str = "agreement", w
         lambda outputs, sample: error.record(outputs, sample.target),
         lambda records: 1 - error.worst(records),
         imitate=error.reference,
+        largest_change=lambda _, records: error.largest_share(records),
         checks=(error.check(),),
     )
 

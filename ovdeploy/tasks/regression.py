@@ -31,7 +31,10 @@ class Regression(Task, InferredFromLabels, ChecksParts, ChoosesLoss, DecodesInGr
 
     name = "regression"
     needs = f"a first output with a fixed count of up to {_MOST_TARGETS:,} numbers for each sample"
-    metrics: ClassVar = {**Task.metrics, "r2": lambda task: Metric("r2", task.values_and_targets, _mean_r2)}
+    metrics: ClassVar = {
+        **Task.metrics,
+        "r2": lambda task: Metric("r2", task.values_and_targets, _mean_r2, largest_change=_largest_change),
+    }
 
     @classmethod
     def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
@@ -123,6 +126,14 @@ def _r2(records: Sequence[Array]) -> Array:
 def _mean_r2(records: Sequence[Array]) -> float:
     each = _r2(records)
     return float(each.mean()) if each.size else math.nan
+
+
+def _largest_change(before: Sequence[Array], after: Sequence[Array]) -> float:
+    """Return the largest squared change in one sample's outputs, as a share of the targets' whole spread."""
+    spreads = _squares(before)[1].sum(0)
+    varies = spreads > 0
+    changes = np.square(np.stack(after)[:, 0] - np.stack(before)[:, 0])
+    return float((changes[:, varies] / spreads[varies]).mean(1).max()) if varies.any() else math.inf
 
 
 def _target_parts(records: Sequence[Array]) -> Parts:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,12 @@ def mean_error(name: str, power: int) -> Metric:
         predicted, target = _values_and_target(name, outputs, sample)
         return float(np.mean(np.abs(predicted - target) ** power))
 
-    return Metric(name, error, higher_is_better=False, is_share=False)
+    def largest_change(before: Sequence[float], after: Sequence[float]) -> float:
+        return _largest_squared_change(before, after) / len(before)
+
+    return Metric(
+        name, error, higher_is_better=False, is_share=False, largest_change=largest_change if power == 2 else None
+    )
 
 
 def error_sums(outputs: Tensors, sample: Sample) -> Array:
@@ -58,7 +64,17 @@ def pooled_r2() -> Metric:
         error, variance = error_and_variance(records)
         return 1 - error / variance if variance > 0 else math.nan
 
-    return Metric("r2", error_sums, value)
+    def largest_change(before: Sequence[Array], after: Sequence[Array]) -> float:
+        counts, *_, old_errors = np.transpose(before)
+        total = counts.sum() * error_and_variance(before)[1]
+        return _largest_squared_change(old_errors, np.transpose(after)[-1]) / total if total > 0 else math.inf
+
+    return Metric("r2", error_sums, value, largest_change=largest_change)
+
+
+def _largest_squared_change(old_errors: Any, new_errors: Any) -> float:
+    """Return the largest squared change in a sample's outputs that these squared errors show."""
+    return float(np.square(np.sqrt(new_errors) - np.sqrt(old_errors)).max())
 
 
 def constant_guess_check() -> Check:

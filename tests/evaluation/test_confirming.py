@@ -85,6 +85,18 @@ def test_what_earlier_steps_lost_counts():
     assert Budget(0.01, confidence=0.95, spent=0.02, spent_bound=0.03).judge(scores).met is False
 
 
+@pytest.mark.parametrize("metric", ["r2", "agreement"])
+def test_one_clipped_outlier_warns_of_larger_ones_that_even_noise_does_not(metric):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(800, 1))
+    clipped = values.copy()
+    clipped[0] -= 0.9
+    noisy = values + 0.9 / np.sqrt(800) * rng.normal(size=values.shape)
+    verdicts = [Budget().judge(compared("regression", values, side, values, metric)) for side in (clipped, noisy)]
+    assert verdicts[0].drop == pytest.approx(verdicts[1].drop, rel=0.15)
+    assert [verdict.met for verdict in verdicts] == [None, True]
+
+
 INPUTS = np.random.default_rng(0).normal(size=(600, 4)).astype("f")
 
 
