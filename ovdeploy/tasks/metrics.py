@@ -124,3 +124,13 @@ class Metric:
 
 class Unstacked(dict[str, Any]):
     """One sample's part of what a user's own metric gets, where that is a list of dicts and not one array."""
+
+
+def tail_step(squares: Array) -> float:
+    """Return the share of the variance that one ruined sample could cost, given each one's squared deviation.
+
+    That is an even share for normal values, and more by their kurtosis for a long tail, which ranges tend to clip.
+    """
+    total = float(squares.sum())
+    kurtosis = len(squares) * float(squares @ squares) / total**2 if total > 0 else 0.0
+    return max(kurtosis / 3, 1.0) / len(squares)

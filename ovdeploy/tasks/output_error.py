@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy.signature import Array, Tensors, TensorSpec
-from ovdeploy.tasks.metrics import Check, Metric, Parts
+from ovdeploy.tasks.metrics import Check, Metric, Parts, tail_step
 from ovdeploy.tasks.samples import Sample
 
 # The most parts that one axis is cut into.
@@ -83,6 +83,10 @@ class OutputError:
         return self.shares(
             [self.record(got, self.reference(wanted)) for wanted, got in zip(reference, outputs, strict=True)]
         )
+
+    def step(self, records: Sequence[Mapping[str, Array]]) -> float:
+        """Return what one ruined sample could add to the share of error, in the output with the longest tail."""
+        return max(tail_step(np.array([record[name][1].sum() for record in records])) for name in self._specs)
 
     def largest_share(self, records: Sequence[Mapping[str, Array]]) -> float:
         """Return the most that any one of these samples adds to an output's share of error."""
@@ -183,6 +187,7 @@ def explained_variance(outputs: Sequence[TensorSpec], name: str = "agreement", w
         lambda outputs, sample: error.record(outputs, sample.target),
         lambda records: 1 - error.worst(records),
         imitate=error.reference,
+        step=error.step,
         largest_change=lambda _, records: error.largest_share(records),
         checks=(error.check(),),
     )

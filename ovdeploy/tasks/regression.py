@@ -16,7 +16,7 @@ from ovdeploy.tasks.abilities import ChecksParts, ChoosesLoss, DecodesInGraph, I
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.baselines import refuse_swapped_columns
 from ovdeploy.tasks.graph_decoding import Decoded, plain_values
-from ovdeploy.tasks.metrics import Check, Metric, Parts
+from ovdeploy.tasks.metrics import Check, Metric, Parts, tail_step
 from ovdeploy.tasks.model_facts import class_name
 from ovdeploy.tasks.output_error import explained_variance
 from ovdeploy.tasks.outputs import first_output
@@ -33,7 +33,7 @@ class Regression(Task, InferredFromLabels, ChecksParts, ChoosesLoss, DecodesInGr
     needs = f"a first output with a fixed count of up to {_MOST_TARGETS:,} numbers for each sample"
     metrics: ClassVar = {
         **Task.metrics,
-        "r2": lambda task: Metric("r2", task.values_and_targets, _mean_r2, largest_change=_largest_change),
+        "r2": lambda task: Metric("r2", task.values_and_targets, _mean_r2, step=_step, largest_change=_largest_change),
     }
 
     @classmethod
@@ -126,6 +126,11 @@ def _r2(records: Sequence[Array]) -> Array:
 def _mean_r2(records: Sequence[Array]) -> float:
     each = _r2(records)
     return float(each.mean()) if each.size else math.nan
+
+
+def _step(records: Sequence[Array]) -> float:
+    """Return what one ruined sample could cost of the mean R²."""
+    return float(np.mean([tail_step(squares) for squares in _squares(records)[1].T]))
 
 
 def _largest_change(before: Sequence[Array], after: Sequence[Array]) -> float:
