@@ -129,8 +129,8 @@ class Unstacked(dict[str, Any]):
 def tail_step(squares: Array) -> float:
     """Return the share of the variance that one ruined sample could cost, given each one's squared deviation.
 
-    That is an even share for normal values, and more by their kurtosis for a long tail, which ranges tend to clip.
+    Ranges clip the extreme samples, so that is more than an even share, and grows with the tail (the kurtosis).
     """
     total = float(squares.sum())
     kurtosis = len(squares) * float(squares @ squares) / total**2 if total > 0 else 0.0
-    return max(kurtosis / 3, 1.0) / len(squares)
+    return max(kurtosis / 2, 1.0) / len(squares)
