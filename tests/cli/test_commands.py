@@ -227,7 +227,7 @@ def test_a_kill_half_way_leaves_the_earlier_result_and_the_next_run_clears_up(
         "--epoch-size",
         "64",
     ]
-    flags = {"quantize": ["--drop", "0.9"], "prune": ["--drop", "0.9", *training], "package": []}[verb]
+    flags = {"quantize": ["--drop", "0.9"], "prune": ["--drop", "0.9", *training], "package": ["--drop", "0.9"]}[verb]
     arguments = [verb, bundle.path, "--data", images, *flags, "-o", "out"]
     ovdeploy.package(bundle, output="out") if verb == "package" else shutil.copytree(bundle.path, "out")
     earlier = {path: path.read_bytes() for path in Path("out").iterdir()}
