@@ -27,11 +27,11 @@ import openvino as ov
 
 import ovdeploy
 from cases import ROOT, unpacked
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.evaluation.scoring import PairedScorer
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions

@@ -20,7 +20,7 @@ from PIL import Image
 
 import ovdeploy
 from cases import unpacked
-from ovdeploy.modalities.base import Encoder
+from ovdeploy.bundle.encoder import Encoder
 from peer_detectors import PEERS, as_rows, livened, ultralytics_checkpoint
 
 NMS, BOXES = 0.65, 20

@@ -19,7 +19,7 @@ import torch
 
 import ovdeploy
 from cases import unpacked
-from ovdeploy.modalities.base import Encoder
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.tasks.base import Task
 from peer_detectors import ultralytics_checkpoint
 

@@ -15,11 +15,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import ovdeploy
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import shuffled
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.graph.attention import has_attention
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.tasks.samples import Sample

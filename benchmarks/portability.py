@@ -19,10 +19,10 @@ import torch
 
 import ovdeploy
 from cases import unpacked
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.evaluation.scoring import Scores, run_over
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings, saturates
 from ovdeploy.runtime.engine import Engine
 

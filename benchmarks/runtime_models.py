@@ -9,7 +9,7 @@ import numpy as np
 
 import ovdeploy
 from cases import ROOT, unpacked
-from ovdeploy.modalities.base import Encoder
+from ovdeploy.bundle.encoder import Encoder
 
 HUB_NAMES = {"ResNet-18": "resnet18.a1_in1k", "ResNet-50": "resnet50.a1_in1k"}
 _ALL_NAMES = {**HUB_NAMES, "MobileNetV3-small": "mobilenetv3_small_100.lamb_in1k"}

@@ -1,8 +1,8 @@
 """Lists a detector's data as its reader does, without opening the images."""
 
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.formats.base import Source
 from ovdeploy.data.formats.registry import choose_reader
-from ovdeploy.modalities.base import Encoder
 
 
 def box_entries(path, manifest, splits, *, labelled=True):

@@ -9,8 +9,8 @@ import torch
 
 import ovdeploy
 from cases import OUTLIER_BLOCKS, RESNET20, resnet20_weights, unpacked, with_outliers
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.sources import open_data
-from ovdeploy.modalities.base import Encoder
 
 
 @pytest.fixture(scope="module")

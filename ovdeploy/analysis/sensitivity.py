@@ -128,7 +128,8 @@ class Scorer:
         self._scorer = PairedScorer(reference, data, replace(metric, record=self._errors.record))
         # Run in random order, so that the outputs kept are of every class; summed in the data's own.
         self.float_scores = self._scorer.baseline(self._indices)
-        self.baseline, self._float_outputs = self.float_scores.value, self._errors.take()
+        self.baseline = self.float_scores.value
+        self._float_outputs = self._errors.take()
 
     def score(
         self, variants: Sequence[Variant], levels: Sequence[Level], order: Sequence[str]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack, cast
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.config.defaults import as_bundle, display_name, find_data
 from ovdeploy.data.dataset import Indexed
@@ -23,7 +24,6 @@ from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, accuracy_metric
 from ovdeploy.evaluation.preprocessing_check import require_right_preprocessing
 from ovdeploy.evaluation.scoring import Scores, run_over, with_target
 from ovdeploy.exporting.options import ModelOptions
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import confusion_table, write_csv
 from ovdeploy.results import Result

@@ -11,6 +11,7 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.compression.conclusion import conclude
+from ovdeploy.compression.publishing import publish
 from ovdeploy.compression.request import Request
 from ovdeploy.compression.results import TrainedResult
 from ovdeploy.compression.select import select
@@ -154,6 +155,6 @@ def _work(job: _Job, group: ProcessGroup, join: Join) -> TrainedResult | BudgetE
             outcome = select([training], session)
         result = conclude(session, outcome.best, TrainedResult, checkpoint=None, history=tuple(training.history))
         try:
-            return session.publish(outcome, result)
+            return publish(session, outcome, result)
         except BudgetError as miss:
             return miss

@@ -12,13 +12,13 @@ from ovdeploy import journal
 from ovdeploy.analysis.activations import Activations, measure_activations
 from ovdeploy.analysis.bundle_summary import BundleSummary, summarise_graph
 from ovdeploy.analysis.findings import Totals
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import StrPath, is_graph
 from ovdeploy.config.defaults import as_bundle, check_options, only_float_bundle
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.imports import HUBS
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import module_table, write_csv
 from ovdeploy.settings.analysis import InspectSettings

@@ -11,6 +11,7 @@ from typing import Any, Unpack
 from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle, is_graph
 from ovdeploy.bundle.output_files import require_replaceable
 from ovdeploy.calibration.planning import QuantizationScope
+from ovdeploy.compression.publishing import publish
 from ovdeploy.compression.request import Request
 from ovdeploy.compression.select import select
 from ovdeploy.compression.session import CompressionSession
@@ -173,7 +174,7 @@ def optimize(
         storage.begin(identity)
         loop = SearchLoop(runner, storage, wanted)
         outcome = select([StudySearch(loop)], session)
-        result = session.publish(outcome, conclude_study(loop, outcome.best))
+        result = publish(session, outcome, conclude_study(loop, outcome.best))
         file = write_recipe_file(beside(destination, ".toml"), "optimize", result.recipe, destination)
         return dataclasses.replace(result, recipe_file=file)
 

@@ -12,6 +12,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.bundle.output_files import write_output
 from ovdeploy.config.defaults import as_bundle
@@ -21,7 +22,7 @@ from ovdeploy.data.sources import table_modality
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.layout_guesses import check_guessed_target
 from ovdeploy.exporting.options import ModelOptions
-from ovdeploy.modalities.base import Encoder, Modality, read_stream
+from ovdeploy.modalities.base import Modality, read_stream
 from ovdeploy.modalities.image import load_image
 from ovdeploy.reports.destinations import check_destination, write_result_file
 from ovdeploy.reports.drawing import drawn

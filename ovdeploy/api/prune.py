@@ -8,6 +8,7 @@ from typing import Any, Unpack
 
 from ovdeploy.bundle.folder import StrPath
 from ovdeploy.calibration.planning import QuantizationScope
+from ovdeploy.compression.publishing import publish
 from ovdeploy.compression.request import Request
 from ovdeploy.compression.results import PruneResult
 from ovdeploy.compression.select import select
@@ -133,4 +134,4 @@ def prune(
             archive_run(iterative.folder.path)
         pruning = Pruning(iterative, target, patterns, config, recipe)
         outcome = select([pruning], session)
-        return session.publish(outcome, pruning.conclude(session, outcome.best), _REMEDIES)
+        return publish(session, outcome, pruning.conclude(session, outcome.best), _REMEDIES)

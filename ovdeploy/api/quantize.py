@@ -9,6 +9,7 @@ from ovdeploy.bundle.folder import Bundle, StrPath, is_graph
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.quantizer import Precision
 from ovdeploy.compression.conclusion import conclude
+from ovdeploy.compression.publishing import publish
 from ovdeploy.compression.request import Request
 from ovdeploy.compression.results import QuantizeResult, TrainedResult
 from ovdeploy.compression.select import Pass, select
@@ -114,7 +115,7 @@ def quantize(
         if finetune:
             return _with_training(session)
         outcome = select([_open(session, wanted, as_onnx=as_onnx)], session)
-        return session.publish(outcome, conclude(session, outcome.best, QuantizeResult))
+        return publish(session, outcome, conclude(session, outcome.best, QuantizeResult))
 
 
 def _open(session: CompressionSession, wanted: Precision, *, as_onnx: bool) -> Pass:
@@ -153,9 +154,11 @@ def _with_training(session: CompressionSession) -> QuantizeResult:
     training = QatFallback(setup, calibration)
     outcome = select([calibration, training], session)
     if outcome.best.passed and not outcome.best.save_weights:
-        return session.publish(outcome, conclude(session, outcome.best, QuantizeResult))
-    return session.publish(
-        outcome, conclude(session, outcome.best, TrainedResult, checkpoint=None, history=tuple(training.history))
+        return publish(session, outcome, conclude(session, outcome.best, QuantizeResult))
+    return publish(
+        session,
+        outcome,
+        conclude(session, outcome.best, TrainedResult, checkpoint=None, history=tuple(training.history)),
     )
 
 

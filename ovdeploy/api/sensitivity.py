@@ -10,6 +10,7 @@ from ovdeploy import journal
 from ovdeploy.analysis.graph_layers import layers_by_module, layers_matching, module_names
 from ovdeploy.analysis.sensitivity import Scorer, SensitivityResult, most_sensitive_first
 from ovdeploy.analysis.variants import Sweep, int8_variants, weight_variants
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.config.defaults import FLOAT_PRECISIONS, as_bundle, display_name, find_data
 from ovdeploy.data.dataset import Indexed
@@ -18,7 +19,6 @@ from ovdeploy.data.splits import require_finite
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.exporting.options import ModelOptions
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import sensitivity_table, write_csv
 from ovdeploy.runtime.devices import Settings

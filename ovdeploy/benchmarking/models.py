@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from ovdeploy.benchmarking.inputs import Inputs
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, is_bundle, is_graph
 from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.config.defaults import as_bundle, display_name
@@ -15,7 +16,6 @@ from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError
 from ovdeploy.exporting.options import ModelOptions
-from ovdeploy.modalities.base import Encoder
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ def conclude(
         "not_faster": not_faster,
         "faster_unconfirmed": best.faster_unconfirmed,
         "machine": this_machine(settings.device),
+        "verb": request.verb,
     }
     return kind(**fields | more)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, is_graph
 from ovdeploy.bundle.originals import original_mark, original_of, remember_original
 from ovdeploy.compression.original import evaluator_against, open_original
@@ -19,7 +20,6 @@ from ovdeploy.data.splits import open_splits
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.exporting.origins import changed_checkpoint
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings, resolve_device
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.signature import Tensors

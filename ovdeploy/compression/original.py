@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, is_bundle
-from ovdeploy.bundle.originals import original_mark
 from ovdeploy.compression.request import Request
 from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
 from ovdeploy.data.dataset import Indexed
@@ -20,13 +20,7 @@ from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.exporting.source_files import path_of
-from ovdeploy.modalities.base import Encoder
 
-if TYPE_CHECKING:
-    from ovdeploy.compression.session import CompressionSession
-    from ovdeploy.training.trainable import TrainableModel
-
-_BY_CHANCE = 0.01
 _EXPORT_ALIKE = "Export the original model with the same options as this one, and name that bundle with --original."
 
 
@@ -108,19 +102,3 @@ def _read_again(original: Bundle, split: Split, data: Any, options: DataOptions)
         "The budget counts from the original model, which takes other inputs than this one, and this data cannot be "
         f"read again for it. Give --data as files, or: {_EXPORT_ALIKE}"
     )
-
-
-def require_fair_baseline(session: CompressionSession, quantized: TrainableModel) -> None:
-    """Refuse a checkpoint's float weights as the original, if they score clearly worse than it does with quantizers.
-
-    Weights that were trained behind quantizers elsewhere need not work without them.
-    """
-    if session.request.original is not None or original_mark(session.source):
-        return
-    scores = session.evaluator.screen(session.export(quantized).engine, "the model as it was given")
-    if scores.is_clearly_better(_BY_CHANCE):
-        raise InputError(
-            f"Without its quantizers this model's {scores.metric.name} is {scores.baseline:.3g}, and with them "
-            f"{scores.achieved:.3g}, so its float weights are no baseline. Name the float model that it was trained "
-            "from with --original."
-        )

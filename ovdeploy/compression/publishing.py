@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.bundle.manifest import ONNX_FILE, library_versions
 from ovdeploy.bundle.publishing import publish_bundle
-from ovdeploy.compression.results import QuantizeResult
-from ovdeploy.compression.select import EvaluatedModel
+from ovdeploy.compression.advice import explain_miss, explain_nothing_quantized
+from ovdeploy.compression.results import QuantizeResult, TrainedResult
+from ovdeploy.compression.select import EvaluatedModel, Outcome
+from ovdeploy.compression.session import CompressionSession
+from ovdeploy.errors import BudgetError
 from ovdeploy.exporting.default_outputs import checkpoint_behind, hub_name_behind, require_same_model
-
-if TYPE_CHECKING:
-    from ovdeploy.compression.session import CompressionSession
 
 R = TypeVar("R", bound=QuantizeResult)
 
 
-def publish_result(session: CompressionSession, best: EvaluatedModel, result: R) -> R:
-    """Publish the model, and return the result with its bundle and its checkpoint."""
+def publish(session: CompressionSession, outcome: Outcome, result: R, remedies: Sequence[str] = ()) -> R:
+    """Publish the bundle, and beside it any new torch weights. A miss raises BudgetError, and writes nothing."""
+    best = outcome.best
+    if result.met is False:
+        has_model = best.is_compressed or isinstance(result, TrainedResult)
+        raise BudgetError(
+            explain_miss(result, outcome.stopped, remedies) if has_model else explain_nothing_quantized(result),
+            result,
+        )
+    return _write(session, best, result)
+
+
+def _write(session: CompressionSession, best: EvaluatedModel, result: R) -> R:
+    """Write the model to its destination, and return the result with its bundle and its checkpoint."""
     source = session.source
     request = session.request
     destination = session.destination

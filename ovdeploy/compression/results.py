@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.evaluation.budget import Budget, Verdict
-from ovdeploy.results import Result
+from ovdeploy.results import NOT_JSON, Result
 from ovdeploy.runtime.kernels import Layer, ModuleTime
 from ovdeploy.tasks.changes import Changes
 
@@ -87,6 +87,7 @@ class QuantizeResult(Speed, Verdict, Result):
         not_faster: If it is no faster than the float model: why, and what would help.
         faster_unconfirmed: A faster candidate that more samples might confirm, if there was one.
         machine: The hardware that it was measured on.
+        verb: The name of the function that gave the result, such as "prune". The JSON leaves it out.
     """
 
     bundle: Bundle | None
@@ -112,6 +113,7 @@ class QuantizeResult(Speed, Verdict, Result):
     not_faster: str | None = dataclasses.field(repr=False)
     faster_unconfirmed: str | None = dataclasses.field(repr=False)
     machine: Mapping[str, str] = dataclasses.field(repr=False)
+    verb: str = dataclasses.field(repr=False, metadata=NOT_JSON)
 
 
 @dataclass(frozen=True)

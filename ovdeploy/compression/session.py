@@ -1,11 +1,11 @@
-"""One run of a verb with a budget: its work folder, the models that it makes there, and publishing the best."""
+"""One run of a verb with a budget: its work folder, and the models that it makes there."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import openvino as ov
 
@@ -15,16 +15,12 @@ from ovdeploy.bundle.manifest import ONLY_GRAPH
 from ovdeploy.bundle.publishing import Staging, save_graphs, staging, write_manifest_like
 from ovdeploy.calibration.planning import needs_half_range
 from ovdeploy.calibration.quantizer import INT8, Precision
-from ovdeploy.compression.advice import explain_miss, explain_nothing_quantized
 from ovdeploy.compression.inputs import SessionInputs
-from ovdeploy.compression.publishing import publish_result
 from ovdeploy.compression.request import Request
-from ovdeploy.compression.results import QuantizeResult, TrainedResult, Trial
-from ovdeploy.compression.select import Outcome
+from ovdeploy.compression.results import Trial
 from ovdeploy.compression.timing import time_bundles
 from ovdeploy.config.recipes import as_recipe
 from ovdeploy.data.sources import is_data_path
-from ovdeploy.errors import BudgetError
 from ovdeploy.evaluation.speed import speedup_reaches
 from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.runtime.devices import saturates
@@ -33,8 +29,6 @@ from ovdeploy.runtime.timing import Timing
 
 if TYPE_CHECKING:
     from ovdeploy.training.trainable import TrainableModel
-
-R = TypeVar("R", bound=QuantizeResult)
 
 
 class CompressionSession(SessionInputs):
@@ -105,14 +99,3 @@ class CompressionSession(SessionInputs):
     def export(self, trainable: TrainableModel) -> LoadedModel:
         """Export a torch model into the work folder, and compile it for scoring."""
         return self.load(trainable.export(self.stage.new_folder()))
-
-    def publish(self, outcome: Outcome, result: R, remedies: Sequence[str] = ()) -> R:
-        """Publish the bundle, and beside it any new torch weights. A miss raises BudgetError, and writes nothing."""
-        best = outcome.best
-        if result.met is False:
-            has_model = best.is_compressed or isinstance(result, TrainedResult)
-            raise BudgetError(
-                explain_miss(result, outcome.stopped, remedies) if has_model else explain_nothing_quantized(result),
-                result,
-            )
-        return publish_result(self, best, result)

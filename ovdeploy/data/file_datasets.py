@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.folders import short_name
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.modalities.base import Encoder, Modality
+from ovdeploy.modalities.base import Modality
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
 from ovdeploy.tasks.samples import Sample

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.modalities.base import Encoded, Encoder
+from ovdeploy.modalities.base import Encoded
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.runtime.inputs import checked
 from ovdeploy.signature import Array, TensorSpec, to_array

@@ -60,7 +60,8 @@ def _texts(item: Any, manifest: Manifest, options: DataOptions, *, are_pairs: bo
     """Return the texts, or pairs of texts, in the file that `item` names; or else `item` itself."""
     if not _is_table(item):
         return [item]
-    task, path = Task.of(manifest), Path(item)
+    task = Task.of(manifest)
+    path = Path(item)
     journal.note(f"Reading the texts in {path}")
     if path.suffix.lower() == ".txt" and not (are_pairs and task.takes_pairs):
         # A question's context is a whole document.

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream, shuffled
 from ovdeploy.data.formats.base import Source
@@ -24,7 +25,6 @@ from ovdeploy.data.split_names import FOR_CALIBRATING, FOR_EVALUATION, words_for
 from ovdeploy.data.table_text import IN_PYTHON, TABLE_SUFFIXES, table_of
 from ovdeploy.errors import InputError
 from ovdeploy.imports import call_named
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.table import TablePreprocessing, feature_count, lacks_feature_names
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.label_reading import label_reader

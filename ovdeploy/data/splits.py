@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.options import DataOptions
@@ -19,7 +20,7 @@ from ovdeploy.data.related import MIN_SAMPLES, find_groups, one_call
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.split_names import FOR_CALIBRATING
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.modalities.base import Encoder, Modality
+from ovdeploy.modalities.base import Modality
 from ovdeploy.signature import Array
 from ovdeploy.tasks.samples import Sample
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.data.cell_numbers import number_in
 from ovdeploy.data.dataset import shuffled
@@ -20,7 +21,6 @@ from ovdeploy.data.sources import is_data_path, number_table, open_data
 from ovdeploy.data.split_names import FOR_TRAINING
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.scoring import run_over
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.table import takes_rows
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.loading import Loader

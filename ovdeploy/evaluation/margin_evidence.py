@@ -64,7 +64,8 @@ class _Contests:
         """
         seen = seen[np.isfinite(self.margins[seen]) & np.isfinite(self.new_margins[seen])]
         shifts, is_seen = np.zeros((2, len(self.margins)))
-        shifts[seen], is_seen[seen] = self.margins[seen] - self.new_margins[seen], 1
+        shifts[seen] = self.margins[seen] - self.new_margins[seen]
+        is_seen[seen] = 1
         classes = np.r_[self.rivals, self.leaders]
         totals = np.bincount(classes, np.r_[shifts, -shifts])
         counts = np.bincount(classes, np.r_[is_seen, is_seen])

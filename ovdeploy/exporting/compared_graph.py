@@ -13,6 +13,7 @@ import onnx
 import openvino as ov
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, StrPath, is_bundle
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
@@ -25,7 +26,6 @@ from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir
 from ovdeploy.exporting.pixels import to_pixels
 from ovdeploy.exporting.probing import Run, describe_input
 from ovdeploy.graph.names import module_of
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.checkpoints.loading import load_model
 from ovdeploy.checkpoints.model import precision_of
 from ovdeploy.checkpoints.nncf_internals import runnable
@@ -20,7 +21,6 @@ from ovdeploy.exporting.examples import make_example
 from ovdeploy.exporting.flattening import FlatModule, leaves
 from ovdeploy.exporting.options import ExportOptions
 from ovdeploy.exporting.probing import probe_signature, run_example
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Tensors, to_array
 
 

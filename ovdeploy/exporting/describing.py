@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.data.label_files import read_labels
@@ -20,7 +21,7 @@ from ovdeploy.exporting.image_input import guessed_options, require_preprocessin
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.probing import Run
 from ovdeploy.modalities.audio import AudioPreprocessing
-from ovdeploy.modalities.base import MODALITIES, Encoder, image_steps_of
+from ovdeploy.modalities.base import MODALITIES, image_steps_of
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.abilities import MakesImages
 from ovdeploy.tasks.base import Task

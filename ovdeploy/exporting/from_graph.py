@@ -11,6 +11,7 @@ import onnx
 import openvino as ov
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, is_bundle
 from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.checkpoints.metadata import ModelMetadata
@@ -33,7 +34,7 @@ from ovdeploy.exporting.probing import Run, probe_signature, run_example
 from ovdeploy.exporting.reference import Reference
 from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.verification import checked_engine, conform, save_and_check
-from ovdeploy.modalities.base import Encoder, Modality
+from ovdeploy.modalities.base import Modality
 from ovdeploy.runtime.examples import made_up, sized
 from ovdeploy.runtime.inputs import by_position
 from ovdeploy.signature import Signature, Tensors, format_shape, to_array

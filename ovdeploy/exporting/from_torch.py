@@ -8,6 +8,7 @@ import functools
 import torch
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.checkpoints.model import TorchModel, precision_of
 from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.errors import choose
@@ -30,7 +31,6 @@ from ovdeploy.exporting.quantized import with_qdq_pairs
 from ovdeploy.exporting.reference import Reference
 from ovdeploy.exporting.routes import ROUTES, TO_ONNX, plain_attention
 from ovdeploy.exporting.size_log import SizeLog
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Tensors
 
 

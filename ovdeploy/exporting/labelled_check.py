@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data
 from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.preprocessing_check import MOST_SAMPLES, WrongPreprocessing, require_right_preprocessing
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 

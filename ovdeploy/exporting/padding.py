@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
 from ovdeploy.exporting.probing import Run, attempt
 from ovdeploy.modalities.abilities import Tokenizing
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.parity import Parity
 from ovdeploy.runtime.sequences import padded, unpadded
 from ovdeploy.signature import Signature

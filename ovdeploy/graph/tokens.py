@@ -214,7 +214,8 @@ class VisionTransformer:
                     self.blocks.append(Block(attention, _keys_of(attention), node))
                     stage += 1
             for key in map(key_of, node.outputs()):
-                self.axes[key], self._stages[key] = axes, stage
+                self.axes[key] = axes
+                self._stages[key] = stage
 
     def _axes_after(self, node: ov.Node) -> TokenAxes | None:
         """Return the token axes of a node's output, or None unless it treats any number of tokens all alike."""

@@ -16,7 +16,7 @@ import numpy as np
 from ovdeploy.errors import InputError, reject_lfs_pointer
 from ovdeploy.imports import import_extra
 from ovdeploy.modalities.audio_files import sound_blocks
-from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_open_file, is_raw, read_stream, window_starts
+from ovdeploy.modalities.base import Encoded, ItemEncoder, Modality, is_open_file, is_raw, read_stream, window_starts
 from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape, to_array
 
 # The seconds in a window. Attention's memory grows with the square of what a model hears at once.
@@ -97,7 +97,7 @@ class AudioPreprocessing(Modality):
         return "audio files"
 
     def encode(
-        self, item: Any, encoder: Encoder, *, check_length: LengthCheck | None = None, **options: Any
+        self, item: Any, encoder: ItemEncoder, *, check_length: LengthCheck | None = None, **options: Any
     ) -> Encoded:
         in_windows = encoder.model.reads_in_windows
         fixed = encoder.inputs[0].shape[-1]
@@ -127,7 +127,7 @@ class AudioPreprocessing(Modality):
     def import_decoders(self) -> None:
         import_extra("av", "audio", "Reading audio")
 
-    def made_up_sample(self, encoder: Encoder) -> tuple[str, Tensors]:
+    def made_up_sample(self, encoder: ItemEncoder) -> tuple[str, Tensors]:
         noise = np.random.default_rng(0).uniform(-0.5, 0.5, encoder.inputs[0].shape[-1] or self.sample_rate)
         return "a made-up clip", encoder(noise).inputs
 
@@ -137,7 +137,7 @@ class AudioPreprocessing(Modality):
     def is_one_item(self, value: Any) -> bool:
         return is_raw(value) or _has_rate(value) or _is_record(value) or getattr(value, "ndim", None) == 1
 
-    def _call(self, wave: Array, encoder: Encoder, least: int) -> Tensors:
+    def _call(self, wave: Array, encoder: ItemEncoder, least: int) -> Tensors:
         """Return the tensors for one window of sound, normalised and filled with silence up to the length that is
         needed.
         """

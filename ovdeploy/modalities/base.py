@@ -90,7 +90,7 @@ class Modality:
         """
         return None
 
-    def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
+    def encode(self, item: Any, encoder: ItemEncoder, **options: Any) -> Encoded:
         """Turn one item into the model's tensors, with a batch axis of one where the model has a batch."""
         raise NotImplementedError
 
@@ -102,13 +102,13 @@ class Modality:
         """Return a vector for an encoded item that is nearly the same for the item's near-copies."""
         return np.concatenate([array.ravel() for array in inputs.values()], dtype=np.float32, casting="unsafe")
 
-    def load_resources(self, encoder: Encoder) -> Any:
+    def load_resources(self, encoder: ItemEncoder) -> Any:
         """Make what encoding needs and is costly to make, such as a tokenizer. It is kept as `encoder.resources`."""
 
     def import_decoders(self) -> None:
         """Import the optional packages that reading its files needs, so that a missing one is reported early."""
 
-    def made_up_sample(self, encoder: Encoder) -> tuple[str, Tensors] | None:
+    def made_up_sample(self, encoder: ItemEncoder) -> tuple[str, Tensors] | None:
         """Return a name and the tensors of a made-up item, or None if any made-up tensors will do as well."""
         return None
 
@@ -116,7 +116,7 @@ class Modality:
         """Return an encoded item's values as texts for a report, or none if they would mean nothing to a reader."""
         return []
 
-    def files_for_others(self, encoder: Encoder) -> Mapping[str, bytes]:
+    def files_for_others(self, encoder: ItemEncoder) -> Mapping[str, bytes]:
         """Return this modality's files for a package, with the settings written in that `encode` applies by itself."""
         return encoder.files
 
@@ -243,33 +243,15 @@ class ModelFacts(Protocol):
     def takes_pairs(self) -> bool: ...
 
 
-class StoredModel(Protocol):
-    """A model with the files of its modality, such as a tokenizer. A bundle is one."""
+class ItemEncoder:
+    """Turns items into one model's tensors when it is called. A modality is given one with each item."""
 
-    @property
-    def manifest(self) -> ModelFacts: ...
-
-    def modality_files(self) -> Mapping[str, bytes]: ...
-
-
-class Encoder:
-    """Turns items into one model's tensors when it is called. `predict`, evaluation and training all preprocess with
-    it.
-    """
-
-    def __init__(self, manifest: ModelFacts, files: Mapping[str, bytes] | None = None) -> None:
-        # Higher layers read the whole manifest from here, and this layer cannot name its class.
-        self.manifest: Any = manifest
-        self.model = manifest
-        self.inputs = manifest.signature.inputs
+    def __init__(self, model: ModelFacts, files: Mapping[str, bytes] | None = None) -> None:
+        self.model = model
+        self.inputs = model.signature.inputs
         self.files = files or {}
         # What the modality has told the user, so that it does not repeat that for every item.
         self.warned: set[str] = set()
-
-    @classmethod
-    def of(cls, bundle: StoredModel) -> Encoder:
-        """Return the encoder of a bundle's model."""
-        return cls(bundle.manifest, bundle.modality_files())
 
     def __call__(self, item: Any, **options: Any) -> Encoded:
         return self.modality.encode(item, self, **options)

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
-from ovdeploy.modalities.base import Encoded, Encoder, Modality, is_open_file, read_stream
+from ovdeploy.modalities.base import Encoded, ItemEncoder, Modality, is_open_file, read_stream
 from ovdeploy.modalities.orientation import upright
 from ovdeploy.modalities.transparency import on_page
 from ovdeploy.results import added_field
@@ -127,7 +127,7 @@ class ImagePreprocessing(Modality):
             steps.append("values in 0–1")
         return "; ".join(steps) + (" (normalised in the graph)" if self.embedded else "")
 
-    def encode(self, item: Any, encoder: Encoder, *, bgr: bool = False, **options: Any) -> Encoded:
+    def encode(self, item: Any, encoder: ItemEncoder, *, bgr: bool = False, **options: Any) -> Encoded:
         image = open_image(item, bgr=bgr, shrink_for=self if self.fast_decode else None)
         if not isinstance(image, Image.Image):
             image.check_range(self.pixel_range, _name_of(item))

@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from ovdeploy.errors import InputError, first_few, nearest
-from ovdeploy.modalities.base import Encoded, Encoder, Modality, ModelFacts, is_raw
+from ovdeploy.modalities.base import Encoded, ItemEncoder, Modality, ModelFacts, is_raw
 from ovdeploy.signature import Tensors, TensorSpec
 
 
@@ -41,7 +41,7 @@ class TablePreprocessing(Modality):
             return cells
         return [f"{name} = {cell}" for name, cell in zip(self.names, cells, strict=True)]
 
-    def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
+    def encode(self, item: Any, encoder: ItemEncoder, **options: Any) -> Encoded:
         """Turn one row into the model's tensor. The row is a mapping by name, such as a dict, or numbers in the model's
         order.
         """

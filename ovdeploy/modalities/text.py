@@ -13,7 +13,7 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.errors import InputError, choose
 from ovdeploy.imports import import_extra
-from ovdeploy.modalities.base import Encoded, Encoder, Modality, pad_and_stack, window_starts
+from ovdeploy.modalities.base import Encoded, ItemEncoder, Modality, pad_and_stack, window_starts
 from ovdeploy.results import added_field
 from ovdeploy.signature import Array, Tensors
 
@@ -59,7 +59,7 @@ class TextPreprocessing(Modality):
     def __str__(self) -> str:
         return f"the bundle's tokenizer, at most {self.max_length} tokens"
 
-    def encode(self, item: Any, encoder: Encoder, *, prompt: str | None = None, **options: Any) -> Encoded:
+    def encode(self, item: Any, encoder: ItemEncoder, *, prompt: str | None = None, **options: Any) -> Encoded:
         """Tokenize a text or a pair. What is past the model's limit is cut, or goes into further windows if the task
         reads so.
         """
@@ -114,7 +114,7 @@ class TextPreprocessing(Modality):
             return prompts.get(self.default_prompt or "", "")
         return prompts[choose("prompt", name, prompts)] if prompts else super().prompt_named(name)
 
-    def _filled(self, fields: Tensors, encoder: Encoder) -> Tensors:
+    def _filled(self, fields: Tensors, encoder: ItemEncoder) -> Tensors:
         """Return the tokens' tensors padded to the model's length, or unchanged if it takes any length."""
         if not (length := encoder.inputs[0].shape[1]):
             return fields
@@ -140,7 +140,7 @@ class TextPreprocessing(Modality):
         vector = np.bincount((hashes >> 54).astype(np.int64), (hashes >> 53 & 1) * 2.0 - 1, 1024)
         return np.asarray(vector / max(float(np.linalg.norm(vector)), 1), np.float32)
 
-    def files_for_others(self, encoder: Encoder) -> Mapping[str, bytes]:
+    def files_for_others(self, encoder: ItemEncoder) -> Mapping[str, bytes]:
         tokenizer = self.load_resources(encoder)
         fixed = encoder.inputs[0].shape[1]
         if not encoder.model.reads_in_windows:
@@ -149,7 +149,7 @@ class TextPreprocessing(Modality):
         tokenizer.enable_padding(direction=self.pad_side, pad_id=self.pad_id, pad_token=token, length=fixed)
         return {TOKENIZER_FILE: tokenizer.to_str().encode()}
 
-    def load_resources(self, encoder: Encoder) -> Any:
+    def load_resources(self, encoder: ItemEncoder) -> Any:
         stored = encoder.files[TOKENIZER_FILE].decode()
         tokenizer = import_extra("tokenizers", "text", "A text model").Tokenizer.from_str(stored)
         tokenizer.no_truncation()

@@ -15,13 +15,14 @@ from openvino import opset13 as ops
 from PIL import Image
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.data.dataset import Indexed, Stream, stack
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError, ParityError
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
-from ovdeploy.modalities.base import Encoded, Encoder
+from ovdeploy.modalities.base import Encoded, ItemEncoder
 from ovdeploy.modalities.image import ImagePreprocessing, open_image
 from ovdeploy.modalities.image_graph import IMAGE
 from ovdeploy.packaging.graphs import PackagedGraph, Port
@@ -69,7 +70,7 @@ class Checked:
 class _WithPixels(ImagePreprocessing):
     """Image preprocessing that keeps each whole image beside its tensor, so that any reader of data gives both."""
 
-    def encode(self, item: Any, encoder: Encoder, **options: Any) -> Encoded:
+    def encode(self, item: Any, encoder: ItemEncoder, **options: Any) -> Encoded:
         encoded = super().encode(item, encoder, **options)
         image = open_image(item)
         if not isinstance(image, Image.Image) and self.pixel_range:

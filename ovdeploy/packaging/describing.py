@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.publishing import Listing
 from ovdeploy.modalities.abilities import Tokenizing
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.packaging.graphs import PackagedGraph
 from ovdeploy.results import jsonable
 from ovdeploy.tasks.abilities import ExplainsOutputs

@@ -125,19 +125,10 @@ def result_page(result: QuantizeResult, samples: ChangedSamples | None = None) -
         steps = [*earlier, {**last, **step}]
         versions = result.bundle.manifest.versions
     else:
-        steps = [{"name": _verb_of(step), **step}]
+        steps = [{"name": result.verb, **step}]
         versions = library_versions(dict.fromkeys(["openvino", "nncf", "torch", result.backend]))
     values = {"title": result.destination.resolve().name, "versions": versions, "samples": samples}
     return _verdict_page([shareable_step(one) for one in steps], values)
-
-
-def _verb_of(step: Step) -> str:
-    """Return the name of the verb that gave a result, going by the fields that the result has."""
-    if "candidates" in step:
-        return "optimize"
-    if "widths" in step:
-        return "prune"
-    return "finetune" if "history" in step and not step["recipe"].get("finetune") else "quantize"
 
 
 def _verdict_page(steps: Sequence[Step], values: Mapping[str, Any]) -> str:

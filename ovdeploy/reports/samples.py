@@ -13,6 +13,7 @@ from typing import Any
 from PIL import Image
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed
@@ -22,7 +23,6 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.scoring import run_over
 from ovdeploy.modalities.abilities import Tokenizing
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.answer_images import answer_images, input_image
 from ovdeploy.reports.side_by_side import data_url, pictures
 from ovdeploy.runtime.devices import Settings

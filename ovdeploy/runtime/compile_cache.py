@@ -18,8 +18,8 @@ import openvino as ov
 from ovdeploy import journal
 from ovdeploy.errors import gist
 from ovdeploy.runtime import devices, lifecycle
+from ovdeploy.runtime.builds import Build
 from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.engine import Build
 from ovdeploy.user_cache import cache_folder, entry_name, write_entry
 
 # An entry is this line, the SHA-256 of the rest, and the model as OpenVINO exports it.

@@ -1,4 +1,4 @@
-"""Compiles a graph, and runs it on checked tensors from any number of threads."""
+"""Runs a compiled graph on checked tensors from any number of threads."""
 
 from __future__ import annotations
 
@@ -7,109 +7,22 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import openvino as ov
 
-from ovdeploy import journal
-from ovdeploy.bundle.openvino_internals import native_infer
-from ovdeploy.bundle.stream_safety import safe_for_streams
-from ovdeploy.errors import InputError, gist
+from ovdeploy.errors import InputError
 from ovdeploy.runtime import devices, lifecycle
+from ovdeploy.runtime.builds import Build, compile_graph, on_first_device
 from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.infer_requests import InferRequest, Pool
 from ovdeploy.runtime.inputs import InputChecker, in_batches, joined, split
 from ovdeploy.runtime.read_ahead import ThreadQuota, submitted
-from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape
+from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 
-# How the name of the output that `range_checks` adds begins. The rest says what each check is, so that a model from
-# the compile cache explains itself.
-RANGE_CHECKS = "ovdeploy range checks "
-
-
-@dataclass(frozen=True)
-class Build:
-    """A compiled model, and how it came about.
-
-    Attributes:
-        compiled: OpenVINO's compiled model.
-        device: The device that it was compiled for.
-        fresh_copy: Makes a copy of `compiled` that has never run.
-        cached: Whether it came from the compile cache.
-        tuned: Whether it has the settings that tuning found.
-        batch: The size at which a free batch axis was fixed for speed, if it was.
-        for_any_batch: Builds the model with that axis free again, or gives None if it cannot.
-        squeezed: The outputs that lost their batch axis to a squeeze().
-    """
-
-    compiled: ov.CompiledModel
-    device: str
-    fresh_copy: Callable[[], ov.CompiledModel]
-    cached: bool = False
-    tuned: bool = False
-    batch: int | None = None
-    for_any_batch: Callable[[], Build | None] | None = None
-    squeezed: frozenset[str] = frozenset()
-
-    @property
-    def inference_precision(self) -> str:
-        """The precision that the model's float layers compute in, according to the device."""
-        precision = self.compiled.get_property("INFERENCE_PRECISION_HINT")
-        # A GPU's model from the cache gives its properties back as they were passed.
-        return precision if isinstance(precision, str) else str(precision.get_type_name())
-
-    @property
-    def streams(self) -> int | None:
-        return self._number("NUM_STREAMS")
-
-    @property
-    def threads(self) -> int | None:
-        return self._number("INFERENCE_NUM_THREADS")
-
-    @property
-    def pinning(self) -> bool | None:
-        return bool(self._number("ENABLE_CPU_PINNING")) if self.device == "CPU" else None
-
-    def _number(self, name: str) -> int | None:
-        supported = self.compiled.get_property("SUPPORTED_PROPERTIES")
-        return int(self.compiled.get_property(name)) if name in supported else None
-
-
-def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
-    """Build a model on the first device that `name` allows and that accepts it, warning of each that does not."""
-    *preferred, last = devices.device_choices(name)
-    for device in preferred:
-        try:
-            return build(device)
-        except InputError as error:
-            journal.warn_aloud(f"Skipping {device}: {error}")
-    return build(last)
-
-
-def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
-    """Compile a graph for one device with these settings. Raise InputError if OpenVINO refuses."""
-    properties = settings.properties(device)
-    free = [port for port in model.inputs if port.partial_shape.is_dynamic] if devices.kind_of(device) == "NPU" else []
-    if free:
-        raise InputError(
-            f"An NPU needs fixed shapes, and the model has an input of shape {free[0].partial_shape}. "
-            "Export it with a number for each axis in --input-shape."
-        )
-    if device == "CPU" and (settings.mode != "latency" or settings.streams not in (None, 1) or settings.extra):
-        # Saved files are safe already, but earlier bundles, others' files and graphs in memory are not.
-        model = safe_for_streams(model)
-    try:
-        with lifecycle.in_openvino():
-            compiled = devices.core().compile_model(model, device, properties)
-    except (RuntimeError, TypeError) as error:
-        advice = f" Check the properties {', '.join(settings.extra)}." if settings.extra else ""
-        raise InputError(f"OpenVINO cannot compile the model for {device}: {gist(error)}.{advice}") from error
-
-    def fresh_copy() -> ov.CompiledModel:
-        return devices.core().import_model(compiled.export_model(), device, properties)
-
-    return Build(lifecycle.kept_after_fork(compiled), device, fresh_copy)
+# Each request under way, with the function that waits for its outputs and the one that gives it up.
+_Running = deque[tuple[InferRequest, Callable[[], list[Array]], Callable[[], object]]]
 
 
 def _compile_unless_npu(model: ov.Model, settings: Settings, device: str) -> Build:
@@ -119,146 +32,6 @@ def _compile_unless_npu(model: ov.Model, settings: Settings, device: str) -> Bui
             "run on one. Leave out --device. To quantize for an NPU, pass --target-device npu."
         )
     return compile_graph(model, device, settings)
-
-
-class Pool:
-    """Keeps a compiled model's idle infer requests, and makes another whenever calls overlap.
-
-    deque's pop and append are atomic, so the usual path needs no lock.
-    """
-
-    def __init__(self, build: Build) -> None:
-        self._build = build
-        self._compiled = build.compiled
-        self._checks = _range_checks(build.compiled)
-        self.idle: deque[InferRequest] = deque()
-        self._is_spoilt = False
-        self._renewing = threading.Lock()
-
-    def take(self) -> InferRequest:
-        """Return an idle request, or a new one. The caller puts it back in the request's `idle` queue."""
-        try:
-            return self.idle.pop()
-        except IndexError:
-            with lifecycle.in_openvino(), self._renewing:
-                if self._is_spoilt:
-                    self._compiled = lifecycle.kept_after_fork(self._build.fresh_copy())
-                    self._is_spoilt = False
-                return InferRequest(self._compiled, self._checks, self.idle, self._note_failure)
-
-    def _note_failure(self) -> None:
-        """Have later calls run on a fresh copy of the model.
-
-        The CPU plugin keeps the shapes of a call that failed halfway, and applies them to later calls of any request.
-        """
-        if self._build.device == "CPU":
-            with self._renewing:
-                self._is_spoilt = True
-                self.idle = deque()
-
-
-def _range_checks(compiled: ov.CompiledModel) -> Callable[[list[Array]], list[Array]] | None:
-    """Return the function that reads the model's range checks, or None if it was compiled without any."""
-    name = next((name for name in compiled.outputs[-1].names if name.startswith(RANGE_CHECKS)), None)
-    if name is None:
-        return None
-    from ovdeploy.runtime.range_checks import RangeChecks
-
-    return RangeChecks(name)
-
-
-class InferRequest:
-    """Runs one call at a time on a compiled model.
-
-    Inputs are copied into its own buffers and outputs out of them, so it never shares a caller's array.
-    """
-
-    def __init__(
-        self,
-        compiled: ov.CompiledModel,
-        checks: Callable[[list[Array]], list[Array]] | None,
-        idle: deque[InferRequest],
-        note_failure: Callable[[], None],
-    ) -> None:
-        self._checks = checks
-        # Where it waits between calls. After a failure its pool no longer looks there.
-        self.idle = idle
-        self._note_failure = note_failure
-        self._request = lifecycle.kept_after_fork(compiled.create_infer_request())
-        self._types = [port.element_type for port in compiled.inputs]
-        self._inputs: list[Array | None] = [None] * len(self._types)
-        self._output_indices = range(len(compiled.outputs))
-
-    def fill(self, arrays: Sequence[Array]) -> None:
-        """Copy the inputs of the next call into the request's buffers."""
-        for index, array in enumerate(arrays):
-            view = self._inputs[index]
-            if view is None or view.shape != array.shape:
-                view = self._inputs[index] = self._buffer(index, array.shape)
-            view[...] = array
-
-    def run(self, only_input: Array | None = None) -> list[Array]:
-        """Run the model and return its outputs. It reads `only_input` if given, or else what `fill` copied in."""
-        if only_input is not None:
-            view = self._inputs[0]
-            if view is not None and view.shape == only_input.shape:
-                view[...] = only_input
-            else:
-                self.fill([only_input])
-        # lifecycle.in_openvino, written out: this is the path whose microseconds count.
-        lifecycle.inside.append(None)
-        try:
-            if lifecycle.is_unsafe:
-                lifecycle.require_safe()
-            outputs = [*native_infer(self._request, {}, False, False).values()]
-        except RuntimeError as error:
-            raise self._failure(error) from error
-        finally:
-            lifecycle.inside.pop()
-        return self._checks(outputs) if self._checks else outputs
-
-    def start(self) -> None:
-        """Begin a call on what `fill` copied in, without waiting for it."""
-        with lifecycle.in_openvino():
-            self._request.start_async()
-
-    def finish(self) -> list[Array]:
-        """Wait for the call that `start` began, and return its outputs.
-
-        It waits and uses no callback, since an exception in OpenVINO's callback aborts the process.
-        """
-        try:
-            with lifecycle.in_openvino():
-                self._request.wait()
-        except RuntimeError as error:
-            raise self._failure(error) from error
-        outputs = [self._request.get_output_tensor(index).data.copy() for index in self._output_indices]
-        return self._checks(outputs) if self._checks else outputs
-
-    def cancel(self) -> None:
-        if not lifecycle.is_unsafe:
-            self._request.cancel()
-
-    def _buffer(self, index: int, shape: tuple[int, ...]) -> Array:
-        # A request's own tensor is memory that the device reads without another copy, which counts on a GPU.
-        tensor = self._request.get_input_tensor(index)
-        if self._inputs[index] is not None or tuple(tensor.shape) != shape:
-            tensor = ov.Tensor(self._types[index], shape)
-            try:
-                self._request.set_input_tensor(index, tensor)
-            except RuntimeError as error:
-                raise InputError(f"The model cannot take the shape {format_shape(shape)}: {gist(error)}.") from error
-        view: Array = tensor.data
-        return view
-
-    def _failure(self, error: RuntimeError) -> InputError:
-        self._note_failure()
-        shapes = ", ".join(format_shape(view.shape) for view in self._inputs if view is not None)
-        return InputError(f"The model cannot run on inputs of shape {shapes}: {gist(error)}.")
-
-
-# Each request under way, with the function that waits for its outputs and the one that gives it up.
-_Running = deque[tuple[InferRequest, Callable[[], list[Array]], Callable[[], object]]]
 
 
 class Engine:

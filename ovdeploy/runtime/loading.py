@@ -17,9 +17,10 @@ from ovdeploy.errors import InputError, gist
 from ovdeploy.graph.nodes import folded
 from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.runtime import devices, lifecycle, onnx_layers
+from ovdeploy.runtime.builds import Build, compile_graph, on_first_device
 from ovdeploy.runtime.compile_cache import CacheEntry
 from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.engine import Build, Engine, compile_graph, on_first_device
+from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.inputs import may_be_squeezed, squeezed_outputs
 from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.runtime.onnx_session import OnnxSession

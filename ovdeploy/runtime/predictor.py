@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, OvdeployError, choose
-from ovdeploy.modalities.base import Encoded, Encoder
+from ovdeploy.modalities.base import Encoded
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime import compile_cache, lifecycle
 from ovdeploy.runtime.devices import Settings, or_cpu, precision_named, require_count

@@ -17,7 +17,7 @@ from openvino import opset13 as ops
 
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import InputError, IntegerRangeError, first_few
-from ovdeploy.runtime.engine import RANGE_CHECKS
+from ovdeploy.runtime.infer_requests import RANGE_CHECKS
 from ovdeploy.signature import Array, Signature
 
 # Every integer up to this is exact as a float32.

@@ -12,8 +12,8 @@ from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.local_record import LocalRecord
 from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.runtime.builds import Build
 from ovdeploy.runtime.devices import is_arm, kind_of
-from ovdeploy.runtime.engine import Build
 
 _said: set[tuple[object, ...]] = set()
 

@@ -12,7 +12,7 @@ from ovdeploy.checkpoints.nncf_internals import is_wrapped, use_plain_kernels
 from ovdeploy.checkpoints.own_format import write_checkpoint
 from ovdeploy.checkpoints.reading import Checkpoint
 from ovdeploy.checkpoints.restoring import fill
-from ovdeploy.compression.original import require_fair_baseline
+from ovdeploy.compression.fair_baseline import require_fair_baseline
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError

@@ -15,11 +15,12 @@ import numpy as np
 from starlette.exceptions import HTTPException
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.abilities import Timed
 from ovdeploy.modalities.audio import LONGEST_WHOLE
-from ovdeploy.modalities.base import Encoded, Encoder
+from ovdeploy.modalities.base import Encoded
 from ovdeploy.runtime import Predictor
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.runtime.inputs import InputChecker

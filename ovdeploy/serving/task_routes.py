@@ -164,7 +164,7 @@ async def _embeddings(model: ServedModel, asked: EmbeddingsRequest) -> Response:
 
 
 async def _ranking(model: ServedModel, asked: RerankRequest) -> Response:
-    modality = model.encoder.model.preprocessing
+    modality = model.encoder.manifest.preprocessing
     if not isinstance(modality, Tokenizing):
         raise InputError(f"'{model.name}' takes no text, so it cannot rerank.")
     model.limits.check_batch(len(asked.documents))

@@ -108,7 +108,8 @@ def read_inference(body: bytes, length: int, outputs: Sequence[TensorSpec]) -> I
 
 
 def inference_response(model: str, version: str, request: Inference, outputs: Tensors) -> Response:
-    entries, raw = [], []
+    entries = []
+    raw = []
     for name, is_binary in request.outputs.items():
         array = outputs[name]
         entry: dict[str, Any] = {"name": name, "datatype": _NAMES[array.dtype], "shape": array.shape}

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.config.defaults import find_data
 from ovdeploy.data.dataset import Indexed, shuffled
@@ -17,7 +18,6 @@ from ovdeploy.data.sources import is_data_path, open_data
 from ovdeploy.data.split_names import FOR_TRAINING, MissingSplitError
 from ovdeploy.data.splits import require_finite, take_groups
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.settings.data import DataSources
 from ovdeploy.training.config import TrainingConfig
 

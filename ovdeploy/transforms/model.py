@@ -85,7 +85,9 @@ class Model:
 
     @property
     def graph(self) -> ov.Model:
-        """The model's first graph, which for most models is the only one."""
+        """The model's only graph. A model of several raises InputError; go through `graphs` to take those too."""
+        if len(self.graphs) > 1:
+            raise InputError(f"it has several graphs ({', '.join(self.graphs)})")
         return self.graphs[next(iter(self.graphs))]
 
     @property

@@ -6,11 +6,11 @@ import dataclasses
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import is_data_path, open_data
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.tasks.samples import Sample
 from ovdeploy.transforms.resizing import preprocessing_of, resampled_inputs

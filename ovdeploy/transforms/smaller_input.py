@@ -35,6 +35,8 @@ class SmallerInput(Rewrite):
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
         """Return why not, unless the model takes one image of a fixed size, and its outputs are not pixels."""
+        if len(model.graphs) > 1:
+            return "it has several graphs"
         try:
             resizing.preprocessing_of(model.manifest)
         except InputError as error:

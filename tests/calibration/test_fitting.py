@@ -11,6 +11,7 @@ from torch import nn
 
 import ovdeploy
 import tiny_text
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.calibration import fitting
 from ovdeploy.calibration.fitting import Calibration
 from ovdeploy.calibration.plan import PrecisionPlan, Scheme
@@ -19,7 +20,6 @@ from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.calibration.statistics import collect
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.sources import open_data
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions

@@ -8,6 +8,7 @@ from torch import nn
 
 import ovdeploy
 import tiny
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.calibration import fitting
 from ovdeploy.calibration.plan import PrecisionPlan
 from ovdeploy.calibration.planning import QuantizationScope
@@ -19,7 +20,6 @@ from ovdeploy.evaluation.evaluator import Distance, Evaluator
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.graph.names import module_of
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.kernels import float_layer_names, layer_precisions

@@ -11,6 +11,7 @@ import two_graphs
 from ovdeploy import InputError
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
+from ovdeploy.transforms.model import Model
 
 LAYERS = ["encoder/fc", "head/fc", "head/skip"]
 
@@ -111,3 +112,9 @@ def test_inspect_benchmark_and_report_cover_both_graphs(made):
 def test_what_needs_one_graph_says_so(made, what, call):
     with pytest.raises(InputError, match=rf"^{what} needs a model of one graph, and .* several \(encoder, head\)"):
         call(made[0], made[1])
+
+
+def test_a_transform_that_asks_for_the_only_graph_is_not_given_the_first(made):
+    model = Model.of(ovdeploy.Bundle(made[0]))
+    with pytest.raises(InputError, match=r"several graphs \(encoder, head\)"):
+        _ = model.graph

@@ -12,10 +12,10 @@ import ovdeploy
 import tiny
 import tiny_vits
 from ovdeploy import InputError
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.graph.multiply_adds import multiply_adds_by_node
 from ovdeploy.graph.residuals import find_residuals
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.search.study.loop import SearchLoop
 from ovdeploy.search.study.rewrite_path import RewritePath

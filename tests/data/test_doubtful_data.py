@@ -15,6 +15,7 @@ import ovdeploy
 import tiny
 from box_listing import box_entries
 from ovdeploy import InputError
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.file_names import refuse_file_name
 from ovdeploy.data.formats.beir import read_beir
@@ -23,7 +24,6 @@ from ovdeploy.data.listed_files import locate_all
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.split_names import FOR_EVALUATION
 from ovdeploy.data.splits import open_splits
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.decoders import Decoder
 

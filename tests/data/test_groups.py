@@ -10,11 +10,11 @@ import ovdeploy
 import tiny
 import tiny_text
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.related import find_groups
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.splits import split_data
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.text import TextPreprocessing
 from ovdeploy.tasks.samples import Sample

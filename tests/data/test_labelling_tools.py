@@ -13,9 +13,9 @@ from pycocotools import mask as coco_masks
 import ovdeploy
 import tiny
 from ovdeploy import InputError, journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.split_names import FOR_TRAINING
-from ovdeploy.modalities.base import Encoder
 from packed_masks import brush_stroke, runs_of
 
 NAMES = ("background", "road", "sea lion")

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from ovdeploy import InputError
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.formats import registry
 from ovdeploy.data.formats.base import Evidence, Reader, Source
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.samples import ClassIndex, Label, Objects
 

@@ -18,8 +18,8 @@ from torchvision.transforms import ToTensor
 
 import ovdeploy
 import tiny
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.sources import open_data
-from ovdeploy.modalities.base import Encoder
 
 PIXELS, LABELS = tiny.pictures(11, seed=7)
 TENSORS = tiny.tensors(PIXELS)

@@ -15,11 +15,11 @@ import lookup_models as made
 import ovdeploy
 import tiny
 from ovdeploy import InputError
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.cell_numbers import number_in
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.split_names import FOR_TRAINING
 from ovdeploy.data.totals import without_totals
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.training.data import has_training_split
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)

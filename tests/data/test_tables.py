@@ -12,9 +12,9 @@ from PIL import Image
 
 import ovdeploy
 import tiny
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.table_text import parse_delimited
-from ovdeploy.modalities.base import Encoder
 
 ROWS = [("a good film", 1), ("bad , very bad", 0), ("the plot was great", 1)]
 SEEDED = settings(

@@ -13,9 +13,9 @@ from torch import nn
 
 import ovdeploy
 import tiny
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.sources import open_data
 from ovdeploy.evaluation.preprocessing_check import require_right_preprocessing
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 

@@ -11,7 +11,7 @@ import torch
 
 import ovdeploy
 import tiny
-from ovdeploy.compression.session import CompressionSession
+from ovdeploy.compression import publishing
 
 TINY = {"arch": tiny.ARCH, "input_shape": tiny.SHAPE}
 CHANGED = "has changed since .* so the bundle has the old weights"
@@ -120,14 +120,15 @@ def test_pruned_weights_are_kept_even_after_their_bundle_has_gone():
 
 
 def test_a_default_name_that_another_run_takes_meanwhile_is_left_to_it(monkeypatch):
-    publish, taken = CompressionSession.publish, []
+    write = publishing._write
+    taken = []
 
     def after_another_run(session, *arguments):
-        monkeypatch.setattr(CompressionSession, "publish", publish)
+        monkeypatch.setattr(publishing, "_write", write)
         taken.append(ovdeploy.quantize(train("runs/b/best.pth"), weights_only=True, **TINY).bundle)
-        return publish(session, *arguments)
+        return write(session, *arguments)
 
-    monkeypatch.setattr(CompressionSession, "publish", after_another_run)
+    monkeypatch.setattr(publishing, "_write", after_another_run)
     with pytest.raises(ovdeploy.InputError, match="was made from"):
         ovdeploy.quantize(train("runs/a/best.pth"), weights_only=True, **TINY)
     assert ovdeploy.Bundle(taken[0].path).fingerprint == taken[0].fingerprint

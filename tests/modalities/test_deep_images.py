@@ -13,8 +13,8 @@ from torch import nn
 import ovdeploy
 import tiny
 from ovdeploy import InputError, journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing, load_image
 from ovdeploy.signature import Signature, TensorSpec
 

@@ -22,8 +22,8 @@ import ovdeploy
 import tiny
 import tiny_heads
 from ovdeploy.bundle.describing import describe_graph
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.publishing import save_ir, write_manifest
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.text import TOKEN_FIELDS
 from ovdeploy.packaging import describing

@@ -13,9 +13,9 @@ from PIL import Image
 
 import ovdeploy
 import tiny
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.evaluation.budget import Budget
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.reports.answer_images import answer_images
 from ovdeploy.reports.chart_layout import Point, pareto_front
 from ovdeploy.reports.side_by_side import pictures

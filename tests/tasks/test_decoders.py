@@ -15,8 +15,8 @@ from torchvision.ops import batched_nms
 
 import ovdeploy
 import tiny_heads
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.tasks.base import Task

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from ovdeploy import InputError
-from ovdeploy.training.magnitude import GRANULARITIES, magnitude_mask
+from ovdeploy.settings.pruning import GRANULARITIES
+from ovdeploy.training.magnitude import magnitude_mask
 
 WEIGHT = torch.tensor([[1.0, -9, 2, 0.5], [-3, 4, 0.1, 0.2]])
 

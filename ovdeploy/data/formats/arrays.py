@@ -16,6 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.items import find_keys, make_sample
@@ -24,7 +25,6 @@ from ovdeploy.data.options import DataOptions
 from ovdeploy.data.split_column import places_of_split
 from ovdeploy.data.split_names import check_split, choose_split
 from ovdeploy.errors import InputError, gist
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.samples import Label, Sample
 
 ARRAY_SUFFIXES = (".npz", ".npy")

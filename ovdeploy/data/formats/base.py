@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.file_datasets import Entry, file_dataset
@@ -19,7 +20,6 @@ from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sample_folders import descend
 from ovdeploy.data.table_text import IN_PYTHON, TABLE_SUFFIXES, Record
 from ovdeploy.data.text_files import read_text, reading
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.label_reading import manifest_for_masks
 from ovdeploy.tasks.samples import Label, Mask, Objects, TargetImage

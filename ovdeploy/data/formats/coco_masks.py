@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.formats.base import Evidence, MaskReader, Source
 from ovdeploy.data.formats.regions import AnnotatedImage, Annotations, Size, from_runs, open_regions, polygon
 from ovdeploy.data.text_files import reading
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Array
 
 

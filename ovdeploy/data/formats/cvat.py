@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.formats.base import Evidence, MaskReader, Source
 from ovdeploy.data.formats.regions import AnnotatedImage, Annotations, Shape, Size, from_runs, open_regions, polygon
@@ -20,7 +21,6 @@ from ovdeploy.data.split_names import check_split, choose_split
 from ovdeploy.data.table_text import Table
 from ovdeploy.data.text_files import read_text, reading
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Array
 
 

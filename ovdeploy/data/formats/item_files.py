@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.file_datasets import file_dataset, groups_by_folder, require_files
 from ovdeploy.data.folders import children, files_below, is_item_file, note_ignored
@@ -12,7 +13,6 @@ from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.labels import indices_by_name, match_classes
 from ovdeploy.data.options import DataOptions
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import ClassIndex, Label, LabelSet
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.folders import is_item_file
 from ovdeploy.data.formats.base import Evidence, MaskReader, Source
@@ -20,7 +21,6 @@ from ovdeploy.data.formats.regions import AnnotatedImage, Annotations, Size, ope
 from ovdeploy.data.table_text import Table, table_of
 from ovdeploy.data.text_files import reading
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.signature import Array
 
 Record = dict[str, Any]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed, Stream
 from ovdeploy.data.formats.base import Evidence, Reader, Source
@@ -18,7 +19,7 @@ from ovdeploy.data.split_column import is_split_name, records_of_split
 from ovdeploy.data.split_names import MissingSplitError, check_split
 from ovdeploy.data.table_text import IN_PYTHON
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.base import Encoder, is_raw
+from ovdeploy.modalities.base import is_raw
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import ClassIndex, Label, Sample
 

@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.file_datasets import file_dataset
@@ -30,7 +31,6 @@ from ovdeploy.data.sample_folders import descend, tool_exports
 from ovdeploy.data.split_names import FOR_CALIBRATING, check_split, choose_split, split_of
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Array
 from ovdeploy.tasks.mask_labels import UNSEEN, open_mask, placed_mask

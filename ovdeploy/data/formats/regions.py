@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.file_datasets import file_dataset
 from ovdeploy.data.labels import match_pixel_classes
@@ -17,7 +18,6 @@ from ovdeploy.data.listed_files import locate_all
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.text_files import reading
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.modalities.image import Geometry
 from ovdeploy.signature import Array
 from ovdeploy.tasks.mask_labels import UNSEEN, placed_mask

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.formats.base import Source
 from ovdeploy.data.formats.squad import Question
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.tasks.embedding import Embedding
 from ovdeploy.tasks.samples import Corpus, Judgements, Sample
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.cell_numbers import is_quantity
 from ovdeploy.data.dataset import Dataset, Indexed
@@ -37,7 +38,7 @@ from ovdeploy.data.table_text import (
 )
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.modalities.base import Encoder, Modality
+from ovdeploy.modalities.base import Modality
 from ovdeploy.modalities.table import takes_rows
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.label_reading import manifest_for_masks, target_from

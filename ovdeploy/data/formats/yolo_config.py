@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovdeploy import journal
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.data.dataset import Dataset
 from ovdeploy.data.file_datasets import Entry, file_dataset
 from ovdeploy.data.folders import images_below
@@ -27,7 +28,6 @@ from ovdeploy.data.formats.yolo import (
 )
 from ovdeploy.data.split_names import FOR_CALIBRATING, check_split, choose_split, split_of
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.base import Encoder
 
 
 class DataYaml:

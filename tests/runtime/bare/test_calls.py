@@ -14,11 +14,11 @@ import graphs
 from fake_devices import FakeCore
 from graphs import ROWS, answers
 from ovdeploy import Bundle, InputError, Predictor
+from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.openvino_internals import native_infer
-from ovdeploy.modalities.base import Encoder
 from ovdeploy.runtime import predictor as predictor_module
 from ovdeploy.runtime.devices import Settings, core
-from ovdeploy.runtime.engine import InferRequest
+from ovdeploy.runtime.infer_requests import InferRequest
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.read_ahead import read_ahead
 

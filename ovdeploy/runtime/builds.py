@@ -1,0 +1,98 @@
+"""Compiles a graph for a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import openvino as ov
+
+from ovdeploy import journal
+from ovdeploy.bundle.stream_safety import safe_for_streams
+from ovdeploy.errors import InputError, gist
+from ovdeploy.runtime import devices, lifecycle
+from ovdeploy.runtime.devices import Settings
+
+
+@dataclass(frozen=True)
+class Build:
+    """A compiled model, and how it came about.
+
+    Attributes:
+        compiled: OpenVINO's compiled model.
+        device: The device that it was compiled for.
+        fresh_copy: Makes a copy of `compiled` that has never run.
+        cached: Whether it came from the compile cache.
+        tuned: Whether it has the settings that tuning found.
+        batch: The size at which a free batch axis was fixed for speed, if it was.
+        for_any_batch: Builds the model with that axis free again, or gives None if it cannot.
+        squeezed: The outputs that lost their batch axis to a squeeze().
+    """
+
+    compiled: ov.CompiledModel
+    device: str
+    fresh_copy: Callable[[], ov.CompiledModel]
+    cached: bool = False
+    tuned: bool = False
+    batch: int | None = None
+    for_any_batch: Callable[[], Build | None] | None = None
+    squeezed: frozenset[str] = frozenset()
+
+    @property
+    def inference_precision(self) -> str:
+        """The precision that the model's float layers compute in, according to the device."""
+        precision = self.compiled.get_property("INFERENCE_PRECISION_HINT")
+        # A GPU's model from the cache gives its properties back as they were passed.
+        return precision if isinstance(precision, str) else str(precision.get_type_name())
+
+    @property
+    def streams(self) -> int | None:
+        return self._number("NUM_STREAMS")
+
+    @property
+    def threads(self) -> int | None:
+        return self._number("INFERENCE_NUM_THREADS")
+
+    @property
+    def pinning(self) -> bool | None:
+        return bool(self._number("ENABLE_CPU_PINNING")) if self.device == "CPU" else None
+
+    def _number(self, name: str) -> int | None:
+        supported = self.compiled.get_property("SUPPORTED_PROPERTIES")
+        return int(self.compiled.get_property(name)) if name in supported else None
+
+
+def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
+    """Build a model on the first device that `name` allows and that accepts it, warning of each that does not."""
+    *preferred, last = devices.device_choices(name)
+    for device in preferred:
+        try:
+            return build(device)
+        except InputError as error:
+            journal.warn_aloud(f"Skipping {device}: {error}")
+    return build(last)
+
+
+def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
+    """Compile a graph for one device with these settings. Raise InputError if OpenVINO refuses."""
+    properties = settings.properties(device)
+    free = [port for port in model.inputs if port.partial_shape.is_dynamic] if devices.kind_of(device) == "NPU" else []
+    if free:
+        raise InputError(
+            f"An NPU needs fixed shapes, and the model has an input of shape {free[0].partial_shape}. "
+            "Export it with a number for each axis in --input-shape."
+        )
+    if device == "CPU" and (settings.mode != "latency" or settings.streams not in (None, 1) or settings.extra):
+        # Saved files are safe already, but earlier bundles, others' files and graphs in memory are not.
+        model = safe_for_streams(model)
+    try:
+        with lifecycle.in_openvino():
+            compiled = devices.core().compile_model(model, device, properties)
+    except (RuntimeError, TypeError) as error:
+        advice = f" Check the properties {', '.join(settings.extra)}." if settings.extra else ""
+        raise InputError(f"OpenVINO cannot compile the model for {device}: {gist(error)}.{advice}") from error
+
+    def fresh_copy() -> ov.CompiledModel:
+        return devices.core().import_model(compiled.export_model(), device, properties)
+
+    return Build(lifecycle.kept_after_fork(compiled), device, fresh_copy)
