@@ -27,7 +27,10 @@ _UNIT = re.compile(r"^[A-Z]{1,3}(?=[ $])|[^\d\W]{1,7}\d?$|[%‰°/()~<>]")
 
 
 def number_in(cell: str) -> float | None:
-    """Return a cell's number, which may have a decimal comma, a currency sign and marks between thousands."""
+    """Return the number in a cell, or None if it holds no finite number.
+
+    The number may have a decimal comma, a currency sign and marks between thousands. True and false are 1 and 0.
+    """
     if _PLAIN.fullmatch(cell):
         return float(cell)
     cell = {"true": "1", "false": "0"}.get(cell.lower(), _without_currency(cell))
@@ -71,7 +74,10 @@ def holds_quantities(rows: Sequence[Row], column: int) -> bool:
 
 
 def read_numbers(header: list[str], rows: list[Row], columns: list[int], path: Path) -> Array:
-    """Return a row of numbers for each of `rows`. A cell that is empty, or is not plainly a number, is named."""
+    """Return an array of the numbers in these rows and columns of a table.
+
+    Raise InputError, naming the cell, if one holds no number, mixes currencies or is ambiguous, as 1,250 may be.
+    """
     values = np.array([[number_in(cells[n]) for n in columns] for _, cells in rows], np.float64)
     bad = np.argwhere(np.isnan(values))
     if len(bad):
@@ -111,7 +117,9 @@ def _refuse_mixed_currencies(name: str, rows: list[Row], column: int, path: Path
 
 
 def _refuse_ambiguous(header: list[str], rows: list[Row], columns: list[int], path: Path) -> None:
-    """Refuse 1,250, which may be a thousand times more than it seems, unless another number shows its mark's use."""
+    """Raise InputError for a number such as 1,250, whose separator could mark either thousands or decimals. It is
+    accepted if another cell uses the same separator for decimals.
+    """
     doubtful: list[tuple[int, int, str, str]] = []
     decimal_marks: set[str] = set()
     with_whole_numbers: set[int] = set()

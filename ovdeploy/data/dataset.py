@@ -27,9 +27,9 @@ _WAITING_ELEMENTS = 4_000_000
 
 
 class Dataset:
-    """A source of samples that can be read in order.
+    """The base of the datasets, whose samples can be read in order.
 
-    `class_names` is set where the data itself named every class of the model.
+    `class_names` holds the model's class names if they were learned from the data, and is otherwise None.
     """
 
     class_names: tuple[str, ...] | None = None
@@ -130,7 +130,7 @@ class Stream(Dataset):
 
 
 class _Store:
-    """Keeps samples in a private temporary file. Only what this process pickled is ever unpickled."""
+    """A cache of samples by index, pickled into a private temporary file that lasts until `scope` closes."""
 
     def __init__(self, scope: contextlib.ExitStack) -> None:
         self._file: IO[bytes] = scope.enter_context(tempfile.SpooledTemporaryFile(CACHE_MEMORY_BYTES))  # noqa: SIM115
@@ -190,7 +190,7 @@ def batches(samples: Iterable[Sample], signature: Signature) -> Iterator[list[tu
 
 
 def stack(samples: Sequence[Sample], size: int | None = None) -> Tensors:
-    """Return the samples' inputs as one batch, filled up to `size` with repeats."""
+    """Return the samples' inputs as one batch. If `size` is given, samples are repeated until it has that many."""
     rows = [samples[index % len(samples)].inputs for index in range(size or len(samples))]
     return rows[0] if len(rows) == 1 else {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 

@@ -69,7 +69,7 @@ def _threads_for(images: Sequence[Any]) -> int:
 
 
 def require_files(modality: Modality) -> None:
-    """Refuse a model whose items are not files, such as a model of texts."""
+    """Raise InputError if the model's inputs are not read from files of their own, as texts are not."""
     if not modality.suffixes:
         raise InputError(
             f"The data is a set of files, but the model takes {modality.kind}. Give it a CSV, TSV or JSON Lines file."
@@ -77,7 +77,9 @@ def require_files(modality: Modality) -> None:
 
 
 def readable(items: Sequence[Any], encoder: Encoder) -> list[int]:
-    """Return the positions of the items that can be read, and warn of the others."""
+    """Return the positions of the items that `encoder` can read, and warn of the others. Raise InputError if it can
+    read none.
+    """
 
     def fault_of(item: Any) -> str | None:
         try:
@@ -105,7 +107,11 @@ def readable(items: Sequence[Any], encoder: Encoder) -> list[int]:
 
 
 def require_most_labelled(images: Sequence[Path], files: Sequence[Path | None], where: Path) -> None:
-    """Refuse data in which many images lack a label file. Tools write none for an empty image, or an unlabelled one."""
+    """Raise InputError if more than a tenth of the images, and more than two, lack a label file.
+
+    `files` holds each image's label file, or None. If fewer lack one, tell the user that those images are taken to hold
+    no objects.
+    """
     bare = [short_name(image) for image, file in zip(images, files, strict=True) if not (file and file.is_file())]
     if len(bare) > max(_MOST_BARE_SHARE * len(images), _FEW_BARE):
         raise InputError(
@@ -117,12 +123,18 @@ def require_most_labelled(images: Sequence[Path], files: Sequence[Path | None], 
 
 
 def checked_against_size(target: Any, written: tuple[Any, Any], where: str) -> Any:
-    """Return a label that first checks its image against `written`, the width and height in its annotation."""
+    """Wrap a label in a function that takes the loaded image's geometry, checks its size and returns the label.
+
+    That function raises InputError if the size differs from `written`, the width and height in the annotation. If the
+    annotation gives no size, `target` is returned as it is.
+    """
     return functools.partial(_at_size, target, written, where) if all(written) else target
 
 
 def _at_size(target: Any, written: tuple[Any, Any], where: str, geometry: Geometry) -> Any:
-    """Return an image's label, but refuse an image that was resized or turned after its boxes were drawn."""
+    """Return an image's label, calling `target` with the geometry if it is a function. Raise InputError if the image's
+    width and height differ from `written`, the size at which it was labelled.
+    """
     height, width = geometry.original
     if (width, height) != written:
         raise InputError(

@@ -21,9 +21,10 @@ _AS_TEXT = "If it is meant as a text, put it in a .txt file and name that."
 
 
 def refuse_file_name(item: object, *, is_alone: bool) -> None:
-    """Refuse an input that is no file of texts, but reads as the name of a file or a folder.
+    """Raise InputError if an input that would be taken as a text looks like the name of a file or a folder.
 
-    `is_alone` says that it is the only input. Among many texts, a word such as "data" may name a folder by chance.
+    The caller has found that it is no readable file of texts. `is_alone` says that it is the only input: among many
+    texts, a word such as "data" may name a folder by chance, and is let through.
     """
     if not isinstance(item, str | os.PathLike):
         return

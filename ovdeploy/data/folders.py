@@ -23,8 +23,8 @@ IMAGE_FOLDERS = ("images", "jpegimages")
 
 
 def is_item_file(name: str, modality: Modality | None = None) -> bool:
-    """Tell whether a file's ending is one that `modality` reads. For a modality that reads no files, tell whether it is
-    an image's.
+    """Tell whether a file's name has an ending that `modality` reads. If there is no modality, or it reads no files,
+    tell whether the name has an image's ending.
     """
     readers = [modality] if modality and modality.suffixes else [m for m in MODALITIES.values() if m.is_image_like]
     return any(name[name.rfind(".") :].lower() in reader.suffixes for reader in readers)
@@ -66,7 +66,7 @@ def note_ignored(files: Iterable[Path], modality: Modality) -> None:
 
 
 def short_name(path: Path) -> str:
-    """Return a file's name with its folder's. That tells class folders apart, and shows no absolute path."""
+    """Return the last folder and the name of a path, such as cats/1.jpg, for use in messages."""
     return Path(path.parent.name, path.name).as_posix()
 
 

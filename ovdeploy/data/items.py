@@ -41,7 +41,9 @@ def named_fields(item: Any) -> Mapping[str, Any] | None:
 
 
 def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list[str], str | None]:
-    """Return the keys that hold the model's inputs, in its order, and the key of the label if there is one."""
+    """Return which of an item's keys hold the model's inputs, in the model's order, and the key of the label or None.
+    Raise InputError if the keys do not show which are the inputs.
+    """
     wanted = [spec.name for spec in manifest.signature.inputs]
     lowered = {str(key).lower(): key for key in keys}
     inputs = [name for name in wanted if name in keys]
@@ -66,9 +68,10 @@ def find_keys(keys: Sequence[str], manifest: Manifest, where: str) -> tuple[list
 
 
 def make_sample(values: Sequence[Any], target: Any, encoder: Encoder, name: str, group: Any = None) -> Sample:
-    """Return a sample of one item's values, which have no batch axis, and its label.
+    """Return a sample made of `values`, one for each of the model's inputs and without a batch axis, and the label
+    `target`.
 
-    Images and texts are preprocessed, and tensors are taken as ready.
+    A raw item, such as an image or a text, is preprocessed. Tensors are only checked against the model's inputs.
     """
     manifest = encoder.manifest
     try:
@@ -106,7 +109,9 @@ def _unchanged_geometry(image: Array) -> Geometry:
 
 
 def _target(target: Any, manifest: Manifest) -> Any:
-    """Return a label from Python in the form that tasks take: objects, a class index, or arrays."""
+    """Convert a label that was given in Python: boxes with labels to `Objects`, a class name to its index, another dict
+    to a dict of arrays, and anything else to an array.
+    """
     if target is None or isinstance(target, Annotation):
         return target
     fields = named_fields(target)

@@ -106,7 +106,9 @@ def _by_colour(text: str, path: Path) -> dict[PixelValue, str]:
 
 
 def _once_each(pairs: Sequence[tuple[PixelValue, str]], path: Path) -> dict[PixelValue, str]:
-    """Return the names by their pixel values, refusing a value that two classes share or that is no colour."""
+    """Return a dict from pixel value to class name. Raise InputError if two classes share a value, or if a colour has a
+    number above 255.
+    """
     names: dict[PixelValue, str] = {}
     for value, name in pairs:
         if isinstance(value, tuple) and max(value) > 255:

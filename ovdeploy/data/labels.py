@@ -31,7 +31,11 @@ class ClassMatch:
 
 
 def match_classes(found: Iterable[str], manifest: Manifest, where: str) -> ClassMatch:
-    """Match the data's class names with the model's classes: by name, else as indices, else in sorted order."""
+    """Return the model's class index for each class name `found` in the data.
+
+    The names are matched with the model's labels; else read as indices, if they are numbers; else numbered in sorted
+    order. Raise InputError if none of these fits the model.
+    """
     names = sorted(set(found))
     known = indices_by_name(names, manifest)
     count = manifest.class_count
@@ -102,8 +106,10 @@ def has_background(names: Iterable[str]) -> bool:
 def match_numbered_classes(
     used: Collection[int], names: Mapping[int, str], manifest: Manifest, where: object
 ) -> dict[int, int]:
-    """Return the model's class for each class number that annotations use, matched by name where
-    both sides have names.
+    """Return the model's class index for each class number in `used`, which are those that the annotations use.
+
+    `names` gives the data's name for each number. Classes are matched by name where both the data and the model have
+    names, and otherwise by number. Raise InputError if they do not fit the model.
     """
     own = {number: names.get(number, "") for number in used}
     by_name = indices_by_name(own.values(), manifest)
@@ -131,7 +137,10 @@ def match_numbered_classes(
 
 
 def indices_by_name(names: Iterable[str], manifest: Manifest) -> dict[str, int]:
-    """Return the class index of each name that matches exactly one label, id or synonym of the model."""
+    """Return the model's class index for each name that matches exactly one class, and leave out the other names.
+
+    A name may be a class's label, id or synonym. Without an exact match, letter case and separators are ignored.
+    """
     exact: dict[str, set[int]] = defaultdict(set)
     loose: dict[str, set[int]] = defaultdict(set)
     for labels in (manifest.labels, manifest.label_ids):

@@ -20,8 +20,9 @@ from ovdeploy.modalities.base import Modality
 
 
 def locate(written: str, folder: Path, modality: Modality | None = None) -> Path:
-    """Return the file that a table or an annotation in `folder` names, even with Windows separators or without its
-    ending.
+    """Return the path of the file that a table or an annotation in `folder` names as `written`.
+
+    The name may have Windows separators or lack its ending. If no such file exists, return where it was expected.
     """
     name = written.replace("\\", "/")
     places = [folder / written, folder / name, folder / "images" / name, Path(name)]
@@ -32,9 +33,10 @@ def locate(written: str, folder: Path, modality: Modality | None = None) -> Path
 
 
 def locate_all(written: Sequence[str], listing: Path, modality: Modality | None = None) -> list[Path]:
-    """Return the files whose names are written in the file `listing`.
+    """Return a path for each of the file names `written` in the file `listing`. A path need not exist.
 
-    A labelling tool writes where they were on its server. So if none is at its place, they are sought by name nearby.
+    If none of the files is where the listing says, they are sought by name in the folders near it, since labelling
+    tools write the paths on their own server. Raise InputError if they are URLs and are not found that way.
     """
     files = [locate(name, listing.parent, modality) for name in written]
     if any(map(os.path.isfile, files)):
@@ -83,7 +85,9 @@ def _likeliest(written: str, by_name: Mapping[str, list[Path]], split: str | Non
 
 
 def _contradicts(written: Sequence[str], found: Sequence[str]) -> bool:
-    """Say whether a file's folders show that it is not the one written: it is another split's, or it is its mask."""
+    """Say whether a file in the folders `found` cannot be the one that was listed in the folders `written`, because it
+    belongs to another split or lies in a folder of masks.
+    """
     splits = [{split_of(folder) for folder in folders} - {None} for folders in (written, found)]
     has_masks = [any(re.fullmatch("(?i)masks?|gt", folder) for folder in folders) for folders in (written, found)]
     return bool(all(splits) and not splits[0] & splits[1]) or (has_masks[1] and not has_masks[0] and bool(written))

@@ -23,9 +23,10 @@ from ovdeploy.tasks.samples import Entities, Similarity
 
 
 def listed_inputs(inputs: Sequence[Any], manifest: Manifest, options: DataOptions) -> list[tuple[str, Any]]:
-    """Return each item that the inputs hold or list, with a name for it.
+    """Return a (name, item) pair for each input of `predict`, with each file replaced by the texts or rows in it.
 
-    For a model of pairs, the first of several texts is paired with each of the others.
+    For a model that takes pairs of texts, a first input that is a text is the query, and is paired with each of the
+    others.
     """
     if takes_rows(manifest):
         return [row for number, item in enumerate(inputs) for row in _rows(item, number, manifest, options)]
@@ -77,7 +78,9 @@ def _texts(item: Any, manifest: Manifest, options: DataOptions, *, are_pairs: bo
 
 
 def _rows(item: Any, number: int, manifest: Manifest, options: DataOptions) -> Iterator[tuple[str, Any]]:
-    """Yield the named rows of numbers in the table that `item` names; or else `item` itself."""
+    """Yield a (name, row of numbers) pair for each row of the table that `item` names. An item that is no path is
+    yielded itself, with the name "input `number`".
+    """
     if not isinstance(item, str | os.PathLike):
         yield f"input {number}", item
         return

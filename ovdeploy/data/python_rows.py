@@ -23,7 +23,11 @@ _TEXT_LABELS = (Similarity, Judgements, Entities, Answers)
 
 
 def as_records(source: Any, manifest: Manifest) -> tuple[Any, list[Record] | None]:
-    """Return the data, still whole, and its numbered rows if it is a table. The rows are None for a loader's data."""
+    """Return the data, and its rows as (number, dict) pairs if it is a table, or else None.
+
+    The check takes the first item of an iterator, so the caller must go on with the returned data, which has that item
+    back.
+    """
     if not (takes_rows(manifest) or isinstance(manifest.preprocessing, Tokenizing)):
         return source, None
     if hasattr(source, "itertuples"):

@@ -30,8 +30,8 @@ _CHANCE_NEIGHBOURS = 0.1
 
 @dataclass(frozen=True)
 class Related:
-    """Which samples belong together. Exact copies share a number in `copies`, and all related
-    samples one in `groups`.
+    """The result of `find_groups`: two arrays with a number for each sample. Exact copies have the same number in
+    `copies`. Copies, near-copies and samples that the user grouped have the same number in `groups`.
     """
 
     copies: Array
@@ -40,7 +40,10 @@ class Related:
     is_named: bool
 
     def report(self, count: int, *, is_kept_apart: bool) -> None:
-        """Tell the user how many distinct groups the first `count` samples make, and warn if they are few."""
+        """Tell the user if some of the first `count` samples are related, and warn if few of them are distinct.
+
+        `is_kept_apart` says that every group stayed within one split. If not, related samples bring a warning too.
+        """
         sizes = np.bincount(self.groups[:count])
         groups = np.count_nonzero(sizes)
         worth = count**2 / float(sizes @ sizes)
@@ -62,7 +65,11 @@ class Related:
 
 
 def find_groups(data: Indexed, count: int, modality: Modality | None = None) -> tuple[Related, bool]:
-    """Return which samples are related, and whether the first `count` of them can be split by those groups."""
+    """Find the copies, near-copies and named groups in `data`. Return them, and whether the first `count` samples can
+    be divided into splits without breaking up a group.
+
+    Those are the samples for evaluation; any after them are calibration samples.
+    """
     modality = modality or Modality()
     copies = []
     names = []
@@ -93,7 +100,7 @@ def _numbered(keys: Sequence[Hashable]) -> Array:
 
 
 def _sketch(features: Array) -> Array:
-    """Shorten a vector in a way that keeps distances, by summing its runs under fixed random signs."""
+    """Return a random projection of a vector to a short, fixed length, which roughly keeps distances."""
     padded = np.zeros(-(-max(features.size, 1) // _SKETCH_SIZE) * _SKETCH_SIZE, np.float32)
     padded[: features.size] = features
     return np.asarray((padded * _signs(padded.size)).reshape(-1, _SKETCH_SIZE).sum(0))
@@ -105,10 +112,10 @@ def _signs(size: int) -> Array:
 
 
 def _near_copies(sketches: Array, distance: float) -> Array:
-    """Return a group number for each sample, shared by a chain of close samples, such as a video's frames.
+    """Return a group number for each sample, the same for near-copies, such as a video's frames.
 
-    The chain must stay in one small region. One that runs through much of the data only shows that the inputs have few
-    dimensions.
+    `sketches` has a vector for each sample. Samples are near-copies if a chain of steps of at most `distance` links
+    them, where 1 is the usual distance between samples, and that chain stays in a small region.
     """
     # Each feature on its own scale, and the usual distance between two samples at one.
     points = sketches.astype(np.float64) - sketches.mean(0, np.float64)
@@ -197,8 +204,10 @@ def fingerprint(sample: Sample) -> bytes:
 
 
 def one_call(sample: Sample) -> Sample:
-    """Return a sample with just one of its calls, for calibration: any of its windows or passages, or of a query's
-    documents.
+    """Return a sample that needs only one run of the model, for calibration.
+
+    If the sample has several windows or passages, or a corpus of documents, one input is drawn from those, the same in
+    every run, and the label is dropped. Any other sample is returned as it is.
     """
     if not (sample.more or sample.corpus):
         return sample

@@ -29,7 +29,9 @@ _FILLERS = frozenset({"set", "sets", "split", "data", "dataset", "image", "image
 
 
 def tool_exports(files: Sequence[Path], task: Task) -> list[Path]:
-    """Return the files that begin as CVAT's XML or Label Studio's JSON does, or for a segmenter as COCO's JSON does."""
+    """Return those of `files` that look like a labelling tool's export: CVAT's XML, Label Studio's JSON or, for a
+    segmenter, COCO's JSON. Return none if there are so many JSON and XML files that each must be one image's.
+    """
     candidates = [file for file in files if file.suffix.lower() in (".json", ".xml")]
     found = []
     if len(candidates) > _MOST_EXPORTS:
@@ -44,7 +46,11 @@ def tool_exports(files: Sequence[Path], task: Task) -> list[Path]:
 
 
 def descend(folder: Path, manifest: Manifest, preferred: Sequence[str]) -> Path:
-    """Return the folder that holds the samples, going down through wrapping folders and into the preferred split."""
+    """Return the folder at or below `folder` that holds the samples.
+
+    Go down into a lone subfolder that is no class, and into the folder of the first of the `preferred` splits that is
+    there. Raise MissingSplitError if the data has splits, but none that may be used.
+    """
     start = folder
     seen = set()
     while folder.resolve() not in seen:
@@ -101,7 +107,9 @@ def _holds_targets(name: str, splits: list[str]) -> bool:
 
 
 def _only_wraps(names: list[str], files: list[Path], manifest: Manifest) -> bool:
-    """Tell whether a folder has nothing to offer but one subfolder that is not a class."""
+    """Tell whether a folder with the subfolders `names` and these files merely wraps one subfolder: that subfolder is
+    no class, and none of the files lists samples.
+    """
     listings = (".json",) if Task.of(manifest).label_type is Objects else _TABLES
     has_listing = any(file.suffix.lower() in listings for file in files) or tool_exports(files, Task.of(manifest))
     return len(names) == 1 and not (has_listing or names[0].isdecimal() or indices_by_name(names, manifest))

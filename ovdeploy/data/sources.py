@@ -51,9 +51,9 @@ def open_data(
 
 
 def _with_usual_labels(dataset: Dataset, task: Task) -> Dataset:
-    """Return the dataset with its labels in the task's usual form.
+    """Return the dataset with each label converted to the form that the task scores.
 
-    What a label means may show only in the labels of other samples, so the task sees those first.
+    The task first looks at the labels of several samples to choose the conversion, since one label may be ambiguous.
     """
     if isinstance(dataset, Indexed):
         read = label_reader(task, (dataset[index].target for index in shuffled(len(dataset))))

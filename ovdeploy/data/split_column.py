@@ -34,7 +34,9 @@ _SPELLINGS = {"trn": "train", "trainval": "train", "tst": "test", "holdout": "te
 def rows_of_split(
     header: list[str], rows: list[Row], splits: Sequence[str], options: DataOptions, path: Path
 ) -> tuple[list[str], list[Row]]:
-    """Return a table's rows of the preferred split, without the column that names it. No `splits` keeps them all."""
+    """Return a table's header and the rows of the most preferred of `splits`, both without the column that names each
+    row's split. All rows are kept if there is no such column, or if `splits` is empty.
+    """
     for column, name in enumerate(header):
         if _is_taken(name, options):
             continue
@@ -47,7 +49,9 @@ def rows_of_split(
 
 
 def records_of_split(records: Sequence[Any], splits: Sequence[str], options: DataOptions, path: Path) -> list[int]:
-    """Return the places of the dicts in the preferred split; all places, where no key names one."""
+    """Return the indices of the records in the most preferred of `splits`, or all indices if the records have no key
+    that names their split.
+    """
     for key in dict.fromkeys(key for record in records if isinstance(record, Mapping) for key in record):
         if _is_taken(str(key), options):
             continue
@@ -65,7 +69,11 @@ def is_split_name(name: object) -> bool:
 
 
 def places_of_split(name: str, cells: Sequence[str], splits: Sequence[str], path: Path) -> list[int] | None:
-    """Return the places of the preferred split in a column, or None if the column is about something else."""
+    """Return the indices of the `cells` that mark their row as being in the most preferred of `splits`.
+
+    Return None if the column, whose header is `name`, does not name splits. Raise InputError if its values are unclear,
+    or if the wanted split is missing.
+    """
     values = set(cells) - {""}
     named = _splits_named(plain_name(name), values)
     if not named and (plain_name(name) not in _SURE_NAMES):

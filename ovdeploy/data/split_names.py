@@ -32,13 +32,16 @@ def split_of(name: str) -> str | None:
 
 
 def words_for_split(name: str) -> tuple[str, ...]:
-    """Return the words for the split that --split names."""
+    """Return all the synonyms of the split that --split names: ("test", "testing") for "test"."""
     word = choose("split", name, FOR_CALIBRATING)
     return next(words for words in SPLITS.values() if word in words)
 
 
 def choose_split(names: Iterable[str], preferred: Sequence[str]) -> str | None:
-    """Return the name of the most preferred split. One that --split asked for must be there, if any split is."""
+    """Return the one of `names` that stands for the earliest split in `preferred`, or None if none stands for any.
+
+    Raise MissingSplitError if `preferred` is the one split that --split asked for, and the names have only others.
+    """
     # Of `test` and `test_small`, the plainer name is the split.
     present = {split_of(name): name for name in sorted(names, key=len, reverse=True)}
     chosen = next((present[split] for split in preferred if split in present), None)
@@ -49,7 +52,9 @@ def choose_split(names: Iterable[str], preferred: Sequence[str]) -> str | None:
 
 
 def check_split(name: str, preferred: Sequence[str], where: Path) -> None:
-    """Refuse a split that is not the one asked for, or that is the training split where a score is wanted."""
+    """Raise MissingSplitError if `name` is another split than --split asked for, or if it is the training split and
+    `preferred` is the default order for evaluation.
+    """
     # CVAT calls its folder this whatever the images are for.
     split = None if name == "obj_train_data" else choose_split([name], preferred)
     if split and split_of(split) in _TRAINING and preferred == FOR_EVALUATION:
@@ -66,7 +71,9 @@ def file_of_split(files: Sequence[Path], preferred: Sequence[str]) -> Path | Non
 
 
 def choose_file(files: Sequence[Path], folder: Path, preferred: Sequence[str]) -> Path:
-    """Return the only one of a folder's data files, or that of the most preferred split. Refuse any other choice."""
+    """Return the only one of a folder's data files, or else the one that is named after the most preferred split. Raise
+    InputError if there is no such file, or if its split may not be used.
+    """
     file = files[0] if len(files) == 1 else file_of_split(files, preferred)
     if file:
         check_split(file.stem, preferred, folder)

@@ -59,7 +59,8 @@ class Split:
 def split_data(data: Indexed, calibration: Indexed | None = None, modality: Modality | None = None) -> Split:
     """Divide the data into calibration, search and held-out samples, keeping related samples in one split.
 
-    If `calibration` is given, the data's copies of those samples are left out, and none is taken for calibration.
+    If `calibration` is given, it is used as it is, and its copies in `data` are left out. Raise InputError if too few
+    samples or groups remain to evaluate on.
     """
     related, by_group = find_groups(data if calibration is None else data.followed_by(calibration), len(data), modality)
     order = np.array(shuffled(len(data)))
@@ -96,9 +97,10 @@ def split_data(data: Indexed, calibration: Indexed | None = None, modality: Moda
 
 
 def take_groups(order: Array, groups: Array, samples: int, least: int, most: int) -> tuple[Array, Array]:
-    """Divide the indices in `order` into the first whole groups that hold `samples` samples, and the rest.
+    """Divide the sample indices in `order` in two without breaking up a group, and return both parts.
 
-    At least `least` groups are taken, and at most `most`.
+    `groups` gives each sample's group. The first part gets groups until it has `samples` samples, but no fewer than
+    `least` groups and no more than `most`. The second part is the rest.
     """
     # A group's place is that of its lowest index. By whichever came first, the largest groups would always lead.
     places = np.argsort(order)
@@ -128,7 +130,11 @@ def open_splits(
     *,
     calibrates: bool,
 ) -> Split:
-    """Read the user's data, check it, and divide it into splits that last until `scope` closes."""
+    """Read the user's data, check it, and divide it into splits that last until `scope` closes.
+
+    The calibration samples come from `calibration_data`, or from `data` if that is None. There are none unless
+    `calibrates` is true.
+    """
     samples = open_data(data, encoder, options).stored(scope).mapped(require_finite)
     if (name := options.get("group_by")) and all(sample.group is None for sample in samples):
         raise InputError(
@@ -157,7 +163,9 @@ def require_finite(sample: Sample) -> Sample:
 
 
 def check_scale(samples: Iterable[Sample], manifest: Manifest) -> None:
-    """Refuse ready tensors whose values cannot have come from the bundle's preprocessing."""
+    """Raise InputError if samples that were given as tensors have a range of values that the bundle's preprocessing
+    could not produce.
+    """
     arrays = [next(iter(sample.inputs.values())) for sample in samples if sample.context is None]
     extremes = np.array([(a.min(), a.max()) for a in arrays if a.dtype.kind == "f" and a.size], np.float64)
     if not len(extremes) or not np.isfinite(extremes).all():

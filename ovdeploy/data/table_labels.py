@@ -97,10 +97,10 @@ def read_targets(
 def _lists(
     cells: list[tuple[int, str]], manifest: Manifest, path: Path
 ) -> tuple[list[Any], tuple[str, ...] | None] | None:
-    """Read cells such as "cat; dog", "['cat', 'dog']", "0 3" or "[0.5, 1.2]" as a vector each, with any class names
-    learned.
+    """Read a column whose cells list several labels or numbers, such as "cat; dog", "0 3" or "[0.5, 1.2]".
 
-    Return None if each cell holds one label.
+    Return a vector for each cell, with 1 for each class that it lists or else with its numbers, and the class names if
+    they were learned from the column. Return None if the cells are single labels.
     """
     whole = indices_by_name({cell for _, cell in cells}, manifest)
     by_spaces = not any(re.search("[;,|]", cell) for _, cell in cells)
@@ -134,7 +134,10 @@ def _items(cell: str, *, by_spaces: bool) -> list[str]:
 def _single(
     name: str, cells: list[tuple[int, str]], manifest: Manifest, path: Path
 ) -> tuple[list[Any], tuple[str, ...] | None]:
-    """Read the column `name`: whole numbers as class indices, other numbers as values, and the rest as class names."""
+    """Return the label in each cell of the column `name`, and the class names if they were learned from it.
+
+    Whole numbers are class indices, other numbers are values, and words are class names, which become indices.
+    """
     for number, cell in cells:
         if not cell:
             raise InputError(f"Line {number} of {path} has no label. Fill it in or remove the line.")

@@ -47,10 +47,10 @@ def plain_name(name: str) -> str:
 
 
 def parse_delimited(text: str, known_columns: Collection[str], where: str, *, may_have_gaps: bool = False) -> Table:
-    """Split CSV or TSV text into rows, finding its separator and dropping any title above the table.
+    """Split CSV or TSV text into rows, finding its separator and dropping any title rows above the table.
 
-    The header is the first row that names one of `known_columns`. Without such a row, a title is a row that fills fewer
-    cells than usual; with `may_have_gaps`, half of them at most.
+    The header is an early row that names one of `known_columns`. Without one, the table starts at the first row that
+    fills as many cells as most rows do; or, with `may_have_gaps`, more than half as many.
     """
     hint = re.match(r'"?sep=(.)"?(?=[\r\n])', text)
     text = text[hint.end() :] if hint else text
@@ -205,7 +205,9 @@ def group_column(header: list[str], wanted: str | None) -> int | None:
 
 
 def column_named(header: list[str], name: str, path: Path) -> int:
-    """Return the place of the one column with this name, in any spelling, or refuse the name."""
+    """Return the index of the column with this name, ignoring letter case, spaces, underscores and hyphens. Raise
+    InputError unless exactly one column matches.
+    """
     matches = [index for index, column in enumerate(header) if plain_name(column) == plain_name(name)]
     if len(matches) != 1:
         count = "several columns" if matches else "no column"

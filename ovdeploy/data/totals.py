@@ -34,7 +34,9 @@ _ALL_STATISTICS = ("sum", "mean", "median", "min", "max", "std", "count")
 
 
 def without_totals(header: list[str], rows: list[Row], path: Path) -> list[Row]:
-    """Return the rows that are samples. A row that could be either a sample or a summary is an error."""
+    """Return a table's rows without those that sum it up, such as a last row of totals or means. Raise InputError for a
+    row that could be either a sample or a summary.
+    """
     columns = [n for n, name in enumerate(header) if plain_name(name) not in ID_COLUMNS]
     totals = _titled_totals(rows, columns, path)
     totals |= _untitled_totals([row for row in rows if row[0] not in totals], columns, path)
@@ -44,7 +46,9 @@ def without_totals(header: list[str], rows: list[Row], path: Path) -> list[Row]:
 
 
 def _titled_totals(rows: list[Row], columns: list[int], path: Path) -> set[int]:
-    """Return the lines that begin with a word such as Total or Mean, and are what that word says."""
+    """Return the line numbers of the summary rows that begin with a word such as Total or Mean. Raise InputError if a
+    row below the samples is called a total, but its numbers do not fit.
+    """
     titles = {number: title for number, cells in rows if (title := _title_of(cells))}
     untitled = _Rows([row for row in rows if row[0] not in titles], columns)
     if not untitled.rows:
@@ -79,7 +83,9 @@ def _title_of(cells: list[str]) -> str | None:
 
 
 def _untitled_totals(rows: list[Row], columns: list[int], path: Path) -> set[int]:
-    """Return the lines at the top or the bottom whose numbers are the sums or the means of all the others."""
+    """Return the line numbers of the first row, or of the last few, if they hold the sums or the means of the other
+    rows. Raise InputError for a complete row of means, which could as well be a sample.
+    """
     if len(rows) <= _LEAST_ROWS:
         return set()
     counts = range(min(_END_ROWS, len(rows) - _LEAST_ROWS), 0, -1)
@@ -109,7 +115,9 @@ class _Rows:
         self._values = functools.cache(self._read_column)
 
     def holds_keys(self, column: int) -> bool:
-        """Say whether a column has numbers, ids or file names, among which a word is out of place."""
+        """Say whether the column's filled cells are all numbers, ids or file names, so that a word such as Total in it
+        cannot be a sample's.
+        """
         seen = [cells[column] for _, cells in self.rows[:_ROWS_SEEN]]
         return all(_KEY.fullmatch(cell) or not cell for cell in seen)
 
@@ -122,7 +130,9 @@ class _Rows:
         return {n: value for n, value in numbers.items() if value is not None}
 
     def are_summed_up_by(self, cells: list[str], statistics: Sequence[str]) -> bool:
-        """Say whether each number in `cells` is one of these statistics of its column, to the digits written."""
+        """Say whether the row `cells` is a summary of these rows: each of its numbers is one of the `statistics`, such
+        as "sum", of its column, up to rounding. Rows that could match by chance do not count.
+        """
         numbers = self.numbers_in(cells)
         for column, value in numbers.items():
             found = self._statistics(column)

@@ -116,7 +116,9 @@ def _text(label: Any) -> str:
 def _columns(
     path: Path, encoder: Encoder, splits: Sequence[str], group_by: str | None
 ) -> tuple[list[_Rows], _Rows | None, _Rows | None, _Rows | None]:
-    """Return the arrays of the inputs, the targets, the groups and the rows' splits."""
+    """Open a NumPy file, and return the list of its input arrays, then its arrays of labels, of group names and of each
+    row's split. Each of the last three is None if the file lacks it.
+    """
     if not zipfile.is_zipfile(path):
         if len(encoder.manifest.signature.inputs) > 1:
             raise InputError(f"{path} is one array, and the model has several inputs. Use an .npz with their names.")

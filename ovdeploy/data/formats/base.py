@@ -26,7 +26,9 @@ from ovdeploy.tasks.samples import Label, Mask, Objects, TargetImage
 
 
 class Evidence(enum.IntEnum):
-    """What a reader's claim rests on. The claim with the more specific evidence, the higher value, wins."""
+    """The kinds of sign by which a reader recognises its format. If several readers recognise the same data, the one
+    whose kind has the higher value reads it.
+    """
 
     # The data merely holds items: a folder of them, one such file, or an iterable.
     ITEMS = 1
@@ -65,7 +67,7 @@ class Source:
     loader: Any = None
 
     def at(self, path: Path) -> Source:
-        """Return the same request for another file or folder."""
+        """Return a copy of this source, with the same options, whose data is at `path`."""
         return dataclasses.replace(self, path=path)
 
     @property
@@ -114,7 +116,7 @@ class Source:
 
     @functools.cached_property
     def mask_encoder(self) -> Encoder | None:
-        """Return the encoder of the model taken as a segmenter, or None if masks cannot be its labels."""
+        """Return an encoder that treats the model as a segmenter, or None if masks cannot be the model's labels."""
         segmenter = manifest_for_masks(self.manifest) if self.manifest.modality.suffixes else None
         return Encoder(segmenter, self.encoder.files) if segmenter else None
 
@@ -140,9 +142,9 @@ class Reader(Generic[Found]):
         raise NotImplementedError
 
     def read(self, found: Found, source: Source) -> Dataset | Source:
-        """Return the samples of the data in which `detect` found `found`.
+        """Return the data's samples. `found` is what `detect` returned for it.
 
-        A format that only points to other data returns that data, and the registry chooses a reader for it.
+        A format that only points to other data returns a `Source` for that data, which another reader then reads.
         """
         raise NotImplementedError
 
@@ -173,6 +175,8 @@ class BoxReader(Reader[Found]):
 
 
 class MaskReader(Reader[Found]):
-    """The base of the readers of masks. Masks also correct the guess that a model's output is an image."""
+    """The base of the readers of segmentation masks. They also serve a model that was only guessed to output images,
+    which is then treated as a segmenter.
+    """
 
     label_types = (Mask, TargetImage)

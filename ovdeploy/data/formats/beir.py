@@ -43,7 +43,9 @@ class BeirReader(Reader[Path]):
 
 
 def _beir_folder(path: Path) -> Path | None:
-    """Return the folder with corpus.jsonl that `path` is, wraps, or has in its qrels/. Return None if there is none."""
+    """Return the folder that holds corpus.jsonl, or None. It may be `path`, the first subfolder of `path`, or the
+    folder above qrels/ if `path` is a file in there.
+    """
     if path.is_dir():
         near = [path, *children(path)[0][:1]]
     else:
@@ -52,8 +54,10 @@ def _beir_folder(path: Path) -> Path | None:
 
 
 def read_beir(folder: Path, named: Path, splits: Sequence[str]) -> Collection:
-    """Return a BEIR folder's documents and judged queries. `named` is the path that the user gave, which may be the
-    judgements.
+    """Return the documents in a BEIR folder, and the queries that have a relevant document.
+
+    `named` is the path that the user gave. If it is a file, the relevance judgements are read from it, and otherwise
+    from the file of the most preferred split.
     """
     corpus = folder / "corpus.jsonl"
     too_many = (

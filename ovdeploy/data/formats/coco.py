@@ -64,7 +64,7 @@ def coco_entries(path: Path, manifest: Manifest, *, labelled: bool = True) -> li
 
 
 def _id(value: Any) -> Any:
-    """Return an id as a number if it is one in quotes. Converters write 7 as "7" in one place and not in another."""
+    """Return a text of digits, such as "7", as an integer, and any other value as it is. Converters mix both forms."""
     return int(value) if isinstance(value, str) and re.fullmatch("0|[1-9][0-9]*", value) else value
 
 

@@ -17,7 +17,9 @@ from ovdeploy.signature import Array
 
 
 class CocoMaskReader(MaskReader[Encoder]):
-    """Reads a JSON file that is one object, as COCO's is, for a segmenter."""
+    """Reads the polygons and run-length masks in COCO's JSON as a segmenter's masks. It claims any JSON file whose top
+    level is not a list.
+    """
 
     name = "COCO's polygons and masks"
     evidence = Evidence.ANNOTATIONS
@@ -82,9 +84,10 @@ def _coco_runs(stored: Mapping[str, Any], size: Size) -> Array:
 
 
 def _unpacked(text: str) -> list[int]:
-    """Return the run lengths in COCO's compressed text.
+    """Decode the compressed text of a COCO mask's 'counts' into a list of run lengths.
 
-    A character holds five bits of a signed number, and a sixth if more follow. Later runs are differences.
+    Each character holds five bits of a signed number, and a sixth bit that is set if the number goes on. From the
+    fourth run on, the number is the difference from the run two places earlier.
     """
     runs = list[int]()
     digits = list[int]()

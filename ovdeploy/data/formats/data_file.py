@@ -18,7 +18,7 @@ from ovdeploy.tasks.samples import Label, Transcript
 
 
 class DataFileReader(Reader[Path]):
-    """Points from a folder to the file in it that lists or holds the samples."""
+    """Finds the table, export or file of arrays that holds a folder's samples, and passes it on to another reader."""
 
     name = "a folder with a data file"
     evidence = Evidence.FILE_TYPE
@@ -49,7 +49,9 @@ def _mask_exports(folder: Path, task: Task) -> list[Path]:
 
 
 def _listings_and_arrays(folder: Path, task: Task) -> list[Path]:
-    """Return a folder's exports or else its tables, and also its files of arrays if it holds no items."""
+    """Return the files in a folder that could hold its samples: labelling tools' exports, or else tables; and also
+    NumPy files, if it has no images or sounds. Return none if the folder has class folders.
+    """
     folders, files = children(folder)
     modality = task.manifest.modality
     has_transcripts = task.label_type is Transcript

@@ -88,7 +88,9 @@ def parse_conll(text: str, known: Sequence[str], path: Path, column: str | None 
 
 
 def from_records(records: Sequence[Record], known: Sequence[str], path: Path, *, labelled: bool) -> list[TaggedText]:
-    """Read records of tagged words, or of a text with its spans."""
+    """Return a text with its entities for each record, which holds either words with tags or a text with spans. `known`
+    are the model's tags. Raise InputError for a record in neither form.
+    """
     found = []
     for number, record in records:
         words = _first_of(record, WORD_KEYS)
@@ -105,7 +107,10 @@ def from_records(records: Sequence[Record], known: Sequence[str], path: Path, *,
 
 
 def _with_model_types(texts: Sequence[TaggedText], types: Sequence[str], path: Path) -> list[Entities | None]:
-    """Return each text's entities, with their types spelled as the model spells them."""
+    """Return each text's entities, with their types in the letter case of the model's `types`.
+
+    A type that the model lacks brings a warning, or an InputError if it may be another name for one of the model's.
+    """
     used = {kind for text in texts if text.entities for kind, _, _ in text.entities.spans}
     folded = {kind.casefold(): kind for kind in types}
     own = {kind: kind if kind in types else folded.get(kind.casefold(), kind) for kind in used}
@@ -137,7 +142,7 @@ def _is_tag(field: str, known: Sequence[str]) -> bool:
 
 
 def _spelled_as(tag: str, known: Sequence[str]) -> str | None:
-    """Return the model's tag that differs from `tag` in letter case at most."""
+    """Return the tag in `known` that equals `tag` when letter case is ignored, or None if there is none."""
     return tag if tag in known else next((own for own in known if own.casefold() == tag.casefold()), None)
 
 
@@ -153,7 +158,11 @@ def _tag_column(
     wanted: str | None,
     path: Path,
 ) -> int:
-    """Return the place of the column of entity tags, chosen among the columns of named tags and those of numbers."""
+    """Return the index of the column of a CoNLL file that holds the entity tags.
+
+    The choices are `named`, the columns of tags such as B-PER, and `numbered`, the columns of numbers. `wanted` is the
+    user's choice, counted from 1. Otherwise the column with most of the model's tags, `known`, wins.
+    """
     choices = [str(n + 1) for n in sorted({*named, *numbered})]
     if wanted:
         number = wanted.lower().removeprefix("column").strip()

@@ -70,9 +70,10 @@ class ImagePairReader(Reader[tuple[Path, Path]]):
 
 
 def _inputs_and_targets(folder: Path, *, is_expected: bool, labelled: bool) -> tuple[Path, Path] | None:
-    """Return the subfolder of inputs and that of targets, or None if the subfolders' names show no such two.
+    """Return the subfolder of input images and that of target images, going by their names, or None if there are no
+    such two. Raise InputError if the names are ambiguous.
 
-    `is_expected` says that the model's task takes target images.
+    `is_expected` says that the model's task takes target images, so that a name such as gt counts as theirs too.
     """
     folders = children(folder)[0]
     sides = {path: _side(path.name, is_expected=is_expected) for path in folders}
@@ -95,7 +96,9 @@ def _inputs_and_targets(folder: Path, *, is_expected: bool, labelled: bool) -> t
 
 
 def _side(name: str, *, is_expected: bool) -> str | None:
-    """Return "input" or "target" for a folder whose name says that it holds those, or else None."""
+    """Return "input" or "target" for a folder whose name says that it holds those images, or else None. General names
+    such as gt or label mean targets only if `is_expected`, that is, if the task takes target images.
+    """
     words = {form for word in re.findall("[a-z]+", name.lower()) for form in (word, word.removesuffix("s"))}
     plain = _PLAIN_TARGETS if is_expected else set()
     order = [("input", _INPUTS), ("target", _TARGETS | plain), ("input", _PLAIN_INPUTS)]
@@ -117,8 +120,10 @@ def _have_the_same_names(first: Path, second: Path) -> bool:
 
 
 def _matched(images: list[Path], source: Path, files: list[Path], wanted: Path) -> list[tuple[Path, Path]]:
-    """Pair each image with its target file: by name, else without a scale such as x2, else without the words that all
-    share.
+    """Pair each of the `images` in the folder `source` with its target among the `files` in the folder `wanted`.
+
+    Names are compared as they are, then without a scale such as x2, then without a start and an end that a folder's
+    names all share. Raise InputError if an image has no single target.
     """
 
     def plain(paths: list[Path], top: Path) -> list[str]:

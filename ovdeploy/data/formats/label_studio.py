@@ -58,7 +58,9 @@ def regions(tasks: list[Any], path: Path) -> Annotations:
 
 
 def _labelled(records: Sequence[tuple[int, Record]], path: Path) -> list[tuple[int, Record]]:
-    """Return one flat record for each task that has an annotation: its ground truth, or else its last."""
+    """Return one numbered, flat record for each annotated Label Studio task: the annotation that is marked as ground
+    truth, or else the last. Warn of tasks without one, and raise InputError if no task has one.
+    """
     by_task: dict[Any, list[tuple[int, Record]]] = {}
     for number, record in records:
         by_task.setdefault(record.get("id") or f"row {number}", []).extend((number, one) for one in _flat(record))
@@ -153,7 +155,9 @@ def unpack_brush(packed: bytes, count: int) -> Array:
 
 
 class LabelStudioMaskReader(MaskReader[Encoder]):
-    """Reads a JSON file that is a list, as Label Studio's is, for a segmenter."""
+    """Reads the polygons and brush strokes in Label Studio's JSON as a segmenter's masks. It claims any JSON file whose
+    top level is a list.
+    """
 
     name = "Label Studio's polygons and brush strokes"
     evidence = Evidence.ANNOTATIONS

@@ -41,8 +41,9 @@ class LoaderReader(Reader[bool]):
 def _open_loader(
     source: Any, encoder: Encoder, options: DataOptions, splits: Sequence[str], *, labelled: bool
 ) -> Dataset:
-    """Return the samples of Python data whose items are single samples or batches: by index if it has one, else in
-    order.
+    """Return a dataset of the samples in a Python dataset, loader, iterable or arrays. Batches are split into samples.
+
+    The result can be indexed if `source` is a list or a map-style dataset of single samples, and is otherwise a stream.
     """
     source = _of_split(source, options, splits)
     own_classes = _class_indices(source, encoder.manifest) if labelled else None
@@ -90,7 +91,9 @@ def _open_loader(
 
 
 def _of_split(source: Any, options: DataOptions, splits: Sequence[str]) -> Any:
-    """Return the dicts of a list that are in the preferred split, where a key names one."""
+    """If `source` is a list of dicts with a key that names their split, return those of the most preferred split.
+    Return any other data as it is.
+    """
     if not (isinstance(source, list) and source and isinstance(source[0], Mapping)):
         return source
     if not any(map(is_split_name, source[0])):

@@ -51,7 +51,9 @@ _MOST_CLASSES_IN_A_MASK = 24
 
 
 def holds_masks(folder: Path, manifest: Manifest, splits: Sequence[str]) -> bool:
-    """Tell whether the folder's targets are polygons, or images with too few colours to be pictures."""
+    """Tell whether the labels of a folder's images are segmentation masks: files of polygons, or images with so few
+    different values that they cannot be pictures.
+    """
     with journal.muted(), contextlib.suppress(InputError):
         images = _image_folder(folder, manifest, any_split(splits))
         if masks := _target_folder(images, is_item_file):
@@ -67,12 +69,16 @@ def has_mask_files(images: Path) -> bool:
 
 
 def any_split(splits: Sequence[str]) -> Sequence[str]:
-    """Return the splits followed by all the others, so that looking at the data's form refuses none of them."""
+    """Return `splits` followed by the names of all splits. With this order of preference, choosing a split never raises
+    an error, which suits a mere look at the data's layout.
+    """
     return (*splits, *FOR_CALIBRATING)
 
 
 def may_hold_pairs(source: Source) -> bool:
-    """Tell whether the data is a folder without a labelling tool's export, which would hold the labels instead."""
+    """Tell whether the data could be images with a mask or a target image each: it is a folder, and has no labelling
+    tool's export.
+    """
     return source.is_folder and not tool_exports(children(source.sample_folder)[1], source.task)
 
 
@@ -163,7 +169,9 @@ def _image_folder(folder: Path, manifest: Manifest, splits: Sequence[str]) -> Pa
 
 
 def _holds_targets_of(images: str, targets: str) -> bool:
-    """Tell whether the second folder name is the labels' twin of the first, as val_masks is of val_images."""
+    """Tell whether, by their names, the folder `targets` holds the labels of the folder `images`, as val_masks does for
+    val_images.
+    """
     rests = {
         re.sub(r"[\W_]", "", _IMAGE_WORDS.sub("", TARGET_WORDS.sub("", name))).lower() for name in (images, targets)
     }
@@ -227,9 +235,11 @@ def _is_named_as_mask(file: Path) -> bool:
 
 
 def _masks_of(files: list[Path], images: Path, targets: list[Path], masks: Path, *, is_apart: bool) -> dict[Path, Path]:
-    """Return the mask among `targets` of each image in `files`, matched by the plainest likeness of their names.
+    """Return a dict from each image in `files` to its mask among `targets`, leaving out the images without one.
 
-    `is_apart` says that the masks have a folder of their own, where their names may have any ending.
+    They are matched by their paths below the folders `images` and `masks`, apart from words such as _mask. If
+    `is_apart`, the masks have their own folder, so a mask may also have its image's name, alone or with any suffix.
+    Raise InputError if an image has several masks.
     """
     found: dict[Path, Path] = {}
     affixes = [f"[-_. ]?({TARGET_WORDS.pattern})$", f"^({TARGET_WORDS.pattern})[-_. ]?"]
@@ -277,7 +287,9 @@ def _class_files(images: Path, masks: Path) -> Iterator[Path]:
 
 
 def _classes(file: Path, manifest: Manifest) -> tuple[dict[PixelValue, int], tuple[str, ...] | None]:
-    """Return the model's class for each value or colour in the masks, and the class names if the model had none."""
+    """Read a file of class names. Return the model's class index for each value or colour in the masks, and the names
+    if the model had none. The dict is empty if the masks hold the model's own indices.
+    """
     stated = read_mask_classes(file)
     count = manifest.class_count
     names: Mapping[PixelValue, str] = stated or dict(enumerate(read_labels(file)))

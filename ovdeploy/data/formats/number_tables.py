@@ -121,7 +121,9 @@ class NumberTable:
         return *sample_rows(table, self.path, options, splits, has_header=has_header), has_header
 
     def _remarks(self) -> list[int]:
-        """Return the columns of words that a regressor can leave out, because another column holds its target."""
+        """Return the indices of the columns of text, such as notes, that are neither features nor a regressor's target.
+        Return none if no other column could be the target.
+        """
         names = {n: name for n, name in enumerate(self.header) if n not in (*self.features, self._group)}
         others = [n for n, name in names.items() if plain_name(name) not in ID_COLUMNS]
         outputs = indices_by_name(self.header, self._manifest)
@@ -171,7 +173,11 @@ class NumberTable:
         return column_named(self.header, name, self.path)
 
     def _without_labels(self) -> list[int]:
-        """Return the places of the columns that hold no id, group or label, guessing a label at the end of the row."""
+        """Return the indices of the columns that hold no id, group or label.
+
+        If no column is named as the label and there are more columns than features, the last ones are taken as the
+        targets, and are recorded in `guessed_targets`.
+        """
         header = self.header
         wanted = self._options.get("label_column")
         named = [wanted] if wanted in header else self._listed("label_column")

@@ -112,7 +112,9 @@ def _inside(corners: Array, size: Size) -> Array:
 
 
 def from_runs(runs: Sequence[int], count: int) -> Array:
-    """Return `count` pixels as true or false, from the lengths of the runs outside and inside a mask in turn."""
+    """Decode run lengths into a flat boolean mask of `count` pixels. The runs are false and true in turn, starting with
+    false. Raise ValueError if they do not add up to `count`.
+    """
     if min(runs, default=0) < 0 or sum(runs) != count:
         raise ValueError(f"its run lengths do not add up to {count} pixels")
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs)

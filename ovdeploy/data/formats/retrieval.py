@@ -67,8 +67,8 @@ class _Queries(Indexed):
 
 
 def _for_embedding(collection: Collection, encoder: Encoder, *, labelled: bool) -> Indexed:
-    """Return a sample for each query, with the whole corpus. Both get the model's prompts for them,
-    where it has such.
+    """Return a sample for each query, all of which refer to one corpus of the documents. If the model has prompts for
+    queries and for documents, each text is encoded with its prompt.
     """
     prompts: Mapping[str, str] = getattr(encoder.modality, "prompts", None) or {}
     for_query = "query" if "query" in prompts else None
@@ -105,7 +105,9 @@ def _for_reranking(collection: Collection, encoder: Encoder, *, labelled: bool) 
 
 
 def _candidates(collection: Collection) -> list[Sequence[int]]:
-    """Choose each query's passages to rerank: up to half are relevant, and the others share the most words with it."""
+    """Return for each query the indices of up to ten documents to rerank: up to five relevant ones, and then the
+    irrelevant ones that are most like the query by TF-IDF.
+    """
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     journal.assume(f"each query has {_CANDIDATES} passages to order: its relevant ones, and the nearest by TF-IDF")

@@ -52,7 +52,9 @@ def parse_squad(text: str, path: Path) -> list[Question] | None:
 
 
 def from_records(records: Sequence[Record], path: Path) -> list[Question]:
-    """Return the question in each record that has a 'question', a 'context' and perhaps 'answers'."""
+    """Return one question for each record, with its answers if it has any. Raise InputError if a record lacks a
+    'question' or a 'context'.
+    """
     return [_question(record, f"line {number} of {path}") for number, record in records]
 
 

@@ -134,8 +134,10 @@ def _transcript_column(
 def _open_listed_pairs(
     pairs: list[tuple[Path, Path]], column: str, path: Path, encoder: Encoder, options: DataOptions
 ) -> Indexed:
-    """Return a dataset of images with a mask or a picture each. Where the task is a guess, the column's name may
-    correct it.
+    """Return a dataset of pairs of an image file and a target file, which the table at `path` lists.
+
+    The targets are read as masks if the model is a segmenter, or if it could be one and `column`, the name of their
+    column, contains "mask". Otherwise they are read as the task's own labels, such as target images.
     """
     from ovdeploy.data.formats.masks import open_pairs
 

@@ -131,7 +131,11 @@ class TextFile:
         return [None] * count
 
     def with_labels_under(self, *keys: str) -> list[Record]:
-        """Return the records, with the value that --label-column names copied to each of these keys."""
+        """Return the records, each with its value of the key that --label-column names copied to all of `keys`.
+
+        Without that option, or if no labels are wanted, they are unchanged. Raise InputError if a record lacks the
+        value.
+        """
         wanted = self.options.get("label_column")
         if not (self.labelled and wanted):
             return self.records

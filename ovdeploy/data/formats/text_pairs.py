@@ -21,7 +21,9 @@ _LISTS = ("passages", "documents", "docs")
 
 
 class TextPairReader(TextReader):
-    """Reads the samples of an embedding model or a reranker. Single texts have no labels."""
+    """Reads pairs of texts with scores, or queries with passages, for an embedding model or a reranker. A file of
+    single texts is read as samples without labels.
+    """
 
     name = "pairs of texts, or queries with passages"
     label_types = (Similarity, Judgements)

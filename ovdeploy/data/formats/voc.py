@@ -69,8 +69,8 @@ def _object(element: ElementTree.Element, shifts: Sequence[int]) -> VocObject:
 
 
 def voc_entries(images: Sequence[Path], files: Sequence[Path], manifest: Manifest, where: Path) -> list[Entry]:
-    """Return each image with the objects in the XML file of its name. Where a name recurs, the
-    folders must match too.
+    """Return each image with the objects in the one of the XML `files` that has its name. If several have that name,
+    the one whose folder is named as the image's is used. An image without a file has no objects.
     """
     by_stem: dict[str, list[Path]] = {}
     for file in files:

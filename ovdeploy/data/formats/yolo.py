@@ -49,13 +49,15 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 def path_tails(name: str) -> list[str]:
-    """Return a path, and then what is left of it as each leading folder is dropped, down to one folder and a name."""
+    """Return a path and its shorter endings, to look for a file that has moved. For /a/b/c.jpg these are /a/b/c.jpg,
+    a/b/c.jpg and b/c.jpg.
+    """
     parts = re.sub(r"^(\.\.?/)+", "", name).strip("/").split("/")
     return [name, *("/".join(parts[start:]) for start in range(max(len(parts) - 1, 1)))]
 
 
 def listed_images(file: Path) -> list[Path]:
-    """Return the images that a text file lists, with a path on each line."""
+    """Return the images that a text file lists, with a path on each line. Raise InputError if one does not exist."""
     images = []
     for number, line in enumerate(read_text(file).splitlines(), 1):
         if name := line.strip().replace("\\", "/"):

@@ -51,7 +51,9 @@ class DataYaml:
         return self._images[split]
 
     def use(self, splits: Sequence[str]) -> list[Path]:
-        """Return the images of the most preferred split and tell the user of it, or refuse a file that has none."""
+        """Return the images of the most preferred split, and tell the user which split that is. Raise InputError if the
+        file names no split that may be used, or if its images are missing.
+        """
         split = self.split_among(splits)
         images = self.images_of(split)
         if split is None or images is None:
@@ -92,7 +94,9 @@ def _yaml_files(source: Source) -> list[Path]:
 
 
 class YoloBoxReader(BoxReader[DataYaml]):
-    """Reads a detector's objects by a data.yaml. One in a folder counts only if its split's images are there."""
+    """Reads a detector's images and boxes from the split that YOLO's data.yaml names. If the user named a folder, a
+    YAML file in it is used only if that split's images exist.
+    """
 
     name = "YOLO's boxes"
     evidence = Evidence.DESCRIPTION
@@ -120,9 +124,10 @@ class _SegmenterYaml:
 
 
 class YoloMaskReader(MaskReader[_SegmenterYaml]):
-    """Reads a segmenter's polygons by a data.yaml.
+    """Reads a segmenter's images and polygons from the split that YOLO's data.yaml names.
 
-    A file that leads to no polygons stands for its folder of images if it is named itself, and is otherwise ignored.
+    If the images have no polygons and the user named the YAML file itself, their folder is passed on to another reader.
+    A YAML file without polygons that merely lies in the named folder is ignored.
     """
 
     name = "YOLO's polygons"
