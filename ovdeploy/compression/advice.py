@@ -27,7 +27,10 @@ _CONVERSIONS = ("Reorder", "FakeQuantize", "Quantize", "Convert", "QuantizeLinea
 def explain_if_slow(
     speed: Speed, result: EvaluatedModel, verb: str, device: str, kernel_times: Callable[[], list[KernelTime]]
 ) -> str | None:
-    """Warn if a compressed model is no faster than the float one, and return the reason and what would help."""
+    """Warn if a compressed model is no faster than the float one, and return the reason and what would help.
+
+    Return None if it is faster, or was only fine-tuned in float. `kernel_times` is called to profile a slow model.
+    """
     precision = result.bundle.manifest.precision
     # Fine-tuning in float is for accuracy alone.
     if speed.speedup >= _WORTHWHILE_SPEEDUP or (verb, precision) == ("finetune", "fp32"):
@@ -117,7 +120,7 @@ def explain_miss(result: QuantizeResult, stopped: StopReason | None, remedies: S
 
 
 def _usual_remedies(result: QuantizeResult) -> list[str]:
-    """Return what to try after a miss, for the way that this result was made."""
+    """Return the options to suggest after a missed budget. They depend on how the result was made."""
     closer = "--calibration-data that is closer to real use"
     ignoring = "--ignore for the layers that matter most"
     if isinstance(result, TrainedResult):

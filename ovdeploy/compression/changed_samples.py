@@ -12,7 +12,10 @@ from ovdeploy.tasks.reporting import reporter_of
 
 
 def changes_of(model: EvaluatedModel, manifest: Manifest) -> Changes | None:
-    """Return the changes that the verdict's own pass over the data saw. A bundle stores none of their samples."""
+    """Return how the model's answers differed from the float model's in its held-out test, without running it again.
+
+    The changed samples get short names. Return None if the test kept no answers.
+    """
     if model.scores is None or not model.scores.answers:
         return None
     task = Task.of(manifest)

@@ -81,6 +81,6 @@ def _measure_speed(session: CompressionSession, bundle: Bundle) -> Speed:
 
 
 def _changes(session: CompressionSession, best: EvaluatedModel) -> Changes | None:
-    """Return how the model's answers differ from the float model's, with the classes under their names."""
+    """Return how the model's answers differ from the float model's, using class names in place of class numbers."""
     manifest = with_task_of(session.evaluator.task, session.source.manifest)
     return changes_of(best, dataclasses.replace(manifest, labels=session.labels))

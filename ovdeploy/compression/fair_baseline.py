@@ -16,9 +16,9 @@ _BY_CHANCE = 0.01
 
 
 def require_fair_baseline(session: CompressionSession, quantized: TrainableModel) -> None:
-    """Refuse a checkpoint's float weights as the original, if they score clearly worse than it does with quantizers.
+    """Raise InputError if a quantized checkpoint scores clearly better with its quantizers than without them.
 
-    Weights that were trained behind quantizers elsewhere need not work without them.
+    Its float weights are then too weak a baseline for the budget. Nothing is checked if the original model is known.
     """
     if session.request.original is not None or original_mark(session.source):
         return

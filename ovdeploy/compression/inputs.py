@@ -60,7 +60,10 @@ class SessionInputs(contextlib.ExitStack):
         self._name_columns(self.request.sources.train_data, self.request.sources.data)
 
     def open_trainable(self) -> TrainableModel:
-        """Open the torch model, with its float bundle as the `source`. Its checkpoints will name the original."""
+        """Open and return the torch model for training, and set `source` to its float bundle.
+
+        The model's metadata names the original model, so that budgets count from that in runs on its checkpoints.
+        """
         from ovdeploy.training.sources import open_trainable
 
         trainable = open_trainable(self.request.model, self.request.options, self)
@@ -69,7 +72,7 @@ class SessionInputs(contextlib.ExitStack):
         return dataclasses.replace(trainable, model=dataclasses.replace(trainable.model, metadata=metadata))
 
     def _name_columns(self, *sources: Any) -> None:
-        """Give a model of table rows the names of its features, from the first table that it meets."""
+        """If the model takes table rows, store its feature columns in `source`, from the first table in `sources`."""
         for data in sources:
             if table := table_modality(data, self.source.manifest, self.request.options):
                 self.source = self.source.with_preprocessing(table)
@@ -99,7 +102,7 @@ class SessionInputs(contextlib.ExitStack):
         self._require_same_task()
 
     def _require_same_task(self) -> None:
-        """Refuse labels that belong to another task than the model's."""
+        """Raise InputError if the data's labels are for another task than the one that the model's manifest records."""
         judged = self.evaluator.task.name
         recorded = self.task_fields["task"]
         # A metric such as mse, if the user asks for it, holds the raw outputs to the labels whatever the task.
@@ -118,7 +121,11 @@ class SessionInputs(contextlib.ExitStack):
         return open_original(self.request, self.source, self)
 
     def mark_of_original(self) -> str:
-        """Return the mark by which a later run finds the model that the budget counts from."""
+        """Return the identifier of the original model, which the result stores so that later runs can find that model.
+
+        If the source does not name an original already, or --original is given, the original is remembered in the
+        cache.
+        """
         if self.request.original is None and (mark := original_mark(self.source)):
             return mark
         return remember_original(self._original)
@@ -151,7 +158,10 @@ class SessionInputs(contextlib.ExitStack):
         return self.evaluator_from(bundle) if self.is_resized(bundle) else self.evaluator
 
     def evaluator_from(self, bundle: Bundle) -> Evaluator:
-        """Return an evaluator that measures output errors against `bundle`, which was made from the source."""
+        """Return an evaluator for `bundle`, a float model made from the source, with the samples at its input size.
+
+        Its output distances are measured against `bundle`. Its drops still count from the original model.
+        """
         data = self.evaluator.data
         calibration = self.evaluator.calibration
         if self.is_resized(bundle):
@@ -161,9 +171,10 @@ class SessionInputs(contextlib.ExitStack):
 
     @property
     def task_fields(self) -> dict[str, Any]:
-        """The task to record in the result's manifest.
+        """The values of `task` and `task_known` for the result's manifest.
 
-        The task that the labels showed takes the place of a guess, unless the metric is the user's own.
+        If the source's task was only a guess, the task that the data's labels show replaces it, unless the metric is
+        the user's own function.
         """
         manifest = self.source.manifest
         if self.has_data and not manifest.task_known and not self._has_own_metric:

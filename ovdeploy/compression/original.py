@@ -48,7 +48,11 @@ def evaluator_against(
     lower_is_better: bool,
     options: DataOptions,
 ) -> Evaluator:
-    """Return the evaluator of `source`, with drops from `original`. `split` was read from `data` with `options`."""
+    """Return an `Evaluator` for models made from `source`, which measures their drops from the model `original`.
+
+    `split` holds the samples, which were read from `data` with `options`. They are read again if the original takes
+    other inputs. Raise InputError if the two models' outputs cannot be scored alike.
+    """
 
     def evaluator_of(model: Bundle, samples: Split) -> Evaluator:
         return Evaluator(model, samples, budget, device, metric, lower_is_better=lower_is_better)
@@ -92,7 +96,7 @@ def _take_same_inputs(original: Bundle, source: Bundle) -> bool:
 
 
 def _read_again(original: Bundle, split: Split, data: Any, options: DataOptions) -> Indexed:
-    """Return the same samples as the original takes them, such as at its larger size."""
+    """Read `data` again with the original model's preprocessing, and return the samples; or raise InputError."""
     if is_data_path(data):
         with journal.muted():
             again = open_data(data, Encoder.of(original), options)

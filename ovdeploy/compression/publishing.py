@@ -1,4 +1,4 @@
-"""Publishes the result of a verb with a budget: its bundle, any new torch weights, and this machine's record."""
+"""Publishes the result of a verb with a budget: its bundle, any new torch weights, and the cached note of its paths."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ R = TypeVar("R", bound=QuantizeResult)
 
 
 def publish(session: CompressionSession, outcome: Outcome, result: R, remedies: Sequence[str] = ()) -> R:
-    """Publish the bundle, and beside it any new torch weights. A miss raises BudgetError, and writes nothing."""
+    """Publish the best model and any new torch weights, and return `result` with its bundle.
+
+    If the budget was missed, write nothing and raise BudgetError, whose message suggests the `remedies`.
+    """
     best = outcome.best
     if result.met is False:
         has_model = best.is_compressed or isinstance(result, TrainedResult)

@@ -1,4 +1,4 @@
-"""The one loop that gives verdicts. Verbs differ only in the passes that they hand it."""
+"""Tests the candidates of a verb's searches on the held-out samples, and chooses the one to publish."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ class EvaluatedModel:
 
     @property
     def is_confirmed(self) -> bool:
-        """Whether it passed, and not merely by a measured drop that the samples cannot confirm."""
+        """Whether it passed, and is not a model whose drop fits the budget on too few samples to be sure of that."""
         return self.passed and not self.verdict.is_unconfirmed
 
 
@@ -94,7 +94,7 @@ Candidates = Generator[Candidate, EvaluatedModel, StopReason | None]
 
 
 class Pass(Protocol):
-    """One way to compress. It ends when a candidate has passed, or when it has no more worth a test."""
+    """A search that offers compressed models to `select`, until one has passed or no more are worth a test."""
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
         """Yield candidates for a held-out test, and receive each one's verdict.
@@ -113,7 +113,10 @@ class Outcome:
 
 
 def select(passes: Sequence[Pass], session: CompressionSession) -> Outcome:
-    """Test the candidates of each pass in turn, and return the best."""
+    """Test the candidates of each pass on the held-out samples, send it their verdicts, and return the best model.
+
+    The best is the fastest confirmed one; or else the fastest that passed; or else the closest miss.
+    """
     best = None
     stopped = None
     unconfirmed: EvaluatedModel | None = None
@@ -136,7 +139,10 @@ def select(passes: Sequence[Pass], session: CompressionSession) -> Outcome:
 
 
 def is_settled(model: EvaluatedModel, session: CompressionSession) -> bool:
-    """Return whether a pass should stop here: the model is confirmed, or it passed and no safer one could be."""
+    """Return whether a search can stop at this tested model.
+
+    It can if the model is confirmed, or if it passed and further tests could not confirm even a more accurate one.
+    """
     return model.is_confirmed or (model.passed and not session.evaluator.could_confirm())
 
 
@@ -172,7 +178,7 @@ def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
 
 
 def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSession) -> EvaluatedModel:
-    """Return the model to keep of two: a pass before a miss, a confirmed one before others, and then the faster.
+    """Return the model to keep: one that passed before one that missed, then a confirmed one, and then the faster.
 
     Of two misses, the one with the smaller drop is kept.
     """

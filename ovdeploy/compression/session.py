@@ -61,7 +61,10 @@ class CompressionSession(SessionInputs):
         return time_bundles(bundles, self.feed_for, self.settings.device, seconds, mode)
 
     def is_faster(self, first: Bundle, second: Bundle, by: float = 1.0) -> tuple[float, bool | None]:
-        """Return the speed-up of `second` over `first`, and whether it reaches `by`: None if that is unclear."""
+        """Time both bundles, and return the speed-up of `second` over `first` and whether that exceeds the factor `by`.
+
+        The second value is None if the timings are too noisy to tell.
+        """
         return speedup_reaches(lambda: self.timings([first, second], 0.5), by)
 
     def recipe(self, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -72,7 +75,10 @@ class CompressionSession(SessionInputs):
     def save(
         self, model: ov.Model | Mapping[str, ov.Model], precision: Precision = INT8, like: Bundle | None = None
     ) -> Bundle:
-        """Save a graph, or graphs by name, made from the source or from `like`, as a bundle in the work folder."""
+        """Save a graph, or several by name, as a new bundle in the work folder, and return the bundle.
+
+        Its manifest is that of `like`, or else of the source, with `precision` recorded in it.
+        """
         graphs = model if isinstance(model, Mapping) else {ONLY_GRAPH: model}
         folder = self.stage.new_folder()
         like = like or self.source
@@ -90,7 +96,7 @@ class CompressionSession(SessionInputs):
         )
 
     def load(self, bundle: Bundle) -> LoadedModel:
-        """Compile a bundle for scoring. The last is kept, since it is nearly always the result, and runs again."""
+        """Compile a bundle for scoring. The last compiled model is cached, so loading it again costs nothing."""
         if self._last_loaded is None or self._last_loaded.bundle is not bundle:
             self._last_loaded = None
             self._last_loaded = LoadedModel.load(bundle, self.settings)

@@ -1,4 +1,4 @@
-"""Refuses a float model's score that any model would keep, since no verdict can rest on one."""
+"""Refuses a float model whose score is so near to guessing that even a broken model would meet the budget."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _LEAST_FOR_GUESSES = 8
 
 
 def require_meaningful_baseline(scores: Scores, budget: Budget) -> None:
-    """Raise InputError unless the budget would tell the float model from one that guesses."""
+    """Raise InputError if the float model scores so near to guessing that a broken model would meet the budget."""
     metric = scores.metric
     if problem := scores.problem():
         advice = " Any model would keep such a score; --metric agreement needs no labels."
@@ -42,7 +42,10 @@ def require_meaningful_baseline(scores: Scores, budget: Budget) -> None:
 
 
 def _lead_over_guesses(scores: Scores, baseline: float) -> float:
-    """Return how far the float model is ahead of answers that ignore the inputs. Refuse it if it is not."""
+    """Return how much better the float model's `baseline` score is than that of shuffled or constant answers.
+
+    Raise InputError if it is no better. Return infinity if no such answers could be scored.
+    """
     metric = scores.metric
     records = [scores.records[index] for index in sorted(scores.records)]
     guesses = np.array(metric.guesses(records) if metric.guesses and len(records) >= _LEAST_FOR_GUESSES else [])

@@ -82,7 +82,10 @@ class Verdict:
         return self.met is None and self.metric is not None
 
     def without_chance(self) -> Verdict:
-        """Return this verdict for the original model itself, which loses nothing on any sample."""
+        """Return a copy that says the budget is certainly met, with bounds of zero on the drop.
+
+        It is for a candidate that is the original model itself, which cannot lose anything on any sample.
+        """
         return dataclasses.replace(
             self, met=True, drop_interval=(0.0, 0.0), drop_bound=0.0, certain=True, samples_needed=None, doubts=()
         )
@@ -127,7 +130,10 @@ class Budget(BudgetSettings):
         return allowed - min(allowed / 2, scores.standard_error) + _ROUNDING
 
     def confirmable_drop(self, scores: PairedScores, samples: int, test: int) -> float:
-        """Return the largest drop that a test on so many samples could confirm, of a model as noisy as this one."""
+        """Return the largest measured drop that a held-out test on `samples` samples could still confirm.
+
+        The model is taken to be as noisy as the one behind `scores`. `test` is the number of earlier held-out tests.
+        """
         margins = [evidence.margin_on(samples) for evidence in evidence_of(scores, self._tail(test))]
         return max(self.allowed(scores.baseline) - min(margins), 0.0) + _ROUNDING
 
@@ -171,18 +177,22 @@ class Budget(BudgetSettings):
         )
 
     def faults(self, scores: PairedScores) -> tuple[str, ...]:
-        """Return what is a miss whatever the drop, such as a clearly harmed class, or another output over budget."""
+        """Return a description of each problem that fails the model however small its drop is.
+
+        Examples are NaN outputs, a clearly harmed class, and too large a change in an output that the metric ignores.
+        """
         return self._harms(scores, only_clear=True)
 
     def harm_to_avoid(self, scores: PairedScores) -> tuple[str, ...]:
-        """Describe the harm that should make a search pass a model over.
+        """Return a description of each problem, such as a harmed class, for which a search should reject the model.
 
-        A search has fewer samples and can try again, so harm that they only suggest counts too.
+        Unlike `faults`, this includes harm that the samples only suggest, since a search has few samples and can try
+        again.
         """
         return self._harms(scores, only_clear=False)
 
     def harm_to_report(self, scores: PairedScores) -> tuple[str, ...]:
-        """Return the harm that a wide budget or a low confidence lets pass."""
+        """Return descriptions of harmed classes or columns and of changed answers, to warn of after a pass."""
         harms = summary_of(find_harm(scores, min(self._part_tolerance(scores), _ALWAYS_NAMED)))
         return (*harms, scores.hidden_change) if scores.hidden_change else harms
 
@@ -203,7 +213,7 @@ class Budget(BudgetSettings):
         return tuple(found)
 
     def _doubts(self, scores: PairedScores, test: int) -> tuple[str, ...]:
-        """Return the harm that the samples suggest or cannot rule out, beside the drop itself."""
+        """Return descriptions of possible harm, such as to one class, that keeps a verdict from being confirmed."""
         doubts = self.harm_to_avoid(scores)
         if other := scores.unscored:
             most = other.interval(self._tail(test))[1]
@@ -212,15 +222,19 @@ class Budget(BudgetSettings):
         return doubts
 
     def _tail(self, test: int) -> float:
-        """Return how often this test's upper bound may be wrong."""
+        """Return the probability that the drop's upper bound is wrong, in a test that follows `test` earlier ones."""
         return (1 - self.confidence if self.needs_bound else _SHOWN_TAIL) * TEST_SHARES[test]
 
     def _share(self, scores: PairedScores) -> float:
-        """Return the budget as a share of what the model achieves."""
+        """Return the allowed drop as a fraction: as it is if relative or on a 0-to-1 metric, else of the baseline."""
         return self.drop if self.relative or scores.metric.is_share else self.drop / max(abs(scores.baseline), 1e-300)
 
     def _for_unscored(self, scores: PairedScores) -> Budget:
-        """Return the budget of the outputs that the metric does not read. Units of its own say nothing of those."""
+        """Return the budget for lost agreement on the outputs that the metric does not read.
+
+        It has the same drop as this one if that is a fraction, and the default drop if that is in the metric's own
+        units.
+        """
         is_comparable = self.relative or scores.metric.is_share
         return Budget(self.drop if is_comparable else DEFAULT_DROP, confidence=self.confidence)
 

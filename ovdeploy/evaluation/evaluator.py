@@ -1,4 +1,4 @@
-"""The only owner of the data's splits, and of the count of held-out tests."""
+"""Holds the calibration, search and held-out samples, scores models on them, and counts the held-out tests."""
 
 from __future__ import annotations
 
@@ -86,9 +86,10 @@ class _Count:
 
 
 class Evaluator:
-    """Measures candidates against the float model.
+    """Holds a run's samples, and measures candidates on them against the float model.
 
-    A search may call `distance`, `screen` and `validate` as often as it likes. Only `select` calls `test`.
+    A search may call `distance`, `screen` and `validate` as often as it likes. Only `select` and the check of `package`
+    call `test`, which uses the held-out samples.
     """
 
     def __init__(
@@ -133,7 +134,7 @@ class Evaluator:
         return len(TEST_SHARES) - self._tests.used
 
     def resume(self, tests_used: int) -> None:
-        """Count the tests that an interrupted run had made on the same samples."""
+        """Raise the count of held-out tests to `tests_used`, the number that an interrupted run had made."""
         self._tests.used = max(self._tests.used, tests_used)
 
     def for_model(self, source: Bundle, data: Indexed, calibration: Indexed) -> Evaluator:
@@ -226,7 +227,7 @@ class Evaluator:
             count *= 2
 
     def is_hopeless(self, scores: PairedScores) -> bool:
-        """Return whether these scores put the drop over the budget beyond all reasonable chance."""
+        """Return whether the scores show NaN or infinite outputs, or a drop that is almost surely over the budget."""
         if scores.not_finite:
             return True
         # A few samples may have no baseline, or one of zero, where the whole data has.
@@ -236,7 +237,10 @@ class Evaluator:
         return not scores.interval(_HOPELESS_TAIL)[0] <= self.budget.allowed(scores.baseline)
 
     def aim(self, scores: PairedScores) -> float:
-        """Return the drop that a search should reach, given a model's scores on the search samples."""
+        """Return the largest drop on the search samples that a search should accept, given a model's `scores` there.
+
+        It lies below the budget, and may be lower still once a held-out test has failed to confirm a model.
+        """
         aim = self.budget.aim(scores)
         if self._tests.was_unconfirmed and self.could_confirm():
             return min(aim, self.budget.confirmable_drop(scores, len(self._split.held_out), self._tests.used))
@@ -284,7 +288,7 @@ class Evaluator:
         return verdict, scores
 
     def could_confirm(self) -> bool:
-        """Return whether another test could confirm a model that is close to the float one, but not equal to it."""
+        """Return whether a held-out test is left, and has enough samples to confirm a model with a very small drop."""
         if not self.tests_left:
             return False
         unchanged = self._scorer.compare(self.reference, self._split.held_out, "")
@@ -292,7 +296,7 @@ class Evaluator:
         return not verdict.doubts and verdict.drop_bound <= _MOST_FOR_CHANCE * verdict.allowed_drop
 
     def warn_of_limits(self, scores: PairedScores) -> None:
-        """Warn of the harm that the user's wide budget or low confidence lets pass."""
+        """Warn if `scores` show harm that the metric hides, such as a class that lost much of its accuracy."""
         if harms := self.budget.harm_to_report(scores):
             journal.warn(
                 f"The metric hides that {'; '.join(harms)}. If that matters, lower --drop, add such samples to "
@@ -317,7 +321,7 @@ class Evaluator:
 
     @functools.cached_property
     def _rare(self) -> list[int]:
-        """The indices of the search samples whose class is rare, taking the classes in turn."""
+        """The indices of the search samples of rare classes: one of each class, then a second of each, and so on."""
         search = self._split.search
         found = list[tuple[int, int, int]]()
         for check, records in zip(self.metric.checks, self._baseline.of_checks(search), strict=False):

@@ -17,7 +17,7 @@ _MOST_TIMES_THE_SAMPLES = 100
 
 @dataclass(frozen=True)
 class Evidence:
-    """An estimate of the true drop, with bounds that are each wrong at one error rate."""
+    """An estimate of a model's true drop with its confidence interval, by the metric or by a classifier's margins."""
 
     name: str
     estimate: float
@@ -34,7 +34,10 @@ class Evidence:
         return room / times / 2 + math.sqrt((room / times / 2) ** 2 + variance / times)
 
     def samples_to_settle(self, allowed: float) -> int | None:
-        """Return about how many samples would put the whole interval on one side of `allowed`."""
+        """Return about how many samples would put the whole interval above or below the allowed drop.
+
+        Return None if it is so already, or if that would take over a hundred times the present samples.
+        """
         gap = abs(allowed - self.estimate)
         room, variance = self._parts(
             self.high - self.estimate if self.estimate <= allowed else self.estimate - self.low
@@ -43,13 +46,16 @@ class Evidence:
         return _round_up(self.samples * times) if 1 <= times <= _MOST_TIMES_THE_SAMPLES else None
 
     def _parts(self, margin: float) -> tuple[float, float]:
-        """Split a margin into its room, which falls as 1/n, and the square of its spread, which does too."""
+        """Split an interval's half-width into an allowance for unseen damage and a squared spread; both fall as 1/n."""
         room = min(self.room, margin)
         return room, margin * (margin - room)
 
 
 def evidence_of(scores: PairedScores, tail: float) -> list[Evidence]:
-    """Return the evidence of the metric itself, and then any that has less noise."""
+    """Return the estimates of the drop with their intervals: by the metric, then by a classifier's margins if usable.
+
+    `tail` is the probability that each bound is wrong.
+    """
     room = NormalDist().inv_cdf(1 - tail) ** 2 * scores.unseen_step if not scores.fault else math.nan
     found = [Evidence(BY_METRIC, scores.drop, *scores.interval(tail), len(scores), room)]
     if margins := scores.margins:
@@ -61,7 +67,7 @@ def evidence_of(scores: PairedScores, tail: float) -> list[Evidence]:
 
 
 def best_evidence(kinds: Sequence[Evidence], allowed: float) -> Evidence:
-    """Return the first kind that confirms the budget, or else the one that comes closest."""
+    """Return the first estimate whose upper bound is within `allowed`, or else the one with the lowest upper bound."""
     return next((kind for kind in kinds if kind.high <= allowed), None) or min(kinds, key=lambda kind: kind.high)
 
 

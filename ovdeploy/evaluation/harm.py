@@ -63,7 +63,10 @@ def _by_group(side: Parts, part: int, scores: PairedScores) -> Array:
 
 
 def _least_loss(old: Array, new: Array, tail: float) -> float:
-    """Return a lower confidence bound on how far a class's or column's score has fallen, by the delta method."""
+    """Return a lower confidence bound on how far a class's or column's score has fallen, by the delta method.
+
+    `old` and `new` are the two models' sums from `_by_group`, and `tail` is the probability that the bound is wrong.
+    """
     from scipy.special import stdtrit
 
     loss = 0.0
@@ -79,7 +82,10 @@ def _least_loss(old: Array, new: Array, tail: float) -> float:
 
 
 def _chance_of_flips(old_hits: Array, new_hits: Array) -> float:
-    """Return the probability that chance alone makes a class lose its right answers in this many groups."""
+    """Return the p-value of a class's lost right answers: the probability that chance alone would lose as many.
+
+    The arguments hold the class's right answers in each group of samples, under the float model and the candidate.
+    """
     from scipy.special import bdtrc
 
     flips = np.count_nonzero(new_hits < old_hits / 2) - np.count_nonzero(old_hits < new_hits / 2)

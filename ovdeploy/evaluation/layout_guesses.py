@@ -1,4 +1,4 @@
-"""Runs a model on a few samples to check what was guessed from the layout of its data, where no score would."""
+"""Checks two guesses about the data by running the model: a table's target column, and the order of the classes."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _PLAIN_GAIN = 0.3
 
 
 def check_guessed_target(bundle: Bundle, data: Any, options: DataOptions) -> None:
-    """Refuse a table whose last columns were taken for the target, unless the model's outputs bear that out."""
+    """Raise InputError if a table's last columns were guessed to be the target, and the model does not predict them."""
     if not takes_rows(bundle.manifest):
         return
     # A bundle that had its features' names already may not fit this reading, and does not rest on it.
@@ -59,7 +59,10 @@ def check_guessed_target(bundle: Bundle, data: Any, options: DataOptions) -> Non
 
 
 def _check_fit(bundle: Bundle, table: NumberTable, values: Array) -> None:
-    """Compare the model's fit to the last columns of `values` with its fit to the first, where targets also stand."""
+    """Raise InputError if the model does not predict the table's last columns, or predicts its first ones far better.
+
+    `values` holds some of the table's rows, with the features followed by the guessed targets.
+    """
     count = len(table.guessed_targets)
     spec = bundle.signature.inputs[0]
     inputs = np.concatenate([values[:, :-count], values[:, count:]]).astype(spec.dtype)
@@ -101,7 +104,7 @@ def _kappa(said: Array, wanted: Array) -> float:
 
 
 def check_learned_classes(bundle: Bundle, data: Any, options: DataOptions) -> None:
-    """Refuse class names that were taken from the data in sorted order, if the model plainly has another order."""
+    """Raise InputError if the bundle has the data's class names in sorted order, but its outputs show another."""
     manifest = bundle.manifest
     task = Task.of(bundle.manifest)
     if not (isinstance(task, Classification) and is_data_path(data) and manifest.labels):

@@ -35,7 +35,7 @@ _MOST_POOLS = 200
 
 @dataclass(frozen=True)
 class _Contests:
-    """For each sample, the float model's class against its rival: the candidate's best other class."""
+    """Compares each sample's leader (the float model's top class) with its rival (the candidate's best other)."""
 
     leaders: Array
     rivals: Array
@@ -58,9 +58,10 @@ class _Contests:
         return cls(*map(np.array, zip(*rows, strict=True)))
 
     def favour(self, seen: Array) -> Array:
-        """Return how much the candidate favours each sample's rival, by what it does to those classes on `seen`.
+        """Return, for each sample, the candidate's bias towards its rival class and against its leading class.
 
-        A sample's own shift is left out, so that noise does not pass for a bias. The usual size of the result is 1.
+        The bias of a class is its mean shift in logits on the samples at the indices `seen`, without the sample's own,
+        so that noise does not pass for a bias. The result is scaled to a root mean square of 1 on those samples.
         """
         seen = seen[np.isfinite(self.margins[seen]) & np.isfinite(self.new_margins[seen])]
         shifts, is_seen = np.zeros((2, len(self.margins)))
@@ -79,7 +80,7 @@ class _Contests:
 
 @dataclass(frozen=True)
 class _Fit:
-    """The plausible curves from a margin to how often the leader is right, and how likely each is."""
+    """Weighted curves that predict from a logit margin how often the float model's top class is right."""
 
     sharpnesses: Array
     tilts: Array
@@ -89,7 +90,11 @@ class _Fit:
 
 
 class MarginEvidence:
-    """What the float model's margins, fitted to the labels, say of the drop."""
+    """Estimates a classifier's drop in top-1 from logit margins, with less noise than counting right answers has.
+
+    A margin is the lead of the float model's top class over a rival class. The labels show how often the top class is
+    right at each margin, and that gives the expected cost of each answer that the candidate changes.
+    """
 
     def __init__(self, pairs: Sequence[tuple[TopClasses, TopClasses]], groups: Array) -> None:
         """Take the float model's and the candidate's top classes for each sample, and its group, counted from 0."""
@@ -104,7 +109,7 @@ class MarginEvidence:
 
     @property
     def estimate(self) -> float:
-        """The drop in top-1 that the fitted margins expect."""
+        """The expected drop in top-1: the fitted cost of all changed answers, divided by the number of samples."""
         return float(self._fit.weights @ self._costs.sum(1)) / len(self._groups)
 
     def interval(self, tail: float) -> tuple[float, float]:
@@ -114,7 +119,11 @@ class MarginEvidence:
 
     @functools.cached_property
     def is_contradicted(self) -> bool:
-        """Whether the labels are clearly worse than the fit says, where the candidate is nearest to changing."""
+        """Whether the labels show this estimate to be too optimistic, so that it must not be used.
+
+        They do if, where the candidate changes or nearly changes its answer, the float model is right clearly more
+        often than the fitted curves predict.
+        """
         if not len(self._changes) or not len(self._calls):
             return False
         contests = self._contests
@@ -129,13 +138,13 @@ class MarginEvidence:
         return bool(excess > _CONTRADICTION * math.sqrt(variance))
 
     def _advantages(self, samples: Array, sharpnesses: Array, tilts: Array) -> Array:
-        """Return a row for each curve, with how much likelier each sample's leader is to be right than its rival."""
+        """Return a row for each curve: per sample, how much likelier the float model's class is than its rival."""
         logits = sharpnesses[:, None] * self._contests.margins[samples] + tilts[:, None] * self._favour[samples]
         return np.asarray(np.tanh(logits / 2))
 
     @functools.cached_property
     def _calls_per_group(self) -> float:
-        """How many of the close calls count as one, if those of a group all go the same way (Kish)."""
+        """The effective group size (Kish) among the low-margin samples of the fit: so many of them count as one."""
         return max(float(np.square(np.bincount(self._groups[self._calls])).sum()) / max(len(self._calls), 1), 1.0)
 
     @functools.cached_property
@@ -155,15 +164,15 @@ class MarginEvidence:
 
     @functools.cached_property
     def _costs(self) -> Array:
-        """The top-1 that each changed answer is expected to lose, with a row for each fitted curve. None is a gain."""
+        """The top-1 that each changed answer is expected to lose, never below 0, with a row for each fitted curve."""
         return self._advantages(self._changes, self._fit.sharpnesses, self._fit.tilts).clip(0)
 
     @functools.cached_property
     def _draws(self) -> tuple[Array, Array]:
-        """Plausible true drops, by the Bayesian bootstrap over groups; and the same with one more group that is lost.
+        """Two arrays of bootstrap draws of the true drop: as observed, and with one extra group of samples wholly lost.
 
-        That group stands for damage too rare to have been seen. With it, and changes that are whole losses, the upper
-        bound is Clopper and Pearson's.
+        The draws are a Bayesian bootstrap over groups. The extra group stands for damage too rare to have been seen.
+        With it, and changes that are whole losses, the upper bound is Clopper and Pearson's.
         """
         random = np.random.default_rng(0)
         changed_groups, places = np.unique(self._groups[self._changes], return_inverse=True)

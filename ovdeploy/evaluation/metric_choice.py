@@ -162,7 +162,7 @@ def own_metric(measure: Any, task: Task, *, lower_is_better: bool) -> Metric:
 
 
 def _guessed_predictions(predictions: Sequence[Any]) -> Iterator[list[Any]]:
-    """Yield answers that ignore the inputs: the model's own for other samples, and then one answer for all."""
+    """Yield lists of predictions that ignore the inputs: several shuffles of these, then the first one repeated."""
     random = np.random.default_rng(0)
     for _ in range(_SHUFFLES):
         yield [predictions[index] for index in random.permutation(len(predictions))]

@@ -25,7 +25,10 @@ _NEXT_OUTLIER = 10
 
 @dataclass(frozen=True)
 class PairedScores:
-    """Records of the float model and of a candidate, sample by sample, in random order."""
+    """The metric's per-sample records for the float model (`before`) and a candidate (`after`) on the same samples.
+
+    It computes both models' scores from them, and the drop with its confidence interval.
+    """
 
     metric: Metric
     before: Sequence[Any]
@@ -91,7 +94,10 @@ class PairedScores:
 
     @functools.cached_property
     def margins(self) -> MarginEvidence | None:
-        """The evidence of a classifier's margins, unless the labels contradict it."""
+        """A less noisy estimate of a classifier's drop, from its logit margins.
+
+        It is None if the metric has no top classes, the candidate's score is not finite, or the labels contradict it.
+        """
         if not self.top_classes or self.fault:
             return None
         evidence = MarginEvidence(self.top_classes, self.group_index)
@@ -99,12 +105,15 @@ class PairedScores:
 
     @property
     def estimate(self) -> float:
-        """The drop with the least noise, to steer a search among models that were not fitted to labels."""
+        """The drop as a classifier's margins estimate it, where they can be used; or else the measured drop.
+
+        It has less noise, and steers searches among models that were not trained on labels.
+        """
         return self.margins.estimate if self.margins else self.drop
 
     @functools.cached_property
     def unseen_step(self) -> float:
-        """How far one more group of samples could move the drop."""
+        """How far the drop could move if one more group of samples, on which the candidate fails badly, were added."""
         step = self._step
         if self.metric.largest_change and not self.fault:
             step = max(step, _NEXT_OUTLIER * self.metric.largest_change(self.before, self.after))

@@ -72,7 +72,10 @@ def _paired_detections(expected: Tensors, actual: Tensors, tolerance: float) -> 
 
 
 def _paired_tables(expected: Array, actual: Array, tolerance: float) -> tuple[Array, Array] | None:
-    """Put two tables of box, score and class in the same order of objects; None where they are in it already."""
+    """Put two detectors' tables of box, score and class in the same order of objects, and return both.
+
+    Return None if the tables match already, or differ in shape.
+    """
     if expected.shape != actual.shape or np.allclose(expected, actual, rtol=tolerance, atol=tolerance):
         return None
     paired = []

@@ -50,7 +50,7 @@ _NAMING_TAIL = 0.025
 
 
 class WrongPreprocessing(InputError):
-    """The labels favour another preprocessing than the guess."""
+    """Raised when the model scores clearly better with another image preprocessing than with the guessed one."""
 
 
 def require_right_preprocessing(
@@ -105,14 +105,14 @@ def _independent_samples(data: Indexed | Sequence[Sample], groups: Array | None)
 
 
 def _default_metric(manifest: Manifest, samples: Sequence[Sample]) -> Metric | None:
-    """Return None where the labels do not fit the task, since this run did not ask for them to be scored."""
+    """Return the task's usual metric for these samples, or None if their labels do not fit the task."""
     with journal.muted(), contextlib.suppress(InputError):
         return resolve_metric(None, manifest, samples)
     return None
 
 
 def _taking_any_values(bundle: Bundle) -> Engine:
-    """Compile a graph that normalises by itself so that it takes float pixels, which may lie outside 0 to 255."""
+    """Compile a bundle whose graph normalises its own pixels, with its input changed to unbounded float32 values."""
     graph = bundle.read_model()
     graph.get_parameters()[0].set_element_type(ov.Type.f32)
     graph.validate_nodes_and_infer_types()
@@ -122,7 +122,7 @@ def _taking_any_values(bundle: Bundle) -> Engine:
 
 @dataclass(eq=False)
 class _Alternative:
-    """The model behind another preprocessing. It takes and gives tensors on the guess's scale."""
+    """Runs the model as if its images had been prepared by `images`, given tensors that were prepared by `guess`."""
 
     model: Runner
     signature: Signature
@@ -136,7 +136,7 @@ class _Alternative:
 
 
 class _Contest:
-    """Scores the guess and its alternatives on the same samples, each of them only once."""
+    """Scores a model under its guessed image preprocessing and under alternatives, and caches each sample's score."""
 
     def __init__(
         self, manifest: Manifest, guess: ImagePreprocessing, model: Runner, metric: Metric, data: Indexed
@@ -149,9 +149,9 @@ class _Contest:
         self._scores: dict[ImagePreprocessing, Scores] = {}
 
     def clear_winner(self, alternatives: Sequence[ImagePreprocessing]) -> ImagePreprocessing | None:
-        """Return an alternative that clearly beats the guess.
+        """Return a preprocessing among `alternatives` that scores clearly better than the guess, or None.
 
-        The early rounds only remove alternatives. Each is tested once, so that the rounds add no false alarms.
+        Early rounds on few samples only remove alternatives. Each that is left is tested once, to limit false alarms.
         """
         left = list(alternatives)
         count = _FIRST_SAMPLES
@@ -168,7 +168,7 @@ class _Contest:
         return None
 
     def best_of(self, alternatives: Sequence[ImagePreprocessing], winner: ImagePreprocessing) -> ImagePreprocessing:
-        """Return the first alternative that does about as well as any."""
+        """Return the earliest of `alternatives` that scores about as well as the best of them; or else `winner`."""
         gains = {images: self._gain(images, _SAMPLES_TO_NAME) for images in (*alternatives, winner)}
         best = max(gains, key=gains.__getitem__)
 
@@ -211,11 +211,14 @@ class _Contest:
         return gain if math.isfinite(gain) else -math.inf
 
     def _unit(self, scores: PairedScores) -> float:
-        """Return what gains are shares of: the whole scale of a percentage, or else the metric's own size."""
+        """Return the divisor that makes a gain in the metric relative: 1 for a 0-to-1 metric, or else the baseline."""
         return 1.0 if self._metric.is_share else max(abs(scores.baseline), 1e-30)
 
     def _reads_the_images(self, images: ImagePreprocessing) -> bool:
-        """Return whether it does better than on other samples' images. One constant answer may suit skewed labels."""
+        """Return whether, with this preprocessing, the model scores better on the right images than on swapped ones.
+
+        That rules out a preprocessing which wins only because the model then always gives the commonest label.
+        """
         count = min(_SAMPLES_TO_NAME, len(self._data))
 
         def with_another_image(index: int) -> Sample:

@@ -72,7 +72,7 @@ def outputs_in_order(model: Runner, samples: Iterable[Sample]) -> list[Tensors]:
 
 
 class Scores:
-    """One model's records by sample: the metric's, each check's, and what it answered."""
+    """Collects one model's results by sample index: the records of the metric and of its checks, and its answers."""
 
     def __init__(self, metric: Metric, task: Task | None = None) -> None:
         """Start with no samples. With a `task`, each sample's answer is kept too, for the report."""
@@ -145,7 +145,7 @@ class Scores:
 
 
 class PairedScorer:
-    """Scores models beside the float one. Each runs on a sample only once, for as long as it lives."""
+    """Scores models and the float model on the same samples. Results are cached, so no model runs a sample twice."""
 
     def __init__(
         self, reference: Runner, data: Indexed, metric: Metric, task: Task | None = None, groups: Array | None = None

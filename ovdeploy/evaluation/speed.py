@@ -29,9 +29,10 @@ def are_told_apart(timing: Timing, reference: Timing, speedup: float = 1.0) -> b
 
 
 def speedup_reaches(measure: Callable[[], list[Timing]], wanted: float) -> tuple[float, bool | None]:
-    """Measure two models, and return the second one's speed-up and whether that reaches `wanted`.
+    """Time two models by calling `measure`, and return the second's speed-up and whether that exceeds `wanted`.
 
-    Rounds are added while the interval holds `wanted`. The answer is None if it still does, or if the machine is busy.
+    While the confidence interval includes `wanted`, it measures again, up to three times in all. The second value is
+    None if the interval still includes it, or if the machine is busy.
     """
     pair = [Timing(())] * 2
     for _ in range(_TRIES):

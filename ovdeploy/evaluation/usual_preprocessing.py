@@ -39,7 +39,10 @@ _LEAST_STD = 0.01
 def distinct_alternatives(
     guess: ImagePreprocessing, guessed: Collection[str], samples: Sequence[Sample]
 ) -> list[ImagePreprocessing]:
-    """Return the few alternatives that tell whether the guess is wrong. `guessed` names the options that may change."""
+    """Return a few common image preprocessings, unlike each other, to test the guessed one against.
+
+    `guessed` names the options that the user did not state, and only those are varied.
+    """
     unlikely = (*_NEAR_ANOTHER, _MNIST) if guess.channels == 3 else _NEAR_ANOTHER
     statistics = [one for one in _statistics(guess, samples) if one not in unlikely]
     found = [_with(guess, guessed, one, guess.color) for one in statistics]
@@ -52,7 +55,10 @@ def distinct_alternatives(
 def all_alternatives(
     guess: ImagePreprocessing, guessed: Collection[str], samples: Sequence[Sample]
 ) -> list[ImagePreprocessing]:
-    """Return every usual alternative, the commonest first."""
+    """Return every common normalisation and channel order other than `guess`, the commonest first.
+
+    Only the options that `guessed` names are varied. One alternative has the mean and deviation of the `samples`.
+    """
     statistics = [*_statistics(guess, samples), _in_rgb_order(guess)]
     found = [_with(guess, guessed, one, color) for color in _colours(guess, guessed) for one in statistics]
     return [images for images in dict.fromkeys(found) if images != guess]
@@ -66,7 +72,10 @@ def flags_for(images: ImagePreprocessing) -> str:
 
 
 def prepared_as(wanted: ImagePreprocessing, given: ImagePreprocessing, tensor: Array) -> Array:
-    """Convert a tensor that `given` made into the one with which the model sees what `wanted` would give it."""
+    """Convert an image tensor from the normalisation and channel order of `given` to those of `wanted`.
+
+    If the graph applies `given` itself, return the pixels that it will turn into the `wanted` values.
+    """
     if wanted == given:
         return tensor.astype(np.float32, copy=False)
     axis = -1 if given.layout == "NHWC" else -3
@@ -81,7 +90,10 @@ def prepared_as(wanted: ImagePreprocessing, given: ImagePreprocessing, tensor: A
 
 
 def restated_image(outputs: Tensors, manifest: Manifest, used: ImagePreprocessing) -> Tensors:
-    """Bring an image that the model made from an input of `used` to the manifest's scale and channel order."""
+    """Convert an output image from the value range and channel order of the preprocessing `used` to the manifest's.
+
+    The outputs of a model that makes no images are returned as they are.
+    """
     given = manifest.modality.image_steps
     if not isinstance(Task.of(manifest), MakesImages) or manifest.output_range == DEPTH or used == given:
         return outputs
@@ -99,7 +111,7 @@ def restated_image(outputs: Tensors, manifest: Manifest, used: ImagePreprocessin
 
 
 def _statistics(guess: ImagePreprocessing, samples: Sequence[Sample]) -> list[Statistics]:
-    """Return the published statistics, and then the data's own, which many training scripts compute."""
+    """Return the (mean, std) pairs to try: the well-known ones, such as ImageNet's, and then the samples' own."""
     planes = [input_planes(sample.inputs, guess) for sample in samples]
     pixels = np.concatenate([image.reshape(guess.channels, -1) for image in planes if image is not None], 1)
     pixels = pixels[::-1] if guess.color == "BGR" else pixels
@@ -119,7 +131,7 @@ def _in_rgb_order(images: ImagePreprocessing) -> Statistics:
 def _with(
     guess: ImagePreprocessing, guessed: Collection[str], statistics: Statistics, color: str
 ) -> ImagePreprocessing:
-    """Return the guess with these statistics and this channel order. What the user stated stays."""
+    """Return `guess` with the channel order `color`, and the mean and std of `statistics` if `guessed` names them."""
     mean, std = (values[::-1] if color == "BGR" else values for values in statistics)
     return dataclasses.replace(
         guess, mean=mean if "mean" in guessed else guess.mean, std=std if "std" in guessed else guess.std, color=color

@@ -1,4 +1,4 @@
-"""The pruning pass: one target of `prune`, and the figures of what it removed."""
+"""The search behind `prune`, which offers pruned models for testing, and reports what was removed."""
 
 from __future__ import annotations
 
@@ -199,7 +199,10 @@ class Pruning:
         return Recipe(tuple(transforms))
 
     def _masked(self, sparsity: float, rewound: nn.Module | None) -> tuple[Pruned, MagnitudePruning]:
-        """Return the model to start from, and the policy that masks it. Without training, it is masked at once."""
+        """Return the model to start from, and the training policy that zeroes the share `sparsity` of its weights.
+
+        If there is no training, or `rewound` gives earlier weights to start from, the model is masked already.
+        """
         module = self.trainable.module
         # The last third of the epochs is for recovering at the final sparsity.
         ramp_epochs = max(self._config.epochs * 2 // 3, 1)
@@ -235,10 +238,10 @@ class Pruning:
 
 
 def is_fast_enough(session: CompressionSession, speedup: float, pruned: Bundle) -> bool:
-    """Return whether a pruned model reaches `speedup`.
+    """Return whether the pruned model is at least `speedup` times as fast as the session's float model.
 
-    The estimate decides, so that each run stops at the same step. Only a steady timing that is clearly short overrules
-    it, since the user asked for a time.
+    The estimated cost must say so, which makes runs repeatable. The model is then timed too, and the answer is False if
+    a steady timing falls clearly short.
     """
     device = session.settings.device
     estimate = bundle_cost(session.source, session.feed, device) / bundle_cost(pruned, session.feed, device)

@@ -71,9 +71,10 @@ def open_float_training(session: CompressionSession, config: TrainingConfig) -> 
 
 
 def while_training(session: CompressionSession, trainer: Trainer, offer: Callable[[], Candidate]) -> Candidates:
-    """Train, and offer the best weights whenever they are safely inside the budget, and at the end.
+    """Run the trainer's epochs, yield `offer()` whenever the best weights are safely in budget, and at the end.
 
-    Every process of a group runs this; only the main one yields.
+    `offer` makes a candidate of the best weights. Training ends early once a candidate's verdict is good enough. Every
+    process of a distributed run calls this, and only the main one yields. It returns why training stopped.
     """
     group = trainer.setup.group
     evaluator = trainer.setup.evaluator
@@ -182,7 +183,10 @@ class Training:
 
 
 class QatFallback:
-    """The pass that trains after calibration, if that did not confirm the budget or paid for it in speed."""
+    """The pass that tries quantization-aware training after post-training quantization.
+
+    It trains only if that did not confirm the budget, or left layers in float that make the model notably slower.
+    """
 
     def __init__(self, setup: TrainingSetup, calibration: PostTrainingQuantization) -> None:
         self._setup = setup

@@ -21,7 +21,10 @@ class Balancing(Transform):
 
     @classmethod
     def chosen_by(cls, parameters: Mapping[str, Any], earlier: Recipe) -> Self | None:
-        """Return the transform for any trial that calibrates, unless the trial only rewrites the float graphs."""
+        """Return this transform if the trial quantizes by calibration, and otherwise None.
+
+        A trial that has rewrites and does not train gets None too, since it never uses the torch model.
+        """
         trains = bool(parameters.get("epochs")) or any(transform.trains for transform in earlier)
         is_wanted = quantization_of(parameters) == BY_CALIBRATION and (trains or not earlier.rewrites)
         return cls() if is_wanted else None

@@ -102,7 +102,7 @@ class Transform:
         return " ".join([self.name, *map(str, self.settings.values())])
 
     def retitle(self, title: str) -> str:
-        """Return a candidate's title as it should read once this transform has been applied."""
+        """Return the candidate's whole `title`, reworded to mention this transform. By default it is unchanged."""
         return title
 
     @property
@@ -113,12 +113,12 @@ class Transform:
 
     @property
     def training_cost(self) -> float:
-        """The time that the transform takes for each epoch of a trial, in epochs of the float model."""
+        """The time that this transform adds for each epoch of a trial, where a float model's epoch counts as 1."""
         return 0.0
 
     @property
     def scoring_cost(self) -> float:
-        """The time that the transform takes before it trains, in exports and scorings of the float model."""
+        """The time that this transform takes before it trains, where one export and scoring counts as 1."""
         return 0.0
 
     @classmethod
@@ -140,7 +140,7 @@ class Transform:
 
     @classmethod
     def with_parameters(cls, parameters: Mapping[str, Any]) -> Self:
-        """Return the transform with those of a trial's parameters that are its settings."""
+        """Create the transform from a trial's `parameters`, ignoring those that are not its search parameters."""
         return cls(**{name: parameters[name] for name in cls.search_parameters() if name in parameters})
 
     @classmethod
@@ -212,7 +212,10 @@ class Rewrite(Transform):
         journal.log.info("Skipping %s: %s", cls.name, reason)
 
     def training_policies(self, context: Context) -> list[Policy]:
-        """Return the policies that train the torch model for this rewrite; none if training cannot allow for it."""
+        """Return the training policies that adapt the torch model to this rewrite, such as training on smaller images.
+
+        The list is empty if training cannot help it, which is the default.
+        """
         return []
 
 
@@ -256,7 +259,7 @@ class Recipe:
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """The settings of all the transforms that are search parameters, and are not at their defaults."""
+        """The transforms' searchable settings that differ from their defaults, in one dict by name."""
         return {name: value for one in self for name, value in one.settings.items() if name in one.search_parameters()}
 
     def to_json(self) -> list[dict[str, Any]]:
@@ -264,7 +267,7 @@ class Recipe:
         return [{"name": step.name, "settings": jsonable(step.settings)} for step in self.steps]
 
     def training_policies(self, context: Context) -> list[Policy]:
-        """Return the policies that train the torch model for the recipe's rewrites."""
+        """Return the policies that train the torch model for the recipe's rewrites, such as a smaller input."""
         return [policy for one in self if isinstance(one, Rewrite) for policy in one.training_policies(context)]
 
     def without_idle(self, context: Context) -> Recipe:
@@ -325,7 +328,10 @@ class Session(Protocol):
 
 
 class Supervisor:
-    """The points at which a search can step in while a recipe is applied. This base class never does."""
+    """Hooks through which a search can stop or alter training and calibration while a recipe is applied.
+
+    This base class simply trains and calibrates.
+    """
 
     def run_epochs(self, trainer: Trainer) -> None:
         """Run all of a trainer's epochs. A search may raise from here, to stop a poor trial early."""
@@ -333,7 +339,7 @@ class Supervisor:
             pass
 
     def check_in_float(self, evaluator: Evaluator) -> None:
-        """Look at a rewritten model before it is calibrated. A search may raise from here, if it is already lost."""
+        """Do nothing. A search overrides this to raise if a rewritten model is far over the budget even in float."""
 
     def calibrate(self, backend: IrBackend, evaluator: Evaluator) -> ov.Model:
         """Return a rewritten model's graph in plain INT8. A search may return a repaired graph in its place."""
@@ -362,7 +368,7 @@ class Context:
     _kept: dict[Callable[[Context], Any], Any] = field(default_factory=dict, repr=False)
 
     def once(self, compute: Callable[[Context], T]) -> T:
-        """Return `compute(context)`, which is called only the first time in a run, whatever the recipe."""
+        """Return `compute(self)`. The result is cached for the whole run, and shared by all copies of this context."""
         if compute not in self._kept:
             self._kept[compute] = compute(self)
         kept: T = self._kept[compute]

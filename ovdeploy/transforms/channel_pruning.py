@@ -45,7 +45,7 @@ class ChannelPruning(Trained):
 
     @classmethod
     def usual_ranges(cls, context: Context) -> dict[str, Any]:
-        """Return the shares that this model can lose, or 0 if it cannot be pruned, and the ranges for training."""
+        """Return the default search ranges: those for training, and `macs`, which is 0 if nothing can be pruned."""
         most = 0.0
         if context.once(_pruner):
             setup = context.require_training()
@@ -55,7 +55,7 @@ class ChannelPruning(Trained):
 
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
-        """Return why not if the model's channels cannot be traced."""
+        """Return None if the model can be pruned, or a reason for the user if its channels cannot be traced."""
         return None if context.once(_pruner) else "the model cannot be pruned"
 
     @property
@@ -65,12 +65,15 @@ class ChannelPruning(Trained):
 
     @property
     def training_cost(self) -> float:
-        """Nearly a whole epoch: pruning saves less time than multiply-adds, and the teacher stays as it was."""
+        """The time of one training epoch of the pruned model, where the float model's is 1.
+
+        It stays near 1, since pruning saves less time than multiply-adds, and the teacher model is not pruned.
+        """
         return 1 - self.macs / 3
 
     @property
     def scoring_cost(self) -> float:
-        """One scoring's time for each step of pruning, which removes a tenth of the multiply-adds."""
+        """The time that pruning takes, in scorings of the model: one for each tenth of the multiply-adds removed."""
         return 10 * self.macs
 
     def apply(self, model: Model, context: Context) -> Model:
@@ -83,7 +86,7 @@ class ChannelPruning(Trained):
 
 
 def _pruner(context: Context) -> Pruner | None:
-    """Trace the float model's channels. If that fails, tell the user why, and return None."""
+    """Return a `Pruner` that has traced the float model's channels. If that fails, say why and return None."""
     trainable = context.require_training().trainable
     try:
         return Pruner(trainable.module, trainable.example_call)

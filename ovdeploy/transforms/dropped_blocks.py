@@ -42,12 +42,12 @@ class DroppedBlocks(Rewrite):
 
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
-        """Return why not for a model of several graphs, since blocks are ranked by running one graph."""
+        """Return None for a model of one graph, or else the reason why its blocks cannot be dropped."""
         return "it has several graphs" if len(model.graphs) > 1 else None
 
     @classmethod
     def levels(cls, model: Model, context: Context) -> Iterator[Self]:
-        """Yield one dropped block, then two, and so on up to half of those that can be dropped."""
+        """Yield the transform with 1, 2, 3 and more dropped blocks, up to half of the blocks that can be dropped."""
         for count in range(1, len(context.once(_ranked_blocks)) // 2 + 1):
             yield cls(count)
 
@@ -57,7 +57,7 @@ class DroppedBlocks(Rewrite):
         return "1 block dropped" if self.dropped_blocks == 1 else f"{self.dropped_blocks} blocks dropped"
 
     def rewrite(self, graph: ov.Model, model: Model, context: Context) -> ov.Model:
-        """Return the graph without the blocks that rank lowest in the float model."""
+        """Return the graph without its `dropped_blocks` least important blocks. Raise InputError if it has too few."""
         ranked = context.once(_ranked_blocks)
         if self.dropped_blocks > len(ranked):
             raise InputError(f"it has only {len(ranked)} residual block(s) that can be dropped")
@@ -65,7 +65,10 @@ class DroppedBlocks(Rewrite):
 
 
 def without_blocks(model: ov.Model, dropped: Collection[int]) -> ov.Model:
-    """Return a copy of the graph in which the blocks at these places in `find_residuals` pass x on as it is."""
+    """Return a copy of the graph in which the residual blocks x + f(x) at the indices `dropped` just give x.
+
+    The indices are into the list that `find_residuals` returns.
+    """
     model = model.clone()
     for number, block in enumerate(find_residuals(model)):
         if number not in dropped:
@@ -82,7 +85,10 @@ def without_blocks(model: ov.Model, dropped: Collection[int]) -> ov.Model:
 
 
 def _with_gates(model: ov.Model) -> ov.Model:
-    """Return a copy with one more input, a factor for each block's f, so that one compiled model can omit any block."""
+    """Return a copy of the graph with an extra input: a vector that scales f(x) in each residual block x + f(x).
+
+    A factor of 0 drops that block, so one compiled model can try the loss of each.
+    """
     model = model.clone()
     blocks = find_residuals(model)
     gates = opset13.parameter([len(blocks)], np.float32, name="ovdeploy gates")
@@ -96,9 +102,10 @@ def _with_gates(model: ov.Model) -> ov.Model:
 
 
 def _ranked_blocks(context: Context) -> list[int]:
-    """Return the float model's droppable blocks, ordered by the output error of dropping each for the work it saves.
+    """Return the indices of the float model's residual blocks that can be dropped, the least important first.
 
-    A block with a layer that the user ignores is never dropped.
+    They are ordered by the output error that dropping each causes, for the work that it saves. A block with a layer
+    that the user ignores is left out.
     """
     source = context.source
     signature = source.manifest.signature

@@ -37,12 +37,12 @@ class FloatTraining(Trained):
         return dataclasses.replace(cls.with_parameters(parameters), for_rewrites=True)
 
     def is_idle(self, context: Context) -> bool:
-        """Return True if the training is for rewrites that this torch model turns out not to allow for."""
+        """Return True if this step only serves to train for the recipe's rewrites, and none can be trained for."""
         return self.for_rewrites and not context.recipe.training_policies(context)
 
     @property
     def title(self) -> str:
-        """An empty text, since only `retitle` knows that the training took place."""
+        """An empty text, since `retitle` adds the training to a candidate's title instead."""
         return ""
 
     def retitle(self, title: str) -> str:
@@ -51,11 +51,11 @@ class FloatTraining(Trained):
 
     @property
     def training_cost(self) -> float:
-        """One epoch of the float model."""
+        """The time of one epoch relative to the float model's, which is 1."""
         return 1.0
 
     def apply(self, model: Model, context: Context) -> Model:
-        """Return the model with the weights of its best epoch."""
+        """Train a copy of the torch model in float, and return the model with the weights of its best epoch."""
         setup, policies = self.prepare(context)
         student = model.require_torch().trainable.copy()
         trainer = Trainer(setup, student, [*setup.named_policies(), *policies], recovering=False)

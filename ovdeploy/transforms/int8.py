@@ -52,14 +52,14 @@ class Int8(Transform):
 
     @property
     def title(self) -> str:
-        """The word INT8, followed by the ranges and the activations where those were not left to be chosen."""
+        """ "INT8" and any choice of ranges or activations, such as "INT8, minmax ranges", for a candidate's title."""
         choices = {"ranges": self.ranges, "activations": self.activations}
         named = [f"{choice} {what}" for what, choice in choices.items() if choice not in (None, _AUTO)]
         return ", ".join(["INT8", *named])
 
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
-        """Return why not for a model of several graphs, whose later graphs' inputs the samples do not hold."""
+        """Return None for a model of one graph, or else the reason why this transform cannot calibrate it."""
         return "it has several graphs, which only quantize calibrates" if len(model.graphs) > 1 else None
 
     def apply(self, model: Model, context: Context) -> Model:
@@ -96,7 +96,7 @@ class Int8(Transform):
         return backend.calibrate(self._adjusted(config)).build()
 
     def _adjusted(self, usual: QuantizationConfig) -> QuantizationConfig:
-        """Return `usual` with this transform's settings in the place of its own."""
+        """Return the calibration settings `usual`, overridden by this transform's own settings."""
         return dataclasses.replace(
             usual,
             ranges=_CONFIG_RANGES.get(self.ranges or _AUTO, usual.ranges),

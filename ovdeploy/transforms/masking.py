@@ -38,7 +38,7 @@ class Masking(Transform):
         return f"{self.sparsity:.0%} masked by {self.granularity}"
 
     def apply(self, model: Model, context: Context) -> Model:
-        """Return the model with all of its masks applied at once."""
+        """Return the model with the smallest weights of its torch module set to zero, without any training."""
         trainable = model.require_torch().trainable
         policy = self.policy(trainable, context.scope.patterns, ramp_epochs=1)
         return model.with_weights(trainable.with_module(masked_copy(trainable.module, policy, trainable.module)))
@@ -59,7 +59,10 @@ class Masking(Transform):
 
 
 def masked_copy(module: nn.Module, policy: MagnitudePruning, chosen_on: nn.Module) -> nn.Module:
-    """Return a copy of `module` with the masks that the weights of `chosen_on` give. The policy keeps them."""
+    """Return a copy of `module` with the weights set to zero that are smallest in the module `chosen_on`.
+
+    The masks are also stored in `policy`, so that later training keeps the same weights at zero.
+    """
     policy.hold_masks_of(chosen_on)
     masked = copy_module(module)
     policy.apply(masked)

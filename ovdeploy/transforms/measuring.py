@@ -39,7 +39,10 @@ class Level:
 
 
 class Yardstick:
-    """Compares rewritten models with the run's float model. `context.once(Yardstick)` gives the run's own."""
+    """Measures a rewritten model's remaining work and output error against the run's float model.
+
+    `context.once(Yardstick)` returns the one instance that a run shares.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -65,7 +68,7 @@ class Yardstick:
         return self._work_of(rewrites.apply(self._source, self._context)) if rewrites else 1.0
 
     def distance(self, outputs: list[Tensors]) -> float:
-        """Return how far a model's outputs for the first of `samples` are from the float model's."""
+        """Return how far `outputs`, a model's outputs on the first few of `samples`, are from the float model's."""
         distance = disagreement(self._session.evaluator.task, self._float_outputs[: len(outputs)], outputs)
         return distance if math.isfinite(distance) else math.inf
 

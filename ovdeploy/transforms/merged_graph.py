@@ -82,7 +82,7 @@ def with_merged_tokens(model: ov.Model, per_block: int) -> ov.Model:
 
 
 def _infer_shapes(nodes: Iterator[ov.Node], up_to: ov.Node) -> None:
-    """Work out the shapes of the next nodes, up to the given one.
+    """Infer the output shapes of the nodes that the iterator yields next, and stop at the node `up_to`.
 
     This goes a block at a time, since the reshapes further on expect merges that are not there yet.
     """
@@ -117,9 +117,10 @@ class _Matching:
 
 
 def _match(keys: ov.Node, special: int, count: int, merged: int) -> _Matching:
-    """Build the nodes that choose which tokens to merge.
+    """Build the nodes that choose `merged` of a block's `count` tokens to merge, by the similarity of their `keys`.
 
-    Every second patch proposes the most similar of the others, and the best proposals are taken.
+    The first `special` tokens, such as the class token, always stay. Every second patch proposes the most similar of
+    the other patches, and the best proposals are taken.
     """
     proposing = range(special, count, 2)
     others = np.arange(special + 1, count, 2)
@@ -167,7 +168,7 @@ def _mean_keys(transformer: VisionTransformer, block: Block, count: int) -> ov.N
 
 
 def _weigh_attention(transformer: VisionTransformer, block: Block, sizes: ov.Node, count: int) -> None:
-    """Bias a block's attention so that a merged token gets as much as the patches in it would together."""
+    """Add log(`sizes`) to a block's attention scores, so that a token merged from n patches weighs as much as n."""
     node = block.attention
     shape = transformer.shape_of(block.attention.output(0))
     bias = ops.reshape(ops.log(sizes), np.array([-1, 1, 1, count]), special_zero=False)
@@ -201,6 +202,6 @@ def _part(rows: ov.Node | ov.Output, start: int, stop: int, step: int = 1) -> ov
 
 
 def _between(before: np.ndarray, indices: ov.Node, after: np.ndarray, length: int) -> ov.Node:
-    """Return each row of `indices`, which has this `length`, with `before` in front of it and `after` behind it."""
+    """Build the node that puts the constants `before` and `after` around each row of `indices`, of this `length`."""
     padded = ops.pad(indices, np.array([0, len(before)]), np.array([0, len(after)]), "constant")
     return ops.add(padded, np.concatenate([before, np.zeros(length), after]).astype(np.int32)[None])

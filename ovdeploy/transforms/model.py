@@ -92,7 +92,7 @@ class Model:
 
     @property
     def is_saved(self) -> bool:
-        """Whether the bundle that the model was read from still holds its graphs and its manifest."""
+        """Whether the model is unchanged since it was read from its bundle, so that it need not be saved again."""
         return self.graphs is self.stored and self.manifest is self.stored.bundle.manifest
 
     def require_torch(self) -> TorchForm:

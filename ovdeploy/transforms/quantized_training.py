@@ -34,7 +34,10 @@ class QuantizedTraining(Trained):
 
     @classmethod
     def chosen_by(cls, parameters: Mapping[str, Any], earlier: Recipe) -> Self | None:
-        """Return the transform if the trial is quantized by training. The rate of an earlier recovery is not used."""
+        """Return this transform if the trial's `quantization` is "train", and otherwise None.
+
+        If an `earlier` step prunes and retrains, this one is marked `follows_training`, and drops the trial's `lr`.
+        """
         training = super().chosen_by(parameters, earlier)
         if training is None or not earlier.recovers:
             return training
@@ -52,7 +55,7 @@ class QuantizedTraining(Trained):
         return _QUANTIZED_COST * (_SHARE_AFTER_TRAINING if self.follows_training else 1)
 
     def apply(self, model: Model, context: Context) -> Model:
-        """Return the model with quantizers, and with the weights of its best epoch."""
+        """Add quantizers to a copy of the torch model, train it, and return the model with its best epoch's weights."""
         torch = model.require_torch()
         epochs = self.options.get("epochs", context.require_training().config.epochs)
         if self.follows_training:

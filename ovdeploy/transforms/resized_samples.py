@@ -50,7 +50,7 @@ def _came_from_an_image(sample: Sample, data: Any) -> bool:
 
 
 def _scaled(old: Geometry, size: tuple[int, int]) -> Geometry:
-    """Return where an image lies in the model's input, once that input is scaled to `size`."""
+    """Return the geometry `old` (an image's size and offset in the model's input) for an input scaled to `size`."""
     down = size[0] / old.size[0]
     across = size[1] / old.size[1]
     resized = round(old.resized[0] * down), round(old.resized[1] * across)

@@ -41,14 +41,17 @@ def preprocessing_of(manifest: Manifest) -> tuple[ImagePreprocessing, Size]:
 
 
 def smaller_sides(model: ov.Model, manifest: Manifest) -> list[int]:
-    """Return the lengths of the shorter side that are worth a try, from the longest down to half of the model's."""
+    """Return the smaller lengths to try for the input image's shorter side, in falling order down to half of it."""
     side = min(preprocessing_of(manifest)[1])
     step = _step(model, manifest)
     return [smaller for smaller in range((side - 1) // step * step, 0, -step) if 2 * smaller >= side]
 
 
 def size_for(side: int, model: ov.Model, manifest: Manifest) -> Size:
-    """Return the height and width whose shorter side is `side`, in the model's proportions as nearly as it allows."""
+    """Return the input's height and width when its shorter side is `side`, keeping about the same aspect ratio.
+
+    Raise InputError if `side` is longer than the model's present shorter side.
+    """
     size = preprocessing_of(manifest)[1]
     step = _step(model, manifest)
     if side > min(size):
@@ -98,7 +101,7 @@ def _resized_signature(manifest: Manifest, size: Size, graph: ov.Model) -> Signa
 
 
 def resized_graph(model: ov.Model, manifest: Manifest, size: Size) -> ov.Model:
-    """Return a copy of the graph for images of this size. Raise InputError if it holds only for its own size."""
+    """Return a copy of the graph that takes images of `size`. Raise InputError if it cannot take that size."""
     old = preprocessing_of(manifest)[1]
     axes = _axes(manifest)
     shape = list(model.input(0).get_partial_shape())
@@ -177,7 +180,10 @@ def _grid(transformer: VisionTransformer) -> Size | None:
 
 
 def _fit_patches(transformer: VisionTransformer, old: Size, size: Size) -> None:
-    """Interpolate the position embeddings, and write the new number of tokens into the reshapes."""
+    """Adapt a vision transformer's graph, in place, from images of size `old` to images of `size`.
+
+    It interpolates the position embeddings, and writes the new number of tokens into the reshapes.
+    """
     grid = _grid(transformer)
     if grid is None:
         return

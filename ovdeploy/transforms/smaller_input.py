@@ -22,7 +22,7 @@ from ovdeploy.transforms.model import Model
 
 @dataclass(frozen=True)
 class SmallerInput(Rewrite):
-    """Makes the model's input smaller, and has its preprocessing follow."""
+    """Shrinks the image size that the model takes, and changes its preprocessing to produce that size."""
 
     name = "smaller-input"
     plural = "smaller inputs"
@@ -34,7 +34,7 @@ class SmallerInput(Rewrite):
 
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
-        """Return why not, unless the model takes one image of a fixed size, and its outputs are not pixels."""
+        """Return None if the model is one graph that takes a fixed-size image and gives no pixels; or else why not."""
         if len(model.graphs) > 1:
             return "it has several graphs"
         try:
@@ -81,7 +81,10 @@ class SmallerInput(Rewrite):
         return dataclasses.replace(resized, manifest=manifest)
 
     def training_policies(self, context: Context) -> list[Policy]:
-        """Return the policy that trains at this size, if the torch model takes it. A detector's heads would differ."""
+        """Return a list with the policy that trains the torch model on images of this size.
+
+        The list is empty without training data, for a detector, and if the torch model cannot take the size.
+        """
         if context.training is None or isinstance(context.session.evaluator.task, ListsObjects):
             return []
         policy = smaller_input.SmallerInput(self._size(context))

@@ -37,7 +37,10 @@ class Thinning(Transform):
 
 
 def thinned(module: nn.Module, like: TrainableModel, pruner: Pruner) -> Pruned:
-    """Return `module` without its empty channels, and warn if it has none. `like` shows how the module is called."""
+    """Return `module` with its fully masked channels removed, and warn if there are none to remove.
+
+    `like` supplies example inputs for the module, and `pruner` knows which layers share each channel.
+    """
     random = np.random.default_rng(0)
     noise = {spec.name: made_up(spec, like.example[spec.name].shape, random) for spec in like.source.signature.inputs}
     # A second call shows which values do not depend on the input. Indices and masks stay as in the example.

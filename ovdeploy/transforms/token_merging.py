@@ -33,12 +33,15 @@ class TokenMerging(Rewrite):
 
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
-        """Return why not if none of the model's graphs has attention blocks."""
+        """Return None if one of the model's graphs has attention blocks, or else why tokens cannot be merged."""
         return None if any(map(has_attention_blocks, model.graphs.values())) else "it is not a vision transformer"
 
     @classmethod
     def levels(cls, model: Model, context: Context) -> Iterator[Self]:
-        """Yield ever more merged tokens for each block; or none if the model takes no images of a fixed size."""
+        """Yield the transform with rising numbers of merged tokens per block.
+
+        Yield nothing unless the model is a vision transformer with a fixed image size and no per-token outputs.
+        """
         if model.manifest.modality.size is None:
             return
         try:

@@ -58,7 +58,7 @@ class Trained(Transform):
 
     @classmethod
     def usual_ranges(cls, context: Context) -> dict[str, Any]:
-        """Return the ways to quantize a trained model, the rates around the usual one, and the declared ranges."""
+        """Return the default search ranges: the `quantization` choices, `lr` around its usual value, and others."""
         rate = context.once(_usual_rate)
         rates = Range(rate / _RATE_SPAN, rate * _RATE_SPAN, log=True)
         return {QUANTIZATION: QUANTIZATIONS, "lr": rates, **super().usual_ranges(context)}
@@ -71,9 +71,9 @@ class Trained(Transform):
         return {"lr": context.once(_usual_rate), **options}
 
     def prepare(self, context: Context, **changes: Any) -> tuple[TrainingSetup, list[Policy]]:
-        """Return the set-up for this transform's training, and the policies that allow for the recipe's rewrites.
+        """Return this transform's training set-up, and the policies that adapt the model to the recipe's rewrites.
 
-        Where there are such policies, each epoch is scored on the rewritten model. `changes` replace training options.
+        If there are such policies, each epoch is scored on the rewritten model. `changes` override training options.
         """
         setup = dataclasses.replace(context.require_training(), limits=context.limits)
         policies = context.recipe.training_policies(context)

@@ -83,9 +83,8 @@ class Judge:
     def _is_safe(self, distance: Distance, scores: PairedScores) -> bool:
         """Return whether a graph's drop on the search samples is small enough to accept it.
 
-        A few close calls flip under any noise at all, and chasing those would put every layer in float. So a drop that
-        is at most a standard error over the budget will do, if the output error is small enough for the budget and its
-        margin. The held-out samples then decide.
+        It is if it lies within the evaluator's aim. A few answers flip under any noise at all, so a drop of up to one
+        standard error over the budget also passes, if the graph's output error predicts a drop within the aim.
         """
         budget = self.evaluator.budget
         aim = self.evaluator.aim(scores)
@@ -93,7 +92,7 @@ class Judge:
         return scores.estimate <= aim or (is_near and self._drop_per_error * distance.divergence <= aim)
 
     def note_miss(self, distance: Distance, scores: PairedScores) -> None:
-        """Learn from a graph that missed how far the output error must fall.
+        """Remember how far a graph missed the budget, from which `error_to_keep` and later acceptances are worked out.
 
         `scores` must be on search samples only, since they steer the search.
         """

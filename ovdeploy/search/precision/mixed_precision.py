@@ -53,7 +53,7 @@ class MixedPrecisionSearch:
         self._suspects = set[Step]()
 
     def graphs(self) -> Iterator[QuantizedGraph]:
-        """Yield accepted graphs, each with more steps taken than the last, for as long as the caller asks."""
+        """Yield graphs that the search samples accept, each with more layers moved out of INT8 than the one before."""
         order = keeping_some_int8(self._calibrated, (), [Step(name) for name in noisiest(self._noise)])
         if order and self._accepts(order):
             yield from self._offer(order)
@@ -82,7 +82,10 @@ class MixedPrecisionSearch:
             missed = count
 
     def _ranked(self, taken: list[Step]) -> tuple[list[Step], dict[Step, float]]:
-        """Return `taken` followed by the other steps from best to worst, and the error that each of those removes."""
+        """Rank the steps (moves of a group out of INT8) not in `taken`, by output error removed for time added.
+
+        Return `taken` followed by those steps, best first, and a dict of the error that each of them removes.
+        """
         calibrated = self._calibrated
         others = [group.name for group in calibrated.groups if Step(group.name) not in taken]
         gains = gains_of_steps(measure_sensitivity(calibrated, others, self._noise, self._judge), calibrated)
@@ -98,7 +101,10 @@ class MixedPrecisionSearch:
         return Costs(self._calibrated, self._judge)
 
     def _fewest(self, order: list[Step], missed: int, enough: int) -> list[Step]:
-        """Return as few steps as bisection finds, given that the first `enough` pass and the first `missed` fail."""
+        """Bisect for a short list of the steps in `order` that the judge accepts, and return it.
+
+        The first `enough` steps are known to be accepted, and the first `missed` are known not to be.
+        """
         start = missed
         with contextlib.suppress(LimitReached):
             while enough - missed > 1:

@@ -1,4 +1,4 @@
-"""Ranks the steps away from INT8 by the output error that they remove for the time that they add."""
+"""Ranks the moves of groups of layers out of INT8, by the output error that each removes for the time that it adds."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def measure_sensitivity(
 def _measure_stretches(
     calibrated: CalibratedGraph, names: Sequence[str], count: int, judge: Judge
 ) -> dict[tuple[str, ...], float]:
-    """Cut the named groups into `count` stretches, and return the output error with only each stretch in INT8."""
+    """Split the named groups into `count` consecutive runs, and return each run's output error if it alone is INT8."""
     everything = {group.name for group in calibrated.groups}
     stretches = [tuple(part) for part in np.array_split(np.array(names, object), count) if len(part)]
     graphs = (calibrated.build(PrecisionPlan.with_float(everything - set(stretch))) for stretch in stretches)
@@ -115,7 +115,7 @@ def gains_of_steps(sensitivity: Mapping[str, float], calibrated: CalibratedGraph
 
 
 class Costs:
-    """Estimates the time that each step adds to a call, and keeps it in `of_steps`."""
+    """Estimates the time that moving each group of layers out of INT8 adds to a call. `of_steps` holds it by `Step`."""
 
     def __init__(self, calibrated: CalibratedGraph, judge: Judge) -> None:
         in_float = judge.backend.cost(calibrated, in_float=True)

@@ -38,7 +38,7 @@ FIXED_RECIPES = {
 
 
 def in_float_arithmetic(device: str) -> list[str]:
-    """Return the names of the compressed fixed candidates that compute in float, of those that the device can run."""
+    """Return the names of the fixed candidates BF16 and FP16, if the device supports them, and of INT8 weights."""
     offered = capabilities(device)
     return [*(name for name in (BF16, FP16) if name in offered), INT8_WEIGHTS]
 
@@ -75,7 +75,10 @@ class FixedCandidates:
         return QuantizedGraph(backend.calibrate(backend.config))
 
     def _repaired(self) -> TrialModel:
-        """Return the first graph that the precision search of `quantize` accepts after plain INT8."""
+        """Run the precision search of `quantize` from plain INT8, and return the first model that it accepts.
+
+        Raise InputError if it accepts none, or runs out of time.
+        """
         limits = Limits(timeout=max(self._seconds_to_repair(), LEAST_SECONDS))
         search = PrecisionSearch(self._context.once(source_backend), self._session.evaluator, limits)
         self._session.trials = search.judge.trials

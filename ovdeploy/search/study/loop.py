@@ -103,7 +103,10 @@ class SearchLoop:
         )
 
     def milder_than(self, rejected: StudyTrial) -> list[StudyTrial]:
-        """Run one trial with milder rewrites than those of a rejected one, and return it in a list if it can win."""
+        """Run and record one more trial, with milder rewrites than those of the `rejected` one.
+
+        Return a list of that trial if it is inside the budget. The list is empty if it is not, or if none could be run.
+        """
         has_room = self.options.max_trials is None or len(self.study.trials) < self.options.max_trials
         if self._planner is None or not has_room:
             return []
@@ -123,13 +126,16 @@ class SearchLoop:
         return Bundle(self.study.models_of(candidate.number) / BUNDLE)
 
     def ranked(self) -> list[StudyTrial]:
-        """Return the candidates that can win, best first. Of equals, a fixed one comes first, and then the earliest."""
+        """Return the candidates that are inside the budget on the search samples, best first by the objective.
+
+        Of equals, a fixed candidate comes first, and then the earliest. The ONNX Runtime comparison is left out.
+        """
         inside = [one for one in self.study.candidates if one.accepted or one.borderline]
         can_win = [one for one in inside if one.fixed_name != ONNX_BASELINE]
         return sorted(can_win, key=lambda one: (-self.score(one), one.kind != "fixed", one.number))
 
     def score(self, candidate: StudyTrial) -> float:
-        """Return the objective's value for a candidate that can win. Higher is better."""
+        """Return a candidate's value for the objective: its estimated speed-up, or its negated size or drop."""
         if self.options.objective == "speed":
             return self._estimated_speedup(candidate)
         return candidate.score(self.options.objective)
@@ -201,7 +207,10 @@ class SearchLoop:
         return [candidate for candidate in self.study.candidates if candidate.fixed_name == name]
 
     def _seconds_to_repair(self) -> float:
-        """Return the time that repairing INT8 may take: a quarter if training follows, and half if rewrites do."""
+        """Return the seconds that repairing plain INT8 may take.
+
+        That is a quarter of the time left if training follows, half if plain INT8 was accepted, and otherwise all.
+        """
         seconds = self.seconds_left - self._usual_seconds
         if self.runner.setup:
             return seconds / 4

@@ -80,7 +80,7 @@ class Planner:
         self._most_share = usual.high if isinstance(usual, Range) else 0.0
 
     def ask(self, pending: Sequence[optuna.Trial], seconds: float) -> optuna.Trial | None:
-        """Return the next trial to run beside those in `pending`; or None if no new trial fits in `seconds`."""
+        """Open and return the next trial, to run beside those in `pending`; None if no new one fits `seconds`."""
         if seconds < self._estimator.candidate or self._keeps_failing():
             return None
         waiting = [record_of(trial) for trial in pending]
@@ -104,7 +104,10 @@ class Planner:
         return self._untrained(milder) if milder else None
 
     def _drawn(self, space: Space, waiting: Sequence[StudyTrial], seconds: float) -> optuna.Trial | None:
-        """Return a guided guess or the sampler's next draw; or None if no draw is both new and quick enough."""
+        """Open a trial whose parameters come from `_guess`, or else from Optuna's sampler over `space`.
+
+        Return None if no parameters are found that are untried and whose training fits into `seconds`.
+        """
         taken = [trial.parameters for trial in (*self._study.trials, *waiting) if not self._is_planned(trial)]
         guess = self._guess([trial for trial in waiting if not self._is_planned(trial)], taken)
         cheapest = {
@@ -129,7 +132,10 @@ class Planner:
     def _next_rewritten(
         self, planner: RewritePlanner, waiting: Sequence[StudyTrial], seconds: float
     ) -> optuna.Trial | None:
-        """Return the next trial on the path of rewrites; or once those miss, the first miss with training; or None."""
+        """Open a trial of the next rewrites to try without training, and return it.
+
+        Once there are none, it is a trial that trains for the mildest rewrites that missed the budget; or else None.
+        """
         untrained = planner.untrained(waiting)
         if untrained:
             return self._untrained(untrained)
@@ -145,7 +151,7 @@ class Planner:
         return self._exactly({**self._nothing_but(rewrites), "epochs": 0} if self._setup else rewrites.parameters)
 
     def _nothing_but(self, rewrites: Recipe) -> dict[str, Any]:
-        """Return the parameters of a trial that, in a study with training data, only rewrites and calibrates."""
+        """Return trial parameters that apply these rewrites, prune nothing, and quantize by calibration."""
         return {**rewrites.parameters, self._share: 0.0, QUANTIZATION: BY_CALIBRATION}
 
     def _exactly(self, parameters: Mapping[str, Any]) -> optuna.Trial:
@@ -165,7 +171,10 @@ class Planner:
         return is_stuck
 
     def _guess(self, waiting: Sequence[StudyTrial], taken: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:
-        """Return the parameters of an interrupted trial or of a guided one; or None to let the sampler choose."""
+        """Return the parameters of an interrupted trial to repeat, or of the next guess at the share to prune.
+
+        Parameters that are among `taken` are skipped. Return None to let the sampler choose.
+        """
         candidates = [one for one in self._study.candidates if not self._is_planned(one)]
         interrupted = [one.parameters for one in candidates if one.kind == "searched" and one.state == "interrupted"]
         # Once only, since it may be what killed the process.
@@ -178,9 +187,10 @@ class Planner:
         return next((guess for guess in guesses if not _is_among(self._space.within(guess), taken)), None)
 
     def _with_length(self, parameters: Mapping[str, Any], seconds: float) -> dict[str, Any] | None:
-        """Return the parameters with the length of their training, so that they repeat it; None if it does not fit.
+        """Return the parameters with `epochs`, and perhaps `epoch_size`, added so that training fits into `seconds`.
 
-        A length that the user has set is kept.
+        Return None if too little training would fit. Epochs that the user set are kept, and a run without training data
+        gets the parameters back as they are.
         """
         if self._setup is None:
             return dict(parameters)

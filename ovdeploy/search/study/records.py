@@ -71,7 +71,11 @@ class StudyTrial:
         return self.parameters.get("name") if self.kind == "fixed" else None
 
     def has_margin(self, verdict: Verdict, search_samples: int) -> bool:
-        """Return whether the drop over search and held-out samples together is a standard error inside the budget."""
+        """Return whether this trial is far enough inside the budget to win, given its held-out `verdict`.
+
+        Only a `borderline` trial can fail. Its drop over the search and held-out samples together must be about a
+        standard error below the budget.
+        """
         share = verdict.samples / (verdict.samples + search_samples)
         # From the interval's lower half, since the upper one also has room for damage that was not seen.
         error = (verdict.drop - verdict.drop_interval[0]) / 2 * math.sqrt(share)

@@ -55,9 +55,9 @@ class RewritePath:
         self._more = points()
 
     def next_point(self, outcomes: Outcomes) -> Recipe | None:
-        """Return the recipe to try next, or None when there is none between the strongest pass and the next miss.
+        """Return the recipe to try next, given whether each recipe in `outcomes` passed; None if none is left.
 
-        The trials go further along the path until one misses, and then bisect.
+        The recipes get stronger until one misses, and then bisect between the strongest pass and that miss.
         """
         low, high = self._bounds(outcomes)
         if high is not None:
@@ -71,7 +71,7 @@ class RewritePath:
         return min(beyond, key=lambda point: abs(point.work - wanted)).recipe if beyond else None
 
     def first_miss(self, outcomes: Outcomes) -> Recipe | None:
-        """Return the recipe that follows the strongest one that passed, or None at the end of the path."""
+        """Return the next recipe on the path after the strongest one that passed, or None at the end of the path."""
         low, _ = self._bounds(outcomes)
         self._extend(lambda: len(self._points) > low + 1)
         return self._points[low + 1].recipe if len(self._points) > low + 1 else None
@@ -100,7 +100,7 @@ class RewritePath:
 
 
 class _Track:
-    """How far the path has taken one rewrite, and that rewrite's next level."""
+    """The state of one rewrite while the path is built: the level that it has `reached`, and the next one `ahead`."""
 
     def __init__(self, levels: Iterator[Level]) -> None:
         self._levels = levels
@@ -124,7 +124,11 @@ class _Track:
 
 
 def _walk(levels: Levels, has_time: Callable[[], bool]) -> Iterator[Point]:
-    """Yield ever stronger combinations of the levels, always taking the step with the lowest price."""
+    """Yield ever stronger combinations of rewrites, given each rewrite's `levels` from mild to strong.
+
+    Each step advances the rewrite that adds the least output error for the work that it saves. It ends when little work
+    is left, the levels run out, or `has_time()` is false.
+    """
     tracks = [_Track(one) for one in levels]
     # Of two steps with one price, the one that was measured first is taken.
     measured: list[_Track] = []

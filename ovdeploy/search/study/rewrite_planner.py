@@ -70,7 +70,10 @@ class RewritePlanner:
         return self._path.halfway_to(rewrites, self._outcomes(trained_too=False))
 
     def to_train(self) -> Recipe | None:
-        """Return the mildest rewrites that missed the budget, if training can allow for them and has not tried yet."""
+        """Return the mildest rewrites that missed the budget, so that a trial can train the model to cope with them.
+
+        Return None if there is no training data, if training cannot help these rewrites, or if it was tried already.
+        """
         if self._context.training is None:
             return None
         missed = self._path.first_miss(self._outcomes(trained_too=True))
@@ -89,7 +92,7 @@ class RewritePlanner:
 
     @property
     def is_final(self) -> bool:
-        """Whether the search ends with the rewrites, as it does without training: other calibrations are no faster."""
+        """Whether no sampler's trials follow the rewrites, since some were tried and there is no training data."""
         return self._context.training is None and bool(self._outcomes(trained_too=False))
 
     def _outcomes(self, *, trained_too: bool) -> dict[Recipe, bool]:

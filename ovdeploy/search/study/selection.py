@@ -167,7 +167,10 @@ def _is_worth_a_test(session: CompressionSession, trial: StudyTrial, rejected: S
 
 
 def _pinned(loop: SearchLoop, winner: StudyTrial) -> dict[str, Any]:
-    """Return the settings that make a search repeat the winner: one trial with nothing left to choose, or no trial."""
+    """Return the settings with which `optimize` makes the winner again without searching.
+
+    They ask for one trial with the winner's parameters, or for no trials if the winner is a fixed candidate.
+    """
     if winner.kind == "fixed":
         return {"max_trials": 0}
     # A repeat would take a parameter that the trial drew, but did not use, for the user's own.

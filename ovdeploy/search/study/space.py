@@ -83,7 +83,10 @@ class Space:
         return cls(ranges={}, fixed=parameters, start={})
 
     def within(self, guess: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the starting values, updated by `guess`, of the parameters that are drawn, moved into their ranges."""
+        """Return the values of `start`, overridden by `guess`, for the parameters that have ranges.
+
+        Numbers are clamped into their ranges, and a value that is not among a parameter's choices is left out.
+        """
         kept = {}
         for name, value in {**self.start, **guess}.items():
             allowed = self.ranges.get(name)
@@ -173,7 +176,10 @@ def _parsed(text: str) -> Any:
 
 
 def _checked_value(declared: Setting, value: Any) -> Any:
-    """Return one value in the parameter's own type. Raise ValueError for a negative number, or one of another kind."""
+    """Convert one search value to the parameter's type, run the parameter's check on it, and return it.
+
+    Raise ValueError for a number that is negative, not finite, or not whole where an integer is needed.
+    """
     if declared.type is str:
         return declared.checked(str(value))
     if declared.type is bool:

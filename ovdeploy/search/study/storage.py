@@ -39,10 +39,13 @@ _STATES = {"complete": TrialState.COMPLETE, "stopped": TrialState.PRUNED}
 
 
 class Study:
-    """The stored record of a search, which a later run can resume."""
+    """The trials of an `optimize` search, stored in a folder through Optuna so that a later run can resume them."""
 
     def __init__(self, folder: Path, sampler: str = "tpe", seed: int = 0) -> None:
-        """Open the study in `folder`, or begin one. The folder must be locked, as a killed run's leftovers go."""
+        """Open the study in `folder`, or begin one. Raise InputError if its journal is damaged or from a newer release.
+
+        The caller must hold the folder's lock, since this removes a killed run's lock file and half-written line.
+        """
         self.folder = folder
         file = folder / FILE
         # A finished trial never changes, so its record is parsed once.
@@ -100,7 +103,7 @@ class Study:
         self._study.tell(trial, state=TrialState.FAIL)
 
     def unfinished(self) -> list[StudyTrial]:
-        """Return the records of the trials that a kill left open. One that is complete only waits for its timing."""
+        """Return the records of the trials that a killed run left open, including any scored but not timed."""
         running = self._study.get_trials(states=(TrialState.RUNNING,))
         blank = {"title": "unknown", "kind": "searched", "state": "interrupted"}
         return [StudyTrial.from_json(t.user_attrs.get(_RECORD) or blank | {"number": t.number}) for t in running]
@@ -110,9 +113,9 @@ class Study:
         return self.folder / MODELS / str(number)
 
     def ask(self, title: str, space: Space | None = None, guess: Mapping[str, Any] | None = None) -> optuna.Trial:
-        """Open a trial with parameters from `space`, starting at `guess`; or with no space, a fixed candidate.
+        """Open and return an Optuna trial with parameters from `space`; or without one, for a fixed candidate.
 
-        Its record says "interrupted" until something better is known.
+        Values in `guess` are used in place of draws. The trial's stored state is "interrupted" until it is updated.
         """
         if space and guess is not None:
             self._study.enqueue_trial(space.within(guess))

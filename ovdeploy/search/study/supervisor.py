@@ -49,7 +49,11 @@ class TrialSupervisor(Supervisor):
             raise optuna.TrialPruned("far over the budget even in float")
 
     def calibrate(self, backend: IrBackend, evaluator: Evaluator) -> ov.Model:
-        """Return plain INT8; or a repaired graph, where the model is inside the budget until INT8 takes it over."""
+        """Calibrate the model to INT8, and return the graph.
+
+        If plain INT8 is not accepted although the model is inside the budget in float, a short precision search runs,
+        and the first graph that it accepts is returned instead.
+        """
         search = PrecisionSearch(backend, evaluator, dataclasses.replace(self._limits, max_trials=_REPAIR_TRIALS))
         graph = search.first()
         with contextlib.suppress(LimitReached), journal.muted():

@@ -36,9 +36,9 @@ class TimeEstimator:
     step: float = 0.0
 
     def length(self, setup: TrainingSetup, recipe: Recipe, seconds: float) -> dict[str, int] | None:
-        """Return the training options that fit a recipe's training into `seconds`, or None if too little would fit.
+        """Return the `epochs`, and perhaps the `epoch_size`, with which a recipe's training fits into `seconds`.
 
-        There are no options where the time has no limit, or where the recipe does not train.
+        Return None if too few steps would fit, and an empty dict if the time has no limit or the recipe does not train.
         """
         cost = sum(transform.training_cost for transform in recipe)
         if math.isinf(seconds) or not cost:

@@ -96,7 +96,10 @@ class TrialRunner:
         self.context = Context(session, job.request.scope, job.request.limits, self.setup)
 
     def used_parameters(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        """Return a trial's parameters, without those that were drawn for a recovery that the trial does not have."""
+        """Return a trial's parameters without those, such as a drawn `lr`, that only apply to training after pruning.
+
+        All are kept if the trial does prune, and so is any that the user named in --search.
+        """
         if recipe_for(parameters).recovers:
             return dict(parameters)
         unused = {name for kind in registered() for name in kind.only_for_recovery} - self.job.search.keys()
@@ -125,7 +128,10 @@ class TrialRunner:
         return TrialModel(context.bundle_of(model), title, model.torch)
 
     def attempt(self, trial: optuna.Trial, folder: Path, make: Callable[[], TrialModel]) -> StudyTrial:
-        """Make a candidate, score it, copy its files to `folder`, and return its record, even if it fails."""
+        """Call `make` to build the trial's model, score it, copy its files to `folder`, and return its record.
+
+        An error gives a record whose state is "failed" or "stopped". Only a full or failing disk is raised.
+        """
         started = time.monotonic()
         try:
             made = make()
