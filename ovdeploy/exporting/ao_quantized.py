@@ -1,6 +1,7 @@
-"""Rewrites a model with torch.ao's fake quantizers in the form that runtimes turn into INT8 kernels.
+"""Rewrites a model that has torch.ao's fake quantizers into the form that runtimes turn into INT8 kernels.
 
-That form has a Q/DQ pair right before each layer and on its weights, and no BatchNorm inside a layer.
+That form has a Q/DQ pair (QuantizeLinear, then DequantizeLinear) right before each layer and on its weights, and no
+BatchNorm inside a layer.
 """
 
 from __future__ import annotations
@@ -43,7 +44,11 @@ _KEEP_THE_GRID = (
 
 
 def replace_fake_quantizers(flat: FlatModule, example: Tensors) -> None:
-    """Replace the model's torch.ao fake quantizers with Q/DQ pairs, and fold its BatchNorms, in place."""
+    """Replace the model's torch.ao fake quantizers with Q/DQ pairs, and fold its BatchNorms, in place.
+
+    The model is run once on `example` to see which quantizers are used. If only weights are quantized, they are rounded
+    and stay in float, with a warning. Raise InputError if a quantizer that is used has no range yet.
+    """
     model = flat.inner
     quantizers = fake_quantizers(flat.inner)
     for layer in [layer for layer in model.modules() if type(layer) in _WITHOUT_BATCH_NORM]:

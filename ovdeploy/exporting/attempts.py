@@ -71,7 +71,10 @@ class Attempt:
 
 
 def root_cause(error: BaseException) -> tuple[str, str | None]:
-    """Return the message of the error's first cause, without paths, and the operator that it names, if any."""
+    """Return the message of the deepest error in the `__cause__` chain, and the operator that could not be converted.
+
+    The message is shortened, and its paths lose their folders. The operator is None if no error in the chain names one.
+    """
     chain = [error]
     while (cause := chain[-1].__cause__) is not None:
         chain.append(cause)
@@ -89,7 +92,11 @@ def without_paths(text: str) -> str:
 
 
 def summarise(attempts: Sequence[Attempt], parity: Parity | None, advice: str) -> OvdeployError:
-    """Return the error for a failed export, listing its attempts: a ParityError if any differed, else ExportError."""
+    """Return, without raising it, the error for a failed export. Its message lists the attempts and ends in `advice`.
+
+    It is a ParityError if `parity` is given, which means that a converted model gave wrong outputs; else an
+    ExportError.
+    """
     tried = "".join(f"\n  {line}" for line in dict.fromkeys(map(str, attempts)))
     if parity is None:
         return ExportError(f"No route could convert the model.{tried}\n{advice}")

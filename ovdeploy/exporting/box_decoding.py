@@ -34,7 +34,10 @@ def own_decoder(options: Mapping[str, Any]) -> OwnDecoder | None:
 
 
 def with_family(metadata: ModelMetadata, options: Mapping[str, Any]) -> ModelMetadata:
-    """Return the metadata with the usual preprocessing of the detector family that --decoder names, if it has none."""
+    """Return the metadata with the usual preprocessing of the detector family that the `decoder` option names.
+
+    The metadata is returned unchanged if it has a preprocessing already, or if the option names no known family.
+    """
     family = FAMILIES.get(_spelled(options.get("decoder")))
     if family is None or metadata.preprocessing:
         return metadata
@@ -46,7 +49,8 @@ def settle_decoder(
 ) -> ModelMetadata:
     """Return a detector's metadata with its task, box decoder, preprocessing and classes filled in.
 
-    For any other model, return the metadata without a decoder.
+    `outputs` are the model's outputs for an example. For any other model, return the metadata without a decoder. Raise
+    InputError if an option such as --decoder or --nms-threshold does not suit the model.
     """
     named = options.get("task") or (None if options.get("decoder") else metadata.task)
     task = task_named(named) if named else Detection

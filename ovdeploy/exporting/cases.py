@@ -29,7 +29,12 @@ _STRESSES = ((-1, 0), (0, 0), (0.01, 0), (30, 0), (1, 5), (1, -5))
 
 @dataclass(frozen=True)
 class Observations:
-    """What a torch model's Python did with sizes and values on the example, and a way to watch other inputs."""
+    """What a torch model's Python code did with sizes and values when it ran on the example, to guide the choice of
+    check inputs.
+
+    `log` lists the sizes that it read and compared. `watch` runs the model on other inputs, and returns their outputs
+    with such a log.
+    """
 
     log: SizeLog
     watch: Watch
@@ -75,9 +80,11 @@ def make_cases(
     outputs: Tensors | None = None,
     observed: Observations | None = None,
 ) -> Cases:
-    """Return the inputs to check an export on: the example, real samples, and other values and sizes.
+    """Return the inputs to check an export on, each with the original model's outputs.
 
-    `outputs` are the model's outputs for the example, if they are known already.
+    They are the example, the real `samples`, and made-up inputs of other values and sizes. `outputs` are the model's
+    outputs for the example, if they are known already. `observed` adds inputs that should take the model's other Python
+    branches. Raise InputError if the model gives only NaN or infinity on the usual inputs.
     """
     first = reference.case("the example", example) if outputs is None or reference.embedded else None
     first = first or reference.known("the example", example, outputs or run_example(reference.run, example))
@@ -105,13 +112,20 @@ def make_cases(
 
 
 def _has_tied_objects(outputs: Tensors) -> bool:
-    """Return whether most of a detector's objects score alike, as in a blank image, so that rounding picks them."""
+    """Return whether most of the objects in a detector's outputs have the same score, as in a blank image.
+
+    Rounding then decides which objects are kept, so two correct models may disagree.
+    """
     scores = outputs["scores"] if has_decoded_boxes(outputs) else np.zeros(0)
     return bool(scores.size > 1 and np.mean(np.diff(np.sort(scores, None)) < 1e-6) > 0.5)
 
 
 def in_pixel_range(example: Tensors, modality: Modality | None) -> Tensors | None:
-    """Return an example of random pixels for an image model whose inputs are far larger than 1, and else None."""
+    """Return a replacement for the example, made of random pixels, if the image model expects values far above 1.
+
+    That is a model whose preprocessing leaves pixels at about 0 to 255, for which a random example near zero is
+    unrealistic. Return None for every other model.
+    """
     images = image_steps_of(modality)
     if images is None or len(example) > 1:
         return None
@@ -123,9 +137,11 @@ def in_pixel_range(example: Tensors, modality: Modality | None) -> Tensors | Non
 
 
 def with_pixel_ranges(cases: Cases, reference: Reference, images: ImagePreprocessing) -> Cases:
-    """Return the cases plus random pixels, both normalised and from 0 to 255, for a model of unknown input range.
+    """Return the cases plus a random image in two scales: normalised as `images` says, and with raw values from 0 to
+    255.
 
-    A model may hardly respond to a range that it was not made for, and then any export of it agrees.
+    This is for a model whose input range is unknown. A model may hardly respond to a range that it was not made for,
+    and then even a wrong export would agree with it.
     """
     ((name, like),) = cases.usual[0].inputs.items()
     pixels = reference.rng.integers(0, 256, to_pixels(like, images).shape, np.uint8)

@@ -1,4 +1,7 @@
-"""Compares an export with its original. One that is wrong only at extreme sizes or values gets limits instead."""
+"""Compares an exported model's outputs with its original's.
+
+An export that is wrong only at extreme input sizes or values is accepted, with limits that refuse such inputs.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _MOST_HALVINGS = 8
 
 
 class IntegerRangeFailure(OutputParity):
-    """An output that the export could not compute, because an integer grew beyond what OpenVINO holds exactly."""
+    """The failed comparison of an output that could not be computed, because an integer grew too large for OpenVINO."""
 
 
 def check(run: Run, cases: Sequence[Case], tolerance: float) -> Parity:
@@ -30,7 +33,11 @@ def check(run: Run, cases: Sequence[Case], tolerance: float) -> Parity:
 
 
 def check_within_limits(run: Run, signature: Signature, cases: Cases, tolerance: float) -> tuple[Parity, Signature]:
-    """Check a model on all cases. Return its parity, and the signature with limits that keep out failing extremes."""
+    """Run an exported model on the cases. Return how closely it matches the expected outputs, and its signature.
+
+    A mismatch on an ordinary case fails the comparison. A mismatch on a case that is marked as extreme does not: the
+    returned signature gets a limit instead, which refuses inputs of that size or value.
+    """
     results: list[list[OutputParity]] = []
     for group in (cases.usual, cases.further):
         results += [_compare(run, case, tolerance) for case in group if not case.extreme]
@@ -74,7 +81,10 @@ def _tightest(limits: Sequence[Limit]) -> tuple[Limit, ...]:
 
 
 def _last_good(run: Run, extreme: Extreme, good: int, tolerance: float) -> int:
-    """Return the size nearest to a failing extreme at which the export still passes, by bisecting from `good`."""
+    """Return the size nearest to the failing `extreme.value` at which the export was seen to match the original.
+
+    It bisects, for a few steps, between that value and `good`, a size that is known to pass.
+    """
     bad = extreme.value
     for _ in range(_MOST_HALVINGS):
         if abs(good - bad) < 2:
@@ -113,9 +123,11 @@ def _compare(run: Run, case: Case, tolerance: float) -> list[OutputParity]:
 
 
 def _within_scatter(expected: Tensors, outputs: Tensors, scatter: Mapping[str, float]) -> Tensors:
-    """Return the errors to forgive in a quantized export: those about as small as the original's own `scatter`.
+    """Return, by output name, the absolute errors of a quantized export that are small enough to forgive.
 
-    In a deep model, one value that rounds the other way tips many more, until single outputs are far apart.
+    `scatter` is each output's RMS change in the original model when its inputs move very slightly. An output is
+    forgiven if its RMS error is at most twice that, and at most half its standard deviation. In a deep model, one value
+    that rounds the other way tips many more, until single outputs are far apart.
     """
     errors = {}
     for (name, wanted), got in zip(expected.items(), outputs.values(), strict=True):

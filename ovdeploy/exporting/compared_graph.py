@@ -39,9 +39,10 @@ Activations = dict[str, list[Array]]
 
 @dataclass(frozen=True)
 class ComparedModel:
-    """One of the two models of a comparison, which can be run whole or give each module's outputs.
+    """One of the two models that `compare` compares. `run` gives its outputs, and `activations` those of each module.
 
-    It takes inputs by position, and always as the torch model would, even where the graph has preprocessing embedded.
+    It matches inputs by their order and not by name. It takes normalised tensors as the torch model would, and turns
+    them back into pixels if the graph has its preprocessing embedded.
     """
 
     signature: Signature
@@ -63,7 +64,11 @@ class ComparedModel:
         return self.modules_forward(self._own(inputs))
 
     def shared_signature(self, other: ComparedModel) -> Signature:
-        """Return the signature that both models accept: this one's, with every axis fixed that `other` has fixed."""
+        """Return the signature that both models accept: this one's, with every axis fixed that `other` has fixed.
+
+        Raise InputError if their shapes conflict. If `other` is a torch model, this one's signature is returned as it
+        is.
+        """
         if not other.is_graph:
             return self.signature
         inputs = []
@@ -164,7 +169,10 @@ def _before_embedding(spec: TensorSpec) -> TensorSpec:
 
 
 def _graph_activations(model: ov.Model, modules: Mapping[str, str], signature: Signature, feed: Tensors) -> Activations:
-    """Run the graph on `feed`, and return each torch module's outputs: the values that leave it or its children."""
+    """Run the graph on `feed`, and return the float tensors that each torch module passes on, by the module's name.
+
+    `modules` maps the graph's node names to the torch modules that they came from.
+    """
 
     def is_inside(node: ov.Node, module: str) -> bool:
         return f"{module_of(node.get_friendly_name(), modules)}.".startswith(f"{module}.")

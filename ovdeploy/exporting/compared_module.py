@@ -27,9 +27,10 @@ from ovdeploy.signature import Tensors, to_array
 def compared_module(
     source: Any, guide: ComparedModel | None, given: Any, options: ExportOptions, scope: contextlib.ExitStack
 ) -> ComparedModel:
-    """Load a torch model for a comparison, with `given` as its example.
+    """Load a torch model, run it once, and return it as one of the two models of a comparison.
 
-    `guide` is the other model, if that is a graph. It supplies the example where a checkpoint has none.
+    `given` is the user's example input, or None. `guide` is the other model, if that is a graph; its example is used
+    where neither the user nor the checkpoint has one. The result can be run until `scope` closes.
     """
     model = load_model(source, options)
     if not options.get("postprocess", True):

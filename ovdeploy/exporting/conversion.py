@@ -34,7 +34,11 @@ from ovdeploy.signature import Signature, Tensors
 
 @dataclass
 class Converter:
-    """Converts one torch model by each route in turn, and remembers the failures in order to explain them."""
+    """Converts one torch model to OpenVINO IR, trying one route (exporter) after another until a result passes the
+    check.
+
+    It remembers each failure, in order to explain them if no route works.
+    """
 
     flat: FlatModule
     example: Tensors
@@ -53,9 +57,11 @@ class Converter:
     _frozen_read: Place | None = None
 
     def convert(self, signature: Signature, routes: Sequence[str], *, free_batch: bool) -> Conversion:
-        """Return the first conversion by `routes` that passes the check, or raise an error that lists every attempt.
+        """Try the named `routes` (exporters) in turn, and return the first conversion whose outputs match the torch
+        model's.
 
-        With `free_batch`, the routes first try to free the batch axis, and settle for `signature` if none can.
+        With `free_batch`, it first tries to let the batch have any size, and falls back, with a warning, on the fixed
+        size in `signature`. If nothing works, raise an ExportError or a ParityError that lists every attempt.
         """
         freed = with_free_batch(signature) if free_batch else signature
         hopeless: set[str] = set()
@@ -85,9 +91,11 @@ class Converter:
         raise summarise(self._attempts, self._mismatch, self._advice())
 
     def _other_example(self, signature: Signature) -> Tensors | None:
-        """Return an example of another size to trace, if the last mismatch came from a branch on a size; else None.
+        """Return inputs of another size to trace the model with, if the last mismatch came from a branch on a size;
+        else None.
 
-        Where "pad if needed" did not pad the example, a trace of an input that it pads may suit every size.
+        For example, a model that pads only when needed may not pad the example. A trace of an input that it does pad
+        may then be right for every size.
         """
         differences = self._mismatched_cases[-1].differences if self._mismatched_cases else ()
         if not any(difference.kind == "branch" for difference in differences):
@@ -198,7 +206,11 @@ def _warn_of_fixed_batch(conversion: Conversion) -> None:
 
 
 def _order(routes: Sequence[str], freed: Signature, fixed: Signature) -> Iterator[tuple[str, Signature]]:
-    """Yield the routes and signatures to try: through ONNX with a free batch, then a fixed one, then directly."""
+    """Yield each (route, signature) pair to try, in order.
+
+    The routes through ONNX come first with `freed`, whose batch may have any size, and then with `fixed`. The route
+    "direct", which skips ONNX, comes last.
+    """
     signatures = [freed] if freed == fixed else [freed, fixed]
     yield from ((route, signature) for signature in signatures for route in routes if route != "direct")
     yield from (("direct", signature) for signature in signatures if "direct" in routes)

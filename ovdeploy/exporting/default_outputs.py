@@ -1,4 +1,7 @@
-"""Keeps an output with a default name from replacing another model's, as runs/a/best.pth and runs/b/best.pth would."""
+"""Keeps an output with a default name from replacing the output of another model.
+
+For example, runs/a/best.pth and runs/b/best.pth get the same default name.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,10 @@ from ovdeploy.imports import HUBS
 
 
 def require_same_model(model: Any, destination: Path) -> None:
-    """Raise InputError if `destination` was made from another checkpoint. One saved again at its path is the same."""
+    """Raise InputError if writing to `destination` would replace a bundle or trained weights made from another model.
+
+    A checkpoint that was overwritten at the same path, as by more training, still counts as the same model.
+    """
     if is_bundle(destination):
         try:
             existing = Bundle(destination)
@@ -42,7 +48,9 @@ def checkpoint_behind(model: Any) -> Path | None:
 
 
 def hub_name_behind(model: Any) -> str | None:
-    """Return the hub name, such as "timm:resnet18", that `model` is or that its bundle was made from; else None."""
+    """Return `model` itself if it is a hub name, such as "timm:resnet18". For a bundle, return the hub name that it was
+    made from. Return None if there is no such name.
+    """
     if not isinstance(model, str | os.PathLike):
         return None
     if os.fspath(model).startswith(HUBS):

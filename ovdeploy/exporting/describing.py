@@ -40,7 +40,8 @@ def draft_manifest(
 ) -> Manifest:
     """Return a manifest with the preprocessing, task and labels that the metadata and the user's options imply.
 
-    `run` runs the model. If it is given, a test picture shows whether the model's output is an image.
+    `run` runs the model. If it is given, the model may be run on a test picture, to see whether its output is an image.
+    Raise InputError if an option does not suit the model, such as the wrong number of labels.
     """
     known = metadata.preprocessing
     rate = options.get("sample_rate")
@@ -132,7 +133,7 @@ def check_samples(data: Any, encoder: Encoder, options: DataOptions) -> tuple[Se
 
 
 def _labels_confirm_the_task(manifest: Manifest, samples: Sequence[Sample]) -> bool:
-    """Return whether the samples' labels prove the guessed task. Class names do not, since other tasks have names."""
+    """Return whether the kind of label that the samples have proves that the manifest's guessed task is right."""
     with journal.muted():
         shown = task_for_labels(manifest, [sample.target for sample in samples if sample.target is not None])
     return shown.name == manifest.task and shown.manifest.task_known

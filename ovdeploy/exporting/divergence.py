@@ -31,7 +31,10 @@ class LayerDifference:
 def compare_layers(
     first: ComparedModel, second: ComparedModel, inputs: Tensors, tolerance: float
 ) -> tuple[LayerDifference, ...]:
-    """Run both models on `inputs`, and return their difference at each module that both have."""
+    """Run both models on `inputs`, and return how far their outputs are apart at each module that both have.
+
+    Raise InputError if they have no module in common.
+    """
     run_example(second.run, inputs)
     ours = first.activations(inputs)
     theirs = second.activations(inputs)
@@ -49,7 +52,11 @@ def compare_layers(
 
 
 def _folded_into(module: str, side: Activations, other: Activations) -> list[Array]:
-    """Return the outputs of the modules right after `module` that the `other` model lacks, as if folded into it."""
+    """Return the outputs, in `side`, of the modules that run right after `module` and are missing from `other`.
+
+    `side` and `other` hold two models' outputs by module. An export may have folded such a module, as it does a
+    BatchNorm, into `module`, which then gives that module's output.
+    """
     names = list(side)
     outputs = []
     for name in names[names.index(module) + 1 :]:

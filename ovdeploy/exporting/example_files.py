@@ -14,7 +14,11 @@ from ovdeploy.imports import call_named
 
 
 def read_example(source: Any) -> Any:
-    """Return the example that a file holds or a named function returns. Anything but a path is returned as it is."""
+    """Return the example input that `source` names: the contents of a file, or the result of calling
+    `file.py:function`.
+
+    A `source` that is neither a string nor a path is returned unchanged.
+    """
     if not isinstance(source, str | os.PathLike):
         return source
     if names_code(str(source)):

@@ -31,7 +31,11 @@ class Example:
 
 
 def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> Example:
-    """Return the example to trace: the `given` one, one that the model remembers, or random tensors of its shape."""
+    """Return the example input to trace the model with, and the axes of each tensor that may have any size.
+
+    The example is the user's (`given`), or else one stored with the model, or else random tensors of the input's shape.
+    Raise InputError if that shape is unknown, or if --input-shape does not fit the example.
+    """
     shapes = parse_shapes(options.get("input_shape"))
     module = model.module
     metadata = model.metadata
@@ -75,7 +79,10 @@ def make_example(model: TorchModel, given: Any, options: ConversionOptions) -> E
 
 
 def program_limits(module: torch.nn.Module, names: Iterable[str]) -> Iterator[Limit]:
-    """Yield a limit for each axis that a torch.export program was saved for only some sizes of."""
+    """Yield a `Limit` for each input axis whose sizes were restricted when torch.export saved the module.
+
+    `names` are the inputs' names, in order. An ordinary torch module yields nothing.
+    """
     if not isinstance(module, torch.fx.GraphModule):
         return
     ranges = {str(size): bounds for size, bounds in dict(getattr(module, "range_constraints", ())).items()}

@@ -30,7 +30,11 @@ class Call:
 
     @classmethod
     def of(cls, example: Any, module: torch.nn.Module) -> Call:
-        """Read an example as a call: a tuple as positional arguments, a dict as keywords, and anything else as one."""
+        """Return the arguments with which to call `module`, from the user's example input.
+
+        A tuple becomes positional arguments, and a dict becomes keyword arguments unless forward takes it as its only
+        parameter. Anything else is the single argument.
+        """
         if isinstance(example, Call):
             return example
         if isinstance(example, Arguments):
@@ -69,8 +73,9 @@ def parameter_names(module: torch.nn.Module) -> list[str]:
 class FlatModule(torch.nn.Module):
     """Wraps a module so that it takes tensors by position and returns a flat tuple of tensors.
 
-    `call` is the form of the module's own arguments, and `keep` names the outputs to keep. A softmax and the user's box
-    decoder can be added after it.
+    `call` holds example arguments of the module, whose tensors are swapped for the inputs on each run. `keep` names the
+    outputs to keep, or is None for all. `softmax` turns the first output into probabilities, and `decoder` is the
+    user's box decoder, whose boxes and scores become two more outputs.
     """
 
     def __init__(
@@ -129,7 +134,10 @@ class FlatModule(torch.nn.Module):
 
 
 def output_tensors(result: Any, keep: Sequence[str] | None = None) -> dict[str, torch.Tensor]:
-    """Return the tensors in whatever forward returned, under the names that an export gives them."""
+    """Return the tensors inside `result`, which a model's forward returned, under the names that an export gives them.
+
+    If `keep` is given, only the outputs with those names are returned. Raise InputError if no tensor is left.
+    """
     while isinstance(result, list | tuple) and len(result) == 1:
         result = result[0]
     root = "output" if isinstance(result, torch.Tensor | list) or type(result) is tuple else ""

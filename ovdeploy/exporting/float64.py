@@ -27,9 +27,11 @@ class Float64Model:
 
     @classmethod
     def of(cls, flat: FlatModule, original: torch.nn.Module | None, example: Tensors) -> Float64Model | None:
-        """Return the model and its example in float64, or None if the user runs no part of them in float64.
+        """Return the model and its example with their float64 tensors, or None if they have none or do not run with
+        them.
 
-        `original` is the module with its float64 tensors, if it had any.
+        `flat` and `example` are the versions that were rounded to float32. `original` is the module before that
+        rounding, or None if it had no float64 tensors.
         """
         given = (to_array(leaf) for _, leaf in leaves((flat.call.args, flat.call.kwargs), ""))
         own = {
@@ -51,9 +53,11 @@ class Float64Model:
         return flat
 
     def cases(self, usual: Sequence[Case]) -> list[Case]:
-        """Return check cases that pair inputs rounded to float32 with the outputs that float64 gives before rounding.
+        """Return check cases that show what rounding to float32 loses.
 
-        They are made from the example, and from the `usual` cases with digits added beyond float32's.
+        Each has inputs rounded to float32, and expects the outputs that the user's model gives for the unrounded
+        inputs. The inputs are the example, and those of the `usual` cases with random digits added beyond float32's
+        precision.
         """
         rng = np.random.default_rng(2)
 
@@ -74,7 +78,11 @@ class Float64Model:
 
 
 def require_little_loss(run: Run, cases: Sequence[Case], tolerance: float) -> None:
-    """Raise ParityError if the torch model in float32, `run`, already misses the float64 outputs in `cases`."""
+    """Raise ParityError if the model needs float64, which OpenVINO does not compute in.
+
+    `run` runs the torch model on float32 inputs, and its outputs must be within `tolerance` of the float64 ones in
+    `cases`.
+    """
     if not cases:
         return
     parity = check(run, cases, tolerance)

@@ -43,7 +43,11 @@ _TORCH_ONLY = ("arch", "arch_args", "key", "route", "float_weights")
 
 
 def export_graph(path: Path, job: Job) -> Exported:
-    """Convert an ONNX file, an IR or a bundle into a work folder, and check the result against the original."""
+    """Convert an ONNX file, an IR or a bundle to IR in a new work folder, and check its outputs against the source's.
+
+    Return the conversion with its manifest. Raise ParityError if the outputs differ, and InputError for an option that
+    only suits torch models.
+    """
     options = job.options
     started = time.perf_counter()
     folder = job.new_folder()
@@ -109,7 +113,10 @@ def export_graph(path: Path, job: Job) -> Exported:
 
 
 def _open(source: Bundle, folder: Path) -> tuple[ov.Model, Run, dict[str, str]]:
-    """Return the source as an OpenVINO graph, a function that runs the original, and the module behind each node."""
+    """Return the source as an OpenVINO graph, a function that runs the source, and the torch module behind each node.
+
+    An ONNX source is also copied into `folder`, without its metadata.
+    """
     file = source.model_files()[0]
     if file.suffix.lower() != ".onnx":
         model = source.read_model()

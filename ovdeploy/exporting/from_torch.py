@@ -35,7 +35,12 @@ from ovdeploy.signature import Tensors
 
 
 def export_torch(model: TorchModel, job: Job) -> Exported:
-    """Convert a loaded torch model into a work folder, and check the result against the model on many inputs."""
+    """Convert a loaded torch model to IR in a new work folder, and check its outputs against the model's on many
+    inputs.
+
+    Return the conversion with its manifest. Raise ExportError if no exporter can convert it, and ParityError if the
+    outputs differ.
+    """
     if not job.options.get("postprocess", True):
         model = without_postprocessing(model)
     model = dataclasses.replace(model, metadata=with_family(model.metadata, job.options))
@@ -109,7 +114,10 @@ def _watch(flat: FlatModule, inputs: Tensors) -> tuple[Tensors, SizeLog] | None:
 
 
 def _routes(job: Job, observer: ForwardObserver, *, is_program: bool) -> list[str]:
-    """Return the export routes to try, in order: the one that --route names, or else all that may help."""
+    """Return the names of the exporters to try, in order: the one that --route names, or else all that may help.
+
+    `is_program` says that the model was saved by torch.export, which puts the "dynamo" exporter first.
+    """
     possible = list(TO_ONNX if job.onnx_only else ROUTES)
     if forced := job.options.get("route"):
         return [choose("route", forced, possible)]

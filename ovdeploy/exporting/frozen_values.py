@@ -22,10 +22,12 @@ _REPORTING = frozenset({"print", "warn", "warning", "warning_once", "info", "deb
 def harmful_read(
     flat: FlatModule, example: Tensors, log: ValueLog, traced: Collection[tuple[str, int]], agreed: Sequence[Case]
 ) -> Place | None:
-    """Return a line of the model at which the trace froze a value that may affect the outputs, or None.
+    """Return a line of the model at which tracing turned a tensor's value into a constant that may make the export
+    wrong.
 
-    `log` holds the values read on the example, `traced` the lines that read a value during the trace, and `agreed` the
-    inputs on which the export matched the model.
+    An example is `if x.sum() > 0`. Return None if every such line is harmless. `log` holds the values that Python read
+    when the model ran on `example`, and `traced` the (file, line) pairs that read a value during the trace. `agreed`
+    are the cases on which the export matched the model; the model is run on them again to rule lines out.
     """
     places = dict.fromkeys(reading.place for reading in log.readings)
     doubtful = [
@@ -42,10 +44,13 @@ def harmful_read(
 
 
 def _is_cleared(place: Place, traced: ValueLog, other: ValueLog, *, keeps_floats: bool) -> bool:
-    """Return whether a run that read another value at `place`, yet matched the export, proves that value harmless.
+    """Return whether it is shown to be harmless that the trace keeps the tensor value which Python read at `place`.
 
-    Two ways may agree on one input by chance. So the user's own code, which can be scripted or mended, passes only with
-    a shortcut on masks or ids: one that skips some of the traced lines, and runs no other.
+    `traced` logs the run on the example, and `other` a run on an input for which the export was still right. In a
+    library's code, it is enough that the other run read another value there. Such a match may be luck, so the user's
+    own code must meet more conditions: the two inputs have the same float tensors (`keeps_floats`) and differ only in
+    masks or ids, the value is the bool of a branch, and the other run skipped some of the traced lines and ran no new
+    one.
     """
     before, after = traced.values_at(place), other.values_at(place)
     if not after or set(before) == set(after):
@@ -72,7 +77,9 @@ def _statements(source: str) -> list[ast.stmt]:
 
 
 def _is_on(statement: ast.stmt, line: int) -> bool:
-    """Return whether the statement itself, without the block below it, covers the line."""
+    """Return whether the line number falls within the statement. Of an `if`, a loop or the like, only the header
+    counts.
+    """
     block = getattr(statement, "body", None)
     last = max(block[0].lineno - 1, statement.lineno) if block else statement.end_lineno or statement.lineno
     return statement.lineno <= line <= last

@@ -27,7 +27,10 @@ def wanted_size(options: ImageOptions) -> tuple[int, int] | None:
 
 
 def require_preprocessing(metadata: ModelMetadata, options: Mapping[str, Any]) -> None:
-    """Refuse a model whose own preprocessing cannot be followed, unless the user states one in its place."""
+    """Raise InputError if the model came with a preprocessing that ovdeploy cannot reproduce.
+
+    There is no error if the user's `options` replace the steps in question, as --resize or --mean may.
+    """
     unfollowed = metadata.unfollowed
     if unfollowed is None:
         return
@@ -57,9 +60,11 @@ def guessed_options(modality: Modality | None, metadata: ModelMetadata, options:
 def settle_preprocessing(
     inputs: Sequence[TensorSpec], known: Modality | None, options: ImageOptions, *, guessed: bool
 ) -> Modality | None:
-    """Return the model's preprocessing: the `known` one, changed by the user's options and fitted to the inputs.
+    """Return the model's preprocessing: the `known` one, changed by the user's image options and fitted to the inputs.
 
-    `guessed` says that `known` is only the architecture's usual one, which the user is then told.
+    `known` came with the model, or is None. `guessed` says that it is only the architecture's usual one, which the user
+    is then told. If the input is no image, return `known`, or None if that is for images. Raise InputError if the
+    options do not suit the inputs.
     """
     given: dict[str, Any] = {k: v for k, v in options.items() if k in _OPTIONS and v is not None and v is not False}
     layout = _image_layout(inputs)

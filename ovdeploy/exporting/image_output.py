@@ -33,7 +33,11 @@ _OVERSHOOT = 0.2
 
 @dataclass(frozen=True)
 class Response:
-    """A test picture on a 0–1 scale and the model's first output for it, both [channels, height, width]."""
+    """A test picture, and the first output that an image model gave for it, from which to guess whether it makes
+    images.
+
+    Both are [channels, height, width], and the picture runs from 0 to 1. `images` is the model's preprocessing.
+    """
 
     picture: Array
     output: Array
@@ -41,7 +45,10 @@ class Response:
 
     @classmethod
     def of(cls, run: Run, manifest: Manifest) -> Response | None:
-        """Run an image model on a test picture. Return None if it fails, or gives other than 1 or 3 finite channels."""
+        """Run a model on a test picture, and return that picture with the model's first output.
+
+        Return None if the model takes no images or fails, or unless the output has 1 or 3 channels of finite values.
+        """
         images = manifest.modality.image_steps
         spec = manifest.signature.inputs[0]
         if images is None or len(spec.shape) != 4:
@@ -84,7 +91,10 @@ class Response:
 
     @property
     def likely_range(self) -> Range:
-        """Return the likely values of black and white in the output: the input's, unless it plainly fills others."""
+        """Return the output's likely values for black and white, such as (0.0, 255.0).
+
+        The result is DEPTH for a depth map, and LIKE_INPUT if the output is on the input's scale or fits no other.
+        """
         if self.is_depth:
             return DEPTH
         for candidate in _RANGES:
@@ -109,7 +119,10 @@ class Response:
         return bool(dark >= (-0.05 if candidate == _RANGES[-1] else -_OVERSHOOT) and bright <= 1 + _OVERSHOOT)
 
     def _follows_the_picture(self) -> bool:
-        """Return whether the output rises with the picture's brightness through the greys, as a mask would not."""
+        """Return whether the output correlates closely with the test picture's brightness in its mid-tones.
+
+        That holds for a denoised or enlarged copy of the picture, and not for a segmentation mask.
+        """
         size = self.picture.shape[1:]
         given = self.picture.mean(0).ravel()
         made = resized(self.output, size).mean(0).ravel()
@@ -127,7 +140,11 @@ def _blotches(size: tuple[int, ...], seed: int) -> Array:
 
 
 def with_image_output(manifest: Manifest, given: Any, response: Response | None) -> Manifest:
-    """Return the manifest with the image-to-image task, and the output range that is `given` or else guessed."""
+    """Return the manifest with its task set to image-to-image, and with the output's values for black and white.
+
+    `given` is the user's --output-range. If it is None, the range is guessed from `response`, the model's output for a
+    test picture. Raise InputError if `given` is invalid, or if the output is in no usual range.
+    """
     output_range = _settled_range(given, response)
     images = manifest.modality.image_steps
     if output_range != DEPTH and images and images.size:

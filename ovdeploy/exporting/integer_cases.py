@@ -15,9 +15,10 @@ _LARGEST_THRESHOLD = 10_000
 
 
 def integer_cases(reference: Reference, example: Tensors, thresholds: Collection[int] | None = None) -> Iterator[Case]:
-    """Yield check cases in which one integer or mask input of the example has other values that the model takes.
+    """Yield check cases that each give one integer or mask input of the example other values.
 
-    `thresholds` is given where the user's Python reads the inputs' values, and holds what it compares them with.
+    Values on which the original model fails are left out. `thresholds` holds the integers that the model's Python code
+    compares its inputs with, and values around each are tried too. It is None if that code reads no input values.
     """
     sizes = {size for array in example.values() for size in array.shape}
     for name, array in example.items():
@@ -45,9 +46,10 @@ def integer_cases(reference: Reference, example: Tensors, thresholds: Collection
 
 
 def _masks(like: Array, reference: Reference, *, left: bool) -> Iterator[tuple[str, Array]]:
-    """Yield masks shaped as `like`, padded in several ways, each with its description.
+    """Yield a description and a mask in the shape of `like`, for each of several patterns of padding.
 
-    Either value may mean padding, so each row's first is taken to mean "kept". `left` adds padding at the start.
+    Models differ in whether 0 or 1 marks padding, so the first value of each row of `like` is taken to mark a real
+    token. With `left`, a mask that is padded at the start is yielded too.
     """
     kept = like[..., :1].astype(bool)
     steps = np.arange(like.shape[-1])

@@ -23,7 +23,10 @@ from ovdeploy.signature import Signature
 
 @dataclass(frozen=True)
 class Job:
-    """A request to export one model: its example, data and options, and a source of new work folders."""
+    """A request to export one model: the user's example input, data and options.
+
+    `new_folder` makes an empty work folder on each call. `onnx_only` asks for an ONNX file and no IR.
+    """
 
     example: Any
     data: Any
@@ -32,7 +35,12 @@ class Job:
     onnx_only: bool = False
 
     def save_options(self, manifest: Manifest, precision: str) -> SaveOptions:
-        """Return how to save the converted graph and how close it must come, for a model of this `precision`."""
+        """Return the options for saving the converted graph, with the tolerance for comparing its outputs to the
+        original's.
+
+        `precision` is the original's, such as "fp32" or "int8". Raise InputError if an ONNX-only export has options for
+        the IR.
+        """
         asked = self.options.get("weights_dtype", ConversionSettings.weights_dtype)
         dtype = choose("weights type", asked, ("fp32", "fp16"))
         images = manifest.modality.image_steps
@@ -50,7 +58,12 @@ class Job:
         )
 
     def unknown_range(self, manifest: Manifest, known: ModelMetadata, saving: SaveOptions) -> ImagePreprocessing | None:
-        """Return the preprocessing of an FP32 image model whose input range is unknown, and None for other models."""
+        """Return the manifest's image preprocessing if nothing tells which range of pixel values the model expects;
+        else None.
+
+        That is so if the user gave no example, and the model's metadata (`known`) has no preprocessing. The result is
+        also None unless the input is float, and the model is saved in FP32 without embedded preprocessing.
+        """
         images = manifest.modality.image_steps
         is_plain = saving.tolerance == TOLERANCES["fp32"] and not saving.embedded
         is_unknown = self.example is None and known.preprocessing is None

@@ -39,9 +39,10 @@ def why_it_differs(
     failed: Sequence[Case],
     warned_lines: Collection[tuple[str, int]],
 ) -> str:
-    """Return advice for the user on the likeliest reason why an export differed on the `failed` cases.
+    """Return a message that names the likeliest reason why an export differed on the `failed` cases, and how to fix it.
 
-    `warned_lines` holds the file and line of each of the tracer's warnings.
+    `observer` watched the torch model run on `example`. `warned_lines` holds the file and line of each of the tracer's
+    warnings.
     """
     frozen = next((difference for case in failed for difference in case.differences), None)
     if frozen:

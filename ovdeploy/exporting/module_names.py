@@ -20,10 +20,11 @@ _UNNAMED_RUN = 5
 
 
 class _Scopes:
-    """Finds the torch module behind a node name of the legacy exporter, such as /layer1/layer1.0/conv1/Conv.
+    """Finds the torch module behind a node name of the legacy ONNX exporter.
 
-    Each step is a module's last name with any indices behind it. Containers that are never called leave no step, and a
-    module's second call gets a suffix.
+    For example, /layer1/layer1.0/conv1/Conv comes from layer1.0.conv1. Each part between slashes is a module's own
+    name, with any list indices after it. A container that is never called has no part, and a module's second call gets
+    a suffix such as _1.
     """
 
     def __init__(self, module_names: Iterable[str]) -> None:
@@ -52,7 +53,10 @@ def _guessed_module(node_name: str) -> str:
 
 
 def onnx_modules(model: onnx.ModelProto, module_names: Iterable[str] | None) -> dict[str, str]:
-    """Return the torch module behind each node name and each tensor name of an ONNX model."""
+    """Return a map from each node name and tensor name of an ONNX model to the name of the torch module that made it.
+
+    `module_names` lists the torch model's modules. If it is None, they are guessed from the node names.
+    """
     from_name = _guessed_module if module_names is None else _Scopes(module_names).module
     found: dict[str, str] = {}
     for node in model.graph.node:
@@ -70,9 +74,10 @@ def onnx_modules(model: onnx.ModelProto, module_names: Iterable[str] | None) -> 
 
 
 def graph_modules(model: ov.Model, from_onnx: dict[str, str] | None) -> dict[str, str]:
-    """Return the torch module behind each node of an OpenVINO graph, by the node's name.
+    """Return a map from the names of an OpenVINO graph's nodes to the names of the torch modules that made them.
 
-    `from_onnx` is the same for the ONNX model that it was converted from, or None for a graph of unknown origin.
+    `from_onnx` is such a map for the ONNX model that the graph was converted from. If it is None, the modules are
+    guessed from the node names. Nodes without a known module are left out.
     """
     found = {}
     for node in computing_nodes(model):
@@ -93,9 +98,11 @@ def graph_modules(model: ov.Model, from_onnx: dict[str, str] | None) -> dict[str
 def with_folded_layers(
     model: ov.Model, modules: dict[str, str], layer_before: Mapping[str, str], recurrent: Sequence[str]
 ) -> dict[str, str]:
-    """Return `modules` mended for layers that conversion left without a module, or with a folded BatchNorm's.
+    """Return a corrected copy of `modules`, the map from node names to torch module names.
 
-    `layer_before` maps each BatchNorm to the layer before it. `recurrent` lists the recurrent modules in order.
+    A layer with weights that has no module gets that of a node just after it. A layer that is listed under a BatchNorm
+    which was folded into it gets its own module back: `layer_before` maps each BatchNorm to the module before it.
+    Recurrent layers get the names in `recurrent`, in order.
     """
     restored = dict(modules)
     for layer in weighted_layers(model):
@@ -110,7 +117,11 @@ def with_folded_layers(
 
 
 def _nearest_module(layer: ov.Node, modules: Mapping[str, str]) -> str | None:
-    """Return the module of `layer`, or else of a node soon after it, where a split operator leaves its name."""
+    """Return the torch module that `modules` lists for `layer`, or else for one of the next few nodes; None if there is
+    none.
+
+    When conversion splits an operator into several nodes, only a later one may keep the operator's name.
+    """
     nodes = [layer]
     for _ in range(_UNNAMED_RUN):
         names = (node.get_friendly_name() for node in nodes)

@@ -38,7 +38,11 @@ _KEPT_COST = 32
 
 
 class ForwardObserver(TorchFunctionMode):
-    """Records what a torch model does in one forward pass, above all whatever a trace of it would freeze."""
+    """Records what a torch model does in one forward pass, which `watch` runs.
+
+    Above all it notes where Python code reads a tensor's values or sizes, since tracing turns the results into
+    constants. It also notes which module calls each operator, and which input values torch would refuse.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -129,7 +133,10 @@ class ForwardObserver(TorchFunctionMode):
             self._makers = {id(output): name}
 
     def _leave_script(self, module: torch.nn.Module, args: Any, output: Any) -> None:
-        """Note that a TorchScript module's outputs come from its inputs, since the calls inside it are not seen."""
+        """Mark a TorchScript module's outputs as derived from the model's inputs, if its arguments are.
+
+        This is a forward hook, which is needed because the calls inside such a module cannot be watched.
+        """
         self.values.follow("", list(_tensors(args)), list(_tensors(output)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -232,7 +239,10 @@ class ForwardObserver(TorchFunctionMode):
 
 
 class TracedReads(TorchFunctionMode):
-    """Collects the lines that read from a tensor during a trace. Libraries often skip theirs when they are traced."""
+    """A torch mode that collects the (file, line) of each place where Python reads a tensor's values or length.
+
+    It is active while a model is traced, since libraries often skip then the reads that they make in an ordinary run.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -21,7 +21,11 @@ _DATA_FILE = f"{ONNX_FILE}.data"
 
 
 def tidy_onnx(model: onnx.ModelProto, source_folder: Path, folder: Path) -> None:
-    """Save `model` in `folder` with at most one data file, and without the paths that exporters record."""
+    """Strip the metadata from `model`, in place, and save it in `folder` with its weights in at most one more file.
+
+    External weights are read from `source_folder`. Every file that was in `folder` is deleted. Nothing is written if
+    the two folders are the same, and the model has neither metadata nor external weights.
+    """
     changed = strip_metadata(model)
     external = any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer))
     if not changed and not external and source_folder == folder:

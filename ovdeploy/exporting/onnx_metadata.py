@@ -12,14 +12,17 @@ _GRAPH_NAME = "main_graph"
 
 
 def strip_metadata(model: onnx.ModelProto) -> bool:
-    """Clear the notes on the model and on every part of it. Return whether that changed anything."""
+    """Clear the doc strings, metadata and training info of the model and all its parts, and reset its graph's name.
+
+    The model is changed in place. Return whether anything changed.
+    """
     was_named = model.graph.name != _GRAPH_NAME
     model.graph.name = _GRAPH_NAME
     return _clear_notes(model) or was_named
 
 
 def strip_file_metadata(path: Path) -> None:
-    """Rewrite an ONNX file without its notes. Weights in another file stay there."""
+    """Rewrite an ONNX file in place without its doc strings and metadata. A separate file of weights is not touched."""
     model = onnx.load(path, load_external_data=False)
     if strip_metadata(model):
         path.write_bytes(model.SerializeToString())

@@ -29,9 +29,11 @@ class Origin:
 
 
 def origin_of(bundle: Bundle, purpose: str) -> Origin | None:
-    """Return the checkpoint or hub name from which a bundle's torch model can be loaded again, or None.
+    """Return the checkpoint or hub name, with its loading options, from which a bundle's torch model can be loaded
+    again.
 
-    `purpose` names what needs that model, and begins the error if the checkpoint is gone.
+    Return None if the bundle came from neither. Raise InputError if the checkpoint has changed or cannot be found.
+    `purpose` names what needs the model, for the message "<purpose> needs the checkpoint of ...".
     """
     recorded = bundle.manifest.source
     architecture = recorded.get("architecture")

@@ -17,7 +17,11 @@ from ovdeploy.tasks.decoders import TRACED_OUTPUTS
 
 
 class OwnDecoder(torch.nn.Module):
-    """The user's box decoder as a torch module, which checks that it returns boxes and scores of the right shapes."""
+    """Wraps the user's box decoder, a function or its name as file.py:function, in a torch module.
+
+    The decoder gets the model's outputs, and must return boxes [batch, anchors, 4] and scores [batch, anchors,
+    classes]. A call raises InputError if it fails or returns anything else.
+    """
 
     def __init__(self, function: Callable[..., Any] | str) -> None:
         super().__init__()

@@ -112,12 +112,16 @@ class PaddedSequences(TorchFunctionMode):
 
 
 def _at(steps: Tensor, times: Tensor) -> Tensor:
-    """Pick steps from a [steps, batch, features] tensor: for each sequence, those in its own column of `times`."""
+    """Return steps picked from a [steps, batch, features] tensor, so that result[i, b] is steps[times[i, b], b]."""
     return steps.gather(0, times[..., None].expand(-1, -1, steps.size(2)))
 
 
 def _holding_the_cell(weights: Sequence[Tensor], has_biases: bool) -> Tensor:
-    """Return an LSTM's input weights with one more feature, which keeps the cell unchanged while that feature is 1."""
+    """Return an LSTM layer's input weight matrix with one more column, for an extra input feature that marks padding.
+
+    While that feature is 1, it shuts the input gate and opens the forget gate, so the cell state does not change.
+    `weights` holds the layer's input weights, hidden weights and, with `has_biases`, its two biases.
+    """
     most = weights[1].abs().sum(1) + ((weights[2] + weights[3]).abs() if has_biases else 0) + _SATURATED
     signs = torch.tensor([-1.0, 1.0, 0.0, 0.0]).repeat_interleave(int(weights[0].size(0)) // 4)
     return torch.cat([weights[0], (most * signs)[:, None]], 1)

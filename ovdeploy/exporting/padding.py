@@ -18,9 +18,10 @@ _TEXTS = ("Yes.", "The night train to the coast left nine minutes late, and so w
 
 
 def with_padding(signature: Signature, run: Run, encoder: Encoder) -> Signature:
-    """Return the signature with its `padding` set, if a trial shows that padding leaves a text model's answers alone.
+    """Return the signature with the value to pad each input with, if padding does not change a text model's outputs.
 
-    Without it, only texts of one length share a batch.
+    To find out, the model is run on a short text alone, and again padded in a batch with a longer one. Otherwise the
+    signature is returned unchanged, and only texts of one length will share a batch.
     """
     text = encoder.manifest.preprocessing
     if not isinstance(text, Tokenizing) or not signature.batched or signature.inputs[0].shape != (None, None):

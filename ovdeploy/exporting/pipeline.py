@@ -41,9 +41,10 @@ def export_bundle(
     onnx_only: bool = False,
     is_default_name: bool = False,
 ) -> Bundle:
-    """Export `model` as a checked bundle at `destination`, and return that bundle.
+    """Convert `model`, check that its outputs stay the same, write it as a bundle at `destination`, and return that.
 
-    With `is_default_name`, a bundle there that was made from another checkpoint is not replaced.
+    `onnx_only` writes an ONNX file and no IR. `is_default_name` says that the user did not choose `destination`;
+    InputError is then raised if a bundle there was made from another model.
     """
     started = time.perf_counter()
     if is_data_path(data) and not Path(data).exists():
@@ -92,7 +93,9 @@ def export_bundle(
 
 
 def _check_guesses(bundle: Bundle, data: Any, options: ExportOptions, *, onnx_only: bool) -> None:
-    """Test the preprocessing, target and classes that the export guessed against the user's data."""
+    """Test the preprocessing, target and classes that the export guessed, and raise an error if the data contradicts
+    them.
+    """
     if bundle.manifest.guessed:
         check_against_labels(bundle, data, options)
     if not onnx_only:

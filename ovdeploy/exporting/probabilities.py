@@ -25,7 +25,11 @@ def require_logits(outputs: Tensors) -> None:
 
 
 def append_to_graph(model: ov.Model, reference: Run, example: Tensors) -> Run:
-    """Add a softmax or a sigmoid to the graph's first output, in place, and return `reference` with it added too."""
+    """Add a softmax to the graph's first output, in place; or a sigmoid, if that output is a single score.
+
+    `reference` runs the original model. Return a function that runs it and applies the same step in NumPy. Raise
+    InputError if the first output for `example` is probabilities already, or is not class scores.
+    """
     outputs = reference(example)
     require_logits(outputs)
     name = next(iter(outputs))

@@ -17,7 +17,7 @@ Run = Callable[[Tensors], Tensors]
 
 
 def run_example(run: Run, example: Tensors) -> Tensors:
-    """Run the model on its example, and turn any failure into an InputError that names the inputs."""
+    """Run the model on `example` and return its outputs. If it fails, raise an InputError that describes the inputs."""
     try:
         return run(example)
     except OvdeployError:
@@ -52,9 +52,10 @@ def describe_input(name: str, array: Array, free: tuple[int, ...], batch_axis: i
 def probe_signature(
     run: Run, example: Tensors, outputs: Tensors, free: dict[str, tuple[int, ...]]
 ) -> tuple[Signature, bool]:
-    """Try the model on a larger batch, and return its signature and whether it takes other batch sizes.
+    """Return the model's signature, and whether the model also runs with other batch sizes than the example's.
 
-    Only the axes in `free` are free in that signature.
+    The model is run with one more sample, to find which axes are batch axes. `outputs` are its outputs for `example`.
+    `free` lists the axes of each input that may have any size; the signature fixes all others, even a batch axis.
     """
     size = next((len(array) for array in example.values() if array.ndim), 0)
     batched = [name for name, array in example.items() if array.ndim and len(array) == size]

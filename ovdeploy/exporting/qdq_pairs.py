@@ -10,7 +10,10 @@ from ovdeploy.errors import InputError
 
 
 class Grid(NamedTuple):
-    """A quantizer's lowest and highest integer, scales and zero points, and its channel axis if it has one."""
+    """The values that a quantizer rounds to: (n - zero_point) * scale, for each integer n from `low` to `high`.
+
+    `axis` is the channel axis if each channel has its own scale, and None if the tensor has one scale.
+    """
 
     low: int
     high: int

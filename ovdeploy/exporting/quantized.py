@@ -14,7 +14,12 @@ from ovdeploy.signature import Tensors
 
 
 def with_qdq_pairs(flat: FlatModule, example: Tensors) -> FlatModule:
-    """Return a copy of the model with a Q/DQ pair in place of each quantizer, or the model itself if it has none."""
+    """Return a copy of the model in which each quantizer is a module that exports as QuantizeLinear and
+    DequantizeLinear.
+
+    The copy is run on `example`, which clips its weights to the quantizers' ranges. A model without quantizers is
+    returned as it is.
+    """
     is_ao = uses_torch_ao(flat.inner)
     if not is_ao and not quantizers(flat.inner):
         return flat

@@ -30,7 +30,11 @@ _PART_OF_A_STEP = 1e-3
 
 @dataclass(frozen=True)
 class Extreme:
-    """A size or value so far from the example's that an export which is wrong there may refuse it instead."""
+    """Marks a check case whose input has a size or value far from the example's.
+
+    If the export is wrong on such a case, it does not fail, but gets a limit that refuses those inputs. `value` is that
+    size of `axis`, or that value, in the named `inputs`.
+    """
 
     inputs: tuple[str, ...]
     # None for the inputs' values.
@@ -89,9 +93,10 @@ class Reference:
         return Case(name, inputs, expected, log, noise=noise, scatter=scatter)
 
     def varied(self, name: str, like: Tensors, watch: Watch | None = None) -> Case | None:
-        """Return a check case of random values in the shapes of `like`, or None if the model fails on them.
+        """Return a check case of random inputs with the shapes and ranges of `like`, or None if the model fails on
+        them.
 
-        Integers may have rules of their own, so if new ones fail, those of `like` are kept.
+        If the model fails or gives only NaN with random integer inputs, it is tried again with the integers of `like`.
         """
         floats = like | {key: self._floats(array) for key, array in like.items() if array.dtype.kind == "f"}
         integers = {key: self._integers(array) for key, array in like.items() if array.dtype.kind != "f"}
@@ -99,7 +104,11 @@ class Reference:
         return self.case(name, floats, watch) if integers and not (case and case.is_informative) else case
 
     def widened(self, name: str, like: Tensors) -> Case | None:
-        """Return a check case of random values, with ids from a range four times as wide if the model takes those."""
+        """Return a check case of random inputs shaped as `like`, whose ids go up to four times the largest id in
+        `like`.
+
+        If the model fails on those, the ids stay in the range of `like`. Return None if it fails then too.
+        """
         ids = {key: a for key, a in like.items() if a.dtype.kind == "i" and a.ndim > 1 and a.size and not is_mask(a)}
         wider = {
             key: self.between(a, int(a.min()), min(4 * abs(int(a.max())), np.iinfo(a.dtype).max))
@@ -108,14 +117,22 @@ class Reference:
         return self.varied(name, like | wider) or self.varied(name, like)
 
     def between(self, like: Array, low: int, high: int) -> Array:
-        """Return random integers from `low` to `high`, shaped as `like`. They are sorted, or offsets, if it is."""
+        """Return random integers from `low` to `high` inclusive, with the shape and type of `like`.
+
+        If `like` is a vector of offsets, which rise from 0, so is the result. If it is a vector in descending order, as
+        sorted lengths are, so is the result.
+        """
         values = self.rng.integers(low, high, like.shape, endpoint=True).astype(like.dtype)
         if are_offsets(like):
             return np.concatenate([like[:1], np.sort(values[1:])])
         return np.sort(values)[::-1].copy() if like.ndim == 1 and (like[:-1] >= like[1:]).all() else values
 
     def rounding(self, inputs: Tensors, expected: Tensors) -> Tensors:
-        """Return how far each output value moves when the inputs move by a rounding error; {} for a random model."""
+        """Return, for each output, how much each value changes when the float inputs change by a rounding error.
+
+        `expected` holds the original's outputs for `inputs`. Return {} if the model's outputs differ from run to run
+        anyway.
+        """
         rng = np.random.default_rng(0)
 
         def moved(share: float) -> Tensors:
@@ -183,9 +200,10 @@ def _sizes(array: Array) -> Array:
 
 
 def _largest_nearby(change: Array, sizes: Array) -> Array:
-    """Return, for each output value, the largest change among the values that are at most 30 times its size.
+    """Return, for each output value, the largest `change` among all values whose magnitude is at most 30 times its own.
 
-    One value's own change is too erratic to go by.
+    `sizes` holds the values' magnitudes, and `change` how far rounding moved each. A single value's own change is too
+    erratic to estimate its rounding error from.
     """
     order = np.argsort(sizes, axis=None)
     ends = sizes.ravel()[order].searchsorted(30 * sizes, "right")

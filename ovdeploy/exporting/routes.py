@@ -28,7 +28,10 @@ class StageFailure(Exception):
 
 @contextlib.contextmanager
 def stage(name: str) -> Iterator[None]:
-    """Turn a failure inside the block into a `StageFailure` of this name, unless disk or memory ran out."""
+    """Raise any error from the `with` block as a `StageFailure`, which records `name` as the step that failed.
+
+    A MemoryError, an operating system error such as a full disk, and another `StageFailure` pass through unchanged.
+    """
     try:
         yield
     except Exception as error:
@@ -40,7 +43,9 @@ def stage(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def plain_attention() -> Iterator[None]:
-    """Keep nn.MultiheadAttention off its fused kernel, which has no ONNX form."""
+    """Turn off the fused fast path of nn.MultiheadAttention during the `with` block, since ONNX export cannot convert
+    it.
+    """
     was_enabled = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

@@ -65,7 +65,11 @@ def parse_shape(given: Any) -> WantedShape:
 
 
 def pair_with_inputs(shapes: Sequence[WantedShape], names: Sequence[str]) -> dict[str, WantedShape]:
-    """Return the wanted shapes by the names of the model's inputs, matching them by name or else by position."""
+    """Return a map from the model's input `names` to the shapes that --input-shape gave for them.
+
+    Shapes are matched by name, or else by position. A single unnamed shape applies to every input. Raise InputError if
+    they cannot be matched.
+    """
     if all(wanted.name in names for wanted in shapes):
         return {str(wanted.name): wanted for wanted in shapes}
     if len(shapes) == len(names):

@@ -31,7 +31,11 @@ _CANDIDATES = np.unique(np.r_[np.arange(1, 1 << 14), np.geomspace(1 << 14, 1 << 
 
 @dataclass(frozen=True)
 class Axis:
-    """A free axis of the inputs. Axes with the same position and size, as of ids and their mask, count as one."""
+    """An input axis that may have any size: its position, its size in the example, and the inputs that have it.
+
+    Inputs whose axes have the same position and size, such as token ids and their mask, share one Axis and are resized
+    together.
+    """
 
     index: int
     size: int
@@ -63,7 +67,11 @@ class SizeCases:
         self.unchecked: list[Limit] = []
 
     def usual(self) -> list[Case]:
-        """Return cases that change one axis at a time, to a size near the example's and to one far from it."""
+        """Run the original with each free axis in turn at a size near the example's and at a far one, and return those
+        cases.
+
+        Raise InputError if an axis should be free, but the model runs at no nearby size.
+        """
         stuck = [n for n, axis in enumerate(self._axes) if not self._first(n, _near(axis))]
         for number, axis in enumerate(self._axes):
             is_image = self._example.inputs[axis.inputs[0]].ndim > 3
@@ -113,7 +121,11 @@ class SizeCases:
         return None if point == self._origin else self._at(point)
 
     def _sweep(self, number: int) -> None:
-        """Run the model at more sizes of one axis, as far as that is cheap, in case it freezes a size unnoticed."""
+        """Run the model at more sizes of the free axis with index `number`, within a limit on cost, and store the
+        cases.
+
+        They catch a size that tracing turned into a constant in a way that the size log did not see.
+        """
         axis = self._axes[number]
         line = self._line(self._origin, number)
         sizes = [1, 2, 3] if self._example.log else []
@@ -133,9 +145,10 @@ class SizeCases:
                 self._at(point)
 
     def _take_other_branches(self) -> None:
-        """Run the model at the nearest size that should flip each comparison or rounding that has had only one outcome.
+        """Run the model at sizes that should take the Python branches which no run has taken yet, and store the cases.
 
-        Each axis does so by itself, because the batch axis may end up fixed.
+        For each logged comparison or rounding of a size, it tries the nearest size that should change the outcome. Only
+        one axis is changed at a time, because the batch axis may end up fixed.
         """
         most = len(self._tried) + _MOST_BRANCH_RUNS
         seen = set[Key]()
@@ -174,7 +187,10 @@ class SizeCases:
             self._at(point)
 
     def _independent_axis_cases(self) -> Iterator[Case]:
-        """Yield cases in which inputs that share a size in the example differ in it, if the model then branches."""
+        """Yield cases that resize only one of several inputs which have the same length in the example.
+
+        A case is yielded only if the model's Python code takes another path on it, as with `if len(a) != len(b)`.
+        """
         if self._example.log and self._example.log.has_own_branches:
             for axis in (axis for axis in self._axes if len(axis.inputs) > 1 and not axis.is_batch):
                 for name in axis.inputs:
@@ -197,9 +213,11 @@ class SizeCases:
                     yield dataclasses.replace(other, differences=case.differences)
 
     def _with_extreme(self, point: Point, case: Case) -> Case:
-        """Mark the case as extreme if its size is far from the usual ones, so that a mismatch only limits the axis.
+        """Return the case, marked as extreme if one axis has a size far from the usual ones. `point` holds the axes'
+        sizes.
 
-        A case that takes another branch in the user's own code is not marked, since that code can be mended.
+        A mismatch on an extreme case limits that axis instead of failing the export. A case that takes another branch
+        in the user's own code is not marked, since that code can be mended.
         """
         moved = [number for number, size in enumerate(point) if size != self._origin[number]]
         number = moved[0]
@@ -221,7 +239,11 @@ class SizeCases:
         return [(point, case.log) for point, case in self._tried.items() if case and case.log]
 
     def _line(self, through: Point, number: int) -> dict[int, SizeLog]:
-        """Return the size logs of the runs that differ from `through` only on axis `number`, by their size on it."""
+        """Return the size logs of the runs so far that vary only the free axis with index `number`, keyed by that
+        axis's size.
+
+        `through` gives the sizes that all other free axes must have.
+        """
         return {p[number]: log for p, log in self._logs() if p == _moved(through, number, p[number])}
 
     def _cost(self, point: Point) -> float:
@@ -242,7 +264,11 @@ class SizeCases:
         return cost + log.weights
 
     def _first(self, number: int, sizes: Iterable[int], start: Point | None = None) -> bool:
-        """Try `sizes` on axis `number` until the model runs at one, and return whether it did."""
+        """Run the model with the free axis of index `number` at each of `sizes`, until one works. Return whether one
+        did.
+
+        The other axes have the sizes in `start`, or else the example's. Each run is stored as a check case.
+        """
         return any(self._at(_moved(start or self._origin, number, size)) for size in sizes if size)
 
     def _at(self, point: Point) -> Case | None:
@@ -282,7 +308,11 @@ def _moved(point: Point, number: int, size: int) -> Point:
 
 
 def _resized(example: Tensors, sizes: Mapping[Axis, int]) -> Iterator[Tensors]:
-    """Yield the example's inputs at other sizes: first with lengths and offsets scaled along, then without that."""
+    """Yield up to two versions of the example, with each axis repeated or cut to its size in `sizes`.
+
+    In the first, integer inputs that look like lengths or offsets are scaled with the axis. In the second they keep
+    their values; it is left out if they would then point past the axis's end.
+    """
     inputs = dict(example)
     # The factor for each input that holds lengths or offsets.
     scaled: dict[str, float] = {}
@@ -306,9 +336,10 @@ def _resized(example: Tensors, sizes: Mapping[Axis, int]) -> Iterator[Tensors]:
 
 
 def _sizes_that_change(use: Use, line: Mapping[int, SizeLog], start: int) -> Array:
-    """Return the sizes of an axis that should change the outcome of `use`, those nearest to `start` first.
+    """Return the sizes of an input axis at which `use`, a logged comparison or rounding, should have another outcome.
 
-    The sizes that it reads inside the model are interpolated between the runs in `line`.
+    Those nearest to the size `start` come first. `line` holds the logs of earlier runs by that axis's size, from which
+    the sizes of the tensors inside the model are estimated.
     """
     known = {key: {n: line[n].reads[key] for n in sorted(line) if key in line[n].reads} for key in use.formula.reads}
     if all(len(set(values.values())) == 1 for values in known.values()):

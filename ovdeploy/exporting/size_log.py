@@ -25,7 +25,7 @@ _FROZEN = ("branch", "number", "pieces")
 
 @dataclass(frozen=True)
 class Place:
-    """A line of the model's code."""
+    """A line of the model's source code, with the name of the torch module that ran it ("" for the top-level model)."""
 
     module: str
     file: str
@@ -89,7 +89,11 @@ class SizeLog:
         self._locate = None
 
     def read(self, size: int, place: Place | None) -> int:
-        """Log that the model read `size` at `place`, and return it as a number that tracks what is computed from it."""
+        """Log that the model read the tensor size `size` at `place`, and return an equal int that tracks how it is
+        used.
+
+        If `place` is None, or has read too many sizes already, nothing is logged and `size` is returned as it is.
+        """
         key = self._key(place, "read")
         if key is None:
             return size
@@ -98,9 +102,10 @@ class SizeLog:
         return tracked
 
     def apply(self, function: Callable[..., Any], operands: tuple[Any, ...], kind: Kind | None, at: Any = None) -> Any:
-        """Return `function` of some tracked numbers, and log that as a use of sizes of this `kind`.
+        """Return `function(*operands)`, where some operands are tensor sizes that this log tracks.
 
-        The use is logged at the place `at`, or else at the line that is running.
+        A numeric result is tracked in turn. If `kind` is given, such as "branch" for a comparison, the call and its
+        outcome are added to `uses`, under the line `at` or else the line that is running.
         """
         values = [_plain(operand) for operand in operands]
         result = function(*values)
@@ -124,7 +129,11 @@ class SizeLog:
         return any(use.kind == "branch" and not key[0].in_library for key, use in self.uses.items())
 
     def differences(self, other: SizeLog) -> list[Difference]:
-        """Return the branches, numbers and loops in which two passes differed, and which tracing would freeze."""
+        """Return the lines at which the model's Python code went another way in this run than in the `other` run.
+
+        Each is a branch on a size, a size turned into a plain number, a count of split pieces, or a loop of another
+        length. Tracing keeps only one outcome of these.
+        """
         changed = [(key, use) for key, use in self.uses.items() if other.uses.get(key, use).outcome != use.outcome]
         found = [Difference(kind, key[0]) for kind in _FROZEN for key, use in changed if use.kind == kind]
         loops = (place for place in self.loops + other.loops if self.loops[place] != other.loops[place])

@@ -22,7 +22,10 @@ _SENTENCE_MODULES = "[0-9]*_*"
 
 
 def path_of(model: Any) -> Path | None:
-    """Return the absolute path of a model's file or folder, or None for a hub name or a module in memory."""
+    """Return the absolute path of a model's file or folder.
+
+    Return None for a hub name, a module in memory, or a path that does not exist.
+    """
     if isinstance(model, str | os.PathLike):
         path = None if os.fspath(model).startswith(HUBS) else Path(model)
     else:

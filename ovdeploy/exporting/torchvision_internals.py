@@ -14,7 +14,10 @@ from torch.nn import functional
 
 @contextlib.contextmanager
 def masks_without_a_loop() -> Iterator[None]:
-    """Make torchvision paste masks without a loop inside the block. The export is checked against its own code."""
+    """Replace torchvision's `paste_masks_in_image` during the `with` block by a version that has no loop.
+
+    OpenVINO cannot convert Mask R-CNN's loop over masks. Nothing is done if torchvision's detectors are not imported.
+    """
     transform: Any = sys.modules.get("torchvision.models.detection.transform")
     if transform is None:
         yield

@@ -33,9 +33,11 @@ class Tracer:
     def by_route(
         self, route: str, signature: Signature, folder: Path, *, onnx_only: bool = False
     ) -> tuple[ov.Model | None, dict[str, str]]:
-        """Convert the model by `route`, and return the OpenVINO graph with the torch module behind each node.
+        """Convert the model with the exporter named `route`. Return the OpenVINO graph, and a map from its nodes to
+        torch modules.
 
-        The graph is None if only ONNX is wanted, and OpenVINO cannot read that file.
+        A route through ONNX leaves the ONNX file in `folder`. A failure raises StageFailure, except that with
+        `onnx_only` the result is (None, {}) if only OpenVINO cannot read that file.
         """
         padded = PaddedSequences() if route in TRACING and self.observer.called(PACK) else nullcontext()
         reads = self.reads if route in TRACING and self.observer.reads else nullcontext()

@@ -54,7 +54,11 @@ class ValueLog:
         self._from_inputs.update({id(tensor): tensor for tensor in inputs})
 
     def follow(self, name: str, given: Sequence[torch.Tensor], made: Sequence[torch.Tensor]) -> bool:
-        """Note the tensors that a call made, and return whether it took values that come from the inputs."""
+        """Return whether a call of the torch function `name` used values that derive from the model's inputs.
+
+        `given` are its tensor arguments, and `made` its results. If it did, the results are marked as derived from the
+        inputs too.
+        """
         sources = given
         if name in _VALUES_OF_THE_FIRST:
             sources = given[:1]
@@ -79,7 +83,10 @@ class ValueLog:
         self.readings.append(Reading(place, plain))
 
     def selection_length(self, tensor: torch.Tensor) -> int | None:
-        """Return how many elements a mask or the like selected, if the tensor's size depends on that; else None."""
+        """Return the number of selected elements, if the tensor comes from a selection such as `x[mask]` or `nonzero`.
+
+        Its size then depends on the inputs' values. Return None for any other tensor.
+        """
         return self._lengths[id(tensor)] if id(tensor) in self._selected else None
 
     def note_sizes(self, keys: Iterable[Key]) -> None:

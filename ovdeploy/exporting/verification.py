@@ -39,7 +39,11 @@ class SaveOptions:
 
 
 def conform(model: ov.Model, signature: Signature) -> ov.Model:
-    """Return the graph with the signature's names and shapes, and with any unused input that the exporter dropped."""
+    """Give the graph's inputs and outputs the signature's names, and its inputs their shapes and types; return the
+    graph.
+
+    It is changed in place, unless the exporter dropped an unused input: a new graph is then made that has it again.
+    """
     parameters = model.get_parameters()
     if len(parameters) != len(signature.inputs):
         by_name = {name: parameter for parameter in parameters for name in parameter.output(0).names}
@@ -63,9 +67,11 @@ def checked_engine(graph: ov.Model, signature: Signature) -> Engine:
 def save_and_check(
     model: ov.Model, signature: Signature, cases: Cases, save_options: SaveOptions, folder: Path
 ) -> tuple[Manifest, Parity]:
-    """Save the graph in `folder`, load it again and check it. Return a manifest of the saved file, and its parity.
+    """Save the graph as IR in `folder`, load it again, and compare its outputs with those that `cases` expect.
 
-    The manifest's signature holds any limits that the export needs, and the parity is measured within them.
+    Return a manifest of the saved file, and the result of the comparison, which may be a failure. If the graph is wrong
+    only on extreme inputs, the manifest's signature gets limits that refuse them, and they do not count. Raise
+    ExportError if the graph should be INT8, but no layer runs in INT8.
     """
     images = save_options.embedded
     saved = Bundle(save_ir(embed(model, images) if images else model, folder, fp16=save_options.fp16))
