@@ -1,1 +1,1 @@
-"""Packages of a bundle for programs other than ovdeploy: plain OpenVINO, Model Server and Triton."""
+"""Packages a bundle for programs other than ovdeploy: plain OpenVINO, OpenVINO Model Server and Triton."""

@@ -53,12 +53,12 @@ _PACKAGED = "as the package makes it"
 
 @dataclass(frozen=True)
 class Checked:
-    """What the check of a package found.
+    """The result of comparing a package's outputs with those of the bundle that it was made from.
 
     Attributes:
-        parity: How far each of its outputs is from the bundle's.
+        parity: How far each of the package's outputs is from the bundle's.
         pixel_error: The mean difference between the graph's resized pixels and the bundle's, in levels of 255.
-        samples: What the package can be judged on, where that was asked for.
+        samples: The user's data, prepared for testing the package's accuracy; None if that was not asked for.
     """
 
     parity: Parity
@@ -68,7 +68,10 @@ class Checked:
 
 @dataclass(frozen=True)
 class _WithPixels(ImagePreprocessing):
-    """Image preprocessing that keeps each whole image beside its tensor, so that any reader of data gives both."""
+    """Image preprocessing whose result holds the image's raw pixels, at full size, beside the usual tensor.
+
+    The bundle takes the tensor and a standalone package takes the pixels, so one pass over the data serves both.
+    """
 
     def encode(self, item: Any, encoder: ItemEncoder, **options: Any) -> Encoded:
         encoded = super().encode(item, encoder, **options)
@@ -95,9 +98,11 @@ def check(
     count: int | None,
     is_judged: bool,
 ) -> Checked:
-    """Run the package beside the bundle, and raise ParityError where the two differ by more than rounding.
+    """Run the package and its bundle on made-up inputs and a few samples of `data`, and return how far they differ.
 
-    With `is_judged`, the result has `count` samples of the data, or all, which last until `scope` closes.
+    Raise ParityError if they differ by more than rounding. `is_judged` says that the package's accuracy will be tested
+    next. The result then also holds `count` samples of the data for that test (all, if `count` is None), which can be
+    read until `scope` closes.
     """
     pair = _Pair(bundle, graph)
     manifest = bundle.manifest
@@ -150,7 +155,11 @@ def _engine(model: ov.Model, signature: Signature, settings: Settings) -> Engine
 
 
 class _Pair:
-    """Runs a bundle and its saved package side by side, with the bundle's own tensors exposed inside the package."""
+    """Runs a bundle and its saved package on the same samples, to compare them.
+
+    It also reads the model's own input and raw outputs from inside the package's graph, so that the preprocessing, the
+    model and the decoding can each be compared alone.
+    """
 
     def __init__(self, bundle: Bundle, graph: PackagedGraph) -> None:
         self.graph = graph
@@ -181,9 +190,12 @@ class _Pair:
         self.pixel_errors: list[float] = []
 
     def compare(self, sample: Sample, *, is_made_up: bool) -> list[OutputParity]:
-        """Compare the two on one sample, stage by stage: the preprocessing, the model and the decoding.
+        """Run the bundle and the package on one sample, and return their differences in pixels, outputs and decoded
+        answers.
 
-        Each stage gets equal inputs, since an INT8 model would turn one rounded pixel into errors that hide a real one.
+        The bundle's model is fed the package's preprocessed tensor, since an INT8 model would turn one differently
+        rounded pixel into errors that hide a real one. `is_made_up` says that the sample is generated, and not from the
+        user's data.
         """
         found = []
         inputs = sample.inputs
@@ -203,7 +215,10 @@ class _Pair:
         return found
 
     def with_both_tensors(self, sample: Sample) -> Sample:
-        """Return the sample with the tensor that the package makes of its pixels, in place of those."""
+        """Return the sample with two inputs: the image as the bundle preprocesses it, and as the package's graph does.
+
+        The raw pixels are dropped.
+        """
         name = self.signature.inputs[0].name
         return dataclasses.replace(sample, inputs={name: sample.inputs[name], _PACKAGED: self._packaged_tensor(sample)})
 
@@ -218,7 +233,9 @@ class _Pair:
         return self._first(self.reference(stack([sample], self.signature.fixed_batch)))
 
     def _of_package(self, sample: Sample) -> tuple[Tensors, Tensors]:
-        """Run the package on a sample. Return the bundle's outputs as it computes them, and its decoded answers."""
+        """Run the package on a sample. Return the raw outputs of the model inside it, and the package's decoded
+        outputs.
+        """
         feed = {IMAGE: sample.inputs[_PIXELS]} if self._preprocess else stack([sample], self.signature.fixed_batch)
         arrays = iter(self._package.in_order(feed))
         given = {spec.name: next(arrays) for spec in self.graph.signature.outputs}
@@ -226,7 +243,10 @@ class _Pair:
         return self._first(outputs), {name: given[name] for name in self.graph.answers}
 
     def _first(self, outputs: Tensors) -> Tensors:
-        """Return the outputs that the package has too, without the repeated rows that fill a fixed batch."""
+        """Return those of the bundle's `outputs` that the package also computes, for the first sample of the batch.
+
+        A model with a fixed batch size is fed copies of one sample, whose other rows are dropped here.
+        """
         specs = [spec for spec in self.signature.outputs if spec.name in self.graph.bundle_outputs]
         is_filled = (self.signature.fixed_batch or 1) > 1
         return {s.name: outputs[s.name].take([0], s.batch_axis) if is_filled else outputs[s.name] for s in specs}
@@ -269,7 +289,11 @@ def _made_up(encoder: Encoder) -> Iterator[Sample]:
 
 
 def _compare_answers(wanted: Prediction, got: Tensors, threshold: float | None, case: str) -> list[OutputParity]:
-    """Return how far each of a package's decoded outputs is from what `predict` gives."""
+    """Return how far each of a package's decoded outputs (`got`) is from the bundle's own prediction (`wanted`).
+
+    If `threshold` is given, the output `count` is checked against the number of scores that reach it. `case` names the
+    sample.
+    """
     found = []
     pairs: dict[str, tuple[Any, Any]] = {}
     noise = {}
@@ -302,7 +326,10 @@ def _compare_answers(wanted: Prediction, got: Tensors, threshold: float | None, 
 
 
 def _compare_masks(name: str, wanted: Any, got: Any, case: str) -> OutputParity:
-    """Return the share of pixels in which two masks differ."""
+    """Compare two masks, and return a result whose error is the share of pixels in which they differ.
+
+    It passes if that share is small. `name` and `case` name the output and the sample in the result.
+    """
     if wanted.shape != got.shape:
         return compare_outputs({name: wanted}, {name: got}, case, 0)[0]
     return OutputParity(name, case, 0.0, float(np.mean(wanted != got)), _UNLIKE_SHARE)

@@ -1,4 +1,4 @@
-"""What a package says of itself: what its caller has to do, as notes, in a README and as JSON."""
+"""Writes the files that describe a package to its users: a README, the class names, and a JSON file of facts."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ _FORMAT_VERSION = 1
 
 
 def left_to_the_caller(bundle: Bundle, graph: PackagedGraph) -> Iterator[str]:
-    """Yield a sentence for each thing that a Predictor does, and that this package leaves to its caller."""
+    """Yield notes for a package's user on what their own code must do, such as decoding images or tokenizing text.
+
+    These are the steps that a Predictor does for the bundle and the package's graph does not, and any need for a
+    special CPU.
+    """
     manifest = bundle.manifest
     task = Task.of(bundle.manifest)
     modality = manifest.preprocessing
@@ -61,7 +65,10 @@ def write_side_files(folder: Path, bundle: Bundle) -> None:
 
 
 def write_readme(folder: Path, title: str, start: str, graph: PackagedGraph, notes: Sequence[str]) -> None:
-    """Write a package's README: how to `start` it, its inputs, rules and outputs, and what is left to the caller."""
+    """Write README.txt in `folder`, with the package's inputs, the rules for them, and its outputs.
+
+    `start` is the command or code that runs the package, and `notes` list what the user's own code must do.
+    """
     meanings = {name: f": {meaning}" for name, meaning in graph.answers.items()}
     outputs = [f"{spec}{meanings.get(spec.name, '')}" for spec in graph.signature.outputs]
     if (folder / LABELS_FILE).exists():

@@ -1,4 +1,4 @@
-"""The graph in a package: the bundle's own, or a standalone one that also preprocesses and decodes."""
+"""Builds and saves a package's graph: the bundle's own, or a standalone one that also preprocesses and decodes."""
 
 from __future__ import annotations
 
@@ -55,9 +55,11 @@ class PackagedGraph:
 
 
 def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGraph:
-    """Save a bundle's graph for a package, with guards on its inputs.
+    """Save a bundle's graph as IR in `folder`, with added nodes that fail on invalid inputs, and return its
+    description.
 
-    A `standalone` graph also prepares whole images and decodes its outputs, as far as its modality and task allow.
+    A `standalone` graph also resizes and normalises raw images, and decodes the outputs into answers such as labels or
+    boxes, as far as its modality and task allow.
     """
     manifest = bundle.manifest
     model = bundle.read_model()
@@ -117,7 +119,11 @@ def _unbatched_signature(model: ov.Model) -> Signature:
 def _replace_input(
     model: ov.Model, image: Symbol, tensor: Symbol, images: ImagePreprocessing, target: TensorSpec
 ) -> None:
-    """Make `image` the model's input, and feed the model with the `tensor` that is made from it."""
+    """Change the model in place, so that its input is `image`, the raw pixels, and its old input is fed with `tensor`.
+
+    `tensor` is the result of preprocessing `image` in the graph. It is repeated if `target`, the old input, has a fixed
+    batch size above 1.
+    """
     batch = (target.shape[0] or 1) if len(target.shape) == 4 else 1
     fed = concatenate([tensor] * batch) if batch > 1 else tensor
     if fed.port.get_partial_shape().is_dynamic and images.size:
@@ -132,16 +138,20 @@ def _replace_input(
 
 
 def _depending_on(tensor: Symbol, output: Symbol) -> Symbol:
-    """Return `output` unchanged but dependent on `tensor`, so that the preprocessing stays in f32 under BF16.
+    """Return a node with the values of `output` that also depends on `tensor`, the preprocessed image.
 
-    The CPU plugin keeps in f32 whatever reaches an output without passing a convolution or a matrix product.
+    This keeps the preprocessing in f32 when the model runs in BF16: the CPU plugin keeps in f32 whatever reaches an
+    output without passing a convolution or a matrix product.
     """
     zero = tensor[(0,) * tensor.ndim].astype(np.float32) > np.finfo(np.float32).max / 2
     return output[None].take(zero)
 
 
 def _set_ports(model: ov.Model, inputs: Sequence[str], outputs: Symbols) -> None:
-    """Give the model these outputs, and each input and output exactly one name, as a server may pick any of several."""
+    """Replace the model's outputs with `outputs`, under their keys, and name its inputs as `inputs` lists, in place.
+
+    All other tensor names are removed, since a server may pick any name of a tensor that has several.
+    """
     for result in model.get_results():
         model.remove_result(result)
     results = [ops.result(output.port) for output in outputs.values()]
@@ -159,7 +169,10 @@ def _set_ports(model: ov.Model, inputs: Sequence[str], outputs: Symbols) -> None
 
 
 def _port_of(tensor: Symbol) -> Port:
-    """Return where a tensor can be found after saving. Its node is renamed, since saving changes shared names."""
+    """Give the node that makes `tensor` a unique name, and return that name with the index of its output.
+
+    The pair finds the tensor again in the saved graph. Saving would change a name that several nodes share.
+    """
     node = tensor.port.get_node()
     node.set_friendly_name(f"bundle/{node.get_name()}")
     return node.get_friendly_name(), tensor.port.get_index()

@@ -1,4 +1,4 @@
-"""A Predictor's checks of its inputs as nodes of the graph, so that a package fails where its bundle would.
+"""Builds a Predictor's checks of its inputs into the graph, so that a package fails where its bundle would.
 
 OpenVINO has no operator that asserts. So a broken rule asks a Broadcast for a shape that it cannot make, and that node
 is named after the rule, which puts the rule in the error. A Reshape would not do: it lets a repeated input pass.
@@ -45,7 +45,11 @@ class Guard:
 
 
 def bundle_guards(bundle: Bundle, model: ov.Model) -> list[Guard]:
-    """Return the guards on the inputs of `model`, which is the bundle's own graph."""
+    """Return the checks that a Predictor makes of a bundle's inputs, each as a rule with graph nodes that test it.
+
+    They cover batch sizes, empty inputs, the ranges of integers, the signature's limits, NaN, and the CPU's INT8
+    support. `model` is the bundle's graph, whose inputs the nodes read.
+    """
     signature = bundle.signature
     inputs = {spec.name: Symbol(port) for spec, port in zip(signature.inputs, model.inputs, strict=True)}
     guards = list(_same_batch(signature, inputs))
@@ -67,7 +71,11 @@ def bundle_guards(bundle: Bundle, model: ov.Model) -> list[Guard]:
 
 
 def image_guards(image: Symbol, axes: Axes, spec: ImagePreprocessing) -> list[Guard]:
-    """Return the guards on the pixels that a standalone graph takes."""
+    """Return the checks of a standalone graph's raw `image` input: not empty, not too large, and within any pixel
+    range.
+
+    `axes` holds its height and width before and after resizing, and `spec` is its preprocessing.
+    """
     rows, columns = axes
     guards = [_not_empty(image)]
     if isinstance(spec.resize, int):
@@ -83,7 +91,7 @@ def image_guards(image: Symbol, axes: Axes, spec: ImagePreprocessing) -> list[Gu
 
 
 def guarded(output: Symbol, guards: Sequence[Guard]) -> Symbol:
-    """Return `output` unchanged, by way of nodes that fail if a rule is broken."""
+    """Return a node with the values of `output`, whose computation fails if the inputs break the rule of any guard."""
     if not guards:
         return output
     counts: Symbols = {}
@@ -153,7 +161,11 @@ def _within_range(measured: MeasuredRange) -> Guard:
 
 
 def _no_saturation(any_input: Symbol) -> Guard:
-    """Return the guard that the CPU sums INT8 products without saturating, which it tries on a small layer."""
+    """Return a guard that fails on a CPU whose INT8 sums saturate, as on x86 without VNNI.
+
+    It adds a small INT8 layer to the graph, and checks that layer's result. `any_input` is any input of the model, and
+    only keeps the layer from being computed at compile time.
+    """
     # It has to depend on an input, or it would be worked out in float while compiling.
     zero = (any_input.reshape(-1)[:1].astype(np.float32) > np.finfo(np.float32).max / 2).count(0)
     pixels = symbol(BRIGHTEST) + zero.astype(np.float32)

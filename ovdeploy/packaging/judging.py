@@ -1,4 +1,7 @@
-"""Holds a package to the budget, which counts from the original model: what the bundle lost counts too."""
+"""Tests whether a package's accuracy is within the budget.
+
+The drop counts from the original float model, so it includes what compressing the bundle lost.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,11 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class Terms:
-    """How the user asked for the package to be judged. What is not set is as the bundle was judged."""
+    """The user's settings for testing a package's accuracy: the allowed drop, the confidence, the metric and the
+    original model.
+
+    A drop, confidence or metric that is None is taken from the bundle's own accuracy test, if it had one.
+    """
 
     drop: float | None = None
     relative: bool = False
@@ -95,7 +102,11 @@ def verdict_of_bundle(bundle: Bundle) -> Verdict:
 
 
 def judge(bundle: Bundle, samples: Samples, terms: Terms) -> tuple[Verdict, Accuracy | None]:
-    """Return the package's verdict, and its score beside the bundle's where it prepares the samples itself."""
+    """Test on held-out samples whether the package's drop from the original model is within the budget.
+
+    Return the verdict, and the bundle's and the package's metric on all samples. The second is None unless the package
+    preprocesses images itself, since it otherwise gets the same tensors as the bundle.
+    """
     step = judged_step(bundle.manifest) or {}
     own = samples.of_bundle
     # A search may have chosen the bundle on this very data. The same split then keeps those samples out.
@@ -116,7 +127,11 @@ def judge(bundle: Bundle, samples: Samples, terms: Terms) -> tuple[Verdict, Accu
 
 
 def _filled(terms: Terms, step: Mapping[str, Any], *, is_labelled: bool) -> Terms:
-    """Return the terms, with the metric and the budget of the bundle's own test in place of those that are not set."""
+    """Return `terms` with a missing metric, allowed drop or confidence taken from the bundle's own accuracy test.
+
+    `step` is the manifest's record of that test, or empty. Its metric is taken only if the data has labels
+    (`is_labelled`), and its allowed drop only if that has a meaning for the metric now used.
+    """
     if terms.metric is None and is_labelled and step:
         terms = dataclasses.replace(terms, metric=_metric_of(step))
     stored = step.get("budget") or {}
@@ -129,7 +144,11 @@ def _filled(terms: Terms, step: Mapping[str, Any], *, is_labelled: bool) -> Term
 
 
 def _metric_of(step: Mapping[str, Any]) -> str | None:
-    """Return the name of the step's metric; None for one that only stood in for labels."""
+    """Return the name of the built-in metric with which the manifest's `step` tested the bundle.
+
+    Return None if the metric only stood in for missing labels, so that the default is used. Raise InputError if it was
+    the user's own function, which must be named again.
+    """
     name = str(step["metric"])
     if name == "agreement" or any(name in task.metrics for task in TASKS.values()):
         return name
@@ -139,7 +158,11 @@ def _metric_of(step: Mapping[str, Any]) -> str | None:
 
 
 def _evaluator(bundle: Bundle, samples: Samples, split: Split, terms: Terms) -> Evaluator:
-    """Return an evaluator whose drops are from the original model."""
+    """Return an evaluator that measures drops from the original float model, with the budget and metric in `terms`.
+
+    If the original cannot be found, it measures from the bundle, and adds the drop that the bundle's manifest records.
+    Raise InputError if that is not possible either.
+    """
     budget = Budget(
         drop=Budget.drop if terms.drop is None else terms.drop,
         relative=terms.relative,
