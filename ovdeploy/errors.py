@@ -29,7 +29,7 @@ class IntegerRangeError(InputError):
 
 
 class ExportError(OvdeployError):
-    """No route could convert the model."""
+    """Raised when every way of exporting the torch model to OpenVINO has failed."""
 
 
 class ParityError(OvdeployError):
@@ -48,7 +48,7 @@ class ParityError(OvdeployError):
 
 
 class BudgetError(OvdeployError):
-    """No candidate kept the accuracy that was asked for.
+    """Raised when no compressed model kept its accuracy within the budget.
 
     Attributes:
         result: The best numbers that were reached, in the result class that the verb returns on success.
@@ -63,7 +63,10 @@ class BudgetError(OvdeployError):
 
 
 def note_kept(error: BaseException, folder: Path) -> None:
-    """Record on `error` that the work which it cut short left its progress in `folder`."""
+    """Record on the exception `error` that the interrupted work saved its progress in `folder`.
+
+    The traceback then names the folder, and `kept_in` returns it.
+    """
     setattr(error, _KEPT_IN, str(folder))
     # A traceback shows the note.
     error.add_note(f"The progress so far is in {folder}")

@@ -67,7 +67,7 @@ def call_named(spec: str) -> Any:
 
 @contextlib.contextmanager
 def searching(folder: Path) -> Iterator[None]:
-    """Let imports find the modules in `folder`, as they would for a script run there."""
+    """Put `folder` first on `sys.path` inside the block, so that imports find the modules in it."""
     sys.path.insert(0, str(folder))
     try:
         yield

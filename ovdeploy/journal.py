@@ -225,7 +225,10 @@ def quiet_native(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _captured(descriptor: int, stream: Any, file: IO[bytes]) -> Iterator[None]:
-    """Redirect a file descriptor to `file` inside the block, while Python's `stream` still writes where it did."""
+    """Inside the block, send what C code writes to `descriptor` (1 for stdout, 2 for stderr) to `file`.
+
+    `stream` is Python's own object for that descriptor. What is written through it still reaches the terminal.
+    """
     raw = getattr(stream.buffer, "raw", stream.buffer)
     name = raw.name
     libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)

@@ -57,7 +57,7 @@ class Parity:
 
     @property
     def worst(self) -> OutputParity:
-        """Return the output whose error is largest for its tolerance."""
+        """Return the comparison of the output that did worst: the one with the highest ratio of error to tolerance."""
         return max(self.outputs, key=lambda output: output.excess)
 
     @classmethod

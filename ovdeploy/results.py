@@ -30,7 +30,10 @@ def as_json(data: Mapping[str, Any]) -> str:
 
 
 def added_field(default: T) -> T:
-    """Declare a dataclass field that the JSON leaves out while it has its default, so that older readers cope."""
+    """Return a dataclass field with this default, which `jsonable` leaves out while its value equals the default.
+
+    It is for fields that were added to a stored format, so that files which do not use them stay as they were.
+    """
     return dataclasses.field(default=default, metadata={"added": True})
 
 

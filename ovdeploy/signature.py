@@ -147,7 +147,11 @@ class Signature:
 
     @classmethod
     def of(cls, model: ov.Model) -> Signature:
-        """Read the signature from an OpenVINO graph. A leading axis that matches the first input's is the batch."""
+        """Return the signature of an OpenVINO graph, read from its inputs and outputs.
+
+        A tensor's first axis counts as its batch axis if it has the same size as the first input's, or if both are
+        free.
+        """
         leading = _shape(model.inputs[0])[:1] if model.inputs else ()
 
         def describe(port: ov.Output, fallback: str) -> TensorSpec:

@@ -1,4 +1,7 @@
-"""Builds parts of an OpenVINO graph with NumPy's operators. OpenVINO's own make every Python number 64 bits wide."""
+"""Builds parts of an OpenVINO graph from NumPy-like expressions on `Symbol` objects, such as `x[:, 0] * 2`.
+
+The operators of OpenVINO's own nodes would make every Python number a 64-bit constant.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,10 @@ _END = 2**31 - 1
 
 
 def _operator(make: Callable[..., ov.Node], *, reflected: bool = False) -> Callable[[Symbol, Any], Symbol]:
-    """Return a method that applies a node with two inputs to a symbol and another operand."""
+    """Return an operator method for `Symbol`, such as `__add__`, that adds the two-input node which `make` builds.
+
+    With `reflected`, the two operands change places, as `__rsub__` needs.
+    """
 
     def method(self: Symbol, other: Any) -> Symbol:
         ports = self.port, symbol(other, self.dtype).port
@@ -24,7 +30,11 @@ def _operator(make: Callable[..., ov.Node], *, reflected: bool = False) -> Calla
 
 
 class Symbol:
-    """A tensor in a graph. An operation adds a node, and a plain operand takes this tensor's type."""
+    """A tensor in an OpenVINO graph that is being built, which can be used much like a NumPy array.
+
+    An operation such as `x + 1` computes nothing: it adds a node to the graph, and returns a Symbol for its output. A
+    number or array in the operation becomes a constant of this tensor's type.
+    """
 
     # So that an array on the left leaves the operation to this class.
     __array_ufunc__ = None
@@ -56,13 +66,17 @@ class Symbol:
         return self.apply(ops.logical_not)
 
     def __floordiv__(self, other: Any) -> Symbol:
-        """Divide whole numbers that are held as floats, and round down."""
+        """Return a symbol for `self // other`, where both are whole numbers that are stored as floats."""
         # The half keeps an exact quotient from being rounded to just under it.
         quotient: Symbol = (self + 0.5) / other
         return quotient.floor()
 
     def __getitem__(self, key: Any) -> Symbol:
-        """Index the tensor with numbers, symbols, slices and new axes, from its first axis on."""
+        """Return a symbol for `self[key]`, as in NumPy. `key` may hold integers, symbols, slices and None for a new
+        axis.
+
+        `...` is not supported, and a slice's step is ignored.
+        """
         result = self
         axis = 0
         for part in key if isinstance(key, tuple) else (key,):
@@ -91,7 +105,7 @@ class Symbol:
         return size.get_length() if size.is_static else None
 
     def size(self, axis: int) -> Symbol:
-        """Return the length of an axis when the graph runs, as a float to compute with."""
+        """Return a float32 symbol that gives the length of `axis` when the graph runs."""
         return self.apply(ops.shape_of).take(axis, 0).astype(np.float32)
 
     def apply(self, make: Callable[..., ov.Node], *operands: Any, **attributes: Any) -> Symbol:

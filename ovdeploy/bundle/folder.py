@@ -90,17 +90,24 @@ class Bundle:
         self.manifest = dataclasses.replace(self.manifest, **self._overrides)
 
     def with_task(self, task: str) -> Bundle:
-        """Return a view of the same files whose outputs are read as those of the named task."""
+        """Return a copy of this Bundle that treats the model as doing the named task. The files do not change."""
         if task != self.manifest.task:
             task = choose_task(self.signature, task)
         return self._overridden(task=task, task_known=True, exits=())
 
     def without_task_from_class_names(self) -> Bundle:
-        """Return a view whose task counts as a guess, if an earlier release took class names as proof of it."""
+        """Return a copy with `task_known` set to False, if this is an old bundle whose task may be a mere guess.
+
+        Releases up to 0.3.0 took any model with class names for a classifier. Any other bundle returns itself.
+        """
         return self._overridden(task_known=False) if task_rests_on_class_names(self.manifest) else self
 
     def with_exits(self, thresholds: float | Sequence[float]) -> Bundle:
-        """Return a view that answers by the first output whose top probability reaches its threshold."""
+        """Return a copy of this Bundle that treats the model as an early-exit classifier. The files do not change.
+
+        Each classifying output is an exit, and the answer comes from the first exit whose top probability reaches its
+        threshold in `thresholds`.
+        """
         self.require_one_graph("--exit-thresholds")
         graph = self.read_model()
         names = [spec.name for spec in self.signature.outputs]
@@ -116,7 +123,10 @@ class Bundle:
         return self._overridden(preprocessing=preprocessing)
 
     def with_outputs_like(self, other: Bundle) -> Bundle:
-        """Return a view of the same files whose outputs are read as those of `other` are."""
+        """Return a copy of this Bundle with the task, class names and other output settings of `other`.
+
+        The outputs of both models are then interpreted in the same way. The files on disk do not change.
+        """
         names = ("task", "task_known", "labels", "label_ids", "exits", "output_range", "decoder", "similarity")
         return self._overridden(**{name: getattr(other.manifest, name) for name in names})
 
@@ -192,7 +202,10 @@ class Bundle:
 
     @property
     def fingerprint(self) -> str | None:
-        """The hashes of the graphs and their weights, as one text. None for plain ONNX with weights in other files."""
+        """A string that identifies the model: the hashes of its graph and weight files, joined by spaces.
+
+        It is None for a plain ONNX file that keeps its weights in other files, since those are not hashed.
+        """
         hashes = self._files.hashes
         return " ".join(hashes.get(name, "") for name in self._model_names()) if hashes else None
 
@@ -283,7 +296,10 @@ def _ir_in(folder: Path) -> Path | None:
 
 
 def _with_local_steps(manifest: Manifest, folder: Path) -> Manifest:
-    """Give a manifest's steps their messages and their whole recipes again, on the machine that made the bundle."""
+    """Return the manifest with the private parts of its steps (messages, full recipes) put back from the user's cache.
+
+    `folder` is where the bundle is. If this machine has no matching record of it, the manifest is returned unchanged.
+    """
     local = LocalRecord.stored_under(manifest.id, folder).steps if manifest.id else ()
     if len(local) != len(manifest.steps):
         return manifest

@@ -41,19 +41,26 @@ class HashedFiles:
         return self._as_read if self._listed is None else self._listed
 
     def read(self, name: str) -> bytes:
-        """Return a file's checked content."""
+        """Return the bytes of the named file. Raise InputError if it is unreadable or its hash differs from the
+        manifest's.
+        """
         with self._reading(name) as path:
             content = path.read_bytes()
         self._check(name, hashlib.sha256(content).hexdigest())
         return content
 
     def verify(self, name: str) -> None:
-        """Check a file without holding it in memory."""
+        """Raise InputError if the named file is unreadable or its hash differs from the manifest's. It is read in
+        pieces.
+        """
         with self._reading(name) as path:
             self._check(name, file_hash(path))
 
     def forget(self) -> None:
-        """Drop the hashes that were noted of a plain file, which do not cover the whole model."""
+        """Forget the hashes that were computed while reading a model that has no manifest.
+
+        It is for an ONNX file with weights in other files, whose own hash must not be taken to identify the model.
+        """
         self._as_read.clear()
 
     @contextlib.contextmanager

@@ -54,7 +54,10 @@ class LocalRecord:
 
     @classmethod
     def stored_under(cls, key: str, here: Path) -> LocalRecord:
-        """Read the record of the bundle or checkpoint that is now at `here`."""
+        """Return the record that the user's cache holds under the id `key`, or an empty record if none can be read.
+
+        `here` is where its bundle or checkpoint is now. Recorded paths that have moved along with it are updated.
+        """
         try:
             stored = json.loads(_file_for(key).read_bytes())
             then = Path(stored["place"])
@@ -68,7 +71,12 @@ class LocalRecord:
             return cls()
 
     def save(self, key: str, place: Path) -> None:
-        """Store the record of what is at `place`. A cache that cannot be written costs only the defaults."""
+        """Write this record to the user's cache under the id `key`, noting `place` as where its bundle or checkpoint
+        is.
+
+        If the cache cannot be written, tell the user that later commands will need the paths named again, and do not
+        raise.
+        """
         stored = {"place": str(place.resolve()), **jsonable(self)}
         try:
             write_entry(_file_for(key), json.dumps(stored).encode())
@@ -84,9 +92,9 @@ def _file_for(key: str) -> Path:
 
 
 def _followed(path: Path, then: Path, now: Path) -> Path:
-    """Return where a recorded path is, now that its bundle has moved from `then` to `now`.
+    """Return where the recorded `path` is, now that its bundle has moved from `then` to `now`.
 
-    The path has moved along if a file is there, or else it has stayed.
+    If something exists at the same position relative to `now`, return that path. Otherwise return `path` unchanged.
     """
     if then == now or path.anchor != then.anchor:
         return path

@@ -137,7 +137,10 @@ class Manifest:
         return Task.of(self).takes_pairs
 
     def node_prefix(self, graph: str) -> str:
-        """Return what comes before the names of a graph's nodes in `modules` and in results; nothing for one graph."""
+        """Return the prefix of the named graph's node names in `modules` and in results, such as "encoder/".
+
+        It is "" if the model has only one graph.
+        """
         return f"{graph}/" if self.graphs else ""
 
     def of_graph(self, name: str) -> Manifest:

@@ -44,7 +44,10 @@ def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _migrated_step(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a step with what its verdict meant spelled out. A step without a verdict stays as it is."""
+    """Return a copy of a stored manifest step, with the verdict fields that earlier releases left out filled in.
+
+    Those are `confidence`, `drop_bound` and `higher_is_better`. A step without a verdict is copied unchanged.
+    """
     step = dict(stored)
     if "met" not in step:
         return step

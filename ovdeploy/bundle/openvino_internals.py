@@ -15,7 +15,10 @@ native_infer = InferRequest.infer
 
 
 def keep_in_f32(nodes: Iterable[ov.Node]) -> None:
-    """Ask devices not to run these nodes in BF16 or FP16, once the graph is saved. A fused node may lose the mark."""
+    """Mark the nodes, in place, so that devices run them in FP32 and not in BF16 or FP16.
+
+    The mark takes effect once the graph has been saved and read again. A node that gets fused with another may lose it.
+    """
     # It goes in OpenVINO 2027.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         for node in nodes:

@@ -27,7 +27,11 @@ _MOST_BYTES_OF_COPIES = 4 * 2**30
 
 
 def original_mark(bundle: Bundle) -> str | None:
-    """Return the fingerprint of the model that `bundle` comes from; None where it is an original itself."""
+    """Return the fingerprint of the original float model that `bundle` was made from, or None if it is an original
+    itself.
+
+    It is "unknown" if the bundle was made from another model, but did not record which.
+    """
     folder = Path(bundle).parent
     if not bundle.is_folder and is_bundle(folder):
         return original_mark(Bundle(folder))
@@ -35,7 +39,10 @@ def original_mark(bundle: Bundle) -> str | None:
 
 
 def original_of(bundle: Bundle) -> Bundle:
-    """Return the original model of `bundle`, which may be the bundle itself."""
+    """Find and return the original float model that `bundle` was made from, or `bundle` itself if it is an original.
+
+    Raise InputError if the original cannot be found on this machine.
+    """
     mark = original_mark(bundle)
     if mark is None:
         return bundle
@@ -51,7 +58,10 @@ def original_of(bundle: Bundle) -> Bundle:
 
 
 def remember_original(bundle: Bundle) -> str:
-    """Note in the cache where this original model is, and return the fingerprint by which later bundles name it."""
+    """Note in the user's cache where this original model is, and return the fingerprint by which later bundles name it.
+
+    A bundle in a temporary work folder is copied into the cache instead. One without a fingerprint gives "unknown".
+    """
     if bundle.fingerprint is None:
         return UNKNOWN_ORIGINAL
     place = Path(bundle).resolve()
@@ -87,9 +97,9 @@ def _places_to_look(bundle: Bundle, mark: str) -> Iterator[Path]:
 
 
 def _is_first_step_of(bundle: Bundle, other: Bundle) -> bool:
-    """Return whether `bundle` was made from the float model `other`, going by the export step that it repeats.
+    """Return whether `other` is the original float model that `bundle` was made from.
 
-    No two exports share their timings and errors.
+    It compares the first step in their manifests, the export, since no two exports have the same timings and errors.
     """
     if original_mark(other) is not None or not other.manifest.steps or not bundle.manifest.steps:
         return False

@@ -22,7 +22,10 @@ _ATTRIBUTE = "user.ovdeploy.receipt"
 
 
 def write_output(destination: StrPath, content: bytes) -> None:
-    """Write a file whole or not at all. A verb also calls `require_replaceable` before its long work."""
+    """Write `content` to a file atomically, and mark the file as ovdeploy's, so that a later run may replace it.
+
+    Raise InputError if a folder is there, or a file that ovdeploy did not write or that has been edited since.
+    """
     require_replaceable(destination)
     write_file(destination, content)
     mark_as_ours(destination)

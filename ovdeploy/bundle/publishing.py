@@ -56,7 +56,11 @@ _BUNDLE = Listing(MANIFEST_FILE, FORMAT)
 
 
 class Staging:
-    """A hidden work folder beside the destination, so that publishing is one rename."""
+    """A hidden work folder in which an output is built, with the methods that move the finished output to
+    `destination`.
+
+    The folder, `root`, is beside the destination, so that the move is one rename.
+    """
 
     def __init__(self, destination: Path, root: Path, listing: Listing = _BUNDLE) -> None:
         self.destination = destination
@@ -136,7 +140,10 @@ def save_graphs(
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Bundle:
-    """Write what may be shared of the manifest, with the hash of every other file in the folder."""
+    """Write `manifest` to the manifest.json of `folder`, and return the folder as a Bundle.
+
+    Private texts such as paths are left out, and the hash of every other file in the folder is added.
+    """
     hashes = {path.name: file_hash(path) for path in sorted(folder.iterdir()) if path.name != MANIFEST_FILE}
     text = dataclasses.replace(shareable(manifest), hashes=hashes).to_text()
     (folder / MANIFEST_FILE).write_text(text, encoding="utf-8")
@@ -144,7 +151,11 @@ def write_manifest(folder: Path, manifest: Manifest) -> Bundle:
 
 
 def publish_bundle(stage: Staging, folder: Path, manifest: Manifest, record: LocalRecord) -> Bundle:
-    """Publish the model in `folder` with this manifest, and keep `record` and the steps' messages on this machine."""
+    """Write the manifest into `folder` under a new id, move the folder to the stage's destination, and return that
+    Bundle.
+
+    `record`, and the private parts of the manifest's steps, are saved in the user's cache and not in the bundle.
+    """
     bundle_id = uuid.uuid4().hex
     write_manifest(folder, dataclasses.replace(manifest, id=bundle_id))
     steps = tuple(map(local_part, manifest.steps))
@@ -153,7 +164,11 @@ def publish_bundle(stage: Staging, folder: Path, manifest: Manifest, record: Loc
 
 
 def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
-    """Make a bundle of the graphs in `folder`, with the tokenizer and manifest of `like` and these changes to it."""
+    """Turn `folder`, which holds saved graphs, into a bundle that is otherwise like the bundle `like`, and return it.
+
+    It copies the preprocessing files of `like`, such as a tokenizer, and its manifest with the fields in `changes`
+    replaced.
+    """
     for name, content in like.modality_files().items():
         (folder / name).write_bytes(content)
     changes.setdefault("full_range_weights", None)
@@ -162,7 +177,12 @@ def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
 
 @contextlib.contextmanager
 def staging(destination: StrPath, *, single_file: bool = False, listing: Listing = _BUNDLE) -> Iterator[Staging]:
-    """Open a work folder beside `destination`, having checked that it may be written, and remove it afterwards."""
+    """Yield a `Staging`, a hidden work folder in which to build the output `destination`, and remove that folder
+    afterwards.
+
+    Raise InputError first if the destination may not be written. The output is a folder unless `single_file` is set;
+    `listing` says which file in an existing folder lists what ovdeploy wrote there.
+    """
     destination = Path(destination)
     target = destination.resolve()
     with contextlib.ExitStack() as scope:

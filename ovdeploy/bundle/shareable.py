@@ -63,7 +63,7 @@ IR_NOTES = ("version", "Runtime_version", "OpenVINO Runtime", "runtime_options",
 
 
 def shareable(manifest: Manifest) -> Manifest:
-    """Return the manifest as it may be stored. One that an earlier version wrote loses its paths and samples."""
+    """Return a copy of the manifest that is safe to ship: without paths, messages or values from the data."""
     source = {name: value for name, value in manifest.source.items() if name in _SOURCE_FIELDS}
     signature = dataclasses.replace(manifest.signature, inputs=tuple(map(_with_rough_range, manifest.signature.inputs)))
     steps = tuple(map(shareable_step, manifest.steps))
@@ -71,7 +71,11 @@ def shareable(manifest: Manifest) -> Manifest:
 
 
 def shareable_step(step: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a manifest's step, or a result as plain data, with null for each text that is not known to be safe."""
+    """Return a copy of a manifest's step, or of a result as plain data, that is safe to ship in a bundle.
+
+    Numbers stay. Paths and samples are dropped, messages are only counted, and any text not known to be safe becomes
+    None.
+    """
     kept: dict[str, Any] = {}
     for name, value in step.items():
         if name in _COUNTS:
@@ -109,7 +113,11 @@ def strip_ir_metadata(model: ov.Model) -> None:
 
 
 def _with_rough_range(spec: TensorSpec) -> TensorSpec:
-    """Return an input's spec with its value range rounded, if the example is so small that the range gives it away."""
+    """Return an input's spec with both ends of its `value_range` rounded towards zero to powers of two.
+
+    This is done only if the export example had under 16 values, where the exact range could reveal one, such as a
+    user's id. Any other spec is returned unchanged.
+    """
     if spec.value_range is None or math.prod(spec.example_shape or ()) >= _MANY_VALUES:
         return spec
     low, high = map(_power_of_two_within, spec.value_range)
@@ -128,13 +136,22 @@ def _shareable_candidate(candidate: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _shareable_transform(transform: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the record of a transform with NOT_STORED for each setting that is more than words and numbers."""
+    """Return a transform's name and settings, with NOT_STORED for each setting that could be a path or other private
+    text.
+
+    Only settings made of numbers and single plain words keep their values.
+    """
     settings = {name: value if _is_words(value) else NOT_STORED for name, value in transform["settings"].items()}
     return {"name": transform["name"], "settings": settings}
 
 
 def _without_other_texts(value: Any, place: str) -> Any:
-    """Return `value` with None for each text, except at the places in a step that are known to be safe."""
+    """Return a copy of the JSON data `value` with each string replaced by None, except in fields known to be safe to
+    share.
+
+    `place` is the dotted path of `value` within a manifest's step, such as "parity.outputs". `_TEXT_FIELDS` lists the
+    safe ones.
+    """
     if place in _TEXT_FIELDS:
         return value
     if isinstance(value, Mapping):

@@ -24,14 +24,22 @@ _SMALL_SIDE = 512
 
 
 def make_safe_for_streams(model: ov.Model) -> None:
-    """Change `model` so that the weights which streams would race for are unpacked while compiling."""
+    """Change `model` in place, so that its integer weights stay correct when the CPU runs it in several parallel
+    streams.
+
+    Weights that the streams would all unpack into one shared buffer get a conversion to 32 bits, which makes OpenVINO
+    unpack them once, while compiling.
+    """
     for conversion in _racing_conversions(model):
         widened = ops.convert(conversion.input_value(0), ov.Type.i32)
         conversion.input(0).replace_source_output(widened.output(0))
 
 
 def safe_for_streams(model: ov.Model) -> ov.Model:
-    """Return `model` if it is safe with several streams, and otherwise a copy that is."""
+    """Return a model whose integer weights stay correct when the CPU runs it in several parallel streams.
+
+    That is `model` itself if it needs no change, and otherwise a copy that `make_safe_for_streams` has changed.
+    """
     if not _racing_conversions(model):
         return model
     copy = model.clone()
@@ -40,7 +48,10 @@ def safe_for_streams(model: ov.Model) -> ov.Model:
 
 
 def _racing_conversions(model: ov.Model) -> list[ov.Node]:
-    """Return the nodes that turn stored integers into the weights of a float layer which cannot unpack them."""
+    """Return the Convert nodes of the integer weights that parallel CPU streams would corrupt.
+
+    Those are weights that are converted to float for a float layer whose kernel cannot unpack integers itself.
+    """
     conversions = [node for node in model.get_ordered_ops() if _is_narrow_to_float(node)]
     if not conversions:
         return []
@@ -77,7 +88,10 @@ def _rounded_nodes(model: ov.Model) -> set[str]:
 
 
 def _uses(node: ov.Node, constant: set[str]) -> list[ov.Input]:
-    """Return the ports at which a constant's values meet the model's activations."""
+    """Return the input ports through which the constant `node` reaches nodes that depend on the model's inputs.
+
+    It follows the value through the nodes named in `constant`, which depend on constants only.
+    """
     uses = []
     for target in node.output(0).get_target_inputs():
         consumer = target.get_node()

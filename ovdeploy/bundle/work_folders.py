@@ -32,9 +32,10 @@ _SECONDS_TO_START = 60
 
 @contextlib.contextmanager
 def work_folder(target: Path, *, private: bool = False) -> Iterator[Path]:
-    """Open a locked, hidden folder beside `target`, and so on its file system, and remove it afterwards.
+    """Create a hidden, locked folder beside `target`, yield its path, and remove it afterwards.
 
-    Parents that were made for it stay only if they come to be used.
+    Missing parent folders are created, and removed again if they are still empty at the end. With `private`, only the
+    owner can read it on Windows too, as is always so elsewhere.
     """
     from filelock import FileLock
 
@@ -93,7 +94,11 @@ def clear_abandoned(parent: Path, name: str | None = None) -> None:
 
 
 def _is_ours_to_clear(root: Path, *, from_any_host: bool) -> bool:
-    """Return whether a work folder is this user's and this machine's, or was left behind before it had an owner."""
+    """Return whether this process may remove the work folder `root`, provided that no run holds its lock.
+
+    It must belong to this user, and come from this machine unless `from_any_host` is set. A folder in which no run has
+    noted its machine qualifies once it is a minute old.
+    """
     facts = root.lstat()
     if not stat.S_ISDIR(facts.st_mode) or (hasattr(os, "geteuid") and facts.st_uid != os.geteuid()):
         return False

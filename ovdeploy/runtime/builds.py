@@ -63,7 +63,10 @@ class Build:
 
 
 def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
-    """Build a model on the first device that `name` allows and that accepts it, warning of each that does not."""
+    """Return `build(device)` for the first device, of those that the device name `name` allows, where it succeeds.
+
+    If it raises InputError, warn and try the next device. The last device's error is raised.
+    """
     *preferred, last = devices.device_choices(name)
     for device in preferred:
         try:

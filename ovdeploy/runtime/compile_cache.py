@@ -30,7 +30,10 @@ _OWN_FILE = re.compile(r"[0-9a-f]{40}(\.compiled|\.\w+\.compiled\.draft)")
 
 
 def chosen_folder(cache: Path | bool = True) -> Path | None:
-    """Return the folder for compiled models: the given one, the default for True, or None where there is no cache."""
+    """Return the folder in which to cache compiled models, or None if they are not to be cached.
+
+    A path is returned as it is, and False gives None. True gives the default folder, or None if the user has no home.
+    """
     if isinstance(cache, Path):
         return cache
     try:
@@ -50,7 +53,12 @@ class CacheEntry:
 
     @classmethod
     def of(cls, folder: Path, graph: object, device: str, settings: Settings) -> CacheEntry:
-        """Return the entry in `folder` for a graph on this hardware. `graph` is any value that identifies the graph."""
+        """Return the cache entry in `folder` for a graph compiled for `device` with `settings`. Its file may not exist
+        yet.
+
+        `graph` is any value that identifies the graph, such as its hashes. The file's name also depends on the hardware
+        and on OpenVINO's version.
+        """
         facts = (HEADER, graph, ov.get_version(), device, devices.hardware_of(device), settings.properties(device))
         return cls(folder / f"{entry_name(*facts)}.compiled", device, settings)
 

@@ -47,10 +47,11 @@ def present_devices() -> list[str]:
 
 
 def device_choices(name: str) -> list[str]:
-    """Return the devices here that `name` allows, best first. Only AUTO allows more than one.
+    """Return OpenVINO's names of the devices on this machine that the user's device `name` can mean, best first.
 
-    AUTO is settled here and not by OpenVINO's plugin, which starts on the CPU and moves over later, and fails if its
-    list names a device without a driver.
+    "AUTO" may give ["GPU.1", "GPU.0", "CPU"]; a name without AUTO gives one device. Raise InputError if there is none.
+    OpenVINO's own AUTO plugin is not used, since it starts on the CPU and moves over later, and fails if its list names
+    a device without a driver.
     """
     wanted = str(name).strip().upper()
     # Listing devices loads every plugin, which the CPU does not need.
@@ -77,7 +78,9 @@ def resolve_device(name: str) -> str:
 
 
 def or_cpu(name: str) -> str:
-    """Return a device name that means `name`, with the CPU to fall back on."""
+    """Return the device name with the CPU added as a fallback: "GPU" gives "AUTO:GPU,CPU". AUTO and CPU stay as they
+    are.
+    """
     wanted = name.strip().upper()
     return wanted if wanted in ("AUTO", "CPU") else f"AUTO:{wanted.removeprefix('AUTO:')},CPU"
 
@@ -131,7 +134,10 @@ def usable_cpus() -> int:
 
 
 def hardware_of(device: str) -> dict[str, str]:
-    """Return the facts about a device that must be the same for a compiled model, or a tuning, to carry over."""
+    """Return facts that identify a device's hardware, such as its name, precisions and instruction sets.
+
+    A cached compiled model, or tuned settings, are reused only where these facts are the same.
+    """
     facts = {"name": device_name(device), "capabilities": " ".join(capabilities(device))}
     supported = core().get_property(device, "SUPPORTED_PROPERTIES")
     for key in ("DEVICE_ARCHITECTURE", "GPU_EXECUTION_UNITS_COUNT", "NPU_DRIVER_VERSION"):
@@ -146,7 +152,10 @@ def hardware_of(device: str) -> dict[str, str]:
 
 
 def this_machine(device: str = "CPU") -> dict[str, str]:
-    """Describe the processor, the device and the system for a result. Nothing in it names the computer or its user."""
+    """Return the processor, device, core count, system and Python version of this machine, to be stored in a result.
+
+    Nothing in it names the computer or its user.
+    """
     return {
         "processor": device_name("CPU"),
         **({} if device == "CPU" else {"device": device_name(device)}),
@@ -195,7 +204,11 @@ class Settings:
         return (self.threads, self.streams, self.pinning) != (None, None, None) or bool(self.extra)
 
     def settled_on(self, device: str) -> Settings:
-        """Return these settings for the chosen device. Under AUTO it may still pass over the CPU's settings."""
+        """Return a copy of these settings that names `device`, the device that was actually chosen.
+
+        If they asked for AUTO, the name becomes "AUTO:<device>", so that settings which the device lacks, such as
+        `threads` on a GPU, are still ignored and not refused.
+        """
         return replace(self, device=f"AUTO:{device}" if self._is_auto else device)
 
     @property
@@ -247,13 +260,13 @@ def precision_named(name: str) -> str:
 
 
 def require_count(name: str, value: object) -> None:
-    """Refuse a value of the option `name` that is neither None nor a whole number from 1 up."""
+    """Raise InputError, naming the option `name`, unless `value` is None or a whole number of at least 1."""
     if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1):
         raise InputError(f"{name} must be a whole number, 1 or more; got {value!r}.")
 
 
 def quantized(node: ov.Node, low: int, high: int) -> ov.Node:
-    """Return a quantizer that rounds `node` to the integers from `low` to `high`."""
+    """Add a FakeQuantize node that rounds the output of `node` to the integers from `low` to `high`, and return it."""
     limits = [opset13.constant(np.float32(limit)) for limit in (low, high, low, high)]
     return opset13.fake_quantize(node, *limits, high - low + 1)
 
@@ -270,7 +283,10 @@ def saturates(device: str) -> bool:
 
 
 def int8_layer(pixels: ov.Node) -> ov.Node:
-    """Return a small convolution of `pixels` whose weights are all 127, to see what a device makes of it."""
+    """Return the node of a small INT8 convolution of the graph input `pixels`, with every weight at 127.
+
+    It is a probe: running it shows whether a device has INT8 kernels, and whether their sums saturate.
+    """
     weights = opset13.constant(np.full((_CHANNELS, _CHANNELS, 1, 1), 127, np.float32))
     return opset13.convolution(quantized(pixels, 0, 255), quantized(weights, -127, 127), [1, 1], [0, 0], [0, 0], [1, 1])
 

@@ -65,7 +65,10 @@ class Engine:
 
     @classmethod
     def of_any_outputs(cls, model: ov.Model, signature: Signature, settings: Settings) -> Engine:
-        """Return an engine for a graph with the inputs of `signature` but other outputs, named by position."""
+        """Compile `model` and return its engine, using only the inputs of `signature`.
+
+        It is for a graph whose outputs were changed, such as to show inner tensors. They are named "0", "1" and so on.
+        """
         outputs = tuple(TensorSpec(str(index), (), "float32") for index in range(len(model.outputs)))
         return cls(model, Signature(signature.inputs, outputs), settings)
 
@@ -98,7 +101,10 @@ class Engine:
         yield from map(self._named, self._pipelined(map(self._check, stream)))
 
     def map_samples(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
-        """Yield the outputs for each single sample, running the samples in the batches that were compiled for."""
+        """Yield the outputs for each sample, in order. A sample is the inputs for a batch of one.
+
+        If the model was compiled for a larger batch, samples are stacked to that size and their outputs split again.
+        """
         # A deeper queue than `map` has, so that no stream waits while a sample is made.
         spare = self.parallel_requests if self.parallel_requests > 1 else 0
 
@@ -113,7 +119,10 @@ class Engine:
         return dict(zip(self._output_names, outputs, strict=True))
 
     def _pipelined(self, source: Iterator[list[Array]], spare: int = 0) -> Iterator[list[Array]]:
-        """Yield each call's outputs in order, with as many calls under way as the device can run, plus `spare`."""
+        """Run the model on each list of input arrays from `source`, several at a time, and yield the outputs in order.
+
+        It keeps as many calls started as the device can run in parallel, and `spare` more waiting behind them.
+        """
         running: _Running = deque()
         # Only a thread that waits for a request can give its share of a quota back the moment that it ends.
         is_counted = self.quota.is_limited and self.device == "CPU"
@@ -154,7 +163,10 @@ class Engine:
                 waiters.shutdown(wait=False)
 
     def _pool_for(self, arrays: Sequence[Array]) -> Pool | None:
-        """Return the pool whose model takes this batch size, or None if the batch has to be split."""
+        """Return the pool of infer requests that can run the batch in `arrays`, or None if the batch has to be split.
+
+        The first batch of another size than was compiled for makes it compile a copy with a free batch axis, if it can.
+        """
         if self._batch is None or len(arrays[0]) == self._batch:
             return self._pool
         # After a fork the lock may be held by a thread that is gone.

@@ -15,7 +15,7 @@ from ovdeploy.signature import Signature, Tensors
 
 
 class RunnableGraph(Protocol):
-    """One graph, as a flow sees it."""
+    """The interface through which a flow runs one of a model's graphs, on one set of inputs or on a stream of them."""
 
     def __call__(self, inputs: Tensors) -> Tensors:
         """Return the graph's outputs for one set of inputs."""
@@ -35,7 +35,10 @@ class Flow(Protocol):
 
 
 class InOrder:
-    """Runs each graph once, in the manifest's order. It reads the model's inputs or earlier outputs by name."""
+    """The flow that runs each of a model's graphs once, in the manifest's order.
+
+    Each graph gets its inputs by name, from the model's inputs or from the outputs of the graphs before it.
+    """
 
     def __init__(self, manifest: Manifest) -> None:
         self._signatures = manifest.signatures
@@ -71,7 +74,10 @@ def _inputs_for(signature: Signature, known: Tensors) -> Tensors:
 
 
 def _with_outputs_of(graph: RunnableGraph, signature: Signature, stream: Iterable[Tensors]) -> Iterator[Tensors]:
-    """Yield each call's tensors together with the outputs that `graph` gives for them."""
+    """Run `graph` on each dict of tensors in `stream`, and yield that dict with the graph's outputs added to it.
+
+    `signature` is the graph's own, and says which of the tensors it reads.
+    """
     waiting: deque[Tensors] = deque()
 
     def feeds() -> Iterator[Tensors]:
@@ -88,7 +94,7 @@ FLOWS: dict[str, Callable[[Manifest], Flow]] = {IN_ORDER: InOrder}
 
 
 def flow_of(manifest: Manifest) -> Flow:
-    """Return the flow that a manifest of several graphs names."""
+    """Make and return the flow that runs the manifest's graphs together. Raise InputError if its name is unknown."""
     if manifest.flow not in FLOWS:
         raise InputError(
             f"This model's graphs run together as '{manifest.flow}', and this ovdeploy knows only "

@@ -34,7 +34,7 @@ class Pool:
         self._renewing = threading.Lock()
 
     def take(self) -> InferRequest:
-        """Return an idle request, or a new one. The caller puts it back in the request's `idle` queue."""
+        """Return an idle infer request, or a new one if all are busy. After using it, append it to `request.idle`."""
         try:
             return self.idle.pop()
         except IndexError:
@@ -45,7 +45,7 @@ class Pool:
                 return InferRequest(self._compiled, self._checks, self.idle, self._note_failure)
 
     def _note_failure(self) -> None:
-        """Have later calls run on a fresh copy of the model.
+        """Note that a call failed. On the CPU, later calls then run on a fresh copy of the compiled model.
 
         The CPU plugin keeps the shapes of a call that failed halfway, and applies them to later calls of any request.
         """
@@ -56,7 +56,11 @@ class Pool:
 
 
 def _range_checks(compiled: ov.CompiledModel) -> Callable[[list[Array]], list[Array]] | None:
-    """Return the function that reads the model's range checks, or None if it was compiled without any."""
+    """Return a function that checks a call's outputs for integers that went out of range, or None if the model was
+    compiled without such checks.
+
+    The function raises InputError if one did, and otherwise returns the outputs without the one that the checks added.
+    """
     name = next((name for name in compiled.outputs[-1].names if name.startswith(RANGE_CHECKS)), None)
     if name is None:
         return None
@@ -96,7 +100,11 @@ class InferRequest:
             view[...] = array
 
     def run(self, only_input: Array | None = None) -> list[Array]:
-        """Run the model and return its outputs. It reads `only_input` if given, or else what `fill` copied in."""
+        """Run the model, wait, and return its outputs.
+
+        For a model with one input, that array can be passed as `only_input`. Otherwise call `fill` with the inputs
+        first.
+        """
         if only_input is not None:
             view = self._inputs[0]
             if view is not None and view.shape == only_input.shape:
@@ -116,7 +124,7 @@ class InferRequest:
         return self._checks(outputs) if self._checks else outputs
 
     def start(self) -> None:
-        """Begin a call on what `fill` copied in, without waiting for it."""
+        """Start running the model on the inputs given to `fill`, and return at once. `finish` gives the outputs."""
         with lifecycle.in_openvino():
             self._request.start_async()
 

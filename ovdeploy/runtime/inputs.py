@@ -21,7 +21,9 @@ WIDE_INTEGERS = ("int64", "uint64", "uint32")
 
 
 class InputChecker:
-    """Gives a caller's inputs as arrays in the model's order and types, or says what is wrong with them.
+    """A callable that checks a caller's inputs, and returns them as arrays in the model's order and types.
+
+    It raises InputError if an input is missing, or has a wrong shape, type or value.
 
     Args:
         signature: What the model takes.
@@ -89,7 +91,11 @@ def _require_32_bits(spec: TensorSpec, array: Array) -> None:
 
 
 def by_position(signature: Signature, inputs: Any) -> Sequence[Any]:
-    """Return one value for each of the model's inputs, from a tensor, a tuple of tensors or a mapping by name."""
+    """Return the caller's `inputs` as a list in the order of the model's inputs.
+
+    `inputs` is one tensor, a tuple or list of tensors, or a mapping by name. Raise InputError if any is missing or
+    extra.
+    """
     names = [spec.name for spec in signature.inputs]
     if isinstance(inputs, Mapping):
         # Tokenizers give these even to models that have no use for them.
@@ -107,7 +113,11 @@ def by_position(signature: Signature, inputs: Any) -> Sequence[Any]:
 
 
 def checked(spec: TensorSpec, value: Any, *, any_batch: bool = False) -> Array:
-    """Return `value` as an array of the input's type. Refuse it if its shape is wrong or a number would change."""
+    """Return `value` as a NumPy array of the type that the model's input `spec` needs.
+
+    Raise InputError if its shape does not fit, or if its type cannot be converted safely, such as float64 to float32.
+    With `any_batch`, the first axis may have any size.
+    """
     array = to_array(value)
     wanted = np.dtype(spec.dtype)
     if array.dtype != wanted:
@@ -163,7 +173,10 @@ def split(arrays: Sequence[Array], size: int) -> Iterator[list[Array]]:
 
 
 def groups(samples: Iterable[list[Array]], size: int) -> Iterator[list[list[Array]]]:
-    """Yield the samples in runs of up to `size` that have one shape. Those before a failure come before its error."""
+    """Yield lists of up to `size` consecutive samples whose arrays have the same shapes, so that they can be stacked.
+
+    If reading `samples` raises, the unfinished list is yielded first, and then the error is raised.
+    """
     group: list[list[Array]] = []
     try:
         for sample in samples:
@@ -188,7 +201,11 @@ def in_batches(
     size: int,
     signature: Signature,
 ) -> Iterator[Tensors]:
-    """Yield each sample's outputs, having `run` take the samples stacked in batches of exactly `size`."""
+    """Stack single samples into batches of exactly `size`, pass those to `run`, and yield each sample's own outputs.
+
+    `run` takes an iterator of batches and yields each batch's outputs. A short batch is filled with repeats of its last
+    row, whose outputs are dropped.
+    """
     counts: deque[int] = deque()
 
     def batches() -> Iterator[list[Array]]:
@@ -204,7 +221,11 @@ def in_batches(
 def joined(
     parts: Iterable[Sequence[Array]], signature: Signature, total: int, squeezed: Collection[str] = ()
 ) -> Tensors:
-    """Join the outputs of a batch that ran in parts, and keep its first `total` rows."""
+    """Join the outputs of a batch that was run in several parts, and return them by name.
+
+    Only the first `total` rows are kept, since the rest were filler. The outputs named in `squeezed` have no batch
+    axis, so their parts are stacked along a new one.
+    """
     outputs = {}
     for spec, pieces in zip(signature.outputs, zip(*parts, strict=True), strict=True):
         if spec.name in squeezed:
@@ -221,9 +242,9 @@ def may_be_squeezed(signature: Signature) -> bool:
 
 
 def squeezed_outputs(model: ov.Model, signature: Signature) -> frozenset[str]:
-    """Return the names of the outputs without a batch axis, if a squeeze() took it from each, or else none.
+    """Return the names of the outputs that lost their batch axis to a squeeze(), in a model exported at batch size 1.
 
-    At a larger batch, torch would keep that axis.
+    The set is empty if any output lacks a batch axis for another reason. At a larger batch, torch would keep that axis.
     """
     lacking = {
         spec.name: port for spec, port in zip(signature.outputs, model.outputs, strict=True) if spec.batch_axis is None

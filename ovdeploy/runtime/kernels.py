@@ -98,9 +98,10 @@ def runs_int8(device: str) -> bool:
 def layer_precisions(
     model: ov.Model, compiled: ov.CompiledModel, modules: Mapping[str, str], prefix: str = ""
 ) -> list[Layer]:
-    """Return each weighted layer of `model` with the precision that its kernel in `compiled` runs in.
+    """Return a `Layer` for each weighted layer of `model`, with the precision that its kernel in `compiled` runs in.
 
-    `modules` names the torch module behind each node, and `prefix` is what the manifest puts before a node's name.
+    `modules` maps node names to the torch modules that the layers are named after. In a bundle of several graphs, its
+    keys begin with `prefix`, such as "encoder/".
     """
     nodes = weighted_layers(model)
     # A kernel may go by the name of a scale or bias that was folded into the layer.
@@ -127,9 +128,10 @@ def layer_precisions(
 
 
 def _of_two_way_layers(nodes: list[ov.Node], kernels: list[Kernel], known: Mapping[str, str]) -> dict[str | None, str]:
-    """Return the precision of each bidirectional recurrent layer, by the layer's name.
+    """Return the precision that each bidirectional recurrent layer among `nodes` runs in, by the layer's name.
 
-    Such a layer becomes two kernels, and neither keeps its name. Their order tells whose they are.
+    Such a layer is compiled into two kernels that do not keep its name, so they are matched to it by their order.
+    Kernels made from a node in `known` belong to other layers. If the counts do not match, the result is empty.
     """
     layers = [n for n in nodes if n.get_type_name() in RECURRENT and n.get_attributes()["direction"] == "bidirectional"]
     halves = [k for k in kernels if k.kind in _SEQUENCES and not any(module_of(name, known) for name in k.sources)]

@@ -1,4 +1,4 @@
-"""Keeps OpenVINO out of the two moments at which it hangs or aborts: after a fork, and at exit."""
+"""Prevents calls into OpenVINO in a forked child process and while Python exits, where they would hang or abort."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _native: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def require_safe() -> None:
-    """Refuse to enter OpenVINO in a forked process, and end a daemon thread that would enter it at exit."""
+    """Check that OpenVINO may be called now. Raise OvdeployError in a fork of a process that had already used it.
+
+    In a daemon thread while Python is exiting, raise SystemExit, which ends that thread quietly.
+    """
     if _is_forked:
         raise OvdeployError(
             "This process is a fork of one that had loaded a model, and OpenVINO's threads do not survive a fork. "
@@ -40,7 +43,10 @@ def require_safe() -> None:
 
 @contextlib.contextmanager
 def in_openvino() -> Iterator[None]:
-    """Mark a block that calls OpenVINO, so that the process waits for it before it exits."""
+    """Wrap a block that calls OpenVINO, so that an exiting process waits up to 30 seconds for the block to end.
+
+    Raise OvdeployError on entry if this process is a fork of one that had already used OpenVINO.
+    """
     global _has_threads
     inside.append(None)
     try:
@@ -52,7 +58,10 @@ def in_openvino() -> Iterator[None]:
 
 
 def kept_after_fork(native: T) -> T:
-    """Mark an object that a forked child must never free: its destructor waits for threads that are gone."""
+    """Register an OpenVINO object so that a forked child process never frees it, and return the same object.
+
+    Freeing it there would hang, since its destructor waits for threads that did not survive the fork.
+    """
     _native[id(native)] = native
     return native
 

@@ -76,13 +76,20 @@ class Loader:
         return Engine(dataclasses.replace(build, squeezed=squeezed), signature, settings)
 
     def tuning_file(self, device: str, settings: Settings) -> TuningFile | None:
-        """Return the file for this model's tuning on `device`, or None if the model has no fingerprint."""
+        """Return the cache file for the threads, streams and pinning that tuning finds for this model on `device`.
+
+        The file may not exist yet. Return None if the model has no fingerprint (the hashes of its files) to name it by.
+        """
         fingerprint = self.bundle.fingerprint
         batch = self.bundle.signature.fixed_batch or self.batch or 1
         return TuningFile.of(fingerprint, device, settings, batch) if fingerprint else None
 
     def graph(self) -> ov.Model:
-        """Return the bundle's graph as it is compiled, with its batch axis fixed where that applies."""
+        """Read and return the bundle's graph, ready to compile.
+
+        If the bundle is a folder and only its batch axis is free, that axis is fixed at `self.batch`, unless that is
+        None.
+        """
         model = self.bundle.read_model()
         if self._fixed_batch:
             specs = self.bundle.signature.inputs
@@ -105,7 +112,11 @@ class Loader:
         return self.batch if self.bundle.is_folder and only_batch_is_free else None
 
     def _on_device(self, asked: Settings, device: str) -> Build:
-        """Build the model for one device with its tuning, and with a free batch axis if a fixed one is refused."""
+        """Compile the model for `device`, or load it from the cache, and return the build.
+
+        It uses the settings `asked`, with any stored tuning for that device. If the model cannot be compiled at a fixed
+        batch size, it tries again with the batch axis left free.
+        """
         needs_fixed_shapes = devices.kind_of(device) == "NPU"
         if needs_fixed_shapes and self.batch is None:
             return dataclasses.replace(self, batch=1)._on_device(asked, device)
@@ -128,7 +139,11 @@ class Loader:
         return dataclasses.replace(build, batch=self._fixed_batch, for_any_batch=general)
 
     def _with_available_precision(self, settings: Settings, device: str) -> Settings:
-        """Return settings whose precision the device has, or refuse. OpenVINO itself would ignore one that it lacks."""
+        """Return `settings` with an inference precision that `device` supports, since OpenVINO would ignore any other.
+
+        If the device lacks the precision that the bundle was evaluated at, warn and use f32. If it lacks f32 too, or
+        the user asked for another precision that it lacks, raise InputError.
+        """
         wanted = settings.inference_precision
         available = devices.capabilities(device)
         if wanted not in _CAPABILITY or _CAPABILITY[wanted] in available:
@@ -175,7 +190,11 @@ class Loader:
         return CacheEntry.of(self.cache, (fingerprint, self._fixed_batch, checks), device, settings)
 
     def _if_unchanged(self, device: str, settings: Settings) -> Build | None:
-        """Build the model, or return None if the bundle has been replaced since or the device refuses free shapes."""
+        """Compile the model for `device` and return the build, or return None if that fails with an InputError.
+
+        That happens if the bundle's files were replaced after it was opened, or if the device refuses a free batch
+        axis.
+        """
         try:
             return self._build(device, settings)
         except InputError as error:
@@ -185,7 +204,9 @@ class Loader:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A bundle as saved and read back, compiled under the runtime that it is made for. Only these are evaluated.
+    """A bundle that was read from disk and compiled, ready to have its accuracy measured.
+
+    It runs under OpenVINO or ONNX Runtime, whichever it was made for, so that what is measured is what ships.
 
     Attributes:
         bundle: The model's files.
@@ -199,7 +220,9 @@ class LoadedModel:
 
     @classmethod
     def load(cls, bundle: Bundle, settings: Settings) -> LoadedModel:
-        """Compile a bundle at the precision that its manifest names, and read what its layers run in."""
+        """Compile a bundle at its manifest's inference precision, and return it with the precision that each layer runs
+        in.
+        """
         if bundle.backend == "onnxruntime":
             session = OnnxSession.of(bundle)
             return cls(bundle, session, onnx_layers.layers_under(session, bundle))
@@ -219,7 +242,11 @@ class LoadedModel:
 
 
 def exact_engine(graph: ov.Model, signature: Signature, settings: Settings) -> Engine | None:
-    """Return an engine that emulates INT8 sums in float, if the graph's would saturate on this CPU, or else None."""
+    """Return an engine that runs the INT8 `graph` with float kernels, if this CPU's INT8 kernels would get it wrong.
+
+    That is so where the weights use all eight bits and the CPU's INT8 sums saturate (x86 without VNNI). Otherwise
+    return None.
+    """
     if settings.device != "CPU" or not (has_full_range_weights(graph) and devices.saturates("CPU")):
         return None
     # Folded, because the plugin's streams would race to scale the integer weights.

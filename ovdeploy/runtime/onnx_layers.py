@@ -66,14 +66,19 @@ def module_behind(node: Any, modules: Mapping[str, str]) -> str | None:
 
 
 def wiring_of(bundle: Bundle) -> OnnxGraphIndex:
-    """Read a bundle's ONNX graph without its weights, and return its index."""
+    """Read a bundle's ONNX graph, and return an `OnnxGraphIndex` that tells which nodes make and read each tensor."""
     # By name, since onnx is not a dependency of the slim wheel.
     onnx = importlib.import_module("onnx")
     return OnnxGraphIndex(onnx.load(checked_onnx_file(bundle), load_external_data=False).graph)
 
 
 def kernel_times(session: OnnxSession, wiring: OnnxGraphIndex, feed: Tensors, runs: int = 8) -> list[KernelTime]:
-    """Return each kernel's time under ONNX Runtime. A kernel's first source is the layer that it computes, if any."""
+    """Profile `runs` calls of an ONNX Runtime session on the inputs `feed`, and return each kernel with its median
+    time.
+
+    `wiring` is the index of the session's graph. It is used to put the name of the original node in each kernel's
+    `sources`.
+    """
     own_names = {name: layer.name for layer in wiring.layers for name in wiring.fused_names(layer) if name}
     times = []
     for name, operator, seconds in session.profile(feed, runs):

@@ -65,7 +65,11 @@ class OnnxSettings:
 
     @classmethod
     def for_backend(cls, backend: str, providers: Any, graph_optimization: Any, options: Any) -> OnnxSettings | None:
-        """Check a verb's arguments for ONNX Runtime and return them as settings, or None for OpenVINO."""
+        """Check a verb's ONNX Runtime options and return them as settings, or return None if `backend` is "openvino".
+
+        Raise InputError for an unknown backend, provider or optimization level, or if any option is given with
+        OpenVINO.
+        """
         if choose("backend", backend, BACKENDS) == "openvino":
             flags = {"providers": providers, "graph-optimization": graph_optimization, "backend-option": options}
             given = [flag for flag, value in flags.items() if value]
@@ -157,7 +161,10 @@ class OnnxSession(OtherRuntime):
 
     @classmethod
     def of(cls, bundle: Bundle, *, threads: int | None = None, settings: OnnxSettings | None = None) -> OnnxSession:
-        """Open a bundle's ONNX form, with kernels whose INT8 sums do not saturate."""
+        """Return a session that runs the bundle's ONNX file. Raise InputError if that file is missing or damaged.
+
+        For INT8 weights that use all eight bits, it asks ONNX Runtime for kernels whose sums cannot saturate.
+        """
         settings = settings or OnnxSettings()
         if bundle.has_full_range_weights:
             # Only on an x86 CPU without VNNI, this picks slower kernels whose sums do not saturate.

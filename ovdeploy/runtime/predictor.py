@@ -285,8 +285,9 @@ class Predictor:
         return self._each("predict_many", items, lambda item: self._encoder(item, bgr=bgr), decode)
 
     def encode(self, item: Any, *, bgr: bool = False) -> Tensors:
-        """Prepare an item as the bundle says, and return the tensors for `run`. A long text gives a row for each
-        window.
+        """Preprocess one item, such as an image or a text, and return the input tensors that `run` takes.
+
+        A long text that the model reads in several windows gives a batch with one row for each window.
 
         Args:
             item: Anything that `predict` takes.
@@ -428,7 +429,10 @@ class Predictor:
 
 
 def _refuse_state(bundle: Bundle, engine: ModelEngine) -> None:
-    """Refuse a model that keeps a state: calls share their requests, so each would get what another left."""
+    """Raise InputError if the model keeps a state from one call to the next, as a stateful RNN does.
+
+    A Predictor reuses its infer requests, so each call would start from the state that some other call left.
+    """
     with lifecycle.in_openvino():
         keeps_state = any(one.compiled.create_infer_request().query_state() for one in engines_in(engine).values())
     if keeps_state:
@@ -439,7 +443,7 @@ def _refuse_state(bundle: Bundle, engine: ModelEngine) -> None:
 
 
 def _counting_cuts(items: Iterable[Encoded]) -> Iterator[Encoded]:
-    """Yield the items unchanged, and warn at the end of how many were cut to the model's limit."""
+    """Yield the encoded items unchanged. After the last, warn if any texts were truncated to the model's limit."""
     counts = Counter[int]()
     for item in items:
         counts[item.truncated] += 1

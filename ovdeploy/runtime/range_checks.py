@@ -40,7 +40,10 @@ _PROBLEMS = {
 
 
 class _Check(NamedTuple):
-    """An integer tensor, with the lowest and highest values that it may have."""
+    """One range check to add to a graph: every value of the integer `tensor` must lie from `low` to `high`.
+
+    `problem` is the kind of fault if one does not, such as "index" or "overflow".
+    """
 
     problem: str
     tensor: ov.Output
@@ -71,12 +74,18 @@ class MeasuredRange(NamedTuple):
 
 
 def wants_range_checks(bundle: Bundle) -> bool:
-    """Return whether to add range checks to a model. A plain IR gets none, as it may count on OpenVINO's zeros."""
+    """Return whether to compile the model with checks for indices and integers that go out of range.
+
+    Only a plain .xml file gets none, since it may rely on OpenVINO giving zeros for an index outside a table.
+    """
     return bundle.path.suffix.lower() != ".xml"
 
 
 def with_range_checks(model: ov.Model, signature: Signature) -> ov.Model:
-    """Return `model`, with the checks added to it if it needs any."""
+    """Add an output to `model`, in place, that measures each integer tensor which could go out of range, and return it.
+
+    A model with no such tensor is returned unchanged. `RangeChecks` reads the added output after each call.
+    """
     ranges = measure_ranges(model, signature)
     if ranges:
         rows = [number for one in ranges for number in (one.least, one.greatest, one.low, one.high)]
@@ -88,7 +97,11 @@ def with_range_checks(model: ov.Model, signature: Signature) -> ov.Model:
 
 
 def measure_ranges(model: ov.Model, signature: Signature) -> list[MeasuredRange]:
-    """Make the nodes that measure each integer which may go out of range. No output of `model` uses them yet."""
+    """Find the integer tensors that a model's inputs could take out of range, such as the indices into a table.
+
+    Return a `MeasuredRange` for each, with new nodes that compute its least and greatest value and the bounds allowed.
+    The nodes are not yet connected to any output of `model`.
+    """
     # The inputs whose values, and whose sizes, each node's outputs come from.
     values = {p.get_name(): {spec.name} for p, spec in zip(model.get_parameters(), signature.inputs, strict=True)}
     sizes = {name: set(inputs) for name, inputs in values.items()}
@@ -154,7 +167,11 @@ def _is_ranking(port: ov.Output) -> bool:
 
 
 def _checks(node: ov.Node, steering: list[set[str]], embedding_rows: Collection[int]) -> Iterator[_Check]:
-    """Yield the checks that a node needs. `steering` names the model's inputs behind each of the node's inputs."""
+    """Yield the range checks that one node needs, such as that its indices are valid or that its sum fits in 32 bits.
+
+    `steering` has, for each input of the node, the names of the model's inputs that its values depend on.
+    `embedding_rows` has the lengths of the embedding tables, which take no negative index.
+    """
     kind = node.get_type_name()
     ports = node.input_values()
     if kind in ("Gather", "GatherElements"):
@@ -207,7 +224,10 @@ def _within(problem: str, tensor: ov.Output, most: ov.Output) -> _Check:
 
 
 def _reduced(how: Callable[..., ov.Node], flat: ov.Output, neutral: int) -> ov.Output:
-    """Return the least or greatest value of a flat tensor, as `how` says, or `neutral` if the tensor is empty."""
+    """Return a graph output that reduces the vector `flat` to one value with `how`, which is reduce_min or reduce_max.
+
+    The number `neutral` is appended to the vector first, so that an empty one has a result too.
+    """
     return how(ops.concat([flat, _number(neutral)], 0), _number(0), True).output(0)
 
 

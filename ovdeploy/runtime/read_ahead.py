@@ -24,9 +24,9 @@ _MOST_DECODERS = 16
 
 
 class ThreadQuota:
-    """Shares `threads` between decoding and inference, so that no more are busy at once.
+    """Limits how many threads decode inputs and run the model at the same time, to `threads` in all.
 
-    With all the processors, or None, nothing is counted: the system shares those out better.
+    If `threads` is None or covers every processor, nothing is limited, since the system shares those out better.
     """
 
     def __init__(self, threads: int | None = None) -> None:
@@ -38,7 +38,11 @@ class ThreadQuota:
         self._turn = threading.Lock()
 
     def counted(self, work: Callable[Arguments, Made], threads: int = 1) -> Callable[Arguments, Made]:
-        """Return a function that does `work` once `threads` of the quota's threads are free."""
+        """Return a wrapper of `work` that waits until `threads` of the quota's threads are free, and holds them as it
+        runs.
+
+        If the quota sets no limit, return `work` itself.
+        """
 
         def when_free(*arguments: Arguments.args, **named: Arguments.kwargs) -> Made:
             # After a fork the locks may be held by threads that are gone.
@@ -54,7 +58,10 @@ class ThreadQuota:
 
 
 def submitted(pool: ThreadPoolExecutor, work: Callable[[], Made]) -> Future[Made]:
-    """Hand `work` to the pool and return its future. Once the main thread has ended, do it in this thread instead."""
+    """Submit `work` to the thread pool, and return its future.
+
+    If the pool takes no more work, as when Python is shutting down, run it in this thread and return a finished future.
+    """
     try:
         return pool.submit(work)
     except RuntimeError:
@@ -76,8 +83,8 @@ def read_ahead(
 ) -> Iterator[Made]:
     """Yield `make(item)` for each item in order, working on the next few in up to `workers` threads.
 
-    An item for which `can_wait` is false, such as a buffer that its source will overwrite, is made before the next is
-    taken.
+    Only items for which `can_wait(item)` is true go to another thread. Any other, such as a buffer that its source will
+    overwrite, is processed in this thread before the next item is read.
     """
     if workers < 2:
         yield from map(make, items)

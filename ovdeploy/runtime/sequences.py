@@ -54,9 +54,11 @@ def takes_sequences(signature: Signature) -> bool:
 
 
 def run_by_length(model: Runner, items: Iterable[Own], *, is_live: bool = False) -> Iterator[tuple[int, Own, Tensors]]:
-    """Run the items in batches of similar length, and yield each one's position, the item and its unpadded outputs.
+    """Run the model on the items in batches of similar length, and yield `(index, item, outputs)` for each item.
 
-    They come in any order within a window. `is_live` is for a source that may be slow to give its next item.
+    The outputs have their padding removed. Items are read in chunks that are sorted by length, so they do not come back
+    in their original order. Pass `is_live` for a slow source: the first chunks are then small, so that answers start
+    early.
     """
     done = 0
     for window in _windows(items, _FIRST_WINDOW if is_live else _WINDOW_CALLS):
@@ -126,22 +128,27 @@ def _length(call: Tensors) -> int:
 
 
 def _separators(call: Tensors, signature: Signature) -> int:
-    """Count how often a call's last token occurs in it. BART needs the same count in all rows of a batch."""
+    """Return how often the last token of a call's `input_ids` (the end-of-text token) occurs in them.
+
+    BART needs that count to be the same in all rows of a batch. It is 0 without `input_ids`, or if the model allows
+    padding.
+    """
     ids = call.get("input_ids")
     return 0 if ids is None or signature.padding or not ids.size else int(np.count_nonzero(ids == ids.flat[-1]))
 
 
 def _joined(rows: Sequence[Tensors]) -> Tensors:
-    """Stack the outputs of one item's calls, padding them to one length."""
+    """Stack the outputs of several calls for one item, such as a long text's windows, padding them to one length."""
     if len(rows) == 1:
         return rows[0]
     return {name: pad_and_stack([np.atleast_1d(row[name]) for row in rows]) for name in rows[0]}
 
 
 def _windows(items: Iterable[Own], most: int) -> Iterator[list[Own]]:
-    """Yield the items in runs that are sorted together, beginning with `most` calls and doubling from there.
+    """Yield the items as consecutive lists, each of which the caller will sort by length and batch.
 
-    The items before a bad one come before its error.
+    The first list ends once its items need `most` calls of the model, and that number doubles for each next list, up to
+    a cap. If reading `items` raises, the unfinished list is yielded before the error.
     """
     window: list[Own] = []
     calls = 0
@@ -166,7 +173,10 @@ def _windows(items: Iterable[Own], most: int) -> Iterator[list[Own]]:
 
 
 def _batches(calls: Sequence[Tensors], signature: Signature) -> Iterator[list[int]]:
-    """Yield the positions of the calls that form each batch, longest first, so that buffers are allocated once."""
+    """Group the calls into batches of similar length, and yield each batch as a list of indices into `calls`.
+
+    The longest calls come first, so that buffers are allocated only once.
+    """
     budget = _BATCH_NUMBERS if signature.inputs[0].dtype.startswith("float") else _BATCH_TOKENS
     shapes = [(_length(call), [array.shape for array in call.values()], _separators(call, signature)) for call in calls]
     batch: list[int] = []

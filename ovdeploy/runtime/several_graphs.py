@@ -40,11 +40,12 @@ class FlowEngine:
 
     @property
     def quota(self) -> ThreadQuota:
-        """The threads that the graphs share with each other, and with an owner that decodes beside them."""
+        """The limit on busy threads, which the engines of all graphs share with any code that decodes their inputs."""
         return self._quota
 
     @quota.setter
     def quota(self, quota: ThreadQuota) -> None:
+        """The limit on busy threads, which the engines of all graphs share with any code that decodes their inputs."""
         self._quota = quota
         for engine in self.engines.values():
             engine.quota = quota
@@ -63,7 +64,10 @@ class FlowEngine:
         return self._flow.map(self.engines, feeds)
 
     def map_samples(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
-        """Yield the outputs for each single sample, running the samples in the batches that were compiled for."""
+        """Yield the outputs for each sample, in order. A sample is the inputs for a batch of one.
+
+        If the model was compiled for a larger batch, samples are stacked to that size and their outputs split again.
+        """
         if self._batch in (None, 1):
             return self.map(samples)
         return in_batches(self.map, map(self._check, samples), self._batch or 1, self.signature)
@@ -99,7 +103,10 @@ ModelEngine = Engine | FlowEngine
 
 
 def joined_engines(manifest: Manifest, engine_for: Callable[[str], Engine]) -> ModelEngine:
-    """Return the engine of a whole model, given the function that makes the engine of a graph from its name."""
+    """Call `engine_for(name)` for each graph in the manifest, and return one engine that runs the whole model.
+
+    That is the graph's own engine if there is only one, and otherwise a `FlowEngine`.
+    """
     if not manifest.graphs:
         return engine_for(ONLY_GRAPH)
     return FlowEngine({name: engine_for(name) for name in manifest.signatures}, manifest)

@@ -46,7 +46,7 @@ class Startup:
 
 @dataclass(frozen=True)
 class StartupJob:
-    """Describes one model whose start is to be measured, in a form that can be sent to another process."""
+    """A job that measures one model's load time, first call and peak memory. It can be pickled for another process."""
 
     model: Path
     settings: Settings
@@ -55,7 +55,10 @@ class StartupJob:
     backend: str = "openvino"
 
     def in_new_process(self) -> Startup:
-        """Measure the start in a new process. If that fails, warn and return an empty result."""
+        """Measure the model's load time, first call and peak memory in a new process, and return them.
+
+        If that process fails, warn and return a `Startup` whose values are all None.
+        """
         with tempfile.TemporaryDirectory(prefix="ovdeploy-") as folder:
             exchange = Path(folder, "exchange")
             exchange.write_bytes(pickle.dumps(self))
@@ -71,7 +74,10 @@ class StartupJob:
         return startup
 
     def here(self, cache: Path) -> Startup:
-        """Measure the start in this process, with `cache` as the folder for compiled models."""
+        """Measure the model's load time, first call and peak memory in this process, and return them.
+
+        Under OpenVINO it also times a load from the compile cache, for which it uses the folder `cache`.
+        """
         load = self._loading()
         cold, runner = _timed(lambda: load(None))
         first, _ = _timed(lambda: runner(self.feed))
@@ -86,7 +92,10 @@ class StartupJob:
         return dataclasses.replace(startup, load_cached_ms=cached if engine.build.cached else None)
 
     def _loading(self) -> Callable[[Path | None], Any]:
-        """Load the runtime's libraries, and return the function that loads the model given a cache folder."""
+        """Load the runtime's libraries now, so that they are not timed, and return a function that loads the model.
+
+        That function takes the folder of the compile cache, or None for no cache.
+        """
         devices.device_name(devices.resolve_device(self.settings.device))
         return lambda cache: Loader(Bundle(self.model), self.batch, cache).model_engine(self.settings)
 
@@ -121,7 +130,7 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
 
 @dataclass(frozen=True)
 class OnnxStartupJob(StartupJob):
-    """Describes a model whose start is to be measured under ONNX Runtime."""
+    """A job that measures a model's load time, first call and peak memory under ONNX Runtime instead of OpenVINO."""
 
     backend: str = "onnxruntime"
     session: OnnxSettings | None = None

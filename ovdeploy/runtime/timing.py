@@ -73,17 +73,21 @@ class Timing:
         return statistics.stdev(self.rates) / statistics.mean(self.rates)
 
     def is_noisy(self, *, calls_are_alike: bool) -> bool:
-        """Return whether the machine's load has disturbed the timing too much to trust it.
+        """Return whether other load on the machine disturbed the timing too much to trust it.
 
-        An even load slows every round alike. If `calls_are_alike`, it shows in a usual call that takes far longer than
-        the quick ones.
+        That is so if the rounds' speeds vary widely. If `calls_are_alike`, so that every call should take equally long,
+        it is also so if the median call is much slower than the quickest tenth.
         """
         quick, usual = np.percentile(self.durations, [10, 50]).tolist()
         return self.spread > _NOISY_SPREAD or (calls_are_alike and usual > (1 + _NOISY_DELAY) * quick)
 
 
 def one_at_a_time(call: Callable[[], object]) -> Turn:
-    """Return a turn that repeats `call`, each time after the last has ended."""
+    """Return a timing function that calls `call` again and again, one call after another, for a given number of
+    seconds.
+
+    That function (a `Turn`) returns the duration of each call and the total time.
+    """
 
     def turn(seconds: float) -> tuple[list[float], float]:
         durations: list[float] = []
@@ -99,7 +103,11 @@ def one_at_a_time(call: Callable[[], object]) -> Turn:
 
 
 def pipelined(engine: ModelEngine, feeds: Iterator[Tensors]) -> Turn:
-    """Return a turn that keeps every stream of the device busy. A call's duration includes its wait for a stream."""
+    """Return a timing function that runs `engine` on `feeds`, many calls at once, for a given number of seconds.
+
+    That function (a `Turn`) keeps every stream of the device busy, and returns the duration of each call and the total
+    time. A call's duration includes its wait for a stream.
+    """
 
     def turn(seconds: float) -> tuple[list[float], float]:
         sent: deque[float] = deque()
@@ -121,13 +129,19 @@ def pipelined(engine: ModelEngine, feeds: Iterator[Tensors]) -> Turn:
 
 
 def turn_for(engine: ModelEngine, feeds: Sequence[Tensors], mode: str) -> Turn:
-    """Return the turn that times an engine on `feeds`: one call at a time for latency, or else many at once."""
+    """Return a timing function (a `Turn`) that runs `engine` on the inputs in `feeds`, over and over, for a given time.
+
+    If `mode` is "latency" it makes one call at a time, and otherwise as many at once as the device can run.
+    """
     endless = itertools.cycle(feeds)
     return one_at_a_time(lambda: engine(next(endless))) if mode == "latency" else pipelined(engine, endless)
 
 
 def settled(turn: Turn) -> Turn:
-    """Return a turn that leaves out its first moments, while the last turn's threads and weights still linger."""
+    """Return a timing function that runs `turn` briefly as a warm-up, drops that result, and then runs it in full.
+
+    The warm-up lets the threads and cached weights of the model that was timed just before it die away.
+    """
 
     def after_settling(seconds: float) -> tuple[list[float], float]:
         turn(min(seconds / 8, 0.05))
@@ -137,7 +151,11 @@ def settled(turn: Turn) -> Turn:
 
 
 def time_in_turns(turns: Sequence[Turn], seconds: float, rounds: int = 8) -> list[Timing]:
-    """Time the turns in alternating rounds, each for `seconds` in all after a warm-up, and return their timings."""
+    """Time several models against each other, and return a `Timing` for each.
+
+    Each of `turns` is a function that times one model for a given number of seconds. They run alternately, for one
+    warm-up round and then `rounds` measured ones, which add up to `seconds` for each model.
+    """
     measured: list[list[tuple[list[float], float]]] = [[] for _ in turns]
     for index in journal.track(range(rounds + 1), "Timing"):
         order = list(zip(turns, measured, strict=True))
@@ -155,7 +173,10 @@ def check_steady(timings: Sequence[Timing], *, calls_are_alike: bool) -> bool:
 
 
 def time_for_a_choice(measure: Callable[[], list[Timing]], mode: str = "latency") -> tuple[list[Timing], bool]:
-    """Return the timings that `measure` gives, and whether they are steady. Noisy ones are measured once more."""
+    """Call `measure`, and return its timings with whether they are steady enough to base a choice on.
+
+    If they are noisy it calls `measure` a second time and uses those, with a warning if they are noisy too.
+    """
     timings = measure()
     alike = mode == "latency"
     if any(timing.is_noisy(calls_are_alike=alike) for timing in timings):

@@ -21,10 +21,10 @@ TUNABLE = ("streams", "threads", "pinning")
 
 @dataclass(frozen=True)
 class TuningFile:
-    """The file in the cache folder that holds one tuning.
+    """The file in the cache folder that stores the fastest streams, threads and pinning that were found for a model.
 
     Attributes:
-        scope: What the tuning holds for. It names the file, so no other hardware ever finds it.
+        scope: The model, hardware, mode, precision and batch size that they were found for. It decides the file's name.
     """
 
     scope: dict[str, Any]

@@ -19,7 +19,10 @@ _said: set[tuple[object, ...]] = set()
 
 
 def judged_step(manifest: Manifest) -> Mapping[str, Any] | None:
-    """Return the step that made the bundle, if it measured the accuracy."""
+    """Return the last of the manifest's steps that has a verdict field (`met`), such as the record of a `quantize` run.
+
+    Return None if there is no such step, or if that step did not measure the accuracy.
+    """
     step = next((step for step in reversed(manifest.steps) if "met" in step), None)
     return step if step and (step["met"] is not None or step.get("metric")) else None
 

@@ -78,7 +78,7 @@ async def _explained(request: Request, error: Exception) -> Response:
 
 
 class _RequireKey:
-    """Middleware that refuses a request without the API key, except on the open paths."""
+    """Middleware that answers 401 to a request without the API key. Health checks and the API's docs need none."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app

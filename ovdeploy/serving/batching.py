@@ -63,7 +63,10 @@ class Batcher(Generic[Work]):
                 job.future.set_result(outcome)
 
     def _take(self) -> list[Job[Work]]:
-        """Remove and return the next batch: the oldest job and those like it, leaving a fair part to idle workers."""
+        """Remove the next batch from the queue, and return it: the oldest job, and as many with the same key as fit.
+
+        It takes no more than an even share of the waiting jobs for each idle worker. Cancelled jobs are dropped.
+        """
         waiting = [job for job in self._waiting if not job.future.cancelled()]
         taken = waiting[:1]
         filled = sum(job.share for job in taken)

@@ -1,6 +1,6 @@
 """Turns a request's files and JSON values into a model's items.
 
-To an image or audio model a str is a path. So for those, nothing but bytes leaves this module.
+An image or audio model would open a string as a path on the server, so such models are only ever given bytes.
 """
 
 from __future__ import annotations
@@ -73,9 +73,11 @@ async def values_in_form(body: bytes, headers: Headers, limits: Limits) -> list[
 
 
 def values_in_body(body: bytes, headers: Headers, modality: Modality) -> list[Any]:
-    """Return the `inputs` of a JSON body, or else the body itself as the one value.
+    """Return the list of values that a request's body holds, one for each item to predict.
 
-    curl -d declares any body to be a form, so a body that starts like JSON is read as JSON too.
+    For JSON those are its `inputs`. Any other body is one value: a string for a text model, and otherwise the bytes. A
+    body that starts with `{` counts as JSON even if it is not declared so, since curl -d declares every body to be a
+    form.
     """
     declared = headers.get("content-type", "").lower()
     kind = declared.partition(";")[0].strip()
@@ -91,9 +93,10 @@ def values_in_body(body: bytes, headers: Headers, modality: Modality) -> list[An
 
 
 def items_from(values: Sequence[Any], modality: Modality, limits: Limits) -> list[Any]:
-    """Return the values as the model's items, refusing any beyond the limits.
+    """Convert a request's values to items that the model's preprocessing takes: files' bytes, texts or table rows.
 
-    A sound's length is checked later, as it is decoded.
+    Raise InputError if there are none or too many, or if one is of the wrong kind or too large. A sound's length is
+    checked later, as it is decoded.
     """
     if not values:
         raise InputError("The request has no items.")
@@ -107,7 +110,9 @@ def items_from(values: Sequence[Any], modality: Modality, limits: Limits) -> lis
 
 @contextlib.contextmanager
 def naming_item(index: int, count: int) -> Iterator[None]:
-    """Add the item's number to an InputError, where the request has several items."""
+    """Put "Input <index>: " before the message of an InputError raised in the block, unless `count`, the number of
+    items in the request, is 1.
+    """
     try:
         yield
     except InputError as error:
@@ -117,7 +122,11 @@ def naming_item(index: int, count: int) -> Iterator[None]:
 
 
 def _plain(value: Any, modality: Modality) -> Any:
-    """Return a value that is no file as an item: a text or a pair of texts within the limits, or a row as it is."""
+    """Convert one value of a request to an item, for a model that takes texts or table rows and not files.
+
+    A text model gets a string or a tuple of two; raise InputError for anything else, or for too long a text. For any
+    other model the value is returned unchanged.
+    """
     if not isinstance(modality, Tokenizing):
         return value
     value = _decoded(value.removeprefix(_BOM), "utf-8") if isinstance(value, bytes) else value
@@ -142,7 +151,10 @@ def _decoded(content: bytes, charset: str) -> str:
 
 
 def _file(value: Any, modality: Modality, limits: Limits) -> bytes:
-    """Return a file's bytes, given as such or in base64."""
+    """Return the bytes of an image or audio file from a request, where `value` is those bytes or a base64 string.
+
+    Raise InputError if it is neither, or if an image is unreadable or has more pixels than the limit.
+    """
     content = value if isinstance(value, bytes) else _from_base64(value, modality)
     if modality.image_steps:
         _check_pixels(content, modality.image_steps, limits.max_pixels)

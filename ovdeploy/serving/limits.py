@@ -42,7 +42,11 @@ class Limits:
         return round(self.max_body * 1e6)
 
     def check_seconds(self, seconds: float, rate: int, at_once: float = float("inf")) -> None:
-        """Refuse audio that is too long. `at_once` is the model's own limit."""
+        """Raise InputError if audio that lasts `seconds`, at the sample rate `rate`, is longer than the server allows.
+
+        The limit is `max_seconds`, lowered in proportion for rates above 48 kHz, and at most `at_once`, the most
+        seconds that the model can take in one call.
+        """
         most = min(self.max_seconds * min(USUAL_SAMPLE_RATE / rate, 1), at_once)
         if seconds > most:
             remedy = "Cut it into parts, or raise --max-seconds" if most < at_once else "Cut it into parts"

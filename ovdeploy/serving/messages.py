@@ -51,7 +51,10 @@ def json_response(data: Any, status: int = 200, headers: Mapping[str, str] | Non
 
 
 def error_response(path: str, status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    """Return an error in the form that the route's clients read: an object for OpenAI's, else a string."""
+    """Return a JSON error response with this status and message, for a request to `path`.
+
+    Under /v1/ its `error` field is an object, as OpenAI's clients expect. Elsewhere it is the message itself.
+    """
     # A message may quote the request, at any length.
     message = message if len(message) <= _LONGEST_ERROR else message[: _LONGEST_ERROR - 1] + "…"
     if not path.startswith("/v1/"):

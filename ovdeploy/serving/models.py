@@ -132,7 +132,11 @@ class ServedModel:
         return outputs[0]
 
     async def each(self, items: Sequence[Any], finish: Finish[T], **options: Any) -> list[T]:
-        """Encode and run each item, and return what `finish` makes of its encoding and outputs, in order."""
+        """Preprocess each item and run the model on it, and return the list of `finish(encoded_item, outputs)`, in
+        order.
+
+        `options` go to the preprocessing, such as `prompt`.
+        """
         modality = self.encoder.modality
 
         def encode(index: int) -> Encoded:

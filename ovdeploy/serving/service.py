@@ -20,7 +20,7 @@ _EITHER_HEADER = zlib.MAX_WBITS | 32
 
 
 class Service:
-    """The served models, and the memory that all uploads share."""
+    """Holds the served models by name, and reads the bodies of requests within the limits on size and total memory."""
 
     def __init__(self, models: Mapping[str, ServedModel], limits: Limits) -> None:
         self.models = models
@@ -30,7 +30,11 @@ class Service:
         self._free_bytes = (len(models) * limits.max_queue + 1) * limits.body_bytes
 
     def model(self, request: Request, name: str | None) -> ServedModel:
-        """Return the served model of this name, which may be left out where there is only one."""
+        """Return the served model called `name`, and note its name on `request` for the log and the metrics.
+
+        `name` may be None if only one model is served; with several, that raises InputError. An unknown name raises a
+        404.
+        """
         served = first_few(self.models, 20)
         if name is None and len(self.models) > 1:
             raise InputError(f"Name a model; this server has {served}.")
@@ -45,7 +49,11 @@ class Service:
             next(iter(self.models.values())).require_room()
 
     async def answer(self, request: Request, respond: Callable[[bytes], Coroutine[Any, Any, Response]]) -> Response:
-        """Read the body, and respond to it unless the client leaves first."""
+        """Read the request's body, decompress it if needed, and return the response of `await respond(body)`.
+
+        Raise an HTTP error if the body is too large or stalls, or if uploads hold too much memory. If the client
+        disconnects first, `respond` is cancelled.
+        """
         encoding = request.headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             raise InputError(f"The Content-Encoding is '{encoding}'; send the body plain, or in gzip or deflate.")

@@ -63,7 +63,13 @@ class InferRequest(Message):
 
 @dataclass(frozen=True)
 class Inference:
-    """A request as it was understood. `outputs` says of each wanted output whether it goes back as raw bytes."""
+    """A parsed request to the `infer` route.
+
+    Attributes:
+        id: The client's id for the request, which the response repeats.
+        inputs: The input tensors by name.
+        outputs: The name of each output to send back, with whether it goes as raw bytes and not as JSON.
+    """
 
     id: str | None
     inputs: Tensors

@@ -93,7 +93,10 @@ def serve(
 
 
 def _chosen_key(api_key: str | None, no_api_key: bool) -> str | None:
-    """Return the key that was passed, or else the environment's."""
+    """Return the server's API key: `api_key`, or else the value of OVDEPLOY_API_KEY, or else None.
+
+    Raise InputError if there is a key although `no_api_key` is set, or if it cannot be sent in an HTTP header.
+    """
     if api_key is None:
         api_key = os.environ.get("OVDEPLOY_API_KEY") or None
     if api_key is not None and no_api_key:
@@ -118,7 +121,10 @@ def _by_name(paths: Sequence[StrPath]) -> dict[str, Bundle]:
 
 
 def _listening(host: str, port: int, *, may_be_public: bool) -> socket.socket:
-    """Bind the address. This comes before the models load, so that a port in use is reported at once."""
+    """Return a socket that listens on `host` and `port`. Raise InputError if that address cannot be used.
+
+    Unless `may_be_public` is set, also raise it for any address but loopback, since other machines could reach that.
+    """
     if not 0 <= port <= 65535:
         raise InputError(f"--port must be from 0 to 65535; got {port}.")
     if not host.strip():
