@@ -118,9 +118,10 @@ def _signal_main_thread(number: int) -> None:
 
 
 def _repeat_signal(reader: socket.socket, numbers: list[int], stderr: int) -> None:
-    """Wait for a signal, repeat it until the process ends, and force an exit after a few seconds.
+    """Wait until `reader` reports one of the signals in `numbers`, and then keep sending it to the main thread.
 
-    A forced exit is safe, as outputs survive any kill.
+    If the process is still alive after a few seconds, write a message to the descriptor `stderr` and force an exit.
+    That is safe, as outputs survive any kill.
     """
     while (number := reader.recv(1)[0]) not in numbers:
         pass

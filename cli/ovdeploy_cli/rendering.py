@@ -128,7 +128,7 @@ def render_verdict(
 
 
 def why_not_met(verdict: Verdict) -> str:
-    """Describe a verdict that is neither met nor missed."""
+    """Return a phrase that says why a budget is neither met nor missed: not measured, or not confirmed and why."""
     from ovdeploy.evaluation.formatting import format_drop
 
     if not verdict.is_unconfirmed:
@@ -174,7 +174,7 @@ def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
 
 
 def figure_rows(changes: Changes | None) -> list[tuple[str, object]]:
-    """Return a row for each figure that the task computed from two models' answers."""
+    """Return a (name, formatted value) row for each summary number in `changes`, which compares two models' answers."""
     figures = changes.figures if changes else None
     return [(name.replace("_", " "), f"{value:.4f}") for name, value in (figures or {}).items()]
 
@@ -202,7 +202,11 @@ class HtmlReport:
 
     @classmethod
     def take_from(cls, options: dict[str, Any], bundle: str | None = None, *, by_default: bool = True) -> HtmlReport:
-        """Remove the report flags from `options`, and check the file before any work is done."""
+        """Pop --report and --no-report from `options`, and return the `HtmlReport` that they ask for.
+
+        With neither flag, `by_default` decides. Raise InputError if both are given, or if the named file cannot be
+        written or lies inside the output `bundle`.
+        """
         file = options.pop("report", None)
         disabled = options.pop("no_report", False)
         if disabled and file is not None:

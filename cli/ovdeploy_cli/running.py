@@ -101,7 +101,10 @@ def command(groups: Groups) -> Callable[[Callable[..., Rendered]], Callable[...,
 def run_with_report(
     verb: Callable[..., Any], model: str | None, options: dict[str, Any], render: Callable[[Any], Rendered]
 ) -> Rendered:
-    """Compress a model and write its HTML report. After a missed budget, only --report asks for one."""
+    """Call `verb(model, **options)`, write its HTML report, and return its result as `render` shows it.
+
+    If the budget is missed, raise BudgetMissed instead. The report is then written only if --report named a file.
+    """
     report = HtmlReport.take_from(options, options.get("output"))
     try:
         result = verb(model, **options)
@@ -112,7 +115,10 @@ def run_with_report(
 
 
 def _load_settings(context: typer.Context, named: str | None) -> str | None:
-    """Take the flags' defaults from the file that --config names, or from ovdeploy.toml if there is one."""
+    """Take the flags' defaults from the file `named` by --config, or from ovdeploy.toml if there is one.
+
+    This is the callback of --config, so it returns `named` unchanged.
+    """
     path = Path(named or "ovdeploy.toml")
     if named is not None or path.is_file():
         settings.load(context, path)

@@ -39,7 +39,11 @@ def load(context: typer.Context, path: Path) -> None:
 
 
 def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]:
-    """Drop the file's settings that do not apply, such as export options for a bundle, and print the others."""
+    """Return a command's option `values` without those from the settings file that do not apply to this run.
+
+    Export options, for example, do not apply to a model that is a bundle already. The file's settings that remain are
+    printed.
+    """
     from ovdeploy import journal
     from ovdeploy.bundle.folder import Bundle, is_bundle
     from ovdeploy.config.defaults import FOR_ANY_BUNDLE
@@ -122,7 +126,11 @@ def _joined(value: Any) -> str:
 
 
 def _located(key: str, text: str, file: Path) -> str:
-    """Return a setting's text with its path taken from the settings file's folder. Windows separators may be used."""
+    """Return `text`, the value of the setting `key`, with any path in it resolved against the folder of the settings
+    `file`.
+
+    Backslashes count as separators, and ~ is expanded. An empty path raises InputError.
+    """
     from ovdeploy.config.recipes import relocated
 
     def relative_to_file(path: str) -> str:

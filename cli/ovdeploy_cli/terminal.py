@@ -205,7 +205,9 @@ def _open_log(command: str, first_line: str) -> tuple[SafeStream, Path | None]:
 
 
 def _new_log(folder: Path, prefix: str, command: str) -> Path:
-    """Create an empty log file in `folder`, and remove the oldest logs there."""
+    """Create an empty log file for `command` in `folder`, and return its path. All but the newest logs there are
+    removed.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     for old in sorted(folder.glob(f"{prefix}{'[0-9]' * 8}-*-*.log"))[:-_LOGS_KEPT]:
         with contextlib.suppress(OSError):
@@ -217,7 +219,11 @@ def _new_log(folder: Path, prefix: str, command: str) -> Path:
 
 @contextlib.contextmanager
 def _redirected(descriptor: int, log: SafeStream) -> Iterator[SafeStream]:
-    """Point a standard stream at the log, because native code writes to it too, and yield the original."""
+    """Send stdout (`descriptor` 1) or stderr (2) to `log` within this block, and yield a stream to where it went
+    before.
+
+    The file descriptor itself is redirected, so that what native code prints goes to the log too.
+    """
     stream = sys.stdout if descriptor == 1 else sys.stderr
     stream.flush()
     with SafeStream(os.dup(descriptor), stream.encoding) as original:

@@ -78,9 +78,9 @@ def measure_activations(bundle: Bundle, data: Indexed, device: str) -> Activatio
 
 
 def _whole_batches(data: Indexed, signature: Signature) -> Iterator[Sequence[Sample]]:
-    """Yield the samples in batches, leaving out a batch that is short of a fixed size unless it is the first.
+    """Yield the samples in batches. If the model's batch size is fixed, skip a short batch, unless it is the first.
 
-    Filling it up would count some samples twice.
+    Padding it to the full size would count some samples twice.
     """
     for number, group in enumerate(batches(data, signature)):
         if number == 0 or len(group) >= (signature.fixed_batch or 1):

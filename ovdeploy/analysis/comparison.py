@@ -158,7 +158,7 @@ def compare_forms(
 
 
 def _different_preprocessing(first: ComparedModel, second: ComparedModel) -> tuple[str, str] | None:
-    """Return how each bundle prepares its inputs, if the same item would give them different tensors."""
+    """Return descriptions of the two models' preprocessing if these differ, or None if they agree or are unknown."""
     if not (first.has_manifest and second.has_manifest):
         return None
     one, other = (side.encoder().manifest.preprocessing for side in (first, second))
@@ -169,7 +169,10 @@ def _different_preprocessing(first: ComparedModel, second: ComparedModel) -> tup
 
 
 def _spelled_out(modality: Modality) -> Modality:
-    """Return the steps with a mean and a deviation for each channel, where one number stands for them all."""
+    """Return image preprocessing with a single mean or deviation repeated for each channel, so that two compare equal.
+
+    Any other modality is returned unchanged.
+    """
     steps = modality.image_steps
     if steps is None:
         return modality
@@ -179,7 +182,7 @@ def _spelled_out(modality: Modality) -> Modality:
 
 @dataclass(eq=False)
 class _Runner:
-    """A compared model, with its outputs under the names that the task knows."""
+    """Runs one of the compared models for scoring, and gives its outputs the names that the task expects."""
 
     model: ComparedModel
     signature: Signature
@@ -197,7 +200,11 @@ def _answers(
     data: Any,
     options: ModelOptions,
 ) -> tuple[float | None, Changes | None]:
-    """Return how well two models' answers agree on real samples, and what changed. Both are None without a task."""
+    """Run both models on samples of `data`, and return the score of their agreement and the answers that changed.
+
+    `guide` is the model whose preprocessing and task are used. Return (None, None) if the task is unknown, or if the
+    models' outputs or batch size do not allow the comparison.
+    """
     with journal.muted():
         encoder = guide.encoder()
     signature = dataclasses.replace(shared, outputs=encoder.manifest.signature.outputs)
@@ -229,7 +236,10 @@ def _recorded_samples(model: Any, guide: ComparedModel, options: ModelOptions) -
 def _made_up_cases(
     reference: ComparedModel, other: ComparedModel, signature: Signature, example: Tensors, samples: Sequence[Sample]
 ) -> list[Case]:
-    """Return the usual inputs of an export's check, and those further ones that both models take."""
+    """Return the test inputs that `export` would check a model on, each with the `reference` model's outputs.
+
+    Of the additional inputs beyond the usual ones, those that are extreme or that `other` cannot run are left out.
+    """
     cases = make_cases(Reference(reference.run, reference.embedded or other.embedded), signature, example, samples)
     # Either side may have limits that the other lacks, and a graph runs on much that torch refuses.
     further = [case for case in cases.further if not case.extreme and attempt(other.run, case.inputs) is not None]

@@ -31,7 +31,7 @@ _AXES = {
 
 @dataclass(frozen=True)
 class Weight:
-    """The input of a node that takes a weight tensor.
+    """One weight tensor of a layer, given as the node and the input that read it.
 
     Attributes:
         node: The node's friendly name.
@@ -48,7 +48,10 @@ class Weight:
 
 @dataclass(frozen=True)
 class GraphLayer:
-    """A module with weights. It has several nodes where it is called twice, or is stacked."""
+    """The nodes and weights in a graph that belong to one torch module with weights.
+
+    There are several nodes if the module is called twice, or stacks several layers.
+    """
 
     name: str
     kind: str
@@ -91,7 +94,10 @@ def layers_by_module(model: ov.Model, modules: Mapping[str, str]) -> list[GraphL
 
 
 def _weights(node: ov.Node, constant: set[str]) -> list[Weight]:
-    """Return the inputs of a layer that take constant weights. A kernel that is computed from the input is none."""
+    """Return the inputs of a layer's node that take weights, which come from one of the nodes named in `constant`.
+
+    A kernel that is computed from the model's input does not count.
+    """
     kind = node.get_type_name()
     name = node.get_friendly_name()
     candidates = (0, 1) if kind == "MatMul" else weight_ports(node)

@@ -161,9 +161,10 @@ def _shape(port: ov.Output) -> Shape | None:
 
 
 def _as_linear(node: ov.Node, shape: Shape | None) -> Shape | None:
-    """Return a shape as the linear layer had it, if `node` is one that runs as a 1×1 convolution.
+    """Return a tensor's `shape` with the channels moved last, if `node` is a linear layer that runs as a 1×1
+    convolution.
 
-    Such a layer has its features moved forward, and may have gained an axis.
+    That is the shape which the original linear layer had. For any other node, return `shape` unchanged.
     """
     if shape is None or not node.get_friendly_name().endswith(AS_CONVOLUTION):
         return shape

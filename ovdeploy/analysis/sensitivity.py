@@ -92,9 +92,10 @@ class SensitivityResult(Result):
 
 
 class _OutputErrors:
-    """Keeps some of each model's outputs while the metric is scored, which saves a second run.
+    """Wraps a metric's `record` to keep the model's outputs on the first samples, while the metric is scored.
 
-    Every run over the same data sees its samples in the same order.
+    Two models' outputs can then be compared without a second run. Every run over the same data sees its samples in the
+    same order.
     """
 
     def __init__(self, metric: Metric) -> None:
@@ -179,7 +180,7 @@ def most_sensitive_first(layers: Sequence[LayerSensitivity], by: str, task: Task
     """
 
     def harm(layer: LayerSensitivity) -> list[float]:
-        """Return a layer's mean drop and mean output error, with the one that decides first."""
+        """Return a layer's sort key: [mean drop, mean output error], or the reverse where the output error decides."""
         drop, error = np.nan_to_num([np.mean(layer.drops), np.mean(layer.output_errors)], nan=np.inf)
         return [error, drop] if by == "int8" and not isinstance(task, ListsObjects) else [drop, error]
 

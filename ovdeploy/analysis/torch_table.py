@@ -97,7 +97,11 @@ def _own_modules(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def _row(name: str, kind: str, own: Weights, beside: Weights, bits: int | None) -> ModuleRow:
-    """Return the row of a module with the parameters `own`. Any pruning masks are among the tensors `beside`."""
+    """Return one module's row of the table by module: its parameter count, weight shape, sparsity and precision.
+
+    `own` holds its parameters, and `beside` the tensors among which any pruning masks are. `bits` is the width of its
+    weight quantizer, if it has one.
+    """
     sizes = 0
     zeros = 0
     matrices = {leaf: tensor for leaf, tensor in own.items() if tensor.ndim > 1}
@@ -192,7 +196,7 @@ class _Calls:
         self.outputs.setdefault(self._running.pop(), _first_shape(output))
 
     def _charge(self) -> None:
-        """Add the operations since the last charge to the module that is running."""
+        """Add the floating-point operations counted since the last call to the total of the module now running."""
         total = self._counter.get_total_flops()
         self.flops[self._running[-1]] += total - self._counted
         self._counted = total

@@ -64,13 +64,16 @@ class Sweep:
 
     @property
     def untouched(self) -> Level:
-        """The level that stands for the untouched model."""
+        """The level that means no compression, for the unchanged model's score: "float", or a sparsity of 0."""
         return "float" if self.by in ("bits", "int8") else 0.0
 
 
 @dataclass(frozen=True)
 class Variant:
-    """Layers that can only be compressed together, and how to make the graph in which they are."""
+    """One layer to test, or several that can only be compressed together.
+
+    `build` takes a level, such as a bit width, and returns the graph with only these layers compressed to it.
+    """
 
     layers: tuple[GraphLayer, ...]
     build: Callable[[Level], ov.Model]

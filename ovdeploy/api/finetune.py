@@ -35,7 +35,7 @@ from ovdeploy.training.run_folder import checkpoint_path, lock_run, run_path
 
 @dataclass(frozen=True)
 class _Job:
-    """All that each training process needs to know."""
+    """The settings of one `finetune` run, which are sent to each of its training processes."""
 
     request: Request
     config: TrainingConfig
@@ -136,9 +136,10 @@ def finetune(
 
 
 def _work(job: _Job, group: ProcessGroup, join: Join) -> TrainedResult | BudgetError | None:
-    """Train in one process of the group. The main one also publishes the model, and returns the result.
+    """Do one process's part of a `finetune` run. The main process publishes the model and returns the result.
 
-    A missed budget is returned and not raised, so that it can be sent to the other processes.
+    The others return None. `join` is called to connect to the other processes, once the model and the data are open. A
+    missed budget is returned and not raised, so that it can be sent to the other processes.
     """
     request = job.request
     folder = run_path(job.destination, job.config)

@@ -91,7 +91,9 @@ def inspect(
 
 
 def _is_checkpoint(model: Any) -> bool:
-    """Return whether a model is a file of weights. Modules and hub models are exported, and described as graphs."""
+    """Return whether `model` is the path of a torch checkpoint, and not a module, a graph, or a hub model or its
+    folder.
+    """
     if not isinstance(model, str | os.PathLike) or is_graph(model):
         return False
     return not str(model).startswith(HUBS) and not any(Path(model).glob("*config.json"))

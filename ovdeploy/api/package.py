@@ -215,7 +215,11 @@ def _model_name(bundle: Bundle) -> str:
 
 
 def _inherited_verdict(bundle: Bundle, graph: PackagedGraph) -> Verdict:
-    """Return the bundle's verdict, unless that says "met" and the package prepares its images in its own way."""
+    """Return the verdict that a package takes over from its bundle, without being tested itself.
+
+    If the bundle met its budget but the package prepares images in its own way, that result may not hold, so an empty
+    verdict is returned.
+    """
     verdict = verdict_of_bundle(bundle)
     return Verdict() if verdict.met and graph.bundle_input else verdict
 

@@ -180,7 +180,12 @@ def _is_same_file(item: Any, file: StrPath) -> bool:
 def _folders(
     task: Task, output: StrPath | None, draw: StrPath | None, *, is_kept: bool
 ) -> tuple[Path | None, Path | None]:
-    """Return the folder for the model's own images or masks, and the folder for drawings. Either may be None."""
+    """Return two folders: for the images or masks that the model outputs, and for drawings. Either may be None.
+
+    They are `output` and `draw`. A model that makes images gets a default folder if neither is given, unless the images
+    are kept in the result (`is_kept`). Raise InputError if both name one folder, or if `output` is given for a model
+    that has no images or masks.
+    """
     if output is None:
         is_lost = isinstance(task, MakesImages) and draw is None and not is_kept
         output = _DEFAULT_FOLDER if is_lost else None

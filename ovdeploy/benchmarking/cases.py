@@ -160,7 +160,7 @@ def baseline_setup(
 
 
 def on_baseline(entry: BenchmarkModel, setup: Setup, runner: OtherRuntime) -> BenchmarkCase:
-    """Return the case of a model that is already loaded in another runtime."""
+    """Return the benchmark row, ready to be timed, for a model that `runner` runs in torch or ONNX Runtime."""
     feeds = entry.inputs.feeds(setup.batch)
     endless = itertools.cycle(feeds)
     turn = one_at_a_time(lambda: runner(next(endless)))

@@ -84,7 +84,10 @@ def require_positive(flag: str, value: float | None) -> None:
 
 
 def device_list(given: str | Iterable[str]) -> tuple[str, ...]:
-    """Return the devices in a list, or in a text with commas. In a text, all that follows AUTO: is one device."""
+    """Return the device names in `given`, which is a list or a text such as "CPU,GPU". Raise InputError if it is empty.
+
+    In a text, "AUTO:GPU,CPU" counts as one device.
+    """
     names = re.findall(r"(?i)\s*AUTO:.*|[^,]+", given) if isinstance(given, str) else list(given)
     if not names:
         raise InputError("--device names no device; try CPU.")
@@ -98,7 +101,10 @@ def baseline_list(given: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def sweep(flag: str, given: Any) -> tuple[int | None, ...]:
-    """Return the distinct counts that a flag gives as a number, a list, or a text such as "1,4,8"."""
+    """Parse the value of a flag such as --batch into a tuple of distinct counts. (None,) stands for the default.
+
+    `given` is None, a number, a list, or a text such as "1,4,8". Anything else raises InputError, which names `flag`.
+    """
     if isinstance(given, str):
         if not re.fullmatch(r"\s*[0-9]{1,9}(\s*,\s*[0-9]{1,9})*\s*", given):
             raise InputError(f"{flag} takes whole numbers with commas between them, such as 1,2,4; got '{given}'.")

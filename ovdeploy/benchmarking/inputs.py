@@ -56,7 +56,7 @@ class Inputs:
 
     @classmethod
     def real(cls, bundle: Bundle, samples: Indexed, metric: Any) -> Inputs:
-        """Return a few of the samples for timing, and all of them for scoring if they have labels."""
+        """Return `Inputs` that time the model on a few `samples`, and score it on all of them if they have labels."""
         some = list(samples.subset(shuffled(len(samples))[:SAMPLES_TO_SEE]))
         chosen = accuracy_metric(metric, bundle.manifest, some)
         if chosen is None:
@@ -69,7 +69,10 @@ class Inputs:
         )
 
     def feeds(self, batch: int) -> list[Tensors]:
-        """Return one batch for each example, made by repeating it: samples of different shapes cannot share one."""
+        """Return the input tensors to time: for each example, a batch of `batch` copies of it.
+
+        Examples are not mixed, since their shapes may differ. Raise InputError if the model cannot take such a batch.
+        """
         if not self.signature.batched:
             if batch != 1:
                 raise InputError(f"--batch is {batch}, but the model has no batch axis. Leave it out.")
@@ -100,7 +103,7 @@ class Inputs:
 
 
 def typical(feeds: list[Tensors]) -> Tensors:
-    """Return the feed whose size is the median."""
+    """Return the one of these sets of input tensors whose total number of elements is the median."""
     return sorted(feeds, key=lambda feed: sum(map(np.size, feed.values())))[len(feeds) // 2]
 
 

@@ -20,7 +20,10 @@ from ovdeploy.runtime.timing import check_steady, settled, time_in_turns
 
 
 def own_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
-    """Yield a case for each model and each combination of settings, on the benchmark's own back end."""
+    """Yield the benchmark's rows other than the baselines: each model, compiled with each combination of settings.
+
+    They run on OpenVINO, or on ONNX Runtime if `--backend` says so.
+    """
     for entry in journal.track(entries, "Compiling"):
         if config.session:
             yield from on_onnxruntime(entry, config)

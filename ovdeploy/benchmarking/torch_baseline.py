@@ -54,9 +54,10 @@ class TorchRunner(OtherRuntime):
 def on_torch(
     entries: list[BenchmarkModel], config: BenchmarkConfig, options: ModelOptions, scope: contextlib.ExitStack
 ) -> Iterator[BenchmarkCase]:
-    """Yield the cases of the torch models behind the benchmarked ones.
+    """Yield the rows of `--baseline torch`: each original torch model, loaded for each batch size and thread count.
 
-    A float bundle and its INT8 form have one source, and so one baseline.
+    Bundles with the same source, such as a float one and its INT8 form, share their rows. Raise InputError if no
+    model's source is known.
     """
     sources: dict[object, tuple[BenchmarkModel, Any, ModelOptions]] = {}
     for entry in entries:

@@ -62,7 +62,7 @@ def load(name: str, options: LoadOptions) -> TorchModel:
 
 
 def merged(module: Any) -> Any:
-    """Merge a module's PEFT adapter into its weights, and return the plain module, which is faster.
+    """Merge a module's PEFT adapter into its weights, in place, and return the plain module, which is faster.
 
     A module whose adapter is switched off, or cannot be merged, is returned as it is.
     """
@@ -120,7 +120,7 @@ def _recorded_base(config: Any, name: str) -> str | None:
 def _on_transformers(
     peft: Any, config: Any, weights: Weights, name: str, base: str, arguments: dict[str, Any], task: str
 ) -> TorchModel:
-    """Load the base model with transformers, merge the adapter into it, and describe the result."""
+    """Load the model `base` with transformers, merge the adapter `name` into it, and return it with its metadata."""
     transformers = import_extra("transformers", "transformers", "A Hugging Face model")
     # Training scripts may save the config, with its labels, and the tokenizer beside the adapter.
     config_in = name if Path(name, "config.json").is_file() else base
@@ -157,7 +157,10 @@ def _on_transformers(
 
 
 def _fit_vocabulary(module: Any, weights: Weights) -> None:
-    """Resize the model's embedding table to the adapter's, where training added tokens."""
+    """Resize the model's token embedding table in place, if the adapter's `weights` hold one of another length.
+
+    That happens when tokens were added for training.
+    """
     table = module.get_input_embeddings()
     place = next(name for name, part in module.named_modules() if part is table)
     for key in (f"{_PREFIX}{place}.weight", f"{_PREFIX}{place}.base_layer.weight"):
@@ -166,7 +169,10 @@ def _fit_vocabulary(module: Any, weights: Weights) -> None:
 
 
 def _require_trained(untrained: list[str], weights: Weights, base: str) -> None:
-    """Raise InputError unless the adapter holds each tensor that is `untrained` in the base model."""
+    """Raise InputError unless the adapter's `weights` supply every tensor named in `untrained`.
+
+    Those are the tensors that the base model, called `base` in the message, has only as random numbers.
+    """
     if lacking := sorted(name for name in untrained if _PREFIX + name not in weights):
         raise InputError(
             f"Neither the adapter nor its base model, {base}, holds {first_few(lacking, 3)}, which would be random "

@@ -20,7 +20,7 @@ def fake_quantizers(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def fix_ranges(module: torch.nn.Module) -> None:
-    """Stop the module's observers, so that running it no longer moves the ranges that training found.
+    """Freeze the ranges of the module's torch.ao fake quantizers in place, so that running it no longer moves them.
 
     eval() does not do this. Dynamic quantizers of activations have no fixed range, so they are switched off.
     """

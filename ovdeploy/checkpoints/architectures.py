@@ -20,10 +20,10 @@ ARCH_FORMS = "torchvision:NAME, timm:NAME, package.module:factory or path/file.p
 
 
 def build_architecture(spec: str, arguments: Mapping[str, Any], weights: Weights | None) -> TorchModel:
-    """Build the model that `spec` names: one of torchvision's, one of timm's, or the user's own.
+    """Build the model that `spec` names, such as "torchvision:resnet18", "timm:NAME" or "file.py:factory".
 
-    `weights` only tell sizes, such as the class count, and are not loaded. Where they are None, a library's model comes
-    with its pretrained weights.
+    `arguments` go to its constructor. `weights` only tell sizes, such as the class count, and are not loaded. If they
+    are None, a model of torchvision or timm comes with its pretrained weights.
     """
     library, colon, name = spec.partition(":")
     if not colon or not name:

@@ -14,9 +14,10 @@ _KEYS = ("class_to_idx", "idx_to_class", "id2label", "label2id", "classes", "cla
 
 
 def with_saved_classes(model: TorchModel, checkpoint: Checkpoint) -> TorchModel:
-    """Return the model with the class names that its checkpoint holds, unless it has names of its own.
+    """Return the model with the class names that its checkpoint holds, unless its own config already gave it names.
 
-    They are taken only if the last layer has one output for each, since a detector's list may lack its background.
+    The saved names are taken only if the last layer has one output for each. Otherwise the model is returned unchanged:
+    a detector's list, for example, may lack the background class.
     """
     weights = [tensor for tensor in tensors_of(model.module).values() if tensor.ndim > 1]
     count = max(len(weights[-1]), 2) if weights else 0

@@ -73,7 +73,10 @@ def float_weights(weights: Weights) -> Weights:
 
 
 def require_restorable(compression: NncfState, checkpoint: Checkpoint) -> None:
-    """Raise InputError if the checkpoint's quantizers are from NNCF 2, or come without their config."""
+    """Raise InputError if the checkpoint's quantizers cannot be restored.
+
+    They cannot if NNCF 2 made them, or if the config that says where they go was not saved.
+    """
     way_out = "Pass --float-weights to export its float weights, then quantize those with 'ovdeploy quantize'."
     if compression.api == 2:
         text = compression.text

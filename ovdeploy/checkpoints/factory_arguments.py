@@ -11,9 +11,10 @@ _ABOUT_WEIGHTS = re.compile(r"pretrained.*|weights(_backbone)?|checkpoint.*|cach
 
 
 def storable(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Return the arguments that are safe to store, or None if any is more than a number, a word or a list of those.
+    """Return a model's constructor arguments for storing in a checkpoint, without those that choose pretrained weights.
 
-    A stored text must never name a file, a host or code. Arguments that only choose pretrained weights are dropped.
+    Return None if any remaining value is not a number, a single word, None or a list of those, since other text could
+    name a file, a host or code.
     """
     kept = {name: value for name, value in arguments.items() if not _ABOUT_WEIGHTS.fullmatch(name)}
     return kept if all(map(_is_plain, kept.values())) else None

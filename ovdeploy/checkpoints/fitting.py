@@ -27,7 +27,10 @@ _TORCH_AO = re.compile(r"(^|\.)(weight_fake_quant|activation_post_process(_\d+)?
 
 @dataclass(frozen=True)
 class View:
-    """One way to read a checkpoint's names: the weights under `prefix`, with that prefix removed."""
+    """A checkpoint's weights as seen with one wrapper's prefix, such as "model.", removed from their names.
+
+    `left_out` names the tensors that did not have that prefix.
+    """
 
     prefix: str
     weights: StateDict
@@ -35,7 +38,11 @@ class View:
 
 
 def views(weights: Weights) -> Iterator[View]:
-    """Yield the weights under their stored names, and then with more and more of the wrappers' prefixes removed."""
+    """Yield the possible namings of a checkpoint's weights: as stored, and then with more and more prefixes removed.
+
+    The prefixes are those that wrappers add, such as DataParallel's "module." or a training class's "model.". From the
+    second naming on, the masks of torch.nn.utils.prune are multiplied into their weights.
+    """
     yield View("", StateDict.of(weights))
     cleaned = StateDict.of(weights).renamed(_clean)
     # torch.nn.utils.prune keeps a weight as its original values and a mask.
@@ -55,12 +62,15 @@ def views(weights: Weights) -> Iterator[View]:
 
 
 def innermost(weights: Weights) -> Weights:
-    """Return the weights with every wrapper's prefix removed, as a torchvision or timm classifier names them."""
+    """Return the weights with every wrapper's prefix, such as "module." or "model.", removed from their names."""
     return [*views(weights)][-1].weights
 
 
 def _clean(name: str) -> str:
-    """Return a weight's name without the marks of torch.compile and DataParallel, and in today's DenseNet form."""
+    """Return a weight's name without the "_orig_mod." and "module." that torch.compile and DataParallel add.
+
+    Old DenseNet names are updated too: "norm.1" becomes "norm1".
+    """
     name = re.sub(r"(?<![^.])(_orig_mod|module)\.", "", name)
     return re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])\.", r"\1\2.", name)
 
@@ -117,9 +127,12 @@ def load_strictly(
     *,
     needs_extra_state: bool = False,
 ) -> None:
-    """Load the weights into `module`, trying their names with and without prefixes, or raise InputError saying why not.
+    """Load the weights into `module` in place, or raise InputError saying which tensors do not fit.
 
-    The module itself judges each try, since its load hooks may rename, convert or resize what they are given.
+    The names are tried as stored, and then without the prefixes of wrappers. Each try is a real load, since the
+    module's hooks may rename, convert or resize what they are given. `architecture` names the model in errors, and
+    `default_sizes`, its constructor's integer defaults, let an error suggest an --arch-arg. With `needs_extra_state`,
+    it is an error if the weights lack what the module's get_extra_state saves.
     """
     wanted = tensors_of(module)
     options = [(view, differences(wanted, _with_tied(wanted, view.weights))) for view in views(weights)]
@@ -142,7 +155,10 @@ def load_strictly(
 
 
 def _load(module: torch.nn.Module, wanted: Weights, weights: StateDict) -> str | None:
-    """Load the weights into `module` strictly. Return None if that worked, or else the reason why it did not."""
+    """Load `weights` into `module` strictly. Return None if that worked, or else the reason why it did not.
+
+    `wanted` holds the module's own tensors, by name.
+    """
     own = module.state_dict()
     state: dict[str, Any] = dict(_with_tied(wanted, weights))
     for name, item in weights.others.items():
@@ -178,7 +194,11 @@ def _load(module: torch.nn.Module, wanted: Weights, weights: StateDict) -> str |
 
 
 def _review(module: torch.nn.Module, view: View, *, needs_extra_state: bool) -> None:
-    """Tell the user what loading changed or left out, and refuse NaN weights and any lack of needed extra state."""
+    """Check a module after the weights in `view` were loaded, and log any prefix removed and any tensors left out.
+
+    Raise InputError if the weights hold NaN, or if `needs_extra_state` is set and the checkpoint lacks what the
+    module's get_extra_state saves.
+    """
     if view.prefix:
         journal.note(f"Removed the prefix '{view.prefix}' from the weights' names")
     if view.left_out:
@@ -203,7 +223,10 @@ def _review(module: torch.nn.Module, view: View, *, needs_extra_state: bool) -> 
 
 
 def refuse_additions(names: Iterable[str]) -> None:
-    """Raise InputError if these weights' names show a PEFT adapter or torch.ao's quantizers, which the model lacks."""
+    """Raise InputError if any of these weights' names belongs to a PEFT adapter or to a torch.ao fake quantizer.
+
+    Callers pass the names that the model has no place for, so that the error can say why.
+    """
     names = list(names)
     if found := [name for name in names if _ADAPTER.search(name)]:
         raise InputError(
@@ -219,7 +242,11 @@ def refuse_additions(names: Iterable[str]) -> None:
 
 
 def _likely_arguments(wanted: Weights, given: Weights, default_sizes: Mapping[str, int]) -> str:
-    """Return advice such as "Try --arch-arg classes=10" where a default size explains the misfit, or else ""."""
+    """Return advice such as "Try --arch-arg classes=10" for weights that have the wrong shapes, or "" if there is none.
+
+    An argument is suggested if the model's `wanted` tensors have its default value, from `default_sizes`, as a size
+    where the checkpoint's `given` tensors have another.
+    """
     problems = differences(wanted, given)
     if problems.missing or problems.unexpected or not problems.misshapen:
         return ""
@@ -231,9 +258,9 @@ def _likely_arguments(wanted: Weights, given: Weights, default_sizes: Mapping[st
 
 
 def _suggest_prefix(wanted: Weights, given: Weights, architecture: str) -> None:
-    """Raise InputError suggesting --key if the weights under one prefix would fit the architecture by themselves.
+    """Raise InputError suggesting --key if the `given` weights under one prefix would fit the `wanted` ones alone.
 
-    Only the user can say whether the rest matters.
+    Otherwise do nothing. That part is not simply loaded, because only the user can say whether the rest matters.
     """
     for prefix in dict.fromkeys(name.partition(".")[0] for name in given):
         part = {name.removeprefix(f"{prefix}."): t for name, t in given.items() if name.startswith(f"{prefix}.")}
@@ -246,6 +273,9 @@ def _suggest_prefix(wanted: Weights, given: Weights, architecture: str) -> None:
 
 
 def _with_tied(wanted: Weights, given: Weights) -> Weights:
-    """Return the given weights with each tied tensor under all of its names, since safetensors stores it only once."""
+    """Return the `given` weights, adding the missing names of tensors that the model's `wanted` state dict shares.
+
+    safetensors stores such a tied tensor under only one of its names.
+    """
     stored = {id(tensor): given[name] for name, tensor in wanted.items() if name in given}
     return {name: stored[id(tensor)] for name, tensor in wanted.items() if id(tensor) in stored} | given

@@ -68,17 +68,24 @@ def load(name: str, options: LoadOptions, weights: Weights | None = None) -> Tor
 
 
 def task_in(options: LoadOptions) -> str:
-    """Return the --task in a verb's options, in lower case, or "". It decides how much of an encoder is loaded."""
+    """Return the task that the user named in `options`, in lower case, or "" if none was named."""
     return str(options.get("task") or "").strip().lower()
 
 
 def sentence_config(name: str, task: str) -> SentenceConfig | None:
-    """Return the model's sentence-transformers config, or None if it has none or --task other asks for raw outputs."""
+    """Return the sentence-transformers settings saved with the model in the folder or hub repository `name`.
+
+    Return None if it has none, or if `task` is "other", which asks for the model's raw outputs.
+    """
     return None if task == Task.name else SentenceConfig.read(name, functools.partial(_located, name))
 
 
 def _class_of(transformers: Any, config: Any, name: str, task: str, *, pools: bool) -> Any:
-    """Return the transformers class to load the model with. Refuse a generative model, unless --task is other."""
+    """Return the transformers class to load the model with: usually the one that its config names.
+
+    If the model `pools` its tokens into one vector, or `task` is embedding, it is the encoder without its head. Raise
+    InputError for an unknown class, and for a generative model unless `task` is "other".
+    """
     named = (config.architectures or ["AutoModel"])[0]
     kind = getattr(transformers, named, None)
     if pools or (task == Embedding.name and re.search("For[A-Z]|LMHead", named) and not config.is_encoder_decoder):
@@ -168,7 +175,10 @@ def described(
 
 
 def _assumed_pooling(module: Any, metadata: ModelMetadata, task: str) -> str | None:
-    """Return the pooling mode to assume for an embedding model that names none, or None if it needs no pooling."""
+    """Return how to pool the tokens of an embedding model that does not say: "cls", "mean" or "lasttoken".
+
+    Return None if the model is not for embedding, or gives one vector already.
+    """
     if (task or metadata.task) != Embedding.name or module.base_model is not module or is_projected(module):
         return None
     if module.main_input_name == "pixel_values":

@@ -109,7 +109,7 @@ def _task_and_outputs(module: Any) -> tuple[str, tuple[str, ...] | None]:
 
 
 def _decoder(module: Any) -> str | None:
-    """Return "rt-detr" for a detector with a sigmoid for each class, and None for any other model.
+    """Return the box decoder's name, "rt-detr", for a detector that has no "no object" class. Otherwise return None.
 
     DETR itself, whose last class is "no object", is recognised later from its outputs.
     """
@@ -169,7 +169,10 @@ def _with_tokenizer(metadata: ModelMetadata, tokenizer: Any, module: Any) -> Mod
 
 
 def position_count(module: Any) -> int:
-    """Return the most tokens that the model takes, given that RoBERTa's positions start after its padding id."""
+    """Return the most tokens that a transformers model takes in one sequence, or a million if it names no limit.
+
+    For models like RoBERTa, the position ids that are reserved for padding do not count.
+    """
     table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
     skipped = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
     return int(getattr(module.config, "max_position_embeddings", _NO_LIMIT) - skipped)

@@ -22,7 +22,10 @@ _PROBE_COLOUR = (255, 0, 0)
 
 
 def with_image_processor(metadata: ModelMetadata, processor: Any, channels: int) -> ModelMetadata:
-    """Return the metadata with the image processor's steps, or with the reason why a bundle cannot follow them."""
+    """Return the metadata with image preprocessing that does what a transformers image `processor` does.
+
+    The two are compared on test pictures. If they cannot be made to agree, the metadata's `unfollowed` says why.
+    """
     name = type(processor).__name__.removesuffix("Pil")
     # Swin2SR's processor pads to a whole number of windows, as its model does too. Only the model takes that off again.
     options = {"do_pad": False} if name.startswith("Swin2SR") else {}
@@ -73,10 +76,10 @@ def _stated(config: Mapping[str, Any], name: str, channels: int) -> ImagePreproc
 
 
 def _with_measured_normalisation(spec: ImagePreprocessing, prepare: Prepare) -> ImagePreprocessing | None:
-    """Return `spec` with the mean, deviation and channel order that `prepare` shows on pictures of one colour.
+    """Return `spec` with the mean, deviation and channel order that the image processor `prepare` really applies.
 
-    That covers every setting which only scales or shifts, such as `rescale_factor` and EfficientNet's `include_top`.
-    Return None if no such values fit.
+    They are measured by calling `prepare` on pictures of one colour. That covers every setting which only scales or
+    shifts, such as `rescale_factor` and EfficientNet's `include_top`. Return None if no such values fit.
     """
 
     def centre_of(colour: tuple[int, int, int]) -> Array:

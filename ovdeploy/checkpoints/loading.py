@@ -34,7 +34,7 @@ _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 def load_model(source: Any, options: LoadOptions) -> TorchModel:
     """Load `source` as a module that ovdeploy may change: in evaluation mode, on the CPU, and in float32.
 
-    `source` is a module, which is copied, or a path or a hub name.
+    `source` is a module, which is copied, or a path or a hub name. A `TorchModel` is returned as it is.
     """
     if isinstance(source, TorchModel):
         return source
@@ -72,7 +72,7 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
 
 
 def _frozen_parameters(module: torch.nn.Module) -> frozenset[str]:
-    """Return the names of the parameters that the module's author excluded from training."""
+    """Return the names of the parameters that have requires_grad off, or an empty set if all of them have."""
     if not any(parameter.requires_grad for parameter in module.parameters()):
         # A model that is frozen as a whole was only made ready for inference.
         return frozenset()

@@ -35,7 +35,10 @@ class _SkipInitialisation(TorchFunctionMode):
 
 
 def build_on_meta(build: Callable[[], torch.nn.Module], weights: Weights) -> torch.nn.Module | None:
-    """Build a module without memory for its parameters. Return None once it needs shapes that `weights` lack."""
+    """Call `build` with its parameters put on torch's meta device, where they take no memory, and return the module.
+
+    Return None if `build` fails, or as soon as more than a few parameters have shapes that `weights` lack.
+    """
     unclaimed = Counter(tensor.shape for tensor in weights.values())
     strays = 0
     thread = threading.get_ident()

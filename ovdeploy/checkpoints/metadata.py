@@ -23,7 +23,11 @@ class Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Unfollowed:
-    """Why a model's own image preprocessing cannot be used, and the options with which the user replaces it."""
+    """Says that a bundle cannot reproduce a model's own preprocessing.
+
+    `reason` is the message for the user, and `options` names the export options, such as "resize", that the user must
+    give instead.
+    """
 
     reason: str
     # Empty where no option can, and the reason names the next step.

@@ -114,7 +114,10 @@ def remove_quantizer(module: torch.nn.Module, name: str) -> None:
 
 
 def switch_quantizer(quantizer: Any, *, on: bool) -> None:
-    """Turn a quantizer on or off. Unlike NNCF's own switch, this leaves requires_grad alone, which DDP reads once."""
+    """Turn an NNCF quantizer on or off.
+
+    Unlike NNCF's own switch, this leaves requires_grad alone, since DistributedDataParallel reads that only once.
+    """
     quantizer.enabled.fill_(int(on))
 
 
@@ -134,7 +137,9 @@ def range_parameters(quantizer: Any) -> list[torch.nn.Parameter]:
 
 
 def quantizers(module: torch.nn.Module, *, disabled_too: bool = False) -> dict[str, Any]:
-    """Return the module's enabled NNCF quantizers, under every name that they have."""
+    """Return the module's NNCF quantizers, under every name that they have: the enabled ones, or with `disabled_too`
+    all.
+    """
     if not any(type(part).__module__.startswith("nncf.") for part in module.modules()):
         return {}
     from nncf.torch.quantization.layers import BaseQuantizer

@@ -38,7 +38,10 @@ _INPUT_FIELDS = ("labels", "label_ids", "task", "outputs", "input_names", "outpu
 
 @dataclass(frozen=True)
 class Stored:
-    """What one of our checkpoints holds beside the weights."""
+    """Everything but the weights in a checkpoint that ovdeploy wrote.
+
+    That is how to build the model again, its metadata, the settings that made it, and any state to resume training.
+    """
 
     architecture: str
     arguments: Mapping[str, Any] | None
@@ -55,9 +58,10 @@ class Stored:
 def write_checkpoint(
     path: StrPath, model: TorchModel, recipe: Mapping[str, Any] | None = None, training: Any = None
 ) -> Path:
-    """Write the model as one of ovdeploy's checkpoints, with no sample and no file's name in it.
+    """Write the model as a .safetensors checkpoint in ovdeploy's own format, and return its path.
 
-    An existing file is replaced only if ovdeploy wrote it.
+    `recipe` holds the settings that made the model, and `training` any state to resume from. No sample of the user's
+    data and no file's name is stored. Raise InputError if a file that ovdeploy did not write is in the way.
     """
     if Path(path).is_file() and not is_own_checkpoint(Path(path)):
         raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another name.")

@@ -30,7 +30,10 @@ def load_torchscript(path: Path) -> TorchModel:
 
 
 def _refuse_training_mode(path: Path, operator: str, arguments: Sequence[Any]) -> None:
-    """Raise InputError if this call is a dropout or a batch norm traced in training mode, which eval() cannot undo."""
+    """Raise InputError if `operator`, with these `arguments`, is a dropout or a batch norm traced in training mode.
+
+    eval() cannot undo that. `path` is the saved program's file, for the message.
+    """
     drops = operator.rstrip("_").endswith("dropout") and arguments[2] is True and arguments[1] != 0
     updates_statistics = operator == "batch_norm" and arguments[5] is True and arguments[3] is not None
     if drops or updates_statistics:
@@ -40,7 +43,10 @@ def _refuse_training_mode(path: Path, operator: str, arguments: Sequence[Any]) -
 
 
 def load_pt2(path: Path, *, trusted: bool) -> TorchModel:
-    """Load a torch.export program with its example and free axes. Refuse an untrusted one that holds code."""
+    """Load a .pt2 file of torch.export, with its example inputs and its dynamic axes.
+
+    Raise InputError if it was saved in training mode, or if it is not `trusted` and loading it could run code.
+    """
     if not trusted and (found := find_code(path)):
         raise InputError(
             f"{path} holds {found}, which loading could run as code. If you trust it, pass --trust-pickle."

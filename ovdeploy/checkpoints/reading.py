@@ -29,7 +29,10 @@ _MAX_DEPTH = 3
 
 
 class StateDict(Weights):
-    """A dict of weights that also carries what else load_state_dict reads: other entries, and layers' versions."""
+    """A dict of a checkpoint's tensors by name, which also carries the rest of what load_state_dict reads.
+
+    `others` holds the entries that are not tensors, and `versions` the version that torch noted for each layer.
+    """
 
     def __init__(self, tensors: Weights, others: Mapping[str, Any], versions: Mapping[str, Any]) -> None:
         super().__init__(tensors)
@@ -71,15 +74,19 @@ class Checkpoint:
 
     @property
     def usual_keys(self) -> list[str]:
-        """Return the key of the weights to take by default, or several keys where none stands out."""
+        """Return the keys in `state_dicts` that could be the default weights: one, or several if none stands out.
+
+        A usual name such as "state_dict" wins, and averaged (EMA) weights come last.
+        """
         keys = list(self.state_dicts)
         usual = [key for name in _USUAL_KEYS for key in keys if key == name]
         return usual[:1] or [key for key in keys if "ema" not in key.lower()] or keys
 
     def choose(self, key: str | None = None) -> tuple[str, Weights]:
-        """Return a key and the weights under it: those that `key` names, or else the usual ones.
+        """Return a key and the weights under it: those that `key` names, or else the file's default set.
 
-        `key` may go on into a prefix of the weights' names, as in "state_dict.backbone".
+        `key` may go on into a prefix of the weights' names, as in "state_dict.backbone". Raise InputError if it matches
+        nothing, or if it is None and no set stands out.
         """
         if key is not None:
             return key, self._under(key)
@@ -136,7 +143,10 @@ def checkpoint_of(content: Any, path: Path) -> Checkpoint:
 
 
 def was_written_by_a_verb(path: Path) -> bool:
-    """Return whether one of ovdeploy's verbs wrote this checkpoint. A file from save_checkpoint does not count."""
+    """Return whether a verb such as `prune` or `finetune` wrote this checkpoint.
+
+    It is False for a file that the user wrote with save_checkpoint, and for one that cannot be read.
+    """
     try:
         return "verb" in json.loads(_safetensors_header(path)[HEADER_KEY])["recipe"]
     # safetensors has an error type of its own.

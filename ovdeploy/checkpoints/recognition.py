@@ -57,7 +57,10 @@ def recognise(checkpoint: Checkpoint, weights: Weights, pickled: str | None) -> 
 
 
 def _compute_alike(specs: list[str], weights: Weights) -> bool:
-    """Return whether these architectures all have one preprocessing, and give one output with these weights."""
+    """Return whether the architectures in `specs` are interchangeable for these weights.
+
+    Each is built, loaded and run on one random image. All must have the same preprocessing and give the same output.
+    """
     first = None
     for spec in specs:
         model = build_architecture(spec, {}, weights)

@@ -37,7 +37,10 @@ def restore_own(path: Path, stored: Stored, weights: Weights, options: LoadOptio
 
 
 def fill(module: torch.nn.Module, stored: Stored, weights: Weights, name: str, *, float_only: bool = False) -> None:
-    """Give a freshly built module a checkpoint's layer sizes, quantizers and weights, in place."""
+    """Give a freshly built module a checkpoint's layer sizes, quantizers and weights, in place.
+
+    `float_only` leaves the quantizers out. `name` is what errors call the architecture.
+    """
     if not module.state_dict().keys() <= weights.keys():
         bake(module)
     resize(module, stored.sizes, weights)

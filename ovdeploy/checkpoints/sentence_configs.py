@@ -40,8 +40,10 @@ class SentenceConfig:
 
     @classmethod
     def read(cls, name: str, locate: Locate) -> SentenceConfig | None:
-        """Read a model's sentence-transformers files, or return None if it has none. Refuse what a bundle cannot
-        follow.
+        """Read the sentence-transformers files of the model `name`, or return None if it has none.
+
+        `locate` finds one of the model's files by its relative path. Raise InputError if the model has a module or a
+        setting that a bundle cannot reproduce.
         """
         listed = _json(locate, "modules.json")
         if not listed:
@@ -140,9 +142,10 @@ def _step(kind: str, path: str, config: dict[str, Any]) -> Step:
 
 
 def _prompt_tokens(metadata: ModelMetadata) -> list[tuple[list[int], int]]:
-    """Return each prompt's token ids and its number of tokens, by which `Pooling` finds it and leaves it out.
+    """Return a pair for each of the model's prompts: the token ids that it begins with, and its length in tokens.
 
-    A space at a prompt's end may join the next word, so the ids do not include it.
+    `Pooling` uses them to find a prompt in the input and leave it out. A space at a prompt's end may join the next
+    word, so the ids do not include it.
     """
     from tokenizers import Tokenizer
 

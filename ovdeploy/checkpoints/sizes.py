@@ -23,7 +23,10 @@ def layer_sizes(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
 
 
 def resize(module: torch.nn.Module, sizes: Mapping[str, Mapping[str, Any]], weights: Mapping[str, Any]) -> None:
-    """Change the module's layers to the stored `sizes`, in place, with zeroed tensors of the shapes in `weights`."""
+    """Change the module's layers in place to the `sizes` that `layer_sizes` recorded, such as those after pruning.
+
+    A changed layer gets zeroed tensors of the shapes in `weights`. Their values are not loaded.
+    """
     built = layer_sizes(module)
     for name, stored in sizes.items():
         wanted = {size: tuple(value) if isinstance(value, list) else value for size, value in stored.items()}

@@ -26,7 +26,10 @@ _HIDDEN = -1e4
 
 
 class CalibrationCall(Arguments):
-    """A real batch that a wrapped module remembers as its example. Pickling stores a random stand-in instead."""
+    """The arguments of one real calibration batch, which a quantized module keeps as its example input.
+
+    Pickling stores random values of the same form instead, so that the user's data is never saved.
+    """
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
         return Arguments, tuple(stand_in_for(self) or Arguments((), {}))
@@ -36,7 +39,10 @@ class CalibrationCall(Arguments):
 
 
 def stand_in_for(call: Arguments) -> Arguments | None:
-    """Return a call of the same form with random values, or None if it holds objects, or texts that may be data."""
+    """Return a copy of a model's example arguments with each tensor replaced by a made-up one of the same kind.
+
+    Return None if the arguments hold objects that cannot be stored, or text that may be the user's data.
+    """
     arguments = [*call.args, *call.kwargs.values()]
     # A word such as "eval" chooses what forward does.
     if any(_holds_text(item) for item in arguments if not (isinstance(item, str) and item.isalpha())):
@@ -48,9 +54,10 @@ def stand_in_for(call: Arguments) -> Arguments | None:
 
 
 def with_ids_that_fit(call: Arguments, module: torch.nn.Module) -> Arguments:
-    """Return `call`, or the same with ids of 0 and 1 if the module takes only those.
+    """Return example arguments that the module can run on, by lowering made-up ids that are too large for it.
 
-    The columns of one input may index tables of different lengths, which a stand-in for a few rows cannot know.
+    If the module fails on `call` but runs once the ids are clamped to at most 1, return the clamped arguments.
+    Otherwise return `call` unchanged. Random ids can overrun one of the module's embedding tables.
     """
     if not any(_has_large_ids(tensor) for tensor in _tensors_in(call)) or _runs(module, call):
         return call
@@ -126,9 +133,10 @@ def _is_mask(values: torch.Tensor, dtype: torch.dtype) -> bool:
 
 
 def _mask_like(mask: torch.Tensor) -> torch.Tensor:
-    """Return a made-up mask of the same shape: a causal one as it is, and any other with only its last row padded.
+    """Return a made-up attention mask of the same shape, which does not reveal the real samples' lengths.
 
-    Some padding must stay, since a trace without it may drop the mask.
+    A uniform or causal mask stays as it is. Any other becomes a mask with padding only in the second half of its last
+    row. Some padding must stay, since a trace without it may drop the mask.
     """
     if len(mask.unique()) == 1:
         return mask
@@ -162,7 +170,10 @@ def _positions_like(values: torch.Tensor, sizes: Collection[int]) -> torch.Tenso
 
 
 def _numbers_like(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Return random numbers in about the range of `values`. Only rounded figures of that range are used."""
+    """Return a random tensor with the shape of `values` and roughly their range, in whole numbers if they are.
+
+    The range is rounded first, so that the result reveals no real value.
+    """
     finite = values[values.isfinite()]
     if finite.numel() == 0:
         return torch.zeros_like(values)

@@ -57,7 +57,11 @@ def _implied_arguments(name: str, weights: Weights) -> dict[str, Any] | None:
 
 
 def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> TorchModel:
-    """Build timm's model `name` in the sizes of `weights`, without loading them. If they are None, load timm's own."""
+    """Build timm's model `name`, with its metadata.
+
+    `weights` only tell the class and channel counts, and are not loaded. If they are None, the model comes with timm's
+    pretrained weights.
+    """
     timm = _timm()
     if not timm.is_model(name) and ":" not in name:
         raise InputError(f"timm has no model '{name}'.{nearest(name, timm.list_models())}")
@@ -76,7 +80,10 @@ def build(name: str, arguments: Mapping[str, Any], weights: Weights | None) -> T
 
 
 def metadata(config: Mapping[str, Any], class_count: int, *, guessed: bool) -> ModelMetadata:
-    """Return the preprocessing, labels and task that a timm config describes."""
+    """Return the preprocessing, labels and task that a timm config describes.
+
+    `guessed` says that the config is only the architecture's usual one, and was not saved with these weights.
+    """
     channels, height, width = config["input_size"]
     share = config.get("crop_pct") or 0.875
     scaled = (math.floor(height / share), math.floor(width / share))

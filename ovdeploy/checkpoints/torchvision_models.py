@@ -102,7 +102,10 @@ def _implied_arguments(name: str, tensors: Weights) -> dict[str, Any]:
 
 
 def _detector_arguments(name: str, tensors: Weights) -> dict[str, Any]:
-    """Return a detector's `num_classes` argument, by comparing its class layer's size with that for two classes."""
+    """Return {"num_classes": N} for torchvision's detector `name`, where N is the class count of the saved `tensors`.
+
+    Return {} if they lack the layer whose size depends on the class count.
+    """
     with torch.device("meta"):
         two, three = (_build(name, {"num_classes": count}).state_dict() for count in (2, 3))
     layer = next((n for n in two if two[n].shape != three[n].shape and n in tensors), None)

@@ -43,9 +43,11 @@ def load(checkpoint: Checkpoint, key: str, *, is_trusted: bool) -> TorchModel:
 
 
 def _rebuilt(value: Any, made: dict[int, Any], *, is_layer: bool = True) -> Any:
-    """Rebuild Ultralytics' and torch's layers from a pickle's stand-ins, without calling anything that it names.
+    """Return `value`, a part of a safely read pickle, with its placeholders turned into real torch modules.
 
-    Objects of other classes become None, or raise TypeError where a layer is expected.
+    Only Ultralytics' and torch's layer classes are made, and their constructors are not called. A placeholder for any
+    other class raises TypeError if `is_layer`, and becomes None otherwise. `made` remembers the modules by their
+    placeholders' ids, so that shared layers stay shared.
     """
     if isinstance(value, StandIn):
         if id(value) in made:

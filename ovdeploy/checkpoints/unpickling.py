@@ -136,7 +136,10 @@ def plain_array(value: Any) -> Any:
 
 
 def plain_data(value: Any) -> Any:
-    """Return nested lists and dicts with their NumPy arrays restored. Raise TypeError if they hold an object."""
+    """Return unpickled nested data with the placeholders for NumPy arrays turned into real arrays.
+
+    Raise TypeError if it holds a placeholder for an object of any other class.
+    """
     value = plain_array(value)
     if isinstance(value, StandIn) or (isinstance(value, type) and issubclass(value, StandIn)):
         raise TypeError(value.class_name)

@@ -29,9 +29,10 @@ FLOAT_PRECISIONS = ("fp32", "fp16")
 
 @contextlib.contextmanager
 def as_bundle(model: Any, options: ModelOptions, *, as_it_is: bool = False) -> Iterator[Bundle]:
-    """Yield the model as a bundle, exporting it into a temporary folder first if it is not one.
+    """Yield `model` as a Bundle, exporting it into a temporary folder first if it is a torch model.
 
-    `as_it_is` leaves a plain IR or ONNX file unexported, even if its metadata tells how to use it.
+    None means the only float bundle in the working folder. A plain IR or ONNX file is exported only if export options
+    are given, or if it has Ultralytics' metadata and `as_it_is` is not set.
     """
     check_options(options)
     model = only_float_bundle() if model is None else model
@@ -58,7 +59,7 @@ def as_bundle(model: Any, options: ModelOptions, *, as_it_is: bool = False) -> I
 
 
 def _has_metadata(file: Bundle) -> bool:
-    """Return whether Ultralytics recorded in a plain graph how to use it."""
+    """Return whether a plain IR or ONNX file comes with the class names and other metadata that Ultralytics records."""
     from ovdeploy.checkpoints.ultralytics_metadata import recorded_in
 
     return bool(recorded_in(file))
@@ -80,7 +81,7 @@ def float_bundles() -> list[Bundle]:
 
 
 def only_float_bundle() -> Bundle:
-    """Return the one float bundle in the working folder, for a verb that was given no model."""
+    """Return the only uncompressed bundle in the working folder. Raise InputError if there is none, or several."""
     found = float_bundles()
     if not found:
         raise InputError("No model was named, and this folder has no float bundle. Run: ovdeploy export MODEL")
@@ -128,7 +129,7 @@ def output_for(model: Any, suffix: str) -> Path:
 
 
 def beside(destination: Path, suffix: str) -> Path:
-    """Return the path next to a bundle that has its name, with `suffix` in the place of .ov."""
+    """Return the path `destination` with `suffix` in the place of its .ov, so that "a/m.ov" may give "a/m.html"."""
     destination = destination.resolve() if destination.name in ("", "..") else destination
     return destination.with_name(destination.name.removesuffix(".ov") + suffix)
 

@@ -71,7 +71,10 @@ def _plain(key: str, value: Any, relative: Callable[[str], str | None]) -> Any:
 
 
 def _key_of_entry(key: str, entry: str) -> str:
-    """Return the setting whose rules for paths apply to one entry of the table `key`, or "" if none does."""
+    """Return the name of the setting that decides whether `entry`, in the dict-valued setting `key`, holds a path.
+
+    It is `key` for the entry "name", `entry` itself inside the setting "search", and otherwise "".
+    """
     if entry == "name":
         # A policy's name may be file.py:function.
         return key
@@ -105,7 +108,10 @@ def write_recipe_file(path: Path, verb: str, recipe: Mapping[str, Any], bundle: 
 
 
 def relocated(key: str, text: str, move: Callable[[str], str]) -> str:
-    """Return a setting's text with `move` applied to the path in it, if it has one."""
+    """Return `text`, the value of the setting `key`, with the path in it replaced by `move(path)`.
+
+    A value that holds no path is returned unchanged.
+    """
     where, colon, name = text.rpartition(":")
     if where.endswith(".py") and key in _PATHS | _CODE:
         return f"{move(where)}{colon}{name}"

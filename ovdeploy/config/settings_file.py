@@ -26,9 +26,10 @@ _INHERITED_BY_INSPECT = ("model", "device", "key", "layers", "json", "verbose")
 
 
 def read_settings(path: Path, command: str, flags: Mapping[str, Collection[str]]) -> ChainMap[str, Any]:
-    """Return a settings file's values for `command`: its own table's, then those at the top that it has a flag for.
+    """Read a settings file, and return the values that apply to `command`, by their flags' names.
 
-    `flags` holds the flags of every command, so that a misspelt key anywhere in the file is refused.
+    Those in the command's own table, such as [quantize], win over those at the top of the file. `flags` holds the flags
+    of every command, so that a misspelt key anywhere in the file raises InputError.
     """
     stored = _normalised(_parse(path), path)
     version = stored.pop("format-version", FORMAT_VERSION)

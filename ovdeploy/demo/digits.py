@@ -88,10 +88,7 @@ def _claim(folder: Path) -> None:
 
 
 def _write_images(folder: Path, images: dict[Path, Image.Image]) -> None:
-    """Save the images under their paths in `folder`.
-
-    A new folder appears whole. In an earlier demo's folder, each image is replaced whole.
-    """
+    """Save each image under its relative path in `folder`, through a temporary folder, so none is half written."""
     with scratch_folder(folder.parent, private=False) as drafts:
         for name, image in images.items():
             (drafts / name).parent.mkdir(exist_ok=True)

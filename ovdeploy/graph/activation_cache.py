@@ -29,7 +29,10 @@ class ActivationCache:
         self._in_memory: dict[TensorId, dict[int, Array]] = {}
 
     def put(self, tensor: TensorId, sample: int, array: Array) -> None:
-        """Store a copy of one sample's array. Drop the tensor first to store its arrays a second time."""
+        """Store a copy of a tensor's array for one sample: in memory if there is room, and otherwise in a file.
+
+        To replace arrays that are stored already, call `drop` first.
+        """
         if _footprint(array) <= self._free_bytes:
             self._in_memory.setdefault(tensor, {})[sample] = array.copy()
             self._free_bytes -= _footprint(array)

@@ -32,7 +32,10 @@ class Attention:
 
 
 def find_attention(model: ov.Model) -> list[Attention]:
-    """Return each fused attention, and each softmax that is soon multiplied with an activation, in running order."""
+    """Return the model's attention operations, in the order in which they run.
+
+    Each is one fused operator, or a softmax whose output is multiplied with another activation a few nodes later.
+    """
     constant = constant_nodes(model)
     found = []
     for node in model.get_ordered_ops():
@@ -68,7 +71,10 @@ def scoring_product(attention: ov.Node) -> ov.Node | None:
 
 
 def _mixing_product(softmax: ov.Node, constant: set[str]) -> ov.Node | None:
-    """Return the product of two activations that soon follows a softmax, or None if there is none."""
+    """Return the MatMul that multiplies a softmax's output by attention's values, or None if none follows soon.
+
+    A MatMul that reads one of the nodes named in `constant` is a linear layer, and does not count.
+    """
     following = [softmax]
     for _ in range(_STEPS_TO_VALUES):
         following = [after for before in following for after in consumers(before)]

@@ -98,7 +98,7 @@ class _Cuts:
                     self._owners[place] = max(owner, 0)
 
     def made_by(self, number: int, tensors: set[TensorId]) -> list[TensorId]:
-        """Return those of the tensors that block `number` computes, in running order."""
+        """Return the members of `tensors` that block `number` computes, in running order."""
         return sorted(tensor for tensor in tensors if self._owners[tensor[0]] == number)
 
     def block(self, number: int, outputs: Sequence[TensorId]) -> GraphBlock:
@@ -140,7 +140,7 @@ class _Cuts:
         return sorted(inputs)
 
     def _assign(self, end: ov.Node, number: int) -> None:
-        """Give block `number` the nodes that `end` needs, except those that an earlier block has."""
+        """Record that block `number` computes `end`, and every node that `end` needs and no block has yet."""
         seen: set[int] = set()
         waiting = [end]
         while waiting:
@@ -158,9 +158,10 @@ class _Cuts:
 
 
 def _with_fixed_sizes(parameter: ov.Node, original: ov.Node) -> ov.Output:
-    """Return what a block reads in place of `original`: the parameter, or for a shape, one with its fixed sizes known.
+    """Return the tensor that a block reads in place of the node `original`, whose value now comes in as `parameter`.
 
-    Without them, a convolution after a reshape would not know how many channels it gets.
+    That is the parameter itself, unless `original` is a ShapeOf. Then it is the shape rebuilt with constants for its
+    fixed sizes, without which a convolution after a reshape would not know how many channels it gets.
     """
     if original.get_type_name() != "ShapeOf":
         return parameter.output(0)

@@ -87,7 +87,7 @@ def estimate_cost(model: ov.Model, *, int8_gain: float, is_16_bit: bool = False)
 
 
 def _padding(channels: int, block: int) -> float:
-    """Return the factor by which the work grows when `channels` are filled up to whole blocks."""
+    """Return the factor by which the work grows when `channels` is rounded up to a multiple of `block`."""
     return math.ceil(channels / block) * block / channels if channels else 1.0
 
 
@@ -110,7 +110,10 @@ class _Estimator:
                     self._quantized.add(node.get_name())
 
     def kernels(self) -> list[list[ov.Node]]:
-        """Group the running nodes: each kernel is one node, and the element-wise nodes that only it feeds."""
+        """Return the nodes that run on each call, grouped into kernels as a compiler would fuse them.
+
+        A kernel is one node and the element-wise nodes that only it feeds. Kernels that merely reshape are left out.
+        """
         kernels: list[list[ov.Node]] = []
         ending_in: dict[str, list[ov.Node]] = {}
         for name, node in self._running.items():
@@ -135,7 +138,10 @@ class _Estimator:
         return cost
 
     def _kernel_to_join(self, node: ov.Node, ending_in: Mapping[str, list[ov.Node]]) -> list[ov.Node] | None:
-        """Return the kernel that an element-wise node would be fused into, or None if it starts its own."""
+        """Return the earlier kernel that `node` would be fused into, or None if it starts a kernel of its own.
+
+        Only element-wise nodes are fused. `ending_in` gives the kernel of each node so far, by the node's name.
+        """
         if node.get_type_name() not in _FUSED:
             return None
         for source in self._activations(node):
@@ -154,7 +160,10 @@ class _Estimator:
 
     @staticmethod
     def _meets(reader: ov.Node, node: ov.Node) -> bool:
-        """Return whether `reader` is `node`, or one of the two is element-wise and feeds only the other."""
+        """Return whether two readers of one tensor can share a kernel, as the two parts of x * sigmoid(x) do.
+
+        They can if they are the same node, or if `reader` is element-wise and one of the two feeds only the other.
+        """
 
         def only_feeds(first: ov.Node, second: ov.Node) -> bool:
             return [after.get_name() for after in consumers(first)] == [second.get_name()]
@@ -174,7 +183,9 @@ class _Estimator:
         return written + sum(self._bytes(source) for source in sources if source.get_node().get_name() not in inside)
 
     def _product_cost(self, node: ov.Node) -> float:
-        """Return the microseconds that a product takes to read its weights and to multiply."""
+        """Return the estimated microseconds that a MatMul, convolution or the like takes to read its weights and
+        multiply.
+        """
         operands = [node.input_value(index) for index in (0, *other_operand_ports(node))]
         weights = [operand for operand in operands if operand.get_node().get_name() not in self._running]
         is_int8 = all(self._is_in_integers(operand) for operand in operands)
@@ -187,7 +198,7 @@ class _Estimator:
         return reading + arithmetic * (_UNPACKING if is_packed else 1)
 
     def _arithmetic_cost(self, node: ov.Node, *, is_int8: bool) -> float:
-        """Return the microseconds of a product's multiply-adds alone."""
+        """Return the estimated microseconds of a layer's multiply-adds alone, without the time to read its weights."""
         count: float = least_multiply_adds(node)
         filters = least_shape(node.input_value(1))
         # A depthwise kernel widens its values first, so narrower ones only save it bytes.
@@ -199,7 +210,10 @@ class _Estimator:
         return count / (_FLOAT_MULTIPLY_ADDS * (self._int8_gain if is_int8 else self._float_gain))
 
     def _weight_width(self, node: ov.Node, weight: ov.Output, *, is_int8: bool) -> float:
-        """Return the bytes of one weight in memory. Of the float layers, only linear ones keep theirs compressed."""
+        """Return how many bytes each value of the layer's `weight` tensor takes in memory when the model runs.
+
+        It is 1 in an INT8 layer. Of the float layers, only linear ones keep compressed weights compressed.
+        """
         if is_int8:
             return 1
         if node.get_type_name() != "MatMul":

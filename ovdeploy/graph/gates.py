@@ -51,7 +51,11 @@ def find_gates(model: ov.Model) -> list[Gate]:
 
 
 def _gate(product: ov.Node, gated: ov.Node, sigmoid: ov.Node, values: set[str]) -> Gate | None:
-    """Return the gate that ends in `product`, or None unless layers lead from the pooled map to the sigmoid."""
+    """Return the squeeze-and-excitation gate in which `product` multiplies the map `gated` by `sigmoid`'s output.
+
+    Return None unless the sigmoid's input comes from pooling that same map and passing it through layers. `values`
+    names the nodes that depend on the model's inputs.
+    """
     layers: list[ov.Node] = []
     node = sigmoid.input_value(0).get_node()
     while node.get_type_name() in _EXCITING and node.get_name() in values:
@@ -67,9 +71,10 @@ def _gate(product: ov.Node, gated: ov.Node, sigmoid: ov.Node, values: set[str]) 
 
 
 def is_channel_factor(node: ov.Node) -> bool:
-    """Return whether a node gives one number for each channel of a map, and these only scale or shift other values.
+    """Return whether a node's output has one number for each channel, as in [N, C, 1, 1], and only Multiply or Add
+    reads it.
 
-    The factors of any gate do, however they were computed.
+    That is true of the factors of a squeeze-and-excitation gate, however they were computed.
     """
     shape = node.get_output_partial_shape(0)
     if shape.rank.is_dynamic or len(shape) < 3 or any(size != 1 for size in list(shape)[2:]):

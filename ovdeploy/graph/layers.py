@@ -58,13 +58,13 @@ def find_linear_layers(model: ov.Model) -> list[LinearLayer]:
 
 
 def token_wise_layers(model: ov.Model) -> list[ov.Node]:
-    """Return the linear layers that see many rows for each sample, as those of a transformer do."""
+    """Return the linear layers whose input has three or four axes: they run on each token, as in a transformer."""
     products = filter(_is_plain_product, weighted_layers(model))
     return [layer for layer in products if len(layer.get_input_partial_shape(0)) in (3, 4)]
 
 
 def _is_plain_product(layer: ov.Node) -> bool:
-    """Return whether a node multiplies its first operand, as it is, by a matrix of a fixed size."""
+    """Return whether a node is a MatMul of an untransposed first operand and a 2-D matrix of a fixed size."""
     if layer.get_type_name() != "MatMul" or layer.get_attributes()["transpose_a"]:
         return False
     matrix = layer.get_input_partial_shape(1)

@@ -44,7 +44,11 @@ def find_mlps(model: ov.Model) -> list[Mlp]:
 
 
 def _mlp_before(down: LinearLayer, ending_in: Mapping[str, LinearLayer], values: set[str]) -> Mlp | None:
-    """Return the MLP whose last layer is `down`, or None. `ending_in` has each linear layer under its last node."""
+    """Return the MLP whose last layer is `down`, or None if `down` does not end one.
+
+    `ending_in` gives each linear layer by the name of its last node, and `values` names the nodes that depend on the
+    model's inputs.
+    """
     up: dict[str, LinearLayer] = {}
     between: dict[str, ov.Node] = {}
     waiting = [down.input.get_node()]
@@ -71,7 +75,10 @@ def _mlp_before(down: LinearLayer, ending_in: Mapping[str, LinearLayer], values:
 
 
 def _is_gating(node: ov.Node, ending_in: Mapping[str, LinearLayer], values: set[str]) -> bool:
-    """Return whether a node multiplies two different sets of neurons, which x * sigmoid(x) does not."""
+    """Return whether a node is the Multiply of a gated MLP, whose two factors come from different layers or halves.
+
+    The Multiply of x * sigmoid(x) is not, since both of its factors come from the same x.
+    """
     if node.get_type_name() != "Multiply":
         return False
     starts = set()

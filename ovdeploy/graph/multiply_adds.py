@@ -16,9 +16,9 @@ from ovdeploy.graph.shapes import least_shape, with_input_shapes
 
 
 def multiply_adds_by_node(model: ov.Model, input_shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-    """Return the multiply-adds of each product on inputs of these shapes, under the node's friendly name.
+    """Return the multiply-adds of each convolution, MatMul, attention and recurrent node, by its friendly name.
 
-    A node whose size is known only when the model runs counts as 0.
+    They are counted for inputs of these shapes. A node whose size is known only when the model runs counts as 0.
     """
     sized = with_input_shapes(model, input_shapes)
     products = (node for node in sized.get_ops() if node.get_type_name() in PRODUCTS)
@@ -52,6 +52,9 @@ def least_multiply_adds(node: ov.Node) -> int:
 
 
 def other_operand_ports(product: ov.Node) -> tuple[int, ...]:
-    """Return the numbers of the inputs that a product multiplies its first by: weights, or keys and values."""
+    """Return the indices of the inputs that a MatMul, convolution or the like multiplies its first input by.
+
+    Those inputs hold its weights, or for attention the keys and values.
+    """
     kind = product.get_type_name()
     return RECURRENT_WEIGHTS.get(kind, (1, 2) if kind == ATTENTION else (1,))

@@ -36,9 +36,10 @@ def node_names(model: ov.Model) -> list[str]:
 
 
 def renumber_new_nodes(model: ov.Model, given: Iterable[str] = ()) -> None:
-    """Number the automatically named nodes in the order in which they run.
+    """Rename the nodes that OpenVINO named itself, such as Constant_4711, so that every run gives the same names.
 
-    `given` are the names that the graph came with. They stay, since users and manifests may know them.
+    They are numbered in running order, in place. `given` are the names that the graph came with. Those stay, since
+    users and manifests may know them.
     """
     kept = {match[0] for name in given if (match := _AUTOMATIC.match(name))}
     numbers = [int(match[1]) for name in node_names(model) if (match := _STABLE.match(name))]

@@ -9,7 +9,11 @@ from ovdeploy.graph.nodes import back_through, computing_nodes, consumers
 
 
 def tail_nodes(model: ov.Model) -> list[ov.Node]:
-    """Return the nodes that no learned layer follows, and those that lead up to an NMS with no layer in between."""
+    """Return the nodes of the model's postprocessing, such as box decoding, in the order in which they run.
+
+    These are the nodes after the last layers with learned weights, and those that lead up to a non-maximum suppression
+    with no such layer in between.
+    """
     learned = (layer for layer in weighted_layers(model) if not _takes_an_expectation(layer))
     layers = {node.get_name() for layer in learned for node in (layer, *folded_followers(layer))}
     feeding_a_layer = set(layers)
@@ -28,7 +32,7 @@ def tail_nodes(model: ov.Model) -> list[ov.Node]:
 
 
 def decodes_boxes(operators: set[str]) -> bool:
-    """Return whether a model's tail with these kinds of operator looks like the decoding of boxes."""
+    """Return whether postprocessing made of these operator types looks like a detector's decoding of boxes."""
     if any(map(_is_nms, operators)):
         return True
     return bool(operators & {"Sigmoid", "Exp"}) and {"Multiply", "Concat"} <= operators

@@ -14,7 +14,11 @@ _SEVEN_BITS = 64
 
 
 def graph_precision(model: ov.Model) -> str:
-    """Return "int8" for a graph with quantizers, and otherwise the name of the precision of its stored weights."""
+    """Return the precision that a graph was saved in.
+
+    It is "int8" if the graph has quantizers. Otherwise the stored weights decide: "int4-weights", "int8-weights",
+    "fp16" or "fp32".
+    """
     if any(node.get_type_name() == "FakeQuantize" for node in model.get_ops()):
         return "int8"
     stored = {weight_source(layer).get_element_type().get_type_name() for layer in weighted_layers(model)}

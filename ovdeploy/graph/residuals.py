@@ -51,7 +51,7 @@ def find_residuals(model: ov.Model) -> list[Residual]:
 
 
 class _Paths:
-    """Numbers a graph's nodes in running order, and knows whose values reach each of them."""
+    """Numbers a graph's nodes in running order, and finds the nodes that lie on the paths between any two."""
 
     def __init__(self, model: ov.Model) -> None:
         self.nodes: list[ov.Node] = model.get_ordered_ops()

@@ -9,7 +9,9 @@ import openvino as ov
 
 
 def with_input_shapes(model: ov.Model, shapes: Sequence[Sequence[int]]) -> ov.Model:
-    """Return a copy whose free axes have these sizes, or the model itself if it has none."""
+    """Return a copy of the model with its inputs fixed to `shapes`, or the model itself if its shapes are fixed
+    already.
+    """
     if not model.is_dynamic():
         return model
     sized = model.clone()
@@ -18,7 +20,7 @@ def with_input_shapes(model: ov.Model, shapes: Sequence[Sequence[int]]) -> ov.Mo
 
 
 def least_shape(tensor: ov.Output) -> list[int]:
-    """Return a tensor's shape. An axis whose size depends on the values, such as a count of boxes, counts as 1."""
+    """Return a tensor's shape, with 1 for each axis whose size is not fixed. An unknown rank gives [1, 1]."""
     shape = tensor.get_partial_shape()
     if shape.rank.is_dynamic:
         return [1, 1]
@@ -26,5 +28,5 @@ def least_shape(tensor: ov.Output) -> list[int]:
 
 
 def least_size(tensor: ov.Output) -> int:
-    """Return the number of values in a tensor of `least_shape`."""
+    """Return the number of values in a tensor, counting each axis whose size is not fixed as 1."""
     return math.prod(least_shape(tensor))

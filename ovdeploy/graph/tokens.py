@@ -66,7 +66,10 @@ def key_of(value: ov.Output) -> Key:
 
 
 def shapes_at(model: ov.Model, batch: int) -> dict[Key, Shape]:
-    """Return the shape of each tensor whose shape is fixed once a free batch axis has the size `batch`."""
+    """Return the shape of each of the model's tensors when its batch size is `batch`, by node name and output index.
+
+    A model with a fixed batch size keeps its own. Tensors whose shapes are still not fixed are left out.
+    """
     model = model.clone()
     shape = model.input(0).get_partial_shape()
     if shape[0].is_dynamic:
@@ -169,7 +172,7 @@ class VisionTransformer:
                 self.set_shape(node, sizes)
 
     def set_shape(self, reshape: ov.Node, sizes: Sequence[int]) -> None:
-        """Give a reshape node new sizes, leaving free the axis that holds a free batch."""
+        """Set a Reshape node's target shape to `sizes`, in place. An axis that varies with the batch size gets -1."""
         key = key_of(reshape.output(0))
         pairs = zip(sizes, self._shapes[key], self._at_another_batch[key], strict=True)
         wanted = np.array([size if one == other else -1 for size, one, other in pairs], np.int64)
@@ -218,7 +221,10 @@ class VisionTransformer:
                 self._stages[key] = stage
 
     def _axes_after(self, node: ov.Node) -> TokenAxes | None:
-        """Return the token axes of a node's output, or None unless it treats any number of tokens all alike."""
+        """Return the axes of a node's output along which the tokens lie.
+
+        Return None if the node depends on the number of tokens or on their positions, or if that cannot be told.
+        """
         kind = node.get_type_name()
         values = node.input_values()
         given = [self.axes.get(key_of(value), ()) for value in values]
@@ -268,7 +274,10 @@ class VisionTransformer:
         return key_of(value) in self._shapes and all(-t.axis > len(shape) or shape[t.axis] == 1 for t in axes)
 
     def _tokens_read(self, node: ov.Node) -> int:
-        """Return how many of the first tokens a node picks from, or 0 if it does anything but pick tokens."""
+        """Return how many leading tokens a Gather node needs: 1 if it picks only token 0, such as the class token.
+
+        Return 0 for a node that does anything but pick tokens at fixed positions.
+        """
         kind = node.get_type_name()
         values = node.input_values()
         if self.shape_of(values[0])[:2] != (self.batch, self.count):
@@ -286,7 +295,10 @@ def _keys_of(attention: ov.Node) -> ov.Output:
 
 
 def _after_product(node: ov.Node, left: TokenAxes, right: TokenAxes) -> TokenAxes | None:
-    """Return the token axes of a MatMul's output, or None unless it is a linear layer or part of attention."""
+    """Return the token axes of a MatMul's output, given those of its `left` and `right` operands.
+
+    Return None unless the MatMul is a linear layer or one of attention's two products.
+    """
 
     def places(axes: TokenAxes, flag: str) -> list[int]:
         swapped = {-1: -2, -2: -1} if node.get_attributes()[flag] else {}

@@ -31,7 +31,7 @@ _DETAIL = 208
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class AnswerImages:
-    """A small picture of an input, with the float model's prediction for that picture and the result's."""
+    """A small picture of one input image, with the float model's and the compressed model's predictions for it."""
 
     image: Array
     before: Prediction
@@ -93,7 +93,10 @@ def _original(sample: Sample, seen: Image.Image, geometry: Geometry) -> Image.Im
 
 
 def _detail(seen: Image.Image, before: Prediction, after: Prediction) -> AnswerImages | None:
-    """Return the part where two output images differ most, unscaled: a thumbnail would average the difference away."""
+    """Return a full-resolution crop of the input and of both models' output images, where those differ most.
+
+    A thumbnail would average the difference away. Return None unless both predictions are images of one shape.
+    """
     if before.values is None or after.values is None or before.values.shape != after.values.shape:
         return None
     size = before.values.shape[:2]

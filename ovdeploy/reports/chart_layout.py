@@ -123,7 +123,9 @@ class Chart:
 
     @property
     def path(self) -> str:
-        """The SVG path of the curve, or else of the front as stairs, which show the best metric for each time."""
+        """The SVG path of the chart's line: through all of its points, or along the Pareto front in steps if it has
+        one.
+        """
         if not self.front:
             return "M" + "L".join(f"{self.x(point.x)} {self.y(point.y)}" for point in self.points)
         first, *rest = self.front

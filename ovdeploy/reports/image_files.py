@@ -18,9 +18,10 @@ from ovdeploy.tasks.pictures import MARK, save_png
 
 
 def image_paths(items: Sequence[Any], folder: Path, flag: str) -> list[Path]:
-    """Return the path in `folder` for each item's image, and raise InputError if one may not be written.
+    """Return the path of the PNG file in `folder` for each input item. Raise InputError if one may not be written.
 
-    Items that are files keep their places below the folder that they share.
+    Input files keep their names and subfolders, so "a/x.jpg" and "b/y.jpg" give "a/x.png" and "b/y.png". `flag` is the
+    option that named the folder, for messages.
     """
     files = {n: Path(item).absolute() for n, item in enumerate(items) if isinstance(item, str | os.PathLike)}
     files = {n: Path(os.path.normpath(file)) for n, file in files.items()}
@@ -57,7 +58,10 @@ def is_drawn_by_us(path: Path) -> bool:
 
 @contextlib.contextmanager
 def saving_in(folder: Path) -> Iterator[Callable[[Image.Image, Path], None]]:
-    """Yield a function that saves an image for a path in `folder`. The files appear only if all goes well."""
+    """Yield a function `save(image, path)` for writing PNG files in `folder`.
+
+    The files appear at their paths only when the `with` block ends without an error.
+    """
     drafts: dict[Path, Path] = {}
     # One work folder for all: making one looks through everything that is in `folder`.
     with staging(folder / "drawings.png", single_file=True) as stage:

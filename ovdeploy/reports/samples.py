@@ -148,7 +148,10 @@ def _task_and_metric(manifest: Manifest, samples: Indexed) -> tuple[Task, Metric
 
 
 def _answers(model: Runner, samples: Indexed, task: Task, metric: Metric, title: str) -> list[Answer]:
-    """Return an answer for each sample, named by its position, since the samples of one batch share a name."""
+    """Run the model on all the samples, and return its answers in order. `title` labels the progress bar.
+
+    Each answer is named by its sample's position, since the samples of one batch share a name.
+    """
     answers = {}
     for position, sample, outputs in journal.track(run_over(model, samples), title, len(samples)):
         answers[position] = dataclasses.replace(reporter_of(task).answer(outputs, sample, metric), sample=str(position))
@@ -183,7 +186,7 @@ def _texts_of(sample: Sample, encoder: Encoder) -> tuple[str, ...]:
 
 
 def _decoded(call: Tensors, encoder: Encoder) -> str:
-    """Return the text of one call's tokens, with the special ones that mark a second text and unknown words."""
+    """Decode the token ids in a model's inputs to text, without padding but with special tokens such as [SEP]."""
     ids = call["input_ids"]
     if "attention_mask" in call:
         ids = ids[call["attention_mask"] != 0]

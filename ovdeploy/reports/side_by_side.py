@@ -29,7 +29,7 @@ def data_url(image: Image.Image, *, is_exact: bool) -> str:
 
 
 def pictures(answers: AnswerImages) -> Row:
-    """Return the pictures that show both models' answers on one image, by their captions."""
+    """Return a dict from caption to picture that shows the float and the compressed model's answers on one image."""
     before = answers.before
     after = answers.after
     image = Image.fromarray(answers.image)

@@ -58,5 +58,5 @@ SETTINGS = tuple(declared for group in GROUPS for declared in settings_of(group)
 
 
 def keys_holding(*kinds: Holds) -> frozenset[str]:
-    """Return the keys of the settings whose text is of one of these kinds, such as paths."""
+    """Return the settings-file keys of all settings whose values are of one of these `kinds`, such as `Holds.PATH`."""
     return frozenset(declared.key for declared in SETTINGS if declared.holds in kinds)

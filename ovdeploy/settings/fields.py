@@ -43,7 +43,10 @@ class Range:
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
-    """All that is declared about one setting. `setting` describes the fields."""
+    """The declaration of one setting: its default, help text, check, search range and flag.
+
+    The function `setting` makes these, and its docstring describes each field.
+    """
 
     name: str = ""
     default: Any

@@ -72,5 +72,5 @@ def policy_specs(_: str, specs: list[str]) -> list[dict[str, Any]]:
 
 
 def search_range(text: str) -> Any:
-    """Parse a search range that a settings file gave as JSON. One from the command line stays text."""
+    """Parse the value in one `--search KEY=VALUE` as JSON if it starts with {, [ or a quote. Else it stays text."""
     return literal(text) if text.startswith(("{", "[", '"')) else text

@@ -65,7 +65,7 @@ def inspect(
 
 
 def _checkpoint(summary: CheckpointFindings, *, layers: bool) -> Rendered:
-    """Show what a checkpoint holds. `layers` lists every tensor and module, and not only the first."""
+    """Return the view of what a checkpoint holds. Long lists of tensors and modules are cut short, unless `layers`."""
     apis = {None: "no", 2: "yes, by NNCF 2's removed API; export it with --float-weights", 3: "yes"}
     limit = None if layers else _ROWS_SHOWN
     under_key = f", under '{summary.key}'" if summary.key else ""
@@ -93,7 +93,7 @@ def _checkpoint(summary: CheckpointFindings, *, layers: bool) -> Rendered:
 
 
 def _bundle(summary: BundleSummary, *, layers: bool) -> Rendered:
-    """Show a bundle's facts, its history and its modules. `layers` lists every module, and not only the first."""
+    """Return the view of a bundle's facts, history and modules. Long lists are cut short, unless `layers`."""
     from ovdeploy.runtime.kernels import float_layer_names
 
     is_mixed = any(layer.precision == "int8" for layer in summary.layers)
