@@ -50,9 +50,9 @@ class AudioWindows:
     size: int
 
     def first_frames(self, frames: int) -> list[int]:
-        """Return the output frame at which each window starts, for a model that makes `frames` frames of one window.
+        """Return the index, among the whole clip's output frames, at which each window starts.
 
-        The model loses a few frames at a window's edges, so their length is inferred from the windows' starts.
+        `frames` is the number of frames that the model gives for one window.
         """
         most = self.size / frames
         grid = math.gcd(*self.starts)
@@ -77,7 +77,10 @@ class AudioPreprocessing(Modality):
 
     @classmethod
     def at(cls, rate: int, inputs: Sequence[TensorSpec], known: Modality | None) -> AudioPreprocessing:
-        """Return the preprocessing for the rate that --sample-rate gives, refusing a model that takes no waveform."""
+        """Return the audio preprocessing for a sample rate of `rate` Hz, keeping `normalize` from the `known` settings.
+
+        Raise InputError if the rate is out of range, or if the model's `inputs` are not one waveform.
+        """
         if rate not in _RATES:
             raise InputError(f"--sample-rate is {rate}; it must be from {_RATES[0]:,} to {_RATES[-1]:,} Hz.")
         sound = inputs[0]
@@ -138,8 +141,9 @@ class AudioPreprocessing(Modality):
         return is_raw(value) or _has_rate(value) or _is_record(value) or getattr(value, "ndim", None) == 1
 
     def _call(self, wave: Array, encoder: ItemEncoder, least: int) -> Tensors:
-        """Return the tensors for one window of sound, normalised and filled with silence up to the length that is
-        needed.
+        """Return the model's input tensors for one window of sound, normalised if the settings say so.
+
+        Silence pads it to the model's fixed length, or else to at least `least` samples.
         """
         if self.normalize:
             wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
@@ -152,7 +156,11 @@ class AudioPreprocessing(Modality):
         }
 
     def _waveform(self, item: Any, longest: float, check_length: LengthCheck | None) -> Array:
-        """Read the item at the model's rate. Decoding stops as soon as the sound is too long."""
+        """Return a sound file or an array as one channel at the model's sample rate.
+
+        Raise InputError if it is empty, is not finite or lasts over `longest` seconds. `check_length` is called with
+        the seconds read so far and their highest rate, and may raise too.
+        """
         name = _name_of(item)
         blocks = []
         seconds = Fraction(0)
@@ -226,8 +234,9 @@ def _content_of(file: Any) -> bytes:
 
 
 def _one_channel(samples: Array) -> Array:
-    """Return a waveform as one channel of floats. Channels may come first or last, and integers span their type's
-    range.
+    """Return a waveform as float32 with its channels averaged, and with integers scaled to run from -1 to 1.
+
+    Channels may come first or last. Raise InputError if the array cannot be a waveform.
     """
     if (
         samples.dtype.kind not in "if"

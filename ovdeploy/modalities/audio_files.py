@@ -30,7 +30,10 @@ _FRAMES_IN_A_BLOCK = 64
 
 
 def sound_blocks(content: bytes, name: str) -> Iterator[tuple[Array, int]]:
-    """Yield the file's sound in blocks of one channel, each with its sample rate, which may change on the way."""
+    """Decode a sound file's bytes, and yield blocks of mono samples, each with its sample rate.
+
+    Raise InputError, calling the file `name`, if it is damaged or is no sound file.
+    """
     av = import_extra("av", "audio", "Reading audio")
     options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none", "codec_whitelist": _audio_decoders()}
     try:
@@ -50,7 +53,7 @@ def sound_blocks(content: bytes, name: str) -> Iterator[tuple[Array, int]]:
 
 @functools.cache
 def _audio_decoders() -> str:
-    """List the decoders of sound. FFmpeg would otherwise decode a picture of any size, as it looks at a file."""
+    """Return the names of FFmpeg's audio decoders, joined by commas, so that only those are allowed to run."""
     import av
 
     names = []
@@ -66,7 +69,10 @@ def _audio_decoders() -> str:
 
 
 def _frames(container: InputContainer, name: str) -> Iterator[AudioFrame]:
-    """Decode the main sound track. Only its end may be damaged, as that of a file which was cut off is."""
+    """Yield the decoded frames of the file's main sound track.
+
+    Raise InputError if it has none, or if sound is lost before its end. A file that was merely cut off is accepted.
+    """
     import av
 
     track = container.streams.best("audio")
@@ -88,7 +94,7 @@ def _frames(container: InputContainer, name: str) -> Iterator[AudioFrame]:
 
 
 class _Losses:
-    """Follows a track's packets, to tell where the demuxer or the decoder has passed over sound."""
+    """Watches an audio track's packets as they are decoded, to detect sound that FFmpeg skipped without an error."""
 
     def __init__(self, container: InputContainer, bit_rate: int) -> None:
         self._kind = container.format.name

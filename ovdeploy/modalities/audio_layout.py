@@ -1,4 +1,4 @@
-"""Finds the sound that FFmpeg would leave unread: in files that were joined, and after a length that is too short."""
+"""Inspects a sound file's bytes for audio that FFmpeg would skip: files joined end to end, or a wrong length header."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def _tags(content: bytes) -> Iterator[tuple[int, int]]:
 
 
 def require_true_length(file: bytes, name: str) -> None:
-    """Refuse a WAV or AIFF file that goes on after its chunks, as when a recorder stopped before it wrote the size."""
+    """Raise InputError if a WAV or AIFF file holds more sound than its header says, which FFmpeg would drop."""
     orders: dict[bytes, Literal["little", "big"]] = {b"RIFF": "little", b"FORM": "big"}
     order = orders.get(file[:4])
     if order is None:

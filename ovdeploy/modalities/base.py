@@ -70,7 +70,7 @@ class Modality:
 
     @property
     def is_settled(self) -> bool:
-        """Tell whether it has all its settings, and will learn none from the first data that it meets."""
+        """Tell whether its settings are complete. If not, the data gives the rest, such as column names."""
         return True
 
     @property
@@ -85,8 +85,9 @@ class Modality:
 
     @classmethod
     def for_inputs(cls, inputs: Sequence[TensorSpec]) -> Self | None:
-        """Return this modality's settings for a model that came without any, or None if it does not recognise the
-        inputs.
+        """Guess this modality's preprocessing from a model's inputs, for a model that came without any.
+
+        Return None if the inputs do not look like this modality's.
         """
         return None
 
@@ -99,7 +100,7 @@ class Modality:
         return {name: pad_and_stack([item[name] for item in items]) for name in items[0]}
 
     def features(self, inputs: Tensors) -> Array:
-        """Return a vector for an encoded item that is nearly the same for the item's near-copies."""
+        """Return a vector for an encoded item, by which near-duplicates are found: theirs are nearly equal."""
         return np.concatenate([array.ravel() for array in inputs.values()], dtype=np.float32, casting="unsafe")
 
     def load_resources(self, encoder: ItemEncoder) -> Any:
@@ -109,7 +110,10 @@ class Modality:
         """Import the optional packages that reading its files needs, so that a missing one is reported early."""
 
     def made_up_sample(self, encoder: ItemEncoder) -> tuple[str, Tensors] | None:
-        """Return a name and the tensors of a made-up item, or None if any made-up tensors will do as well."""
+        """Return a description and the input tensors of a synthetic item, such as a clip of noise, to run the model on.
+
+        Return None if random tensors will do as well.
+        """
         return None
 
     def cells_of(self, inputs: Tensors) -> list[str]:
@@ -117,11 +121,17 @@ class Modality:
         return []
 
     def files_for_others(self, encoder: ItemEncoder) -> Mapping[str, bytes]:
-        """Return this modality's files for a package, with the settings written in that `encode` applies by itself."""
+        """Return the files, by name, that a standalone package needs to preprocess items without ovdeploy.
+
+        For text that is tokenizer.json, with the truncation and padding that `encode` applies written into it.
+        """
         return encoder.files
 
     def prompt_named(self, name: str | None) -> str:
-        """Return the text that goes before each item: the prompt of this name, or for None the model's default."""
+        """Return the text that goes before each item: the prompt of this name, or for None the model's default.
+
+        This base version raises InputError, since only text models have prompts.
+        """
         raise InputError(f"The model has no prompts, so none named {name!r}. Put your own before each text.")
 
     def item_in(self, value: Any) -> Any:
@@ -137,7 +147,10 @@ class Modality:
         return is_raw(value)
 
     def items_of(self, values: Any) -> Any:
-        """Return an iterable over the items in a collection, refusing one that would give its keys instead."""
+        """Return a collection of items as something to iterate over.
+
+        Raise InputError for a dict or a data frame, since iterating over it would give its keys.
+        """
         if isinstance(values, Mapping) or hasattr(values, "itertuples"):
             raise InputError(f"A {type(values).__name__} would give its keys. Pass its values, or one of its columns.")
         return values
@@ -147,7 +160,10 @@ class Modality:
         return False
 
     def check_range(self, low: float, high: float) -> None:
-        """Refuse ready tensors whose values cannot have come from this preprocessing."""
+        """Raise InputError if this preprocessing cannot have made tensors with values from `low` to `high`.
+
+        This base version accepts any range.
+        """
 
 
 def register(modality: type[Modality]) -> None:
@@ -176,9 +192,7 @@ def is_raw(value: Any) -> bool:
 
 
 def is_open_file(value: Any) -> bool:
-    """Tell whether `value` acts as an open file, as a web framework's upload does. A video reader has `read` but no
-    `tell`.
-    """
+    """Tell whether `value` acts as an open file, such as an upload: it has both a `read` and a `tell` method."""
     return hasattr(value, "read") and hasattr(value, "tell")
 
 
@@ -208,7 +222,10 @@ def window_starts(length: int, size: int, overlap: int) -> list[int]:
 
 
 def stitched(rows: Array, starts: Sequence[int]) -> Array:
-    """Join overlapping windows into one sequence, taking each step from the window in which it has more context."""
+    """Join the outputs of overlapping windows into one sequence, cutting each overlap in its middle.
+
+    `rows` has a row for each window, and `starts` gives each window's first position in the sequence.
+    """
     size = rows.shape[1]
     cuts = [0, *((start + size + later) // 2 for start, later in itertools.pairwise(starts)), starts[-1] + size]
     spans = zip(rows, starts, itertools.pairwise(cuts), strict=True)
@@ -216,7 +233,10 @@ def stitched(rows: Array, starts: Sequence[int]) -> Array:
 
 
 def pad_and_stack(arrays: Sequence[Array], fill: float = 0, *, before: bool = False) -> Array:
-    """Join the arrays into one new batch, filling them up to the largest where their sizes differ."""
+    """Concatenate arrays along their first axis, the batch, after padding their other axes with `fill` to equal sizes.
+
+    The padding goes at the end of each axis, or with `before` at its start.
+    """
     largest = np.max([array.shape for array in arrays], 0)
 
     def filled(array: Array) -> Array:
@@ -244,7 +264,10 @@ class ModelFacts(Protocol):
 
 
 class ItemEncoder:
-    """Turns items into one model's tensors when it is called. A modality is given one with each item."""
+    """A callable that turns one item, such as an image file or a text, into a model's input tensors.
+
+    It applies the manifest's preprocessing. `predict`, evaluation and training all use it.
+    """
 
     def __init__(self, model: ModelFacts, files: Mapping[str, bytes] | None = None) -> None:
         self.model = model

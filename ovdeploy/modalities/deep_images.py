@@ -84,8 +84,10 @@ class DeepImage:
         return cls(values[..., :3], _FULL, alpha=alpha)
 
     def levels(self, stated: PixelRange, name: str = "The image") -> Array:
-        """Return the pixels as floats from 0 to 255, scaled from the stated range or else from that
-        of the file's type.
+        """Return the pixels as floats from 0 to 255, with transparent parts laid on a plain background.
+
+        `stated` is the user's (black, white) range; without it, the file type's full range is used. Raise InputError,
+        calling the image `name`, if there is neither.
         """
         if not stated and not self.white:
             raise InputError(
@@ -98,7 +100,7 @@ class DeepImage:
         return np.asarray(levels) if self.alpha is None else levels_on_page(levels, self.alpha)
 
     def eight_bit(self, stated: PixelRange, name: str = "The image") -> Image.Image:
-        """Return the image in 8 bits, scaled from the stated range or else from that of the file's type."""
+        """Return the image in 8 bits, scaled from the `stated` (black, white) range, or else the file type's."""
         pixels = np.rint(self.levels(stated, name)).astype(np.uint8)
         return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0])
 
@@ -115,7 +117,10 @@ class DeepImage:
         return [Image.fromarray(np.ascontiguousarray(levels[..., n])) for n in range(levels.shape[2])]
 
     def check_range(self, stated: PixelRange, name: str) -> None:
-        """Refuse values that contradict the stated range, or that do not show their own where none is stated."""
+        """Raise InputError if too many pixels are above the user's (black, white) range, `stated`.
+
+        With no stated range, raise it if a 16-bit image is so dark that it may come from a camera of fewer bits.
+        """
         if self.is_stretched:
             return
         if stated:
@@ -132,15 +137,16 @@ class DeepImage:
             )
 
     def report_range(self, stated: PixelRange, warned: set[str]) -> None:
-        """Tell the user that 16-bit images are taken to use their full range, unless `warned` shows
-        that this was said.
+        """If no range is `stated` for a 16-bit image, tell the user that 0 to 65535 is assumed.
+
+        It is said only once: the call notes it in `warned`.
         """
         if not stated and not self.is_stretched and self.white == _FULL and "16 bits" not in warned:
             warned.add("16 bits")
             journal.assume(f"16-bit images run from 0 to {_FULL} (set another with --pixel-range)")
 
     def _uses_sixteen_bits(self) -> bool:
-        """Tell whether the values rule out a camera of fewer bits. The largest may be a mark or a dead pixel."""
+        """Tell whether the image seems to use all 16 bits, and not only the 14 or fewer of some cameras."""
         has_bright_pixel = np.any((self.values >= _DIM) & (self.values < _FULL))
         return bool(has_bright_pixel or not np.any(self.values % _EIGHT_BIT_STEP))
 
@@ -150,7 +156,10 @@ class DeepImage:
 
 
 def most_above_white(black: float, white: float, count: Any) -> Any:
-    """Return how many of an image's `count` values may be above white. A camera has none there; a CT window does."""
+    """Return how many of an image's `count` values may exceed `white` before the range is judged to be wrong.
+
+    For a camera's range, such as 0 to 4095, that is a tenth. For any other, such as a CT window, it is all but one.
+    """
     is_camera = black == 0 and white in _CAMERA_WHITES
     return count * _MOST_MARKS if is_camera else count - 1
 

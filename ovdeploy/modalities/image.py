@@ -226,9 +226,10 @@ def image_to_show(source: Any) -> Image.Image:
 def open_image(
     source: Any, *, bgr: bool = False, shrink_for: ImagePreprocessing | None = None
 ) -> Image.Image | DeepImage:
-    """Open a file, bytes, a Pillow image or pixels as an upright image, keeping its depth if it has more than 8 bits.
+    """Open a file, bytes, a Pillow image or pixels as an upright image: a `DeepImage` if it has more than 8 bits.
 
-    With `shrink_for`, a JPEG may come smaller than it is, which `preprocess_image` allows for.
+    `bgr` says that an array's channels are in BGR order. With `shrink_for`, a large JPEG is decoded at a smaller size
+    that still suffices for that preprocessing. Raise InputError if the source is no readable image.
     """
     if isinstance(source, ImageFile.ImageFile) and source.tile and not source.tell() and _has_deep_colour(source):
         # Pillow has not read it yet, and would keep only 8 bits.

@@ -1,6 +1,4 @@
-"""Builds an image's preprocessing as nodes of a graph, with the sizes, filters and rounding that Pillow gives
-`image.py`.
-"""
+"""Builds image preprocessing as nodes of an OpenVINO graph, to give the same tensors as Pillow does in `image.py`."""
 
 from __future__ import annotations
 
@@ -55,9 +53,10 @@ _FILTERS: dict[str, tuple[float, Callable[[Symbol], Symbol]]] = {
 
 
 def resample(rows: Symbol, places: Symbol, step: Symbol, interpolation: str) -> Symbol:
-    """Return a matrix's rows interpolated at `places`, which are `step` apart. The first row reaches from 0 to 1.
+    """Build the nodes that interpolate a matrix's rows at the positions `places`, with one of Pillow's filters.
 
-    OpenVINO's Interpolate has two of Pillow's filters, but takes over ten times as long, and cannot crop or pad.
+    Row i spans the positions from i to i + 1. `step` is the distance between the places, which widens the filter when
+    shrinking. OpenVINO's own Interpolate is over ten times slower, and cannot crop or pad.
     """
     last = rows.size(0) - 1
     if interpolation == "nearest":
@@ -89,8 +88,10 @@ def along_both_axes(planes: Symbol, change: Callable[[Symbol, int], Symbol]) -> 
 
 
 def preprocess(spec: ImagePreprocessing, target: TensorSpec) -> tuple[Symbol, Symbol, Axes]:
-    """Return a new graph input for one image of any size, the tensor that the model takes for it,
-    and their geometry.
+    """Build the graph nodes that resize, crop and normalise an image as `spec` says, for the model's input `target`.
+
+    Return the new graph input, which takes one image of any size; the preprocessed tensor; and how each axis was
+    resized and cropped.
     """
     image = Symbol(ops.parameter([1, -1, -1, spec.channels], np.float32 if spec.pixel_range else np.uint8, name=IMAGE))
     axes = _axes(spec, image.size(1), image.size(2))

@@ -60,8 +60,9 @@ class TextPreprocessing(Modality):
         return f"the bundle's tokenizer, at most {self.max_length} tokens"
 
     def encode(self, item: Any, encoder: ItemEncoder, *, prompt: str | None = None, **options: Any) -> Encoded:
-        """Tokenize a text or a pair. What is past the model's limit is cut, or goes into further windows if the task
-        reads so.
+        """Tokenize a text or a pair of texts into the model's tensors, with the prompt named `prompt` in front.
+
+        Tokens past the model's limit are cut. For a task that reads in windows, they go into further windows instead.
         """
         texts = _texts_in(item)
         if len(texts) == 1 and encoder.model.takes_pairs:
@@ -159,8 +160,9 @@ class TextPreprocessing(Modality):
 
 @dataclass(frozen=True)
 class TokenWindows:
-    """Records where a text's tokens lie, in the text and in the model's inputs. Of a pair, it
-    covers the second text.
+    """Says how a text was cut into windows of tokens, and which characters each token covers, for decoding answers.
+
+    For a pair, such as a question and its context, it describes the second text.
     """
 
     text: str
@@ -172,7 +174,7 @@ class TokenWindows:
     at: int
 
     def own(self, outputs: Array) -> Array:
-        """Return the part of an output, which has a row for each window, that belongs to the text's own tokens."""
+        """Cut special tokens, padding and any question out of an output of shape [windows, positions, ...]."""
         return outputs[:, self.at : self.at + self.size]
 
     def span(self, first: int, last: int) -> tuple[int, int]:

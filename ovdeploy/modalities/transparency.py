@@ -1,4 +1,4 @@
-"""Lays an image with transparent parts on a page, as a viewer does. The colour under such a part is arbitrary."""
+"""Makes a transparent image opaque by laying it on a white or black background (its "page"), as a viewer does."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ _LIGHT = 224
 
 
 def page_level(colours: Array, alpha: Array) -> int | None:
-    """Return the grey level of the page to lay colours on: white, or black under white ink. None says to ignore
-    `alpha`.
+    """Return the grey level of the background for a transparent image: 255, or 0 if all that is visible is near white.
+
+    Return None if `alpha` is zero everywhere although the image has content, so that it should be ignored.
     """
     if not alpha.any():
         # Screenshots often have a fourth channel that is unused, and zero.
@@ -40,8 +41,9 @@ def on_page(image: Image.Image) -> Image.Image:
 
 
 def levels_on_page(levels: Array, alpha: Array) -> Array:
-    """Lay float levels from 0 to 255 on a page, by an alpha of whole numbers of any depth, and return the opaque
-    result.
+    """Return an image's float pixels, from 0 to 255, made opaque on a white or black background.
+
+    `alpha` gives each pixel's opacity, as integers of any bit depth.
     """
     level = page_level(levels, alpha)
     if level is None:

@@ -45,7 +45,10 @@ class ReviewsLabels(Protocol):
     """A task that decides by itself whether the labels confirm it or show another task."""
 
     def for_labels(self, targets: Sequence[Any]) -> Task:
-        """Return the task that these labels show, which may be this one. There is at least one label."""
+        """Return the task to use for data with these labels: this one if they confirm it, or another that fits them.
+
+        `targets` holds at least one label.
+        """
 
 
 # Reading labels
@@ -64,7 +67,10 @@ class ConvertsLabels(Protocol):
     """A task whose labels come in several forms, which only a look at many of them tells apart."""
 
     def label_reader(self, targets: Iterable[Any]) -> Callable[[Any], Any] | None:
-        """Return a function that brings each label to this task's form, if labels like these need one."""
+        """Look at the data's labels, and return a function that converts one of them to the form that this task scores.
+
+        For example, it may turn a list of tag names into zeros and ones. Return None if no conversion is needed.
+        """
 
 
 @runtime_checkable
@@ -72,7 +78,7 @@ class MayTakeMasks(Protocol):
     """A task whose data may hold a mask for each image."""
 
     def for_masks(self) -> Task | None:
-        """Return the task by which such masks are read, or None if this model cannot be scored on masks."""
+        """Return the segmentation task to use if the labels are masks, or None if masks cannot score this model."""
 
 
 # Giving answers
@@ -143,12 +149,12 @@ class ChecksParts(Protocol):
     """A task that scores each class or column by itself, beside the metric."""
 
     def checks(self, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
-        """Return what is scored by class or by column beside this metric, on labels like these."""
+        """Return the checks to run beside `metric`, such as each class's F1. `targets` are some of the labels."""
 
 
 @runtime_checkable
 class FindsItsOutputs(Protocol):
-    """A task whose metrics find their outputs themselves, so that the labels are not taken to be for the first."""
+    """A task that knows which outputs its metrics read. Other tasks are scored on the first output."""
 
     def unscored_metric(self, metric: Metric) -> Metric | None:
         """Return a label-free metric of the outputs that `metric` does not read, if there are any."""
@@ -172,7 +178,10 @@ class ScoresAgainstFloat(Protocol):
 
 @runtime_checkable
 class MeasuresDisagreement(Protocol):
-    """A task whose raw outputs can move far without changing its answers, as after a resize or training."""
+    """A task that compares two models by their answers, such as class probabilities, and not by their raw outputs.
+
+    After training or with a smaller input, raw outputs can move far while the answers stay the same.
+    """
 
     def disagreement(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
         """Return how far the answers are from the float model's on the same samples; 0 is equal."""
@@ -209,7 +218,7 @@ class ChoosesLoss(Protocol):
 
 @runtime_checkable
 class ReportsChanges(Protocol):
-    """A task that says in its own terms which answers differ between two models."""
+    """A task that can describe, for a report, which answers differ between two models."""
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
         """Return a small summary of one sample's outputs, which is kept for `changes`."""

@@ -22,7 +22,10 @@ def embedder_of(task: Task) -> Embeds:
 
 
 def ranker_of(task: Task) -> Ranks:
-    """Return what reads relevance from the outputs: the task itself, or else a reader of one plain score."""
+    """Return an object whose `relevance` method reads relevance scores from the model's outputs.
+
+    That is the task itself if it ranks. Otherwise the first output is read as one score for each pair of texts.
+    """
     return task if isinstance(task, Ranks) else _PlainScore(task.outputs[0])
 
 

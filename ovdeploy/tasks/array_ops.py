@@ -70,9 +70,9 @@ class ArrayOps(Protocol):
         """Return each row's largest value, and its column. Of equal values the first wins."""
 
     def shortlist(self, scores: Operand, threshold: float) -> Any:
-        """Return an index that selects at least the places whose score reaches the threshold.
+        """Return an index into `scores` that keeps every score of `threshold` or more, and perhaps lower ones too.
 
-        NumPy selects only those, which spares the work on the rest. A graph selects all, which keeps its shapes fixed.
+        NumPy keeps only those that reach it, which spares work. A graph keeps all, so that its shapes stay fixed.
         """
 
     def best_places(self, scores: Operand, count: Any, threshold: float) -> Operand:

@@ -24,27 +24,32 @@ _END_TO_END_COLUMNS = 6
 
 
 class Attachment(Protocol):
-    """Something that a detector gives with each box, and the way to read it from the outputs."""
+    """Reads an extra that a detector gives with each box, such as a mask or keypoints, from the model's outputs."""
 
     @property
     def name(self) -> str:
         """The attachment's name in a verdict, such as "the masks"."""
 
     def read(self, outputs: Tensors, rows: Array, boxes: Array, size: Size) -> list[Array]:
-        """Return the values of the objects at `rows`, scaled so that a squared error of 1 is a whole loss.
+        """Return the mask, keypoints or other extra of each object, as one array for each of `rows`.
 
-        `boxes` are the float model's, in the pixels of an input of this `size`.
+        `rows` are the objects' indices in the outputs. `boxes` are the float model's boxes for them, in the pixels of
+        an input whose height and width are `size`. The values are scaled so that a squared error of 1 means wholly
+        wrong.
         """
 
 
 def loss_between(wanted: Array, got: Array) -> float:
-    """Return the loss of one object's attachment against the float model's, from 0 to 1."""
+    """Return how far one object's mask or keypoints (`got`) are from the float model's (`wanted`), from 0 to 1.
+
+    It is the mean of the squared differences, each of which is capped at 1.
+    """
     return float(np.square(got - wanted).clip(max=1).mean()) if wanted.size else 0.0
 
 
 @dataclass(frozen=True)
 class _Columns:
-    """The columns of a head that its decoder does not read."""
+    """The extra columns of a detector's output table, from column `first` on, which hold such things as keypoints."""
 
     first: int
     transposed: bool
@@ -115,7 +120,10 @@ class _PlainColumns:
 
 
 def attachment_in(decoder: Decoder, outputs: Sequence[TensorSpec], *, skip_instance_masks: bool) -> Attachment | None:
-    """Return what these outputs hold for each object beside its box, score and class."""
+    """Return a reader of the masks, keypoints or other extras that a detector gives with each box, or None for none.
+
+    With `skip_instance_masks`, an output named masks is not counted as such an extra.
+    """
     if decoder.name == DECODED:
         names = {spec.name for spec in outputs}
         if "keypoints" in names:
@@ -140,7 +148,11 @@ def attachment_in(decoder: Decoder, outputs: Sequence[TensorSpec], *, skip_insta
 
 
 def _inside(planes: Array, box: Array, size: Size) -> Array:
-    """Return the part of `planes` under a box. They cover the whole input, at any resolution."""
+    """Return the crop of `planes` that `box` covers.
+
+    The box is in the pixels of an input whose height and width are `size`. The planes span that whole input, at any
+    resolution.
+    """
     height, width = planes.shape[-2:]
     left, top, right, bottom = (box * np.array([width / size[1], height / size[0]] * 2)).clip(0)
     return np.asarray(planes[..., int(top) : math.ceil(bottom), int(left) : math.ceil(right)], np.float64)

@@ -72,7 +72,7 @@ class Task:
 
     @property
     def answer_outputs(self) -> list[str]:
-        """The names of the outputs that the task reads as answers. The rest are judged as plain numbers."""
+        """The names of the outputs that hold answers, such as class scores. Others are compared as plain numbers."""
         return []
 
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:

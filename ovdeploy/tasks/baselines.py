@@ -1,4 +1,4 @@
-"""The words that tasks share for a float model whose own score shows that something was misread."""
+"""Error messages, shared by the tasks, for a float model that scores so badly that its data must be misread."""
 
 from __future__ import annotations
 

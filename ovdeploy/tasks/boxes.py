@@ -53,9 +53,10 @@ class Detections:
 def to_original_pixels(
     xp: ArrayOps, boxes: Operand, offset: Sequence[Any], resized: Sequence[Any], original: Sequence[Any]
 ) -> Operand:
-    """Move boxes from the model's input to the original image, and clip them to it.
+    """Convert boxes from the pixels of the model's input to those of the original image, and clip them to that image.
 
-    The input starts at `offset` in the resized image. Each pair has the rows' value first, and then the columns'.
+    `original` and `resized` are the image's height and width before and after resizing. `offset` is the top and left at
+    which the model's input starts in the resized image.
     """
     start, scaled, whole = (xp.vector(x, y, x, y) for y, x in (offset, resized, original))
     return xp.minimum(xp.maximum((boxes + start) * (whole / scaled), 0), whole)
@@ -67,7 +68,11 @@ def have_area(boxes: Operand) -> Operand:
 
 
 def overlaps(boxes: Array, others: Array, crowd: Array | None = None) -> Array:
-    """Return the IoU of each box with each of `others`. Against a crowd, it is the share of the box inside it."""
+    """Return a matrix of the intersection over union (IoU) of each of `boxes` with each of `others`.
+
+    `crowd` flags those of `others` that mark a crowd of objects. For those, the intersection is divided by the box's
+    own area.
+    """
     left, top, right, bottom = boxes.T[:, :, None]
     left2, top2, right2, bottom2 = others.T
     shared = np.maximum(np.minimum(right, right2) - np.maximum(left, left2), 0)
@@ -78,7 +83,10 @@ def overlaps(boxes: Array, others: Array, crowd: Array | None = None) -> Array:
 
 
 def suppress(found: Detections, threshold: float) -> Detections:
-    """Drop each object that overlaps a better one of its class by more than `threshold`. `found` is best first."""
+    """Apply NMS: drop each object whose IoU with a better kept one of its class is over `threshold`.
+
+    `found` must be sorted best first. Return the rest in that order, and at most `MAX_OBJECTS` of them.
+    """
     kept = found[:0]
     for start in range(0, len(found), _NMS_BLOCK):
         block = found[start : start + _NMS_BLOCK]

@@ -1,4 +1,4 @@
-"""The records of how a candidate's answers differ from the float model's, which the report shows."""
+"""Dataclasses that describe how a candidate's answers differ from the float model's, for the report."""
 
 from __future__ import annotations
 

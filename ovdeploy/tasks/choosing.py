@@ -73,7 +73,7 @@ def task_for_labels(manifest: ModelFacts, targets: Sequence[Any]) -> Task:
 
 
 def inferred_task(manifest: ModelFacts, targets: Sequence[Any]) -> Task | None:
-    """Return a task that fits both the outputs and these labels, if there is one, and print that guess."""
+    """Return a task that fits both the outputs and these labels, and print that guess; or None if none fits."""
     for name, kind in reversed(TASKS.items()):
         task = kind(dataclasses.replace(manifest, task=name, task_known=False))
         if isinstance(task, InferredFromLabels) and task.accepts(task.outputs) and task.fits(targets):
@@ -83,7 +83,7 @@ def inferred_task(manifest: ModelFacts, targets: Sequence[Any]) -> Task | None:
 
 
 def with_task_of(task: Task, manifest: Facts) -> Facts:
-    """Return a copy of a whole manifest that names this task, with what labels have settled about it."""
+    """Return a copy of `manifest` with the `task`, `task_known` and `output_range` of this task's manifest."""
     settled = task.manifest
     return dataclasses.replace(
         manifest, task=settled.task, task_known=settled.task_known, output_range=settled.output_range

@@ -24,13 +24,16 @@ _PLAIN_GAIN = 0.15
 def baseline_problem(
     model: ModelFacts, metric_name: str, records: Sequence[tuple[int, int]], *, is_built_in: bool
 ) -> str | None:
-    """Return why the float model's score means nothing, if that is so. Raise InputError if its labels are reordered.
+    """Return a message if the float classifier is no better than guessing, or if all labels are one class; else None.
+
+    Raise InputError if it would plainly score better with its classes in another order. For top1 and top5, also tell
+    the user if the classes are far from balanced.
 
     Args:
         model: What is known of the classifier.
         metric_name: The metric that it is judged by.
         records: Each sample's true class and predicted class.
-        is_built_in: False for the user's own metric, such as an AUC, which may not depend on the top class.
+        is_built_in: False for the user's own metric, such as an AUC. Only the order of the classes is then checked.
     """
     truth, predicted = np.array(records).T
     samples = len(truth)
@@ -64,7 +67,10 @@ def baseline_problem(
 
 
 def _tell_of_imbalance(model: ModelFacts, metric_name: str, wanted: Array) -> None:
-    """Point to the metrics that weigh classes alike, if one class is far rarer than another. `wanted` counts them."""
+    """Print a note that suggests balanced-accuracy or f1, if one class has far fewer samples than another.
+
+    `wanted` holds each class's number of samples.
+    """
     samples = wanted.sum()
     rarest = int(np.where(wanted > 0, wanted, samples + 1).argmin())
     if wanted.max() >= max(_FAR_FROM_BALANCED * wanted[rarest], 50):
@@ -76,7 +82,11 @@ def _tell_of_imbalance(model: ModelFacts, metric_name: str, wanted: Array) -> No
 
 
 def other_order(model: ModelFacts, truth: Array, predicted: Array, count: int) -> str | None:
-    """Describe another order of the classes under which the model is plainly right, if there is one."""
+    """Return a message if renumbering the predicted classes would make the model far more accurate, and otherwise None.
+
+    That shows that the data numbers its `count` classes in another order than the model. The message says how to fix
+    it.
+    """
     from scipy.optimize import linear_sum_assignment
 
     def is_plain(renamed: Array) -> bool:
@@ -115,7 +125,10 @@ def other_order(model: ModelFacts, truth: Array, predicted: Array, count: int) -
 
 
 def _finds_its_classes(hits: Array, wanted: Array, given: Array) -> bool:
-    """Return whether the recalls are far above chance, as a screening model's are despite its many false alarms."""
+    """Return whether the model's mean recall over the classes is far above chance, even if its accuracy is not.
+
+    The arrays count, for each class, the right answers, the true samples and the predictions.
+    """
     hits, chance, wanted = (side[wanted > 0] for side in (hits, given / given.sum(), wanted))
     luck = 3 * math.sqrt((chance * (1 - chance) / wanted).sum())
     return bool((hits / wanted - chance).sum() > max(luck, _PLAIN_GAIN * len(wanted)))

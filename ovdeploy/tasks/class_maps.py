@@ -10,9 +10,10 @@ from ovdeploy.tasks.scores import is_foreground
 
 
 def best_classes(scores: Array, size: tuple[int, ...] | None, box: Box | None, *, are_probabilities: bool) -> Array:
-    """Return the best class at each pixel, from one sample's scores with the classes first.
+    """Return the index of the best class at each pixel, from one sample's scores of shape [classes, height, width].
 
-    For another `size`, or for only the part in `box`, the scores are interpolated before they are compared.
+    The scores are first cropped to `box`, in shares of the whole, and interpolated to `size`, where those are given. A
+    single plane of scores is class 1 against class 0. Volumes have one more axis.
     """
     size = size or scores.shape[1:]
 
@@ -36,7 +37,7 @@ def best_classes(scores: Array, size: tuple[int, ...] | None, box: Box | None, *
 
 
 def _contenders(scores: Array) -> list[int]:
-    """Return the classes that can come first somewhere between neighbouring pixels."""
+    """Return the classes that could have the top score at some pixel once `scores` are enlarged."""
     low = high = scores
     for axis in (axis for axis in range(1, scores.ndim) if scores.shape[axis] > 1):
         before, after = ((*[slice(None)] * axis, part) for part in (slice(-1), slice(1, None)))

@@ -42,7 +42,10 @@ def rarest_class_step(scores: Array, sizes: Array) -> float:
 
 
 def tally(hits: Array, wanted: Array, given: Array) -> Array:
-    """Pack `class_tallies` into rows of class, hits, wanted and given, for only the classes that occur."""
+    """Pack each class's counts of right answers, true samples and predictions into one array of four rows.
+
+    The first row is the class index, and the others are the three counts. Classes that never occur have no column.
+    """
     classes = np.flatnonzero(wanted + given)
     return np.stack([classes, hits[classes], wanted[classes], given[classes]]).astype(np.int64)
 
@@ -54,7 +57,11 @@ def class_check(
     parts: Callable[[Sequence[Any]], Parts] = Parts.of_tallies,
     baseline_problem: Callable[[Sequence[Any]], str | None] | None = None,
 ) -> Check:
-    """Return the check of each class's F1. `record` gives a sample's `tally`, or whatever `parts` reads."""
+    """Return a `Check` that scores each class's F1 by itself, to catch a lost class that the overall metric hides.
+
+    `record` summarises one sample's outputs, by default as a `tally`. `parts` turns all those summaries into each
+    class's counts. `baseline_problem` may say, from the float model's summaries, why its score cannot be trusted.
+    """
     return Check(
         part_name=lambda index: f"class {class_name(model, index)!r}",
         score_name="F1",

@@ -125,7 +125,7 @@ class Classification(
         return inferred_task(self.manifest, targets) or self
 
     def answer_in(self, outputs: Tensors) -> Array:
-        """Return the output that answers: the first, or with exit thresholds the first that is sure enough."""
+        """Return a sample's class scores: the first output, or an early-exit model's first confident exit."""
         if not self.manifest.exits:
             return first_output(outputs)
         return exit_taken(self.manifest.exits, outputs).scores_in(outputs, as_probabilities=self.manifest.probabilities)
@@ -170,7 +170,10 @@ class Classification(
         return (class_check(self.manifest, self._classes, parts=_class_parts, baseline_problem=problem),)
 
     def top_k(self, k: int) -> Metric:
-        """Return the metric that counts a sample as right if its true class is among the `k` best."""
+        """Return the metric that counts a sample as right if its true class is among the `k` best.
+
+        Raise InputError if the model has no more than `k` classes.
+        """
 
         def is_hit(outputs: Tensors, sample: Sample) -> bool:
             scores = self.class_scores(outputs)
@@ -185,7 +188,10 @@ class Classification(
         return Metric(f"top{k}", is_hit, top_classes=self._labelled_top_classes if k == 1 else None)
 
     def over_classes(self, name: str, ratio: Callable[[Array, Array, Array], float]) -> Metric:
-        """Return a metric that averages over the classes. `ratio` computes it from their `class_tallies`."""
+        """Return a metric that averages over the classes, such as macro F1.
+
+        `ratio` is called with each class's counts of right answers, true samples and predictions, and gives the value.
+        """
 
         def value(records: Sequence[tuple[int, int]]) -> float:
             truth, predicted = np.array(records).T
@@ -198,7 +204,11 @@ class Classification(
         return Metric(name, self._classes, value, step=step)
 
     def agreement_metric(self) -> Metric:
-        """Return the share of samples that keep their class: at every exit, unless thresholds say which one answers."""
+        """Return the label-free metric that is the share of samples which keep the float model's top class.
+
+        An early-exit model without thresholds must agree at every exit. Outputs that are not known to be class scores
+        are compared as plain numbers.
+        """
         if not self.chooses_classes:
             return super().agreement_metric()
         later = [] if self.manifest.exits else self.exit_outputs()[1:]
@@ -222,7 +232,11 @@ class Classification(
         return self.weighted_agreement_metric() if self.chooses_classes and has_one_answer else self.agreement_metric()
 
     def weighted_agreement_metric(self) -> Metric:
-        """Return the agreement in which a changed answer counts by how sure the float model was of its own."""
+        """Return a label-free metric of agreement with the float model's top class, in which close calls count less.
+
+        A changed answer costs more the surer the float model was. Raise InputError if the outputs are not known to be
+        class scores.
+        """
         if not self.chooses_classes:
             raise InputError(
                 f"{WEIGHTED_AGREEMENT} needs a score for each class. If the outputs are that, pass --task {self.name}."
@@ -361,7 +375,7 @@ def true_class(sample: Sample, count: int) -> int:
 
 
 def _class_parts(records: Sequence[tuple[int, int]]) -> Parts:
-    """Return the entries of each class's F1, from each sample's true and predicted class."""
+    """Return what each sample adds to the numerator and denominator of each class's F1, from (true, predicted)."""
     classes = np.array(records)
     hits = np.stack([2.0 * (classes[:, 0] == classes[:, 1]), np.zeros(len(classes))], 1)
     return Parts(np.arange(len(classes)).repeat(2), classes.ravel(), hits.ravel(), np.ones(classes.size))

@@ -1,7 +1,7 @@
-"""Mean average precision by COCO's rules. A test holds it to pycocotools' value.
+"""Mean average precision (mAP) by COCO's rules, with the same value as pycocotools gives.
 
-Each image is matched once, and its matches are the record. The value of any subset then needs only a sort, which
-keeps the confidence interval affordable.
+Each image's detections are matched to its objects once, and the matches are kept. The mAP of any subset of images then
+needs only a sort, which keeps the confidence interval affordable.
 """
 
 from __future__ import annotations

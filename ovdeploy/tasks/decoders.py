@@ -31,7 +31,7 @@ TRACED_OUTPUTS = ("decoded_boxes", "decoded_scores")
 
 @dataclass(frozen=True)
 class Decoder:
-    """What a manifest stores of a detector's head.
+    """The settings by which a detector's raw outputs are decoded into boxes, as a manifest stores them.
 
     Attributes:
         name: The head's family, a key of `FAMILIES`.
@@ -92,7 +92,7 @@ def require_threshold(kind: str, value: float) -> None:
 
 
 class Head(NamedTuple):
-    """What a family's decoding function is given.
+    """One image's raw detector outputs, with the settings to decode them. It is the argument of a decoding function.
 
     Attributes:
         decoder: The stored facts about the head.
@@ -108,7 +108,7 @@ class Head(NamedTuple):
 
     @property
     def first_name(self) -> tuple[str]:
-        """The name of the first output, in a tuple, for `Candidates.read`."""
+        """A tuple of only the first output's name, for a decoder to report that this is the one output that it read."""
         return (next(iter(self.outputs)),)
 
     def table(self) -> Operand:
@@ -156,7 +156,7 @@ def _corners_from_shares(xp: ArrayOps, boxes: Operand, size: tuple[Any, Any]) ->
 
 
 def _best_classes(xp: ArrayOps, class_scores: Operand, threshold: float) -> tuple[Any, Operand, Operand]:
-    """Shortlist the rows by their best class score. Return those rows, with that score and its class."""
+    """Return the rows whose best class score may reach `threshold`, and for each of them that score and its class."""
     rows = xp.shortlist(class_scores.max(1), threshold)
     scores, classes = xp.best_in_rows(class_scores[rows])
     return rows, scores, classes
@@ -180,7 +180,10 @@ def _with_objectness(xp: ArrayOps, head: Head) -> Candidates:
 
 
 def _grid_for(xp: ArrayOps, head: Head, anchors: int | None) -> Operand:
-    """Return the head's grid, after checking that it has a cell for each anchor where both counts are known."""
+    """Return the column, row and stride of each grid cell of the head, for its input size.
+
+    Raise InputError if the number of cells is not `anchors`, the number of rows in the output, where both are known.
+    """
     size = head.size
     strides = head.decoder.strides
     grid = _remembered_grid(size, strides) if xp is NUMPY else _grid(xp, size, strides)
@@ -216,7 +219,10 @@ def _without_objectness(xp: ArrayOps, head: Head) -> Candidates:
 
 
 def _listed(xp: ArrayOps, head: Head, boxes: Operand, scores: Operand, classes: Operand) -> Candidates:
-    """Return the entries of a list of objects. One of a fixed length is filled up with scores of zero."""
+    """Return the candidates of a detector that lists finished boxes, scores and classes.
+
+    Entries with a score of zero only pad the list, and are marked as no objects.
+    """
     rows = xp.shortlist(scores, head.threshold)
     scores = scores[rows]
     return Candidates(xp.real(boxes[rows]), scores, classes[rows], rows, head.first_name, ~xp.equal(scores, 0))
@@ -230,7 +236,10 @@ def _end_to_end(xp: ArrayOps, head: Head) -> Candidates:
 
 
 def is_in_ssd_list(xp: ArrayOps, table: Operand) -> Operand:
-    """Return which rows of an SSD's table come before the end of its list, which an image of -1 marks."""
+    """Return, for each row of an SSD's output, whether it comes before the first row whose image index is negative.
+
+    That row marks the end of the detections.
+    """
     return xp.equal(xp.running_count(table[:, 0] < 0), 0)
 
 

@@ -40,7 +40,10 @@ def read_depth(source: Any) -> Array:
 
 
 def fitted(depths: Array, target: Array) -> Array:
-    """Return `depths` under the scale and shift that fit the target best, inverted if they fall as it rises."""
+    """Return predicted `depths` in the units of `target`, by the least-squares scale and shift.
+
+    Predictions that fall as the target rises are taken for inverse depth: they are fitted to 1 / target, and inverted.
+    """
     is_known = np.isfinite(target)
     given = depths[is_known].astype(np.float64)
     wanted = target[is_known].astype(np.float64)

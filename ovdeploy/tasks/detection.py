@@ -147,7 +147,10 @@ class Detection(
         return "mask-map" if are_masks and self.has_instance_masks() else super().default_metric(targets)
 
     def average_precision(self, name: str, thresholds: Array, *, by_masks: bool = False) -> Metric:
-        """Return the metric that is COCO's mAP over these IoU thresholds, of the boxes or of the masks."""
+        """Return the metric that is COCO's mAP over these IoU thresholds, of the boxes or of the masks.
+
+        Raise InputError if masks are asked for and the model gives none.
+        """
         if by_masks and not self.has_instance_masks():
             raise InputError(f"The metric {name} needs an output named masks, as Mask R-CNN has. Use --metric map.")
 
@@ -182,9 +185,10 @@ class Detection(
         return [spec.name for spec in self.outputs]
 
     def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
-        """Return the error in scores and boxes between each model's objects and the other's, weighted by the scores.
+        """Return how far the objects in `outputs` are from the float model's, in `reference`; 0 is equal.
 
-        Partners are sought before NMS, so that it makes no difference which of two like boxes NMS keeps.
+        Each object is compared in score and box with the other model's most similar one, and confident objects count
+        most. That one is sought before NMS, so it makes no difference which of two like boxes NMS keeps.
         """
         error = energy = 0.0
         for pair in zip(reference, outputs, strict=True):
@@ -235,7 +239,10 @@ class Detection(
         )
 
     def hidden_change(self, pairs: AnswerPairs) -> str | None:
-        """Describe a large change in the number of confident objects, which mAP misses as it only reads their order."""
+        """Return a message if the candidate finds far more or fewer confident objects than the float model.
+
+        mAP misses such a change, since it depends only on the order of the scores.
+        """
         before, after = (sum(len(answer.values) for answer in side) for side in zip(*pairs, strict=True))
         if abs(after - before) < max(_NOTABLE_SHARE * before, _NOTABLE_OBJECTS):
             return None
@@ -245,7 +252,10 @@ class Detection(
         )
 
     def unscored_metric(self, metric: Metric) -> Metric | None:
-        """Return the agreement of the masks and keypoints that come with the objects, where `metric` ignores them."""
+        """Return a label-free metric of the outputs that `metric` ignores, or None if there are none.
+
+        That is each object's mask or keypoints, or else any outputs that the decoder does not read.
+        """
         are_masks_scored = metric.name in ("mask-map", "agreement")
         kind = attachment_in(self.decoder, self.outputs, skip_instance_masks=are_masks_scored)
         if kind is None:
@@ -339,7 +349,10 @@ def _step_of_one_image(records: Sequence[Matches]) -> float:
 
 
 def _unmatched(found: Detections, others: Detections) -> float:
-    """Return the sum of squared distances from each object to its nearest among `others`, or to nothing."""
+    """Return how badly `others` reproduce the objects in `found`, as a sum of squared errors in score and box.
+
+    Each object is compared with the most similar one of its class. One that has no match costs its score squared.
+    """
     # Squared, so that small errors add up over layers as they do in the outputs. It is zero from an IoU of 0.5 down.
     likeness = np.maximum(1 - np.square(2 * (1 - overlaps(found.boxes, others.boxes))), 0)
     likeness *= found.classes[:, None] == others.classes

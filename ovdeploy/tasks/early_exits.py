@@ -36,7 +36,7 @@ class Exit:
         return self.threshold is None or bool(surest >= self.threshold)
 
     def scores_in(self, outputs: Tensors, *, as_probabilities: bool) -> Array:
-        """Return this exit's scores as probabilities or as logits, whichever form it has itself."""
+        """Return this exit's output, converted to probabilities if `as_probabilities` and otherwise to logits."""
         scores = outputs[self.output]
         if self.probabilities == as_probabilities:
             return scores
@@ -59,7 +59,9 @@ def exits_of(
     thresholds: float | Sequence[float],
     probabilities: Mapping[str, bool],
 ) -> tuple[Exit, ...]:
-    """Return a model's exits with the user's thresholds.
+    """Return an `Exit` for each of `names`, with the user's confidence threshold; the last exit has none.
+
+    Raise InputError if there are fewer than two exits, or if the thresholds do not fit them.
 
     Args:
         outputs: All of the model's outputs.

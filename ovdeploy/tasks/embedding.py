@@ -80,7 +80,7 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
         return self.embedding_output.shape[1]
 
     def compared_vector(self, outputs: Tensors) -> Array:
-        """Return one sample's vector as the metrics compare it."""
+        """Return one sample's embedding, scaled to a length of one if vectors are compared by their cosine."""
         return self._as_compared(self.embedding(outputs))
 
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
@@ -117,7 +117,10 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
         return Metric("agreement", record, value, imitate=reference, is_gradual=True)
 
     def unscored_metric(self, metric: Metric) -> Metric | None:
-        """Return the agreement of any other heads. What an encoder gives on the way to its vector is no head."""
+        """Return a label-free metric that compares the outputs beside the embedding with the float model's, or None.
+
+        An encoder's intermediate outputs, such as last_hidden_state, are left out.
+        """
         others = [spec for spec in self.outputs if spec != self.embedding_output]
         return agreement_of(self, [spec for spec in others if not spec.name.startswith(_ON_THE_WAY)])
 
@@ -180,7 +183,10 @@ def _likeness(rows: Array, columns: Array, similarity: str | None) -> Array:
 
 
 def _neighbours_kept(records: Sequence[tuple[int, Array, Array]], similarity: str | None = None) -> float:
-    """Return the mean share of neighbours kept, from each item's pool, float vector and new vector."""
+    """Return the mean share of each item's nearest neighbours under the float model that stay near under the new one.
+
+    Each record is an item's pool number, float vector and new vector. Neighbours are sought only within a pool.
+    """
     pools = defaultdict(list)
     for pool, *vectors in records:
         pools[pool].append(vectors)
@@ -191,7 +197,10 @@ def _neighbours_kept(records: Sequence[tuple[int, Array, Array]], similarity: st
 
 
 def _kept(pool: Array, similarity: str | None) -> Array:
-    """Return, for each item, the share of its neighbours that it keeps. `pool` is [items, before and after, size]."""
+    """Return, for each item, the share of its nearest neighbours under the float model that stay near.
+
+    `pool` has the shape [items, 2, size], with each item's float vector and its new vector.
+    """
     if np.array_equal(pool[:, 0], pool[:, 1]) or len(pool) < 3:
         return np.ones(len(pool))
     count = min(max(len(pool) // 10, 1), _NEIGHBOURS)

@@ -14,7 +14,11 @@ from ovdeploy.tasks.graph_decoding import Decoded
 
 
 def objects(decoder: Decoder, outputs: Symbols, axes: Axes, least: float, *, with_masks: bool) -> Decoded:
-    """Build the outputs that list the objects from a score of `least`, so that one graph serves every threshold."""
+    """Build the graph nodes that decode a detector's outputs into boxes, scores, labels, a count and perhaps masks.
+
+    Objects with a score of `least` or more are listed, best first, so that a caller can apply any higher threshold.
+    `axes` say how the image was resized and cropped, so that the boxes are in the original image's pixels.
+    """
     rows, columns = axes
     threshold = decoder.score_threshold
     least = min(least, threshold)
@@ -68,7 +72,10 @@ def _suppressed(found: Candidates, least: float, decoder: Decoder) -> Symbol:
 
 
 def _masks(probabilities: Symbol, order: Symbol, axes: Axes) -> Symbol:
-    """Return the masks of the objects at `order` in the original image, from their probabilities in the input."""
+    """Build the nodes that give a 0-or-1 mask at the original image's size for each object whose index is in `order`.
+
+    `probabilities` holds each object's probability at each pixel of the model's input.
+    """
     height, width = probabilities.size(-2), probabilities.size(-1)
     planes = probabilities.astype(np.float32).reshape(-1, height, width).take(order)
     # One blank plane is added, since reshape(-1) fails on an empty tensor.

@@ -29,7 +29,7 @@ _NAMED = "class indices, best first"
 
 @dataclass(frozen=True)
 class Decoded:
-    """The outputs that take the place of the model's in a package.
+    """The graph nodes that give decoded answers, such as labels and scores, in place of a packaged model's raw outputs.
 
     Attributes:
         outputs: Each one with what it holds, in words. A name that a `Prediction` has too is checked against that.
@@ -95,7 +95,7 @@ def plain_values(manifest: ModelFacts, outputs: Symbols) -> Decoded:
 
 
 def embedding_alone(manifest: ModelFacts, outputs: Symbols, name: str) -> Decoded:
-    """Build the output of an embedding model: only its vector, without each token's far larger state."""
+    """Build the only output of a packaged embedding model: the vector in the output `name`. All others are dropped."""
     return Decoded({"values": (_rows(manifest, outputs, name), "the embedding")}, list(outputs))
 
 
@@ -109,7 +109,11 @@ def relevance_score(manifest: ModelFacts, outputs: Symbols) -> Decoded:
 def class_mask(
     manifest: ModelFacts, outputs: Symbols, axes: Axes | None, *, classes_last: bool, unseen: int
 ) -> Decoded:
-    """Build the output of a segmentation model: each pixel's class, in the original image if `axes` place it."""
+    """Build the graph nodes that turn a segmentation model's scores into a mask of each pixel's class index.
+
+    With `axes`, which say how the image was resized and cropped, the mask has the original image's size, and pixels
+    that were cropped away get the value `unseen`. `classes_last` says that the classes are on the scores' last axis.
+    """
     first, scores = next(iter(outputs.items()))
     scores = (scores.transpose(0, 3, 1, 2) if classes_last else scores).astype(np.float32)
 
@@ -139,9 +143,10 @@ def class_mask(
 def picture(
     manifest: ModelFacts, outputs: Symbols, axes: Axes, scale: tuple[Array, Array] | None, *, channels_last: bool
 ) -> Decoded:
-    """Build the output of an image-to-image model: pixels or depths at the original image's scale.
+    """Build the graph nodes that turn an image-to-image model's output into uint8 pixels, or into a depth map.
 
-    `scale` is the output's black and its span to white, or None for depths.
+    The result is resized to the original image's scale, by `axes`. `scale` holds the output's value for black and the
+    distance from that to white, or is None for a depth map.
     """
     first, batch = next(iter(outputs.items()))
     planes = batch[0].astype(np.float32)
@@ -162,7 +167,10 @@ def picture(
 
 
 class _SeenPart:
-    """The stretch that the model saw along one axis of an image that is `whole` pixels long."""
+    """The range of pixels, from `start` to `end` along one axis of an image, that a crop left for the model to see.
+
+    The values are graph nodes, and are for an image that is `whole` pixels long on that axis.
+    """
 
     def __init__(self, axis: Axis, whole: Symbol) -> None:
         low, high = axis.offset.at_least(0), (axis.offset + axis.size).at_most(axis.resized)

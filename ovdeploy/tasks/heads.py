@@ -36,7 +36,7 @@ _MOST = 0.8
 
 
 def has_decoded_boxes(output_names: Iterable[str]) -> bool:
-    """Return whether the model itself chooses the objects, so that their count and order depend on the input."""
+    """Return whether the outputs include boxes, scores and labels, as when a model decodes its own objects."""
     return {"boxes", "scores", "labels"} <= set(output_names)
 
 
@@ -64,7 +64,10 @@ def input_size(signature: Signature) -> Size | None:
 
 
 def _strides(count: int | None, size: Size, anchors: int = 1) -> tuple[int, ...] | None:
-    """Return the strides at which an input of this size has `count` anchors, with `anchors` in each grid cell."""
+    """Return the common set of strides whose grids give exactly `count` anchors on an input of this size, or None.
+
+    `anchors` is the number of anchors in each grid cell.
+    """
 
     def cells(stride: int) -> int:
         return -(-size[0] // stride) * -(-size[1] // stride)
@@ -148,7 +151,10 @@ def fit_decoder(name: str, outputs: Tensors, size: Size, classes: int | None = N
 
 
 def misreading(decoder: Decoder, outputs: Tensors, size: Size) -> str | None:
-    """Return why a decoder that fits the outputs' shapes probably gives wrong boxes, if it does."""
+    """Return a message if this decoder seems to be the wrong one for these outputs, and otherwise None.
+
+    The signs are outputs that look like another family's, and boxes that are tiny, far outside the image or inverted.
+    """
     likely = guess_family(outputs, size) if decoder.name in NAMED else None
     if likely not in (None, decoder.name):
         return f"The outputs look like those of {likely}, and are decoded as {decoder.name}"

@@ -1,4 +1,4 @@
-"""What is checked of an output image beside its metric, and the small copy of it that the checks compare."""
+"""Checks of an image model's output beside its metric, such as for a colour cast, and ways to keep images small."""
 
 from __future__ import annotations
 
@@ -28,9 +28,10 @@ def colour_check(
     pair: Callable[[Tensors, Sample], tuple[Array, Array]],
     baseline_problem: Callable[[Sequence[Array]], str | None] | None = None,
 ) -> Check:
-    """Return the check of each colour channel, since SSIM hardly sees a cast and PSNR's mean hides one channel.
+    """Return a `Check` that scores each colour channel by the share of its 8×8 blocks whose mean is near the target's.
 
-    `pair` gives a sample's output image and its target.
+    It catches a colour cast, which SSIM and PSNR hardly show. `pair` gives a sample's output image and its target.
+    `baseline_problem` may say, from the float model's records, why its score cannot be trusted.
     """
 
     def record(outputs: Tensors, sample: Sample, _: Any) -> Array:
@@ -93,7 +94,10 @@ def compact(values: Array) -> Array:
 
 
 def tiles_of(planes: Array) -> Array:
-    """Return an image as [channels, rows, columns, height, width]: whole, or if large as a grid of tiles."""
+    """Cut an image into tiles, and return them as [channels, tile rows, tile columns, height, width].
+
+    A side of up to 512 pixels stays whole. Of a longer one only eight evenly spaced tiles are kept, to save memory.
+    """
     rows, columns = (
         np.linspace(0, size - _TILE, _TILES).astype(int)[:, None] + np.arange(_TILE)
         if size > _TILE * _TILES

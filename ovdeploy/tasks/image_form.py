@@ -70,7 +70,11 @@ class ImageForm:
         return planes[::-1] if self._steps and self._steps.color == "BGR" else planes
 
     def black_and_span(self, channels: int) -> tuple[Array, Array]:
-        """Return, for each channel, this output's value for black and the step from there to white."""
+        """Return the value that means black in a model's output image, and the distance from that to white.
+
+        `output_range` is (black, white), or a string for the range of the model's normalised input, which `modality`
+        gives. Both arrays broadcast over [channels, height, width].
+        """
         given = self.manifest.output_range
         return black_and_span((0, 1) if given == DEPTH else given or LIKE_INPUT, self.manifest.preprocessing, channels)
 
@@ -80,7 +84,10 @@ class ImageForm:
         return np.asarray((planes - black) / span)
 
     def target(self, label: Any, geometry: Geometry | None) -> Array:
-        """Return a target image or depth map as the model would give it, cropped and resized as its input was."""
+        """Read a target image or depth map, and return it in the layout and the units of the model's output.
+
+        With `geometry`, it is also cropped and resized as the input image was.
+        """
         planes = self._target_planes(label)
         if geometry is not None:
             planes = self._placed(planes, geometry)
@@ -135,7 +142,11 @@ class ImageForm:
 def black_and_span(
     output_range: Sequence[float] | str, modality: Modality | None, channels: int
 ) -> tuple[Array, Array]:
-    """Return, for each channel, the value for black in an output range, and the step from there to white."""
+    """Return the value that means black in a model's output image, and the distance from that to white.
+
+    `output_range` is (black, white), or a string for the range of the model's normalised input, which `modality` gives.
+    Both arrays broadcast over [channels, height, width].
+    """
     black = np.zeros(1)
     span = np.ones(1)
     if not isinstance(output_range, str):

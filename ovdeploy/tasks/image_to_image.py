@@ -133,7 +133,10 @@ class ImageToImage(
         return self._as_segmenter().label_reader(itertools.chain(first, rest)) if self._are_masks(first) else None
 
     def for_masks(self) -> Task | None:
-        """Return the model as a segmenter if its task is only a guess, which masks in the data would correct."""
+        """Return a segmentation task for this model, to use if the data's labels are masks.
+
+        Return None if the model is known to be image-to-image, or if its outputs do not suit segmentation.
+        """
         return None if self.manifest.task_known or not Segmentation.accepts(self.outputs) else self._as_segmenter()
 
     def target_from(self, label: Any, context: Geometry | None) -> Any:
@@ -177,7 +180,7 @@ class ImageToImage(
         return picture(self.manifest, outputs, axes, scale, channels_last=self._form.has_channels_last)
 
     def default_metric(self, targets: Sequence[Any]) -> str:
-        """Return SSIM for images and delta1 for depths. Under PSNR the default budget would be 0.01 dB."""
+        """Return the name of the default metric: "ssim" for images, and "delta1" for depth maps."""
         if np.ndim(targets[0]) not in (2, 3):
             return super().default_metric(targets)
         return "delta1" if self.is_depth else "ssim"
@@ -230,7 +233,10 @@ class ImageToImage(
         return "fitted-l1" if self.is_depth else "l1"
 
     def answer(self, outputs: Tensors, sample: Sample, metric: Metric) -> Answer:
-        """Return the model's error and the plain input's, where a target shows them, followed by some of the pixels."""
+        """Summarise one sample's output for the report: two mean squared errors, and then some of its pixels.
+
+        The errors are those of the output and of the merely resized input against the target, or NaN without a target.
+        """
         image = self.image(outputs)
         errors = [math.nan, math.nan]
         has_target = metric.name in ("psnr", "ssim") and not (metric.imitate or self.is_depth)
@@ -282,7 +288,10 @@ class ImageToImage(
         )
 
     def _pair(self, outputs: Tensors, sample: Sample) -> tuple[Array, Array]:
-        """Return the output and its target at one size, on a 0–1 scale, and equal where the target has no value."""
+        """Return a sample's output image and its target, at one size and on a 0–1 scale, ready to be compared.
+
+        Both are 0 where the target has no value. Raise InputError if their shapes differ by more than a few pixels.
+        """
         if self.is_depth:
             image, target = self._depth_pair(outputs, sample)
             low = np.nanmin(target)

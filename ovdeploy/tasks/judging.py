@@ -1,4 +1,4 @@
-"""What evaluation and training ask of a task. Each function has an answer for the tasks that lack the ability."""
+"""Functions through which evaluation and training use a task's optional abilities, with defaults for other tasks."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ from ovdeploy.tasks.value_metrics import constant_guess_check
 
 
 def checks_of(task: Task, metric: Metric, targets: Sequence[Any]) -> tuple[Check, ...]:
-    """Return what the task scores by class or by column beside this metric, on labels like these."""
+    """Return the checks to run beside `metric`, such as each class's F1. `targets` are some of the data's labels."""
     return task.checks(metric, targets) if isinstance(task, ChecksParts) else plain_checks(metric)
 
 
 def plain_checks(metric: Metric) -> tuple[Check, ...]:
-    """Return the check that the float model beats a constant, if the metric is one of plain numbers."""
+    """For R², MSE or MAE, return the check that the float model beats a constant guess. Other metrics get no checks."""
     return (constant_guess_check(),) if metric.name in Task.metrics else ()
 
 
@@ -42,7 +42,7 @@ def label_free_metric(task: Task) -> Metric:
 
 
 def without_labels(task: Task, metric: Metric) -> Metric | None:
-    """Return the same measure with the float model's answers as the labels, if it has such a form."""
+    """Return a version of `metric` that scores against the float model's outputs, or None if the task has none."""
     return task.without_labels(metric) if isinstance(task, ScoresAgainstFloat) else None
 
 
@@ -57,7 +57,7 @@ def unscored_metric(task: Task, metric: Metric) -> Metric | None:
 
 
 def agreement_of(task: Task, outputs: Sequence[TensorSpec]) -> Metric | None:
-    """Return a label-free metric of just these outputs, if there are any."""
+    """Return a label-free metric of how closely these outputs match the float model's, or None for no outputs."""
     if not outputs:
         return None
     names = first_few((f"'{spec.name}'" for spec in outputs), 3)
@@ -66,7 +66,10 @@ def agreement_of(task: Task, outputs: Sequence[TensorSpec]) -> Metric | None:
 
 
 def beside_other_outputs(task: Task, agreement: Metric) -> Metric:
-    """Extend the agreement of a task's answers, so that the outputs which are no answers must agree too."""
+    """Return the `agreement` metric, extended to any outputs that the task does not read as answers.
+
+    Those are compared with the float model's as plain numbers, and the worse of the two scores counts.
+    """
     return with_other_outputs(agreement, [spec for spec in task.outputs if spec.name not in task.answer_outputs])
 
 
@@ -102,6 +105,6 @@ def loss_of(task: Task, metric: Metric, targets: Sequence[Array]) -> str:
 
 
 def plain_loss(targets: Sequence[Array]) -> str:
-    """Return the name of the loss for labels that are plain numbers, or several zeros and ones."""
+    """Return "binary-cross-entropy" if each label is several zeros and ones, and otherwise "mse"."""
     are_label_sets = are_binary(targets) and all(target.size > 1 for target in targets)
     return "binary-cross-entropy" if are_label_sets else "mse"

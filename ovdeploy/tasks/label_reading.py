@@ -1,4 +1,4 @@
-"""What the readers of data ask of a task. Each function has an answer for the tasks that lack the ability."""
+"""Functions through which the readers of data use a task's optional abilities, with defaults for other tasks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ def target_from(task: Task, label: Any, context: Any) -> Any:
 
 
 def label_reader(task: Task, targets: Iterable[Any]) -> Callable[[Any], Any] | None:
-    """Return a function that brings each label to the task's form, if labels like these need one."""
+    """Look at the data's labels, and return a function that converts one of them to the form that the task scores.
+
+    For example, it may turn a list of tag names into zeros and ones. Return None if no conversion is needed.
+    """
     return task.label_reader(targets) if isinstance(task, ConvertsLabels) else None
 
 
@@ -26,7 +29,7 @@ def takes_masks(task: Task) -> bool:
 
 
 def manifest_for_masks(manifest: Facts) -> Facts | None:
-    """Return the manifest by which masks in the data are read, or None if the model cannot be scored on masks."""
+    """Return a copy of the manifest with segmentation as its task, or None if masks cannot score this model."""
     task = Task.of(manifest)
     segmenter = task.for_masks() if isinstance(task, MayTakeMasks) else None
     return None if segmenter is None else with_task_of(segmenter, manifest)

@@ -48,26 +48,36 @@ class TopClasses:
 
 
 def _cost_of_change(margins: Array, sharpness: float) -> Array:
-    """Return how much likelier a class that leads by these margins is to be right than its rival.
+    """Return the expected loss of accuracy, from 0 to 1, if the top class gives way to one that it led by each margin.
 
-    `sharpness` is the inverse of the temperature at which the model's probabilities are true.
+    The margins are differences of logits. `sharpness` multiplies them, as the inverse of a softmax's temperature.
     """
     return np.asarray(np.tanh(sharpness * margins / 2))
 
 
 def margins_of(before: TopClasses, after: TopClasses) -> tuple[float, float]:
-    """Return the float model's lead over its second class, and over the class that the other model answers."""
+    """Return two gaps in the float model's logits (`before`) on one sample, both measured from its top class.
+
+    The first is the gap to its second class. The other is the gap to the class that the candidate (`after`) chose, and
+    is 0 if the two models agree.
+    """
     return before.lead(before.best, before.best_other_than(before.best)), before.lead(before.best, after.best)
 
 
 def weighted_agreement(records: Sequence[tuple[float, float]]) -> float:
-    """Return one less the top-1 that the float model expects the changed answers to cost, from `margins_of`."""
+    """Return 1 minus the estimated top-1 accuracy that a candidate's changed answers lose, without using labels.
+
+    Each record is one sample's pair from `margins_of`. A change costs more the surer the float model was.
+    """
     over_second, over_answer = np.array(records).T
     return 1 - float(_cost_of_change(over_answer, _sharpness_without_labels(over_second)).mean())
 
 
 def _sharpness_without_labels(margins: Array) -> float:
-    """Return the lowest sharpness, from 1 up, at which the model expects no more than the assumed error."""
+    """Return the least factor on the logits, from 1 up, at which the model expects an error of `ASSUMED_ERROR` or less.
+
+    `margins` are each sample's gap between the logits of its two best classes.
+    """
     low, high = 0.0, math.log(1e9)
     for _ in range(40):
         middle = (low + high) / 2

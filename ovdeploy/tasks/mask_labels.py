@@ -45,9 +45,10 @@ def are_colour_images(targets: Sequence[Any]) -> bool:
 
 
 def black_and_white_reader(targets: Iterable[Any], rank: int, classes: int | None) -> Callable[[Any], Array] | None:
-    """Return a function that turns black-and-white masks into classes 0 and 1, or None if these are no such masks.
+    """Return a function that turns black-and-white masks into classes 0 and 1, or None if `targets` are no such masks.
 
-    In Pascal VOC's masks 255 is "ignore". In black-and-white ones it is the foreground, and no pixel is 1.
+    In these masks 255 is the foreground, while in Pascal VOC's it means "ignore". `rank` is a mask's number of axes.
+    Raise InputError if they are black and white, and the model's number of `classes` is not two.
     """
     with_white = 0
     for mask in map(np.asarray, targets):

@@ -37,13 +37,13 @@ class Parts:
 
     @classmethod
     def of_tallies(cls, records: Sequence[Array]) -> Parts:
-        """Return the entries of each class's F1, from each sample's `tally`."""
+        """Return the `Parts` whose scores are each class's F1, from each sample's counts as `tally` packs them."""
         part, hits, wanted, given = np.concatenate(records, axis=1)
         return cls(np.repeat(np.arange(len(records)), [r.shape[1] for r in records]), part, 2 * hits, wanted + given)
 
     @classmethod
     def of_columns(cls, numerators: Array, denominators: Array) -> Parts:
-        """Return the entries of two arrays that have a row for each sample and a column for each part."""
+        """Return the `Parts` of two arrays that have a row for each sample and a column for each part."""
         sample, part = np.indices(numerators.shape).reshape(2, -1)
         return cls(sample, part, numerators.ravel(), denominators.ravel())
 
@@ -73,7 +73,10 @@ class Check:
     def of_baseline(
         cls, record: Callable[[Tensors, Sample, Any], Any], problem: Callable[[Sequence[Any]], str | None]
     ) -> Check:
-        """Return a check that scores no parts, and only looks for a problem in the float model's records."""
+        """Return a check that scores no class or column, and only tests whether the float model can be trusted.
+
+        `record` summarises one sample. `problem` gets the float model's summaries, and returns a message or None.
+        """
 
         def no_parts(records: Sequence[Any]) -> Parts:
             nothing = np.zeros((len(records), 0))
@@ -123,13 +126,16 @@ class Metric:
 
 
 class Unstacked(dict[str, Any]):
-    """One sample's part of what a user's own metric gets, where that is a list of dicts and not one array."""
+    """A dict of one sample's predictions or labels, such as its boxes, for a user's own metric.
+
+    The type marks values that reach the metric as a list of dicts, and are not stacked into one array.
+    """
 
 
 def tail_step(squares: Array) -> float:
-    """Return the share of the variance that one ruined sample could cost, given each one's squared deviation.
+    """Estimate how much one badly predicted sample could lower R², from each sample's squared deviation from the mean.
 
-    Ranges clip the extreme samples, so that is more than an even share, and grows with the tail (the kurtosis).
+    That is at least 1 / samples. It is more for heavy-tailed data, since quantization clips the extreme samples.
     """
     total = float(squares.sum())
     kurtosis = len(squares) * float(squares @ squares) / total**2 if total > 0 else 0.0

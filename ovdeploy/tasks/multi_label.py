@@ -187,7 +187,7 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
 
 
 def _tallies(records: Sequence[Array]) -> tuple[Array, Array, Array]:
-    """Return the hits, the true labels and the given labels, each with a row for each sample."""
+    """Return three 0-or-1 arrays of [samples, labels]: the right predictions, the truth, and all predictions."""
     shares, truth = np.stack(records, 1)
     given = (shares >= _THRESHOLD).astype(np.float64)
     return given * truth, truth, given
@@ -199,7 +199,7 @@ def _macro_f1(records: Sequence[Array]) -> float:
 
 
 def _label_parts(records: Sequence[Array]) -> Parts:
-    """Return the entries of each label's F1."""
+    """Return what each sample adds to the numerator and the denominator of each label's F1."""
     hits, wanted, given = _tallies(records)
     sample, label = np.nonzero(wanted + given)
     return Parts(sample, label, 2 * hits[sample, label], (wanted + given)[sample, label])

@@ -22,22 +22,22 @@ _SPREAD_GAP = 100
 
 
 class OutputError:
-    """The squared error of outputs over the float model's variance across samples, for each part by itself.
+    """Measures how far a model's outputs are from the float model's, as squared error over the float model's variance.
 
-    A part is a slice along one fixed axis, such as a column. Over a whole output, pixel coordinates would hide the
-    scores beside them. Against the energy, and not the variance, an offset would make a ruined regressor look close.
+    Each part of an output, such as a column, is measured against its own variance across the samples. Otherwise large
+    values, such as pixel coordinates, would hide the errors in the scores beside them.
     """
 
     def __init__(self, outputs: Sequence[TensorSpec], whole: Collection[str] = ()) -> None:
-        """Prepare to measure these outputs. Each one in `whole` has a single unit, like logits, and is one part."""
+        """Prepare to measure these outputs. Those named in `whole`, such as logits, are not divided into parts."""
         self._specs = {spec.name: spec for spec in outputs}
         self._axes = {spec.name: [] if spec.name in whole else _part_axes(spec) for spec in outputs}
         self._means: dict[str, tuple[int, Array]] = {}
 
     def reference(self, outputs: Tensors, _: object = None) -> dict[str, tuple[Array, Array]]:
-        """Return one sample's float outputs, with what they add to each part's variance and energy.
+        """Return what `record` needs of one sample's float outputs, and add them to the running means.
 
-        Call it once for each sample, since it updates the running means.
+        That is each output, with what it adds to each part's variance and sum of squares. Call it once for each sample.
         """
         kept = {}
         for name in self._specs:
@@ -49,7 +49,11 @@ class OutputError:
         return kept
 
     def record(self, outputs: Tensors, reference: Mapping[str, tuple[Array, Array]]) -> dict[str, Array]:
-        """Return, for each output, rows of one sample's error, variance and energy, with a column for each part."""
+        """Compare one sample's outputs with the float model's, which the method `reference` has prepared.
+
+        Return, for each output, three rows with a column for each part: the squared error, and what the sample adds to
+        the float model's variance and to its sum of squares.
+        """
         rows = {}
         for name, (wanted, sizes) in reference.items():
             error = sizes[1]
@@ -98,7 +102,10 @@ class OutputError:
         return largest
 
     def check(self, record_in: Callable[[Any], Mapping[str, Array]] = lambda record: record) -> Check:
-        """Return the check of each part's agreement. `record_in` finds this object's record within the metric's."""
+        """Return a `Check` that scores how well each part of the outputs, such as a column, matches the float model's.
+
+        `record_in` takes the metric's record of a sample, and returns the piece of it that this object's `record` made.
+        """
 
         def parts(records: Sequence[Mapping[str, Array]]) -> Parts:
             errors = []
@@ -146,7 +153,10 @@ class OutputError:
         return np.split(values, np.cumsum([len(starts) for _, starts in self._axes[name]][:-1], dtype=int))
 
     def _scales(self, name: str, spread: Array, energy: Array) -> Array:
-        """Return what the error of each of an output's parts is measured against."""
+        """Return the divisor of each part's squared error in the output `name`: its variance (`spread`), with a floor.
+
+        A part that never varies uses its sum of squares (`energy`).
+        """
         return np.concatenate(list(map(_floored, self._split(name, spread), self._split(name, energy))))
 
     def _part_names(self, name: str) -> list[str]:
@@ -160,13 +170,19 @@ class OutputError:
 
 
 def _part_axes(spec: TensorSpec) -> list[tuple[int, Array]]:
-    """Return each fixed axis with where its parts start. A long one is cut into runs, to keep records small."""
+    """Return how an output is divided into parts: each fixed axis but the batch, with the indices at which parts start.
+
+    Each index is a part of its own, except on a very long axis, where neighbours share one.
+    """
     sizes = [(axis, size) for axis, size in enumerate(spec.shape) if axis != spec.batch_axis and size and size > 1]
     return [(axis, np.linspace(0, size, min(size, _MOST_PARTS), endpoint=False).astype(int)) for axis, size in sizes]
 
 
 def _floored(spread: Array, energy: Array) -> Array:
-    """Return the scale of each part's error: its variance with a floor, or its energy if it never varies."""
+    """Return the divisor of each part's squared error: its variance (`spread`), raised where that is unusually small.
+
+    A part that never varies uses its sum of squares (`energy`).
+    """
     is_live = spread > 1e-12 * energy
     live = np.flatnonzero(is_live)
     order = live[np.argsort(spread[live])]
@@ -180,7 +196,10 @@ def _floored(spread: Array, energy: Array) -> Array:
 
 
 def explained_variance(outputs: Sequence[TensorSpec], name: str = "agreement", whole: Collection[str] = ()) -> Metric:
-    """Return the label-free metric that is one less the `OutputError` of the worst of these outputs."""
+    """Return a label-free metric of the share of the float model's variance that a model reproduces; 1 is equal.
+
+    The worst of `outputs` counts. Each column is judged by itself, except in the outputs that `whole` names.
+    """
     error = OutputError(outputs, whole)
     return Metric(
         name,
@@ -194,7 +213,10 @@ def explained_variance(outputs: Sequence[TensorSpec], name: str = "agreement", w
 
 
 def with_other_outputs(agreement: Metric, others: Sequence[TensorSpec]) -> Metric:
-    """Return a metric that is the worse of a task's agreement and that of the outputs which it does not read."""
+    """Return a metric that is the lower of `agreement` and of how closely the outputs `others` match the float model's.
+
+    With no `others`, return `agreement` itself.
+    """
     if not others or (imitate := agreement.imitate) is None:
         return agreement
     error = OutputError(others)

@@ -18,7 +18,11 @@ _DEEPEST = 65535
 
 
 def as_image(prediction: Prediction, classes: int | None) -> Image.Image:
-    """Return a prediction's picture or depths as an image, or its mask in the form that `evaluate` reads."""
+    """Return a prediction's output picture, depth map or segmentation mask as a Pillow image.
+
+    A mask's pixels are class indices, with a colour palette, or in 16 bits if there are over 255 `classes`. Depths are
+    stretched over 16 bits, and their range is kept in the image's `info`.
+    """
     mask = prediction.mask
     if mask is not None:
         if max(classes or 0, mask.max() + 1) > UNLABELLED:
@@ -44,7 +48,7 @@ def colour_of(index: int) -> tuple[int, ...]:
 
 
 def save_png(image: Image.Image, file: Path | IO[bytes]) -> None:
-    """Save an image as a PNG file that is marked as ours."""
+    """Save an image as a PNG file, with metadata that names ovdeploy and holds any `image.info["texts"]`."""
     facts = PngImagePlugin.PngInfo()
     for key, text in (MARK, *image.info.get("texts", {}).items()):
         facts.add_text(key, text)

@@ -37,9 +37,10 @@ def input_planes(inputs: Tensors, modality: Modality | None) -> Array | None:
 
 
 def shared_part(geometry: Geometry) -> tuple[Box, Box]:
-    """Return what the model saw of an image, in shares of the original and in shares of the model's input.
+    """Return the region that the original image and the model's input have in common, as two boxes of 0–1 fractions.
 
-    A crop leaves out some of the first, and padding some of the second.
+    The first locates it in the original, of which a crop leaves some out. The second locates it in the input, of which
+    some may be padding.
     """
     start = np.array([geometry.left, geometry.top])
     whole = geometry.resized[::-1]
@@ -50,7 +51,7 @@ def shared_part(geometry: Geometry) -> tuple[Box, Box]:
 
 
 def region(box: Box, size: tuple[int, ...]) -> tuple[slice, slice]:
-    """Return the rows and the columns that `box` covers in an image of this size; at least one of each."""
+    """Return the rows and columns, at least one each, that `box` in 0–1 fractions covers in an image of this size."""
 
     def span(start: float, end: float, length: int) -> slice:
         first = min(round(start * length), length - 1)

@@ -58,9 +58,10 @@ class QuestionAnswering(Task, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
     def decode(
         self, outputs: Tensors, context: Any, *, top_k: int = 5, threshold: float | None = None, **_: Any
     ) -> Prediction:
-        """Give the best answers, or none where the model declines. A `threshold` decides in place of the model.
+        """Return the `top_k` best answer spans, or none if the model scores "no answer" highest.
 
-        A score is the probability of the start times that of the end, over all windows.
+        With `threshold`, return instead those of them whose score reaches it. A score is the probability of the span's
+        start times that of its end.
         """
         spans, declines = self._spans(outputs, context, top_k)
         if threshold is None:
@@ -79,7 +80,11 @@ class QuestionAnswering(Task, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
         return "f1"
 
     def best_match(self, name: str, match: Callable[[list[str], list[str]], float], **more: Any) -> Metric:
-        """Return a metric that scores as SQuAD does: by the closest right answer, without case, marks and articles."""
+        """Return a metric that scores the model's answer against the closest of the right answers, as SQuAD does.
+
+        `match` is called with both answers' words, in lower case and without punctuation or articles. `more` goes to
+        `Metric`.
+        """
 
         def record(outputs: Tensors, sample: Sample) -> float:
             if not isinstance(sample.target, Answers):

@@ -1,4 +1,4 @@
-"""The measures of an order, which embedding and reranking share."""
+"""Metrics of how well a model ranks, such as nDCG and Spearman's correlation, which embedding and reranking share."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ def recall(scoring: Scoring, top: int = _TOP) -> Metric:
 
 
 def best_first(scores: Array, top: int) -> Array:
-    """Return the places of the `top` best scores. Ties go by a fixed shuffle, as relevant passages often come first."""
+    """Return the indices of the `top` highest scores, best first.
+
+    Ties are broken by a fixed shuffle, since data often lists the relevant passages first.
+    """
     scores = np.nan_to_num(scores, nan=-np.inf)
     near = np.flatnonzero(scores >= np.partition(scores, -top)[-top]) if len(scores) > top else np.arange(len(scores))
     return np.asarray(near[np.lexsort(((near + 1) * 0.618034 % 1, -scores[near]))][:top])

@@ -111,7 +111,10 @@ def _width(output: TensorSpec) -> int:
 
 
 def _squares(records: Sequence[Array]) -> tuple[Array, Array]:
-    """Return each sample's squared error and squared distance from the mean; both 0 for a constant target."""
+    """Return two arrays of [samples, targets]: the model's squared errors, and the targets' squared deviations.
+
+    A deviation is from that target's mean. Both arrays are 0 for a target that never varies.
+    """
     values, targets = np.stack(records, 1)
     varies = ~(np.ptp(targets, axis=0) == 0)
     return np.square(values - targets) * varies, np.square(targets - targets.mean(0)) * varies
@@ -142,7 +145,7 @@ def _largest_change(before: Sequence[Array], after: Sequence[Array]) -> float:
 
 
 def _target_parts(records: Sequence[Array]) -> Parts:
-    """Return the entries of each target's R²."""
+    """Return what each sample adds to the numerator and the denominator of each target's R²."""
     errors, spreads = _squares(records)
     return Parts.of_columns(spreads - errors, spreads)
 

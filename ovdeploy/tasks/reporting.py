@@ -68,7 +68,10 @@ def largest_changes(moved: list[tuple[float, SampleChange]]) -> tuple[SampleChan
 def class_changes(
     model: ModelFacts, before: Counter[int], after: Counter[int], total: Counter[int]
 ) -> tuple[ClassChange, ...]:
-    """Return the few classes whose counts changed most. By shares, a class of one sample would always lead."""
+    """Return the ten classes, at most, whose counts differ most between the float model and the candidate.
+
+    `before` and `after` are the two models' counts by class index, and `total` is what each count is out of.
+    """
     moved = [index for index in sorted({*before, *after}) if before[index] != after[index]]
     moved.sort(key=lambda index: (-abs(after[index] - before[index]), after[index] - before[index]))
     return tuple(
@@ -78,9 +81,10 @@ def class_changes(
 
 
 def changes_in_words(pairs: AnswerPairs) -> Changes:
-    """Return the changes between answers that are texts.
+    """Compare two models' answers that are texts, and return how many differ, with the samples that changed most.
 
-    Each answer's `values` are what the model said and, with labels, what is right. Its `confidence` is its score.
+    An answer's `values` hold the model's text and then any right one. Its `confidence` is how well it scored, which
+    decides whether a change is reported as gained or lost.
     """
     moved = []
     for old, new in pairs:

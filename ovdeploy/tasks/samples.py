@@ -26,7 +26,7 @@ class InstanceMask:
 
     @classmethod
     def of(cls, whole: Array) -> InstanceMask:
-        """Return the mask of the pixels that are set in an array as large as the image."""
+        """Return the mask of an image-sized array's nonzero pixels, cropped to the rectangle around them."""
         rows, columns = np.flatnonzero(whole.any(1)), np.flatnonzero(whole.any(0))
         if not rows.size:
             return cls(0, 0, np.zeros((0, 0), bool))
@@ -42,7 +42,7 @@ class InstanceMask:
         return canvas
 
     def overlap(self, other: InstanceMask, *, is_crowd: bool = False) -> float:
-        """Return the IoU with another mask. Against a crowd, it is the share of this mask that lies inside it."""
+        """Return the intersection over union with `other`; or with `is_crowd`, the share of this mask inside it."""
         shared = np.count_nonzero(self.pixels & other.within(self.top, self.left, *self.pixels.shape))
         union = np.count_nonzero(self.pixels) + (0 if is_crowd else np.count_nonzero(other.pixels) - shared)
         return int(shared) / (int(union) or 1)

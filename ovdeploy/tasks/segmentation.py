@@ -106,7 +106,11 @@ class Segmentation(
         return len(self.outputs[0].shape) - 2
 
     def for_labels(self, targets: Sequence[Any]) -> Task:
-        """Return this task as a known one if the labels are masks. Colour images as labels show another task."""
+        """Return the task that these labels show: segmentation, marked as confirmed, if they are masks.
+
+        If the task was only a guess and the labels are colour images, return another that fits, such as image-to-image.
+        Otherwise return this task unchanged.
+        """
         if self._are_pictures(targets) and (other := inferred_task(self.manifest, targets)):
             return other
         if self._are_class_maps(targets):
@@ -215,7 +219,10 @@ class Segmentation(
         return "cross-entropy" if is_of_classes else plain_loss(targets)
 
     def class_pairs(self, outputs: Tensors, sample: Sample) -> tuple[Array, Array, int]:
-        """Return the true and the predicted class of each pixel that has a label, and the number of classes."""
+        """Return the true and the predicted class of each pixel that has a label, and the number of classes.
+
+        Raise InputError if the sample's label is not a mask of this model's classes.
+        """
         truth = self._without_channel(sample.target)
         count = max(len(self._scores(outputs)), 2)
         wanted = f"The mask of {sample.name} must hold a class from 0 to {count - 1} for each pixel, or {UNLABELLED}"

@@ -107,7 +107,10 @@ class Speech(SequenceLabelling, PreparesTargets, ChecksParts, ReportsChanges, Ex
         return changes_in_words(pairs)
 
     def _edits(self, units: Callable[[str], Sequence[Hashable]], outputs: Tensors, sample: Sample) -> tuple[int, int]:
-        """Return the edit distance between what was said and what the model heard, and the length of what was said."""
+        """Return the edit distance between a sample's true transcript and the model's, and the length of the true one.
+
+        `units` splits a text into the words or characters that are counted.
+        """
         if not isinstance(sample.target, Transcript):
             raise InputError(f"The label of {sample.name} is no transcript. {self.label_type.advice}")
         wanted, said = (

@@ -72,7 +72,10 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
         return "f1"
 
     def f1(self, name: str, **more: Any) -> Metric:
-        """Return the F1 over all entities, as seqeval has it: one is right only with its type and both its ends."""
+        """Return the metric that is the F1 over all entities, as in seqeval. `more` goes to `Metric`.
+
+        An entity counts as right only if its type, its start and its end all match.
+        """
 
         def step(records: Sequence[tuple[Entities, Entities]]) -> float:
             return 1 / max(sum(len(wanted.spans) for wanted, _ in records), 1)
@@ -184,7 +187,10 @@ def _f1(records: Sequence[tuple[Entities, Entities]]) -> float:
 
 
 def _mismatch(records: Sequence[tuple[Entities, Entities]]) -> str | None:
-    """Return a message if the labels hold no entity. Raise InputError if most found ones have another type."""
+    """Return a message if the labels hold no entity, and otherwise None. Each record is (true, found) entities.
+
+    Raise InputError if the model finds entities in the right places, but gives most of them another type.
+    """
     if not any(wanted.spans for wanted, _ in records):
         return f"The {len(records):,} samples hold no entity, so they cannot show that any is lost."
     pairs = [

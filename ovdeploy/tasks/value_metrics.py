@@ -31,7 +31,7 @@ def _values_and_target(metric_name: str, outputs: Tensors, sample: Sample) -> tu
 
 
 def mean_error(name: str, power: int) -> Metric:
-    """Return the metric that is the mean absolute error raised to `power`: 1 for MAE, and 2 for MSE."""
+    """Return the metric that is the mean of `abs(output - target) ** power`: MAE for a power of 1, and MSE for 2."""
 
     def error(outputs: Tensors, sample: Sample) -> float:
         predicted, target = _values_and_target(name, outputs, sample)
@@ -73,7 +73,7 @@ def pooled_r2() -> Metric:
 
 
 def _largest_squared_change(old_errors: Any, new_errors: Any) -> float:
-    """Return the largest squared change in a sample's outputs that these squared errors show."""
+    """Return the largest squared change in any sample's error, from each one's squared error under two models."""
     return float(np.square(np.sqrt(new_errors) - np.sqrt(old_errors)).max())
 
 
