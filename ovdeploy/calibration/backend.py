@@ -22,7 +22,7 @@ class CalibrationData(Protocol):
 
     @property
     def rare_samples(self) -> Indexed:
-        """Further samples of the rare classes, which join the calibration samples if a config asks for that."""
+        """Further samples of the rare classes, which join the calibration samples if `rare_classes` is set."""
 
     @property
     def feeds(self) -> Sequence[Tensors]:
@@ -55,18 +55,24 @@ class CalibratedGraph(Protocol):
 
     @property
     def groups(self) -> Sequence[QuantizerGroup]:
-        """The parts of the graph to which a plan gives schemes, roughly in the order in which they run."""
+        """The groups of layers that a precision plan can each put in INT8 or float, roughly in the order they run."""
 
     @property
     def dynamic_gains(self) -> Mapping[str, float]:
-        """The share of a group's noise that dynamic INT8 would remove. A group with no gain cannot have that scheme."""
+        """By group name, the share of its quantization error that dynamic INT8 would remove.
+
+        A group with no gain cannot run in dynamic INT8.
+        """
 
     @property
     def noise_causes(self) -> NoiseCauses | None:
-        """Where the noise comes from, or None if the back end does not estimate that."""
+        """The quantization error split into clipping, rounding and weights; None if that is not estimated."""
 
     def noise(self) -> Mapping[str, float]:
-        """Return the noise that each group is expected to add, as a share of the signal from 0 to 1."""
+        """Return, by group name, the squared error that quantizing the group is expected to add.
+
+        Each is a share of the signal, from 0 (harmless) to 1 (all lost).
+        """
 
     def build(self, plan: PrecisionPlan = ALL_INT8) -> Any:
         """Return the graph that computes as `plan` says, in the form that its back end compiles."""

@@ -52,9 +52,10 @@ def correct_biases(
 
 
 def _stages(model: ov.Model, layers: set[str]) -> list[set[str]]:
-    """Return the sets of layers to correct in turn: those at a few evenly spaced depths, and then the last ones.
+    """Return sets of the names in `layers`, in the order in which their biases are to be corrected.
 
-    No layer feeds another of its own set, so one run of the model serves a whole set.
+    There is a set for each of a few evenly spaced depths of the graph, and then one for the layers that feed no other.
+    Layers at other depths are left out. No layer feeds another of its own set, so one run of the model serves a set.
     """
     depths: dict[str, int] = {}
     last: dict[str, set[str]] = {}

@@ -19,7 +19,8 @@ from ovdeploy.signature import Array
 def make_dynamic(quantizer: ov.Node, layers: Sequence[ov.Node], centres: Array) -> None:
     """Rewire `quantizer` and the linear `layers` that read it, so that each token is quantized over its own range.
 
-    `centres` are taken from the quantizer's input first, and made up for in the layers' biases.
+    `centres` holds one value for each channel. It is subtracted from the quantizer's input first, and the layers'
+    biases are changed to make up for that.
     """
     values = quantizer.input_value(0)
     if centres.any():

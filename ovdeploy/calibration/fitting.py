@@ -98,7 +98,11 @@ class Calibration:
         return measure_covariances(self._model, self._signature, self._data, layers, self._statistics) if layers else {}
 
     def _set_ranges(self, wiring: Wiring, ranges: Ranges, nodes: Mapping[str, ov.Node]) -> None:
-        """Write the chosen ranges into a wiring's quantizers, and undo their scales for readers without weights."""
+        """Write the chosen `ranges` into the quantizers that `wiring` lists, which are looked up by name in `nodes`.
+
+        Where the ranges scale the channels, each reader that has no weights to take the scales gets a Multiply node
+        before it that undoes them.
+        """
         inputs = [-ranges.zeros * ranges.steps, (STEPS - ranges.zeros) * ranges.steps]
         outputs = [(limit - ranges.offsets) / ranges.scales for limit in inputs]
         ends = np.cumsum([len(self._statistics[key].mean) for key in wiring.quantizers.values()])[:-1]
@@ -115,9 +119,10 @@ class Calibration:
 
 
 def _smooth_before(quantizer: ov.Node, wiring: Wiring, scales: Array, offsets: Array) -> None:
-    """Insert nodes before `quantizer` that scale and shift each channel, so that one range suits them all.
+    """Insert nodes before `quantizer` that turn its input into `(x - offsets) / scales`, with a value for each channel.
 
-    The CPU has quantizers with a range for each channel only on axis 1. It merges these nodes into a layer norm.
+    One range then suits all channels. This is needed because the CPU has quantizers with a range for each channel only
+    on axis 1. It merges the new nodes into a layer norm before them.
     """
     for operator, numbers, neutral, suffix in (
         (opset13.multiply, 1 / scales, 1, SCALED),
@@ -130,7 +135,10 @@ def _smooth_before(quantizer: ov.Node, wiring: Wiring, scales: Array, offsets: A
 
 
 def _shaped(limits: list[Array], wiring: Wiring) -> list[Array]:
-    """Return the limits as scalars if all channels agree, or else shaped to lie along the wiring's channel axis."""
+    """Return each of `limits`, which hold one value for each channel, in the shape that a quantizer's input needs.
+
+    They become scalars if all channels agree or the channel axis is unknown, and otherwise lie along that axis.
+    """
     span = max(float(np.abs(limit).max()) for limit in limits)
     if wiring.axis is None or all(np.ptp(limit) <= 1e-9 * span for limit in limits):
         return [np.array(limit[0] * (abs(limit[0]) > 1e-9 * span), np.float32) for limit in limits]
@@ -146,10 +154,10 @@ def _fit_layer(
     covariance: Covariance | None,
     config: QuantizationConfig,
 ) -> None:
-    """Round the weights of a layer that now reads `(x - offsets) / scales`, and correct its bias to keep its mean
-    output.
+    """Replace a layer's weights by rounded ones, and correct its bias so that its mean output stays the same.
 
-    `mean` is the mean of `x`. With a `covariance`, the weights are rounded by GPTQ.
+    The layer's input `x` has become `(x - offsets) / scales`, so the scales are first multiplied into the weights.
+    `mean` is the mean of each channel of `x`. With a `covariance` of the inputs, the weights are rounded by GPTQ.
     """
     values = weights.values * weights.by_input(scales)
     largest = weights.largest_integer(config.half_range)

@@ -54,12 +54,18 @@ class IrGraph:
         self._fitted = {weights.layer for wiring, _ in fits for weights, *_ in wiring.weights}
 
     def noise(self) -> dict[str, float]:
-        """Return the noise that each group is expected to put in its readers' outputs, as a share of their signal."""
+        """Return, by group name, the squared error that quantizing the group is expected to add to its layers' outputs.
+
+        Each is a share of their signal, from 0 to 1.
+        """
         return {name: min(ranges.noise, 1.0) for name, ranges in self.ranges.items()}
 
     @property
     def noise_causes(self) -> NoiseCauses:
-        """The noise of all groups, summed by its cause. No group counts for more than its whole signal."""
+        """The expected quantization error of all groups, summed separately for clipping, rounding and weights.
+
+        Each group adds at most 1, its whole signal, to each sum.
+        """
         fitted = self.ranges.values()
         return NoiseCauses(
             clipping=sum(min(ranges.clipping, 1.0) for ranges in fitted),
@@ -109,7 +115,7 @@ class IrGraph:
 
 
 def _group_name(wiring: Wiring) -> str:
-    """Return the name of a wiring's group, which is that of its first quantizer."""
+    """Return the name of the first quantizer in `wiring`, which serves as the name of their group."""
     return next(iter(wiring.quantizers))
 
 

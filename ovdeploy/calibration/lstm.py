@@ -13,10 +13,11 @@ from ovdeploy.signature import Array
 
 
 def fit_lstms_to_their_kernel(model: ov.Model, *, half_range: bool) -> None:
-    """Make each quantized LSTM mean what OpenVINO's INT8 kernel computes.
+    """Change the ranges of each quantized LSTM in `model`, in place, to those that OpenVINO's INT8 kernel assumes.
 
-    The kernel has one scale for both weights and one for the input and the hidden state, and takes the first state
-    as quantized already. NNCF's graph says none of this, and its outputs then come out far off.
+    The kernel has one scale for both weight matrices and one for the input and the hidden state, and takes the first
+    state as quantized already. NNCF's graph says none of this, and its outputs then come out far off. With
+    `half_range`, the weights use only seven bits.
     """
     for layer in (node for node in model.get_ops() if node.get_type_name() == "LSTMSequence"):
         weights = [layer.input_value(port).get_node() for port in RECURRENT_WEIGHTS["LSTMSequence"]]
@@ -47,7 +48,10 @@ def _share_range(quantizers: list[ov.Node], headroom: int) -> None:
 
 
 def _quantize_state_as(values: ov.Node, layer: ov.Node) -> None:
-    """Give an LSTM's input quantizer, `values`, and its first hidden state one range that holds both."""
+    """Give the input quantizer `values` of the LSTM `layer`, and its initial hidden state, one range that holds both.
+
+    A quantizer is inserted on the initial state if it has none.
+    """
     # The hidden state runs from -1 to 1, whatever the input does.
     reach = max(1.0, *(float(abs(limit).max()) for limit in _limits(values)))
     limits = [np.array(limit, np.float32) for limit in (-reach * 128 / 127, reach) * 2]

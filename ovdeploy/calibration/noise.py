@@ -60,7 +60,7 @@ class NoiseModel:
             np.add.at(self._importance, reader.channels, reader.importance)
 
     def by_part(self, numbers: Array) -> list[Array]:
-        """Split one number for each channel into one array for each quantizer."""
+        """Split an array with one number for each of the group's channels into one array for each of its quantizers."""
         return np.split(numbers, self._ends)
 
     def weight_reach(self) -> Array:
@@ -75,13 +75,18 @@ class NoiseModel:
         return np.asarray(self._importance * np.square(widths / STEPS) / 12)
 
     def weight_noise(self, widths: Array) -> float:
-        """Return the noise from rounding the readers' weights, once these widths have been moved into them."""
+        """Return the error from rounding the weights of the layers that read the group, as a share of their signal.
+
+        `widths` holds the width of each channel's range. The weights are taken to be scaled in proportion to those,
+        since an INT8 layer reads all channels with one scale.
+        """
         return sum(reader.noise(widths) for reader in self._readers)
 
     def clipping(self, low: Array, widths: Array, counted: Array) -> Array:
-        """Return each channel's noise from clipping to these ranges, on the samples seen and on one more.
+        """Return each channel's error from clipping its values to the range from `low` to `low + widths`.
 
-        Only the channels that are true in `counted` have any.
+        It is a share of the signal. It adds the error on the calibration samples and an estimate for a new sample that
+        goes beyond all of them. A channel that is false in `counted` gets zero.
         """
         importance = self._importance * counted
         limits = zip(self.parts, self.by_part(low), self.by_part(low + widths), strict=True)
@@ -100,7 +105,11 @@ class NoiseModel:
 
 
 class _Reader:
-    """Sums up one dense layer's weights: how much each input channel matters to it, and how large they are."""
+    """A summary of the weights of one layer that reads the group's channels, and is not depthwise.
+
+    For each input channel, `importance` says how much an error in it harms the layer's output, and `reach` is the
+    largest weight that reads it.
+    """
 
     def __init__(self, weights: Weights, inputs: Statistics, channels: Array, half_range: bool) -> None:
         values = weights.values[:, :: -(-weights.values.shape[1] // _FILTERS_SEEN)]
@@ -114,7 +123,10 @@ class _Reader:
         self.reach: Array = self._sizes.max(1).ravel()
 
     def noise(self, widths: Array) -> float:
-        """Return the noise from rounding this layer's weights, once these widths have been moved into them."""
+        """Return the error from rounding this layer's weights, as a share of its output's signal.
+
+        The weights of each input channel are taken to be scaled in proportion to the width of its range in `widths`.
+        """
         scales = (widths[self.channels] / widths.max()).reshape(self._variance.shape)
         reach = (self._sizes * scales[:, None].astype(np.float32)).max(2)
         by_filter = np.square(reach, dtype=np.float64) * (self._variance / scales**2).sum(1, keepdims=True)
@@ -122,9 +134,10 @@ class _Reader:
 
 
 def _inverse_variances(variances: Array) -> Array:
-    """Return how much noise counts in each channel: in inverse proportion to the channel's own signal.
+    """Return a weight for each channel's squared error: about one over its variance, divided by the channel count.
 
-    Against the signal of all channels, one outlier would hide that the rest are lost.
+    Each channel's error thus counts against its own signal. Against the signal of all channels, one outlier would hide
+    that the rest are lost.
     """
     live = variances[variances > 0]
     return np.asarray(1 / (variances + (0.1 * np.median(live) if live.size else 1)) / variances.size)

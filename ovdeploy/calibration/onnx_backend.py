@@ -41,7 +41,10 @@ class OnnxBackend:
         self.config = QuantizationConfig(half_range=half_range, ignored=ignored)
 
     def calibrate(self, config: QuantizationConfig) -> QdqGraph:
-        """Return the model with its ranges measured. Only `ranges` may differ between `config` and `self.config`."""
+        """Return the calibrated graph, with unclipped ranges if `config.ranges` is "MINMAX" and else the usual.
+
+        The other fields of `config` are ignored. Only the first call runs the calibration samples.
+        """
         return self._plain.unclipped() if config.ranges == "MINMAX" else self._plain
 
     def compile(self, graph: bytes) -> OnnxSession:

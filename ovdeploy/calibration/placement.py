@@ -13,9 +13,10 @@ from ovdeploy.graph.operators import INDEXING
 
 
 def quantize_at_linear_layers(model: ov.Model) -> None:
-    """Move quantizers down past reshapes to the linear layers that they are for, whose channels they then have.
+    """Move each quantizer that reaches linear layers only through reshapes or indexing to just before those layers.
 
-    NNCF gives a layer no quantizer where it reads an embedding table, and OpenVINO then runs it in float.
+    Its channels are then the layers' input channels. A layer that reads a quantized embedding table gets a new
+    quantizer, since NNCF gives it none and OpenVINO would run it in float. `model` is changed in place.
     """
     constant = constant_nodes(model)
     for layer in weighted_layers(model):

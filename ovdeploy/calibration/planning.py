@@ -62,9 +62,9 @@ def needs_half_range(target: str | None) -> bool:
 
 
 def wants_convolutions(model: ov.Model, device: str, target: str | None) -> bool:
-    """Return whether the model's INT8 linear layers would be faster as 1×1 convolutions on `device`.
+    """Return whether the model has linear layers that would be faster in INT8 as 1×1 convolutions on `device`.
 
-    The answer is no if `target` is another kind of device, since what is faster here says nothing of that.
+    The answer is no if `target` is "vnni", "gpu" or "npu", since what is faster here says nothing of those.
     """
     return needs_half_range(target) and bool(token_wise_layers(model)) and convolutions_are_faster(device)
 
@@ -185,7 +185,8 @@ class QuantizationScope(ScopeSettings):
     def by_graph(self, graphs: Mapping[str, ov.Model], manifest: Manifest) -> dict[str, QuantizationScope]:
         """Return a scope for each of a model's graphs, with only the patterns of --ignore that match in that graph.
 
-        A pattern that begins with `graph/` is for that graph alone. One that matches in no graph is refused.
+        A pattern that begins with a graph's name and a slash is for that graph. Raise InputError if a pattern matches
+        in no graph.
         """
         matching: dict[str, list[str]] = {name: [] for name in graphs}
         for pattern in self.patterns:

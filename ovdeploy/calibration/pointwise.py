@@ -24,9 +24,10 @@ def rewrite_as_convolutions(model: ov.Model) -> None:
 
 
 def _dequantized(node: ov.Node) -> list[np.ndarray] | None:
-    """Return the float weights and the four limits of a weight that training exported, or None for any other node.
+    """Return the float weights that `node` gives, followed by the four limits of a FakeQuantize that matches them.
 
-    Training exports a weight as integers, times a scale for each row, transposed.
+    This is for a weight as quantization-aware training exports it: INT8 integers, times a scale for each row,
+    transposed. The result is None for any other node.
     """
     product = node.input_value(0).get_node() if node.get_type_name() == "Transpose" else None
     if product is None or product.get_type_name() != "Multiply":

@@ -81,7 +81,11 @@ class QdqGraph:
         return other
 
     def noise(self) -> dict[str, float]:
-        """Measure each layer's noise on a few batches, as that of the worse of its input and output quantizers."""
+        """Return, by layer name, the share of the signal that quantizing its activations loses on a few batches.
+
+        For a convolution it is the larger of the shares at its input and its output. Other layers count only their
+        input.
+        """
         quantized = {node.name: self._quantized_tensors(node) for node in self._layers}
         axes = {name: axis for tensors in quantized.values() for name, axis in tensors.items()}
         shares = self._observer.noise(self._data.feeds, self._ranges, axes) if self._observer else {}
@@ -193,7 +197,10 @@ def _folded(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _fence_float_layers(graph: onnx.GraphProto) -> None:
-    """Put a no-op before each float layer between quantizers, or ONNX Runtime would quantize it while loading."""
+    """Insert a Max node that changes no value before each float layer whose input and output are both quantized.
+
+    Without it, ONNX Runtime would quantize that layer too while it loads the model.
+    """
     index = OnnxGraphIndex(graph)
     floor = "ovdeploy/lowest"
     exposed = [

@@ -57,9 +57,10 @@ class QuantizationConfig:
 
 
 def place_quantizers(model: ov.Model, signature: Signature, data: Indexed, config: QuantizationConfig) -> ov.Model:
-    """Return a copy of the graph with quantizers where the target's kernels want them, and weights still in float.
+    """Return a copy of the graph into which NNCF has inserted quantizers, with the weights still stored as floats.
 
-    Their ranges are set later, so NNCF sees one sample; but all of them where it alone can look into a branch.
+    The ranges are set later, so NNCF is given only one sample of `data`. A graph with If nodes is the exception: NNCF
+    gets all the samples, since only it can set the ranges inside their branches.
     """
     has_branches = any(node.get_type_name() == "If" for node in model.get_ops())
     feeds = list(itertools.islice(feeds_of(data, signature), None if has_branches else 1))
@@ -171,7 +172,7 @@ class Precision:
         return {"fp16": "f16", "bf16": "bf16"}.get(self.type, "f32")
 
     def require_support(self, device: str) -> None:
-        """Refuse a 16-bit precision that `device` lacks, since it would silently run in FP32."""
+        """Raise InputError if this is FP16 or BF16 and `device` lacks it, since it would silently run in FP32."""
         if self.arithmetic != "f32" and self.type.upper() not in capabilities(device):
             raise InputError(
                 f"This {device} has no {self.type.upper()} arithmetic: the model would run in FP32, so the result "

@@ -39,7 +39,10 @@ class RangeRules:
 
 
 def range_rules(wiring: Wiring, statistics: Mapping[Activation, Statistics], config: QuantizationConfig) -> RangeRules:
-    """Return the rules for the ranges of a wiring's quantizers on the config's target device."""
+    """Return which kinds of range the quantizers in `wiring` may have, such as one for each channel or only symmetric.
+
+    That depends on the nodes that read them, and on the target device in `config`.
+    """
     dense = [weights for weights, *_ in wiring.weights if not weights.is_depthwise]
     # The NPU's rules allow only one symmetric range for an operator without weights.
     is_npu = config.target == "NPU"

@@ -79,7 +79,7 @@ class Ranges:
 
 
 def choose_ranges(wiring: Wiring, statistics: Mapping[Activation, Statistics], config: QuantizationConfig) -> Ranges:
-    """Return the ranges with the least noise that the hardware allows for a wiring's quantizers."""
+    """Return the ranges for the quantizers in `wiring` that add the least error, of those the hardware allows."""
     noise = NoiseModel(wiring, statistics, half_range=config.half_range)
     return RangeOptimiser(noise, range_rules(wiring, statistics, config), config).choose()
 
@@ -99,7 +99,10 @@ class RangeOptimiser:
         self._config = config
 
     def choose(self) -> Ranges:
-        """Return the best fixed ranges, with an estimate of what dynamic ones would gain where they are allowed."""
+        """Return the fixed ranges with the least expected error.
+
+        If the group may run in dynamic INT8, the result also holds the share of that error which doing so would remove.
+        """
         ranges = self._static()
         if not self._rules.may_be_dynamic:
             return ranges
@@ -145,9 +148,10 @@ class RangeOptimiser:
         )
 
     def _unseen_peak(self) -> float:
-        """Return how high any channel must reach, where many are loud on one sample alone.
+        """Return the least upper limit that every channel's range must have, or -inf if there is no need for one.
 
-        Such channels stand for classes or rare patterns. Those that no calibration sample woke look quiet, and a
+        There is a need where many channels have a high peak on a single calibration sample. Such channels stand for
+        classes or rare patterns. Others like them may look quiet only because no calibration sample set them off, and a
         range that fitted them would cut off just what marks the other classes.
         """
         if len(self._noise.highs) < _LEAST_FOR_PEAKS:
@@ -159,15 +163,19 @@ class RangeOptimiser:
         return _LONE_PEAK * float(np.quantile(peaks, 0.9))
 
     def _negative_share(self, low: Array, high: Array) -> Array:
-        """Return the share of the range that lies below zero, where all channels must agree on it."""
+        """Return the share of a range that lies below zero, as one value for all channels, which span `low` to `high`.
+
+        For a symmetric range it is about a half, or 0 if no value is negative.
+        """
         if not self._rules.is_symmetric:
             return _share_of(low.min(), high.max())
         return np.array(0 if low.min() >= 0 else 128 / STEPS)
 
     def _smoothed(self, low: Array, high: Array) -> Iterator[tuple[Array, Array | None]]:
-        """Yield the channels' widths under each strength of smoothing, with the share of them below zero.
+        """Yield one candidate for each strength of smoothing: each channel's range width, and the share below zero.
 
-        The share is None where each channel may have its own offset.
+        Smoothing gives the channels different widths, and moves the differences into the weights. Each channel's values
+        span `low` to `high`. The share is None where each channel may have its own offset.
         """
         share = None if self._rules.may_shift else self._negative_share(low, high)
         if share and not self._rules.is_symmetric:
@@ -183,7 +191,10 @@ class RangeOptimiser:
             yield np.maximum(needed, np.median(needed)), share
 
     def _clipped(self, low: Array, widths: Array, centres: Array) -> Ranges:
-        """Return these ranges, grown or shrunk around `centres` so that clipping and rounding do the least harm."""
+        """Return the final `Ranges`, starting from ranges that run from `low` to `low + widths` in each channel.
+
+        They are stretched or shrunk around `centres`, by the factor at which clipping and rounding add the least error.
+        """
         factors = {"MINMAX": _FACTORS[:4], "MEAN_QUANTILE": (1.0,)}.get(self._config.ranges, _FACTORS)
         clipping = list[Array]()
         costs = list[Array]()
@@ -238,7 +249,10 @@ def _mostly_rounds_to_zero(part: Statistics, steps: Array) -> bool:
 
 
 def _share_of(low: Array, high: Array) -> Array:
-    """Return the share of a range that lies below zero, in whole steps, with at least one step for each sign."""
+    """Return the share of the range from `low` to `high` that lies below zero, as a multiple of 1/255.
+
+    Each side of zero that has any values keeps at least 1/255.
+    """
     below = np.maximum(-low, 0)
     above = np.maximum(high, 0)
     return np.asarray(

@@ -106,9 +106,10 @@ def covariance_of(rows: Array) -> Covariance:
 
 
 def round_together(values: Array, covariance: Covariance, scales: Array, largest: int) -> Array:
-    """Round a layer's weights to integers of at most `largest`, so that their errors cancel in its output.
+    """Return a layer's weights rounded to integers within ±`largest`, so that their errors cancel in its output.
 
-    `values` are by filter and input, in steps. The layer reads its inputs divided by `scales`.
+    `values` has a row for each filter and a column for each input, and is already divided by the quantization step.
+    `covariance` is that of the layer's inputs before they are divided by `scales`.
     """
     rounded = np.empty_like(values)
     start = 0
@@ -128,7 +129,11 @@ def round_together(values: Array, covariance: Covariance, scales: Array, largest
 
 
 def _round_in_turn(columns: Array, matrix: Array, largest: int) -> Array:
-    """Round each input's weights in order, making up for the errors before it as the covariance `matrix` suggests."""
+    """Return the weights rounded to integers within ±`largest`, one input after another.
+
+    `columns` has one row of weights for each input. Each row is adjusted to make up for the rounding errors of the rows
+    before it, by the covariance `matrix` of the inputs.
+    """
     upper = np.linalg.cholesky(matrix[::-1, ::-1])[::-1, ::-1]
     # Each column's share of the errors before it. This form needs no inverse (Chee et al., 2023).
     shares = np.ascontiguousarray((upper / upper.diagonal()).T, np.float32)

@@ -71,7 +71,11 @@ class SeveralGraphsBackend:
         self.config = next(iter(self._backends.values())).config
 
     def calibrate(self, config: QuantizationConfig) -> CalibratedGraphs:
-        """Return the graphs with their quantizers fitted. What `config` changes of `self.config` applies to each."""
+        """Return the graphs with their quantizers fitted.
+
+        Each graph keeps its own settings, except for the fields in which `config` differs from `self.config`. Those
+        changes apply to all graphs.
+        """
         changes = {name: value for name, value in vars(config).items() if value != getattr(self.config, name)}
         calibrated = {
             name: backend.calibrate(dataclasses.replace(backend.config, **changes))
@@ -99,7 +103,11 @@ class SeveralGraphsBackend:
 
 
 def _manifest_for_planning(manifest: Manifest, name: str) -> Manifest:
-    """Return a graph's own manifest, with the model's task if the graph gives an output of the model."""
+    """Return the manifest from which the quantization of the graph `name` is planned.
+
+    If that graph gives one of the model's outputs, it is the whole model's manifest with the graph's modules, so that
+    the task is known. Otherwise it is the graph's own.
+    """
     own = manifest.of_graph(name)
     outputs = {spec.name for spec in manifest.signature.outputs}
     if any(spec.name in outputs for spec in own.signature.outputs):

@@ -50,8 +50,9 @@ class Statistics:
 
     @functools.cached_property
     def shares(self) -> Array:
-        """How much each sample counts, from 0 to 1. One that is far louder than most counts less, or it would drown
-        them.
+        """The weight of each sample in the statistics, from 0 to 1.
+
+        It is 1 unless the sample's values are far larger than most samples', in which case it would drown them out.
         """
         energies = self.squares.sum(1)
         most = _MAX_ENERGY_RATIO * np.median(energies)
@@ -70,9 +71,10 @@ class Statistics:
         return np.asarray(variance.clip(0, np.square(self.highs.max(0) - self.lows.min(0), dtype=np.float64) / 4))
 
     def clipping(self, low: Array, high: Array) -> Array:
-        """Return the mean squared error from clipping to these limits, by sample and channel.
+        """Return the mean squared error from clipping each channel to `low` and `high`, by sample and channel.
 
-        The drawn rows may miss the rare extremes, so the error of those alone is a lower bound.
+        It is estimated from the few rows that were kept. Those may miss a rare extreme, so it is never less than what
+        the sample's least and greatest values alone would add.
         """
         drawn = np.square(self.rows - self.rows.clip(low.astype(np.float32), high.astype(np.float32))).mean(1)
         extremes = np.square(np.maximum(self.highs - high, 0)) + np.square(np.maximum(low - self.lows, 0))
@@ -93,7 +95,10 @@ def feeds_of(data: Indexed, signature: Signature) -> Iterator[Tensors]:
 def activations_of(
     model: ov.Model, signature: Signature, data: Indexed, wanted: Sequence[Activation], title: str
 ) -> Iterator[tuple[Tensors, list[Array]]]:
-    """Run the graph on the samples, and yield each feed with the values that it gives the wanted activations."""
+    """Run the graph on the samples, and yield each run's inputs together with the values of the `wanted` activations.
+
+    The values are a list in the order of `wanted`. `title` labels the progress bar.
+    """
     model = model.clone()
     nodes = {node.get_friendly_name(): node for node in model.get_ops()}
     exposed = ov.Model([nodes[name].output(index) for name, index, _ in wanted], model.get_parameters(), "statistics")
@@ -110,7 +115,11 @@ def activations_of(
 
 
 def rows_of(values: Array, axis: int | None, feed: Tensors) -> Array:
-    """Return an activation as one row of channels for each pixel or token, without positions that are padding."""
+    """Return an activation as a matrix with a row for each pixel or token, and a column for each channel along `axis`.
+
+    Tokens that the `attention_mask` in the model's inputs `feed` marks as padding are left out. If `axis` is None, all
+    values go into one column.
+    """
     mask = feed.get("attention_mask")
     if mask is not None and values.ndim == 3 and axis != 1 and values.shape[:2] == mask.shape and not mask.all():
         values = values[mask != 0]
@@ -150,7 +159,10 @@ def _joined(summaries: list[tuple[Array, ...]], batch: int) -> Statistics:
 
 
 def _summary(rows: Array, places: Array) -> tuple[Array, ...]:
-    """Return one feed's lows, highs, means, mean squares, rows drawn at the random `places`, and row count."""
+    """Return the minimum, maximum, mean and mean square of each column of `rows`, a few of the rows, and their count.
+
+    `places` are random numbers from 0 to 1 that choose the rows to keep.
+    """
     rows = rows if len(rows) else np.zeros((1, rows.shape[1]), np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         squares = np.einsum("ij,ij->j", rows, rows)

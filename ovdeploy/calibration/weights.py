@@ -99,7 +99,10 @@ def steps_of(values: Array, largest: int) -> Array:
 
 
 def set_weights(layer: ov.Node, rounded: Array, steps: Array) -> None:
-    """Give a layer of NNCF's graph these weights, which are multiples of their filters' steps."""
+    """Replace a layer's weights by `rounded`, behind a new quantizer that has one of `steps` for each filter.
+
+    `rounded` is in the layout of `Weights.values`, and each weight is a multiple of its filter's step.
+    """
     shape = list(layer.get_input_shape(1))
     name = layer.input_value(1).get_node().get_friendly_name()
     if layer.get_type_name() == "MatMul" and not layer.get_attributes()["transpose_b"]:

@@ -67,7 +67,10 @@ class Wiring:
 
 
 def wirings(model: ov.Model) -> list[Wiring]:
-    """Return the graph's activation quantizers as wirings, joining those whose outputs meet before any layer."""
+    """Return a `Wiring` for each of the graph's activation quantizers, which lists the nodes that read it.
+
+    Quantizers whose outputs are joined before any layer reads them, as by a Concat, share one `Wiring`.
+    """
     constant = constant_nodes(model)
     nodes = model.get_ordered_ops()
     layers = {layer.get_name() for layer in weighted_layers(model)}
@@ -101,7 +104,11 @@ def _rearranged(quantizer: ov.Node) -> Iterator[ov.Node]:
 
 
 def _wiring(quantizers: list[ov.Node], region: list[ov.Node], layers: set[str]) -> Wiring:
-    """Return the wiring of these quantizers, given the `region` of nodes that rearrange their values."""
+    """Return the `Wiring` that describes these quantizers and the nodes that read their values.
+
+    `region` holds the nodes after them that only select or rearrange values, and `layers` the names of the graph's
+    layers with weights.
+    """
     inside = {node.get_name() for node in region}
     ports = [
         port
@@ -160,7 +167,7 @@ def _may_be_one_pixel(quantizer: ov.Node) -> bool:
 
 
 def _in_float(output: ov.Output, axis: int | None) -> Activation:
-    """Return the float activation behind `output`, looking back through any quantizers."""
+    """Return the node name and output index of the tensor behind `output`, skipping any quantizers, and `axis`."""
     while output.get_node().get_type_name() == "FakeQuantize":
         output = output.get_node().input_value(0)
     return output.get_node().get_friendly_name(), output.get_index(), axis
@@ -182,7 +189,11 @@ def _channel_axis(quantizers: list[ov.Node], readers: list[ov.Node]) -> int | No
 
 
 def _channels(quantizers: list[ov.Node], region: list[ov.Node], axis: int) -> dict[ov.Output, Array]:
-    """Return, for each tensor in the region that keeps the quantizers' channels, the numbers of those that it holds."""
+    """Return which of the quantizers' channels each tensor holds, for their outputs and the tensors in `region`.
+
+    The channels along `axis` of all the quantizers are numbered in one sequence. They are followed through MaxPool,
+    Concat and Split nodes, and a tensor that any other node makes is left out.
+    """
     ends = np.cumsum([quantizer.get_output_partial_shape(0)[axis].get_length() for quantizer in quantizers])
     channels = dict(zip((q.output(0) for q in quantizers), np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
     for node in region:

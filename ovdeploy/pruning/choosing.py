@@ -34,7 +34,10 @@ def multiply_adds(module: nn.Module, call: Arguments) -> Counter[str]:
 
 
 def next_block(width: int, align: int | None) -> int:
-    """Return how many channels to take from `width` to reach the next aligned width; 0 if none is left below it."""
+    """Return how many channels to remove from `width` to reach the next lower multiple of `align`.
+
+    The result is 0 if that would leave none. Without `align`, the multiple is of 8 for widths up to 64, and else of 16.
+    """
     unit = align or (_NARROW_BLOCK if width <= _NARROW else _WIDE_BLOCK)
     return 0 if width <= unit else width % unit or unit
 
@@ -63,9 +66,11 @@ class Chooser:
         self.saved = 0.0
 
     def choose(self, scores: Mapping[str, Tensor], wanted: float, *, in_channels: bool) -> dict[str, list[int]]:
-        """Return each group's channels to remove, so that `wanted` multiply-adds or channels go with the least harm.
+        """Return the indices of the channels to remove from each group, so as to save `wanted` with the least harm.
 
-        No group loses more than half, since the scores hold only near the model that they were measured on.
+        `wanted` is a number of multiply-adds, or of channels if `in_channels`. `scores` holds each channel's
+        importance, by group. No group loses much more than half, since the scores hold only near the model that they
+        were measured on; so less than `wanted` may go.
         """
         ordered = {name: score.sort(stable=True) for name, score in scores.items()}
         harm = {name: [0.0, *order.values.cumsum(0).tolist()] for name, order in ordered.items()}
@@ -84,17 +89,20 @@ class Chooser:
         return {name: ordered[name].indices[:count].tolist() for name, count in self.taken.items()}
 
     def take_all(self) -> None:
-        """Take every block that can go, so that `taken` and `saved` tell the most that pruning could remove."""
+        """Count every channel that can go as removed, so that `taken` and `saved` tell the limit of pruning."""
         for group in self._groups:
             while self._block(group):
                 self._take(group)
 
     def _block(self, group: Group) -> int:
-        """Return the size of the next block that a group can lose, or 0 if it can lose no more."""
+        """Return how many channels the group must lose to reach its next aligned width, or 0 if it can lose no more."""
         return next_block(group.width - self.taken[group.name], self._align)
 
     def _losses(self, group: Group, count: int) -> dict[tuple[str, bool], float]:
-        """Return how many inputs (True) and outputs (False) each layer loses with `count` of a group's channels."""
+        """Return how many channels each layer would lose if `count` of the group's channels were removed.
+
+        The key is `(layer name, True)` for a layer's input channels, and `(layer name, False)` for its output channels.
+        """
         places = (place for place in group.places if place.module in self._costs)
         return {(place.module, place.reads): count * len(place.positions) / group.width for place in places}
 
@@ -114,7 +122,7 @@ class Chooser:
         return saving
 
     def _take(self, group: Group) -> None:
-        """Count a group's next block as removed."""
+        """Count the group's next block of channels as removed, and add to `taken` and `saved`. Nothing is cut."""
         block = self._block(group)
         self.saved += self._saving(group, block)
         for side, loss in self._losses(group, block).items():

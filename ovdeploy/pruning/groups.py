@@ -111,7 +111,10 @@ def trace_groups(module: nn.Module, call: Arguments) -> list[Group]:
 
 
 def _group(graph: Any, layer: nn.Module, names: Mapping[nn.Module, str], shared: set[nn.Parameter]) -> Group:
-    """Return the group of a layer's output channels, with the obstacle to pruning it if there is one."""
+    """Return the `Group` of a layer's output channels, with every module that they reach in torch-pruning's `graph`.
+
+    If they cannot be pruned, as when they touch one of the `shared` parameters, the group's `obstacle` says why.
+    """
     width = graph.get_out_channels(layer)
     places = []
     obstacle = None
@@ -154,7 +157,10 @@ def positions_by_module(groups: Sequence[Group], removal: Removal, *, reads: boo
 
 
 def cut(module: nn.Module, groups: Sequence[Group], removal: Removal) -> None:
-    """Remove the channels from `module` itself, which is the traced one or a copy of it."""
+    """Remove the channels in `removal` from `module`, in place, and turn off gradients for its parameters.
+
+    `module` is the model in which `groups` were traced, or a copy of it.
+    """
     cutters = {(place.module, place.reads): place.cut for group in groups for place in group.places}
     for reads in (False, True):
         for name, positions in positions_by_module(groups, removal, reads=reads).items():

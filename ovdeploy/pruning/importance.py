@@ -45,10 +45,11 @@ class Importance:
     def from_data(
         cls, module: nn.Module, groups: Sequence[Group], calls: Iterable[Arguments], kind: str, heads: Sequence[str]
     ) -> Importance:
-        """Score each channel by how far the outputs would move without it, on these calls.
+        """Return an `Importance` that scores each channel by how far the outputs on `calls` would move without it.
 
-        The score is the Fisher information of a gate on the channel. It is drawn from the model's own outputs, so it
-        needs no labels.
+        The score is the Fisher information of a factor on the channel, which needs no labels. `kind` says what the
+        first output holds: "logits", "probabilities" or "values". If `heads` names any layers, their outputs are used
+        in place of the model's.
         """
         readers = readers_of(module, groups)
         # Where the data says nothing, as behind a head of zeros, the weights decide.
@@ -94,7 +95,11 @@ class Importance:
 
 
 def _probe(outputs: Sequence[Tensor], kind: str, random: torch.Generator) -> Tensor:
-    """Return a random loss whose squared gradient is, on average, the curvature of the distance from these outputs."""
+    """Return a scalar loss that weights the `outputs` by random noise, for measuring importance without labels.
+
+    On average, its squared gradient tells how sharply the outputs move when a parameter changes. `kind` says whether
+    the first output holds "logits", "probabilities" or "values".
+    """
     total = torch.zeros(())
     for output in (output for output in outputs if output.numel()):
         if kind != "values" and output.shape == outputs[0].shape:
@@ -117,7 +122,10 @@ def _by_input(module: nn.Module, name: str, values: Tensor) -> Tensor:
 
 
 def _by_group(group: Group, by_reader: Mapping[str, Tensor]) -> Tensor:
-    """Sum the readers' numbers for their input channels into one number for each of the group's channels."""
+    """Return one number for each of the group's channels: the sum over all the layers that read that channel.
+
+    `by_reader` holds, by layer name, one number for each of the layer's input channels.
+    """
     total = torch.zeros(group.width, dtype=torch.float64)
     for place in group.readers:
         total.index_add_(0, place.channels, by_reader[place.module][place.positions])

@@ -115,7 +115,10 @@ class IterativePruner:
         return pruned
 
     def to_speedup(self, is_fast_enough: Callable[[Bundle], bool]) -> Pruned:
-        """Prune until the exported model is fast enough, or else as far as it goes."""
+        """Prune until `is_fast_enough` accepts the exported bundle or no more can go, and return the last model.
+
+        `speedup_reached` then tells which of the two happened.
+        """
         self.require_room()
         pruned = Pruned(self.trainable.module)
         while further := self._step(pruned, self._schedule.step):
@@ -126,9 +129,10 @@ class IterativePruner:
         return pruned
 
     def within_budget(self, deadline: float) -> list[Pruned]:
-        """Prune until the budget is missed, and return each step's model that was safely inside it, smallest last.
+        """Prune in steps until the budget is missed, no more can go, or `time.monotonic()` passes `deadline`.
 
-        If none was, the list holds the one that came nearest.
+        Return each step's model that was safely inside the budget on the search samples, with the smallest last. If
+        none was, the list holds only the last one tried.
         """
         self.require_room()
         pruned = Pruned(self.trainable.module)
@@ -169,7 +173,10 @@ class IterativePruner:
         )
 
     def _tried(self, pruned: Pruned) -> tuple[Pruned, bool]:
-        """Train a pruned model only until it is safely inside the budget, and return it with whether it got there."""
+        """Return the pruned model, and whether it is safely inside the budget on the search samples.
+
+        If there is training data, the model is first trained until it gets there or the epochs run out.
+        """
         if not self.setup:
             assert self._evaluator is not None
             score = self._evaluator.validate(self.load(pruned).engine)
@@ -193,7 +200,7 @@ class IterativePruner:
         return self.finished(trainer, pruned)
 
     def finished(self, trainer: Trainer, pruned: Pruned) -> Pruned:
-        """Keep a trainer's history, and return the pruned model with the trainer's best weights."""
+        """Set `history` to the trainer's whole history, and return the pruned model with the trainer's best weights."""
         self.history = trainer.whole_history
         return Pruned(trainer.best_model().module.requires_grad_(False), pruned.steps)
 
@@ -213,7 +220,7 @@ class IterativePruner:
 
     @functools.cached_property
     def _probes(self) -> Probes | None:
-        """How importance is read from the model's outputs, without the calls to run; None if there is no data."""
+        """The settings for measuring channel importance, as `Probes` with no `calls` yet; None without data."""
         if self.setup:
             return Probes((), self.setup.kind, self.setup.heads)
         evaluator = self._evaluator

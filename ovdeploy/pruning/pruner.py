@@ -46,7 +46,7 @@ class Pruned:
     steps: tuple[tuple[Sequence[Group], Removal], ...] = ()
 
     def applied_to(self, module: nn.Module) -> Pruned:
-        """Return a copy of another model of the unpruned shape, cut in the same way as this one."""
+        """Return a copy of `module`, a model of the unpruned shape, with the same channels removed as from this one."""
         other = copy_module(module)
         for groups, removal in self.steps:
             cut(other, groups, removal)
@@ -97,7 +97,11 @@ class Pruner:
         return self.cost - multiply_adds(pruned.module, self._call).total()
 
     def step(self, pruned: Pruned, wanted: float, probes: Probes | None, *, in_channels: bool = False) -> Pruned | None:
-        """Return a copy of the model with `wanted` fewer multiply-adds or channels; None if no more can go."""
+        """Return a copy of `pruned` without its least important channels, or None if no more can go.
+
+        It aims to save `wanted` multiply-adds, or `wanted` channels if `in_channels`. Importance is measured on the
+        data in `probes`, or from the weights alone if that is None.
+        """
         module = copy_module(pruned.module).eval()
         groups = self._free(trace_groups(module, self._call)) if pruned.steps else self.groups
         with journal.progress("Measuring channel importance"):
@@ -120,7 +124,10 @@ class Pruner:
 
 
 def _ignored(module: nn.Module, groups: Sequence[Group], patterns: Sequence[str]) -> list[str]:
-    """Return the names of the groups whose pruning would change the output width of a module that --ignore names."""
+    """Return the names of the groups whose pruning would change the output width of a module that --ignore names.
+
+    Raise InputError if one of the `patterns` matches no module.
+    """
     names = [name for name, _ in module.named_modules()]
     for pattern in patterns:
         if not any(is_named(name, [pattern]) for name in names):

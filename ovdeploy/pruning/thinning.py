@@ -22,9 +22,10 @@ Constants = Mapping[str, tuple[Tensor, Tensor]]
 
 @torch.no_grad()
 def thin(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments]) -> Pruned:
-    """Return a copy of the model without its masked channels, keeping those whose loss would change these calls.
+    """Return a copy of the model from which the channels that masks have zeroed are really removed.
 
-    A channel can go if no weight reads it, or if its filters are zero, which leaves it a constant.
+    A channel can go if every weight that reads it is zero, or if its filters are zero, which leaves it a constant. A
+    group is left as it is if removing its channels would change the model's outputs on `calls`.
     """
     constants = _constants(module, groups, calls)
     expected = _outputs(module, calls)
@@ -71,7 +72,11 @@ def _constants(module: nn.Module, groups: Sequence[Group], calls: Sequence[Argum
 
 
 def _absorb(module: nn.Module, group: Group, constants: Constants) -> list[int]:
-    """Return the group's channels that can go, after moving what the constant ones add into biases or one channel."""
+    """Return the indices of the group's channels that can be removed, and change `module` to make up for them.
+
+    A channel can go if no weight reads it, or if its filters are zero. What such a constant channel added to a layer is
+    moved into that layer's bias, or else into the weights of one constant channel that stays.
+    """
     if any(place.module not in constants for place in group.readers):
         return []
     # No weight reads a silent channel.
@@ -120,7 +125,10 @@ def _by_input(layer: nn.Module) -> Tensor:
 
 
 def _takes_bias(layer: nn.Module) -> bool:
-    """Return whether a constant input channel adds the same everywhere, so that the layer's bias can replace it."""
+    """Return whether the layer's bias can stand in for a constant input channel.
+
+    It can if the layer has a bias, does not pad with zeros, and is not a transposed convolution.
+    """
     padding = getattr(layer, "padding", ())
     is_padded = padding != "valid" and any(padding) and getattr(layer, "padding_mode", None) == "zeros"
     return layer.bias is not None and not is_padded and not isinstance(layer, TRANSPOSED)

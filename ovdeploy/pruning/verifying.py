@@ -54,9 +54,10 @@ def _is_sound(module: nn.Module, groups: Sequence[Group], call: Arguments) -> bo
 
 
 def _everything(module: nn.Module, call: Arguments, without: dict[str, list[int]]) -> list[Tensor]:
-    """Run the model, and return every layer's output without the given channels, and then the model's outputs.
+    """Run the model, and return a list of every layer's output followed by the model's own outputs.
 
-    The model's outputs alone may not show a fault.
+    `without` lists, by layer name, the channels to leave out of that layer's output. The layers are included because
+    the model's outputs alone may not show a fault. A detector's decoded boxes are left out.
     """
     layers = weighted_layers(module)
     seen = []

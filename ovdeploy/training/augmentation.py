@@ -62,7 +62,10 @@ def _mirrored(sample: Sample) -> Sample:
 
 
 def _decision(outputs: dict[str, np.ndarray]) -> int:
-    """Return the class that one sample's outputs choose. A single score chooses between 0 and 1."""
+    """Return the index of the highest score in one sample's first output, or 0 or 1 if that holds a single score.
+
+    A single score gives 1 if it is above 0.5 where it may be a probability, and otherwise if it is above 0.
+    """
     scores = first_output(outputs).ravel()
     return int(scores.argmax() if scores.size > 1 else scores[0] > (0.5 if 0 <= scores[0] <= 1 else 0))
 

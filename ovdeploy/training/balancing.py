@@ -23,7 +23,10 @@ _PRODUCERS_TRIED = 3
 
 @torch.no_grad()
 def balance(module: nn.Module, calls: Sequence[Arguments]) -> list[str]:
-    """Smooth the outlier channels of `module` in place, and return the names of the layers whose inputs changed."""
+    """Scale down the outlier channels of the layers' inputs, and return the names of the layers that read them.
+
+    The outliers are found by running `calls`. The weights of `module` change in place, and its outputs stay the same.
+    """
     layers = layers_of(module)
     peaks = _peaks(module, calls)
     expected = _outputs(module, calls[0])
@@ -63,7 +66,11 @@ def _peaks(module: nn.Module, calls: Sequence[Arguments]) -> dict[str, Tensor]:
 
 
 def _shared_inputs(module: nn.Module, call: Arguments) -> list[tuple[list[str], list[nn.Module]]]:
-    """Return each set of layers that read one tensor, with the modules that ran before them, latest first."""
+    """Run `module`, and return a pair for each tensor that its convolutions or linear layers read.
+
+    A pair holds the names of the layers that read the tensor, and the modules with weights that ran before the first of
+    those layers, latest first.
+    """
     parts = {n: part for n, part in module.named_modules() if "weight" in dict(part.named_parameters(recurse=False))}
     order: list[nn.Module] = []
     # The tensors are kept, so that no two have the same id.
@@ -90,7 +97,10 @@ def _move(scales: Tensor, producer: nn.Module, readers: Sequence[Layer]) -> None
 
 
 def _outputs(module: nn.Module, call: Arguments) -> list[Tensor]:
-    """Run `module`, and return its outputs together with its last layer's, since a detector's own may be empty."""
+    """Run `module`, and return the output of the last layer that ran, followed by the module's own outputs.
+
+    The layer's output is included because a detector's own outputs may be empty.
+    """
     last: list[Tensor] = []
     with watching(layers_of(module), lambda name, _, output: last.append(output.clone())):
         outputs = output_tensors(forward(module, call))

@@ -60,7 +60,7 @@ class Batches:
         return max(self.epoch_size // self.size, 1)
 
     def epoch(self, seed: int, epoch: int, group: ProcessGroup) -> Iterator[Batch]:
-        """Yield this process's share of each batch of one epoch."""
+        """Yield this process's share of each batch of one epoch, in a random order that `seed` and `epoch` fix."""
         shared = np.random.default_rng([seed, epoch])
         own = np.random.default_rng([seed, epoch, group.rank + 1])
         size = max(self.size, group.size)
@@ -78,7 +78,10 @@ class Batches:
         return Indexed(len(indices), lambda position: self._sample(indices[position]))
 
     def _sample(self, index: int) -> Sample:
-        """Return the first training sample from `index` on that is not an evaluation sample."""
+        """Return the first training sample from `index` on that is not also an evaluation sample.
+
+        The positions that are skipped are added to `duplicates`. Raise InputError if no sample is left.
+        """
         for candidate in (row % len(self.data) for row in range(index, index + len(self.data))):
             if candidate not in self.duplicates:
                 sample = self.data[candidate]

@@ -18,9 +18,11 @@ from ovdeploy.exporting.flattening import Call, leaves, parameter_names
 
 
 def calibration_calls(model: nn.Module, data: Iterable[Any]) -> list[Arguments]:
-    """Return the calls of `model` that the first batches of `data` stand for, enough to calibrate on.
+    """Return the arguments to call `model` with for each of the first batches of `data`, without their labels.
 
-    `model` may be run, so it should be a copy in evaluation mode.
+    It reads batches until there are enough samples to calibrate on. `model` may be run, to find out which parts of a
+    batch it takes, so it should be a copy in evaluation mode. Raise InputError if `data` is a path, is empty, or holds
+    NaN or infinity.
     """
     if isinstance(data, str | os.PathLike):
         raise InputError("wrap takes batches of tensors, such as a DataLoader. For a path, use ovdeploy.finetune.")
@@ -51,9 +53,10 @@ def calibration_calls(model: nn.Module, data: Iterable[Any]) -> list[Arguments]:
 
 
 def _without_labels(batch: Any, model: nn.Module) -> list[Call]:
-    """Return the calls that a batch may stand for once its labels are dropped, the likeliest first.
+    """Return the possible ways to pass a batch to the model's forward, with the likeliest first.
 
-    There may be several, since a forward may take a whole dataclass or dict.
+    For example, `(images, labels)` gives a call with the images alone. A dict or a dataclass gives a call with only its
+    input fields, and then one with the whole batch, since a forward may take that.
     """
     if isinstance(batch, Arguments):
         return [Call(*batch)]

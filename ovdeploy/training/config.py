@@ -13,10 +13,13 @@ from ovdeploy.settings.training import SCHEDULERS, TrainingSettings
 
 @dataclass(frozen=True)
 class TrainingConfig(TrainingSettings):
-    """The training settings of one run, with the form in which its checkpoints record them."""
+    """The training settings of one run, with a method that turns them into plain data for its checkpoints."""
 
     def described(self) -> dict[str, Any]:
-        """Return the settings that shape the weights, as plain data without paths."""
+        """Return the settings that affect the trained weights, as a dict of plain data for a checkpoint to store.
+
+        A path is cut to its last part, and an object is replaced by its name.
+        """
         fields = (field.name for field in dataclasses.fields(self) if field.name not in ("checkpoints", "save_initial"))
         # Our own schedules can be stretched when a run is resumed; the user's was made for its length.
         length = {} if self.scheduler in SCHEDULERS else {"epochs_of_the_scheduler": self.epochs}

@@ -32,7 +32,11 @@ _SAMPLES_COMPARED = 16
 def split_training_data(
     source: Bundle, sources: DataSources, config: TrainingConfig, options: DataOptions, scope: contextlib.ExitStack
 ) -> tuple[Any, Indexed]:
-    """Return the evaluation data and the training samples. One folder with both splits can give both."""
+    """Return the data to evaluate on and the samples to train on, from the user's --data and --train-data.
+
+    One folder with a training and a validation split gives both. If both flags name the same samples, a part of them is
+    set aside for evaluation, with a warning. Raise InputError if either kind of data is missing.
+    """
     data = sources.data
     train_data = sources.train_data
     data = find_data(source) if data is None else data
@@ -75,7 +79,7 @@ def split_training_data(
 
 
 def has_training_split(data: Any, source: Bundle, options: DataOptions) -> bool:
-    """Return whether the data at a path has samples to train on beside those to score."""
+    """Return whether `data` is a path that holds a training split apart from its evaluation samples."""
     if not is_data_path(data):
         return False
     encoder = Encoder.of(source)
@@ -87,7 +91,10 @@ def has_training_split(data: Any, source: Bundle, options: DataOptions) -> bool:
 def _are_same(
     data: Any, training_samples: Indexed, encoder: Encoder, options: DataOptions, scope: contextlib.ExitStack
 ) -> bool:
-    """Return whether `data`, opened for evaluation, gives just the training samples or has no split of its own."""
+    """Return whether the evaluation samples of `data` are the same as `training_samples`, judging by a few.
+
+    The answer is also true if `data` has no evaluation split.
+    """
     try:
         with journal.muted():
             eval_data = open_data(data, encoder, options).stored(scope)

@@ -132,9 +132,9 @@ class Distillation(Policy):
 
 
 def class_logits(scores: Tensor, are_probabilities: bool) -> Tensor:
-    """Return class scores as logits, with one row for each sample, pixel or token.
+    """Return a model's class scores as a matrix of logits, with one row for each sample, pixel or token.
 
-    A single score is taken to decide between two classes.
+    If `are_probabilities`, their logarithm is taken. A single score becomes two columns, for the classes 0 and 1.
     """
     scores = scores[:, None] if scores.ndim == 1 else scores
     rows = (scores if scores.ndim == 3 else scores.movedim(1, -1)).flatten(0, -2)
@@ -144,7 +144,10 @@ def class_logits(scores: Tensor, are_probabilities: bool) -> Tensor:
 
 
 def _floats(result: Any, names: Sequence[str] | None) -> list[Tensor]:
-    """Return the floating-point tensors that a forward gave: the named ones, or else all but a loss."""
+    """Return the floating-point tensors in the `result` of a forward pass.
+
+    They are the outputs in `names`; or, if it has none of those, all but the one called "loss".
+    """
     named = output_tensors(result)
     chosen = [named[name] for name in names or () if name in named] or [t for n, t in named.items() if n != "loss"]
     return [tensor for tensor in chosen if tensor.is_floating_point()]

@@ -104,7 +104,10 @@ def _tensors_of(module: nn.Module, prefix: str) -> Iterator[_Held]:
 
 
 class Simulation:
-    """The record of a `fixed_point` block, which can also make a rounded copy of the module, even after the block."""
+    """What `fixed_point` yields. It lists the layers that have run in fixed point, and makes rounded copies.
+
+    It can still be used after the `with` block has ended.
+    """
 
     def __init__(self, module: nn.Module, formats: Formats) -> None:
         self._module = module
@@ -131,7 +134,11 @@ class Simulation:
         return rounded
 
     def _round(self, held: _Held, tensor: torch.Tensor) -> torch.Tensor:
-        """Return `tensor`, which is `held` or a slice of it, in the format of `held`, and note that its layer ran."""
+        """Return `tensor` rounded to its fixed-point format, and add its layer to those that `layers` lists.
+
+        `tensor` is the parameter or buffer that `held` describes, or a slice of it. One that is to stay in float is
+        returned as it is.
+        """
         form = self._formats.of(held.name)
         if form is None:
             return tensor
@@ -140,12 +147,18 @@ class Simulation:
 
 
 def _by_identity(module: nn.Module, prefix: str) -> dict[int, _Held]:
-    """Return the module's tensors to round, by their `id`. A tensor that two layers share goes by its first name."""
+    """Return the module's float parameters and BatchNorm buffers, by the `id` of each tensor.
+
+    Their names begin with `prefix`. A tensor that two layers share gets the first of its names.
+    """
     return {id(held.tensor): held for held in reversed(list(_tensors_of(module, prefix)))}
 
 
 class _Switch(threading.local):
-    """Turns rounding on for the outermost call into the module, so that an optimizer sees the floats."""
+    """Forward hooks that turn rounding on while the simulated module or any part of it runs, and off afterwards.
+
+    Code outside a forward pass, such as an optimizer, therefore sees the float values.
+    """
 
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
@@ -198,7 +211,11 @@ class _Rounding(TorchFunctionMode):
         )
 
     def _rounded(self, value: Any, updates_statistics: bool) -> Any:
-        """Return an operator's argument with the module's tensors rounded, except statistics that it updates."""
+        """Return one argument of a torch operator, with each of the module's tensors in it replaced by a rounded copy.
+
+        If the operator `updates_statistics`, BatchNorm's running statistics are passed as they are, so that the update
+        reaches them.
+        """
         if type(value) in (list, tuple):
             return type(value)(self._rounded(item, updates_statistics) for item in value)
         held = self._held.get(id(value))

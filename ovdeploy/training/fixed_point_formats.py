@@ -60,7 +60,11 @@ def _finest_scale(values: torch.Tensor, top: int) -> float:
 
 
 class Formats:
-    """Gives each tensor a format by its name. A key is a tensor, a module or a glob, and the last match wins."""
+    """Finds the fixed-point format of each tensor from its name, by the user's `bits` and `scale`.
+
+    Each of those is one value for all tensors, or a mapping whose keys are tensor names, module names or globs. The
+    last key that matches wins.
+    """
 
     def __init__(self, bits: int | Mapping[str, int | None], scale: float | Mapping[str, float | None] | None) -> None:
         self._bits = dict(bits) if isinstance(bits, Mapping) else {"*": Format(bits).bits}
@@ -73,7 +77,7 @@ class Formats:
             Format(MAX_BITS, step)
 
     def require_matches(self, names: Collection[str]) -> None:
-        """Refuse any key that matches none of these tensor names."""
+        """Raise InputError if a key of the `bits` or `scale` mapping matches none of these tensor names."""
         for pattern in (*self._bits, *self._scales):
             if not any(is_named(name, [pattern]) for name in names):
                 raise InputError(

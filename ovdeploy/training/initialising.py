@@ -73,9 +73,10 @@ def fit_weights(module: nn.Module, calls: Sequence[Arguments], frozen: Collectio
 
 @torch.no_grad()
 def weight_quantizers(module: nn.Module, call: Arguments) -> dict[str, Any]:
-    """Return the weight quantizers that can be fitted, by the names of their layers.
+    """Run `module` on `call`, and return the weight quantizers that `fit_weights` can adjust, by layer name.
 
-    Such a layer runs as a module, owns its weights, and has a symmetric range for each filter.
+    A layer is included if it is called as a module, shares its weights with no other, and has a symmetric range for
+    each filter.
     """
     uses = Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
     names = {id(layer.weight): name for name, layer in layers_of(module).items() if uses[id(layer.weight)] == 1}
@@ -95,7 +96,10 @@ def weight_quantizers(module: nn.Module, call: Arguments) -> dict[str, Any]:
 
 
 def _input_rows(module: nn.Module, calls: Sequence[Arguments], names: Collection[str]) -> dict[str, list[Array]]:
-    """Run the calls, and return the inputs that each named layer's filters read at a few thousand random places."""
+    """Run the calls, and return a random sample of the inputs of each layer in `names`, as one matrix for each call.
+
+    A row holds the values that the layer's filters read at one position. A layer gets up to a few thousand rows.
+    """
     layers = {name: layer for name, layer in layers_of(module).items() if name in names}
     width = sum(layer.weight[0].numel() * getattr(layer, "groups", 1) for layer in layers.values())
     most = -(-min(ROWS, max(_MOST_VALUES_KEPT // max(width, 1), _LEAST_ROWS)) // len(calls))
@@ -116,7 +120,11 @@ def _input_rows(module: nn.Module, calls: Sequence[Arguments], names: Collection
 
 
 def _windows(layer: Layer, values: Tensor) -> Tensor:
-    """Return the patches of `values` that the layer's filters read, as a view by place, channel and tap."""
+    """Return the patches of the input `values` that the layer's filters read.
+
+    The axes are the batch and the output positions, then the channel, then the positions in the kernel. A linear layer
+    gives a matrix with one row for each input vector.
+    """
     if isinstance(layer, nn.Linear):
         return values.reshape(-1, layer.in_features)
     maps = values.reshape(-1, *values.shape[channel_axis(layer) :])
@@ -134,7 +142,10 @@ def _windows(layer: Layer, values: Tensor) -> Tensor:
 
 
 def _biased_layers(module: nn.Module, call: Arguments, frozen: Collection[str]) -> set[str]:
-    """Return the layers with a bias that may change: their own, or that of a BatchNorm right after them."""
+    """Return the names of the layers whose mean output can be corrected through a bias that is not `frozen`.
+
+    The bias is the layer's own, or that of a BatchNorm that reads its output. The module is run to find those.
+    """
     layers = layers_of(module)
     with_bias = _with_bias(module, frozen)
     biased = set(layers) & set(with_bias)
@@ -152,7 +163,10 @@ def _biased_layers(module: nn.Module, call: Arguments, frozen: Collection[str]) 
 
 
 def _clip(layer: Layer, quantizer: Any, inputs: Array) -> None:
-    """Narrow each filter's weight range to the one that gives the least error in its output."""
+    """Narrow each filter's range in the layer's weight `quantizer`, in place, for the least error in its output.
+
+    `inputs` is a sample of what the layer reads, with one row for each position.
+    """
     low, high, steps, *_ = quantizer_grid(quantizer)
     weights = by_input(layer).flatten(2) / steps.reshape(getattr(layer, "groups", 1), -1, 1)
     # A tap that reads only padding here may read values in a larger input, so all of a channel's taps count alike.
@@ -210,7 +224,10 @@ class _BiasCorrection:
         self._shift = torch.zeros_like(part.bias)
 
     def expect(self, values: Tensor, output: Tensor) -> None:
-        """Note the means that the float model has at this part, for the quantized model's next pass to match."""
+        """Store each channel's mean in the float model, as the target for this part's next run in the quantized one.
+
+        The mean is of the input `values` for a BatchNorm, and of the `output` for a layer.
+        """
         self.expected.append(self._means(values if _is_norm(self.part) else output))
 
     def before(self, norm: Any, args: tuple[Tensor, ...]) -> None:
@@ -229,9 +246,10 @@ class _BiasCorrection:
         return output + step.reshape(-1, *[1] * (-1 - channel_axis(layer)))
 
     def _step(self, means: Tensor) -> Tensor:
-        """Return the change of bias that brings this batch's error into the running mean.
+        """Return the correction for this batch: the float model's channel means minus `means`, over the runs so far.
 
-        It is zero if the float model did not run the part as often, as happens in a detector's later layers.
+        Dividing by the number of runs makes the corrections add up to the mean error. The result is zero if the float
+        model did not run the part as often, as happens in a detector's later layers.
         """
         self._count += 1
         if not self.expected:
@@ -240,7 +258,7 @@ class _BiasCorrection:
         return torch.from_numpy(shift).to(means) / self._count
 
     def _means(self, values: Tensor) -> Tensor:
-        """Return each channel's mean."""
+        """Return the mean of each channel of `values`, which is an input or an output of this layer or BatchNorm."""
         return (values.movedim(1, -1).flatten(0, -2) if _is_norm(self.part) else by_channel(self.part, values)).mean(0)
 
 

@@ -45,9 +45,10 @@ class Launcher:
     launcher: str = FinetuneSettings.launcher
 
     def run(self, work: Work, job: Any, near: Path) -> Any:
-        """Call `work` on `job` in every process, and return the main process's result.
+        """Call `work(job, group, join)` in every process, and return the main process's result.
 
-        `near` is a folder that every process can reach.
+        `group` is that process's `ProcessGroup`, and the processes are connected inside `with join():`. They find each
+        other through a temporary folder that is made in `near`, which all of them must be able to reach.
         """
         shares = self._shares()
         launcher = choose("launcher", self.launcher, LAUNCHERS)
@@ -102,9 +103,9 @@ def _cores(given: str | Sequence[int], usable: list[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class _Worker:
-    """One training process: its place in the group, the folder where all meet, and its cores.
+    """One training process, with its rank in `group`, the shared `folder` through which it connects, and its cores.
 
-    `cores` is None where the processes are on several machines.
+    `cores` is None if the processes are on several machines.
     """
 
     group: ProcessGroup
@@ -164,9 +165,10 @@ def _raise_failure(futures: list[Future[Any]]) -> None:
 
 @contextlib.contextmanager
 def _on_loopback(wanted: bool) -> Iterator[None]:
-    """Make gloo listen only on the loopback interface during the block, if `wanted` and the user has chosen none.
+    """Make gloo, torch's library for connecting processes, listen only on the loopback interface during the block.
 
-    Left alone, it listens on the address that the host's name has.
+    Nothing changes if `wanted` is false, or if the user has set GLOO_SOCKET_IFNAME. Left alone, gloo listens on the
+    address that the host's name has.
     """
     interface = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     if not wanted or not interface or "GLOO_SOCKET_IFNAME" in os.environ:

@@ -45,7 +45,7 @@ def by_channel(layer: nn.Module, values: Tensor) -> Tensor:
 
 
 def by_input(layer: Layer) -> Tensor:
-    """Return a layer's weights reshaped to (group, output, input, kernel)."""
+    """Return a layer's weights reshaped to four axes: convolution group, filter, input channel and kernel position."""
     weight = layer.weight
     groups = getattr(layer, "groups", 1)
     return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
@@ -92,7 +92,11 @@ def with_gradients(module: nn.Module) -> Iterator[None]:
 
 
 def feeding_no_layer(module: nn.Module, parts: Mapping[str, nn.Module], call: Arguments) -> list[str]:
-    """Return the names of the `parts` that run, but whose output reaches no layer: the heads, and what follows them."""
+    """Run `module`, and return the names of the `parts` whose output reaches no convolution or linear layer.
+
+    These are the model's last layers and whatever follows them. Parts that do not run, or that work on a weight, are
+    left out.
+    """
     made: dict[str, list[Any]] = {}
     upstream: set[Any] = set()
     readers = {name: part for name, part in module.named_modules() if isinstance(part, (Layer, *TRANSPOSED))}

@@ -75,7 +75,11 @@ class Loop:
         return float(self.optimizer.param_groups[0]["lr"])
 
     def run_epoch(self, epoch: int, deadline: float) -> tuple[float, bool]:
-        """Train for one epoch, and return the mean loss and whether the epoch was finished before `deadline`."""
+        """Train for one epoch, and return the mean loss and whether all of its batches were run.
+
+        It stops after the first batch that ends past `deadline`, a value of `time.monotonic()`. Raise InputError if no
+        batch had a finite loss and gradient.
+        """
         setup = self.setup
         losses = []
         title = f"Epoch {epoch + 1} of {setup.config.epochs}"
@@ -199,9 +203,10 @@ def _runs_channels_last(trainable: TrainableModel) -> bool:
 
 @contextlib.contextmanager
 def _training_mode(module: nn.Module) -> Iterator[None]:
-    """Put the module in the mode in which it trains here: without dropout or auxiliary heads, as it will be exported.
+    """Turn gradients on for the block, with the module's BatchNorm layers in training mode and the rest in evaluation.
 
-    Only BatchNorm may adapt. After the block, the module is in evaluation mode.
+    The module thus trains as it will be exported, without dropout or auxiliary heads. Recurrent layers on CUDA are in
+    training mode too. After the block, the whole module is in evaluation mode.
     """
     for part in module.modules():
         # cuDNN has no backward pass for a recurrent layer in evaluation mode.

@@ -49,9 +49,10 @@ def output_kind(trainable: TrainableModel, loss: str) -> str:
 
 
 def label_loss(trainable: TrainableModel, config: TrainingConfig, name: str, data: Indexed) -> Loss | None:
-    """Return the loss on the labels: the user's own, or else the built-in one called `name`.
+    """Return the function that computes the loss from the model's outputs and a batch's labels.
 
-    The result is None if the data has no labels that a built-in loss can use.
+    It is the user's own if `config` has one, and otherwise the one called `name`. The result is None if `data` has no
+    labels that a built-in loss can use.
     """
     first = data[0]
     if config.loss is not None:
@@ -110,9 +111,10 @@ def _built_in(name: str, are_probabilities: bool, scores: Tensor, targets: Tenso
 
 
 def _image_loss(images: Tensor, targets: Tensor, *, is_fitted: bool) -> Tensor:
-    """Return the mean absolute error between two batches of images, over the pixels whose target is not NaN.
+    """Return the mean absolute error between two batches of images, over the pixels whose target is finite.
 
-    With `is_fitted` they are depth maps, which are first brought to one size, mean and spread.
+    With `is_fitted` they are depth maps: `images` are resized to the targets' size, and each map is normalised to the
+    same mean and spread before the comparison.
     """
     images, targets = (side[:, None] if side.ndim == 3 else side for side in (images, targets))
     if is_fitted:
@@ -147,7 +149,10 @@ def _depth_error(depths: Tensor, target: Tensor) -> Tensor:
 
 
 def _own(function: Any) -> Loss:
-    """Wrap the user's loss, so that a failure or a result that is not one number becomes an `InputError`."""
+    """Return the user's loss `function`, wrapped to raise InputError if it fails or does not return one number.
+
+    A class is instantiated first.
+    """
     function = function() if isinstance(function, type) else function
 
     def loss(result: Any, targets: Any) -> Tensor:
@@ -165,9 +170,10 @@ def _own(function: Any) -> Loss:
 
 
 def decoded_heads(trainable: TrainableModel) -> tuple[str, ...]:
-    """Return the last layers of a model that decodes its own boxes, for distillation to compare; none for others.
+    """Return the names of the last layers of a detector that decodes its own boxes, or () for any other model.
 
-    Which boxes come out of NMS has no gradient, and differs from model to model.
+    Distillation compares these layers' outputs in place of the boxes, because the choice of boxes by non-maximum
+    suppression has no gradient, and differs from model to model.
     """
     if not has_decoded_boxes(spec.name for spec in trainable.source.signature.outputs):
         return ()

@@ -66,7 +66,10 @@ class AccuracyAwareLrUpdater:
             part.disable_warmup()
 
     def step(self, *metrics: float) -> None:
-        """Step the torch scheduler with these metrics, unless its host does that."""
+        """Call the torch scheduler's `step` with these metrics.
+
+        Do nothing if `host_steps` was set, or if the schedule is a bare optimizer, a Lightning trainer or a hook.
+        """
         if self._stepped is not None:
             self._stepped.step(*metrics)
 
@@ -148,7 +151,10 @@ def _quietly(scheduler: Any) -> list[float]:
 
 
 def _from_its_peak(curve: Callable[[int], float], length: int) -> Callable[[int], float]:
-    """Return `curve` with its initial rise replaced by its peak value, looking at most `length` steps ahead."""
+    """Return the learning-rate function `curve` without its warm-up: steps before its first peak get the peak's value.
+
+    The peak is looked for in the first `length` steps.
+    """
     peak = next((step for step in range(length) if curve(step + 1) <= curve(step)), length)
     return (lambda step: curve(max(step, peak))) if peak else curve
 

@@ -85,7 +85,10 @@ class MagnitudePruning(HeldZeros):
         self.apply(step.model)
 
     def hold_masks_of(self, model: nn.Module) -> None:
-        """Take the final masks from the weights of `model` and never change them, as for training a lottery ticket."""
+        """Choose the masks at the full sparsity from the weights of `model` now, and keep them for all later epochs.
+
+        `model` is not changed. Use this to train another copy of it under the same masks, as for a lottery ticket.
+        """
         self._mask(model, self.sparsity)
         self._epochs = range(0)
 

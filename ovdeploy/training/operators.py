@@ -52,6 +52,9 @@ def operators_of(module: nn.Module, call: Arguments) -> set[str]:
 
 
 def in_openvino_terms(operators: set[str]) -> set[str]:
-    """Return torch's operator names as OpenVINO's, with attention added if they look like it."""
+    """Return a set of torch operator names with the known ones renamed to OpenVINO's, such as "silu" to "Swish".
+
+    The attention operator is added if the set has both a softmax and a matrix product.
+    """
     has_attention = "softmax" in operators and operators & {"matmul", "bmm"}
     return {_IN_OPENVINO.get(name, name) for name in operators} | ({ATTENTION} if has_attention else set())

@@ -35,7 +35,10 @@ _LONGEST_WARMUP = 100
 
 
 def make_optimizer(module: nn.Module, config: TrainingConfig, lr_scale: float) -> Optimizer:
-    """Return the configured optimizer for the module's weights and, in a second group, its quantizers' ranges."""
+    """Return the optimizer that `config` names, with one parameter group for weights and one for quantizer ranges.
+
+    If `config` has no learning rate, a built-in optimizer gets the one that `usual_rate` derives from `lr_scale`.
+    """
     ranges = list(dict.fromkeys(p for quantizer in quantizers(module).values() for p in range_parameters(quantizer)))
     taken = set(ranges)
     weights = [parameter for parameter in module.parameters() if parameter.requires_grad and parameter not in taken]
@@ -67,7 +70,10 @@ def usual_rate(module: nn.Module, config: TrainingConfig, lr_scale: float) -> fl
 
 
 def _step_by_shares(optimizer: Optimizer, ranges: list[nn.Parameter]) -> None:
-    """Make the optimizer change each range by a factor instead of a sum, so that all sizes learn equally fast."""
+    """Add hooks to `optimizer` that make its steps on the quantizer `ranges` relative instead of absolute.
+
+    A step of 0.01 then changes a range by about 1%, so that large and small ranges learn equally fast.
+    """
     before: list[torch.Tensor] = []
 
     def remember(*_: Any) -> None:
@@ -85,10 +91,11 @@ def _step_by_shares(optimizer: Optimizer, ranges: list[nn.Parameter]) -> None:
 
 
 class WeightAverage:
-    """Keeps a moving average of the weights and ranges over each epoch, which stands in for them between epochs.
+    """Keeps a moving average of the optimizer's parameters during an epoch, and puts it in the model at the end.
 
-    Rounding keeps the gradients noisy however good the model is, and Adam's steps keep their size. So the weights
-    circle around the best ones, further out at a higher rate, and their mean is better than any one of them.
+    The next epoch goes on from the last step's values. Rounding keeps the gradients noisy however good the model is,
+    and Adam's steps keep their size. So the weights circle around the best ones, further out at a higher rate, and
+    their mean is better than any one of them.
     """
 
     def __init__(self, optimizer: Optimizer, steps: int) -> None:
@@ -100,7 +107,7 @@ class WeightAverage:
         self.lead: list[torch.Tensor] = []
 
     def begin(self) -> None:
-        """Start an epoch: put back the weights of the last real step, and begin a new average."""
+        """Start an epoch: put back the weights that `apply` replaced by their average, and begin a new average."""
         for parameter, lead in zip(self._parameters, self.lead, strict=False):
             parameter.add_(lead.to(parameter.device))
         self._means = [parameter.clone() for parameter in self._parameters]
@@ -143,7 +150,11 @@ def make_scheduler(optimizer: Optimizer, config: TrainingConfig, steps: int) -> 
 
 
 def _call(what: str, given: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call the user's factory for an optimizer or a scheduler, with those of the keywords that it accepts."""
+    """Call the user's factory `given`, a function or a "module:name" to import, and return what it makes.
+
+    Keywords that it does not accept are dropped. If it fails, raise an InputError that calls it `what`, which is
+    "optimizer" or "scheduler".
+    """
     factory: Callable[..., Any] = import_named(given) if isinstance(given, str) else given
     try:
         accepted = inspect.signature(factory).parameters

@@ -69,7 +69,7 @@ class Policy:
 
     @property
     def epochs_needed(self) -> int:
-        """How many epochs must pass before the model is what was asked for, so that training may stop."""
+        """The least number of epochs in which this policy reaches its goal, such as its final sparsity."""
         return 0
 
     def epoch_begin(self, step: Step) -> None:
@@ -119,7 +119,7 @@ class Compression:
 
     @property
     def is_settled(self) -> bool:
-        """Whether every policy has made the model what was asked for, by the end of this epoch."""
+        """Whether every policy has had its `epochs_needed` by the end of this epoch, as to reach its final sparsity."""
         return all(policy.epochs_needed <= self.step.epoch + 1 for policy in self.policies)
 
     def epoch_begin(self, epoch: int | None = None) -> None:
@@ -185,7 +185,7 @@ class Compression:
         self.step.outputs = outputs
 
     def _forget(self) -> None:
-        """Stop listening to the model, and drop the last batch's arguments and outputs."""
+        """Remove the hooks that record the model's calls, and clear the arguments and outputs from `step`."""
         self._listeners.close()
         self.step.args = ()
         self.step.kwargs = {}
@@ -193,7 +193,11 @@ class Compression:
 
 
 class Quantization(Policy):
-    """Trains a wrapped model in float before `start_epoch`, and learns its ranges only in the scheduled epochs."""
+    """A policy that schedules the quantizers of a model that `wrap` returned.
+
+    They are switched off while the model trains before `start_epoch`, and are on from then on and between epochs. Their
+    ranges are learned only in the scheduled epochs.
+    """
 
     _quantizers: tuple[Any, ...] = ()
 
@@ -238,7 +242,10 @@ class FrozenBatchNorm(Policy):
 
 
 class HeldZeros(Policy):
-    """Holds masked weights at zero. Training would otherwise grow them back."""
+    """A policy that sets the masked weights back to zero after every batch, as training would make them grow again.
+
+    `masks` holds a tensor for each layer's name, which is false where a weight must be zero.
+    """
 
     def __init__(self, **schedule: Any) -> None:
         super().__init__(**schedule)
@@ -246,7 +253,10 @@ class HeldZeros(Policy):
 
     @classmethod
     def of(cls, model: nn.Module) -> HeldZeros:
-        """Return a policy that holds the present zeros of each layer that has more of them than chance would leave."""
+        """Return a policy that keeps the present zeros of `model`, in each layer whose weights are over 10% zeros.
+
+        A layer whose weights are all zero is left out.
+        """
         policy = cls()
         masks = {name: layer.weight != 0 for name, layer in layers_of(model).items()}
         policy.masks = {name: mask for name, mask in masks.items() if 0 < mask.float().mean() < 0.9}

@@ -57,7 +57,10 @@ def find_resumed(resume: bool | StrPath, folder: Path, model: Any) -> Checkpoint
 
 
 def identity_of(evaluator: Evaluator, setup: TrainingSetup | None, **more: Any) -> dict[str, Any]:
-    """Return a description of a run's model, data and settings, which a resumed run must share."""
+    """Return a dict that describes a run's model, data and settings, for `require_same` to compare on resuming.
+
+    The model and the data appear as hashes. The keywords in `more` are added to it.
+    """
     known = {
         "model": file_hash(evaluator.source.model_files()[-1]),
         "data": _digest(evaluator.data),
@@ -77,7 +80,11 @@ def _digest(data: Indexed) -> str:
 
 
 def require_same(where: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    """Refuse to resume if the `stored` identity differs from this run's in a way that would change the result."""
+    """Raise InputError if this run's `identity` differs from the one `stored` in the checkpoint at `where`.
+
+    An identity describes a run's model, data and settings. The number of epochs, the training device and the use of
+    BF16 may differ.
+    """
     changes = [
         f"{_NOT_FLAGS[name]} differs" if name in _NOT_FLAGS else f"--{name.replace('_', '-')} was {stored[name]}"
         for name, value in identity.items()

@@ -76,9 +76,10 @@ class RunFolder:
     recipe: Mapping[str, Any]
 
     def write(self, model: TorchModel, history: Sequence[Epoch], state: Any, *, is_best: bool) -> None:
-        """Save the history, the best checkpoint if `is_best`, and the last checkpoint if there is a `state`.
+        """Write the history as CSV, and save `model` as the best checkpoint if `is_best`.
 
-        Each file is replaced whole. The last checkpoint holds the best weights too, so it stands alone.
+        If `state`, the training state that resuming needs, is not None, also save the model with it as the last
+        checkpoint. That holds the best weights too, so it stands alone. Each file is replaced whole.
         """
         if is_best:
             write_checkpoint(self.path / BEST, model, self.recipe)
@@ -92,9 +93,9 @@ class RunFolder:
 
 @contextlib.contextmanager
 def lock_run(path: Path) -> Iterator[None]:
-    """Lock the folder `path` for one run, and remove it afterwards if the run left nothing in it.
+    """Create and lock the folder `path` for the block, and remove it afterwards if the run left nothing in it.
 
-    It must be new, empty, or an earlier run's.
+    Raise InputError if another run holds it, if it cannot be written, or if it is not empty and no earlier run made it.
     """
     from filelock import FileLock, Timeout
 
@@ -151,7 +152,10 @@ def run_path(destination: Path, config: TrainingConfig) -> Path:
 
 
 def checkpoint_path(destination: Path) -> Path:
-    """Return the path for the result's torch weights, and refuse it if a file of the user's is there."""
+    """Return the path beside the output bundle `destination` where the trained torch weights are to be saved.
+
+    Raise InputError if a file that ovdeploy did not write is there.
+    """
     path = beside(destination, SUFFIX)
     _require_replaceable(path)
     return path
@@ -167,6 +171,6 @@ def check_outputs(destination: Path, config: TrainingConfig, *inputs: Any) -> No
 
 
 def _require_replaceable(path: Path) -> None:
-    """Refuse `path` if it exists and no verb of ovdeploy wrote it."""
+    """Raise InputError if `path` exists and no verb of ovdeploy wrote it."""
     if path.exists() and not was_written_by_a_verb(path):
         raise InputError(f"{path} exists, and ovdeploy did not write it. Move it, or choose another output.")

@@ -125,9 +125,10 @@ class TrainingSetup:
 
     @property
     def fits_weights(self) -> bool:
-        """Whether the weights are fitted to their new quantizers before training starts.
+        """Whether the weights' ranges, rounding and biases are fitted to the calibration samples before training.
 
-        They are not if the user brought the quantizers, or if a policy's schedule will move the weights far first.
+        They are not if the model came with quantizers, or if one of the user's policies needs epochs to reach its goal,
+        as pruning does, and so will move the weights far first.
         """
         return not is_wrapped(self.trainable.module) and not any(p.epochs_needed for p in self.named_policies())
 
@@ -149,7 +150,11 @@ class TrainingSetup:
         return dataclasses.replace(self, config=config, batches=batches, loss=loss)
 
     def student(self, trainable: TrainableModel, scope: QuantizationScope | None) -> TrainableModel:
-        """Return a copy of the model to train, with quantizers where `scope` wants them, or in float if it is None."""
+        """Return a copy of `trainable` to train: a float one if `scope` is None, or else a quantized one.
+
+        A float model gets calibrated quantizers where `scope` says. A model that has quantizers keeps them, and
+        InputError is raised if `scope` asks for others.
+        """
         if scope is None:
             return trainable.with_module(unwrap(trainable.module))
         trainable = self.for_device(trainable, scope)
@@ -164,7 +169,10 @@ class TrainingSetup:
         return trainable.copy()
 
     def for_device(self, trainable: TrainableModel, scope: QuantizationScope | None) -> TrainableModel:
-        """Return the model marked with the device that scores it and with the target device, for its export."""
+        """Return `trainable` with its `devices` set to the evaluator's device and the target device of `scope`.
+
+        Its export chooses the form of the graph by those. The torch module is not moved.
+        """
         return dataclasses.replace(
             trainable, devices=(self.evaluator.reference.device, scope.target_device if scope else None)
         )
@@ -176,9 +184,10 @@ class TrainingSetup:
     def with_default_policies(
         self, trainable: TrainableModel, given: Sequence[Policy], *, recovering: bool
     ) -> list[Policy]:
-        """Return the `given` policies together with those that the model needs and that they lack.
+        """Return the `given` policies, together with each default one that the model needs and that they lack.
 
         The defaults are quantization, distillation, holding masked weights at zero, and frozen BatchNorm statistics.
+        `recovering` says that the model has been pruned; the statistics may then adapt for as long as masks change.
         """
         config = self.config
         policies = list(given)

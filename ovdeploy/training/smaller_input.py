@@ -16,9 +16,9 @@ from ovdeploy.training.trainable import TrainableModel
 
 
 class SmallerInput(Policy):
-    """A policy that scales the images down to `size` each time the model is called.
+    """A policy that scales the model's input images down to `size` during each training batch.
 
-    The call has been noted by then, so the teacher repeats it at full size.
+    The teacher of a distillation still gets the images at full size, since the arguments are recorded before that.
     """
 
     def __init__(self, size: tuple[int, int]) -> None:
@@ -27,9 +27,9 @@ class SmallerInput(Policy):
         self._hooks = contextlib.ExitStack()
 
     def suits(self, trainable: TrainableModel) -> bool:
-        """Return whether the torch model runs at the smaller size.
+        """Return whether the torch model takes NCHW images, and runs on its example at the smaller size.
 
-        A vision transformer's graph may do so where its module does not.
+        A vision transformer's module may fail at a size at which its exported graph works.
         """
         if getattr(trainable.source.manifest.preprocessing, "layout", None) != "NCHW":
             return False

@@ -69,7 +69,10 @@ def _export_afterwards() -> InputError:
 
 
 def _trainable(loaded: TorchModel, name: Any) -> TorchModel:
-    """Return the loaded model with its computed weights made plain, or refuse a kind that cannot be trained."""
+    """Return `loaded` after turning its computed weights, as of weight norm, into plain parameters in place.
+
+    Raise InputError if it cannot be trained, because it is a traced program or has torch.ao's quantizers.
+    """
     refuse_torch_ao(loaded.module)
     if isinstance(loaded.module, torch.jit.ScriptModule | torch.fx.GraphModule):
         raise InputError(f"{display_name(name)} is a traced program. Training needs its weights and --arch.")
@@ -113,7 +116,10 @@ def _from_bundle(bundle: Bundle, options: ModelOptions) -> TrainableModel:
 
 
 def _described(loaded: TorchModel, source: Bundle, options: ModelOptions, *, softmax: bool) -> TrainableModel:
-    """Return the model with the bundle's preprocessing, labels and task, so that its checkpoints export as that did."""
+    """Return `loaded` as a `TrainableModel`, with the preprocessing, labels and task of the float bundle `source`.
+
+    Its checkpoints then export in the same way as `source` did. `softmax` says whether the export adds a softmax.
+    """
     manifest = source.manifest
     inputs = source.signature.inputs
     example = make_example(loaded, options.get("example"), options)

@@ -78,7 +78,7 @@ class TrainableModel:
         return self.call.filled(as_torch(self.example))
 
     def with_module(self, module: nn.Module) -> TrainableModel:
-        """Return the same description around another torch module."""
+        """Return a copy of this object that holds `module` in place of its own torch module."""
         return dataclasses.replace(self, model=dataclasses.replace(self.model, module=module, in_float64=None))
 
     def copy(self) -> TrainableModel:
@@ -100,7 +100,7 @@ class TrainableModel:
                 yield self.call.filled(as_torch(stack(samples, fixed)))
 
     def small_batch(self) -> tuple[Tensor, ...]:
-        """Return flat inputs that hold the example's first sample three times."""
+        """Return a batch of three copies of the example's first sample, as one tensor for each input."""
         return tuple(torch.cat([tensor[:1]] * 3) for tensor in as_torch(self.example))
 
     @functools.cached_property
@@ -116,7 +116,10 @@ class TrainableModel:
         return first.shape[:1] == (3,)
 
     def export(self, folder: Path) -> Bundle:
-        """Export the weights into `folder` as a bundle like the source, by the source's own route if that works."""
+        """Export the module with its present weights into `folder`, and return it as a bundle like the float `source`.
+
+        The way of converting that worked for `source` is tried first. Raise ExportError if no way works.
+        """
         module = copy_module(self.module).to("cpu").eval().requires_grad_(False)
         is_quantized = bool(quantizers(module))
         flat = FlatModule(module, self.call, self.model.metadata.outputs, self.softmax, self.decoder)
@@ -147,9 +150,9 @@ class TrainableModel:
         return Parity.of([compare_outputs(run_example(flat.run, self.example), outputs, "an example", tolerance)])
 
     def _traced_example(self) -> Tensors:
-        """Return the example at the shapes at which the source was traced.
+        """Return the example inputs, resized to the shapes at which the float bundle was traced if it records any.
 
-        The source may be right at every size only because those were not the example's own.
+        Tracing at the example's own shapes might give a graph that is wrong at other sizes.
         """
         shapes = self.source.manifest.steps[0].get("attempts", [{}])[-1].get("traced_shapes")
         if not shapes:
@@ -159,7 +162,10 @@ class TrainableModel:
         }
 
     def _convert(self, tracer: Tracer, folder: Path) -> tuple[ov.Model, dict[str, str]]:
-        """Convert the model by the first route that works, and return the graph and each node's torch module."""
+        """Convert the model to an OpenVINO graph, and return that with the name of the torch module behind each node.
+
+        The export route that made the float bundle is tried first, and then the others. Raise ExportError if all fail.
+        """
         proven = self.source.manifest.steps[0]["route"]
         failures = []
         others = [route for route in ROUTES if route not in (proven, "script")]

@@ -102,22 +102,24 @@ class Trainer:
 
     @property
     def whole_history(self) -> list[Epoch]:
-        """The history of the earlier steps and of this one, with the epochs numbered through."""
+        """The rows of the `earlier` training followed by those of this one, whose epoch numbers go on from theirs."""
         before = self._earlier[-1].epoch if self._earlier else 0
         return [*self._earlier, *(dataclasses.replace(row, epoch=before + row.epoch) for row in self.history)]
 
     @property
     def may_stop(self) -> bool:
-        """Whether the best weights are safely inside the budget on the search samples, after the least number of
-        epochs.
+        """Whether training may end, because `min_epochs` have run and the best weights are safely inside the budget.
+
+        That is judged on the search samples. After `reject_best`, their output error must also have fallen enough.
         """
         is_safe = self.best is not None and self.best.is_safe and self._controller.best_error <= self._error_to_beat
         return is_safe and self.history[-1].epoch >= self._config.min_epochs
 
     def reject_best(self) -> None:
-        """Note that the held-out samples rejected the best weights, so that training must cut their output error.
+        """Record that the best weights missed the budget on the held-out samples.
 
-        Later epochs then need not beat their drop, and a plateau never leads back to them.
+        `may_stop` then stays false until the error against the float model's outputs has fallen to 70% of theirs. The
+        next epoch replaces them as the best whatever its drop, so that a plateau never leads back to them.
         """
         self._error_to_beat = self._controller.best_error * _AFTER_A_REJECTION
         self._controller.best_drop = math.inf
@@ -135,7 +137,11 @@ class Trainer:
         return self._loaded
 
     def _assess(self, epoch: int, loss: float, started: float, *, is_whole: bool) -> Epoch:
-        """Export and score the present weights, keep them if they are the best, and return the new row of history."""
+        """Export and score the present weights, keep them if they are the best, and add and return a row of history.
+
+        It also writes the checkpoints, if the run has a folder. `started` is when the epoch began, and `is_whole` is
+        false if the time limit cut it short.
+        """
         trained = time.monotonic()
         loaded = self.setup.export(self.loop.trainable) if self._group.is_main else None
         evaluator = self._evaluator

@@ -38,7 +38,10 @@ class Workers(Protocol):
 
 @contextlib.contextmanager
 def open_workers(launcher: str, count: int) -> Iterator[Workers]:
-    """Yield `count` slots of the named launcher, and kill whatever still runs in them when the block ends."""
+    """Yield `Workers` with room for `count` processes, and kill whatever still runs in them when the block ends.
+
+    `launcher` is "local" for processes on this machine, or "ray".
+    """
     with contextlib.ExitStack() as scope:
         yield _Ray(count, scope) if choose("launcher", launcher, LAUNCHERS) == "ray" else _Local(scope)
 
@@ -92,7 +95,10 @@ def _die_with(parent: int) -> None:
 
 
 class _Ray:
-    """Workers under Ray: the one that is initialised or that RAY_ADDRESS names, or else a private one on loopback."""
+    """Runs work as Ray tasks.
+
+    It uses the Ray that is already initialised or that RAY_ADDRESS names, or else starts a private one on loopback.
+    """
 
     def __init__(self, count: int, scope: contextlib.ExitStack) -> None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -121,9 +127,10 @@ class _Ray:
 
 
 def _as_here(folder: str, search_path: list[str], function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function` in a Ray worker, with the caller's working folder and import path.
+    """Return `function(*args)`, after changing to `folder` and adding `search_path` to the import path.
 
-    Jobs name their files by path, so every node must see the same file system.
+    A Ray worker runs this to get the caller's working folder and imports. Jobs name their files by path, so every node
+    must see the same file system.
     """
     os.chdir(folder)
     sys.path[:0] = [entry for entry in search_path if entry not in sys.path]

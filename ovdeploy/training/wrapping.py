@@ -175,7 +175,11 @@ def _quantize(
 
 @torch.no_grad()
 def _hold_to_seven_bits(module: nn.Module, call: Arguments) -> None:
-    """Narrow to seven bits each weight quantizer whose range NNCF left half empty, so that training cannot fill it."""
+    """Change to seven bits, in place, each weight quantizer whose weights use only half of its 8-bit range.
+
+    NNCF leaves that half empty so that INT8 sums cannot saturate, and training could otherwise grow the weights into
+    it. The module is run on `call` to find those quantizers.
+    """
     quantizers = nncf_internals.quantizers(module)
     halved = set()
 
