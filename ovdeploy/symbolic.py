@@ -75,7 +75,7 @@ class Symbol:
         """Return a symbol for `self[key]`, as in NumPy. `key` may hold integers, symbols, slices and None for a new
         axis.
 
-        `...` is not supported, and a slice's step is ignored.
+        `...` is not supported, nor is a negative step.
         """
         result = self
         axis = 0
@@ -87,7 +87,7 @@ class Symbol:
                 continue
             elif part != slice(None):
                 stop = _END if part.stop is None else part.stop
-                result = result.apply(ops.slice, *map(_ints, (part.start or 0, stop, 1, axis)))
+                result = result.apply(ops.slice, *map(_ints, (part.start or 0, stop, part.step or 1, axis)))
             axis += 1
         return result
 

@@ -231,7 +231,7 @@ class Bundle:
 
     def read_model(self) -> ov.Model:
         """Return a new copy of the only graph, held in memory so that later changes on disk cannot reach it."""
-        self.require_one_graph("This")
+        self.require_one_graph("This command")
         model = self._graph
         self._graph = None
         return self._read_graph() if model is None else model

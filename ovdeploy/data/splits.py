@@ -207,5 +207,5 @@ def checked_calibration(data: Indexed, manifest: Manifest) -> Indexed:
         )
         journal.note(f"The outliers are in {first_few(np.array(names)[is_wild], 3)}")
     if is_float[0] and first.context is None:
-        manifest.modality.check_range(lows[~is_wild].min(), highs[~is_wild].max())
+        manifest.modality.check_range(lows[~is_wild, 0].min(), highs[~is_wild, 0].max())
     return data.subset(np.flatnonzero(~is_wild).tolist())

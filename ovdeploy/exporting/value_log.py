@@ -63,7 +63,7 @@ class ValueLog:
         if name in _VALUES_OF_THE_FIRST:
             sources = given[:1]
         elif name == "new_tensor":
-            sources = given[1:][1:] if name == "new_tensor" else given
+            sources = given[1:]
         if name in _NO_VALUES or not any(id(tensor) in self._from_inputs for tensor in sources):
             return False
         self.start(made)

@@ -282,3 +282,9 @@ def test_classes_may_have_a_splits_word_in_their_names(bundle, names):
     for folder in ("data", "split"):
         assert_is_the_data(open_data(folder, unnamed, {}))
     assert len(open_data("data", unnamed, {}, labelled=False)) == 11
+
+
+def test_an_image_folder_object_whose_known_names_are_in_another_order_is_refused(bundle):
+    folder = ImageFolder(tiny.write_folder(Path("data"), PIXELS, LABELS, ("green", "red", "teal")), ToTensor())
+    with pytest.raises(ovdeploy.InputError, match="teal match no single label"):
+        read(folder, bundle)

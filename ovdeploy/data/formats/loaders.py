@@ -126,7 +126,9 @@ def _class_indices(source: Any, manifest: Manifest) -> list[int] | None:
     if sorted(numbers.values()) != list(range(len(numbers))):
         return None
     names = sorted(numbers, key=numbers.get)
-    if len(names) == manifest.class_count and len(indices_by_name(names, manifest)) < len(names):
+    known = indices_by_name(names, manifest)
+    is_in_order = all(numbers[name] == index for name, index in known.items())
+    if len(names) == manifest.class_count and len(known) < len(names) and is_in_order:
         return None
     indices = match_classes(names, manifest, "The dataset").indices
     return [indices[name] for name in names]
