@@ -10,6 +10,7 @@ from ovdeploy.training.balancing import balance
 from ovdeploy.training.setup import CALIBRATION_BATCH
 from ovdeploy.transforms.base import BY_CALIBRATION, Context, Recipe, Stage, Transform, quantization_of
 from ovdeploy.transforms.model import Model
+from ovdeploy.transforms.resized_samples import resampled
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,15 @@ class Balancing(Transform):
         return ""
 
     def apply(self, model: Model, context: Context) -> Model:
-        """Return the model with its channels balanced on the calibration samples."""
+        """Return the model with its channels balanced on the calibration samples.
+
+        A model that was trained for a smaller input gets the samples at that size.
+        """
+        samples = context.session.evaluator.calibration
+        if context.recipe.training_policies(context):
+            rewritten = context.recipe.rewrites.apply(context.source, context)
+            if rewritten.manifest.preprocessing != context.source.manifest.preprocessing:
+                samples = resampled(samples, rewritten.manifest)
         trainable = model.require_torch().trainable.copy()
-        balance(trainable.module, list(trainable.calls(context.session.evaluator.calibration, CALIBRATION_BATCH)))
+        balance(trainable.module, list(trainable.calls(samples, CALIBRATION_BATCH)))
         return model.with_weights(trainable)

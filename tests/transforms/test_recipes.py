@@ -12,6 +12,7 @@ import tiny
 from ovdeploy import InputError
 from ovdeploy.bundle.shareable import NOT_STORED, shareable_step
 from ovdeploy.search.pruning import Pruning
+from ovdeploy.transforms import balancing
 from ovdeploy.transforms.base import Context, Recipe, Rewrite
 from ovdeploy.transforms.float_training import FloatTraining
 from ovdeploy.transforms.masking import Masking
@@ -84,6 +85,15 @@ def test_the_recipe_that_prune_records_makes_its_model_again(model, monkeypatch)
     result = ovdeploy.prune(model, input_shape=tiny.SHAPE, output="out.ov", **options)
     assert result.bundle.manifest.steps[-1]["transforms"] == Recipe((Masking(0.5, "filter"), Thinning())).to_json()
     assert result.parameters < result.float_parameters and repeated == [Path("out.ov/model.bin").read_bytes()]
+
+
+def test_a_model_trained_for_a_smaller_input_is_balanced_at_that_size(model, images, train_images, monkeypatch):
+    sides = set()
+    monkeypatch.setattr(balancing, "balance", lambda _, calls: sides.update(args[0].shape[-1] for args, _ in calls))
+    search = {"input_size": 8, "macs": 0, "quantization": "calibrate", "epochs": 1}
+    options = {"input_shape": tiny.SHAPE, "labels": tiny.CLASSES, "allow_resize": True, "max_trials": 1, "drop": 0.5}
+    ovdeploy.optimize(model, images, train_data=train_images, search=search, output="out.ov", **options)
+    assert sides == {8}
 
 
 def test_quantize_records_its_transform(bundle, images):
