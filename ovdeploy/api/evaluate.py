@@ -34,6 +34,7 @@ from ovdeploy.runtime.read_ahead import ThreadQuota
 from ovdeploy.runtime.several_graphs import ModelEngine
 from ovdeploy.settings.runtime import BackendSettings, RuntimeSettings
 from ovdeploy.tasks.base import Task
+from ovdeploy.tasks.baselines import LEAST_FOR_BASELINE
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
             scores.add(position, answer, sample)
             if counter:
                 counter.add(answer, sample)
-        if messages.assumptions and (problem := scores.problem()):
+        if messages.assumptions and len(scores.records) >= LEAST_FOR_BASELINE and (problem := scores.problem()):
             raise InputError(f"{problem} One of these guesses may be wrong: {'; '.join(messages.assumptions)}.")
         scores.warn_of_problems()
         value = scores.value

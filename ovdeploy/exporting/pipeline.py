@@ -6,7 +6,7 @@ import dataclasses
 import os
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle, is_bundle, is_graph
@@ -26,9 +26,6 @@ from ovdeploy.exporting.source_files import hashes_of, path_of
 from ovdeploy.imports import HUBS
 from ovdeploy.modalities.base import image_steps_of
 from ovdeploy.results import jsonable
-
-if TYPE_CHECKING:
-    pass
 
 
 def export_bundle(

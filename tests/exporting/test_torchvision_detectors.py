@@ -101,7 +101,9 @@ def test_mask_rcnn_gives_torchs_masks_and_is_scored_by_them(cli):
     assert result.metric == "mask-map" and result.value > 0.8
     assert ovdeploy.quantize(bundle, "a.json", drop=1, output="q.ov").metric == "mask-map"
     corners = [row | {"segmentation": [[0, 0, 9, 0, 0, 9]]} for row in rows]
-    assert score(corners).value < 0.05 and score(corners, metric="map").value > 0.8
+    assert score(corners, metric="map").value > 0.8
+    with pytest.raises(ovdeploy.InputError, match=r"scores 0\.\d% mask-map"):
+        score(corners)
     assert predictor.predict(picture(0).resize((200, 100))).masks.shape[1:] == (100, 200)
     assert cli("predict", bundle, "0.png", "--draw", "drawn").status == 0
 

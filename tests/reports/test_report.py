@@ -23,6 +23,7 @@ from ovdeploy.signature import Signature
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Answer, ClassChange
 from ovdeploy.tasks.detection import Detection
+from ovdeploy.tasks.reporting import reporter_of
 from ovdeploy.tasks.samples import Sample
 
 RELEASED = Path(__file__).parents[1] / "fixtures" / "bundle-v1.ov"
@@ -323,5 +324,6 @@ def test_the_front_keeps_what_nothing_beats():
 )
 def test_changes_of_other_tasks(task, dtype, classes, outcome):
     old, new = (Answer("one", np.array(values, dtype)) for values in ([0, 1, 1, 1], [0, 0, 0, 1]))
-    changes = Task.of(Manifest(Signature((), ()), task, labels=("a", "b"), task_known=True)).changes([(old, new)])
+    manifest = Manifest(Signature((), ()), task, labels=("a", "b"), task_known=True)
+    changes = reporter_of(Task.of(manifest)).changes([(old, new)])
     assert (list(changes.classes), changes.samples[0].outcome) == (classes, outcome)
