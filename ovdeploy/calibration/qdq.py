@@ -92,7 +92,10 @@ class QdqGraph:
         return {layer: max(shares.get(name, 0.0) for name in tensors) for layer, tensors in quantized.items()}
 
     def _quantized_tensors(self, layer: onnx.NodeProto) -> dict[str, int]:
-        """Return the activations that are quantized for `layer`, each with its channel axis."""
+        """Return the tensors to quantize for `layer`, each with its channel axis.
+
+        Those are its first input and, for a convolution, also its output after the activation function.
+        """
         if layer.op_type == "Conv":
             return {layer.input[0]: 1, self.index.activated(layer): 1}
         return {layer.input[0]: -1}

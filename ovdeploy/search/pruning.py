@@ -83,7 +83,11 @@ class Pruning:
         self.setup = iterative.setup
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
-        """Yield the model at the fixed target; or with none, the models inside the budget from the smallest up."""
+        """Yield pruned models for a held-out test.
+
+        With a fixed target, that is the model pruned to it, or its epochs where it is trained. Without a target, those
+        are the models inside the budget, smallest first, until one settles the search.
+        """
         target = self.target
         config = self._config
         iterative = self.iterative

@@ -96,7 +96,11 @@ class RewritePlanner:
         return self._context.training is None and bool(self._outcomes(trained_too=False))
 
     def _outcomes(self, *, trained_too: bool) -> dict[Recipe, bool]:
-        """Return, for each combination of rewrites that the study has tried, whether any trial passed with it."""
+        """Return whether any trial passed, for each combination of rewrites that was tried.
+
+        Trials that do more than rewrite count only with `trained_too`. A combination whose only trial was interrupted
+        counts as untried.
+        """
         outcomes: dict[Recipe, bool] = {}
         seen = set()
         for trial in self._study.candidates:
