@@ -148,8 +148,8 @@ def optimize(
         shows_onnx_runtime=asked.baseline is not None,
     )
     _check(wanted, request.training, trains=train_data is not None)
-    if is_graph(request.model) and is_bundle(request.model):
-        Bundle(request.model).require_one_graph("optimize")
+    if wanted.shows_onnx_runtime and is_graph(request.model) and is_bundle(request.model):
+        Bundle(request.model).require_one_graph("--baseline")
     destination = destination_for(request.model, output, "optimized")
     folder = beside(destination, ".study") if study is None else Path(study)
     checkpoint_path(destination)

@@ -151,7 +151,8 @@ class Bundle:
         if self.manifest.graphs:
             raise InputError(
                 f"{what} needs a model of one graph, and {self} has several ({', '.join(self.manifest.signatures)}). "
-                "quantize, evaluate, predict, serve, benchmark, inspect and report take such a bundle."
+                "quantize and optimize take such a bundle without training, "
+                "and so do evaluate, predict, serve, benchmark, inspect and report."
             )
 
     def properties(self) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 import openvino as ov
 
@@ -63,6 +64,10 @@ class IrBackend:
                 samples = samples.followed_by(self._data.rare_samples)
             self._calibrations[key] = Calibration(self._model, self._signature, samples, config)
         return self._calibrations[key].fitted(config)
+
+    def calibrate_adjusted(self, adjust: Callable[[QuantizationConfig], QuantizationConfig]) -> IrGraph:
+        """Return the model with its quantizers fitted under what `adjust` makes of the settings of plain INT8."""
+        return self.calibrate(adjust(self.config))
 
     def compile(self, graph: ov.Model) -> Engine:
         """Return an engine for `graph`. It emulates the INT8 sums if this CPU's own would saturate."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import openvino as ov
 
-from ovdeploy.bundle.manifest import Manifest
+from ovdeploy.bundle.manifest import ONLY_GRAPH, Manifest
 from ovdeploy.calibration.backend import CalibrationData, NoiseCauses
 from ovdeploy.calibration.ir_backend import IrBackend
 from ovdeploy.calibration.ir_graph import IrGraph
@@ -77,10 +77,11 @@ class SeveralGraphsBackend:
         changes apply to all graphs.
         """
         changes = {name: value for name, value in vars(config).items() if value != getattr(self.config, name)}
-        calibrated = {
-            name: backend.calibrate(dataclasses.replace(backend.config, **changes))
-            for name, backend in self._backends.items()
-        }
+        return self.calibrate_adjusted(lambda own: dataclasses.replace(own, **changes))
+
+    def calibrate_adjusted(self, adjust: Callable[[QuantizationConfig], QuantizationConfig]) -> CalibratedGraphs:
+        """Return the graphs with their quantizers fitted, each under what `adjust` makes of its own settings."""
+        calibrated = {name: backend.calibrate_adjusted(adjust) for name, backend in self._backends.items()}
         return CalibratedGraphs(calibrated, self._graphs, self._manifest)
 
     def compile(self, graph: Mapping[str, ov.Model]) -> ModelEngine:
@@ -100,6 +101,24 @@ class SeveralGraphsBackend:
             own = backend.cost(calibrated.parts[name], in_float=in_float).kernels
             kernels.update({self._manifest.node_prefix(name) + layer: time * calls for layer, time in own.items()})
         return GraphCost(kernels)
+
+
+# Calibrates a model as IR, however many graphs it has.
+ModelBackend = IrBackend | SeveralGraphsBackend
+
+
+def model_backend(
+    graphs: Mapping[str, ov.Model],
+    signature: Signature,
+    manifest: Manifest,
+    data: CalibrationData,
+    scope: QuantizationScope,
+    settings: Settings,
+) -> ModelBackend:
+    """Return the back end that calibrates a model as IR: that of its only graph, or one for all of its graphs."""
+    if manifest.graphs:
+        return SeveralGraphsBackend(graphs, manifest, data, scope, settings)
+    return IrBackend(graphs[ONLY_GRAPH], signature, manifest, data, scope, settings)
 
 
 def _manifest_for_planning(manifest: Manifest, name: str) -> Manifest:

@@ -10,10 +10,9 @@ from typing import Any
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.backend import Backend
-from ovdeploy.calibration.ir_backend import IrBackend
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.quantizer import Precision
-from ovdeploy.calibration.several_graphs import SeveralGraphsBackend
+from ovdeploy.calibration.several_graphs import model_backend
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
@@ -108,9 +107,7 @@ class PostTrainingQuantization:
 def ir_backend(evaluator: Evaluator, scope: QuantizationScope, settings: Settings) -> Backend[Any]:
     """Return the back end that calibrates the evaluator's float model as IR, on the evaluator's samples."""
     source = evaluator.source
-    if source.manifest.graphs:
-        return SeveralGraphsBackend(source.read_graphs(), source.manifest, evaluator, scope, settings)
-    return IrBackend(source.read_model(), evaluator.signature, source.manifest, evaluator, scope, settings)
+    return model_backend(source.read_graphs(), evaluator.signature, source.manifest, evaluator, scope, settings)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ovdeploy.bundle.folder import StrPath
+from ovdeploy.bundle.folder import Bundle, StrPath
 from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.checkpoints.file_names import without_file_names
 from ovdeploy.checkpoints.reading import Checkpoint, read_checkpoint
@@ -62,7 +62,7 @@ def identity_of(evaluator: Evaluator, setup: TrainingSetup | None, **more: Any) 
     The model and the data appear as hashes. The keywords in `more` are added to it.
     """
     known = {
-        "model": file_hash(evaluator.source.model_files()[-1]),
+        "model": _model_hash(evaluator.source),
         "data": _digest(evaluator.data),
         "train_data": setup and _digest(setup.batches.data),
         "calibration_data": _digest(evaluator.calibration) if len(evaluator.calibration) else None,
@@ -71,6 +71,11 @@ def identity_of(evaluator: Evaluator, setup: TrainingSetup | None, **more: Any) 
     }
     identity: dict[str, Any] = jsonable(known | more | (setup.config.described() if setup else {}))
     return without_file_names(identity)
+
+
+def _model_hash(bundle: Bundle) -> str:
+    """Return the hashes of the files that hold each graph's weights, joined in one text."""
+    return " ".join(file_hash(bundle.part(name).model_files()[-1]) for name in bundle.manifest.signatures)
 
 
 def _digest(data: Indexed) -> str:

@@ -6,14 +6,14 @@ import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias, TypeVar
 
 import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.publishing import Staging
-from ovdeploy.calibration.ir_backend import IrBackend
+from ovdeploy.calibration.backend import Backend
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.quantizer import Precision
 from ovdeploy.errors import InputError
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from ovdeploy.training.trainer import Trainer
 
 T = TypeVar("T")
+# What a back end builds: a model's only graph, or its several graphs by name.
+Graphs: TypeAlias = ov.Model | Mapping[str, ov.Model]
 
 # The one search parameter that is no transform's setting: it chooses the transform that gives a trial its precision.
 QUANTIZATION = "quantization"
@@ -315,9 +317,7 @@ class Session(Protocol):
     def feed(self) -> Tensors:
         """The inputs of one typical call of the float model."""
 
-    def save(
-        self, model: ov.Model | Mapping[str, ov.Model], precision: Precision = ..., like: Bundle | None = ...
-    ) -> Bundle:
+    def save(self, model: Graphs, precision: Precision = ..., like: Bundle | None = ...) -> Bundle:
         """Save graphs of this precision as a bundle in the work folder, with the manifest of `like` or the source."""
 
     def load(self, bundle: Bundle) -> LoadedModel:
@@ -341,9 +341,10 @@ class Supervisor:
     def check_in_float(self, evaluator: Evaluator) -> None:
         """Do nothing. A search overrides this to raise if a rewritten model is far over the budget even in float."""
 
-    def calibrate(self, backend: IrBackend, evaluator: Evaluator) -> ov.Model:
-        """Return a rewritten model's graph in plain INT8. A search may return a repaired graph in its place."""
-        return backend.calibrate(backend.config).build()
+    def calibrate(self, backend: Backend[Any], evaluator: Evaluator) -> Graphs:
+        """Return a rewritten model's graphs in plain INT8. A search may return repaired graphs in their place."""
+        graphs: Graphs = backend.calibrate(backend.config).build()
+        return graphs
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-import openvino as ov
-
 from ovdeploy import journal
-from ovdeploy.calibration.ir_backend import IrBackend
 from ovdeploy.calibration.planning import QuantizationScope
 from ovdeploy.calibration.quantizer import QuantizationConfig
+from ovdeploy.calibration.several_graphs import ModelBackend, model_backend
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.settings.checks import one_of
 from ovdeploy.settings.fields import setting
-from ovdeploy.transforms.base import BY_CALIBRATION, Context, Stage, Transform
+from ovdeploy.transforms.base import BY_CALIBRATION, Context, Graphs, Stage, Transform
 from ovdeploy.transforms.checks import share_below_one
 from ovdeploy.transforms.model import Model
 
@@ -57,25 +55,19 @@ class Int8(Transform):
         named = [f"{choice} {what}" for what, choice in choices.items() if choice not in (None, _AUTO)]
         return ", ".join(["INT8", *named])
 
-    @classmethod
-    def applies_to(cls, model: Model, context: Context) -> str | None:
-        """Return None for a model of one graph, or else the reason why this transform cannot calibrate it."""
-        return "it has several graphs, which only quantize calibrates" if len(model.graphs) > 1 else None
-
     def apply(self, model: Model, context: Context) -> Model:
-        """Return the model in INT8, calibrated on the run's calibration samples."""
+        """Return the model with each of its graphs in INT8, calibrated on the run's calibration samples."""
         model = model.with_bundle(context.bundle_of(model))
         if context.recipe.rewrites:
-            graph = self._quantize_rewritten(model, context)
+            graphs = self._quantize_rewritten(model, context)
         elif model.stored.bundle is context.session.source:
-            backend = context.once(source_backend)
-            graph = backend.calibrate(self._adjusted(backend.config)).build()
+            graphs = context.once(source_backend).calibrate_adjusted(self._adjusted).build()
         else:
-            graph = self._quantize_trained(model, context)
-        return model.with_bundle(context.session.save(graph, like=model.stored.bundle))
+            graphs = self._quantize_changed(model, context)
+        return model.with_bundle(context.session.save(graphs, like=model.stored.bundle))
 
-    def _quantize_rewritten(self, model: Model, context: Context) -> ov.Model:
-        """Calibrate a rewritten model on samples in the form that it takes, with settings chosen from its own graph."""
+    def _quantize_rewritten(self, model: Model, context: Context) -> Graphs:
+        """Calibrate a rewritten model on samples in the form that it takes, with settings chosen from its graphs."""
         scope = context.scope
         if model.float_patterns:
             scope = dataclasses.replace(scope, ignore=[*scope.patterns, *model.float_patterns])
@@ -85,14 +77,19 @@ class Int8(Transform):
             backend = _backend(model, evaluator, scope, context)
         if not self.settings:
             return context.supervisor.calibrate(backend, evaluator)
-        return backend.calibrate(self._adjusted(backend.config)).build()
+        return backend.calibrate_adjusted(self._adjusted).build()
 
-    def _quantize_trained(self, model: Model, context: Context) -> ov.Model:
-        """Calibrate a model that differs from the source only in its weights and widths, with the source's settings."""
-        ignored = context.scope.float_nodes(model.graph, model.manifest)
-        config = dataclasses.replace(context.once(source_backend).config, ignored=ignored)
+    def _quantize_changed(self, model: Model, context: Context) -> Graphs:
+        """Calibrate a model that differs from the source only in its weights and widths, as after training.
+
+        A single graph takes the source's settings. Of several, each takes those that are chosen from it.
+        """
         with journal.muted():
             backend = _backend(model, context.session.evaluator, context.scope, context)
+        if model.manifest.graphs:
+            return backend.calibrate_adjusted(self._adjusted).build()
+        ignored = context.scope.float_nodes(model.graph, model.manifest)
+        config = dataclasses.replace(context.once(source_backend).config, ignored=ignored)
         return backend.calibrate(self._adjusted(config)).build()
 
     def _adjusted(self, usual: QuantizationConfig) -> QuantizationConfig:
@@ -106,10 +103,10 @@ class Int8(Transform):
         )
 
 
-def source_backend(context: Context) -> IrBackend:
+def source_backend(context: Context) -> ModelBackend:
     """Return a back end for the run's float model. Get it through `context.once`, so that its statistics are shared."""
     return _backend(Model.of(context.session.source), context.session.evaluator, context.scope, context)
 
 
-def _backend(model: Model, evaluator: Evaluator, scope: QuantizationScope, context: Context) -> IrBackend:
-    return IrBackend(model.graph, evaluator.signature, model.manifest, evaluator, scope, context.session.settings)
+def _backend(model: Model, evaluator: Evaluator, scope: QuantizationScope, context: Context) -> ModelBackend:
+    return model_backend(model.graphs, evaluator.signature, model.manifest, evaluator, scope, context.session.settings)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from ovdeploy import journal
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.graph.multiply_adds import multiply_adds_by_node
-from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.several_graphs import engine_of, feeds_by_graph
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.abilities import ListsObjects
 from ovdeploy.tasks.judging import disagreement
@@ -60,7 +61,7 @@ class Yardstick:
             return Level(transform, work, 1 - work)
         samples = resampled(self.samples, model.manifest) if is_resized else self.samples
         with journal.progress(f"Measuring {transform.title}"):
-            outputs = outputs_in_order(Engine(model.graph, model.manifest.signature, self._session.settings), samples)
+            outputs = outputs_in_order(engine_of(model.graphs, model.manifest, self._session.settings), samples)
         return Level(transform, work, self.distance(outputs))
 
     def work(self, rewrites: Recipe) -> float:
@@ -96,7 +97,13 @@ class Yardstick:
         feed = self._session.feed
         if self._is_resized(model):
             feed = resampled_inputs(feed, model.manifest)
-        return multiply_adds_by_node(model.graph, [array.shape for array in feed.values()])
+        counts: Counter[str] = Counter()
+        for name, calls in feeds_by_graph(model.graphs, model.manifest, feed, self._session.settings.device).items():
+            prefix = model.manifest.node_prefix(name)
+            for call in calls:
+                own = multiply_adds_by_node(model.graphs[name], [array.shape for array in call.values()])
+                counts.update({prefix + node: count for node, count in own.items()})
+        return dict(counts)
 
     def _is_resized(self, model: Model) -> bool:
         return model.manifest.preprocessing != self._source.manifest.preprocessing

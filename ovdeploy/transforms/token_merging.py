@@ -33,8 +33,10 @@ class TokenMerging(Rewrite):
 
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
-        """Return None if one of the model's graphs has attention blocks, or else why tokens cannot be merged."""
-        return None if any(map(has_attention_blocks, model.graphs.values())) else "it is not a vision transformer"
+        """Return None if the model is one graph with attention blocks, or else why tokens cannot be merged."""
+        if len(model.graphs) > 1:
+            return "it has several graphs"
+        return None if has_attention_blocks(model.graph) else "it is not a vision transformer"
 
     @classmethod
     def levels(cls, model: Model, context: Context) -> Iterator[Self]:

@@ -99,7 +99,8 @@ def test_inspect_benchmark_and_report_cover_both_graphs(made):
 @pytest.mark.parametrize(
     ("what", "call"),
     [
-        ("optimize", lambda model, data: ovdeploy.optimize(model, data=data, output="out.ov")),
+        ("Training", lambda model, data: ovdeploy.optimize(model, data=data, train_data=data, output="out.ov")),
+        ("--baseline", lambda model, data: ovdeploy.optimize(model, data, baseline="onnxruntime", output="out.ov")),
         ("Training", lambda model, data: ovdeploy.finetune(model, data=data, train_data=data, output="out.ov")),
         ("package", lambda model, data: ovdeploy.package(model, output="out")),
         ("compare", lambda model, data: ovdeploy.compare(model, model)),

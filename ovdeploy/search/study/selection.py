@@ -178,8 +178,11 @@ def _pinned(loop: SearchLoop, winner: StudyTrial) -> dict[str, Any]:
 
 
 def _tuned(loop: SearchLoop, bundle: Bundle) -> Tuning | None:
-    """Return the fastest runtime settings for the winner; or None, with a note, if there is no time or tuning fails."""
+    """Return the fastest runtime settings for the winner; or None, with a note, if they cannot be tuned."""
     session = loop.runner.session
+    if bundle.manifest.graphs:
+        journal.note("The runtime settings were not tuned, as the model has several graphs")
+        return None
     if session.request.limits.deadline - time.monotonic() < _TUNING_TIMINGS * FINAL_SECONDS:
         journal.note("No time is left to tune the runtime settings; 'ovdeploy benchmark --tune' does it")
         return None

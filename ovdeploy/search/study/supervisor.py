@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from typing import Any
 
-import openvino as ov
 import optuna
 
 from ovdeploy import journal
-from ovdeploy.calibration.ir_backend import IrBackend
+from ovdeploy.calibration.backend import Backend
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.search.precision.search import PrecisionSearch
 from ovdeploy.training.trainer import Trainer
-from ovdeploy.transforms.base import Supervisor
+from ovdeploy.transforms.base import Graphs, Supervisor
 
 # Trials of unequal length are compared at the same tenths of their training.
 _REPORTS = 10
@@ -48,8 +48,8 @@ class TrialSupervisor(Supervisor):
         if evaluator.is_clearly_lost(evaluator.reference, self._title):
             raise optuna.TrialPruned("far over the budget even in float")
 
-    def calibrate(self, backend: IrBackend, evaluator: Evaluator) -> ov.Model:
-        """Calibrate the model to INT8, and return the graph.
+    def calibrate(self, backend: Backend[Any], evaluator: Evaluator) -> Graphs:
+        """Calibrate the model to INT8, and return its graphs.
 
         If plain INT8 is not accepted although the model is inside the budget in float, a short precision search runs,
         and the first graph that it accepts is returned instead.
@@ -59,4 +59,5 @@ class TrialSupervisor(Supervisor):
         with contextlib.suppress(LimitReached), journal.muted():
             if not search.judge.run(graph).accepted and evaluator.validate(evaluator.reference).is_safe:
                 graph = next(search.improve(graph), graph)
-        return graph.build()
+        graphs: Graphs = graph.build()
+        return graphs
