@@ -209,7 +209,7 @@ def race(known: dict[str, Any], cap: float, limit: float) -> dict[str, Any]:
     theirs, printed = timed(peer, min(cap * ours, limit)) if cap else (0, None)
     ms = latencies(made(), known["third"])
     return {
-        "method": result["method"] if result["met"] else "missed",
+        "method": "missed" if result["met"] is False else result["method"],
         "trials": len(result["trials"]),
         "seconds": [ours, theirs],
         "is_capped": printed is None,

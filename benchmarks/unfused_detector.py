@@ -27,7 +27,7 @@ def main() -> None:
         timed([COMMAND, "export", *unfused_yolox(data), "-o", "unfused.ov"])
         seconds, printed = timed([COMMAND, "quantize", "unfused.ov", "--data", coco, "--drop", "0.015", "--json"])
         result = json.loads(printed or "")
-        if not result["met"]:
+        if result["met"] is False:
             raise SystemExit(f"The budget was missed, with a drop of {result['drop'] * 100:.2f} points.")
         timed([COMMAND, "export", data / "yolox_nano.onnx", "--decoder=yolox", "-o", "fused.ov"])
         timed([sys.executable, PEER, "fused.ov", coco, "plain.xml"])
