@@ -71,9 +71,11 @@ def test_predict_names_the_check_for_a_verdict_from_the_cpu_and_it_runs(cli, gpu
     assert (outcome.json["device"], {row["label"] for row in outcome.json["predictions"]}) == (gpu, {"red"})
     assert f"Running on {gpu}" in outcome.err
     (command,) = re.findall(r"runs on a GPU at f32\. Check it with: ovdeploy (.*f32)", " ".join(outcome.err.split()))
-    check = cli(*shlex.split(command), "--json")
+    # Each test here has a cache folder of its own, without the record of the bundle's data.
+    assert f"{command} --data LABELLED_DATA" in " ".join(outcome.err.split())
+    check = cli(*shlex.split(command), "--data", images, "--json")
     assert (check.json["device"], check.json["warnings"]) == (gpu, [])
-    assert check.json["value"] == pytest.approx(ovdeploy.evaluate(quantized.bundle).value, abs=0.02)
+    assert check.json["value"] == pytest.approx(ovdeploy.evaluate(quantized.bundle, images).value, abs=0.02)
 
 
 def test_evaluate_runs_texts_of_any_length(run, text_bundle):
@@ -102,7 +104,7 @@ def test_serve_answers_and_ends_properly_at_its_first_start_and_its_second(comma
 
 
 def test_quantize_takes_its_verdict_there(run, gpu, bundle, images, has_int8, caplog):
-    result = run("quantize", bundle, "--data", images, "-o", "int8.ov")
+    result = run("quantize", bundle, "--data", images, "--confidence", 0.5, "-o", "int8.ov")
     assert (result["met"], result["device"], result["float_layers"]) == (True, gpu, [])
     assert {layer["name"]: layer["precision"] for layer in result["layers"]} == dict.fromkeys(LAYERS, "int8")
     ovdeploy.Predictor("int8.ov", device=gpu)
@@ -112,7 +114,7 @@ def test_quantize_takes_its_verdict_there(run, gpu, bundle, images, has_int8, ca
 
 
 def test_quantize_stores_weights_alone(run, bundle, images):
-    result = run("quantize", bundle, "--data", images, "--weights-only", "-o", "weights.ov")
+    result = run("quantize", bundle, "--data", images, "--confidence", 0.5, "--weights-only", "-o", "weights.ov")
     assert (result["met"], result["float_layers"]) == (True, [])
 
 
