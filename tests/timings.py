@@ -8,6 +8,6 @@ def at_rates(*rates):
 
 
 def steadied(timing):
-    """As if every call had taken the median time."""
-    seconds = timing.latency_ms.p50 / 1000
+    """As if every call had taken the mean time."""
+    seconds = timing.mean_ms / 1000
     return Timing((([seconds], seconds),) * 2)

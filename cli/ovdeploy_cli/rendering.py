@@ -104,14 +104,15 @@ def render_verdict(
 ) -> Rendered:
     """Show a compressed model's verdict, size and speed. `done` starts the title, and `more` adds rows."""
     timing = f"{milliseconds(result.latency_ms)} ms, from {milliseconds(result.float_latency_ms)} ms"
-    where = f"on {result.device}" if result.backend == "openvino" else "under ONNX Runtime, against the float IR"
+    default = f"the float model in {result.float_precision}"
+    where = f"on {result.device}" if result.backend == "openvino" else "under ONNX Runtime, against OpenVINO"
     stored = Counter(layer.weights for layer in result.layers).most_common()
     weights = ", ".join(f"{count} with {kind.upper()} weights" for kind, count in stored)
     rows = [
         *(_verdict_rows(result) if result.metric else []),
         *more,
         ("size", f"{file_size(result.size_bytes)}, from {file_size(result.float_size_bytes)}"),
-        ("speed-up", f"{result.speedup:.2f}× ({timing}, {where})"),
+        ("speed-up", f"{result.speedup:.2f}× {default} ({timing}, {where})"),
         ("layers", weights if result.precision.endswith("-weights") else precision_counts(result.layers)),
         ("in float", None if result.precision == "fp32" else first_few(result.float_layers, 30) or "none"),
         ("checkpoint", getattr(result, "checkpoint", None)),
@@ -122,7 +123,7 @@ def render_verdict(
         False: ("The budget is missed; the best result was:", "bold red"),
     }[result.met]
     if result.not_faster:
-        title = f"No faster than the float model ({result.speedup:.2f}×). {title}"
+        title = f"No faster than {default} ({result.speedup:.2f}×). {title}"
         style = "bold yellow"
     return Rendered(result.to_dict(), facts(title, rows, style), unconfirmed=result.is_unconfirmed)
 

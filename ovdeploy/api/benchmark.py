@@ -8,7 +8,14 @@ from typing import Any, Unpack
 
 from ovdeploy import journal
 from ovdeploy.benchmarking.config import BenchmarkConfig, baseline_list, device_list, require_positive, sweep
-from ovdeploy.benchmarking.measuring import baseline_cases, measure_cases, missed_limits, own_cases, tune_each
+from ovdeploy.benchmarking.measuring import (
+    baseline_cases,
+    default_float_cases,
+    measure_cases,
+    missed_limits,
+    own_cases,
+    tune_each,
+)
 from ovdeploy.benchmarking.models import ModelOpener
 from ovdeploy.benchmarking.results import BenchmarkResult
 from ovdeploy.bundle.folder import StrPath
@@ -122,8 +129,9 @@ def benchmark(
         # Before the long work, since a baseline's model may be missing.
         baselines = list(baseline_cases(entries, config, options, scope))
         tunings = tuple(tune_each(entries, config))
-        rows = measure_cases([*own_cases(entries, config), *baselines], config, profile=profile)
-    failures = tuple(missed_limits(rows, max_latency, min_throughput))
+        reference = list(default_float_cases(entries, config))
+        rows = measure_cases([*reference, *own_cases(entries, config), *baselines], config, profile=profile)
+    failures = tuple(missed_limits(rows[len(reference) :], max_latency, min_throughput))
     others = {"inference_precision": inference_precision, "data": data, "metric": metric, "output": output}
     given = arguments_of(benchmark, values_of(asked) | values_of(runtime) | others) | dict(options)
     result = BenchmarkResult(

@@ -25,8 +25,6 @@ from ovdeploy.tasks.samples import Sample
 
 # The batches that are timed in turn hold at most so many values together, unless one alone has more.
 _ELEMENTS_HELD = 20_000_000
-# So many real samples take turns as the input.
-_SAMPLES_TIMED = 16
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Inputs:
             journal.note("The data has no labels, so it is used for timing only")
         return cls(
             signature=bundle.signature,
-            examples=some[:_SAMPLES_TIMED],
+            examples=some,
             default_batch=bundle.signature.fixed_batch or 1,
             labelled=(samples, chosen) if chosen else None,
         )

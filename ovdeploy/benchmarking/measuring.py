@@ -15,6 +15,8 @@ from ovdeploy.benchmarking.results import Accuracy, Measurement, Tuning
 from ovdeploy.benchmarking.tuning import tune as tune_model
 from ovdeploy.evaluation.speed import speedup_of
 from ovdeploy.exporting.options import ModelOptions
+from ovdeploy.runtime.builds import default_precision
+from ovdeploy.runtime.devices import resolve_device
 from ovdeploy.runtime.startup import Startup
 from ovdeploy.runtime.timing import check_steady, settled, time_in_turns
 
@@ -31,6 +33,22 @@ def own_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterato
         variants = config.variants(entry.bundle.manifest.inference_precision)
         for settings, batch in itertools.product(variants, batches_for(entry, config)):
             yield on_openvino(entry, settings, batch)
+
+
+def default_float_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
+    """Yield the row that speed-ups count from, where other models are compared with a float one that is named first.
+
+    It is that model as OpenVINO runs it by default. There is none if its own row is the same, or if the user chose the
+    arithmetic.
+    """
+    first = entries[0]
+    manifest = first.bundle.manifest
+    if len(entries) == 1 or config.session or config.inference_precision or manifest.precision not in ("fp32", "fp16"):
+        return
+    precision = default_precision(resolve_device(config.devices[0]))
+    if precision != manifest.inference_precision:
+        entry = dataclasses.replace(first, title=f"{first.title} (OpenVINO's default)")
+        yield on_openvino(entry, config.variants(precision)[0], batches_for(first, config)[0])
 
 
 def baseline_cases(

@@ -122,6 +122,10 @@ class Bundle:
         """Return a view of the same files whose items are prepared in another way."""
         return self._overridden(preprocessing=preprocessing)
 
+    def with_inference_precision(self, precision: str) -> Bundle:
+        """Return a view of the same files whose float layers run in `precision`, such as "bf16"."""
+        return self._overridden(inference_precision=precision)
+
     def with_outputs_like(self, other: Bundle) -> Bundle:
         """Return a copy of this Bundle with the task, class names and other output settings of `other`.
 

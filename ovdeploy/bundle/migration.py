@@ -46,7 +46,8 @@ def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
 def _migrated_step(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of a stored manifest step, with the verdict fields that earlier releases left out filled in.
 
-    Those are `confidence`, `drop_bound` and `higher_is_better`. A step without a verdict is copied unchanged.
+    Those are `confidence`, `drop_bound`, `float_precision` and `higher_is_better`. A step without a verdict is copied
+    unchanged.
     """
     step = dict(stored)
     if "met" not in step:
@@ -57,6 +58,8 @@ def _migrated_step(stored: Mapping[str, Any]) -> dict[str, Any]:
         _, highest_drop = step.get("drop_interval") or (None, None)
         step["confidence"] = confidence or 0.5
         step["drop_bound"] = highest_drop if confidence else step.get("drop")
+    # Speed-ups used to be against FP32 on every device.
+    step.setdefault("float_precision", "FP32")
     if "higher_is_better" not in step:
         step["higher_is_better"] = _higher_was_better(step)
     return step

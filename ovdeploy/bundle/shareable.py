@@ -39,6 +39,7 @@ _TEXT_FIELDS = frozenset(
             "faults",
             "doubts",
             "precision",
+            "float_precision",
             "method",
             "float_layers",
             "float_costs",

@@ -10,7 +10,7 @@ from ovdeploy.compression.results import QuantizeResult, Speed, TrainedResult
 from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.evaluation.formatting import format_drop, format_value
 from ovdeploy.evaluation.limits import StopReason
-from ovdeploy.runtime.devices import capabilities, saturates
+from ovdeploy.runtime.devices import saturates
 from ovdeploy.runtime.kernels import KernelTime, runs_int8
 
 _NOTHING_QUANTIZED = (
@@ -48,8 +48,8 @@ def explain_if_slow(
         remedies += ["INT8 activations too, without --weights-only"]
     if precision == "int8" and device == "CPU" and saturates(device):
         remedies += ["a CPU with VNNI, where INT8 gains far more"]
-    if precision != "bf16" and "BF16" in capabilities(device) and not has_searched:
-        remedies += ["quantize --precision bf16"]
+    if speed.float_precision not in ("FP32", precision.upper()) and not has_searched:
+        remedies += [f"quantize --precision {speed.float_precision.lower()}"]
     if speed.latency_ms < _TOO_SMALL_MS:
         remedies += ["larger batches"]
     elif not has_searched:
@@ -57,7 +57,7 @@ def explain_if_slow(
     told = (
         f"{_why_slow(kernel_times(), speed.latency_ms)}. For speed, keep the float model, or try {'; '.join(remedies)}."
     )
-    journal.warn(f"The result is not faster here ({speed.speedup:.2f}×): {told}")
+    journal.warn(f"The result is not faster here ({speed.speedup:.2f}× {speed.float_precision}): {told}")
     return told[0].upper() + told[1:]
 
 

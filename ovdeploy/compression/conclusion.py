@@ -7,7 +7,6 @@ import functools
 import time
 from typing import Any, TypeVar
 
-from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.advice import explain_if_slow
 from ovdeploy.compression.changed_samples import changes_of
 from ovdeploy.compression.results import QuantizeResult, Speed
@@ -16,12 +15,11 @@ from ovdeploy.compression.session import CompressionSession
 from ovdeploy.compression.timing import profile_bundle
 from ovdeploy.runtime.devices import this_machine
 from ovdeploy.runtime.kernels import time_by_module
-from ovdeploy.runtime.timing import time_for_a_choice
 from ovdeploy.tasks.changes import Changes
 from ovdeploy.tasks.choosing import with_task_of
 
 R = TypeVar("R", bound=QuantizeResult)
-_TIMING_SECONDS = 0.25
+_TIMING_SECONDS = 1.0
 
 
 def conclude(
@@ -38,7 +36,7 @@ def conclude(
     if evaluator and best.scores and best.passed:
         evaluator.warn_of_limits(best.scores)
     if speed is None:
-        speed = _measure_speed(session, best.bundle)
+        speed, _, _ = session.speed_of(best.bundle, _TIMING_SECONDS)
     times = functools.cache(lambda: profile_bundle(best.bundle, session.feed_for(best.bundle), settings))
     not_faster = explain_if_slow(speed, best, request.verb, settings.device, times) if best.passed else None
     costs = time_by_module(times(), manifest.modules) if manifest.precision == "int8" and best.float_layers else ()
@@ -71,13 +69,6 @@ def conclude(
         "verb": request.verb,
     }
     return kind(**fields | more)
-
-
-def _measure_speed(session: CompressionSession, bundle: Bundle) -> Speed:
-    """Time `bundle` against the float model."""
-    timings, _ = time_for_a_choice(lambda: session.timings([session.source, bundle], _TIMING_SECONDS))
-    before, after = (timing.latency_ms.p50 for timing in timings)
-    return Speed(speedup=before / after, latency_ms=after, float_latency_ms=before)
 
 
 def _changes(session: CompressionSession, best: EvaluatedModel) -> Changes | None:

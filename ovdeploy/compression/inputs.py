@@ -20,6 +20,7 @@ from ovdeploy.data.splits import open_splits
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.exporting.origins import changed_checkpoint
+from ovdeploy.runtime.builds import default_precision
 from ovdeploy.runtime.devices import Settings, resolve_device
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.signature import Tensors
@@ -141,17 +142,31 @@ class SessionInputs(contextlib.ExitStack):
         return self._data is not None
 
     @functools.cached_property
+    def default_float(self) -> Bundle:
+        """The float model as OpenVINO runs it by default on the device. Reported speed-ups are against it."""
+        return self.source.with_inference_precision(default_precision(self.settings.device))
+
+    @functools.cached_property
     def feed(self) -> Tensors:
-        """The input tensors that models are timed on: a typical sample, or made-up values if there is no data."""
+        """The input tensors that costs are estimated on: a typical sample, or made-up values if there is no data."""
         return self.evaluator.typical_feed() if self.has_data else example_inputs(self.source.signature)
+
+    @functools.cached_property
+    def timed_feeds(self) -> list[Tensors]:
+        """The input tensors that models are timed on: those of many samples, or made-up values if there is no data."""
+        return self.evaluator.varied_feeds() if self.has_data else [self.feed]
 
     def is_resized(self, bundle: Bundle) -> bool:
         """Return whether `bundle` takes another input size than the source."""
         return bundle.manifest.modality.size != self.source.manifest.modality.size
 
     def feed_for(self, bundle: Bundle) -> Tensors:
-        """Return the tensors to time `bundle` on, at the input size that it takes."""
-        return resampled_inputs(self.feed, bundle.manifest) if self.is_resized(bundle) else self.feed
+        """Return the tensors of a typical sample, at the input size that `bundle` takes."""
+        return self.resized_for(self.feed, bundle)
+
+    def resized_for(self, feed: Tensors, bundle: Bundle) -> Tensors:
+        """Return the source's input tensors `feed` at the input size that `bundle` takes."""
+        return resampled_inputs(feed, bundle.manifest) if self.is_resized(bundle) else feed
 
     def evaluator_for(self, bundle: Bundle) -> Evaluator:
         """Return an evaluator whose samples have the input size that `bundle` takes."""

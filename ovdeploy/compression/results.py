@@ -44,17 +44,19 @@ class Trial:
 
 @dataclass(frozen=True)
 class Speed:
-    """A model's median latency on one real sample, against the float IR's in the same run.
+    """A model's speed on real samples, against that of the float IR under OpenVINO's default settings.
 
     Attributes:
         speedup: How many times as fast as the float model it is.
-        latency_ms: The time of one call, in milliseconds.
-        float_latency_ms: The float model's time for the same call.
+        latency_ms: The mean time of one call, in milliseconds.
+        float_latency_ms: The float model's time for the same calls.
+        float_precision: What OpenVINO runs the float model in on this device: "FP32", "BF16" or "FP16".
     """
 
     speedup: float
     latency_ms: float
     float_latency_ms: float
+    float_precision: str
 
 
 @dataclass(frozen=True)

@@ -17,15 +17,15 @@ from ovdeploy.calibration.planning import needs_half_range
 from ovdeploy.calibration.quantizer import INT8, Precision
 from ovdeploy.compression.inputs import SessionInputs
 from ovdeploy.compression.request import Request
-from ovdeploy.compression.results import Trial
+from ovdeploy.compression.results import Speed, Trial
 from ovdeploy.compression.timing import time_bundles
 from ovdeploy.config.recipes import as_recipe
 from ovdeploy.data.sources import is_data_path
 from ovdeploy.evaluation.speed import speedup_reaches
 from ovdeploy.graph.precision import has_full_range_weights
-from ovdeploy.runtime.devices import saturates
+from ovdeploy.runtime.devices import precision_title, saturates
 from ovdeploy.runtime.loading import LoadedModel
-from ovdeploy.runtime.timing import Timing
+from ovdeploy.runtime.timing import Timing, time_for_a_choice
 
 if TYPE_CHECKING:
     from ovdeploy.training.trainable import TrainableModel
@@ -57,8 +57,22 @@ class CompressionSession(SessionInputs):
         return self
 
     def timings(self, bundles: Sequence[Bundle], seconds: float, mode: str = "latency") -> list[Timing]:
-        """Time the bundles in alternating turns, on a typical sample."""
-        return time_bundles(bundles, self.feed_for, self.settings.device, seconds, mode)
+        """Time the bundles in alternating turns, on different real samples if there are any."""
+        device = self.settings.device
+        return time_bundles(bundles, self.timed_feeds, self.resized_for, device=device, seconds=seconds, mode=mode)
+
+    def speed_of(self, bundle: Bundle, seconds: float, mode: str = "latency") -> tuple[Speed, Timing, bool]:
+        """Time `bundle` against `default_float`, and return its speed, its own timing and whether that was steady."""
+        bundles = [self.default_float, bundle]
+        (before, after), is_steady = time_for_a_choice(lambda: self.timings(bundles, seconds, mode), mode)
+        by_throughput = after.calls_per_second / before.calls_per_second
+        speed = Speed(
+            speedup=before.mean_ms / after.mean_ms if mode == "latency" else by_throughput,
+            latency_ms=after.mean_ms,
+            float_latency_ms=before.mean_ms,
+            float_precision=precision_title(self.default_float.manifest.inference_precision),
+        )
+        return speed, after, is_steady
 
     def is_faster(self, first: Bundle, second: Bundle, by: float = 1.0) -> tuple[float, bool | None]:
         """Time both bundles, and return the speed-up of `second` over `first` and whether that exceeds the factor `by`.

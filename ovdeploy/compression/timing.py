@@ -2,38 +2,98 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
+import time
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.manifest import IN_ORDER
 from ovdeploy.runtime import onnx_layers
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.kernels import KernelTime, profile_graphs
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession
-from ovdeploy.runtime.timing import Timing, one_at_a_time, settled, time_in_turns, turn_for
+from ovdeploy.runtime.several_graphs import ModelEngine
+from ovdeploy.runtime.timing import Timing, item_by_item, settled, time_in_turns, turn_for
 from ovdeploy.signature import Tensors
 
 _PROFILED_RUNS = 20
+_ROUNDS = 4
+# Where a model is timed on every sample, the rounds are long, and these are enough to show noise.
+_LONG_ROUNDS = 2
+# The fewest samples that a slow model is timed on, if they have one shape, and if they differ.
+_FEWEST_ALIKE = 2
+_FEWEST_UNLIKE = 8
 
 
 def time_bundles(
-    bundles: Sequence[Bundle], feed_for: Callable[[Bundle], Tensors], device: str, seconds: float, mode: str
+    bundles: Sequence[Bundle],
+    feeds: Sequence[Tensors],
+    fitted: Callable[[Tensors, Bundle], Tensors],
+    *,
+    device: str,
+    seconds: float,
+    mode: str,
 ) -> list[Timing]:
-    """Time the bundles in alternating turns, each compiled as a Predictor would compile it.
+    """Time the bundles in alternating turns on different samples, each compiled as a Predictor would compile it.
 
+    They get as many of `feeds` as take about `seconds` in all rounds together. A model whose work may depend on the
+    values in a sample, as a cascade's does, gets all of them. `fitted` gives a feed the size that a bundle takes.
     ONNX Runtime takes one call at a time, whatever the mode.
     """
+    engines = [_engine_for(bundle, device, mode) for bundle in bundles]
+    (typical,) = spread_over_sizes(feeds, 1)
+    slowest = max(_seconds_of(engine, fitted(typical, bundle)) for bundle, engine in zip(bundles, engines, strict=True))
+    fewest = _FEWEST_ALIKE if len(set(map(_size_of, feeds))) == 1 else _FEWEST_UNLIKE
+    some = spread_over_sizes(feeds, max(fewest, int(seconds / _ROUNDS / slowest)))
+    depends_on_values = [bundle.manifest.flow not in (None, IN_ORDER) for bundle in bundles]
     turns = []
-    for bundle in bundles:
-        if bundle.backend == "onnxruntime":
-            turns.append(settled(one_at_a_time(functools.partial(OnnxSession.of(bundle), feed_for(bundle)))))
-            continue
-        settings = Settings(device, mode, bundle.manifest.inference_precision)
-        loader = Loader(bundle, use_tuning=False, checks_ranges=False, avoids_saturation=False)
-        engine = loader.model_engine(settings)
-        turns.append(settled(turn_for(engine, [feed_for(bundle)], mode)))
-    return time_in_turns(turns, seconds, rounds=5 if seconds < 1 else 10)
+    counts = []
+    for bundle, engine, needs_all in zip(bundles, engines, depends_on_values, strict=True):
+        own = [fitted(feed, bundle) for feed in (feeds if needs_all else some)]
+        if mode == "latency" or isinstance(engine, OnnxSession):
+            turns.append(item_by_item(engine, own))
+            counts.append(len(own))
+        else:
+            turns.append(settled(turn_for(engine, own, mode)))
+            counts.append(1)
+    is_long = mode == "latency" and any(depends_on_values)
+    timings = time_in_turns(turns, seconds, _LONG_ROUNDS if is_long else _ROUNDS)
+    return [dataclasses.replace(timing, items=count) for timing, count in zip(timings, counts, strict=True)]
+
+
+def spread_over_sizes(feeds: Sequence[Tensors], count: int) -> list[Tensors]:
+    """Return up to `count` of the feeds, in their own order, whose sizes are spread as those of all the feeds are."""
+    count = min(count, len(feeds))
+    by_size = sorted(range(len(feeds)), key=lambda index: _size_of(feeds[index]))
+    return [feeds[index] for index in sorted(_nearest_to_mean(feeds, part) for part in np.array_split(by_size, count))]
+
+
+def _nearest_to_mean(feeds: Sequence[Tensors], indices: np.ndarray) -> int:
+    """Return the one of `indices` whose feed is nearest in size to the mean of those feeds."""
+    sizes = np.array([_size_of(feeds[index]) for index in indices])
+    return int(indices[np.abs(sizes - sizes.mean()).argmin()])
+
+
+def _size_of(feed: Tensors) -> int:
+    return sum(array.size for array in feed.values())
+
+
+def _engine_for(bundle: Bundle, device: str, mode: str) -> ModelEngine | OnnxSession:
+    if bundle.backend == "onnxruntime":
+        return OnnxSession.of(bundle)
+    loader = Loader(bundle, use_tuning=False, checks_ranges=False, avoids_saturation=False)
+    return loader.model_engine(Settings(device, mode, bundle.manifest.inference_precision))
+
+
+def _seconds_of(run: Callable[[Tensors], object], feed: Tensors) -> float:
+    """Return the seconds of the second call on `feed`, since the first also prepares kernels."""
+    run(feed)
+    started = time.perf_counter()
+    run(feed)
+    return time.perf_counter() - started
 
 
 def profile_bundle(bundle: Bundle, feed: Tensors, settings: Settings) -> list[KernelTime]:

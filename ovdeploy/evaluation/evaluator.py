@@ -40,6 +40,8 @@ from ovdeploy.tasks.samples import Sample
 
 _DISTANCE_SAMPLES = 16
 _FIRST_SCREEN = 64
+_TIMED_SAMPLES = 128
+_TIMED_BYTES = 100e6
 # A candidate is dropped early only if chance would make it look so bad once in a thousand times.
 _HOPELESS_TAIL = 0.001
 _LARGE_MODEL_BYTES = 100e6
@@ -193,10 +195,21 @@ class Evaluator:
         return [stack([sample], self.signature.fixed_batch) for sample in self._few]
 
     def typical_feed(self) -> Tensors:
-        """Return a real sample of middling size, as the inputs to time a model on."""
+        """Return a real sample of middling size, as the inputs to estimate a model's time on."""
         samples = list(self.data.subset(self._split.held_out[:9]))
         samples.sort(key=lambda sample: sum(array.size for array in sample.inputs.values()))
         return stack([samples[len(samples) // 2]], self.signature.fixed_batch)
+
+    def varied_feeds(self) -> list[Tensors]:
+        """Return the inputs of many held-out samples, to time a model on. Large samples give fewer."""
+        feeds = []
+        held_bytes = 0
+        for sample in self.data.subset(self._split.held_out[:_TIMED_SAMPLES]):
+            feeds.append(stack([sample], self.signature.fixed_batch))
+            held_bytes += sum(array.nbytes for array in feeds[-1].values())
+            if held_bytes > _TIMED_BYTES:
+                break
+        return feeds
 
     def distance(self, model: Model) -> Distance:
         """Measure how far the model's outputs are from the float model's, on a few search samples without labels."""

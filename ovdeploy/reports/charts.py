@@ -45,7 +45,7 @@ def trade_off(step: Step) -> Chart | None:
             baseline,
             role="float",
             label=f"float {before}",
-            tip="The float model",
+            tip=f"The float model, timed in {step['float_precision']}",
             label_on_left=not is_faster,
         ),
         Point(

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import openvino as ov
+from openvino import opset13
 
 from ovdeploy import journal
 from ovdeploy.bundle.stream_safety import safe_for_streams
@@ -99,3 +101,14 @@ def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:
         return devices.core().import_model(compiled.export_model(), device, properties)
 
     return Build(lifecycle.kept_after_fork(compiled), device, fresh_copy)
+
+
+def default_precision(device: str) -> str:
+    """Return the precision that OpenVINO gives float layers on `device` when nobody names one, such as "bf16".
+
+    It takes 16 bits only where they are faster. Some CPUs list BF16 that they can merely convert, so a compiled model
+    is asked, and not the device's capabilities.
+    """
+    values = opset13.parameter([1, 8], np.float32)
+    probe = ov.Model([opset13.relu(values)], [values])
+    return compile_graph(probe, device, Settings(inference_precision="auto")).inference_precision

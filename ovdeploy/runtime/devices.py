@@ -259,6 +259,11 @@ def precision_named(name: str) -> str:
     return _PRECISIONS[choose("inference precision", name, _PRECISIONS)]
 
 
+def precision_title(inference_precision: str) -> str:
+    """Return what messages call an inference precision, such as "FP32" for "f32"."""
+    return {"f32": "FP32", "f16": "FP16"}.get(inference_precision, inference_precision.upper())
+
+
 def require_count(name: str, value: object) -> None:
     """Raise InputError, naming the option `name`, unless `value` is None or a whole number of at least 1."""
     if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1):

@@ -46,9 +46,11 @@ class Timing:
 
     Attributes:
         rounds: For each round, the seconds of each call and of the whole round.
+        items: The number of different inputs that each round went through, always in the same order.
     """
 
     rounds: tuple[tuple[list[float], float], ...]
+    items: int = 1
 
     @property
     def durations(self) -> list[float]:
@@ -57,6 +59,11 @@ class Timing:
     @property
     def latency_ms(self) -> Latency:
         return Latency(*(np.percentile(self.durations, [50, 90, 99]) * 1000).tolist())
+
+    @property
+    def mean_ms(self) -> float:
+        """The mean duration of a call in the median round, in milliseconds."""
+        return statistics.median(statistics.fmean(calls) for calls, _ in self.rounds) * 1000
 
     @property
     def rates(self) -> list[float]:
@@ -75,10 +82,11 @@ class Timing:
     def is_noisy(self, *, calls_are_alike: bool) -> bool:
         """Return whether other load on the machine disturbed the timing too much to trust it.
 
-        That is so if the rounds' speeds vary widely. If `calls_are_alike`, so that every call should take equally long,
-        it is also so if the median call is much slower than the quickest tenth.
+        That is so if the rounds' speeds vary widely. If `calls_are_alike`, so that every call on one input should take
+        equally long, it is also so if the median call on an input is much slower than the quickest tenth.
         """
-        quick, usual = np.percentile(self.durations, [10, 50]).tolist()
+        by_item = np.reshape(self.durations, (-1, self.items))
+        quick, usual = np.percentile(by_item, [10, 50], axis=0).sum(axis=1).tolist()
         return self.spread > _NOISY_SPREAD or (calls_are_alike and usual > (1 + _NOISY_DELAY) * quick)
 
 
@@ -97,6 +105,28 @@ def one_at_a_time(call: Callable[[], object]) -> Turn:
             now = time.perf_counter()
             durations.append(now - last)
             last = now
+        return durations, last - started
+
+    return turn
+
+
+def item_by_item(run: Callable[[Tensors], object], feeds: Sequence[Tensors]) -> Turn:
+    """Return a timing function (a `Turn`) that calls `run` on each of `feeds` in order, for a given number of seconds.
+
+    It always finishes the list, so that every round does the same mix of work.
+    """
+
+    def turn(seconds: float) -> tuple[list[float], float]:
+        # This call lets the threads and cached weights of the model that was timed before die away.
+        run(feeds[-1])
+        durations: list[float] = []
+        started = last = time.perf_counter()
+        while not durations or last - started < seconds:
+            for feed in feeds:
+                run(feed)
+                now = time.perf_counter()
+                durations.append(now - last)
+                last = now
         return durations, last - started
 
     return turn

@@ -129,7 +129,8 @@ def _footer(rows: Sequence[Measurement], first: Measurement, varied: Columns) ->
         threads = f", with {row.threads} thread(s)" if row.threads and "threads" not in varied else ""
         yield f"{row.backend} runs one call at a time on the {row.device}{threads}"
     if len(rows) > 1:
-        yield "The speed-up is relative to the first row, with its 95% interval"
+        ran_in = rows[0].kernel_precision or rows[0].inference_precision or rows[0].precision
+        yield f"The speed-up is relative to the first row, which ran in {ran_in.upper()}, with its 95% interval"
 
 
 def _profile(row: Measurement, names: Columns) -> Iterator[RenderableType]:

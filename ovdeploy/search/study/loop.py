@@ -20,7 +20,6 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.formatting import format_drop
-from ovdeploy.runtime.timing import Timing, time_for_a_choice
 from ovdeploy.search.study.fixed import (
     FLOAT,
     ONNX_BASELINE,
@@ -155,13 +154,13 @@ class SearchLoop:
 
     def _timed(self, candidate: StudyTrial) -> StudyTrial:
         """Return the candidate with its speed, measured in turns with the float model's."""
-        mode = self.options.mode
-        bundles = [self._session.source, self.bundle_of(candidate)]
-        (reference, timing), _ = time_for_a_choice(lambda: self._session.timings(bundles, _TIMING_SECONDS, mode), mode)
+        bundle = self.bundle_of(candidate)
+        speed, timing, _ = self._session.speed_of(bundle, _TIMING_SECONDS, self.options.mode)
+        is_reference = candidate.fixed_name == FLOAT and speed.float_precision == "FP32"
         return dataclasses.replace(
             candidate,
-            speedup=1.0 if candidate.fixed_name == FLOAT else speedup_of(timing, reference, mode),
-            latency_ms=timing.latency_ms.p50,
+            speedup=1.0 if is_reference else speed.speedup,
+            latency_ms=speed.latency_ms,
             throughput=timing.calls_per_second,
         )
 
@@ -315,10 +314,3 @@ class SearchLoop:
         if best and best.number == candidate.number:
             told += ", the best so far"
         journal.note(f"Candidate {candidate.number}, {candidate.title}: {told}")
-
-
-def speedup_of(timing: Timing, reference: Timing, mode: str) -> float:
-    """Return how many times faster `timing` is than `reference`: by median latency, or by throughput in that mode."""
-    if mode == "latency":
-        return reference.latency_ms.p50 / timing.latency_ms.p50
-    return timing.calls_per_second / reference.calls_per_second

@@ -15,15 +15,13 @@ from ovdeploy.benchmarking.results import Tuning
 from ovdeploy.benchmarking.tuning import tune
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.conclusion import conclude
-from ovdeploy.compression.results import Speed
 from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.runtime.devices import Settings
-from ovdeploy.runtime.timing import time_for_a_choice
 from ovdeploy.search.study.fixed import FIXED_RECIPES, FLOAT
-from ovdeploy.search.study.loop import SearchLoop, speedup_of
+from ovdeploy.search.study.loop import SearchLoop
 from ovdeploy.search.study.records import OptimizeResult, StudyTrial
 from ovdeploy.search.study.trial_runner import WEIGHTS
 from ovdeploy.training.run_folder import Epoch
@@ -121,16 +119,10 @@ def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
     session = loop.runner.session
     mode = loop.options.mode
     winner: StudyTrial = best.details
-    bundles = [session.source, best.bundle]
-    (before, after), is_steady = time_for_a_choice(lambda: session.timings(bundles, FINAL_SECONDS, mode), mode)
+    speed, after, is_steady = session.speed_of(best.bundle, FINAL_SECONDS, mode)
     if loop.runner.setup:
         loop.runner.setup.warn_of_duplicates()
     tuning = _tuned(loop, best.bundle) if best.passed and is_steady else None
-    speed = Speed(
-        speedup=speedup_of(after, before, mode),
-        latency_ms=after.latency_ms.p50,
-        float_latency_ms=before.latency_ms.p50,
-    )
     return conclude(
         session,
         best,
