@@ -88,6 +88,14 @@ class MayTakeMasks(Protocol):
 class Embeds(Protocol):
     """A task that gives a vector for each item."""
 
+    @property
+    def embedding_output(self) -> TensorSpec:
+        """The output that holds each item's vector."""
+
+    @property
+    def compares_by_cosine(self) -> bool:
+        """Whether only a vector's direction counts, and not its length."""
+
     def embedding(self, outputs: Tensors) -> Array:
         """Return one sample's vector, in float32."""
 
@@ -185,6 +193,14 @@ class MeasuresDisagreement(Protocol):
 
     def disagreement(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
         """Return how far the answers are from the float model's on the same samples; 0 is equal."""
+
+
+@runtime_checkable
+class ChoosesAmongScores(Protocol):
+    """A task whose answer is the highest of several scores, such as those of classes or of a text's positions."""
+
+    def competing_outputs(self) -> list[str]:
+        """Return the names of the outputs whose last axis holds such scores."""
 
 
 @runtime_checkable

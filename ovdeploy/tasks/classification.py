@@ -18,6 +18,7 @@ from ovdeploy.signature import Array, Tensors, TensorSpec, format_shape
 from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks.abilities import (
     ChecksParts,
+    ChoosesAmongScores,
     ChoosesLabelFreeMetric,
     ChoosesLoss,
     CountsConfusion,
@@ -60,6 +61,7 @@ class Classification(
     ChecksParts,
     ChoosesLabelFreeMetric,
     MeasuresDisagreement,
+    ChoosesAmongScores,
     FeedsOwnMetrics,
     CountsConfusion,
     ChoosesLoss,
@@ -112,6 +114,9 @@ class Classification(
     @property
     def answer_outputs(self) -> list[str]:
         return self.exit_outputs() if self.chooses_classes else []
+
+    def competing_outputs(self) -> list[str]:
+        return self.answer_outputs
 
     def fits(self, targets: Sequence[Any]) -> bool:
         if self.has_one_score:

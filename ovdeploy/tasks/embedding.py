@@ -73,6 +73,10 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
             raise InputError(f"An embedding model needs {self.needs}.")
         return spec
 
+    @property
+    def compares_by_cosine(self) -> bool:
+        return self.manifest.similarity in (None, COSINE)
+
     def embedding(self, outputs: Tensors) -> Array:
         return np.array(outputs[self.embedding_output.name][0], np.float32).ravel()
 
@@ -147,7 +151,7 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
 
     def _as_compared(self, vectors: Array) -> Array:
         """Return the vectors as they are compared: with a length of one for the cosine, and otherwise unchanged."""
-        return _unit(vectors) if self.manifest.similarity in (None, COSINE) else vectors
+        return _unit(vectors) if self.compares_by_cosine else vectors
 
     def _vectors(self, outputs: Tensors) -> Array:
         """Return a sample's vectors, with a row for each of its calls."""

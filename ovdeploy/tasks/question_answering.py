@@ -14,7 +14,7 @@ import numpy as np
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.text import TokenWindows
 from ovdeploy.signature import Array, Tensors, TensorSpec
-from ovdeploy.tasks.abilities import ExplainsOutputs, FindsItsOutputs, ReportsChanges
+from ovdeploy.tasks.abilities import ChoosesAmongScores, ExplainsOutputs, FindsItsOutputs, ReportsChanges
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.judging import agreement_of
@@ -29,7 +29,7 @@ _LONGEST_ANSWER = 30
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-class QuestionAnswering(Task, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
+class QuestionAnswering(Task, ChoosesAmongScores, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
     """Finds the span of a context that answers a question."""
 
     name = "question-answering"
@@ -54,6 +54,9 @@ class QuestionAnswering(Task, FindsItsOutputs, ReportsChanges, ExplainsOutputs):
     def answer_outputs(self) -> list[str]:
         names = [spec.name for spec in self.outputs]
         return list(_NAMES) if set(_NAMES) <= set(names) else names[:2]
+
+    def competing_outputs(self) -> list[str]:
+        return self.answer_outputs
 
     def decode(
         self, outputs: Tensors, context: Any, *, top_k: int = 5, threshold: float | None = None, **_: Any

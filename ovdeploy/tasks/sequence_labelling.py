@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ovdeploy.signature import TensorSpec
+from ovdeploy.tasks.abilities import ChoosesAmongScores
 from ovdeploy.tasks.base import Task
 
 
-class SequenceLabelling(Task):
+class SequenceLabelling(Task, ChoosesAmongScores):
     """The base of the tasks whose first output is [batch, positions, classes]."""
 
     @classmethod
@@ -22,3 +23,6 @@ class SequenceLabelling(Task):
     @property
     def answer_outputs(self) -> list[str]:
         return [self.outputs[0].name]
+
+    def competing_outputs(self) -> list[str]:
+        return self.answer_outputs
