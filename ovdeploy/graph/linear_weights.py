@@ -35,7 +35,7 @@ def set_linear(layer: LinearLayer, weights: Array, bias: Array) -> None:
     """
     port = _own_bias(layer, matrix_size(layer)[1])
     if port is not None:
-        store(port, bias.reshape([*port.get_shape()][:-1] + [-1]))
+        store(port, np.expand_dims(bias, tuple(range(len(port.get_shape()) - 1))))
     elif bias.any():
         result = layer.product.output(0)
         readers = result.get_target_inputs()

@@ -105,6 +105,12 @@ def constant_values(node: ov.Node) -> Array:
     return values
 
 
+def whole_numbers(tensor: ov.Output) -> list[int] | None:
+    """Return the values of a stored tensor of integers, or None if the graph computes them."""
+    stored = stored_constant(tensor.get_node())
+    return None if stored is None else [int(value) for value in stored.get_data().reshape(-1)]
+
+
 def folded(model: ov.Model) -> ov.Model:
     """Return a copy of the model in which the values that depend on no input are worked out and stored."""
     copy = model.clone()

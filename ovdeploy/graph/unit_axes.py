@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import openvino as ov
 
-from ovdeploy.graph.nodes import stored_constant
+from ovdeploy.graph.nodes import whole_numbers
 from ovdeploy.graph.operators import ATTENTION, ELEMENT_WISE, SPLITS, VIEWS
 from ovdeploy.graph.probe_shapes import ProbeShapes, Shape
 
@@ -68,7 +68,7 @@ class UnitTracer:
         self._constant = constant
 
     def trace(self, reader: ov.Node, count: int, width: int) -> list[UnitNode]:
-        """Return the nodes that shrink with the units in the last axis of the reader's first input, in running order."""
+        """Return the nodes that shrink with the units in the last axis of what a layer reads, in running order."""
         # Where each reader of a tensor expects the units, by the reader's name and input number.
         expected = {(reader.get_name(), 0): UnitAxis(-1, width)}
         source = reader.input_value(0).get_node()
@@ -104,22 +104,16 @@ class UnitTracer:
         ]
 
 
-def whole_numbers(tensor: ov.Output) -> list[int] | None:
-    """Return the values of a stored tensor of integers, or None if the graph computes them."""
-    stored = stored_constant(tensor.get_node())
-    return None if stored is None else [int(value) for value in stored.get_data().reshape(-1)]
-
-
 def slice_bounds(node: ov.Node, axis: int, shapes: ProbeShapes) -> tuple[int, int, int] | None:
     """Return where a Slice or a StridedSlice keeps its bounds for an axis, and the start and the end that they give.
 
-    Return None unless it has stored bounds for that axis, with a stride of one.
+    Return None unless it has fixed bounds for that axis, with a stride of one.
     """
     rank, size = shapes.rank(node.input_value(0)), shapes.fixed_size(node.input_value(0), axis)
-    starts, ends = whole_numbers(node.input_value(1)), whole_numbers(node.input_value(2))
-    strides = whole_numbers(node.input_value(3))
-    if starts is None or ends is None or strides is None or size is None:
+    bounds, strides = shapes.fixed_bounds(node), whole_numbers(node.input_value(3))
+    if bounds is None or strides is None or size is None:
         return None
+    starts, ends = bounds
     axes = whole_numbers(node.input_value(4)) if node.get_input_size() > 4 else list(range(len(starts)))
     if axes is None or any(node.get_attributes().get("ellipsis_mask", ())):
         return None

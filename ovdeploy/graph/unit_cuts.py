@@ -13,10 +13,10 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.graph.linear_weights import store, stored_values
-from ovdeploy.graph.nodes import reroute
+from ovdeploy.graph.nodes import reroute, whole_numbers
 from ovdeploy.graph.operators import SLICES
 from ovdeploy.graph.probe_shapes import ProbeShapes
-from ovdeploy.graph.unit_axes import UnitAxis, UnitNode, slice_bounds, whole_numbers
+from ovdeploy.graph.unit_axes import UnitAxis, UnitNode, slice_bounds
 
 
 @dataclass(frozen=True)
@@ -121,9 +121,15 @@ class UnitCut:
 def _may_read(reader: ov.Input, place: int, length: int) -> bool:
     """Return whether the result of a node that reads a shape may depend on the entry at `place`."""
     node = reader.get_node()
-    is_picking = node.get_type_name() == "Gather" and reader.get_index() == 0
-    picked = whole_numbers(node.input_value(1)) if is_picking else None
-    return picked is None or place in (index % length for index in picked)
+    numbers = [whole_numbers(source) for source in node.input_values()[1:]]
+    given = [one for one in numbers if one is not None]
+    if len(given) < len(numbers):
+        return True
+    if node.get_type_name() == "Gather":
+        return place in (index % length for index in given[0])
+    if node.get_type_name() == "Slice":
+        return place in range(length)[given[0][0] : given[1][0] : given[2][0]]
+    return True
 
 
 def _integers(values: Sequence[int], like: ov.Output) -> ov.Output:
@@ -136,9 +142,7 @@ def _entries(vector: ov.Output, places: Sequence[int]) -> ov.Output:
 
 def _scaled(size: ov.Output, times: int, over: int) -> ov.Output:
     """Return size * times / over, rounded down."""
-    product = opset13.multiply(size, _integers([times], size))
-    remainder = opset13.floor_mod(product, _integers([over], size))
-    return opset13.divide(opset13.subtract(product, remainder), _integers([over], size)).output(0)
+    return opset13.divide(opset13.multiply(size, _integers([times], size)), _integers([over], size)).output(0)
 
 
 def _part_with(vector: ov.Output, place: int) -> tuple[int, int] | None:
