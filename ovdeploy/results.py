@@ -57,4 +57,8 @@ def jsonable(value: Any) -> Any:
 
 def with_tuples(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a JSON object with its lists turned into tuples, ready to be the fields of a frozen dataclass."""
-    return {key: tuple(item) if isinstance(item, list) else item for key, item in stored.items()}
+    return {key: _as_tuples(item) for key, item in stored.items()}
+
+
+def _as_tuples(item: Any) -> Any:
+    return tuple(map(_as_tuples, item)) if isinstance(item, list) else item

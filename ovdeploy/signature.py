@@ -34,6 +34,8 @@ class TensorSpec:
         batch_axis: The axis along which samples are stacked, or None if it has none.
         example_shape: The shape that it had at export, with a size for each free axis.
         value_range: The least and greatest value seen in an integer input, from which valid ones are made up.
+        other_shapes: Further shapes, without their batch axis, that a model's only input may have. The graph is
+            reshaped and compiled for each.
     """
 
     name: str
@@ -42,15 +44,23 @@ class TensorSpec:
     batch_axis: int | None = None
     example_shape: tuple[int, ...] | None = None
     value_range: tuple[int, int] | None = None
+    other_shapes: tuple[tuple[int, ...], ...] = added_field(())
 
     def fits(self, shape: Sequence[int]) -> bool:
         """Return whether a tensor of this `shape` has the right rank, and the right size on each fixed axis."""
+        if tuple(shape[1:]) in self.other_shapes:
+            return self.shape[0] in (None, shape[0])
         return len(shape) == len(self.shape) and all(
             wanted in (None, size) for wanted, size in zip(self.shape, shape, strict=True)
         )
 
     def __str__(self) -> str:
-        return f"{self.name} {format_shape(self.shape)} {self.dtype}"
+        return f"{self.name} {self.shapes_in_words} {self.dtype}"
+
+    @property
+    def shapes_in_words(self) -> str:
+        """Return each shape that the tensor may have, as in "[1, 3, 416, 416] or [1, 3, 320, 416]"."""
+        return " or ".join(map(format_shape, (self.shape, *((self.shape[0], *other) for other in self.other_shapes))))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> TensorSpec:
@@ -130,6 +140,11 @@ class Signature:
     def fixed_batch(self) -> int | None:
         """Return the only batch size that the model takes, or None if it takes any or has no batch axis."""
         return self.inputs[0].shape[0] if self.batched else None
+
+    @property
+    def other_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Return the further shapes, without their batch axis, that the model's only input may have."""
+        return self.inputs[0].other_shapes if len(self.inputs) == 1 else ()
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Signature:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ovdeploy import journal
 from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, is_graph
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.originals import original_mark, original_of, remember_original
 from ovdeploy.compression.original import evaluator_against, open_original
 from ovdeploy.compression.request import Request
@@ -18,6 +19,7 @@ from ovdeploy.config.defaults import as_bundle, display_name, is_compressed
 from ovdeploy.data.sources import is_data_path, table_modality
 from ovdeploy.data.splits import open_splits
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.exporting.origins import changed_checkpoint
 from ovdeploy.runtime.builds import default_precision
@@ -25,8 +27,7 @@ from ovdeploy.runtime.devices import Settings, resolve_device
 from ovdeploy.runtime.examples import example_inputs
 from ovdeploy.signature import Tensors
 from ovdeploy.tasks.base import Task
-from ovdeploy.transforms.resized_samples import resampled, resized_samples
-from ovdeploy.transforms.resizing import resampled_inputs
+from ovdeploy.transforms.resized_samples import fitted_feed, resampled, resized_samples, trimmed
 
 if TYPE_CHECKING:
     from ovdeploy.training.trainable import TrainableModel
@@ -166,11 +167,36 @@ class SessionInputs(contextlib.ExitStack):
 
     def resized_for(self, feed: Tensors, bundle: Bundle) -> Tensors:
         """Return the source's input tensors `feed` at the input size that `bundle` takes."""
-        return resampled_inputs(feed, bundle.manifest) if self.is_resized(bundle) else feed
+        return fitted_feed(feed, bundle.manifest) if self._takes_other_tensors(bundle.manifest) else feed
+
+    def costed_feeds(self, manifest: Manifest) -> list[tuple[Tensors, float]]:
+        """Return the inputs that the cost of a model made from the source is estimated on, each with its weight.
+
+        That is one typical sample. If the model has several shapes, it is one of each, with its share of the samples.
+        """
+        if not self._takes_other_tensors(manifest):
+            return [(self.feed, 1.0)]
+        feeds = self.timed_feeds if manifest.signature.other_shapes else [self.feed]
+        by_shape: dict[tuple[int, ...], tuple[Tensors, float]] = {}
+        for feed in (fitted_feed(feed, manifest) for feed in feeds):
+            (pixels,) = feed.values()
+            _, share = by_shape.get(pixels.shape, (feed, 0.0))
+            by_shape[pixels.shape] = feed, share + 1 / len(feeds)
+        return list(by_shape.values())
+
+    def cost_of(self, bundle: Bundle) -> float:
+        """Return the estimated microseconds of one call of a bundle that was made from the source."""
+        feeds = self.costed_feeds(bundle.manifest)
+        return sum(share * bundle_cost(bundle, feed, self.settings.device) for feed, share in feeds)
 
     def evaluator_for(self, bundle: Bundle) -> Evaluator:
         """Return an evaluator whose samples have the input size that `bundle` takes."""
-        return self.evaluator_from(bundle) if self.is_resized(bundle) else self.evaluator
+        return self.evaluator_from(bundle) if self._takes_other_tensors(bundle.manifest) else self.evaluator
+
+    def _takes_other_tensors(self, manifest: Manifest) -> bool:
+        source = self.source.manifest
+        is_trimmed = manifest.signature.other_shapes != source.signature.other_shapes
+        return is_trimmed or manifest.modality.size != source.modality.size
 
     def evaluator_from(self, bundle: Bundle) -> Evaluator:
         """Return an evaluator for `bundle`, a float model made from the source, with the samples at its input size.
@@ -182,7 +208,7 @@ class SessionInputs(contextlib.ExitStack):
         if self.is_resized(bundle):
             data = resized_samples(data, self._data, bundle.manifest, self.request.options)
             calibration = resampled(calibration, bundle.manifest)
-        return self.evaluator.for_model(bundle, data, calibration)
+        return self.evaluator.for_model(bundle, data, calibration, trimmed(data, bundle.manifest))
 
     @property
     def task_fields(self) -> dict[str, Any]:

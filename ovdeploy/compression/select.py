@@ -14,7 +14,6 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.evaluation.budget import Verdict
-from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.limits import StopReason
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.runtime.kernels import Layer, float_layer_names
@@ -201,9 +200,8 @@ def _faster(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSessi
 
     The cost is estimated and not timed, so that a busy machine cannot change the choice.
     """
-    old_cost, new_cost = (
-        bundle_cost(model.bundle, session.feed_for(model.bundle), session.settings.device) for model in (best, new)
-    )
+    old_cost = session.cost_of(best.bundle)
+    new_cost = session.cost_of(new.bundle)
     if math.isclose(old_cost, new_cost, rel_tol=_SAME_COST):
         return new if new.verdict.drop_bound < best.verdict.drop_bound else best
     return new if new_cost < old_cost else best

@@ -139,10 +139,13 @@ class Evaluator:
         """Raise the count of held-out tests to `tests_used`, the number that an interrupted run had made."""
         self._tests.used = max(self._tests.used, tests_used)
 
-    def for_model(self, source: Bundle, data: Indexed, calibration: Indexed) -> Evaluator:
+    def for_model(
+        self, source: Bundle, data: Indexed, calibration: Indexed, scored: Indexed | None = None
+    ) -> Evaluator:
         """Return an evaluator for a rewritten float model, given the same samples in the form that it takes.
 
         Drops still count from the original model, and the two share their held-out tests. Distances are from `source`.
+        If `predict` gives the model other tensors than it is calibrated on, `scored` has the samples in that form.
         """
         self._scorer.baseline(self._split.outside_calibration)
         other = copy.copy(self)
@@ -159,7 +162,7 @@ class Evaluator:
             source.read_graphs(), source.manifest, Settings(self.reference.device, "throughput")
         )
         other._scorer = copy.copy(self._scorer)
-        other._scorer.data = data
+        other._scorer.data = data if scored is None else scored
         return other
 
     def is_original(self, bundle: Bundle) -> bool:
@@ -168,6 +171,7 @@ class Evaluator:
         original = self._original
         is_same_graph = bundle.fingerprint is not None and bundle.fingerprint == original.fingerprint
         is_same_input = manifest.modality == original.manifest.modality
+        is_same_input &= manifest.signature.other_shapes == original.signature.other_shapes
         return is_same_graph and is_same_input and manifest.inference_precision == "f32"
 
     def is_clearly_lost(self, model: Model, title: str) -> bool:

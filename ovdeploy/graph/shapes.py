@@ -9,13 +9,23 @@ import openvino as ov
 
 
 def with_input_shapes(model: ov.Model, shapes: Sequence[Sequence[int]]) -> ov.Model:
-    """Return a copy of the model with its inputs fixed to `shapes`, or the model itself if its shapes are fixed
-    already.
+    """Return a copy of the model with its inputs fixed to `shapes`, or the model itself if it has those already.
+
+    A model of fixed shapes keeps its batch size, since a larger batch runs in parts.
     """
     if not model.is_dynamic():
-        return model
+        own = [tuple(port.shape) for port in model.inputs]
+        if [shape[1:] for shape in own] == [tuple(shape[1:]) for shape in shapes]:
+            return model
     sized = model.clone()
     sized.reshape({index: ov.PartialShape(list(shape)) for index, shape in enumerate(shapes)})
+    return sized
+
+
+def with_sample_shape(model: ov.Model, shape: Sequence[int]) -> ov.Model:
+    """Return a copy of a model of one input that takes samples of this shape. Its batch axis stays as it is."""
+    sized = model.clone()
+    sized.reshape({0: ov.PartialShape([model.input(0).partial_shape[0], *map(ov.Dimension, shape)])})
     return sized
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import math
 import os
@@ -101,6 +102,32 @@ class ImagePreprocessing(Modality):
         return self.crop or (self.resize if isinstance(self.resize, tuple) else None)
 
     @property
+    def size_axes(self) -> slice:
+        """Return where the height and the width are among the axes of a batch."""
+        return slice(1, 3) if self.layout == "NHWC" else slice(2, 4)
+
+    def shape_at(self, size: tuple[int, int]) -> tuple[int, ...]:
+        """Return the shape of an encoded image of this height and width, without a batch axis."""
+        return (*size, self.channels) if self.layout == "NHWC" else (self.channels, *size)
+
+    def trimmed(self, geometry: Geometry, shapes: Sequence[Sequence[int]]) -> Geometry:
+        """Return a letterbox's geometry for the smallest of these input shapes that holds the resized image.
+
+        The shapes have no batch axis. If none holds the image, the geometry stays as it is.
+        """
+        sizes = ((shape[0], shape[1]) if self.layout == "NHWC" else (shape[1], shape[2]) for shape in shapes)
+        holding = [size for size in sizes if size[0] >= geometry.resized[0] and size[1] >= geometry.resized[1]]
+        if not (holding and self.letterbox):
+            return geometry
+        height, width = min(holding, key=math.prod)
+        if self.letterbox == "corner":
+            return dataclasses.replace(geometry, size=(height, width))
+        rows, columns = geometry.resized
+        top = -((height - rows) // 2)
+        left = -((width - columns) // 2)
+        return dataclasses.replace(geometry, top=top, left=left, size=(height, width))
+
+    @property
     def padding(self) -> int:
         """Return the grey level that fills the parts of the input which the image does not cover."""
         return _LETTERBOX_GREY if self.letterbox else 0
@@ -133,8 +160,8 @@ class ImagePreprocessing(Modality):
             image.check_range(self.pixel_range, _name_of(item))
             image.report_range(self.pixel_range, encoder.warned)
             image = image if self.pixel_range else image.eight_bit(None, _name_of(item))
-        tensor, geometry = preprocess_image(image, self)
         target = encoder.inputs[0]
+        tensor, geometry = preprocess_image(image, self, target.other_shapes)
         tensor = tensor[None] if len(target.shape) == 4 else tensor
         return Encoded({target.name: tensor.astype(target.dtype, copy=False)}, geometry)
 
@@ -368,15 +395,20 @@ def place(image: Image.Image, geometry: Geometry, resampling: Image.Resampling, 
     return canvas
 
 
-def preprocess_image(image: Image.Image | DeepImage, spec: ImagePreprocessing) -> tuple[Array, Geometry]:
-    """Return an image's tensor, without a batch axis, and how the image was resized and cropped."""
+def preprocess_image(
+    image: Image.Image | DeepImage, spec: ImagePreprocessing, other_shapes: Sequence[Sequence[int]] = ()
+) -> tuple[Array, Geometry]:
+    """Return an image's tensor, without a batch axis, and how the image was resized and cropped.
+
+    A letterboxed image gets the smallest of `other_shapes` that holds it, if one does.
+    """
     mode = "L" if spec.color == "L" else "RGB"
     if isinstance(image, Image.Image):
         bands = [image if image.mode == mode else image.convert(mode)]
     else:
         bands = image.bands(spec.pixel_range, spec.channels)
     original, _ = bands[0].info.get(_SHRUNK_FROM, (bands[0].size[::-1], None))
-    geometry = geometry_for(spec, *original)
+    geometry = spec.trimmed(geometry_for(spec, *original), other_shapes)
     resampling = Image.Resampling[spec.interpolation.upper()]
     placed = [place(band, geometry, resampling, spec.padding) for band in bands]
     if bands[0].mode == mode:

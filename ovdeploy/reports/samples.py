@@ -38,7 +38,7 @@ from ovdeploy.tasks.choosing import task_for_labels
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.reporting import reporter_of
 from ovdeploy.tasks.samples import Sample
-from ovdeploy.transforms.resized_samples import resized_samples
+from ovdeploy.transforms.resized_samples import resized_samples, trimmed
 
 # So many samples are shown with both models' answers drawn on them.
 _SIDE_BY_SIDE = 6
@@ -105,7 +105,7 @@ def changed_samples(original: Bundle, bundle: Bundle, data: Any, options: DataOp
         task, metric = _task_and_metric(manifest, samples)
         models = [LoadedModel.load(side, Settings("CPU", "throughput")).engine for side in (original, bundle)]
         before = _answers(models[0], samples, task, metric, "Running the original model")
-        after = _answers(models[1], own_samples, task, metric, "Running the bundle")
+        after = _answers(models[1], trimmed(own_samples, bundle.manifest), task, metric, "Running the bundle")
         changes = reporter_of(task).changes(list(zip(before, after, strict=True)))
         shown = []
         for rank, change in enumerate(changes.samples):

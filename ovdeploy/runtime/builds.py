@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import openvino as ov
@@ -12,8 +12,10 @@ from openvino import opset13
 from ovdeploy import journal
 from ovdeploy.bundle.stream_safety import safe_for_streams
 from ovdeploy.errors import InputError, gist
+from ovdeploy.graph.shapes import with_sample_shape
 from ovdeploy.runtime import devices, lifecycle
 from ovdeploy.runtime.devices import Settings
+from ovdeploy.signature import format_shape
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Build:
         batch: The size at which a free batch axis was fixed for speed, if it was.
         for_any_batch: Builds the model with that axis free again, or gives None if it cannot.
         squeezed: The outputs that lost their batch axis to a squeeze().
+        other_shapes: The model as compiled for each of its signature's other shapes.
     """
 
     compiled: ov.CompiledModel
@@ -39,6 +42,7 @@ class Build:
     batch: int | None = None
     for_any_batch: Callable[[], Build | None] | None = None
     squeezed: frozenset[str] = frozenset()
+    other_shapes: Mapping[tuple[int, ...], Build] = field(default_factory=dict)
 
     @property
     def inference_precision(self) -> str:
@@ -76,6 +80,14 @@ def on_first_device(name: str, build: Callable[[str], Build]) -> Build:
         except InputError as error:
             journal.warn_aloud(f"Skipping {device}: {error}")
     return build(last)
+
+
+def at_other_shape(model: ov.Model, shape: tuple[int, ...]) -> ov.Model:
+    """Return a copy of a graph for one of its signature's other shapes. Raise InputError if it cannot take that."""
+    try:
+        return with_sample_shape(model, shape)
+    except RuntimeError as error:
+        raise InputError(f"The model cannot take samples of shape {format_shape(shape)}: {gist(error)}.") from error
 
 
 def compile_graph(model: ov.Model, device: str, settings: Settings) -> Build:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import threading
 from collections import deque
@@ -14,7 +15,7 @@ import openvino as ov
 
 from ovdeploy.errors import InputError
 from ovdeploy.runtime import devices, lifecycle
-from ovdeploy.runtime.builds import Build, compile_graph, on_first_device
+from ovdeploy.runtime.builds import Build, at_other_shape, compile_graph, on_first_device
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.infer_requests import InferRequest, Pool
 from ovdeploy.runtime.inputs import InputChecker, in_batches, joined, split
@@ -38,7 +39,8 @@ class Engine:
     """Runs one compiled graph on checked inputs, from any number of threads.
 
     Args:
-        model: A compiled model, or a graph, which is then compiled as it is and not cached.
+        model: A compiled model, or a graph, which is then compiled as it is and not cached. For the signature's other
+            shapes, a graph is compiled when they are first met.
         signature: The graph's inputs and outputs.
         settings: How to compile a graph.
     """
@@ -60,6 +62,10 @@ class Engine:
         self._any_batch_pool: Pool | None = None
         self._build_any_batch = self.build.for_any_batch
         self._building = threading.Lock()
+        self._other_shapes = signature.other_shapes
+        self._engines_by_shape: dict[tuple[int, ...], Engine] = {}
+        self._graph = model.clone() if self._other_shapes and not isinstance(model, Build) else None
+        self._settings = settings
         # Set by an owner that decodes beside `map` and `map_samples`, on the same threads.
         self.quota = ThreadQuota()
 
@@ -167,6 +173,8 @@ class Engine:
 
         The first batch of another size than was compiled for makes it compile a copy with a free batch axis, if it can.
         """
+        if self._other_shapes and arrays[0].shape[1:] in self._other_shapes:
+            return self._engine_for(arrays[0].shape[1:])._pool_for(arrays)
         if self._batch is None or len(arrays[0]) == self._batch:
             return self._pool
         # After a fork the lock may be held by a thread that is gone.
@@ -177,6 +185,21 @@ class Engine:
                 self._any_batch_pool = Pool(build) if build else None
                 self._build_any_batch = None
         return self._any_batch_pool
+
+    def _engine_for(self, shape: tuple[int, ...]) -> Engine:
+        """Return the engine that runs samples of one of the signature's other shapes."""
+        if shape not in self._engines_by_shape:
+            (spec,) = self.signature.inputs
+            spec = dataclasses.replace(spec, shape=(spec.shape[0], *shape), other_shapes=())
+            model: ov.Model | Build
+            if self._graph is None:
+                model = dataclasses.replace(self.build.other_shapes[shape], squeezed=self.build.squeezed)
+            else:
+                model = at_other_shape(self._graph, shape)
+            signature = dataclasses.replace(self.signature, inputs=(spec,))
+            # Threads that race here make the same engine twice, which does no harm.
+            self._engines_by_shape[shape] = Engine(model, signature, self._settings.settled_on(self.device))
+        return self._engines_by_shape[shape]
 
     def _in_parts(self, arrays: Sequence[Array]) -> Tensors:
         """Run a batch in parts of the size that the model takes, and join their outputs."""

@@ -17,6 +17,7 @@ from ovdeploy.errors import InputError, IntegerRangeError
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape, to_array
 
 _INT32 = np.iinfo(np.int32)
+_BATCHES_WAITED_FOR = 16
 WIDE_INTEGERS = ("int64", "uint64", "uint32")
 
 
@@ -128,7 +129,7 @@ def checked(spec: TensorSpec, value: Any, *, any_batch: bool = False) -> Array:
     if not allowed.fits(array.shape) or (array.size == 0 and spec.batch_axis == 0 and len(array) == 0):
         raise InputError(
             f"Input '{spec.name}' has shape {format_shape(array.shape)}, but the model wants "
-            f"{format_shape(spec.shape)}{_shape_hint(allowed, array.shape)}."
+            f"{spec.shapes_in_words}{_shape_hint(allowed, array.shape)}."
         )
     return array
 
@@ -172,27 +173,25 @@ def split(arrays: Sequence[Array], size: int) -> Iterator[list[Array]]:
         yield [array[rows] for array in arrays]
 
 
-def groups(samples: Iterable[list[Array]], size: int) -> Iterator[list[list[Array]]]:
-    """Yield lists of up to `size` consecutive samples whose arrays have the same shapes, so that they can be stacked.
+def groups(samples: Iterable[list[Array]], size: int, patience: int = 0) -> Iterator[dict[int, list[Array]]]:
+    """Yield groups of up to `size` samples whose arrays have the same shapes, each sample under its position.
 
-    If reading `samples` raises, the unfinished list is yielded first, and then the error is raised.
+    A group that is not full waits until `patience` samples of other shapes have come since its first. If reading
+    `samples` raises, the unfinished groups are yielded first, and then the error is raised.
     """
-    group: list[list[Array]] = []
+    waiting: dict[tuple[tuple[int, ...], ...], dict[int, list[Array]]] = {}
     try:
-        for sample in samples:
-            if group and [array.shape for array in sample] != [array.shape for array in group[0]]:
-                yield group
-                group = []
-            group.append(sample)
-            if len(group) == size:
-                yield group
-                group = []
+        for position, sample in enumerate(samples):
+            own = tuple(array.shape for array in sample)
+            waiting.setdefault(own, {})[position] = sample
+            for shapes, group in list(waiting.items()):
+                others = position + 1 - next(iter(group)) - len(group)
+                if len(group) == size or others > patience:
+                    yield waiting.pop(shapes)
     except Exception:
-        if group:
-            yield group
+        yield from waiting.values()
         raise
-    if group:
-        yield group
+    yield from waiting.values()
 
 
 def in_batches(
@@ -206,16 +205,25 @@ def in_batches(
     `run` takes an iterator of batches and yields each batch's outputs. A short batch is filled with repeats of its last
     row, whose outputs are dropped.
     """
-    counts: deque[int] = deque()
+    positions: deque[list[int]] = deque()
+    # Samples of a few shapes are sorted by shape, or else most batches would be short.
+    patience = _BATCHES_WAITED_FOR * size if signature.other_shapes else 0
 
     def batches() -> Iterator[list[Array]]:
-        for group in groups(samples, size):
-            counts.append(len(group))
-            yield from split([np.concatenate(rows) for rows in zip(*group, strict=True)], size)
+        for group in groups(samples, size, patience):
+            positions.append(list(group))
+            yield from split([np.concatenate(rows) for rows in zip(*group.values(), strict=True)], size)
 
+    finished: dict[int, Tensors] = {}
+    delivered = 0
     for outputs in run(batches()):
-        for row in range(counts.popleft()):
-            yield {spec.name: outputs[spec.name].take([row], spec.batch_axis) for spec in signature.outputs}
+        for row, position in enumerate(positions.popleft()):
+            finished[position] = {
+                spec.name: outputs[spec.name].take([row], spec.batch_axis) for spec in signature.outputs
+            }
+        while delivered in finished:
+            yield finished.pop(delivered)
+            delivered += 1
 
 
 def joined(

@@ -13,6 +13,7 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.graph.layers import folded_followers, layer_kind, weight_source, weighted_layers
 from ovdeploy.graph.names import module_of
 from ovdeploy.graph.operators import RECURRENT
+from ovdeploy.runtime.builds import at_other_shape
 from ovdeploy.runtime.devices import Settings, capabilities, int8_convolution
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.several_graphs import feeds_by_graph
@@ -180,6 +181,9 @@ def profile(
     model: ov.Model, signature: Signature, feed: Tensors, settings: Settings, runs: int = 8
 ) -> list[KernelTime]:
     """Compile one graph for profiling, run it `runs` times on `feed`, and return each kernel's time."""
+    for array in feed.values():
+        if array.shape[1:] in signature.other_shapes:
+            model = at_other_shape(model, array.shape[1:])
     engine = Engine(model, signature, dataclasses.replace(settings, mode="latency", profile=True))
     request = engine.compiled.create_infer_request()
     for _ in range(runs):

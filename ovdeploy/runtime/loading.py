@@ -17,7 +17,7 @@ from ovdeploy.errors import InputError, gist
 from ovdeploy.graph.nodes import folded
 from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.runtime import devices, lifecycle, onnx_layers
-from ovdeploy.runtime.builds import Build, compile_graph, on_first_device
+from ovdeploy.runtime.builds import Build, at_other_shape, compile_graph, on_first_device
 from ovdeploy.runtime.compile_cache import CacheEntry
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
@@ -48,6 +48,7 @@ class Loader:
         checks_ranges: Whether to refuse inputs that take the model's integers out of range.
         avoids_saturation: Whether a model whose INT8 sums would saturate here is computed in float. Without
             that it is good only for timing.
+        shape: Which of the signature's other shapes to compile for, or None for the graph's own.
     """
 
     bundle: Bundle
@@ -56,6 +57,7 @@ class Loader:
     use_tuning: bool = True
     checks_ranges: bool = True
     avoids_saturation: bool = True
+    shape: tuple[int, ...] | None = None
 
     def model_engine(self, settings: Settings) -> ModelEngine:
         """Compile each of the bundle's graphs, or take it from the cache, and return the engine that runs the model."""
@@ -73,7 +75,12 @@ class Loader:
         if may_be_squeezed(signature):
             squeezed = squeezed_outputs(self.bundle.read_model(), signature)
         build = on_first_device(settings.device, functools.partial(self._on_device, settings))
-        return Engine(dataclasses.replace(build, squeezed=squeezed), signature, settings)
+        # All at the start, so that no call has to wait for a compilation.
+        others = {
+            shape: dataclasses.replace(self, shape=shape)._on_device(settings, build.device)
+            for shape in signature.other_shapes
+        }
+        return Engine(dataclasses.replace(build, squeezed=squeezed, other_shapes=others), signature, settings)
 
     def tuning_file(self, device: str, settings: Settings) -> TuningFile | None:
         """Return the cache file for the threads, streams and pinning that tuning finds for this model on `device`.
@@ -97,7 +104,7 @@ class Loader:
                 model.reshape({index: [self._fixed_batch, *spec.shape[1:]] for index, spec in enumerate(specs)})
             except RuntimeError as error:
                 raise _NotAtThisBatch(f"{self.bundle} cannot run at batch {self.batch}: {gist(error)}.") from error
-        return model
+        return at_other_shape(model, self.shape) if self.shape else model
 
     @property
     def _fixed_batch(self) -> int | None:
@@ -187,7 +194,7 @@ class Loader:
         if self.cache is None or fingerprint is None or "EXPORT_IMPORT" not in devices.capabilities(device):
             return None
         checks = self.checks_ranges and (self.bundle.is_folder, self.bundle.signature.embedding_rows)
-        return CacheEntry.of(self.cache, (fingerprint, self._fixed_batch, checks), device, settings)
+        return CacheEntry.of(self.cache, (fingerprint, self._fixed_batch, checks, self.shape), device, settings)
 
     def _if_unchanged(self, device: str, settings: Settings) -> Build | None:
         """Compile the model for `device` and return the build, or return None if that fails with an InputError.

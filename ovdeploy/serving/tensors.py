@@ -78,6 +78,8 @@ class Inference:
 
 def described(spec: TensorSpec) -> dict[str, Any]:
     shape = [-1 if size is None else size for size in spec.shape]
+    for other in spec.other_shapes:
+        shape[1:] = [size if size == own else -1 for size, own in zip(shape[1:], other, strict=True)]
     return {"name": spec.name, "datatype": _NAMES[np.dtype(spec.dtype)], "shape": shape}
 
 

@@ -121,6 +121,14 @@ class ListsObjects(Protocol):
     def detections(self, outputs: Tensors, geometry: Geometry | None, threshold: float) -> Detections:
         """Return the objects that reach the threshold, best first, in the original image's pixels if known."""
 
+    def object_distance(
+        self, reference: Sequence[tuple[Tensors, Geometry | None]], outputs: Sequence[tuple[Tensors, Geometry | None]]
+    ) -> float | None:
+        """Return how far the objects in `outputs` are from the float model's, or None if that cannot be told.
+
+        Each sample's outputs come with its geometry, so that models of different input sizes can be compared.
+        """
+
     def has_instance_masks(self) -> bool:
         """Return whether the model gives a mask with each object."""
 

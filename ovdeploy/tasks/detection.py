@@ -190,17 +190,25 @@ class Detection(
         Each object is compared in score and box with the other model's most similar one, and confident objects count
         most. That one is sought before NMS, so it makes no difference which of two like boxes NMS keeps.
         """
+        distance = self.object_distance([(one, None) for one in reference], [(one, None) for one in outputs])
+        return super().distance(reference, outputs) if distance is None else distance
+
+    def object_distance(
+        self, reference: Sequence[tuple[Tensors, Geometry | None]], outputs: Sequence[tuple[Tensors, Geometry | None]]
+    ) -> float | None:
         error = energy = 0.0
         for pair in zip(reference, outputs, strict=True):
-            sides = [self._candidates(side, None, EVALUATION_THRESHOLD)[:_PARTNERS] for side in pair]
+            sides = []
+            for tensors, geometry in pair:
+                candidates = self._candidates(tensors, geometry, EVALUATION_THRESHOLD)[:_PARTNERS]
+                sides.append(candidates.in_original_pixels(geometry) if geometry else candidates)
             for own, others in (sides, sides[::-1]):
                 found = suppress(own, self.decoder.nms_threshold) if self.decoder.needs_nms else own
-                found = found[:_OBJECTS_COMPARED]
+                # A box in the padding is empty in the image, and is no answer.
+                found = (found[have_area(found.boxes)] if pair[0][1] else found)[:_OBJECTS_COMPARED]
                 error += _unmatched(found, others)
                 energy += float(np.square(found.scores).sum())
-        if not energy or not math.isfinite(error):
-            return super().distance(reference, outputs)
-        return error / energy
+        return error / energy if energy and math.isfinite(error) else None
 
     def for_own_metric(self, outputs: Tensors, sample: Sample) -> tuple[Any, Any]:
         truth = sample.target

@@ -17,11 +17,12 @@ from ovdeploy.transforms.int8 import Int8
 from ovdeploy.transforms.quantized_training import QuantizedTraining
 from ovdeploy.transforms.smaller_input import SmallerInput
 from ovdeploy.transforms.token_merging import TokenMerging
+from ovdeploy.transforms.trimmed_padding import TrimmedPadding
 
 Kind = TypeVar("Kind", bound=type[Transform])
 
 # Titles name the transforms in this order, and Optuna draws their parameters in it. `register` adds to the first list.
-_CUTTING_WORK: list[type[Transform]] = [ChannelPruning, SmallerInput, TokenMerging, DroppedBlocks]
+_CUTTING_WORK: list[type[Transform]] = [ChannelPruning, SmallerInput, TrimmedPadding, TokenMerging, DroppedBlocks]
 # These prepare for the first list's transforms or give the precision, so each is chosen once those are known.
 _FINISHING: list[type[Transform]] = [FloatTraining, Balancing, Int8, QuantizedTraining, KeepFloat]
 

@@ -1,9 +1,11 @@
-"""Gives a run's samples in the form that a model with a smaller input takes."""
+"""Gives a run's samples in the form that a model with a smaller input, or with less padding, takes."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any
+
+import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.encoder import Encoder
@@ -11,7 +13,8 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import is_data_path, open_data
-from ovdeploy.modalities.image import Geometry
+from ovdeploy.modalities.image import Geometry, geometry_for
+from ovdeploy.signature import Tensors
 from ovdeploy.tasks.samples import Sample
 from ovdeploy.transforms.resizing import preprocessing_of, resampled_inputs
 
@@ -40,6 +43,47 @@ def resampled(samples: Indexed, manifest: Manifest) -> Indexed:
         return dataclasses.replace(sample, inputs=resampled_inputs(sample.inputs, manifest), context=context)
 
     return samples.mapped(smaller)
+
+
+def trimmed(samples: Indexed, manifest: Manifest) -> Indexed:
+    """Return samples of the manifest's full size as `predict` encodes them: with the padding that it cuts off gone."""
+
+    def trim(sample: Sample) -> Sample:
+        if not isinstance(sample.context, Geometry):
+            return sample
+        inputs, geometry = _trim(sample.inputs, sample.context, manifest)
+        return dataclasses.replace(sample, inputs=inputs, context=geometry)
+
+    return samples.mapped(trim) if manifest.signature.other_shapes else samples
+
+
+def fitted_feed(feed: Tensors, manifest: Manifest) -> Tensors:
+    """Return an image model's input tensors at the size that this manifest's model takes for that image.
+
+    It is for costs and timings, which have only the tensors. The padding is told by its even colour.
+    """
+    images, size = preprocessing_of(manifest)
+    (pixels,) = feed.values()
+    old = pixels.shape[images.size_axes]
+    feed = feed if old == size else resampled_inputs(feed, manifest)
+    if not manifest.signature.other_shapes:
+        return feed
+    image = pixels[0] if images.layout == "NHWC" else pixels[0].transpose(1, 2, 0)
+    is_picture = (image != image[-1, -1]).any(2)
+    spans = [np.flatnonzero(is_picture.any(axis)) for axis in (1, 0)]
+    height, width = (int(np.ptp(span)) + 1 if span.size else whole for span, whole in zip(spans, old, strict=True))
+    return _trim(feed, geometry_for(images, height, width), manifest)[0]
+
+
+def _trim(inputs: Tensors, geometry: Geometry, manifest: Manifest) -> tuple[Tensors, Geometry]:
+    """Cut letterboxed input tensors down to the smallest shape that holds the image. Return those and the geometry."""
+    images = preprocessing_of(manifest)[0]
+    new = images.trimmed(geometry, manifest.signature.other_shapes)
+    top = new.top - geometry.top
+    left = new.left - geometry.left
+    part = [slice(None)] * 4
+    part[images.size_axes] = slice(top, top + new.size[0]), slice(left, left + new.size[1])
+    return {name: np.ascontiguousarray(pixels[tuple(part)]) for name, pixels in inputs.items()}, new
 
 
 def _came_from_an_image(sample: Sample, data: Any) -> bool:

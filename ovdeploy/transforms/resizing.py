@@ -146,7 +146,7 @@ def resampled_inputs(inputs: Tensors, manifest: Manifest) -> Tensors:
 
 def _axes(manifest: Manifest) -> slice:
     """Return where the height and the width are among the input's axes."""
-    return slice(1, 3) if preprocessing_of(manifest)[0].layout == "NHWC" else slice(2, 4)
+    return preprocessing_of(manifest)[0].size_axes
 
 
 def _transformer(model: ov.Model) -> VisionTransformer | None:

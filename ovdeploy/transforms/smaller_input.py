@@ -37,6 +37,8 @@ class SmallerInput(Rewrite):
         """Return None if the model is one graph that takes a fixed-size image and gives no pixels; or else why not."""
         if len(model.graphs) > 1:
             return "it has several graphs"
+        if model.manifest.signature.other_shapes:
+            return "its padding is trimmed, so it has several sizes"
         try:
             resizing.preprocessing_of(model.manifest)
         except InputError as error:

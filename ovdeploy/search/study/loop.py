@@ -18,7 +18,6 @@ import optuna
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import gist
-from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.search.study.fixed import (
     FLOAT,
@@ -150,7 +149,7 @@ class SearchLoop:
         return self._cost(self._session.source)
 
     def _cost(self, bundle: Bundle) -> float:
-        return bundle_cost(bundle, self._session.feed_for(bundle), self._session.settings.device)
+        return self._session.cost_of(bundle)
 
     def _timed(self, candidate: StudyTrial) -> StudyTrial:
         """Return the candidate with its speed, measured in turns with the float model's."""
