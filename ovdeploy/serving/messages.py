@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ from ovdeploy.errors import InputError
 from ovdeploy.serving.limits import MAX_JSON_PARTS
 
 _LONGEST_ERROR = 600
+# Up to this size, JSON is read in less time than it is handed to a thread.
+SMALL_BYTES = 16_384
 
 
 class Message(pydantic.BaseModel):
@@ -34,6 +37,11 @@ def parse(kind: type[Parsed], text: bytes) -> Parsed:
         return kind.model_validate_json(text)
     except pydantic.ValidationError as error:
         raise InputError(first_problem(error.errors(include_url=False, include_input=False))) from None
+
+
+async def parsed(kind: type[Parsed], text: bytes) -> Parsed:
+    """Return what `parse` does, working in another thread if the text would hold up the event loop."""
+    return parse(kind, text) if len(text) <= SMALL_BYTES else await asyncio.to_thread(parse, kind, text)
 
 
 def first_problem(errors: Sequence[Mapping[str, Any]]) -> str:
@@ -61,6 +69,17 @@ def error_response(path: str, status: int, message: str, headers: Mapping[str, s
         return json_response({"error": message}, status, headers)
     kind = "invalid_request_error" if status < 500 else "server_error"
     return json_response({"error": {"message": message, "type": kind, "param": None, "code": None}}, status, headers)
+
+
+def documented_parameters(in_path: Sequence[str], query: type[pydantic.BaseModel] | None = None) -> dict[str, Any]:
+    """Return the description of a route's parameters for the OpenAPI page.
+
+    The busy routes read their own, since FastAPI's checks of arguments take a third of the event loop's time.
+    """
+    listed = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in in_path]
+    for name, schema in (query.model_json_schema()["properties"] if query else {}).items():
+        listed.append({"name": name, "in": "query", "schema": schema, "description": schema["description"]})
+    return {"parameters": listed}
 
 
 def documented_body(kind: type[Message], others: Mapping[str, Any] | None = None) -> dict[str, Any]:

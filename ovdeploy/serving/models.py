@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -43,6 +43,10 @@ _BATCH_BYTES = 2_500_000
 _BATCH_TOLERANCE = 0.02
 # The files that may be decoded and waiting, for each stream. The rest wait as the bytes that they came in.
 _DECODED_FILES = 16
+# So many characters or numbers are encoded in about the time that it takes to hand them to a thread and back.
+_QUICK_LENGTH = 1000
+# An item takes as long as so many more of them.
+_ITEM_LENGTH = 100
 
 
 @dataclass(frozen=True)
@@ -155,7 +159,9 @@ class ServedModel:
 
         if modality.suffixes:
             return await _all([asyncio.ensure_future(one_file(index)) for index in range(len(items))])
-        encodings = await self.in_thread(lambda: list(map(encode, range(len(items)))))
+        encoding = map(encode, range(len(items)))
+        is_quick = sum(_ITEM_LENGTH + _length(item) for item in items) <= _QUICK_LENGTH
+        encodings: list[Encoded] = list(encoding) if is_quick else await self.in_thread(list, encoding)
         return await self._results([_Work(encoded, finish, modality.is_sequence) for encoded in encodings])
 
     def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
@@ -169,10 +175,18 @@ class ServedModel:
 
     async def _results(self, works: Sequence[_Work]) -> list[Any]:
         jobs = [self._job(work) for work in works]
-        futures = [asyncio.wrap_future(job.future) for job in jobs]
         # Shortest first, so that each batch needs little padding.
-        self._batcher.submit(sorted(jobs, key=lambda job: _size(job.work.inputs)))
-        return await _all(futures)
+        queued = sorted(jobs, key=lambda job: _size(job.work.inputs))
+        self._batcher.submit(queued)
+        try:
+            # The last ends last, so the event loop is woken once, and not for each job.
+            for job in reversed(queued):
+                if not job.future.done():
+                    await asyncio.wrap_future(job.future)
+            return [job.future.result() for job in jobs]
+        finally:
+            for job in jobs:
+                job.future.cancel()
 
     def _job(self, work: _Work) -> Job[_Work]:
         calls = (work.inputs, *work.more)
@@ -223,6 +237,13 @@ class ServedModel:
 
 def _outputs_only(_: Encoded, outputs: Tensors) -> Tensors:
     return outputs
+
+
+def _length(item: Any) -> int:
+    """Return how many characters a text or a pair of texts has, or how many numbers a row has."""
+    if isinstance(item, tuple):
+        return sum(map(len, item))
+    return len(item) if isinstance(item, Sized) else 0
 
 
 def _size(inputs: Tensors) -> int:

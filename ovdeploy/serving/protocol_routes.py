@@ -3,7 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ovdeploy.serving.messages import documented_body, json_response
+from ovdeploy.serving.messages import SMALL_BYTES, documented_body, documented_parameters, json_response
 from ovdeploy.serving.models import ServedModel
 from ovdeploy.serving.service import Service
 from ovdeploy.serving.tensors import (
@@ -18,11 +18,9 @@ from ovdeploy.version import __version__
 
 # A bundle has no versions, but the protocol's clients may name one.
 _VERSION = "1"
-# Up to these sizes, JSON takes less time than handing it to a thread.
-_SMALL_BYTES = 16_384
+# So many values are written as JSON in less time than they are handed to a thread.
 _SMALL_VALUES = 2048
-# Declared by hand for `infer`: as an argument, FastAPI's checks of it take a tenth of the event loop's time.
-_MODEL = {"parameters": [{"name": "model", "in": "path", "required": True, "schema": {"type": "string"}}]}
+_INFER = documented_body(InferRequest) | documented_parameters(["model"])
 _TAG = "Open Inference Protocol"
 
 
@@ -34,7 +32,7 @@ def add_protocol_routes(app: FastAPI, service: Service) -> None:
         return model
 
     @app.post("/v2/models/{model}/versions/{version}/infer", include_in_schema=False)
-    @app.post("/v2/models/{model}/infer", tags=[_TAG], openapi_extra=documented_body(InferRequest) | _MODEL)
+    @app.post("/v2/models/{model}/infer", tags=[_TAG], openapi_extra=_INFER)
     async def infer(request: Request) -> Response:
         """Run the model on tensors. With `Inference-Header-Content-Length`, raw tensors follow that much JSON."""
         served = find(request, request.path_params["model"])
@@ -44,7 +42,7 @@ def add_protocol_routes(app: FastAPI, service: Service) -> None:
             with served.admitted():
                 length = json_length(body, request.headers.get(JSON_LENGTH))
                 given = (body, length, served.signature.outputs)
-                is_small = length <= _SMALL_BYTES
+                is_small = length <= SMALL_BYTES
                 asked = read_inference(*given) if is_small else await served.in_thread(read_inference, *given)
                 outputs = await served.infer(asked.inputs)
                 answer = (served.name, _VERSION, asked, outputs)

@@ -1,22 +1,29 @@
 """The routes that take files and texts: `predict`, OpenAI's embeddings, and reranking."""
 
-import asyncio
 import base64
 import dataclasses
 import io
 import time
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from fastapi import FastAPI, Query, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import FastAPI, Request, Response
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ovdeploy.errors import InputError
 from ovdeploy.modalities.abilities import Tokenizing
 from ovdeploy.modalities.base import Encoded
 from ovdeploy.results import SCHEMA_VERSION
 from ovdeploy.serving.items import PredictRequest, is_form, items_from, values_in_body, values_in_form
-from ovdeploy.serving.messages import Message, documented_body, json_response, parse
+from ovdeploy.serving.messages import (
+    SMALL_BYTES,
+    Message,
+    documented_body,
+    documented_parameters,
+    first_problem,
+    json_response,
+    parsed,
+)
 from ovdeploy.serving.models import ServedModel
 from ovdeploy.serving.service import Service
 from ovdeploy.signature import Tensors
@@ -64,25 +71,25 @@ class RerankRequest(Message):
 
 
 def add_task_routes(app: FastAPI, service: Service) -> None:
-    async def predict_with(model: ServedModel, request: Request, options: PredictOptions) -> Response:
+    @app.post(
+        "/v2/models/{model}/predict",
+        tags=[_TAG],
+        openapi_extra=_PREDICT_BODY | documented_parameters(["model"], PredictOptions),
+    )
+    @app.post("/predict", tags=[_TAG], openapi_extra=_PREDICT_BODY | documented_parameters([], PredictOptions))
+    async def predict(request: Request) -> Response:
+        """Answer for images, audio, texts or rows, with the JSON of `ovdeploy predict --json`."""
+        options = _options_in(request)
+        model = service.model(request, request.path_params.get("model"))
         model.require_room()
         return await service.answer(request, lambda body: _predictions(model, request, body, options))
-
-    @app.post("/v2/models/{model}/predict", tags=[_TAG], openapi_extra=_PREDICT_BODY)
-    async def predict(request: Request, model: str, options: Annotated[PredictOptions, Query()]) -> Response:
-        """Answer for images, audio, texts or rows, with the JSON of `ovdeploy predict --json`."""
-        return await predict_with(service.model(request, model), request, options)
-
-    @app.post("/predict", tags=[_TAG], openapi_extra=_PREDICT_BODY)
-    async def predict_with_the_only_model(request: Request, options: Annotated[PredictOptions, Query()]) -> Response:
-        return await predict_with(service.model(request, None), request, options)
 
     @app.post("/v1/embeddings", tags=[_TAG], openapi_extra=documented_body(EmbeddingsRequest))
     async def embeddings(request: Request) -> Response:
         """Embed texts or images, as OpenAI's embeddings API does."""
 
         async def respond(body: bytes) -> Response:
-            asked = await asyncio.to_thread(parse, EmbeddingsRequest, body)
+            asked = await parsed(EmbeddingsRequest, body)
             return await _embeddings(service.model(request, asked.model), asked)
 
         service.require_some_room()
@@ -93,7 +100,7 @@ def add_task_routes(app: FastAPI, service: Service) -> None:
         """Order the documents by their relevance to the query, best first."""
 
         async def respond(body: bytes) -> Response:
-            asked = await asyncio.to_thread(parse, RerankRequest, body)
+            asked = await parsed(RerankRequest, body)
             return await _ranking(service.model(request, asked.model), asked)
 
         service.require_some_room()
@@ -106,6 +113,15 @@ def add_task_routes(app: FastAPI, service: Service) -> None:
         shared = {"object": "model", "created": started, "owned_by": "ovdeploy"}
         models = [{"id": name, **shared, "task": model.task.name} for name, model in service.models.items()]
         return json_response({"object": "list", "data": models})
+
+
+def _options_in(request: Request) -> PredictOptions:
+    """Return the options in a request's query, or raise InputError with their first problem."""
+    try:
+        return PredictOptions.model_validate(dict(request.query_params))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(first_problem([{**problem, "loc": ("query", *problem["loc"])}])) from None
 
 
 async def _predictions(model: ServedModel, request: Request, body: bytes, options: PredictOptions) -> Response:
@@ -133,7 +149,8 @@ async def _predictions(model: ServedModel, request: Request, body: bytes, option
             values = values_in_body(body, request.headers, modality) if parts is None else [part for _, part in parts]
             return items_from(values, modality, model.limits)
 
-        items = await model.in_thread(read)
+        is_quick = len(body) <= SMALL_BYTES and not modality.suffixes
+        items = read() if is_quick else await model.in_thread(read)
         names = [item if isinstance(item, str) else f"input {index}" for index, item in enumerate(items)]
         names = [file or name for (file, _), name in zip(parts, names, strict=True)] if parts else names
         rows = [{"input": name, **entry} for name, entry in zip(names, await model.each(items, row), strict=True)]
@@ -156,7 +173,8 @@ async def _embeddings(model: ServedModel, asked: EmbeddingsRequest) -> Response:
 
     with model.admitted():
         values = asked.input if isinstance(asked.input, list) else [asked.input]
-        items = await model.in_thread(items_from, values, modality, model.limits)
+        given = (values, modality, model.limits)
+        items = await model.in_thread(items_from, *given) if modality.suffixes else items_from(*given)
         results = await model.each(items, entry, prompt=asked.prompt)
         data = [{"object": "embedding", "index": index, **one} for index, (one, _) in enumerate(results)]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(tokens for _, tokens in results))
