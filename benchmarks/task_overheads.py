@@ -2,12 +2,12 @@
 
 python benchmarks/task_overheads.py DATA_FOLDER [--tasks detection,embedding] [--seconds 0.4] [--bundle PATH]
 
-The figures are microseconds of CPU time for an item, with one inference thread, so that a busy machine moves them little.
-"Bare" is OpenVINO's own `compiled(inputs)` on ready tensors, one item at a time. The other columns are whole times, from
-the file or the text to the answer; the client's time is left out of `serve`.
+The figures are microseconds of CPU time for an item, with one inference thread, so a busy machine moves them little.
+"Bare" is OpenVINO's own `compiled(inputs)` on ready tensors, one item at a time. The other columns are whole times,
+from the file or the text to the answer; the client's time is left out of `serve`.
 
-The models stand in for real ones: they have a real tokenizer or preprocessing, outputs of the real shapes, and almost no
-layers, so what is left is ovdeploy's own work. Only the detector is real. --bundle times a bundle of your own on the
+The models stand in for real ones: they have a real tokenizer or preprocessing, outputs of the real shapes, and almost
+no layers, so what is left is ovdeploy's own work. Only the detector is real. --bundle times a bundle of your own on the
 inputs of its task.
 """
 

@@ -41,9 +41,9 @@ def sound_blocks(content: bytes, name: str) -> Iterator[tuple[Array, int]]:
             require_true_length(file, name)
             with av.open(io.BytesIO(file), container_options=options, metadata_errors="ignore") as container:
                 for rate, frames in itertools.groupby(_frames(container, name), lambda frame: frame.sample_rate):
-                    waves = map(_wave_of, frames)
-                    while block := list(itertools.islice(waves, _FRAMES_IN_A_BLOCK)):
-                        yield np.concatenate(block), rate
+                    stored = map(_samples_of, frames)
+                    while block := list(itertools.islice(stored, _FRAMES_IN_A_BLOCK)):
+                        yield _wave_of(block), rate
     except av.FFmpegError as error:
         raise InputError(
             f"{name} cannot be read as WAV, FLAC, Ogg, MP3, M4A or WebM: it is damaged, or is another kind of file "
@@ -132,7 +132,7 @@ class _Losses:
             return True
         if self._end_time is None or packet.pts is None or packet.time_base is None:
             return False
-        has_skipped_time = packet.pts * packet.time_base - self._end_time > _GLITCH_SECONDS
+        has_skipped_time = packet.pts * float(packet.time_base) - self._end_time > _GLITCH_SECONDS
         has_skipped_bytes = self._is_sound_only and (packet.pos or 0) - self._end_place > _GLITCH_BYTES
         if self._kind == "flac":
             return has_skipped_time
@@ -149,14 +149,20 @@ class _Losses:
         return self._kind in ("matroska,webm", "aac") and self._is_sound_only and is_far
 
 
-def _wave_of(frame: AudioFrame) -> Array:
-    """Average a frame's channels, on a scale of -1 to 1."""
+def _samples_of(frame: AudioFrame) -> Array:
+    """Return a frame's samples as they are stored, with a column for each channel."""
     stored: Array = frame.to_ndarray()
-    stored = stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)
-    samples: Array = stored.astype(np.float32)
-    if stored.dtype == np.uint8:
-        samples = (samples - 128) / 128
-    elif stored.dtype.kind == "i":
-        samples /= -np.iinfo(stored.dtype).min
-    wave: Array = samples.mean(1)
-    return wave
+    return stored.T if frame.format.is_planar else stored.reshape(frame.samples, -1)
+
+
+def _wave_of(frames: list[Array]) -> Array:
+    """Join frames' samples and average their channels, on a scale of -1 to 1."""
+    waves = []
+    for (dtype, channels), alike in itertools.groupby(frames, lambda stored: (stored.dtype, stored.shape[1])):
+        samples = np.concatenate(list(alike), dtype=np.float32)
+        if dtype == np.uint8:
+            samples = (samples - 128) / 128
+        elif dtype.kind == "i":
+            samples /= -np.iinfo(dtype).min
+        waves.append(samples[:, 0] if channels == 1 else samples.mean(1))
+    return np.concatenate(waves)

@@ -226,6 +226,8 @@ def stitched(rows: Array, starts: Sequence[int]) -> Array:
 
     `rows` has a row for each window, and `starts` gives each window's first position in the sequence.
     """
+    if len(rows) == 1:
+        return np.asarray(rows[0])
     size = rows.shape[1]
     cuts = [0, *((start + size + later) // 2 for start, later in itertools.pairwise(starts)), starts[-1] + size]
     spans = zip(rows, starts, itertools.pairwise(cuts), strict=True)

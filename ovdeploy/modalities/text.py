@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ TOKENIZER_FILE = "tokenizer.json"
 TOKEN_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 # The tokens that neighbouring windows share at least.
 _OVERLAP = 128
+_FIRST_ACCENT = "\u0300"
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,11 @@ class TextPreprocessing(Modality):
             spec.name: np.array([getattr(tokens, TOKEN_FIELDS[spec.name])], spec.dtype) for spec in encoder.inputs
         }
         in_windows = encoder.model.reads_in_windows
-        if 0 < len(tokens) <= limit and not in_windows:
-            return Encoded(self._filled(fields, encoder))
         if not len(tokens):
             raise InputError("The text is empty, and this model's tokenizer adds no token of its own to run on.")
+        if len(tokens) <= limit:
+            window = self._only_window(tokens, texts, encoder) if in_windows else None
+            return Encoded(self._filled(fields, encoder), window)
         owners = np.array([-1 if owner is None else owner for owner in tokens.sequence_ids])
         special, *places = (np.flatnonzero(owners == owner) for owner in range(-1, len(texts)))
         room = limit - len(special)
@@ -105,9 +108,19 @@ class TextPreprocessing(Modality):
         at = int(np.count_nonzero(special < body[0])) + sum(map(len, leading)) if len(body) else 0
         if self.pad_side == "left" and encoder.inputs[0].shape[1]:
             at += room - sum(counts)
-        offsets = np.array(tokens.offsets, np.int64).reshape(-1, 2)[body]
+        offsets = _as_table(tokens.offsets)[body]
         windows = TokenWindows(text=texts[-1], offsets=offsets, starts=tuple(starts), size=size, at=at)
         return Encoded(first, windows, tuple(more), sum(map(len, places[:-1])) - sum(map(len, leading)))
+
+    def _only_window(self, tokens: Any, texts: Sequence[str], encoder: ItemEncoder) -> TokenWindows:
+        """Return where the last text's tokens are, for an item that the model reads whole."""
+        owners = tokens.sequence_ids
+        size = owners.count(len(texts) - 1)
+        at = owners.index(len(texts) - 1) if size else 0
+        offsets = _as_table(tokens.offsets[at : at + size])
+        if self.pad_side == "left" and (length := encoder.inputs[0].shape[1]):
+            at += length - len(tokens)
+        return TokenWindows(text=texts[-1], offsets=offsets, starts=(0,), size=size, at=at)
 
     def prompt_named(self, name: str | None) -> str:
         prompts = self.prompts or {}
@@ -119,8 +132,12 @@ class TextPreprocessing(Modality):
         """Return the tokens' tensors padded to the model's length, or unchanged if it takes any length."""
         if not (length := encoder.inputs[0].shape[1]):
             return fields
-        sizing = {name: np.zeros((0, length), row.dtype) for name, row in fields.items()}
-        return self.collate([fields, sizing])
+        filled = {}
+        for name, row in fields.items():
+            filled[name] = np.full((1, length), self.fill_for(name), row.dtype)
+            start = length - row.size if self.pad_side == "left" else 0
+            filled[name][:, start : start + row.size] = row
+        return filled
 
     def collate(self, items: Sequence[Tensors]) -> Tensors:
         before = self.pad_side == "left"
@@ -181,12 +198,25 @@ class TokenWindows:
         """Return where the tokens from `first` to `last` start and end in the text, without spaces and with the accents
         that follow.
         """
-        start, end = int(self.offsets[first, 0]), int(self.offsets[last, 1])
-        while end < len(self.text) and unicodedata.category(self.text[end]).startswith("M"):
-            end += 1
-        part = self.text[start:end]
-        start += len(part) - len(part.lstrip())
-        return start, start + len(part.strip())
+        return _trimmed(self.text, int(self.offsets[first, 0]), int(self.offsets[last, 1]))
+
+    def spans(self) -> list[tuple[int, int]]:
+        """Return the `span` of each token by itself."""
+        return [_trimmed(self.text, start, end) for start, end in self.offsets.tolist()]
+
+
+def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    """Return a span of the text without the spaces at its ends, and with the accents that follow it."""
+    while end < len(text) and text[end] >= _FIRST_ACCENT and unicodedata.category(text[end]).startswith("M"):
+        end += 1
+    part = text[start:end].lstrip()
+    start = max(min(end, len(text)) - len(part), start)
+    return start, start + len(part.rstrip())
+
+
+def _as_table(offsets: Sequence[tuple[int, int]]) -> Array:
+    """Return tokens' offsets as an array of two columns. `np.array` takes several times as long over tuples."""
+    return np.fromiter(itertools.chain.from_iterable(offsets), np.int64, 2 * len(offsets)).reshape(-1, 2)
 
 
 def warn_of_truncation(counts: Iterable[int], what: str = "text(s)") -> None:

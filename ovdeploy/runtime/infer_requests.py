@@ -17,6 +17,9 @@ from ovdeploy.signature import Array, format_shape
 # How the name of the output that `range_checks` adds begins. The rest says what each check is, so that a model from
 # the compile cache explains itself.
 RANGE_CHECKS = "ovdeploy range checks "
+# A smaller array is copied sooner than OpenVINO is told where it is.
+_SHARED_BYTES = 100_000
+_SHARED_TYPES = (ov.Type.f32, ov.Type.u8)
 
 
 class Pool:
@@ -42,7 +45,8 @@ class Pool:
                 if self._is_spoilt:
                     self._compiled = lifecycle.kept_after_fork(self._build.fresh_copy())
                     self._is_spoilt = False
-                return InferRequest(self._compiled, self._checks, self.idle, self._note_failure)
+                on_cpu = self._build.device == "CPU"
+                return InferRequest(self._compiled, self._checks, self.idle, self._note_failure, on_cpu=on_cpu)
 
     def _note_failure(self) -> None:
         """Note that a call failed. On the CPU, later calls then run on a fresh copy of the compiled model.
@@ -72,7 +76,8 @@ def _range_checks(compiled: ov.CompiledModel) -> Callable[[list[Array]], list[Ar
 class InferRequest:
     """Runs one call at a time on a compiled model.
 
-    Inputs are copied into its own buffers and outputs out of them, so it never shares a caller's array.
+    On the CPU, `run` lets the model read a large input where it is. Other inputs are copied into its own buffers, and
+    outputs out of them: given the caller's memory for an output, OpenVINO may answer wrongly, and overwrite an input.
     """
 
     def __init__(
@@ -81,6 +86,8 @@ class InferRequest:
         checks: Callable[[list[Array]], list[Array]] | None,
         idle: deque[InferRequest],
         note_failure: Callable[[], None],
+        *,
+        on_cpu: bool,
     ) -> None:
         self._checks = checks
         # Where it waits between calls. After a failure its pool no longer looks there.
@@ -90,46 +97,51 @@ class InferRequest:
         self._types = [port.element_type for port in compiled.inputs]
         self._inputs: list[Array | None] = [None] * len(self._types)
         self._output_indices = range(len(compiled.outputs))
+        self._on_cpu = on_cpu
+        self._shared_types = [kind.to_dtype() if on_cpu and kind in _SHARED_TYPES else None for kind in self._types]
 
     def fill(self, arrays: Sequence[Array]) -> None:
         """Copy the inputs of the next call into the request's buffers."""
         for index, array in enumerate(arrays):
             view = self._inputs[index]
             if view is None or view.shape != array.shape:
-                view = self._inputs[index] = self._buffer(index, array.shape)
+                view = self._new_buffer(index, array.shape)
             view[...] = array
 
-    def run(self, only_input: Array | None = None) -> list[Array]:
-        """Run the model, wait, and return its outputs.
+    def run(self, *arrays: Array, kept: Sequence[int] | None = None) -> list[Array]:
+        """Run the model on `arrays`, or without them on the inputs given to `fill`, and return its outputs.
 
-        For a model with one input, that array can be passed as `only_input`. Otherwise call `fill` with the inputs
-        first.
+        `kept` has the positions of the outputs to return. The default is all.
         """
-        if only_input is not None:
-            view = self._inputs[0]
-            if view is not None and view.shape == only_input.shape:
-                view[...] = only_input
+        for index, array in enumerate(arrays):
+            view = self._inputs[index]
+            if array.nbytes >= _SHARED_BYTES and self._can_share(index, array):
+                self._set_input(index, ov.Tensor(array, shared_memory=True))
+            elif view is not None and view.shape == array.shape:
+                view[...] = array
             else:
-                self.fill([only_input])
+                self._new_buffer(index, array.shape)[...] = array
         # lifecycle.in_openvino, written out: this is the path whose microseconds count.
         lifecycle.inside.append(None)
         try:
             if lifecycle.is_unsafe:
                 lifecycle.require_safe()
-            outputs = [*native_infer(self._request, {}, False, False).values()]
+            outputs = [*native_infer(self._request, {}, kept is not None, False).values()]
         except RuntimeError as error:
-            raise self._failure(error) from error
+            raise self._failure(error, arrays or self._inputs) from error
         finally:
             lifecycle.inside.pop()
-        return self._checks(outputs) if self._checks else outputs
+        if self._checks:
+            outputs = self._checks(outputs)
+        return outputs if kept is None else [outputs[index].copy() for index in kept]
 
     def start(self) -> None:
         """Start running the model on the inputs given to `fill`, and return at once. `finish` gives the outputs."""
         with lifecycle.in_openvino():
             self._request.start_async()
 
-    def finish(self) -> list[Array]:
-        """Wait for the call that `start` began, and return its outputs.
+    def finish(self, kept: Sequence[int] | None = None) -> list[Array]:
+        """Wait for the call that `start` began, and return its outputs, or those at the positions `kept`.
 
         It waits and uses no callback, since an exception in OpenVINO's callback aborts the process.
         """
@@ -137,27 +149,41 @@ class InferRequest:
             with lifecycle.in_openvino():
                 self._request.wait()
         except RuntimeError as error:
-            raise self._failure(error) from error
-        outputs = [self._request.get_output_tensor(index).data.copy() for index in self._output_indices]
-        return self._checks(outputs) if self._checks else outputs
+            raise self._failure(error, self._inputs) from error
+        views = [self._request.get_output_tensor(index).data for index in self._output_indices]
+        if self._checks:
+            views = self._checks(views)
+        return [views[index].copy() for index in (range(len(views)) if kept is None else kept)]
 
     def cancel(self) -> None:
         if not lifecycle.is_unsafe:
             self._request.cancel()
 
-    def _buffer(self, index: int, shape: tuple[int, ...]) -> Array:
-        # A request's own tensor is memory that the device reads without another copy, which counts on a GPU.
-        tensor = self._request.get_input_tensor(index)
-        if self._inputs[index] is not None or tuple(tensor.shape) != shape:
+    def _can_share(self, index: int, array: Array) -> bool:
+        """Return whether the model can read this input from the array's own memory."""
+        dtype = self._shared_types[index]
+        return dtype is not None and array.dtype == dtype and array.flags.carray
+
+    def _new_buffer(self, index: int, shape: tuple[int, ...]) -> Array:
+        """Give an input a buffer of this shape, and return it."""
+        # A request's first tensor is memory that a GPU reads without another copy.
+        tensor = None if self._on_cpu or self._inputs[index] is not None else self._request.get_input_tensor(index)
+        if tensor is None or tuple(tensor.shape) != shape:
             tensor = ov.Tensor(self._types[index], shape)
-            try:
-                self._request.set_input_tensor(index, tensor)
-            except RuntimeError as error:
-                raise InputError(f"The model cannot take the shape {format_shape(shape)}: {gist(error)}.") from error
+            self._set_input(index, tensor)
         view: Array = tensor.data
+        self._inputs[index] = view
         return view
 
-    def _failure(self, error: RuntimeError) -> InputError:
+    def _set_input(self, index: int, tensor: ov.Tensor) -> None:
+        try:
+            self._request.set_input_tensor(index, tensor)
+        except RuntimeError as error:
+            shape = format_shape(tuple(tensor.shape))
+            raise InputError(f"The model cannot take the shape {shape}: {gist(error)}.") from error
+        self._inputs[index] = None
+
+    def _failure(self, error: RuntimeError, inputs: Sequence[Array | None]) -> InputError:
         self._note_failure()
-        shapes = ", ".join(format_shape(view.shape) for view in self._inputs if view is not None)
+        shapes = ", ".join(format_shape(array.shape) for array in inputs if array is not None)
         return InputError(f"The model cannot run on inputs of shape {shapes}: {gist(error)}.")

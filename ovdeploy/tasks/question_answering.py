@@ -123,27 +123,35 @@ class QuestionAnswering(Task, ChoosesAmongScores, FindsItsOutputs, ReportsChange
             raise InputError("Answers are found in texts, and this is a tensor. Give texts, or name another --task.")
         if not tokens.size:
             return {}, True
-        sides = [np.nan_to_num(outputs[name].astype(np.float64)) for name in self.answer_outputs]
+        sides = [_finite(outputs[name]) for name in self.answer_outputs]
         starts, ends = map(tokens.own, sides)
         # "No answer" is the first token's score, in the window that is surest of having one.
         null = np.stack([side[:, 0] for side in sides])
         null = null[:, null.sum(0).argmin()]
         total = sum(_log_total(side, own, tokens) for side, own in zip((starts, ends), null, strict=True))
-        reach = np.pad(ends, ((0, 0), (0, _LONGEST_ANSWER - 1)), constant_values=-np.inf)
+        reach = np.full((len(ends), ends.shape[1] + _LONGEST_ANSWER - 1), -np.inf)
+        reach[:, : ends.shape[1]] = ends
         scores = starts[..., None] + np.lib.stride_tricks.sliding_window_view(reach, _LONGEST_ANSWER, 1)
         found: dict[tuple[int, int], float] = {}
         # Windows overlap and tokens may be blank, so more are looked at than are wanted.
         looked_at = min(4 * count + 16, scores.size)
         best = np.argpartition(-scores, looked_at - 1, None)[:looked_at]
-        for place in best[np.argsort(-scores.flat[best], kind="stable")]:
-            window, start, length = np.unravel_index(place, scores.shape)
-            if len(found) == count or np.isneginf(scores.flat[place]):
+        best = best[np.argsort(-scores.flat[best], kind="stable")]
+        places = (axis.tolist() for axis in np.unravel_index(best, scores.shape))
+        for score, window, start, length in zip(scores.flat[best].tolist(), *places, strict=True):
+            if len(found) == count or score == -math.inf:
                 break
-            first = tokens.starts[window] + int(start)
-            span = tokens.span(first, first + int(length))
+            first = tokens.starts[window] + start
+            span = tokens.span(first, first + length)
             if span[0] < span[1]:
-                found.setdefault(span, min(float(np.exp(scores.flat[place] - total)), 1.0))
+                found.setdefault(span, min(float(np.exp(score - total)), 1.0))
         return found, bool(null.sum() > scores.max())
+
+
+def _finite(logits: Array) -> Array:
+    """Return the logits in float64, with zero for NaN and the largest numbers for infinity."""
+    wide = logits.astype(np.float64)
+    return wide if np.isfinite(wide).all() else np.nan_to_num(wide)
 
 
 def _log_total(logits: Array, null: float, tokens: TokenWindows) -> float:

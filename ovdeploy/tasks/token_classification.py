@@ -133,10 +133,12 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
         shares = scores[firsts] if self.manifest.probabilities else softmax(scores[firsts])
         classes = shares.argmax(1).tolist()
         has_token = (tokens.offsets[firsts, 0] < ends) & (tokens.offsets[firsts, 1] > starts)
+        tags = self.tags
+        best = shares.max(1)
         for kind, first, last in chunks(
-            self.tags[c] if own else "O" for c, own in zip(classes, has_token, strict=True)
+            tags[index] if own else "O" for index, own in zip(classes, has_token.tolist(), strict=True)
         ):
-            score = float(shares[first:last].max(1).mean())
+            score = float(best[first:last].mean() if last - first > 1 else best[first])
             yield kind, score, classes[first], (words[first][0], words[last - 1][1])
 
 
@@ -145,12 +147,12 @@ def chunks(tags: Iterable[str]) -> list[tuple[str, int, int]]:
     found: list[tuple[str, int, int]] = []
     is_open = False
     for place, tag in enumerate(tags):
-        match = _TAG.fullmatch(tag)
-        mark = match[1].upper() if match else "I"
-        kind = (match[2] or "entity") if match else tag
         if tag.upper() == "O":
             is_open = False
             continue
+        match = _TAG.fullmatch(tag)
+        mark = match[1].upper() if match else "I"
+        kind = (match[2] or "entity") if match else tag
         if is_open and mark in "IEL" and found[-1][0] == kind:
             found[-1] = kind, found[-1][1], place + 1
         else:
@@ -164,12 +166,13 @@ def _words_of(tokens: TokenWindows) -> list[tuple[int, int]]:
 
     def is_inside(part: str) -> bool:
         """Return whether these characters can lie within one word, which may hold joiners and soft hyphens."""
+        if part.isascii():
+            return part.isalnum() or not part
         is_letters = all(unicodedata.category(c)[0] in "LMN" or c in "\u200c\u200d\u00ad" for c in part)
         return is_letters and not _UNSPACED.search(part)
 
     words: list[tuple[int, int]] = []
-    for index in range(len(tokens.offsets)):
-        start, end = tokens.span(index, index)
+    for start, end in tokens.spans():
         if start == end:
             continue
         # Several tokens may share one character, as the bytes of an emoji do.

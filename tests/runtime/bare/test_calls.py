@@ -103,6 +103,30 @@ def test_outputs_keep_their_order_even_when_repeated_or_scalar_and_are_the_calle
             assert got.flags.owndata
 
 
+@pytest.mark.parametrize("mode", ["latency", "throughput"])
+def test_large_arrays_are_never_touched_after_their_call(mode):
+    """Large inputs are not copied: the model reads them where they are."""
+    model = graphs.graph(lambda x: [opset13.relu(x), opset13.negative(x), x, opset13.reduce_max(x, [1])], (1, 40_000))
+    for number, port in enumerate(model.outputs):
+        port.set_names({f"out{number}"})
+    predictor = Predictor(graphs.save_ir(model), mode=mode)
+    originals = np.random.default_rng(0).standard_normal((12, 1, 40_000), np.float32)
+    frames = list(originals.copy())
+    frames[1].flags.writeable = False
+    frames[2] = frames[2].repeat(2, 1)[:, ::2]
+    results = [predictor(frame) for frame in frames[:4]]
+    results += predictor.map(frames[4:7])
+    with ThreadPoolExecutor(3) as pool:
+        results += pool.map(predictor, frames[7:])
+    list(predictor.map([originals[0] * 0] * 4))
+    assert_array_equal(frames, originals)
+    frames[0][:] = 0
+    for result, x in zip(results, originals, strict=True):
+        for got, wanted in zip(result.values(), [x.clip(0), -x, x, x.max(1)], strict=True):
+            assert_array_equal(got, wanted)
+            assert got.flags.owndata
+
+
 def test_openvinos_native_call_still_answers_as_the_public_one():
     request = core().compile_model(graphs.linear(), "CPU").create_infer_request()
     wanted = request.infer(ROWS)[0]
