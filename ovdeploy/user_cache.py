@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import math
 import os
+import re
 import sys
 import tempfile
 import time
@@ -43,3 +45,24 @@ def write_entry(path: Path, *pieces: bytes | memoryview) -> None:
         Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def entries_in(folder: Path, suffix: str) -> list[tuple[Path, int]]:
+    """Return the path and size of each entry in `folder` whose name ends in `suffix`, the most recently used first."""
+    ending = re.escape(suffix)
+    own_file = re.compile(rf"[0-9a-f]{{40}}({ending}|\.\w+{ending}\.draft)")
+    found = []
+    for path in folder.glob(f"*{suffix}*"):
+        with contextlib.suppress(FileNotFoundError):
+            if own_file.fullmatch(path.name):
+                found.append((path, path.stat()))
+    return [(path, facts.st_size) for path, facts in sorted(found, key=lambda entry: -entry[1].st_mtime_ns)]
+
+
+def trim(folder: Path, suffix: str, most_bytes: float, most_entries: float = math.inf) -> None:
+    """Remove the least recently used entries until the rest are within both limits. The newest always stays."""
+    total = 0
+    for position, (path, size) in enumerate(entries_in(folder, suffix)):
+        total += size
+        if position and (total > most_bytes or position >= most_entries):
+            path.unlink(missing_ok=True)

@@ -22,6 +22,8 @@ from timings import at_rates, steadied
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OVDEPLOY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # No test may pass on what another has computed. Those of reuse turn it on, each in a folder of its own.
+        patch.setenv("OVDEPLOY_REUSE_GB", "0")
         yield
 
 

@@ -14,7 +14,9 @@ from ovdeploy.calibration.ir_graph import IrGraph
 from ovdeploy.calibration.planning import QuantizationScope, initial_config, normalised
 from ovdeploy.calibration.quantizer import QuantizationConfig
 from ovdeploy.evaluation.cost import graph_cost
+from ovdeploy.evaluation.kept_outputs import keep_outputs
 from ovdeploy.graph.cost import GraphCost
+from ovdeploy.graph.skeleton import graph_content
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import exact_engine
@@ -71,7 +73,9 @@ class IrBackend:
 
     def compile(self, graph: ov.Model) -> Engine:
         """Return an engine for `graph`. It emulates the INT8 sums if this CPU's own would saturate."""
-        return exact_engine(graph, self._signature, self._settings) or Engine(graph, self._signature, self._settings)
+        engine = exact_engine(graph, self._signature, self._settings) or Engine(graph, self._signature, self._settings)
+        keep_outputs(engine, graph_content(graph))
+        return engine
 
     def cost(self, calibrated: IrGraph, *, in_float: bool) -> GraphCost:
         """Estimate the time of each layer, with every group in float or with every group in INT8."""

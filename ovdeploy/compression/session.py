@@ -21,6 +21,7 @@ from ovdeploy.compression.results import Speed, Trial
 from ovdeploy.compression.timing import time_bundles
 from ovdeploy.config.recipes import as_recipe
 from ovdeploy.data.sources import is_data_path
+from ovdeploy.evaluation.kept_outputs import keep_outputs_of_bundle
 from ovdeploy.evaluation.speed import speedup_reaches
 from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.runtime.devices import precision_title, saturates
@@ -114,6 +115,7 @@ class CompressionSession(SessionInputs):
         if self._last_loaded is None or self._last_loaded.bundle is not bundle:
             self._last_loaded = None
             self._last_loaded = LoadedModel.load(bundle, self.settings)
+            keep_outputs_of_bundle(self._last_loaded.engine, bundle)
         return self._last_loaded
 
     def export(self, trainable: TrainableModel) -> LoadedModel:

@@ -55,7 +55,7 @@ def as_bundle(model: Any, options: ModelOptions, *, as_it_is: bool = False) -> I
 
     with scratch_folder() as folder:
         journal.note(f"Exporting {display_name(model)} first")
-        yield export_bundle(model, folder / "model.ov", options, options.get("example"))
+        yield export_bundle(model, folder / "model.ov", options, options.get("example"), may_reuse=True)
 
 
 def _has_metadata(file: Bundle) -> bool:

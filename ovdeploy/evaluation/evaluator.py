@@ -21,6 +21,7 @@ from ovdeploy.data.splits import Split
 from ovdeploy.evaluation.baseline import require_meaningful_baseline
 from ovdeploy.evaluation.budget import TEST_SHARES, Budget, Verdict
 from ovdeploy.evaluation.formatting import format_drop, format_metric
+from ovdeploy.evaluation.kept_outputs import keep_outputs_of_bundle, seconds_saved
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.paired_scores import PairedScores, value_on_part
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
@@ -87,6 +88,13 @@ class _Count:
     was_unconfirmed: bool = False
 
 
+def _float_engine(bundle: Bundle, device: str) -> ModelEngine:
+    """Compile a float model for scoring."""
+    engine = engine_of(bundle.read_graphs(), bundle.manifest, Settings(device, "throughput"))
+    keep_outputs_of_bundle(engine, bundle)
+    return engine
+
+
 class Evaluator:
     """Holds a run's samples, and measures candidates on them against the float model.
 
@@ -111,7 +119,7 @@ class Evaluator:
         self.signature = source.signature
         self.data = split.data
         self.calibration = split.calibration
-        self.reference = engine_of(source.read_graphs(), source.manifest, Settings(device, "throughput"))
+        self.reference = _float_engine(source, device)
         indices = split.outside_calibration
         some = list(self.data.subset(indices[:SAMPLES_TO_SEE]))
         self.metric = resolve_metric(metric, source.manifest, some, lower_is_better=lower_is_better)
@@ -123,7 +131,7 @@ class Evaluator:
         self._tests = _Count()
         started = time.monotonic()
         self._baseline = self._scorer.baseline(indices)
-        self.baseline_seconds = time.monotonic() - started
+        self.baseline_seconds = time.monotonic() - started + seconds_saved(self.reference)
         warn_of_truncation(self._baseline.truncated.values(), "sample(s)")
         require_meaningful_baseline(self._baseline, budget)
 
@@ -158,9 +166,7 @@ class Evaluator:
         other.calibration = calibration
         other._split = dataclasses.replace(self._split, data=data, calibration=calibration)
         other.task = Task.of(dataclasses.replace(source.manifest, task=self.task.manifest.task))
-        other.reference = engine_of(
-            source.read_graphs(), source.manifest, Settings(self.reference.device, "throughput")
-        )
+        other.reference = _float_engine(source, self.reference.device)
         other._scorer = copy.copy(self._scorer)
         other._scorer.data = data if scored is None else scored
         return other

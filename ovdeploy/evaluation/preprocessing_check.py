@@ -17,6 +17,7 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.formatting import format_value
+from ovdeploy.evaluation.kept_outputs import with_kept_outputs
 from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.evaluation.paired_scores import PairedScores, value_on_part
 from ovdeploy.evaluation.scoring import Scores, run_over
@@ -79,7 +80,7 @@ def require_right_preprocessing(
     if metric is None:
         return
     with journal.progress("Checking the guessed preprocessing"), journal.muted():
-        model = _taking_any_values(bundle) if images.embedded else model
+        model = _taking_any_values(bundle) if images.embedded else with_kept_outputs(model)
         contest = _Contest(manifest, images, model, dataclasses.replace(metric, checks=()), data)
         winner = contest.clear_winner(distinct_alternatives(images, manifest.guessed, first))
         if winner is None:

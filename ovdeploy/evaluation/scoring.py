@@ -14,6 +14,7 @@ import numpy as np
 from ovdeploy import journal
 from ovdeploy.data.dataset import Indexed, batches, stack, unstack
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.kept_outputs import with_kept_outputs
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime.sequences import Runner, map_by_length, run_by_length, takes_sequences
@@ -43,7 +44,9 @@ def _index(model: Runner, corpus: Corpus) -> Array:
     own = _indexes.setdefault(model, {})
     if corpus not in own:
         documents = map(corpus.encode, range(corpus.count))
-        made = map_by_length(model, documents, lambda document, outputs: (corpus.keep(outputs), document.truncated))
+        made = map_by_length(
+            with_kept_outputs(model), documents, lambda document, outputs: (corpus.keep(outputs), document.truncated)
+        )
         rows, cuts = zip(*journal.track(made, "Embedding the corpus", corpus.count), strict=True)
         warn_of_truncation(cuts, "document(s)")
         own[corpus] = np.stack(rows)
@@ -51,6 +54,7 @@ def _index(model: Runner, corpus: Corpus) -> Array:
 
 
 def _in_batches(model: Runner, samples: Iterable[Sample]) -> Iterator[tuple[int, Sample, Tensors]]:
+    model = with_kept_outputs(model)
     if takes_sequences(model.signature):
         yield from run_by_length(model, samples)
         return

@@ -9,13 +9,12 @@ import contextlib
 import functools
 import hashlib
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import openvino as ov
 
-from ovdeploy import journal
+from ovdeploy import journal, user_cache
 from ovdeploy.errors import gist
 from ovdeploy.runtime import devices, lifecycle
 from ovdeploy.runtime.builds import Build
@@ -26,7 +25,7 @@ from ovdeploy.user_cache import cache_folder, entry_name, write_entry
 HEADER = b"ovdeploy-compiled 3\n"
 # The most that all entries together may take.
 MAX_BYTES = 4 << 30
-_OWN_FILE = re.compile(r"[0-9a-f]{40}(\.compiled|\.\w+\.compiled\.draft)")
+_SUFFIX = ".compiled"
 
 
 def chosen_folder(cache: Path | bool = True) -> Path | None:
@@ -60,7 +59,7 @@ class CacheEntry:
         and on OpenVINO's version.
         """
         facts = (HEADER, graph, ov.get_version(), device, devices.hardware_of(device), settings.properties(device))
-        return cls(folder / f"{entry_name(*facts)}.compiled", device, settings)
+        return cls(folder / f"{entry_name(*facts)}{_SUFFIX}", device, settings)
 
     def load(self) -> Build | None:
         """Load the compiled model. Return None if the entry is absent, damaged, or refused by a newer driver."""
@@ -82,7 +81,7 @@ class CacheEntry:
             with lifecycle.in_openvino():
                 blob = build.compiled.export_model().getbuffer()
             write_entry(self.path, HEADER, hashlib.sha256(blob).digest(), blob)
-            _trim(self.path.parent)
+            user_cache.trim(self.path.parent, _SUFFIX, MAX_BYTES)
         except (OSError, RuntimeError) as error:
             journal.log.info("The compiled model is not cached in %s: %s", self.path.parent, gist(error))
 
@@ -102,18 +101,4 @@ class CacheEntry:
 
 def entries_in(folder: Path) -> list[tuple[Path, int]]:
     """Return the path and size of each cache entry in `folder`, the most recently used first."""
-    found = []
-    for path in folder.glob("*.compiled*"):
-        with contextlib.suppress(FileNotFoundError):
-            if _OWN_FILE.fullmatch(path.name):
-                found.append((path, path.stat()))
-    return [(path, facts.st_size) for path, facts in sorted(found, key=lambda entry: -entry[1].st_mtime_ns)]
-
-
-def _trim(folder: Path) -> None:
-    """Remove the least recently used entries until the cache fits in MAX_BYTES. The newest always stays."""
-    total = 0
-    for position, (path, size) in enumerate(entries_in(folder)):
-        total += size
-        if position and total > MAX_BYTES:
-            path.unlink(missing_ok=True)
+    return user_cache.entries_in(folder, _SUFFIX)
