@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ovdeploy import journal
 from ovdeploy.errors import InputError, choose
 from ovdeploy.exporting.flattening import leaves, output_tensors
 from ovdeploy.signature import format_shape
@@ -17,13 +19,16 @@ from ovdeploy.training.layers import evaluating, watching
 from ovdeploy.training.policies import Policy, Step
 
 KINDS = ("logits", "probabilities", "values")
+Named = dict[str, Tensor]
 
 
 class Distillation(Policy):
     """A policy that trains the model to match a teacher's outputs.
 
     The loss becomes `label_weight` times your own, plus `weight` times the distance from the teacher's outputs. Logits
-    and probabilities are compared as distributions; values and further outputs by their squared error.
+    and probabilities are compared as distributions; values and further outputs by their squared error. Where the
+    teacher's layer or further output has another width, as after pruning, the two are compared by how alike each makes
+    any two samples or positions.
 
     Args:
         teacher: The model to imitate. It gets the same inputs, and is not trained.
@@ -65,7 +70,8 @@ class Distillation(Policy):
         self.layers = layers
         self.teacher_kind = choose("kind of output", teacher_kind or kind, KINDS)
         self._scope = contextlib.ExitStack()
-        self._heads: list[Tensor] = []
+        self._heads: Named = {}
+        self._left_out: set[str] = set()
 
     def batch_begin(self, step: Step) -> None:
         self._scope.close()
@@ -80,26 +86,62 @@ class Distillation(Policy):
         ours = self._heads or _floats(step.outputs, self.outputs)
         if not ours:
             raise InputError("The model gives no floating-point output, so there is nothing to distil.")
-        theirs = self._teacher_outputs(step, ours[0].device)
-        if not theirs or theirs[0].shape != ours[0].shape:
-            given = format_shape(theirs[0].shape) if theirs else "nothing"
-            raise InputError(f"The teacher gives {given} where the model gives {format_shape(ours[0].shape)}.")
-        # A teacher with one output teaches every exit.
-        scored = len(ours) if len(theirs) == 1 else 1
-        theirs = theirs * len(ours) if len(theirs) == 1 else theirs
-        pairs = [(a.float(), b.float()) for a, b in zip(ours, theirs, strict=False) if a.shape == b.shape and a.numel()]
-        are_classes = self.kind != "values" and not self.layers
-        distances = [
-            self._divergence(*pair) if are_classes and position < scored else _squared_error(*pair)
-            for position, pair in enumerate(pairs)
-        ]
+        theirs = self._teacher_outputs(step, next(iter(ours.values())).device)
+        distances = self._between_layers(ours, theirs) if self._heads else self._between_outputs(ours, theirs)
         return self.label_weight * loss + self.weight * torch.stack(distances).mean()
 
     def batch_end(self, step: Step) -> None:
         self._scope.close()
-        self._heads = []
+        self._heads = {}
 
-    def _teacher_outputs(self, step: Step, device: torch.device) -> list[Tensor]:
+    def _between_outputs(self, ours: Named, theirs: Named) -> list[Tensor]:
+        """Return the distance of each of the model's outputs from the teacher's output in the same place."""
+        first, taught = next(iter(ours.values())), list(theirs.values())
+        if not taught or taught[0].shape != first.shape:
+            given = format_shape(taught[0].shape) if taught else "nothing"
+            raise InputError(f"The teacher gives {given} where the model gives {format_shape(first.shape)}.")
+        distances = []
+        for place, (name, output) in enumerate(ours.items()):
+            # A teacher with one output teaches every exit.
+            is_exit = place == 0 or (len(taught) == 1 and output.shape == first.shape)
+            if is_exit and self.kind != "values":
+                distances.append(self._divergence(output.float(), taught[0].float()))
+            else:
+                counterpart = taught[0] if is_exit else next(iter(taught[place:]), None)
+                distances += self._between_values(name, output, counterpart)
+        return distances
+
+    def _between_layers(self, ours: Named, theirs: Named) -> list[Tensor]:
+        distances = [one for name in ours for one in self._between_values(name, ours[name], theirs.get(name))]
+        if not distances:
+            raise InputError(f"None of the layers {', '.join(self.layers)} can be compared with the teacher's.")
+        return distances
+
+    def _between_values(self, name: str, ours: Tensor, theirs: Tensor | None) -> list[Tensor]:
+        """Return a list with the distance between two tensors. It is empty if there is nothing to compare."""
+        if theirs is None:
+            self._leave_out(name, "the teacher has nothing in its place")
+            return []
+        if ours.shape == theirs.shape:
+            return [_squared_error(ours.float(), theirs.float())] if ours.numel() else []
+        differing = [axis for axis, (a, b) in enumerate(zip(ours.shape, theirs.shape, strict=False)) if a != b]
+        if ours.ndim != theirs.ndim or len(differing) > 1:
+            raise InputError(
+                f"Distillation cannot compare {name}: it is {format_shape(ours.shape)} in the model, and "
+                f"{format_shape(theirs.shape)} in the teacher. Choose others with its `layers` or `outputs`."
+            )
+        if differing == [0]:
+            # A detector's later heads have a row for each box that it found.
+            self._leave_out(name, "the model and the teacher give different numbers of rows for it in some batches")
+            return []
+        return [_similarity_error(*(side.float().movedim(differing[0], -1).flatten(0, -2) for side in (ours, theirs)))]
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        if name not in self._left_out:
+            self._left_out.add(name)
+            journal.warn_aloud(f"Distillation leaves out {name}: {reason}.")
+
+    def _teacher_outputs(self, step: Step, device: torch.device) -> Named:
         """Run the teacher on the step's inputs, and return the tensors that are to be compared."""
         if any(parameter.device != device for parameter in self.teacher.parameters()):
             self.teacher.to(device)
@@ -108,16 +150,21 @@ class Distillation(Policy):
             outputs = self.teacher(*step.args, **step.kwargs)
         return heads or _floats(outputs, self.outputs)
 
-    def _watch(self, model: nn.Module, scope: contextlib.ExitStack) -> list[Tensor]:
-        """Return a list that fills with the outputs of the compared layers whenever `model` runs inside `scope`."""
-        seen: list[Tensor] = []
+    def _watch(self, model: nn.Module, scope: contextlib.ExitStack) -> Named:
+        """Return a dict that fills with the outputs of the compared layers whenever `model` runs inside `scope`."""
+        seen: Named = {}
+        calls = Counter[str]()
+
+        def see(layer: str, _: Tensor, output: Any) -> None:
+            calls[layer] += 1
+            name = layer if calls[layer] == 1 else f"{layer} (call {calls[layer]})"
+            seen.update((key, tensor.clone()) for key, tensor in leaves(output, name) if tensor.is_floating_point())
+
         try:
             parts = {name: model.get_submodule(name) for name in self.layers}
         except AttributeError as error:
             raise InputError(f"Both models need the layers that distillation compares: {error}.") from error
-        scope.enter_context(
-            watching(parts, lambda name, _, output: seen.extend(t.clone() for _, t in leaves(output, "")))
-        )
+        scope.enter_context(watching(parts, see))
         return seen
 
     def _divergence(self, ours: Tensor, theirs: Tensor) -> Tensor:
@@ -143,17 +190,27 @@ def class_logits(scores: Tensor, are_probabilities: bool) -> Tensor:
     return rows.clamp(min=1e-12).log() if are_probabilities else rows
 
 
-def _floats(result: Any, names: Sequence[str] | None) -> list[Tensor]:
+def _floats(result: Any, names: Sequence[str] | None) -> Named:
     """Return the floating-point tensors in the `result` of a forward pass.
 
     They are the outputs in `names`; or, if it has none of those, all but the one called "loss".
     """
     named = output_tensors(result)
-    chosen = [named[name] for name in names or () if name in named] or [t for n, t in named.items() if n != "loss"]
-    return [tensor for tensor in chosen if tensor.is_floating_point()]
+    chosen = [name for name in names or () if name in named] or [name for name in named if name != "loss"]
+    return {name: named[name] for name in chosen if named[name].is_floating_point()}
 
 
 def _squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
     """Return the mean squared difference between two tensors, as a share of the variance of `theirs`."""
     spread = theirs.var(correction=0)
     return functional.mse_loss(ours, theirs) / torch.where(spread > 0, spread, 1)
+
+
+def _similarity_error(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Return how far the products of all pairs of rows differ between two matrices, which may differ in width.
+
+    That is the squared distance between A·Aᵀ and B·Bᵀ, as a share of the size of B·Bᵀ. It is worked out from the
+    products of the columns, which are far fewer.
+    """
+    own, mixed, wanted = ((a.T @ b).square().sum() for a, b in ((ours, ours), (ours, theirs), (theirs, theirs)))
+    return (own - 2 * mixed + wanted) / torch.where(wanted > 0, wanted, 1)

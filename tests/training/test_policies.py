@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import tiny
-from ovdeploy import InputError, training
+from ovdeploy import InputError, journal, training
 from ovdeploy.checkpoints.nncf_internals import quantizers, range_parameters
 from ovdeploy.pruning import MagnitudePruning
 from ovdeploy.training import Compression, Distillation, FrozenBatchNorm, Policy, Quantization
@@ -67,6 +67,37 @@ def test_the_distillation_loss(model):
     assert distilled(student, model, X, start_epoch=1) == 2
     with pytest.raises(InputError, match=r"teacher gives \[24, 5\]"):
         distilled(student, tiny.TinyNet(classes=5), X)
+
+
+def test_a_pruned_layer_is_distilled_by_the_similarities_of_its_rows():
+    teacher = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 6), torch.nn.Linear(6, 2))
+    student = torch.nn.Sequential(teacher[0], torch.nn.Linear(4, 5), torch.nn.Linear(5, 2))
+    x = torch.randn(7, 3)
+    ours, theirs = (rows @ rows.T for rows in (student[:2](x), teacher[:2](x)))
+    error = ((ours - theirs).square().sum() / theirs.square().sum()).item()
+    assert distilled(student, teacher, x, layers=["0", "1"], label_weight=0) == pytest.approx(error / 2, 1e-3)
+
+
+class WithMore(torch.nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, x):
+        return {"scores": x, "more": torch.ones(self.shape)} if self.shape else x
+
+
+@pytest.mark.parametrize(("taught", "reason"), [(None, "nothing in its place"), ((4, 5), "numbers of rows")])
+def test_an_output_that_cannot_be_distilled_is_named(taught, reason):
+    with journal.recording() as messages:
+        distilled(WithMore((3, 5)), WithMore(taught), torch.randn(3, 2))
+    (warning,) = messages.warnings
+    assert "leaves out more" in warning and reason in warning
+
+
+def test_outputs_of_unrelated_shapes_stop_distillation():
+    with pytest.raises(InputError, match=r"more: it is \[3, 5\] in the model, and \[3, 2, 2\] in the teacher"):
+        distilled(WithMore((3, 5)), WithMore((3, 2, 2)), torch.randn(3, 2))
 
 
 def test_a_single_logit_is_distilled_as_two_classes():
