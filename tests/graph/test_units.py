@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import openvino as ov
 import pytest
@@ -118,7 +120,7 @@ def chain(*widths):
     """Return linear layers without biases, with a ReLU between each two."""
     random = np.random.default_rng(0)
     node = x = opset13.parameter([-1, widths[0]], np.float32)
-    for place, shape in enumerate(zip(widths, widths[1:], strict=False)):
+    for place, shape in enumerate(itertools.pairwise(widths)):
         node = opset13.matmul(
             opset13.relu(node) if place else node, random.normal(size=shape).astype("f4"), False, False
         )
