@@ -5,8 +5,10 @@ What they are given to compile runs on the real CPU. The NPU follows the source 
 
 from dataclasses import dataclass
 
+import numpy as np
 import openvino as ov
 
+from ovdeploy.graph.layers import weighted_layers
 from ovdeploy.runtime import devices
 
 Type = ov.properties.device.Type
@@ -74,3 +76,34 @@ class FakeCore:
             raise RuntimeError("Wrong value for property key")
         compiled = load(model, "CPU", properties | {"INFERENCE_PRECISION_HINT": "f32"})
         return OnNpu(compiled) if device == "NPU" else compiled
+
+
+class InBf16(OnNpu):
+    """A compiled model that says bf16."""
+
+    def get_property(self, name):
+        return ov.Type.bf16 if name == "INFERENCE_PRECISION_HINT" else self._compiled.get_property(name)
+
+    def get_runtime_model(self):
+        return self._compiled.get_runtime_model()
+
+
+class Bf16Core(FakeCore):
+    """A CPU that computes in BF16 unless it is told otherwise. It rounds the weights of float layers as one would."""
+
+    def __init__(self, monkeypatch):
+        super().__init__(monkeypatch, {"CPU": Device("Xeon", capabilities=("FP32", "BF16", "INT8"))})
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+    def compile_model(self, model, device, properties):
+        if properties.get("INFERENCE_PRECISION_HINT", "bf16") != "bf16":
+            return super().compile_model(model, device, properties)
+        rounded = model.clone()
+        for layer in weighted_layers(rounded):
+            weights = layer.input_value(1).get_node()
+            if weights.get_type_name() == "Constant":
+                values = ((weights.data.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+                layer.input(1).replace_source_output(ov.opset13.constant(values).output(0))
+        return InBf16(super().compile_model(rounded, device, properties))

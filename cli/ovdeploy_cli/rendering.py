@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from ovdeploy.signature import Signature
     from ovdeploy.tasks.changes import Changes
 
+_IN_BOTH = "BF16 on CPUs that have it, and FP32 on others; the verdict covers both"
+
 
 @dataclass(frozen=True)
 class Rendered:
@@ -115,6 +117,7 @@ def render_verdict(
         ("speed-up", f"{result.speedup:.2f}× {default} ({timing}, {where})"),
         ("layers", weights if result.precision.endswith("-weights") else precision_counts(result.layers)),
         ("in float", None if result.precision == "fp32" else first_few(result.float_layers, 30) or "none"),
+        ("float parts", _IN_BOTH if len(result.inference_precisions) > 1 else None),
         ("checkpoint", getattr(result, "checkpoint", None)),
     ]
     title, style = {

@@ -13,6 +13,7 @@ from ovdeploy.benchmarking.measuring import (
     default_float_cases,
     measure_cases,
     missed_limits,
+    note_unjudged_bf16,
     own_cases,
     tune_each,
 )
@@ -43,6 +44,7 @@ def benchmark(
     data: Any = None,
     metric: Any = None,
     baseline: str | Sequence[str] = (),
+    preview: bool = False,
     profile: bool = False,
     tune: bool = False,
     max_latency: float | None = None,
@@ -71,6 +73,7 @@ def benchmark(
         data: Samples to time on, and to measure accuracy on.
         metric: A metric's name, a function, or "file.py:function". By default, the usual one for the task.
         baseline: Other runtimes to time the model in: "torch", "onnxruntime" or both.
+        preview: Time one float model in each precision that `quantize` offers. It needs no data, and keeps no model.
         profile: Also measure the time spent in each torch module.
         tune: Find the fastest settings for this machine, and save them for Predictor.
         max_latency: The highest median latency, in milliseconds, at which the result is `met`.
@@ -94,6 +97,7 @@ def benchmark(
         streams=streams,
         threads=threads,
         baseline=baseline,
+        preview=preview,
         profile=profile,
         tune=tune,
         max_latency=max_latency,
@@ -114,6 +118,7 @@ def benchmark(
         baselines=baseline_list(baseline),
         tune=tune,
         session=OnnxSettings.for_backend(backend, providers, graph_optimization, backend_options),
+        preview=preview,
     )
     require_positive("--max-latency", max_latency)
     require_positive("--min-throughput", min_throughput)
@@ -123,11 +128,20 @@ def benchmark(
     for name in config.devices:
         device_choices(name)
     named = [one for model in models for one in (model if isinstance(model, list | tuple) else [model])]
+    if preview and (len(named) > 1 or metric is not None):
+        raise InputError("--preview takes one float model, and no --metric, since it measures only speed.")
     with journal.recording() as messages, contextlib.ExitStack() as scope:
         opener = ModelOpener(scope, options, loads_torch="torch" in config.baselines)
         entries = [opener.open(model, data, metric) for model in named or [None]]
         # Before the long work, since a baseline's model may be missing.
         baselines = list(baseline_cases(entries, config, options, scope))
+        sources = [entry.source for entry in entries]
+        if preview:
+            from ovdeploy.benchmarking.preview import in_each_precision
+
+            entries = in_each_precision(entries[0], config.devices[0], scope)
+        else:
+            note_unjudged_bf16(entries, config)
         tunings = tuple(tune_each(entries, config))
         reference = list(default_float_cases(entries, config))
         rows = measure_cases([*reference, *own_cases(entries, config), *baselines], config, profile=profile)
@@ -142,7 +156,7 @@ def benchmark(
         assumptions=tuple(messages.assumptions),
         warnings=tuple(messages.warnings),
         machine=this_machine(),
-        recipe=_recipe([entry.source for entry in entries], given),
+        recipe=_recipe(sources, given),
     )
     if output is not None:
         write_result_file(output, result)

@@ -27,6 +27,7 @@ from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.reports.destinations import check_destinations
 from ovdeploy.reports.tables import confusion_table, write_csv
 from ovdeploy.results import Result
+from ovdeploy.runtime.arithmetic import judged_precision
 from ovdeploy.runtime.devices import Settings, precision_named
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
@@ -137,7 +138,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         chosen = accuracy_metric(metric, manifest, some)
         if chosen is None:
             raise InputError(f"evaluate needs labels, and the data has none. {Task.of(manifest).label_type.advice}")
-        settings = Settings(device, "throughput", precision or bundle.manifest.inference_precision, threads)
+        settings = Settings(device, "throughput", precision or judged_precision(bundle.manifest, device), threads)
         engine = (
             OnnxSession.of(bundle, threads=threads, settings=session)
             if session

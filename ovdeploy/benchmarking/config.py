@@ -9,7 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.errors import InputError, choose
+from ovdeploy.runtime.arithmetic import judged_precision
 from ovdeploy.runtime.devices import Settings, require_count
 from ovdeploy.runtime.onnx_session import OnnxSettings
 
@@ -33,6 +35,7 @@ class BenchmarkConfig:
         baselines: The other runtimes to time the models on.
         tune: Whether to search for the fastest streams and threads first.
         session: The settings of ONNX Runtime, if the models run there instead of on OpenVINO.
+        preview: Whether one float model is timed in each precision.
     """
 
     devices: tuple[str, ...]
@@ -45,11 +48,17 @@ class BenchmarkConfig:
     baselines: tuple[str, ...]
     tune: bool
     session: OnnxSettings | None = None
+    preview: bool = False
 
     def __post_init__(self) -> None:
         require_positive("--seconds", self.seconds)
         if self.tune and (self.streams, self.threads) != ((None,), (None,)):
             raise InputError("--tune chooses the streams and threads, so leave out --streams and --threads.")
+        if self.preview and (self.tune or self.session or self.inference_precision or len(self.devices) > 1):
+            raise InputError(
+                "--preview times each precision under OpenVINO on one device. Leave out --tune, --backend and "
+                "--inference-precision, and name one --device."
+            )
         if self.session:
             self.session.refuse_device(",".join(self.devices))
             unfit = {
@@ -68,11 +77,16 @@ class BenchmarkConfig:
         if count > MAX_VARIANTS:
             raise InputError(f"The sweep has {count} combinations, and the limit is {MAX_VARIANTS}. Run it in parts.")
 
-    def variants(self, bundle_precision: str) -> list[Settings]:
-        """Return the runtime's settings for each combination of device, streams and threads."""
-        precision = self.inference_precision or bundle_precision
+    def variants(self, manifest: Manifest) -> list[Settings]:
+        """Return the runtime's settings for a model, for each combination of device, streams and threads."""
         return [
-            Settings(device, self.mode, precision, threads, streams=streams)
+            Settings(
+                device,
+                self.mode,
+                self.inference_precision or judged_precision(manifest, device),
+                threads,
+                streams=streams,
+            )
             for device, streams, threads in itertools.product(self.devices, self.streams, self.threads)
         ]
 

@@ -19,6 +19,7 @@ from ovdeploy.runtime.builds import default_precision
 from ovdeploy.runtime.devices import resolve_device
 from ovdeploy.runtime.startup import Startup
 from ovdeploy.runtime.timing import check_steady, settled, time_in_turns
+from ovdeploy.runtime.verdict_notice import judged_step
 
 
 def own_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
@@ -30,7 +31,7 @@ def own_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterato
         if config.session:
             yield from on_onnxruntime(entry, config)
             continue
-        variants = config.variants(entry.bundle.manifest.inference_precision)
+        variants = config.variants(entry.bundle.manifest)
         for settings, batch in itertools.product(variants, batches_for(entry, config)):
             yield on_openvino(entry, settings, batch)
 
@@ -46,9 +47,27 @@ def default_float_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) 
     if len(entries) == 1 or config.session or config.inference_precision or manifest.precision not in ("fp32", "fp16"):
         return
     precision = default_precision(resolve_device(config.devices[0]))
-    if precision != manifest.inference_precision:
+    own = config.variants(manifest)[0]
+    if precision != own.inference_precision:
         entry = dataclasses.replace(first, title=f"{first.title} (OpenVINO's default)")
-        yield on_openvino(entry, config.variants(precision)[0], batches_for(first, config)[0])
+        settings = dataclasses.replace(own, inference_precision=precision)
+        yield on_openvino(entry, settings, batches_for(first, config)[0])
+
+
+def note_unjudged_bf16(entries: list[BenchmarkModel], config: BenchmarkConfig) -> None:
+    """Tell how to get BF16 judged, for each model with a verdict that runs in FP32 on a CPU that prefers BF16."""
+    in_fp32 = [
+        entry
+        for entry in entries
+        if judged_step(entry.bundle.manifest) and entry.bundle.manifest.inference_precisions == ("f32",)
+    ]
+    is_on_cpu = not config.session and "CPU" in map(resolve_device, config.devices)
+    if in_fp32 and is_on_cpu and default_precision("CPU") == "bf16":
+        for entry in in_fp32:
+            journal.note(
+                f"The verdict of {entry.title} does not cover BF16, so its float parts stay in FP32. If it was made on "
+                "a CPU without BF16, run the command that made it on this one; the result still runs on both"
+            )
 
 
 def baseline_cases(
@@ -69,7 +88,7 @@ def tune_each(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterato
     if not config.tune:
         return
     for entry in entries:
-        variants = config.variants(entry.bundle.manifest.inference_precision)
+        variants = config.variants(entry.bundle.manifest)
         for settings, batch in itertools.product(variants, batches_for(entry, config)):
             tuning = tune_model(entry.bundle, settings, entry.inputs.feeds(batch), seconds=config.seconds)
             yield dataclasses.replace(tuning, model=entry.title)
@@ -90,10 +109,11 @@ def measure_cases(cases: list[BenchmarkCase], config: BenchmarkConfig, *, profil
         if arithmetic not in accuracies:
             accuracies[arithmetic] = entry.inputs.accuracy(case.runner, entry.title)
         speedup, interval = speedup_of(timing, timings[0], setup.batch / cases[0].setup.batch)
+        startup = case.startup.in_new_process() if case.startup and not config.preview else Startup()
         rows.append(
             Measurement(
                 **dataclasses.asdict(setup),
-                **dataclasses.asdict(case.startup.in_new_process() if case.startup else Startup()),
+                **dataclasses.asdict(startup),
                 input_shapes={name: array.shape for name, array in case.feed.items()},
                 latency_ms=timing.latency_ms,
                 spread=timing.spread,

@@ -123,8 +123,12 @@ class Bundle:
         return self._overridden(preprocessing=preprocessing)
 
     def with_inference_precision(self, precision: str) -> Bundle:
-        """Return a view of the same files whose float layers run in `precision`, such as "bf16"."""
-        return self._overridden(inference_precision=precision)
+        """Return a view of the same files whose float layers run in `precision`, such as "bf16", on any device."""
+        return self._overridden(inference_precision=precision, faster_precision=None)
+
+    def with_faster_precision(self, precision: str | None) -> Bundle:
+        """Return a view of the same files whose verdict also covers the float arithmetic `precision`, or no other."""
+        return self._overridden(faster_precision=precision)
 
     def with_outputs_like(self, other: Bundle) -> Bundle:
         """Return a copy of this Bundle with the task, class names and other output settings of `other`.

@@ -85,6 +85,7 @@ class Manifest:
         modules: The torch module behind each node. With several graphs, a node is named `graph/node`.
         graphs: The graphs of a bundle that has several. Empty for a bundle of one.
         flow: The name of the way in which several graphs run together. None for a bundle of one.
+        faster_precision: A second float arithmetic that the verdict covers, "bf16". It is used on CPUs that prefer it.
     """
 
     signature: Signature
@@ -112,11 +113,17 @@ class Manifest:
     modules: Mapping[str, str] = field(default_factory=dict)
     graphs: tuple[GraphSpec, ...] = added_field(())
     flow: str | None = added_field(None)
+    faster_precision: str | None = added_field(None)
 
     @property
     def signatures(self) -> dict[str, Signature]:
         """The signature of each graph, by the graph's name."""
         return {graph.name: graph.signature for graph in self.graphs} or {ONLY_GRAPH: self.signature}
+
+    @property
+    def inference_precisions(self) -> tuple[str, ...]:
+        """Each float arithmetic at which the model was evaluated, such as ("f32", "bf16")."""
+        return (self.inference_precision, *filter(None, [self.faster_precision]))
 
     @property
     def class_count(self) -> int | None:
@@ -153,6 +160,7 @@ class Manifest:
             self.signatures[name],
             precision=self.precision,
             inference_precision=self.inference_precision,
+            faster_precision=self.faster_precision,
             # The bundle's True may be for another of its graphs.
             full_range_weights=False if self.full_range_weights is False else None,
             hashes=self.hashes,

@@ -172,6 +172,8 @@ def write_manifest_like(folder: Path, like: Bundle, **changes: Any) -> Bundle:
     for name, content in like.modality_files().items():
         (folder / name).write_bytes(content)
     changes.setdefault("full_range_weights", None)
+    # A verdict on other graphs says nothing of these.
+    changes["faster_precision"] = None
     return write_manifest(folder, dataclasses.replace(like.manifest, **changes))
 
 

@@ -40,6 +40,7 @@ _TEXT_FIELDS = frozenset(
             "doubts",
             "precision",
             "float_precision",
+            "inference_precisions",
             "method",
             "float_layers",
             "float_costs",

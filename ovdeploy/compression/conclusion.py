@@ -13,6 +13,7 @@ from ovdeploy.compression.results import QuantizeResult, Speed
 from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.compression.timing import profile_bundle
+from ovdeploy.runtime.arithmetic import judged_precision
 from ovdeploy.runtime.devices import this_machine
 from ovdeploy.runtime.kernels import time_by_module
 from ovdeploy.tasks.changes import Changes
@@ -32,7 +33,8 @@ def conclude(
     request = session.request
     evaluator = session.evaluator if session.has_data else None
     manifest = best.bundle.manifest
-    settings = dataclasses.replace(session.settings, inference_precision=manifest.inference_precision)
+    arithmetic = judged_precision(manifest, session.settings.device)
+    settings = dataclasses.replace(session.settings, inference_precision=arithmetic)
     if evaluator and best.scores and best.passed:
         evaluator.warn_of_limits(best.scores)
     if speed is None:
@@ -45,6 +47,7 @@ def conclude(
         **vars(speed),
         "bundle": None,
         "precision": manifest.precision,
+        "inference_precisions": manifest.inference_precisions,
         "method": best.title,
         "float_layers": best.float_layers,
         "layers": tuple(best.layers),

@@ -68,6 +68,7 @@ class QuantizeResult(Speed, Verdict, Result):
     Attributes:
         bundle: The published bundle, or None after a miss.
         precision: What the model was compressed to, such as "int8" or "int4-weights".
+        inference_precisions: Each arithmetic of its float parts that the verdict covers, such as "f32" and "bf16".
         method: How the model was made, in words.
         float_layers: The layers that were left in float.
         layers: Every layer with weights, and the precision that it runs in.
@@ -94,6 +95,7 @@ class QuantizeResult(Speed, Verdict, Result):
 
     bundle: Bundle | None
     precision: str
+    inference_precisions: tuple[str, ...]
     method: str
     float_layers: tuple[str, ...]
     layers: tuple[Layer, ...] = dataclasses.field(repr=False)

@@ -11,6 +11,7 @@ import numpy as np
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.manifest import IN_ORDER
 from ovdeploy.runtime import onnx_layers
+from ovdeploy.runtime.arithmetic import judged_precision
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.kernels import KernelTime, profile_graphs
 from ovdeploy.runtime.loading import Loader
@@ -85,7 +86,7 @@ def _engine_for(bundle: Bundle, device: str, mode: str) -> ModelEngine | OnnxSes
     if bundle.backend == "onnxruntime":
         return OnnxSession.of(bundle)
     loader = Loader(bundle, use_tuning=False, checks_ranges=False, avoids_saturation=False)
-    return loader.model_engine(Settings(device, mode, bundle.manifest.inference_precision))
+    return loader.model_engine(Settings(device, mode, judged_precision(bundle.manifest, device)))
 
 
 def _seconds_of(run: Callable[[Tensors], object], feed: Tensors) -> float:

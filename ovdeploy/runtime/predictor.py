@@ -24,6 +24,7 @@ from ovdeploy.errors import InputError, OvdeployError, choose
 from ovdeploy.modalities.base import Encoded
 from ovdeploy.modalities.text import warn_of_truncation
 from ovdeploy.runtime import compile_cache, lifecycle
+from ovdeploy.runtime.arithmetic import judged_precision
 from ovdeploy.runtime.devices import Settings, or_cpu, precision_named, require_count
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
@@ -58,7 +59,7 @@ class _Arguments:
 
     def load(self, bundle: Bundle) -> tuple[ModelEngine, Encoder]:
         """Compile the bundle, and return its engine with the encoder that prepares its items."""
-        precision = self.inference_precision or bundle.manifest.inference_precision
+        precision = self.inference_precision or judged_precision(bundle.manifest, self.settings.device)
         loader = Loader(bundle, self.batch, compile_cache.chosen_folder(self.cache))
         try:
             engine = loader.model_engine(dataclasses.replace(self.settings, inference_precision=precision))

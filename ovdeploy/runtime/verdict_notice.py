@@ -37,7 +37,9 @@ def warn_if_judged_elsewhere(bundle: Bundle, build: Build) -> None:
     if step is None:
         return
     system = str(step.get("machine", {}).get("system", "")).rpartition(" ")[2]
-    judged = _place(str(step.get("device", "CPU")), manifest.inference_precision, system)
+    was_judged = build.inference_precision in manifest.inference_precisions
+    precision = build.inference_precision if was_judged else " and ".join(manifest.inference_precisions)
+    judged = _place(str(step.get("device", "CPU")), precision, system)
     if bundle.backend != "openvino":
         judged += " under ONNX Runtime"
     here = _place(build.device, build.inference_precision)

@@ -248,11 +248,13 @@ def is_fast_enough(session: CompressionSession, speedup: float, pruned: Bundle) 
     a steady timing falls clearly short.
     """
     device = session.settings.device
-    estimate = bundle_cost(session.source, session.feed, device) / bundle_cost(pruned, session.feed, device)
+    # The pruned model has not been judged in BF16 yet, so both are compared in FP32.
+    source = session.source.with_faster_precision(None)
+    estimate = bundle_cost(source, session.feed, device) / bundle_cost(pruned, session.feed, device)
     if estimate < speedup * _SPEEDUP_MARGIN:
         journal.note(f"That is an estimated {estimate:.2f}× as fast")
         return False
-    measured, reaches = session.is_faster(session.source, pruned, speedup)
+    measured, reaches = session.is_faster(source, pruned, speedup)
     journal.note(f"That is an estimated {estimate:.2f}× as fast, and timed at {measured:.2f}×")
     return reaches is not False
 

@@ -23,6 +23,7 @@ class BenchmarkSettings(ModeSettings):
         (), "Also time the model in these runtimes: torch, onnxruntime.", metavar="NAMES", holds=Holds.PUBLIC
     )
     seconds: float = setting(3.0, "How long to time each configuration.", metavar="S")
+    preview: bool = setting(False, "Show what each precision would gain here. Needs no data, and writes no model.")
     profile: bool = setting(False, "Show the time spent in each torch module.")
     tune: bool = setting(False, "Find the fastest settings for this machine, and save them for Predictor.")
     batch: Sweep = setting(None, "Batch sizes.", metavar="N,N")

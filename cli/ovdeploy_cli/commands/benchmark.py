@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MODULES_SHOWN = 15
 _UNKNOWN = "-"
+_AFTER_PREVIEW = "\nAccuracy was not measured. 'ovdeploy quantize MODEL --data PATH' makes a model, and judges it."
 _SETTINGS: Columns = {
     "on": lambda row: row.device if row.backend == "openvino" else row.backend,
     "batch": lambda row: row.batch,
@@ -32,7 +33,7 @@ _OPTIONS: Groups = {
     shared.COMMON: [
         *options_of(BenchmarkSettings, "device", "mode"),
         shared.DATA.with_help("Time on these samples, and also measure accuracy."),
-        option(BenchmarkSettings, "baseline"),
+        *options_of(BenchmarkSettings, "preview", "baseline"),
         shared.OUTPUT.with_help("Write the results to a .json or .csv file.", metavar="FILE"),
     ],
     "Measurement": [
@@ -56,15 +57,16 @@ def benchmark(
     """Measure the latency and throughput of models, in alternating rounds.
 
     ovdeploy benchmark model.ov model.int8.ov
+    ovdeploy benchmark model.ov --preview
     ovdeploy benchmark model.int8.ov --mode throughput --batch 1,8
     ovdeploy benchmark model.ov --baseline torch,onnxruntime --data val/
     """
     report = HtmlReport.take_from(options, by_default=False)
     result = ovdeploy.benchmark(*models or (), **options)
-    return report.write(result, render_benchmark(result))
+    return report.write(result, render_benchmark(result, is_preview=bool(options.get("preview"))))
 
 
-def render_benchmark(result: BenchmarkResult) -> Rendered:
+def render_benchmark(result: BenchmarkResult, *, is_preview: bool = False) -> Rendered:
     """Show a table of speeds and a table of costs, followed by any profiles, tunings and missed limits."""
     rows = result.results
     own = [row for row in rows if row.backend == rows[0].backend]
@@ -89,7 +91,11 @@ def render_benchmark(result: BenchmarkResult) -> Rendered:
     }
     if metrics := dict.fromkeys(row.accuracy.metric for row in rows if row.accuracy):
         costs["/".join(metrics)] = _accuracy
-    parts = [_table(rows, names | speeds), plain(""), _table(rows, names | costs), plain("")]
+    if is_preview:
+        brief = {name: (speeds | costs)[name] for name in ("p50 ms", "speed-up", "ran in", "size")}
+        parts = [_table(rows, names | brief), plain(_AFTER_PREVIEW)]
+    else:
+        parts = [_table(rows, names | speeds), plain(""), _table(rows, names | costs), plain("")]
     parts += [plain(line, "dim") for line in _footer(rows, own[0], varied)]
     parts += [part for row in rows if row.profile for part in _profile(row, names)]
     parts += [part for tuning in result.tunings for part in _tuning(tuning)]
