@@ -48,8 +48,8 @@ RESULTS = {"ours": "model.int8.ov", "peer": "peer.xml", "default": "default.xml"
 Parts = tuple[Path, Path]
 
 
-def _cut(items: list[Any], count: int | None = None) -> dict[str, list[Any]]:
-    items = [items[index] for index in shuffled(len(items))[:count]]
+def _cut(items: list[Any]) -> dict[str, list[Any]]:
+    items = [items[index] for index in shuffled(len(items))]
     return {"given": items[: (cut := round(GIVEN_SHARE * len(items)))], "third": items[cut:]}
 
 
@@ -68,26 +68,6 @@ def coco(data: Path) -> Parts:
     shutil.copytree(root / "images", "images", dirs_exist_ok=True)
     for part, images in _cut(stored["images"]).items():
         Path(f"{part}.json").write_text(json.dumps(stored | {"images": images}), encoding="utf-8")
-    return Path("given.json"), Path("third.json")
-
-
-def sst2(data: Path) -> Parts:
-    lines = (data / "sst2-train.tsv").read_text(encoding="utf-8").splitlines()
-    Path("third.tsv").write_text("\n".join(lines[:1001]), encoding="utf-8")
-    return data / "sst2-validation.tsv", Path("third.tsv")
-
-
-def conll(data: Path) -> Parts:
-    sentences = (data / "conll2003-dev.txt").read_text(encoding="utf-8").strip().split("\n\n")
-    for part, some in _cut([one for one in sentences if "-DOCSTART-" not in one], 1000).items():
-        Path(f"{part}.txt").write_text("\n\n".join(some) + "\n", encoding="utf-8")
-    return Path("given.txt"), Path("third.txt")
-
-
-def xquad(data: Path) -> Parts:
-    stored = json.loads((data / "xquad-en.json").read_bytes())
-    for part, some in _cut([one for article in stored["data"] for one in article["paragraphs"]]).items():
-        Path(f"{part}.json").write_text(json.dumps({"data": [{"title": part, "paragraphs": some}]}), encoding="utf-8")
     return Path("given.json"), Path("third.json")
 
 
@@ -141,15 +121,10 @@ CASES = {
     "deit-tiny": Case("timm:deit_tiny_patch16_224.fb_in1k", imagenet, is_developed_on=True),
     "mobilenetv3-large": Case("timm:mobilenetv3_large_100.ra_in1k", imagenet),
     "efficientnet-b0": Case("timm:efficientnet_b0.ra_in1k", imagenet),
-    "resnet50": Case("timm:resnet50.a1_in1k", imagenet, is_developed_on=True),
     "vit-tiny": Case("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", imagenet),
     "swin-tiny": Case("hf:microsoft/swin-tiny-patch4-window7-224", imagenet),
-    "bert-ner": Case("hf:dslim/bert-base-NER", conll),
-    "distilbert-squad": Case("hf:distilbert/distilbert-base-cased-distilled-squad", xquad),
-    "distilbert-sst2": Case("hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english", sst2),
     "selfie-segmenter": Case(selfie_segmenter, people, is_developed_on=True),
     "wav2vec2": Case("hf:facebook/wav2vec2-base-960h", speech, is_developed_on=True),
-    "vit-base": Case("hf:google/vit-base-patch16-224", imagenet, is_developed_on=True),
 }
 
 

@@ -1,6 +1,8 @@
-"""Public text and speech models: the float bundle against each one's own library, and then one `quantize`.
+"""Public text and speech models: the float bundle against each one's own library, and `quantize` for speech.
 
 python benchmarks/text_tasks.py DATA_FOLDER [embedding reranking entities answers speech] [--only float|int8]
+
+scoreboard.py has the text models' INT8.
 """
 
 from __future__ import annotations
@@ -135,36 +137,27 @@ def speech(data: Path) -> None:
 def quantized(name: str, data: Path) -> None:
     result = ovdeploy.quantize(exported(name), data)
     low, high = (100 * bound for bound in result.drop_interval)
-    figures = "".join(f", {key} {value:.4f}" for key, value in (result.changes.figures or {}).items())
     print(
         f"INT8: {result.metric} {result.baseline:.2%} to {result.achieved:.2%}, a drop of {100 * result.drop:.2f} "
         f"points ({low:.2f} to {high:.2f}) on {result.samples:,} samples; {result.method}, "
         f"{len(result.trials)} trial(s), {len(result.float_layers)} layer(s) in float, {result.speedup:.2f}× float, "
-        f"in {result.seconds:.0f} s{figures}"
+        f"in {result.seconds:.0f} s"
     )
 
 
 def main() -> None:
-    jobs = {
-        "embedding": (embedding, EMBEDDERS[0], "stsb-dev.csv"),
-        "reranking": (reranking, RERANKER, "xquad-en.json"),
-        "entities": (entities, TAGGER, "conll2003-dev.txt"),
-        "answers": (answers, ANSWERER, "xquad-en.json"),
-        "speech": (speech, LISTENER, None),
-    }
+    jobs = {job.__name__: job for job in (embedding, reranking, entities, answers, speech)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("tasks", nargs="*", default=list(jobs))
     parser.add_argument("--only", choices=("float", "int8"))
     arguments = parser.parse_args()
-    for task in arguments.tasks:
-        against_library, name, file = jobs[task]
-        print(f"== {name}", flush=True)
-        if arguments.only != "int8":
-            with torch.no_grad():
-                against_library(arguments.data)
-        if arguments.only != "float":
-            quantized(name, arguments.data / file if file else unpacked(arguments.data, "speech"))
+    for task in arguments.tasks if arguments.only != "int8" else ():
+        print(f"== {task}", flush=True)
+        with torch.no_grad():
+            jobs[task](arguments.data)
+    if "speech" in arguments.tasks and arguments.only != "float":
+        quantized(LISTENER, unpacked(arguments.data, "speech"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""A training step's cost, and prune and optimize on a real model, through the installed command.
+"""A training step's cost, and the commands that train on real models, through the installed command.
 
-python benchmarks/training_jobs.py DATA_FOLDER [--rows step prune optimize recipe]
+python benchmarks/training_jobs.py DATA_FOLDER [--rows step finetune prune optimize recipe]
 
 `prune`, `optimize` and `recipe` take up to half an hour each on two cores. Results stay in .cache/training-jobs.
 """
@@ -17,8 +17,10 @@ from typing import Any
 import torch
 
 import ovdeploy
+from board.store import write_files
 from cases import RESNET20, ROOT, resnet20_weights, unpacked
 from ovdeploy import training
+from ovdeploy.data.dataset import shuffled
 from ovdeploy.runtime.timing import one_at_a_time, time_in_turns
 from running import COMMAND, timed
 
@@ -70,6 +72,20 @@ class Jobs:
             plain, quantized = (timing.latency_ms.p50 for timing in time_in_turns(turns, 4, rounds=5))
             print(f"  {name}, batch {shape[0]}: float {plain:.0f} ms, QAT {quantized:.0f} ms, {quantized / plain:.2f}×")
 
+    def finetune(self) -> None:
+        """MobileNetV3-Small is judged on 700 ImageNet images, and trains without labels on the rest and on COCO's."""
+        images = sorted((unpacked(self.data, "imagenet-1000") / "imagenet-1000").glob("*/*"))
+        images = [images[index] for index in shuffled(len(images))]
+        photos = [*images[700:], *(unpacked(self.data, "coco-128") / "coco-128" / "images").iterdir()]
+        given = {f"{file.parent.name}/{file.name}": file for file in images[:700]}
+        write_files(Path("given"), given)
+        write_files(Path("photos"), {file.name: file for file in photos})
+        # With one trial, calibration cannot meet the budget by leaving layers in float.
+        job = ("quantize", "timm:mobilenetv3_small_100.lamb_in1k", "--data", "given", "--max-trials", 1)
+        run(*job, "--drop", 0.99, "-o", "calibrated.ov")
+        run(*job, "--drop", 0.01, "--train-data", "photos", "--finetune", "--epoch-size", 1600, "-o", "trained.ov")
+        side_by_side("calibrated.ov", "trained.ov")
+
     def prune(self) -> None:
         result = run(
             "prune", *self.exported("plain", self.weights), *self.taught, "--macs", 0.3, "--drop", 1, "--min-epochs", 10
@@ -91,7 +107,7 @@ class Jobs:
 
 
 def main() -> None:
-    rows = ["step", "prune", "optimize", "recipe"]
+    rows = ["step", "finetune", "prune", "optimize", "recipe"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
