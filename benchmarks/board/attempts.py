@@ -133,7 +133,7 @@ class Attempt:
         if outcome["status"] in VERDICTS:
             result = json.loads((self.folder / "result.json").read_bytes())
             names = ("method", "drop", "drop_interval", "samples", "speedup", "not_faster")
-            outcome["printed"] = {name: result[name] for name in names}
+            outcome["printed"] = {name: result.get(name) for name in names}
         if self._is_warm:
             outcome["cold_run"] = json.loads(cold_run.read_bytes())
         else:
