@@ -33,6 +33,9 @@ ONNX_FILE = f"{ONLY_GRAPH}.onnx"
 GUESSABLE = ("mean", "std", "channel_order")
 # The flow in which each graph runs once, on the bundle's inputs and the outputs of the graphs before it.
 IN_ORDER = "in-order"
+# The flow in which each graph is a stage, which answers the rows that it marks in its output `LEAVES`.
+CASCADE = "cascade"
+LEAVES = "leaves"
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,12 @@ class GraphSpec:
     Attributes:
         name: The graph's name, which is also the stem of its .xml and .bin files.
         signature: What this graph takes and gives.
+        share: For a stage of a cascade, the share of the search samples that reached it, weighed by their length.
     """
 
     name: str
     signature: Signature
+    share: float = added_field(1.0)
 
     def __post_init__(self) -> None:
         # Lower case only, since some file systems would take two names for one.
@@ -143,6 +148,15 @@ class Manifest:
     def takes_pairs(self) -> bool:
         return Task.of(self).takes_pairs
 
+    @property
+    def is_cascade(self) -> bool:
+        """Whether the graphs are stages, of which easy inputs skip the later ones."""
+        return self.flow == CASCADE
+
+    def share_of(self, graph: str) -> float:
+        """Return the share of the inputs that the named graph is expected to run on. It is 1 except in a cascade."""
+        return next((own.share for own in self.graphs if own.name == graph), 1.0)
+
     def node_prefix(self, graph: str) -> str:
         """Return the prefix of the named graph's node names in `modules` and in results, such as "encoder/".
 
@@ -202,7 +216,10 @@ class Manifest:
             fields["preprocessing"] = modality_from_json(stored["preprocessing"])
         if "graphs" in stored:
             graphs = stored["graphs"]
-            fields["graphs"] = tuple(GraphSpec(one["name"], Signature.from_json(one["signature"])) for one in graphs)
+            fields["graphs"] = tuple(
+                GraphSpec(one["name"], Signature.from_json(one["signature"]), float(one.get("share", 1)))
+                for one in graphs
+            )
             fields["flow"] = str(stored["flow"])
             if len({one["name"] for one in graphs}) < len(graphs):
                 raise ValueError("two of its graphs have the same name")

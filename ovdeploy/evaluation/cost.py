@@ -19,16 +19,25 @@ from ovdeploy.signature import Tensors
 # How many times as fast as FP32 the INT8 multiply-adds are.
 _INT8_GAIN = 4.0
 _INT8_GAIN_WITHOUT_VNNI = 2.1
+# The microseconds that it takes to go on from one stage of a cascade to the next, besides their kernels.
+STAGE_COST = 100.0
 
 
 def bundle_cost(bundle: Bundle, feed: Tensors, device: str) -> float:
-    """Return the estimated microseconds of one call of a bundle on `feed`. The lower of two costs is the faster."""
+    """Return the estimated microseconds of one call of a bundle on `feed`. The lower of two costs is the faster.
+
+    For a cascade it is the mean: each stage counts by the share of the inputs that reach it.
+    """
+    manifest = bundle.manifest
     graphs = bundle.read_graphs()
-    return math.fsum(
-        graph_cost(graphs[name], own_feed, device, bundle.manifest.inference_precision).total
-        for name, feeds in feeds_by_graph(graphs, bundle.manifest, feed, device).items()
+    costs = [
+        manifest.share_of(name) * graph_cost(graphs[name], own_feed, device, manifest.inference_precision).total
+        for name, feeds in feeds_by_graph(graphs, manifest, feed, device).items()
         for own_feed in feeds
-    )
+    ]
+    if manifest.is_cascade:
+        costs += [stage.share * STAGE_COST for stage in manifest.graphs[1:]]
+    return math.fsum(costs)
 
 
 def graph_cost(model: ov.Model, feed: Tensors, device: str, inference_precision: str = "f32") -> GraphCost:

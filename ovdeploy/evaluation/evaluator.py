@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -248,6 +249,10 @@ class Evaluator:
             if count >= len(indices) or self.is_hopeless(scores):
                 return scores
             count *= 2
+
+    def score_outputs(self, samples: Sequence[Sample], outputs: Sequence[Tensors]) -> PairedScores:
+        """Score outputs that were recorded on the search samples. `samples` are those, and need no inputs."""
+        return self._scorer.compare_outputs(self._split.search, samples, outputs)
 
     def is_hopeless(self, scores: PairedScores) -> bool:
         """Return whether the scores show NaN or infinite outputs, or a drop that is almost surely over the budget."""

@@ -170,6 +170,17 @@ class PairedScorer:
     def compare(self, model: Runner, indices: Sequence[int], title: str) -> PairedScores:
         return self._paired(self.baseline(indices), self._score(model, indices, title), indices)
 
+    def compare_outputs(
+        self, indices: Sequence[int], samples: Sequence[Sample], outputs: Sequence[Tensors]
+    ) -> PairedScores:
+        """Score outputs that are at hand, one set for each of `samples`, which are those at `indices`."""
+        baseline = self.baseline(indices)
+        scores = Scores(self.metric, self._task)
+        for index, sample, given in zip(indices, samples, outputs, strict=True):
+            for own in filter(None, (scores, scores.unscored)):
+                own.add(index, given, sample, self._imitated.get((own.metric.name, index)))
+        return self._paired(baseline, scores, indices)
+
     def _paired(self, old: Scores, new: Scores, indices: Sequence[int]) -> PairedScores:
         answers = [(old.answers[index], new.answers[index]) for index in indices if index in new.answers]
         return PairedScores(

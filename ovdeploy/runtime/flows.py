@@ -5,13 +5,16 @@ A flow only passes tensors between graphs that it is handed. Compiling, caching,
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol
 
-from ovdeploy.bundle.manifest import IN_ORDER, Manifest
+import numpy as np
+
+from ovdeploy.bundle.manifest import CASCADE, IN_ORDER, LEAVES, Manifest
 from ovdeploy.errors import InputError
-from ovdeploy.signature import Signature, Tensors
+from ovdeploy.signature import Array, Signature, Tensors
 
 
 class RunnableGraph(Protocol):
@@ -43,18 +46,7 @@ class InOrder:
     def __init__(self, manifest: Manifest) -> None:
         self._signatures = manifest.signatures
         self._outputs = [spec.name for spec in manifest.signature.outputs]
-        known = {spec.name for spec in manifest.signature.inputs}
-        for name, signature in self._signatures.items():
-            missing = [spec.name for spec in signature.inputs if spec.name not in known]
-            if missing:
-                raise InputError(
-                    f"The graph '{name}' reads '{missing[0]}', which is neither an input of the model nor an output "
-                    "of an earlier graph. Export the model again."
-                )
-            known.update(spec.name for spec in signature.outputs)
-        missing = [name for name in self._outputs if name not in known]
-        if missing:
-            raise InputError(f"No graph gives the model's output '{missing[0]}'. Export the model again.")
+        _require_every_tensor(manifest)
 
     def run(self, graphs: Mapping[str, RunnableGraph], inputs: Tensors) -> Tensors:
         known = dict(inputs)
@@ -67,6 +59,87 @@ class InOrder:
             stream = _with_outputs_of(graphs[name], signature, stream)
         for known in stream:
             yield {name: known[name] for name in self._outputs}
+
+
+class Cascade:
+    """The flow that runs a model's graphs, its stages, in the manifest's order until each row has its answer.
+
+    A stage gets its inputs by name, as under `InOrder`. Each but the last also gives `leaves`, which marks the rows
+    that are done, and the next stage gets only the others. A row's outputs are the last that a stage gave for it.
+
+    Args:
+        manifest: The model's manifest.
+        takes_shortcuts: If False, no row leaves early, so that every call is the worst case.
+    """
+
+    def __init__(self, manifest: Manifest, *, takes_shortcuts: bool = True) -> None:
+        _require_every_tensor(manifest)
+        self._signatures = manifest.signatures
+        self._outputs = [spec.name for spec in manifest.signature.outputs]
+        self._takes_shortcuts = takes_shortcuts
+        self._answered = dict.fromkeys(self._signatures, 0)
+        self._counting = threading.Lock()
+        given = [{spec.name for spec in signature.outputs} for signature in self._signatures.values()]
+        marks_rows = all(LEAVES in own for own in given[:-1]) and LEAVES not in given[-1]
+        if not marks_rows or not given[0].issuperset(self._outputs):
+            raise InputError(
+                f"A cascade's first stage gives all of the model's outputs, and each stage but the last gives "
+                f"'{LEAVES}'. This one does not; make it again."
+            )
+
+    @property
+    def answered(self) -> dict[str, int]:
+        """How many rows each stage has answered so far, by the stage's name."""
+        return dict(self._answered)
+
+    def run(self, graphs: Mapping[str, RunnableGraph], inputs: Tensors) -> Tensors:
+        known = dict(inputs)
+        answers = Tensors()
+        # Where the rows that are left lie in the whole batch. It is None until a row has left.
+        rows: Array | None = None
+        for name, signature in self._signatures.items():
+            outputs = graphs[name](_inputs_for(signature, known))
+            leaves = outputs.pop(LEAVES, None)
+            if leaves is None:
+                leaves = np.ones(len(outputs[signature.outputs[0].name]), bool)
+            elif not self._takes_shortcuts:
+                leaves = np.zeros_like(leaves)
+            for output in outputs.keys() & self._outputs:
+                if rows is None:
+                    answers[output] = outputs[output]
+                else:
+                    answers[output][rows] = outputs[output]
+            leaving = int(np.count_nonzero(leaves))
+            with self._counting:
+                self._answered[name] += leaving
+            if leaving == len(leaves):
+                break
+            known.update(outputs)
+            if leaving:
+                staying = np.flatnonzero(~leaves)
+                rows = staying if rows is None else rows[staying]
+                known = {key: array[staying] for key, array in known.items()}
+        return {name: answers[name] for name in self._outputs}
+
+    def map(self, graphs: Mapping[str, RunnableGraph], stream: Iterable[Tensors]) -> Iterator[Tensors]:
+        # A later stage cannot read ahead, since easy calls would then wait for the next hard one.
+        return (self.run(graphs, inputs) for inputs in stream)
+
+
+def _require_every_tensor(manifest: Manifest) -> None:
+    """Raise InputError if a graph reads a tensor that nothing before it gives, or if no graph gives an output."""
+    known = {spec.name for spec in manifest.signature.inputs}
+    for name, signature in manifest.signatures.items():
+        missing = [spec.name for spec in signature.inputs if spec.name not in known]
+        if missing:
+            raise InputError(
+                f"The graph '{name}' reads '{missing[0]}', which is neither an input of the model nor an output "
+                "of an earlier graph. Export the model again."
+            )
+        known.update(spec.name for spec in signature.outputs)
+    missing = [spec.name for spec in manifest.signature.outputs if spec.name not in known]
+    if missing:
+        raise InputError(f"No graph gives the model's output '{missing[0]}'. Export the model again.")
 
 
 def _inputs_for(signature: Signature, known: Tensors) -> Tensors:
@@ -90,7 +163,7 @@ def _with_outputs_of(graph: RunnableGraph, signature: Signature, stream: Iterabl
 
 
 # Makes each flow from a manifest, and refuses one whose graphs it cannot run.
-FLOWS: dict[str, Callable[[Manifest], Flow]] = {IN_ORDER: InOrder}
+FLOWS: dict[str, Callable[[Manifest], Flow]] = {IN_ORDER: InOrder, CASCADE: Cascade}
 
 
 def flow_of(manifest: Manifest) -> Flow:

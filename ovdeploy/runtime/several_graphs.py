@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,9 +12,9 @@ import openvino as ov
 from ovdeploy.bundle.manifest import ONLY_GRAPH, Manifest
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
-from ovdeploy.runtime.flows import flow_of
+from ovdeploy.runtime.flows import Cascade, flow_of
 from ovdeploy.runtime.inputs import InputChecker, in_batches
-from ovdeploy.runtime.read_ahead import ThreadQuota
+from ovdeploy.runtime.read_ahead import ThreadQuota, read_ahead
 from ovdeploy.signature import Array, Tensors
 
 
@@ -59,9 +61,7 @@ class FlowEngine:
 
     def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
         """Yield the outputs for each set of inputs, in order. The next inputs are made while earlier ones run."""
-        # Copied, since a later graph may read an input after the caller has filled its buffer again.
-        feeds = (self._named([array.copy() for array in self._check(inputs)]) for inputs in stream)
-        return self._flow.map(self.engines, feeds)
+        return self._flow.map(self.engines, self._copied(stream))
 
     def map_samples(self, samples: Iterable[Tensors]) -> Iterator[Tensors]:
         """Yield the outputs for each sample, in order. A sample is the inputs for a batch of one.
@@ -79,8 +79,43 @@ class FlowEngine:
             self._flow.run(recorders, self._named(self._check(feed)))
         return {name: recorder.feeds for name, recorder in recorders.items()}
 
+    def _copied(self, stream: Iterable[Any]) -> Iterator[Tensors]:
+        """Yield a checked copy of each set of inputs. A graph may read it after the caller has refilled its buffer."""
+        return (self._named([array.copy() for array in self._check(inputs)]) for inputs in stream)
+
     def _named(self, arrays: list[Array]) -> Tensors:
         return {spec.name: array for spec, array in zip(self.signature.inputs, arrays, strict=True)}
+
+
+class CascadeEngine(FlowEngine):
+    """Runs the stages of a cascade, and counts the rows that each of them answers."""
+
+    _flow: Cascade
+
+    def __init__(self, engines: Mapping[str, Engine], manifest: Manifest) -> None:
+        super().__init__(engines, manifest)
+        self._manifest = manifest
+
+    @property
+    def answered(self) -> dict[str, int]:
+        """How many rows each stage has answered so far, by the stage's name."""
+        return self._flow.answered
+
+    def without_shortcuts(self) -> CascadeEngine:
+        """Return an engine for the same compiled stages that takes every row through them all: the worst case."""
+        other = copy.copy(self)
+        other._flow = Cascade(self._manifest, takes_shortcuts=False)
+        return other
+
+    def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
+        """Yield the outputs for each set of inputs, in order. Each of the device's streams takes a call at a time."""
+        threads = math.ceil((self.build.threads or 1) / (self.build.streams or 1)) if self.device == "CPU" else 0
+        run = self.quota.counted(lambda inputs: self._flow.run(self.engines, inputs), threads)
+        return read_ahead(run, self._copied(stream), self.parallel_requests, can_wait=lambda _: True)
+
+    def feeds_by_graph(self, feeds: Iterable[Tensors]) -> dict[str, list[Tensors]]:
+        """Return the inputs that each stage gets for each feed, if no row leaves early."""
+        return FlowEngine.feeds_by_graph(self.without_shortcuts(), feeds)
 
 
 class _Recorder:
@@ -109,7 +144,11 @@ def joined_engines(manifest: Manifest, engine_for: Callable[[str], Engine]) -> M
     """
     if not manifest.graphs:
         return engine_for(ONLY_GRAPH)
-    return FlowEngine({name: engine_for(name) for name in manifest.signatures}, manifest)
+    return _flow_engine({name: engine_for(name) for name in manifest.signatures}, manifest)
+
+
+def _flow_engine(engines: Mapping[str, Engine], manifest: Manifest) -> FlowEngine:
+    return (CascadeEngine if manifest.is_cascade else FlowEngine)(engines, manifest)
 
 
 def engine_of(graphs: Mapping[str, ov.Model], manifest: Manifest, settings: Settings) -> ModelEngine:
@@ -122,11 +161,19 @@ def engines_in(engine: ModelEngine) -> Mapping[str, Engine]:
     return engine.engines if isinstance(engine, FlowEngine) else {ONLY_GRAPH: engine}
 
 
+def stage_shares(counts: Mapping[str, int]) -> dict[str, float]:
+    """Return the share of the rows that each stage of a cascade has answered, from their numbers."""
+    return {name: count / max(sum(counts.values()), 1) for name, count in counts.items()}
+
+
 def feeds_by_graph(
     graphs: Mapping[str, ov.Model], manifest: Manifest, feed: Tensors, device: str
 ) -> dict[str, list[Tensors]]:
-    """Return the inputs of every call that each graph gets when the model runs on `feed`."""
+    """Return the inputs of every call that each graph gets when the model runs on `feed`.
+
+    A cascade runs all its stages. Each graph's `share` in the manifest says how often it usually does.
+    """
     if not manifest.graphs:
         return {ONLY_GRAPH: [feed]}
     engines = {name: Engine(graph, manifest.signatures[name], Settings(device)) for name, graph in graphs.items()}
-    return FlowEngine(engines, manifest).feeds_by_graph([feed])
+    return _flow_engine(engines, manifest).feeds_by_graph([feed])

@@ -16,6 +16,7 @@ from ovdeploy.symbolic import Symbols
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.boxes import Detections
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
+from ovdeploy.tasks.decisions import Decisions
 from ovdeploy.tasks.graph_decoding import Decoded
 from ovdeploy.tasks.metrics import Check, Metric
 from ovdeploy.tasks.samples import Sample
@@ -155,6 +156,14 @@ class HasExits(Protocol):
 
     def exit_outputs(self) -> list[str]:
         """Return the names of the outputs that could each be the answer, the earliest first."""
+
+
+@runtime_checkable
+class Decides(Protocol):
+    """A task whose answers are decisions among a few scores, so that a cascade can tell when it is sure of them."""
+
+    def decisions(self) -> Decisions | None:
+        """Return how the first output's scores decide the answers, or None if they are not known to be such scores."""
 
 
 # Being judged

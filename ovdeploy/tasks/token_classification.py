@@ -15,9 +15,10 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import stitched
 from ovdeploy.modalities.text import TokenWindows
 from ovdeploy.signature import Array, Tensors
-from ovdeploy.tasks.abilities import ChecksParts, ExplainsOutputs, ReportsChanges
+from ovdeploy.tasks.abilities import ChecksParts, Decides, ExplainsOutputs, ReportsChanges
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
 from ovdeploy.tasks.class_metrics import tally
+from ovdeploy.tasks.decisions import Decisions
 from ovdeploy.tasks.metrics import Check, Metric
 from ovdeploy.tasks.outputs import first_output, softmax
 from ovdeploy.tasks.prediction import Prediction
@@ -26,11 +27,13 @@ from ovdeploy.tasks.samples import Entities, Sample
 from ovdeploy.tasks.sequence_labelling import SequenceLabelling
 
 _TAG = re.compile(r"(?is)([BIESLU])(?:[-_](.+))?")
+# A token of WordPiece that goes on with a word, whose tag is that of its first token.
+_REST_OF_WORD = re.compile(r"##[A-Za-z0-9]+")
 # Scripts without spaces, in which a token is the only unit that there is: Thai, Lao, Myanmar, Khmer, kana and Han.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 
 
-class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, ExplainsOutputs):
+class TokenClassification(SequenceLabelling, Decides, ChecksParts, ReportsChanges, ExplainsOutputs):
     """Finds the entities in a text, each with its type and its place."""
 
     name = "token-classification"
@@ -59,6 +62,10 @@ class TokenClassification(SequenceLabelling, ChecksParts, ReportsChanges, Explai
         found = [entity for entity in self._entities(outputs, context) if entity[1] >= least]
         labels, scores, indices, spans = zip(*found, strict=True) if found else [()] * 4
         return Prediction(labels, scores, indices, spans=spans)
+
+    def decisions(self) -> Decisions | None:
+        kinds = tuple(next((kind for kind, _, _ in chunks([tag])), tag) for tag in self.tags)
+        return Decisions(kinds, is_for_each_token=True, reads_token=lambda token: not _REST_OF_WORD.fullmatch(token))
 
     def found(self, outputs: Tensors, sample: Sample) -> Entities:
         """Return the entities that the model finds in a sample. If its label divides the text into words, those are

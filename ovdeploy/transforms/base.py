@@ -56,6 +56,8 @@ class Stage(enum.IntEnum):
     GRAPH = 4
     # Changes the type of the graph's numbers.
     PRECISION = 5
+    # Adds early answers to the finished model.
+    CASCADE = 6
 
 
 @dataclass(frozen=True)
