@@ -39,6 +39,10 @@ def added_field(default: T) -> T:
 
 def jsonable(value: Any) -> Any:
     """Turn dataclasses, paths and NumPy values into strict JSON, where NaN and infinity are null."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if value is None or type(value) in (str, int):
+        return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if dataclasses.is_dataclass(value):
@@ -50,8 +54,6 @@ def jsonable(value: Any) -> Any:
         return [jsonable(item) for item in value]
     if hasattr(value, "tolist"):
         return jsonable(value.tolist())
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
     return value
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -145,6 +145,10 @@ class Signature:
     def other_shapes(self) -> tuple[tuple[int, ...], ...]:
         """Return the further shapes, without their batch axis, that the model's only input may have."""
         return self.inputs[0].other_shapes if len(self.inputs) == 1 else ()
+
+    def with_outputs(self, names: Collection[str]) -> Signature:
+        """Return this signature with only the named outputs, in their present order."""
+        return replace(self, outputs=tuple(spec for spec in self.outputs if spec.name in names))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Signature:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import io
 import socket
@@ -124,19 +125,19 @@ class Running:
     def paused(self, name):
         """Holds the model's calls until the block ends. Gives the list of the calls that have begun."""
         predictor, go, calls = self.models[name].predictor, threading.Event(), []
-        run = predictor.run
 
-        def held(inputs):
+        def held(run, inputs):
             calls.append(inputs)
             assert go.wait(60)
             return run(inputs)
 
-        predictor.run = held
+        predictor.run = functools.partial(held, predictor.run)
+        predictor.run_for_answers = functools.partial(held, predictor.run_for_answers)
         try:
             yield calls
         finally:
             go.set()
-            del predictor.run
+            del predictor.run, predictor.run_for_answers
 
 
 @contextlib.contextmanager

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -66,6 +68,9 @@ class Engine:
         self._engines_by_shape: dict[tuple[int, ...], Engine] = {}
         self._graph = model.clone() if self._other_shapes and not isinstance(model, Build) else None
         self._settings = settings
+        # An engine made by `only` gives the outputs at these positions, and runs on the requests of this other engine.
+        self._kept: list[int] | None = None
+        self._whole: Engine | None = None
         # Set by an owner that decodes beside `map` and `map_samples`, on the same threads.
         self.quota = ThreadQuota()
 
@@ -78,6 +83,15 @@ class Engine:
         outputs = tuple(TensorSpec(str(index), (), "float32") for index in range(len(model.outputs)))
         return cls(model, Signature(signature.inputs, outputs), settings)
 
+    def only(self, names: Collection[str]) -> Engine:
+        """Return an engine on the same compiled model that gives only the named outputs, and copies no other."""
+        engine = copy.copy(self)
+        engine._whole = self
+        engine._kept = [index for index, name in enumerate(self._output_names) if name in names]
+        engine.signature = self.signature.with_outputs(names)
+        engine._output_names = [spec.name for spec in engine.signature.outputs]
+        return engine
+
     def __call__(self, inputs: Any) -> Tensors:
         return self._named(self.in_order(inputs))
 
@@ -87,7 +101,7 @@ class Engine:
         # array like the last goes straight to a request.
         if type(inputs) is np.ndarray and (inputs.shape, inputs.dtype) == self._usual:
             request = self._pool.take()
-            outputs = request.run(inputs)
+            outputs = request.run((inputs,), self._kept)
             request.idle.append(request)
             return outputs
         arrays = self._check(inputs)
@@ -97,8 +111,7 @@ class Engine:
         if pool is None:
             return list(self._in_parts(arrays).values())
         request = pool.take()
-        request.fill(arrays)
-        outputs = request.run()
+        outputs = request.run(arrays, self._kept)
         request.idle.append(request)
         return outputs
 
@@ -137,10 +150,10 @@ class Engine:
 
         def start(request: InferRequest) -> tuple[Callable[[], list[Array]], Callable[[], object]]:
             if waiters:
-                future = submitted(waiters, self.quota.counted(request.run, share))
+                future = submitted(waiters, self.quota.counted(functools.partial(request.run, (), self._kept), share))
                 return future.result, future.cancel
             request.start()
-            return request.finish, request.cancel
+            return functools.partial(request.finish, self._kept), request.cancel
 
         try:
             while True:
@@ -173,6 +186,8 @@ class Engine:
 
         The first batch of another size than was compiled for makes it compile a copy with a free batch axis, if it can.
         """
+        if self._whole:
+            return self._whole._pool_for(arrays)
         if self._other_shapes and arrays[0].shape[1:] in self._other_shapes:
             return self._engine_for(arrays[0].shape[1:])._pool_for(arrays)
         if self._batch is None or len(arrays[0]) == self._batch:

@@ -59,6 +59,11 @@ class Pool:
                 self.idle = deque()
 
 
+def own_output_count(compiled: ov.CompiledModel) -> int:
+    """Return how many outputs a compiled model has, not counting one that range checks added."""
+    return len(compiled.outputs) - bool(_range_checks(compiled))
+
+
 def _range_checks(compiled: ov.CompiledModel) -> Callable[[list[Array]], list[Array]] | None:
     """Return a function that checks a call's outputs for integers that went out of range, or None if the model was
     compiled without such checks.
@@ -108,7 +113,7 @@ class InferRequest:
                 view = self._new_buffer(index, array.shape)
             view[...] = array
 
-    def run(self, *arrays: Array, kept: Sequence[int] | None = None) -> list[Array]:
+    def run(self, arrays: Sequence[Array] = (), kept: Sequence[int] | None = None) -> list[Array]:
         """Run the model on `arrays`, or without them on the inputs given to `fill`, and return its outputs.
 
         `kept` has the positions of the outputs to return. The default is all.

@@ -16,7 +16,8 @@ import openvino as ov
 from ovdeploy.errors import InputError, IntegerRangeError
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec, format_shape, to_array
 
-_INT32 = np.iinfo(np.int32)
+_INT32_MIN = -(2**31)
+_INT32_MAX = 2**31 - 1
 _BATCHES_WAITED_FOR = 16
 WIDE_INTEGERS = ("int64", "uint64", "uint32")
 
@@ -84,10 +85,13 @@ def may_be_empty(spec: TensorSpec) -> bool:
 
 
 def _require_32_bits(spec: TensorSpec, array: Array) -> None:
-    if array.size and not _INT32.min <= int(array.min()) <= int(array.max()) <= _INT32.max:
+    # Read without its sign, a negative number is huge. So one look passes the usual ids and masks.
+    if not array.size or (array.itemsize == 8 and array.view(np.uint64).max() <= _INT32_MAX):
+        return
+    if not _INT32_MIN <= int(array.min()) <= int(array.max()) <= _INT32_MAX:
         raise IntegerRangeError(
             f"Input '{spec.name}' has values from {array.min()} to {array.max()}, but OpenVINO computes {spec.dtype} "
-            f"in 32 bits, up to {_INT32.max:,}. Renumber or scale the values before the model."
+            f"in 32 bits, up to {_INT32_MAX:,}. Renumber or scale the values before the model."
         )
 
 
@@ -98,6 +102,8 @@ def by_position(signature: Signature, inputs: Any) -> Sequence[Any]:
     extra.
     """
     names = [spec.name for spec in signature.inputs]
+    if type(inputs) is dict and list(inputs) == names:
+        return list(inputs.values())
     if isinstance(inputs, Mapping):
         # Tokenizers give these even to models that have no use for them.
         spare = ("token_type_ids",) if "input_ids" in names else ()

@@ -21,12 +21,14 @@ from ovdeploy.runtime.builds import Build, at_other_shape, compile_graph, on_fir
 from ovdeploy.runtime.compile_cache import CacheEntry
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.infer_requests import own_output_count
 from ovdeploy.runtime.inputs import may_be_squeezed, squeezed_outputs
 from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.read_ahead import submitted
 from ovdeploy.runtime.several_graphs import ModelEngine, joined_engines
 from ovdeploy.runtime.tuned import TuningFile
+from ovdeploy.runtime.unread_outputs import without_costly_outputs
 from ovdeploy.signature import Signature
 
 _CAPABILITY = {"f32": "FP32", "f16": "FP16", "bf16": "BF16"}
@@ -49,6 +51,9 @@ class Loader:
         avoids_saturation: Whether a model whose INT8 sums would saturate here is computed in float. Without
             that it is good only for timing.
         shape: Which of the signature's other shapes to compile for, or None for the graph's own.
+        kept_outputs: The names of the only outputs that the caller reads, or None for all. If the others cost much,
+            they are left out of the graph and of the engine's signature.
+        held_graph: The bundle's only graph, if it was read earlier and its files are not to be read again.
     """
 
     bundle: Bundle
@@ -58,6 +63,8 @@ class Loader:
     checks_ranges: bool = True
     avoids_saturation: bool = True
     shape: tuple[int, ...] | None = None
+    kept_outputs: tuple[str, ...] | None = None
+    held_graph: ov.Model | None = None
 
     def model_engine(self, settings: Settings) -> ModelEngine:
         """Compile each of the bundle's graphs, or take it from the cache, and return the engine that runs the model."""
@@ -73,8 +80,10 @@ class Loader:
         signature = self.bundle.signature
         squeezed = frozenset[str]()
         if may_be_squeezed(signature):
-            squeezed = squeezed_outputs(self.bundle.read_model(), signature)
+            squeezed = squeezed_outputs(self._saved_graph(), signature)
         build = on_first_device(settings.device, functools.partial(self._on_device, settings))
+        if self.kept_outputs and own_output_count(build.compiled) < len(signature.outputs):
+            signature = signature.with_outputs(self.kept_outputs)
         # All at the start, so that no call has to wait for a compilation.
         others = {
             shape: dataclasses.replace(self, shape=shape)._on_device(settings, build.device)
@@ -97,7 +106,9 @@ class Loader:
         If the bundle is a folder and only its batch axis is free, that axis is fixed at `self.batch`, unless that is
         None.
         """
-        model = self.bundle.read_model()
+        model = self._saved_graph()
+        if self.kept_outputs:
+            model = without_costly_outputs(model, self.bundle.signature, self.kept_outputs)
         if self._fixed_batch:
             specs = self.bundle.signature.inputs
             try:
@@ -105,6 +116,10 @@ class Loader:
             except RuntimeError as error:
                 raise _NotAtThisBatch(f"{self.bundle} cannot run at batch {self.batch}: {gist(error)}.") from error
         return at_other_shape(model, self.shape) if self.shape else model
+
+    def _saved_graph(self) -> ov.Model:
+        """Return a new copy of the bundle's graph."""
+        return self.bundle.read_model() if self.held_graph is None else self.held_graph.clone()
 
     @property
     def _fixed_batch(self) -> int | None:
@@ -142,7 +157,8 @@ class Loader:
             return free._on_device(asked, device)
         if not self._fixed_batch:
             return build
-        general = None if needs_fixed_shapes else functools.partial(free._if_unchanged, device, settings)
+        from_files = dataclasses.replace(free, held_graph=None)
+        general = None if needs_fixed_shapes else functools.partial(from_files._if_unchanged, device, settings)
         return dataclasses.replace(build, batch=self._fixed_batch, for_any_batch=general)
 
     def _with_available_precision(self, settings: Settings, device: str) -> Settings:
@@ -172,7 +188,7 @@ class Loader:
         if entry and os.path.isfile(entry.path):  # noqa: PTH113
             # Hashing frees the interpreter, so the bundle is checked while the cached model loads.
             with ThreadPoolExecutor(1) as helper:
-                verified = submitted(helper, self.bundle.verify)
+                verified = submitted(helper, self.bundle.verify if self.held_graph is None else lambda: None)
                 build = entry.load()
             verified.result()
             if build:
@@ -194,7 +210,8 @@ class Loader:
         if self.cache is None or fingerprint is None or "EXPORT_IMPORT" not in devices.capabilities(device):
             return None
         checks = self.checks_ranges and (self.bundle.is_folder, self.bundle.signature.embedding_rows)
-        return CacheEntry.of(self.cache, (fingerprint, self._fixed_batch, checks, self.shape), device, settings)
+        graph = (fingerprint, self._fixed_batch, checks, self.shape, self.kept_outputs)
+        return CacheEntry.of(self.cache, graph, device, settings)
 
     def _if_unchanged(self, device: str, settings: Settings) -> Build | None:
         """Compile the model for `device` and return the build, or return None if that fails with an InputError.

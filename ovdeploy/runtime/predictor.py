@@ -27,7 +27,8 @@ from ovdeploy.runtime import compile_cache, lifecycle
 from ovdeploy.runtime.arithmetic import judged_precision
 from ovdeploy.runtime.devices import Settings, or_cpu, precision_named, require_count
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
-from ovdeploy.runtime.read_ahead import PHOTO_BYTES, ThreadQuota, read_ahead
+from ovdeploy.runtime.predictor_engines import PredictorEngines
+from ovdeploy.runtime.read_ahead import PHOTO_BYTES, read_ahead
 from ovdeploy.runtime.sequences import map_by_length
 from ovdeploy.runtime.several_graphs import ModelEngine, engines_in
 from ovdeploy.runtime.verdict_notice import warn_if_judged_elsewhere
@@ -57,17 +58,17 @@ class _Arguments:
     batch: int | None
     cache: Path | bool
 
-    def load(self, bundle: Bundle) -> tuple[ModelEngine, Encoder]:
-        """Compile the bundle, and return its engine with the encoder that prepares its items."""
+    def load(self, bundle: Bundle) -> tuple[PredictorEngines, Encoder]:
+        """Compile the bundle, and return its engines with the encoder that prepares its items."""
         precision = self.inference_precision or judged_precision(bundle.manifest, self.settings.device)
         loader = Loader(bundle, self.batch, compile_cache.chosen_folder(self.cache))
         try:
-            engine = loader.model_engine(dataclasses.replace(self.settings, inference_precision=precision))
+            engines = PredictorEngines(loader, dataclasses.replace(self.settings, inference_precision=precision))
+            engine = engines.answering
             _refuse_state(bundle, engine)
-            engine.quota = ThreadQuota(self.settings.threads)
             warn_if_saturating(bundle, engine.device)
             warn_if_judged_elsewhere(bundle, engine.build)
-            return engine, Encoder.of(bundle)
+            return engines, Encoder.of(bundle)
         except InputError:
             # A new version may have been published between reading the manifest and reading the weights.
             newer = Bundle(self.path) if bundle.is_folder else bundle
@@ -97,6 +98,8 @@ class Predictor:
         cache: A folder for compiled models, True for the default folder, or False for none.
     """
 
+    _engines: PredictorEngines | None
+    # The one that gives every output, once it has been asked for. The quickest calls look no further.
     _engine: ModelEngine | None
     _encoder: Encoder
 
@@ -143,12 +146,12 @@ class Predictor:
     @property
     def device(self) -> str:
         """The device that the model really runs on, such as "GPU.1"; never "AUTO"."""
-        return self._open().device
+        return self._answering().device
 
     @property
     def settings(self) -> dict[str, Any]:
         """The settings that the model really runs with, and whether a tuning or the compile cache was used."""
-        build = self._open().build
+        build = self._answering().build
         return {
             "device": build.device,
             "mode": self._arguments.settings.mode,
@@ -226,7 +229,7 @@ class Predictor:
             nms_threshold: NMS drops a box whose IoU with a better one is over this. The default is the export's.
         """
         _check_top_k(top_k)
-        engine = self._open()
+        engine = self._answering()
         encoded = self._encoder(item, bgr=bgr)
         if encoded.truncated and "truncated" not in self._encoder.warned:
             self._encoder.warned.add("truncated")
@@ -294,7 +297,7 @@ class Predictor:
             item: Anything that `predict` takes.
             bgr: Whether pixels are in OpenCV's order.
         """
-        self._open()
+        self._loaded()
         encoded = self._encoder(item, bgr=bgr)
         warn_of_truncation([encoded.truncated])
         return self._manifest.modality.collate([encoded.inputs, *encoded.more]) if encoded.more else encoded.inputs
@@ -306,7 +309,7 @@ class Predictor:
             items: The texts or images.
             prompt: The name of one of the model's prompts, such as "query".
         """
-        task = embedder_of(Task.of(self._manifest))
+        task = embedder_of(self._task)
         size = task.embedding_size() or 0
         if prompt is not None:
             self._manifest.modality.prompt_named(prompt)
@@ -321,7 +324,7 @@ class Predictor:
             query: The text that is searched for.
             passages: The texts to score against it.
         """
-        task = ranker_of(Task.of(self._manifest))
+        task = ranker_of(self._task)
         scores = self._each(
             "rerank", passages, lambda passage: self._encoder((query, passage)), lambda _, out: task.relevance(out)[0]
         )
@@ -336,7 +339,7 @@ class Predictor:
     def close(self) -> None:
         """Free the compiled model. Calls that are under way finish first."""
         self._closed = True
-        self._engine = None
+        self._engines = self._engine = None
 
     def __enter__(self) -> Self:
         return self
@@ -346,8 +349,8 @@ class Predictor:
 
     def __repr__(self) -> str:
         arguments = self._arguments
-        engine = self._engine
-        device = engine.device if engine else arguments.settings.device
+        engines = self._engines
+        device = engines.answering.device if engines else arguments.settings.device
         return f"Predictor({str(arguments.path)!r}, device={device!r}, mode={arguments.settings.mode!r})"
 
     def __getstate__(self) -> _Arguments:
@@ -358,18 +361,22 @@ class Predictor:
         self._arguments = arguments
         self._closed = False
         self._loading = threading.Lock()
-        self._engine = None
+        self._engines = self._engine = None
 
     @property
     def _manifest(self) -> Manifest:
         if not hasattr(self, "_encoder"):
-            self._open()
+            self._loaded()
         manifest: Manifest = self._encoder.manifest
         return manifest
 
+    @functools.cached_property
+    def _task(self) -> Task:
+        return Task.of(self._manifest)
+
     def _decoder(self, **options: Any) -> Callable[[Encoded, Tensors], Prediction]:
         """Return the function that turns an encoded item and the model's outputs into a Prediction."""
-        task = Task.of(self._manifest)
+        task = self._task
 
         def decode(encoded: Encoded, outputs: Tensors) -> Prediction:
             prediction = task.decode(outputs, encoded.context, **options)
@@ -390,7 +397,7 @@ class Predictor:
                 f"{method} takes several items, and this {type(items).__name__} is one. "
                 "Use predict, or pass a list of items."
             )
-        engine = self._open()
+        engine = self._answering()
         waiting = deque[Encoded]()
         is_live = not operator.length_hint(items)
         items = modality.items_of(items)
@@ -413,20 +420,34 @@ class Predictor:
 
         return (finish(waiting.popleft(), outputs) for outputs in engine.map_samples(inputs()))
 
-    def _load(self, model: StrPath) -> ModelEngine:
-        engine, self._encoder = self._arguments.load(Bundle(model))
-        self._engine = engine
-        return engine
+    def _load(self, model: StrPath) -> PredictorEngines:
+        engines, self._encoder = self._arguments.load(Bundle(model))
+        self._engines = engines
+        return engines
 
     def _open(self) -> ModelEngine:
-        """Return the engine, loading the model first if this Predictor was unpickled."""
+        """Return the engine that gives every output."""
         if engine := self._engine:
             return engine
+        engine = self._engine = self._loaded().whole()
+        # Another thread may have closed it meanwhile.
+        if self._closed:
+            self._engine = None
+        return engine
+
+    def _answering(self) -> ModelEngine:
+        """Return the engine that gives the outputs which the task decodes."""
+        return self._loaded().answering
+
+    def _loaded(self) -> PredictorEngines:
+        """Return the engines, loading the model first if this Predictor was unpickled."""
+        if engines := self._engines:
+            return engines
         lifecycle.require_safe()
         with self._loading:
             if self._closed:
                 raise OvdeployError("This Predictor is closed; make a new one.")
-            return self._engine or self._load(self._arguments.path)
+            return self._engines or self._load(self._arguments.path)
 
 
 def _refuse_state(bundle: Bundle, engine: ModelEngine) -> None:

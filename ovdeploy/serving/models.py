@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence, Sized
@@ -30,7 +31,7 @@ from ovdeploy.serving.batching import Batcher, Job
 from ovdeploy.serving.items import naming_item
 from ovdeploy.serving.limits import Limits
 from ovdeploy.serving.monitoring import Metrics
-from ovdeploy.signature import Tensors
+from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.answers import answers_in_pixels, ranker_of
 from ovdeploy.tasks.base import Task
 
@@ -57,6 +58,8 @@ class _Work:
     finish: Finish[Any]
     # Whether it may be padded and sorted by length. A client's own tensors never are.
     is_sequence: bool
+    # Whether it needs every output, and not only those that the task decodes.
+    is_raw: bool = False
 
     @property
     def inputs(self) -> Tensors:
@@ -65,6 +68,34 @@ class _Work:
     @property
     def more(self) -> tuple[Tensors, ...]:
         return self.encoded.more
+
+
+class _Predictor(Predictor):
+    """A Predictor that also runs ready tensors for their answers alone."""
+
+    @property
+    def answering_signature(self) -> Signature:
+        return self._answering().signature
+
+    @property
+    def has_every_output(self) -> bool:
+        """Whether `run` needs no further compilation."""
+        return self._loaded().is_whole
+
+    def run_for_answers(self, inputs: Tensors) -> Tensors:
+        """Run the model, and return only the outputs that its task decodes."""
+        return self._answering()(inputs)
+
+
+@dataclass(frozen=True)
+class _Runner:
+    """One way to run the model, with the outputs that it gives."""
+
+    signature: Signature
+    run: Callable[[Tensors], Tensors]
+
+    def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
+        return map(self.run, stream)
 
 
 class ServedModel:
@@ -78,11 +109,13 @@ class ServedModel:
         self.task = Task.of(bundle.manifest)
         self._decodes_slowly = answers_in_pixels(self.task)
         self.ranker = ranker_of(self.task)
-        self.predictor = Predictor(bundle, **runtime)
+        self.predictor = _Predictor(bundle, **runtime)
         self._check = InputChecker(self.signature, any_batch=bool(self.signature.fixed_batch), narrow_integers=True)
         # Only export has shown that a model's rows are independent, so a plain file's requests run one by one.
         is_batched = bundle.is_folder and self.signature.batched
         self._batch_rows = min(self.signature.fixed_batch or _BATCH_ROWS, limits.max_batch) if is_batched else 1
+        self._raw = _Runner(self.signature, functools.partial(self._run, is_raw=True))
+        self._answering = _Runner(self.predictor.answering_signature, functools.partial(self._run, is_raw=False))
         self._warm_up()
         self._requests = 0
         self._batch_sizes = metrics.batch_rows.labels(name)
@@ -132,7 +165,9 @@ class ServedModel:
         modality = self.encoder.manifest.preprocessing
         if isinstance(modality, Timed):
             self.limits.check_seconds(modality.seconds_in(inputs[specs[0].name]), modality.sample_rate, LONGEST_WHOLE)
-        outputs: list[Tensors] = await self._results([_Work(Encoded(inputs), _outputs_only, is_sequence=False)])
+        outputs: list[Tensors] = await self._results(
+            [_Work(Encoded(inputs), _outputs_only, is_sequence=False, is_raw=True)]
+        )
         return outputs[0]
 
     async def each(self, items: Sequence[Any], finish: Finish[T], **options: Any) -> list[T]:
@@ -164,14 +199,13 @@ class ServedModel:
         encodings: list[Encoded] = list(encoding) if is_quick else await self.in_thread(list, encoding)
         return await self._results([_Work(encoded, finish, modality.is_sequence) for encoded in encodings])
 
-    def map(self, stream: Iterable[Tensors]) -> Iterator[Tensors]:
-        """Run the model on each batch, on the calling worker's thread, and yield its outputs."""
-        for inputs in stream:
-            started = time.perf_counter()
-            outputs = self.predictor.run(inputs)
-            self._run_seconds.observe(time.perf_counter() - started)
-            self._batch_sizes.observe(self._rows(inputs))
-            yield outputs
+    def _run(self, inputs: Tensors, *, is_raw: bool) -> Tensors:
+        """Run the model on one batch, on the calling worker's thread, and return its outputs."""
+        started = time.perf_counter()
+        outputs = self.predictor.run(inputs) if is_raw else self.predictor.run_for_answers(inputs)
+        self._run_seconds.observe(time.perf_counter() - started)
+        self._batch_sizes.observe(self._rows(inputs))
+        return outputs
 
     async def _results(self, works: Sequence[_Work]) -> list[Any]:
         jobs = [self._job(work) for work in works]
@@ -191,19 +225,23 @@ class ServedModel:
     def _job(self, work: _Work) -> Job[_Work]:
         calls = (work.inputs, *work.more)
         share = max(sum(map(self._rows, calls)) / self._batch_rows, sum(map(_size, calls)) / _BATCH_BYTES)
-        return Job(work, None if work.is_sequence else tuple(array.shape[1:] for array in work.inputs.values()), share)
+        shapes = None if work.is_sequence else tuple(array.shape[1:] for array in work.inputs.values())
+        return Job(work, (shapes, work.is_raw), share)
 
     def _rows(self, inputs: Tensors) -> int:
         return len(next(iter(inputs.values()))) if self.signature.batched else 1
 
     def _run_batch(self, works: list[_Work]) -> list[Any]:
+        runner = self._raw if works[0].is_raw else self._answering
         if works[0].is_sequence:
-            return list(map_by_length(self, works, lambda work, outputs: work.finish(work.encoded, outputs)))
+            return list(map_by_length(runner, works, lambda work, outputs: work.finish(work.encoded, outputs)))
         if len(works) == 1:
-            return [works[0].finish(works[0].encoded, next(self.map([works[0].inputs])))]
-        (outputs,) = self.map([{name: np.concatenate([w.inputs[name] for w in works]) for name in works[0].inputs}])
+            return [works[0].finish(works[0].encoded, runner.run(works[0].inputs))]
+        outputs = runner.run({name: np.concatenate([w.inputs[name] for w in works]) for name in works[0].inputs})
         cuts = list(itertools.accumulate(self._rows(work.inputs) for work in works[:-1]))
-        parts = {spec.name: np.split(outputs[spec.name], cuts, spec.batch_axis or 0) for spec in self.signature.outputs}
+        parts = {
+            spec.name: np.split(outputs[spec.name], cuts, spec.batch_axis or 0) for spec in runner.signature.outputs
+        }
         return [
             work.finish(work.encoded, {name: pieces[index] for name, pieces in parts.items()})
             for index, work in enumerate(works)
@@ -224,9 +262,10 @@ class ServedModel:
     def _batches_agree(self) -> bool:
         """Return whether a row gets the same answer alone and in a batch, which runs on other kernels."""
         inputs = example_inputs(self.signature, batch=2)
-        together = self.predictor.run(inputs)
-        alone = self.predictor.run({name: array[:1] for name, array in inputs.items()})
-        for spec in self.signature.outputs:
+        run = self.predictor.run if self.predictor.has_every_output else self.predictor.run_for_answers
+        together = run(inputs)
+        alone = run({name: array[:1] for name, array in inputs.items()})
+        for spec in self.signature.with_outputs(alone).outputs:
             one, other = (
                 np.nan_to_num(out[spec.name].take(0, spec.batch_axis), nan=0) * 1.0 for out in (alone, together)
             )

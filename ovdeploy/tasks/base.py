@@ -31,6 +31,7 @@ class Task:
         metrics: For each metric's name, the function that makes it from the task.
         reads_in_windows: Whether an item past the model's limit runs in overlapping windows, and is not cut.
         takes_pairs: Whether each item is two texts.
+        decodes_first_output: Whether `decode` reads no output but the first.
         manifest: What is known of the model.
     """
 
@@ -44,6 +45,7 @@ class Task:
     }
     reads_in_windows: ClassVar[bool] = False
     takes_pairs: ClassVar[bool] = False
+    decodes_first_output: ClassVar[bool] = False
 
     def __init__(self, manifest: ModelFacts) -> None:
         self.manifest = manifest
@@ -74,6 +76,11 @@ class Task:
     def answer_outputs(self) -> list[str]:
         """The names of the outputs that hold answers, such as class scores. Others are compared as plain numbers."""
         return []
+
+    @property
+    def decoded_outputs(self) -> list[str]:
+        """The names of the outputs that `decode` reads. A Predictor gives it no others."""
+        return [spec.name for spec in (self.outputs[:1] if self.decodes_first_output else self.outputs)]
 
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
         """Turn one sample's outputs into what `predict` gives.

@@ -50,6 +50,8 @@ from ovdeploy.tasks.samples import ClassIndex, Sample, are_binary
 from ovdeploy.tasks.scores import class_probabilities, class_scores
 
 WEIGHTED_AGREEMENT = "weighted-agreement"
+# Up to so many classes, sorting them all is as quick as picking the best first.
+_FEW_CLASSES = 200
 
 
 class Classification(
@@ -141,9 +143,13 @@ class Classification(
         scores: Array = class_scores(NUMPY, flat, are_probabilities=self.manifest.probabilities)
         return scores
 
+    @property
+    def decoded_outputs(self) -> list[str]:
+        return [one.output for one in self.manifest.exits] or [self.outputs[0].name]
+
     def decode(self, outputs: Tensors, context: Any, *, top_k: int = 5, **options: Any) -> Prediction:
         shares = self._probabilities(self.class_scores(outputs))
-        indices = np.argsort(-shares, kind="stable")[:top_k]
+        indices = _best_first(shares, top_k)
         return prediction_of(self.manifest, indices, shares[indices])
 
     def decode_in_graph(self, outputs: Symbols, axes: Axes | None) -> Decoded | None:
@@ -347,6 +353,15 @@ class Classification(
     def _probabilities(self, scores: Array) -> Array:
         shares: Array = class_probabilities(NUMPY, scores, are_probabilities=self.manifest.probabilities)
         return shares
+
+
+def _best_first(scores: Array, count: int) -> Array:
+    """Return the places of the `count` highest scores, best first. Of equal scores the first wins, and NaN is last."""
+    if len(scores) <= max(count, _FEW_CLASSES):
+        return np.argsort(-scores, kind="stable")[:count]
+    last = -np.partition(-scores, count - 1)[count - 1]
+    contenders = np.flatnonzero(~(scores < last))
+    return contenders[np.argsort(-scores[contenders], kind="stable")[:count]]
 
 
 def _is_one_score(output: TensorSpec) -> bool:

@@ -113,6 +113,10 @@ class Detection(
         found = found.in_original_pixels(geometry) if geometry else found
         return found[have_area(found.boxes)] if self.decoder.needs_nms else found
 
+    @property
+    def decoded_outputs(self) -> list[str]:
+        return [spec.name for spec in self.outputs if spec not in self._unread_outputs]
+
     def decode(
         self,
         outputs: Tensors,

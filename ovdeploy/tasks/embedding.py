@@ -87,6 +87,10 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
         """Return one sample's embedding, scaled to a length of one if vectors are compared by their cosine."""
         return self._as_compared(self.embedding(outputs))
 
+    @property
+    def decoded_outputs(self) -> list[str]:
+        return [self.embedding_output.name]
+
     def decode(self, outputs: Tensors, context: Any, **options: Any) -> Prediction:
         return Prediction((), (), (), values=self.embedding(outputs))
 

@@ -92,6 +92,7 @@ class ImageToImage(
     name = "image-to-image"
     needs = "a float first output of shape [batch, 1 or 3, height, width], channels last, or [batch, height, width]"
     label_type = TargetImage
+    decodes_first_output = True
     metrics: ClassVar = {
         "ssim": lambda task: task.against_targets("ssim", ssim),
         "psnr": lambda task: task.against_targets("psnr", psnr),

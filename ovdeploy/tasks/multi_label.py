@@ -53,6 +53,7 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
     name = "multi-label"
     needs = "a first output with one score for each label"
     label_type = LabelSet
+    decodes_first_output = True
     metrics: ClassVar = {
         "f1": lambda task: Metric("f1", task.scores_and_truth, _macro_f1, step=_rarest_step),
         "map": lambda task: Metric("map", task.scores_and_truth, _mean_average_precision, step=_rarest_step),

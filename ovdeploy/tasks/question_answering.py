@@ -58,6 +58,10 @@ class QuestionAnswering(Task, ChoosesAmongScores, FindsItsOutputs, ReportsChange
     def competing_outputs(self) -> list[str]:
         return self.answer_outputs
 
+    @property
+    def decoded_outputs(self) -> list[str]:
+        return self.answer_outputs
+
     def decode(
         self, outputs: Tensors, context: Any, *, top_k: int = 5, threshold: float | None = None, **_: Any
     ) -> Prediction:

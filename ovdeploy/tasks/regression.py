@@ -31,6 +31,7 @@ class Regression(Task, InferredFromLabels, ChecksParts, ChoosesLoss, DecodesInGr
 
     name = "regression"
     needs = f"a first output with a fixed count of up to {_MOST_TARGETS:,} numbers for each sample"
+    decodes_first_output = True
     metrics: ClassVar = {
         **Task.metrics,
         "r2": lambda task: Metric("r2", task.values_and_targets, _mean_r2, step=_step, largest_change=_largest_change),

@@ -35,6 +35,7 @@ class Reranking(Task, Ranks, ReportsChanges, DecodesInGraph):
     needs = "a first output with one score for each pair of texts, or two classes: irrelevant and relevant"
     label_type = Judgements
     takes_pairs = True
+    decodes_first_output = True
     metrics: ClassVar = {
         "ndcg": lambda task: ranking.ndcg(task.scores),
         "mrr": lambda task: ranking.mrr(task.scores),

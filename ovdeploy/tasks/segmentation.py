@@ -72,6 +72,7 @@ class Segmentation(
     needs = "a first output of shape [batch, classes, height, width], or with a depth before the height"
     label_type = Mask
     confusion_unit = "pixels"
+    decodes_first_output = True
     metrics: ClassVar = {
         "miou": lambda task: task.overlap("miou"),
         "dice": lambda task: task.overlap("dice"),

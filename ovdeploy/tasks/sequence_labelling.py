@@ -12,6 +12,8 @@ from ovdeploy.tasks.base import Task
 class SequenceLabelling(Task, ChoosesAmongScores):
     """The base of the tasks whose first output is [batch, positions, classes]."""
 
+    decodes_first_output = True
+
     @classmethod
     def accepts(cls, outputs: Sequence[TensorSpec]) -> bool:
         return outputs[0].dtype.startswith("float") and len(outputs[0].shape) == 3 and outputs[0].shape[2] is not None

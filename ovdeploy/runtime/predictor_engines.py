@@ -1,0 +1,60 @@
+"""Keeps the one compiled model behind a Predictor's answers and its raw outputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+
+from ovdeploy.runtime import lifecycle
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.loading import Loader
+from ovdeploy.runtime.read_ahead import ThreadQuota
+from ovdeploy.runtime.several_graphs import ModelEngine
+from ovdeploy.runtime.unread_outputs import outputs_to_keep
+
+
+class PredictorEngines:
+    """Compiles a model once, and offers it as one engine for answers and one for every output.
+
+    Where outputs that no answer needs cost much, such as an auxiliary head, it is compiled without them. The first
+    caller that wants every output then waits for the whole model, which takes the other's place.
+
+    Attributes:
+        answering: The engine that gives only the outputs which the task decodes.
+    """
+
+    def __init__(self, loader: Loader, settings: Settings) -> None:
+        self._kept = outputs_to_keep(loader.bundle.manifest)
+        self._quota = ThreadQuota(settings.threads)
+        self._compiling = threading.Lock()
+        self._loader = loader
+        engine = dataclasses.replace(loader, kept_outputs=self._kept).model_engine(settings)
+        self._settings = settings.settled_on(engine.device)
+        self._use(engine)
+        self._whole = engine if engine.signature == loader.bundle.signature else None
+        if self._whole is None:
+            # The files may be gone or replaced by the time that it is needed.
+            self._loader = dataclasses.replace(loader, held_graph=loader.bundle.read_model())
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the model is compiled with every output."""
+        return self._whole is not None
+
+    def whole(self) -> ModelEngine:
+        """Return the engine that gives every output, compiling it if that has not been done."""
+        if self._whole is None:
+            # After a fork the lock may be held by a thread that is gone.
+            lifecycle.require_safe()
+            with self._compiling:
+                if self._whole is None:
+                    self._whole = self._use(self._loader.model_engine(self._settings))
+                    self._loader = dataclasses.replace(self._loader, held_graph=None)
+        return self._whole
+
+    def _use(self, engine: ModelEngine) -> ModelEngine:
+        """Give answers with this engine from now on, and return it."""
+        engine.quota = self._quota
+        self.answering: ModelEngine = engine.only(self._kept) if self._kept and isinstance(engine, Engine) else engine
+        return engine
