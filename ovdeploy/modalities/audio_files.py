@@ -159,7 +159,7 @@ def _wave_of(frames: list[Array]) -> Array:
     """Join frames' samples and average their channels, on a scale of -1 to 1."""
     waves = []
     for (dtype, channels), alike in itertools.groupby(frames, lambda stored: (stored.dtype, stored.shape[1])):
-        samples = np.concatenate(list(alike), dtype=np.float32)
+        samples: Array = np.concatenate(list(alike), dtype=np.float32)
         if dtype == np.uint8:
             samples = (samples - 128) / 128
         elif dtype.kind == "i":

@@ -29,7 +29,8 @@ _MOST_PADDING = 0.15
 class Runner(Protocol):
     """Anything that runs a model on a stream of inputs, such as an Engine."""
 
-    signature: Signature
+    @property
+    def signature(self) -> Signature: ...
 
     def map(self, stream: Iterable[Any]) -> Iterator[Tensors]: ...
 
