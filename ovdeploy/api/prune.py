@@ -1,4 +1,4 @@
-"""`prune`: a model with fewer channels, whose gain in speed is measured."""
+"""`prune`: a model with fewer channels, heads or blocks, whose gain in speed is measured."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ def prune(
     ratio: float | None = None,
     macs: float | None = None,
     speedup: float | None = None,
+    blocks: int | None = None,
     sparsity: float | None = None,
     granularity: str = Target.granularity,
     thin: bool = False,
@@ -56,10 +57,10 @@ def prune(
     output: StrPath | None = None,
     **options: Unpack[TrainingModelOptions],
 ) -> PruneResult:
-    """Remove channels or weights from a model, train it to recover, and publish it.
+    """Remove channels, heads, blocks or weights from a model, train it to recover, and publish it.
 
-    Give at most one of `ratio`, `macs`, `speedup` and `sparsity`. With none, as much is removed as `drop` allows. A
-    target is held to `drop` too. See docs/pruning.md.
+    Give at most one of `ratio`, `macs`, `speedup`, `blocks` and `sparsity`. With none, as much is removed as `drop`
+    allows. A target is held to `drop` too. See docs/pruning.md.
 
     Args:
         model: A torch module, a checkpoint, or a bundle that was exported from one. By default, the only float bundle
@@ -74,6 +75,7 @@ def prune(
         ratio: The share of the channels to remove.
         macs: The share of the multiply-adds to remove.
         speedup: Prune until the exported model is this many times as fast.
+        blocks: The number of whole blocks to remove.
         sparsity: The share of the weights to set to zero. All shapes stay as they are.
         granularity: What `sparsity` sets to zero: each "element", "filter" or "channel".
         thin: Remove the channels that are already masked, which leaves the outputs unchanged.
@@ -96,7 +98,14 @@ def prune(
         BudgetError: The budget or the `speedup` is missed, and nothing was published.
     """
     target = Target(
-        ratio=ratio, macs=macs, speedup=speedup, sparsity=sparsity, granularity=granularity, thin=thin, rewind=rewind
+        ratio=ratio,
+        macs=macs,
+        speedup=speedup,
+        blocks=blocks,
+        sparsity=sparsity,
+        granularity=granularity,
+        thin=thin,
+        rewind=rewind,
     )
     schedule = PruningSchedule(step=step, step_epochs=step_epochs)
     request = Request.of(

@@ -17,7 +17,7 @@ from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.options import LoadOptions
 from ovdeploy.checkpoints.own_format import Stored
 from ovdeploy.checkpoints.reading import StateDict, Weights
-from ovdeploy.checkpoints.sizes import resize
+from ovdeploy.checkpoints.sizes import remove_blocks, resize
 from ovdeploy.checkpoints.stand_ins import with_ids_that_fit
 from ovdeploy.checkpoints.torch_internals import layer_versions
 from ovdeploy.errors import InputError
@@ -41,6 +41,7 @@ def fill(module: torch.nn.Module, stored: Stored, weights: Weights, name: str, *
 
     `float_only` leaves the quantizers out. `name` is what errors call the architecture.
     """
+    remove_blocks(module, stored.sizes)
     if not module.state_dict().keys() <= weights.keys():
         bake(module)
     resize(module, stored.sizes, weights)

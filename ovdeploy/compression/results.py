@@ -146,6 +146,7 @@ class PruneResult(TrainedResult):
         float_parameters: The number of parameters before pruning.
         sparsity: The share of zeros in the weights that remain.
         widths: Each layer that changed, with its output width before and after.
+        removed_blocks: The names of the whole blocks that were removed.
         left_alone: The layers whose channels could not be pruned, and why.
     """
 
@@ -157,4 +158,5 @@ class PruneResult(TrainedResult):
     float_parameters: int
     sparsity: float
     widths: Mapping[str, tuple[int, int]] = field(repr=False)
+    removed_blocks: tuple[str, ...] = field(repr=False)
     left_alone: Mapping[str, str] = field(repr=False)

@@ -71,8 +71,8 @@ class UnitCut:
         if kind in ("Reshape", "Broadcast"):
             self._mend_target(node, axis)
         elif kind == "VariadicSplit":
-            (along,) = whole_numbers(node.input_value(1)) or ()
-            if (along - axis) % self.shapes.rank(node.output(0)) == 0:
+            along = whole_numbers(node.input_value(1))
+            if along and (along[0] - axis) % self.shapes.rank(node.output(0)) == 0:
                 lengths = [self._shrunk(self.shapes.sizes(part, axis)[0]) for part in node.outputs()]
                 node.input(2).replace_source_output(opset13.constant(np.array(lengths)).output(0))
         elif kind in SLICES and (bounds := slice_bounds(node, axis, self.shapes)):

@@ -47,6 +47,7 @@ class Chooser:
 
     Attributes:
         taken: How many channels each group has lost, by its name.
+        channels: The number of channels that this makes in all, counting those of heads.
         saved: The multiply-adds that this saves.
     """
 
@@ -63,6 +64,7 @@ class Chooser:
             self._sizes |= {(name, True): shape[axis], (name, False): shape[0 if is_depthwise else 1 - axis]}
         self._left: dict[tuple[str, bool], float] = dict(self._sizes)
         self.taken = Counter[str]()
+        self.channels = 0
         self.saved = 0.0
 
     def choose(self, scores: Mapping[str, Tensor], wanted: float, *, in_channels: bool) -> dict[str, list[int]]:
@@ -78,10 +80,10 @@ class Chooser:
         def price(group: Group) -> float:
             taken = self.taken[group.name]
             block = self._block(group)
-            gain = block if in_channels else self._saving(group, block)
+            gain = group.channels_in(block) if in_channels else self._saving(group, block)
             return (harm[group.name][taken + block] - harm[group.name][taken]) / max(gain, 1e-9)
 
-        while (self.taken.total() if in_channels else self.saved) < wanted:
+        while (self.channels if in_channels else self.saved) < wanted:
             options = [g for g in self._groups if self._block(g) and 2 * self.taken[g.name] + self._block(g) < g.width]
             if not options:
                 break
@@ -96,7 +98,7 @@ class Chooser:
 
     def _block(self, group: Group) -> int:
         """Return how many channels the group must lose to reach its next aligned width, or 0 if it can lose no more."""
-        return next_block(group.width - self.taken[group.name], self._align)
+        return next_block(group.width - self.taken[group.name], 1 if group.head_width else self._align)
 
     def _losses(self, group: Group, count: int) -> dict[tuple[str, bool], float]:
         """Return how many channels each layer would lose if `count` of the group's channels were removed.
@@ -128,3 +130,4 @@ class Chooser:
         for side, loss in self._losses(group, block).items():
             self._left[side] -= loss
         self.taken[group.name] += block
+        self.channels += group.channels_in(block)

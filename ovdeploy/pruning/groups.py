@@ -52,15 +52,21 @@ class Group:
 
     Attributes:
         name: The name of the first layer that makes the channels.
-        width: The number of channels.
+        width: The number of channels, or of heads.
         places: Where they are in each module.
         obstacle: Why the group must be left alone, if that shows without trying.
+        head_width: For an attention's heads, the channels of each. A whole head then stands where a channel would.
     """
 
     name: str
     width: int
     places: tuple[Place, ...]
     obstacle: str | None
+    head_width: int | None = None
+
+    def channels_in(self, count: int) -> int:
+        """Return how many channels go with `count` of the group's members, which may be whole heads."""
+        return count * (self.head_width or 1)
 
     @property
     def readers(self) -> list[Place]:

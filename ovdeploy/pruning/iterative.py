@@ -1,4 +1,4 @@
-"""Channel pruning with training between its steps: to a target, or as far as a budget allows."""
+"""Pruning with training between its steps: to a target, or as far as a budget allows."""
 
 from __future__ import annotations
 
@@ -114,6 +114,24 @@ class IterativePruner:
             missing = share - self.share_of(pruned, in_channels=in_channels)
         return pruned
 
+    def without_blocks(self, count: int) -> Pruned:
+        """Remove so many whole blocks, one at a time. The caller trains after the last."""
+        most = len(self.pruner.blocks)
+        if count > most:
+            found = f" ({first_few(self.pruner.blocks, 3)})" if most else ""
+            raise InputError(
+                f"--blocks is {count}, but the model has {most} that can be removed{found}. A block is a member of a "
+                "ModuleList or a Sequential that keeps its input's shape. Ask for fewer, or use --macs."
+            )
+        pruned = Pruned(self.trainable.module)
+        for _ in range(count):
+            if pruned.blocks:
+                pruned = self._recovered(pruned, self._schedule.step_epochs)
+            probes = self._probes and dataclasses.replace(self._probes, calls=self._calls())
+            pruned = self.pruner.without_a_block(pruned, probes)
+            journal.note(f"Removed {pruned.blocks[-1]}: {self.share_of(pruned):.1%} of multiply-adds are gone")
+        return pruned
+
     def to_speedup(self, is_fast_enough: Callable[[Bundle], bool]) -> Pruned:
         """Prune until `is_fast_enough` accepts the exported bundle or no more can go, and return the last model.
 
@@ -202,7 +220,7 @@ class IterativePruner:
     def finished(self, trainer: Trainer, pruned: Pruned) -> Pruned:
         """Set `history` to the trainer's whole history, and return the pruned model with the trainer's best weights."""
         self.history = trainer.whole_history
-        return Pruned(trainer.best_model().module.requires_grad_(False), pruned.steps)
+        return dataclasses.replace(pruned, module=trainer.best_model().module.requires_grad_(False))
 
     def _step(self, pruned: Pruned, share: float, *, in_channels: bool = False) -> Pruned | None:
         """Remove a further share of the multiply-adds or channels, and tell the user. Return None if none can go."""

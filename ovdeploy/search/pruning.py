@@ -37,6 +37,7 @@ from ovdeploy.training.setup import TrainingSetup
 from ovdeploy.training.trainable import TrainableModel
 from ovdeploy.training.trainer import Trainer
 from ovdeploy.transforms.base import Recipe, Transform
+from ovdeploy.transforms.block_pruning import BlockPruning
 from ovdeploy.transforms.channel_pruning import ChannelPruning
 from ovdeploy.transforms.float_training import FloatTraining
 from ovdeploy.transforms.masking import Masking, masked_copy
@@ -111,11 +112,13 @@ class Pruning:
             pruned, policy = self._masked(target.sparsity, rewound)
         elif target.speedup:
             pruned = iterative.to_speedup(functools.partial(is_fast_enough, session, target.speedup))
+        elif target.blocks:
+            pruned = iterative.without_blocks(target.blocks)
         elif share := target.ratio or target.macs:
             pruned = iterative.to_share(share, in_channels=bool(target.ratio))
         if rewound and not policy:
             pruned = pruned.applied_to(rewound)
-        if not (self.setup and (policy or pruned.steps)):
+        if not (self.setup and (policy or pruned.steps or pruned.blocks)):
             yield self._candidate(pruned)
             return None
         trainer = iterative.start(pruned, more=[policy] if policy else [])
@@ -150,6 +153,7 @@ class Pruning:
             checkpoint=None,
             history=tuple(iterative.history),
             ratio=iterative.share_of(best.details, in_channels=True),
+            removed_blocks=best.details.blocks,
             left_alone=iterative.pruner.left_alone | (unmasked(final) if target.sparsity else {}),
             **facts,
         )
@@ -196,6 +200,8 @@ class Pruning:
             transforms.append(Masking(self.target.sparsity, self.target.granularity))
             if trainer:
                 transforms.append(FloatTraining(options=options))
+        elif self.target.blocks:
+            transforms.append(BlockPruning(self.target.blocks, options=options))
         elif not self.target.thin:
             transforms.append(ChannelPruning(round(self.iterative.share_of(pruned), 4), options=options))
         if self.target.thin:

@@ -34,6 +34,9 @@ class Target(Checked):
         type=float,
         metavar="N",
     )
+    blocks: int | None = setting(
+        None, "Remove this many whole blocks, the least important first.", check=at_least(1), type=int, metavar="N"
+    )
     sparsity: float | None = setting(
         None,
         "Gradually zero this fraction of the weights, keeping all shapes.",
@@ -58,19 +61,20 @@ class Target(Checked):
     )
 
     def __post_init__(self) -> None:
-        named = [f"--{name}" for name in ("ratio", "macs", "speedup", "sparsity") if getattr(self, name) is not None]
+        targets = ("ratio", "macs", "speedup", "blocks", "sparsity")
+        named = [f"--{name}" for name in targets if getattr(self, name) is not None]
         if len(named) > 1 or (self.thin and named and self.sparsity is None):
             raise InputError(f"{' and '.join([*named, '--thin'][:2])} are different targets; give one.")
         super().__post_init__()
         if self.granularity != "element" and self.sparsity is None:
             journal.warn("--granularity does nothing without --sparsity.")
         if self.rewind is not None and not named:
-            raise InputError("--rewind needs a fixed target: --sparsity, --ratio, --macs or --speedup.")
+            raise InputError("--rewind needs a fixed target: --sparsity, --ratio, --macs, --speedup or --blocks.")
 
     @property
     def is_fixed(self) -> bool:
         """Whether the user said how much to prune, so that the budget does not decide it."""
-        return bool(self.ratio or self.macs or self.speedup or self.sparsity or self.thin)
+        return bool(self.ratio or self.macs or self.speedup or self.blocks or self.sparsity or self.thin)
 
 
 @dataclass(frozen=True)

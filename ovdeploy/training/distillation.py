@@ -123,7 +123,7 @@ class Distillation(Policy):
             self._leave_out(name, "the teacher has nothing in its place")
             return []
         if ours.shape == theirs.shape:
-            return [_squared_error(ours.float(), theirs.float())] if ours.numel() else []
+            return [squared_error(ours.float(), theirs.float())] if ours.numel() else []
         differing = [axis for axis, (a, b) in enumerate(zip(ours.shape, theirs.shape, strict=False)) if a != b]
         if ours.ndim != theirs.ndim or len(differing) > 1:
             raise InputError(
@@ -168,14 +168,18 @@ class Distillation(Policy):
         return seen
 
     def _divergence(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        """Return the Kullback-Leibler divergence between the teacher's and the model's softened class distributions."""
-        sides = (
-            class_logits(ours, self.kind == "probabilities"),
-            class_logits(theirs, self.teacher_kind == "probabilities"),
-        )
-        ours, theirs = ((logits / self.temperature).log_softmax(-1) for logits in sides)
-        # The gradient would otherwise shrink with the square of the temperature.
-        return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) * self.temperature**2
+        are_probabilities = (self.kind == "probabilities", self.teacher_kind == "probabilities")
+        return class_divergence(ours, theirs, are_probabilities, self.temperature)
+
+
+def class_divergence(
+    ours: Tensor, theirs: Tensor, are_probabilities: tuple[bool, bool], temperature: float = 1.0
+) -> Tensor:
+    """Return the Kullback-Leibler divergence between two models' softened class distributions."""
+    sides = map(class_logits, (ours, theirs), are_probabilities)
+    ours, theirs = ((logits / temperature).log_softmax(-1) for logits in sides)
+    # The gradient would otherwise shrink with the square of the temperature.
+    return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True) * temperature**2
 
 
 def class_logits(scores: Tensor, are_probabilities: bool) -> Tensor:
@@ -200,7 +204,7 @@ def _floats(result: Any, names: Sequence[str] | None) -> Named:
     return {name: named[name] for name in chosen if named[name].is_floating_point()}
 
 
-def _squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
+def squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
     """Return the mean squared difference between two tensors, as a share of the variance of `theirs`."""
     spread = theirs.var(correction=0)
     return functional.mse_loss(ours, theirs) / torch.where(spread > 0, spread, 1)

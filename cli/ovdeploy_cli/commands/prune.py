@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _DROP = shared.DROP.with_help("The accuracy drop allowed. With no target like --macs, prune as far as it allows.")
 _OPTIONS: Groups = {
     shared.COMMON: [shared.DATA, shared.TRAIN_DATA, option(Target, "macs"), _DROP, shared.OUTPUT],
-    "Other pruning targets": options_of(Target, "ratio", "speedup", "sparsity", "granularity", "thin"),
+    "Other pruning targets": options_of(Target, "ratio", "speedup", "blocks", "sparsity", "granularity", "thin"),
     "Pruning schedule": [
         *options_of(PruningSchedule),
         *options_of(ChannelSettings),
@@ -34,7 +34,7 @@ _OPTIONS: Groups = {
 
 @command(_OPTIONS)
 def prune(model: shared.Model = None, **options: Any) -> Rendered:
-    """Remove channels to make a model smaller and faster, then fine-tune it.
+    """Remove channels, heads or blocks to make a model smaller and faster, then fine-tune it.
 
     ovdeploy prune model.pth --data val/ --train-data train/ --macs 30%
     ovdeploy prune model.pth --data val/ --train-data train/ --drop 1%
@@ -53,6 +53,7 @@ def _render(result: PruneResult) -> Rendered:
         ("multiply-adds", f"{result.macs:,}, from {result.float_macs:,}"),
         ("parameters", f"{result.parameters:,}, from {result.float_parameters:,}"),
         ("zeros", f"{result.sparsity:.1%} of the weights" if result.sparsity >= 0.01 else None),
+        ("blocks removed", first_few(result.removed_blocks, 12) or None),
         ("widths", first_few(widths, 12) or "unchanged"),
         *(("not pruned", f"{first_few(names, 4)}: {why}") for why, names in reasons.items()),
     ]
