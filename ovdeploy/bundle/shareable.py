@@ -60,8 +60,10 @@ _WORD = re.compile(r"(timm:|torchvision:)?[\w@-]*")
 # The least and the greatest of fewer values give away much of the example, such as a user's id.
 _MANY_VALUES = 16
 IR_NAME = "model"
-# What OpenVINO and NNCF note in an IR, and what OpenVINO's Model API reads there.
-IR_NOTES = ("version", "Runtime_version", "OpenVINO Runtime", "runtime_options", "nncf", "model_info")
+# The note in an IR that names the exact rewrites which it has had.
+REWRITES_NOTE = "exact_rewrites"
+# What OpenVINO, NNCF and ovdeploy note in an IR, and what OpenVINO's Model API reads there.
+IR_NOTES = ("version", "Runtime_version", "OpenVINO Runtime", "runtime_options", "nncf", "model_info", REWRITES_NOTE)
 
 
 def shareable(manifest: Manifest) -> Manifest:

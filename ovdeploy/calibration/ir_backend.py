@@ -13,6 +13,7 @@ from ovdeploy.calibration.fitting import Calibration
 from ovdeploy.calibration.ir_graph import IrGraph
 from ovdeploy.calibration.planning import QuantizationScope, initial_config, normalised
 from ovdeploy.calibration.quantizer import QuantizationConfig
+from ovdeploy.calibration.statistics import feeds_of
 from ovdeploy.evaluation.cost import graph_cost
 from ovdeploy.evaluation.kept_outputs import keep_outputs
 from ovdeploy.graph.cost import GraphCost
@@ -21,6 +22,7 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.loading import exact_engine
 from ovdeploy.signature import Signature
+from ovdeploy.simplifying.rewrites import simplified_and_checked
 
 
 class IrBackend:
@@ -44,7 +46,7 @@ class IrBackend:
         scope: QuantizationScope,
         settings: Settings,
     ) -> None:
-        self._model = normalised(model)
+        self._model = normalised(simplified_and_checked(model, signature, feeds_of(data.calibration, signature)))
         self._signature = signature
         self._data = data
         self._settings = settings

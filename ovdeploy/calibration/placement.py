@@ -26,13 +26,17 @@ def quantize_at_linear_layers(model: ov.Model) -> None:
         readers = consumers(source.get_node())
         node = source.get_node()
         is_private = all(_is_linear(reader, constant) for reader in readers)
-        while node.get_type_name() in INDEXING:
-            node = node.input_value(0).get_node()
+        while (before := node.input_value(0).get_node()).get_type_name() in INDEXING:
+            node = before
             is_private = is_private and len(consumers(node)) == 1
-        if node.get_type_name() != "FakeQuantize" or not (is_private or node.get_name() in constant):
+        if before.get_type_name() != "FakeQuantize" or not (is_private or before.get_name() in constant):
             continue
-        if node.get_name() not in constant:
-            bypass(node)
+        if before.get_name() not in constant:
+            # Other readers keep the quantizer, such as the keys and values beside the class token's query.
+            if len(consumers(before)) == 1:
+                bypass(before)
+            else:
+                node.input(0).replace_source_output(before.input_value(0))
         quantizer = opset13.fake_quantize(source, *np.array([0, 1, 0, 1], np.float32), 256)
         quantizer.set_friendly_name(f"{layer.get_friendly_name()}/fq_input")
         for reader in (reader for reader in readers if _is_linear(reader, constant)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.local_record import LocalRecord
@@ -16,6 +16,7 @@ from ovdeploy.compression.select import EvaluatedModel, Outcome
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import BudgetError
 from ovdeploy.exporting.default_outputs import checkpoint_behind, hub_name_behind, require_same_model
+from ovdeploy.simplifying.rewrites import rewrites_in
 
 R = TypeVar("R", bound=QuantizeResult)
 
@@ -35,6 +36,17 @@ def publish(session: CompressionSession, outcome: Outcome, result: R, remedies: 
     return _write(session, best, result)
 
 
+def _transforms_of(best: EvaluatedModel) -> list[dict[str, Any]]:
+    """Return the steps that made a model, as its manifest records them, with the exact rewrites that passed."""
+    steps = best.recipe.to_json()
+    graphs = best.bundle.read_graphs().values() if best.bundle.backend == "openvino" else ()
+    applied = list(dict.fromkeys(name for graph in graphs for name in rewrites_in(graph)))
+    if applied:
+        # They are made just before the last step gives the graphs their precision.
+        steps.insert(len(steps) - 1, {"name": "exact-rewrites", "settings": {"applied": applied}})
+    return steps
+
+
 def _write(session: CompressionSession, best: EvaluatedModel, result: R) -> R:
     """Write the model to its destination, and return the result with its bundle and its checkpoint."""
     source = session.source
@@ -47,7 +59,7 @@ def _write(session: CompressionSession, best: EvaluatedModel, result: R) -> R:
         from ovdeploy.exporting.onnx_metadata import strip_file_metadata
 
         strip_file_metadata(best.bundle.path / ONNX_FILE)
-    step = {"name": request.verb, **result.to_dict(), "transforms": best.recipe.to_json()}
+    step = {"name": request.verb, **result.to_dict(), "transforms": _transforms_of(best)}
     started_from = checkpoint_behind(request.model)
     record = LocalRecord(session.data_path, started_from, started_from, hub_name_behind(request.model))
     origin = source.manifest.source

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import openvino as ov
 from openvino.passes import ConstantFolding, Manager
+from openvino.utils.node_factory import NodeFactory
 
 from ovdeploy.graph.operators import VIEWS
 from ovdeploy.signature import Array
@@ -123,6 +124,12 @@ def folded(model: ov.Model) -> ov.Model:
     return copy
 
 
+def known_values(model: ov.Model) -> Array | None:
+    """Return the values of a graph's first output if they can be worked out without running it, and otherwise None."""
+    result = folded(model).get_results()[0].input_value(0).get_node()
+    return result.data.copy() if result.get_type_name() == "Constant" else None
+
+
 def last_operator(model: ov.Model, output: int = 0) -> str:
     """Return the type name of the operator that computes an output, looking past reshapes and conversions."""
     node = model.get_results()[output].input_value(0).get_node()
@@ -138,3 +145,27 @@ def reroute(readers: Iterable[ov.Input], source: ov.Output) -> None:
     """Connect each of these node inputs to `source`, in place of what it reads now."""
     for reader in readers:
         reader.replace_source_output(source)
+
+
+def copied(node: ov.Node, sources: Sequence[ov.Output], suffix: str) -> ov.Output:
+    """Return the output of a new node that computes from `sources` what `node` does, and is named `node/suffix`."""
+    factory = NodeFactory(node.get_type_info().version_id)
+    copy = factory.create(node.get_type_name(), list(sources), node.get_attributes())
+    copy.set_friendly_name(f"{node.get_friendly_name()}/{suffix}")
+    return copy.output(0)
+
+
+def value_readers(value: ov.Output) -> list[ov.Input]:
+    """Return the node inputs that read a tensor's values. Those that only ask for its shape do not count."""
+    return [target for target in value.get_target_inputs() if target.get_node().get_type_name() != "ShapeOf"]
+
+
+def sliced_range(node: ov.Node) -> dict[int, slice]:
+    """Return what a Slice node with stored bounds takes along each axis that it cuts. It is empty for other nodes."""
+    if node.get_type_name() != "Slice":
+        return {}
+    starts, stops, steps, *listed = map(whole_numbers, node.input_values()[1:])
+    axes = listed[0] if listed else range(len(starts))
+    if not (starts and stops and steps and axes):
+        return {}
+    return {axis: slice(*bounds) for axis, *bounds in zip(axes, starts, stops, steps, strict=True)}

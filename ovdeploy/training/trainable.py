@@ -39,6 +39,7 @@ from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Tensors
+from ovdeploy.simplifying.rewrites import simplified_and_checked
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,8 @@ class TrainableModel:
             observer = ForwardObserver.watch(flat, example)
             tracer = Tracer(with_qdq_pairs(flat, example), example, observer)
             graph, modules = self._convert(tracer, folder)
+        if is_quantized:
+            graph = simplified_and_checked(graph, self.source.signature, [self.example])
         if is_quantized and wants_convolutions(graph, *self.devices):
             exported_names = node_names(graph)
             rewrite_as_convolutions(graph)

@@ -270,6 +270,12 @@ def test_linear_layers_as_convolutions_compute_the_same(text_bundle):
         "attention_mask": np.array([[1, 1, 1, 1], [1, 1, 1, 0]]),
     }
     np.testing.assert_allclose(engines[1](feed)["logits"], engines[0](feed)["logits"], atol=0.05)
+    # A map of one pixel takes other kernels.
+    one_token = {name: array[:1, 1:2] for name, array in feed.items()}
+    np.testing.assert_allclose(engines[1](one_token)["logits"], engines[0](one_token)["logits"], atol=0.05)
+    # The MLP's activation runs inside its first convolution.
+    activations = [node for node in graphs[1].get_ops() if node.get_type_name() == "Gelu"]
+    assert [len(node.get_output_partial_shape(0)) for node in activations] == [4]
     layers = [
         layer_precisions(g, e.compiled, text_bundle.manifest.modules) for g, e in zip(graphs, engines, strict=True)
     ]
