@@ -278,6 +278,11 @@ def open_image(
             f"An image must be a file, bytes, a Pillow image or uint8 pixels of shape [height, width, 3]; "
             f"got {pixels.dtype} {format_shape(pixels.shape)}. Call the predictor itself with ready tensors."
         )
+    if bgr and pixels.dtype == np.uint8 and pixels.shape[2:] == (3,):
+        # Pillow swaps the channels as it copies them, several times as fast as NumPy.
+        return Image.frombytes(
+            "RGB", (pixels.shape[1], pixels.shape[0]), np.ascontiguousarray(pixels).data, "raw", "BGR"
+        )
     if bgr and pixels.ndim == 3:
         pixels = np.dstack([pixels[..., 2::-1], pixels[..., 3:]])
     return _rgb_or_grey(Image.fromarray(pixels)) if pixels.dtype == np.uint8 else _deep().of_pixels(pixels)
@@ -412,7 +417,7 @@ def preprocess_image(
     resampling = Image.Resampling[spec.interpolation.upper()]
     placed = [place(band, geometry, resampling, spec.padding) for band in bands]
     if bands[0].mode == mode:
-        channels = [np.asarray(band) for band in placed[0].split()]
+        channels = [_channel(placed[0], name) for name in mode]
     else:
         channels = [np.asarray(band).clip(0, 255) for band in placed] * (spec.channels // len(bands))
     channels = channels[::-1] if spec.color == "BGR" else channels
@@ -423,9 +428,15 @@ def preprocess_image(
     means, stds = (values * (spec.channels // len(values)) for values in (spec.mean, spec.std))
     # In float32 and in torchvision's order, so that the tensor equals the one that the model was validated on.
     for plane, channel, mean, std in zip(planes, channels, means, stds, strict=True):
-        np.divide(channel, np.float32(255), out=plane, dtype=np.float32)
+        plane[...] = channel
+        plane /= np.float32(255)
         if mean:
             plane -= np.float32(mean)
         if std != 1:
             plane /= np.float32(std)
     return (planes.transpose(1, 2, 0) if spec.layout == "NHWC" else planes), geometry
+
+
+def _channel(image: Image.Image, name: str) -> Array:
+    """Return one channel of an 8-bit image, such as "R", with one copy where `split` would take two."""
+    return np.frombuffer(image.tobytes("raw", name), np.uint8).reshape(image.height, image.width)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ovdeploy.signature import Array
-from ovdeploy.tasks.planes import Box, resized
+from ovdeploy.tasks.planes import Box, resized, resized_plane
 from ovdeploy.tasks.scores import is_foreground
 
 
@@ -18,7 +18,7 @@ def best_classes(scores: Array, size: tuple[int, ...] | None, box: Box | None, *
     size = size or scores.shape[1:]
 
     def plane(index: int) -> Array:
-        return resized(scores[index, None], size, box=box)[0] if len(size) == 2 else _volume(scores[index], size)
+        return resized_plane(scores[index], size, box=box) if len(size) == 2 else _volume(scores[index], size)
 
     if len(scores) == 1:
         return np.asarray(is_foreground(plane(0), are_probabilities=are_probabilities), np.int32)
@@ -27,12 +27,12 @@ def best_classes(scores: Array, size: tuple[int, ...] | None, box: Box | None, *
     # A class at a time: all of them at a photo's size would take gigabytes.
     is_enlarged = np.all(np.greater_equal(size, scores.shape[1:]))
     first, *others = _contenders(scores) if is_enlarged else range(len(scores))
-    best = plane(first)
+    best = plane(first).copy()
     classes = np.full(size, first, np.int32)
     for index in others:
         rival = plane(index)
-        classes[rival > best] = index
-        best = np.maximum(best, rival, out=None if np.shares_memory(best, scores) else best)
+        np.putmask(classes, rival > best, index)
+        np.maximum(best, rival, out=best)
     return classes
 
 

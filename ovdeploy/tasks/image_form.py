@@ -48,8 +48,9 @@ class ImageForm:
 
     def pixels(self, planes: Array) -> Array:
         """Turn planes on a 0–1 scale into uint8 pixels: [height, width, 3] in RGB order, or [height, width]."""
-        levels = np.rint(np.nan_to_num(planes).clip(0, 1) * 255).astype(np.uint8)
-        return np.ascontiguousarray(levels[0] if len(levels) == 1 else self.in_model_order(levels).transpose(1, 2, 0))
+        # Unlike a clip, fmax also makes zero of NaN.
+        levels = np.rint(np.minimum(np.fmax(planes, 0), 1) * 255).astype(np.uint8)
+        return np.ascontiguousarray(levels[0] if len(levels) == 1 else np.dstack(tuple(self.in_model_order(levels))))
 
     @property
     def has_channels_last(self) -> bool:

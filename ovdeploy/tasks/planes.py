@@ -15,13 +15,25 @@ Box = tuple[float, float, float, float]
 
 def resized(planes: Array, size: tuple[int, ...], interpolation: str = "bilinear", box: Box | None = None) -> Array:
     """Resize planes to a height and width. `box` is the part of them to take, in shares of the whole."""
-    height, width = planes.shape[1:]
-    if (height, width) == size and box in (None, (0, 0, 1, 1)):
+    if _stays(planes.shape[1:], size, box):
         return planes
+    return np.stack([resized_plane(plane, size, interpolation, box) for plane in planes])
+
+
+def resized_plane(
+    plane: Array, size: tuple[int, ...], interpolation: str = "bilinear", box: Box | None = None
+) -> Array:
+    """Resize one plane as `resized` does. The result may be read-only."""
+    if _stays(plane.shape, size, box):
+        return plane
+    height, width = plane.shape
     part = None if box is None else (box[0] * width, box[1] * height, box[2] * width, box[3] * height)
-    resampling = Image.Resampling[interpolation.upper()]
-    images = (Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in planes)
-    return np.stack([np.asarray(image.resize((size[1], size[0]), resampling, part)) for image in images])
+    image = Image.fromarray(np.ascontiguousarray(plane, np.float32))
+    return np.asarray(image.resize((size[1], size[0]), Image.Resampling[interpolation.upper()], part))
+
+
+def _stays(own: tuple[int, ...], size: tuple[int, ...], box: Box | None) -> bool:
+    return own == size and box in (None, (0, 0, 1, 1))
 
 
 def input_planes(inputs: Tensors, modality: Modality | None) -> Array | None:
