@@ -20,6 +20,7 @@ from ovdeploy.errors import InputError, ParityError, first_few
 from ovdeploy.results import jsonable
 
 if TYPE_CHECKING:
+    from ovdeploy.compression.gate import GateResult
     from ovdeploy.compression.results import QuantizeResult
     from ovdeploy.evaluation.budget import Verdict
     from ovdeploy.parity import Parity
@@ -111,12 +112,13 @@ def render_verdict(
     stored = Counter(layer.weights for layer in result.layers).most_common()
     weights = ", ".join(f"{count} with {kind.upper()} weights" for kind, count in stored)
     rows = [
-        *(_verdict_rows(result) if result.metric else []),
+        *(verdict_rows(result, result.method) if result.metric else []),
+        ("faster", result.faster_unconfirmed and f"{result.faster_unconfirmed}, which more samples might confirm"),
         *more,
         ("size", f"{file_size(result.size_bytes)}, from {file_size(result.float_size_bytes)}"),
         ("speed-up", f"{result.speedup:.2f}× {default} ({timing}, {where})"),
         ("layers", weights if result.precision.endswith("-weights") else precision_counts(result.layers)),
-        ("in float", None if result.precision == "fp32" else first_few(result.float_layers, 30) or "none"),
+        ("in float", None if result.precision == "fp32" else first_few(result.float_layers) or "none"),
         ("float parts", _IN_BOTH if len(result.inference_precisions) > 1 else None),
         ("checkpoint", getattr(result, "checkpoint", None)),
     ]
@@ -145,15 +147,20 @@ def why_not_met(verdict: Verdict) -> str:
     return f"the budget is not confirmed, as {most}"
 
 
-def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
-    """Return the rows that give the metric, the drop and the budget, and how certain the verdict is."""
+def verdict_rows(
+    result: QuantizeResult | GateResult, judged: str, original: str = "the float model"
+) -> list[tuple[str, object]]:
+    """Return the rows that give the metric, the drop and the budget, and how certain the verdict is.
+
+    `judged` names the model that the verdict is on, and `original` the one that its drop counts from.
+    """
     from ovdeploy.evaluation.formatting import format_change, format_drop, format_evidence, format_metric, format_value
 
     share = result.is_share
     low, high = (format_drop(bound, share).removesuffix(" points") for bound in result.drop_interval)
     widened = f", widened for {result.looks} held-out tests" if result.looks > 1 else ""
     grouped = f" in {result.groups:,} groups" if result.groups < result.samples else ""
-    metric = format_metric(result.metric or "")
+    metric = format_metric(result.metric or "", original)
     bound_note = ", for the measured drop alone"
     if result.budget.needs_bound:
         most = format_drop(result.drop_bound, share)
@@ -161,19 +168,18 @@ def _verdict_rows(result: QuantizeResult) -> list[tuple[str, object]]:
     return [
         ("metric", f"{metric}, on {result.samples:,} held-out samples{grouped}"),
         ("baseline", format_value(result.baseline, share)),
-        ("result", f"{format_value(result.achieved, share)} ({result.method})"),
+        ("result", f"{format_value(result.achieved, share)} ({judged})"),
         ("drop", f"{format_drop(result.drop, share)} (95% interval {low} to {high}{widened})"),
         ("change", None if share else format_change(result.baseline, result.achieved)),
         (
             "budget",
             format_drop(result.allowed_drop, share) + bound_note,
         ),
-        ("evidence", format_evidence(result.evidence)),
+        ("evidence", format_evidence(result.evidence, original)),
         *figure_rows(result.changes),
         ("rejected", "; ".join(result.faults) or None),
         ("in doubt", "; ".join(result.doubts) or None),
         ("certainty", None if result.certain else _uncertainty(result)),
-        ("faster", result.faster_unconfirmed and f"{result.faster_unconfirmed}, which more samples might confirm"),
     ]
 
 
@@ -183,12 +189,15 @@ def figure_rows(changes: Changes | None) -> list[tuple[str, object]]:
     return [(name.replace("_", " "), f"{value:.4f}") for name, value in (figures or {}).items()]
 
 
-def _uncertainty(result: QuantizeResult) -> str:
+def _uncertainty(result: Verdict) -> str:
     """Say why a verdict is not certain, and how many samples would settle it."""
     if result.is_unconfirmed and result.allowed_drop == 0 and not result.samples_needed:
         return "only a clear gain can confirm a budget of 0; --confidence 0.5 judges by the measured drop alone"
-    enough = f"; about {result.samples_needed:,} are needed" if result.samples_needed else ""
-    return f"too few held-out samples to be sure{enough}"
+    if result.samples_needed:
+        return f"too few held-out samples to be sure; about {result.samples_needed:,} are needed"
+    if result.doubts:
+        return "too few held-out samples to be sure"
+    return "the drop is too near the budget for more samples to settle it soon"
 
 
 def precision_counts(layers: Sequence[Layer]) -> str:

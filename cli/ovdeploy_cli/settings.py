@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from ovdeploy.errors import InputError
-from ovdeploy_cli.shared_options import EXPORT, LOADING, TRAINING, option_names
+from ovdeploy_cli.shared_options import EXPORT, FOR_A_VERDICT, FOR_OUTPUTS, LOADING, TRAINING, option_names
 
 # Where the context keeps the file's path.
 _FILE = "ovdeploy.settings"
@@ -63,6 +63,8 @@ def applicable(context: typer.Context, values: dict[str, Any]) -> dict[str, Any]
     else:
         is_untrained = context.params.get("finetune") is False
     unused = option_names(TRAINING) if is_untrained else set()
+    if context.info_name == "compare":
+        unused |= option_names(FOR_OUTPUTS if "drop" in values else FOR_A_VERDICT)
     if "first" not in values and all(map(is_bundle, [models] if isinstance(models, str) else models)):
         # Training needs the torch model again.
         for_module = {"example", "decoder", *(option.name for option in LOADING)}

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ovdeploy.settings.analysis import EvaluateSettings
+from ovdeploy.settings.analysis import CompareSettings, EvaluateSettings
 from ovdeploy.settings.budget import BudgetSettings, LimitSettings, Scoring
 from ovdeploy.settings.data import DataSources, ReadingSettings
 from ovdeploy.settings.export import ConversionSettings, DetectorSettings, ImageSettings, InputSettings, LoadingSettings
@@ -54,6 +54,9 @@ TRAINING: Groups = {
     "Distillation": [_TRAINING[name] for name in _DISTILLATION],
 }
 BACKEND = options_of(BackendSettings)
+# The two kinds of `compare` each have flags of their own.
+FOR_A_VERDICT: Groups = {"With --drop": [METRIC, RELATIVE, CONFIDENCE, LOWER_IS_BETTER, DEVICE]}
+FOR_OUTPUTS: Groups = {"Without --drop": [*options_of(CompareSettings, "layers", "tolerance"), THREADS, *BACKEND]}
 READING: Groups = {"Reading data": options_of(ReadingSettings)}
 LOADING = options_of(LoadingSettings)
 EXPORT: Groups = {

@@ -77,4 +77,4 @@ def conclude(
 def _changes(session: CompressionSession, best: EvaluatedModel) -> Changes | None:
     """Return how the model's answers differ from the float model's, using class names in place of class numbers."""
     manifest = with_task_of(session.evaluator.task, session.source.manifest)
-    return changes_of(best, dataclasses.replace(manifest, labels=session.labels))
+    return changes_of(best.scores, dataclasses.replace(manifest, labels=session.labels))

@@ -21,7 +21,7 @@ MAX_VALUES = 100_000
 # One value for every command would make them overwrite each other's work.
 _PER_COMMAND = frozenset(declared.key for declared in SETTINGS if declared.per_command)
 # These commands have the flag in another sense than a key at the top has, so they take it only from their own table.
-_NOT_INHERITED = {"benchmark": ("data", "metric"), "quantize": ("format",)}
+_NOT_INHERITED = {"benchmark": ("data", "metric"), "compare": ("drop",), "quantize": ("format",)}
 _INHERITED_BY_INSPECT = ("model", "device", "key", "layers", "json", "verbose")
 
 

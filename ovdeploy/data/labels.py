@@ -98,6 +98,11 @@ def match_pixel_classes(
     return ClassMatch(indices, None if labels else tuple(order))
 
 
+def are_placeholders(names: Iterable[str]) -> bool:
+    """Tell whether none of these class names says more than a number, as LABEL_0 does not."""
+    return all(_NO_NAME.fullmatch(name) for name in names)
+
+
 def has_background(names: Iterable[str]) -> bool:
     """Tell whether one of these class names means the background."""
     return any(_plain(name) in _BACKGROUND for name in names)
@@ -117,7 +122,7 @@ def match_numbered_classes(
     if all(name in by_name for name in own.values()):
         return {number: by_name[name] for number, name in own.items()}
     unknown = first_few(name or number for number, name in own.items() if name not in by_name)
-    if all(any(not _NO_NAME.fullmatch(name) for name in side) for side in (own.values(), manifest.labels or ())):
+    if not (are_placeholders(own.values()) or are_placeholders(manifest.labels or ())):
         raise InputError(
             f"The classes {unknown} in {where} match no label of the model ({first_few(manifest.labels or ())}). "
             "Rename them, or export the model with --labels."

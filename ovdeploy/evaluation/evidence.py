@@ -11,8 +11,9 @@ from ovdeploy.evaluation.paired_scores import PairedScores
 
 BY_METRIC = "metric"
 BY_MARGINS = "margins"
-# More samples are not asked for beyond this multiple of those at hand: the drop is then at the budget's edge.
-_MOST_TIMES_THE_SAMPLES = 100
+# No more samples are asked for than this number, or this multiple of those at hand. Few users could find more.
+_MOST_SAMPLES = 20_000
+_MOST_TIMES_THE_SAMPLES = 10
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,15 @@ class Evidence:
     def samples_to_settle(self, allowed: float) -> int | None:
         """Return about how many samples would put the whole interval above or below the allowed drop.
 
-        Return None if it is so already, or if that would take over a hundred times the present samples.
+        Return None if it is so already, or if that would take more samples than are worth asking for.
         """
         gap = abs(allowed - self.estimate)
         room, variance = self._parts(
             self.high - self.estimate if self.estimate <= allowed else self.estimate - self.low
         )
         times = (variance + room * gap) / gap**2 if gap else math.inf
-        return _round_up(self.samples * times) if 1 <= times <= _MOST_TIMES_THE_SAMPLES else None
+        most_times = max(_MOST_TIMES_THE_SAMPLES, _MOST_SAMPLES / self.samples)
+        return _round_up(self.samples * times) if 1 <= times <= most_times else None
 
     def _parts(self, margin: float) -> tuple[float, float]:
         """Split an interval's half-width into an allowance for unseen damage and a squared spread; both fall as 1/n."""

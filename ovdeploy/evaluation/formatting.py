@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 
 
-def format_metric(name: str) -> str:
+def format_metric(name: str, original: str = "the float model") -> str:
     usual = {"map": "mAP", "miou": "mIoU", "r2": "R²", "psnr": "PSNR in dB", "ssim": "SSIM", "dice": "Dice"}
     usual |= {"map50": "mAP at IoU 0.5", "mask-map": "mask mAP"}
     usual |= {"spearman": "Spearman", "ndcg": "nDCG@10", "mrr": "MRR@10", "recall": "recall@10"}
     usual |= {"recall100": "recall@100", "wer": "WER", "cer": "CER", "exact-match": "exact match"}
-    usual |= {"agreement": "agreement with the float model"}
-    usual |= {"weighted-agreement": "agreement with the float model, weighted by its margins"}
+    usual |= {"agreement": f"agreement with {original}"}
+    usual |= {"weighted-agreement": f"agreement with {original}, weighted by its margins"}
     return usual.get(name, name)
 
 
-def format_evidence(name: str | None) -> str:
+def format_evidence(name: str | None, original: str = "the float model") -> str:
     """Say what a verdict's interval rests on."""
     if name == "margins":
-        return "the float model's margins, fitted to the labels and checked against them"
+        return f"{original}'s margins, fitted to the labels and checked against them"
     return "the metric on the samples"
 
 

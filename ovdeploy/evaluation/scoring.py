@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import weakref
 from collections import deque
@@ -164,8 +165,19 @@ class PairedScorer:
         # The targets that the float model's outputs stand for, by the metric's name and the sample.
         self._imitated: dict[tuple[str, int], Any] = {}
 
-    def baseline(self, indices: Sequence[int]) -> Scores:
-        return self._score(self.reference, indices, "Scoring the float model")
+    def baseline(self, indices: Sequence[int], title: str = "Scoring the float model") -> Scores:
+        return self._score(self.reference, indices, title)
+
+    def for_other_model(self, data: Indexed, metric: Metric, task: Task | None) -> PairedScorer:
+        """Return a scorer for a model that takes the samples as `data` has them, and whose outputs are read otherwise.
+
+        It shares this one's scores of the reference, which must be complete already.
+        """
+        other = copy.copy(self)
+        other.data = data
+        other.metric = metric
+        other._task = task
+        return other
 
     def compare(self, model: Runner, indices: Sequence[int], title: str) -> PairedScores:
         return self._paired(self.baseline(indices), self._score(model, indices, title), indices)

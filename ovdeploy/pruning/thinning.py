@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ovdeploy import journal
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.metadata import Arguments
+from ovdeploy.errors import first_few
 from ovdeploy.exporting.flattening import output_tensors
 from ovdeploy.pruning.groups import WEIGHTED, Group, cut, input_axis, readers_of
 from ovdeploy.pruning.pruner import Pruned
@@ -42,13 +43,16 @@ def thin(module: nn.Module, groups: Sequence[Group], calls: Sequence[Arguments])
     thinned = attempt(groups)
     if thinned is None:
         sound: list[Group] = []
+        left = []
         for group in groups:
             trial = attempt([*sound, group])
             if trial:
                 thinned = trial
                 sound.append(group)
             else:
-                journal.note(f"Left {group.name} as it is: its masked channels still affect the outputs")
+                left.append(group.name)
+        if left:
+            journal.note(f"Did not thin {first_few(left, 3)}, whose masked channels still affect the outputs")
     return thinned or Pruned(copy_module(module))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ovdeploy.settings.fields import setting
 from ovdeploy.settings.parsing import (
+    fraction,
     fractions,
 )
 
@@ -21,8 +22,15 @@ class EvaluateSettings:
 
 @dataclass(frozen=True)
 class CompareSettings:
-    """How closely `compare` looks at two models' outputs."""
+    """Whether `compare` gives a verdict on two models' accuracy, or else how closely it looks at their outputs."""
 
+    drop: float | None = setting(
+        None,
+        "Judge accuracy instead of outputs: the most that SECOND may lose against FIRST; 0.01 or 1% is one point.",
+        type=float,
+        metavar="N",
+        parse=fraction,
+    )
     layers: bool = setting(False, "Find the first module whose outputs differ.")
     tolerance: float | None = setting(
         None, "The error allowed, relative to the largest output value.", type=float, metavar="FRACTION"

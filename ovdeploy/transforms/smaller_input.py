@@ -63,7 +63,7 @@ class SmallerInput(Rewrite):
         for size in sizes:
             refusal = size._refusal(model, context)
             if refusal:
-                journal.note(f"Skipping {size.title}: {refusal}")
+                journal.log.info("Skipping %s: %s", size.title, refusal)
             else:
                 yield size
 

@@ -10,16 +10,29 @@ from rich.console import Group
 import ovdeploy
 from ovdeploy.settings.analysis import CompareSettings
 from ovdeploy_cli import shared_options as shared
-from ovdeploy_cli.options import Groups, options_of
-from ovdeploy_cli.rendering import Rendered, facts, figure_rows, parity_table, plain, table
+from ovdeploy_cli.options import Groups, option
+from ovdeploy_cli.rendering import (
+    Rendered,
+    facts,
+    figure_rows,
+    file_size,
+    milliseconds,
+    parity_table,
+    plain,
+    table,
+    verdict_rows,
+    why_not_met,
+)
 from ovdeploy_cli.running import command
 
 if TYPE_CHECKING:
     from ovdeploy.analysis.comparison import CompareResult
+    from ovdeploy.compression.gate import GateResult
 
 _OPTIONS: Groups = {
-    shared.COMMON: [shared.DATA.with_help("Also compare on these samples."), *options_of(CompareSettings)],
-    "Runtime": [shared.THREADS, *shared.BACKEND],
+    shared.COMMON: [shared.DATA.with_help("The samples to compare on."), option(CompareSettings, "drop")],
+    **shared.FOR_A_VERDICT,
+    **shared.FOR_OUTPUTS,
     **shared.READING,
     **shared.EXPORT,
 }
@@ -27,16 +40,37 @@ _OPTIONS: Groups = {
 
 @command(_OPTIONS)
 def compare(
-    first: Annotated[str, typer.Argument(help="The reference: a checkpoint, ONNX, IR or bundle.")],
+    first: Annotated[str, typer.Argument(help="The reference: a checkpoint, hub name, ONNX, IR or bundle.")],
     second: Annotated[str, typer.Argument(help="The model to check against it.")],
     **options: Any,
 ) -> Rendered:
-    """Check that two versions of a model give the same outputs.
+    """Check that two models give the same outputs, or that the second keeps the first's accuracy.
 
+    ovdeploy compare last-week.ov model.int8.ov --data val/ --drop 1%
     ovdeploy compare model.onnx model.ov --data val/
     ovdeploy compare model.pth model.ov --arch net.py:build --layers
     """
-    return _render(ovdeploy.compare(first, second, **options))
+    result: Any = ovdeploy.compare(first, second, **options)
+    return _render_verdict(result) if "drop" in options else _render(result)
+
+
+def _render_verdict(result: GateResult) -> Rendered:
+    """Show whether the second model keeps the first's accuracy, and how their sizes and speeds compare."""
+    timing = f"{milliseconds(result.latency_ms)} ms, from {milliseconds(result.first_latency_ms)} ms"
+    changes = result.changes
+    rows = [
+        *verdict_rows(result, result.second, original=result.first),
+        ("changed", f"{changes.changed:,} answer(s)" if changes and changes.changed is not None else None),
+        ("size", f"{file_size(result.size_bytes)}, from {file_size(result.first_size_bytes)}"),
+        ("speed", f"{result.speedup:.2f}× as fast ({timing}, on {result.device})"),
+    ]
+    outcome, style = {
+        True: ("the budget is met", "bold green"),
+        None: (why_not_met(result), "bold yellow"),
+        False: ("the budget is missed", "bold red"),
+    }[result.met]
+    view = facts(f"{result.second} against {result.first}: {outcome}", rows, style)
+    return Rendered(result.to_dict(), view, missed=result.met is False, unconfirmed=result.is_unconfirmed)
 
 
 def _render(result: CompareResult) -> Rendered:

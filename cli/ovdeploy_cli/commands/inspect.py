@@ -107,7 +107,7 @@ def _bundle(summary: BundleSummary, *, layers: bool) -> Rendered:
         ("size", f"{file_size(summary.size_bytes)}, {summary.precision.upper()}"),
         ("layers", f"{precision_counts(summary.layers)}, as compiled for {summary.device}"),
         *_total_rows(summary.totals),
-        ("in float", first_few(float_layer_names(list(summary.layers)), 30) or "none" if is_mixed else None),
+        ("in float", first_few(float_layer_names(list(summary.layers))) or "none" if is_mixed else None),
         *(row for step in summary.steps for row in _step(step)),
         ("versions", ", ".join(f"{name} {version}" for name, version in summary.versions.items()) or None),
     ]

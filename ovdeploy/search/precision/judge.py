@@ -123,16 +123,15 @@ class Judge:
             faults=faults,
         )
         self.trials.append(trial)
+        heading = f"Trial {len(self.trials)}, {graph.title}"
         if scores is None:
-            outcome = "not scored, as its output error is too close to that of an earlier trial that was not accepted"
-        else:
-            allowed = self._budget_for(scores)
-            share = scores.metric.is_share
-            outcome = f"drop {format_drop(scores.drop, share)} on {len(scores):,} samples, "
-            outcome += "; ".join([f"budget {format_drop(allowed, share)}", *faults[:1]])
-            if not accepted:
-                self._ceiling = min(self._ceiling, distance.divergence * _AFTER_A_MISS)
-        journal.note(f"Trial {len(self.trials)}, {graph.title}: {outcome}")
+            # These come in long runs, and tell the user nothing.
+            journal.log.info("%s: not scored, as its output error is too close to that of a refused trial", heading)
+            return trial
+        if not accepted:
+            self._ceiling = min(self._ceiling, distance.divergence * _AFTER_A_MISS)
+        drop, allowed = (format_drop(one, scores.metric.is_share) for one in (scores.drop, self._budget_for(scores)))
+        journal.note("; ".join([f"{heading}: drop {drop} on {len(scores):,} samples, budget {allowed}", *faults[:1]]))
         return trial
 
     def note_rejection(self, distance: Distance, earlier_tests: int) -> None:
