@@ -69,7 +69,8 @@ def optimize(
 ) -> OptimizeResult:
     """Search for the fastest model that loses at most `drop`, and publish it after a verdict on held-out samples.
 
-    The search tries precisions, merges a vision transformer's tokens and drops residual blocks. See docs/optimize.md.
+    It first does what `quantize` does. It then tries to remove a transformer's heads, neurons and tokens, which needs
+    no labels and no training. See docs/optimize.md.
 
     Args:
         model: A bundle, or any model that `export` takes. By default, the only float bundle in the working folder.
@@ -92,7 +93,8 @@ def optimize(
         parallel: How many trials run at a time.
         launcher: How other processes are started: "local" or "ray".
         baseline: "onnxruntime" also shows ONNX Runtime's own INT8 result.
-        calibration_data: Samples to calibrate on, so that all of `data` is kept for validation.
+        calibration_data: Unlabelled samples to calibrate on and to fit pruned layers to, so that all of `data` is kept
+            for validation.
         ignore: Modules, globs or operator types to keep in float.
         quantize_postprocessing: Also quantize a detector's box decoding and NMS.
         target_device: Where the model will run. "any" (the default), "cpu" and "avx2" get 7-bit weights, which are safe
@@ -173,7 +175,7 @@ def optimize(
             identity["allow_resize"] = True
         storage.begin(identity)
         loop = SearchLoop(runner, storage, wanted)
-        outcome = select([StudySearch(loop)], session)
+        outcome = select([StudySearch(loop)], session, lambda model: loop.cost(model.details))
         result = publish(session, outcome, conclude_study(loop, outcome.best))
         file = write_recipe_file(beside(destination, ".toml"), "optimize", result.recipe, destination)
         return dataclasses.replace(result, recipe_file=file)

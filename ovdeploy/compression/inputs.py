@@ -41,6 +41,7 @@ class SessionInputs(contextlib.ExitStack):
         settings: How models are compiled for scoring.
         source: The float bundle. `open_source` or `open_trainable` sets it.
         evaluator: Holds the samples, and scores models on them. `open_data` sets it.
+        fits_transforms: Whether `open_data` keeps all of the calibration data, for transforms to be fitted to.
     """
 
     source: Bundle
@@ -50,6 +51,7 @@ class SessionInputs(contextlib.ExitStack):
         super().__init__()
         self.request = request
         self.settings = Settings(resolve_device(request.device), "throughput")
+        self.fits_transforms = False
         self._data: Any = None
 
     def open_source(self) -> None:
@@ -89,7 +91,15 @@ class SessionInputs(contextlib.ExitStack):
         self._data = data
         # Before the data is read, since it may not be found.
         original = self._original
-        split = open_splits(data, calibration_data, Encoder.of(source), request.options, self, calibrates=calibrates)
+        split = open_splits(
+            data,
+            calibration_data,
+            Encoder.of(source),
+            request.options,
+            self,
+            calibrates=calibrates,
+            fits=self.fits_transforms,
+        )
         self.evaluator = evaluator_against(
             original,
             source,

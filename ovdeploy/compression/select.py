@@ -88,6 +88,8 @@ class EvaluatedModel:
         return self.passed and not self.verdict.is_unconfirmed
 
 
+# Tells which of two models that passed is preferred: the one with the lower number.
+Cost = Callable[[EvaluatedModel], float]
 # Yields candidates, is sent each one's verdict, and returns why it stopped short, if it did.
 Candidates = Generator[Candidate, EvaluatedModel, StopReason | None]
 
@@ -111,11 +113,13 @@ class Outcome:
     stopped: StopReason | None
 
 
-def select(passes: Sequence[Pass], session: CompressionSession) -> Outcome:
+def select(passes: Sequence[Pass], session: CompressionSession, cost: Cost | None = None) -> Outcome:
     """Test the candidates of each pass on the held-out samples, send it their verdicts, and return the best model.
 
-    The best is the fastest confirmed one; or else the fastest that passed; or else the closest miss.
+    The best is the fastest confirmed one; or else the fastest that passed; or else the closest miss. With `cost`,
+    the lowest cost takes the place of the least estimated time.
     """
+    cost = cost or (lambda model: session.cost_of(model.bundle))
     best = None
     stopped = None
     unconfirmed: EvaluatedModel | None = None
@@ -126,13 +130,13 @@ def select(passes: Sequence[Pass], session: CompressionSession) -> Outcome:
             while True:
                 evaluated = _test(candidate, session)
                 if evaluated.passed and not evaluated.is_confirmed:
-                    unconfirmed = evaluated if unconfirmed is None else _faster(unconfirmed, evaluated, session)
-                best = evaluated if best is None else _better(best, evaluated, session)
+                    unconfirmed = evaluated if unconfirmed is None else _faster(unconfirmed, evaluated, cost)
+                best = evaluated if best is None else _better(best, evaluated, cost)
                 candidate = candidates.send(evaluated)
         except StopIteration as end:
             stopped = end.value or stopped
     assert best is not None
-    if best.is_confirmed and unconfirmed and _faster(best, unconfirmed, session) is unconfirmed:
+    if best.is_confirmed and unconfirmed and _faster(best, unconfirmed, cost) is unconfirmed:
         best = dataclasses.replace(best, faster_unconfirmed=unconfirmed.title)
     return Outcome(best, stopped)
 
@@ -176,7 +180,7 @@ def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
     return tested
 
 
-def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSession) -> EvaluatedModel:
+def _better(best: EvaluatedModel, new: EvaluatedModel, cost: Cost) -> EvaluatedModel:
     """Return the model to keep: one that passed before one that missed, then a confirmed one, and then the faster.
 
     Of two misses, the one with the smaller drop is kept.
@@ -189,19 +193,19 @@ def _better(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSessi
         )
     if best.is_confirmed != new.is_confirmed:
         return best if best.is_confirmed else new
-    faster = _faster(best, new, session)
+    faster = _faster(best, new, cost)
     if faster is best:
         journal.note(f"Keeping {best.title}, since {new.title} is no faster")
     return faster
 
 
-def _faster(best: EvaluatedModel, new: EvaluatedModel, session: CompressionSession) -> EvaluatedModel:
+def _faster(best: EvaluatedModel, new: EvaluatedModel, cost: Cost) -> EvaluatedModel:
     """Return the model with the lower estimated cost, or between equals the one with the smaller bound on its drop.
 
     The cost is estimated and not timed, so that a busy machine cannot change the choice.
     """
-    old_cost = session.cost_of(best.bundle)
-    new_cost = session.cost_of(new.bundle)
+    old_cost = cost(best)
+    new_cost = cost(new)
     if math.isclose(old_cost, new_cost, rel_tol=_SAME_COST):
         return new if new.verdict.drop_bound < best.verdict.drop_bound else best
     return new if new_cost < old_cost else best

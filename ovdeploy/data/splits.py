@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ CALIBRATION_SAMPLES = 128
 _CALIBRATION_GROUPS = 16
 _SEARCH_SHARE = 0.4
 _MAX_SEARCH_SAMPLES = 2000
+_LEAST_STEERING_SAMPLES = 128
+# A loader or generator has no end that can be seen, so only so many of its samples are kept for fitting.
+_STREAMED_FITTING_SAMPLES = 2048
 _OUTLIER_FACTOR = 100
 _SCALE_SAMPLES = 32
 
@@ -43,6 +47,8 @@ class Split:
         search: The indices in `data` of the samples that a search may score on, in random order.
         held_out: The indices in `data` of the test samples, in random order.
         groups: Each sample's group, or None if no two samples are related.
+        whole_calibration: The calibration samples with all of their calls, where `calibration` has one of each.
+        unlabelled: All that the user gave as calibration data, where transforms are to be fitted to it.
     """
 
     data: Indexed
@@ -50,6 +56,16 @@ class Split:
     search: list[int]
     held_out: list[int]
     groups: Array | None = None
+    whole_calibration: Indexed | None = None
+    unlabelled: Indexed | None = None
+
+    @functools.cached_property
+    def steering(self) -> list[int]:
+        """The search samples that no transform is fitted to: half of them, or more if they are few."""
+        wanted = max(len(self.search) // 2, _LEAST_STEERING_SAMPLES)
+        groups = np.arange(len(self.data)) if self.groups is None else self.groups
+        taken: list[int] = take_groups(np.array(self.search), groups, wanted, 1, len(self.search))[0].tolist()
+        return taken
 
     @property
     def outside_calibration(self) -> list[int]:
@@ -129,11 +145,12 @@ def open_splits(
     scope: contextlib.ExitStack,
     *,
     calibrates: bool,
+    fits: bool = False,
 ) -> Split:
     """Read the user's data, check it, and divide it into splits that last until `scope` closes.
 
     The calibration samples come from `calibration_data`, or from `data` if that is None. There are none unless
-    `calibrates` is true.
+    `calibrates` is true. With `fits`, the rest of `calibration_data` is kept too, as the `unlabelled` samples.
     """
     samples = open_data(data, encoder, options).stored(scope).mapped(require_finite)
     if (name := options.get("group_by")) and all(sample.group is None for sample in samples):
@@ -145,12 +162,21 @@ def open_splits(
     if not calibrates:
         return split_data(samples, samples.subset([]), encoder.manifest.modality)
     calibration = None
+    unlabelled = None
     if calibration_data is not None:
         opened = open_data(calibration_data, encoder, options, labelled=False, splits=FOR_CALIBRATING)
-        calibration = opened.stored(scope, CALIBRATION_SAMPLES)
+        if fits and not isinstance(opened, Indexed):
+            unlabelled = opened.stored(scope, _STREAMED_FITTING_SAMPLES)
+            calibration = unlabelled.subset(range(min(len(unlabelled), CALIBRATION_SAMPLES)))
+        else:
+            calibration = opened.stored(scope, CALIBRATION_SAMPLES)
+            unlabelled = opened.stored(scope) if fits else None
     split = split_data(samples, calibration, encoder.manifest.modality)
     return dataclasses.replace(
-        split, calibration=checked_calibration(split.calibration.mapped(one_call), encoder.manifest)
+        split,
+        calibration=checked_calibration(split.calibration.mapped(one_call), encoder.manifest),
+        whole_calibration=split.calibration,
+        unlabelled=None if unlabelled is None else unlabelled.mapped(require_finite),
     )
 
 

@@ -134,8 +134,11 @@ class Budget(BudgetSettings):
 
         The model is taken to be as noisy as the one behind `scores`. `test` is the number of earlier held-out tests.
         """
-        margins = [evidence.margin_on(samples) for evidence in evidence_of(scores, self._tail(test))]
-        return max(self.allowed(scores.baseline) - min(margins), 0.0) + _ROUNDING
+        return max(self.allowed(scores.baseline) - self.margin(scores, samples, test), 0.0) + _ROUNDING
+
+    def margin(self, scores: PairedScores, samples: int, test: int) -> float:
+        """Return how far the bound of a held-out test would lie above the drop, for a model like that of `scores`."""
+        return min(evidence.margin_on(samples) for evidence in evidence_of(scores, self._tail(test)))
 
     def judge(self, scores: PairedScores, test: int = 0) -> Verdict:
         """Return the verdict of a held-out test. `test` counts the earlier tests on the same samples."""

@@ -42,12 +42,21 @@ def bundle_cost(bundle: Bundle, feed: Tensors, device: str) -> float:
 
 def graph_cost(model: ov.Model, feed: Tensors, device: str, inference_precision: str = "f32") -> GraphCost:
     """Estimate each kernel's time on inputs of the shapes of `feed`, with float layers in `inference_precision`."""
+    is_16_bit = inference_precision in ("bf16", "f16")
+    return estimate_cost(_sized(model, feed), int8_gain=int8_gain(device), is_16_bit=is_16_bit)
+
+
+def cost_in_int8(model: ov.Model, feed: Tensors, device: str) -> GraphCost:
+    """Estimate the time that each kernel of a float graph would take if its layers with weights were in INT8."""
+    return estimate_cost(_sized(model, feed), int8_gain=int8_gain(device), as_if_quantized=True)
+
+
+def _sized(model: ov.Model, feed: Tensors) -> ov.Model:
     try:
-        sized = with_input_shapes(model, [array.shape for array in feed.values()])
+        return with_input_shapes(model, [array.shape for array in feed.values()])
     except RuntimeError as error:
         journal.log.info("Costs are estimated without the inputs' shapes: %s", error)
-        sized = model
-    return estimate_cost(sized, int8_gain=int8_gain(device), is_16_bit=inference_precision in ("bf16", "f16"))
+        return model
 
 
 @functools.cache

@@ -190,15 +190,48 @@ class Evaluator:
         return self.data.subset(self._split.search)
 
     @property
+    def steering_samples(self) -> Indexed:
+        """The search samples that no transform is fitted to."""
+        return self.data.subset(self._split.steering)
+
+    @property
+    def spare_samples(self) -> Indexed:
+        """The other search samples, which a transform may be fitted to if it has too few others."""
+        steering = set(self._split.steering)
+        return self.data.subset([index for index in self._split.search if index not in steering])
+
+    @property
+    def scored_samples(self) -> Indexed:
+        """The search and held-out samples."""
+        return self.data.subset(self._split.outside_calibration)
+
+    @property
+    def whole_calibration(self) -> Indexed:
+        """The calibration samples with all of their calls."""
+        return self._split.whole_calibration or self.calibration
+
+    @property
+    def unlabelled(self) -> Indexed | None:
+        """All of the user's calibration data, where the run keeps that for fitting."""
+        return self._split.unlabelled
+
+    @property
+    def allowed_drop(self) -> float:
+        """The budget in the metric's own units."""
+        return self.budget.allowed(self._baseline_value)
+
+    @functools.cached_property
+    def _baseline_value(self) -> float:
+        return self._baseline.value
+
+    @property
     def rare_samples(self) -> Indexed:
         """A few search samples of the rare classes, which the calibration samples may lack."""
         return self.data.subset(self._rare[:_RARE_SAMPLES])
 
     def fingerprints(self) -> frozenset[bytes]:
         """Return the hashes of the search and held-out samples, so that training can leave those out."""
-        return frozenset(
-            key for sample in self.data.subset(self._split.outside_calibration) for key in identities(sample)
-        )
+        return frozenset(key for sample in self.scored_samples for key in identities(sample))
 
     @property
     def feeds(self) -> list[Tensors]:
@@ -274,9 +307,18 @@ class Evaluator:
             return min(aim, self.budget.confirmable_drop(scores, len(self._split.held_out), self._tests.used))
         return aim
 
+    def margin(self, scores: PairedScores) -> float:
+        """Return how far a second held-out test's bound would lie above the drop, given `scores` on search samples."""
+        return math.nan if scores.fault else self.budget.margin(scores, len(self._split.held_out), 1)
+
+    def search_scores(self, model: Model, *, without_spare: bool = False) -> PairedScores:
+        """Score the model on the search samples; `without_spare` for one that was fitted to the spare ones."""
+        indices = self._split.steering if without_spare else self._split.search
+        return self._scorer.compare(model, indices, "Scoring on the search samples")
+
     def validate(self, model: Model) -> ValidationScore:
         """Score the model on all the search samples."""
-        scores = self._scorer.compare(model, self._split.search, "Scoring on the search samples")
+        scores = self.search_scores(model)
         return ValidationScore(
             scores.baseline, scores.achieved, scores.drop, self.aim(scores), self.budget.harm_to_avoid(scores)
         )

@@ -19,6 +19,8 @@ from ovdeploy.tasks.margins import TopClasses
 from ovdeploy.tasks.metrics import Metric, mean
 
 _JACKKNIFE_GROUPS = 20
+# The chance that a normal value lies more than one standard error above its mean.
+_ONE_ERROR_TAIL = 0.16
 # A range that clips a long tail gives squared errors of which the next may be this many times the worst so far.
 _NEXT_OUTLIER = 10
 
@@ -110,6 +112,14 @@ class PairedScores:
         It has less noise, and steers searches among models that were not trained on labels.
         """
         return self.margins.estimate if self.margins else self.drop
+
+    @property
+    def error_of_estimate(self) -> float:
+        """The standard error of `estimate`. It is above zero even where no sample has changed."""
+        if self.margins:
+            low, high = self.margins.interval(_ONE_ERROR_TAIL)
+            return (high - low) / 2
+        return math.hypot(self.standard_error, self._gradual_step)
 
     @functools.cached_property
     def unseen_step(self) -> float:

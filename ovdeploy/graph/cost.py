@@ -70,15 +70,18 @@ class GraphCost:
         return _CALL + math.fsum(self.kernels.values())
 
 
-def estimate_cost(model: ov.Model, *, int8_gain: float, is_16_bit: bool = False) -> GraphCost:
+def estimate_cost(
+    model: ov.Model, *, int8_gain: float, is_16_bit: bool = False, as_if_quantized: bool = False
+) -> GraphCost:
     """Estimate the time of each kernel, and so of each layer. A free axis counts as 1, so fix the shapes first.
 
     Args:
         model: The graph, float or quantized.
         int8_gain: How many times as fast as FP32 the device's INT8 multiply-adds are.
         is_16_bit: Whether the device runs float layers in 16 bits.
+        as_if_quantized: Whether every layer with weights counts as INT8, for a graph that is yet to be quantized.
     """
-    estimator = _Estimator(model, int8_gain, is_16_bit=is_16_bit)
+    estimator = _Estimator(model, int8_gain, is_16_bit=is_16_bit, as_if_quantized=as_if_quantized)
     costs: dict[str, float] = {}
     for kernel in estimator.kernels():
         name = kernel[0].get_friendly_name()
@@ -94,7 +97,8 @@ def _padding(channels: int, block: int) -> float:
 class _Estimator:
     """Divides one graph into kernels, and estimates the time of each."""
 
-    def __init__(self, model: ov.Model, int8_gain: float, *, is_16_bit: bool) -> None:
+    def __init__(self, model: ov.Model, int8_gain: float, *, is_16_bit: bool, as_if_quantized: bool) -> None:
+        self._as_if_quantized = as_if_quantized
         self._int8_gain = int8_gain
         self._float_gain = _16_BIT_GAIN if is_16_bit else 1.0
         self._float_bytes = 2 if is_16_bit else 4
@@ -188,7 +192,7 @@ class _Estimator:
         """
         operands = [node.input_value(index) for index in (0, *other_operand_ports(node))]
         weights = [operand for operand in operands if operand.get_node().get_name() not in self._running]
-        is_int8 = all(self._is_in_integers(operand) for operand in operands)
+        is_int8 = all(map(self._is_in_integers, operands)) or (self._as_if_quantized and bool(weights))
         widths = [self._weight_width(node, weight, is_int8=is_int8) for weight in weights]
         reading = sum(least_size(weight) * width for weight, width in zip(weights, widths, strict=True)) / _WEIGHT_BYTES
         arithmetic = self._arithmetic_cost(node, is_int8=is_int8)

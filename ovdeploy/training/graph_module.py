@@ -139,4 +139,5 @@ def _value_of(constant: ov.Output) -> Tensor:
         # torch warns of memory that is read-only, though nothing writes to it.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             return torch.from_numpy(node.data)
-    return _evaluate(node, *map(_value_of, node.input_values()))[constant.get_index()]
+    index: int = constant.get_index()
+    return _evaluate(node, *map(_value_of, node.input_values()))[index]

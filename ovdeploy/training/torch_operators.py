@@ -166,7 +166,7 @@ def _strided_slice(attributes: Attributes, x: Tensor, starts: Tensor, stops: Ten
 def _split_unevenly(_: Attributes, x: Tensor, axis: Tensor, lengths: Tensor) -> Sequence[Tensor]:
     sizes = _numbers(lengths)
     rest = x.shape[int(axis)] - sum(size for size in sizes if size >= 0)
-    return x.split([rest if size < 0 else size for size in sizes], int(axis))
+    return torch.split(x, [rest if size < 0 else size for size in sizes], int(axis))
 
 
 def _broadcast(_: Attributes, x: Tensor, shape: Tensor, *unused: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.publishing import Staging
 from ovdeploy.calibration.backend import Backend
 from ovdeploy.calibration.planning import QuantizationScope
@@ -75,6 +76,8 @@ class Transform:
     trains: ClassVar[bool] = False
     # Whether its training makes up for damage that it did itself.
     recovers: ClassVar[bool] = False
+    # Whether it is fitted to `FittingData`, so that its model must not be scored on those samples.
+    is_fitted: ClassVar[bool] = False
     # The value of the search parameter `quantization` that chooses it, if it gives a trial its precision.
     quantization: ClassVar[str | None] = None
     # Its search parameter, if it has one, whose largest value within the budget the first trials close in on.
@@ -159,6 +162,21 @@ class Transform:
 
 
 @dataclass(frozen=True)
+class Level:
+    """One strength of one transform, as it is on the float model with no other transform.
+
+    Attributes:
+        transform: The transform, with its settings.
+        work: The share of the estimated time in INT8 that is left.
+        distance: The error that it causes in the model's outputs.
+    """
+
+    transform: Transform
+    work: float
+    distance: float
+
+
+@dataclass(frozen=True)
 class Rewrite(Transform):
     """A transform that cuts the work of float graphs, with no training. `optimize` tries its levels and combines them.
 
@@ -204,6 +222,11 @@ class Rewrite(Transform):
         for name, declared in cls.search_parameters().items():
             if isinstance(declared.search, tuple):
                 yield from (cls.with_parameters({name: value}) for value in declared.search)
+
+    @classmethod
+    def measured_levels(cls, model: Model, context: Context, measure: Callable[[Transform], Level]) -> Iterator[Level]:
+        """Yield each of `levels` with its work and its error. A rewrite that can predict those need not measure all."""
+        return map(measure, cls.levels(model, context))
 
     @classmethod
     def usual_ranges(cls, context: Context) -> dict[str, Any]:
@@ -285,6 +308,12 @@ class Recipe:
         Raises:
             InputError: With the reason, if a step does not apply to the model.
         """
+        for _, result in self.results(model, context):
+            model = result
+        return model
+
+    def results(self, model: Model, context: Context) -> Iterator[tuple[Transform, Model]]:
+        """Apply each step in turn, as `apply` does, and yield it with the model that it gives."""
         context = dataclasses.replace(context, recipe=self)
         for step in self.steps:
             if step.stage > Stage.TORCH:
@@ -292,7 +321,7 @@ class Recipe:
             if reason := step.applies_to(model, context):
                 raise InputError(reason)
             model = step.apply(model, context)
-        return model
+            yield step, model
 
 
 def quantization_of(parameters: Mapping[str, Any]) -> str:
@@ -318,6 +347,9 @@ class Session(Protocol):
     @property
     def feed(self) -> Tensors:
         """The inputs of one typical call of the float model."""
+
+    def costed_feeds(self, manifest: Manifest) -> list[tuple[Tensors, float]]:
+        """Return the inputs that the cost of a model made from the source is estimated on, each with its weight."""
 
     def save(self, model: Graphs, precision: Precision = ..., like: Bundle | None = ...) -> Bundle:
         """Save graphs of this precision as a bundle in the work folder, with the manifest of `like` or the source."""

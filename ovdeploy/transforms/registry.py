@@ -18,11 +18,19 @@ from ovdeploy.transforms.quantized_training import QuantizedTraining
 from ovdeploy.transforms.smaller_input import SmallerInput
 from ovdeploy.transforms.token_merging import TokenMerging
 from ovdeploy.transforms.trimmed_padding import TrimmedPadding
+from ovdeploy.transforms.unit_pruning import UnitPruning
 
 Kind = TypeVar("Kind", bound=type[Transform])
 
 # Titles name the transforms in this order, and Optuna draws their parameters in it. `register` adds to the first list.
-_CUTTING_WORK: list[type[Transform]] = [ChannelPruning, SmallerInput, TrimmedPadding, TokenMerging, DroppedBlocks]
+_CUTTING_WORK: list[type[Transform]] = [
+    ChannelPruning,
+    SmallerInput,
+    TrimmedPadding,
+    TokenMerging,
+    DroppedBlocks,
+    UnitPruning,
+]
 # These prepare for the first list's transforms or give the precision, so each is chosen once those are known.
 _FINISHING: list[type[Transform]] = [FloatTraining, Balancing, Int8, QuantizedTraining, KeepFloat]
 

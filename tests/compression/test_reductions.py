@@ -21,8 +21,8 @@ from ovdeploy.search.study.loop import SearchLoop
 from ovdeploy.search.study.rewrite_path import RewritePath
 from ovdeploy.tasks.base import Task
 from ovdeploy.transforms import resizing
+from ovdeploy.transforms.base import Level
 from ovdeploy.transforms.dropped_blocks import without_blocks
-from ovdeploy.transforms.measuring import Level
 from ovdeploy.transforms.merged_graph import MERGING, with_merged_tokens
 from ovdeploy.transforms.registry import recipe_for
 from small_models import Model
@@ -300,7 +300,9 @@ def test_the_path_takes_the_cheapest_step_and_is_measured_only_as_far_as_it_is_t
         lambda: True,
     )
     first = path.next_point({})
-    assert first == rewrites(merged_tokens=8) and measured == [4, 192, 8]
+    assert first == rewrites(merged_tokens=8) and measured == [4, 192, 8, 12]
+    assert path.forecast_point({first: False}, lambda point: point.distance < 0.02) == rewrites(merged_tokens=4)
+    assert path.forecast_point({first: False}, lambda point: point.distance < 0.001) is None
     assert path.next_point({first: False}) == rewrites(merged_tokens=4)
     second = path.next_point({first: True})
     assert second == rewrites(input_size=192, merged_tokens=8)

@@ -8,8 +8,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,22 +18,27 @@ import optuna
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.compression.select import Candidate
 from ovdeploy.errors import gist
+from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.search.study.fixed import (
+    FIXED_RECIPES,
     FLOAT,
+    INT8_WEIGHTS,
     ONNX_BASELINE,
     PLAIN_INT8,
     REPAIRED_INT8,
-    FixedCandidates,
     in_float_arithmetic,
+    make_fixed,
 )
 from ovdeploy.search.study.planner import Planner
 from ovdeploy.search.study.records import StudyTrial
 from ovdeploy.search.study.rewrite_planner import RewritePlanner
+from ovdeploy.search.study.steering import Steering, is_steered
 from ovdeploy.search.study.storage import Study, record_of, save_record
 from ovdeploy.search.study.time_estimator import TimeEstimator, step_seconds
-from ovdeploy.search.study.trial_runner import BUNDLE, TrialRunner
+from ovdeploy.search.study.trial_runner import BUNDLE, WEIGHTS, TrialModel, TrialRunner
 from ovdeploy.search.study.worker import run_trial
 from ovdeploy.training.workers import Workers, open_workers, packed
 
@@ -43,8 +49,10 @@ _TRAINING_TRIALS = 8
 _CALIBRATION_TRIALS = 4
 # The trials that are added to either where rewrites are tried.
 _REWRITE_TRIALS = 4
-# Where INT8 is this much faster than float, 16-bit arithmetic and INT8 weights will not beat it.
-_BEYOND_FLOAT_ARITHMETIC = 2.5
+# Where INT8 is this much faster than FP32, 16-bit arithmetic will not beat it.
+_BEYOND_16_BITS = 2.2
+# The same, for INT8 weights.
+_BEYOND_INT8_WEIGHTS = 1.4
 # The time kept for the last timings, tuning and the report, beside that for a verdict.
 _CLOSING_SECONDS = 25
 # Any candidate outside the budget is worth less than any inside it.
@@ -89,15 +97,53 @@ class SearchLoop:
         # Packed now, so that a job that cannot be pickled is refused before any search.
         self._packed = packed(runner.job) if options.parallel > 1 or options.launcher != "local" else None
 
-    def run(self) -> None:
-        """Record what an earlier run left unfinished, then try the fixed candidates, and then the planner's trials."""
+    def begin(self) -> None:
+        """Record what an earlier run left unfinished, and then the float model."""
         scoring = self._session.evaluator.baseline_seconds
         self._reserve = min(scoring + _CLOSING_SECONDS, (self._limits.timeout or 0) / 2)
         for candidate in self.study.unfinished():
-            self._record(candidate)
-        self._try_fixed()
+            self.record(candidate)
+        self._try_fixed([FLOAT])
+
+    def run(self) -> None:
+        """Try the fixed candidates that could beat INT8, and then the planner's trials."""
+        self._try_fixed(self._fixed_names())
+        scoring = self._session.evaluator.baseline_seconds
         self._try_searched(
             TimeEstimator(candidate=self._usual_seconds + 2 * _TIMING_SECONDS, validation=scoring * 0.4 + 1)
+        )
+
+    def attempt_fixed(self, name: str, make: Callable[[], TrialModel]) -> StudyTrial:
+        """Make and score the fixed candidate of this name, and return its record, which is yet to go to `record`."""
+        trial = self.study.ask(name)
+        save_record(trial, record_of(trial, parameters={"name": name}))
+        record = self.runner.attempt(trial, self.study.models_of(trial.number), make)
+        if record.state == "complete":
+            # Its files go if it is not accepted, and `select` may still ask for its cost.
+            self._estimated_speedup(record)
+        return record
+
+    def offer(self, trial: StudyTrial) -> Candidate:
+        """Copy a trial's model from the study into the work folder, and return it as a candidate to test."""
+        session = self._session
+
+        def objection(verdict: Verdict) -> str | None:
+            # The bound allows for chance already, and says "not confirmed" where the margin is too small.
+            if session.request.budget.needs_bound or trial.kind == "fixed":
+                return None
+            has_margin = trial.has_margin(verdict, len(session.evaluator.search_samples))
+            return None if has_margin else "its drop is too close to the budget"
+
+        bundle = Bundle(shutil.copytree(self.bundle_of(trial).path, session.stage.new_folder() / "winner"))
+        weights = self.study.models_of(trial.number) / WEIGHTS
+        return Candidate(
+            trial.title,
+            session.load(bundle),
+            recipe=FIXED_RECIPES[trial.fixed_name] if trial.fixed_name else self.runner.recipe_of(trial.parameters),
+            is_unsearched=trial.fixed_name not in (None, REPAIRED_INT8),
+            objection=objection,
+            save_weights=functools.partial(shutil.copy, weights) if weights.exists() and self.runner.setup else None,
+            details=trial,
         )
 
     def milder_than(self, rejected: StudyTrial) -> list[StudyTrial]:
@@ -106,12 +152,12 @@ class SearchLoop:
         Return a list of that trial if it is inside the budget. The list is empty if it is not, or if none could be run.
         """
         has_room = self.options.max_trials is None or len(self.study.trials) < self.options.max_trials
-        if self._planner is None or not has_room:
+        if self._planner is None or not has_room or self.seconds_left < self._seconds_for_a_trial:
             return []
         trial = self._planner.ask_milder(rejected, self.seconds_left)
         if trial is None:
             return []
-        self._record(self._run_here(trial, self.seconds_left))
+        self.record(self._run_here(trial, self.seconds_left))
         return [candidate for candidate in self.ranked() if candidate.number == trial.number]
 
     @property
@@ -138,6 +184,11 @@ class SearchLoop:
             return self._estimated_speedup(candidate)
         return candidate.score(self.options.objective)
 
+    def cost(self, candidate: StudyTrial) -> float:
+        """Return a number that is lower for the candidate that the objective prefers."""
+        score = self.score(candidate)
+        return 1 / max(score, 1e-9) if self.options.objective == "speed" else -score
+
     def _estimated_speedup(self, candidate: StudyTrial) -> float:
         if candidate.number not in self._estimates:
             # Rounded, so that a gain too small to measure is a tie, which the simpler candidate wins.
@@ -163,40 +214,27 @@ class SearchLoop:
             throughput=timing.calls_per_second,
         )
 
-    def _try_fixed(self) -> None:
-        """Make and record each fixed candidate that is worth a try, unless the study has it already."""
-        candidates = FixedCandidates(self.runner, self._seconds_to_repair)
-        for name in self._fixed_names():
+    def _try_fixed(self, names: Iterable[str]) -> None:
+        """Make and record each of these fixed candidates, unless the study has it already or the time is up."""
+        for name in names:
             earlier = self._named(name)
             # One that was interrupted twice may be what kills the process. The float model gets a third try.
             most_tries = 3 if name == FLOAT else 2
             if len(earlier) >= most_tries or any(one.state != "interrupted" for one in earlier):
                 continue
-            needed_seconds = self._usual_seconds if name == REPAIRED_INT8 else self._usual_seconds / 2
-            if name != FLOAT and self.seconds_left < needed_seconds:
+            if name != FLOAT and self.seconds_left < self._usual_seconds / 2:
                 journal.note(f"No time is left for {name}")
                 continue
-            trial = self.study.ask(name)
-            save_record(trial, record_of(trial, parameters={"name": name}))
-            make = functools.partial(candidates.make, name)
-            self._record(self.runner.attempt(trial, self.study.models_of(trial.number), make))
+            self.record(self.attempt_fixed(name, functools.partial(make_fixed, name, self.runner)))
 
     def _fixed_names(self) -> Iterator[str]:
-        """Yield the fixed candidates to try, the most promising first. The later ones depend on how plain INT8 went."""
-        yield FLOAT
-        yield PLAIN_INT8
-        budget = self._session.request.budget
-        passed = [one for one in self._named(PLAIN_INT8) if one.accepted]
-        is_well_inside = any(one.drop <= budget.allowed(one.achieved + one.drop) / 2 for one in passed)
-        if not is_well_inside:
-            yield REPAIRED_INT8
-        is_far_ahead = (
-            is_well_inside
-            and self.options.objective == "speed"
-            and any(self._estimated_speedup(one) > _BEYOND_FLOAT_ARITHMETIC for one in passed)
-        )
-        if not is_far_ahead:
-            yield from in_float_arithmetic(self._session.settings.device)
+        """Yield the fixed candidates beside FP32 and INT8 that are worth a try, the most promising first."""
+        in_int8 = [one for one in (*self._named(PLAIN_INT8), *self._named(REPAIRED_INT8)) if one.accepted]
+        is_for_speed = self.options.objective == "speed"
+        secured = max((self._estimated_speedup(one) for one in in_int8 if is_for_speed), default=0.0)
+        for name in in_float_arithmetic(self._session.settings.device):
+            if secured <= (_BEYOND_INT8_WEIGHTS if name == INT8_WEIGHTS else _BEYOND_16_BITS):
+                yield name
         if self.options.shows_onnx_runtime:
             yield ONNX_BASELINE
 
@@ -204,20 +242,17 @@ class SearchLoop:
         """Return each of the study's tries at the fixed candidate of this name."""
         return [candidate for candidate in self.study.candidates if candidate.fixed_name == name]
 
-    def _seconds_to_repair(self) -> float:
-        """Return the seconds that repairing plain INT8 may take.
-
-        That is a quarter of the time left if training follows, half if plain INT8 was accepted, and otherwise all.
-        """
-        seconds = self.seconds_left - self._usual_seconds
-        if self.runner.setup:
-            return seconds / 4
-        return seconds / 2 if any(one.accepted for one in self._named(PLAIN_INT8)) else seconds
-
     @property
     def _usual_seconds(self) -> float:
-        """The time that one calibration and its scoring take, as the first fixed candidates showed."""
-        return max((one.seconds for one in (*self._named(FLOAT), *self._named(PLAIN_INT8))), default=0.0)
+        """The time that one calibration and its scoring take, going by the float model's scoring."""
+        scoring = max((one.seconds for one in (*self._named(FLOAT), *self._named(PLAIN_INT8))), default=0.0)
+        return max(scoring, self._session.evaluator.baseline_seconds / 2)
+
+    @property
+    def _seconds_for_a_trial(self) -> float:
+        """The time that the next trial without training should have, going by those so far."""
+        untrained = [one.seconds for one in self.study.trials if not one.history]
+        return max([self._usual_seconds, *untrained])
 
     def _try_searched(self, estimator: TimeEstimator) -> None:
         """Run the planner's trials in rounds of `parallel`, until there are enough or it has no more."""
@@ -234,7 +269,7 @@ class SearchLoop:
         workers = None
         if self._packed:
             workers = self._session.enter_context(open_workers(options.launcher, options.parallel))
-        while len(self.study.trials) < most:
+        while len(self.study.trials) < most and self.seconds_left > self._seconds_for_a_trial:
             trials = self._next_round(self._planner, min(most - len(self.study.trials), options.parallel))
             if not trials:
                 break
@@ -244,7 +279,7 @@ class SearchLoop:
             else:
                 records = [self._run_here(trial, seconds) for trial in trials]
             for record in records:
-                self._record(record)
+                self.record(record)
 
     def _most_trials(self, *, has_rewrites: bool) -> float:
         """Return how many trials may follow the fixed candidates. A search that trains under a timeout has no limit."""
@@ -294,15 +329,20 @@ class SearchLoop:
                 workers.stop(slot)
         return records
 
-    def _record(self, candidate: StudyTrial) -> None:
+    def record(self, candidate: StudyTrial) -> None:
         """Time a candidate if it is complete, store it in the study with its value, and tell the user how it went."""
         value = math.nan
         if candidate.state == "complete":
             candidate = self._timed(candidate)
+            if candidate.kind == "searched" and is_steered(candidate):
+                candidate = Steering(self._session.evaluator, [*self.study.candidates, candidate]).judged(candidate)
             drop = math.inf if math.isnan(candidate.drop) else candidate.drop
             value = self.score(candidate) if candidate.accepted else _OUTSIDE - min(drop, -_OUTSIDE)
             where = "inside" if candidate.accepted else "not safely inside"
-            lost = format_drop(candidate.drop, self._session.evaluator.metric.is_share)
+            is_share = self._session.evaluator.metric.is_share
+            lost = format_drop(candidate.drop, is_share)
+            if not math.isnan(candidate.expected_drop):
+                lost += f" (expected {format_drop(candidate.expected_drop, is_share)})"
             told = f"drop {lost}, {where} the budget; {candidate.speedup:.2f}×"
         elif candidate.error:
             told = f"{candidate.state} ({candidate.error})"

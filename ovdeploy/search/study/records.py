@@ -35,7 +35,12 @@ class StudyTrial:
         seconds: How long it took to make and score.
         error: Why it failed or was stopped, or the faults that rule it out.
         history: Its epochs of training.
-        work: The share of the multiply-adds that its rewrites leave.
+        work: The share of the estimated time in INT8 that its rewrites leave.
+        distance: How far its outputs are from the float model's.
+        estimate: Its drop on the search samples, by a classifier's margins where those can tell, and else `drop`.
+        standard_error: The standard error of `estimate`.
+        margin: How far the bound of a held-out test would lie above its drop.
+        expected_drop: The drop that its `distance` predicts, by what all the trials up to it showed.
     """
 
     number: int
@@ -56,6 +61,11 @@ class StudyTrial:
     error: str | None = None
     history: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
     work: float = 1.0
+    distance: float = math.nan
+    estimate: float = math.nan
+    standard_error: float = math.nan
+    margin: float = math.nan
+    expected_drop: float = math.nan
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> StudyTrial:
@@ -69,6 +79,11 @@ class StudyTrial:
     def fixed_name(self) -> str | None:
         """The name by which a fixed candidate is stored, or None for a searched one."""
         return self.parameters.get("name") if self.kind == "fixed" else None
+
+    @property
+    def likely_drop(self) -> float:
+        """The best guess at its true drop: `expected_drop` where the search has one, and else `drop`."""
+        return self.drop if math.isnan(self.expected_drop) else self.expected_drop
 
     def has_margin(self, verdict: Verdict, search_samples: int) -> bool:
         """Return whether this trial is far enough inside the budget to win, given its held-out `verdict`.

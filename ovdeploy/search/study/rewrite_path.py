@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ovdeploy.transforms.base import Recipe
-from ovdeploy.transforms.measuring import Level
+from ovdeploy.transforms.base import Level, Recipe
 from ovdeploy.transforms.registry import recipe_of
 
-# The share of the multiply-adds that the first trial keeps.
-_FIRST_WORK = 0.75
-# The share of the last trial's multiply-adds that the next one keeps, until one misses.
+# The share of the time that the first trial keeps. A bold one shows best how the drop grows with the error.
+_FIRST_WORK = 0.65
+# The share of the last trial's time that the next one keeps, where no forecast says how far to go...
 _FURTHER_WORK = 0.8
+# ...and the least that it keeps where one does.
+_FURTHEST_WORK = 0.6
+# A trial is not worth its time if it would keep more than this share of the best one's.
+_WORTHWHILE_WORK = 0.92
 # Points whose work is in a ratio above this hardly differ in speed.
 _LEAST_STEP = 0.95
-# The path ends once no more than this share of the multiply-adds is left.
-_LEAST_WORK = 0.2
+# The path ends once no more than this share of the time is left.
+_LEAST_WORK = 0.12
 
 # For each rewrite, its levels from mild to strong.
 Levels = Sequence[Iterator[Level]]
@@ -27,10 +31,15 @@ Outcomes = Mapping[Recipe, bool]
 
 @dataclass(frozen=True)
 class Point:
-    """One combination of rewrites, and the share of the multiply-adds that it is expected to leave."""
+    """One combination of rewrites, with the share of the time and the output error that it is expected to leave."""
 
     recipe: Recipe
     work: float
+    distance: float
+
+
+# Tells whether a point is expected to keep within some bound.
+Fits = Callable[[Point], bool]
 
 
 class RewritePath:
@@ -57,18 +66,51 @@ class RewritePath:
     def next_point(self, outcomes: Outcomes) -> Recipe | None:
         """Return the recipe to try next, given whether each recipe in `outcomes` passed; None if none is left.
 
-        The recipes get stronger until one misses, and then bisect between the strongest pass and that miss.
+        It is for a search without a forecast. The recipes get stronger until one misses, and then
+        bisect between the strongest pass and that miss.
         """
         low, high = self._bounds(outcomes)
         if high is not None:
             return self._points[(low + high) // 2].recipe if high - low > 1 else None
         wanted = self._points[low].work * _FURTHER_WORK if low >= 0 else _FIRST_WORK
-        self._extend(lambda: bool(self._points) and self._points[-1].work <= wanted)
+        self.reach(wanted)
         # The path may be known only now, as after --resume.
         if self._bounds(outcomes) != (low, None):
             return self.next_point(outcomes)
         beyond = self._points[low + 1 :]
         return min(beyond, key=lambda point: abs(point.work - wanted)).recipe if beyond else None
+
+    def forecast_point(self, outcomes: Outcomes, fits: Fits) -> Recipe | None:
+        """Return the strongest untried recipe that `fits` expects to pass; None if it would gain too little."""
+        low, high = self._bounds(outcomes)
+        best_work = self._points[low].work if low >= 0 else 1.0
+        if high is None:
+            least_work = best_work * _FURTHEST_WORK
+            self._extend(lambda: self._points[-1].work <= least_work or not fits(self._points[-1]))
+            beyond = [point for point in self._points[low + 1 :] if point.work >= least_work]
+            beyond = beyond or self._points[low + 1 : low + 2]
+        elif fits(self._points[high]):
+            # That one missed for a reason that the forecast does not see, such as a harmed class.
+            beyond = self._points[low + 1 : (low + high) // 2 + 1]
+        else:
+            beyond = self._points[low + 1 : high]
+        safe = list(itertools.takewhile(fits, beyond))
+        return safe[-1].recipe if safe and safe[-1].work <= best_work * _WORTHWHILE_WORK else None
+
+    def point_of(self, recipe: Recipe) -> Point | None:
+        """Return the point of a recipe, or None if it is not on the part of the path that is known."""
+        return next((point for point in self._points if point.recipe == recipe), None)
+
+    def reach(self, work: float) -> None:
+        """Work out the path as far as the points that leave this share of the time, as a resumed search must."""
+        self._extend(lambda: bool(self._points) and self._points[-1].work <= work)
+
+    def strongest_fitting(self, outcomes: Outcomes, fits: Fits) -> Recipe | None:
+        """Return the strongest recipe that `fits`; None if none does, or if one that passed is about as fast."""
+        safe = list(itertools.takewhile(fits, self._points))
+        best_work = min([1.0, *(point.work for point in safe if outcomes.get(point.recipe))])
+        is_worthwhile = bool(safe) and safe[-1].work <= best_work * _WORTHWHILE_WORK
+        return safe[-1].recipe if is_worthwhile and safe[-1].recipe not in outcomes else None
 
     def first_miss(self, outcomes: Outcomes) -> Recipe | None:
         """Return the next recipe on the path after the strongest one that passed, or None at the end of the path."""
@@ -109,7 +151,7 @@ class _Track:
 
     @property
     def work(self) -> float:
-        """The share of the multiply-adds that the reached level leaves."""
+        """The share of the time that the reached level leaves."""
         return self.reached.work if self.reached else 1.0
 
     def look_ahead(self) -> None:
@@ -149,4 +191,5 @@ def _walk(levels: Levels, has_time: Callable[[], bool]) -> Iterator[Point]:
         work = math.prod(track.work for track in tracks)
         if work <= last_work * _LEAST_STEP:
             last_work = work
-            yield Point(recipe_of(track.reached.transform for track in tracks if track.reached), work)
+            reached = [track.reached for track in tracks if track.reached]
+            yield Point(recipe_of(level.transform for level in reached), work, sum(level.distance for level in reached))

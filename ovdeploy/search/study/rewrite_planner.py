@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ovdeploy import journal
 from ovdeploy.errors import InputError, gist
+from ovdeploy.evaluation.limits import LimitReached
 from ovdeploy.search.study.fixed import PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.search.study.records import StudyTrial
-from ovdeploy.search.study.rewrite_path import RewritePath
+from ovdeploy.search.study.rewrite_path import Point, RewritePath
+from ovdeploy.search.study.steering import Steering, is_steered
 from ovdeploy.search.study.storage import Study
 from ovdeploy.search.study.trial_runner import TrialRunner
-from ovdeploy.transforms.base import Context, Recipe, Rewrite
-from ovdeploy.transforms.measuring import Level, Yardstick
+from ovdeploy.transforms.base import Context, Level, Recipe, Rewrite
+from ovdeploy.transforms.measuring import Yardstick
 from ovdeploy.transforms.registry import recipe_for, registered_rewrites
+
+# After the held-out samples reject a trial, the next keeps this share of its output error.
+_ERROR_AFTER_A_REJECTION = 0.55
 
 
 class RewritePlanner:
@@ -63,11 +71,47 @@ class RewritePlanner:
         """Return the next rewrites to try without training, counting the unfinished trials in `waiting` as passes."""
         recipes = [recipe_for(trial.parameters) for trial in waiting]
         running = {recipe.rewrites: True for recipe in recipes if recipe.only_rewrites}
-        return self._path.next_point(self._outcomes(trained_too=False) | running)
+        outcomes = self._outcomes(trained_too=False) | running
+        if outcomes:
+            self._path.reach(min((trial.work for trial in self._study.trials), default=1.0))
+        steering = Steering(self._context.session.evaluator, self._study.candidates)
+        distance_of = self._distances()
+        if steering.forecast is None or distance_of is None:
+            return self._path.next_point(outcomes)
+        return self._path.forecast_point(outcomes, lambda point: steering.excess(distance_of(point)) <= 0)
 
     def milder_than(self, rewrites: Recipe) -> Recipe | None:
         """Return untried rewrites that are milder than these, which the held-out samples rejected; or None."""
-        return self._path.halfway_to(rewrites, self._outcomes(trained_too=False))
+        outcomes = self._outcomes(trained_too=False)
+        distance_of = self._distances()
+        rejected = self._path.point_of(rewrites)
+        if distance_of is None or rejected is None:
+            return self._path.halfway_to(rewrites, outcomes)
+        most = distance_of(rejected) * _ERROR_AFTER_A_REJECTION
+        return self._path.strongest_fitting(outcomes, lambda point: distance_of(point) <= most)
+
+    def _distances(self) -> Callable[[Point], float] | None:
+        """Return a function that predicts a point's output error in INT8, or None before any trial has measured one.
+
+        The path's own figures are for each rewrite alone and in float. The trials show how far off they are.
+        """
+        steered = [one for one in self._study.candidates if is_steered(one) and math.isfinite(one.distance)]
+        of_int8 = min((one.distance for one in steered if one.kind == "fixed"), default=0.0)
+        pairs = []
+        for trial in steered:
+            point = self._path.point_of(recipe_for(trial.parameters).rewrites)
+            if point and point.distance > 0:
+                added = max(trial.distance - of_int8, trial.distance / 10, 1e-30)
+                pairs.append((math.log(point.distance), math.log(added / point.distance)))
+        if not pairs:
+            return None
+        places, factors = zip(*sorted(pairs), strict=True)
+
+        def distance_of(point: Point) -> float:
+            factor = np.interp(math.log(max(point.distance, 1e-30)), places, factors)
+            return of_int8 + point.distance * math.exp(factor)
+
+        return distance_of
 
     def to_train(self) -> Recipe | None:
         """Return the mildest rewrites that missed the budget, so that a trial can train the model to cope with them.
@@ -127,8 +171,9 @@ def _measured_levels(kind: type[Rewrite], context: Context) -> Iterator[Level]:
         if reason:
             kind.report_skipped(reason)
             return
-        for transform in kind.levels(context.source, context):
-            yield context.once(Yardstick).level(transform)
+        yield from kind.measured_levels(context.source, context, context.once(Yardstick).level)
+    except LimitReached:
+        journal.note(f"No time is left for {kind.plural or kind.name}")
     except (InputError, RuntimeError, ValueError) as error:
         journal.log.info("Measuring %s failed", kind.name, exc_info=True)
         names = ", ".join(declared.key for declared in kind.search_parameters().values())

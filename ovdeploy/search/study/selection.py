@@ -1,11 +1,9 @@
-"""The pass of `optimize`: it runs the study, and offers its best trials, best first, until one is confirmed."""
+"""The pass of `optimize`: it secures a model in INT8, runs the study, and offers the trials that beat that model."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
-import shutil
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +13,14 @@ from ovdeploy.benchmarking.results import Tuning
 from ovdeploy.benchmarking.tuning import tune
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.conclusion import conclude
-from ovdeploy.compression.select import Candidate, Candidates, EvaluatedModel, is_settled
+from ovdeploy.compression.select import Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
-from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.runtime.devices import Settings
-from ovdeploy.search.study.fixed import FIXED_RECIPES, FLOAT
+from ovdeploy.search.study.fixed import FLOAT, PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.search.study.loop import SearchLoop
 from ovdeploy.search.study.records import OptimizeResult, StudyTrial
-from ovdeploy.search.study.trial_runner import WEIGHTS
+from ovdeploy.search.study.securing import secure
 from ovdeploy.training.run_folder import Epoch
 
 # How long the winner is timed for.
@@ -45,43 +42,49 @@ class StudySearch:
     loop: SearchLoop
 
     def candidates(self, session: CompressionSession, best: EvaluatedModel | None) -> Candidates:
-        """Run the search, and yield its finalists until one is confirmed; or the float model if none passes.
+        """Secure a model in INT8, search for better ones, and yield those until one is confirmed.
 
-        One held-out test is kept for a fixed candidate. The float model needs none, since it cannot pass by luck.
+        The float model comes last, if nothing better has passed. It needs no test, since it cannot pass by luck.
         """
-        self.loop.run()
-        ranked = self.loop.ranked()
+        loop = self.loop
+        loop.begin()
+        passed = yield from secure(loop)
+        loop.run()
+        ranked = loop.ranked()
         fallback = self._float_model(ranked)
-        waiting = list(itertools.takewhile(lambda trial: trial.number != fallback.number, _finalists(ranked)))
+        settled = [tested.details.number for tested in passed if is_settled(tested, session)]
+        ahead = itertools.takewhile(lambda trial: trial.number not in (fallback.number, *settled), ranked)
+        waiting = _finalists([trial for trial in ahead if trial.fixed_name not in (PLAIN_INT8, REPAIRED_INT8)])
         rejected = None
-        has_passed = False
         while waiting:
             trial = waiting.pop(0)
-            if not _is_worth_a_test(session, trial, rejected):
+            # Until something has passed, one test is kept for a fixed candidate.
+            tests_left = session.evaluator.tests_left - (not passed and trial.kind != "fixed")
+            if tests_left <= 0 or not _has_a_chance(trial, rejected):
                 continue
-            candidate = self._candidate(session, trial)
-            # After a verdict that is not confirmed, the search samples ask for what the next test could confirm.
-            if (
-                has_passed
-                and not session.evaluator_for(candidate.model.bundle).validate(candidate.model.engine).is_safe
-            ):
-                continue
-            tested = yield candidate
+            tested = yield loop.offer(trial)
+            if tested.passed:
+                passed.append(tested)
             if is_settled(tested, session):
-                return None
+                break
             rejected = trial
-            has_passed = has_passed or tested.passed
-            if trial.accepted and session.evaluator.tests_left > 1:
-                waiting = self.loop.milder_than(trial) + waiting
-        if has_passed:
+            if trial.accepted and tests_left > 1:
+                milder = [one for one in loop.milder_than(trial) if self._beats(one, passed, session)]
+                waiting = sorted([*milder, *waiting], key=loop.cost)
+        if any(loop.cost(tested.details) < loop.cost(fallback) for tested in passed):
             return None
-        if self.loop.options.objective != "accuracy":
+        if loop.options.objective != "accuracy":
             journal.warn(
                 "Nothing better than the float model came safely inside the budget. "
                 "Try --train-data, or a larger --drop."
             )
-        yield dataclasses.replace(self._candidate(session, fallback), is_repeat=not session.evaluator.tests_left)
+        yield dataclasses.replace(loop.offer(fallback), is_repeat=not session.evaluator.tests_left)
         return None
+
+    def _beats(self, trial: StudyTrial, passed: list[EvaluatedModel], session: CompressionSession) -> bool:
+        """Return whether the objective prefers a trial to each model at which the search could stop."""
+        settled = [tested.details for tested in passed if is_settled(tested, session)]
+        return all(self.loop.cost(trial) < self.loop.cost(other) for other in settled)
 
     def _float_model(self, ranked: list[StudyTrial]) -> StudyTrial:
         """Return the float model's record among the candidates that can win, or raise InputError if it is not there."""
@@ -90,28 +93,6 @@ class StudySearch:
                 return candidate
         problem = next((one.error for one in self.loop.study.candidates if one.fixed_name == FLOAT), None)
         raise InputError(f"Even the float model could not be scored: {problem or 'its metric is not a number'}.")
-
-    def _candidate(self, session: CompressionSession, trial: StudyTrial) -> Candidate:
-        """Copy a trial's model from the study into the work folder, and return it as a candidate to test."""
-
-        def objection(verdict: Verdict) -> str | None:
-            # The bound allows for chance already, and says "not confirmed" where the margin is too small.
-            if session.request.budget.needs_bound:
-                return None
-            has_margin = trial.has_margin(verdict, len(session.evaluator.search_samples))
-            return None if has_margin else "its drop is too close to the budget"
-
-        runner = self.loop.runner
-        bundle = Bundle(shutil.copytree(self.loop.bundle_of(trial).path, session.stage.new_folder() / "winner"))
-        weights = self.loop.study.models_of(trial.number) / WEIGHTS
-        return Candidate(
-            trial.title,
-            session.load(bundle),
-            recipe=FIXED_RECIPES[trial.fixed_name] if trial.fixed_name else runner.recipe_of(trial.parameters),
-            objection=objection,
-            save_weights=functools.partial(shutil.copy, weights) if weights.exists() and runner.setup else None,
-            details=trial,
-        )
 
 
 def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
@@ -149,13 +130,14 @@ def _finalists(ranked: list[StudyTrial]) -> list[StudyTrial]:
     return [candidate for rank, candidate in enumerate(ranked) if rank < _FINALISTS or candidate in fixed]
 
 
-def _is_worth_a_test(session: CompressionSession, trial: StudyTrial, rejected: StudyTrial | None) -> bool:
-    """Return whether a held-out test is left for this trial, and it has a better chance than the last rejected one."""
-    if trial.kind == "fixed":
-        return session.evaluator.tests_left > 0
-    # A trial that is no more accurate than the rejected one, and does no more work, could pass only by luck.
-    has_a_chance = rejected is None or trial.drop < rejected.drop or trial.work > rejected.work
-    return has_a_chance and session.evaluator.tests_left > 1
+def _has_a_chance(trial: StudyTrial, rejected: StudyTrial | None) -> bool:
+    """Return whether a trial has a better chance than the last rejected one.
+
+    One that is no more accurate, and does no more work, could pass only by luck.
+    """
+    if trial.kind == "fixed" or rejected is None:
+        return True
+    return trial.likely_drop < rejected.likely_drop or trial.work > rejected.work
 
 
 def _pinned(loop: SearchLoop, winner: StudyTrial) -> dict[str, Any]:

@@ -38,6 +38,31 @@ GUIDED_TRIALS = 3
 _STATES = {"complete": TrialState.COMPLETE, "stopped": TrialState.PRUNED}
 
 
+@dataclasses.dataclass(frozen=True)
+class Secured:
+    """How the first step of a search ended, which does what `quantize` does.
+
+    Attributes:
+        confidence: The confidence of its verdicts.
+        number: The candidate that it ended with, or None if none passed.
+        test: Which held-out test that candidate had, counted from 1.
+        is_unsearched: Whether the search samples counted in that test.
+        tests_used: How many held-out tests the step took.
+    """
+
+    confidence: float
+    number: int | None = None
+    test: int = 0
+    is_unsearched: bool = False
+    tests_used: int = 0
+
+
+def secured_in(study: optuna.Study) -> Secured | None:
+    """Return how the study's first step ended, or None if it has not."""
+    stored = study.user_attrs.get("secured")
+    return Secured(**stored) if stored else None
+
+
 class Study:
     """The trials of an `optimize` search, stored in a folder through Optuna so that a later run can resume them."""
 
@@ -83,6 +108,15 @@ class Study:
         """Store the format's version, and the model, data and settings that this run's results hold for."""
         self._study.set_user_attr("format_version", FORMAT_VERSION)
         self._study.set_user_attr("identity", dict(identity))
+
+    @property
+    def secured(self) -> Secured | None:
+        """How the search's first step ended, or None if it has not."""
+        return secured_in(self._study)
+
+    @secured.setter
+    def secured(self, outcome: Secured) -> None:
+        self._study.set_user_attr("secured", dataclasses.asdict(outcome))
 
     @property
     def candidates(self) -> list[StudyTrial]:

@@ -13,6 +13,7 @@ from ovdeploy.calibration.backend import Backend
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.search.precision.search import PrecisionSearch
+from ovdeploy.search.study.storage import secured_in
 from ovdeploy.training.trainer import Trainer
 from ovdeploy.transforms.base import Graphs, Supervisor
 
@@ -51,9 +52,12 @@ class TrialSupervisor(Supervisor):
     def calibrate(self, backend: Backend[Any], evaluator: Evaluator) -> Graphs:
         """Calibrate the model to INT8, and return its graphs.
 
-        If plain INT8 is not accepted although the model is inside the budget in float, a short precision search runs,
-        and the first graph that it accepts is returned instead.
+        Where the float model needed more than plain INT8, this one may too. A short precision search then runs if
+        plain INT8 is not accepted although the model is inside the budget in float.
         """
+        secured = secured_in(self._trial.study)
+        if secured and secured.is_unsearched:
+            return super().calibrate(backend, evaluator)
         search = PrecisionSearch(backend, evaluator, dataclasses.replace(self._limits, max_trials=_REPAIR_TRIALS))
         graph = search.first()
         with contextlib.suppress(LimitReached), journal.muted():

@@ -20,7 +20,7 @@ from ovdeploy.compression.request import Request
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.config.defaults import find_data
 from ovdeploy.errors import InputError, OvdeployError, gist
-from ovdeploy.evaluation.limits import Limits
+from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.exporting.attempts import without_paths
 from ovdeploy.results import jsonable
 from ovdeploy.runtime.kernels import float_layer_names
@@ -30,6 +30,7 @@ from ovdeploy.search.study.storage import record_of, save_record
 from ovdeploy.search.study.supervisor import TrialSupervisor
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.transforms.base import Context, Recipe, Transform
+from ovdeploy.transforms.fitting_data import FittingData
 from ovdeploy.transforms.measuring import Yardstick
 from ovdeploy.transforms.model import Model, TorchForm
 from ovdeploy.transforms.registry import recipe_for, registered
@@ -71,12 +72,14 @@ class TrialModel:
         title: How it was made, in words for the user.
         torch: The torch weights that it was exported from, and their training.
         is_source: Whether it is the float model itself, whose scores are known.
+        work: The share of the estimated time in INT8 that its rewrites leave.
     """
 
     bundle: Bundle
     title: str
     torch: TorchForm | None = None
     is_source: bool = False
+    work: float = 1.0
 
 
 class TrialRunner:
@@ -85,6 +88,7 @@ class TrialRunner:
     def __init__(self, job: Job, session: CompressionSession) -> None:
         self.job = job
         self.session = session
+        session.fits_transforms = True
         sources = job.request.sources
         self.setup = None if sources.train_data is None else open_float_training(session, job.config)
         if self.setup is None:
@@ -118,14 +122,19 @@ class TrialRunner:
             self.context, limits=limits, supervisor=TrialSupervisor(trial, recipe.title, limits)
         )
         torch = TorchForm(self.setup.trainable) if self.setup and not recipe.only_rewrites else None
-        model = recipe.apply(Model.of(self.session.source, torch), context)
+        model = Model.of(self.session.source, torch)
+        work = 1.0
+        for step, made in recipe.results(model, context):
+            model = made
+            if step is next(reversed(recipe.rewrites.steps), None):
+                work = context.once(Yardstick).work_of(model)
         title = recipe.title
         for transform in recipe:
             title = transform.retitle(title)
         if model.torch and model.torch.timed_out:
             # The recipe would train for longer.
             title += ", cut short"
-        return TrialModel(context.bundle_of(model), title, model.torch)
+        return TrialModel(context.bundle_of(model), title, model.torch, work=work)
 
     def attempt(self, trial: optuna.Trial, folder: Path, make: Callable[[], TrialModel]) -> StudyTrial:
         """Call `make` to build the trial's model, score it, copy its files to `folder`, and return its record.
@@ -142,7 +151,7 @@ class TrialRunner:
                 write_checkpoint(
                     folder / WEIGHTS, made.torch.trainable.model, {"verb": "optimize", **record.parameters}
                 )
-        except optuna.TrialPruned as reason:
+        except (optuna.TrialPruned, LimitReached) as reason:
             record = record_of(trial, state="stopped", error=str(reason))
         except Exception as error:
             # A full disk would fail every trial alike.
@@ -157,23 +166,31 @@ class TrialRunner:
         """Return a candidate's record, completed with its model's score on the search samples."""
         loaded = self.session.load(made.bundle)
         evaluator = self.session.evaluator_for(made.bundle)
-        score = evaluator.validate(evaluator.reference if made.is_source else loaded.engine)
-        allowed = evaluator.budget.allowed(score.baseline)
-        # No search tuned a fixed candidate, so it may exceed the budget by the margin; the held-out test decides.
-        most_drop = 2 * allowed - score.aim if record.kind == "fixed" else score.aim
-        is_inside = score.drop <= most_drop
-        work = self.context.once(Yardstick).work(recipe_for(record.parameters).rewrites)
+        engine = evaluator.reference if made.is_source else loaded.engine
+        is_fitted = any(transform.is_fitted for transform in recipe_for(record.parameters))
+        scores = evaluator.search_scores(
+            engine, without_spare=is_fitted and self.context.once(FittingData).uses_spare_samples
+        )
+        faults = evaluator.budget.harm_to_avoid(scores)
+        # No search tuned a fixed candidate, so its held-out test decides, as in `quantize`.
+        is_inside = (
+            not evaluator.is_hopeless(scores) if record.kind == "fixed" else scores.drop <= evaluator.aim(scores)
+        )
         return dataclasses.replace(
             record,
             title=made.title,
             state="complete",
-            achieved=score.achieved,
-            drop=score.drop,
-            accepted=is_inside and not score.faults,
-            borderline=not is_inside and score.drop <= allowed and not score.faults,
-            error="; ".join(score.faults) or None,
+            achieved=scores.achieved,
+            drop=scores.drop,
+            accepted=is_inside and not faults,
+            borderline=not is_inside and scores.drop <= evaluator.allowed_drop and not faults,
+            error="; ".join(faults) or None,
             size_bytes=made.bundle.size_bytes,
             float_layers=float_layer_names(loaded.layers),
             history=jsonable(made.torch.history if made.torch else ()),
-            work=round(work, 3),
+            work=round(made.work, 3),
+            distance=self.context.once(Yardstick).error_of(engine, made.bundle.manifest),
+            estimate=scores.estimate,
+            standard_error=scores.error_of_estimate,
+            margin=evaluator.margin(scores),
         )

@@ -1,0 +1,106 @@
+"""`optimize` removes a transformer's heads and neurons, from a graph alone and with no labels."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ovdeploy
+from ovdeploy.data.related import fingerprint
+from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.graph.layers import weighted_layers
+from ovdeploy.transforms import unit_pruning
+
+SHAPE = (12, 16)
+
+
+class Spare(nn.Module):
+    """A transformer whose second block does next to nothing, as do three quarters of the first one's neurons."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(16, 64), nn.Linear(64, 3)
+        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(64, 4, 512, 0, batch_first=True) for _ in range(2))
+        first, second = self.blocks
+        for weights in (first.linear2.weight[:, 128:], second.linear2.weight, second.self_attn.out_proj.weight):
+            weights.data *= 1e-3
+        self.head.weight.data *= 10
+
+    def forward(self, x):
+        x = self.embed(x)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x.mean(1))
+
+
+def sequences(count, seed):
+    random = np.random.default_rng(seed)
+    return (random.normal(size=(count, *SHAPE)) + 2 * random.normal(size=(count, 1, 16))).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def onnx_file(store):
+    torch.manual_seed(0)
+    bundle = ovdeploy.export(Spare().eval(), input_shape=(1, *SHAPE), output=store / "spare.ov")
+    return next(bundle.path.glob("*.onnx"))
+
+
+@pytest.fixture(autouse=True)
+def _untuned(monkeypatch):
+    monkeypatch.setattr("ovdeploy.search.study.selection._tuned", lambda *_: None)
+
+
+def weights_in(bundle):
+    return sum(np.prod(list(layer.get_input_shape(1))) for layer in weighted_layers(bundle.read_model()))
+
+
+def test_an_onnx_file_loses_its_spare_units_and_its_recipe_repeats_that(cli, onnx_file):
+    np.save("data.npy", sequences(500, seed=0))
+    options = {"task": "classification", "drop": 0.02, "confidence": 0.5}
+    result = ovdeploy.optimize(onnx_file, "data.npy", max_trials=2, output="out.ov", **options)
+    assert result.met and "pruned" in result.method and result.precision == "int8"
+    assert weights_in(result.bundle) < 0.4 * weights_in(ovdeploy.Bundle(onnx_file.parent))
+    assert [one.title for one in result.candidates[:2]] == ["FP32", "plain INT8"]
+
+    unseen = sequences(200, seed=1)
+    classes = [ovdeploy.Predictor(path)(unseen).argmax(1) for path in (onnx_file.parent, "out.ov")]
+    assert np.mean(classes[0] == classes[1]) > 0.93 and len(set(classes[0])) == 3
+
+    assert cli("optimize", "--config", "out.toml", "-o", "again.ov").status == 0
+    assert Path("again.ov/model.bin").read_bytes() == Path("out.ov/model.bin").read_bytes()
+
+
+@pytest.mark.parametrize("extra", [0, 600], ids=["spare search samples", "calibration data with copies"])
+def test_no_score_is_taken_on_a_sample_that_was_fitted_to(onnx_file, monkeypatch, extra):
+    fitted, scored = set(), set()
+
+    def fitting(*arguments):
+        calls = fitting_calls(*arguments)
+        fitted.update(map(fingerprint, calls))
+        return calls
+
+    def scoring(evaluator, model, **options):
+        scores = search_scores(evaluator, model, **options)
+        if fitted:
+            scored.update(map(fingerprint, evaluator.data.subset([*scores.indices, *evaluator._split.held_out])))
+        return scores
+
+    fitting_calls, search_scores = unit_pruning._fitting_calls, Evaluator.search_scores
+    monkeypatch.setattr(unit_pruning, "_fitting_calls", fitting)
+    monkeypatch.setattr(Evaluator, "search_scores", scoring)
+    data = sequences(600, seed=0)
+    more = np.concatenate([sequences(extra, seed=1), data[:200]]) if extra else None
+    options = {"task": "classification", "drop": 0.5, "search": {"pruned_work": 0.3}, "max_trials": 1}
+    ovdeploy.optimize(onnx_file, data, calibration_data=more, output="out.ov", **options)
+    assert len(fitted) > max(extra - 1, 128) and len(scored) > 300 and fitted.isdisjoint(scored)
+
+
+def test_ignored_layers_keep_their_units(onnx_file):
+    options = {"task": "classification", "drop": 0.5, "search": {"pruned_work": 0.15}, "max_trials": 1}
+    source = onnx_file.parent
+    result = ovdeploy.optimize(source, sequences(100, seed=0), ignore="blocks.1", output="out.ov", **options)
+    trial = ovdeploy.Bundle(result.study / "candidates" / str(result.candidates[-1].number) / "model.ov")
+    sizes = [np.prod(list(layer.get_input_shape(1))) for layer in weighted_layers(trial.read_model())]
+    assert sizes.count(64 * 512) == 2
