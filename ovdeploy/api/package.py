@@ -149,6 +149,13 @@ def package(
     ):
         if not bundle.is_folder:
             choose_task(bundle.signature, None)
+        is_trimmed = bool(bundle.signature.other_shapes)
+        if is_trimmed:
+            bundle = bundle.at_full_size()
+            journal.warn(
+                "A package has one input shape, so it pads every image in full. It is slower than the bundle, which "
+                "trims the padding, and does not take over its verdict. To keep that speed, use Predictor or serve."
+            )
         folder = stage.new_folder()
         model_folder = folder / name / VERSION_FOLDER if server else folder
         model_folder.mkdir(parents=True, exist_ok=True)
@@ -159,12 +166,12 @@ def package(
             start = "In this folder: " + " ".join(server.command('"$PWD"'))
         else:
             start = f"Compile {XML_FILE} in OpenVINO with INFERENCE_PRECISION_HINT set to {precision}."
-        is_judged = data is not None and (bool(graph.bundle_input) or changes_runtime or terms.is_set)
+        is_judged = data is not None and (bool(graph.bundle_input) or changes_runtime or is_trimmed or terms.is_set)
         checked = check(bundle, graph, data, options, scope, count=samples, is_judged=is_judged)
         if checked.samples:
             verdict, accuracy = judge(bundle, checked.samples, terms)
         else:
-            verdict = _inherited_verdict(bundle, graph)
+            verdict = Verdict() if is_trimmed else _inherited_verdict(bundle, graph)
             accuracy = None
         notes = tuple(describing.left_to_the_caller(bundle, graph))
         describing.write_side_files(folder, bundle)

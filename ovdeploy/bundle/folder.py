@@ -130,6 +130,11 @@ class Bundle:
         """Return a view of the same files whose verdict also covers the float arithmetic `precision`, or no other."""
         return self._overridden(faster_precision=precision)
 
+    def at_full_size(self) -> Bundle:
+        """Return a view of the same files that takes only the graph's own input shape, and none of the others."""
+        inputs = tuple(dataclasses.replace(spec, other_shapes=()) for spec in self.signature.inputs)
+        return self._overridden(signature=dataclasses.replace(self.signature, inputs=inputs))
+
     def with_outputs_like(self, other: Bundle) -> Bundle:
         """Return a copy of this Bundle with the task, class names and other output settings of `other`.
 

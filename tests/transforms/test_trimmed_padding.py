@@ -144,3 +144,7 @@ def test_optimize_trims_the_padding_and_the_other_verbs_follow(bundles, tmp_path
     assert result.bundle.signature.other_shapes == ((3, 32, 64), (3, 64, 32))
     for size, box in PHOTOS.items():
         np.testing.assert_allclose(Predictor(result.bundle).predict(photo(size)).boxes, [box], atol=1)
+    packaged = ovdeploy.package(result.bundle, "ovms")
+    assert packaged.met is None
+    assert any("pads every image in full" in warning for warning in packaged.warnings)
+    assert packaged.signature.other_shapes == ()
