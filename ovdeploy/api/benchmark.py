@@ -132,7 +132,7 @@ def benchmark(
         raise InputError("--preview takes one float model, and no --metric, since it measures only speed.")
     with journal.recording() as messages, contextlib.ExitStack() as scope:
         opener = ModelOpener(scope, options, loads_torch="torch" in config.baselines)
-        entries = [opener.open(model, data, metric) for model in named or [None]]
+        entries = opener.for_cascades([opener.open(model, data, metric) for model in named or [None]], data, metric)
         # Before the long work, since a baseline's model may be missing.
         baselines = list(baseline_cases(entries, config, options, scope))
         sources = [entry.source for entry in entries]

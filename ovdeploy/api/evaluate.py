@@ -32,7 +32,7 @@ from ovdeploy.runtime.devices import Settings, precision_named
 from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.onnx_session import OnnxSession, OnnxSettings
 from ovdeploy.runtime.read_ahead import ThreadQuota
-from ovdeploy.runtime.several_graphs import ModelEngine
+from ovdeploy.runtime.several_graphs import CascadeEngine, ModelEngine, stage_shares
 from ovdeploy.settings.runtime import BackendSettings, RuntimeSettings
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.baselines import LEAST_FOR_BASELINE
@@ -54,6 +54,7 @@ class EvaluateResult(Result):
         confusion: The confusion matrix, if it was asked for.
         exits: For a model with early exits, how many samples took each exit, and their score there.
         backend: The runtime that ran the model: "openvino" or "onnxruntime".
+        stages: For a cascade, the share of the rows that each stage answered, by the stage's name.
     """
 
     model: str
@@ -67,6 +68,7 @@ class EvaluateResult(Result):
     confusion: Confusion | None = None
     exits: tuple[ExitScore, ...] | None = None
     backend: str = "openvino"
+    stages: Mapping[str, float] | None = None
 
 
 def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export too.
@@ -139,11 +141,9 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         if chosen is None:
             raise InputError(f"evaluate needs labels, and the data has none. {Task.of(manifest).label_type.advice}")
         settings = Settings(device, "throughput", precision or judged_precision(bundle.manifest, device), threads)
-        engine = (
-            OnnxSession.of(bundle, threads=threads, settings=session)
-            if session
-            else Loader(bundle, batch=None, use_tuning=False, checks_ranges=False).model_engine(settings)
-        )
+        # Each of a network's own exits is scored on all the samples, so none is skipped.
+        loader = Loader(bundle, batch=None, use_tuning=False, checks_ranges=False, skips_layers=False)
+        engine = OnnxSession.of(bundle, threads=threads, settings=session) if session else loader.model_engine(settings)
         if isinstance(engine, ModelEngine):
             engine.quota = quota
         warn_if_saturating(bundle, engine.device if isinstance(engine, ModelEngine) else "CPU")
@@ -151,6 +151,8 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
             journal.note(f"{bundle} is QDQ ONNX, and runs under OpenVINO here; --backend onnxruntime uses ONNX Runtime")
         samples_to_try = dataset if isinstance(dataset, Indexed) else some
         require_right_preprocessing(bundle, samples_to_try, engine, None if exits else chosen)
+        if isinstance(engine, CascadeEngine):
+            engine = engine.counting_anew()
         scored = run_over(engine, itertools.chain(some, remaining))
         scores = Scores(chosen)
         for position, sample, outputs in journal.track(scored, "Scoring", operator.length_hint(dataset)):
@@ -181,6 +183,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         confusion=matrix,
         exits=exits.scores(chosen) if exits else None,
         backend="onnxruntime" if session else "openvino",
+        stages=stage_shares(engine.answered) if isinstance(engine, CascadeEngine) else None,
     )
 
 

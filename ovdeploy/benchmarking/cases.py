@@ -62,7 +62,7 @@ def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> Benchm
     """
     bundle = entry.bundle
     feeds = entry.inputs.feeds(batch)
-    engine = Loader(bundle, batch).model_engine(settings)
+    engine = Loader(bundle, batch, skips_layers=entry.inputs.is_mixed).model_engine(settings)
     feed = typical(feeds)
     warn_if_saturating(bundle, engine.device)
     build = engine.build

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -18,13 +19,15 @@ from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, accuracy_metric
 from ovdeploy.evaluation.scoring import Scores, run_over
 from ovdeploy.exporting.shapes import MAX_ELEMENTS, WantedShape, pair_with_inputs, parse_shapes
 from ovdeploy.runtime.examples import example_inputs, sized
-from ovdeploy.runtime.sequences import Runner
+from ovdeploy.runtime.sequences import Runner, padded
 from ovdeploy.signature import Signature, Tensors, TensorSpec, format_shape
 from ovdeploy.tasks.metrics import Metric
 from ovdeploy.tasks.samples import Sample
 
 # The batches that are timed in turn hold at most so many values together, unless one alone has more.
 _ELEMENTS_HELD = 20_000_000
+# Where the time depends on the inputs' values, so many real samples take turns.
+_MIXED_SAMPLES = 128
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,14 @@ class Inputs:
         examples: One made-up example, or a few real samples.
         default_batch: The batch size where `--batch` gives none.
         labelled: All the samples and their metric, if the data has labels.
+        is_mixed: Whether a batch holds different samples, as a cascade's must if its time is to be true.
     """
 
     signature: Signature
     examples: list[Sample]
     default_batch: int
     labelled: tuple[Indexed, Metric] | None = None
+    is_mixed: bool = False
 
     @classmethod
     def made_up(cls, signature: Signature, input_shape: Any) -> Inputs:
@@ -53,10 +58,10 @@ class Inputs:
         return cls(signature, [example], given[0] if given else signature.fixed_batch or 1)
 
     @classmethod
-    def real(cls, bundle: Bundle, samples: Indexed, metric: Any) -> Inputs:
+    def real(cls, bundle: Bundle, samples: Indexed, metric: Any, *, is_mixed: bool = False) -> Inputs:
         """Return `Inputs` that time the model on a few `samples`, and score it on all of them if they have labels."""
-        some = list(samples.subset(shuffled(len(samples))[:SAMPLES_TO_SEE]))
-        chosen = accuracy_metric(metric, bundle.manifest, some)
+        some = list(samples.subset(shuffled(len(samples))[: _MIXED_SAMPLES if is_mixed else SAMPLES_TO_SEE]))
+        chosen = accuracy_metric(metric, bundle.manifest, some[:SAMPLES_TO_SEE])
         if chosen is None:
             journal.note("The data has no labels, so it is used for timing only")
         return cls(
@@ -64,12 +69,14 @@ class Inputs:
             examples=some,
             default_batch=bundle.signature.fixed_batch or 1,
             labelled=(samples, chosen) if chosen else None,
+            is_mixed=is_mixed,
         )
 
     def feeds(self, batch: int) -> list[Tensors]:
         """Return the input tensors to time: for each example, a batch of `batch` copies of it.
 
-        Examples are not mixed, since their shapes may differ. Raise InputError if the model cannot take such a batch.
+        Examples are mixed only where that matters, since their shapes may differ. Raise InputError if the model cannot
+        take such a batch.
         """
         if not self.signature.batched:
             if batch != 1:
@@ -78,8 +85,24 @@ class Inputs:
         elements = batch * max(sum(math.prod(a.shape[1:]) for a in sample.inputs.values()) for sample in self.examples)
         if elements > MAX_ELEMENTS:
             raise InputError(f"A batch of {batch} has more than {MAX_ELEMENTS:,} elements. Choose a smaller --batch.")
-        some = self.examples[: max(_ELEMENTS_HELD // max(elements, 1), 1)]
+        most = max(_ELEMENTS_HELD // max(elements, 1), 1)
+        if self.is_mixed and batch > 1:
+            return self._mixed(batch)[:most]
+        some = self.examples[:most]
         return [stack([Sample({name: rows[:1] for name, rows in one.inputs.items()})], batch) for one in some]
+
+    def _mixed(self, batch: int) -> list[Tensors]:
+        """Return batches of different examples of similar size, as `predict_many` would make them."""
+        calls = sorted((one.inputs for one in self.examples), key=lambda call: [a.shape for a in call.values()])
+        # Without padding, only examples of one shape can share a batch.
+        alike = itertools.groupby(calls, lambda call: self.signature.padding or [a.shape for a in call.values()])
+        feeds = []
+        for _, group in alike:
+            own = list(group)
+            for start in range(0, len(own), batch):
+                rows = itertools.islice(itertools.cycle(own[start : start + batch]), batch)
+                feeds.append(padded(list(rows), self.signature))
+        return [feeds[index] for index in shuffled(len(feeds))]
 
     def accuracy(self, runner: Runner, title: str) -> Accuracy | None:
         """Score a loaded model on all the labelled samples. Return None if there are none."""

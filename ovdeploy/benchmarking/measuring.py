@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 
 from ovdeploy import journal
@@ -16,7 +17,9 @@ from ovdeploy.benchmarking.tuning import tune as tune_model
 from ovdeploy.evaluation.speed import speedup_of
 from ovdeploy.exporting.options import ModelOptions
 from ovdeploy.runtime.builds import default_precision
+from ovdeploy.runtime.cascade_speed import CascadeSpeed
 from ovdeploy.runtime.devices import resolve_device
+from ovdeploy.runtime.several_graphs import CascadeEngine
 from ovdeploy.runtime.startup import Startup
 from ovdeploy.runtime.timing import check_steady, settled, time_in_turns
 from ovdeploy.runtime.verdict_notice import judged_step
@@ -98,7 +101,9 @@ def measure_cases(cases: list[BenchmarkCase], config: BenchmarkConfig, *, profil
     """Time the cases in turns, measure their accuracy, load time and memory, and return one row for each."""
     timings = time_in_turns([settled(case.turn) for case in cases], config.seconds)
     has_one_input = all(len(case.entry.inputs.examples) == 1 for case in cases)
-    check_steady(timings, calls_are_alike=config.mode == "latency" and has_one_input)
+    # A cascade's rounds differ with the samples that fall into them.
+    even = [timing for case, timing in zip(cases, timings, strict=True) if not isinstance(case.runner, CascadeEngine)]
+    check_steady(even, calls_are_alike=config.mode == "latency" and has_one_input)
     accuracies: dict[object, Accuracy | None] = {}
     rows = []
     for case, timing in zip(journal.track(cases, "Load time and memory"), timings, strict=True):
@@ -116,6 +121,8 @@ def measure_cases(cases: list[BenchmarkCase], config: BenchmarkConfig, *, profil
                 **dataclasses.asdict(startup),
                 input_shapes={name: array.shape for name, array in case.feed.items()},
                 latency_ms=timing.latency_ms,
+                mean_ms=1000 * statistics.fmean(timing.durations),
+                cascade=_cascade_speed(case),
                 spread=timing.spread,
                 throughput=timing.calls_per_second * setup.batch,
                 speedup=speedup,
@@ -125,6 +132,12 @@ def measure_cases(cases: list[BenchmarkCase], config: BenchmarkConfig, *, profil
             )
         )
     return tuple(rows)
+
+
+def _cascade_speed(case: BenchmarkCase) -> CascadeSpeed | None:
+    if not isinstance(case.runner, CascadeEngine):
+        return None
+    return CascadeSpeed.measure(case.runner, case.entry.inputs.feeds(case.setup.batch))
 
 
 def missed_limits(

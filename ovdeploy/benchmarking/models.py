@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, cast
 
+from ovdeploy import journal
 from ovdeploy.benchmarking.inputs import Inputs
 from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.folder import Bundle, is_bundle, is_graph
 from ovdeploy.checkpoints.options import LoadOptions
-from ovdeploy.config.defaults import as_bundle, display_name
+from ovdeploy.config.defaults import as_bundle, display_name, find_data
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data
@@ -60,6 +62,28 @@ class ModelOpener:
         else:
             inputs = Inputs.real(bundle, self._samples(bundle, data), metric)
         return BenchmarkModel(display_name(source), source, bundle, inputs)
+
+    def for_cascades(self, entries: list[BenchmarkModel], data: Any, metric: Any) -> list[BenchmarkModel]:
+        """Return the models, all with a mix of real samples if the time of one of them depends on its inputs' values.
+
+        Without `data`, the samples are those that such a model was made with. Raise InputError if a cascade has none.
+        """
+        bundles = [one.bundle for one in entries if one.bundle.manifest.is_cascade or one.bundle.manifest.exits]
+        cascade = next((bundle for bundle in bundles if bundle.manifest.is_cascade), None)
+        if cascade and data is None:
+            data = find_data(cascade)
+            if data is None:
+                raise InputError(
+                    f"{cascade} is a cascade, whose time depends on its inputs, so made-up ones would not show it. "
+                    "Name real samples with --data."
+                )
+        if bundles and data is None:
+            journal.note(f"Without --data, {bundles[0]} is timed through all of its exits")
+        if not bundles or data is None:
+            return entries
+        with journal.muted():
+            mixed = [Inputs.real(one.bundle, self._samples(one.bundle, data), metric, is_mixed=True) for one in entries]
+        return [dataclasses.replace(one, inputs=inputs) for one, inputs in zip(entries, mixed, strict=True)]
 
     def _for_export(self, model: Any) -> ModelOptions:
         """Return the options that apply to opening a model.

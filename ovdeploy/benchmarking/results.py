@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ovdeploy.results import Result, jsonable
+from ovdeploy.runtime.cascade_speed import CascadeSpeed
 from ovdeploy.runtime.kernels import ModuleTime
 from ovdeploy.runtime.timing import Latency
 
@@ -53,6 +54,8 @@ class Measurement(Setup):
     Attributes:
         input_shapes: The shape of each input, for a feed of typical size.
         latency_ms: The statistics of one call's time, in milliseconds.
+        mean_ms: The mean time of one call, in milliseconds.
+        cascade: For a cascade, where its inputs leave and its worst case.
         spread: The standard deviation of the rounds' speeds, as a share of their mean.
         throughput: The samples per second.
         speedup: How many times the first row's speed that is.
@@ -67,6 +70,8 @@ class Measurement(Setup):
 
     input_shapes: dict[str, tuple[int, ...]]
     latency_ms: Latency
+    mean_ms: float
+    cascade: CascadeSpeed | None
     spread: float
     throughput: float
     speedup: float
@@ -173,7 +178,8 @@ class BenchmarkResult(Result):
             accuracy = row.pop("accuracy") or {}
             row["speedup_low"], row["speedup_high"] = row.pop("speedup_interval")
             row["input_shapes"] = " ".join("x".join(map(str, shape)) for shape in row["input_shapes"].values())
-            del row["profile"]
+            del row["profile"], row["cascade"]
+            row["worst_case_ms"] = measurement.cascade.worst_case_ms if measurement.cascade else None
             row |= {f"{name}_ms": value for name, value in latency.items()}
             rows.append(row | {"metric": accuracy.get("metric"), "accuracy": accuracy.get("value")})
         return rows

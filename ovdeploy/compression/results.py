@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.evaluation.budget import Budget, Verdict
 from ovdeploy.results import NOT_JSON, Result
+from ovdeploy.runtime.cascade_speed import CascadeSpeed
 from ovdeploy.runtime.kernels import Layer, ModuleTime
 from ovdeploy.tasks.changes import Changes
 
@@ -90,6 +91,7 @@ class QuantizeResult(Speed, Verdict, Result):
         not_faster: If it is no faster than the float model: why, and what would help.
         faster_unconfirmed: A faster candidate that more samples might confirm, if there was one.
         machine: The hardware that it was measured on.
+        cascade: If the model is a cascade, where its inputs leave and its worst case.
         verb: The name of the function that gave the result, such as "prune". The JSON leaves it out.
     """
 
@@ -117,6 +119,7 @@ class QuantizeResult(Speed, Verdict, Result):
     not_faster: str | None = dataclasses.field(repr=False)
     faster_unconfirmed: str | None = dataclasses.field(repr=False)
     machine: Mapping[str, str] = dataclasses.field(repr=False)
+    cascade: CascadeSpeed | None = dataclasses.field(default=None, kw_only=True, repr=False)
     verb: str = dataclasses.field(repr=False, metadata=NOT_JSON)
 
 

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.bundle.manifest import IN_ORDER
 from ovdeploy.runtime import onnx_layers
 from ovdeploy.runtime.arithmetic import judged_precision
+from ovdeploy.runtime.cascade_speed import CascadeSpeed
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.kernels import KernelTime, profile_graphs
 from ovdeploy.runtime.loading import Loader
 from ovdeploy.runtime.onnx_session import OnnxSession
-from ovdeploy.runtime.several_graphs import ModelEngine
+from ovdeploy.runtime.several_graphs import CascadeEngine, ModelEngine
 from ovdeploy.runtime.timing import Timing, item_by_item, settled, time_in_turns, turn_for
 from ovdeploy.signature import Tensors
 
@@ -49,7 +49,7 @@ def time_bundles(
     slowest = max(_seconds_of(engine, fitted(typical, bundle)) for bundle, engine in zip(bundles, engines, strict=True))
     fewest = _FEWEST_ALIKE if len(set(map(_size_of, feeds))) == 1 else _FEWEST_UNLIKE
     some = spread_over_sizes(feeds, max(fewest, int(seconds / _ROUNDS / slowest)))
-    depends_on_values = [bundle.manifest.flow not in (None, IN_ORDER) for bundle in bundles]
+    depends_on_values = [isinstance(engine, CascadeEngine) for engine in engines]
     turns = []
     counts = []
     for bundle, engine, needs_all in zip(bundles, engines, depends_on_values, strict=True):
@@ -63,6 +63,17 @@ def time_bundles(
     is_long = mode == "latency" and any(depends_on_values)
     timings = time_in_turns(turns, seconds, _LONG_ROUNDS if is_long else _ROUNDS)
     return [dataclasses.replace(timing, items=count) for timing, count in zip(timings, counts, strict=True)]
+
+
+def cascade_speed(bundle: Bundle, feeds: Callable[[], Sequence[Tensors]], device: str) -> CascadeSpeed | None:
+    """Return where a cascade's inputs leave, and its worst case, on the real samples that `feeds` gives.
+
+    It is None for a model that does the same work for every input.
+    """
+    if not bundle.manifest.is_cascade and not bundle.manifest.exits:
+        return None
+    engine = _engine_for(bundle, device, "latency")
+    return CascadeSpeed.measure(engine, feeds()) if isinstance(engine, CascadeEngine) else None
 
 
 def spread_over_sizes(feeds: Sequence[Tensors], count: int) -> list[Tensors]:

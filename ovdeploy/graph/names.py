@@ -32,7 +32,7 @@ def module_of(node_name: str, modules: Mapping[str, str]) -> str | None:
 
 def node_names(model: ov.Model) -> list[str]:
     """Return the friendly names of all the nodes, those inside loops and branches included."""
-    return [node.get_friendly_name() for node in _all_nodes(model)]
+    return [node.get_friendly_name() for node in all_nodes(model)]
 
 
 def renumber_new_nodes(model: ov.Model, given: Iterable[str] = ()) -> None:
@@ -45,7 +45,7 @@ def renumber_new_nodes(model: ov.Model, given: Iterable[str] = ()) -> None:
     numbers = [int(match[1]) for name in node_names(model) if (match := _STABLE.match(name))]
     first_free = max(numbers, default=0) + 1
     renamed: dict[str, str] = {}
-    for node in _all_nodes(model):
+    for node in all_nodes(model):
         name = node.get_friendly_name()
         match = _AUTOMATIC.match(name)
         if match is None or match[0] in kept:
@@ -58,7 +58,8 @@ def renumber_new_nodes(model: ov.Model, given: Iterable[str] = ()) -> None:
             graph.set_friendly_name("model")
 
 
-def _all_nodes(model: ov.Model) -> Iterator[ov.Node]:
+def all_nodes(model: ov.Model) -> Iterator[ov.Node]:
+    """Yield all the nodes, those inside loops and branches included."""
     for graph in _graphs(model):
         yield from graph.get_ordered_ops()
 

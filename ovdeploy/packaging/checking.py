@@ -31,8 +31,7 @@ from ovdeploy.parity import OutputParity, Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.runtime.examples import example_inputs
-from ovdeploy.runtime.loading import exact_engine
-from ovdeploy.runtime.range_checks import wants_range_checks, with_range_checks
+from ovdeploy.runtime.loading import Loader, exact_engine
 from ovdeploy.signature import Array, Signature, Tensors, TensorSpec
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.prediction import Prediction
@@ -166,10 +165,7 @@ class _Pair:
         self.manifest = bundle.manifest
         self.signature = bundle.signature
         settings = Settings(inference_precision=self.manifest.inference_precision)
-        own_graph = bundle.read_model()
-        if wants_range_checks(bundle):
-            own_graph = with_range_checks(own_graph, self.signature)
-        self.reference = _engine(own_graph, self.signature, settings)
+        self.reference = Loader(bundle, batch=None, use_tuning=False).model_engine(settings)
         saved = graph.read()
 
         def engine(ports: Iterable[Port], *, keeps_outputs: bool) -> Engine:

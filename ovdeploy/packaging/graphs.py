@@ -14,8 +14,10 @@ from openvino import opset13 as ops
 from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.openvino_internals import keep_in_f32
 from ovdeploy.bundle.publishing import DYNAMIC_QUANTIZATION, save_ir
+from ovdeploy.graph.names import all_nodes
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.image_graph import IMAGE, preprocess
+from ovdeploy.packaging.branches import as_one_graph
 from ovdeploy.packaging.guards import bundle_guards, guarded, image_guards
 from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.symbolic import Symbol, Symbols, concatenate
@@ -62,9 +64,9 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
     boxes, as far as its modality and task allow.
     """
     manifest = bundle.manifest
-    model = bundle.read_model()
+    model = as_one_graph(bundle)
     signature = manifest.signature
-    own_nodes = {node.get_name() for node in model.get_ops()}
+    own_nodes = {node.get_name() for node in all_nodes(model)}
     inputs = [spec.name for spec in signature.inputs]
     tensor = None
     axes = None
@@ -93,7 +95,7 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
     _set_ports(model, inputs, given)
     # For callers that name no precision: OpenVINO would then choose BF16 on newer CPUs, and FP16 on GPUs.
     is_f32 = manifest.inference_precision == "f32"
-    keep_in_f32(node for node in model.get_ops() if is_f32 or node.get_name() not in own_nodes)
+    keep_in_f32(node for node in all_nodes(model) if is_f32 or node.get_name() not in own_nodes)
     left = {node.get_name() for node in model.get_ops()}
     made = _port_of(tensor) if tensor else None
     ports = {name: _port_of(output) for name, output in outputs.items() if output.port.get_node().get_name() in left}

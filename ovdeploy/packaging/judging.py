@@ -23,6 +23,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.evaluation.budget import TEST_SHARES, Budget, Verdict
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.scoring import Scores, run_over
+from ovdeploy.packaging.branches import as_one_graph
 from ovdeploy.results import with_tuples
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
@@ -117,7 +118,7 @@ def judge(bundle: Bundle, samples: Samples, terms: Terms) -> tuple[Verdict, Accu
         evaluator = evaluator.for_model(bundle, samples.of_package, split.calibration)
     # The held-out samples may also have had the bundle's tests, and this one repeats the last of those.
     evaluator.resume(min(max(step.get("looks") or 1, 1), len(TEST_SHARES)) - 1)
-    graph = bundle.read_model()
+    graph = as_one_graph(bundle)
     settings = Settings("CPU", "throughput", bundle.manifest.inference_precision)
     engine = exact_engine(graph, bundle.signature, settings) or Engine(graph, bundle.signature, settings)
     verdict, _ = evaluator.test(engine, "the package", is_unsearched=not is_searched)

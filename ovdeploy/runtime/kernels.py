@@ -199,7 +199,10 @@ def profile(
 def profile_graphs(
     graphs: Mapping[str, ov.Model], manifest: Manifest, feed: Tensors, settings: Settings, runs: int = 8
 ) -> list[KernelTime]:
-    """Return the time that each kernel of each graph takes in one call of the model on `feed`."""
+    """Return the time that each kernel of each graph takes in one call of the model on `feed`.
+
+    A stage of a cascade counts by the share of the inputs that reach it.
+    """
     times = []
     for name, feeds in feeds_by_graph(graphs, manifest, feed, settings.device).items():
         if not feeds:
@@ -208,7 +211,7 @@ def profile_graphs(
         for time in profile(graphs[name], manifest.signatures[name], feeds[0], settings, runs):
             sources = tuple(prefix + source for source in time.kernel.sources)
             kernel = dataclasses.replace(time.kernel, name=prefix + time.kernel.name, sources=sources)
-            times.append(KernelTime(kernel, time.seconds * len(feeds)))
+            times.append(KernelTime(kernel, time.seconds * len(feeds) * manifest.share_of(name)))
     return times
 
 

@@ -16,6 +16,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.errors import InputError, gist
 from ovdeploy.graph.nodes import folded
 from ovdeploy.graph.precision import has_full_range_weights
+from ovdeploy.graph.stages import StageGraph
 from ovdeploy.runtime import devices, lifecycle, onnx_layers
 from ovdeploy.runtime.builds import Build, at_other_shape, compile_graph, on_first_device
 from ovdeploy.runtime.compile_cache import CacheEntry
@@ -25,6 +26,7 @@ from ovdeploy.runtime.infer_requests import own_output_count
 from ovdeploy.runtime.inputs import may_be_squeezed, squeezed_outputs
 from ovdeploy.runtime.kernels import Layer, layer_precisions
 from ovdeploy.runtime.onnx_session import OnnxSession
+from ovdeploy.runtime.own_exits import are_all_exits, as_cascade, exit_stages
 from ovdeploy.runtime.read_ahead import submitted
 from ovdeploy.runtime.several_graphs import ModelEngine, joined_engines
 from ovdeploy.runtime.tuned import TuningFile
@@ -54,6 +56,8 @@ class Loader:
         kept_outputs: The names of the only outputs that the caller reads, or None for all. If the others cost much,
             they are left out of the graph and of the engine's signature.
         held_graph: The bundle's only graph, if it was read earlier and its files are not to be read again.
+        skips_layers: Whether a network with exits of its own skips the layers after the exit that an input takes.
+        stage: The one stage of such a network to compile, in the place of its whole graph.
     """
 
     bundle: Bundle
@@ -65,19 +69,26 @@ class Loader:
     shape: tuple[int, ...] | None = None
     kept_outputs: tuple[str, ...] | None = None
     held_graph: ov.Model | None = None
+    skips_layers: bool = True
+    stage: StageGraph | None = None
 
     def model_engine(self, settings: Settings) -> ModelEngine:
         """Compile each of the bundle's graphs, or take it from the cache, and return the engine that runs the model."""
+        manifest = self.bundle.manifest
+        may_skip = self.skips_layers and are_all_exits(manifest, self.kept_outputs)
+        stages = exit_stages(self._saved_graph(), manifest) if may_skip else {}
 
         def engine_for(name: str) -> Engine:
+            if stages:
+                return dataclasses.replace(self, stage=stages[name], kept_outputs=None).engine(settings)
             return dataclasses.replace(self, bundle=self.bundle.part(name)).engine(settings)
 
-        return joined_engines(self.bundle.manifest, engine_for)
+        return joined_engines(as_cascade(manifest, stages) if stages else manifest, engine_for)
 
     def engine(self, settings: Settings) -> Engine:
         """Compile a bundle of one graph, or take it from the cache, and return its engine."""
         lifecycle.require_safe()
-        signature = self.bundle.signature
+        signature = self._signature
         squeezed = frozenset[str]()
         if may_be_squeezed(signature):
             squeezed = squeezed_outputs(self._saved_graph(), signature)
@@ -110,7 +121,7 @@ class Loader:
         if self.kept_outputs:
             model = without_costly_outputs(model, self.bundle.signature, self.kept_outputs)
         if self._fixed_batch:
-            specs = self.bundle.signature.inputs
+            specs = self._signature.inputs
             try:
                 model.reshape({index: [self._fixed_batch, *spec.shape[1:]] for index, spec in enumerate(specs)})
             except RuntimeError as error:
@@ -118,8 +129,14 @@ class Loader:
         return at_other_shape(model, self.shape) if self.shape else model
 
     def _saved_graph(self) -> ov.Model:
-        """Return a new copy of the bundle's graph."""
+        """Return a new copy of the bundle's graph, or of the stage's."""
+        if self.stage:
+            return self.stage.graph.clone()
         return self.bundle.read_model() if self.held_graph is None else self.held_graph.clone()
+
+    @property
+    def _signature(self) -> Signature:
+        return self.stage.signature if self.stage else self.bundle.signature
 
     @property
     def _fixed_batch(self) -> int | None:
@@ -127,7 +144,7 @@ class Loader:
 
         Only export has shown that a model's rows are independent, so a plain file is never changed.
         """
-        signature = self.bundle.signature
+        signature = self._signature
         only_batch_is_free = signature.batched and all(
             spec.shape[0] is None and None not in spec.shape[1:] for spec in signature.inputs
         )
@@ -198,7 +215,7 @@ class Loader:
             from ovdeploy.runtime.range_checks import wants_range_checks, with_range_checks
 
             if wants_range_checks(self.bundle):
-                graph = with_range_checks(graph, self.bundle.signature)
+                graph = with_range_checks(graph, self._signature)
         build = compile_graph(folded(graph) if in_float else graph, device, settings)
         # Named anew, as a plain file may have changed since it was first read.
         if entry := self._entry(device, settings):
@@ -210,7 +227,8 @@ class Loader:
         if self.cache is None or fingerprint is None or "EXPORT_IMPORT" not in devices.capabilities(device):
             return None
         checks = self.checks_ranges and (self.bundle.is_folder, self.bundle.signature.embedding_rows)
-        graph = (fingerprint, self._fixed_batch, checks, self.shape, self.kept_outputs)
+        stage = self.stage and (self.stage.signature, self.bundle.manifest.exits)
+        graph = (fingerprint, self._fixed_batch, checks, self.shape, self.kept_outputs, stage)
         return CacheEntry.of(self.cache, graph, device, settings)
 
     def _if_unchanged(self, device: str, settings: Settings) -> Build | None:

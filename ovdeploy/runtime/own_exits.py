@@ -6,33 +6,37 @@ The bundle keeps its one graph, which is what is quantized and trained. It is cu
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
 from ovdeploy import journal
-from ovdeploy.bundle.folder import Bundle
 from ovdeploy.bundle.manifest import CASCADE, LEAVES, GraphSpec, Manifest
 from ovdeploy.errors import InputError
 from ovdeploy.graph.stages import StageGraph, cut_into_stages
+from ovdeploy.signature import Signature
 from ovdeploy.symbolic import Symbol
 from ovdeploy.tasks.array_ops import GRAPH
 from ovdeploy.tasks.early_exits import Exit
 from ovdeploy.tasks.scores import class_probabilities, class_scores
 
 
-def exit_stages(bundle: Bundle) -> dict[str, StageGraph]:
-    """Return a stage for each of the bundle's exits, by the stage's name.
+def are_all_exits(manifest: Manifest, outputs: Sequence[str] | None = None) -> bool:
+    """Return whether these outputs, or else all of the model's, are its exits. Any other needs the layers before it."""
+    names = outputs or [spec.name for spec in manifest.signature.outputs]
+    return set(names) == {one.output for one in manifest.exits}
 
-    For an input that leaves, the outputs of the later exits repeat its answer. There are no stages if the bundle has
-    no exits, or if it has to be computed whole, as for an output that is no exit.
+
+def exit_stages(graph: ov.Model, manifest: Manifest) -> dict[str, StageGraph]:
+    """Return a stage for each of the exits in the manifest, by the stage's name. They give no other outputs.
+
+    For an input that leaves, the outputs of the later exits repeat its answer. There are no stages if the graph cannot
+    be cut, so that it has to be computed whole.
     """
-    exits = bundle.manifest.exits
-    if len(exits) != len(bundle.signature.outputs):
-        return {}
-    graph = bundle.read_model()
-    results = zip(bundle.signature.outputs, graph.get_results(), strict=True)
+    exits = manifest.exits
+    results = zip(manifest.signature.outputs, graph.get_results(), strict=True)
     scores = {spec.name: Symbol(result.input_value(0)) for spec, result in results}
     outputs: list[dict[str, ov.Output]] = []
     for number, own in enumerate(exits):
@@ -42,9 +46,9 @@ def exit_stages(bundle: Bundle) -> dict[str, StageGraph]:
             given[LEAVES] = _probabilities(own, scores[own.output]).max(1) >= own.threshold
         outputs.append({name: tensor.port for name, tensor in given.items()})
     try:
-        stages = cut_into_stages(graph, bundle.signature, outputs)
+        stages = cut_into_stages(graph, _of_exits(manifest), outputs)
     except InputError as error:
-        journal.log.info("%s computes all its exits for each input: %s", bundle, error)
+        journal.log.info("All exits are computed for each input: %s", error)
         return {}
     return {f"exit_{number}": stage for number, stage in enumerate(stages, 1)}
 
@@ -52,7 +56,12 @@ def exit_stages(bundle: Bundle) -> dict[str, StageGraph]:
 def as_cascade(manifest: Manifest, stages: dict[str, StageGraph]) -> Manifest:
     """Return the manifest of the cascade that has these stages."""
     specs = tuple(GraphSpec(name, stage.signature) for name, stage in stages.items())
-    return dataclasses.replace(manifest, graphs=specs, flow=CASCADE)
+    signature = _of_exits(manifest) if manifest.exits else manifest.signature
+    return dataclasses.replace(manifest, signature=signature, graphs=specs, flow=CASCADE)
+
+
+def _of_exits(manifest: Manifest) -> Signature:
+    return manifest.signature.with_outputs([one.output for one in manifest.exits])
 
 
 def _probabilities(own: Exit, scores: Symbol) -> Symbol:

@@ -30,7 +30,7 @@ from ovdeploy.runtime.loading import Loader, warn_if_saturating
 from ovdeploy.runtime.predictor_engines import PredictorEngines
 from ovdeploy.runtime.read_ahead import PHOTO_BYTES, read_ahead
 from ovdeploy.runtime.sequences import map_by_length
-from ovdeploy.runtime.several_graphs import ModelEngine, engines_in
+from ovdeploy.runtime.several_graphs import CascadeEngine, ModelEngine, engines_in
 from ovdeploy.runtime.verdict_notice import warn_if_judged_elsewhere
 from ovdeploy.settings.runtime import MODES
 from ovdeploy.signature import Array, Signature, Tensors
@@ -162,6 +162,12 @@ class Predictor:
             "tuned": build.tuned,
             "cached": build.cached,
         }
+
+    @property
+    def stage_counts(self) -> dict[str, int]:
+        """For a cascade, how many rows each stage has answered so far, by the stage's name. Otherwise it is empty."""
+        engine = self._answering()
+        return engine.answered if isinstance(engine, CascadeEngine) else {}
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """Run the model on tensors, and return an array if it has one output, or else a dict of arrays.

@@ -101,10 +101,17 @@ class CascadeEngine(FlowEngine):
         """How many rows each stage has answered so far, by the stage's name."""
         return self._flow.answered
 
+    def counting_anew(self) -> CascadeEngine:
+        """Return an engine for the same compiled stages, whose counts start from zero."""
+        return self._with_flow(Cascade(self._manifest))
+
     def without_shortcuts(self) -> CascadeEngine:
         """Return an engine for the same compiled stages that takes every row through them all: the worst case."""
+        return self._with_flow(Cascade(self._manifest, takes_shortcuts=False))
+
+    def _with_flow(self, flow: Cascade) -> CascadeEngine:
         other = copy.copy(self)
-        other._flow = Cascade(self._manifest, takes_shortcuts=False)
+        other._flow = flow
         return other
 
     def map(self, stream: Iterable[Any]) -> Iterator[Tensors]:
@@ -161,7 +168,7 @@ def engines_in(engine: ModelEngine) -> Mapping[str, Engine]:
     return engine.engines if isinstance(engine, FlowEngine) else {ONLY_GRAPH: engine}
 
 
-def stage_shares(counts: Mapping[str, int]) -> dict[str, float]:
+def stage_shares(counts: Mapping[str, float]) -> dict[str, float]:
     """Return the share of the rows that each stage of a cascade has answered, from their numbers."""
     return {name: count / max(sum(counts.values()), 1) for name, count in counts.items()}
 

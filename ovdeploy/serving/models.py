@@ -30,7 +30,7 @@ from ovdeploy.runtime.sequences import map_by_length
 from ovdeploy.serving.batching import Batcher, Job
 from ovdeploy.serving.items import naming_item
 from ovdeploy.serving.limits import Limits
-from ovdeploy.serving.monitoring import Metrics
+from ovdeploy.serving.monitoring import Metrics, StageMetrics
 from ovdeploy.signature import Signature, Tensors
 from ovdeploy.tasks.answers import answers_in_pixels, ranker_of
 from ovdeploy.tasks.base import Task
@@ -120,6 +120,8 @@ class ServedModel:
         self._requests = 0
         self._batch_sizes = metrics.batch_rows.labels(name)
         self._run_seconds = metrics.run_seconds.labels(name)
+        counts = self.predictor.stage_counts
+        self._stages = StageMetrics(metrics, name, counts) if counts else None
         metrics.queued.labels(name).set_function(lambda: self._requests)
         streams = self.predictor.settings["streams"] or 1
         self._decoded_files = asyncio.Semaphore(_DECODED_FILES * streams)
@@ -205,6 +207,8 @@ class ServedModel:
         outputs = self.predictor.run(inputs) if is_raw else self.predictor.run_for_answers(inputs)
         self._run_seconds.observe(time.perf_counter() - started)
         self._batch_sizes.observe(self._rows(inputs))
+        if self._stages:
+            self._stages.update(lambda: self.predictor.stage_counts)
         return outputs
 
     async def _results(self, works: Sequence[_Work]) -> list[Any]:

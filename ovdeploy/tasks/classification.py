@@ -22,6 +22,7 @@ from ovdeploy.tasks.abilities import (
     ChoosesLabelFreeMetric,
     ChoosesLoss,
     CountsConfusion,
+    Decides,
     DecodesInGraph,
     FeedsOwnMetrics,
     HasExits,
@@ -37,6 +38,7 @@ from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.choosing import inferred_task
 from ovdeploy.tasks.class_baseline import baseline_problem
 from ovdeploy.tasks.class_metrics import class_check, class_tallies, mean_ratio
+from ovdeploy.tasks.decisions import Decisions
 from ovdeploy.tasks.early_exits import exit_taken
 from ovdeploy.tasks.graph_decoding import Decoded, top_classes
 from ovdeploy.tasks.judging import agreement_of, beside_other_outputs, outputs_and_target, plain_loss
@@ -60,6 +62,7 @@ class Classification(
     InferredFromLabels,
     ReviewsLabels,
     HasExits,
+    Decides,
     ChecksParts,
     ChoosesLabelFreeMetric,
     MeasuresDisagreement,
@@ -119,6 +122,11 @@ class Classification(
 
     def competing_outputs(self) -> list[str]:
         return self.answer_outputs
+
+    def decisions(self) -> Decisions | None:
+        if not self.manifest.task_known or not self.class_count:
+            return None
+        return Decisions.of_classes(self.manifest, self.class_count, is_yes_or_no=self.has_one_score)
 
     def fits(self, targets: Sequence[Any]) -> bool:
         if self.has_one_score:

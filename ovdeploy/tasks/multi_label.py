@@ -18,6 +18,7 @@ from ovdeploy.tasks.abilities import (
     ChecksParts,
     ChoosesLoss,
     ConvertsLabels,
+    Decides,
     DecodesInGraph,
     InferredFromLabels,
     ReportsChanges,
@@ -28,6 +29,7 @@ from ovdeploy.tasks.baselines import no_better_than_guessing, refuse_swapped_col
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.class_metrics import class_check, mean_ratio
 from ovdeploy.tasks.classification import Classification
+from ovdeploy.tasks.decisions import Decisions
 from ovdeploy.tasks.graph_decoding import Decoded, labels_that_apply
 from ovdeploy.tasks.judging import beside_other_outputs
 from ovdeploy.tasks.metrics import Check, Metric, Parts
@@ -47,7 +49,9 @@ _PLAIN_CORRELATION = 0.6
 _LEAST_TO_MATCH = 8
 
 
-class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesLoss, ReportsChanges, DecodesInGraph):
+class MultiLabel(
+    Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesLoss, ReportsChanges, Decides, DecodesInGraph
+):
     """Gives each sample every label whose probability reaches a threshold."""
 
     name = "multi-label"
@@ -71,6 +75,9 @@ class MultiLabel(Task, InferredFromLabels, ConvertsLabels, ChecksParts, ChoosesL
     @property
     def answer_outputs(self) -> list[str]:
         return [self.outputs[0].name]
+
+    def decisions(self) -> Decisions | None:
+        return Decisions.of_classes(self.manifest, self.class_count or 1, is_yes_or_no=True)
 
     def fits(self, targets: Sequence[Any]) -> bool:
         return self.manifest.task_known or (self.class_count != 1 and self._are_vectors(targets))

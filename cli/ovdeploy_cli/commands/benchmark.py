@@ -96,6 +96,8 @@ def render_benchmark(result: BenchmarkResult, *, is_preview: bool = False) -> Re
         parts = [_table(rows, names | brief), plain(_AFTER_PREVIEW)]
     else:
         parts = [_table(rows, names | speeds), plain(""), _table(rows, names | costs), plain("")]
+    if cascades := [row for row in rows if row.cascade]:
+        parts += [_cascades(cascades, names), plain("")]
     parts += [plain(line, "dim") for line in _footer(rows, own[0], varied)]
     parts += [part for row in rows if row.profile for part in _profile(row, names)]
     parts += [part for tuning in result.tunings for part in _tuning(tuning)]
@@ -105,6 +107,18 @@ def render_benchmark(result: BenchmarkResult, *, is_preview: bool = False) -> Re
 
 def _table(rows: Sequence[Measurement], columns: Columns) -> RenderableType:
     return table(list(columns), ([cell(row) for cell in columns.values()] for row in rows), text_columns=2)
+
+
+def _cascades(rows: Sequence[Measurement], names: Columns) -> RenderableType:
+    """Return a table of each cascade's mean time, its worst case, and the share that each of its stages answered."""
+    from ovdeploy.runtime.cascade_speed import shares_in_words
+
+    columns: Columns = {
+        "mean ms": lambda row: milliseconds(row.mean_ms),
+        "worst case": lambda row: milliseconds(row.cascade.worst_case_ms) if row.cascade else _UNKNOWN,
+        "answered by": lambda row: shares_in_words(row.cascade.shares) if row.cascade else _UNKNOWN,
+    }
+    return _table(rows, names | columns)
 
 
 def _speedup(row: Measurement) -> str:

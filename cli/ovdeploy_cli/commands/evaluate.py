@@ -52,6 +52,9 @@ def _render(result: EvaluateResult) -> Rendered:
 
     heading = f"{result.model}: {format_metric(result.metric)} {shown(result.value)} on {result.samples:,} samples"
     parts: list[RenderableType] = [plain(heading)]
+    if result.stages:
+        shares = [(name, f"{share:.1%}") for name, share in result.stages.items()]
+        parts += [plain(""), table(("stage", "answered"), shares)]
     if result.exits:
         rows = [
             (
