@@ -17,6 +17,7 @@ from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.signature import Signature, Tensors
+from ovdeploy.simplifying.cell_rows import transpose_before_joining
 from ovdeploy.simplifying.fixed_sizes import store_fixed_sizes
 from ovdeploy.simplifying.last_block import skip_unread_tokens
 from ovdeploy.simplifying.masks import narrow_masks, remove_nan_guards
@@ -32,7 +33,10 @@ REWRITES: dict[str, Callable[[ov.Model], bool]] = {
     "joined-scales": join_attention_scales,
     "unread-tokens": skip_unread_tokens,
     "strided-stem": fold_space_to_depth,
+    "cell-rows": transpose_before_joining,
 }
+# These write sizes into the graph, which could then not be reshaped for another size of input.
+_FIXING_SIZES = ("fixed-sizes", "unread-tokens")
 # A wrong rewrite is wrong on nearly every call, so a few are enough.
 _CHECKED_CALLS = 3
 
@@ -69,7 +73,7 @@ def rewrites_in(model: ov.Model) -> list[str]:
 
 def simplified_and_checked(model: ov.Model, signature: Signature, feeds: Iterable[Tensors]) -> ov.Model:
     """Return a copy of the graph with each rewrite that leaves its outputs as they are on the first few `feeds`."""
-    result = simplified(model)
+    result = simplified(model, [name for name in REWRITES if not (signature.other_shapes and name in _FIXING_SIZES)])
     found = rewrites_in(result)
     if found == rewrites_in(model):
         return result

@@ -15,14 +15,15 @@ import ovdeploy
 import tiny_text
 from ovdeploy.graph.layers import weighted_layers
 from ovdeploy.graph.linear_weights import weights_of
-from ovdeploy.graph.nodes import operator_kinds
+from ovdeploy.graph.nodes import last_operator, operator_kinds
 from ovdeploy.graph.shapes import with_input_shapes
 from ovdeploy.graph.units import find_unit_layers, keep_units
 from ovdeploy.runtime.devices import core
+from ovdeploy.signature import Signature, TensorSpec
 from ovdeploy.simplifying import rewrites
 from ovdeploy.simplifying.last_block import tokens_read
 from ovdeploy.simplifying.rewrites import rewrites_in, simplified, simplified_and_checked
-from ovdeploy.symbolic import Symbol
+from ovdeploy.symbolic import Symbol, concatenate
 from tiny_transformers import FAMILIES, graph_of, texts
 
 
@@ -161,6 +162,27 @@ def test_a_convolution_of_interleaved_slices_reads_the_image_itself(graph, is_fo
     rewritten = simplified(graph)
     assert ("Concat" not in operator_kinds(rewritten.get_ops())) == is_folded
     assert_same_outputs(graph, rewritten, [np.random.default_rng(0).random((1, 3, 12, 18), np.float32)])
+
+
+def test_a_detectors_maps_are_transposed_before_they_are_joined():
+    image = opset13.parameter([-1, 3, -1, -1], np.float32)
+    maps = [Symbol(image), Symbol(image)[:, :, ::2, 1:] * 2]
+    rows = concatenate([one.reshape(0, 3, -1) for one in maps], 2).transpose(0, 2, 1)
+    graph = ov.Model([rows.port], [image])
+    rewritten = simplified(graph)
+    assert last_operator(rewritten) == "Concat"
+    assert_same_outputs(graph, rewritten, [np.random.default_rng(0).random((2, 3, 4, 6), np.float32)])
+
+
+def test_a_graph_that_is_reshaped_when_it_loads_keeps_its_sizes_free():
+    image = opset13.parameter([1, 3, 4, 6], np.float32, name="image")
+    graph = ov.Model([(Symbol(image) * Symbol(image).size(2)).port], [image])
+    taken = TensorSpec("image", (1, 3, 4, 6), "float32", other_shapes=((3, 2, 6),))
+    signature = Signature((taken,), (TensorSpec("scaled", (1, 3, 4, 6), "float32"),))
+    rewritten = simplified_and_checked(graph, signature, [{"image": np.ones((1, 3, 4, 6), np.float32)}])
+    rewritten.reshape([1, 3, 2, 6])
+    assert rewrites_in(simplified(graph)) == ["fixed-sizes"]
+    assert (run(rewritten, [np.ones((1, 3, 2, 6), np.float32)])[0] == 2).all()
 
 
 def test_a_rewrite_that_changes_the_outputs_is_left_out(text_bundle, monkeypatch):
