@@ -17,6 +17,7 @@ from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import BudgetError
 from ovdeploy.exporting.default_outputs import checkpoint_behind, hub_name_behind, require_same_model
 from ovdeploy.simplifying.rewrites import rewrites_in
+from ovdeploy.transforms.base import Stage
 
 R = TypeVar("R", bound=QuantizeResult)
 
@@ -42,8 +43,9 @@ def _transforms_of(best: EvaluatedModel) -> list[dict[str, Any]]:
     graphs = best.bundle.read_graphs().values() if best.bundle.backend == "openvino" else ()
     applied = list(dict.fromkeys(name for graph in graphs for name in rewrites_in(graph)))
     if applied:
-        # They are made just before the last step gives the graphs their precision.
-        steps.insert(len(steps) - 1, {"name": "exact-rewrites", "settings": {"applied": applied}})
+        # They are made just before the graphs get their precision.
+        place = sum(step.stage < Stage.PRECISION for step in best.recipe)
+        steps.insert(place, {"name": "exact-rewrites", "settings": {"applied": applied}})
     return steps
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.calibration.quantizer import Precision
 from ovdeploy.checkpoints.loading import copy_module
 from ovdeploy.checkpoints.nncf_internals import is_wrapped
 from ovdeploy.checkpoints.own_format import write_checkpoint
@@ -24,8 +25,10 @@ from ovdeploy.errors import BudgetError, InputError, ParityError
 from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.pruning.iterative import IterativePruner, total_multiply_adds
 from ovdeploy.pruning.pruner import Pruned
+from ovdeploy.runtime.loading import LoadedModel
 from ovdeploy.search.qat import open_training, trained_title, while_training
 from ovdeploy.settings.pruning import Target
+from ovdeploy.simplifying.rewrites import HIDING_HEADS, rewrites_in, simplified_graphs
 from ovdeploy.training.config import TrainingConfig
 from ovdeploy.training.data import has_training_split
 from ovdeploy.training.layers import layers_of
@@ -102,7 +105,7 @@ class Pruning:
         if not target.is_fixed:
             smallest_first = iterative.within_budget(session.request.limits.deadline)[::-1]
             for pruned in smallest_first[: session.evaluator.tests_left]:
-                tested = yield self._candidate(pruned)
+                tested = yield self._candidate(session, pruned)
                 if is_settled(tested, session):
                     break
             return None
@@ -119,11 +122,11 @@ class Pruning:
         if rewound and not policy:
             pruned = pruned.applied_to(rewound)
         if not (self.setup and (policy or pruned.steps or pruned.blocks)):
-            yield self._candidate(pruned)
+            yield self._candidate(session, pruned)
             return None
         trainer = iterative.start(pruned, more=[policy] if policy else [])
         stopped = yield from while_training(
-            session, trainer, lambda: self._candidate(iterative.finished(trainer, pruned), trainer)
+            session, trainer, lambda: self._candidate(session, iterative.finished(trainer, pruned), trainer)
         )
         iterative.history = trainer.whole_history
         return stopped
@@ -171,7 +174,7 @@ class Pruning:
             return dataclasses.replace(result, warnings=(*result.warnings, slower))
         return result
 
-    def _candidate(self, pruned: Pruned, trainer: Trainer | None = None) -> Candidate:
+    def _candidate(self, session: CompressionSession, pruned: Pruned, trainer: Trainer | None = None) -> Candidate:
         """Return a pruned model as a candidate, thinning it first if that was asked for."""
         recipe = self._recipe_of(pruned, trainer)
         method = recipe.title if self.target.sparsity or self.target.thin else "pruned"
@@ -186,7 +189,7 @@ class Pruning:
         weights = self.trainable.with_module(pruned.module).model
         return Candidate(
             title,
-            model,
+            _rewritten(model, session),
             recipe,
             save_weights=lambda path: write_checkpoint(path, weights, self._identity),
             details=pruned,
@@ -330,3 +333,12 @@ def open_pruning_data(
     if not is_lossless:
         journal.note("There is no --train-data, so the model cannot recover the accuracy that it loses")
     return None
+
+
+def _rewritten(model: LoadedModel, session: CompressionSession) -> LoadedModel:
+    """Return a pruned model with the exact rewrites, but for those that keep `optimize` from pruning it further."""
+    bundle = model.bundle
+    graphs = simplified_graphs(bundle.read_graphs(), bundle.manifest, session.feed, without=HIDING_HEADS)
+    if not any(map(rewrites_in, graphs.values())):
+        return model
+    return session.load(session.save(graphs, Precision(bundle.manifest.precision), bundle))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import openvino as ov
 
 from ovdeploy import journal
+from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.bundle.shareable import REWRITES_NOTE
 from ovdeploy.errors import InputError, gist
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
@@ -16,6 +17,7 @@ from ovdeploy.graph.precision import graph_precision
 from ovdeploy.parity import Parity
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
+from ovdeploy.runtime.several_graphs import feeds_by_graph
 from ovdeploy.signature import Signature, Tensors
 from ovdeploy.simplifying.cell_rows import transpose_before_joining
 from ovdeploy.simplifying.fixed_sizes import store_fixed_sizes
@@ -37,6 +39,8 @@ REWRITES: dict[str, Callable[[ov.Model], bool]] = {
 }
 # These write sizes into the graph, which could then not be reshaped for another size of input.
 _FIXING_SIZES = ("fixed-sizes", "unread-tokens")
+# After these, a graph's heads can no longer be found and removed.
+HIDING_HEADS = ("no-nan-guards",)
 # A wrong rewrite is wrong on nearly every call, so a few are enough.
 _CHECKED_CALLS = 3
 
@@ -59,7 +63,7 @@ def simplified(model: ov.Model, names: Iterable[str] = REWRITES) -> ov.Model:
             result = attempt
             applied.append(name)
     if applied:
-        result.set_rt_info(" ".join(dict.fromkeys(applied)), REWRITES_NOTE)
+        result.set_rt_info(" ".join(applied), REWRITES_NOTE)
         renumber_new_nodes(result, node_names(model))
     return result
 
@@ -71,11 +75,28 @@ def rewrites_in(model: ov.Model) -> list[str]:
     return [name for name in model.get_rt_info(REWRITES_NOTE).astype(str).split() if name in REWRITES]
 
 
-def simplified_and_checked(model: ov.Model, signature: Signature, feeds: Iterable[Tensors]) -> ov.Model:
-    """Return a copy of the graph with each rewrite that leaves its outputs as they are on the first few `feeds`."""
-    result = simplified(model, [name for name in REWRITES if not (signature.other_shapes and name in _FIXING_SIZES)])
-    found = rewrites_in(result)
-    if found == rewrites_in(model):
+def simplified_graphs(
+    graphs: Mapping[str, ov.Model], manifest: Manifest, feed: Tensors, without: Collection[str] = ()
+) -> dict[str, ov.Model]:
+    """Return a model's graphs by name, each rewritten and checked on what it gets when the model runs on `feed`."""
+    feeds = feeds_by_graph(graphs, manifest, feed, "CPU")
+    return {
+        name: simplified_and_checked(graph, manifest.signatures[name], feeds[name], without)
+        for name, graph in graphs.items()
+    }
+
+
+def simplified_and_checked(
+    model: ov.Model, signature: Signature, feeds: Iterable[Tensors], without: Collection[str] = ()
+) -> ov.Model:
+    """Return a copy of the graph with each rewrite that leaves its outputs as they are on the first few `feeds`.
+
+    The rewrites named in `without` are not tried.
+    """
+    left_out = {*without, *(_FIXING_SIZES if signature.other_shapes else ())}
+    result = simplified(model, [name for name in REWRITES if name not in left_out])
+    found = rewrites_in(result)[len(rewrites_in(model)) :]
+    if not found:
         return result
     calls = list(itertools.islice(feeds, _CHECKED_CALLS))
     expected = _outputs(model, signature, calls)

@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-import openvino as ov
-
-from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.quantizer import Precision, compress_weights
-from ovdeploy.runtime.several_graphs import feeds_by_graph
-from ovdeploy.signature import Tensors
-from ovdeploy.simplifying.rewrites import rewrites_in, simplified_and_checked
+from ovdeploy.simplifying.rewrites import rewrites_in, simplified_graphs
 from ovdeploy.transforms.base import IN_FLOAT, Context, Stage, Transform
 from ovdeploy.transforms.model import Model
 
@@ -42,7 +36,9 @@ class Conversion(Transform):
         bundle = context.bundle_of(model)
         exported = bundle.read_graphs()
         # FP32 stands for the float model itself.
-        graphs = exported if self.precision == "fp32" else _simplified(exported, bundle, context.session.feed)
+        graphs = (
+            exported if self.precision == "fp32" else simplified_graphs(exported, bundle.manifest, context.session.feed)
+        )
         if self.weights_only:
             for name, scope in context.scope.by_graph(exported, bundle.manifest).items():
                 ignored = scope.float_nodes(exported[name], bundle.part(name).manifest, calibrates=False)
@@ -67,14 +63,7 @@ class KeepFloat(Transform):
         """Return the model with the exact rewrites, and still in FP32."""
         bundle = context.bundle_of(model)
         feed = context.session.evaluator_from(bundle).typical_feed()
-        graphs = _simplified(bundle.read_graphs(), bundle, feed)
+        graphs = simplified_graphs(bundle.read_graphs(), bundle.manifest, feed)
         if not any(map(rewrites_in, graphs.values())):
             return model.with_bundle(bundle)
         return dataclasses.replace(model.with_bundle(bundle), graphs=graphs)
-
-
-def _simplified(graphs: Mapping[str, ov.Model], bundle: Bundle, feed: Tensors) -> dict[str, ov.Model]:
-    """Return a bundle's graphs with the exact rewrites that leave their outputs as they are when it runs on `feed`."""
-    feeds = feeds_by_graph(graphs, bundle.manifest, feed, "CPU")
-    signatures = bundle.manifest.signatures
-    return {name: simplified_and_checked(graph, signatures[name], feeds[name]) for name, graph in graphs.items()}
