@@ -165,7 +165,7 @@ def sliced_range(node: ov.Node) -> dict[int, slice]:
     if node.get_type_name() != "Slice":
         return {}
     starts, stops, steps, *listed = map(whole_numbers, node.input_values()[1:])
-    axes = listed[0] if listed else range(len(starts))
+    axes = listed[0] if listed else range(len(starts or ()))
     if not (starts and stops and steps and axes):
         return {}
     return {axis: slice(*bounds) for axis, *bounds in zip(axes, starts, stops, steps, strict=True)}
