@@ -28,6 +28,11 @@ DRIVER_HINTS = {
 _NAME = re.compile(r"CPU|IGPU|(GPU|NPU)(\.\w+)?")
 _PRECISIONS = {"f32": "f32", "fp32": "f32", "f16": "f16", "fp16": "f16", "bf16": "bf16", "auto": "auto"}
 _OWN_CACHE = ("CACHE_DIR", "CACHE_PATH")
+# How many compiled kernels of each kind a stream keeps. OpenVINO's own 5,000 come to half a gigabyte.
+_KEPT_KERNELS = 256
+# The same for all streams of a text model together. Each length needs a kernel for each width of layer, a pruned model
+# has dozens of widths, and making them again can take as long as a short text's call.
+_KEPT_TEXT_KERNELS = 2048
 _CHANNELS = 32
 # The input of `int8_layer`.
 BRIGHTEST = np.full((1, _CHANNELS, 4, 4), 255, np.float32)
@@ -178,6 +183,7 @@ class Settings:
         streams: The number of calls that run at once, or None for OpenVINO's choice.
         pinning: Whether threads stay on their cores, or None for OpenVINO's choice.
         extra: Any other OpenVINO properties. They override the settings above.
+        lengths_recur: Whether the inputs are tokens, whose few hundred lengths come again and again.
     """
 
     device: str = "CPU"
@@ -188,6 +194,7 @@ class Settings:
     streams: int | None = None
     pinning: bool | None = None
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    lengths_recur: bool = False
 
     def __post_init__(self) -> None:
         require_count("threads", self.threads)
@@ -215,6 +222,11 @@ class Settings:
     def _is_auto(self) -> bool:
         return self.device.strip().upper().startswith("AUTO")
 
+    @property
+    def _kept_kernels(self) -> int:
+        most_streams = self.streams or (1 if self.mode == "latency" else usable_cpus())
+        return max(_KEPT_TEXT_KERNELS // most_streams, _KEPT_KERNELS) if self.lengths_recur else _KEPT_KERNELS
+
     def properties(self, device: str) -> dict[str, Any]:
         """Return the OpenVINO properties with which to compile for `device`. Refuse settings that it cannot honour."""
         properties: dict[str, Any] = {
@@ -228,10 +240,9 @@ class Settings:
         elif self.streams is not None and not self._is_auto:
             raise InputError("An NPU's streams cannot be set. The throughput mode keeps several requests running.")
         if device == "CPU":
-            # x86 keeps kernels for thousands of input shapes, half a gigabyte of them. On Arm that cache is off,
-            # because OpenVINO does not trust its answers there.
+            # On Arm the cache of kernels is off, because OpenVINO does not trust its answers there.
             if not is_arm():
-                properties["CPU_RUNTIME_CACHE_CAPACITY"] = "256"
+                properties["CPU_RUNTIME_CACHE_CAPACITY"] = str(self._kept_kernels)
             if self.threads is not None:
                 properties["INFERENCE_NUM_THREADS"] = int(self.threads)
             if self.pinning is not None:

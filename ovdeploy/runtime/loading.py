@@ -201,6 +201,7 @@ class Loader:
         in_float = self.avoids_saturation and would_saturate(self.bundle, device)
         if in_float:
             settings = _without_int8_kernels(settings)
+        settings = dataclasses.replace(settings, lengths_recur=_has_free_length(self.bundle.signature))
         entry = self._entry(device, settings)
         if entry and os.path.isfile(entry.path):  # noqa: PTH113
             # Hashing frees the interpreter, so the bundle is checked while the cached model loads.
@@ -293,6 +294,14 @@ def exact_engine(graph: ov.Model, signature: Signature, settings: Settings) -> E
         return None
     # Folded, because the plugin's streams would race to scale the integer weights.
     return Engine(folded(graph), signature, _without_int8_kernels(settings))
+
+
+def _has_free_length(signature: Signature) -> bool:
+    """Return whether a model takes any number of tokens, as ids or, in a later graph of several, as their vectors."""
+    return any(
+        spec.shape[1:2] == (None,) and spec.shape[2:].count(None) == 0 and (len(spec.shape) == 3 or "int" in spec.dtype)
+        for spec in signature.inputs
+    )
 
 
 def _without_int8_kernels(settings: Settings) -> Settings:

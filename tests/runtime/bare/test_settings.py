@@ -1,7 +1,9 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
+from openvino import opset13
 
 import graphs
 from fake_devices import Device, FakeCore
@@ -43,6 +45,28 @@ def test_other_properties_pass_through_and_have_the_last_word(model):
 def test_a_wrong_option_is_explained(model, options, message):
     with pytest.raises(InputError, match=message):
         Predictor(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "streams", "kept"),
+    [
+        ((-1, -1), "int64", 1, 2048),
+        ((-1, -1), "int64", 4, 512),
+        ((-1, -1), "int64", 64, 256),
+        ((-1, -1, 8), "float32", 1, 2048),
+        ((-1, -1), "float32", 1, 256),
+        ((-1, -1, -1, 3), "uint8", 1, 256),
+    ],
+)
+def test_only_a_model_of_tokens_keeps_kernels_for_many_lengths(shape, dtype, streams, kept, monkeypatch):
+    monkeypatch.setattr(devices, "is_arm", lambda: False)
+    compiling = []
+    compile_model = devices.core().compile_model
+    monkeypatch.setattr(
+        devices.core(), "compile_model", lambda *given: compiling.append(given[2]) or compile_model(*given[:2])
+    )
+    Predictor(graphs.save_ir(graphs.graph(opset13.abs, shape, np.dtype(dtype))), streams=streams, cache=False)
+    assert [properties["CPU_RUNTIME_CACHE_CAPACITY"] for properties in compiling] == [str(kept)]
 
 
 def test_the_judged_precision_is_named_and_kernels_are_not_hoarded(model, monkeypatch):
