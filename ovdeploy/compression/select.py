@@ -13,6 +13,7 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
+from ovdeploy.compression.bf16 import with_bf16_if_it_holds
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.evaluation.limits import StopReason
 from ovdeploy.evaluation.paired_scores import PairedScores
@@ -64,6 +65,7 @@ class EvaluatedModel:
     scores: PairedScores | None
     save_weights: Callable[[Path], object] | None
     details: Any
+    is_unsearched: bool = False
     # On the model that `select` returns: the title of a faster candidate that more samples might confirm.
     faster_unconfirmed: str | None = None
 
@@ -138,7 +140,7 @@ def select(passes: Sequence[Pass], session: CompressionSession, cost: Cost | Non
     assert best is not None
     if best.is_confirmed and unconfirmed and _faster(best, unconfirmed, cost) is unconfirmed:
         best = dataclasses.replace(best, faster_unconfirmed=unconfirmed.title)
-    return Outcome(best, stopped)
+    return Outcome(with_bf16_if_it_holds(best, session), stopped)
 
 
 def is_settled(model: EvaluatedModel, session: CompressionSession) -> bool:
@@ -174,6 +176,7 @@ def _test(candidate: Candidate, session: CompressionSession) -> EvaluatedModel:
         scores=scores,
         save_weights=candidate.save_weights,
         details=candidate.details,
+        is_unsearched=candidate.is_unsearched,
     )
     if verdict.met is not False and not tested.is_compressed:
         journal.note(f"Rejected {title}: none of its layers is in {model.bundle.manifest.precision.upper()}")
