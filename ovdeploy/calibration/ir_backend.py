@@ -7,12 +7,14 @@ from collections.abc import Callable
 
 import openvino as ov
 
+from ovdeploy import journal
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.calibration.backend import CalibrationData
 from ovdeploy.calibration.fitting import Calibration
 from ovdeploy.calibration.ir_graph import IrGraph
 from ovdeploy.calibration.planning import QuantizationScope, initial_config, normalised
 from ovdeploy.calibration.quantizer import QuantizationConfig
+from ovdeploy.calibration.slow_layers import slower_in_int8
 from ovdeploy.calibration.statistics import feeds_of
 from ovdeploy.evaluation.cost import graph_cost
 from ovdeploy.evaluation.kept_outputs import keep_outputs
@@ -54,6 +56,10 @@ class IrBackend:
         tail = dataclasses.replace(scope, ignore=()).float_nodes(self._model, manifest)
         ignored = scope.float_nodes(model, manifest) | tail
         self.config = initial_config(self._model, ignored, settings.device, scope.target_device)
+        first = next(iter(feeds_of(data.calibration, signature)))
+        self._slower = slower_in_int8(self._model, first, settings.device, scope.target_device) - ignored
+        if self._slower:
+            journal.note(f"Leaving {len(self._slower)} attention step(s) or layer(s) in float, where INT8 is slower")
         self._calibrations: dict[tuple[frozenset[str], bool], Calibration] = {}
 
     def calibrate(self, config: QuantizationConfig) -> IrGraph:
@@ -61,6 +67,7 @@ class IrBackend:
 
         The samples are run again only if the ignored nodes or the choice of samples differ from earlier calls.
         """
+        config = dataclasses.replace(config, ignored=config.ignored | self._slower)
         key = (config.ignored, config.rare_classes)
         if key not in self._calibrations:
             samples = self._data.calibration

@@ -50,12 +50,9 @@ def with_bf16_if_it_holds(best: EvaluatedModel, session: CompressionSession) -> 
 def _is_worth_a_test(best: EvaluatedModel, session: CompressionSession) -> bool:
     """Return whether `best` has passed in FP32 on a CPU that prefers BF16, and is estimated to be faster in that."""
     bundle = best.bundle
-    device = session.settings.device
     has_passed_in_fp32 = session.has_data and best.passed and bundle.manifest.inference_precision == "f32"
-    if not (has_passed_in_fp32 and bundle.backend == "openvino" and device == "CPU"):
-        return False
-    if session.default_float.manifest.inference_precision != "bf16":
+    if not (has_passed_in_fp32 and bundle.backend == "openvino" and session.prefers_bf16):
         return False
     feed = session.feed_for(bundle)
-    in_bf16 = bundle_cost(bundle.with_inference_precision("bf16"), feed, device)
-    return bundle_cost(bundle, feed, device) > _LEAST_GAIN * in_bf16
+    in_bf16 = bundle_cost(bundle.with_inference_precision("bf16"), feed, "CPU")
+    return bundle_cost(bundle, feed, "CPU") > _LEAST_GAIN * in_bf16

@@ -157,6 +157,11 @@ class SessionInputs(contextlib.ExitStack):
         """The float model as OpenVINO runs it by default on the device. Reported speed-ups are against it."""
         return self.source.with_inference_precision(default_precision(self.settings.device))
 
+    @property
+    def prefers_bf16(self) -> bool:
+        """Whether the device is a CPU on which OpenVINO runs float layers in BF16 by default."""
+        return self.settings.device == "CPU" and self.default_float.manifest.inference_precision == "bf16"
+
     @functools.cached_property
     def feed(self) -> Tensors:
         """The input tensors that costs are estimated on: a typical sample, or made-up values if there is no data."""
@@ -195,7 +200,12 @@ class SessionInputs(contextlib.ExitStack):
         return list(by_shape.values())
 
     def cost_of(self, bundle: Bundle) -> float:
-        """Return the estimated microseconds of one call of a bundle that was made from the source."""
+        """Return the estimated microseconds of one call of a bundle that was made from the source.
+
+        On a CPU that prefers BF16, its float parts count as BF16, which `select` tries on the model that it chooses.
+        """
+        if self.prefers_bf16 and bundle.manifest.inference_precision == "f32" and bundle.backend == "openvino":
+            bundle = bundle.with_inference_precision("bf16")
         feeds = self.costed_feeds(bundle.manifest)
         return sum(share * bundle_cost(bundle, feed, self.settings.device) for feed, share in feeds)
 

@@ -119,7 +119,8 @@ def select(passes: Sequence[Pass], session: CompressionSession, cost: Cost | Non
     """Test the candidates of each pass on the held-out samples, send it their verdicts, and return the best model.
 
     The best is the fastest confirmed one; or else the fastest that passed; or else the closest miss. With `cost`,
-    the lowest cost takes the place of the least estimated time.
+    the lowest cost takes the place of the least estimated time. Its float parts are then judged in BF16 too, where
+    that is faster.
     """
     cost = cost or (lambda model: session.cost_of(model.bundle))
     best = None

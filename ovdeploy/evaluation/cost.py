@@ -17,7 +17,7 @@ from ovdeploy.runtime.several_graphs import feeds_by_graph
 from ovdeploy.signature import Tensors
 
 # How many times as fast as FP32 the INT8 multiply-adds are.
-_INT8_GAIN = 4.0
+USUAL_INT8_GAIN = 4.0
 _INT8_GAIN_WITHOUT_VNNI = 2.1
 # The microseconds that it takes to go on from one stage of a cascade to the next, besides their kernels.
 STAGE_COST = 100.0
@@ -43,15 +43,26 @@ def bundle_cost(bundle: Bundle, feed: Tensors, device: str) -> float:
 def graph_cost(model: ov.Model, feed: Tensors, device: str, inference_precision: str = "f32") -> GraphCost:
     """Estimate each kernel's time on inputs of the shapes of `feed`, with float layers in `inference_precision`."""
     is_16_bit = inference_precision in ("bf16", "f16")
-    return estimate_cost(_sized(model, feed), int8_gain=int8_gain(device), is_16_bit=is_16_bit)
+    return estimate_cost(
+        sized_like(model, feed), int8_gain=int8_gain(device), is_16_bit=is_16_bit, shapes_vary=_has_free_size(model)
+    )
 
 
 def cost_in_int8(model: ov.Model, feed: Tensors, device: str) -> GraphCost:
     """Estimate the time that each kernel of a float graph would take if its layers with weights were in INT8."""
-    return estimate_cost(_sized(model, feed), int8_gain=int8_gain(device), as_if_quantized=True)
+    return estimate_cost(
+        sized_like(model, feed), int8_gain=int8_gain(device), as_if_quantized=True, shapes_vary=_has_free_size(model)
+    )
 
 
-def _sized(model: ov.Model, feed: Tensors) -> ov.Model:
+def _has_free_size(model: ov.Model) -> bool:
+    """Return whether an input has a free axis other than the first, which is the batch."""
+    shapes = (port.partial_shape for port in model.inputs if port.partial_shape.rank.is_static)
+    return any(size.is_dynamic for shape in shapes for size in list(shape)[1:])
+
+
+def sized_like(model: ov.Model, feed: Tensors) -> ov.Model:
+    """Return the graph with its inputs fixed to the shapes of `feed`, or as it is if it cannot be reshaped."""
     try:
         return with_input_shapes(model, [array.shape for array in feed.values()])
     except RuntimeError as error:
@@ -64,4 +75,4 @@ def int8_gain(device: str) -> float:
     """Return how many times as fast as FP32 the device's INT8 multiply-adds are, from what it can do."""
     if not runs_int8(device):
         return 1.0
-    return _INT8_GAIN_WITHOUT_VNNI if device == "CPU" and saturates(device) else _INT8_GAIN
+    return _INT8_GAIN_WITHOUT_VNNI if device == "CPU" and saturates(device) else USUAL_INT8_GAIN

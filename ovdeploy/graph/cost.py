@@ -1,8 +1,9 @@
 """Estimates the time of one call from a graph alone, so that a choice between graphs never rests on a timing.
 
 The graph is divided into kernels, roughly as a compiler would fuse it. Each costs its launch, its multiply-adds, the
-weights that it reads, and the activations that it moves. Costs are in microseconds of one recent x86 core, and only
-their ratios mean anything. `benchmarks/cost_model.py` compares them with real timings.
+weights that it reads, the activations that it moves, and new shapes for its nodes if the length is free. Costs are in
+microseconds of one recent x86 core, and only their ratios mean anything. `benchmarks/cost_model.py`
+compares them with real timings.
 """
 
 from __future__ import annotations
@@ -13,9 +14,12 @@ from dataclasses import dataclass
 
 import openvino as ov
 
+from ovdeploy.graph.layers import weighted_layers
 from ovdeploy.graph.multiply_adds import least_multiply_adds, other_operand_ports
 from ovdeploy.graph.nodes import consumers, origin, quantizer_or_origin
 from ovdeploy.graph.operators import (
+    ATTENTION,
+    CONVOLUTIONS,
     ELEMENT_WISE,
     LOW_BIT_TYPES,
     PRODUCTS,
@@ -28,7 +32,7 @@ from ovdeploy.graph.shapes import least_shape, least_size
 _FUSED = ELEMENT_WISE | {"BatchNormInference", "Select"}
 # These take an exponential of each value or several passes over them, or move the values one by one.
 _SLOW_OPERATORS = frozenset(
-    {"Elu", "Erf", "Exp", "Gelu", "GroupNormalization", "Mish", "MVN", "Sigmoid", "Softmax", "Swish", "Tanh"}
+    {"Elu", "Erf", "Exp", "Gelu", "GroupNormalization", "Mish", "MVN", "Sigmoid", "Swish", "Tanh"}
     | {"Slice", "StridedSlice", "Transpose"}
 )
 
@@ -36,18 +40,32 @@ _SLOW_OPERATORS = frozenset(
 _CALL = 20.0
 # The microseconds of starting one kernel.
 _LAUNCH = 1.0
+# Where each call may have another length, every node works out its shape again, and looks up its kernel.
+_RESHAPING = 10.0
+# A convolution then takes this much more, and its input and output can no longer stay in its own layout.
+_RESHAPING_CONVOLUTION = 30.0
+# A fused attention runs as so many more nodes, and so does a linear layer that is yet to become a convolution.
+_HIDDEN_NODES = 5
 # What one microsecond does.
 _FLOAT_MULTIPLY_ADDS = 47_000
 _DEPTHWISE_MULTIPLY_ADDS = 15_000
-_WEIGHT_BYTES = 25_000
+_WEIGHT_BYTES = 14_000
 _ACTIVATION_BYTES = 60_000
 _SLOW_VALUES = 2_000
+_SOFTMAX_VALUES = 1_000
 # The sums of an INT8 layer, which are converted to floats and scaled.
 _SCALED_SUMS = 2_500
 # How many times as fast as FP32 the multiply-adds of 16-bit floats are.
 _16_BIT_GAIN = 1.8
 # A float layer that unpacks integer weights as it goes takes this much longer to multiply.
 _UNPACKING = 1.1
+# A product of two activations takes this much longer to multiply, since neither was laid out for it beforehand.
+_UNPREPARED = 1.5
+# A device with a smaller gain has no INT8 dot product. Only its layers with weights gain from INT8.
+DOT_PRODUCT_GAIN = 3.0
+# A layer counts as slower in INT8 only by this factor, and by this share of the whole call, since estimates are rough.
+_SLOWER_FACTOR = 1.5
+_SLOWER_SHARE = 0.01
 # Kernels work on so many output channels at once.
 _OUTPUT_BLOCK = 8
 # INT8 kernels work on so many input channels at once.
@@ -71,7 +89,12 @@ class GraphCost:
 
 
 def estimate_cost(
-    model: ov.Model, *, int8_gain: float, is_16_bit: bool = False, as_if_quantized: bool = False
+    model: ov.Model,
+    *,
+    int8_gain: float,
+    is_16_bit: bool = False,
+    as_if_quantized: bool = False,
+    shapes_vary: bool = False,
 ) -> GraphCost:
     """Estimate the time of each kernel, and so of each layer. A free axis counts as 1, so fix the shapes first.
 
@@ -80,13 +103,36 @@ def estimate_cost(
         int8_gain: How many times as fast as FP32 the device's INT8 multiply-adds are.
         is_16_bit: Whether the device runs float layers in 16 bits.
         as_if_quantized: Whether every layer with weights counts as INT8, for a graph that is yet to be quantized.
+        shapes_vary: Whether the graph runs with a free length or size, which was fixed only for this estimate.
     """
     estimator = _Estimator(model, int8_gain, is_16_bit=is_16_bit, as_if_quantized=as_if_quantized)
     costs: dict[str, float] = {}
     for kernel in estimator.kernels():
         name = kernel[0].get_friendly_name()
-        costs[name] = costs.get(name, 0.0) + estimator.cost(kernel)
+        cost = estimator.reshaping_cost(kernel) if shapes_vary else 0.0
+        if any(node.get_type_name() not in VIEWS for node in kernel):
+            cost += estimator.cost(kernel)
+        if cost:
+            costs[name] = costs.get(name, 0.0) + cost
     return GraphCost(costs)
+
+
+def layers_slower_in_int8(model: ov.Model, *, int8_gain: float) -> set[str]:
+    """Return the names of a float graph's layers that would take clearly longer in INT8, with their conversions.
+
+    Such layers do little arithmetic for each value that they read or write. Fix the graph's shapes first.
+    """
+    estimator = _Estimator(model, int8_gain, is_16_bit=False, as_if_quantized=False)
+    least_loss = max(_CALL, _SLOWER_SHARE * estimate_cost(model, int8_gain=int8_gain).total)
+    layers = {layer.get_name() for layer in weighted_layers(model)}
+    slower = set()
+    for kernel in estimator.kernels():
+        if kernel[0].get_name() in layers:
+            in_float = estimator.cost(kernel)
+            in_int8 = estimator.cost_if_quantized(kernel)
+            if in_int8 > max(_SLOWER_FACTOR * in_float, in_float + least_loss):
+                slower.add(kernel[0].get_friendly_name())
+    return slower
 
 
 def _padding(channels: int, block: int) -> float:
@@ -116,7 +162,7 @@ class _Estimator:
     def kernels(self) -> list[list[ov.Node]]:
         """Return the nodes that run on each call, grouped into kernels as a compiler would fuse them.
 
-        A kernel is one node and the element-wise nodes that only it feeds. Kernels that merely reshape are left out.
+        A kernel is one node and the element-wise nodes that only it feeds.
         """
         kernels: list[list[ov.Node]] = []
         ending_in: dict[str, list[ov.Node]] = {}
@@ -129,16 +175,44 @@ class _Estimator:
                 kernels.append(kernel)
             kernel.append(node)
             ending_in[name] = kernel
-        return [kernel for kernel in kernels if any(node.get_type_name() not in VIEWS for node in kernel)]
+        return kernels
 
     def cost(self, kernel: Sequence[ov.Node]) -> float:
         """Return the microseconds of one kernel."""
         cost = _LAUNCH + self._moved_bytes(kernel) / _ACTIVATION_BYTES
         for node in kernel:
             if node.get_type_name() in PRODUCTS:
-                cost += self._product_cost(node)
+                cost += self._product_cost(node, is_int8=self._multiplies_integers(node))
+            elif node.get_type_name() == "Softmax":
+                cost += least_size(node.output(0)) / _SOFTMAX_VALUES
             elif node.get_type_name() in _SLOW_OPERATORS:
                 cost += least_size(node.output(0)) / _SLOW_VALUES
+        return cost
+
+    def reshaping_cost(self, kernel: Sequence[ov.Node]) -> float:
+        """Return the microseconds that a kernel's nodes take to prepare for inputs of another shape than the last."""
+        kind = kernel[0].get_type_name()
+        # Without an INT8 dot product, linear layers are quantized as convolutions.
+        becomes_convolution = (
+            self._as_if_quantized
+            and self._int8_gain < DOT_PRODUCT_GAIN
+            and kind == "MatMul"
+            and self._multiplies_integers(kernel[0])
+        )
+        nodes = len(kernel) + (_HIDDEN_NODES if kind == ATTENTION or becomes_convolution else 0)
+        return _RESHAPING * nodes + (_RESHAPING_CONVOLUTION if kind in CONVOLUTIONS or becomes_convolution else 0.0)
+
+    def cost_if_quantized(self, kernel: Sequence[ov.Node]) -> float:
+        """Return the microseconds that the kernel of a float layer would take in INT8, among other INT8 layers."""
+        layer = kernel[0]
+        cost = self.cost(kernel) + self._product_cost(layer, is_int8=True) - self._product_cost(layer, is_int8=False)
+        cost -= self._moved_bytes(kernel) * (1 - 1 / self._float_bytes) / _ACTIVATION_BYTES
+        # In float it would have to quantize its outputs for the next layer, which takes as long as scaling its sums.
+        cost -= least_size(layer.output(0)) / _SCALED_SUMS
+        # A quantizer runs inside the kernel that makes its input, if there is one.
+        source = layer.input_value(0)
+        if source.get_node().get_type_name() in REARRANGING | {"Parameter"}:
+            cost += _LAUNCH + least_size(source) * (self._float_bytes + 1) / _ACTIVATION_BYTES
         return cost
 
     def _kernel_to_join(self, node: ov.Node, ending_in: Mapping[str, list[ov.Node]]) -> list[ov.Node] | None:
@@ -186,16 +260,27 @@ class _Estimator:
         sources = (source for node in kernel for source in self._activations(node))
         return written + sum(self._bytes(source) for source in sources if source.get_node().get_name() not in inside)
 
-    def _product_cost(self, node: ov.Node) -> float:
+    def _multiplies_integers(self, node: ov.Node) -> bool:
+        """Return whether the device holds all the operands of a MatMul, convolution or the like as integers."""
+        operands = [node.input_value(index) for index in (0, *other_operand_ports(node))]
+        has_weights = any(operand.get_node().get_name() not in self._running for operand in operands)
+        return all(map(self._is_in_integers, operands)) or (self._as_if_quantized and has_weights)
+
+    def _product_cost(self, node: ov.Node, *, is_int8: bool) -> float:
         """Return the estimated microseconds that a MatMul, convolution or the like takes to read its weights and
         multiply.
         """
         operands = [node.input_value(index) for index in (0, *other_operand_ports(node))]
         weights = [operand for operand in operands if operand.get_node().get_name() not in self._running]
-        is_int8 = all(map(self._is_in_integers, operands)) or (self._as_if_quantized and bool(weights))
         widths = [self._weight_width(node, weight, is_int8=is_int8) for weight in weights]
         reading = sum(least_size(weight) * width for weight, width in zip(weights, widths, strict=True)) / _WEIGHT_BYTES
         arithmetic = self._arithmetic_cost(node, is_int8=is_int8)
+        if not weights:
+            gains_nothing = is_int8 and self._int8_gain < DOT_PRODUCT_GAIN
+            arithmetic = _UNPREPARED * self._arithmetic_cost(node, is_int8=is_int8 and not gains_nothing)
+        if node.get_type_name() == ATTENTION:
+            scores = math.prod(least_shape(node.input_value(0))[:-1]) * least_shape(node.input_value(1))[-2]
+            arithmetic += scores / _SOFTMAX_VALUES
         if is_int8:
             return reading + arithmetic + least_size(node.output(0)) / _SCALED_SUMS
         is_packed = any(width < self._float_bytes for width in widths)

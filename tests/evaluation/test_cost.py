@@ -31,7 +31,7 @@ def two_layers(first=False, second=False, width=64):
     )
 
 
-def estimate(model, side=32, **options):
+def estimate(model, side=64, **options):
     return graph_cost(model, {"x": np.zeros((1, 64, side, side))}, "CPU", **options)
 
 
@@ -53,7 +53,7 @@ def test_a_device_without_int8_arithmetic_gains_nothing(monkeypatch):
 
 def test_the_cost_follows_the_input_the_width_and_the_precision():
     whole = estimate(two_layers()).total
-    assert whole / estimate(two_layers(), side=16).total == pytest.approx(4, rel=0.1)
+    assert whole / estimate(two_layers(), side=32).total == pytest.approx(4, rel=0.1)
     assert whole / estimate(two_layers(width=32)).total == pytest.approx(2, rel=0.1)
     assert 1.5 < whole / estimate(two_layers(), inference_precision="bf16").total < 2
 
@@ -66,6 +66,22 @@ def test_integer_weights_help_only_where_reading_them_takes_the_time(rows, is_fa
 
     packed = opset13.multiply(opset13.convert(np.ones((1024, 1024), np.int8), ov.Type.f32), np.float32(0.1))
     assert (linear(packed) < linear(opset13.constant(np.ones((1024, 1024), np.float32)))) == is_faster
+
+
+def test_a_free_length_costs_time_at_every_node_and_most_on_short_inputs():
+    def chain(x):
+        for _ in range(10):
+            x = opset13.reshape(
+                opset13.relu(opset13.matmul(x, np.ones((4, 4), np.float32), False, False)), [0, 0, 4], True
+            )
+        return x
+
+    def slowdown(tokens):
+        feed = {"x": np.zeros((1, tokens, 4))}
+        free, fixed = (graph_cost(graphs.graph(chain, (-1, length, 4)), feed, "CPU").total for length in (-1, tokens))
+        return free / fixed
+
+    assert slowdown(8) > 2 and 1 < slowdown(1_000_000) < 1.05
 
 
 def test_a_size_that_depends_on_the_values_has_no_count_and_still_a_cost():

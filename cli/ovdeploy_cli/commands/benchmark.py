@@ -33,11 +33,11 @@ _OPTIONS: Groups = {
     shared.COMMON: [
         *options_of(BenchmarkSettings, "device", "mode"),
         shared.DATA.with_help("Time on these samples, and also measure accuracy."),
-        *options_of(BenchmarkSettings, "preview", "baseline"),
+        option(BenchmarkSettings, "preview"),
         shared.OUTPUT.with_help("Write the results to a .json or .csv file.", metavar="FILE"),
     ],
     "Measurement": [
-        option(BenchmarkSettings, "seconds"),
+        *options_of(BenchmarkSettings, "baseline", "seconds"),
         shared.METRIC,
         *options_of(BenchmarkSettings, "profile", "tune"),
     ],
@@ -59,7 +59,6 @@ def benchmark(
     ovdeploy benchmark model.ov model.int8.ov
     ovdeploy benchmark model.ov --preview
     ovdeploy benchmark model.int8.ov --mode throughput --batch 1,8
-    ovdeploy benchmark model.ov --baseline torch,onnxruntime --data val/
     """
     report = HtmlReport.take_from(options, by_default=False)
     result = ovdeploy.benchmark(*models or (), **options)

@@ -16,6 +16,7 @@ from ovdeploy.compression.conclusion import conclude
 from ovdeploy.compression.select import Candidates, EvaluatedModel, is_settled
 from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
+from ovdeploy.runtime.arithmetic import judged_precision
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.search.study.fixed import FLOAT, PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.search.study.loop import SearchLoop
@@ -160,7 +161,8 @@ def _tuned(loop: SearchLoop, bundle: Bundle) -> Tuning | None:
     if session.request.limits.deadline - time.monotonic() < _TUNING_TIMINGS * FINAL_SECONDS:
         journal.note("No time is left to tune the runtime settings; 'ovdeploy benchmark --tune' does it")
         return None
-    settings = Settings(session.settings.device, loop.options.mode, bundle.manifest.inference_precision)
+    device = session.settings.device
+    settings = Settings(device, loop.options.mode, judged_precision(bundle.manifest, device))
     try:
         tuning = tune(bundle, settings, [session.feed_for(bundle)], seconds=FINAL_SECONDS)
     except (InputError, OSError) as error:
