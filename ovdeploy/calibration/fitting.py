@@ -25,7 +25,7 @@ from ovdeploy.calibration.placement import (
 )
 from ovdeploy.calibration.quantizer import QuantizationConfig, place_quantizers, set_limits
 from ovdeploy.calibration.ranges import Ranges, choose_ranges
-from ovdeploy.calibration.statistics import Activation, Statistics, collect, feeds_of
+from ovdeploy.calibration.statistics import Activation, SecondReading, Statistics, collect, feeds_of
 from ovdeploy.calibration.weights import Weights, add_to_bias, along, set_weights, steps_of
 from ovdeploy.calibration.wiring import Wiring, wirings
 from ovdeploy.data.dataset import Indexed
@@ -79,6 +79,11 @@ class Calibration:
         self._placed = from_skeleton(placed, model)
         self._wirings = wirings(self._placed)
         self._layers = [(weights, source) for wiring in self._wirings for weights, source, _ in wiring.weights]
+        self._ungrouped_layers = [(weights, source) for weights, source in self._layers if len(weights.values) == 1]
+        read = [key for wiring in self._wirings for key in wiring.quantizers.values()] + [s for _, s in self._layers]
+        self._wanted = list(dict.fromkeys(read))
+        for_gptq = {source for _, source in self._ungrouped_layers}
+        self._second_reading = SecondReading(model, signature, data, self._wanted, for_gptq)
 
     def _place(self, config: QuantizationConfig) -> ov.Model:
         """Return a copy of the graph with its quantizers in place, but not fitted."""
@@ -94,12 +99,11 @@ class Calibration:
     @functools.cached_property
     def _statistics(self) -> dict[Activation, Statistics]:
         """The statistics of each activation that a quantizer or a layer reads."""
-        read = [key for wiring in self._wirings for key in wiring.quantizers.values()] + [s for _, s in self._layers]
-        wanted = list(dict.fromkeys(read))
+        wanted = self._wanted
         found = reuse.reused_records(
             reuse.content_key(self._key, "statistics", wanted),
             Statistics,
-            lambda: list(collect(self._model, self._signature, self._data, wanted).values()),
+            lambda: list(collect(self._model, self._signature, self._data, wanted, self._second_reading).values()),
         )
         return dict(zip(wanted, found, strict=True))
 
@@ -116,6 +120,7 @@ class Calibration:
             _FittedLayer,
             lambda: self._fit_layers(chosen, config, uses_gptq=uses_gptq),
         )
+        self._second_reading.release()
         quantized = self._placed.clone()
         nodes = {node.get_friendly_name(): node for node in quantized.get_ops()}
         for wiring, ranges in zip(self._wirings, chosen, strict=True):
@@ -154,11 +159,11 @@ class Calibration:
 
     @functools.cached_property
     def _covariances(self) -> dict[str, Covariance]:
-        """The covariance of each ungrouped layer's inputs, for GPTQ. Measuring them runs some samples again."""
+        """The covariance of each ungrouped layer's inputs, for GPTQ. Measuring them may run some samples again."""
         from ovdeploy.calibration.rounding import measure_covariances
 
-        layers = [(weights, source) for weights, source in self._layers if len(weights.values) == 1]
-        return measure_covariances(self._model, self._signature, self._data, layers, self._statistics) if layers else {}
+        layers = self._ungrouped_layers
+        return measure_covariances(self._second_reading, len(self._data), layers, self._statistics) if layers else {}
 
 
 def _set_ranges(wiring: Wiring, ranges: Ranges, nodes: Mapping[str, ov.Node]) -> None:

@@ -70,7 +70,8 @@ def place_quantizers(model: ov.Model, signature: Signature, data: Indexed, confi
             nncf.Dataset(feeds),
             subset_size=len(feeds),
             ignored_scope=nncf.IgnoredScope(names=sorted(config.ignored), validate=False),
-            **placement_options(nncf, config, backend_params={"compress_weights": False}),
+            # Reductions inside the graph would find the weights' ranges many times more slowly than NumPy does.
+            **placement_options(nncf, config, backend_params={"compress_weights": False}, inplace_statistics=False),
         )
 
 

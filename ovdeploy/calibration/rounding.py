@@ -12,14 +12,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
-import openvino as ov
 from numpy.lib.stride_tricks import sliding_window_view
 from threadpoolctl import ThreadpoolController
 
-from ovdeploy.calibration.statistics import Activation, Statistics, activations_of, rows_of
+from ovdeploy.calibration.statistics import Activation, SecondReading, Statistics, rows_of
 from ovdeploy.calibration.weights import Weights
-from ovdeploy.data.dataset import Indexed
-from ovdeploy.signature import Array, Signature
+from ovdeploy.signature import Array
 
 # Errors are passed on only within blocks of so many inputs, which keeps the cost in step with the layer's size.
 _BLOCK = 384
@@ -47,21 +45,19 @@ class Covariance:
 
 
 def measure_covariances(
-    model: ov.Model,
-    signature: Signature,
-    data: Indexed,
+    reading: SecondReading,
+    samples: int,
     layers: Sequence[tuple[Weights, Activation]],
     statistics: Mapping[Activation, Statistics],
 ) -> dict[str, Covariance]:
-    """Run some of the samples through the float graph, and return the covariance of each layer's inputs."""
+    """Return the covariance of each layer's inputs, on as many of the `samples` of `reading` as that takes."""
     readers = {(source, weights.kernel): weights for weights, source in layers}
     sources = list(dict.fromkeys(source for source, _ in readers))
     usual = np.median([statistics[source].counts.mean() for source in sources])
-    count = min(max(math.ceil(ROWS / usual), _LEAST_SAMPLES), len(data))
+    count = min(max(math.ceil(ROWS / usual), _LEAST_SAMPLES), samples)
     rng = np.random.default_rng(0)
     drawn = {key: list[Array]() for key in readers}
-    for feed, outputs in activations_of(model, signature, data.subset(range(count)), sources, "Fitting the weights"):
-        values = dict(zip(sources, outputs, strict=True))
+    for feed, values in reading.runs(count):
         for (source, kernel), parts in drawn.items():
             mean = statistics[source].mean.astype(np.float32)
             most = -(-ROWS // count)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,8 @@ _ROWS = 256
 _VALUES = 16384
 # No sample counts for more than this multiple of the median sample's energy.
 _MAX_ENERGY_RATIO = 4
+# The most memory in which activations wait to be read a second time.
+_MOST_HELD_BYTES = 512 << 20
 
 # A node's name, one of its outputs, and that output's channel axis, if it is known.
 Activation = tuple[str, int, int | None]
@@ -127,16 +129,76 @@ def rows_of(values: Array, axis: int | None, feed: Tensors) -> Array:
     return values.reshape(-1, 1) if axis is None else np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
 
 
+class SecondReading:
+    """Gives some activations of the first samples once more. Those that fit in memory are not computed again.
+
+    Args:
+        model: The float graph.
+        signature: The graph's inputs and outputs.
+        data: The samples.
+        wanted: The activations of the first reading. Running the same graph again gives the very same values.
+        needed: Those of them that are read a second time.
+    """
+
+    def __init__(
+        self,
+        model: ov.Model,
+        signature: Signature,
+        data: Indexed,
+        wanted: Sequence[Activation],
+        needed: Collection[Activation],
+    ) -> None:
+        self._run = functools.partial(activations_of, model, signature, wanted=wanted, title="Fitting the weights")
+        self._batch = signature.fixed_batch or 1
+        self._data = data
+        self._wanted = wanted
+        self._needed = needed
+        self._held = deque[tuple[Tensors, dict[Activation, Array]]]()
+        self._bytes_offered = 0
+
+    def hold(self, feed: Tensors, outputs: Sequence[Array]) -> None:
+        """Hold the next run of the first reading, if there is room."""
+        values = self._needed_of(outputs)
+        self._bytes_offered += sum(array.nbytes for array in values.values())
+        if self._bytes_offered <= _MOST_HELD_BYTES:
+            self._held.append((feed, values))
+
+    def release(self) -> None:
+        """Free the memory of the runs that are held."""
+        self._held.clear()
+
+    def runs(self, samples: int) -> Iterator[tuple[Tensors, dict[Activation, Array]]]:
+        """Yield the inputs and the needed activations of each run that it takes to cover the first `samples`."""
+        count = -(-samples // self._batch)
+        held = min(len(self._held), count)
+        for _ in range(held):
+            yield self._held.popleft()
+        self.release()
+        if held < count:
+            # A last batch is filled up from the first samples, as in the first reading.
+            rest = [index % len(self._data) for index in range(held * self._batch, count * self._batch)]
+            yield from ((feed, self._needed_of(outputs)) for feed, outputs in self._run(self._data.subset(rest)))
+
+    def _needed_of(self, outputs: Sequence[Array]) -> dict[Activation, Array]:
+        return {key: values for key, values in zip(self._wanted, outputs, strict=True) if key in self._needed}
+
+
 def collect(
-    model: ov.Model, signature: Signature, data: Indexed, wanted: Sequence[Activation]
+    model: ov.Model,
+    signature: Signature,
+    data: Indexed,
+    wanted: Sequence[Activation],
+    second: SecondReading | None = None,
 ) -> dict[Activation, Statistics]:
-    """Run the graph on the samples, and return the statistics of each wanted activation."""
+    """Run the graph on the samples, and return the statistics of each wanted activation. `second` is shown each run."""
     if not wanted:
         return {}
     rng = np.random.default_rng(0)
     found = {activation: list[tuple[Array, ...]]() for activation in wanted}
     count = -(-len(data) // (signature.fixed_batch or 1))
     for feed, outputs in activations_of(model, signature, data, wanted, f"Calibrating on {len(data)} samples"):
+        if second:
+            second.hold(feed, outputs)
         for activation, values in zip(wanted, outputs, strict=True):
             rows = rows_of(values, activation[2], feed)
             drawn = -(-max(_ROWS, _VALUES // rows.shape[1]) // count)

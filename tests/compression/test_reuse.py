@@ -16,13 +16,14 @@ from safetensors.torch import load_file, save_file
 import ovdeploy
 import tiny
 from ovdeploy import reuse
-from ovdeploy.calibration import fitting
+from ovdeploy.calibration import fitting, statistics
 from ovdeploy.calibration.planning import initial_config, normalised
 from ovdeploy.config.defaults import as_bundle
 from ovdeploy.data.dataset import Indexed
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation import kept_outputs
 from ovdeploy.exporting import from_torch
+from ovdeploy.graph.skeleton import graph_content
 from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.engine import Engine
 from ovdeploy.tasks.samples import Sample
@@ -82,11 +83,16 @@ def test_changed_labels_images_and_settings_are_never_served_stale(bundle, image
     assert wider.bundle.manifest.full_range_weights and not changed.bundle.manifest.full_range_weights
 
 
-def test_a_calibration_is_made_again_for_another_weight_and_shares_its_statistics_between_settings(bundle, work):
+def for_calibration(bundle):
     inputs = tiny.tensors(tiny.pictures(8, seed=3)[0])
     data = Indexed(8, lambda index: Sample({bundle.signature.inputs[0].name: inputs[index : index + 1]}))
     model = normalised(bundle.read_model())
     config = initial_config(model, frozenset(), "CPU", None)
+    return model, data, config
+
+
+def test_a_calibration_is_made_again_for_another_weight_and_shares_its_statistics_between_settings(bundle, work):
+    model, data, config = for_calibration(bundle)
     fitting.Calibration(model, bundle.signature, data, config).fitted(config)
     work.clear()
     fitting.Calibration(model, bundle.signature, data, config).fitted(dataclasses.replace(config, ranges="MINMAX"))
@@ -98,6 +104,21 @@ def test_a_calibration_is_made_again_for_another_weight_and_shares_its_statistic
     largest.output(0).replace(changed.output(0))
     fitting.Calibration(model, bundle.signature, data, config).fitted(config)
     assert "collect" in work
+
+
+@pytest.mark.parametrize("held_bytes", [0, 40_000])
+def test_weights_are_rounded_alike_from_activations_that_were_held_or_computed_again(bundle, monkeypatch, held_bytes):
+    monkeypatch.setenv("OVDEPLOY_REUSE_GB", "0")
+    model, data, config = for_calibration(bundle)
+    config = dataclasses.replace(config, gptq=True)
+
+    def content():
+        graph = fitting.Calibration(model, bundle.signature, data, config).fitted(config).build()
+        return reuse.content_key(graph_content(graph))
+
+    all_held = content()
+    monkeypatch.setattr(statistics, "_MOST_HELD_BYTES", held_bytes)
+    assert content() == all_held
 
 
 def test_an_export_is_reused_until_a_weight_or_an_option_changes(text_folder, work):
