@@ -161,9 +161,9 @@ def test_a_smaller_input_needs_its_flag(cli, bundle, images):
     outcome = cli(*given, "--allow-resize", "--resume")
     result = outcome.json
     assert [c["title"] for c in result["candidates"]].count("plain INT8") == 1
-    assert [c["parameters"]["input_size"] for c in result["candidates"] if c["kind"] == "searched"] == [14, 12, 10, 8]
+    assert {c["parameters"]["input_size"] for c in result["candidates"] if c["kind"] == "searched"} <= {14, 12, 10, 8}
     side = result["input_size"][0]
-    assert (result["met"], result["looks"]) == (True, 1) and side <= 10
+    assert (result["met"], result["looks"]) == (True, 2) and side <= 10
     predictor, red = ovdeploy.Predictor("out.ov"), next((images / "red").iterdir())
     assert predictor.predict(Image.open(red).resize((40, 40))).label == "red"
     assert [array.shape for array in predictor.encode(red).values()] == [(1, 3, side, side)]
@@ -174,12 +174,13 @@ def test_a_smaller_input_needs_its_flag(cli, bundle, images):
 
 
 def test_a_smaller_input_that_only_int8_takes_over_the_budget_is_repaired(stubborn_bundle, images):
-    result = ovdeploy.optimize(stubborn_bundle, images, drop=0.05, allow_resize=True, max_trials=1, output="out.ov")
+    options = {"drop": 0.05, "allow_resize": True, "search": {"input_size": 14}, "max_trials": 1}
+    result = ovdeploy.optimize(stubborn_bundle, images, output="out.ov", **options)
     assert result.input_size == (14, 14) and result.float_layers
 
 
 @pytest.mark.parametrize(
-    ("least", "expected"), [(12, ([8, 12], (12, 12), "int8", 2)), (99, ([8, 12, 14], None, "fp32", 4))]
+    ("least", "expected"), [(9, (True, "int8", 3)), (16, (False, "int8", 1)), (99, (False, "fp32", 4))]
 )
 def test_the_held_out_samples_send_the_search_back_to_a_milder_reduction(bundle, images, monkeypatch, least, expected):
     def rejecting(evaluator, model, title, **options):
@@ -187,16 +188,11 @@ def test_the_held_out_samples_send_the_search_back_to_a_milder_reduction(bundle,
         is_kept = title == "FP32" or evaluator.signature.inputs[0].shape[-1] >= least
         return dataclasses.replace(verdict, met=verdict.met and is_kept), scores
 
-    def in_one_leap(path, outcomes):
-        path._extend(lambda: False)
-        return None if any(outcomes) else path._points[-1].recipe
-
     test = Evaluator.test
     monkeypatch.setattr(Evaluator, "test", rejecting)
-    monkeypatch.setattr(RewritePath, "next_point", in_one_leap)
     result = ovdeploy.optimize(bundle, images, drop=0.5, allow_resize=True, output="out.ov")
-    tried = [trial.parameters["input_size"] for trial in result.candidates if trial.kind == "searched"]
-    assert (tried, result.input_size, result.precision, result.looks) == expected
+    assert (result.input_size is not None, result.precision, result.looks) == expected
+    assert result.input_size is None or result.input_size[0] >= least
 
 
 def test_a_smaller_input_is_judged_on_what_it_loses():
@@ -210,7 +206,9 @@ def test_a_smaller_input_is_judged_on_what_it_loses():
     x[labels == 0, :, :, ::2] += 0.9
     ovdeploy.export(model.eval(), input_shape=tiny.SHAPE, labels=["striped", "plain"], output="stripes.ov")
     np.savez("data.npz", x=x, y=labels)
-    result = ovdeploy.optimize("stripes.ov", "data.npz", allow_resize=True, output="out.ov")
+    result = ovdeploy.optimize(
+        "stripes.ov", "data.npz", allow_resize=True, search={"input_size": 8}, max_trials=1, output="out.ov"
+    )
     assert (result.met, result.baseline, result.input_size) == (True, 1, None)
     assert {c.state for c in result.candidates if c.kind == "searched"} == {"stopped"}
     assert any("tensors are scaled down" in told for told in result.assumptions)

@@ -49,11 +49,12 @@ def test_pruning_goes_back_a_step_for_a_confirmed_model(bundle, images, verdicts
     assert (safer.met, safer.looks) == (True, 2) and 0 < safer.macs_removed < smallest.macs_removed
 
 
-def test_a_study_goes_on_to_a_slower_candidate_that_is_confirmed(bundle, images, verdicts):
-    verdicts(None, True)
-    options = {"allow_resize": True, "search": {"input_size": 12}, "drop": 0.5}
+def test_a_study_keeps_a_confirmed_model_over_a_faster_one_that_is_not(bundle, images, verdicts):
+    verdicts(True, None)
+    options = {"allow_resize": True, "search": {"input_size": 12}, "drop": 0.5, "max_trials": 1}
     result = ovdeploy.optimize(bundle, images, output="out.ov", **options)
     assert (result.met, result.method, result.input_size) == (True, "plain INT8", None)
+    assert result.faster_unconfirmed.startswith("12-pixel input")
 
 
 def test_an_earlier_epoch_that_is_published_comes_with_its_own_weights(
