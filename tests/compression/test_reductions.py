@@ -219,8 +219,8 @@ def test_merging_and_a_smaller_input_combine_and_the_merging_stays_in_float(imag
     monkeypatch.setattr(SearchLoop, "_cost", lambda _, bundle: bundle.manifest.modality.size[0])
     exported(tiny_vits.from_timm())
     search = {"merged_tokens": 4, "input_size": 24}
-    options = {"drop": 0.5, "metric": "agreement", "allow_resize": True, "search": search}
-    result = ovdeploy.optimize("model.ov", sorted(images.glob("*/*.png")), output="out.ov", **options)
+    options = {"drop": 0.5, "metric": "agreement", "allow_resize": True, "search": search, "max_trials": 1}
+    result = ovdeploy.optimize("model.ov", sorted(images.glob("*/*.png")), confidence=0.5, output="out.ov", **options)
     assert result.method == "24-pixel input, 4 tokens merged per block, INT8"
     # A Predictor fixes the batch, and so gets other kernels than the verdict did.
     assert ovdeploy.Predictor("out.ov").predict(next((images / "red").iterdir())).scores[0] > 0.3
