@@ -185,7 +185,7 @@ def remove_nan_guards(model: ov.Model) -> bool:
 def _guard_of(attention: Attention) -> ov.Node | None:
     """Return the node `where(isnan(softmax), 0, softmax)` if the values are mixed by it, and else None."""
     guard = attention.mixing.input_value(0).get_node()
-    if guard.get_type_name() != "Select" or len(consumers(guard)) != 1:
+    if attention.node.get_type_name() == ATTENTION or guard.get_type_name() != "Select" or len(consumers(guard)) != 1:
         return None
     test, zero, weights = producers(guard)
     softmax = attention.node.get_name()
