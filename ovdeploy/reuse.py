@@ -15,6 +15,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -43,6 +44,7 @@ _SUFFIX = ".kept"
 _HEADER = b"ovdeploy-kept 1\n"
 _SALT_BYTES = 16
 _PIECE_BYTES = 1 << 22
+_may_keep = ContextVar("may_keep", default=True)
 
 
 def size_limit() -> int:
@@ -127,7 +129,7 @@ def keep(key: bytes, arrays: Mapping[str, NDArray[Any]]) -> None:
     Arrays that would fill more than half of the cache are not kept. A failure to write is only logged.
     """
     limit = size_limit()
-    if 2 * sum(array.nbytes for array in arrays.values()) >= limit:
+    if not _may_keep.get() or 2 * sum(array.nbytes for array in arrays.values()) >= limit:
         return
     content = io.BytesIO()
     np.savez(content, allow_pickle=False, **arrays)
@@ -140,6 +142,16 @@ def keep(key: bytes, arrays: Mapping[str, NDArray[Any]]) -> None:
         trim(path.parent, _SUFFIX, limit, _MOST_ENTRIES)
     except (OSError, RuntimeError) as error:
         journal.log.info("A result is not kept for later runs: %s", gist(error))
+
+
+@contextlib.contextmanager
+def keeping_nothing() -> Iterator[None]:
+    """Keep no result that is made inside the block. What was kept before is still reused."""
+    token = _may_keep.set(False)
+    try:
+        yield
+    finally:
+        _may_keep.reset(token)
 
 
 def reused(key: bytes, make: Callable[[], Arrays]) -> Arrays:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from ovdeploy import journal
+from ovdeploy import journal, reuse
 from ovdeploy.benchmarking.config import BenchmarkConfig, baseline_list, device_list, require_positive, sweep
 from ovdeploy.benchmarking.measuring import (
     baseline_cases,
@@ -131,6 +131,8 @@ def benchmark(
     if preview and (len(named) > 1 or metric is not None):
         raise InputError("--preview takes one float model, and no --metric, since it measures only speed.")
     with journal.recording() as messages, contextlib.ExitStack() as scope:
+        if preview:
+            scope.enter_context(reuse.keeping_nothing())
         opener = ModelOpener(scope, options, loads_torch="torch" in config.baselines)
         entries = opener.for_cascades([opener.open(model, data, metric) for model in named or [None]], data, metric)
         # Before the long work, since a baseline's model may be missing.

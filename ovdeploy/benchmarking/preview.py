@@ -23,6 +23,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.runtime.builds import default_precision
 from ovdeploy.runtime.devices import Settings, precision_title, resolve_device
 from ovdeploy.signature import Tensors
+from ovdeploy.simplifying.rewrites import simplified_graphs
 
 _Graphs = Mapping[str, ov.Model]
 
@@ -58,9 +59,10 @@ def _forms(entry: BenchmarkModel, device: str, scope: contextlib.ExitStack) -> I
         yield "FP32", source.with_inference_precision("f32")
     for title, precision in {"INT8": "int8", "INT8 weights": "int8-weights", "INT4 weights": "int4-weights"}.items():
         try:
-            graphs = _calibrated(entry, device) if precision == "int8" else _with_compressed_weights(source, precision)
+            graphs = _calibrated(entry, device) if precision == "int8" else _compressed(entry, precision)
         except InputError as error:
-            journal.note(f"No row for {title}. {error}")
+            journal.note(f"This model cannot take {title}, so that has no row")
+            journal.log.info("%s: %s", title, error)
             continue
         folder = scope.enter_context(scratch_folder())
         save_graphs(graphs, folder)
@@ -85,6 +87,11 @@ def _calibrated(entry: BenchmarkModel, device: str) -> _Graphs:
     return built if isinstance(built, Mapping) else dict.fromkeys(bundle.manifest.signatures, built)
 
 
-def _with_compressed_weights(bundle: Bundle, precision: str) -> _Graphs:
+def _compressed(entry: BenchmarkModel, precision: str) -> _Graphs:
+    """Return the model's graphs with the exact rewrites and compressed weights, as `--weights-only` builds them."""
+    bundle = entry.bundle
+    feed = stack(entry.inputs.examples[:1], bundle.signature.fixed_batch)
+    with journal.muted():
+        graphs = simplified_graphs(bundle.read_graphs(), bundle.manifest, feed)
     kind = precision.removesuffix("-weights")
-    return {name: compress_weights(graph, kind, frozenset()) for name, graph in bundle.read_graphs().items()}
+    return {name: compress_weights(graph, kind, frozenset()) for name, graph in graphs.items()}

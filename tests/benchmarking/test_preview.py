@@ -12,7 +12,9 @@ from ovdeploy.runtime.builds import default_precision
 BRIEF = 0.02
 
 
-def test_a_checkpoint_is_timed_in_each_precision_and_nothing_is_written(checkpoint):
+def test_a_checkpoint_is_timed_in_each_precision_and_nothing_is_written(checkpoint, monkeypatch):
+    monkeypatch.setenv("OVDEPLOY_CACHE_DIR", str(Path("cache").absolute()))
+    monkeypatch.setenv("OVDEPLOY_REUSE_GB", "1")
     beside = set(checkpoint.parent.iterdir())
     result = ovdeploy.benchmark(checkpoint, preview=True, arch=tiny.ARCH, input_shape=tiny.SHAPE, seconds=BRIEF)
     rows = {row.model: row for row in result.results}
