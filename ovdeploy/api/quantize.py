@@ -25,6 +25,8 @@ from ovdeploy.settings.budget import BudgetSettings, Scoring
 from ovdeploy.settings.data import DataSources
 from ovdeploy.settings.quantization import QuantizeSettings
 from ovdeploy.settings.runtime import RuntimeSettings
+from ovdeploy.transforms.base import Context
+from ovdeploy.transforms.prospects import prospects
 
 
 def quantize(
@@ -115,7 +117,9 @@ def quantize(
         if finetune:
             return _with_training(session)
         outcome = select([_open(session, wanted, as_onnx=as_onnx)], session)
-        return publish(session, outcome, conclude(session, outcome.best, QuantizeResult))
+        could_be_optimized = wanted.calibrates and not as_onnx and outcome.best.passed
+        untried = prospects(Context(session, request.scope, request.limits)) if could_be_optimized else ()
+        return publish(session, outcome, conclude(session, outcome.best, QuantizeResult, untried=untried))
 
 
 def _open(session: CompressionSession, wanted: Precision, *, as_onnx: bool) -> Pass:

@@ -93,6 +93,7 @@ class QuantizeResult(Speed, Verdict, Result):
         machine: The hardware that it was measured on.
         cascade: If the model is a cascade, where its inputs leave and its worst case.
         verb: The name of the function that gave the result, such as "prune". The JSON leaves it out.
+        untried: After `quantize`, what `optimize` would try on this model too. The JSON leaves it out.
     """
 
     bundle: Bundle | None
@@ -121,6 +122,7 @@ class QuantizeResult(Speed, Verdict, Result):
     machine: Mapping[str, str] = dataclasses.field(repr=False)
     cascade: CascadeSpeed | None = dataclasses.field(default=None, kw_only=True, repr=False)
     verb: str = dataclasses.field(repr=False, metadata=NOT_JSON)
+    untried: tuple[str, ...] = dataclasses.field(default=(), kw_only=True, repr=False, metadata=NOT_JSON)
 
 
 @dataclass(frozen=True)

@@ -42,8 +42,10 @@ class DroppedBlocks(Rewrite):
 
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
-        """Return None for a model of one graph, or else the reason why its blocks cannot be dropped."""
-        return "it has several graphs" if len(model.graphs) > 1 else None
+        """Return None for a model of one graph with residual blocks, or else the reason why none can be dropped."""
+        if len(model.graphs) > 1:
+            return "it has several graphs"
+        return None if find_residuals(model.graph) else "it has no residual blocks"
 
     @classmethod
     def levels(cls, model: Model, context: Context) -> Iterator[Self]:

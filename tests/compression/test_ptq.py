@@ -76,6 +76,19 @@ def test_too_few_samples_leave_the_budget_unconfirmed_and_say_how_many_would_do(
     assert ovdeploy.Bundle("out.ov").manifest.precision == "int8"
 
 
+def test_the_output_ends_with_what_optimize_would_try_and_leaves_out_unscored_trials(cli, stubborn_bundle, images):
+    arguments = ("--data", images, "--confidence", 0.5, "-o", "out.ov")
+    done = cli("quantize", stubborn_bundle, *arguments)
+    (hint,) = (" ".join(part.split()) for part in done.out.split("would also try:")[1:])
+    assert hint.startswith("smaller inputs (with --allow-resize)")
+    assert "tokens" not in hint and "heads" not in hint
+    trials = ovdeploy.Bundle("out.ov").manifest.steps[-1]["trials"]
+    scored = [trial for trial in trials if trial["samples"]]
+    assert done.err.count("Trial ") == len(scored)
+    assert "not scored" not in done.err + Path("out.html").read_text(encoding="utf-8")
+    assert len(scored) < len(trials)
+
+
 def spoiled(row, value):
     tensors = TENSORS.copy()
     tensors[row, 0, 0, 0] = value
