@@ -13,6 +13,11 @@ from torch import nn
 
 import ovdeploy
 import tiny_text
+from ovdeploy.calibration.placement import quantize_at_linear_layers
+from ovdeploy.calibration.planning import normalised
+from ovdeploy.calibration.quantizer import QuantizationConfig, place_quantizers
+from ovdeploy.calibration.wiring import wirings
+from ovdeploy.data.dataset import Indexed
 from ovdeploy.graph.layers import weighted_layers
 from ovdeploy.graph.linear_weights import weights_of
 from ovdeploy.graph.nodes import last_operator, operator_kinds
@@ -24,6 +29,7 @@ from ovdeploy.simplifying import rewrites
 from ovdeploy.simplifying.last_block import tokens_read
 from ovdeploy.simplifying.rewrites import rewrites_in, simplified, simplified_and_checked
 from ovdeploy.symbolic import Symbol, concatenate
+from ovdeploy.tasks.samples import Sample
 from tiny_transformers import FAMILIES, graph_of, texts
 
 
@@ -211,3 +217,14 @@ def test_quantize_rewrites_and_says_so_and_ignore_still_finds_its_layer(text_bun
     assert result.met
     assert [name.rpartition(".")[2] for name in result.float_layers] == ["q_lin"]
     assert rewrites_in(text_bundle.read_model()) == []
+
+
+def test_the_class_tokens_query_does_not_keep_the_keys_and_values_from_being_smoothed():
+    graph = normalised(simplified(read_by("vit", first)))
+    signature = Signature((TensorSpec("pixel_values", (None, 3, 32, 32), "float32"),), ())
+    samples = Indexed(1, lambda _: Sample(FAMILIES["vit"].inputs(1, 0)))
+    placed = place_quantizers(graph, signature, samples, QuantizationConfig(transformer=True))
+    quantize_at_linear_layers(placed)
+    *_, query, keys_and_values, _, _, _ = (wiring for wiring in wirings(placed) if wiring.layers)
+    assert sorted(len(wiring.layers) for wiring in (query, keys_and_values)) == [1, 2]
+    assert query.is_token_wise and keys_and_values.is_token_wise
