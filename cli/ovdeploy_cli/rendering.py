@@ -117,6 +117,7 @@ def render_verdict(
         *more,
         ("size", f"{file_size(result.size_bytes)}, from {file_size(result.float_size_bytes)}"),
         ("speed-up", f"{result.speedup:.2f}× {default} ({timing}, {where})"),
+        ("cascade", _cascade(result)),
         ("layers", weights if result.precision.endswith("-weights") else precision_counts(result.layers)),
         ("in float", None if result.precision == "fp32" else first_few(result.float_layers) or "none"),
         ("float parts", _IN_BOTH if len(result.inference_precisions) > 1 else None),
@@ -131,6 +132,16 @@ def render_verdict(
         title = f"No faster than {default} ({result.speedup:.2f}×). {title}"
         style = "bold yellow"
     return Rendered(result.to_dict(), facts(title, rows, style), unconfirmed=result.is_unconfirmed)
+
+
+def _cascade(result: QuantizeResult) -> str | None:
+    """Say where a cascade's inputs left, and how long its worst case takes. It is None for any other model."""
+    from ovdeploy.runtime.cascade_speed import shares_in_words
+
+    if result.cascade is None:
+        return None
+    worst_case = milliseconds(result.cascade.worst_case_ms)
+    return f"answered by {shares_in_words(result.cascade.shares)}; {worst_case} ms if no input leaves early"
 
 
 def why_not_met(verdict: Verdict) -> str:

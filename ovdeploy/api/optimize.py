@@ -52,6 +52,7 @@ def optimize(
     mode: str = SearchSettings.mode,
     objective: str = SearchSettings.objective,
     allow_resize: bool = False,
+    cascade: bool = SearchSettings.cascade,
     sampler: str = SearchSettings.sampler,
     search: Mapping[str, Any] | None = None,
     study: StrPath | None = None,
@@ -86,6 +87,7 @@ def optimize(
         mode: Whether speed means "latency" or "throughput".
         objective: What to make best within the budget: "speed", "size" or "accuracy".
         allow_resize: Also try smaller inputs. The bundle's preprocessing follows.
+        cascade: Let easy inputs leave early. With False, every input takes the same work. See docs/cascades.md.
         sampler: Optuna's sampler: "tpe", "random", "gp" or "qmc".
         search: Your own search ranges by name. Each is a value, a list of choices, or a dict of low, high and log.
         study: The folder that keeps the study. By default, beside the output.
@@ -115,6 +117,7 @@ def optimize(
         mode=mode,
         objective=objective,
         allow_resize=allow_resize,
+        cascade=cascade,
         max_trials=max_trials,
         sampler=sampler,
         search=search,
@@ -148,7 +151,10 @@ def optimize(
         parallel=asked.parallel,
         launcher=asked.launcher,
         shows_onnx_runtime=asked.baseline is not None,
+        cascade=asked.cascade,
     )
+    if own.get("exit_risk") and not asked.cascade:
+        raise InputError("Searching 'exit-risk' makes a cascade, which --no-cascade forbids. Leave out one of them.")
     _check(wanted, request.training, trains=train_data is not None)
     if wanted.shows_onnx_runtime and is_graph(request.model) and is_bundle(request.model):
         Bundle(request.model).require_one_graph("--baseline")

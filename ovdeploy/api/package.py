@@ -113,7 +113,8 @@ def package(
     check_options(options, DataOptions.__annotations__)
     target = choose("target", target, (_STANDALONE, *SERVERS))
     bundle = Bundle(model)
-    bundle.require_one_graph("package")
+    if not bundle.manifest.is_cascade:
+        bundle.require_one_graph("package")
     server = SERVERS.get(target)
     precision = bundle.manifest.inference_precision
     destination = output_for(bundle, f".{target}") if output is None else Path(output)

@@ -7,13 +7,15 @@ import functools
 import time
 from typing import Any, TypeVar
 
+from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.advice import explain_if_slow
 from ovdeploy.compression.changed_samples import changes_of
 from ovdeploy.compression.results import QuantizeResult, Speed
 from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.compression.session import CompressionSession
-from ovdeploy.compression.timing import profile_bundle
+from ovdeploy.compression.timing import cascade_speed, profile_bundle
 from ovdeploy.runtime.arithmetic import judged_precision
+from ovdeploy.runtime.cascade_speed import CascadeSpeed
 from ovdeploy.runtime.devices import this_machine
 from ovdeploy.runtime.kernels import time_by_module
 from ovdeploy.tasks.changes import Changes
@@ -69,9 +71,15 @@ def conclude(
         "not_faster": not_faster,
         "faster_unconfirmed": best.faster_unconfirmed,
         "machine": this_machine(settings.device),
+        "cascade": _cascade_speed(session, best.bundle) if evaluator else None,
         "verb": request.verb,
     }
     return kind(**fields | more)
+
+
+def _cascade_speed(session: CompressionSession, bundle: Bundle) -> CascadeSpeed | None:
+    feeds = (session.resized_for(feed, bundle) for feed in session.timed_feeds)
+    return cascade_speed(bundle, feeds, session.settings.device)
 
 
 def _changes(session: CompressionSession, best: EvaluatedModel) -> Changes | None:

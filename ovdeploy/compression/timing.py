@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -65,15 +65,15 @@ def time_bundles(
     return [dataclasses.replace(timing, items=count) for timing, count in zip(timings, counts, strict=True)]
 
 
-def cascade_speed(bundle: Bundle, feeds: Callable[[], Sequence[Tensors]], device: str) -> CascadeSpeed | None:
-    """Return where a cascade's inputs leave, and its worst case, on the real samples that `feeds` gives.
+def cascade_speed(bundle: Bundle, feeds: Iterable[Tensors], device: str) -> CascadeSpeed | None:
+    """Return where a cascade's inputs leave, and its worst case, on the real samples in `feeds`.
 
     It is None for a model that does the same work for every input.
     """
     if not bundle.manifest.is_cascade and not bundle.manifest.exits:
         return None
     engine = _engine_for(bundle, device, "latency")
-    return CascadeSpeed.measure(engine, feeds()) if isinstance(engine, CascadeEngine) else None
+    return CascadeSpeed.measure(engine, list(feeds)) if isinstance(engine, CascadeEngine) else None
 
 
 def spread_over_sizes(feeds: Sequence[Tensors], count: int) -> list[Tensors]:

@@ -283,9 +283,12 @@ class Evaluator:
                 return scores
             count *= 2
 
-    def score_outputs(self, samples: Sequence[Sample], outputs: Sequence[Tensors]) -> PairedScores:
-        """Score outputs that were recorded on the search samples. `samples` are those, and need no inputs."""
-        return self._scorer.compare_outputs(self._split.search, samples, outputs)
+    def score_outputs(
+        self, samples: Sequence[Sample], outputs: Sequence[Tensors], *, without_spare: bool
+    ) -> PairedScores:
+        """Score recorded outputs as `search_scores` scores a model. `samples` are its samples, and need no inputs."""
+        indices = self._split.steering if without_spare else self._split.search
+        return self._scorer.compare_outputs(indices, samples, outputs)
 
     def is_hopeless(self, scores: PairedScores) -> bool:
         """Return whether the scores show NaN or infinite outputs, or a drop that is almost surely over the budget."""

@@ -270,9 +270,14 @@ class Recipe:
 
     @property
     def only_rewrites(self) -> bool:
-        """Whether the recipe rewrites the float graphs and calibrates them, and leaves its torch module alone."""
+        """Whether the recipe rewrites the float graphs and calibrates them, and does nothing before or after."""
         calibrates = any(transform.quantization == BY_CALIBRATION for transform in self)
-        return bool(self.rewrites) and calibrates and all(transform.stage > Stage.TORCH for transform in self)
+        return bool(self.rewrites) and calibrates and all(Stage.TORCH < one.stage < Stage.CASCADE for one in self)
+
+    @property
+    def base(self) -> Recipe:
+        """The recipe without the cascade that it may end in."""
+        return Recipe(tuple(transform for transform in self if transform.stage < Stage.CASCADE))
 
     @property
     def recovers(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from ovdeploy.errors import InputError
 from ovdeploy.transforms.balancing import Balancing
 from ovdeploy.transforms.base import QUANTIZATION, Recipe, Rewrite, Transform
+from ovdeploy.transforms.cascading.transform import Cascade
 from ovdeploy.transforms.channel_pruning import ChannelPruning
 from ovdeploy.transforms.conversion import KeepFloat
 from ovdeploy.transforms.dropped_blocks import DroppedBlocks
@@ -31,8 +32,8 @@ _CUTTING_WORK: list[type[Transform]] = [
     DroppedBlocks,
     UnitPruning,
 ]
-# These prepare for the first list's transforms or give the precision, so each is chosen once those are known.
-_FINISHING: list[type[Transform]] = [FloatTraining, Balancing, Int8, QuantizedTraining, KeepFloat]
+# These prepare for the first list's transforms, give the precision or follow it, so they are chosen after those.
+_FINISHING: list[type[Transform]] = [FloatTraining, Balancing, Int8, QuantizedTraining, KeepFloat, Cascade]
 
 
 def register(kind: Kind) -> Kind:

@@ -61,7 +61,9 @@ def test_each_stage_costs_by_the_share_that_reaches_it():
     assert bundle_cost(bundle, feed, "CPU") == pytest.approx(np.dot(own, shares) + STAGE_COST * sum(shares[1:]))
 
 
-@pytest.mark.parametrize(("save", "batch"), [(cascades.save_with_own_exits, -1)])
+@pytest.mark.parametrize(
+    ("save", "batch"), [(cascades.save_cascade, -1), (cascades.save_cascade, 4), (cascades.save_with_own_exits, -1)]
+)
 def test_a_package_is_one_graph_that_skips_the_later_stages(save, batch, data):
     graph = ov.Core().read_model(ovdeploy.package(save(batch=batch), data=data).path / "model.xml")
     kinds = [node.get_type_name() for node in graph.get_ops()]

@@ -22,8 +22,8 @@ _OPTIONS: Groups = {
     shared.COMMON: [shared.DATA, shared.TRAIN_DATA, shared.DROP, shared.TIMEOUT, shared.OUTPUT],
     **shared.BUDGET,
     "Search": [
-        *options_of(SearchSettings, "objective", "mode", "allow_resize", "max_trials", "sampler", "search"),
-        *options_of(SearchSettings, "study", "resume", "parallel", "launcher", "baseline"),
+        *options_of(SearchSettings, "objective", "mode", "allow_resize", "cascade", "max_trials", "sampler"),
+        *options_of(SearchSettings, "search", "study", "resume", "parallel", "launcher", "baseline"),
     ],
     "Quantization": shared.QUANTIZATION,
     **shared.COMPRESSION,

@@ -10,7 +10,7 @@ import functools
 import math
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from ovdeploy.compression.select import Candidate
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.evaluation.formatting import format_drop
+from ovdeploy.search.study.cascade_planner import MIDDLING_SHARE, CascadePlan, CascadePlanner, is_cascade
 from ovdeploy.search.study.fixed import (
     FIXED_RECIPES,
     FLOAT,
@@ -57,6 +58,11 @@ _BEYOND_INT8_WEIGHTS = 1.4
 _CLOSING_SECONDS = 25
 # Any candidate outside the budget is worth less than any inside it.
 _OUTSIDE = -1e4
+# A model that is made for a cascade aims a little under the share that a base may use, since forecasts move.
+_BASE_SHARE = 0.8 * MIDDLING_SHARE
+
+# Opens the next trial, given those that run beside it and the seconds that are left.
+Ask = Callable[[Sequence[optuna.Trial], float], optuna.Trial | None]
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class SearchOptions:
         parallel: How many trials run at once.
         launcher: What starts their processes.
         shows_onnx_runtime: Whether INT8 under ONNX Runtime is added for comparison.
+        cascade: Whether a model may do less work on easy inputs.
     """
 
     mode: str
@@ -78,6 +85,7 @@ class SearchOptions:
     parallel: int
     launcher: str
     shows_onnx_runtime: bool
+    cascade: bool = True
 
 
 class SearchLoop:
@@ -92,6 +100,7 @@ class SearchLoop:
         # The seconds before the deadline that no trial may use.
         self._reserve = 0.0
         self._planner: Planner | None = None
+        self._cascades = CascadePlanner(runner, study, self._estimated_speedup)
         # Each candidate's estimated speed-up, by its number.
         self._estimates: dict[int, float] = {}
         # Packed now, so that a job that cannot be pickled is refused before any search.
@@ -147,17 +156,19 @@ class SearchLoop:
         )
 
     def milder_than(self, rejected: StudyTrial) -> list[StudyTrial]:
-        """Run and record one more trial, with milder rewrites than those of the `rejected` one.
+        """Run and record one more trial, with milder rewrites or a more cautious cascade than the `rejected` one.
 
         Return a list of that trial if it is inside the budget. The list is empty if it is not, or if none could be run.
         """
-        has_room = self.options.max_trials is None or len(self.study.trials) < self.options.max_trials
-        if self._planner is None or not has_room or self.seconds_left < self._seconds_for_a_trial:
+        if self._planner is None or not self._has_room():
             return []
-        trial = self._planner.ask_milder(rejected, self.seconds_left)
+        if is_cascade(rejected):
+            plan = self._cascades.milder_than(rejected, self._seconds_to_fit())
+            trial = self._try_cascade(self._planner, plan) if plan else None
+        elif trial := self._planner.ask_milder(rejected, self.seconds_left):
+            self.record(self._run_here(trial, self.seconds_left))
         if trial is None:
             return []
-        self.record(self._run_here(trial, self.seconds_left))
         return [candidate for candidate in self.ranked() if candidate.number == trial.number]
 
     @property
@@ -176,6 +187,8 @@ class SearchLoop:
         """
         inside = [one for one in self.study.candidates if one.accepted or one.borderline]
         can_win = [one for one in inside if one.fixed_name != ONNX_BASELINE]
+        # A resumed study may hold cascades that this run must not publish.
+        can_win = [one for one in can_win if self.options.cascade or not is_cascade(one)]
         return sorted(can_win, key=lambda one: (-self.score(one), one.kind != "fixed", one.number))
 
     def score(self, candidate: StudyTrial) -> float:
@@ -261,7 +274,7 @@ class SearchLoop:
             self.runner, self.study, options.objective, lambda: self.seconds_left > estimator.candidate
         )
         most = self._most_trials(has_rewrites=rewrites is not None)
-        if len(self.study.trials) >= most or self.seconds_left < estimator.candidate:
+        if self._counted_trials >= most or self.seconds_left < estimator.candidate:
             return
         if self.runner.setup and self._limits.timeout:
             estimator = dataclasses.replace(estimator, step=step_seconds(self.runner.setup) * options.parallel)
@@ -269,17 +282,59 @@ class SearchLoop:
         workers = None
         if self._packed:
             workers = self._session.enter_context(open_workers(options.launcher, options.parallel))
-        while len(self.study.trials) < most and self.seconds_left > self._seconds_for_a_trial:
-            trials = self._next_round(self._planner, min(most - len(self.study.trials), options.parallel))
-            if not trials:
+        planner = self._planner
+
+        def run_rounds(ask: Ask) -> None:
+            while (room := most - self._counted_trials) > 0 and self.seconds_left > self._seconds_for_a_trial:
+                trials = self._next_round(ask, min(room, options.parallel))
+                if not trials:
+                    break
+                seconds = self.seconds_left - estimator.candidate
+                if workers:
+                    records = self._run_in(workers, trials, seconds)
+                else:
+                    records = [self._run_here(trial, seconds) for trial in trials]
+                for record in records:
+                    self.record(record)
+
+        if rewrites and options.cascade and self._cascades.is_possible():
+            run_rounds(planner.ask_untrained)
+            self._try_cascades(planner, rewrites)
+        run_rounds(planner.ask)
+
+    def _try_cascades(self, planner: Planner, rewrites: RewritePlanner) -> None:
+        """Try cascades on the models that the path of rewrites gave, unless an earlier run of the study did."""
+        if any(map(is_cascade, self.study.trials)) or not self._has_room():
+            return
+        # The path ends with a model that uses the whole budget, and a cascade needs some of it.
+        base = rewrites.using_at_most(_BASE_SHARE)
+        if base and self._has_room(trials=3) and self._cascades.has_data(self._seconds_to_fit()):
+            self.record(self._run_here(planner.untrained(base), self.seconds_left))
+        for plan in self._cascades.plans(self._seconds_to_fit):
+            self._try_cascade(planner, plan)
+            if not self._has_room():
                 break
-            seconds = self.seconds_left - estimator.candidate
-            if workers:
-                records = self._run_in(workers, trials, seconds)
-            else:
-                records = [self._run_here(trial, seconds) for trial in trials]
-            for record in records:
-                self.record(record)
+
+    def _try_cascade(self, planner: Planner, plan: CascadePlan) -> optuna.Trial:
+        """Build a planned cascade from its base's stored model, record it as a trial, and return that."""
+        trial = planner.untrained(plan.recipe)
+        record = self.runner.attempt(trial, self._begin(trial), plan.make)
+        self.record(dataclasses.replace(record, expected_drop=plan.expected_drop))
+        return trial
+
+    def _seconds_to_fit(self) -> float:
+        return self.seconds_left - self._usual_seconds
+
+    def _has_room(self, trials: int = 1) -> bool:
+        """Return whether the user's limits leave the trials and the time for so many more, without training."""
+        most = self.options.max_trials
+        is_allowed = most is None or len(self.study.trials) + trials <= most
+        return is_allowed and self.seconds_left >= trials * self._seconds_for_a_trial
+
+    @property
+    def _counted_trials(self) -> int:
+        """The trials so far. Cascades are tried on top of the usual number, and count only against --max-trials."""
+        return sum(self.options.max_trials is not None or not is_cascade(one) for one in self.study.trials)
 
     def _most_trials(self, *, has_rewrites: bool) -> float:
         """Return how many trials may follow the fixed candidates. A search that trains under a timeout has no limit."""
@@ -290,11 +345,11 @@ class SearchLoop:
         usual = _TRAINING_TRIALS if self.runner.setup else _CALIBRATION_TRIALS
         return usual + _REWRITE_TRIALS if has_rewrites else usual
 
-    def _next_round(self, planner: Planner, size: float) -> list[optuna.Trial]:
+    def _next_round(self, ask: Ask, size: float) -> list[optuna.Trial]:
         """Return up to `size` trials to run side by side."""
         trials: list[optuna.Trial] = []
         while len(trials) < size:
-            trial = planner.ask(trials, self.seconds_left)
+            trial = ask(trials, self.seconds_left)
             if trial is None:
                 break
             trials.append(trial)
@@ -336,6 +391,8 @@ class SearchLoop:
             candidate = self._timed(candidate)
             if candidate.kind == "searched" and is_steered(candidate):
                 candidate = Steering(self._session.evaluator, [*self.study.candidates, candidate]).judged(candidate)
+            elif is_cascade(candidate):
+                candidate = self._cascades.judged(candidate)
             drop = math.inf if math.isnan(candidate.drop) else candidate.drop
             value = self.score(candidate) if candidate.accepted else _OUTSIDE - min(drop, -_OUTSIDE)
             where = "inside" if candidate.accepted else "not safely inside"

@@ -10,6 +10,7 @@ from typing import Any
 import optuna
 
 from ovdeploy import journal
+from ovdeploy.search.study.cascade_planner import is_cascade
 from ovdeploy.search.study.fixed import INT8_WEIGHTS, PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.search.study.records import StudyTrial
 from ovdeploy.search.study.rewrite_planner import RewritePlanner
@@ -95,13 +96,20 @@ class Planner:
         fixed = {**self._space.fixed, **self._rewrites.carried.parameters}
         return self._drawn(dataclasses.replace(self._space, fixed=fixed), waiting, seconds)
 
+    def ask_untrained(self, pending: Sequence[optuna.Trial], seconds: float) -> optuna.Trial | None:
+        """Open the next trial as `ask` does, but only if it is one of the rewrites without training."""
+        if self._rewrites is None or seconds < self._estimator.candidate or self._keeps_failing(warns=False):
+            return None
+        recipe = self._rewrites.untrained([record_of(trial) for trial in pending])
+        return self.untrained(recipe) if recipe else None
+
     def ask_milder(self, rejected: StudyTrial, seconds: float) -> optuna.Trial | None:
         """Return a trial with milder rewrites than those of one that the held-out samples rejected; or None."""
         recipe = recipe_for(rejected.parameters)
         if self._rewrites is None or not recipe.only_rewrites or seconds < self._estimator.candidate:
             return None
         milder = self._rewrites.milder_than(recipe.rewrites)
-        return self._untrained(milder) if milder else None
+        return self.untrained(milder) if milder else None
 
     def _drawn(self, space: Space, waiting: Sequence[StudyTrial], seconds: float) -> optuna.Trial | None:
         """Open a trial whose parameters come from `_guess`, or else from Optuna's sampler over `space`.
@@ -138,7 +146,7 @@ class Planner:
         """
         untrained = planner.untrained(waiting)
         if untrained:
-            return self._untrained(untrained)
+            return self.untrained(untrained)
         missed = None if waiting else planner.to_train()
         if not missed:
             return None
@@ -146,8 +154,8 @@ class Planner:
         parameters = self._with_length(self._nothing_but(missed), seconds / 2)
         return None if parameters is None else self._exactly(parameters)
 
-    def _untrained(self, rewrites: Recipe) -> optuna.Trial:
-        """Return a trial that applies these rewrites and calibrates, with no training."""
+    def untrained(self, rewrites: Recipe) -> optuna.Trial:
+        """Return a trial that applies these rewrites, and any cascade, and calibrates with no training."""
         return self._exactly({**self._nothing_but(rewrites), "epochs": 0} if self._setup else rewrites.parameters)
 
     def _nothing_but(self, rewrites: Recipe) -> dict[str, Any]:
@@ -158,15 +166,15 @@ class Planner:
         return self._study.ask(recipe_for(parameters).title, Space.only(parameters))
 
     def _is_planned(self, trial: StudyTrial) -> bool:
-        """Return whether a trial came from the path of rewrites, and not from a guess or the sampler."""
-        has_rewrites = bool(self._rewrites and recipe_for(trial.parameters).rewrites)
+        """Return whether a trial is from the path of rewrites or is a cascade, and not from a guess or the sampler."""
+        has_rewrites = bool(self._rewrites and (recipe_for(trial.parameters).rewrites or is_cascade(trial)))
         return has_rewrites and self._always_drawn.isdisjoint(trial.parameters)
 
-    def _keeps_failing(self) -> bool:
-        """Return whether the last few trials all failed, and warn the user if they did."""
+    def _keeps_failing(self, *, warns: bool = True) -> bool:
+        """Return whether the last few trials all failed. With `warns`, tell the user if they did."""
         last = self._study.trials[-_MOST_IN_A_ROW:]
         is_stuck = len(last) == _MOST_IN_A_ROW and all(trial.state == "failed" for trial in last)
-        if is_stuck:
+        if is_stuck and warns:
             journal.warn(f"The search ended early, as {len(last)} trials in a row failed; each candidate says why.")
         return is_stuck
 

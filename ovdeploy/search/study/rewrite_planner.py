@@ -90,6 +90,22 @@ class RewritePlanner:
         most = distance_of(rejected) * _ERROR_AFTER_A_REJECTION
         return self._path.strongest_fitting(outcomes, lambda point: distance_of(point) <= most)
 
+    def using_at_most(self, share: float) -> Recipe | None:
+        """Return the strongest rewrites that are expected to use at most this share of the aim, to leave the rest.
+
+        Return None if a trial that passed is about as fast, or if the trials cannot tell.
+        """
+        steering = Steering(self._context.session.evaluator, self._study.candidates)
+        forecast = steering.forecast
+        distance_of = self._distances()
+        if forecast is None or distance_of is None:
+            return None
+
+        def fits(point: Point) -> bool:
+            return forecast.drop(distance_of(point)) <= share * steering.aim(forecast.margin(distance_of(point)))
+
+        return self._path.strongest_fitting(self._outcomes(trained_too=False), fits)
+
     def _distances(self) -> Callable[[Point], float] | None:
         """Return a function that predicts a point's output error in INT8, or None before any trial has measured one.
 

@@ -15,6 +15,7 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.settings.checks import one_of
 from ovdeploy.settings.fields import Range, Setting, setting, settings_of
 from ovdeploy.transforms.base import QUANTIZATIONS, Context
+from ovdeploy.transforms.cascading.transform import Cascade
 from ovdeploy.transforms.registry import registered, registered_rewrites
 
 # A range as the user types it, such as 1e-4..1e-2:log.
@@ -134,8 +135,8 @@ def _search_parameters() -> dict[str, Setting]:
 
 
 def _asks_for_rewrites(own: Mapping[str, Any]) -> bool:
-    """Return whether the user's ranges give some rewrite another value than the one that turns it off."""
-    declared = [one for kind in registered_rewrites() for one in kind.search_parameters().values()]
+    """Return whether the user's ranges give a rewrite or a cascade another value than the one that turns it off."""
+    declared = [one for kind in (*registered_rewrites(), Cascade) for one in kind.search_parameters().values()]
     return any(own.get(one.name, one.default) != one.default for one in declared)
 
 

@@ -121,7 +121,7 @@ class TrialRunner:
         context = dataclasses.replace(
             self.context, limits=limits, supervisor=TrialSupervisor(trial, recipe.title, limits)
         )
-        torch = TorchForm(self.setup.trainable) if self.setup and not recipe.only_rewrites else None
+        torch = TorchForm(self.setup.trainable) if self.setup and not recipe.base.only_rewrites else None
         model = Model.of(self.session.source, torch)
         work = 1.0
         for step, made in recipe.results(model, context):

@@ -1,0 +1,141 @@
+"""The head of an exit: a ridge regression from a block's features to the float model's logits.
+
+It also says how likely its answer is to differ from the float model's, and how far the features lie from those that it
+was fitted to. Both are judged by leave-one-out predictions, which a ridge regression gives for free.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from openvino import opset13 as ops
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+
+from ovdeploy.signature import Array
+from ovdeploy.symbolic import Symbol, symbol
+from ovdeploy.tasks.outputs import softmax
+
+# The ridge penalties to try, for each feature.
+_PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+# The distance allows for the features' spread along so many directions. Along the others it takes them to be alike.
+_DIRECTIONS = 32
+# No feature's spread counts as less than this share of the mean spread.
+_LEAST_SPREAD = 0.05
+# A factor on the logits is fitted to at most so many of them.
+_MOST_LOGITS = 500_000
+
+
+@dataclass(frozen=True)
+class Head:
+    """A fitted head. Its arrays act on features that have had `centre` taken off, and are divided by `spread`.
+
+    Attributes:
+        centre: The mean of each feature.
+        spread: The standard deviation of each feature.
+        weights: The matrix that gives the logits, which are calibrated to the float model's probabilities.
+        bias: What is added to them.
+        sharpness: The factor on the logits at which their probabilities are those of agreeing with the float model.
+        directions: The directions in which the features vary most, scaled as the distance needs them.
+        is_yes_or_no: Whether each logit is a decision of its own. Otherwise the highest is the answer.
+    """
+
+    centre: Array
+    spread: Array
+    weights: Array
+    bias: Array
+    sharpness: float
+    directions: Array
+    is_yes_or_no: bool
+
+    @classmethod
+    def fit(cls, features: Array, logits: Array, counted: Array, *, is_yes_or_no: bool) -> Head:
+        """Fit a head to the float model's `logits`, a row for each row of `features`.
+
+        `counted` marks the rows whose answers matter, on which the probabilities are calibrated.
+        """
+        rows = features.astype(np.float32)
+        centre = rows.mean(0)
+        spread = rows.std(0)
+        spread += _LEAST_SPREAD * spread.mean() + 1e-12
+        rows -= centre
+        rows /= spread
+        variances, axes = np.linalg.eigh((rows.T @ rows).astype(np.float64))
+        variances = variances.clip(0).astype(np.float32)
+        axes = axes.astype(np.float32)
+        bias = logits.mean(0)
+        coefficients, unseen = _ridge(rows @ axes, variances, logits - bias)
+
+        wanted, got = (_competing(one[counted], is_yes_or_no=is_yes_or_no) for one in (logits, unseen + bias))
+        scale = _best_factor(got, softmax(wanted))
+        sharpness = _best_factor(got, np.eye(wanted.shape[1])[wanted.argmax(1)])
+        affine = np.vstack([axes @ coefficients, bias])
+        # The level that competing logits share is no part of their probabilities, and stays as it was fitted.
+        level = 0 if is_yes_or_no else affine.mean(1, keepdims=True)
+        affine = level + scale * (affine - level)
+        directions = _main_directions(variances, axes, len(rows))
+        return cls(centre, spread, affine[:-1], affine[-1], sharpness / scale, directions, is_yes_or_no)
+
+    def nodes(self, features: Symbol, name: str) -> tuple[Symbol, Symbol, Symbol]:
+        """Build the head on the last axis of `features`, and return its logits, risk and distance.
+
+        The risk is the expected number of answers that differ from the float model's. The distance is the square of
+        Mahalanobis's. `name` names the head's one layer.
+        """
+        last = features.ndim - 1
+        count = len(self.bias)
+        standard = (features - self.centre) * (1 / self.spread)
+        matrix = symbol(np.hstack([self.weights, self.directions]))
+        product = standard.apply(ops.matmul, matrix, False, False, name=name)
+        logits = product[(*[slice(None)] * last, slice(count))] + self.bias
+        along = product[(*[slice(None)] * last, slice(count, None))]
+        distance = (standard * standard).sum(last) - (along * along).sum(last)
+        if self.is_yes_or_no:
+            risk = (logits.apply(ops.absolute) * -self.sharpness).apply(ops.sigmoid).sum(last)
+        else:
+            risk = 1 - (logits * self.sharpness).apply(ops.softmax, last).max(last)
+        return logits, risk, distance
+
+
+def _ridge(rows: Array, variances: Array, targets: Array) -> tuple[Array, Array]:
+    """Return the coefficients under the best penalty, and each row's prediction by a fit that left that row out.
+
+    The columns of `rows` are uncorrelated, and `variances` are their sums of squares.
+    """
+    products = rows.T @ targets
+    shrinkages = np.stack([1 / (variances + penalty * len(variances)) for penalty in _PENALTIES])
+    leverages = shrinkages @ np.square(rows).T + 1 / len(rows)
+
+    def errors_under(number: int) -> Array:
+        residuals = targets - rows @ (products * shrinkages[number, :, None])
+        return np.asarray(residuals / (1 - leverages[number, :, None]).clip(1e-4))
+
+    best = min(range(len(_PENALTIES)), key=lambda number: float(np.square(errors_under(number)).mean()))
+    return products * shrinkages[best, :, None], targets - errors_under(best)
+
+
+def _competing(logits: Array, *, is_yes_or_no: bool) -> Array:
+    """Return the logits with a row for each decision, in which a yes competes with a zero. Too many are thinned out."""
+    if is_yes_or_no:
+        logits = np.stack([np.zeros(logits.size, np.float32), logits.ravel()], 1)
+    return logits[np.random.default_rng(0).permutation(len(logits))[: _MOST_LOGITS // logits.shape[1]]]
+
+
+def _best_factor(logits: Array, shares: Array) -> float:
+    """Return the factor on the logits at which their probabilities come closest to `shares`."""
+    # As if one more row were wrong, so that a head without a mistake is not infinitely sure.
+    smoothed = (shares * len(shares) + 1 / shares.shape[1]) / (len(shares) + 1)
+
+    def cross_entropy(power: float) -> float:
+        return -float((smoothed * log_softmax(logits * math.exp(power), axis=1)).sum())
+
+    return math.exp(minimize_scalar(cross_entropy, bounds=(-7, 7), method="bounded", options={"xatol": 0.01}).x)
+
+
+def _main_directions(variances: Array, axes: Array, rows: int) -> Array:
+    """Return the axes of the largest variances, each scaled so that its square takes off what that variance excuses."""
+    count = max(min(_DIRECTIONS, rows // 8, len(variances) // 2), 1)
+    rest = variances[:-count].mean() if len(variances) > count else 0
+    return np.asarray(axes[:, -count:] * np.sqrt((1 - rest / variances[-count:].clip(1e-12)).clip(0)))

@@ -1,0 +1,116 @@
+"""Finds the places in a graph where an exit could go, and builds the features that its head would read there."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import openvino as ov
+from openvino import opset13 as ops
+
+from ovdeploy.graph.layers import folded_followers, layer_kind, weighted_layers
+from ovdeploy.graph.nodes import consumers
+from ovdeploy.graph.operators import ACTIVATIONS, CONVOLUTIONS
+from ovdeploy.graph.probe_shapes import ProbeShapes
+from ovdeploy.graph.residuals import find_residuals
+from ovdeploy.signature import Signature
+from ovdeploy.symbolic import Symbol, concatenate
+
+# With fewer residual blocks than this, an exit may follow any layer.
+_FEW_BLOCKS = 3
+# A wider tensor would make the fit too slow.
+_MOST_CHANNELS = 2048
+
+
+@dataclass(frozen=True)
+class Place:
+    """A tensor that an exit could read.
+
+    Attributes:
+        tensor: The output of a block or a layer.
+        channel_axis: The axis of its channels. The others, after the batch, are positions such as tokens or pixels.
+        channels: The size of that axis.
+        has_tokens: Whether its positions are tokens, as in a transformer.
+    """
+
+    tensor: ov.Output
+    channel_axis: int
+    channels: int
+    has_tokens: bool
+
+    def for_each_position(self) -> Symbol:
+        """Return the tensor as [batch, positions, channels]. Each token is normalised, as its next layer would do."""
+        values = Symbol(self.tensor).astype(np.float32)
+        others = [axis for axis in range(values.ndim) if axis != self.channel_axis]
+        if self.channel_axis != values.ndim - 1:
+            values = values.transpose(*others, self.channel_axis)
+        if values.ndim != 3:
+            values = values.reshape(0, -1, self.channels)
+        return values.apply(ops.mvn, np.array([2]), True, 1e-9, "inside_sqrt") if self.has_tokens else values
+
+    def for_each_item(self, mask: Symbol | None) -> Symbol:
+        """Return one vector for each item: the mean over its positions, and its first token if it has tokens."""
+        if mask is None and not self.has_tokens:
+            values = Symbol(self.tensor).astype(np.float32)
+            others = [axis for axis in range(1, values.ndim) if axis != self.channel_axis]
+            return values.apply(ops.reduce_mean, np.array(others), False) if others else values
+        values = self.for_each_position()
+        if mask is None:
+            mean = values.apply(ops.reduce_mean, np.array([1]), False)
+        else:
+            mean = (values * mask[:, :, None]).sum(1) / mask.sum(1, keepdims=True).at_least(1)
+        return concatenate([values[:, 0], mean], 1) if self.has_tokens else mean
+
+
+def padding_mask(graph: ov.Model, signature: Signature) -> Symbol | None:
+    """Return [batch, positions] with 0 where an item is padded and 1 elsewhere, or None if no item is ever padded."""
+    names = [spec.name for spec in signature.inputs]
+    if "attention_mask" in names:
+        return Symbol(graph.input(names.index("attention_mask"))).differs(0).astype(np.float32)
+    return Symbol(graph.input(0)).differs(signature.padding[0]).astype(np.float32) if signature.padding else None
+
+
+def find_places(graph: ov.Model, *, has_positions_of_input: bool) -> list[Place]:
+    """Return the places where an exit could go, in the order in which they run.
+
+    With `has_positions_of_input`, only those count that have a position for each one of the first input's.
+    """
+    layers = {layer.get_name(): layer for layer in weighted_layers(graph)}
+    residuals = find_residuals(graph)
+    if len(residuals) < _FEW_BLOCKS:
+        ends = [(layer, [layer, *folded_followers(layer)][-1]) for layer in layers.values()]
+    else:
+        ends = [([node for node in one.branch if node.get_name() in layers][-1], one.add) for one in residuals]
+    shapes = ProbeShapes(graph)
+    places = (_place(layer, _past_activation(end).output(0), graph.input(0), shapes) for layer, end in ends)
+    return [
+        place
+        for place in places
+        if place and (not has_positions_of_input or _has_positions_of(place, graph.input(0), shapes))
+    ]
+
+
+def _past_activation(node: ov.Node) -> ov.Node:
+    """Return the activation function that alone reads a node, or else the node itself."""
+    readers = consumers(node)
+    return readers[0] if len(readers) == 1 and readers[0].get_type_name() in ACTIVATIONS else node
+
+
+def _place(layer: ov.Node, tensor: ov.Output, first_input: ov.Output, shapes: ProbeShapes) -> Place | None:
+    """Return `tensor` as a place, with the channels that `layer` gives. Return None if it has no row for each item."""
+    kind = layer_kind(layer)
+    if kind == "recurrent" or not all(map(shapes.knows, (tensor, layer.output(0), first_input))):
+        return None
+    rank = shapes.rank(tensor)
+    channels = shapes.fixed_size(layer.output(0), 1 if layer.get_type_name() in CONVOLUTIONS else -1)
+    axes = [axis for axis in range(1, rank) if shapes.fixed_size(tensor, axis) == channels]
+    if not axes or not channels or channels > _MOST_CHANNELS or shapes.sizes(tensor, 0) != shapes.sizes(first_input, 0):
+        return None
+    axis = axes[-1] if kind == "linear" else axes[0]
+    return Place(tensor, axis, channels, has_tokens=kind == "linear" and rank > 2 and axis == rank - 1)
+
+
+def _has_positions_of(place: Place, first_input: ov.Output, shapes: ProbeShapes) -> bool:
+    pairs = zip(shapes.both(place.tensor), shapes.both(first_input), strict=True)
+    return all(len(given) == 2 and math.prod(own) == math.prod(given) * place.channels for own, given in pairs)
