@@ -137,14 +137,6 @@ class VisionTransformer:
         """Return a tensor's shape at the batch size `self.batch`, or () if it is not fixed."""
         return self._shapes.get(key_of(value), ())
 
-    def is_one_number(self, value: ov.Output) -> bool:
-        """Return whether a tensor is known to hold a single number, such as a scale."""
-        return key_of(value) in self._shapes and math.prod(self.shape_of(value)) == 1
-
-    def stage_of(self, node: ov.Node) -> int | None:
-        """Return how many blocks' attention has been added to the tokens that a node works on, if it works on any."""
-        return self._stages.get(key_of(node.output(0)))
-
     @property
     def has_pooled_outputs(self) -> bool:
         """Whether each output is one vector for an image, and not one for each token, pixel or object."""

@@ -68,6 +68,11 @@ def simplified(model: ov.Model, names: Iterable[str] = REWRITES) -> ov.Model:
     return result
 
 
+def rewrites_for(signature: Signature) -> list[str]:
+    """Return the names of the rewrites that a graph with this signature may have."""
+    return [name for name in REWRITES if not (signature.other_shapes and name in _FIXING_SIZES)]
+
+
 def rewrites_in(model: ov.Model) -> list[str]:
     """Return the names of the rewrites that a graph has had. It keeps them when it is quantized and saved."""
     if not model.has_rt_info(REWRITES_NOTE):
@@ -93,8 +98,7 @@ def simplified_and_checked(
 
     The rewrites named in `without` are not tried.
     """
-    left_out = {*without, *(_FIXING_SIZES if signature.other_shapes else ())}
-    result = simplified(model, [name for name in REWRITES if name not in left_out])
+    result = simplified(model, [name for name in rewrites_for(signature) if name not in without])
     found = rewrites_in(result)[len(rewrites_in(model)) :]
     if not found:
         return result

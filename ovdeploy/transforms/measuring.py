@@ -17,7 +17,7 @@ from ovdeploy.modalities.image import Geometry
 from ovdeploy.runtime.sequences import Runner
 from ovdeploy.runtime.several_graphs import engine_of, feeds_by_graph
 from ovdeploy.signature import Tensors
-from ovdeploy.simplifying.rewrites import simplified
+from ovdeploy.simplifying.rewrites import rewrites_for, simplified
 from ovdeploy.tasks.abilities import ChoosesAmongScores, ListsObjects
 from ovdeploy.tasks.divergence import Divergence
 from ovdeploy.tasks.judging import disagreement
@@ -118,7 +118,8 @@ class Yardstick:
         return self._time_of(self._source)
 
     def _time_of(self, model: Model) -> float:
-        graphs = {name: simplified(graph) for name, graph in model.graphs.items()}
+        rewrites = rewrites_for(model.manifest.signature)
+        graphs = {name: simplified(graph, rewrites) for name, graph in model.graphs.items()}
         return math.fsum(
             share * cost_in_int8(graphs[name], call, self._session.settings.device).total
             for feed, share in self._session.costed_feeds(model.manifest)

@@ -7,7 +7,7 @@ static, and only the choice of tokens depends on the image.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import openvino as ov
@@ -102,9 +102,14 @@ def _with_counts(transformer: VisionTransformer, counts: Sequence[int], *, by_at
         # Pooling gets every patch back, and so weighs each token by its size.
         reroute(head, pick(last, places).output(0))
     model.validate_nodes_and_infer_types()
+    name_added_nodes(model, known)
+    return model
+
+
+def name_added_nodes(model: ov.Model, known: Collection[str]) -> None:
+    """Give each node whose unique name is not among `known` a friendly name that begins with `MERGING`."""
     for number, node in enumerate(node for node in model.get_ordered_ops() if node.get_name() not in known):
         node.set_friendly_name(f"{MERGING}/{node.get_type_name()}_{number}")
-    return model
 
 
 def _infer_shapes(nodes: Iterator[ov.Node], up_to: ov.Node) -> None:

@@ -119,7 +119,7 @@ def _attention_paid(
     queries = _by_head(transformer, product.input_value(0), count)
     is_pooled = not transformer.reads_only_special_tokens
     query = ops.reduce_mean(queries, 2, keep_dims=True) if is_pooled else part(queries, 0, 1, axis=2)
-    scores = _scaled(ops.matmul(query, keys, False, True), transformer, block)
+    scores = scaled_like(ops.matmul(query, keys, False, True), block.attention, transformer.shape_of(block.keys)[-1])
     if sizes is not None:
         scores = ops.add(scores, ops.unsqueeze(ops.log(sizes), np.array([1, 2])))
     attention = ops.reduce_mean(ops.softmax(scores, 3), np.array([1, 2]))
@@ -129,19 +129,23 @@ def _attention_paid(
     return ops.add(attention, share)
 
 
-def _scaled(scores: ov.Node, transformer: VisionTransformer, block: Block) -> ov.Node:
-    """Return the products of queries and keys, scaled as the block scales its own before their softmax."""
-    node = block.attention
-    if node.get_type_name() == ATTENTION:
-        usual = np.float32(transformer.shape_of(block.keys)[-1] ** -0.5)
-        return ops.multiply(scores, node.input_value(4) if node.get_input_size() > 4 else usual)
+def scaled_like(scores: ov.Node, attention: ov.Node, head_width: float) -> ov.Node:
+    """Return products of queries and keys, scaled as this fused attention or this softmax has its own scaled."""
+    if attention.get_type_name() == ATTENTION:
+        has_scale = attention.get_input_size() > 4
+        return ops.multiply(scores, attention.input_value(4) if has_scale else np.float32(head_width**-0.5))
+    node = attention
     while node.get_type_name() != "MatMul":
         scale = {"Multiply": ops.multiply, "Divide": ops.divide}.get(node.get_type_name())
         sources = node.input_values()
-        if scale and (factors := [source for source in sources if transformer.is_one_number(source)]):
+        if scale and (factors := list(filter(_is_one_number, sources))):
             scores = scale(scores, factors[0])
-        node = next(source for source in sources if not transformer.is_one_number(source)).get_node()
+        node = next(source for source in sources if not _is_one_number(source)).get_node()
     return scores
+
+
+def _is_one_number(tensor: ov.Output) -> bool:
+    return bool(tensor.partial_shape.is_static and math.prod(tensor.shape) == 1)
 
 
 def _by_head(transformer: VisionTransformer, tensor: ov.Output, count: int) -> ov.Node:

@@ -1,4 +1,4 @@
-"""Plans after which blocks a vision transformer merges tokens, and how many, from a few probes of its sensitivity."""
+"""Plans after which blocks a transformer merges tokens, and how many, from a few probes of its sensitivity."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+import openvino as ov
 
 from ovdeploy.errors import InputError
 from ovdeploy.graph.multiply_adds import multiply_adds_by_node
-from ovdeploy.graph.tokens import VisionTransformer
-from ovdeploy.signature import Array
+from ovdeploy.graph.nodes import descendants
+from ovdeploy.signature import Array, Tensors
 
 # The percentage of the patches that is left after a block's attention, by the block's number from 1.
 Schedule = Mapping[int, int]
@@ -71,17 +72,20 @@ def probe_sensitivities(work: Array, error_of: Callable[[list[float]], float]) -
     return sensitivities
 
 
-def work_after_blocks(transformer: VisionTransformer) -> Array:
-    """Return the multiply-adds on all tokens from the end of each block's attention to the end of the next one's."""
-    model = transformer.model
-    counts = multiply_adds_by_node(model, [transformer.shape_of(model.input(0))])
-    work = np.zeros(len(transformer.blocks))
-    for node in model.get_ops():
-        if stage := transformer.stage_of(node):
-            work[stage - 1] += counts.get(node.get_friendly_name(), 0) / transformer.batch
-    if transformer.reads_only_special_tokens:
-        work[-1] = 0
-    return work
+def work_after_blocks(model: ov.Model, ends: Sequence[ov.Node], feed: Tensors, *, reads_all_tokens: bool) -> Array:
+    """Return one sample's multiply-adds from the end of each block's attention to the end of the next one's.
+
+    Args:
+        model: The graph.
+        ends: The node at which each block's attention is added to the tokens.
+        feed: The inputs of a typical call.
+        reads_all_tokens: Whether the head reads all tokens. If not, exact rewrites save the work after the last block.
+    """
+    counts = multiply_adds_by_node(model, [array.shape for array in feed.values()])
+    by_name = {node.get_name(): counts.get(node.get_friendly_name(), 0) for node in model.get_ops()}
+    remaining = [sum(by_name[name] for name in descendants(model, end)) for end in ends]
+    work: Array = -np.diff([*remaining, 0 if reads_all_tokens else remaining[-1]])
+    return work / len(next(iter(feed.values())))
 
 
 def plan_schedules(work: Array, sensitivities: Array, tokens: int, width: int) -> list[Schedule]:

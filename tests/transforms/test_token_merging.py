@@ -51,7 +51,11 @@ def context_of(bundle):
     images = np.random.default_rng(0).standard_normal((2, *tiny_vits.SHAPE), np.float32)
     samples = Indexed(2, lambda index: Sample({spec.name: images[index]}))
     evaluator = types.SimpleNamespace(calibration=samples, task=Task.of(bundle.manifest))
-    return Context(types.SimpleNamespace(source=bundle, evaluator=evaluator, settings=Settings()), None, None)
+    return Context(
+        types.SimpleNamespace(source=bundle, evaluator=evaluator, settings=Settings(), feed=samples[0].inputs),
+        None,
+        None,
+    )
 
 
 def test_one_token_of_each_kind_stays_and_the_outputs_do_not_change(bundle):
