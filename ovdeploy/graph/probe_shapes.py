@@ -40,7 +40,9 @@ class ProbeShapes:
     def __init__(self, model: ov.Model) -> None:
         self._first = _first_that_fits(model, 2, _LENGTHS)
         longer = [length for length in _LENGTHS if length > self._first.length]
-        self._second = _first_that_fits(model, 3, [*longer, self._first.length])
+        # A short table of positions may allow no longer input.
+        shorter = self._first.length * 2 // 3
+        self._second = _first_that_fits(model, 3, [*longer, shorter, self._first.length])
 
     def knows(self, tensor: ov.Output) -> bool:
         """Return whether the inputs' shapes decide the tensor's shape."""
