@@ -52,6 +52,7 @@ def optimize(
     mode: str = SearchSettings.mode,
     objective: str = SearchSettings.objective,
     allow_resize: bool = False,
+    specialize: bool = False,
     cascade: bool = SearchSettings.cascade,
     sampler: str = SearchSettings.sampler,
     search: Mapping[str, Any] | None = None,
@@ -88,6 +89,7 @@ def optimize(
         objective: What to make best within the budget: "speed", "size" or "accuracy".
         allow_resize: Also try smaller inputs. The bundle's preprocessing follows.
         cascade: Let easy inputs leave early. With False, every input takes the same work. See docs/cascades.md.
+        specialize: Prune even where the model could lose classes or scripts that the data lacks.
         sampler: Optuna's sampler: "tpe", "random", "gp" or "qmc".
         search: Your own search ranges by name. Each is a value, a list of choices, or a dict of low, high and log.
         study: The folder that keeps the study. By default, beside the output.
@@ -117,6 +119,7 @@ def optimize(
         mode=mode,
         objective=objective,
         allow_resize=allow_resize,
+        specialize=specialize,
         cascade=cascade,
         max_trials=max_trials,
         sampler=sampler,
@@ -167,7 +170,9 @@ def optimize(
         if resume and not (folder / FILE).exists():
             raise InputError(f"There is no search to resume: {folder / FILE} does not exist. Leave out --resume.")
         # The other processes work inside this one's folder, which goes when it ends.
-        runner = TrialRunner(Job(request, config, session.stage.root / "trial.ov", own, allow_resize), session)
+        runner = TrialRunner(
+            Job(request, config, session.stage.root / "trial.ov", own, allow_resize, specialize=specialize), session
+        )
         if not resume:
             archive_run(folder, (FILE, MODELS))
         storage = Study(folder, asked.sampler, config.seed)
@@ -176,9 +181,11 @@ def optimize(
         budget = {"drop": request.budget.drop, "relative": request.budget.relative}
         identity = identity_of(session.evaluator, runner.setup, **budget, **vars(request.scope), **aims)
         # A study may go on to smaller inputs, but one that holds some must not publish them unasked.
-        require_same(folder, storage.identity, identity | {"allow_resize": allow_resize})
+        require_same(folder, storage.identity, identity | {"allow_resize": allow_resize, "specialize": specialize})
         if allow_resize:
             identity["allow_resize"] = True
+        if specialize:
+            identity["specialize"] = True
         storage.begin(identity)
         loop = SearchLoop(runner, storage, wanted)
         outcome = select([StudySearch(loop)], session, lambda model: loop.cost(model.details))

@@ -42,6 +42,7 @@ class SessionInputs(contextlib.ExitStack):
         source: The float bundle. `open_source` or `open_trainable` sets it.
         evaluator: Holds the samples, and scores models on them. `open_data` sets it.
         fits_transforms: Whether `open_data` keeps all of the calibration data, for transforms to be fitted to.
+            Such transforms can move a model's vectors, so its verdict then covers an index of the old ones.
     """
 
     source: Bundle
@@ -110,6 +111,7 @@ class SessionInputs(contextlib.ExitStack):
             metric=request.scoring.metric,
             lower_is_better=request.scoring.lower_is_better,
             options=request.options,
+            keeps_index=self.fits_transforms,
         )
         self._require_same_task()
 

@@ -47,6 +47,7 @@ def evaluator_against(
     metric: Any,
     lower_is_better: bool,
     options: DataOptions,
+    keeps_index: bool = False,
 ) -> Evaluator:
     """Return an `Evaluator` for models made from `source`, which measures their drops from the model `original`.
 
@@ -55,7 +56,9 @@ def evaluator_against(
     """
 
     def evaluator_of(model: Bundle, samples: Split) -> Evaluator:
-        return Evaluator(model, samples, budget, device, metric, lower_is_better=lower_is_better)
+        return Evaluator(
+            model, samples, budget, device, metric, lower_is_better=lower_is_better, keeps_index=keeps_index
+        )
 
     if original.fingerprint == source.fingerprint:
         return evaluator_of(source, split)

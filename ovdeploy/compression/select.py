@@ -135,6 +135,8 @@ def select(passes: Sequence[Pass], session: CompressionSession, cost: Cost | Non
                 if evaluated.passed and not evaluated.is_confirmed:
                     unconfirmed = evaluated if unconfirmed is None else _faster(unconfirmed, evaluated, cost)
                 best = evaluated if best is None else _better(best, evaluated, cost)
+                # The pass may search for long, and should not do so beside this compiled model.
+                del candidate
                 candidate = candidates.send(evaluated)
         except StopIteration as end:
             stopped = end.value or stopped

@@ -22,6 +22,7 @@ from ovdeploy.compression.timing import time_bundles
 from ovdeploy.config.recipes import as_recipe
 from ovdeploy.data.sources import is_data_path
 from ovdeploy.evaluation.kept_outputs import keep_outputs_of_bundle
+from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.evaluation.speed import speedup_reaches
 from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.runtime.devices import precision_title, saturates
@@ -117,6 +118,11 @@ class CompressionSession(SessionInputs):
             self._last_loaded = LoadedModel.load(bundle, self.settings)
             keep_outputs_of_bundle(self._last_loaded.engine, bundle)
         return self._last_loaded
+
+    def unload(self) -> None:
+        """Let go of the last compiled model, and of the memory that is no longer used."""
+        self._last_loaded = None
+        release_memory()
 
     def export(self, trainable: TrainableModel) -> LoadedModel:
         """Export a torch model into the work folder, and compile it for scoring."""

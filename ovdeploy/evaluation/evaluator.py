@@ -34,9 +34,11 @@ from ovdeploy.runtime.devices import Settings
 from ovdeploy.runtime.onnx_session import OnnxSession
 from ovdeploy.runtime.several_graphs import ModelEngine, engine_of
 from ovdeploy.signature import Tensors
+from ovdeploy.tasks.abilities import Embeds
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.choosing import task_for_labels
 from ovdeploy.tasks.judging import disagreement
+from ovdeploy.tasks.metrics import Check, Parts
 from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.samples import Sample
 
@@ -100,7 +102,8 @@ class Evaluator:
     """Holds a run's samples, and measures candidates on them against the float model.
 
     A search may call `distance`, `screen` and `validate` as often as it likes. Only `select` and the check of `package`
-    call `test`, which uses the held-out samples.
+    call `test`, which uses the held-out samples. With `keeps_index`, an embedding model's budget also holds for a
+    search of vectors that the float model made.
     """
 
     def __init__(
@@ -112,6 +115,7 @@ class Evaluator:
         metric: Any = None,
         *,
         lower_is_better: bool = False,
+        keeps_index: bool = False,
     ) -> None:
         self.source = source
         self.budget = budget
@@ -127,6 +131,8 @@ class Evaluator:
         if self.metric.imitate and metric is None:
             journal.note(f"The data has no labels, so the metric is {format_metric(self.metric.name)}")
         self.task = task_for_labels(source.manifest, [sample.target for sample in some if sample.target is not None])
+        if keeps_index and isinstance(self.task, Embeds):
+            self.metric = self.task.with_float_index(self.metric)
         require_right_preprocessing(source, self.data, self.reference, self.metric, split.groups)
         self._scorer = PairedScorer(self.reference, self.data, self.metric, self.task, split.groups)
         self._tests = _Count()
@@ -228,6 +234,11 @@ class Evaluator:
     def rare_samples(self) -> Indexed:
         """A few search samples of the rare classes, which the calibration samples may lack."""
         return self.data.subset(self._rare[:_RARE_SAMPLES])
+
+    def float_parts(self) -> list[tuple[Check, Parts]]:
+        """Return each of the metric's checks, with the float model's parts on the search and held-out samples."""
+        records = self._baseline.of_checks(self._split.outside_calibration)
+        return [(check, check.parts(own)) for check, own in zip(self.metric.checks, records, strict=False)]
 
     def fingerprints(self) -> frozenset[bytes]:
         """Return the hashes of the search and held-out samples, so that training can leave those out."""

@@ -108,6 +108,10 @@ class Scores:
             record = self.records[index] = self.metric.record(outputs, scored)
             self.checked[index] = [check.record(outputs, scored, record) for check in self.metric.checks]
 
+    def with_unscored(self) -> list[Scores]:
+        """Return these scores, and those by each further metric that the budget holds for."""
+        return [self, *(self.unscored.with_unscored() if self.unscored else ())]
+
     @property
     def value(self) -> float:
         return self.metric.value([self.records[index] for index in sorted(self.records)])
@@ -189,7 +193,7 @@ class PairedScorer:
         baseline = self.baseline(indices)
         scores = Scores(self.metric, self._task)
         for index, sample, given in zip(indices, samples, outputs, strict=True):
-            for own in filter(None, (scores, scores.unscored)):
+            for own in scores.with_unscored():
                 own.add(index, given, sample, self._imitated.get((own.metric.name, index)))
         return self._paired(baseline, scores, indices)
 
@@ -215,7 +219,7 @@ class PairedScorer:
         missing = [index for index in indices if index not in scores.records]
         scored = journal.track(run_over(model, self.data.subset(missing)), title, len(missing)) if missing else ()
         for position, sample, outputs in scored:
-            for own in filter(None, (scores, scores.unscored)):
+            for own in scores.with_unscored():
                 key = own.metric.name, missing[position]
                 if own.metric.imitate and model is self.reference:
                     self._imitated[key] = own.metric.imitate(outputs, sample)

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 from typing import Protocol, runtime_checkable
 
+from ovdeploy.modalities.base import ItemEncoder
 from ovdeploy.signature import Array, Tensors
 
 
@@ -18,6 +19,12 @@ class Tokenizing(Protocol):
 
     def fill_for(self, name: str) -> int:
         """Return the value that pads the input of this name."""
+
+    def pieces_in(self, inputs: Tensors, encoder: ItemEncoder) -> list[str]:
+        """Return the text of each token of an encoded item. Those that stand for no text are empty."""
+
+    def some_pieces(self, count: int, encoder: ItemEncoder) -> list[str]:
+        """Return the texts of about so many tokens, spread evenly over the vocabulary."""
 
     def prompt_named(self, name: str | None) -> str:
         """Return the text that goes before each item: the prompt of this name, or for None the default one."""

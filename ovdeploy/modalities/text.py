@@ -150,6 +150,13 @@ class TextPreprocessing(Modality):
     def fill_for(self, name: str) -> int:
         return self.pad_id if name == "input_ids" else 0
 
+    def pieces_in(self, inputs: Tensors, encoder: ItemEncoder) -> list[str]:
+        return _pieces(inputs.get("input_ids", np.zeros(0, int)), encoder)
+
+    def some_pieces(self, count: int, encoder: ItemEncoder) -> list[str]:
+        size = encoder.resources.get_vocab_size()
+        return _pieces(np.arange(0, size, max(size // count, 1)), encoder)
+
     def features(self, inputs: Tensors) -> Array:
         """Return the set of the item's tokens and neighbouring pairs of tokens, hashed to a vector of length one."""
         ids = next(iter(inputs.values())).ravel().astype(np.uint64)
@@ -227,6 +234,11 @@ def warn_of_truncation(counts: Iterable[int], what: str = "text(s)") -> None:
             f"{tallied.total() - tallied[0]:,} of {tallied.total():,} {what} were past the model's limit, so "
             f"{tokens:,} token(s) were cut. Split long texts if their ends matter."
         )
+
+
+def _pieces(ids: Array, encoder: ItemEncoder) -> list[str]:
+    """Return the text of each token by itself."""
+    return [encoder.resources.decode([one]) for one in ids.ravel().tolist()]
 
 
 def _texts_in(item: Any) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # A product over fewer rows than this spends its time on moving the sums through memory.
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE = 256
 # The covariance is symmetric, so only its upper part is summed, in bands of this height.
 _BAND = 384
 

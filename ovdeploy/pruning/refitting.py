@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ovdeploy import journal
+from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.graph.block_runner import BlockRunner
 from ovdeploy.graph.layers import LinearLayer, find_linear_layers
 from ovdeploy.graph.units import find_unit_layers, keep_units, set_linear, weights_of
@@ -28,7 +29,7 @@ _CHECKED_EVERY = 5
 # ...up to so many rows, and on so many random mixtures of the outputs.
 _CHECKED_ROWS = 4096
 _CHECKED_OUTPUTS = 48
-_ACTIVATIONS_IN_MEMORY = 384 * 2**20
+_ACTIVATIONS_IN_MEMORY = 256 * 2**20
 
 # The weights of a batch's rows, a layer's inputs, and what its outputs lack.
 _Rows = tuple[Tensor, Tensor, Tensor]
@@ -80,6 +81,7 @@ def refit(
     runner = BlockRunner(pruned, batches, compile_model, folder, memory_bytes=_ACTIVATIONS_IN_MEMORY, ends=ends)
     for block in journal.track(runner.blocks, "Fitting the remaining weights"):
         check_limits()
+        release_memory()
         for name, own in _layers_named(block.model, places).items():
             observed = runner.observe([own.input, fitted_tensor(own)])
             weights, bias = weights_of(own)

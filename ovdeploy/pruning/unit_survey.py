@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ovdeploy import journal
+from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.graph.activation_cache import ActivationCache
 from ovdeploy.graph.layers import LinearLayer, find_linear_layers
 from ovdeploy.graph.nodes import consumers, descendants
@@ -33,7 +34,9 @@ _LEAST_WEIGHT = 0.05
 _ANY_DIRECTION = 0.1
 # This share of each input's variance is taken to be its own, which keeps the covariance invertible.
 _DAMPING = 0.01
-_TARGETS_IN_MEMORY = 128 * 2**20
+_TARGETS_IN_MEMORY = 32 * 2**20
+# Batches of many sizes leave gaps in the heap, which would otherwise only grow.
+_BATCHES_BETWEEN_RELEASES = 8
 # A unit's own measured effect is noisy, so its ratio to the modelled one counts only to this power.
 _EMPHASIS = 0.8
 
@@ -121,8 +124,7 @@ def survey(
     targets = Targets([layer.product.get_friendly_name() for layer in fitted], folder)
     random = np.random.default_rng(0)
 
-    for number, batch in enumerate(journal.track(batches, "Weighing the heads and neurons")):
-        check_limits()
+    def add(number: int, batch: Tensors) -> None:
         with torch.enable_grad():
             outputs, values = module(batch, watched)
             gradients = _gradients(dict(zip(names, outputs, strict=True)), values, divergence, random)
@@ -134,9 +136,16 @@ def survey(
                 read = len(fitted) + place
                 statistics[place].add(values[read], gradients[read], gradients[place], weights, calls)
 
+    for number, batch in enumerate(journal.track(batches, "Weighing the heads and neurons")):
+        check_limits()
+        if number % _BATCHES_BETWEEN_RELEASES == 0:
+            release_memory()
+        add(number, batch)
+
     ranked = []
     for _ in journal.track(layers, "Ranking the heads and neurons"):
         check_limits()
+        release_memory()
         ranked.append(statistics.pop(0).ranked())
     return ranked, targets
 

@@ -63,13 +63,16 @@ def trade_off(step: Step) -> Chart | None:
     tried = [
         Point(
             float_time / c["speedup"],
-            level(c["drop"]),
+            level(_likely_drop(c)),
             role="tried" if c["accepted"] else "lossy",
             label=str(c["number"]),
-            tip=f"{c['title']}: drop {format_drop(c['drop'], share)}, {c['speedup']:.2f}×",
+            tip=f"{c['title']}: drop {format_drop(_likely_drop(c), share)}, {c['speedup']:.2f}×",
         )
         for c in scored
     ]
+    if outlook := step.get("outlook"):
+        tip = f"A forecast for twice the budget: about {outlook['speedup']:.1f}×"
+        tried.append(Point(float_time / outlook["speedup"], level(outlook["drop"]), role="lossy", label="?", tip=tip))
     limit = None if allowed is None else level(allowed)
     near = [p.y for p in tried if not allowed or abs(p.y - baseline) <= _BUDGETS_SHOWN * allowed]
     far = [level(_BUDGETS_SHOWN * allowed)] if len(near) < len(tried) else []
@@ -84,6 +87,12 @@ def trade_off(step: Step) -> Chart | None:
         limit=limit,
         higher_is_better=sign > 0,
     )
+
+
+def _likely_drop(candidate: Step) -> float:
+    """Return the drop that the search expected of a candidate, or else the one that it measured."""
+    expected = candidate.get("expected_drop")
+    return float(candidate["drop"] if expected is None else expected)
 
 
 def _role_of(step: Step) -> str:

@@ -32,6 +32,7 @@ class SearchSettings(ModeSettings, LauncherSettings):
     )
     allow_resize: bool = setting(False, "Also try smaller inputs. The bundle's preprocessing follows.")
     cascade: bool = setting(True, "Let easy inputs leave early. With --no-cascade, every input takes the same work.")
+    specialize: bool = setting(False, "Prune even where the model could lose classes or scripts that the data lacks.")
     max_trials: int | None = setting(
         None, "The number of trials to run after the fixed candidates.", check=at_least(0), type=int, metavar="N"
     )

@@ -100,6 +100,9 @@ class Embeds(Protocol):
     def embedding(self, outputs: Tensors) -> Array:
         """Return one sample's vector, in float32."""
 
+    def with_float_index(self, metric: Metric) -> Metric:
+        """Return `metric` with a second one that the budget holds for: new vectors as queries of the float model's."""
+
     def embedding_size(self) -> int | None:
         """Return the length of the vectors, where the outputs' shapes show it."""
 

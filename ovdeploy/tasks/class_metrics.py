@@ -68,4 +68,5 @@ def class_check(
         record=lambda outputs, sample, _: record(outputs, sample),
         parts=parts,
         baseline_problem=baseline_problem,
+        class_count=model.class_count,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections import defaultdict
@@ -38,6 +39,7 @@ DISTANCES = {"euclidean": "euclidean", "manhattan": "cityblock"}
 # Neighbours are sought in pools of this size, so that the metric does not change with the amount of data.
 _POOL = 512
 _NEIGHBOURS = 5
+_FLOAT_INDEX = "the search of an index that was built in float"
 
 
 class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges, DecodesInGraph):
@@ -132,6 +134,24 @@ class Embedding(Task, RecognisesOutputs, Embeds, FindsItsOutputs, ReportsChanges
         others = [spec for spec in self.outputs if spec != self.embedding_output]
         return agreement_of(self, [spec for spec in others if not spec.name.startswith(_ON_THE_WAY)])
 
+    def with_float_index(self, metric: Metric) -> Metric:
+        if metric.name not in self.metrics.keys() - Task.metrics.keys():
+            value = functools.partial(_neighbours_kept, similarity=self.manifest.similarity, in_float_index=True)
+            mixed = dataclasses.replace(self.agreement_metric(), name=_FLOAT_INDEX, value=value)
+            return dataclasses.replace(metric, unscored=dataclasses.replace(mixed, unscored=metric.unscored))
+        name = self.embedding_output.name
+
+        def reference(outputs: Tensors, sample: Sample) -> tuple[Array, Sample]:
+            return outputs[name][1:].copy(), dataclasses.replace(sample, inputs={}, more=())
+
+        def record(outputs: Tensors, sample: Sample) -> Any:
+            # The float model's sample brings its label, and its vectors of any corpus.
+            others, in_float = sample.target
+            return metric.record({name: np.concatenate([outputs[name][:1], others])}, in_float)
+
+        mixed = dataclasses.replace(metric, name=_FLOAT_INDEX, record=record, imitate=reference, checks=())
+        return dataclasses.replace(metric, unscored=mixed)
+
     def distance(self, reference: Sequence[Tensors], outputs: Sequence[Tensors]) -> float:
         spec = TensorSpec(EMBEDDING, (None, self._vectors(reference[0]).shape[1]), "float32", 0)
         sides = ([{EMBEDDING: self._as_compared(self._vectors(one))} for one in side] for side in (reference, outputs))
@@ -190,21 +210,24 @@ def _likeness(rows: Array, columns: Array, similarity: str | None) -> Array:
     return np.asarray(-cdist(rows, columns, DISTANCES[similarity]))
 
 
-def _neighbours_kept(records: Sequence[tuple[int, Array, Array]], similarity: str | None = None) -> float:
+def _neighbours_kept(
+    records: Sequence[tuple[int, Array, Array]], similarity: str | None = None, *, in_float_index: bool = False
+) -> float:
     """Return the mean share of each item's nearest neighbours under the float model that stay near under the new one.
 
-    Each record is an item's pool number, float vector and new vector. Neighbours are sought only within a pool.
+    Each record is an item's pool number, float vector and new vector. Neighbours are sought only within a pool:
+    among the new vectors, or with `in_float_index` among the float ones.
     """
     pools = defaultdict(list)
     for pool, *vectors in records:
         pools[pool].append(vectors)
     # A few left over have no neighbours to speak of.
     most = max(map(len, pools.values()))
-    kept = [_kept(np.array(pool), similarity) for pool in pools.values() if 10 * len(pool) >= most]
+    kept = [_kept(np.array(pool), similarity, in_float_index) for pool in pools.values() if 10 * len(pool) >= most]
     return float(np.concatenate(kept).mean())
 
 
-def _kept(pool: Array, similarity: str | None) -> Array:
+def _kept(pool: Array, similarity: str | None, in_float_index: bool) -> Array:
     """Return, for each item, the share of its nearest neighbours under the float model that stay near.
 
     `pool` has the shape [items, 2, size], with each item's float vector and its new vector.
@@ -212,7 +235,9 @@ def _kept(pool: Array, similarity: str | None) -> Array:
     if np.array_equal(pool[:, 0], pool[:, 1]) or len(pool) < 3:
         return np.ones(len(pool))
     count = min(max(len(pool) // 10, 1), _NEIGHBOURS)
-    before, after = (_likeness(side, side, similarity) for side in pool.swapaxes(0, 1))
+    old, new = pool.swapaxes(0, 1)
+    before = _likeness(old, old, similarity)
+    after = _likeness(new, old if in_float_index else new, similarity)
     for side in (before, after):
         np.fill_diagonal(side, -np.inf)
     nearest = np.argpartition(-before, count - 1)[:, :count]

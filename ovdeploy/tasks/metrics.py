@@ -60,6 +60,7 @@ class Check:
         baseline_problem: Says, from the float model's records, why its score means nothing, if that is so. It raises
             InputError where they show that the labels were misread, as in another order.
         is_of_classes: Whether the parts are classes, of which a sample has only a few.
+        class_count: How many such classes the model has, if that is known.
     """
 
     part_name: Callable[[int], str]
@@ -68,6 +69,7 @@ class Check:
     parts: Callable[[Sequence[Any]], Parts] = Parts.of_tallies
     baseline_problem: Callable[[Sequence[Any]], str | None] | None = None
     is_of_classes: bool = True
+    class_count: int | None = None
 
     @classmethod
     def of_baseline(

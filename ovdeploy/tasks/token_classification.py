@@ -122,7 +122,7 @@ class TokenClassification(SequenceLabelling, Decides, ChecksParts, ReportsChange
             kinds = ([kind for kind, *_ in spans] for spans in (wanted & given, wanted, given))
             return tally(*(np.array([own.count(kind) for kind in self.types]) for own in kinds))
 
-        return Check(lambda index: f"type {self.types[index]!r}", "F1", record)
+        return Check(lambda index: f"type {self.types[index]!r}", "F1", record, class_count=len(self.types))
 
     def _entities(
         self, outputs: Tensors, tokens: Any, words: Sequence[tuple[int, int]] | None = None

@@ -397,6 +397,7 @@ class Context:
         training: The training data and options, where the user gave training data.
         supervisor: What watches over training and calibration.
         recipe: The whole recipe that is being applied, so that training can allow for the steps that follow it.
+        may_specialize: Whether the user allows the model to lose what the data lacks, such as a class.
     """
 
     session: Session
@@ -405,6 +406,7 @@ class Context:
     training: TrainingSetup | None = None
     supervisor: Supervisor = field(default_factory=Supervisor)
     recipe: Recipe = Recipe()
+    may_specialize: bool = False
     _kept: dict[Callable[[Context], Any], Any] = field(default_factory=dict, repr=False)
 
     def once(self, compute: Callable[[Context], T]) -> T:
@@ -413,6 +415,10 @@ class Context:
             self._kept[compute] = compute(self)
         kept: T = self._kept[compute]
         return kept
+
+    def forget(self, compute: Callable[[Context], Any]) -> None:
+        """Drop what `once` has cached for `compute`, to free its memory."""
+        self._kept.pop(compute, None)
 
     @property
     def source(self) -> Model:

@@ -21,7 +21,7 @@ _CHECKED_AT_ONCE = 2048
 _LARGE_CHECKED_AT_ONCE = 256
 _LARGE_SAMPLE_VALUES = 10_000
 # A batch holds up to so many tokens. Larger calls, such as images, run one by one.
-_BATCH_VALUES = 640
+_BATCH_VALUES = 384
 
 
 class FittingData:
@@ -34,9 +34,14 @@ class FittingData:
     def __init__(self, context: Context) -> None:
         self._evaluator = context.session.evaluator
         self._modality = context.session.source.manifest.modality
-        given = [self._evaluator.unlabelled, context.training.batches.data if context.training else None]
-        self._given = [data.subset(shuffled(len(data))[:_MOST_SAMPLES]) for data in given if data is not None]
-        self._checked: dict[tuple[int, int], list[int]] = {}
+        given = {
+            "calibration_data": self._evaluator.unlabelled,
+            "train_data": context.training.batches.data if context.training else None,
+        }
+        self._given = {
+            name: data.subset(shuffled(len(data))[:_MOST_SAMPLES]) for name, data in given.items() if data is not None
+        }
+        self._checked: dict[tuple[str, int], list[int]] = {}
 
     @functools.cached_property
     def uses_spare_samples(self) -> bool:
@@ -46,19 +51,24 @@ class FittingData:
 
     def calls(self) -> Iterator[Sample]:
         """Yield each different call once, as a sample without a label, in an order that is the same in every run."""
-        spare = self._evaluator.spare_samples if self.uses_spare_samples else ()
-        return _calls_of(itertools.chain(self._own_samples(), spare))
+        return (call for _, call in self.calls_with_sources())
 
-    def _own_samples(self) -> Iterator[Sample]:
-        yield from self._evaluator.whole_calibration
+    def calls_with_sources(self) -> Iterator[tuple[str, Sample]]:
+        """Yield the same calls as `calls`, each after the name of the argument that gave it, such as "data"."""
+        spare = self._evaluator.spare_samples if self.uses_spare_samples else ()
+        return _calls_of(itertools.chain(self._own_samples(), (("data", sample) for sample in spare)))
+
+    def _own_samples(self) -> Iterator[tuple[str, Sample]]:
+        source = "data" if self._evaluator.unlabelled is None else "calibration_data"
+        yield from ((source, sample) for sample in self._evaluator.whole_calibration)
         first = self._evaluator.calibration[0]
         is_large = sum(array.size for array in first.inputs.values()) > _LARGE_SAMPLE_VALUES
         step = _LARGE_CHECKED_AT_ONCE if is_large else _CHECKED_AT_ONCE
-        for start in range(0, max(map(len, self._given), default=0), step):
-            for source, data in enumerate(self._given):
+        for start in range(0, max(map(len, self._given.values()), default=0), step):
+            for source, data in self._given.items():
                 if (source, start) not in self._checked:
                     self._checked[source, start] = self._unrelated(data, range(start, min(start + step, len(data))))
-                yield from data.subset(self._checked[source, start])
+                yield from ((source, sample) for sample in data.subset(self._checked[source, start]))
 
     def _unrelated(self, data: Indexed, indices: range) -> list[int]:
         """Return those of the indices whose samples are no copies or relatives of a sample that is scored."""
@@ -86,12 +96,12 @@ def size_of(feed: Tensors) -> int:
     return int(next(iter(feed.values())).size)
 
 
-def _calls_of(samples: Iterable[Sample]) -> Iterator[Sample]:
+def _calls_of(samples: Iterable[tuple[str, Sample]]) -> Iterator[tuple[str, Sample]]:
     """Yield the calls that the samples take, such as a query's passages, leaving out repeated ones."""
     seen = set()
-    for sample in samples:
+    for source, sample in samples:
         for inputs in (sample.inputs, *sample.more):
             call = Sample(inputs, name=sample.name)
             if (key := fingerprint(call)) not in seen:
                 seen.add(key)
-                yield call
+                yield source, call

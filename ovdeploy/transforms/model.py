@@ -60,6 +60,23 @@ class TorchForm:
 
 
 @dataclass(frozen=True)
+class Removal:
+    """What was pruned from a transformer, and what its remaining weights were fitted to.
+
+    Attributes:
+        heads: The attention heads that are left, and how many there were.
+        neurons: The same, for the neurons of its MLPs.
+        branches: The same, for its attentions and MLPs as a whole.
+        fitted_to: How many inputs were fitted to, by the argument that gave them, such as "calibration_data".
+    """
+
+    heads: tuple[int, int]
+    neurons: tuple[int, int]
+    branches: tuple[int, int]
+    fitted_to: Mapping[str, int]
+
+
+@dataclass(frozen=True)
 class Model:
     """A model on its way through a recipe. A transform returns a new one, and leaves the one it took as it is.
 
@@ -69,6 +86,7 @@ class Model:
         stored: The graphs of the bundle that it was last read from, which also has its tokenizer.
         torch: Its torch form, where it has one.
         float_patterns: The layers that earlier transforms want left in float, as patterns of `--ignore`.
+        removed: What the last transform removed, if that pruned heads and neurons.
     """
 
     manifest: Manifest
@@ -76,6 +94,7 @@ class Model:
     stored: StoredGraphs
     torch: TorchForm | None = None
     float_patterns: tuple[str, ...] = ()
+    removed: Removal | None = None
 
     @classmethod
     def of(cls, bundle: Bundle, torch: TorchForm | None = None) -> Model:

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ import openvino as ov
 
 from ovdeploy import journal
 from ovdeploy.errors import InputError
+from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.graph.linear_weights import matrix_size
 from ovdeploy.graph.multiply_adds import multiply_adds_by_node
@@ -27,14 +29,15 @@ from ovdeploy.tasks.divergence import Divergence
 from ovdeploy.tasks.samples import Sample
 from ovdeploy.transforms.base import Context, Level, Rewrite, Stage, Transform
 from ovdeploy.transforms.checks import share_below_one
+from ovdeploy.transforms.coverage import gap_in_the_data
 from ovdeploy.transforms.fitting_data import FittingData, in_batches, size_of
 from ovdeploy.transforms.measuring import Yardstick
-from ovdeploy.transforms.model import Model
+from ovdeploy.transforms.model import Model, Removal
 
 # Each level leaves this share of the time that the one before it left.
 _LEVEL_STEP = 0.94
 # The error of the level with this number is measured. The others' errors are predicted from it.
-_MEASURED_LEVEL = 7
+_MEASURED_LEVEL = 8
 # Heads and neurons must take this share of a model's time to be worth a search.
 _LEAST_SHARE = 0.25
 # The fit reads as many tokens as the float model runs in so many multiply-adds...
@@ -79,6 +82,12 @@ class UnitPruning(Rewrite):
         layers = _free_layers(model, context)
         if sum(cost.fixed + cost.shrinking for cost in _costs(model, layers, context)) < _LEAST_SHARE:
             return
+        if not context.may_specialize and (gap := gap_in_the_data(context)):
+            journal.note(
+                f"Skipping {cls.plural}: {gap}, so it cannot show what pruning would cost there. Add such samples, "
+                "or pass --specialize if the model will never meet them"
+            )
+            return
         tokens = _tokens_in_time(layers, context)
         pruner = context.once(_Pruners).of(model, context, tokens)
         shares = (round(1 - _LEVEL_STEP**number, 2) for number in itertools.count(1))
@@ -98,8 +107,9 @@ class UnitPruning(Rewrite):
 
     def apply(self, model: Model, context: Context) -> Model:
         """Return the model with fewer heads and neurons, and with the layers that read them fitted again."""
-        graph = context.once(_Pruners).of(model, context, self.fitting_tokens).pruned(self.pruned_work, context)
-        return dataclasses.replace(model, graphs=dict.fromkeys(model.graphs, graph))
+        pruner = context.once(_Pruners).of(model, context, self.fitting_tokens)
+        graphs = dict.fromkeys(model.graphs, pruner.pruned(self.pruned_work, context))
+        return dataclasses.replace(model, graphs=graphs, removed=pruner.removal(self.pruned_work))
 
 
 class _Pruner:
@@ -112,12 +122,14 @@ class _Pruner:
             raise InputError("--ignore names all of its heads and neurons")
         self._names = [layer.down.product.get_friendly_name() for layer in layers]
         self._counts = [layer.count for layer in layers]
-        calls = _fitting_calls(model, layers, context, most_tokens or _usual_tokens(layers))
+        self._kinds = [layer.kind for layer in layers]
+        calls, self._fitted_to = _fitting_calls(model, layers, context, most_tokens or _usual_tokens(layers))
         self._batches = in_batches(calls, model.manifest.signature)
         session = context.session
         engine = engine_of(model.graphs, model.manifest, session.settings)
         divergence = Divergence(session.evaluator.task, outputs_in_order(engine, calls[:_EXAMPLES]))
         del engine
+        release_memory()
         ranked, self._targets = survey(
             self._graph,
             layers,
@@ -143,6 +155,17 @@ class _Pruner:
             raise InputError(f"its heads and neurons take only {self.most_saved:.0%} of its time")
         return next(plan for plan in self._plans if plan.saved >= share)
 
+    def removal(self, share: float) -> Removal:
+        """Return what the graph loses at this share, in numbers for the user."""
+        layers = list(zip(self._kinds, self.plan(share).kept, self._counts, strict=True))
+
+        def totals(wanted: str) -> tuple[int, int]:
+            own = [(kept, count) for kind, kept, count in layers if kind == wanted]
+            return sum(kept for kept, _ in own), sum(count for _, count in own)
+
+        branches = sum(kept > 0 for _, kept, _ in layers), len(layers)
+        return Removal(heads=totals("heads"), neurons=totals("neurons"), branches=branches, fitted_to=self._fitted_to)
+
     def pruned(self, share: float, context: Context) -> ov.Model:
         """Return the graph that saves this share of the time, with its remaining weights fitted."""
         plan = self.plan(share)
@@ -154,6 +177,7 @@ class _Pruner:
             folder = context.session.stage.new_folder()
             refit(graph, first_changed, self._batches, self._targets, _compile, folder, lambda: context.limits.check(0))
             shutil.rmtree(folder)
+            release_memory()
             self._last = plan, graph.clone()
         return self._last[1].clone()
 
@@ -222,8 +246,10 @@ def _tokens_in_time(layers: Sequence[UnitLayer], context: Context) -> int:
     return max(int(round(tokens, -3)), 1000) if tokens < _usual_tokens(layers) else 0
 
 
-def _fitting_calls(model: Model, layers: Sequence[UnitLayer], context: Context, most_tokens: int) -> list[Sample]:
-    """Return the calls to fit to: all that there are, up to so many tokens."""
+def _fitting_calls(
+    model: Model, layers: Sequence[UnitLayer], context: Context, most_tokens: int
+) -> tuple[list[Sample], dict[str, int]]:
+    """Return the calls to fit to, which are all up to so many tokens, and how many each argument gave."""
     feed = context.session.feed
     multiply_adds = multiply_adds_by_node(model.graph, [array.shape for array in feed.values()])
     in_layers = sum(
@@ -233,7 +259,9 @@ def _fitting_calls(model: Model, layers: Sequence[UnitLayer], context: Context, 
     calls = []
     tokens = 0.0
     held_bytes = 0
-    for call in context.once(FittingData).calls():
+    sources = Counter[str]()
+    for source, call in context.once(FittingData).calls_with_sources():
+        sources[source] += 1
         calls.append(call)
         tokens += tokens_per_value * size_of(call.inputs)
         held_bytes += sum(array.nbytes for array in call.inputs.values())
@@ -242,4 +270,4 @@ def _fitting_calls(model: Model, layers: Sequence[UnitLayer], context: Context, 
     journal.note(
         f"Fitting heads and neurons to {len(calls):,} unlabelled inputs, about {round(tokens, -2):,.0f} tokens"
     )
-    return calls
+    return calls, dict(sources)

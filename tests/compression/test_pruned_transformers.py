@@ -77,9 +77,10 @@ def test_no_score_is_taken_on_a_sample_that_was_fitted_to(onnx_file, monkeypatch
     fitted, scored = set(), set()
 
     def fitting(*arguments):
-        calls = fitting_calls(*arguments)
+        calls, sources = fitting_calls(*arguments)
         fitted.update(map(fingerprint, calls))
-        return calls
+        assert sources == {"calibration_data" if extra else "data": len(calls)}
+        return calls, sources
 
     def scoring(evaluator, model, **options):
         scores = search_scores(evaluator, model, **options)
@@ -104,3 +105,16 @@ def test_ignored_layers_keep_their_units(onnx_file):
     trial = ovdeploy.Bundle(result.study / "candidates" / str(result.candidates[-1].number) / "model.ov")
     sizes = [np.prod(list(layer.get_input_shape(1))) for layer in weighted_layers(trial.read_model())]
     assert sizes.count(64 * 512) == 2
+
+
+def test_a_class_that_the_data_lacks_stops_the_pruning_unless_the_user_allows_it(cli, onnx_file):
+    data = sequences(500, seed=0)
+    classes = ovdeploy.Predictor(onnx_file.parent)(data).argmax(1)
+    np.save("narrow.npy", data[classes != 1])
+    given = ["optimize", onnx_file, "--task", "classification", "--data", "narrow.npy", "--drop", 0.05]
+    given += ["--confidence", 0.5, "--max-trials", 1, "--no-cascade", "-o", "out.ov"]
+    careful = cli(*given)
+    assert "the data has no sample of class" in " ".join(careful.err.split()) and "neurons pruned" not in careful.out
+    shown = " ".join(cli(*given, "--specialize").out.split())
+    assert "of 1,024 neurons" in shown and "inputs of --data" in shown
+    assert "They were fitted to" in Path("out.html").read_text()

@@ -298,7 +298,8 @@ def test_the_path_takes_the_cheapest_step_and_is_measured_only_as_far_as_it_is_t
         lambda: True,
     )
     first = path.next_point({})
-    assert first == rewrites(merged_tokens=8) and measured == [4, 192, 8, 12]
+    assert first == rewrites(input_size=192, merged_tokens=8) and measured == [4, 192, 8, 12]
+    first = rewrites(merged_tokens=8)
     assert path.forecast_point({first: False}, lambda point: point.distance < 0.02) == rewrites(merged_tokens=4)
     assert path.forecast_point({first: False}, lambda point: point.distance < 0.001) is None
     assert path.next_point({first: False}) == rewrites(merged_tokens=4)

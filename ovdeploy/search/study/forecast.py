@@ -64,6 +64,11 @@ class Forecast:
         drifts = _DRIFT * self._usual_ratio * np.log(self._distances / distance)
         return float(self._pooled(self._variances + np.square(drifts)) * distance**self._power)
 
+    def least_drop(self, distance: float) -> float:
+        """Return the drop that such a model could have if the trials so far were unlucky: a standard error less."""
+        drop = self.drop(distance)
+        return max(drop - math.sqrt(self._variances.min()) * max(distance, _TINY) ** self._power, drop / 3)
+
     def margin(self, distance: float) -> float:
         """Return how far a held-out test's bound is expected to lie above the drop of such a model."""
         return float(np.interp(math.sqrt(distance), np.sqrt(self._distances), self._margins))

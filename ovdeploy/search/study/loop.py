@@ -22,6 +22,7 @@ from ovdeploy.compression.select import Candidate
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.budget import Verdict
 from ovdeploy.evaluation.formatting import format_drop
+from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.search.study.cascade_planner import MIDDLING_SHARE, CascadePlan, CascadePlanner, is_cascade
 from ovdeploy.search.study.fixed import (
     FIXED_RECIPES,
@@ -34,7 +35,7 @@ from ovdeploy.search.study.fixed import (
     make_fixed,
 )
 from ovdeploy.search.study.planner import Planner
-from ovdeploy.search.study.records import StudyTrial
+from ovdeploy.search.study.records import Outlook, StudyTrial
 from ovdeploy.search.study.rewrite_planner import RewritePlanner
 from ovdeploy.search.study.steering import Steering, is_steered
 from ovdeploy.search.study.storage import Study, record_of, save_record
@@ -42,6 +43,7 @@ from ovdeploy.search.study.time_estimator import TimeEstimator, step_seconds
 from ovdeploy.search.study.trial_runner import BUNDLE, WEIGHTS, TrialModel, TrialRunner
 from ovdeploy.search.study.worker import run_trial
 from ovdeploy.training.workers import Workers, open_workers, packed
+from ovdeploy.transforms.int8 import source_backend
 
 _TIMING_SECONDS = 0.5
 # The number of trials where the user sets no limit on trials or time, with training data.
@@ -54,6 +56,8 @@ _REWRITE_TRIALS = 4
 _BEYOND_16_BITS = 2.2
 # The same, for INT8 weights.
 _BEYOND_INT8_WEIGHTS = 1.4
+# A larger budget is worth a mention if it would buy this much more speed.
+_NOTABLE_GAIN = 1.05
 # The time kept for the last timings, tuning and the report, beside that for a verdict.
 _CLOSING_SECONDS = 25
 # Any candidate outside the budget is worth less than any inside it.
@@ -100,6 +104,7 @@ class SearchLoop:
         # The seconds before the deadline that no trial may use.
         self._reserve = 0.0
         self._planner: Planner | None = None
+        self._rewrites: RewritePlanner | None = None
         self._cascades = CascadePlanner(runner, study, self._estimated_speedup)
         # Each candidate's estimated speed-up, by its number.
         self._estimates: dict[int, float] = {}
@@ -116,6 +121,9 @@ class SearchLoop:
 
     def run(self) -> None:
         """Try the fixed candidates that could beat INT8, and then the planner's trials."""
+        self._session.unload()
+        # Its statistics and graphs take as much memory as the model. The few trials that need it make it again.
+        self.runner.context.forget(source_backend)
         self._try_fixed(self._fixed_names())
         scoring = self._session.evaluator.baseline_seconds
         self._try_searched(
@@ -170,6 +178,13 @@ class SearchLoop:
         if trial is None:
             return []
         return [candidate for candidate in self.ranked() if candidate.number == trial.number]
+
+    def outlook(self, winner: StudyTrial, speedup: float) -> Outlook | None:
+        """Return what twice the budget would buy beyond a winner with this speed-up; None if little or unknown."""
+        drop = 2 * self._session.evaluator.allowed_drop
+        work = self._rewrites.work_within(drop) if self._rewrites and is_steered(winner) else None
+        gain = winner.work / work if work else 1.0
+        return Outlook(drop, speedup * gain) if gain > _NOTABLE_GAIN else None
 
     @property
     def seconds_left(self) -> float:
@@ -270,7 +285,7 @@ class SearchLoop:
     def _try_searched(self, estimator: TimeEstimator) -> None:
         """Run the planner's trials in rounds of `parallel`, until there are enough or it has no more."""
         options = self.options
-        rewrites = RewritePlanner.of(
+        rewrites = self._rewrites = RewritePlanner.of(
             self.runner, self.study, options.objective, lambda: self.seconds_left > estimator.candidate
         )
         most = self._most_trials(has_rewrites=rewrites is not None)
@@ -357,6 +372,7 @@ class SearchLoop:
 
     def _begin(self, trial: optuna.Trial) -> Path:
         """Tell the user that a trial begins, and return the folder for its files."""
+        self._session.unload()
         journal.note(f"Trying candidate {trial.number}: {record_of(trial).title}")
         return self.study.models_of(trial.number).absolute()
 
@@ -406,6 +422,7 @@ class SearchLoop:
         else:
             told = candidate.state
         self.study.tell(candidate, value)
+        release_memory()
         best = next((one for one in self.ranked() if one.accepted), None)
         if best and best.number == candidate.number:
             told += ", the best so far"

@@ -11,6 +11,7 @@ from typing import Any
 from ovdeploy.benchmarking.results import Tuning
 from ovdeploy.compression.results import TrainedResult
 from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.transforms.model import Removal
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class StudyTrial:
         standard_error: The standard error of `estimate`.
         margin: How far the bound of a held-out test would lie above its drop.
         expected_drop: The drop that its `distance` predicts, by what all the trials up to it showed.
+        removed: The heads and neurons that it lacks, and what it was fitted to, as the fields of a `Removal`.
     """
 
     number: int
@@ -66,6 +68,7 @@ class StudyTrial:
     standard_error: float = math.nan
     margin: float = math.nan
     expected_drop: float = math.nan
+    removed: Mapping[str, Any] | None = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> StudyTrial:
@@ -79,6 +82,14 @@ class StudyTrial:
     def fixed_name(self) -> str | None:
         """The name by which a fixed candidate is stored, or None for a searched one."""
         return self.parameters.get("name") if self.kind == "fixed" else None
+
+    @property
+    def removal(self) -> Removal | None:
+        """What was pruned from its model, if heads or neurons were."""
+        if self.removed is None:
+            return None
+        counts = {name: tuple(self.removed[name]) for name in ("heads", "neurons", "branches")}
+        return Removal(**counts, fitted_to=self.removed["fitted_to"])
 
     @property
     def likely_drop(self) -> float:
@@ -103,6 +114,19 @@ class StudyTrial:
 
 
 @dataclass(frozen=True)
+class Outlook:
+    """What a larger budget would buy, as the search's forecast has it. No such model was tested.
+
+    Attributes:
+        drop: The larger budget, in the metric's units.
+        speedup: The speed-up that is expected within it.
+    """
+
+    drop: float
+    speedup: float
+
+
+@dataclass(frozen=True)
 class OptimizeResult(TrainedResult):
     """What `optimize` published, and all that it tried. It also has the fields of `TrainedResult`.
 
@@ -116,6 +140,8 @@ class OptimizeResult(TrainedResult):
         study: The folder of the study, which --resume continues.
         recipe_file: The settings file that makes the winner again.
         input_size: The height and width that the bundle takes, where that is smaller than the float model's.
+        removed: The heads and neurons that were pruned, and the data that the rest was fitted to.
+        outlook: What twice the budget would buy, where the search can tell.
     """
 
     mode: str
@@ -127,3 +153,5 @@ class OptimizeResult(TrainedResult):
     study: Path
     recipe_file: Path | None
     input_size: tuple[int, int] | None = None
+    removed: Removal | None = None
+    outlook: Outlook | None = None

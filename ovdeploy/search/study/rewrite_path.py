@@ -11,7 +11,7 @@ from ovdeploy.transforms.base import Level, Recipe
 from ovdeploy.transforms.registry import recipe_of
 
 # The share of the time that the first trial keeps. A bold one shows best how the drop grows with the error.
-_FIRST_WORK = 0.65
+_FIRST_WORK = 0.61
 # The share of the last trial's time that the next one keeps, where no forecast says how far to go...
 _FURTHER_WORK = 0.8
 # ...and the least that it keeps where one does.
@@ -96,6 +96,11 @@ class RewritePath:
             beyond = self._points[low + 1 : high]
         safe = list(itertools.takewhile(fits, beyond))
         return safe[-1].recipe if safe and safe[-1].work <= best_work * _WORTHWHILE_WORK else None
+
+    def furthest(self, fits: Fits, least_work: float) -> Point | None:
+        """Return the strongest point up to which all fit, but none that leaves much less than `least_work`."""
+        self._extend(lambda: self._points[-1].work <= least_work or not fits(self._points[-1]))
+        return next(reversed(list(itertools.takewhile(fits, self._points))), None)
 
     def point_of(self, recipe: Recipe) -> Point | None:
         """Return the point of a recipe, or None if it is not on the part of the path that is known."""

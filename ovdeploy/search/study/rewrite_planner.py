@@ -73,11 +73,14 @@ class RewritePlanner:
         running = {recipe.rewrites: True for recipe in recipes if recipe.only_rewrites}
         outcomes = self._outcomes(trained_too=False) | running
         if outcomes:
-            self._path.reach(min((trial.work for trial in self._study.trials), default=1.0))
+            self._path.reach(self._least_work)
         steering = Steering(self._context.session.evaluator, self._study.candidates)
         distance_of = self._distances()
         if steering.forecast is None or distance_of is None:
             return self._path.next_point(outcomes)
+        if all(outcomes.values()):
+            # Mild trials say little on few labels. Until one misses, a bolder one is worth its time for what it shows.
+            return self._path.forecast_point(outcomes, lambda point: steering.could_fit(distance_of(point)))
         return self._path.forecast_point(outcomes, lambda point: steering.excess(distance_of(point)) <= 0)
 
     def milder_than(self, rewrites: Recipe) -> Recipe | None:
@@ -105,6 +108,20 @@ class RewritePlanner:
             return forecast.drop(distance_of(point)) <= share * steering.aim(forecast.margin(distance_of(point)))
 
         return self._path.strongest_fitting(self._outcomes(trained_too=False), fits)
+
+    def work_within(self, allowed: float) -> float | None:
+        """Return the share of the time that a search with this budget is expected to leave; None without a forecast."""
+        steering = Steering(self._context.session.evaluator, self._study.candidates)
+        distance_of = self._distances()
+        if steering.forecast is None or distance_of is None:
+            return None
+        point = self._path.furthest(lambda one: steering.excess(distance_of(one), allowed) <= 0, self._least_work / 1.5)
+        return point.work if point else None
+
+    @property
+    def _least_work(self) -> float:
+        """The least share of the time that any trial so far leaves."""
+        return min((trial.work for trial in self._study.trials), default=1.0)
 
     def _distances(self) -> Callable[[Point], float] | None:
         """Return a function that predicts a point's output error in INT8, or None before any trial has measured one.

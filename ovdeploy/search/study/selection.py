@@ -121,6 +121,8 @@ def conclude_study(loop: SearchLoop, best: EvaluatedModel) -> OptimizeResult:
         tuning=tuning,
         study=loop.study.folder,
         recipe_file=None,
+        removed=winner.removal,
+        outlook=loop.outlook(winner, speed.speedup),
         input_size=best.bundle.manifest.modality.size if session.is_resized(best.bundle) else None,
     )
 

@@ -37,16 +37,26 @@ class Steering:
         self.forecast = Forecast(seen, power) if seen else None
         self._is_bounded = evaluator.budget.needs_bound and evaluator.could_confirm()
 
-    def excess(self, distance: float) -> float:
-        """Return by what share of the budget a model with this output error is expected to exceed the aim."""
-        assert self.forecast is not None
-        return (self.forecast.drop(distance) - self.aim(self.forecast.margin(distance))) / self._allowed
+    def excess(self, distance: float, allowed: float | None = None) -> float:
+        """Return by what share of the budget a model with this output error is expected to exceed the aim.
 
-    def aim(self, margin: float) -> float:
+        `allowed` stands in for the run's own budget.
+        """
+        assert self.forecast is not None
+        allowed = allowed or self._allowed
+        return (self.forecast.drop(distance) - self.aim(self.forecast.margin(distance), allowed)) / allowed
+
+    def could_fit(self, distance: float) -> bool:
+        """Return whether a model with this output error may well be within the aim, for all that the trials show."""
+        assert self.forecast is not None
+        return self.forecast.least_drop(distance) <= self.aim(self.forecast.margin(distance))
+
+    def aim(self, margin: float, allowed: float | None = None) -> float:
         """Return the largest expected drop that is worth a held-out test, whose bound would lie `margin` above it."""
+        allowed = allowed or self._allowed
         if self._is_bounded:
-            return min(self._allowed - margin, _AIM * self._allowed)
-        return self._allowed * (_AIM_UNCONFIRMED if self._evaluator.budget.needs_bound else _AIM)
+            return min(allowed - margin, _AIM * allowed)
+        return allowed * (_AIM_UNCONFIRMED if self._evaluator.budget.needs_bound else _AIM)
 
     def judged(self, trial: StudyTrial) -> StudyTrial:
         """Return a scored trial with its expected drop, and accepted if that is near the aim or below it.

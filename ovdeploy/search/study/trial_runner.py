@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import errno
+import math
 import shutil
 import time
 from collections.abc import Callable, Mapping
@@ -24,6 +25,7 @@ from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.exporting.attempts import without_paths
 from ovdeploy.results import jsonable
 from ovdeploy.runtime.kernels import float_layer_names
+from ovdeploy.runtime.sequences import Runner
 from ovdeploy.search.qat import open_float_training
 from ovdeploy.search.study.records import StudyTrial
 from ovdeploy.search.study.storage import record_of, save_record
@@ -32,7 +34,7 @@ from ovdeploy.training.config import TrainingConfig
 from ovdeploy.transforms.base import Context, Recipe, Transform
 from ovdeploy.transforms.fitting_data import FittingData
 from ovdeploy.transforms.measuring import Yardstick
-from ovdeploy.transforms.model import Model, TorchForm
+from ovdeploy.transforms.model import Model, Removal, TorchForm
 from ovdeploy.transforms.registry import recipe_for, registered
 
 # A candidate's files in the study's folder.
@@ -52,6 +54,7 @@ class Job:
         destination: The path beside which that process makes its work folder.
         search: The user's own ranges.
         allow_resize: Whether a trial may change the tensor that the model takes.
+        specialize: Whether a trial may lose classes or scripts that the data lacks.
         transforms: The registered transforms, some of which that process may not have seen.
     """
 
@@ -60,6 +63,7 @@ class Job:
     destination: Path
     search: Mapping[str, Any]
     allow_resize: bool = False
+    specialize: bool = False
     transforms: list[type[Transform]] = field(default_factory=registered)
 
 
@@ -73,6 +77,7 @@ class TrialModel:
         torch: The torch weights that it was exported from, and their training.
         is_source: Whether it is the float model itself, whose scores are known.
         work: The share of the estimated time in INT8 that its rewrites leave.
+        removed: The heads and neurons that it lacks.
     """
 
     bundle: Bundle
@@ -80,6 +85,7 @@ class TrialModel:
     torch: TorchForm | None = None
     is_source: bool = False
     work: float = 1.0
+    removed: Removal | None = None
 
 
 class TrialRunner:
@@ -97,7 +103,9 @@ class TrialRunner:
             if data is None:
                 raise InputError("optimize needs real samples to evaluate on. Pass --data, or put them in ./data.")
             session.open_data(data, sources.calibration_data)
-        self.context = Context(session, job.request.scope, job.request.limits, self.setup)
+        self.context = Context(
+            session, job.request.scope, job.request.limits, self.setup, may_specialize=job.specialize
+        )
 
     def used_parameters(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
         """Return a trial's parameters without those, such as a drawn `lr`, that only apply to training after pruning.
@@ -124,8 +132,10 @@ class TrialRunner:
         torch = TorchForm(self.setup.trainable) if self.setup and not recipe.base.only_rewrites else None
         model = Model.of(self.session.source, torch)
         work = 1.0
+        removed = None
         for step, made in recipe.results(model, context):
             model = made
+            removed = made.removed or removed
             if step is next(reversed(recipe.rewrites.steps), None):
                 work = context.once(Yardstick).work_of(model)
         title = recipe.title
@@ -134,7 +144,7 @@ class TrialRunner:
         if model.torch and model.torch.timed_out:
             # The recipe would train for longer.
             title += ", cut short"
-        return TrialModel(context.bundle_of(model), title, model.torch, work=work)
+        return TrialModel(context.bundle_of(model), title, model.torch, work=work, removed=removed)
 
     def attempt(self, trial: optuna.Trial, folder: Path, make: Callable[[], TrialModel]) -> StudyTrial:
         """Call `make` to build the trial's model, score it, copy its files to `folder`, and return its record.
@@ -189,8 +199,17 @@ class TrialRunner:
             float_layers=float_layer_names(loaded.layers),
             history=jsonable(made.torch.history if made.torch else ()),
             work=round(made.work, 3),
-            distance=self.context.once(Yardstick).error_of(engine, made.bundle.manifest),
+            removed=jsonable(made.removed),
+            distance=0.0 if made.is_source else self._distance(engine, made.bundle),
             estimate=scores.estimate,
             standard_error=scores.error_of_estimate,
             margin=evaluator.margin(scores),
         )
+
+    def _distance(self, engine: Runner, bundle: Bundle) -> float:
+        """Return a candidate's output error. It only steers the search, so it is NaN if it cannot be measured."""
+        try:
+            return self.context.once(Yardstick).error_of(engine, bundle.manifest)
+        except (InputError, RuntimeError, ValueError):
+            journal.log.info("Measuring the output error failed", exc_info=True)
+            return math.nan

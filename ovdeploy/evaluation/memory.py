@@ -1,0 +1,16 @@
+"""Hands freed memory back to the system between the steps of a long search."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import platform
+
+_USES_GLIBC = platform.libc_ver()[0] == "glibc"
+
+
+def release_memory() -> None:
+    """Free what is no longer used. glibc would keep it, so that each step's peak would add to the last one's."""
+    gc.collect(1)
+    if _USES_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
