@@ -64,14 +64,33 @@ class Divergence:
             found[name] = direction
         return {name: direction.astype(outputs[name].dtype) for name, direction in found.items()}
 
+    def gradients(self, wanted: Tensors, got: Tensors) -> Tensors:
+        """Return the gradient of a batch's divergence from the float model's outputs, at each output that counts."""
+        found = {}
+        for name in self._competing:
+            shares, change = self._shares_and_change(wanted[name], got[name])
+            slope = (softmax(np.log(shares) + change) - shares).reshape(got[name].shape) / TEMPERATURE
+            found[name] = slope / np.maximum(got[name], 1e-12) if self._are_probabilities else slope
+        for name, variance in self._variances.items():
+            ours = self._compared(got[name])
+            slope = 2 * (ours - self._compared(wanted[name])) / variance
+            if self._has_unit_length:
+                slope = (slope - ours * (slope * ours).sum(1, keepdims=True)) / _lengths(got[name])
+            found[name] = slope
+        return {name: slope.astype(got[name].dtype) for name, slope in found.items()}
+
+    def _shares_and_change(self, wanted: Array, got: Array) -> tuple[Array, Array]:
+        """Return the float model's softened probabilities, and how far the logits have moved, less their mean move."""
+        shares = self._shares(wanted)
+        before = self._logits(wanted)
+        # The float model may mask scores with -inf.
+        change = np.where(np.isfinite(before), self._logits(got) - before, 0) / TEMPERATURE
+        return shares, change - (shares * change).sum(-1, keepdims=True)
+
     def _of_call(self, wanted: Tensors, got: Tensors) -> float:
         total = 0.0
         for name in self._competing:
-            shares = self._shares(wanted[name])
-            before = self._logits(wanted[name])
-            # The float model may mask scores with -inf.
-            change = np.where(np.isfinite(before), self._logits(got[name]) - before, 0) / TEMPERATURE
-            change -= (shares * change).sum(-1, keepdims=True)
+            shares, change = self._shares_and_change(wanted[name], got[name])
             total += np.log((shares * np.exp(change)).sum(-1)).sum()
         for name, variance in self._variances.items():
             total += np.square(self._compared(got[name]) - self._compared(wanted[name])).sum() / variance

@@ -19,11 +19,13 @@ from ovdeploy.evaluation.scoring import outputs_in_order
 from ovdeploy.graph.linear_weights import matrix_size
 from ovdeploy.graph.multiply_adds import multiply_adds_by_node
 from ovdeploy.graph.units import UnitLayer, find_unit_layers
+from ovdeploy.pruning.recovery import CALLS_PER_STEP, distilled
 from ovdeploy.pruning.refitting import refit, without_units
 from ovdeploy.pruning.unit_plan import LayerCost, UnitPlan, unit_plans
 from ovdeploy.pruning.unit_survey import survey
 from ovdeploy.runtime.devices import Settings, core, usable_cpus
 from ovdeploy.runtime.several_graphs import engine_of
+from ovdeploy.settings.checks import at_least
 from ovdeploy.settings.fields import setting
 from ovdeploy.tasks.divergence import Divergence
 from ovdeploy.tasks.samples import Sample
@@ -68,6 +70,9 @@ class UnitPruning(Rewrite):
     fitting_tokens: int = setting(
         0, "The most tokens to fit the remaining weights to, or 0 for as many as the model needs.", searchable=True
     )
+    recovery_steps: int = setting(
+        0, "The steps of distillation from the float model that follow the fit.", check=at_least(0), searchable=True
+    )
 
     @classmethod
     def applies_to(cls, model: Model, context: Context) -> str | None:
@@ -103,13 +108,18 @@ class UnitPruning(Rewrite):
     @property
     def title(self) -> str:
         """The share in words, such as "heads and neurons pruned by 35%"."""
-        return f"heads and neurons pruned by {self.pruned_work:.0%}"
+        recovery = f" and distilled for {self.recovery_steps} steps" if self.recovery_steps else ""
+        return f"heads and neurons pruned by {self.pruned_work:.0%}{recovery}"
 
     def apply(self, model: Model, context: Context) -> Model:
         """Return the model with fewer heads and neurons, and with the layers that read them fitted again."""
         pruner = context.once(_Pruners).of(model, context, self.fitting_tokens)
-        graphs = dict.fromkeys(model.graphs, pruner.pruned(self.pruned_work, context))
-        return dataclasses.replace(model, graphs=graphs, removed=pruner.removal(self.pruned_work))
+        graph = pruner.pruned(self.pruned_work, context)
+        removed = pruner.removal(self.pruned_work)
+        if self.recovery_steps:
+            graph, fitted_to = pruner.recovered(graph, self.recovery_steps, model, context)
+            removed = dataclasses.replace(removed, fitted_to=fitted_to)
+        return dataclasses.replace(model, graphs=dict.fromkeys(model.graphs, graph), removed=removed)
 
 
 class _Pruner:
@@ -121,20 +131,21 @@ class _Pruner:
         if not layers:
             raise InputError("--ignore names all of its heads and neurons")
         self._names = [layer.down.product.get_friendly_name() for layer in layers]
+        self._makers = [one.product.get_friendly_name() for layer in layers for one in layer.up]
         self._counts = [layer.count for layer in layers]
         self._kinds = [layer.kind for layer in layers]
         calls, self._fitted_to = _fitting_calls(model, layers, context, most_tokens or _usual_tokens(layers))
         self._batches = in_batches(calls, model.manifest.signature)
         session = context.session
         engine = engine_of(model.graphs, model.manifest, session.settings)
-        divergence = Divergence(session.evaluator.task, outputs_in_order(engine, calls[:_EXAMPLES]))
+        self._divergence = Divergence(session.evaluator.task, outputs_in_order(engine, calls[:_EXAMPLES]))
         del engine
         release_memory()
         ranked, self._targets = survey(
             self._graph,
             layers,
             self._batches,
-            divergence,
+            self._divergence,
             _compile,
             session.stage.new_folder(),
             lambda: context.limits.check(0),
@@ -180,6 +191,18 @@ class _Pruner:
             release_memory()
             self._last = plan, graph.clone()
         return self._last[1].clone()
+
+    def recovered(self, graph: ov.Model, steps: int, model: Model, context: Context) -> tuple[ov.Model, dict[str, int]]:
+        """Return a pruned graph after distillation, and how many calls each argument has given to it and to the fit."""
+        most_calls = max(steps * CALLS_PER_STEP, sum(self._fitted_to.values()))
+        calls, sources = _first_calls(context, most_calls, lambda call: 1)
+        batches = in_batches(calls, model.manifest.signature)
+        trained = {*self._makers, *self._targets.layers}
+        graph = distilled(
+            graph, self._graph, trained, batches, steps, self._divergence, _compile, lambda: context.limits.check(0)
+        )
+        release_memory()
+        return graph, sources
 
 
 class _Pruners:
@@ -256,18 +279,27 @@ def _fitting_calls(
         multiply_adds[one.product.get_friendly_name()] for layer in layers for one in (*layer.up, layer.down)
     )
     tokens_per_value = max(in_layers / _weights_in(layers), 1) / size_of(feed)
+    calls, sources = _first_calls(context, most_tokens, lambda call: tokens_per_value * size_of(call.inputs))
+    tokens = tokens_per_value * sum(size_of(call.inputs) for call in calls)
+    journal.note(
+        f"Fitting heads and neurons to {len(calls):,} unlabelled inputs, about {round(tokens, -2):,.0f} tokens"
+    )
+    return calls, sources
+
+
+def _first_calls(
+    context: Context, most: float, amount_of: Callable[[Sample], float]
+) -> tuple[list[Sample], dict[str, int]]:
+    """Return the first unlabelled calls, until their amounts add up to `most`, and how many each argument gave."""
     calls = []
-    tokens = 0.0
+    amount = 0.0
     held_bytes = 0
     sources = Counter[str]()
     for source, call in context.once(FittingData).calls_with_sources():
         sources[source] += 1
         calls.append(call)
-        tokens += tokens_per_value * size_of(call.inputs)
+        amount += amount_of(call)
         held_bytes += sum(array.nbytes for array in call.inputs.values())
-        if tokens >= most_tokens or held_bytes >= _FITTING_BYTES:
+        if amount >= most or held_bytes >= _FITTING_BYTES:
             break
-    journal.note(
-        f"Fitting heads and neurons to {len(calls):,} unlabelled inputs, about {round(tokens, -2):,.0f} tokens"
-    )
     return calls, dict(sources)

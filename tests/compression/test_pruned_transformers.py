@@ -98,6 +98,15 @@ def test_no_score_is_taken_on_a_sample_that_was_fitted_to(onnx_file, monkeypatch
     assert len(fitted) > max(extra - 1, 128) and len(scored) > 300 and fitted.isdisjoint(scored)
 
 
+def test_distillation_follows_the_fit_where_the_user_asks_for_it(cli, onnx_file):
+    np.save("data.npy", sequences(200, seed=0))
+    search = ["--search", "pruned-work=0.3", "--search", "recovery-steps=3", "--max-trials", 1]
+    outcome = cli(
+        "optimize", onnx_file.parent, "--data", "data.npy", "--task", "classification", "--drop", 0.5, *search
+    )
+    assert "distilled for 3 steps" in outcome.err and "Distillation " in outcome.err
+
+
 def test_ignored_layers_keep_their_units(onnx_file):
     options = {"task": "classification", "drop": 0.5, "search": {"pruned_work": 0.15}, "max_trials": 1}
     source = onnx_file.parent
