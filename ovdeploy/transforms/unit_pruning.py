@@ -35,6 +35,7 @@ from ovdeploy.transforms.coverage import gap_in_the_data
 from ovdeploy.transforms.fitting_data import FittingData, in_batches, size_of
 from ovdeploy.transforms.measuring import Yardstick
 from ovdeploy.transforms.model import Model, Removal
+from ovdeploy.transforms.varied_texts import has_texts, varied_texts
 
 # Each level leaves this share of the time that the one before it left.
 _LEVEL_STEP = 0.94
@@ -43,12 +44,14 @@ _MEASURED_LEVEL = 8
 # Heads and neurons must take this share of a model's time to be worth a search.
 _LEAST_SHARE = 0.25
 # The fit reads as many tokens as the float model runs in so many multiply-adds...
-_FITTING_MULTIPLY_ADDS = 2.5e12
+_FITTING_MULTIPLY_ADDS = 1.6e12
 # ...and between so many tokens for each input of the widest layer.
-_LEAST_TOKENS_PER_INPUT = 8
-_MOST_TOKENS_PER_INPUT = 32
+_LEAST_TOKENS_PER_INPUT = 7
+_MOST_TOKENS_PER_INPUT = 24
 # Under a timeout it reads fewer: for each second and core, what the float model runs in so many multiply-adds.
 _MULTIPLY_ADDS_PER_SECOND = 2e9
+# At least this share of a text model's tokens are in varied copies.
+_LEAST_VARIED = 0.15
 # The inputs of the fit stay in memory, and take at most so many bytes.
 _FITTING_BYTES = 256 * 2**20
 # So many calls show the variance of the outputs.
@@ -272,18 +275,30 @@ def _tokens_in_time(layers: Sequence[UnitLayer], context: Context) -> int:
 def _fitting_calls(
     model: Model, layers: Sequence[UnitLayer], context: Context, most_tokens: int
 ) -> tuple[list[Sample], dict[str, int]]:
-    """Return the calls to fit to, which are all up to so many tokens, and how many each argument gave."""
+    """Return the calls to fit to, which are all up to so many tokens, and how many each argument gave.
+
+    Texts are followed by varied copies: as many again where there is room, and a few in any case.
+    """
     feed = context.session.feed
     multiply_adds = multiply_adds_by_node(model.graph, [array.shape for array in feed.values()])
     in_layers = sum(
         multiply_adds[one.product.get_friendly_name()] for layer in layers for one in (*layer.up, layer.down)
     )
     tokens_per_value = max(in_layers / _weights_in(layers), 1) / size_of(feed)
-    calls, sources = _first_calls(context, most_tokens, lambda call: tokens_per_value * size_of(call.inputs))
-    tokens = tokens_per_value * sum(size_of(call.inputs) for call in calls)
-    journal.note(
-        f"Fitting heads and neurons to {len(calls):,} unlabelled inputs, about {round(tokens, -2):,.0f} tokens"
-    )
+
+    def tokens_in(call: Sample) -> float:
+        return tokens_per_value * size_of(call.inputs)
+
+    is_varied = has_texts(context.session.source)
+    calls, sources = _first_calls(context, most_tokens * (1 - _LEAST_VARIED if is_varied else 1), tokens_in)
+    tokens = sum(map(tokens_in, calls))
+    journal.note(f"Fitting heads and neurons to {len(calls):,} unlabelled inputs, about {tokens:,.0f} tokens")
+    if is_varied:
+        room = min(tokens, most_tokens - tokens)
+        varied = varied_texts(list(calls), context.session.source)
+        while room > 0:
+            calls.append(next(varied))
+            room -= tokens_in(calls[-1])
     return calls, sources
 
 
