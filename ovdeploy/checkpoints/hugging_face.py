@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdeploy import journal
+from ovdeploy.checkpoints import cross_encoders
 from ovdeploy.checkpoints.fitting import refuse_additions
 from ovdeploy.checkpoints.hugging_face_metadata import is_projected, metadata_of, position_count
 from ovdeploy.checkpoints.metadata import ModelMetadata
@@ -29,6 +30,7 @@ from ovdeploy.tasks.reranking import Reranking
 CONFIG = "transformers_config"
 _HEAD = "sentence_head"
 _NO_POOLER = "without_pooler"
+_SETFIT_FILES = ("model_head.pkl", "config_setfit.json")
 _POOLED = {
     "cls": "the first token's output",
     "mean": "the mean of the tokens' outputs",
@@ -53,7 +55,12 @@ def load(name: str, options: LoadOptions, weights: Weights | None = None) -> Tor
             source = str(Path(name, sentence.subfolder)) if sentence and Path(name).is_dir() else name
             arguments = options.get("arch_args") or {}
             config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **arguments)
+            _refuse_own_code(config, name)
             kind = _class_of(transformers, config, name, task, pools=bool(sentence and sentence.steps))
+            is_cut = kind is transformers.AutoModel and bool(config.architectures)
+            if weights is not None and kind is transformers.AutoModel:
+                # AutoModel loads only from a folder or the hub.
+                kind = transformers.MODEL_MAPPING[type(config)]
             given = {} if weights is None else {"state_dict": dict(weights)}
             module, report = kind.from_pretrained(
                 None if given else source, config=config, dtype="float32", output_loading_info=True, **given
@@ -63,7 +70,7 @@ def load(name: str, options: LoadOptions, weights: Weights | None = None) -> Tor
         except Exception as error:
             _require_backbone_library(error, name)
             raise InputError(f"transformers cannot load {name}: {gist(error)}.") from error
-        _check_weights(module, report, name, is_cut=kind is transformers.AutoModel and bool(config.architectures))
+        _check_weights(module, report, name, is_cut=is_cut)
         return described(transformers, module, name, processors_in=source, sentence=sentence, task=task)
 
 
@@ -75,9 +82,29 @@ def task_in(options: LoadOptions) -> str:
 def sentence_config(name: str, task: str) -> SentenceConfig | None:
     """Return the sentence-transformers settings saved with the model in the folder or hub repository `name`.
 
-    Return None if it has none, or if `task` is "other", which asks for the model's raw outputs.
+    Return None if it has none, or if `task` is "other", which asks for the model's raw outputs. Raise InputError for a
+    SetFit classifier, unless `task` asks for its encoder.
     """
-    return None if task == Task.name else SentenceConfig.read(name, functools.partial(_located, name))
+    if task == Task.name:
+        return None
+    config = SentenceConfig.read(name, functools.partial(_located, name))
+    if config and task != Embedding.name and (head := next((f for f in _SETFIT_FILES if holds(name, f)), None)):
+        raise InputError(
+            f"{name} is a SetFit classifier (it has {head}), and a bundle cannot hold its head, which is a pickle. "
+            "Export the encoder with --task embedding, and give its vectors to the head yourself."
+        )
+    return config
+
+
+def _refuse_own_code(config: Any, name: str) -> None:
+    """Raise InputError if the config names the model's own code, in whose place transformers would run its own."""
+    own = [code for auto, code in (getattr(config, "auto_map", None) or {}).items() if auto.startswith("AutoModel")]
+    if own:
+        raise InputError(
+            f"The auto_map of {name} names its own code ({own[0]}), which ovdeploy never runs, and which may answer "
+            f"otherwise than transformers' {config.model_type}. Load the model yourself and pass the module, or name "
+            "it with --arch. If the two are the same, remove auto_map from a copy of its config.json."
+        )
 
 
 def _class_of(transformers: Any, config: Any, name: str, task: str, *, pools: bool) -> Any:
@@ -148,14 +175,17 @@ def described(
     image processor.
     """
     module.config.use_cache = False
-    metadata = metadata_of(transformers, processors_in, module)
+    metadata = metadata_of(transformers, processors_in, module, has_text_settings=sentence is not None)
     rebuilding: dict[str, Any] = {
         CONFIG: json.loads(module.config.to_json_string()) | {"architectures": [type(module).__name__]}
     }
     if getattr(module, "pooler", ...) is None:
         rebuilding[_NO_POOLER] = True
     if sentence:
-        metadata = sentence.with_text_settings(metadata, position_count(module))
+        tokenizer = functools.partial(
+            transformers.AutoTokenizer.from_pretrained, processors_in, trust_remote_code=False
+        )
+        metadata = sentence.with_text_settings(metadata, position_count(module), tokenizer)
     if sentence and sentence.steps:
         rebuilding[_HEAD] = sentence.attach_to(module, metadata)
         metadata = dataclasses.replace(metadata, similarity=sentence.similarity)
@@ -163,13 +193,18 @@ def described(
         journal.assume(f"the embedding is {_POOLED[mode]}, since the model does not say how it pools")
         rebuilding[_HEAD] = [{"type": "Pooling", "modes": [mode]}]
         attach(module, rebuilding[_HEAD])
+    is_cross_encoder = _scores_sequences(module) and (sentence or cross_encoders.is_marked(module.config))
     if _HEAD in rebuilding:
         metadata = dataclasses.replace(metadata, task=Embedding.name)
-    elif _has_one_score(module):
-        if sentence or _is_cross_encoder(module):
+    elif is_cross_encoder:
+        settings = sentence.whole if sentence else {}
+        if task != Task.name and (activation := cross_encoders.activation_of(module.config, settings)):
+            rebuilding[cross_encoders.ACTIVATION] = activation
+            cross_encoders.attach_activation(module, activation)
+        if module.config.num_labels == 1:
             metadata = dataclasses.replace(metadata, task=Reranking.name, labels=None)
-        elif not module.config.problem_type and not task:
-            journal.note("If the model's one score ranks passages, export it with --task reranking")
+    elif _scores_sequences(module) and module.config.num_labels == 1 and not module.config.problem_type and not task:
+        journal.note("If the model's one score ranks passages, export it with --task reranking")
     architecture = type(module).__name__ if Path(name).is_dir() else f"hf:{name}"
     return TorchModel(module, architecture, metadata, arguments=rebuilding)
 
@@ -188,12 +223,8 @@ def _assumed_pooling(module: Any, metadata: ModelMetadata, task: str) -> str | N
     return "lasttoken" if named.endswith("ForCausalLM") and getattr(module.config, "is_causal", True) else "mean"
 
 
-def _has_one_score(module: Any) -> bool:
-    return type(module).__name__.endswith("ForSequenceClassification") and module.config.num_labels == 1
-
-
-def _is_cross_encoder(module: Any) -> bool:
-    return any(hasattr(module.config, key) for key in ("sbert_ce_default_activation_function", "sentence_transformers"))
+def _scores_sequences(module: Any) -> bool:
+    return type(module).__name__.endswith("ForSequenceClassification")
 
 
 def holds(name: str, file: str) -> bool:
@@ -227,6 +258,8 @@ def build_empty(name: str, arguments: Mapping[str, Any]) -> TorchModel:
                 module.pooler = None
             if _HEAD in arguments:
                 attach(module, arguments[_HEAD])
+            if cross_encoders.ACTIVATION in arguments:
+                cross_encoders.attach_activation(module, arguments[cross_encoders.ACTIVATION])
         except Exception as error:
             _require_backbone_library(error, name)
             raise InputError(f"transformers cannot build {name}: {gist(error)}. Name it with --arch.") from error

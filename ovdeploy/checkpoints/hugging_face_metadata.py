@@ -53,8 +53,11 @@ def is_projected(module: Any) -> bool:
     return type(module).__name__.endswith("ModelWithProjection")
 
 
-def metadata_of(transformers: Any, name: str, module: Any) -> ModelMetadata:
-    """Return a transformers module's task, labels and preprocessing. `name` is where its processor is saved."""
+def metadata_of(transformers: Any, name: str, module: Any, *, has_text_settings: bool) -> ModelMetadata:
+    """Return a transformers module's task, labels and preprocessing.
+
+    `name` is where its processor is saved. `has_text_settings` says that other files tell how its texts are prepared.
+    """
     config = module.config
     task, outputs = _task_and_outputs(module)
     names = {int(index): str(label) for index, label in config.id2label.items()} if outputs else {}
@@ -76,6 +79,8 @@ def metadata_of(transformers: Any, name: str, module: Any) -> ModelMetadata:
     try:
         if module.main_input_name == "input_ids":
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            if tokenizer.chat_template and not has_text_settings:
+                journal.assume("the model takes plain texts, since no config asks for its tokenizer's chat template")
             return _with_tokenizer(metadata, tokenizer, module)
         if module.main_input_name == "input_values":
             return _with_audio(metadata, transformers, name, module)
@@ -175,7 +180,9 @@ def position_count(module: Any) -> int:
     """
     table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
     skipped = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
-    return int(getattr(module.config, "max_position_embeddings", _NO_LIMIT) - skipped)
+    count = getattr(module.config, "max_position_embeddings", None) or 0
+    # XLNet writes -1 for no limit.
+    return int(count - skipped) if count > 0 else _NO_LIMIT
 
 
 def _with_audio(metadata: ModelMetadata, transformers: Any, name: str, module: Any) -> ModelMetadata:

@@ -17,6 +17,7 @@ from ovdeploy.checkpoints import hugging_face, programs
 from ovdeploy.checkpoints.architectures import build_architecture
 from ovdeploy.checkpoints.class_names import with_saved_classes
 from ovdeploy.checkpoints.compression import find_compression, float_weights, require_restorable, restore
+from ovdeploy.checkpoints.cross_encoders import without_sigmoid
 from ovdeploy.checkpoints.fitting import load_strictly, refuse_additions, views
 from ovdeploy.checkpoints.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS, detect_format
 from ovdeploy.checkpoints.model import TorchModel
@@ -41,6 +42,8 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
     # Building a model draws random numbers; the caller's sequence must not notice.
     with torch.random.fork_rng(devices=[]), journal.progress("Loading the model"):
         model = _load(source, options)
+    if options.get("softmax"):
+        model = without_sigmoid(model)
     module = uncompiled(model.module)
     while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         module = uncompiled(module.module)
@@ -183,7 +186,7 @@ def _from_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> TorchModel
     if spec is None and key not in checkpoint.pickled_classes:
         refuse_additions(plain)
     if spec is None and not compression:
-        model = _from_config_beside(checkpoint.path, plain, arguments)
+        model = _from_config_beside(checkpoint.path, plain, options)
         if model is not None:
             return model
     if spec is None:
@@ -207,12 +210,13 @@ def _config_in(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _from_config_beside(path: Path, weights: Weights, arguments: dict[str, Any]) -> TorchModel | None:
+def _from_config_beside(path: Path, weights: Weights, options: LoadOptions) -> TorchModel | None:
     """Load the weights into the timm or transformers model that the config.json beside them describes.
 
     Return None if there is no such file, or if it is for other weights.
     """
     config = _config_in(path.parent)
+    arguments = dict(options.get("arch_args") or {})
     try:
         if isinstance(config.get("pretrained_cfg"), dict) and str(config.get("architecture")).isidentifier():
             from ovdeploy.checkpoints.timm_models import arguments_from_config
@@ -221,7 +225,7 @@ def _from_config_beside(path: Path, weights: Weights, arguments: dict[str, Any])
             model = build_architecture(spec, arguments_from_config(config) | arguments, weights)
             load_strictly(model.module, weights, spec)
         elif "model_type" in config:
-            model = _from_transformers_config(path, weights, {"arch_args": arguments})
+            model = _from_transformers_config(path, weights, options)
         else:
             return None
     except InputError as error:

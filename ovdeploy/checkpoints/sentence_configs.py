@@ -11,9 +11,12 @@ from typing import Any
 
 from safetensors.torch import load_file
 
+from ovdeploy import journal
+from ovdeploy.checkpoints.chat_templates import Chat
 from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.reading import read_content
 from ovdeploy.checkpoints.sentence_head import AFTER_POOLING, POOLING_MODES, Step, attach
+from ovdeploy.checkpoints.sentence_settings import WHOLE_MODEL, encoder_settings, module_settings, require_followed
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.modalities.text import TOKENIZER_FILE, TextPreprocessing
@@ -22,8 +25,12 @@ from ovdeploy.tasks.embedding import COSINE, DISTANCES, DOT
 # From a path inside the model's folder or hub repository to the file, if there is one.
 Locate = Callable[[str], Path | None]
 _FIRST_MODULES = ("Transformer", "Pooling")
-_VECTORS = "sentence_embedding"
-_OTHER_LIMITS = ("query_length", "document_length", "processing_kwargs")
+_WHOLE_FILE = "config_sentence_transformers.json"
+# Early releases named the encoder's file after its family. The first that exists counts.
+_ENCODER_FILES = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,7 @@ class SentenceConfig:
             return None
         modules = [(module["type"], module["path"]) for module in listed]
         (_, subfolder), *later = modules
-        whole = _json(locate, "config_sentence_transformers.json")
+        whole = _json(locate, _WHOLE_FILE)
         for place, (kind, _) in enumerate(modules):
             allowed = {_FIRST_MODULES[place]} if place < len(_FIRST_MODULES) else AFTER_POOLING.keys() - {"Truncate"}
             if not kind.startswith("sentence_transformers.") or kind.rpartition(".")[2] not in allowed:
@@ -59,17 +66,17 @@ class SentenceConfig:
                     "Transformer, then Pooling, then any of Dense, LayerNorm, Dropout and Normalize. For the "
                     "encoder's raw outputs alone, pass --task other."
                 )
+        require_followed(whole, WHOLE_MODEL, name, _WHOLE_FILE)
         if not later and whole.get("model_type") != "CrossEncoder":
             raise InputError(
                 f"{name} has no Pooling module, so it does not give a single vector for each text. Add one."
             )
-        steps = tuple(_step(kind, path, _json(locate, f"{path}/config.json")) for kind, path in later)
-        encoder = _json(locate, Path(subfolder, "sentence_bert_config.json").as_posix())
-        if ignored := [key for key in _OTHER_LIMITS if encoder.get(key)]:
-            raise InputError(
-                f"A bundle cannot follow the setting {ignored[0]} of {name}, so its answers would differ from the "
-                "model's. To do without it, remove it from a copy of the model's sentence_bert_config.json."
-            )
+        steps = tuple(_step(name, kind, path, _json(locate, f"{path}/config.json")) for kind, path in later)
+        encoder = {}
+        for file in _ENCODER_FILES:
+            if encoder := _json(locate, Path(subfolder, file).as_posix()):
+                require_followed(encoder, encoder_settings(is_cross_encoder=not later), name, file)
+                break
         return cls(locate=locate, subfolder=subfolder, encoder=encoder, whole=whole, steps=steps)
 
     @property
@@ -78,10 +85,12 @@ class SentenceConfig:
         named = (self.whole.get("similarity_fn_name") or COSINE).removesuffix("_product")
         return None if named == COSINE else choose("similarity_fn_name", named, (COSINE, DOT, *DISTANCES))
 
-    def with_text_settings(self, metadata: ModelMetadata, positions: int) -> ModelMetadata:
-        """Return the metadata with this config's length limit, prompts and lower-casing.
+    def with_text_settings(
+        self, metadata: ModelMetadata, positions: int, load_tokenizer: Callable[[], Any]
+    ) -> ModelMetadata:
+        """Return the metadata with this config's length limit, prompts, lower-casing and chat template.
 
-        `positions` is the most tokens that the encoder takes.
+        `positions` is the most tokens that the encoder takes. `load_tokenizer` returns the model's own tokenizer.
         """
         text = metadata.preprocessing
         if not isinstance(text, TextPreprocessing):
@@ -90,19 +99,43 @@ class SentenceConfig:
         if self.encoder.get("do_lower_case"):
             steps = [{"type": "Lowercase"}, *filter(None, [tokenizer["normalizer"]])]
             tokenizer["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        arguments = self.encoder.get("tokenizer_args") or self.encoder.get("processor_kwargs") or {}
+        limit = (
+            self._setting("processing_kwargs", "text").get("max_length")
+            or arguments.get("model_max_length")
+            or self.encoder.get("max_seq_length")
+        )
         text = dataclasses.replace(
             text,
-            max_length=min(self.encoder.get("max_seq_length") or text.max_length, positions),
+            max_length=min(limit or text.max_length, positions),
+            pad_side=arguments.get("padding_side") or text.pad_side,
+            cut_side=arguments.get("truncation_side") or text.cut_side,
             prompts=self.whole["prompts"] if any((self.whole.get("prompts") or {}).values()) else None,
             default_prompt=self.whole.get("default_prompt_name"),
         )
+        if message := self._setting("modality_config", "message"):
+            journal.note("Texts go through the model's chat template")
+            chat = Chat(
+                load_tokenizer(),
+                roles=("user",) if self.steps else ("query", "document"),
+                is_structured=message.get("format") == "structured",
+                arguments=self._setting("processing_kwargs", "chat_template"),
+            )
+            text = chat.applied_to(text)
+            # The template writes all the special tokens.
+            tokenizer["post_processor"] = None
         files = {TOKENIZER_FILE: json.dumps(tokenizer, ensure_ascii=False).encode()}
         return dataclasses.replace(metadata, preprocessing=text, files=files)
+
+    def _setting(self, group: str, name: str) -> Mapping[str, Any]:
+        """Return one table from a group of the encoder's settings, or an empty one."""
+        return (self.encoder.get(group) or {}).get(name) or {}
 
     def attach_to(self, encoder: Any, metadata: ModelMetadata) -> list[Step]:
         """Add the pooling and later modules to `encoder`, with their weights. Return the steps that rebuild them."""
         pooling, *later = self.steps
-        if not pooling.get("include_prompt", True):
+        # The library pools a prompt that stands in a chat template, whatever this setting says.
+        if not pooling.get("include_prompt", True) and not self._setting("modality_config", "message"):
             pooling = {**pooling, "prompts": _prompt_tokens(metadata)}
         size = self.whole.get("truncate_dim")
         steps = [pooling, *later]
@@ -129,10 +162,10 @@ def _json(locate: Locate, path: str) -> Any:
         raise InputError(f"The model's {path} is not JSON: {gist(error)}.") from error
 
 
-def _step(kind: str, path: str, config: dict[str, Any]) -> Step:
-    step = {**config, "type": kind.rpartition(".")[2], "path": path}
-    if other := {config.get(f"module_{side}_name") for side in ("input", "output")} - {None, _VECTORS}:
-        raise InputError(f"The module {path} works on '{other.pop()}', and ovdeploy follows only '{_VECTORS}'.")
+def _step(name: str, kind: str, path: str, config: dict[str, Any]) -> Step:
+    kind = kind.rpartition(".")[2]
+    require_followed(config, module_settings(kind), name, f"{path}/config.json")
+    step = {**config, "type": kind, "path": path}
     if step["type"] != "Pooling":
         return step
     if not config:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,16 +61,25 @@ class Pooling(nn.Module):
         return (tokens * weights[..., None]).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 
 
+def activation_named(named: str) -> nn.Module:
+    """Return the activation of torch.nn that a config names by its class. Raise InputError for any other."""
+    kind = getattr(nn, named.rpartition(".")[2], None) if named.startswith("torch.nn.") else None
+    if isinstance(kind, type) and issubclass(kind, nn.Module):
+        # Some classes need arguments, which no config holds.
+        with contextlib.suppress(TypeError):
+            return kind()
+    raise InputError(
+        f"The model's activation {named} is not one of torch.nn's, so a bundle cannot follow it. For the raw outputs, "
+        "pass --task other."
+    )
+
+
 class Dense(nn.Module):
     def __init__(self, step: Step) -> None:
         super().__init__()
         sizes = (step["in_features"], step["out_features"])
-        named = step.get("activation_function", "torch.nn.Tanh")
-        kind = getattr(nn, named.rpartition(".")[2], None) if named.startswith("torch.nn.") else None
-        if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-            raise InputError(f"The activation {named} of a Dense module is not one of torch.nn's.")
         self.linear = nn.Linear(*sizes, bias=step.get("bias", True))
-        self.activation_function = kind()
+        self.activation_function = activation_named(step.get("activation_function", "torch.nn.Tanh"))
         shortcut = nn.Identity() if sizes[0] == sizes[1] else nn.Linear(*sizes, bias=False)
         self.residual = shortcut if step.get("use_residual") else None
 

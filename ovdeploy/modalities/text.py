@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +24,11 @@ TOKEN_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_t
 # The tokens that neighbouring windows share at least.
 _OVERLAP = 128
 _FIRST_ACCENT = "\u0300"
+# Scripts without spaces, in which a token is the only unit that there is: Thai, Lao, Myanmar, Khmer, kana and Han.
+UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
+
+# A chat template: fixed texts, and numbers that stand for an item's first or second text.
+Template = Sequence[str | int]
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,10 @@ class TextPreprocessing(Modality):
     default_prompt: str | None = added_field(None)
     # Where a text past the limit is cut.
     cut_side: str = added_field("right")
+    # The model's chat template with each prompt in it, by the prompt's name. That for no prompt is under "".
+    templates: Mapping[str, Template] | None = added_field(None)
+    # Whether the template takes the white space off the ends of each text.
+    strips_texts: bool = added_field(False)
 
     columns = ("text", "sentence", "review", "content", "comment", "tweet", "message", "body")
     column_pairs = (
@@ -59,7 +69,8 @@ class TextPreprocessing(Modality):
     is_listed_in_tables = True
 
     def __str__(self) -> str:
-        return f"the bundle's tokenizer, at most {self.max_length} tokens"
+        chat = "the chat template in 'templates', then " if self.templates else ""
+        return f"{chat}the bundle's tokenizer, at most {self.max_length} tokens"
 
     def encode(self, item: Any, encoder: ItemEncoder, *, prompt: str | None = None, **options: Any) -> Encoded:
         """Tokenize a text or a pair of texts into the model's tensors, with the prompt named `prompt` in front.
@@ -71,6 +82,9 @@ class TextPreprocessing(Modality):
             raise InputError("This model takes a pair of texts: (question, context), or (query, passage).")
         if prefix := self.prompt_named(prompt):
             texts = (prefix + texts[0], *texts[1:])
+        template = self._template_for(prompt, len(texts))
+        if template:
+            texts = (filled_in(template, texts, strips=self.strips_texts),)
         tokens = encoder.resources.encode(*texts)
         limit = encoder.inputs[0].shape[1] or self.max_length
         if unknown := [spec.name for spec in encoder.inputs if spec.name not in TOKEN_FIELDS]:
@@ -84,6 +98,12 @@ class TextPreprocessing(Modality):
         if len(tokens) <= limit:
             window = self._only_window(tokens, texts, encoder) if in_windows else None
             return Encoded(self._filled(fields, encoder), window)
+        if template and self.cut_side == "right":
+            # The end of the template stays, since such models answer at their last token.
+            ending = _ending_of(template, encoder)[-limit:]
+            fields = {name: row[:, :limit] for name, row in fields.items()}
+            fields["input_ids"][0, limit - len(ending) :] = ending
+            return Encoded(fields, truncated=len(tokens) - limit)
         owners = np.array([-1 if owner is None else owner for owner in tokens.sequence_ids])
         special, *places = (np.flatnonzero(owners == owner) for owner in range(-1, len(texts)))
         room = limit - len(special)
@@ -106,10 +126,11 @@ class TextPreprocessing(Modality):
         starts = window_starts(len(body), size, min(_OVERLAP, size // 2))
         first, *more = (call([*leading, body[start : start + size]]) for start in starts)
         at = int(np.count_nonzero(special < body[0])) + sum(map(len, leading)) if len(body) else 0
-        if self.pad_side == "left" and encoder.inputs[0].shape[1]:
-            at += room - sum(counts)
+        padding = room - sum(counts) if self.pad_side == "left" and encoder.inputs[0].shape[1] else 0
         offsets = _as_table(tokens.offsets)[body]
-        windows = TokenWindows(text=texts[-1], offsets=offsets, starts=tuple(starts), size=size, at=at)
+        windows = TokenWindows(
+            text=texts[-1], offsets=offsets, starts=tuple(starts), size=size, at=at + padding, padding=padding
+        )
         return Encoded(first, windows, tuple(more), sum(map(len, places[:-1])) - sum(map(len, leading)))
 
     def _only_window(self, tokens: Any, texts: Sequence[str], encoder: ItemEncoder) -> TokenWindows:
@@ -118,15 +139,30 @@ class TextPreprocessing(Modality):
         size = owners.count(len(texts) - 1)
         at = owners.index(len(texts) - 1) if size else 0
         offsets = _as_table(tokens.offsets[at : at + size])
-        if self.pad_side == "left" and (length := encoder.inputs[0].shape[1]):
-            at += length - len(tokens)
-        return TokenWindows(text=texts[-1], offsets=offsets, starts=(0,), size=size, at=at)
+        length = encoder.inputs[0].shape[1]
+        padding = length - len(tokens) if self.pad_side == "left" and length else 0
+        return TokenWindows(text=texts[-1], offsets=offsets, starts=(0,), size=size, at=at + padding, padding=padding)
 
     def prompt_named(self, name: str | None) -> str:
         prompts = self.prompts or {}
-        if name is None:
-            return prompts.get(self.default_prompt or "", "")
-        return prompts[choose("prompt", name, prompts)] if prompts else super().prompt_named(name)
+        if name is not None and not prompts:
+            return super().prompt_named(name)
+        prompt = prompts.get(self._prompt_name(name), "")
+        # A template has the prompt in it already.
+        return "" if self.templates else prompt
+
+    def _prompt_name(self, name: str | None) -> str:
+        """Return the model's own name for a prompt, or for None that of its default prompt, which may be empty."""
+        return (self.default_prompt or "") if name is None else choose("prompt", name, self.prompts or {})
+
+    def _template_for(self, prompt: str | None, count: int) -> Template | None:
+        """Return the chat template for an item of `count` texts with this prompt, or None if the model has none."""
+        if not self.templates:
+            return None
+        template = self.templates.get(self._prompt_name(prompt), self.templates[""])
+        if (1 in template) != (count == 2):
+            raise InputError(f"This model's chat template takes {'a pair of texts' if count == 1 else 'one text'}.")
+        return template
 
     def _filled(self, fields: Tensors, encoder: ItemEncoder) -> Tensors:
         """Return the tokens' tensors padded to the model's length, or unchanged if it takes any length."""
@@ -196,6 +232,8 @@ class TokenWindows:
     starts: tuple[int, ...]
     size: int
     at: int
+    # The positions that padding takes before a window's first token.
+    padding: int = 0
 
     def own(self, outputs: Array) -> Array:
         """Cut special tokens, padding and any question out of an output of shape [windows, positions, ...]."""
@@ -210,6 +248,19 @@ class TokenWindows:
     def spans(self) -> list[tuple[int, int]]:
         """Return the `span` of each token by itself."""
         return [_trimmed(self.text, start, end) for start, end in self.offsets.tolist()]
+
+
+def filled_in(template: Template, texts: Sequence[str], *, strips: bool = False) -> str:
+    """Return a chat template's text with an item's texts in their places."""
+    texts = [text.strip() for text in texts] if strips else texts
+    return "".join(texts[part] if isinstance(part, int) else part for part in template)
+
+
+def _ending_of(template: Template, encoder: ItemEncoder) -> list[int]:
+    """Return the ids of the tokens that end a chat template, whatever texts are in it."""
+    short, long = (encoder.resources.encode(filled_in(template, (text, text))).ids for text in ("0", "1 2 3 4"))
+    count = sum(1 for _ in itertools.takewhile(bool, map(int.__eq__, reversed(short), reversed(long))))
+    return list(short[len(short) - count :]) if count < len(short) else []
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
