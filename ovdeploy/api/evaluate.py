@@ -20,6 +20,7 @@ from ovdeploy.data.splits import check_scale
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.confusion import Confusion, ConfusionCounter
 from ovdeploy.evaluation.exits import ExitCounter, ExitScore
+from ovdeploy.evaluation.layout_guesses import check_guessed_target
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, accuracy_metric
 from ovdeploy.evaluation.preprocessing_check import require_right_preprocessing
 from ovdeploy.evaluation.scoring import Scores, run_over, with_target
@@ -132,6 +133,7 @@ def evaluate(  # type: ignore[misc]  # exit_thresholds is an option of export to
         manifest = exits.manifest if exits else bundle.manifest
         counter = ConfusionCounter(manifest) if confusion or csv or plot else None
         dataset = open_data(data, Encoder.of(bundle), given)
+        check_guessed_target(bundle, data, given)
         dataset = dataset if samples is None else some_of(dataset, samples, scope)
         quota = ThreadQuota(threads)
         remaining = iter(dataset.within(quota))

@@ -26,6 +26,7 @@ from ovdeploy.bundle.manifest import (
 from ovdeploy.bundle.migration import task_rests_on_class_names
 from ovdeploy.errors import InputError, gist
 from ovdeploy.graph.nodes import ends_in_probabilities
+from ovdeploy.graph.port_types import with_numpy_types
 from ovdeploy.graph.precision import has_full_range_weights
 from ovdeploy.modalities.base import Modality
 from ovdeploy.signature import Signature
@@ -253,7 +254,7 @@ class Bundle:
     def _read_graph(self) -> ov.Model:
         graph, *weights = self.model_files()
         try:
-            return self._read_ir(graph, weights[0]) if weights else self._read_onnx(graph)
+            return with_numpy_types(self._read_ir(graph, weights[0]) if weights else self._read_onnx(graph))
         except RuntimeError as error:
             raise InputError(
                 f"OpenVINO cannot read {self.path}: it is damaged, or is not a model ({gist(error)})."

@@ -21,6 +21,7 @@ from ovdeploy.data.splits import open_splits
 from ovdeploy.errors import InputError
 from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.evaluator import Evaluator
+from ovdeploy.evaluation.layout_guesses import check_guessed_target
 from ovdeploy.exporting.origins import changed_checkpoint
 from ovdeploy.runtime.builds import default_precision
 from ovdeploy.runtime.devices import Settings, resolve_device
@@ -80,6 +81,7 @@ class SessionInputs(contextlib.ExitStack):
         """If the model takes table rows, store its feature columns in `source`, from the first table in `sources`."""
         for data in sources:
             if table := table_modality(data, self.source.manifest, self.request.options):
+                check_guessed_target(self.source, data, self.request.options)
                 self.source = self.source.with_preprocessing(table)
 
     def open_data(self, data: Any, calibration_data: Any, *, calibrates: bool = True) -> None:

@@ -12,9 +12,12 @@ from ovdeploy.data.table_text import parse_delimited, plain_name
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few, gist
 
+STRUCTURED_SUFFIXES = (".json", ".yaml", ".yml", ".csv", ".tsv")
 _NAME_COLUMNS = ("name", "classname", "labelname", "displayname", "label", "labels", "class", "classes", "category")
 _VALUE_COLUMNS = ("pixelvalue", "value", "index", "id", "classid")
 _INDEX = re.compile(r"[0-9]{1,9}(\.0*)?")
+_NUMBER_FIRST = re.compile(r"\s*(?P<index>[0-9]{1,9})[\s:,](?P<name>.+)")
+_NUMBER_LAST = re.compile(r"(?P<name>.+)[ \t](?P<index>[0-9]{1,9})\s*")
 # A line of CVAT's labelmap.txt, and one of CamVid's label_colors.txt.
 _COLOUR_LINES = (
     re.compile(r"(?P<name>.+?)\s*:\s*(?P<r>\d{1,3})\s*,\s*(?P<g>\d{1,3})\s*,\s*(?P<b>\d{1,3})\s*(:.*)?"),
@@ -25,20 +28,22 @@ _COLOUR_LINES = (
 PixelValue = int | tuple[int, ...]
 
 
-def read_labels(path: Path) -> tuple[str, ...]:
+def read_labels(path: Path, *, keeps_spaces: bool = False) -> tuple[str, ...]:
     """Return the class names in a file, in class order.
 
     The file may have one name a line, a table of indices and names, JSON, YOLO's YAML, or names with colours.
+    With `keeps_spaces`, the names in JSON and YAML are not stripped.
     """
     text = read_text(path)
     try:
         if path.suffix.lower() == ".json":
-            labels = labels_in(json.loads(text))
+            labels = labels_in(json.loads(text), keeps_spaces=keeps_spaces)
         elif path.suffix.lower() in (".yaml", ".yml"):
             from ovdeploy.data.yaml_text import parse_yaml
 
             stored = parse_yaml(text, as_text=True)
-            labels = labels_in(stored.get("names", stored) if isinstance(stored, dict) else stored or [])
+            stored = stored.get("names", stored) if isinstance(stored, dict) else stored or []
+            labels = labels_in(stored, keeps_spaces=keeps_spaces)
         elif colours := _by_colour(text, path):
             labels = tuple(colours.values())
         elif path.suffix.lower() in (".csv", ".tsv"):
@@ -118,7 +123,7 @@ def _once_each(pairs: Sequence[tuple[PixelValue, str]], path: Path) -> dict[Pixe
     return names
 
 
-def labels_in(stored: Any) -> tuple[str, ...]:
+def labels_in(stored: Any, *, keeps_spaces: bool = False) -> tuple[str, ...]:
     """Return the class names in a list, or in a map from index to name or from name to index. Raise ValueError
     otherwise.
     """
@@ -138,7 +143,7 @@ def labels_in(stored: Any) -> tuple[str, ...]:
         raise ValueError("it holds objects where names are wanted")
     if None in names:
         raise ValueError(f"class {names.index(None)} has no name")
-    return tuple(str(name).strip() for name in names)
+    return tuple(str(name) if keeps_spaces else str(name).strip() for name in names)
 
 
 def _are_indices(values: Sequence[Any]) -> bool:
@@ -153,14 +158,26 @@ def _in_order(indices: Sequence[Any], names: Sequence[Any]) -> list[Any]:
 
 
 def _from_lines(text: str) -> tuple[str, ...]:
-    """Return the class names in a text with one on each line, without any numbers before them."""
+    """Return the class names in a text with one on each line, without any class numbers beside them."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     # CVAT's labelmap.txt for masks of indices has fields for colours, and leaves them empty.
     fields = [line.split(":") for line in lines if not line.startswith("#")]
     if fields and all(len(parts) == 4 and not parts[1] for parts in fields):
         return tuple(parts[0] for parts in fields)
     numbered = [re.fullmatch(rf"{index}[\s:,]+(.+)", line) for index, line in enumerate(lines)]
-    return tuple(match[1] for match in numbered if match) if all(numbered) else tuple(lines)
+    return tuple(match[1] for match in numbered if match) if all(numbered) else names_by_number(lines) or tuple(lines)
+
+
+def names_by_number(lines: Sequence[str]) -> tuple[str, ...]:
+    """Return the names in class order if each line has another name, with its class number before or after it.
+
+    Return nothing otherwise, as for "grade 0" and "grade 1". A name of white space alone becomes one space.
+    """
+    for pattern in (_NUMBER_LAST, _NUMBER_FIRST):
+        names = {int(match["index"]): match["name"].strip() or " " for match in map(pattern.fullmatch, lines) if match}
+        if sorted(names) == list(range(len(lines))) and len(set(names.values())) == len(lines) > 1:
+            return tuple(names[index] for index in sorted(names))
+    return ()
 
 
 def _from_table(text: str, path: Path) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.data.label_files import read_labels
 from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data, table_modality
+from ovdeploy.data.vocabularies import read_vocabulary, usual_spelling
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.exporting.image_input import guessed_options, require_preprocessing, settle_preprocessing
 from ovdeploy.exporting.options import ConversionOptions
@@ -30,7 +31,8 @@ from ovdeploy.tasks.decoders import DECODED, Decoder
 from ovdeploy.tasks.heads import evident_decoder
 from ovdeploy.tasks.image_to_image import ImageToImage
 from ovdeploy.tasks.label_reading import manifest_for_masks
-from ovdeploy.tasks.samples import Sample
+from ovdeploy.tasks.samples import Entities, Sample, Transcript
+from ovdeploy.tasks.tags import require_outside_tag
 
 _CHECK_SAMPLES = 4
 
@@ -58,13 +60,24 @@ def draft_manifest(
     manifest = _with_task(manifest, metadata, options, run)
     if isinstance(metadata.decoder, Decoder) and not _is_implied(metadata.decoder, signature):
         manifest = dataclasses.replace(manifest, decoder=metadata.decoder)
+    manifest = _with_labels(manifest, metadata, options)
+    if manifest.labels and Task.of(manifest).label_type is Entities:
+        require_outside_tag(manifest.labels)
+    return manifest
+
+
+def _with_labels(manifest: Manifest, metadata: ModelMetadata, options: ConversionOptions) -> Manifest:
+    """Return the manifest with the labels that the user gave, or else with the model's own."""
     count = manifest.class_count
     given = options.get("labels")
     if given is not None:
-        labels = read_labels(Path(given)) if isinstance(given, str | os.PathLike) else tuple(map(str, given))
+        is_vocabulary = Task.of(manifest).label_type is Transcript
+        read = read_vocabulary if is_vocabulary else read_labels
+        labels = read(Path(given)) if isinstance(given, str | os.PathLike) else tuple(map(str, given))
         if count not in (None, len(labels)):
-            raise InputError(f"There are {len(labels)} labels, and the model has {count} classes.")
-        return dataclasses.replace(manifest, labels=labels)
+            advice = " List each class, the blank and the space too." if is_vocabulary else ""
+            raise InputError(f"There are {len(labels)} labels, and the model has {count} classes.{advice}")
+        return dataclasses.replace(manifest, labels=usual_spelling(labels) if is_vocabulary else labels)
     if metadata.labels and count in (None, len(metadata.labels)):
         if metadata.guessed:
             journal.assume(f"the classes are {first_few(metadata.labels, 3)} (set others with --labels)")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdeploy.errors import InputError
-from ovdeploy.modalities.text import TokenWindows
+from ovdeploy.modalities.text import UNSPACED, TokenWindows
 from ovdeploy.signature import Array, Tensors, TensorSpec
 from ovdeploy.tasks.abilities import ChoosesAmongScores, ExplainsOutputs, FindsItsOutputs, ReportsChanges
 from ovdeploy.tasks.base import Task
@@ -130,7 +131,7 @@ class QuestionAnswering(Task, ChoosesAmongScores, FindsItsOutputs, ReportsChange
         sides = [_finite(outputs[name]) for name in self.answer_outputs]
         starts, ends = map(tokens.own, sides)
         # "No answer" is the first token's score, in the window that is surest of having one.
-        null = np.stack([side[:, 0] for side in sides])
+        null = np.stack([side[:, tokens.padding] for side in sides])
         null = null[:, null.sum(0).argmin()]
         total = sum(_log_total(side, own, tokens) for side, own in zip((starts, ends), null, strict=True))
         reach = np.full((len(ends), ends.shape[1] + _LONGEST_ANSWER - 1), -np.inf)
@@ -172,7 +173,13 @@ def _best(match: Callable[[list[str], list[str]], float], said: str, right: Answ
 
 
 def _words(text: str) -> list[str]:
-    """Split a text into lower-case words, without punctuation and articles."""
+    """Split a text into lower-case words, without punctuation and articles.
+
+    In a script without spaces, each character counts as a word, as in MLQA's scoring.
+    """
+    if UNSPACED.search(text):
+        text = "".join(character for character in text if not unicodedata.category(character).startswith("P"))
+        text = UNSPACED.sub(r" \g<0> ", text)
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 

@@ -27,7 +27,7 @@ from ovdeploy.tasks.sequence_labelling import SequenceLabelling
 BLANK = "<pad>"
 SPACE = "|"
 # The blank and the other special tokens write nothing. torchaudio's blank is a hyphen, as the first class.
-_SILENT = re.compile(r"<.+>|\[.+\]")
+SILENT = re.compile(r"<.+>|\[.+\]")
 _HOPELESS_CER = 0.75
 
 
@@ -53,7 +53,7 @@ class Speech(SequenceLabelling, PreparesTargets, ChecksParts, ReportsChanges, Ex
         labels = self.manifest.labels
         if not labels:
             raise InputError(f"The model has no vocabulary. Export it with --labels, and {BLANK} for the blank.")
-        written = ["" if _SILENT.fullmatch(token) else re.sub("[|▁]", " ", token) for token in labels]
+        written = ["" if SILENT.fullmatch(token) else re.sub("[|▁]", " ", token) for token in labels]
         return ["", *written[1:]] if all(written) and labels[0] in ("-", "_") else written
 
     def target_from(self, label: Any, context: Any) -> Any:

@@ -6,14 +6,14 @@ import functools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.modalities.base import stitched
-from ovdeploy.modalities.text import TokenWindows
+from ovdeploy.modalities.text import UNSPACED, TokenWindows
 from ovdeploy.signature import Array, Tensors
 from ovdeploy.tasks.abilities import ChecksParts, Decides, ExplainsOutputs, ReportsChanges
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes
@@ -25,12 +25,10 @@ from ovdeploy.tasks.prediction import Prediction
 from ovdeploy.tasks.reporting import changes_in_words
 from ovdeploy.tasks.samples import Entities, Sample
 from ovdeploy.tasks.sequence_labelling import SequenceLabelling
+from ovdeploy.tasks.tags import chunks
 
-_TAG = re.compile(r"(?is)([BIESLU])(?:[-_](.+))?")
 # A token of WordPiece that goes on with a word, whose tag is that of its first token.
 _REST_OF_WORD = re.compile(r"##[A-Za-z0-9]+")
-# Scripts without spaces, in which a token is the only unit that there is: Thai, Lao, Myanmar, Khmer, kana and Han.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]")
 
 
 class TokenClassification(SequenceLabelling, Decides, ChecksParts, ReportsChanges, ExplainsOutputs):
@@ -149,25 +147,6 @@ class TokenClassification(SequenceLabelling, Decides, ChecksParts, ReportsChange
             yield kind, score, classes[first], (words[first][0], words[last - 1][1])
 
 
-def chunks(tags: Iterable[str]) -> list[tuple[str, int, int]]:
-    """Return each entity's type, first word and last-plus-one word, from IOB1, IOB2, IOBES, BILOU or bare tags."""
-    found: list[tuple[str, int, int]] = []
-    is_open = False
-    for place, tag in enumerate(tags):
-        if tag.upper() == "O":
-            is_open = False
-            continue
-        match = _TAG.fullmatch(tag)
-        mark = match[1].upper() if match else "I"
-        kind = (match[2] or "entity") if match else tag
-        if is_open and mark in "IEL" and found[-1][0] == kind:
-            found[-1] = kind, found[-1][1], place + 1
-        else:
-            found.append((kind, place, place + 1))
-        is_open = mark in "BI"
-    return found
-
-
 def _words_of(tokens: TokenWindows) -> list[tuple[int, int]]:
     """Return the span of each word in a text, by joining the tokens that split one. Punctuation stands apart."""
 
@@ -176,7 +155,7 @@ def _words_of(tokens: TokenWindows) -> list[tuple[int, int]]:
         if part.isascii():
             return part.isalnum() or not part
         is_letters = all(unicodedata.category(c)[0] in "LMN" or c in "\u200c\u200d\u00ad" for c in part)
-        return is_letters and not _UNSPACED.search(part)
+        return is_letters and not UNSPACED.search(part)
 
     words: list[tuple[int, int]] = []
     for start, end in tokens.spans():

@@ -49,3 +49,9 @@ def test_sorted_folder_names_are_kept_only_in_the_models_order(bundle_copy):
     assert check_learned_classes(named, tiny.write_folder(Path("right"), *pictures, "abc"), {}) is None
     with pytest.raises(InputError, match=r"not those of wrong in sorted order.*'b' for 'c'"):
         check_learned_classes(named, tiny.write_folder(Path("wrong"), *pictures, "acb"), {})
+
+
+@pytest.mark.parametrize("verb", [ovdeploy.evaluate, ovdeploy.quantize])
+def test_no_verb_scores_on_shifted_columns(verb):
+    with pytest.raises(InputError, match="seems to be 'column 1'"):
+        verb(made.pricer(names=None), table("", PRICES, FEATURES))

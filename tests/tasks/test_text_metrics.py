@@ -15,7 +15,7 @@ from ovdeploy.evaluation.metric_choice import resolve_metric
 from ovdeploy.tasks import ranking
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Judgements, Sample, Similarity, Transcript
-from ovdeploy.tasks.token_classification import chunks
+from ovdeploy.tasks.tags import chunks
 
 
 def as_given(outputs, _):

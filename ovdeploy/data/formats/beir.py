@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovdeploy import journal
 from ovdeploy.data.cell_numbers import read_numbers
@@ -26,6 +26,22 @@ _MOST_DOCUMENTS = 200_000
 _MOST_CORPUS_BYTES = 1 << 30
 # The share of the relevant documents that the corpus may lack.
 _MOST_ABSENT_SHARE = 0.02
+
+
+class _Text(NamedTuple):
+    """A query or a document."""
+
+    title: str
+    body: str
+
+    @property
+    def whole(self) -> str:
+        return f"{self.title} {self.body}".strip()
+
+    def is_same_as(self, other: _Text) -> bool:
+        """Return whether both have the same words, with or without their titles."""
+        own, others = ({tuple(text.split()) for text in (one.body, one.whole)} for one in (self, other))
+        return bool(own & others)
 
 
 class BeirReader(Reader[Path]):
@@ -79,9 +95,11 @@ def read_beir(folder: Path, named: Path, splits: Sequence[str]) -> Collection:
     found = []
     for key, own in grades.items():
         if key in queries and any(grade > 0 for grade in own.values()):
-            skipped = places[key] if key not in own and documents.get(key) == queries[key] else None
+            # Queries and documents may be numbered apart, so the same id alone does not make a document a query's own.
+            is_in_corpus = key in documents and documents[key].is_same_as(queries[key])
+            skipped = places[key] if is_in_corpus and own.get(key, 0) <= 0 else None
             judged = Judgements({places[document]: grade for document, grade in own.items()}, skipped)
-            found.append(Query(f"query {key} of {file}", queries[key], judged))
+            found.append(Query(f"query {key} of {file}", queries[key].whole, judged))
     if not any(place >= 0 for query in found if query.judgements for place in query.judgements.grades):
         raise InputError(
             f"{file} pairs no query of queries.jsonl with a relevant document of corpus.jsonl; check the ids."
@@ -101,18 +119,18 @@ def read_beir(folder: Path, named: Path, splits: Sequence[str]) -> Collection:
             f"{len(absent):,} judged document(s) are not in the corpus, so none is found: {first_few(absent, 3)}."
         )
     journal.note(f"Reading {file}: {len(found):,} queries and {len(documents):,} documents")
-    return Collection(found, list(documents.values()))
+    return Collection(found, [document.whole for document in documents.values()])
 
 
-def _texts_by_id(path: Path) -> dict[str, str]:
-    """Return the texts of a JSON Lines file by their ids, each with its title before it."""
-    found: dict[str, str] = {}
+def _texts_by_id(path: Path) -> dict[str, _Text]:
+    """Return the texts of a JSON Lines file by their ids."""
+    found: dict[str, _Text] = {}
     for number, record in records_in(path):
         key: Any = record.get("_id", record.get("id"))
         if not isinstance(key, str | int) or not isinstance(record.get("text"), str):
             raise InputError(f"Line {number} of {path} needs an '_id' and a 'text'.")
-        text = f"{record.get('title') or ''} {record['text']}".strip()
-        if found.setdefault(str(key).strip(), text) != text:
+        text = _Text(str(record.get("title") or ""), record["text"])
+        if found.setdefault(str(key).strip(), text).whole != text.whole:
             raise InputError(f"Line {number} of {path} has the id {key!r}, which an earlier line has for another text.")
     if not found:
         raise InputError(f"{path} is empty.")

@@ -17,13 +17,15 @@ from ovdeploy.data.table_text import Record, Row, plain_name
 from ovdeploy.data.text_files import lines_of
 from ovdeploy.errors import InputError, first_few
 from ovdeploy.tasks.samples import Entities
-from ovdeploy.tasks.token_classification import TokenClassification, chunks
+from ovdeploy.tasks.tags import chunks
+from ovdeploy.tasks.token_classification import TokenClassification
 
 WORD_KEYS = ("tokens", "words")
 SPAN_KEYS = ("entities", "spans", "ner", "label", "labels")
 _TAG_KEYS = ("ner_tags", "tags", "labels", "ner", "label")
 _TYPE_KEYS = ("label", "type", "entity_group", "entity", "tag")
-_TAG = re.compile(r"[OoBIESLU]|[BIESLUbieslu][-_].+")
+_TAG = re.compile(r"[OoBIESLU]|[BIMESLUbimeslu][-_].+")
+_MARK_LAST = re.compile(r".+[-_][BIMESLU]")
 _NUMBERED = re.compile(r"-?[0-9]{1,4}")
 _LINES_SEEN = 5000
 
@@ -91,12 +93,14 @@ def from_records(records: Sequence[Record], known: Sequence[str], path: Path, *,
     """Return a text with its entities for each record, which holds either words with tags or a text with spans. `known`
     are the model's tags. Raise InputError for a record in neither form.
     """
+    lists = [tags for _, record in records if isinstance(tags := _first_of(record, _TAG_KEYS), list)]
+    has_names = any(not _NUMBERED.fullmatch(str(tag).strip()) for tags in lists for tag in tags)
     found = []
     for number, record in records:
         words = _first_of(record, WORD_KEYS)
         where = f"Line {number} of {path}"
         if isinstance(words, list) and all(isinstance(word, str) for word in words):
-            tags = _tags_in(record, len(words), known, where) if labelled else None
+            tags = _tags_in(record, len(words), known, where, has_names=has_names) if labelled else None
             found.append(_of_words(number, words, tags))
         elif isinstance(text := record.get("text"), str):
             spans = _first_of(record, SPAN_KEYS)
@@ -138,7 +142,7 @@ def _fields(line: str) -> list[str]:
 
 
 def _is_tag(field: str, known: Sequence[str]) -> bool:
-    return bool(_TAG.fullmatch(field)) or _spelled_as(field, known) is not None
+    return bool(_TAG.fullmatch(field) or _MARK_LAST.fullmatch(field)) or _spelled_as(field, known) is not None
 
 
 def _spelled_as(tag: str, known: Sequence[str]) -> str | None:
@@ -200,8 +204,13 @@ def _of_words(line: int, words: Sequence[str], tags: Sequence[str] | None) -> Ta
     return TaggedText(line, " ".join(words), None if tags is None else Entities(spans, places))
 
 
-def _tags_in(record: dict[str, Any], count: int, known: Sequence[str], where: str) -> list[str] | None:
-    """Return the tags of a record's `count` words, or None where it has none."""
+def _tags_in(
+    record: dict[str, Any], count: int, known: Sequence[str], where: str, *, has_names: bool
+) -> list[str] | None:
+    """Return the tags of a record's `count` words, or None where it has none.
+
+    If the file `has_names` for its tags, a zero among them is the outside tag, and not the model's first class.
+    """
     tags = _first_of(record, _TAG_KEYS)
     if tags is None:
         others = [key for key, value in record.items() if isinstance(value, list) and len(value) == count > 0]
@@ -210,13 +219,13 @@ def _tags_in(record: dict[str, Any], count: int, known: Sequence[str], where: st
         return None
     if not isinstance(tags, list) or len(tags) != count:
         raise InputError(f"{where} has {count} word(s), and needs a list with a tag for each.")
-    return [_named(tag, known, where) for tag in tags]
+    return ["O" if has_names and tag == "0" else _named(tag, known, where) for tag in tags]
 
 
 def _named(tag: Any, known: Sequence[str], where: str) -> str:
     """Return a tag as the model writes it, from its name in any letter case or from its number."""
     text = str(tag).strip() if isinstance(tag, str | int) else ""
-    if own := _spelled_as(text, known):
+    if isinstance(tag, str) and (own := _spelled_as(text, known)):
         return own
     if _NUMBERED.fullmatch(text) and 0 <= int(text) < len(known):
         journal.assume(f"the numbered tags are the model's, in its order: {first_few(known, 4)}")

@@ -15,6 +15,7 @@ from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.formats.base import Source, TableReader
 from ovdeploy.data.labels import indices_by_name
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.parquet_classes import records_for
 from ovdeploy.data.table_labels import label_columns, read_targets
 from ovdeploy.data.table_rows import sample_rows
 from ovdeploy.data.table_text import (
@@ -28,7 +29,6 @@ from ovdeploy.data.table_text import (
     group_column,
     parse_delimited,
     plain_name,
-    records_in,
     table_of,
 )
 from ovdeploy.data.text_files import read_text
@@ -109,7 +109,7 @@ class NumberTable:
     def _read(self, table: Table | None, splits: Sequence[str]) -> tuple[list[str], list[Row], bool]:
         """Return the table's header, its rows of samples, and whether the header is the table's own."""
         if table is None and self.path.suffix.lower() in RECORD_SUFFIXES:
-            table = table_of(records_in(self.path))
+            table = table_of(records_for(self.path, self._manifest))
         elif table is None:
             named = [*self._listed("input_column"), *self._listed("label_column"), *self._names]
             known = {plain_name(name) for name in (*LABEL_COLUMNS, *named) if number_in(name) is None}

@@ -19,6 +19,7 @@ from ovdeploy.data.formats.base import Source, TableReader
 from ovdeploy.data.items import TRANSCRIPT_NAMES
 from ovdeploy.data.listed_files import locate_all
 from ovdeploy.data.options import DataOptions
+from ovdeploy.data.parquet_classes import records_for
 from ovdeploy.data.table_labels import label_columns, read_targets, without_unlabelled
 from ovdeploy.data.table_rows import sample_rows
 from ovdeploy.data.table_text import (
@@ -33,7 +34,6 @@ from ovdeploy.data.table_text import (
     json_records,
     parse_delimited,
     plain_name,
-    records_in,
     table_of,
 )
 from ovdeploy.data.text_files import read_text
@@ -158,7 +158,7 @@ def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Seque
 
         return cvat.table(path, splits, is_multi_label=Task.of(manifest).label_type is LabelSet)
     if path.suffix.lower() == ".parquet":
-        return table_of(records_in(path))
+        return table_of(records_for(path, manifest))
     text = read_text(path)
     if manifest.modality.suffixes and path.suffix.lower() == ".txt":
         # ImageNet's lists put a space between the path and the class.

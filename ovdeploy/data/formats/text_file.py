@@ -15,6 +15,7 @@ from ovdeploy.data.formats.arrays import ARRAY_SUFFIXES
 from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.formats.squad import Question, parse_squad
 from ovdeploy.data.formats.tables import read_items
+from ovdeploy.data.parquet_classes import records_for
 from ovdeploy.data.split_column import records_of_split
 from ovdeploy.data.split_names import choose_file
 from ovdeploy.data.table_text import (
@@ -27,7 +28,6 @@ from ovdeploy.data.table_text import (
     header_and_rows,
     parse_delimited,
     plain_name,
-    records_in,
     table_of,
 )
 from ovdeploy.data.text_files import lines_of, read_text
@@ -181,7 +181,8 @@ class TextFile:
             table = parse_delimited(self.text, GRADED, str(self.path))
             header, rows = header_and_rows(table, self.path, has_header=True)
             return [(number, dict(zip(map(plain_name, header), cells, strict=False))) for number, cells in rows]
-        return records_in(self.path) if self.path.suffix.lower() in RECORD_SUFFIXES and self.squad is None else []
+        has_records = self.path.suffix.lower() in RECORD_SUFFIXES and self.squad is None
+        return records_for(self.path, self.encoder.manifest) if has_records else []
 
     @functools.cached_property
     def keys(self) -> set[str]:

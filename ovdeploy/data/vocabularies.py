@@ -1,0 +1,65 @@
+"""Reads a CTC model's vocabulary, and spells its blank and its space as bundles do."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovdeploy.data.label_files import STRUCTURED_SUFFIXES, names_by_number, read_labels
+from ovdeploy.data.text_files import read_text
+from ovdeploy.errors import InputError, first_few
+from ovdeploy.tasks.speech import BLANK, SILENT, SPACE
+
+_SPACE = re.compile(r"(?i)\s+|[<\[](space|spc)[>\]]")
+_UNKNOWN = re.compile(r"(?i)[<\[](unk|unknown|oov)[>\]]")
+# A line of SentencePiece's .vocab file has a token and its log probability.
+_SCORED = re.compile(r"(.+)\t(0|-[0-9.e+-]+)")
+_WITH_NUMBER = re.compile(r".+[ \t][0-9]+")
+
+
+def read_vocabulary(path: Path) -> tuple[str, ...]:
+    """Return the tokens in a file, in class order. Unlike a class name, a token may be a space."""
+    if path.suffix.lower() in STRUCTURED_SUFFIXES:
+        return read_labels(path, keeps_spaces=True)
+    lines = [line for line in re.split(r"\r\n|\r|\n", read_text(path)) if line]
+    if numbered := names_by_number(lines):
+        return numbered
+    scored = [match[1] for line in lines if (match := _SCORED.fullmatch(line))]
+    if len(scored) == len(lines):
+        return tuple(scored)
+    if 2 * sum(bool(_WITH_NUMBER.fullmatch(line.rstrip())) for line in lines) > len(lines):
+        raise InputError(
+            f"{path} has a number after its tokens, but the numbers are not the classes 0 to {len(lines) - 1}, once "
+            "each. Write one token a line, in class order."
+        )
+    return tuple(line.strip() or " " for line in lines)
+
+
+def usual_spelling(tokens: Sequence[str]) -> tuple[str, ...]:
+    """Return a vocabulary in which the blank and the breaks between words are written as the speech task reads them.
+
+    Raise InputError if no token can be told to be the blank.
+    """
+    spelled = [SPACE if _SPACE.fullmatch(token) else token or BLANK for token in tokens]
+    if not any(SILENT.fullmatch(token) and not _UNKNOWN.fullmatch(token) for token in spelled):
+        # As in torchaudio and DeepSpeech.
+        if spelled[0] not in ("-", "_"):
+            raise InputError(
+                f"None of the tokens ({first_few(spelled)}) is known as the blank of CTC. Write it as {BLANK} in "
+                "--labels."
+            )
+        spelled[0] = BLANK
+    return tuple(_with_word_breaks(spelled))
+
+
+def _with_word_breaks(tokens: list[str]) -> list[str]:
+    """Return word pieces with a space where a word starts or ends, if they mark that in another way than with ▁."""
+    pieces = [token for token in tokens if not SILENT.fullmatch(token)]
+    if any(re.fullmatch("##[^#].*", piece) for piece in pieces):
+        written = {piece: piece[2:] if piece.startswith("##") else f"▁{piece}" for piece in pieces}
+    elif any(re.fullmatch(".*[^@]@@", piece) for piece in pieces):
+        written = {piece: piece[:-2] if piece.endswith("@@") else f"{piece}▁" for piece in pieces}
+    else:
+        written = {piece: piece.replace("</w>", "▁") for piece in pieces}
+    return [written.get(token, token) for token in tokens]
