@@ -7,9 +7,12 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.calibration.quantizer import LIMIT_PORTS, set_limits
-from ovdeploy.graph.nodes import back_through, constant_values
+from ovdeploy.graph.nodes import back_through, constant_values, stored_constant
 from ovdeploy.graph.operators import LAYOUT_CHANGES, RECURRENT_WEIGHTS
 from ovdeploy.signature import Array
+
+# The inputs that hold an LSTM's first hidden state and its first cell state.
+_STATE_PORTS = (1, 2)
 
 
 def fit_lstms_to_their_kernel(model: ov.Model, *, half_range: bool) -> None:
@@ -25,6 +28,7 @@ def fit_lstms_to_their_kernel(model: ov.Model, *, half_range: bool) -> None:
         if values is not None and all(node.get_type_name() == "FakeQuantize" for node in weights):
             # NNCF's own protection against saturation skips recurrent layers.
             _share_range(weights, 2 if half_range else 1)
+            _unquantize_stored_states(layer)
             _quantize_state_as(values, layer)
     model.validate_nodes_and_infer_types()
 
@@ -45,6 +49,14 @@ def _share_range(quantizers: list[ov.Node], headroom: int) -> None:
     wider = [np.where(abs(a) > abs(b), a, b) * headroom for a, b in zip(*map(_limits, quantizers), strict=True)]
     for quantizer in quantizers:
         set_limits(quantizer, wider)
+
+
+def _unquantize_stored_states(layer: ov.Node) -> None:
+    """Let an LSTM read its first states as they are stored, where NNCF has taken them for weights."""
+    for port in _STATE_PORTS:
+        quantizer = layer.input_value(port).get_node()
+        if quantizer.get_type_name() == "FakeQuantize" and stored_constant(quantizer.input_value(0).get_node()):
+            layer.input(port).replace_source_output(quantizer.input_value(0))
 
 
 def _quantize_state_as(values: ov.Node, layer: ov.Node) -> None:

@@ -82,6 +82,17 @@ def test_an_lstm_stays_close_in_int8(scale, signed, fixed_batch, options):
         np.testing.assert_allclose(near(inputs[:1]), exact(inputs[:1]), atol=0.04)
 
 
+def test_an_lstm_that_starts_from_stored_states_stays_close_in_int8():
+    states = torch.rand(1, 1, 16) - 0.5, 3 * torch.randn(1, 1, 16)
+    model = Model(lambda model, x: model.memory(x, states)[0], memory=nn.LSTM(8, 16, batch_first=True))
+    inputs = torch.rand(40, 10, 8).numpy()
+    source = ovdeploy.export(model, inputs[:1], fixed_batch=True)
+    result = ovdeploy.quantize(source, inputs, metric="agreement", drop=1e3)
+    assert [layer.precision for layer in result.layers] == ["int8"]
+    with ovdeploy.Predictor(source) as exact, ovdeploy.Predictor(result.bundle) as near:
+        np.testing.assert_allclose(near(inputs[:1]), exact(inputs[:1]), atol=0.04)
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("options", [{}, {"weights_only": True}, {"target_device": "vnni"}], ids=str)
 def test_both_directions_stay_close_once_the_weights_are_stored_as_integers(kind, options):
