@@ -27,8 +27,8 @@ SIDES = ("ours", "intel", "float")
 _TURN_SECONDS = 0.15
 # One round in so many also times the float model and the bare calls.
 _FULL_ROUND_EVERY = 5
-# The shares of a row's time for one side's warm-up, for single items, and for batches.
-_WARM_UP_SHARE, _SINGLE_SHARE, _BATCH_SHARE = 0.1, 0.55, 0.2
+# The shares of a row's time for the warm-up, for single items, and for batches.
+_WARM_UP_SHARE, _SINGLE_SHARE, _BATCH_SHARE = 0.3, 0.55, 0.2
 _WARM_UP_ITEMS = 8
 # So many of the slowest items are timed again, at most.
 _RETIMED_ITEMS = 5
@@ -44,7 +44,7 @@ def time_row(row: Row, items: list[Any], bundles: Mapping[str, Path], seconds: f
     predictors = _predictors(bundles, batch=1)
     load = _OtherLoad()
     warm_up_items = _with_each_length(items, predictors["float"])
-    item_seconds = {side: _warm_up(job, predictors[side], warm_up_items, seconds * _WARM_UP_SHARE) for side in SIDES}
+    item_seconds = _warm_up(job, predictors, warm_up_items, seconds * _WARM_UP_SHARE)
     per_turn = math.ceil(_TURN_SECONDS / item_seconds["intel"])
     least = max(job.least_timed_items, row.batch or 0)
     single, bare = _time_singly(job, predictors, items, per_turn, least, seconds * _SINGLE_SHARE)
@@ -102,14 +102,19 @@ def _with_each_length(items: list[Any], predictor: Predictor) -> list[Any]:
     return items[-_WARM_UP_ITEMS:] + [of_length[length] for length, _ in Counter(lengths).most_common()]
 
 
-def _warm_up(job: Job, predictor: Predictor, items: list[Any], seconds: float) -> float:
-    """Answer the items until the time is up, and return the median time of one."""
-    taken = []
+def _warm_up(job: Job, predictors: Mapping[str, Predictor], items: list[Any], seconds: float) -> dict[str, float]:
+    """Let all sides answer the same items until the time is up, and return each side's median time for one.
+
+    With a time of its own, a faster side would meet more lengths, and the others would prepare those while timed.
+    """
+    taken: dict[str, list[float]] = {side: [] for side in SIDES}
+    end = time.perf_counter() + seconds
     for item in items:
-        taken.append(_seconds_of(job.one, predictor, item))
-        if sum(taken) > seconds:
+        for side in SIDES:
+            taken[side].append(_seconds_of(job.one, predictors[side], item))
+        if time.perf_counter() > end:
             break
-    return statistics.median(taken)
+    return {side: statistics.median(times) for side, times in taken.items()}
 
 
 def _time_singly(
