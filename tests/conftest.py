@@ -13,6 +13,7 @@ import tiny
 import tiny_text
 from cases import with_outliers
 from ovdeploy.compression.session import CompressionSession
+from ovdeploy.runtime.builds import default_precision
 from ovdeploy_cli.main import run
 from planted import with_cancelling_weights
 from timings import at_rates, steadied
@@ -40,6 +41,30 @@ def _brief_timings():
         patch.setattr(CompressionSession, "timings", brief)
         patch.setattr("ovdeploy.search.study.selection.FINAL_SECONDS", 0.01)
         yield
+
+
+def _answer_default_precision(patch, answer):
+    for module in ("benchmarking.measuring", "benchmarking.preview", "compression.inputs", "runtime.arithmetic"):
+        patch.setattr(f"ovdeploy.{module}.default_precision", answer)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fp32_by_default():
+    """A CPU that prefers BF16 changes rows, messages and last digits. Tests see that only with `own_default`."""
+
+    def never_bf16(device):
+        precision = default_precision(device)
+        return "f32" if precision == "bf16" else precision
+
+    with pytest.MonkeyPatch.context() as patch:
+        _answer_default_precision(patch, never_bf16)
+        yield
+
+
+@pytest.fixture
+def own_default(monkeypatch):
+    """Lets the CPU, real or fake, prefer BF16, as it does in any other process."""
+    _answer_default_precision(monkeypatch, default_precision)
 
 
 @pytest.fixture

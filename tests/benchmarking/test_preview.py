@@ -9,6 +9,7 @@ import tiny
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.builds import default_precision
 
+pytestmark = pytest.mark.usefixtures("own_default")
 BRIEF = 0.02
 
 

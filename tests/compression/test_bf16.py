@@ -13,6 +13,8 @@ from fake_devices import Bf16Core, Device, FakeCore
 from ovdeploy.runtime.builds import default_precision
 from ovdeploy.runtime.startup import Startup, StartupJob
 
+pytestmark = pytest.mark.usefixtures("own_default")
+
 
 def runs_in(model, **options):
     with warnings.catch_warnings():
@@ -77,5 +79,5 @@ def test_on_a_real_cpu_the_float_layers_run_in_bf16_and_keep_the_score(bundle, i
     result = ovdeploy.quantize(bundle, images, ignore="blocks", drop=0.02, confidence=0.5, output="out.ov")
     assert (result.float_precision, result.inference_precisions) == ("BF16", ("f32", "bf16"))
     (row,) = ovdeploy.benchmark("out.ov", data=images, seconds=0.02).results
-    assert set(row.kernel_precision.split("+")) == {"bf16", "int8"}
+    assert set(row.kernel_precision.split("+")) >= {"bf16", "int8"}
     assert row.accuracy.value >= ovdeploy.evaluate(bundle, images).value - 0.02

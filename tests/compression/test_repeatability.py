@@ -9,6 +9,7 @@ import pytest
 
 import tiny
 
+pytestmark = pytest.mark.usefixtures("own_default")
 TRAINING = ["--arch", tiny.ARCH, "--epochs", 1, "--epoch-size", 64]
 COMMANDS = {
     "layers in float": ["quantize"],
