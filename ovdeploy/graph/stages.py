@@ -16,7 +16,7 @@ from openvino import opset13
 
 from ovdeploy.errors import InputError
 from ovdeploy.graph.layers import weighted_layers
-from ovdeploy.graph.nodes import back_through, producers, reroute
+from ovdeploy.graph.nodes import back_through, operator_kinds, producers, reroute
 from ovdeploy.graph.operators import REARRANGING
 from ovdeploy.graph.probe_shapes import ProbeShapes
 from ovdeploy.signature import Signature, TensorSpec
@@ -25,6 +25,8 @@ from ovdeploy.signature import Signature, TensorSpec
 _Tensor = tuple[int, int]
 # An axis's size for two inputs of different shapes. Free axes with the same two sizes are the same axis.
 _Size = tuple[int, int]
+# Not the lowest float, with which a maximum would be optimised away.
+_FAR_BELOW = np.float32(-3e38)
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,11 @@ class _Cutter:
         handed_on = {tensor for later in self._taken[number + 1 :] for tensor in later if tensor not in self._inputs}
         given = dict(self._outputs[number])
         given |= {self._spec(tensor).name: tensor for tensor in sorted(handed_on) if self._owners[tensor[0]] == number}
-        results = [opset13.result(nodes[place].output(index)) for place, index in given.values()]
+        ports = [nodes[place].output(index) for place, index in given.values()]
+        results = [opset13.result(port) for port in ports]
+        if "FakeQuantize" in operator_kinds(nodes):
+            for port in ports[len(self._outputs[number]) :]:
+                _finish_in_float(port)
         parameters: dict[_Tensor, ov.Node] = {}
         for tensor in self._taken[number]:
             port = nodes[tensor[0]].output(tensor[1])
@@ -205,6 +211,17 @@ class _Cutter:
 
     def _tensor(self, port: ov.Output) -> _Tensor:
         return self._places[port.get_node().get_name()], port.get_index()
+
+
+def _finish_in_float(tensor: ov.Output) -> None:
+    """Put a node that changes no value between a float tensor and all its readers, in place.
+
+    OpenVINO moves an INT8 layer's scale into those of its readers that can take it. If the batch is free and an output
+    reads the layer too, the CPU then applies that scale twice. No scale moves through this node.
+    """
+    if tensor.get_element_type() == ov.Type.f32:
+        readers = tensor.get_target_inputs()
+        reroute(readers, opset13.maximum(tensor, _FAR_BELOW).output(0))
 
 
 def _name_tensors(graph: ov.Model, signature: Signature) -> None:

@@ -49,3 +49,20 @@ def test_a_tensor_whose_rows_are_not_items_is_not_handed_on():
     graph = ov.Model([opset13.reduce_sum(turned, 0), opset13.reduce_max(turned, 0)], [x])
     with pytest.raises(InputError, match="no row for each item"):
         cut_into_stages(graph, Signature.of(graph), [{"answer": one.input_value(0)} for one in graph.get_results()])
+
+
+def test_an_int8_layer_that_is_handed_on_is_still_read_rightly_in_its_own_stage():
+    rng = np.random.default_rng(0)
+
+    def convolution(x):
+        rounded = opset13.fake_quantize(x, *np.float32([-8, 8 * 127 / 128] * 2), 256)
+        weights = opset13.convert(rng.integers(-60, 60, (16, 16, 1, 1), np.int8), np.float32)
+        scaled = opset13.multiply(weights, np.full((16, 1, 1, 1), 0.005, np.float32))
+        return opset13.convolution(rounded, scaled, [1, 1], [0, 0], [0, 0], [1, 1])
+
+    x = opset13.parameter([-1, 16, 4, 4], np.float32)
+    hidden = convolution(x)
+    graph = ov.Model([convolution(hidden), convolution(hidden)], [x])
+    first, _ = cut_into_stages(graph, Signature.of(graph), [{"y": one.input_value(0)} for one in graph.get_results()])
+    feed = rng.normal(size=(3, 16, 4, 4)).astype("f")
+    assert_allclose(run(first.graph, feed)[0], run(graph, feed)[0], atol=0.1)

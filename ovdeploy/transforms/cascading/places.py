@@ -10,7 +10,7 @@ import openvino as ov
 from openvino import opset13 as ops
 
 from ovdeploy.graph.layers import folded_followers, layer_kind, weighted_layers
-from ovdeploy.graph.nodes import consumers
+from ovdeploy.graph.nodes import consumers, producers, reroute, stored_constant
 from ovdeploy.graph.operators import ACTIVATIONS, CONVOLUTIONS
 from ovdeploy.graph.probe_shapes import ProbeShapes
 from ovdeploy.graph.residuals import find_residuals
@@ -76,12 +76,9 @@ def find_places(graph: ov.Model, *, has_positions_of_input: bool) -> list[Place]
 
     With `has_positions_of_input`, only those count that have a position for each one of the first input's.
     """
-    layers = {layer.get_name(): layer for layer in weighted_layers(graph)}
-    residuals = find_residuals(graph)
-    if len(residuals) < _FEW_BLOCKS:
-        ends = [(layer, [layer, *folded_followers(layer)][-1]) for layer in layers.values()]
-    else:
-        ends = [([node for node in one.branch if node.get_name() in layers][-1], one.add) for one in residuals]
+    ends = _residual_ends(graph)
+    if len(ends) < _FEW_BLOCKS:
+        ends = [(layer, [layer, *folded_followers(layer)][-1]) for layer in weighted_layers(graph)]
     shapes = ProbeShapes(graph)
     places = (_place(layer, _past_activation(end).output(0), graph.input(0), shapes) for layer, end in ends)
     return [
@@ -89,6 +86,24 @@ def find_places(graph: ov.Model, *, has_positions_of_input: bool) -> list[Place]
         for place in places
         if place and (not has_positions_of_input or _has_positions_of(place, graph.input(0), shapes))
     ]
+
+
+def _residual_ends(graph: ov.Model) -> list[tuple[ov.Node, ov.Node]]:
+    """Return the last layer and the sum of each residual block."""
+    # A quantizer or a factor on the way around a block would hide that block.
+    plain = graph.clone()
+    pairs = list(zip(plain.get_ordered_ops(), graph.get_ordered_ops(), strict=True))
+    originals = {copy.get_name(): node for copy, node in pairs}
+    for copy, _ in pairs:
+        is_factor = copy.get_type_name() == "Multiply" and stored_constant(producers(copy)[1]) is not None
+        if is_factor or copy.get_type_name() == "FakeQuantize":
+            reroute(copy.output(0).get_target_inputs(), copy.input_value(0))
+    layers = {layer.get_name() for layer in weighted_layers(plain)}
+    ends = []
+    for residual in find_residuals(plain):
+        last = [node for node in residual.branch if node.get_name() in layers][-1]
+        ends.append((originals[last.get_name()], originals[residual.add.get_name()]))
+    return ends
 
 
 def _past_activation(node: ov.Node) -> ov.Node:

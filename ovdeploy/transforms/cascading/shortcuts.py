@@ -20,7 +20,7 @@ from openvino import opset13 as ops
 from ovdeploy import journal
 from ovdeploy.bundle.manifest import CASCADE, LEAVES, GraphSpec
 from ovdeploy.bundle.publishing import DYNAMIC_QUANTIZATION, save_graphs, write_manifest_like
-from ovdeploy.evaluation.cost import STAGE_COST, graph_cost
+from ovdeploy.evaluation.cost import STAGE_COST, cost_in_int8, graph_cost
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.evaluation.scoring import run_over
@@ -119,6 +119,12 @@ class Work:
     def so_far(self, numbers: Sequence[int]) -> Array:
         """Return the microseconds that have been spent after each of these groups, when they are computed in turn."""
         return np.asarray(np.logical_or.accumulate(self._needs[list(numbers)]) @ self._costs)
+
+
+def is_worth_stages(model: Model, context: Context) -> bool:
+    """Return whether the model takes so long in INT8 that even its worst case has room for a second stage."""
+    feed = feed_for(model, context.session.feed, context)
+    return cost_in_int8(model.graph, feed, context.session.settings.device).total * (_WORST_CASE - 1) > STAGE_COST
 
 
 def feed_for(model: Model, feed: Tensors, context: Context) -> Tensors:

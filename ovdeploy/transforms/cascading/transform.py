@@ -13,7 +13,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.settings.fields import setting
 from ovdeploy.transforms.base import Context, Stage, Transform
 from ovdeploy.transforms.cascading.exits import Exits
-from ovdeploy.transforms.cascading.shortcuts import Shortcut, ShortcutMaker, Shortcuts
+from ovdeploy.transforms.cascading.shortcuts import Shortcut, ShortcutMaker, Shortcuts, is_worth_stages
 from ovdeploy.transforms.checks import share_below_one
 from ovdeploy.transforms.model import Model
 
@@ -55,7 +55,9 @@ class Cascade(Transform):
         if not signature.batched or signature.outputs[0].batch_axis or signature.other_shapes:
             return "it does not take and give a batch of items of one kind"
         reasons = [maker.applies_to(model, context) for maker in MAKERS]
-        return None if None in reasons else "; ".join(filter(None, reasons))
+        if None not in reasons:
+            return "; ".join(filter(None, reasons))
+        return None if is_worth_stages(model, context) else "it is so quick that a second stage would cost too much"
 
     def apply(self, model: Model, context: Context) -> Model:
         """Return the model as a cascade. Raise InputError if no shortcut saves time at this risk."""
