@@ -23,7 +23,9 @@ def read_vocabulary(path: Path) -> tuple[str, ...]:
     if path.suffix.lower() in STRUCTURED_SUFFIXES:
         return read_labels(path, keeps_spaces=True)
     lines = [line for line in re.split(r"\r\n|\r|\n", read_text(path)) if line]
-    if numbered := names_by_number(lines):
+    if not lines:
+        raise InputError(f"{path} holds no tokens. Write one a line, in class order.")
+    if numbered := names_by_number([line for line in lines if line.strip()]):
         return numbered
     scored = [match[1] for line in lines if (match := _SCORED.fullmatch(line))]
     if len(scored) == len(lines):

@@ -34,7 +34,7 @@ def write(name, text):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("tokens.txt", "<blk> 0\n▁ 1\nA 2\nB 3\nC 4\n"),
+        ("tokens.txt", "<blk> 0\n▁ 1\nA 2\nB 3\nC 4\n  \n"),
         ("tokens.txt", "A 2\r\n  1\r\nB 3\r\nC 4\r\n<blk> 0\r\n"),
         ("tokens.txt", "_\n \nA\nB\nC\n"),
         ("tokens.txt", "0 <blank>\n1 <space>\n2 A\n3 B\n4 C\n"),
