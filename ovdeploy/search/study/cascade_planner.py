@@ -70,7 +70,8 @@ class CascadePlan:
     def make(self) -> TrialModel:
         """Build the cascade in the work folder."""
         title = f"{self.base.title}, {Cascade(self.route.risk).title}"
-        return TrialModel(self.shortcuts.cascade(self.route).stored.bundle, title, work=self.base.work)
+        bundle = self.shortcuts.cascade(self.route).stored.bundle
+        return TrialModel(bundle, title, work=self.base.work, removed=self.base.removal)
 
 
 class CascadePlanner:

@@ -136,7 +136,8 @@ def _search_parameters() -> dict[str, Setting]:
 
 def _asks_for_rewrites(own: Mapping[str, Any]) -> bool:
     """Return whether the user's ranges give a rewrite or a cascade another value than the one that turns it off."""
-    declared = [one for kind in (*registered_rewrites(), Cascade) for one in kind.search_parameters().values()]
+    declared = [one for kind in registered_rewrites() for one in kind.search_parameters().values()]
+    declared += Cascade.search_parameters().values()
     return any(own.get(one.name, one.default) != one.default for one in declared)
 
 
