@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from ovdeploy.checkpoints.model import TorchModel
 from ovdeploy.checkpoints.sentence_head import activation_named
 
 # The argument under which a checkpoint keeps the activation's name.
@@ -27,29 +25,20 @@ def activation_of(config: Any, settings: Mapping[str, Any]) -> str | None:
 
     `config` is its transformers config, and `settings` is what its config_sentence_transformers.json holds.
     """
-    named: str = (
+    named: str | None = (
         settings.get("activation_fn")
         or (getattr(config, _OLDER_KEY, None) or {}).get("activation_fn")
         or getattr(config, _OLDEST_KEY, None)
-        or ("torch.nn.Sigmoid" if config.num_labels == 1 else "torch.nn.Identity")
     )
-    return None if isinstance(activation_named(named), nn.Identity) else named
+    # The library saves a sigmoid for every model with one score. A reranker gives logits, and --softmax adds that.
+    usual = (nn.Identity, nn.Sigmoid) if config.num_labels == 1 else (nn.Identity,)
+    return None if named is None or isinstance(activation_named(named), usual) else named
 
 
 def attach_activation(module: nn.Module, named: str) -> None:
     """Make the module apply an activation to its logits. It runs in a hook, so that the weights keep their names."""
     module.score_activation = activation_named(named)
     module.register_forward_hook(_activated)
-
-
-def without_sigmoid(model: TorchModel) -> TorchModel:
-    """Take the sigmoid off a cross-encoder's only score, in place, since --softmax is about to add one."""
-    module: Any = model.module
-    if not isinstance(getattr(module, "score_activation", None), nn.Sigmoid) or module.config.num_labels != 1:
-        return model
-    module.score_activation = nn.Identity()
-    arguments = {key: value for key, value in (model.arguments or {}).items() if key != ACTIVATION}
-    return dataclasses.replace(model, arguments=arguments)
 
 
 def _activated(module: Any, _: tuple[Any, ...], result: Any) -> Any:

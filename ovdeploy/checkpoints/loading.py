@@ -17,7 +17,6 @@ from ovdeploy.checkpoints import hugging_face, programs
 from ovdeploy.checkpoints.architectures import build_architecture
 from ovdeploy.checkpoints.class_names import with_saved_classes
 from ovdeploy.checkpoints.compression import find_compression, float_weights, require_restorable, restore
-from ovdeploy.checkpoints.cross_encoders import without_sigmoid
 from ovdeploy.checkpoints.fitting import load_strictly, refuse_additions, views
 from ovdeploy.checkpoints.formats import ADAPTER_CONFIG, ADAPTER_WEIGHTS, detect_format
 from ovdeploy.checkpoints.model import TorchModel
@@ -42,8 +41,6 @@ def load_model(source: Any, options: LoadOptions) -> TorchModel:
     # Building a model draws random numbers; the caller's sequence must not notice.
     with torch.random.fork_rng(devices=[]), journal.progress("Loading the model"):
         model = _load(source, options)
-    if options.get("softmax"):
-        model = without_sigmoid(model)
     module = uncompiled(model.module)
     while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         module = uncompiled(module.module)

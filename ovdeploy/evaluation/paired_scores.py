@@ -114,6 +114,12 @@ class PairedScores:
         return self.margins.estimate if self.margins else self.drop
 
     @property
+    def tightest(self) -> PairedScores:
+        """These scores, or those by a further metric that shares their budget and has lost more."""
+        other = self.unscored.tightest if self.unscored and self.metric.is_share else None
+        return other if other and other.estimate > self.estimate else self
+
+    @property
     def error_of_estimate(self) -> float:
         """The standard error of `estimate`. It is above zero even where no sample has changed."""
         if self.margins:

@@ -201,9 +201,9 @@ class TrialRunner:
             work=round(made.work, 3),
             removed=jsonable(made.removed),
             distance=0.0 if made.is_source else self._distance(engine, made.bundle),
-            estimate=scores.estimate,
-            standard_error=scores.error_of_estimate,
-            margin=evaluator.margin(scores),
+            estimate=scores.tightest.estimate,
+            standard_error=scores.tightest.error_of_estimate,
+            margin=evaluator.margin(scores.tightest),
         )
 
     def _distance(self, engine: Runner, bundle: Bundle) -> float:
