@@ -104,6 +104,6 @@ def test_the_docs_name_only_real_commands_flags_and_files(page):
     text = page.read_text(encoding="utf-8")
     for line in re.findall(r"^(?:\$ )?ovdeploy ([a-z]+ [^#\n]*)", "\n".join(text.split("```")[1::2]), re.MULTILINE):
         verb, *words = shlex.split(line)
-        flags = {flag for parameter in COMMANDS[verb].params for flag in parameter.opts}
+        flags = {flag for parameter in COMMANDS[verb].params for flag in (*parameter.opts, *parameter.secondary_opts)}
         assert {word for word in words if word.startswith("--")} <= flags
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
