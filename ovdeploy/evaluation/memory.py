@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import gc
 import platform
 
 _USES_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def release_memory() -> None:
-    """Free what is no longer used. glibc would keep it, so that each step's peak would add to the last one's."""
-    gc.collect(1)
+    """Hand back freed memory. glibc would keep it, so that each step's peak would add to the last one's."""
     if _USES_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

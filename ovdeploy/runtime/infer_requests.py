@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -32,7 +33,7 @@ class Pool:
         self._build = build
         self._compiled = build.compiled
         self._checks = _range_checks(build.compiled)
-        self.idle: deque[InferRequest] = deque()
+        self.idle = self._new_idle()
         self._is_spoilt = False
         self._renewing = threading.Lock()
 
@@ -46,7 +47,7 @@ class Pool:
                     self._compiled = lifecycle.kept_after_fork(self._build.fresh_copy())
                     self._is_spoilt = False
                 on_cpu = self._build.device == "CPU"
-                return InferRequest(self._compiled, self._checks, self.idle, self._note_failure, on_cpu=on_cpu)
+                return InferRequest(self._compiled, self._checks, self.idle, _weakly(self._note_failure), on_cpu=on_cpu)
 
     def _note_failure(self) -> None:
         """Note that a call failed. On the CPU, later calls then run on a fresh copy of the compiled model.
@@ -56,7 +57,27 @@ class Pool:
         if self._build.device == "CPU":
             with self._renewing:
                 self._is_spoilt = True
-                self.idle = deque()
+                self.idle = self._new_idle()
+
+    def _new_idle(self) -> deque[InferRequest]:
+        """Return an empty queue for idle requests, which is emptied again when the pool goes.
+
+        Each request points back to its queue, and that cycle would keep hundreds of megabytes until a full collection.
+        """
+        idle: deque[InferRequest] = deque()
+        weakref.finalize(self, idle.clear).atexit = False
+        return idle
+
+
+def _weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """Return a function that calls a method without keeping its object alive, and does nothing once that has gone."""
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if alive := reference():
+            alive()
+
+    return call
 
 
 def own_output_count(compiled: ov.CompiledModel) -> int:
