@@ -21,6 +21,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.select import Candidate
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.budget import Verdict
+from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.formatting import format_drop
 from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.search.study.cascade_planner import MIDDLING_SHARE, CascadePlan, CascadePlanner, is_cascade
@@ -151,13 +152,15 @@ class SearchLoop:
             has_margin = trial.has_margin(verdict, len(session.evaluator.search_samples))
             return None if has_margin else "its drop is too close to the budget"
 
+        # Where accuracy ranks the candidates, the search samples have chosen even a fixed one.
+        is_chosen_by_drop = self.options.objective == "accuracy" and trial.fixed_name != FLOAT
         bundle = Bundle(shutil.copytree(self.bundle_of(trial).path, session.stage.new_folder() / "winner"))
         weights = self.study.models_of(trial.number) / WEIGHTS
         return Candidate(
             trial.title,
             session.load(bundle),
             recipe=FIXED_RECIPES[trial.fixed_name] if trial.fixed_name else self.runner.recipe_of(trial.parameters),
-            is_unsearched=trial.fixed_name not in (None, REPAIRED_INT8),
+            is_unsearched=trial.fixed_name not in (None, REPAIRED_INT8) and not is_chosen_by_drop,
             objection=objection,
             save_weights=functools.partial(shutil.copy, weights) if weights.exists() and self.runner.setup else None,
             details=trial,
@@ -218,17 +221,19 @@ class SearchLoop:
         return 1 / max(score, 1e-9) if self.options.objective == "speed" else -score
 
     def _estimated_speedup(self, candidate: StudyTrial) -> float:
+        if candidate.fixed_name == FLOAT:
+            # It counts as FP32 on every CPU, so that BF16 ranks above it and gets a held-out test of its own.
+            return 1.0
         if candidate.number not in self._estimates:
+            cost = self._session.cost_of(self.bundle_of(candidate))
             # Rounded, so that a gain too small to measure is a tie, which the simpler candidate wins.
-            self._estimates[candidate.number] = round(self._float_cost / self._cost(self.bundle_of(candidate)), 2)
+            self._estimates[candidate.number] = round(self._float_cost / cost, 2)
         return self._estimates[candidate.number]
 
     @functools.cached_property
     def _float_cost(self) -> float:
-        return self._cost(self._session.source)
-
-    def _cost(self, bundle: Bundle) -> float:
-        return self._session.cost_of(bundle)
+        session = self._session
+        return bundle_cost(session.source, session.feed, session.settings.device)
 
     def _timed(self, candidate: StudyTrial) -> StudyTrial:
         """Return the candidate with its speed, measured in turns with the float model's."""
@@ -406,7 +411,9 @@ class SearchLoop:
         if candidate.state == "complete":
             candidate = self._timed(candidate)
             if candidate.kind == "searched" and is_steered(candidate):
-                candidate = Steering(self._session.evaluator, [*self.study.candidates, candidate]).judged(candidate)
+                steering = Steering(self._session.evaluator, [*self.study.candidates, candidate])
+                is_asked_for = self.options.max_trials == 1 and bool(self.runner.job.search)
+                candidate = steering.judged(candidate, is_asked_for=is_asked_for)
             elif is_cascade(candidate):
                 candidate = self._cascades.judged(candidate)
             drop = math.inf if math.isnan(candidate.drop) else candidate.drop

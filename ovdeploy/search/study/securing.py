@@ -10,6 +10,7 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.calibration.backend import Backend
 from ovdeploy.compression.select import Candidate, EvaluatedModel
 from ovdeploy.compression.session import CompressionSession
+from ovdeploy.evaluation.limits import Limit, StopReason
 from ovdeploy.search.ptq import PostTrainingQuantization
 from ovdeploy.search.study.fixed import PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.search.study.loop import SearchLoop
@@ -42,7 +43,7 @@ class _Quantization(PostTrainingQuantization):
 def secure(loop: SearchLoop) -> Securing:
     """Offer the candidates of `quantize` for held-out tests, record each in the study, and return those that passed.
 
-    A resumed study offers only the one that it ended with.
+    A resumed study offers only the one that it ended with, unless the time ran out before that.
     """
     session = loop.runner.session
     confidence = session.request.budget.confidence
@@ -54,14 +55,16 @@ def secure(loop: SearchLoop) -> Securing:
     offers = quantization.candidates(session, None)
     passed: list[EvaluatedModel] = []
     secured = Secured(confidence)
+    stopped: StopReason | None = None
     candidate = next(offers, None)
     assert quantization.first is not None
     plain = quantization.first.bundle
-    if candidate is None or candidate.model.bundle is not plain:
+    if candidate is None or candidate.model.bundle.fingerprint != plain.fingerprint:
         _record(loop, _scored(loop, PLAIN_INT8, plain, PLAIN_INT8), has_passed=False)
     while candidate is not None:
         bundle = candidate.model.bundle
-        record = _scored(loop, PLAIN_INT8 if bundle is plain else REPAIRED_INT8, bundle, candidate.title)
+        name = PLAIN_INT8 if bundle.fingerprint == plain.fingerprint else REPAIRED_INT8
+        record = _scored(loop, name, bundle, candidate.title)
         tested = yield dataclasses.replace(candidate, details=record)
         _record(loop, record, has_passed=tested.passed)
         if tested.passed and (tested.is_confirmed or not passed):
@@ -70,9 +73,12 @@ def secure(loop: SearchLoop) -> Securing:
             passed.append(tested)
         try:
             candidate = offers.send(tested)
-        except StopIteration:
+        except StopIteration as end:
             candidate = None
-    loop.study.secured = dataclasses.replace(secured, tests_used=session.evaluator.tests_used)
+            stopped = end.value
+    is_cut_short = stopped is not None and stopped.limit is Limit.TIMEOUT
+    if not is_cut_short or any(one.is_confirmed for one in passed):
+        loop.study.secured = dataclasses.replace(secured, tests_used=session.evaluator.tests_used)
     return passed
 
 

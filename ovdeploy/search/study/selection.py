@@ -18,7 +18,7 @@ from ovdeploy.compression.session import CompressionSession
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.arithmetic import judged_precision
 from ovdeploy.runtime.devices import Settings
-from ovdeploy.search.study.fixed import FLOAT, PLAIN_INT8, REPAIRED_INT8
+from ovdeploy.search.study.fixed import FLOAT, INT8_WEIGHTS, PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.search.study.loop import SearchLoop
 from ovdeploy.search.study.records import OptimizeResult, StudyTrial
 from ovdeploy.search.study.securing import secure
@@ -56,11 +56,12 @@ class StudySearch:
         settled = [tested.details.number for tested in passed if is_settled(tested, session)]
         ahead = itertools.takewhile(lambda trial: trial.number not in (fallback.number, *settled), ranked)
         waiting = _finalists([trial for trial in ahead if trial.fixed_name not in (PLAIN_INT8, REPAIRED_INT8)])
+        safest = _safest(waiting)
         rejected = None
         while waiting:
             trial = waiting.pop(0)
-            # Until something has passed, one test is kept for a fixed candidate.
-            tests_left = session.evaluator.tests_left - (not passed and trial.kind != "fixed")
+            # Until something has passed, one test is kept for the safest candidate.
+            tests_left = session.evaluator.tests_left - (not passed and safest in waiting)
             if tests_left <= 0 or not _has_a_chance(trial, rejected):
                 continue
             tested = yield loop.offer(trial)
@@ -131,6 +132,12 @@ def _finalists(ranked: list[StudyTrial]) -> list[StudyTrial]:
     """Return the best few candidates and the best fixed ones, best first."""
     fixed = [candidate for candidate in ranked if candidate.kind == "fixed"][:_FIXED_FINALISTS]
     return [candidate for rank, candidate in enumerate(ranked) if rank < _FINALISTS or candidate in fixed]
+
+
+def _safest(finalists: list[StudyTrial]) -> StudyTrial | None:
+    """Return the fixed candidate that is likeliest to pass, if there is one: 16-bit arithmetic before INT8 weights."""
+    fixed = [candidate for candidate in finalists if candidate.kind == "fixed"]
+    return min(fixed, key=lambda candidate: candidate.fixed_name == INT8_WEIGHTS, default=None)
 
 
 def _has_a_chance(trial: StudyTrial, rejected: StudyTrial | None) -> bool:

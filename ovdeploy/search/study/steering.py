@@ -58,10 +58,11 @@ class Steering:
             return min(allowed - margin, _AIM * allowed)
         return allowed * (_AIM_UNCONFIRMED if self._evaluator.budget.needs_bound else _AIM)
 
-    def judged(self, trial: StudyTrial) -> StudyTrial:
+    def judged(self, trial: StudyTrial, *, is_asked_for: bool = False) -> StudyTrial:
         """Return a scored trial with its expected drop, and accepted if that is near the aim or below it.
 
         The trial must be among the candidates that this was made from. One without an output error keeps its outcome.
+        The forecast does not refuse one that `is_asked_for`, as by a recipe file: it lacks the trials that chose it.
         """
         if self.forecast is None or not _observation(trial).is_usable:
             return trial
@@ -70,7 +71,7 @@ class Steering:
         return dataclasses.replace(
             trial,
             expected_drop=self.forecast.drop(trial.distance),
-            accepted=is_plausible and self.excess(trial.distance) <= _TOLERANCE,
+            accepted=is_plausible and (is_asked_for or self.excess(trial.distance) <= _TOLERANCE),
             borderline=False,
         )
 
