@@ -40,8 +40,9 @@ def run(*arguments: Any) -> dict[str, Any]:
 
 
 def side_by_side(first: str, second: str) -> None:
-    row = ovdeploy.benchmark(first, second, seconds=8).results[1]
-    print(f"  {second} is {row.speedup:.2f}× {first} ({row.speedup_interval[0]:.2f} to {row.speedup_interval[1]:.2f})")
+    reference, *_, row = ovdeploy.benchmark(first, second, seconds=8).results
+    low, high = row.speedup_interval
+    print(f"  {second} is {row.speedup:.2f}× {reference.model} ({low:.2f} to {high:.2f})")
 
 
 class Jobs:

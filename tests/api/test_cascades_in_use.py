@@ -41,7 +41,7 @@ def test_benchmark_times_real_samples_and_the_worst_case(cli, data, monkeypatch)
     with pytest.raises(InputError, match="Name real samples with --data"):
         ovdeploy.benchmark(folder)
     rows = ovdeploy.benchmark(folder, cascades.save_with_own_exits(), data=data, batch=[1, 4], seconds=0.02).results
-    assert [list(row.cascade.shares.values()) for row in rows] == [list(SHARES.values())] * 4
+    assert [list(row.cascade.shares.values()) for row in rows[-4:]] == [list(SHARES.values())] * 4
     shown = cli("benchmark", folder, "--data", data, "--seconds", "0.02", "--report", "speed.html")
     assert "worst case" in shown.out and f"exit_1 {SHARES['exit_1']:.0%}" in shown.out
     assert "if no input leaves early" in Path("speed.html").read_text()

@@ -68,7 +68,8 @@ def test_each_verb_prints_one_json_object_with_the_promised_keys(cli, checkpoint
     assert "top1 100.00% to 100.00%" in cli("inspect", "tiny.int8.ov").out
     for mode in ("latency", "throughput"):
         rows = cli("benchmark", "tiny.ov", "tiny.int8.ov", "--mode", mode, "--seconds", "0.1", "--json").json["results"]
-        assert [(row["model"], row["device"], row["mode"]) for row in rows] == [
+        # On a CPU with BF16, a row of OpenVINO's default comes first.
+        assert [(row["model"], row["device"], row["mode"]) for row in rows[-2:]] == [
             ("tiny.ov", "CPU", mode),
             ("tiny.int8.ov", "CPU", mode),
         ]

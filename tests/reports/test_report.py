@@ -241,7 +241,7 @@ def test_benchmark_writes_one_on_request(cli, read, browser, bundle, quantized, 
     shutil.copytree(quantized.bundle.path, name)
     outcome = cli("benchmark", bundle, name, "--data", images, "--seconds", 0.1, "--report", "b.html", "--json")
     page = read(outcome.json["report"])
-    assert name in page["speed"] and count(browser, ".point") == 2
+    assert name in page["speed"] and count(browser, ".point") == len(outcome.json["results"]) >= 2
     assert "seconds = 0.1" in page["recipe"]
 
 
