@@ -51,9 +51,9 @@ def batch_of(rows):
 
 
 def report(title, model, output):
-    preprocessing = {"mean": processor.image_mean, "std": processor.image_std, "resize": size}
+    options = {"mean": processor.image_mean, "std": processor.image_std, "resize": size, "decoder": "detr"}
     labels = [detr.config.id2label.get(index, "N/A") for index in range(detr.config.num_labels)]
-    bundle = ovdeploy.export(model, torch.rand(1, 3, *size), output=output, labels=labels, **preprocessing)
+    bundle = ovdeploy.export(model, torch.rand(1, 3, *size), output=output, labels=labels, **options)
     print(f"{title}: {bundle.manifest.precision}, mAP {ovdeploy.evaluate(bundle, arguments.validation).value:.2%}")
 
 

@@ -107,7 +107,9 @@ def compare_forms(
             graph or _compared_module(model, guide, options, scope)
             for model, graph in zip((first, second), graphs, strict=True)
         )
-        guide = guide or reference
+        if len(reference.example) != len(other.example):
+            reference, other = reference.with_sizes_fed(), other.with_sizes_fed()
+        guide = guide if guide and len(guide.example) == len(reference.example) else reference
         if len(reference.example) != len(other.example):
             raise InputError(
                 f"One model takes {', '.join(reference.example)}, and the other {', '.join(other.example)}."

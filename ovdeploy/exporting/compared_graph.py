@@ -25,6 +25,7 @@ from ovdeploy.exporting.module_names import graph_modules, onnx_modules
 from ovdeploy.exporting.onnx_files import onnx_runner, onnx_to_ir
 from ovdeploy.exporting.pixels import to_pixels
 from ovdeploy.exporting.probing import Run, describe_input
+from ovdeploy.exporting.size_inputs import SizeInputs, only_the_image
 from ovdeploy.graph.names import module_of
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.runtime.devices import Settings
@@ -80,6 +81,23 @@ class ComparedModel:
                 )
             inputs.append(dataclasses.replace(own, shape=tuple(a or b for a, b in pairs)))
         return dataclasses.replace(self.signature, inputs=tuple(inputs))
+
+    def with_sizes_fed(self) -> ComparedModel:
+        """Return a detector with its size inputs fed as an export feeds them, and any other model as it is."""
+        signature = only_the_image(self.signature)
+        if signature is None:
+            return self
+        example = {spec.name: self.example[spec.name] for spec in signature.inputs}
+        sizes = SizeInputs.of(self.signature, self.forward, example)
+        if sizes is None:
+            return self
+        return dataclasses.replace(
+            self,
+            signature=signature,
+            example=example,
+            forward=sizes.feeding(self.forward),
+            modules_forward=lambda inputs: self.modules_forward(sizes.added_to(inputs)),
+        )
 
     def example_for(self, signature: Signature) -> Tensors:
         return {

@@ -18,7 +18,14 @@ from ovdeploy.checkpoints.metadata import ModelMetadata
 from ovdeploy.checkpoints.ultralytics_metadata import metadata_from, recorded_in
 from ovdeploy.errors import InputError, gist, reject_lfs_pointer
 from ovdeploy.exporting.attempts import FLOAT64_ADVICE, Attempt, Stage, summarise, warn_of_float64
-from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
+from ovdeploy.exporting.box_decoding import (
+    as_plain_numbers,
+    for_one_image,
+    lists_all_images,
+    own_decoder,
+    settle_decoder,
+    with_family,
+)
 from ovdeploy.exporting.cases import in_pixel_range, make_cases, with_pixel_ranges
 from ovdeploy.exporting.checking import warn_of_limits
 from ovdeploy.exporting.describing import check_samples, draft_manifest
@@ -33,11 +40,15 @@ from ovdeploy.exporting.probabilities import append_to_graph
 from ovdeploy.exporting.probing import Run, probe_signature, run_example
 from ovdeploy.exporting.reference import Reference
 from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
+from ovdeploy.exporting.size_inputs import SizeInputs, only_the_image
 from ovdeploy.exporting.verification import checked_engine, conform, save_and_check
 from ovdeploy.modalities.base import Modality
 from ovdeploy.runtime.examples import made_up, sized
 from ovdeploy.runtime.inputs import by_position
 from ovdeploy.signature import Signature, Tensors, format_shape, to_array
+from ovdeploy.tasks.choosing import task_named
+from ovdeploy.tasks.detection import Detection
+from ovdeploy.tasks.heads import require_order
 
 _TORCH_ONLY = ("arch", "arch_args", "key", "route", "float_weights")
 
@@ -62,7 +73,14 @@ def export_graph(path: Path, job: Job) -> Exported:
     source.require_one_graph("export")
     model, reference, modules = _open(source, folder)
     metadata = with_family(_metadata(source), options)
-    example, free = graph_example(source.signature, job.example, options, metadata.preprocessing)
+    taken = source.signature
+    sizes = None if source.is_folder else size_inputs(taken, reference, job.example, options, metadata.preprocessing)
+    if sizes:
+        journal.assume(f"the model takes only the image: {sizes} (keep its inputs with --task other)")
+        sizes.build_into(model)
+        reference = sizes.feeding(reference)
+        taken = only_the_image(taken) or taken
+    example, free = graph_example(taken, job.example, options, metadata.preprocessing)
     if options.get("softmax"):
         run_example(reference, example)
         reference = append_to_graph(model, reference, example)
@@ -71,7 +89,7 @@ def export_graph(path: Path, job: Job) -> Exported:
         from ovdeploy.exporting.own_decoder import append_decoder
 
         reference = append_decoder(decoder, model, reference, run_example(reference, example))
-    if decoder or options.get("softmax"):
+    if decoder or sizes or options.get("softmax"):
         # The ONNX file would answer differently.
         for stale in folder.iterdir():
             stale.unlink()
@@ -80,12 +98,19 @@ def export_graph(path: Path, job: Job) -> Exported:
         signature, _ = probe_signature(reference, example, outputs, free)
         signature = dataclasses.replace(source.signature, inputs=signature.inputs, outputs=signature.outputs)
         metadata = settle_decoder(signature, outputs, metadata, options)
+        if sizes and not (metadata.task or options.get("task")):
+            metadata = as_plain_numbers(metadata)
+        if lists_all_images(metadata, outputs):
+            signature = for_one_image(signature)
         manifest = draft_manifest(signature, metadata, options, reference)
         samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
         save_options = job.save_options(manifest, source.manifest.precision)
         original = Reference(reference, save_options.embedded)
         pixels = in_pixel_range(example, manifest.preprocessing) if job.example is None else None
         cases = make_cases(original, signature, pixels or example, samples, None if pixels else outputs)
+        if manifest.decoder:
+            for case in cases.usual:
+                require_order(manifest.decoder, case.expected)
         images = job.unknown_range(manifest, metadata, save_options)
         if images and not samples:
             cases = with_pixel_ranges(cases, original, images)
@@ -157,6 +182,23 @@ def _metadata(source: Bundle) -> ModelMetadata:
         similarity=known.similarity,
         guessed_options=known.guessed,
     )
+
+
+def size_inputs(
+    signature: Signature, run: Run, given: object, options: ConversionOptions, known: Modality | None = None
+) -> SizeInputs | None:
+    """Return a detector's inputs that take the image's size or scale, or None if there are none to feed.
+
+    A model keeps its inputs if another task is named, or if the `given` example or the shapes are for all of them.
+    """
+    image = only_the_image(signature)
+    if image is None or task_named(options.get("task") or Detection.name) is not Detection:
+        return None
+    try:
+        example, _ = graph_example(image, given, options, known)
+    except InputError:
+        return None
+    return SizeInputs.of(signature, run, example)
 
 
 def graph_example(

@@ -14,7 +14,7 @@ from ovdeploy.checkpoints.nncf_internals import runnable
 from ovdeploy.errors import choose
 from ovdeploy.exporting import float64
 from ovdeploy.exporting.attempts import warn_of_float64
-from ovdeploy.exporting.box_decoding import own_decoder, settle_decoder, with_family
+from ovdeploy.exporting.box_decoding import for_one_image, lists_all_images, own_decoder, settle_decoder, with_family
 from ovdeploy.exporting.cases import Observations, in_pixel_range, make_cases, with_pixel_ranges
 from ovdeploy.exporting.conversion import Converter
 from ovdeploy.exporting.describing import check_samples, draft_manifest
@@ -72,6 +72,9 @@ def _export(model: TorchModel, job: Job, *, is_quantized: bool) -> Exported:
     free_batch = is_flexible and not options.get("fixed_batch") and not metadata.shapes_are_final
     widest = with_free_batch(signature) if free_batch else signature
     metadata = settle_decoder(widest, outputs, metadata, options)
+    if lists_all_images(metadata, outputs):
+        signature = widest = for_one_image(signature)
+        free_batch = False
     manifest = draft_manifest(widest, metadata, options, flat.run)
     samples, manifest = check_samples(job.data, Encoder(manifest, metadata.files), options)
     save_options = job.save_options(manifest, "int8" if is_quantized else "fp32")

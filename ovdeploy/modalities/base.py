@@ -285,10 +285,15 @@ class ItemEncoder:
     def modality(self) -> Modality:
         """Return the model's preprocessing, or refuse a model that has none and takes only tensors."""
         if self.model.preprocessing is None:
+            remedy = "export it as a bundle, with --mean, --std and --resize unless its metadata or --decoder has them"
+            if len(self.inputs) > 1 and any(len(spec.shape) == 4 for spec in self.inputs):
+                remedy = (
+                    "export a wrapper that takes only the image. The export of a detector's ONNX or IR file makes "
+                    "one itself, if the other inputs are the image's size or scale"
+                )
             raise InputError(
                 "This model has no image or text preprocessing; it takes tensors "
-                f"({', '.join(map(str, self.inputs))}). Call a Predictor with those, "
-                "or export it as a bundle, with --mean, --std and --resize unless its metadata or --decoder has them."
+                f"({', '.join(map(str, self.inputs))}). Call a Predictor with those, or {remedy}."
             )
         return self.model.preprocessing
 

@@ -103,7 +103,8 @@ class DetectorSettings:
 
     decoder: str | Callable[..., Any] | None = setting(
         None,
-        "yolov5, yolov8, yolox, end-to-end, ssd, detr, rt-detr or file.py:function. Default: by the outputs.",
+        "yolov5, yolov8, yolox, end-to-end, yolov7, yolo-nas, paddle, mmdet, ssd, detr, rt-detr or file.py:function. "
+        "Default: by the outputs.",
         metavar="NAME",
         holds=Holds.CODE,
     )

@@ -11,7 +11,7 @@ from ovdeploy.errors import InputError, choose
 from ovdeploy.signature import Signature
 from ovdeploy.tasks.abilities import InferredFromLabels, ListsObjects, RecognisesOutputs, ReviewsLabels
 from ovdeploy.tasks.base import TASKS, Task
-from ovdeploy.tasks.heads import NAME_A_DECODER, looks_like_a_head
+from ovdeploy.tasks.heads import NAME_A_DECODER, has_flat_list, looks_like_a_head
 from ovdeploy.tasks.model_facts import ModelFacts
 
 Facts = TypeVar("Facts", bound=ModelFacts)
@@ -26,8 +26,9 @@ def guess_task(signature: Signature) -> str:
     """Return the name of the task that the shapes and names of the outputs suggest."""
     for task in reversed(TASKS.values()):
         if issubclass(task, RecognisesOutputs) and task.recognises(signature.outputs):
-            # A detector's head can have the shape of a mask.
-            may_be_mistaken = not issubclass(task, ListsObjects) and len(signature.outputs[0].shape) > 2
+            # A detector's head can have the shape of a mask, and its list of objects that of class scores.
+            has_like_shape = len(signature.outputs[0].shape) > 2 or has_flat_list(signature)
+            may_be_mistaken = has_like_shape and not issubclass(task, ListsObjects)
             return Task.name if may_be_mistaken and looks_like_a_head(signature) else task.name
     return Task.name
 

@@ -228,11 +228,48 @@ def _listed(xp: ArrayOps, head: Head, boxes: Operand, scores: Operand, classes: 
     return Candidates(xp.real(boxes[rows]), scores, classes[rows], rows, head.first_name, ~xp.equal(scores, 0))
 
 
-def _end_to_end(xp: ArrayOps, head: Head) -> Candidates:
-    """Decode rows of corners, score and class, from a model that needs no NMS."""
-    output = first_output(head.outputs)
-    table = output.reshape(-1, xp.size(output, -1))
-    return _listed(xp, head, table[:, :4], table[:, 4], table[:, 5])
+class Columns(NamedTuple):
+    """Where the parts of an object stand in its row, for a detector that lists finished objects.
+
+    Attributes:
+        width: The number of columns.
+        box: The first of the four corners.
+        score: The score.
+        label: The class, or None if the second output holds the classes.
+        image: The index of the image in the batch, if the rows have one.
+    """
+
+    width: int
+    box: int
+    score: int
+    label: int | None
+    image: int | None = None
+
+    def parts(self, xp: ArrayOps, outputs: Mapping[str, Operand]) -> tuple[Operand, Operand, Operand]:
+        """Return the boxes, scores and classes of all rows."""
+        output, *others = outputs.values()
+        table = output.reshape(-1, xp.size(output, -1))
+        classes = others[0].reshape(-1) if self.label is None else table[:, self.label]
+        return table[:, self.box : self.box + 4], table[:, self.score], classes
+
+
+# The families whose models choose their objects themselves, and list them in pixels.
+LISTS = {
+    "end-to-end": Columns(6, box=0, score=4, label=5),
+    "yolov7": Columns(7, image=0, box=1, label=5, score=6),
+    "yolo-nas": Columns(7, image=0, box=1, score=5, label=6),
+    "paddle": Columns(6, label=0, score=1, box=2),
+    "mmdet": Columns(5, box=0, score=4, label=None),
+}
+
+
+def _list_of_objects(xp: ArrayOps, head: Head) -> Candidates:
+    """Decode rows of corners, score and class, in the family's order, from a model that needs no NMS."""
+    columns = LISTS[head.decoder.name]
+    found = _listed(xp, head, *columns.parts(xp, head.outputs))
+    read = tuple(head.outputs)[:2] if columns.label is None else found.read
+    # Some exporters fill a list with the class -1.
+    return found._replace(read=read, is_object=found.is_object & (found.classes >= 0))
 
 
 def is_in_ssd_list(xp: ArrayOps, table: Operand) -> Operand:
@@ -334,6 +371,7 @@ class Family:
         decode: The function that reads such a head.
         needs_nms: Whether the head gives several boxes for one object.
         preprocessing: What the family is usually trained with. Its size is for a model whose input has none.
+            A toolbox, whose models differ in this, has None.
         form: The outputs that it reads, in words. --decoder names only the families that have this.
     """
 
@@ -358,7 +396,19 @@ FAMILIES = {
         preprocessing=ImagePreprocessing((640, 640), letterbox="corner", color="BGR", std=_BYTE_RANGE),
         form="[batch, grid cells, 5 + classes], with cells at strides such as 8, 16 and 32",
     ),
-    "end-to-end": Family(_end_to_end, needs_nms=False, preprocessing=_ULTRALYTICS, form="[batch, objects, 6]"),
+    "end-to-end": Family(
+        _list_of_objects, needs_nms=False, preprocessing=_ULTRALYTICS, form="[batch, objects, 6]: corners, score, class"
+    ),
+    "yolov7": Family(
+        _list_of_objects, needs_nms=False, preprocessing=_ULTRALYTICS, form="[objects, 7]: image, corners, class, score"
+    ),
+    "yolo-nas": Family(
+        _list_of_objects, needs_nms=False, preprocessing=_ULTRALYTICS, form="[objects, 7]: image, corners, score, class"
+    ),
+    "paddle": Family(_list_of_objects, needs_nms=False, form="[objects, 6]: class, score, corners"),
+    "mmdet": Family(
+        _list_of_objects, needs_nms=False, form="[batch, objects, 5]: corners, score; and then the classes"
+    ),
     "ssd": Family(
         _ssd,
         needs_nms=False,

@@ -32,10 +32,10 @@ from ovdeploy.tasks.boxes import Detections, have_area, instance_mask, overlaps,
 from ovdeploy.tasks.changes import Answer, AnswerPairs, Changes, SampleChange
 from ovdeploy.tasks.class_metrics import class_check, rarest_class_step, tally
 from ovdeploy.tasks.coco import COCO_OVERLAPS, HIT, IGNORED, MOST_OF_A_CLASS, Matches, match, mean_average_precision
-from ovdeploy.tasks.decoders import DECODED, Decoder, require_threshold
+from ovdeploy.tasks.decoders import DECODED, LISTS, Decoder, require_threshold
 from ovdeploy.tasks.graph_boxes import objects
 from ovdeploy.tasks.graph_decoding import Decoded
-from ovdeploy.tasks.heads import NAME_A_DECODER, evident_decoder, input_size
+from ovdeploy.tasks.heads import NAME_A_DECODER, evident_decoder, input_size, require_order
 from ovdeploy.tasks.judging import agreement_of, outputs_and_target
 from ovdeploy.tasks.metrics import Check, Metric, Unstacked
 from ovdeploy.tasks.prediction import Prediction, prediction_of
@@ -107,6 +107,7 @@ class Detection(
     def detections(
         self, outputs: Tensors, geometry: Geometry | None, threshold: float, nms_threshold: float | None = None
     ) -> Detections:
+        require_order(self.decoder, outputs)
         found = self._candidates(outputs, geometry, threshold)
         if self.decoder.needs_nms or nms_threshold is not None:
             found = suppress(found, self.decoder.nms_threshold if nms_threshold is None else nms_threshold)
@@ -300,7 +301,10 @@ class Detection(
     @property
     def _unread_outputs(self) -> list[TensorSpec]:
         """The outputs that the decoder does not read, such as a map of the road beside the table of cars."""
-        is_one_table = self.decoder.name in ("yolov5", "yolov8", "yolox", "end-to-end", "ssd")
+        if self.decoder.name in ("paddle", "mmdet"):
+            # The second output holds the number of rows, or their classes.
+            return list(self.outputs[2:])
+        is_one_table = self.decoder.name in ("yolov5", "yolov8", "yolox", "ssd", *LISTS)
         return list(self.outputs[1:]) if is_one_table else []
 
     def _input_size(self, geometry: Geometry | None) -> tuple[int, int]:

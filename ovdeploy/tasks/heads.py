@@ -13,6 +13,7 @@ from ovdeploy.tasks.array_ops import NUMPY
 from ovdeploy.tasks.decoders import (
     DECODED,
     FAMILIES,
+    LISTS,
     NAMED,
     TRACED,
     TRACED_OUTPUTS,
@@ -33,6 +34,10 @@ _PIXELS = 4
 _ENOUGH_BOXES = 5
 # The share of the boxes that counts as most of them.
 _MOST = 0.8
+# A query whose sigmoids all stay under this logit, a score of 0.4, has found nothing.
+_NOTHING = -0.4
+# A quantized score may pass 1 by a little.
+_HIGHEST_SCORE = 1.1
 
 
 def has_decoded_boxes(output_names: Iterable[str]) -> bool:
@@ -41,7 +46,10 @@ def has_decoded_boxes(output_names: Iterable[str]) -> bool:
 
 
 def evident_decoder(outputs: Sequence[TensorSpec]) -> Decoder | None:
-    """Return the decoder for outputs whose names or shape leave no doubt, and otherwise None."""
+    """Return the decoder for outputs whose names or shape leave no doubt, and otherwise None.
+
+    Logits with pred_boxes are DETR's here, since an export stores the decoder of any that are not.
+    """
     names = {spec.name for spec in outputs}
     shape = outputs[0].shape
     if has_decoded_boxes(names):
@@ -119,6 +127,71 @@ def guess_family(outputs: Tensors, size: Size) -> str | None:
     return "end-to-end" if has_corners else None
 
 
+def query_family(outputs: Tensors) -> str | None:
+    """Return "detr" or "rt-detr" by how most of the queries say that they found nothing, or None if that is unclear.
+
+    Under a softmax they choose the last class. With a sigmoid for each class, all their logits are low.
+    """
+    logits = query_outputs(NUMPY, outputs)[0]
+    queries = logits.reshape(-1, logits.shape[-1])
+    choose_last = queries.shape[1] > 1 and np.mean(queries.argmax(1) == queries.shape[1] - 1) > 0.5
+    are_low = np.mean(queries.max(1) < _NOTHING) > 0.5
+    if choose_last == are_low:
+        return None
+    return "detr" if choose_last else "rt-detr"
+
+
+def _fits_list(name: str, outputs: Tensors) -> bool:
+    """Return whether the outputs have the shapes of this family's list, and no row speaks against its order."""
+    columns = LISTS[name]
+    head, *others = outputs.values()
+    if head.ndim not in (2, 3) or head.shape[-1] < columns.width:
+        return False
+    # Masks and keypoints follow in further columns, but a flat list of seven begins with the image's index.
+    may_be_wider = name == "end-to-end" and (head.ndim == 3 or head.shape[-1] != 7 or len(head) > 0)
+    if head.shape[-1] > columns.width and not may_be_wider:
+        return False
+    if columns.label is None and (not others or others[0].shape != head.shape[:-1]):
+        return False
+    _, scores, classes = columns.parts(NUMPY, outputs)
+    is_filling = classes == -1
+    has_scores = np.abs(scores[~is_filling]).max(initial=0) <= _HIGHEST_SCORE
+    has_images = columns.image is None or _are_classes(head[..., columns.image])
+    return bool(has_scores) and has_images and _are_classes(classes[~is_filling])
+
+
+def list_family(outputs: Tensors) -> str | None:
+    """Return the one family in whose order the outputs list objects with boxes in pixels, or None."""
+
+    def shows_objects(name: str) -> bool:
+        boxes, scores, _ = LISTS[name].parts(NUMPY, outputs)
+        boxes = boxes[scores > 0]
+        return _are_pixels(boxes[:, 2:]) and bool((boxes[:, 2:] >= boxes[:, :2]).all())
+
+    names = [name for name in LISTS if _fits_list(name, outputs) and shows_objects(name)]
+    return names[0] if len(names) == 1 else None
+
+
+def require_order(decoder: Decoder, outputs: Tensors) -> None:
+    """Raise InputError if a list's rows are not in the decoder's order. An empty list at export could not show that."""
+    if decoder.name in LISTS and not _fits_list(decoder.name, outputs):
+        likely = list_family(outputs)
+        raise InputError(
+            f"The decoder {decoder.name} reads {FAMILIES[decoder.name].form}, and the model's rows hold other values. "
+            f"Export it with {f'--decoder {likely}' if likely else 'another --decoder'}."
+        )
+
+
+def has_flat_list(signature: Signature) -> bool:
+    """Return whether an image model's first output has rows as wide as an object's, and not one for each image."""
+    image, output = signature.inputs[0], signature.outputs[0]
+    if input_size(signature) is None or len(image.shape) != 4 or output.shape[1:] not in ((5,), (6,), (7,)):
+        return False
+    if output.shape[0] is None:
+        return image.shape[0] is not None or output.batch_axis is None
+    return (image.example_shape or image.shape)[0] not in (None, output.shape[0])
+
+
 def looks_like_a_head(signature: Signature) -> bool:
     """Return whether the outputs have the shapes of some detector's head, known or not."""
     if (size := input_size(signature)) is None:
@@ -127,11 +200,12 @@ def looks_like_a_head(signature: Signature) -> bool:
     tables = [shape[1:] for shape in shapes if len(shape) == 3]
     has_anchors = any(_strides(side, size, n) for table in tables for side in table for n in _ANCHORS_IN_A_CELL)
     has_boxes = any(a[1] == 4 and a[0] == b[0] for a, b in itertools.permutations(tables, 2))
-    has_rows = any(table[1] in (6, 7) for table in tables)
+    has_rows = has_flat_list(signature) or any(table[1] in (6, 7) for table in tables)
+    has_labels = len(shapes) > 1 and shapes[0] == (*shapes[1], 5) and len(shapes[0]) == 3
     # A map for each level of a pyramid, all far coarser than the input.
     levels = {shape[-3:-1] if len(shape) == 5 else shape[2:] for shape in shapes if len(shape) in (4, 5)}
     is_pyramid = len(levels) > 1 and all(height and height * 8 <= size[0] + 7 for height, _ in levels)
-    return has_anchors or has_boxes or has_rows or is_pyramid
+    return has_anchors or has_boxes or has_rows or has_labels or is_pyramid
 
 
 def fit_decoder(name: str, outputs: Tensors, size: Size, classes: int | None = None) -> Decoder:
@@ -142,7 +216,7 @@ def fit_decoder(name: str, outputs: Tensors, size: Size, classes: int | None = N
     if decoder := _fitted(name, outputs, size, classes):
         return decoder
     found = ", ".join(f"{key} {format_shape(array.shape)}" for key, array in outputs.items())
-    likely = guess_family(outputs, size)
+    likely = guess_family(outputs, size) or list_family(outputs)
     advice = f"They look like those of {likely}." if likely else "Name another, or your own as file.py:function."
     raise InputError(
         f"The decoder {name} reads {FAMILIES[name].form}, with scores from 0 to 1. This model's outputs for a "
@@ -176,10 +250,8 @@ def _fitted(name: str, outputs: Tensors, size: Size, classes: int | None) -> Dec
     head = first_output(outputs)
     if name == "ssd":
         return Decoder(name) if _is_ssd_table(head) else None
-    if name == "end-to-end":
-        table = head.reshape(-1, head.shape[-1]) if head.ndim in (2, 3) and head.shape[-1] >= 6 else None
-        fits = table is not None and (not len(table) or (_are_scores(table[:, 4]) and _are_classes(table[:, 5])))
-        return Decoder(name) if fits else None
+    if name in LISTS:
+        return Decoder(name) if _fits_list(name, outputs) else None
     if name == "detr" or (name == "rt-detr" and len(outputs) > 1):
         logits, boxes, _ = query_outputs(NUMPY, outputs)
         is_pair = logits.ndim == 3 and logits is not boxes and boxes.shape == (*logits.shape[:2], 4)
