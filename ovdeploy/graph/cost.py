@@ -59,6 +59,8 @@ _SCALED_SUMS = 2_500
 _16_BIT_GAIN = 1.8
 # A float layer that unpacks integer weights as it goes takes this much longer to multiply.
 _UNPACKING = 1.1
+# Unpacking each weight once takes it as long as reading so many more bytes.
+_UNPACKING_BYTES = 2
 # A product of two activations takes this much longer to multiply, since neither was laid out for it beforehand.
 _UNPREPARED = 1.5
 # A device with a smaller gain has no INT8 dot product. Only its layers with weights gain from INT8.
@@ -284,7 +286,10 @@ class _Estimator:
         if is_int8:
             return reading + arithmetic + least_size(node.output(0)) / _SCALED_SUMS
         is_packed = any(width < self._float_bytes for width in widths)
-        return reading + arithmetic * (_UNPACKING if is_packed else 1)
+        if not is_packed:
+            return reading + arithmetic
+        unpacking = sum(map(least_size, weights)) * _UNPACKING_BYTES / _WEIGHT_BYTES
+        return reading + unpacking + arithmetic * _UNPACKING
 
     def _arithmetic_cost(self, node: ov.Node, *, is_int8: bool) -> float:
         """Return the estimated microseconds of a layer's multiply-adds alone, without the time to read its weights."""
