@@ -55,14 +55,14 @@ def batches_for(entry: BenchmarkModel, config: BenchmarkConfig) -> list[int]:
     return [batch or entry.inputs.default_batch for batch in config.batches]
 
 
-def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int) -> BenchmarkCase:
+def on_openvino(entry: BenchmarkModel, settings: Settings, batch: int, *, use_tuning: bool) -> BenchmarkCase:
     """Return the case of a model on OpenVINO, compiled as a Predictor with these settings would compile it.
 
-    The compile cache is not used, so that the kernels can be read.
+    The compile cache is not used, so that the kernels can be read. Without `use_tuning`, no stored tuning is either.
     """
     bundle = entry.bundle
     feeds = entry.inputs.feeds(batch)
-    engine = Loader(bundle, batch, skips_layers=entry.inputs.is_mixed).model_engine(settings)
+    engine = Loader(bundle, batch, use_tuning=use_tuning, skips_layers=entry.inputs.is_mixed).model_engine(settings)
     feed = typical(feeds)
     warn_if_saturating(bundle, engine.device)
     build = engine.build

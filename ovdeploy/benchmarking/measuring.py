@@ -36,7 +36,8 @@ def own_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterato
             continue
         variants = config.variants(entry.bundle.manifest)
         for settings, batch in itertools.product(variants, batches_for(entry, config)):
-            yield on_openvino(entry, settings, batch)
+            # Of a preview's rows only the float model can have been tuned, and it stands for OpenVINO's default.
+            yield on_openvino(entry, settings, batch, use_tuning=not config.preview)
 
 
 def default_float_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) -> Iterator[BenchmarkCase]:
@@ -54,7 +55,7 @@ def default_float_cases(entries: list[BenchmarkModel], config: BenchmarkConfig) 
     if precision != own.inference_precision:
         entry = dataclasses.replace(first, title=f"{first.title} (OpenVINO's default)")
         settings = dataclasses.replace(own, inference_precision=precision)
-        yield on_openvino(entry, settings, batches_for(first, config)[0])
+        yield on_openvino(entry, settings, batches_for(first, config)[0], use_tuning=False)
 
 
 def note_unjudged_bf16(entries: list[BenchmarkModel], config: BenchmarkConfig) -> None:

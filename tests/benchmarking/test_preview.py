@@ -8,6 +8,8 @@ import ovdeploy
 import tiny
 from ovdeploy.errors import InputError
 from ovdeploy.runtime.builds import default_precision
+from ovdeploy.runtime.devices import Settings
+from ovdeploy.runtime.loading import Loader
 
 pytestmark = pytest.mark.usefixtures("own_default")
 BRIEF = 0.02
@@ -29,10 +31,14 @@ def test_a_checkpoint_is_timed_in_each_precision_and_nothing_is_written(checkpoi
     assert set(checkpoint.parent.iterdir()) == beside
 
 
-def test_labelled_data_gives_a_preview_no_accuracy(cli, bundle, images):
+def test_labelled_data_gives_a_preview_no_accuracy_and_the_default_is_not_tuned(cli, bundle, images, monkeypatch):
+    monkeypatch.setenv("OVDEPLOY_CACHE_DIR", str(Path("cache").absolute()))
+    Loader(bundle).tuning_file("CPU", Settings()).save(Settings(threads=1))
+    assert ovdeploy.Predictor(bundle).settings["tuned"]
     shown = cli("benchmark", bundle, "--preview", "--data", images, "--seconds", BRIEF)
     assert shown.status == 0 and "INT8 weights" in shown.out
     assert "Accuracy was not measured" in shown.out and "top1" not in shown.out
+    assert "tuned" not in shown.out
 
 
 def test_what_cannot_be_previewed_is_refused(bundle, quantized):
