@@ -61,6 +61,9 @@ class SessionInputs(contextlib.ExitStack):
         self.source = self.enter_context(as_bundle(self.request.model, self.request.options))
         if is_compressed(self.source):
             raise InputError(f"{display_name(self.request.model)} is quantized already. Start from its float model.")
+        if self.source.signature.other_shapes:
+            name = display_name(self.request.model)
+            raise InputError(f"{name} has its padding trimmed already. Start from the model that it was made from.")
         if is_graph(self.request.model) and (changed := changed_checkpoint(self.source)):
             journal.note(f"{changed} has changed since the export. The weights in {self.source} are used, as named")
         self._name_columns(self.request.sources.train_data, self.request.sources.data)

@@ -17,7 +17,7 @@ from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.dataset import Indexed, shuffled
 from ovdeploy.data.options import DataOptions
-from ovdeploy.data.related import MIN_SAMPLES, find_groups, one_call
+from ovdeploy.data.related import MIN_SAMPLES, find_groups, fingerprint, one_call
 from ovdeploy.data.sources import open_data
 from ovdeploy.data.split_names import FOR_CALIBRATING
 from ovdeploy.errors import InputError, first_few
@@ -66,6 +66,17 @@ class Split:
         groups = np.arange(len(self.data)) if self.groups is None else self.groups
         taken: list[int] = take_groups(np.array(self.search), groups, wanted, 1, len(self.search))[0].tolist()
         return taken
+
+    @functools.cached_property
+    def spare(self) -> list[int]:
+        """The other search samples, without copies of held-out ones, which data of very few groups can have."""
+        steering = set(self.steering)
+        others = [index for index in self.search if index not in steering]
+        if self.groups is None:
+            return others
+        relatives = np.array(self.held_out)[np.isin(self.groups[self.held_out], self.groups[others])]
+        held_out = set(map(fingerprint, self.data.subset(relatives.tolist())))
+        return [index for index in others if not held_out or fingerprint(self.data[index]) not in held_out]
 
     @property
     def outside_calibration(self) -> list[int]:

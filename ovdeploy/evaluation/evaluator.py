@@ -38,7 +38,7 @@ from ovdeploy.tasks.abilities import Embeds
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.choosing import task_for_labels
 from ovdeploy.tasks.judging import disagreement
-from ovdeploy.tasks.metrics import Check, Parts
+from ovdeploy.tasks.metrics import Check, Metric, Parts
 from ovdeploy.tasks.outputs import first_output
 from ovdeploy.tasks.samples import Sample
 
@@ -96,6 +96,10 @@ def _float_engine(bundle: Bundle, device: str) -> ModelEngine:
     engine = engine_of(bundle.read_graphs(), bundle.manifest, Settings(device, "throughput"))
     keep_outputs_of_bundle(engine, bundle)
     return engine
+
+
+def _counts_classes(metric: Metric) -> bool:
+    return any(check.class_count for check in metric.checks)
 
 
 class Evaluator:
@@ -203,8 +207,7 @@ class Evaluator:
     @property
     def spare_samples(self) -> Indexed:
         """The other search samples, which a transform may be fitted to if it has too few others."""
-        steering = set(self._split.steering)
-        return self.data.subset([index for index in self._split.search if index not in steering])
+        return self.data.subset(self._split.spare)
 
     @property
     def scored_samples(self) -> Indexed:
@@ -236,9 +239,21 @@ class Evaluator:
         return self.data.subset(self._rare[:_RARE_SAMPLES])
 
     def float_parts(self) -> list[tuple[Check, Parts]]:
-        """Return each of the metric's checks, with the float model's parts on the search and held-out samples."""
-        records = self._baseline.of_checks(self._split.outside_calibration)
-        return [(check, check.parts(own)) for check, own in zip(self.metric.checks, records, strict=False)]
+        """Return each of the metric's checks, with the float model's parts on the search and held-out samples.
+
+        Where the metric tells no classes apart, as the user's own may not, those that the float model answers count.
+        """
+        indices = self._split.outside_calibration
+        metric = self.metric
+        baseline = self._baseline
+        task = Task.of(self.source.manifest) if self.source.manifest.task_known else self.task
+        with journal.muted():
+            agreement = task.agreement_metric()
+        if _counts_classes(agreement) and not _counts_classes(metric):
+            metric = agreement
+            baseline = PairedScorer(self.reference, self.data, metric, task, self._split.groups).baseline(indices)
+        records = baseline.of_checks(indices)
+        return [(check, check.parts(own)) for check, own in zip(metric.checks, records, strict=False)]
 
     def fingerprints(self) -> frozenset[bytes]:
         """Return the hashes of the search and held-out samples, so that training can leave those out."""

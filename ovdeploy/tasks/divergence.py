@@ -41,7 +41,8 @@ class Divergence:
         """Return the mean divergence of `outputs` from the float model's on the same calls. It is infinite for NaN."""
         with np.errstate(all="ignore"):
             total = math.fsum(self._of_call(*pair) for pair in zip(reference, outputs, strict=True))
-        return total / len(outputs) if math.isfinite(total) else math.inf
+        # Rounding can put the divergence of equal outputs just below zero.
+        return max(total, 0.0) / len(outputs) if math.isfinite(total) else math.inf
 
     def directions(self, outputs: Tensors, random: np.random.Generator) -> Tensors:
         """Draw a direction for each output that counts, given the float model's outputs on a batch.

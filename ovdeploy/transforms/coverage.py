@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ovdeploy import journal
 from ovdeploy.bundle.encoder import Encoder
 from ovdeploy.errors import first_few
 from ovdeploy.modalities.abilities import Tokenizing
@@ -24,6 +25,17 @@ _VOCABULARY_DRAWS = 4000
 # The data has a script if it has so many tokens in it.
 _TOKENS_OF_A_SCRIPT = 20
 _TEXTS = 2000
+
+
+def may_try(reductions: str, context: Context) -> bool:
+    """Return whether a search may try these reductions, which are chosen on the data. If not, tell the user why."""
+    gap = None if context.may_specialize else context.once(gap_in_the_data)
+    if gap:
+        journal.note(
+            f"Skipping {reductions}: {gap}, so it cannot show what they would cost there. Add such samples, or pass "
+            "--specialize if the model will never meet them"
+        )
+    return gap is None
 
 
 def gap_in_the_data(context: Context) -> str | None:

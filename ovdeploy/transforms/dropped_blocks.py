@@ -20,6 +20,7 @@ from ovdeploy.runtime.engine import Engine
 from ovdeploy.settings.fields import setting
 from ovdeploy.signature import Signature
 from ovdeploy.transforms.base import Context, Rewrite, Stage
+from ovdeploy.transforms.coverage import may_try
 from ovdeploy.transforms.measuring import Yardstick
 from ovdeploy.transforms.model import Model
 
@@ -50,6 +51,8 @@ class DroppedBlocks(Rewrite):
     @classmethod
     def levels(cls, model: Model, context: Context) -> Iterator[Self]:
         """Yield the transform with 1, 2, 3 and more dropped blocks, up to half of the blocks that can be dropped."""
+        if not may_try(cls.plural, context):
+            return
         for count in range(1, len(context.once(_ranked_blocks)) // 2 + 1):
             yield cls(count)
 

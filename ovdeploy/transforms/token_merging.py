@@ -23,6 +23,7 @@ from ovdeploy.signature import Tensors
 from ovdeploy.tasks.divergence import Divergence
 from ovdeploy.transforms import merged_text, token_schedule
 from ovdeploy.transforms.base import Context, Rewrite
+from ovdeploy.transforms.coverage import may_try
 from ovdeploy.transforms.merged_graph import MERGING, mergeable, with_kept_tokens, with_merged_tokens
 from ovdeploy.transforms.model import Model
 from ovdeploy.transforms.token_schedule import NO_SCHEDULE
@@ -156,7 +157,7 @@ def _plan(model: Model, context: Context) -> list[token_schedule.Schedule]:
         tokens = transformer.count
         reads_all_tokens = not transformer.reads_only_special_tokens
     work = token_schedule.work_after_blocks(model.graph, ends, feed, reads_all_tokens=reads_all_tokens)
-    if not work.any():
+    if not work.any() or not may_try(TokenMerging.plural, context):
         return []
     with journal.progress("Finding the blocks that can spare tokens"):
         sensitivities = token_schedule.probe_sensitivities(work, _error_meter(model, context))
@@ -191,4 +192,4 @@ def _probe_calls(context: Context) -> list[Tensors]:
 
 def _outputs(graph: ov.Model, model: Model, calls: Sequence[Tensors], context: Context) -> list[Tensors]:
     """Return the outputs of `graph`, a form of the model's own, on each call."""
-    return list(Engine(graph, model.manifest.signature, context.session.settings).map(calls))
+    return list(Engine(graph, model.manifest.signature, context.session.settings).map_samples(calls))

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 import shutil
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ from ovdeploy.tasks.divergence import Divergence
 from ovdeploy.tasks.samples import Sample
 from ovdeploy.transforms.base import Context, Level, Rewrite, Stage, Transform
 from ovdeploy.transforms.checks import share_below_one
-from ovdeploy.transforms.coverage import gap_in_the_data
+from ovdeploy.transforms.coverage import may_try
 from ovdeploy.transforms.fitting_data import FittingData, in_batches, size_of
 from ovdeploy.transforms.measuring import Yardstick
 from ovdeploy.transforms.model import Model, Removal
@@ -90,11 +91,7 @@ class UnitPruning(Rewrite):
         layers = _free_layers(model, context)
         if sum(cost.fixed + cost.shrinking for cost in _costs(model, layers, context)) < _LEAST_SHARE:
             return
-        if not context.may_specialize and (gap := gap_in_the_data(context)):
-            journal.note(
-                f"Skipping {cls.plural}: {gap}, so it cannot show what pruning would cost there. Add such samples, "
-                "or pass --specialize if the model will never meet them"
-            )
+        if not may_try(cls.plural, context):
             return
         tokens = _tokens_in_time(layers, context)
         pruner = context.once(_Pruners).of(model, context, tokens)
@@ -144,13 +141,16 @@ class _Pruner:
         self._divergence = Divergence(session.evaluator.task, outputs_in_order(engine, calls[:_EXAMPLES]))
         del engine
         release_memory()
+        # The targets take about a gigabyte, and each trial that trains first has its own.
+        folder = session.stage.new_folder()
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         ranked, self._targets = survey(
             self._graph,
             layers,
             self._batches,
             self._divergence,
             _compile,
-            session.stage.new_folder(),
+            folder,
             lambda: context.limits.check(0),
         )
         self._ranked = dict(zip(self._names, ranked, strict=True))

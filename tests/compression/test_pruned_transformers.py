@@ -124,6 +124,14 @@ def test_a_class_that_the_data_lacks_stops_the_pruning_unless_the_user_allows_it
     given += ["--confidence", 0.5, "--max-trials", 1, "--no-cascade", "-o", "out.ov"]
     careful = cli(*given)
     assert "the data has no sample of class" in " ".join(careful.err.split()) and "neurons pruned" not in careful.out
+    assert "Skipping dropped blocks" in careful.err and "dropped" not in careful.out
     shown = " ".join(cli(*given, "--specialize").out.split())
     assert "of 1,024 neurons" in shown and "inputs of --data" in shown
     assert "They were fitted to" in Path("out.html").read_text()
+
+
+def test_a_fault_in_a_reduction_only_skips_it(onnx_file, monkeypatch):
+    monkeypatch.setattr(unit_pruning, "survey", lambda *_: {}["an unusual node"])
+    options = {"task": "classification", "drop": 0.5, "confidence": 0.5, "max_trials": 1, "specialize": True}
+    result = ovdeploy.optimize(onnx_file.parent, sequences(100, seed=0), cascade=False, output="out.ov", **options)
+    assert result.met and "pruned" not in result.method

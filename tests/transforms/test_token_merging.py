@@ -55,6 +55,7 @@ def context_of(bundle):
         types.SimpleNamespace(source=bundle, evaluator=evaluator, settings=Settings(), feed=samples[0].inputs),
         None,
         None,
+        may_specialize=True,
     )
 
 

@@ -107,6 +107,11 @@ def test_a_search_scores_and_times_the_tensors_that_predict_makes(bundles):
     np.testing.assert_equal(fitted_feed(full.inputs, manifest), smaller.inputs)
 
 
+def test_a_trimmed_model_is_no_source_for_quantize(bundles):
+    with pytest.raises(InputError, match="has its padding trimmed already"):
+        ovdeploy.quantize(bundles[1], np.zeros((20, 3, SIDE, SIDE), np.float32))
+
+
 def test_samples_wait_for_others_of_their_shape_but_not_for_ever():
     samples = [[np.zeros(length)] for length in (1, 2, 1, 3, 2, 2, 2, 2, 3)]
     assert [list(group) for group in groups(samples, 2, 3)] == [[0, 2], [1, 4], [5, 6], [3], [7], [8]]

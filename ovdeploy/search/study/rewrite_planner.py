@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from ovdeploy import journal
-from ovdeploy.errors import InputError, gist
+from ovdeploy.errors import gist
 from ovdeploy.evaluation.limits import LimitReached
 from ovdeploy.search.study.fixed import PLAIN_INT8, REPAIRED_INT8
 from ovdeploy.search.study.records import StudyTrial
 from ovdeploy.search.study.rewrite_path import Point, RewritePath
 from ovdeploy.search.study.steering import Steering, is_steered
 from ovdeploy.search.study.storage import Study
-from ovdeploy.search.study.trial_runner import TrialRunner
+from ovdeploy.search.study.trial_runner import TrialRunner, is_disk_failure
 from ovdeploy.transforms.base import Context, Level, Recipe, Rewrite
 from ovdeploy.transforms.measuring import Yardstick
 from ovdeploy.transforms.registry import recipe_for, registered_rewrites
@@ -207,7 +207,9 @@ def _measured_levels(kind: type[Rewrite], context: Context) -> Iterator[Level]:
         yield from kind.measured_levels(context.source, context, context.once(Yardstick).level)
     except LimitReached:
         journal.note(f"No time is left for {kind.plural or kind.name}")
-    except (InputError, RuntimeError, ValueError) as error:
+    except Exception as error:
+        if is_disk_failure(error):
+            raise
         journal.log.info("Measuring %s failed", kind.name, exc_info=True)
         names = ", ".join(declared.key for declared in kind.search_parameters().values())
         journal.note(f"Skipping further values of {names}: {gist(error)}")

@@ -88,6 +88,11 @@ class TrialModel:
     removed: Removal | None = None
 
 
+def is_disk_failure(error: Exception) -> bool:
+    """Return whether an error is that of a full or failing disk, which would fail every trial alike."""
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EIO)
+
+
 class TrialRunner:
     """Opens the job's model and data, and then makes and scores candidates. Each process of a search has one."""
 
@@ -164,8 +169,7 @@ class TrialRunner:
         except (optuna.TrialPruned, LimitReached) as reason:
             record = record_of(trial, state="stopped", error=str(reason))
         except Exception as error:
-            # A full disk would fail every trial alike.
-            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EIO):
+            if is_disk_failure(error):
                 raise
             journal.log.info("Candidate %d failed", trial.number, exc_info=True)
             told = gist(error) if isinstance(error, OvdeployError) else f"{type(error).__name__}: {gist(error)}"
@@ -210,6 +214,6 @@ class TrialRunner:
         """Return a candidate's output error. It only steers the search, so it is NaN if it cannot be measured."""
         try:
             return self.context.once(Yardstick).error_of(engine, bundle.manifest)
-        except (InputError, RuntimeError, ValueError):
+        except Exception:
             journal.log.info("Measuring the output error failed", exc_info=True)
             return math.nan
