@@ -1,4 +1,6 @@
+import dataclasses
 import types
+from pathlib import Path
 
 import numpy as np
 import openvino as ov
@@ -7,10 +9,11 @@ import pytest
 import ovdeploy
 import tiny_vits
 from ovdeploy import InputError
-from ovdeploy.data.dataset import Indexed
+from ovdeploy.data.dataset import Indexed, stack
 from ovdeploy.graph.multiply_adds import multiply_adds_by_node
 from ovdeploy.graph.units import find_unit_layers, keep_units
 from ovdeploy.runtime.devices import Settings
+from ovdeploy.signature import Signature
 from ovdeploy.simplifying.rewrites import simplified
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.samples import Sample
@@ -97,6 +100,19 @@ def test_each_level_leaves_less_work_than_the_one_before(bundle):
     left = [work(level.apply(context.source, context).graph) for level in levels]
     assert len(left) > 1
     assert left == sorted(set(left), reverse=True)
+
+
+@pytest.mark.parametrize("bundle", ["pooled"], indirect=True)
+def test_a_model_with_a_fixed_batch_has_levels_too(bundle):
+    graph = bundle.read_model()
+    graph.reshape({0: ov.PartialShape([2, *tiny_vits.SHAPE[1:]])})
+    manifest = dataclasses.replace(bundle.manifest, signature=Signature.of(graph))
+    Path("fixed.ov").mkdir()
+    fixed = dataclasses.replace(Model.of(bundle), graphs={"model": graph}, manifest=manifest).save(Path("fixed.ov"))
+    assert fixed.signature.fixed_batch == 2
+    context = context_of(fixed)
+    context.session.feed = stack(list(context.session.evaluator.calibration))
+    assert list(TokenMerging.levels(context.source, context))
 
 
 def test_merges_are_planned_where_they_harm_least_and_are_few_where_they_cost_much():
