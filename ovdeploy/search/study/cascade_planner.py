@@ -15,7 +15,7 @@ import numpy as np
 
 from ovdeploy import journal
 from ovdeploy.bundle.folder import Bundle
-from ovdeploy.errors import InputError, gist
+from ovdeploy.errors import gist
 from ovdeploy.evaluation.limits import LimitReached, Limits
 from ovdeploy.evaluation.paired_scores import PairedScores
 from ovdeploy.search.study.fixed import REPAIRED_INT8
@@ -23,7 +23,7 @@ from ovdeploy.search.study.forecast import Forecast, Observation
 from ovdeploy.search.study.records import StudyTrial
 from ovdeploy.search.study.steering import Steering, is_steered
 from ovdeploy.search.study.storage import Study
-from ovdeploy.search.study.trial_runner import BUNDLE, LEAST_SECONDS, TrialModel, TrialRunner
+from ovdeploy.search.study.trial_runner import BUNDLE, LEAST_SECONDS, TrialModel, TrialRunner, is_disk_failure
 from ovdeploy.transforms.base import Context, Recipe
 from ovdeploy.transforms.cascading.shortcuts import Route, Shortcuts
 from ovdeploy.transforms.cascading.transform import Cascade, has_data_for_shortcuts, shortcuts_of
@@ -178,7 +178,9 @@ class CascadePlanner:
         except LimitReached:
             journal.note("No time is left for a cascade")
             return None
-        except (InputError, RuntimeError, ValueError) as error:
+        except Exception as error:
+            if is_disk_failure(error):
+                raise
             journal.log.info("Fitting shortcuts failed", exc_info=True)
             journal.note(f"Skipping a cascade of candidate {base.number}: {gist(error)}")
             return None
