@@ -67,6 +67,8 @@ class Bundle:
         self._location = self.path.absolute()
         # A plain file is read to describe it; the first caller then gets that copy.
         self._graph: ov.Model | None = None
+        # The weights that have been read, by their file's name, where `with_shared_weights` asked for that.
+        self._shared_weights: dict[str, ov.Tensor] | None = None
         # The graph that the file names stand for, which `part` changes.
         self._graph_name = ONLY_GRAPH
         self.is_folder = self.path.is_dir()
@@ -143,6 +145,12 @@ class Bundle:
         """
         names = ("task", "task_known", "labels", "label_ids", "exits", "output_range", "decoder", "similarity")
         return self._overridden(**{name: getattr(other.manifest, name) for name in names})
+
+    def with_shared_weights(self) -> Bundle:
+        """Return a view that reads its weights only once, and keeps them in memory for all the graphs that it gives."""
+        other = self._overridden()
+        other._shared_weights = {}
+        return other
 
     def _overridden(self, **fields: Any) -> Bundle:
         other = copy.copy(self)
@@ -264,10 +272,12 @@ class Bundle:
         text = self.read_file(graph.name)
         _require_readable_version(text, self.path)
         needs_weights = self.is_folder or b'type="Const"' in text
-        data = np.frombuffer(self.read_file(weights.name) if needs_weights else b"", np.uint8)
-        tensor = ov.Tensor(ov.Type.u8, [data.size])
-        tensor.data[:] = data
-        return ov.Core().read_model(text, tensor)
+        held = {} if self._shared_weights is None else self._shared_weights
+        if weights.name not in held:
+            data = np.frombuffer(self.read_file(weights.name) if needs_weights else b"", np.uint8)
+            held[weights.name] = ov.Tensor(ov.Type.u8, [data.size])
+            held[weights.name].data[:] = data
+        return ov.Core().read_model(text, held[weights.name])
 
     def _read_onnx(self, graph: Path) -> ov.Model:
         content = self.read_file(graph.name)

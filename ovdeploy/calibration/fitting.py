@@ -29,6 +29,7 @@ from ovdeploy.calibration.statistics import Activation, SecondReading, Statistic
 from ovdeploy.calibration.weights import Weights, add_to_bias, along, set_weights, steps_of
 from ovdeploy.calibration.wiring import Wiring, wirings
 from ovdeploy.data.dataset import Indexed
+from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.graph.names import node_names, renumber_new_nodes
 from ovdeploy.graph.skeleton import from_skeleton, graph_content, skeleton_of
 from ovdeploy.runtime.devices import hardware_of
@@ -77,6 +78,7 @@ class Calibration:
         )
         placed = reuse.reused(reuse.content_key(self._key, "placed"), lambda: skeleton_of(self._place(config), model))
         self._placed = from_skeleton(placed, model)
+        release_memory()
         self._wirings = wirings(self._placed)
         self._layers = [(weights, source) for wiring in self._wirings for weights, source, _ in wiring.weights]
         self._ungrouped_layers = [(weights, source) for weights, source in self._layers if len(weights.values) == 1]
@@ -121,6 +123,7 @@ class Calibration:
             lambda: self._fit_layers(chosen, config, uses_gptq=uses_gptq),
         )
         self._second_reading.release()
+        release_memory()
         quantized = self._placed.clone()
         nodes = {node.get_friendly_name(): node for node in quantized.get_ops()}
         for wiring, ranges in zip(self._wirings, chosen, strict=True):
@@ -140,6 +143,7 @@ class Calibration:
         self, chosen: Sequence[Ranges], config: QuantizationConfig, *, uses_gptq: bool
     ) -> list[_FittedLayer]:
         """Round the weights of every layer, for the ranges that were `chosen` for each group of quantizers."""
+        release_memory()
         covariances = self._covariances if uses_gptq else {}
         layers = []
         for wiring, ranges in journal.track(list(zip(self._wirings, chosen, strict=True)), "Rounding the weights"):

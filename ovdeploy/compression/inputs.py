@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.layout_guesses import check_guessed_target
+from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.exporting.origins import changed_checkpoint
 from ovdeploy.runtime.builds import default_precision
 from ovdeploy.runtime.devices import Settings, resolve_device
@@ -32,6 +34,8 @@ from ovdeploy.transforms.resized_samples import fitted_feed, resampled, resized_
 
 if TYPE_CHECKING:
     from ovdeploy.training.trainable import TrainableModel
+
+_LARGE_MODEL_BYTES = 100e6
 
 
 class SessionInputs(contextlib.ExitStack):
@@ -58,7 +62,11 @@ class SessionInputs(contextlib.ExitStack):
 
     def open_source(self) -> None:
         """Open the float model as the `source` bundle, exporting it first if need be."""
-        self.source = self.enter_context(as_bundle(self.request.model, self.request.options))
+        self.source = self.enter_context(as_bundle(self.request.model, self.request.options)).with_shared_weights()
+        # An export leaves the torch model behind, in cycles that only a collection frees.
+        if self.source.size_bytes > _LARGE_MODEL_BYTES:
+            gc.collect()
+            release_memory()
         if is_compressed(self.source):
             raise InputError(f"{display_name(self.request.model)} is quantized already. Start from its float model.")
         if self.source.signature.other_shapes:

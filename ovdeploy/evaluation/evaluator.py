@@ -23,6 +23,7 @@ from ovdeploy.evaluation.baseline import require_meaningful_baseline
 from ovdeploy.evaluation.budget import TEST_SHARES, Budget, Verdict
 from ovdeploy.evaluation.formatting import format_drop, format_metric
 from ovdeploy.evaluation.kept_outputs import keep_outputs_of_bundle, seconds_saved
+from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.paired_scores import PairedScores, value_on_part
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
@@ -145,6 +146,11 @@ class Evaluator:
         self.baseline_seconds = time.monotonic() - started + seconds_saved(self.reference)
         warn_of_truncation(self._baseline.truncated.values(), "sample(s)")
         require_meaningful_baseline(self._baseline, budget)
+        if source.size_bytes > _LARGE_MODEL_BYTES:
+            # The engine now holds kernels and buffers for every shape in the data, and has little left to do.
+            self.reference = _float_engine(source, device)
+            self._scorer.replace_reference(self.reference)
+            release_memory()
 
     @property
     def tests_used(self) -> int:

@@ -172,6 +172,11 @@ class PairedScorer:
     def baseline(self, indices: Sequence[int], title: str = "Scoring the float model") -> Scores:
         return self._score(self.reference, indices, title)
 
+    def replace_reference(self, engine: Runner) -> None:
+        """Use another engine of the same float model from now on, with the scores that the old one gave."""
+        self._scores[engine] = self._scores.pop(self.reference)
+        self.reference = engine
+
     def for_other_model(self, data: Indexed, metric: Metric, task: Task | None) -> PairedScorer:
         """Return a scorer for a model that takes the samples as `data` has them, and whose outputs are read otherwise.
 

@@ -75,7 +75,9 @@ class StudySearch:
                 waiting = sorted([*milder, *waiting], key=loop.cost)
         if any(loop.cost(tested.details) < loop.cost(fallback) for tested in passed):
             return None
-        if loop.options.objective != "accuracy":
+        if passed and loop.options.objective != "accuracy":
+            journal.note("The float model wins, since no model that passed is estimated to be better")
+        elif loop.options.objective != "accuracy":
             journal.warn(
                 "Nothing better than the float model came safely inside the budget. "
                 "Try --train-data, or a larger --drop."
