@@ -22,9 +22,6 @@ CALLS_PER_STEP = 24
 # Least squares has left the weights near their best, and a higher rate undoes that.
 _LEARNING_RATE = 2e-5
 _WARM_UP_SHARE = 0.1
-# This share of the batches, up to so many, is kept back to show whether training has helped.
-_CHECKED_SHARE = 0.1
-_MOST_CHECKED = 32
 
 Compile = Callable[[ov.Model], ov.CompiledModel]
 
@@ -34,6 +31,7 @@ def distilled(
     teacher: ov.Model,
     trained: Collection[str],
     batches: Sequence[Tensors],
+    checked: Sequence[Tensors],
     steps: int,
     divergence: Divergence,
     compile_model: Compile,
@@ -45,7 +43,8 @@ def distilled(
         pruned: The pruned graph.
         teacher: The float graph that it came from.
         trained: The friendly names of the products whose weights and biases may change.
-        batches: The inputs, in random order. The last few judge the result, and the others are gone through in turn.
+        batches: The inputs to train on, in random order. They are gone through again if the steps need more.
+        checked: Other inputs, which show whether training has helped.
         steps: How many times the weights are updated.
         divergence: Says which changes in the outputs matter.
         compile_model: Compiles a graph.
@@ -53,11 +52,10 @@ def distilled(
     """
     student = pruned.clone()
     layers = [layer for layer in find_linear_layers(student) if layer.product.get_friendly_name() in trained]
-    if not layers or len(batches) < 2:
+    if not layers or not batches:
         return pruned
-    checked = min(max(round(_CHECKED_SHARE * len(batches)), 1), _MOST_CHECKED)
     trainer = _GraphTrainer(student, teacher, layers, divergence, compile_model)
-    groups = _in_steps(batches[:-checked])
+    groups = _in_steps(batches)
     for step in journal.track(range(steps), "Distilling into the pruned model"):
         check_limits()
         rising, falling = (step + 1) / (_WARM_UP_SHARE * steps), (steps - step) / ((1 - _WARM_UP_SHARE) * steps)
@@ -65,7 +63,7 @@ def distilled(
     trainer.write_weights()
     del trainer
 
-    wanted, before, after = (_outputs(graph, batches[-checked:], compile_model) for graph in (teacher, pruned, student))
+    wanted, before, after = (_outputs(graph, checked, compile_model) for graph in (teacher, pruned, student))
     errors = [divergence.between(wanted, outputs) for outputs in (before, after)]
     if errors[1] >= errors[0]:
         journal.note("Distillation brought the pruned model no closer to the float one, so it is left as it was fitted")

@@ -57,6 +57,8 @@ _LEAST_VARIED = 0.15
 _FITTING_BYTES = 256 * 2**20
 # So many calls show the variance of the outputs.
 _EXAMPLES = 16
+# Up to so many calls are kept back from distillation, to show whether it has helped.
+_CHECKED_CALLS = 256
 
 
 @dataclass(frozen=True)
@@ -197,12 +199,24 @@ class _Pruner:
 
     def recovered(self, graph: ov.Model, steps: int, model: Model, context: Context) -> tuple[ov.Model, dict[str, int]]:
         """Return a pruned graph after distillation, and how many calls each argument has given to it and to the fit."""
-        most_calls = max(steps * CALLS_PER_STEP, sum(self._fitted_to.values()))
+        most_calls = max(steps * CALLS_PER_STEP, sum(self._fitted_to.values())) + _CHECKED_CALLS
         calls, sources = _first_calls(context, most_calls, lambda call: 1)
-        batches = in_batches(calls, model.manifest.signature)
+        # The last calls judge the result, since the fit has read the first ones and looks too good on them.
+        first_checked = len(calls) - min(_CHECKED_CALLS, math.ceil(len(calls) / 10))
+        batches, checked = (
+            in_batches(part, model.manifest.signature) for part in (calls[:first_checked], calls[first_checked:])
+        )
         trained = {*self._makers, *self._targets.layers}
         graph = distilled(
-            graph, self._graph, trained, batches, steps, self._divergence, _compile, lambda: context.limits.check(0)
+            graph,
+            self._graph,
+            trained,
+            batches,
+            checked,
+            steps,
+            self._divergence,
+            _compile,
+            lambda: context.limits.check(0),
         )
         release_memory()
         return graph, sources

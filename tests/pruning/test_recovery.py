@@ -35,7 +35,7 @@ def job():
 
     def distil(pruned, steps):
         trained = [layer.product.get_friendly_name() for layer in find_linear_layers(pruned)[1:]]
-        return distilled(pruned, teacher, trained, BATCHES[1:], steps, divergence, compile_model, bool)
+        return distilled(pruned, teacher, trained, BATCHES[2:], BATCHES[1:2], steps, divergence, compile_model, bool)
 
     return SimpleNamespace(teacher=teacher, divergence=divergence, distil=distil)
 
