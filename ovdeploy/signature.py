@@ -146,6 +146,11 @@ class Signature:
         """Return the further shapes, without their batch axis, that the model's only input may have."""
         return self.inputs[0].other_shapes if len(self.inputs) == 1 else ()
 
+    def at_full_size(self) -> Signature:
+        """Return the signature of the same graph when it takes only its own input shape, and none of the others."""
+        inputs = tuple(replace(spec, other_shapes=()) for spec in self.inputs)
+        return replace(self, inputs=inputs)
+
     def with_outputs(self, names: Collection[str]) -> Signature:
         """Return this signature with only the named outputs, in their present order."""
         return replace(self, outputs=tuple(spec for spec in self.outputs if spec.name in names))

@@ -135,8 +135,7 @@ class Bundle:
 
     def at_full_size(self) -> Bundle:
         """Return a view of the same files that takes only the graph's own input shape, and none of the others."""
-        inputs = tuple(dataclasses.replace(spec, other_shapes=()) for spec in self.signature.inputs)
-        return self._overridden(signature=dataclasses.replace(self.signature, inputs=inputs))
+        return self._overridden(signature=self.signature.at_full_size())
 
     def with_outputs_like(self, other: Bundle) -> Bundle:
         """Return a copy of this Bundle with the task, class names and other output settings of `other`.

@@ -20,14 +20,15 @@ from ovdeploy.transforms.resizing import preprocessing_of, resampled_inputs
 
 
 def resized_samples(samples: Indexed, data: Any, manifest: Manifest, options: DataOptions) -> Indexed:
-    """Return `samples`, which were read from `data`, at the size that `manifest` takes.
+    """Return `samples`, which were read from `data`, at the full size that `manifest` takes.
 
     Wherever it can be done, the images are read again as `predict` will read them. Otherwise the tensors are scaled.
     """
     # A loader may shuffle, and ready tensors have no image behind them.
     if is_data_path(data) and _came_from_an_image(samples[0], data):
         with journal.muted():
-            again = open_data(data, Encoder(manifest), options)
+            untrimmed = dataclasses.replace(manifest, signature=manifest.signature.at_full_size())
+            again = open_data(data, Encoder(untrimmed), options)
         if isinstance(again, Indexed) and len(again) == len(samples):
             return again
     journal.assume("the data's images cannot be read again at a smaller size, so its tensors are scaled down instead")

@@ -18,7 +18,7 @@ from ovdeploy.runtime.inputs import groups
 from ovdeploy.tasks.samples import Sample
 from ovdeploy.transforms.free_size import with_free_size
 from ovdeploy.transforms.model import Model
-from ovdeploy.transforms.resized_samples import fitted_feed, trimmed
+from ovdeploy.transforms.resized_samples import fitted_feed, resized_samples, trimmed
 from ovdeploy.transforms.trimmed_padding import best_ratios, with_trimmed_padding
 
 SIDE = 64
@@ -105,6 +105,14 @@ def test_a_search_scores_and_times_the_tensors_that_predict_makes(bundles):
     assert sample.context == smaller.context
     np.testing.assert_equal(sample.inputs, smaller.inputs)
     np.testing.assert_equal(fitted_feed(full.inputs, manifest), smaller.inputs)
+
+
+def test_photos_that_are_read_again_keep_their_padding_for_the_distances(bundles, tmp_path):
+    photo((64, 128)).save(tmp_path / "wide.png")
+    full = Encoder.of(bundles[0])(photo((64, 128)))
+    samples = Indexed(1, lambda _: Sample(full.inputs, context=full.context))
+    (again,) = resized_samples(samples, tmp_path, bundles[1].manifest, {})
+    np.testing.assert_equal(again.inputs, full.inputs)
 
 
 def test_a_trimmed_model_is_no_source_for_quantize(bundles):
