@@ -40,7 +40,7 @@ def parsed_arguments() -> argparse.Namespace:
     parser.add_argument("--first-fold", action="store_true", help="half the work, and half the third set")
     parser.add_argument("--again", action="store_true", help="run the command even if nothing has changed")
     parser.add_argument("--warm", action="store_true", help="leave the command the cache of the row's last command")
-    parser.add_argument("--seconds", type=float, default=12, help="of timing for a row; slow models take longer")
+    parser.add_argument("--seconds", type=float, default=40, help="of timing for a row; less leaves text models cold")
     parser.add_argument("--folder", type=Path, default=ROOT / ".cache" / "scoreboard", help="for all that is built")
     parser.add_argument("--json", type=Path, help="the file for the figures; by default it is in the folder")
     arguments = parser.parse_args()
