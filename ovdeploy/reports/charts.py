@@ -77,7 +77,7 @@ def trade_off(step: Step) -> Chart | None:
     near = [p.y for p in tried if not allowed or abs(p.y - baseline) <= _BUDGETS_SHOWN * allowed]
     far = [level(_BUDGETS_SHOWN * allowed)] if len(near) < len(tried) else []
     levels = [baseline, step["achieved"], *(interval or ()), *near, *far, *([] if limit is None else [limit])]
-    title = "milliseconds a sample, at full throughput" if by_throughput else "median latency, milliseconds"
+    title = "milliseconds a sample, at full throughput" if by_throughput else "mean latency, milliseconds"
     return Chart(
         across=Axis.over(title, [0, *(point.x for point in (*ends, *tried))]),
         up=Axis.over(format_metric(step["metric"]), levels, is_share=share),

@@ -29,7 +29,7 @@ class StudyTrial:
         accepted: Whether its drop is far enough inside the budget for it to win.
         borderline: Whether it is inside the budget by so little that only the held-out samples can make it win.
         speedup: Its measured speed-up over the float IR.
-        latency_ms: Its median latency.
+        latency_ms: Its mean latency.
         throughput: Its calls a second.
         size_bytes: The size of its model's files.
         float_layers: Its layers that are not in INT8.
