@@ -117,6 +117,9 @@ def hold_to(
         new = _scored(sides[1], new_data, seen, scoring)
         scores = _score(old, new, split, budget, settings)
         verdict = budget.judge(scores)
+        if verdict.met is not False and old.metric.unscored and scores.unscored is None:
+            doubt = f"{old.metric.unscored.name} could not be compared, since the models' outputs differ in form"
+            verdict = dataclasses.replace(verdict, met=None, certain=False, doubts=(doubt, *verdict.doubts))
         if verdict.is_unconfirmed and _are_one_model(*sides):
             verdict = verdict.without_chance()
         if verdict.met is not False and (harms := budget.harm_to_report(scores)):
@@ -244,8 +247,6 @@ def _by_answers_alone(old: _Scored, new: _Scored) -> tuple[_Scored, _Scored]:
             f"{old.side.name} and {new.side.name} differ in form. Give --data with labels, and a metric that reads "
             "them. If the outputs are class scores, --task classification needs none."
         )
-    if unscored := old.metric.unscored or new.metric.unscored:
-        journal.warn(f"The models' outputs differ in form, so the verdict leaves out {unscored.name}.")
     old, new = (dataclasses.replace(one, metric=dataclasses.replace(one.metric, unscored=None)) for one in (old, new))
     return old, new
 

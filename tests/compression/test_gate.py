@@ -106,3 +106,15 @@ def test_only_its_own_drop_asks_for_a_verdict_and_each_kind_refuses_the_others_f
     assert cli("compare", bundle, bundle, "--data", images, "--drop", 0, "--json").json["metric"] == "f1"
     assert "--metric is for a verdict" in cli("compare", bundle, bundle, "--metric", "top1").err
     assert "--layers is for comparing outputs" in cli("compare", bundle, bundle, "--drop", 0.01, "--layers").err
+
+
+def test_an_output_that_cannot_be_compared_keeps_the_budget_from_being_met(cli, bundle, model, images):
+    class WithFeatures(torch.nn.Sequential):
+        def forward(self, x):
+            return self[0](x), x.mean(1).flatten(1)[:, :5]
+
+    options = {"input_shape": tiny.SHAPE, "labels": tiny.CLASSES, "mean": 0, "std": 1}
+    both = ovdeploy.export(WithFeatures(model).eval(), output="both.ov", **options)
+    lost = cli("compare", both, bundle, "--data", images, "--drop", 0.05)
+    assert lost.status == 4 and "could not be compared" in " ".join(lost.out.split())
+    assert ovdeploy.compare(bundle, both, data=images, drop=0.05).met
