@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -180,6 +180,10 @@ class Manifest:
             hashes=self.hashes,
             modules=modules,
         )
+
+    def without_history(self) -> Manifest:
+        """Return the manifest without what differs between runs that make the same model, and changes no output."""
+        return replace(self, id=None, steps=(), source={}, versions={}, hashes={})
 
     def to_text(self) -> str:
         """Return the content of manifest.json."""

@@ -276,12 +276,9 @@ def _runner(scored: _Scored, split: Split, settings: Settings) -> Runner:
 
 def _are_one_model(old: Side, new: Side) -> bool:
     """Return whether both sides run the same files in the same way, so that nothing can be lost on any sample."""
-
-    def manner(side: Side) -> object:
-        return dataclasses.replace(side.bundle.manifest, id=None, steps=(), source={}, versions={}, hashes={})
-
     fingerprint = old.bundle.fingerprint
-    is_same = fingerprint is not None and fingerprint == new.bundle.fingerprint and manner(old) == manner(new)
+    is_run_alike = old.bundle.manifest.without_history() == new.bundle.manifest.without_history()
+    is_same = fingerprint is not None and fingerprint == new.bundle.fingerprint and is_run_alike
     return is_same and take_same_inputs(old, new)
 
 

@@ -23,7 +23,7 @@ from ovdeploy.errors import InputError
 from ovdeploy.evaluation.cost import bundle_cost
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.evaluation.layout_guesses import check_guessed_target
-from ovdeploy.evaluation.memory import release_memory
+from ovdeploy.evaluation.memory import LARGE_MODEL_BYTES, release_memory
 from ovdeploy.exporting.origins import changed_checkpoint
 from ovdeploy.runtime.builds import default_precision
 from ovdeploy.runtime.devices import Settings, resolve_device
@@ -34,8 +34,6 @@ from ovdeploy.transforms.resized_samples import fitted_feed, resampled, resized_
 
 if TYPE_CHECKING:
     from ovdeploy.training.trainable import TrainableModel
-
-_LARGE_MODEL_BYTES = 100e6
 
 
 class SessionInputs(contextlib.ExitStack):
@@ -64,7 +62,7 @@ class SessionInputs(contextlib.ExitStack):
         """Open the float model as the `source` bundle, exporting it first if need be."""
         self.source = self.enter_context(as_bundle(self.request.model, self.request.options)).with_shared_weights()
         # An export leaves the torch model behind, in cycles that only a collection frees.
-        if self.source.size_bytes > _LARGE_MODEL_BYTES:
+        if self.source.size_bytes > LARGE_MODEL_BYTES:
             gc.collect()
             release_memory()
         if is_compressed(self.source):

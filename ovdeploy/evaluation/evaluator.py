@@ -23,7 +23,7 @@ from ovdeploy.evaluation.baseline import require_meaningful_baseline
 from ovdeploy.evaluation.budget import TEST_SHARES, Budget, Verdict
 from ovdeploy.evaluation.formatting import format_drop, format_metric
 from ovdeploy.evaluation.kept_outputs import keep_outputs_of_bundle, seconds_saved
-from ovdeploy.evaluation.memory import release_memory
+from ovdeploy.evaluation.memory import LARGE_MODEL_BYTES, release_memory
 from ovdeploy.evaluation.metric_choice import SAMPLES_TO_SEE, resolve_metric
 from ovdeploy.evaluation.paired_scores import PairedScores, value_on_part
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
@@ -49,7 +49,6 @@ _TIMED_SAMPLES = 128
 _TIMED_BYTES = 100e6
 # A candidate is dropped early only if chance would make it look so bad once in a thousand times.
 _HOPELESS_TAIL = 0.001
-_LARGE_MODEL_BYTES = 100e6
 _TRAINING_SAMPLES = 96
 _SMALL_SAMPLE_BYTES = 1e6
 # A class is rare if another has this many times its samples.
@@ -146,7 +145,7 @@ class Evaluator:
         self.baseline_seconds = time.monotonic() - started + seconds_saved(self.reference)
         warn_of_truncation(self._baseline.truncated.values(), "sample(s)")
         require_meaningful_baseline(self._baseline, budget)
-        if source.size_bytes > _LARGE_MODEL_BYTES:
+        if source.size_bytes > LARGE_MODEL_BYTES:
             # The engine now holds kernels and buffers for every shape in the data, and has little left to do.
             self.reference = _float_engine(source, device)
             self._scorer.replace_reference(self.reference)
@@ -302,7 +301,7 @@ class Evaluator:
 
     def rough_distance(self, model: Model) -> float:
         """Return the output error as `distance` does, but sooner: a large model runs on a third of the samples."""
-        step = 3 if self.source.size_bytes > _LARGE_MODEL_BYTES else 1
+        step = 3 if self.source.size_bytes > LARGE_MODEL_BYTES else 1
         return self.task.distance(self._float_outputs[::step], outputs_in_order(model, self._few[::step]))
 
     def screen(self, model: Model, title: str) -> PairedScores:

@@ -6,7 +6,6 @@ since a sample's outputs may differ in their last bits with the batch that it is
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import os
 import time
@@ -56,9 +55,8 @@ def keep_outputs(engine: ModelEngine, content: object) -> None:
 def keep_outputs_of_bundle(engine: Runner, bundle: Bundle) -> None:
     """Let scoring keep and reuse the outputs of `engine`, which runs `bundle`, if its files have a fingerprint."""
     if bundle.fingerprint and isinstance(engine, Engine | FlowEngine):
-        # The manifest says how several graphs run together. Its history differs between runs, and changes no output.
-        manifest = dataclasses.replace(bundle.manifest, id=None, steps=(), source={}, versions={}, hashes={})
-        keep_outputs(engine, (bundle.fingerprint, manifest.to_text()))
+        # The manifest says how several graphs run together.
+        keep_outputs(engine, (bundle.fingerprint, bundle.manifest.without_history().to_text()))
 
 
 def seconds_saved(engine: Runner) -> float:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import platform
 
+# A model this large is worth some time to keep its memory down.
+LARGE_MODEL_BYTES = 100e6
 _USES_GLIBC = platform.libc_ver()[0] == "glibc"
 
 
