@@ -16,6 +16,7 @@ from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.text import TOKEN_FIELDS, TOKENIZER_FILE, TextPreprocessing
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.classification import Classification
+from ovdeploy.tasks.ctc import BLANK
 from ovdeploy.tasks.detection import Detection
 from ovdeploy.tasks.embedding import Embedding
 from ovdeploy.tasks.image_form import DEPTH
@@ -24,7 +25,7 @@ from ovdeploy.tasks.multi_label import MultiLabel
 from ovdeploy.tasks.question_answering import QuestionAnswering
 from ovdeploy.tasks.regression import Regression
 from ovdeploy.tasks.segmentation import Segmentation
-from ovdeploy.tasks.speech import BLANK, SPACE, Speech
+from ovdeploy.tasks.speech import SPACE, Speech
 from ovdeploy.tasks.token_classification import TokenClassification
 
 # Two lengths, so that the traced call has padding to mask.

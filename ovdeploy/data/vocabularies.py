@@ -9,7 +9,8 @@ from pathlib import Path
 from ovdeploy.data.label_files import STRUCTURED_SUFFIXES, names_by_number, read_labels
 from ovdeploy.data.text_files import read_text
 from ovdeploy.errors import InputError, first_few
-from ovdeploy.tasks.speech import BLANK, SILENT, SPACE
+from ovdeploy.tasks.ctc import BLANK, SILENT
+from ovdeploy.tasks.speech import SPACE
 
 _SPACE = re.compile(r"(?i)\s+|[<\[](space|spc)[>\]]")
 _UNKNOWN = re.compile(r"(?i)[<\[](unk|unknown|oov)[>\]]")
