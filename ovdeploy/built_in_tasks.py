@@ -14,5 +14,6 @@ BUILT_IN_TASKS = {
     "reranking": ("reranking", "Reranking"),
     "token-classification": ("token_classification", "TokenClassification"),
     "question-answering": ("question_answering", "QuestionAnswering"),
+    "text-recognition": ("text_recognition", "TextRecognition"),
     "speech": ("speech", "Speech"),
 }

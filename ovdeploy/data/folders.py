@@ -82,3 +82,9 @@ def with_patterns_matched(items: Iterable[Any]) -> Iterator[Any]:
 def subfolder_named(folder: Path, names: Sequence[str]) -> Path | None:
     """Return the first subfolder that has one of these lower-case names, in any letter case."""
     return next((sub for sub in children(folder)[0] if sub.name.lower() in names), None)
+
+
+def starts_with_item(text: str, modality: Modality) -> bool:
+    """Tell whether a text begins with the path of an item's file and then more, as a table without a header does."""
+    first = re.match(r'\s*"?([^\t,;|"\r\n]+?\.\w{3,4})"?[\t,;| ]', text)
+    return first is not None and is_item_file(first[1], modality)

@@ -36,7 +36,24 @@ def read_vocabulary(path: Path) -> tuple[str, ...]:
             f"{path} has a number after its tokens, but the numbers are not the classes 0 to {len(lines) - 1}, once "
             "each. Write one token a line, in class order."
         )
-    return tuple(line.strip() or " " for line in lines)
+    return tuple(line.strip() or line[0] for line in lines)
+
+
+def read_characters(path: Path, class_count: int) -> tuple[str, ...]:
+    """Return the characters of a text recogniser with so many classes. A file has one a line, or all in one line."""
+    tokens = read_vocabulary(path)
+    if path.suffix.lower() in STRUCTURED_SUFFIXES:
+        return tokens
+    lines = re.split(r"\r\n|\r|\n", read_text(path).strip("\r\n"))
+    if len(lines) == 1:
+        return tuple(lines[0])
+    # The list may lack a class or two anyway, so its length would not show that the later characters have moved.
+    if "" in lines and len(lines) <= class_count:
+        raise InputError(
+            f"{path} has an empty line after '{lines[lines.index('') - 1]}', which may or may not be a class. Write "
+            "<space> in it if it is the space, or else remove it."
+        )
+    return tokens
 
 
 def usual_spelling(tokens: Sequence[str]) -> tuple[str, ...]:

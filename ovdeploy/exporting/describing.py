@@ -21,6 +21,7 @@ from ovdeploy.errors import InputError, first_few
 from ovdeploy.exporting.image_input import guessed_options, require_preprocessing, settle_preprocessing
 from ovdeploy.exporting.options import ConversionOptions
 from ovdeploy.exporting.probing import Run
+from ovdeploy.exporting.text_lines import is_recogniser, recogniser_manifest
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import MODALITIES, image_steps_of
 from ovdeploy.signature import Signature
@@ -45,6 +46,8 @@ def draft_manifest(
     `run` runs the model. If it is given, the model may be run on a test picture, to see whether its output is an image.
     Raise InputError if an option does not suit the model, such as the wrong number of labels.
     """
+    if is_recogniser(signature, metadata, options):
+        return recogniser_manifest(signature, metadata, options, run)
     known = metadata.preprocessing
     rate = options.get("sample_rate")
     if rate is not None:

@@ -41,6 +41,7 @@ from ovdeploy.exporting.probing import Run, probe_signature, run_example
 from ovdeploy.exporting.reference import Reference
 from ovdeploy.exporting.shapes import pair_with_inputs, parse_shapes
 from ovdeploy.exporting.size_inputs import SizeInputs, only_the_image
+from ovdeploy.exporting.text_lines import recogniser_metadata
 from ovdeploy.exporting.verification import checked_engine, conform, save_and_check
 from ovdeploy.modalities.base import Modality
 from ovdeploy.runtime.examples import made_up, sized
@@ -165,6 +166,8 @@ def _metadata(source: Bundle) -> ModelMetadata:
         source = Bundle(folder)
     if not source.is_folder and (recorded := recorded_in(source)):
         return metadata_from(recorded)
+    if not source.is_folder and (recogniser := recogniser_metadata(source)):
+        return recogniser
     known = source.manifest
     images = known.modality.image_steps
     if images and images.embedded:

@@ -67,7 +67,7 @@ def settle_preprocessing(
     options do not suit the inputs.
     """
     given: dict[str, Any] = {k: v for k, v in options.items() if k in _OPTIONS and v is not None and v is not False}
-    layout = _image_layout(inputs)
+    layout = image_layout(inputs)
     known_images = image_steps_of(known)
     if layout is None or (known and not known_images):
         if given:
@@ -119,7 +119,8 @@ def settle_preprocessing(
     return spec
 
 
-def _image_layout(inputs: Sequence[TensorSpec]) -> str | None:
+def image_layout(inputs: Sequence[TensorSpec]) -> str | None:
+    """Return "NCHW" or "NHWC" if the inputs are one image, and otherwise None."""
     shape = inputs[0].shape
     if len(inputs) != 1 or inputs[0].dtype != "float32":
         return None

@@ -3,12 +3,14 @@
 from ovdeploy.modalities.audio import AudioPreprocessing
 from ovdeploy.modalities.base import Encoded, Modality, register
 from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.line_image import LinePreprocessing
 from ovdeploy.modalities.table import TablePreprocessing
 from ovdeploy.modalities.text import TextPreprocessing
 
 __all__ = ["Encoded", "Modality", "register"]
 
 register(ImagePreprocessing)
+register(LinePreprocessing)
 register(TextPreprocessing)
 register(AudioPreprocessing)
 register(TablePreprocessing)

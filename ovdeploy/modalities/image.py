@@ -132,12 +132,32 @@ class ImagePreprocessing(Modality):
         """Return the grey level that fills the parts of the input which the image does not cover."""
         return _LETTERBOX_GREY if self.letterbox else 0
 
+    def geometry(self, height: int, width: int) -> Geometry:
+        """Return how an image of this size is resized and cropped."""
+        return geometry_for(self, height, width)
+
+    def placed(self, band: Image.Image, geometry: Geometry) -> Image.Image:
+        """Return an image, or one plane of it, resized and cropped or padded as `geometry` says."""
+        return place(band, geometry, Image.Resampling[self.interpolation.upper()], self.padding)
+
     def __str__(self) -> str:
         steps = ["greyscale" if self.color == "L" else self.color]
         if self.fast_decode:
             steps.append("fast JPEG decoding")
         if self.pixel_range:
             steps.append(f"pixel range {_numbers(self.pixel_range)}")
+        steps += self._size_steps()
+        if not any(self.mean) and np.allclose(self.std, 1 / 255, rtol=1e-3):
+            steps.append("values in 0–255")
+        elif any(self.mean) or set(self.std) != {1.0}:
+            steps.append(f"mean {_numbers(self.mean)}, std {_numbers(self.std)}")
+        else:
+            steps.append("values in 0–1")
+        return "; ".join(steps) + (" (normalised in the graph)" if self.embedded else "")
+
+    def _size_steps(self) -> list[str]:
+        """Return the steps that change an image's size, in words."""
+        steps = []
         if isinstance(self.resize, tuple):
             how, where = ("letterbox", f", {self.letterbox}") if self.letterbox else ("resize", "")
             steps.append(f"{how} to {self.resize[0]}×{self.resize[1]} ({self.interpolation}{where})")
@@ -146,13 +166,7 @@ class ImagePreprocessing(Modality):
             steps.append(f"shorter side to {self.resize}{limit} ({self.interpolation})")
         if self.crop:
             steps.append(f"centre crop {self.crop[0]}×{self.crop[1]}")
-        if not any(self.mean) and np.allclose(self.std, 1 / 255, rtol=1e-3):
-            steps.append("values in 0–255")
-        elif any(self.mean) or set(self.std) != {1.0}:
-            steps.append(f"mean {_numbers(self.mean)}, std {_numbers(self.std)}")
-        else:
-            steps.append("values in 0–1")
-        return "; ".join(steps) + (" (normalised in the graph)" if self.embedded else "")
+        return steps
 
     def encode(self, item: Any, encoder: ItemEncoder, *, bgr: bool = False, **options: Any) -> Encoded:
         image = open_image(item, bgr=bgr, shrink_for=self if self.fast_decode else None)
@@ -413,9 +427,8 @@ def preprocess_image(
     else:
         bands = image.bands(spec.pixel_range, spec.channels)
     original, _ = bands[0].info.get(_SHRUNK_FROM, (bands[0].size[::-1], None))
-    geometry = spec.trimmed(geometry_for(spec, *original), other_shapes)
-    resampling = Image.Resampling[spec.interpolation.upper()]
-    placed = [place(band, geometry, resampling, spec.padding) for band in bands]
+    geometry = spec.trimmed(spec.geometry(*original), other_shapes)
+    placed = [spec.placed(band, geometry) for band in bands]
     if bands[0].mode == mode:
         channels = [_channel(placed[0], name) for name in mode]
     else:

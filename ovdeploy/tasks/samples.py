@@ -163,11 +163,11 @@ class Answers(Annotation):
 
 @dataclass(frozen=True)
 class Transcript(Annotation):
-    """A label that holds the words spoken in a recording."""
+    """A label that holds the words spoken in a recording, or written in an image of a line."""
 
     text: str
 
-    advice = "Put a table beside the audio files, with each one's path and its text."
+    advice = "Put a table beside the audio files or images, with each one's path and its text."
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ovdeploy import journal
-from ovdeploy.data.folders import children, files_below, is_item_file
+from ovdeploy.data.folders import children, files_below, is_item_file, starts_with_item
 from ovdeploy.data.formats.arrays import ARRAY_SUFFIXES
 from ovdeploy.data.formats.base import Evidence, Reader, Source
 from ovdeploy.data.sample_folders import tool_exports
 from ovdeploy.data.split_names import choose_file
 from ovdeploy.data.table_text import TABLE_SUFFIXES
+from ovdeploy.data.text_files import read_text
+from ovdeploy.errors import InputError
+from ovdeploy.modalities.base import Modality
 from ovdeploy.tasks.base import Task
 from ovdeploy.tasks.label_reading import takes_masks
 from ovdeploy.tasks.samples import Label, Transcript
@@ -57,7 +60,7 @@ def _listings_and_arrays(folder: Path, task: Task) -> list[Path]:
     has_transcripts = task.label_type is Transcript
     tables = [file for file in files if file.suffix.lower() in set(TABLE_SUFFIXES) - {".txt"}]
     if has_transcripts and not tables:
-        tables = [file for file in files if file.name.lower() == "transcripts.txt"]
+        tables = [file for file in files if _lists_transcripts(file, modality)]
     with_items = [sub for sub in folders if any(is_item_file(path.name, modality) for path in files_below(sub))]
     if len(with_items) > 1 and not has_transcripts:
         # Beside class folders, a table is not the data.
@@ -66,3 +69,15 @@ def _listings_and_arrays(folder: Path, task: Task) -> list[Path]:
     if with_items or any(is_item_file(file.name, modality) for file in files):
         return listings
     return listings + [file for file in files if file.suffix.lower() in ARRAY_SUFFIXES]
+
+
+def _lists_transcripts(file: Path, modality: Modality) -> bool:
+    """Tell whether a file is a .txt table of items and their texts, as PaddleOCR's rec_gt.txt is."""
+    if file.name.lower() == "transcripts.txt":
+        return True
+    if file.suffix.lower() != ".txt":
+        return False
+    try:
+        return starts_with_item(read_text(file), modality)
+    except InputError:
+        return False

@@ -14,7 +14,7 @@ from ovdeploy.bundle.manifest import Manifest
 from ovdeploy.data.cell_numbers import is_quantity
 from ovdeploy.data.dataset import Dataset, Indexed
 from ovdeploy.data.file_datasets import file_dataset
-from ovdeploy.data.folders import is_item_file
+from ovdeploy.data.folders import is_item_file, starts_with_item
 from ovdeploy.data.formats.base import Source, TableReader
 from ovdeploy.data.items import TRANSCRIPT_NAMES
 from ovdeploy.data.listed_files import locate_all
@@ -46,6 +46,9 @@ from ovdeploy.tasks.samples import Judgements, LabelSet, Mask, Sample, Similarit
 
 # What Label Studio's flat forms have, and its full JSON.
 _STUDIO_KEYS = ({"annotation_id", "annotator"}, {"annotations", "data"})
+# What else the column of a line's text is called.
+_LINE_NAMES = ("label", "labels", "words", "word", "gt", "groundtruth", "target")
+_PATH_AND_SPACE = re.compile(r"(?m)^([^\s,;|]+\.\w{3,4}) (?![^\r\n]*\t)")
 _AS_ARRAYS = "Numbers go in an .npz file: numpy.savez('data.npz', x=inputs, y=labels)."
 
 
@@ -81,7 +84,7 @@ def _open_table(path: Path, source: Source) -> Indexed:
     if not labelled:
         labels = []
     elif has_transcripts:
-        labels = _transcript_column(header, rows, [*inputs, group], wanted, path)
+        labels = _transcript_column(header, rows, [*inputs, group], wanted, path, encoder.modality)
     else:
         labels = label_columns(header, rows, [*inputs, group], wanted, encoder.manifest, path)
     told = f"labels in {first_few(repr(header[n]) for n in labels)}" if labels else "no labels"
@@ -113,7 +116,12 @@ def _open_table(path: Path, source: Source) -> Indexed:
 
 
 def _transcript_column(
-    header: list[str], rows: list[Row], taken: Collection[int | None], wanted: str | None, path: Path
+    header: list[str],
+    rows: list[Row],
+    taken: Collection[int | None],
+    wanted: str | None,
+    path: Path,
+    modality: Modality,
 ) -> list[int]:
     """Return the place of the column of transcripts as a list of one, or an empty list if there is none."""
     if wanted:
@@ -122,7 +130,12 @@ def _transcript_column(
     by_name = [plain.index(name) for name in TRANSCRIPT_NAMES if name in plain][:1]
     others = [n for n, name in enumerate(plain) if n not in taken and name not in ID_COLUMNS]
     words = [n for n in others if any(cells[n] and not NUMBER.fullmatch(cells[n]) for _, cells in rows)]
-    found = by_name or [n for n in words if any(_is_prose(cells[n]) for _, cells in rows)] or words
+    prose = [n for n in words if any(_is_prose(cells[n]) for _, cells in rows)]
+    if modality.image_steps:
+        # The text of a line may be one word, or only digits.
+        by_name = by_name or [n for n in others if plain[n] in _LINE_NAMES][:1]
+        words = words or others
+    found = by_name or prose or words
     if len(found) > 1:
         raise InputError(
             f"Which column of {path} holds the transcript: {first_few(header[n] for n in found)}? Name it with "
@@ -163,6 +176,11 @@ def _table(path: Path, known: Collection[str], manifest: Manifest, splits: Seque
     if manifest.modality.suffixes and path.suffix.lower() == ".txt":
         # ImageNet's lists put a space between the path and the class.
         text = re.sub(r"(?m)^([^\t,;\n]+\.\w{3,4}) +(\d+)[ \r]*$", "\\1\t\\2", text)
+    if Task.of(manifest).label_type is Transcript and starts_with_item(text, manifest.modality):
+        # There is no header, so a line whose text is "Image" or "Label" must not be taken for one.
+        known = ()
+        if path.suffix.lower() == ".txt":
+            text = _PATH_AND_SPACE.sub("\\1\t", text)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         records = json_records(text, str(path))
     else:
