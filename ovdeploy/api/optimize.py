@@ -23,7 +23,8 @@ from ovdeploy.evaluation.budget import Budget
 from ovdeploy.evaluation.limits import Limits
 from ovdeploy.imports import import_extra
 from ovdeploy.search.study import space
-from ovdeploy.search.study.loop import SearchLoop, SearchOptions
+from ovdeploy.search.study.loop import SearchLoop
+from ovdeploy.search.study.options import SearchOptions
 from ovdeploy.search.study.records import OptimizeResult
 from ovdeploy.search.study.selection import StudySearch, conclude_study
 from ovdeploy.search.study.storage import FILE, MODELS, Study, quiet_optuna
@@ -188,7 +189,7 @@ def optimize(
             identity["specialize"] = True
         storage.begin(identity)
         loop = SearchLoop(runner, storage, wanted)
-        outcome = select([StudySearch(loop)], session, lambda model: loop.cost(model.details))
+        outcome = select([StudySearch(loop)], session, lambda model: loop.standings.cost(model.details))
         result = publish(session, outcome, conclude_study(loop, outcome.best))
         file = write_recipe_file(beside(destination, ".toml"), "optimize", result.recipe, destination)
         return dataclasses.replace(result, recipe_file=file)

@@ -5,7 +5,7 @@ Each layer is fitted on the outputs of the pruned and fitted layers before it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +74,7 @@ def refit(
         check_limits: Raises if the time has run out.
     """
     places = {name: place for place, name in enumerate(targets.layers) if place >= first_changed}
-    layers = _layers_named(pruned, places)
+    layers = layers_named(pruned, places)
     if not layers:
         return
     ends = list({node.get_name(): node for node in (layer.input.get_node() for layer in layers.values())}.values())
@@ -82,7 +82,7 @@ def refit(
     for block in journal.track(runner.blocks, "Fitting the remaining weights"):
         check_limits()
         release_memory()
-        for name, own in _layers_named(block.model, places).items():
+        for name, own in layers_named(block.model, places).items():
             observed = runner.observe([own.input, fitted_tensor(own)])
             weights, bias = weights_of(own)
             change, shift = _correction(_rows(observed, targets, places[name]), *weights.shape)
@@ -93,7 +93,8 @@ def refit(
     pruned.validate_nodes_and_infer_types()
 
 
-def _layers_named(model: ov.Model, names: Mapping[str, int]) -> dict[str, LinearLayer]:
+def layers_named(model: ov.Model, names: Container[str]) -> dict[str, LinearLayer]:
+    """Return the linear layers whose products have one of these friendly names, by that name."""
     named = {layer.product.get_friendly_name(): layer for layer in find_linear_layers(model)}
     return {name: layer for name, layer in named.items() if name in names}
 

@@ -76,6 +76,25 @@ class Targets:
         values = torch.from_numpy(self._cache.get((layer, 0), batch)).view(torch.bfloat16).float()
         return values, torch.from_numpy(self._cache.get((layer, 1), batch))
 
+    def packed(self, layer: int, batches: int) -> Tensors:
+        """Return all that is stored of one layer for so many batches, in a few arrays."""
+        values, weights = ([self._cache.get((layer, kind), batch) for batch in range(batches)] for kind in (0, 1))
+        ends = np.cumsum([len(rows) for rows in values])
+        return {"values": np.concatenate(values), "weights": np.concatenate(weights), "starts": ends[:-1]}
+
+    def unpack(self, layer: int, arrays: Tensors) -> None:
+        """Store what `packed` returned for one layer."""
+        for kind, name in enumerate(("values", "weights")):
+            for batch, rows in enumerate(np.split(arrays[name], arrays["starts"])):
+                self._cache.put((layer, kind), batch, rows)
+
+
+def fitted_layers(model: ov.Model, layers: Sequence[UnitLayer]) -> list[LinearLayer]:
+    """Return the layers that are fitted again, in running order: those that read units, and then the model's head."""
+    after = descendants(model, layers[-1].down.product)
+    heads = [layer for layer in find_linear_layers(model) if layer.product.get_name() in after]
+    return [layer.down for layer in layers] + heads
+
 
 def fitted_tensor(layer: LinearLayer) -> ov.Output:
     """Return the tensor that a layer is fitted to: the residual sum that it goes into, or else its own output.
@@ -114,9 +133,7 @@ def survey(
         folder: An empty folder for the targets.
         check_limits: Raises if the time has run out.
     """
-    after = descendants(model, layers[-1].down.product)
-    heads = [layer for layer in find_linear_layers(model) if layer.product.get_name() in after]
-    fitted = [layer.down for layer in layers] + heads
+    fitted = fitted_layers(model, layers)
     module = GraphModule(model, [layer.down.product for layer in layers], compile_model)
     watched = [*map(fitted_tensor, fitted), *(layer.down.input for layer in layers)]
     names = [output.get_any_name() for output in model.outputs]

@@ -7,6 +7,7 @@ from fake_devices import Bf16Core
 from ovdeploy.compression.select import EvaluatedModel
 from ovdeploy.search.study import selection
 from ovdeploy.search.study.loop import SearchLoop
+from ovdeploy.search.study.standings import Standings
 from ovdeploy.search.study.steering import Steering
 
 SMALLER = {"allow_resize": True, "search": {"input_size": 12}, "max_trials": 1, "drop": 0.5, "confidence": 0.5}
@@ -57,7 +58,7 @@ def test_a_recipes_trial_is_tested_whatever_its_own_forecast(bundle, images, mon
 
 
 def test_samples_that_ranked_a_model_are_not_in_its_verdict(bundle, images, monkeypatch, int8_misses_three_times):
-    score = SearchLoop.score
-    monkeypatch.setattr(SearchLoop, "score", lambda loop, one: score(loop, one) + (one.fixed_name == "INT8 weights"))
+    score = Standings.score
+    monkeypatch.setattr(Standings, "score", lambda own, one: score(own, one) + (one.fixed_name == "INT8 weights"))
     result = ovdeploy.optimize(bundle, images, objective="accuracy", max_trials=0, confidence=0.5, output="out.ov")
     assert (result.method, result.samples) == ("INT8 weights", 108)

@@ -100,7 +100,7 @@ def test_a_killed_search_repeats_no_finished_trial_and_a_crash_is_recorded(cli, 
     for name in ("raise2", "kill3"):
         Path(name).touch()
     run = [*small, "--max-trials", 4]
-    hurried = "import ovdeploy.search.study.loop as c; c._TIMING_SECONDS = 0.01; import ovdeploy_cli.__main__"
+    hurried = "import ovdeploy.search.study.standings as c; c.TIMING_SECONDS = 0.01; import ovdeploy_cli.__main__"
     assert subprocess.run([sys.executable, "-c", hurried, *map(str, run)], capture_output=True).returncode == -9
     with Path("out.study/study.jsonl").open("a") as journal:
         journal.write('{"op_code": 8, "cut sh')

@@ -11,7 +11,8 @@ import ovdeploy
 from ovdeploy.data.related import fingerprint
 from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.graph.layers import weighted_layers
-from ovdeploy.transforms import unit_pruning
+from ovdeploy.pruning import kept_survey
+from ovdeploy.transforms import unit_pruner
 
 SHAPE = (12, 16)
 
@@ -88,8 +89,8 @@ def test_no_score_is_taken_on_a_sample_that_was_fitted_to(onnx_file, monkeypatch
             scored.update(map(fingerprint, evaluator.data.subset([*scores.indices, *evaluator._split.held_out])))
         return scores
 
-    fitting_calls, search_scores = unit_pruning._fitting_calls, Evaluator.search_scores
-    monkeypatch.setattr(unit_pruning, "_fitting_calls", fitting)
+    fitting_calls, search_scores = unit_pruner.fitting_calls, Evaluator.search_scores
+    monkeypatch.setattr(unit_pruner, "fitting_calls", fitting)
     monkeypatch.setattr(Evaluator, "search_scores", scoring)
     data = sequences(600, seed=0)
     more = np.concatenate([sequences(extra, seed=1), data[:200]]) if extra else None
@@ -105,6 +106,22 @@ def test_distillation_follows_the_fit_where_the_user_asks_for_it(cli, onnx_file)
         "optimize", onnx_file.parent, "--data", "data.npy", "--task", "classification", "--drop", 0.5, *search
     )
     assert "distilled for 3 steps" in outcome.err and "Distillation " in outcome.err
+
+
+def test_a_later_run_reuses_the_survey_and_the_fit_and_gives_the_same_model(onnx_file, monkeypatch):
+    def pruned(share, seed=0):
+        options = {"task": "classification", "drop": 0.5, "search": {"pruned_work": share}, "max_trials": 1}
+        result = ovdeploy.optimize(onnx_file.parent, sequences(100, seed), output="out.ov", **options)
+        return result.candidates[-1].state == "complete" and Path("out.ov/model.bin").read_bytes()
+
+    afresh = pruned(0.3)
+    monkeypatch.setenv("OVDEPLOY_REUSE_GB", "1")
+    milder = pruned(0.15)
+    monkeypatch.setattr(kept_survey, "survey", None)
+    assert pruned(0.3) == afresh != milder
+    assert not pruned(0.3, seed=1)
+    monkeypatch.setattr(kept_survey, "refit", None)
+    assert pruned(0.15) == milder
 
 
 def test_ignored_layers_keep_their_units(onnx_file):
@@ -131,7 +148,7 @@ def test_a_class_that_the_data_lacks_stops_the_pruning_unless_the_user_allows_it
 
 
 def test_a_fault_in_a_reduction_only_skips_it(onnx_file, monkeypatch):
-    monkeypatch.setattr(unit_pruning, "survey", lambda *_: {}["an unusual node"])
+    monkeypatch.setattr(kept_survey, "survey", lambda *_: {}["an unusual node"])
     options = {"task": "classification", "drop": 0.5, "confidence": 0.5, "max_trials": 1, "specialize": True}
     result = ovdeploy.optimize(onnx_file.parent, sequences(100, seed=0), cascade=False, output="out.ov", **options)
     assert result.met and "pruned" not in result.method

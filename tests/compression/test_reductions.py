@@ -17,8 +17,8 @@ from ovdeploy.evaluation.evaluator import Evaluator
 from ovdeploy.graph.multiply_adds import multiply_adds_by_node
 from ovdeploy.graph.residuals import find_residuals
 from ovdeploy.modalities.image import ImagePreprocessing
-from ovdeploy.search.study.loop import SearchLoop
 from ovdeploy.search.study.rewrite_path import RewritePath
+from ovdeploy.search.study.standings import Standings
 from ovdeploy.tasks.base import Task
 from ovdeploy.transforms import resizing
 from ovdeploy.transforms.base import Level
@@ -216,7 +216,7 @@ def test_a_smaller_input_is_judged_on_what_it_loses():
 
 def test_merging_and_a_smaller_input_combine_and_the_merging_stays_in_float(images, monkeypatch):
     # A transformer this small would be fastest as it is.
-    monkeypatch.setattr(SearchLoop, "_estimated_speedup", lambda _, candidate: 1 + (candidate.kind == "searched"))
+    monkeypatch.setattr(Standings, "estimated_speedup", lambda _, candidate: 1 + (candidate.kind == "searched"))
     exported(tiny_vits.from_timm())
     search = {"merged_tokens": 4, "input_size": 24}
     options = {"drop": 0.5, "metric": "agreement", "allow_resize": True, "search": search, "max_trials": 1}

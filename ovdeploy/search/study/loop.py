@@ -1,7 +1,4 @@
-"""Runs a search: the fixed candidates, then rounds of trials.
-
-Candidates are ranked by their estimated cost. Their timings are only reported, and are taken when no trial runs.
-"""
+"""Runs a search: the fixed candidates, then rounds of trials."""
 
 from __future__ import annotations
 
@@ -11,7 +8,6 @@ import math
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import optuna
@@ -21,9 +17,6 @@ from ovdeploy.bundle.folder import Bundle
 from ovdeploy.compression.select import Candidate
 from ovdeploy.errors import gist
 from ovdeploy.evaluation.budget import Verdict
-from ovdeploy.evaluation.cost import bundle_cost
-from ovdeploy.evaluation.formatting import format_drop
-from ovdeploy.evaluation.memory import release_memory
 from ovdeploy.search.study.cascade_planner import MIDDLING_SHARE, CascadePlan, CascadePlanner, is_cascade
 from ovdeploy.search.study.fixed import (
     FIXED_RECIPES,
@@ -35,18 +28,19 @@ from ovdeploy.search.study.fixed import (
     in_float_arithmetic,
     make_fixed,
 )
+from ovdeploy.search.study.options import SearchOptions
 from ovdeploy.search.study.planner import Planner
 from ovdeploy.search.study.records import Outlook, StudyTrial
 from ovdeploy.search.study.rewrite_planner import RewritePlanner
+from ovdeploy.search.study.standings import TIMING_SECONDS, Standings
 from ovdeploy.search.study.steering import Steering, is_steered
 from ovdeploy.search.study.storage import Study, record_of, save_record
 from ovdeploy.search.study.time_estimator import TimeEstimator, step_seconds
-from ovdeploy.search.study.trial_runner import BUNDLE, WEIGHTS, TrialModel, TrialRunner
+from ovdeploy.search.study.trial_runner import WEIGHTS, TrialModel, TrialRunner
 from ovdeploy.search.study.worker import run_trial
 from ovdeploy.training.workers import Workers, open_workers, packed
 from ovdeploy.transforms.int8 import source_backend
 
-_TIMING_SECONDS = 0.5
 # The number of trials where the user sets no limit on trials or time, with training data.
 _TRAINING_TRIALS = 8
 # The same, without training data.
@@ -61,8 +55,6 @@ _BEYOND_INT8_WEIGHTS = 1.4
 _NOTABLE_GAIN = 1.05
 # The time kept for the last timings, tuning and the report, beside that for a verdict.
 _CLOSING_SECONDS = 25
-# Any candidate outside the budget is worth less than any inside it.
-_OUTSIDE = -1e4
 # A model that is made for a cascade aims a little under the share that a base may use, since forecasts move.
 _BASE_SHARE = 0.8 * MIDDLING_SHARE
 
@@ -70,31 +62,8 @@ _BASE_SHARE = 0.8 * MIDDLING_SHARE
 Ask = Callable[[Sequence[optuna.Trial], float], optuna.Trial | None]
 
 
-@dataclass(frozen=True)
-class SearchOptions:
-    """How a search runs, and what it aims at.
-
-    Attributes:
-        mode: Whether speed means "latency" or "throughput".
-        objective: What ranks the candidates: "speed", "size" or "accuracy".
-        max_trials: The most trials after the fixed candidates, or None for the usual number.
-        parallel: How many trials run at once.
-        launcher: What starts their processes.
-        shows_onnx_runtime: Whether INT8 under ONNX Runtime is added for comparison.
-        cascade: Whether a model may do less work on easy inputs.
-    """
-
-    mode: str
-    objective: str
-    max_trials: int | None
-    parallel: int
-    launcher: str
-    shows_onnx_runtime: bool
-    cascade: bool = True
-
-
 class SearchLoop:
-    """Fills a study with scored candidates until the trials or the time run out, and ranks them."""
+    """Fills a study with scored candidates until the trials or the time run out. Its `standings` rank them."""
 
     def __init__(self, runner: TrialRunner, study: Study, options: SearchOptions) -> None:
         self.runner = runner
@@ -106,9 +75,8 @@ class SearchLoop:
         self._reserve = 0.0
         self._planner: Planner | None = None
         self._rewrites: RewritePlanner | None = None
-        self._cascades = CascadePlanner(runner, study, self._estimated_speedup)
-        # Each candidate's estimated speed-up, by its number.
-        self._estimates: dict[int, float] = {}
+        self.standings = Standings(runner.session, study, options)
+        self._cascades = CascadePlanner(runner, study, self.standings.estimated_speedup)
         # Packed now, so that a job that cannot be pickled is refused before any search.
         self._packed = packed(runner.job) if options.parallel > 1 or options.launcher != "local" else None
 
@@ -128,7 +96,7 @@ class SearchLoop:
         self._try_fixed(self._fixed_names())
         scoring = self._session.evaluator.baseline_seconds
         self._try_searched(
-            TimeEstimator(candidate=self._usual_seconds + 2 * _TIMING_SECONDS, validation=scoring * 0.4 + 1)
+            TimeEstimator(candidate=self._usual_seconds + 2 * TIMING_SECONDS, validation=scoring * 0.4 + 1)
         )
 
     def attempt_fixed(self, name: str, make: Callable[[], TrialModel]) -> StudyTrial:
@@ -138,8 +106,18 @@ class SearchLoop:
         record = self.runner.attempt(trial, self.study.models_of(trial.number), make)
         if record.state == "complete":
             # Its files go if it is not accepted, and `select` may still ask for its cost.
-            self._estimated_speedup(record)
+            self.standings.estimated_speedup(record)
         return record
+
+    def record(self, candidate: StudyTrial) -> None:
+        """Judge a candidate that has ended by what the earlier ones showed, and add it to the standings."""
+        if candidate.state == "complete" and candidate.kind == "searched" and is_steered(candidate):
+            steering = Steering(self._session.evaluator, [*self.study.candidates, candidate])
+            is_asked_for = self.options.max_trials == 1 and bool(self.runner.job.search)
+            candidate = steering.judged(candidate, is_asked_for=is_asked_for)
+        elif candidate.state == "complete" and is_cascade(candidate):
+            candidate = self._cascades.judged(candidate)
+        self.standings.add(candidate)
 
     def offer(self, trial: StudyTrial) -> Candidate:
         """Copy a trial's model from the study into the work folder, and return it as a candidate to test."""
@@ -154,7 +132,7 @@ class SearchLoop:
 
         # Where accuracy ranks the candidates, the search samples have chosen even a fixed one.
         is_chosen_by_drop = self.options.objective == "accuracy" and trial.fixed_name != FLOAT
-        bundle = Bundle(shutil.copytree(self.bundle_of(trial).path, session.stage.new_folder() / "winner"))
+        bundle = Bundle(shutil.copytree(self.standings.bundle_of(trial).path, session.stage.new_folder() / "winner"))
         weights = self.study.models_of(trial.number) / WEIGHTS
         return Candidate(
             trial.title,
@@ -180,7 +158,7 @@ class SearchLoop:
             self.record(self._run_here(trial, self.seconds_left))
         if trial is None:
             return []
-        return [candidate for candidate in self.ranked() if candidate.number == trial.number]
+        return [candidate for candidate in self.standings.ranked() if candidate.number == trial.number]
 
     def outlook(self, winner: StudyTrial, speedup: float) -> Outlook | None:
         """Return what twice the budget would buy beyond a winner with this speed-up; None if little or unknown."""
@@ -193,59 +171,6 @@ class SearchLoop:
     def seconds_left(self) -> float:
         """The time that trials may still take, after what is kept for the verdict and for publishing."""
         return self._limits.deadline - self._reserve - time.monotonic()
-
-    def bundle_of(self, candidate: StudyTrial) -> Bundle:
-        """Return a candidate's model, from the study's folder."""
-        return Bundle(self.study.models_of(candidate.number) / BUNDLE)
-
-    def ranked(self) -> list[StudyTrial]:
-        """Return the candidates that are inside the budget on the search samples, best first by the objective.
-
-        Of equals, a fixed candidate comes first, and then the earliest. The ONNX Runtime comparison is left out.
-        """
-        inside = [one for one in self.study.candidates if one.accepted or one.borderline]
-        can_win = [one for one in inside if one.fixed_name != ONNX_BASELINE]
-        # A resumed study may hold cascades that this run must not publish.
-        can_win = [one for one in can_win if self.options.cascade or not is_cascade(one)]
-        return sorted(can_win, key=lambda one: (-self.score(one), one.kind != "fixed", one.number))
-
-    def score(self, candidate: StudyTrial) -> float:
-        """Return a candidate's value for the objective: its estimated speed-up, or its negated size or drop."""
-        if self.options.objective == "speed":
-            return self._estimated_speedup(candidate)
-        return candidate.score(self.options.objective)
-
-    def cost(self, candidate: StudyTrial) -> float:
-        """Return a number that is lower for the candidate that the objective prefers."""
-        score = self.score(candidate)
-        return 1 / max(score, 1e-9) if self.options.objective == "speed" else -score
-
-    def _estimated_speedup(self, candidate: StudyTrial) -> float:
-        if candidate.fixed_name == FLOAT:
-            # It counts as FP32 on every CPU, so that BF16 ranks above it and gets a held-out test of its own.
-            return 1.0
-        if candidate.number not in self._estimates:
-            cost = self._session.cost_of(self.bundle_of(candidate))
-            # Rounded, so that a gain too small to measure is a tie, which the simpler candidate wins.
-            self._estimates[candidate.number] = round(self._float_cost / cost, 2)
-        return self._estimates[candidate.number]
-
-    @functools.cached_property
-    def _float_cost(self) -> float:
-        session = self._session
-        return bundle_cost(session.source, session.feed, session.settings.device)
-
-    def _timed(self, candidate: StudyTrial) -> StudyTrial:
-        """Return the candidate with its speed, measured in turns with the float model's."""
-        bundle = self.bundle_of(candidate)
-        speed, timing, _ = self._session.speed_of(bundle, _TIMING_SECONDS, self.options.mode)
-        is_reference = candidate.fixed_name == FLOAT and speed.float_precision == "FP32"
-        return dataclasses.replace(
-            candidate,
-            speedup=1.0 if is_reference else speed.speedup,
-            latency_ms=speed.latency_ms,
-            throughput=timing.calls_per_second,
-        )
 
     def _try_fixed(self, names: Iterable[str]) -> None:
         """Make and record each of these fixed candidates, unless the study has it already or the time is up."""
@@ -264,7 +189,7 @@ class SearchLoop:
         """Yield the fixed candidates beside FP32 and INT8 that are worth a try, the most promising first."""
         in_int8 = [one for one in (*self._named(PLAIN_INT8), *self._named(REPAIRED_INT8)) if one.accepted]
         is_for_speed = self.options.objective == "speed"
-        secured = max((self._estimated_speedup(one) for one in in_int8 if is_for_speed), default=0.0)
+        secured = max((self.standings.estimated_speedup(one) for one in in_int8 if is_for_speed), default=0.0)
         for name in in_float_arithmetic(self._session.settings.device):
             if secured <= (_BEYOND_INT8_WEIGHTS if name == INT8_WEIGHTS else _BEYOND_16_BITS):
                 yield name
@@ -404,33 +329,3 @@ class SearchLoop:
                 records.append(record_of(trials[slot], state="failed", error=told))
                 workers.stop(slot)
         return records
-
-    def record(self, candidate: StudyTrial) -> None:
-        """Time a candidate if it is complete, store it in the study with its value, and tell the user how it went."""
-        value = math.nan
-        if candidate.state == "complete":
-            candidate = self._timed(candidate)
-            if candidate.kind == "searched" and is_steered(candidate):
-                steering = Steering(self._session.evaluator, [*self.study.candidates, candidate])
-                is_asked_for = self.options.max_trials == 1 and bool(self.runner.job.search)
-                candidate = steering.judged(candidate, is_asked_for=is_asked_for)
-            elif is_cascade(candidate):
-                candidate = self._cascades.judged(candidate)
-            drop = math.inf if math.isnan(candidate.drop) else candidate.drop
-            value = self.score(candidate) if candidate.accepted else _OUTSIDE - min(drop, -_OUTSIDE)
-            where = "inside" if candidate.accepted else "not safely inside"
-            is_share = self._session.evaluator.metric.is_share
-            lost = format_drop(candidate.drop, is_share)
-            if not math.isnan(candidate.expected_drop):
-                lost += f" (expected {format_drop(candidate.expected_drop, is_share)})"
-            told = f"drop {lost}, {where} the budget; {candidate.speedup:.2f}×"
-        elif candidate.error:
-            told = f"{candidate.state} ({candidate.error})"
-        else:
-            told = candidate.state
-        self.study.tell(candidate, value)
-        release_memory()
-        best = next((one for one in self.ranked() if one.accepted), None)
-        if best and best.number == candidate.number:
-            told += ", the best so far"
-        journal.note(f"Candidate {candidate.number}, {candidate.title}: {told}")

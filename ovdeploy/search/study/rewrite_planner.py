@@ -74,7 +74,7 @@ class RewritePlanner:
         outcomes = self._outcomes(trained_too=False) | running
         if outcomes:
             self._path.reach(self._least_work)
-        steering = Steering(self._context.session.evaluator, self._study.candidates)
+        steering = self._steering
         distance_of = self._distances()
         if steering.forecast is None or distance_of is None:
             return self._path.next_point(outcomes)
@@ -98,7 +98,7 @@ class RewritePlanner:
 
         Return None if a trial that passed is about as fast, or if the trials cannot tell.
         """
-        steering = Steering(self._context.session.evaluator, self._study.candidates)
+        steering = self._steering
         forecast = steering.forecast
         distance_of = self._distances()
         if forecast is None or distance_of is None:
@@ -111,12 +111,17 @@ class RewritePlanner:
 
     def work_within(self, allowed: float) -> float | None:
         """Return the share of the time that a search with this budget is expected to leave; None without a forecast."""
-        steering = Steering(self._context.session.evaluator, self._study.candidates)
+        steering = self._steering
         distance_of = self._distances()
         if steering.forecast is None or distance_of is None:
             return None
         point = self._path.furthest(lambda one: steering.excess(distance_of(one), allowed) <= 0, self._least_work / 1.5)
         return point.work if point else None
+
+    @property
+    def _steering(self) -> Steering:
+        """What the trials so far say of the drop."""
+        return Steering(self._context.session.evaluator, self._study.candidates)
 
     @property
     def _least_work(self) -> float:

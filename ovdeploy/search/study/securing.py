@@ -98,7 +98,11 @@ def _again(loop: SearchLoop, earlier: Secured) -> Securing:
 def _scored(loop: SearchLoop, name: str, bundle: Bundle, title: str) -> StudyTrial:
     """Return the record of an INT8 model: the one that the study has of it already, or else a new one."""
     for known in loop.study.candidates:
-        if known.accepted and known.fixed_name == name and loop.bundle_of(known).fingerprint == bundle.fingerprint:
+        if (
+            known.accepted
+            and known.fixed_name == name
+            and loop.standings.bundle_of(known).fingerprint == bundle.fingerprint
+        ):
             return known
     return loop.attempt_fixed(name, lambda: TrialModel(bundle, title))
 

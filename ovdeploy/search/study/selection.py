@@ -51,7 +51,7 @@ class StudySearch:
         loop.begin()
         passed = yield from secure(loop)
         loop.run()
-        ranked = loop.ranked()
+        ranked = loop.standings.ranked()
         fallback = self._float_model(ranked)
         settled = [tested.details.number for tested in passed if is_settled(tested, session)]
         ahead = itertools.takewhile(lambda trial: trial.number not in (fallback.number, *settled), ranked)
@@ -72,8 +72,8 @@ class StudySearch:
             rejected = trial
             if trial.accepted and tests_left > 1:
                 milder = [one for one in loop.milder_than(trial) if self._beats(one, passed, session)]
-                waiting = sorted([*milder, *waiting], key=loop.cost)
-        if any(loop.cost(tested.details) < loop.cost(fallback) for tested in passed):
+                waiting = sorted([*milder, *waiting], key=loop.standings.cost)
+        if any(loop.standings.cost(tested.details) < loop.standings.cost(fallback) for tested in passed):
             return None
         if passed and loop.options.objective != "accuracy":
             journal.note("The float model wins, since no model that passed is estimated to be better")
@@ -88,7 +88,7 @@ class StudySearch:
     def _beats(self, trial: StudyTrial, passed: list[EvaluatedModel], session: CompressionSession) -> bool:
         """Return whether the objective prefers a trial to each model at which the search could stop."""
         settled = [tested.details for tested in passed if is_settled(tested, session)]
-        return all(self.loop.cost(trial) < self.loop.cost(other) for other in settled)
+        return all(self.loop.standings.cost(trial) < self.loop.standings.cost(other) for other in settled)
 
     def _float_model(self, ranked: list[StudyTrial]) -> StudyTrial:
         """Return the float model's record among the candidates that can win, or raise InputError if it is not there."""
