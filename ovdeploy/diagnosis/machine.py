@@ -132,6 +132,7 @@ def _missing_gpu(driver_hint: str) -> Finding:
 def check_environment() -> Iterator[Finding]:
     """Yield the findings about the compile cache's folder and about limits on threads."""
     from ovdeploy.runtime.compile_cache import chosen_folder, entries_in
+    from ovdeploy.runtime.cpus import cpu_quota
 
     folder = chosen_folder()
     advice = "Models are compiled at every start. Set OVDEPLOY_CACHE_DIR to another folder."
@@ -144,6 +145,8 @@ def check_environment() -> Iterator[Finding]:
         yield Finding("cache", "ok", f"{folder} holds {len(sizes)} compiled model(s), {sum(sizes) / 1e6:,.0f} MB")
     except OSError as error:
         yield Finding("cache", "note", f"{folder or 'it'} cannot be written: {error.strerror or error}", advice)
+    if quota := cpu_quota():
+        yield Finding("CPU quota", "ok", f"{quota} processor(s), so models run on that many threads by default")
     threads = os.environ.get("OMP_NUM_THREADS")
     if threads:
         detail = f"OMP_NUM_THREADS={threads} limits torch, but not OpenVINO"

@@ -16,7 +16,7 @@ import openvino as ov
 from openvino import opset13
 
 from ovdeploy.errors import InputError, choose
-from ovdeploy.runtime import lifecycle
+from ovdeploy.runtime import cpus, lifecycle
 from ovdeploy.settings.runtime import MODES
 
 DRIVER_HINTS = {
@@ -134,8 +134,8 @@ def capabilities(device: str) -> list[str]:
 
 
 def usable_cpus() -> int:
-    """Return the number of processors that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of processors that this process can keep busy, within any CPU quota."""
+    return cpus.cpu_quota() or cpus.allowed_cpus()
 
 
 def hardware_of(device: str) -> dict[str, str]:
@@ -178,7 +178,7 @@ class Settings:
         device: The device's name, as the user may write it.
         mode: "latency" or "throughput".
         inference_precision: What float layers compute in. With "auto", newer Xeons pick bf16 and GPUs f16.
-        threads: The number of CPU threads, or None for OpenVINO's choice.
+        threads: The number of CPU threads, or None for OpenVINO's choice within any CPU quota.
         profile: Whether each kernel is timed.
         streams: The number of calls that run at once, or None for OpenVINO's choice.
         pinning: Whether threads stay on their cores, or None for OpenVINO's choice.
@@ -243,9 +243,11 @@ class Settings:
             # On Arm the cache of kernels is off, because OpenVINO does not trust its answers there.
             if not is_arm():
                 properties["CPU_RUNTIME_CACHE_CAPACITY"] = str(self._kept_kernels)
-            if self.threads is not None:
-                properties["INFERENCE_NUM_THREADS"] = int(self.threads)
-            if self.pinning is not None:
+            quota = cpus.cpu_quota()
+            if threads := self.threads or quota:
+                properties["INFERENCE_NUM_THREADS"] = int(threads)
+            # Every container under a quota would pin its threads to the same first cores.
+            if self.pinning is not None or quota:
                 properties["ENABLE_CPU_PINNING"] = bool(self.pinning)
         elif (self.threads, self.pinning) != (None, None) and not self._is_auto:
             advice = " Set streams instead." if kind_of(device) == "GPU" else ""

@@ -17,6 +17,7 @@ from ovdeploy.bundle.hashes import file_hash
 from ovdeploy.bundle.manifest import ONNX_FILE
 from ovdeploy.errors import InputError, choose, gist
 from ovdeploy.imports import import_extra
+from ovdeploy.runtime.cpus import cpu_quota
 from ovdeploy.runtime.devices import require_count
 from ovdeploy.runtime.inputs import InputChecker, joined, split
 from ovdeploy.signature import Array, Signature, Tensors
@@ -193,7 +194,7 @@ class OnnxSession(OtherRuntime):
         settings = self._settings
         options = runtime.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = self._threads or 0
+        options.intra_op_num_threads = self._threads or cpu_quota() or 0
         level = f"ORT_{_LEVELS[settings.graph_optimization]}"
         options.graph_optimization_level = getattr(runtime.GraphOptimizationLevel, level)
         if profile_to:

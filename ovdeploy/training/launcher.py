@@ -21,6 +21,7 @@ import torch
 from ovdeploy import journal
 from ovdeploy.bundle.work_folders import clear_abandoned, scratch_folder
 from ovdeploy.errors import InputError, OvdeployError, choose, gist
+from ovdeploy.runtime.cpus import allowed_cpus, cpu_quota
 from ovdeploy.settings.training import LAUNCHERS, FinetuneSettings
 from ovdeploy.training.process_group import ProcessGroup
 from ovdeploy.training.workers import open_workers, packed
@@ -183,12 +184,19 @@ def _on_loopback(wanted: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_cores(cores: list[int] | None) -> Iterator[None]:
-    """Run the block on these cores with one torch thread for each, or unchanged if `cores` is None."""
+    """Run the block on these cores with one torch thread for each, or on all if `cores` is None.
+
+    Under a CPU quota, the threads are only these cores' share of it.
+    """
     process = psutil.Process()
+    quota = cpu_quota()
     with contextlib.ExitStack() as scope:
-        if cores:
+        if cores or quota:
             scope.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(len(cores))
+        if cores:
+            torch.set_num_threads(max(len(cores) * quota // allowed_cpus(), 1) if quota else len(cores))
+        elif quota:
+            torch.set_num_threads(min(torch.get_num_threads(), quota))
         if cores and hasattr(process, "cpu_affinity"):
             scope.callback(_pin, process, process.cpu_affinity())
             _pin(process, cores)
