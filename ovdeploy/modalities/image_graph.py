@@ -11,10 +11,14 @@ import numpy as np
 from openvino import opset13 as ops
 
 from ovdeploy.modalities.image import ImagePreprocessing
+from ovdeploy.modalities.line_image import LinePreprocessing
 from ovdeploy.signature import TensorSpec
-from ovdeploy.symbolic import Symbol, arange, symbol, where
+from ovdeploy.symbolic import Symbol, arange, concatenate, symbol, where
 
 IMAGE = "image"
+# The strips in which an image's height and its width are resized. In one, a photo would take 55 bytes a pixel. The
+# width goes first, so far fewer pixels are left for the height.
+_STRIPS = (4, 16)
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,12 @@ _FILTERS: dict[str, tuple[float, Callable[[Symbol], Symbol]]] = {
 }
 
 
-def resample(rows: Symbol, places: Symbol, step: Symbol, interpolation: str) -> Symbol:
+def resample(rows: Symbol, places: Symbol, step: Symbol, interpolation: str, strips: int = 1) -> Symbol:
     """Build the nodes that interpolate a matrix's rows at the positions `places`, with one of Pillow's filters.
 
     Row i spans the positions from i to i + 1. `step` is the distance between the places, which widens the filter when
-    shrinking. OpenVINO's own Interpolate is over ten times slower, and cannot crop or pad.
+    shrinking. OpenVINO's own Interpolate is over ten times slower, and cannot crop or pad. More `strips` take less
+    memory.
     """
     last = rows.size(0) - 1
     if interpolation == "nearest":
@@ -70,9 +75,26 @@ def resample(rows: Symbol, places: Symbol, step: Symbol, interpolation: str) -> 
     distance = ((taps + 0.5 - places[:, None]) / width).apply(ops.absolute)
     weights = where((distance <= radius) & (taps >= 0) & (taps <= last), weight_at(distance), 0)
     weights /= weights.sum(1, keepdims=True).at_least(1e-6)
-    near = rows.take(taps.at_least(0).at_most(last)).astype(np.float32)
-    # Not a matrix product, which a CPU with BF16 would compute in that.
-    return (near * weights[:, :, None]).sum(1)
+    return _weighted_sums(rows, taps.at_least(0).at_most(last), weights, strips)
+
+
+def _weighted_sums(rows: Symbol, taps: Symbol, weights: Symbol, strips: int) -> Symbol:
+    """Build the nodes that give, for each row of `taps` and `weights`, the weighted sum of the `rows` that it picks.
+
+    The sums are made in so many `strips`, one after the other, which then share the memory for the picked rows.
+    """
+
+    def sums(picks: Symbol, shares: Symbol) -> Symbol:
+        # Not a matrix product, which a CPU with BF16 would compute in that.
+        return (rows.take(picks).astype(np.float32) * shares[:, :, None]).sum(1)
+
+    if strips == 1:
+        return sums(taps, weights)
+    count = taps.fixed_size(0) or taps.size(0)
+    # The last row is repeated until the strips are of one size.
+    order = arange((count + strips - 1) // strips * strips).at_most(count - 1).reshape(strips, -1)
+    taps, weights = taps.take(order), weights.take(order)
+    return concatenate([sums(taps[strip], weights[strip]) for strip in range(strips)])[:count]
 
 
 def along_both_axes(planes: Symbol, change: Callable[[Symbol, int], Symbol]) -> Symbol:
@@ -104,17 +126,21 @@ def preprocess(spec: ImagePreprocessing, target: TensorSpec) -> tuple[Symbol, Sy
         axis = axes[index]
         lines = arange(axis.size) + axis.offset
         step = axis.original / axis.resized
-        rows = resample(rows, (lines + 0.5) * step, step, spec.interpolation)
+        reach = symbol(1) if isinstance(spec, LinePreprocessing) and not spec.antialias else step
+        rows = resample(rows, (lines + 0.5) * step, reach, spec.interpolation, _STRIPS[index])
         rows = rows if spec.pixel_range else rows.round("half_away_from_zero").clip(0, 255)
         return where(((lines >= 0) & (lines < axis.resized))[:, None], rows, spec.padding)
 
-    planes = along_both_axes(planes, placed).clip(0, 255) if spec.resize or spec.crop else planes.astype(np.float32)
+    is_resized = spec.resize or spec.crop or isinstance(spec, LinePreprocessing)
+    planes = along_both_axes(planes, placed).clip(0, 255) if is_resized else planes.astype(np.float32)
     planes = planes.take([2, 1, 0]) if spec.color == "BGR" else planes
     if spec.embedded:
         planes = planes.round()
     else:
         mean, std = (np.reshape(values, (-1, 1, 1)) for values in (spec.mean, spec.std))
         planes = (planes / 255 - mean) / std
+        if isinstance(spec, LinePreprocessing):
+            planes = where(arange(axes[1].size) < axes[1].resized, planes, 0)
     tensor = (planes.transpose(1, 2, 0) if spec.layout == "NHWC" else planes).astype(np.dtype(target.dtype))
     return image, tensor[None] if len(target.shape) == 4 else tensor, axes
 
@@ -123,6 +149,8 @@ def _axes(spec: ImagePreprocessing, height: Symbol, width: Symbol) -> Axes:
     """Return the nodes that compute, in whole numbers, how an image of this size is resized and
     cropped on each axis.
     """
+    if isinstance(spec, LinePreprocessing):
+        return _line_axes(spec, height, width)
     original = height, width
     if spec.letterbox and spec.size:
         is_tall = width * spec.size[0] <= height * spec.size[1]
@@ -140,6 +168,14 @@ def _axes(spec: ImagePreprocessing, height: Symbol, width: Symbol) -> Axes:
         ]
     rows, columns = map(Axis, original, resized, offsets, spec.size or resized)
     return rows, columns
+
+
+def _line_axes(spec: LinePreprocessing, height: Symbol, width: Symbol) -> Axes:
+    """Return the nodes that compute how an image of a line is resized to the model's height, and padded."""
+    scaled = width * spec.height
+    canvas = spec.least_width if spec.is_fixed else (scaled // height).at_least(spec.least_width)
+    resized = ((scaled + height - 1) // height).at_most(canvas)
+    return Axis(height, symbol(spec.height), symbol(0), spec.height), Axis(width, resized, symbol(0), canvas)
 
 
 def _resized(spec: ImagePreprocessing, height: Symbol, width: Symbol) -> list[Symbol]:

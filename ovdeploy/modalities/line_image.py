@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,9 +71,9 @@ class LinePreprocessing(ImagePreprocessing):
                 f"A {width}×{height} image is over {MOST_ASPECT} times as wide as it is high. Cut it into parts."
             )
         # PaddleOCR rounds the line's width up, and the input's down.
-        exact = self.height * (width / height)
-        canvas = self.least_width if self.is_fixed else max(int(exact), self.least_width)
-        resized = self.height, min(math.ceil(exact), canvas)
+        scaled = self.height * width
+        canvas = self.least_width if self.is_fixed else max(scaled // height, self.least_width)
+        resized = self.height, min(-(-scaled // height), canvas)
         return Geometry(original=(height, width), resized=resized, top=0, left=0, size=(self.height, canvas))
 
     def placed(self, band: Image.Image, geometry: Geometry) -> Image.Image:

@@ -22,7 +22,7 @@ from ovdeploy.data.options import DataOptions
 from ovdeploy.data.sources import open_data, some_of
 from ovdeploy.errors import InputError, ParityError
 from ovdeploy.evaluation.parity import TOLERANCES, compare_outputs
-from ovdeploy.modalities.base import Encoded, ItemEncoder
+from ovdeploy.modalities.base import Encoded, ItemEncoder, Modality
 from ovdeploy.modalities.image import ImagePreprocessing, open_image
 from ovdeploy.modalities.image_graph import IMAGE
 from ovdeploy.packaging.graphs import PackagedGraph, Port
@@ -65,7 +65,6 @@ class Checked:
     samples: Samples | None
 
 
-@dataclass(frozen=True)
 class _WithPixels(ImagePreprocessing):
     """Image preprocessing whose result holds the image's raw pixels, at full size, beside the usual tensor.
 
@@ -87,6 +86,12 @@ class _WithPixels(ImagePreprocessing):
         return Encoded({**encoded.inputs, _PIXELS: levels[None]}, encoded.context)
 
 
+def _with_pixels(images: Modality) -> Modality:
+    """Return a copy of an image preprocessing, of whichever class, that is a `_WithPixels` too."""
+    both: type[Modality] = type("WithPixels", (_WithPixels, type(images)), {})
+    return both(**vars(images))
+
+
 def check(
     bundle: Bundle,
     graph: PackagedGraph,
@@ -106,7 +111,7 @@ def check(
     pair = _Pair(bundle, graph)
     manifest = bundle.manifest
     if graph.bundle_input:
-        manifest = dataclasses.replace(manifest, preprocessing=_WithPixels(**vars(manifest.preprocessing)))
+        manifest = dataclasses.replace(manifest, preprocessing=_with_pixels(manifest.modality))
     encoder = Encoder(manifest, bundle.modality_files())
     dataset = Stream(()) if data is None else open_data(data, encoder, options, labelled=is_judged)
     dataset = dataset if count is None else some_of(dataset, count, scope)

@@ -2,11 +2,13 @@
 
 import numpy as np
 import openvino as ov
+import psutil
 import pytest
 from PIL import Image
 
 from ovdeploy.modalities.image import INTERPOLATIONS, ImagePreprocessing, geometry_for, preprocess_image
 from ovdeploy.modalities.image_graph import preprocess
+from ovdeploy.modalities.line_image import LinePreprocessing
 from ovdeploy.runtime.devices import core
 from ovdeploy.signature import TensorSpec
 from ovdeploy.symbolic import vector
@@ -27,6 +29,8 @@ def compiled(output, image):
         ImagePreprocessing((24, 32), letterbox="centre", color="BGR", layout="NHWC", **LEVELS),
         ImagePreprocessing(crop=(40, 40), color="L", mean=(0.5,), **LEVELS),
         ImagePreprocessing(20, longest_side=31, **LEVELS),
+        LinePreprocessing(height=16, least_width=20, color="BGR", **LEVELS),
+        LinePreprocessing(height=16, least_width=20, is_fixed=True, antialias=True, color="L", **LEVELS),
     ],
     ids=str,
 )
@@ -62,3 +66,13 @@ def test_the_geometry_is_the_bundles(spec):
         got = run(np.zeros((1, *size, 3), np.uint8), share_inputs=True)[0].tolist()
         # With a longest side, the libraries' own arithmetic in floats falls a pixel short now and then.
         assert got == pytest.approx([*wanted.resized, wanted.top, wanted.left], abs=bool(spec.longest_side))
+
+
+def test_a_photo_is_resized_in_a_few_times_its_own_memory():
+    image, tensor, _ = preprocess(ImagePreprocessing((64, 64), interpolation="bicubic"), TARGET)
+    request, photo = compiled(tensor, image).create_infer_request(), np.ones((1, 2000, 3000, 3), np.uint8)
+    request.infer(photo[:, :99, :99].copy())
+    before = psutil.Process().memory_info().rss
+    # The request keeps its buffers. Without strips they come to 75 bytes a pixel.
+    request.infer(photo, share_inputs=True)
+    assert psutil.Process().memory_info().rss - before < 25 * 2000 * 3000
