@@ -160,7 +160,12 @@ def package(
         folder = stage.new_folder()
         model_folder = folder / name / VERSION_FOLDER if server else folder
         model_folder.mkdir(parents=True, exist_ok=True)
-        graph = save_graph(bundle, model_folder, standalone=standalone_graph or not server)
+        graph = save_graph(
+            bundle,
+            model_folder,
+            standalone=standalone_graph or not server,
+            keeps_bounds=not server or server.takes_bounds,
+        )
         if server:
             place, config = server.config(name, graph.signature, precision)
             describing.write_utf8(folder / place, config)

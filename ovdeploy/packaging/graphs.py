@@ -17,6 +17,7 @@ from ovdeploy.bundle.publishing import DYNAMIC_QUANTIZATION, save_ir
 from ovdeploy.graph.names import all_nodes
 from ovdeploy.modalities.image import ImagePreprocessing
 from ovdeploy.modalities.image_graph import IMAGE, preprocess
+from ovdeploy.packaging.bounds import unbind_inputs, unbounded
 from ovdeploy.packaging.branches import as_one_graph
 from ovdeploy.packaging.guards import bundle_guards, guarded, image_guards
 from ovdeploy.signature import Signature, TensorSpec
@@ -56,12 +57,13 @@ class PackagedGraph:
         return ov.Core().read_model(self.path, config={"ENABLE_MMAP": False})
 
 
-def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGraph:
+def save_graph(bundle: Bundle, folder: Path, *, standalone: bool, keeps_bounds: bool = True) -> PackagedGraph:
     """Save a bundle's graph as IR in `folder`, with added nodes that fail on invalid inputs, and return its
     description.
 
     A `standalone` graph also resizes and normalises raw images, and decodes the outputs into answers such as labels or
-    boxes, as far as its modality and task allow.
+    boxes, as far as its modality and task allow. Without `keeps_bounds`, no free axis of its inputs and outputs has an
+    upper bound.
     """
     manifest = bundle.manifest
     model = as_one_graph(bundle)
@@ -70,7 +72,8 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
     inputs = [spec.name for spec in signature.inputs]
     tensor = None
     axes = None
-    guards = bundle_guards(bundle, model)
+    guards = [] if keeps_bounds else unbind_inputs(model, inputs)
+    guards += bundle_guards(bundle, model)
     images = manifest.modality.image_steps
     if standalone and images:
         image, tensor, axes = preprocess(images, signature.inputs[0])
@@ -88,6 +91,8 @@ def save_graph(bundle: Bundle, folder: Path, *, standalone: bool) -> PackagedGra
     answers = {name: answer for name, (answer, _) in decoded.outputs.items()} if decoded else {}
     kept = {name: output for name, output in outputs.items() if not (decoded and name in decoded.read)}
     given = answers | {f"model_{name}" if name in answers else name: output for name, output in kept.items()}
+    if not keeps_bounds:
+        given = {name: unbounded(output) for name, output in given.items()}
     first = next(iter(given))
     if tensor:
         given[first] = _depending_on(tensor, given[first])

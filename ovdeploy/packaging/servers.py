@@ -19,7 +19,8 @@ _TRITON_TYPES = {
     "float16": "TYPE_FP16",
     "float32": "TYPE_FP32",
 }
-_TRITON_PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
+# The back end has one key for the precision, and "YES" is its only value. The graph asks for f32 by itself.
+_TRITON_PRECISIONS: dict[str, dict[str, str]] = {"f32": {}, "bf16": {"HINT_BF16": "YES"}}
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,13 @@ class Server:
         title: Its name, as users read it.
         config: Gives the config's place in the package and its text, from the model's name, signature and precision.
         command: Gives the command that starts the server, from the package's folder.
+        takes_bounds: Whether it accepts a free axis that has an upper bound.
     """
 
     title: str
     config: Callable[[str, Signature, str], tuple[str, str]]
     command: Callable[[str], list[str]]
+    takes_bounds: bool = True
 
 
 def _ovms_config(name: str, signature: Signature, precision: str) -> tuple[str, str]:
@@ -49,7 +52,12 @@ def _ovms_command(folder: str) -> list[str]:
 
 
 def _triton_config(name: str, signature: Signature, precision: str) -> tuple[str, str]:
-    parameters = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": _TRITON_PRECISIONS[precision]}
+    if precision not in _TRITON_PRECISIONS:
+        raise InputError(
+            f"The bundle was judged at {precision}, which Triton's OpenVINO back end cannot be set to. Make it again "
+            "for the CPU, or use --for ovms."
+        )
+    parameters = {"PERFORMANCE_HINT": "LATENCY", **_TRITON_PRECISIONS[precision]}
     lines = [
         f"name: {_quoted(name)}",
         'backend: "openvino"',
@@ -87,5 +95,5 @@ def _triton_command(folder: str) -> list[str]:
 
 SERVERS = {
     "ovms": Server("OpenVINO Model Server", _ovms_config, _ovms_command),
-    "triton": Server("Triton", _triton_config, _triton_command),
+    "triton": Server("Triton", _triton_config, _triton_command, takes_bounds=False),
 }

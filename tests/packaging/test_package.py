@@ -255,7 +255,9 @@ def test_every_task_decodes_in_the_graph_or_says_how(task):
         by_token = {"y": ops.unsqueeze(x, 1)}
         forms = {"segmentation": {"y": ops.unsqueeze(x, [2, 3])}, "question-answering": {"y": x, "z": ops.abs(x)}}
         forms["embedding"] = {"states": ops.unsqueeze(x, 1), "embedding": ops.abs(x)}
-        return {"speech": by_token, "token-classification": by_token, **forms}.get(task, {"y": ops.abs(x)})
+        return {"speech": by_token, "text-recognition": by_token, "token-classification": by_token, **forms}.get(
+            task, {"y": ops.abs(x)}
+        )
 
     result = ovdeploy.package(bundle_of(outputs, (-1, 2), task=task))
     if meaning := getattr(TASKS[task], "output_meaning", ""):
@@ -288,12 +290,36 @@ def test_tritons_parser_reads_the_config_and_finds_the_graphs_tensors(standalone
     schema = runpy.run_path(str(Path(tritonclient.__file__).parent / "grpc" / "model_config_pb2.py"))
     config = text_format.Parse((folder / "config.pbtxt").read_text(), schema["ModelConfig"]())
     assert (config.name, config.backend, config.max_batch_size) == (folder.name, "openvino", 0)
-    assert config.parameters["INFERENCE_PRECISION_HINT"].string_value == "bf16"
+    parameters = {key: value.string_value for key, value in config.parameters.items()}
+    assert parameters == {"PERFORMANCE_HINT": "LATENCY", "HINT_BF16": "YES"}
     model = core().read_model(folder / "1" / "model.xml")
     for tensor, port in zip([*config.input, *config.output], [*model.inputs, *model.outputs], strict=True):
         assert {tensor.name} == port.names and ov.PartialShape(list(tensor.dims)) == port.partial_shape
     assert config.input[0].data_type == schema["TYPE_UINT8" if standalone_graph else "TYPE_FP32"]
     assert f"--model-repository={folder.parent.resolve()}" in shlex.split(result.command)
+
+
+def test_triton_gets_no_axis_with_an_upper_bound_and_no_key_for_f32():
+    def positives(x):
+        rows = ops.gather(ops.non_zero(ops.relu(ops.reduce_max(x, [1]))), 0, 0)
+        head = ops.slice(x, [0], [2], [1], [0])
+        return {"kept": ops.gather(x, rows, 0), "head": head}
+
+    bundle = bundle_of(positives, ov.PartialShape([(1, 4), 3]))
+    assert [str(port.partial_shape) for port in bundle.read_model().outputs] == ["[..4,3]", "[1..2,3]"]
+    folder = ovdeploy.package(bundle, "triton").path / "made"
+    config = (folder / "config.pbtxt").read_text()
+    assert config.count("dims: [-1, 3]") == 3 and config.count("parameters") == 1
+    model = core().read_model(folder / "1" / "model.xml")
+    assert [port.partial_shape[0].max_length for port in (*model.inputs, *model.outputs)] == [-1] * 3
+    x = np.array([[-1, -2, -3], [4, 5, 6], [np.inf, 8, 9]], np.float32)
+    assert {name: rows.tolist() for name, rows in run(folder / "1", x).items()} == {
+        "kept": x[1:].tolist(),
+        "head": x[:2].tolist(),
+    }
+    assert run(folder / "1", x[:1])["kept"].shape == (0, 3)
+    with pytest.raises(RuntimeError, match="axis 0 of 'x' must be from 1 to 4 long"):
+        run(folder / "1", np.ones((5, 3), np.float32))
 
 
 def test_triton_takes_no_scalar():
